@@ -1,0 +1,91 @@
+"""Errors of the SDK. The server sends each as a problem document whose `code` names the class."""
+
+from typing import ClassVar
+
+
+class SandfleetError(Exception):
+    """The base of every error that Sandfleet raises.
+
+    `retryable` says whether the same call is safe to repeat and may then succeed.
+    `retry_after` is the server's advice in seconds, where it gave any.
+    """
+
+    code: ClassVar[str] = "error"
+    status: ClassVar[int] = 500
+    retryable: bool = False
+
+    def __init__(self, message: str, *, retry_after: float | None = None) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
+class InvalidRequest(SandfleetError):
+    """A job, an argument or a setting is wrong. Nothing was stored or run."""
+
+    code = "invalid"
+    status = 422
+
+
+class Unauthorized(SandfleetError):
+    """The token is missing, unknown, expired or revoked."""
+
+    code = "unauthorized"
+    status = 401
+
+
+class Forbidden(SandfleetError):
+    """The token's roles or its tenant's rules do not allow this."""
+
+    code = "forbidden"
+    status = 403
+
+
+class NotFound(SandfleetError):
+    """No such object exists for this tenant."""
+
+    code = "not_found"
+    status = 404
+
+
+class Conflict(SandfleetError):
+    """The request contradicts what is stored, such as an idempotency key used for other content."""
+
+    code = "conflict"
+    status = 409
+
+
+class TooLarge(SandfleetError):
+    """A body or an upload is past the server's limit."""
+
+    code = "too_large"
+    status = 413
+
+
+class QuotaExceeded(SandfleetError):
+    """The tenant's queue is full. The job was not accepted."""
+
+    code = "quota_exceeded"
+    status = 429
+    retryable = True
+
+
+class Unavailable(SandfleetError):
+    """The server, its Redis or its object store cannot be reached."""
+
+    code = "unavailable"
+    status = 503
+    retryable = True
+
+
+class HostError(SandfleetError):
+    """A host cannot do what was asked: a system package is missing, a disk is full, a build failed."""
+
+    code = "host"
+    status = 507
+
+
+class WaitTimeout(SandfleetError, TimeoutError):
+    """A wait ran out. The job goes on."""
+
+    code = "wait_timeout"
+    retryable = True

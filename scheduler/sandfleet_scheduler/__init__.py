@@ -1,0 +1,1 @@
+"""The server: HTTP API, placement and recovery. Private: programs import `sandfleet`."""

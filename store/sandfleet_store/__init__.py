@@ -1,0 +1,1 @@
+"""Shared state: the Redis ledger, the object store and the settings. Private: programs import `sandfleet`."""

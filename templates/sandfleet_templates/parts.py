@@ -1,0 +1,35 @@
+"""The built parts that a VM starts from. Their files never change once they have a digest."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+Progress = Callable[[str], None]
+"""Receives one short line for each step of a build. May be called from any thread."""
+
+
+@dataclass(frozen=True)
+class Kit:
+    """What every guest boots, whatever its image."""
+
+    digest: str  # SHA-256 over the bytes of the three files
+    kernel: Path  # ELF with a PVH entry
+    initramfs: Path
+    tools: Path  # raw, read-only ext4: the agent, its Python and BusyBox
+
+
+@dataclass(frozen=True)
+class Image:
+    """One version of a template: a root filesystem, and the defaults of commands that run in it."""
+
+    name: str
+    version: int
+    digest: str  # SHA-256 of the bytes of `path`
+    path: Path  # raw, read-only ext4
+    env: Mapping[str, str] = field(default_factory=dict, compare=False)
+    cwd: str = "/workspace"
+    user: str = "root"
+
+    @property
+    def ref(self) -> str:
+        return f"{self.name}@{self.version}"
