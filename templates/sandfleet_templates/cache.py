@@ -1,0 +1,177 @@
+"""A folder of built things that many processes share.
+
+    FAMILY/KEY/        a finished entry; it appears by one rename, and never changes
+    FAMILY/.lock       held by whoever builds in that family
+    FAMILY/.scratch-*  a build under way, or scraps if nobody holds the lock
+
+All locks are flocks, which the kernel drops when their holder dies.
+"""
+
+import errno
+import fcntl
+import hashlib
+import json
+import os
+import shutil
+import tempfile
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from sandfleet._errors import HostError
+from sandfleet_templates.parts import Progress
+from sandfleet_templates.progress import heartbeat
+
+FORMAT = 1
+_MANIFEST = "manifest.json"
+_SCRATCH = ".scratch-"
+
+Build = Callable[[Path, Path, Progress], Mapping[str, str]]
+"""Fills its first folder, may use its second for scraps, and returns facts for the manifest."""
+
+_held: dict[Path, int] = {}  # the shared lock on each entry that this process was given
+_held_guard = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Entry:
+    path: Path
+    facts: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Slot:
+    """The place of one entry. An entry that it returns stays on disk for as long as this process lives."""
+
+    family: Path
+    key: str
+    title: str  # for messages, such as "the guest kit"
+    keep: int = 1  # how many superseded entries stay though no process uses them
+
+    @property
+    def path(self) -> Path:
+        return self.family.absolute() / self.key
+
+    def find(self) -> Entry | None:
+        """The entry, if it is there and whole."""
+        try:
+            _hold(self.path)
+            manifest = json.loads((self.path / _MANIFEST).read_bytes())
+            if manifest["format"] != FORMAT:
+                return None
+            if any(os.lstat(self.path / name).st_size != size for name, size in manifest["sizes"].items()):
+                return None
+            return Entry(self.path, dict(manifest["facts"]))
+        except (OSError, ValueError, LookupError, TypeError, AttributeError):
+            return None
+
+    def ensure(self, build: Build, progress: Progress) -> Entry:
+        """The entry, built first if need be."""
+        if entry := self.find():
+            return entry
+        with self._explained(), heartbeat(progress) as report, self._turn(report):
+            if not self.find():
+                self._build(build, report)
+            if not (entry := self.find()):
+                raise HostError(f"Something removed {self.title} from {self.family} as it was built.")
+            self._prune()
+            return entry
+
+    def _build(self, build: Build, report: Progress) -> None:
+        report(f"Building {self.title}")
+        self._sweep()
+        try:
+            scratch = Path(tempfile.mkdtemp(prefix=_SCRATCH, dir=self.path.parent))
+            out, work = scratch / "out", scratch / "work"
+            out.mkdir()
+            work.mkdir()
+            _seal(out, build(out, work, report))
+            with suppress(FileNotFoundError):
+                self.path.rename(scratch / "damaged")
+            out.rename(self.path)
+        finally:
+            self._sweep()
+
+    def _sweep(self) -> None:
+        for scraps in self.family.glob(f"{_SCRATCH}*"):
+            shutil.rmtree(scraps, ignore_errors=True)
+
+    def _prune(self) -> None:
+        others = [path for path in self.family.iterdir() if path.name != self.key and path.name[0] != "."]
+        others.sort(key=lambda path: path.stat().st_mtime, reverse=True)
+        for path in others[self.keep :]:
+            with suppress(OSError), _opened(path, os.O_RDONLY) as folder:
+                fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                path.rename(self.family / f"{_SCRATCH}{path.name}")
+        self._sweep()
+
+    @contextmanager
+    def _turn(self, report: Progress) -> Iterator[None]:
+        self.family.mkdir(parents=True, exist_ok=True)
+        with _opened(self.family / ".lock", os.O_RDWR | os.O_CREAT) as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                report(f"Waiting for another build of {self.title}")
+                fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                cause = f"the disk that holds {self.family} is full. Free some space"
+            else:
+                cause = f"{error.filename or self.family}: {error.strerror or error}. Mend that"
+            raise HostError(
+                f"Cannot build {self.title}: {cause}, or set SANDFLEET_CACHE to another folder."
+            ) from error
+
+
+def fingerprint(*inputs: object) -> str:
+    """A key for whatever is built from these inputs, which need a stable `repr`."""
+    return hashlib.sha256(repr((FORMAT, inputs)).encode()).hexdigest()[:16]
+
+
+def digest(*files: Path) -> str:
+    """SHA-256 over the bytes of the files, one after another."""
+    total = hashlib.sha256()
+    for path in files:
+        with path.open("rb") as file:
+            hashlib.file_digest(file, lambda: total)
+    return total.hexdigest()
+
+
+def _hold(path: Path) -> None:
+    with _held_guard, _opened(path, os.O_RDONLY | os.O_DIRECTORY) as folder:
+        if path in _held and os.path.sameopenfile(_held[path], folder):
+            return
+        fcntl.flock(folder, fcntl.LOCK_SH)
+        if path in _held:
+            os.close(_held[path])
+        _held[path] = os.dup(folder)
+        with suppress(OSError):  # the time of last use orders pruning, but a read-only cache must work
+            os.utime(folder)
+
+
+def _seal(folder: Path, facts: Mapping[str, str]) -> None:
+    files = [path for path in folder.rglob("*") if not path.is_symlink() and path.is_file()]
+    sizes = {str(path.relative_to(folder)): path.stat().st_size for path in files}
+    for path in files:
+        with _opened(path, os.O_RDONLY) as file:
+            os.fsync(file)  # or a power cut could leave the right sizes over the wrong bytes
+    manifest = {"format": FORMAT, "facts": dict(facts), "sizes": sizes}
+    (folder / _MANIFEST).write_text(json.dumps(manifest, indent=1))
+
+
+@contextmanager
+def _opened(path: Path, flags: int) -> Iterator[int]:
+    descriptor = os.open(path, flags, 0o666)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)

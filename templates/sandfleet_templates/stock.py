@@ -1,0 +1,73 @@
+"""The templates that come with Sandfleet. Cheap to import: the builders load only for a build."""
+
+import difflib
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+
+from sandfleet._errors import InvalidRequest
+from sandfleet_templates.cache import Entry, Slot, digest, fingerprint
+from sandfleet_templates.parts import Image, Progress
+from sandfleet_templates.progress import silent
+
+STOCK: Mapping[str, int] = {"base": 1, "code": 1}
+"""The current version of each. Raise it with any change to the template's recipe."""
+
+_ENV = {"PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "LANG": "C.UTF-8"}
+_FILE = "image.ext4"
+
+
+def resolve(ref: str) -> tuple[str, int]:
+    """The name and version that `NAME` or `NAME@VERSION` stands for."""
+    name, pinned, version = ref.partition("@")
+    if name not in STOCK:
+        nearest = difflib.get_close_matches(name.lower(), STOCK, n=1)
+        hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+        raise InvalidRequest(f"There is no template {name!r}.{hint} The templates are: {', '.join(STOCK)}.")
+    if pinned and version != str(STOCK[name]):
+        raise InvalidRequest(
+            f"The template {name!r} has no version {version!r}. Use {name} or {name}@{STOCK[name]}."
+        )
+    return name, STOCK[name]
+
+
+def cached_stock(name: str, cache: Path, *, version: int | None = None) -> Image | None:
+    """The image of a stock template, if it has been built."""
+    name, version = _pin(name, version)
+    entry = _slot(cache, name, version).find()
+    return _image(name, version, entry) if entry else None
+
+
+def ensure_stock(
+    name: str,
+    cache: Path,
+    *,
+    version: int | None = None,
+    mirror: str | None = None,
+    progress: Progress = silent,
+) -> Image:
+    """The image of a stock template, built first if need be. It stays for as long as this process lives."""
+    name, version = _pin(name, version)
+    entry = _slot(cache, name, version).ensure(partial(_build, name, cache, mirror), progress)
+    return _image(name, version, entry)
+
+
+def _pin(name: str, version: int | None) -> tuple[str, int]:
+    return resolve(name if version is None else f"{name}@{version}")
+
+
+def _slot(cache: Path, name: str, version: int) -> Slot:
+    return Slot(cache / "stock" / name, fingerprint(name, version), f"the template {name}@{version}")
+
+
+def _image(name: str, version: int, entry: Entry) -> Image:
+    return Image(name, version, entry.facts["digest"], entry.path / _FILE, env=dict(_ENV))
+
+
+def _build(
+    name: str, cache: Path, mirror: str | None, out: Path, work: Path, progress: Progress
+) -> dict[str, str]:
+    from sandfleet_templates.recipes import RECIPES
+
+    RECIPES[name](out / _FILE, work, cache, mirror, progress)
+    return {"digest": digest(out / _FILE)}
