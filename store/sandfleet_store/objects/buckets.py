@@ -1,0 +1,43 @@
+"""The S3 client that a store shares with its views of foreign buckets."""
+
+from threading import Lock
+from typing import TYPE_CHECKING
+
+from sandfleet_store.objects.backend import Addressing, Backend
+from sandfleet_store.objects.threads import Threads
+
+if TYPE_CHECKING:
+    from mypy_boto3_s3 import S3Client
+
+
+class Buckets:
+    """Loads boto3 on first use, since that is slow and a folder store seldom needs it."""
+
+    def __init__(self, addressing: Addressing) -> None:
+        self.threads = Threads()  # for foreign buckets, which must not hold up the fleet's own objects
+        self._addressing = addressing
+        self._client: S3Client | None = None
+        self._lock = Lock()
+
+    def own(self, bucket: str, prefix: str) -> Backend:
+        from sandfleet_store.objects.s3 import Bucket
+
+        return Bucket(self._connect(), bucket, prefix, foreign=False)
+
+    def foreign(self, bucket: str) -> Backend:
+        from sandfleet_store.objects.s3 import Bucket
+
+        return Bucket(self._connect(), bucket, "", foreign=True)
+
+    def close(self) -> None:
+        self.threads.close()
+        if self._client is not None:
+            self._client.close()
+
+    def _connect(self) -> "S3Client":
+        from sandfleet_store.objects.s3_client import make_client
+
+        with self._lock:
+            if self._client is None:
+                self._client = make_client(self._addressing)
+            return self._client
