@@ -1,0 +1,84 @@
+"""The asyncio SDK. Each method is documented on its twin in `_client`."""
+
+import os
+from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from ._core import Core
+from ._map import map_jobs
+from ._results import JobStatus, LogChunk, Result, State
+from ._session import Session
+from ._transport import AsyncTransport
+
+
+class AsyncJob:
+    """`Job` for asyncio."""
+
+    def __init__(self, core: Core, id: str) -> None:
+        self._core = core
+        self.id = id
+
+    def __repr__(self) -> str:
+        return f"AsyncJob({self.id!r})"
+
+    async def status(self) -> JobStatus:
+        return await self._core.status(self.id)
+
+    async def wait(self, timeout: float | None = None) -> Result:
+        return await self._core.wait(self.id, timeout)
+
+    async def cancel(self) -> JobStatus:
+        return await self._core.cancel(self.id)
+
+    def logs(
+        self, follow: bool = False, *, attempt: int | None = None, notices: bool = False
+    ) -> AsyncGenerator[LogChunk, None]:
+        return self._core.logs(self.id, follow=follow, attempt=attempt, notices=notices)
+
+    async def download(self, folder: str | os.PathLike[str]) -> list[Path]:
+        return await self._core.download(self.id, folder)
+
+
+class AsyncClient:
+    """`Client` for asyncio: await its calls, and read `map`, `jobs` and `logs` with `async for`."""
+
+    def __init__(
+        self,
+        url: str | None = None,
+        *,
+        token: str | None = None,
+        ca_file: str | Path | None = None,
+        patience: float = 120.0,
+    ) -> None:
+        self._core = Core(Session(AsyncTransport, url, token, ca_file, patience))
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        await self._core.session.transport.close()
+
+    async def submit(
+        self, command: str | Sequence[str], *, traceparent: str | None = None, **fields: Any
+    ) -> AsyncJob:
+        return AsyncJob(self._core, await self._core.submit({"command": command, **fields}, traceparent))
+
+    async def run(self, command: str | Sequence[str], **fields: Any) -> Result:
+        return await (await self.submit(command, **fields)).wait()
+
+    def map(
+        self, jobs: Iterable[Mapping[str, Any]], *, ordered: bool = True, window: int = 256
+    ) -> AsyncGenerator[Result, None]:
+        return map_jobs(self._core, jobs, ordered=ordered, window=window)
+
+    def job(self, id: str) -> AsyncJob:
+        return AsyncJob(self._core, id)
+
+    def jobs(
+        self, *, state: State | None = None, labels: Mapping[str, str] | None = None, limit: int | None = None
+    ) -> AsyncGenerator[JobStatus, None]:
+        return self._core.jobs(state, labels, limit)

@@ -1,0 +1,100 @@
+"""The blocking SDK."""
+
+import os
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from ._core import Core
+from ._map import map_jobs
+from ._results import JobStatus, LogChunk, Result, State
+from ._session import Session
+from ._transport import BlockingTransport, finish, iterate
+
+
+class Job:
+    """A handle on a job. It holds only the id, so any client of the same tenant can make one."""
+
+    def __init__(self, core: Core, id: str) -> None:
+        self._core = core
+        self.id = id
+
+    def __repr__(self) -> str:
+        return f"Job({self.id!r})"
+
+    def status(self) -> JobStatus:
+        """The job as it is now."""
+        return finish(self._core.status(self.id))
+
+    def wait(self, timeout: float | None = None) -> Result:
+        """Wait for the end. A failed command is a result; only `timeout` raises, and the job goes on."""
+        return finish(self._core.wait(self.id, timeout))
+
+    def cancel(self) -> JobStatus:
+        """Ask for the job to stop, without waiting. A job that has ended stays as it is."""
+        return finish(self._core.cancel(self.id))
+
+    def logs(
+        self, follow: bool = False, *, attempt: int | None = None, notices: bool = False
+    ) -> Generator[LogChunk, None, None]:
+        """The output so far of one attempt, by default the latest. `follow` goes on until the job ends."""
+        return iterate(self._core.logs(self.id, follow=follow, attempt=attempt, notices=notices))
+
+    def download(self, folder: str | os.PathLike[str]) -> list[Path]:
+        """Write the artifacts of an ended job into `folder`, and return their paths."""
+        return finish(self._core.download(self.id, folder))
+
+
+class Client:
+    """A connection to a fleet, safe to share between threads.
+
+    With no `url` and no SANDFLEET_URL it uses the embedded fleet, which starts on demand. `ca_file` names
+    the certificates that vouch for an https server. Calls ride out an outage of `patience` seconds.
+    """
+
+    def __init__(
+        self,
+        url: str | None = None,
+        *,
+        token: str | None = None,
+        ca_file: str | Path | None = None,
+        patience: float = 120.0,
+    ) -> None:
+        self._core = Core(Session(BlockingTransport, url, token, ca_file, patience))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Close the connections. Jobs go on."""
+        finish(self._core.session.transport.close())
+
+    def submit(self, command: str | Sequence[str], *, traceparent: str | None = None, **fields: Any) -> Job:
+        """Upload the job's local inputs and queue it. The keywords are the fields of a job."""
+        return Job(self._core, finish(self._core.submit({"command": command, **fields}, traceparent)))
+
+    def run(self, command: str | Sequence[str], **fields: Any) -> Result:
+        """Submit a job and wait for it."""
+        return self.submit(command, **fields).wait()
+
+    def map(
+        self, jobs: Iterable[Mapping[str, Any]], *, ordered: bool = True, window: int = 256
+    ) -> Generator[Result, None, None]:
+        """Run each job and yield its result, in input order or as they end.
+
+        At most `window` jobs are submitted and not yet yielded. Closing the iterator cancels those.
+        """
+        return iterate(map_jobs(self._core, jobs, ordered=ordered, window=window))
+
+    def job(self, id: str) -> Job:
+        """A handle on an existing job. This makes no request."""
+        return Job(self._core, id)
+
+    def jobs(
+        self, *, state: State | None = None, labels: Mapping[str, str] | None = None, limit: int | None = None
+    ) -> Generator[JobStatus, None, None]:
+        """The tenant's recent jobs, newest first, without their output and artifacts."""
+        return iterate(self._core.jobs(state, labels, limit))

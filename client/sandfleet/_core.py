@@ -1,0 +1,187 @@
+"""What `Client` and `AsyncClient` do, written once. See `_transport` for how it runs both ways."""
+
+import base64
+import hashlib
+import json
+import math
+import os
+import re
+import secrets
+import time
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import ExitStack, aclosing
+from functools import partial
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from . import _inputs, _target
+from ._errors import InvalidRequest, NotFound, SandfleetError, Unavailable, WaitTimeout
+from ._results import Artifact, JobPage, JobStatus, LogChunk, Result
+from ._session import Retries, Session
+from ._spec import UPLOAD, JobSpec
+
+LONG_POLL = 25.0
+# The server remembers a request id for 15 minutes, and a later retry could double the job.
+_SUBMIT_WINDOW = 600.0
+
+
+def _route(job_id: str, tail: str = "") -> str:
+    if not re.fullmatch(r"[\w-]{1,64}", job_id, re.ASCII):
+        raise NotFound(f"no job has the id {job_id!r:.80}")
+    return f"/v1/jobs/{job_id}{tail}"
+
+
+class Core:
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self._upload_limit: int | None = None
+
+    async def submit(self, fields: Mapping[str, Any], traceparent: str | None = None) -> str:
+        if not isinstance(fields, Mapping):
+            raise InvalidRequest(f"a job is a mapping of fields, not {type(fields).__name__}")
+        job, uploads = _inputs.draft(fields)
+        for local in uploads:
+            local.entry["source"] = UPLOAD + await self._upload(local)
+        headers = {"sandfleet-request-id": secrets.token_hex(16)}
+        traceparent = traceparent or os.environ.get("TRACEPARENT", "")
+        if re.fullmatch(r"[0-9a-f-]{55}", traceparent):
+            headers["traceparent"] = traceparent
+        body = JobSpec.parse(job).model_dump(mode="json", exclude_defaults=True)
+        deadline = time.monotonic() + _SUBMIT_WINDOW
+        accepted = await self.session.call("POST", "/v1/jobs", body=body, headers=headers, deadline=deadline)
+        return str(accepted["id"])
+
+    async def _upload(self, local: _inputs.Local) -> str:
+        if self._upload_limit is None:
+            self._upload_limit = (await self.session.call("GET", "/v1/limits"))["upload"]
+        with ExitStack() as stack:
+            packed = await self.session.transport.blocking(
+                partial(_inputs.pack, local, self._upload_limit, stack)
+            )
+            route = f"/v1/uploads/{packed.sha256}"
+            try:
+                await self.session.call("GET", route)
+            except NotFound:
+                length = {"content-length": str(packed.size)}
+                await self.session.call("PUT", route, file=packed.file, headers=length)
+        return packed.sha256
+
+    async def status(self, job_id: str) -> JobStatus:
+        return JobStatus.model_validate(await self.session.call("GET", _route(job_id)))
+
+    async def cancel(self, job_id: str) -> JobStatus:
+        return JobStatus.model_validate(await self.session.call("POST", _route(job_id, "/cancel")))
+
+    async def end(self, job_id: str, timeout: float | None) -> JobStatus:
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        while True:
+            wait = round(min(max(deadline - time.monotonic(), 0), LONG_POLL), 3)
+            found = await self.session.call("GET", _route(job_id), params={"wait": wait}, deadline=deadline)
+            status = JobStatus.model_validate(found)
+            if status.done:
+                return status
+            if time.monotonic() >= deadline:
+                why = f" ({status.waiting})" if status.waiting else ""
+                raise WaitTimeout(f"job {job_id} is still {status.state} after {timeout:g} s{why}")
+
+    async def wait(self, job_id: str, timeout: float | None) -> Result:
+        return await self.result(await self.end(job_id, timeout))
+
+    async def result(self, status: JobStatus) -> Result:
+        stdout = await self._whole(status, "stdout", status.stdout, status.stdout_size)
+        stderr = await self._whole(status, "stderr", status.stderr, status.stderr_size)
+        return Result.model_validate({**dict(status), "stdout": stdout, "stderr": stderr})
+
+    async def _whole(self, status: JobStatus, stream: str, tail: str, size: int) -> bytes:
+        if "\ufffd" not in tail and len(tail.encode()) == size:
+            return tail.encode()
+        params = {"stream": stream, "attempt": status.attempts}
+        return b"".join([chunk async for chunk in self._resumable(_route(status.id, "/logs"), params)])
+
+    async def _resumable(self, route: str, params: Mapping[str, Any]) -> AsyncGenerator[bytes, None]:
+        offset, retries = 0, Retries(self.session)
+        while True:
+            try:
+                body = self.session.stream("GET", route, params={**params, "offset": offset})
+                async with aclosing(body):
+                    async for chunk in body:
+                        offset += len(chunk)
+                        retries.reset()
+                        yield chunk
+                return
+            except Unavailable as error:
+                await retries.after(error)
+
+    async def logs(
+        self, job_id: str, *, follow: bool, attempt: int | None, notices: bool, cursor: str | None = None
+    ) -> AsyncGenerator[LogChunk, None]:
+        retries = Retries(self.session)
+        while True:
+            params = {"follow": follow, "attempt": attempt, "cursor": cursor}
+            try:
+                async with aclosing(self._events(_route(job_id, "/logs"), params)) as events:
+                    async for event in events:
+                        cursor = event["cursor"]
+                        retries.reset()
+                        if event["stream"] == "end":
+                            return
+                        if event["stream"] in ("stdout", "stderr") or (
+                            notices and event["stream"] == "notice"
+                        ):
+                            yield LogChunk(event["stream"], base64.b64decode(event["data"]), event["attempt"])
+                raise Unavailable(f"the log stream of job {job_id} broke off")
+            except Unavailable as error:
+                await retries.after(error)
+
+    async def _events(self, route: str, params: Mapping[str, Any]) -> AsyncGenerator[Any, None]:
+        rest = b""
+        async with aclosing(self.session.stream("GET", route, params=params)) as body:
+            async for chunk in body:
+                *lines, rest = (rest + chunk).split(b"\n")
+                for line in lines:
+                    yield json.loads(line)
+
+    async def download(self, job_id: str, folder: str | os.PathLike[str]) -> list[Path]:
+        status, root = await self.status(job_id), Path(folder)
+        if not status.done:
+            raise InvalidRequest(f"job {job_id} is still {status.state}; wait for it before you download")
+        # Links come last, so that nothing of this job is ever written below one of its own links.
+        for artifact in sorted(status.artifacts, key=lambda artifact: artifact.kind == "link"):
+            if artifact.kind == "file":
+                await self._download_file(job_id, root, artifact)
+            elif artifact.kind == "link":
+                _target.make_link(root, artifact)
+            else:
+                _target.make_folder(root, artifact)
+        return [root / artifact.path for artifact in status.artifacts]
+
+    async def _download_file(self, job_id: str, root: Path, artifact: Artifact) -> None:
+        digest = hashlib.sha256()
+        route = _route(job_id, f"/artifacts/{quote(artifact.path)}")
+        with _target.new_file(root, artifact) as file:
+            async with aclosing(self._resumable(route, {"sha256": artifact.sha256})) as body:
+                async for chunk in body:
+                    digest.update(chunk)
+                    await self.session.transport.blocking(partial(file.write, chunk))
+            if digest.hexdigest() != artifact.sha256:
+                raise SandfleetError(
+                    f"the artifact {artifact.path!r} of job {job_id} is damaged in the store"
+                )
+
+    async def jobs(
+        self, state: str | None, labels: Mapping[str, str] | None, limit: int | None
+    ) -> AsyncGenerator[JobStatus, None]:
+        params = {"state": state, "label": [f"{name}={value}" for name, value in (labels or {}).items()]}
+        cursor, left = None, math.inf if limit is None else limit
+        while left > 0:
+            page = JobPage.model_validate(
+                await self.session.call(
+                    "GET", "/v1/jobs", params={**params, "limit": min(left, 100), "cursor": cursor}
+                )
+            )
+            for status in page.jobs:
+                yield status
+            if page.next is None:
+                return
+            cursor, left = page.next, left - len(page.jobs)

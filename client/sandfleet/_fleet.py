@@ -1,0 +1,93 @@
+"""What the fleet reports about itself: workers, tenants and tokens."""
+
+from datetime import datetime
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, Field
+
+from ._results import Reported
+from ._validation import Count, CString, Duration, Priority, Size, Written
+
+NAME = r"^[a-zA-Z0-9][a-zA-Z0-9._-]{0,62}$"
+Role = Literal["submit", "approve", "admin"]
+
+
+class Resources(Reported):
+    slots: int = 0
+    cpus: int = 0
+    memory: int = Field(0, description="MiB")
+    disk: int = Field(0, description="MiB")
+
+
+class WorkerStatus(Reported):
+    name: str
+    state: Literal["ready", "draining", "quarantined", "stalled", "offline"] = Field(
+        description="Only a `ready` worker gets jobs; a `stalled` one is not consuming its queue"
+    )
+    vmm: str
+    vmm_version: str
+    accel: str
+    capacity: Resources
+    used: Resources
+    warm: dict[str, int] = Field(description="Pooled VMs by `TEMPLATE/CPUS/MEMORY/DISK`")
+    last_fault: str | None = None
+    seen_at: datetime
+
+
+class FleetStatus(Reported):
+    version: str
+    tenant: str = Field(description="The caller's tenant, whose jobs are counted here")
+    queued: int
+    running: int
+    workers: int = Field(description="Workers that are ready for jobs")
+    accel: list[str] = Field(description="The accelerators of the workers that are online")
+
+
+def _folder(prefix: str) -> str:
+    """End a grant at a slash, so that one for `team` does not cover `team2`."""
+    if not prefix.startswith("s3://") or not prefix.removeprefix("s3://").partition("/")[0]:
+        raise ValueError(f"{prefix!r} is not like s3://bucket/prefix/")
+    return prefix.removesuffix("/") + "/"
+
+
+class TenantRules(Written):
+    """A tenant's share and quotas. Null means no limit."""
+
+    weight: Count = Field(1, ge=1, le=10_000)
+    max_cpus: Annotated[Count, Field(ge=0, le=10**9)] | None = None
+    max_memory: Annotated[Size, Field(le=2**40)] | None = None
+    max_queued: Count = Field(1_000_000, ge=0, le=10**9)
+    max_priority: Priority = 100
+    s3_prefixes: list[Annotated[CString, AfterValidator(_folder)]] = Field([], max_length=100)
+
+
+class TenantStatus(Reported):
+    name: str
+    weight: int
+    max_cpus: int | None
+    max_memory: int | None
+    max_queued: int
+    max_priority: int
+    s3_prefixes: list[str]
+    queued: int
+    used: Resources
+
+
+class TokenRequest(Written):
+    tenant: Annotated[str, Field(pattern=NAME)] | None = Field(None, description="Default: the caller's own")
+    roles: list[Role] = Field(["submit"], min_length=1, max_length=3)
+    expires: Annotated[Duration, Field(gt=0, le=3650 * 86400)] = 90 * 86400.0
+    note: CString = Field("", max_length=256)
+
+
+class TokenStatus(Reported):
+    id: str
+    tenant: str
+    roles: list[Role]
+    note: str
+    created_at: datetime
+    expires_at: datetime
+
+
+class NewToken(TokenStatus):
+    token: str = Field(description="Shown once; the fleet keeps only its hash")

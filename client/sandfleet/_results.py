@@ -1,0 +1,105 @@
+"""What the fleet reports about a job. Fields that a newer server adds are ignored."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+State = Literal[
+    "held", "queued", "running", "suspended", "succeeded", "failed", "timed_out", "cancelled", "errored"
+]
+FINAL_STATES: frozenset[str] = frozenset({"succeeded", "failed", "timed_out", "cancelled", "errored"})
+
+
+class Reported(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+class Artifact(Reported):
+    path: str = Field(description="Relative to the job's `cwd`, or to `/` for a match outside it")
+    kind: Literal["file", "link", "folder"] = "file"
+    mode: int = 0o644
+    size: int = 0
+    sha256: str | None = None
+    uri: str | None = Field(None, description="Where the object store holds a file")
+    target: str | None = Field(None, description="What a link points to")
+
+
+class SkippedArtifact(Reported):
+    path: str
+    reason: str
+
+
+class EndedAttempt(Reported):
+    attempt: int
+    worker: str
+    outcome: str = Field(description="A final state, or `fault` where the fleet failed")
+    exit_code: int | None = None
+    reason: str | None = None
+
+
+class _Job(Reported):
+    id: str
+    state: State
+    tenant: str
+    command: str | list[str]
+    template: str = Field(description="`NAME@VERSION`")
+    priority: int
+    cpus: int
+    memory: int = Field(description="MiB")
+    disk: int = Field(description="MiB")
+    labels: dict[str, str] = {}
+    waiting: str | None = Field(None, description="Why a queued job has not started")
+    exit_code: int | None = Field(None, description="128+N after signal N; null if the command never exited")
+    reason: str | None = None
+    stdout_size: int = Field(0, description="Bytes stored")
+    stderr_size: int = Field(0, description="Bytes stored")
+    truncated: bool = Field(False, description="Output went past the log limit, and the rest was dropped")
+    artifacts: list[Artifact] = []
+    skipped_artifacts: list[SkippedArtifact] = []
+    attempts: int = 0
+    history: list[EndedAttempt] = []
+    worker: str | None = None
+    vmm: str | None = None
+    accel: str | None = None
+    start: Literal["pool", "restore", "boot"] | None = None
+    snapshot: str | None = None
+    traceparent: str | None = None
+    created_at: datetime
+    started_at: datetime | None = None
+    finished_at: datetime | None = None
+    timings: dict[str, float] = Field({}, description="Milliseconds per phase")
+    usage: dict[str, int | float] = {}
+
+    @property
+    def done(self) -> bool:
+        return self.state in FINAL_STATES
+
+
+class JobStatus(_Job):
+    """A job at one moment. Once it has ended, `stdout` and `stderr` are the last of its output as text."""
+
+    stdout: str = ""
+    stderr: str = ""
+
+
+class Result(_Job):
+    """A job that has ended, with the whole output of its last attempt."""
+
+    stdout: bytes = b""
+    stderr: bytes = b""
+
+
+class JobPage(Reported):
+    jobs: list[JobStatus]
+    next: str | None = Field(None, description="Pass as `cursor` for older jobs; null on the last page")
+
+
+@dataclass(frozen=True, slots=True)
+class LogChunk:
+    """A piece of output. A `notice` is a line from the fleet, such as a build step or a restart."""
+
+    stream: Literal["stdout", "stderr", "notice"]
+    data: bytes
+    attempt: int

@@ -1,0 +1,176 @@
+"""Requests to one server: address, token, errors, and riding out a restart."""
+
+import json
+import math
+import random
+import ssl
+import time
+from collections.abc import AsyncGenerator, Callable, Mapping
+from contextlib import aclosing
+from pathlib import Path
+from typing import IO, Any
+
+import httpx
+
+from . import _config, _embedded
+from ._errors import InvalidRequest, SandfleetError, Unavailable
+from ._transport import Transport
+
+_ERRORS = {error.code: error for error in SandfleetError.__subclasses__()}
+_GATEWAY_ERRORS = {502, 503, 504}
+# A server speaks at least every 30 s, in a wait as in a log stream.
+_TIMEOUT = httpx.Timeout(60.0, connect=5.0, pool=None)
+# A server that never answered is more likely a wrong address than a restart.
+_FIRST_CONTACT = 10.0
+
+
+class Retries:
+    """Pauses between tries of one operation, until the outage has outlasted the session's patience."""
+
+    def __init__(self, session: "Session", deadline: float = math.inf) -> None:
+        self._session = session
+        self._deadline = deadline
+        self.reset()
+
+    def reset(self) -> None:
+        self._since: float | None = None
+        self._pause = 0.05
+
+    async def after(self, error: Unavailable) -> None:
+        now = time.monotonic()
+        self._since = self._since or now
+        if now >= min(self._since + self._session.patience, self._deadline):
+            raise error
+        await self._session.transport.sleep(self._pause * random.uniform(0.5, 1))
+        self._pause = min(self._pause * 2, 2.0)
+
+
+class Session:
+    def __init__(
+        self,
+        make_transport: Callable[[str | None, dict[str, Any]], Transport],
+        url: str | None,
+        token: str | None,
+        ca_file: str | Path | None,
+        patience: float,
+    ) -> None:
+        url = url or _config.setting("url")
+        self._home = None if url else _config.home()
+        self._base = _base_url(url) if url else "http://embedded"
+        self._name = f"the server at {self._base}" if url else "the embedded fleet"
+        self._headers = _authorization(token or _config.setting("token")) if url else {}
+        self._patience = patience
+        self._answered = False
+        socket = None
+        if self._home:
+            _embedded.make_private_folder(_embedded.socket_folder(self._home))
+            socket = str(_embedded.api_socket(self._home))
+        # Every wait holds a connection, so a cap on them would let waits starve submits. Idle ones are
+        # dropped before the server would drop them.
+        limits = httpx.Limits(max_connections=None, max_keepalive_connections=32, keepalive_expiry=20)
+        self.transport = make_transport(socket, {"verify": _trust(self._base, ca_file), "limits": limits})
+
+    @property
+    def patience(self) -> float:
+        return self._patience if self._answered else min(self._patience, _FIRST_CONTACT)
+
+    async def call(self, method: str, path: str, *, deadline: float = math.inf, **request: Any) -> Any:
+        """Make a request that is safe to repeat, and return its JSON."""
+        retries = Retries(self, deadline)
+        while True:
+            try:
+                async with aclosing(self.stream(method, path, **request)) as body:
+                    text = b"".join([chunk async for chunk in body])
+                return json.loads(text) if text else None
+            except Unavailable as error:
+                await retries.after(error)
+            except ValueError:
+                raise SandfleetError(f"{self._name} did not answer in JSON; is it Sandfleet?") from None
+
+    async def stream(
+        self,
+        method: str,
+        path: str,
+        *,
+        params: Mapping[str, Any] | None = None,
+        headers: Mapping[str, str] | None = None,
+        body: object = None,
+        file: IO[bytes] | None = None,
+    ) -> AsyncGenerator[bytes, None]:
+        """Make one request and yield its body. A lost connection is `Unavailable`."""
+        if file:
+            file.seek(0)
+        request = httpx.Request(
+            method,
+            self._base + path,
+            params={name: value for name, value in (params or {}).items() if value is not None},
+            headers={**self._headers, **(headers or {})},
+            json=body,
+            content=self.transport.content(file) if file else None,
+            extensions={"timeout": _TIMEOUT.as_dict()},
+        )
+        try:
+            response = await self._send(request)
+            try:
+                async with aclosing(self.transport.body(response)) as chunks:
+                    if not response.is_success:
+                        raise self._problem(response, b"".join([chunk async for chunk in chunks]))
+                    async for chunk in chunks:
+                        yield chunk
+            finally:
+                await self.transport.release(response)
+        except httpx.TransportError as error:
+            if "CERTIFICATE_VERIFY_FAILED" in str(error):
+                raise SandfleetError(f"cannot trust {self._name}: {error}; see SANDFLEET_CA_FILE") from None
+            raise Unavailable(f"cannot reach {self._name}: {str(error) or type(error).__name__}") from None
+
+    async def _send(self, request: httpx.Request) -> httpx.Response:
+        try:
+            response = await self.transport.send(request)
+        except httpx.ConnectError:
+            if (home := self._home) is None:
+                raise
+            await self.transport.blocking(lambda: _embedded.start(home))
+            response = await self.transport.send(request)
+        self._answered = True
+        return response
+
+    def _problem(self, response: httpx.Response, body: bytes) -> SandfleetError:
+        fallback = Unavailable if response.status_code in _GATEWAY_ERRORS else SandfleetError
+        try:
+            problem = json.loads(body)
+            kind, detail = _ERRORS.get(problem["code"], fallback), problem["detail"]
+        except (ValueError, KeyError, TypeError):
+            kind, detail = fallback, f"{self._name} answered {response.status_code} {response.reason_phrase}"
+        advice = response.headers.get("retry-after", "")
+        return kind(detail, retry_after=float(advice) if advice.isdecimal() else None)
+
+
+def _base_url(url: str) -> str:
+    try:
+        parsed = httpx.URL(url.strip())
+    except httpx.InvalidURL as error:
+        raise InvalidRequest(f"the server's URL is not valid: {error}") from None
+    if parsed.userinfo:
+        raise InvalidRequest("the server's URL must not hold a password; give the token as SANDFLEET_TOKEN")
+    if parsed.scheme not in ("http", "https") or not parsed.host:
+        raise InvalidRequest(f"the server's URL {url!r} must start with http:// or https://")
+    return str(parsed).rstrip("/")
+
+
+def _authorization(token: str | None) -> dict[str, str]:
+    token = (token or "").strip()
+    if not (token.isascii() and token.isprintable()):
+        raise InvalidRequest("the token has characters that no token has; copy it again")
+    return {"authorization": f"Bearer {token}"} if token else {}
+
+
+def _trust(base: str, ca_file: str | Path | None) -> ssl.SSLContext | bool:
+    if not base.startswith("https:"):
+        # Trusts nobody, and spares plain HTTP the time that loading the system's certificates takes.
+        return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    ca_file = ca_file or _config.setting("ca_file")
+    try:
+        return ssl.create_default_context(cafile=ca_file) if ca_file else True
+    except OSError as error:
+        raise InvalidRequest(f"cannot load certificates from {ca_file}: {error}") from None

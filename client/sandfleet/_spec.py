@@ -1,0 +1,186 @@
+"""A job as the server accepts it. The SDK, job files and the CLI all end in this model."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Self
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, Discriminator, Field, Tag, field_validator, model_validator
+
+from ._units import format_size
+from ._validation import Count, CString, Duration, Priority, Size, Text, Written
+
+UPLOAD = "upload:"
+S3 = "s3://"
+SHA256 = r"[0-9a-f]{64}"
+
+# Linux's MAX_ARG_STRLEN, less the final NUL: a longer argument or variable cannot be passed to a program.
+_LONGEST_ARGUMENT = 128 * 1024 - 1
+_SMALLEST = {"memory": 128, "disk": 64}
+_LARGEST_MIB = 2**31
+_LONGEST_TIMEOUT = 30 * 86400
+
+# Fields of the public interface whose feature this version lacks, each with the values that ask for nothing.
+_NOT_BUILT: dict[str, tuple[object, ...]] = {
+    "from": (),
+    "from_": (),
+    "disk_rate": (),
+    "network_rate": (),
+    "preemptible": (False, "false"),
+    "network": ("none", {}),
+    "secrets": ([], ()),
+    "after": ("destroy",),
+}
+
+
+def _argument(text: str) -> str:
+    if len(text.encode()) > _LONGEST_ARGUMENT:
+        raise ValueError("is longer than the 128 KiB that Linux passes to a program; put it in `files`")
+    return text
+
+
+Argument = Annotated[CString, AfterValidator(_argument)]
+GuestPath = Annotated[CString, Field(min_length=1, max_length=4096)]
+Short = Annotated[CString, Field(min_length=1, max_length=256)]
+
+
+def _text_or(other: str) -> Discriminator:
+    """Pick a union's branch by type, so that a mistake gives one message and not one for each branch."""
+    return Discriminator(lambda value: "text" if isinstance(value, str) else other)
+
+
+class Upload(Written):
+    """Bytes that were sent to `PUT /v1/uploads/{sha256}`."""
+
+    source: str = Field(pattern=f"^{UPLOAD}{SHA256}$")
+
+
+class Input(Written):
+    source: CString = Field(
+        max_length=1200, description="`upload:SHA256`, `s3://bucket/key`, or `s3://bucket/folder/`"
+    )
+    path: GuestPath = Field(description="Where it appears in the guest; a relative path starts at `cwd`")
+    archive: bool = Field(False, description="The source is a plain tar, to be unpacked in the folder `path`")
+    executable: bool = False
+
+    @classmethod
+    def _prepare(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        if fields.pop("read_only", None) not in (None, False, "false"):
+            raise ValueError("`read_only` is not supported by this version of Sandfleet")
+        return fields
+
+    @field_validator("source")
+    @classmethod
+    def _check_source(cls, source: str) -> str:
+        if source.startswith(S3):
+            bucket, slash, key = source.removeprefix(S3).partition("/")
+            if not re.fullmatch(r"[a-z0-9][a-z0-9.-]{1,62}", bucket) or not slash:
+                raise ValueError(f"{source!r} is not like s3://bucket/key or s3://bucket/folder/")
+            if key and {"", ".", ".."} & set(key.removesuffix("/").split("/")):
+                raise ValueError(f"{source!r} has an empty, `.` or `..` part")
+        elif not re.fullmatch(UPLOAD + SHA256, source):
+            raise ValueError(
+                f"{source!r} is neither upload:SHA256 nor s3://; the server cannot read your files, "
+                "so send them to PUT /v1/uploads/{sha256} first"
+            )
+        return source
+
+    @model_validator(mode="after")
+    def _check_archive(self) -> Self:
+        if self.archive and self.source.endswith("/"):
+            raise ValueError(f"{self.source!r} is a folder, so it cannot be an archive")
+        return self
+
+
+class JobSpec(Written):
+    command: Annotated[
+        Annotated[Argument, Tag("text")] | Annotated[list[Argument], Tag("argv")], _text_or("argv")
+    ] = Field(description="A list is argv; a string runs in `/bin/sh -c`")
+    template: Short = Field("code", description="`NAME` or `NAME@VERSION`")
+    env: dict[Short, Argument] = Field({}, max_length=1000)
+    cwd: GuestPath | None = None
+    user: Short | None = None
+    stdin: (
+        Annotated[Annotated[Text, Tag("text")] | Annotated[Upload, Tag("upload")], _text_or("upload")] | None
+    ) = None
+    files: dict[GuestPath, Text] = Field({}, max_length=1000)
+    inputs: list[Input] = Field([], max_length=1000)
+    artifacts: list[GuestPath] = Field([], max_length=100, description="Globs or folders")
+    cpus: Count = Field(1, ge=1, le=255)
+    memory: Size = Field(512, description="MiB, or a size such as `1.5G`")
+    disk: Size = Field(4096, description="MiB, or a size such as `8G`")
+    pids: Count = Field(1024, ge=1, le=4_194_304)
+    timeout: Duration = Field(600.0, description="Seconds of running time, or a duration such as `1h30m`")
+    priority: Priority = Field(50, description="0 to 100, or `low`, `normal`, `high`")
+    retries: Count = Field(0, ge=0, le=100)
+    max_faults: Count = Field(3, ge=0, le=100)
+    idempotency_key: Short | None = None
+    labels: dict[Short, Annotated[CString, Field(max_length=1024)]] = Field({}, max_length=64)
+    webhook: Annotated[CString, Field(max_length=2048)] | None = None
+
+    @classmethod
+    def _prepare(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        for name, harmless in _NOT_BUILT.items():
+            if fields.pop(name, None) not in (None, *harmless):
+                raise ValueError(f"`{name.rstrip('_')}` is not supported by this version of Sandfleet")
+        unset = {name for name in cls.model_fields if fields.get(name) is None}
+        return {name: value for name, value in fields.items() if name not in unset}
+
+    @field_validator("command")
+    @classmethod
+    def _check_command(cls, command: str | list[str]) -> str | list[str]:
+        if not command or not (command if isinstance(command, str) else command[0]).strip():
+            raise ValueError("is empty")
+        return command
+
+    @field_validator("env")
+    @classmethod
+    def _check_env(cls, env: Mapping[str, str]) -> Mapping[str, str]:
+        for name in env:
+            if "=" in name:
+                raise ValueError(f"the name {name!r} contains '='")
+        return env
+
+    @field_validator("artifacts", mode="before")
+    @classmethod
+    def _one_pattern_is_a_list(cls, patterns: object) -> object:
+        return [patterns] if isinstance(patterns, str) else patterns
+
+    @field_validator("memory", "disk")
+    @classmethod
+    def _check_size(cls, mib: int, info: Any) -> int:
+        smallest = _SMALLEST[info.field_name]
+        if mib < smallest:
+            raise ValueError(f"{mib}M is too small; a guest needs at least {smallest}M")
+        if mib > _LARGEST_MIB:
+            raise ValueError(f"is more than {format_size(_LARGEST_MIB)}; a bare number is MiB, not bytes")
+        return mib
+
+    @field_validator("timeout")
+    @classmethod
+    def _check_timeout(cls, seconds: float) -> float:
+        if not 0.001 <= seconds <= _LONGEST_TIMEOUT:
+            raise ValueError("must be more than 0 and at most 30d")
+        return seconds
+
+    @field_validator("webhook")
+    @classmethod
+    def _check_webhook(cls, url: str | None) -> str | None:
+        if url is not None:
+            parts = urlsplit(url)
+            plain = url.isprintable() and " " not in url
+            if not plain or parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+                raise ValueError("must be an http:// or https:// URL")
+            if parts.username is not None:
+                raise ValueError("must not hold a user name or password; verify the signature instead")
+        return url
+
+    @property
+    def argv(self) -> list[str]:
+        return ["/bin/sh", "-c", self.command] if isinstance(self.command, str) else self.command
+
+    @property
+    def uploads(self) -> list[str]:
+        """The SHA-256 of every upload that the job reads."""
+        sources = [item.source for item in (*self.inputs, self.stdin) if isinstance(item, Input | Upload)]
+        return sorted({source.removeprefix(UPLOAD) for source in sources if source.startswith(UPLOAD)})

@@ -1,0 +1,51 @@
+"""Sizes, durations and priorities as people write them. Each parser raises ValueError with the cause."""
+
+import math
+import re
+
+MIB = 1024 * 1024
+PRIORITIES = {"low": 10, "normal": 50, "high": 90}
+
+_NUMBER = r"(\d{1,15}(?:\.\d{1,15})?|\.\d{1,15})"
+_SIZE = re.compile(rf"{_NUMBER}\s*(?:([kmgt])(?:i?b?)|(b))?", re.IGNORECASE | re.ASCII)
+_BYTES = {"b": 1, "k": 1024, "m": MIB, "g": 1024 * MIB, "t": MIB * MIB}
+_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1, "ms": 0.001}
+_SPAN = re.compile(rf"{_NUMBER}\s*(ms|[dhms])\s*", re.IGNORECASE | re.ASCII)
+
+
+def _as_text(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:f}"
+    return str(value).strip()[:64] if isinstance(value, int | str) else ""
+
+
+def parse_size(value: object) -> int:
+    """Return whole MiB, rounded up. All units are binary, and a bare number is MiB."""
+    match = _SIZE.fullmatch(_as_text(value))
+    if not match:
+        raise ValueError(f"{value!r:.70} is not a size; write it like 512M, 512MiB or 1.5G")
+    unit = (match[2] or match[3] or "m").lower()
+    return math.ceil(float(match[1]) * _BYTES[unit] / MIB)
+
+
+def format_size(mib: int) -> str:
+    return f"{round(mib / 1024, 2):g}G" if mib >= 1024 else f"{mib}M"
+
+
+def parse_duration(value: object) -> float:
+    """Return seconds. A bare number is seconds."""
+    text = _as_text(value)
+    if re.fullmatch(_NUMBER, text, re.ASCII):
+        return float(text)
+    if not text or _SPAN.sub("", text):
+        raise ValueError(f"{value!r:.70} is not a duration; write it like 90, 90s, 10m or 1h30m")
+    return sum(float(number) * _SECONDS[unit.lower()] for number, unit in _SPAN.findall(text))
+
+
+def parse_priority(value: object) -> int:
+    text = _as_text(value).lower()
+    if text in PRIORITIES:
+        return PRIORITIES[text]
+    if re.fullmatch(r"\d{1,3}(\.0*)?", text, re.ASCII) and float(text) <= 100:
+        return int(float(text))
+    raise ValueError(f"{value!r:.70} is not a priority; use low, normal, high or a number from 0 to 100")

@@ -1,0 +1,86 @@
+"""Field types for what users write, and one readable message when it is wrong."""
+
+import difflib
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+
+from ._errors import InvalidRequest
+from ._units import parse_duration, parse_priority, parse_size
+
+_PROBLEMS_SHOWN = 5
+
+
+def _utf8(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise ValueError("is not valid UTF-8") from None
+    return text
+
+
+def _no_nul(text: str) -> str:
+    if "\0" in text:
+        raise ValueError("contains a NUL character")
+    return text
+
+
+def _no_bool(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError(f"must be a number, not {str(value).lower()}")
+    return value
+
+
+Text = Annotated[str, AfterValidator(_utf8)]
+CString = Annotated[Text, AfterValidator(_no_nul)]
+Count = Annotated[int, BeforeValidator(_no_bool)]
+Size = Annotated[int, BeforeValidator(parse_size, json_schema_input_type=float | str)]
+Duration = Annotated[float, BeforeValidator(parse_duration, json_schema_input_type=float | str)]
+Priority = Annotated[int, BeforeValidator(parse_priority, json_schema_input_type=int | str)]
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown name."""
+    names = sorted(known)
+    nearest = difflib.get_close_matches(name[:64].lower(), names, n=1)
+    return f"did you mean {nearest[0]!r}?" if nearest else f"the names are: {', '.join(names)}"
+
+
+def describe(errors: Iterable[Mapping[str, Any]]) -> str:
+    """Join pydantic's errors into one line, without the input, which may be large or secret."""
+    problems = []
+    for error in errors:
+        place = ".".join(str(part)[:64] for part in error["loc"] if part != "[key]")
+        message = "is required" if error["type"] == "missing" else error["msg"].removeprefix("Value error, ")
+        problems.append(f"{place}: {message}" if place else message)
+    more = len(problems) - _PROBLEMS_SHOWN
+    return "; ".join(problems[:_PROBLEMS_SHOWN]) + (f"; and {more} more" if more > 0 else "")
+
+
+class Written(BaseModel):
+    """A document that a user writes: an unknown field is an error that suggests the nearest name."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_names(cls, fields: Any) -> Any:
+        if not isinstance(fields, Mapping):
+            return fields
+        fields = cls._prepare(dict(fields))
+        for name in fields:
+            if name not in cls.model_fields:
+                raise ValueError(f"unknown field {name!r:.70}; {suggest(str(name), cls.model_fields)}")
+        return fields
+
+    @classmethod
+    def _prepare(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        return fields
+
+    @classmethod
+    def parse(cls, fields: Mapping[str, Any]) -> Self:
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            raise InvalidRequest(describe(error.errors())) from None
