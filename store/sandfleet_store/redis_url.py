@@ -73,7 +73,8 @@ def connect(url: str, *, timeout: float = 5.0) -> Redis:
             _Pool(connection_class=UnixDomainSocketConnection, path=target.name, **options)
         )
     if target.scheme == "sentinel":
-        pool = _MasterPool(target.name, _sentinels(target, timeout), ssl=bool(target.tls), **options)
+        options["ssl"] = bool(target.tls)
+        pool = _MasterPool(target.name, _sentinels(target, timeout), **options)  # type: ignore[no-untyped-call]
         return Redis.from_pool(pool)
     return _tcp_client(target.hosts[0], options)
 
@@ -135,7 +136,7 @@ class _Pool(BlockingConnectionPool):
         await super().ensure_connection(connection)
 
 
-class _MasterPool(SentinelConnectionPool, _Pool):
+class _MasterPool(SentinelConnectionPool, _Pool):  # type: ignore[misc]
     """Connections to whichever server the sentinels call the master."""
 
     async def aclose(self) -> None:

@@ -1,0 +1,149 @@
+"""Objects beneath a prefix of an S3 bucket."""
+
+import re
+from collections.abc import Generator
+from contextlib import AbstractContextManager, closing
+from threading import Event
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+from botocore.exceptions import BotoCoreError, ClientError
+from urllib3.exceptions import HTTPError
+
+from sandfleet._errors import SandfleetError, Unavailable
+from sandfleet_store.objects.backend import CHUNK, ObjectInfo, verified
+from sandfleet_store.objects.s3_client import TRIES, error_code, error_status, explained, refusal
+from sandfleet_store.objects.s3_upload import Upload, stored_digest
+
+if TYPE_CHECKING:
+    from mypy_boto3_s3 import S3Client
+    from mypy_boto3_s3.type_defs import GetObjectOutputTypeDef, MultipartUploadTypeDef
+
+_SHA256 = re.compile(r"[0-9a-f]{64}")
+
+
+class Bucket:
+    def __init__(self, client: "S3Client", bucket: str, prefix: str, *, foreign: bool) -> None:
+        self._client = client
+        self._bucket = bucket
+        self._prefix = prefix
+        self._foreign = foreign
+
+    def put(self, key: str, source: BinaryIO, sha256: str | None, stop: Event) -> None:
+        with self._explained(key):
+            Upload(self._client, self._bucket, self._prefix + key, source, stop).run(sha256)
+
+    def read(self, key: str, offset: int, sha256: str | None) -> Generator[bytes, None, None]:
+        with self._explained(key):
+            try:
+                reply = self._get(key, offset)
+            except ClientError as error:
+                if error_status(error) == 416:  # the offset is at or past the end, as a file allows
+                    return
+                raise
+            # Other programs use the same metadata name, some for base64.
+            stored = stored_digest(reply["Metadata"]) or ""
+            if sha256 is None and offset == 0 and _SHA256.fullmatch(stored):
+                sha256 = stored
+            with closing(self._resuming(key, offset, reply)) as chunks:
+                yield from verified(chunks, self._uri(key), sha256)
+
+    def stat(self, key: str) -> ObjectInfo | None:
+        with self._explained(key):
+            try:
+                reply = self._client.head_object(Bucket=self._bucket, Key=self._prefix + key)
+            except ClientError as error:
+                if error_status(error) == 404:
+                    return None
+                raise
+        return ObjectInfo(key, reply["ContentLength"], reply["LastModified"].timestamp())
+
+    def scan(self, prefix: str) -> Generator[list[ObjectInfo], None, None]:
+        pages = self._client.get_paginator("list_objects_v2")
+        with self._explained(prefix):
+            for page in pages.paginate(Bucket=self._bucket, Prefix=self._prefix + prefix):
+                yield [
+                    ObjectInfo(
+                        item["Key"].removeprefix(self._prefix), item["Size"], item["LastModified"].timestamp()
+                    )
+                    for item in page.get("Contents", [])
+                ]
+
+    def delete(self, key: str) -> None:
+        with self._explained(key):
+            self._client.delete_object(Bucket=self._bucket, Key=self._prefix + key)
+
+    def delete_prefix(self, prefix: str) -> None:
+        for page in filter(None, self.scan(prefix)):
+            with self._explained(prefix):
+                reply = self._client.delete_objects(
+                    Bucket=self._bucket,
+                    Delete={"Objects": [{"Key": self._prefix + info.key} for info in page], "Quiet": True},
+                )
+            if failures := reply.get("Errors"):
+                code, message = failures[0].get("Code", ""), failures[0].get("Message", "")
+                raise refusal(self._uri(prefix), 500, code, message, foreign=self._foreign)
+
+    def abort_uploads(self, before: float) -> int:
+        pages = self._client.get_paginator("list_multipart_uploads")
+        with self._explained(""):
+            return sum(
+                self._abort_if_stale(upload, before)
+                for page in pages.paginate(Bucket=self._bucket, Prefix=self._prefix)
+                for upload in page.get("Uploads", [])
+            )
+
+    def _abort_if_stale(self, upload: "MultipartUploadTypeDef", before: float) -> bool:
+        which: dict[str, Any] = {"Bucket": self._bucket, "Key": upload["Key"], "UploadId": upload["UploadId"]}
+        try:
+            # SeaweedFS does not say when an upload began. One with no part yet holds no bytes.
+            times = [part["LastModified"] for part in self._client.list_parts(**which).get("Parts", [])]
+            if "Initiated" in upload:
+                times.append(upload["Initiated"])
+            if not times or max(times).timestamp() >= before:
+                return False
+            self._client.abort_multipart_upload(**which)
+        except ClientError as error:
+            if error_code(error) == "NoSuchUpload":  # it ended meanwhile
+                return False
+            raise
+        return True
+
+    def _get(self, key: str, offset: int, etag: str | None = None) -> "GetObjectOutputTypeDef":
+        conditions: dict[str, Any] = {"IfMatch": etag} if etag else {}
+        if offset:
+            conditions["Range"] = f"bytes={offset}-"
+        reply = self._client.get_object(Bucket=self._bucket, Key=self._prefix + key, **conditions)
+        if offset and not reply.get("ContentRange", "").startswith(f"bytes {offset}-"):
+            reply["Body"].close()
+            raise SandfleetError(
+                f"The server of {self._uri(key)} ignores byte ranges, which Sandfleet needs."
+            )
+        return reply
+
+    def _resuming(
+        self, key: str, offset: int, reply: "GetObjectOutputTypeDef"
+    ) -> Generator[bytes, None, None]:
+        """Yield a reply's body, asking for the rest of the same version whenever it breaks off."""
+        etag, end = reply.get("ETag"), offset + reply["ContentLength"]
+        breaks = 0
+        while True:
+            try:
+                with closing(reply["Body"]) as body:
+                    while chunk := body.read(CHUNK):
+                        offset += len(chunk)
+                        breaks = 0
+                        yield chunk
+                return
+            except (BotoCoreError, HTTPError) as error:
+                if offset == end:
+                    return
+                breaks += 1
+                if breaks == TRIES:
+                    raise Unavailable(f"The download of {self._uri(key)} keeps breaking: {error}") from error
+            reply = self._get(key, offset, etag)
+
+    def _uri(self, key: str) -> str:
+        return f"s3://{self._bucket}/{self._prefix}{key}"
+
+    def _explained(self, key: str) -> AbstractContextManager[None]:
+        return explained(self._uri(key), foreign=self._foreign)
