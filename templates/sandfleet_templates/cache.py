@@ -40,6 +40,10 @@ class Entry:
     path: Path
     facts: Mapping[str, str]
 
+    def file(self, name: str) -> Path:
+        """One of the files that went through `stamp`."""
+        return self.path / _stamped(name, self.facts["digest"])
+
 
 @dataclass(frozen=True)
 class Slot:
@@ -84,6 +88,7 @@ class Slot:
         self._sweep()
         try:
             scratch = Path(tempfile.mkdtemp(prefix=_SCRATCH, dir=self.path.parent))
+            scratch.chmod(0o700)  # drops a shared folder's setgid bit, which images would inherit
             out, work = scratch / "out", scratch / "work"
             out.mkdir()
             work.mkdir()
@@ -137,13 +142,22 @@ def fingerprint(*inputs: object) -> str:
     return hashlib.sha256(repr((FORMAT, inputs)).encode()).hexdigest()[:16]
 
 
-def digest(*files: Path) -> str:
-    """SHA-256 over the bytes of the files, one after another."""
+def stamp(*files: Path) -> dict[str, str]:
+    """Take the SHA-256 over the files' bytes, put it into their names, and return it as a fact.
+
+    A rebuild gives other bytes. With other names too, they never pass for the parents of an old snapshot.
+    """
     total = hashlib.sha256()
     for path in files:
         with path.open("rb") as file:
             hashlib.file_digest(file, lambda: total)
-    return total.hexdigest()
+    for path in files:
+        path.rename(path.with_name(_stamped(path.name, total.hexdigest())))
+    return {"digest": total.hexdigest()}
+
+
+def _stamped(name: str, digest: str) -> str:
+    return f"{digest[:12]}-{name}"
 
 
 def _hold(path: Path) -> None:
@@ -161,9 +175,10 @@ def _hold(path: Path) -> None:
 def _seal(folder: Path, facts: Mapping[str, str]) -> None:
     files = [path for path in folder.rglob("*") if not path.is_symlink() and path.is_file()]
     sizes = {str(path.relative_to(folder)): path.stat().st_size for path in files}
-    for path in files:
-        with _opened(path, os.O_RDONLY) as file:
-            os.fsync(file)  # or a power cut could leave the right sizes over the wrong bytes
+    # A power cut leaves a small new file short, which `find` notices, but an image with holes.
+    for name in (name for name, size in sizes.items() if size > 2**20):
+        with _opened(folder / name, os.O_RDONLY) as file:
+            os.fsync(file)
     manifest = {"format": FORMAT, "facts": dict(facts), "sizes": sizes}
     (folder / _MANIFEST).write_text(json.dumps(manifest, indent=1))
 

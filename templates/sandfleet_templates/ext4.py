@@ -4,10 +4,10 @@ import os
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
 
 from sandfleet._errors import HostError
 from sandfleet_templates import process, system
+from sandfleet_templates.tree import Owner, Tree
 
 _BLOCK = 4096
 _INODE = 256
@@ -15,34 +15,24 @@ _INODE = 256
 _FEATURES = "none,ext_attr,dir_index,filetype,extent,flex_bg,sparse_super,large_file,huge_file,dir_nlink"
 
 
-class Owner(NamedTuple):
-    uid: int = 0
-    gid: int = 0
-
-
-def write_image(
-    tree: Path, image: Path, *, owners: Mapping[str, Owner] | None = None, spare: int = 0
-) -> None:
-    """Write a sparse image with no journal and about `spare` free bytes.
-
-    `owners` is keyed by absolute path inside the image. All else belongs to root.
-    """
-    files = dict(_walk(tree))
+def write_image(tree: Tree, image: Path, *, spare: int = 0) -> None:
+    """Write a sparse image with no journal and about `spare` free bytes."""
+    files = dict(_walk(tree.path))
     inodes = len(files) + 256 + spare // 16384
     blocks = sum(status.st_size // _BLOCK + 1 for status in files.values()) + inodes * _INODE // _BLOCK
     blocks += blocks // 20 + 1024 + spare // _BLOCK
     image.touch()
     layout = ["-b", str(_BLOCK), "-I", str(_INODE), "-N", str(inodes), "-m", "0", "-O", _FEATURES]
-    options = ["-q", "-F", "-t", "ext4", "-E", "root_owner=0:0,no_copy_xattrs"]
-    process.run([system.program("mke2fs"), *options, *layout, "-d", tree, image, str(blocks)])
-    _edit(image, ["rmdir /lost+found", *_chown_commands(files, owners or {})])
+    options = ["-q", "-F", "-t", "ext4", "-E", "root_owner=0:0,no_copy_xattrs,nodiscard"]
+    process.run([system.program("mke2fs"), *options, *layout, "-d", tree.path, image, str(blocks)])
+    _edit(image, ["rmdir /lost+found", *_chown_commands(files, tree.owners)])
 
 
 def _walk(tree: Path, inside: str = "") -> Iterator[tuple[str, os.stat_result]]:
-    for child in list(os.scandir(f"{tree}{inside}")):
-        yield f"{inside}/{child.name}", child.stat(follow_symlinks=False)
+    for child in list(os.scandir(tree / inside)):
+        yield inside + child.name, child.stat(follow_symlinks=False)
         if child.is_dir(follow_symlinks=False):
-            yield from _walk(tree, f"{inside}/{child.name}")
+            yield from _walk(tree, f"{inside}{child.name}/")
 
 
 def _chown_commands(files: Mapping[str, os.stat_result], owners: Mapping[str, Owner]) -> Iterator[str]:
@@ -53,8 +43,8 @@ def _chown_commands(files: Mapping[str, os.stat_result], owners: Mapping[str, Ow
         if "\n" in name or "\r" in name:
             raise HostError(f"Cannot set the owner of {name!r} in an image: its name has a line break.")
         quoted = name.replace('"', '""')
-        yield f'sif "{quoted}" uid {owner.uid}'
-        yield f'sif "{quoted}" gid {owner.gid}'
+        yield f'sif "/{quoted}" uid {owner.uid}'
+        yield f'sif "/{quoted}" gid {owner.gid}'
 
 
 def _edit(image: Path, commands: list[str]) -> None:

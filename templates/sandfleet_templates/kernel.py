@@ -51,7 +51,7 @@ def load_order(modules: Path, wanted: Sequence[str]) -> list[Path]:
     return [modules / file for file in dict.fromkeys(file for name in wanted for file in needs[name])]
 
 
-def initramfs(busybox: Path, modules: Sequence[Path], command: str, *, writable: bool = False) -> bytes:
+def initramfs(busybox: Path, modules: Sequence[Path], command: str, writable: bool) -> bytes:
     """An archive whose init loads `modules`, makes /dev/vda the root, and runs `command` there as PID 1.
 
     It is not compressed, as unpacking is slow under emulation.

@@ -7,10 +7,11 @@ from functools import partial
 from pathlib import Path
 
 from sandfleet._errors import HostError
-from sandfleet_templates import ext4, kernel, layer, process
-from sandfleet_templates.cache import Entry, Slot, digest, fingerprint
+from sandfleet_templates import ext4, layer, process
+from sandfleet_templates.cache import Entry, Slot, fingerprint, stamp
 from sandfleet_templates.parts import Kit, Progress
 from sandfleet_templates.progress import silent
+from sandfleet_templates.tree import Tree
 
 AGENT = Path(__file__).with_name("agent")
 
@@ -50,7 +51,7 @@ def _slot(cache: Path, agent: Mapping[str, bytes]) -> Slot:
 
 
 def _kit(entry: Entry) -> Kit:
-    return Kit(entry.facts["digest"], *(entry.path / name for name in _FILES))
+    return Kit(entry.facts["digest"], *(entry.file(name) for name in _FILES))
 
 
 def _build(
@@ -59,18 +60,26 @@ def _build(
     debian = layer.ensure_layer(cache, mirror, progress)
     elf, initramfs, tools = (out / name for name in _FILES)
     progress("Writing the tools disk")
-    tree = shutil.copytree(debian.tree, work / "tree", symlinks=True, copy_function=os.link)
-    package = tree / debian.stdlib.relative_to(debian.tree) / "sandfleet_agent"
-    package.mkdir()
-    for name, source in agent.items():
-        (package / name).parent.mkdir(parents=True, exist_ok=True)
-        (package / name).write_bytes(source)
+    ext4.write_image(_with_agent(debian, agent, work / "tools"), tools)
+    shutil.copyfile(debian.kernel, elf)
+    initramfs.write_bytes(debian.initramfs(_MODULES, _COMMAND))
+    return stamp(elf, initramfs, tools)
+
+
+def _with_agent(debian: layer.Layer, agent: Mapping[str, bytes], folder: Path) -> Tree:
     try:
-        debian.compile(package, tree)
+        shutil.copytree(debian.tree.path, folder, symlinks=True, copy_function=os.link)
+    except shutil.Error as error:  # it gathers the failures as text
+        reasons = [reason for _, _, reason in error.args[0]]
+        process.raise_if_disk_full(reasons)
+        raise OSError(reasons[0]) from error
+    tree = Tree(folder)
+    package = f"{debian.stdlib}/sandfleet_agent"
+    tree.mkdir(package)
+    for name, source in agent.items():
+        tree.write(f"{package}/{name}", source)
+    try:
+        debian.tree.compile(folder / package, folder)
     except process.ProgramFailed as error:
         raise HostError(f"The guest agent does not compile: {' '.join(error.output)}") from error
-    ext4.write_image(tree, tools)
-    shutil.copyfile(debian.kernel, elf)
-    modules = kernel.load_order(debian.modules, _MODULES)
-    initramfs.write_bytes(kernel.initramfs(debian.busybox, modules, _COMMAND))
-    return {"digest": digest(elf, initramfs, tools), "kernel": debian.modules.name}
+    return tree

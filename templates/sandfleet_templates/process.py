@@ -30,7 +30,9 @@ class ProgramFailed(HostError):
 
 
 @contextmanager
-def tethered(argv: Command, env: Mapping[str, str] | None = None) -> Iterator[subprocess.Popen[bytes]]:
+def tethered(
+    argv: Command, *, env: Mapping[str, str] | None = None, cwd: Path | None = None
+) -> Iterator[subprocess.Popen[bytes]]:
     """Start a program, with both outputs on `stdout`. It ends with the block, or with this process."""
     with subprocess.Popen(
         [sys.executable, "-I", "-S", _TETHER, *argv],
@@ -38,25 +40,28 @@ def tethered(argv: Command, env: Mapping[str, str] | None = None) -> Iterator[su
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         env={**os.environ, "PATH": system.search_path(), "LC_ALL": "C.UTF-8", **(env or {})},
+        cwd=cwd,
         start_new_session=True,  # Ctrl-C must not kill the tether before its charge
         umask=0o022,
     ) as process:
         try:
             yield process
         finally:
-            process.communicate()  # closes the tether's input, and lets the program have its last words
+            process.communicate()  # closes the tether's input, and waits for the program's end
 
 
 def run(
     argv: Command,
     *,
+    name: str | None = None,
     env: Mapping[str, str] | None = None,
+    cwd: Path | None = None,
     on_line: Callable[[str], None] = lambda line: None,
 ) -> list[str]:
-    """Run a program to its end, and return the last lines of its output."""
-    name = Path(argv[0]).name
+    """Run a program to its end, and return the last lines of its output. Errors call it `name`."""
+    name = name or Path(argv[0]).name
     output: deque[str] = deque(maxlen=_KEPT_LINES)
-    with tethered(argv, env) as process:
+    with tethered(argv, env=env, cwd=cwd) as process:
         for line in _lines(process, name):
             output.append(line)
             on_line(line)
@@ -69,7 +74,7 @@ def run(
 
 def raise_if_disk_full(output: Sequence[str]) -> None:
     """Turn a program's complaint about space into the error that Python's own writes raise."""
-    signs = ("No space left on device", "Disk quota exceeded", "enough free space")
+    signs = ("No space left on device", "Disk quota exceeded", "enough free space", "short write")
     if any(sign in line for line in output for sign in signs):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from sandfleet._errors import InvalidRequest
-from sandfleet_templates.cache import Entry, Slot, digest, fingerprint
+from sandfleet_templates.cache import Entry, Slot, fingerprint, stamp
 from sandfleet_templates.parts import Image, Progress
 from sandfleet_templates.progress import silent
 
@@ -57,17 +57,19 @@ def _pin(name: str, version: int | None) -> tuple[str, int]:
 
 
 def _slot(cache: Path, name: str, version: int) -> Slot:
-    return Slot(cache / "stock" / name, fingerprint(name, version), f"the template {name}@{version}")
+    return Slot(cache / "stock" / name, fingerprint(name, version, _FILE), f"the template {name}@{version}")
 
 
 def _image(name: str, version: int, entry: Entry) -> Image:
-    return Image(name, version, entry.facts["digest"], entry.path / _FILE, env=dict(_ENV))
+    return Image(name, version, entry.facts["digest"], entry.file(_FILE), env=dict(_ENV))
 
 
 def _build(
     name: str, cache: Path, mirror: str | None, out: Path, work: Path, progress: Progress
 ) -> dict[str, str]:
-    from sandfleet_templates.recipes import RECIPES
+    from sandfleet_templates import ext4, recipes
 
-    RECIPES[name](out / _FILE, work, cache, mirror, progress)
-    return {"digest": digest(out / _FILE)}
+    tree = recipes.RECIPES[name](work, cache, mirror, progress)
+    progress("Writing the image")
+    ext4.write_image(tree, out / _FILE)
+    return stamp(out / _FILE)
