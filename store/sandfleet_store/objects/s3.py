@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 from botocore.exceptions import BotoCoreError, ClientError
 from urllib3.exceptions import HTTPError
 
-from sandfleet._errors import SandfleetError, Unavailable
+from sandfleet._errors import NotFound, SandfleetError, Unavailable
 from sandfleet_store.objects.backend import CHUNK, ObjectInfo, verified
 from sandfleet_store.objects.s3_client import TRIES, error_code, error_status, explained, refusal
 from sandfleet_store.objects.s3_upload import Upload, stored_digest
@@ -40,6 +40,9 @@ class Bucket:
                 if error_status(error) == 416:  # the offset is at or past the end, as a file allows
                     return
                 raise
+            if reply.get("ETag") == '""' and not reply["ContentLength"]:  # SeaweedFS's answer for a folder
+                reply["Body"].close()
+                raise NotFound(f"There is no object {self._uri(key)}.")
             # Other programs use the same metadata name, some for base64.
             stored = stored_digest(reply["Metadata"]) or ""
             if sha256 is None and offset == 0 and _SHA256.fullmatch(stored):

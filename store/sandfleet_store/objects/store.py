@@ -99,8 +99,10 @@ class ObjectStore:
         await self._threads.call(lambda: self._backend().delete_prefix(prefix))
 
     async def check(self) -> None:
-        """Write, read and delete a small object, and raise the cause if any of that fails."""
+        """List, write, read and delete a small object, and raise the cause if any of that fails."""
         key, data = f".check-{secrets.token_hex(8)}", secrets.token_bytes(16)
+        # Listing comes first, as some servers answer a write to a misspelt bucket by creating it.
+        await self._threads.call(lambda: next(self._backend().scan(key), None))
         await self.put_bytes(key, data)
         try:
             if await self.get_bytes(key) != data:
