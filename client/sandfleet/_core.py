@@ -93,7 +93,7 @@ class Core:
         stderr = await self._whole(status, "stderr", status.stderr, status.stderr_size)
         return Result.model_validate({**dict(status), "stdout": stdout, "stderr": stderr})
 
-    async def _whole(self, status: JobStatus, stream: str, tail: str, size: int) -> bytes:
+    async def _whole(self, status: JobStatus, stream: str, tail: str, size: int | None) -> bytes:
         if "\ufffd" not in tail and len(tail.encode()) == size:
             return tail.encode()
         params = {"stream": stream, "attempt": status.attempts}

@@ -89,7 +89,7 @@ def _files(files: Mapping[Any, Any], inputs: list[Any], uploads: list[Local]) ->
 
 
 def _input(item: object, uploads: list[Local]) -> dict[str, Any]:
-    entry = dict(item) if isinstance(item, Mapping) else {"source": item}
+    entry: dict[str, Any] = dict(item) if isinstance(item, Mapping) else {"source": item}
     if not isinstance(entry.get("source"), str | os.PathLike) or not entry["source"]:
         raise InvalidRequest("inputs: each needs a `source`, which is a file, a folder or an s3:// address")
     source = entry["source"] = os.fspath(entry["source"])

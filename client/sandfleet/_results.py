@@ -53,8 +53,8 @@ class _Job(Reported):
     waiting: str | None = Field(None, description="Why a queued job has not started")
     exit_code: int | None = Field(None, description="128+N after signal N; null if the command never exited")
     reason: str | None = None
-    stdout_size: int = Field(0, description="Bytes stored")
-    stderr_size: int = Field(0, description="Bytes stored")
+    stdout_size: int | None = Field(0, description="Bytes stored; null while that is unknown")
+    stderr_size: int | None = Field(0, description="Bytes stored; null while that is unknown")
     truncated: bool = Field(False, description="Output went past the log limit, and the rest was dropped")
     artifacts: list[Artifact] = []
     skipped_artifacts: list[SkippedArtifact] = []

@@ -1,0 +1,78 @@
+"""Serve an ASGI application on a server's or a worker's address, inside a running event loop."""
+
+import asyncio
+import os
+import socket
+import stat
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from typing import Any
+
+import uvicorn
+
+from sandfleet._errors import HostError
+
+from .settings import Settings
+
+UNIX = "unix:"
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # our caller decides what a signal means
+
+
+def _bind(address: str) -> socket.socket:
+    if not address.startswith(UNIX):
+        host, _, port = address.rpartition(":")
+        family = socket.AF_INET6 if host.startswith("[") else socket.AF_INET
+        listener = socket.create_server((host.strip("[]"), int(port)), family=family, backlog=2048)
+        # Accepted sockets inherit it. Without it, a response's body waits 40 ms behind its head.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return listener
+    path = address.removeprefix(UNIX)
+    with socket.socket(socket.AF_UNIX) as probe, suppress(FileNotFoundError):
+        try:
+            probe.connect(path)
+        except ConnectionRefusedError:
+            if stat.S_ISSOCK(os.lstat(path).st_mode):
+                os.unlink(path)
+    listener = socket.socket(socket.AF_UNIX)
+    os.fchmod(listener.fileno(), 0o600)  # before the bind, so that it is never open to others
+    listener.bind(path)
+    listener.listen(2048)
+    return listener
+
+
+@asynccontextmanager
+async def serving(app: Any, address: str, settings: Settings) -> AsyncIterator[None]:
+    tls = not address.startswith(UNIX) and settings.tls_cert
+    config = uvicorn.Config(
+        app,
+        ssl_certfile=settings.tls_cert if tls else None,
+        ssl_keyfile=settings.tls_key if tls else None,
+        log_config=None,
+        access_log=False,
+        lifespan="off",
+        ws="none",
+        server_header=False,
+        proxy_headers=False,
+        timeout_keep_alive=75,
+        timeout_graceful_shutdown=5,
+    )
+    try:
+        config.load()
+    except OSError as error:
+        raise HostError(f"cannot load {settings.tls_cert} and {settings.tls_key} for TLS: {error}") from None
+    try:
+        listener = _bind(address)
+    except OSError as error:
+        raise HostError(f"cannot listen on {address}: {error.strerror or error}") from None
+    server = _Server(config)
+    task = asyncio.create_task(server.serve([listener]))
+    try:
+        yield
+    finally:
+        server.should_exit = True
+        await task

@@ -1,0 +1,93 @@
+"""A worker's side of a job. Every write carries the attempt's token, and fails once that is not current."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from sandfleet._spec import JobSpec
+
+from .connection import Connection
+from .record import attempt_prefix
+
+FAULT = "fault"
+
+
+@dataclass(frozen=True)
+class Claim:
+    job: str
+    attempt: int
+    token: str
+    tenant: str
+    spec: JobSpec
+    template: str  # pinned
+    traceparent: str | None
+    uploads: dict[str, str]  # object keys by SHA-256
+    waited: float
+
+    @property
+    def prefix(self) -> str:
+        return attempt_prefix(self.tenant, self.job, self.attempt, self.token)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    state: str  # a final state, or FAULT
+    reason: str | None = None
+    exit_code: int | None = None
+
+
+@dataclass(frozen=True)
+class Report:
+    """What an attempt leaves besides its outcome."""
+
+    result: Mapping[str, Any]  # fields of a JobStatus
+    log_size: int = 0
+    counts: Mapping[str, int] = field(default_factory=dict)
+
+
+class Attempts:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    async def claim(self, job: str, attempt: int, lease: str, token: str) -> Claim | None:
+        """None for a delivery that is stale or doubled."""
+        found = await self._connection.run("claim", id=job, attempt=attempt, lease=lease, token=token)
+        if found is None:
+            return None
+        summary = json.loads(found["summary"])
+        return Claim(
+            job,
+            attempt,
+            token,
+            tenant=found["tenant"],
+            spec=JobSpec.model_validate_json(found["spec"]),
+            template=summary["template"],
+            traceparent=summary["traceparent"],
+            uploads=dict(json.loads(found["uploads"])),
+            waited=max(found["waited"], 0) / 1000,
+        )
+
+    async def append_log(self, job: str, token: str, stored: int, offset: int, data: bytes) -> int | None:
+        """Return the length of the tail that follows `stored` bytes, or None if the attempt is over."""
+        length: int | None = await self._connection.run(
+            "append_log", data, id=job, token=token, stored=stored, offset=offset
+        )
+        return length
+
+    async def commit(self, job: str, token: str, outcome: Outcome, report: Report | None = None) -> bool:
+        """False if the attempt is over already, perhaps by an earlier try of this call."""
+        return bool(
+            await self._connection.run(
+                "commit",
+                json.dumps(report.result) if report else "",
+                id=job,
+                token=token,
+                outcome=outcome.state,
+                # A reason may quote a guest, whose text can be of any length and need not be UTF-8.
+                reason=outcome.reason and outcome.reason[:2000].encode(errors="replace").decode(),
+                exit_code=outcome.exit_code,
+                stored=report.log_size if report else 0,
+                counts=report.counts if report else {},
+            )
+        )

@@ -1,0 +1,61 @@
+"""The scheduler's side of the ledger."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from .connection import Connection, key, ms
+from .record import Record
+from .view import View
+
+DELIVERIES = 3
+
+
+class Choice(NamedTuple):
+    """A job for a worker, and where that leaves the turns of fair share."""
+
+    job: str
+    worker: str
+    turn: float = 0.0
+    floor: float = 0.0
+
+
+class Assignment(NamedTuple):
+    job: str
+    attempt: int
+    worker: str
+
+
+class Backlog:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    async def view(self, depth: int = 0) -> View:
+        """With a `depth`, lanes come with that many jobs each, or not at all while no worker has room."""
+        return View.read(await self._connection.run("view", depth=depth))
+
+    async def assign(self, choices: Sequence[Choice], claim_within: float) -> list[Assignment]:
+        """Bind the choices in order, up to the first that no longer holds."""
+        attempts = await self._connection.run(
+            "assign", choices=[choice._asdict() for choice in choices], claim_within=ms(claim_within)
+        )
+        return [Assignment(c.job, attempt, c.worker) for c, attempt in zip(choices, attempts, strict=False)]
+
+    async def redeliver(self, claim_within: float) -> list[Assignment]:
+        found = await self._connection.run("redeliver", tries=DELIVERIES, claim_within=ms(claim_within))
+        return [Assignment(**assignment) for assignment in found]
+
+    async def end_backoff(self) -> None:
+        await self._connection.run("end_backoff")
+
+    async def changed(self, timeout: float) -> None:
+        """Wait for a change that may let a job be placed."""
+        with self._connection.redis() as redis:
+            await redis.blpop([key("wake")], max(round(timeout, 3), 0.01))
+
+    async def place_in_lane(self, record: Record) -> int:
+        with self._connection.redis() as redis:
+            return int(await redis.zrank(key("lane", record.fields["lane"]), record.id) or 0)
+
+    async def counts(self) -> dict[str, int]:
+        """The fleet's counters, for metrics."""
+        return {name: int(value) for name, value in (await self._connection.hash("counts")).items()}

@@ -1,0 +1,127 @@
+"""Running the ledger's scripts on Redis, and naming what is wrong when that fails."""
+
+import functools
+import hashlib
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from importlib.resources import files
+from typing import Any
+
+from redis import exceptions
+
+from sandfleet._errors import HostError, Unavailable
+
+from .. import redis_url
+
+FORMAT = 1
+# Redis is there, but cannot take a write for now: no memory, no disk, a long script, too few replicas.
+_REFUSALS = ("OOM", "maxmemory", "MISCONF", "BUSY", "NOREPLICAS", "READONLY", "UNBLOCKED")
+_REPLICA_WAIT_MS = 1500
+
+
+class LoginRefused(Unavailable):
+    """Waiting will not help at start, though a running fleet rides out a password being changed."""
+
+
+def key(*parts: object) -> str:
+    return ":".join(("sf", *map(str, parts)))
+
+
+def ms(seconds: float) -> int:
+    return round(seconds * 1000)
+
+
+def moment(milliseconds: str | float) -> datetime:
+    return datetime.fromtimestamp(float(milliseconds) / 1000, UTC)
+
+
+@functools.cache
+def _script(name: str) -> tuple[str, str]:
+    folder = files(__package__) / "lua"
+    text = (folder / "_shared.lua").read_text() + (folder / f"{name}.lua").read_text()
+    return text, hashlib.sha1(text.encode(), usedforsecurity=False).hexdigest()
+
+
+def _arguments(arguments: dict[str, Any]) -> str:
+    # JSON's null would be true in Lua.
+    return json.dumps({name: value for name, value in arguments.items() if value is not None})
+
+
+class Connection:
+    def __init__(self, url: str, timeout: float) -> None:
+        self.name = redis_url.redact(url)
+        self._redis: Any = redis_url.connect(url, timeout=timeout)
+
+    @contextmanager
+    def redis(self) -> Iterator[Any]:
+        """The client, with its failures turned into `Unavailable`."""
+        try:
+            yield self._redis
+        except exceptions.AuthenticationError as error:
+            raise LoginRefused(f"Redis at {self.name} refused the login: {error}") from None
+        except redis_url.OUTAGE as error:
+            raise Unavailable(f"Redis at {self.name} is unreachable: {error}") from None
+        except exceptions.ResponseError as error:
+            if any(refusal in str(error) for refusal in _REFUSALS):
+                raise Unavailable(f"Redis at {self.name} refuses to write: {error}") from None
+            raise
+
+    async def run(self, script: str, /, *blobs: str | bytes, **arguments: Any) -> Any:
+        text, sha1 = _script(script)
+        with self.redis() as redis:
+            try:
+                reply = await redis.evalsha(sha1, 0, _arguments(arguments), *blobs)
+            except exceptions.NoScriptError:
+                reply = await redis.eval(text, 0, _arguments(arguments), *blobs)
+        return json.loads(reply)
+
+    async def run_replicated(self, replicas: int, script: str, /, *blobs: str, **arguments: Any) -> Any:
+        """Like `run`, but return only once that many replicas have the change."""
+        if not replicas:
+            return await self.run(script, *blobs, **arguments)
+        with self.redis() as redis:
+            # WAIT covers only the writes of its own connection, hence the pipeline.
+            pipeline = redis.pipeline(transaction=False)
+            pipeline.eval(_script(script)[0], 0, _arguments(arguments), *blobs)
+            reply, acknowledged = await pipeline.wait(replicas, _REPLICA_WAIT_MS).execute()
+        if acknowledged < replicas:
+            raise Unavailable(
+                f"only {acknowledged} of {replicas} Redis replicas have the job, which may still run; "
+                "repeat the request with the same idempotency key"
+            )
+        return json.loads(reply)
+
+    async def hash(self, *parts: object) -> dict[str, str]:
+        with self.redis() as redis:
+            return {
+                name.decode(): value.decode() for name, value in (await redis.hgetall(key(*parts))).items()
+            }
+
+    async def agree(self, name: str, value: str) -> str:
+        """Return the fleet's value of `name`, which is `value` if it had none."""
+        with self.redis() as redis:
+            return str((await redis.set(key(name), value, nx=True, get=True) or value.encode()).decode())
+
+    async def check_format(self) -> None:
+        found = await self.agree("format", str(FORMAT))
+        if found != str(FORMAT):
+            raise HostError(
+                f"Redis at {self.name} holds a ledger of format {found}, and this version of Sandfleet "
+                f"reads format {FORMAT}; upgrade Sandfleet here"
+            )
+
+    async def hazards(self) -> list[str]:
+        """The settings with which Redis may lose accepted jobs. INFO works where CONFIG is disabled."""
+        with self.redis() as redis:
+            info = await redis.info()
+        found = []
+        if not info.get("aof_enabled"):
+            found.append("Redis has no append-only file, so a restart loses jobs; set `appendonly yes`")
+        if info.get("maxmemory") and info.get("maxmemory_policy") != "noeviction":
+            found.append("Redis may evict keys, and jobs with them; set `maxmemory-policy noeviction`")
+        return found
+
+    async def close(self) -> None:
+        await self._redis.aclose()

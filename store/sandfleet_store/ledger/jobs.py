@@ -1,0 +1,152 @@
+"""Jobs as their owners see them: submit, read, list, cancel."""
+
+import hashlib
+import json
+import secrets
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from sandfleet._errors import Conflict, InvalidRequest, QuotaExceeded
+from sandfleet._spec import JobSpec
+
+from .connection import FORMAT, Connection, key, ms
+from .record import Record
+from .view import LaneKey
+
+# Every pass of the scheduler reads every lane, so one tenant must not be able to make them without bound.
+MAX_LANES = 1000
+_REQUEST_MEMORY = 15 * 60.0
+_RETRY_AFTER = 2.0
+_SHOWN = {"command", "priority", "cpus", "memory", "disk", "labels"}
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What the operator's settings add to a submit."""
+
+    backoff: float = 1.0
+    idempotency_window: float = 7 * 86400.0
+    replicas: int = 0
+
+
+def _new_id() -> str:
+    return f"job_{ms(time.time()):011x}{secrets.token_hex(7)}"
+
+
+def _content(spec: JobSpec) -> str:
+    # Without the defaults, a field that a later version adds does not turn a repeat into a conflict.
+    given = spec.model_dump(mode="json", exclude_defaults=True)
+    return hashlib.sha256(json.dumps(given, sort_keys=True).encode()).hexdigest()[:32]
+
+
+class Jobs:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    async def submit(
+        self,
+        tenant: str,
+        spec: JobSpec,
+        template: str,
+        terms: Terms,
+        *,
+        request_id: str | None = None,
+        traceparent: str | None = None,
+    ) -> Record | str:
+        """Queue a job on the pinned `template`. Return its record, or the id of the job that this repeats."""
+        once, remember = request_id and f"request:{request_id}", _REQUEST_MEMORY
+        if spec.idempotency_key:
+            once, remember = f"key:{spec.idempotency_key}", terms.idempotency_window
+        summary = json.dumps(
+            {**spec.model_dump(include=_SHOWN), "template": template, "traceparent": traceparent}
+        )
+        reply = await self._connection.run_replicated(
+            terms.replicas,
+            "submit",
+            spec.model_dump_json(),
+            summary,
+            format=FORMAT,
+            id=_new_id(),
+            tenant=tenant,
+            lane=LaneKey(spec.priority, tenant, template, spec.cpus, spec.memory, spec.disk).encode(),
+            **spec.model_dump(include={"cpus", "memory", "disk", "retries", "max_faults", "webhook"}),
+            backoff=ms(terms.backoff),
+            uploads=spec.uploads,
+            once=once,
+            content=_content(spec),
+            remember=ms(remember),
+            max_lanes=MAX_LANES,
+        )
+        _raise_refusal(reply, tenant)
+        if "created" not in reply:
+            return str(reply["id"])
+        fields = {"id": reply["id"], "tenant": tenant, "state": "queued", "attempts": "0", "summary": summary}
+        return Record({**fields, "created": str(reply["created"])})
+
+    async def read(
+        self,
+        tenant: str | None,
+        ids: Sequence[str],
+        *,
+        ended: bool = False,
+        without: Sequence[str] = ("spec",),
+    ) -> dict[str, Record | None]:
+        """The tenant's jobs among `ids`. With `ended`, one that has not ended is None."""
+        found = await self._connection.run("read_jobs", tenant=tenant, ids=ids, ended=ended, without=without)
+        return {job_id: Record(fields) if fields else None for job_id, fields in dict(found).items()}
+
+    async def newest(self, tenant: str, before: int | None, most: int) -> list[tuple[str, int]]:
+        """Ids with their sequence numbers, newest first."""
+        with self._connection.redis() as redis:
+            highest = "+inf" if before is None else f"({before}"
+            found = await redis.zrevrangebyscore(
+                key("jobs", tenant), highest, "-inf", 0, most, withscores=True
+            )
+        return [(job_id.decode(), int(seq)) for job_id, seq in found]
+
+    async def cancel(self, tenant: str, job_id: str) -> None:
+        await self._connection.run("cancel", tenant=tenant, id=job_id)
+
+    async def tail(self, job_id: str, attempt: int, offset: int, stored: int) -> bytes | None:
+        """The live log from `offset`, or None if the stored part has grown past `stored` meanwhile."""
+        with self._connection.redis() as redis:
+            both = redis.pipeline(transaction=True).hget(key("job", job_id), f"log:{attempt}")
+            place, data = await both.getrange(key("tail", job_id, attempt), offset - stored, -1).execute()
+        return bytes(data) if place and int(place.split()[1]) == stored else None
+
+    async def to_archive(self, older_than: float, keep: int, most: int) -> list[str]:
+        """Finished jobs, oldest first, that are past their time or beyond the newest `keep`."""
+        with self._connection.redis() as redis:
+            seconds, microseconds = await redis.time()
+            old = await redis.zcount(key("finished"), "-inf", ms(seconds + microseconds / 1e6 - older_than))
+            take = min(max(old, await redis.zcard(key("finished")) - keep), most)
+            return (
+                [job_id.decode() for job_id in await redis.zrange(key("finished"), 0, take - 1)]
+                if take
+                else []
+            )
+
+    async def forget(self, ids: Sequence[str]) -> None:
+        await self._connection.run("forget", ids=ids)
+
+
+def _raise_refusal(reply: dict[str, object], tenant: str) -> None:
+    match reply.get("refused"):
+        case "conflict":
+            raise Conflict(f"this idempotency key belongs to job {reply['id']}, whose content is different")
+        case "upload":
+            raise InvalidRequest(
+                f"there is no upload {reply['sha256']}; send it to PUT /v1/uploads/{{sha256}}"
+            )
+        case "queued":
+            raise QuotaExceeded(
+                f"tenant {tenant} has {reply['count']} queued jobs, which is all that its quota allows",
+                retry_after=_RETRY_AFTER,
+            )
+        case "lanes":
+            raise QuotaExceeded(
+                f"tenant {tenant} has {MAX_LANES} combinations of priority, template and size queued, "
+                "which is the limit",
+                retry_after=_RETRY_AFTER,
+            )

@@ -1,0 +1,15 @@
+-- Drop unused uploads and long-gone workers, and return the objects that are to be deleted.
+for _, upload in ipairs(call('ZRANGEBYSCORE', key('uploads'), '-inf', now - args.keep_uploads, 'LIMIT', 0, 500)) do
+  local found = hash(key('upload', upload))
+  call('ZREM', key('uploads'), upload)  -- one that is in use comes back when its job ends
+  if tonumber(found.users) == 0 then
+    call('DEL', key('upload', upload))
+    call('ZADD', key('garbage'), now, found.object)
+  end
+end
+for _, name in ipairs(call('ZRANGEBYSCORE', key('offline'), '-inf', now - args.keep_workers, 'LIMIT', 0, 500)) do
+  call('ZREM', key('offline'), name)
+  call('SREM', key('workers'), name)
+  call('DEL', key('worker', name), args.queues .. name, '_kombu.binding.' .. args.queues .. name)
+end
+return cjson.encode(due('garbage', 500))

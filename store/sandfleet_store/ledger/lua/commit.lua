@@ -1,0 +1,25 @@
+-- End an attempt with its result, ARGV[2]. Its log and artifacts are in the object store by now.
+local job = fenced_job()
+if not job then return 'false' end
+if #ARGV[2] > 0 then
+  call('HSET', job.key, 'result', ARGV[2], 'log:' .. job.attempts, args.token .. ' ' .. args.stored)
+  call('DEL', key('tail', job.id, job.attempts))
+end
+for name, by in pairs(args.counts) do count(name, by) end
+
+-- Faults in a row take a worker out of placement, for twice as long each time. One job that faults again
+-- and again counts once: the cause may be the job.
+local worker = key('worker', job.worker)
+if args.outcome == 'fault' then
+  local after, pause, last = unpack(call('HMGET', worker, 'quarantine_after', 'quarantine_time', 'fault_job'))
+  call('HSET', worker, 'fault_job', job.id, 'last_fault', args.reason)
+  local beyond = last ~= job.id and call('HINCRBY', worker, 'streak', 1) - after
+  if tonumber(after) > 0 and beyond and beyond >= 0 then
+    call('HSET', worker, 'quarantined', now + pause * 2 ^ math.min(beyond, 5))
+  end
+elseif args.outcome ~= 'cancelled' then
+  call('HDEL', worker, 'streak', 'fault_job')
+end
+
+end_attempt(job, args.outcome, args.reason, args.exit_code)
+return 'true'

@@ -1,0 +1,11 @@
+-- Remove finished jobs whose records are in the object store.
+for _, id in ipairs(args.ids) do
+  local job = load_job(id)
+  if job and job.finished then
+    for attempt = 1, tonumber(job.attempts) do call('DEL', key('tail', id, attempt)) end
+    call('DEL', job.key)
+    call('ZREM', key('finished'), id)
+    call('ZREM', key('jobs', job.tenant), id)
+  end
+end
+return 'null'

@@ -1,0 +1,11 @@
+-- Mark an upload as just used, and return its size, or null. With `object`, complete a new upload first.
+-- Every upload has an object of its own, so collecting an old copy can never remove a new one.
+local name = key('upload', args.tenant, args.sha256)
+if args.object and call('HSETNX', name, 'object', args.object) == 1 then
+  call('HSET', name, 'size', args.size, 'users', 0)
+  call('ZREM', key('garbage'), args.object)
+end
+local size = call('HGET', name, 'size')
+if not size then return 'null' end
+call('ZADD', key('uploads'), now, args.tenant .. ':' .. args.sha256)
+return size

@@ -1,0 +1,39 @@
+-- Accept a job into its lane. ARGV[2] is its spec, and ARGV[3] the part of it that listings show.
+local once = args.once and key('once', args.tenant, args.once)
+local earlier = once and call('GET', once)
+if earlier then
+  local id, content = string.match(earlier, '(%S+) (%S+)')
+  if content ~= args.content then return cjson.encode({refused = 'conflict', id = id}) end
+  -- A write, so that a WAIT behind it also covers the first submit.
+  call('PEXPIRE', once, args.remember)
+  return cjson.encode({id = id})
+end
+
+local tenant = hash(key('tenant', args.tenant))
+if tonumber(tenant.queued or 0) >= cjson.decode(tenant.rules).max_queued then
+  return cjson.encode({refused = 'queued', count = tonumber(tenant.queued or 0)})
+end
+if tonumber(tenant.lanes or 0) >= args.max_lanes and call('SISMEMBER', key('lanes'), args.lane) == 0 then
+  return cjson.encode({refused = 'lanes'})
+end
+local uploads = {}
+for _, sha256 in ipairs(args.uploads) do
+  uploads[sha256] = call('HGET', key('upload', args.tenant, sha256), 'object')
+  if not uploads[sha256] then return cjson.encode({refused = 'upload', sha256 = sha256}) end
+end
+
+for sha256 in pairs(uploads) do call('HINCRBY', key('upload', args.tenant, sha256), 'users', 1) end
+local seq, name = call('INCR', key('seq')), key('job', args.id)
+call('HSET', name, 'spec', ARGV[2], 'summary', ARGV[3], 'uploads', cjson.encode(uploads), 'seq', seq,
+  'created', now, 'queued', now, 'attempts', 0, 'retried', 0, 'faults', 0)
+for _, field in ipairs({'format', 'id', 'tenant', 'lane', 'cpus', 'memory', 'disk', 'retries', 'max_faults',
+                        'backoff', 'webhook'}) do
+  if args[field] then call('HSET', name, field, args[field]) end
+end
+local job = load_job(args.id)
+set_state(job, 'queued')
+enter_lane(job)
+call('ZADD', key('jobs', job.tenant), seq, job.id)
+if once then call('SET', once, job.id .. ' ' .. args.content, 'PX', args.remember) end
+count('submitted', 1)
+return cjson.encode({id = job.id, created = now})

@@ -1,0 +1,182 @@
+"""The fleet at one instant, as plain data for the scheduler's decisions."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
+
+from sandfleet._fleet import Resources, WorkerStatus
+
+from .connection import moment
+
+
+class Room(NamedTuple):
+    """An amount of each resource that placement counts. Sizes are MiB."""
+
+    slots: int = 0
+    cpus: int = 0
+    memory: int = 0
+    disk: int = 0
+
+    @classmethod
+    def read(cls, fields: dict[str, str], prefix: str = "") -> Self:
+        return cls(*(int(fields.get(prefix + name, 0)) for name in cls._fields))
+
+    def plus(self, other: "Room") -> "Room":
+        return Room(*(mine + theirs for mine, theirs in zip(self, other, strict=True)))
+
+    def minus(self, other: "Room") -> "Room":
+        return Room(*(mine - theirs for mine, theirs in zip(self, other, strict=True)))
+
+    def holds(self, need: "Room") -> bool:
+        return (
+            self.slots >= need.slots
+            and self.cpus >= need.cpus
+            and self.memory >= need.memory
+            and self.disk >= need.disk
+        )
+
+    def report(self) -> Resources:
+        return Resources(**self._asdict())
+
+
+def machine_kind(template: str, cpus: int, memory: int, disk: int) -> str:
+    """Names the VMs that can stand in for each other: those of one base snapshot."""
+    return f"{template}/{cpus}/{memory}/{disk}"
+
+
+class LaneKey(NamedTuple):
+    priority: int
+    tenant: str
+    template: str
+    cpus: int
+    memory: int
+    disk: int
+
+    def encode(self) -> str:
+        return json.dumps(self, separators=(",", ":"))
+
+    @classmethod
+    def decode(cls, text: str) -> Self:
+        return cls(*json.loads(text))
+
+    @property
+    def need(self) -> Room:
+        return Room(1, self.cpus, self.memory, self.disk)
+
+    @property
+    def kind(self) -> str:
+        return machine_kind(self.template, self.cpus, self.memory, self.disk)
+
+
+class Head(NamedTuple):
+    """A job at the front of a lane."""
+
+    id: str
+    seq: int
+    waited: float
+    avoid: str | None = None  # the worker on which it last met a fault
+
+
+@dataclass(frozen=True)
+class Lane:
+    key: LaneKey
+    length: int
+    heads: list[Head]
+
+
+@dataclass(frozen=True)
+class Share:
+    """A tenant's claim on the fleet."""
+
+    weight: int = 1
+    used: Room = field(default_factory=Room)
+    max_cpus: int | None = None
+    max_memory: int | None = None
+    turn: float = 0.0
+
+    @classmethod
+    def read(cls, fields: dict[str, str]) -> Self:
+        rules = json.loads(fields["rules"])
+        used, turn = Room.read(fields, "used_"), float(fields.get("turn", 0))
+        return cls(rules["weight"], used, rules["max_cpus"], rules["max_memory"], turn)
+
+    def allows(self, total: Room) -> bool:
+        return (self.max_cpus is None or total.cpus <= self.max_cpus) and (
+            self.max_memory is None or total.memory <= self.max_memory
+        )
+
+
+@dataclass(frozen=True)
+class Host:
+    name: str
+    capacity: Room
+    used: Room = field(default_factory=Room)
+    state: str = "ready"
+    warm: dict[str, int] = field(default_factory=dict)  # pooled VMs by kind
+    bases: frozenset[str] = frozenset()  # the kinds whose snapshot it has
+    fields: dict[str, str] = field(default_factory=dict, repr=False)
+
+    @classmethod
+    def read(cls, fields: dict[str, str], now: int) -> Self:
+        stock = json.loads(fields["stock"])
+        return cls(
+            fields["name"],
+            Room.read(fields),
+            Room.read(fields, "used_"),
+            _state(fields, now),
+            stock.get("warm", {}),
+            frozenset(stock.get("bases", ())),
+            fields,
+        )
+
+    def report(self) -> WorkerStatus:
+        return WorkerStatus.model_validate(
+            {
+                **{
+                    name: self.fields.get(name)
+                    for name in ("name", "vmm", "vmm_version", "accel", "last_fault")
+                },
+                "state": self.state,
+                "capacity": self.capacity.report(),
+                "used": self.used.report(),
+                "warm": self.warm if self.state != "offline" else {},
+                "seen_at": moment(self.fields["seen"]),
+            }
+        )
+
+
+def _state(fields: dict[str, str], now: int) -> str:
+    if "lease" not in fields or int(fields["seen"]) + int(fields["lease_time"]) <= now:
+        return "offline"
+    if "draining" in fields:
+        return "draining"
+    if int(fields.get("quarantined", 0)) > now:
+        return "quarantined"
+    return "ready" if fields["consuming"] == "1" else "stalled"
+
+
+@dataclass(frozen=True)
+class View:
+    hosts: list[Host]
+    lanes: list[Lane]
+    shares: dict[str, Share]  # of the tenants that have lanes
+    floor: float = 0.0  # the turn of the tenant served last
+    now: int = 0
+
+    @classmethod
+    def read(cls, reply: dict[str, Any]) -> Self:
+        now = reply["now"]
+        return cls(
+            hosts=[Host.read(fields, now) for _, fields in sorted(reply["workers"].items())],
+            lanes=[
+                Lane(LaneKey.decode(text), lane["length"], [_head(now, *head) for head in lane["heads"]])
+                for text, lane in reply["lanes"].items()
+            ],
+            shares={name: Share.read(fields) for name, fields in reply["tenants"].items()},
+            floor=reply["floor"],
+            now=now,
+        )
+
+
+def _head(now: int, job_id: str, seq: str, queued: str, avoid: str | None) -> Head:
+    return Head(job_id, int(seq), (now - int(queued)) / 1000, avoid or None)

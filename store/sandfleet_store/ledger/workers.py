@@ -1,0 +1,81 @@
+"""Workers and their leases."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from .connection import Connection, ms
+from .view import Room
+
+
+@dataclass(frozen=True)
+class Offer:
+    """Who a worker is, and what it can run."""
+
+    name: str
+    home: str  # identifies its state folder
+    process: str  # identifies this run of it
+    capacity: Room
+    vmm: str
+    vmm_version: str
+    accel: str
+    lease_time: float
+    quarantine_after: int
+    quarantine_time: float
+
+
+class Owned(NamedTuple):
+    job: str
+    cancel: bool
+
+
+class Renewal(NamedTuple):
+    attempts: dict[str, Owned]  # by token
+    draining: bool
+
+
+class Workers:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    async def register(self, offer: Offer, lease: str) -> bool:
+        """False while another worker holds the name."""
+        fields = {
+            **vars(offer),
+            "lease_time": ms(offer.lease_time),
+            "quarantine_time": ms(offer.quarantine_time),
+        }
+        del fields["capacity"]
+        return bool(await self._connection.run("register", **fields, **offer.capacity._asdict(), lease=lease))
+
+    async def renew(
+        self,
+        name: str,
+        lease: str,
+        *,
+        consuming: bool = True,
+        draining: bool = False,
+        warm: Mapping[str, int] | None = None,
+        bases: Sequence[str] = (),
+    ) -> Renewal | None:
+        """None once the lease is lost."""
+        stock = json.dumps({"warm": warm or {}, "bases": bases})
+        found = await self._connection.run(
+            "renew", name=name, lease=lease, consuming=consuming, draining=draining, stock=stock
+        )
+        if found is None:
+            return None
+        owned = {token: Owned(job["id"], job["cancel"]) for token, job in found["attempts"].items()}
+        return Renewal(owned, found["draining"])
+
+    async def resign(self, name: str, lease: str) -> None:
+        await self._connection.run("resign", name=name, lease=lease)
+
+    async def drain(self, name: str, *, draining: bool) -> bool:
+        """False if no such worker is online."""
+        return bool(await self._connection.run("drain", name=name, draining=draining))
+
+    async def expire(self, gap: float) -> list[str]:
+        """Call this regularly: a pause longer than `gap` between calls counts as an outage of Redis."""
+        return list(await self._connection.run("expire", gap=ms(gap)))

@@ -1,0 +1,70 @@
+"""Read a job wherever it is: in the ledger, or in the archive that retention has moved it to."""
+
+import json
+import re
+from collections.abc import AsyncGenerator
+from contextlib import suppress
+from typing import Any
+
+from sandfleet._errors import HostError, NotFound
+from sandfleet._results import JobStatus
+
+from .ledger import Ledger
+from .ledger.connection import FORMAT
+from .ledger.record import Record, job_prefix
+from .log_format import SEGMENT, segment_key
+from .objects import ObjectStore
+
+_JOB_ID = re.compile(r"job_[0-9a-f]{25}")
+
+
+def archive_key(tenant: str, job_id: str) -> str:
+    return job_prefix(tenant, job_id) + "record.json"
+
+
+def artifact_key(prefix: str, sha256: str) -> str:
+    """By content, so that no name from a guest is ever part of a key."""
+    return f"{prefix}artifacts/{sha256}"
+
+
+class Records:
+    def __init__(self, ledger: Ledger, store: ObjectStore) -> None:
+        self._ledger, self._store = ledger, store
+
+    async def get(self, tenant: str, job_id: str) -> Record:
+        if _JOB_ID.fullmatch(job_id):
+            if record := (await self._ledger.jobs.read(tenant, [job_id])).get(job_id):
+                return record
+            with suppress(NotFound):
+                return _readable(json.loads(await self._store.get_bytes(archive_key(tenant, job_id))))
+        raise NotFound(f"no job has the id {job_id!r:.80}")
+
+    async def status(self, record: Record, **more: Any) -> JobStatus:
+        """With its artifacts, whose list is an object of its own where it is long."""
+        if record.done and (listing := record.result.get("artifact_list")):
+            more = {**json.loads(await self._store.get_bytes(listing)), **more}
+        return record.status(**more)
+
+    async def log(self, record: Record, attempt: int, offset: int) -> AsyncGenerator[bytes, None]:
+        """The framed log from `offset` to its present end."""
+        while place := record.log(attempt):
+            while offset < place.stored:
+                segment = await self._store.get_bytes(segment_key(place.prefix, offset))
+                start = offset - offset % SEGMENT
+                if not (data := segment[offset - start : place.stored - start]):
+                    raise HostError(f"the stored log of job {record.id} is shorter than its record says")
+                offset += len(data)
+                yield data
+            if "archived" in record.fields:
+                return
+            tail = await self._ledger.jobs.tail(record.id, attempt, offset, place.stored)
+            if tail is not None:
+                yield tail
+                return
+            record = await self.get(record.tenant, record.id)
+
+
+def _readable(fields: dict[str, str]) -> Record:
+    if int(fields["format"]) > FORMAT:
+        raise HostError(f"job {fields['id']} was stored by a newer version of Sandfleet; upgrade this server")
+    return Record(fields)
