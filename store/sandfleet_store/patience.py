@@ -1,10 +1,11 @@
-"""Riding out outages of Redis and the object store."""
+"""Work that outlasts outages of Redis and the object store."""
 
 import asyncio
 import random
 import time
-from collections.abc import Awaitable, Callable
-from typing import NoReturn, TypeVar
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from contextlib import asynccontextmanager
+from typing import Any, NoReturn, TypeVar
 
 import structlog
 
@@ -55,3 +56,20 @@ async def for_ever(what: str, step: Callable[[], Awaitable[object]], *, longest_
             outage.over()
         except Exception as error:
             await outage.wait(error)
+
+
+@asynccontextmanager
+async def background(*duties: Coroutine[Any, Any, object]) -> AsyncIterator[None]:
+    """Run `duties` for as long as the block does. Unlike a task group, it does not wrap the block's error."""
+    tasks = [asyncio.create_task(duty) for duty in duties]
+    try:
+        yield
+    finally:
+        pending = set(tasks)
+        while pending:  # a library may swallow a cancellation that lands in its own timeout
+            for task in pending:
+                task.cancel()
+            _, pending = await asyncio.wait(pending, timeout=1)
+        for task in tasks:
+            if not task.cancelled() and task.exception():
+                log.error("a background duty failed", exc_info=task.exception())

@@ -59,3 +59,7 @@ class Backlog:
     async def counts(self) -> dict[str, int]:
         """The fleet's counters, for metrics."""
         return {name: int(value) for name, value in (await self._connection.hash("counts")).items()}
+
+    async def oldest(self) -> dict[int, float]:
+        """By priority, the seconds that its oldest queued job has waited."""
+        return {int(level): waited / 1000 for level, waited in (await self._connection.run("oldest")).items()}

@@ -1,0 +1,52 @@
+"""What every route of one server shares."""
+
+import time
+from typing import Annotated
+
+from fastapi import Depends, Request
+
+from sandfleet._errors import Unavailable
+from sandfleet_store.fleet import Fleet
+from sandfleet_store.ledger.events import Events
+from sandfleet_store.ledger.record import Record
+from sandfleet_store.ledger.view import View
+
+from ..waiting import explain
+
+# Events can be lost, so whoever waits for one also looks this often.
+RECHECK = 2.0
+
+
+class Context:
+    def __init__(self, fleet: Fleet, events: Events, *, trusted: bool) -> None:
+        self.fleet, self.events, self.trusted = fleet, events, trusted
+        self.settings, self.ledger, self.records = fleet.settings, fleet.ledger, fleet.records
+        self._closing = False
+        self._view: tuple[float, View] | None = None
+
+    def close(self) -> None:
+        """Send waits and log streams elsewhere, so that they do not hold up the shutdown."""
+        self._closing = True
+        self.events.wake_all()
+
+    def check_open(self) -> None:
+        if self._closing:
+            raise Unavailable("this server is stopping; ask again")
+
+    async def view(self, max_age: float = 0.0) -> View:
+        if self._view is None or time.monotonic() - self._view[0] >= max_age:
+            self._view = time.monotonic(), await self.ledger.backlog.view()
+        return self._view[1]
+
+    async def why_waiting(self, record: Record, max_age: float = 0.0) -> str | None:
+        if record.state != "queued":
+            return None
+        return explain(record, await self.ledger.backlog.place_in_lane(record), await self.view(max_age))
+
+
+async def _context(request: Request) -> Context:
+    context: Context = request.app.state.context
+    return context
+
+
+Shared = Annotated[Context, Depends(_context)]

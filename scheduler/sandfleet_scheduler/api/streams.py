@@ -1,0 +1,30 @@
+"""Responses that stream a guest's bytes."""
+
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import aclosing
+
+from fastapi.responses import StreamingResponse
+
+BYTES = "application/octet-stream"
+# A browser must never render what a guest wrote.
+_INERT = {
+    "x-content-type-options": "nosniff",
+    "content-security-policy": "sandbox",
+    "cache-control": "no-store",
+    "x-accel-buffering": "no",
+}
+
+
+async def streamed(
+    chunks: AsyncGenerator[bytes, None], media_type: str = BYTES, headers: Mapping[str, str] | None = None
+) -> StreamingResponse:
+    """Take the first chunk before answering, so that an early failure is still a problem document."""
+    first = await anext(chunks, b"")
+
+    async def body() -> AsyncGenerator[bytes, None]:
+        async with aclosing(chunks):
+            yield first
+            async for chunk in chunks:
+                yield chunk
+
+    return StreamingResponse(body(), media_type=media_type, headers={**_INERT, **(headers or {})})

@@ -1,0 +1,88 @@
+"""Inputs on their way to the object store, named by their content."""
+
+import asyncio
+import hashlib
+import tempfile
+from typing import IO, Annotated
+
+from fastapi import APIRouter, Path, Request
+from pydantic import Field
+
+from sandfleet._errors import HostError, InvalidRequest, NotFound
+from sandfleet._results import Reported
+from sandfleet._spec import SHA256, UPLOAD
+from sandfleet._units import MIB
+
+from .auth import Member, Submitter
+from .context import Shared
+from .streams import BYTES
+
+router = APIRouter(tags=["uploads"])
+
+Hash = Annotated[str, Path(pattern=f"^{SHA256}$", description="Of the upload's bytes, in lower-case hex")]
+_BODY = {
+    "requestBody": {"required": True, "content": {BYTES: {"schema": {"type": "string", "format": "binary"}}}}
+}
+_STALLED = 120.0
+
+
+class Uploaded(Reported):
+    source: str = Field(description="What to write as an input's `source`")
+    size: int
+
+
+class Limits(Reported):
+    """In bytes."""
+
+    body: int
+    upload: int
+
+
+@router.get("/limits")
+async def get_limits(caller: Member, context: Shared) -> Limits:
+    """The largest request and the largest upload that this server takes."""
+    return Limits(body=context.settings.max_body * MIB, upload=context.settings.max_upload * MIB)
+
+
+@router.get("/uploads/{sha256}")
+async def get_upload(sha256: Hash, caller: Submitter, context: Shared) -> Uploaded:
+    """Whether these bytes are here already. Asking keeps them from being collected."""
+    size = await context.ledger.uploads.keep(caller.tenant, sha256)
+    if size is None:
+        raise NotFound(f"there is no upload {sha256}")
+    return Uploaded(source=UPLOAD + sha256, size=size)
+
+
+@router.put("/uploads/{sha256}", openapi_extra=_BODY)
+async def put_upload(sha256: Hash, request: Request, caller: Submitter, context: Shared) -> Uploaded:
+    """Store the body, for jobs of this tenant to read."""
+    folder = context.settings.home
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        # It has no name, so not even a killed server leaves it behind.
+        with tempfile.TemporaryFile(dir=folder) as spool:
+            found = await _receive(request, spool)
+            if found != sha256:
+                raise InvalidRequest(f"the upload's SHA-256 is {found}, not {sha256}")
+            name = await context.ledger.uploads.begin(caller.tenant, sha256)
+            await context.fleet.store.put_file(name, f"/proc/self/fd/{spool.fileno()}", sha256=sha256)
+            size = spool.tell()
+    except TimeoutError:
+        raise InvalidRequest(f"the upload stalled for {_STALLED:g} s") from None
+    except OSError as error:
+        raise HostError(f"the server cannot keep the upload in {folder}: {error.strerror}") from None
+    await context.ledger.uploads.complete(caller.tenant, sha256, name, size)
+    return Uploaded(source=UPLOAD + sha256, size=size)
+
+
+async def _receive(request: Request, spool: IO[bytes]) -> str:
+    digest, chunks = hashlib.sha256(), request.stream()
+
+    def keep(chunk: bytes) -> None:
+        digest.update(chunk)
+        spool.write(chunk)
+
+    while chunk := await asyncio.wait_for(anext(chunks, b""), _STALLED):
+        await asyncio.to_thread(keep, chunk)
+    spool.flush()
+    return digest.hexdigest()

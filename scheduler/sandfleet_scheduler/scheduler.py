@@ -1,0 +1,57 @@
+"""The scheduling loop. Every server runs one; the ledger checks each decision, so they need no leader."""
+
+import asyncio
+from collections.abc import Iterable
+
+import structlog
+
+from sandfleet_store import messages
+from sandfleet_store.fleet import Fleet
+from sandfleet_store.ledger.backlog import Assignment
+from sandfleet_store.patience import for_ever
+
+from .placement import place
+
+log = structlog.get_logger()
+
+_DEPTH = 32
+_TICK = 0.25
+# A longer pause between two ticks counts as an outage of Redis.
+_OUTAGE = 1.25
+# Placement is woken by changes. This catches what only time changes, such as the end of a quarantine.
+_LOOK_ANYWAY = 1.0
+_SETTLE_WEBHOOK_WITHIN = 60.0
+
+
+class Scheduler:
+    def __init__(self, fleet: Fleet) -> None:
+        self._settings, self._ledger, self._sender = fleet.settings, fleet.ledger, fleet.sender
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as duties:
+            duties.create_task(for_ever("placing jobs", self._place, longest_pause=_TICK))
+            duties.create_task(for_ever("recovering leases", self._recover, longest_pause=_TICK))
+            duties.create_task(for_ever("repeating deliveries", self._repeat, longest_pause=_TICK))
+
+    async def _place(self) -> None:
+        backlog = self._ledger.backlog
+        while choices := place(await backlog.view(_DEPTH), self._settings.overtake_for):
+            await self._deliver(await backlog.assign(choices, self._settings.claim_within))
+        await backlog.changed(_LOOK_ANYWAY)
+
+    async def _recover(self) -> None:
+        for worker in await self._ledger.workers.expire(_OUTAGE):
+            log.warning("lease expired", worker=worker)
+        await self._ledger.backlog.end_backoff()
+        await asyncio.sleep(_TICK)
+
+    async def _repeat(self) -> None:
+        await self._deliver(await self._ledger.backlog.redeliver(self._settings.claim_within))
+        for tenant, job in await self._ledger.webhooks.take(_SETTLE_WEBHOOK_WITHIN):
+            await self._sender.send(messages.WEBHOOK, messages.WEBHOOK_QUEUE, tenant, job)
+        await asyncio.sleep(2 * _TICK)
+
+    async def _deliver(self, assignments: Iterable[Assignment]) -> None:
+        for job, attempt, worker in assignments:
+            await self._sender.send(messages.ATTEMPT, messages.WORKER_QUEUES + worker, job, attempt)
+            log.debug("assigned", job=job, attempt=attempt, worker=worker)

@@ -1,0 +1,45 @@
+"""A server: the HTTP API, the scheduler and retention, in one event loop. It keeps no state of its own."""
+
+import asyncio
+from contextlib import suppress
+
+import structlog
+
+from sandfleet._errors import Unavailable
+from sandfleet_store.endpoint import UNIX, serving
+from sandfleet_store.fleet import Fleet, open_fleet
+from sandfleet_store.ledger.tenants import DEFAULT
+from sandfleet_store.patience import background
+from sandfleet_store.settings import Settings
+
+from .api.app import make_app
+from .api.auth import FIRST_TOKEN
+from .api.context import Context
+from .retention import Retention
+from .scheduler import Scheduler
+
+log = structlog.get_logger()
+
+
+async def serve(settings: Settings) -> None:
+    """Run until cancelled."""
+    async with open_fleet(settings) as fleet:
+        # Only its owner can open the Unix socket, which takes the place of a token.
+        context = Context(fleet, fleet.ledger.job_events(), trusted=settings.listen.startswith(UNIX))
+        async with (
+            background(context.events.listen(), Scheduler(fleet).run(), Retention(fleet).run()),
+            serving(make_app(context), settings.listen, settings),
+        ):
+            log.info("server listening", address=settings.listen, tls=bool(settings.tls_cert))
+            try:
+                if not context.trusted:
+                    await _hint_at_first_token(fleet)
+                await asyncio.Future()
+            finally:
+                context.close()
+
+
+async def _hint_at_first_token(fleet: Fleet) -> None:
+    with suppress(Unavailable):
+        if not any("admin" in token.roles for token in await fleet.ledger.tokens.of(DEFAULT)):
+            log.warning(f"every request needs a token, and the fleet has no admin token; {FIRST_TOKEN}")

@@ -1,0 +1,63 @@
+"""Why a job cannot start, in words for its owner. Pure functions of a view of the fleet."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from sandfleet._units import format_size
+from sandfleet_store.ledger.record import Record
+from sandfleet_store.ledger.view import Host, LaneKey, Room, Share, View
+
+
+def _amount(resource: str, value: int) -> str:
+    if resource == "cpus":
+        return f"{value} CPU" + "s" * (value != 1)
+    return f"{format_size(value)} of {resource}"
+
+
+def too_large(need: Room, hosts: Sequence[Host]) -> str | None:
+    """Why none of `hosts` could run the job even when idle. None if one could, or if there are none."""
+    if not hosts or any(host.capacity.holds(need) for host in hosts):
+        return None
+    resources = ("cpus", "memory", "disk")
+    for resource in resources:
+        wanted, most = getattr(need, resource), max(getattr(host.capacity, resource) for host in hosts)
+        if wanted > most:
+            return (
+                f"it needs {_amount(resource, wanted)}, and the largest worker has {_amount(resource, most)}"
+            )
+    wanted = ", ".join(_amount(resource, getattr(need, resource)) for resource in resources)
+    return f"no one worker has all that it needs: {wanted}"
+
+
+def over_quota(tenant: str, share: Share, total: Room) -> str | None:
+    for resource, quota in (("cpus", share.max_cpus), ("memory", share.max_memory)):
+        if quota is not None and getattr(total, resource) > quota:
+            return f"tenant {tenant} may use at most {_amount(resource, quota)} at once"
+    return None
+
+
+def explain(record: Record, place_in_lane: int, view: View) -> str:
+    if worker := record.fields.get("worker"):
+        return f"assigned to worker {worker}, which has not claimed it yet"
+    if not_before := record.fields.get("not_before"):
+        seconds = max(int(not_before) - view.now, 0) / 1000
+        return f"runs again in {seconds:.0f} s, after: {record.fields.get('reason')}"
+    online = [host for host in view.hosts if host.state != "offline"]
+    if not online:
+        return "no worker is online"
+    key = LaneKey.decode(record.fields["lane"])
+    if cause := too_large(key.need, online):
+        return f"no worker that is online can run it: {cause}"
+    able = [host for host in online if host.capacity.holds(key.need)]
+    if not any(host.state == "ready" for host in able):
+        states = ", ".join(f"{n} {state}" for state, n in sorted(Counter(h.state for h in able).items()))
+        return f"no worker that could run it is taking jobs ({states})"
+    share = view.shares.get(key.tenant, Share())
+    if cause := over_quota(key.tenant, share, share.used.plus(key.need)):
+        return f"waiting for its quota: {cause}"
+    # Other tenants' queues are not this tenant's to know.
+    own = (lane for lane in view.lanes if lane.key.tenant == key.tenant)
+    ahead = place_in_lane + sum(lane.length for lane in own if lane.key.priority > key.priority)
+    behind = f", behind at least {ahead} of your jobs" if ahead else ""
+    room = f"{_amount('cpus', key.cpus)} and {_amount('memory', key.memory)}"
+    return f"waiting for a worker with {room} free{behind}"
