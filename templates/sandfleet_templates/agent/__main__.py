@@ -1,0 +1,65 @@
+"""Brings the guest up, then serves the host until the VM ends."""
+
+import gc
+import os
+import time
+from functools import partial
+
+from . import kernel, messages, system
+from .archive import Unpack
+from .artifacts import Collect
+from .cgroups import Cgroups
+from .commands import Kill, Spawn
+from .files import WriteFile
+from .loop import Loop
+from .server import Server
+from .settle import MountSpare, Settle
+
+_PORTS = "/sys/class/virtio-ports"
+
+
+def open_port() -> int:
+    """Wait for the host's virtio-serial port, which the kernel learns of some time after boot."""
+    while True:
+        for name in os.listdir(_PORTS):
+            try:
+                if kernel.read(f"{_PORTS}/{name}/name").strip() == b"sandfleet":
+                    return os.open(f"/dev/{name}", os.O_RDWR | os.O_NONBLOCK)
+            except FileNotFoundError:
+                pass
+        time.sleep(0.005)
+
+
+def main() -> None:
+    system.prepare()
+    port = open_port()
+    random = os.open("/dev/urandom", os.O_WRONLY)
+    cgroups = Cgroups()
+    init, hosts = system.enter_image()
+    cgroups.tidy()
+    loop = Loop()
+    server = Server(
+        loop,
+        port,
+        {
+            "settle": partial(Settle, random, hosts),
+            "spawn": partial(Spawn, cgroups, init),
+            "kill": partial(Kill, cgroups),
+            "write": WriteFile,
+            "unpack": Unpack,
+            "collect": Collect,
+            "mount": MountSpare,
+        },
+    )
+
+    def report_loss() -> None:
+        loop.unwatch(init.pidfd)
+        server.send(messages.LOST, messages.NOTICE, init.cause_of_death().encode())
+
+    loop.watch(init.pidfd, report_loss)
+    gc.freeze()  # a collection would write to every object, and so copy their pages in each clone
+    server.run()
+
+
+if __name__ == "__main__":
+    main()

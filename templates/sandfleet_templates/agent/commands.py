@@ -1,0 +1,218 @@
+"""Runs a command: feeds its input, sends its output, and reports how it ended."""
+
+import fcntl
+import json
+import os
+import select
+import termios
+from collections import deque
+from functools import partial
+
+from . import messages
+from .cgroups import Cgroups
+from .files import enter_context
+from .launch import complaint, launch
+from .server import Call, Request, Server
+from .system import Init
+from .users import Account
+
+_FULL_BELOW = 1 << 20
+
+
+class Spawn(Call):
+    def __init__(self, cgroups: Cgroups, init: Init, server: Server, number: int) -> None:
+        super().__init__(server, number)
+        self._cgroups = cgroups
+        self._init = init
+        self._loop = server.loop
+        self._pids = 0
+        self._stdin: int | None = None
+        self._input: deque[bytes] = deque()  # an empty item marks the end
+        self._written = 0  # of the first item
+        self._outputs: dict[int, int] = {}  # the kind of message for each pipe that is still of interest
+        self._left: dict[int, int] | None = None  # once the process has ended, the bytes in each pipe
+
+    def start(self, request: Request) -> None:
+        self.subject = "start the command"
+        account = enter_context(request)
+        self._pids = request["pids"]
+        stdio: list[int] = []
+        try:
+            self._open_pipes(stdio, request["stdin"], account)
+            self._cgroups.enter(self.number, self._pids)
+            try:
+                pid = launch(request["argv"], {"HOME": account.home, **request["env"]}, account, stdio)
+            except OSError as error:
+                code, line = complaint(request["argv"][0], error)
+                self.send(messages.STDERR, line)
+                self._report(code)
+                return
+            finally:
+                self._cgroups.leave(self.number, self._pids)
+        finally:
+            for fd in stdio:
+                os.close(fd)
+        pidfd = os.pidfd_open(pid)
+        self._loop.watch(pidfd, partial(self.attempt, self._reap, pid, pidfd))
+        self.on_credit()
+
+    def _open_pipes(self, stdio: list[int], with_input: bool, account: Account) -> None:
+        if with_input:
+            theirs, self._stdin = os.pipe()
+            os.set_blocking(self._stdin, False)
+        else:
+            theirs, ours = os.pipe()
+            os.close(ours)
+        stdio.append(theirs)
+        for kind in (messages.DATA, messages.STDERR):
+            ours, theirs = os.pipe()
+            stdio.append(theirs)
+            self._outputs[ours] = kind
+            os.set_blocking(ours, False)
+        if account.uid:  # opening /dev/stdout checks the pipe's owner
+            for fd in stdio:
+                os.fchown(fd, account.uid, account.gid)
+
+    def on_data(self, data: bytes) -> None:
+        if self._stdin is not None:
+            self._input.append(data)
+            self._feed()
+
+    def on_end(self) -> None:
+        self.on_data(b"")
+
+    def _feed(self) -> None:
+        while self._stdin is not None and self._input:
+            data = self._input[0]
+            try:
+                self._written += os.write(self._stdin, data[self._written :])
+            except BlockingIOError:
+                self._loop.watch(self._stdin, self._feed, select.POLLOUT)
+                return
+            except BrokenPipeError:
+                data = b""
+            if not data:
+                self._close_input()
+            elif self._written == len(data):
+                self.consumed(len(self._input.popleft()))
+                self._written = 0
+        if self._stdin is not None:
+            self._loop.unwatch(self._stdin)
+
+    def _close_input(self) -> None:
+        if self._stdin is not None:
+            self._close(self._stdin)
+            self._stdin = None
+            self._input.clear()
+
+    def on_credit(self) -> None:
+        if self._left is not None:
+            self._drain(self._left)
+            return
+        for fd in self._outputs:
+            self._loop.watch(fd, partial(self._forward, fd))
+
+    def _forward(self, fd: int) -> None:
+        if self.credit <= 0:
+            self._loop.unwatch(fd)
+        elif data := self._read(fd):
+            self.send(self._outputs[fd], data)
+
+    def _read(self, fd: int) -> bytes:
+        try:
+            data = os.read(fd, messages.MAX_CHUNK)
+        except BlockingIOError:
+            return b""
+        if not data:
+            self._outputs.pop(fd, None)
+            self._close(fd)
+        return data
+
+    def _reap(self, pid: int, pidfd: int) -> None:
+        ended, status = os.waitpid(pid, os.WNOHANG)
+        if not ended:
+            return
+        self._close(pidfd)
+        if self.number not in self.server.calls:
+            return
+        if self._init.is_dying():
+            return  # the host is about to hear of that instead
+        code = os.waitstatus_to_exitcode(status)
+        self._report(*((128 - code, -code) if code < 0 else (code, None)))
+
+    def _report(self, code: int, signal: int | None = None) -> None:
+        reason = json.dumps(self._diagnose()) if code else "null"
+        body = f'{{"code":{code},"signal":{signal or "null"},"reason":{reason}}}'
+        self.server.send(messages.EXIT, self.number, body.encode())
+        self._close_input()
+        self._release()
+        # Children may hold the pipes and write on. What is in them now is all that the process wrote.
+        self._left = {}
+        for fd in self._outputs:
+            self._loop.unwatch(fd)
+            self._left[fd] = int.from_bytes(fcntl.ioctl(fd, termios.FIONREAD, bytes(4)), "little")
+        self._drain(self._left)
+
+    def _drain(self, left: dict[int, int]) -> None:
+        for fd, kind in self._outputs.items():
+            while left[fd]:
+                if self.credit <= 0:
+                    return
+                data = os.read(fd, min(left[fd], messages.MAX_CHUNK))
+                left[fd] = left[fd] - len(data) if data else 0
+                self.send(kind, data)
+        self._ignore_outputs()
+        self.finish()
+
+    def _ignore_outputs(self) -> None:
+        """Discard what is written from now on: closing the pipes would kill a background server."""
+        for fd in self._outputs:
+            self._loop.watch(fd, partial(self._discard, fd))
+        self._outputs = {}
+
+    def _discard(self, fd: int) -> None:
+        self._read(fd)
+
+    def _diagnose(self) -> str | None:
+        causes = []
+        if self._cgroups.count(self.number, "memory.events", b"oom_kill"):
+            causes.append("out of memory: the guest killed a process; raise `memory`")
+        if self._cgroups.count(self.number, "pids.events", b"max"):
+            causes.append(f"the limit of {self._pids} processes was reached; raise `pids`")
+        disk = os.statvfs("/")
+        if disk.f_bavail * disk.f_frsize < _FULL_BELOW or not disk.f_favail:
+            causes.append("the guest's disk is full; raise `disk`")
+        return "; ".join(causes) or None
+
+    def abandon(self) -> None:
+        self._cgroups.kill(self.number)
+        self._close_input()
+        self._ignore_outputs()
+        self._release()
+
+    def _release(self) -> None:
+        self._cgroups.release(self.number)
+        self._loop.later(0.05, self._cgroups.tidy)
+
+    def _close(self, fd: int) -> None:
+        self._loop.unwatch(fd)
+        os.close(fd)
+
+
+class Kill(Call):
+    """Kills all that a command started, and answers when it is gone."""
+
+    def __init__(self, cgroups: Cgroups, server: Server, number: int) -> None:
+        super().__init__(server, number)
+        self._cgroups = cgroups
+
+    def start(self, request: Request) -> None:
+        self._cgroups.kill(request["command"])
+        self._check(request["command"])
+
+    def _check(self, command: int) -> None:
+        if self._cgroups.is_empty(command):
+            self._cgroups.tidy()
+            self.finish()
+        else:
+            self.server.loop.later(0.005, partial(self._check, command))

@@ -1,0 +1,62 @@
+"""System calls that Python 3.11 does not wrap, and access to the kernel's small files."""
+
+import ctypes
+import os
+
+CLONE_NEWNS = 0x00020000
+CLONE_NEWPID = 0x20000000
+MS_RDONLY = 1
+MS_NOSUID = 2
+MS_NODEV = 4
+MS_NOATIME = 1 << 10
+MS_BIND = 1 << 12
+MS_REC = 1 << 14
+MS_PRIVATE = 1 << 18
+_MNT_DETACH = 2
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def _check(result: int, subject: str) -> None:
+    if result < 0:
+        number = ctypes.get_errno()
+        raise OSError(number, os.strerror(number), subject)
+
+
+def mount(source: str, target: str, kind: str = "", flags: int = 0, options: str = "") -> None:
+    names = map(os.fsencode, (source, target, kind))
+    _check(_libc.mount(*names, ctypes.c_ulong(flags), options.encode()), target)
+
+
+def unshare(flags: int) -> None:
+    _check(_libc.unshare(flags), "unshare")
+
+
+def replace_root(folder: str) -> None:
+    """Make a mount the root of this mount namespace, and drop the old root from it."""
+    os.chdir(folder)
+    _check(_libc.pivot_root(b".", b"."), folder)
+    _check(_libc.umount2(b".", _MNT_DETACH), folder)
+    os.chdir("/")
+
+
+def read(path: str, folder: int | None = None) -> bytes:
+    fd = os.open(path, os.O_RDONLY, dir_fd=folder)
+    try:
+        return os.read(fd, 8192)
+    finally:
+        os.close(fd)
+
+
+def write(path: str, value: bytes, folder: int | None = None) -> None:
+    fd = os.open(path, os.O_WRONLY, dir_fd=folder)
+    try:
+        os.write(fd, value)
+    finally:
+        os.close(fd)
+
+
+def counter(text: bytes, name: bytes) -> int:
+    """Return the number after `name` in a file such as /proc/meminfo."""
+    words = text.split()
+    return int(words[words.index(name) + 1])

@@ -1,0 +1,134 @@
+"""The guest's end of the channel: moves bytes, and hands each message to its call."""
+
+import json
+import os
+import select
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from . import messages
+from .link import GuestLink
+from .loop import Loop
+
+Request = dict[str, Any]
+
+_PAGE = 4096
+
+
+class Refusal(Exception):
+    """A request cannot be met. The message is shown to the user."""
+
+
+class Call:
+    """One request in progress. An exception in any of its steps refuses that request alone."""
+
+    def __init__(self, server: "Server", number: int) -> None:
+        self.server = server
+        self.number = number
+        self.credit = messages.WINDOW
+        self.subject = "serve the request"  # completes "cannot ..."
+        self._consumed = 0
+
+    def start(self, request: Request) -> None:
+        raise NotImplementedError
+
+    def on_data(self, data: bytes) -> None:
+        """Take input, and call `consumed` once it is out of the way."""
+
+    def on_end(self) -> None:
+        """The input is complete."""
+
+    def on_credit(self) -> None:
+        """More may be sent."""
+
+    def abandon(self) -> None:
+        """Release everything, since the call was cancelled or refused."""
+
+    def send(self, kind: int, body: bytes) -> None:
+        self.credit -= len(body) + messages.FEE
+        self.server.send(kind, self.number, body)
+
+    def consumed(self, size: int) -> None:
+        self._consumed += size + messages.FEE
+        if self._consumed >= messages.CREDIT_AFTER:
+            self.server.send(messages.CREDIT, self.number, self._consumed.to_bytes(4, "little"))
+            self._consumed = 0
+
+    def finish(self, kind: int = messages.DONE, body: bytes = b"") -> None:
+        if self.server.calls.pop(self.number, None) and self.number != messages.NOTICE:
+            self.server.send(kind, self.number, body)
+
+    def attempt(self, step: Callable[..., None], *arguments: object) -> None:
+        try:
+            step(*arguments)
+        except Exception as error:
+            self.abandon()
+            cause = error.strerror if isinstance(error, OSError) else str(error) or repr(error)
+            reason = f"cannot {self.subject[:500]}: {cause}".encode(errors="backslashreplace")[:2000]
+            if self.number == messages.NOTICE:
+                self.server.send(messages.LOST, messages.NOTICE, reason)
+            self.finish(messages.REFUSED, reason)
+
+
+class Server:
+    def __init__(
+        self, loop: Loop, port: int, operations: Mapping[str, Callable[["Server", int], Call]]
+    ) -> None:
+        self.loop = loop
+        self.calls: dict[int, Call] = {}
+        self._port = port
+        self._operations = operations
+        self._link = GuestLink()
+        self._decoder = messages.Decoder(messages.MAX_REQUEST)
+        self._outgoing = b""
+        # A virtio-serial port gives one page per read, but fills many buffers in one system call.
+        self._buffer = memoryview(bytearray(64 * _PAGE))
+        self._pages = [self._buffer[start : start + _PAGE] for start in range(0, len(self._buffer), _PAGE)]
+
+    def send(self, kind: int, number: int, body: bytes = b"") -> None:
+        self._link.send(messages.encode(kind, number, body))
+
+    def run(self) -> None:
+        while True:
+            events = select.POLLIN if self._flush() else select.POLLIN | select.POLLOUT
+            self.loop.watch(self._port, self._read, events)
+            self.loop.turn()
+
+    def _flush(self) -> bool:
+        """Write what the port takes, and say whether that was everything."""
+        while data := self._outgoing or self._link.transmit():
+            try:
+                self._outgoing = data[os.write(self._port, data) :]
+            except BlockingIOError:
+                self._outgoing = data
+                return False
+        return True
+
+    def _read(self) -> None:
+        try:
+            size = os.readv(self._port, self._pages)
+        except BlockingIOError:
+            return
+        if not size:
+            time.sleep(0.05)  # no host is attached, and the port would report that without pause
+        for kind, number, body in self._decoder.feed(self._link.receive(bytes(self._buffer[:size]))):
+            self._dispatch(kind, number, body)
+
+    def _dispatch(self, kind: int, number: int, body: bytes) -> None:
+        if kind == messages.REQUEST:
+            request = json.loads(body.decode())
+            opened = self.calls[number] = self._operations[request["op"]](self, number)
+            opened.attempt(opened.start, request)
+        elif (call := self.calls.get(number)) is None:
+            return  # it ended while the message was under way
+        elif kind == messages.DATA:
+            call.attempt(call.on_data, body)
+        elif kind == messages.END:
+            call.attempt(call.on_end)
+        elif kind == messages.CREDIT:
+            call.credit += int.from_bytes(body, "little")
+            call.attempt(call.on_credit)
+        elif kind == messages.CANCEL:
+            del self.calls[number]
+            call.abandon()

@@ -1,0 +1,47 @@
+"""Calls that fit a running guest to its circumstances."""
+
+import fcntl
+import os
+import socket
+import struct
+import time
+
+from . import kernel
+from .files import make_folders
+from .server import Call, Request, Server
+from .system import SPARE_DRIVE
+from .users import ROOT
+
+_RNDADDENTROPY = 0x40085203
+_RNDRESEEDCRNG = 0x5207
+
+
+class Settle(Call):
+    """Sets the clock, and where given the entropy and host name that tell one clone from another."""
+
+    def __init__(self, random: int, hosts: int, server: Server, number: int) -> None:
+        super().__init__(server, number)
+        self._random = random
+        self._hosts = hosts
+
+    def start(self, request: Request) -> None:
+        self.subject = "set the guest's clock, entropy and name"
+        time.clock_settime_ns(time.CLOCK_REALTIME, request["time"])
+        if "entropy" in request:
+            # Debian's cloud kernel has no VMGenID driver, and would keep its old key for up to a minute.
+            seed = bytes.fromhex(request["entropy"])
+            fcntl.ioctl(self._random, _RNDADDENTROPY, struct.pack("ii", 8 * len(seed), len(seed)) + seed)
+            fcntl.ioctl(self._random, _RNDRESEEDCRNG)
+        if "name" in request:
+            name = request["name"].encode()
+            socket.sethostname(name)
+            os.write(self._hosts, b"127.0.1.1\t%s\n" % name)
+        self.finish()
+
+
+class MountSpare(Call):
+    def start(self, request: Request) -> None:
+        self.subject = f"mount the read-only drive at {request['path']}"
+        make_folders(request["path"], ROOT)
+        kernel.mount(SPARE_DRIVE, request["path"], "ext4", kernel.MS_RDONLY | kernel.MS_NODEV)
+        self.finish()

@@ -1,0 +1,129 @@
+"""Sets up the system that commands see: the image under a writable layer, in namespaces of its own.
+
+The agent stays outside the image's PID namespace, out of reach of its signals. It does join the image's
+mount namespace for good, so that paths mean the same to it as to a command.
+"""
+
+import contextlib
+import fcntl
+import os
+import resource
+import signal
+import socket
+import struct
+import sys
+
+from . import kernel
+
+IMAGE_DRIVE, WRITABLE_DRIVE, SPARE_DRIVE = "/dev/vdb", "/dev/vdc", "/dev/vdd"
+
+_ROOT = "/run/root"
+_SIOCSIFFLAGS = 0x8914
+_IFF_UP = 1
+_PF_DYING = 0x404  # PF_EXITING and PF_SIGNALED
+_LOCALHOST = b"127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n"
+
+
+class Init:
+    """PID 1 of the image. It only keeps the namespace alive, and lets the kernel reap orphans."""
+
+    def __init__(self) -> None:
+        ready, started = os.pipe()
+        idle, self._leash = os.pipe()
+        self.pid = os.fork()
+        if self.pid == 0:
+            # Only a process inside the namespace can mount its /proc.
+            kernel.mount("proc", f"{_ROOT}/proc", "proc", kernel.MS_NOSUID | kernel.MS_NODEV)
+            signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+            os.dup2(idle, 0)
+            os.execve("/bin/busybox", ["busybox", "cat"], {})
+        os.close(started)
+        os.read(ready, 1)
+        os.close(ready)
+        os.close(idle)
+        self.pidfd = os.pidfd_open(self.pid)
+        self._stat = os.open(f"/proc/{self.pid}/stat", os.O_RDONLY)
+
+    def is_dying(self) -> bool:
+        """In a PID namespace, reboot(2) kills init, but its caller exits with 0 before init is gone."""
+        fields = os.pread(self._stat, 1024, 0).split()
+        return bool(int(fields[8]) & _PF_DYING or int(fields[30]) & 1 << signal.SIGKILL - 1)
+
+    def cause_of_death(self) -> str:
+        causes = {-signal.SIGHUP: "the guest rebooted", -signal.SIGINT: "the guest powered off"}
+        code = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
+        return causes.get(code, "the guest's init process ended")
+
+
+def prepare() -> None:
+    """Do what needs no image."""
+    os.umask(0o022)
+    kernel.mount("tmpfs", "/run", "tmpfs", options="mode=755")
+    # A command's cgroup limits its processes. The defaults follow the memory size, and would come first.
+    kernel.write("/proc/sys/kernel/threads-max", b"1000000")
+    resource.setrlimit(resource.RLIMIT_NPROC, (resource.RLIM_INFINITY, resource.RLIM_INFINITY))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (65536, 1048576))
+    with socket.socket() as probe:
+        fcntl.ioctl(probe, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
+
+
+def enter_image() -> tuple[Init, int]:
+    """Return the image's init, and a descriptor that appends to its /etc/hosts."""
+    kernel.unshare(kernel.CLONE_NEWNS | kernel.CLONE_NEWPID)
+    kernel.mount("", "/", flags=kernel.MS_REC | kernel.MS_PRIVATE)
+    _mount_root()
+    _mount_devices()
+    hosts = _mount_hosts()
+    init = Init()
+    kernel.replace_root(_ROOT)
+    # From here on Python's own paths lead into the image, from which nothing may ever be imported.
+    sys.meta_path.clear()
+    if not os.path.lexists("/tmp"):
+        os.mkdir("/tmp")
+    if os.path.isdir("/tmp") and os.stat("/tmp").st_mode & 0o7777 != 0o1777:
+        os.chmod("/tmp", 0o1777)
+    return init, hosts
+
+
+def _mount_root() -> None:
+    for folder in ("/run/image", "/run/disk", _ROOT):
+        os.mkdir(folder)
+    kernel.mount(IMAGE_DRIVE, "/run/image", "ext4", kernel.MS_RDONLY)
+    # The drive is sparse and reads as zeros, so its inode tables need no clearing.
+    kernel.mount(WRITABLE_DRIVE, "/run/disk", "ext4", kernel.MS_NOATIME, "noinit_itable")
+    for folder in ("/run/disk/upper", "/run/disk/work"):
+        os.makedirs(folder, exist_ok=True)
+    # Without redirect_dir, renaming one of the image's folders fails with EXDEV.
+    layers = "lowerdir=/run/image,upperdir=/run/disk/upper,workdir=/run/disk/work,redirect_dir=on"
+    kernel.mount("overlay", _ROOT, "overlay", kernel.MS_NOATIME, layers)
+    for name in ("proc", "sys", "dev", "etc"):
+        os.makedirs(f"{_ROOT}/{name}", exist_ok=True)
+
+
+def _mount_devices() -> None:
+    for path, kind, options in (
+        ("sys", "sysfs", ""),
+        ("dev", "devtmpfs", ""),
+        ("dev/pts", "devpts", "gid=5,mode=620,ptmxmode=666"),
+        ("dev/shm", "tmpfs", "mode=1777"),
+        ("dev/mqueue", "mqueue", ""),
+    ):
+        os.makedirs(f"{_ROOT}/{path}", exist_ok=True)
+        kernel.mount(kind, f"{_ROOT}/{path}", kind, kernel.MS_NOSUID, options)
+    kernel.mount("/sys/fs/cgroup", f"{_ROOT}/sys/fs/cgroup", flags=kernel.MS_BIND)
+    for name, target in (("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")):
+        with contextlib.suppress(FileExistsError):
+            os.symlink(f"/proc/self/fd{target}", f"{_ROOT}/dev/{name}")
+
+
+def _mount_hosts() -> int:
+    """Keep /etc/hosts in memory, so that naming a clone neither needs its disk nor ends up on it."""
+    path = f"{_ROOT}/etc/hosts"
+    if os.path.islink(path):
+        os.unlink(path)
+    with open(os.open(path, os.O_RDONLY | os.O_CREAT, 0o644), "rb") as file:
+        own = file.read(1 << 20)
+    hosts = os.open("/run/hosts", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
+    os.write(hosts, _LOCALHOST + own + b"\n")
+    kernel.mount("/run/hosts", path, flags=kernel.MS_BIND)
+    return hosts

@@ -1,0 +1,166 @@
+"""Checks the artifacts that a guest sends, so that they can be stored and unpacked without further care."""
+
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from pydantic import BaseModel, Field, ValidationError
+
+from sandfleet_templates.agent import messages
+from sandfleet_templates.agent.link import ProtocolError
+from sandfleet_workers.guest.call import Call
+from sandfleet_workers.guest.errors import breach, printable
+
+_MAX_NAME = 255
+_Tree = dict[str, "_Tree | None"]  # None is a file or a link
+
+
+class _Content:
+    """The bytes of one file, as they come."""
+
+    def __init__(self, call: Call, size: int) -> None:
+        self._call = call
+        self._left = size
+
+    async def read(self) -> bytes:
+        if not self._left:
+            return b""
+        kind, data = await self._call.receive() or (None, b"")
+        if kind != messages.DATA or not 0 < len(data) <= self._left:
+            raise self._call.carrier.abort(breach("an artifact's content does not match its size"))
+        self._left -= len(data)
+        return data
+
+
+@dataclass(frozen=True)
+class Entry:
+    """The path of a skipped entry is only a label: it may be a pattern, or be shortened."""
+
+    path: str
+    kind: Literal["file", "link", "folder", "skipped"]
+    mode: int = 0
+    size: int = 0
+    target: str | None = None
+    reason: str | None = None
+    _content: _Content | None = field(default=None, repr=False, compare=False)
+
+    async def chunks(self) -> AsyncIterator[bytes]:
+        """A file's content. What is not read before the next entry is dropped."""
+        while self._content and (data := await self._content.read()):
+            yield data
+
+
+class Claim(BaseModel, strict=True):
+    """An entry as the guest describes it. For a pattern without a match, `size` is the pattern's index."""
+
+    kind: Literal["file", "link", "folder", "skipped", "unmatched"]
+    path: str = ""
+    mode: int = Field(default=0, ge=0)
+    size: int = Field(default=0, ge=0)
+    target: str = ""
+    reason: str = ""
+
+
+class Inspector:
+    """Judges one claim after another. No I/O here.
+
+    A claim that no honest agent makes raises ProtocolError. `full` says that no more may be taken.
+    """
+
+    def __init__(self, patterns: Sequence[str], max_entries: int, max_bytes: int) -> None:
+        self.full = False
+        self._unmatched = dict(enumerate(patterns))
+        self._max_entries = max_entries
+        self._entries = 0
+        self._skips = 0
+        self._room = max_bytes
+        self._paths: set[str] = set()
+        self._tree: _Tree = {}
+        self._spare_nodes = 8 * max_entries + messages.MAX_PATH  # deep paths imply many folders
+
+    def judge(self, claim: Claim) -> Entry:
+        if claim.kind == "unmatched":
+            if claim.size not in self._unmatched:
+                raise ProtocolError("it named an artifact pattern that it was not given")
+            return _skipped(self._unmatched.pop(claim.size), "nothing matches this pattern")
+        _check_path(claim.path)
+        if claim.kind != "skipped":
+            return self._admit(claim, claim.kind)
+        self._skips += 1
+        if self._skips > messages.MAX_SKIPPED:
+            raise ProtocolError("it listed too many skipped artifacts")
+        return _skipped(claim.path, claim.reason or "the guest left it out")
+
+    def _admit(self, claim: Claim, kind: Literal["file", "link", "folder"]) -> Entry:
+        size = claim.size if kind == "file" else 0
+        if kind == "link" and not _is_text(claim.target):
+            raise ProtocolError("it sent a link without a valid target")
+        self._entries += 1
+        if self._entries > self._max_entries or self._spare_nodes < 0:
+            self.full = True
+            return _skipped(
+                claim.path, f"this and all after it are past the limit of {self._max_entries} artifacts"
+            )
+        if size > self._room:
+            self.full = True
+            return _skipped(claim.path, "this and all after it are past the size limit for artifacts")
+        self._room -= size
+        if any(len(name.encode()) > _MAX_NAME for name in claim.path.split("/")):
+            raise ProtocolError("it sent an artifact with an overlong name")
+        # An honest guest can cause this too: /out and the working folder's `out` get the same path.
+        if not self._reserve(claim.path, folder=kind == "folder"):
+            return _skipped(claim.path, "its path clashes with that of another artifact")
+        return Entry(claim.path, kind, claim.mode & 0o777, size, claim.target if kind == "link" else None)
+
+    def _reserve(self, path: str, *, folder: bool) -> bool:
+        """Refuse a path that is taken, or that would put anything beneath a file or a link."""
+        if path in self._paths:
+            return False
+        *parents, last = path.split("/")
+        tree = self._tree
+        for name in [*parents, last] if folder else parents:
+            self._spare_nodes -= name not in tree
+            branch = tree.setdefault(name, {})
+            if branch is None:
+                return False
+            tree = branch
+        if not folder and tree.setdefault(last, None) is not None:
+            return False
+        self._paths.add(path)
+        return True
+
+
+async def receive_entries(call: Call, inspector: Inspector) -> AsyncIterator[Entry]:
+    while message := await call.receive():
+        try:
+            if message[0] != messages.ENTRY:
+                raise ProtocolError("it sent content that belongs to no artifact")
+            claim = Claim.model_validate_json(message[1])
+            entry = inspector.judge(claim)
+        except ValidationError:
+            raise call.carrier.abort(breach("it sent a malformed artifact")) from None
+        except ProtocolError as error:
+            raise call.carrier.abort(breach(error)) from None
+        content = _Content(call, claim.size if claim.kind == "file" else 0)
+        yield (
+            Entry(entry.path, "file", entry.mode, entry.size, _content=content)
+            if entry.kind == "file"
+            else entry
+        )
+        if inspector.full:
+            return
+        while await content.read():
+            pass
+
+
+def _skipped(path: str, reason: str) -> Entry:
+    return Entry(printable(path), "skipped", reason=printable(reason, 300))
+
+
+def _is_text(text: str) -> bool:
+    return 0 < len(text.encode()) <= messages.MAX_PATH and "\0" not in text
+
+
+def _check_path(path: str) -> None:
+    if not _is_text(path) or not {"", ".", ".."}.isdisjoint(path.split("/")):
+        raise ProtocolError(f"it sent the artifact path '{printable(path, 200)}'")

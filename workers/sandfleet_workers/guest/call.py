@@ -1,0 +1,115 @@
+"""One request to the agent, with flow control for what it sends and receives."""
+
+import asyncio
+import copy
+from collections.abc import AsyncIterable, Callable
+from typing import Protocol
+
+from sandfleet_templates.agent import messages
+from sandfleet_templates.agent.link import ProtocolError
+from sandfleet_workers.guest.errors import GuestError, printable
+from sandfleet_workers.guest.state import CallState
+
+
+class Carrier(Protocol):
+    """What a call needs of its channel."""
+
+    @property
+    def congested(self) -> bool: ...
+    def send(self, kind: int, number: int, body: bytes = b"") -> None: ...
+    def forget(self, number: int) -> None: ...
+    def abort(self, error: Exception) -> Exception: ...
+
+
+class Call:
+    def __init__(self, carrier: Carrier, number: int, state: CallState) -> None:
+        self.carrier = carrier
+        self.number = number
+        self.state = state
+        self._failure: Exception | None = None
+        self._changed = asyncio.Event()
+
+    def deliver(self, kind: int, body: bytes) -> None:
+        """Take a message from the guest."""
+        state = self.state
+        if state.done:
+            raise ProtocolError("it went on with a request that it had answered")
+        if kind in (messages.DATA, messages.STDERR, messages.ENTRY):
+            if state.allowance <= 0:
+                raise ProtocolError("it sent more than it had credit for")
+            state.allowance -= len(body) + messages.FEE
+            state.inbox.append((kind, body))
+        elif kind == messages.CREDIT and len(body) == 4:
+            state.credit = min(state.credit + int.from_bytes(body, "little"), messages.WINDOW)
+        elif kind == messages.EXIT and state.exit is None:
+            state.exit = body
+        elif kind in (messages.DONE, messages.REFUSED):
+            state.done = True
+            state.refusal = printable(body.decode(errors="replace")) if kind == messages.REFUSED else None
+        else:
+            raise ProtocolError(f"it sent an unexpected message of kind {kind}")
+        self.wake()
+
+    def fail(self, error: Exception) -> None:
+        """Let waiters raise `error`, unless the guest has already answered in full."""
+        if not self.state.done:
+            self._failure = self._failure or error
+            self.wake()
+
+    def wake(self) -> None:
+        self._changed.set()
+        self._changed.clear()
+
+    async def until(self, ready: Callable[[], object]) -> bool:
+        """Wait for a condition. Return False if the call ended well without it."""
+        while not ready():
+            if self._failure:
+                raise self._failure
+            if self.state.refusal is not None:
+                raise GuestError(self.state.refusal)
+            if self.state.done:
+                return False
+            await self._changed.wait()
+        return True
+
+    async def receive(self) -> tuple[int, bytes] | None:
+        """Return the kind and body of the next message, or None after the last."""
+        state = self.state
+        if not await self.until(lambda: state.inbox):
+            return None
+        kind, body = state.inbox.pop(0)
+        state.consumed += len(body) + messages.FEE
+        if state.consumed >= messages.CREDIT_AFTER and not state.done:
+            self.carrier.send(messages.CREDIT, self.number, state.consumed.to_bytes(4, "little"))
+            state.allowance += state.consumed
+            state.consumed = 0
+        return kind, body
+
+    async def feed(self, chunks: AsyncIterable[bytes]) -> None:
+        """Send input and its end, or as much of it as the guest takes before it answers."""
+        state = self.state
+        async for chunk in chunks:
+            for start in range(0, len(chunk), messages.MAX_CHUNK):
+                if not await self.until(self._may_send):
+                    return
+                piece = chunk[start : start + messages.MAX_CHUNK]
+                state.credit -= len(piece) + messages.FEE
+                state.input_offset += len(piece)
+                self.carrier.send(messages.DATA, self.number, piece)
+        self.carrier.send(messages.END, self.number)
+
+    def _may_send(self) -> bool:
+        return self.state.credit > 0 and not (self.state.done or self._failure or self.carrier.congested)
+
+    async def answer(self) -> None:
+        await self.until(lambda: False)
+
+    def close(self) -> None:
+        """Let go of the call, cancelling it in the guest if it is still open there."""
+        if not self.state.done:
+            self.carrier.send(messages.CANCEL, self.number)
+            self.fail(GuestError("the request was cancelled"))
+        self.carrier.forget(self.number)
+
+    def save(self) -> CallState:
+        return copy.deepcopy(self.state)

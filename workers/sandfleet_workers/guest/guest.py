@@ -1,0 +1,100 @@
+"""What the host can ask of a guest."""
+
+import os
+import socket
+import time
+from collections.abc import AsyncGenerator, AsyncIterable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+
+from sandfleet_workers.guest.artifacts import Entry, Inspector, receive_entries
+from sandfleet_workers.guest.call import Call
+from sandfleet_workers.guest.channel import Channel
+from sandfleet_workers.guest.heartbeat import Patience
+from sandfleet_workers.guest.process import Process
+from sandfleet_workers.guest.state import ChannelState
+
+
+@dataclass(frozen=True)
+class Context:
+    """Relative paths start at `cwd`. Missing folders are made, and what is made belongs to `user`."""
+
+    cwd: str
+    user: str  # a name or uid, perhaps followed by `:` and a group or gid
+
+
+class Guest:
+    """Any number of calls may run at once. Once the guest has failed, each raises that failure."""
+
+    def __init__(
+        self, sock: socket.socket, state: ChannelState | None = None, patience: Patience | None = None
+    ) -> None:
+        """Take over a socket to a booting guest, or to one restored to the moment when `state` was saved."""
+        self.channel = Channel(sock, state, patience or Patience())
+
+    async def write_file(
+        self, context: Context, path: str, chunks: AsyncIterable[bytes], *, mode: int = 0o644
+    ) -> None:
+        with closing(self._open("write", context, path=path, mode=mode)) as call:
+            await call.feed(chunks)
+            await call.answer()
+
+    async def unpack(self, context: Context, path: str, chunks: AsyncIterable[bytes]) -> None:
+        """Unpack a plain tar stream into the folder `path`, keeping modes, times and links."""
+        with closing(self._open("unpack", context, path=path)) as call:
+            await call.feed(chunks)
+            await call.answer()
+
+    async def spawn(
+        self,
+        context: Context,
+        argv: list[str],
+        *,
+        env: Mapping[str, str],
+        pids: int,
+        stdin: AsyncIterable[bytes] | None = None,
+    ) -> Process:
+        """Start a command, without waiting for the guest: a refusal comes from `output` and `wait`."""
+        call = self._open("spawn", context, argv=argv, env=dict(env), pids=pids, stdin=stdin is not None)
+        return Process(self.channel, call, stdin)
+
+    def process(self, number: int, *, stdin: AsyncIterable[bytes] | None = None) -> Process:
+        """Take up a command that was running when the state was saved."""
+        return Process(self.channel, self.channel.calls[number], stdin)
+
+    async def collect(
+        self, context: Context, patterns: list[str], *, max_entries: int, max_bytes: int
+    ) -> AsyncGenerator[Entry, None]:
+        """Yield what the globs match, folders with all that is in them."""
+        with closing(self._open("collect", context, patterns=patterns, max_bytes=max_bytes)) as call:
+            async for entry in receive_entries(call, Inspector(patterns, max_entries, max_bytes)):
+                yield entry
+
+    async def mount_spare(self, path: str) -> None:
+        with closing(self.channel.open({"op": "mount", "path": path})) as call:
+            await call.answer()
+
+    async def greet(self) -> None:
+        """Wait until the agent answers."""
+        with closing(self.channel.open({"op": "settle", "time": time.time_ns()})) as call:
+            await call.answer()
+
+    def settle(self, name: str | None = None) -> None:
+        """Have the clock, fresh entropy and perhaps a host name set before any later request is served."""
+        request = {"op": "settle", "time": time.time_ns(), "entropy": os.urandom(32).hex()}
+        self.channel.notify(request | {"name": name} if name else request)
+
+    @contextmanager
+    def held(self) -> Iterator[ChannelState]:
+        """Keep the channel still while the VM is saved, and give the state that belongs to that snapshot.
+
+        A stopped VMM still moves data, and so changes the guest's memory, when its socket is used.
+        """
+        self.channel.detach()
+        try:
+            yield self.channel.save()
+        finally:
+            self.channel.attach()
+
+    def _open(self, op: str, context: Context, **fields: object) -> Call:
+        return self.channel.open({"op": op, "cwd": context.cwd, "user": context.user, **fields})

@@ -1,0 +1,46 @@
+"""Decides what a guest's silence means. No I/O here."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from sandfleet_templates.agent.link import HostLink
+
+_RESYNC_AFTER = 2.0
+
+
+@dataclass(frozen=True)
+class Patience:
+    """Silence is added up tick by tick, so that time in which the worker itself stood still never counts."""
+
+    limit: float = 30.0
+    tick: float = 1.0
+    chance: Callable[[float], float] = lambda seconds: seconds
+    """For how many of the last so many seconds the host let the guest run."""
+
+
+class Heartbeat:
+    def __init__(self, link: HostLink, patience: Patience) -> None:
+        self._link = link
+        self._patience = patience
+        self._counts = (0, 0)
+        self._silent = 0.0  # without any sign of life
+        self._stuck = 0.0  # without a usable frame
+        self._resync_at = _RESYNC_AFTER
+
+    def tick(self) -> bool:
+        """Prod the guest as needed, and say whether there is still hope for it."""
+        link = self._link
+        heard, outdated = self._counts
+        self._counts = (link.frames_heard, link.frames_outdated)
+        if link.frames_heard > heard:
+            self._silent, self._stuck, self._resync_at = 0.0, 0.0, _RESYNC_AFTER
+        else:
+            waited = self._patience.chance(self._patience.tick)
+            self._stuck += waited
+            self._silent = 0.0 if link.frames_outdated > outdated else self._silent + waited
+        if link.started and self._stuck >= self._resync_at:
+            # Ever more rarely: a new epoch voids the answer that a merely slow guest is about to give.
+            self._resync_at *= 2
+            link.resync()
+        link.ping()
+        return self._silent < self._patience.limit

@@ -1,0 +1,81 @@
+"""A command that runs in a guest."""
+
+import asyncio
+from collections.abc import AsyncIterable, AsyncIterator
+from contextlib import closing
+from dataclasses import dataclass
+
+from pydantic import BaseModel, Field, ValidationError
+
+from sandfleet_templates.agent import messages
+from sandfleet_workers.guest.call import Call
+from sandfleet_workers.guest.channel import Channel
+from sandfleet_workers.guest.errors import breach, printable
+
+_STREAMS = {messages.DATA: 1, messages.STDERR: 2}
+
+
+@dataclass(frozen=True)
+class Exit:
+    code: int  # 128 + N after signal N
+    signal: int | None = None
+    reason: str | None = None  # a limit that the command ran into before it failed
+
+
+class _Report(BaseModel, strict=True):
+    code: int = Field(ge=0, le=255)
+    signal: int | None = Field(ge=1, le=64)
+    reason: str | None
+
+
+class Process:
+    """If the guest could not set the command up, `output` and `wait` raise GuestError."""
+
+    def __init__(self, channel: Channel, call: Call, stdin: AsyncIterable[bytes] | None) -> None:
+        self.number = call.number
+        self._channel = channel
+        self._call = call
+        self._feeder = None if stdin is None else asyncio.create_task(self._feed(stdin))
+
+    @property
+    def input_offset(self) -> int:
+        """How much of its standard input has been sent."""
+        return self._call.state.input_offset
+
+    async def output(self) -> AsyncIterator[tuple[int, bytes]]:
+        """Yield 1 or 2 with the bytes written there. A command whose output nobody reads soon blocks."""
+        while message := await self._call.receive():
+            kind, data = message
+            if kind not in _STREAMS:
+                raise self._channel.abort(breach("it sent an artifact as a command's output"))
+            yield _STREAMS[kind], data
+        self._call.close()
+
+    async def wait(self) -> Exit:
+        """Wait until the process itself has ended. Output may still be waiting to be read."""
+        state = self._call.state
+        await self._call.until(lambda: state.exit is not None)
+        try:
+            report = _Report.model_validate_json(state.exit or b"")
+        except ValidationError:
+            raise self._channel.abort(breach("it gave no valid exit status")) from None
+        return Exit(report.code, report.signal, printable(report.reason) if report.reason else None)
+
+    async def kill(self) -> None:
+        """Kill everything that the command started, and wait until it is gone."""
+        with closing(self._channel.open({"op": "kill", "command": self.number})) as call:
+            await call.answer()
+
+    async def _feed(self, stdin: AsyncIterable[bytes]) -> None:
+        # The source may be waiting for input that never comes, so it must not outlive the process.
+        feeding = asyncio.create_task(self._call.feed(stdin))
+        ending = asyncio.create_task(self._call.until(lambda: self._call.state.exit is not None))
+        try:
+            await asyncio.wait([feeding, ending], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            feeding.cancel()
+            ending.cancel()
+        error, _ = await asyncio.gather(feeding, ending, return_exceptions=True)
+        if isinstance(error, Exception):  # the command must not take a broken input for a complete one
+            self._call.fail(error)
+            self._call.close()

@@ -1,0 +1,153 @@
+"""The base snapshots of one worker: each made once, published whole, and kept while it is of use."""
+
+import asyncio
+import contextlib
+import os
+import secrets
+import shutil
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ValidationError
+
+from sandfleet_workers.guest import ChannelState
+from sandfleet_workers.vm.driver import Shape
+from sandfleet_workers.vm.shield import in_thread
+
+_MANIFEST = "manifest.json"
+
+
+class Platform(BaseModel, frozen=True):
+    """What a snapshot needs of the worker that loads it."""
+
+    vmm: str
+    version: str
+    accel: str
+    cpu_model: str
+    fingerprint: str
+    kit: str
+
+
+class Key(BaseModel, frozen=True):
+    template: str
+    image: str  # its digest
+    shape: Shape
+
+
+class Manifest(BaseModel):
+    format: Literal[1]
+    platform: Platform
+    key: Key
+    channel: ChannelState
+
+
+Make = Callable[[Path], Awaitable[ChannelState]]
+"""Fills a folder with a snapshot."""
+
+
+@dataclass(eq=False)
+class Base:
+    """A folder is a base only once its manifest is there, and never changes after that."""
+
+    key: Key
+    folder: Path
+    channel: ChannelState | None = None  # known once it is made
+    users: int = 0
+    making: asyncio.Task[None] | None = field(default=None, repr=False)
+
+
+class Bases:
+    def __init__(self, folder: Path, platform: Platform, limit: int) -> None:
+        self._folder = folder
+        self._platform = platform
+        self._limit = limit
+        self._current: dict[Key, Base] = {}  # least recently used first
+        self._retired: set[Base] = set()  # to be removed when their last user has gone
+        for path in sorted(folder.glob(f"*/{_MANIFEST}"), key=os.path.getmtime):
+            with contextlib.suppress(OSError, ValidationError):
+                manifest = Manifest.model_validate_json(path.read_bytes())
+                if manifest.platform == platform:
+                    self._current[manifest.key] = Base(manifest.key, path.parent, manifest.channel)
+
+    def has(self, key: Key) -> bool:
+        return key in self._current and self._current[key].channel is not None
+
+    def ready(self) -> list[Key]:
+        return [key for key, base in self._current.items() if base.channel]
+
+    def owns(self, folder: Path) -> bool:
+        return any(base.folder == folder for base in (*self._current.values(), *self._retired))
+
+    async def acquire(self, key: Key, make: Make) -> Base:
+        """Return a base that stays until it is released."""
+        base = self._current.pop(key, None) or Base(key, self._folder / secrets.token_hex(8))
+        self._current[key] = base
+        if not (base.channel or base.making):
+            # A task of its own, so that it belongs to none of the callers who wait for it.
+            base.making = asyncio.create_task(self._make(base, make))
+            base.making.add_done_callback(lambda task: task.cancelled() or task.exception())
+        base.users += 1
+        try:
+            if base.making:
+                await asyncio.shield(base.making)
+        except BaseException:
+            await self.release(base)
+            raise
+        return base
+
+    async def release(self, base: Base) -> None:
+        base.users -= 1
+        await self.trim()
+
+    def retire(self, base: Base) -> None:
+        """Hand this base out no more."""
+        if self._current.get(base.key) is base:
+            self._retired.add(self._current.pop(base.key))
+
+    async def trim(self) -> None:
+        ready = [base for base in self._current.values() if base.channel]
+        idle = [base for base in ready if not base.users]
+        for base in idle[: max(0, len(ready) - self._limit)]:
+            self.retire(base)
+        if unused := {base for base in self._retired if not base.users}:
+            self._retired -= unused
+            await in_thread(remove, *(base.folder for base in unused))
+
+    async def close(self) -> None:
+        """Give up the bases that are still being made."""
+        tasks = [base.making for base in self._current.values() if base.making]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _make(self, base: Base, make: Make) -> None:
+        try:
+            channel = await make(base.folder)
+            manifest = Manifest(format=1, platform=self._platform, key=base.key, channel=channel)
+            await in_thread(_publish, base.folder, manifest)
+            base.channel = channel
+        except BaseException:
+            self.retire(base)
+            raise
+        finally:
+            await self.trim()
+            base.making = None
+
+
+def remove(*folders: Path) -> None:
+    for folder in folders:
+        with contextlib.suppress(OSError):
+            (folder / _MANIFEST).unlink()  # first, so that half a base never passes for a whole one
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _publish(folder: Path, manifest: Manifest) -> None:
+    draft = folder / f"{_MANIFEST}.draft"
+    draft.write_text(manifest.model_dump_json(indent=2))
+    # After a power cut, a manifest beside memory that never reached the disk would corrupt guests silently.
+    for path in folder.iterdir():
+        with open(path, "rb") as file:
+            os.fsync(file.fileno())
+    draft.rename(folder / _MANIFEST)

@@ -1,0 +1,210 @@
+"""Starts the machines of one worker, and keeps all their files in one folder."""
+
+import contextlib
+import errno
+import secrets
+import shutil
+import time
+from collections.abc import AsyncIterator, Iterator, Mapping
+from functools import partial
+from pathlib import Path
+
+import structlog
+
+from sandfleet_templates import system
+from sandfleet_templates.parts import Image, Kit
+from sandfleet_workers.guest import ChannelState, GuestError, GuestLost
+from sandfleet_workers.vm.bases import Base, Bases, Key, Platform, remove
+from sandfleet_workers.vm.child import end_strays, run_tool
+from sandfleet_workers.vm.driver import (
+    BASE,
+    DISK,
+    IMAGE,
+    INITRAMFS,
+    KERNEL,
+    TOOLS,
+    Driver,
+    Shape,
+    VmFault,
+    VmSpec,
+)
+from sandfleet_workers.vm.machine import Machine
+from sandfleet_workers.vm.shield import in_thread, to_the_end
+
+log = structlog.get_logger()
+
+_FULL_BELOW = 4 << 20
+_STRAY_EXIT = 10.0
+# The features are spelled out, since the host's mke2fs.conf may ask for some that the guest lacks. The
+# journal lets the disk of a snapshot open without its memory. Nothing is zeroed, so the file stays sparse.
+_MKE2FS = (
+    *("-q", "-F", "-t", "ext4", "-b", "4096", "-I", "256", "-i", "8192", "-m", "0"),
+    *("-O", "none,has_journal,ext_attr,dir_index,filetype,extent,flex_bg,sparse_super2,large_file"),
+    *("-O", "huge_file,dir_nlink,extra_isize,uninit_bg"),
+    *("-E", "lazy_itable_init=1,lazy_journal_init=1,nodiscard,num_backup_sb=0,root_owner=0:0"),
+)
+
+
+class Machines:
+    """Nobody else may use `folder` meanwhile. Whatever goes wrong in starting a machine is a VmFault."""
+
+    def __init__(
+        self, driver: Driver, kit: Kit, folder: Path, *, deadline_scale: float = 1.0, max_bases: int = 8
+    ) -> None:
+        self.driver = driver
+        self._kit = kit
+        self._folder = folder.absolute()
+        self._scale = deadline_scale
+        self._in_use: set[Path] = set()
+        platform = Platform(
+            vmm=driver.vmm,
+            version=driver.version,
+            accel=driver.accel,
+            cpu_model=driver.cpu_model,
+            fingerprint=driver.fingerprint,
+            kit=kit.digest,
+        )
+        self._bases = Bases(self._folder / "bases", platform, max_bases)
+
+    def has_base(self, image: Image, shape: Shape) -> bool:
+        return self._bases.has(_key(image, shape))
+
+    def bases(self) -> list[tuple[str, Shape]]:
+        return list(dict.fromkeys((key.template, key.shape) for key in self._bases.ready()))
+
+    async def sweep(self) -> None:
+        """End and remove what an earlier worker left in the folder, except the bases that still fit."""
+        found = await in_thread(lambda: list(self._folder.glob("*/*/")))
+        vms = [path for path in found if path.parent.name == "vms" and path not in self._in_use]
+        bases = [path for path in found if path.parent.name == "bases" and not self._bases.owns(path)]
+        ended = await in_thread(end_strays, vms, _STRAY_EXIT * self._scale)
+        await in_thread(remove, *vms, *bases)
+        await self._bases.trim()
+        if vms or bases:
+            log.info("leftovers removed", processes=ended, vms=len(vms), bases=len(bases))
+
+    async def close(self) -> None:
+        """Stop making bases. Machines are destroyed by whoever holds them."""
+        await to_the_end(self._bases.close())
+
+    async def boot(self, image: Image, shape: Shape) -> Machine:
+        """Boot a machine from scratch."""
+        with self._blame():
+            return await self._boot(image, shape, savable=False)
+
+    async def restore(self, image: Image, shape: Shape) -> Machine:
+        """Clone a machine from its base, which is made first if it is missing or does not load."""
+        with self._blame():
+            had_base = self.has_base(image, shape)
+            try:
+                return await self._restore(image, shape)
+            except (VmFault, GuestLost, FileNotFoundError) as error:
+                if not had_base or self._is_full():
+                    raise
+                log.warning("base snapshot did not load", template=image.ref, cause=str(error))
+            return await self._restore(image, shape)
+
+    async def _boot(self, image: Image, shape: Shape, *, savable: bool) -> Machine:
+        async with contextlib.AsyncExitStack() as stack:
+            links = {KERNEL: self._kit.kernel, INITRAMFS: self._kit.initramfs}
+            spec = await stack.enter_async_context(self._place(image, shape, links))
+            await run_tool([system.program("mke2fs"), *_MKE2FS, DISK, f"{shape.disk}M"], spec.folder)
+            vm = await self.driver.boot(spec, savable=savable)
+            machine = Machine(vm, spec, image, None, stack.pop_all().aclose)
+        async with _destroyed_on_failure(machine):
+            await machine.guest.greet()  # a time sent before the agent is up would be seconds late
+            machine.guest.settle(None if savable else machine.name)
+            await machine.guest.greet()
+        return machine
+
+    async def _restore(self, image: Image, shape: Shape) -> Machine:
+        base = await self._bases.acquire(_key(image, shape), partial(self._make_base, image, shape))
+        try:
+            return await self._clone(image, shape, base)
+        except (VmFault, GuestLost, FileNotFoundError):
+            if not self._is_full():
+                self._bases.retire(base)
+                await self._bases.trim()
+            raise
+
+    async def _clone(self, image: Image, shape: Shape, base: Base) -> Machine:
+        async with contextlib.AsyncExitStack() as stack:
+            stack.push_async_callback(self._bases.release, base)
+            spec = await stack.enter_async_context(self._place(image, shape, {BASE: base.folder}))
+            vm = await self.driver.restore(spec)
+            machine = Machine(vm, spec, image, base.channel, stack.pop_all().aclose)
+        async with _destroyed_on_failure(machine):
+            machine.guest.settle(machine.name)
+            await machine.guest.greet()
+        return machine
+
+    async def _make_base(self, image: Image, shape: Shape, target: Path) -> ChannelState:
+        started = time.monotonic()
+        await in_thread(_make_folder, target, {})
+        machine = await self._boot(image, shape, savable=True)
+        try:
+            # What this reads from the drives is then in the memory that all clones share.
+            await machine.prime()
+            channel = await machine.save(target)
+        finally:
+            await machine.destroy()
+        log.info(
+            "base snapshot made",
+            template=image.ref,
+            shape=shape,
+            seconds=round(time.monotonic() - started, 2),
+        )
+        return channel
+
+    @contextlib.asynccontextmanager
+    async def _place(self, image: Image, shape: Shape, links: Mapping[str, Path]) -> AsyncIterator[VmSpec]:
+        folder = self._folder / "vms" / secrets.token_hex(8)
+        self._in_use.add(folder)
+        try:
+            await in_thread(_make_folder, folder, {TOOLS: self._kit.tools, IMAGE: image.path, **links})
+            yield VmSpec(folder, shape, self._scale)
+        except VmFault as error:
+            if self._is_full():  # ask now, before the clean-up makes room
+                raise OSError(errno.ENOSPC, str(error)) from error
+            raise
+        finally:
+            await in_thread(remove, folder)
+            self._in_use.remove(folder)
+
+    @contextlib.contextmanager
+    def _blame(self) -> Iterator[None]:
+        """No job has run yet, so even a guest's failure is the fleet's."""
+        try:
+            yield
+        except (OSError, VmFault, GuestLost, GuestError) as error:
+            if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or self._is_full():
+                raise VmFault(
+                    f"the host's disk is full under {self._folder}; free some space there"
+                ) from error
+            fault = type(error) if isinstance(error, VmFault) else VmFault
+            raise fault(f"a VM did not start: {error}") from error
+
+    def _is_full(self) -> bool:
+        try:
+            return shutil.disk_usage(self._folder).free < _FULL_BELOW
+        except OSError:
+            return False
+
+
+@contextlib.asynccontextmanager
+async def _destroyed_on_failure(machine: Machine) -> AsyncIterator[None]:
+    try:
+        yield
+    except BaseException:
+        await machine.destroy()
+        raise
+
+
+def _key(image: Image, shape: Shape) -> Key:
+    return Key(template=image.ref, image=image.digest, shape=shape)
+
+
+def _make_folder(folder: Path, links: Mapping[str, Path]) -> None:
+    folder.mkdir(mode=0o700, parents=True)
+    for name, target in links.items():
+        (folder / name).symlink_to(target.absolute())

@@ -1,0 +1,124 @@
+"""The driver for QEMU's microvm machine, from version 7.2 on."""
+
+import difflib
+import hashlib
+import re
+import shutil
+import socket
+from collections.abc import Awaitable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from sandfleet._errors import HostError
+from sandfleet_templates import system
+from sandfleet_workers.vm import qemu_args
+from sandfleet_workers.vm.child import Child
+from sandfleet_workers.vm.driver import BASE, Accel, Shape, Vm, VmFault, VmSpec
+from sandfleet_workers.vm.qemu_args import OVERLAY, STATE
+from sandfleet_workers.vm.qemu_vm import QemuVm
+from sandfleet_workers.vm.qmp import Qmp
+from sandfleet_workers.vm.shield import in_thread
+
+_OLDEST = (7, 2)
+_FILE_ADDRESSES = (8, 2)  # earlier versions load a file only by descriptor, later ones deprecate that
+
+
+@dataclass(frozen=True)
+class QemuDriver:
+    program: str
+    release: tuple[int, int, int]
+    accel: Accel
+    cpu_model: str
+    command_line: str
+    fingerprint: str
+    vmm: str = "qemu"
+
+    @property
+    def version(self) -> str:
+        return ".".join(map(str, self.release))
+
+    @classmethod
+    async def open(cls, accel: Accel, cpu_model: str | None) -> Self:
+        program = system.program("qemu-system-x86_64")
+        for tool in ("qemu-img", "mke2fs"):
+            system.program(tool)
+        build, commands, models = await _interview(program)
+        release = (build["qemu"]["major"], build["qemu"]["minor"], build["qemu"]["micro"])
+        if release < _OLDEST or "xen-save-devices-state" not in commands:
+            raise HostError(
+                f"{program} cannot save snapshots as Sandfleet needs. Install the package "
+                "qemu-system-x86 of Debian or Ubuntu, in version 7.2 or later."
+            )
+        cpu_model = cpu_model or ("host" if accel == "kvm" else "max")
+        _check_model(cpu_model, models if accel == "kvm" else models - {"host"})
+        cpuinfo = await in_thread(Path("/proc/cpuinfo").read_text)
+        command_line = qemu_args.kernel_command_line(accel, cpuinfo)
+        # With KVM, these two models stand for whatever CPU the host has today.
+        own_cpu = accel == "kvm" and cpu_model.partition(",")[0] in ("host", "max")
+        flags = re.findall(r"^flags.*", cpuinfo, re.MULTILINE)[:1] if own_cpu else []
+        layout = qemu_args.machine(accel, cpu_model, Shape(1, 1, 1)) + qemu_args.devices(0)
+        fingerprint = hashlib.sha256(repr((build, command_line, flags, layout)).encode()).hexdigest()
+        return cls(program, release, accel, cpu_model, command_line, fingerprint)
+
+    async def boot(self, spec: VmSpec, *, savable: bool) -> Vm:
+        vm = QemuVm(spec, self._argv(spec) + qemu_args.boot(spec.shape, self.command_line, savable=savable))
+        return await _see_through(vm, vm.started())
+
+    async def restore(self, spec: VmSpec) -> Vm:
+        await in_thread(shutil.copyfile, spec.folder / BASE / OVERLAY, spec.folder / OVERLAY)
+        argv = self._argv(spec) + qemu_args.restore(spec.shape)
+        if self.release >= _FILE_ADDRESSES:
+            vm, address = QemuVm(spec, argv), f"file:{BASE}/{STATE}"
+        else:
+            with open(spec.folder / BASE / STATE, "rb") as state:
+                vm, address = QemuVm(spec, argv, (state.fileno(),)), f"fd:{state.fileno()}"
+        return await _see_through(vm, vm.load(address))
+
+    def _argv(self, spec: VmSpec) -> list[str]:
+        name = ("-name", f"sandfleet-{spec.folder.name}")
+        return [self.program, *name, *qemu_args.machine(self.accel, self.cpu_model, spec.shape)]
+
+
+async def _see_through(vm: QemuVm, start: Awaitable[None]) -> QemuVm:
+    try:
+        await start
+    except BaseException:
+        vm.channel.close()
+        await vm.kill()
+        raise
+    return vm
+
+
+async def _interview(program: str) -> tuple[dict[str, Any], set[str], set[str]]:
+    """Ask QEMU for its version, its commands and its CPU models."""
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        argv = [program, "-M", "none", "-accel", "tcg", *qemu_args.control(theirs.fileno())]
+        try:
+            child = Child(argv, Path("/"), [theirs.fileno()])
+        except OSError as error:
+            raise HostError(f"Cannot run {program}: {error.strerror}. Install it again.") from error
+        theirs.close()
+        qmp = Qmp(ours, lambda name, data: None, deadline_scale=1)
+        try:
+            build = await qmp.call("query-version")
+            commands = {command["name"] for command in await qmp.call("query-commands")}
+            return build, commands, {model["name"] for model in await qmp.call("query-cpu-definitions")}
+        except VmFault as error:
+            await child.kill()
+            raise HostError(f"{program} does not work: {child.errors or error}. Install it again.") from error
+        finally:
+            qmp.close()
+            await child.kill()
+
+
+def _check_model(cpu_model: str, models: set[str]) -> None:
+    name = cpu_model.partition(",")[0]  # features may follow, as in `EPYC,+svm`
+    if name not in models:
+        nearest = difflib.get_close_matches(name, models, n=1)
+        hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+        raise HostError(
+            f"QEMU has no CPU model {name!r} for this accelerator.{hint} "
+            "`qemu-system-x86_64 -cpu help` lists the models."
+        )

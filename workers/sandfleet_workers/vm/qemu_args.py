@@ -1,0 +1,105 @@
+"""QEMU's command line. A snapshot loads only into the very machine that saved it."""
+
+import json
+import re
+
+from sandfleet_workers.vm.driver import BASE, DISK, IMAGE, INITRAMFS, KERNEL, TOOLS, Accel, Shape
+
+MEMORY = "memory"
+STATE = "state"
+OVERLAY = "overlay"
+CONSOLE = "console"
+SPARE = "spare"
+
+# The guest learns a drive's size at boot. So the spare is as large as anything it may show later.
+_SPARE_SIZE = 1 << 40
+_UNSAFE = {"no-flush": True}  # a VM's disk does not outlive a crash of the host anyway
+
+
+def control(fd: int) -> list[str]:
+    return [
+        *("-nodefaults", "-no-user-config", "-display", "none"),
+        *("-chardev", f"socket,id=qmp,fd={fd}", "-mon", "chardev=qmp,mode=control"),
+    ]
+
+
+def machine(accel: Accel, cpu_model: str, shape: Shape) -> list[str]:
+    return [
+        # The default firmware of QEMU 10 often crashes the kernel. The two migration settings let the
+        # output of xen-save-devices-state load as an incoming migration.
+        *("-M", "microvm,rtc=on,memory-backend=ram,suppress-vmdesc=on", "-bios", "qboot.rom"),
+        *("-global", "migration.send-configuration=off"),
+        *("-accel", "tcg,tb-size=64" if accel == "tcg" else "kvm"),
+        *("-cpu", cpu_model, "-smp", str(shape.cpus), "-m", f"{shape.memory}M"),
+        *("-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny"),
+        # QEMU outlives its guest, so that the console can still be asked why the guest went down.
+        *("-action", "reboot=shutdown,shutdown=pause"),
+        *("-chardev", f"ringbuf,id={CONSOLE},size=16384", "-serial", f"chardev:{CONSOLE}"),
+    ]
+
+
+def devices(channel_fd: int) -> list[str]:
+    arguments = [
+        *_blockdev(read_only(TOOLS, _file(TOOLS))),
+        *_blockdev(read_only(IMAGE, _file(IMAGE))),
+        *_blockdev({"driver": "null-co", "node-name": "blank", "size": _SPARE_SIZE, "read-zeroes": True}),
+        *_blockdev(read_only(SPARE, "blank")),
+    ]
+    for drive in (TOOLS, IMAGE, DISK, SPARE):
+        # An error on the host's side stops the VM, and never reaches the job. Only the guest is to blame
+        # for a write to a read-only drive.
+        on_write_error = "stop" if drive == DISK else "report"
+        arguments += ["-device", f"virtio-blk-device,drive={drive},rerror=stop,werror={on_write_error}"]
+    return [
+        *arguments,
+        *("-chardev", f"socket,id=agent,fd={channel_fd}", "-device", "virtio-serial-device,max_ports=2"),
+        *("-device", "virtserialport,chardev=agent,name=sandfleet"),
+    ]
+
+
+def boot(shape: Shape, command_line: str, *, savable: bool) -> list[str]:
+    backend = f"file,mem-path={MEMORY},share=on" if savable else "ram"
+    return [
+        *("-object", f"memory-backend-{backend},id=ram,size={shape.memory}M"),
+        *_blockdev({"driver": "raw", "node-name": DISK, "file": _file(DISK), "cache": _UNSAFE}),
+        *("-kernel", KERNEL, "-initrd", INITRAMFS, "-append", command_line),
+    ]
+
+
+def restore(shape: Shape) -> list[str]:
+    backing = read_only("backing", _file(f"{BASE}/{DISK}"))
+    overlay = {"driver": "qcow2", "node-name": DISK, "file": _file(OVERLAY), "backing": backing}
+    return [
+        *("-object", f"memory-backend-file,mem-path={BASE}/{MEMORY},share=off,id=ram,size={shape.memory}M"),
+        *_blockdev(overlay | {"cache": _UNSAFE}),
+        *("-S", "-incoming", "defer"),
+    ]
+
+
+def kernel_command_line(accel: Accel, cpuinfo: str) -> str:
+    words = ["console=ttyS0", "loglevel=1", "panic=-1", "reboot=t", "pci=off", "cryptomgr.notests"]
+    if accel == "tcg":
+        # Emulation is no security boundary, so hardening only costs time. Translated code is found by
+        # its virtual address: with random addresses each command would translate its libraries anew.
+        words += ["mitigations=off", "init_on_alloc=0", "norandmaps", "no_timer_check", "tsc=reliable"]
+        # The guest reads the host's own TSC, and calibrating that fails on a busy host. On x86, BogoMIPS
+        # are twice its rate, whatever the CPU's present frequency.
+        if match := re.search(r"^bogomips\s*: ([\d.]+)", cpuinfo, re.MULTILINE):
+            words.append(f"tsc_early_khz={round(float(match[1]) * 500)}")
+    return " ".join(words)
+
+
+def read_only(node: str, file: object) -> dict[str, object]:
+    return {"driver": "raw", "node-name": node, "read-only": True, "file": file}
+
+
+def spare_content(name: str) -> dict[str, object]:
+    return {**_file(name), "node-name": name, "read-only": True}
+
+
+def _file(name: str) -> dict[str, object]:
+    return {"driver": "file", "filename": name, "locking": "off"}
+
+
+def _blockdev(options: dict[str, object]) -> list[str]:
+    return ["-blockdev", json.dumps(options)]

@@ -1,0 +1,151 @@
+"""One QEMU process, and whose fault it is when its guest stops."""
+
+import asyncio
+import base64
+import contextlib
+import re
+import socket
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from sandfleet_templates import system
+from sandfleet_workers.guest import GuestLost
+from sandfleet_workers.guest.errors import printable
+from sandfleet_workers.vm import qemu_args
+from sandfleet_workers.vm.child import Child, run_tool
+from sandfleet_workers.vm.driver import DISK, AccelFault, VmFault, VmSpec
+from sandfleet_workers.vm.qemu_args import MEMORY, OVERLAY, SPARE, STATE
+from sandfleet_workers.vm.qmp import Qmp, QmpClosed
+from sandfleet_workers.vm.shield import in_thread, to_the_end
+
+
+class QemuVm:
+    def __init__(self, spec: VmSpec, argv: list[str], fds: tuple[int, ...] = ()) -> None:
+        self._spec = spec
+        with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
+            control, control_fd = _socket_pair(ours.enter_context, theirs.enter_context)
+            self.channel, channel_fd = _socket_pair(ours.enter_context, theirs.enter_context)
+            argv = [*argv, *qemu_args.control(control_fd), *qemu_args.devices(channel_fd)]
+            self._child = Child(argv, spec.folder, (control_fd, channel_fd, *fds))
+            ours.pop_all()
+        self.pid = self._child.pid
+        self._qmp = Qmp(control, self._on_event, spec.deadline_scale)
+        self._loaded = asyncio.get_running_loop().create_future()
+        self._stirred = asyncio.Event()  # the guest has stopped, or QEMU has exited
+        self._disk_error: dict[str, Any] = {}
+        self._shutdown = ""
+        self._verdict = asyncio.create_task(self._judge())
+
+    async def started(self) -> None:
+        await self._call("query-status")
+
+    async def load(self, address: str) -> None:
+        self._qmp.send(
+            "migrate-set-capabilities", {"capabilities": [{"capability": "events", "state": True}]}
+        )
+        await self._call("migrate-incoming", {"uri": address})
+        await self._qmp.wait(self._loaded, "load the snapshot")
+        await self.resume()
+
+    async def ended(self) -> Exception:
+        return await asyncio.shield(self._verdict)
+
+    async def pause(self) -> None:
+        await self._call("stop")
+
+    async def resume(self) -> None:
+        await self._call("cont")
+
+    async def insert_spare(self, name: str) -> None:
+        await self._call("blockdev-add", qemu_args.spare_content(name))
+        await self._call("blockdev-reopen", {"options": [qemu_args.read_only(SPARE, name)]})
+
+    async def save(self, target: Path) -> None:
+        await self.pause()
+        # Saves the devices alone, and needs no Xen. The memory is in its file already.
+        await self._call("xen-save-devices-state", {"filename": STATE, "live": False})
+        await self._child.kill()
+        size = f"{self._spec.shape.disk}M"
+        await run_tool(
+            [system.program("qemu-img"), "create", "-f", "qcow2", OVERLAY, size], self._spec.folder
+        )
+        for name in (MEMORY, STATE, DISK, OVERLAY):
+            await in_thread((self._spec.folder / name).rename, target / name)
+
+    async def kill(self) -> None:
+        await to_the_end(self._kill())
+
+    async def _kill(self) -> None:
+        await self._child.kill()
+        self._qmp.close()
+        await self._verdict
+
+    async def _call(self, command: str, arguments: object = None) -> Any:
+        try:
+            return await self._qmp.call(command, arguments)
+        except QmpClosed:
+            raise await self.ended() from None
+
+    def _on_event(self, name: str, data: dict[str, Any]) -> None:
+        if name == "MIGRATION" and data["status"] == "completed":  # after a failure QEMU exits
+            self._loaded.set_result(None)
+        elif name == "BLOCK_IO_ERROR" and data["action"] == "stop":
+            self._disk_error = data
+        elif name == "SHUTDOWN":
+            self._shutdown = data["reason"]
+        if name in ("STOP", "SHUTDOWN"):
+            self._stirred.set()
+
+    async def _judge(self) -> Exception:
+        exited = asyncio.create_task(self._child.exited.wait())
+        exited.add_done_callback(lambda _: self._stirred.set())
+        while not exited.done():
+            await self._stirred.wait()
+            self._stirred.clear()
+            with contextlib.suppress(VmFault):
+                if verdict := await self._examine():
+                    exited.cancel()
+                    return verdict
+        self._loaded.cancel()
+        self._qmp.close()
+        fault = AccelFault if "kvm" in self._child.errors.lower() else VmFault
+        return fault(f"the VMM {self._child.describe_end()}")
+
+    async def _examine(self) -> Exception | None:
+        """Find out why the guest stands still. None means that it was only paused."""
+        status = (await self._qmp.call("query-status"))["status"]
+        if self._disk_error.get("nospace"):
+            return VmFault(f"the host's disk is full under {self._spec.folder.parent}; free some space there")
+        if self._disk_error:
+            return VmFault(
+                "the host could not {operation} a VM's disk: {reason}".format_map(self._disk_error)
+            )
+        if status == "internal-error":
+            return AccelFault(f"KVM could not run the guest: {self._child.errors}")
+        if self._shutdown.startswith("guest-"):
+            request = {"device": qemu_args.CONSOLE, "size": 16384, "format": "base64"}
+            console = base64.b64decode(await self._qmp.call("ringbuf-read", request))
+            return _obituary(self._shutdown, console.decode(errors="replace"))
+        return None
+
+
+def _obituary(shutdown: str, console: str) -> GuestLost:
+    before, panic, after = console.rpartition("Kernel panic - not syncing: ")
+    if not panic:
+        return GuestLost("the guest powered off" if shutdown == "guest-shutdown" else "the guest rebooted")
+    cause = after.partition("\n")[0].strip()
+    # If the agent died, its last line is what the kernel's own message lacks.
+    if "kill init" in cause and (lines := re.findall(r"^[^[\s].*\S", before, re.MULTILINE)):
+        cause += f" ({lines[-1]})"
+    return GuestLost(f"the guest's kernel panicked: {printable(cause, 300)}")
+
+
+def _socket_pair(
+    keep: Callable[[socket.socket], object], give: Callable[[socket.socket], object]
+) -> tuple[socket.socket, int]:
+    """Unlike a named socket, a pair has no limit on its path, and nobody else can connect to it."""
+    ours, theirs = socket.socketpair()
+    keep(ours)
+    give(theirs)
+    return ours, theirs.fileno()
