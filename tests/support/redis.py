@@ -98,9 +98,10 @@ class RedisServer(Service):
 
 
 class _Sentinel(RedisServer):
-    def __init__(self, folder, master, password):
+    def __init__(self, folder, master, password, down_after):
         super().__init__(folder, tls=master.tls, password=password, bind=master.bind)
         self._master = master
+        self._down_after = down_after
 
     def _command(self):
         return [*super()._command(), "--sentinel"]
@@ -108,23 +109,27 @@ class _Sentinel(RedisServer):
     def _role_config(self):
         name = SentinelGroup.name
         yield "sentinel", "monitor", name, self._master.bind, self._master.port, 2
-        yield "sentinel", "down-after-milliseconds", name, int(scaled(1000))
+        yield "sentinel", "down-after-milliseconds", name, int(scaled(self._down_after) * 1000)
         yield "sentinel", "failover-timeout", name, int(scaled(3000))
         if self._master.password:
             yield "sentinel", "auth-pass", name, self._master.password
 
 
 class SentinelGroup:
-    """A master, a replica and three sentinels that fail over within a few seconds."""
+    """A master, a replica and three sentinels, which fail over once it is silent for `down_after` s."""
 
     name = "sandfleet"
 
-    def __init__(self, folder, *, tls=None, password=None, sentinel_password=None, bind="127.0.0.1"):
+    def __init__(
+        self, folder, *, tls=None, password=None, sentinel_password=None, bind="127.0.0.1", down_after=2.0
+    ):
         folder = Path(folder)
         first = RedisServer(folder / "a", tls=tls, password=password, bind=bind)
         second = RedisServer(folder / "b", tls=tls, password=password, bind=bind, replica_of=first)
         self.servers = [first, second]
-        self.sentinels = [_Sentinel(folder / f"sentinel{n}", first, sentinel_password) for n in range(3)]
+        self.sentinels = [
+            _Sentinel(folder / f"sentinel{n}", first, sentinel_password, down_after) for n in range(3)
+        ]
 
     def __enter__(self):
         with ExitStack() as stack:

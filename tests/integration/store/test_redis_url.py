@@ -31,7 +31,9 @@ def deployment(request, certificates):
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="a b;c"))
         if request.param.startswith("sentinel"):
-            made = SentinelGroup(folder, tls=tls, password=PASSWORD, sentinel_password=PASSWORD[::-1])
+            made = SentinelGroup(
+                folder, tls=tls, password=PASSWORD, sentinel_password=PASSWORD[::-1], down_after=600
+            )
         else:
             made = RedisServer(folder, tls=tls, password=PASSWORD, unix=request.param == "unix")
         yield stack.enter_context(made)
@@ -100,7 +102,8 @@ async def test_the_ledger_and_celery_use_the_same_database(deployment):
 
 async def test_closing_frees_every_connection(deployment):
     def sockets():
-        return {entry.stat().st_ino for entry in os.scandir("/proc/self/fd") if os.path.exists(entry)}
+        targets = {os.path.realpath(f"/proc/self/fd/{name}") for name in os.listdir("/proc/self/fd")}
+        return {target for target in targets if "socket:" in target}
 
     before = sockets()
     client = connect(deployment.url, timeout=scaled(5))
@@ -210,7 +213,7 @@ async def test_clients_follow_a_failover(tmp_path):
 
 
 async def test_a_client_leaves_a_master_that_was_demoted(tmp_path):
-    with SentinelGroup(tmp_path) as group:
+    with SentinelGroup(tmp_path, down_after=600) as group:
         async with aclosing(connect(group.url)) as client:
             await client.set("key", 1)
             old, new = group.servers
