@@ -63,7 +63,7 @@ def mmdebstrap(selection: Selection, options: Sequence[str], target: Path, progr
         "--verbose",
         f"--keyring={_copy_keys(target.parent)}",
         f"--setup-hook={_SOURCES_HOOK}",
-        f"--include={','.join(selection.packages)}",
+        *(f"--include={package}" for package in selection.packages),
         *(f"--aptopt={option}" for option in _apt_options()),
         *(f"--dpkgopt={option}" for option in _DPKG_OPTIONS),
     ]
@@ -89,6 +89,8 @@ def forget_host(tree: Tree) -> None:
 
 
 def _copy_keys(folder: Path) -> Path:
+    if re.search("[,:]", str(folder)):  # apt would misread the keyring's path, and report missing keys
+        raise HostError(f"apt cannot work in {folder}. Set SANDFLEET_CACHE to a path with no comma or colon.")
     keys = folder / _KEYS.name  # the build's namespace may be unable to read the user's own files
     shutil.copyfile(_KEYS, keys)
     keys.chmod(0o644)

@@ -54,7 +54,7 @@ class Tree:
         """
         file = self.path / program
         loader = next(filter(Path.exists, (self.path / name / "ld-linux-x86-64.so.2" for name in _LIBRARIES)))
-        # The library path is relative since it has no way to quote a colon.
+        # The library path is relative since it has no way to quote its separators.
         options = ["--inhibit-cache", "--library-path", ":".join(_LIBRARIES)]
         process.run([loader, *options, file, *arguments], name=file.name, cwd=self.path)
 

@@ -1,0 +1,82 @@
+"""The test host's two cached disks: Debian, and a virtual environment that changes more often."""
+
+import re
+import tomllib
+from functools import partial
+from pathlib import Path
+
+from sandfleet_templates import debian, ext4, system
+from sandfleet_templates.cache import Slot, fingerprint
+from sandfleet_templates.install import install
+from sandfleet_templates.tree import Tree
+
+PROJECT = Path(__file__).resolve().parents[2]
+VENV = "/opt/venv"
+SITE_PACKAGES = "lib/python3.13/site-packages"
+
+_SUITE = "trixie"
+_PACKAGES = sorted(
+    {*system.PROGRAMS.values(), "python3", "python3-venv", "busybox", "iproute2", "kmod", "mount", "procps"}
+)
+# Enough of Debian to run its Python on this machine, which installs and byte-compiles at native speed.
+_PYTHON = ("usr/bin", "usr/lib/python3.13", "usr/lib/x86_64-linux-gnu", "usr/share/python-wheels")
+_LINTERS = re.compile(r"mypy|ruff|import-linter|types-|.*-stubs")
+_REVISION = 1  # raise it with any change to what this module builds
+
+
+def ensure_debian(cache, modules, progress):
+    """A folder with `root.ext4` and the tree `python`. `modules` are those of the kernel that it boots."""
+    key = fingerprint(_SUITE, _PACKAGES, modules.name, _REVISION)
+    slot = Slot(cache / "testhost/debian", key, "the test host", keep=0)
+    return slot.ensure(partial(_build_debian, cache, modules), progress).path
+
+
+def ensure_venv(cache, python, progress):
+    """The disk that holds the project's dependencies, to be mounted at `VENV`."""
+    project = read_pyproject()["project"]
+    tools = [line for line in project["optional-dependencies"]["dev"] if not _LINTERS.match(line)]
+    requirements = sorted([*project["dependencies"], *tools])
+    constraints = PROJECT / "constraints.txt"
+    pins = constraints.read_text() if constraints.exists() else ""
+    key = fingerprint(_SUITE, requirements, pins, _REVISION)
+    slot = Slot(cache / "testhost/venv", key, "the test host's virtual environment")
+    return slot.ensure(partial(_build_venv, python, requirements, pins), progress).path / "venv.ext4"
+
+
+def read_pyproject():
+    return tomllib.loads((PROJECT / "pyproject.toml").read_text())
+
+
+def _build_debian(cache, modules, out, work, progress):
+    tree = install(debian.Selection(_PACKAGES, suite=_SUITE), work, cache, progress)
+    for file in modules.rglob("*"):
+        if file.is_file():
+            tree.write(f"usr/lib/modules/{file.relative_to(modules.parent)}", file.read_bytes())
+    tree.write("etc/hosts", "127.0.0.1 localhost sandfleet\n::1 localhost\n")
+    progress("Writing the image")
+    ext4.write_image(tree, out / "root.ext4", spare=8 * 2**30)
+    for name in _PYTHON:
+        (out / "python" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tree.path / name).rename(out / "python" / name)
+    return {}
+
+
+def _build_venv(python, requirements, pins, out, work, progress):
+    venv = Tree(work / "venv")
+    site = venv.path / SITE_PACKAGES
+    (work / "constraints.txt").write_text(pins)
+    pip = next(python.path.glob("usr/share/python-wheels/pip-*.whl")) / "pip"
+    options = ["--only-binary=:all:", "--no-compile", "--no-cache-dir", "-c", work / "constraints.txt"]
+    progress(f"Installing {len(requirements)} requirements")
+    python.run("usr/bin/python3", "-I", "-S", "-B", pip, "install", "--target", site, *options, *requirements)
+    for script in (site / "bin").iterdir():
+        body = script.read_text().partition("\n")[2]
+        venv.write(f"bin/{script.name}", f"#!{VENV}/bin/python\n{body}", 0o755)
+    venv.remove(f"{SITE_PACKAGES}/bin")
+    venv.write("pyvenv.cfg", "home = /usr/bin\ninclude-system-site-packages = false\n")
+    venv.link("bin/python", "/usr/bin/python3")
+    venv.link("bin/python3", "python")
+    progress("Byte-compiling")
+    python.compile(site, venv.path)
+    ext4.write_image(venv, out / "venv.ext4", spare=256 * 2**20)
+    return {}

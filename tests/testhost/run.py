@@ -1,0 +1,130 @@
+"""Boots the test host with the current checkout, runs one command, and throws the VM away."""
+
+import importlib.metadata
+import os
+import re
+import select
+import shlex
+import shutil
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+from sandfleet import _config
+from sandfleet._errors import HostError
+from sandfleet_templates import ext4, kit, machine, process, stock
+from sandfleet_templates.layer import ensure_layer
+from sandfleet_templates.progress import silent
+from sandfleet_templates.tree import Tree
+from tests.testhost import build
+
+CHECKOUT = "/work/checkout"
+
+_CPU = ("-accel", "tcg", "-cpu", "EPYC,+svm,+npt")
+_MODULES = ("virtio_mmio", "virtio_blk", "virtio_console", "ext4", "kvm_amd", "tun")
+_START = "/bin/sh -c 'mkdir /work && mount -t ext4 /dev/vdc /work && exec /work/init'"
+_ENV = {
+    "PATH": f"{build.VENV}/bin:/usr/sbin:/usr/bin",
+    "VIRTUAL_ENV": build.VENV,
+    "HOME": "/root",
+    "LANG": "C.UTF-8",
+    "PYTHONUNBUFFERED": "1",
+    "SANDFLEET_CACHE": "/work/cache",
+}
+
+
+def run_in_test_host(argv, *, env=None, timeout=600, templates=("base",), on_output=None, progress=silent):
+    """Run `argv` as root in a copy of the checkout. Return its exit code, and both outputs as one text.
+
+    `timeout` starts at boot, after any build, and ends in a TimeoutError that holds the output so far.
+    `templates` are the stock images that the test host finds built. `on_output` gets bytes as they come.
+    """
+    cache = _config.cache().absolute()
+    layer = ensure_layer(cache, None, progress)
+    debian = build.ensure_debian(cache, layer.modules, progress)
+    python = Tree(debian / "python")
+    venv = build.ensure_venv(cache, python, progress)
+    built = [kit.ensure_kit(cache, progress=progress).tools]
+    built += [stock.ensure_stock(name, cache, progress=progress).path for name in set(templates)]
+    with tempfile.TemporaryDirectory(prefix="sandfleet-testhost-") as name:
+        folder = Path(name)
+        work = Tree(folder / "work")
+        _add_checkout(work, python)
+        _add_command(work, argv, {**_ENV, **(env or {})})
+        for entry in (file.parent for file in built):
+            shutil.copytree(
+                entry, work.path / "cache" / entry.relative_to(cache), copy_function=_link_or_copy
+            )
+        ext4.write_image(work, folder / "work.ext4", spare=2**30)
+        (folder / "initramfs").write_bytes(layer.initramfs(_MODULES, _START, writable=True))
+        qemu = machine.command(layer.kernel, folder / "initramfs", cpu=_CPU, cpus=2, memory_mib=4096)
+        qemu += machine.disks(debian / "root.ext4", venv, folder / "work.ext4", discard_writes=True)
+        return _boot(qemu, folder, timeout, on_output)
+
+
+def _link_or_copy(source, target):
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copy(source, target)
+
+
+def _add_checkout(work, python):
+    """Copy all that git does not ignore, and lay out what `pip install --editable` would add for it."""
+    listing = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
+    for name in subprocess.check_output(listing, cwd=build.PROJECT, text=True).split("\0"):
+        if (source := build.PROJECT / name).is_file():
+            work.write(f"checkout/{name}", source.read_bytes(), source.stat().st_mode & 0o777 | 0o444)
+    pyproject = build.read_pyproject()
+    project, packages = (
+        pyproject["project"],
+        pyproject["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"],
+    )
+    version = importlib.metadata.version(project["name"])
+    site = f"installed/{build.SITE_PACKAGES}"
+    work.write(f"{site}/sandfleet.pth", "".join(f"{CHECKOUT}/{Path(name).parent}\n" for name in packages))
+    metadata = f"Metadata-Version: 2.1\nName: {project['name']}\nVersion: {version}\n"
+    work.write(f"{site}/{project['name']}-{version}.dist-info/METADATA", metadata)
+    for name, target in project["scripts"].items():
+        module, _, function = target.partition(":")
+        script = (
+            f"#!{build.VENV}/bin/python\nfrom {module} import {function}\nraise SystemExit({function}())\n"
+        )
+        work.write(f"installed/bin/{name}", script, 0o755)
+    compile_all = ["-I", "-S", "-B", "-m", "compileall", "-q"]
+    python.run("usr/bin/python3", *compile_all, *(work.path / "checkout" / name for name in packages))
+
+
+def _add_command(work, argv, env):
+    command = shlex.join(["env", "-i", *(f"{name}={value}" for name, value in env.items()), *map(str, argv)])
+    work.write("command", f"cd {CHECKOUT} && exec {command}\n")
+    work.write("init", Path(__file__).with_name("init.sh").read_bytes(), 0o755)
+
+
+def _boot(qemu, folder, timeout, on_output):
+    console, complaints = folder / "console", folder / "qemu.log"
+    console.touch()
+    devices = ["-serial", f"file:{console}", "-chardev", "stdio,id=output,signal=off"]
+    devices += ["-device", "virtio-serial-device", "-device", "virtserialport,chardev=output,nr=1"]
+    # QEMU warns of each EPYC feature that it cannot emulate, and closes the port if its input ends.
+    quietly = ["sh", "-c", 'sleep infinity | { "$@" 2> "$0"; kill 0; }', complaints]
+    deadline, output = time.monotonic() + timeout, bytearray()
+    with process.tethered([*quietly, *qemu, *devices]) as vm:
+        while (left := deadline - time.monotonic()) > 0 and select.select([vm.stdout], [], [], left)[0]:
+            if not (chunk := os.read(vm.stdout.fileno(), 65536)):
+                return _exit_code(console, complaints), output.decode(errors="replace")
+            output += chunk
+            if on_output:
+                on_output(chunk)
+    raise TimeoutError(
+        f"The test host ran for over {timeout:g} s. Its output:\n{output.decode(errors='replace')}"
+    )
+
+
+def _exit_code(console, complaints):
+    text = console.read_text(errors="replace")
+    if found := re.search(r"testhost: exit code (\d+)", text):
+        return int(found[1])
+    errors = [line for line in complaints.read_text().splitlines() if "warning:" not in line]
+    raise HostError("\n".join(["The test host stopped before its command ended:", text[-3000:], *errors]))
