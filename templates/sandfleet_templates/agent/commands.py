@@ -57,21 +57,19 @@ class Spawn(Call):
         self.on_credit()
 
     def _open_pipes(self, stdio: list[int], with_input: bool, account: Account) -> None:
-        if with_input:
-            theirs, self._stdin = os.pipe()
-            os.set_blocking(self._stdin, False)
-        else:
-            theirs, ours = os.pipe()
-            os.close(ours)
-        stdio.append(theirs)
-        for kind in (messages.DATA, messages.STDERR):
-            ours, theirs = os.pipe()
+        def keep(ours: int, theirs: int) -> int:
             stdio.append(theirs)
-            self._outputs[ours] = kind
             os.set_blocking(ours, False)
-        if account.uid:  # opening /dev/stdout checks the pipe's owner
-            for fd in stdio:
-                os.fchown(fd, account.uid, account.gid)
+            if account.uid:  # opening /dev/stdout checks the pipe's owner
+                os.fchown(theirs, account.uid, account.gid)
+            return ours
+
+        if with_input:
+            self._stdin = keep(*reversed(os.pipe()))
+        else:  # not an empty pipe, which programs such as ripgrep take for input that they should read
+            stdio.append(os.open("/dev/null", os.O_RDONLY))
+        for kind in (messages.DATA, messages.STDERR):
+            self._outputs[keep(*os.pipe())] = kind
 
     def on_data(self, data: bytes) -> None:
         if self._stdin is not None:

@@ -23,7 +23,7 @@ ROOT = Account(0, 0, (0,), "/root")
 
 def find_account(user: str) -> Account:
     """Resolve `name`, `uid`, or either with `:group` or `:gid`."""
-    return _cached(user, _stamp("/etc/passwd"), _stamp("/etc/group"))
+    return resolve(user, *_tables(_stamp("/etc/passwd"), _stamp("/etc/group")))
 
 
 def resolve(user: str, passwd: Table, groups: Table) -> Account:
@@ -46,10 +46,10 @@ def parse(text: str, width: int, numeric: slice) -> Table:
     return [row for row in rows if len(row) >= width and all(map(str.isdecimal, row[numeric]))]
 
 
-@lru_cache(maxsize=32)
-def _cached(user: str, *stamps: object) -> Account:
-    passwd = parse(_read("/etc/passwd"), 6, slice(2, 4))
-    return resolve(user, passwd, parse(_read("/etc/group"), 4, slice(2, 3)))
+@lru_cache(maxsize=1)
+def _tables(*stamps: object) -> tuple[Table, Table]:
+    """Read again only after a change: in a fresh clone, reading takes longer than a whole command."""
+    return parse(_read("/etc/passwd"), 6, slice(2, 4)), parse(_read("/etc/group"), 4, slice(2, 3))
 
 
 def _find(key: str, table: Table) -> list[str] | None:

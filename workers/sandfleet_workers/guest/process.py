@@ -44,12 +44,16 @@ class Process:
 
     async def output(self) -> AsyncIterator[tuple[int, bytes]]:
         """Yield 1 or 2 with the bytes written there. A command whose output nobody reads soon blocks."""
-        while message := await self._call.receive():
-            kind, data = message
-            if kind not in _STREAMS:
-                raise self._channel.abort(breach("it sent an artifact as a command's output"))
-            yield _STREAMS[kind], data
-        self._call.close()
+        try:
+            while message := await self._call.receive():
+                kind, data = message
+                if kind not in _STREAMS:
+                    raise self._channel.abort(breach("it sent an artifact as a command's output"))
+                yield _STREAMS[kind], data
+        finally:
+            # A reader that stops early leaves the command running, and may come back for the rest.
+            if self._call.state.done and not self._call.state.inbox:
+                self._call.close()
 
     async def wait(self) -> Exit:
         """Wait until the process itself has ended. Output may still be waiting to be read."""

@@ -53,7 +53,8 @@ class Machine:
 
     async def prime(self) -> None:
         """Have the image's shell do nothing, as nobody, so that the first command finds its code warm."""
-        process = await self.guest.spawn(_NOBODY, ["sh", "-c", "true"], env=self._image.env, pids=1)
+        argv = ["sh", "-c", 'test -d "$0"', self._image.cwd]  # looks the folder up without making it
+        process = await self.guest.spawn(_NOBODY, argv, env=self._image.env, pids=1)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_PRIMING * self._spec.deadline_scale):
                 await process.wait()
