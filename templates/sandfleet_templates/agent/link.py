@@ -31,6 +31,9 @@ class ProtocolError(Exception):
 class Link:
     """What both ends have in common. The constructor's arguments are all the state worth saving."""
 
+    # 0 or 1. It seeds the header's CRC, so that an end never takes an echo of its own frame for the peer's.
+    _SIDE: int
+
     def __init__(self, received: int = 0, acked: int = 0, unacked: bytes = b"") -> None:
         self.received = received
         self.acked = acked
@@ -65,7 +68,8 @@ class Link:
         fresh = []
         while len(wire) >= _HEADER.size:
             magic, version, kind, epoch, offset, ack, length, crc, check = _HEADER.unpack_from(wire)
-            intact = magic == MAGIC and check == crc32(wire[: _FIELDS.size]) and length <= MAX_PAYLOAD
+            expected = crc32(wire[: _FIELDS.size], 1 - self._SIDE)
+            intact = magic == MAGIC and check == expected and length <= MAX_PAYLOAD
             if not intact or not self._admit(version, kind, epoch):
                 self.frames_outdated += intact
                 self._skip()
@@ -87,7 +91,7 @@ class Link:
         )
         self._cursor += len(payload)
         self._reported = self.received
-        return fields + crc32(fields).to_bytes(4, "little") + payload
+        return fields + crc32(fields, self._SIDE).to_bytes(4, "little") + payload
 
     def _skip(self) -> None:
         """Drop bytes up to the next place where a frame could start."""
@@ -120,6 +124,8 @@ class Link:
 
 class HostLink(Link):
     """Silent until the guest says hello, or until `resync` where the guest is known to listen."""
+
+    _SIDE = 0
 
     @property
     def started(self) -> bool:
@@ -154,6 +160,8 @@ class HostLink(Link):
 
 class GuestLink(Link):
     """Speaks first, then only follows the host: it needs no timer, so an idle guest sleeps."""
+
+    _SIDE = 1
 
     def __init__(self) -> None:
         super().__init__()

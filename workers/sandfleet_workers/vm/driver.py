@@ -20,6 +20,11 @@ class VmFault(Exception):
     """The fleet's fault: a VMM died or would not start, or the host's disk is full."""
 
 
+class DiskFull(VmFault):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(f"the host's disk is full under {folder}; free some space there")
+
+
 class AccelFault(VmFault):
     """The accelerator cannot run guests on this host."""
 

@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import secrets
-import shutil
 import time
 from collections.abc import AsyncIterator, Iterator, Mapping
 from functools import partial
@@ -23,6 +22,8 @@ from sandfleet_workers.vm.driver import (
     INITRAMFS,
     KERNEL,
     TOOLS,
+    AccelFault,
+    DiskFull,
     Driver,
     Shape,
     VmFault,
@@ -30,10 +31,10 @@ from sandfleet_workers.vm.driver import (
 )
 from sandfleet_workers.vm.machine import Machine
 from sandfleet_workers.vm.shield import in_thread, to_the_end
+from sandfleet_workers.vm.usage import is_full
 
 log = structlog.get_logger()
 
-_FULL_BELOW = 4 << 20
 _STRAY_EXIT = 10.0
 # The features are spelled out, since the host's mke2fs.conf may ask for some that the guest lacks. The
 # journal lets the disk of a snapshot open without its memory. Nothing is zeroed, so the file stays sparse.
@@ -99,7 +100,7 @@ class Machines:
             try:
                 return await self._restore(image, shape)
             except (VmFault, GuestLost, FileNotFoundError) as error:
-                if not had_base or self._is_full():
+                if not had_base or isinstance(error, DiskFull):
                     raise
                 log.warning("base snapshot did not load", template=image.ref, cause=str(error))
             return await self._restore(image, shape)
@@ -121,8 +122,8 @@ class Machines:
         base = await self._bases.acquire(_key(image, shape), partial(self._make_base, image, shape))
         try:
             return await self._clone(image, shape, base)
-        except (VmFault, GuestLost, FileNotFoundError):
-            if not self._is_full():
+        except (VmFault, GuestLost, FileNotFoundError) as error:
+            if not isinstance(error, DiskFull):
                 self._bases.retire(base)
                 await self._bases.trim()
             raise
@@ -164,8 +165,8 @@ class Machines:
             await in_thread(_make_folder, folder, {TOOLS: self._kit.tools, IMAGE: image.path, **links})
             yield VmSpec(folder, shape, self._scale)
         except VmFault as error:
-            if self._is_full():  # ask now, before the clean-up makes room
-                raise OSError(errno.ENOSPC, str(error)) from error
+            if is_full(self._folder):  # ask now, before the clean-up makes room
+                raise DiskFull(self._folder) from error
             raise
         finally:
             await in_thread(remove, folder)
@@ -176,19 +177,13 @@ class Machines:
         """No job has run yet, so even a guest's failure is the fleet's."""
         try:
             yield
+        except DiskFull:
+            raise
         except (OSError, VmFault, GuestLost, GuestError) as error:
-            if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or self._is_full():
-                raise VmFault(
-                    f"the host's disk is full under {self._folder}; free some space there"
-                ) from error
-            fault = type(error) if isinstance(error, VmFault) else VmFault
+            if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or is_full(self._folder):
+                raise DiskFull(self._folder) from error
+            fault = AccelFault if isinstance(error, AccelFault) else VmFault
             raise fault(f"a VM did not start: {error}") from error
-
-    def _is_full(self) -> bool:
-        try:
-            return shutil.disk_usage(self._folder).free < _FULL_BELOW
-        except OSError:
-            return False
 
 
 @contextlib.asynccontextmanager

@@ -4,6 +4,7 @@ import asyncio
 import base64
 import contextlib
 import re
+import signal
 import socket
 from collections.abc import Callable
 from pathlib import Path
@@ -14,10 +15,11 @@ from sandfleet_workers.guest import GuestLost
 from sandfleet_workers.guest.errors import printable
 from sandfleet_workers.vm import qemu_args
 from sandfleet_workers.vm.child import Child, run_tool
-from sandfleet_workers.vm.driver import DISK, AccelFault, VmFault, VmSpec
+from sandfleet_workers.vm.driver import DISK, AccelFault, DiskFull, VmFault, VmSpec
 from sandfleet_workers.vm.qemu_args import MEMORY, OVERLAY, SPARE, STATE
 from sandfleet_workers.vm.qmp import Qmp, QmpClosed
 from sandfleet_workers.vm.shield import in_thread, to_the_end
+from sandfleet_workers.vm.usage import is_full
 
 
 class QemuVm:
@@ -109,6 +111,8 @@ class QemuVm:
                     return verdict
         self._loaded.cancel()
         self._qmp.close()
+        if self._child.code == -signal.SIGBUS and is_full(self._spec.folder):  # its memory is a sparse file
+            return DiskFull(self._spec.folder.parent)
         fault = AccelFault if "kvm" in self._child.errors.lower() else VmFault
         return fault(f"the VMM {self._child.describe_end()}")
 
@@ -116,7 +120,7 @@ class QemuVm:
         """Find out why the guest stands still. None means that it was only paused."""
         status = (await self._qmp.call("query-status"))["status"]
         if self._disk_error.get("nospace"):
-            return VmFault(f"the host's disk is full under {self._spec.folder.parent}; free some space there")
+            return DiskFull(self._spec.folder.parent)
         if self._disk_error:
             return VmFault(
                 "the host could not {operation} a VM's disk: {reason}".format_map(self._disk_error)

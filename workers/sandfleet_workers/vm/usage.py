@@ -1,10 +1,12 @@
-"""What the host's kernel knows of a VMM's process."""
+"""What the host's kernel knows of a VMM's process, and of the disk beneath it."""
 
 import contextlib
 import os
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
+_FULL_BELOW = 4 << 20
 _TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 
 
@@ -46,6 +48,13 @@ class Meter:
         except OSError:
             asleep = False
         return seconds if asleep else min(seconds, self._cpu_at_last_chance - before)
+
+
+def is_full(folder: Path) -> bool:
+    try:
+        return shutil.disk_usage(folder).free < _FULL_BELOW
+    except OSError:
+        return False
 
 
 def _stat(folder: Path) -> list[bytes]:
