@@ -38,16 +38,23 @@ class Core:
         self._upload_limit: int | None = None
 
     async def submit(self, fields: Mapping[str, Any], traceparent: str | None = None) -> str:
+        return await self.enqueue(await self.prepare(fields), traceparent)
+
+    async def prepare(self, fields: Mapping[str, Any]) -> JobSpec:
+        """Check a job and upload what it reads. Nothing runs yet."""
         if not isinstance(fields, Mapping):
             raise InvalidRequest(f"a job is a mapping of fields, not {type(fields).__name__}")
         job, uploads = _inputs.draft(fields)
         for local in uploads:
             local.entry["source"] = UPLOAD + await self._upload(local)
+        return JobSpec.parse(job)
+
+    async def enqueue(self, spec: JobSpec, traceparent: str | None = None) -> str:
         headers = {"sandfleet-request-id": secrets.token_hex(16)}
         traceparent = traceparent or os.environ.get("TRACEPARENT", "")
         if re.fullmatch(r"[0-9a-f-]{55}", traceparent):
             headers["traceparent"] = traceparent
-        body = JobSpec.parse(job).model_dump(mode="json", exclude_defaults=True)
+        body = spec.model_dump(mode="json", exclude_defaults=True)
         deadline = time.monotonic() + _SUBMIT_WINDOW
         accepted = await self.session.call("POST", "/v1/jobs", body=body, headers=headers, deadline=deadline)
         return str(accepted["id"])

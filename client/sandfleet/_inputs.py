@@ -109,10 +109,16 @@ def _input(item: object, uploads: list[Local]) -> dict[str, Any]:
         entry["archive"] = True
     else:
         entry.setdefault("executable", bool(mode & stat.S_IXUSR))
-    _place(entry, local.name if local.name not in ("", "..") else ".", single_file=stat.S_ISREG(mode))
+    _place(entry, default_path(source), single_file=stat.S_ISREG(mode))
     entry["source"] = _STAND_IN
     uploads.append(Local(f"input {source}", local, entry))
     return entry
+
+
+def default_path(source: str) -> str:
+    """A local source keeps its name. One that has none, such as `.`, fills the working folder."""
+    name = Path(source).name
+    return "." if name in ("", "..") else name
 
 
 def _place(entry: dict[str, Any], name: str, *, single_file: bool) -> None:

@@ -66,6 +66,9 @@ class _Job(Reported):
     start: Literal["pool", "restore", "boot"] | None = None
     snapshot: str | None = None
     traceparent: str | None = None
+    webhook: str | None = Field(
+        None, description="`pending`, `delivered`, `retrying: WHY` or `abandoned: WHY`"
+    )
     created_at: datetime
     started_at: datetime | None = None
     finished_at: datetime | None = None

@@ -101,7 +101,7 @@ class FleetMetrics(Collector):
         for name, about, label, values in (
             ("jobs", "Jobs that reached a final state", "state", sorted(FINAL_STATES)),
             ("starts", "Attempts by where their VM came from", "start", ("pool", "restore", "boot")),
-            ("webhooks", "Tries of webhooks", "outcome", ("delivered", "retry", "abandoned")),
+            ("webhooks", "Tries of webhooks", "outcome", ("delivered", "retrying", "abandoned")),
         ):
             family = CounterMetricFamily(f"sandfleet_{name}", about, labels=[label])
             for value in values:

@@ -7,7 +7,6 @@ import asyncio
 import json
 import secrets
 import time
-from collections.abc import Awaitable, Iterable
 
 import structlog
 
@@ -16,7 +15,7 @@ from sandfleet_store.fleet import Fleet
 from sandfleet_store.ledger.connection import FORMAT, ms
 from sandfleet_store.ledger.record import Record, job_prefix
 from sandfleet_store.log_format import segment_key
-from sandfleet_store.patience import for_ever
+from sandfleet_store.patience import few_at_once, for_ever
 from sandfleet_store.records import archive_key
 
 log = structlog.get_logger()
@@ -27,18 +26,6 @@ _AT_ONCE = 4
 _INDEX = "expiry/"
 _DEEP_CLEAN_EVERY = 120  # rounds; listing the store costs money on S3
 _ABANDONED_UPLOAD = 86400.0
-
-
-async def _few_at_once(calls: Iterable[Awaitable[None]]) -> None:
-    slots = asyncio.Semaphore(_AT_ONCE)
-
-    async def bounded(call: Awaitable[None]) -> None:
-        async with slots:
-            await call
-
-    for outcome in await asyncio.gather(*map(bounded, calls), return_exceptions=True):
-        if outcome is not None:
-            raise outcome
 
 
 class Retention:
@@ -70,7 +57,7 @@ class Retention:
             last = max(int(record.fields["finished"]) for record in records)
             index = {"format": FORMAT, "jobs": [job_prefix(record.tenant, record.id) for record in records]}
             await self._store.put_bytes(f"{_INDEX}{last}-{secrets.token_hex(4)}", json.dumps(index).encode())
-            await _few_at_once(self._archive(record.id) for record in records)
+            await few_at_once(_AT_ONCE, self._archive, [record.id for record in records])
         await self._ledger.jobs.forget(ids)
         log.debug("archived", jobs=len(ids))
         return len(ids)
@@ -106,7 +93,7 @@ class Retention:
                     prefixes = json.loads(await self._store.get_bytes(index.key))["jobs"]
                 except NotFound:
                     continue
-                await _few_at_once(self._store.delete_prefix(prefix) for prefix in prefixes)
+                await few_at_once(_AT_ONCE, self._store.delete_prefix, prefixes)
                 await self._store.delete(index.key)
 
     async def collect_uploads(self) -> None:

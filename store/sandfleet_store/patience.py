@@ -3,7 +3,7 @@
 import asyncio
 import random
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
 from contextlib import asynccontextmanager
 from typing import Any, NoReturn, TypeVar
 
@@ -73,3 +73,19 @@ async def background(*duties: Coroutine[Any, Any, object]) -> AsyncIterator[None
         for task in tasks:
             if not task.cancelled() and task.exception():
                 log.error("a background duty failed", exc_info=task.exception())
+
+
+async def few_at_once(most: int, call: Callable[[T], Awaitable[object]], items: Iterable[T]) -> None:
+    """Call for each item. The first failure cancels the rest, and is raised as it is."""
+    remaining = iter(items)
+
+    async def take_turns() -> None:
+        for item in remaining:
+            await call(item)
+
+    try:
+        async with asyncio.TaskGroup() as group:
+            for _ in range(most):
+                group.create_task(take_turns())
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None

@@ -83,6 +83,7 @@ class Settings(BaseSettings):
     snapshots: bool = True
     pool_memory: Size | None = None
     pool_size: Annotated[Count, Field(ge=0)] = 8
+    prewarm: Annotated[list[str], NoDecode, BeforeValidator(_split)] = ["code"]
     pool_idle: Period = 600.0
     max_log: Limit = 32
     max_artifacts: Limit = 4096

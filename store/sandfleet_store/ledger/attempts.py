@@ -35,6 +35,7 @@ class Outcome:
     state: str  # a final state, or FAULT
     reason: str | None = None
     exit_code: int | None = None
+    lasting: bool = False  # a fault that this host would repeat, such as a full disk
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,7 @@ class Attempts:
                 # A reason may quote a guest, whose text can be of any length and need not be UTF-8.
                 reason=outcome.reason and outcome.reason[:2000].encode(errors="replace").decode(),
                 exit_code=outcome.exit_code,
+                lasting=outcome.lasting,
                 stored=report.log_size if report else 0,
                 counts=report.counts if report else {},
             )

@@ -86,6 +86,7 @@ class Record:
                 "worker": fields.get("worker") or last.get("worker"),
                 "exit_code": last.get("exit_code") if last.get("outcome") == self.state else None,
                 "reason": fields.get("reason") or None,
+                "webhook": fields.get("webhook_state", "pending") if "webhook" in fields else None,
                 "stdout_size": size,
                 "stderr_size": size,
                 **{

@@ -22,9 +22,11 @@ class Webhooks:
         with self._connection.redis() as redis:
             return int(await redis.zcard(key("webhooks")))
 
-    async def settle(self, tenant: str, job: str, *, delivered: bool, pauses: Sequence[float]) -> str | None:
+    async def settle(
+        self, tenant: str, job: str, *, failure: str | None, pauses: Sequence[float]
+    ) -> str | None:
         """The Nth failure is followed by a try `pauses[N - 1]` later, if there is such a pause."""
         outcome: str | None = await self._connection.run(
-            "settle_webhook", webhook=f"{tenant}:{job}", delivered=delivered, pauses=[ms(p) for p in pauses]
+            "settle_webhook", tenant=tenant, id=job, failure=failure, pauses=[ms(pause) for pause in pauses]
         )
         return outcome

@@ -37,7 +37,7 @@ class _Record(BaseModel):
 
 async def probe_kvm(kit: Kit, cache: Path, *, deadline_scale: float = 1.0) -> KvmProbe:
     """Only a boot's clear outcome is cached. A timeout or a full disk is tried again next time."""
-    if reason := await in_thread(_obstacle):
+    if reason := await in_thread(kvm_obstacle):
         return KvmProbe(False, reason)
     driver = await open_driver(accel="kvm")
     folder = cache / f"kvm-{os.getuid()}"
@@ -58,7 +58,7 @@ async def probe_kvm(kit: Kit, cache: Path, *, deadline_scale: float = 1.0) -> Kv
         return KvmProbe(False, f"KVM could not be tried: {error}")
 
 
-def _obstacle() -> str | None:
+def kvm_obstacle() -> str | None:
     try:
         os.close(os.open(DEVICE, os.O_RDWR))
     except FileNotFoundError:

@@ -21,5 +21,6 @@ elseif args.outcome ~= 'cancelled' then
   call('HDEL', worker, 'streak', 'fault_job')
 end
 
+if args.lasting and call('ZCARD', key('leases')) == 1 then job.max_faults = 0 end  -- nowhere else to try
 end_attempt(job, args.outcome, args.reason, args.exit_code)
 return 'true'

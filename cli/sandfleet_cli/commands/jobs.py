@@ -1,0 +1,167 @@
+"""The commands that act on jobs which exist."""
+
+import shlex
+from datetime import datetime
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from sandfleet import InvalidRequest, JobStatus, WaitTimeout
+from sandfleet._transport import finish, iterate
+from sandfleet._units import format_size, parse_duration
+
+from ..connect import connect
+from ..job_options import pairs
+from ..output import TIMED_OUT, Json, notice, plain, print_fields, print_json, print_table
+from .run import exit_code, relay, report_end
+
+commands = typer.Typer()
+
+Id = Annotated[str, typer.Argument(metavar="ID", help="The job's id.")]
+
+
+def _command(status: JobStatus) -> str:
+    return status.command if isinstance(status.command, str) else shlex.join(status.command)
+
+
+def local_time(moment: datetime | None) -> str | None:
+    return moment.astimezone().strftime("%Y-%m-%d %H:%M:%S") if moment else None
+
+
+@commands.command(epilog="Example: sandfleet jobs --state failed --label suite=nightly")
+def jobs(
+    state: Annotated[str | None, typer.Option(help="Only jobs in this state.")] = None,
+    label: Annotated[
+        list[str] | None, typer.Option("-l", "--label", metavar="K=V", help="Must match.")
+    ] = None,
+    limit: Annotated[int, typer.Option(min=1, help="The most jobs to list.")] = 50,
+    json: Json = False,
+) -> None:
+    """List recent jobs, newest first."""
+    found = list(iterate(connect().jobs(state, pairs("--label", label or []), limit)))
+    if json:
+        return print_json(found)
+    return print_table(
+        ["ID", "STATE", "EXIT", "PRIORITY", "CREATED", "COMMAND"],
+        [(j.id, j.state, j.exit_code, j.priority, local_time(j.created_at), _command(j)[:60]) for j in found],
+    )
+
+
+@commands.command(epilog="Example: sandfleet show $id --json")
+def show(job_id: Id, json: Json = False) -> None:
+    """Show a job: its state, why it waits, or how it ended."""
+    job = finish(connect().status(job_id))
+    if json:
+        return print_json(job)
+    earlier = [ended for ended in job.history if not job.done or ended.attempt < job.attempts]
+    return print_fields(
+        {
+            "id": job.id,
+            "state": job.state,
+            "waiting": job.waiting,
+            "exit code": job.exit_code,
+            "reason": None if job.waiting else job.reason,
+            "command": _command(job),
+            "template": job.template,
+            "size": f"{job.cpus} CPU, {format_size(job.memory)} memory, {format_size(job.disk)} disk",
+            "priority": job.priority,
+            "labels": " ".join(f"{name}={value}" for name, value in job.labels.items()),
+            "attempts": job.attempts,
+            **{
+                f"attempt {ended.attempt}": f"{ended.outcome} on {ended.worker}: "
+                + (ended.reason or f"exit code {ended.exit_code}")
+                for ended in earlier
+            },
+            "worker": job.worker,
+            "vm": job.start and f"{job.vmm} with {job.accel}",
+            "start": job.start,
+            "created": local_time(job.created_at),
+            "started": local_time(job.started_at),
+            "finished": local_time(job.finished_at),
+            "timings": ", ".join(f"{phase} {ms:g} ms" for phase, ms in job.timings.items()),
+            "output": "cut off at the log limit" if job.truncated else None,
+            "artifacts": len(job.artifacts) or None,
+            "webhook": job.webhook,
+        }
+    )
+
+
+@commands.command(epilog="Example: sandfleet wait $id --timeout 5m")
+def wait(
+    job_id: Id,
+    timeout: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Give up with 124, and leave the job running.")
+    ] = None,
+    json: Json = False,
+) -> int:
+    """Wait for a job to end, and exit as `run` would."""
+    try:
+        seconds = None if timeout is None else parse_duration(timeout)
+    except ValueError as error:
+        raise InvalidRequest(f"--timeout: {error}") from None
+    try:
+        status = finish(connect().end(job_id, seconds))
+    except WaitTimeout as error:
+        notice(str(error))
+        return TIMED_OUT
+    report_end(status)
+    _print_state(status, json)
+    return exit_code(status)
+
+
+def _print_state(status: JobStatus, json: bool) -> None:
+    if json:
+        print_json(status)
+    else:
+        print(status.state)
+
+
+@commands.command(epilog="Example: sandfleet logs -f $id")
+def logs(
+    job_id: Id,
+    follow: Annotated[bool, typer.Option("-f", "--follow", help="Go on until the job ends.")] = False,
+    attempt: Annotated[int | None, typer.Option(min=1, help="Default: the latest.")] = None,
+    json: Json = False,
+) -> None:
+    """Print a job's output: its standard output to ours, and its standard error to ours."""
+    chunks = iterate(connect().logs(job_id, follow=follow, attempt=attempt, notices=not json))
+    if not json:
+        return relay(chunks)
+    streams = {"stdout": bytearray(), "stderr": bytearray()}
+    for chunk in chunks:
+        streams[chunk.stream] += chunk.data
+    return print_json({name: data.decode(errors="replace") for name, data in streams.items()})
+
+
+@commands.command(epilog="Example: sandfleet cancel $id")
+def cancel(job_id: Id, json: Json = False) -> None:
+    """Cancel a job, and print the state in which it ended."""
+    core = connect()
+    status = finish(core.cancel(job_id))
+    try:
+        status = finish(core.end(job_id, 30))
+    except WaitTimeout:
+        notice("the job will end as soon as its worker answers, or loses its lease")
+    _print_state(status, json)
+
+
+@commands.command(epilog="Example: sandfleet artifacts $id --out out")
+def artifacts(
+    job_id: Id,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="Download them here.")] = None,
+    json: Json = False,
+) -> None:
+    """List the artifacts of a job that has ended, or download them."""
+    core = connect()
+    status = finish(core.status(job_id))
+    if not status.done:
+        raise InvalidRequest(f"job {job_id} is still {status.state}; `sandfleet wait {job_id}` waits for it")
+    paths = finish(core.download(job_id, out)) if out else []
+    report_end(status.model_copy(update={"reason": None}))
+    if json:
+        print_json(status.artifacts)
+    elif out:
+        print("".join(f"{plain(path)}\n" for path in paths), end="")
+    else:
+        print_table(["KIND", "SIZE", "PATH"], [(a.kind, a.size, a.path) for a in status.artifacts])

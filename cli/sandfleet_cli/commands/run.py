@@ -1,0 +1,147 @@
+"""`run` and `submit`."""
+
+import os
+import signal
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from sandfleet import HostError, JobStatus, LogChunk, SandfleetError
+from sandfleet._core import Core
+from sandfleet._transport import finish, iterate
+
+from ..connect import connect
+from ..job_options import takes_a_job
+from ..output import CANCELLED, FLEET_FAILED, TIMED_OUT, Json, notice, print_json
+
+commands = typer.Typer()
+
+# Flags end at the command, so that its own need no `--`.
+_COMMAND_LAST = {"allow_interspersed_args": False}
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_CANCEL_WAIT = 10.0
+
+
+def exit_code(status: JobStatus) -> int:
+    fixed = {"succeeded": 0, "timed_out": TIMED_OUT, "cancelled": CANCELLED, "errored": FLEET_FAILED}
+    return fixed.get(status.state, status.exit_code or 1)
+
+
+def relay(chunks: Iterable[LogChunk], *, output: bool = True) -> None:
+    for chunk in chunks:
+        if chunk.stream == "notice":
+            notice(chunk.data.decode(errors="replace"))
+        elif output:
+            target = sys.stdout.buffer if chunk.stream == "stdout" else sys.stderr.buffer
+            target.write(chunk.data)
+            target.flush()
+
+
+def report_end(status: JobStatus) -> None:
+    if status.reason:
+        notice(f"job {status.id} {status.state.replace('_', ' ')}: {status.reason}")
+    for skipped in status.skipped_artifacts:
+        notice(f"skipped the artifact {skipped.path}: {skipped.reason}")
+
+
+class _Interrupts:
+    """Turns the stop signals into KeyboardInterrupt, but holds the first back while `held` is set."""
+
+    def __init__(self) -> None:
+        self.held = self._pending = False
+        for number in _STOP_SIGNALS:
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                signal.signal(number, self._arrived)
+
+    def _arrived(self, *_: object) -> None:
+        if not self.held or self._pending:
+            raise KeyboardInterrupt
+        self._pending = True
+
+    def release(self) -> None:
+        self.held = False
+        if self._pending:
+            raise KeyboardInterrupt
+
+
+@commands.command(
+    context_settings=_COMMAND_LAST,
+    epilog="Example: sandfleet run --input . --artifact report.xml --out out -- python3 -m unittest",
+)
+@takes_a_job
+def run(
+    fields: dict[str, Any],
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="Download the artifacts here.")] = None,
+    json: Json = False,
+) -> int:
+    """Run a job as if it were a local command: live output, and its exit code.
+
+    Exits 124 on a timeout, 125 if the job is invalid or the fleet failed, and 130 if it is cancelled.
+    Ctrl-C and SIGTERM cancel the job.
+    """
+    core, interrupts, job_id = connect(), _Interrupts(), None
+    try:
+        if out:
+            _check_writable(out)
+        spec = finish(core.prepare(fields))
+        finish(core.session.call("GET", "/v1/limits"))  # starting a fleet takes long, and may be interrupted
+        interrupts.held = True  # a job whose id never arrived could not be cancelled
+        job_id = finish(core.enqueue(spec))
+        interrupts.release()
+        chunks = core.logs(job_id, follow=True, attempt=None, notices=True, cursor="1:0")
+        relay(iterate(chunks), output=not json)
+        status = finish(core.end(job_id, None))
+    except (KeyboardInterrupt, OSError) as error:
+        if job_id:
+            _cancel(core, job_id)
+        if isinstance(error, OSError):
+            raise
+        return CANCELLED
+    _conclude(core, status, out)
+    if json:
+        print_json(status)
+    return exit_code(status)
+
+
+def _check_writable(out: Path) -> None:
+    nearest = next(path for path in (out.absolute(), *out.absolute().parents) if path.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+        raise HostError(f"--out {out}: {nearest} is not a folder that you can write to")
+
+
+def _cancel(core: Core, job_id: str) -> None:
+    with suppress(KeyboardInterrupt):
+        try:
+            finish(core.cancel(job_id))
+            notice(f"job {job_id} {finish(core.end(job_id, _CANCEL_WAIT)).state}")
+        except SandfleetError as error:
+            notice(f"job {job_id} may still be running: {error}")
+
+
+def _conclude(core: Core, status: JobStatus, out: Path | None) -> None:
+    report_end(status)
+    argv = status.command
+    if status.exit_code == 127 and isinstance(argv, list) and len(argv) == 1 and " " in argv[0]:
+        notice("to run a line of shell, pass it with -c")
+    if out and status.artifacts:
+        finish(core.download(status.id, out))
+    elif status.artifacts:
+        notice(f"fetch the artifacts with: sandfleet artifacts {status.id} --out DIR")
+
+
+@commands.command(
+    context_settings=_COMMAND_LAST, epilog="Example: id=$(sandfleet submit --priority low -- sleep 60)"
+)
+@takes_a_job
+def submit(fields: dict[str, Any], json: Json = False) -> None:
+    """Queue a job and print its id."""
+    core = connect()
+    job_id = finish(core.submit(fields))
+    if json:
+        print_json(finish(core.status(job_id)))
+    else:
+        print(job_id)

@@ -1,0 +1,117 @@
+"""Examine this host. Nothing here builds, installs or starts a fleet."""
+
+import asyncio
+import os
+import platform
+import shutil
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from sandfleet import HostError, SandfleetError, _config
+from sandfleet._units import MIB, format_size
+from sandfleet_store.settings import Settings
+from sandfleet_templates import stock, system
+from sandfleet_templates.kit import cached_kit
+from sandfleet_workers.vm import open_driver, probe_kvm
+from sandfleet_workers.vm.kvm import kvm_obstacle
+
+from .connect import call
+from .embedded import layout
+
+Status = Literal["ok", "note", "problem"]
+Verdict = tuple[Status, str]
+# Below this, Redis and a VM's first writes no longer fit.
+NEEDED_DISK = 64
+_COMFORTABLE_DISK = 4096
+
+
+class Finding(NamedTuple):
+    name: str
+    status: Status
+    detail: str
+
+
+def check_platform() -> Verdict:
+    found = f"{platform.system()} on {platform.machine()}"
+    if found != "Linux on x86_64":
+        raise HostError(
+            f"guests need Linux on x86_64, and this is {found}; set SANDFLEET_URL to use a server"
+        )
+    return "ok", found
+
+
+def check_packages() -> Verdict:
+    if missing := system.missing_packages():
+        raise HostError(f"system packages are missing: {' '.join(missing)}; `sandfleet setup` installs them")
+    return "ok", "all are installed"
+
+
+def check_folder(folder: Path) -> Verdict:
+    nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+        raise HostError(f"cannot use {folder}: {nearest} is not a folder that you can write to")
+    free = shutil.disk_usage(nearest).free // MIB
+    if free < NEEDED_DISK:
+        raise HostError(f"the disk that holds {folder} is full, with {free}M left; free some space there")
+    return "ok" if free >= _COMFORTABLE_DISK else "note", f"{folder}, with {format_size(free)} free"
+
+
+def _vmm(settings: Settings) -> Verdict:
+    driver = asyncio.run(
+        open_driver(settings.vmm, accel=settings.accel or "tcg", cpu_model=settings.cpu_model)
+    )
+    pinned = f", guest CPU pinned to {driver.cpu_model}" if settings.cpu_model else ""
+    return "ok", f"{driver.vmm} {driver.version}{pinned}"
+
+
+def _kvm(settings: Settings) -> Verdict:
+    if not (reason := kvm_obstacle()):
+        if not (kit := cached_kit(settings.cache)):
+            return "note", "looks usable; a boot will prove it once `sandfleet setup` has built the guest kit"
+        probe = asyncio.run(probe_kvm(kit, settings.cache, deadline_scale=settings.deadline_scale))
+        if probe.usable:
+            return "ok", probe.reason
+        reason = probe.reason
+    if settings.accel == "kvm":
+        return "problem", f"unusable: {reason}"
+    return "note", f"unusable: {reason}. The embedded fleet emulates, which is not a security boundary"
+
+
+def _built(found: object) -> Verdict:
+    return ("ok", "built") if found else ("note", "will be built on first use")
+
+
+def _fleet(home: Path) -> Verdict:
+    if url := _config.setting("url"):
+        workers = call("GET", "/v1/status", deadline=0)["workers"]
+        return "ok" if workers else "note", f"{url} answers; workers ready: {workers}"
+    return "ok", "embedded, up" if layout.ask(home, "/v1/status") else "embedded, starts on demand"
+
+
+def _checks(settings: Settings) -> Iterator[tuple[str, Callable[[], Verdict]]]:
+    yield "platform", check_platform
+    yield "packages", check_packages
+    yield "vmm", partial(_vmm, settings)
+    yield "kvm", partial(_kvm, settings)
+    yield "home", partial(check_folder, settings.home)
+    yield "cache", partial(check_folder, settings.cache)
+    yield "guest kit", lambda: _built(cached_kit(settings.cache))
+    for name in stock.STOCK:
+        yield f"template {name}", partial(lambda name: _built(stock.cached_stock(name, settings.cache)), name)
+    yield "fleet", partial(_fleet, settings.home)
+
+
+def examine() -> list[Finding]:
+    try:
+        settings = Settings.load()
+    except SandfleetError as error:
+        return [Finding("settings", "problem", str(error))]
+    findings = [Finding("settings", "ok", str(_config.config_file() or "no file"))]
+    for name, check in _checks(settings):
+        try:
+            findings.append(Finding(name, *check()))
+        except (SandfleetError, OSError) as error:
+            findings.append(Finding(name, "problem", str(error)))
+    return findings

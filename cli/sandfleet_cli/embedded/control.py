@@ -1,0 +1,154 @@
+"""Start and stop the embedded fleet. However many clients race, one of them starts it."""
+
+import fcntl
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any
+
+from sandfleet import Conflict, HostError
+from sandfleet._embedded import make_private_folder, socket_folder
+
+from ..output import notice
+from . import layout
+
+_SETTLE_WITHIN = 120.0
+_POLL = 0.05
+
+
+@contextmanager
+def _changing(home: Path) -> Iterator[IO[str]]:
+    """Yield the file whose lock says that the fleet is alive."""
+    try:
+        with open(home / layout.CHANGING, "a") as changing, open(home / layout.ALIVE, "a+") as alive:
+            fcntl.flock(changing, fcntl.LOCK_EX)
+            yield alive
+    except OSError as error:
+        raise HostError(f"cannot run the embedded fleet in {home}: {error.strerror}") from None
+
+
+def bring_up(flags: dict[str, Any]) -> None:
+    """Without flags, a fleet that is up stays as it is, and one that stopped by itself gets its last ones."""
+    from sandfleet_store.settings import Settings
+
+    from .. import doctor
+
+    settings = Settings.load(**flags)
+    home, flags = settings.home, {name: getattr(settings, name) for name in flags}
+    if not flags and layout.ask(home, "/v1/status"):
+        return
+    doctor.check_platform()
+    doctor.check_packages()
+    doctor.check_folder(home)
+    make_private_folder(home)
+    make_private_folder(socket_folder(home))
+    with _changing(home) as alive:
+        status = _settle(home, alive)
+        if status and flags in ({}, _stored_flags(home)):
+            return
+        if status and status["running"]:
+            raise Conflict("the fleet is running jobs with another capacity; `sandfleet down` stops it")
+        _stop(home, alive)
+        if flags:
+            (home / layout.FLAGS).write_text(json.dumps({"format": 1, "flags": flags}))
+        _start(home, alive, {**_stored_flags(home), "accel": _prepare_guests()})
+
+
+def bring_down(home: Path) -> None:
+    if (home / layout.ALIVE).exists():
+        with _changing(home) as alive:
+            _stop(home, alive)
+            (home / layout.FLAGS).unlink(missing_ok=True)
+
+
+def _stored_flags(home: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads((home / layout.FLAGS).read_text())["flags"])
+    except (FileNotFoundError, ValueError):
+        return {}
+
+
+def _polls(home: Path, what: str) -> Iterator[None]:
+    deadline = time.monotonic() + _SETTLE_WITHIN
+    while time.monotonic() < deadline:
+        yield
+        time.sleep(_POLL)
+    raise HostError(f"the embedded fleet {what} after {_SETTLE_WITHIN:g} s; see {home / layout.LOG}")
+
+
+def _settle(home: Path, alive: IO[str]) -> Any:
+    """Wait out a fleet that is stopping or recovering. Return its status if it ends up running."""
+    status = None
+    for _ in _polls(home, "neither answers nor ends"):
+        if layout.try_lock(alive) or (status := layout.ask(home, "/v1/status")):
+            break
+    return status
+
+
+def _stop(home: Path, alive: IO[str]) -> None:
+    if layout.try_lock(alive):
+        return
+    alive.seek(0)
+    with suppress(ValueError, OSError):
+        pid = int(alive.read())
+        # If the supervisor was killed, its children are ending by themselves and the number may be another's.
+        if os.fsencode(home) in Path(f"/proc/{pid}/cmdline").read_bytes().split(b"\0"):
+            os.kill(pid, signal.SIGTERM)
+    for _ in _polls(home, "is still stopping"):
+        if layout.try_lock(alive):
+            return
+
+
+def _prepare_guests() -> str:
+    """Build the kit here, where the user sees its progress, and return the accelerator."""
+    import asyncio
+
+    from sandfleet_store.settings import Settings
+    from sandfleet_templates.kit import ensure_kit
+    from sandfleet_workers.vm import probe_kvm
+
+    settings = Settings.load()
+    kit = ensure_kit(settings.cache, mirror=settings.mirror, progress=notice)
+    reason = "SANDFLEET_ACCEL is tcg"
+    if settings.accel != "tcg":
+        probe = asyncio.run(probe_kvm(kit, settings.cache, deadline_scale=settings.deadline_scale))
+        if probe.usable:
+            return "kvm"
+        if settings.accel == "kvm":
+            raise HostError(f"SANDFLEET_ACCEL is kvm, but KVM is unusable: {probe.reason}")
+        reason = "KVM is unusable here, see `sandfleet doctor`"
+    notice(f"jobs run under emulation, which is slower and not a security boundary ({reason})")
+    return "tcg"
+
+
+def _start(home: Path, alive: IO[str], flags: dict[str, Any]) -> None:
+    from sandfleet import _config
+
+    # The fleet runs in another folder, so paths that were relative to ours must be pinned.
+    pinned = {"SANDFLEET_HOME": home, "SANDFLEET_CACHE": _config.cache()}
+    if config := _config.config_file():
+        pinned["SANDFLEET_CONFIG"] = config.absolute()
+    given = {f"SANDFLEET_{name.upper()}": str(value) for name, value in flags.items()}
+    supervisor = subprocess.Popen(
+        [sys.executable, "-P", "-m", f"{__package__}.supervisor", home, str(alive.fileno())],
+        env={**os.environ, **given, **{name: str(path) for name, path in pinned.items()}},
+        cwd="/",
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        pass_fds=[alive.fileno()],
+        start_new_session=True,
+        text=True,
+    )
+    assert supervisor.stdout
+    with supervisor.stdout as answer:
+        lines = answer.read().splitlines()  # it closes its output when the fleet is ready, or has failed
+    if lines[-1:] != ["ready"]:
+        supervisor.wait()
+        raise HostError(f"the embedded fleet did not start: {lines[-1] if lines else 'it was killed'}")

@@ -1,0 +1,214 @@
+"""Keeps the embedded fleet's processes running, until SIGTERM or a quiet period.
+
+Started by `control` with the home and the descriptor of the fleet's lock. It writes `ready`, or the cause of
+its failure, to standard output and closes that.
+"""
+
+import asyncio
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import structlog
+
+from sandfleet import HostError, SandfleetError, Unavailable
+from sandfleet._embedded import api_socket
+from sandfleet_store import logs
+from sandfleet_store.ledger import Ledger
+from sandfleet_store.settings import Settings
+
+from . import layout, parts
+
+log = structlog.get_logger()
+
+_PR_SET_PDEATHSIG = 1
+_START_WITHIN = 90.0
+_STOP_WITHIN = 30.0
+# A process that dies younger than this would only die again.
+_SETTLED_AFTER = 10.0
+_LARGEST_LOG = 8 * 1024 * 1024
+_POLL = 0.02
+
+
+@dataclass
+class _Child:
+    name: str
+    argv: list[str]
+    stop_signal: signal.Signals
+    process: subprocess.Popen[bytes] | None = field(default=None, repr=False)
+    started: float = 0.0
+
+    @property
+    def dead(self) -> bool:
+        return self.process is None or self.process.poll() is not None
+
+
+class Supervisor:
+    def __init__(self, settings: Settings, lock: int) -> None:
+        self._settings, self._home, self._lock = settings, settings.home, lock
+        self._environment = parts.environment(settings)
+        self._ledger = Ledger(parts.redis_url(self._home))
+        self._redis = _Child("Redis", parts.redis_command(self._home), signal.SIGTERM)
+        self._worker = _Child("the worker", [*parts.SANDFLEET, "worker"], signal.SIGQUIT)
+        self._server = _Child("the server", [*parts.SANDFLEET, "server"], signal.SIGTERM)
+        self._children = (self._redis, self._worker, self._server)
+
+    async def run(self, on_ready: Callable[[], None]) -> None:
+        try:
+            await self._start_missing()
+            on_ready()
+            while True:
+                await self._until_quiet()
+                # A job may arrive up to the server's last moment, so look again without it.
+                await self._stop_server()
+                if not (await self._activity())[0]:
+                    log.info("stopping after a quiet period")
+                    return
+                await self._start_missing()
+        finally:
+            await self._stop_server()
+            await self._stop(self._worker)
+            await self._stop(self._redis)
+
+    async def _start_missing(self) -> None:
+        since, new_server = time.time(), self._server.dead
+        new_worker = self._worker.dead
+        if new_server:
+            parts.unready_socket(self._home).unlink(missing_ok=True)
+        for child in self._children:
+            if child.dead:
+                self._spawn(child)
+        await self._wait_for(lambda: self._worker_is_ready(since if new_worker else 0))
+        if new_server:
+            await self._wait_for(self._publish_socket)
+
+    def _spawn(self, child: _Child) -> None:
+        prctl, signal_number = ctypes.CDLL(None).prctl, int(child.stop_signal)
+        with open(self._home / layout.LOG, "ab") as output:
+            child.process = subprocess.Popen(
+                child.argv,
+                env=self._environment,
+                stdout=output,
+                stderr=output,
+                pass_fds=[self._lock],
+                preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal_number),
+            )
+        child.started = time.monotonic()
+
+    async def _wait_for(self, done: Callable[[], Awaitable[bool]]) -> None:
+        deadline = time.monotonic() + _START_WITHIN * self._settings.deadline_scale
+        while not await done():
+            if dead := next((child for child in self._children if child.dead), None):
+                raise HostError(f"{dead.name} ended: {_last_complaint(self._home)}")
+            if time.monotonic() > deadline:
+                raise HostError(f"it took too long; see {self._home / layout.LOG}")
+            await asyncio.sleep(_POLL)
+
+    async def _worker_is_ready(self, since: float) -> bool:
+        with suppress(Unavailable):
+            hosts = (await self._ledger.backlog.view()).hosts
+            return any(
+                h.state in ("ready", "draining") and int(h.fields["seen"]) > since * 1000 for h in hosts
+            )
+        return False
+
+    async def _publish_socket(self) -> bool:
+        with suppress(FileNotFoundError, ConnectionRefusedError):
+            _, probe = await asyncio.open_unix_connection(parts.unready_socket(self._home))
+            probe.close()
+            parts.unready_socket(self._home).replace(api_socket(self._home))
+            return True
+        return False
+
+    async def _activity(self) -> tuple[bool, object]:
+        """Whether any job is unfinished, and a value that changes with every job."""
+        try:
+            busy = any(tenant.queued or tenant.used.slots for tenant in await self._ledger.tenants.all())
+            return busy, await self._ledger.backlog.counts()
+        except Unavailable:
+            return True, None
+
+    async def _until_quiet(self) -> None:
+        last, since, quiet = None, time.monotonic(), self._settings.idle_stop
+        while not quiet or time.monotonic() - since < quiet:
+            await asyncio.sleep(0.5)
+            if dead := [child for child in self._children if child.dead]:
+                if any(time.monotonic() - child.started < _SETTLED_AFTER for child in dead):
+                    raise HostError(
+                        f"{dead[0].name} ended soon after its start: {_last_complaint(self._home)}"
+                    )
+                log.warning("restarting", processes=[child.name for child in dead])
+                await self._start_missing()
+            busy, counts = await self._activity()
+            if busy or counts != last:
+                last, since = counts, time.monotonic()
+            _rotate(self._home / layout.LOG)
+
+    async def _stop_server(self) -> None:
+        api_socket(self._home).unlink(missing_ok=True)
+        await self._stop(self._server)
+
+    async def _stop(self, child: _Child) -> None:
+        if child.process:
+            child.process.send_signal(child.stop_signal)
+            deadline = time.monotonic() + _STOP_WITHIN
+            while not child.dead and time.monotonic() < deadline:
+                await asyncio.sleep(_POLL)
+            child.process.kill()
+            child.process.wait()
+
+
+def _rotate(path: Path) -> None:
+    """By copying, since the children keep the file open."""
+    with suppress(OSError):
+        if path.stat().st_size > _LARGEST_LOG:
+            path.with_suffix(".log.1").write_bytes(path.read_bytes())
+            os.truncate(path, 0)
+
+
+def _last_complaint(home: Path) -> str:
+    """A child's last words are the only lines of the log that are not JSON."""
+    lines = (home / layout.LOG).read_text(errors="replace").splitlines()[-20:]
+    words = [line.removeprefix("sandfleet: ") for line in lines if line.strip() and not line.startswith("{")]
+    return words[-1] if words else f"see {home / layout.LOG}"
+
+
+async def _supervise(lock: int) -> None:
+    settings = Settings.load()
+    logs.configure(settings.log_level, "json")
+    supervisor = Supervisor(settings, lock)
+    with open(settings.home / layout.LOG, "ab") as output:
+        os.dup2(output.fileno(), sys.stderr.fileno())
+
+    def on_ready() -> None:
+        with suppress(BrokenPipeError):  # whoever started it has gone, and it is up for the next
+            os.write(sys.stdout.fileno(), b"ready\n")
+        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+
+    task = asyncio.create_task(supervisor.run(on_ready))
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, lambda: task.cancelling() or task.cancel())
+    with suppress(asyncio.CancelledError):
+        await task
+
+
+def main() -> None:
+    lock = int(sys.argv[2])
+    os.umask(0o077)
+    try:
+        os.ftruncate(lock, 0)
+        os.write(lock, str(os.getpid()).encode())
+        asyncio.run(_supervise(lock))
+    except (SandfleetError, OSError) as error:
+        print(error)
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,144 @@
+"""The flags that describe a job, shared by `run` and `submit`."""
+
+import functools
+import inspect
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from sandfleet._errors import InvalidRequest
+from sandfleet._spec import S3, UPLOAD
+
+
+def _option(*names: str, metavar: str, help: str) -> Any:
+    return typer.Option(*names, metavar=metavar, help=help, show_default=False)
+
+
+def _job(
+    command: Annotated[
+        list[str] | None, typer.Argument(metavar="[--] COMMAND...", show_default=False)
+    ] = None,
+    shell: Annotated[
+        str | None, _option("-c", "--shell", metavar="SCRIPT", help="Run this in /bin/sh.")
+    ] = None,
+    file: Annotated[
+        Path | None, _option("-f", "--file", metavar="FILE", help="A job in YAML or JSON. Flags add to it.")
+    ] = None,
+    template: Annotated[
+        str | None, _option("-t", "--template", metavar="NAME", help="`code` (default) or `base`.")
+    ] = None,
+    interactive: Annotated[
+        bool, typer.Option("-i", "--interactive", help="Read standard input to its end, and pass it on.")
+    ] = False,
+    stdin: Annotated[str | None, _option(metavar="TEXT", help="Text for its standard input.")] = None,
+    env: Annotated[
+        list[str] | None, _option("-e", "--env", metavar="K=V", help="A variable; K alone copies yours.")
+    ] = None,
+    inputs: Annotated[
+        list[str] | None,
+        _option("--input", metavar="SRC[:PATH]", help="A file, folder or s3:// address to copy in."),
+    ] = None,
+    files: Annotated[
+        list[str] | None, _option("--write", metavar="PATH=TEXT", help="A file to create.")
+    ] = None,
+    artifacts: Annotated[
+        list[str] | None, _option("--artifact", metavar="GLOB", help="Files or a folder to keep.")
+    ] = None,
+    cwd: Annotated[str | None, _option(metavar="PATH", help="Default: /workspace.")] = None,
+    user: Annotated[
+        str | None, _option(metavar="USER", help="A name, UID or UID:GID. Default: root.")
+    ] = None,
+    cpus: Annotated[str | None, _option(metavar="N", help="Default: 1.")] = None,
+    memory: Annotated[str | None, _option(metavar="SIZE", help="Default: 512M.")] = None,
+    disk: Annotated[str | None, _option(metavar="SIZE", help="Default: 4G.")] = None,
+    pids: Annotated[str | None, _option(metavar="N", help="Processes and threads. Default: 1024.")] = None,
+    timeout: Annotated[str | None, _option(metavar="TIME", help="Running time. Default: 10m.")] = None,
+    priority: Annotated[
+        str | None, _option(metavar="LEVEL", help="low, normal (default), high, or 0 to 100.")
+    ] = None,
+    retries: Annotated[str | None, _option(metavar="N", help="Further runs after a non-zero exit.")] = None,
+    max_faults: Annotated[
+        str | None, _option(metavar="N", help="Further runs after a fault of the fleet. Default: 3.")
+    ] = None,
+    labels: Annotated[
+        list[str] | None, _option("-l", "--label", metavar="K=V", help="To find it by.")
+    ] = None,
+    idempotency_key: Annotated[
+        str | None, _option(metavar="KEY", help="Repeating the key and the job gives the same job.")
+    ] = None,
+    webhook: Annotated[str | None, _option(metavar="URL", help="Is told when the job ends.")] = None,
+) -> dict[str, Any]:
+    flags = dict(locals())
+    if command and shell:
+        raise InvalidRequest("give either a command or --shell, not both")
+    if interactive and stdin is not None:
+        raise InvalidRequest("give either -i or --stdin, not both")
+    if not (command or shell or file):
+        raise InvalidRequest("give a command, as in: sandfleet run -- python3 -c 'print(6 * 7)'")
+    fields = {}
+    if file:
+        from .job_file import load_job
+
+        fields = load_job(file)
+    del flags["shell"], flags["file"], flags["interactive"]
+    flags |= {
+        "command": command or shell,
+        "stdin": sys.stdin.buffer if interactive else stdin,
+        "env": env and pairs("--env", [_from_environment(pair) for pair in env]),
+        "files": files and pairs("--write", files),
+        "labels": labels and pairs("--label", labels),
+        "inputs": inputs and [_input(text) for text in inputs],
+    }
+    for name, value in flags.items():
+        if value is not None:
+            fields[name] = value if name == "command" else _added(fields.get(name), value)
+    return fields
+
+
+def _added(old: object, new: object) -> object:
+    if isinstance(old, dict) and isinstance(new, dict):
+        return old | new
+    if old and isinstance(new, list):
+        return [*(old if isinstance(old, list) else [old]), *new]
+    return new
+
+
+def pairs(flag: str, given: list[str]) -> dict[str, str]:
+    for pair in given:
+        if "=" not in pair:
+            raise InvalidRequest(f"{flag} {pair!r:.70} has no '='")
+    return {name: value for name, _, value in (pair.partition("=") for pair in given)}
+
+
+def _from_environment(pair: str) -> str:
+    if "=" in pair:
+        return pair
+    if pair not in os.environ:
+        raise InvalidRequest(f"--env {pair!r:.70} has no '=', and you have no variable of that name")
+    return f"{pair}={os.environ[pair]}"
+
+
+def _input(text: str) -> dict[str, str]:
+    scheme = next((prefix for prefix in (S3, UPLOAD) if text.startswith(prefix)), "")
+    source, colon, path = text.removeprefix(scheme).rpartition(":")
+    if not colon or os.path.lexists(text):
+        return {"source": text}
+    return {"source": scheme + source, "path": path}
+
+
+def takes_a_job(command: Callable[..., int | None]) -> Callable[..., int | None]:
+    """Give a command the flags of `_job`, and pass it their result as its first argument."""
+    shared = inspect.signature(_job).parameters
+    own = list(inspect.signature(command).parameters.values())[1:]
+
+    @functools.wraps(command)
+    def wrapper(**given: Any) -> int | None:
+        return command(_job(**{name: given.pop(name) for name in shared}), **given)
+
+    wrapper.__signature__ = inspect.Signature([*shared.values(), *own])  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in (*shared.values(), *own)}
+    return wrapper

@@ -1,0 +1,42 @@
+"""What the commands print. Text from jobs is shown as text: it cannot drive the terminal."""
+
+import json
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import Annotated
+
+import typer
+from pydantic import BaseModel
+
+TIMED_OUT, FLEET_FAILED, CANCELLED = 124, 125, 130
+
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON document, and nothing else.")]
+
+
+def plain(value: object) -> str:
+    text = "-" if value is None else str(value)
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def notice(message: str) -> None:
+    with suppress(OSError):
+        print(f"sandfleet: {plain(message)}", file=sys.stderr, flush=True)
+
+
+def print_json(document: object) -> None:
+    def encode(value: BaseModel) -> object:
+        return value.model_dump(mode="json")
+
+    print(json.dumps(document, default=encode, indent=2))
+
+
+def print_table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    lines = [[plain(cell) for cell in row] for row in ([head] if head else []) + list(rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        print("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
+
+
+def print_fields(fields: Mapping[str, object]) -> None:
+    print_table([], [(name, value) for name, value in fields.items() if value not in (None, "")])

@@ -1,0 +1,31 @@
+"""Which addresses the fleet may dial on a tenant's word."""
+
+from collections.abc import Iterable
+from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
+
+Address = IPv4Address | IPv6Address
+Network = IPv4Network | IPv6Network
+
+_NAT64 = IPv6Network("64:ff9b::/96")
+_GLOBAL_UNICAST = IPv6Network("2000::/3")
+# Older Pythons call all of this range global but for a few addresses.
+_PROTOCOL_ASSIGNMENTS = IPv4Network("192.0.0.0/24")
+
+
+def _destination(address: Address) -> Address:
+    """An IPv6 address may only be a wrapper for an IPv4 one."""
+    if isinstance(address, IPv4Address):
+        return address
+    if address in _NAT64:
+        return IPv4Address(address.packed[-4:])
+    return address.ipv4_mapped or address.sixtofour or address
+
+
+def may_dial(address: Address, granted: Iterable[Network]) -> bool:
+    """True for a public address, and for any other in a range that the operator granted."""
+    address = _destination(address)
+    if any(address in network for network in granted):
+        return True
+    if isinstance(address, IPv6Address):
+        return address in _GLOBAL_UNICAST and address.is_global
+    return address.is_global and not address.is_multicast and address not in _PROTOCOL_ASSIGNMENTS

@@ -1,0 +1,94 @@
+"""An attempt's artifacts: spooled here, so that the VM can go while the object store takes its time."""
+
+import hashlib
+import json
+import shutil
+from contextlib import aclosing
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from sandfleet._results import Artifact, SkippedArtifact
+from sandfleet._units import MIB
+from sandfleet_store.fleet import Fleet
+from sandfleet_store.ledger.attempts import Claim
+from sandfleet_store.patience import few_at_once, patiently
+from sandfleet_store.records import artifact_key
+
+from ..guest import Context, Entry, Guest
+from ..vm.shield import in_thread
+
+# A longer list goes to the object store instead of Redis.
+_LONGEST_INLINE = 16 * 1024
+_UPLOADS_AT_ONCE = 8
+
+
+class Artifacts:
+    def __init__(self, fleet: Fleet, claim: Claim, spool: Path) -> None:
+        self._fleet, self._claim = fleet, claim
+        self._folder = spool / claim.token
+        self._found: list[Artifact] = []
+        self._skipped: list[SkippedArtifact] = []
+
+    async def close(self) -> None:
+        if self._claim.spec.artifacts:
+            await in_thread(partial(shutil.rmtree, self._folder, ignore_errors=True))
+
+    async def collect(self, guest: Guest, context: Context) -> None:
+        settings = self._fleet.settings
+        self._folder.mkdir()
+        entries = guest.collect(
+            context,
+            self._claim.spec.artifacts,
+            max_entries=settings.max_artifact_files,
+            max_bytes=settings.max_artifacts * MIB,
+        )
+        async with aclosing(entries):
+            async for entry in entries:
+                if entry.kind == "skipped":
+                    self._skipped.append(SkippedArtifact(path=entry.path, reason=entry.reason or ""))
+                    continue
+                content = await self._spool(entry) if entry.kind == "file" else {}
+                self._found.append(
+                    Artifact(
+                        path=entry.path, kind=entry.kind, mode=entry.mode, target=entry.target, **content
+                    )
+                )
+
+    async def _spool(self, entry: Entry) -> dict[str, Any]:
+        digest, draft, batch = hashlib.sha256(), self._folder / "draft", bytearray()
+
+        def keep(last: bool) -> None:
+            digest.update(batch)
+            with draft.open("ab") as file:
+                file.write(batch)
+            batch.clear()
+            if last:
+                draft.replace(self._folder / digest.hexdigest())
+
+        async for chunk in entry.chunks():
+            batch += chunk
+            if len(batch) >= MIB:
+                await in_thread(keep, False)
+        await in_thread(keep, True)
+        sha256 = digest.hexdigest()
+        uri = self._fleet.store.uri(artifact_key(self._claim.prefix, sha256))
+        return {"size": entry.size, "sha256": sha256, "uri": uri}
+
+    async def store(self) -> dict[str, Any]:
+        """Return the result's fields that list them."""
+        hashes = {artifact.sha256 for artifact in self._found if artifact.sha256}
+        await few_at_once(_UPLOADS_AT_ONCE, self._store_file, hashes)
+        listing = {
+            "artifacts": [artifact.model_dump(exclude_none=True) for artifact in self._found],
+            "skipped_artifacts": [skipped.model_dump() for skipped in self._skipped],
+        }
+        if len(text := json.dumps(listing)) <= _LONGEST_INLINE:
+            return listing
+        key = f"{self._claim.prefix}artifacts-v1.json"
+        await patiently("storing an artifact", lambda: self._fleet.store.put_bytes(key, text.encode()))
+        return {"artifact_list": key}
+
+    async def _store_file(self, sha256: str) -> None:
+        key, path = artifact_key(self._claim.prefix, sha256), self._folder / sha256
+        await patiently("storing an artifact", lambda: self._fleet.store.put_file(key, path, sha256=sha256))

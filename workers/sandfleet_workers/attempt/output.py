@@ -1,0 +1,99 @@
+"""An attempt's output: spooled here, so that no outage holds the guest up, and shipped from the spool."""
+
+import asyncio
+import os
+from contextlib import suppress
+from pathlib import Path
+from tempfile import SpooledTemporaryFile
+
+from sandfleet._units import MIB
+from sandfleet_store.fleet import Fleet
+from sandfleet_store.ledger.attempts import Claim
+from sandfleet_store.log_format import NOTICE, SEGMENT, STDERR, STDOUT, frames, segment_key
+from sandfleet_store.patience import patiently
+
+TAIL = 4096
+# Output gathers for this long before it goes to Redis. A job that ends sooner never writes there.
+_GATHER = 0.04
+
+
+class Output:
+    def __init__(self, fleet: Fleet, claim: Claim, spool: Path) -> None:
+        self._fleet, self._claim = fleet, claim
+        self._limit = fleet.settings.max_log * MIB
+        self._spool = SpooledTemporaryFile(SEGMENT, dir=str(spool))  # noqa: SIM115
+        self._sizes = {STDOUT: 0, STDERR: 0}
+        self._tails = {STDOUT: b"", STDERR: b""}
+        self._truncated = False
+        self._stored = 0
+        self._grown = asyncio.Event()
+        self.size = 0
+
+    def close(self) -> None:
+        with suppress(OSError):  # flushing to a full disk what nobody will read
+            self._spool.close()
+
+    def write(self, stream: int, data: bytes) -> None:
+        """Each stream has its own limit, so that a flood on one leaves room for the error on the other."""
+        kept = data[: self._limit - self._sizes[stream]]
+        self._append(stream, kept)
+        self._sizes[stream] += len(kept)
+        self._tails[stream] = (self._tails[stream] + kept[-TAIL:])[-TAIL:]
+        if len(kept) < len(data) and not self._truncated:
+            self._truncated = True
+            self.notice(f"output is past the log limit of {self._limit // MIB} MiB; the rest is dropped")
+
+    def notice(self, line: str) -> None:
+        with suppress(OSError):
+            self._append(NOTICE, line.encode(errors="replace"))
+
+    def _append(self, stream: int, data: bytes) -> None:
+        for frame in frames(stream, data):
+            self._spool.seek(self.size, os.SEEK_SET)
+            self._spool.write(frame)
+            self.size += len(frame)
+            self._grown.set()
+
+    def _read(self, start: int, end: int) -> bytes:
+        self._spool.seek(start)
+        return self._spool.read(min(end, self.size) - start)
+
+    def summary(self) -> dict[str, object]:
+        return {
+            "stdout": self._tails[STDOUT].decode(errors="replace"),
+            "stderr": self._tails[STDERR].decode(errors="replace"),
+            "stdout_size": self._sizes[STDOUT],
+            "stderr_size": self._sizes[STDERR],
+            "truncated": self._truncated,
+        }
+
+    async def ship(self) -> None:
+        """Keep the live log up to date, until cancelled or until the ledger says the attempt is over."""
+        sent: int | None = 0  # of the open segment
+        while sent is not None:
+            if self._stored + sent == self.size:
+                self._grown.clear()
+                await self._grown.wait()
+                await asyncio.sleep(_GATHER)
+            if self.size - self._stored >= SEGMENT:
+                await self._store_segment()
+                sent = await self._append_live(0, b"")
+            else:
+                sent = await self._append_live(sent, self._read(self._stored + sent, self.size))
+
+    async def _append_live(self, offset: int, data: bytes) -> int | None:
+        job, token, attempts = self._claim.job, self._claim.token, self._fleet.ledger.attempts
+        return await patiently(
+            "the live log", lambda: attempts.append_log(job, token, self._stored, offset, data)
+        )
+
+    async def _store_segment(self) -> None:
+        data = self._read(self._stored, self._stored + SEGMENT)
+        key = segment_key(self._claim.prefix, self._stored)
+        await patiently("storing the log", lambda: self._fleet.store.put_bytes(key, data))
+        self._stored += len(data)
+
+    async def store(self) -> None:
+        """Store the rest. Shipping must have stopped."""
+        while self._stored < self.size:
+            await self._store_segment()

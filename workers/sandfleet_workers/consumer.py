@@ -1,0 +1,87 @@
+"""The Celery worker, in a thread beside the event loop. Each task only hands its message to the loop."""
+
+import asyncio
+import contextvars
+import math
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from celery.worker import state
+from celery.worker.consumer import Consumer as CeleryConsumer
+
+from sandfleet_store import messages
+from sandfleet_store.fleet import Fleet
+from sandfleet_store.patience import for_ever
+
+_PINGS_PER_LEASE = 4
+
+
+class _Reconnecting(CeleryConsumer):  # type: ignore[misc]
+    def ensure_connected(self, conn: Any) -> Any:
+        # Celery's own pauses grow to 30 s, for which a worker would idle beside a Redis that is back.
+        return conn.ensure_connection(
+            interval_start=0.1, interval_step=0.2, interval_max=1, callback=state.maybe_shutdown
+        )
+
+
+class Consumer:
+    def __init__(self, fleet: Fleet, name: str) -> None:
+        self._fleet, self._name, self._queue = fleet, name, messages.WORKER_QUEUES + name
+        self._heard = -math.inf
+        self.on_consuming: Callable[[], None] = lambda: None
+
+    def consuming(self) -> bool:
+        """Proven by messages that went through its own queue. A connection alone proves nothing."""
+        return time.monotonic() - self._heard < self._fleet.settings.lease
+
+    async def run(self, handlers: dict[str, Any]) -> None:
+        """Consume until cancelled. The handlers, by task name, are called on the event loop."""
+        thread = threading.Thread(
+            target=self._consume, args=[self._app(handlers)], name="celery", daemon=True
+        )
+        thread.start()
+        try:
+            await for_ever("checking the queue", self._ping, longest_pause=1.0)
+        finally:
+            state.should_stop = 0  # the exit code that Celery's loop stops with
+
+    def _app(self, handlers: dict[str, Any]) -> Any:
+        app = messages.celery_app(self._fleet.settings.need("redis_url"))
+        loop, context = asyncio.get_running_loop(), contextvars.copy_context()
+
+        def register(name: str, handler: Callable[..., None]) -> None:
+            def task(*arguments: object) -> None:
+                with suppress(RuntimeError):  # the loop has closed, and the ledger will send it elsewhere
+                    loop.call_soon_threadsafe(handler, *arguments, context=context.copy())
+
+            app.task(name=name, shared=False)(task)
+
+        for name, handler in {**handlers, messages.PING: self._pinged}.items():
+            register(name, handler)
+        return app
+
+    def _consume(self, app: Any) -> None:
+        while state.should_stop is None:  # Celery gives up on errors that it does not know
+            app.WorkController(
+                hostname=f"sandfleet@{self._name}",
+                queues=[self._queue, messages.WEBHOOK_QUEUE],
+                pool_cls="threads",
+                concurrency=1,
+                consumer_cls=_Reconnecting,
+                without_heartbeat=True,
+                without_mingle=True,
+                without_gossip=True,
+            ).start()
+            time.sleep(1)
+
+    async def _ping(self) -> None:
+        await self._fleet.sender.send(messages.PING, self._queue)
+        await asyncio.sleep(self._fleet.settings.lease / _PINGS_PER_LEASE)
+
+    def _pinged(self) -> None:
+        was_consuming, self._heard = self.consuming(), time.monotonic()
+        if not was_consuming:
+            self.on_consuming()

@@ -1,0 +1,73 @@
+"""Whether this worker's guests may run, and the time for which they did."""
+
+import asyncio
+import time
+from collections.abc import Awaitable
+from typing import Any
+
+from .vm import Machine
+from .vm.shield import to_the_end
+
+_STEP = 0.5
+
+
+class Gate:
+    """Open while the lease is safe. Once it may have passed to another worker, no guest here may act."""
+
+    def __init__(self) -> None:
+        self._opened, self._closed = asyncio.Event(), asyncio.Event()
+        self.open()
+
+    @property
+    def is_open(self) -> bool:
+        return self._opened.is_set()
+
+    def open(self) -> None:
+        self._closed.clear()
+        self._opened.set()
+
+    def close(self) -> None:
+        self._opened.clear()
+        self._closed.set()
+
+    async def passage(self) -> None:
+        await self._opened.wait()
+
+    async def govern(self, machine: Machine) -> None:
+        """Pause and resume `machine` with the gate, until cancelled."""
+        while True:
+            await self._closed.wait()
+            await machine.pause()
+            await self._opened.wait()
+            await machine.resume()
+
+    async def within(self, seconds: float, work: "asyncio.Future[Any]") -> bool:
+        """Wait for `work` for that much running time, and return whether it ended.
+
+        Time behind a closed gate is not the job's, nor is time for which this process itself was stalled.
+        """
+        while seconds > 0 and not work.done():
+            step, before = min(seconds, _STEP), time.monotonic()
+            await asyncio.wait([work], timeout=step)
+            if self.is_open:
+                seconds -= min(time.monotonic() - before, 2 * _STEP)
+        return work.done()
+
+    async def limit(self, seconds: float, work: Awaitable[Any]) -> bool:
+        """Like `within`, but cancel `work` when the time is up, and raise what it raises."""
+        task = asyncio.ensure_future(work)
+        try:
+            if ended := await self.within(seconds, task):
+                task.result()
+            return ended
+        finally:
+            await stop(task)
+
+
+async def stop(task: "asyncio.Future[Any]") -> None:
+    """Cancel a task and wait for its clean-up, dropping what it raises."""
+    if not task.done():
+        task.cancel()
+        await to_the_end(asyncio.wait([task]))
+    if not task.cancelled():
+        task.exception()

@@ -1,0 +1,40 @@
+"""A worker's own endpoint, for its supervisor and for Prometheus. It changes nothing, and names no job."""
+
+from collections.abc import Callable, Mapping
+
+from prometheus_client import (
+    CONTENT_TYPE_PLAIN_0_0_4,
+    CollectorRegistry,
+    Gauge,
+    ProcessCollector,
+    generate_latest,
+)
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, Response
+from starlette.routing import Route
+
+Trouble = Callable[[], str | None]
+
+
+def health_app(
+    unhealthy: Trouble, unready: Trouble, gauges: Mapping[str, tuple[str, Callable[[], float]]]
+) -> Starlette:
+    registry = CollectorRegistry()
+    ProcessCollector(registry=registry)
+    for name, (about, read) in gauges.items():
+        Gauge(f"sandfleet_worker_{name}", about, registry=registry).set_function(read)
+
+    def probe(path: str, trouble: Trouble) -> Route:
+        async def answer(request: Request) -> Response:
+            found = trouble()
+            return PlainTextResponse(f"{found or 'ok'}\n", 503 if found else 200)
+
+        return Route(path, answer)
+
+    async def metrics(request: Request) -> Response:
+        return Response(generate_latest(registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    return Starlette(
+        routes=[probe("/healthz", unhealthy), probe("/readyz", unready), Route("/metrics", metrics)]
+    )

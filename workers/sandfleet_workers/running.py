@@ -1,0 +1,79 @@
+"""The attempts that this worker has, kept in step with those that the ledger says it owns."""
+
+import asyncio
+import secrets
+from collections.abc import Set
+from dataclasses import dataclass, field
+
+import structlog
+
+from sandfleet_store.ledger.attempts import FAULT, Outcome
+from sandfleet_store.ledger.workers import Owned
+from sandfleet_store.patience import patiently
+
+from .attempt import Attempt, Workshop
+from .gate import stop
+
+log = structlog.get_logger()
+
+
+@dataclass
+class _Entry:
+    task: "asyncio.Task[None]" = field(init=False)
+    cancelled: asyncio.Event = field(default_factory=asyncio.Event)
+    claimed: bool = False
+
+
+class Running:
+    def __init__(self, shop: Workshop) -> None:
+        self._shop = shop
+        self._entries: dict[str, _Entry] = {}  # by token
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def claimed(self) -> set[str]:
+        return {token for token, entry in self._entries.items() if entry.claimed}
+
+    def deliver(self, job: str, attempt: int, lease: str) -> None:
+        """The token is recorded before the claim, so the ledger never has one that this worker lacks."""
+        token, entry = secrets.token_hex(8), _Entry()
+        self._entries[token] = entry
+        entry.task = asyncio.create_task(self._run(job, attempt, lease, token, entry))
+        entry.task.add_done_callback(lambda _: self._entries.pop(token))
+
+    async def _run(self, job: str, attempt: int, lease: str, token: str, entry: _Entry) -> None:
+        structlog.contextvars.bind_contextvars(job=job, attempt=attempt)
+        attempts = self._shop.fleet.ledger.attempts
+        try:
+            claim = await patiently("the claim", lambda: attempts.claim(job, attempt, lease, token))
+            if claim is None:
+                log.debug("stale delivery dropped")
+                return
+            entry.claimed = True
+            structlog.contextvars.bind_contextvars(tenant=claim.tenant, traceparent=claim.traceparent)
+            log.info("attempt started", template=claim.template)
+            await Attempt(self._shop, claim).run(entry.cancelled)
+        except Exception:
+            log.exception("attempt crashed")  # the next renewal finds it missing, and reports the fault
+
+    async def reconcile(self, claimed_before: Set[str], owned: dict[str, Owned]) -> None:
+        """`claimed_before` was taken before the ledger was asked: later claims cannot be in its answer."""
+        # Most of these have just committed. The rest were lost in a failover of Redis, and must not go on.
+        for token in claimed_before - owned.keys():
+            if entry := self._entries.get(token):
+                entry.task.cancel()
+        for token, (job, cancel) in owned.items():
+            if token not in self._entries:
+                # Fenced, so it does nothing to an attempt that has committed since the ledger answered.
+                lost = Outcome(FAULT, "its worker lost track of it")
+                await self._shop.fleet.ledger.attempts.commit(job, token, lost)
+            elif cancel:
+                self._entries[token].cancelled.set()
+
+    async def finish(self) -> None:
+        while self._entries:
+            await asyncio.wait([entry.task for entry in self._entries.values()])
+
+    async def abandon(self) -> None:
+        await asyncio.gather(*(stop(entry.task) for entry in list(self._entries.values())))

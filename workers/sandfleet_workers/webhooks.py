@@ -1,0 +1,145 @@
+"""Deliver webhooks, signed as Standard Webhooks specifies."""
+
+import asyncio
+import base64
+import hmac
+import ipaddress
+import json
+import socket
+import ssl
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+
+import httpx
+import structlog
+
+from sandfleet import __version__
+from sandfleet._errors import NotFound, SandfleetError
+from sandfleet._results import JobStatus
+from sandfleet_store.fleet import Fleet
+
+from .addresses import Network, may_dial
+from .gate import stop
+
+log = structlog.get_logger()
+
+Resolver = Callable[[str, int], Awaitable[Sequence[str]]]
+_TIMEOUT = 15.0
+_CONNECT_TIMEOUT = 5.0
+_AT_ONCE = 256
+# A tenant's slow name server must not take the threads that VMs are started with.
+_LOOKUPS = ThreadPoolExecutor(16, "lookup")
+
+
+class Refused(Exception):
+    """Trying again cannot help."""
+
+
+async def resolve(host: str, port: int) -> list[str]:
+    found = await asyncio.get_running_loop().run_in_executor(
+        _LOOKUPS, lambda: socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    )
+    return list(dict.fromkeys(str(address[0]) for *_, address in found))
+
+
+async def vetted(url: httpx.URL, granted: Sequence[Network], resolver: Resolver = resolve) -> list[str]:
+    """The addresses to dial. They are looked up once, so the name cannot change between check and use."""
+    found = await resolver(url.raw_host.decode(), url.port or (443 if url.scheme == "https" else 80))
+    allowed = [address for address in found if may_dial(ipaddress.ip_address(address), granted)]
+    if not allowed:
+        raise Refused(
+            f"{url.host} is not a public address; an operator can grant it in SANDFLEET_WEBHOOK_ALLOW"
+        )
+    return allowed
+
+
+def signed(status: JobStatus, key: bytes, now: int) -> tuple[dict[str, str], bytes]:
+    """The id is the same on every try, so that a receiver can drop repeats."""
+    data = status.model_dump(mode="json", exclude={"webhook"})
+    body = json.dumps(
+        {"type": f"job.{status.state}", "timestamp": data["finished_at"], "data": data}
+    ).encode()
+    message = "msg_" + status.id.removeprefix("job_")
+    signature = hmac.digest(key, f"{message}.{now}.".encode() + body, "sha256")
+    headers = {
+        "content-type": "application/json",
+        "user-agent": f"sandfleet/{__version__}",
+        "webhook-id": message,
+        "webhook-timestamp": str(now),
+        "webhook-signature": "v1," + base64.b64encode(signature).decode(),
+    }
+    return headers | ({"traceparent": status.traceparent} if status.traceparent else {}), body
+
+
+class Webhooks:
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+
+    def deliver(self, tenant: str, job: str) -> None:
+        """What is dropped here stays in the ledger's outbox, and comes again."""
+        if job not in self._tasks and len(self._tasks) < _AT_ONCE:
+            self._tasks[job] = asyncio.create_task(self._deliver(tenant, job))
+            self._tasks[job].add_done_callback(lambda _: self._tasks.pop(job))
+
+    async def close(self) -> None:
+        await asyncio.gather(*map(stop, list(self._tasks.values())))
+
+    async def _deliver(self, tenant: str, job: str) -> None:
+        outbox, pauses = self._fleet.ledger.webhooks, self._fleet.settings.webhook_retries
+        try:
+            if not await outbox.pending(tenant, job):
+                return
+            try:
+                async with asyncio.timeout(_TIMEOUT):
+                    failure = await self._send(tenant, job)
+            except (Refused, NotFound, httpx.InvalidURL, UnicodeError) as error:
+                failure, pauses = str(error), []
+            except (OSError, httpx.HTTPError) as error:
+                failure = str(error) or type(error).__name__
+            outcome = await outbox.settle(tenant, job, failure=failure, pauses=pauses)
+            log.info("webhook", job=job, tenant=tenant, outcome=outcome, cause=failure)
+        except SandfleetError as error:
+            log.warning("webhook postponed", job=job, tenant=tenant, cause=str(error))
+
+    async def _send(self, tenant_name: str, job: str) -> str | None:
+        """Return what went wrong, if anything."""
+        record = await self._fleet.records.get(tenant_name, job)
+        tenant = await self._fleet.ledger.tenants.get(tenant_name)
+        assert tenant is not None
+        status = await self._fleet.records.status(record)
+        headers, body = signed(status, self._fleet.webhook_key(tenant), int(time.time()))
+        url = httpx.URL(record.fields["webhook"])
+        *others, last = await vetted(url, self._fleet.settings.webhook_allow)
+        for address in others:
+            try:
+                return await self._post(url, address, headers, body)
+            except (httpx.ConnectError, httpx.ConnectTimeout):
+                continue
+        return await self._post(url, last, headers, body)
+
+    async def _post(self, url: httpx.URL, address: str, headers: dict[str, str], body: bytes) -> str | None:
+        # No proxy and no redirect, as either would dial an address that was not vetted.
+        timeout = httpx.Timeout(_TIMEOUT, connect=_CONNECT_TIMEOUT)
+        async with (
+            httpx.AsyncClient(verify=self._trust, trust_env=False, timeout=timeout) as http,
+            http.stream(
+                "POST",
+                url.copy_with(host=address),
+                content=body,
+                headers={**headers, "host": url.netloc.decode()},
+                extensions={"sni_hostname": url.raw_host.decode()},
+            ) as response,
+        ):
+            if response.status_code == httpx.codes.GONE:
+                raise Refused("the receiver answered 410")
+            return None if response.is_success else f"the receiver answered {response.status_code}"
+
+    @cached_property
+    def _trust(self) -> ssl.SSLContext:
+        context = httpx.create_ssl_context()
+        if extra := self._fleet.settings.webhook_ca_file:
+            context.load_verify_locations(extra)
+        return context

@@ -1,0 +1,158 @@
+"""A worker: one process that owns the VMs of one host."""
+
+import asyncio
+import re
+import secrets
+import socket
+from contextlib import AsyncExitStack
+from functools import partial
+
+import structlog
+
+from sandfleet._errors import SandfleetError
+from sandfleet._spec import JobSpec
+from sandfleet_store import messages
+from sandfleet_store.endpoint import serving
+from sandfleet_store.fleet import open_fleet
+from sandfleet_store.ledger.workers import Offer
+from sandfleet_store.patience import background
+from sandfleet_store.settings import Settings
+from sandfleet_templates import stock
+from sandfleet_templates.kit import ensure_kit
+from sandfleet_templates.progress import silent
+
+from .accel import choose_accel
+from .attempt import Workshop
+from .capacity import capacity
+from .consumer import Consumer
+from .cores import Cores
+from .gate import Gate, stop
+from .health import health_app
+from .home import locked_home
+from .images import Images, in_own_thread
+from .lease import Lease
+from .pool import Kind, Pool
+from .running import Running
+from .vm import Machines, Shape, open_driver
+from .webhooks import Webhooks
+
+log = structlog.get_logger()
+
+
+async def work(settings: Settings, leave: asyncio.Event) -> None:
+    """Run jobs until `leave` is set and the last has ended. Cancel it to give them up to other workers."""
+    name = settings.name or re.sub(r"[^\w.-]", "-", socket.gethostname(), flags=re.ASCII)[:63]
+    structlog.contextvars.bind_contextvars(worker=name)
+    async with AsyncExitStack() as stack:
+        opening = asyncio.create_task(_open(settings, name, stack))
+        leaving = asyncio.create_task(leave.wait())
+        try:
+            await asyncio.wait([opening, leaving], return_when=asyncio.FIRST_COMPLETED)
+            if opening.done():
+                await opening.result().run(leave)
+        finally:
+            await stop(opening)
+            await stop(leaving)
+
+
+async def _open(settings: Settings, name: str, stack: AsyncExitStack) -> "Worker":
+    for required in ("redis_url", "store_url", "fleet_key"):
+        settings.need(required)
+    for template in settings.prewarm:
+        stock.resolve(template)
+    home = stack.enter_context(locked_home(settings.home))
+    progress = lambda line: log.info("building", step=line)  # noqa: E731
+    kit = await in_own_thread(partial(ensure_kit, settings.cache, mirror=settings.mirror, progress=progress))
+    driver = await open_driver(
+        settings.vmm, accel=await choose_accel(settings, kit), cpu_model=settings.cpu_model
+    )
+    if driver.accel == "tcg":
+        log.warning("guests run under emulation, which is not a security boundary")
+    machines = Machines(driver, kit, home.machines, deadline_scale=settings.deadline_scale)
+    await machines.sweep()
+    stack.push_async_callback(machines.close)
+    fleet = await stack.enter_async_context(open_fleet(settings))
+    room = capacity(settings)
+    offer = Offer(
+        name=name,
+        home=home.id,
+        process=secrets.token_hex(8),
+        capacity=room,
+        vmm=driver.vmm,
+        vmm_version=driver.version,
+        accel=driver.accel,
+        lease_time=settings.lease,
+        quarantine_after=settings.quarantine_after,
+        quarantine_time=settings.quarantine_time,
+    )
+    pool = Pool(machines, settings, room.memory)
+    worker = Worker(offer, Workshop(fleet, driver, Images(settings), pool, Cores(), Gate(), home.spool))
+    await worker.lease.acquire()
+    stack.push_async_callback(worker.lease.resign)
+    return worker
+
+
+class Worker:
+    def __init__(self, offer: Offer, shop: Workshop) -> None:
+        self._offer, self._shop, self._settings = offer, shop, shop.fleet.settings
+        self._running = Running(shop)
+        self._webhooks = Webhooks(shop.fleet)
+        self._consumer = Consumer(shop.fleet, offer.name)
+        self.lease = Lease(offer, shop, self._running, self._consumer.consuming)
+        self._consumer.on_consuming = shop.pool.on_change = self.lease.renew_now
+
+    async def run(self, leave: asyncio.Event) -> None:
+        lease = self.lease
+        handlers = {messages.ATTEMPT: self._deliver, messages.WEBHOOK: self._webhooks.deliver}
+        async with AsyncExitStack() as stack:
+            if address := self._settings.worker_listen:
+                await stack.enter_async_context(serving(self._health_app(), address, self._settings))
+            await stack.enter_async_context(
+                background(
+                    lease.keep(), lease.guard(), lease.nudges.listen(), self._shop.pool.run(), self._prewarm()
+                )
+            )
+            stack.push_async_callback(self._running.abandon)
+            stack.push_async_callback(self._webhooks.close)
+            stack.callback(setattr, lease, "leaving", True)
+            await stack.enter_async_context(background(self._consumer.run(handlers)))
+            log.info("worker started", accel=self._offer.accel, **self._offer.capacity._asdict())
+            await leave.wait()
+            log.info("draining before exit", attempts=len(self._running))
+            lease.leaving = True
+            lease.renew_now()
+            await self._running.finish()
+
+    def _deliver(self, job: str, attempt: int) -> None:
+        if not self.lease.leaving:  # otherwise the next renewal hands the job back
+            self._running.deliver(job, attempt, self.lease.id)
+
+    async def _prewarm(self) -> None:
+        """Keep a VM of the default size ready for these templates, once they are built."""
+        default = JobSpec(command="true")
+        for template in self._settings.prewarm:
+            try:
+                if self._shop.images.is_built(template):
+                    image = await self._shop.images.get(template, silent)
+                    self._shop.pool.keep_one(Kind(image, Shape(default.cpus, default.memory, default.disk)))
+            except SandfleetError as error:
+                log.warning("cannot warm a template", template=template, cause=str(error))
+
+    def _unhealthy(self) -> str | None:
+        if not self._shop.gate.is_open:
+            return "cannot renew its lease"
+        return None if self._consumer.consuming() else "not consuming its queue"
+
+    def _health_app(self) -> object:
+        return health_app(
+            self._unhealthy,
+            lambda: self._unhealthy() or ("draining" if self.lease.draining else None),
+            {
+                "healthy": (
+                    "1 while it holds its lease and consumes its queue",
+                    lambda: not self._unhealthy(),
+                ),
+                "attempts": ("Attempts under way", lambda: len(self._running)),
+                "pooled_vms": ("VMs in its warm pool", lambda: sum(self._shop.pool.warm().values())),
+            },
+        )
