@@ -20,7 +20,7 @@ _ALL_TEXT = ("env", "labels", "files", "command")
 
 
 def load_job(path: Path) -> dict[str, Any]:
-    """Values arrive as typed: `no`, `8080` and `1.10` stay text, and the job's model converts what it must."""
+    """`no`, `8080` and `1.10` stay text as typed. The job's model converts what it must."""
     text = read_text(path)
     try:
         fields = _from_json(text, path) if path.suffix.lower() == ".json" else _from_yaml(text, path)

@@ -91,7 +91,7 @@ def _job(
         "env": env and pairs("--env", [_from_environment(pair) for pair in env]),
         "files": files and pairs("--write", files),
         "labels": labels and pairs("--label", labels),
-        "inputs": inputs and [_input(text) for text in inputs],
+        "inputs": [_input(text) for text in inputs] if inputs else None,
     }
     for name, value in flags.items():
         if value is not None:

@@ -53,7 +53,7 @@ def _invoke() -> int:
     except OSError as error:
         notice(f"{error.filename}: {error.strerror}" if error.filename else str(error))
     except typer.TyperException as error:
-        error.show()
+        error.show()  # type: ignore[attr-defined]  # a usage error, whose class typer keeps private
     return FLEET_FAILED
 
 

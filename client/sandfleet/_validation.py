@@ -61,7 +61,7 @@ def describe(errors: Iterable[Mapping[str, Any]]) -> str:
 class Written(BaseModel):
     """A document that a user writes: an unknown field is an error that suggests the nearest name."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, defer_build=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
 
     @model_validator(mode="before")
     @classmethod

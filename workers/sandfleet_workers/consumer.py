@@ -9,12 +9,16 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+import structlog
+from celery.app.trace import setup_worker_optimizations
 from celery.worker import state
 from celery.worker.consumer import Consumer as CeleryConsumer
 
 from sandfleet_store import messages
 from sandfleet_store.fleet import Fleet
 from sandfleet_store.patience import for_ever
+
+log = structlog.get_logger()
 
 _PINGS_PER_LEASE = 4
 
@@ -64,6 +68,7 @@ class Consumer:
         return app
 
     def _consume(self, app: Any) -> None:
+        setup_worker_optimizations(app)  # also makes it the app in which the pool's thread finds its tasks
         while state.should_stop is None:  # Celery gives up on errors that it does not know
             app.WorkController(
                 hostname=f"sandfleet@{self._name}",
@@ -84,4 +89,5 @@ class Consumer:
     def _pinged(self) -> None:
         was_consuming, self._heard = self.consuming(), time.monotonic()
         if not was_consuming:
+            log.info("consuming", queue=self._queue)
             self.on_consuming()
