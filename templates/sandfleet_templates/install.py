@@ -31,7 +31,7 @@ _VM_DONE = "sandfleet: installed"
 _VM_SCRIPT = f"""\
 #!/bin/sh -e
 export PATH=/usr/sbin:/usr/bin:/sbin:/bin LC_ALL=C.UTF-8 DEBIAN_FRONTEND=noninteractive
-trap 'sync; echo b > /proc/sysrq-trigger' EXIT
+trap 'sync; stty onlcr; echo b > /proc/sysrq-trigger' EXIT  # stty waits for the console to drain
 printf '#!/bin/sh\\nexit 101\\n' > /usr/sbin/policy-rc.d
 chmod 755 /usr/sbin/policy-rc.d
 chmod 1777 /tmp /var/tmp
@@ -42,6 +42,7 @@ rm /usr/bin/awk base-passwd_*.deb base-files_*.deb
 dpkg --force-depends --force-unsafe-io --unpack *.deb 2> /tmp/errors || {{ tail /tmp/errors; exit 1; }}
 dpkg --force-unsafe-io --configure --pending
 rm *.deb /usr/sbin/policy-rc.d /install
+echo 'I: creating tarball...'
 tar --create --one-file-system --numeric-owner --file /dev/vdb --directory / .
 echo {_VM_DONE}
 """

@@ -21,11 +21,11 @@ def fastest_cpu() -> Sequence[str]:
 
 def command(kernel: Path, initramfs: Path, *, cpu: Sequence[str], cpus: int, memory_mib: int) -> list[str]:
     """The machine without its disks and console. QEMU exits when the guest reboots or panics."""
-    megahertz = re.search(r"cpu MHz\s*: (\d+)", Path("/proc/cpuinfo").read_text())
+    bogomips = re.search(r"bogomips\s*: ([\d.]+)", Path("/proc/cpuinfo").read_text())
     arguments = "console=ttyS0 quiet panic=-1 reboot=t pci=off mitigations=off init_on_alloc=0"
-    if megahertz and "kvm" not in cpu:
-        # Under emulation on a busy host, the kernel can hang when it calibrates its clock.
-        arguments += f" tsc_early_khz={megahertz[1]}000 tsc=reliable"
+    if bogomips and "kvm" not in cpu:
+        # An emulated guest reads the host's clock (half the BogoMIPS), and miscalibrates on a busy host.
+        arguments += f" tsc_early_khz={round(float(bogomips[1]) * 500)} tsc=reliable no_timer_check"
     return [
         system.program("qemu-system-x86_64"),
         *("-M", "microvm,rtc=on", "-bios", "qboot.rom", "-nodefaults", "-no-user-config", "-no-reboot"),

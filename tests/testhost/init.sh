@@ -2,7 +2,8 @@
 # PID 1 of the test host. /work holds the checkout, the cache and the command.
 export PATH=/usr/sbin:/usr/bin
 # Leaving PID 1 would panic the kernel, whose trace would push the cause off the console.
-trap 'echo b > /proc/sysrq-trigger' EXIT
+# stty waits until the console has sent all its output, which the reset would drop.
+trap 'stty onlcr; echo b > /proc/sysrq-trigger' EXIT
 
 mkdir -p /opt/venv /dev/pts /dev/shm
 mount -t ext4 /dev/vdb /opt/venv
