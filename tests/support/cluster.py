@@ -7,6 +7,7 @@ import signal
 import ssl
 import subprocess
 import sys
+import tempfile
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -20,6 +21,8 @@ SANDFLEET = [sys.executable, "-m", "sandfleet_cli"]
 # A small guest on the BusyBox template, which starts soonest.
 SMALL = {"template": "base", "memory": "128M", "disk": "256M"}
 SMALL_FLAGS = ["-t", "base", "--memory", "128M", "--disk", "256M"]
+_BASES = "worker/machines/bases"
+_SHARED_BASES = tempfile.TemporaryDirectory(prefix="sandfleet-test-bases-")
 
 
 def variables(**settings):
@@ -70,6 +73,16 @@ def _end_strays(folder):
     for pid in processes_in(folder):
         with suppress(ProcessLookupError):
             os.kill(pid, signal.SIGKILL)
+
+
+def _link_bases(source, target):
+    """Workers of one test run share their base snapshots, which never change, to spare each a boot."""
+    for manifest in source.glob("*/manifest.json"):
+        with suppress(OSError):  # it is there already, or on another file system
+            target.mkdir(parents=True, exist_ok=True)
+            (folder := target / manifest.parent.name).mkdir()
+            for file in sorted(manifest.parent.iterdir(), key=lambda file: file == manifest):
+                os.link(file, folder / file.name)
 
 
 class Embedded:
@@ -166,8 +179,12 @@ class Worker(_Part):
         if self.running:
             self.signal(signal.SIGQUIT)
         super().stop()
+        if self.cluster.share_bases:
+            _link_bases(self.home / _BASES, Path(_SHARED_BASES.name))
 
     def _command(self):
+        if self.cluster.share_bases and not self.home.exists():
+            _link_bases(Path(_SHARED_BASES.name), self.home / _BASES)
         self._seen = self.log.read_text().count('"consuming"') if self.log.exists() else 0
         return [*self.prefix, *SANDFLEET, "worker", "--name", self.name]
 
@@ -181,7 +198,8 @@ class Cluster:
     Keywords are settings. `prefix` is put before a part's command, to run it in a namespace, say.
     """
 
-    def __init__(self, folder, *, redis=None, s3=None, **settings):
+    def __init__(self, folder, *, redis=None, s3=None, share_bases=True, **settings):
+        self.share_bases = share_bases
         self.folder = Path(folder)
         self._stack = ExitStack()
         self._own_redis = redis is None
