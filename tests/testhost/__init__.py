@@ -3,6 +3,7 @@
 It proves behaviour, never speed.
 """
 
+from tests.testhost.qemu import qemu_10_folder
 from tests.testhost.run import CHECKOUT, run_in_test_host
 
-__all__ = ["CHECKOUT", "run_in_test_host"]
+__all__ = ["CHECKOUT", "qemu_10_folder", "run_in_test_host"]

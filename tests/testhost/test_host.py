@@ -1,6 +1,8 @@
+import subprocess
+
 import pytest
 
-from tests.testhost import CHECKOUT, run_in_test_host
+from tests.testhost import CHECKOUT, qemu_10_folder, run_in_test_host
 
 pytestmark = [pytest.mark.full, pytest.mark.timeout(1800)]
 
@@ -27,3 +29,8 @@ def test_the_host_has_kvm_cgroup_v2_and_the_product_ready_to_boot():
 def test_a_command_that_never_ends_times_out():
     with pytest.raises(TimeoutError):
         run_in_test_host(["sleep", "infinity"], timeout=1)
+
+
+@pytest.mark.parametrize("name", ["qemu-system-x86_64", "qemu-img"])
+def test_qemu_10_also_runs_outside_the_host(name):
+    assert "version 10.0." in subprocess.check_output([qemu_10_folder() / name, "--version"], text=True)
