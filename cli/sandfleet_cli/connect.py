@@ -2,15 +2,25 @@
 
 from typing import Any
 
+from sandfleet import _config
 from sandfleet._core import Core
 from sandfleet._session import Session
 from sandfleet._transport import BlockingTransport, finish
+
+from .embedded import layout
 
 _PATIENCE = 120.0
 
 
 def connect() -> Core:
     return Core(Session(BlockingTransport, None, None, None, _PATIENCE))
+
+
+def connect_to_submit() -> Core:
+    """An embedded fleet whose disk has filled could still accept a job, only to stop before running it."""
+    if not _config.setting("url"):
+        layout.check_room(_config.home())
+    return connect()
 
 
 def call(method: str, path: str, **request: Any) -> Any:

@@ -22,8 +22,6 @@ from .embedded import layout
 
 Status = Literal["ok", "note", "problem"]
 Verdict = tuple[Status, str]
-# Below this, Redis and a VM's first writes no longer fit.
-NEEDED_DISK = 64
 _COMFORTABLE_DISK = 4096
 
 
@@ -52,9 +50,8 @@ def check_folder(folder: Path) -> Verdict:
     nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
     if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
         raise HostError(f"cannot use {folder}: {nearest} is not a folder that you can write to")
+    layout.check_room(folder)
     free = shutil.disk_usage(nearest).free // MIB
-    if free < NEEDED_DISK:
-        raise HostError(f"the disk that holds {folder} is full, with {free}M left; free some space there")
     return "ok" if free >= _COMFORTABLE_DISK else "note", f"{folder}, with {format_size(free)} free"
 
 

@@ -1,5 +1,6 @@
 """The `sandfleet` command. Server libraries load only inside the commands that need them."""
 
+import errno
 import os
 import signal
 import sys
@@ -38,24 +39,40 @@ def _options(
     pass
 
 
-def _invoke() -> int:
+def invoke(arguments: list[str]) -> int:
+    """Not through `app()`, which would turn a closed pipe into 1, an exit code that belongs to jobs."""
+    command = typer.main.get_command(app)
     try:
-        code = app(prog_name="sandfleet", standalone_mode=False)
+        with command.make_context("sandfleet", arguments) as context:
+            code = command.invoke(context)
         sys.stdout.flush()
         return int(code or 0)
     except SandfleetError as error:
         notice(str(error))
-    except typer.Abort:
+    except typer.Exit as end:
+        return end.exit_code
+    except (KeyboardInterrupt, typer.Abort):
         return CANCELLED
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the exit would flush again
+        _discard_output()
         return 128 + signal.SIGPIPE
     except OSError as error:
-        notice(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+        notice(f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error))
+        if error.errno == errno.ENOSPC:
+            _discard_output()
     except typer.TyperException as error:
         error.show()  # type: ignore[attr-defined]  # a usage error, whose class typer keeps private
     return FLEET_FAILED
 
 
+def _discard_output() -> None:
+    """Python would try the failed write again as it exits, and replace our exit code with its own."""
+    for stream in (sys.stdout, sys.stderr):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
 def main() -> None:
-    sys.exit(_invoke())
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:  # closed by the caller, as with `>&-`
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
+    sys.exit(invoke(sys.argv[1:]))

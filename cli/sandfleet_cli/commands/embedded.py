@@ -27,7 +27,7 @@ def up(
     on_demand: Annotated[bool, typer.Option("--on-demand", hidden=True)] = False,
     json: Json = False,
 ) -> int:
-    """Start the embedded fleet, with the capacity given here until `down`. Other commands start it too."""
+    """Start the embedded fleet. Other commands start it too. The capacity given here holds until `down`."""
     from ..embedded.control import bring_up
 
     flags = {"slots": slots, "cpus": cpus, "memory": memory}

@@ -20,7 +20,7 @@ def setup(
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Install system packages without asking.")] = False,
     json: Json = False,
 ) -> None:
-    """Install the system packages, and build the guest kit and the default template."""
+    """Prepare this host. Installs system packages, and builds the guest kit and the default template."""
     from sandfleet_store.settings import Settings
     from sandfleet_templates import stock, system
     from sandfleet_templates.kit import ensure_kit

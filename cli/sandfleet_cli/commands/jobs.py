@@ -124,7 +124,7 @@ def logs(
     attempt: Annotated[int | None, typer.Option(min=1, help="Default: the latest.")] = None,
     json: Json = False,
 ) -> None:
-    """Print a job's output: its standard output to ours, and its standard error to ours."""
+    """Print a job's standard output and standard error, each on its own stream."""
     chunks = iterate(connect().logs(job_id, follow=follow, attempt=attempt, notices=not json))
     if not json:
         return relay(chunks)
@@ -152,7 +152,7 @@ def artifacts(
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="Download them here.")] = None,
     json: Json = False,
 ) -> None:
-    """List the artifacts of a job that has ended, or download them."""
+    """List or download the artifacts of a job that has ended."""
     core = connect()
     status = finish(core.status(job_id))
     if not status.done:

@@ -14,7 +14,7 @@ from sandfleet import HostError, JobStatus, LogChunk, SandfleetError
 from sandfleet._core import Core
 from sandfleet._transport import finish, iterate
 
-from ..connect import connect
+from ..connect import connect_to_submit
 from ..job_options import takes_a_job
 from ..output import CANCELLED, FLEET_FAILED, TIMED_OUT, Json, notice, print_json
 
@@ -78,12 +78,12 @@ def run(
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="Download the artifacts here.")] = None,
     json: Json = False,
 ) -> int:
-    """Run a job as if it were a local command: live output, and its exit code.
+    """Run a job like a local command.
 
-    Exits 124 on a timeout, 125 if the job is invalid or the fleet failed, and 130 if it is cancelled.
-    Ctrl-C and SIGTERM cancel the job.
+    Shows its output live, and exits with its exit code. Exits 124 on a timeout, 125 if the job is invalid
+    or the fleet failed, and 130 if it is cancelled. Ctrl-C and SIGTERM cancel the job.
     """
-    core, interrupts, job_id = connect(), _Interrupts(), None
+    core, interrupts, job_id = connect_to_submit(), _Interrupts(), None
     try:
         if out:
             _check_writable(out)
@@ -101,6 +101,11 @@ def run(
         if isinstance(error, OSError):
             raise
         return CANCELLED
+    except SandfleetError as error:
+        if not job_id:
+            raise
+        notice(f"lost sight of job {job_id}, which may still run: {error}")
+        return FLEET_FAILED
     _conclude(core, status, out)
     if json:
         print_json(status)
@@ -131,6 +136,8 @@ def _conclude(core: Core, status: JobStatus, out: Path | None) -> None:
         finish(core.download(status.id, out))
     elif status.artifacts:
         notice(f"fetch the artifacts with: sandfleet artifacts {status.id} --out DIR")
+    elif out and not status.skipped_artifacts and status.state == "succeeded":
+        notice(f"nothing was written to {out}; name the files to keep with --artifact")
 
 
 @commands.command(
@@ -139,7 +146,7 @@ def _conclude(core: Core, status: JobStatus, out: Path | None) -> None:
 @takes_a_job
 def submit(fields: dict[str, Any], json: Json = False) -> None:
     """Queue a job and print its id."""
-    core = connect()
+    core = connect_to_submit()
     job_id = finish(core.submit(fields))
     if json:
         print_json(finish(core.status(job_id)))

@@ -64,6 +64,7 @@ def bring_down(home: Path) -> None:
     if (home / layout.ALIVE).exists():
         with _changing(home) as alive:
             _stop(home, alive)
+            layout.end_stray_vms(home)
             (home / layout.FLAGS).unlink(missing_ok=True)
 
 

@@ -2,12 +2,16 @@
 
 import fcntl
 import os
+import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
 import httpx
 
+from sandfleet import HostError
 from sandfleet._embedded import api_socket, make_private_folder, socket_folder
+from sandfleet._units import MIB
 
 # Every process of the fleet inherits this lock, so it is free exactly when all of them are gone.
 ALIVE = "fleet.lock"
@@ -15,6 +19,16 @@ ALIVE = "fleet.lock"
 CHANGING = "change.lock"
 FLAGS = "flags.json"
 LOG = "fleet.log"
+# MiB. Below this, Redis and a VM's first writes no longer fit.
+_NEEDED_DISK = 64
+
+
+def check_room(folder: Path) -> None:
+    for path in (folder, *folder.parents):
+        with suppress(OSError):
+            if (free := shutil.disk_usage(path).free // MIB) >= _NEEDED_DISK:
+                return
+            raise HostError(f"the disk that holds {folder} is full, with {free}M left; free some space there")
 
 
 def ask(home: Path, path: str) -> Any:
@@ -27,6 +41,16 @@ def ask(home: Path, path: str) -> Any:
             return http.get(f"http://embedded{path}", timeout=30).raise_for_status().json()
     except httpx.HTTPError:
         return None
+
+
+def end_stray_vms(home: Path) -> None:
+    """VMs outlive a killed worker. The next worker would end them, but there may be none."""
+    if folders := list(home.glob("worker/machines/vms/*")):
+        from sandfleet_workers.home import locked_home
+        from sandfleet_workers.vm.child import end_strays
+
+        with suppress(HostError), locked_home(home):  # or they are those of a worker started by hand
+            end_strays(folders, 10)
 
 
 def try_lock(file: IO[Any]) -> bool:

@@ -31,10 +31,12 @@ log = structlog.get_logger()
 _PR_SET_PDEATHSIG = 1
 _START_WITHIN = 90.0
 _STOP_WITHIN = 30.0
-# A process that dies younger than this would only die again.
-_SETTLED_AFTER = 10.0
+# A fleet that needs more restarts than this within the period stops, so that the next command reports why.
+_MOST_RESTARTS, _RESTART_PERIOD = 5, 60.0
+_ROOM_WITHIN = 10.0
 _LARGEST_LOG = 8 * 1024 * 1024
 _POLL = 0.02
+_STARTING = "starting the embedded fleet"
 
 
 @dataclass
@@ -43,7 +45,6 @@ class _Child:
     argv: list[str]
     stop_signal: signal.Signals
     process: subprocess.Popen[bytes] | None = field(default=None, repr=False)
-    started: float = 0.0
 
     @property
     def dead(self) -> bool:
@@ -59,6 +60,7 @@ class Supervisor:
         self._worker = _Child("the worker", [*parts.SANDFLEET, "worker"], signal.SIGQUIT)
         self._server = _Child("the server", [*parts.SANDFLEET, "server"], signal.SIGTERM)
         self._children = (self._redis, self._worker, self._server)
+        self._restarts: list[float] = []
 
     async def run(self, on_ready: Callable[[], None]) -> None:
         try:
@@ -76,6 +78,7 @@ class Supervisor:
             await self._stop_server()
             await self._stop(self._worker)
             await self._stop(self._redis)
+            layout.end_stray_vms(self._home)
 
     async def _start_missing(self) -> None:
         since, new_server = time.time(), self._server.dead
@@ -100,7 +103,6 @@ class Supervisor:
                 pass_fds=[self._lock],
                 preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal_number),
             )
-        child.started = time.monotonic()
 
     async def _wait_for(self, done: Callable[[], Awaitable[bool]]) -> None:
         deadline = time.monotonic() + _START_WITHIN * self._settings.deadline_scale
@@ -140,16 +142,29 @@ class Supervisor:
         while not quiet or time.monotonic() - since < quiet:
             await asyncio.sleep(0.5)
             if dead := [child for child in self._children if child.dead]:
-                if any(time.monotonic() - child.started < _SETTLED_AFTER for child in dead):
-                    raise HostError(
-                        f"{dead[0].name} ended soon after its start: {_last_complaint(self._home)}"
-                    )
-                log.warning("restarting", processes=[child.name for child in dead])
-                await self._start_missing()
+                await self._restart([child.name for child in dead])
             busy, counts = await self._activity()
             if busy or counts != last:
                 last, since = counts, time.monotonic()
             _rotate(self._home / layout.LOG)
+
+    async def _restart(self, names: list[str]) -> None:
+        now = time.monotonic()
+        self._restarts = [at for at in self._restarts if now - at < _RESTART_PERIOD] + [now]
+        if len(self._restarts) > _MOST_RESTARTS:
+            raise HostError(f"{names[0]} keeps ending: {_last_complaint(self._home)}")
+        await self._until_room()
+        log.warning("restarting", processes=names)
+        await self._start_missing()
+
+    async def _until_room(self) -> None:
+        """Redis exits when it cannot write. If a job filled the disk, the end of its VM frees it."""
+        deadline = time.monotonic() + _ROOM_WITHIN * self._settings.deadline_scale
+        while time.monotonic() < deadline:
+            with suppress(HostError):
+                return layout.check_room(self._home)
+            await asyncio.sleep(0.2)
+        return layout.check_room(self._home)
 
     async def _stop_server(self) -> None:
         api_socket(self._home).unlink(missing_ok=True)
@@ -174,10 +189,12 @@ def _rotate(path: Path) -> None:
 
 
 def _last_complaint(home: Path) -> str:
-    """A child's last words are the only lines of the log that are not JSON."""
-    lines = (home / layout.LOG).read_text(errors="replace").splitlines()[-20:]
-    words = [line.removeprefix("sandfleet: ") for line in lines if line.strip() and not line.startswith("{")]
-    return words[-1] if words else f"see {home / layout.LOG}"
+    """A child's last words are among the lines of the log that are not JSON, as is Redis's chatter."""
+    lines = (home / layout.LOG).read_text(errors="replace").rpartition(_STARTING)[2].splitlines()[1:][-20:]
+    words = [line for line in lines if line.strip() and not line.startswith("{")]
+    if ours := [line for line in words if line.startswith("sandfleet: ")]:
+        return ours[-1].removeprefix("sandfleet: ")
+    return f"{words[-1]}; see {home / layout.LOG}" if words else f"see {home / layout.LOG}"
 
 
 async def _supervise(lock: int) -> None:
@@ -186,6 +203,7 @@ async def _supervise(lock: int) -> None:
     supervisor = Supervisor(settings, lock)
     with open(settings.home / layout.LOG, "ab") as output:
         os.dup2(output.fileno(), sys.stderr.fileno())
+    log.info(_STARTING, pid=os.getpid())
 
     def on_ready() -> None:
         with suppress(BrokenPipeError):  # whoever started it has gone, and it is up for the next
