@@ -12,6 +12,7 @@ from .cgroups import Cgroups
 from .commands import Kill, Spawn
 from .files import WriteFile
 from .loop import Loop
+from .pressure import ThrashGuard
 from .server import Server
 from .settle import MountSpare, Settle
 
@@ -34,10 +35,11 @@ def main() -> None:
     system.prepare()
     port = open_port()
     random = os.open("/dev/urandom", os.O_WRONLY)
+    loop = Loop()
     cgroups = Cgroups()
+    ThrashGuard(cgroups.folder, loop)
     init, hosts = system.enter_image()
     cgroups.tidy()
-    loop = Loop()
     server = Server(
         loop,
         port,

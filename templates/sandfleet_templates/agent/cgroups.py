@@ -23,7 +23,7 @@ class Cgroups:
         # Were memory to run out as a whole, the agent's code would be evicted long before any OOM kill.
         available = kernel.counter(kernel.read("/proc/meminfo"), b"MemAvailable:") * 1024
         kernel.write(f"{_MOUNT}/commands/memory.max", b"%d" % (available - _RESERVE))
-        self._folder = os.open(f"{_MOUNT}/commands", os.O_RDONLY)
+        self.folder = os.open(f"{_MOUNT}/commands", os.O_RDONLY)
         self._home = os.open(f"{_MOUNT}/cgroup.procs", os.O_WRONLY)
         self._names = map(str, itertools.count())
         self._spare: str | None = None
@@ -49,7 +49,7 @@ class Cgroups:
 
     def count(self, command: int, file: str, name: bytes) -> int:
         try:
-            return kernel.counter(kernel.read(f"{self._used[command]}/{file}", self._folder), name)
+            return kernel.counter(kernel.read(f"{self._used[command]}/{file}", self.folder), name)
         except (KeyError, OSError):
             return 0
 
@@ -62,7 +62,7 @@ class Cgroups:
         """Do the slow parts, at a time when nobody waits for them."""
         for command in list(self._ended):
             with contextlib.suppress(OSError):
-                os.rmdir(self._used[command], dir_fd=self._folder)
+                os.rmdir(self._used[command], dir_fd=self.folder)
                 self._ended.remove(command)
                 del self._used[command]
         with contextlib.suppress(OSError):
@@ -70,8 +70,8 @@ class Cgroups:
 
     def _make(self) -> str:
         name = next(self._names)
-        os.mkdir(name, dir_fd=self._folder)
+        os.mkdir(name, dir_fd=self.folder)
         return name
 
     def _write(self, command: int, file: str, value: bytes) -> None:
-        kernel.write(f"{self._used[command]}/{file}", value, self._folder)
+        kernel.write(f"{self._used[command]}/{file}", value, self.folder)

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from sandfleet_workers.guest import Context, Exit, GuestError, GuestLost
-from tests.support.vms import ENV, Outcome, chunks, finish, run, shell, spawn, started
+from tests.support.vms import ENV, USUAL, Outcome, chunks, finish, holding, run, shell, spawn, started, stock
 
 SLEEPERS = "ps -o comm,args | grep -c '[s]leep 600' || true"
 
@@ -127,6 +127,12 @@ async def test_a_command_that_hits_a_limit_fails_with_that_reason(machine, comma
     assert cause in exit.reason
     await process.kill()
     assert await shell(machine, SLEEPERS) == "0"
+
+
+async def test_a_hog_that_evicts_its_own_code_is_killed_and_not_left_to_thrash(machines):
+    async with holding(machines.restore(stock("code"), USUAL)) as machine:
+        outcome = await run(machine, ["python3", "-c", "a = []\nwhile True: a.append(b'x' * 10**6)"])
+    assert (outcome.exit.code, outcome.exit.reason[:13]) == (137, "out of memory")
 
 
 async def test_a_fork_bomb_can_be_killed(machine):

@@ -45,21 +45,19 @@ async def own_folder(machine, folder, tmp_path):
     shutil.rmtree(tmp_path)
 
 
-async def assert_clock_is_right(machine):
-    """Setting the clock takes a moment, so a guest may lag a little."""
-    before = time.time()
-    seconds = int(await shell(machine, ["date", "+%s"]))
-    assert before - 10 * DEADLINE_SCALE <= seconds <= time.time() + 1
+async def assert_clock_was_set(machine, since):
+    assert int(since) <= int(await shell(machine, ["date", "+%s"])) <= time.time() + 1
 
 
 async def test_clones_have_the_time_and_their_own_entropy_name_and_disk(machines, image):
     seen = []
     for _ in range(10):
+        since = time.time()
         async with holding(machines.restore(image, SMALL)) as machine:
             seen += (
                 await shell(machine, "od -An -N16 -tx8 /dev/urandom; hostname; ls; touch a")
             ).splitlines()
-            await assert_clock_is_right(machine)
+            await assert_clock_was_set(machine, since)
     assert len(set(seen)) == len(seen) == 20
 
 
@@ -67,11 +65,12 @@ async def test_resume_sets_the_clock_and_a_command_carries_on(machine):
     process = await started(machine, "date -s @1000 >&2; touch set; seq 100000")
     await shell(machine, "until [ -e set ]; do :; done")
     reading = asyncio.create_task(finish(process))
+    since = time.time()
     for _ in range(5):
         await asyncio.gather(machine.pause(), machine.pause())
         await asyncio.gather(machine.resume(), machine.resume())
     assert (await reading).stdout.split() == [b"%d" % number for number in range(1, 100001)]
-    await assert_clock_is_right(machine)
+    await assert_clock_was_set(machine, since)
 
 
 async def test_a_primed_clone_is_small_and_shows_no_trace(machines):
