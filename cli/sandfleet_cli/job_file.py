@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -45,9 +47,14 @@ def _from_json(text: str, path: Path) -> object:
         return found
 
     try:
-        return json.loads(text, object_pairs_hook=mapping, parse_float=str, parse_int=str)
+        return json.loads(text, object_pairs_hook=mapping, parse_float=_without_exponent, parse_int=str)
     except json.JSONDecodeError as error:
         raise InvalidRequest(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from None
+
+
+def _without_exponent(number: str) -> str:
+    """Programs that write JSON may spell 1024 as 1.024e3."""
+    return f"{Decimal(number):f}" if re.search(r"e[+-]?\d{1,2}$", number, re.IGNORECASE) else number
 
 
 def _from_yaml(text: str, path: Path) -> object:

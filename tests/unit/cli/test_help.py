@@ -1,0 +1,46 @@
+import re
+import shlex
+
+import pytest
+import typer
+
+from sandfleet_cli.main import app, invoke
+
+ROOT = typer.main.get_command(app)
+SERVICES = {("server",), ("worker",)}
+
+
+def walk(command, path=()):
+    yield path, command
+    for name, inner in getattr(command, "commands", {}).items():
+        yield from walk(inner, (*path, name))
+
+
+COMMANDS = dict(walk(ROOT))
+LEAVES = [path for path, command in COMMANDS.items() if not hasattr(command, "commands")]
+
+
+@pytest.mark.parametrize("path", COMMANDS, ids=" ".join)
+def test_every_command_has_help_with_an_example_of_itself(path, capsys):
+    assert invoke([*path, "--help"]) == 0
+    example = capsys.readouterr().out.partition("Example:")[2]
+    assert " ".join(["sandfleet", *path]) in " ".join(example.split())
+
+
+@pytest.mark.parametrize("path", LEAVES, ids=" ".join)
+def test_every_example_parses(path):
+    command = COMMANDS[path]
+    arguments = re.search(rf"sandfleet {' '.join(path)}(.*)", command.epilog)[1]
+    arguments = arguments.removesuffix(")") if "$(" in command.epilog else arguments
+    assert command.make_context(path[-1], shlex.split(arguments)).args == []
+
+
+@pytest.mark.parametrize("path", sorted(set(LEAVES) - SERVICES), ids=" ".join)
+def test_every_command_that_reports_has_json(path):
+    assert any("--json" in parameter.opts for parameter in COMMANDS[path].params)
+
+
+def test_a_usage_error_exits_125_and_suggests_the_flag(capsys):
+    assert invoke(["run", "--memroy", "1G", "true"]) == 125
+    out, err = capsys.readouterr()
+    assert (out, "--memory" in err) == ("", True)
