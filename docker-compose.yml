@@ -125,8 +125,6 @@ services:
       SANDFLEET_CPUS: ${SANDFLEET_CPUS:-2}
       SANDFLEET_MEMORY: ${SANDFLEET_MEMORY:-4G}
       SANDFLEET_DISK: ${SANDFLEET_DISK:-32G}
-    ulimits:
-      nice: 20 # lets it raise an idle-priority VM back to normal, so that it ends promptly
     healthcheck:
       <<: *probe
       test: [CMD, curl, -fsS, --noproxy, "*", "http://127.0.0.1:8701/healthz"]
