@@ -12,8 +12,11 @@ def connected():
     return host, guest
 
 
-def ticks_until_lost(patience):
-    heartbeat = Heartbeat(HostLink(), patience)
+def ticks_until_lost(patience, *, booted=True):
+    link = HostLink()
+    if booted:
+        link.resync()
+    heartbeat = Heartbeat(link, patience)
     return next((tick for tick in range(1, 1000) if not heartbeat.tick()), None)
 
 
@@ -21,6 +24,10 @@ def test_silence_counts_only_while_the_guest_has_a_chance_to_run():
     assert ticks_until_lost(Patience(limit=30)) == 30
     assert ticks_until_lost(Patience(limit=30, chance=lambda seconds: seconds / 8)) == 240
     assert ticks_until_lost(Patience(limit=30, chance=lambda seconds: 0)) is None
+
+
+def test_a_booting_guest_gets_longer():
+    assert ticks_until_lost(Patience(limit=30), booted=False) == 120
 
 
 def test_a_slow_guest_is_not_lost_and_gets_through():

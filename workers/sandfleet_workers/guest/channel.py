@@ -133,7 +133,7 @@ class Channel:
             self._flush_soon()
             self.watch()
         else:
-            self.abort(GuestLost(f"the guest did not respond for {self._patience.limit:g} s"))
+            self.abort(GuestLost(f"the guest did not respond for {self._heartbeat.limit:g} s"))
 
     def _read(self) -> None:
         try:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from sandfleet_templates.agent.link import HostLink
 
 _RESYNC_AFTER = 2.0
+_BOOT_FACTOR = 4  # a large guest takes long to boot under emulation
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,10 @@ class Heartbeat:
         self._stuck = 0.0  # without a usable frame
         self._resync_at = _RESYNC_AFTER
 
+    @property
+    def limit(self) -> float:
+        return self._patience.limit * (1 if self._link.started else _BOOT_FACTOR)
+
     def tick(self) -> bool:
         """Prod the guest as needed, and say whether there is still hope for it."""
         link = self._link
@@ -43,4 +48,4 @@ class Heartbeat:
             self._resync_at *= 2
             link.resync()
         link.ping()
-        return self._silent < self._patience.limit
+        return self._silent < self.limit
