@@ -3,6 +3,9 @@
 Priority is strict. Inside a level the next job is that of the tenant with the smallest share of the fleet
 for its weight, and inside a tenant the oldest. A job that does not fit yet has room held for it: at once
 against lower levels, and against its own level once it has waited `overtake_for`.
+
+Tenants with a smaller share come first, and so may still take that room. So once the job has waited much
+longer in a shared fleet, its tenant starts no later job: its share shrinks until it comes first itself.
 """
 
 import heapq
@@ -14,6 +17,8 @@ from itertools import groupby
 
 from sandfleet_store.ledger.backlog import Choice
 from sandfleet_store.ledger.view import Head, Host, Lane, Room, View
+
+_STARVING = 6  # times `overtake_for`
 
 
 class _OutOfSight(Exception):
@@ -60,6 +65,8 @@ class _Plan:
         self._held: dict[str, Room] = defaultdict(Room)  # of a tenant's quota
         self._turns = {name: share.turn for name, share in view.shares.items()}
         self._floor = view.floor
+        self._running = sum(host.used.slots for host in view.hosts)
+        self._starving: set[str] = set()  # tenants
 
     def place_level(self, lanes: list[Lane]) -> None:
         queues: dict[str, list[_Cursor]] = defaultdict(list)
@@ -69,7 +76,9 @@ class _Plan:
         while queues:
             tenant = min(queues, key=lambda name: (self._share(name), self._turn(name), queues[name][0]))
             cursor = heapq.heappop(queues[tenant])
-            if self._place(cursor):
+            if tenant in self._starving:
+                overtaken.append(cursor)
+            elif self._place(cursor):
                 if cursor.left:
                     heapq.heappush(queues[tenant], cursor)
             elif cursor.head.waited >= self._overtake_for:
@@ -127,6 +136,9 @@ class _Plan:
             if not in_quota:
                 return  # it waits for its own tenant, and must not keep other tenants off the hosts
             self._free[host.name] = self._free[host.name].minus(need)
+            has_rivals = self._running > self._shares[tenant].used.slots
+            if has_rivals and cursor.head.waited >= _STARVING * self._overtake_for:
+                self._starving.add(tenant)
 
     def _shortfall(self, host: Host, need: Room) -> float:
         return max((wanted - free) / wanted for wanted, free in zip(need, self._free[host.name], strict=True))
