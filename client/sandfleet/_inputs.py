@@ -64,14 +64,10 @@ def draft(fields: Mapping[str, Any]) -> tuple[dict[str, Any], list[Local]]:
 def _content(name: str, value: Any) -> Any:
     if isinstance(value, io.TextIOBase):
         raise InvalidRequest(f"{name}: open the file in binary mode")
+    if isinstance(value, io.IOBase):
+        return value
     try:
-        return (
-            value
-            if isinstance(value, io.IOBase)
-            else value.encode()
-            if isinstance(value, str)
-            else bytes(value)
-        )
+        return value.encode() if isinstance(value, str) else bytes(value)
     except UnicodeEncodeError:
         raise InvalidRequest(f"{name}: is not valid UTF-8; pass bytes") from None
 
@@ -148,9 +144,8 @@ def pack(local: Local, limit: int, stack: ExitStack) -> Packed:
             with local.content.open("rb") as file:
                 spool.copy(file)
     except OSError as error:
-        raise InvalidRequest(
-            f"{local.name}: cannot read {error.filename}: {error.strerror or error}"
-        ) from None
+        what = error.filename or "it"
+        raise InvalidRequest(f"{local.name}: cannot read {what}: {error.strerror or error}") from None
     return Packed(spool.file, spool.size, spool.hash.hexdigest())
 
 

@@ -5,8 +5,9 @@ from contextlib import suppress
 from typing import Any
 
 from ._core import LONG_POLL, Core
-from ._errors import InvalidRequest, QuotaExceeded, SandfleetError
+from ._errors import Conflict, Forbidden, InvalidRequest, QuotaExceeded, SandfleetError, TooLarge
 from ._results import JobStatus, Result
+from ._spec import JobSpec
 
 MAX_WINDOW = 1000
 # Jobs submitted between two looks at the results, so that the first ones arrive while the window fills.
@@ -18,6 +19,7 @@ class _Window:
         self._core, self._size = core, size
         self._jobs = enumerate(jobs)
         self._next = next(self._jobs, None)
+        self._prepared: JobSpec | None = None  # kept over a refusal, as a stream can be read only once
         self._over_quota = False
         self.running: dict[int, str] = {}  # by position; equal idempotency keys share an id
         self.ended: dict[int, JobStatus] = {}
@@ -37,15 +39,16 @@ class _Window:
                 return
             position, fields = self._next
             try:
-                self.running[position] = await self._core.submit(fields)
+                self._prepared = self._prepared or await self._core.prepare(fields)
+                self.running[position] = await self._core.enqueue(self._prepared)
             except QuotaExceeded as error:
                 self._over_quota = True
                 if not self.running:
                     await self._core.session.transport.sleep(error.retry_after or 1.0)
                 return
-            except InvalidRequest as error:
-                raise InvalidRequest(f"job at index {position}: {error}") from None
-            self._next = next(self._jobs, None)
+            except (InvalidRequest, Forbidden, Conflict, TooLarge) as error:
+                raise type(error)(f"job at index {position}: {error}") from None
+            self._prepared, self._next = None, next(self._jobs, None)
 
     async def collect(self) -> None:
         if not self.running:

@@ -20,6 +20,8 @@ _ERRORS = {error.code: error for error in SandfleetError.__subclasses__()}
 _GATEWAY_ERRORS = {502, 503, 504}
 # A server speaks at least every 30 s, in a wait as in a log stream.
 _TIMEOUT = httpx.Timeout(60.0, connect=5.0, pool=None)
+# It answers an upload only once the object store has all of it.
+_UPLOAD_TIMEOUT = httpx.Timeout(60.0, connect=5.0, read=3600.0, pool=None)
 # A server that never answered is more likely a wrong address than a restart.
 _FIRST_CONTACT = 10.0
 
@@ -107,7 +109,7 @@ class Session:
             headers={**self._headers, **(headers or {})},
             json=body,
             content=self.transport.content(file) if file else None,
-            extensions={"timeout": _TIMEOUT.as_dict()},
+            extensions={"timeout": (_UPLOAD_TIMEOUT if file else _TIMEOUT).as_dict()},
         )
         try:
             response = await self._send(request)

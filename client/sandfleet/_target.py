@@ -66,8 +66,10 @@ def new_file(root: Path, artifact: Artifact) -> Iterator[IO[bytes]]:
 
 
 def make_link(root: Path, artifact: Artifact) -> None:
+    if not artifact.target or "\0" in artifact.target:
+        raise SandfleetError(f"refusing the artifact {artifact.path!r}: no link can have its target")
     with _parent(root, artifact) as (parent, name), _replacing(parent, name) as draft:
-        os.symlink(artifact.target or "", draft, dir_fd=parent)
+        os.symlink(artifact.target, draft, dir_fd=parent)
 
 
 def make_folder(root: Path, artifact: Artifact) -> None:
