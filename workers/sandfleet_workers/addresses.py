@@ -8,8 +8,11 @@ Network = IPv4Network | IPv6Network
 
 _NAT64 = IPv6Network("64:ff9b::/96")
 _GLOBAL_UNICAST = IPv6Network("2000::/3")
-# Older Pythons call all of this range global but for a few addresses.
-_PROTOCOL_ASSIGNMENTS = IPv4Network("192.0.0.0/24")
+_NOT_PUBLIC = (
+    IPv4Network("192.0.0.0/24"),  # older Pythons call all of it global but for a few addresses
+    IPv4Network("168.63.129.16/32"),  # in a public range, but on Azure it is the host's own agent
+    IPv4Network("224.0.0.0/4"),  # multicast
+)
 
 
 def _destination(address: Address) -> Address:
@@ -28,4 +31,4 @@ def may_dial(address: Address, granted: Iterable[Network]) -> bool:
         return True
     if isinstance(address, IPv6Address):
         return address in _GLOBAL_UNICAST and address.is_global
-    return address.is_global and not address.is_multicast and address not in _PROTOCOL_ASSIGNMENTS
+    return address.is_global and not any(address in network for network in _NOT_PUBLIC)

@@ -16,7 +16,7 @@ from sandfleet_templates.parts import Image
 
 from .capacity import host_cpus
 from .demand import Demand
-from .guest import GuestError, GuestLost
+from .guest import GuestLost
 from .vm import Machine, Machines, Shape, VmFault
 
 log = structlog.get_logger()
@@ -44,6 +44,7 @@ class Pool:
         self._budget = memory // 2 if settings.pool_memory is None else settings.pool_memory
         self._demand = Demand[Kind](settings.pool_size if settings.snapshots else 0, settings.pool_idle)
         self._ready: dict[Kind, list[Machine]] = defaultdict(list)
+        self._reported: dict[str, int] = {}
         self._memory_of_jobs = 0
         self._starting_for_jobs = 0
         self._changed = asyncio.Event()
@@ -114,17 +115,15 @@ class Pool:
 
     async def run(self) -> None:
         """Follow the demand until cancelled, then empty the pool."""
-        outage, reported = Outage("filling the warm pool", longest_pause=30), self.warm()
+        outage = Outage("filling the warm pool", longest_pause=30)
         try:
             while True:
                 try:
                     filled = await self._fill()
                     outage.over()
-                except (VmFault, GuestLost, GuestError) as error:
+                except Exception as error:  # whatever it was, the pool must fill again once it is over
                     filled = False
                     await outage.wait(error)
-                if reported != (reported := self.warm()):
-                    self.on_change()
                 if not filled:
                     await self._rest()
         finally:
@@ -141,6 +140,9 @@ class Pool:
     async def _fill(self) -> bool:
         """Add the most wanted VMs, on no more than half of the CPUs, and only those that no job needs."""
         await self._shrink()
+        if (warm := self.warm()) != self._reported:  # before a refill hides that a VM was taken
+            self._reported = warm
+            self.on_change()
         missing = sorted(
             (
                 (n, kind)

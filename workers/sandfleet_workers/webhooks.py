@@ -97,6 +97,8 @@ class Webhooks:
                     failure = await self._send(tenant, job)
             except (Refused, NotFound, httpx.InvalidURL, UnicodeError) as error:
                 failure, pauses = str(error), []
+            except (TimeoutError, httpx.TimeoutException):
+                failure = "the receiver did not answer in time"
             except (OSError, httpx.HTTPError) as error:
                 failure = str(error) or type(error).__name__
             outcome = await outbox.settle(tenant, job, failure=failure, pauses=pauses)

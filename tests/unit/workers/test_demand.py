@@ -1,0 +1,47 @@
+from sandfleet_workers.demand import Demand
+
+PLENTY = 10**6
+
+
+def after(*starts, most=4, memory=100):
+    demand = Demand(most, idle=60)
+    for kind, now in starts:
+        demand.note_start(kind, memory, now)
+    return demand
+
+
+def test_a_kind_gets_one_more_than_its_largest_burst_up_to_the_most():
+    assert after(("a", 0), ("a", 10), ("a", 20)).targets(PLENTY, 20) == {"a": 2}
+    assert after(("a", 0), ("a", 1), ("a", 20)).targets(PLENTY, 20) == {"a": 3}
+    assert after(*[("a", 0)] * 50).targets(PLENTY, 0) == {"a": 4}
+
+
+def test_a_burst_is_forgotten_and_then_the_kind():
+    demand = after(*[("a", 0)] * 3, ("a", 30))
+    assert [demand.targets(PLENTY, now) for now in (59, 60, 90)] == [{"a": 4}, {"a": 2}, {}]
+
+
+def test_every_kind_gets_its_first_vm_before_any_gets_a_second_and_recent_ones_first():
+    demand = after(*[("old", 0)] * 3, ("new", 10))
+    assert demand.targets(399, 10) == {"new": 2, "old": 1}
+    assert demand.targets(100, 10) == {"new": 1}
+    assert demand.targets(99, 10) == demand.targets(-100, 10) == {}
+
+
+def test_a_kind_too_large_for_the_budget_leaves_it_to_the_others():
+    demand = after(("small", 0))
+    demand.note_start("large", 1000, 1)
+    assert demand.targets(500, 1) == {"small": 2}
+
+
+def test_a_prewarmed_kind_stays_for_ever_but_yields_to_one_in_use():
+    demand = after(("used", 0))
+    demand.keep_one("kept", 100)
+    assert demand.targets(100, 1) == {"used": 1}
+    assert demand.targets(100, 10**6) == {"kept": 1}
+
+
+def test_a_pool_size_of_zero_means_no_pool():
+    demand = after(("a", 0), most=0)
+    demand.keep_one("b", 100)
+    assert demand.targets(PLENTY, 0) == {}
