@@ -1,5 +1,6 @@
 """What a server or a worker opens first: the ledger, the object store and the fleet's key."""
 
+import asyncio
 import base64
 import hmac
 from collections.abc import AsyncIterator
@@ -20,6 +21,8 @@ from .records import Records
 from .settings import Settings
 
 log = structlog.get_logger()
+
+_CHECK_STORE_WITHIN = 10.0
 
 
 @dataclass(frozen=True)
@@ -55,11 +58,20 @@ async def open_fleet(settings: Settings) -> AsyncIterator[Fleet]:
         stack.callback(sender.close)
         fleet = Fleet(settings, ledger, store, Records(ledger, store), sender)
         await patiently("opening the ledger", lambda: _open_ledger(fleet))
-        try:
-            await store.check()
-        except Unavailable as error:
-            log.warning("results will wait until the object store is back", cause=str(error))
+        await _check_store(store, _CHECK_STORE_WITHIN * settings.deadline_scale)
         yield fleet
+
+
+async def _check_store(store: ObjectStore, seconds: float) -> None:
+    """A store that hangs must not keep a server from taking jobs, nor a worker from running them."""
+    checking = asyncio.create_task(store.check())
+    try:
+        await asyncio.wait_for(asyncio.shield(checking), seconds)
+    except (Unavailable, TimeoutError) as error:
+        cause = str(error) or f"it did not answer in {seconds:g} s"
+        log.warning("results will wait until the object store is back", cause=cause)
+    finally:
+        checking.cancel()
 
 
 async def _open_ledger(fleet: Fleet) -> None:

@@ -44,9 +44,9 @@ class Running:
 
     async def _run(self, job: str, attempt: int, lease: str, token: str, entry: _Entry) -> None:
         structlog.contextvars.bind_contextvars(job=job, attempt=attempt)
-        attempts = self._shop.fleet.ledger.attempts
+        attempts, replicas = self._shop.fleet.ledger.attempts, self._shop.fleet.settings.replicas
         try:
-            claim = await patiently("the claim", lambda: attempts.claim(job, attempt, lease, token))
+            claim = await patiently("the claim", lambda: attempts.claim(job, attempt, lease, token, replicas))
             if claim is None:
                 log.debug("stale delivery dropped")
                 return

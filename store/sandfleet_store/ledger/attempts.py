@@ -51,9 +51,13 @@ class Attempts:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
 
-    async def claim(self, job: str, attempt: int, lease: str, token: str) -> Claim | None:
+    async def claim(self, job: str, attempt: int, lease: str, token: str, replicas: int = 0) -> Claim | None:
         """None for a delivery that is stale or doubled."""
-        found = await self._connection.run("claim", id=job, attempt=attempt, lease=lease, token=token)
+        asking = {"id": job, "attempt": attempt, "lease": lease, "token": token}
+        found = await self._connection.run("claim", **asking)
+        if found and replicas and json.loads(found["spec"])["max_faults"] == 0:
+            # A failover that lost this claim would start the job a second time.
+            found = await self._connection.run_replicated(replicas, "claim", **asking)
         if found is None:
             return None
         summary = json.loads(found["summary"])

@@ -115,7 +115,10 @@ class Connection:
     async def hazards(self) -> list[str]:
         """The settings with which Redis may lose accepted jobs. INFO works where CONFIG is disabled."""
         with self.redis() as redis:
-            info = await redis.info()
+            try:
+                info = await redis.info()
+            except exceptions.ResponseError as error:
+                return [f"cannot tell whether Redis keeps jobs through a restart, or may evict them: {error}"]
         found = []
         if not info.get("aof_enabled"):
             found.append("Redis has no append-only file, so a restart loses jobs; set `appendonly yes`")

@@ -10,6 +10,8 @@ if job.token ~= args.token then
   call('HSET', job.key, 'token', args.token, 'attempts', args.attempt, 'started', now,
     'log:' .. args.attempt, args.token .. ' 0')
   announce('log:' .. job.id)
+else
+  call('HSET', job.key, 'token', args.token)  -- a write, so that a WAIT behind it covers the first claim
 end
 local spec, summary, uploads, started = unpack(call('HMGET', job.key, 'spec', 'summary', 'uploads', 'started'))
 return cjson.encode({

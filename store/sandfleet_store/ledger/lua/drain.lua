@@ -1,7 +1,11 @@
 -- Stop or resume placing jobs on a worker. False means that no such worker is online.
 local name = key('worker', args.name)
 if call('HEXISTS', name, 'lease') == 0 then return 'false' end
-if args.draining then call('HSET', name, 'draining', 1) else call('HDEL', name, 'draining', 'quarantined') end
+if args.draining then
+  call('HSET', name, 'draining', 1)
+else
+  call('HDEL', name, 'draining', 'quarantined', 'streak', 'fault_job')
+end
 nudge(args.name)
 wake()
 return 'true'

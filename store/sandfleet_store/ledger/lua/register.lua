@@ -8,8 +8,10 @@ if old.lease and old.lease ~= args.lease then
 end
 if old.lease ~= args.lease then
   call('DEL', name)
-  -- A drain outlives a lost lease, but not a restart of the worker.
-  if old.draining and old.process == args.process then call('HSET', name, 'draining', 1) end
+  -- A drain and a quarantine outlive a lost lease, but not a restart of the worker.
+  for _, field in ipairs({'draining', 'quarantined', 'streak', 'fault_job', 'last_fault'}) do
+    if old[field] and old.process == args.process then call('HSET', name, field, old[field]) end
+  end
   for field, value in pairs(args) do call('HSET', name, field, value) end
   call('HSET', name, 'seen', now, 'consuming', 0, 'stock', '{}')
   call('SADD', key('workers'), args.name)

@@ -5,7 +5,7 @@ if earlier then
   local id, content = string.match(earlier, '(%S+) (%S+)')
   if content ~= args.content then return cjson.encode({refused = 'conflict', id = id}) end
   -- A write, so that a WAIT behind it also covers the first submit.
-  call('PEXPIRE', once, args.remember)
+  call('SET', once, earlier, 'KEEPTTL')
   return cjson.encode({id = id})
 end
 
