@@ -58,6 +58,15 @@ async def for_ever(what: str, step: Callable[[], Awaitable[object]], *, longest_
             await outage.wait(error)
 
 
+async def until_cancelled(tasks: Iterable["asyncio.Future[Any]"]) -> None:
+    """Wait for cancelled tasks, and insist: a library may swallow a cancellation in its own timeout."""
+    pending = set(tasks)
+    while pending:
+        _, pending = await asyncio.wait(pending, timeout=1)
+        for task in pending:
+            task.cancel()
+
+
 @asynccontextmanager
 async def background(*duties: Coroutine[Any, Any, object]) -> AsyncIterator[None]:
     """Run `duties` for as long as the block does. Unlike a task group, it does not wrap the block's error."""
@@ -65,11 +74,9 @@ async def background(*duties: Coroutine[Any, Any, object]) -> AsyncIterator[None
     try:
         yield
     finally:
-        pending = set(tasks)
-        while pending:  # a library may swallow a cancellation that lands in its own timeout
-            for task in pending:
-                task.cancel()
-            _, pending = await asyncio.wait(pending, timeout=1)
+        for task in tasks:
+            task.cancel()
+        await until_cancelled(tasks)
         for task in tasks:
             if not task.cancelled() and task.exception():
                 log.error("a background duty failed", exc_info=task.exception())

@@ -6,6 +6,7 @@ import math
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
@@ -14,9 +15,10 @@ from celery.app.trace import setup_worker_optimizations
 from celery.worker import state
 from celery.worker.consumer import Consumer as CeleryConsumer
 
+from sandfleet._errors import HostError
 from sandfleet_store import messages
 from sandfleet_store.fleet import Fleet
-from sandfleet_store.patience import for_ever
+from sandfleet_store.patience import background, for_ever
 
 log = structlog.get_logger()
 
@@ -42,13 +44,21 @@ class Consumer:
         return time.monotonic() - self._heard < self._fleet.settings.lease
 
     async def run(self, handlers: dict[str, Any]) -> None:
-        """Consume until cancelled. The handlers, by task name, are called on the event loop."""
-        thread = threading.Thread(
-            target=self._consume, args=[self._app(handlers)], name="celery", daemon=True
-        )
-        thread.start()
+        """Consume until cancelled or broken. The handlers, by task name, are called on the event loop."""
+        app, crashed = self._app(handlers), Future[None]()
+        crashed.set_running_or_notify_cancel()
+
+        def consume() -> None:
+            try:
+                self._consume(app)
+            except Exception as error:
+                log.exception("Celery crashed")
+                crashed.set_exception(HostError(f"cannot consume the queue: Celery failed with {error!r}"))
+
+        threading.Thread(target=consume, name="celery", daemon=True).start()
         try:
-            await for_ever("checking the queue", self._ping, longest_pause=1.0)
+            async with background(for_ever("checking the queue", self._ping, longest_pause=1.0)):
+                await asyncio.wrap_future(crashed)
         finally:
             state.should_stop = 0  # the exit code that Celery's loop stops with
 

@@ -5,7 +5,9 @@ import time
 from collections.abc import Awaitable
 from typing import Any
 
-from .vm import Machine
+from sandfleet_store.patience import until_cancelled
+
+from .vm import Machine, VmFault
 from .vm.shield import to_the_end
 
 _STEP = 0.5
@@ -35,11 +37,14 @@ class Gate:
 
     async def govern(self, machine: Machine) -> None:
         """Pause and resume `machine` with the gate, until cancelled."""
-        while True:
-            await self._closed.wait()
-            await machine.pause()
-            await self._opened.wait()
-            await machine.resume()
+        try:
+            while True:
+                await self._closed.wait()
+                await machine.pause()
+                await self._opened.wait()
+                await machine.resume()
+        except VmFault as fault:  # otherwise its job would sit out its timeout, and be blamed for that
+            machine.guest.channel.abort(fault)
 
     async def within(self, seconds: float, work: "asyncio.Future[Any]") -> bool:
         """Wait for `work` for that much running time, and return whether it ended.
@@ -67,7 +72,7 @@ class Gate:
 async def stop(task: "asyncio.Future[Any]") -> None:
     """Cancel a task and wait for its clean-up, dropping what it raises."""
     if not task.done():
-        task.cancel()
-        await to_the_end(asyncio.wait([task]))
+        task.cancel()  # at once: the shielded step starts only on the loop's next turn
+        await to_the_end(until_cancelled([task]))
     if not task.cancelled():
         task.exception()

@@ -115,13 +115,18 @@ class Worker:
             stack.push_async_callback(self._running.abandon)
             stack.push_async_callback(self._webhooks.close)
             stack.callback(setattr, lease, "leaving", True)
-            await stack.enter_async_context(background(self._consumer.run(handlers)))
+            consuming = asyncio.create_task(self._consumer.run(handlers))
+            leaving = asyncio.create_task(leave.wait())
+            for task in (consuming, leaving):
+                stack.push_async_callback(stop, task)
             log.info("worker started", accel=self._offer.accel, **self._offer.capacity._asdict())
-            await leave.wait()
+            await asyncio.wait([consuming, leaving], return_when=asyncio.FIRST_COMPLETED)
             log.info("draining before exit", attempts=len(self._running))
             lease.leaving = True
             lease.renew_now()
             await self._running.finish()
+            if consuming.done():
+                consuming.result()
 
     def _deliver(self, job: str, attempt: int) -> None:
         if not self.lease.leaving:  # otherwise the next renewal hands the job back

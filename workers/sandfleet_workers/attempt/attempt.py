@@ -5,7 +5,7 @@ import errno
 import posixpath
 import time
 from collections.abc import Iterator
-from contextlib import AsyncExitStack, contextmanager
+from contextlib import AsyncExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -99,7 +99,11 @@ class Attempt:
             stack.callback(self._retire, machine, kind)
             stack.enter_context(shop.cores.running(machine.pid, Tenancy(spec.priority, spec.cpus)))
             stack.push_async_callback(stop, asyncio.create_task(shop.gate.govern(machine)))
-            return await self._in_guest(machine.guest, image)
+            outcome = await self._in_guest(machine.guest, image)
+            if outcome.state == "timed_out":
+                with suppress(GuestLost):
+                    await machine.pause()  # raises a fault if it was the VMM that hung, and not the command
+            return outcome
 
     async def _in_guest(self, guest: Guest, image: Image) -> Outcome:
         spec, gate = self._spec, self._shop.gate
