@@ -49,7 +49,8 @@ def _from_json(text: str, path: Path) -> object:
     try:
         return json.loads(text, object_pairs_hook=mapping, parse_float=_without_exponent, parse_int=str)
     except json.JSONDecodeError as error:
-        raise InvalidRequest(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from None
+        cause = f"{error.msg} (column {error.colno})"
+        raise InvalidRequest(f"{path}, line {error.lineno}: not valid JSON: {cause}") from None
 
 
 def _without_exponent(number: str) -> str:
@@ -85,6 +86,8 @@ def _from_yaml(text: str, path: Path) -> object:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         cause = ", ".join(filter(None, [error.context, error.problem]))
+        if "\N{NO-BREAK SPACE}" in text:
+            cause += "; the file has no-break spaces, which YAML does not take for spaces"
         raise InvalidRequest(f"{path}, line {line}: not valid YAML: {cause}") from None
     except yaml.YAMLError as error:
         raise InvalidRequest(f"{path}: not valid YAML: {str(error).splitlines()[0]}") from None

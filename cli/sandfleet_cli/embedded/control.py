@@ -18,7 +18,7 @@ from sandfleet._embedded import make_private_folder, socket_folder
 from ..output import notice
 from . import layout
 
-_SETTLE_WITHIN = 120.0
+_SETTLE_WITHIN = 240.0
 _POLL = 0.05
 
 

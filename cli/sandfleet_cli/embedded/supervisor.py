@@ -29,7 +29,7 @@ from . import layout, parts
 log = structlog.get_logger()
 
 _PR_SET_PDEATHSIG = 1
-_START_WITHIN = 90.0
+_START_WITHIN = 180.0
 _STOP_WITHIN = 30.0
 # A fleet that needs more restarts than this within the period stops, so that the next command reports why.
 _MOST_RESTARTS, _RESTART_PERIOD = 5, 60.0

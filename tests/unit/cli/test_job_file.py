@@ -53,6 +53,7 @@ ALIAS_BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n
         ("job.yaml", "command: a\ncommand: b", "line 2: 'command' is given twice"),
         ("job.yaml", "command: a\nenv:\n\tA: b", "line 3: not valid YAML"),
         ("job.yaml", "command: a\n---\ncommand: b", "line 2: not valid YAML: expected a single document"),
+        ("job.yaml", "command: a\ncpus:\xa02\nuser: b", "no-break spaces"),
         ("job.yaml", "command: &self [*self]", "nested too deeply"),
         pytest.param("job.yaml", ALIAS_BOMB, "more than 100000 values", id="alias bomb"),
         ("job.yaml", b"command: caf\xe9", "line 1: not UTF-8"),
