@@ -8,6 +8,11 @@ import structlog
 _CHATTY = ("celery", "kombu", "botocore", "boto3", "urllib3", "httpx", "httpcore", "uvicorn")
 
 
+def _is_news(record: logging.LogRecord) -> bool:
+    """The server breaks a response off on purpose, and logs the cause itself."""
+    return "returned without completing response" not in str(record.msg)
+
+
 def configure(level: str, form: str) -> None:
     """`form` is `json`, `text`, or `auto` for text on a terminal and JSON elsewhere."""
     shared: list[structlog.typing.Processor] = [
@@ -32,6 +37,7 @@ def configure(level: str, form: str) -> None:
     logging.captureWarnings(True)
     for name in _CHATTY:
         logging.getLogger(name).setLevel(logging.WARNING)
+    logging.getLogger("uvicorn.error").addFilter(_is_news)
     structlog.configure(
         processors=[*shared, formatter.wrap_for_formatter],
         logger_factory=structlog.stdlib.LoggerFactory(),

@@ -7,7 +7,7 @@ from typing import Annotated
 from fastapi import Depends, Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from sandfleet._errors import Forbidden, SandfleetError, Unauthorized
+from sandfleet._errors import Forbidden, SandfleetError, Unauthorized, Unavailable
 from sandfleet._fleet import Role
 from sandfleet_store.ledger.tenants import DEFAULT
 
@@ -60,6 +60,8 @@ class Authenticate:
             bearer = re.fullmatch(r"bearer +(\S+) *", header, re.IGNORECASE)
             try:
                 scope["caller"] = await identify(self._context, bearer[1] if bearer else None)
+            except Unavailable:
+                app = problem(Unavailable("Redis is unreachable"))  # its address is not for strangers
             except SandfleetError as error:
                 app = problem(error)
         await app(scope, receive, send)

@@ -48,7 +48,8 @@ async def submit_job(
     _check_rules(tenant, spec, need, settings.need("store_url"))
     await _check_fits(context, need)
     traceparent = traceparent if traceparent and _TRACEPARENT.fullmatch(traceparent) else None
-    terms = Terms(settings.retry_backoff, settings.idempotency_window, settings.replicas)
+    remember = min(settings.idempotency_window, settings.keep_jobs)  # a key must not outlive its job
+    terms = Terms(settings.retry_backoff, remember, settings.replicas)
     accepted = await context.ledger.jobs.submit(
         tenant.name,
         spec,
@@ -87,8 +88,8 @@ def _check_rules(tenant: Tenant, spec: JobSpec, need: Room, store_url: str) -> N
 
 
 async def _check_fits(context: Context, need: Room) -> None:
-    if not too_large(need, (await context.view(max_age=1.0)).hosts):
+    if any(host.capacity.holds(need) for host in (await context.view(max_age=1.0)).hosts):
         return
-    hosts = (await context.view()).hosts  # a larger worker may just have joined
+    hosts = (await context.view()).hosts  # a worker may just have joined
     if any(host.state != "offline" for host in hosts) and (cause := too_large(need, hosts)):
         raise InvalidRequest(f"the job is too large for this fleet: {cause}")

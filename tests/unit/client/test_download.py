@@ -16,8 +16,16 @@ from sandfleet import Client, SandfleetError
 
 DATA = b"from the guest"
 JOB = {
-    **{"id": "job_1", "state": "succeeded", "tenant": "t", "command": "true", "template": "base@1"},
-    **{"priority": 50, "cpus": 1, "memory": 128, "disk": 64, "created_at": "2020-01-01T00:00:00Z"},
+    "id": "job_1",
+    "state": "succeeded",
+    "tenant": "t",
+    "command": "true",
+    "template": "base@1",
+    "priority": 50,
+    "cpus": 1,
+    "memory": 128,
+    "disk": 64,
+    "created_at": "2020-01-01T00:00:00Z",
 }
 
 

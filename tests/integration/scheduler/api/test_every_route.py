@@ -1,0 +1,140 @@
+"""Walks /openapi.json, so a new route fails here until it has a line in ROUTES."""
+
+import hashlib
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import pytest
+
+from tests.support.stand_in import eventually
+
+
+class Case(NamedTuple):
+    needs: str  # `member` is any role
+    foreign: int  # the status for the admin of another tenant
+    request: dict = {}  # noqa: RUF012
+
+
+DATA = b"acme's data"
+OPEN = {("GET", "/healthz"), ("GET", "/readyz"), ("GET", "/metrics")}
+ROUTES = {
+    ("POST", "/v1/jobs"): Case("submit", 422),
+    ("GET", "/v1/jobs"): Case("member", 200),
+    ("POST", "/v1/jobs/wait"): Case("member", 404),
+    ("GET", "/v1/jobs/{job_id}"): Case("member", 404, {"params": {"wait": 1}}),
+    ("POST", "/v1/jobs/{job_id}/cancel"): Case("submit", 404),
+    ("GET", "/v1/jobs/{job_id}/logs"): Case("member", 404),
+    ("GET", "/v1/jobs/{job_id}/artifacts/{path}"): Case("member", 404),
+    ("GET", "/v1/limits"): Case("member", 200),
+    ("GET", "/v1/uploads/{sha256}"): Case("submit", 404),
+    ("PUT", "/v1/uploads/{sha256}"): Case("submit", 200, {"content": DATA}),
+    ("GET", "/v1/status"): Case("member", 200),
+    ("GET", "/v1/workers"): Case("operator", 403),
+    ("POST", "/v1/workers/{name}/drain"): Case("operator", 403),
+    ("DELETE", "/v1/workers/{name}/drain"): Case("operator", 403),
+    ("GET", "/v1/tenants"): Case("member", 200),
+    ("GET", "/v1/tenants/{name}"): Case("member", 404),
+    ("PATCH", "/v1/tenants/{name}"): Case("operator", 403, {"json": {"weight": 2}}),
+    ("GET", "/v1/tenants/{name}/webhook-secret"): Case("admin", 404),
+    ("POST", "/v1/tokens"): Case("admin", 404, {"json": {"tenant": "acme"}}),
+    ("GET", "/v1/tokens"): Case("admin", 404, {"params": {"tenant": "acme"}}),
+    ("DELETE", "/v1/tokens/{token_id}"): Case("admin", 404),
+}
+
+
+@pytest.fixture
+async def acme(api, connect, worker):
+    """A request for every route, about objects that the tenant `acme` has."""
+    inputs = [{"source": await api.upload(DATA), "path": "in"}]
+    job = await api.submit()
+    await worker.run(job, DATA, artifacts={"out": DATA})
+    names = {"job_id": job, "path": "out", "sha256": hashlib.sha256(DATA).hexdigest()}
+    names["token_id"] = (await connect("acme")).token.id
+    bodies = {"/v1/jobs": {"command": "true", "inputs": inputs}, "/v1/jobs/wait": {"ids": [job]}}
+    calls = []
+    for (method, route), case in ROUTES.items():
+        path = route.format(**names, name=worker.name if "workers" in route else "acme")
+        request = {"json": bodies[route]} if method == "POST" and route in bodies else case.request
+        calls.append(SimpleNamespace(case=case, to=(method, path), request=request))
+    return calls
+
+
+async def test_every_route_has_a_case_and_is_described_as_needing_a_token(api):
+    paths = (await api.json("GET", "/openapi.json"))["paths"]
+    described = {(method.upper(), path): paths[path][method] for path in paths for method in paths[path]}
+    assert described.keys() == ROUTES.keys() | OPEN
+    assert {route for route, operation in described.items() if "security" not in operation} == OPEN
+
+
+async def test_the_open_routes_need_no_token_and_name_no_tenant(api, acme):
+    del api.headers["authorization"]
+    for method, path in OPEN:
+        response = await api.request(method, path)
+        assert (response.status_code, "acme" in response.text) == (200, False)
+
+
+@pytest.mark.parametrize("fault", ["missing", "malformed", "wrong", "expired", "revoked"])
+async def test_no_route_answers_without_a_valid_token(acme, connect, operator, fleet, fault):
+    caller = await connect("default", ["admin"], expires="1ms" if fault == "expired" else "1h")
+    if fault == "missing":
+        del caller.headers["authorization"]
+    elif fault == "malformed":
+        caller.headers["authorization"] = "Bearer hunter2"
+    elif fault == "wrong":
+        caller.headers["authorization"] = f"Bearer sf_{caller.token.id}_{'0' * 64}"
+    elif fault == "revoked":
+        await caller.json("GET", "/v1/status")
+        await operator.json("DELETE", f"/v1/tokens/{caller.token.id}")
+    else:
+
+        async def expired():
+            return await fleet.ledger.tokens.get(caller.token.id) is None
+
+        await eventually(expired)
+    for call in acme:
+        assert "token" in await caller.refusal(401, *call.to, **call.request)
+    assert (await caller.get("/v1/status")).headers["www-authenticate"] == "Bearer"
+
+
+@pytest.mark.parametrize(
+    ("role", "reaches"),
+    [("approve", {"member"}), ("submit", {"member", "submit"}), ("admin", {"member", "submit", "admin"})],
+)
+async def test_a_role_reaches_its_routes_and_no_others(acme, connect, role, reaches):
+    caller = await connect("acme", [role])
+    for call in acme:
+        if call.case.needs in reaches:
+            assert (await caller.request(*call.to, **call.request)).is_success, call.to
+        else:
+            assert "this needs" in await caller.refusal(403, *call.to, **call.request)
+
+
+async def test_only_an_admin_of_the_default_tenant_runs_the_fleet(acme, connect, operator):
+    member = await connect("default", ["submit", "approve"])
+    for call in (call for call in acme if call.case.needs == "operator"):
+        await member.refusal(403, *call.to, **call.request)
+        await operator.json(*call.to, **call.request)
+
+
+async def test_another_tenants_admin_sees_and_reaches_nothing(acme, connect):
+    rival = await connect("rival", ["admin"])
+    for call in acme:
+        response = await rival.request(*call.to, **call.request)
+        assert response.status_code == call.case.foreign, call.to
+        assert not response.is_success or "acme" not in response.text, call.to
+
+
+async def test_nobody_else_can_cancel_a_job_not_even_the_operator(api, connect, operator):
+    job = await api.submit()
+    for other in (await connect("rival", ["admin"]), operator):
+        await other.refusal(404, "POST", f"/v1/jobs/{job}/cancel")
+    assert (await api.job(job))["state"] == "queued"
+
+
+async def test_a_token_is_shown_once_and_stored_as_a_hash(cluster, operator):
+    made = await operator.json("POST", "/v1/tokens", json={"note": "ci", "expires": "1d"})
+    listed = await operator.get("/v1/tokens")
+    with cluster.redis.client() as redis:
+        stored = redis.get(f"sf:token:{made['id']}").decode()
+    assert made["id"] in listed.text
+    assert made["token"][-64:] not in listed.text + stored

@@ -1,0 +1,97 @@
+"""A worker's side of the ledger without VMs, for tests of the API in which a VM would add nothing."""
+
+import asyncio
+import hashlib
+import secrets
+from contextlib import asynccontextmanager
+
+from sandfleet_store.counts import observe
+from sandfleet_store.fleet import open_fleet
+from sandfleet_store.ledger.attempts import Outcome, Report
+from sandfleet_store.ledger.view import Room
+from sandfleet_store.ledger.workers import Offer
+from sandfleet_store.log_format import SEGMENT, STDERR, STDOUT, frames, segment_key
+from sandfleet_store.records import artifact_key
+from sandfleet_store.settings import Settings
+from tests.support.processes import scaled
+
+SUCCESS = Outcome("succeeded", exit_code=0)
+
+
+async def eventually(read, timeout=60):
+    """Return the first true value of the coroutine function `read`."""
+    async with asyncio.timeout(scaled(timeout)):
+        while not (value := await read()):
+            await asyncio.sleep(0.01)
+    return value
+
+
+@asynccontextmanager
+async def fleet_of(cluster):
+    """The cluster's ledger and store, opened in this process."""
+    names = ("redis_url", "store_url", "fleet_key")
+    given = {name: cluster.env[f"SANDFLEET_{name.upper()}"] for name in names}
+    async with open_fleet(Settings.load(**given)) as fleet:
+        yield fleet
+
+
+class StandIn:
+    """It reads no queue, so its servers need a long `claim_within`."""
+
+    def __init__(self, fleet, name="stand-in", slots=8):
+        self.fleet, self.name, self._lease = fleet, name, secrets.token_hex(8)
+        self._capacity = Room(slots, 8, 8192, 65536)
+
+    async def join(self):
+        offer = Offer(self.name, "home", "process", self._capacity, "qemu", "0", "tcg", 3600, 0, 1)
+        assert await self.fleet.ledger.workers.register(offer, self._lease)
+        await self.fleet.ledger.workers.renew(self.name, self._lease)
+        return self
+
+    async def leave(self):
+        await self.fleet.ledger.workers.resign(self.name, self._lease)
+
+    async def claim(self, job_id):
+        """Wait until a server has assigned the job here, and start its next attempt."""
+        ledger, token = self.fleet.ledger, secrets.token_hex(8)
+        number = (await ledger.jobs.read(None, [job_id]))[job_id].attempts + 1
+        claim = await eventually(lambda: ledger.attempts.claim(job_id, number, self._lease, token))
+        return Attempt(self.fleet, claim)
+
+    async def run(self, job_id, stdout=b"", **ending):
+        attempt = await self.claim(job_id)
+        await attempt.write(stdout)
+        await attempt.end(**ending)
+
+
+class Attempt:
+    def __init__(self, fleet, claim):
+        self._ledger, self._store, self.claim = fleet.ledger, fleet.store, claim
+        self._output, self._log, self._stored = {STDOUT: b"", STDERR: b""}, b"", 0
+
+    async def write(self, data, stream=STDOUT):
+        self._output[stream] += data
+        self._log += b"".join(frames(stream, data))
+        while len(self._log) - self._stored >= SEGMENT:
+            await self._store_segment()
+        job, token = self.claim.job, self.claim.token
+        await self._ledger.attempts.append_log(job, token, self._stored, 0, self._log[self._stored :])
+
+    async def end(self, outcome=SUCCESS, artifacts=()):
+        await self._store_segment()
+        result = {"artifacts": [await self._store_file(*item) for item in dict(artifacts).items()]}
+        for name, data in zip(("stdout", "stderr"), self._output.values(), strict=True):
+            result |= {name: data[-4096:].decode(errors="replace"), f"{name}_size": len(data)}
+        counts = {"starts|pool": 1, **observe("phase", "run", 0.2)}
+        report = Report(result, self._stored, counts)
+        assert await self._ledger.attempts.commit(self.claim.job, self.claim.token, outcome, report)
+
+    async def _store_segment(self):
+        if data := self._log[self._stored : self._stored + SEGMENT]:
+            await self._store.put_bytes(segment_key(self.claim.prefix, self._stored), data)
+            self._stored += len(data)
+
+    async def _store_file(self, path, data):
+        sha256 = hashlib.sha256(data).hexdigest()
+        await self._store.put_bytes(artifact_key(self.claim.prefix, sha256), data)
+        return {"path": path, "size": len(data), "sha256": sha256}
