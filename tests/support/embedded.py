@@ -18,6 +18,7 @@ def notices(done):
 
 
 def assert_one_message(done, *causes):
+    assert len(notices(done)) == 1, done.stderr.decode()
     (message,) = notices(done)
     assert message.startswith("sandfleet: ")
     assert all(cause in message for cause in causes), message
