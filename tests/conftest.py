@@ -6,6 +6,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="also run the slow tier")
+    parser.addoption("--accel", choices=["kvm", "tcg"], help="run the conformance suite with this one only")
 
 
 def pytest_collection_modifyitems(config, items):
