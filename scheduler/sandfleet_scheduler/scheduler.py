@@ -8,7 +8,7 @@ import structlog
 from sandfleet_store import messages
 from sandfleet_store.fleet import Fleet
 from sandfleet_store.ledger.backlog import Assignment
-from sandfleet_store.patience import for_ever
+from sandfleet_store.patience import background, for_ever
 
 from .placement import place
 
@@ -28,10 +28,13 @@ class Scheduler:
         self._settings, self._ledger, self._sender = fleet.settings, fleet.ledger, fleet.sender
 
     async def run(self) -> None:
-        async with asyncio.TaskGroup() as duties:
-            duties.create_task(for_ever("placing jobs", self._place, longest_pause=_TICK))
-            duties.create_task(for_ever("recovering leases", self._recover, longest_pause=_TICK))
-            duties.create_task(for_ever("repeating deliveries", self._repeat, longest_pause=_TICK))
+        # Not a task group, which cancels only once: the Redis client may swallow that, and we never stop.
+        async with background(
+            for_ever("placing jobs", self._place, longest_pause=_TICK),
+            for_ever("recovering leases", self._recover, longest_pause=_TICK),
+            for_ever("repeating deliveries", self._repeat, longest_pause=_TICK),
+        ):
+            await asyncio.Future()
 
     async def _place(self) -> None:
         backlog = self._ledger.backlog
