@@ -25,6 +25,7 @@ from ..guest import Context, Guest, GuestError, GuestLost
 from ..images import Images
 from ..pool import Kind, Pool
 from ..vm import Driver, Machine, Shape, VmFault
+from ..vm.driver import DiskFull
 from ..vm.shield import to_the_end
 from . import command
 from .artifacts import Artifacts
@@ -171,7 +172,7 @@ class Attempt:
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
             error = HostError(f"the host's disk is full under {self._shop.spool}; free some space there")
         if isinstance(error, VmFault | SandfleetError):
-            return Outcome(FAULT, str(error), lasting=isinstance(error, HostError))
+            return Outcome(FAULT, str(error), lasting=isinstance(error, HostError | DiskFull))
         log.error("attempt crashed", exc_info=error)
         return Outcome(FAULT, f"the worker failed with {type(error).__name__}; its log has the cause")
 
