@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, Discriminator, Field, Tag, field_validator, model_validator
+from pydantic import AfterValidator, ConfigDict, Discriminator, Field, Tag, field_validator, model_validator
 
-from ._units import format_size
+from ._units import PRIORITIES, format_size
 from ._validation import Count, CString, Duration, Priority, Size, Text, Written
 
 UPLOAD = "upload:"
@@ -22,14 +22,10 @@ _LONGEST_TIMEOUT = 30 * 86400
 
 # Fields of the public interface whose feature this version lacks, each with the values that ask for nothing.
 _NOT_BUILT: dict[str, tuple[object, ...]] = {
-    "from": (),
-    "from_": (),
     "disk_rate": (),
     "network_rate": (),
-    "preemptible": (False, "false"),
     "network": ("none", {}),
     "secrets": ([], ()),
-    "after": ("destroy",),
 }
 
 
@@ -92,46 +88,34 @@ class Input(Written):
         return self
 
 
-class JobSpec(Written):
-    command: Annotated[
-        Annotated[Argument, Tag("text")] | Annotated[list[Argument], Tag("argv")], _text_or("argv")
-    ] = Field(description="A list is argv; a string runs in `/bin/sh -c`")
+class MachineSpec(Written):
+    """What jobs and sandboxes have in common."""
+
+    model_config = ConfigDict(serialize_by_alias=True)
+
     template: Short = Field("code", description="`NAME` or `NAME@VERSION`")
     env: dict[Short, Argument] = Field({}, max_length=1000)
     cwd: GuestPath | None = None
     user: Short | None = None
-    stdin: (
-        Annotated[Annotated[Text, Tag("text")] | Annotated[Upload, Tag("upload")], _text_or("upload")] | None
-    ) = None
-    files: dict[GuestPath, Text] = Field({}, max_length=1000)
-    inputs: list[Input] = Field([], max_length=1000)
-    artifacts: list[GuestPath] = Field([], max_length=100, description="Globs or folders")
+    from_: Annotated[str, Field(pattern=r"^(snap|job)_[0-9a-f]{25}$")] | None = Field(
+        None, alias="from", description="A snapshot, or a job that ends frozen; template and size are its"
+    )
     cpus: Count = Field(1, ge=1, le=255)
     memory: Size = Field(512, description="MiB, or a size such as `1.5G`")
     disk: Size = Field(4096, description="MiB, or a size such as `8G`")
     pids: Count = Field(1024, ge=1, le=4_194_304)
-    timeout: Duration = Field(600.0, description="Seconds of running time, or a duration such as `1h30m`")
     priority: Priority = Field(50, description="0 to 100, or `low`, `normal`, `high`")
-    retries: Count = Field(0, ge=0, le=100)
-    max_faults: Count = Field(3, ge=0, le=100)
-    idempotency_key: Short | None = None
     labels: dict[Short, Annotated[CString, Field(max_length=1024)]] = Field({}, max_length=64)
-    webhook: Annotated[CString, Field(max_length=2048)] | None = None
 
     @classmethod
     def _prepare(cls, fields: dict[str, Any]) -> dict[str, Any]:
         for name, harmless in _NOT_BUILT.items():
             if fields.pop(name, None) not in (None, *harmless):
-                raise ValueError(f"`{name.rstrip('_')}` is not supported by this version of Sandfleet")
-        unset = {name for name in cls.model_fields if fields.get(name) is None}
+                raise ValueError(f"`{name}` is not supported by this version of Sandfleet")
+        if "from_" in fields:  # `from` is a keyword of Python
+            fields["from"] = fields.pop("from_")
+        unset = {name for name in cls.names() if fields.get(name) is None}
         return {name: value for name, value in fields.items() if name not in unset}
-
-    @field_validator("command")
-    @classmethod
-    def _check_command(cls, command: str | list[str]) -> str | list[str]:
-        if not command or not (command if isinstance(command, str) else command[0]).strip():
-            raise ValueError("is empty")
-        return command
 
     @field_validator("env")
     @classmethod
@@ -140,11 +124,6 @@ class JobSpec(Written):
             if "=" in name:
                 raise ValueError(f"the name {name!r} contains '='")
         return env
-
-    @field_validator("artifacts", mode="before")
-    @classmethod
-    def _one_pattern_is_a_list(cls, patterns: object) -> object:
-        return [patterns] if isinstance(patterns, str) else patterns
 
     @field_validator("memory", "disk")
     @classmethod
@@ -155,6 +134,39 @@ class JobSpec(Written):
         if mib > _LARGEST_MIB:
             raise ValueError(f"is more than {format_size(_LARGEST_MIB)}; a bare number is MiB, not bytes")
         return mib
+
+
+class JobSpec(MachineSpec):
+    command: Annotated[
+        Annotated[Argument, Tag("text")] | Annotated[list[Argument], Tag("argv")], _text_or("argv")
+    ] = Field(description="A list is argv; a string runs in `/bin/sh -c`")
+    stdin: (
+        Annotated[Annotated[Text, Tag("text")] | Annotated[Upload, Tag("upload")], _text_or("upload")] | None
+    ) = None
+    files: dict[GuestPath, Text] = Field({}, max_length=1000)
+    inputs: list[Input] = Field([], max_length=1000)
+    artifacts: list[GuestPath] = Field([], max_length=100, description="Globs or folders")
+    timeout: Duration = Field(600.0, description="Seconds of running time, or a duration such as `1h30m`")
+    retries: Count = Field(0, ge=0, le=100)
+    max_faults: Count = Field(3, ge=0, le=100)
+    preemptible: bool | None = Field(
+        None, description="May be frozen for a more urgent job. Default: at priority 10 and below"
+    )
+    after: Literal["destroy", "freeze", "freeze-on-failure"] = "destroy"
+    idempotency_key: Short | None = None
+    webhook: Annotated[CString, Field(max_length=2048)] | None = None
+
+    @field_validator("command")
+    @classmethod
+    def _check_command(cls, command: str | list[str]) -> str | list[str]:
+        if not command or not (command if isinstance(command, str) else command[0]).strip():
+            raise ValueError("is empty")
+        return command
+
+    @field_validator("artifacts", mode="before")
+    @classmethod
+    def _one_pattern_is_a_list(cls, patterns: object) -> object:
+        return [patterns] if isinstance(patterns, str) else patterns
 
     @field_validator("timeout")
     @classmethod
@@ -178,6 +190,10 @@ class JobSpec(Written):
     @property
     def argv(self) -> list[str]:
         return ["/bin/sh", "-c", self.command] if isinstance(self.command, str) else self.command
+
+    @property
+    def may_be_preempted(self) -> bool:
+        return self.priority <= PRIORITIES["low"] if self.preemptible is None else self.preemptible
 
     @property
     def uploads(self) -> list[str]:

@@ -70,9 +70,13 @@ class Written(BaseModel):
             return fields
         fields = cls._prepare(dict(fields))
         for name in fields:
-            if name not in cls.model_fields:
-                raise ValueError(f"unknown field {name!r:.70}; {suggest(str(name), cls.model_fields)}")
+            if name not in cls.names():
+                raise ValueError(f"unknown field {name!r:.70}; {suggest(str(name), cls.names())}")
         return fields
+
+    @classmethod
+    def names(cls) -> list[str]:
+        return [field.alias or name for name, field in cls.model_fields.items()]
 
     @classmethod
     def _prepare(cls, fields: dict[str, Any]) -> dict[str, Any]:
