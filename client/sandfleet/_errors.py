@@ -89,3 +89,11 @@ class WaitTimeout(SandfleetError, TimeoutError):
 
     code = "wait_timeout"
     retryable = True
+
+
+class Pending(SandfleetError):
+    """What was asked is under way, such as a sandbox that waits for room. Ask again: the SDK does."""
+
+    code = "pending"
+    status = 503
+    retryable = True
