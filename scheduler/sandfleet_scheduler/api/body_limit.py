@@ -1,5 +1,7 @@
 """Refuse a body past its limit: at once where its length is declared, else as soon as it is passed."""
 
+import re
+
 from fastapi import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -7,13 +9,15 @@ from sandfleet._errors import TooLarge
 from sandfleet._units import MIB, format_size
 from sandfleet_store.settings import Settings
 
+_UPLOADS = re.compile(r"/v1/(uploads/|sandboxes/[^/]+/files$)")
+
 
 class LimitBody:
     def __init__(self, app: ASGIApp, settings: Settings) -> None:
         self._app, self._settings = app, settings
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        upload = scope["path"].startswith("/v1/uploads/")
+        upload = _UPLOADS.match(scope["path"])
         limit = self._settings.max_upload if upload else self._settings.max_body
         received = 0
 

@@ -1,0 +1,126 @@
+"""Take a client's request to wherever its sandbox runs, through a freeze or a move."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, AsyncIterable
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from fastapi import Depends, Response
+from fastapi.responses import StreamingResponse
+from pydantic import BaseModel
+
+from sandfleet._errors import Pending, Unavailable
+from sandfleet_store.ledger.sandboxes import Place
+
+from .auth import Caller, Submitter, identify
+from .context import Context, Shared
+from .relay import Broken, NotHere, Unreachable
+from .streams import streamed
+from .waking import running
+
+_KEEP_TRYING = 20.0
+_CHECK_TOKEN_EVERY = 10.0
+
+
+@dataclass(frozen=True)
+class _Opened:
+    place: Place
+    first: bytes
+    rest: AsyncGenerator[bytes, None]
+
+
+def _query(options: BaseModel | None, id: str | None = None) -> dict[str, Any]:
+    given = options.model_dump(exclude_defaults=True) if options else {}
+    return {**given, "id": id} if id else given
+
+
+@dataclass(frozen=True)
+class Reach:
+    """Every action is safe to repeat, but for one whose body is streamed."""
+
+    context: Context
+    caller: Caller
+    sandbox_id: str
+
+    async def call(
+        self,
+        action: str,
+        *,
+        id: str | None = None,
+        options: BaseModel | None = None,
+        body: BaseModel | bytes = b"",
+    ) -> Response:
+        opened = await self._open(action, _query(options, id), body)
+        document = opened.first + b"".join([chunk async for chunk in opened.rest])
+        return Response(document, media_type="application/json")
+
+    async def stream(
+        self,
+        action: str,
+        media_type: str,
+        *,
+        id: str | None = None,
+        options: BaseModel | None = None,
+        body: BaseModel | bytes = b"",
+    ) -> StreamingResponse:
+        return await streamed(self._watched(await self._open(action, _query(options, id), body)), media_type)
+
+    async def upload(self, action: str, options: BaseModel, body: AsyncIterable[bytes]) -> None:
+        """The body cannot be sent twice, so the sandbox is first held awake by a request that can."""
+        stay = await self._open("stay", {}, b"")
+        async with aclosing(stay.rest):
+            try:
+                async for _ in self.context.relay.stream(stay.place, action, _query(options), body):
+                    pass
+            except NotHere:
+                raise Unavailable(
+                    f"sandbox {self.sandbox_id} stopped during the upload; send it again"
+                ) from None
+
+    async def _open(self, action: str, query: dict[str, Any], body: BaseModel | bytes) -> _Opened:
+        content = body if isinstance(body, bytes) else body.model_dump_json(exclude_defaults=True).encode()
+        context, tenant = self.context, self.caller.tenant
+        deadline, pause = time.monotonic() + _KEEP_TRYING, 0.01
+        place = await running(context, tenant, self.sandbox_id)
+        while True:
+            chunks = context.relay.stream(place, action, query, content)
+            try:
+                return _Opened(place, await anext(chunks, b""), chunks)
+            except (NotHere, Broken) as error:
+                failure = error
+            context.check_open()
+            try:
+                if time.monotonic() >= deadline:
+                    raise Pending(f"sandbox {self.sandbox_id} is being frozen or moved; ask again")
+                stale = place
+                place = await running(
+                    context, tenant, self.sandbox_id, stale=None if isinstance(failure, Broken) else stale
+                )
+            except Pending:
+                if isinstance(
+                    failure, Unreachable | Broken
+                ):  # clients would wait for ever on a wrong address
+                    raise Unavailable(str(failure)) from None
+                raise
+            if place == stale:
+                await asyncio.sleep(pause := min(pause * 2, 1.0))
+
+    async def _watched(self, opened: _Opened) -> AsyncGenerator[bytes, None]:
+        checked = time.monotonic()
+        async with aclosing(opened.rest):
+            yield opened.first
+            async for chunk in opened.rest:
+                self.context.check_open()
+                if time.monotonic() - checked >= _CHECK_TOKEN_EVERY:
+                    checked = time.monotonic()
+                    await identify(self.context, self.caller.token)  # a revoked token ends its streams too
+                yield chunk
+
+
+async def _reach(sandbox_id: str, caller: Submitter, context: Shared) -> Reach:
+    return Reach(context, caller, sandbox_id)
+
+
+Reached = Annotated[Reach, Depends(_reach)]

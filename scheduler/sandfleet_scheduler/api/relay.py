@@ -1,0 +1,98 @@
+"""Requests from this server to the workers that run sandboxes."""
+
+import json
+import ssl
+from collections.abc import AsyncGenerator, AsyncIterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import httpx
+
+from sandfleet._errors import HostError, SandfleetError, Unavailable
+from sandfleet_store import proof
+from sandfleet_store.endpoint import UNIX
+from sandfleet_store.fleet import Fleet
+from sandfleet_store.ledger.sandboxes import Place
+
+from .worker_connections import Connections
+
+_ERRORS = {error.code: error for error in SandfleetError.__subclasses__()}
+# A worker speaks every few seconds in a stream of events, and no action waits for longer than this.
+_TRAFFIC = httpx.Timeout(45.0, connect=3.0, write=120.0)
+_CONTROL = httpx.Timeout(3600.0, connect=3.0)
+
+
+class NotHere(Exception):
+    """The worker does not have the sandbox, or has shut it for a freeze. Ask where it runs now."""
+
+
+class Unreachable(NotHere):
+    """No connection could be made, so nothing was sent."""
+
+
+class Broken(Unavailable):
+    """The connection failed after the request was sent, so the worker may have acted on it."""
+
+
+class Relay:
+    def __init__(self, fleet: Fleet) -> None:
+        self._key = fleet.derive(proof.PURPOSE)
+        self._connections = Connections(fleet.settings.worker_ca_file)
+
+    async def close(self) -> None:
+        await self._connections.close()
+
+    async def control(self, place: Place, action: str, body: Mapping[str, Any]) -> dict[str, Any]:
+        """Ask for a step in the sandbox's life cycle."""
+        chunks = self.stream(place, f"control/{action}", {}, json.dumps(body).encode(), timeout=_CONTROL)
+        answer: dict[str, Any] = json.loads(b"".join([chunk async for chunk in chunks]))
+        return answer
+
+    async def stream(
+        self,
+        place: Place,
+        action: str,
+        query: Mapping[str, Any],
+        body: bytes | AsyncIterable[bytes] = b"",
+        *,
+        timeout: httpx.Timeout = _TRAFFIC,
+    ) -> AsyncGenerator[bytes, None]:
+        """Make one request, and yield the body of its answer once the worker has proven itself."""
+        base = "http://worker" if place.address.startswith(UNIX) else place.address
+        url = httpx.URL(f"{base}/sandboxes/{place.sandbox}/{action}", params=query or None)
+        whole = body if isinstance(body, bytes) else None
+        ours = proof.prove_request(self._key, "POST", url.raw_path.decode(), place.token, whole)
+        headers = {proof.HEADER: ours, proof.TOKEN_HEADER: place.token}
+        request = httpx.Request(
+            "POST", url, headers=headers, content=body, extensions={"timeout": timeout.as_dict()}
+        )
+        with _translated(place):
+            async with self._connections.send(place.address, request) as response:
+                theirs = response.headers.get(proof.HEADER, "")
+                if not proof.answer_is_proven(self._key, ours, response.status_code, theirs):
+                    raise Unavailable(
+                        f"what answers at {place.address} did not prove that it is worker {place.worker}; "
+                        "check that worker's --advertise"
+                    )
+                if not response.is_success:
+                    raise _error(json.loads(await response.aread()))
+                async for chunk in response.aiter_raw():
+                    yield chunk
+
+
+def _error(problem: Mapping[str, str]) -> Exception:
+    kind = NotHere if problem["code"] == "not_here" else _ERRORS.get(problem["code"], SandfleetError)
+    return kind(problem["detail"])
+
+
+@contextmanager
+def _translated(place: Place) -> Iterator[None]:
+    worker = f"worker {place.worker} at {place.address}"
+    try:
+        yield
+    except (httpx.ConnectError, httpx.ConnectTimeout) as error:
+        if "CERTIFICATE_VERIFY_FAILED" in str(error):
+            raise HostError(f"the server cannot trust {worker}: {error}; see `worker_ca_file`") from None
+        raise Unreachable(f"the server cannot reach {worker}: {str(error) or 'no answer'}") from None
+    except (httpx.TransportError, ssl.SSLError) as error:
+        raise Broken(f"the connection to {worker} broke: {str(error) or type(error).__name__}") from None

@@ -1,0 +1,5 @@
+"""The processes, files and connections of a sandbox's VM, and the endpoint at which servers reach them."""
+
+from .session import Defaults, Session
+
+__all__ = ["Defaults", "Session"]
