@@ -54,7 +54,7 @@ class Core:
         traceparent = traceparent or os.environ.get("TRACEPARENT", "")
         if re.fullmatch(r"[0-9a-f-]{55}", traceparent):
             headers["traceparent"] = traceparent
-        body = spec.model_dump(mode="json", exclude_defaults=True)
+        body = spec.model_dump(mode="json", exclude_unset=True)
         deadline = time.monotonic() + _SUBMIT_WINDOW
         accepted = await self.session.call("POST", "/v1/jobs", body=body, headers=headers, deadline=deadline)
         return str(accepted["id"])

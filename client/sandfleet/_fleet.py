@@ -58,6 +58,8 @@ class TenantRules(Written):
     max_memory: Annotated[Size, Field(le=2**40)] | None = None
     max_queued: Count = Field(1_000_000, ge=0, le=10**9)
     max_priority: Priority = 100
+    max_snapshots: Count = Field(10_000, ge=0, le=10**9)
+    max_snapshot_size: Annotated[Size, Field(le=2**40)] | None = None
     s3_prefixes: list[Annotated[CString, AfterValidator(_folder)]] = Field([], max_length=100)
 
 
@@ -68,7 +70,10 @@ class TenantStatus(Reported):
     max_memory: int | None
     max_queued: int
     max_priority: int
+    max_snapshots: int
+    max_snapshot_size: int | None
     s3_prefixes: list[str]
+    snapshot_bytes: int = Field(description="Stored for its snapshots, each shared part counted once")
     queued: int
     used: Resources
 

@@ -64,7 +64,8 @@ class _Job(Reported):
     vmm: str | None = None
     accel: str | None = None
     start: Literal["pool", "restore", "boot"] | None = None
-    snapshot: str | None = None
+    snapshot: str | None = Field(None, description="Its frozen VM, where `after` asked for one")
+    suspensions: int = Field(0, description="How often it was frozen for a more urgent job or a drain")
     traceparent: str | None = None
     webhook: str | None = Field(
         None, description="`pending`, `delivered`, `retrying: WHY` or `abandoned: WHY`"

@@ -100,6 +100,7 @@ class MachineSpec(Written):
     from_: Annotated[str, Field(pattern=r"^(snap|job)_[0-9a-f]{25}$")] | None = Field(
         None, alias="from", description="A snapshot, or a job that ends frozen; template and size are its"
     )
+    disk_only: bool = Field(False, description="With `from`: boot its files afresh, on any worker")
     cpus: Count = Field(1, ge=1, le=255)
     memory: Size = Field(512, description="MiB, or a size such as `1.5G`")
     disk: Size = Field(4096, description="MiB, or a size such as `8G`")
@@ -116,6 +117,12 @@ class MachineSpec(Written):
             fields["from"] = fields.pop("from_")
         unset = {name for name in cls.names() if fields.get(name) is None}
         return {name: value for name, value in fields.items() if name not in unset}
+
+    @model_validator(mode="after")
+    def _check_disk_only(self) -> Self:
+        if self.disk_only and not self.from_:
+            raise ValueError("`disk_only` needs `from`")
+        return self
 
     @field_validator("env")
     @classmethod

@@ -95,6 +95,8 @@ class FleetMetrics(Collector):
         for name, about in (
             ("submitted", "Jobs accepted"),
             ("faults", "Attempts ended by a fault of the fleet"),
+            ("suspensions", "Jobs frozen for a more urgent one or a drain"),
+            ("freezes", "Sandboxes frozen"),
             ("redeliveries", "Assignments sent again because nobody claimed them"),
         ):
             yield CounterMetricFamily(f"sandfleet_{name}", about, self.counts.get(name, 0))

@@ -15,6 +15,8 @@ from itertools import groupby
 from sandfleet_store.ledger.backlog import Choice
 from sandfleet_store.ledger.view import Head, Host, Lane, Room, View
 
+from .preemption import Preemption
+
 
 class _OutOfSight(Exception):
     """A lane goes on beyond the view, so the order from here on is unknown."""
@@ -37,9 +39,9 @@ class _Cursor:
         return self.head.seq < other.head.seq
 
 
-def place(view: View, overtake_for: float) -> list[Choice]:
-    """Call again after acting on the answer, until it is empty."""
-    plan = _Plan(view, overtake_for)
+def place(view: View, overtake_for: float, preemption: Preemption | None = None) -> list[Choice]:
+    """Call again after acting on the answer, until it is empty. `preemption` collects the jobs to freeze."""
+    plan = _Plan(view, overtake_for, preemption)
     lanes = sorted((lane for lane in view.lanes if lane.heads), key=lambda lane: -lane.key.priority)
     with suppress(_OutOfSight):
         for _, level in groupby(lanes, lambda lane: lane.key.priority):
@@ -48,7 +50,8 @@ def place(view: View, overtake_for: float) -> list[Choice]:
 
 
 class _Plan:
-    def __init__(self, view: View, overtake_for: float) -> None:
+    def __init__(self, view: View, overtake_for: float, preemption: Preemption | None) -> None:
+        self._preemption = preemption
         self.choices: list[Choice] = []
         self._overtake_for = overtake_for
         self._hosts = [host for host in view.hosts if host.state == "ready"]
@@ -96,29 +99,38 @@ class _Plan:
     def _place(self, cursor: _Cursor) -> bool:
         key, head = cursor.lane.key, cursor.head
         need, kind = key.need, key.kind
-        fitting = [host for host in self._hosts if self._free[host.name].holds(need)]
-        if not fitting or not self._in_quota(key.tenant, need):
+        if not self._in_quota(key.tenant, need):
             return False
-        host = max(fitting, key=lambda host: self._fitness(host, kind, head))
-        self._free[host.name] = self._free[host.name].minus(need)
-        self._warm[host.name][kind] -= 1
+        hosts = [host for host in self._hosts if host.resumes(key.compat)]
+        if fitting := [host for host in hosts if self._free[host.name].holds(need)]:
+            worker = max(fitting, key=lambda host: self._fitness(host, kind, head)).name
+            self._warm[worker][kind] -= 1
+            self._floor = self._turn(key.tenant)
+            self._turns[key.tenant] = self._floor + 1 / self._shares[key.tenant].weight
+            self.choices.append(Choice(head.id, worker, self._turns[key.tenant], self._floor))
+        elif soon := self._preemption and self._preemption.make_room(
+            key, {host.name: self._free[host.name] for host in hosts}
+        ):
+            worker = soon  # a later pass places it, once the room is free
+        else:
+            return False
+        self._free[worker] = self._free[worker].minus(need)
         self._used[key.tenant] = self._used[key.tenant].plus(need)
-        self._floor = self._turn(key.tenant)
-        self._turns[key.tenant] = self._floor + 1 / self._shares[key.tenant].weight
-        self.choices.append(Choice(head.id, host.name, self._turns[key.tenant], self._floor))
         cursor.taken += 1
         if cursor.left and cursor.taken == len(cursor.lane.heads):
             raise _OutOfSight
         return True
 
-    def _fitness(self, host: Host, kind: str, head: Head) -> tuple[bool, bool, bool, float]:
+    def _fitness(self, host: Host, kind: str, head: Head) -> tuple[float, ...]:
         idle = self._free[host.name].cpus / host.capacity.cpus
-        return host.name != head.avoid, self._warm[host.name][kind] > 0, kind in host.bases, idle
+        has_snapshot, warm = host.name == head.prefer, self._warm[host.name][kind] > 0
+        return host.name != head.avoid, has_snapshot, warm, kind in host.bases, idle
 
     def _hold_room(self, cursor: _Cursor) -> None:
         """Keep later jobs out of the room that this lane waits for, on the hosts nearest to having it."""
         tenant, need = cursor.lane.key.tenant, cursor.lane.key.need
-        able = [host for host in self._hosts if host.capacity.holds(need)]
+        compat = cursor.lane.key.compat
+        able = [host for host in self._hosts if host.capacity.holds(need) and host.resumes(compat)]
         if not able or not self._shares[tenant].allows(need):
             return  # no amount of waiting would make room
         for host in heapq.nsmallest(cursor.left, able, key=lambda host: self._shortfall(host, need)):

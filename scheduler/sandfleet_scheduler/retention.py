@@ -39,6 +39,7 @@ class Retention:
     async def _round(self) -> None:
         while await self.archive():
             pass
+        await self._ledger.snapshots.collect(self._settings.keep_parts, self._settings.keep_uploads)
         await self.collect_uploads()
         if self._rounds % _DEEP_CLEAN_EVERY == 0 or self._settings.keep_jobs < _ABANDONED_UPLOAD:
             await self.expire()

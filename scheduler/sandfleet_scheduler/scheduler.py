@@ -7,10 +7,11 @@ import structlog
 
 from sandfleet_store import messages
 from sandfleet_store.fleet import Fleet
-from sandfleet_store.ledger.backlog import Assignment
+from sandfleet_store.ledger.backlog import Assignment, Choice
 from sandfleet_store.patience import for_ever
 
 from .placement import place
+from .preemption import Preemption
 
 log = structlog.get_logger()
 
@@ -35,14 +36,25 @@ class Scheduler:
 
     async def _place(self) -> None:
         backlog = self._ledger.backlog
-        while choices := place(await backlog.view(_DEPTH), self._settings.overtake_for):
+        while choices := await self._plan():
             await self._deliver(await backlog.assign(choices, self._settings.claim_within))
         await backlog.changed(_LOOK_ANYWAY)
+
+    async def _plan(self) -> list[Choice]:
+        view = await self._ledger.backlog.view(_DEPTH)
+        preemption = Preemption(view.preemptible, self._settings.preempt_guard) if view.preemptible else None
+        choices = place(view, self._settings.overtake_for, preemption)
+        if preemption and preemption.chosen:
+            log.info("preempting", jobs=preemption.chosen)
+            await self._ledger.backlog.preempt(preemption.chosen)
+        return choices
 
     async def _recover(self) -> None:
         for worker in await self._ledger.workers.expire(_OUTAGE):
             log.warning("lease expired", worker=worker)
         await self._ledger.backlog.end_backoff()
+        await self._ledger.backlog.release_dependants()
+        await self._ledger.sandboxes.end_lifetimes()
         await asyncio.sleep(_TICK)
 
     async def _repeat(self) -> None:

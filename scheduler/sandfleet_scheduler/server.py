@@ -37,6 +37,7 @@ async def serve(settings: Settings) -> None:
                 await asyncio.Future()
             finally:
                 context.close()
+                await context.relay.close()
 
 
 async def _hint_at_first_token(fleet: Fleet) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from sandfleet._units import format_size
 from sandfleet_store.ledger.record import Record
+from sandfleet_store.ledger.snapshots import SnapshotRecord
 from sandfleet_store.ledger.view import Host, LaneKey, Room, Share, View
 
 
@@ -36,7 +37,23 @@ def over_quota(tenant: str, share: Share, total: Room) -> str | None:
     return None
 
 
+def incompatible(snapshot: SnapshotRecord, hosts: Sequence[Host]) -> str | None:
+    """Why no worker that is online can resume its memory. None if one can, or if none is online."""
+    online = [host for host in hosts if host.state != "offline"]
+    if not online or any(host.resumes(snapshot.fields["compat"]) for host in online):
+        return None
+    offered = "; ".join(sorted({host.fields["platform"] for host in online}))
+    return (
+        f"the memory of snapshot {snapshot.fields['id']} needs a worker with {snapshot.fields['platform']}, "
+        f"and those online have {offered}"
+    )
+
+
 def explain(record: Record, place_in_lane: int, view: View) -> str:
+    if parent := record.fields.get("parent"):
+        return f"waiting for job {parent}, whose frozen VM it starts from"
+    if "token" in record.fields:
+        return f"worker {record.fields['worker']} is {'storing it' if 'roomless' in record.fields else 'starting it'}"
     if worker := record.fields.get("worker"):
         return f"assigned to worker {worker}, which has not claimed it yet"
     if not_before := record.fields.get("not_before"):
@@ -49,6 +66,8 @@ def explain(record: Record, place_in_lane: int, view: View) -> str:
     if cause := too_large(key.need, online):
         return f"no worker that is online can run it: {cause}"
     able = [host for host in online if host.capacity.holds(key.need)]
+    if not (able := [host for host in able if host.resumes(key.compat)]):
+        return "no worker that is online has the VMM, accelerator and CPU model of its snapshot"
     if not any(host.state == "ready" for host in able):
         states = ", ".join(f"{n} {state}" for state, n in sorted(Counter(h.state for h in able).items()))
         return f"no worker that could run it is taking jobs ({states})"

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import socket
 import stat
 from collections.abc import AsyncIterator, Iterator
@@ -45,8 +46,29 @@ def _bind(address: str) -> socket.socket:
     return listener
 
 
+def listen(address: str) -> socket.socket:
+    try:
+        return _bind(address)
+    except OSError as error:
+        raise HostError(f"cannot listen on {address}: {error.strerror or error}") from None
+
+
+def advertised(settings: Settings, listener: socket.socket) -> str:
+    """The address at which servers reach a worker."""
+    if settings.worker_listen.startswith(UNIX):
+        return settings.worker_listen
+    host = settings.worker_listen.rpartition(":")[0]
+    place = settings.advertise or (socket.gethostname() if host in ("0.0.0.0", "[::]") else host)
+    if not re.search(r":\d+$", place):
+        place += f":{listener.getsockname()[1]}"
+    return f"{'https' if settings.tls_cert else 'http'}://{place}"
+
+
 @asynccontextmanager
-async def serving(app: Any, address: str, settings: Settings) -> AsyncIterator[None]:
+async def serving(
+    app: Any, address: str, settings: Settings, listener: socket.socket | None = None
+) -> AsyncIterator[None]:
+    """`listener` is from `listen(address)`, for a caller that had to know its port beforehand."""
     tls = not address.startswith(UNIX) and settings.tls_cert
     config = uvicorn.Config(
         app,
@@ -65,10 +87,7 @@ async def serving(app: Any, address: str, settings: Settings) -> AsyncIterator[N
         config.load()
     except OSError as error:
         raise HostError(f"cannot load {settings.tls_cert} and {settings.tls_key} for TLS: {error}") from None
-    try:
-        listener = _bind(address)
-    except OSError as error:
-        raise HostError(f"cannot listen on {address}: {error.strerror or error}") from None
+    listener = listener or listen(address)
     server = _Server(config)
     task = asyncio.create_task(server.serve([listener]))
     try:

@@ -15,7 +15,7 @@ from .ledger.record import Record, job_prefix
 from .log_format import SEGMENT, segment_key
 from .objects import ObjectStore
 
-_JOB_ID = re.compile(r"job_[0-9a-f]{25}")
+_IDS = {"job": re.compile(r"job_[0-9a-f]{25}"), "sandbox": re.compile(r"sbx_[0-9a-f]{25}")}
 
 
 def archive_key(tenant: str, job_id: str) -> str:
@@ -31,13 +31,13 @@ class Records:
     def __init__(self, ledger: Ledger, store: ObjectStore) -> None:
         self._ledger, self._store = ledger, store
 
-    async def get(self, tenant: str, job_id: str) -> Record:
-        if _JOB_ID.fullmatch(job_id):
+    async def get(self, tenant: str, job_id: str, kind: str = "job") -> Record:
+        if _IDS[kind].fullmatch(job_id):
             if record := (await self._ledger.jobs.read(tenant, [job_id])).get(job_id):
                 return record
             with suppress(NotFound):
                 return _readable(json.loads(await self._store.get_bytes(archive_key(tenant, job_id))))
-        raise NotFound(f"no job has the id {job_id!r:.80}")
+        raise NotFound(f"no {kind} has the id {job_id!r:.80}")
 
     async def status(self, record: Record, **more: Any) -> JobStatus:
         """With its artifacts, whose list is an object of its own where it is long."""

@@ -62,17 +62,24 @@ class Settings(BaseSettings):
     retry_backoff: Duration = 1.0
     claim_within: Period = 3.0
     overtake_for: Duration = 10.0
+    preempt_guard: Duration = 10.0
+    fork_within: Period = 120.0
+    worker_ca_file: File | None = None
     idempotency_window: Period = 7 * _DAY
     archive_after: Duration = _DAY
     ledger_jobs: Annotated[Count, Field(ge=0)] = 20_000
     keep_jobs: Period = 30 * _DAY
     keep_uploads: Period = 7 * _DAY
+    keep_snapshots: Period = 7 * _DAY
+    keep_parts: Period = 600.0
     keep_workers: Period = _DAY
     retention_every: Period = 30.0
 
     # A worker
     name: Annotated[str, Field(pattern=NAME)] | None = None
-    worker_listen: Address | None = None
+    worker_listen: Address = "127.0.0.1:0"
+    advertise: Annotated[str, Field(pattern=r"^(\[[0-9a-fA-F:.]+\]|[\w.-]+)(:[0-9]{1,5})?$")] | None = None
+    snapshot_cache: Limit = 16384
     slots: Positive | None = None
     cpus: Positive | None = None
     memory: Annotated[Size, Field(ge=128)] | None = None

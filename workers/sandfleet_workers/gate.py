@@ -41,16 +41,21 @@ class Gate:
             await self._opened.wait()
             await machine.resume()
 
-    async def within(self, seconds: float, work: "asyncio.Future[Any]") -> bool:
-        """Wait for `work` for that much running time, and return whether it ended.
+    async def spend(self, seconds: float, *works: "asyncio.Future[Any]") -> float:
+        """Wait for the first of `works` for that much running time, and return what is left of it.
 
         Time behind a closed gate is not the job's, nor is time for which this process itself was stalled.
         """
-        while seconds > 0 and not work.done():
+        while seconds > 0 and not any(work.done() for work in works):
             step, before = min(seconds, _STEP), time.monotonic()
-            await asyncio.wait([work], timeout=step)
+            await asyncio.wait(works, timeout=step, return_when=asyncio.FIRST_COMPLETED)
             if self.is_open:
                 seconds -= min(time.monotonic() - before, 2 * _STEP)
+        return seconds
+
+    async def within(self, seconds: float, work: "asyncio.Future[Any]") -> bool:
+        """Whether `work` ends within that much running time."""
+        await self.spend(seconds, work)
         return work.done()
 
     async def limit(self, seconds: float, work: Awaitable[Any]) -> bool:

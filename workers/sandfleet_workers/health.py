@@ -1,4 +1,4 @@
-"""A worker's own endpoint, for its supervisor and for Prometheus. It changes nothing, and names no job."""
+"""A worker's routes for its supervisor and for Prometheus. They change nothing, and name no job."""
 
 from collections.abc import Callable, Mapping
 

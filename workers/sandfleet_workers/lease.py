@@ -72,7 +72,7 @@ class Lease:
             await self._start_over()
             return
         self.draining = renewal.draining
-        await self._running.reconcile(claimed, renewal.attempts)
+        await self._running.reconcile(claimed, renewal.attempts, draining=renewal.draining)
         # Counted from the question, since the ledger extended the lease no earlier than that.
         self._safe_until = asked + self._offer.lease_time * _PAUSE_AFTER
         if not self._shop.gate.is_open and time.monotonic() < self._safe_until:

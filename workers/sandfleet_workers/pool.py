@@ -3,8 +3,8 @@
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Literal, NamedTuple
 
 import structlog
@@ -61,9 +61,19 @@ class Pool:
     async def take(self, kind: Kind) -> tuple[Machine, Start]:
         """A running VM for one job, which must `destroy` it through this pool."""
         self._demand.note_start(kind, kind.shape.memory, time.monotonic())
+        with self._counted(kind):
+            return await self._take(kind)
+
+    async def make_room_for(self, kind: Kind, start: Callable[[], Awaitable[Machine]]) -> Machine:
+        """Like `take`, for a VM that the pool cannot supply."""
+        with self._counted(kind):
+            return await self._start(start)
+
+    @contextmanager
+    def _counted(self, kind: Kind) -> Iterator[None]:
         self._memory_of_jobs += kind.shape.memory
         try:
-            return await self._take(kind)
+            yield
         except BaseException:
             self._memory_of_jobs -= kind.shape.memory
             raise
@@ -89,12 +99,15 @@ class Pool:
             except BaseException:
                 await machine.destroy()
                 raise
+        if self._snapshots:
+            return await self._start(lambda: self._machines.restore(*kind)), "restore"
+        return await self._start(lambda: self._machines.boot(*kind)), "boot"
+
+    async def _start(self, start: Callable[[], Awaitable[Machine]]) -> Machine:
         self._starting_for_jobs += 1
         try:
             await self._shrink()
-            if self._snapshots:
-                return await self._machines.restore(*kind), "restore"
-            return await self._machines.boot(*kind), "boot"
+            return await start()
         finally:
             self._starting_for_jobs -= 1
 

@@ -4,14 +4,16 @@ import asyncio
 import secrets
 from collections.abc import Set
 from dataclasses import dataclass, field
+from typing import Any
 
 import structlog
 
+from sandfleet._spec import JobSpec
 from sandfleet_store.ledger.attempts import FAULT, Outcome
 from sandfleet_store.ledger.workers import Owned
 from sandfleet_store.patience import patiently
 
-from .attempt import Attempt, Workshop
+from .attempt import Attempt, JobAttempt, Orders, SandboxAttempt, Workshop
 from .gate import stop
 
 log = structlog.get_logger()
@@ -20,8 +22,9 @@ log = structlog.get_logger()
 @dataclass
 class _Entry:
     task: "asyncio.Task[None]" = field(init=False)
-    cancelled: asyncio.Event = field(default_factory=asyncio.Event)
-    claimed: bool = False
+    job: str
+    orders: Orders = field(default_factory=Orders)
+    attempt: Attempt[Any] | None = None  # once it is claimed
 
 
 class Running:
@@ -33,11 +36,16 @@ class Running:
         return len(self._entries)
 
     def claimed(self) -> set[str]:
-        return {token for token, entry in self._entries.items() if entry.claimed}
+        return {token for token, entry in self._entries.items() if entry.attempt}
+
+    def sandbox(self, sandbox: str, token: str) -> SandboxAttempt | None:
+        entry = self._entries.get(token)
+        attempt = entry.attempt if entry and entry.job == sandbox else None
+        return attempt if isinstance(attempt, SandboxAttempt) and attempt.live else None
 
     def deliver(self, job: str, attempt: int, lease: str) -> None:
         """The token is recorded before the claim, so the ledger never has one that this worker lacks."""
-        token, entry = secrets.token_hex(8), _Entry()
+        token, entry = secrets.token_hex(8), _Entry(job)
         self._entries[token] = entry
         entry.task = asyncio.create_task(self._run(job, attempt, lease, token, entry))
         entry.task.add_done_callback(lambda _: self._entries.pop(token))
@@ -50,26 +58,29 @@ class Running:
             if claim is None:
                 log.debug("stale delivery dropped")
                 return
-            entry.claimed = True
+            kind = JobAttempt if isinstance(claim.spec, JobSpec) else SandboxAttempt
+            entry.attempt = kind(self._shop, claim, entry.orders)
             structlog.contextvars.bind_contextvars(tenant=claim.tenant, traceparent=claim.traceparent)
             log.info("attempt started", template=claim.template)
-            await Attempt(self._shop, claim).run(entry.cancelled)
+            await entry.attempt.run()
         except Exception:
             log.exception("attempt crashed")  # the next renewal finds it missing, and reports the fault
 
-    async def reconcile(self, claimed_before: Set[str], owned: dict[str, Owned]) -> None:
+    async def reconcile(self, claimed_before: Set[str], owned: dict[str, Owned], *, draining: bool) -> None:
         """`claimed_before` was taken before the ledger was asked: later claims cannot be in its answer."""
         # Most of these have just committed. The rest were lost in a failover of Redis, and must not go on.
         for token in claimed_before - owned.keys():
             if entry := self._entries.get(token):
                 entry.task.cancel()
-        for token, (job, cancel) in owned.items():
+        for token, (job, cancel, preempt) in owned.items():
             if token not in self._entries:
                 # Fenced, so it does nothing to an attempt that has committed since the ledger answered.
                 lost = Outcome(FAULT, "its worker lost track of it")
                 await self._shop.fleet.ledger.attempts.commit(job, token, lost)
             elif cancel:
-                self._entries[token].cancelled.set()
+                self._entries[token].orders.cancel.set()
+            elif preempt or draining:
+                self._entries[token].orders.vacate.set()
 
     async def finish(self) -> None:
         while self._entries:

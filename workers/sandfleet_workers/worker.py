@@ -8,11 +8,12 @@ from contextlib import AsyncExitStack
 from functools import partial
 
 import structlog
+from starlette.applications import Starlette
 
 from sandfleet._errors import SandfleetError
 from sandfleet._spec import JobSpec
-from sandfleet_store import messages
-from sandfleet_store.endpoint import serving
+from sandfleet_store import messages, proof
+from sandfleet_store.endpoint import advertised, listen, serving
 from sandfleet_store.fleet import open_fleet
 from sandfleet_store.ledger.workers import Offer
 from sandfleet_store.patience import background
@@ -33,6 +34,8 @@ from .images import Images, in_own_thread
 from .lease import Lease
 from .pool import Kind, Pool
 from .running import Running
+from .session.endpoint import sandbox_routes
+from .snapshots import Shelf
 from .vm import Machines, Shape, open_driver
 from .webhooks import Webhooks
 
@@ -73,6 +76,7 @@ async def _open(settings: Settings, name: str, stack: AsyncExitStack) -> "Worker
     stack.push_async_callback(machines.close)
     fleet = await stack.enter_async_context(open_fleet(settings))
     room = capacity(settings)
+    listener = stack.enter_context(listen(settings.worker_listen))
     offer = Offer(
         name=name,
         home=home.id,
@@ -84,16 +88,22 @@ async def _open(settings: Settings, name: str, stack: AsyncExitStack) -> "Worker
         lease_time=settings.lease,
         quarantine_after=settings.quarantine_after,
         quarantine_time=settings.quarantine_time,
+        address=advertised(settings, listener),
+        compat=machines.compat,
+        platform=machines.platform,
     )
     pool = Pool(machines, settings, room.memory)
-    worker = Worker(offer, Workshop(fleet, driver, Images(settings), pool, Cores(), Gate(), home.spool))
+    shelf = Shelf(machines, fleet.store, fleet.ledger.parts, cache_size=settings.snapshot_cache)
+    shop = Workshop(fleet, machines, Images(settings), pool, shelf, Cores(), Gate(), home.spool)
+    worker = Worker(offer, shop, listener)
     await worker.lease.acquire()
     stack.push_async_callback(worker.lease.resign)
     return worker
 
 
 class Worker:
-    def __init__(self, offer: Offer, shop: Workshop) -> None:
+    def __init__(self, offer: Offer, shop: Workshop, listener: socket.socket) -> None:
+        self._listener = listener
         self._offer, self._shop, self._settings = offer, shop, shop.fleet.settings
         self._running = Running(shop)
         self._webhooks = Webhooks(shop.fleet)
@@ -105,8 +115,11 @@ class Worker:
         lease = self.lease
         handlers = {messages.ATTEMPT: self._deliver, messages.WEBHOOK: self._webhooks.deliver}
         async with AsyncExitStack() as stack:
-            if address := self._settings.worker_listen:
-                await stack.enter_async_context(serving(self._health_app(), address, self._settings))
+            app = self._health_app()
+            app.router.routes += sandbox_routes(self._shop.fleet.derive(proof.PURPOSE), self._running.sandbox)
+            await stack.enter_async_context(
+                serving(app, self._settings.worker_listen, self._settings, self._listener)
+            )
             await stack.enter_async_context(
                 background(
                     lease.keep(), lease.guard(), lease.nudges.listen(), self._shop.pool.run(), self._prewarm()
@@ -143,7 +156,7 @@ class Worker:
             return "cannot renew its lease"
         return None if self._consumer.consuming() else "not consuming its queue"
 
-    def _health_app(self) -> object:
+    def _health_app(self) -> Starlette:
         return health_app(
             self._unhealthy,
             lambda: self._unhealthy() or ("draining" if self.lease.draining else None),

@@ -73,7 +73,7 @@ def drain(
     undo: Annotated[bool, typer.Option("--undo", help="End a drain or a quarantine.")] = False,
     json: Json = False,
 ) -> None:
-    """Give a worker no more jobs. It finishes those that it has, and stays drained until it restarts."""
+    """Give a worker no more jobs. Its sandboxes and preemptible jobs move, and its other jobs finish."""
     worker = WorkerStatus.model_validate(call("DELETE" if undo else "POST", f"/v1/workers/{name}/drain"))
     while wait and not undo and worker.used.slots:
         time.sleep(0.5)
@@ -119,6 +119,12 @@ def set_tenant(
     max_memory: Annotated[str | None, typer.Option(metavar="SIZE|none", help="Of its running jobs.")] = None,
     max_queued: Annotated[str | None, typer.Option(metavar="N", help="Jobs that may wait.")] = None,
     max_priority: Annotated[str | None, typer.Option(metavar="LEVEL", help="The highest it may use.")] = None,
+    max_snapshots: Annotated[
+        str | None, typer.Option(metavar="N", help="Snapshots that it may keep.")
+    ] = None,
+    max_snapshot_size: Annotated[
+        str | None, typer.Option(metavar="SIZE|none", help="Of all its snapshots, as stored.")
+    ] = None,
     s3_prefix: Annotated[
         list[str] | None,
         typer.Option(metavar="URL|none", help="Where its inputs may come from. Replaces the earlier list."),
@@ -128,6 +134,7 @@ def set_tenant(
     """Create a tenant, or change the given rules of one."""
     given = {"weight": weight, "max_cpus": max_cpus, "max_memory": max_memory}
     given |= {"max_queued": max_queued, "max_priority": max_priority}
+    given |= {"max_snapshots": max_snapshots, "max_snapshot_size": max_snapshot_size}
     body: dict[str, Any] = {
         k: None if value == "none" else value for k, value in given.items() if value is not None
     }

@@ -72,7 +72,11 @@ def worker(
     memory: Memory = None,
     disk: Annotated[str | None, typer.Option(metavar="SIZE", help="The disk to offer to jobs.")] = None,
     listen: Annotated[
-        str | None, typer.Option(metavar="HOST:PORT", help="Serve /healthz, /readyz and /metrics here.")
+        str | None,
+        typer.Option(metavar="HOST:PORT", help="For sandbox traffic from servers, health and metrics."),
+    ] = None,
+    advertise: Annotated[
+        str | None, typer.Option(metavar="HOST[:PORT]", help="Where servers reach it, if not at --listen.")
     ] = None,
     accel: Annotated[
         str | None, typer.Option(metavar="kvm|tcg", help="tcg is emulation, and not a security boundary.")
@@ -81,8 +85,8 @@ def worker(
 ) -> None:
     """Run a worker, which runs jobs in this host's VMs.
 
-    Needs the same three settings as a server. SIGTERM lets running jobs finish. A second SIGTERM, or
-    SIGQUIT, hands them to other workers at once.
+    Needs the same three settings as a server. SIGTERM freezes sandboxes and preemptible jobs, and lets other
+    jobs finish. A second SIGTERM, or SIGQUIT, hands jobs to other workers at once, and loses live sandboxes.
     """
     from sandfleet_store.settings import Settings
     from sandfleet_workers.worker import work
@@ -94,6 +98,7 @@ def worker(
         memory=memory,
         disk=disk,
         worker_listen=listen,
+        advertise=advertise,
         accel=accel,
         vmm=vmm,
     )

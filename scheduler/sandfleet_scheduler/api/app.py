@@ -9,7 +9,20 @@ from starlette.exceptions import HTTPException
 
 from sandfleet import __version__
 
-from . import access, artifacts, health, jobs, logs, problems, submit, uploads, workers
+from . import (
+    access,
+    artifacts,
+    health,
+    jobs,
+    logs,
+    problems,
+    sandboxes,
+    snapshots,
+    submit,
+    traffic,
+    uploads,
+    workers,
+)
 from .auth import Authenticate
 from .body_limit import LimitBody
 from .context import Context
@@ -27,7 +40,7 @@ def make_app(context: Context) -> FastAPI:
         exception_handlers={RequestValidationError: problems.invalid, HTTPException: problems.refused},
     )
     app.state.context = context
-    for part in (submit, jobs, logs, artifacts, uploads, workers, access):
+    for part in (submit, jobs, logs, artifacts, uploads, sandboxes, traffic, snapshots, workers, access):
         app.include_router(part.router, prefix="/v1")
     app.include_router(health.router)
     app.add_middleware(LimitBody, settings=context.settings)

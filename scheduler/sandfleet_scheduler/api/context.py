@@ -12,6 +12,7 @@ from sandfleet_store.ledger.record import Record
 from sandfleet_store.ledger.view import View
 
 from ..waiting import explain
+from .relay import Relay
 
 # Events can be lost, so whoever waits for one also looks this often.
 RECHECK = 2.0
@@ -21,6 +22,7 @@ class Context:
     def __init__(self, fleet: Fleet, events: Events, *, trusted: bool) -> None:
         self.fleet, self.events, self.trusted = fleet, events, trusted
         self.settings, self.ledger, self.records = fleet.settings, fleet.ledger, fleet.records
+        self.relay = Relay(fleet)
         self._closing = False
         self._view: tuple[float, View] | None = None
 
@@ -39,7 +41,8 @@ class Context:
         return self._view[1]
 
     async def why_waiting(self, record: Record, max_age: float = 0.0) -> str | None:
-        if record.state != "queued":
+        starting = "sandbox" in record.fields and record.state == "running" and "live" not in record.fields
+        if record.state not in ("queued", "suspended") and not starting:
             return None
         return explain(record, await self.ledger.backlog.place_in_lane(record), await self.view(max_age))
 

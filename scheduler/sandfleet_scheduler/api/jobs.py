@@ -6,23 +6,21 @@ from typing import Annotated
 from fastapi import APIRouter, Query
 from pydantic import Field
 
-from sandfleet._errors import InvalidRequest
 from sandfleet._results import JobPage, JobStatus, Reported, State
 from sandfleet._validation import Written
 from sandfleet_store.ledger.record import Record
 
 from .auth import Member, Submitter
 from .context import RECHECK, Context, Shared
+from .listing import Cursor, Labels, Limit, labelled, page
 
 router = APIRouter(tags=["jobs"])
 
 _LONGEST_WAIT = 300
-# One page looks at no more jobs than this, however few of them match its filter.
-_SCAN, _SCAN_STEP = 2000, 200
 
 
 class WaitFor(Written):
-    ids: list[Annotated[str, Field(pattern=r"^[a-z0-9_]{1,64}$")]] = Field(min_length=1, max_length=1000)
+    ids: list[Annotated[str, Field(pattern=r"^job_[a-z0-9_]{1,60}$")]] = Field(min_length=1, max_length=1000)
     wait: float = Field(0, ge=0, le=_LONGEST_WAIT, description="Seconds to wait for the first to end")
 
 
@@ -58,7 +56,7 @@ async def get_job(
     wait: Annotated[float, Query(ge=0, le=_LONGEST_WAIT, description="Seconds to wait for its end")] = 0,
 ) -> JobStatus:
     """One job, also after it has left the ledger for the archive."""
-    ended = await _ended(context, caller.tenant, [job_id], wait) if wait else []
+    ended = await _ended(context, caller.tenant, [job_id], wait) if wait and job_id.startswith("job_") else []
     record = ended[0] if ended else await context.records.get(caller.tenant, job_id)
     return await context.records.status(record, waiting=await context.why_waiting(record))
 
@@ -66,6 +64,7 @@ async def get_job(
 @router.post("/jobs/{job_id}/cancel")
 async def cancel_job(job_id: str, caller: Submitter, context: Shared) -> JobStatus:
     """A queued job ends at once, and a running one when its worker has stored its logs."""
+    await context.records.get(caller.tenant, job_id)
     await context.ledger.jobs.cancel(caller.tenant, job_id)
     return await context.records.status(await context.records.get(caller.tenant, job_id))
 
@@ -75,25 +74,17 @@ async def list_jobs(
     caller: Member,
     context: Shared,
     state: State | None = None,
-    label: Annotated[list[str], Query(description="`NAME=VALUE`; all must match", max_length=64)] = [],  # noqa: B006
-    limit: Annotated[int, Query(ge=1, le=1000)] = 100,
-    cursor: Annotated[str | None, Query(pattern=r"^[0-9]{1,15}$")] = None,
+    label: Labels = [],  # noqa: B006
+    limit: Limit = 100,
+    cursor: Cursor = None,
 ) -> JobPage:
     """The jobs in the ledger, newest first, without output and artifacts. Read on while `next` is set."""
-    if any("=" not in pair for pair in label):
-        raise InvalidRequest("label: write each as NAME=VALUE")
-    wanted = {(name, value) for name, _, value in (pair.partition("=") for pair in label)}
-    step = _SCAN_STEP if state or wanted else min(limit, _SCAN_STEP)
-    jobs: list[JobStatus] = []
-    for _ in range(_SCAN // _SCAN_STEP):
-        page = await context.ledger.jobs.newest(caller.tenant, int(cursor) if cursor else None, step)
-        found = await context.ledger.jobs.read(caller.tenant, [job_id for job_id, _ in page])
-        for job_id, seq in page:
-            cursor, record = str(seq), found.get(job_id)
-            if record and state in (None, record.state) and wanted <= record.summary["labels"].items():
-                jobs.append(record.status(brief=True))
-            if len(jobs) == limit:
-                return JobPage(jobs=jobs, next=cursor)
-        if len(page) < step:
-            return JobPage(jobs=jobs)
+    matches = labelled(label)
+
+    async def read(ids: list[str]) -> dict[str, JobStatus]:
+        found = await context.ledger.jobs.read(caller.tenant, ids)
+        wanted = (each for each in found.values() if each and state in (None, each.state) and matches(each))
+        return {record.id: record.status(brief=True) for record in wanted}
+
+    jobs, cursor = await page(context, caller.tenant, "jobs", read, limit, cursor)
     return JobPage(jobs=jobs, next=cursor)

@@ -1,4 +1,4 @@
-"""Admit a job."""
+"""Admit a job or a sandbox."""
 
 import re
 from typing import Annotated
@@ -8,22 +8,26 @@ from fastapi import APIRouter, Header, Response
 
 from sandfleet._errors import Forbidden, InvalidRequest
 from sandfleet._results import JobStatus
-from sandfleet._spec import S3, JobSpec
+from sandfleet._spec import S3, JobSpec, MachineSpec
 from sandfleet_store.ledger.jobs import Terms
+from sandfleet_store.ledger.record import Record
 from sandfleet_store.ledger.tenants import Tenant
 from sandfleet_store.ledger.view import Room, Share
-from sandfleet_templates import stock
 
 from ..waiting import over_quota, too_large
 from .auth import Submitter
 from .context import Context, Shared
+from .origins import check_snapshot_quota, resolve
 
 router = APIRouter(tags=["jobs"])
 log = structlog.get_logger()
 
 # W3C Trace Context asks that a malformed header be ignored, not refused.
 _TRACEPARENT = re.compile(r"(?!ff)[0-9a-f]{2}-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
-_REQUEST_ID = "A random value. Repeating it within 15 minutes gives the same job, so a retry is safe"
+_REQUEST_ID = (
+    "A random value. Repeating it within 15 minutes has the effect of one request, so a retry is safe"
+)
+RequestId = Annotated[str | None, Header(max_length=128, description=_REQUEST_ID)]
 
 
 @router.post(
@@ -36,37 +40,46 @@ async def submit_job(
     caller: Submitter,
     context: Shared,
     response: Response,
-    sandfleet_request_id: Annotated[str | None, Header(max_length=128, description=_REQUEST_ID)] = None,
+    sandfleet_request_id: RequestId = None,
     traceparent: Annotated[str | None, Header(description="W3C Trace Context")] = None,
 ) -> JobStatus:
     """Queue a job."""
-    settings = context.settings
-    name, version = stock.resolve(spec.template)
-    need = Room(1, spec.cpus, spec.memory, spec.disk)
-    tenant = await context.ledger.tenants.get(caller.tenant)
-    assert tenant is not None  # tenants are never removed
-    _check_rules(tenant, spec, need, settings.need("store_url"))
-    await _check_fits(context, need)
     traceparent = traceparent if traceparent and _TRACEPARENT.fullmatch(traceparent) else None
-    terms = Terms(settings.retry_backoff, settings.idempotency_window, settings.replicas)
-    accepted = await context.ledger.jobs.submit(
-        tenant.name,
-        spec,
-        f"{name}@{version}",
-        terms,
-        request_id=sandfleet_request_id,
-        traceparent=traceparent,
-    )
+    accepted = await admit(context, caller.tenant, spec, sandfleet_request_id, traceparent)
     if isinstance(accepted, str):
         response.status_code = 200
-        accepted = await context.records.get(tenant.name, accepted)
+        accepted = await context.records.get(caller.tenant, accepted)
     else:
-        log.info("job accepted", job=accepted.id, tenant=tenant.name, traceparent=traceparent)
+        log.info("job accepted", job=accepted.id, tenant=caller.tenant, traceparent=traceparent)
     response.headers["location"] = f"/v1/jobs/{accepted.id}"
     return await context.records.status(accepted)
 
 
-def _check_rules(tenant: Tenant, spec: JobSpec, need: Room, store_url: str) -> None:
+async def tenant_of(context: Context, name: str) -> Tenant:
+    tenant = await context.ledger.tenants.get(name)
+    assert tenant is not None  # tenants are never removed
+    return tenant
+
+
+async def admit(
+    context: Context, name: str, spec: MachineSpec, request_id: str | None, traceparent: str | None = None
+) -> Record | str:
+    """Queue a job or a sandbox under the same rules. Return its record, or the id that this repeats."""
+    settings, tenant = context.settings, await tenant_of(context, name)
+    spec, template, source = await resolve(context, name, spec)
+    need = Room(1, spec.cpus, spec.memory, spec.disk)
+    _check_rules(tenant, spec, need, settings.need("store_url"))
+    if not isinstance(spec, JobSpec) or spec.after != "destroy":
+        await check_snapshot_quota(context, tenant)
+    await _check_fits(context, need)
+    remember = min(settings.idempotency_window, settings.keep_jobs)  # a key must not outlive its job
+    terms = Terms(settings.retry_backoff, remember, settings.replicas, settings.keep_snapshots)
+    return await context.ledger.jobs.submit(
+        name, spec, template, terms, request_id=request_id, traceparent=traceparent, source=source
+    )
+
+
+def _check_rules(tenant: Tenant, spec: MachineSpec, need: Room, store_url: str) -> None:
     rules = tenant.rules
     if spec.priority > rules.max_priority:
         raise Forbidden(
@@ -75,7 +88,8 @@ def _check_rules(tenant: Tenant, spec: JobSpec, need: Room, store_url: str) -> N
     if cause := over_quota(tenant.name, Share(max_cpus=rules.max_cpus, max_memory=rules.max_memory), need):
         raise Forbidden(f"the job could never start: {cause}")
     own = store_url.rstrip("/") + "/"
-    for source in (item.source for item in spec.inputs if item.source.startswith(S3)):
+    inputs = spec.inputs if isinstance(spec, JobSpec) else []
+    for source in (item.source for item in inputs if item.source.startswith(S3)):
         if not source.startswith(tuple(rules.s3_prefixes)):
             raise Forbidden(
                 f"tenant {tenant.name} may not read {source}; an operator can grant a prefix with "

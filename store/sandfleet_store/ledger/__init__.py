@@ -9,6 +9,8 @@ from .backlog import Backlog
 from .connection import Connection
 from .events import Events
 from .jobs import Jobs
+from .sandboxes import Sandboxes
+from .snapshots import Parts, Snapshots
 from .tenants import Tenants
 from .tokens import Tokens
 from .uploads import Uploads
@@ -22,6 +24,9 @@ class Ledger:
         self.attempts = Attempts(connection)
         self.backlog = Backlog(connection)
         self.jobs = Jobs(connection)
+        self.parts = Parts(connection)
+        self.sandboxes = Sandboxes(connection)
+        self.snapshots = Snapshots(connection)
         self.tenants = Tenants(connection)
         self.tokens = Tokens(connection)
         self.uploads = Uploads(connection)

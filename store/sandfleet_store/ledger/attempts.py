@@ -3,9 +3,10 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Generic, TypeVar
 
-from sandfleet._spec import JobSpec
+from sandfleet._sandbox_models import SandboxSpec
+from sandfleet._spec import JobSpec, MachineSpec
 
 from .connection import Connection
 from .record import attempt_prefix
@@ -14,20 +15,36 @@ FAULT = "fault"
 
 
 @dataclass(frozen=True)
-class Claim:
+class Origin:
+    """The snapshot that an attempt's VM starts from."""
+
+    manifest: str
+    own: bool  # this very job or sandbox going on, and not a copy of another
+    disk_only: bool
+
+
+Spec = TypeVar("Spec", bound=MachineSpec, covariant=True)
+
+
+@dataclass(frozen=True)
+class Claim(Generic[Spec]):
     job: str
     attempt: int
     token: str
     tenant: str
-    spec: JobSpec
+    spec: Spec
     template: str  # pinned
     traceparent: str | None
     uploads: dict[str, str]  # object keys by SHA-256
     waited: float
+    origin: Origin | None = None
+    last_try: bool = True  # a non-zero exit will not be retried
+    first_token: str | None = None  # of the claim that began the attempt, which names its objects
+    log_size: int = 0  # stored before a suspension
 
     @property
     def prefix(self) -> str:
-        return attempt_prefix(self.tenant, self.job, self.attempt, self.token)
+        return attempt_prefix(self.tenant, self.job, self.attempt, self.first_token or self.token)
 
 
 @dataclass(frozen=True)
@@ -51,22 +68,27 @@ class Attempts:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
 
-    async def claim(self, job: str, attempt: int, lease: str, token: str) -> Claim | None:
+    async def claim(self, job: str, attempt: int, lease: str, token: str) -> Claim[Any] | None:
         """None for a delivery that is stale or doubled."""
         found = await self._connection.run("claim", id=job, attempt=attempt, lease=lease, token=token)
         if found is None:
             return None
         summary = json.loads(found["summary"])
+        first_token, log_size = (found["log"] or f"{token} 0").split()
         return Claim(
             job,
             attempt,
             token,
             tenant=found["tenant"],
-            spec=JobSpec.model_validate_json(found["spec"]),
+            spec=(SandboxSpec if "sandbox" in found else JobSpec).model_validate_json(found["spec"]),
             template=summary["template"],
             traceparent=summary["traceparent"],
             uploads=dict(json.loads(found["uploads"])),
             waited=max(found["waited"], 0) / 1000,
+            origin=Origin(**found["origin"]) if "origin" in found else None,
+            last_try=found["last_try"],
+            first_token=first_token,
+            log_size=int(log_size),
         )
 
     async def append_log(self, job: str, token: str, stored: int, offset: int, data: bytes) -> int | None:
@@ -75,6 +97,21 @@ class Attempts:
             "append_log", data, id=job, token=token, stored=stored, offset=offset
         )
         return length
+
+    async def free_room(self, job: str, token: str) -> None:
+        """Its VM is saved and gone, though the snapshot is not stored yet."""
+        await self._connection.run("free_room", id=job, token=token)
+
+    async def spare(self, job: str, token: str) -> None:
+        """It could not be frozen, and runs on."""
+        await self._connection.run("spare", id=job, token=token)
+
+    async def suspend(self, job: str, token: str, report: Report) -> bool:
+        """Queue it to go on from the snapshot just published."""
+        result = json.dumps(report.result)
+        return bool(
+            await self._connection.run("suspend", result, id=job, token=token, stored=report.log_size)
+        )
 
     async def commit(self, job: str, token: str, outcome: Outcome, report: Report | None = None) -> bool:
         """False if the attempt is over already, perhaps by an earlier try of this call."""

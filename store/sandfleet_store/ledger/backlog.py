@@ -44,6 +44,13 @@ class Backlog:
         found = await self._connection.run("redeliver", tries=DELIVERIES, claim_within=ms(claim_within))
         return [Assignment(**assignment) for assignment in found]
 
+    async def preempt(self, jobs: Sequence[str]) -> None:
+        await self._connection.run("preempt", ids=jobs)
+
+    async def release_dependants(self) -> None:
+        while await self._connection.run("release_dependants"):
+            pass
+
     async def end_backoff(self) -> None:
         await self._connection.run("end_backoff")
 

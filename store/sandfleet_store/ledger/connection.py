@@ -3,6 +3,8 @@
 import functools
 import hashlib
 import json
+import secrets
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
@@ -31,6 +33,10 @@ def key(*parts: object) -> str:
 
 def ms(seconds: float) -> int:
     return round(seconds * 1000)
+
+
+def new_id(kind: str) -> str:
+    return f"{kind}_{ms(time.time()):011x}{secrets.token_hex(7)}"
 
 
 def moment(milliseconds: str | float) -> datetime:

@@ -2,15 +2,15 @@
 
 import hashlib
 import json
-import secrets
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from sandfleet._errors import Conflict, InvalidRequest, QuotaExceeded
-from sandfleet._spec import JobSpec
+from sandfleet._sandbox_models import SandboxSpec
+from sandfleet._spec import JobSpec, MachineSpec
 
-from .connection import FORMAT, Connection, key, ms
+from .connection import FORMAT, Connection, key, ms, new_id
 from .record import Record
 from .view import LaneKey
 
@@ -18,7 +18,8 @@ from .view import LaneKey
 MAX_LANES = 1000
 _REQUEST_MEMORY = 15 * 60.0
 _RETRY_AFTER = 2.0
-_SHOWN = {"command", "priority", "cpus", "memory", "disk", "labels"}
+_SANDBOX_FAULTS = 2  # further tries to start or resume one
+_SHOWN = {"command", "priority", "cpus", "memory", "disk", "labels", "idle_timeout"}
 
 
 @dataclass(frozen=True)
@@ -28,13 +29,32 @@ class Terms:
     backoff: float = 1.0
     idempotency_window: float = 7 * 86400.0
     replicas: int = 0
+    keep_snapshots: float = 7 * 86400.0
 
 
-def _new_id() -> str:
-    return f"job_{ms(time.time()):011x}{secrets.token_hex(7)}"
+@dataclass(frozen=True)
+class Source:
+    """What `from` stands for: a snapshot, a job that may yet leave one, or a job and the one it left."""
+
+    snapshot: str | None = None
+    parent: str | None = None
 
 
-def _content(spec: JobSpec) -> str:
+def _particulars(spec: MachineSpec) -> dict[str, Any]:
+    if isinstance(spec, SandboxSpec):
+        own = {"sandbox": 1, "lifetime": ms(spec.lifetime), "retries": 0, "max_faults": _SANDBOX_FAULTS}
+        return {"id": new_id("sbx"), "uploads": [], **own}
+    assert isinstance(spec, JobSpec)
+    own = spec.model_dump(include={"retries", "max_faults", "webhook"})
+    return {
+        "id": new_id("job"),
+        "uploads": spec.uploads,
+        "preemptible": 1 if spec.may_be_preempted else None,
+        **own,
+    }
+
+
+def _content(spec: MachineSpec) -> str:
     # Without the defaults, a field that a later version adds does not turn a repeat into a conflict.
     given = spec.model_dump(mode="json", exclude_defaults=True)
     return hashlib.sha256(json.dumps(given, sort_keys=True).encode()).hexdigest()[:32]
@@ -47,16 +67,17 @@ class Jobs:
     async def submit(
         self,
         tenant: str,
-        spec: JobSpec,
+        spec: MachineSpec,
         template: str,
         terms: Terms,
         *,
         request_id: str | None = None,
         traceparent: str | None = None,
+        source: Source = Source(),  # noqa: B008
     ) -> Record | str:
         """Queue a job on the pinned `template`. Return its record, or the id of the job that this repeats."""
         once, remember = request_id and f"request:{request_id}", _REQUEST_MEMORY
-        if spec.idempotency_key:
+        if isinstance(spec, JobSpec) and spec.idempotency_key:
             once, remember = f"key:{spec.idempotency_key}", terms.idempotency_window
         summary = json.dumps(
             {**spec.model_dump(include=_SHOWN), "template": template, "traceparent": traceparent}
@@ -67,12 +88,14 @@ class Jobs:
             spec.model_dump_json(),
             summary,
             format=FORMAT,
-            id=_new_id(),
+            **_particulars(spec),
+            **vars(source),
             tenant=tenant,
             lane=LaneKey(spec.priority, tenant, template, spec.cpus, spec.memory, spec.disk).encode(),
-            **spec.model_dump(include={"cpus", "memory", "disk", "retries", "max_faults", "webhook"}),
+            **spec.model_dump(include={"cpus", "memory", "disk"}),
+            disk_only=1 if spec.disk_only else None,
+            keep=ms(terms.keep_snapshots),
             backoff=ms(terms.backoff),
-            uploads=spec.uploads,
             once=once,
             content=_content(spec),
             remember=ms(remember),
@@ -81,8 +104,16 @@ class Jobs:
         _raise_refusal(reply, tenant)
         if "created" not in reply:
             return str(reply["id"])
+        if not reply["plain"] and (stored := (await self.read(tenant, [reply["id"]])).get(reply["id"])):
+            return stored
         fields = {"id": reply["id"], "tenant": tenant, "state": "queued", "attempts": "0", "summary": summary}
         return Record({**fields, "created": str(reply["created"])})
+
+    async def made_by(self, tenant: str, request_id: str) -> str | None:
+        """The id that an earlier submit with this request id got."""
+        with self._connection.redis() as redis:
+            found = await redis.get(key("once", tenant, "request", request_id))
+        return str(found.decode().split()[0]) if found else None
 
     async def read(
         self,
@@ -96,17 +127,19 @@ class Jobs:
         found = await self._connection.run("read_jobs", tenant=tenant, ids=ids, ended=ended, without=without)
         return {job_id: Record(fields) if fields else None for job_id, fields in dict(found).items()}
 
-    async def newest(self, tenant: str, before: int | None, most: int) -> list[tuple[str, int]]:
-        """Ids with their sequence numbers, newest first."""
+    async def newest(
+        self, tenant: str, before: int | None, most: int, index: str = "jobs"
+    ) -> list[tuple[str, int]]:
+        """Ids of `jobs`, `sandboxes` or `snapshots`, with their sequence numbers, newest first."""
         with self._connection.redis() as redis:
             highest = "+inf" if before is None else f"({before}"
             found = await redis.zrevrangebyscore(
-                key("jobs", tenant), highest, "-inf", 0, most, withscores=True
+                key(index, tenant), highest, "-inf", 0, most, withscores=True
             )
         return [(job_id.decode(), int(seq)) for job_id, seq in found]
 
-    async def cancel(self, tenant: str, job_id: str) -> None:
-        await self._connection.run("cancel", tenant=tenant, id=job_id)
+    async def cancel(self, tenant: str, job_id: str, reason: str = "cancelled on request") -> None:
+        await self._connection.run("cancel", tenant=tenant, id=job_id, reason=reason)
 
     async def tail(self, job_id: str, attempt: int, offset: int, stored: int) -> bytes | None:
         """The live log from `offset`, or None if the stored part has grown past `stored` meanwhile."""

@@ -87,6 +87,8 @@ class Record:
                 "exit_code": last.get("exit_code") if last.get("outcome") == self.state else None,
                 "reason": fields.get("reason") or None,
                 "webhook": fields.get("webhook_state", "pending") if "webhook" in fields else None,
+                "snapshot": fields.get("snapshot"),
+                "suspensions": fields.get("suspensions", 0),
                 "stdout_size": size,
                 "stderr_size": size,
                 **{

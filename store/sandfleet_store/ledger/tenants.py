@@ -18,9 +18,16 @@ class Tenant:
     queued: int
     used: Room
     salt: str  # of the keys derived for this tenant
+    snapshot_bytes: int = 0
 
     def report(self) -> TenantStatus:
-        return TenantStatus(name=self.name, queued=self.queued, used=self.used.report(), **dict(self.rules))
+        return TenantStatus(
+            name=self.name,
+            queued=self.queued,
+            used=self.used.report(),
+            snapshot_bytes=self.snapshot_bytes,
+            **dict(self.rules),
+        )
 
 
 class Tenants:
@@ -41,7 +48,14 @@ class Tenants:
         if not (fields := await self._connection.hash("tenant", name)):
             return None
         rules = TenantRules.model_validate_json(fields["rules"])
-        return Tenant(name, rules, int(fields.get("queued", 0)), Room.read(fields, "used_"), fields["salt"])
+        return Tenant(
+            name,
+            rules,
+            int(fields.get("queued", 0)),
+            Room.read(fields, "used_"),
+            fields["salt"],
+            int(fields.get("snapshot_bytes", 0)),
+        )
 
     async def all(self) -> list[Tenant]:
         with self._connection.redis() as redis:

@@ -51,6 +51,7 @@ class LaneKey(NamedTuple):
     cpus: int
     memory: int
     disk: int
+    compat: str = ""  # of the workers that can resume its snapshot; empty where any worker will do
 
     def encode(self) -> str:
         return json.dumps(self, separators=(",", ":"))
@@ -75,6 +76,18 @@ class Head(NamedTuple):
     seq: int
     waited: float
     avoid: str | None = None  # the worker on which it last met a fault
+    prefer: str | None = None  # the worker that made its snapshot
+
+
+class Preemptible(NamedTuple):
+    """A running job that may be frozen."""
+
+    id: str
+    key: LaneKey
+    worker: str
+    ran: float  # seconds since it last started or resumed
+    suspensions: int = 0
+    asked: bool = False  # its worker has been told to freeze it
 
 
 @dataclass(frozen=True)
@@ -129,6 +142,9 @@ class Host:
             fields,
         )
 
+    def resumes(self, compat: str) -> bool:
+        return not compat or compat == self.fields.get("compat")
+
     def report(self) -> WorkerStatus:
         return WorkerStatus.model_validate(
             {
@@ -162,6 +178,7 @@ class View:
     shares: dict[str, Share]  # of the tenants that have lanes
     floor: float = 0.0  # the turn of the tenant served last
     now: int = 0
+    preemptible: list[Preemptible] = field(default_factory=list)  # less urgent than some queued job
 
     @classmethod
     def read(cls, reply: dict[str, Any]) -> Self:
@@ -175,8 +192,14 @@ class View:
             shares={name: Share.read(fields) for name, fields in reply["tenants"].items()},
             floor=reply["floor"],
             now=now,
+            preemptible=[
+                Preemptible(
+                    job, LaneKey.decode(lane), worker, (now - int(since)) / 1000, int(times or 0), bool(asked)
+                )
+                for job, lane, worker, since, times, asked in reply["preemptible"]
+            ],
         )
 
 
-def _head(now: int, job_id: str, seq: str, queued: str, avoid: str | None) -> Head:
-    return Head(job_id, int(seq), (now - int(queued)) / 1000, avoid or None)
+def _head(now: int, job_id: str, seq: str, queued: str, avoid: str | None, prefer: str | None) -> Head:
+    return Head(job_id, int(seq), (now - int(queued)) / 1000, avoid or None, prefer or None)

@@ -23,11 +23,15 @@ class Offer:
     lease_time: float
     quarantine_after: int
     quarantine_time: float
+    address: str = ""  # at which servers reach its sandboxes
+    compat: str = ""  # equal on workers that can resume each other's snapshots
+    platform: str = ""  # the same, for people
 
 
 class Owned(NamedTuple):
     job: str
     cancel: bool
+    preempt: bool = False
 
 
 class Renewal(NamedTuple):
@@ -66,7 +70,9 @@ class Workers:
         )
         if found is None:
             return None
-        owned = {token: Owned(job["id"], job["cancel"]) for token, job in found["attempts"].items()}
+        owned = {
+            token: Owned(job["id"], job["cancel"], job["preempt"]) for token, job in found["attempts"].items()
+        }
         return Renewal(owned, found["draining"])
 
     async def resign(self, name: str, lease: str) -> None:

@@ -1,5 +1,7 @@
-"""One run of a job on this worker, from its claim to its commit."""
+"""One run of a job or a sandbox on this worker, from its claim to its commit."""
 
-from .attempt import Attempt, Workshop
+from .attempt import Attempt, Orders, Workshop
+from .job import JobAttempt
+from .sandbox import SandboxAttempt
 
-__all__ = ["Attempt", "Workshop"]
+__all__ = ["Attempt", "JobAttempt", "Orders", "SandboxAttempt", "Workshop"]

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from sandfleet._results import Artifact, SkippedArtifact
+from sandfleet._spec import JobSpec
 from sandfleet._units import MIB
 from sandfleet_store.fleet import Fleet
 from sandfleet_store.ledger.attempts import Claim
@@ -24,7 +25,7 @@ _UPLOADS_AT_ONCE = 8
 
 
 class Artifacts:
-    def __init__(self, fleet: Fleet, claim: Claim, spool: Path) -> None:
+    def __init__(self, fleet: Fleet, claim: Claim[JobSpec], spool: Path) -> None:
         self._fleet, self._claim = fleet, claim
         self._folder = spool / claim.token
         self._found: list[Artifact] = []

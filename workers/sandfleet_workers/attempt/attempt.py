@@ -1,40 +1,38 @@
-"""The life of an attempt."""
+"""What every attempt does, be it of a job or of a sandbox: get a VM, use it, perhaps freeze it, let it go."""
 
 import asyncio
 import errno
 import posixpath
 import time
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
 from contextlib import AsyncExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic
 
 import structlog
 
 from sandfleet._errors import HostError, SandfleetError
-from sandfleet_store.counts import observe
 from sandfleet_store.fleet import Fleet
-from sandfleet_store.ledger.attempts import FAULT, Claim, Outcome, Report
-from sandfleet_store.patience import patiently
+from sandfleet_store.ledger.attempts import FAULT, Claim, Origin, Outcome, Spec
+from sandfleet_store.patience import Outage, patiently
 from sandfleet_templates.parts import Image
 
 from ..cores import Cores, Tenancy
 from ..gate import Gate, stop
-from ..guest import Context, Guest, GuestError, GuestLost
+from ..guest import GuestError, GuestLost
 from ..images import Images
 from ..pool import Kind, Pool
-from ..vm import Driver, Machine, Shape, VmFault
+from ..session import Defaults, Session
+from ..snapshots import Shelf
+from ..vm import LocalSnapshot, Machine, Machines, Shape, VmFault
+from ..vm.driver import DiskFull
 from ..vm.shield import to_the_end
-from . import command
-from .artifacts import Artifacts
-from .inputs import Inputs
-from .output import Output
+from .host_state import CommandState, HostState
 
 log = structlog.get_logger()
-
-# A guest that trickles its artifacts must not keep its VM for ever.
-_COLLECT_WITHIN = 900.0
 
 
 @dataclass(frozen=True)
@@ -42,46 +40,61 @@ class Workshop:
     """What the attempts of one worker share."""
 
     fleet: Fleet
-    driver: Driver
+    machines: Machines
     images: Images
     pool: Pool
+    shelf: Shelf
     cores: Cores
     gate: Gate
     spool: Path
 
 
-class Attempt:
-    def __init__(self, shop: Workshop, claim: Claim) -> None:
-        self._shop, self._claim, self._spec = shop, claim, claim.spec
-        self._scale = shop.fleet.settings.deadline_scale
-        self._output = Output(shop.fleet, claim, shop.spool)
-        self._artifacts = Artifacts(shop.fleet, claim, shop.spool)
+@dataclass(frozen=True)
+class Orders:
+    """What the ledger asks of a running attempt."""
+
+    cancel: asyncio.Event = field(default_factory=asyncio.Event)
+    vacate: asyncio.Event = field(default_factory=asyncio.Event)  # freeze, if it can, and free its room
+
+
+class Attempt(ABC, Generic[Spec]):
+    _machine: Machine
+    _kind: Kind
+    _defaults: Defaults
+
+    def __init__(self, shop: Workshop, claim: Claim[Spec], orders: Orders) -> None:
+        self._shop, self._claim, self._spec, self._orders = shop, claim, claim.spec, orders
+        self._ledger = shop.fleet.ledger
         self._seconds = {"queued": claim.waited}
-        self._facts: dict[str, Any] = {"vmm": shop.driver.vmm, "accel": shop.driver.accel}
+        driver = shop.machines.driver
+        self._facts: dict[str, Any] = {"vmm": driver.vmm, "accel": driver.accel}
+        self._state = HostState()
+        self._session: Session | None = None
         self._teardown: asyncio.Task[None] | None = None
 
-    async def run(self, cancelled: asyncio.Event) -> None:
-        """Cancelling this task abandons the attempt: it commits nothing, and still releases everything."""
-        async with AsyncExitStack() as stack:
-            stack.callback(self._output.close)
-            stack.push_async_callback(self._artifacts.close)
-            stack.push_async_callback(self._await_teardown)
-            outcome = await self._work_until(cancelled)
-            report = None
-            try:
-                report = await self._store()
-            except Exception as error:
-                outcome = self._blame(error)
-            attempts, claim = self._shop.fleet.ledger.attempts, self._claim
-            counted = await patiently(
-                "the commit", lambda: attempts.commit(claim.job, claim.token, outcome, report)
-            )
-            log.info("attempt ended", **vars(outcome), start=self._facts.get("start"), counted=counted)
+    @abstractmethod
+    async def _use(self) -> Outcome:
+        """Do the work, in a VM that is running."""
 
-    async def _work_until(self, cancelled: asyncio.Event) -> Outcome:
-        work, cancel = asyncio.create_task(self._work()), asyncio.create_task(cancelled.wait())
+    @abstractmethod
+    async def _conclude(self, outcome: Outcome) -> None:
+        """Tell the ledger."""
+
+    def _notice(self, line: str) -> None:  # noqa: B027
+        """Tell the user, where there is a log."""
+
+    async def run(self) -> None:
+        """Cancelling this task abandons the attempt: it commits nothing, and still releases everything."""
+        try:
+            await self._conclude(await self._work_until_cancelled())
+        finally:
+            if self._teardown:
+                await to_the_end(self._teardown)
+
+    async def _work_until_cancelled(self) -> Outcome:
+        work, cancel = asyncio.create_task(self._work()), asyncio.create_task(self._orders.cancel.wait())
         async with AsyncExitStack() as stack:
-            for task in (asyncio.create_task(self._output.ship()), cancel, work):
+            for task in (cancel, work):
                 stack.push_async_callback(stop, task)
             await asyncio.wait([work, cancel], return_when=asyncio.FIRST_COMPLETED)
             if not work.done():
@@ -89,85 +102,125 @@ class Attempt:
             return self._blame(error) if (error := work.exception()) else work.result()
 
     async def _work(self) -> Outcome:
-        shop, spec = self._shop, self._spec
+        shop, spec, origin = self._shop, self._spec, self._claim.origin
         async with AsyncExitStack() as stack:
-            with self._phase("template"):
-                image = await shop.images.get(self._claim.template, self._output.notice)
-            with self._phase("start"):
-                kind = Kind(image, Shape(spec.cpus, spec.memory, spec.disk))
-                machine, self._facts["start"] = await shop.pool.take(kind)
-            stack.callback(self._retire, machine, kind)
-            stack.enter_context(shop.cores.running(machine.pid, Tenancy(spec.priority, spec.cpus)))
-            stack.push_async_callback(stop, asyncio.create_task(shop.gate.govern(machine)))
-            return await self._in_guest(machine.guest, image)
+            await (self._start_from(origin) if origin else self._start_afresh())
+            stack.callback(self._retire)
+            stack.enter_context(shop.cores.running(self._machine.pid, Tenancy(spec.priority, spec.cpus)))
+            stack.push_async_callback(stop, asyncio.create_task(shop.gate.govern(self._machine)))
+            stack.push_async_callback(self._close_session)
+            self._take_up_state()
+            return await self._use()
 
-    async def _in_guest(self, guest: Guest, image: Image) -> Outcome:
-        spec, gate = self._spec, self._shop.gate
-        context = Context(
-            posixpath.join(image.cwd, spec.cwd) if spec.cwd else image.cwd, spec.user or image.user
-        )
-        inputs = Inputs(self._shop.fleet.store, self._claim, guest, context)
-        with self._phase("inputs"):
-            await inputs.copy_in()
-        await gate.passage()
-        grace = command.KILL_GRACE * self._scale
-        with self._phase("run"):
-            env = self._environment(image)
-            process = await guest.spawn(context, spec.argv, env=env, pids=spec.pids, stdin=inputs.stdin())
-            outcome = await command.watch(process, self._output, gate, spec.timeout, grace)
-        if not spec.artifacts:
-            return outcome
-        with self._phase("artifacts"):
-            try:
-                # What the command left running could change the files while they are read.
-                if await gate.limit(grace, process.kill()) and await gate.limit(
-                    _COLLECT_WITHIN * self._scale, self._artifacts.collect(guest, context)
-                ):
-                    return outcome
-                problem = "the guest took too long"
-            except (GuestLost, GuestError) as error:
-                problem = str(error)
-        reason = "; ".join(filter(None, [outcome.reason, f"its artifacts were not all collected: {problem}"]))
-        return Outcome(
-            "timed_out" if outcome.state == "timed_out" else "failed", reason, outcome.exit_code or None
-        )
+    async def _start_afresh(self) -> None:
+        spec = self._spec
+        with self._phase("template"):
+            image = await self._shop.images.get(self._claim.template, self._notice)
+        with self._phase("start"):
+            self._kind = Kind(image, Shape(spec.cpus, spec.memory, spec.disk))
+            self._machine, self._facts["start"] = await self._shop.pool.take(self._kind)
+
+    async def _start_from(self, origin: Origin) -> None:
+        shop = self._shop
+        with self._phase("fetch"):
+            snapshot = await patiently("fetching a snapshot", lambda: shop.shelf.fetch(origin.manifest))
+        try:
+            state = HostState.model_validate_json(await snapshot.host_state())
+            # A boot has none of the processes that the state speaks of.
+            self._state = state.model_copy(update={"session": None}) if origin.disk_only else state
+            self._kind = Kind(snapshot.image, snapshot.shape)
+            self._facts["start"] = "boot" if origin.disk_only else "restore"
+            await shop.gate.passage()  # its processes go on the moment it is restored
+            with self._phase("start"):
+                resume = partial(
+                    shop.machines.resume, snapshot, disk_only=origin.disk_only, fresh_identity=not origin.own
+                )
+                self._machine = await shop.pool.make_room_for(self._kind, resume)
+        finally:
+            snapshot.release()
+
+    def _inherited(self) -> HostState:
+        """Where the defaults of its commands come from, after the spec and before the image."""
+        return HostState()
+
+    def _take_up_state(self) -> None:
+        spec, image, state, inherited = self._spec, self._kind.image, self._state, self._inherited()
+        cwd = posixpath.join(image.cwd, spec.cwd) if spec.cwd else inherited.cwd or image.cwd
+        state.env, state.cwd = {**inherited.env, **spec.env}, cwd
+        state.user = spec.user or inherited.user or image.user
+        self._defaults = Defaults(self._environment(image), cwd, state.user, spec.pids)
+        if state.session:  # also under a job: somebody has to read what these processes write
+            self._session = self._open_session()
+        kept = {state.command.number} if state.command else set()
+        if self._claim.origin:
+            self._machine.guest.drop_calls(kept | set(self._session.numbers if self._session else ()))
+
+    def _open_session(self) -> Session:
+        return Session(self._machine.guest, self._defaults, state=self._state.session, gate=self._shop.gate)
+
+    async def _close_session(self) -> None:
+        if self._session:
+            await self._session.close()
 
     def _environment(self, image: Image) -> dict[str, str]:
-        claim = self._claim
-        traced = {"TRACEPARENT": claim.traceparent} if claim.traceparent else {}
-        own = {"SANDFLEET_JOB_ID": claim.job, "SANDFLEET_ATTEMPT": str(claim.attempt)}
-        return {**image.env, **traced, **own, **self._spec.env}
+        return {**image.env, **self._state.env}
 
-    def _retire(self, machine: Machine, kind: Kind) -> None:
+    async def _capture(
+        self, *, keep_running: bool = False, command: Callable[[], CommandState | None] = lambda: None
+    ) -> LocalSnapshot:
+        """If this raises, the VM runs on."""
+
+        def state() -> bytes:
+            now = {"session": self._session and self._session.save(), "command": command()}
+            return self._state.model_copy(update=now).model_dump_json().encode()
+
+        with self._phase("freeze"):
+            return await self._machine.capture(state, keep_running=keep_running)
+
+    async def _vacate(self, snapshot: LocalSnapshot) -> None:
+        """End the VM and free its room, and only then spend the time to store its snapshot."""
+        try:
+            await self._close_session()
+            await asyncio.shield(self._retire())
+            job, token = self._claim.job, self._claim.token
+            await patiently("freeing room", lambda: self._ledger.attempts.free_room(job, token))
+            await self._publish(snapshot)
+        finally:
+            snapshot.release()
+
+    async def _publish(self, snapshot: LocalSnapshot) -> str:
+        """Make it durable. It may be the only copy of somebody's work, so no error of the store ends this."""
+        claim, snapshots = self._claim, self._ledger.snapshots
+        name, outage = snapshots.new_id(), Outage("storing a snapshot")
+        with self._phase("upload"):
+            while True:
+                try:
+                    stored = await self._shop.shelf.upload(snapshot)
+                    log.debug("snapshot uploaded", snapshot=name)
+                    if (
+                        await snapshots.publish(claim.job, claim.token, name, stored.manifest, stored.parts)
+                        != "missing"
+                    ):
+                        log.info("snapshot stored", snapshot=name, paused=round(snapshot.paused, 4))
+                        return name
+                except SandfleetError as error:
+                    await outage.wait(error)
+
+    def _retire(self) -> "asyncio.Task[None]":
         """The VM goes while the result is stored, since neither needs the other."""
-        self._facts["usage"] = vars(machine.usage())
-        self._teardown = asyncio.create_task(self._shop.pool.destroy(machine, kind))
-
-    async def _await_teardown(self) -> None:
-        if self._teardown:
-            await to_the_end(self._teardown)
-
-    async def _store(self) -> Report:
-        with self._phase("store"):
-            listing = await self._artifacts.store()
-            await self._output.store()
-        counts = observe("wait", self._spec.priority, self._claim.waited)
-        for phase, seconds in self._seconds.items():
-            counts |= observe("phase", phase, seconds)
-        if start := self._facts.get("start"):
-            counts[f"starts|{start}"] = 1
-        timings = {phase: round(seconds * 1000, 1) for phase, seconds in self._seconds.items()}
-        result = {**self._facts, **self._output.summary(), **listing, "timings": timings}
-        return Report(result, self._output.size, counts)
+        if self._teardown is None:
+            self._facts["usage"] = vars(self._machine.usage())
+            self._teardown = asyncio.create_task(self._shop.pool.destroy(self._machine, self._kind))
+        return self._teardown
 
     def _blame(self, error: BaseException) -> Outcome:
         """The one place that tells the job's own failures from the fleet's."""
         if isinstance(error, GuestLost | GuestError):
             return Outcome("failed", str(error))
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-            error = HostError(f"the host's disk is full under {self._shop.spool}; free some space there")
+            error = DiskFull(self._shop.spool)
         if isinstance(error, VmFault | SandfleetError):
-            return Outcome(FAULT, str(error), lasting=isinstance(error, HostError))
+            return Outcome(FAULT, str(error), lasting=isinstance(error, HostError | DiskFull))
         log.error("attempt crashed", exc_info=error)
         return Outcome(FAULT, f"the worker failed with {type(error).__name__}; its log has the cause")
 

@@ -14,23 +14,44 @@ from .output import Output
 KILL_GRACE = 15.0
 
 
-async def watch(process: Process, output: Output, gate: Gate, timeout: float, grace: float) -> Outcome:
-    ending = asyncio.create_task(_drain(process, output))
-    try:
-        if await gate.within(timeout, ending):
-            return _judge(ending.result())
-        with suppress(GuestLost, GuestError):  # the time was up first
-            if await gate.limit(grace, process.kill()):
-                await gate.within(grace, ending)
-        return Outcome("timed_out", f"the command ran past its timeout of {timeout:g} s")
-    finally:
-        await stop(ending)
+class Command:
+    def __init__(
+        self,
+        process: Process,
+        seconds_left: float,
+        *,
+        output: Output,
+        gate: Gate,
+        timeout: float,
+        scale: float,
+    ) -> None:
+        self.process, self.seconds_left = process, seconds_left
+        self._output, self._gate, self._timeout, self._grace = output, gate, timeout, KILL_GRACE * scale
 
+    async def watch(self, vacate: asyncio.Event | None) -> Outcome | None:
+        """Return None if `vacate` is set first. Its output is then left unread, so none is ever logged twice."""
+        ending, vacating = (
+            asyncio.create_task(self._drain()),
+            asyncio.create_task((vacate or asyncio.Event()).wait()),
+        )
+        try:
+            self.seconds_left = await self._gate.spend(self.seconds_left, ending, vacating)
+            if ending.done():
+                return _judge(ending.result())
+            if self.seconds_left > 0:
+                return None
+            with suppress(GuestLost, GuestError):  # the time was up first
+                if await self._gate.limit(self._grace, self.process.kill()):
+                    await self._gate.within(self._grace, ending)
+            return Outcome("timed_out", f"the command ran past its timeout of {self._timeout:g} s")
+        finally:
+            vacating.cancel()
+            await stop(ending)
 
-async def _drain(process: Process, output: Output) -> Exit:
-    async for stream, data in process.output():
-        output.write(stream, data)
-    return await process.wait()
+    async def _drain(self) -> Exit:
+        async for stream, data in self.process.output():
+            self._output.write(stream, data)
+        return await self.process.wait()
 
 
 def _judge(end: Exit) -> Outcome:

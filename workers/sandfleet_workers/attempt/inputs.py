@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
 from sandfleet._errors import Forbidden, InvalidRequest, NotFound, Unavailable
-from sandfleet._spec import S3, UPLOAD, Input
+from sandfleet._spec import S3, UPLOAD, Input, JobSpec
 from sandfleet_store.ledger.attempts import Claim
 from sandfleet_store.objects import Corrupt, ObjectStore
 from sandfleet_store.patience import Outage, patiently
@@ -18,6 +18,14 @@ _MOST_OBJECTS = 10_000
 
 async def _once(data: bytes) -> AsyncGenerator[bytes, None]:
     yield data
+
+
+async def _after(offset: int, chunks: AsyncGenerator[bytes, None]) -> AsyncGenerator[bytes, None]:
+    """Read from the start all the same, so that the hash covers what the guest got before its suspension."""
+    async with aclosing(chunks):
+        async for chunk in chunks:
+            yield chunk[offset:]
+            offset = max(offset - len(chunk), 0)
 
 
 async def _read(store: ObjectStore, key: str, sha256: str | None = None) -> AsyncGenerator[bytes, None]:
@@ -40,14 +48,16 @@ async def _read(store: ObjectStore, key: str, sha256: str | None = None) -> Asyn
 class Inputs:
     """A job's own mistakes raise GuestError. An upload that the fleet has lost raises something else."""
 
-    def __init__(self, store: ObjectStore, claim: Claim, guest: Guest, context: Context) -> None:
+    def __init__(self, store: ObjectStore, claim: Claim[JobSpec], guest: Guest, context: Context) -> None:
         self._store, self._claim, self._guest, self._context = store, claim, guest, context
 
-    def stdin(self) -> AsyncGenerator[bytes, None] | None:
+    def stdin(self, offset: int = 0) -> AsyncGenerator[bytes, None] | None:
         given = self._claim.spec.stdin
         if given is None:
             return None
-        return _once(given.encode()) if isinstance(given, str) else self._upload(given.source)
+        if isinstance(given, str):
+            return _once(given.encode()[offset:])
+        return _after(offset, self._upload(given.source))
 
     async def copy_in(self) -> None:
         """`files` come last, so that they can replace a file of an input."""

@@ -1,16 +1,18 @@
 """An attempt's output: spooled here, so that no outage holds the guest up, and shipped from the spool."""
 
 import asyncio
-import os
 from contextlib import suppress
 from pathlib import Path
 from tempfile import SpooledTemporaryFile
 
+from sandfleet._spec import JobSpec
 from sandfleet._units import MIB
 from sandfleet_store.fleet import Fleet
 from sandfleet_store.ledger.attempts import Claim
 from sandfleet_store.log_format import NOTICE, SEGMENT, STDERR, STDOUT, frames, segment_key
 from sandfleet_store.patience import patiently
+
+from .host_state import OutputState
 
 TAIL = 4096
 # Output gathers for this long before it goes to Redis. A job that ends sooner never writes there.
@@ -18,16 +20,33 @@ _GATHER = 0.04
 
 
 class Output:
-    def __init__(self, fleet: Fleet, claim: Claim, spool: Path) -> None:
+    def __init__(self, fleet: Fleet, claim: Claim[JobSpec], spool: Path) -> None:
         self._fleet, self._claim = fleet, claim
         self._limit = fleet.settings.max_log * MIB
         self._spool = SpooledTemporaryFile(SEGMENT, dir=str(spool))  # noqa: SIM115
         self._sizes = {STDOUT: 0, STDERR: 0}
         self._tails = {STDOUT: b"", STDERR: b""}
         self._truncated = False
-        self._stored = 0
+        self._known = not claim.log_size  # the sizes and tails, which a suspended job has in its snapshot
         self._grown = asyncio.Event()
-        self.size = 0
+        # After a suspension the log goes on in its last segment, and the spool starts with that.
+        self._start = claim.log_size - claim.log_size % SEGMENT
+        self._stored = self.size = claim.log_size
+
+    async def reopen(self) -> None:
+        """Read the segment that a suspension left unfinished. Call before the first write."""
+        if self._start < self.size:
+            key = segment_key(self._claim.prefix, self._start)
+            data = await patiently("reading the log", lambda: self._fleet.store.get_bytes(key))
+            self._spool.write(data[: self.size - self._start])
+            self._stored = self._start
+
+    def state(self) -> OutputState:
+        return OutputState(sizes=self._sizes, tails=self._tails, truncated=self._truncated)
+
+    def restore(self, state: OutputState) -> None:
+        self._sizes, self._tails, self._truncated = dict(state.sizes), dict(state.tails), state.truncated
+        self._known = True
 
     def close(self) -> None:
         with suppress(OSError):  # flushing to a full disk what nobody will read
@@ -49,16 +68,18 @@ class Output:
 
     def _append(self, stream: int, data: bytes) -> None:
         for frame in frames(stream, data):
-            self._spool.seek(self.size, os.SEEK_SET)
+            self._spool.seek(self.size - self._start)
             self._spool.write(frame)
             self.size += len(frame)
             self._grown.set()
 
     def _read(self, start: int, end: int) -> bytes:
-        self._spool.seek(start)
+        self._spool.seek(start - self._start)
         return self._spool.read(min(end, self.size) - start)
 
     def summary(self) -> dict[str, object]:
+        if not self._known:
+            return {}
         return {
             "stdout": self._tails[STDOUT].decode(errors="replace"),
             "stderr": self._tails[STDERR].decode(errors="replace"),

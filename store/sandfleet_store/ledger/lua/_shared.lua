@@ -21,7 +21,7 @@ local function due(name, most) return call('ZRANGEBYSCORE', key(name), '-inf', n
 local JOB_FIELDS = {
   'id', 'tenant', 'state', 'seq', 'lane', 'cpus', 'memory', 'disk', 'attempts', 'retries', 'retried',
   'max_faults', 'faults', 'backoff', 'worker', 'lease', 'token', 'deliveries', 'cancel', 'webhook',
-  'queued', 'finished',
+  'queued', 'finished', 'sandbox', 'live', 'source', 'pending', 'resume', 'roomless', 'parent', 'keep',
 }
 local function load_job(id)
   local values, job = call('HMGET', key('job', id), unpack(JOB_FIELDS)), {slots = 1, key = key('job', id)}
@@ -46,8 +46,10 @@ end
 
 local function count(name, by) call('HINCRBY', key('counts'), name, by) end
 
+-- Unfinished work that takes no room on a worker counts as queued.
+local QUEUED = {queued = 1, suspended = 1, freezing = 1}
 local function set_state(job, state)
-  local change = (state == 'queued' and 1 or 0) - (job.state == 'queued' and 1 or 0)
+  local change = (QUEUED[state] or 0) - (QUEUED[job.state] or 0)
   call('HINCRBY', key('tenant', job.tenant), 'queued', change)
   call('HSET', job.key, 'state', state)
   job.state = state
@@ -67,6 +69,47 @@ local function leave_lane(job)
   end
 end
 
+-- A job holds a snapshot through a field: `source` is what it starts from, `resume` its suspension, and
+-- `pending` one that its worker has just stored. A held snapshot outlives its expiry.
+local function let_go(job, field)
+  if not job[field] then return end
+  local snapshot = key('snapshot', job[field])
+  if call('HINCRBY', snapshot, 'holds', -1) == 0 then
+    call('ZADD', key('snapshot_expiry'), call('HGET', snapshot, 'expires'), job[field])
+  end
+  call('HDEL', job.key, field)
+  job[field] = nil
+end
+
+local function hold(job, field, id)
+  call('HINCRBY', key('snapshot', id), 'holds', 1)
+  let_go(job, field)
+  call('HSET', job.key, field, id)
+  job[field] = id
+end
+
+local function keep_snapshot(id, time)
+  local expires = math.max(now + time, tonumber(call('HGET', key('snapshot', id), 'expires')))
+  call('HSET', key('snapshot', id), 'expires', expires)
+  call('HDEL', key('snapshot', id), 'hidden')
+  call('ZADD', key('snapshot_expiry'), expires, id)
+end
+
+-- Give a job that is in no lane the lane of the workers which can resume its snapshot.
+local function choose_lane(job)
+  local lane, snapshot = cjson.decode(job.lane), job.resume or job.source
+  local boots = not snapshot or (not job.resume and call('HEXISTS', job.key, 'disk_only') == 1)
+  lane[7] = boots and '' or call('HGET', key('snapshot', snapshot), 'compat')
+  job.lane = cjson.encode(lane)
+  call('HSET', job.key, 'lane', job.lane, 'prefer', snapshot and call('HGET', key('snapshot', snapshot), 'worker') or '')
+end
+
+-- A suspension is not a new attempt.
+local function next_attempt(job) return job.attempts + (job.resume and 0 or 1) end
+
+-- The token in an attempt's object keys is that of its first claim, also after a suspension.
+local function log_token(job) return string.match(call('HGET', job.key, 'log:' .. job.attempts), '%S+') end
+
 local function charge(job, sign)
   for _, resource in ipairs(RESOURCES) do
     call('HINCRBY', key('worker', job.worker), 'used_' .. resource, sign * job[resource])
@@ -76,10 +119,12 @@ end
 
 -- Take a job off its worker, and give the room back.
 local function unassign(job)
-  charge(job, -1)
+  if not job.roomless then charge(job, -1) end
+  let_go(job, 'pending')
+  call('ZREM', key('preemptible'), job.id)
   call('SREM', key('assigned', job.worker), job.id)
   call('ZREM', key('unclaimed'), job.id)
-  call('HDEL', job.key, 'worker', 'lease', 'token', 'deliveries')
+  call('HDEL', job.key, 'worker', 'lease', 'token', 'deliveries', 'roomless', 'preempt', 'live')
   wake()
 end
 
@@ -100,8 +145,42 @@ local function finish(job, state, reason)
     call('ZADD', key('uploads'), now, job.tenant .. ':' .. sha256)
   end
   if job.webhook then call('ZADD', key('webhooks'), now, job.tenant .. ':' .. job.id) end
-  count('jobs|' .. state, 1)
+  let_go(job, 'source')
+  let_go(job, 'resume')
+  call('ZREM', key('deadlines'), job.id)
+  if job.parent then call('SREM', key('dependants', job.parent), job.id) end
+  if call('EXISTS', key('dependants', job.id)) == 1 then
+    call('HSET', key('ended_parents'), job.id, call('HGET', job.key, 'snapshot') or '')
+  end
+  if not job.sandbox then count('jobs|' .. state, 1) end
   announce('end:' .. job.id)
+end
+
+-- End a job that is not running. A running one is marked, and its worker ends it with its logs.
+local function cancel(job, reason)
+  if job.token then
+    call('HSET', job.key, 'cancel', reason)
+    return nudge(job.worker)
+  end
+  if job.worker then unassign(job) end
+  leave_lane(job)
+  call('ZREM', key('backoff'), job.id)
+  finish(job, 'cancelled', reason)
+  wake()  -- room may have been held for it
+end
+
+-- Queue a job to start from a snapshot, or cancel it if there is none.
+local function start_from(job, snapshot)
+  if not snapshot or snapshot == '' then
+    return finish(job, 'cancelled', 'job ' .. job.parent .. ', which it starts from, ended with nothing frozen')
+  elseif call('EXISTS', key('snapshot', snapshot)) == 0 then
+    return finish(job, 'cancelled', 'snapshot ' .. snapshot .. ', which it starts from, is gone')
+  end
+  hold(job, 'source', snapshot)
+  call('HDEL', job.key, 'parent')
+  call('HSET', job.key, 'queued', now, 'origin', snapshot)
+  choose_lane(job)
+  enter_lane(job)
 end
 
 local LONGEST_BACKOFF = 60000
@@ -109,13 +188,35 @@ local function run_again(job, counter, reason)
   local times = call('HINCRBY', job.key, counter, 1)
   local at = now + math.min(job.backoff * 2 ^ (times - 1), math.max(LONGEST_BACKOFF, tonumber(job.backoff)))
   set_state(job, 'queued')
+  choose_lane(job)
   call('HSET', job.key, 'not_before', at, 'queued', at, 'reason', reason or '')
   call('ZADD', key('backoff'), at, job.id)
   announce('log:' .. job.id)
 end
 
+-- A sandbox has left its worker without freezing. One that never came to life has lost nothing.
+local function end_sandbox_run(job, outcome, reason)
+  unassign(job)
+  if outcome == 'fault' then count('faults', 1) end
+  if job.cancel then return finish(job, 'cancelled', job.cancel) end
+  if not job.live and outcome == 'fault' and tonumber(job.faults) < tonumber(job.max_faults) then
+    call('HSET', job.key, 'avoid', job.worker)
+    return run_again(job, 'faults', reason)
+  end
+  if job.live and job.source then keep_snapshot(job.source, job.keep) end
+  set_state(job, not job.live and call('HGET', job.key, 'woken_from') or 'lost')
+  call('HSET', job.key, 'reason', reason or '')
+  announce('log:' .. job.id)
+end
+
 -- End the current attempt. `outcome` is a final state, or 'fault' where the fleet failed.
 local function end_attempt(job, outcome, reason, exit_code)
+  if job.sandbox then return end_sandbox_run(job, outcome, reason) end
+  let_go(job, 'resume')  -- a suspension resumes only once
+  if job.pending and outcome ~= 'fault' and outcome ~= 'cancelled' then
+    keep_snapshot(job.pending, job.keep)
+    call('HSET', job.key, 'snapshot', job.pending)
+  end
   call('HSET', job.key, 'ended:' .. job.attempts, cjson.encode({
     attempt = tonumber(job.attempts), worker = job.worker, outcome = outcome, reason = reason,
     exit_code = exit_code,

@@ -3,7 +3,7 @@
 local job = fenced_job()
 if not job then return 'null' end
 local field, tail = 'log:' .. job.attempts, key('tail', job.id, job.attempts)
-local position = args.token .. ' ' .. args.stored
+local position = log_token(job) .. ' ' .. args.stored
 if call('HGET', job.key, field) ~= position then
   call('HSET', job.key, field, position)
   call('DEL', tail)

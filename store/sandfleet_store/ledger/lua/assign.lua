@@ -2,6 +2,8 @@
 -- and the first one that no longer holds ends the list. Returns the attempt number of each job bound.
 local function still_holds(job, worker)
   if not job or not call('ZSCORE', key('lane', job.lane), job.id) or not takes_jobs(worker) then return false end
+  local compat = cjson.decode(job.lane)[7]
+  if compat ~= '' and compat ~= worker.compat then return false end
   local tenant = hash(key('tenant', job.tenant))
   local rules = cjson.decode(tenant.rules)
   for _, resource in ipairs(RESOURCES) do
@@ -24,6 +26,6 @@ for i, choice in ipairs(args.choices) do
   call('ZADD', key('unclaimed'), now + args.claim_within, job.id)
   call('HSET', key('tenant', job.tenant), 'turn', choice.turn)
   call('SET', key('turn'), choice.floor)
-  attempts[i] = job.attempts + 1
+  attempts[i] = next_attempt(job)
 end
 return cjson.encode(attempts)

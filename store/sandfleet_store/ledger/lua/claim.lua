@@ -3,15 +3,28 @@
 local job = load_job(args.id)
 if not job or job.lease ~= args.lease then return 'null' end
 if job.token ~= args.token then
-  if job.token or job.attempts + 1 ~= args.attempt then return 'null' end
+  if job.token or next_attempt(job) ~= args.attempt then return 'null' end
   set_state(job, 'running')
   call('ZREM', key('unclaimed'), job.id)
   call('HDEL', job.key, 'result', 'reason', 'avoid')
-  call('HSET', job.key, 'token', args.token, 'attempts', args.attempt, 'started', now,
-    'log:' .. args.attempt, args.token .. ' 0')
+  call('HSET', job.key, 'token', args.token, 'attempts', args.attempt, 'claimed', now)
+  if not (job.resume or job.sandbox) then
+    call('HSET', job.key, 'started', now, 'log:' .. args.attempt, args.token .. ' 0')
+  end
+  if call('HEXISTS', job.key, 'preemptible') == 1 then
+    call('ZADD', key('preemptible'), cjson.decode(job.lane)[1], job.id)
+  end
   announce('log:' .. job.id)
 end
-local spec, summary, uploads, started = unpack(call('HMGET', job.key, 'spec', 'summary', 'uploads', 'started'))
+local spec, summary, uploads, claimed, log, disk_only = unpack(
+  call('HMGET', job.key, 'spec', 'summary', 'uploads', 'claimed', 'log:' .. args.attempt, 'disk_only'))
+local snapshot = job.resume or job.source
 return cjson.encode({
-  tenant = job.tenant, spec = spec, summary = summary, uploads = uploads, waited = started - job.queued,
+  tenant = job.tenant, spec = spec, summary = summary, uploads = uploads, waited = claimed - job.queued,
+  sandbox = job.sandbox, log = log, last_try = tonumber(job.retried) >= tonumber(job.retries),
+  origin = snapshot and {
+    manifest = call('HGET', key('snapshot', snapshot), 'manifest'),
+    own = job.resume ~= nil or call('HGET', key('snapshot', snapshot), 'source') == job.id,
+    disk_only = not job.resume and disk_only ~= false,
+  },
 })

@@ -2,7 +2,7 @@
 local job = fenced_job()
 if not job then return 'false' end
 if #ARGV[2] > 0 then
-  call('HSET', job.key, 'result', ARGV[2], 'log:' .. job.attempts, args.token .. ' ' .. args.stored)
+  call('HSET', job.key, 'result', ARGV[2], 'log:' .. job.attempts, log_token(job) .. ' ' .. args.stored)
   call('DEL', key('tail', job.id, job.attempts))
 end
 for name, by in pairs(args.counts) do count(name, by) end

@@ -27,13 +27,24 @@ local seq, name = call('INCR', key('seq')), key('job', args.id)
 call('HSET', name, 'spec', ARGV[2], 'summary', ARGV[3], 'uploads', cjson.encode(uploads), 'seq', seq,
   'created', now, 'queued', now, 'attempts', 0, 'retried', 0, 'faults', 0)
 for _, field in ipairs({'format', 'id', 'tenant', 'lane', 'cpus', 'memory', 'disk', 'retries', 'max_faults',
-                        'backoff', 'webhook'}) do
+                        'backoff', 'webhook', 'keep', 'sandbox', 'preemptible', 'parent', 'disk_only'}) do
   if args[field] then call('HSET', name, field, args[field]) end
 end
 local job = load_job(args.id)
 set_state(job, 'queued')
-enter_lane(job)
-call('ZADD', key('jobs', job.tenant), seq, job.id)
+call('ZADD', key(job.sandbox and 'sandboxes' or 'jobs', job.tenant), seq, job.id)
+if args.lifetime then
+  call('HSET', name, 'expires', now + args.lifetime)
+  call('ZADD', key('deadlines'), now + args.lifetime, job.id)
+end
+local parent = args.parent and load_job(args.parent)
+if parent and not parent.finished then
+  call('SADD', key('dependants', parent.id), job.id)
+elseif args.parent or args.snapshot then
+  start_from(job, args.snapshot or (parent and call('HGET', parent.key, 'snapshot')))
+else
+  enter_lane(job)
+end
 if once then call('SET', once, job.id .. ' ' .. args.content, 'PX', args.remember) end
-count('submitted', 1)
-return cjson.encode({id = job.id, created = now})
+if not job.sandbox then count('submitted', 1) end
+return cjson.encode({id = job.id, created = now, plain = job.state == 'queued' and not job.sandbox})

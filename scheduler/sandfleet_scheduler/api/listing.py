@@ -1,0 +1,52 @@
+"""Pages of a tenant's jobs, sandboxes or snapshots, newest first."""
+
+from collections.abc import Awaitable, Callable
+from typing import Annotated, TypeVar
+
+from fastapi import Query
+
+from sandfleet._errors import InvalidRequest
+from sandfleet_store.ledger.record import Record
+
+from .context import Context
+
+T = TypeVar("T")
+Labels = Annotated[list[str], Query(description="`NAME=VALUE`; all must match", max_length=64)]
+Limit = Annotated[int, Query(ge=1, le=1000)]
+Cursor = Annotated[str | None, Query(pattern=r"^[0-9]{1,15}$")]
+
+# One page looks at no more than this, however few match its filter.
+_SCAN, _SCAN_STEP = 2000, 200
+
+
+def labelled(labels: list[str]) -> Callable[[Record], bool]:
+    if any("=" not in pair for pair in labels):
+        raise InvalidRequest("label: write each as NAME=VALUE")
+    wanted = {(name, value) for name, _, value in (pair.partition("=") for pair in labels)}
+    return lambda record: wanted <= record.summary["labels"].items()
+
+
+async def page(
+    context: Context,
+    tenant: str,
+    index: str,
+    read: Callable[[list[str]], Awaitable[dict[str, T]]],
+    limit: int,
+    cursor: str | None,
+) -> tuple[list[T], str | None]:
+    """`read` gives those of some ids that belong on the page. Returns the page and the next cursor."""
+    items: list[T] = []
+    scanned, step = 0, min(limit, _SCAN_STEP)
+    while scanned < _SCAN:
+        ids = await context.ledger.jobs.newest(tenant, int(cursor) if cursor else None, step, index)
+        found = await read([name for name, _ in ids])
+        for name, seq in ids:
+            cursor = str(seq)
+            if name in found:
+                items.append(found[name])
+            if len(items) == limit:
+                return items, cursor
+        if len(ids) < step:
+            return items, None
+        scanned, step = scanned + step, _SCAN_STEP
+    return items, cursor

@@ -1,0 +1,222 @@
+"""The life cycle of sandboxes."""
+
+import secrets
+import time
+from contextlib import aclosing, suppress
+from typing import Annotated
+
+from fastapi import APIRouter, Query
+
+from sandfleet._errors import Conflict, NotFound, Pending, SandfleetError, Unavailable
+from sandfleet._sandbox_models import (
+    Extend,
+    Fork,
+    Resume,
+    SandboxPage,
+    SandboxSpec,
+    SandboxState,
+    SandboxStatus,
+    Snapshot,
+    TakeSnapshot,
+)
+from sandfleet_store.ledger.record import Record
+from sandfleet_store.ledger.sandboxes import place_of, sandbox_status, state_of
+
+from . import waking
+from .auth import Member, Submitter
+from .context import Context, Shared
+from .listing import Cursor, Labels, Limit, labelled, page
+from .origins import check_snapshot_quota
+from .relay import NotHere
+from .submit import RequestId, admit, tenant_of
+
+router = APIRouter(tags=["sandboxes"])
+
+# A fork's snapshot must last until its children hold it.
+_FORK_SNAPSHOT = 300.0
+
+
+async def _status(context: Context, tenant: str, sandbox_id: str) -> SandboxStatus:
+    record = await context.records.get(tenant, sandbox_id, "sandbox")
+    return sandbox_status(record, await context.why_waiting(record))
+
+
+@router.post("/sandboxes", status_code=201)
+async def create_sandbox(
+    spec: SandboxSpec, caller: Submitter, context: Shared, sandfleet_request_id: RequestId = None
+) -> SandboxStatus:
+    """Queue a sandbox. `resume` waits until it runs."""
+    accepted = await admit(context, caller.tenant, spec, sandfleet_request_id)
+    return await _status(context, caller.tenant, accepted if isinstance(accepted, str) else accepted.id)
+
+
+@router.get("/sandboxes")
+async def list_sandboxes(
+    caller: Member,
+    context: Shared,
+    state: Annotated[SandboxState | None, Query()] = None,
+    label: Labels = [],  # noqa: B006
+    limit: Limit = 100,
+    cursor: Cursor = None,
+) -> SandboxPage:
+    """Newest first, with those destroyed recently. Read on while `next` is set."""
+    matches = labelled(label)
+
+    async def read(ids: list[str]) -> dict[str, SandboxStatus]:
+        found = await context.ledger.jobs.read(caller.tenant, ids)
+        wanted = (
+            each for each in found.values() if each and state in (None, state_of(each)) and matches(each)
+        )
+        return {record.id: sandbox_status(record) for record in wanted}
+
+    found, cursor = await page(context, caller.tenant, "sandboxes", read, limit, cursor)
+    return SandboxPage(sandboxes=found, next=cursor)
+
+
+@router.get("/sandboxes/{sandbox_id}")
+async def get_sandbox(sandbox_id: str, caller: Member, context: Shared) -> SandboxStatus:
+    """This does not wake it."""
+    return await _status(context, caller.tenant, sandbox_id)
+
+
+@router.delete("/sandboxes/{sandbox_id}")
+async def destroy_sandbox(sandbox_id: str, caller: Submitter, context: Shared) -> SandboxStatus:
+    """End it for good. Snapshots that were taken of it stay."""
+    async with aclosing(waking.changes(context, caller.tenant, sandbox_id)) as records:
+        while not (record := await anext(records)).done:
+            await context.ledger.jobs.cancel(caller.tenant, sandbox_id, "destroyed on request")
+    return sandbox_status(record)
+
+
+@router.post("/sandboxes/{sandbox_id}/extend")
+async def extend_sandbox(
+    sandbox_id: str, request: Extend, caller: Submitter, context: Shared
+) -> SandboxStatus:
+    """Set the end of its life, counted from now."""
+    record = await context.records.get(caller.tenant, sandbox_id, "sandbox")
+    if record.state != "lost":
+        waking.check_usable(record)
+    await context.ledger.sandboxes.extend(sandbox_id, request.lifetime)
+    return await _status(context, caller.tenant, sandbox_id)
+
+
+@router.post("/sandboxes/{sandbox_id}/resume")
+async def resume_sandbox(
+    sandbox_id: str, caller: Submitter, context: Shared, request: Resume | None = None
+) -> SandboxStatus:
+    """Wait until it runs. A lost sandbox starts again from its last snapshot."""
+    record = await context.records.get(caller.tenant, sandbox_id, "sandbox")
+    disk_only = bool(request and request.disk_only)
+    if "source" in record.fields and (
+        record.state in ("frozen", "lost") or (disk_only and record.state == "queued")
+    ):
+        await waking.wake(context, record, disk_only=disk_only)
+    await waking.running(context, caller.tenant, sandbox_id)
+    return await _status(context, caller.tenant, sandbox_id)
+
+
+@router.post("/sandboxes/{sandbox_id}/freeze")
+async def freeze_sandbox(sandbox_id: str, caller: Submitter, context: Shared) -> SandboxStatus:
+    """Save it and end its VM. Answers when the snapshot is in the object store."""
+    async with aclosing(waking.changes(context, caller.tenant, sandbox_id)) as records:
+        record = first = await anext(records)
+        # Another client's call may wake it before we look, so count its freezes too.
+        while record.state != "frozen" and record.fields.get("freezes") == first.fields.get("freezes"):
+            waking.check_usable(record)
+            if place := place_of(record):
+                with suppress(NotHere):
+                    await context.relay.control(place, "freeze", {})
+            record = await anext(records)
+    return sandbox_status(record)
+
+
+async def _snapshot(context: Context, tenant: str, sandbox_id: str, keep: float, request_id: str) -> str:
+    async with aclosing(waking.changes(context, tenant, sandbox_id)) as records:
+        while True:
+            record = await anext(records)
+            waking.check_usable(record)
+            if record.state == "frozen" and await context.ledger.snapshots.keep(
+                record.fields["source"], keep
+            ):
+                return record.fields["source"]
+            if place := place_of(record):
+                await check_snapshot_quota(context, await tenant_of(context, tenant))
+                with suppress(NotHere):
+                    taken = await context.relay.control(
+                        place, "snapshot", {"keep": keep, "request": request_id}
+                    )
+                    return str(taken["snapshot"])
+
+
+@router.post("/sandboxes/{sandbox_id}/snapshot", status_code=201)
+async def snapshot_sandbox(
+    sandbox_id: str,
+    caller: Submitter,
+    context: Shared,
+    request: TakeSnapshot | None = None,
+    sandfleet_request_id: RequestId = None,
+) -> Snapshot:
+    """Store it as it is now, for jobs and sandboxes to start `from`. It runs on, or stays frozen."""
+    keep = (request and request.expires) or context.settings.keep_snapshots
+    taken = await _snapshot(
+        context, caller.tenant, sandbox_id, keep, sandfleet_request_id or secrets.token_hex()
+    )
+    return (await context.ledger.snapshots.get(caller.tenant, taken)).report()
+
+
+@router.post("/sandboxes/{sandbox_id}/fork", status_code=201)
+async def fork_sandbox(
+    sandbox_id: str,
+    caller: Submitter,
+    context: Shared,
+    request: Fork | None = None,
+    sandfleet_request_id: RequestId = None,
+) -> SandboxPage:
+    """Clone it with its processes. Answers when all children run; otherwise none is left."""
+    tenant, request_id = caller.tenant, sandfleet_request_id or secrets.token_hex()
+    children: list[str] = []
+    try:
+        await _make_children(
+            context, tenant, sandbox_id, request.count if request else 1, request_id, children
+        )
+        for child in children:
+            await _await_child(context, tenant, child)
+    except SandfleetError as error:
+        if not (isinstance(error, Pending | Unavailable) and sandfleet_request_id):  # else it is repeated
+            for child in children:
+                await context.ledger.jobs.cancel(tenant, child, f"its fork failed: {error}")
+        raise
+    return SandboxPage(sandboxes=[await _status(context, tenant, child) for child in children])
+
+
+async def _make_children(
+    context: Context, tenant: str, sandbox_id: str, count: int, request_id: str, children: list[str]
+) -> None:
+    """A repeat of the request finds the children that it has made, and makes the rest from their snapshot."""
+    await context.records.get(tenant, sandbox_id, "sandbox")
+    while len(children) < count and (
+        made := await context.ledger.jobs.made_by(tenant, f"{request_id}/{len(children)}")
+    ):
+        children.append(made)
+    if children:
+        snapshot = (await context.records.get(tenant, children[0], "sandbox")).fields["origin"]
+    else:
+        snapshot = await _snapshot(context, tenant, sandbox_id, _FORK_SNAPSHOT, request_id)
+    parent: Record | None = (await context.ledger.jobs.read(tenant, [sandbox_id], without=())).get(sandbox_id)
+    if parent is None:
+        raise NotFound(f"sandbox {sandbox_id} is gone")
+    changed = {"from_": snapshot, "disk_only": False}
+    spec = SandboxSpec.model_validate_json(parent.fields["spec"]).model_copy(update=changed)
+    while len(children) < count:
+        accepted = await admit(context, tenant, spec, f"{request_id}/{len(children)}")
+        children.append(accepted if isinstance(accepted, str) else accepted.id)
+
+
+async def _await_child(context: Context, tenant: str, child: str) -> None:
+    async with aclosing(waking.changes(context, tenant, child)) as records:
+        while "last_worker" not in (record := await anext(records)).fields:
+            waking.check_usable(record)
+            limit = context.settings.fork_within
+            if record.state == "queued" and time.time() - int(record.fields["created"]) / 1000 > limit:
+                why = await context.why_waiting(record)
+                raise Conflict(f"the children did not all start within {limit:g} s, so none is kept: {why}")

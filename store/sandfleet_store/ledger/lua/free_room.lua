@@ -1,0 +1,12 @@
+-- A VM is saved on its worker's disk and gone. Its room is free, and the worker keeps the job until the
+-- snapshot is stored.
+local job = fenced_job()
+if job and not job.roomless then
+  charge(job, -1)
+  call('HSET', job.key, 'roomless', 1)
+  call('ZREM', key('preemptible'), job.id)
+  set_state(job, job.sandbox and 'freezing' or 'suspended')
+  announce('log:' .. job.id)
+  wake()
+end
+return 'null'

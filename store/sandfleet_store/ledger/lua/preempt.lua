@@ -1,0 +1,7 @@
+-- Ask the workers of these running jobs to freeze them.
+for _, id in ipairs(args.ids) do
+  if call('ZSCORE', key('preemptible'), id) and call('HSETNX', key('job', id), 'preempt', 1) == 1 then
+    nudge(call('HGET', key('job', id), 'worker'))
+  end
+end
+return 'null'

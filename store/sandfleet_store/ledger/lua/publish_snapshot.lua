@@ -1,0 +1,29 @@
+-- Record a snapshot whose parts are all stored, as the attempt's `pending` one. It is hidden, and goes with
+-- the attempt, unless a later change keeps it. Returns 'missing' if a part was collected meanwhile.
+local job = fenced_job()
+if not job then return '"fenced"' end
+local name, size = key('snapshot', args.snapshot), 0
+if call('EXISTS', name) == 1 then return '"published"' end
+for _, sha256 in ipairs(args.parts) do
+  if call('EXISTS', key('part', sha256)) == 0 then return '"missing"' end
+end
+
+for _, sha256 in ipairs(args.parts) do
+  local part = hash(key('part', sha256))
+  local first = call('HINCRBY', key('part', sha256), 'users', 1) == 1
+  if not part.shared then
+    size = size + part.size
+    if first then
+      call('HSET', key('part', sha256), 'payer', job.tenant)
+      call('HINCRBY', key('tenant', job.tenant), 'snapshot_bytes', part.size)
+    end
+  end
+end
+local worker = hash(key('worker', job.worker))
+call('HSET', name, 'format', args.format, 'id', args.snapshot, 'tenant', job.tenant, 'source', job.id,
+  'manifest', args.manifest, 'parts', cjson.encode(args.parts), 'size', size, 'lane', job.lane,
+  'worker', job.worker, 'compat', worker.compat, 'platform', worker.platform,
+  'created', now, 'expires', now, 'hidden', 1)
+call('ZADD', key('snapshots', job.tenant), call('INCR', key('seq')), args.snapshot)
+hold(job, 'pending', args.snapshot)
+return '"published"'

@@ -1,0 +1,25 @@
+-- Make its pending snapshot a sandbox's last one. With `keep` it runs on, and the snapshot is kept that long.
+-- Otherwise it is frozen, or with `again` queued to go on elsewhere.
+local job = fenced_job()
+if not job then return 'false' end
+if not job.pending then return 'true' end  -- a repeat
+hold(job, 'source', job.pending)
+keep_snapshot(job.source, args.keep or 0)
+let_go(job, 'pending')
+if args.keep then return 'true' end
+
+unassign(job)
+count('freezes', 1)
+call('HINCRBY', job.key, 'freezes', 1)
+if job.cancel then
+  finish(job, 'cancelled', job.cancel)
+elseif args.again then
+  set_state(job, 'queued')
+  call('HSET', job.key, 'queued', now, 'woken_from', 'frozen')
+  choose_lane(job)
+  enter_lane(job)
+else
+  set_state(job, 'frozen')
+end
+announce('log:' .. job.id)
+return 'true'

@@ -1,0 +1,8 @@
+-- A worker could not freeze a job, so the scheduler must find room elsewhere.
+local job = fenced_job()
+if job then
+  call('HDEL', job.key, 'preempt')
+  call('ZREM', key('preemptible'), job.id)
+  wake()
+end
+return 'null'
