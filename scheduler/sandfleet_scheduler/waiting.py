@@ -53,7 +53,8 @@ def explain(record: Record, place_in_lane: int, view: View) -> str:
     if parent := record.fields.get("parent"):
         return f"waiting for job {parent}, whose frozen VM it starts from"
     if "token" in record.fields:
-        return f"worker {record.fields['worker']} is {'storing it' if 'roomless' in record.fields else 'starting it'}"
+        doing = "storing" if "roomless" in record.fields else "starting"
+        return f"worker {record.fields['worker']} is {doing} it"
     if worker := record.fields.get("worker"):
         return f"assigned to worker {worker}, which has not claimed it yet"
     if not_before := record.fields.get("not_before"):

@@ -47,7 +47,7 @@ def _inherit(spec: Spec, shape: LaneKey) -> Spec:
 
 
 async def check_snapshot_quota(context: Context, tenant: Tenant) -> None:
-    """Checked before work that will make a snapshot. A freeze itself is never refused: that would lose work."""
+    """For work that will make a snapshot. A freeze itself is never refused: that would lose work."""
     rules, advice = tenant.rules, "remove some with `sandfleet snapshot remove`, or destroy sandboxes"
     if await context.ledger.snapshots.count(tenant.name) >= rules.max_snapshots:
         raise Forbidden(

@@ -17,7 +17,7 @@ _ASK_AGAIN = 1.0
 
 
 async def changes(context: Context, tenant: str, sandbox: str) -> AsyncGenerator[Record, None]:
-    """Yield its record now and whenever it may have changed. Raises `Pending` before a client would give up."""
+    """Yield its record now and whenever it may have changed. Raises `Pending` before a client gives up."""
     deadline = time.monotonic() + _LONGEST_WAIT
     with context.events.watch((f"log:{sandbox}", f"end:{sandbox}")) as watch:
         while True:

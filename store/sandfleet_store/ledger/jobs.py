@@ -73,7 +73,7 @@ class Jobs:
         *,
         request_id: str | None = None,
         traceparent: str | None = None,
-        source: Source = Source(),  # noqa: B008
+        source: Source = Source(),
     ) -> Record | str:
         """Queue a job on the pinned `template`. Return its record, or the id of the job that this repeats."""
         once, remember = request_id and f"request:{request_id}", _REQUEST_MEMORY

@@ -80,7 +80,7 @@ class Attempt(ABC, Generic[Spec]):
     async def _conclude(self, outcome: Outcome) -> None:
         """Tell the ledger."""
 
-    def _notice(self, line: str) -> None:  # noqa: B027
+    def _notice(self, line: str) -> None:
         """Tell the user, where there is a log."""
 
     async def run(self) -> None:

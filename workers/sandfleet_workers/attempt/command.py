@@ -29,7 +29,7 @@ class Command:
         self._output, self._gate, self._timeout, self._grace = output, gate, timeout, KILL_GRACE * scale
 
     async def watch(self, vacate: asyncio.Event | None) -> Outcome | None:
-        """Return None if `vacate` is set first. Its output is then left unread, so none is ever logged twice."""
+        """Return None if `vacate` is set first. Output then stays unread, so none is logged twice."""
         ending, vacating = (
             asyncio.create_task(self._drain()),
             asyncio.create_task((vacate or asyncio.Event()).wait()),

@@ -100,7 +100,7 @@ class SandboxAttempt(Attempt[SandboxSpec]):
         return _MOVING if moving else _FROZEN
 
     async def control(self, action: str, body: dict[str, Any]) -> dict[str, Any]:
-        """A server's request. It goes on if the server gives up waiting, and its repeat waits for the same."""
+        """A server's request. It goes on if the server stops waiting, and a repeat waits for the same."""
         if action == "freeze":
             self._freeze_asked.set()
             if failure := await self._answer(self._freeze_tried):
