@@ -5,6 +5,7 @@ with Client() as fleet:
 """
 
 from ._async_client import AsyncClient, AsyncJob
+from ._async_sandbox import AsyncProcess, AsyncSandbox
 from ._client import Client, Job
 from ._errors import (
     Conflict,
@@ -12,6 +13,7 @@ from ._errors import (
     HostError,
     InvalidRequest,
     NotFound,
+    Pending,
     QuotaExceeded,
     SandfleetError,
     TooLarge,
@@ -19,27 +21,42 @@ from ._errors import (
     Unavailable,
     WaitTimeout,
 )
+from ._forward import Forward
 from ._results import Artifact, EndedAttempt, JobStatus, LogChunk, Result, SkippedArtifact
+from ._sandbox import Process, Sandbox
+from ._sandbox_models import SandboxStatus, Snapshot
+from ._traffic_models import ExecResult, FileStatus, ProcessStatus
 
 __version__ = "0.1.0"
 __all__ = [
     "Artifact",
     "AsyncClient",
     "AsyncJob",
+    "AsyncProcess",
+    "AsyncSandbox",
     "Client",
     "Conflict",
     "EndedAttempt",
+    "ExecResult",
+    "FileStatus",
     "Forbidden",
+    "Forward",
     "HostError",
     "InvalidRequest",
     "Job",
     "JobStatus",
     "LogChunk",
     "NotFound",
+    "Pending",
+    "Process",
+    "ProcessStatus",
     "QuotaExceeded",
     "Result",
+    "Sandbox",
+    "SandboxStatus",
     "SandfleetError",
     "SkippedArtifact",
+    "Snapshot",
     "TooLarge",
     "Unauthorized",
     "Unavailable",

@@ -5,9 +5,13 @@ from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+from . import _sandbox_core
+from ._async_sandbox import AsyncSandbox, Starting
 from ._core import Core
 from ._map import map_jobs
 from ._results import JobStatus, LogChunk, Result, State
+from ._sandbox_core import SandboxCore
+from ._sandbox_models import SandboxState, SandboxStatus, Snapshot
 from ._session import Session
 from ._transport import AsyncTransport
 
@@ -82,3 +86,28 @@ class AsyncClient:
         self, *, state: State | None = None, labels: Mapping[str, str] | None = None, limit: int | None = None
     ) -> AsyncGenerator[JobStatus, None]:
         return self._core.jobs(state, labels, limit)
+
+    def sandbox(self, **fields: Any) -> Starting:
+        async def start() -> AsyncSandbox:
+            return AsyncSandbox(*await SandboxCore.create(self._core.session, fields))
+
+        return Starting(start())
+
+    async def get_sandbox(self, id: str) -> AsyncSandbox:
+        core = SandboxCore(self._core.session, id)
+        return AsyncSandbox(core, await core.status())
+
+    def sandboxes(
+        self,
+        *,
+        state: SandboxState | None = None,
+        labels: Mapping[str, str] | None = None,
+        limit: int | None = None,
+    ) -> AsyncGenerator[SandboxStatus, None]:
+        return _sandbox_core.sandboxes(self._core.session, state, labels, limit)
+
+    def snapshots(self, *, limit: int | None = None) -> AsyncGenerator[Snapshot, None]:
+        return _sandbox_core.snapshots(self._core.session, limit)
+
+    async def remove_snapshot(self, id: str) -> Snapshot:
+        return await _sandbox_core.remove_snapshot(self._core.session, id)

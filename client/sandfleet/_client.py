@@ -5,9 +5,13 @@ from collections.abc import Generator, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+from . import _sandbox_core
 from ._core import Core
 from ._map import map_jobs
 from ._results import JobStatus, LogChunk, Result, State
+from ._sandbox import Sandbox
+from ._sandbox_core import SandboxCore
+from ._sandbox_models import SandboxState, SandboxStatus, Snapshot
 from ._session import Session
 from ._transport import BlockingTransport, finish, iterate
 
@@ -98,3 +102,35 @@ class Client:
     ) -> Generator[JobStatus, None, None]:
         """The tenant's recent jobs, newest first, without their output and artifacts."""
         return iterate(self._core.jobs(state, labels, limit))
+
+    def sandbox(self, **fields: Any) -> Sandbox:
+        """Make a sandbox, and return when it runs. Leaving a `with` block destroys it.
+
+        The keywords are a job's for its machine, with `lifetime` and `idle_timeout`.
+        """
+        core, _ = finish(SandboxCore.create(self._core.session, fields))
+        return Sandbox(core)
+
+    def get_sandbox(self, id: str) -> Sandbox:
+        """A handle on an existing sandbox. This does not wake it."""
+        sandbox = Sandbox(SandboxCore(self._core.session, id))
+        sandbox.status()
+        return sandbox
+
+    def sandboxes(
+        self,
+        *,
+        state: SandboxState | None = None,
+        labels: Mapping[str, str] | None = None,
+        limit: int | None = None,
+    ) -> Generator[SandboxStatus, None, None]:
+        """The tenant's sandboxes, newest first, with those destroyed recently."""
+        return iterate(_sandbox_core.sandboxes(self._core.session, state, labels, limit))
+
+    def snapshots(self, *, limit: int | None = None) -> Generator[Snapshot, None, None]:
+        """The tenant's snapshots, newest first."""
+        return iterate(_sandbox_core.snapshots(self._core.session, limit))
+
+    def remove_snapshot(self, id: str) -> Snapshot:
+        """Nothing new can start from it. Jobs and sandboxes that need it already are not harmed."""
+        return finish(_sandbox_core.remove_snapshot(self._core.session, id))

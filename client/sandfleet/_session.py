@@ -1,5 +1,6 @@
 """Requests to one server: address, token, errors, and riding out a restart."""
 
+import copy
 import json
 import math
 import random
@@ -8,12 +9,12 @@ import time
 from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import aclosing
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Self
 
 import httpx
 
 from . import _config, _embedded
-from ._errors import InvalidRequest, SandfleetError, Unavailable
+from ._errors import InvalidRequest, Pending, SandfleetError, Unavailable
 from ._transport import Transport
 
 _ERRORS = {error.code: error for error in SandfleetError.__subclasses__()}
@@ -36,10 +37,13 @@ class Retries:
         self._since: float | None = None
         self._pause = 0.05
 
-    async def after(self, error: Unavailable) -> None:
-        now = time.monotonic()
+    async def after(self, error: Unavailable | Pending) -> None:
+        now, patience = time.monotonic(), self._session.patience
+        if isinstance(error, Pending):  # the server is well, and has done the waiting
+            self.reset()
+            patience = math.inf
         self._since = self._since or now
-        if now >= min(self._since + self._session.patience, self._deadline):
+        if now >= min(self._since + patience, self._deadline):
             raise error
         await self._session.transport.sleep(self._pause * random.uniform(0.5, 1))
         self._pause = min(self._pause * 2, 2.0)
@@ -68,7 +72,14 @@ class Session:
         # Every wait holds a connection, so a cap on them would let waits starve submits. Idle ones are
         # dropped before the server would drop them.
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=32, keepalive_expiry=20)
-        self.transport = make_transport(socket, {"verify": _trust(self._base, ca_file), "limits": limits})
+        self._way = socket, {"verify": _trust(self._base, ca_file), "limits": limits}
+        self.transport = make_transport(*self._way)
+
+    def with_transport(self, make_transport: Callable[[str | None, dict[str, Any]], Transport]) -> Self:
+        """The same server and token, over connections of its own."""
+        twin = copy.copy(self)
+        twin.transport = make_transport(*self._way)
+        return twin
 
     @property
     def patience(self) -> float:
@@ -82,7 +93,7 @@ class Session:
                 async with aclosing(self.stream(method, path, **request)) as body:
                     text = b"".join([chunk async for chunk in body])
                 return json.loads(text) if text else None
-            except Unavailable as error:
+            except (Unavailable, Pending) as error:
                 await retries.after(error)
             except ValueError:
                 raise SandfleetError(f"{self._name} did not answer in JSON; is it Sandfleet?") from None
@@ -96,6 +107,7 @@ class Session:
         headers: Mapping[str, str] | None = None,
         body: object = None,
         file: IO[bytes] | None = None,
+        content: bytes | None = None,
     ) -> AsyncGenerator[bytes, None]:
         """Make one request and yield its body. A lost connection is `Unavailable`."""
         if file:
@@ -106,7 +118,7 @@ class Session:
             params={name: value for name, value in (params or {}).items() if value is not None},
             headers={**self._headers, **(headers or {})},
             json=body,
-            content=self.transport.content(file) if file else None,
+            content=self.transport.content(file) if file else content,
             extensions={"timeout": _TIMEOUT.as_dict()},
         )
         try:

@@ -117,7 +117,7 @@ async def stat_file(where: Annotated[Location, Query()], sandbox: Reached) -> Re
 
 @router.get("/files", response_class=StreamingResponse, responses={200: {"content": {BYTES: {}}}})
 async def read_file(what: Annotated[Transfer, Query()], sandbox: Reached) -> StreamingResponse:
-    """A file's bytes, or a folder as a tar. The guest writes that tar: unpack it as you would a stranger's."""
+    """A file's bytes, or a folder as a tar. The guest writes that tar, so do not trust its names."""
     return await sandbox.stream("read", BYTES, options=what)
 
 
@@ -137,7 +137,7 @@ async def open_connection(spec: ConnectionSpec, sandbox: Reached) -> Response:
 async def read_connection(
     connection_id: Id, sandbox: Reached, cursor: Annotated[int, Query(ge=0)] = 0
 ) -> StreamingResponse:
-    """Follow what the guest sends, in the events of a process's output. `end` has an `error` after a reset."""
+    """Follow what the guest sends, as for a process. After a reset, `end` has an `error`."""
     reading = Reading(cursor=cursor, follow=True)
     return await sandbox.stream("receive", _NDJSON, id=connection_id, options=reading)
 

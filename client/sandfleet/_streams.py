@@ -1,0 +1,96 @@
+"""The input and output of a process or a connection. Both go by offset, so every request can be repeated."""
+
+import base64
+import json
+import math
+import time
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import aclosing
+from typing import Any
+
+from ._errors import Pending, Unavailable
+from ._results import LogChunk
+from ._session import Retries, Session
+from ._traffic_models import InputStatus
+
+INPUT_CHUNK = 256 * 1024
+_LONGEST_WAIT = 3600.0
+
+
+class Output:
+    """A cursor in the output at `route`. `end` is the last event, once that has come."""
+
+    def __init__(self, session: Session, route: str) -> None:
+        self._session, self._route = session, route
+        self._start: tuple[str, object] | None = None
+        self.cursor = 0
+        self.end: Mapping[str, Any] | None = None
+
+    def begin_with(self, route: str, body: object) -> None:
+        """Have the first request start the process too."""
+        self._start = route, body
+
+    async def read(
+        self, *, follow: bool, deadline: float = math.inf, **options: object
+    ) -> AsyncGenerator[LogChunk, None]:
+        """A `notice` stands where output was dropped. Past `deadline` it stops, with `end` still None."""
+        retries = Retries(self._session, deadline)
+        while self.end is None:
+            wait = min(max(deadline - time.monotonic(), 0), _LONGEST_WAIT) if follow else None
+            last = None
+            try:
+                async with aclosing(self._events({"follow": follow, "wait": wait}, options)) as events:
+                    async for event in events:
+                        retries.reset()
+                        last = event["stream"]
+                        if chunk := self._take(event):
+                            yield chunk
+                if last not in ("pause", "end"):
+                    raise Unavailable("the sandbox's output broke off")
+                if not follow or time.monotonic() >= deadline:
+                    return
+            except (Unavailable, Pending) as error:
+                await retries.after(error)
+
+    def _take(self, event: Mapping[str, Any]) -> LogChunk | None:
+        self._start, self.cursor = None, event["cursor"]
+        if event["stream"] in ("stdout", "stderr"):
+            return LogChunk(event["stream"], base64.b64decode(event["data"]), 1)
+        if event["stream"] == "dropped":
+            return LogChunk("notice", f"{event['size']} bytes of output were dropped unread".encode(), 1)
+        if event["stream"] == "end":
+            self.end = event
+        return None
+
+    async def _events(
+        self, how: Mapping[str, object], options: Mapping[str, object]
+    ) -> AsyncGenerator[Any, None]:
+        if self._start:
+            body = self._session.stream("POST", self._start[0], params=options, body=self._start[1])
+        else:
+            body = self._session.stream("GET", self._route, params={**options, **how, "cursor": self.cursor})
+        rest = b""
+        async with aclosing(body):
+            async for chunk in body:
+                *lines, rest = (rest + chunk).split(b"\n")
+                for line in lines:
+                    yield json.loads(line)
+
+
+async def offer(
+    session: Session, route: str, offset: int, data: memoryview, *, close: bool, wait: float | None = None
+) -> InputStatus:
+    """Send the start of `data`, which begins at `offset`. The answer says whether it was taken."""
+    params = {"offset": offset, "close": close and len(data) <= INPUT_CHUNK, "wait": wait}
+    answer = await session.call("POST", route, params=params, content=bytes(data[:INPUT_CHUNK]))
+    return InputStatus.model_validate(answer)
+
+
+async def send(session: Session, route: str, offset: int, data: bytes, *, close: bool) -> bool:
+    """Return when all of `data` has been taken, or False if the input closed first."""
+    taken = 0
+    while True:
+        status = await offer(session, route, offset + taken, memoryview(data)[taken:], close=close)
+        taken = min(max(status.offset - offset, 0), len(data))
+        if taken == len(data) or not status.open:
+            return taken == len(data)
