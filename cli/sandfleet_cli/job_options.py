@@ -67,6 +67,19 @@ def _job(
     labels: Annotated[
         list[str] | None, _option("-l", "--label", metavar="K=V", help="To find it by.")
     ] = None,
+    from_: Annotated[
+        str | None, _option("--from", metavar="ID", help="Start from a snapshot, or a job that ends frozen.")
+    ] = None,
+    after: Annotated[
+        str | None,
+        _option(metavar="WHAT", help="For its VM: destroy (default), freeze or freeze-on-failure."),
+    ] = None,
+    preemptible: Annotated[
+        bool | None,
+        typer.Option(
+            help="May be frozen for a more urgent job. Default: at low priority.", show_default=False
+        ),
+    ] = None,
     idempotency_key: Annotated[
         str | None, _option(metavar="KEY", help="Repeating the key and the job gives the same job.")
     ] = None,
@@ -85,10 +98,11 @@ def _job(
 
         fields = load_job(file)
     del flags["shell"], flags["file"], flags["interactive"]
+    flags["from"] = flags.pop("from_")
     flags |= {
         "command": command or shell,
         "stdin": sys.stdin.buffer if interactive else stdin,
-        "env": env and pairs("--env", [_from_environment(pair) for pair in env]),
+        "env": env and variables(env),
         "files": files and pairs("--write", files),
         "labels": labels and pairs("--label", labels),
         "inputs": [_input(text) for text in inputs] if inputs else None,
@@ -112,6 +126,10 @@ def pairs(flag: str, given: list[str]) -> dict[str, str]:
         if "=" not in pair:
             raise InvalidRequest(f"{flag} {pair!r:.70} has no '='")
     return {name: value for name, _, value in (pair.partition("=") for pair in given)}
+
+
+def variables(given: list[str]) -> dict[str, str]:
+    return pairs("--env", [_from_environment(pair) for pair in given])
 
 
 def _from_environment(pair: str) -> str:

@@ -10,7 +10,7 @@ import typer
 
 from sandfleet import SandfleetError, __version__
 
-from .commands import access, embedded, host, jobs, run, services
+from .commands import access, embedded, host, jobs, run, sandbox, sandbox_traffic, services, snapshot
 from .output import CANCELLED, FLEET_FAILED, notice
 
 app = typer.Typer(
@@ -22,7 +22,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for part in (run, jobs, embedded, host, services, access):
+sandbox.commands.add_typer(sandbox_traffic.commands)
+for part in (run, jobs, sandbox, snapshot, embedded, host, services, access):
     app.add_typer(part.commands)
 
 

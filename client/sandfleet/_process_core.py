@@ -25,6 +25,8 @@ from ._traffic_models import (
 )
 from ._units import MIB
 
+OnOutput = Callable[[LogChunk], object]
+
 MOST_OUTPUT = 64 * MIB
 _INLINE = 64 * 1024
 _SHORTEST_WAIT, _LONGEST_WAIT = 0.05, 5.0
@@ -123,13 +125,26 @@ class ProcessCore:
             )
         self._input_offset = len((spec.stdin or "").encode())
 
-    async def run(
-        self, spec: ProcessSpec, stdin: bytes, on_output: Callable[[LogChunk], object] | None
+    async def run(self, spec: ProcessSpec, stdin: bytes, on_output: OnOutput | None) -> ExecResult:
+        output = self._output()
+        if not stdin:
+            output.begin_with(f"{self._sandbox_route}/exec", _body(spec))
+        return await self._see_through(
+            output, self._exchange(output, spec if stdin else None, stdin), on_output
+        )
+
+    async def collect(self, on_output: OnOutput | None) -> ExecResult:
+        """Like `run`, for a process that has been started."""
+        output = self._output()
+        return await self._see_through(output, self._exchange(output, None, b""), on_output)
+
+    async def _see_through(
+        self, output: _streams.Output, chunks: AsyncGenerator[LogChunk, None], on_output: OnOutput | None
     ) -> ExecResult:
-        """Start it and collect its output. A caller who gives up kills it, since nobody else has its id."""
-        collected = _Collected(self._output())
+        """A caller who gives up kills it, since nobody else has its id."""
+        collected = _Collected(output)
         try:
-            async with aclosing(self._exchange(spec, stdin, collected.output)) as chunks:
+            async with aclosing(chunks):
                 async for chunk in chunks:
                     collected.add(chunk)
                     if on_output:
@@ -141,12 +156,10 @@ class ProcessCore:
         return collected.result()
 
     async def _exchange(
-        self, spec: ProcessSpec, stdin: bytes, output: _streams.Output
+        self, output: _streams.Output, start: ProcessSpec | None, stdin: bytes
     ) -> AsyncGenerator[LogChunk, None]:
-        if stdin:
-            await self.start(spec)
-        else:
-            output.begin_with(f"{self._sandbox_route}/exec", _body(spec))
+        if start:
+            await self.start(start)
         with self._reader() as reader:
             # Input and output take turns: a process that is full of output takes no more input.
             offset, wait = 0, _SHORTEST_WAIT

@@ -35,7 +35,7 @@ def test_every_example_parses(path):
     assert command.make_context(path[-1], shlex.split(arguments)).args == []
 
 
-@pytest.mark.parametrize("path", sorted(set(LEAVES) - SERVICES), ids=" ".join)
+@pytest.mark.parametrize("path", sorted(set(LEAVES) - SERVICES - {("sandbox", "shell")}), ids=" ".join)
 def test_every_command_that_reports_has_json(path):
     assert any("--json" in parameter.opts for parameter in COMMANDS[path].params)
 

@@ -1,0 +1,196 @@
+"""The life cycle of sandboxes."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import typer
+
+from sandfleet import Sandbox, SandboxStatus
+from sandfleet._sandbox_core import SandboxCore, sandboxes
+from sandfleet._transport import finish, iterate
+from sandfleet._units import format_size
+
+from ..connect import connect, connect_to_submit
+from ..job_options import pairs, variables
+from ..output import Json, notice, print_fields, print_json, print_table
+from .jobs import local_time
+
+commands = typer.Typer(
+    name="sandbox",
+    help="Long-lived VMs that freeze when idle, and fork.",
+    epilog="Example: box=$(sandfleet sandbox create); sandfleet sandbox exec $box -- uname -a",
+    no_args_is_help=True,
+)
+
+Id = Annotated[str, typer.Argument(metavar="ID", help="The sandbox's id.")]
+Env = Annotated[
+    list[str] | None, typer.Option("-e", "--env", metavar="K=V", help="A variable; K alone copies yours.")
+]
+Cwd = Annotated[str | None, typer.Option(metavar="PATH", help="The working folder.")]
+User = Annotated[str | None, typer.Option(metavar="USER", help="A name, UID or UID:GID.")]
+Labels = Annotated[list[str] | None, typer.Option("-l", "--label", metavar="K=V", help="To find it by.")]
+
+
+def handle(sandbox_id: str) -> Sandbox:
+    return Sandbox(SandboxCore(connect().session, sandbox_id))
+
+
+def make(fields: Mapping[str, Any]) -> tuple[Sandbox, SandboxStatus]:
+    core, status = finish(SandboxCore.create(connect_to_submit().session, fields, waiting=notice))
+    return Sandbox(core), status
+
+
+def report(document: object, text: str, json: bool) -> None:
+    if json:
+        print_json(document)
+    else:
+        print(text)
+
+
+@commands.command(epilog="Example: box=$(sandfleet sandbox create --memory 1G --lifetime 8h)")
+def create(
+    template: Annotated[
+        str | None, typer.Option("-t", "--template", metavar="NAME", help="`code` (default) or `base`.")
+    ] = None,
+    from_: Annotated[
+        str | None, typer.Option("--from", metavar="ID", help="A snapshot, or a job that ends frozen.")
+    ] = None,
+    disk_only: Annotated[
+        bool, typer.Option("--disk-only", help="With --from: boot its files afresh.")
+    ] = False,
+    env: Env = None,
+    cwd: Cwd = None,
+    user: User = None,
+    cpus: Annotated[str | None, typer.Option(metavar="N", help="Default: 1.")] = None,
+    memory: Annotated[str | None, typer.Option(metavar="SIZE", help="Default: 512M.")] = None,
+    disk: Annotated[str | None, typer.Option(metavar="SIZE", help="Default: 4G.")] = None,
+    pids: Annotated[str | None, typer.Option(metavar="N", help="For each command. Default: 1024.")] = None,
+    priority: Annotated[
+        str | None, typer.Option(metavar="LEVEL", help="low, normal (default), high, or 0 to 100.")
+    ] = None,
+    lifetime: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Until it is destroyed. Default: 1d.")
+    ] = None,
+    idle_timeout: Annotated[
+        str | None,
+        typer.Option(metavar="TIME", help="Until it freezes when unused; 0 is never. Default: 60s."),
+    ] = None,
+    labels: Labels = None,
+    json: Json = False,
+) -> None:
+    """Make a sandbox, wait until it runs, and print its id."""
+    fields = dict(locals())
+    del fields["json"]
+    fields |= {"env": env and variables(env), "labels": labels and pairs("--label", labels)}
+    _, status = make(fields)
+    report(status, status.id, json)
+
+
+@commands.command("list", epilog="Example: sandfleet sandbox list --state frozen")
+def list_sandboxes(
+    state: Annotated[str | None, typer.Option(help="Only sandboxes in this state.")] = None,
+    labels: Labels = None,
+    limit: Annotated[int, typer.Option(min=1, help="The most sandboxes to list.")] = 50,
+    json: Json = False,
+) -> None:
+    """List sandboxes, newest first."""
+    found = list(iterate(sandboxes(connect().session, state, pairs("--label", labels or []), limit)))
+    if json:
+        return print_json(found)
+    return print_table(
+        ["ID", "STATE", "TEMPLATE", "WORKER", "CREATED", "EXPIRES"],
+        [
+            (b.id, b.state, b.template, b.worker, local_time(b.created_at), local_time(b.expires_at))
+            for b in found
+        ],
+    )
+
+
+@commands.command(epilog="Example: sandfleet sandbox show $box --json")
+def show(sandbox_id: Id, json: Json = False) -> None:
+    """Show a sandbox, without waking it."""
+    box = handle(sandbox_id).status()
+    if json:
+        return print_json(box)
+    return print_fields(
+        {
+            "id": box.id,
+            "state": box.state,
+            "waiting": box.waiting,
+            "reason": box.reason,
+            "template": box.template,
+            "size": f"{box.cpus} CPU, {format_size(box.memory)} memory, {format_size(box.disk)} disk",
+            "priority": box.priority,
+            "labels": " ".join(f"{name}={value}" for name, value in box.labels.items()),
+            "freezes": f"after {box.idle_timeout:g} s unused" if box.idle_timeout else "only when asked",
+            "snapshot": box.snapshot,
+            "worker": box.worker,
+            "vm": box.vmm and f"{box.vmm} with {box.accel}",
+            "created": local_time(box.created_at),
+            "expires": None if box.finished_at else local_time(box.expires_at),
+            "finished": local_time(box.finished_at),
+        }
+    )
+
+
+@commands.command(epilog="Example: sandfleet sandbox freeze $box")
+def freeze(sandbox_id: Id, json: Json = False) -> None:
+    """Save a sandbox and end its VM. Its next use resumes it."""
+    status = handle(sandbox_id).freeze()
+    report(status, status.state, json)
+
+
+@commands.command(epilog="Example: sandfleet sandbox resume $box --disk-only")
+def resume(
+    sandbox_id: Id,
+    disk_only: Annotated[
+        bool,
+        typer.Option("--disk-only", help="Boot its files afresh, on any worker. Its processes are gone."),
+    ] = False,
+    json: Json = False,
+) -> None:
+    """Resume a frozen sandbox, or a lost one from its last snapshot."""
+    status = handle(sandbox_id).resume(disk_only=disk_only)
+    report(status, status.state, json)
+
+
+@commands.command(epilog="Example: sandfleet sandbox extend $box 3d")
+def extend(
+    sandbox_id: Id,
+    lifetime: Annotated[str, typer.Argument(metavar="TIME", help="Counted from now.")],
+    json: Json = False,
+) -> None:
+    """Set when a sandbox is destroyed, and print that time."""
+    status = handle(sandbox_id).extend(lifetime)
+    report(status, f"{local_time(status.expires_at)}", json)
+
+
+@commands.command(epilog="Example: sandfleet sandbox fork $box 3")
+def fork(
+    sandbox_id: Id,
+    count: Annotated[int, typer.Argument(metavar="[COUNT]", help="How many children.")] = 1,
+    json: Json = False,
+) -> None:
+    """Clone a sandbox with its processes, and print each child's id."""
+    children = finish(SandboxCore(connect_to_submit().session, sandbox_id).fork(count))
+    report(children, "\n".join(child.id for child in children), json)
+
+
+@commands.command(epilog="Example: snapshot=$(sandfleet sandbox snapshot $box --expires 30d)")
+def snapshot(
+    sandbox_id: Id,
+    expires: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Default: the server's keep_snapshots.")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Store a sandbox as it is now, and print the id to give to --from."""
+    taken = handle(sandbox_id).snapshot(expires=expires)
+    report(taken, taken.id, json)
+
+
+@commands.command(epilog="Example: sandfleet sandbox destroy $box")
+def destroy(sandbox_id: Id, json: Json = False) -> None:
+    """End a sandbox for good. Snapshots that were taken of it stay."""
+    status = handle(sandbox_id).destroy()
+    report(status, status.state, json)

@@ -1,0 +1,220 @@
+"""Commands, terminals, files and ports of a sandbox."""
+
+import dataclasses
+import os
+import re
+import signal
+import sys
+from contextlib import ExitStack, suppress
+from typing import Annotated, Any
+
+import typer
+
+from sandfleet import ExecResult, InvalidRequest, LogChunk
+
+from ..attach import attach, stop_on_signals, terminal_size
+from ..job_options import variables
+from ..output import TIMED_OUT, Json, notice, plain, print_json, print_table
+from .jobs import local_time
+from .run import relay
+from .sandbox import Cwd, Env, Id, User, handle, make, report
+
+commands = typer.Typer()
+
+_BEST_SHELL = "command -v bash >/dev/null && exec bash; exec sh"
+_IN_SANDBOX = re.compile(r"([a-z]+_[0-9a-f]+):(.*)", re.DOTALL)
+_PORTS = re.compile(r"(?:(\d{1,5}):)?(\d{1,5})", re.ASCII)
+
+
+def _show(chunk: LogChunk) -> None:
+    relay([chunk])
+
+
+def _exit_code(end: ExecResult) -> int:
+    if end.reason and end.reason.encode() not in end.stderr:
+        notice(end.reason)
+    return TIMED_OUT if end.timed_out else end.exit_code
+
+
+@commands.command("exec", epilog="Example: sandfleet sandbox exec $box --timeout 5m -- python3 -m unittest")
+def exec_command(
+    sandbox_id: Id,
+    command: Annotated[
+        list[str] | None, typer.Argument(metavar="[--] COMMAND...", show_default=False)
+    ] = None,
+    script: Annotated[
+        str | None, typer.Option("-c", "--shell", metavar="SCRIPT", help="Run this in /bin/sh.")
+    ] = None,
+    interactive: Annotated[bool, typer.Option("-i", "--interactive", help="Pass standard input on.")] = False,
+    detach: Annotated[
+        bool, typer.Option("-d", "--detach", help="Leave it running, and print its process id.")
+    ] = False,
+    env: Env = None,
+    cwd: Cwd = None,
+    user: User = None,
+    timeout: Annotated[str | None, typer.Option(metavar="TIME", help="Running time. Default: none.")] = None,
+    json: Json = False,
+) -> int:
+    """Run a command in a sandbox like a local one.
+
+    Exits with its exit code, 124 on a timeout, or 125 if the fleet failed. Ctrl-C and SIGTERM kill it.
+    """
+    if not (what := command or script) or (command and script):
+        raise InvalidRequest("give either a command or --shell, as in: sandfleet sandbox exec ID -- ls -l")
+    if interactive and detach:
+        raise InvalidRequest("give either -i or --detach, not both")
+    box = handle(sandbox_id)
+    options: dict[str, Any] = {"env": variables(env or []), "cwd": cwd, "user": user, "timeout": timeout}
+    if detach:
+        process = box.spawn(what, **options)
+        report(process.status(), process.id, json)
+        return 0
+    stop_on_signals()
+    if interactive:
+        end = attach(box.spawn(what, interactive=True, followed=True, **options), None if json else _show)
+    else:
+        end = box.exec(what, on_output=None if json else _show, **options)
+    if json:
+        texts = {"stdout": end.stdout.decode(errors="replace"), "stderr": end.stderr.decode(errors="replace")}
+        print_json({**dataclasses.asdict(end), **texts})
+    return _exit_code(end)
+
+
+@commands.command(epilog="Example: sandfleet sandbox shell $box")
+def shell(
+    source: Annotated[str, typer.Argument(metavar="ID", help="A sandbox, a frozen job, or a snapshot.")],
+    command: Annotated[
+        list[str] | None, typer.Argument(metavar="[-- COMMAND...]", show_default=False)
+    ] = None,
+    env: Env = None,
+    cwd: Cwd = None,
+    user: User = None,
+) -> int:
+    """Open a terminal in a sandbox.
+
+    Given a job that ended frozen, or a snapshot, it opens a copy of that machine and destroys it on exit.
+    """
+    stop_on_signals()
+    with ExitStack() as stack:
+        if source.startswith(("job_", "snap_")):
+            box = stack.enter_context(make({"from": source})[0])
+            notice(f"sandbox {box.id} is a copy of {source}, and is destroyed when this shell ends")
+        else:
+            box = handle(source)
+        size = terminal_size()
+        own = {"TERM": os.environ.get("TERM", "xterm")} if size else {}
+        process = box.spawn(
+            command or _BEST_SHELL,
+            env=own | variables(env or []),
+            cwd=cwd,
+            user=user,
+            interactive=True,
+            terminal=size,
+            followed=True,
+        )
+        return _exit_code(attach(process, _show, terminal=size))
+
+
+ProcessId = Annotated[str, typer.Argument(metavar="PROCESS", help="As `exec -d` or `ps` printed it.")]
+
+
+@commands.command(epilog="Example: sandfleet sandbox ps $box")
+def ps(sandbox_id: Id, json: Json = False) -> None:
+    """List the commands that run in a sandbox, and those that ended last."""
+    found = handle(sandbox_id).processes()
+    if json:
+        return print_json(found)
+    return print_table(
+        ["PROCESS", "STATE", "EXIT", "STARTED", "COMMAND"],
+        [
+            (p.id, "running" if p.running else "ended", p.exit_code, local_time(p.started_at), p.command[:60])
+            for p in found
+        ],
+    )
+
+
+@commands.command(epilog="Example: sandfleet sandbox logs -f $box $process")
+def logs(
+    sandbox_id: Id,
+    process_id: ProcessId,
+    follow: Annotated[bool, typer.Option("-f", "--follow", help="Go on until it ends.")] = False,
+    json: Json = False,
+) -> None:
+    """Print the output of a command in a sandbox."""
+    streams = {"stdout": bytearray(), "stderr": bytearray()}
+    for chunk in handle(sandbox_id).process(process_id).logs(follow, notices=True):
+        if json and chunk.stream != "notice":
+            streams[chunk.stream] += chunk.data
+        else:
+            _show(chunk)
+    if json:
+        print_json({name: data.decode(errors="replace") for name, data in streams.items()})
+
+
+@commands.command(epilog="Example: sandfleet sandbox kill $box $process")
+def kill(sandbox_id: Id, process_id: ProcessId, json: Json = False) -> None:
+    """Kill a command in a sandbox, with all that it started."""
+    status = handle(sandbox_id).process(process_id).kill()
+    if json:
+        print_json(status)
+
+
+@commands.command(epilog="Example: sandfleet sandbox cp src $box:/workspace/src")
+def cp(
+    source: Annotated[str, typer.Argument(metavar="SOURCE", help="A local path, or ID:PATH.")],
+    target: Annotated[str, typer.Argument(metavar="TARGET", help="The other of the two.")],
+    json: Json = False,
+) -> None:
+    """Copy a file or a folder into or out of a sandbox.
+
+    A folder's content goes into TARGET. A file goes inside TARGET if that is a folder.
+    """
+    out_of, into = _IN_SANDBOX.fullmatch(source), _IN_SANDBOX.fullmatch(target)
+    if into and not out_of:
+        handle(into[1]).upload(source, into[2] or None)
+    elif out_of and not into:
+        target = str(handle(out_of[1]).download(out_of[2] or ".", target))
+    else:
+        raise InvalidRequest("exactly one of SOURCE and TARGET must be in a sandbox, written ID:PATH")
+    if json:
+        print_json({"source": source, "target": target})
+
+
+@commands.command(epilog="Example: sandfleet sandbox forward $box 8080:8000")
+def forward(
+    sandbox_id: Id,
+    ports: Annotated[
+        list[str],
+        typer.Argument(metavar="[LOCAL:]PORT...", help="LOCAL defaults to PORT; 0 is any free port."),
+    ],
+    bind: Annotated[
+        str, typer.Option(metavar="HOST", help="Whoever can reach this address needs no token.")
+    ] = "127.0.0.1",
+    json: Json = False,
+) -> None:
+    """Forward local ports to a sandbox's, until Ctrl-C."""
+    box, wanted = handle(sandbox_id), [_ports(text) for text in ports]
+    if (status := box.status()).state in ("destroyed", "lost"):
+        raise InvalidRequest(f"sandbox {box.id} is {status.state}: {status.reason}")
+    stop_on_signals()
+    with suppress(KeyboardInterrupt), ExitStack() as stack:
+        opened = [
+            (
+                port,
+                stack.enter_context(box.forward(port, local, host=bind, on_error=lambda e: notice(str(e)))),
+            )
+            for local, port in wanted
+        ]
+        if json:
+            print_json([{"host": at.host, "port": at.port, "guest_port": port} for port, at in opened])
+        else:
+            print("\n".join(f"{plain(at.host)}:{at.port} -> {port}" for port, at in opened))
+        sys.stdout.flush()
+        while True:
+            signal.pause()
+
+
+def _ports(text: str) -> tuple[int, int]:
+    if not (match := _PORTS.fullmatch(text)):
+        raise InvalidRequest(f"{text!r:.70} is not like 8000 or 8080:8000")
+    return int(match[1] or match[2]), int(match[2])

@@ -1,0 +1,56 @@
+"""The commands that act on snapshots."""
+
+import math
+from typing import Annotated
+
+import typer
+
+from sandfleet._sandbox_core import remove_snapshot, snapshots
+from sandfleet._transport import finish, iterate
+from sandfleet._units import MIB, format_size
+
+from ..connect import connect
+from ..output import Json, print_json, print_table
+from .jobs import local_time
+
+commands = typer.Typer(
+    name="snapshot",
+    help="Saved VMs, from which jobs and sandboxes start.",
+    epilog="Example: sandfleet snapshot list",
+    no_args_is_help=True,
+)
+
+
+@commands.command("list", epilog="Example: sandfleet snapshot list --json")
+def list_snapshots(
+    limit: Annotated[int, typer.Option(min=1, help="The most snapshots to list.")] = 50, json: Json = False
+) -> None:
+    """List snapshots, newest first."""
+    found = list(iterate(snapshots(connect().session, limit)))
+    if json:
+        return print_json(found)
+    return print_table(
+        ["ID", "SOURCE", "TEMPLATE", "SIZE", "IN USE", "CREATED", "EXPIRES"],
+        [
+            (
+                each.id,
+                each.source,
+                each.template,
+                format_size(math.ceil(each.size / MIB)),
+                "yes" if each.in_use else "no",
+                local_time(each.created_at),
+                local_time(each.expires_at),
+            )
+            for each in found
+        ],
+    )
+
+
+@commands.command(epilog="Example: sandfleet snapshot remove $snapshot")
+def remove(
+    snapshot_id: Annotated[str, typer.Argument(metavar="ID", help="The snapshot's id.")], json: Json = False
+) -> None:
+    """Remove a snapshot. Jobs and sandboxes that need it already are not harmed."""
+    removed = finish(remove_snapshot(connect().session, snapshot_id))
+    if json:
+        print_json(removed)
