@@ -15,6 +15,7 @@ from .loop import Loop
 from .pressure import ThrashGuard
 from .server import Server
 from .settle import MountSpare, Settle
+from .sync import Sync
 
 _PORTS = "/sys/class/virtio-ports"
 
@@ -51,6 +52,7 @@ def main() -> None:
             "unpack": Unpack,
             "collect": Collect,
             "mount": MountSpare,
+            "sync": Sync,
         },
     )
 

@@ -74,6 +74,11 @@ class Guest:
         with closing(self.channel.open({"op": "mount", "path": path})) as call:
             await call.answer()
 
+    async def sync(self) -> None:
+        """Wait until all that was written so far is on the guest's disk."""
+        with closing(self.channel.open({"op": "sync"})) as call:
+            await call.answer()
+
     async def greet(self) -> None:
         """Wait until the agent answers."""
         with closing(self.channel.open({"op": "settle", "time": time.time_ns()})) as call:
