@@ -1,16 +1,20 @@
 """MicroVMs: drivers, base snapshots, and the machines cloned from them."""
 
-from sandfleet_workers.vm.driver import Accel, Driver, Shape, VmFault
+from sandfleet_workers.vm.driver import Accel, Damaged, Driver, Incompatible, Shape, VmFault
 from sandfleet_workers.vm.drivers import open_driver
 from sandfleet_workers.vm.kvm import KvmProbe, probe_kvm
 from sandfleet_workers.vm.machine import Machine
 from sandfleet_workers.vm.machines import Machines
+from sandfleet_workers.vm.snapshot import LocalSnapshot
 from sandfleet_workers.vm.usage import Usage
 
 __all__ = [
     "Accel",
+    "Damaged",
     "Driver",
+    "Incompatible",
     "KvmProbe",
+    "LocalSnapshot",
     "Machine",
     "Machines",
     "Shape",

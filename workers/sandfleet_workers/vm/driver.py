@@ -1,6 +1,9 @@
 """What Sandfleet needs of a VMM. Nothing above this interface names one."""
 
+import errno
 import socket
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Protocol
@@ -14,6 +17,9 @@ TOOLS = "tools"
 IMAGE = "image"
 DISK = "disk"  # for a boot: raw, with an empty file system
 BASE = "base"  # for a restore: the folder that `Vm.save` filled
+MEMORY = "memory"  # in that folder, beside the disk
+STATE = "state"  # likewise: the devices
+INSERTED = "inserted"  # what the spare drive shows
 
 
 class VmFault(Exception):
@@ -29,6 +35,27 @@ class AccelFault(VmFault):
     """The accelerator cannot run guests on this host."""
 
 
+class Incompatible(VmFault):
+    """A snapshot's memory cannot resume on this host."""
+
+
+class Damaged(VmFault):
+    def __init__(self, role: str, sha256: str, cause: str) -> None:
+        super().__init__(f"the snapshot's {role} (part {sha256}) is damaged: {cause}; use another snapshot")
+        self.part = sha256
+
+
+@contextmanager
+def as_fault(outcome: str, folder: Path) -> Iterator[None]:
+    """Turn the errors of files under `folder` into faults."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise DiskFull(folder) from error
+        raise VmFault(f"{outcome}: {error}") from error
+
+
 @dataclass(frozen=True)
 class Shape:
     cpus: int
@@ -41,6 +68,8 @@ class VmSpec:
     folder: Path
     shape: Shape
     deadline_scale: float = 1.0
+    disk: tuple[str, ...] = ()  # files that the disk starts from and leaves unchanged: raw, then layers
+    inserted: bool = False  # the spare drive shows its file from the start
 
 
 class Vm(Protocol):
@@ -66,6 +95,22 @@ class Vm(Protocol):
     async def save(self, target: Path) -> None:
         """End a VM that was booted as `savable`, and move all that a restore needs into `target`."""
 
+    @property
+    def sealed(self) -> Sequence[str]:
+        """The files that held the disk at the last capture, and change no more: raw, then layers."""
+
+    async def prepare_capture(self) -> None:
+        """Do all that needs no pause."""
+
+    async def capture(self, target: Path) -> None:
+        """Pause, seal the disk, and write the devices and a layer of all changed pages into `target`.
+
+        The channel must be still. Even after a failure the VM can resume.
+        """
+
+    async def merge_newest(self, count: int) -> None:
+        """Replace that many sealed layers by one, without a pause."""
+
     async def kill(self) -> None:
         """End the process and release its descriptors."""
 
@@ -86,6 +131,13 @@ class Driver(Protocol):
     @property
     def fingerprint(self) -> str:
         """Stands for whatever else must be the same for a snapshot to load."""
+
+    @property
+    def compat(self) -> str:
+        """Equal on hosts that can resume one another's guests."""
+
+    def layer_flaw(self, layer: Path) -> str | None:
+        """Why this file is not safe to use as a layer of a disk. Blocks."""
 
     async def boot(self, spec: VmSpec, *, savable: bool) -> Vm:
         """Return a running VM."""

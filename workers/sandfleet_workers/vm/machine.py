@@ -2,20 +2,23 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from sandfleet_templates.parts import Image
-from sandfleet_workers.guest import ChannelState, Context, Guest, GuestLost
+from sandfleet_workers.guest import ChannelState, Context, Guest, GuestError, GuestLost
 from sandfleet_workers.guest.heartbeat import Patience
-from sandfleet_workers.vm.driver import Vm, VmFault, VmSpec
+from sandfleet_workers.vm.driver import INSERTED, Vm, VmFault, VmSpec, as_fault
+from sandfleet_workers.vm.recorder import Moment, Recorder
 from sandfleet_workers.vm.shield import in_thread, to_the_end
+from sandfleet_workers.vm.snapshot import LocalSnapshot
 from sandfleet_workers.vm.usage import Meter, Usage
 
 _SILENCE = 30.0
 _PRIMING = 10.0
+_SYNCING = 10.0
 _NOBODY = Context("/", "65534:65534")
-_INSERTED = "inserted"
 
 
 class Machine:
@@ -28,18 +31,24 @@ class Machine:
         image: Image,
         state: ChannelState | None,
         release: Callable[[], Awaitable[None]],
+        recorder: Recorder,
     ) -> None:
         self.pid = vm.pid
         self.name = f"sandfleet-{spec.folder.name[:8]}"
+        self.spare_path: str | None = None
         self._vm = vm
         self._spec = spec
         self._image = image
         self._release = release
+        self._recorder = recorder
         self._meter = Meter(vm.pid)
         self.guest = Guest(
             vm.channel, state, Patience(_SILENCE * spec.deadline_scale, chance=self._meter.chance)
         )
         self._switch = asyncio.Lock()
+        self._capturing = asyncio.Lock()
+        self._paused = False  # by its owner
+        self._frozen = False  # for good: it lives on in a snapshot
         self._watcher = asyncio.create_task(self._watch())
         self._destruction: asyncio.Task[None] | None = None
 
@@ -67,24 +76,45 @@ class Machine:
     async def pause(self) -> None:
         async with self._switch:
             self._check()
+            self._paused = True
             self.guest.channel.relax()
             await self._vm.pause()
 
     async def resume(self) -> None:
         async with self._switch:
             self._check()
+            self._paused = False
+            await self._carry_on()
+
+    async def capture(self, host_state: Callable[[], bytes], *, keep_running: bool) -> LocalSnapshot:
+        """Take a snapshot, calling `host_state` at the instant at which the channel's state is taken.
+
+        Without `keep_running` the guest never runs again. After a failure or a cancellation it runs on.
+        """
+        snapshot = None
+        async with self._capturing:
+            self._check()
+            was_frozen = self._frozen
             try:
-                await self._vm.resume()
-            finally:  # even if the caller is cancelled, the VM will run
-                self.guest.channel.watch()
-                if self.alive:
-                    self.guest.settle()
+                with as_fault("the VM could not be captured", self._spec.folder.parent):
+                    async with self._recorder.workspace() as folder:
+                        await to_the_end(self._vm.prepare_capture())
+                        snapshot = await self._capture(folder, host_state, keep_running)
+            except BaseException:
+                if snapshot:  # cancelled while tidying up
+                    snapshot.release()
+                    self._frozen = was_frozen
+                    await to_the_end(self._revive())
+                raise
+        return snapshot
 
     async def mount_read_only(self, filesystem: Path, path: str) -> None:
         """Show a raw ext4 file at `path`, through the spare drive, which not even root can write. Once."""
         self._check()
-        await in_thread((self._spec.folder / _INSERTED).symlink_to, filesystem.absolute())
-        await self._vm.insert_spare(_INSERTED)
+        await in_thread((self._spec.folder / INSERTED).symlink_to, filesystem.absolute())
+        await in_thread(self._recorder.note, INSERTED)
+        await self._vm.insert_spare(INSERTED)
+        self.spare_path = path
         await self.guest.mount_spare(path)
 
     async def save(self, target: Path) -> ChannelState:
@@ -105,7 +135,57 @@ class Machine:
             await self._vm.kill()
             await self._watcher
         finally:
-            await self._release()
+            async with self._capturing:
+                await self._release()
+
+    async def _capture(
+        self, folder: Path, host_state: Callable[[], bytes], keep_running: bool
+    ) -> LocalSnapshot:
+        synced = await self._sync()
+        async with self._switch:
+            self._check()
+            started = time.monotonic()
+            try:
+                with self.guest.held() as channel:
+                    moment = Moment(self.name, channel, host_state(), synced, self.spare_path)
+                    self.guest.channel.relax()
+                    await to_the_end(self._vm.capture(folder))
+                    if not keep_running:
+                        snapshot = await self._recorder.seal(
+                            self._vm, folder, moment, time.monotonic() - started
+                        )
+                        self._frozen = True
+                        return snapshot
+            finally:
+                await self._carry_on()
+        return await self._recorder.seal(self._vm, folder, moment, time.monotonic() - started)
+
+    async def _sync(self) -> bool:
+        """Have the guest write out its page cache, so that the disk is whole without the memory."""
+        if not (self._paused or self._frozen):
+            with contextlib.suppress(TimeoutError, GuestError):
+                async with asyncio.timeout(_SYNCING * self._spec.deadline_scale):
+                    await self.guest.sync()
+                return True
+        return False
+
+    async def _revive(self) -> None:
+        async with self._switch:
+            self.guest.channel.attach()
+            await self._carry_on()
+
+    async def _carry_on(self) -> None:
+        """Let the guest run, unless something holds it."""
+        if self._frozen:
+            self.guest.channel.detach()
+        elif not self._paused:
+            self._check()
+            try:
+                await self._vm.resume()
+            finally:  # even if the caller is cancelled, the VM will run
+                self.guest.channel.watch()
+                if self.alive:
+                    self.guest.settle()
 
     async def _watch(self) -> None:
         verdict = await self._vm.ended()

@@ -5,6 +5,7 @@ import errno
 import secrets
 import time
 from collections.abc import AsyncIterator, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -12,7 +13,7 @@ import structlog
 
 from sandfleet_templates import system
 from sandfleet_templates.parts import Image, Kit
-from sandfleet_workers.guest import ChannelState, GuestError, GuestLost
+from sandfleet_workers.guest import ChannelState, Context, GuestError, GuestLost
 from sandfleet_workers.vm.bases import Base, Bases, Key, Platform, remove
 from sandfleet_workers.vm.child import end_strays, run_tool
 from sandfleet_workers.vm.driver import (
@@ -20,22 +21,32 @@ from sandfleet_workers.vm.driver import (
     DISK,
     IMAGE,
     INITRAMFS,
+    INSERTED,
     KERNEL,
+    MEMORY,
+    STATE,
     TOOLS,
     AccelFault,
+    Damaged,
     DiskFull,
     Driver,
+    Incompatible,
     Shape,
     VmFault,
     VmSpec,
 )
 from sandfleet_workers.vm.machine import Machine
+from sandfleet_workers.vm.manifest import Host
+from sandfleet_workers.vm.parts import Parts, Pins
+from sandfleet_workers.vm.recorder import Recorder
 from sandfleet_workers.vm.shield import in_thread, to_the_end
+from sandfleet_workers.vm.snapshot import LocalSnapshot
 from sandfleet_workers.vm.usage import is_full
 
 log = structlog.get_logger()
 
 _STRAY_EXIT = 10.0
+_BASE_DISK = f"{BASE}/{DISK}"
 # The features are spelled out, since the host's mke2fs.conf may ask for some that the guest lacks. The
 # journal lets the disk of a snapshot open without its memory. Nothing is zeroed, so the file stays sparse.
 _MKE2FS = (
@@ -57,6 +68,9 @@ class Machines:
         self._folder = folder.absolute()
         self._scale = deadline_scale
         self._in_use: set[Path] = set()
+        self.compat = driver.compat
+        self.platform = str(Host.of(driver))
+        self.parts = Parts(self._folder / "parts")
         platform = Platform(
             vmm=driver.vmm,
             version=driver.version,
@@ -81,12 +95,14 @@ class Machines:
         ended = await in_thread(end_strays, vms, _STRAY_EXIT * self._scale)
         await in_thread(remove, *vms, *bases)
         await self._bases.trim()
+        await self.parts.sweep()
         if vms or bases:
             log.info("leftovers removed", processes=ended, vms=len(vms), bases=len(bases))
 
     async def close(self) -> None:
         """Stop making bases. Machines are destroyed by whoever holds them."""
         await to_the_end(self._bases.close())
+        await self.parts.settle()
 
     async def boot(self, image: Image, shape: Shape) -> Machine:
         """Boot a machine from scratch."""
@@ -105,13 +121,64 @@ class Machines:
                 log.warning("base snapshot did not load", template=image.ref, cause=str(error))
             return await self._restore(image, shape)
 
+    async def resume(
+        self, snapshot: LocalSnapshot, *, disk_only: bool = False, fresh_identity: bool = False
+    ) -> Machine:
+        """Let a snapshot run on, or with `disk_only` boot this worker's kit on its image and disk."""
+        manifest = snapshot.manifest
+        if not disk_only and manifest.host.compat != self.compat:
+            raise Incompatible(
+                f"the snapshot was made on {manifest.host} (platform {manifest.host.compat}), and this host "
+                f"has {self.platform} (platform {self.compat}); resume it with --disk-only to keep its files"
+            )
+        with self._blame():
+            machine = await self._load(snapshot.share(disk_only=disk_only), disk_only)
+            async with _destroyed_on_failure(machine):
+                if not fresh_identity:
+                    machine.name = manifest.hostname
+                if disk_only:
+                    await machine.guest.greet()
+                machine.guest.settle(machine.name if disk_only or fresh_identity else None)
+                machine.spare_path = manifest.spare_path
+                if disk_only and machine.spare_path:
+                    await machine.guest.mount_spare(machine.spare_path)
+                await (_renew_machine_id(machine) if fresh_identity else machine.guest.greet())
+            return machine
+
+    async def _load(self, snapshot: LocalSnapshot, disk_only: bool) -> Machine:
+        """Start a VMM on a snapshot, whose pins become the machine's."""
+        manifest, image, pins = snapshot.manifest, snapshot.image, snapshot.pins
+        async with contextlib.AsyncExitStack() as stack:
+            stack.callback(pins.release)
+            await in_thread(self._check_layers, snapshot)
+            disk = {f"layer-{number}": snapshot.path(part) for number, part in enumerate(manifest.disk)}
+            links = disk | ({INSERTED: snapshot.path(manifest.spare)} if manifest.spare else {})
+            channel = memory = None
+            if disk_only:
+                links |= {KERNEL: self._kit.kernel, INITRAMFS: self._kit.initramfs}
+            else:
+                channel, memory = await snapshot.channel_state(), await snapshot.lay_out_memory()
+                links[TOOLS] = snapshot.path(manifest.tools)
+                links[f"{BASE}/{STATE}"] = snapshot.path(manifest.devices)
+                links[f"{BASE}/{MEMORY}"] = pins.path(memory)
+            spec, recorder = await stack.enter_async_context(self._place(image, manifest.shape, links, pins))
+            spec = replace(spec, disk=tuple(disk), inserted=INSERTED in links)
+            recorder.start_from(manifest, spec.disk, memory)
+            vm = await (self.driver.boot(spec, savable=False) if disk_only else self.driver.restore(spec))
+            return Machine(vm, spec, image, channel, stack.pop_all().aclose, recorder)
+
+    def _check_layers(self, snapshot: LocalSnapshot) -> None:
+        for number, part in enumerate(snapshot.manifest.disk[1:], 1):
+            if flaw := self.driver.layer_flaw(snapshot.path(part)):
+                raise Damaged(f"disk layer {number}", part.sha256, flaw)
+
     async def _boot(self, image: Image, shape: Shape, *, savable: bool) -> Machine:
         async with contextlib.AsyncExitStack() as stack:
             links = {KERNEL: self._kit.kernel, INITRAMFS: self._kit.initramfs}
-            spec = await stack.enter_async_context(self._place(image, shape, links))
+            spec, recorder = await stack.enter_async_context(self._place(image, shape, links))
             await run_tool([system.program("mke2fs"), *_MKE2FS, DISK, f"{shape.disk}M"], spec.folder)
             vm = await self.driver.boot(spec, savable=savable)
-            machine = Machine(vm, spec, image, None, stack.pop_all().aclose)
+            machine = Machine(vm, spec, image, None, stack.pop_all().aclose, recorder)
         async with _destroyed_on_failure(machine):
             await machine.guest.greet()  # a time sent before the agent is up would be seconds late
             machine.guest.settle(None if savable else machine.name)
@@ -131,9 +198,10 @@ class Machines:
     async def _clone(self, image: Image, shape: Shape, base: Base) -> Machine:
         async with contextlib.AsyncExitStack() as stack:
             stack.push_async_callback(self._bases.release, base)
-            spec = await stack.enter_async_context(self._place(image, shape, {BASE: base.folder}))
-            vm = await self.driver.restore(spec)
-            machine = Machine(vm, spec, image, base.channel, stack.pop_all().aclose)
+            spec, recorder = await stack.enter_async_context(self._place(image, shape, {BASE: base.folder}))
+            recorder.start_from_base()
+            vm = await self.driver.restore(replace(spec, disk=(_BASE_DISK,)))
+            machine = Machine(vm, spec, image, base.channel, stack.pop_all().aclose, recorder)
         async with _destroyed_on_failure(machine):
             machine.guest.settle(machine.name)
             await machine.guest.greet()
@@ -158,17 +226,23 @@ class Machines:
         return channel
 
     @contextlib.asynccontextmanager
-    async def _place(self, image: Image, shape: Shape, links: Mapping[str, Path]) -> AsyncIterator[VmSpec]:
+    async def _place(
+        self, image: Image, shape: Shape, links: Mapping[str, Path], pins: Pins | None = None
+    ) -> AsyncIterator[tuple[VmSpec, Recorder]]:
         folder = self._folder / "vms" / secrets.token_hex(8)
+        spec, pins = VmSpec(folder, shape, self._scale), pins or Pins(self.parts)
+        recorder = Recorder(self.driver, spec, image, self._kit.digest, pins)
         self._in_use.add(folder)
         try:
             await in_thread(_make_folder, folder, {TOOLS: self._kit.tools, IMAGE: image.path, **links})
-            yield VmSpec(folder, shape, self._scale)
+            await in_thread(recorder.note, TOOLS, IMAGE)
+            yield spec, recorder
         except VmFault as error:
             if is_full(self._folder):  # ask now, before the clean-up makes room
                 raise DiskFull(self._folder) from error
             raise
         finally:
+            pins.release()
             await in_thread(remove, folder)
             self._in_use.remove(folder)
 
@@ -177,7 +251,7 @@ class Machines:
         """No job has run yet, so even a guest's failure is the fleet's."""
         try:
             yield
-        except DiskFull:
+        except (DiskFull, Damaged):
             raise
         except (OSError, VmFault, GuestLost, GuestError) as error:
             if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or is_full(self._folder):
@@ -195,6 +269,16 @@ async def _destroyed_on_failure(machine: Machine) -> AsyncIterator[None]:
         raise
 
 
+async def _renew_machine_id(machine: Machine) -> None:
+    async def content() -> AsyncIterator[bytes]:
+        yield f"{secrets.token_hex(16)}\n".encode()
+
+    try:
+        await machine.guest.write_file(Context("/", "0:0"), "/etc/machine-id", content(), mode=0o444)
+    except GuestError as error:  # a guest that has filled its own disk can still be forked
+        log.warning("machine id not renewed", cause=str(error))
+
+
 def _key(image: Image, shape: Shape) -> Key:
     return Key(template=image.ref, image=image.digest, shape=shape)
 
@@ -202,4 +286,5 @@ def _key(image: Image, shape: Shape) -> Key:
 def _make_folder(folder: Path, links: Mapping[str, Path]) -> None:
     folder.mkdir(mode=0o700, parents=True)
     for name, target in links.items():
+        (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).symlink_to(target.absolute())

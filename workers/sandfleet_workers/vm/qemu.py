@@ -3,7 +3,6 @@
 import difflib
 import hashlib
 import re
-import shutil
 import socket
 from collections.abc import Awaitable
 from dataclasses import dataclass
@@ -12,10 +11,10 @@ from typing import Any, Self
 
 from sandfleet._errors import HostError
 from sandfleet_templates import system
-from sandfleet_workers.vm import qemu_args
+from sandfleet_workers.vm import qemu_args, qemu_disk
 from sandfleet_workers.vm.child import Child
-from sandfleet_workers.vm.driver import BASE, Accel, Shape, Vm, VmFault, VmSpec
-from sandfleet_workers.vm.qemu_args import OVERLAY, STATE
+from sandfleet_workers.vm.driver import BASE, STATE, Accel, Shape, Vm, VmFault, VmSpec
+from sandfleet_workers.vm.qemu_args import OVERLAY
 from sandfleet_workers.vm.qemu_vm import QemuVm
 from sandfleet_workers.vm.qmp import Qmp
 from sandfleet_workers.vm.shield import in_thread
@@ -32,6 +31,7 @@ class QemuDriver:
     cpu_model: str
     command_line: str
     fingerprint: str
+    compat: str
     vmm: str = "qemu"
 
     @property
@@ -59,14 +59,21 @@ class QemuDriver:
         flags = re.findall(r"^flags.*", cpuinfo, re.MULTILINE)[:1] if own_cpu else []
         layout = qemu_args.machine(accel, cpu_model, Shape(1, 1, 1)) + qemu_args.devices(0)
         fingerprint = hashlib.sha256(repr((build, command_line, flags, layout)).encode()).hexdigest()
-        return cls(program, release, accel, cpu_model, command_line, fingerprint)
+        # A running guest has its kernel's command line behind it.
+        compat = hashlib.sha256(repr((release, flags, layout)).encode()).hexdigest()[:16]
+        return cls(program, release, accel, cpu_model, command_line, fingerprint, compat)
+
+    def layer_flaw(self, layer: Path) -> str | None:
+        return qemu_disk.flaw(layer)
 
     async def boot(self, spec: VmSpec, *, savable: bool) -> Vm:
+        if spec.disk:
+            await qemu_disk.make_blank(spec, OVERLAY)
         vm = QemuVm(spec, self._argv(spec) + qemu_args.boot(spec.shape, self.command_line, savable=savable))
         return await _see_through(vm, vm.started())
 
     async def restore(self, spec: VmSpec) -> Vm:
-        await in_thread(shutil.copyfile, spec.folder / BASE / OVERLAY, spec.folder / OVERLAY)
+        await qemu_disk.make_blank(spec, OVERLAY)
         argv = self._argv(spec) + qemu_args.restore(spec.shape)
         if self.release >= _FILE_ADDRESSES:
             vm, address = QemuVm(spec, argv), f"file:{BASE}/{STATE}"
@@ -77,7 +84,8 @@ class QemuDriver:
 
     def _argv(self, spec: VmSpec) -> list[str]:
         name = ("-name", f"sandfleet-{spec.folder.name}")
-        return [self.program, *name, *qemu_args.machine(self.accel, self.cpu_model, spec.shape)]
+        machine = qemu_args.machine(self.accel, self.cpu_model, spec.shape)
+        return [self.program, *name, *machine, *qemu_args.disk(spec.disk)]
 
 
 async def _see_through(vm: QemuVm, start: Awaitable[None]) -> QemuVm:

@@ -2,11 +2,21 @@
 
 import json
 import re
+from collections.abc import Sequence
 
-from sandfleet_workers.vm.driver import BASE, DISK, IMAGE, INITRAMFS, KERNEL, TOOLS, Accel, Shape
+from sandfleet_workers.vm.driver import (
+    BASE,
+    DISK,
+    IMAGE,
+    INITRAMFS,
+    INSERTED,
+    KERNEL,
+    MEMORY,
+    TOOLS,
+    Accel,
+    Shape,
+)
 
-MEMORY = "memory"
-STATE = "state"
 OVERLAY = "overlay"
 CONSOLE = "console"
 SPARE = "spare"
@@ -29,6 +39,8 @@ def machine(accel: Accel, cpu_model: str, shape: Shape) -> list[str]:
         # output of xen-save-devices-state load as an incoming migration.
         *("-M", "microvm,rtc=on,memory-backend=ram,suppress-vmdesc=on", "-bios", "qboot.rom"),
         *("-global", "migration.send-configuration=off"),
+        # The devices of a stopped guest must stand still, for a capture to see that nothing has moved.
+        *("-rtc", "clock=vm"),
         *("-accel", "tcg,tb-size=64" if accel == "tcg" else "kvm"),
         *("-cpu", cpu_model, "-smp", str(shape.cpus), "-m", f"{shape.memory}M"),
         *("-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny"),
@@ -38,12 +50,12 @@ def machine(accel: Accel, cpu_model: str, shape: Shape) -> list[str]:
     ]
 
 
-def devices(channel_fd: int) -> list[str]:
+def devices(channel_fd: int, *, inserted: bool = False) -> list[str]:
     arguments = [
         *_blockdev(read_only(TOOLS, _file(TOOLS))),
         *_blockdev(read_only(IMAGE, _file(IMAGE))),
         *_blockdev({"driver": "null-co", "node-name": "blank", "size": _SPARE_SIZE, "read-zeroes": True}),
-        *_blockdev(read_only(SPARE, "blank")),
+        *_blockdev(read_only(SPARE, _file(INSERTED) if inserted else "blank")),
     ]
     for drive in (TOOLS, IMAGE, DISK, SPARE):
         # An error on the host's side stops the VM, and never reaches the job. Only the guest is to blame
@@ -61,19 +73,37 @@ def boot(shape: Shape, command_line: str, *, savable: bool) -> list[str]:
     backend = f"file,mem-path={MEMORY},share=on" if savable else "ram"
     return [
         *("-object", f"memory-backend-{backend},id=ram,size={shape.memory}M"),
-        *_blockdev({"driver": "raw", "node-name": DISK, "file": _file(DISK), "cache": _UNSAFE}),
         *("-kernel", KERNEL, "-initrd", INITRAMFS, "-append", command_line),
     ]
 
 
 def restore(shape: Shape) -> list[str]:
-    backing = read_only("backing", _file(f"{BASE}/{DISK}"))
-    overlay = {"driver": "qcow2", "node-name": DISK, "file": _file(OVERLAY), "backing": backing}
     return [
         *("-object", f"memory-backend-file,mem-path={BASE}/{MEMORY},share=off,id=ram,size={shape.memory}M"),
-        *_blockdev(overlay | {"cache": _UNSAFE}),
         *("-S", "-incoming", "defer"),
     ]
+
+
+def disk(sealed: Sequence[str]) -> list[str]:
+    if not sealed:
+        return _blockdev({"driver": "raw", "node-name": DISK, "file": _file(DISK), "cache": _UNSAFE})
+    arguments = _blockdev(read_only(sealed_node(0), _file(sealed[0])))
+    for index, name in enumerate(sealed[1:], 1):
+        arguments += _blockdev(layer(sealed_node(index), name, sealed_node(index - 1)))
+    return arguments + _blockdev(overlay(DISK, OVERLAY, sealed_node(len(sealed) - 1)))
+
+
+def sealed_node(index: int) -> str:
+    return f"sealed-{index}"
+
+
+def layer(node: str, name: str, backing: object) -> dict[str, object]:
+    return {"driver": "qcow2", "node-name": node, "read-only": True, "file": _file(name), "backing": backing}
+
+
+def overlay(node: str, name: str, backing: str | None) -> dict[str, object]:
+    file = _file(name) | {"node-name": f"{node}-file"}
+    return {"driver": "qcow2", "node-name": node, "file": file, "backing": backing, "cache": _UNSAFE}
 
 
 def kernel_command_line(accel: Accel, cpuinfo: str) -> str:

@@ -10,16 +10,19 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from sandfleet_templates import system
 from sandfleet_workers.guest import GuestLost
 from sandfleet_workers.guest.errors import printable
-from sandfleet_workers.vm import qemu_args
-from sandfleet_workers.vm.child import Child, run_tool
-from sandfleet_workers.vm.driver import DISK, AccelFault, DiskFull, VmFault, VmSpec
-from sandfleet_workers.vm.qemu_args import MEMORY, OVERLAY, SPARE, STATE
+from sandfleet_workers.vm import pages, qemu_args
+from sandfleet_workers.vm.child import Child
+from sandfleet_workers.vm.driver import DISK, MEMORY, STATE, AccelFault, DiskFull, VmFault, VmSpec
+from sandfleet_workers.vm.qemu_args import SPARE
+from sandfleet_workers.vm.qemu_disk import Chain
 from sandfleet_workers.vm.qmp import Qmp, QmpClosed
 from sandfleet_workers.vm.shield import in_thread, to_the_end
 from sandfleet_workers.vm.usage import is_full
+
+_CAPTURE_TRIES = 20
+_PLAIN_RAM = 1 << 20  # a guest address above all that the firmware maps over RAM
 
 
 class QemuVm:
@@ -28,7 +31,11 @@ class QemuVm:
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
             control, control_fd = _socket_pair(ours.enter_context, theirs.enter_context)
             self.channel, channel_fd = _socket_pair(ours.enter_context, theirs.enter_context)
-            argv = [*argv, *qemu_args.control(control_fd), *qemu_args.devices(channel_fd)]
+            argv = [
+                *argv,
+                *qemu_args.control(control_fd),
+                *qemu_args.devices(channel_fd, inserted=spec.inserted),
+            ]
             self._child = Child(argv, spec.folder, (control_fd, channel_fd, *fds))
             ours.pop_all()
         self.pid = self._child.pid
@@ -37,6 +44,8 @@ class QemuVm:
         self._stirred = asyncio.Event()  # the guest has stopped, or QEMU has exited
         self._disk_error: dict[str, Any] = {}
         self._shutdown = ""
+        self._chain = Chain(spec, self._call)
+        self._ram = 0  # where QEMU has mapped the guest's memory
         self._verdict = asyncio.create_task(self._judge())
 
     async def started(self) -> None:
@@ -68,12 +77,46 @@ class QemuVm:
         # Saves the devices alone, and needs no Xen. The memory is in its file already.
         await self._call("xen-save-devices-state", {"filename": STATE, "live": False})
         await self._child.kill()
-        size = f"{self._spec.shape.disk}M"
-        await run_tool(
-            [system.program("qemu-img"), "create", "-f", "qcow2", OVERLAY, size], self._spec.folder
-        )
-        for name in (MEMORY, STATE, DISK, OVERLAY):
+        for name in (MEMORY, STATE, DISK):
             await in_thread((self._spec.folder / name).rename, target / name)
+
+    @property
+    def sealed(self) -> list[str]:
+        return self._chain.sealed
+
+    async def prepare_capture(self) -> None:
+        await self._chain.prepare()
+        if not self._ram:
+            answer = await self._call("human-monitor-command", {"command-line": f"gpa2hva {_PLAIN_RAM:#x}"})
+            if not (match := re.search(r"\(ram\) is (0x[0-9a-f]+)", answer)):
+                raise VmFault(f"QEMU does not say where the guest's memory is: {answer.strip()}")
+            self._ram = int(match[1], 16) - _PLAIN_RAM
+
+    async def capture(self, target: Path) -> None:
+        await self.pause()
+        if self._shutdown or self._disk_error:
+            raise await self.ended()
+        await self._chain.switch()
+        # Even a stopped QEMU moves what is left in the channel's socket, and so changes the memory.
+        # The devices show whether it did.
+        state = await self._devices(target / STATE)
+        for _ in range(_CAPTURE_TRIES):
+            count = pages.count(self._spec.shape.memory)
+            await in_thread(pages.save_changed, self.pid, self._ram, count, target / MEMORY)
+            before, state = state, await self._devices(target / STATE)
+            if state == before:
+                return
+            await in_thread((target / MEMORY).unlink)
+        raise VmFault("the devices of a paused VM did not come to rest, so it could not be captured")
+
+    async def merge_newest(self, count: int) -> None:
+        await self._chain.merge_newest(count)
+
+    async def _devices(self, path: Path) -> bytes:
+        await in_thread(path.unlink, True)  # ext4 would flush a file that is overwritten
+        name = str(path.relative_to(self._spec.folder))
+        await self._call("xen-save-devices-state", {"filename": name, "live": False})
+        return await in_thread(path.read_bytes)
 
     async def kill(self) -> None:
         await to_the_end(self._kill())

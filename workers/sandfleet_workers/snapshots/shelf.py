@@ -1,0 +1,131 @@
+"""Uploads snapshots and fetches them, moving only the parts that the other side lacks."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import aclosing
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Protocol
+
+from sandfleet._errors import NotFound
+from sandfleet_store.objects import Corrupt, ObjectStore
+from sandfleet_workers.snapshots import codec
+from sandfleet_workers.vm import Damaged, LocalSnapshot, Machines
+from sandfleet_workers.vm.driver import as_fault
+from sandfleet_workers.vm.manifest import Manifest, Part
+from sandfleet_workers.vm.parts import Pins
+from sandfleet_workers.vm.shield import in_bulk, in_thread, to_the_end
+
+_AT_ONCE = 4  # parts of one snapshot
+_MAX_MANIFEST = 16 << 20
+
+
+class Catalog(Protocol):
+    """Knows which parts are in the object store."""
+
+    async def find(self, sha256: str) -> str | None:
+        """The part's key, if it is stored."""
+
+    async def begin(self, sha256: str) -> str:
+        """A key to write the part to."""
+
+    async def complete(self, sha256: str, key: str, size: int, *, shared: bool) -> None: ...
+
+
+@dataclass(frozen=True)
+class Stored:
+    manifest: str
+    parts: list[str]  # all that the snapshot needs, the manifest included
+
+
+class Shelf:
+    """An outage of the store or the catalog comes through as it is, and the call can be made again."""
+
+    def __init__(self, machines: Machines, store: ObjectStore, catalog: Catalog, *, cache_size: int) -> None:
+        """`cache_size` is in MiB."""
+        self._parts = machines.parts
+        self._store = store
+        self._catalog = catalog
+        self._parts.limit(cache_size << 20)
+
+    async def upload(self, snapshot: LocalSnapshot) -> Stored:
+        parts, pins = snapshot.manifest.parts(), snapshot.share().pins
+        try:
+            with as_fault("the snapshot could not be uploaded", self._parts.folder):
+                await _each(parts, partial(self._upload, pins))
+                await self._upload(pins, "manifest", _manifest_part(snapshot.sha256))
+        finally:
+            pins.release()
+        names = [snapshot.sha256, *(part.sha256 for part in parts.values())]
+        return Stored(snapshot.sha256, list(dict.fromkeys(names)))
+
+    async def fetch(self, manifest: str, *, disk_only: bool = False) -> LocalSnapshot:
+        """With `disk_only`, leave out the memory and the kit, which then need not even be sound."""
+        pins = Pins(self._parts)
+        try:
+            with as_fault("the snapshot could not be fetched", self._parts.folder):
+                await self._fetch(pins, "manifest", _manifest_part(manifest))
+                content = Manifest.parse(await in_thread(pins.path(manifest).read_bytes), manifest)
+                await _each(content.parts(disk_only=disk_only), partial(self._fetch, pins))
+        except BaseException:
+            pins.release()
+            raise
+        return LocalSnapshot(manifest, content, pins)
+
+    async def _upload(self, pins: Pins, role: str, part: Part) -> None:
+        async with self._parts.turn(("upload", part.sha256)):
+            if await self._catalog.find(part.sha256):
+                return
+            async with self._parts.draft() as draft:
+                try:
+                    size = await in_bulk(codec.compress, pins.path(part.sha256), draft, part.sha256)
+                except ValueError as error:
+                    raise Damaged(role, part.sha256, str(error)) from error
+                key = await self._catalog.begin(part.sha256)
+                await self._store.put_file(key, draft)
+            await self._catalog.complete(part.sha256, key, size, shared=part.shared)
+
+    async def _fetch(self, pins: Pins, role: str, part: Part) -> None:
+        async with self._parts.turn(("fetch", part.sha256)):
+            if await pins.find(part.sha256):
+                return
+            if (key := await self._catalog.find(part.sha256)) is None:
+                raise Damaged(role, part.sha256, "the fleet has no record of it")
+            async with self._parts.draft() as stored, self._parts.draft() as draft:
+                try:
+                    await self._download(key, stored)
+                    await in_bulk(codec.expand, stored, draft, part.sha256, part.size)
+                except NotFound as error:
+                    raise Damaged(role, part.sha256, f"{self._store.uri(key)} is missing") from error
+                except (ValueError, Corrupt) as error:
+                    raise Damaged(role, part.sha256, f"{self._store.uri(key)}: {error}") from error
+                await pins.put(part.sha256, draft)
+
+    async def _download(self, key: str, target: Path) -> None:
+        with await in_thread(target.open, "xb") as file:
+            async with aclosing(self._store.read(key)) as chunks:
+                async for chunk in chunks:
+                    await in_thread(file.write, chunk)
+
+
+def _manifest_part(sha256: str) -> Part:
+    """Nothing records a manifest's size, so a limit stands for it."""
+    return Part(sha256=sha256, size=_MAX_MANIFEST)
+
+
+async def _each(parts: Mapping[str, Part], move: Callable[[str, Part], Awaitable[None]]) -> None:
+    """Move a few parts at a time. The first failure stops the rest, and is raised as it is."""
+    waiting = iter(parts.items())
+
+    async def work() -> None:
+        for role, part in waiting:
+            await move(role, part)
+
+    tasks = [asyncio.create_task(work()) for _ in range(_AT_ONCE)]
+    try:
+        await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await to_the_end(asyncio.gather(*tasks, return_exceptions=True))
