@@ -9,10 +9,12 @@ from . import kernel, messages, system
 from .archive import Unpack
 from .artifacts import Collect
 from .cgroups import Cgroups
-from .commands import Kill, Spawn
+from .commands import Kill, Resize, Signal, Spawn
+from .connections import Connect
 from .files import WriteFile
 from .loop import Loop
 from .pressure import ThrashGuard
+from .reading import Pack, ReadFile, Stat
 from .server import Server
 from .settle import MountSpare, Settle
 from .sync import Sync
@@ -39,20 +41,26 @@ def main() -> None:
     loop = Loop()
     cgroups = Cgroups()
     ThrashGuard(cgroups.folder, loop)
-    init, hosts = system.enter_image()
+    init, identity = system.enter_image()
     cgroups.tidy()
     server = Server(
         loop,
         port,
         {
-            "settle": partial(Settle, random, hosts),
+            "settle": partial(Settle, random, identity),
             "spawn": partial(Spawn, cgroups, init),
             "kill": partial(Kill, cgroups),
+            "signal": Signal,
+            "resize": Resize,
+            "connect": Connect,
+            "stat": Stat,
+            "read": ReadFile,
+            "pack": Pack,
+            "sync": Sync,
             "write": WriteFile,
             "unpack": Unpack,
             "collect": Collect,
             "mount": MountSpare,
-            "sync": Sync,
         },
     )
 

@@ -3,15 +3,12 @@
 import json
 import os
 import stat
-from collections.abc import Generator
 
 from . import messages
 from .patterns import matches
-from .server import Call, Request
+from .server import Request
+from .streams import Producer, Steps
 
-Steps = Generator[tuple[int, bytes] | None, None, None]  # a message, or None for a step without one
-
-_STEPS_PER_TURN = 64
 _SPECIAL = {stat.S_IFIFO: "a FIFO", stat.S_IFSOCK: "a socket"}
 
 
@@ -102,31 +99,7 @@ def _printable(name: str) -> str:
     return os.fsencode(name).decode(errors="backslashreplace")
 
 
-class Collect(Call):
-    _steps: Steps | None = None
-
+class Collect(Producer):
     def start(self, request: Request) -> None:
         self.subject = "collect the artifacts"
-        self._steps = Collector(request["cwd"], request["max_bytes"]).run(request["patterns"])
-        self.on_credit()
-
-    def on_credit(self) -> None:
-        """Take a few steps at a time, so that a large tree does not silence the agent."""
-        for _ in range(_STEPS_PER_TURN):
-            if self._steps is None or self.credit <= 0:
-                return
-            try:
-                if message := next(self._steps):
-                    self.send(*message)
-            except StopIteration:
-                self.finish()
-                return
-        self.server.loop.later(0, self._continue)
-
-    def _continue(self) -> None:
-        self.attempt(self.on_credit)
-
-    def abandon(self) -> None:
-        if self._steps:
-            self._steps.close()
-            self._steps = None
+        self.produce(Collector(request["cwd"], request["max_bytes"]).run(request["patterns"]))

@@ -8,6 +8,14 @@ from . import kernel
 
 _MOUNT = "/sys/fs/cgroup"
 _RESERVE = 12 << 20  # memory kept from commands, for the agent's buffers and the kernel
+_MAX_SPARES = 64
+_AS_NEW = (
+    ("pids.current", b"0"),
+    ("pids.events", b"max 0"),
+    ("memory.events", b"oom_kill 0"),
+    ("memory.max", b"max"),
+    ("cgroup.stat", b"nr_descendants 0"),
+)
 
 
 class Cgroups:
@@ -26,13 +34,13 @@ class Cgroups:
         self.folder = os.open(f"{_MOUNT}/commands", os.O_RDONLY)
         self._home = os.open(f"{_MOUNT}/cgroup.procs", os.O_WRONLY)
         self._names = map(str, itertools.count())
-        self._spare: str | None = None
+        self._spares: list[str] = []
         self._used: dict[int, str] = {}
         self._ended: set[int] = set()
 
     def enter(self, command: int, pids: int) -> None:
         """Move the agent into a new cgroup, since posix_spawn cannot place a child anywhere else."""
-        self._used[command], self._spare = self._spare or self._make(), None
+        self._used[command] = self._spares.pop() if self._spares else self._make()
         self._write(command, "pids.max", b"%d" % (pids + 1))
         self._write(command, "cgroup.procs", b"0")
 
@@ -54,7 +62,7 @@ class Cgroups:
             return 0
 
     def release(self, command: int) -> None:
-        """Let `tidy` remove the command's cgroup once its last process has gone."""
+        """Let `tidy` take back the command's cgroup once its last process has gone."""
         if command in self._used:
             self._ended.add(command)
 
@@ -62,11 +70,32 @@ class Cgroups:
         """Do the slow parts, at a time when nobody waits for them."""
         for command in list(self._ended):
             with contextlib.suppress(OSError):
-                os.rmdir(self._used[command], dir_fd=self.folder)
-                self._ended.remove(command)
-                del self._used[command]
-        with contextlib.suppress(OSError):
-            self._spare = self._spare or self._make()
+                if self.is_empty(command):
+                    self._take_back(command)
+        if not self._spares:
+            with contextlib.suppress(OSError):
+                self._spares.append(self._make())
+
+    def _take_back(self, command: int) -> None:
+        """Prefer to use a cgroup again: a removed one stays in memory while its files are cached."""
+        name = self._used[command]
+        if len(self._spares) < _MAX_SPARES and self._is_as_new(command):
+            self._spares.append(name)
+        else:
+            with contextlib.suppress(FileNotFoundError):
+                for path, *_ in os.fwalk(name, topdown=False, dir_fd=self.folder):
+                    os.rmdir(path, dir_fd=self.folder)
+        self._ended.remove(command)
+        del self._used[command]
+
+    def _is_as_new(self, command: int) -> bool:
+        try:
+            return all(
+                line in kernel.read(f"{self._used[command]}/{file}", self.folder).splitlines()
+                for file, line in _AS_NEW
+            )
+        except OSError:
+            return False
 
     def _make(self) -> str:
         name = next(self._names)

@@ -3,17 +3,18 @@
 import fcntl
 import json
 import os
-import select
 import termios
-from collections import deque
+from contextlib import suppress
 from functools import partial
 
 from . import messages
 from .cgroups import Cgroups
 from .files import enter_context
 from .launch import complaint, launch
-from .server import Call, Request, Server
+from .server import Call, Refusal, Request, Server
+from .streams import Inlet
 from .system import Init
+from .terminal import MAX_BUFFERED, Terminal
 from .users import Account
 
 _FULL_BELOW = 1 << 20
@@ -26,9 +27,9 @@ class Spawn(Call):
         self._init = init
         self._loop = server.loop
         self._pids = 0
-        self._stdin: int | None = None
-        self._input: deque[bytes] = deque()  # an empty item marks the end
-        self._written = 0  # of the first item
+        self._pid: int | None = None  # until it has been reaped
+        self._stdin: Inlet | None = None
+        self._terminal: Terminal | None = None
         self._outputs: dict[int, int] = {}  # the kind of message for each pipe that is still of interest
         self._left: dict[int, int] | None = None  # once the process has ended, the bytes in each pipe
 
@@ -38,13 +39,18 @@ class Spawn(Call):
         self._pids = request["pids"]
         stdio: list[int] = []
         try:
-            self._open_pipes(stdio, request["stdin"], account)
+            if size := request.get("terminal"):
+                device = self._open_terminal(account, *size)
+            else:
+                device = None
+                self._open_pipes(stdio, request["stdin"], account)
+            env = {"HOME": account.home, **request["env"]}
             self._cgroups.enter(self.number, self._pids)
             try:
-                pid = launch(request["argv"], {"HOME": account.home, **request["env"]}, account, stdio)
+                pid = launch(request["argv"], env, account, device or stdio)
             except OSError as error:
                 code, line = complaint(request["argv"][0], error)
-                self.send(messages.STDERR, line)
+                self.send(messages.DATA if device else messages.STDERR, line)
                 self._report(code)
                 return
             finally:
@@ -52,9 +58,17 @@ class Spawn(Call):
         finally:
             for fd in stdio:
                 os.close(fd)
+        self._pid = pid
         pidfd = os.pidfd_open(pid)
         self._loop.watch(pidfd, partial(self.attempt, self._reap, pid, pidfd))
         self.on_credit()
+
+    def _open_terminal(self, account: Account, rows: int, columns: int) -> str:
+        self._terminal = terminal = Terminal()
+        device = terminal.prepare(account, rows, columns)
+        self._stdin = Inlet(self, terminal.descriptor())
+        self._outputs[terminal.descriptor()] = messages.DATA
+        return device
 
     def _open_pipes(self, stdio: list[int], with_input: bool, account: Account) -> None:
         def keep(ours: int, theirs: int) -> int:
@@ -65,43 +79,41 @@ class Spawn(Call):
             return ours
 
         if with_input:
-            self._stdin = keep(*reversed(os.pipe()))
+            self._stdin = Inlet(self, keep(*reversed(os.pipe())))
         else:  # not an empty pipe, which programs such as ripgrep take for input that they should read
             stdio.append(os.open("/dev/null", os.O_RDONLY))
         for kind in (messages.DATA, messages.STDERR):
             self._outputs[keep(*os.pipe())] = kind
 
     def on_data(self, data: bytes) -> None:
-        if self._stdin is not None:
-            self._input.append(data)
-            self._feed()
+        if self._terminal:
+            self._terminal.note_input(data)
+        if self._stdin:
+            self._stdin.put(data)
 
     def on_end(self) -> None:
-        self.on_data(b"")
+        if self._stdin:
+            if self._terminal:
+                self._stdin.put(self._terminal.end_of_input())
+            self._stdin.end()
 
-    def _feed(self) -> None:
-        while self._stdin is not None and self._input:
-            data = self._input[0]
-            try:
-                self._written += os.write(self._stdin, data[self._written :])
-            except BlockingIOError:
-                self._loop.watch(self._stdin, self._feed, select.POLLOUT)
-                return
-            except BrokenPipeError:
-                data = b""
-            if not data:
-                self._close_input()
-            elif self._written == len(data):
-                self.consumed(len(self._input.popleft()))
-                self._written = 0
-        if self._stdin is not None:
-            self._loop.unwatch(self._stdin)
+    def resize(self, rows: int, columns: int) -> None:
+        if self._terminal:
+            self._terminal.resize(rows, columns)
+        elif self._pid:
+            raise Refusal("the command has none")
+
+    def signal(self, number: int) -> None:
+        if self._pid:
+            with suppress(ProcessLookupError):
+                os.killpg(self._pid, number)
 
     def _close_input(self) -> None:
-        if self._stdin is not None:
-            self._close(self._stdin)
-            self._stdin = None
-            self._input.clear()
+        if self._stdin:
+            self._stdin.close()
+        if self._terminal:
+            self._terminal.close()
+            self._terminal = None
 
     def on_credit(self) -> None:
         if self._left is not None:
@@ -111,7 +123,7 @@ class Spawn(Call):
             self._loop.watch(fd, partial(self._forward, fd))
 
     def _forward(self, fd: int) -> None:
-        if self.credit <= 0:
+        if not self.may_send:
             self._loop.unwatch(fd)
         elif data := self._read(fd):
             self.send(self._outputs[fd], data)
@@ -121,6 +133,8 @@ class Spawn(Call):
             data = os.read(fd, messages.MAX_CHUNK)
         except BlockingIOError:
             return b""
+        except OSError:  # a terminal's way to say that its last user has gone
+            data = b""
         if not data:
             self._outputs.pop(fd, None)
             self._close(fd)
@@ -130,6 +144,7 @@ class Spawn(Call):
         ended, status = os.waitpid(pid, os.WNOHANG)
         if not ended:
             return
+        self._pid = None
         self._close(pidfd)
         if self.number not in self.server.calls:
             return
@@ -142,23 +157,28 @@ class Spawn(Call):
         reason = json.dumps(self._diagnose()) if code else "null"
         body = f'{{"code":{code},"signal":{signal or "null"},"reason":{reason}}}'
         self.server.send(messages.EXIT, self.number, body.encode())
+        on_terminal = self._terminal is not None
         self._close_input()
         self._release()
         # Children may hold the pipes and write on. What is in them now is all that the process wrote.
         self._left = {}
         for fd in self._outputs:
             self._loop.unwatch(fd)
-            self._left[fd] = int.from_bytes(fcntl.ioctl(fd, termios.FIONREAD, bytes(4)), "little")
+            self._left[fd] = MAX_BUFFERED if on_terminal else _unread(fd)
         self._drain(self._left)
 
     def _drain(self, left: dict[int, int]) -> None:
         for fd, kind in self._outputs.items():
             while left[fd]:
-                if self.credit <= 0:
+                if not self.may_send:
                     return
-                data = os.read(fd, min(left[fd], messages.MAX_CHUNK))
+                try:
+                    data = os.read(fd, min(left[fd], messages.MAX_CHUNK))
+                except OSError:  # a terminal does not tell how much it holds, only when it is empty
+                    data = b""
                 left[fd] = left[fd] - len(data) if data else 0
-                self.send(kind, data)
+                if data:
+                    self.send(kind, data)
         self._ignore_outputs()
         self.finish()
 
@@ -183,7 +203,8 @@ class Spawn(Call):
         return "; ".join(causes) or None
 
     def abandon(self) -> None:
-        self._cgroups.kill(self.number)
+        if self._left is None:  # what a command leaves running when it ends, lives on
+            self._cgroups.kill(self.number)
         self._close_input()
         self._ignore_outputs()
         self._release()
@@ -195,6 +216,26 @@ class Spawn(Call):
     def _close(self, fd: int) -> None:
         self._loop.unwatch(fd)
         os.close(fd)
+
+
+def _unread(pipe: int) -> int:
+    return int.from_bytes(fcntl.ioctl(pipe, termios.FIONREAD, bytes(4)), "little")
+
+
+class Resize(Call):
+    def start(self, request: Request) -> None:
+        self.subject = "resize the terminal"
+        if isinstance(command := self.server.calls.get(request["command"]), Spawn):
+            command.resize(*request["size"])
+        self.finish()
+
+
+class Signal(Call):
+    def start(self, request: Request) -> None:
+        self.subject = f"send signal {request['signal']}"
+        if isinstance(command := self.server.calls.get(request["command"]), Spawn):
+            command.signal(request["signal"])
+        self.finish()
 
 
 class Kill(Call):

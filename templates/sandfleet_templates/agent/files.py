@@ -1,5 +1,6 @@
 """Writes files into the image. The agent writes as root, and gives what it makes to the user."""
 
+import contextlib
 import errno
 import os
 import stat
@@ -40,21 +41,23 @@ def write_all(fd: int, data: bytes | bytearray) -> None:
 
 
 class WriteFile(Call):
+    """Writes a draft beside the target, and renames it when it is complete."""
+
     _fd: int | None = None
+    _draft: str | None = None
 
     def start(self, request: Request) -> None:
         path = request["path"]
         self.subject = f"write {path}"
         owner = enter_context(request)
-        if path.endswith("/"):
-            raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
-        make_folders(os.path.dirname(path), owner)
-        # Without O_NONBLOCK, a FIFO in that place would stop the agent for good.
-        self._fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NONBLOCK | os.O_NOCTTY, 0o600)
-        if not stat.S_ISREG(os.fstat(self._fd).st_mode):
-            raise Refusal("it is not a regular file")
+        self._target = _replaceable(os.path.join(os.getcwd(), path))  # other calls change the working folder
+        folder = os.path.dirname(self._target)
+        make_folders(folder, owner)
+        draft = f"{folder}/.sandfleet-{os.urandom(6).hex()}"
+        self._fd = os.open(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+        self._draft = draft
         os.fchown(self._fd, owner.uid, owner.gid)
-        os.fchmod(self._fd, request["mode"])
+        self._mode = request["mode"]
 
     def on_data(self, data: bytes) -> None:
         assert self._fd is not None
@@ -62,10 +65,49 @@ class WriteFile(Call):
         self.consumed(len(data))
 
     def on_end(self) -> None:
+        assert self._fd is not None
+        assert self._draft
+        os.fchmod(self._fd, self._mode)
+        try:
+            os.rename(self._draft, self._target)
+            self._draft = None
+        except OSError as error:
+            if error.errno != errno.EBUSY:
+                raise
+            _overwrite(self._target, self._fd)  # a mount, such as /etc/hosts
         self.abandon()
         self.finish()
 
     def abandon(self) -> None:
-        fd, self._fd = self._fd, None
-        if fd is not None:
-            os.close(fd)
+        fd, draft, self._fd, self._draft = self._fd, self._draft, None, None
+        with contextlib.suppress(OSError):
+            if fd is not None:
+                os.close(fd)
+            if draft:
+                os.unlink(draft)
+
+
+def _replaceable(path: str) -> str:
+    """Follow links to the regular file, or to the free place, that a write is meant for."""
+    if path.endswith("/"):
+        raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
+    try:
+        mode = os.lstat(path).st_mode
+        if stat.S_ISLNK(mode):
+            path = os.path.realpath(path)
+            mode = os.stat(path).st_mode
+    except (FileNotFoundError, NotADirectoryError):
+        return path
+    if not stat.S_ISREG(mode):
+        raise Refusal(os.strerror(errno.EISDIR) if stat.S_ISDIR(mode) else "it is not a regular file")
+    return path
+
+
+def _overwrite(path: str, source: int) -> None:
+    fd = os.open(path, os.O_WRONLY | os.O_TRUNC | os.O_NONBLOCK)
+    try:
+        os.lseek(source, 0, os.SEEK_SET)
+        while data := os.read(source, 1 << 16):
+            write_all(fd, data)
+    finally:
+        os.close(fd)

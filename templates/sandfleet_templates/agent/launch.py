@@ -10,9 +10,17 @@ _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 
 
-def launch(argv: list[str], env: dict[str, str], account: Account, stdio: list[int]) -> int:
-    """Return the new process's id. The agent has one thread, so it can lend the child its identity."""
-    actions = [(os.POSIX_SPAWN_DUP2, fd, target) for target, fd in enumerate(stdio)]
+def launch(argv: list[str], env: dict[str, str], account: Account, stdio: list[int] | str) -> int:
+    """Return the new process's id. The agent has one thread, so it can lend the child its identity.
+
+    `stdio` is three descriptors, or the path of a terminal.
+    """
+    actions: list[tuple[int | str, ...]]
+    if isinstance(stdio, str):  # opened by the leader of a new session, it becomes the controlling terminal
+        actions = [(os.POSIX_SPAWN_OPEN, 0, stdio, os.O_RDWR, 0)]
+        actions += [(os.POSIX_SPAWN_DUP2, 0, target) for target in (1, 2)]
+    else:
+        actions = [(os.POSIX_SPAWN_DUP2, fd, target) for target, fd in enumerate(stdio)]
     try:
         os.setgroups(account.groups)
         if account.uid or account.gid:

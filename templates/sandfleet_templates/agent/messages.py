@@ -19,6 +19,8 @@ EXIT = 8  # JSON: the process has ended, though output may still follow
 DONE = 9  # closes the call
 REFUSED = 10  # text; closes the call
 LOST = 11  # text, outside any call: the image has gone down
+OPENED = 12  # a connection has been accepted
+CLOSED = 13  # a connection's peer sends no more, though it may still read
 
 NOTICE = 0  # the number of a call that gets no answer
 
@@ -27,8 +29,9 @@ MAX_REQUEST = 4 * 1024 * 1024
 MAX_PATH = 4096
 MAX_SKIPPED = 100  # artifacts that one collection lists as skipped
 
-# DATA, STDERR and ENTRY may be sent while the call's credit is above zero. Each costs its length and a
-# fee, so that a window also bounds the number of messages.
+# These may be sent while the call's credit is above zero. Each costs its length and a fee, so that a
+# window also bounds the number of messages.
+METERED = (DATA, STDERR, ENTRY, OPENED, CLOSED)
 WINDOW = 512 * 1024
 FEE = 128
 CREDIT_AFTER = WINDOW // 4

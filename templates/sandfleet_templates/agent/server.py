@@ -14,6 +14,7 @@ from .loop import Loop
 Request = dict[str, Any]
 
 _PAGE = 4096
+_CONGESTED_AT = 2 * messages.WINDOW  # unacknowledged bytes at which all output has to wait
 
 
 class Refusal(Exception):
@@ -29,6 +30,11 @@ class Call:
         self.credit = messages.WINDOW
         self.subject = "serve the request"  # completes "cannot ..."
         self._consumed = 0
+
+    @property
+    def may_send(self) -> bool:
+        """If not, `on_credit` is called when that may have changed."""
+        return self.credit > 0 and not self.server.congested
 
     def start(self, request: Request) -> None:
         raise NotImplementedError
@@ -51,7 +57,7 @@ class Call:
 
     def consumed(self, size: int) -> None:
         self._consumed += size + messages.FEE
-        if self._consumed >= messages.CREDIT_AFTER:
+        if self._consumed >= messages.CREDIT_AFTER and self.number in self.server.calls:
             self.server.send(messages.CREDIT, self.number, self._consumed.to_bytes(4, "little"))
             self._consumed = 0
 
@@ -77,6 +83,7 @@ class Server:
     ) -> None:
         self.loop = loop
         self.calls: dict[int, Call] = {}
+        self.congested = False
         self._port = port
         self._operations = operations
         self._link = GuestLink()
@@ -91,9 +98,17 @@ class Server:
 
     def run(self) -> None:
         while True:
+            self._regulate()
             events = select.POLLIN if self._flush() else select.POLLIN | select.POLLOUT
             self.loop.watch(self._port, self._read, events)
             self.loop.turn()
+
+    def _regulate(self) -> None:
+        """Bound what many calls queue up together. Judged once a turn, so that each gets its share."""
+        was_congested, self.congested = self.congested, len(self._link.unacked) > _CONGESTED_AT
+        if was_congested and not self.congested:
+            for call in list(self.calls.values()):
+                call.attempt(call.on_credit)
 
     def _flush(self) -> bool:
         """Write what the port takes, and say whether that was everything."""

@@ -9,7 +9,7 @@ import time
 from . import kernel
 from .files import make_folders
 from .server import Call, Request, Server
-from .system import SPARE_DRIVE
+from .system import SPARE_DRIVE, Identity
 from .users import ROOT
 
 _RNDADDENTROPY = 0x40085203
@@ -17,12 +17,12 @@ _RNDRESEEDCRNG = 0x5207
 
 
 class Settle(Call):
-    """Sets the clock, and where given the entropy and host name that tell one clone from another."""
+    """Sets the clock, and where given the entropy and identity that tell one clone from another."""
 
-    def __init__(self, random: int, hosts: int, server: Server, number: int) -> None:
+    def __init__(self, random: int, identity: Identity, server: Server, number: int) -> None:
         super().__init__(server, number)
         self._random = random
-        self._hosts = hosts
+        self._identity = identity
 
     def start(self, request: Request) -> None:
         self.subject = "set the guest's clock, entropy and name"
@@ -35,7 +35,9 @@ class Settle(Call):
         if "name" in request:
             name = request["name"].encode()
             socket.sethostname(name)
-            os.write(self._hosts, b"127.0.1.1\t%s\n" % name)
+            os.write(self._identity.hosts, b"127.0.1.1\t%s\n" % name)
+            size = os.pwrite(self._identity.machine_id, f"{request['machine_id']}\n".encode(), 0)
+            os.ftruncate(self._identity.machine_id, size)
         self.finish()
 
 

@@ -12,6 +12,7 @@ import signal
 import socket
 import struct
 import sys
+from typing import NamedTuple
 
 from . import kernel
 
@@ -22,6 +23,13 @@ _SIOCSIFFLAGS = 0x8914
 _IFF_UP = 1
 _PF_DYING = 0x404  # PF_EXITING and PF_SIGNALED
 _LOCALHOST = b"127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n"
+
+
+class Identity(NamedTuple):
+    """Descriptors of the image's files that tell one machine from another."""
+
+    hosts: int  # appends
+    machine_id: int
 
 
 class Init:
@@ -67,13 +75,12 @@ def prepare() -> None:
         fcntl.ioctl(probe, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
 
 
-def enter_image() -> tuple[Init, int]:
-    """Return the image's init, and a descriptor that appends to its /etc/hosts."""
+def enter_image() -> tuple[Init, Identity]:
     kernel.unshare(kernel.CLONE_NEWNS | kernel.CLONE_NEWPID)
     kernel.mount("", "/", flags=kernel.MS_REC | kernel.MS_PRIVATE)
     _mount_root()
     _mount_devices()
-    hosts = _mount_hosts()
+    identity = _mount_identity()
     init = Init()
     kernel.replace_root(_ROOT)
     # From here on Python's own paths lead into the image, from which nothing may ever be imported.
@@ -82,7 +89,7 @@ def enter_image() -> tuple[Init, int]:
         os.mkdir("/tmp")
     if os.path.isdir("/tmp") and os.stat("/tmp").st_mode & 0o7777 != 0o1777:
         os.chmod("/tmp", 0o1777)
-    return init, hosts
+    return init, identity
 
 
 def _mount_root() -> None:
@@ -116,14 +123,20 @@ def _mount_devices() -> None:
             os.symlink(f"/proc/self/fd{target}", f"{_ROOT}/dev/{name}")
 
 
-def _mount_hosts() -> int:
-    """Keep /etc/hosts in memory, so that naming a clone neither needs its disk nor ends up on it."""
-    path = f"{_ROOT}/etc/hosts"
+def _mount_identity() -> Identity:
+    """Keep these files in memory, so that naming a clone neither needs its disk nor ends up on it."""
+    hosts, own = _mount_from_memory("hosts", os.O_APPEND)
+    os.write(hosts, _LOCALHOST + own + b"\n")
+    return Identity(hosts, _mount_from_memory("machine-id", 0)[0])
+
+
+def _mount_from_memory(name: str, flags: int) -> tuple[int, bytes]:
+    """Cover a file in /etc with an empty one. Return a descriptor of that, and the content that it hides."""
+    path = f"{_ROOT}/etc/{name}"
     if os.path.islink(path):
         os.unlink(path)
     with open(os.open(path, os.O_RDONLY | os.O_CREAT, 0o644), "rb") as file:
-        own = file.read(1 << 20)
-    hosts = os.open("/run/hosts", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
-    os.write(hosts, _LOCALHOST + own + b"\n")
-    kernel.mount("/run/hosts", path, flags=kernel.MS_BIND)
-    return hosts
+        hidden = file.read(1 << 20)
+    fd = os.open(f"/run/{name}", os.O_WRONLY | os.O_CREAT | flags, 0o644)
+    kernel.mount(f"/run/{name}", path, flags=kernel.MS_BIND)
+    return fd, hidden

@@ -34,7 +34,7 @@ class Call:
         state = self.state
         if state.done:
             raise ProtocolError("it went on with a request that it had answered")
-        if kind in (messages.DATA, messages.STDERR, messages.ENTRY):
+        if kind in messages.METERED:
             if state.allowance <= 0:
                 raise ProtocolError("it sent more than it had credit for")
             state.allowance -= len(body) + messages.FEE
@@ -87,16 +87,31 @@ class Call:
 
     async def feed(self, chunks: AsyncIterable[bytes]) -> None:
         """Send input and its end, or as much of it as the guest takes before it answers."""
-        state = self.state
         async for chunk in chunks:
-            for start in range(0, len(chunk), messages.MAX_CHUNK):
-                if not await self.until(self._may_send):
-                    return
-                piece = chunk[start : start + messages.MAX_CHUNK]
-                state.credit -= len(piece) + messages.FEE
-                state.input_offset += len(piece)
-                self.carrier.send(messages.DATA, self.number, piece)
-        self.carrier.send(messages.END, self.number)
+            if await self.write(chunk) < len(chunk):
+                return
+        self.end_input()
+
+    async def write(self, data: bytes) -> int:
+        """Return how much was sent, which is everything unless the call or its process ends first."""
+        state = self.state
+        for start in range(0, len(data), messages.MAX_CHUNK):
+            await self.until(lambda: state.exit is not None or state.input_ended or self._may_send())
+            if state.input_ended:
+                raise GuestError("the input has been closed, so no more can be written")
+            if state.done or state.exit is not None:
+                return start
+            piece = data[start : start + messages.MAX_CHUNK]
+            state.credit -= len(piece) + messages.FEE
+            state.input_offset += len(piece)
+            self.carrier.send(messages.DATA, self.number, piece)
+        return len(data)
+
+    def end_input(self) -> None:
+        if not self.state.input_ended:
+            self.state.input_ended = True
+            self.carrier.send(messages.END, self.number)
+            self.wake()
 
     def _may_send(self) -> bool:
         return self.state.credit > 0 and not (self.state.done or self._failure or self.carrier.congested)

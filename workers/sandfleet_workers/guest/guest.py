@@ -3,13 +3,16 @@
 import os
 import socket
 import time
-from collections.abc import AsyncGenerator, AsyncIterable, Iterator, Mapping
+import uuid
+from collections.abc import AsyncGenerator, AsyncIterable, Iterator, Mapping, Set
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
 from sandfleet_workers.guest.artifacts import Entry, Inspector, receive_entries
 from sandfleet_workers.guest.call import Call
 from sandfleet_workers.guest.channel import Channel
+from sandfleet_workers.guest.connection import Connection
+from sandfleet_workers.guest.files import Stat, receive_content, receive_stat
 from sandfleet_workers.guest.heartbeat import Patience
 from sandfleet_workers.guest.process import Process
 from sandfleet_workers.guest.state import ChannelState
@@ -35,6 +38,7 @@ class Guest:
     async def write_file(
         self, context: Context, path: str, chunks: AsyncIterable[bytes], *, mode: int = 0o644
     ) -> None:
+        """The file is replaced only once all of its content has arrived."""
         with closing(self._open("write", context, path=path, mode=mode)) as call:
             await call.feed(chunks)
             await call.answer()
@@ -45,6 +49,27 @@ class Guest:
             await call.feed(chunks)
             await call.answer()
 
+    async def stat(self, context: Context, path: str) -> Stat | None:
+        """Follow links, and return None if nothing is there."""
+        with closing(self._open("stat", context, path=path)) as call:
+            return await receive_stat(call)
+
+    def read_file(self, context: Context, path: str) -> AsyncGenerator[bytes, None]:
+        return self._read("read", context, path)
+
+    def pack(self, context: Context, path: str) -> AsyncGenerator[bytes, None]:
+        """A folder's content as a plain tar stream. It is the guest's work, so unpack it with distrust."""
+        return self._read("pack", context, path)
+
+    async def _read(self, op: str, context: Context, path: str) -> AsyncGenerator[bytes, None]:
+        with closing(self._open(op, context, path=path)) as call:
+            async for chunk in receive_content(call):
+                yield chunk
+
+    async def connect(self, port: int) -> Connection:
+        """Raise GuestError if nothing listens at that port of the guest's loopback."""
+        return await Connection.opened(self.channel.open({"op": "connect", "port": port}))
+
     async def spawn(
         self,
         context: Context,
@@ -53,14 +78,29 @@ class Guest:
         env: Mapping[str, str],
         pids: int,
         stdin: AsyncIterable[bytes] | None = None,
+        interactive: bool = False,
+        terminal: tuple[int, int] | None = None,
     ) -> Process:
-        """Start a command, without waiting for the guest: a refusal comes from `output` and `wait`."""
-        call = self._open("spawn", context, argv=argv, env=dict(env), pids=pids, stdin=stdin is not None)
+        """Start a command, without waiting for the guest: a refusal comes from `output` and `wait`.
+
+        With `interactive`, or on a `terminal` of so many rows and columns, its input stays open for `write`.
+        """
+        fields: dict[str, object] = {"stdin": interactive or stdin is not None}
+        if terminal:
+            fields = {"terminal": terminal}
+            env = {"TERM": "xterm", **env}
+        call = self._open("spawn", context, argv=argv, env=dict(env), pids=pids, **fields)
+        call.state.input_ended = not (interactive or terminal or stdin is not None)
         return Process(self.channel, call, stdin)
 
     def process(self, number: int, *, stdin: AsyncIterable[bytes] | None = None) -> Process:
-        """Take up a command that was running when the state was saved."""
+        """Take up a command of the saved state. `stdin` is its input from `input_offset` on."""
         return Process(self.channel, self.channel.calls[number], stdin)
+
+    def drop_calls(self, keep: Set[int]) -> None:
+        """Cancel every other open call. After a restore, nobody is left to finish those."""
+        for number in self.channel.calls.keys() - keep:
+            self.channel.calls[number].close()
 
     async def collect(
         self, context: Context, patterns: list[str], *, max_entries: int, max_bytes: int
@@ -85,9 +125,14 @@ class Guest:
             await call.answer()
 
     def settle(self, name: str | None = None) -> None:
-        """Have the clock, fresh entropy and perhaps a host name set before any later request is served."""
+        """Have the clock and fresh entropy set before any later request is served.
+
+        With `name`, the guest also gets that host name and a new machine id.
+        """
         request = {"op": "settle", "time": time.time_ns(), "entropy": os.urandom(32).hex()}
-        self.channel.notify(request | {"name": name} if name else request)
+        if name:
+            request |= {"name": name, "machine_id": uuid.uuid4().hex}
+        self.channel.notify(request)
 
     @contextmanager
     def held(self) -> Iterator[ChannelState]:

@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field, ValidationError
 from sandfleet_templates.agent import messages
 from sandfleet_workers.guest.call import Call
 from sandfleet_workers.guest.channel import Channel
-from sandfleet_workers.guest.errors import breach, printable
+from sandfleet_workers.guest.errors import GuestError, breach, printable
 
 _STREAMS = {messages.DATA: 1, messages.STDERR: 2}
 
@@ -35,25 +35,39 @@ class Process:
         self.number = call.number
         self._channel = channel
         self._call = call
-        self._feeder = None if stdin is None else asyncio.create_task(self._feed(stdin))
+        self._feeder = None
+        if stdin is not None and not call.state.input_ended:
+            self._feeder = asyncio.create_task(self._feed(stdin))
 
     @property
     def input_offset(self) -> int:
-        """How much of its standard input has been sent."""
+        """How much of its standard input has been taken, even by a `write` that was then cancelled."""
         return self._call.state.input_offset
 
+    async def write(self, data: bytes) -> None:
+        """Wait while the command is behind with its input. What it can no longer read is discarded."""
+        sent = await self._call.write(data)
+        self._call.state.input_offset += len(data) - sent
+
+    def close_input(self) -> None:
+        """On a terminal, this types Ctrl-D."""
+        self._call.end_input()
+
     async def output(self) -> AsyncIterator[tuple[int, bytes]]:
-        """Yield 1 or 2 with the bytes written there. A command whose output nobody reads soon blocks."""
+        """Yield 1 or 2 with the bytes written there. A command whose output nobody reads soon blocks.
+
+        The channel keeps the command until a reader gets to the end. One that stops early loses nothing.
+        """
         try:
             while message := await self._call.receive():
                 kind, data = message
                 if kind not in _STREAMS:
-                    raise self._channel.abort(breach("it sent an artifact as a command's output"))
+                    raise self._channel.abort(breach("it sent something else as a command's output"))
                 yield _STREAMS[kind], data
-        finally:
-            # A reader that stops early leaves the command running, and may come back for the rest.
-            if self._call.state.done and not self._call.state.inbox:
-                self._call.close()
+        except GuestError:
+            self.close()
+            raise
+        self.close()
 
     async def wait(self) -> Exit:
         """Wait until the process itself has ended. Output may still be waiting to be read."""
@@ -67,7 +81,21 @@ class Process:
 
     async def kill(self) -> None:
         """Kill everything that the command started, and wait until it is gone."""
-        with closing(self._channel.open({"op": "kill", "command": self.number})) as call:
+        await self._ask("kill")
+
+    async def signal(self, number: int) -> None:
+        """Signal the command's process group, unless the command has ended."""
+        await self._ask("signal", signal=number)
+
+    async def resize(self, rows: int, cols: int) -> None:
+        await self._ask("resize", size=(rows, cols))
+
+    def close(self) -> None:
+        """Give up the rest of the output, and have the command killed if it still runs."""
+        self._call.close()
+
+    async def _ask(self, op: str, **fields: object) -> None:
+        with closing(self._channel.open({"op": op, "command": self.number, **fields})) as call:
             await call.answer()
 
     async def _feed(self, stdin: AsyncIterable[bytes]) -> None:

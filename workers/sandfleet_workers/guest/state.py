@@ -16,6 +16,7 @@ class CallState(_Saved):
     allowance: int = messages.WINDOW  # what the guest may still send
     consumed: int = 0  # taken from the inbox, and not yet credited to the guest
     input_offset: int = 0  # where a source of input has to go on
+    input_ended: bool = False
     inbox: list[tuple[int, bytes]]  # kind and body
     exit: bytes | None = None
     done: bool = False

@@ -1,0 +1,41 @@
+"""Checks what a guest answers about its files."""
+
+from collections.abc import AsyncIterator
+from typing import Annotated, Literal
+
+from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic.dataclasses import dataclass
+
+from sandfleet_templates.agent import messages
+from sandfleet_workers.guest.call import Call
+from sandfleet_workers.guest.errors import breach
+
+
+@dataclass(frozen=True, config=ConfigDict(strict=True))
+class Stat:
+    kind: Literal["file", "folder", "other"]
+    size: Annotated[int, Field(ge=0, lt=1 << 63)]
+    mode: Annotated[int, Field(ge=0, le=0o7777)]
+
+
+_STAT = TypeAdapter(Stat)
+
+
+async def receive_content(call: Call) -> AsyncIterator[bytes]:
+    while message := await call.receive():
+        kind, data = message
+        if kind != messages.DATA or not data:
+            raise call.carrier.abort(breach("it sent something else as a file's content"))
+        yield data
+
+
+async def receive_stat(call: Call) -> Stat | None:
+    message = await call.receive()
+    if message is None:
+        return None
+    if message[0] != messages.DATA or await call.receive():
+        raise call.carrier.abort(breach("it sent something else as a file's status"))
+    try:
+        return _STAT.validate_json(message[1])
+    except ValidationError:
+        raise call.carrier.abort(breach("it sent a malformed status of a file")) from None
