@@ -70,6 +70,9 @@ def _job(
     from_: Annotated[
         str | None, _option("--from", metavar="ID", help="Start from a snapshot, or a job that ends frozen.")
     ] = None,
+    disk_only: Annotated[
+        bool | None, typer.Option("--disk-only", help="With --from: boot its files afresh, on any worker.")
+    ] = None,
     after: Annotated[
         str | None,
         _option(metavar="WHAT", help="For its VM: destroy (default), freeze or freeze-on-failure."),

@@ -18,9 +18,10 @@ def test_every_field_of_a_job_has_a_flag():
         *("-t", "base", "-e", "A=1=2", "--cwd", "/a", "--user", "7", "--stdin", "in", "--write", "f=x"),
         *("--input", "src:dst", "--artifact", "*.xml", "--cpus", "2", "--memory", "1G", "--disk", "2G"),
         *("--pids", "9", "--timeout", "1m", "--priority", "low", "--retries", "1", "--max-faults", "0"),
+        *("--from", "snap_" + "0" * 25, "--disk-only", "--after", "freeze", "--no-preemptible"),
         *("-l", "k=v", "--idempotency-key", "once", "--webhook", "https://a.test", "--", "ls", "-l"),
     )
-    assert given.keys() == JobSpec.model_fields.keys()
+    assert given.keys() == set(JobSpec.names())
     spec = JobSpec.parse({**given, "inputs": []})
     assert (spec.command, spec.env, spec.files) == (["ls", "-l"], {"A": "1=2"}, {"f": "x"})
     assert (spec.memory, spec.timeout, spec.priority, spec.max_faults) == (1024, 60, 10, 0)

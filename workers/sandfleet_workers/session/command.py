@@ -25,7 +25,7 @@ class Command:
     def __init__(self, state: CommandState, guest: Guest, gate: Gate, process: Process | None = None) -> None:
         self.facts = state.facts
         self.inbox, self.outbox = Inbox(state.inbox), Outbox(state.outbox)
-        self._guest, self._gate = guest, gate
+        self._gate = gate
         self._process = process or (None if self.outbox.over else guest.process(self.facts.number))
         self._change = Change()
 
@@ -98,10 +98,9 @@ class Command:
 
     async def kill(self) -> None:
         """Kill it with all that it started. A guest that does not comply cannot keep it running here."""
-        if self.running and not await self._gate.limit(_KILL_GRACE, self._kill()):
+        if self._process and self.running and not await self._gate.limit(_KILL_GRACE, self._kill()):
             self._ended(Exit(128 + signal.SIGKILL, reason="the guest did not confirm that it was killed"))
-            if call := self._guest.channel.calls.get(self.facts.number):
-                call.close()
+            self._process.close()
 
     async def _kill(self) -> None:
         assert self._process
