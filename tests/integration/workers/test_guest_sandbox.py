@@ -249,20 +249,53 @@ async def test_many_commands_write_at_once(vm):
 @pytest.mark.parametrize("rounds", [30, pytest.param(1000, marks=pytest.mark.full)])
 async def test_commands_leave_nothing_behind(vm, rounds):
     async def census():
-        """Open files, terminals, and cgroups with those that are removed but not yet freed."""
-        script = "cut -f1 /proc/sys/fs/file-nr; cat /proc/sys/kernel/pty/nr /sys/fs/cgroup/cgroup.stat"
-        files, terminals, _, live, _, dying, *_ = (await shell(vm, script)).split()
-        return int(files), int(terminals), int(live) + int(dying)
+        """Open files, terminals, cgroups (with those removed but not yet freed), and KiB of processes."""
+        script = """cut -f1 /proc/sys/fs/file-nr; cat /proc/sys/kernel/pty/nr
+            awk '/^nr_(dying_)?descendants/ {n += $2} END {print n}' /sys/fs/cgroup/cgroup.stat
+            awk '/^AnonPages/ {print $2}' /proc/meminfo"""
+        return [int(number) for number in (await shell(vm, script)).split()]
 
-    files, terminals, cgroups = await census()
+    before = await census()
     for n in range(rounds):
         await shell(vm, f"echo >/tmp/cached-{n}", stdin=chunks(b"unread"))
         await finish(await converse(vm, ":", terminal=(24, 80)))
         (await vm.guest.connect(8004)).close()
-    after = await census()
-    assert after[0] < files + 30
-    assert after[1] <= terminals
-    assert after[2] < cgroups + 30
+    files, terminals, cgroups, memory = (now - then for now, then in zip(await census(), before, strict=True))
+    assert files < 30
+    assert terminals <= 0
+    assert cgroups < 30
+    assert memory < 2048
+
+
+async def test_commands_and_daemons_go_on_after_a_restore(vm, machines):
+    wait = "until [ -e /tmp/go ]; do sleep 0.1; done"
+    data = PAYLOAD[:1_000_000]
+    fed = await spawn(vm, f"{wait}; cat", stdin=chunks(b"all of it"))
+    halfway = await spawn(vm, f"{wait}; cat", stdin=chunks(data))
+    terminal = await converse(vm, "echo ready; read line; stty size", terminal=(24, 80))
+    await expect(terminal, b"ready\r\n")
+    snapshot = await vm.capture(lambda: b"", keep_running=True)
+    for process in (fed, halfway, terminal):
+        process.close()
+    try:
+        async with holding(machines.resume(snapshot)) as clone:
+            guest = clone.guest
+            guest.drop_calls({fed.number, halfway.number, terminal.number})
+            await shell(clone, "touch /tmp/go")
+            assert (await finish(guest.process(fed.number, stdin=chunks()))).stdout == b"all of it"
+            offset = guest.process(halfway.number).input_offset
+            assert 0 < offset < len(data)
+            assert (await finish(guest.process(halfway.number, stdin=chunks(data[offset:])))).stdout == data
+            terminal = guest.process(terminal.number)
+            await terminal.resize(30, 100)
+            await terminal.write(b"\n")
+            assert (await finish(terminal)).stdout == b"\r\n30 100\r\n"
+            connection = await guest.connect(8004)
+            await connection.write(b"ealive")
+            connection.close_input()
+            assert await joined(connection.output()) == b"alive"
+    finally:
+        snapshot.release()
 
 
 async def test_a_limit_that_one_command_met_is_not_blamed_on_the_next(vm):

@@ -226,3 +226,70 @@ async def test_a_silent_guest_is_lost():
         await agent.connect(patience=Patience(limit=0.05, tick=0.001))
         with pytest.raises(GuestLost, match="did not respond"):
             await agent.guest.greet()
+
+
+async def _connect(guest):
+    async for _ in (await guest.connect(80)).output():
+        pass
+
+
+async def _read(guest):
+    async for _ in guest.read_file(ROOT, "a"):
+        pass
+
+
+async def _stat(guest):
+    await guest.stat(ROOT, "a")
+
+
+def _status(**changes):
+    return DATA, json.dumps({"kind": "file", "size": 1, "mode": 0o644} | changes).encode()
+
+
+@pytest.mark.parametrize(
+    ("ask", "said"),
+    [
+        (_connect, []),
+        (_connect, [(DATA, b"before it is open")]),
+        (_connect, [(messages.OPENED, b""), (messages.OPENED, b"")]),
+        (_connect, [(messages.OPENED, b""), (DATA, b"")]),
+        (_read, [(STDERR, b"a")]),
+        (_read, [(DATA, b"")]),
+        (_stat, [(DATA, b"{")]),
+        (_stat, [_status(), _status()]),
+        (_stat, [_status(kind="link")]),
+        (_stat, [_status(size=-1)]),
+        (_stat, [_status(size="1")]),
+        (_stat, [_status(mode=1 << 12)]),
+    ],
+)
+async def test_a_false_answer_about_a_file_or_connection_loses_the_guest(agent, ask, said):
+    asking = asyncio.create_task(ask(agent.guest))
+    await agent.listen()
+    await agent.say(*said, (DONE, b""))
+    with pytest.raises(GuestLost, match="broke the protocol"):
+        await asking
+
+
+async def test_a_cancelled_write_has_counted_what_it_sent(agent):
+    process = await agent.spawn(interactive=True)
+    writing = asyncio.create_task(process.write(bytes(2 * messages.WINDOW)))
+    await agent.listen()
+    writing.cancel()
+    await agent.listen()
+    sent = sum(len(body) for kind, _, body in agent.heard if kind == DATA)
+    assert 0 < process.input_offset == sent < 2 * messages.WINDOW
+
+
+async def test_a_reader_that_stops_after_the_last_output_leaves_the_exit_in_the_saved_state(agent):
+    process = await agent.spawn()
+    await agent.listen()
+    await agent.say((DATA, b"last"), (EXIT, SUCCESS), (DONE, b""))
+    await agent.listen()
+    async with contextlib.aclosing(process.output()) as output:
+        assert await anext(output) == (1, b"last")
+    with agent.guest.held() as state:
+        agent.close()
+    await agent.connect(state)
+    assert await read_all(agent.guest.process(process.number)) == ([], Exit(0))
+    assert not agent.guest.channel.calls
