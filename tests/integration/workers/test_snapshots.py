@@ -1,12 +1,12 @@
 import asyncio
 import contextlib
 import dataclasses
-import errno
 import os
 import shutil
 import subprocess
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -15,7 +15,7 @@ from sandfleet_store.objects import open_store
 from sandfleet_templates import system
 from sandfleet_templates.kit import ensure_kit
 from sandfleet_workers.snapshots import Shelf
-from sandfleet_workers.vm import Damaged, Incompatible, Machines, Shape, VmFault, pages
+from sandfleet_workers.vm import Damaged, Incompatible, Machines, Shape, VmFault
 from sandfleet_workers.vm.recorder import MAX_LAYERS
 from tests.support.snapshots import Catalog
 from tests.support.vms import DEADLINE_SCALE, SMALL, finish, holding, shell, spawn, started, stock
@@ -290,12 +290,9 @@ async def test_a_damaged_part_is_named(stored, elsewhere, role):
 
 
 async def test_a_machine_runs_on_after_a_capture_that_fails_or_is_cancelled(machines, machine, monkeypatch):
-    def full_disk(*arguments):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
     await shell(machine, "echo 1 >> log")
     with monkeypatch.context() as patch:
-        patch.setattr(pages, "save_changed", full_disk)
+        patch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1 << 20))
         with pytest.raises(VmFault, match="disk is full"):
             await machine.capture(bytes, keep_running=False)
     await shell(machine, "echo 2 >> log")

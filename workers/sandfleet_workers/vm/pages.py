@@ -8,6 +8,7 @@ import ctypes
 import errno
 import os
 import re
+import shutil
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -16,6 +17,7 @@ from pathlib import Path
 from sandfleet_workers.vm.sparse import PAGE, write_at
 
 _BATCH = 256  # pages that are held in memory at once
+_HEADROOM = 64 << 20  # left free, since a full disk stops every guest that writes
 _SCAN = 1 << 17  # entries of the page table that are read at once
 _PRESENT, _SWAPPED, _OF_FILE = 0x80, 0x40, 0x20  # in the top byte of an entry of /proc/PID/pagemap
 _IS_PRIVATE = bytes(bool(top & _SWAPPED or top & (_PRESENT | _OF_FILE) == _PRESENT) for top in range(256))
@@ -38,6 +40,8 @@ def save_changed(pid: int, address: int, pages: int, target: Path) -> None:
         for first in range(0, pages, _SCAN):
             entries = _read(table.fileno(), 8 * min(_SCAN, pages - first), 8 * (address // PAGE + first))
             changed += entries[7::8].translate(_IS_PRIVATE)
+    if shutil.disk_usage(target.parent).free < changed.count(1) * PAGE + _HEADROOM:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     buffer = array("B", bytes(2 * _BATCH * PAGE))
     with open(target, "xb") as file:
         file.write(changed)
