@@ -123,7 +123,9 @@ class Attempt(ABC, Generic[Spec]):
     async def _start_from(self, origin: Origin) -> None:
         shop = self._shop
         with self._phase("fetch"):
-            snapshot = await patiently("fetching a snapshot", lambda: shop.shelf.fetch(origin.manifest))
+            snapshot = await patiently(
+                "fetching a snapshot", lambda: shop.shelf.fetch(origin.manifest, disk_only=origin.disk_only)
+            )
         try:
             state = HostState.model_validate_json(await snapshot.host_state())
             # A boot has none of the processes that the state speaks of.

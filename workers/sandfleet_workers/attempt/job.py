@@ -96,10 +96,15 @@ class JobAttempt(Attempt[JobSpec]):
                 output=self._output.state(),
             )
 
+        # Paused, it is not asked to flush its disk first. Nobody opens this disk alone, and at idle
+        # priority the flush could keep the urgent job waiting.
+        await self._machine.pause()
         try:
             snapshot = await self._capture(command=state)
         except VmFault as error:
             log.warning("cannot be suspended, and runs on", cause=str(error))
+            await self._shop.gate.passage()
+            await self._machine.resume()
             job, token = self._claim.job, self._claim.token
             await patiently("sparing a job", lambda: self._ledger.attempts.spare(job, token))
             return False
