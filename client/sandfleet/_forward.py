@@ -98,12 +98,11 @@ class _Connection:
                 await request
 
     async def _inwards(self) -> None:
-        offset, route = 0, f"{self._route}/input"
+        input = _streams.Input(self._session, f"{self._route}/input")
         while data := await self._reader.read(_streams.INPUT_CHUNK):
-            if not await _streams.send(self._session, route, offset, data, close=False):
+            if not await input.send(data):
                 return
-            offset += len(data)
-        await _streams.send(self._session, route, offset, b"", close=True)
+        await input.send(b"", close=True)
 
     async def _outwards(self) -> None:
         output = _streams.Output(self._session, f"{self._route}/output")

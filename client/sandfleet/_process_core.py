@@ -100,7 +100,7 @@ class ProcessCore:
         self._route = f"{sandbox_route}/processes/{id}"
         self._hold = LONGEST_HOLD if followed else None
         self._readers: list[str] = []
-        self._input_offset: int | None = None
+        self._last_input: _streams.Input | None = None
         self._collected: _Collected | None = None
 
     @contextmanager
@@ -115,6 +115,9 @@ class ProcessCore:
     def _output(self) -> _streams.Output:
         return _streams.Output(self._session, f"{self._route}/output")
 
+    def _input(self) -> _streams.Input:
+        return _streams.Input(self._session, f"{self._route}/input")
+
     async def _ask(self, method: str, tail: str = "", **request: Any) -> ProcessStatus:
         return ProcessStatus.model_validate(await self._session.call(method, self._route + tail, **request))
 
@@ -123,7 +126,6 @@ class ProcessCore:
             await self._session.call(
                 "POST", f"{self._sandbox_route}/processes", params=reader, body=_body(spec)
             )
-        self._input_offset = len((spec.stdin or "").encode())
 
     async def run(self, spec: ProcessSpec, stdin: bytes, on_output: OnOutput | None) -> ExecResult:
         output = self._output()
@@ -162,19 +164,16 @@ class ProcessCore:
             await self.start(start)
         with self._reader() as reader:
             # Input and output take turns: a process that is full of output takes no more input.
-            offset, wait = 0, _SHORTEST_WAIT
-            while offset < len(stdin):
-                rest, route = memoryview(stdin)[offset:], f"{self._route}/input"
-                taken = await _streams.offer(self._session, route, offset, rest, close=True, wait=wait)
-                if not taken.open:
-                    break
-                if taken.offset == offset:
-                    wait = min(wait * 2, _LONGEST_WAIT)
-                    async with aclosing(output.read(follow=False, **reader)) as chunks:
-                        async for chunk in chunks:
-                            wait = _SHORTEST_WAIT
-                            yield chunk
-                offset = taken.offset
+            input, rest, wait = self._input(), memoryview(stdin), _SHORTEST_WAIT
+            while rest and input.is_open:
+                if taken := await input.offer(rest, close=True, wait=wait):
+                    rest = rest[taken:]
+                    continue
+                wait = min(wait * 2, _LONGEST_WAIT)
+                async with aclosing(output.read(follow=False, **reader)) as chunks:
+                    async for chunk in chunks:
+                        wait = _SHORTEST_WAIT
+                        yield chunk
             async with aclosing(output.read(follow=True, **reader)) as chunks:
                 async for chunk in chunks:
                     yield chunk
@@ -198,13 +197,11 @@ class ProcessCore:
 
     async def write(self, data: bytes | str, *, close: bool = False) -> None:
         content = as_bytes("data", data)
-        # After a write that was interrupted, only the sandbox knows how much of it arrived.
-        offset, self._input_offset = self._input_offset, None
-        if offset is None:
-            offset = (await self.status()).input.offset
-        if not await _streams.send(self._session, f"{self._route}/input", offset, content, close=close):
+        # A write that is interrupted leaves its offset unknown, so the next one is a new writer's.
+        input, self._last_input = self._last_input or self._input(), None
+        if not await input.send(content, close=close):
             raise Conflict(f"the input of process {self.id} is closed: it has ended, or is not `interactive`")
-        self._input_offset = offset + len(content)
+        self._last_input = input
 
     async def logs(self, *, follow: bool, notices: bool) -> AsyncGenerator[LogChunk, None]:
         with self._reader() as reader:

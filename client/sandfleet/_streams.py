@@ -11,7 +11,7 @@ from typing import Any
 from ._errors import Pending, Unavailable
 from ._results import LogChunk
 from ._session import Retries, Session
-from ._traffic_models import InputStatus
+from ._traffic_models import InputStatus, new_id
 
 INPUT_CHUNK = 256 * 1024
 _LONGEST_WAIT = 3600.0
@@ -77,20 +77,29 @@ class Output:
                     yield json.loads(line)
 
 
-async def offer(
-    session: Session, route: str, offset: int, data: memoryview, *, close: bool, wait: float | None = None
-) -> InputStatus:
-    """Send the start of `data`, which begins at `offset`. The answer says whether it was taken."""
-    params = {"offset": offset, "close": close and len(data) <= INPUT_CHUNK, "wait": wait}
-    answer = await session.call("POST", route, params=params, content=bytes(data[:INPUT_CHUNK]))
-    return InputStatus.model_validate(answer)
+class Input:
+    """One writer's place in the input at `route`."""
 
+    def __init__(self, session: Session, route: str) -> None:
+        self._session, self._route = session, route
+        self._writer, self._offset = new_id(), 0
+        self.is_open = True
 
-async def send(session: Session, route: str, offset: int, data: bytes, *, close: bool) -> bool:
-    """Return when all of `data` has been taken, or False if the input closed first."""
-    taken = 0
-    while True:
-        status = await offer(session, route, offset + taken, memoryview(data)[taken:], close=close)
-        taken = min(max(status.offset - offset, 0), len(data))
-        if taken == len(data) or not status.open:
-            return taken == len(data)
+    async def offer(self, data: memoryview, *, close: bool, wait: float | None = None) -> int:
+        """Send the start of `data`, and return how much of it was taken."""
+        close = close and len(data) <= INPUT_CHUNK
+        params = {"writer": self._writer, "offset": self._offset, "close": close, "wait": wait}
+        answer = await self._session.call(
+            "POST", self._route, params=params, content=bytes(data[:INPUT_CHUNK])
+        )
+        status, before = InputStatus.model_validate(answer), self._offset
+        self._offset, self.is_open = status.offset, status.open
+        return status.offset - before
+
+    async def send(self, data: bytes, *, close: bool = False) -> bool:
+        """Return when all of `data` has been taken, or False if the input closed first."""
+        rest = memoryview(data)
+        while True:
+            rest = rest[await self.offer(rest, close=close) :]
+            if not rest or not self.is_open:
+                return not rest

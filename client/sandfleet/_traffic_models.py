@@ -85,13 +85,14 @@ class Reading(Written):
 
 
 class Writing(Written):
-    offset: int = Field(ge=0, description="Of the body's first byte in the whole input")
+    offset: int = Field(ge=0, description="Of the body's first byte in all that this writer sends")
+    writer: str = Field("anonymous", pattern=ID, description="Tells apart those who write to one process")
     close: bool = Field(False, description="The input ends with this body")
     wait: float = Field(10.0, ge=0, le=10, description="Seconds to wait while earlier input is unread")
 
 
 class InputStatus(Reported):
-    offset: int = Field(description="The bytes taken so far. Send the rest again")
+    offset: int = Field(description="The bytes taken from this writer. Send the rest again")
     open: bool
 
 
@@ -107,7 +108,7 @@ class ProcessStatus(Reported):
     timed_out: bool = False
     reason: str | None = Field(None, description="A limit that it ran into, or why it did not start")
     terminal: bool = False
-    input: InputStatus
+    input_open: bool
     output_size: int = Field(description="Bytes so far, of both streams")
     dropped: int = Field(description="How many of the first of them are no longer kept")
     started_at: datetime

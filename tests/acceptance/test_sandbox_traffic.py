@@ -121,12 +121,13 @@ def test_another_client_lists_joins_and_kills_a_process(box, cluster):
         assert [each.id for each in same.processes() if each.running] == [started.id]
         joined = same.process(started.id)
         joined.write("2\n")
-        wait_until(lambda: printed(joined) == b"got 1\ngot 2\n", "both answers")
+        started.write("3\n")
+        wait_until(lambda: printed(joined).endswith(b"got 3\n"), "the last answer")
         assert not joined.kill().running
     result = started.wait()
-    assert (result.stdout, result.exit_code) == (b"got 1\ngot 2\n", 137)
+    assert (result.stdout, result.exit_code) == (b"got 1\ngot 2\ngot 3\n", 137)
     with pytest.raises(Conflict, match="closed"):
-        started.write("3\n")
+        started.write("4\n")
     with pytest.raises(NotFound):
         box.process("unknown").status()
 

@@ -108,6 +108,16 @@ async def test_repeated_and_overlapping_input_is_taken_once():
     assert (sink.data, sink.ends, status.offset, status.open) == (b"abcd", 1, 4, False)
 
 
+async def test_writers_neither_lose_nor_double_each_other_s_input():
+    inbox, sink = Inbox(InboxState()), Sink()
+    feeding = asyncio.create_task(inbox.feed(sink))
+    for writer, offset, data in [("a", 0, b"1"), ("b", 0, b"2"), ("a", 0, b"1"), ("a", 1, b"3")]:
+        await inbox.put(Writing(writer=writer, offset=offset), data)
+    await inbox.put(Writing(offset=0, close=True), b"")
+    await feeding
+    assert sink.data == b"123"
+
+
 async def test_input_with_a_gap_is_refused():
     with pytest.raises(Conflict, match="offset 0"):
         await Inbox(InboxState()).put(Writing(offset=1), b"x")
@@ -115,12 +125,12 @@ async def test_input_with_a_gap_is_refused():
 
 async def test_input_that_finds_no_room_is_not_taken_and_does_not_close():
     inbox = Inbox(InboxState(offset=1, pending=b"a"))
-    status = await inbox.put(Writing(offset=1, close=True, wait=0), b"b")
-    assert (status.offset, status.open) == (1, True)
+    status = await inbox.put(Writing(offset=0, close=True, wait=0), b"b")
+    assert (status.offset, status.open) == (0, True)
 
 
 async def test_a_restore_goes_on_with_the_input_that_the_guest_lacks():
     inbox, sink = Inbox(InboxState(offset=2)), Sink()
-    await inbox.put(Writing(offset=2, close=True), b"cdef")
+    await inbox.put(Writing(offset=0, close=True), b"cdef")
     await Inbox(InboxState.model_validate_json(inbox.save(sent=3).model_dump_json())).feed(sink)
     assert (sink.data, sink.ends) == (b"def", 1)

@@ -38,7 +38,7 @@ class Command:
         return ProcessStatus(
             **dict(self.facts),
             running=self.running,
-            input=self.inbox.status,
+            input_open=self.inbox.is_open,
             output_size=self.outbox.end,
             dropped=self.outbox.start,
         )

@@ -1,4 +1,4 @@
-"""Input on its way to a guest. Clients write it at offsets, so that a repeat adds nothing."""
+"""Input on its way to a guest. Each client writes at offsets of its own, so that a repeat adds nothing."""
 
 from contextlib import suppress
 from typing import Protocol
@@ -9,6 +9,8 @@ from sandfleet._traffic_models import InputStatus, Writing
 from ..guest import GuestError
 from .change import Change
 from .state import InboxState
+
+_MOST_WRITERS = 256
 
 
 class Sink(Protocol):
@@ -24,8 +26,8 @@ class Inbox:
         self._change = Change()
 
     @property
-    def status(self) -> InputStatus:
-        return InputStatus(offset=self._state.offset, open=not self._state.closing)
+    def is_open(self) -> bool:
+        return not self._state.closing
 
     def save(self, sent: int) -> InboxState:
         """`sent` is how much of the whole input the guest's channel has taken."""
@@ -35,17 +37,26 @@ class Inbox:
 
     async def put(self, writing: Writing, data: bytes) -> InputStatus:
         state, end = self._state, writing.offset + len(data)
-        if writing.offset > state.offset and not state.closing:
-            raise Conflict(f"the input is at offset {state.offset}, so it cannot go on at {writing.offset}")
-        await self._change.until(
-            lambda: state.closing or end <= state.offset or not state.pending, writing.wait
-        )
+
+        def taken() -> int:
+            return state.writers.get(writing.writer, 0)
+
+        await self._change.until(lambda: state.closing or end <= taken() or not state.pending, writing.wait)
         if not state.closing:
-            if end > state.offset and not state.pending:
-                state.pending, state.offset = data[state.offset - writing.offset :], end
-            state.closing = writing.close and end == state.offset
+            if writing.offset > taken():
+                raise Conflict(f"the input is at offset {taken()}, so it cannot go on at {writing.offset}")
+            if end > taken() and not state.pending:
+                self._take(writing.writer, data[taken() - writing.offset :])
+            state.closing = writing.close and end == taken()
             self._change.announce()
-        return self.status
+        return InputStatus(offset=taken(), open=self.is_open)
+
+    def _take(self, writer: str, data: bytes) -> None:
+        state = self._state
+        state.pending, state.offset = data, state.offset + len(data)
+        state.writers[writer] = state.writers.pop(writer, 0) + len(data)
+        if len(state.writers) > _MOST_WRITERS:
+            del state.writers[next(iter(state.writers))]
 
     async def feed(self, sink: Sink) -> None:
         """Pass the input on until it ends."""

@@ -28,7 +28,8 @@ class OutboxState(_Saved):
 
 
 class InboxState(_Saved):
-    offset: int = 0  # taken from clients
+    offset: int = 0  # taken from all clients
+    writers: dict[str, int] = {}  # taken from each, the latest last
     pending: bytes = b""  # the last of that, which the guest has not been sent
     closing: bool = False
     closed: bool = False  # the guest has been told
