@@ -13,7 +13,7 @@ import structlog
 
 from sandfleet_templates import system
 from sandfleet_templates.parts import Image, Kit
-from sandfleet_workers.guest import ChannelState, Context, GuestError, GuestLost
+from sandfleet_workers.guest import ChannelState, GuestError, GuestLost
 from sandfleet_workers.vm.bases import Base, Bases, Key, Platform, remove
 from sandfleet_workers.vm.child import end_strays, run_tool
 from sandfleet_workers.vm.driver import (
@@ -142,7 +142,7 @@ class Machines:
                 machine.spare_path = manifest.spare_path
                 if disk_only and machine.spare_path:
                     await machine.guest.mount_spare(machine.spare_path)
-                await (_renew_machine_id(machine) if fresh_identity else machine.guest.greet())
+                await machine.guest.greet()
             return machine
 
     async def _load(self, snapshot: LocalSnapshot, disk_only: bool) -> Machine:
@@ -267,16 +267,6 @@ async def _destroyed_on_failure(machine: Machine) -> AsyncIterator[None]:
     except BaseException:
         await machine.destroy()
         raise
-
-
-async def _renew_machine_id(machine: Machine) -> None:
-    async def content() -> AsyncIterator[bytes]:
-        yield f"{secrets.token_hex(16)}\n".encode()
-
-    try:
-        await machine.guest.write_file(Context("/", "0:0"), "/etc/machine-id", content(), mode=0o444)
-    except GuestError as error:  # a guest that has filled its own disk can still be forked
-        log.warning("machine id not renewed", cause=str(error))
 
 
 def _key(image: Image, shape: Shape) -> Key:
