@@ -101,8 +101,8 @@ def _check_rules(tenant: Tenant, spec: MachineSpec, need: Room, store_url: str) 
 
 
 async def _check_fits(context: Context, need: Room) -> None:
-    if not too_large(need, (await context.view(max_age=1.0)).hosts):
+    if any(host.capacity.holds(need) for host in (await context.view(max_age=1.0)).hosts):
         return
-    hosts = (await context.view()).hosts  # a larger worker may just have joined
+    hosts = (await context.view()).hosts  # a worker may just have joined
     if any(host.state != "offline" for host in hosts) and (cause := too_large(need, hosts)):
         raise InvalidRequest(f"the job is too large for this fleet: {cause}")

@@ -15,6 +15,8 @@ if job.token ~= args.token then
     call('ZADD', key('preemptible'), cjson.decode(job.lane)[1], job.id)
   end
   announce('log:' .. job.id)
+else
+  call('HSET', job.key, 'token', args.token)  -- a write, so that a WAIT behind it covers the first claim
 end
 local spec, summary, uploads, claimed, log, disk_only = unpack(
   call('HMGET', job.key, 'spec', 'summary', 'uploads', 'claimed', 'log:' .. args.attempt, 'disk_only'))
