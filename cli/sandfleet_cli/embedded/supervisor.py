@@ -173,7 +173,9 @@ class Supervisor:
         deadline = time.monotonic() + _FREEZE_WITHIN * self._settings.deadline_scale
         with suppress(Unavailable):
             while not self._worker.dead and time.monotonic() < deadline:
-                if not any(name.startswith("sbx_") for name in await self._ledger.workers.assigned(parts.WORKER)):
+                if not any(
+                    name.startswith("sbx_") for name in await self._ledger.workers.assigned(parts.WORKER)
+                ):
                     return
                 await self._ledger.workers.drain(parts.WORKER, draining=True)
                 await asyncio.sleep(0.2)

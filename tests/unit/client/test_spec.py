@@ -127,15 +127,10 @@ def test_many_mistakes_make_one_line_that_quotes_no_variable():
 @pytest.mark.parametrize(
     "fields",
     [
-        {"from": "snap_1"},
-        {"from_": "snap_1"},
         {"disk_rate": "10M"},
         {"network_rate": "10M"},
-        {"preemptible": True},
         {"network": {"allow": ["a.test"]}},
         {"secrets": ["KEY"]},
-        {"after": "freeze"},
-        {"after": "freeze-on-failure"},
         {"inputs": [{"source": UPLOAD, "path": "a", "read_only": True}]},
     ],
     ids=str,
@@ -145,7 +140,7 @@ def test_a_field_whose_feature_is_missing_is_refused_and_not_ignored(fields):
 
 
 def test_such_a_field_may_ask_for_nothing():
-    assert job(network="none", secrets=[], after="destroy", preemptible=False, from_=None) == job()
+    assert job(network="none", secrets=[]) == job()
 
 
 def test_uploads_are_listed_once_each():

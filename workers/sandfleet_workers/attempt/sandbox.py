@@ -106,7 +106,7 @@ class SandboxAttempt(Attempt[SandboxSpec]):
             if failure := await self._answer(self._freeze_tried):
                 raise HostError(f"sandbox {self._claim.job} could not be frozen, and runs on: {failure}")
             return {}
-        return await self._answer(self._once(body["request"], partial(self._snapshot, body["keep"])))
+        return dict(await self._answer(self._once(body["request"], partial(self._snapshot, body["keep"]))))
 
     async def _answer(self, work: "asyncio.Future[Any]") -> Any:
         await asyncio.wait([work], timeout=_ANSWER_WITHIN)

@@ -13,9 +13,16 @@ class Case(NamedTuple):
     needs: str  # `member` is any role
     foreign: int  # the status for the admin of another tenant
     request: dict = {}  # noqa: RUF012
+    own: int | None = None  # the status for its owner, where that is not a success
+
+
+def on_a_vm(**request):
+    """acme's sandbox is destroyed, which only acme may learn."""
+    return Case("submit", 404, request, own=409)
 
 
 DATA = b"acme's data"
+BOX = "/v1/sandboxes/{sandbox_id}"
 OPEN = {("GET", "/healthz"), ("GET", "/readyz"), ("GET", "/metrics")}
 ROUTES = {
     ("POST", "/v1/jobs"): Case("submit", 422),
@@ -28,6 +35,31 @@ ROUTES = {
     ("GET", "/v1/limits"): Case("member", 200),
     ("GET", "/v1/uploads/{sha256}"): Case("submit", 404),
     ("PUT", "/v1/uploads/{sha256}"): Case("submit", 200, {"content": DATA}),
+    ("POST", "/v1/sandboxes"): Case("submit", 404),
+    ("GET", "/v1/sandboxes"): Case("member", 200),
+    ("GET", BOX): Case("member", 404),
+    ("DELETE", BOX): Case("submit", 404),
+    ("POST", f"{BOX}/extend"): on_a_vm(json={"lifetime": 1}),
+    **{("POST", f"{BOX}/{action}"): on_a_vm() for action in ("resume", "freeze", "snapshot", "fork")},
+    ("POST", f"{BOX}/exec"): on_a_vm(json={"command": "true"}),
+    ("POST", f"{BOX}/processes"): on_a_vm(json={"command": "true"}),
+    ("GET", f"{BOX}/processes"): on_a_vm(),
+    ("GET", f"{BOX}/processes/{{process_id}}"): on_a_vm(),
+    ("GET", f"{BOX}/processes/{{process_id}}/output"): on_a_vm(),
+    ("POST", f"{BOX}/processes/{{process_id}}/input"): on_a_vm(params={"offset": 0}),
+    ("POST", f"{BOX}/processes/{{process_id}}/kill"): on_a_vm(),
+    ("POST", f"{BOX}/processes/{{process_id}}/signal"): on_a_vm(json={"number": 2}),
+    ("POST", f"{BOX}/processes/{{process_id}}/resize"): on_a_vm(json={}),
+    ("GET", f"{BOX}/stat"): on_a_vm(params={"path": "a"}),
+    ("GET", f"{BOX}/files"): on_a_vm(params={"path": "a"}),
+    ("PUT", f"{BOX}/files"): on_a_vm(params={"path": "a"}, content=DATA),
+    ("POST", f"{BOX}/connections"): on_a_vm(json={"port": 80}),
+    ("GET", f"{BOX}/connections/{{connection_id}}/output"): on_a_vm(),
+    ("POST", f"{BOX}/connections/{{connection_id}}/input"): on_a_vm(params={"offset": 0}),
+    ("DELETE", f"{BOX}/connections/{{connection_id}}"): on_a_vm(),
+    ("GET", "/v1/snapshots"): Case("member", 200),
+    ("GET", "/v1/snapshots/{snapshot_id}"): Case("member", 404),
+    ("DELETE", "/v1/snapshots/{snapshot_id}"): Case("submit", 404),
     ("GET", "/v1/status"): Case("member", 200),
     ("GET", "/v1/workers"): Case("operator", 403),
     ("POST", "/v1/workers/{name}/drain"): Case("operator", 403),
@@ -43,14 +75,26 @@ ROUTES = {
 
 
 @pytest.fixture
-async def acme(api, connect, worker):
+async def acme(api, connect, worker, fleet):
     """A request for every route, about objects that the tenant `acme` has."""
     inputs = [{"source": await api.upload(DATA), "path": "in"}]
     job = await api.submit()
-    await worker.run(job, DATA, artifacts={"out": DATA})
+    attempt, snapshot = await worker.claim(job), fleet.ledger.snapshots.new_id()
+    await fleet.ledger.snapshots.publish(job, attempt.claim.token, snapshot, "0" * 64, [])
+    await attempt.write(DATA)
+    await attempt.end(artifacts={"out": DATA})
+    sandbox = (await api.json("POST", "/v1/sandboxes", json={}))["id"]
+    await api.json("DELETE", f"/v1/sandboxes/{sandbox}")
     names = {"job_id": job, "path": "out", "sha256": hashlib.sha256(DATA).hexdigest()}
     names["token_id"] = (await connect("acme")).token.id
+    names |= {
+        "sandbox_id": sandbox,
+        "snapshot_id": snapshot,
+        "process_id": "a" * 16,
+        "connection_id": "a" * 16,
+    }
     bodies = {"/v1/jobs": {"command": "true", "inputs": inputs}, "/v1/jobs/wait": {"ids": [job]}}
+    bodies["/v1/sandboxes"] = {"from": snapshot}
     calls = []
     for (method, route), case in ROUTES.items():
         path = route.format(**names, name=worker.name if "workers" in route else "acme")
@@ -104,7 +148,8 @@ async def test_a_role_reaches_its_routes_and_no_others(acme, connect, role, reac
     caller = await connect("acme", [role])
     for call in acme:
         if call.case.needs in reaches:
-            assert (await caller.request(*call.to, **call.request)).is_success, call.to
+            response = await caller.request(*call.to, **call.request)
+            assert response.status_code == call.case.own if call.case.own else response.is_success, call.to
         else:
             assert "this needs" in await caller.refusal(403, *call.to, **call.request)
 

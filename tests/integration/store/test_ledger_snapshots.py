@@ -1,0 +1,196 @@
+import hashlib
+import itertools
+
+import pytest
+
+from sandfleet import NotFound
+from sandfleet._sandbox_models import SandboxSpec
+from sandfleet._spec import JobSpec
+from sandfleet_store.ledger import Ledger
+from sandfleet_store.ledger.attempts import FAULT, Outcome, Report
+from sandfleet_store.ledger.backlog import Choice
+from sandfleet_store.ledger.jobs import Source, Terms
+from sandfleet_store.ledger.sandboxes import state_of
+from sandfleet_store.ledger.view import Room
+from tests.support.ledger import HOUR, join, record, start, submit
+from tests.support.redis import RedisServer
+
+
+class Bench:
+    """Plays the worker `w`."""
+
+    def __init__(self, ledger, lease):
+        self.ledger, self.lease = ledger, lease
+
+    async def start(self, job):
+        return await start(self.ledger, job, "w", self.lease)
+
+    async def sandbox(self, **fields):
+        made = await self.ledger.jobs.submit("default", SandboxSpec(**fields), "base@1", Terms(0))
+        return made.id, await self.live(made.id)
+
+    async def live(self, sandbox):
+        token = await self.start(sandbox)
+        assert await self.ledger.sandboxes.go_live(sandbox, token, "restore")
+        return token
+
+    async def publish(self, job, token, *parts):
+        hashes = [hashlib.sha256(part.encode()).hexdigest() for part in parts]
+        for sha256 in hashes:
+            if not await self.ledger.parts.find(sha256):
+                await self.ledger.parts.complete(
+                    sha256, await self.ledger.parts.begin(sha256), 100, shared=False
+                )
+        name = self.ledger.snapshots.new_id()
+        assert await self.ledger.snapshots.publish(job, token, name, hashes[-1], hashes) == "published"
+        return name
+
+    async def stored(self, *parts):
+        """Which of the parts outlast a collection."""
+        await self.ledger.snapshots.collect(0, 0)
+        return [
+            part for part in parts if await self.ledger.parts.find(hashlib.sha256(part.encode()).hexdigest())
+        ]
+
+    async def after(self, parent):
+        source = Source(parent=parent)
+        return (
+            await self.ledger.jobs.submit("default", JobSpec(command="x"), "base@1", Terms(), source=source)
+        ).id
+
+    async def get(self, job):
+        return await record(self.ledger, job)
+
+    async def tenant(self):
+        return await self.ledger.tenants.get("default")
+
+
+@pytest.fixture
+async def bench(tmp_path):
+    with RedisServer(tmp_path, appendonly=False) as redis:
+        ledger = Ledger(redis.url)
+        await ledger.open()
+        yield Bench(ledger, await join(ledger, "w", compat="x", platform="test"))
+        await ledger.close()
+
+
+async def test_a_parent_stays_for_as_long_as_any_snapshot_needs_it(bench):
+    ledger = bench.ledger
+    box, token = await bench.sandbox()
+    first = await bench.publish(box, token, "base", "one")
+    await ledger.sandboxes.saved(box, token, HOUR)
+    await bench.publish(box, token, "base", "two")
+    await ledger.sandboxes.frozen(box, token, again=False)
+    assert await bench.stored("base", "one", "two") == ["base", "one", "two"]
+    assert (await bench.tenant()).snapshot_bytes == 300
+
+    await ledger.snapshots.remove(first)
+    assert await bench.stored("base", "one", "two") == ["base", "two"]
+    await ledger.snapshots.remove((await bench.get(box)).fields["source"])
+    assert await bench.stored("base", "two") == ["base", "two"]
+
+    await ledger.jobs.cancel("default", box)
+    assert await bench.stored("base", "two") == []
+    assert (await bench.tenant()).snapshot_bytes == 0
+    assert await ledger.snapshots.count("default") == 0
+    assert len(await ledger.uploads.collect(HOUR, HOUR)) == 3
+
+
+async def test_a_snapshot_with_a_collected_part_or_a_stale_token_is_not_published(bench):
+    box, token = await bench.sandbox()
+    snapshots = bench.ledger.snapshots
+    assert await snapshots.publish(box, token, "snap_1", "0" * 64, ["0" * 64]) == "missing"
+    assert await snapshots.publish(box, "stale", "snap_1", "0" * 64, []) == "fenced"
+    assert await snapshots.count("default") == 0
+
+
+async def test_room_is_free_before_the_snapshot_is_stored_and_is_freed_once(bench):
+    box, token = await bench.sandbox()
+    for _ in range(2):
+        await bench.ledger.attempts.free_room(box, token)
+    assert (await bench.tenant()).used == Room()
+    assert state_of(await bench.get(box)) == "running"
+    await bench.publish(box, token, "one")
+    assert await bench.ledger.sandboxes.frozen(box, token, again=False)
+    assert state_of(await bench.get(box)) == "frozen"
+    tenant = await bench.tenant()
+    assert (tenant.used, tenant.queued) == (Room(), 0)
+
+
+async def test_a_sandbox_is_lost_only_if_it_was_live(bench):
+    ledger = bench.ledger
+    box, token = await bench.sandbox()
+    last = await bench.publish(box, token, "one")
+    await ledger.sandboxes.frozen(box, token, again=False)
+    await ledger.sandboxes.wake(await bench.get(box))
+    while (await bench.get(box)).state == "queued":
+        await ledger.attempts.commit(box, await bench.start(box), Outcome(FAULT, "no VM"))
+    assert (await bench.get(box)).state == "frozen"
+
+    await ledger.sandboxes.wake(await bench.get(box))
+    await bench.publish(box, await bench.live(box), "unfinished")
+    await ledger.workers.resign("w", bench.lease)
+    lost = await bench.get(box)
+    assert (lost.state, lost.fields["source"]) == ("lost", last)
+    assert await bench.stored("one", "unfinished") == ["one"]
+
+
+async def test_a_frozen_sandbox_is_assigned_only_to_a_compatible_worker_unless_disk_only(bench):
+    ledger = bench.ledger
+    await join(ledger, "other", compat="y")
+    box, token = await bench.sandbox()
+    await bench.publish(box, token, "one")
+    await ledger.sandboxes.frozen(box, token, again=True)
+    assert await ledger.backlog.assign([Choice(box, "other")], HOUR) == []
+    await ledger.sandboxes.wake(await bench.get(box), disk_only=True)
+    assert len(await ledger.backlog.assign([Choice(box, "other")], HOUR)) == 1
+
+
+async def test_a_suspension_is_no_new_attempt_and_resumes_only_once(bench):
+    ledger = bench.ledger
+    job = await submit(ledger, priority=10)
+    first = await bench.start(job)
+    suspension = await bench.publish(job, first, "one")
+    assert await ledger.attempts.suspend(job, first, Report({}, 7))
+    assert (await bench.get(job)).state == "suspended"
+    with pytest.raises(NotFound):
+        await ledger.snapshots.get("default", suspension)
+
+    [assignment] = await ledger.backlog.assign([Choice(job, "w")], HOUR)
+    claim = await ledger.attempts.claim(job, assignment.attempt, bench.lease, "second")
+    assert (claim.attempt, claim.origin.own, claim.first_token, claim.log_size) == (1, True, first, 7)
+    assert not await ledger.attempts.commit(job, first, Outcome("succeeded"))
+
+    await ledger.attempts.commit(job, "second", Outcome(FAULT, "VMM died"))
+    await ledger.backlog.end_backoff()
+    [assignment] = await ledger.backlog.assign([Choice(job, "w")], HOUR)
+    claim = await ledger.attempts.claim(job, assignment.attempt, bench.lease, "third")
+    assert (claim.attempt, claim.origin, claim.log_size) == (2, None, 0)
+    assert await bench.stored("one") == []
+
+
+async def test_dependants_start_from_the_frozen_vm_whether_they_came_before_or_after_it(bench):
+    ledger = bench.ledger
+    parent = await submit(ledger, after="freeze")
+    early, token = await bench.after(parent), await bench.start(parent)
+    assert await ledger.backlog.assign([Choice(early, "w")], HOUR) == []
+    frozen = await bench.publish(parent, token, "one")
+    await ledger.attempts.commit(parent, token, Outcome("succeeded", exit_code=0))
+    await ledger.backlog.release_dependants()
+    for job in (early, await bench.after(parent)):
+        assert (await bench.get(job)).fields["source"] == frozen
+        await bench.start(job)
+
+
+async def test_a_chain_is_cancelled_when_its_first_job_freezes_nothing(bench):
+    ledger = bench.ledger
+    chain = [await submit(ledger)]
+    for _ in range(3):
+        chain.append(await bench.after(chain[-1]))
+    await ledger.jobs.cancel("default", chain[0])
+    await ledger.backlog.release_dependants()
+    for parent, job in [*itertools.pairwise(chain), (chain[0], await bench.after(chain[0]))]:
+        status = (await bench.get(job)).status()
+        assert status.state == "cancelled"
+        assert status.reason == f"job {parent}, which it starts from, ended with nothing frozen"
+    assert (await bench.tenant()).queued == 0
