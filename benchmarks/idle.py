@@ -3,9 +3,9 @@
     python -m benchmarks.idle [--sandboxes 20] [--every 300] [--periods 2]
 
 Two embedded fleets run side by side, each with sandboxes that run one command every period, evenly spread.
-One fleet freezes them after the default idle timeout. The CPU time of every process of a fleet is counted,
-ended ones too, so freezing, uploading and resuming are in it. A first period, in which the sandboxes start and
-the template is stored once, is not counted.
+One fleet freezes them after the default idle timeout. The CPU time of all processes of a fleet is counted,
+ended ones too, so freezing, uploading and resuming are in it. A first period, in which the sandboxes start
+and the template is stored once, is not counted.
 """
 
 import argparse

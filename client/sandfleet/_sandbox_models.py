@@ -49,7 +49,7 @@ class SandboxStatus(Reported):
     cpus: int
     memory: int = Field(description="MiB")
     disk: int = Field(description="MiB")
-    labels: dict[str, str] = {}
+    labels: dict[str, str] = Field({})
     idle_timeout: float
     waiting: str | None = Field(None, description="Why a queued sandbox has not started")
     reason: str | None = Field(None, description="Why it ended, was lost, or did not resume")
