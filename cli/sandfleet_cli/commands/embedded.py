@@ -47,7 +47,7 @@ def up(
 
 @commands.command(epilog="Example: sandfleet down")
 def down(json: Json = False) -> None:
-    """Stop the embedded fleet. Jobs are kept, and those that were running start again with it."""
+    """Stop the embedded fleet. Sandboxes are frozen. Jobs are kept, and running ones start again with it."""
     from ..embedded.control import bring_down
 
     bring_down(_config.home())

@@ -14,6 +14,7 @@ from sandfleet_workers.capacity import free_disk, host_cpus
 # So that a small machine can hold several jobs. Disks are sparse, and most jobs write little.
 _OVERCOMMIT = 4
 _LEAST_DISK = 16 * 1024
+WORKER = "embedded"
 SANDFLEET = [sys.executable, "-P", "-m", "sandfleet_cli"]
 
 
@@ -69,7 +70,7 @@ def environment(settings: Settings) -> dict[str, str]:
         "fleet_key": _fleet_key(home),
         "listen": f"unix:{unready_socket(home)}",
         "worker_listen": f"unix:{socket_folder(home) / 'worker.sock'}",
-        "name": "embedded",
+        "name": WORKER,
         "replicas": 0,
         "quarantine_after": 0,  # there is no other worker to take its place
         "cpus": settings.cpus or _OVERCOMMIT * host_cpus(),

@@ -30,6 +30,7 @@ log = structlog.get_logger()
 
 _PR_SET_PDEATHSIG = 1
 _START_WITHIN = 180.0
+_FREEZE_WITHIN = 600.0
 _STOP_WITHIN = 30.0
 # A fleet that needs more restarts than this within the period stops, so that the next command reports why.
 _MOST_RESTARTS, _RESTART_PERIOD = 5, 60.0
@@ -76,6 +77,7 @@ class Supervisor:
                 await self._start_missing()
         finally:
             await self._stop_server()
+            await self._freeze_sandboxes()
             await self._stop(self._worker)
             await self._stop(self._redis)
             layout.end_stray_vms(self._home)
@@ -165,6 +167,18 @@ class Supervisor:
                 return layout.check_room(self._home)
             await asyncio.sleep(0.2)
         return layout.check_room(self._home)
+
+    async def _freeze_sandboxes(self) -> None:
+        """A job can start again after `up`, but a sandbox that is not frozen would be lost."""
+        deadline = time.monotonic() + _FREEZE_WITHIN * self._settings.deadline_scale
+        with suppress(Unavailable):
+            while not self._worker.dead and time.monotonic() < deadline:
+                if not any(
+                    name.startswith("sbx_") for name in await self._ledger.workers.assigned(parts.WORKER)
+                ):
+                    return
+                await self._ledger.workers.drain(parts.WORKER, draining=True)
+                await asyncio.sleep(0.2)
 
     async def _stop_server(self) -> None:
         api_socket(self._home).unlink(missing_ok=True)

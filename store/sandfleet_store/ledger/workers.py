@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from .connection import Connection, ms
+from .connection import Connection, key, ms
 from .view import Room
 
 
@@ -23,11 +23,15 @@ class Offer:
     lease_time: float
     quarantine_after: int
     quarantine_time: float
+    address: str = ""  # at which servers reach its sandboxes
+    compat: str = ""  # equal on workers that can resume each other's snapshots
+    platform: str = ""  # the same, for people
 
 
 class Owned(NamedTuple):
     job: str
     cancel: bool
+    preempt: bool = False
 
 
 class Renewal(NamedTuple):
@@ -66,8 +70,15 @@ class Workers:
         )
         if found is None:
             return None
-        owned = {token: Owned(job["id"], job["cancel"]) for token, job in found["attempts"].items()}
+        owned = {
+            token: Owned(job["id"], job["cancel"], job["preempt"]) for token, job in found["attempts"].items()
+        }
         return Renewal(owned, found["draining"])
+
+    async def assigned(self, name: str) -> list[str]:
+        """The ids of the jobs and sandboxes that it has."""
+        with self._connection.redis() as redis:
+            return [found.decode() for found in await redis.smembers(key("assigned", name))]
 
     async def resign(self, name: str, lease: str) -> None:
         await self._connection.run("resign", name=name, lease=lease)
