@@ -27,6 +27,8 @@ class WorkerStatus(Reported):
     vmm: str
     vmm_version: str
     accel: str
+    jail: list[str] = Field([], description="The layers that confine each of its VMMs")
+    network: bool = Field(False, description="Whether it can give guests a network")
     capacity: Resources
     used: Resources
     warm: dict[str, int] = Field(description="Pooled VMs by `TEMPLATE/CPUS/MEMORY/DISK`")

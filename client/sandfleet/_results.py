@@ -39,6 +39,37 @@ class EndedAttempt(Reported):
     reason: str | None = None
 
 
+class NetworkDecision(Reported):
+    """Equal ones are counted together."""
+
+    host: str = Field(description="A name, or an address that the guest used without asking for a name")
+    port: int | None = Field(None, description="Null for a lookup of the name")
+    allowed: bool
+    reason: str | None = Field(None, description="Why it was denied, or why an allowed connection failed")
+    count: int = 1
+
+
+class Package(Reported):
+    registry: str
+    name: str
+    version: str | None = None
+    sha256: str | None = None
+    size: int | None = None
+    denied: str | None = Field(None, description="Why it was refused")
+
+
+class NetworkReport(Reported):
+    decisions: list[NetworkDecision] = []
+    packages: list[Package] = []
+    sent: int = Field(0, description="Bytes from the guest")
+    received: int = 0
+    truncated: bool = Field(False, description="There were more decisions or packages than a result holds")
+
+    @property
+    def denied(self) -> list[NetworkDecision]:
+        return [decision for decision in self.decisions if not decision.allowed]
+
+
 class _Job(Reported):
     id: str
     state: State
@@ -58,6 +89,10 @@ class _Job(Reported):
     truncated: bool = Field(False, description="Output went past the log limit, and the rest was dropped")
     artifacts: list[Artifact] = []
     skipped_artifacts: list[SkippedArtifact] = []
+    export: Literal["held", "approved", "rejected"] | None = Field(
+        None, description="Where a rule holds its artifacts: only `approved` ones can be downloaded"
+    )
+    network: NetworkReport | None = Field(None, description="What it tried to reach, if anything")
     attempts: int = 0
     history: list[EndedAttempt] = []
     worker: str | None = None

@@ -7,11 +7,13 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, ConfigDict, Discriminator, Field, Tag, field_validator, model_validator
 
+from ._network import Network
 from ._units import PRIORITIES, format_size
-from ._validation import Count, CString, Duration, Priority, Size, Text, Written
+from ._validation import Count, CString, Duration, Priority, Rate, Size, Text, Written
 
 UPLOAD = "upload:"
 S3 = "s3://"
+SECRET_NAME = r"^[A-Za-z_][A-Za-z0-9_]{0,127}$"
 SHA256 = r"[0-9a-f]{64}"
 
 # Linux's MAX_ARG_STRLEN, less the final NUL: a longer argument or variable cannot be passed to a program.
@@ -19,14 +21,6 @@ _LONGEST_ARGUMENT = 128 * 1024 - 1
 _SMALLEST = {"memory": 128, "disk": 64}
 _LARGEST_MIB = 2**31
 _LONGEST_TIMEOUT = 30 * 86400
-
-# Fields of the public interface whose feature this version lacks, each with the values that ask for nothing.
-_NOT_BUILT: dict[str, tuple[object, ...]] = {
-    "disk_rate": (),
-    "network_rate": (),
-    "network": ("none", {}),
-    "secrets": ([], ()),
-}
 
 
 def _argument(text: str) -> str:
@@ -37,6 +31,7 @@ def _argument(text: str) -> str:
 
 Argument = Annotated[CString, AfterValidator(_argument)]
 GuestPath = Annotated[CString, Field(min_length=1, max_length=4096)]
+SecretName = Annotated[str, Field(pattern=SECRET_NAME)]
 Short = Annotated[CString, Field(min_length=1, max_length=256)]
 
 
@@ -58,12 +53,7 @@ class Input(Written):
     path: GuestPath = Field(description="Where it appears in the guest; a relative path starts at `cwd`")
     archive: bool = Field(False, description="The source is a plain tar, to be unpacked in the folder `path`")
     executable: bool = False
-
-    @classmethod
-    def _prepare(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        if fields.pop("read_only", None) not in (None, False, "false"):
-            raise ValueError("`read_only` is not supported by this version of Sandfleet")
-        return fields
+    read_only: bool = Field(False, description="Not even the guest's root can change it")
 
     @field_validator("source")
     @classmethod
@@ -105,14 +95,19 @@ class MachineSpec(Written):
     memory: Size = Field(512, description="MiB, or a size such as `1.5G`")
     disk: Size = Field(4096, description="MiB, or a size such as `8G`")
     pids: Count = Field(1024, ge=1, le=4_194_304)
+    disk_rate: Rate | None = Field(None, description="MiB a second, or a size such as `512K`")
+    network: Network = Field(Network(), description="By default nothing leaves")
+    network_rate: Rate | None = Field(None, description="In each direction, written like `disk_rate`")
+    secrets: list[SecretName] = Field([], max_length=64, description="Each becomes a variable of that name")
     priority: Priority = Field(50, description="0 to 100, or `low`, `normal`, `high`")
     labels: dict[Short, Annotated[CString, Field(max_length=1024)]] = Field({}, max_length=64)
 
     @classmethod
     def _prepare(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        for name, harmless in _NOT_BUILT.items():
-            if fields.pop(name, None) not in (None, *harmless):
-                raise ValueError(f"`{name}` is not supported by this version of Sandfleet")
+        if fields.get("network") == "none":
+            del fields["network"]
+        if isinstance(fields.get("secrets"), str):
+            fields["secrets"] = [fields["secrets"]]
         if "from_" in fields:  # `from` is a keyword of Python
             fields["from"] = fields.pop("from_")
         unset = {name for name in cls.names() if fields.get(name) is None}
@@ -122,6 +117,12 @@ class MachineSpec(Written):
     def _check_disk_only(self) -> Self:
         if self.disk_only and not self.from_:
             raise ValueError("`disk_only` needs `from`")
+        return self
+
+    @model_validator(mode="after")
+    def _check_secrets(self) -> Self:
+        if both := sorted(self.env.keys() & set(self.secrets)):
+            raise ValueError(f"{both[0]} is in both `env` and `secrets`")
         return self
 
     @field_validator("env")
@@ -157,7 +158,9 @@ class JobSpec(MachineSpec):
     retries: Count = Field(0, ge=0, le=100)
     max_faults: Count = Field(3, ge=0, le=100)
     preemptible: bool | None = Field(
-        None, description="May be frozen for a more urgent job. Default: at priority 10 and below"
+        None,
+        description="May be frozen for a more urgent job. "
+        "Default: at priority 10 and below, unless it has `network` or `secrets`",
     )
     after: Literal["destroy", "freeze", "freeze-on-failure"] = "destroy"
     idempotency_key: Short | None = None
@@ -200,7 +203,8 @@ class JobSpec(MachineSpec):
 
     @property
     def may_be_preempted(self) -> bool:
-        return self.priority <= PRIORITIES["low"] if self.preemptible is None else self.preemptible
+        usual = self.priority <= PRIORITIES["low"] and not (self.network or self.secrets)
+        return usual if self.preemptible is None else self.preemptible
 
     @property
     def uploads(self) -> list[str]:

@@ -15,17 +15,29 @@ _SPAN = re.compile(rf"{_NUMBER}\s*(ms|[dhms])\s*", re.IGNORECASE | re.ASCII)
 
 def _as_text(value: object) -> str:
     if isinstance(value, float):
-        return f"{value:f}"
+        return f"{value:.12f}"
     return str(value).strip()[:64] if isinstance(value, int | str) else ""
+
+
+def _mib(text: str) -> float | None:
+    match = _SIZE.fullmatch(text)
+    return float(match[1]) * _BYTES[(match[2] or match[3] or "m").lower()] / MIB if match else None
 
 
 def parse_size(value: object) -> int:
     """Return whole MiB, rounded up. All units are binary, and a bare number is MiB."""
-    match = _SIZE.fullmatch(_as_text(value))
-    if not match:
+    if (mib := _mib(_as_text(value))) is None:
         raise ValueError(f"{value!r:.70} is not a size; write it like 512M, 512MiB or 1.5G")
-    unit = (match[2] or match[3] or "m").lower()
-    return math.ceil(float(match[1]) * _BYTES[unit] / MIB)
+    return math.ceil(mib)
+
+
+def parse_rate(value: object) -> float:
+    """Return MiB a second."""
+    if (mib := _mib(_as_text(value).removesuffix("/s"))) is None:
+        raise ValueError(f"{value!r:.70} is not a size per second; write it like 10M, 10M/s or 512K")
+    if not 1 / 128 <= mib <= MIB:
+        raise ValueError("must be from 8K to 1T a second; a bare number is MiB")
+    return mib
 
 
 def format_size(mib: int) -> str:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 
 from ._errors import InvalidRequest
-from ._units import parse_duration, parse_priority, parse_size
+from ._units import parse_duration, parse_priority, parse_rate, parse_size
 
 _PROBLEMS_SHOWN = 5
 
@@ -36,6 +36,7 @@ Text = Annotated[str, AfterValidator(_utf8)]
 CString = Annotated[Text, AfterValidator(_no_nul)]
 Count = Annotated[int, BeforeValidator(_no_bool)]
 Size = Annotated[int, BeforeValidator(parse_size, json_schema_input_type=float | str)]
+Rate = Annotated[float, BeforeValidator(parse_rate, json_schema_input_type=float | str)]
 Duration = Annotated[float, BeforeValidator(parse_duration, json_schema_input_type=float | str)]
 Priority = Annotated[int, BeforeValidator(parse_priority, json_schema_input_type=int | str)]
 

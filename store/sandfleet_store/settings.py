@@ -35,6 +35,7 @@ Address = Annotated[str, AfterValidator(_address)]
 Period = Annotated[Duration, Field(gt=0)]
 Limit = Annotated[Size, Field(ge=1)]
 Positive = Annotated[Count, Field(ge=1)]
+Ranges = Annotated[list[ipaddress.IPv4Network | ipaddress.IPv6Network], NoDecode, BeforeValidator(_split)]
 File = Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())]
 
 
@@ -49,6 +50,7 @@ class Settings(BaseSettings):
     store_url: str | None = None
     s3_addressing: Literal["auto", "path", "virtual"] = "auto"
     fleet_key: SecretStr | None = None
+    old_fleet_key: SecretStr | None = None
     tls_cert: File | None = None
     tls_key: File | None = None
     log_level: Literal["debug", "info", "warning", "error"] = "info"
@@ -72,6 +74,7 @@ class Settings(BaseSettings):
     keep_uploads: Period = 7 * _DAY
     keep_snapshots: Period = 7 * _DAY
     keep_parts: Period = 600.0
+    keep_audit: Period = 400 * _DAY
     keep_workers: Period = _DAY
     retention_every: Period = 30.0
 
@@ -98,13 +101,24 @@ class Settings(BaseSettings):
     lease: Annotated[Duration, Field(ge=2)] = 20.0
     quarantine_after: Annotated[Count, Field(ge=0)] = 3
     quarantine_time: Period = 30.0
-    webhook_allow: Annotated[
-        list[ipaddress.IPv4Network | ipaddress.IPv6Network], NoDecode, BeforeValidator(_split)
-    ] = []
+    webhook_allow: Ranges = []
     webhook_retries: Annotated[list[Duration], NoDecode, BeforeValidator(_split)] = [
         5.0, 30.0, 300.0, 1800.0, 7200.0, 18000.0, 36000.0, 36000.0
     ]  # fmt: skip
     webhook_ca_file: File | None = None
+    require_jail: bool = True
+    jail_first_user: Annotated[Count, Field(ge=1000, le=2**31 - 2**16 - 1)] = 1_900_000_000
+    egress_allow: Ranges = []
+    egress_deny: Ranges = []
+    egress_resolvers: Annotated[list[str], NoDecode, BeforeValidator(_split)] = []
+    egress_proxy: SecretStr | None = None
+    egress_ca_file: File | None = None
+    pypi_url: SecretStr | None = None
+    npm_url: SecretStr | None = None
+    apt_url: SecretStr | None = None
+    package_cache: Limit = 10240
+    max_package: Limit = 2048
+    minters: dict[Annotated[str, Field(pattern=NAME)], Annotated[list[str], Field(min_length=1)]] = {}
     mirror: str | None = None
     deadline_scale: Annotated[float, Field(ge=0.01, le=1000)] = 1.0
 
