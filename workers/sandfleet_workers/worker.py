@@ -91,6 +91,7 @@ async def _open(settings: Settings, name: str, stack: AsyncExitStack) -> "Worker
         address=advertised(settings, listener),
         compat=machines.compat,
         platform=machines.platform,
+        network=not machines.no_network,
     )
     pool = Pool(machines, settings, room.memory)
     shelf = Shelf(machines, fleet.store, fleet.ledger.parts, cache_size=settings.snapshot_cache)

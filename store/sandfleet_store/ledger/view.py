@@ -128,6 +128,7 @@ class Host:
     warm: dict[str, int] = field(default_factory=dict)  # pooled VMs by kind
     bases: frozenset[str] = frozenset()  # the kinds whose snapshot it has
     fields: dict[str, str] = field(default_factory=dict, repr=False)
+    network: bool = False  # its guests have a NIC
 
     @classmethod
     def read(cls, fields: dict[str, str], now: int) -> Self:
@@ -140,6 +141,7 @@ class Host:
             stock.get("warm", {}),
             frozenset(stock.get("bases", ())),
             fields,
+            fields.get("network") == "1",
         )
 
     def resumes(self, compat: str) -> bool:
@@ -153,6 +155,8 @@ class Host:
                     for name in ("name", "vmm", "vmm_version", "accel", "last_fault")
                 },
                 "state": self.state,
+                "network": self.network,
+                "jail": [layer for layer in self.fields.get("jail", "").split(",") if layer],
                 "capacity": self.capacity.report(),
                 "used": self.used.report(),
                 "warm": self.warm if self.state != "offline" else {},

@@ -26,6 +26,8 @@ class Offer:
     address: str = ""  # at which servers reach its sandboxes
     compat: str = ""  # equal on workers that can resume each other's snapshots
     platform: str = ""  # the same, for people
+    network: bool = False  # its guests have a NIC
+    jail: tuple[str, ...] = ()  # the layers that confine its VMMs
 
 
 class Owned(NamedTuple):
@@ -49,6 +51,8 @@ class Workers:
             **vars(offer),
             "lease_time": ms(offer.lease_time),
             "quarantine_time": ms(offer.quarantine_time),
+            "network": int(offer.network),
+            "jail": ",".join(offer.jail),
         }
         del fields["capacity"]
         return bool(await self._connection.run("register", **fields, **offer.capacity._asdict(), lease=lease))

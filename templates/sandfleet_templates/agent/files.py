@@ -5,6 +5,7 @@ import errno
 import os
 import stat
 
+from . import workspace
 from .server import Call, Refusal, Request
 from .users import Account, find_account
 
@@ -27,6 +28,7 @@ def make_folders(path: str, owner: Account) -> list[str]:
 def enter_context(request: Request) -> Account:
     """Change to the request's working folder, and return its user."""
     account = find_account(request["user"])
+    workspace.admit(account, request["cwd"])
     try:
         os.chdir(request["cwd"])
     except (FileNotFoundError, NotADirectoryError):

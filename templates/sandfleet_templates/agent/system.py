@@ -5,22 +5,17 @@ mount namespace for good, so that paths mean the same to it as to a command.
 """
 
 import contextlib
-import fcntl
 import os
 import resource
 import signal
-import socket
-import struct
 import sys
 from typing import NamedTuple
 
-from . import kernel
+from . import kernel, network, workspace
 
 IMAGE_DRIVE, WRITABLE_DRIVE, SPARE_DRIVE = "/dev/vdb", "/dev/vdc", "/dev/vdd"
 
 _ROOT = "/run/root"
-_SIOCSIFFLAGS = 0x8914
-_IFF_UP = 1
 _PF_DYING = 0x404  # PF_EXITING and PF_SIGNALED
 _LOCALHOST = b"127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n"
 
@@ -71,8 +66,7 @@ def prepare() -> None:
     kernel.write("/proc/sys/kernel/threads-max", b"1000000")
     resource.setrlimit(resource.RLIMIT_NPROC, (resource.RLIM_INFINITY, resource.RLIM_INFINITY))
     resource.setrlimit(resource.RLIMIT_NOFILE, (65536, 1048576))
-    with socket.socket() as probe:
-        fcntl.ioctl(probe, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
+    network.bring_up()
 
 
 def enter_image() -> tuple[Init, Identity]:
@@ -81,6 +75,11 @@ def enter_image() -> tuple[Init, Identity]:
     _mount_root()
     _mount_devices()
     identity = _mount_identity()
+    if network.has_nic():
+        resolver = _mount_from_memory("resolv.conf", 0)[0]
+        os.write(resolver, f"nameserver {network.GATEWAY}\n".encode())
+        os.close(resolver)
+    workspace.survey("/run/image")
     init = Init()
     kernel.replace_root(_ROOT)
     # From here on Python's own paths lead into the image, from which nothing may ever be imported.

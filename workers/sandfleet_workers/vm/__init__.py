@@ -5,6 +5,7 @@ from sandfleet_workers.vm.drivers import open_driver
 from sandfleet_workers.vm.kvm import KvmProbe, probe_kvm
 from sandfleet_workers.vm.machine import Machine
 from sandfleet_workers.vm.machines import Machines
+from sandfleet_workers.vm.network import GuestNetwork
 from sandfleet_workers.vm.snapshot import LocalSnapshot
 from sandfleet_workers.vm.usage import Usage
 
@@ -12,6 +13,7 @@ __all__ = [
     "Accel",
     "Damaged",
     "Driver",
+    "GuestNetwork",
     "Incompatible",
     "KvmProbe",
     "LocalSnapshot",

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Protocol
 
+from sandfleet_workers.vm.network import GuestNetwork
+
 Accel = Literal["kvm", "tcg"]
 
 # A VMM runs in its VM's own folder and knows its files by these names alone, as a jail would need it.
@@ -70,6 +72,7 @@ class VmSpec:
     deadline_scale: float = 1.0
     disk: tuple[str, ...] = ()  # files that the disk starts from and leaves unchanged: raw, then layers
     inserted: bool = False  # the spare drive shows its file from the start
+    network: GuestNetwork | None = None
 
 
 class Vm(Protocol):
@@ -135,6 +138,10 @@ class Driver(Protocol):
     @property
     def compat(self) -> str:
         """Equal on hosts that can resume one another's guests."""
+
+    @property
+    def no_network(self) -> str | None:
+        """Why its guests have no NIC. Otherwise each needs a network in its `VmSpec`."""
 
     def layer_flaw(self, layer: Path) -> str | None:
         """Why this file is not safe to use as a layer of a disk. Blocks."""

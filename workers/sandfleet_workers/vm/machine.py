@@ -35,6 +35,7 @@ class Machine:
     ) -> None:
         self.pid = vm.pid
         self.name = f"sandfleet-{spec.folder.name[:8]}"
+        self.network = spec.network
         self.spare_path: str | None = None
         self._vm = vm
         self._spec = spec

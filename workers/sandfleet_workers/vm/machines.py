@@ -37,9 +37,10 @@ from sandfleet_workers.vm.driver import (
 )
 from sandfleet_workers.vm.machine import Machine
 from sandfleet_workers.vm.manifest import Host
+from sandfleet_workers.vm.network import GuestNetwork
 from sandfleet_workers.vm.parts import Parts, Pins
 from sandfleet_workers.vm.recorder import Recorder
-from sandfleet_workers.vm.shield import in_thread, to_the_end
+from sandfleet_workers.vm.shield import in_background, in_thread, to_the_end
 from sandfleet_workers.vm.snapshot import LocalSnapshot
 from sandfleet_workers.vm.usage import is_full
 
@@ -69,6 +70,7 @@ class Machines:
         self._scale = deadline_scale
         self._in_use: set[Path] = set()
         self.compat = driver.compat
+        self.no_network = driver.no_network
         self.platform = str(Host.of(driver))
         self.parts = Parts(self._folder / "parts")
         platform = Platform(
@@ -233,16 +235,22 @@ class Machines:
         spec, pins = VmSpec(folder, shape, self._scale), pins or Pins(self.parts)
         recorder = Recorder(self.driver, spec, image, self._kit.digest, pins)
         self._in_use.add(folder)
+        networks: list[GuestNetwork] = []
         try:
             await in_thread(_make_folder, folder, {TOOLS: self._kit.tools, IMAGE: image.path, **links})
             await in_thread(recorder.note, TOOLS, IMAGE)
-            yield spec, recorder
+            if not self.no_network:
+                await in_thread(lambda: networks.append(GuestNetwork()))
+            yield replace(spec, network=next(iter(networks), None)), recorder
         except VmFault as error:
             if is_full(self._folder):  # ask now, before the clean-up makes room
                 raise DiskFull(self._folder) from error
             raise
         finally:
             pins.release()
+            for network in networks:
+                network.disconnect()
+                in_background(network.close)  # the kernel takes tens of milliseconds to remove a tap
             await in_thread(remove, folder)
             self._in_use.remove(folder)
 

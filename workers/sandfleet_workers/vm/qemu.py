@@ -14,6 +14,7 @@ from sandfleet_templates import system
 from sandfleet_workers.vm import qemu_args, qemu_disk
 from sandfleet_workers.vm.child import Child
 from sandfleet_workers.vm.driver import BASE, STATE, Accel, Shape, Vm, VmFault, VmSpec
+from sandfleet_workers.vm.network import network_obstacle
 from sandfleet_workers.vm.qemu_args import OVERLAY
 from sandfleet_workers.vm.qemu_vm import QemuVm
 from sandfleet_workers.vm.qmp import Qmp
@@ -32,6 +33,7 @@ class QemuDriver:
     command_line: str
     fingerprint: str
     compat: str
+    no_network: str | None
     vmm: str = "qemu"
 
     @property
@@ -58,10 +60,12 @@ class QemuDriver:
         own_cpu = accel == "kvm" and cpu_model.partition(",")[0] in ("host", "max")
         flags = re.findall(r"^flags.*", cpuinfo, re.MULTILINE)[:1] if own_cpu else []
         layout = qemu_args.machine(accel, cpu_model, Shape(1, 1, 1)) + qemu_args.devices(0)
+        if not (no_network := await in_thread(network_obstacle)):
+            layout += qemu_args.nic(0)
         fingerprint = hashlib.sha256(repr((build, command_line, flags, layout)).encode()).hexdigest()
         # A running guest has its kernel's command line behind it.
         compat = hashlib.sha256(repr((release, flags, layout)).encode()).hexdigest()[:16]
-        return cls(program, release, accel, cpu_model, command_line, fingerprint, compat)
+        return cls(program, release, accel, cpu_model, command_line, fingerprint, compat, no_network)
 
     def layer_flaw(self, layer: Path) -> str | None:
         return qemu_disk.flaw(layer)

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Sequence
 
+from sandfleet_templates.agent.network import GUEST_MAC
 from sandfleet_workers.vm.driver import (
     BASE,
     DISK,
@@ -67,6 +68,13 @@ def devices(channel_fd: int, *, inserted: bool = False) -> list[str]:
         *("-chardev", f"socket,id=agent,fd={channel_fd}", "-device", "virtio-serial-device,max_ports=2"),
         *("-device", "virtserialport,chardev=agent,name=sandfleet"),
     ]
+
+
+def nic(tap_fd: int) -> list[str]:
+    # Without vhost, QEMU alone writes to the guest's memory, and takes no packet while the guest is stopped.
+    # What a guest may offload must not depend on the host's kernel, or its snapshot would not move.
+    options = f"mac={GUEST_MAC},guest_ufo=off,host_ufo=off,guest_announce=off"
+    return ["-netdev", f"tap,id=nic,fd={tap_fd}", "-device", f"virtio-net-device,netdev=nic,{options}"]
 
 
 def boot(shape: Shape, command_line: str, *, savable: bool) -> list[str]:

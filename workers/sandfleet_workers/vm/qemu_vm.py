@@ -36,6 +36,8 @@ class QemuVm:
                 *qemu_args.control(control_fd),
                 *qemu_args.devices(channel_fd, inserted=spec.inserted),
             ]
+            if spec.network:
+                argv, fds = argv + qemu_args.nic(spec.network.tap), (*fds, spec.network.tap)
             self._child = Child(argv, spec.folder, (control_fd, channel_fd, *fds))
             ours.pop_all()
         self.pid = self._child.pid
