@@ -1,0 +1,99 @@
+"""One image, from its first archive to the finished file."""
+
+import os
+import stat
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from sandfleet_templates.rootfs.budget import Budget, Limits
+from sandfleet_templates.rootfs.nodes import Names, Node, split
+from sandfleet_templates.rootfs.tar import CHUNK, Readable, members
+from sandfleet_templates.rootfs.unpack import unpack
+from sandfleet_templates.rootfs.volume import Volume
+
+
+@dataclass(frozen=True)
+class Summary:
+    size: int  # bytes of the image file
+    entries: int  # files, folders and links in it
+
+
+class Builder:
+    """A context manager. Paths start at the image's top, and missing parents are made as root's, 0755."""
+
+    def __init__(
+        self, path: Path, limits: Limits | None = None, *, cancel: threading.Event | None = None
+    ) -> None:
+        self._path = path
+        self._budget = Budget(limits or Limits(), cancel)
+        self.names = Names(self._budget)
+
+    def __enter__(self) -> Self:
+        descriptor, self._draft = tempfile.mkstemp(dir=self._path.parent, prefix=".rootfs-")
+        self._cleanup = ExitStack()
+        self._cleanup.callback(Path(self._draft).unlink, missing_ok=True)
+        self._volume = Volume(self._cleanup.enter_context(open(descriptor, "r+b", CHUNK)), self._budget)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._cleanup.close()
+
+    def add_tar(
+        self,
+        stream: Readable,
+        *,
+        beneath: str = "",
+        whiteouts: bool = False,
+        what: str = "The archive",
+        needs_end: bool = True,
+    ) -> None:
+        """Lay an uncompressed tar over what is there. Errors call it `what`.
+
+        It is read up to its end mark, which may be missing only without `needs_end`.
+        """
+        if (top := split(beneath)) and self.names.find(top) is None:
+            self.add_folder(beneath)
+        unpack(
+            members(stream, self._budget, what, needs_end=needs_end),
+            self.names,
+            lambda info, content: self._volume.append(content),
+            self._budget,
+            beneath=top,
+            whiteouts=whiteouts,
+        )
+
+    def add_file(
+        self, path: str, stream: Readable, *, mode: int = 0o644, uid: int = 0, gid: int = 0, mtime: float = 0
+    ) -> None:
+        """Add all that the stream holds as one file."""
+        self._budget.entry()
+        node = Node(stat.S_IFREG | mode & 0o7777, uid, gid, int(mtime * 10**9))
+
+        def content() -> Iterator[bytes]:
+            while chunk := stream.read(CHUNK):
+                self._budget.check()
+                self._budget.content(len(chunk))
+                node.size += len(chunk)
+                yield chunk
+
+        node.start = self._volume.append(content())
+        self.names.put(split(path), node)
+
+    def add_folder(self, path: str, *, mode: int = 0o755, uid: int = 0, gid: int = 0) -> None:
+        self._budget.entry()
+        self.names.put(split(path), Node(stat.S_IFDIR | mode & 0o7777, uid, gid, children={}))
+
+    def read(self, node: Node | None, limit: int) -> bytes:
+        """The start of a file found in `names`, or nothing if it is no file. Only before `finish`."""
+        return b"".join(self._volume.read(node.start, min(node.size, limit))) if node else b""
+
+    def finish(self) -> Summary:
+        entries = self._volume.finish(self.names.root)
+        os.chmod(self._draft, 0o644)
+        os.replace(self._draft, self._path)
+        return Summary(self._path.stat().st_size, entries)
