@@ -1,14 +1,16 @@
-"""Reads an untrusted tar stream once, in bounded memory. Alone, `tarfile` takes damage for the end."""
+"""Tar streams, read once and in bounded memory. Alone, `tarfile` takes damage for the end."""
 
+import os
 import re
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import IO, Protocol, cast
 
 from sandfleet._errors import InvalidRequest
 from sandfleet_templates.rootfs.budget import Budget
 
 CHUNK = 1 << 20
+END = bytes(2 * tarfile.BLOCKSIZE)
 _HEADER_LIMIT = 1 << 20
 _LONG_NUMBER = re.compile(rb"(?<!\d)\d{300}")  # takes quadratic time in tarfile before Python 3.11.10
 _DAMAGE = (tarfile.TarError, ValueError, IndexError, OverflowError, RecursionError)
@@ -100,3 +102,35 @@ def members(
         return
     if file.last != bytes(tarfile.BLOCKSIZE) and (file.last or needs_end):
         raise damaged(f"no entry and no end mark at byte {archive.offset}")
+
+
+def write_entry(info: tarfile.TarInfo, content: Iterable[bytes] = ()) -> Iterator[bytes]:
+    """One entry of a tar stream, which `END` closes."""
+    yield info.tobuf(tarfile.PAX_FORMAT, "utf-8", "surrogateescape")
+    written = 0
+    for chunk in content:
+        if (written := written + len(chunk)) > info.size:
+            break
+        yield chunk
+    if written != info.size:
+        raise InvalidRequest(f"{info.name!r:.200} changed while it was read. Try again.")
+    if padding := -written % tarfile.BLOCKSIZE:
+        yield bytes(padding)
+
+
+def chunks(stream: Readable) -> Iterator[bytes]:
+    while chunk := stream.read(CHUNK):
+        yield chunk
+
+
+class Section:
+    """A part of an open file, with a position of its own."""
+
+    def __init__(self, file: IO[bytes], start: int, size: int) -> None:
+        self._file, self._position, self._end = file, start, start + size
+        self.size = size
+
+    def read(self, size: int) -> bytes:
+        data = os.pread(self._file.fileno(), min(size, self._end - self._position), self._position)
+        self._position += len(data)
+        return data

@@ -1,0 +1,122 @@
+"""From a source, by way of its layers, to an ext4 file."""
+
+import threading
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+from sandfleet._errors import InvalidRequest
+from sandfleet_templates.oci import blobs
+from sandfleet_templates.oci.blobs import Files, Hashed
+from sandfleet_templates.oci.choice import Blob, choose
+from sandfleet_templates.oci.config import ImageConfig, Record
+from sandfleet_templates.oci.packages import Package, list_packages
+from sandfleet_templates.parts import Progress
+from sandfleet_templates.rootfs import Builder, Limits
+from sandfleet_templates.rootfs.budget import Budget
+from sandfleet_templates.rootfs.compression import Decompressed
+
+_MOST_PADDING = 16 << 20
+
+
+class Imported(Record):
+    format: Literal[1] = 1
+    digest: str  # SHA-256 of the ext4 file in bare hex, as `parts.Image` has it
+    size: int  # of the ext4 file
+    entries: int
+    source_digest: str  # `sha256:...` of the manifest; without one, of the configuration or the tarball
+    config: ImageConfig
+    packages: tuple[Package, ...]
+
+
+def import_image(
+    source: Path,
+    out: Path,
+    *,
+    image: str | None = None,
+    limits: Limits | None = None,
+    cancel: threading.Event | None = None,
+    progress: Progress = lambda line: None,
+) -> Imported:
+    """Write the source's files to `out`. `image` picks one of several by name, tag or digest."""
+    limits = limits or Limits()
+    budget = Budget(replace(limits, entries=Limits.entries), cancel)  # for the archive around the layers
+    with ExitStack() as stack:
+        if source.is_dir():
+            files: Files | None = blobs.in_folder(source, stack)
+        else:
+            files = blobs.in_archive(source, out.parent, budget, stack)
+        if files is None:
+            stack.close()  # frees the unpacked copy
+        builder = stack.enter_context(Builder(out, limits, cancel=cancel))
+        if files:
+            source_digest, config = _add_image(builder, files, image, budget, progress)
+        elif image:
+            raise InvalidRequest(f"The archive is a root file system, so it has no image {image!r}.")
+        else:
+            progress("Unpacking the root file system")
+            source_digest, config = _add_tarball(builder, source, budget), ImageConfig()
+        packages = list_packages(builder.names, builder.read)
+        progress("Writing the file system")
+        summary = builder.finish()
+    try:
+        with out.open("rb") as file:
+            digest = Hashed(file, budget).digest().partition(":")[2]
+    except BaseException:
+        out.unlink()
+        raise
+    return Imported(
+        digest=digest,
+        size=summary.size,
+        entries=summary.entries,
+        source_digest=source_digest,
+        config=config,
+        packages=packages,
+    )
+
+
+def _add_tarball(builder: Builder, source: Path, budget: Budget) -> str:
+    with source.open("rb") as file:
+        stored = Hashed(file, budget)
+        plain = Decompressed(stored, "The archive")
+        builder.add_tar(plain)
+        Hashed(plain, budget).digest(at_most=_MOST_PADDING)  # a compressor's checksum comes last
+        if not builder.names.root.children:
+            raise InvalidRequest("The archive holds no files. Make it again.")
+        return stored.digest()
+
+
+def _add_image(
+    builder: Builder, files: Files, wanted: str | None, budget: Budget, progress: Progress
+) -> tuple[str, ImageConfig]:
+    chosen, configuration = choose(files, wanted)
+    plain_digests, count = configuration.rootfs.diff_ids, len(chosen.layers)
+    if len(plain_digests) != count:
+        raise InvalidRequest(f"The image has {count} layers, but its configuration has {len(plain_digests)}.")
+    for layer in chosen.layers:
+        blobs.require(files, layer.name)  # before minutes are spent on the others
+    for number, (layer, plain_digest) in enumerate(zip(chosen.layers, plain_digests, strict=True), 1):
+        progress(f"Unpacking layer {number} of {count}")
+        _add_layer(builder, files, layer, plain_digest, f"Layer {number} of {count}", budget)
+    digest = chosen.manifest.digest if chosen.manifest else chosen.config.digest
+    assert digest
+    return digest, configuration.defaults()
+
+
+def _add_layer(builder: Builder, files: Files, layer: Blob, expected: str, what: str, budget: Budget) -> None:
+    stored = Hashed(blobs.require(files, layer.name), budget, layer.digest or expected)
+
+    def check_stored() -> None:
+        if layer.digest:
+            blobs.check(what, stored.digest(), layer.digest)
+
+    try:
+        plain = Hashed(Decompressed(stored, what), budget, expected)
+        builder.add_tar(plain, whiteouts=True, what=what, needs_end=False)
+        found = plain.digest(at_most=_MOST_PADDING)
+    except InvalidRequest:
+        check_stored()  # a wrong digest explains whatever else looked wrong
+        raise
+    check_stored()
+    blobs.check(what, found, expected)
