@@ -1,4 +1,4 @@
-"""Read a job from a YAML or JSON file."""
+"""Read a job or a policy from a YAML or JSON file."""
 
 import json
 import os
@@ -21,15 +21,20 @@ _NULLS = ("", "~", "null", "Null", "NULL")
 _ALL_TEXT = ("env", "labels", "files", "command")
 
 
-def load_job(path: Path) -> dict[str, Any]:
-    """`no`, `8080` and `1.10` stay text as typed. The job's model converts what it must."""
+def load_mapping(path: Path, what: str) -> dict[str, Any]:
+    """`no`, `8080` and `1.10` stay text as typed. The model converts what it must."""
     text = read_text(path)
     try:
         fields = _from_json(text, path) if path.suffix.lower() == ".json" else _from_yaml(text, path)
     except RecursionError:
         raise InvalidRequest(f"{path} is nested too deeply") from None
     if not isinstance(fields, dict):
-        raise InvalidRequest(f"{path} must hold the fields of one job, such as `command: echo hi`")
+        raise InvalidRequest(f"{path} must hold {what}")
+    return fields
+
+
+def load_job(path: Path) -> dict[str, Any]:
+    fields = load_mapping(path, "the fields of one job, such as `command: echo hi`")
     if inputs := fields.get("inputs"):
         fields["inputs"] = [
             _beside(path, item) for item in (inputs if isinstance(inputs, list) else [inputs])

@@ -18,6 +18,29 @@ def _option(*names: str, metavar: str, help: str) -> Any:
     return typer.Option(*names, metavar=metavar, help=help, show_default=False)
 
 
+Allow = Annotated[
+    list[str] | None, _option("--allow", metavar="HOST[:PORT]", help="May be reached; also *.NAME, or *.")
+]
+Packages = Annotated[
+    list[str] | None,
+    _option("--packages", metavar="pypi,npm,apt", help="Registries that it may install from."),
+]
+Secrets = Annotated[
+    list[str] | None, _option("--secret", metavar="NAME", help="A stored secret, as a variable.")
+]
+DiskRate = Annotated[str | None, _option(metavar="SIZE", help="A second. Default: unlimited.")]
+NetworkRate = Annotated[str | None, _option(metavar="SIZE", help="A second, each way. Default: unlimited.")]
+
+
+def network(flags: dict[str, Any]) -> dict[str, list[str]] | None:
+    """Take the flags that make up this field out of `flags`."""
+    given = {name: flags.pop(name) for name in ("allow", "packages")}
+    split = {
+        name: [part for text in texts for part in text.split(",")] for name, texts in given.items() if texts
+    }
+    return split or None
+
+
 def _job(
     command: Annotated[
         list[str] | None, typer.Argument(metavar="[--] COMMAND...", show_default=False)
@@ -42,6 +65,10 @@ def _job(
         list[str] | None,
         _option("--input", metavar="SRC[:PATH]", help="A file, folder or s3:// address to copy in."),
     ] = None,
+    read_only: Annotated[
+        list[str] | None,
+        _option("--input-ro", metavar="SRC[:PATH]", help="An input that not even root can change."),
+    ] = None,
     files: Annotated[
         list[str] | None, _option("--write", metavar="PATH=TEXT", help="A file to create.")
     ] = None,
@@ -56,6 +83,11 @@ def _job(
     memory: Annotated[str | None, _option(metavar="SIZE", help="Default: 512M.")] = None,
     disk: Annotated[str | None, _option(metavar="SIZE", help="Default: 4G.")] = None,
     pids: Annotated[str | None, _option(metavar="N", help="Processes and threads. Default: 1024.")] = None,
+    disk_rate: DiskRate = None,
+    allow: Allow = None,
+    packages: Packages = None,
+    network_rate: NetworkRate = None,
+    secrets: Secrets = None,
     timeout: Annotated[str | None, _option(metavar="TIME", help="Running time. Default: 10m.")] = None,
     priority: Annotated[
         str | None, _option(metavar="LEVEL", help="low, normal (default), high, or 0 to 100.")
@@ -100,7 +132,8 @@ def _job(
         from .job_file import load_job
 
         fields = load_job(file)
-    del flags["shell"], flags["file"], flags["interactive"]
+    del flags["shell"], flags["file"], flags["interactive"], flags["read_only"]
+    flags["network"] = network(flags)
     flags["from"] = flags.pop("from_")
     flags |= {
         "command": command or shell,
@@ -108,7 +141,11 @@ def _job(
         "env": env and variables(env),
         "files": files and pairs("--write", files),
         "labels": labels and pairs("--label", labels),
-        "inputs": [_input(text) for text in inputs] if inputs else None,
+        "inputs": [
+            *map(_input, inputs or ()),
+            *({**_input(text), "read_only": True} for text in read_only or ()),
+        ]
+        or None,
     }
     for name, value in flags.items():
         if value is not None:
@@ -118,7 +155,7 @@ def _job(
 
 def _added(old: object, new: object) -> object:
     if isinstance(old, dict) and isinstance(new, dict):
-        return old | new
+        return old | {name: _added(old.get(name), value) for name, value in new.items()}
     if old and isinstance(new, list):
         return [*(old if isinstance(old, list) else [old]), *new]
     return new

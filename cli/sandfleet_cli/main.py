@@ -10,7 +10,19 @@ import typer
 
 from sandfleet import SandfleetError, __version__
 
-from .commands import access, embedded, host, jobs, run, sandbox, sandbox_traffic, services, snapshot
+from .commands import (
+    access,
+    embedded,
+    governance,
+    host,
+    jobs,
+    run,
+    sandbox,
+    sandbox_traffic,
+    secret,
+    services,
+    snapshot,
+)
 from .output import CANCELLED, FLEET_FAILED, notice
 
 app = typer.Typer(
@@ -23,7 +35,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 sandbox.commands.add_typer(sandbox_traffic.commands)
-for part in (run, jobs, sandbox, snapshot, embedded, host, services, access):
+for part in (run, jobs, sandbox, snapshot, secret, governance, embedded, host, services, access):
     app.add_typer(part.commands)
 
 

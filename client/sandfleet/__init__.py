@@ -22,9 +22,20 @@ from ._errors import (
     WaitTimeout,
 )
 from ._forward import Forward
-from ._results import Artifact, EndedAttempt, JobStatus, LogChunk, Result, SkippedArtifact
+from ._results import (
+    Artifact,
+    EndedAttempt,
+    JobStatus,
+    LogChunk,
+    NetworkDecision,
+    NetworkReport,
+    Package,
+    Result,
+    SkippedArtifact,
+)
 from ._sandbox import Process, Sandbox
 from ._sandbox_models import SandboxStatus, Snapshot
+from ._secrets import Secret
 from ._traffic_models import ExecResult, FileStatus, ProcessStatus
 
 __version__ = "0.1.0"
@@ -46,7 +57,10 @@ __all__ = [
     "Job",
     "JobStatus",
     "LogChunk",
+    "NetworkDecision",
+    "NetworkReport",
     "NotFound",
+    "Package",
     "Pending",
     "Process",
     "ProcessStatus",
@@ -55,6 +69,7 @@ __all__ = [
     "Sandbox",
     "SandboxStatus",
     "SandfleetError",
+    "Secret",
     "SkippedArtifact",
     "Snapshot",
     "TooLarge",

@@ -5,13 +5,14 @@ from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from . import _sandbox_core
+from . import _governance, _sandbox_core, _secrets
 from ._async_sandbox import AsyncSandbox, Starting
 from ._core import Core
 from ._map import map_jobs
 from ._results import JobStatus, LogChunk, Result, State
 from ._sandbox_core import SandboxCore
 from ._sandbox_models import SandboxState, SandboxStatus, Snapshot
+from ._secrets import Secret
 from ._session import Session
 from ._transport import AsyncTransport
 
@@ -111,3 +112,30 @@ class AsyncClient:
 
     async def remove_snapshot(self, id: str) -> Snapshot:
         return await _sandbox_core.remove_snapshot(self._core.session, id)
+
+    async def set_secret(
+        self,
+        name: str,
+        value: str,
+        *,
+        hosts: Sequence[str] | None = None,
+        templates: Sequence[str] | None = None,
+        expires: float | str | None = None,
+    ) -> Secret:
+        fields = {"value": value, "hosts": hosts, "templates": templates, "expires": expires}
+        return await _secrets.put(self._core.session, name, fields)
+
+    async def secrets(self) -> list[Secret]:
+        return await _secrets.listed(self._core.session)
+
+    async def remove_secret(self, name: str) -> Secret:
+        return await _secrets.remove(self._core.session, name)
+
+    async def approve(self, id: str, *, note: str = "") -> JobStatus | SandboxStatus:
+        return await _governance.decide(self._core.session, id, "approve", note)
+
+    async def reject(self, id: str, *, note: str = "") -> JobStatus | SandboxStatus:
+        return await _governance.decide(self._core.session, id, "reject", note)
+
+    def audit(self, id: str | None = None) -> AsyncGenerator[dict[str, Any], None]:
+        return _governance.audit(self._core.session, id)

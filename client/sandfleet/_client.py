@@ -5,13 +5,14 @@ from collections.abc import Generator, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from . import _sandbox_core
+from . import _governance, _sandbox_core, _secrets
 from ._core import Core
 from ._map import map_jobs
 from ._results import JobStatus, LogChunk, Result, State
 from ._sandbox import Sandbox
 from ._sandbox_core import SandboxCore
 from ._sandbox_models import SandboxState, SandboxStatus, Snapshot
+from ._secrets import Secret
 from ._session import Session
 from ._transport import BlockingTransport, finish, iterate
 
@@ -134,3 +135,36 @@ class Client:
     def remove_snapshot(self, id: str) -> Snapshot:
         """Nothing new can start from it. Jobs and sandboxes that need it already are not harmed."""
         return finish(_sandbox_core.remove_snapshot(self._core.session, id))
+
+    def set_secret(
+        self,
+        name: str,
+        value: str,
+        *,
+        hosts: Sequence[str] | None = None,
+        templates: Sequence[str] | None = None,
+        expires: float | str | None = None,
+    ) -> Secret:
+        """Store or replace a secret. With `hosts` it is brokered: guests get only a placeholder."""
+        fields = {"value": value, "hosts": hosts, "templates": templates, "expires": expires}
+        return finish(_secrets.put(self._core.session, name, fields))
+
+    def secrets(self) -> list[Secret]:
+        """The tenant's secrets, without their values."""
+        return finish(_secrets.listed(self._core.session))
+
+    def remove_secret(self, name: str) -> Secret:
+        """Work that names it no longer starts or resumes."""
+        return finish(_secrets.remove(self._core.session, name))
+
+    def approve(self, id: str, *, note: str = "") -> JobStatus | SandboxStatus:
+        """Let a held job or sandbox start, or release the held artifacts of a job that has ended."""
+        return finish(_governance.decide(self._core.session, id, "approve", note))
+
+    def reject(self, id: str, *, note: str = "") -> JobStatus | SandboxStatus:
+        """End a held job or sandbox, or keep the held artifacts of a job from everybody."""
+        return finish(_governance.decide(self._core.session, id, "reject", note))
+
+    def audit(self, id: str | None = None) -> Generator[dict[str, Any], None, None]:
+        """The events of the tenant's audit trail, or of one job or sandbox, oldest first."""
+        return iterate(_governance.audit(self._core.session, id))

@@ -127,8 +127,9 @@ class Core:
         while True:
             params = {"follow": follow, "attempt": attempt, "cursor": cursor}
             try:
-                async with aclosing(self._events(_route(job_id, "/logs"), params)) as events:
-                    async for event in events:
+                async with aclosing(self.session.lines(_route(job_id, "/logs"), params)) as lines:
+                    async for line in lines:
+                        event = json.loads(line)
                         cursor = event["cursor"]
                         retries.reset()
                         if event["stream"] == "end":
@@ -140,14 +141,6 @@ class Core:
                 raise Unavailable(f"the log stream of job {job_id} broke off")
             except Unavailable as error:
                 await retries.after(error)
-
-    async def _events(self, route: str, params: Mapping[str, Any]) -> AsyncGenerator[Any, None]:
-        rest = b""
-        async with aclosing(self.session.stream("GET", route, params=params)) as body:
-            async for chunk in body:
-                *lines, rest = (rest + chunk).split(b"\n")
-                for line in lines:
-                    yield json.loads(line)
 
     async def download(self, job_id: str, folder: str | os.PathLike[str]) -> list[Path]:
         status, root = await self.status(job_id), Path(folder)

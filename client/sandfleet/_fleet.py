@@ -1,10 +1,11 @@
 """What the fleet reports about itself: workers, tenants and tokens."""
 
 from datetime import datetime
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
 
+from ._policy import Policy
 from ._results import Reported
 from ._validation import Count, CString, Duration, Priority, Size, Written
 
@@ -63,6 +64,7 @@ class TenantRules(Written):
     max_snapshots: Count = Field(10_000, ge=0, le=10**9)
     max_snapshot_size: Annotated[Size, Field(le=2**40)] | None = None
     s3_prefixes: list[Annotated[CString, AfterValidator(_folder)]] = Field([], max_length=100)
+    policy: Policy = Field(Policy(), description="Replaced as a whole")
 
 
 class TenantStatus(Reported):
@@ -75,6 +77,7 @@ class TenantStatus(Reported):
     max_snapshots: int
     max_snapshot_size: int | None
     s3_prefixes: list[str]
+    policy: dict[str, Any] = Field({}, description="Its limits and holds, without those that are unset")
     snapshot_bytes: int = Field(description="Stored for its snapshots, each shared part counted once")
     queued: int
     used: Resources

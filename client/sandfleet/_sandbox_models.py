@@ -9,7 +9,7 @@ from ._results import Reported
 from ._spec import MachineSpec
 from ._validation import Count, Duration, Written
 
-SandboxState = Literal["queued", "running", "frozen", "destroyed", "lost"]
+SandboxState = Literal["held", "queued", "running", "frozen", "destroyed", "lost"]
 Lifetime = Annotated[Duration, Field(gt=0, le=30 * 86400)]
 
 

@@ -33,8 +33,12 @@ def read_text(path: Path) -> str:
         raise InvalidRequest(f"cannot read {path}: {error.strerror}") from None
     if len(raw) > _LIMIT:
         raise InvalidRequest(f"{path} is larger than {_LIMIT >> 20} MiB")
+    return decode(raw, str(path)).replace("\r\n", "\n").replace("\r", "\n")
+
+
+def decode(raw: bytes, source: str) -> str:
     try:
-        return raw.decode(_encoding(raw)).replace("\r\n", "\n").replace("\r", "\n")
+        return raw.decode(_encoding(raw))
     except UnicodeDecodeError as error:
         line = raw[: error.start].count(b"\n") + 1
-        raise InvalidRequest(f"{path}, line {line}: not UTF-8 or UTF-16 text; save it as UTF-8") from None
+        raise InvalidRequest(f"{source}, line {line}: not UTF-8 or UTF-16 text; save it as UTF-8") from None

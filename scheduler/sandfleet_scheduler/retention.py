@@ -31,6 +31,7 @@ _ABANDONED_UPLOAD = 86400.0
 class Retention:
     def __init__(self, fleet: Fleet) -> None:
         self._settings, self._ledger, self._store = fleet.settings, fleet.ledger, fleet.store
+        self._trail, self._vault = fleet.trail, fleet.vault
         self._rounds = 0
 
     async def run(self) -> None:
@@ -41,8 +42,14 @@ class Retention:
             pass
         await self._ledger.snapshots.collect(self._settings.keep_parts, self._settings.keep_uploads)
         await self.collect_uploads()
+        tenants = [tenant.name for tenant in await self._ledger.tenants.all()]
+        for tenant in tenants:
+            await self._trail.seal_due(tenant)
         if self._rounds % _DEEP_CLEAN_EVERY == 0 or self._settings.keep_jobs < _ABANDONED_UPLOAD:
             await self.expire()
+            for tenant in tenants:
+                await self._trail.expire(tenant, self._settings.keep_audit)
+                await self._vault.purge_expired(tenant)
             await self._store.abort_stale_uploads(_ABANDONED_UPLOAD)
         self._rounds += 1
         await asyncio.sleep(self._settings.retention_every)

@@ -2,7 +2,6 @@
 
 import asyncio
 import base64
-import hmac
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
@@ -11,14 +10,17 @@ import structlog
 
 from sandfleet._errors import HostError, Unavailable
 
+from .keys import Keyring, Keys
 from .ledger import Ledger
 from .ledger.connection import LoginRefused
-from .ledger.tenants import Tenant
+from .ledger.tenants import DEFAULT, Tenant
 from .messages import Sender
 from .objects import ObjectStore, open_store
 from .patience import patiently
 from .records import Records
 from .settings import Settings
+from .trail import Trail
+from .vault import Vault
 
 log = structlog.get_logger()
 
@@ -32,9 +34,20 @@ class Fleet:
     store: ObjectStore
     records: Records
     sender: Sender
+    keys: Keys
+    vault: Vault
+    trail: Trail
+    first_keyring: Keyring
 
     def derive(self, purpose: str) -> bytes:
-        return hmac.digest(self.settings.need("fleet_key").encode(), purpose.encode(), "sha256")
+        """A key that stays the same when the fleet key changes."""
+        return self.first_keyring.derive(purpose, 0)
+
+    async def rotate_key(self) -> int:
+        """Return how many secrets were encrypted anew. After an interruption, run it again."""
+        await self.keys.rotate()
+        await self.ledger.audit.note(DEFAULT, "key.rotated", DEFAULT, "operator")
+        return sum([await self.vault.reseal(tenant.name) for tenant in await self.ledger.tenants.all()])
 
     def webhook_key(self, tenant: Tenant) -> bytes:
         """Derived and not stored, so that a copy of Redis is not enough to sign a webhook."""
@@ -48,7 +61,7 @@ class Fleet:
 async def open_fleet(settings: Settings) -> AsyncIterator[Fleet]:
     """Waits for a Redis that is not up yet. Wrong settings and credentials raise."""
     url = settings.need("redis_url")
-    settings.need("fleet_key")
+    fleet_key, old = settings.need("fleet_key"), settings.old_fleet_key
     async with AsyncExitStack() as stack:
         store = open_store(settings.need("store_url"), addressing=settings.s3_addressing)
         stack.push_async_callback(store.close)
@@ -56,10 +69,11 @@ async def open_fleet(settings: Settings) -> AsyncIterator[Fleet]:
         stack.push_async_callback(ledger.close)
         sender = Sender(url)
         stack.callback(sender.close)
-        fleet = Fleet(settings, ledger, store, Records(ledger, store), sender)
-        await patiently("opening the ledger", lambda: _open_ledger(fleet))
+        keys = Keys(ledger.connection, fleet_key, old.get_secret_value() if old else None)
+        keyring = await patiently("opening the ledger", lambda: _open_ledger(ledger, keys))
         await _check_store(store, _CHECK_STORE_WITHIN * settings.deadline_scale)
-        yield fleet
+        vault, trail = Vault(ledger.connection, keys), Trail(ledger, store)
+        yield Fleet(settings, ledger, store, Records(ledger, store), sender, keys, vault, trail, keyring)
 
 
 async def _check_store(store: ObjectStore, seconds: float) -> None:
@@ -74,14 +88,12 @@ async def _check_store(store: ObjectStore, seconds: float) -> None:
         checking.cancel()
 
 
-async def _open_ledger(fleet: Fleet) -> None:
-    connection = fleet.ledger.connection
+async def _open_ledger(ledger: Ledger, keys: Keys) -> Keyring:
     try:
-        await fleet.ledger.open()
+        await ledger.open()
     except LoginRefused as error:
         raise HostError(f"{error}; check SANDFLEET_REDIS_URL") from None
-    fingerprint = fleet.derive("fingerprint").hex()[:16]
-    if await connection.agree("fleet_key", fingerprint) != fingerprint:
-        raise HostError(f"SANDFLEET_FLEET_KEY is not the key of the fleet that uses {connection.name}")
-    for hazard in await connection.hazards():
+    keyring = await keys.load()
+    for hazard in await ledger.connection.hazards():
         log.warning(hazard)
+    return keyring

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 from sandfleet._errors import HostError, Unauthorized
 
-PURPOSE = "sandbox traffic"  # what to give `Fleet.derive`
+PURPOSE = "sandbox traffic"  # what to give `Keys.for_proofs`
 HEADER = "sandfleet-proof"
 TOKEN_HEADER = "sandfleet-attempt"
 STREAMED = "streamed"
@@ -28,8 +28,8 @@ def digest(body: bytes | None) -> str:
 
 
 def _mac(key: bytes, *parts: str) -> str:
-    fields = [part.encode(errors="replace") for part in parts]
-    message = b"".join(len(field).to_bytes(4, "big") + field for field in fields)
+    encoded = [part.encode(errors="replace") for part in parts]
+    message = b"".join(len(part).to_bytes(4, "big") + part for part in encoded)
     return hmac.digest(key, message, "sha256").hex()
 
 
@@ -62,15 +62,22 @@ class Proven:
 class Verifier:
     """The worker's side. It remembers each nonce for as long as its proof could pass."""
 
-    def __init__(self, key: bytes) -> None:
-        self._key = key
+    def __init__(self, *keys: bytes) -> None:
+        self._keys = keys
         self._seen: OrderedDict[str, float] = OrderedDict()
+
+    def key_of(self, method: str, target: str, token: str, proof: str) -> bytes | None:
+        """The key with which the request was proven, and so the one to answer with."""
+        claims, _, mac = proof.rpartition(".")
+        return next(
+            (key for key in self._keys if _equal(_mac(key, "request", method, target, token, claims), mac)),
+            None,
+        )
 
     def check(self, method: str, target: str, token: str, proof: str) -> Proven:
         """Raise Unauthorized for a stranger, and HostError for a server whose clock is off."""
-        claims, _, mac = proof.rpartition(".")
-        version, *fields = claims.split(".")
-        if version != _VERSION or not _equal(_mac(self._key, "request", method, target, token, claims), mac):
+        version, *fields = proof.rpartition(".")[0].split(".")
+        if version != _VERSION or not self.key_of(method, target, token, proof):
             raise Unauthorized("this is a worker's endpoint, which serves only the servers of its fleet")
         made, nonce, body_digest = fields
         now = time.time()

@@ -43,7 +43,11 @@ class Records:
         """With its artifacts, whose list is an object of its own where it is long."""
         if record.done and (listing := record.result.get("artifact_list")):
             more = {**json.loads(await self._store.get_bytes(listing)), **more}
-        return record.status(**more)
+        return record.status(export=await self.export(record), **more)
+
+    async def export(self, record: Record) -> str | None:
+        """The verdict on its artifacts, where a rule holds them."""
+        return await self._ledger.approvals.export(record.id) if "export" in record.fields else None
 
     async def log(self, record: Record, attempt: int, offset: int) -> AsyncGenerator[bytes, None]:
         """The framed log from `offset` to its present end."""

@@ -2,6 +2,8 @@
 
 import secrets
 
+from sandfleet_store.keys import Keyring
+
 
 class Catalog:
     """Keeps in a dict what the fleet keeps in Redis."""
@@ -21,3 +23,7 @@ class Catalog:
         self.keys[sha256], self.sizes[sha256] = key, size
         if shared:
             self.shared.add(sha256)
+
+
+async def keyring():
+    return Keyring((bytes(32),))

@@ -2,6 +2,7 @@
 
 import re
 import time
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -49,7 +50,7 @@ def workers(json: Json = False) -> None:
     if json:
         return print_json(found)
     return print_table(
-        ["NAME", "STATE", "JOBS", "CPUS", "MEMORY", "WARM", "VMM", "LAST FAULT"],
+        ["NAME", "STATE", "JOBS", "CPUS", "MEMORY", "WARM", "VMM", "JAIL", "LAST FAULT"],
         [
             (
                 worker.name,
@@ -59,6 +60,7 @@ def workers(json: Json = False) -> None:
                 f"{format_size(worker.used.memory)}/{format_size(worker.capacity.memory)}",
                 sum(worker.warm.values()),
                 f"{worker.vmm} {worker.vmm_version} {worker.accel}",
+                ",".join(worker.jail) or "none",
                 worker.last_fault and worker.last_fault[:80],
             )
             for worker in found
@@ -129,6 +131,9 @@ def set_tenant(
         list[str] | None,
         typer.Option(metavar="URL|none", help="Where its inputs may come from. Replaces the earlier list."),
     ] = None,
+    policy: Annotated[
+        str | None, typer.Option(metavar="FILE|none", help="Its limits and holds, in YAML or JSON.")
+    ] = None,
     json: Json = False,
 ) -> None:
     """Create a tenant, or change the given rules of one."""
@@ -140,6 +145,10 @@ def set_tenant(
     }
     if s3_prefix:
         body["s3_prefixes"] = [prefix for prefix in s3_prefix if prefix != "none"]
+    if policy:
+        from ..job_file import load_mapping
+
+        body["policy"] = {} if policy == "none" else load_mapping(Path(policy), "a policy, such as `cpus: 4`")
     found = TenantStatus.model_validate(call("PATCH", f"/v1/tenants/{name}", body=body))
     return print_json(found) if json else _print_tenants([found])
 
@@ -178,7 +187,11 @@ def bootstrap(expires: Expires = "90d", json: Json = False) -> None:
         ledger = Ledger(Settings.load().need("redis_url"))
         try:
             await ledger.open()
-            return await ledger.tokens.create(DEFAULT, request)
+            new = await ledger.tokens.create(DEFAULT, request)
+            await ledger.audit.note(
+                DEFAULT, "token.created", new.id, "operator", roles=new.roles, note=new.note
+            )
+            return new
         finally:
             await ledger.close()
 

@@ -14,7 +14,7 @@ from sandfleet._units import format_size, parse_duration
 from ..connect import connect
 from ..job_options import pairs
 from ..output import TIMED_OUT, Json, notice, plain, print_fields, print_json, print_table
-from .run import exit_code, relay, report_end
+from .run import denials, exit_code, relay, report_end
 
 commands = typer.Typer()
 
@@ -82,6 +82,8 @@ def show(job_id: Id, json: Json = False) -> None:
             "timings": ", ".join(f"{phase} {ms:g} ms" for phase, ms in job.timings.items()),
             "output": "cut off at the log limit" if job.truncated else None,
             "artifacts": len(job.artifacts) or None,
+            "export": job.export,
+            "denied": "; ".join(denials(job)),
             "webhook": job.webhook,
         }
     )
@@ -158,7 +160,7 @@ def artifacts(
     if not status.done:
         raise InvalidRequest(f"job {job_id} is still {status.state}; `sandfleet wait {job_id}` waits for it")
     paths = finish(core.download(job_id, out)) if out else []
-    report_end(status.model_copy(update={"reason": None}))
+    report_end(status.model_copy(update={"reason": None, "network": None}))
     if json:
         print_json(status.artifacts)
     elif out:

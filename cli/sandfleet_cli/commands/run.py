@@ -24,6 +24,7 @@ commands = typer.Typer()
 _COMMAND_LAST = {"allow_interspersed_args": False}
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _CANCEL_WAIT = 10.0
+_DENIALS_SHOWN = 10
 
 
 def exit_code(status: JobStatus) -> int:
@@ -46,6 +47,15 @@ def report_end(status: JobStatus) -> None:
         notice(f"job {status.id} {status.state.replace('_', ' ')}: {status.reason}")
     for skipped in status.skipped_artifacts:
         notice(f"skipped the artifact {skipped.path}: {skipped.reason}")
+    for line in denials(status)[:_DENIALS_SHOWN]:
+        notice(f"the network denied {line}")
+
+
+def denials(status: JobStatus) -> list[str]:
+    if not status.network:
+        return []
+    lines = [f"{d.host}{f':{d.port}' if d.port else ''}: {d.reason}" for d in status.network.denied]
+    return lines + [f"{p.registry}:{p.name}: {p.denied}" for p in status.network.packages if p.denied]
 
 
 class _Interrupts:

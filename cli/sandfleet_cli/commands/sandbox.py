@@ -11,7 +11,7 @@ from sandfleet._transport import finish, iterate
 from sandfleet._units import format_size
 
 from ..connect import connect, connect_to_submit
-from ..job_options import pairs, variables
+from ..job_options import Allow, DiskRate, NetworkRate, Packages, Secrets, network, pairs, variables
 from ..output import Json, notice, print_fields, print_json, print_table
 from .jobs import local_time
 
@@ -65,6 +65,11 @@ def create(
     memory: Annotated[str | None, typer.Option(metavar="SIZE", help="Default: 512M.")] = None,
     disk: Annotated[str | None, typer.Option(metavar="SIZE", help="Default: 4G.")] = None,
     pids: Annotated[str | None, typer.Option(metavar="N", help="For each command. Default: 1024.")] = None,
+    disk_rate: DiskRate = None,
+    allow: Allow = None,
+    packages: Packages = None,
+    network_rate: NetworkRate = None,
+    secrets: Secrets = None,
     priority: Annotated[
         str | None, typer.Option(metavar="LEVEL", help="low, normal (default), high, or 0 to 100.")
     ] = None,
@@ -81,6 +86,7 @@ def create(
     """Make a sandbox, wait until it runs, and print its id."""
     fields = dict(locals())
     del fields["json"]
+    fields["network"] = network(fields)
     fields |= {"env": env and variables(env), "labels": labels and pairs("--label", labels)}
     _, status = make(fields)
     report(status, status.id, json)

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from fastapi import APIRouter, Path, Query
+from fastapi import APIRouter, Depends, Path, Query
 
 from sandfleet._errors import NotFound
 from sandfleet._fleet import NAME, NewToken, TenantRules, TenantStatus, TokenRequest, TokenStatus
@@ -37,6 +37,17 @@ async def _visible(context: Context, caller: Caller, name: str | None) -> Tenant
     raise NotFound(f"there is no tenant {name}")
 
 
+async def _chosen(
+    caller: Member,
+    context: Shared,
+    tenant: Annotated[str | None, Query(pattern=NAME, description="For operators; default: your own")] = None,
+) -> Tenant:
+    return await _visible(context, caller, tenant)
+
+
+Chosen = Annotated[Tenant, Depends(_chosen)]
+
+
 @router.get("/tenants")
 async def list_tenants(caller: Member, context: Shared) -> TenantList:
     """All tenants for an operator, and for anybody else their own."""
@@ -56,8 +67,10 @@ async def get_tenant(name: Name, caller: Member, context: Shared) -> TenantStatu
 async def set_tenant(name: Name, change: TenantRules, caller: Operator, context: Shared) -> TenantStatus:
     """Create a tenant, or change the given rules of one."""
     tenant = await context.ledger.tenants.get(name)
-    rules = tenant.rules.model_copy(update=change.model_dump(exclude_unset=True)) if tenant else change
-    await context.ledger.tenants.put(name, rules)
+    given = {field: getattr(change, field) for field in change.model_fields_set}
+    await context.ledger.tenants.put(name, tenant.rules.model_copy(update=given) if tenant else change)
+    noted = change.model_dump(mode="json", exclude_unset=True)
+    await context.ledger.audit.note(name, "tenant.changed", name, caller.name, rules=noted)
     return (await _visible(context, caller, name)).report()
 
 
@@ -70,15 +83,17 @@ async def get_webhook_secret(name: Name, caller: Admin, context: Shared) -> Webh
 @router.post("/tokens", status_code=201)
 async def create_token(request: TokenRequest, caller: Admin, context: Shared) -> NewToken:
     """Make a token. Its value is in this answer only."""
-    return await context.ledger.tokens.create((await _visible(context, caller, request.tenant)).name, request)
+    new = await context.ledger.tokens.create((await _visible(context, caller, request.tenant)).name, request)
+    await context.ledger.audit.note(
+        new.tenant, "token.created", new.id, caller.name, roles=new.roles, note=new.note
+    )
+    return new
 
 
 @router.get("/tokens")
-async def list_tokens(
-    caller: Admin, context: Shared, tenant: Annotated[str | None, Query(pattern=NAME)] = None
-) -> TokenList:
+async def list_tokens(caller: Admin, tenant: Chosen, context: Shared) -> TokenList:
     """The valid tokens of a tenant, by default the caller's."""
-    return TokenList(tokens=await context.ledger.tokens.of((await _visible(context, caller, tenant)).name))
+    return TokenList(tokens=await context.ledger.tokens.of(tenant.name))
 
 
 @router.delete("/tokens/{token_id}")
@@ -88,4 +103,5 @@ async def revoke_token(token_id: str, caller: Admin, context: Shared) -> TokenSt
     if token is None or not (token.tenant == caller.tenant or caller.is_operator):
         raise NotFound(f"no valid token has the id {token_id!r:.14}; `sandfleet token list` shows the ids")
     await context.ledger.tokens.revoke(token_id)
+    await context.ledger.audit.note(token.tenant, "token.revoked", token_id, caller.name)
     return token

@@ -11,12 +11,15 @@ from sandfleet import __version__
 
 from . import (
     access,
+    approvals,
     artifacts,
+    audit,
     health,
     jobs,
     logs,
     problems,
     sandboxes,
+    secrets,
     snapshots,
     submit,
     traffic,
@@ -40,7 +43,10 @@ def make_app(context: Context) -> FastAPI:
         exception_handlers={RequestValidationError: problems.invalid, HTTPException: problems.refused},
     )
     app.state.context = context
-    for part in (submit, jobs, logs, artifacts, uploads, sandboxes, traffic, snapshots, workers, access):
+    for part in (
+        *(submit, jobs, logs, artifacts, uploads, sandboxes, traffic, snapshots),
+        *(secrets, approvals, audit, workers, access),
+    ):
         app.include_router(part.router, prefix="/v1")
     app.include_router(health.router)
     app.add_middleware(LimitBody, settings=context.settings)

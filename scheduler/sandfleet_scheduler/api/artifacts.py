@@ -7,7 +7,7 @@ from fastapi import APIRouter, Query
 from fastapi.responses import StreamingResponse
 from starlette.convertors import PathConvertor, register_url_convertor
 
-from sandfleet._errors import NotFound
+from sandfleet._errors import Forbidden, NotFound
 from sandfleet._spec import SHA256
 from sandfleet_store.records import artifact_key
 
@@ -41,6 +41,14 @@ async def get_artifact(
 ) -> StreamingResponse:
     """The bytes of one file among the job's `artifacts`."""
     record = await context.records.get(caller.tenant, job_id)
+    if (export := await context.records.export(record)) in ("held", "rejected"):
+        if export == "rejected":
+            raise Forbidden(f"the export of the artifacts of job {job_id} was rejected")
+        if not caller.has("approve") or record.fields["actor"] == caller.name:  # who decides may look
+            raise Forbidden(
+                f"the artifacts of job {job_id} are held: {record.fields['export']}; "
+                f"someone else must run `sandfleet approve {job_id}`"
+            )
     if sha256 is None:
         artifacts = (await context.records.status(record)).artifacts
         sha256 = next((artifact.sha256 for artifact in artifacts if artifact.path == path), None)
@@ -50,6 +58,7 @@ async def get_artifact(
         raise NotFound(
             f"job {job_id} is {record.state}, and has no artifact that is a file named {path!r:.200}"
         )
+    await context.ledger.audit.note(caller.tenant, "artifact.downloaded", job_id, caller.name, sha256=sha256)
     headers = {
         "content-length": str(max(stored.size - offset, 0)),
         "content-disposition": f"attachment; filename*=UTF-8''{quote(path.rpartition('/')[2], safe='')}",

@@ -1,7 +1,7 @@
 """Who is calling, and what they may do."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated
 
 from fastapi import Depends, Request
@@ -21,15 +21,19 @@ FIRST_TOKEN = "make the first one with `sandfleet token bootstrap`, where the se
 class Caller:
     tenant: str
     roles: frozenset[Role]
-    token: str | None = None
+    token: str | None = field(default=None, repr=False)
+    name: str = "owner"  # in the audit trail
 
     @property
     def is_operator(self) -> bool:
         """The admins of the default tenant run the fleet. Other admins manage their own tenant's tokens."""
         return self.tenant == DEFAULT and "admin" in self.roles
 
+    def has(self, role: Role) -> bool:
+        return bool(self.roles & {role, "admin"})
+
     def need(self, role: Role) -> None:
-        if not self.roles & {role, "admin"}:
+        if not self.has(role):
             raise Forbidden(f"this needs a token with the role `{role}`")
 
 
@@ -44,7 +48,7 @@ async def identify(context: Context, token: str | None) -> Caller:
             f"this server needs a token: set SANDFLEET_TOKEN. If there is none yet, {FIRST_TOKEN}"
         )
     status = await context.ledger.tokens.check(token)
-    return Caller(status.tenant, frozenset(status.roles), token)
+    return Caller(status.tenant, frozenset(status.roles), token, f"token {status.id}")
 
 
 class Authenticate:
@@ -80,6 +84,11 @@ async def _submitter(caller: Member) -> Caller:
     return caller
 
 
+async def _approver(caller: Member) -> Caller:
+    caller.need("approve")
+    return caller
+
+
 async def _admin(caller: Member) -> Caller:
     caller.need("admin")
     return caller
@@ -92,5 +101,6 @@ async def _operator(caller: Member) -> Caller:
 
 
 Submitter = Annotated[Caller, Depends(_submitter)]
+Approver = Annotated[Caller, Depends(_approver)]
 Admin = Annotated[Caller, Depends(_admin)]
 Operator = Annotated[Caller, Depends(_operator)]

@@ -41,6 +41,8 @@ class Context:
         return self._view[1]
 
     async def why_waiting(self, record: Record, max_age: float = 0.0) -> str | None:
+        if record.state == "held":
+            return f"{record.fields['held']}; someone else must run `sandfleet approve {record.id}`"
         starting = "sandbox" in record.fields and record.state == "running" and "live" not in record.fields
         if record.state not in ("queued", "suspended") and not starting:
             return None

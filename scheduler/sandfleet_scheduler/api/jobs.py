@@ -65,7 +65,7 @@ async def get_job(
 async def cancel_job(job_id: str, caller: Submitter, context: Shared) -> JobStatus:
     """A queued job ends at once, and a running one when its worker has stored its logs."""
     await context.records.get(caller.tenant, job_id)
-    await context.ledger.jobs.cancel(caller.tenant, job_id)
+    await context.ledger.jobs.cancel(caller.tenant, job_id, actor=caller.name)
     return await context.records.status(await context.records.get(caller.tenant, job_id))
 
 
@@ -84,7 +84,9 @@ async def list_jobs(
     async def read(ids: list[str]) -> dict[str, JobStatus]:
         found = await context.ledger.jobs.read(caller.tenant, ids)
         wanted = (each for each in found.values() if each and state in (None, each.state) and matches(each))
-        return {record.id: record.status(brief=True) for record in wanted}
+        return {
+            each.id: each.status(brief=True, export=await context.records.export(each)) for each in wanted
+        }
 
     jobs, cursor = await page(context, caller.tenant, "jobs", read, limit, cursor)
     return JobPage(jobs=jobs, next=cursor)

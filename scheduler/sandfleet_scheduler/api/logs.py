@@ -16,11 +16,10 @@ from sandfleet_store.log_format import NAMES, Decoder
 
 from .auth import Caller, Member, identify
 from .context import RECHECK, Context, Shared
-from .streams import BYTES, streamed
+from .streams import BYTES, NDJSON, streamed
 
 router = APIRouter(tags=["jobs"])
 
-_NDJSON = "application/x-ndjson"
 _KEEP_ALIVE = 10.0
 _EXPLAIN_AFTER = 1.5
 
@@ -88,7 +87,7 @@ class _Reader:
             cause = why and why.partition(", behind")[0]  # the place in the queue changes too often
             if why and cause != self._waiting:
                 self._waiting = cause
-                yield self._event("notice", f"queued: {why}")
+                yield self._event("notice", f"{'held' if record.state == 'held' else 'queued'}: {why}")
 
 
 async def _as_lines(events: AsyncGenerator[_Event, None]) -> AsyncGenerator[bytes, None]:
@@ -111,7 +110,7 @@ async def _as_bytes(
 @router.get(
     "/jobs/{job_id}/logs",
     response_class=StreamingResponse,
-    responses={200: {"content": {_NDJSON: {}, BYTES: {}}}},
+    responses={200: {"content": {NDJSON: {}, BYTES: {}}}},
 )
 async def get_logs(
     job_id: str,
@@ -138,5 +137,5 @@ async def get_logs(
         raise NotFound(f"job {job_id} has no attempt {start}; it has had {record.attempts}")
     events = _Reader(context, caller, job_id, start, position, bool(stream or attempt)).events(follow)
     return await (
-        streamed(_as_bytes(events, stream, offset)) if stream else streamed(_as_lines(events), _NDJSON)
+        streamed(_as_bytes(events, stream, offset)) if stream else streamed(_as_lines(events), NDJSON)
     )

@@ -1,6 +1,7 @@
 """What `from` brings to a job or a sandbox, and whether its tenant may store another snapshot."""
 
-from typing import TypeVar
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
 
 from sandfleet._errors import Conflict, Forbidden, InvalidRequest
 from sandfleet._spec import MachineSpec
@@ -8,6 +9,7 @@ from sandfleet._units import MIB, format_size
 from sandfleet_store.ledger.jobs import Source
 from sandfleet_store.ledger.tenants import Tenant
 from sandfleet_store.ledger.view import LaneKey
+from sandfleet_store.policy import Grant
 from sandfleet_templates import stock
 
 from ..waiting import incompatible
@@ -16,22 +18,29 @@ from .context import Context
 Spec = TypeVar("Spec", bound=MachineSpec)
 
 
-async def resolve(context: Context, tenant: str, spec: Spec) -> tuple[Spec, str, Source]:
-    """Return the spec with the size that it inherits, its pinned template, and what it starts from."""
+@dataclass(frozen=True)
+class Resolved(Generic[Spec]):
+    spec: Spec  # with the size that it inherits
+    template: str  # pinned
+    source: Source = field(default_factory=Source)
+    grant: Grant | None = None  # of what it starts from
+
+
+async def resolve(context: Context, tenant: str, spec: Spec) -> Resolved[Spec]:
     if spec.from_ is None:
-        return spec, "{}@{}".format(*stock.resolve(spec.template)), Source()
+        return Resolved(spec, "{}@{}".format(*stock.resolve(spec.template)))
     if spec.from_.startswith("job_"):
         parent = await context.records.get(tenant, spec.from_)
-        shape = LaneKey.decode(parent.fields["lane"])
+        shape, grant = LaneKey.decode(parent.fields["lane"]), parent.fields["grant"]
         source = Source(parent.fields.get("snapshot"), parent.id)
     else:
         source = Source(spec.from_)
     if source.snapshot:
         snapshot = await context.ledger.snapshots.get(tenant, source.snapshot)
-        shape = snapshot.shape
+        shape, grant = snapshot.shape, snapshot.fields["grant"]
         if not spec.disk_only and (cause := incompatible(snapshot, (await context.view()).hosts)):
             raise Conflict(f"{cause}; `disk_only` boots its files afresh")
-    return _inherit(spec, shape), shape.template, source
+    return Resolved(_inherit(spec, shape), shape.template, source, Grant.model_validate_json(grant))
 
 
 def _inherit(spec: Spec, shape: LaneKey) -> Spec:

@@ -12,12 +12,16 @@ from fastapi.responses import StreamingResponse
 from pydantic import BaseModel
 
 from sandfleet._errors import Pending, Unavailable
+from sandfleet._traffic_models import ProcessSpec
 from sandfleet_store.ledger.sandboxes import Place
+from sandfleet_store.policy import program_violation
 
+from .admission import describe_command, refuse_violation
 from .auth import Caller, Submitter, identify
 from .context import Context, Shared
 from .relay import Broken, NotHere, Unreachable
 from .streams import streamed
+from .submit import tenant_of
 from .waking import running
 
 _KEEP_TRYING = 20.0
@@ -43,6 +47,18 @@ class Reach:
     context: Context
     caller: Caller
     sandbox_id: str
+
+    async def note(self, event: str, /, **fields: Any) -> None:
+        """Before the request goes on, so that nothing happens which the audit trail lacks."""
+        await self.context.records.get(self.caller.tenant, self.sandbox_id, "sandbox")
+        await self.context.ledger.audit.note(
+            self.caller.tenant, event, self.sandbox_id, self.caller.name, **fields
+        )
+
+    async def permit(self, spec: ProcessSpec) -> None:
+        tenant = await tenant_of(self.context, self.caller.tenant)
+        refuse_violation(tenant, program_violation(tenant.rules.policy, spec.argv[0]))
+        await self.note("sandbox.command", process=spec.id, **describe_command(spec.argv))
 
     async def call(
         self,

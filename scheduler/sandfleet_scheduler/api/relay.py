@@ -36,7 +36,7 @@ class Broken(Unavailable):
 
 class Relay:
     def __init__(self, fleet: Fleet) -> None:
-        self._key = fleet.derive(proof.PURPOSE)
+        self._key = fleet.keys.for_proofs(proof.PURPOSE)[0]
         self._connections = Connections(fleet.settings.worker_ca_file)
 
     async def close(self) -> None:

@@ -23,7 +23,8 @@ from sandfleet_store.ledger.record import Record
 from sandfleet_store.ledger.sandboxes import place_of, sandbox_status, state_of
 
 from . import waking
-from .auth import Member, Submitter
+from .admission import refuse_violation
+from .auth import Caller, Member, Submitter
 from .context import Context, Shared
 from .listing import Cursor, Labels, Limit, labelled, page
 from .origins import check_snapshot_quota
@@ -46,7 +47,7 @@ async def create_sandbox(
     spec: SandboxSpec, caller: Submitter, context: Shared, sandfleet_request_id: RequestId = None
 ) -> SandboxStatus:
     """Queue a sandbox. `resume` waits until it runs."""
-    accepted = await admit(context, caller.tenant, spec, sandfleet_request_id)
+    accepted = await admit(context, caller, spec, sandfleet_request_id)
     return await _status(context, caller.tenant, accepted if isinstance(accepted, str) else accepted.id)
 
 
@@ -84,7 +85,9 @@ async def destroy_sandbox(sandbox_id: str, caller: Submitter, context: Shared) -
     """End it for good. Snapshots that were taken of it stay."""
     async with aclosing(waking.changes(context, caller.tenant, sandbox_id)) as records:
         while not (record := await anext(records)).done:
-            await context.ledger.jobs.cancel(caller.tenant, sandbox_id, "destroyed on request")
+            await context.ledger.jobs.cancel(
+                caller.tenant, sandbox_id, "destroyed on request", actor=caller.name
+            )
     return sandbox_status(record)
 
 
@@ -96,6 +99,12 @@ async def extend_sandbox(
     record = await context.records.get(caller.tenant, sandbox_id, "sandbox")
     if record.state != "lost":
         waking.check_usable(record)
+    tenant = await tenant_of(context, caller.tenant)
+    most, age = tenant.rules.policy.lifetime, time.time() - int(record.fields["created"]) / 1000
+    if most is not None and age + request.lifetime > most:
+        refuse_violation(
+            tenant, f"a sandbox may live at most {most:g} s in all, and this one is {age:.0f} s old"
+        )
     await context.ledger.sandboxes.extend(sandbox_id, request.lifetime)
     return await _status(context, caller.tenant, sandbox_id)
 
@@ -177,7 +186,7 @@ async def fork_sandbox(
     children: list[str] = []
     try:
         await _make_children(
-            context, tenant, sandbox_id, request.count if request else 1, request_id, children
+            context, caller, sandbox_id, request.count if request else 1, request_id, children
         )
         for child in children:
             await _await_child(context, tenant, child)
@@ -190,9 +199,10 @@ async def fork_sandbox(
 
 
 async def _make_children(
-    context: Context, tenant: str, sandbox_id: str, count: int, request_id: str, children: list[str]
+    context: Context, caller: Caller, sandbox_id: str, count: int, request_id: str, children: list[str]
 ) -> None:
     """A repeat of the request finds the children that it has made, and makes the rest from their snapshot."""
+    tenant = caller.tenant
     await context.records.get(tenant, sandbox_id, "sandbox")
     while len(children) < count and (
         made := await context.ledger.jobs.made_by(tenant, f"{request_id}/{len(children)}")
@@ -208,7 +218,7 @@ async def _make_children(
     changed = {"from_": snapshot, "disk_only": False}
     spec = SandboxSpec.model_validate_json(parent.fields["spec"]).model_copy(update=changed)
     while len(children) < count:
-        accepted = await admit(context, tenant, spec, f"{request_id}/{len(children)}")
+        accepted = await admit(context, caller, spec, f"{request_id}/{len(children)}")
         children.append(accepted if isinstance(accepted, str) else accepted.id)
 
 
@@ -217,6 +227,6 @@ async def _await_child(context: Context, tenant: str, child: str) -> None:
         while "last_worker" not in (record := await anext(records)).fields:
             waking.check_usable(record)
             limit = context.settings.fork_within
-            if record.state == "queued" and time.time() - int(record.fields["created"]) / 1000 > limit:
+            if record.state == "queued" and time.time() - int(record.fields["queued"]) / 1000 > limit:
                 why = await context.why_waiting(record)
                 raise Conflict(f"the children did not all start within {limit:g} s, so none is kept: {why}")

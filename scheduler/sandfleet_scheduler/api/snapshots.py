@@ -36,4 +36,5 @@ async def remove_snapshot(snapshot_id: str, caller: Submitter, context: Shared) 
     """Nothing new can start from it. Jobs and sandboxes that need it already are not harmed."""
     snapshot = await context.ledger.snapshots.get(caller.tenant, snapshot_id)
     await context.ledger.snapshots.remove(snapshot_id)
+    await context.ledger.audit.note(caller.tenant, "snapshot.removed", snapshot_id, caller.name)
     return snapshot.report()

@@ -6,6 +6,7 @@ from contextlib import aclosing
 from fastapi.responses import StreamingResponse
 
 BYTES = "application/octet-stream"
+NDJSON = "application/x-ndjson"
 # A browser must never render what a guest wrote.
 _INERT = {
     "x-content-type-options": "nosniff",

@@ -15,7 +15,8 @@ from sandfleet_store.ledger.tenants import Tenant
 from sandfleet_store.ledger.view import Room, Share
 
 from ..waiting import over_quota, too_large
-from .auth import Submitter
+from .admission import judge
+from .auth import Caller, Submitter
 from .context import Context, Shared
 from .origins import check_snapshot_quota, resolve
 
@@ -45,7 +46,7 @@ async def submit_job(
 ) -> JobStatus:
     """Queue a job."""
     traceparent = traceparent if traceparent and _TRACEPARENT.fullmatch(traceparent) else None
-    accepted = await admit(context, caller.tenant, spec, sandfleet_request_id, traceparent)
+    accepted = await admit(context, caller, spec, sandfleet_request_id, traceparent)
     if isinstance(accepted, str):
         response.status_code = 200
         accepted = await context.records.get(caller.tenant, accepted)
@@ -62,20 +63,35 @@ async def tenant_of(context: Context, name: str) -> Tenant:
 
 
 async def admit(
-    context: Context, name: str, spec: MachineSpec, request_id: str | None, traceparent: str | None = None
+    context: Context,
+    caller: Caller,
+    spec: MachineSpec,
+    request_id: str | None,
+    traceparent: str | None = None,
 ) -> Record | str:
     """Queue a job or a sandbox under the same rules. Return its record, or the id that this repeats."""
-    settings, tenant = context.settings, await tenant_of(context, name)
-    spec, template, source = await resolve(context, name, spec)
+    settings, tenant = context.settings, await tenant_of(context, caller.tenant)
+    origin = await resolve(context, tenant.name, spec)
+    spec, template = origin.spec, origin.template
     need = Room(1, spec.cpus, spec.memory, spec.disk)
     _check_rules(tenant, spec, need, settings.need("store_url"))
     if not isinstance(spec, JobSpec) or spec.after != "destroy":
         await check_snapshot_quota(context, tenant)
+    admission = await judge(context, tenant, caller.name, spec, template, origin.grant)
     await _check_fits(context, need)
+    if spec.network:
+        await _check_network(context)
     remember = min(settings.idempotency_window, settings.keep_jobs)  # a key must not outlive its job
     terms = Terms(settings.retry_backoff, remember, settings.replicas, settings.keep_snapshots)
     return await context.ledger.jobs.submit(
-        name, spec, template, terms, request_id=request_id, traceparent=traceparent, source=source
+        tenant.name,
+        spec,
+        template,
+        terms,
+        request_id=request_id,
+        traceparent=traceparent,
+        source=origin.source,
+        admission=admission,
     )
 
 
@@ -106,3 +122,12 @@ async def _check_fits(context: Context, need: Room) -> None:
     hosts = (await context.view()).hosts  # a worker may just have joined
     if any(host.state != "offline" for host in hosts) and (cause := too_large(need, hosts)):
         raise InvalidRequest(f"the job is too large for this fleet: {cause}")
+
+
+async def _check_network(context: Context) -> None:
+    online = [host for host in (await context.view(max_age=1.0)).hosts if host.state != "offline"]
+    if online and not any(host.network for host in online):
+        raise InvalidRequest(
+            "no worker can give guests a network, which needs a worker that runs as root with /dev/net/tun; "
+            "`sandfleet doctor` on a worker's host names the cause"
+        )

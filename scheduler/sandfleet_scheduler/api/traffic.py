@@ -24,7 +24,7 @@ from sandfleet._traffic_models import (
 )
 
 from .reach import Reached
-from .streams import BYTES
+from .streams import BYTES, NDJSON
 
 router = APIRouter(prefix="/sandboxes/{sandbox_id}", tags=["sandbox traffic"])
 
@@ -34,10 +34,9 @@ Hold = Annotated[
     float, Query(ge=0, le=LONGEST_HOLD, description="Seconds for which to keep all output for that reader")
 ]
 
-_NDJSON = "application/x-ndjson"
 _EVENTS: dict[str, Any] = {
     "response_class": StreamingResponse,
-    "responses": {200: {"content": {_NDJSON: {}}}},
+    "responses": {200: {"content": {NDJSON: {}}}},
 }
 _BYTES_IN = {"requestBody": {"content": {BYTES: {"schema": {"type": "string", "format": "binary"}}}}}
 
@@ -47,8 +46,9 @@ async def exec_command(
     spec: ProcessSpec, sandbox: Reached, reader: Reader = "anonymous", hold: Hold = 30.0
 ) -> StreamingResponse:
     """Start a process and follow its output, in one request. The answer is that of the `output` route."""
+    await sandbox.permit(spec)
     reading = Reading(follow=True, reader=reader, hold=hold)
-    return await sandbox.stream("execute", _NDJSON, options=reading, body=spec)
+    return await sandbox.stream("execute", NDJSON, options=reading, body=spec)
 
 
 @router.post("/processes", response_model=ProcessStatus)
@@ -56,6 +56,7 @@ async def start_process(
     spec: ProcessSpec, sandbox: Reached, reader: Reader = "anonymous", hold: Hold = 0.0
 ) -> Response:
     """Start a process in the background. One that the guest cannot start ends with 126 or 127."""
+    await sandbox.permit(spec)
     return await sandbox.call("start", options=Reading(reader=reader, hold=hold), body=spec)
 
 
@@ -80,7 +81,7 @@ async def get_output(
     `stdout` and `stderr` carry base64 `data`, `dropped` the `size` of a gap, and `alive` the process's `id`.
     `end` carries its status as `process`. After any other last event, ask again with the last cursor.
     """
-    return await sandbox.stream("output", _NDJSON, id=process_id, options=reading)
+    return await sandbox.stream("output", NDJSON, id=process_id, options=reading)
 
 
 @router.post("/processes/{process_id}/input", response_model=InputStatus, openapi_extra=_BYTES_IN)
@@ -118,18 +119,21 @@ async def stat_file(where: Annotated[Location, Query()], sandbox: Reached) -> Re
 @router.get("/files", response_class=StreamingResponse, responses={200: {"content": {BYTES: {}}}})
 async def read_file(what: Annotated[Transfer, Query()], sandbox: Reached) -> StreamingResponse:
     """A file's bytes, or a folder as a tar. The guest writes that tar, so do not trust its names."""
+    await sandbox.note("sandbox.read", path=what.path)
     return await sandbox.stream("read", BYTES, options=what)
 
 
 @router.put("/files", status_code=204, openapi_extra=_BYTES_IN)
 async def write_file(what: Annotated[Delivery, Query()], request: Request, sandbox: Reached) -> None:
     """Replace a file once the whole body has arrived, or unpack a tar. Missing folders are made."""
+    await sandbox.note("sandbox.write", path=what.path)
     await sandbox.upload("write", what, request.stream())
 
 
 @router.post("/connections", response_model=ConnectionSpec)
 async def open_connection(spec: ConnectionSpec, sandbox: Reached) -> Response:
     """Connect to a TCP port. It ends with a freeze, or when nobody has used it for two minutes."""
+    await sandbox.note("sandbox.connect", port=spec.port)
     return await sandbox.call("connect", body=spec)
 
 
@@ -139,7 +143,7 @@ async def read_connection(
 ) -> StreamingResponse:
     """Follow what the guest sends, as for a process. After a reset, `end` has an `error`."""
     reading = Reading(cursor=cursor, follow=True)
-    return await sandbox.stream("receive", _NDJSON, id=connection_id, options=reading)
+    return await sandbox.stream("receive", NDJSON, id=connection_id, options=reading)
 
 
 @router.post("/connections/{connection_id}/input", response_model=InputStatus, openapi_extra=_BYTES_IN)

@@ -4,7 +4,9 @@ Each change of state is one script in `lua/`. Every call is safe to repeat after
 `Unavailable` while Redis is away.
 """
 
+from .approvals import Approvals
 from .attempts import Attempts
+from .audit import Audit
 from .backlog import Backlog
 from .connection import Connection
 from .events import Events
@@ -21,7 +23,9 @@ from .workers import Workers
 class Ledger:
     def __init__(self, url: str, *, timeout: float = 5.0) -> None:
         self.connection = connection = Connection(url, timeout)
+        self.approvals = Approvals(connection)
         self.attempts = Attempts(connection)
+        self.audit = Audit(connection)
         self.backlog = Backlog(connection)
         self.jobs = Jobs(connection)
         self.parts = Parts(connection)

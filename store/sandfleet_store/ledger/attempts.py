@@ -5,11 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
+from sandfleet._policy import Policy
 from sandfleet._sandbox_models import SandboxSpec
 from sandfleet._spec import JobSpec, MachineSpec
 
 from .connection import Connection
 from .record import attempt_prefix
+from .tenants import read_policy
 
 FAULT = "fault"
 
@@ -41,6 +43,7 @@ class Claim(Generic[Spec]):
     last_try: bool = True  # a non-zero exit will not be retried
     first_token: str | None = None  # of the claim that began the attempt, which names its objects
     log_size: int = 0  # stored before a suspension
+    policy: Policy = field(default_factory=Policy)  # the tenant's, as it is now
 
     @property
     def prefix(self) -> str:
@@ -95,6 +98,7 @@ class Attempts:
             last_try=found["last_try"],
             first_token=first_token,
             log_size=int(log_size),
+            policy=read_policy(found["policy"] or "{}"),
         )
 
     async def append_log(self, job: str, token: str, stored: int, offset: int, data: bytes) -> int | None:

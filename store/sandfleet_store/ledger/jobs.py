@@ -2,14 +2,16 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from sandfleet._errors import Conflict, InvalidRequest, QuotaExceeded
 from sandfleet._sandbox_models import SandboxSpec
 from sandfleet._spec import JobSpec, MachineSpec
 
+from ..policy import Grant
+from .audit import details
 from .connection import FORMAT, Connection, key, ms, new_id
 from .record import Record
 from .view import LaneKey
@@ -38,6 +40,17 @@ class Source:
 
     snapshot: str | None = None
     parent: str | None = None
+
+
+@dataclass(frozen=True)
+class Admission:
+    """Who asked, and what the tenant's policy made of it."""
+
+    actor: str | None = None
+    grant: Grant = field(default_factory=Grant)
+    held: str | None = None  # why it waits for an approval
+    export: str | None = None  # why its artifacts will
+    noted: Mapping[str, Any] = field(default_factory=dict)  # for the audit trail
 
 
 def _particulars(spec: MachineSpec) -> dict[str, Any]:
@@ -74,6 +87,7 @@ class Jobs:
         request_id: str | None = None,
         traceparent: str | None = None,
         source: Source = Source(),
+        admission: Admission = Admission(),
     ) -> Record | str:
         """Queue a job on the pinned `template`. Return its record, or the id of the job that this repeats."""
         once, remember = request_id and f"request:{request_id}", _REQUEST_MEMORY
@@ -82,13 +96,21 @@ class Jobs:
         summary = json.dumps(
             {**spec.model_dump(include=_SHOWN), "template": template, "traceparent": traceparent}
         )
+        particulars, grant = _particulars(spec), admission.grant
+        if admission.export:
+            grant = grant.model_copy(update={"held_by": particulars["id"]})
         reply = await self._connection.run_replicated(
             terms.replicas,
             "submit",
             spec.model_dump_json(),
             summary,
             format=FORMAT,
-            **_particulars(spec),
+            **particulars,
+            actor=admission.actor,
+            grant=grant.model_dump_json(exclude_defaults=True),
+            held=admission.held,
+            export=admission.export,
+            noted=details(admission.noted),
             **vars(source),
             tenant=tenant,
             lane=LaneKey(spec.priority, tenant, template, spec.cpus, spec.memory, spec.disk).encode(),
@@ -138,8 +160,10 @@ class Jobs:
             )
         return [(job_id.decode(), int(seq)) for job_id, seq in found]
 
-    async def cancel(self, tenant: str, job_id: str, reason: str = "cancelled on request") -> None:
-        await self._connection.run("cancel", tenant=tenant, id=job_id, reason=reason)
+    async def cancel(
+        self, tenant: str, job_id: str, reason: str = "cancelled on request", *, actor: str | None = None
+    ) -> None:
+        await self._connection.run("cancel", tenant=tenant, id=job_id, reason=reason, actor=actor)
 
     async def tail(self, job_id: str, attempt: int, offset: int, stored: int) -> bytes | None:
         """The live log from `offset`, or None if the stored part has grown past `stored` meanwhile."""

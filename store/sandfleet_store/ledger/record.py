@@ -9,7 +9,7 @@ from sandfleet._results import JobStatus
 
 from .connection import moment
 
-_BULK = ("stdout", "stderr", "artifacts", "skipped_artifacts")
+_BULK = ("stdout", "stderr", "artifacts", "skipped_artifacts", "network")
 
 
 def job_prefix(tenant: str, job_id: str) -> str:
@@ -87,6 +87,7 @@ class Record:
                 "exit_code": last.get("exit_code") if last.get("outcome") == self.state else None,
                 "reason": fields.get("reason") or None,
                 "webhook": fields.get("webhook_state", "pending") if "webhook" in fields else None,
+                "export": "held" if "export" in fields else None,
                 "snapshot": fields.get("snapshot"),
                 "suspensions": fields.get("suspensions", 0),
                 "stdout_size": size,

@@ -7,7 +7,12 @@ from sandfleet._sandbox_models import SandboxState, SandboxStatus
 from .connection import Connection, moment, ms
 from .record import Record
 
-_STATES: dict[str, SandboxState] = {"frozen": "frozen", "lost": "lost", "cancelled": "destroyed"}
+_STATES: dict[str, SandboxState] = {
+    "held": "held",
+    "frozen": "frozen",
+    "lost": "lost",
+    "cancelled": "destroyed",
+}
 
 
 class Place(NamedTuple):

@@ -2,13 +2,21 @@
 
 import secrets
 from dataclasses import dataclass
+from functools import lru_cache
 
 from sandfleet._fleet import TenantRules, TenantStatus
+from sandfleet._policy import Policy
 
 from .connection import Connection, key
 from .view import Room
 
 DEFAULT = "default"
+
+
+@lru_cache(256)
+def read_policy(text: str) -> Policy:
+    """Every submit and claim reads one, and it can be long."""
+    return Policy.model_validate_json(text)
 
 
 @dataclass(frozen=True)
@@ -26,7 +34,7 @@ class Tenant:
             queued=self.queued,
             used=self.used.report(),
             snapshot_bytes=self.snapshot_bytes,
-            **dict(self.rules),
+            **dict(self.rules) | {"policy": self.rules.policy.model_dump(exclude_defaults=True)},
         )
 
 
@@ -41,13 +49,17 @@ class Tenants:
         with self._connection.redis() as redis:
             change = redis.pipeline(transaction=True).sadd(key("tenants"), name)
             change.hsetnx(key("tenant", name), "salt", secrets.token_hex(16))
-            (change.hset if replace else change.hsetnx)(key("tenant", name), "rules", rules.model_dump_json())
+            put = change.hset if replace else change.hsetnx
+            # Scripts decode `rules` at every submit, and need nothing of the policy.
+            put(key("tenant", name), "rules", rules.model_dump_json(exclude={"policy"}))
+            put(key("tenant", name), "policy", rules.policy.model_dump_json(exclude_defaults=True))
             await change.execute()
 
     async def get(self, name: str) -> Tenant | None:
         if not (fields := await self._connection.hash("tenant", name)):
             return None
-        rules = TenantRules.model_validate_json(fields["rules"])
+        policy = read_policy(fields.get("policy", "{}"))
+        rules = TenantRules.model_validate_json(fields["rules"]).model_copy(update={"policy": policy})
         return Tenant(
             name,
             rules,

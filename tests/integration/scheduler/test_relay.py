@@ -1,7 +1,6 @@
 """A server's relay against a worker's endpoint, over real sockets and with no VM."""
 
 import asyncio
-import hmac
 from contextlib import asynccontextmanager
 from types import SimpleNamespace
 
@@ -14,6 +13,7 @@ from sandfleet import Conflict, HostError, Unavailable
 from sandfleet_scheduler.api.relay import NotHere, Relay
 from sandfleet_store import proof
 from sandfleet_store.endpoint import serving
+from sandfleet_store.keys import Keys
 from sandfleet_store.ledger.sandboxes import Place
 from sandfleet_workers.gate import Gate
 from sandfleet_workers.session import Defaults, Session
@@ -25,9 +25,7 @@ from tests.support.tls import make_certificates
 
 def fleet(key=b"ours", ca=None):
     settings = SimpleNamespace(worker_ca_file=ca)
-    return SimpleNamespace(
-        derive=lambda purpose: hmac.digest(key, purpose.encode(), "sha256"), settings=settings
-    )
+    return SimpleNamespace(keys=Keys(None, key.decode()), settings=settings)
 
 
 class Hosted:
@@ -55,7 +53,7 @@ async def worker(app, tls=None):
 
 
 def endpoint(hosted):
-    return Starlette(routes=sandbox_routes(fleet().derive(proof.PURPOSE), hosted.find))
+    return Starlette(routes=sandbox_routes(fleet().keys.for_proofs(proof.PURPOSE), hosted.find))
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ from sandfleet_templates.kit import ensure_kit
 from sandfleet_workers.snapshots import Shelf
 from sandfleet_workers.vm import Damaged, Incompatible, Machines, Shape, VmFault
 from sandfleet_workers.vm.recorder import MAX_LAYERS
-from tests.support.snapshots import Catalog
+from tests.support.snapshots import Catalog, keyring
 from tests.support.vms import DEADLINE_SCALE, SMALL, finish, holding, shell, spawn, started, stock
 
 # Each round checks memory and a file, read past the page cache, against a hash from the round before.
@@ -58,7 +58,7 @@ async def stored(machines, image, tmp_path_factory):
     async with holding(machines.restore(image, SMALL)) as machine:
         await shell(machine, "echo on-disk > a; echo in-memory > /dev/shm/a")
         snapshot = await machine.capture(lambda: b"the host's", keep_running=False)
-    uploaded = await Shelf(machines, store, catalog, cache_size=4096).upload(snapshot)
+    uploaded = await Shelf(machines, store, catalog, keyring, cache_size=4096).upload(snapshot)
     assert set(uploaded.parts) == set(catalog.keys)
     snapshot.release()
     yield folder, store, catalog, snapshot
@@ -226,7 +226,7 @@ async def test_a_machine_moves_to_a_host_with_other_parts_after_all_of_its_own_a
         own_image.path.unlink()
         own_image.path.write_bytes(b"rebuilt")
         async with captured(machine, lambda: b"state", keep_running=False) as snapshot:
-            uploaded = await Shelf(first, store, catalog, cache_size=0).upload(snapshot)
+            uploaded = await Shelf(first, store, catalog, keyring, cache_size=0).upload(snapshot)
     await first.close()
     assert not list(first.parts.folder.iterdir())
     shutil.rmtree(tmp_path / "first")
@@ -234,7 +234,7 @@ async def test_a_machine_moves_to_a_host_with_other_parts_after_all_of_its_own_a
 
     unusable = dataclasses.replace(kit, digest="other", kernel=tmp_path / "no", tools=tmp_path / "no")
     second = another(machines, tmp_path / "second", kit=unusable)
-    shelf = Shelf(second, store, catalog, cache_size=0)
+    shelf = Shelf(second, store, catalog, keyring, cache_size=0)
     snapshot = await shelf.fetch(uploaded.manifest)
     assert await snapshot.host_state() == b"state"
     assert (snapshot.image.ref, snapshot.image.env, snapshot.image.cwd) == (image.ref, {"A": "1"}, "/app")
@@ -258,7 +258,7 @@ async def test_another_platform_is_named_and_still_opens_the_disk(machines, stor
     _, store, catalog, frozen = stored
     driver = dataclasses.replace(machines.driver, cpu_model="qemu64", compat="0123")
     other = another(machines, tmp_path, driver=driver)
-    snapshot = await Shelf(other, store, catalog, cache_size=0).fetch(frozen.sha256, disk_only=True)
+    snapshot = await Shelf(other, store, catalog, keyring, cache_size=0).fetch(frozen.sha256, disk_only=True)
     with pytest.raises(Incompatible) as refusal:
         await other.resume(snapshot)
     assert machines.platform in str(refusal.value)
@@ -279,7 +279,7 @@ async def test_a_damaged_part_is_named(stored, elsewhere, role):
     part = frozen.manifest.parts()[role].sha256
     path = folder / catalog.keys[part]
     sound, middle = path.read_bytes(), path.stat().st_size // 2
-    shelf = Shelf(elsewhere, store, catalog, cache_size=4096)
+    shelf = Shelf(elsewhere, store, catalog, keyring, cache_size=4096)
     path.write_bytes(sound[:middle] + bytes([sound[middle] ^ 1]) + sound[middle + 1 :])
     try:
         with pytest.raises(Damaged, match=f"{role} .part {part}"):

@@ -12,7 +12,7 @@ from sandfleet_workers.snapshots import Shelf, codec
 from sandfleet_workers.vm import Damaged, Incompatible, LocalSnapshot, sparse
 from sandfleet_workers.vm.manifest import Manifest
 from sandfleet_workers.vm.parts import Parts, Pins
-from tests.support.snapshots import Catalog
+from tests.support.snapshots import Catalog, keyring
 
 MIB = 1 << 20
 # As the first release wrote it. Never change this.
@@ -39,7 +39,7 @@ def catalog():
 @pytest.fixture
 def shelf(tmp_path, store, catalog):
     def shelf(host):
-        return Shelf(SimpleNamespace(parts=Parts(tmp_path / host)), store, catalog, cache_size=64)
+        return Shelf(SimpleNamespace(parts=Parts(tmp_path / host)), store, catalog, keyring, cache_size=64)
 
     return shelf
 

@@ -17,11 +17,14 @@ from sandfleet_store.patience import few_at_once, patiently
 from sandfleet_store.records import artifact_key
 
 from ..guest import Context, Entry, Guest
+from ..masking import Masker, Masks
 from ..vm.shield import in_thread
 
 # A longer list goes to the object store instead of Redis.
 _LONGEST_INLINE = 16 * 1024
 _UPLOADS_AT_ONCE = 8
+_MOST_NOTED = 1000
+_WITHHELD = "withheld: it contains a secret"
 
 
 class Artifacts:
@@ -35,7 +38,7 @@ class Artifacts:
         if self._claim.spec.artifacts:
             await in_thread(partial(shutil.rmtree, self._folder, ignore_errors=True))
 
-    async def collect(self, guest: Guest, context: Context) -> None:
+    async def collect(self, guest: Guest, context: Context, masks: Masks) -> None:
         settings = self._fleet.settings
         self._folder.mkdir()
         entries = guest.collect(
@@ -46,25 +49,38 @@ class Artifacts:
         )
         async with aclosing(entries):
             async for entry in entries:
+                path, target = masks.text(entry.path), entry.target and masks.text(entry.target)
+                content = await self._spool(entry, Masker(masks)) if entry.kind == "file" else {}
                 if entry.kind == "skipped":
-                    self._skipped.append(SkippedArtifact(path=entry.path, reason=entry.reason or ""))
-                    continue
-                content = await self._spool(entry) if entry.kind == "file" else {}
-                self._found.append(
-                    Artifact(
-                        path=entry.path, kind=entry.kind, mode=entry.mode, target=entry.target, **content
+                    self._skipped.append(SkippedArtifact(path=path, reason=masks.text(entry.reason or "")))
+                elif content is None or (path, target) != (entry.path, entry.target):
+                    self._skipped.append(SkippedArtifact(path=path, reason=_WITHHELD))
+                else:
+                    self._found.append(
+                        Artifact(path=path, kind=entry.kind, mode=entry.mode, target=target, **content)
                     )
-                )
 
-    async def _spool(self, entry: Entry) -> dict[str, Any]:
+    def for_audit(self) -> dict[str, Any]:
+        files = [each.model_dump(include={"path", "size", "sha256"}) for each in self._found if each.sha256]
+        withheld = [each.path for each in self._skipped if each.reason == _WITHHELD]
+        more = max(len(files) - _MOST_NOTED, 0) + max(len(withheld) - _MOST_NOTED, 0)
+        return {"files": files[:_MOST_NOTED], "withheld": withheld[:_MOST_NOTED], "more_files": more or None}
+
+    async def _spool(self, entry: Entry, masker: Masker) -> dict[str, Any] | None:
+        """None for a file that contains a secret."""
         digest, draft, batch = hashlib.sha256(), self._folder / "draft", bytearray()
 
         def keep(last: bool) -> None:
             digest.update(batch)
+            masker.feed(bytes(batch))
             with draft.open("ab") as file:
                 file.write(batch)
             batch.clear()
             if last:
+                masker.flush()
+            if masker.found:
+                draft.unlink()
+            elif last:
                 draft.replace(self._folder / digest.hexdigest())
 
         async for chunk in entry.chunks():
@@ -72,6 +88,8 @@ class Artifacts:
             if len(batch) >= MIB:
                 await in_thread(keep, False)
         await in_thread(keep, True)
+        if masker.found:
+            return None
         sha256 = digest.hexdigest()
         uri = self._fleet.store.uri(artifact_key(self._claim.prefix, sha256))
         return {"size": entry.size, "sha256": sha256, "uri": uri}

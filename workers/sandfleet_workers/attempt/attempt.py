@@ -3,50 +3,41 @@
 import asyncio
 import errno
 import posixpath
+import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import AsyncExitStack, contextmanager
-from dataclasses import dataclass, field
+from contextlib import AsyncExitStack, contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
-from pathlib import Path
 from typing import Any, Generic
 
 import structlog
 
 from sandfleet._errors import HostError, SandfleetError
-from sandfleet_store.fleet import Fleet
+from sandfleet_store import policy
 from sandfleet_store.ledger.attempts import FAULT, Claim, Origin, Outcome, Spec
 from sandfleet_store.patience import Outage, patiently
 from sandfleet_templates.parts import Image
 
-from ..cores import Cores, Tenancy
-from ..gate import Gate, stop
+from ..cores import Tenancy
+from ..gate import stop
 from ..guest import GuestError, GuestLost
-from ..images import Images
-from ..pool import Kind, Pool
+from ..masking import Masks
+from ..pool import Kind
 from ..session import Defaults, Session
-from ..snapshots import Shelf
-from ..vm import LocalSnapshot, Machine, Machines, Shape, VmFault
+from ..vm import LocalSnapshot, Machine, Shape, VmFault
 from ..vm.driver import DiskFull
 from ..vm.shield import to_the_end
 from .host_state import CommandState, HostState
+from .secrets import Opened, Refused, open_secrets
+from .witness import Witness
+from .workshop import Workshop
 
 log = structlog.get_logger()
 
-
-@dataclass(frozen=True)
-class Workshop:
-    """What the attempts of one worker share."""
-
-    fleet: Fleet
-    machines: Machines
-    images: Images
-    pool: Pool
-    shelf: Shelf
-    cores: Cores
-    gate: Gate
-    spool: Path
+_MOST_MASKED = 128
+_WITNESS_WITHIN = 10.0
 
 
 @dataclass(frozen=True)
@@ -69,6 +60,9 @@ class Attempt(ABC, Generic[Spec]):
         driver = shop.machines.driver
         self._facts: dict[str, Any] = {"vmm": driver.vmm, "accel": driver.accel}
         self._state = HostState()
+        self._masks = Masks()
+        self._granted_env: dict[str, str] = {}
+        self._witness = Witness(self._ledger.audit, claim)
         self._session: Session | None = None
         self._teardown: asyncio.Task[None] | None = None
 
@@ -85,11 +79,23 @@ class Attempt(ABC, Generic[Spec]):
 
     async def run(self) -> None:
         """Cancelling this task abandons the attempt: it commits nothing, and still releases everything."""
+        shipping = asyncio.create_task(self._witness.ship())
         try:
-            await self._conclude(await self._work_until_cancelled())
+            outcome = await self._work_until_cancelled()
+            if outcome.reason:  # it may quote the guest
+                outcome = replace(outcome, reason=self._masks.text(outcome.reason))
+            await self._conclude(outcome)
         finally:
+            await to_the_end(self._clean_up(shipping))
+
+    async def _clean_up(self, shipping: "asyncio.Task[None]") -> None:
+        await stop(shipping)
+        try:
             if self._teardown:
-                await to_the_end(self._teardown)
+                await self._teardown
+        finally:
+            with suppress(TimeoutError):  # a worker that is cut off must still be able to stop
+                await asyncio.wait_for(self._witness.flush(), _WITNESS_WITHIN)
 
     async def _work_until_cancelled(self) -> Outcome:
         work, cancel = asyncio.create_task(self._work()), asyncio.create_task(self._orders.cancel.wait())
@@ -103,12 +109,16 @@ class Attempt(ABC, Generic[Spec]):
 
     async def _work(self) -> Outcome:
         shop, spec, origin = self._shop, self._spec, self._claim.origin
+        if cause := policy.violation(self._claim.policy, spec, self._claim.template):
+            raise Refused(f"by the present policy of tenant {self._claim.tenant}, {cause}")
+        opened = await open_secrets(shop.fleet, self._claim)
         async with AsyncExitStack() as stack:
             await (self._start_from(origin) if origin else self._start_afresh())
             stack.callback(self._retire)
             stack.enter_context(shop.cores.running(self._machine.pid, Tenancy(spec.priority, spec.cpus)))
             stack.push_async_callback(stop, asyncio.create_task(shop.gate.govern(self._machine)))
             stack.push_async_callback(self._close_session)
+            await self._grant(stack, opened)
             self._take_up_state()
             return await self._use()
 
@@ -141,6 +151,17 @@ class Attempt(ABC, Generic[Spec]):
         finally:
             snapshot.release()
 
+    async def _grant(self, stack: AsyncExitStack, opened: list[Opened]) -> None:
+        """Give the VM what its spec asks for beyond a size: secrets, a network, rates."""
+        state = self._state
+        delivered = [each.value for each in opened if not each.secret.hosts]
+        state.masked = [*(value for value in state.masked if value not in delivered), *delivered][
+            -_MOST_MASKED:
+        ]
+        state.salt = secrets.token_hex(16)
+        self._masks = Masks([*state.masked, *(each.value for each in opened if each.secret.hosts)])
+        self._granted_env = {each.secret.name: each.in_guest for each in opened}
+
     def _inherited(self) -> HostState:
         """Where the defaults of its commands come from, after the spec and before the image."""
         return HostState()
@@ -158,14 +179,20 @@ class Attempt(ABC, Generic[Spec]):
             self._machine.guest.drop_calls(kept | set(self._session.numbers if self._session else ()))
 
     def _open_session(self) -> Session:
-        return Session(self._machine.guest, self._defaults, state=self._state.session, gate=self._shop.gate)
+        return Session(
+            self._machine.guest,
+            self._defaults,
+            state=self._state.session,
+            gate=self._shop.gate,
+            masks=self._masks,
+        )
 
     async def _close_session(self) -> None:
         if self._session:
             await self._session.close()
 
     def _environment(self, image: Image) -> dict[str, str]:
-        return {**image.env, **self._state.env}
+        return {**image.env, **self._state.env, **self._granted_env}
 
     async def _capture(
         self, *, keep_running: bool = False, command: Callable[[], CommandState | None] = lambda: None
@@ -212,11 +239,21 @@ class Attempt(ABC, Generic[Spec]):
         """The VM goes while the result is stored, since neither needs the other."""
         if self._teardown is None:
             self._facts["usage"] = vars(self._machine.usage())
-            self._teardown = asyncio.create_task(self._shop.pool.destroy(self._machine, self._kind))
+            self._teardown = asyncio.create_task(self._destroy())
         return self._teardown
+
+    async def _destroy(self) -> None:
+        clean = False
+        try:
+            await self._shop.pool.destroy(self._machine, self._kind)
+            clean = True
+        finally:
+            self._witness.note("vm.removed", clean=clean, vmm=self._facts["vmm"], accel=self._facts["accel"])
 
     def _blame(self, error: BaseException) -> Outcome:
         """The one place that tells the job's own failures from the fleet's."""
+        if isinstance(error, Refused):
+            return Outcome("cancelled", str(error))
         if isinstance(error, GuestLost | GuestError):
             return Outcome("failed", str(error))
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):

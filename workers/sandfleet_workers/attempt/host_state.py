@@ -2,17 +2,20 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
+
+from ..masking import MaskerState
 
 
 class _Stored(BaseModel):
-    model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
+    model_config = ConfigDict(hide_input_in_errors=True, ser_json_bytes="base64", val_json_bytes="base64")
 
 
 class OutputState(_Stored):
     sizes: dict[int, int]
     tails: dict[int, bytes]
     truncated: bool
+    maskers: dict[int, MaskerState] = {}
 
 
 class CommandState(_Stored):
@@ -31,3 +34,8 @@ class HostState(_Stored):
     user: str | None = None
     session: bytes | None = None
     command: CommandState | None = None
+    gateway: bytes | None = None
+    masked: list[str] = Field(
+        [], repr=False
+    )  # the secrets that this VM or an ancestor was given, oldest first
+    salt: str = ""  # a part is named by its hash, against which a weak secret could otherwise be guessed

@@ -16,11 +16,12 @@ from ..gate import stop
 from ..guest import Context, GuestError, GuestLost, Process
 from ..vm import VmFault
 from .artifacts import Artifacts
-from .attempt import Attempt, Orders, Workshop
+from .attempt import Attempt, Orders
 from .command import KILL_GRACE, Command
 from .host_state import CommandState
 from .inputs import Inputs
 from .output import Output
+from .workshop import Workshop
 
 log = structlog.get_logger()
 
@@ -73,8 +74,9 @@ class JobAttempt(Attempt[JobSpec]):
         spec, guest, gate = self._spec, self._machine.guest, self._shop.gate
         inputs = Inputs(self._shop.fleet.store, self._claim, guest, context)
         watched = partial(Command, output=self._output, gate=gate, timeout=spec.timeout, scale=self._scale)
-        if saved := self._state.command:
-            self._output.restore(saved.output)
+        saved = self._state.command
+        self._output.begin(self._masks, saved and saved.output)
+        if saved:
             self._notice("resumed")
             return watched(
                 guest.process(saved.number, stdin=inputs.stdin(saved.input_offset)), saved.seconds_left
@@ -134,7 +136,7 @@ class JobAttempt(Attempt[JobSpec]):
                 # kept keeps it all the same: starting servers is what a set-up job is for.
                 still = self._is_kept(outcome) or await gate.limit(KILL_GRACE * self._scale, process.kill())
                 if still and await gate.limit(
-                    _COLLECT_WITHIN * self._scale, self._artifacts.collect(guest, context)
+                    _COLLECT_WITHIN * self._scale, self._artifacts.collect(guest, context, self._masks)
                 ):
                     return outcome
                 problem = "the guest took too long"
@@ -151,11 +153,13 @@ class JobAttempt(Attempt[JobSpec]):
         claim = self._claim
         traced = {"TRACEPARENT": claim.traceparent} if claim.traceparent else {}
         own = {"SANDFLEET_JOB_ID": claim.job, "SANDFLEET_ATTEMPT": str(claim.attempt)}
-        return {**image.env, **traced, **own, **self._spec.env}
+        return {**image.env, **traced, **own, **self._granted_env, **self._spec.env}
 
     async def _conclude(self, outcome: Outcome) -> None:
         attempts, job, token = self._ledger.attempts, self._claim.job, self._claim.token
         try:
+            if outcome is not _SUSPENDED:
+                self._output.end()
             report = await self._store()
         except Exception as error:
             outcome = self._blame(error)
@@ -176,6 +180,8 @@ class JobAttempt(Attempt[JobSpec]):
             counts |= observe("phase", phase, seconds)
         if start := self._facts.get("start"):
             counts[f"starts|{start}"] = 1
+        if any((exported := self._artifacts.for_audit()).values()):
+            self._witness.note("artifacts.stored", **exported)
         timings = {phase: round(seconds * 1000, 1) for phase, seconds in self._seconds.items()}
         result = {**self._facts, **self._output.summary(), **listing, "timings": timings}
         return Report(result, self._output.size, counts)

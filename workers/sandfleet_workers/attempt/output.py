@@ -12,6 +12,7 @@ from sandfleet_store.ledger.attempts import Claim
 from sandfleet_store.log_format import NOTICE, SEGMENT, STDERR, STDOUT, frames, segment_key
 from sandfleet_store.patience import patiently
 
+from ..masking import Maskers, Masks
 from .host_state import OutputState
 
 TAIL = 4096
@@ -27,6 +28,7 @@ class Output:
         self._sizes = {STDOUT: 0, STDERR: 0}
         self._tails = {STDOUT: b"", STDERR: b""}
         self._truncated = False
+        self._maskers = Maskers(Masks())
         self._known = not claim.log_size  # the sizes and tails, which a suspended job has in its snapshot
         self._grown = asyncio.Event()
         # After a suspension the log goes on in its last segment, and the spool starts with that.
@@ -42,9 +44,15 @@ class Output:
             self._stored = self._start
 
     def state(self) -> OutputState:
-        return OutputState(sizes=self._sizes, tails=self._tails, truncated=self._truncated)
+        return OutputState(
+            sizes=self._sizes, tails=self._tails, truncated=self._truncated, maskers=self._maskers.save()
+        )
 
-    def restore(self, state: OutputState) -> None:
+    def begin(self, masks: Masks, state: OutputState | None) -> None:
+        """Before the first write. A suspended job has its `state`."""
+        self._maskers = Maskers(masks, state and state.maskers)
+        if state is None:
+            return
         self._sizes, self._tails, self._truncated = dict(state.sizes), dict(state.tails), state.truncated
         self._known = True
 
@@ -53,6 +61,16 @@ class Output:
             self._spool.close()
 
     def write(self, stream: int, data: bytes) -> None:
+        if self._sizes[stream] < self._limit:
+            data = self._maskers.feed(stream, data)
+        self._keep(stream, data)
+
+    def end(self) -> None:
+        """Add what was held back because a secret starts like it."""
+        for stream, data in self._maskers.flush():
+            self._keep(stream, data)
+
+    def _keep(self, stream: int, data: bytes) -> None:
         """Each stream has its own limit, so that a flood on one leaves room for the error on the other."""
         kept = data[: self._limit - self._sizes[stream]]
         self._append(stream, kept)

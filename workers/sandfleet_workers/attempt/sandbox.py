@@ -18,8 +18,9 @@ from ..gate import stop
 from ..guest import GuestLost
 from ..session import Session
 from ..vm import VmFault
-from .attempt import Attempt, Orders, Workshop
+from .attempt import Attempt, Orders
 from .host_state import HostState
+from .workshop import Workshop
 
 log = structlog.get_logger()
 
@@ -131,7 +132,9 @@ class SandboxAttempt(Attempt[SandboxSpec]):
             try:
                 snapshot = await self._capture(keep_running=True)
             except (VmFault, GuestLost) as error:
-                raise HostError(f"no snapshot could be taken of sandbox {job}: {error}") from None
+                raise HostError(
+                    f"no snapshot could be taken of sandbox {job}: {self._masks.text(str(error))}"
+                ) from None
             try:
                 name = await self._publish(snapshot)
             finally:

@@ -7,10 +7,11 @@ import math
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import aclosing
 from dataclasses import dataclass
+from functools import partial
 
 from pydantic import BaseModel
 
-from sandfleet._errors import Conflict, InvalidRequest, NotFound
+from sandfleet._errors import Conflict, Forbidden, InvalidRequest, NotFound
 from sandfleet._traffic_models import (
     ConnectionSpec,
     Delivery,
@@ -25,6 +26,7 @@ from sandfleet._traffic_models import (
     Writing,
 )
 
+from ..masking import Masker, Masks
 from .command import Command
 from .outbox import Outbox
 from .session import Session
@@ -183,7 +185,29 @@ async def read(asked: Asked) -> Answer:
     if (await _stat(session, what)).kind != wanted:
         raise InvalidRequest(f"{what.path!r:.200} in the sandbox is not a {wanted}")
     fetch = session.guest.pack if what.archive else session.guest.read_file
-    return fetch(session.context(user=what.user), what.path)
+    chunks = partial(fetch, session.context(user=what.user), what.path)
+    if not session.masks:
+        return chunks()
+    # Read twice: once an answer has begun, a refusal could only cut it off, with no word of the cause.
+    async for _ in _without_secrets(chunks(), session.masks, what.path):
+        pass
+    return _without_secrets(chunks(), session.masks, what.path)
+
+
+async def _without_secrets(
+    chunks: AsyncGenerator[bytes, None], masks: Masks, path: str
+) -> AsyncGenerator[bytes, None]:
+    masker = Masker(masks)
+    async with aclosing(chunks):
+        async for chunk in chunks:
+            clean = masker.feed(chunk)
+            if masker.found:
+                break
+            yield clean
+    rest = masker.flush()
+    if masker.found:
+        raise Forbidden(f"{path!r:.200} in the sandbox contains a secret, so it is withheld")
+    yield rest
 
 
 async def write(asked: Asked) -> Answer:

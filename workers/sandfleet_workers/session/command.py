@@ -10,6 +10,7 @@ from sandfleet._traffic_models import ProcessStatus, Terminal
 
 from ..gate import Gate
 from ..guest import Exit, Guest, GuestError, Process
+from ..masking import Maskers, Masks
 from .change import Change
 from .inbox import Inbox
 from .outbox import Outbox
@@ -22,10 +23,13 @@ _STDERR = 2
 
 
 class Command:
-    def __init__(self, state: CommandState, guest: Guest, gate: Gate, process: Process | None = None) -> None:
+    def __init__(
+        self, state: CommandState, guest: Guest, gate: Gate, masks: Masks, process: Process | None = None
+    ) -> None:
         self.facts = state.facts
         self.inbox, self.outbox = Inbox(state.inbox), Outbox(state.outbox)
-        self._gate = gate
+        self._gate, self._masks = gate, masks
+        self._maskers = Maskers(masks, state.maskers)
         self._process = process or (None if self.outbox.over else guest.process(self.facts.number))
         self._change = Change()
 
@@ -45,7 +49,12 @@ class Command:
 
     def save(self) -> CommandState:
         sent = self._process.input_offset if self._process else 0
-        return CommandState(facts=self.facts, inbox=self.inbox.save(sent), outbox=self.outbox.save())
+        return CommandState(
+            facts=self.facts,
+            inbox=self.inbox.save(sent),
+            outbox=self.outbox.save(),
+            maskers=self._maskers.save(),
+        )
 
     async def run(self) -> None:
         """Return when it has ended and the guest has handed over all its output."""
@@ -61,13 +70,15 @@ class Command:
     async def _collect(self, process: Process) -> None:
         try:
             async for stream, data in process.output():
-                self.outbox.append(stream, data)
+                self.outbox.append(stream, self._maskers.feed(stream, data))
                 await self.outbox.room()
             self._ended(await process.wait())
         except GuestError as error:
             if self.running:
-                self.outbox.append(_STDERR, f"{error}\n".encode())
+                self.outbox.append(_STDERR, self._masks.text(f"{error}\n").encode())
                 self._ended(Exit(_CANNOT_RUN, reason=str(error)))
+        for stream, data in self._maskers.flush():
+            self.outbox.append(stream, data)
         self.outbox.finish()
 
     async def _await_exit(self, process: Process) -> None:
@@ -79,7 +90,7 @@ class Command:
         if self.running:
             facts = self.facts
             facts.finished_at, facts.exit_code = datetime.now(UTC), end.code
-            facts.reason = facts.reason or end.reason
+            facts.reason = facts.reason or (end.reason and self._masks.text(end.reason))
             self.inbox.abandon()
             self._change.announce()
 

@@ -2,8 +2,9 @@
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
+from functools import partial
 from typing import Any, Protocol
 
 import structlog
@@ -39,9 +40,9 @@ class _NotHere(SandfleetError):
     status = 421
 
 
-def sandbox_routes(key: bytes, find: Find) -> list[Route]:
-    """`key` is `fleet.derive(proof.PURPOSE)`, and `find` takes a sandbox's id and its attempt's token."""
-    return [Route("/sandboxes/{sandbox}/{action:path}", _Endpoint(key, find), methods=["POST"])]
+def sandbox_routes(keys: Sequence[bytes], find: Find) -> list[Route]:
+    """`find` takes a sandbox's id and its attempt's token."""
+    return [Route("/sandboxes/{sandbox}/{action:path}", _Endpoint(keys, find), methods=["POST"])]
 
 
 class _Reply:
@@ -91,14 +92,13 @@ class _Reply:
 
 
 class _Endpoint:
-    def __init__(self, key: bytes, find: Find) -> None:
-        self._key, self._find = key, find
-        self._verifier = proof.Verifier(key)
+    def __init__(self, keys: Sequence[bytes], find: Find) -> None:
+        self._find = find
+        self._verifier = proof.Verifier(*keys)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, reply = Request(scope, receive), _Reply(send)
         given = request.headers.get(proof.HEADER, "")
-        reply.prove = lambda status: proof.prove_answer(self._key, given, status)
         try:
             await self._serve(request, reply, given)
         except ClientDisconnect:
@@ -118,6 +118,8 @@ class _Endpoint:
         sandbox, action = request.path_params["sandbox"], request.path_params["action"]
         token = request.headers.get(proof.TOKEN_HEADER, "")
         target = b"?".join(filter(None, (request.scope["raw_path"], request.scope["query_string"])))
+        if key := self._verifier.key_of(request.method, target.decode("latin-1"), token, given):
+            reply.prove = partial(proof.prove_answer, key, given)
         proven = self._verifier.check(request.method, target.decode("latin-1"), token, given)
         body = None if action == STREAMS_ITS_BODY else await request.body()
         proven.check_body(body)
@@ -169,4 +171,4 @@ async def _attend(asked: Asked, action: str, reply: _Reply, departure: Receive |
     try:
         work.result()
     except GuestError as error:
-        raise InvalidRequest(str(error)) from None
+        raise InvalidRequest(session.masks.text(str(error))) from None

@@ -8,7 +8,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any
@@ -21,6 +21,7 @@ from sandfleet._units import MIB
 
 from ..gate import Gate
 from ..guest import Context, Guest, GuestError
+from ..masking import Masks
 from .command import Command
 from .state import CommandFacts, CommandState, InboxState, SessionState
 from .tunnel import Tunnel
@@ -38,17 +39,26 @@ _COMMAND_SHOWN = 1000
 
 @dataclass(frozen=True)
 class Defaults:
-    env: Mapping[str, str]
+    env: Mapping[str, str] = field(repr=False)
     cwd: str
     user: str
     pids: int
 
 
 class Session:
-    def __init__(self, guest: Guest, defaults: Defaults, *, state: bytes | None = None, gate: Gate) -> None:
+    def __init__(
+        self,
+        guest: Guest,
+        defaults: Defaults,
+        *,
+        state: bytes | None = None,
+        gate: Gate,
+        masks: Masks | None = None,
+    ) -> None:
         saved = SessionState.model_validate_json(state) if state else SessionState()
         self.guest, self.gate, self._defaults = guest, gate, defaults
-        self.commands = {each.facts.id: Command(each, guest, gate) for each in saved.commands}
+        self.masks = masks or Masks()
+        self.commands = {each.facts.id: Command(each, guest, gate, self.masks) for each in saved.commands}
         self._forgotten = deque(saved.forgotten, maxlen=_MOST_FORGOTTEN)
         self._tunnels: dict[str, Tunnel] = {}
         self._tasks: set[asyncio.Task[None]] = set()
@@ -167,7 +177,7 @@ class Session:
         )
         stdin = (spec.stdin or "").encode()
         inbox = InboxState(offset=len(stdin), pending=stdin, closing=not stays_open, closed=not has_input)
-        return Command(CommandState(facts=facts, inbox=inbox), self.guest, self.gate, process)
+        return Command(CommandState(facts=facts, inbox=inbox), self.guest, self.gate, self.masks, process)
 
     def _forget_oldest(self) -> None:
         """Results that a client has been sent go first. Their ids stay, so that a repeat starts nothing."""
@@ -194,7 +204,7 @@ class Session:
             try:
                 self._tunnels[spec.id] = tunnel = Tunnel(await self.guest.connect(spec.port))
             except GuestError as error:
-                raise Conflict(str(error)) from None
+                raise Conflict(self.masks.text(str(error))) from None
             self._launch(tunnel.run, partial(self._tunnels.pop, spec.id))
 
     def _launch(

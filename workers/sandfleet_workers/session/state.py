@@ -5,6 +5,8 @@ from typing import Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict
 
+from ..masking import MaskerState
+
 
 class _Saved(BaseModel):
     model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
@@ -54,6 +56,7 @@ class CommandState(_Saved):
     facts: CommandFacts
     inbox: InboxState
     outbox: OutboxState = OutboxState()
+    maskers: dict[int, MaskerState] = {}
 
 
 class SessionState(_Saved):

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Protocol
 
 from sandfleet._errors import NotFound
+from sandfleet_store.keys import Keyring
 from sandfleet_store.objects import Corrupt, ObjectStore
 from sandfleet_workers.snapshots import codec
 from sandfleet_workers.vm import Damaged, LocalSnapshot, Machines
@@ -42,11 +43,20 @@ class Stored:
 class Shelf:
     """An outage of the store or the catalog comes through as it is, and the call can be made again."""
 
-    def __init__(self, machines: Machines, store: ObjectStore, catalog: Catalog, *, cache_size: int) -> None:
+    def __init__(
+        self,
+        machines: Machines,
+        store: ObjectStore,
+        catalog: Catalog,
+        keyring: Callable[[], Awaitable[Keyring]],
+        *,
+        cache_size: int,
+    ) -> None:
         """`cache_size` is in MiB."""
         self._parts = machines.parts
         self._store = store
         self._catalog = catalog
+        self._keyring = keyring
         self._parts.limit(cache_size << 20)
 
     async def upload(self, snapshot: LocalSnapshot) -> Stored:
@@ -79,7 +89,9 @@ class Shelf:
                 return
             async with self._parts.draft() as draft:
                 try:
-                    size = await in_bulk(codec.compress, pins.path(part.sha256), draft, part.sha256)
+                    size = await in_bulk(
+                        codec.compress, pins.path(part.sha256), draft, part.sha256, await self._keyring()
+                    )
                 except ValueError as error:
                     raise Damaged(role, part.sha256, str(error)) from error
                 key = await self._catalog.begin(part.sha256)
@@ -95,7 +107,7 @@ class Shelf:
             async with self._parts.draft() as stored, self._parts.draft() as draft:
                 try:
                     await self._download(key, stored)
-                    await in_bulk(codec.expand, stored, draft, part.sha256, part.size)
+                    await in_bulk(codec.expand, stored, draft, part.sha256, part.size, await self._keyring())
                 except NotFound as error:
                     raise Damaged(role, part.sha256, f"{self._store.uri(key)} is missing") from error
                 except (ValueError, Corrupt) as error:

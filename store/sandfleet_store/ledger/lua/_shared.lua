@@ -35,6 +35,14 @@ local function fenced_job()
   return job and job.token == args.token and job or nil
 end
 
+local function kind(job) return job.sandbox and 'sandbox' or 'job' end
+
+-- In the script that makes a change, so that the trail misses none. `more` is JSON text with further fields.
+local function audit(tenant, event)
+  event.time = now
+  call('RPUSH', key('audit', tenant), cjson.encode(event))
+end
+
 local function announce(topic) call('PUBLISH', key('events'), topic) end
 
 local function nudge(worker) call('PUBLISH', key('nudges', worker), 'renew') end
@@ -47,7 +55,7 @@ end
 local function count(name, by) call('HINCRBY', key('counts'), name, by) end
 
 -- Unfinished work that takes no room on a worker counts as queued.
-local QUEUED = {queued = 1, suspended = 1, freezing = 1}
+local QUEUED = {held = 1, queued = 1, suspended = 1, freezing = 1}
 local function set_state(job, state)
   local change = (QUEUED[state] or 0) - (QUEUED[job.state] or 0)
   call('HINCRBY', key('tenant', job.tenant), 'queued', change)
@@ -57,6 +65,7 @@ end
 
 -- A lane is the queue of the jobs that placement cannot tell apart, in the order of their submission.
 local function enter_lane(job)
+  if job.state == 'held' then return end
   call('ZADD', key('lane', job.lane), job.seq, job.id)
   if call('SADD', key('lanes'), job.lane) == 1 then call('HINCRBY', key('tenant', job.tenant), 'lanes', 1) end
   wake()
@@ -153,6 +162,7 @@ local function finish(job, state, reason)
     call('HSET', key('ended_parents'), job.id, call('HGET', job.key, 'snapshot') or '')
   end
   if not job.sandbox then count('jobs|' .. state, 1) end
+  audit(job.tenant, {event = kind(job) .. '.ended', subject = job.id, state = state})
   announce('end:' .. job.id)
 end
 
@@ -211,6 +221,8 @@ end
 
 -- End the current attempt. `outcome` is a final state, or 'fault' where the fleet failed.
 local function end_attempt(job, outcome, reason, exit_code)
+  audit(job.tenant, {event = 'attempt.ended', subject = job.id, attempt = tonumber(job.attempts),
+                     outcome = outcome, exit_code = exit_code})
   if job.sandbox then return end_sandbox_run(job, outcome, reason) end
   let_go(job, 'resume')  -- a suspension resumes only once
   if job.pending and outcome ~= 'fault' and outcome ~= 'cancelled' then

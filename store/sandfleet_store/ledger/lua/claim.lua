@@ -14,6 +14,8 @@ if job.token ~= args.token then
   if call('HEXISTS', job.key, 'preemptible') == 1 then
     call('ZADD', key('preemptible'), cjson.decode(job.lane)[1], job.id)
   end
+  audit(job.tenant, {event = job.resume and 'attempt.resumed' or 'attempt.started', subject = job.id,
+                     attempt = args.attempt, worker = job.worker})
   announce('log:' .. job.id)
 else
   call('HSET', job.key, 'token', args.token)  -- a write, so that a WAIT behind it covers the first claim
@@ -23,6 +25,7 @@ local spec, summary, uploads, claimed, log, disk_only = unpack(
 local snapshot = job.resume or job.source
 return cjson.encode({
   tenant = job.tenant, spec = spec, summary = summary, uploads = uploads, waited = claimed - job.queued,
+  policy = call('HGET', key('tenant', job.tenant), 'policy'),
   sandbox = job.sandbox, log = log, last_try = tonumber(job.retried) >= tonumber(job.retries),
   origin = snapshot and {
     manifest = call('HGET', key('snapshot', snapshot), 'manifest'),

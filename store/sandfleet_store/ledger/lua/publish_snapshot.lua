@@ -23,7 +23,8 @@ local worker = hash(key('worker', job.worker))
 call('HSET', name, 'format', args.format, 'id', args.snapshot, 'tenant', job.tenant, 'source', job.id,
   'manifest', args.manifest, 'parts', cjson.encode(args.parts), 'size', size, 'lane', job.lane,
   'worker', job.worker, 'compat', worker.compat, 'platform', worker.platform,
-  'created', now, 'expires', now, 'hidden', 1)
+  'created', now, 'expires', now, 'hidden', 1, 'grant', call('HGET', job.key, 'grant') or '{}')
+audit(job.tenant, {event = 'snapshot.stored', subject = job.id, snapshot = args.snapshot})
 call('ZADD', key('snapshots', job.tenant), call('INCR', key('seq')), args.snapshot)
 hold(job, 'pending', args.snapshot)
 return '"published"'

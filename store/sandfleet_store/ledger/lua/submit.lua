@@ -27,11 +27,13 @@ local seq, name = call('INCR', key('seq')), key('job', args.id)
 call('HSET', name, 'spec', ARGV[2], 'summary', ARGV[3], 'uploads', cjson.encode(uploads), 'seq', seq,
   'created', now, 'queued', now, 'attempts', 0, 'retried', 0, 'faults', 0)
 for _, field in ipairs({'format', 'id', 'tenant', 'lane', 'cpus', 'memory', 'disk', 'retries', 'max_faults',
-                        'backoff', 'webhook', 'keep', 'sandbox', 'preemptible', 'parent', 'disk_only'}) do
+                        'backoff', 'webhook', 'keep', 'sandbox', 'preemptible', 'parent', 'disk_only',
+                        'actor', 'grant', 'held', 'export'}) do
   if args[field] then call('HSET', name, field, args[field]) end
 end
 local job = load_job(args.id)
-set_state(job, 'queued')
+set_state(job, args.held and 'held' or 'queued')
+audit(job.tenant, {event = kind(job) .. '.submitted', subject = job.id, actor = args.actor, more = args.noted})
 call('ZADD', key(job.sandbox and 'sandboxes' or 'jobs', job.tenant), seq, job.id)
 if args.lifetime then
   call('HSET', name, 'expires', now + args.lifetime)
@@ -47,4 +49,4 @@ else
 end
 if once then call('SET', once, job.id .. ' ' .. args.content, 'PX', args.remember) end
 if not job.sandbox then count('submitted', 1) end
-return cjson.encode({id = job.id, created = now, plain = job.state == 'queued' and not job.sandbox})
+return cjson.encode({id = job.id, created = now, plain = job.state == 'queued' and not (job.sandbox or args.export)})

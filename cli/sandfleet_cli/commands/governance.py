@@ -1,0 +1,66 @@
+"""Approvals and the audit trail."""
+
+import json as jsonlib
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from sandfleet import InvalidRequest, _governance
+from sandfleet._audit import AuditHead, verify
+from sandfleet._transport import finish, iterate
+
+from ..connect import call, connect
+from ..output import Json, print_json
+from .access import Tenant
+from .sandbox import report
+
+commands = typer.Typer()
+
+Id = Annotated[str, typer.Argument(metavar="ID", help="A job's or a sandbox's id.")]
+Note = Annotated[str, typer.Option(metavar="TEXT", help="For the audit trail.")]
+
+
+@commands.command(epilog="Example: sandfleet approve $id --note 'ticket 4711'")
+def approve(id: Id, note: Note = "", json: Json = False) -> None:
+    """Let a held job or sandbox start, or release the held artifacts of a job that has ended."""
+    report(finish(_governance.decide(connect().session, id, "approve", note)), f"approved {id}", json)
+
+
+@commands.command(epilog="Example: sandfleet reject $id --note 'not this dataset'")
+def reject(id: Id, note: Note = "", json: Json = False) -> None:
+    """End a held job or sandbox, or keep the held artifacts of a job from everybody."""
+    report(finish(_governance.decide(connect().session, id, "reject", note)), f"rejected {id}", json)
+
+
+@commands.command(epilog="Example: sandfleet audit > trail.jsonl; sandfleet audit --verify")
+def audit(
+    subject: Annotated[
+        str | None, typer.Argument(metavar="[ID]", help="Only the events of this job, sandbox or secret.")
+    ] = None,
+    check: Annotated[
+        bool, typer.Option("--verify", help="Check the hash chain, and print its head.")
+    ] = False,
+    file: Annotated[
+        Path | None, typer.Option("-f", "--file", metavar="FILE", help="Verify this export, with no server.")
+    ] = None,
+    tenant: Tenant = None,
+    json: Json = False,
+) -> None:
+    """Print the audit trail as JSON Lines, oldest first."""
+    if not (check or file):
+        lines = iterate(_governance.audit_lines(connect().session, subject, tenant))
+        if json:
+            return print_json([jsonlib.loads(line) for line in lines])
+        return sys.stdout.buffer.writelines(line + b"\n" for line in lines)
+    if subject:
+        raise InvalidRequest("only a whole trail can be verified; leave the id out")
+    if file:
+        with file.open("rb") as export:
+            end = verify(export)
+    else:
+        head = AuditHead.model_validate(call("GET", "/v1/audit/head", params={"tenant": tenant}))
+        end = verify(iterate(_governance.audit_lines(connect().session, None, tenant)), head)
+    text = f"events {end.first} to {end.seq} are intact, and end in {end.hash}" if end.seq else "no events"
+    return report(end, text, json)

@@ -1,0 +1,106 @@
+"""Secrets, and the key that encrypts them."""
+
+import getpass
+import re
+import sys
+from typing import Annotated
+
+import typer
+
+from sandfleet import _secrets
+from sandfleet._textfile import decode
+from sandfleet._transport import finish
+
+from ..connect import connect
+from ..output import Json, print_json, print_table
+from .access import Tenant
+from .jobs import local_time
+from .sandbox import report
+
+commands = typer.Typer()
+secret = typer.Typer(
+    help="Manage secrets.", epilog="Example: sandfleet secret set API_KEY < key.txt", no_args_is_help=True
+)
+key = typer.Typer(help="Manage the fleet key.", epilog="Example: sandfleet key rotate", no_args_is_help=True)
+commands.add_typer(secret, name="secret")
+commands.add_typer(key, name="key")
+
+Name = Annotated[str, typer.Argument(metavar="NAME", help="Also the name of its variable.")]
+
+
+def _read_value() -> str:
+    if sys.stdin.isatty():
+        return getpass.getpass("Value: ")
+    data = sys.stdin.buffer.read(4 * _secrets.LONGEST)
+    return re.sub(r"\r?\n\Z", "", decode(data, "standard input"))
+
+
+@secret.command("set", epilog="Example: sandfleet secret set API_KEY --host api.example.test < key.txt")
+def set_secret(
+    name: Name,
+    hosts: Annotated[
+        list[str] | None,
+        typer.Option("--host", metavar="NAME[:PORT]", help="Broker it: only these hosts ever get the value."),
+    ] = None,
+    templates: Annotated[
+        list[str] | None, typer.Option("-t", "--template", metavar="NAME", help="Only for work on these.")
+    ] = None,
+    expires: Annotated[str | None, typer.Option(metavar="TIME", help="Default: never.")] = None,
+    minter: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Have this command of the workers mint each value.")
+    ] = None,
+    tenant: Tenant = None,
+    json: Json = False,
+) -> None:
+    """Store or replace a secret. Its value is standard input, less one final newline."""
+    _secrets.route(name)
+    fields = {"hosts": hosts, "templates": templates, "expires": expires, "minter": minter}
+    fields["value"] = None if minter else _read_value()
+    report(finish(_secrets.put(connect().session, name, fields, tenant)), f"stored {name}", json)
+
+
+@secret.command("list", epilog="Example: sandfleet secret list")
+def list_secrets(tenant: Tenant = None, json: Json = False) -> None:
+    """List secrets, without their values."""
+    found = finish(_secrets.listed(connect().session, tenant))
+    if json:
+        return print_json(found)
+    return print_table(
+        ["NAME", "BROKERED FOR", "TEMPLATES", "MINTER", "STORED", "EXPIRES"],
+        [
+            (
+                each.name,
+                " ".join(each.hosts) or None,
+                each.templates and " ".join(each.templates),
+                each.minter,
+                local_time(each.created_at),
+                local_time(each.expires_at),
+            )
+            for each in found
+        ],
+    )
+
+
+@secret.command(epilog="Example: sandfleet secret remove API_KEY")
+def remove(name: Name, tenant: Tenant = None, json: Json = False) -> None:
+    """Remove a secret. Work that names it no longer starts or resumes."""
+    report(finish(_secrets.remove(connect().session, name, tenant)), f"removed {name}", json)
+
+
+@key.command(epilog="Example: SANDFLEET_OLD_FLEET_KEY=$old SANDFLEET_FLEET_KEY=$new sandfleet key rotate")
+def rotate(json: Json = False) -> None:
+    """Encrypt with a new key from now on, and let no fleet key but SANDFLEET_FLEET_KEY open the fleet.
+
+    Needs a server's settings. First restart all servers and workers with both keys: see docs/secrets.md.
+    """
+    import asyncio
+
+    from sandfleet_store.fleet import open_fleet
+    from sandfleet_store.settings import Settings
+
+    async def run() -> int:
+        async with open_fleet(Settings.load()) as fleet:
+            return await fleet.rotate_key()
+
+    count = asyncio.run(run())
+    report({"secrets": count}, f"rotated, and encrypted {count} secrets anew", json)

@@ -1,0 +1,83 @@
+"""Hold a job or a sandbox against its tenant's policy, and say what the audit trail keeps of it."""
+
+import hashlib
+import json
+from typing import Any
+
+from sandfleet._errors import Forbidden, InvalidRequest, NotFound
+from sandfleet._spec import JobSpec, MachineSpec, Upload
+from sandfleet_store import policy
+from sandfleet_store.ledger.jobs import Admission
+from sandfleet_store.ledger.tenants import Tenant
+from sandfleet_store.policy import Grant
+
+from .context import Context
+
+_FILES_NOTED = 100
+
+
+def refuse_violation(tenant: Tenant, cause: str | None) -> None:
+    if cause:
+        raise Forbidden(f"by the policy of tenant {tenant.name}, {cause}")
+
+
+async def judge(
+    context: Context, tenant: Tenant, actor: str, spec: MachineSpec, template: str, parent: Grant | None
+) -> Admission:
+    rules = tenant.rules.policy
+    refuse_violation(tenant, policy.violation(rules, spec, template))
+    if parent and (cause := policy.widening(spec, parent)):
+        raise Forbidden(cause)
+    await _check_secrets(context, tenant.name, spec, template)
+    held_by = parent and parent.held_by
+    if held_by and await context.ledger.approvals.export(held_by) == "approved":
+        held_by = None
+    if held_by and not isinstance(spec, JobSpec):
+        raise Forbidden(f"a sandbox could read the files of job {held_by}, whose export is not approved")
+    grant = Grant(network=spec.network, secrets=sorted({*spec.secrets, *(parent.secrets if parent else ())}))
+    export = None
+    if isinstance(spec, JobSpec) and (spec.artifacts or spec.after != "destroy" or held_by):
+        export = policy.hold_reason(rules, "artifacts", spec, template, grant)
+        export = export or (f"it starts from job {held_by}, whose export is held" if held_by else None)
+    held = policy.hold_reason(rules, "run", spec, template, grant)
+    return Admission(actor, grant, held, export, {**describe(spec), "template": template, "held": held})
+
+
+async def _check_secrets(context: Context, tenant: str, spec: MachineSpec, template: str) -> None:
+    try:
+        found = await context.fleet.vault.get(tenant, spec.secrets)
+    except NotFound as error:
+        raise InvalidRequest(str(error)) from None
+    for secret in (stored.secret for stored in found):
+        if cause := policy.misuse(secret, template):
+            raise Forbidden(cause)
+        if policy.unreachable(secret, spec.network):
+            raise InvalidRequest(
+                f"the secret {secret.name} is brokered, and is sent only to {', '.join(secret.hosts)}; "
+                "add one of these to `network.allow`"
+            )
+
+
+def describe_command(argv: list[str]) -> dict[str, str]:
+    """Arguments may hold anything, so only their hash is kept."""
+    return {"program": argv[0][:256], "command_sha256": _sha256(json.dumps(argv))}
+
+
+def describe(spec: MachineSpec) -> dict[str, Any]:
+    noted = spec.model_dump(include={"from_", "cpus", "memory", "disk", "secrets"})
+    noted["network"] = spec.network.model_dump(exclude_defaults=True)
+    if not isinstance(spec, JobSpec):
+        return noted
+    files = [{"path": item.path, "source": item.source} for item in spec.inputs]
+    files += [{"path": path, "sha256": _sha256(text)} for path, text in spec.files.items()]
+    stdin = spec.stdin.source if isinstance(spec.stdin, Upload) else spec.stdin and "text"
+    more = max(len(files) - _FILES_NOTED, 0) or None
+    return (
+        noted
+        | describe_command(spec.argv)
+        | {"files": files[:_FILES_NOTED], "more_files": more, "stdin": stdin}
+    )
+
+
+def _sha256(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()

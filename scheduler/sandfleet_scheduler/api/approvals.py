@@ -1,0 +1,70 @@
+"""Approve or reject what a tenant's rules hold."""
+
+from fastapi import APIRouter
+
+from sandfleet._errors import Conflict, Forbidden
+from sandfleet._policy import Decision
+from sandfleet._results import JobStatus
+from sandfleet._sandbox_models import SandboxStatus
+from sandfleet_store.ledger.approvals import Verdict
+from sandfleet_store.ledger.record import Record
+from sandfleet_store.ledger.sandboxes import sandbox_status
+
+from .auth import Approver, Caller
+from .context import Context, Shared
+
+router = APIRouter(tags=["approvals"])
+
+
+async def _decide(
+    context: Context, caller: Caller, kind: str, id: str, verdict: Verdict, decision: Decision | None
+) -> Record:
+    record, decision = await context.records.get(caller.tenant, id, kind), decision or Decision()
+    if record.fields.get("actor") == caller.name:
+        raise Forbidden(f"{id} was submitted with this very token, so someone else must decide on it")
+    approvals = context.ledger.approvals
+    if decision.what == "artifacts" or (not decision.what and record.done and "export" in record.fields):
+        if not (record.done and "export" in record.fields):
+            why = "it has not ended" if "export" in record.fields else "no rule holds them"
+            raise Conflict(f"there is nothing to decide about the artifacts of {id}: {why}")
+        keep = context.settings.keep_jobs + context.settings.archive_after
+        stands: str | None = await approvals.decide_export(
+            caller.tenant, id, verdict, caller.name, decision.note, keep
+        )
+    else:
+        stands = await approvals.decide(id, verdict, caller.name, decision.note)
+    if stands != verdict:
+        raise Conflict(f"{id} was {stands} already" if stands else f"{id} is not held")
+    return await context.records.get(caller.tenant, id, kind)
+
+
+@router.post("/jobs/{job_id}/approve")
+async def approve_job(
+    job_id: str, caller: Approver, context: Shared, decision: Decision | None = None
+) -> JobStatus:
+    """Let a held job run, or let the held artifacts of an ended one be downloaded."""
+    return await context.records.status(await _decide(context, caller, "job", job_id, "approved", decision))
+
+
+@router.post("/jobs/{job_id}/reject")
+async def reject_job(
+    job_id: str, caller: Approver, context: Shared, decision: Decision | None = None
+) -> JobStatus:
+    """Cancel a held job, or keep the held artifacts of an ended one from everybody."""
+    return await context.records.status(await _decide(context, caller, "job", job_id, "rejected", decision))
+
+
+@router.post("/sandboxes/{sandbox_id}/approve")
+async def approve_sandbox(
+    sandbox_id: str, caller: Approver, context: Shared, decision: Decision | None = None
+) -> SandboxStatus:
+    """Let a held sandbox start."""
+    return sandbox_status(await _decide(context, caller, "sandbox", sandbox_id, "approved", decision))
+
+
+@router.post("/sandboxes/{sandbox_id}/reject")
+async def reject_sandbox(
+    sandbox_id: str, caller: Approver, context: Shared, decision: Decision | None = None
+) -> SandboxStatus:
+    """Destroy a held sandbox."""
+    return sandbox_status(await _decide(context, caller, "sandbox", sandbox_id, "rejected", decision))

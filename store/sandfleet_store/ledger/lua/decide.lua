@@ -1,0 +1,16 @@
+-- Approve or reject a held job or sandbox. Returns the verdict that stands.
+local job = load_job(args.id)
+if not job then return 'null' end
+if job.state == 'held' then
+  call('HSET', job.key, 'verdict', args.verdict)
+  audit(job.tenant, {event = kind(job) .. '.' .. args.verdict, subject = job.id, actor = args.actor, note = args.note})
+  if args.verdict == 'rejected' then
+    finish(job, 'cancelled', args.reason)
+  else
+    set_state(job, 'queued')
+    call('HSET', job.key, 'queued', now)
+    if not job.parent then enter_lane(job) end
+    announce('log:' .. job.id)
+  end
+end
+return cjson.encode(call('HGET', job.key, 'verdict'))

@@ -1,0 +1,14 @@
+-- Store a secret, or remove it if there is no `stored`. With `seen`, only if that is still its content.
+local name = key('secrets', args.tenant)
+local current = call('HGET', name, args.name)
+if args.seen and current ~= args.seen then return '"changed"' end
+if not args.stored then
+  if not current then return '"missing"' end
+  call('HDEL', name, args.name)
+elseif not current and call('HLEN', name) >= args.most then
+  return '"full"'
+else
+  call('HSET', name, args.name, args.stored)
+end
+if args.event then audit(args.tenant, {event = args.event, subject = args.name, actor = args.actor, more = args.more}) end
+return '"done"'

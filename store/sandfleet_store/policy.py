@@ -1,0 +1,107 @@
+"""What a tenant's policy says of a job or a sandbox. Servers ask at submit, and workers again at each start."""
+
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from typing import Literal
+
+from pydantic import BaseModel
+
+from sandfleet._network import Destination, Network, beyond
+from sandfleet._policy import Hold, Policy
+from sandfleet._sandbox_models import SandboxSpec
+from sandfleet._secrets import Secret
+from sandfleet._spec import JobSpec, MachineSpec
+from sandfleet._units import format_size
+
+
+class Grant(BaseModel, frozen=True):
+    """What a VM was given. Its snapshots carry this, and it binds all that starts from them."""
+
+    network: Network = Network()
+    secrets: list[str] = []  # its ancestors' too, which may live on in it
+    held_by: str | None = None  # the job whose export must be approved before its files may leave
+
+
+def matches(patterns: Sequence[str] | None, *names: str) -> bool:
+    """No patterns at all means any name. Only `*` is special."""
+    if patterns is None:
+        return True
+    plain = [pattern.replace("[", "[[]").replace("?", "[?]") for pattern in patterns]
+    return any(fnmatchcase(name, pattern) for name in names for pattern in plain)
+
+
+def _names(template: str) -> tuple[str, str]:
+    return template, template.partition("@")[0]
+
+
+def program_violation(policy: Policy, program: str) -> str | None:
+    # A pattern such as /usr/bin/* must not be left by way of /usr/bin/../../tmp.
+    if policy.programs is not None and (".." in program.split("/") or not matches(policy.programs, program)):
+        hint = "; a command that is a string runs in /bin/sh, so give a list" * (program == "/bin/sh")
+        return f"the program {program!r:.100} is not allowed{hint}"
+    return None
+
+
+def violation(policy: Policy, spec: MachineSpec, template: str) -> str | None:
+    """The first thing that the policy does not allow. `template` is pinned."""
+    if not matches(policy.templates, *_names(template)):
+        return f"the template {template} is not allowed"
+    if isinstance(spec, JobSpec) and (cause := program_violation(policy, spec.argv[0])):
+        return cause
+    for name in ("cpus", "memory", "disk", "timeout", "lifetime"):
+        most, wanted = getattr(policy, name), getattr(spec, name, 0)
+        if most is not None and wanted > most:
+            show = format_size if name in ("memory", "disk") else str if name == "cpus" else "{:g} s".format
+            return f"`{name}` may be at most {show(most)}, not {show(wanted)}"
+    for secret in spec.secrets:
+        if not matches(policy.secrets, secret):
+            return f"the secret {secret} is not allowed"
+    if wider := _excess(spec.network, policy.destinations, policy.registries):
+        return f"{wider} is not allowed"
+    return None
+
+
+def _excess(network: Network, allow: list[str] | None, registries: Sequence[str] | None) -> str | None:
+    if allow is not None and (destination := beyond(network.allow, allow)):
+        return f"the destination {destination}"
+    if registries is not None and (more := sorted(set(network.packages) - set(registries))):
+        return f"the registry {more[0]}"
+    return None
+
+
+def widening(spec: MachineSpec, parent: Grant) -> str | None:
+    """A VM may hold what its policy let in, so no copy of it may reach further than it could."""
+    if wider := _excess(spec.network, parent.network.allow, parent.network.packages):
+        return f"{spec.from_} could not reach {wider}, and what starts from it gets the same network or less"
+    return None
+
+
+def misuse(secret: Secret, template: str) -> str | None:
+    if not matches(secret.templates, *_names(template)):
+        return f"the secret {secret.name} is not for the template {template}"
+    return None
+
+
+def unreachable(secret: Secret, network: Network) -> bool:
+    """Whether it is brokered for hosts of which the network allows none."""
+    pairs = [(Destination.parse(a), Destination.parse(b)) for a in secret.hosts for b in network.allow]
+    meet = any((a.names(b.host) or b.names(a.host)) and a.ports & b.ports for a, b in pairs)
+    return bool(secret.hosts) and not meet
+
+
+def hold_reason(
+    policy: Policy, what: Literal["run", "artifacts"], spec: MachineSpec, template: str, grant: Grant
+) -> str | None:
+    kind = "artifacts" if what == "artifacts" else "sandbox" if isinstance(spec, SandboxSpec) else "job"
+    rules = (rule for rule in policy.hold if kind in rule.what and _meets(rule, spec, template, grant))
+    return next((rule.reason for rule in rules), None)
+
+
+def _meets(rule: Hold, spec: MachineSpec, template: str, grant: Grant) -> bool:
+    return (
+        matches(rule.templates, *_names(template))
+        and (not isinstance(spec, JobSpec) or matches(rule.programs, spec.argv[0]))  # a sandbox runs any
+        and matches(rule.secrets, *grant.secrets)
+        and rule.network in (None, bool(spec.network))
+        and rule.labels.items() <= spec.labels.items()
+    )

@@ -1,0 +1,101 @@
+"""The audit trail in the object store: JSON Lines, in parts that are written once.
+
+The same events always give the same lines. So two servers that seal at once write parts that overlap and
+agree, and a reader skips what it has seen.
+"""
+
+import json
+import time
+from collections.abc import AsyncGenerator, Iterable, Mapping
+from contextlib import aclosing, suppress
+from typing import Any, NamedTuple
+
+from sandfleet._audit import AuditHead, canonical, digest
+from sandfleet._errors import NotFound
+
+from .ledger import Ledger
+from .ledger.connection import moment, ms
+from .objects import ObjectStore
+
+FORMAT = 1
+_PART = 1000  # events
+_LONGEST_PART = 4 << 20
+_SEAL_AFTER = 300.0
+
+
+class _Part(NamedTuple):
+    first: int
+    last: int
+    time: int  # of its last event
+    key: str
+
+
+def chain(tenant: str, head: AuditHead, events: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    chained, last = [], head.hash
+    for seq, event in enumerate(events, head.seq + 1):
+        when = moment(event["time"]).isoformat(timespec="milliseconds")
+        line = {**event, "format": FORMAT, "tenant": tenant, "seq": seq, "time": when, "prev": last}
+        last = line["hash"] = digest(line)
+        chained.append(line)
+    return chained
+
+
+class Trail:
+    def __init__(self, ledger: Ledger, store: ObjectStore) -> None:
+        self._audit, self._store = ledger.audit, store
+
+    async def seal_due(self, tenant: str) -> None:
+        """Few events wait a while, so that a quiet tenant does not fill the store with tiny parts."""
+        _, oldest = await self._audit.pending(tenant, 1)
+        if oldest and (
+            oldest[0]["time"] < ms(time.time() - _SEAL_AFTER) or await self._audit.waiting(tenant) >= _PART
+        ):
+            await self.seal(tenant)
+
+    async def seal(self, tenant: str) -> AuditHead:
+        """Store all events so far, and return the head."""
+        waiting = await self._audit.waiting(tenant)
+        head, events = await self._audit.pending(tenant, _PART)
+        goal = head.seq + waiting
+        while events and head.seq < goal:
+            chained, text, count = chain(tenant, head, events), bytearray(), 0
+            while count < len(chained) and len(text) < _LONGEST_PART:
+                text += canonical(chained[count]) + b"\n"
+                count += 1
+            name = f"{head.seq + 1:016}-{head.seq + count:016}-{events[count - 1]['time']}.jsonl"
+            await self._store.put_bytes(f"audit/{tenant}/{name}", bytes(text))
+            await self._audit.sealed(tenant, head.seq, count, chained[count - 1]["hash"])
+            head, events = await self._audit.pending(tenant, _PART)
+        return head
+
+    async def read(
+        self, tenant: str, since: int = 0, subject: str | None = None
+    ) -> AsyncGenerator[bytes, None]:
+        """Whole lines, oldest first, from the part that holds the time `since`."""
+        await self.seal(tenant)
+        seen, needle = 0, subject and canonical({"subject": subject})[1:-1]
+        for part in await self._parts(tenant):
+            if part.last > seen and part.time >= since:
+                with suppress(NotFound):  # it has just expired
+                    lines = (await self._store.get_bytes(part.key)).splitlines(keepends=True)
+                    lines, seen = lines[max(seen + 1 - part.first, 0) :], part.last
+                    if needle:
+                        lines = [
+                            one for one in lines if needle in one and json.loads(one)["subject"] == subject
+                        ]
+                    yield b"".join(lines)
+
+    async def expire(self, tenant: str, keep: float) -> None:
+        for part in await self._parts(tenant):
+            if part.time >= ms(time.time() - keep):
+                return
+            await self._audit.expired(tenant, part.last + 1)
+            await self._store.delete(part.key)
+
+    async def _parts(self, tenant: str) -> list[_Part]:
+        parts = []
+        async with aclosing(self._store.list(f"audit/{tenant}/")) as objects:
+            async for found in objects:
+                first, last, when = found.key.rpartition("/")[2].removesuffix(".jsonl").split("-")
+                parts.append(_Part(int(first), int(last), int(when), found.key))
+        return sorted(parts)

@@ -1,0 +1,89 @@
+"""The secrets of one attempt: read or minted, then delivered to the guest or kept for the gateway."""
+
+import asyncio
+import os
+import signal
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from sandfleet import _secrets
+from sandfleet._errors import HostError, NotFound
+from sandfleet._secrets import Secret
+from sandfleet_store import policy
+from sandfleet_store.fleet import Fleet
+from sandfleet_store.ledger.attempts import Claim
+from sandfleet_store.patience import patiently
+
+_MINT_WITHIN = 30.0
+
+
+class Refused(Exception):
+    """The tenant's present rules or secrets do not let this start. Neither it nor the fleet has failed."""
+
+
+@dataclass(frozen=True)
+class Opened:
+    secret: Secret
+    value: str = field(repr=False)
+    in_guest: str = field(repr=False)  # the value, or the placeholder of a brokered one
+
+
+async def open_secrets(fleet: Fleet, claim: Claim[Any]) -> list[Opened]:
+    if not claim.spec.secrets:
+        return []
+    try:
+        found = await patiently("reading secrets", lambda: fleet.vault.get(claim.tenant, claim.spec.secrets))
+    except NotFound as error:
+        raise Refused(str(error)) from None
+    keyring, opened = await patiently("reading the keys", fleet.keys.load), []
+    for stored in found:
+        secret, value = stored.secret, stored.value(keyring)
+        if cause := policy.misuse(secret, claim.template):
+            raise Refused(cause)
+        value = await _mint(fleet, claim, secret) if secret.minter else value
+        # The same at every resume, since running processes keep theirs.
+        placeholder = "sandfleet-" + keyring.derive(f"placeholder:{claim.tenant}:{secret.name}", 0).hex()[:32]
+        opened.append(Opened(secret, value, placeholder if secret.hosts else value))
+    return opened
+
+
+async def _mint(fleet: Fleet, claim: Claim[Any], secret: Secret) -> str:
+    what = f"the minter {secret.minter} of the secret {secret.name}"
+    if not (argv := fleet.settings.minters.get(secret.minter or "")):
+        raise HostError(f"{what} is not among this worker's `minters`")
+    told = {"TENANT": claim.tenant, "JOB_ID": claim.job, "ATTEMPT": claim.attempt, "SECRET": secret.name}
+    env = {name: value for name, value in os.environ.items() if not name.startswith("SANDFLEET_")}
+    env |= {f"SANDFLEET_{name}": str(value) for name, value in told.items()}
+    try:
+        async with asyncio.timeout(limit := _MINT_WITHIN * fleet.settings.deadline_scale):
+            value = (await _output(argv, env, what)).decode().removesuffix("\n")
+    except TimeoutError:
+        raise HostError(f"{what} did not end within {limit:g} s") from None
+    except OSError as error:
+        raise HostError(f"{what} cannot be run: {error.strerror}") from None
+    except UnicodeError:
+        raise HostError(f"{what} printed something that is not UTF-8") from None
+    if cause := _secrets.flaw(value, brokered=bool(secret.hosts)):
+        raise HostError(f"the value from {what} {cause}")
+    return value
+
+
+async def _output(argv: list[str], env: dict[str, str], what: str) -> bytes:
+    null = asyncio.subprocess.DEVNULL  # its errors may quote a credential, so they reach no log
+    process = await asyncio.create_subprocess_exec(
+        *argv, env=env, stdin=null, stdout=asyncio.subprocess.PIPE, stderr=null, process_group=0
+    )
+    assert process.stdout
+    try:
+        await process.stdout.readexactly(_secrets.LONGEST + 2)
+        raise HostError(f"{what} printed more than a secret may hold")
+    except asyncio.IncompleteReadError as end:
+        output = end.partial
+        if code := await process.wait():
+            raise HostError(f"{what} exited with status {code}; run it by hand to see why") from None
+        return output
+    finally:
+        if process.returncode is None:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)

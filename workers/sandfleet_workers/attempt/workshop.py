@@ -1,0 +1,37 @@
+"""What the attempts of one worker share."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from sandfleet_store.fleet import Fleet
+
+from ..cores import Cores
+from ..gate import Gate
+from ..home import Home
+from ..images import Images
+from ..pool import Pool
+from ..snapshots import Shelf
+from ..vm import Machines
+
+
+@dataclass(frozen=True)
+class Workshop:
+    fleet: Fleet
+    machines: Machines
+    images: Images
+    pool: Pool
+    shelf: Shelf
+    cores: Cores
+    gate: Gate
+    spool: Path
+
+
+@asynccontextmanager
+async def open_workshop(fleet: Fleet, machines: Machines, pool: Pool, home: Home) -> AsyncIterator[Workshop]:
+    settings = fleet.settings
+    shelf = Shelf(
+        machines, fleet.store, fleet.ledger.parts, fleet.keys.load, cache_size=settings.snapshot_cache
+    )
+    yield Workshop(fleet, machines, Images(settings), pool, shelf, Cores(), Gate(), home.spool)
