@@ -1,0 +1,88 @@
+"""What the three registries have in common."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+from sandfleet._units import MIB
+from sandfleet_store.settings import Settings
+
+from .downloads import Downloads, Limit
+from .errors import Failure
+from .indexes import Indexes
+from .source import setting_of
+from .sources import find_sources
+from .store import Store, Stored
+from .upstream import Upstream
+from .work import Flights, off_loop
+
+_LOOK_AGAIN_AFTER = 30.0
+
+
+class Wanted(NamedTuple):
+    """All that is taken from a guest's request. Each part has matched a strict pattern."""
+
+    name: str | None  # None for apt's own lists
+    version: str | None = None
+    file: str | None = None  # None for the package's index
+    archive: str = ""
+
+
+@dataclass
+class Page:
+    """An index as one guest sees it. Whoever gets it closes `source`."""
+
+    content_type: str
+    source: Stored
+    pieces: Iterator[bytes]
+
+
+class Shared:
+    """What all guests of a worker share."""
+
+    def __init__(self, settings: Settings, store: Store) -> None:
+        self.store = store
+        self.flights = Flights()
+        self.indexes = Indexes(store, self.flights)
+        limit = Limit(settings.max_package * MIB, "the worker's max_package")
+        if settings.package_cache <= settings.max_package:
+            limit = Limit(settings.package_cache * MIB, "the worker's package_cache")
+        self.downloads = Downloads(store, limit)
+        self._settings = settings
+        self._upstreams: dict[str, dict[str, Upstream]] = {}
+        self._failures: dict[str, tuple[float, str]] = {}
+
+    async def upstream(self, registry: str, part: str = "") -> Upstream:
+        """`part` is an apt archive or an npm scope."""
+        if registry not in self._upstreams:
+            until, reason = self._failures.get(registry, (0.0, ""))
+            if time.monotonic() < until:
+                raise Failure(reason)
+            await self.flights.join(f"sources {registry}", partial(self._find, registry))
+        known = self._upstreams[registry]
+        if found := known.get(part) or known.get(""):
+            return found
+        raise Failure(
+            f"this worker has no {registry} upstream for {part or 'unscoped names'}, "
+            f"only for {', '.join(sorted(known))}; its operator can set {setting_of(registry)}"
+        )
+
+    async def close(self) -> None:
+        await self.flights.close()
+        await self.downloads.close()
+        for known in self._upstreams.values():
+            for upstream in known.values():
+                await upstream.close()
+
+    async def _find(self, registry: str) -> None:
+        def find() -> dict[str, Upstream]:
+            sources = find_sources(self._settings, registry)
+            return {part: Upstream(self._settings, source) for part, source in sources.items()}
+
+        try:
+            self._upstreams[registry] = await off_loop(find)
+        except Failure as error:
+            self._failures[registry] = time.monotonic() + _LOOK_AGAIN_AFTER, str(error)
+            raise
