@@ -1,11 +1,17 @@
 """Which addresses the fleet may dial on a tenant's word."""
 
-from collections.abc import Iterable
+import asyncio
+import socket
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
 
 Address = IPv4Address | IPv6Address
 Network = IPv4Network | IPv6Network
+Resolver = Callable[[str, int], Awaitable[Sequence[str]]]
 
+# A tenant's slow name server must not take the threads that VMs are started with.
+_LOOKUPS = ThreadPoolExecutor(64, "lookup")
 _NAT64 = IPv6Network("64:ff9b::/96")
 _GLOBAL_UNICAST = IPv6Network("2000::/3")
 _NOT_PUBLIC = (
@@ -15,7 +21,15 @@ _NOT_PUBLIC = (
 )
 
 
-def _destination(address: Address) -> Address:
+async def resolve(host: str, port: int) -> list[str]:
+    """As the host's own programs would."""
+    found = await asyncio.get_running_loop().run_in_executor(
+        _LOOKUPS, lambda: socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    )
+    return list(dict.fromkeys(str(address[0]) for *_, address in found))
+
+
+def unwrapped(address: Address) -> Address:
     """An IPv6 address may only be a wrapper for an IPv4 one."""
     if isinstance(address, IPv4Address):
         return address
@@ -26,7 +40,7 @@ def _destination(address: Address) -> Address:
 
 def may_dial(address: Address, granted: Iterable[Network]) -> bool:
     """True for a public address, and for any other in a range that the operator granted."""
-    address = _destination(address)
+    address = unwrapped(address)
     if any(address in network for network in granted):
         return True
     if isinstance(address, IPv6Address):

@@ -5,11 +5,9 @@ import base64
 import hmac
 import ipaddress
 import json
-import socket
 import ssl
 import time
-from collections.abc import Awaitable, Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from functools import cached_property
 
 import httpx
@@ -20,28 +18,18 @@ from sandfleet._errors import NotFound, SandfleetError
 from sandfleet._results import JobStatus
 from sandfleet_store.fleet import Fleet
 
-from .addresses import Network, may_dial
+from .addresses import Network, Resolver, may_dial, resolve
 from .gate import stop
 
 log = structlog.get_logger()
 
-Resolver = Callable[[str, int], Awaitable[Sequence[str]]]
 _TIMEOUT = 15.0
 _CONNECT_TIMEOUT = 5.0
 _AT_ONCE = 256
-# A tenant's slow name server must not take the threads that VMs are started with.
-_LOOKUPS = ThreadPoolExecutor(16, "lookup")
 
 
 class Refused(Exception):
     """Trying again cannot help."""
-
-
-async def resolve(host: str, port: int) -> list[str]:
-    found = await asyncio.get_running_loop().run_in_executor(
-        _LOOKUPS, lambda: socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-    )
-    return list(dict.fromkeys(str(address[0]) for *_, address in found))
 
 
 async def vetted(url: httpx.URL, granted: Sequence[Network], resolver: Resolver = resolve) -> list[str]:

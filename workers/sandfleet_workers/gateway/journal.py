@@ -1,0 +1,68 @@
+"""What a guest tried, within bounds."""
+
+from collections import Counter
+from collections.abc import Callable
+
+from sandfleet._results import NetworkDecision, NetworkReport, Package
+
+MOST_DECISIONS = 1000  # of denials, and as many of the rest, so that neither kind can crowd out the other
+MOST_PACKAGES = 5000
+_REPORT_SIZE = 30_000
+_LONGEST_TEXT = 300
+
+_Key = tuple[str, int | None, str | None]
+
+
+class Journal:
+    def __init__(self, watch: Callable[[NetworkDecision | Package], None]) -> None:
+        self._watch = watch
+        self._decisions: dict[bool, Counter[_Key]] = {False: Counter(), True: Counter()}
+        self._packages: dict[str, Package] = {}
+        self._truncated = False
+
+    def decide(self, host: str, port: int | None, *, allowed: bool, reason: str | None = None) -> None:
+        key = host[:_LONGEST_TEXT], port, reason and reason[:_LONGEST_TEXT]
+        counts = self._decisions[allowed]
+        if key not in counts and len(counts) >= MOST_DECISIONS:
+            self._truncated = True
+            return
+        counts[key] += 1
+        if counts[key] == 1:
+            self._watch(_decision(key, allowed, 1))
+
+    def package(self, package: Package) -> None:
+        if (key := package.model_dump_json()) in self._packages:
+            return
+        if len(self._packages) >= MOST_PACKAGES:
+            self._truncated = True
+            return
+        self._packages[key] = package
+        self._watch(package)
+
+    def report(self, sent: int, received: int) -> NetworkReport | None:
+        denied, allowed = (
+            [_decision(key, kind, count) for key, count in self._decisions[kind].items()]
+            for kind in (False, True)
+        )
+        refused = [package for package in self._packages.values() if package.denied]
+        served = [package for package in self._packages.values() if not package.denied]
+        entries: list[NetworkDecision | Package] = [*denied, *refused, *allowed, *served]
+        if not entries and not sent:
+            return None
+        kept, room = [], _REPORT_SIZE
+        for entry in entries:
+            if (room := room - len(entry.model_dump_json().encode()) - 1) < 0:
+                break
+            kept.append(entry)
+        return NetworkReport(
+            decisions=[entry for entry in kept if isinstance(entry, NetworkDecision)],
+            packages=[entry for entry in kept if isinstance(entry, Package)],
+            sent=sent,
+            received=received,
+            truncated=self._truncated or len(kept) < len(entries),
+        )
+
+
+def _decision(key: _Key, allowed: bool, count: int) -> NetworkDecision:
+    host, port, reason = key
+    return NetworkDecision(host=host, port=port, allowed=allowed, reason=reason, count=count)

@@ -1,0 +1,46 @@
+"""Which addresses and ports a guest's connections may lead to."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from ipaddress import ip_network
+
+from ..addresses import Address, Network, may_dial, unwrapped
+
+_NEAR = tuple(map(ip_network, ("127.0.0.0/8", "::1/128", "169.254.0.0/16", "fe80::/10")))
+
+
+@dataclass(frozen=True)
+class Premises:
+    """Where the fleet itself is."""
+
+    own: frozenset[Address] = frozenset()  # this host's
+    hosts: frozenset[Address] = frozenset()  # those of Redis, the store and the other workers
+    services: frozenset[tuple[Address, int]] = frozenset()
+    shared: frozenset[Address] = frozenset()  # of a public store, which serves others too
+
+    def serves(self, address: Address, port: int) -> bool:
+        """A service on this host may listen at all of its addresses."""
+        if self._is_here(address):
+            return any(port == used and self._is_here(at) for at, used in self.services)
+        return (address, port) in self.services
+
+    def _is_here(self, address: Address) -> bool:
+        return address.is_loopback or address.is_unspecified or address in self.own
+
+
+def refusal(
+    address: Address, port: int, premises: Premises, granted: Sequence[Network], denied: Sequence[Network]
+) -> str | None:
+    """Why it may not be dialled. The address is left out, as a job is not to learn about the inside."""
+    address = unwrapped(address)
+    if address.is_unspecified or premises.serves(address, port):
+        return "it leads to a service of the fleet itself"
+    grants = [network for network in granted if address in network]
+    # These open only to a grant that lies within them, so that a broad one does not open them by the way.
+    guarded = [network for network in (*_NEAR, *denied) if address in network]
+    if not address.is_loopback and (address in premises.own or address in premises.hosts):
+        guarded.append(ip_network(address))
+    meant = all(any(grant.prefixlen >= network.prefixlen for grant in grants) for network in guarded)
+    if meant and may_dial(address, grants) and (grants or address not in premises.shared):
+        return None
+    return "its address is private or the fleet's own; an operator can grant it in SANDFLEET_EGRESS_ALLOW"
