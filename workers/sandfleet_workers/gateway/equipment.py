@@ -15,7 +15,11 @@ from ..guest import Context, Guest, GuestError
 _ROOT = Context("/", "0:0")
 _ADDED = "/etc/sandfleet/ca.pem"
 _BUNDLE = "/etc/sandfleet/ca-bundle.pem"
-_IMAGE_BUNDLES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/cert.pem")
+_IMAGE_BUNDLES = (
+    "/etc/ssl/certs/ca-certificates.crt",
+    "/etc/pki/tls/certs/ca-bundle.crt",
+    "/etc/ssl/cert.pem",
+)
 _LARGEST_BUNDLE = 2 * 2**20
 _BUNDLE_VARIABLES = (
     "SSL_CERT_FILE",

@@ -110,7 +110,9 @@ class Gateway:
 
     def save(self) -> bytes:
         known, connections = list(self._book.addresses.items()), list(self._connections.values())
-        return State(names=known, cursor=self._book.cursor, connections=connections).model_dump_json().encode()
+        return (
+            State(names=known, cursor=self._book.cursor, connections=connections).model_dump_json().encode()
+        )
 
     def report(self) -> NetworkReport | None:
         if self._intake:
@@ -176,7 +178,9 @@ class Gateway:
         self._journal.decide(host, port, allowed=False, reason=self._refusal(host, port) or "refused")
 
     def _refused_datagram(self, address: str, port: int) -> None:
-        self._journal.decide(self._book.name(address) or address, port, allowed=False, reason="UDP is not carried")
+        self._journal.decide(
+            self._book.name(address) or address, port, allowed=False, reason="UDP is not carried"
+        )
 
     def _accepted(self, sock: socket.socket) -> None:
         guest = Wire(sock, self._sent, self._received)
@@ -186,7 +190,9 @@ class Gateway:
             return guest.close()
         host = self._book.name(address) or address
         if len(self._connections) >= MOST_CONNECTIONS:
-            self._journal.decide(host, port, allowed=False, reason=f"over {MOST_CONNECTIONS} connections at once")
+            self._journal.decide(
+                host, port, allowed=False, reason=f"over {MOST_CONNECTIONS} connections at once"
+            )
             guest.abort()
             return guest.close()
 

@@ -21,7 +21,14 @@ _BUFFER = 512 * 1024
 _SKIP_IP_HEADER, _KEEP, _DROP = (0xB1, 0, 0, 0), (0x06, 0, 0, 64), (0x06, 0, 0, 0)
 _FILTERS = {
     # Of the flags SYN, RST and ACK, only SYN is set.
-    socket.IPPROTO_TCP: [_SKIP_IP_HEADER, (0x50, 0, 0, 13), (0x54, 0, 0, 0x16), (0x15, 0, 1, 2), _KEEP, _DROP],
+    socket.IPPROTO_TCP: [
+        _SKIP_IP_HEADER,
+        (0x50, 0, 0, 13),
+        (0x54, 0, 0, 0x16),
+        (0x15, 0, 1, 2),
+        _KEEP,
+        _DROP,
+    ],
     # It is not for the name service.
     socket.IPPROTO_UDP: [_SKIP_IP_HEADER, (0x48, 0, 0, 2), (0x15, 1, 0, DNS_PORT), _KEEP, _DROP],
 }
@@ -95,7 +102,9 @@ class Intake:
         sock = self._open(socket.SOCK_RAW, protocol, take, _ARRIVALS)
         steps = _FILTERS[protocol]
         program = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
-        sock.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, struct.pack("HP", len(steps), ctypes.addressof(program)))
+        sock.setsockopt(
+            socket.SOL_SOCKET, _SO_ATTACH_FILTER, struct.pack("HP", len(steps), ctypes.addressof(program))
+        )
         self._reporting.append(self._readers[-1])
 
     def listen(self, address: str, port: int, accepted: Callable[[socket.socket], None]) -> None:
