@@ -14,6 +14,7 @@ from pathlib import Path
 import httpx
 
 from sandfleet import Client, _config
+from sandfleet_workers.jail import cgroups
 from tests.support.processes import Service, free_port, scaled, wait_until
 from tests.support.redis import RedisServer
 
@@ -73,6 +74,8 @@ def _end_strays(folder):
     for pid in processes_in(folder):
         with suppress(ProcessLookupError):
             os.kill(pid, signal.SIGKILL)
+    for vm in Path(folder).glob("**/worker/machines/vms/*"):
+        cgroups.remove_recorded(vm)
 
 
 def _link_bases(source, target):
@@ -206,6 +209,7 @@ class Cluster:
         self.redis = redis or RedisServer(self.folder / "redis")
         self.store_url = s3.url(secrets.token_hex(4)) if s3 else (self.folder / "objects").as_uri()
         defaults = {"accel": "tcg", "pool_size": 0, "retry_backoff": 0.1, "log_format": "json", "disk": "64G"}
+        defaults["require_jail"] = False  # workers still use every layer that works
         shared = {
             "redis_url": self.redis.url,
             "store_url": self.store_url,

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from sandfleet._units import PRIORITIES
 
+from .jail import cgroups
+
 
 class Tenancy(NamedTuple):
     priority: int
@@ -40,6 +42,7 @@ class Cores:
     @contextmanager
     def running(self, pid: int, vm: Tenancy) -> Iterator[None]:
         if vm.priority <= PRIORITIES["low"]:
+            cgroups.set_idle(pid, True)
             for thread in _threads(pid):
                 with suppress(ProcessLookupError):
                     os.sched_setscheduler(thread, os.SCHED_IDLE, os.sched_param(0))

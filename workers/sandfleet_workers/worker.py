@@ -10,7 +10,7 @@ from functools import partial
 import structlog
 from starlette.applications import Starlette
 
-from sandfleet._errors import SandfleetError
+from sandfleet._errors import HostError, SandfleetError
 from sandfleet._spec import JobSpec
 from sandfleet_store import messages, proof
 from sandfleet_store.endpoint import advertised, listen, serving
@@ -67,8 +67,15 @@ async def _open(settings: Settings, name: str, stack: AsyncExitStack) -> "Worker
     progress = lambda line: log.info("building", step=line)  # noqa: E731
     kit = await in_own_thread(partial(ensure_kit, settings.cache, mirror=settings.mirror, progress=progress))
     driver = await open_driver(
-        settings.vmm, accel=await choose_accel(settings, kit), cpu_model=settings.cpu_model
+        settings.vmm,
+        accel=await choose_accel(settings, kit),
+        cpu_model=settings.cpu_model,
+        first_user=settings.jail_first_user,
     )
+    if shortfall := driver.jail.shortfall:
+        if settings.require_jail:
+            raise HostError(f"{shortfall}. For trusted jobs only, `--without-jail` runs them all the same")
+        log.warning("VMMs are not fully jailed", cause=shortfall)
     if driver.accel == "tcg":
         log.warning("guests run under emulation, which is not a security boundary")
     machines = Machines(driver, kit, home.machines, deadline_scale=settings.deadline_scale)
@@ -92,6 +99,7 @@ async def _open(settings: Settings, name: str, stack: AsyncExitStack) -> "Worker
         compat=machines.compat,
         platform=machines.platform,
         network=not machines.no_network,
+        jail=machines.jail.layers,
     )
     pool = Pool(machines, settings, room.memory)
     shelf = Shelf(machines, fleet.store, fleet.ledger.parts, cache_size=settings.snapshot_cache)

@@ -82,6 +82,9 @@ def worker(
         str | None, typer.Option(metavar="kvm|tcg", help="tcg is emulation, and not a security boundary.")
     ] = None,
     vmm: Annotated[str | None, typer.Option(metavar="qemu", help="The virtual machine monitor.")] = None,
+    without_jail: Annotated[
+        bool, typer.Option("--without-jail", help="Start even if layers of the jail do not work here.")
+    ] = False,
 ) -> None:
     """Run a worker, which runs jobs in this host's VMs.
 
@@ -101,5 +104,6 @@ def worker(
         advertise=advertise,
         accel=accel,
         vmm=vmm,
+        require_jail=False if without_jail else None,
     )
     _serve(settings, lambda leave: work(settings, leave), drains=True)

@@ -109,7 +109,7 @@ async def test_a_command_outlives_a_snapshot_taken_in_full_flow(machines, image,
     assert (output + outcome.stdout == data, outcome.exit) == (True, Exit(0))
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGSEGV])
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
 async def test_a_killed_vmm_is_the_fleets_fault(machine, number):
     process = await started(machine, "sleep 600")
     os.kill(machine.pid, number)

@@ -10,53 +10,64 @@ import subprocess
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple, Self
 
 from sandfleet_workers.guest.errors import printable
+from sandfleet_workers.jail import Cell, Inmate, Jail, cgroups
 from sandfleet_workers.vm.driver import VmFault
-from sandfleet_workers.vm.shield import to_the_end
+from sandfleet_workers.vm.shield import in_thread, to_the_end
 
 _MARK = "SANDFLEET_VM"
 _PR_SET_THP_DISABLE = 41
 _KEPT_ERRORS = 2000
 
+_Process = subprocess.Popen[bytes] | Inmate
+
+
+class Jailed(NamedTuple):
+    jail: Jail
+    cell: Cell
+
 
 class Child:
     """The folder is the record of the process: it exists first, and its random name marks the process."""
 
-    def __init__(self, argv: Sequence[str], folder: Path, fds: Sequence[int] = ()) -> None:
-        _disable_huge_pages()
-        self.name = os.path.basename(argv[0])
+    def __init__(self, name: str, process: _Process, stderr: int) -> None:
+        self.name = name
+        self.pid = process.pid
+        self.code: int | None = None
         self.exited = asyncio.Event()
+        self._process, self._stderr = process, stderr
         self._loop = asyncio.get_running_loop()
         self._errors = b""
-        # Its own process group keeps a terminal's Ctrl-C away. Its own session would also give it a
-        # scheduling group of its own, in which a low priority means nothing.
-        self._process = subprocess.Popen(
-            argv,
-            cwd=folder,
-            env={_MARK: folder.name},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.PIPE,
-            pass_fds=fds,
-            process_group=0,
-        )
-        self.pid = self._process.pid
-        assert self._process.stderr
-        self._stderr = self._process.stderr
-        try:
-            self._pidfd = os.pidfd_open(self.pid)
-        except OSError:
-            with self._process:
-                self._process.kill()
-            raise
-        os.set_blocking(self._stderr.fileno(), False)
-        self._loop.add_reader(self._stderr, self._read_errors)
+        self._pidfd = os.pidfd_open(self.pid)
+        os.set_blocking(stderr, False)
+        self._loop.add_reader(stderr, self._read_errors)
         self._loop.add_reader(self._pidfd, self._reap)
 
-    @property
-    def code(self) -> int | None:
-        return self._process.returncode
+    @classmethod
+    async def start(
+        cls, argv: Sequence[str], folder: Path, fds: Sequence[int] = (), jailed: Jailed | None = None
+    ) -> Self:
+        _disable_huge_pages()
+        started: list[_Process] = []
+        stderr, theirs = os.pipe()
+        try:
+            await in_thread(lambda: started.append(_start(argv, folder, fds, theirs, jailed)))
+            return cls(os.path.basename(argv[0]), started[0], stderr)
+        except BaseException:
+            os.close(stderr)
+            for process in started:
+                os.kill(process.pid, signal.SIGKILL)
+                await in_thread(_bury, process)
+            raise
+        finally:
+            os.close(theirs)
+
+    def lend(self, file: Path) -> None:
+        """Let it write a file in its folder. In a jail it can make none. Blocks."""
+        if isinstance(self._process, Inmate):
+            self._process.lend(file)
 
     @property
     def errors(self) -> str:
@@ -71,33 +82,71 @@ class Child:
         return f"{self.name} {how}: {self.errors}" if self.errors else f"{self.name} {how}"
 
     async def kill(self) -> None:
-        if not self.exited.is_set():
+        if self.code is None:
             signal.pidfd_send_signal(self._pidfd, signal.SIGKILL)
             # Dying takes CPU time too, which a process of idle priority might not get for long.
             with contextlib.suppress(OSError):
-                for thread in os.listdir(f"/proc/{self.pid}/task"):
-                    os.sched_setscheduler(int(thread), os.SCHED_OTHER, os.sched_param(0))
+                if os.sched_getscheduler(self.pid) == os.SCHED_IDLE:
+                    cgroups.set_idle(self.pid, False)
+                    for thread in os.listdir(f"/proc/{self.pid}/task"):
+                        os.sched_setscheduler(int(thread), os.SCHED_OTHER, os.sched_param(0))
+        if not self.exited.is_set():
             await to_the_end(self.exited.wait())
 
     def _read_errors(self) -> None:
         with contextlib.suppress(BlockingIOError):
-            data = os.read(self._stderr.fileno(), 65536)
+            data = os.read(self._stderr, 65536)
             self._errors = (self._errors + data)[-_KEPT_ERRORS:]
             if not data:
                 self._loop.remove_reader(self._stderr)
 
     def _reap(self) -> None:
-        self._process.wait()
+        self.code = _wait(self._process)
         self._read_errors()
-        self._loop.remove_reader(self._stderr)
-        self._loop.remove_reader(self._pidfd)
-        self._stderr.close()
-        os.close(self._pidfd)
-        self.exited.set()
+        for fd in (self._stderr, self._pidfd):
+            self._loop.remove_reader(fd)
+            os.close(fd)
+        if isinstance(self._process, Inmate):
+            released = self._loop.run_in_executor(None, self._process.release)
+            released.add_done_callback(lambda _: self.exited.set())
+        else:
+            self.exited.set()
 
 
-async def run_tool(argv: Sequence[str], folder: Path) -> None:
-    child = Child(argv, folder)
+def _start(
+    argv: Sequence[str], folder: Path, fds: Sequence[int], stderr: int, jailed: Jailed | None
+) -> _Process:
+    env = {_MARK: folder.name}
+    if jailed and jailed.jail.usable:
+        return jailed.jail.start(argv, jailed.cell, env, {2: stderr, **{fd: fd for fd in fds}})
+    # Its own process group keeps a terminal's Ctrl-C away. Its own session would also give it a
+    # scheduling group of its own, in which a low priority means nothing.
+    return subprocess.Popen(
+        argv,
+        cwd=folder,
+        env=env,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        stderr=stderr,
+        pass_fds=fds,
+        process_group=0,
+    )
+
+
+def _wait(process: _Process) -> int:
+    if isinstance(process, Inmate):
+        return os.waitstatus_to_exitcode(os.waitpid(process.pid, 0)[1])
+    return process.wait()
+
+
+def _bury(process: _Process) -> None:
+    _wait(process)
+    if isinstance(process, Inmate):
+        process.release()
+
+
+async def run_tool(argv: Sequence[str], folder: Path, jailed: Jailed | None = None) -> None:
+    child = await Child.start(argv, folder, jailed=jailed)
     try:
         await child.exited.wait()
     finally:
@@ -107,7 +156,7 @@ async def run_tool(argv: Sequence[str], folder: Path) -> None:
 
 
 def end_strays(folders: Sequence[Path], timeout: float) -> int:
-    """Kill the processes that were started in these folders, and return how many there were. Blocks."""
+    """Kill what was started in these folders, remove its cgroups, and count the processes. Blocks."""
     marks = {_identity(folder): os.fsencode(f"{_MARK}={folder.name}") for folder in folders}
     with contextlib.ExitStack() as stack:
         killed = []
@@ -126,6 +175,8 @@ def end_strays(folders: Sequence[Path], timeout: float) -> int:
             exit_of = select.poll()
             exit_of.register(pidfd, select.POLLIN)
             exit_of.poll(timeout * 1000)
+        for folder in folders:
+            cgroups.remove_recorded(folder)
         return len(killed)
 
 

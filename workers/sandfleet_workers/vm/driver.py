@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Protocol
 
+from sandfleet_workers.jail import Jail
 from sandfleet_workers.vm.network import GuestNetwork
 
 Accel = Literal["kvm", "tcg"]
 
-# A VMM runs in its VM's own folder and knows its files by these names alone, as a jail would need it.
+# A VMM runs in its VM's own folder and knows its files by these names alone.
 KERNEL = "kernel"
 INITRAMFS = "initramfs"
 TOOLS = "tools"
@@ -73,6 +74,7 @@ class VmSpec:
     disk: tuple[str, ...] = ()  # files that the disk starts from and leaves unchanged: raw, then layers
     inserted: bool = False  # the spare drive shows its file from the start
     network: GuestNetwork | None = None
+    jail: Jail | None = None
 
 
 class Vm(Protocol):
@@ -94,6 +96,13 @@ class Vm(Protocol):
 
     async def insert_spare(self, name: str) -> None:
         """Let the spare drive show a raw file from the VM's folder."""
+
+    async def throttle_disk(self, bytes_per_second: int | None) -> None:
+        """Limit reads and writes together, on the writable disk and the spare. No snapshot keeps this."""
+
+    @property
+    def disk_files(self) -> Sequence[str]:
+        """All that hold the writable disk now."""
 
     async def save(self, target: Path) -> None:
         """End a VM that was booted as `savable`, and move all that a restore needs into `target`."""
@@ -142,6 +151,10 @@ class Driver(Protocol):
     @property
     def no_network(self) -> str | None:
         """Why its guests have no NIC. Otherwise each needs a network in its `VmSpec`."""
+
+    @property
+    def jail(self) -> Jail:
+        """With the layers that its VMM runs behind on this host."""
 
     def layer_flaw(self, layer: Path) -> str | None:
         """Why this file is not safe to use as a layer of a disk. Blocks."""

@@ -9,9 +9,10 @@ from pathlib import Path
 from sandfleet_templates.parts import Image
 from sandfleet_workers.guest import ChannelState, Context, Guest, GuestError, GuestLost
 from sandfleet_workers.guest.heartbeat import Patience
+from sandfleet_workers.vm import sparse
 from sandfleet_workers.vm.driver import INSERTED, Vm, VmFault, VmSpec, as_fault
 from sandfleet_workers.vm.recorder import Moment, Recorder
-from sandfleet_workers.vm.shield import in_thread, to_the_end
+from sandfleet_workers.vm.shield import in_bulk, to_the_end
 from sandfleet_workers.vm.snapshot import LocalSnapshot
 from sandfleet_workers.vm.usage import Meter, Usage
 
@@ -42,7 +43,7 @@ class Machine:
         self._image = image
         self._release = release
         self._recorder = recorder
-        self._meter = Meter(vm.pid)
+        self._meter = Meter(vm.pid, lambda: [spec.folder / name for name in vm.disk_files])
         self.guest = Guest(
             vm.channel, state, Patience(_SILENCE * spec.deadline_scale, chance=self._meter.chance)
         )
@@ -87,6 +88,13 @@ class Machine:
             self._paused = False
             await self._carry_on()
 
+    async def throttle_disk(self, mib_per_second: float | None) -> None:
+        """Limit reads and writes together. It lasts through captures, but a resumed machine starts without."""
+        self._check()
+        await self._vm.throttle_disk(
+            None if mib_per_second is None else max(round(mib_per_second * 2**20), 1)
+        )
+
     async def capture(self, host_state: Callable[[], bytes], *, keep_running: bool) -> LocalSnapshot:
         """Take a snapshot, calling `host_state` at the instant at which the channel's state is taken.
 
@@ -112,8 +120,7 @@ class Machine:
     async def mount_read_only(self, filesystem: Path, path: str) -> None:
         """Show a raw ext4 file at `path`, through the spare drive, which not even root can write. Once."""
         self._check()
-        await in_thread((self._spec.folder / INSERTED).symlink_to, filesystem.absolute())
-        await in_thread(self._recorder.note, INSERTED)
+        await in_bulk(_bring, filesystem, self._spec.folder / INSERTED)
         await self._vm.insert_spare(INSERTED)
         self.spare_path = path
         await self.guest.mount_spare(path)
@@ -198,3 +205,14 @@ class Machine:
     def _check(self) -> None:
         if failure := self.guest.channel.failure:
             raise failure
+
+
+def _bring(source: Path, target: Path) -> None:
+    """A running VMM sees nothing new but what appears in its own folder."""
+    try:
+        target.hardlink_to(source.resolve())
+    except FileExistsError:
+        raise
+    except OSError:
+        sparse.copy(source, target)
+    target.chmod(0o444)

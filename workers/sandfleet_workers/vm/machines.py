@@ -4,7 +4,7 @@ import contextlib
 import errno
 import secrets
 import time
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -40,7 +40,7 @@ from sandfleet_workers.vm.manifest import Host
 from sandfleet_workers.vm.network import GuestNetwork
 from sandfleet_workers.vm.parts import Parts, Pins
 from sandfleet_workers.vm.recorder import Recorder
-from sandfleet_workers.vm.shield import in_background, in_thread, to_the_end
+from sandfleet_workers.vm.shield import in_thread, to_the_end
 from sandfleet_workers.vm.snapshot import LocalSnapshot
 from sandfleet_workers.vm.usage import is_full
 
@@ -71,6 +71,7 @@ class Machines:
         self._in_use: set[Path] = set()
         self.compat = driver.compat
         self.no_network = driver.no_network
+        self.jail = driver.jail
         self.platform = str(Host.of(driver))
         self.parts = Parts(self._folder / "parts")
         platform = Platform(
@@ -232,7 +233,7 @@ class Machines:
         self, image: Image, shape: Shape, links: Mapping[str, Path], pins: Pins | None = None
     ) -> AsyncIterator[tuple[VmSpec, Recorder]]:
         folder = self._folder / "vms" / secrets.token_hex(8)
-        spec, pins = VmSpec(folder, shape, self._scale), pins or Pins(self.parts)
+        spec, pins = VmSpec(folder, shape, self._scale, jail=self.jail), pins or Pins(self.parts)
         recorder = Recorder(self.driver, spec, image, self._kit.digest, pins)
         self._in_use.add(folder)
         networks: list[GuestNetwork] = []
@@ -250,8 +251,7 @@ class Machines:
             pins.release()
             for network in networks:
                 network.disconnect()
-                in_background(network.close)  # the kernel takes tens of milliseconds to remove a tap
-            await in_thread(remove, folder)
+            await in_thread(_clear, folder, networks)
             self._in_use.remove(folder)
 
     @contextlib.contextmanager
@@ -281,8 +281,15 @@ def _key(image: Image, shape: Shape) -> Key:
     return Key(template=image.ref, image=image.digest, shape=shape)
 
 
+def _clear(folder: Path, networks: Sequence[GuestNetwork]) -> None:
+    remove(folder)
+    for network in networks:
+        network.close()
+
+
 def _make_folder(folder: Path, links: Mapping[str, Path]) -> None:
-    folder.mkdir(mode=0o700, parents=True)
+    folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    folder.mkdir(mode=0o700)
     for name, target in links.items():
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).symlink_to(target.absolute())

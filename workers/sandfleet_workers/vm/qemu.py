@@ -11,9 +11,10 @@ from typing import Any, Self
 
 from sandfleet._errors import HostError
 from sandfleet_templates import system
-from sandfleet_workers.vm import qemu_args, qemu_disk
-from sandfleet_workers.vm.child import Child
-from sandfleet_workers.vm.driver import BASE, STATE, Accel, Shape, Vm, VmFault, VmSpec
+from sandfleet_workers.jail import Cell, Jail, open_jail
+from sandfleet_workers.vm import cells, qemu_args, qemu_disk
+from sandfleet_workers.vm.child import Child, Jailed
+from sandfleet_workers.vm.driver import BASE, DISK, MEMORY, STATE, Accel, Shape, Vm, VmFault, VmSpec
 from sandfleet_workers.vm.network import network_obstacle
 from sandfleet_workers.vm.qemu_args import OVERLAY
 from sandfleet_workers.vm.qemu_vm import QemuVm
@@ -22,6 +23,7 @@ from sandfleet_workers.vm.shield import in_thread
 
 _OLDEST = (7, 2)
 _FILE_ADDRESSES = (8, 2)  # earlier versions load a file only by descriptor, later ones deprecate that
+_READ_ONLY_MEMORY = (8, 2)  # earlier versions open even a file that they map privately for writing
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class QemuDriver:
     fingerprint: str
     compat: str
     no_network: str | None
+    jail: Jail
     vmm: str = "qemu"
 
     @property
@@ -41,7 +44,7 @@ class QemuDriver:
         return ".".join(map(str, self.release))
 
     @classmethod
-    async def open(cls, accel: Accel, cpu_model: str | None) -> Self:
+    async def open(cls, accel: Accel, cpu_model: str | None, first_user: int) -> Self:
         program = system.program("qemu-system-x86_64")
         for tool in ("qemu-img", "mke2fs"):
             system.program(tool)
@@ -65,7 +68,8 @@ class QemuDriver:
         fingerprint = hashlib.sha256(repr((build, command_line, flags, layout)).encode()).hexdigest()
         # A running guest has its kernel's command line behind it.
         compat = hashlib.sha256(repr((release, flags, layout)).encode()).hexdigest()[:16]
-        return cls(program, release, accel, cpu_model, command_line, fingerprint, compat, no_network)
+        jail = await in_thread(open_jail, [program, "-version"], first_user)
+        return cls(program, release, accel, cpu_model, command_line, fingerprint, compat, no_network, jail)
 
     def layer_flaw(self, layer: Path) -> str | None:
         return qemu_disk.flaw(layer)
@@ -73,18 +77,29 @@ class QemuDriver:
     async def boot(self, spec: VmSpec, *, savable: bool) -> Vm:
         if spec.disk:
             await qemu_disk.make_blank(spec, OVERLAY)
-        vm = QemuVm(spec, self._argv(spec) + qemu_args.boot(spec.shape, self.command_line, savable=savable))
+        argv = self._argv(spec) + qemu_args.boot(spec.shape, self.command_line, savable=savable)
+        writable = [OVERLAY if spec.disk else DISK, *([MEMORY] if savable else [])]
+        vm = await QemuVm.start(spec, argv, self._jailed(spec, writable))
         return await _see_through(vm, vm.started())
 
     async def restore(self, spec: VmSpec) -> Vm:
         await qemu_disk.make_blank(spec, OVERLAY)
-        argv = self._argv(spec) + qemu_args.restore(spec.shape)
+        read_only = self.release >= _READ_ONLY_MEMORY
+        argv = self._argv(spec) + qemu_args.restore(spec.shape, read_only=read_only)
+        jailed = self._jailed(spec, [OVERLAY], None if read_only else f"{BASE}/{MEMORY}")
         if self.release >= _FILE_ADDRESSES:
-            vm, address = QemuVm(spec, argv), f"file:{BASE}/{STATE}"
+            vm, address = await QemuVm.start(spec, argv, jailed), f"file:{BASE}/{STATE}"
         else:
             with open(spec.folder / BASE / STATE, "rb") as state:
-                vm, address = QemuVm(spec, argv, (state.fileno(),)), f"fd:{state.fileno()}"
+                vm = await QemuVm.start(spec, argv, jailed, (state.fileno(),))
+                address = f"fd:{state.fileno()}"
         return await _see_through(vm, vm.load(address))
+
+    def _jailed(self, spec: VmSpec, writable: list[str], opened_read_only: str | None = None) -> Jailed:
+        devices = ["/dev/kvm"] if self.accel == "kvm" else []
+        network = spec.network.namespace if spec.network else None
+        cell = Cell(spec.folder, cells.limits(spec), writable, devices, network, opened_read_only)
+        return Jailed(self.jail, cell)
 
     def _argv(self, spec: VmSpec) -> list[str]:
         name = ("-name", f"sandfleet-{spec.folder.name}")
@@ -108,7 +123,7 @@ async def _interview(program: str) -> tuple[dict[str, Any], set[str], set[str]]:
     with ours, theirs:
         argv = [program, "-M", "none", "-accel", "tcg", *qemu_args.control(theirs.fileno())]
         try:
-            child = Child(argv, Path("/"), [theirs.fileno()])
+            child = await Child.start(argv, Path("/"), [theirs.fileno()])
         except OSError as error:
             raise HostError(f"Cannot run {program}: {error.strerror}. Install it again.") from error
         theirs.close()

@@ -62,7 +62,8 @@ def devices(channel_fd: int, *, inserted: bool = False) -> list[str]:
         # An error on the host's side stops the VM, and never reaches the job. Only the guest is to blame
         # for a write to a read-only drive.
         on_write_error = "stop" if drive == DISK else "report"
-        arguments += ["-device", f"virtio-blk-device,drive={drive},rerror=stop,werror={on_write_error}"]
+        options = f"id={drive},drive={drive},rerror=stop,werror={on_write_error}"
+        arguments += ["-device", f"virtio-blk-device,{options}"]
     return [
         *arguments,
         *("-chardev", f"socket,id=agent,fd={channel_fd}", "-device", "virtio-serial-device,max_ports=2"),
@@ -85,9 +86,10 @@ def boot(shape: Shape, command_line: str, *, savable: bool) -> list[str]:
     ]
 
 
-def restore(shape: Shape) -> list[str]:
+def restore(shape: Shape, *, read_only: bool) -> list[str]:
+    file = f"mem-path={BASE}/{MEMORY},share=off{',readonly=on,rom=off' if read_only else ''}"
     return [
-        *("-object", f"memory-backend-file,mem-path={BASE}/{MEMORY},share=off,id=ram,size={shape.memory}M"),
+        *("-object", f"memory-backend-file,{file},id=ram,size={shape.memory}M"),
         *("-S", "-incoming", "defer"),
     ]
 

@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from sandfleet_templates import system
-from sandfleet_workers.vm import qemu_args
-from sandfleet_workers.vm.child import run_tool
+from sandfleet_workers.jail import Cell
+from sandfleet_workers.vm import cells, qemu_args
+from sandfleet_workers.vm.child import Jailed, run_tool
 from sandfleet_workers.vm.driver import DISK, VmFault, VmSpec
 from sandfleet_workers.vm.qemu_args import OVERLAY
 from sandfleet_workers.vm.shield import in_thread
@@ -31,9 +32,12 @@ class _Node:
 
 
 class Chain:
-    def __init__(self, spec: VmSpec, call: Callable[[str, object], Awaitable[Any]]) -> None:
+    def __init__(
+        self, spec: VmSpec, call: Callable[[str, object], Awaitable[Any]], lend: Callable[[Path], None]
+    ) -> None:
         self._spec = spec
         self._call = call
+        self._lend = lend
         self._sealed = [_Node(qemu_args.sealed_node(index), file) for index, file in enumerate(spec.disk)]
         self._top = _Node(DISK, OVERLAY if spec.disk else DISK)
         self._next: _Node | None = None
@@ -44,12 +48,17 @@ class Chain:
     def sealed(self) -> list[str]:
         return [node.file for node in self._sealed]
 
+    @property
+    def files(self) -> list[str]:
+        return [*self.sealed, self._top.file]
+
     async def prepare(self) -> None:
         """Have the next overlay ready, so that a switch is one command."""
         if self._next is None:
             node = self._new_node()
             async with self._removed_on_failure(node):
                 self._blank_size = await make_blank(self._spec, node.file)
+                await in_thread(self._lend, self._spec.folder / node.file)
                 await self._call("blockdev-add", qemu_args.overlay(node.name, node.file, None))
             self._next = node
 
@@ -103,12 +112,13 @@ async def make_blank(spec: VmSpec, name: str) -> int:
 async def merge(spec: VmSpec, layers: Sequence[str], target: str) -> None:
     """Make one layer that shows what these do, oldest first, and lets the same ranges show through."""
     await make_blank(spec, target)
+    jailed = Jailed(spec.jail, Cell(spec.folder, cells.limits(spec), [target])) if spec.jail else None
     for name in layers:
         # With -B, what a layer leaves to its backing is skipped. Without any backing, that would pass
         # for zeros and be written. With -n, the name after -B is neither opened nor recorded.
         source = qemu_args.layer("source", name, {"driver": "null-co", "size": spec.shape.disk << 20})
         options = ("-n", "-B", "unused", "-O", "qcow2", f"json:{json.dumps(source)}", target)
-        await run_tool([system.program("qemu-img"), "convert", *options], spec.folder)
+        await run_tool([system.program("qemu-img"), "convert", *options], spec.folder, jailed)
 
 
 def flaw(layer: Path) -> str | None:

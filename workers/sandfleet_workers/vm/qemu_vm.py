@@ -8,12 +8,12 @@ import signal
 import socket
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from sandfleet_workers.guest import GuestLost
 from sandfleet_workers.guest.errors import printable
 from sandfleet_workers.vm import pages, qemu_args
-from sandfleet_workers.vm.child import Child
+from sandfleet_workers.vm.child import Child, Jailed
 from sandfleet_workers.vm.driver import DISK, MEMORY, STATE, AccelFault, DiskFull, VmFault, VmSpec
 from sandfleet_workers.vm.qemu_args import SPARE
 from sandfleet_workers.vm.qemu_disk import Chain
@@ -22,33 +22,38 @@ from sandfleet_workers.vm.shield import in_thread, to_the_end
 from sandfleet_workers.vm.usage import is_full
 
 _CAPTURE_TRIES = 20
+_FASTEST = 10**15  # the highest limit that QEMU takes
 _PLAIN_RAM = 1 << 20  # a guest address above all that the firmware maps over RAM
 
 
 class QemuVm:
-    def __init__(self, spec: VmSpec, argv: list[str], fds: tuple[int, ...] = ()) -> None:
+    def __init__(self, spec: VmSpec, child: Child, control: socket.socket, channel: socket.socket) -> None:
         self._spec = spec
-        with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
-            control, control_fd = _socket_pair(ours.enter_context, theirs.enter_context)
-            self.channel, channel_fd = _socket_pair(ours.enter_context, theirs.enter_context)
-            argv = [
-                *argv,
-                *qemu_args.control(control_fd),
-                *qemu_args.devices(channel_fd, inserted=spec.inserted),
-            ]
-            if spec.network:
-                argv, fds = argv + qemu_args.nic(spec.network.tap), (*fds, spec.network.tap)
-            self._child = Child(argv, spec.folder, (control_fd, channel_fd, *fds))
-            ours.pop_all()
+        self._child = child
+        self.channel = channel
         self.pid = self._child.pid
         self._qmp = Qmp(control, self._on_event, spec.deadline_scale)
         self._loaded = asyncio.get_running_loop().create_future()
         self._stirred = asyncio.Event()  # the guest has stopped, or QEMU has exited
         self._disk_error: dict[str, Any] = {}
         self._shutdown = ""
-        self._chain = Chain(spec, self._call)
+        self._chain = Chain(spec, self._call, child.lend)
         self._ram = 0  # where QEMU has mapped the guest's memory
         self._verdict = asyncio.create_task(self._judge())
+
+    @classmethod
+    async def start(cls, spec: VmSpec, argv: list[str], jailed: Jailed, fds: tuple[int, ...] = ()) -> Self:
+        with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
+            control, control_fd = _socket_pair(ours.enter_context, theirs.enter_context)
+            channel, channel_fd = _socket_pair(ours.enter_context, theirs.enter_context)
+            argv = (
+                argv + qemu_args.control(control_fd) + qemu_args.devices(channel_fd, inserted=spec.inserted)
+            )
+            if spec.network:
+                argv, fds = argv + qemu_args.nic(spec.network.tap), (*fds, spec.network.tap)
+            child = await Child.start(argv, spec.folder, (control_fd, channel_fd, *fds), jailed)
+            ours.pop_all()
+        return cls(spec, child, control, channel)
 
     async def started(self) -> None:
         await self._call("query-status")
@@ -74,8 +79,20 @@ class QemuVm:
         await self._call("blockdev-add", qemu_args.spare_content(name))
         await self._call("blockdev-reopen", {"options": [qemu_args.read_only(SPARE, name)]})
 
+    async def throttle_disk(self, bytes_per_second: int | None) -> None:
+        # The limit belongs to the devices, and so outlasts any change of the files behind them.
+        limits = dict.fromkeys(("bps_rd", "bps_wr", "iops", "iops_rd", "iops_wr"), 0)
+        limits["bps"] = min(bytes_per_second or 0, _FASTEST)
+        for drive in (DISK, SPARE):
+            await self._call("block_set_io_throttle", {"id": drive, "group": "drives", **limits})
+
+    @property
+    def disk_files(self) -> list[str]:
+        return self._chain.files
+
     async def save(self, target: Path) -> None:
         await self.pause()
+        await in_thread(self._child.lend, self._spec.folder / STATE)
         # Saves the devices alone, and needs no Xen. The memory is in its file already.
         await self._call("xen-save-devices-state", {"filename": STATE, "live": False})
         await self._child.kill()
@@ -116,6 +133,7 @@ class QemuVm:
 
     async def _devices(self, path: Path) -> bytes:
         await in_thread(path.unlink, True)  # ext4 would flush a file that is overwritten
+        await in_thread(self._child.lend, path)
         name = str(path.relative_to(self._spec.folder))
         await self._call("xen-save-devices-state", {"filename": name, "live": False})
         return await in_thread(path.read_bytes)
@@ -156,7 +174,8 @@ class QemuVm:
                     return verdict
         self._loaded.cancel()
         self._qmp.close()
-        if self._child.code == -signal.SIGBUS and is_full(self._spec.folder):  # its memory is a sparse file
+        # Its memory is a sparse file. As PID 1 of a jail it cannot raise SIGBUS again, and crashes instead.
+        if self._child.code in (-signal.SIGBUS, -signal.SIGSEGV) and is_full(self._spec.folder):
             return DiskFull(self._spec.folder.parent)
         fault = AccelFault if "kvm" in self._child.errors.lower() else VmFault
         return fault(f"the VMM {self._child.describe_end()}")

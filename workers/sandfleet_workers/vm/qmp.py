@@ -12,6 +12,7 @@ from typing import Any
 from sandfleet_workers.vm.driver import VmFault
 
 _PATIENCE = 120  # seconds, counted one by one, so that a stall of the worker itself counts as one
+_LONGEST_LINE = 4 << 20
 
 
 class QmpClosed(VmFault):
@@ -74,7 +75,7 @@ class Qmp:
         data = b""
         with contextlib.suppress(ConnectionError):
             data = self._socket.recv(65536)
-        if not data:
+        if not data or len(self._partial) > _LONGEST_LINE:
             self.close()
             return
         *lines, self._partial = (self._partial + data).split(b"\n")

@@ -163,7 +163,8 @@ def _encode(state: ChannelState) -> bytes:
 
 
 def _as_opened_by(pid: int, wanted: os.stat_result, name: Path) -> Path:
-    for path in Path(f"/proc/{pid}/fd").iterdir():
+    # The name comes first: what a jailed VMM has open is on another mount, and could only be copied.
+    for path in (name, *Path(f"/proc/{pid}/fd").iterdir()):
         with contextlib.suppress(FileNotFoundError):
             if os.path.samestat(path.stat(), wanted):
                 return path

@@ -3,7 +3,8 @@
 import contextlib
 import os
 import shutil
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 _FULL_BELOW = 4 << 20
@@ -12,14 +13,19 @@ _TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 
 @dataclass(frozen=True)
 class Usage:
-    cpu_seconds: float
-    memory_bytes: int  # private: pages that a clone still shares with its base do not count
+    cpu_seconds: float = 0.0
+    memory_bytes: int = 0  # private: pages that a clone still shares with its base do not count
+    peak_memory_bytes: int = 0  # of the readings, which the heartbeat takes each second
+    disk_read_bytes: int = 0  # on the host, for all drives: what the guest has in its cache does not count
+    disk_written_bytes: int = 0
+    disk_used_bytes: int = 0  # what its writable disk takes on the host
 
 
 class Meter:
-    def __init__(self, pid: int) -> None:
+    def __init__(self, pid: int, disk_files: Callable[[], Iterable[Path]]) -> None:
         self._folder = Path(f"/proc/{pid}")
-        self._last = Usage(0.0, 0)
+        self._disk_files = disk_files
+        self._last = Usage()
         self._cpu_at_last_chance = 0.0
         self._stopped = False
 
@@ -28,13 +34,32 @@ class Meter:
         self._stopped = True
 
     def usage(self) -> Usage:
-        if not self._stopped:
+        for read in () if self._stopped else (self._read_process, self._read_traffic, self._read_disk):
             with contextlib.suppress(OSError, ValueError):  # it has just ended
-                fields = _stat(self._folder)
-                words = (self._folder / "status").read_bytes().split()
-                kib = sum(int(words[words.index(name) + 1]) for name in (b"RssAnon:", b"VmSwap:"))
-                self._last = Usage((int(fields[11]) + int(fields[12])) / _TICKS_PER_SECOND, kib * 1024)
+                read()
         return self._last
+
+    def _read_process(self) -> None:
+        fields = _stat(self._folder)
+        memory = 1024 * sum(_counters(self._folder / "status", b"RssAnon:", b"VmSwap:"))
+        self._last = replace(
+            self._last,
+            cpu_seconds=(int(fields[11]) + int(fields[12])) / _TICKS_PER_SECOND,
+            memory_bytes=memory,
+            peak_memory_bytes=max(memory, self._last.peak_memory_bytes),
+        )
+
+    def _read_traffic(self) -> None:
+        """A VMM's first thread serves the NIC and the channel, and leaves files to the others."""
+        first = _counters(self._folder / "task" / self._folder.name / "io", b"rchar:", b"wchar:")
+        total = _counters(self._folder / "io", b"rchar:", b"wchar:")
+        self._last = replace(
+            self._last, disk_read_bytes=total[0] - first[0], disk_written_bytes=total[1] - first[1]
+        )
+
+    def _read_disk(self) -> None:
+        used = sum(path.stat().st_blocks * 512 for path in self._disk_files())
+        self._last = replace(self._last, disk_used_bytes=used)
 
     def chance(self, seconds: float) -> float:
         """Estimate for how much of the last `seconds` the guest could have run.
@@ -60,3 +85,8 @@ def is_full(folder: Path) -> bool:
 def _stat(folder: Path) -> list[bytes]:
     """The fields after the name, starting with the state."""
     return (folder / "stat").read_bytes().rpartition(b")")[2].split()
+
+
+def _counters(file: Path, *names: bytes) -> list[int]:
+    words = file.read_bytes().split()
+    return [int(words[words.index(name) + 1]) for name in names]

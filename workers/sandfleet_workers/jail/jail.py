@@ -1,0 +1,172 @@
+"""Starts a program behind all the layers that work on this host. All of this blocks."""
+
+import contextlib
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from sandfleet_workers.jail import seccomp, spawner, view
+from sandfleet_workers.jail.cgroups import Cgroups, Limits
+
+LAYERS = ("user", "mount", "pid", "ipc", "network", "seccomp", "cgroup")
+FIRST_USER = 1_900_000_000
+
+_NEED_ROOT = tuple(layer for layer in LAYERS if layer != "seccomp")  # a VMM has a filter of its own
+_CAPABILITIES = {
+    **{"CHOWN": 0, "DAC_OVERRIDE": 1, "FOWNER": 3, "KILL": 5, "SETGID": 6, "SETUID": 7, "SETPCAP": 8},
+    **{"SYS_PTRACE": 19, "SYS_ADMIN": 21, "MKNOD": 27},
+}
+_TRIAL = Limits(cpus=1, memory=256 << 20, tasks=16, file_size=0)
+
+
+@dataclass(frozen=True)
+class Cell:
+    """What one program gets. It can read its folder and what the links there lead to, and make no file."""
+
+    folder: Path | None
+    limits: Limits
+    writable: Sequence[str] = ()  # files in the folder, which are made if they are missing
+    devices: Sequence[str] = ()
+    network: int | None = None  # a namespace's descriptor; otherwise it gets an empty one
+    # For a program that insists on opening a shared file to write, yet only reads it. Any open with just
+    # O_RDWR yields this file, open for reading.
+    opened_read_only: str | None = None
+
+
+@dataclass(frozen=True)
+class Inmate:
+    """A child of this process. Once it has been reaped, `release` it."""
+
+    pid: int
+    user: int  # and group
+    cgroups: Cgroups | None
+
+    def lend(self, file: Path) -> None:
+        """Let it write a file in its folder, which is made if it is missing."""
+        _share_with_group(file)
+        os.chown(file, -1, self.user)
+        file.parent.chmod(0o711)
+
+    def release(self) -> None:
+        if self.cgroups:
+            self.cgroups.remove()
+
+
+@dataclass(frozen=True)
+class Jail:
+    first_user: int = FIRST_USER
+    cgroups: Cgroups | None = None
+    missing: Mapping[str, str] = field(default_factory=dict)  # for each layer, why and how to mend it
+
+    @property
+    def layers(self) -> tuple[str, ...]:
+        return tuple(layer for layer in LAYERS if layer not in self.missing)
+
+    @property
+    def usable(self) -> bool:
+        return "user" not in self.missing
+
+    @property
+    def shortfall(self) -> str | None:
+        if not self.missing:
+            return None
+        return f"the jail lacks {', '.join(self.missing)}: {'; '.join(dict.fromkeys(self.missing.values()))}"
+
+    def start(
+        self, argv: Sequence[str], cell: Cell, env: Mapping[str, str], fds: Mapping[int, int]
+    ) -> Inmate:
+        """`fds` go by the numbers that they get inside, and must include standard error."""
+        passed: dict[int | str, int] = {number: fd for number, fd in fds.items()}  # noqa: C416
+        if cell.network is not None:
+            passed["network"] = cell.network
+        for name in cell.writable:
+            assert cell.folder
+            _share_with_group(cell.folder / name)
+        request: dict[str, object] = {
+            "argv": list(argv),
+            "env": dict(env),
+            "first_user": self.first_user,
+            "folder": str(cell.folder or "/"),
+            "writable": list(cell.writable),
+            "system": view.system_files(argv[0]),
+            "shared": view.shared_files(cell.folder) if cell.folder else [],
+            "devices": [os.devnull, "/dev/urandom", *cell.devices],
+            "stdin": cell.opened_read_only or os.devnull,
+            "file_size": cell.limits.file_size,
+            "seccomp": seccomp.program(read_write_is_stdin=bool(cell.opened_read_only)).hex(),
+            "join": [],
+        }
+        with contextlib.ExitStack() as undo, contextlib.ExitStack() as opened:
+            cgroups = self.cgroups.make_child(cell.limits, cell.folder) if self.cgroups else None
+            if cgroups:
+                undo.callback(cgroups.remove)
+                # Either way avoids moving a whole process, for which the kernel takes tens of milliseconds.
+                if cgroups.version == 1:
+                    request["join"] = [str(folder / "tasks") for folder in cgroups.distinct]
+                else:
+                    passed["cgroup"] = os.open(cgroups.distinct[0], os.O_RDONLY)
+                    opened.callback(os.close, passed["cgroup"])
+            pid, user = spawner.spawn(request, passed)
+            undo.pop_all()
+        return Inmate(pid, user, cgroups)
+
+
+def open_jail(trial: Sequence[str], first_user: int = FIRST_USER) -> Jail:
+    """Find out which layers work, by running a program behind them that must exit with 0."""
+    if reason := _lack_of_privilege():
+        return Jail(missing=dict.fromkeys(_NEED_ROOT, reason))
+    jail = Jail(first_user)
+    try:
+        whole = replace(jail, cgroups=Cgroups.of("self").as_parent())
+        _try(whole, trial)
+        return whole
+    except OSError as error:
+        reason = (
+            f"no cgroup can be made beneath the worker's own ({_cause(error)}); "
+            "set Delegate=yes in its systemd unit, or give its container a writable /sys/fs/cgroup"
+        )
+    try:
+        _try(jail, trial)
+    except OSError as error:
+        reason = (
+            f"{os.path.basename(trial[0])} does not run in it ({_cause(error)}); "
+            "let the worker make namespaces and mounts, and switch to users from jail_first_user up"
+        )
+        return Jail(missing=dict.fromkeys(_NEED_ROOT, reason))
+    return replace(jail, missing={"cgroup": reason})
+
+
+def _lack_of_privilege() -> str | None:
+    if os.geteuid():
+        return "only root can set it up; run the worker as root"
+    status = Path("/proc/self/status").read_text(errors="replace")
+    held = int(re.findall(r"^CapEff:\s*(\w+)", status, re.MULTILINE)[0], 16)
+    if lacking := [f"CAP_{name}" for name, bit in _CAPABILITIES.items() if not held >> bit & 1]:
+        return f"the worker needs more capabilities; give it {', '.join(lacking)}"
+    return None
+
+
+def _try(jail: Jail, argv: Sequence[str]) -> None:
+    reading, writing = os.pipe()
+    with open(reading, errors="replace") as errors:
+        try:
+            inmate = jail.start(argv, Cell(None, _TRIAL), {}, {2: writing})
+        finally:
+            os.close(writing)
+        said = errors.read().strip()
+    code = os.waitstatus_to_exitcode(os.waitpid(inmate.pid, 0)[1])
+    inmate.release()
+    if code:
+        raise OSError(said or f"exit status {code}")
+
+
+def _cause(error: OSError) -> str:
+    return ": ".join(str(part) for part in (error.filename, error.strerror or error) if part)
+
+
+def _share_with_group(file: Path) -> None:
+    """The file stays root's, so that the program can change neither its mode nor its times."""
+    file.touch()
+    file.chmod(0o664)

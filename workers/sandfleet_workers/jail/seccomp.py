@@ -1,0 +1,63 @@
+"""The system calls that no jailed program may make, as a BPF program for x86-64. QEMU adds its own filter."""
+
+import errno
+import os
+import struct
+from functools import cache
+
+# fmt: off
+_REFUSED = {
+    "socket": 41, "connect": 42, "bind": 49, "listen": 50,
+    "ptrace": 101, "process_vm_readv": 310, "process_vm_writev": 311, "kcmp": 312, "pidfd_getfd": 438,
+    "link": 86, "linkat": 265, "symlink": 88, "symlinkat": 266, "mknod": 133, "mknodat": 259,
+    "mount": 165, "umount2": 166, "pivot_root": 155, "chroot": 161, "unshare": 272, "setns": 308,
+    "open_tree": 428, "move_mount": 429, "fsopen": 430, "fspick": 433, "mount_setattr": 442,
+    "name_to_handle_at": 303, "open_by_handle_at": 304, "fanotify_init": 300, "quotactl": 179,
+    "add_key": 248, "request_key": 249, "keyctl": 250,
+    "bpf": 321, "perf_event_open": 298, "userfaultfd": 323, "modify_ldt": 154, "syslog": 103,
+    "splice": 275, "vmsplice": 278, "msgget": 68, "mq_open": 240,
+}
+# fmt: on
+_ABSENT = {
+    "io_uring_setup": 425,
+    "clone3": 435,
+}  # programs then fall back on calls that a filter can see into
+_CLONE, _OPENAT = 56, 257
+_NEW_NAMESPACES = 0x7E020000
+_X86_64, _X32_CALLS = 0xC000003E, 0x40000000
+
+_LOAD, _IF_EQUAL, _IF_AT_LEAST, _IF_ANY_OF, _RETURN = 0x20, 0x15, 0x35, 0x45, 0x06
+_NUMBER, _ARCHITECTURE, _ARGUMENTS = 0, 4, 16
+_KILL, _ERRNO, _ALLOW = 0x80000000, 0x00050000, 0x7FFF0000
+
+
+@cache
+def program(*, read_write_is_stdin: bool) -> bytes:
+    """With `read_write_is_stdin`, opening any file with just O_RDWR gives descriptor 0, as "error number 0"."""
+    steps = [
+        _step(_LOAD, _ARCHITECTURE),
+        _step(_IF_EQUAL, _X86_64, skip_if_so=1),
+        _step(_RETURN, _KILL),
+        _step(_LOAD, _NUMBER),
+        *_answer(_IF_AT_LEAST, _X32_CALLS, errno.ENOSYS),
+    ]
+    for calls, code in ((_REFUSED, errno.EPERM), (_ABSENT, errno.ENOSYS)):
+        for number in calls.values():
+            steps += _answer(_IF_EQUAL, number, code)
+    steps += _by_argument(_CLONE, 0, _answer(_IF_ANY_OF, _NEW_NAMESPACES, errno.EPERM))
+    if read_write_is_stdin:
+        steps += _by_argument(_OPENAT, 2, _answer(_IF_EQUAL, os.O_RDWR, 0))
+    return b"".join([*steps, _step(_RETURN, _ALLOW)])
+
+
+def _by_argument(call: int, index: int, rule: list[bytes]) -> list[bytes]:
+    body = [_step(_LOAD, _ARGUMENTS + 8 * index), *rule, _step(_RETURN, _ALLOW)]
+    return [_step(_IF_EQUAL, call, skip_if_not=len(body)), *body]
+
+
+def _answer(test: int, value: int, code: int) -> list[bytes]:
+    return [_step(test, value, skip_if_not=1), _step(_RETURN, _ERRNO | code)]
+
+
+def _step(operation: int, value: int, *, skip_if_so: int = 0, skip_if_not: int = 0) -> bytes:
+    return struct.pack("HBBI", operation, skip_if_so, skip_if_not, value)
