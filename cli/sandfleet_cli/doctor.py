@@ -15,6 +15,7 @@ from sandfleet_store.settings import Settings
 from sandfleet_templates import stock, system
 from sandfleet_templates.kit import cached_kit
 from sandfleet_workers.vm import open_driver, probe_kvm
+from sandfleet_workers.vm.driver import Driver
 from sandfleet_workers.vm.kvm import kvm_obstacle
 
 from .connect import call
@@ -55,10 +56,27 @@ def check_folder(folder: Path) -> Verdict:
     return "ok" if free >= _COMFORTABLE_DISK else "note", f"{folder}, with {format_size(free)} free"
 
 
-def _vmm(settings: Settings) -> Verdict:
-    driver = asyncio.run(
-        open_driver(settings.vmm, accel=settings.accel or "tcg", cpu_model=settings.cpu_model)
+def _driver(settings: Settings) -> Driver:
+    accel, first_user = settings.accel or "tcg", settings.jail_first_user
+    return asyncio.run(
+        open_driver(settings.vmm, accel=accel, cpu_model=settings.cpu_model, first_user=first_user)
     )
+
+
+def _jail(driver: Driver) -> Verdict:
+    if shortfall := driver.jail.shortfall:
+        return "note", f"{shortfall}. A fleet's worker would need --without-jail"
+    assert driver.jail.cgroups
+    return "ok", f"{', '.join(driver.jail.layers)} v{driver.jail.cgroups.version}"
+
+
+def _network(driver: Driver) -> Verdict:
+    if driver.no_network:
+        return "note", f"jobs with `network` are refused: {driver.no_network}"
+    return "ok", "each guest gets a namespace and a gateway of its own"
+
+
+def _vmm(settings: Settings, driver: Driver) -> Verdict:
     pinned = f", guest CPU pinned to {driver.cpu_model}" if settings.cpu_model else ""
     return "ok", f"{driver.vmm} {driver.version}{pinned}"
 
@@ -90,7 +108,16 @@ def _fleet(home: Path) -> Verdict:
 def _checks(settings: Settings) -> Iterator[tuple[str, Callable[[], Verdict]]]:
     yield "platform", check_platform
     yield "packages", check_packages
-    yield "vmm", partial(_vmm, settings)
+    opened: list[Driver] = []
+
+    def vmm() -> Verdict:
+        opened.append(_driver(settings))
+        return _vmm(settings, opened[0])
+
+    yield "vmm", vmm
+    for driver in opened:
+        yield "jail", partial(_jail, driver)
+        yield "network", partial(_network, driver)
     yield "kvm", partial(_kvm, settings)
     yield "home", partial(check_folder, settings.home)
     yield "cache", partial(check_folder, settings.cache)

@@ -110,7 +110,7 @@ class _Plan:
         need, kind = key.need, key.kind
         if not self._in_quota(key.tenant, need):
             return False
-        hosts = [host for host in self._hosts if host.resumes(key.compat)]
+        hosts = [host for host in self._hosts if host.suits(key)]
         if fitting := [host for host in hosts if self._free[host.name].holds(need)]:
             worker = max(fitting, key=lambda host: self._fitness(host, kind, head)).name
             self._warm[worker][kind] -= 1
@@ -138,8 +138,7 @@ class _Plan:
     def _hold_room(self, cursor: _Cursor) -> None:
         """Keep later jobs out of the room that this lane waits for, on the hosts nearest to having it."""
         tenant, need = cursor.lane.key.tenant, cursor.lane.key.need
-        compat = cursor.lane.key.compat
-        able = [host for host in self._hosts if host.capacity.holds(need) and host.resumes(compat)]
+        able = [host for host in self._hosts if host.capacity.holds(need) and host.suits(cursor.lane.key)]
         if not able or not self._shares[tenant].allows(need):
             return  # no amount of waiting would make room
         for host in heapq.nsmallest(cursor.left, able, key=lambda host: self._shortfall(host, need)):

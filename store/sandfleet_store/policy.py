@@ -1,4 +1,4 @@
-"""What a tenant's policy says of a job or a sandbox. Servers ask at submit, and workers again at each start."""
+"""What a tenant's policy says of some work. Servers ask at submit, and workers again at each start."""
 
 from collections.abc import Sequence
 from fnmatch import fnmatchcase

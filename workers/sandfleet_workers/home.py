@@ -18,6 +18,7 @@ class Home:
     id: str
     machines: Path
     spool: Path
+    packages: Path
 
 
 @contextmanager
@@ -32,7 +33,7 @@ def locked_home(home: Path) -> Iterator[Home]:
             raise HostError(f"another worker is using {home}; give each its own SANDFLEET_HOME") from None
         shutil.rmtree(folder / "spool", ignore_errors=True)
         make_private_folder(folder / "spool")
-        yield Home(_identity(descriptor), folder / "machines", folder / "spool")
+        yield Home(_identity(descriptor), folder / "machines", folder / "spool", folder / "packages")
     finally:
         os.close(descriptor)
 

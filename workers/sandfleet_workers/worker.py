@@ -23,19 +23,17 @@ from sandfleet_templates.kit import ensure_kit
 from sandfleet_templates.progress import silent
 
 from .accel import choose_accel
-from .attempt import Workshop
+from .attempt import Workshop, open_workshop
 from .capacity import capacity
 from .consumer import Consumer
-from .cores import Cores
-from .gate import Gate, stop
+from .gate import stop
 from .health import health_app
 from .home import locked_home
-from .images import Images, in_own_thread
+from .images import in_own_thread
 from .lease import Lease
 from .pool import Kind, Pool
 from .running import Running
 from .session.endpoint import sandbox_routes
-from .snapshots import Shelf
 from .vm import Machines, Shape, open_driver
 from .webhooks import Webhooks
 
@@ -102,8 +100,7 @@ async def _open(settings: Settings, name: str, stack: AsyncExitStack) -> "Worker
         jail=machines.jail.layers,
     )
     pool = Pool(machines, settings, room.memory)
-    shelf = Shelf(machines, fleet.store, fleet.ledger.parts, cache_size=settings.snapshot_cache)
-    shop = Workshop(fleet, machines, Images(settings), pool, shelf, Cores(), Gate(), home.spool)
+    shop = await stack.enter_async_context(open_workshop(fleet, machines, pool, home))
     worker = Worker(offer, shop, listener)
     await worker.lease.acquire()
     stack.push_async_callback(worker.lease.resign)
@@ -125,7 +122,9 @@ class Worker:
         handlers = {messages.ATTEMPT: self._deliver, messages.WEBHOOK: self._webhooks.deliver}
         async with AsyncExitStack() as stack:
             app = self._health_app()
-            app.router.routes += sandbox_routes(self._shop.fleet.derive(proof.PURPOSE), self._running.sandbox)
+            app.router.routes += sandbox_routes(
+                self._shop.fleet.keys.for_proofs(proof.PURPOSE), self._running.sandbox
+            )
             await stack.enter_async_context(
                 serving(app, self._settings.worker_listen, self._settings, self._listener)
             )

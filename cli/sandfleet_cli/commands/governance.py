@@ -53,7 +53,8 @@ def audit(
         lines = iterate(_governance.audit_lines(connect().session, subject, tenant))
         if json:
             return print_json([jsonlib.loads(line) for line in lines])
-        return sys.stdout.buffer.writelines(line + b"\n" for line in lines)
+        sys.stdout.buffer.writelines(line + b"\n" for line in lines)
+        return None
     if subject:
         raise InvalidRequest("only a whole trail can be verified; leave the id out")
     if file:

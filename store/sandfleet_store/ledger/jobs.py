@@ -113,7 +113,9 @@ class Jobs:
             noted=details(admission.noted),
             **vars(source),
             tenant=tenant,
-            lane=LaneKey(spec.priority, tenant, template, spec.cpus, spec.memory, spec.disk).encode(),
+            lane=LaneKey(
+                spec.priority, tenant, template, spec.cpus, spec.memory, spec.disk, network=bool(spec.network)
+            ).encode(),
             **spec.model_dump(include={"cpus", "memory", "disk"}),
             disk_only=1 if spec.disk_only else None,
             keep=ms(terms.keep_snapshots),

@@ -52,6 +52,7 @@ class LaneKey(NamedTuple):
     memory: int
     disk: int
     compat: str = ""  # of the workers that can resume its snapshot; empty where any worker will do
+    network: bool = False
 
     def encode(self) -> str:
         return json.dumps(self, separators=(",", ":"))
@@ -146,6 +147,9 @@ class Host:
 
     def resumes(self, compat: str) -> bool:
         return not compat or compat == self.fields.get("compat")
+
+    def suits(self, key: LaneKey) -> bool:
+        return self.resumes(key.compat) and (self.network or not key.network)
 
     def report(self) -> WorkerStatus:
         return WorkerStatus.model_validate(

@@ -1,12 +1,13 @@
 """Calls that fit a running guest to its circumstances."""
 
 import fcntl
+import json
 import os
 import socket
 import struct
 import time
 
-from . import kernel
+from . import kernel, messages
 from .files import make_folders
 from .server import Call, Request, Server
 from .system import SPARE_DRIVE, Identity
@@ -46,4 +47,18 @@ class MountSpare(Call):
         self.subject = f"mount the read-only drive at {request['path']}"
         make_folders(request["path"], ROOT)
         kernel.mount(SPARE_DRIVE, request["path"], "ext4", kernel.MS_RDONLY | kernel.MS_NODEV)
+        if os.path.exists(places := f"{request['path']}/{messages.PLACES}"):
+            with open(places, "rb") as file:
+                for name, place in json.load(file):
+                    self.subject = f"show a read-only input at {place}"
+                    _show(f"{request['path']}/{name}", place)
         self.finish()
+
+
+def _show(source: str, place: str) -> None:
+    if os.path.isdir(source):
+        make_folders(place, ROOT)
+    elif not os.path.exists(place):
+        make_folders(os.path.dirname(place), ROOT)
+        os.mknod(place, 0o644)
+    kernel.mount(source, place, flags=kernel.MS_BIND)

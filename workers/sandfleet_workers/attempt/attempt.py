@@ -29,6 +29,7 @@ from ..session import Defaults, Session
 from ..vm import LocalSnapshot, Machine, Shape, VmFault
 from ..vm.driver import DiskFull
 from ..vm.shield import to_the_end
+from .egress import Egress
 from .host_state import CommandState, HostState
 from .secrets import Opened, Refused, open_secrets
 from .witness import Witness
@@ -52,6 +53,7 @@ class Attempt(ABC, Generic[Spec]):
     _machine: Machine
     _kind: Kind
     _defaults: Defaults
+    _egress: Egress
 
     def __init__(self, shop: Workshop, claim: Claim[Spec], orders: Orders) -> None:
         self._shop, self._claim, self._spec, self._orders = shop, claim, claim.spec, orders
@@ -61,6 +63,7 @@ class Attempt(ABC, Generic[Spec]):
         self._facts: dict[str, Any] = {"vmm": driver.vmm, "accel": driver.accel}
         self._state = HostState()
         self._masks = Masks()
+        self._opened: list[Opened] = []
         self._granted_env: dict[str, str] = {}
         self._witness = Witness(self._ledger.audit, claim)
         self._session: Session | None = None
@@ -111,26 +114,28 @@ class Attempt(ABC, Generic[Spec]):
         shop, spec, origin = self._shop, self._spec, self._claim.origin
         if cause := policy.violation(self._claim.policy, spec, self._claim.template):
             raise Refused(f"by the present policy of tenant {self._claim.tenant}, {cause}")
-        opened = await open_secrets(shop.fleet, self._claim)
+        self._opened = await open_secrets(shop.fleet, self._claim)
         async with AsyncExitStack() as stack:
-            await (self._start_from(origin) if origin else self._start_afresh())
-            stack.callback(self._retire)
+            await (self._start_from(origin, stack) if origin else self._start_afresh(stack))
             stack.enter_context(shop.cores.running(self._machine.pid, Tenancy(spec.priority, spec.cpus)))
             stack.push_async_callback(stop, asyncio.create_task(shop.gate.govern(self._machine)))
             stack.push_async_callback(self._close_session)
-            await self._grant(stack, opened)
+            await self._equip()
             self._take_up_state()
             return await self._use()
 
-    async def _start_afresh(self) -> None:
+    async def _start_afresh(self, stack: AsyncExitStack) -> None:
         spec = self._spec
+        self._take_up_secrets(stack)
         with self._phase("template"):
             image = await self._shop.images.get(self._claim.template, self._notice)
         with self._phase("start"):
             self._kind = Kind(image, Shape(spec.cpus, spec.memory, spec.disk))
             self._machine, self._facts["start"] = await self._shop.pool.take(self._kind)
+            stack.callback(self._retire)
+            await self._egress.open(self._machine.network, None)
 
-    async def _start_from(self, origin: Origin) -> None:
+    async def _start_from(self, origin: Origin, stack: AsyncExitStack) -> None:
         shop = self._shop
         with self._phase("fetch"):
             snapshot = await patiently(
@@ -139,28 +144,43 @@ class Attempt(ABC, Generic[Spec]):
         try:
             state = HostState.model_validate_json(await snapshot.host_state())
             # A boot has none of the processes that the state speaks of.
-            self._state = state.model_copy(update={"session": None}) if origin.disk_only else state
+            gone = {"session": None, "gateway": None} if origin.disk_only else {}
+            self._state = state.model_copy(update=gone)
+            self._take_up_secrets(stack)
             self._kind = Kind(snapshot.image, snapshot.shape)
             self._facts["start"] = "boot" if origin.disk_only else "restore"
             await shop.gate.passage()  # its processes go on the moment it is restored
             with self._phase("start"):
                 resume = partial(
-                    shop.machines.resume, snapshot, disk_only=origin.disk_only, fresh_identity=not origin.own
+                    shop.machines.resume,
+                    snapshot,
+                    disk_only=origin.disk_only,
+                    fresh_identity=not origin.own,
+                    connect=partial(self._egress.open, state=self._state.gateway),
                 )
                 self._machine = await shop.pool.make_room_for(self._kind, resume)
+                stack.callback(self._retire)
         finally:
             snapshot.release()
 
-    async def _grant(self, stack: AsyncExitStack, opened: list[Opened]) -> None:
-        """Give the VM what its spec asks for beyond a size: secrets, a network, rates."""
-        state = self._state
+    def _take_up_secrets(self, stack: AsyncExitStack) -> None:
+        """Those that its ancestors were given may live on in it, and are masked too."""
+        state, opened = self._state, self._opened
         delivered = [each.value for each in opened if not each.secret.hosts]
         state.masked = [*(value for value in state.masked if value not in delivered), *delivered][
             -_MOST_MASKED:
         ]
         state.salt = secrets.token_hex(16)
         self._masks = Masks([*state.masked, *(each.value for each in opened if each.secret.hosts)])
-        self._granted_env = {each.secret.name: each.in_guest for each in opened}
+        self._egress = Egress(self._shop, self._claim, opened, self._masks, self._witness)
+        stack.push_async_callback(self._egress.close)
+
+    async def _equip(self) -> None:
+        origin = self._claim.origin
+        if self._spec.disk_rate:
+            await self._machine.throttle_disk(self._spec.disk_rate)
+        env = await self._egress.equip(self._machine.guest, again=bool(origin and origin.own))
+        self._granted_env = env | {each.secret.name: each.in_guest for each in self._opened}
 
     def _inherited(self) -> HostState:
         """Where the defaults of its commands come from, after the spec and before the image."""
@@ -192,7 +212,8 @@ class Attempt(ABC, Generic[Spec]):
             await self._session.close()
 
     def _environment(self, image: Image) -> dict[str, str]:
-        return {**image.env, **self._state.env, **self._granted_env}
+        own = {name: value for name, value in self._state.env.items() if name not in self._spec.secrets}
+        return {**image.env, **self._granted_env, **own}
 
     async def _capture(
         self, *, keep_running: bool = False, command: Callable[[], CommandState | None] = lambda: None
@@ -201,6 +222,7 @@ class Attempt(ABC, Generic[Spec]):
 
         def state() -> bytes:
             now = {"session": self._session and self._session.save(), "command": command()}
+            now["gateway"] = self._egress.save()
             return self._state.model_copy(update=now).model_dump_json().encode()
 
         with self._phase("freeze"):
@@ -239,6 +261,7 @@ class Attempt(ABC, Generic[Spec]):
         """The VM goes while the result is stored, since neither needs the other."""
         if self._teardown is None:
             self._facts["usage"] = vars(self._machine.usage())
+            self._facts["network"] = self._egress.report()
             self._teardown = asyncio.create_task(self._destroy())
         return self._teardown
 

@@ -35,7 +35,5 @@ class HostState(_Stored):
     session: bytes | None = None
     command: CommandState | None = None
     gateway: bytes | None = None
-    masked: list[str] = Field(
-        [], repr=False
-    )  # the secrets that this VM or an ancestor was given, oldest first
+    masked: list[str] = Field([], repr=False)  # given to this VM or an ancestor, oldest first
     salt: str = ""  # a part is named by its hash, against which a weak secret could otherwise be guessed

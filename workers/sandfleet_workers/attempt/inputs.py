@@ -2,8 +2,9 @@
 
 import hashlib
 import posixpath
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
+from pathlib import PurePosixPath
 
 from sandfleet._errors import Forbidden, InvalidRequest, NotFound, Unavailable
 from sandfleet._spec import S3, UPLOAD, Input, JobSpec
@@ -11,9 +12,14 @@ from sandfleet_store.ledger.attempts import Claim
 from sandfleet_store.objects import Corrupt, ObjectStore
 from sandfleet_store.patience import Outage, patiently
 
-from ..guest import Context, Guest, GuestError
+from ..guest import Context, GuestError
+from ..vm import Machine
+from . import read_only
+from .workshop import Workshop
 
 _MOST_OBJECTS = 10_000
+_EMPTY_TAR = bytes(1024)
+_Write = Callable[[Input, str, AsyncGenerator[bytes, None]], Awaitable[None]]
 
 
 async def _once(data: bytes) -> AsyncGenerator[bytes, None]:
@@ -48,8 +54,9 @@ async def _read(store: ObjectStore, key: str, sha256: str | None = None) -> Asyn
 class Inputs:
     """A job's own mistakes raise GuestError. An upload that the fleet has lost raises something else."""
 
-    def __init__(self, store: ObjectStore, claim: Claim[JobSpec], guest: Guest, context: Context) -> None:
-        self._store, self._claim, self._guest, self._context = store, claim, guest, context
+    def __init__(self, shop: Workshop, claim: Claim[JobSpec], machine: Machine, context: Context) -> None:
+        self._store, self._spool, self._claim = shop.fleet.store, shop.spool, claim
+        self._machine, self._guest, self._context = machine, machine.guest, context
 
     def stdin(self, offset: int = 0) -> AsyncGenerator[bytes, None] | None:
         given = self._claim.spec.stdin
@@ -60,14 +67,51 @@ class Inputs:
         return _after(offset, self._upload(given.source))
 
     async def copy_in(self) -> None:
-        """`files` come last, so that they can replace a file of an input."""
-        for item in self._claim.spec.inputs:
-            if item.source.startswith(UPLOAD):
-                await self._write(item, item.path, self._upload(item.source))
-            else:
-                await self._copy_from_s3(item)
-        for path, text in self._claim.spec.files.items():
+        """Read-only inputs cover the others. `files` come last, so that they can replace a file of those."""
+        spec = self._claim.spec
+        fixed = [item for item in spec.inputs if item.read_only]
+        self._check_places(fixed)
+        for item in spec.inputs:
+            if not item.read_only:
+                await self._copy(item, item.path, self._write)
+        if fixed:
+            await self._mount(fixed)
+        for path, text in spec.files.items():
             await self._guest.write_file(self._context, path, _once(text.encode()))
+
+    def _place(self, item: Input) -> PurePosixPath:
+        return PurePosixPath(
+            "/" + posixpath.normpath(posixpath.join(self._context.cwd, item.path)).lstrip("/")
+        )
+
+    def _check_places(self, fixed: list[Input]) -> None:
+        if not fixed:
+            return
+        if self._machine.spare_path:
+            raise GuestError("the VM that it starts from has read-only inputs, and can take no more")
+        places = set(map(self._place, fixed))
+        if PurePosixPath("/") in places:
+            raise GuestError("a read-only input cannot be placed at /")
+        for place in (self._place(item) for item in self._claim.spec.inputs if not item.read_only):
+            if covering := places & {place, *place.parents}:
+                raise GuestError(
+                    f"the input at {place} would be hidden by the read-only one at {min(covering)}"
+                )
+
+    async def _mount(self, items: list[Input]) -> None:
+        folder = self._spool / f"{self._claim.token}-inputs"
+        async with read_only.open_drive(folder, self._claim.spec.disk) as (drive, image):
+            for item in items:
+                await self._copy(item, drive.name_for(str(self._place(item))), drive.add)
+            await drive.finish()
+            await self._guest.unpack(self._context, ".", _once(_EMPTY_TAR))  # `cwd` is the user's own
+            await self._machine.mount_read_only(image, read_only.MOUNT)
+
+    async def _copy(self, item: Input, path: str, write: _Write) -> None:
+        if item.source.startswith(UPLOAD):
+            await write(item, path, self._upload(item.source))
+        else:
+            await self._copy_from_s3(item, path, write)
 
     def _upload(self, source: str) -> AsyncGenerator[bytes, None]:
         sha256 = source.removeprefix(UPLOAD)
@@ -81,16 +125,15 @@ class Inputs:
                 mode = 0o755 if item.executable else 0o644
                 await self._guest.write_file(self._context, path, chunks, mode=mode)
 
-    async def _copy_from_s3(self, item: Input) -> None:
+    async def _copy_from_s3(self, item: Input, path: str, write: _Write) -> None:
         name, _, key = item.source.removeprefix(S3).partition("/")
         try:
             bucket = self._store.foreign(name)
             if not item.source.endswith("/"):
-                await self._write(item, item.path, _read(bucket, key))
+                await write(item, path, _read(bucket, key))
                 return
             for found in await patiently("listing an input", lambda: _files_under(bucket, key)):
-                path = posixpath.join(item.path, found.removeprefix(key))
-                await self._write(item, path, _read(bucket, found))
+                await write(item, posixpath.join(path, found.removeprefix(key)), _read(bucket, found))
         except (NotFound, Forbidden, InvalidRequest) as error:
             raise GuestError(f"cannot read the input {item.source}: {error}") from None
 

@@ -72,10 +72,10 @@ class JobAttempt(Attempt[JobSpec]):
 
     async def _begin(self, context: Context) -> Command:
         spec, guest, gate = self._spec, self._machine.guest, self._shop.gate
-        inputs = Inputs(self._shop.fleet.store, self._claim, guest, context)
+        inputs = Inputs(self._shop, self._claim, self._machine, context)
         watched = partial(Command, output=self._output, gate=gate, timeout=spec.timeout, scale=self._scale)
         saved = self._state.command
-        self._output.begin(self._masks, saved and saved.output)
+        self._output.begin(self._masks, saved.output if saved else None)
         if saved:
             self._notice("resumed")
             return watched(

@@ -50,7 +50,7 @@ class Output:
 
     def begin(self, masks: Masks, state: OutputState | None) -> None:
         """Before the first write. A suspended job has its `state`."""
-        self._maskers = Maskers(masks, state and state.maskers)
+        self._maskers = Maskers(masks, state.maskers if state else None)
         if state is None:
             return
         self._sizes, self._tails, self._truncated = dict(state.sizes), dict(state.tails), state.truncated

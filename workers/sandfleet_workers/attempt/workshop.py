@@ -1,7 +1,7 @@
 """What the attempts of one worker share."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +9,7 @@ from sandfleet_store.fleet import Fleet
 
 from ..cores import Cores
 from ..gate import Gate
+from ..gateway import Gateways
 from ..home import Home
 from ..images import Images
 from ..pool import Pool
@@ -22,6 +23,7 @@ class Workshop:
     machines: Machines
     images: Images
     pool: Pool
+    gateways: Gateways
     shelf: Shelf
     cores: Cores
     gate: Gate
@@ -34,4 +36,9 @@ async def open_workshop(fleet: Fleet, machines: Machines, pool: Pool, home: Home
     shelf = Shelf(
         machines, fleet.store, fleet.ledger.parts, fleet.keys.load, cache_size=settings.snapshot_cache
     )
-    yield Workshop(fleet, machines, Images(settings), pool, shelf, Cores(), Gate(), home.spool)
+
+    async def addresses() -> list[str]:
+        return [host.fields.get("address", "") for host in (await fleet.ledger.backlog.view()).hosts]
+
+    async with aclosing(Gateways(settings, home.packages, addresses)) as gateways:
+        yield Workshop(fleet, machines, Images(settings), pool, gateways, shelf, Cores(), Gate(), home.spool)

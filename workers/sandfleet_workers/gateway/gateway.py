@@ -40,7 +40,7 @@ _PACKAGES_PORT = 80
 
 
 class Gateways:
-    """`fleet_hosts` gives the workers, each as a host, `HOST:PORT` or URL. `folder` is for the package cache."""
+    """`fleet_hosts` gives the workers, each as a host, `HOST:PORT` or URL. Packages go in `folder`."""
 
     def __init__(
         self, settings: Settings, folder: Path, fleet_hosts: Callable[[], Awaitable[Iterable[str]]]
@@ -78,7 +78,7 @@ class Gateways:
                 self._trust.set_alpn_protocols(["http/1.1"])
             return self._trust
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         if "cache" in vars(self):
             await self.cache.close()
 
@@ -96,17 +96,24 @@ class Gateway:
         self._lookups, self._querying = asyncio.Semaphore(_LOOKUPS_AT_ONCE), asyncio.Lock()
         self._connections: dict[asyncio.Task[None], tuple[str, int, int]] = {}
 
-    async def equip(self, guest: Guest) -> dict[str, str]:
-        """Write the files that the guest needs, and return the variables for its commands."""
-        network = self._access.network
-        env, files = packages.guest_setup(network.packages) if network.packages else ({}, {})
-        added = self._shared.certificates
-        if self._access.brokered:
-            added += self._means.authority().certificate()
-        if added and network.allow:
-            env, files = env | equipment.TRUST_VARIABLES, files | await equipment.trust_files(guest, added)
+    async def equip(self, guest: Guest) -> None:
+        """Write the files that the guest needs."""
+        registries = self._access.network.packages
+        files = packages.guest_setup(registries)[1] if registries else {}
+        if self._adds_trust:
+            own = self._means.authority().certificate() if self._access.brokered else b""
+            files |= await equipment.trust_files(guest, self._shared.certificates + own)
         await equipment.write_files(guest, files)
-        return env
+
+    def variables(self) -> dict[str, str]:
+        """For the guest's commands."""
+        registries = self._access.network.packages
+        env = packages.guest_setup(registries)[0] if registries else {}
+        return env | equipment.TRUST_VARIABLES if self._adds_trust else env
+
+    @property
+    def _adds_trust(self) -> bool:
+        return bool(self._access.network.allow and (self._shared.certificates or self._access.brokered))
 
     def save(self) -> bytes:
         known, connections = list(self._book.addresses.items()), list(self._connections.values())

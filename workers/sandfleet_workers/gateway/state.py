@@ -18,6 +18,4 @@ class State(BaseModel):
         try:
             return cls.model_validate_json(saved)
         except ValidationError:
-            raise HostError(
-                "The snapshot's network state is damaged or from a newer Sandfleet; this worker reads format 1."
-            ) from None
+            raise HostError("The snapshot's network state is damaged or from a newer Sandfleet.") from None

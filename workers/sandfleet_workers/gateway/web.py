@@ -79,7 +79,7 @@ class _Side:
 
 
 class Relay:
-    """`check` raises for a host that may not be asked for. A VM's relays share `turn`, and parse one at a time."""
+    """`check` raises for a host that may not be asked for. A VM's relays take turns to parse."""
 
     def __init__(
         self,

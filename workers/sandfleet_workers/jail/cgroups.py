@@ -42,7 +42,7 @@ class Cgroups:
 
     @classmethod
     def parse(cls, membership: str, mounts: str) -> Self:
-        paths = {}  # by controller, and by "" for version 2
+        paths: dict[str, Path] = {}  # by controller, and by "" for version 2
         for _, names, path in (line.split(":", 2) for line in membership.splitlines()):
             paths |= dict.fromkeys(names.split(","), Path(path))
         found = {}
@@ -63,7 +63,7 @@ class Cgroups:
         return list(dict.fromkeys(self.folders.values()))
 
     def as_parent(self) -> "Cgroups":
-        """In version 2 a cgroup cannot both hold processes and limit its children, so those move to a leaf."""
+        """In version 2 a cgroup cannot both hold processes and limit children, so those move to a leaf."""
         if self.version == 1:
             return self
         (own,) = self.distinct

@@ -15,8 +15,16 @@ FIRST_USER = 1_900_000_000
 
 _NEED_ROOT = tuple(layer for layer in LAYERS if layer != "seccomp")  # a VMM has a filter of its own
 _CAPABILITIES = {
-    **{"CHOWN": 0, "DAC_OVERRIDE": 1, "FOWNER": 3, "KILL": 5, "SETGID": 6, "SETUID": 7, "SETPCAP": 8},
-    **{"SYS_PTRACE": 19, "SYS_ADMIN": 21, "MKNOD": 27},
+    "CHOWN": 0,
+    "DAC_OVERRIDE": 1,
+    "FOWNER": 3,
+    "KILL": 5,
+    "SETGID": 6,
+    "SETUID": 7,
+    "SETPCAP": 8,
+    "SYS_PTRACE": 19,
+    "SYS_ADMIN": 21,
+    "MKNOD": 27,
 }
 _TRIAL = Limits(cpus=1, memory=256 << 20, tasks=16, file_size=0)
 

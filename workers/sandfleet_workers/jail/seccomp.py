@@ -33,7 +33,7 @@ _KILL, _ERRNO, _ALLOW = 0x80000000, 0x00050000, 0x7FFF0000
 
 @cache
 def program(*, read_write_is_stdin: bool) -> bytes:
-    """With `read_write_is_stdin`, opening any file with just O_RDWR gives descriptor 0, as "error number 0"."""
+    """With `read_write_is_stdin`, opening a file with just O_RDWR gives descriptor 0, as "errno 0"."""
     steps = [
         _step(_LOAD, _ARCHITECTURE),
         _step(_IF_EQUAL, _X86_64, skip_if_so=1),

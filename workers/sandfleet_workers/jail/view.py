@@ -1,7 +1,6 @@
 """Which of the host's files a jailed program sees. All of this blocks."""
 
 import contextlib
-import os
 import stat
 from collections.abc import Iterator
 from functools import cache

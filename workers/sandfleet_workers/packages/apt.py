@@ -74,8 +74,8 @@ class _Archive:
         if path in ("InRelease", "Release", "Release.gpg"):
             return await self._signed(suite, path)
         if by_hash := re.search(r"/by-hash/SHA256/([0-9a-f]{64})\Z", f"/{path}"):
-            # The guest may hold the Release file before this one.
-            if self.shared.downloads.has(earlier := File(self.upstream, "list", (), ("sha256", by_hash[1]))):
+            earlier = File(self.upstream, "list", (), ("sha256", by_hash[1]))
+            if self.shared.downloads.has(earlier):  # the guest may hold the Release file before this one
                 return earlier
         for name, file in (await self._lists(suite)).items():
             if file.digest == ("sha256", by_hash[1]) if by_hash else name == path:

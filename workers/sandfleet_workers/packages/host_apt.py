@@ -68,7 +68,7 @@ def _with_options(source: Source, config: dict[str, str]) -> Source:
         return next((config[key] for key in keys if key in config), None)
 
     proxy = option(f"proxy::{url.host}", "proxy")
-    exempt = [name.strip() for name in os.environ.get("no_proxy", "").split(",") if name.strip()]  # noqa: SIM112
+    exempt = [name.strip() for name in os.environ.get("no_proxy", "").split(",") if name.strip()]
     if not proxy and not url.host.endswith(tuple(exempt)):
         proxy = os.environ.get(f"{url.scheme}_proxy")
     bundle, certificate, key = (

@@ -16,8 +16,7 @@ from sandfleet import __version__
 from sandfleet._errors import HostError
 from sandfleet_store.settings import Settings
 
-from ..addresses import may_dial
-from ..webhooks import Resolver, resolve
+from ..addresses import Resolver, may_dial, resolve
 from .errors import Denied, Failure, Missing, Unavailable
 from .source import DIRECT, Source, setting_of
 from .store import CHUNK

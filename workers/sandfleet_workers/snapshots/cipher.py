@@ -50,7 +50,8 @@ class Decrypting:
         header = file.read(_HEADER.size)
         if len(header) < _HEADER.size or not header.startswith(_MAGIC):
             raise ValueError("its header is wrong")
-        self._file, self._cipher = file, _cipher(keyring, *_HEADER.unpack(header)[1:], name)
+        _, generation, salt = _HEADER.unpack(header)
+        self._file, self._cipher = file, _cipher(keyring, generation, salt, name)
         self._piece, self._number, self._last = io.BytesIO(), 0, False
 
     def read(self, size: int = -1) -> bytes:

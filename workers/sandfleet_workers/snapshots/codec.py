@@ -1,4 +1,4 @@
-"""A part as it is stored: its packed form in one zstd frame, encrypted. Both ways block, and check the hash."""
+"""A stored part: its packed form in one zstd frame, encrypted. Both ways block, and check the hash."""
 
 import hashlib
 from pathlib import Path

@@ -89,7 +89,7 @@ class Machine:
             await self._carry_on()
 
     async def throttle_disk(self, mib_per_second: float | None) -> None:
-        """Limit reads and writes together. It lasts through captures, but a resumed machine starts without."""
+        """Limit reads and writes together. It outlasts a capture, but a resumed machine starts without."""
         self._check()
         await self._vm.throttle_disk(
             None if mib_per_second is None else max(round(mib_per_second * 2**20), 1)

@@ -4,7 +4,7 @@ import contextlib
 import errno
 import secrets
 import time
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -45,6 +45,8 @@ from sandfleet_workers.vm.snapshot import LocalSnapshot
 from sandfleet_workers.vm.usage import is_full
 
 log = structlog.get_logger()
+
+Connect = Callable[[GuestNetwork | None], Awaitable[None]]
 
 _STRAY_EXIT = 10.0
 _BASE_DISK = f"{BASE}/{DISK}"
@@ -125,9 +127,17 @@ class Machines:
             return await self._restore(image, shape)
 
     async def resume(
-        self, snapshot: LocalSnapshot, *, disk_only: bool = False, fresh_identity: bool = False
+        self,
+        snapshot: LocalSnapshot,
+        *,
+        disk_only: bool = False,
+        fresh_identity: bool = False,
+        connect: Connect | None = None,
     ) -> Machine:
-        """Let a snapshot run on, or with `disk_only` boot this worker's kit on its image and disk."""
+        """Let a snapshot run on, or with `disk_only` boot this worker's kit on its image and disk.
+
+        `connect` gets its network before the guest runs, so that no process meets a closed gateway.
+        """
         manifest = snapshot.manifest
         if not disk_only and manifest.host.compat != self.compat:
             raise Incompatible(
@@ -135,7 +145,7 @@ class Machines:
                 f"has {self.platform} (platform {self.compat}); resume it with --disk-only to keep its files"
             )
         with self._blame():
-            machine = await self._load(snapshot.share(disk_only=disk_only), disk_only)
+            machine = await self._load(snapshot.share(disk_only=disk_only), disk_only, connect)
             async with _destroyed_on_failure(machine):
                 if not fresh_identity:
                     machine.name = manifest.hostname
@@ -148,7 +158,7 @@ class Machines:
                 await machine.guest.greet()
             return machine
 
-    async def _load(self, snapshot: LocalSnapshot, disk_only: bool) -> Machine:
+    async def _load(self, snapshot: LocalSnapshot, disk_only: bool, connect: Connect | None) -> Machine:
         """Start a VMM on a snapshot, whose pins become the machine's."""
         manifest, image, pins = snapshot.manifest, snapshot.image, snapshot.pins
         async with contextlib.AsyncExitStack() as stack:
@@ -167,6 +177,8 @@ class Machines:
             spec, recorder = await stack.enter_async_context(self._place(image, manifest.shape, links, pins))
             spec = replace(spec, disk=tuple(disk), inserted=INSERTED in links)
             recorder.start_from(manifest, spec.disk, memory)
+            if connect:
+                await connect(spec.network)
             vm = await (self.driver.boot(spec, savable=False) if disk_only else self.driver.restore(spec))
             return Machine(vm, spec, image, channel, stack.pop_all().aclose, recorder)
 

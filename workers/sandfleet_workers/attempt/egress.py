@@ -1,0 +1,78 @@
+"""An attempt's gateway: what it lets through, and what the audit trail and the result learn of it."""
+
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
+from typing import Any, TypeVar
+
+from sandfleet._results import NetworkDecision, Package
+from sandfleet_store.ledger.attempts import Claim
+
+from ..gateway import Access, Brokered, Gateway
+from ..guest import Guest, GuestError
+from ..masking import Masks
+from ..vm.network import GuestNetwork
+from .secrets import Opened
+from .witness import Witness
+from .workshop import Workshop
+
+_Entry = TypeVar("_Entry", bound=NetworkDecision | Package)
+
+
+class Egress:
+    def __init__(
+        self, shop: Workshop, claim: Claim[Any], opened: Sequence[Opened], masks: Masks, witness: Witness
+    ) -> None:
+        self._gateways, self._masks, self._witness = shop.gateways, masks, witness
+        self._access = Access(
+            network=claim.spec.network,
+            rate=claim.spec.network_rate,
+            package_rules=claim.policy.packages,
+            brokered=[
+                Brokered(each.secret.name, each.in_guest, each.value, tuple(each.secret.hosts))
+                for each in opened
+                if each.secret.hosts
+            ],
+            ca_seed=shop.fleet.derive(f"authority:{claim.tenant}"),
+            watch=self._note,
+        )
+        self._open = AsyncExitStack()
+        self._gateway: Gateway | None = None
+
+    async def open(self, network: GuestNetwork | None, state: bytes | None) -> None:
+        await self.close()
+        opening = self._gateways.open(network, self._access, state)
+        self._gateway = await self._open.enter_async_context(opening)
+
+    async def close(self) -> None:
+        await self._open.aclose()
+
+    async def equip(self, guest: Guest, *, again: bool) -> dict[str, str]:
+        """Return its commands' variables. A VM that has had the files resumes even with a full disk."""
+        assert self._gateway
+        try:
+            await self._gateway.equip(guest)
+        except GuestError:
+            if not again:
+                raise
+        return self._gateway.variables()
+
+    def save(self) -> bytes | None:
+        return self._gateway.save() if self._gateway else None
+
+    def report(self) -> dict[str, Any] | None:
+        if not (report := self._gateway and self._gateway.report()):
+            return None
+        lists = {name: list(map(self._masked, getattr(report, name))) for name in ("decisions", "packages")}
+        return report.model_copy(update=lists).model_dump(exclude_defaults=True)
+
+    def _note(self, entry: NetworkDecision | Package) -> None:
+        if isinstance(entry, Package):
+            event = "package.denied" if entry.denied else "package.served"
+        else:
+            event = "network.allowed" if entry.allowed else "network.denied"
+        self._witness.note(event, **self._masked(entry).model_dump(exclude={"allowed", "count"}))
+
+    def _masked(self, entry: _Entry) -> _Entry:
+        """A guest can spell a secret as the name of a host or a package."""
+        texts = {name: self._masks.text(value) for name, value in entry if isinstance(value, str)}
+        return entry.model_copy(update=texts) if self._masks else entry  # type: ignore[return-value]
