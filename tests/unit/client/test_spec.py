@@ -125,21 +125,24 @@ def test_many_mistakes_make_one_line_that_quotes_no_variable():
 
 
 @pytest.mark.parametrize(
-    "fields",
+    ("fields", "cause"),
     [
-        {"disk_rate": "10M"},
-        {"network_rate": "10M"},
-        {"network": {"allow": ["a.test"]}},
-        {"secrets": ["KEY"]},
-        {"inputs": [{"source": UPLOAD, "path": "a", "read_only": True}]},
+        ({"disk_rate": "fast"}, "disk_rate"),
+        ({"network": {"alow": ["a.test"]}}, "did you mean 'allow'"),
+        ({"network": {"allow": ["https://a.test/"]}}, "URLs, ranges and IPv6"),
+        ({"network": {"allow": ["a.*.test"]}}, "a wildcard is"),
+        ({"network": {"allow": ["a.test:0"]}}, "port from 1"),
+        ({"network": {"allow": ["2130706433"]}}, "neither a host name nor"),
+        ({"network": {"packages": ["pip"]}}, "pypi"),
+        ({"secrets": ["KEY"], "env": {"KEY": "x"}}, "both `env` and `secrets`"),
     ],
     ids=str,
 )
-def test_a_field_whose_feature_is_missing_is_refused_and_not_ignored(fields):
-    assert "is not supported by this version" in refusal(**fields)
+def test_a_wrong_network_rate_or_secret_is_named(fields, cause):
+    assert cause in refusal(**fields)
 
 
-def test_such_a_field_may_ask_for_nothing():
+def test_a_field_may_ask_for_nothing():
     assert job(network="none", secrets=[]) == job()
 
 

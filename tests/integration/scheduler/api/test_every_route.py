@@ -23,6 +23,7 @@ def on_a_vm(**request):
 
 DATA = b"acme's data"
 BOX = "/v1/sandboxes/{sandbox_id}"
+OF_ACME = {"params": {"tenant": "acme"}}
 OPEN = {("GET", "/healthz"), ("GET", "/readyz"), ("GET", "/metrics")}
 ROUTES = {
     ("POST", "/v1/jobs"): Case("submit", 422),
@@ -60,6 +61,16 @@ ROUTES = {
     ("GET", "/v1/snapshots"): Case("member", 200),
     ("GET", "/v1/snapshots/{snapshot_id}"): Case("member", 404),
     ("DELETE", "/v1/snapshots/{snapshot_id}"): Case("submit", 404),
+    **{
+        ("POST", f"{work}/{verdict}"): Case("approve", 404, own=409)
+        for work in ("/v1/jobs/{job_id}", BOX)
+        for verdict in ("approve", "reject")
+    },
+    ("PUT", "/v1/secrets/{secret}"): Case("admin", 404, {**OF_ACME, "json": {"value": "acme's secret"}}),
+    ("GET", "/v1/secrets"): Case("member", 404, OF_ACME),
+    ("DELETE", "/v1/secrets/{secret}"): Case("admin", 404, OF_ACME),
+    ("GET", "/v1/audit"): Case("approve", 404, OF_ACME),
+    ("GET", "/v1/audit/head"): Case("approve", 404, OF_ACME),
     ("GET", "/v1/status"): Case("member", 200),
     ("GET", "/v1/workers"): Case("operator", 403),
     ("POST", "/v1/workers/{name}/drain"): Case("operator", 403),
@@ -90,6 +101,7 @@ async def acme(api, connect, worker, fleet):
     names |= {
         "sandbox_id": sandbox,
         "snapshot_id": snapshot,
+        "secret": "KEY",
         "process_id": "a" * 16,
         "connection_id": "a" * 16,
     }
@@ -142,7 +154,11 @@ async def test_no_route_answers_without_a_valid_token(acme, connect, operator, f
 
 @pytest.mark.parametrize(
     ("role", "reaches"),
-    [("approve", {"member"}), ("submit", {"member", "submit"}), ("admin", {"member", "submit", "admin"})],
+    [
+        ("approve", {"member", "approve"}),
+        ("submit", {"member", "submit"}),
+        ("admin", {"member", "submit", "approve", "admin"}),
+    ],
 )
 async def test_a_role_reaches_its_routes_and_no_others(acme, connect, role, reaches):
     caller = await connect("acme", [role])

@@ -1,0 +1,64 @@
+import pytest
+
+from tests.support.cluster import Cluster
+from tests.support.internet import need_network
+from tests.support.registries import SUITE, Registries, sha256
+
+INSTALL = {
+    "pypi": "pip install -q tiny && python3 -c 'import tiny'",
+    "npm": "npm install -s tiny && node -e \"require('tiny')\"",
+    "apt": f"""rm -f /etc/apt/sources.list.d/*
+        echo 'deb [trusted=yes] http://mirror.test/debian {SUITE} main' > /etc/apt/sources.list
+        apt-get update >&2 && apt-get install -y tiny >&2 && tiny""",
+}
+
+
+@pytest.fixture(scope="module")
+def registries():
+    return Registries()
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory, registries):
+    need_network()
+    with Cluster(tmp_path_factory.mktemp("packages"), **registries.settings) as cluster:
+        cluster.add_server()
+        cluster.add_worker()
+        yield cluster
+
+
+@pytest.mark.parametrize("registry", INSTALL)
+def test_a_plain_install_works_and_again_with_the_registry_stopped(cluster, registries, registry):
+    add = {"pypi": registries.add_wheel, "npm": registries.add_npm, "apt": registries.add_deb}[registry]
+    pinned = add("tiny", "1.0.0")
+    add("tiny", "2.0.0") if registry != "apt" else None
+    token = cluster.add_tenant(registry, policy={"packages": {"pin": [f"{registry}:tiny==1.0.0"]}})
+    with cluster.client(token=token) as fleet:
+        with registries:
+            first = fleet.run(INSTALL[registry], network={"packages": [registry]})
+        cluster.workers[0].stop()  # so that nothing in its memory counts
+        cluster.workers[0].start()
+        second = fleet.run(INSTALL[registry], network={"packages": [registry]})
+        for result in (first, second):
+            assert result.stdout == f"tiny 1.0.0 from {registry}\n".encode(), result.stderr.decode()
+            served = [
+                (each.registry, each.name, each.version, each.sha256) for each in result.network.packages
+            ]
+            assert served == [(registry, "tiny", "1.0.0", sha256(pinned))]
+        noted = [each["sha256"] for each in fleet.audit(first.id) if each["event"] == "package.served"]
+        assert noted == [sha256(pinned)]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("registry", INSTALL)
+def test_a_denied_package_fails_with_the_rule_in_the_clients_own_output(cluster, registries, registry):
+    {"pypi": registries.add_wheel, "npm": registries.add_npm, "apt": registries.add_deb}[registry](
+        "tiny", "1.0.0"
+    )
+    token = cluster.add_tenant(f"no-{registry}", policy={"packages": {"deny": [f"{registry}:tin*"]}})
+    with cluster.client(token=token) as fleet, registries:
+        result = fleet.run(
+            INSTALL[registry].replace("install -s", "install"), network={"packages": [registry]}
+        )
+    assert (result.state, b"deny list" in result.stderr) == ("failed", True), result.stderr.decode()
+    assert [each.name for each in result.network.packages if each.denied] == ["tiny"]

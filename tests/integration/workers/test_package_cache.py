@@ -1,0 +1,136 @@
+"""The cache between a test registry and an HTTP client, with no VM in the way."""
+
+import asyncio
+from contextlib import AsyncExitStack
+from ipaddress import ip_network
+
+import httpx
+import pytest
+
+from sandfleet._network import PackageRules
+from sandfleet_store.settings import Settings
+from sandfleet_workers.packages import PackageCache
+from sandfleet_workers.packages.errors import Denied
+from sandfleet_workers.packages.rules import Ruling
+from sandfleet_workers.packages.upstream import Guard
+from tests.support.registries import SUITE, Registries, sha256
+
+WHEEL = "/_pypi/files/tiny/tiny-1.0-py3-none-any.whl"
+
+
+@pytest.fixture
+def registries():
+    with Registries() as registries:
+        yield registries
+
+
+@pytest.fixture
+async def connect(registries, tmp_path):
+    async with AsyncExitStack() as stack:
+
+        async def connect(rules=None, enabled=("pypi", "npm", "apt"), **settings):
+            cache = PackageCache(Settings.load(**{**registries.settings, **settings}), tmp_path / "cache")
+            stack.push_async_callback(cache.close)
+            records, rules = [], PackageRules.parse(rules or {})
+            server = await asyncio.start_server(
+                lambda *ends: cache.serve(*ends, enabled, rules, records.append), "127.0.0.1"
+            )
+            stack.callback(server.close)
+            url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+            client = await stack.enter_async_context(
+                httpx.AsyncClient(base_url=url, trust_env=False, timeout=60)
+            )
+            client.records = records
+            return client
+
+        yield connect
+
+
+async def test_many_who_ask_at_once_share_one_download_which_is_recorded(connect, registries):
+    wheel, guest = registries.add_wheel("tiny", "1.0", padding=1 << 20), await connect()
+    answers = await asyncio.gather(*(guest.get(WHEEL) for _ in range(8)))
+    assert {answer.content for answer in answers} == {wheel}
+    assert [path.rpartition(".")[2] for path, _ in registries.requests] == ["/simple/tiny/", "whl"]
+    assert {(each.name, each.version, each.sha256) for each in guest.records} == {
+        ("tiny", "1.0", sha256(wheel))
+    }
+
+
+async def test_nothing_of_a_guests_request_but_a_packages_name_reaches_the_upstream(connect, registries):
+    registries.add_wheel("tiny", "1.0")
+    guest = await connect(
+        pypi_url=registries.url.replace("//", "//me:hunter2@") + "/simple", enabled=["pypi"]
+    )
+    page = await guest.get("/_pypi/simple/tiny/?leak=1", headers={"x-leak": "1", "cookie": "leak"})
+    assert (page.status_code, str(registries.port) in page.text) == (200, False)
+    for method, path, status in [
+        ("PUT", WHEEL, 405),
+        ("GET", "/_pypi/files/tiny/leak", 404),
+        ("GET", "/_pypi/simple/%2e%2e/leak", 404),
+        ("GET", "/leak", 403),
+    ]:
+        assert (await guest.request(method, path)).status_code == status, path
+    [(path, headers)] = registries.requests
+    assert ("leak" in f"{path} {headers}", headers["authorization"]) == (False, "Basic bWU6aHVudGVyMg==")
+
+
+async def test_a_file_that_does_not_match_its_index_is_neither_served_nor_kept(connect, registries):
+    wheel, guest = registries.add_wheel("tiny", "1.0"), await connect()
+    [path] = [path for path in registries.files if path.endswith(".whl")]
+    registries.files[path] = wheel[:-1] + b"x"
+    assert (await guest.get(WHEEL)).is_error
+    registries.files[path] = wheel
+    assert (await guest.get(WHEEL)).content == wheel
+
+
+@pytest.mark.parametrize(
+    ("rules", "cause"),
+    [
+        ({"deny": ["pypi:Ti*"]}, "deny list"),
+        ({"deny": ["pypi:tiny==1.0.0"]}, "deny list"),
+        ({"allow": ["pypi:other", "npm:tiny"]}, "not on the tenant's allow list"),
+        ({"pin": ["pypi:tiny==2.*"]}, "pins pypi:tiny to version 2.*"),
+        ({"max_size": "1M"}, "max_size"),
+    ],
+)
+async def test_rules_hold_also_for_a_file_that_another_tenant_has_cached(connect, registries, rules, cause):
+    registries.add_wheel("tiny", "1.0", padding=2 << 20)
+    assert (await (await connect()).get(WHEEL)).is_success
+    guest = await connect(rules)
+    answer = await guest.get(WHEEL)
+    assert (answer.status_code, cause in answer.text, cause in guest.records[0].denied) == (403, True, True)
+
+
+async def test_npm_and_apt_files_are_ruled_by_their_true_version(connect, registries):
+    registries.add_npm("tiny", "1.0.0")
+    registries.add_deb("tiny", "1.0")
+    guest = await connect({"deny": ["npm:tiny==1.*", "apt:tiny==1.0"]})
+    assert (await guest.get(f"/_apt/debian/dists/{SUITE}/Release")).is_success
+    for path in ("/tiny/-/tiny-1.0.0.tgz", "/_apt/debian/pool/main/tiny_1.0_all.deb"):
+        assert (await guest.get(path)).status_code == 403
+    assert not any(path.endswith((".tgz", ".deb")) for path, _ in registries.requests)
+
+
+async def test_the_cache_stays_within_its_size(connect, registries, tmp_path):
+    guest = await connect(package_cache="3M")
+    for number in range(5):
+        wheel = registries.add_wheel(f"big{number}", "1.0", padding=1 << 20)
+        assert (await guest.get(WHEEL.replace("tiny", f"big{number}"))).content == wheel
+    assert sum(path.stat().st_size for path in tmp_path.glob("cache/*/*")) <= 3 << 20
+
+
+async def test_a_link_from_the_upstream_to_a_private_address_is_not_followed():
+    async def resolver(host, port):
+        return {"index.test": ["10.0.0.1"], "files.test": ["10.0.0.2"]}[host]
+
+    settings = Settings.load()
+    guard = Guard(settings, httpx.URL("https://index.test/"), resolver)
+    assert await guard.vetted("index.test", 443) == ["10.0.0.1"]
+    with pytest.raises(Denied):
+        await guard.vetted("files.test", 443)
+    granted = settings.model_copy(update={"egress_allow": [ip_network("10.0.0.2/32")]})
+    assert await Guard(granted, httpx.URL("https://index.test/"), resolver).vetted("files.test", 443)
+
+
+def test_a_python_name_cannot_slip_past_a_rule_by_its_spelling():
+    assert Ruling.of(PackageRules(deny=["pypi:bad-name"]), "pypi", "Bad_.Name").refusal(None)
