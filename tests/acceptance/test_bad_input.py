@@ -122,7 +122,7 @@ def test_a_disk_that_fills_under_a_running_fleet(disk):
     first = disk.cli("run", *SMALL_FLAGS, "-c", "echo $SANDFLEET_JOB_ID")
     assert first.returncode == 0, first.stderr
 
-    by_a_job = disk.cli("run", *SMALL_FLAGS, "--max-faults", "0", "-c", "cat /dev/zero > big")
+    by_a_job = disk.cli("run", *SMALL_FLAGS, "-c", "cat /dev/zero > big")
     assert_one_message(by_a_job, "disk", "is full")
     wait_until(lambda: not any(home.glob("worker/machines/vms/*")), "the job's VM to go")
 

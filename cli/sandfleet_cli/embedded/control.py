@@ -18,7 +18,7 @@ from sandfleet._embedded import make_private_folder, socket_folder
 from ..output import notice
 from . import layout
 
-_SETTLE_WITHIN = 240.0
+_SETTLE_WITHIN = layout.FREEZE_WITHIN + 240.0  # a fleet that stops freezes its sandboxes first
 _POLL = 0.05
 
 

@@ -19,6 +19,7 @@ ALIVE = "fleet.lock"
 CHANGING = "change.lock"
 FLAGS = "flags.json"
 LOG = "fleet.log"
+FREEZE_WITHIN = 600.0
 # MiB. Below this, Redis and a VM's first writes no longer fit.
 _NEEDED_DISK = 64
 

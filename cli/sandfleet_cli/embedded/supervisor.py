@@ -30,7 +30,6 @@ log = structlog.get_logger()
 
 _PR_SET_PDEATHSIG = 1
 _START_WITHIN = 180.0
-_FREEZE_WITHIN = 600.0
 _STOP_WITHIN = 30.0
 # A fleet that needs more restarts than this within the period stops, so that the next command reports why.
 _MOST_RESTARTS, _RESTART_PERIOD = 5, 60.0
@@ -170,7 +169,7 @@ class Supervisor:
 
     async def _freeze_sandboxes(self) -> None:
         """A job can start again after `up`, but a sandbox that is not frozen would be lost."""
-        deadline = time.monotonic() + _FREEZE_WITHIN * self._settings.deadline_scale
+        deadline = time.monotonic() + layout.FREEZE_WITHIN * self._settings.deadline_scale
         with suppress(Unavailable):
             while not self._worker.dead and time.monotonic() < deadline:
                 if not any(

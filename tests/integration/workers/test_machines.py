@@ -39,7 +39,7 @@ async def own_folder(machine, folder, tmp_path):
     """Another worker's folder, with a copy of the small base, which saves a boot."""
     for manifest in folder.glob("bases/*/manifest.json"):
         if f'"memory": {SMALL.memory}' in manifest.read_text():
-            (tmp_path / "bases").mkdir()
+            (tmp_path / "bases").mkdir(exist_ok=True)
             subprocess.run(["cp", "-r", "--sparse=always", manifest.parent, tmp_path / "bases"], check=True)
     yield tmp_path
     shutil.rmtree(tmp_path)

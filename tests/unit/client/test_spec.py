@@ -115,7 +115,7 @@ def test_an_unknown_field_suggests_the_nearest():
     assert refusal(memroy=1) == "unknown field 'memroy'; did you mean 'memory'?"
     assert "did you mean 'timeout'?" in refusal(TIMEOUT=1)
     assert "inputs.0: unknown field 'pth'; did you mean 'path'?" in refusal(inputs=[{"pth": "a"}])
-    assert "the names are: artifacts, command" in refusal(zzz=1)
+    assert "the names are: after, artifacts, command" in refusal(zzz=1)
 
 
 def test_many_mistakes_make_one_line_that_quotes_no_variable():
