@@ -29,9 +29,16 @@ x-sandfleet: &sandfleet
   security_opt: ["no-new-privileges:true"]
   logging: &rotated {driver: local}
 
+# A worker is root in order to jail its VMMs, which then have no privilege at all. Docker's own profiles
+# forbid the mounts that this takes, so the container is no boundary around the worker itself.
 x-kvm: &kvm
-  devices: [/dev/kvm]
-  group_add: ["${KVM_GID:?run infra/make-env, which writes the group of /dev/kvm to .env}"]
+  user: "0:0"
+  cap_add: [CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, MKNOD, NET_ADMIN, NET_BIND_SERVICE, NET_RAW,
+    SETFCAP, SETGID, SETPCAP, SETUID, SYS_ADMIN, SYS_CHROOT, SYS_NICE, SYS_PTRACE]
+  security_opt: ["no-new-privileges:true", apparmor=unconfined, seccomp=unconfined, systempaths=unconfined,
+    writable-cgroups=true]
+  cgroup: private
+  devices: [/dev/kvm, /dev/net/tun]
   volumes:
     - /var/lib/sandfleet # has no name, so that each container gets a home of its own
     - cache:/var/cache/sandfleet
@@ -93,10 +100,9 @@ services:
     depends_on:
       s3: {condition: service_healthy}
 
-  # Builds the guest kit and `code` once, for all workers. The packages' scripts need root, which a
-  # container without privileges cannot give them, so they run in a VM.
+  # Builds the guest kit and `code` once, for all workers.
   setup:
-    <<: [*sandfleet, *kvm]
+    <<: [*kvm, *sandfleet]
     command: [sandfleet, setup]
 
   server:
@@ -117,7 +123,7 @@ services:
 
   # Each worker is named after its container's host name, which Docker makes unique.
   worker:
-    <<: [*sandfleet, *kvm]
+    <<: [*kvm, *sandfleet]
     command: [sandfleet, worker, --listen, "0.0.0.0:8701"]
     environment:
       <<: *fleet

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from sandfleet import AsyncClient, InvalidRequest, WaitTimeout
+from sandfleet import AsyncClient, WaitTimeout
 from tests.support.cluster import SMALL, wait_for_output
 from tests.support.embedded import pids_of
 from tests.support.processes import scaled, wait_until
@@ -71,14 +71,6 @@ def test_retries_run_a_failed_command_again_in_a_fresh_vm(sdk):
     result = job.wait()
     assert (result.state, result.attempts, result.stdout) == ("succeeded", 2, b"2\n")
     assert b"".join(chunk.data for chunk in job.logs(attempt=1)) == b"1\n"
-
-
-@pytest.mark.parametrize(
-    "field", [{"network": {"allow": ["a.test"]}}, {"secrets": ["key"]}, {"disk_rate": "1M"}], ids=str
-)
-def test_a_field_whose_feature_is_missing_is_refused(sdk, field):
-    with pytest.raises(InvalidRequest, match=f"`{next(iter(field))}` is not supported"):
-        sdk.submit("true", **field, **SMALL)
 
 
 @pytest.mark.parametrize(

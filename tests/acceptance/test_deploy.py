@@ -19,6 +19,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from sandfleet import Client
 from sandfleet_templates.system import PROGRAMS
 from tests.support.cluster import SMALL, clean_environment, processes_in, wait_for_output
+from tests.support.internet import need_network
 from tests.support.processes import Service, free_port, scaled, wait_until
 from tests.support.s3 import TOOLS, find_tool
 
@@ -46,9 +47,9 @@ def assignments(text):
 
 
 def render(project, **variables):
-    """The compose file, with the `.env` in `project`. The group is given, as there may be no /dev/kvm."""
+    """The compose file, with the `.env` in `project`."""
     argv = [tool("docker-compose"), "-f", ROOT / "docker-compose.yml", "--project-directory", project]
-    env = {"HOME": str(project), "KVM_GID": "104", **variables}
+    env = {"HOME": str(project), **variables}
     return run(*argv, "config", "--format", "json", env=env, check=False)
 
 
@@ -124,6 +125,13 @@ def image_environment():
     return dict(re.findall(r"^ENV (SANDFLEET_\w+)=(.*)$", DOCKERFILE, re.MULTILINE))
 
 
+def with_only(capabilities, argv):
+    if os.geteuid():
+        return [*argv, "--without-jail"]
+    kept = "".join(f",+{name.lower()}" for name in capabilities)
+    return ["setpriv", "--no-new-privs", f"--bounding-set=-all{kept}", *argv]
+
+
 class Process(Service):
     def __init__(self, folder, argv, env, probe=None):
         super().__init__(folder)
@@ -162,6 +170,8 @@ class Host:
             argv += ["--bind", "127.0.0.1"]
         if name == "s3":
             argv = [tool("weed"), *argv, *self._inner_s3_ports()]
+        if name == "worker":
+            argv = with_only(service["cap_add"], argv)
         image = image_environment() if "build" in service else {}
         probe = service.get("healthcheck", {}).get("test", [])[1:]
         return self._start(name, argv, image | service["environment"], self._moved(name, probe))
@@ -176,7 +186,10 @@ class Host:
         port = {"server": "8700", "worker": "8701"}[name]
         self.ports[port] = str(free_port())
         probe = ["curl", "-fsS", "--noproxy", "*", f"{self.url(port)}/readyz"]
-        return self._start(f"{name}-unit", shlex.split(assignments(text)["ExecStart"]), env, probe)
+        argv = shlex.split(assignments(text)["ExecStart"])
+        if name == "worker":
+            argv = with_only(re.findall(r"\bCAP_(\w+)", text), argv)
+        return self._start(f"{name}-unit", argv, env, probe)
 
     def _start(self, name, argv, variables, probe):
         ours = {
@@ -248,6 +261,14 @@ def test_the_compose_services_run_a_job(host, token, tmp_path):
         job.download(tmp_path)
     assert result.artifacts[0].uri.startswith("s3://sandfleet/")
     assert (tmp_path / "answer").read_text() == "42\n"
+
+
+def test_the_workers_capabilities_are_enough_for_a_network_and_a_freeze(host, token):
+    need_network()
+    with Client(host.url("8700"), token=token) as fleet:
+        fields = {"network": {"allow": ["a.test"]}, "after": "freeze", "priority": "low", **SMALL}
+        parent = fleet.run("nslookup -type=A a.test > found", **fields)
+        assert b"198.19." in fleet.run("cat found", from_=parent.id).stdout
 
 
 def test_redis_is_durable_and_neither_it_nor_s3_serves_without_a_login(host):

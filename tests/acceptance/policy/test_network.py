@@ -127,8 +127,9 @@ def test_addresses_outlive_a_freeze_and_its_connections_are_reset(fleet, interne
         address = box.exec("nslookup -type=A a.test").stdout.split()[-1].decode()
         listening = box.spawn(["nc", "a.test", str(port)], interactive=True)
         wait_until(lambda: any(listening.logs()), "the greeting")
+        assert b"ESTABLISHED" in box.exec("netstat -tn").stdout
         box.freeze()
-        assert listening.wait(timeout=60).stdout == GREETING
+        wait_until(lambda: b"ESTABLISHED" not in box.exec("netstat -tn").stdout, "the reset")
         assert box.exec(f"echo hi | nc {address} {port}").stdout == GREETING + b"hi\n"
 
 

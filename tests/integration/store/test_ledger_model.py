@@ -202,7 +202,9 @@ class LedgerMachine(RuleBasedStateMachine):
             assert renewal is None
             return
         worker.consuming, worker.draining = True, worker.draining or draining
-        owned = {job.token: (job.id, job.cancel, False) for job in self.model.where(worker=name, place="running")}
+        owned = {
+            job.token: (job.id, job.cancel, False) for job in self.model.where(worker=name, place="running")
+        }
         assert renewal == (owned, worker.draining)
         for job in self.model.where(worker=name, place="assigned") if worker.draining else ():
             job.take_back()

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from sandfleet._config import cache
-from sandfleet_templates.kit import ensure_layer
+from sandfleet_templates.layer import ensure_layer
 from sandfleet_templates.progress import silent
 from sandfleet_workers.jail import Cell, Limits, open_jail
 from tests.support.cluster import clean_environment

@@ -19,6 +19,7 @@ def test_every_field_of_a_job_has_a_flag():
         *("--input", "src:dst", "--artifact", "*.xml", "--cpus", "2", "--memory", "1G", "--disk", "2G"),
         *("--pids", "9", "--timeout", "1m", "--priority", "low", "--retries", "1", "--max-faults", "0"),
         *("--from", "snap_" + "0" * 25, "--disk-only", "--after", "freeze", "--no-preemptible"),
+        *("--allow", "a.test", "--secret", "KEY", "--disk-rate", "1M", "--network-rate", "1M"),
         *("-l", "k=v", "--idempotency-key", "once", "--webhook", "https://a.test", "--", "ls", "-l"),
     )
     assert given.keys() == set(JobSpec.names())

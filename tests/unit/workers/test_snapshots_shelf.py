@@ -1,12 +1,15 @@
 import asyncio
+import hmac
 import json
 import random
 from types import SimpleNamespace
 
 import pytest
 import zstandard
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from sandfleet._errors import Unavailable
+from sandfleet_store.keys import Keyring
 from sandfleet_store.objects import open_store
 from sandfleet_workers.snapshots import Shelf, codec
 from sandfleet_workers.vm import Damaged, Incompatible, LocalSnapshot, sparse
@@ -15,6 +18,7 @@ from sandfleet_workers.vm.parts import Parts, Pins
 from tests.support.snapshots import Catalog, keyring
 
 MIB = 1 << 20
+KEYS = Keyring((bytes(32),))
 # As the first release wrote it. Never change this.
 FORMAT_1 = """{"format": 1, "hostname": "sandfleet-1", "kit": "k", "synced": true,
 "host": {"vmm": "qemu", "version": "7.2.22", "accel": "tcg", "cpu_model": "max", "compat": "c"},
@@ -170,18 +174,21 @@ def test_a_sparse_file_stays_sparse_and_its_hash_ignores_where_the_holes_are(tmp
             file.seek(offset)
             file.write(b"xy")
     dense.write_bytes(holey.read_bytes())
-    codec.compress(dense, tmp_path / "stored", sparse.digest(holey))
-    codec.expand(tmp_path / "stored", tmp_path / "expanded", sparse.digest(holey), size)
+    codec.compress(dense, tmp_path / "stored", sparse.digest(holey), KEYS)
+    codec.expand(tmp_path / "stored", tmp_path / "expanded", sparse.digest(holey), size, KEYS)
     sparse.copy(holey, tmp_path / "copied")
     for path in (tmp_path / "expanded", tmp_path / "copied"):
         assert path.read_bytes() == dense.read_bytes()
         assert path.stat().st_blocks * 512 < MIB // 4
     with pytest.raises(ValueError, match="header"):
-        codec.expand(tmp_path / "stored", tmp_path / "too large", sparse.digest(holey), size - 1)
+        codec.expand(tmp_path / "stored", tmp_path / "too large", sparse.digest(holey), size - 1, KEYS)
 
 
 def test_the_stored_form_is_that_of_the_first_release(tmp_path):
     (tmp_path / "file").write_bytes(bytes(65536) + b"a")
-    codec.compress(tmp_path / "file", tmp_path / "stored", sparse.digest(tmp_path / "file"))
-    packed = zstandard.decompress((tmp_path / "stored").read_bytes(), 100)
+    codec.compress(tmp_path / "file", tmp_path / "stored", name := sparse.digest(tmp_path / "file"), KEYS)
+    stored = (tmp_path / "stored").read_bytes()
+    assert stored[:12] == b"SFENC001" + bytes(4)
+    key = hmac.digest(bytes(32), f"part:{name}:{stored[12:44].hex()}".encode(), "sha256")
+    packed = zstandard.decompress(AESGCM(key).decrypt(bytes(12), stored[44:], None), 100)
     assert packed == b"SFPART01" + (65537).to_bytes(8, "little") + (65536).to_bytes(8, "little") + b"a"

@@ -97,7 +97,9 @@ class Gateway:
         self._connections: dict[asyncio.Task[None], tuple[str, int, int]] = {}
 
     async def equip(self, guest: Guest) -> None:
-        """Write the files that the guest needs."""
+        """Once the guest runs: end the connections that it had in its snapshot, and write its files."""
+        if self._intake:
+            self._intake.reset(self._broken)
         registries = self._access.network.packages
         files = packages.guest_setup(registries)[1] if registries else {}
         if self._adds_trust:
@@ -130,7 +132,6 @@ class Gateway:
         if not (intake := self._intake):
             return
         try:
-            intake.reset(self._broken)
             intake.answer_queries(lambda query: names.answer(query, self._look_up))
             intake.watch_refusals(socket.IPPROTO_TCP, self._refused)
             intake.watch_refusals(socket.IPPROTO_UDP, self._refused_datagram)

@@ -111,7 +111,8 @@ class Intake:
         if self._listens(address, port):
             return
         sock = self._open(socket.SOCK_STREAM, 0, lambda: accepted(sock.accept()[0]), _ARRIVALS)
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        for option in (socket.SO_REUSEADDR, socket.SO_REUSEPORT):  # `reset` sends from the same place
+            sock.setsockopt(socket.SOL_SOCKET, option, 1)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         for option in (socket.SO_RCVBUF, socket.SO_SNDBUF):  # the link is short, and the memory the host's
             sock.setsockopt(socket.SOL_SOCKET, option, _BUFFER)
@@ -127,6 +128,7 @@ class Intake:
         for address, port, guest_port in connections:
             with suppress(OSError), self._network.socket(socket.AF_INET, socket.SOCK_STREAM) as sock:
                 sock.setblocking(False)
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
                 sock.bind((address, port))
                 sock.connect((self._network.guest, guest_port))
 

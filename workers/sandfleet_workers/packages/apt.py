@@ -107,8 +107,8 @@ class _Archive:
         try:
             stored = await self.shared.indexes.open(self.upstream, f"dists/{suite}/{name}", kind)
         except Unavailable:
-            # apt asks for Release only when told that there is no InRelease, and we may have that.
-            if name == "InRelease" and suite in _suites(self.shared.store, self.upstream):
+            # We may have only Release, which apt takes only once it is told that the others do not exist.
+            if name != "Release" and suite in _suites(self.shared.store, self.upstream):
                 with await self.shared.indexes.open(self.upstream, f"dists/{suite}/Release", kind):
                     raise Missing("this suite has only Release") from None
             raise

@@ -27,7 +27,7 @@ UPLOAD = "/v1/uploads/" + "0" * 64
         (b'{"command": "x", "labels": {"\\ud800": "\\ud800"}}', 422, "labels"),
         (b'{"command": "x", "\\ud800": 1}', 422, "unknown field"),
         (b'{"command": "x", "template": "bsae"}', 422, "base"),
-        (b'{"command": "x", "secrets": ["A"]}', 422, "not supported"),
+        (b'{"command": "x", "secrets": ["A"]}', 422, "has no secret A"),
         (b'{"command": "x", "stdin": {"source": "upload:' + b"0" * 64 + b'"}}', 422, "there is no upload"),
     ],
 )
