@@ -76,7 +76,7 @@ async def in_guest(machine, host, port, protocol):
     download = f"nc {host} {port} -e sh -c 'cat request; ({count}) > said'"
     started = time.monotonic()
     said = await shell(machine, f"printf '{request}' > request; {download}; cat said")
-    assert int(said.split()[0]) >= IN_GUEST * MIB, said
+    assert said.startswith(f"{IN_GUEST}+"), said
     return IN_GUEST / (time.monotonic() - started)
 
 

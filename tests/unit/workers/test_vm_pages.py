@@ -17,7 +17,8 @@ def page_of(memory, page):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_layers_of_a_private_mapping_rebuild_it_whether_subtracted_or_merged(tmp_path, seed):
+def test_layers_of_a_private_mapping_rebuild_it_whether_subtracted_or_merged(tmp_path, monkeypatch, seed):
+    monkeypatch.setattr(pages, "_HELD", 512 << seed)  # less and more than what changes
     chance = random.Random(seed)
     base, layers, written = chance.randbytes(COUNT * PAGE), [], set()
     (tmp_path / "base").write_bytes(base)
@@ -40,7 +41,10 @@ def test_layers_of_a_private_mapping_rebuild_it_whether_subtracted_or_merged(tmp
             changed = [p for p in touched if page_of(before, p) != page_of(memory, p)]
             written |= touched
             whole, news = tmp_path / f"whole{step}", tmp_path / f"news{step}"
-            pages.save_changed(os.getpid(), address, COUNT, whole)
+            copy = pages.Copy(os.getpid(), address, COUNT, whole)
+            for _ in range(2):  # as when the devices had not come to rest
+                copy.take()
+            copy.write()
             pages.subtract(whole, layers, COUNT, news)
             layers.append(news)
             assert whole.stat().st_size == COUNT + len(written) * PAGE

@@ -111,7 +111,7 @@ class Vm(Protocol):
     def sealed(self) -> Sequence[str]:
         """The files that held the disk at the last capture, and change no more: raw, then layers."""
 
-    async def prepare_capture(self) -> None:
+    async def prepare_capture(self, target: Path) -> None:
         """Do all that needs no pause."""
 
     async def capture(self, target: Path) -> None:
@@ -119,6 +119,9 @@ class Vm(Protocol):
 
         The channel must be still. Even after a failure the VM can resume.
         """
+
+    async def finish_capture(self) -> None:
+        """Write what `capture` has left in memory. The guest may be running again."""
 
     async def merge_newest(self, count: int) -> None:
         """Replace that many sealed layers by one, without a pause."""

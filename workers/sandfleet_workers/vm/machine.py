@@ -107,7 +107,7 @@ class Machine:
             try:
                 with as_fault("the VM could not be captured", self._spec.folder.parent):
                     async with self._recorder.workspace() as folder:
-                        await to_the_end(self._vm.prepare_capture())
+                        await to_the_end(self._vm.prepare_capture(folder))
                         snapshot = await self._capture(folder, host_state, keep_running)
             except BaseException:
                 if snapshot:  # cancelled while tidying up

@@ -17,8 +17,9 @@ from pathlib import Path
 from sandfleet_workers.vm.sparse import PAGE, write_at
 
 _BATCH = 256  # pages that are held in memory at once
+_HELD = 4096  # pages that a copy keeps until the guest runs again
 _HEADROOM = 64 << 20  # left free, since a full disk stops every guest that writes
-_SCAN = 1 << 17  # entries of the page table that are read at once
+_SCAN = 1 << 13  # entries of the page table that are read at once
 _PRESENT, _SWAPPED, _OF_FILE = 0x80, 0x40, 0x20  # in the top byte of an entry of /proc/PID/pagemap
 _IS_PRIVATE = bytes(bool(top & _SWAPPED or top & (_PRESENT | _OF_FILE) == _PRESENT) for top in range(256))
 _RUN = re.compile(rb"([^\0])\1{0,%d}" % (_BATCH - 1))
@@ -33,26 +34,48 @@ def count(mebibytes: int) -> int:
     return (mebibytes << 20) // PAGE
 
 
-def save_changed(pid: int, address: int, pages: int, target: Path) -> None:
-    """Make a layer of the pages that a process has written in a private mapping."""
-    changed = bytearray()
-    with open(f"/proc/{pid}/pagemap", "rb", buffering=0) as table:
-        for first in range(0, pages, _SCAN):
-            entries = _read(table.fileno(), 8 * min(_SCAN, pages - first), 8 * (address // PAGE + first))
-            changed += entries[7::8].translate(_IS_PRIVATE)
-    if shutil.disk_usage(target.parent).free < changed.count(1) * PAGE + _HEADROOM:
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-    buffer = array("B", bytes(2 * _BATCH * PAGE))
-    with open(target, "xb") as file:
-        file.write(changed)
-        for ranges in _batches(changed, address):
+class Copy:
+    """Makes a layer of the pages that a process has written in a private mapping.
+
+    Only `take` needs the process to stand still. It keeps the last pages in memory that is ready
+    beforehand, so that a small change costs the pause no write at all.
+    """
+
+    def __init__(self, pid: int, address: int, pages: int, target: Path) -> None:
+        self._pid, self._address, self._pages, self._target = pid, address, pages, target
+        self._buffer = array("B", b"\1") * (_HELD * PAGE)  # not zeros, which the kernel would map only later
+        self._map, self._held, self._written = bytearray(), 0, 0
+
+    def take(self) -> None:
+        self._map, self._held, self._written = self._changed(), 0, 0
+        if shutil.disk_usage(self._target.parent).free < self._map.count(1) * PAGE + _HEADROOM:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        for ranges in _batches(self._map, self._address):
             size = sum(ranges[1::2])
-            local = array("Q", (buffer.buffer_info()[0], size))
-            got = _read_process(pid, local.buffer_info()[0], 1, ranges.buffer_info()[0], len(ranges) // 2, 0)
-            if got != size:
+            if self._held + size > len(self._buffer):
+                self.write()
+            local = array("Q", (self._buffer.buffer_info()[0] + self._held, size))
+            vectors = local.buffer_info()[0], 1, ranges.buffer_info()[0], len(ranges) // 2
+            if (got := _read_process(self._pid, *vectors, 0)) != size:
                 code = ctypes.get_errno() if got < 0 else errno.EIO
                 raise OSError(code, f"the VMM's memory cannot be read ({os.strerror(code)})")
-            file.write(memoryview(buffer)[:size])
+            self._held += size
+
+    def write(self) -> None:
+        if not self._written:
+            self._target.unlink(missing_ok=True)
+        with open(self._target, "ab") as file:
+            file.write(b"" if self._written else self._map)
+            file.write(memoryview(self._buffer)[: self._held])
+            self._held, self._written = 0, file.tell()
+
+    def _changed(self) -> bytearray:
+        changed, start = bytearray(), self._address // PAGE
+        with open(f"/proc/{self._pid}/pagemap", "rb", buffering=0) as table:
+            for first in range(0, self._pages, _SCAN):
+                entries = _read(table.fileno(), 8 * min(_SCAN, self._pages - first), 8 * (start + first))
+                changed += entries[7::8].translate(_IS_PRIVATE)
+        return changed
 
 
 def apply(layers: Sequence[Path], pages: int, memory: Path) -> None:

@@ -22,6 +22,8 @@ from sandfleet_workers.vm.shield import in_thread, to_the_end
 from sandfleet_workers.vm.usage import is_full
 
 _CAPTURE_TRIES = 20
+_EARLIER_STATE = "earlier-state"
+_LARGEST_STATE = 16 << 20
 _FASTEST = 10**15  # the highest limit that QEMU takes
 _PLAIN_RAM = 1 << 20  # a guest address above all that the firmware maps over RAM
 
@@ -39,6 +41,7 @@ class QemuVm:
         self._shutdown = ""
         self._chain = Chain(spec, self._call, child.lend)
         self._ram = 0  # where QEMU has mapped the guest's memory
+        self._copy: pages.Copy | None = None
         self._verdict = asyncio.create_task(self._judge())
 
     @classmethod
@@ -103,40 +106,51 @@ class QemuVm:
     def sealed(self) -> list[str]:
         return self._chain.sealed
 
-    async def prepare_capture(self) -> None:
+    async def prepare_capture(self, target: Path) -> None:
         await self._chain.prepare()
+        await in_thread(self._lend_state_files, target)
         if not self._ram:
             answer = await self._call("human-monitor-command", {"command-line": f"gpa2hva {_PLAIN_RAM:#x}"})
             if not (match := re.search(r"\(ram\) is (0x[0-9a-f]+)", answer)):
                 raise VmFault(f"QEMU does not say where the guest's memory is: {answer.strip()}")
             self._ram = int(match[1], 16) - _PLAIN_RAM
+        count = pages.count(self._spec.shape.memory)
+        self._copy = await in_thread(pages.Copy, self.pid, self._ram, count, target / MEMORY)
 
     async def capture(self, target: Path) -> None:
         await self.pause()
         if self._shutdown or self._disk_error:
             raise await self.ended()
         await self._chain.switch()
-        # Even a stopped QEMU moves what is left in the channel's socket, and so changes the memory.
-        # The devices show whether it did.
-        state = await self._devices(target / STATE)
+        assert self._copy
         for _ in range(_CAPTURE_TRIES):
-            count = pages.count(self._spec.shape.memory)
-            await in_thread(pages.save_changed, self.pid, self._ram, count, target / MEMORY)
-            before, state = state, await self._devices(target / STATE)
-            if state == before:
+            # Even a stopped QEMU moves what is left in the channel's socket, and so changes the memory.
+            # The devices show whether it did.
+            before = await self._devices(target / _EARLIER_STATE)
+            await in_thread(self._copy.take)
+            if await self._devices(target / STATE) == before:
                 return
-            await in_thread((target / MEMORY).unlink)
+            await in_thread(self._lend_state_files, target)
         raise VmFault("the devices of a paused VM did not come to rest, so it could not be captured")
+
+    async def finish_capture(self) -> None:
+        copy, self._copy = self._copy, None
+        assert copy
+        await in_thread(copy.write)
 
     async def merge_newest(self, count: int) -> None:
         await self._chain.merge_newest(count)
 
+    def _lend_state_files(self, target: Path) -> None:
+        for path in (target / _EARLIER_STATE, target / STATE):
+            path.unlink(missing_ok=True)  # ext4 would flush a file that is overwritten
+            self._child.lend(path)
+
     async def _devices(self, path: Path) -> bytes:
-        await in_thread(path.unlink, True)  # ext4 would flush a file that is overwritten
-        await in_thread(self._child.lend, path)
         name = str(path.relative_to(self._spec.folder))
         await self._call("xen-save-devices-state", {"filename": name, "live": False})
-        return await in_thread(path.read_bytes)
+        with open(path, "rb") as file:  # it is small and in the page cache, and the guest is waiting
+            return file.read(min(path.stat().st_size, _LARGEST_STATE))
 
     async def kill(self) -> None:
         await to_the_end(self._kill())

@@ -82,6 +82,7 @@ class Recorder:
 
     async def seal(self, vm: Vm, folder: Path, moment: Moment, paused: float) -> LocalSnapshot:
         """Make a snapshot of what `vm.capture` left in `folder`. The guest may be running again."""
+        await vm.finish_capture()
         image = self._image
         manifest = Manifest(
             format=1,
