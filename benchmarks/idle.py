@@ -12,6 +12,7 @@ import argparse
 import os
 import re
 import statistics
+import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -94,13 +95,18 @@ def main():
             box.destroy()
     print(f"{count} sandboxes of the default size, a command every {options.every:g} s, accelerator {accel}")
     print(f"{'':28}" + "".join(f"{way:>18}" for way in WAYS) + f"{'saved':>8}")
-    for name, (never, frozen) in {
+    rows = {
         f"CPU seconds in {options.periods * options.every:g} s": seconds,
         "mean MiB, whole fleet": [statistics.mean(side.all_memory) for side in sides],
         "mean MiB, VMs alone": [statistics.mean(side.vm_memory) for side in sides],
-    }.items():
+    }
+    for name, (never, frozen) in rows.items():
         print(f"{name:28}{never:18.1f}{frozen:18.1f}{1 - frozen / never:8.0%}")
+    cpu, _, vm_memory = (1 - frozen / never for never, frozen in rows.values())
+    met = cpu >= 0.4 and vm_memory >= 0.7
+    print("met   " if met else "MISSED", "freezing saves 40 % of the fleet's CPU and 70 % of the VMs' memory")
+    return 0 if met else 1
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -83,6 +83,9 @@ def report(times, memory, worker, template):
         ratio = statistics.median(times["boot"]) / median
         print(f"{way:8}{median:11.0f}{min(each):9.0f}{max(each):9.0f}{ratio:25.1f}")
     print(f"\nidle pooled VM: median {statistics.median(memory):.1f} MiB private, max {max(memory):.1f}")
+    met = statistics.median(times["boot"]) >= 10 * statistics.median(times["pool"]) and max(memory) < 50
+    print("met   " if met else "MISSED", "a pool hit is 10 times faster than a boot, and holds under 50 MiB")
+    return met
 
 
 def main():
@@ -97,8 +100,8 @@ def main():
         fleets = {way: stack.enter_context(Embedded(folder / way, **WAYS[way])) for way in WAYS}
         clients = {way: stack.enter_context(fleet.client()) for way, fleet in fleets.items()}
         times, memory = measure(fleets, clients, options.template, options.rounds)
-        report(times, memory, worker_of(fleets["pool"]), options.template)
+        return 0 if report(times, memory, worker_of(fleets["pool"]), options.template) else 1
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

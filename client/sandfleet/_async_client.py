@@ -131,11 +131,11 @@ class AsyncClient:
     async def remove_secret(self, name: str) -> Secret:
         return await _secrets.remove(self._core.session, name)
 
-    async def approve(self, id: str, *, note: str = "") -> JobStatus | SandboxStatus:
-        return await _governance.decide(self._core.session, id, "approve", note)
+    async def approve(self, id: str, *, note: str = "", artifacts: bool = False) -> JobStatus | SandboxStatus:
+        return await _governance.decide(self._core.session, id, "approve", note, artifacts)
 
-    async def reject(self, id: str, *, note: str = "") -> JobStatus | SandboxStatus:
-        return await _governance.decide(self._core.session, id, "reject", note)
+    async def reject(self, id: str, *, note: str = "", artifacts: bool = False) -> JobStatus | SandboxStatus:
+        return await _governance.decide(self._core.session, id, "reject", note, artifacts)
 
     def audit(self, id: str | None = None) -> AsyncGenerator[dict[str, Any], None]:
         return _governance.audit(self._core.session, id)

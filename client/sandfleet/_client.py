@@ -157,13 +157,13 @@ class Client:
         """Work that names it no longer starts or resumes."""
         return finish(_secrets.remove(self._core.session, name))
 
-    def approve(self, id: str, *, note: str = "") -> JobStatus | SandboxStatus:
-        """Let a held job or sandbox start, or release the held artifacts of a job that has ended."""
-        return finish(_governance.decide(self._core.session, id, "approve", note))
+    def approve(self, id: str, *, note: str = "", artifacts: bool = False) -> JobStatus | SandboxStatus:
+        """Let a held job or sandbox start, or release held artifacts. If both are held, say `artifacts`."""
+        return finish(_governance.decide(self._core.session, id, "approve", note, artifacts))
 
-    def reject(self, id: str, *, note: str = "") -> JobStatus | SandboxStatus:
+    def reject(self, id: str, *, note: str = "", artifacts: bool = False) -> JobStatus | SandboxStatus:
         """End a held job or sandbox, or keep the held artifacts of a job from everybody."""
-        return finish(_governance.decide(self._core.session, id, "reject", note))
+        return finish(_governance.decide(self._core.session, id, "reject", note, artifacts))
 
     def audit(self, id: str | None = None) -> Generator[dict[str, Any], None, None]:
         """The events of the tenant's audit trail, or of one job or sandbox, oldest first."""

@@ -8,24 +8,23 @@ from typing import Any, Literal
 
 from ._errors import NotFound
 from ._policy import Decision
-from ._results import FINAL_STATES, JobStatus
+from ._results import JobStatus
 from ._sandbox_models import SandboxStatus
 from ._session import Session
 
 
-async def decide(
-    session: Session, id: str, verb: Literal["approve", "reject"], note: str
-) -> JobStatus | SandboxStatus:
+def route(id: str) -> str:
     if not re.fullmatch(r"(job|sbx)_[0-9a-f]{25}", id):
         raise NotFound(f"no job or sandbox has the id {id!r:.80}")
-    is_job = id.startswith("job")
-    route = f"/v1/{'jobs' if is_job else 'sandboxes'}/{id}"
-    now = await session.call("GET", route)
-    # Said outright, or a retry that found the job ended would release artifacts which nobody has seen.
-    what = "artifacts" if now["state"] in FINAL_STATES and now.get("export") else "run"
-    body = Decision.parse({"what": what, "note": note}).model_dump()
-    answer = await session.call("POST", f"{route}/{verb}", body=body)
-    return JobStatus.model_validate(answer) if is_job else SandboxStatus.model_validate(answer)
+    return f"/v1/{'jobs' if id.startswith('job') else 'sandboxes'}/{id}"
+
+
+async def decide(
+    session: Session, id: str, verb: Literal["approve", "reject"], note: str, artifacts: bool
+) -> JobStatus | SandboxStatus:
+    body = Decision.parse({"what": "artifacts" if artifacts else None, "note": note}).model_dump()
+    answer = await session.call("POST", f"{route(id)}/{verb}", body=body)
+    return (JobStatus if id.startswith("job") else SandboxStatus).model_validate(answer)
 
 
 async def audit_lines(

@@ -48,6 +48,6 @@ class Policy(Written):
 
 class Decision(Written):
     what: Literal["run", "artifacts"] | None = Field(
-        None, description="Default: its run while it is held, and its artifacts once it has ended"
+        None, description="Default: its run, unless rules hold only its artifacts"
     )
     note: CString = Field("", max_length=1000, description="For the audit trail, and a rejection's reason")

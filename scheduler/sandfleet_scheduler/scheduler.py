@@ -64,6 +64,7 @@ class Scheduler:
         await self._deliver(await self._ledger.backlog.redeliver(self._settings.claim_within))
         for tenant, job in await self._ledger.webhooks.take(_SETTLE_WEBHOOK_WITHIN):
             await self._sender.send(messages.WEBHOOK, messages.WEBHOOK_QUEUE, tenant, job)
+        await self._ledger.backlog.end_stranded(self._settings.resume_within)
         await asyncio.sleep(2 * _TICK)
 
     async def _deliver(self, assignments: Iterable[Assignment]) -> None:

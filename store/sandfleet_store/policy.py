@@ -18,6 +18,8 @@ class Grant(BaseModel, frozen=True):
     """What a VM was given. Its snapshots carry this, and it binds all that starts from them."""
 
     network: Network = Network()
+    network_rate: float | None = None
+    disk_rate: float | None = None
     secrets: list[str] = []  # its ancestors' too, which may live on in it
     held_by: str | None = None  # the job whose export must be approved before its files may leave
 
@@ -61,6 +63,13 @@ def violation(policy: Policy, spec: MachineSpec, template: str) -> str | None:
     return None
 
 
+def legacy_violation(policy: Policy, grant: Grant) -> str | None:
+    for secret in grant.secrets:
+        if not matches(policy.secrets, secret):
+            return f"the secret {secret}, which its snapshot may still hold, is not allowed"
+    return None
+
+
 def _excess(network: Network, allow: list[str] | None, registries: Sequence[str] | None) -> str | None:
     if allow is not None and (destination := beyond(network.allow, allow)):
         return f"the destination {destination}"
@@ -97,10 +106,16 @@ def hold_reason(
     return next((rule.reason for rule in rules), None)
 
 
+def _may_run(spec: MachineSpec, programs: list[str] | None) -> bool:
+    if not isinstance(spec, JobSpec) or isinstance(spec.command, str):  # a sandbox or a script can run any
+        return True
+    return matches(programs, spec.argv[0], spec.argv[0].rpartition("/")[2])
+
+
 def _meets(rule: Hold, spec: MachineSpec, template: str, grant: Grant) -> bool:
     return (
         matches(rule.templates, *_names(template))
-        and (not isinstance(spec, JobSpec) or matches(rule.programs, spec.argv[0]))  # a sandbox runs any
+        and _may_run(spec, rule.programs)
         and matches(rule.secrets, *grant.secrets)
         and rule.network in (None, bool(spec.network))
         and rule.labels.items() <= spec.labels.items()

@@ -66,6 +66,7 @@ class Settings(BaseSettings):
     overtake_for: Duration = 10.0
     preempt_guard: Duration = 10.0
     fork_within: Period = 120.0
+    resume_within: Period = 1800.0
     worker_ca_file: File | None = None
     idempotency_window: Period = 7 * _DAY
     archive_after: Duration = _DAY
@@ -112,6 +113,7 @@ class Settings(BaseSettings):
     egress_deny: Ranges = []
     egress_resolvers: Annotated[list[str], NoDecode, BeforeValidator(_split)] = []
     egress_proxy: SecretStr | None = None
+    egress_proxy_vets: bool = False
     egress_ca_file: File | None = None
     pypi_url: SecretStr | None = None
     npm_url: SecretStr | None = None

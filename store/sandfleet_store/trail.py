@@ -5,6 +5,7 @@ agree, and a reader skips what it has seen.
 """
 
 import json
+import re
 import time
 from collections.abc import AsyncGenerator, Iterable, Mapping
 from contextlib import aclosing, suppress
@@ -21,12 +22,15 @@ FORMAT = 1
 _PART = 1000  # events
 _LONGEST_PART = 4 << 20
 _SEAL_AFTER = 300.0
+_WORK = re.compile(r"(?:job|sbx)_([0-9a-f]{11})[0-9a-f]{14}")
+_CLOCK_SKEW_MS = 3_600_000
 
 
 class _Part(NamedTuple):
     first: int
     last: int
     time: int  # of its last event
+    oldest: int  # the birth of the oldest job or sandbox in it, by which readers skip most parts
     key: str
 
 
@@ -38,6 +42,18 @@ def chain(tenant: str, head: AuditHead, events: Iterable[Mapping[str, Any]]) -> 
         last = line["hash"] = digest(line)
         chained.append(line)
     return chained
+
+
+def birth(subject: str | None) -> int | None:
+    """The id of a job or sandbox starts with the time at which it was made, by a server's clock."""
+    return int(match[1], 16) if (match := _WORK.fullmatch(subject or "")) else None
+
+
+def _about(subject: str | None, lines: list[bytes]) -> bytes:
+    if subject:
+        needle = canonical({"subject": subject})[1:-1]
+        lines = [line for line in lines if needle in line and json.loads(line)["subject"] == subject]
+    return b"".join(lines)
 
 
 class Trail:
@@ -62,28 +78,32 @@ class Trail:
             while count < len(chained) and len(text) < _LONGEST_PART:
                 text += canonical(chained[count]) + b"\n"
                 count += 1
-            name = f"{head.seq + 1:016}-{head.seq + count:016}-{events[count - 1]['time']}.jsonl"
+            last = events[count - 1]["time"]
+            oldest = min(
+                filter(None, (birth(event.get("subject")) for event in events[:count])), default=last
+            )
+            name = f"{head.seq + 1:016}-{head.seq + count:016}-{last}-{oldest}.jsonl"
             await self._store.put_bytes(f"audit/{tenant}/{name}", bytes(text))
             await self._audit.sealed(tenant, head.seq, count, chained[count - 1]["hash"])
             head, events = await self._audit.pending(tenant, _PART)
         return head
 
-    async def read(
-        self, tenant: str, since: int = 0, subject: str | None = None
-    ) -> AsyncGenerator[bytes, None]:
-        """Whole lines, oldest first, from the part that holds the time `since`."""
-        await self.seal(tenant)
-        seen, needle = 0, subject and canonical({"subject": subject})[1:-1]
+    async def read(self, tenant: str, subject: str | None = None) -> AsyncGenerator[bytes, None]:
+        """Whole lines, oldest first."""
+        head, events = await self._audit.pending(tenant, _PART)
+        if len(events) == _PART:  # fewer are chained here, so that reading makes no tiny parts
+            head, events = await self.seal(tenant), []
+        seen, born = 0, birth(subject)
         for part in await self._parts(tenant):
-            if part.last > seen and part.time >= since:
+            may_have_it = born is None or (part.oldest <= born and part.time >= born - _CLOCK_SKEW_MS)
+            if seen < min(part.last, head.seq) and may_have_it:
                 with suppress(NotFound):  # it has just expired
                     lines = (await self._store.get_bytes(part.key)).splitlines(keepends=True)
-                    lines, seen = lines[max(seen + 1 - part.first, 0) :], part.last
-                    if needle:
-                        lines = [
-                            one for one in lines if needle in one and json.loads(one)["subject"] == subject
-                        ]
-                    yield b"".join(lines)
+                    yield _about(
+                        subject, lines[max(seen + 1 - part.first, 0) : max(head.seq + 1 - part.first, 0)]
+                    )
+                    seen = part.last
+        yield _about(subject, [canonical(event) + b"\n" for event in chain(tenant, head, events)])
 
     async def expire(self, tenant: str, keep: float) -> None:
         for part in await self._parts(tenant):
@@ -96,6 +116,6 @@ class Trail:
         parts = []
         async with aclosing(self._store.list(f"audit/{tenant}/")) as objects:
             async for found in objects:
-                first, last, when = found.key.rpartition("/")[2].removesuffix(".jsonl").split("-")
-                parts.append(_Part(int(first), int(last), int(when), found.key))
+                first, last, when, oldest = found.key.rpartition("/")[2].removesuffix(".jsonl").split("-")
+                parts.append(_Part(int(first), int(last), int(when), int(oldest), found.key))
         return sorted(parts)

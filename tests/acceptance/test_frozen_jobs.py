@@ -103,3 +103,26 @@ def test_a_suspended_job_can_be_cancelled_and_one_that_is_not_preemptible_is_nev
     assert (low.wait().state, low.wait().stdout) == ("cancelled", b"started\n")
     assert steady.wait().suspensions == 0
     assert steady.wait().finished_at <= urgent.started_at
+
+
+def test_a_batch_stops_keeping_vms_at_its_quota_and_keeps_its_results(cluster):
+    with cluster.client(token=cluster.add_tenant("thrifty", max_snapshot_size="1M")) as fleet:
+        blocker = fleet.submit("sleep 600", **SMALL)  # so that both are accepted within the quota
+        first, second = [
+            fleet.submit("head -c 2000000 /dev/urandom > a; exit 3", after="freeze", **SMALL)
+            for _ in range(2)
+        ]
+        blocker.cancel()
+        assert first.wait().snapshot
+        last = second.wait()
+        assert (last.exit_code, last.attempts, last.snapshot) == (3, 1, None)
+        assert "its VM was not kept: the snapshots of tenant thrifty fill its quota of 1M" in last.reason
+
+
+def test_an_urgent_sandbox_preempts_a_job(fleet):
+    job = fleet.submit("echo started; sleep 600", priority="low", **SMALL)
+    wait_for_output(job, b"started")
+    with fleet.sandbox(priority="high", **SMALL) as box:
+        assert (box.exec("echo hi").stdout, job.status().state) == (b"hi\n", "suspended")
+    job.cancel()
+    job.wait()

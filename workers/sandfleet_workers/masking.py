@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import accumulate
 from typing import NamedTuple
-from urllib.parse import quote, quote_plus
+from urllib.parse import quote, quote_plus, unquote
 
 MASK = b"***"
 _BREAKS = b"\r\n"
@@ -17,6 +17,10 @@ _BREAKS = b"\r\n"
 _HOLD_FROM = 4
 _SHORTEST_FORM = 6
 _SHORTEST_PIECE = 16  # of a secret that has lines or is JSON; shorter ones, such as `{`, are everywhere
+_NAMES_A_SECRET = re.compile(r"pass|pwd|secret|token|key|auth|credential", re.IGNORECASE)
+_PUBLIC = re.compile(r"-----[A-Z0-9 ]+-----|https?://[^@?]*")
+# A line that ends in so short a start of a secret is shown, or a client that waits for that line would hang.
+_SHORT_START = 12
 _MOST_HELD = 256 * 1024
 _MOST_CANDIDATES = 64
 
@@ -32,19 +36,26 @@ def _forms(value: str) -> Iterator[bytes]:
             yield encode(bytes(shift) + raw)[-(-shift * 4 // 3) : (shift + len(raw)) * 4 // 3]
 
 
-def _leaves(node: object) -> Iterator[str]:
+def _leaves(node: object, name: str = "") -> Iterator[tuple[str, str]]:
     if isinstance(node, str):
-        yield node
+        yield name, node
     elif isinstance(node, dict | list):
-        for child in node.values() if isinstance(node, dict) else node:
-            yield from _leaves(child)
+        for key, child in node.items() if isinstance(node, dict) else enumerate(node):
+            yield from _leaves(child, key if isinstance(key, str) else name)
 
 
 def _pieces(value: str) -> Iterator[str]:
-    yield from value.splitlines()
+    """What in it is secret by itself. Public parts, such as a project's name, turn up in honest output."""
+    for password in re.findall(r"://[^\s:/@]*:([^\s/]+)@", value):
+        yield from (password, unquote(password))
+    leaves: list[tuple[str, str]] = []
     with suppress(ValueError, RecursionError):
-        for leaf in _leaves(json.loads(value)):
-            yield from leaf.splitlines()
+        leaves = list(_leaves(json.loads(value)))
+    named = [text for name, text in leaves if _NAMES_A_SECRET.search(name) and not _PUBLIC.fullmatch(text)]
+    yield from named
+    for text in named or [text for _, text in leaves] or [value]:
+        lines = map(str.strip, text.splitlines())
+        yield from (line for line in lines if len(line) >= _SHORTEST_PIECE and not _PUBLIC.fullmatch(line))
 
 
 class Masks:
@@ -54,8 +65,7 @@ class Masks:
         forms = set[bytes]()
         for value in values:
             forms.update(_forms(value), _forms(value.strip()) if value != value.strip() else ())
-            pieces = (piece.strip().encode(errors="replace") for piece in _pieces(value))
-            forms.update(piece for piece in pieces if len(piece) >= _SHORTEST_PIECE)
+            forms.update(piece.encode(errors="replace") for piece in _pieces(value))
         flat = {form.translate(None, _BREAKS) for form in forms}
         self.needles = sorted(form for form in flat if len(form) >= _SHORTEST_FORM)
         self.longest = max(map(len, self.needles), default=0)
@@ -87,7 +97,7 @@ class Masker:
         context, raw = self.state.context, self.state.held + data
         flat, base = context + raw.translate(None, _BREAKS), len(context)
         spans = self._spans(flat, base)
-        settled = max(self._unsettled(flat), base)
+        settled = max(self._unsettled(flat, line_ended=raw.endswith(b"\n")), base)
         if not spans and settled == len(flat):
             self.state = MaskerState(flat[-self._masks.longest :])
             return raw
@@ -122,14 +132,16 @@ class Masker:
                 at = flat.find(needle, at + len(needle))
         return _merged(spans)
 
-    def _unsettled(self, flat: bytes) -> int:
+    def _unsettled(self, flat: bytes, *, line_ended: bool) -> int:
         """Where the longest end of `flat` begins that a secret starts with."""
         earliest, view = len(flat), memoryview(flat)
         for needle in self._masks.needles:
             at = max(len(flat) - len(needle), -1)
             for tries in range(_MOST_CANDIDATES + 1):
                 at = flat.find(needle[:_HOLD_FROM], at + 1)
-                if not 0 <= at < earliest:
+                if not 0 <= at < earliest or (
+                    line_ended and len(flat) - at < min(_SHORT_START, len(needle) // 2)
+                ):
                     break
                 if tries == _MOST_CANDIDATES or needle.startswith(view[at:]):  # in doubt, hold
                     earliest = at

@@ -20,18 +20,29 @@ commands = typer.Typer()
 
 Id = Annotated[str, typer.Argument(metavar="ID", help="A job's or a sandbox's id.")]
 Note = Annotated[str, typer.Option(metavar="TEXT", help="For the audit trail.")]
+Artifacts = Annotated[bool, typer.Option("--artifacts", help="Decide on these, where its run was held too.")]
+
+
+@commands.command(epilog="Example: sandfleet spec $id")
+def spec(id: Id, json: Json = False) -> None:
+    """Print all that a job or sandbox was submitted with, as JSON, to decide on it."""
+    print_json(call("GET", f"{_governance.route(id)}/spec"))
 
 
 @commands.command(epilog="Example: sandfleet approve $id --note 'ticket 4711'")
-def approve(id: Id, note: Note = "", json: Json = False) -> None:
+def approve(id: Id, note: Note = "", artifacts: Artifacts = False, json: Json = False) -> None:
     """Let a held job or sandbox start, or release the held artifacts of a job that has ended."""
-    report(finish(_governance.decide(connect().session, id, "approve", note)), f"approved {id}", json)
+    report(
+        finish(_governance.decide(connect().session, id, "approve", note, artifacts)), f"approved {id}", json
+    )
 
 
 @commands.command(epilog="Example: sandfleet reject $id --note 'not this dataset'")
-def reject(id: Id, note: Note = "", json: Json = False) -> None:
+def reject(id: Id, note: Note = "", artifacts: Artifacts = False, json: Json = False) -> None:
     """End a held job or sandbox, or keep the held artifacts of a job from everybody."""
-    report(finish(_governance.decide(connect().session, id, "reject", note)), f"rejected {id}", json)
+    report(
+        finish(_governance.decide(connect().session, id, "reject", note, artifacts)), f"rejected {id}", json
+    )
 
 
 @commands.command(epilog="Example: sandfleet audit > trail.jsonl; sandfleet audit --verify")

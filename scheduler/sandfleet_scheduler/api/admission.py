@@ -29,18 +29,32 @@ async def judge(
     if parent and (cause := policy.widening(spec, parent)):
         raise Forbidden(cause)
     await _check_secrets(context, tenant.name, spec, template)
-    held_by = parent and parent.held_by
-    if held_by and await context.ledger.approvals.export(held_by) == "approved":
-        held_by = None
-    if held_by and not isinstance(spec, JobSpec):
-        raise Forbidden(f"a sandbox could read the files of job {held_by}, whose export is not approved")
-    grant = Grant(network=spec.network, secrets=sorted({*spec.secrets, *(parent.secrets if parent else ())}))
-    export = None
-    if isinstance(spec, JobSpec) and (spec.artifacts or spec.after != "destroy" or held_by):
-        export = policy.hold_reason(rules, "artifacts", spec, template, grant)
-        export = export or (f"it starts from job {held_by}, whose export is held" if held_by else None)
-    held = policy.hold_reason(rules, "run", spec, template, grant)
+    held_by = await _unreleased(context, spec, parent)
+    secrets = sorted({*spec.secrets, *(parent.secrets if parent else ())})
+    grant = Grant(secrets=secrets, **spec.model_dump(include={"network", "network_rate", "disk_rate"}))
+    refuse_violation(tenant, policy.legacy_violation(rules, grant))
+    inherited = f"it starts from job {held_by}, whose export is held" if held_by else None
+    held = policy.hold_reason(rules, "run", spec, template, grant) or inherited  # its log could show files
+    export = policy.hold_reason(rules, "artifacts", spec, template, grant) or inherited
+    if not isinstance(spec, JobSpec):  # files leave a sandbox at any time
+        held, export = held or export, None
+    elif not (spec.artifacts or spec.after != "destroy"):
+        export = None
     return Admission(actor, grant, held, export, {**describe(spec), "template": template, "held": held})
+
+
+async def _unreleased(context: Context, spec: MachineSpec, parent: Grant | None) -> str | None:
+    """The job whose held files it would start with."""
+    if not (parent and parent.held_by):
+        return None
+    verdict = await context.ledger.approvals.export(parent.held_by)
+    if verdict == "rejected":
+        raise Forbidden(f"it could read the files of job {parent.held_by}, whose export was rejected")
+    if verdict == "held" and not isinstance(spec, JobSpec):
+        raise Forbidden(
+            f"a sandbox could read the files of job {parent.held_by}, whose export is not approved"
+        )
+    return parent.held_by if verdict == "held" else None
 
 
 async def _check_secrets(context: Context, tenant: str, spec: MachineSpec, template: str) -> None:

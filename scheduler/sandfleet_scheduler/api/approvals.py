@@ -1,11 +1,12 @@
 """Approve or reject what a tenant's rules hold."""
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Response
 
 from sandfleet._errors import Conflict, Forbidden
 from sandfleet._policy import Decision
 from sandfleet._results import JobStatus
-from sandfleet._sandbox_models import SandboxStatus
+from sandfleet._sandbox_models import SandboxSpec, SandboxStatus
+from sandfleet._spec import JobSpec
 from sandfleet_store.ledger.approvals import Verdict
 from sandfleet_store.ledger.record import Record
 from sandfleet_store.ledger.sandboxes import sandbox_status
@@ -23,7 +24,9 @@ async def _decide(
     if record.fields.get("actor") == caller.name:
         raise Forbidden(f"{id} was submitted with this very token, so someone else must decide on it")
     approvals = context.ledger.approvals
-    if decision.what == "artifacts" or (not decision.what and record.done and "export" in record.fields):
+    # Where both are held, a second approval of the run must not release artifacts that nobody has seen.
+    only_export = "export" in record.fields and "held" not in record.fields
+    if decision.what == "artifacts" or (only_export and not decision.what):
         if not (record.done and "export" in record.fields):
             why = "it has not ended" if "export" in record.fields else "no rule holds them"
             raise Conflict(f"there is nothing to decide about the artifacts of {id}: {why}")
@@ -36,6 +39,25 @@ async def _decide(
     if stands != verdict:
         raise Conflict(f"{id} was {stands} already" if stands else f"{id} is not held")
     return await context.records.get(caller.tenant, id, kind)
+
+
+async def _spec(context: Context, caller: Caller, kind: str, id: str) -> Response:
+    record = await context.records.get(caller.tenant, id, kind)
+    whole = (await context.ledger.jobs.read(caller.tenant, [record.id], without=())).get(id)
+    whole = whole or await context.records.get(caller.tenant, id, kind)  # from the archive
+    return Response(whole.fields["spec"], media_type="application/json")
+
+
+@router.get("/jobs/{job_id}/spec", response_model=JobSpec)
+async def get_job_spec(job_id: str, caller: Approver, context: Shared) -> Response:
+    """All that was submitted, with `env`, `files` and `stdin`."""
+    return await _spec(context, caller, "job", job_id)
+
+
+@router.get("/sandboxes/{sandbox_id}/spec", response_model=SandboxSpec)
+async def get_sandbox_spec(sandbox_id: str, caller: Approver, context: Shared) -> Response:
+    """All that was submitted."""
+    return await _spec(context, caller, "sandbox", sandbox_id)
 
 
 @router.post("/jobs/{job_id}/approve")

@@ -47,7 +47,7 @@ async def get_artifact(
         if not caller.has("approve") or record.fields["actor"] == caller.name:  # who decides may look
             raise Forbidden(
                 f"the artifacts of job {job_id} are held: {record.fields['export']}; "
-                f"someone else must run `sandfleet approve {job_id}`"
+                f"someone else must run `sandfleet approve --artifacts {job_id}`"
             )
     if sha256 is None:
         artifacts = (await context.records.status(record)).artifacts

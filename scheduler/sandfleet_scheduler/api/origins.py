@@ -5,7 +5,7 @@ from typing import Generic, TypeVar
 
 from sandfleet._errors import Conflict, Forbidden, InvalidRequest
 from sandfleet._spec import MachineSpec
-from sandfleet._units import MIB, format_size
+from sandfleet._units import format_size
 from sandfleet_store.ledger.jobs import Source
 from sandfleet_store.ledger.tenants import Tenant
 from sandfleet_store.ledger.view import LaneKey
@@ -40,7 +40,15 @@ async def resolve(context: Context, tenant: str, spec: Spec) -> Resolved[Spec]:
         shape, grant = snapshot.shape, snapshot.fields["grant"]
         if not spec.disk_only and (cause := incompatible(snapshot, (await context.view()).hosts)):
             raise Conflict(f"{cause}; `disk_only` boots its files afresh")
-    return Resolved(_inherit(spec, shape), shape.template, source, Grant.model_validate_json(grant))
+    given = Grant.model_validate_json(grant)
+    return Resolved(_slowed(_inherit(spec, shape), given), shape.template, source, given)
+
+
+def _slowed(spec: Spec, parent: Grant) -> Spec:
+    rates = {name: [getattr(each, name) for each in (spec, parent)] for name in ("network_rate", "disk_rate")}
+    return spec.model_copy(
+        update={name: min(filter(None, both), default=None) for name, both in rates.items()}
+    )
 
 
 def _inherit(spec: Spec, shape: LaneKey) -> Spec:
@@ -56,12 +64,6 @@ def _inherit(spec: Spec, shape: LaneKey) -> Spec:
 
 
 async def check_snapshot_quota(context: Context, tenant: Tenant) -> None:
-    """For work that will make a snapshot. A freeze itself is never refused: that would lose work."""
-    rules, advice = tenant.rules, "remove some with `sandfleet snapshot remove`, or destroy sandboxes"
-    if await context.ledger.snapshots.count(tenant.name) >= rules.max_snapshots:
-        raise Forbidden(
-            f"tenant {tenant.name} has all the {rules.max_snapshots} snapshots of its quota; {advice}"
-        )
-    if rules.max_snapshot_size is not None and tenant.snapshot_bytes >= rules.max_snapshot_size * MIB:
-        quota = format_size(rules.max_snapshot_size)
-        raise Forbidden(f"the snapshots of tenant {tenant.name} fill its quota of {quota}; {advice}")
+    """For work that will make a snapshot. A sandbox's own freeze is never refused: that would lose work."""
+    if cause := await context.ledger.snapshots.over_quota(tenant):
+        raise Forbidden(f"{cause}; remove some with `sandfleet snapshot remove`, or destroy sandboxes")

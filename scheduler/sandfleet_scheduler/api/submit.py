@@ -6,7 +6,7 @@ from typing import Annotated
 import structlog
 from fastapi import APIRouter, Header, Response
 
-from sandfleet._errors import Forbidden, InvalidRequest
+from sandfleet._errors import Conflict, Forbidden, InvalidRequest, NotFound
 from sandfleet._results import JobStatus
 from sandfleet._spec import S3, JobSpec, MachineSpec
 from sandfleet_store.ledger.jobs import Terms
@@ -70,8 +70,19 @@ async def admit(
     traceparent: str | None = None,
 ) -> Record | str:
     """Queue a job or a sandbox under the same rules. Return its record, or the id that this repeats."""
+    try:
+        return await _admit(context, caller, spec, request_id, traceparent)
+    except (Conflict, Forbidden, InvalidRequest, NotFound):  # what was accepted once may not pass today
+        if repeated := await context.ledger.jobs.repeated_by(caller.tenant, spec, request_id):
+            return repeated
+        raise
+
+
+async def _admit(
+    context: Context, caller: Caller, given: MachineSpec, request_id: str | None, traceparent: str | None
+) -> Record | str:
     settings, tenant = context.settings, await tenant_of(context, caller.tenant)
-    origin = await resolve(context, tenant.name, spec)
+    origin = await resolve(context, tenant.name, given)
     spec, template = origin.spec, origin.template
     need = Room(1, spec.cpus, spec.memory, spec.disk)
     _check_rules(tenant, spec, need, settings.need("store_url"))
@@ -92,6 +103,7 @@ async def admit(
         traceparent=traceparent,
         source=origin.source,
         admission=admission,
+        given=given,
     )
 
 
@@ -125,7 +137,9 @@ async def _check_fits(context: Context, need: Room) -> None:
 
 
 async def _check_network(context: Context) -> None:
-    online = [host for host in (await context.view(max_age=1.0)).hosts if host.state != "offline"]
+    if any(host.network and host.state != "offline" for host in (await context.view(max_age=1.0)).hosts):
+        return
+    online = [host for host in (await context.view()).hosts if host.state != "offline"]
     if online and not any(host.network for host in online):
         raise InvalidRequest(
             "no worker can give guests a network, which needs a worker that runs as root with /dev/net/tun; "

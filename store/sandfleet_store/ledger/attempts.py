@@ -56,6 +56,7 @@ class Outcome:
     reason: str | None = None
     exit_code: int | None = None
     lasting: bool = False  # a fault that this host would repeat, such as a full disk
+    anywhere: bool = False  # a fault that is not this host's, such as a damaged snapshot
 
 
 @dataclass(frozen=True)
@@ -112,8 +113,12 @@ class Attempts:
         """Its VM is saved and gone, though the snapshot is not stored yet."""
         await self._connection.run("free_room", id=job, token=token)
 
+    async def offer(self, job: str, token: str) -> None:
+        """It may be frozen for a more urgent job."""
+        await self._connection.run("offer", id=job, token=token)
+
     async def spare(self, job: str, token: str) -> None:
-        """It could not be frozen, and runs on."""
+        """It can be frozen no longer."""
         await self._connection.run("spare", id=job, token=token)
 
     async def suspend(self, job: str, token: str, report: Report) -> bool:
@@ -136,6 +141,7 @@ class Attempts:
                 reason=outcome.reason and outcome.reason[:2000].encode(errors="replace").decode(),
                 exit_code=outcome.exit_code,
                 lasting=outcome.lasting,
+                anywhere=outcome.anywhere,
                 stored=report.log_size if report else 0,
                 counts=report.counts if report else {},
             )

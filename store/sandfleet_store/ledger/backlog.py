@@ -51,6 +51,9 @@ class Backlog:
         while await self._connection.run("release_dependants"):
             pass
 
+    async def end_stranded(self, grace: float) -> None:
+        await self._connection.run("end_stranded", grace=ms(grace))
+
     async def end_backoff(self) -> None:
         await self._connection.run("end_backoff")
 

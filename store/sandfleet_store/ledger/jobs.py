@@ -59,18 +59,19 @@ def _particulars(spec: MachineSpec) -> dict[str, Any]:
         return {"id": new_id("sbx"), "uploads": [], **own}
     assert isinstance(spec, JobSpec)
     own = spec.model_dump(include={"retries", "max_faults", "webhook"})
-    return {
-        "id": new_id("job"),
-        "uploads": spec.uploads,
-        "preemptible": 1 if spec.may_be_preempted else None,
-        **own,
-    }
+    return {"id": new_id("job"), "uploads": spec.uploads, **own}
 
 
 def _content(spec: MachineSpec) -> str:
     # Without the defaults, a field that a later version adds does not turn a repeat into a conflict.
     given = spec.model_dump(mode="json", exclude_defaults=True)
     return hashlib.sha256(json.dumps(given, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def _once(spec: MachineSpec, request_id: str | None) -> str | None:
+    if isinstance(spec, JobSpec) and spec.idempotency_key:
+        return f"key:{spec.idempotency_key}"
+    return request_id and f"request:{request_id}"
 
 
 class Jobs:
@@ -88,11 +89,11 @@ class Jobs:
         traceparent: str | None = None,
         source: Source = Source(),
         admission: Admission = Admission(),
+        given: MachineSpec | None = None,  # before it inherited anything
     ) -> Record | str:
         """Queue a job on the pinned `template`. Return its record, or the id of the job that this repeats."""
-        once, remember = request_id and f"request:{request_id}", _REQUEST_MEMORY
-        if isinstance(spec, JobSpec) and spec.idempotency_key:
-            once, remember = f"key:{spec.idempotency_key}", terms.idempotency_window
+        once = _once(spec, request_id)
+        remember = terms.idempotency_window if once and once.startswith("key:") else _REQUEST_MEMORY
         summary = json.dumps(
             {**spec.model_dump(include=_SHOWN), "template": template, "traceparent": traceparent}
         )
@@ -121,7 +122,7 @@ class Jobs:
             keep=ms(terms.keep_snapshots),
             backoff=ms(terms.backoff),
             once=once,
-            content=_content(spec),
+            content=_content(given or spec),
             remember=ms(remember),
             max_lanes=MAX_LANES,
         )
@@ -132,6 +133,14 @@ class Jobs:
             return stored
         fields = {"id": reply["id"], "tenant": tenant, "state": "queued", "attempts": "0", "summary": summary}
         return Record({**fields, "created": str(reply["created"])})
+
+    async def repeated_by(self, tenant: str, spec: MachineSpec, request_id: str | None) -> str | None:
+        """The id of the job that a submit of this would repeat."""
+        if not (once := _once(spec, request_id)):
+            return None
+        with self._connection.redis() as redis:
+            job, _, content = (await redis.get(key("once", tenant, once)) or b"").decode().partition(" ")
+        return str(job) if content == _content(spec) else None
 
     async def made_by(self, tenant: str, request_id: str) -> str | None:
         """The id that an earlier submit with this request id got."""

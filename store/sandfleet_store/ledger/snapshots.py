@@ -7,8 +7,10 @@ from dataclasses import dataclass
 
 from sandfleet._errors import NotFound
 from sandfleet._sandbox_models import Snapshot
+from sandfleet._units import MIB, format_size
 
 from .connection import FORMAT, Connection, key, moment, ms, new_id
+from .tenants import Tenant
 from .view import LaneKey
 
 _COMPLETE_WITHIN = 86400.0
@@ -79,6 +81,15 @@ class Snapshots:
     async def count(self, tenant: str) -> int:
         with self._connection.redis() as redis:
             return int(await redis.zcard(key("snapshots", tenant)))
+
+    async def over_quota(self, tenant: Tenant) -> str | None:
+        rules = tenant.rules
+        if await self.count(tenant.name) >= rules.max_snapshots:
+            return f"tenant {tenant.name} has all the {rules.max_snapshots} snapshots of its quota"
+        if rules.max_snapshot_size is not None and tenant.snapshot_bytes >= rules.max_snapshot_size * MIB:
+            quota = format_size(rules.max_snapshot_size)
+            return f"the snapshots of tenant {tenant.name} fill its quota of {quota}"
+        return None
 
     async def keep(self, snapshot: str, seconds: float) -> bool:
         return bool(await self._connection.run("keep_snapshot", id=snapshot, keep=ms(seconds)))

@@ -40,10 +40,11 @@ def test_a_job_goes_through_both_approvals_and_leaves_a_whole_trail(
     ]
     job = cluster.cli("submit", *SMALL_FLAGS, *flags, token=token, check=True).stdout.decode().strip()
     assert b"it can reach the outside" in cluster.cli("show", job, token=token).stdout
+    assert json.loads(cluster.cli("spec", job, token=approver).stdout)["secrets"] == ["KEY"]
     cluster.cli("approve", job, "--note", "ticket 7", token=approver, check=True)
     assert (fleet.job(job).wait().state, fleet.job(job).status().export) == ("succeeded", "held")
     assert b"are held" in cluster.cli("artifacts", job, "--out", tmp_path / "out", token=token).stderr
-    cluster.cli("approve", job, token=approver, check=True)
+    cluster.cli("approve", job, "--artifacts", token=approver, check=True)
     assert fleet.job(job).download(tmp_path / "out") == [tmp_path / "out/page"]
 
     wait_until(lambda: "vm.removed" in [each["event"] for each in fleet.audit(job)], "the clean-up's event")

@@ -194,3 +194,53 @@ async def test_a_chain_is_cancelled_when_its_first_job_freezes_nothing(bench):
         assert status.state == "cancelled"
         assert status.reason == f"job {parent}, which it starts from, ended with nothing frozen"
     assert (await bench.tenant()).queued == 0
+
+
+async def test_jobs_whose_memory_no_worker_can_resume_any_more_start_again_or_end(bench):
+    ledger, jobs = bench.ledger, [await submit(bench.ledger, max_faults=faults) for faults in (1, 0, 0)]
+    for job in jobs:
+        await bench.publish(job, token := await bench.start(job), "one")
+        if job != jobs[-1]:
+            await ledger.attempts.suspend(job, token, Report({}))
+    await ledger.attempts.commit(job, token, Outcome("succeeded", exit_code=0))
+    jobs[-1] = await bench.after(job)
+
+    async def states(grace):
+        await ledger.backlog.end_stranded(grace)
+        return [(await bench.get(job)).state for job in jobs]
+
+    waiting = ["suspended", "suspended", "queued"]
+    assert await states(0) == waiting
+    await ledger.workers.resign("w", bench.lease)
+    assert await states(0) == waiting, "with no worker online, jobs wait"
+    bench.lease = await join(ledger, "w", compat="upgraded")
+    assert await states(HOUR) == waiting
+    assert await states(0) == ["queued", "errored", "cancelled"]
+    assert "saved with test" in (await bench.get(jobs[0])).status().history[0].reason
+    await bench.start(jobs[0])
+    assert (await bench.tenant()).queued == 0
+
+
+async def test_neither_damaged_snapshots_nor_faults_between_sound_sandboxes_quarantine_a_worker(bench):
+    ledger = bench.ledger
+    await ledger.workers.resign("w", bench.lease)
+    bench.lease = await join(ledger, "w", quarantine_after=2)
+
+    async def state_after_a_fault(**kind):
+        job = await submit(ledger, max_faults=0)
+        await ledger.attempts.commit(job, await bench.start(job), Outcome(FAULT, "cause", **kind))
+        return (await ledger.backlog.view()).hosts[0].state
+
+    assert [await state_after_a_fault(anywhere=each) for each in (True, True, False)] == ["ready"] * 3
+    await bench.sandbox()
+    assert [await state_after_a_fault() for _ in range(2)] == ["ready", "quarantined"]
+
+
+async def test_a_removed_snapshot_stays_removed_when_its_sandbox_is_lost(bench):
+    box, token = await bench.sandbox()
+    last = await bench.publish(box, token, "one")
+    await bench.ledger.sandboxes.saved(box, token, HOUR)
+    await bench.ledger.snapshots.remove(last)
+    await bench.ledger.workers.resign("w", bench.lease)
+    with pytest.raises(NotFound):
+        await bench.ledger.snapshots.get("default", last)

@@ -20,10 +20,12 @@ async def unknown(host, port):
     return []
 
 
-async def test_a_name_that_only_the_operators_proxy_knows_is_reached_through_it():
+async def test_a_name_that_only_the_operators_proxy_knows_is_reached_if_that_vets_it():
     with Echo("127.0.0.1") as echo, Proxy({"a.test": "127.0.0.1"}) as proxy:
         settings = Settings.load(egress_proxy=f"http://me:hunter2@127.0.0.1:{proxy.port}")
-        dialer = Dialer(settings, Nowhere(), unknown)
+        with pytest.raises(Failed, match="EGRESS_PROXY_VETS"):
+            await Dialer(settings, Nowhere(), unknown).dial("a.test", echo.port, asyncio.Semaphore())
+        dialer = Dialer(settings.model_copy(update={"egress_proxy_vets": True}), Nowhere(), unknown)
         with closing(await dialer.dial("a.test", echo.port, asyncio.Semaphore())) as wire:
             assert await wire.receive() == GREETING
         assert "Proxy-Authorization: Basic bWU6aHVudGVyMg==" in proxy.heads[0]

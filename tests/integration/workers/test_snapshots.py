@@ -2,6 +2,7 @@ import asyncio
 import contextlib
 import dataclasses
 import os
+import re
 import shutil
 import subprocess
 import time
@@ -338,3 +339,18 @@ async def test_a_read_only_input_and_unsynced_writes_go_with_the_snapshot(
         assert await shell(resumed, "cat /data/a; md5sum < big") == f"input{expected}"
     finally:
         await resumed.destroy()
+
+
+async def test_forks_share_the_memory_that_they_leave_unchanged(machines, image):
+    async with holding(machines.restore(image, SMALL)) as parent:
+        await shell(parent, "head -c 30000000 /dev/urandom > /dev/shm/data")
+        snapshot = await parent.capture(bytes, keep_running=True)
+        try:
+            async with holding(machines.resume(snapshot)) as one, holding(machines.resume(snapshot)) as other:
+                assert len({await shell(each, "md5sum /dev/shm/data") for each in (parent, one, other)}) == 1
+                for child in (one, other):
+                    memory = Path(f"/proc/{child.pid}/smaps").read_text()
+                    sizes = re.search(r"^Size: +131072 kB(.*?)^VmFlags", memory, re.M | re.S)[1]
+                    assert sum(map(int, re.findall(r"Shared_\w+: +(\d+)", sizes))) > 29_000
+        finally:
+            snapshot.release()

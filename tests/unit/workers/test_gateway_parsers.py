@@ -73,7 +73,8 @@ def test_a_flood_of_names_and_denials_takes_bounded_memory():
         journal.decide(f"{number}.test", None, allowed=False, reason="no")
         assert book.name(first) == "kept.test"
     journal.decide("kept.test", 80, allowed=True)
-    assert (len(book.addresses), len(noted)) == (names.MOST_NAMES, MOST_DECISIONS + 1)
+    assert (len(book.addresses), len(noted)) == (names.MOST_NAMES, MOST_DECISIONS + 2)
+    assert [each.reason for each in noted[-2:]] == ["further denials are not recorded", None]
     assert journal.report(0, 0).truncated
 
 

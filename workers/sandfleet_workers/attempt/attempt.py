@@ -27,7 +27,7 @@ from ..masking import Masks
 from ..pool import Kind
 from ..session import Defaults, Session
 from ..vm import LocalSnapshot, Machine, Shape, VmFault
-from ..vm.driver import DiskFull
+from ..vm.driver import Damaged, DiskFull
 from ..vm.shield import to_the_end
 from .egress import Egress
 from .host_state import CommandState, HostState
@@ -240,7 +240,7 @@ class Attempt(ABC, Generic[Spec]):
             snapshot.release()
 
     async def _publish(self, snapshot: LocalSnapshot) -> str:
-        """Make it durable. It may be the only copy of somebody's work, so no error of the store ends this."""
+        """Make it durable. It may be the only copy of somebody's work, so this waits out a full disk too."""
         claim, snapshots = self._claim, self._ledger.snapshots
         name, outage = snapshots.new_id(), Outage("storing a snapshot")
         with self._phase("upload"):
@@ -254,7 +254,9 @@ class Attempt(ABC, Generic[Spec]):
                     ):
                         log.info("snapshot stored", snapshot=name, paused=round(snapshot.paused, 4))
                         return name
-                except SandfleetError as error:
+                except Damaged:
+                    raise
+                except (SandfleetError, VmFault) as error:
                     await outage.wait(error)
 
     def _retire(self) -> "asyncio.Task[None]":
@@ -282,7 +284,8 @@ class Attempt(ABC, Generic[Spec]):
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
             error = DiskFull(self._shop.spool)
         if isinstance(error, VmFault | SandfleetError):
-            return Outcome(FAULT, str(error), lasting=isinstance(error, HostError | DiskFull))
+            lasting = isinstance(error, HostError | DiskFull)
+            return Outcome(FAULT, str(error), lasting=lasting, anywhere=isinstance(error, Damaged))
         log.error("attempt crashed", exc_info=error)
         return Outcome(FAULT, f"the worker failed with {type(error).__name__}; its log has the cause")
 

@@ -1,7 +1,9 @@
 """The attempt of a job: inputs in, the command, artifacts out."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
+from dataclasses import replace
 from functools import partial
 
 import structlog
@@ -28,6 +30,10 @@ log = structlog.get_logger()
 _SUSPENDED = Outcome("suspended")
 # A guest that trickles its artifacts must not keep its VM for ever.
 _COLLECT_WITHIN = 900.0
+
+
+def _joined(reason: str | None, more: str) -> str:
+    return f"{reason}; {more}" if reason else more
 
 
 class JobAttempt(Attempt[JobSpec]):
@@ -60,14 +66,15 @@ class JobAttempt(Attempt[JobSpec]):
                 if await self._suspend(command):
                     return _SUSPENDED
                 vacate = None
+        await self._tell(self._ledger.attempts.spare)
         if outcome.state == "timed_out":
             with suppress(GuestLost):
                 await self._machine.pause()  # raises a fault if it was the VMM that hung, and not the command
                 await self._machine.resume()
         if self._spec.artifacts:
             outcome = await self._collect(command.process, context, outcome)
-        if self._is_kept(outcome) and self._machine.alive:
-            await self._freeze()
+        if self._is_kept(outcome) and self._machine.alive and (cause := await self._freeze()):
+            outcome = replace(outcome, reason=_joined(outcome.reason, f"its VM was not kept: {cause}"))
         return outcome
 
     async def _begin(self, context: Context) -> Command:
@@ -78,16 +85,23 @@ class JobAttempt(Attempt[JobSpec]):
         self._output.begin(self._masks, saved.output if saved else None)
         if saved:
             self._notice("resumed")
+            await self._tell(self._ledger.attempts.offer)
             return watched(
                 guest.process(saved.number, stdin=inputs.stdin(saved.input_offset)), saved.seconds_left
             )
         with self._phase("inputs"):
             await inputs.copy_in()
+        await self._tell(self._ledger.attempts.offer)
         await gate.passage()
         process = await guest.spawn(
             context, spec.argv, env=self._defaults.env, pids=spec.pids, stdin=inputs.stdin()
         )
         return watched(process, spec.timeout)
+
+    async def _tell(self, change: Callable[[str, str], Awaitable[None]]) -> None:
+        """A job can give way at once only while its command runs, so only then is it on offer."""
+        if self._spec.may_be_preempted:
+            await patiently("telling the scheduler", lambda: change(self._claim.job, self._claim.token))
 
     async def _suspend(self, command: Command) -> bool:
         def state() -> CommandState:
@@ -107,8 +121,7 @@ class JobAttempt(Attempt[JobSpec]):
             log.warning("cannot be suspended, and runs on", cause=str(error))
             await self._shop.gate.passage()
             await self._machine.resume()
-            job, token = self._claim.job, self._claim.token
-            await patiently("sparing a job", lambda: self._ledger.attempts.spare(job, token))
+            await self._tell(self._ledger.attempts.spare)
             return False
         self._notice("suspended to make room; it will go on from here")
         await self._vacate(snapshot)
@@ -120,13 +133,22 @@ class JobAttempt(Attempt[JobSpec]):
         after = self._spec.after
         return after == "freeze" or (after == "freeze-on-failure" and outcome.state != "succeeded")
 
-    async def _freeze(self) -> None:
-        snapshot = await self._capture()
+    async def _freeze(self) -> str | None:
+        """Return why it could not be. The command has run, so that is no reason to run it again."""
+        tenant = await patiently("reading a quota", lambda: self._ledger.tenants.get(self._claim.tenant))
+        assert tenant
+        if cause := await patiently("reading a quota", lambda: self._ledger.snapshots.over_quota(tenant)):
+            return cause
+        try:
+            snapshot = await self._capture()
+        except (VmFault, GuestLost) as error:
+            return str(error)
         try:
             self._retire()
             await self._publish(snapshot)
         finally:
             snapshot.release()
+        return None
 
     async def _collect(self, process: Process, context: Context, outcome: Outcome) -> Outcome:
         gate, guest = self._shop.gate, self._machine.guest
@@ -142,7 +164,7 @@ class JobAttempt(Attempt[JobSpec]):
                 problem = "the guest took too long"
             except (GuestLost, GuestError) as error:
                 problem = str(error)
-        reason = "; ".join(filter(None, [outcome.reason, f"its artifacts were not all collected: {problem}"]))
+        reason = _joined(outcome.reason, f"its artifacts were not all collected: {problem}")
         state = "timed_out" if outcome.state == "timed_out" else "failed"
         return Outcome(state, reason, outcome.exit_code or None)
 

@@ -69,7 +69,8 @@ class SandboxAttempt(Attempt[SandboxSpec]):
     def _freeze_is_due(self, not_before: float) -> bool:
         if failure := self._machine.guest.channel.failure:
             raise failure
-        idle = 0 < self._spec.idle_timeout <= self.session.idle_for()
+        saving = not all(task.done() for task in self._requests.values())
+        idle = 0 < self._spec.idle_timeout <= self.session.idle_for() and not saving
         unasked = (idle or self._orders.vacate.is_set()) and time.monotonic() >= not_before
         return self._freeze_asked.is_set() or unasked
 
@@ -129,6 +130,8 @@ class SandboxAttempt(Attempt[SandboxSpec]):
     async def _snapshot(self, keep: float) -> dict[str, Any]:
         job, token = self._claim.job, self._claim.token
         async with self._saving:
+            if self._teardown:  # a freeze came first, and its snapshot will serve
+                raise Pending(f"sandbox {job} is being frozen")
             try:
                 snapshot = await self._capture(keep_running=True)
             except (VmFault, GuestLost) as error:

@@ -68,7 +68,8 @@ class Dialer:
             proxy = proxy_for(self._settings, host)
         except HostError as error:
             raise Failed(str(error)) from None
-        found = await self._look_up(host, port, lookups, _LOOKUP_BESIDE_PROXY if proxy else _LOOKUP)
+        hurried = proxy and self._settings.egress_proxy_vets
+        found = await self._look_up(host, port, lookups, _LOOKUP_BESIDE_PROXY if hurried else _LOOKUP)
         premises, settings = await self._survey.premises(), self._settings
         refusals = {
             text: refusal(ip_address(text), port, premises, settings.egress_allow, settings.egress_deny)
@@ -78,10 +79,12 @@ class Dialer:
         # A proxy is given the name, which its own rules need, and may pick any of the addresses.
         if (reason := next(filter(None, refusals.values()), None)) and (proxy or not allowed):
             raise Denied(reason)
-        if proxy and (found or ("." in host and not host.endswith(_INSIDE))):
+        blind = settings.egress_proxy_vets and "." in host and not host.endswith(_INSIDE)
+        if proxy and (found or blind):
             return await _tunnel(httpx.URL(proxy), host, port)
         if not found:
-            raise Failed("the name does not resolve")
+            hint = "; if only the proxy can, see SANDFLEET_EGRESS_PROXY_VETS" if proxy else ""
+            raise Failed(f"the name does not resolve{hint}")
         try:
             return await _connect(allowed, port)
         except OSError as error:

@@ -17,35 +17,40 @@ class Journal:
     def __init__(self, watch: Callable[[NetworkDecision | Package], None]) -> None:
         self._watch = watch
         self._decisions: dict[bool, Counter[_Key]] = {False: Counter(), True: Counter()}
-        self._packages: dict[str, Package] = {}
-        self._truncated = False
+        self._packages: dict[bool, dict[str, Package]] = {False: {}, True: {}}
+        self._overflowed: set[str] = set()
 
     def decide(self, host: str, port: int | None, *, allowed: bool, reason: str | None = None) -> None:
         key = host[:_LONGEST_TEXT], port, reason and reason[:_LONGEST_TEXT]
         counts = self._decisions[allowed]
         if key not in counts and len(counts) >= MOST_DECISIONS:
-            self._truncated = True
+            self._overflow("connections" if allowed else "denials", allowed)
             return
         counts[key] += 1
         if counts[key] == 1:
             self._watch(_decision(key, allowed, 1))
 
     def package(self, package: Package) -> None:
-        if (key := package.model_dump_json()) in self._packages:
+        known = self._packages[served := not package.denied]
+        if (key := package.model_dump_json()) in known:
             return
-        if len(self._packages) >= MOST_PACKAGES:
-            self._truncated = True
-            return
-        self._packages[key] = package
-        self._watch(package)
+        if len(known) >= MOST_PACKAGES:
+            self._overflow("packages" if served else "denials", served)
+        else:
+            known[key] = package
+            self._watch(package)
+
+    def _overflow(self, what: str, allowed: bool) -> None:
+        if what not in self._overflowed:
+            self._overflowed.add(what)
+            self._watch(NetworkDecision(host="*", allowed=allowed, reason=f"further {what} are not recorded"))
 
     def report(self, sent: int, received: int) -> NetworkReport | None:
         denied, allowed = (
             [_decision(key, kind, count) for key, count in self._decisions[kind].items()]
             for kind in (False, True)
         )
-        refused = [package for package in self._packages.values() if package.denied]
-        served = [package for package in self._packages.values() if not package.denied]
+        refused, served = self._packages[False].values(), self._packages[True].values()
         entries: list[NetworkDecision | Package] = [*denied, *refused, *allowed, *served]
         if not entries and not sent:
             return None
@@ -59,7 +64,7 @@ class Journal:
             packages=[entry for entry in kept if isinstance(entry, Package)],
             sent=sent,
             received=received,
-            truncated=self._truncated or len(kept) < len(entries),
+            truncated=bool(self._overflowed) or len(kept) < len(entries),
         )
 
 

@@ -213,10 +213,24 @@ local function end_sandbox_run(job, outcome, reason)
     call('HSET', job.key, 'avoid', job.worker)
     return run_again(job, 'faults', reason)
   end
-  if job.live and job.source then keep_snapshot(job.source, job.keep) end
+  local listed = job.source and call('HEXISTS', key('snapshot', job.source), 'hidden') == 0
+  if job.live and listed then keep_snapshot(job.source, job.keep) end
   set_state(job, not job.live and call('HGET', job.key, 'woken_from') or 'lost')
   call('HSET', job.key, 'reason', reason or '')
   announce('log:' .. job.id)
+end
+
+local function note_ending(job, worker, outcome, reason, exit_code)
+  call('HSET', job.key, 'ended:' .. job.attempts, cjson.encode({
+    attempt = tonumber(job.attempts), worker = worker, outcome = outcome, reason = reason, exit_code = exit_code,
+  }))
+end
+
+local function after_fault(job, reason)
+  count('faults', 1)
+  if job.cancel then return finish(job, 'cancelled', 'cancelled on request') end
+  if tonumber(job.faults) < tonumber(job.max_faults) then return run_again(job, 'faults', reason) end
+  finish(job, 'errored', reason)
 end
 
 -- End the current attempt. `outcome` is a final state, or 'fault' where the fleet failed.
@@ -229,17 +243,11 @@ local function end_attempt(job, outcome, reason, exit_code)
     keep_snapshot(job.pending, job.keep)
     call('HSET', job.key, 'snapshot', job.pending)
   end
-  call('HSET', job.key, 'ended:' .. job.attempts, cjson.encode({
-    attempt = tonumber(job.attempts), worker = job.worker, outcome = outcome, reason = reason,
-    exit_code = exit_code,
-  }))
+  note_ending(job, job.worker, outcome, reason, exit_code)
   unassign(job)
   if outcome == 'fault' then
-    count('faults', 1)
     call('HSET', job.key, 'avoid', job.worker)
-    if job.cancel then return finish(job, 'cancelled', 'cancelled on request') end
-    if tonumber(job.faults) < tonumber(job.max_faults) then return run_again(job, 'faults', reason) end
-    return finish(job, 'errored', reason)
+    return after_fault(job, reason)
   end
   if outcome == 'failed' and exit_code and not job.cancel and tonumber(job.retried) < tonumber(job.retries) then
     return run_again(job, 'retried', reason or ('exit code ' .. exit_code))

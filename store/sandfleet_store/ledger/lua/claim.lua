@@ -11,9 +11,6 @@ if job.token ~= args.token then
   if not (job.resume or job.sandbox) then
     call('HSET', job.key, 'started', now, 'log:' .. args.attempt, args.token .. ' 0')
   end
-  if call('HEXISTS', job.key, 'preemptible') == 1 then
-    call('ZADD', key('preemptible'), cjson.decode(job.lane)[1], job.id)
-  end
   audit(job.tenant, {event = job.resume and 'attempt.resumed' or 'attempt.started', subject = job.id,
                      attempt = args.attempt, worker = job.worker})
   announce('log:' .. job.id)

@@ -10,7 +10,9 @@ for name, by in pairs(args.counts) do count(name, by) end
 -- Faults in a row take a worker out of placement, for twice as long each time. One job that faults again
 -- and again counts once: the cause may be the job.
 local worker = key('worker', job.worker)
-if args.outcome == 'fault' then
+if args.anywhere then
+  call('HSET', worker, 'last_fault', args.reason)
+elseif args.outcome == 'fault' then
   local after, pause, last = unpack(call('HMGET', worker, 'quarantine_after', 'quarantine_time', 'fault_job'))
   call('HSET', worker, 'fault_job', job.id, 'last_fault', args.reason)
   local beyond = last ~= job.id and call('HINCRBY', worker, 'streak', 1) - after

@@ -1,4 +1,4 @@
--- A worker could not freeze a job, so the scheduler must find room elsewhere.
+-- A job's command has ended or could not be frozen, so the scheduler must find room elsewhere.
 local job = fenced_job()
 if job then
   call('HDEL', job.key, 'preempt')

@@ -27,7 +27,7 @@ local seq, name = call('INCR', key('seq')), key('job', args.id)
 call('HSET', name, 'spec', ARGV[2], 'summary', ARGV[3], 'uploads', cjson.encode(uploads), 'seq', seq,
   'created', now, 'queued', now, 'attempts', 0, 'retried', 0, 'faults', 0)
 for _, field in ipairs({'format', 'id', 'tenant', 'lane', 'cpus', 'memory', 'disk', 'retries', 'max_faults',
-                        'backoff', 'webhook', 'keep', 'sandbox', 'preemptible', 'parent', 'disk_only',
+                        'backoff', 'webhook', 'keep', 'sandbox', 'parent', 'disk_only',
                         'actor', 'grant', 'held', 'export'}) do
   if args[field] then call('HSET', name, field, args[field]) end
 end

@@ -91,3 +91,16 @@ async def test_the_chain_still_verifies_after_old_events_have_expired(fleet, api
     await api.submit()
     lines, head = await export(auditor)
     assert (len(lines), verify(lines, head).first) == (1, 2)
+
+
+async def test_reading_one_job_opens_only_the_parts_that_can_have_it_and_makes_none(fleet, api, monkeypatch):
+    jobs, opened, get = [], [], fleet.store.get_bytes
+    for _ in range(3):
+        jobs.append(await api.submit())
+        await fleet.trail.seal("acme")
+        await asyncio.sleep(0.002)  # so that the ids' times differ
+    await api.json("POST", f"/v1/jobs/{jobs[0]}/cancel")
+    monkeypatch.setattr(fleet.store, "get_bytes", lambda key: opened.append(key) or get(key))
+    lines = b"".join([chunk async for chunk in fleet.trail.read("acme", jobs[0])]).splitlines()
+    assert [json.loads(line)["event"] for line in lines] == ["job.submitted", "job.cancelled", "job.ended"]
+    assert (len(opened), await fleet.ledger.audit.waiting("acme")) == (1, 2)

@@ -66,6 +66,7 @@ ROUTES = {
         for work in ("/v1/jobs/{job_id}", BOX)
         for verdict in ("approve", "reject")
     },
+    **{("GET", f"{work}/spec"): Case("approve", 404) for work in ("/v1/jobs/{job_id}", BOX)},
     ("PUT", "/v1/secrets/{secret}"): Case("admin", 404, {**OF_ACME, "json": {"value": "acme's secret"}}),
     ("GET", "/v1/secrets"): Case("member", 404, OF_ACME),
     ("DELETE", "/v1/secrets/{secret}"): Case("admin", 404, OF_ACME),

@@ -94,12 +94,45 @@ async def test_held_artifacts_leave_only_after_an_approval(connect, worker, verd
     assert (await api.get(file)).status_code == status
 
 
-async def test_a_frozen_vm_is_no_way_round_held_artifacts(connect):
+async def test_neither_a_frozen_vm_nor_a_sandbox_is_a_way_round_held_artifacts(connect, worker, fleet):
     api = await connect("acme", policy={"hold": [{"what": "artifacts", "labels": {"a": "1"}}]})
+    assert (await api.json("POST", "/v1/sandboxes", json={"labels": {"a": "1"}}))["state"] == "held"
     parent = await api.submit(after="freeze", labels={"a": "1"})
-    child = await api.submit(**{"from": parent}, artifacts=["*"])
-    assert (await api.job(child))["export"] == "held"
+    child = await api.job(await api.submit(**{"from": parent}, artifacts=["*"]))
+    assert (child["state"], child["export"]) == ("held", "held")
     assert "not approved" in await api.refusal(403, "POST", "/v1/sandboxes", json={"from": parent})
+    await fleet.ledger.approvals.decide_export("acme", parent, "rejected", "test", "", 60)
+    assert "was rejected" in await api.refusal(
+        403, "POST", "/v1/jobs", json={"command": "ls", "from": parent}
+    )
+
+
+async def test_a_second_approval_of_the_run_releases_no_artifacts(connect, worker):
+    api = await connect("acme", policy={"hold": [{"what": ["job", "artifacts"]}]})
+    approver, job = await connect("acme", ["approve"]), await api.submit(artifacts=["out"], files={"a": "b"})
+    assert (await approver.json("GET", f"/v1/jobs/{job}/spec"))["files"] == {"a": "b"}
+    await approver.json("POST", f"/v1/jobs/{job}/approve")
+    await worker.run(job, artifacts={"out": b"data"})
+    assert (await approver.json("POST", f"/v1/jobs/{job}/approve"))["export"] == "held"
+
+
+@pytest.mark.parametrize("command", [["deploy"], ["/usr/bin/deploy"], "cd x && deploy"], ids=str)
+async def test_a_hold_on_a_program_is_met_however_it_is_written(connect, command):
+    api = await connect("acme", policy={"hold": [{"what": "job", "programs": ["deploy"]}]})
+    jobs = [await api.job(await api.submit(command=each)) for each in (command, ["ls"])]
+    assert [job["state"] for job in jobs] == ["held", "queued"]
+
+
+async def test_a_child_keeps_its_parents_rates_and_answers_for_its_secrets(connect, fleet):
+    api = await connect("acme", ["admin"])
+    await api.json("PUT", "/v1/secrets/PROD", json={"value": "hunter2"})
+    parent = await api.submit(after="freeze", secrets=["PROD"], disk_rate="1M", network_rate="2M")
+    spec = await api.json("GET", f"/v1/jobs/{await api.submit(**{'from': parent}, network_rate='1M')}/spec")
+    assert (spec["disk_rate"], spec["network_rate"]) == (1, 1)
+    await connect("acme", policy={"secrets": []})
+    assert "may still hold" in await api.refusal(
+        403, "POST", "/v1/jobs", json={"command": "ls", "from": parent}
+    )
 
 
 async def test_no_answer_repeats_a_secrets_value_and_only_an_operator_names_a_minter(connect):
@@ -120,3 +153,11 @@ async def test_a_secret_cannot_be_sent_elsewhere_by_a_write_to_redis(cluster, fl
     [stored] = await fleet.vault.get("acme", ["KEY"])
     with pytest.raises(HostError, match="does not decrypt"):
         stored.value(await fleet.keys.load())
+
+
+async def test_a_repeat_gives_the_same_job_even_if_a_new_one_would_be_refused(connect):
+    api = await connect("acme")
+    job = await api.submit(idempotency_key="once")
+    await connect("acme", policy={"templates": []})
+    assert await api.submit(idempotency_key="once") == job
+    await api.refusal(403, "POST", "/v1/jobs", json={"command": "other", "idempotency_key": "once"})
