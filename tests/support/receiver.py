@@ -1,9 +1,10 @@
 """A webhook receiver on loopback."""
 
 import ssl
-import threading
 from collections import defaultdict
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from tests.support.internet import Running
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -22,7 +23,7 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
 
-class Receiver(ThreadingHTTPServer):
+class Receiver(Running, ThreadingHTTPServer):
     """Keeps the headers and body of each request by path. A path gets its `answers` in turn, then 200."""
 
     def __init__(self, tls=None):
@@ -33,11 +34,3 @@ class Receiver(ThreadingHTTPServer):
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
             context.load_cert_chain(tls.cert, tls.key)
             self.socket = context.wrap_socket(self.socket, server_side=True)
-
-    def __enter__(self):
-        threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
-        return self
-
-    def __exit__(self, *_):
-        self.shutdown()
-        self.server_close()
