@@ -39,7 +39,7 @@ def base(work: Path, cache: Path, mirror: str | None, progress: Progress) -> Tre
         tree.link(f"bin/{applet}", "busybox")
     for name, target in {"sbin": "bin", "usr/bin": "../bin", "usr/sbin": "../bin"}.items():
         tree.link(name, target)
-    for name in ("dev", "home", "mnt", "proc", "run", "sys", "usr/local/bin"):
+    for name in ("dev", "home", "mnt", "proc", "run", "sys", "usr/local/bin", "workspace"):
         tree.mkdir(name)
     for name, mode in {"root": 0o700, "tmp": 0o1777, "var/tmp": 0o1777}.items():
         tree.mkdir(name, mode)
@@ -52,6 +52,7 @@ def base(work: Path, cache: Path, mirror: str | None, progress: Progress) -> Tre
 def code(work: Path, cache: Path, mirror: str | None, progress: Progress) -> Tree:
     """Debian with Python and Node.js."""
     tree = install(debian.Selection(_CODE_PACKAGES, mirror), work, cache, progress)
+    tree.mkdir("workspace")
     tree.write("etc/hosts", _HOSTS)
     # Debian guards its Python against pip, but this system is thrown away after one job.
     tree.write("etc/pip.conf", "[global]\nbreak-system-packages = true\nroot-user-action = ignore\n")

@@ -111,7 +111,7 @@ def test_base_is_the_same_whatever_the_umask(cache):
     finally:
         os.umask(umask)
     root = listing(image.path, "/")
-    assert (root["tmp"], root["usr"]) == ((0o1777, 0, 0), (0o755, 0, 0))
+    assert (root["tmp"], root["workspace"], root["usr"]) == ((0o1777, 0, 0), (0o755, 0, 0), (0o755, 0, 0))
     assert listing(image.path, "/etc")["passwd"] == (0o644, 0, 0)
     assert {"sh", "cat", "busybox"} <= listing(image.path, "/bin").keys()
     assert image.digest == hashlib.sha256(image.path.read_bytes()).hexdigest()
