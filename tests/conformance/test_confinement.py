@@ -56,5 +56,6 @@ def _assert_jailed(pid, home):
     names = ["memory.max", "cpu.max"] if group.version == 2 else ["memory.limit_in_bytes", "cpu.cfs_quota_us"]
     memory, cpu = ((group.folders[name.partition(".")[0]] / name).read_text().split()[0] for name in names)
     assert (128 << 20 < int(memory) < 1 << 30, cpu) == (True, "150000")
-    assert (group.folders["pids"] / "cgroup.procs").read_text().split() == [str(pid)]
+    members = (group.folders["pids"] / "cgroup.procs").read_text().split()
+    assert list(filter(_argv, members)) == [str(pid)]  # KVM adds a thread of the kernel's
     return group.distinct

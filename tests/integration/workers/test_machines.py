@@ -38,8 +38,8 @@ from tests.support.vms import (
 async def own_folder(machine, folder, tmp_path):
     """Another worker's folder, with a copy of the small base, which saves a boot."""
     for manifest in folder.glob("bases/*/manifest.json"):
-        if f'"memory": {SMALL.memory}' in manifest.read_text():
-            (tmp_path / "bases").mkdir(exist_ok=True)
+        if all(mark in manifest.read_text() for mark in (f'"memory": {SMALL.memory}', '"base@')):
+            (tmp_path / "bases").mkdir()
             subprocess.run(["cp", "-r", "--sparse=always", manifest.parent, tmp_path / "bases"], check=True)
     yield tmp_path
     shutil.rmtree(tmp_path)
