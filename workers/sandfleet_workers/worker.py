@@ -10,7 +10,7 @@ from functools import partial
 import structlog
 from starlette.applications import Starlette
 
-from sandfleet._errors import SandfleetError
+from sandfleet._errors import HostError, SandfleetError
 from sandfleet._spec import JobSpec
 from sandfleet_store import messages, proof
 from sandfleet_store.endpoint import advertised, listen, serving
@@ -23,19 +23,17 @@ from sandfleet_templates.kit import ensure_kit
 from sandfleet_templates.progress import silent
 
 from .accel import choose_accel
-from .attempt import Workshop
+from .attempt import Workshop, open_workshop
 from .capacity import capacity
 from .consumer import Consumer
-from .cores import Cores
-from .gate import Gate, stop
+from .gate import stop
 from .health import health_app
 from .home import locked_home
-from .images import Images, in_own_thread
+from .images import in_own_thread
 from .lease import Lease
 from .pool import Kind, Pool
 from .running import Running
 from .session.endpoint import sandbox_routes
-from .snapshots import Shelf
 from .vm import Machines, Shape, open_driver
 from .webhooks import Webhooks
 
@@ -67,8 +65,15 @@ async def _open(settings: Settings, name: str, stack: AsyncExitStack) -> "Worker
     progress = lambda line: log.info("building", step=line)  # noqa: E731
     kit = await in_own_thread(partial(ensure_kit, settings.cache, mirror=settings.mirror, progress=progress))
     driver = await open_driver(
-        settings.vmm, accel=await choose_accel(settings, kit), cpu_model=settings.cpu_model
+        settings.vmm,
+        accel=await choose_accel(settings, kit),
+        cpu_model=settings.cpu_model,
+        first_user=settings.jail_first_user,
     )
+    if shortfall := driver.jail.shortfall:
+        if settings.require_jail:
+            raise HostError(f"{shortfall}. For trusted jobs only, `--without-jail` runs them all the same")
+        log.warning("VMMs are not fully jailed", cause=shortfall)
     if driver.accel == "tcg":
         log.warning("guests run under emulation, which is not a security boundary")
     machines = Machines(driver, kit, home.machines, deadline_scale=settings.deadline_scale)
@@ -92,10 +97,10 @@ async def _open(settings: Settings, name: str, stack: AsyncExitStack) -> "Worker
         compat=machines.compat,
         platform=machines.platform,
         network=not machines.no_network,
+        jail=machines.jail.layers,
     )
     pool = Pool(machines, settings, room.memory)
-    shelf = Shelf(machines, fleet.store, fleet.ledger.parts, cache_size=settings.snapshot_cache)
-    shop = Workshop(fleet, machines, Images(settings), pool, shelf, Cores(), Gate(), home.spool)
+    shop = await stack.enter_async_context(open_workshop(fleet, machines, pool, home))
     worker = Worker(offer, shop, listener)
     await worker.lease.acquire()
     stack.push_async_callback(worker.lease.resign)
@@ -117,7 +122,9 @@ class Worker:
         handlers = {messages.ATTEMPT: self._deliver, messages.WEBHOOK: self._webhooks.deliver}
         async with AsyncExitStack() as stack:
             app = self._health_app()
-            app.router.routes += sandbox_routes(self._shop.fleet.derive(proof.PURPOSE), self._running.sandbox)
+            app.router.routes += sandbox_routes(
+                self._shop.fleet.keys.for_proofs(proof.PURPOSE), self._running.sandbox
+            )
             await stack.enter_async_context(
                 serving(app, self._settings.worker_listen, self._settings, self._listener)
             )

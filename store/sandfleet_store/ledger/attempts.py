@@ -5,11 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
+from sandfleet._policy import Policy
 from sandfleet._sandbox_models import SandboxSpec
 from sandfleet._spec import JobSpec, MachineSpec
 
 from .connection import Connection
 from .record import attempt_prefix
+from .tenants import read_policy
 
 FAULT = "fault"
 
@@ -41,6 +43,7 @@ class Claim(Generic[Spec]):
     last_try: bool = True  # a non-zero exit will not be retried
     first_token: str | None = None  # of the claim that began the attempt, which names its objects
     log_size: int = 0  # stored before a suspension
+    policy: Policy = field(default_factory=Policy)  # the tenant's, as it is now
 
     @property
     def prefix(self) -> str:
@@ -53,6 +56,7 @@ class Outcome:
     reason: str | None = None
     exit_code: int | None = None
     lasting: bool = False  # a fault that this host would repeat, such as a full disk
+    anywhere: bool = False  # a fault that is not this host's, such as a damaged snapshot
 
 
 @dataclass(frozen=True)
@@ -95,6 +99,7 @@ class Attempts:
             last_try=found["last_try"],
             first_token=first_token,
             log_size=int(log_size),
+            policy=read_policy(found["policy"] or "{}"),
         )
 
     async def append_log(self, job: str, token: str, stored: int, offset: int, data: bytes) -> int | None:
@@ -108,8 +113,12 @@ class Attempts:
         """Its VM is saved and gone, though the snapshot is not stored yet."""
         await self._connection.run("free_room", id=job, token=token)
 
+    async def offer(self, job: str, token: str) -> None:
+        """It may be frozen for a more urgent job."""
+        await self._connection.run("offer", id=job, token=token)
+
     async def spare(self, job: str, token: str) -> None:
-        """It could not be frozen, and runs on."""
+        """It can be frozen no longer."""
         await self._connection.run("spare", id=job, token=token)
 
     async def suspend(self, job: str, token: str, report: Report) -> bool:
@@ -132,6 +141,7 @@ class Attempts:
                 reason=outcome.reason and outcome.reason[:2000].encode(errors="replace").decode(),
                 exit_code=outcome.exit_code,
                 lasting=outcome.lasting,
+                anywhere=outcome.anywhere,
                 stored=report.log_size if report else 0,
                 counts=report.counts if report else {},
             )

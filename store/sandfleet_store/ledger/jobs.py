@@ -2,14 +2,16 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from sandfleet._errors import Conflict, InvalidRequest, QuotaExceeded
 from sandfleet._sandbox_models import SandboxSpec
 from sandfleet._spec import JobSpec, MachineSpec
 
+from ..policy import Grant
+from .audit import details
 from .connection import FORMAT, Connection, key, ms, new_id
 from .record import Record
 from .view import LaneKey
@@ -40,24 +42,36 @@ class Source:
     parent: str | None = None
 
 
+@dataclass(frozen=True)
+class Admission:
+    """Who asked, and what the tenant's policy made of it."""
+
+    actor: str | None = None
+    grant: Grant = field(default_factory=Grant)
+    held: str | None = None  # why it waits for an approval
+    export: str | None = None  # why its artifacts will
+    noted: Mapping[str, Any] = field(default_factory=dict)  # for the audit trail
+
+
 def _particulars(spec: MachineSpec) -> dict[str, Any]:
     if isinstance(spec, SandboxSpec):
         own = {"sandbox": 1, "lifetime": ms(spec.lifetime), "retries": 0, "max_faults": _SANDBOX_FAULTS}
         return {"id": new_id("sbx"), "uploads": [], **own}
     assert isinstance(spec, JobSpec)
     own = spec.model_dump(include={"retries", "max_faults", "webhook"})
-    return {
-        "id": new_id("job"),
-        "uploads": spec.uploads,
-        "preemptible": 1 if spec.may_be_preempted else None,
-        **own,
-    }
+    return {"id": new_id("job"), "uploads": spec.uploads, **own}
 
 
 def _content(spec: MachineSpec) -> str:
     # Without the defaults, a field that a later version adds does not turn a repeat into a conflict.
     given = spec.model_dump(mode="json", exclude_defaults=True)
     return hashlib.sha256(json.dumps(given, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def _once(spec: MachineSpec, request_id: str | None) -> str | None:
+    if isinstance(spec, JobSpec) and spec.idempotency_key:
+        return f"key:{spec.idempotency_key}"
+    return request_id and f"request:{request_id}"
 
 
 class Jobs:
@@ -74,30 +88,41 @@ class Jobs:
         request_id: str | None = None,
         traceparent: str | None = None,
         source: Source = Source(),
+        admission: Admission = Admission(),
+        given: MachineSpec | None = None,  # before it inherited anything
     ) -> Record | str:
         """Queue a job on the pinned `template`. Return its record, or the id of the job that this repeats."""
-        once, remember = request_id and f"request:{request_id}", _REQUEST_MEMORY
-        if isinstance(spec, JobSpec) and spec.idempotency_key:
-            once, remember = f"key:{spec.idempotency_key}", terms.idempotency_window
+        once = _once(spec, request_id)
+        remember = terms.idempotency_window if once and once.startswith("key:") else _REQUEST_MEMORY
         summary = json.dumps(
             {**spec.model_dump(include=_SHOWN), "template": template, "traceparent": traceparent}
         )
+        particulars, grant = _particulars(spec), admission.grant
+        if admission.export:
+            grant = grant.model_copy(update={"held_by": particulars["id"]})
         reply = await self._connection.run_replicated(
             terms.replicas,
             "submit",
             spec.model_dump_json(),
             summary,
             format=FORMAT,
-            **_particulars(spec),
+            **particulars,
+            actor=admission.actor,
+            grant=grant.model_dump_json(exclude_defaults=True),
+            held=admission.held,
+            export=admission.export,
+            noted=details(admission.noted),
             **vars(source),
             tenant=tenant,
-            lane=LaneKey(spec.priority, tenant, template, spec.cpus, spec.memory, spec.disk).encode(),
+            lane=LaneKey(
+                spec.priority, tenant, template, spec.cpus, spec.memory, spec.disk, network=bool(spec.network)
+            ).encode(),
             **spec.model_dump(include={"cpus", "memory", "disk"}),
             disk_only=1 if spec.disk_only else None,
             keep=ms(terms.keep_snapshots),
             backoff=ms(terms.backoff),
             once=once,
-            content=_content(spec),
+            content=_content(given or spec),
             remember=ms(remember),
             max_lanes=MAX_LANES,
         )
@@ -108,6 +133,14 @@ class Jobs:
             return stored
         fields = {"id": reply["id"], "tenant": tenant, "state": "queued", "attempts": "0", "summary": summary}
         return Record({**fields, "created": str(reply["created"])})
+
+    async def repeated_by(self, tenant: str, spec: MachineSpec, request_id: str | None) -> str | None:
+        """The id of the job that a submit of this would repeat."""
+        if not (once := _once(spec, request_id)):
+            return None
+        with self._connection.redis() as redis:
+            job, _, content = (await redis.get(key("once", tenant, once)) or b"").decode().partition(" ")
+        return str(job) if content == _content(spec) else None
 
     async def made_by(self, tenant: str, request_id: str) -> str | None:
         """The id that an earlier submit with this request id got."""
@@ -138,8 +171,10 @@ class Jobs:
             )
         return [(job_id.decode(), int(seq)) for job_id, seq in found]
 
-    async def cancel(self, tenant: str, job_id: str, reason: str = "cancelled on request") -> None:
-        await self._connection.run("cancel", tenant=tenant, id=job_id, reason=reason)
+    async def cancel(
+        self, tenant: str, job_id: str, reason: str = "cancelled on request", *, actor: str | None = None
+    ) -> None:
+        await self._connection.run("cancel", tenant=tenant, id=job_id, reason=reason, actor=actor)
 
     async def tail(self, job_id: str, attempt: int, offset: int, stored: int) -> bytes | None:
         """The live log from `offset`, or None if the stored part has grown past `stored` meanwhile."""

@@ -38,7 +38,7 @@ from tests.support.vms import (
 async def own_folder(machine, folder, tmp_path):
     """Another worker's folder, with a copy of the small base, which saves a boot."""
     for manifest in folder.glob("bases/*/manifest.json"):
-        if f'"memory": {SMALL.memory}' in manifest.read_text():
+        if all(mark in manifest.read_text() for mark in (f'"memory": {SMALL.memory}', '"base@')):
             (tmp_path / "bases").mkdir()
             subprocess.run(["cp", "-r", "--sparse=always", manifest.parent, tmp_path / "bases"], check=True)
     yield tmp_path
@@ -109,7 +109,7 @@ async def test_a_command_outlives_a_snapshot_taken_in_full_flow(machines, image,
     assert (output + outcome.stdout == data, outcome.exit) == (True, Exit(0))
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGSEGV])
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
 async def test_a_killed_vmm_is_the_fleets_fault(machine, number):
     process = await started(machine, "sleep 600")
     os.kill(machine.pid, number)

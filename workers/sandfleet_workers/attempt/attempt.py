@@ -3,50 +3,42 @@
 import asyncio
 import errno
 import posixpath
+import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import AsyncExitStack, contextmanager
-from dataclasses import dataclass, field
+from contextlib import AsyncExitStack, contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
-from pathlib import Path
 from typing import Any, Generic
 
 import structlog
 
 from sandfleet._errors import HostError, SandfleetError
-from sandfleet_store.fleet import Fleet
+from sandfleet_store import policy
 from sandfleet_store.ledger.attempts import FAULT, Claim, Origin, Outcome, Spec
 from sandfleet_store.patience import Outage, patiently
 from sandfleet_templates.parts import Image
 
-from ..cores import Cores, Tenancy
-from ..gate import Gate, stop
+from ..cores import Tenancy
+from ..gate import stop
 from ..guest import GuestError, GuestLost
-from ..images import Images
-from ..pool import Kind, Pool
+from ..masking import Masks
+from ..pool import Kind
 from ..session import Defaults, Session
-from ..snapshots import Shelf
-from ..vm import LocalSnapshot, Machine, Machines, Shape, VmFault
-from ..vm.driver import DiskFull
+from ..vm import LocalSnapshot, Machine, Shape, VmFault
+from ..vm.driver import Damaged, DiskFull
 from ..vm.shield import to_the_end
+from .egress import Egress
 from .host_state import CommandState, HostState
+from .secrets import Opened, Refused, open_secrets
+from .witness import Witness
+from .workshop import Workshop
 
 log = structlog.get_logger()
 
-
-@dataclass(frozen=True)
-class Workshop:
-    """What the attempts of one worker share."""
-
-    fleet: Fleet
-    machines: Machines
-    images: Images
-    pool: Pool
-    shelf: Shelf
-    cores: Cores
-    gate: Gate
-    spool: Path
+_MOST_MASKED = 128
+_WITNESS_WITHIN = 10.0
 
 
 @dataclass(frozen=True)
@@ -61,6 +53,7 @@ class Attempt(ABC, Generic[Spec]):
     _machine: Machine
     _kind: Kind
     _defaults: Defaults
+    _egress: Egress
 
     def __init__(self, shop: Workshop, claim: Claim[Spec], orders: Orders) -> None:
         self._shop, self._claim, self._spec, self._orders = shop, claim, claim.spec, orders
@@ -69,6 +62,10 @@ class Attempt(ABC, Generic[Spec]):
         driver = shop.machines.driver
         self._facts: dict[str, Any] = {"vmm": driver.vmm, "accel": driver.accel}
         self._state = HostState()
+        self._masks = Masks()
+        self._opened: list[Opened] = []
+        self._granted_env: dict[str, str] = {}
+        self._witness = Witness(self._ledger.audit, claim)
         self._session: Session | None = None
         self._teardown: asyncio.Task[None] | None = None
 
@@ -85,11 +82,23 @@ class Attempt(ABC, Generic[Spec]):
 
     async def run(self) -> None:
         """Cancelling this task abandons the attempt: it commits nothing, and still releases everything."""
+        shipping = asyncio.create_task(self._witness.ship())
         try:
-            await self._conclude(await self._work_until_cancelled())
+            outcome = await self._work_until_cancelled()
+            if outcome.reason:  # it may quote the guest
+                outcome = replace(outcome, reason=self._masks.text(outcome.reason))
+            await self._conclude(outcome)
         finally:
+            await to_the_end(self._clean_up(shipping))
+
+    async def _clean_up(self, shipping: "asyncio.Task[None]") -> None:
+        await stop(shipping)
+        try:
             if self._teardown:
-                await to_the_end(self._teardown)
+                await self._teardown
+        finally:
+            with suppress(TimeoutError):  # a worker that is cut off must still be able to stop
+                await asyncio.wait_for(self._witness.flush(), _WITNESS_WITHIN)
 
     async def _work_until_cancelled(self) -> Outcome:
         work, cancel = asyncio.create_task(self._work()), asyncio.create_task(self._orders.cancel.wait())
@@ -103,24 +112,30 @@ class Attempt(ABC, Generic[Spec]):
 
     async def _work(self) -> Outcome:
         shop, spec, origin = self._shop, self._spec, self._claim.origin
+        if cause := policy.violation(self._claim.policy, spec, self._claim.template):
+            raise Refused(f"by the present policy of tenant {self._claim.tenant}, {cause}")
+        self._opened = await open_secrets(shop.fleet, self._claim)
         async with AsyncExitStack() as stack:
-            await (self._start_from(origin) if origin else self._start_afresh())
-            stack.callback(self._retire)
+            await (self._start_from(origin, stack) if origin else self._start_afresh(stack))
             stack.enter_context(shop.cores.running(self._machine.pid, Tenancy(spec.priority, spec.cpus)))
             stack.push_async_callback(stop, asyncio.create_task(shop.gate.govern(self._machine)))
             stack.push_async_callback(self._close_session)
+            await self._equip()
             self._take_up_state()
             return await self._use()
 
-    async def _start_afresh(self) -> None:
+    async def _start_afresh(self, stack: AsyncExitStack) -> None:
         spec = self._spec
+        self._take_up_secrets(stack)
         with self._phase("template"):
             image = await self._shop.images.get(self._claim.template, self._notice)
         with self._phase("start"):
             self._kind = Kind(image, Shape(spec.cpus, spec.memory, spec.disk))
             self._machine, self._facts["start"] = await self._shop.pool.take(self._kind)
+            stack.callback(self._retire)
+            await self._egress.open(self._machine.network, None)
 
-    async def _start_from(self, origin: Origin) -> None:
+    async def _start_from(self, origin: Origin, stack: AsyncExitStack) -> None:
         shop = self._shop
         with self._phase("fetch"):
             snapshot = await patiently(
@@ -129,17 +144,43 @@ class Attempt(ABC, Generic[Spec]):
         try:
             state = HostState.model_validate_json(await snapshot.host_state())
             # A boot has none of the processes that the state speaks of.
-            self._state = state.model_copy(update={"session": None}) if origin.disk_only else state
+            gone = {"session": None, "gateway": None} if origin.disk_only else {}
+            self._state = state.model_copy(update=gone)
+            self._take_up_secrets(stack)
             self._kind = Kind(snapshot.image, snapshot.shape)
             self._facts["start"] = "boot" if origin.disk_only else "restore"
             await shop.gate.passage()  # its processes go on the moment it is restored
             with self._phase("start"):
                 resume = partial(
-                    shop.machines.resume, snapshot, disk_only=origin.disk_only, fresh_identity=not origin.own
+                    shop.machines.resume,
+                    snapshot,
+                    disk_only=origin.disk_only,
+                    fresh_identity=not origin.own,
+                    connect=partial(self._egress.open, state=self._state.gateway),
                 )
                 self._machine = await shop.pool.make_room_for(self._kind, resume)
+                stack.callback(self._retire)
         finally:
             snapshot.release()
+
+    def _take_up_secrets(self, stack: AsyncExitStack) -> None:
+        """Those that its ancestors were given may live on in it, and are masked too."""
+        state, opened = self._state, self._opened
+        delivered = [each.value for each in opened if not each.secret.hosts]
+        state.masked = [*(value for value in state.masked if value not in delivered), *delivered][
+            -_MOST_MASKED:
+        ]
+        state.salt = secrets.token_hex(16)
+        self._masks = Masks([*state.masked, *(each.value for each in opened if each.secret.hosts)])
+        self._egress = Egress(self._shop, self._claim, opened, self._masks, self._witness)
+        stack.push_async_callback(self._egress.close)
+
+    async def _equip(self) -> None:
+        origin = self._claim.origin
+        if self._spec.disk_rate:
+            await self._machine.throttle_disk(self._spec.disk_rate)
+        env = await self._egress.equip(self._machine.guest, again=bool(origin and origin.own))
+        self._granted_env = env | {each.secret.name: each.in_guest for each in self._opened}
 
     def _inherited(self) -> HostState:
         """Where the defaults of its commands come from, after the spec and before the image."""
@@ -158,14 +199,21 @@ class Attempt(ABC, Generic[Spec]):
             self._machine.guest.drop_calls(kept | set(self._session.numbers if self._session else ()))
 
     def _open_session(self) -> Session:
-        return Session(self._machine.guest, self._defaults, state=self._state.session, gate=self._shop.gate)
+        return Session(
+            self._machine.guest,
+            self._defaults,
+            state=self._state.session,
+            gate=self._shop.gate,
+            masks=self._masks,
+        )
 
     async def _close_session(self) -> None:
         if self._session:
             await self._session.close()
 
     def _environment(self, image: Image) -> dict[str, str]:
-        return {**image.env, **self._state.env}
+        own = {name: value for name, value in self._state.env.items() if name not in self._spec.secrets}
+        return {**image.env, **self._granted_env, **own}
 
     async def _capture(
         self, *, keep_running: bool = False, command: Callable[[], CommandState | None] = lambda: None
@@ -174,6 +222,7 @@ class Attempt(ABC, Generic[Spec]):
 
         def state() -> bytes:
             now = {"session": self._session and self._session.save(), "command": command()}
+            now["gateway"] = self._egress.save()
             return self._state.model_copy(update=now).model_dump_json().encode()
 
         with self._phase("freeze"):
@@ -191,7 +240,7 @@ class Attempt(ABC, Generic[Spec]):
             snapshot.release()
 
     async def _publish(self, snapshot: LocalSnapshot) -> str:
-        """Make it durable. It may be the only copy of somebody's work, so no error of the store ends this."""
+        """Make it durable. It may be the only copy of somebody's work, so this waits out a full disk too."""
         claim, snapshots = self._claim, self._ledger.snapshots
         name, outage = snapshots.new_id(), Outage("storing a snapshot")
         with self._phase("upload"):
@@ -205,24 +254,38 @@ class Attempt(ABC, Generic[Spec]):
                     ):
                         log.info("snapshot stored", snapshot=name, paused=round(snapshot.paused, 4))
                         return name
-                except SandfleetError as error:
+                except Damaged:
+                    raise
+                except (SandfleetError, VmFault) as error:
                     await outage.wait(error)
 
     def _retire(self) -> "asyncio.Task[None]":
         """The VM goes while the result is stored, since neither needs the other."""
         if self._teardown is None:
             self._facts["usage"] = vars(self._machine.usage())
-            self._teardown = asyncio.create_task(self._shop.pool.destroy(self._machine, self._kind))
+            self._facts["network"] = self._egress.report()
+            self._teardown = asyncio.create_task(self._destroy())
         return self._teardown
+
+    async def _destroy(self) -> None:
+        clean = False
+        try:
+            await self._shop.pool.destroy(self._machine, self._kind)
+            clean = True
+        finally:
+            self._witness.note("vm.removed", clean=clean, vmm=self._facts["vmm"], accel=self._facts["accel"])
 
     def _blame(self, error: BaseException) -> Outcome:
         """The one place that tells the job's own failures from the fleet's."""
+        if isinstance(error, Refused):
+            return Outcome("cancelled", str(error))
         if isinstance(error, GuestLost | GuestError):
             return Outcome("failed", str(error))
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
             error = DiskFull(self._shop.spool)
         if isinstance(error, VmFault | SandfleetError):
-            return Outcome(FAULT, str(error), lasting=isinstance(error, HostError | DiskFull))
+            lasting = isinstance(error, HostError | DiskFull)
+            return Outcome(FAULT, str(error), lasting=lasting, anywhere=isinstance(error, Damaged))
         log.error("attempt crashed", exc_info=error)
         return Outcome(FAULT, f"the worker failed with {type(error).__name__}; its log has the cause")
 

@@ -4,7 +4,7 @@ import contextlib
 import errno
 import secrets
 import time
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -40,11 +40,13 @@ from sandfleet_workers.vm.manifest import Host
 from sandfleet_workers.vm.network import GuestNetwork
 from sandfleet_workers.vm.parts import Parts, Pins
 from sandfleet_workers.vm.recorder import Recorder
-from sandfleet_workers.vm.shield import in_background, in_thread, to_the_end
+from sandfleet_workers.vm.shield import in_thread, to_the_end
 from sandfleet_workers.vm.snapshot import LocalSnapshot
 from sandfleet_workers.vm.usage import is_full
 
 log = structlog.get_logger()
+
+Connect = Callable[[GuestNetwork | None], Awaitable[None]]
 
 _STRAY_EXIT = 10.0
 _BASE_DISK = f"{BASE}/{DISK}"
@@ -71,6 +73,7 @@ class Machines:
         self._in_use: set[Path] = set()
         self.compat = driver.compat
         self.no_network = driver.no_network
+        self.jail = driver.jail
         self.platform = str(Host.of(driver))
         self.parts = Parts(self._folder / "parts")
         platform = Platform(
@@ -124,9 +127,17 @@ class Machines:
             return await self._restore(image, shape)
 
     async def resume(
-        self, snapshot: LocalSnapshot, *, disk_only: bool = False, fresh_identity: bool = False
+        self,
+        snapshot: LocalSnapshot,
+        *,
+        disk_only: bool = False,
+        fresh_identity: bool = False,
+        connect: Connect | None = None,
     ) -> Machine:
-        """Let a snapshot run on, or with `disk_only` boot this worker's kit on its image and disk."""
+        """Let a snapshot run on, or with `disk_only` boot this worker's kit on its image and disk.
+
+        `connect` gets its network before the guest runs, so that no process meets a closed gateway.
+        """
         manifest = snapshot.manifest
         if not disk_only and manifest.host.compat != self.compat:
             raise Incompatible(
@@ -134,7 +145,7 @@ class Machines:
                 f"has {self.platform} (platform {self.compat}); resume it with --disk-only to keep its files"
             )
         with self._blame():
-            machine = await self._load(snapshot.share(disk_only=disk_only), disk_only)
+            machine = await self._load(snapshot.share(disk_only=disk_only), disk_only, connect)
             async with _destroyed_on_failure(machine):
                 if not fresh_identity:
                     machine.name = manifest.hostname
@@ -147,7 +158,7 @@ class Machines:
                 await machine.guest.greet()
             return machine
 
-    async def _load(self, snapshot: LocalSnapshot, disk_only: bool) -> Machine:
+    async def _load(self, snapshot: LocalSnapshot, disk_only: bool, connect: Connect | None) -> Machine:
         """Start a VMM on a snapshot, whose pins become the machine's."""
         manifest, image, pins = snapshot.manifest, snapshot.image, snapshot.pins
         async with contextlib.AsyncExitStack() as stack:
@@ -166,6 +177,8 @@ class Machines:
             spec, recorder = await stack.enter_async_context(self._place(image, manifest.shape, links, pins))
             spec = replace(spec, disk=tuple(disk), inserted=INSERTED in links)
             recorder.start_from(manifest, spec.disk, memory)
+            if connect:
+                await connect(spec.network)
             vm = await (self.driver.boot(spec, savable=False) if disk_only else self.driver.restore(spec))
             return Machine(vm, spec, image, channel, stack.pop_all().aclose, recorder)
 
@@ -232,7 +245,7 @@ class Machines:
         self, image: Image, shape: Shape, links: Mapping[str, Path], pins: Pins | None = None
     ) -> AsyncIterator[tuple[VmSpec, Recorder]]:
         folder = self._folder / "vms" / secrets.token_hex(8)
-        spec, pins = VmSpec(folder, shape, self._scale), pins or Pins(self.parts)
+        spec, pins = VmSpec(folder, shape, self._scale, jail=self.jail), pins or Pins(self.parts)
         recorder = Recorder(self.driver, spec, image, self._kit.digest, pins)
         self._in_use.add(folder)
         networks: list[GuestNetwork] = []
@@ -250,8 +263,7 @@ class Machines:
             pins.release()
             for network in networks:
                 network.disconnect()
-                in_background(network.close)  # the kernel takes tens of milliseconds to remove a tap
-            await in_thread(remove, folder)
+            await in_thread(_clear, folder, networks)
             self._in_use.remove(folder)
 
     @contextlib.contextmanager
@@ -281,8 +293,15 @@ def _key(image: Image, shape: Shape) -> Key:
     return Key(template=image.ref, image=image.digest, shape=shape)
 
 
+def _clear(folder: Path, networks: Sequence[GuestNetwork]) -> None:
+    remove(folder)
+    for network in networks:
+        network.close()
+
+
 def _make_folder(folder: Path, links: Mapping[str, Path]) -> None:
-    folder.mkdir(mode=0o700, parents=True)
+    folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    folder.mkdir(mode=0o700)
     for name, target in links.items():
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).symlink_to(target.absolute())

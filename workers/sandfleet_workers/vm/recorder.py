@@ -82,6 +82,7 @@ class Recorder:
 
     async def seal(self, vm: Vm, folder: Path, moment: Moment, paused: float) -> LocalSnapshot:
         """Make a snapshot of what `vm.capture` left in `folder`. The guest may be running again."""
+        await vm.finish_capture()
         image = self._image
         manifest = Manifest(
             format=1,
@@ -163,7 +164,8 @@ def _encode(state: ChannelState) -> bytes:
 
 
 def _as_opened_by(pid: int, wanted: os.stat_result, name: Path) -> Path:
-    for path in Path(f"/proc/{pid}/fd").iterdir():
+    # The name comes first: what a jailed VMM has open is on another mount, and could only be copied.
+    for path in (name, *Path(f"/proc/{pid}/fd").iterdir()):
         with contextlib.suppress(FileNotFoundError):
             if os.path.samestat(path.stat(), wanted):
                 return path

@@ -35,6 +35,14 @@ local function fenced_job()
   return job and job.token == args.token and job or nil
 end
 
+local function kind(job) return job.sandbox and 'sandbox' or 'job' end
+
+-- In the script that makes a change, so that the trail misses none. `more` is JSON text with further fields.
+local function audit(tenant, event)
+  event.time = now
+  call('RPUSH', key('audit', tenant), cjson.encode(event))
+end
+
 local function announce(topic) call('PUBLISH', key('events'), topic) end
 
 local function nudge(worker) call('PUBLISH', key('nudges', worker), 'renew') end
@@ -47,7 +55,7 @@ end
 local function count(name, by) call('HINCRBY', key('counts'), name, by) end
 
 -- Unfinished work that takes no room on a worker counts as queued.
-local QUEUED = {queued = 1, suspended = 1, freezing = 1}
+local QUEUED = {held = 1, queued = 1, suspended = 1, freezing = 1}
 local function set_state(job, state)
   local change = (QUEUED[state] or 0) - (QUEUED[job.state] or 0)
   call('HINCRBY', key('tenant', job.tenant), 'queued', change)
@@ -57,6 +65,7 @@ end
 
 -- A lane is the queue of the jobs that placement cannot tell apart, in the order of their submission.
 local function enter_lane(job)
+  if job.state == 'held' then return end
   call('ZADD', key('lane', job.lane), job.seq, job.id)
   if call('SADD', key('lanes'), job.lane) == 1 then call('HINCRBY', key('tenant', job.tenant), 'lanes', 1) end
   wake()
@@ -153,6 +162,7 @@ local function finish(job, state, reason)
     call('HSET', key('ended_parents'), job.id, call('HGET', job.key, 'snapshot') or '')
   end
   if not job.sandbox then count('jobs|' .. state, 1) end
+  audit(job.tenant, {event = kind(job) .. '.ended', subject = job.id, state = state})
   announce('end:' .. job.id)
 end
 
@@ -203,31 +213,41 @@ local function end_sandbox_run(job, outcome, reason)
     call('HSET', job.key, 'avoid', job.worker)
     return run_again(job, 'faults', reason)
   end
-  if job.live and job.source then keep_snapshot(job.source, job.keep) end
+  local listed = job.source and call('HEXISTS', key('snapshot', job.source), 'hidden') == 0
+  if job.live and listed then keep_snapshot(job.source, job.keep) end
   set_state(job, not job.live and call('HGET', job.key, 'woken_from') or 'lost')
   call('HSET', job.key, 'reason', reason or '')
   announce('log:' .. job.id)
 end
 
+local function note_ending(job, worker, outcome, reason, exit_code)
+  call('HSET', job.key, 'ended:' .. job.attempts, cjson.encode({
+    attempt = tonumber(job.attempts), worker = worker, outcome = outcome, reason = reason, exit_code = exit_code,
+  }))
+end
+
+local function after_fault(job, reason)
+  count('faults', 1)
+  if job.cancel then return finish(job, 'cancelled', 'cancelled on request') end
+  if tonumber(job.faults) < tonumber(job.max_faults) then return run_again(job, 'faults', reason) end
+  finish(job, 'errored', reason)
+end
+
 -- End the current attempt. `outcome` is a final state, or 'fault' where the fleet failed.
 local function end_attempt(job, outcome, reason, exit_code)
+  audit(job.tenant, {event = 'attempt.ended', subject = job.id, attempt = tonumber(job.attempts),
+                     outcome = outcome, exit_code = exit_code})
   if job.sandbox then return end_sandbox_run(job, outcome, reason) end
   let_go(job, 'resume')  -- a suspension resumes only once
   if job.pending and outcome ~= 'fault' and outcome ~= 'cancelled' then
     keep_snapshot(job.pending, job.keep)
     call('HSET', job.key, 'snapshot', job.pending)
   end
-  call('HSET', job.key, 'ended:' .. job.attempts, cjson.encode({
-    attempt = tonumber(job.attempts), worker = job.worker, outcome = outcome, reason = reason,
-    exit_code = exit_code,
-  }))
+  note_ending(job, job.worker, outcome, reason, exit_code)
   unassign(job)
   if outcome == 'fault' then
-    count('faults', 1)
     call('HSET', job.key, 'avoid', job.worker)
-    if job.cancel then return finish(job, 'cancelled', 'cancelled on request') end
-    if tonumber(job.faults) < tonumber(job.max_faults) then return run_again(job, 'faults', reason) end
-    return finish(job, 'errored', reason)
+    return after_fault(job, reason)
   end
   if outcome == 'failed' and exit_code and not job.cancel and tonumber(job.retried) < tonumber(job.retries) then
     return run_again(job, 'retried', reason or ('exit code ' .. exit_code))

@@ -1,0 +1,42 @@
+"""Approvals and the audit trail, for both clients and the command line."""
+
+import json
+import re
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Any, Literal
+
+from ._errors import NotFound
+from ._policy import Decision
+from ._results import JobStatus
+from ._sandbox_models import SandboxStatus
+from ._session import Session
+
+
+def route(id: str) -> str:
+    if not re.fullmatch(r"(job|sbx)_[0-9a-f]{25}", id):
+        raise NotFound(f"no job or sandbox has the id {id!r:.80}")
+    return f"/v1/{'jobs' if id.startswith('job') else 'sandboxes'}/{id}"
+
+
+async def decide(
+    session: Session, id: str, verb: Literal["approve", "reject"], note: str, artifacts: bool
+) -> JobStatus | SandboxStatus:
+    body = Decision.parse({"what": "artifacts" if artifacts else None, "note": note}).model_dump()
+    answer = await session.call("POST", f"{route(id)}/{verb}", body=body)
+    return (JobStatus if id.startswith("job") else SandboxStatus).model_validate(answer)
+
+
+async def audit_lines(
+    session: Session, subject: str | None, tenant: str | None
+) -> AsyncGenerator[bytes, None]:
+    await session.call("GET", "/v1/limits")  # rides out a restart, which the stream itself cannot
+    async with aclosing(session.lines("/v1/audit", {"subject": subject, "tenant": tenant})) as lines:
+        async for line in lines:
+            yield line
+
+
+async def audit(session: Session, subject: str | None) -> AsyncGenerator[dict[str, Any], None]:
+    async with aclosing(audit_lines(session, subject, None)) as lines:
+        async for line in lines:
+            yield json.loads(line)
