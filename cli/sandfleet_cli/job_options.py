@@ -52,7 +52,8 @@ def _job(
         Path | None, _option("-f", "--file", metavar="FILE", help="A job in YAML or JSON. Flags add to it.")
     ] = None,
     template: Annotated[
-        str | None, _option("-t", "--template", metavar="NAME", help="`code` (default) or `base`.")
+        str | None,
+        _option("-t", "--template", metavar="NAME", help="Default: code. See `sandfleet template list`."),
     ] = None,
     interactive: Annotated[
         bool, typer.Option("-i", "--interactive", help="Read standard input to its end, and pass it on.")

@@ -22,6 +22,8 @@ from .commands import (
     secret,
     services,
     snapshot,
+    template,
+    template_build,
 )
 from .output import CANCELLED, FLEET_FAILED, notice
 
@@ -35,7 +37,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 sandbox.commands.add_typer(sandbox_traffic.commands)
-for part in (run, jobs, sandbox, snapshot, secret, governance, embedded, host, services, access):
+template.commands.add_typer(template_build.commands)
+for part in (run, jobs, sandbox, snapshot, template, secret, governance, embedded, host, services, access):
     app.add_typer(part.commands)
 
 

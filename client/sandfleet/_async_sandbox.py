@@ -5,6 +5,7 @@ from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+from . import _desktop
 from ._files import Pathlike
 from ._forward import Forward, OnError
 from ._process_core import ProcessCore
@@ -156,6 +157,18 @@ class AsyncSandbox:
         self, port: int, local_port: int = 0, *, host: str = "127.0.0.1", on_error: OnError | None = None
     ) -> AbstractAsyncContextManager[Forward]:
         return self._core.forward(port, Forward(host, local_port), on_error)
+
+    async def screenshot(self) -> bytes:
+        return await self._awake(_desktop.screenshot(self._core))
+
+    async def click(self, x: int, y: int, *, button: str = "left", count: int = 1) -> None:
+        await self._awake(_desktop.click(self._core, x, y, button, count))
+
+    async def type(self, text: str) -> None:
+        await self._awake(_desktop.type_text(self._core, text))
+
+    async def press(self, keys: str) -> None:
+        await self._awake(_desktop.press(self._core, keys))
 
     async def freeze(self) -> SandboxStatus:
         return self._saw(await self._core.freeze())

@@ -50,14 +50,19 @@ class Core:
         return JobSpec.parse(job)
 
     async def enqueue(self, spec: JobSpec, traceparent: str | None = None) -> str:
+        return await self.post_once("/v1/jobs", spec.model_dump(mode="json", exclude_unset=True), traceparent)
+
+    async def post_once(self, route: str, body: dict[str, Any], traceparent: str | None = None) -> str:
         headers = {"sandfleet-request-id": secrets.token_hex(16)}
         traceparent = traceparent or os.environ.get("TRACEPARENT", "")
         if re.fullmatch(r"[0-9a-f-]{55}", traceparent):
             headers["traceparent"] = traceparent
-        body = spec.model_dump(mode="json", exclude_unset=True)
         deadline = time.monotonic() + _SUBMIT_WINDOW
-        accepted = await self.session.call("POST", "/v1/jobs", body=body, headers=headers, deadline=deadline)
+        accepted = await self.session.call("POST", route, body=body, headers=headers, deadline=deadline)
         return str(accepted["id"])
+
+    async def upload(self, name: str, file: Path) -> str:
+        return UPLOAD + await self._upload(_inputs.Local(name, file, {}))
 
     async def _upload(self, local: _inputs.Local) -> str:
         if self._upload_limit is None:

@@ -100,6 +100,7 @@ class _Job(Reported):
     accel: str | None = None
     start: Literal["pool", "restore", "boot"] | None = None
     snapshot: str | None = Field(None, description="Its frozen VM, where `after` asked for one")
+    built: str | None = Field(None, description="The `NAME@VERSION` that a build has made")
     suspensions: int = Field(0, description="How often it was frozen for a more urgent job or a drain")
     traceparent: str | None = None
     webhook: str | None = Field(

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Self
 
+from . import _desktop
 from ._files import Pathlike
 from ._forward import Forward, OnError
 from ._process_core import ProcessCore
@@ -183,6 +184,22 @@ class Sandbox:
         forwarding = self._core.forward(port, Forward(host, local_port), on_error)
         with start_blocking_portal() as portal, portal.wrap_async_context_manager(forwarding) as local:
             yield local
+
+    def screenshot(self) -> bytes:
+        """The desktop's screen, as PNG."""
+        return finish(_desktop.screenshot(self._core))
+
+    def click(self, x: int, y: int, *, button: str = "left", count: int = 1) -> None:
+        """`button` is left, middle, right, wheel-up or wheel-down."""
+        finish(_desktop.click(self._core, x, y, button, count))
+
+    def type(self, text: str) -> None:
+        """Type into the window that has the focus."""
+        finish(_desktop.type_text(self._core, text))
+
+    def press(self, keys: str) -> None:
+        """Press a key or a combination by its X11 names, such as `Return` or `ctrl+l`."""
+        finish(_desktop.press(self._core, keys))
 
     def freeze(self) -> SandboxStatus:
         """Save it with its processes and end its VM. Returns when the snapshot is durable."""

@@ -11,6 +11,7 @@ from sandfleet._policy import Hold, Policy
 from sandfleet._sandbox_models import SandboxSpec
 from sandfleet._secrets import Secret
 from sandfleet._spec import JobSpec, MachineSpec
+from sandfleet._templates import BuildSpec
 from sandfleet._units import format_size
 
 
@@ -46,8 +47,9 @@ def program_violation(policy: Policy, program: str) -> str | None:
 
 def violation(policy: Policy, spec: MachineSpec, template: str) -> str | None:
     """The first thing that the policy does not allow. `template` is pinned."""
-    if not matches(policy.templates, *_names(template)):
-        return f"the template {template} is not allowed"
+    for used in (template, *(spec.bases.values() if isinstance(spec, BuildSpec) else ())):
+        if not matches(policy.templates, *_names(used)):
+            return f"the template {used} is not allowed"
     if isinstance(spec, JobSpec) and (cause := program_violation(policy, spec.argv[0])):
         return cause
     for name in ("cpus", "memory", "disk", "timeout", "lifetime"):

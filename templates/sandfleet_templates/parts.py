@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+
 Progress = Callable[[str], None]
 """Receives one short line for each step of a build. May be called from any thread."""
 
@@ -19,6 +21,16 @@ class Kit:
 
 
 @dataclass(frozen=True)
+class Startup:
+    """What happens in a VM after its boot, and so before the snapshot from which jobs start."""
+
+    systemd: bool = False  # the image says so to the agent; this makes the host wait for it
+    start: tuple[str, ...] = ()
+    ready: tuple[str, ...] = ()  # tried until it succeeds; without it, `start` must end
+    ready_timeout: float = 300.0
+
+
+@dataclass(frozen=True)
 class Image:
     """One version of a template: a root filesystem, and the defaults of commands that run in it."""
 
@@ -29,6 +41,8 @@ class Image:
     env: Mapping[str, str] = field(default_factory=dict, compare=False)
     cwd: str = "/workspace"
     user: str = "root"
+    startup: Startup = Startup()
+    identity: str = ""  # tells a tenant's version from all others; empty for a stock one
 
     @property
     def ref(self) -> str:

@@ -1,5 +1,6 @@
 """What is in each stock template."""
 
+import json
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
@@ -26,6 +27,35 @@ _CODE_PACKAGES = (
     "python3-pip",
     "python3-venv",
 )
+_DESKTOP_PACKAGES = (
+    *("ca-certificates", "curl", "procps", "python-is-python3", "python3", "python3-pip"),
+    *("firefox-esr", "fonts-dejavu-core", "fonts-liberation", "fonts-noto-color-emoji"),
+    *("openbox", "scrot", "tigervnc-standalone-server", "tint2", "xdotool", "xterm"),
+)
+_START_DESKTOP = """\
+#!/bin/sh
+Xtigervnc :0 -geometry 1280x800 -depth 24 -localhost -rfbport 5900 -SecurityTypes None -AlwaysShared &
+screen=$!
+until xdotool getmouselocation > /dev/null 2>&1; do kill -0 $screen || exit 1; sleep 0.1; done
+openbox &
+until xdotool get_num_desktops > /dev/null 2>&1; do sleep 0.1; done
+tint2 &
+xdotool search --sync --onlyvisible --class tint2
+# In a smaller guest the browser would leave no memory for the job.
+if [ "$(awk '/MemTotal/ { print $2 }' /proc/meminfo)" -gt 1400000 ]; then
+    firefox-esr about:blank &
+    xdotool search --sync --onlyvisible --name 'Mozilla Firefox'
+fi
+touch /tmp/.desktop-ready
+wait $screen
+"""
+# No welcome pages, and no calls home to fill a job's list of denials.
+_FIREFOX = {
+    **dict.fromkeys(("DisableAppUpdate", "DisableFirefoxStudies", "DisableTelemetry"), True),
+    **dict.fromkeys(("DontCheckDefaultBrowser", "SkipTermsOfUse", "NoDefaultBookmarks"), True),
+    **dict.fromkeys(("CaptivePortal", "NetworkPrediction", "ExtensionUpdate"), False),
+    **dict.fromkeys(("OverrideFirstRunPage", "OverridePostUpdatePage"), ""),
+}
 
 
 def base(work: Path, cache: Path, mirror: str | None, progress: Progress) -> Tree:
@@ -51,7 +81,18 @@ def base(work: Path, cache: Path, mirror: str | None, progress: Progress) -> Tre
 
 def code(work: Path, cache: Path, mirror: str | None, progress: Progress) -> Tree:
     """Debian with Python and Node.js."""
-    tree = install(debian.Selection(_CODE_PACKAGES, mirror), work, cache, progress)
+    return _adapted(install(debian.Selection(_CODE_PACKAGES, mirror), work, cache, progress))
+
+
+def desktop(work: Path, cache: Path, mirror: str | None, progress: Progress) -> Tree:
+    """Debian with X11, Openbox and Firefox, seen through VNC on the guest's loopback."""
+    tree = _adapted(install(debian.Selection(_DESKTOP_PACKAGES, mirror), work, cache, progress))
+    tree.write("usr/local/bin/start-desktop", _START_DESKTOP, 0o755)
+    tree.write("etc/firefox/policies/policies.json", json.dumps({"policies": _FIREFOX}))
+    return tree
+
+
+def _adapted(tree: Tree) -> Tree:
     tree.mkdir("workspace")
     tree.write("etc/hosts", _HOSTS)
     # Debian guards its Python against pip, but this system is thrown away after one job.
@@ -59,4 +100,4 @@ def code(work: Path, cache: Path, mirror: str | None, progress: Progress) -> Tre
     return tree
 
 
-RECIPES: Mapping[str, Recipe] = {"base": base, "code": code}
+RECIPES: Mapping[str, Recipe] = {"base": base, "code": code, "desktop": desktop}

@@ -2,18 +2,20 @@
 
 import difflib
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from sandfleet._errors import InvalidRequest
 from sandfleet_templates.cache import Entry, Slot, fingerprint, stamp
-from sandfleet_templates.parts import Image, Progress
+from sandfleet_templates.parts import PATH, Image, Progress, Startup
 from sandfleet_templates.progress import silent
 
-STOCK: Mapping[str, int] = {"base": 1, "code": 1}
+STOCK: Mapping[str, int] = {"base": 1, "code": 1, "desktop": 1}
 """The current version of each. Raise it with any change to the template's recipe."""
 
-_ENV = {"PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "LANG": "C.UTF-8"}
+_ENV = {"PATH": PATH, "LANG": "C.UTF-8"}
+_DESKTOP = Startup(start=("start-desktop",), ready=("test", "-e", "/tmp/.desktop-ready"), ready_timeout=900)
 _FILE = "image.ext4"
 
 
@@ -61,7 +63,8 @@ def _slot(cache: Path, name: str, version: int) -> Slot:
 
 
 def _image(name: str, version: int, entry: Entry) -> Image:
-    return Image(name, version, entry.facts["digest"], entry.file(_FILE), env=dict(_ENV))
+    image = Image(name, version, entry.facts["digest"], entry.file(_FILE), env=dict(_ENV))
+    return replace(image, env=_ENV | {"DISPLAY": ":0"}, startup=_DESKTOP) if name == "desktop" else image
 
 
 def _build(

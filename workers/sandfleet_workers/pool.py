@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Literal, NamedTuple
 
@@ -18,6 +18,7 @@ from .capacity import host_cpus
 from .demand import Demand
 from .guest import GuestLost
 from .vm import Machine, Machines, Shape, VmFault
+from .vm.startup import Unstartable
 
 log = structlog.get_logger()
 
@@ -25,6 +26,7 @@ Start = Literal["pool", "restore", "boot"]
 # A refill waits this long, which lets a short job have the CPUs to itself.
 _AFTER_A_START = 0.1
 _LOOK_EVERY = 1.0
+_BROKEN_FOR = 600.0
 
 
 class Kind(NamedTuple):
@@ -44,6 +46,9 @@ class Pool:
         self._budget = memory // 2 if settings.pool_memory is None else settings.pool_memory
         self._demand = Demand[Kind](settings.pool_size if settings.snapshots else 0, settings.pool_idle)
         self._ready: dict[Kind, list[Machine]] = defaultdict(list)
+        self._kept: dict[Kind, int] = {}
+        self._filling: list[Kind] = []
+        self._broken: dict[Kind, float] = {}  # until when none is kept warm
         self._reported: dict[str, int] = {}
         self._memory_of_jobs = 0
         self._starting_for_jobs = 0
@@ -55,9 +60,19 @@ class Pool:
     def bases(self) -> list[str]:
         return [_name(template, shape) for template, shape in self._machines.bases()]
 
-    def keep_one(self, kind: Kind) -> None:
-        self._demand.keep_one(kind, kind.shape.memory)
-        self._changed.set()
+    def keep(self, counts: Mapping[Kind, int]) -> None:
+        """From now on, hold so many of just these whatever the demand."""
+        self._broken = {kind: until for kind, until in self._broken.items() if time.monotonic() < until}
+        self._kept = {kind: count for kind, count in counts.items() if kind not in self._broken}
+        self._demand.keep({kind: (kind.shape.memory, count) for kind, count in self._kept.items()})
+
+    def images(self) -> set[Image]:
+        """Those that it holds VMs of, or is about to."""
+        return {kind.image for kind in (*self._ready, *self._kept, *self._targets(), *self._filling)}
+
+    def forget(self, image: Image) -> None:
+        """Its file may go."""
+        self._demand.forget(lambda kind: kind.image == image)
 
     async def take(self, kind: Kind) -> tuple[Machine, Start]:
         """A running VM for one job, which must `destroy` it through this pool."""
@@ -165,13 +180,20 @@ class Pool:
             key=lambda wish: wish[0],
         )
         batch = missing[: max(max(host_cpus() // 2, 1) - self._starting_for_jobs, 0)]
+        self._filling = [kind for _, kind in batch]
         for outcome in await asyncio.gather(*(self._add(kind) for _, kind in batch), return_exceptions=True):
             if outcome is not None:
                 raise outcome
         return bool(batch)
 
     async def _add(self, kind: Kind) -> None:
-        machine = await self._machines.restore(*kind)
+        try:
+            machine = await self._machines.restore(*kind)
+        except Unstartable as error:  # which must not hold up the other templates
+            log.warning("cannot warm a template", cause=str(error))
+            self._broken[kind] = time.monotonic() + _BROKEN_FOR
+            self._demand.forget(lambda each: each == kind)
+            return
         try:
             await machine.prime()
             await machine.pause()

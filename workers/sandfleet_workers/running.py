@@ -8,15 +8,23 @@ from typing import Any
 
 import structlog
 
+from sandfleet._sandbox_models import SandboxSpec
 from sandfleet._spec import JobSpec
+from sandfleet._templates import BuildSpec
 from sandfleet_store.ledger.attempts import FAULT, Outcome
 from sandfleet_store.ledger.workers import Owned
 from sandfleet_store.patience import patiently
 
-from .attempt import Attempt, JobAttempt, Orders, SandboxAttempt, Workshop
+from .attempt import Attempt, BuildAttempt, JobAttempt, Orders, SandboxAttempt, Workshop
 from .gate import stop
 
 log = structlog.get_logger()
+
+_KINDS: dict[type, type[Attempt[Any]]] = {
+    JobSpec: JobAttempt,
+    BuildSpec: BuildAttempt,
+    SandboxSpec: SandboxAttempt,
+}
 
 
 @dataclass
@@ -58,8 +66,7 @@ class Running:
             if claim is None:
                 log.debug("stale delivery dropped")
                 return
-            kind = JobAttempt if isinstance(claim.spec, JobSpec) else SandboxAttempt
-            entry.attempt = kind(self._shop, claim, entry.orders)
+            entry.attempt = _KINDS[type(claim.spec)](self._shop, claim, entry.orders)
             structlog.contextvars.bind_contextvars(tenant=claim.tenant, traceparent=claim.traceparent)
             log.info("attempt started", template=claim.template)
             await entry.attempt.run()

@@ -10,8 +10,7 @@ from functools import partial
 import structlog
 from starlette.applications import Starlette
 
-from sandfleet._errors import HostError, SandfleetError
-from sandfleet._spec import JobSpec
+from sandfleet._errors import HostError
 from sandfleet_store import messages, proof
 from sandfleet_store.endpoint import advertised, listen, serving
 from sandfleet_store.fleet import open_fleet
@@ -20,7 +19,6 @@ from sandfleet_store.patience import background
 from sandfleet_store.settings import Settings
 from sandfleet_templates import stock
 from sandfleet_templates.kit import ensure_kit
-from sandfleet_templates.progress import silent
 
 from .accel import choose_accel
 from .attempt import Workshop, open_workshop
@@ -31,10 +29,11 @@ from .health import health_app
 from .home import locked_home
 from .images import in_own_thread
 from .lease import Lease
-from .pool import Kind, Pool
+from .pool import Pool
 from .running import Running
 from .session.endpoint import sandbox_routes
-from .vm import Machines, Shape, open_driver
+from .vm import Machines, open_driver
+from .warming import Warming
 from .webhooks import Webhooks
 
 log = structlog.get_logger()
@@ -130,7 +129,11 @@ class Worker:
             )
             await stack.enter_async_context(
                 background(
-                    lease.keep(), lease.guard(), lease.nudges.listen(), self._shop.pool.run(), self._prewarm()
+                    lease.keep(),
+                    lease.guard(),
+                    lease.nudges.listen(),
+                    self._shop.pool.run(),
+                    Warming(self._shop).run(),
                 )
             )
             stack.push_async_callback(self._running.abandon)
@@ -152,17 +155,6 @@ class Worker:
     def _deliver(self, job: str, attempt: int) -> None:
         if not self.lease.leaving:  # otherwise the next renewal hands the job back
             self._running.deliver(job, attempt, self.lease.id)
-
-    async def _prewarm(self) -> None:
-        """Keep a VM of the default size ready for these templates, once they are built."""
-        default = JobSpec(command="true")
-        for template in self._settings.prewarm:
-            try:
-                if self._shop.images.is_built(template):
-                    image = await self._shop.images.get(template, silent)
-                    self._shop.pool.keep_one(Kind(image, Shape(default.cpus, default.memory, default.disk)))
-            except SandfleetError as error:
-                log.warning("cannot warm a template", template=template, cause=str(error))
 
     def _unhealthy(self) -> str | None:
         if not self._shop.gate.is_open:

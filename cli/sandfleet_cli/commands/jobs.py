@@ -63,7 +63,7 @@ def show(job_id: Id, json: Json = False) -> None:
             "exit code": job.exit_code,
             "reason": None if job.waiting else job.reason,
             "command": _command(job),
-            "template": job.template,
+            "template": job.built or job.template,
             "size": f"{job.cpus} CPU, {format_size(job.memory)} memory, {format_size(job.disk)} disk",
             "priority": job.priority,
             "labels": " ".join(f"{name}={value}" for name, value in job.labels.items()),

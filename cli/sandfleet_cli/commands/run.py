@@ -3,10 +3,10 @@
 import os
 import signal
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -25,6 +25,7 @@ _COMMAND_LAST = {"allow_interspersed_args": False}
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _CANCEL_WAIT = 10.0
 _DENIALS_SHOWN = 10
+_Output = Literal["both", "stderr", "none"]  # where the job's two streams go
 
 
 def exit_code(status: JobStatus) -> int:
@@ -32,12 +33,12 @@ def exit_code(status: JobStatus) -> int:
     return fixed.get(status.state, status.exit_code or 1)
 
 
-def relay(chunks: Iterable[LogChunk], *, output: bool = True) -> None:
+def relay(chunks: Iterable[LogChunk], *, output: _Output = "both") -> None:
     for chunk in chunks:
         if chunk.stream == "notice":
             notice(chunk.data.decode(errors="replace"))
-        elif output:
-            target = sys.stdout.buffer if chunk.stream == "stdout" else sys.stderr.buffer
+        elif output != "none":
+            target = sys.stdout.buffer if (chunk.stream, output) == ("stdout", "both") else sys.stderr.buffer
             target.write(chunk.data)
             target.flush()
 
@@ -78,6 +79,32 @@ class _Interrupts:
             raise KeyboardInterrupt
 
 
+def follow(core: Core, prepare: Callable[[], Callable[[], str]], *, output: _Output) -> JobStatus | int:
+    """Show a new job to its end, or give an exit code. `prepare` returns what submits it."""
+    interrupts, job_id = _Interrupts(), None
+    try:
+        submit = prepare()
+        finish(core.session.call("GET", "/v1/limits"))  # starting a fleet takes long, and may be interrupted
+        interrupts.held = True  # a job whose id never arrived could not be cancelled
+        job_id = submit()
+        interrupts.release()
+        relay(
+            iterate(core.logs(job_id, follow=True, attempt=None, notices=True, cursor="1:0")), output=output
+        )
+        return finish(core.end(job_id, None))
+    except (KeyboardInterrupt, OSError) as error:
+        if job_id:
+            _cancel(core, job_id)
+        if isinstance(error, OSError):
+            raise
+        return CANCELLED
+    except SandfleetError as error:
+        if not job_id:
+            raise
+        notice(f"lost sight of job {job_id}, which may still run: {error}")
+        return FLEET_FAILED
+
+
 @commands.command(
     context_settings=_COMMAND_LAST,
     epilog="Example: sandfleet run --input . --artifact report.xml --out out -- python3 -m unittest",
@@ -93,29 +120,16 @@ def run(
     Shows its output live, and exits with its exit code. Exits 124 on a timeout, 125 if the job is invalid
     or the fleet failed, and 130 if it is cancelled. Ctrl-C and SIGTERM cancel the job.
     """
-    core, interrupts, job_id = connect_to_submit(), _Interrupts(), None
-    try:
+    core = connect_to_submit()
+
+    def prepare() -> Callable[[], str]:
         if out:
             _check_writable(out)
         spec = finish(core.prepare(fields))
-        finish(core.session.call("GET", "/v1/limits"))  # starting a fleet takes long, and may be interrupted
-        interrupts.held = True  # a job whose id never arrived could not be cancelled
-        job_id = finish(core.enqueue(spec))
-        interrupts.release()
-        chunks = core.logs(job_id, follow=True, attempt=None, notices=True, cursor="1:0")
-        relay(iterate(chunks), output=not json)
-        status = finish(core.end(job_id, None))
-    except (KeyboardInterrupt, OSError) as error:
-        if job_id:
-            _cancel(core, job_id)
-        if isinstance(error, OSError):
-            raise
-        return CANCELLED
-    except SandfleetError as error:
-        if not job_id:
-            raise
-        notice(f"lost sight of job {job_id}, which may still run: {error}")
-        return FLEET_FAILED
+        return lambda: finish(core.enqueue(spec))
+
+    if isinstance(status := follow(core, prepare, output="none" if json else "both"), int):
+        return status
     _conclude(core, status, out)
     if json:
         print_json(status)

@@ -6,6 +6,7 @@ import re
 import signal
 import sys
 from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -218,3 +219,20 @@ def _ports(text: str) -> tuple[int, int]:
     if not (match := _PORTS.fullmatch(text)):
         raise InvalidRequest(f"{text!r:.70} is not like 8000 or 8080:8000")
     return int(match[1] or match[2]), int(match[2])
+
+
+@commands.command(epilog="Example: sandfleet sandbox screenshot $box --out screen.png")
+def screenshot(
+    sandbox_id: Id,
+    out: Annotated[str, typer.Option(metavar="FILE|-", help="Where the PNG goes.")] = "screenshot.png",
+    json: Json = False,
+) -> None:
+    """Save the screen of a sandbox on the `desktop` template."""
+    if out == "-" and json:
+        raise InvalidRequest("--json needs a file for --out")
+    picture = handle(sandbox_id).screenshot()
+    if out == "-":
+        sys.stdout.buffer.write(picture)
+    else:
+        Path(out).write_bytes(picture)
+        report({"path": out, "size": len(picture)}, out, json)

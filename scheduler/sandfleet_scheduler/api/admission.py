@@ -6,6 +6,7 @@ from typing import Any
 
 from sandfleet._errors import Forbidden, InvalidRequest, NotFound
 from sandfleet._spec import JobSpec, MachineSpec, Upload
+from sandfleet._templates import BuildSpec
 from sandfleet_store import policy
 from sandfleet_store.ledger.jobs import Admission
 from sandfleet_store.ledger.tenants import Tenant
@@ -80,6 +81,12 @@ def describe_command(argv: list[str]) -> dict[str, str]:
 def describe(spec: MachineSpec) -> dict[str, Any]:
     noted = spec.model_dump(include={"from_", "cpus", "memory", "disk", "secrets"})
     noted["network"] = spec.network.model_dump(exclude_defaults=True)
+    if isinstance(spec, BuildSpec):
+        return noted | {
+            "bases": spec.bases,
+            "uploads": spec.uploads,
+            "recipe_sha256": _sha256(spec.recipe.dockerfile),
+        }
     if not isinstance(spec, JobSpec):
         return noted
     files = [{"path": item.path, "source": item.source} for item in spec.inputs]

@@ -22,6 +22,7 @@ from . import (
     secrets,
     snapshots,
     submit,
+    templates,
     traffic,
     uploads,
     workers,
@@ -45,7 +46,7 @@ def make_app(context: Context) -> FastAPI:
     app.state.context = context
     for part in (
         *(submit, jobs, logs, artifacts, uploads, sandboxes, traffic, snapshots),
-        *(secrets, approvals, audit, workers, access),
+        *(templates, secrets, approvals, audit, workers, access),
     ):
         app.include_router(part.router, prefix="/v1")
     app.include_router(health.router)

@@ -1,19 +1,21 @@
 """What `from` brings to a job or a sandbox, and whether its tenant may store another snapshot."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from typing import Generic, TypeVar, cast
 
 from sandfleet._errors import Conflict, Forbidden, InvalidRequest
 from sandfleet._spec import MachineSpec
+from sandfleet._templates import BuildSpec
 from sandfleet._units import format_size
 from sandfleet_store.ledger.jobs import Source
 from sandfleet_store.ledger.tenants import Tenant
 from sandfleet_store.ledger.view import LaneKey
 from sandfleet_store.policy import Grant
-from sandfleet_templates import stock
 
 from ..waiting import incompatible
 from .context import Context
+from .pinning import Pinned, pin
 
 Spec = TypeVar("Spec", bound=MachineSpec)
 
@@ -24,11 +26,17 @@ class Resolved(Generic[Spec]):
     template: str  # pinned
     source: Source = field(default_factory=Source)
     grant: Grant | None = None  # of what it starts from
+    versions: dict[str, str] = field(default_factory=dict)  # the tenant's own that it holds
 
 
 async def resolve(context: Context, tenant: str, spec: Spec) -> Resolved[Spec]:
+    if isinstance(spec, BuildSpec):
+        bases = {name: await pin(context, tenant, ref) for name, ref in spec.bases.items()}
+        pinned = spec.model_copy(update={"bases": {name: base.ref for name, base in bases.items()}})
+        return Resolved(cast(Spec, pinned), spec.template, versions=_held(bases.values()))
     if spec.from_ is None:
-        return Resolved(spec, "{}@{}".format(*stock.resolve(spec.template)))
+        template = await pin(context, tenant, spec.template)
+        return Resolved(spec, template.ref, versions=_held([template]))
     if spec.from_.startswith("job_"):
         parent = await context.records.get(tenant, spec.from_)
         shape, grant = LaneKey.decode(parent.fields["lane"]), parent.fields["grant"]
@@ -42,6 +50,10 @@ async def resolve(context: Context, tenant: str, spec: Spec) -> Resolved[Spec]:
             raise Conflict(f"{cause}; `disk_only` boots its files afresh")
     given = Grant.model_validate_json(grant)
     return Resolved(_slowed(_inherit(spec, shape), given), shape.template, source, given)
+
+
+def _held(templates: Iterable[Pinned]) -> dict[str, str]:
+    return {each.ref: each.version.id for each in templates if each.version}
 
 
 def _slowed(spec: Spec, parent: Grant) -> Spec:

@@ -9,6 +9,7 @@ from fastapi import APIRouter, Header, Response
 from sandfleet._errors import Conflict, Forbidden, InvalidRequest, NotFound
 from sandfleet._results import JobStatus
 from sandfleet._spec import S3, JobSpec, MachineSpec
+from sandfleet._templates import BuildSpec
 from sandfleet_store.ledger.jobs import Terms
 from sandfleet_store.ledger.record import Record
 from sandfleet_store.ledger.tenants import Tenant
@@ -86,7 +87,7 @@ async def _admit(
     spec, template = origin.spec, origin.template
     need = Room(1, spec.cpus, spec.memory, spec.disk)
     _check_rules(tenant, spec, need, settings.need("store_url"))
-    if not isinstance(spec, JobSpec) or spec.after != "destroy":
+    if not isinstance(spec, JobSpec) or spec.after != "destroy" or isinstance(spec, BuildSpec):
         await check_snapshot_quota(context, tenant)
     admission = await judge(context, tenant, caller.name, spec, template, origin.grant)
     await _check_fits(context, need)
@@ -103,6 +104,7 @@ async def _admit(
         traceparent=traceparent,
         source=origin.source,
         admission=admission,
+        versions=origin.versions,
         given=given,
     )
 

@@ -13,6 +13,7 @@ from .events import Events
 from .jobs import Jobs
 from .sandboxes import Sandboxes
 from .snapshots import Parts, Snapshots
+from .templates import Templates
 from .tenants import Tenants
 from .tokens import Tokens
 from .uploads import Uploads
@@ -31,6 +32,7 @@ class Ledger:
         self.parts = Parts(connection)
         self.sandboxes = Sandboxes(connection)
         self.snapshots = Snapshots(connection)
+        self.templates = Templates(connection)
         self.tenants = Tenants(connection)
         self.tokens = Tokens(connection)
         self.uploads = Uploads(connection)

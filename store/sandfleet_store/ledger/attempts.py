@@ -3,11 +3,12 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from sandfleet._policy import Policy
 from sandfleet._sandbox_models import SandboxSpec
 from sandfleet._spec import JobSpec, MachineSpec
+from sandfleet._templates import BuildSpec
 
 from .connection import Connection
 from .record import attempt_prefix
@@ -23,6 +24,13 @@ class Origin:
     manifest: str
     own: bool  # this very job or sandbox going on, and not a copy of another
     disk_only: bool
+
+
+class HeldVersion(NamedTuple):
+    """A version of one of its tenant's templates."""
+
+    id: str
+    document: str
 
 
 Spec = TypeVar("Spec", bound=MachineSpec, covariant=True)
@@ -44,6 +52,7 @@ class Claim(Generic[Spec]):
     first_token: str | None = None  # of the claim that began the attempt, which names its objects
     log_size: int = 0  # stored before a suspension
     policy: Policy = field(default_factory=Policy)  # the tenant's, as it is now
+    templates: Mapping[str, HeldVersion] = field(default_factory=dict)  # by NAME@VERSION
 
     @property
     def prefix(self) -> str:
@@ -66,6 +75,7 @@ class Report:
     result: Mapping[str, Any]  # fields of a JobStatus
     log_size: int = 0
     counts: Mapping[str, int] = field(default_factory=dict)
+    version: Mapping[str, str] | None = None  # a build's: `name`, `document` and `details`
 
 
 class Attempts:
@@ -85,12 +95,13 @@ class Attempts:
             return None
         summary = json.loads(found["summary"])
         first_token, log_size = (found["log"] or f"{token} 0").split()
+        kind = SandboxSpec if "sandbox" in found else BuildSpec if found["builds"] else JobSpec
         return Claim(
             job,
             attempt,
             token,
             tenant=found["tenant"],
-            spec=(SandboxSpec if "sandbox" in found else JobSpec).model_validate_json(found["spec"]),
+            spec=kind.model_validate_json(found["spec"]),
             template=summary["template"],
             traceparent=summary["traceparent"],
             uploads=dict(json.loads(found["uploads"])),
@@ -100,6 +111,7 @@ class Attempts:
             first_token=first_token,
             log_size=int(log_size),
             policy=read_policy(found["policy"] or "{}"),
+            templates={ref: HeldVersion(*held) for ref, held in dict(found["templates"]).items()},
         )
 
     async def append_log(self, job: str, token: str, stored: int, offset: int, data: bytes) -> int | None:
@@ -143,6 +155,7 @@ class Attempts:
                 lasting=outcome.lasting,
                 anywhere=outcome.anywhere,
                 stored=report.log_size if report else 0,
+                version=report and report.version,
                 counts=report.counts if report else {},
             )
         )

@@ -9,6 +9,7 @@ from typing import Any
 from sandfleet._errors import Conflict, InvalidRequest, QuotaExceeded
 from sandfleet._sandbox_models import SandboxSpec
 from sandfleet._spec import JobSpec, MachineSpec
+from sandfleet._templates import BuildSpec
 
 from ..policy import Grant
 from .audit import details
@@ -59,7 +60,12 @@ def _particulars(spec: MachineSpec) -> dict[str, Any]:
         return {"id": new_id("sbx"), "uploads": [], **own}
     assert isinstance(spec, JobSpec)
     own = spec.model_dump(include={"retries", "max_faults", "webhook"})
-    return {"id": new_id("job"), "uploads": spec.uploads, **own}
+    return {
+        "id": new_id("job"),
+        "uploads": spec.uploads,
+        "builds": 1 if isinstance(spec, BuildSpec) else None,
+        **own,
+    }
 
 
 def _content(spec: MachineSpec) -> str:
@@ -89,6 +95,7 @@ class Jobs:
         traceparent: str | None = None,
         source: Source = Source(),
         admission: Admission = Admission(),
+        versions: Mapping[str, str] | None = None,  # of its tenant's templates: ids by NAME@VERSION
         given: MachineSpec | None = None,  # before it inherited anything
     ) -> Record | str:
         """Queue a job on the pinned `template`. Return its record, or the id of the job that this repeats."""
@@ -109,6 +116,7 @@ class Jobs:
             **particulars,
             actor=admission.actor,
             grant=grant.model_dump_json(exclude_defaults=True),
+            versions=json.dumps(versions) if versions else None,
             held=admission.held,
             export=admission.export,
             noted=details(admission.noted),
@@ -207,6 +215,8 @@ def _raise_refusal(reply: dict[str, object], tenant: str) -> None:
             raise InvalidRequest(
                 f"there is no upload {reply['sha256']}; send it to PUT /v1/uploads/{{sha256}}"
             )
+        case "template":
+            raise InvalidRequest(f"the template {reply['ref']} has just been removed")
         case "queued":
             raise QuotaExceeded(
                 f"tenant {tenant} has {reply['count']} queued jobs, which is all that its quota allows",

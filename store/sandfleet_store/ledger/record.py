@@ -89,6 +89,7 @@ class Record:
                 "webhook": fields.get("webhook_state", "pending") if "webhook" in fields else None,
                 "export": "held" if "export" in fields else None,
                 "snapshot": fields.get("snapshot"),
+                "built": fields.get("built"),
                 "suspensions": fields.get("suspensions", 0),
                 "stdout_size": size,
                 "stderr_size": size,

@@ -9,7 +9,8 @@ from . import kernel, messages, system
 from .archive import Unpack
 from .artifacts import Collect
 from .cgroups import Cgroups
-from .commands import Kill, Resize, Signal, Spawn
+from .changes import Changes
+from .commands import Disown, Kill, Resize, Signal, Spawn
 from .connections import Connect
 from .files import WriteFile
 from .loop import Loop
@@ -41,7 +42,7 @@ def main() -> None:
     loop = Loop()
     cgroups = Cgroups()
     ThrashGuard(cgroups.folder, loop)
-    init, identity = system.enter_image()
+    init, identity, upper = system.enter_image()
     cgroups.tidy()
     server = Server(
         loop,
@@ -50,6 +51,8 @@ def main() -> None:
             "settle": partial(Settle, random, identity),
             "spawn": partial(Spawn, cgroups, init),
             "kill": partial(Kill, cgroups),
+            "disown": Disown,
+            "changes": partial(Changes, upper),
             "signal": Signal,
             "resize": Resize,
             "connect": Connect,

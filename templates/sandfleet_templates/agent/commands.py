@@ -108,6 +108,11 @@ class Spawn(Call):
             with suppress(ProcessLookupError):
                 os.killpg(self._pid, number)
 
+    def disown(self) -> None:
+        """Act as if it had ended well, and so leave it running."""
+        if self._pid and self._left is None:
+            self._report(0)
+
     def _close_input(self) -> None:
         if self._stdin:
             self._stdin.close()
@@ -146,7 +151,7 @@ class Spawn(Call):
             return
         self._pid = None
         self._close(pidfd)
-        if self.number not in self.server.calls:
+        if self.number not in self.server.calls or self._left is not None:
             return
         if self._init.is_dying():
             return  # the host is about to hear of that instead
@@ -235,6 +240,13 @@ class Signal(Call):
         self.subject = f"send signal {request['signal']}"
         if isinstance(command := self.server.calls.get(request["command"]), Spawn):
             command.signal(request["signal"])
+        self.finish()
+
+
+class Disown(Call):
+    def start(self, request: Request) -> None:
+        if isinstance(command := self.server.calls.get(request["command"]), Spawn):
+            command.disown()
         self.finish()
 
 

@@ -26,6 +26,7 @@ NOTICE = 0  # the number of a call that gets no answer
 
 MAX_CHUNK = 60 * 1024  # the longest body, except that of a request
 MAX_REQUEST = 4 * 1024 * 1024
+SYSTEMD = "/.sandfleet/systemd"  # in an image: the path of the systemd to boot
 PLACES = ".places"  # on the spare drive: a JSON list of its names, each with the path at which to show it
 MAX_PATH = 4096
 MAX_SKIPPED = 100  # artifacts that one collection lists as skipped

@@ -57,10 +57,10 @@ def _file(path: str) -> Steps:
 class Pack(Producer):
     def start(self, request: Request) -> None:
         self.subject = f"pack {request['path']}"
-        self.produce(_chunked(archive(_path(request))))
+        self.produce(chunked(archive(_path(request))))
 
 
-def _chunked(pieces: Generator[bytes, None, None]) -> Steps:
+def chunked(pieces: Generator[bytes, None, None]) -> Steps:
     pending = bytearray()
     with closing(pieces):
         for piece in pieces:
@@ -103,16 +103,20 @@ def archive(root: str) -> Generator[bytes, None, None]:
 def _member(fd: int, name: str) -> Iterator[bytes]:
     try:
         status = os.fstat(fd)
-        left = status.st_size
-        yield _headers(b"0", name, status, size=left)
-        while left:
-            size = min(left, messages.MAX_CHUNK)
-            data = os.read(fd, size) or bytes(size)  # the size has been announced, so pad a file that shrank
-            left -= len(data)
-            yield data
-        yield bytes(-status.st_size % _BLOCK)
+        yield _headers(b"0", name, status, size=status.st_size)
+        yield from content(fd, status.st_size)
     finally:
         os.close(fd)
+
+
+def content(fd: int, announced: int) -> Iterator[bytes]:
+    left = announced
+    while left:
+        size = min(left, messages.MAX_CHUNK)
+        data = os.read(fd, size) or bytes(size)  # pad a file that shrank
+        left -= len(data)
+        yield data
+    yield bytes(-announced % _BLOCK)
 
 
 def _headers(kind: bytes, name: str, status: os.stat_result, size: int = 0, target: str = "") -> bytes:
@@ -120,14 +124,16 @@ def _headers(kind: bytes, name: str, status: os.stat_result, size: int = 0, targ
     blocks = b""
     for extension, text in ((b"L", path), (b"K", link)):
         if len(text) > _NAME:
-            blocks += _header(extension, b"././@LongLink", b"", 0, len(text) + 1, 0)
+            blocks += header(extension, b"././@LongLink", b"", 0, len(text) + 1, 0)
             blocks += text + bytes(_BLOCK - len(text) % _BLOCK)
-    return blocks + _header(kind, path, link, stat.S_IMODE(status.st_mode), size, int(status.st_mtime))
+    return blocks + header(kind, path, link, stat.S_IMODE(status.st_mode), size, int(status.st_mtime))
 
 
-def _header(kind: bytes, name: bytes, link: bytes, mode: int, size: int, mtime: int) -> bytes:
+def header(kind: bytes, name: bytes, link: bytes, mode: int, size: int, mtime: int, device: int = 0) -> bytes:
     start = _text(name) + b"%07o\0%07o\0%07o\0" % (mode, 0, 0) + _number(size) + _number(max(mtime, 0))
-    end = kind + _text(link) + b"ustar  \0"
+    end = (
+        kind + _text(link) + b"ustar  \0" + bytes(64) + b"%07o\0%07o\0" % (os.major(device), os.minor(device))
+    )
     checksum = b"%06o\0 " % (sum(start) + 8 * ord(" ") + sum(end))
     return (start + checksum + end).ljust(_BLOCK, b"\0")
 

@@ -8,14 +8,20 @@ import contextlib
 import os
 import resource
 import signal
+import stat
 import sys
 from typing import NamedTuple
 
-from . import kernel, network, workspace
+from . import kernel, messages, network, workspace
 
 IMAGE_DRIVE, WRITABLE_DRIVE, SPARE_DRIVE = "/dev/vdb", "/dev/vdc", "/dev/vdd"
 
+MODULES = f"/lib/modules/{os.uname().release}"
+
 _ROOT = "/run/root"
+_PARKED = "/dev/.modules"
+# Opening one of these loads its module. udev would make them.
+_ON_DEMAND = {"loop-control": 237, "net/tun": 200, "fuse": 229}
 _PF_DYING = 0x404  # PF_EXITING and PF_SIGNALED
 _LOCALHOST = b"127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n"
 
@@ -28,15 +34,18 @@ class Identity(NamedTuple):
 
 
 class Init:
-    """PID 1 of the image. It only keeps the namespace alive, and lets the kernel reap orphans."""
+    """PID 1 of the image: its systemd, or else a process that only lets the kernel reap orphans."""
 
-    def __init__(self) -> None:
+    def __init__(self, systemd: bytes | None) -> None:
         ready, started = os.pipe()
         idle, self._leash = os.pipe()
+        self._waits = bool(systemd)
         self.pid = os.fork()
         if self.pid == 0:
             # Only a process inside the namespace can mount its /proc.
             kernel.mount("proc", f"{_ROOT}/proc", "proc", kernel.MS_NOSUID | kernel.MS_NODEV)
+            if systemd:
+                _become_systemd(systemd, started, idle)
             signal.signal(signal.SIGCHLD, signal.SIG_IGN)
             os.dup2(idle, 0)
             os.execve("/bin/busybox", ["busybox", "cat"], {})
@@ -47,6 +56,10 @@ class Init:
         self.pidfd = os.pidfd_open(self.pid)
         self._stat = os.open(f"/proc/{self.pid}/stat", os.O_RDONLY)
 
+    def release(self) -> None:
+        """The image is the root by now."""
+        os.write(self._leash, b"\n" * self._waits)
+
     def is_dying(self) -> bool:
         """In a PID namespace, reboot(2) kills init, but its caller exits with 0 before init is gone."""
         fields = os.pread(self._stat, 1024, 0).split()
@@ -56,6 +69,23 @@ class Init:
         causes = {-signal.SIGHUP: "the guest rebooted", -signal.SIGINT: "the guest powered off"}
         code = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
         return causes.get(code, "the guest's init process ended")
+
+
+def _become_systemd(path: bytes, started: int, leash: int) -> None:
+    """As in a container, it sees and manages only a cgroup of its own."""
+    try:
+        os.mkdir(group := "/sys/fs/cgroup/commands/system")
+        kernel.write(f"{group}/cgroup.procs", b"0")
+        kernel.unshare(kernel.CLONE_NEWCGROUP)
+        kernel.mount("cgroup2", f"{_ROOT}/sys/fs/cgroup", "cgroup2")
+        os.close(started)
+        os.read(leash, 1)
+        null = os.open("/dev/null", os.O_RDWR)
+        for fd in range(3):
+            os.dup2(null, fd)
+        os.execve(path, [path, "systemd.mask=console-getty.service"], {"container": "sandfleet"})
+    finally:
+        os._exit(1)
 
 
 def prepare() -> None:
@@ -69,18 +99,25 @@ def prepare() -> None:
     network.bring_up()
 
 
-def enter_image() -> tuple[Init, Identity]:
+def enter_image() -> tuple[Init, Identity, int]:
+    """The last is a descriptor of the folder that has all changes to the image."""
     kernel.unshare(kernel.CLONE_NEWNS | kernel.CLONE_NEWPID)
     kernel.mount("", "/", flags=kernel.MS_REC | kernel.MS_PRIVATE)
     _mount_root()
     _mount_devices()
+    systemd = kernel.read(marker) if os.path.isfile(marker := f"/run/image{messages.SYSTEMD}") else None
     identity = _mount_identity()
+    if systemd:  # its journal is found by the machine id that it booted with, so clones keep that
+        identity = identity._replace(machine_id=os.memfd_create("machine-id"))
     if network.has_nic():
         resolver = _mount_from_memory("resolv.conf", 0)[0]
         os.write(resolver, f"nameserver {network.GATEWAY}\n".encode())
         os.close(resolver)
     workspace.survey("/run/image")
-    init = Init()
+    upper = os.open("/run/disk/upper", os.O_RDONLY)
+    os.mkdir(_ROOT + _PARKED)
+    kernel.mount(MODULES, _ROOT + _PARKED, flags=kernel.MS_BIND)
+    init = Init(systemd)
     kernel.replace_root(_ROOT)
     # From here on Python's own paths lead into the image, from which nothing may ever be imported.
     sys.meta_path.clear()
@@ -88,7 +125,13 @@ def enter_image() -> tuple[Init, Identity]:
         os.mkdir("/tmp")
     if os.path.isdir("/tmp") and os.stat("/tmp").st_mode & 0o7777 != 0o1777:
         os.chmod("/tmp", 0o1777)
-    return init, identity
+    # Only now do the image's links, such as /lib, lead where they should.
+    with contextlib.suppress(OSError):
+        os.makedirs(MODULES, exist_ok=True)
+        kernel.mount(_PARKED, MODULES, flags=kernel.MS_MOVE)
+        os.rmdir(_PARKED)
+    init.release()
+    return init, identity, upper
 
 
 def _mount_root() -> None:
@@ -117,6 +160,10 @@ def _mount_devices() -> None:
         os.makedirs(f"{_ROOT}/{path}", exist_ok=True)
         kernel.mount(kind, f"{_ROOT}/{path}", kind, kernel.MS_NOSUID, options)
     kernel.mount("/sys/fs/cgroup", f"{_ROOT}/sys/fs/cgroup", flags=kernel.MS_BIND)
+    os.makedirs(f"{_ROOT}/dev/net", exist_ok=True)
+    for name, minor in _ON_DEMAND.items():
+        with contextlib.suppress(FileExistsError):
+            os.mknod(f"{_ROOT}/dev/{name}", stat.S_IFCHR | 0o600, os.makedev(10, minor))
     for name, target in (("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")):
         with contextlib.suppress(FileExistsError):
             os.symlink(f"/proc/self/fd{target}", f"{_ROOT}/dev/{name}")

@@ -4,15 +4,15 @@ import os
 import stat
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
 from sandfleet_templates.rootfs.budget import Budget, Limits
-from sandfleet_templates.rootfs.nodes import Names, Node, split
-from sandfleet_templates.rootfs.tar import CHUNK, Readable, members
+from sandfleet_templates.rootfs.nodes import Names, Node, Parts, split
+from sandfleet_templates.rootfs.tar import CHUNK, Readable, chunks, members
 from sandfleet_templates.rootfs.unpack import unpack
 from sandfleet_templates.rootfs.volume import Volume
 
@@ -71,18 +71,25 @@ class Builder:
         self, path: str, stream: Readable, *, mode: int = 0o644, uid: int = 0, gid: int = 0, mtime: float = 0
     ) -> None:
         """Add all that the stream holds as one file."""
-        self._budget.entry()
-        node = Node(stat.S_IFREG | mode & 0o7777, uid, gid, int(mtime * 10**9))
+        self.fill(node := Node(stat.S_IFREG | mode & 0o7777, uid, gid, int(mtime * 10**9)), chunks(stream))
+        self.put(split(path), node)
 
-        def content() -> Iterator[bytes]:
-            while chunk := stream.read(CHUNK):
+    def fill(self, node: Node, content: Iterable[bytes]) -> None:
+        """Give a file its content, before it is `put`."""
+
+        def counted() -> Iterator[bytes]:
+            for chunk in content:
                 self._budget.check()
                 self._budget.content(len(chunk))
                 node.size += len(chunk)
                 yield chunk
 
-        node.start = self._volume.append(content())
-        self.names.put(split(path), node)
+        node.size = 0
+        node.start = self._volume.append(counted())
+
+    def put(self, parts: Parts, node: Node) -> None:
+        self._budget.entry()
+        self.names.put(parts, node)
 
     def add_folder(self, path: str, *, mode: int = 0o755, uid: int = 0, gid: int = 0) -> None:
         self._budget.entry()

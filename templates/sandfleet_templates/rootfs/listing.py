@@ -8,7 +8,7 @@ from typing import IO
 from sandfleet._errors import InvalidRequest
 from sandfleet_templates.rootfs.budget import Budget
 from sandfleet_templates.rootfs.nodes import Names, Node
-from sandfleet_templates.rootfs.tar import Section, members
+from sandfleet_templates.rootfs.tar import Section, chunks, members
 from sandfleet_templates.rootfs.unpack import unpack
 
 
@@ -29,6 +29,9 @@ class Listing:
         self.names = Names(budget)
         whole = Section(file, 0, os.fstat(file.fileno()).st_size)
         unpack(members(whole, budget, what), self.names, _offset, budget)
+
+    def content(self, node: Node) -> Iterator[bytes]:
+        return chunks(self.open(node))
 
     def open(self, node: Node) -> Section:
         return Section(self._file, node.start, node.size)

@@ -57,3 +57,22 @@ def _acl(value: bytes) -> bytes:
 
 def _pad(data: bytes) -> bytes:
     return data + bytes(-len(data) % 4)
+
+
+def unpack(in_inode: bytes, block: bytes) -> tuple[tuple[bytes, bytes], ...]:
+    found, prefixes = [], {index: prefix for prefix, index in (_PREFIXES | _ACLS).items()}
+    for data, table, at in ((in_inode, in_inode[4:], 0), (block, block, 32)):
+        while data[:4] == struct.pack("<I", _MAGIC) and any(table[at : at + 4]):
+            length, index, offset, _, size = struct.unpack_from("<BBHII", table, at)
+            name, value = prefixes[index] + table[at + 16 : at + 16 + length], table[offset : offset + size]
+            found.append((name, _plain_acl(value) if name in _ACLS else value))
+            at += 16 + length + -length % 4
+    return tuple(sorted(found))
+
+
+def _plain_acl(packed: bytes) -> bytes:
+    plain, at = b"\2\0\0\0", 4
+    while at < len(packed):
+        size = 8 if packed[at] in _NAMED_TAGS else 4
+        plain, at = plain + packed[at : at + size].ljust(8, b"\xff"), at + size
+    return plain

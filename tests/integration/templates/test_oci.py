@@ -19,7 +19,8 @@ from tests.support.tars import assert_sound, debugfs, file, tar
 
 pytestmark = needs_image_tools
 
-DPKG = b"Package: a\nStatus: install ok installed\nVersion: 1:2\n\nPackage: b\nStatus: deinstall ok config-files\n"
+DPKG = b"Package: a\nStatus: install ok installed\nVersion: 1:2\n\n"
+DPKG += b"Package: b\nStatus: deinstall ok config-files\n"
 BASE = [
     file("var/lib/dpkg/status", DPKG + b"Version: 1\n"),
     file("lib/apk/db/installed", b"C:x\nP:musl\nV:1.2-r0\n\n"),

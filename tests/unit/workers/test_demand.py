@@ -36,12 +36,12 @@ def test_a_kind_too_large_for_the_budget_leaves_it_to_the_others():
 
 def test_a_prewarmed_kind_stays_for_ever_but_yields_to_one_in_use():
     demand = after(("used", 0))
-    demand.keep_one("kept", 100)
+    demand.keep({"kept": (100, 1)})
     assert demand.targets(100, 1) == {"used": 1}
     assert demand.targets(100, 10**6) == {"kept": 1}
 
 
 def test_a_pool_size_of_zero_means_no_pool():
     demand = after(("a", 0), most=0)
-    demand.keep_one("b", 100)
+    demand.keep({"b": (100, 1)})
     assert demand.targets(PLENTY, 0) == {}

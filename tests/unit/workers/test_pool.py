@@ -89,7 +89,7 @@ async def test_pooled_vms_give_way_before_a_job_starts(machines):
 
 async def test_a_job_never_gets_a_pooled_vm_that_has_died(machines):
     async with running(machines, budget=128) as pool:
-        pool.keep_one(SMALL)
+        pool.keep({SMALL: 1})
         await holds(pool, 1)
         machines.live[0].alive = False
         machine, start = await pool.take(SMALL)
@@ -100,6 +100,6 @@ async def test_a_job_never_gets_a_pooled_vm_that_has_died(machines):
 async def test_the_pool_fills_again_after_any_failure(machines, failure):
     machines.failures.append(failure)
     async with running(machines, budget=128) as pool:
-        pool.keep_one(SMALL)
+        pool.keep({SMALL: 1})
         await holds(pool, 1)
         assert await run_job(pool) == "pool"

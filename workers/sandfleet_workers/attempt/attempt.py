@@ -6,7 +6,7 @@ import posixpath
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -26,9 +26,12 @@ from ..guest import GuestError, GuestLost
 from ..masking import Masks
 from ..pool import Kind
 from ..session import Defaults, Session
+from ..snapshots import Stored
+from ..versions import Document
 from ..vm import LocalSnapshot, Machine, Shape, VmFault
 from ..vm.driver import Damaged, DiskFull
 from ..vm.shield import to_the_end
+from ..vm.startup import Unstartable
 from .egress import Egress
 from .host_state import CommandState, HostState
 from .secrets import Opened, Refused, open_secrets
@@ -111,24 +114,32 @@ class Attempt(ABC, Generic[Spec]):
             return self._blame(error) if (error := work.exception()) else work.result()
 
     async def _work(self) -> Outcome:
-        shop, spec, origin = self._shop, self._spec, self._claim.origin
+        shop, spec = self._shop, self._spec
         if cause := policy.violation(self._claim.policy, spec, self._claim.template):
             raise Refused(f"by the present policy of tenant {self._claim.tenant}, {cause}")
         self._opened = await open_secrets(shop.fleet, self._claim)
+        return await self._work_in_a_vm()
+
+    async def _work_in_a_vm(self) -> Outcome:
+        origin = self._claim.origin
         async with AsyncExitStack() as stack:
             await (self._start_from(origin, stack) if origin else self._start_afresh(stack))
-            stack.enter_context(shop.cores.running(self._machine.pid, Tenancy(spec.priority, spec.cpus)))
-            stack.push_async_callback(stop, asyncio.create_task(shop.gate.govern(self._machine)))
+            await self._take_charge(stack)
             stack.push_async_callback(self._close_session)
-            await self._equip()
             self._take_up_state()
             return await self._use()
+
+    async def _image(self, ref: str, stack: AsyncExitStack) -> Image:
+        if not (held := self._claim.templates.get(ref)):
+            return await self._shop.images.get(ref, self._notice)
+        using = self._shop.versions.use(ref, held.id, Document.parse(ref, held.document))
+        return await stack.enter_async_context(using)
 
     async def _start_afresh(self, stack: AsyncExitStack) -> None:
         spec = self._spec
         self._take_up_secrets(stack)
         with self._phase("template"):
-            image = await self._shop.images.get(self._claim.template, self._notice)
+            image = await self._image(self._claim.template, stack)
         with self._phase("start"):
             self._kind = Kind(image, Shape(spec.cpus, spec.memory, spec.disk))
             self._machine, self._facts["start"] = await self._shop.pool.take(self._kind)
@@ -175,8 +186,10 @@ class Attempt(ABC, Generic[Spec]):
         self._egress = Egress(self._shop, self._claim, opened, self._masks, self._witness)
         stack.push_async_callback(self._egress.close)
 
-    async def _equip(self) -> None:
-        origin = self._claim.origin
+    async def _take_charge(self, stack: AsyncExitStack) -> None:
+        shop, spec, origin = self._shop, self._spec, self._claim.origin
+        stack.enter_context(shop.cores.running(self._machine.pid, Tenancy(spec.priority, spec.cpus)))
+        stack.push_async_callback(stop, asyncio.create_task(shop.gate.govern(self._machine)))
         if self._spec.disk_rate:
             await self._machine.throttle_disk(self._spec.disk_rate)
         env = await self._egress.equip(self._machine.guest, again=bool(origin and origin.own))
@@ -240,19 +253,23 @@ class Attempt(ABC, Generic[Spec]):
             snapshot.release()
 
     async def _publish(self, snapshot: LocalSnapshot) -> str:
+        name = await self._store_parts(partial(self._shop.shelf.upload, snapshot))
+        log.info("snapshot stored", snapshot=name, paused=round(snapshot.paused, 4))
+        return name
+
+    async def _store_parts(self, upload: Callable[[], Awaitable[Stored]]) -> str:
         """Make it durable. It may be the only copy of somebody's work, so this waits out a full disk too."""
         claim, snapshots = self._claim, self._ledger.snapshots
         name, outage = snapshots.new_id(), Outage("storing a snapshot")
         with self._phase("upload"):
             while True:
                 try:
-                    stored = await self._shop.shelf.upload(snapshot)
+                    stored = await upload()
                     log.debug("snapshot uploaded", snapshot=name)
                     if (
                         await snapshots.publish(claim.job, claim.token, name, stored.manifest, stored.parts)
                         != "missing"
                     ):
-                        log.info("snapshot stored", snapshot=name, paused=round(snapshot.paused, 4))
                         return name
                 except Damaged:
                     raise
@@ -279,7 +296,7 @@ class Attempt(ABC, Generic[Spec]):
         """The one place that tells the job's own failures from the fleet's."""
         if isinstance(error, Refused):
             return Outcome("cancelled", str(error))
-        if isinstance(error, GuestLost | GuestError):
+        if isinstance(error, GuestLost | GuestError | Unstartable):
             return Outcome("failed", str(error))
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
             error = DiskFull(self._shop.spool)

@@ -5,6 +5,7 @@ import posixpath
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from pathlib import PurePosixPath
+from typing import Any
 
 from sandfleet._errors import Forbidden, InvalidRequest, NotFound, Unavailable
 from sandfleet._spec import S3, UPLOAD, Input, JobSpec
@@ -22,7 +23,7 @@ _EMPTY_TAR = bytes(1024)
 _Write = Callable[[Input, str, AsyncGenerator[bytes, None]], Awaitable[None]]
 
 
-async def _once(data: bytes) -> AsyncGenerator[bytes, None]:
+async def once(data: bytes) -> AsyncGenerator[bytes, None]:
     yield data
 
 
@@ -51,6 +52,11 @@ async def _read(store: ObjectStore, key: str, sha256: str | None = None) -> Asyn
         raise Corrupt(f"{store.uri(key)} is damaged: it does not match its SHA-256")
 
 
+def read_upload(store: ObjectStore, claim: Claim[Any], source: str) -> AsyncGenerator[bytes, None]:
+    sha256 = source.removeprefix(UPLOAD)
+    return _read(store, claim.uploads[sha256], sha256)
+
+
 class Inputs:
     """A job's own mistakes raise GuestError. An upload that the fleet has lost raises something else."""
 
@@ -63,7 +69,7 @@ class Inputs:
         if given is None:
             return None
         if isinstance(given, str):
-            return _once(given.encode()[offset:])
+            return once(given.encode()[offset:])
         return _after(offset, self._upload(given.source))
 
     async def copy_in(self) -> None:
@@ -77,7 +83,7 @@ class Inputs:
         if fixed:
             await self._mount(fixed)
         for path, text in spec.files.items():
-            await self._guest.write_file(self._context, path, _once(text.encode()))
+            await self._guest.write_file(self._context, path, once(text.encode()))
 
     def _place(self, item: Input) -> PurePosixPath:
         return PurePosixPath(
@@ -104,7 +110,7 @@ class Inputs:
             for item in items:
                 await self._copy(item, drive.name_for(str(self._place(item))), drive.add)
             await drive.finish()
-            await self._guest.unpack(self._context, ".", _once(_EMPTY_TAR))  # `cwd` is the user's own
+            await self._guest.unpack(self._context, ".", once(_EMPTY_TAR))  # `cwd` is the user's own
             await self._machine.mount_read_only(image, read_only.MOUNT)
 
     async def _copy(self, item: Input, path: str, write: _Write) -> None:
@@ -114,8 +120,7 @@ class Inputs:
             await self._copy_from_s3(item, path, write)
 
     def _upload(self, source: str) -> AsyncGenerator[bytes, None]:
-        sha256 = source.removeprefix(UPLOAD)
-        return _read(self._store, self._claim.uploads[sha256], sha256)
+        return read_upload(self._store, self._claim, source)
 
     async def _write(self, item: Input, path: str, chunks: AsyncGenerator[bytes, None]) -> None:
         async with aclosing(chunks):

@@ -1,6 +1,5 @@
 """A job's read-only inputs, as one file system for the drive that the host opens only to read."""
 
-import asyncio
 import json
 import shutil
 import stat
@@ -19,7 +18,7 @@ from sandfleet_templates.rootfs.budget import MAX_SIZE
 from sandfleet_templates.rootfs.nodes import walk
 
 from ..guest import GuestError
-from ..vm.shield import in_background, in_bulk, to_the_end
+from ..vm.shield import in_bulk, interruptibly
 
 MOUNT = "/.sandfleet/inputs"
 _MOST_ENTRIES = 1_000_000
@@ -62,7 +61,7 @@ class Drive:
 
     async def _build(self, step: Callable[[], None]) -> None:
         try:
-            await _cancellable(step, self._cancel)
+            await interruptibly(step, self._cancel)
         except TooLarge as error:
             raise GuestError(f"the read-only inputs must fit the job's `disk`: {error}") from None
         except InvalidRequest as error:
@@ -71,17 +70,6 @@ class Drive:
 
 def _too_large(most: int) -> GuestError:
     return GuestError(f"the read-only inputs must fit the job's `disk` of {format_size(most)}")
-
-
-async def _cancellable(step: Callable[[], None], cancel: threading.Event) -> None:
-    running = in_background(step)
-    try:
-        await asyncio.wait([running])
-    except asyncio.CancelledError:
-        cancel.set()
-        await to_the_end(asyncio.gather(running, return_exceptions=True))
-        raise
-    running.result()
 
 
 @asynccontextmanager

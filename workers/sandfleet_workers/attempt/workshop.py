@@ -14,6 +14,7 @@ from ..home import Home
 from ..images import Images
 from ..pool import Pool
 from ..snapshots import Shelf
+from ..versions import Versions
 from ..vm import Machines
 
 
@@ -22,6 +23,7 @@ class Workshop:
     fleet: Fleet
     machines: Machines
     images: Images
+    versions: Versions
     pool: Pool
     gateways: Gateways
     shelf: Shelf
@@ -41,4 +43,15 @@ async def open_workshop(fleet: Fleet, machines: Machines, pool: Pool, home: Home
         return [host.fields.get("address", "") for host in (await fleet.ledger.backlog.view()).hosts]
 
     async with aclosing(Gateways(settings, home.packages, addresses)) as gateways:
-        yield Workshop(fleet, machines, Images(settings), pool, gateways, shelf, Cores(), Gate(), home.spool)
+        yield Workshop(
+            fleet,
+            machines,
+            Images(settings),
+            Versions(shelf, machines.parts),
+            pool,
+            gateways,
+            shelf,
+            Cores(),
+            Gate(),
+            home.spool,
+        )

@@ -3,14 +3,17 @@
 from collections.abc import AsyncIterator, Mapping
 from contextlib import aclosing, suppress
 from pathlib import Path
+from typing import get_args
 
 import certifi
 from cryptography import x509
 from cryptography.hazmat.primitives.serialization import Encoding
 
 from sandfleet._errors import HostError
+from sandfleet._network import Registry
 
 from ..guest import Context, Guest, GuestError
+from ..packages import guest_setup
 
 _ROOT = Context("/", "0:0")
 _ADDED = "/etc/sandfleet/ca.pem"
@@ -30,6 +33,7 @@ _BUNDLE_VARIABLES = (
     "AWS_CA_BUNDLE",
 )
 TRUST_VARIABLES = {**dict.fromkeys(_BUNDLE_VARIABLES, _BUNDLE), "NODE_EXTRA_CA_CERTS": _ADDED}
+FILES = (_ADDED, _BUNDLE, *guest_setup(get_args(Registry))[1])  # all that a gateway may write in a guest
 
 
 def certificates_in(file: Path) -> bytes:

@@ -4,7 +4,7 @@ import os
 import socket
 import time
 import uuid
-from collections.abc import AsyncGenerator, AsyncIterable, Iterator, Mapping, Set
+from collections.abc import AsyncGenerator, AsyncIterable, Iterator, Mapping, Sequence, Set
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
@@ -63,6 +63,12 @@ class Guest:
 
     async def _read(self, op: str, context: Context, path: str) -> AsyncGenerator[bytes, None]:
         with closing(self._open(op, context, path=path)) as call:
+            async for chunk in receive_content(call):
+                yield chunk
+
+    async def changes(self, without: Sequence[str]) -> AsyncGenerator[bytes, None]:
+        """All that differs from its image, as a container's layer. Unpack it with distrust."""
+        with closing(self.channel.open({"op": "changes", "without": list(without)})) as call:
             async for chunk in receive_content(call):
                 yield chunk
 

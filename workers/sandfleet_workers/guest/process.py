@@ -87,6 +87,10 @@ class Process:
         """Signal the command's process group, unless the command has ended."""
         await self._ask("signal", signal=number)
 
+    async def disown(self) -> None:
+        """Leave the command running by itself. It seems to end with 0, and its output is discarded."""
+        await self._ask("disown")
+
     async def resize(self, rows: int, cols: int) -> None:
         await self._ask("resize", size=(rows, cols))
 

@@ -63,8 +63,8 @@ class Shelf:
         parts, pins = snapshot.manifest.parts(), snapshot.share().pins
         try:
             with as_fault("the snapshot could not be uploaded", self._parts.folder):
-                await _each(parts, partial(self._upload, pins))
-                await self._upload(pins, "manifest", _manifest_part(snapshot.sha256))
+                await _each(parts, partial(self.upload_part, pins))
+                await self.upload_part(pins, "manifest", _manifest_part(snapshot.sha256))
         finally:
             pins.release()
         names = [snapshot.sha256, *(part.sha256 for part in parts.values())]
@@ -75,15 +75,15 @@ class Shelf:
         pins = Pins(self._parts)
         try:
             with as_fault("the snapshot could not be fetched", self._parts.folder):
-                await self._fetch(pins, "manifest", _manifest_part(manifest))
+                await self.fetch_part(pins, "manifest", _manifest_part(manifest))
                 content = Manifest.parse(await in_thread(pins.path(manifest).read_bytes), manifest)
-                await _each(content.parts(disk_only=disk_only), partial(self._fetch, pins))
+                await _each(content.parts(disk_only=disk_only), partial(self.fetch_part, pins))
         except BaseException:
             pins.release()
             raise
         return LocalSnapshot(manifest, content, pins)
 
-    async def _upload(self, pins: Pins, role: str, part: Part) -> None:
+    async def upload_part(self, pins: Pins, role: str, part: Part) -> None:
         async with self._parts.turn(("upload", part.sha256)):
             if await self._catalog.find(part.sha256):
                 return
@@ -98,7 +98,7 @@ class Shelf:
                 await self._store.put_file(key, draft)
             await self._catalog.complete(part.sha256, key, size, shared=part.shared)
 
-    async def _fetch(self, pins: Pins, role: str, part: Part) -> None:
+    async def fetch_part(self, pins: Pins, role: str, part: Part) -> None:
         async with self._parts.turn(("fetch", part.sha256)):
             if await pins.find(part.sha256):
                 return

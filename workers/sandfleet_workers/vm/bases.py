@@ -34,6 +34,7 @@ class Key(BaseModel, frozen=True):
     template: str
     image: str  # its digest
     shape: Shape
+    identity: str = ""
 
 
 class Manifest(BaseModel):

@@ -42,6 +42,7 @@ from sandfleet_workers.vm.parts import Parts, Pins
 from sandfleet_workers.vm.recorder import Recorder
 from sandfleet_workers.vm.shield import in_thread, to_the_end
 from sandfleet_workers.vm.snapshot import LocalSnapshot
+from sandfleet_workers.vm.startup import Unstartable, start_up
 from sandfleet_workers.vm.usage import is_full
 
 log = structlog.get_logger()
@@ -156,6 +157,9 @@ class Machines:
                 if disk_only and machine.spare_path:
                     await machine.guest.mount_spare(machine.spare_path)
                 await machine.guest.greet()
+                if disk_only:
+                    with contextlib.suppress(GuestError):  # its files must open even so
+                        await start_up(machine.guest, snapshot.image)
             return machine
 
     async def _load(self, snapshot: LocalSnapshot, disk_only: bool, connect: Connect | None) -> Machine:
@@ -194,10 +198,11 @@ class Machines:
             await run_tool([system.program("mke2fs"), *_MKE2FS, DISK, f"{shape.disk}M"], spec.folder)
             vm = await self.driver.boot(spec, savable=savable)
             machine = Machine(vm, spec, image, None, stack.pop_all().aclose, recorder)
-        async with _destroyed_on_failure(machine):
+        async with _destroyed_on_failure(machine), _blamed_on(image):
             await machine.guest.greet()  # a time sent before the agent is up would be seconds late
             machine.guest.settle(None if savable else machine.name)
             await machine.guest.greet()
+            await start_up(machine.guest, image)
         return machine
 
     async def _restore(self, image: Image, shape: Shape) -> Machine:
@@ -228,7 +233,8 @@ class Machines:
         machine = await self._boot(image, shape, savable=True)
         try:
             # What this reads from the drives is then in the memory that all clones share.
-            await machine.prime()
+            async with _blamed_on(image):
+                await machine.prime()
             channel = await machine.save(target)
         finally:
             await machine.destroy()
@@ -289,8 +295,19 @@ async def _destroyed_on_failure(machine: Machine) -> AsyncIterator[None]:
         raise
 
 
+@contextlib.asynccontextmanager
+async def _blamed_on(image: Image) -> AsyncIterator[None]:
+    """What a tenant's own image does to a guest is no fault of the fleet, and must quarantine no worker."""
+    try:
+        yield
+    except (GuestLost, GuestError) as error:
+        if not (image.identity or image.startup.start):
+            raise
+        raise Unstartable(f"the template {image.name} did not start: {error}") from error
+
+
 def _key(image: Image, shape: Shape) -> Key:
-    return Key(template=image.ref, image=image.digest, shape=shape)
+    return Key(template=image.ref, image=image.digest, shape=shape, identity=image.identity)
 
 
 def _clear(folder: Path, networks: Sequence[GuestNetwork]) -> None:

@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, Field
 
+from sandfleet_templates.parts import Startup
 from sandfleet_workers.vm.driver import Damaged, Driver, Incompatible, Shape
 
 FORMAT = 1
@@ -42,6 +43,8 @@ class Template(BaseModel, frozen=True):
     env: dict[str, str]
     cwd: str
     user: str
+    startup: Startup = Startup()
+    identity: str = ""
 
 
 class Manifest(BaseModel, frozen=True):

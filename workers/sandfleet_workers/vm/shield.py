@@ -1,6 +1,7 @@
 """Steps that must not be cancelled half way."""
 
 import asyncio
+import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -32,6 +33,30 @@ async def in_thread(step: Callable[..., T], *arguments: object) -> T:
 async def in_bulk(step: Callable[..., T], *arguments: object) -> T:
     """Like `in_thread`, for work on large files, behind which the short steps of other VMs must not queue."""
     return await to_the_end(in_background(step, *arguments))
+
+
+async def interruptibly(step: Callable[[], T], cancel: threading.Event) -> T:
+    """For long work that ends soon once `cancel` is set. It gets a thread of its own."""
+    thread = ThreadPoolExecutor(1, thread_name_prefix="long")
+    running = asyncio.get_running_loop().run_in_executor(thread, step)
+    thread.shutdown(wait=False)
+    try:
+        await asyncio.wait([running])
+    except asyncio.CancelledError:
+        cancel.set()
+        await to_the_end(asyncio.gather(running, return_exceptions=True))
+        raise
+    return running.result()
+
+
+def reporter(tell: Callable[[str], None]) -> Callable[[str], None]:
+    """Lets a thread call `tell` on this loop."""
+    loop = asyncio.get_running_loop()
+
+    def report(line: str) -> None:
+        loop.call_soon_threadsafe(tell, line)
+
+    return report
 
 
 def in_background(step: Callable[..., T], *arguments: object) -> "asyncio.Future[T]":

@@ -28,7 +28,7 @@ class LocalSnapshot:
 
     @property
     def image(self) -> Image:
-        return Image(path=self.path(self.manifest.image), **self.manifest.template.model_dump())
+        return Image(path=self.path(self.manifest.image), **dict(self.manifest.template))
 
     async def host_state(self) -> bytes:
         return await in_thread(self.path(self.manifest.host_state).read_bytes)

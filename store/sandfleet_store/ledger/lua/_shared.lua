@@ -78,14 +78,20 @@ local function leave_lane(job)
   end
 end
 
+local function release(id)
+  if call('HINCRBY', key('snapshot', id), 'holds', -1) == 0 then
+    call('ZADD', key('snapshot_expiry'), call('HGET', key('snapshot', id), 'expires'), id)
+  end
+end
+
+-- The versions of its tenant's templates that a job holds, as ids by NAME@VERSION.
+local function versions_of(job) return cjson.decode(call('HGET', job.key, 'versions') or '{}') end
+
 -- A job holds a snapshot through a field: `source` is what it starts from, `resume` its suspension, and
 -- `pending` one that its worker has just stored. A held snapshot outlives its expiry.
 local function let_go(job, field)
   if not job[field] then return end
-  local snapshot = key('snapshot', job[field])
-  if call('HINCRBY', snapshot, 'holds', -1) == 0 then
-    call('ZADD', key('snapshot_expiry'), call('HGET', snapshot, 'expires'), job[field])
-  end
+  release(job[field])
   call('HDEL', job.key, field)
   job[field] = nil
 end
@@ -154,6 +160,7 @@ local function finish(job, state, reason)
     call('ZADD', key('uploads'), now, job.tenant .. ':' .. sha256)
   end
   if job.webhook then call('ZADD', key('webhooks'), now, job.tenant .. ':' .. job.id) end
+  for _, id in pairs(versions_of(job)) do release(id) end
   let_go(job, 'source')
   let_go(job, 'resume')
   call('ZREM', key('deadlines'), job.id)

@@ -23,6 +23,19 @@ elseif args.outcome ~= 'cancelled' then
   call('HDEL', worker, 'streak', 'fault_job')
 end
 
+-- A build's pending snapshot becomes its template's current version. No number is ever given twice.
+if args.version and args.outcome == 'succeeded' then
+  local name, id = args.version.name, job.pending
+  local number = call('HINCRBY', key('last_versions', job.tenant), name, 1)
+  call('HSET', key('snapshot', id), 'document', args.version.document, 'details', args.version.details)
+  call('HSET', key('versions', job.tenant, name), number, id)
+  call('HSET', key('templates', job.tenant), name, number)
+  call('HSET', job.key, 'built', name .. '@' .. number)
+  call('HDEL', job.key, 'pending')  -- its hold is the template's now
+  job.pending = nil
+  audit(job.tenant, {event = 'template.built', subject = name, version = number, job = job.id})
+end
+
 if args.lasting and call('ZCARD', key('leases')) == 1 then job.max_faults = 0 end  -- nowhere else to try
 end_attempt(job, args.outcome, args.reason, args.exit_code)
 return 'true'

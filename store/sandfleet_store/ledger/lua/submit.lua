@@ -22,13 +22,19 @@ for _, sha256 in ipairs(args.uploads) do
   if not uploads[sha256] then return cjson.encode({refused = 'upload', sha256 = sha256}) end
 end
 
+local versions = cjson.decode(args.versions or '{}')
+for ref, id in pairs(versions) do
+  if call('EXISTS', key('snapshot', id)) == 0 then return cjson.encode({refused = 'template', ref = ref}) end
+end
+
+for _, id in pairs(versions) do call('HINCRBY', key('snapshot', id), 'holds', 1) end
 for sha256 in pairs(uploads) do call('HINCRBY', key('upload', args.tenant, sha256), 'users', 1) end
 local seq, name = call('INCR', key('seq')), key('job', args.id)
 call('HSET', name, 'spec', ARGV[2], 'summary', ARGV[3], 'uploads', cjson.encode(uploads), 'seq', seq,
   'created', now, 'queued', now, 'attempts', 0, 'retried', 0, 'faults', 0)
 for _, field in ipairs({'format', 'id', 'tenant', 'lane', 'cpus', 'memory', 'disk', 'retries', 'max_faults',
                         'backoff', 'webhook', 'keep', 'sandbox', 'parent', 'disk_only',
-                        'actor', 'grant', 'held', 'export'}) do
+                        'actor', 'grant', 'held', 'export', 'versions', 'builds'}) do
   if args[field] then call('HSET', name, field, args[field]) end
 end
 local job = load_job(args.id)

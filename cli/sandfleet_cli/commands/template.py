@@ -1,0 +1,140 @@
+"""The commands that list and manage templates."""
+
+import math
+import re
+from typing import Annotated
+
+import typer
+
+from sandfleet import InvalidRequest
+from sandfleet._templates import TEMPLATE_NAME, TemplateDetails, TemplateList, TemplateVersion, Warmth
+from sandfleet._units import MIB, format_size
+
+from ..connect import call
+from ..output import Json, print_fields, print_json, print_table
+from .jobs import local_time
+from .sandbox import report
+
+commands = typer.Typer(
+    name="template",
+    help="The images that jobs run in.",
+    epilog="Example: sandfleet template build app -f Dockerfile .",
+    no_args_is_help=True,
+)
+
+Name = Annotated[str, typer.Argument(metavar="NAME", help="The template.")]
+Ref = Annotated[str, typer.Argument(metavar="NAME[@VERSION]", help="The template, or one version of it.")]
+
+
+def route(name: str, tail: str = "") -> str:
+    if not re.fullmatch(TEMPLATE_NAME, name):
+        raise InvalidRequest(
+            f"{name!r:.80} is not a template's name: use up to 63 of a-z, 0-9, '.', '_' and '-'"
+        )
+    return f"/v1/templates/{name}{tail}"
+
+
+def _call(method: str, ref: str) -> object:
+    name, pinned, version = ref.partition("@")
+    if pinned and not version.isdecimal():
+        raise InvalidRequest(f"{ref!r:.80} does not end in the number of a version")
+    return call(method, route(name), params={"version": version or None})
+
+
+def listed(path: str = "/v1/templates") -> list[TemplateVersion]:
+    return TemplateList.model_validate(call("GET", path)).templates
+
+
+def _size(version: TemplateVersion) -> str | None:
+    return None if version.size is None else format_size(math.ceil(version.size / MIB))
+
+
+@commands.command("list", epilog="Example: sandfleet template list")
+def list_templates(json: Json = False) -> None:
+    """List the stock templates and yours, each with its current version."""
+    if json:
+        return print_json(listed())
+    rows = [
+        (t.name, t.version, _size(t), t.warm or None, local_time(t.created_at) or "stock") for t in listed()
+    ]
+    return print_table(["NAME", "VERSION", "SIZE", "WARM", "BUILT"], rows)
+
+
+@commands.command(epilog="Example: sandfleet template history app")
+def history(name: Name, json: Json = False) -> None:
+    """List a template's versions, newest first."""
+    found = listed(route(name, "/versions"))
+    if json:
+        return print_json(found)
+    return print_table(
+        ["VERSION", "CURRENT", "SIZE", "DIGEST", "BUILT", "BY JOB"],
+        [
+            (
+                t.version,
+                "yes" if t.current else None,
+                _size(t),
+                t.digest and t.digest[:12],
+                local_time(t.created_at),
+                t.build,
+            )
+            for t in found
+        ],
+    )
+
+
+@commands.command(epilog="Example: sandfleet template show app@2 --json")
+def show(ref: Ref, json: Json = False) -> None:
+    """Show a version. Its JSON has the recipe and every package too."""
+    found = TemplateDetails.model_validate(_call("GET", ref))
+    if json:
+        return print_json(found)
+    settings = {**found.config, **found.startup, "from": found.sources}
+    return print_fields(
+        {
+            "template": f"{found.name}@{found.version}",
+            "digest": found.digest,
+            "size": _size(found),
+            "built": local_time(found.created_at) or "stock",
+            "packages": len(found.packages) or None,
+            **{name: str(value) for name, value in settings.items() if value},
+        }
+    )
+
+
+@commands.command(epilog="Example: sandfleet template rollback app 2")
+def rollback(
+    name: Name,
+    version: Annotated[
+        int | None, typer.Argument(metavar="[VERSION]", help="Default: the one before.")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Choose the version that new jobs get. It may also be a later one."""
+    if version is None:  # named outright, so that a repeated request goes no further back
+        found = listed(route(name, "/versions"))
+        current = next(each.version for each in found if each.current)
+        version = next((each.version for each in found if each.version < current), None)
+    chosen = TemplateVersion.model_validate(call("POST", route(name, "/rollback"), body={"version": version}))
+    report(chosen, f"{name}@{chosen.version}", json)
+
+
+@commands.command(epilog="Example: sandfleet template warm app 4 --memory 2G")
+def warm(
+    name: Name,
+    count: Annotated[str, typer.Argument(metavar="N", help="0 leaves it to demand.")],
+    cpus: Annotated[str | None, typer.Option(metavar="N", help="Default: 1.")] = None,
+    memory: Annotated[str | None, typer.Option(metavar="SIZE", help="Default: 512M.")] = None,
+    disk: Annotated[str | None, typer.Option(metavar="SIZE", help="Default: 4G.")] = None,
+    json: Json = False,
+) -> None:
+    """Have each worker keep N VMs of its current version ready, for jobs of this size."""
+    given = {"count": count, "cpus": cpus, "memory": memory, "disk": disk}
+    wish = Warmth.parse({key: value for key, value in given.items() if value is not None})
+    call("PUT", route(name, "/warm"), body=wish.model_dump())
+    report(wish, f"each worker keeps {wish.count} of {name} warm, as far as its pool allows", json)
+
+
+@commands.command(epilog="Example: sandfleet template remove app@1")
+def remove(ref: Ref, json: Json = False) -> None:
+    """Remove a template, or one version. Jobs and sandboxes that have it already keep it."""
+    report(TemplateList.model_validate(_call("DELETE", ref)).templates, f"removed {ref}", json)

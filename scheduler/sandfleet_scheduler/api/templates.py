@@ -1,0 +1,175 @@
+"""A tenant's templates, beside the stock ones."""
+
+import asyncio
+from typing import Annotated
+
+from fastapi import APIRouter, Path, Query, Response
+
+from sandfleet._errors import Conflict, Forbidden, InvalidRequest, NotFound
+from sandfleet._network import Network
+from sandfleet._policy import Policy
+from sandfleet._results import JobStatus
+from sandfleet._templates import (
+    TEMPLATE_NAME,
+    BuildRequest,
+    BuildSpec,
+    Rollback,
+    TemplateDetails,
+    TemplateList,
+    TemplateVersion,
+    Warmth,
+)
+from sandfleet_store.ledger.templates import Version
+from sandfleet_templates import stock
+from sandfleet_templates.dockerfile.plan import SCRATCH, parse
+
+from .auth import Admin, Member, Submitter
+from .context import Context, Shared
+from .submit import RequestId, admit, tenant_of
+
+router = APIRouter(tags=["templates"], prefix="/templates")
+
+Name = Annotated[str, Path(pattern=TEMPLATE_NAME)]
+Number = Annotated[int | None, Query(ge=1, lt=10**9)]
+
+_MOST_BASES = 32
+_DEFAULTS = {"memory": 1024, "disk": 8192, "timeout": 3600.0}
+
+
+def _stock(name: str, warm: int = 0) -> TemplateDetails:
+    return TemplateDetails(name=name, version=stock.STOCK[name], stock=True, warm=warm)
+
+
+def _check_own(name: str) -> None:
+    if name in (*stock.STOCK, SCRATCH):
+        raise Forbidden(f"{name} is a stock template, which nobody can change; choose another name")
+
+
+async def _history(context: Context, tenant: str, name: str) -> list[Version]:
+    if not (versions := await context.ledger.templates.history(tenant, name)):
+        raise NotFound(f"tenant {tenant} has no template {name}")
+    return versions
+
+
+def _among(versions: list[Version], number: int | None) -> Version:
+    for version in versions:
+        if version.version == number or (number is None and version.current):
+            return version
+    raise NotFound(f"the template {versions[0].name} has no version {number}")
+
+
+@router.get("")
+async def list_templates(caller: Member, context: Shared) -> TemplateList:
+    """The stock ones, and the current version of each of the tenant's."""
+    warm = {place: each.count for place, each in (await context.ledger.templates.warm()).items()}
+    own = await context.ledger.templates.current(caller.tenant)
+    found: list[TemplateVersion] = [_stock(name, warm.get(("", name), 0)) for name in stock.STOCK]
+    return TemplateList(
+        templates=found + [each.report(warm.get((caller.tenant, each.name), 0)) for each in own]
+    )
+
+
+@router.get("/{template}")
+async def get_template(
+    template: Name, caller: Member, context: Shared, version: Number = None
+) -> TemplateDetails:
+    """The current version or the given one, with its recipe and packages."""
+    if template in stock.STOCK:
+        stock.resolve(f"{template}@{version}" if version else template)
+        return _stock(template)
+    return await context.ledger.templates.details(
+        _among(await _history(context, caller.tenant, template), version)
+    )
+
+
+@router.get("/{template}/versions")
+async def list_versions(template: Name, caller: Member, context: Shared) -> TemplateList:
+    """Newest first."""
+    if template in stock.STOCK:
+        return TemplateList(templates=[_stock(template)])
+    return TemplateList(
+        templates=[each.report() for each in await _history(context, caller.tenant, template)]
+    )
+
+
+@router.post("/{template}/builds", status_code=201)
+async def build_template(
+    template: Name,
+    request: BuildRequest,
+    caller: Submitter,
+    context: Shared,
+    response: Response,
+    sandfleet_request_id: RequestId = None,
+) -> JobStatus:
+    """Queue a build or an import, as a job. When that succeeds, its `built` is the new current version."""
+    _check_own(template)
+    recipe, policy = request.recipe, (await tenant_of(context, caller.tenant)).rules.policy
+    plan = await asyncio.to_thread(parse, recipe.dockerfile, recipe.args, recipe.target)
+    if len(plan.outside) > _MOST_BASES:
+        raise InvalidRequest(f"a Dockerfile may name {_MOST_BASES} templates and images")
+    fields = {name: min(usual, getattr(policy, name) or usual) for name, usual in _DEFAULTS.items()}
+    fields |= {name: value for name, value in request if value is not None}
+    if request.network is None and any(step.name == "RUN" for step in plan.steps):
+        fields["network"] = await _registries(context, policy)
+    bases = {name: name for name in plan.outside if name not in recipe.images}
+    own = {"command": f"sandfleet template build {template}", "template": template, "preemptible": False}
+    accepted = await admit(
+        context, caller, BuildSpec.parse({**fields, **own, "bases": bases}), sandfleet_request_id
+    )
+    if isinstance(accepted, str):
+        response.status_code, accepted = 200, await context.records.get(caller.tenant, accepted)
+    return await context.records.status(accepted)
+
+
+async def _registries(context: Context, policy: Policy) -> Network:
+    """A fleet whose workers can give no network can still build what needs none."""
+    online = [host for host in (await context.view()).hosts if host.state != "offline"]
+    if online and not any(host.network for host in online):
+        return Network()
+    return Network(packages=["pypi", "npm", "apt"] if policy.registries is None else policy.registries)
+
+
+@router.post("/{template}/rollback")
+async def roll_back(
+    template: Name, caller: Submitter, context: Shared, request: Rollback | None = None
+) -> TemplateVersion:
+    """Make another version the current one. Name the version if you may repeat the request."""
+    _check_own(template)
+    versions = await _history(context, caller.tenant, template)
+    current = _among(versions, None)
+    earlier = (each.version for each in versions if each.version < current.version)
+    if (number := (request and request.version) or next(earlier, None)) is None:
+        raise Conflict(f"the template {template} has no version before {current.version}")
+    if not await context.ledger.templates.choose(
+        caller.tenant, chosen := _among(versions, number), caller.name
+    ):
+        raise NotFound(f"{chosen.ref} has just been removed")
+    return chosen.report().model_copy(update={"current": True})
+
+
+@router.put("/{template}/warm")
+async def keep_warm(template: Name, request: Warmth, caller: Admin, context: Shared) -> Warmth:
+    """Have every worker keep so many VMs of its current version ready."""
+    if template not in stock.STOCK:
+        await _history(context, caller.tenant, template)
+    elif not caller.is_operator:
+        raise Forbidden("only an operator can keep a stock template warm")
+    await context.ledger.templates.keep_warm(
+        "" if template in stock.STOCK else caller.tenant, template, request
+    )
+    return request
+
+
+@router.delete("/{template}")
+async def remove_template(
+    template: Name, caller: Submitter, context: Shared, version: Number = None
+) -> TemplateList:
+    """All versions, or one that is not current. Work that is pinned to them is not harmed."""
+    _check_own(template)
+    versions = await _history(context, caller.tenant, template)
+    versions = [_among(versions, version)] if version else versions
+    if not await context.ledger.templates.remove(caller.tenant, template, version, caller.name):
+        raise Conflict(
+            f"{template}@{version} is the current version; roll back first, or remove the template"
+        )
+    return TemplateList(templates=[each.report() for each in versions])

@@ -1,0 +1,87 @@
+"""Tenants' templates. A version is a hidden snapshot with one part, its image, and is collected like one."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from sandfleet._templates import TemplateDetails, TemplateVersion, Warmth
+
+from .connection import Connection, key, moment, ms
+
+
+@dataclass(frozen=True)
+class Version:
+    name: str
+    version: int
+    id: str
+    current: bool
+    build: str
+    created: str
+    document: str  # JSON with `format`, `digest`, `size`, `config` and `startup`: all that a worker needs
+
+    @property
+    def ref(self) -> str:
+        return f"{self.name}@{self.version}"
+
+    def report(self, warm: int = 0) -> TemplateVersion:
+        own = {"created_at": moment(self.created), "warm": warm}
+        return TemplateVersion.model_validate({**vars(self), **json.loads(self.document), **own})
+
+
+class Templates:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    async def names(self, tenant: str) -> list[str]:
+        return sorted(await self._connection.hash("templates", tenant))
+
+    async def current(self, tenant: str) -> list[Version]:
+        return sorted(await self._read(tenant=tenant), key=lambda each: each.name)
+
+    async def find(self, tenant: str, name: str, version: int | None = None) -> Version | None:
+        return next(iter(await self._read(tenant=tenant, name=name, version=version and str(version))), None)
+
+    async def history(self, tenant: str, name: str) -> list[Version]:
+        """Newest first."""
+        return sorted(await self._read(tenant=tenant, name=name, all=True), key=lambda each: -each.version)
+
+    async def details(self, version: Version) -> TemplateDetails:
+        with self._connection.redis() as redis:
+            more = json.loads(await redis.hget(key("snapshot", version.id), "details") or "{}")
+        return TemplateDetails.model_validate({**version.report().model_dump(), **more})
+
+    async def choose(self, tenant: str, version: Version, actor: str) -> bool:
+        """Make it the current one. False if it has been removed."""
+        asked = {"name": version.name, "version": str(version.version), "actor": actor}
+        return bool(await self._connection.run("choose_version", tenant=tenant, **asked))
+
+    async def remove(self, tenant: str, name: str, version: int | None, actor: str) -> bool:
+        """One version, or all. False if that one is current."""
+        asked = {"name": name, "version": version and str(version), "actor": actor}
+        return bool(await self._connection.run("remove_versions", tenant=tenant, **asked))
+
+    async def keep_warm(self, tenant: str, name: str, warmth: Warmth) -> None:
+        """The tenant of a stock template is empty."""
+        with self._connection.redis() as redis:
+            if warmth.count:
+                await redis.hset(key("warm"), f"{tenant}/{name}", warmth.model_dump_json())
+            else:
+                await redis.hdel(key("warm"), f"{tenant}/{name}")
+
+    async def warm(self) -> dict[tuple[str, str], Warmth]:
+        """By tenant and name."""
+        found = await self._connection.hash("warm")
+        return {field.partition("/")[::2]: Warmth.model_validate_json(text) for field, text in found.items()}
+
+    async def step(self, tenant: str, step: str) -> dict[str, Any] | None:
+        """The part that holds what a build's step changed, if it has run before."""
+        with self._connection.redis() as redis:
+            found = await redis.get(key("step", tenant, step))
+        return dict(json.loads(found)) if found else None
+
+    async def keep_step(self, tenant: str, step: str, part: dict[str, Any], keep: float) -> None:
+        with self._connection.redis() as redis:
+            await redis.set(key("step", tenant, step), json.dumps(part), px=max(ms(keep), 1))
+
+    async def _read(self, **asked: Any) -> list[Version]:
+        return [Version(**each) for each in await self._connection.run("read_versions", **asked)]

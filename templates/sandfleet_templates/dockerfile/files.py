@@ -1,0 +1,71 @@
+"""A stage's file system. Changes pile up, and an image is written only when something needs one."""
+
+import hashlib
+import secrets
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+from sandfleet_templates.rootfs import Builder, Limits
+from sandfleet_templates.rootfs.budget import Budget
+from sandfleet_templates.rootfs.graft import graft
+from sandfleet_templates.rootfs.reader import Reader
+
+Change = Callable[[Builder], None]
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where one build works. `stack` closes the files that it has open."""
+
+    folder: Path
+    limits: Limits
+    cancel: threading.Event
+    stack: ExitStack
+
+    def new_file(self) -> Path:
+        return self.folder / secrets.token_hex(8)
+
+    def budget(self) -> Budget:
+        return Budget(self.limits, self.cancel)
+
+    def read(self, image: Path) -> Reader:
+        return Reader(self.stack.enter_context(image.open("rb")), self.budget())
+
+
+def chained(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+class Files:
+    """Equal keys mean equal content, but for the times of copied files."""
+
+    def __init__(self, site: Site, base: Callable[[], Path] | None, key: str) -> None:
+        self.key = key
+        self._site, self._base = site, base
+        self._own: Path | None = None
+        self._pending: list[Change] = []
+
+    def change(self, change: Change, *identity: object) -> None:
+        self._pending.append(change)
+        self.key = chained(self.key, *identity)
+
+    def image(self) -> Path:
+        old = self._own or (self._base() if self._base else None)
+        if old and not self._pending:
+            return old
+        site, new = self._site, self._site.new_file()
+        with Builder(new, site.limits, cancel=site.cancel) as builder:
+            if old:
+                with old.open("rb") as file:
+                    reader = Reader(file, site.budget())
+                    graft(builder, [], reader, reader.names.root)
+            for change in self._pending:
+                change(builder)
+            builder.finish()
+        if self._own:
+            self._own.unlink()
+        self._own, self._pending = new, []
+        return new

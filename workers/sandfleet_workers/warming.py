@@ -1,0 +1,63 @@
+"""Tells the pool which VMs to keep ready whatever the demand, and lets go of images that nothing needs."""
+
+import asyncio
+from contextlib import AsyncExitStack
+
+import structlog
+
+from sandfleet._errors import SandfleetError
+from sandfleet._templates import Warmth
+from sandfleet_store.patience import background, for_ever
+from sandfleet_templates import stock
+from sandfleet_templates.parts import Image
+from sandfleet_templates.progress import silent
+
+from .attempt import Workshop
+from .pool import Kind
+from .versions import Document
+from .vm import Shape, VmFault
+
+log = structlog.get_logger()
+
+_EVERY = 2.0
+_AFTER_A_FAILURE = 60.0
+
+
+class Warming:
+    def __init__(self, shop: Workshop) -> None:
+        self._shop, self._settings = shop, shop.fleet.settings
+
+    async def run(self) -> None:
+        built = [name for name in self._settings.prewarm if self._shop.images.is_built(name)]
+        self._usual = {("", name): Warmth(count=1) for name in built}
+        async with background(
+            for_ever("keeping templates warm", self._follow, longest_pause=_AFTER_A_FAILURE),
+            for_ever("releasing images", self._release, longest_pause=_EVERY),
+        ):
+            await asyncio.Future()
+
+    async def _follow(self) -> None:
+        wishes, pause = self._usual | await self._shop.fleet.ledger.templates.warm(), _EVERY
+        kept: dict[Kind, int] = {}
+        async with AsyncExitStack() as stack:
+            for (tenant, name), wish in wishes.items():
+                try:
+                    if image := await self._image(tenant, name, stack):
+                        kept[Kind(image, Shape(wish.cpus, wish.memory, wish.disk))] = wish.count
+                except (SandfleetError, VmFault) as error:
+                    log.warning("cannot warm a template", template=name, cause=str(error))
+                    pause = _AFTER_A_FAILURE
+            self._shop.pool.keep(kept)
+        await asyncio.sleep(pause)
+
+    async def _image(self, tenant: str, name: str, stack: AsyncExitStack) -> Image | None:
+        if not tenant:
+            return await self._shop.images.get("{}@{}".format(*stock.resolve(name)), silent)
+        if not (version := await self._shop.fleet.ledger.templates.find(tenant, name)):
+            return None
+        document = Document.parse(version.ref, version.document)
+        return await stack.enter_async_context(self._shop.versions.use(version.ref, version.id, document))
+
+    async def _release(self) -> None:
+        await asyncio.sleep(_EVERY)
+        self._shop.versions.release_unused(self._shop.pool.images(), self._shop.pool.forget)
