@@ -79,8 +79,11 @@ class Registries:
             self._server = None
 
     def add_wheel(self, name, version, padding=0):
-        path = f"/wheels/{name}-{version}-py3-none-any.whl"
-        self.files[path] = data = _wheel(name, version, padding)
+        return self.add_wheel_file(f"{name}-{version}-py3-none-any.whl", _wheel(name, version, padding))
+
+    def add_wheel_file(self, file, data):
+        name, path = file.partition("-")[0].lower().replace("_", "-"), f"/wheels/{file}"
+        self.files[path] = data
         link = f'<a href="{path}#sha256={sha256(data)}">{path}</a>\n'.encode()
         self.files[f"/simple/{name}/"] = self.files.get(f"/simple/{name}/", b"") + link
         return data

@@ -63,6 +63,15 @@ class StandIn:
         await attempt.write(stdout)
         await attempt.end(**ending)
 
+    async def build(self, api, name):
+        """A new version, with no image behind it."""
+        recipe = {"recipe": {"dockerfile": "FROM scratch"}}
+        job = (await api.json("POST", f"/v1/templates/{name}/builds", json=recipe))["id"]
+        ledger, token = self.fleet.ledger, (await self.claim(job)).claim.token
+        await ledger.snapshots.publish(job, token, ledger.snapshots.new_id(), "0" * 64, [])
+        version = {"name": name, "document": "{}", "details": "{}"}
+        assert await ledger.attempts.commit(job, token, SUCCESS, Report({}, version=version))
+
 
 class Attempt:
     def __init__(self, fleet, claim):

@@ -83,7 +83,7 @@ def _become_systemd(path: bytes, started: int, leash: int) -> None:
         null = os.open("/dev/null", os.O_RDWR)
         for fd in range(3):
             os.dup2(null, fd)
-        os.execve(path, [path, "systemd.mask=console-getty.service"], {"container": "sandfleet"})
+        os.execve(path, [path, b"systemd.mask=console-getty.service"], {"container": "sandfleet"})
     finally:
         os._exit(1)
 

@@ -80,7 +80,9 @@ def build(
     def tree(origin: Origin | None) -> Tree | None:
         if origin is not None:
             return site.read(stages[origin].files.image())
-        return context and Listing(site.stack.enter_context(context.open("rb")), site.budget(), "The context")
+        if context is None:
+            return None
+        return Listing(site.stack.enter_context(context.open("rb")), site.budget(), "The context")
 
     count, total = 0, len(plan.steps)
     for number, planned in plan.stages.items():

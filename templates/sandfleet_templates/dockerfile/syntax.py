@@ -80,7 +80,7 @@ def instructions(text: str) -> Iterator[Instruction]:
 
 def _document(marker: re.Match[str], lines: Iterator[tuple[int, str]], start: int) -> Document:
     dash, quote, name = marker.groups()
-    raw, text = [], []
+    raw, text = list[str](), list[str]()
     for _, row in lines:
         raw.append(row + "\n")
         if (row := row.lstrip("\t") if dash else row) == name:

@@ -23,6 +23,7 @@ def on_a_vm(**request):
 
 DATA = b"acme's data"
 BOX = "/v1/sandboxes/{sandbox_id}"
+TEMPLATE = "/v1/templates/{template}"
 OF_ACME = {"params": {"tenant": "acme"}}
 OPEN = {("GET", "/healthz"), ("GET", "/readyz"), ("GET", "/metrics")}
 ROUTES = {
@@ -72,6 +73,15 @@ ROUTES = {
     ("DELETE", "/v1/secrets/{secret}"): Case("admin", 404, OF_ACME),
     ("GET", "/v1/audit"): Case("approve", 404, OF_ACME),
     ("GET", "/v1/audit/head"): Case("approve", 404, OF_ACME),
+    ("GET", "/v1/templates"): Case("member", 200),
+    ("GET", TEMPLATE): Case("member", 404),
+    ("GET", f"{TEMPLATE}/versions"): Case("member", 404),
+    ("POST", f"{TEMPLATE}/builds"): Case(
+        "submit", 422, {"json": {"recipe": {"dockerfile": "FROM acme-app"}}}
+    ),
+    ("POST", f"{TEMPLATE}/rollback"): Case("submit", 404, {"json": {"version": 1}}),
+    ("PUT", f"{TEMPLATE}/warm"): Case("admin", 404, {"json": {"count": 1}}),
+    ("DELETE", TEMPLATE): Case("submit", 404),
     ("GET", "/v1/status"): Case("member", 200),
     ("GET", "/v1/workers"): Case("operator", 403),
     ("POST", "/v1/workers/{name}/drain"): Case("operator", 403),
@@ -95,6 +105,7 @@ async def acme(api, connect, worker, fleet):
     await fleet.ledger.snapshots.publish(job, attempt.claim.token, snapshot, "0" * 64, [])
     await attempt.write(DATA)
     await attempt.end(artifacts={"out": DATA})
+    await worker.build(api, "acme-app")
     sandbox = (await api.json("POST", "/v1/sandboxes", json={}))["id"]
     await api.json("DELETE", f"/v1/sandboxes/{sandbox}")
     names = {"job_id": job, "path": "out", "sha256": hashlib.sha256(DATA).hexdigest()}
@@ -103,6 +114,7 @@ async def acme(api, connect, worker, fleet):
         "sandbox_id": sandbox,
         "snapshot_id": snapshot,
         "secret": "KEY",
+        "template": "acme-app",
         "process_id": "a" * 16,
         "connection_id": "a" * 16,
     }

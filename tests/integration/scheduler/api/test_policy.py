@@ -161,3 +161,25 @@ async def test_a_repeat_gives_the_same_job_even_if_a_new_one_would_be_refused(co
     await connect("acme", policy={"templates": []})
     assert await api.submit(idempotency_key="once") == job
     await api.refusal(403, "POST", "/v1/jobs", json={"command": "other", "idempotency_key": "once"})
+
+
+async def test_a_build_meets_the_policy_and_no_stock_template_can_be_changed(connect):
+    api = await connect(
+        "acme", policy={"templates": ["app", "base"], "registries": ["pypi"], "memory": "512M"}
+    )
+
+    def build(name, text="FROM base\nRUN true", **fields):
+        return ("POST", f"/v1/templates/{name}/builds"), {"json": {"recipe": {"dockerfile": text}, **fields}}
+
+    to, request = build("app")
+    job = await api.json(*to, **request)
+    spec = await (await connect("acme", ["approve"])).json("GET", f"/v1/jobs/{job['id']}/spec")
+    assert (spec["network"]["packages"], spec["memory"], spec["bases"]) == (["pypi"], 512, {"base": "base@1"})
+    for (to, request), status, cause in [
+        (build("other"), 403, "the template other"),
+        (build("app", "FROM code"), 403, "the template code@1"),
+        (build("app", network={"packages": ["npm"]}), 403, "the registry npm"),
+        (build("base"), 403, "stock template"),
+        (build("app", "FROM base\nVOLUME /x"), 422, "line 2, VOLUME"),
+    ]:
+        assert cause in await api.refusal(status, *to, **request)

@@ -1,0 +1,18 @@
+"""Making templates through the command line."""
+
+from tests.support.cluster import SMALL
+
+SHAPE = {name: SMALL[name] for name in ("memory", "disk")}
+_FLAGS = [f"--{name}={value}" for name, value in SHAPE.items()]
+
+
+def template(cluster, verb, *arguments, check=True, timeout=900, **options):
+    """Builds and imports get small VMs, unless the arguments say otherwise."""
+    flags = _FLAGS if verb in ("build", "import") else []
+    return cluster.cli("template", verb, *flags, *arguments, check=check, timeout=timeout, **options)
+
+
+def built(cluster, name, folder, dockerfile, *arguments, **options):
+    folder.mkdir(exist_ok=True)
+    (folder / "Dockerfile").write_text(dockerfile)
+    return template(cluster, "build", name, folder, *arguments, **options)
