@@ -2,7 +2,7 @@
 
     python examples/flask/serve.py [BASE]
 
-BASE is a template or an image in a registry, such as python:3.12-slim. The default, `code`, needs no registry.
+BASE is a template, by default `code`, or an image in a registry, such as python:3.12-slim.
 """
 
 import subprocess

@@ -1,6 +1,7 @@
 """Real container images, made with umoci and skopeo, and a real registry on loopback."""
 
 import json
+import os
 import shutil
 import subprocess
 from pathlib import Path
@@ -92,6 +93,10 @@ class Registry(Service):
             config["auth"] = {"htpasswd": {"realm": "test", "path": str(folder / "htpasswd")}}
         (folder / "config.yml").write_text(json.dumps(config))
         return ["docker-registry", "serve", str(folder / "config.yml")]
+
+    def _environment(self):
+        """It would take skopeo's REGISTRY_AUTH_FILE for one of its own settings."""
+        return {name: value for name, value in os.environ.items() if not name.startswith("REGISTRY_")}
 
     def _answers(self):
         try:

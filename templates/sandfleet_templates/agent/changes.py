@@ -35,7 +35,8 @@ class Changes(Producer):
         self.subject = "send what has changed"
         for path in (*_OURS, MODULES, *request["without"]):
             folder, name = os.path.split(path)
-            self._left_out.add(os.path.join(os.path.realpath(folder), name))
+            if os.path.lexists(path):
+                self._left_out.add(os.path.join(os.path.realpath(folder), name))
         self.produce(chunked(self._layer()))
 
     def _layer(self) -> Generator[bytes, None, None]:
@@ -46,7 +47,11 @@ class Changes(Producer):
         fd = os.open(f".{folder}", os.O_RDONLY, dir_fd=self._upper)
         try:
             if _REPLACES.intersection(os.listxattr(fd)):
-                yield from self._send(_entry(b"0", f"{folder}/.wh..wh..opq"))
+                marker = _entry(b"0", f"{folder}/.wh..wh..opq")
+                if self._unsent:  # it goes when its folder does
+                    self._unsent[-1] += marker
+                else:
+                    yield marker
                 yield from self._all_in(folder)
                 return
             for name in sorted(os.listdir(fd)):

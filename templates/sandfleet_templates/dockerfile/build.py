@@ -253,8 +253,8 @@ def _make_workdir(config: ImageConfig, builder: Builder) -> None:
 
 
 def _pairs(step: Instruction, variables: Mapping[str, str]) -> dict[str, str]:
-    name, rest = [*step.text.split(None, 1), ""][:2]
-    if "=" not in name and rest:  # the old form, NAME VALUE
+    if old_form := re.fullmatch(r"""([^\s="']+)\s+(.+)""", step.text):
+        name, rest = old_form.groups()
         return {words.expand(name, variables, step.escape): words.expand(rest, variables, step.escape)}
     pairs = [word.partition("=") for word in words.split(step.text, variables, step.escape)]
     if wrong := [name + equals for name, equals, _ in pairs if not (name and equals)]:

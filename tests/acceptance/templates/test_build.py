@@ -46,7 +46,8 @@ def test_each_kind_of_change_is_kept_and_a_rebuild_runs_only_what_changed(cluste
     )
     result = fleet.run(f"{look}; readlink link | wc -c; cat /last hard; ls /etc", template="changes", **SHAPE)
     assert result.stdout.decode().splitlines() == [
-        "device fifo hard kept kept/0 kept/old link remade remade/new renamed renamed/inner renamed/inner/file",
+        "device fifo hard kept kept/0 kept/old link remade remade/new "
+        "renamed renamed/inner renamed/inner/file",
         *("70000:7 4750 2", "fifo", "character special file", "151", "2", "data"),
         *sorted(["group", "hosts", "machine-id", "passwd", *["resolv.conf"] * (os.geteuid() == 0)]),
     ]

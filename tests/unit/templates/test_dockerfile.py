@@ -273,7 +273,8 @@ def test_dockerignore_has_wildcards_and_exceptions(tmp_path):
     for name in names:
         (tmp_path / "in" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "in" / name).touch()
-    rules = "# comment\r\n*.log\r\n!keep.log\r\n**/*.py[co]\r\n/node_modules/\r\n!node_modules/kept\r\n.docker*\r\n"
+    rules = "# comment\r\n*.log\r\n!keep.log\r\n**/*.py[co]\r\n"
+    rules += "/node_modules/\r\n!node_modules/kept\r\n.docker*\r\n"
     (tmp_path / "in/.dockerignore").write_bytes(b"\xef\xbb\xbf" + rules.encode())
     pack_context(tmp_path / "in", None, tmp_path / "tar")
     with tarfile.open(tmp_path / "tar") as packed:
