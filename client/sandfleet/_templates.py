@@ -52,7 +52,7 @@ class BuildRequest(Written):
     cpus: Count | None = None
     memory: Size | None = Field(None, description="Default: 1G")
     disk: Size | None = Field(None, description="For what one RUN writes; default: 8G")
-    timeout: Duration | None = Field(None, description="For all RUNs together; default: 1h")
+    timeout: Duration | None = Field(None, description="For all steps together; default: 1h")
     priority: Priority | None = None
 
 

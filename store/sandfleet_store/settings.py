@@ -98,6 +98,7 @@ class Settings(BaseSettings):
     pool_idle: Period = 600.0
     max_log: Limit = 32
     max_artifacts: Limit = 4096
+    build_cache: Size = 128 * 1024
     max_image: Annotated[Size, Field(ge=1, le=128 * 1024)] = 32 * 1024
     max_artifact_files: Annotated[Count, Field(ge=1, le=100_000)] = 10_000
     lease: Annotated[Duration, Field(ge=2)] = 20.0

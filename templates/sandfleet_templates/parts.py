@@ -45,5 +45,10 @@ class Image:
     identity: str = ""  # tells a tenant's version from all others; empty for a stock one
 
     @property
+    def starts_up(self) -> bool:
+        """Whether its boot may run anything but the agent, and so be slow or fail."""
+        return bool(self.identity or self.startup.start)
+
+    @property
     def ref(self) -> str:
         return f"{self.name}@{self.version}"

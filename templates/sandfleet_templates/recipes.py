@@ -34,17 +34,20 @@ _DESKTOP_PACKAGES = (
 )
 _START_DESKTOP = """\
 #!/bin/sh
+await() {  # until xdotool sees what the last program should show
+    until xdotool "$@" > /dev/null 2>&1; do kill -0 $! || exit 1; sleep 0.3; done
+}
 Xtigervnc :0 -geometry 1280x800 -depth 24 -localhost -rfbport 5900 -SecurityTypes None -AlwaysShared &
 screen=$!
-until xdotool getmouselocation > /dev/null 2>&1; do kill -0 $screen || exit 1; sleep 0.1; done
+await getmouselocation
 openbox &
-until xdotool get_num_desktops > /dev/null 2>&1; do sleep 0.1; done
+await get_num_desktops
 tint2 &
-xdotool search --sync --onlyvisible --class tint2
+await search --onlyvisible --class tint2
 # In a smaller guest the browser would leave no memory for the job.
 if [ "$(awk '/MemTotal/ { print $2 }' /proc/meminfo)" -gt 1400000 ]; then
     firefox-esr about:blank &
-    xdotool search --sync --onlyvisible --name 'Mozilla Firefox'
+    await search --onlyvisible --name 'Mozilla Firefox'
 fi
 touch /tmp/.desktop-ready
 wait $screen

@@ -16,9 +16,9 @@ from sandfleet_templates.parts import Image
 
 from .capacity import host_cpus
 from .demand import Demand
+from .gate import stop
 from .guest import GuestLost
 from .vm import Machine, Machines, Shape, VmFault
-from .vm.startup import Unstartable
 
 log = structlog.get_logger()
 
@@ -49,6 +49,7 @@ class Pool:
         self._kept: dict[Kind, int] = {}
         self._filling: list[Kind] = []
         self._broken: dict[Kind, float] = {}  # until when none is kept warm
+        self._slow_fill: asyncio.Task[None] | None = None
         self._reported: dict[str, int] = {}
         self._memory_of_jobs = 0
         self._starting_for_jobs = 0
@@ -76,7 +77,8 @@ class Pool:
 
     async def take(self, kind: Kind) -> tuple[Machine, Start]:
         """A running VM for one job, which must `destroy` it through this pool."""
-        self._demand.note_start(kind, kind.shape.memory, time.monotonic())
+        if kind not in self._broken:
+            self._demand.note_start(kind, kind.shape.memory, time.monotonic())
         with self._counted(kind):
             return await self._take(kind)
 
@@ -155,6 +157,8 @@ class Pool:
                 if not filled:
                     await self._rest()
         finally:
+            if self._slow_fill:
+                await stop(self._slow_fill)
             ready, self._ready = self._ready, defaultdict(list)
             await asyncio.gather(*(machine.destroy() for machines in ready.values() for machine in machines))
 
@@ -179,21 +183,37 @@ class Pool:
             ),
             key=lambda wish: wish[0],
         )
-        batch = missing[: max(max(host_cpus() // 2, 1) - self._starting_for_jobs, 0)]
-        self._filling = [kind for _, kind in batch]
-        for outcome in await asyncio.gather(*(self._add(kind) for _, kind in batch), return_exceptions=True):
+        # A template's start can take minutes, for which the other kinds must not wait.
+        slow = [kind for _, kind in missing if kind.image.starts_up and not self._machines.has_base(*kind)]
+        if slow and not self._slow_fill:
+            self._slow_fill = asyncio.create_task(self._add(slow[0]))
+            self._slow_fill.add_done_callback(self._after_slow_fill)
+        quick = [kind for _, kind in missing if kind not in slow]
+        batch = quick[: max(max(host_cpus() // 2, 1) - self._starting_for_jobs, 0)]
+        for outcome in await asyncio.gather(*map(self._add, batch), return_exceptions=True):
             if outcome is not None:
                 raise outcome
         return bool(batch)
 
+    def _after_slow_fill(self, _: object) -> None:
+        self._slow_fill = None
+        self._changed.set()
+
     async def _add(self, kind: Kind) -> None:
+        self._filling.append(kind)
         try:
-            machine = await self._machines.restore(*kind)
-        except Unstartable as error:  # which must not hold up the other templates
-            log.warning("cannot warm a template", cause=str(error))
+            await self._add_one(kind)
+        except Exception as error:
+            if not kind.image.starts_up:
+                raise
+            log.warning("cannot warm a template", template=kind.image.ref, cause=str(error))
             self._broken[kind] = time.monotonic() + _BROKEN_FOR
             self._demand.forget(lambda each: each == kind)
-            return
+        finally:
+            self._filling.remove(kind)
+
+    async def _add_one(self, kind: Kind) -> None:
+        machine = await self._machines.restore(*kind)
         try:
             await machine.prime()
             await machine.pause()

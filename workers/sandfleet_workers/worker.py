@@ -26,6 +26,7 @@ from .capacity import capacity
 from .consumer import Consumer
 from .gate import stop
 from .health import health_app
+from .heap import trim_heap
 from .home import locked_home
 from .images import in_own_thread
 from .lease import Lease
@@ -134,6 +135,7 @@ class Worker:
                     lease.nudges.listen(),
                     self._shop.pool.run(),
                     Warming(self._shop).run(),
+                    trim_heap(),
                 )
             )
             stack.push_async_callback(self._running.abandon)

@@ -9,6 +9,7 @@ from sandfleet._errors import Conflict, Forbidden, InvalidRequest, NotFound
 from sandfleet._network import Network
 from sandfleet._policy import Policy
 from sandfleet._results import JobStatus
+from sandfleet._spec import MachineSpec
 from sandfleet._templates import (
     TEMPLATE_NAME,
     BuildRequest,
@@ -20,9 +21,11 @@ from sandfleet._templates import (
     Warmth,
 )
 from sandfleet_store.ledger.templates import Version
+from sandfleet_store.policy import violation
 from sandfleet_templates import stock
 from sandfleet_templates.dockerfile.plan import SCRATCH, parse
 
+from .admission import refuse_violation
 from .auth import Admin, Member, Submitter
 from .context import Context, Shared
 from .submit import RequestId, admit, tenant_of
@@ -152,6 +155,9 @@ async def keep_warm(template: Name, request: Warmth, caller: Admin, context: Sha
     """Have every worker keep so many VMs of its current version ready."""
     if template not in stock.STOCK:
         await _history(context, caller.tenant, template)
+        tenant = await tenant_of(context, caller.tenant)
+        like = MachineSpec(**request.model_dump(exclude={"count"}))
+        refuse_violation(tenant, violation(tenant.rules.policy, like, template) if request.count else None)
     elif not caller.is_operator:
         raise Forbidden("only an operator can keep a stock template warm")
     await context.ledger.templates.keep_warm(

@@ -79,6 +79,15 @@ class Templates:
             found = await redis.get(key("step", tenant, step))
         return dict(json.loads(found)) if found else None
 
+    async def charge(self, tenant: str, size: int, period: float) -> int:
+        """Add to the bytes of steps that it has had cached in this period, and return the sum."""
+        name = key("step_bytes", tenant)
+        with self._connection.redis() as redis:
+            both = (
+                redis.pipeline(transaction=True).incrby(name, size).pexpire(name, max(ms(period), 1), nx=True)
+            )
+            return int((await both.execute())[0])
+
     async def keep_step(self, tenant: str, step: str, part: dict[str, Any], keep: float) -> None:
         with self._connection.redis() as redis:
             await redis.set(key("step", tenant, step), json.dumps(part), px=max(ms(keep), 1))

@@ -17,7 +17,7 @@ from .loop import Loop
 from .pressure import ThrashGuard
 from .reading import Pack, ReadFile, Stat
 from .server import Server
-from .settle import MountSpare, Settle
+from .settle import MountSpare, Settle, Unmount
 from .sync import Sync
 
 _PORTS = "/sys/class/virtio-ports"
@@ -64,6 +64,7 @@ def main() -> None:
             "unpack": Unpack,
             "collect": Collect,
             "mount": MountSpare,
+            "unmount": Unmount,
         },
     )
 

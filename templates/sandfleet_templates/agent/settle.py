@@ -42,6 +42,13 @@ class Settle(Call):
         self.finish()
 
 
+class Unmount(Call):
+    def start(self, request: Request) -> None:
+        self.subject = f"unmount {request['path']}"
+        kernel.unmount(request["path"])
+        self.finish()
+
+
 class MountSpare(Call):
     def start(self, request: Request) -> None:
         self.subject = f"mount the read-only drive at {request['path']}"

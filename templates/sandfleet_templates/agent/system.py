@@ -84,6 +84,8 @@ def _become_systemd(path: bytes, started: int, leash: int) -> None:
         for fd in range(3):
             os.dup2(null, fd)
         os.execve(path, [path, b"systemd.mask=console-getty.service"], {"container": "sandfleet"})
+    except OSError as error:
+        print(f"cannot start systemd: {error}", flush=True)
     finally:
         os._exit(1)
 
@@ -109,6 +111,8 @@ def enter_image() -> tuple[Init, Identity, int]:
     identity = _mount_identity()
     if systemd:  # its journal is found by the machine id that it booted with, so clones keep that
         identity = identity._replace(machine_id=os.memfd_create("machine-id"))
+    else:
+        kernel.mount("/sys/fs/cgroup", f"{_ROOT}/sys/fs/cgroup", flags=kernel.MS_BIND)
     if network.has_nic():
         resolver = _mount_from_memory("resolv.conf", 0)[0]
         os.write(resolver, f"nameserver {network.GATEWAY}\n".encode())
@@ -159,7 +163,6 @@ def _mount_devices() -> None:
     ):
         os.makedirs(f"{_ROOT}/{path}", exist_ok=True)
         kernel.mount(kind, f"{_ROOT}/{path}", kind, kernel.MS_NOSUID, options)
-    kernel.mount("/sys/fs/cgroup", f"{_ROOT}/sys/fs/cgroup", flags=kernel.MS_BIND)
     os.makedirs(f"{_ROOT}/dev/net", exist_ok=True)
     for name, minor in _ON_DEMAND.items():
         with contextlib.suppress(FileExistsError):

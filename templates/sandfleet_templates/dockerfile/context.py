@@ -14,7 +14,7 @@ _TOKEN = re.compile(r"\*\*/?|\*|\?|\[\^?(?:\\.|[^\]\\])+\]|\\.|.", re.DOTALL)
 _WILDCARDS = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
 
 
-def glob(pattern: str) -> re.Pattern[str]:
+def _glob(pattern: str) -> re.Pattern[str]:
     """As Go's filepath.Match reads it, with ** for any number of folders."""
     parts = [
         _WILDCARDS.get(token) or (token if token[0] == "[" and len(token) > 1 else re.escape(token[-1]))
@@ -37,7 +37,7 @@ def _rules(file: Path) -> list[_Rule]:
     rules = []
     for line in decode(file.read_bytes(), str(file)).splitlines():
         if not line.startswith("#") and (text := line.strip().removeprefix("!").strip()):
-            rules.append(_Rule(glob(posixpath.normpath(text).lstrip("/")), line.strip().startswith("!")))
+            rules.append(_Rule(_glob(posixpath.normpath(text).lstrip("/")), line.strip().startswith("!")))
     return rules
 
 

@@ -1,5 +1,6 @@
 """COPY, ADD and WORKDIR, which need no VM."""
 
+import fnmatch
 import hashlib
 import posixpath
 import re
@@ -9,7 +10,6 @@ from dataclasses import dataclass
 from io import BytesIO
 
 from sandfleet._errors import InvalidRequest
-from sandfleet_templates.dockerfile.context import glob
 from sandfleet_templates.rootfs import Builder
 from sandfleet_templates.rootfs.compression import Decompressed
 from sandfleet_templates.rootfs.graft import Tree, graft, head
@@ -17,6 +17,7 @@ from sandfleet_templates.rootfs.nodes import Node, Parts, decode, split, walk
 from sandfleet_templates.rootfs.tar import read_fully
 
 _WILD = re.compile(r"[*?\[]")
+_MOST_MATCHES = 100_000
 _LARGEST_TABLE = 1 << 20
 _TO_SEE_A_TAR = 4 << 20  # bzip2 gives nothing before the end of its first block
 
@@ -26,7 +27,8 @@ def matches(tree: Tree, pattern: str) -> list[tuple[bytes, Node]]:
     paths: list[list[bytes]] = [[]]
     for part in split(pattern):
         if _WILD.search(text := decode(part)):
-            fits, folders = glob(text).fullmatch, [(path, tree.names.find(path)) for path in paths]
+            fits = re.compile(fnmatch.translate(text.replace("[^", "[!"))).match  # which never backtracks far
+            folders = [(path, tree.names.find(path)) for path in paths]
             paths = [
                 [*path, name]
                 for path, folder in folders
@@ -35,6 +37,10 @@ def matches(tree: Tree, pattern: str) -> list[tuple[bytes, Node]]:
             ]
         else:
             paths = [[*path, part] for path in paths]
+        if len(paths) > _MOST_MATCHES:
+            raise InvalidRequest(
+                f"{pattern!r:.200} matches more than {_MOST_MATCHES} paths; copy their folder"
+            )
     nodes = [(path, tree.names.find(path) or tree.names.find(path, follow=False)) for path in paths]
     found = [(path[-1] if path else b"", node) for path, node in nodes if node]
     if not found and not _WILD.search(pattern):

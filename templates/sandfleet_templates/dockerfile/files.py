@@ -8,10 +8,13 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
+from sandfleet._errors import TooLarge
 from sandfleet_templates.rootfs import Builder, Limits
 from sandfleet_templates.rootfs.budget import Budget
 from sandfleet_templates.rootfs.graft import graft
 from sandfleet_templates.rootfs.reader import Reader
+
+_IMAGES = 3  # of the largest size, in one build's folder
 
 Change = Callable[[Builder], None]
 
@@ -26,6 +29,10 @@ class Site:
     stack: ExitStack
 
     def new_file(self) -> Path:
+        if sum(path.stat().st_size for path in self.folder.iterdir()) > (most := _IMAGES * self.limits.size):
+            raise TooLarge(
+                f"its images and layers together take more than {most >> 20} MiB; use fewer stages"
+            )
         return self.folder / secrets.token_hex(8)
 
     def budget(self) -> Budget:

@@ -9,7 +9,7 @@ from sandfleet_templates.dockerfile import words
 from sandfleet_templates.dockerfile.syntax import Instruction, instructions
 
 SCRATCH = "scratch"
-MOST_INSTRUCTIONS = 1000
+MOST_INSTRUCTIONS, MOST_STAGES = 1000, 64
 
 _FLAGS = {
     "FROM": {"platform"},
@@ -23,6 +23,7 @@ _PLATFORM = {
     for side in ("BUILD", "TARGET")
     for name, value in {"PLATFORM": "linux/amd64", "OS": "linux", "ARCH": "amd64", "VARIANT": ""}.items()
 }
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 _REMOTE = re.compile(r"""(^|[\s"])([a-z][a-z0-9+]*://|git@)""")
 
 Origin = int | str
@@ -73,6 +74,8 @@ def parse(text: str, arguments: Mapping[str, str] | None = None, target: str | N
             _check(step, count)
             if step.name == "FROM":
                 base, name = _base(step, outer)
+                if len(stages) == MOST_STAGES:
+                    raise InvalidRequest(f"a Dockerfile may have {MOST_STAGES} stages")
                 if name in names:
                     raise InvalidRequest(f"an earlier stage is called {name} too")
                 stages.append(Stage(step, names.get(base.lower(), base)))
@@ -106,8 +109,10 @@ def _check(step: Instruction, count: int) -> None:
         raise InvalidRequest(f"the flag --{unknown[0]} is not supported")
     if count >= MOST_INSTRUCTIONS:
         raise InvalidRequest(f"a Dockerfile may have {MOST_INSTRUCTIONS} instructions")
-    if not step.text or "\0" in step.text:
-        raise InvalidRequest("it has no arguments, or a NUL character")
+    if not step.text:
+        raise InvalidRequest("it has no arguments")
+    if _NOT_TEXT.search("".join([step.text, *(step.array or ()), *(each.raw for each in step.documents)])):
+        raise InvalidRequest("it has a NUL character, or half of a surrogate pair")
     if step.name == "SHELL" and not step.array:
         raise InvalidRequest('it takes a JSON list, such as ["/bin/bash", "-c"]')
     if step.name == "ADD" and _REMOTE.search(step.text):

@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 from sandfleet._errors import InvalidRequest, TooLarge
 
-_DIRECTIVE = re.compile(r"#\s*(syntax|escape|check)\s*=\s*(.*?)\s*", re.IGNORECASE)
+_DIRECTIVE = re.compile(r"#\s*(syntax|escape|check)\s*=(.*)", re.IGNORECASE)
 _WORD = re.compile(r"""(?:[^\s"'\\]|\\.?|"(?:[^"\\]|\\.)*"|'[^']*'|["'])+""")
-_HERE = re.compile(r"""\d*<<(-?)(["']?)([^\s<>"';|&()]+)\2""")
+_HERE = re.compile(r"""(?<!<)<<(-?)[ \t]{0,8}(["']?)([^\s<>"';|&()]+)\2|"(?:[^"\\]|\\.)*"|'[^']*'|\\.""")
 _FLAG = re.compile(rf"--([\w-]+)(?:=({_WORD.pattern})?)?(?:\s+|\Z)")
+_MOST_FLAGS = 16
 _WITH_DOCUMENTS = ("RUN", "COPY", "ADD")
 _WITH_FLAGS = ("FROM", *_WITH_DOCUMENTS)
 
@@ -59,10 +60,10 @@ def instructions(text: str) -> Iterator[Instruction]:
     for row in rows:
         if not (directive := _DIRECTIVE.fullmatch(row)):
             break
-        escape = directive[2] if directive[1].lower() == "escape" else escape
+        escape = directive[2].strip() if directive[1].lower() == "escape" else escape
     if escape not in ("\\", "`"):
         raise InvalidRequest("line 1: the escape directive takes \\ or `")
-    lines = enumerate(rows, 1)
+    lines, endings = enumerate(rows, 1), {row.lstrip("\t") for row in rows}
     content = ((number, row) for number, row in lines if row.strip() and not row.lstrip().startswith("#"))
     for number, row in content:
         whole = ""
@@ -71,11 +72,23 @@ def instructions(text: str) -> Iterator[Instruction]:
             row = next(content, (0, ""))[1]
         name, rest = [*(whole + row).split(None, 1), "", ""][:2]
         name, rest, flags = name.upper(), rest.strip(), {}
-        while name in _WITH_FLAGS and (flag := _FLAG.match(rest)):
+        for _ in range(_MOST_FLAGS if name in _WITH_FLAGS else 0):
+            if not (flag := _FLAG.match(rest)):
+                break
             flags[flag[1]], rest = flag[2] or "", rest[flag.end() :]
-        words = _WORD.findall(rest) if name in _WITH_DOCUMENTS and not rest.startswith('["') else ()
-        documents = [_document(marker, lines, number) for marker in map(_HERE.fullmatch, words) if marker]
+        markers = _HERE.finditer(rest) if name in _WITH_DOCUMENTS and not rest.startswith('["') else ()
+        documents = [_document(each, lines, number) for each in markers if _opens_one(each, endings)]
         yield Instruction(number, name, flags, rest, tuple(documents), escape)
+
+
+def _opens_one(marker: re.Match[str], endings: set[str]) -> bool:
+    """Unless it is a word of its own, it may be a shift, as in $((1 << n)): then some line must end it."""
+    before, after = (
+        marker.string[marker.start() - 1 : marker.start()],
+        marker.string[marker.end() : marker.end() + 1],
+    )
+    alone = len(marker[0].split()) == 1 and not (before + after).strip()
+    return bool(marker[3]) and (alone or marker[3] in endings)
 
 
 def _document(marker: re.Match[str], lines: Iterator[tuple[int, str]], start: int) -> Document:

@@ -27,7 +27,7 @@ EOF
 FROM base
 COPY --from=first /tree /tree
 ARG LAST
-RUN echo ran last; echo $LAST > /last
+RUN echo ran last; echo $LAST > /last; rm /etc/machine-id
 """
 
 
@@ -118,3 +118,22 @@ def test_the_flask_example(cluster, registries):
     assert {("python", "flask"), ("dpkg", "git")} <= {
         (each["kind"], each["name"].lower()) for each in packages
     }
+
+
+@pytest.mark.full
+def test_a_start_that_hangs_in_a_jobs_vm_ends_with_that_job(cluster, fleet):
+    fussy = ["--start", "true", "--ready", '[ "$(nproc)" = 1 ]']
+    template(cluster, "build", "fussy", "--base", "base", *fussy)
+    [worker] = cluster.workers
+    wait_until(lambda: not worker.vms(), "the build's VM to end")
+    job = fleet.submit("true", template="fussy", cpus=2, **SHAPE)
+    wait_until(worker.vms, "its VM")
+    job.cancel()
+    assert (job.wait().state, worker.vms()) == ("cancelled", set())
+
+
+def test_a_build_ends_at_its_timeout(cluster):
+    done = template(
+        cluster, "build", "late", "--base", "base", "--run", "sleep 600", "--timeout=2", check=False
+    )
+    assert (done.returncode, b"the build ran past its timeout" in done.stderr) == (124, True)

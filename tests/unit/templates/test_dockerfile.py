@@ -229,6 +229,8 @@ def test_a_steps_key_follows_what_comes_before_it_and_no_times_or_other_files(ma
         ("FROM odd\nRUN \\\n --mount=type=cache,target=/x y", "line 2, RUN: the flag --mount"),
         ("FROM odd\nADD https://a.test/x /", "line 2, ADD: only local files"),
         ("FROM --platform=linux/arm64 odd", "linux/amd64, not 'linux/arm64'"),
+        ('FROM odd\nCMD ["\\ud800"]', "line 2, CMD: it has a NUL character, or half"),
+        ("FROM odd\n" * 65, "64 stages"),
         ("FROM $UNSET", "must not be empty"),
         ("FROM odd\nRUN <<EOF\nx", "line 2: the here-document has no line 'EOF'"),
         ("FROM odd\nCOPY --from=0 a b", "earlier stage"),
@@ -280,3 +282,13 @@ def test_dockerignore_has_wildcards_and_exceptions(tmp_path):
     with tarfile.open(tmp_path / "tar") as packed:
         found = {member.name for member in packed if member.isfile()}
     assert found == {"keep.log", "deep/b.log", "node_modules/kept/y", "main.py"}
+
+
+@pytest.mark.parametrize("line", ["cat << EOF > a", "cat<<EOF>a", "cat 3<<'EOF'"])
+def test_a_here_document_may_be_written_as_a_shell_takes_it(make, line):
+    assert make(f"FROM odd\nRUN {line}\nhi\nEOF\n").runs[0].argv[-1] == f"{line}\nhi\nEOF\n"
+
+
+def test_patterns_and_directives_that_would_backtrack_for_days_end(make):
+    text = "#syntax=a" + " " * 200_000 + "b\nFROM scratch\nCOPY " + "*a" * 20 + "*b /x/"
+    assert make(text, [file("a" * 255)]).nodes == {}

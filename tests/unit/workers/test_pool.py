@@ -1,5 +1,4 @@
 import asyncio
-from collections import namedtuple
 from contextlib import asynccontextmanager
 from types import SimpleNamespace
 
@@ -7,11 +6,12 @@ import pytest
 
 from sandfleet import HostError
 from sandfleet_store.patience import background
+from sandfleet_templates.parts import Image
 from sandfleet_workers import pool as pool_module
 from sandfleet_workers.pool import Kind, Pool
 from sandfleet_workers.vm import Shape, VmFault
 
-IMAGE = namedtuple("Image", "ref")("base@1")
+IMAGE, OWN = Image("base", 1, "digest", None), Image("app", 1, "digest", None, identity="a tenant's")
 SMALL, LARGE = Kind(IMAGE, Shape(1, 128, 64)), Kind(IMAGE, Shape(1, 896, 64))
 
 
@@ -33,7 +33,12 @@ class FakeMachines:
     def __init__(self):
         self.live, self.peak, self.failures = [], 0, []
 
+    def has_base(self, image, shape):
+        return False
+
     async def restore(self, image, shape):
+        if image is OWN:  # its start command hangs
+            await asyncio.Future()
         if self.failures:
             raise self.failures.pop()
         self.live.append(FakeMachine(self, shape.memory))
@@ -103,3 +108,10 @@ async def test_the_pool_fills_again_after_any_failure(machines, failure):
         pool.keep({SMALL: 1})
         await holds(pool, 1)
         assert await run_job(pool) == "pool"
+
+
+async def test_a_template_that_is_slow_to_start_holds_up_no_other(machines):
+    async with running(machines, budget=1024) as pool:
+        pool.keep({Kind(OWN, SMALL.shape): 1, SMALL: 2})
+        await holds(pool, 2)
+        assert pool.images() == {OWN, IMAGE}

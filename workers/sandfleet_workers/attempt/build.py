@@ -1,5 +1,6 @@
 """The attempt of a build: each RUN in a VM of its own, then a trial boot, then the new version."""
 
+import asyncio
 import json
 import shutil
 import threading
@@ -23,6 +24,7 @@ from sandfleet_templates.oci import ImageConfig, import_image
 from sandfleet_templates.parts import Image, Startup
 from sandfleet_templates.rootfs import Limits
 
+from ..gate import stop
 from ..gateway.equipment import FILES
 from ..guest import Context, GuestError, GuestLost
 from ..pool import Kind
@@ -33,7 +35,7 @@ from ..vm.manifest import Part
 from ..vm.parts import Pins
 from ..vm.shield import in_bulk, interruptibly, reporter
 from .attempt import Orders
-from .command import KILL_GRACE, Command
+from .command import Command
 from .inputs import once, read_upload
 from .job import JobAttempt
 from .workshop import Workshop
@@ -41,7 +43,6 @@ from .workshop import Workshop
 T = TypeVar("T")
 
 _MOST_PACKAGES = 5000
-_SEND_WITHIN = 3600.0  # a guest that trickles its changes must not keep its VM for ever
 
 
 class _StepFailed(Exception):
@@ -55,7 +56,6 @@ class BuildAttempt(JobAttempt):
 
     def __init__(self, shop: Workshop, claim: Claim[BuildSpec], orders: Orders) -> None:
         super().__init__(shop, claim, orders)
-        self._seconds_left = self._spec.timeout
         self._pins, self._cancel = Pins(shop.machines.parts), threading.Event()
         self._sources = dict(self._spec.bases)
         self._version: dict[str, str] | None = None
@@ -67,14 +67,18 @@ class BuildAttempt(JobAttempt):
             stack.push_async_callback(in_bulk, shutil.rmtree, folder)
             stack.callback(self._pins.release)
             site = Site(folder, Limits(most * MIB), self._cancel, stack.enter_context(ExitStack()))
+            building = asyncio.create_task(self._build(site, stack))
             try:
                 with self._phase("build"):
-                    built = await self._build(site, stack)
-                await self._make_version(built)
+                    if not await self._shop.gate.within(timeout := self._spec.timeout, building):
+                        return Outcome("timed_out", f"the build ran past its timeout of {timeout:g} s")
+                await self._make_version(building.result())
             except (InvalidRequest, TooLarge) as error:
                 return Outcome("failed", str(error))
             except _StepFailed as error:
                 return error.outcome
+            finally:
+                await stop(building)
         return Outcome("succeeded", exit_code=0)
 
     async def _blocking(self, work: Callable[[], T]) -> T:
@@ -143,7 +147,16 @@ class BuildAttempt(JobAttempt):
             except (GuestError, GuestLost, TooLarge) as error:
                 raise _StepFailed(run, Outcome("failed", str(error))) from None
         part = await self._pins.add(layer, shared=True)
-        keep = self._shop.fleet.settings.keep_uploads
+        settings, tenant = self._shop.fleet.settings, self._claim.tenant
+        keep, room = settings.keep_uploads, settings.build_cache * MIB
+        if (
+            await patiently(
+                "the build's cache", lambda: self._ledger.templates.charge(tenant, part.size, keep)
+            )
+            > room
+        ):
+            self._notice("not cached: the tenant has used up its `build_cache`")
+            return part
         await patiently("storing a layer", lambda: self._shop.shelf.upload_part(self._pins, "layer", part))
         remember = partial(
             self._ledger.templates.keep_step, self._claim.tenant, run.key, part.model_dump(), keep
@@ -153,24 +166,19 @@ class BuildAttempt(JobAttempt):
 
     async def _in_guest(self, run: Run, site: Site) -> Path:
         guest, gate, spec = self._machine.guest, self._shop.gate, self._spec
+        await guest.uncover_machine_id()
         if run.script:
             await guest.write_file(Context("/", "0"), SCRIPT, once(run.script), mode=0o755)
         await gate.passage()
         env = self._granted_env | run.env
         process = await guest.spawn(Context(run.cwd, run.user), run.argv, env=env, pids=spec.pids)
         options: dict[str, Any] = {"output": self._output, "gate": gate, "scale": self._scale}
-        command = Command(process, self._seconds_left, timeout=spec.timeout, **options)
-        outcome, self._seconds_left = await command.watch(None), command.seconds_left
+        outcome = await Command(process, spec.timeout, timeout=spec.timeout, **options).watch(None)
         assert outcome
         if outcome.state != "succeeded":
             raise _StepFailed(run, outcome)
-        layer = site.new_file()
-        if not (
-            await gate.limit(KILL_GRACE * self._scale, process.kill())
-            and await gate.limit(_SEND_WITHIN * self._scale, _spool(guest.changes(FILES), site, layer))
-        ):
-            raise GuestError("the guest took too long to send what it had changed")
-        return layer
+        await process.kill()
+        return await _spool(guest.changes(FILES), site)
 
     @asynccontextmanager
     async def _booted(self, image: Image) -> AsyncIterator[None]:
@@ -224,8 +232,8 @@ def _advance(steps: Generator[Run, Any, Built], layer: tuple[Path, str] | None) 
         return built
 
 
-async def _spool(chunks: AsyncGenerator[bytes, None], site: Site, path: Path | None = None) -> Path:
-    with (path := path or site.new_file()).open("wb") as file:
+async def _spool(chunks: AsyncGenerator[bytes, None], site: Site) -> Path:
+    with (path := site.new_file()).open("wb") as file:
         async with aclosing(chunks):
             async for chunk in chunks:
                 await in_bulk(file.write, chunk)

@@ -120,6 +120,11 @@ class Guest:
         with closing(self.channel.open({"op": "mount", "path": path})) as call:
             await call.answer()
 
+    async def uncover_machine_id(self) -> None:
+        """Let a build's step remove the file, as it can under Docker."""
+        with closing(self.channel.open({"op": "unmount", "path": "/etc/machine-id"})) as call:
+            await call.answer()
+
     async def sync(self) -> None:
         """Wait until all that was written so far is on the guest's disk."""
         with closing(self.channel.open({"op": "sync"})) as call:

@@ -14,7 +14,7 @@ from pydantic import BaseModel, ValidationError
 
 from sandfleet_workers.guest import ChannelState
 from sandfleet_workers.vm.driver import Shape
-from sandfleet_workers.vm.shield import in_thread
+from sandfleet_workers.vm.shield import in_thread, to_the_end
 
 _MANIFEST = "manifest.json"
 
@@ -94,6 +94,10 @@ class Bases:
             if base.making:
                 await asyncio.shield(base.making)
         except BaseException:
+            if key.identity and base.making and base.users == 1:  # it runs a tenant's code, in nobody's room
+                self.retire(base)
+                base.making.cancel()
+                await to_the_end(asyncio.wait([base.making]))
             await self.release(base)
             raise
         return base

@@ -118,14 +118,15 @@ class Machines:
     async def restore(self, image: Image, shape: Shape) -> Machine:
         """Clone a machine from its base, which is made first if it is missing or does not load."""
         with self._blame():
-            had_base = self.has_base(image, shape)
-            try:
+            async with _blamed_on(image):
+                had_base = self.has_base(image, shape)
+                try:
+                    return await self._restore(image, shape)
+                except (VmFault, GuestLost, FileNotFoundError) as error:
+                    if not had_base or isinstance(error, DiskFull):
+                        raise
+                    log.warning("base snapshot did not load", template=image.ref, cause=str(error))
                 return await self._restore(image, shape)
-            except (VmFault, GuestLost, FileNotFoundError) as error:
-                if not had_base or isinstance(error, DiskFull):
-                    raise
-                log.warning("base snapshot did not load", template=image.ref, cause=str(error))
-            return await self._restore(image, shape)
 
     async def resume(
         self,
@@ -147,7 +148,7 @@ class Machines:
             )
         with self._blame():
             machine = await self._load(snapshot.share(disk_only=disk_only), disk_only, connect)
-            async with _destroyed_on_failure(machine):
+            async with _destroyed_on_failure(machine), _blamed_on(snapshot.image):
                 if not fresh_identity:
                     machine.name = manifest.hostname
                 if disk_only:
@@ -233,8 +234,7 @@ class Machines:
         machine = await self._boot(image, shape, savable=True)
         try:
             # What this reads from the drives is then in the memory that all clones share.
-            async with _blamed_on(image):
-                await machine.prime()
+            await machine.prime()
             channel = await machine.save(target)
         finally:
             await machine.destroy()
@@ -301,7 +301,7 @@ async def _blamed_on(image: Image) -> AsyncIterator[None]:
     try:
         yield
     except (GuestLost, GuestError) as error:
-        if not (image.identity or image.startup.start):
+        if not image.starts_up:
             raise
         raise Unstartable(f"the template {image.name} did not start: {error}") from error
 
