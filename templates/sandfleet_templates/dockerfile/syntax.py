@@ -99,4 +99,6 @@ def _document(marker: re.Match[str], lines: Iterator[tuple[int, str]], start: in
         if (row := row.lstrip("\t") if dash else row) == name:
             return Document(marker[0], name, "".join(text), "".join(raw), not quote)
         text.append(row + "\n")
-    raise InvalidRequest(f"line {start}: the here-document has no line {name!r:.70} to end it")
+    raise InvalidRequest(
+        f"line {start}: the here-document has no line {name!r:.70}, without spaces, to end it"
+    )
