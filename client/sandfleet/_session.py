@@ -100,11 +100,13 @@ class Session:
             except ValueError:
                 raise SandfleetError(f"{self._name} did not answer in JSON; is it Sandfleet?") from None
 
-    async def lines(self, path: str, params: Mapping[str, Any]) -> AsyncGenerator[bytes, None]:
+    async def lines(
+        self, path: str, params: Mapping[str, Any], *, method: str = "GET", body: object = None
+    ) -> AsyncGenerator[bytes, None]:
         """The whole lines of one answer."""
         rest = b""
-        async with aclosing(self.stream("GET", path, params=params)) as body:
-            async for chunk in body:
+        async with aclosing(self.stream(method, path, params=params, body=body)) as chunks:
+            async for chunk in chunks:
                 *lines, rest = (rest + chunk).split(b"\n")
                 for line in lines:
                     yield line

@@ -1,7 +1,6 @@
 """A job as the server accepts it. The SDK, job files and the CLI all end in this model."""
 
 import re
-from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
@@ -38,6 +37,32 @@ Short = Annotated[CString, Field(min_length=1, max_length=256)]
 def _text_or(other: str) -> Discriminator:
     """Pick a union's branch by type, so that a mistake gives one message and not one for each branch."""
     return Discriminator(lambda value: "text" if isinstance(value, str) else other)
+
+
+def _command(command: str | list[str]) -> str | list[str]:
+    if not command or not (command if isinstance(command, str) else command[0]).strip():
+        raise ValueError("is empty")
+    return command
+
+
+def _environment(env: dict[str, str]) -> dict[str, str]:
+    for name in env:
+        if "=" in name:
+            raise ValueError(f"the name {name!r} contains '='")
+    return env
+
+
+Command = Annotated[
+    Annotated[Argument, Tag("text")] | Annotated[list[Argument], Tag("argv")],
+    _text_or("argv"),
+    AfterValidator(_command),
+    Field(description="A list is argv; a string runs in `/bin/sh -c`"),
+]
+Environment = Annotated[dict[Short, Argument], Field(max_length=1000), AfterValidator(_environment)]
+
+
+def argv_of(command: str | list[str]) -> list[str]:
+    return ["/bin/sh", "-c", command] if isinstance(command, str) else command
 
 
 class Upload(Written):
@@ -84,7 +109,7 @@ class MachineSpec(Written):
     model_config = ConfigDict(serialize_by_alias=True)
 
     template: Short = Field("code", description="`NAME` or `NAME@VERSION`")
-    env: dict[Short, Argument] = Field({}, max_length=1000)
+    env: Environment = Field({})
     cwd: GuestPath | None = None
     user: Short | None = None
     from_: Annotated[str, Field(pattern=r"^(snap|job)_[0-9a-f]{25}$")] | None = Field(
@@ -125,14 +150,6 @@ class MachineSpec(Written):
             raise ValueError(f"{both[0]} is in both `env` and `secrets`")
         return self
 
-    @field_validator("env")
-    @classmethod
-    def _check_env(cls, env: Mapping[str, str]) -> Mapping[str, str]:
-        for name in env:
-            if "=" in name:
-                raise ValueError(f"the name {name!r} contains '='")
-        return env
-
     @field_validator("memory", "disk")
     @classmethod
     def _check_size(cls, mib: int, info: Any) -> int:
@@ -145,9 +162,7 @@ class MachineSpec(Written):
 
 
 class JobSpec(MachineSpec):
-    command: Annotated[
-        Annotated[Argument, Tag("text")] | Annotated[list[Argument], Tag("argv")], _text_or("argv")
-    ] = Field(description="A list is argv; a string runs in `/bin/sh -c`")
+    command: Command
     stdin: (
         Annotated[Annotated[Text, Tag("text")] | Annotated[Upload, Tag("upload")], _text_or("upload")] | None
     ) = None
@@ -165,13 +180,6 @@ class JobSpec(MachineSpec):
     after: Literal["destroy", "freeze", "freeze-on-failure"] = "destroy"
     idempotency_key: Short | None = None
     webhook: Annotated[CString, Field(max_length=2048)] | None = None
-
-    @field_validator("command")
-    @classmethod
-    def _check_command(cls, command: str | list[str]) -> str | list[str]:
-        if not command or not (command if isinstance(command, str) else command[0]).strip():
-            raise ValueError("is empty")
-        return command
 
     @field_validator("artifacts", mode="before")
     @classmethod
@@ -199,7 +207,7 @@ class JobSpec(MachineSpec):
 
     @property
     def argv(self) -> list[str]:
-        return ["/bin/sh", "-c", self.command] if isinstance(self.command, str) else self.command
+        return argv_of(self.command)
 
     @property
     def may_be_preempted(self) -> bool:

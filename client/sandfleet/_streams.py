@@ -39,8 +39,9 @@ class Output:
             wait = min(max(deadline - time.monotonic(), 0), _LONGEST_WAIT) if follow else None
             last = None
             try:
-                async with aclosing(self._events({"follow": follow, "wait": wait}, options)) as events:
-                    async for event in events:
+                async with aclosing(self._lines({"follow": follow, "wait": wait}, options)) as lines:
+                    async for line in lines:
+                        event = json.loads(line)
                         retries.reset()
                         last = event["stream"]
                         if chunk := self._take(event):
@@ -62,19 +63,10 @@ class Output:
             self.end = event
         return None
 
-    async def _events(
-        self, how: Mapping[str, object], options: Mapping[str, object]
-    ) -> AsyncGenerator[Any, None]:
+    def _lines(self, how: Mapping[str, object], options: Mapping[str, object]) -> AsyncGenerator[bytes, None]:
         if self._start:
-            body = self._session.stream("POST", self._start[0], params=options, body=self._start[1])
-        else:
-            body = self._session.stream("GET", self._route, params={**options, **how, "cursor": self.cursor})
-        rest = b""
-        async with aclosing(body):
-            async for chunk in body:
-                *lines, rest = (rest + chunk).split(b"\n")
-                for line in lines:
-                    yield json.loads(line)
+            return self._session.lines(self._start[0], options, method="POST", body=self._start[1])
+        return self._session.lines(self._route, {**options, **how, "cursor": self.cursor})
 
 
 class Input:

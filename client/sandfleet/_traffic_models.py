@@ -1,21 +1,19 @@
 """Commands, files and connections of a sandbox, as the server accepts and reports them."""
 
 import secrets
-from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Annotated, Literal, Self
 
-from pydantic import Discriminator, Field, Tag, field_validator, model_validator
+from pydantic import Field, model_validator
 
 from ._results import Reported
-from ._spec import Argument, GuestPath, Short
+from ._spec import Command, Environment, GuestPath, Short, argv_of
 from ._validation import Count, Duration, Text, Written
 
 ID = r"^[A-Za-z0-9][A-Za-z0-9_-]{0,63}$"
 LONGEST_HOLD = 600.0
 _REPEATABLE = "Choose one, and repeating the request is safe. Default: a random one"
-_TEXT_OR_ARGV = Discriminator(lambda value: "text" if isinstance(value, str) else "argv")
 
 
 def new_id() -> str:
@@ -31,10 +29,8 @@ class ProcessSpec(Written):
     """`env` adds to the sandbox's own. `cwd` and `user` replace them."""
 
     id: str = Field(default_factory=new_id, pattern=ID, description=_REPEATABLE)
-    command: Annotated[
-        Annotated[Argument, Tag("text")] | Annotated[list[Argument], Tag("argv")], _TEXT_OR_ARGV
-    ] = Field(description="A list is argv; a string runs in `/bin/sh -c`")
-    env: dict[Short, Argument] = Field({}, max_length=1000)
+    command: Command
+    env: Environment = Field({})
     cwd: GuestPath | None = None
     user: Short | None = None
     timeout: Annotated[Duration, Field(gt=0, le=30 * 86400)] | None = Field(
@@ -44,24 +40,9 @@ class ProcessSpec(Written):
     interactive: bool = Field(False, description="Keep its input open for the `input` route")
     terminal: Terminal | None = Field(None, description="Run it on a terminal, which implies `interactive`")
 
-    @field_validator("command")
-    @classmethod
-    def _check_command(cls, command: str | list[str]) -> str | list[str]:
-        if not command or not (command if isinstance(command, str) else command[0]).strip():
-            raise ValueError("is empty")
-        return command
-
-    @field_validator("env")
-    @classmethod
-    def _check_env(cls, env: Mapping[str, str]) -> Mapping[str, str]:
-        for name in env:
-            if "=" in name:
-                raise ValueError(f"the name {name!r} contains '='")
-        return env
-
     @property
     def argv(self) -> list[str]:
-        return ["/bin/sh", "-c", self.command] if isinstance(self.command, str) else self.command
+        return argv_of(self.command)
 
 
 class Reading(Written):

@@ -26,7 +26,7 @@ from sandfleet_templates.rootfs import Limits
 
 from ..gate import stop
 from ..gateway.equipment import FILES
-from ..guest import Context, GuestError, GuestLost
+from ..guest import Context, GuestError, GuestLost, once
 from ..pool import Kind
 from ..snapshots import Stored
 from ..versions import Document
@@ -36,7 +36,7 @@ from ..vm.parts import Pins
 from ..vm.shield import in_bulk, interruptibly, reporter
 from .attempt import Orders
 from .command import Command
-from .inputs import once, read_upload
+from .inputs import read_upload
 from .job import JobAttempt
 from .workshop import Workshop
 

@@ -13,7 +13,7 @@ from sandfleet_store.ledger.attempts import Claim
 from sandfleet_store.objects import Corrupt, ObjectStore
 from sandfleet_store.patience import Outage, patiently
 
-from ..guest import Context, GuestError
+from ..guest import Context, GuestError, once
 from ..vm import Machine
 from . import read_only
 from .workshop import Workshop
@@ -21,10 +21,6 @@ from .workshop import Workshop
 _MOST_OBJECTS = 10_000
 _EMPTY_TAR = bytes(1024)
 _Write = Callable[[Input, str, AsyncGenerator[bytes, None]], Awaitable[None]]
-
-
-async def once(data: bytes) -> AsyncGenerator[bytes, None]:
-    yield data
 
 
 async def _after(offset: int, chunks: AsyncGenerator[bytes, None]) -> AsyncGenerator[bytes, None]:

@@ -1,6 +1,6 @@
 """The files and variables with which a guest's programs trust the gateway."""
 
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import Mapping
 from contextlib import aclosing, suppress
 from pathlib import Path
 from typing import get_args
@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives.serialization import Encoding
 from sandfleet._errors import HostError
 from sandfleet._network import Registry
 
-from ..guest import Context, Guest, GuestError
+from ..guest import Context, Guest, GuestError, once
 from ..packages import guest_setup
 
 _ROOT = Context("/", "0:0")
@@ -65,8 +65,5 @@ async def _image_bundle(guest: Guest) -> bytes:
 
 
 async def write_files(guest: Guest, files: Mapping[str, bytes]) -> None:
-    async def once(content: bytes) -> AsyncIterator[bytes]:
-        yield content
-
     for path, content in files.items():
         await guest.write_file(_ROOT, path, once(content))

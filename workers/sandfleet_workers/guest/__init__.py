@@ -3,7 +3,7 @@
 from sandfleet_workers.guest.artifacts import Entry
 from sandfleet_workers.guest.connection import Connection
 from sandfleet_workers.guest.errors import GuestError, GuestLost
-from sandfleet_workers.guest.files import Stat
+from sandfleet_workers.guest.files import Stat, once
 from sandfleet_workers.guest.guest import Context, Guest
 from sandfleet_workers.guest.process import Exit, Process
 from sandfleet_workers.guest.state import ChannelState
@@ -19,4 +19,5 @@ __all__ = [
     "GuestLost",
     "Process",
     "Stat",
+    "once",
 ]

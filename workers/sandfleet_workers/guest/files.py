@@ -1,6 +1,6 @@
-"""Checks what a guest answers about its files."""
+"""Files' content for a guest, and checks of what it answers about its files."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
@@ -19,6 +19,11 @@ class Stat:
 
 
 _STAT = TypeAdapter(Stat)
+
+
+async def once(data: bytes) -> AsyncGenerator[bytes, None]:
+    """Bytes at hand, as the stream that a guest is sent."""
+    yield data
 
 
 async def receive_content(call: Call) -> AsyncIterator[bytes]:
