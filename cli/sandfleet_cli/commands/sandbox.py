@@ -50,7 +50,10 @@ def report(document: object, text: str, json: bool) -> None:
 @commands.command(epilog="Example: box=$(sandfleet sandbox create --memory 1G --lifetime 8h)")
 def create(
     template: Annotated[
-        str | None, typer.Option("-t", "--template", metavar="NAME", help="`code` (default) or `base`.")
+        str | None,
+        typer.Option(
+            "-t", "--template", metavar="NAME", help="Default: code. See `sandfleet template list`."
+        ),
     ] = None,
     from_: Annotated[
         str | None, typer.Option("--from", metavar="ID", help="A snapshot, or a job that ends frozen.")
