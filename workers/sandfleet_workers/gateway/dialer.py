@@ -17,10 +17,10 @@ from sandfleet._errors import HostError
 from sandfleet_store.settings import Settings
 
 from ..addresses import Resolver, resolve
+from ..outbound import proxy_for
 from .access import Denied, Failed
 from .names import is_name
 from .survey import Survey, places_in
-from .upstream import proxy_for
 from .vetting import refusal
 from .wire import Wire
 

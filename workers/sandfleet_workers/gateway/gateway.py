@@ -16,11 +16,11 @@ from sandfleet._network import ANY
 from sandfleet._results import NetworkReport
 from sandfleet_store.settings import Settings
 
-from .. import packages
+from .. import outbound, packages
 from ..gate import stop
 from ..guest import Guest
 from ..vm.network import GuestNetwork
-from . import equipment, names, upstream
+from . import equipment, names
 from .access import Access, Denied, Failed
 from .authority import Authority
 from .dialer import Dialer, resolver_for
@@ -74,7 +74,7 @@ class Gateways:
     async def trust(self) -> ssl.SSLContext:
         async with self._loading:
             if self._trust is None:
-                self._trust = await asyncio.to_thread(upstream.trust, self._settings)
+                self._trust = await asyncio.to_thread(outbound.trust, self._settings)
                 self._trust.set_alpn_protocols(["http/1.1"])
             return self._trust
 

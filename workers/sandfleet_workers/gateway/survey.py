@@ -15,8 +15,8 @@ from sandfleet._errors import HostError, SandfleetError
 from sandfleet_store.settings import Settings
 
 from ..addresses import Address, may_dial, resolve, unwrapped
+from ..outbound import proxy_for
 from .access import Failed
-from .upstream import proxy_for
 from .vetting import Premises
 
 log = structlog.get_logger()

@@ -17,6 +17,7 @@ from sandfleet._errors import HostError
 from sandfleet_store.settings import Settings
 
 from ..addresses import Resolver, may_dial, resolve
+from ..outbound import proxy_for, trust
 from .errors import Denied, Failure, Missing, Unavailable
 from .source import DIRECT, Source, setting_of
 from .store import CHUNK
@@ -187,8 +188,6 @@ class Upstream:
         return await self._pool(proxy).handle_async_request(request)
 
     def _proxy(self, host: str) -> str | None:
-        from ..gateway.upstream import proxy_for  # the gateway imports this package
-
         if (own := self._source.proxy) and not self._settings.egress_proxy:
             return None if own == DIRECT else own if "://" in own else f"http://{own}"
         try:
@@ -228,8 +227,6 @@ def _parse_proxy(text: str) -> httpcore.Proxy:
 
 
 def _trust(settings: Settings, source: Source) -> ssl.SSLContext:
-    from ..gateway.upstream import trust  # the gateway imports this package
-
     try:
         context = trust(settings)
         for each in source.authorities:
