@@ -37,6 +37,12 @@ def over_quota(tenant: str, share: Share, total: Room) -> str | None:
     return None
 
 
+def networkless(hosts: Sequence[Host]) -> bool:
+    """Whether workers are online, and none of them can give guests a network."""
+    online = [host for host in hosts if host.state != "offline"]
+    return bool(online) and not any(host.network for host in online)
+
+
 def incompatible(snapshot: SnapshotRecord, hosts: Sequence[Host]) -> str | None:
     """Why no worker that is online can resume its memory. None if one can, or if none is online."""
     online = [host for host in hosts if host.state != "offline"]

@@ -15,7 +15,7 @@ from sandfleet_store.ledger.record import Record
 from sandfleet_store.ledger.tenants import Tenant
 from sandfleet_store.ledger.view import Room, Share
 
-from ..waiting import over_quota, too_large
+from ..waiting import networkless, over_quota, too_large
 from .admission import judge
 from .auth import Caller, Submitter
 from .context import Context, Shared
@@ -141,8 +141,7 @@ async def _check_fits(context: Context, need: Room) -> None:
 async def _check_network(context: Context) -> None:
     if any(host.network and host.state != "offline" for host in (await context.view(max_age=1.0)).hosts):
         return
-    online = [host for host in (await context.view()).hosts if host.state != "offline"]
-    if online and not any(host.network for host in online):
+    if networkless((await context.view()).hosts):
         raise InvalidRequest(
             "no worker can give guests a network, which needs a worker that runs as root with /dev/net/tun; "
             "`sandfleet doctor` on a worker's host names the cause"

@@ -25,6 +25,7 @@ from sandfleet_store.policy import violation
 from sandfleet_templates import stock
 from sandfleet_templates.dockerfile.plan import SCRATCH, parse
 
+from ..waiting import networkless
 from .admission import refuse_violation
 from .auth import Admin, Member, Submitter
 from .context import Context, Shared
@@ -126,8 +127,7 @@ async def build_template(
 
 async def _registries(context: Context, policy: Policy) -> Network:
     """A fleet whose workers can give no network can still build what needs none."""
-    online = [host for host in (await context.view()).hosts if host.state != "offline"]
-    if online and not any(host.network for host in online):
+    if networkless((await context.view()).hosts):
         return Network()
     return Network(packages=["pypi", "npm", "apt"] if policy.registries is None else policy.registries)
 
