@@ -1,4 +1,4 @@
-"""Every relative link in the README and in docs/ leads to a file, and to a heading that it has."""
+"""Every relative link in the docs leads to a file, and to a heading that it has."""
 
 import re
 from collections import Counter
@@ -40,7 +40,7 @@ def broken_links(page):
 
 
 def test_every_relative_link_resolves():
-    pages = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+    pages = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
     assert [f"{page.name}: {link}" for page in pages for link in broken_links(page)] == []
 
 
