@@ -29,6 +29,9 @@ class Artifact(Reported):
 class SkippedArtifact(Reported):
     path: str
     reason: str
+    missing: bool = Field(
+        False, description="The job asked for it, unlike a glob without a match or a FIFO inside a folder"
+    )
 
 
 class EndedAttempt(Reported):
