@@ -59,3 +59,26 @@ def test_what_is_admitted_is_within_the_limits_and_nothing_lies_beneath_a_link_o
     assert sum(entry.size for entry in admitted) <= 100
     for leaf in (entry.path for entry in admitted if entry.kind != "folder"):
         assert not any(path.startswith(f"{leaf}/") for path in paths)
+
+
+@pytest.mark.parametrize(
+    ("claim", "missing"),
+    [
+        (Claim(kind="unmatched", size=0), False),
+        (Claim(kind="unmatched", size=1), True),
+        (Claim(kind="skipped", path="out/pipe", reason="it is a FIFO"), False),
+        (Claim(kind="skipped", path="pipe", reason="it is a FIFO"), True),
+        (
+            Claim(
+                kind="skipped", path="out/a", reason="it is a FIFO; whatever else is skipped goes unlisted"
+            ),
+            True,
+        ),
+        (Claim(kind="skipped", path="out/a", reason="it cannot be read: Input/output error"), True),
+        (Claim(kind="file", path="out/large", size=101), True),
+    ],
+)
+def test_what_was_asked_for_and_skipped_is_missing(claim, missing):
+    inspector = Inspector(["*.xml", "out", "/work/./pipe"], max_entries=10, max_bytes=100, cwd="/work")
+    entry = inspector.judge(claim)
+    assert (entry.kind, entry.missing) == ("skipped", missing)

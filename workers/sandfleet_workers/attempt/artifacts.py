@@ -52,9 +52,10 @@ class Artifacts:
                 path, target = masks.text(entry.path), entry.target and masks.text(entry.target)
                 content = await self._spool(entry, Masker(masks)) if entry.kind == "file" else {}
                 if entry.kind == "skipped":
-                    self._skipped.append(SkippedArtifact(path=path, reason=masks.text(entry.reason or "")))
+                    reason = masks.text(entry.reason or "")
+                    self._skipped.append(SkippedArtifact(path=path, reason=reason, missing=entry.missing))
                 elif content is None or (path, target) != (entry.path, entry.target):
-                    self._skipped.append(SkippedArtifact(path=path, reason=_WITHHELD))
+                    self._skipped.append(SkippedArtifact(path=path, reason=_WITHHELD, missing=True))
                 else:
                     self._found.append(
                         Artifact(path=path, kind=entry.kind, mode=entry.mode, target=target, **content)

@@ -1,5 +1,6 @@
 """Checks the artifacts that a guest sends, so that they can be stored and unpacked without further care."""
 
+import posixpath
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
@@ -12,6 +13,8 @@ from sandfleet_workers.guest.call import Call
 from sandfleet_workers.guest.errors import breach, printable
 
 _MAX_NAME = 255
+# The agent's reasons for what has no content to deliver. The last of a list that is cut has a longer one.
+_SPECIAL = {"it is a FIFO", "it is a socket", "it is a device"}
 _Tree = dict[str, "_Tree | None"]  # None is a file or a link
 
 
@@ -42,6 +45,7 @@ class Entry:
     size: int = 0
     target: str | None = None
     reason: str | None = None
+    missing: bool = False  # it was skipped though the job asked for it
     _content: _Content | None = field(default=None, repr=False, compare=False)
 
     async def chunks(self) -> AsyncIterator[bytes]:
@@ -67,8 +71,9 @@ class Inspector:
     A claim that no honest agent makes raises ProtocolError. `full` says that no more may be taken.
     """
 
-    def __init__(self, patterns: Sequence[str], max_entries: int, max_bytes: int) -> None:
+    def __init__(self, patterns: Sequence[str], max_entries: int, max_bytes: int, cwd: str = "/") -> None:
         self.full = False
+        self._named = {_name(pattern, cwd) for pattern in patterns if not _is_glob(pattern)}
         self._unmatched = dict(enumerate(patterns))
         self._max_entries = max_entries
         self._entries = 0
@@ -82,14 +87,16 @@ class Inspector:
         if claim.kind == "unmatched":
             if claim.size not in self._unmatched:
                 raise ProtocolError("it named an artifact pattern that it was not given")
-            return _skipped(self._unmatched.pop(claim.size), "nothing matches this pattern")
+            pattern = self._unmatched.pop(claim.size)
+            return _skipped(pattern, "nothing matches this pattern", missing=not _is_glob(pattern))
         _check_path(claim.path)
         if claim.kind != "skipped":
             return self._admit(claim, claim.kind)
         self._skips += 1
         if self._skips > messages.MAX_SKIPPED:
             raise ProtocolError("it listed too many skipped artifacts")
-        return _skipped(claim.path, claim.reason or "the guest left it out")
+        missing = claim.reason not in _SPECIAL or claim.path in self._named
+        return _skipped(claim.path, claim.reason or "the guest left it out", missing=missing)
 
     def _admit(self, claim: Claim, kind: Literal["file", "link", "folder"]) -> Entry:
         size = claim.size if kind == "file" else 0
@@ -153,8 +160,18 @@ async def receive_entries(call: Call, inspector: Inspector) -> AsyncIterator[Ent
             pass
 
 
-def _skipped(path: str, reason: str) -> Entry:
-    return Entry(printable(path), "skipped", reason=printable(reason, 300))
+def _skipped(path: str, reason: str, *, missing: bool = True) -> Entry:
+    return Entry(printable(path), "skipped", reason=printable(reason, 300), missing=missing)
+
+
+def _is_glob(pattern: str) -> bool:
+    return any(magic in pattern for magic in "*?[")
+
+
+def _name(path: str, cwd: str) -> str:
+    """What the file at `path` is called as an artifact."""
+    cwd = posixpath.normpath(cwd)
+    return posixpath.normpath(posixpath.join(cwd, path)).removeprefix(cwd + "/").lstrip("/")
 
 
 def _is_text(text: str) -> bool:

@@ -120,8 +120,9 @@ class Guest:
         self, context: Context, patterns: list[str], *, max_entries: int, max_bytes: int
     ) -> AsyncGenerator[Entry, None]:
         """Yield what the globs match, folders with all that is in them."""
+        inspector = Inspector(patterns, max_entries, max_bytes, context.cwd)
         with closing(self._open("collect", context, patterns=patterns, max_bytes=max_bytes)) as call:
-            async for entry in receive_entries(call, Inspector(patterns, max_entries, max_bytes)):
+            async for entry in receive_entries(call, inspector):
                 yield entry
 
     async def mount_spare(self, path: str) -> None:
