@@ -4,7 +4,10 @@
 cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
 VENV=$PWD/.venv
 
-say() { printf '==> %s\n' "$*" >&2; }
+# The descriptor for progress lines. A caller that sends standard error to a log points this elsewhere.
+progress=2
+
+say() { printf '==> %s\n' "$*" >&"$progress"; }
 die() { printf 'error: %s\n' "$*" >&2; exit 1; }
 have() { command -v "$1" >/dev/null; }
 

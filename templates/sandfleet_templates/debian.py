@@ -48,7 +48,9 @@ class Selection:
 
 def extract(selection: Selection, work: Path, progress: Progress, *, keep_archives: bool = False) -> Tree:
     """Unpack the packages and all they need, but run none of their scripts. This needs no privilege."""
-    options = ["--mode=chrootless", "--variant=extract", *(["--skip=cleanup/apt"] if keep_archives else [])]
+    # mmdebstrap refuses this mode to root, lest a package's script change the host. This variant runs none.
+    options = ["--mode=chrootless", "--variant=extract", "--skip=check/chrootless"]
+    options += ["--skip=cleanup/apt"] if keep_archives else []
     mmdebstrap(selection, options, work / "extracted", progress)
     return Tree(work / "extracted")
 
