@@ -89,6 +89,7 @@ class Supervisor:
         for child in self._children:
             if child.dead:
                 self._spawn(child)
+        await self._wait_for(self._mark_embedded)
         await self._wait_for(lambda: self._worker_is_ready(since if new_worker else 0))
         if new_server:
             await self._wait_for(self._publish_socket)
@@ -113,6 +114,12 @@ class Supervisor:
             if time.monotonic() > deadline:
                 raise HostError(f"it took too long; see {self._home / layout.LOG}")
             await asyncio.sleep(_POLL)
+
+    async def _mark_embedded(self) -> bool:
+        with suppress(Unavailable):
+            await self._ledger.tenants.mark_embedded()
+            return True
+        return False
 
     async def _worker_is_ready(self, since: float) -> bool:
         with suppress(Unavailable):
