@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
 
+from ._network import Registry
 from ._policy import Policy
 from ._results import Reported
 from ._validation import Count, CString, Duration, Priority, Shown, Size, Written
@@ -66,6 +67,20 @@ class TenantRules(Written):
     max_priority: Priority = 100
     max_snapshots: Count = Field(10_000, ge=0, le=10**9)
     max_snapshot_size: Annotated[Size, Field(le=2**40)] | None = None
+    max_stored: Annotated[Size, Field(le=2**40)] | None = Field(2**20, description="MiB in the object store")
+    max_ledger: Annotated[Size, Field(le=2**40)] | None = Field(2048, description="MiB in Redis")
+    max_requests: Annotated[Count, Field(ge=1, le=10**9)] | None = Field(
+        1000, description="Requests a second, on each server"
+    )
+    max_waiting: Annotated[Count, Field(ge=1, le=10**9)] | None = Field(
+        1000, description="Calls held open, on each server"
+    )
+    max_warm_shapes: Annotated[Count, Field(ge=0, le=10**9)] | None = Field(
+        4, description="Combinations of template and size that each worker keeps warm for it"
+    )
+    private_packages: list[Registry] = Field(
+        [], max_length=3, description="The registries that it may read with the login of a worker's host"
+    )
     s3_prefixes: list[_Folder] = Field([], max_length=100)
     policy: Policy = Field(Policy(), description="Replaced as a whole")
 
@@ -79,6 +94,12 @@ class TenantStatus(Reported):
     max_priority: int
     max_snapshots: int
     max_snapshot_size: int | None
+    max_stored: int | None = None
+    max_ledger: int | None = None
+    max_requests: int | None = None
+    max_waiting: int | None = None
+    max_warm_shapes: int | None = None
+    private_packages: list[str] = []
     s3_prefixes: list[str]
     policy: dict[str, Any] = Field({}, description="Its limits and holds, without those that are unset")
     snapshot_bytes: int = Field(description="Stored for its snapshots, each shared part counted once")

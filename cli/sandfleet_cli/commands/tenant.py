@@ -20,23 +20,62 @@ commands = typer.Typer(
 )
 
 
+def _size(mib: int | None) -> str:
+    return "any" if mib is None else format_size(mib)
+
+
+def _count(limit: int | None) -> str:
+    return "any" if limit is None else str(limit)
+
+
 def _print_tenants(found: list[TenantStatus]) -> None:
     print_table(
-        ["NAME", "WEIGHT", "QUEUED", "CPUS", "MEMORY", "MAX PRIORITY", "S3 PREFIXES"],
+        ["NAME", "WEIGHT", "QUEUED", "CPUS", "MEMORY", "STORED", "LEDGER", "MAX PRIORITY", "S3 PREFIXES"],
         [
             (
                 each.name,
                 each.weight,
                 f"{each.queued}/{each.max_queued}",
-                f"{each.used.cpus}/{'any' if each.max_cpus is None else each.max_cpus}",
-                f"{format_size(each.used.memory)}/"
-                + ("any" if each.max_memory is None else format_size(each.max_memory)),
+                f"{each.used.cpus}/{_count(each.max_cpus)}",
+                f"{format_size(each.used.memory)}/{_size(each.max_memory)}",
+                _size(each.max_stored),
+                _size(each.max_ledger),
                 each.max_priority,
                 " ".join(each.s3_prefixes) or None,
             )
             for each in found
         ],
     )
+
+
+def _print_tenant(tenant: TenantStatus) -> None:
+    print_table(
+        ["RULE", "VALUE", "IN USE"],
+        [
+            ("weight", tenant.weight, None),
+            ("max_cpus", _count(tenant.max_cpus), tenant.used.cpus),
+            ("max_memory", _size(tenant.max_memory), format_size(tenant.used.memory)),
+            ("max_queued", tenant.max_queued, tenant.queued),
+            ("max_priority", tenant.max_priority, None),
+            ("max_snapshots", tenant.max_snapshots, None),
+            ("max_snapshot_size", _size(tenant.max_snapshot_size), None),
+            ("max_stored", _size(tenant.max_stored), None),
+            ("max_ledger", _size(tenant.max_ledger), None),
+            ("max_requests", _count(tenant.max_requests), None),
+            ("max_waiting", _count(tenant.max_waiting), None),
+            ("max_warm_shapes", _count(tenant.max_warm_shapes), None),
+            ("private_packages", " ".join(tenant.private_packages) or "none", None),
+            ("s3_prefixes", " ".join(tenant.s3_prefixes) or "none", None),
+            ("policy", " ".join(tenant.policy) or "none", None),
+        ],
+    )
+
+
+@commands.command(epilog="Example: sandfleet tenant show evals")
+def show(name: Name, json: Json = False) -> None:
+    """Show all the rules of a tenant, and what it uses."""
+    found = TenantStatus.model_validate(call("GET", f"/v1/tenants/{name}"))
+    return print_json(found) if json else _print_tenant(found)
 
 
 @commands.command("list", epilog="Example: sandfleet tenant list")
@@ -60,6 +99,29 @@ def set_tenant(
     max_snapshot_size: Annotated[
         str | None, typer.Option(metavar="SIZE|none", help="Of all its snapshots, as stored.")
     ] = None,
+    max_stored: Annotated[
+        str | None, typer.Option(metavar="SIZE|none", help="Of all that it keeps in the object store.")
+    ] = None,
+    max_ledger: Annotated[
+        str | None, typer.Option(metavar="SIZE|none", help="Of all that it keeps in Redis.")
+    ] = None,
+    max_requests: Annotated[
+        str | None, typer.Option(metavar="N|none", help="Requests a second, on each server.")
+    ] = None,
+    max_waiting: Annotated[
+        str | None, typer.Option(metavar="N|none", help="Calls held open, on each server.")
+    ] = None,
+    max_warm_shapes: Annotated[
+        str | None,
+        typer.Option(metavar="N|none", help="Combinations of template and size kept warm, on each worker."),
+    ] = None,
+    private_packages: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="pypi|npm|apt|none",
+            help="Registries that it may read with the host's login. Replaces the earlier list.",
+        ),
+    ] = None,
     s3_prefix: Annotated[
         list[str] | None,
         typer.Option(metavar="URL|none", help="Where its inputs may come from. Replaces the earlier list."),
@@ -73,9 +135,15 @@ def set_tenant(
     given = {"weight": weight, "max_cpus": max_cpus, "max_memory": max_memory}
     given |= {"max_queued": max_queued, "max_priority": max_priority}
     given |= {"max_snapshots": max_snapshots, "max_snapshot_size": max_snapshot_size}
+    given |= {"max_stored": max_stored, "max_ledger": max_ledger, "max_requests": max_requests}
+    given |= {"max_waiting": max_waiting, "max_warm_shapes": max_warm_shapes}
     body: dict[str, Any] = {
         k: None if value == "none" else value for k, value in given.items() if value is not None
     }
+    if private_packages:
+        body["private_packages"] = [
+            name for names in private_packages for name in names.split(",") if name != "none"
+        ]
     if s3_prefix:
         body["s3_prefixes"] = [prefix for prefix in s3_prefix if prefix != "none"]
     if policy:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from sandfleet._fleet import TenantRules
 from sandfleet._policy import Policy
 from sandfleet._sandbox_models import SandboxSpec
 from sandfleet._spec import JobSpec, MachineSpec
@@ -12,7 +13,7 @@ from sandfleet._templates import BuildSpec
 
 from .connection import Connection
 from .record import attempt_prefix
-from .tenants import read_policy
+from .tenants import read_rules
 
 FAULT = "fault"
 
@@ -53,6 +54,7 @@ class Claim(Generic[Spec]):
     log_size: int = 0  # stored before a suspension
     policy: Policy = field(default_factory=Policy)  # the tenant's, as it is now
     templates: Mapping[str, HeldVersion] = field(default_factory=dict)  # by NAME@VERSION
+    rules: TenantRules = field(default_factory=TenantRules)  # the tenant's, as they are now
 
     @property
     def prefix(self) -> str:
@@ -95,6 +97,7 @@ class Attempts:
             return None
         summary = json.loads(found["summary"])
         first_token, log_size = (found["log"] or f"{token} 0").split()
+        rules = read_rules(found["rules"])
         kind = SandboxSpec if "sandbox" in found else BuildSpec if found["builds"] else JobSpec
         return Claim(
             job,
@@ -110,7 +113,8 @@ class Attempts:
             last_try=found["last_try"],
             first_token=first_token,
             log_size=int(log_size),
-            policy=read_policy(found["policy"]),
+            policy=rules.policy,
+            rules=rules,
             templates={ref: HeldVersion(*held) for ref, held in dict(found["templates"]).items()},
         )
 

@@ -1,22 +1,42 @@
 """Tenants: their rules, and what they use."""
 
 import secrets
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import get_args
 
 from sandfleet._fleet import TenantRules, TenantStatus
+from sandfleet._network import Registry
 from sandfleet._policy import Policy
 
 from .connection import Connection, key
 from .view import Room
 
 DEFAULT = "default"
+# The embedded fleet's owner shares it with nobody, so these replace the defaults.
+_OWNER_DEFAULTS = {
+    "max_stored": None,
+    "max_ledger": None,
+    "max_requests": None,
+    "max_waiting": None,
+    "max_warm_shapes": None,
+    "private_packages": list(get_args(Registry)),
+}
 
 
 @lru_cache(256)
 def read_policy(text: str) -> Policy:
     """Every submit and claim reads one, and it can be long."""
     return Policy.model_validate_json(text)
+
+
+def read_rules(fields: Mapping[str, str]) -> TenantRules:
+    """The rules in force, from the fields of a tenant's record."""
+    stored = TenantRules.model_validate_json(fields["rules"])
+    defaults = _OWNER_DEFAULTS if fields.get("owner") else {}
+    unset = {name: value for name, value in defaults.items() if name not in stored.model_fields_set}
+    return stored.model_copy(update=unset | {"policy": read_policy(fields["policy"])})
 
 
 @dataclass(frozen=True)
@@ -46,24 +66,31 @@ class Tenants:
         if not await self.get(DEFAULT):
             await self.put(DEFAULT, TenantRules(), replace=False)
 
+    async def mark_embedded(self) -> None:
+        """The tenant `default` is this fleet's owner, who has only the limits that they set."""
+        with self._connection.redis() as redis:
+            if not await redis.hexists(key("tenant", DEFAULT), "owner"):
+                await redis.hset(key("tenant", DEFAULT), "owner", 1)
+
     async def put(self, name: str, rules: TenantRules, *, replace: bool = True) -> None:
+        # These are stored only once they are set, since their defaults depend on the tenant.
+        unset = _OWNER_DEFAULTS.keys() - rules.model_fields_set
         with self._connection.redis() as redis:
             change = redis.pipeline(transaction=True).sadd(key("tenants"), name)
             change.hsetnx(key("tenant", name), "salt", secrets.token_hex(16))
             put = change.hset if replace else change.hsetnx
             # Scripts decode `rules` at every submit, and need nothing of the policy.
-            put(key("tenant", name), "rules", rules.model_dump_json(exclude={"policy"}))
+            put(key("tenant", name), "rules", rules.model_dump_json(exclude={"policy", *unset}))
             put(key("tenant", name), "policy", rules.policy.model_dump_json(exclude_defaults=True))
             await change.execute()
 
     async def get(self, name: str) -> Tenant | None:
-        if not (fields := await self._connection.hash("tenant", name)):
+        fields = await self._connection.hash("tenant", name)
+        if "rules" not in fields:
             return None
-        policy = read_policy(fields["policy"])
-        rules = TenantRules.model_validate_json(fields["rules"]).model_copy(update={"policy": policy})
         return Tenant(
             name,
-            rules,
+            read_rules(fields),
             int(fields.get("queued", 0)),
             Room.read(fields, "used_"),
             fields["salt"],

@@ -19,12 +19,13 @@ else
 end
 local spec, summary, uploads, claimed, log, disk_only = unpack(
   call('HMGET', job.key, 'spec', 'summary', 'uploads', 'claimed', 'log:' .. args.attempt, 'disk_only'))
+local rules, policy, owner = unpack(call('HMGET', key('tenant', job.tenant), 'rules', 'policy', 'owner'))
 local templates = {}
 for ref, id in pairs(versions_of(job)) do templates[ref] = {id, call('HGET', key('snapshot', id), 'document')} end
 local snapshot = job.resume or job.source
 return cjson.encode({
   tenant = job.tenant, spec = spec, summary = summary, uploads = uploads, waited = claimed - job.queued,
-  policy = call('HGET', key('tenant', job.tenant), 'policy'),
+  rules = {rules = rules, policy = policy, owner = owner},
   templates = templates, builds = call('HGET', job.key, 'builds'),
   sandbox = job.sandbox, log = log, last_try = tonumber(job.retried) >= tonumber(job.retries),
   origin = snapshot and {
