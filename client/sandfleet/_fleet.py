@@ -99,7 +99,7 @@ class TenantStatus(Reported):
     max_requests: int | None = None
     max_waiting: int | None = None
     max_warm_shapes: int | None = None
-    private_packages: list[str] = []
+    private_packages: list[str] = Field([])
     s3_prefixes: list[str]
     policy: dict[str, Any] = Field({}, description="Its limits and holds, without those that are unset")
     snapshot_bytes: int = Field(description="Stored for its snapshots, each shared part counted once")
