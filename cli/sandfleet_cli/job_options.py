@@ -176,10 +176,14 @@ def _added(old: object, new: object) -> object:
 
 
 def pairs(flag: str, given: list[str]) -> dict[str, str]:
+    found: dict[str, str] = {}
     for pair in given:
-        if "=" not in pair:
+        name, equals, value = pair.partition("=")
+        if not equals:
             raise InvalidRequest(f"{flag} {pair!r:.70} has no '='")
-    return {name: value for name, _, value in (pair.partition("=") for pair in given)}
+        if found.setdefault(name, value) != value:
+            raise InvalidRequest(f"{flag} gives {name!r:.70} two values; give it one")
+    return found
 
 
 def variables(given: list[str] | None, files: list[Path] | None = None) -> dict[str, str]:
@@ -188,7 +192,9 @@ def variables(given: list[str] | None, files: list[Path] | None = None) -> dict[
         from sandfleet._env_file import read_env_file
 
         found |= read_env_file(file)
-    return found | pairs("--env", [_from_environment(pair) for pair in given or ()])
+    for pair in given or ():  # as in a shell, a later value overrides an earlier one
+        found |= pairs("--env", [_from_environment(pair)])
+    return found
 
 
 def _from_environment(pair: str) -> str:

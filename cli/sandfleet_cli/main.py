@@ -16,6 +16,7 @@ from typer.core import TyperGroup
 
 from sandfleet import SandfleetError, __version__
 
+from .flags import refuse_repeats
 from .output import CANCELLED, FLEET_FAILED, notice
 
 # Each module of `commands`, with what its Typer `commands` holds, in the order of the help.
@@ -53,6 +54,7 @@ def _load(module: str) -> Mapping[str, Any]:
     gc.disable()  # imports make many objects and little garbage, so collections would only cost time
     try:
         holder.add_typer(_declared(module))
+        refuse_repeats(holder)
         return typer.main.get_group(holder).commands
     finally:
         gc.enable()
