@@ -11,8 +11,8 @@ import structlog
 from starlette.applications import Starlette
 
 from sandfleet._errors import HostError
-from sandfleet_store import messages, proof
-from sandfleet_store.endpoint import advertised, listen, serving
+from sandfleet_store import messages
+from sandfleet_store.endpoint import advertised, listen
 from sandfleet_store.fleet import open_fleet
 from sandfleet_store.ledger.workers import Offer
 from sandfleet_store.patience import background
@@ -29,9 +29,10 @@ from .heap import trim_heap
 from .home import locked_home
 from .images import in_own_thread
 from .lease import Lease
+from .listener import serving_worker
 from .pool import Pool
 from .running import Running
-from .session.endpoint import sandbox_routes
+from .session.endpoint import sandbox_app
 from .vm import Machines, driver_for
 from .vm.shield import stop
 from .warming import Warming
@@ -117,12 +118,9 @@ class Worker:
         lease = self.lease
         handlers = {messages.ATTEMPT: self._deliver, messages.WEBHOOK: self._webhooks.deliver}
         async with AsyncExitStack() as stack:
-            app = self._health_app()
-            app.router.routes += sandbox_routes(
-                self._shop.fleet.keys.for_proofs(proof.PURPOSE), self._running.sandbox
-            )
+            keys, apps = self._shop.fleet.keys, (self._health_app(), sandbox_app(self._running.sandbox))
             await stack.enter_async_context(
-                serving(app, self._settings.worker_listen, self._settings, self._listener)
+                serving_worker(self._listener, self._offer.name, keys, self._settings, *apps)
             )
             await stack.enter_async_context(
                 background(
