@@ -71,10 +71,6 @@ class Keys:
         self._own = fleet_key.encode()
         self._old = old_fleet_key.encode() if old_fleet_key else None
 
-    def for_proofs(self, purpose: str) -> list[bytes]:
-        """Sign with the first and accept all. Those not yet restarted know the old key only."""
-        return [derive(each, purpose) for each in (self._old, self._own) if each]
-
     async def load(self) -> Keyring:
         """Read at each use, so that a rotation needs no restart to take effect."""
         return (await self._load())[0]

@@ -1,6 +1,44 @@
+"""What the fleet's key protects, with a real server and worker."""
+
+import base64
 import secrets
 
+import httpx
+import pytest
+
 from tests.support.cluster import SMALL, Cluster, sandfleet
+from tests.support.processes import free_port, scaled
+from tests.support.relay import Relay
+
+
+@pytest.fixture(scope="module")
+def wire():
+    """All that passes between the server and the worker."""
+    with Relay(port := free_port(), record=True) as wire:
+        wire.settings = {"worker_listen": f"127.0.0.1:{port}", "advertise": f"127.0.0.1:{wire.port}"}
+        yield wire
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory, wire):
+    with Cluster(tmp_path_factory.mktemp("keys")) as cluster:
+        cluster.add_server()
+        cluster.add_worker(**wire.settings)
+        yield cluster
+
+
+def test_nothing_between_server_and_worker_is_in_the_clear_but_the_probes(cluster, wire):
+    marker = secrets.token_hex(12).encode()
+    content = marker * 50_000
+    with cluster.client() as fleet, fleet.sandbox(**SMALL) as box:
+        box.write(marker.decode(), content)
+        assert box.read(marker.decode()) == content
+        assert box.exec(["echo", marker.decode()]).stdout == marker + b"\n"
+    assert len(wire.recorded) > 2 * len(content)
+    for text in (marker, base64.b64encode(marker), box.id.encode(), b"HTTP/1.1"):
+        assert text not in wire.recorded
+    probe = httpx.get(f"http://127.0.0.1:{wire.port}/readyz", timeout=scaled(60), trust_env=False)
+    assert (probe.text, b"GET /readyz HTTP/1.1" in wire.recorded) == ("ok\n", True)
 
 
 def restart(cluster, **keys):

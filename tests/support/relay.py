@@ -6,7 +6,7 @@ from contextlib import suppress
 
 
 class Relay:
-    def __init__(self, port):
+    def __init__(self, port, *, record=False):
         self._target = ("127.0.0.1", port)
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.port = self._listener.getsockname()[1]
@@ -14,6 +14,7 @@ class Relay:
         self._connected.set()
         self._doomed = None
         self.lost = []
+        self.recorded = bytearray() if record else None
 
     def __enter__(self):
         threading.Thread(target=self._accept, daemon=True).start()
@@ -57,6 +58,8 @@ class Relay:
                     self._doomed = None
                     self.lost.append(data)
                     break
+                if self.recorded is not None:
+                    self.recorded += data
                 sink.sendall(data)
         self._connected.wait()
         with suppress(OSError):

@@ -8,11 +8,11 @@ from typing import Any
 
 import httpx
 
-from sandfleet._errors import HostError, SandfleetError, Unavailable
-from sandfleet_store import proof
+from sandfleet._errors import SandfleetError, Unavailable
 from sandfleet_store.endpoint import UNIX
 from sandfleet_store.fleet import Fleet
 from sandfleet_store.ledger.sandboxes import Place
+from sandfleet_store.peer_tls import TOKEN_HEADER, worker_host
 
 from .worker_connections import Connections
 
@@ -36,8 +36,7 @@ class Broken(Unavailable):
 
 class Relay:
     def __init__(self, fleet: Fleet) -> None:
-        self._key = fleet.keys.for_proofs(proof.PURPOSE)[0]
-        self._connections = Connections(fleet.settings.worker_ca_file)
+        self._connections = Connections(fleet.keys)
 
     async def close(self) -> None:
         await self._connections.close()
@@ -57,23 +56,19 @@ class Relay:
         *,
         timeout: httpx.Timeout = _TRAFFIC,
     ) -> AsyncGenerator[bytes, None]:
-        """Make one request, and yield the body of its answer once the worker has proven itself."""
-        base = "http://worker" if place.address.startswith(UNIX) else place.address
-        url = httpx.URL(f"{base}/sandboxes/{place.sandbox}/{action}", params=query or None)
-        whole = body if isinstance(body, bytes) else None
-        ours = proof.prove_request(self._key, "POST", url.raw_path.decode(), place.token, whole)
-        headers = {proof.HEADER: ours, proof.TOKEN_HEADER: place.token}
+        """Make one request, and yield the body of its answer."""
+        # An address's scheme is that of the worker's probes. This traffic is never in the clear.
+        host = "worker" if place.address.startswith(UNIX) else place.address.partition("://")[2]
         request = httpx.Request(
-            "POST", url, headers=headers, content=body, extensions={"timeout": timeout.as_dict()}
+            "POST",
+            f"https://{host}/sandboxes/{place.sandbox}/{action}",
+            params=query or None,
+            headers={TOKEN_HEADER: place.token},
+            content=body,
+            extensions={"timeout": timeout.as_dict(), "sni_hostname": worker_host(place.worker)},
         )
         with _translated(place):
-            async with self._connections.send(place.address, request) as response:
-                theirs = response.headers.get(proof.HEADER, "")
-                if not proof.answer_is_proven(self._key, ours, response.status_code, theirs):
-                    raise Unavailable(
-                        f"what answers at {place.address} did not prove that it is worker {place.worker}; "
-                        "check that worker's --advertise"
-                    )
+            async with self._connections.send(place, request) as response:
                 if not response.is_success:
                     raise _error(json.loads(await response.aread()))
                 async for chunk in response.aiter_raw():
@@ -91,8 +86,11 @@ def _translated(place: Place) -> Iterator[None]:
     try:
         yield
     except (httpx.ConnectError, httpx.ConnectTimeout) as error:
-        if "CERTIFICATE_VERIFY_FAILED" in str(error):
-            raise HostError(f"the server cannot trust {worker}: {error}; see `worker_ca_file`") from None
+        if str(error).startswith("[SSL"):
+            raise Unreachable(
+                f"what answers at {place.address} did not prove that it is worker {place.worker}: {error}; "
+                "check that worker's --advertise, and that it has been upgraded like this server"
+            ) from None
         raise Unreachable(f"the server cannot reach {worker}: {str(error) or 'no answer'}") from None
     except (httpx.TransportError, ssl.SSLError) as error:
         raise Broken(f"the connection to {worker} broke: {str(error) or type(error).__name__}") from None

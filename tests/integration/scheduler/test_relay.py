@@ -1,31 +1,42 @@
 """A server's relay against a worker's endpoint, over real sockets and with no VM."""
 
 import asyncio
+import ssl
 from contextlib import asynccontextmanager
 from types import SimpleNamespace
 
 import httpx
 import pytest
-from starlette.applications import Starlette
 from starlette.responses import JSONResponse
 
-from sandfleet import Conflict, HostError, Unavailable
+from sandfleet import Conflict
 from sandfleet_scheduler.api.relay import NotHere, Relay
-from sandfleet_store import proof
-from sandfleet_store.endpoint import serving
-from sandfleet_store.keys import Keys
+from sandfleet_store import peer_tls
+from sandfleet_store.endpoint import listen, serving
+from sandfleet_store.keys import Keyring
 from sandfleet_store.ledger.sandboxes import Place
+from sandfleet_store.settings import Settings
 from sandfleet_workers.gate import Gate
+from sandfleet_workers.health import health_app
+from sandfleet_workers.listener import serving_worker
 from sandfleet_workers.session import Defaults, Session
 from sandfleet_workers.session.actions import ACTIONS
-from sandfleet_workers.session.endpoint import sandbox_routes
+from sandfleet_workers.session.endpoint import sandbox_app
 from tests.support.processes import free_port
+from tests.support.stand_in import eventually
 from tests.support.tls import make_certificates
 
 
-def fleet(key=b"ours", ca=None):
-    settings = SimpleNamespace(worker_ca_file=ca)
-    return SimpleNamespace(keys=Keys(None, key.decode()), settings=settings)
+class Keys:
+    def __init__(self, *generations):
+        self.keyring = Keyring(generations or (b"ours",))
+
+    async def load(self):
+        return self.keyring
+
+
+def fleet(keys=None):
+    return SimpleNamespace(keys=keys or Keys())
 
 
 class Hosted:
@@ -45,15 +56,25 @@ class Hosted:
 
 
 @asynccontextmanager
-async def worker(app, tls=None):
-    address = f"127.0.0.1:{free_port()}"
-    settings = SimpleNamespace(tls_cert=tls and tls.cert, tls_key=tls and tls.key)
-    async with serving(app, address, settings):
-        yield Place("box", "token", "worker-1", f"{'https' if tls else 'http'}://{address}")
+async def worker(hosted, tls=None, keys=None):
+    settings = Settings.load(**({"tls_cert": tls.cert, "tls_key": tls.key} if tls else {}))
+    apps = health_app(lambda: None, lambda: None, {}), sandbox_app(hosted.find)
+    with listen("127.0.0.1:0") as listener:
+        address = f"{'https' if tls else 'http'}://127.0.0.1:{listener.getsockname()[1]}"
+        async with serving_worker(listener, "worker-1", keys or Keys(), settings, *apps):
+            yield Place("box", "token", "worker-1", address)
 
 
-def endpoint(hosted):
-    return Starlette(routes=sandbox_routes(fleet().keys.for_proofs(proof.PURPOSE), hosted.find))
+def caller(place, context, scheme="https"):
+    """A client that knows the attempt's token, and trusts any worker."""
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    url = f"{scheme}://{place.address.partition('://')[2]}"
+    headers = {peer_tls.TOKEN_HEADER: place.token}
+    return httpx.AsyncClient(base_url=url, verify=context, headers=headers, trust_env=False, timeout=60)
+
+
+def as_server(keys):
+    return peer_tls.server_context(peer_tls.authority_seed(keys.keyring))
 
 
 @pytest.fixture
@@ -63,7 +84,7 @@ def hosted():
 
 @pytest.fixture
 async def place(hosted):
-    async with worker(endpoint(hosted)) as place:
+    async with worker(hosted) as place:
         yield place
 
 
@@ -81,24 +102,63 @@ async def test_answers_and_errors_come_through(place):
         await control(place, "fail")
 
 
-async def test_the_endpoint_serves_nothing_without_the_proof(place, hosted):
-    async with httpx.AsyncClient(base_url=place.address, trust_env=False) as http:
-        for action in [*ACTIONS, "control/freeze", "unknown"]:
-            response = await http.post(f"/sandboxes/box/{action}", headers={proof.TOKEN_HEADER: "token"})
-            assert (response.status_code, proof.HEADER in response.headers) == (401, False)
-    with pytest.raises(Unavailable, match="did not prove"):
-        await control(place, key=b"another fleet's")
+@pytest.mark.parametrize("scheme", ["http", "https"])
+async def test_a_caller_with_no_certificate_gets_the_probes_and_nothing_else(place, hosted, scheme):
+    async with caller(place, ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), scheme) as http:
+        for action in [*ACTIONS, "control/freeze"]:
+            assert (await http.post(f"/sandboxes/box/{action}")).status_code == 404
+        for probe in ("/healthz", "/readyz", "/metrics"):
+            assert (await http.get(probe)).status_code == 200
     assert hosted.lookups == 0
 
 
-async def test_an_answer_without_the_proof_is_not_believed():
-    async with worker(JSONResponse({"snapshot": "forged"})) as place:
-        with pytest.raises(Unavailable, match="did not prove"):
-            await control(place)
+async def test_a_server_of_another_fleet_is_not_served(place, hosted):
+    async with caller(place, as_server(Keys(b"theirs"))) as http:
+        with pytest.raises((httpx.TransportError, ssl.SSLError)):
+            await http.post("/sandboxes/box/control/freeze")
+    assert hosted.lookups == 0
+
+
+async def test_a_server_sends_nothing_to_a_worker_of_another_fleet_or_name(place, hosted):
+    with pytest.raises(NotHere, match="did not prove that it is worker worker-1"):
+        await control(place, keys=Keys(b"theirs"))
+    relay = Relay(fleet())
+    await relay.control(place, "freeze", {})
+    with pytest.raises(NotHere, match="did not prove that it is worker worker-2"):
+        await relay.control(place._replace(worker="worker-2"), "freeze", {})
+    await relay.close()
+    assert hosted.lookups == 1
+
+
+async def test_an_endpoint_without_tls_is_not_believed():
+    address = f"127.0.0.1:{free_port()}"
+    async with serving(JSONResponse({"snapshot": "forged"}), address, Settings.load()):
+        with pytest.raises(NotHere, match=r"did not prove.*upgraded"):
+            await control(Place("box", "token", "worker-1", f"http://{address}"))
+
+
+async def test_a_rotation_shuts_the_old_key_out_with_no_restart(hosted, monkeypatch):
+    monkeypatch.setattr(peer_tls, "REFRESH_EVERY", 0.01)
+    keys, path = Keys(), "/sandboxes/box/control/freeze"
+    relay = Relay(fleet(keys))
+    async with worker(hosted, keys=keys) as place, caller(place, as_server(keys)) as old:
+        assert (await old.post(path)).is_success
+        await relay.control(place, "freeze", {})
+        keys.keyring = Keyring((b"ours", b"new"))
+
+        async def refused():
+            return (await old.post(path)).status_code == 421
+
+        await eventually(refused)
+        with pytest.raises((httpx.TransportError, ssl.SSLError)):
+            await old.post(path)
+        monkeypatch.setattr(peer_tls, "REFRESH_EVERY", 0)
+        assert await relay.control(place, "freeze", {}) == {"freeze": {}}
+        await relay.close()
 
 
 async def test_another_attempt_and_a_stopped_worker_are_not_here(hosted):
-    async with worker(endpoint(hosted)) as place:
+    async with worker(hosted) as place:
         with pytest.raises(NotHere):
             await control(Place("box", "an earlier token", place.worker, place.address))
     with pytest.raises(NotHere, match="cannot reach worker worker-1"):
@@ -129,9 +189,13 @@ async def test_a_request_whose_server_left_no_longer_counts_as_activity(place, h
             await asyncio.sleep(0.01)
 
 
-async def test_tls_is_verified_against_the_named_authority(hosted, tmp_path):
-    ours, theirs = make_certificates(tmp_path / "ours"), make_certificates(tmp_path / "theirs")
-    async with worker(endpoint(hosted), ours) as place:
-        assert await control(place, ca=ours.ca) == {"freeze": {"a": 1}}
-        with pytest.raises(HostError, match="worker_ca_file"):
-            await control(place, ca=theirs.ca)
+async def test_an_operators_certificate_serves_the_probes_and_servers_need_not_trust_it(hosted, tmp_path):
+    tls = make_certificates(tmp_path)
+    async with worker(hosted, tls) as place:
+        assert await control(place) == {"freeze": {"a": 1}}
+        trust = ssl.create_default_context(cafile=tls.ca)
+        async with httpx.AsyncClient(base_url=place.address, verify=trust, trust_env=False) as http:
+            assert (await http.get("/healthz")).text == "ok\n"
+            assert (await http.post("/sandboxes/box/control/freeze")).status_code == 404
+            with pytest.raises(httpx.TransportError):
+                await http.get(place.address.replace("https", "http") + "/healthz")

@@ -1,20 +1,19 @@
-"""Where servers reach this worker's sandboxes. Nothing is served without their proof."""
+"""Where servers reach this worker's sandboxes. The listener lets nobody else get here."""
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
-from functools import partial
 from typing import Any, Protocol
 
 import structlog
 from pydantic import BaseModel
 from starlette.requests import ClientDisconnect, Request
-from starlette.routing import Route
+from starlette.routing import Route, Router
 from starlette.types import Receive, Scope, Send
 
-from sandfleet._errors import InvalidRequest, NotFound, SandfleetError, Unauthorized
-from sandfleet_store import proof
+from sandfleet._errors import InvalidRequest, NotFound, SandfleetError
+from sandfleet_store.peer_tls import TOKEN_HEADER
 
 from ..guest import GuestError
 from ..vm.shield import stop
@@ -40,14 +39,13 @@ class _NotHere(SandfleetError):
     status = 421
 
 
-def sandbox_routes(keys: Sequence[bytes], find: Find) -> list[Route]:
+def sandbox_app(find: Find) -> Router:
     """`find` takes a sandbox's id and its attempt's token."""
-    return [Route("/sandboxes/{sandbox}/{action:path}", _Endpoint(keys, find), methods=["POST"])]
+    return Router([Route("/sandboxes/{sandbox}/{action:path}", _Endpoint(find), methods=["POST"])])
 
 
 class _Reply:
     def __init__(self, send: Send) -> None:
-        self.prove: Callable[[int], str] | None = None
         self.complete = False
         self._send = send
         self._begun = self._may_end_early = False
@@ -56,8 +54,6 @@ class _Reply:
         headers = {"content-type": media_type}
         if length is not None:
             headers["content-length"] = str(length)
-        if self.prove:
-            headers[proof.HEADER] = self.prove(status)
         raw = [(name.encode(), value.encode()) for name, value in headers.items()]
         await self._send({"type": "http.response.start", "status": status, "headers": raw})
         self._begun = True
@@ -92,20 +88,15 @@ class _Reply:
 
 
 class _Endpoint:
-    def __init__(self, keys: Sequence[bytes], find: Find) -> None:
+    def __init__(self, find: Find) -> None:
         self._find = find
-        self._verifier = proof.Verifier(*keys)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, reply = Request(scope, receive), _Reply(send)
-        given = request.headers.get(proof.HEADER, "")
         try:
-            await self._serve(request, reply, given)
+            await self._serve(request, reply)
         except ClientDisconnect:
             pass
-        except Unauthorized as error:
-            reply.prove = None  # or anybody could have a refusal of another's request signed
-            await reply.fail(error)
         except SandfleetError as error:
             await reply.fail(error)
         except Exception:
@@ -114,16 +105,10 @@ class _Endpoint:
                 SandfleetError("the sandbox's worker failed on this request; its log has the cause")
             )
 
-    async def _serve(self, request: Request, reply: _Reply, given: str) -> None:
+    async def _serve(self, request: Request, reply: _Reply) -> None:
         sandbox, action = request.path_params["sandbox"], request.path_params["action"]
-        token = request.headers.get(proof.TOKEN_HEADER, "")
-        target = b"?".join(filter(None, (request.scope["raw_path"], request.scope["query_string"])))
-        if key := self._verifier.key_of(request.method, target.decode("latin-1"), token, given):
-            reply.prove = partial(proof.prove_answer, key, given)
-        proven = self._verifier.check(request.method, target.decode("latin-1"), token, given)
         body = None if action == STREAMS_ITS_BODY else await request.body()
-        proven.check_body(body)
-        hosted = self._find(sandbox, token)
+        hosted = self._find(sandbox, request.headers.get(TOKEN_HEADER, ""))
         if hosted is None or not hosted.session.is_open:
             raise _NotHere(f"sandbox {sandbox} does not run here")
         kind, _, name = action.partition("/")
