@@ -333,12 +333,31 @@ local function after_fault(job, reason)
   finish(job, 'errored', reason)
 end
 
+-- A suspended job whose VM never ran on has lost nothing, so its attempt goes on at the next try.
+local RESUME_TRIES = 5
+local function suspend_again(job, reason)
+  local log, tail = 'log:' .. job.attempts, key('tail', job.id, job.attempts)
+  local token, stored = string.match(call('HGET', job.key, log), '(%S+) (%S+)')
+  -- The tail is the last stored segment, which the worker had opened again.
+  call('HSET', job.key, log, token .. ' ' .. (stored + call('STRLEN', tail)), 'avoid', job.worker)
+  call('DEL', tail)
+  unassign(job)
+  count('faults', 1)
+  run_again(job, 'failed_resumes', reason)
+  set_state(job, 'suspended')
+end
+
 -- End the current attempt. `outcome` is a final state, or 'fault' where the fleet failed.
 local function end_attempt(job, outcome, reason, exit_code)
+  if outcome == 'fault' and job.resume and not (job.live or job.cancel)
+      and (call('HGET', job.key, 'failed_resumes') or 0) + 1 < RESUME_TRIES then
+    return suspend_again(job, reason)
+  end
   audit(job.tenant, {event = 'attempt.ended', subject = job.id, attempt = tonumber(job.attempts),
                      outcome = outcome, exit_code = exit_code})
   if job.sandbox then return end_sandbox_run(job, outcome, reason) end
   let_go(job, 'resume')  -- a suspension resumes only once
+  call('HDEL', job.key, 'failed_resumes')
   if job.pending and outcome ~= 'fault' and outcome ~= 'cancelled' then
     keep_snapshot(job.pending, job.keep)
     call('HSET', job.key, 'snapshot', job.pending)
