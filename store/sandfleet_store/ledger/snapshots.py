@@ -67,6 +67,10 @@ class Snapshots:
             )
         )
 
+    async def use_suspension(self, job: str, token: str, replicas: int = 0) -> bool:
+        """Call before a suspended job's VM runs on. False if the attempt is over."""
+        return bool(await self._connection.run_replicated(replicas, "use_suspension", id=job, token=token))
+
     async def find(self, snapshot: str) -> SnapshotRecord | None:
         """Whoever it belongs to, and even if it is hidden."""
         fields = await self._connection.hash("snapshot", snapshot)

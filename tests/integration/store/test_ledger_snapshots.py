@@ -159,12 +159,34 @@ async def test_a_suspension_is_no_new_attempt_and_resumes_only_once(bench):
     assert (claim.attempt, claim.origin.own, claim.first_token, claim.log_size) == (1, True, first, 7)
     assert not await ledger.attempts.commit(job, first, Outcome("succeeded"))
 
+    assert await ledger.snapshots.use_suspension(job, "second")
     await ledger.attempts.commit(job, "second", Outcome(FAULT, "VMM died"))
     await ledger.backlog.end_backoff()
     [assignment] = await ledger.backlog.assign([Choice(job, "w")], HOUR)
     claim = await ledger.attempts.claim(job, assignment.attempt, bench.lease, "third")
     assert (claim.attempt, claim.origin, claim.log_size) == (2, None, 0)
     assert await bench.stored("one") == []
+
+
+async def test_a_suspension_whose_vm_never_ran_on_is_tried_again_a_few_times(bench):
+    ledger = bench.ledger
+    job = await submit(ledger, priority=10, max_faults=0)
+    await bench.publish(job, first := await bench.start(job), "one")
+    await ledger.attempts.suspend(job, first, Report({}, 7))
+    for number in range(5):
+        assert (await bench.get(job)).state == "suspended"
+        await ledger.backlog.end_backoff()
+        [assignment] = await ledger.backlog.assign([Choice(job, "w")], HOUR)
+        claim = await ledger.attempts.claim(job, assignment.attempt, bench.lease, token := f"try-{number}")
+        assert (claim.attempt, claim.origin.own, claim.first_token, claim.log_size) == (1, True, first, 7)
+        if number % 2:
+            await ledger.attempts.commit(job, token, Outcome(FAULT, "no fetch"), Report({}, 7))
+        else:
+            await ledger.attempts.append_log(job, token, 0, 0, b"7 bytes")
+            await ledger.workers.resign("w", bench.lease)
+            bench.lease = await join(ledger, "w", compat="x", platform="test")
+    assert (await bench.get(job)).state == "errored"
+    assert (await bench.stored("one"), (await bench.tenant()).queued) == ([], 0)
 
 
 async def test_dependants_start_from_the_frozen_vm_whether_they_came_before_or_after_it(bench):

@@ -15,6 +15,7 @@ from typing import Any, Generic
 import structlog
 
 from sandfleet._errors import HostError, SandfleetError
+from sandfleet._spec import JobSpec
 from sandfleet_store import policy
 from sandfleet_store.ledger.attempts import FAULT, Claim, Origin, Outcome, Spec
 from sandfleet_store.patience import Outage, patiently
@@ -27,7 +28,7 @@ from ..pool import Kind
 from ..session import Defaults, Session
 from ..snapshots import Stored
 from ..versions import Document
-from ..vm import LocalSnapshot, Machine, Shape, VmFault
+from ..vm import GuestNetwork, LocalSnapshot, Machine, Shape, VmFault
 from ..vm.driver import Damaged, DiskFull
 from ..vm.shield import stop, to_the_end
 from ..vm.startup import Unstartable
@@ -159,19 +160,30 @@ class Attempt(ABC, Generic[Spec]):
             self._take_up_secrets(stack)
             self._kind = Kind(snapshot.image, snapshot.shape)
             self._facts["start"] = "boot" if origin.disk_only else "restore"
-            await shop.gate.passage()  # its processes go on the moment it is restored
             with self._phase("start"):
                 resume = partial(
                     shop.machines.resume,
                     snapshot,
                     disk_only=origin.disk_only,
                     fresh_identity=not origin.own,
-                    connect=partial(self._egress.open, state=self._state.gateway),
+                    connect=self._before_running_on,
                 )
                 self._machine = await shop.pool.make_room_for(self._kind, resume)
                 stack.callback(self._retire)
         finally:
             snapshot.release()
+
+    async def _before_running_on(self, network: GuestNetwork | None) -> None:
+        """The last step before a snapshot is restored, at which its processes go on at once."""
+        claim, spec = self._claim, self._spec
+        await self._egress.open(network, self._state.gateway)
+        if isinstance(spec, JobSpec) and claim.origin and claim.origin.own:
+            # A failover that lost this would let a job that must not repeat anything resume twice.
+            replicas = 0 if spec.max_faults else self._shop.fleet.settings.replicas
+            use = partial(self._ledger.snapshots.use_suspension, claim.job, claim.token, replicas)
+            if not await patiently("resuming a job", use):
+                raise VmFault("the job has left this worker")
+        await self._shop.gate.passage()
 
     def _take_up_secrets(self, stack: AsyncExitStack) -> None:
         """Those that its ancestors were given may live on in it, and are masked too."""
