@@ -60,6 +60,7 @@ class Settings(BaseSettings):
     listen: Address = "127.0.0.1:8700"
     max_body: Limit = 1
     max_upload: Limit = 4096
+    client_timeout: Period = 75.0
     replicas: Annotated[Count, Field(ge=0)] = 0
     retry_backoff: Duration = 1.0
     claim_within: Period = 3.0

@@ -84,6 +84,7 @@ async def set_tenant(name: Name, change: TenantRules, caller: Operator, context:
     tenant = await context.ledger.tenants.get(name)
     given = {field: getattr(change, field) for field in change.model_fields_set}
     await context.ledger.tenants.put(name, tenant.rules.model_copy(update=given) if tenant else change)
+    context.limits.rules_changed(name)
     noted = change.model_dump(mode="json", exclude_unset=True)
     await context.ledger.audit.note(name, "tenant.changed", name, caller.name, rules=noted)
     return (await _visible(context, caller, name)).report()

@@ -1,6 +1,5 @@
 """Open, fill, read and cancel batches."""
 
-import asyncio
 from dataclasses import replace
 from functools import partial
 
@@ -14,6 +13,7 @@ from sandfleet_store.ledger.jobs import refusal
 from sandfleet_store.ledger.submission import Submission
 
 from .auth import Member, Submitter
+from .calls import take_turn
 from .context import Context, Shared
 from .listing import Cursor, Limit, page
 from .submit import Traceparent
@@ -31,7 +31,7 @@ def _refused(index: int, error: SandfleetError) -> Refusal:
 
 async def _vet(context: Context, vetting: Vetting, tenant: str, job: JobSpec) -> Submission | str:
     """What was accepted once may not pass today. Then this is the id of the job that it repeats."""
-    await asyncio.sleep(0)  # most jobs need no I/O, and hundreds of them would hold up other requests
+    await take_turn()  # most jobs need no I/O, and hundreds of them would hold up other requests
     try:
         return await vetting.vet(job)
     except REFUSALS:

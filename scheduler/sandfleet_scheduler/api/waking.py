@@ -9,6 +9,7 @@ from sandfleet_store.ledger.record import Record
 from sandfleet_store.ledger.sandboxes import Place, place_of
 
 from ..waiting import incompatible
+from .calls import current
 from .context import Context
 
 _LONGEST_WAIT = 25.0
@@ -26,7 +27,7 @@ async def changes(context: Context, tenant: str, sandbox: str) -> AsyncGenerator
             if time.monotonic() >= deadline:
                 why = await context.why_waiting(record) or "its worker is busy with it, or does not answer"
                 raise Pending(f"sandbox {sandbox} is not ready: {why}")
-            await watch.wait(_ASK_AGAIN)
+            await current.get().wait(watch, recheck=_ASK_AGAIN)
 
 
 def check_usable(record: Record) -> None:

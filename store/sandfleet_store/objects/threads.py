@@ -9,6 +9,8 @@ from typing import TypeVar
 
 from sandfleet._errors import Unavailable
 
+from ..thread_time import measured
+
 T = TypeVar("T")
 
 THREADS = 32
@@ -61,6 +63,6 @@ class Threads:
 
     def _submit(self, function: Callable[[], T]) -> Future[T]:
         try:
-            return self._executor.submit(function)
+            return self._executor.submit(measured(function))
         except RuntimeError as error:
             raise Unavailable(f"The object store is closed or out of threads: {error}.") from error
