@@ -77,6 +77,13 @@ class Unavailable(SandfleetError):
     retryable = True
 
 
+class RateLimited(Unavailable):
+    """The tenant makes too many requests, or has too many calls open. The SDK waits and asks again."""
+
+    code = "rate_limited"
+    status = 429
+
+
 class HostError(SandfleetError):
     """A host cannot do what was asked: a system package is missing, a disk is full, a build failed."""
 
@@ -106,4 +113,4 @@ class Pending(SandfleetError):
     retryable = True
 
 
-BY_CODE = {error.code: error for error in SandfleetError.__subclasses__()}
+BY_CODE = {error.code: error for error in (*SandfleetError.__subclasses__(), RateLimited)}

@@ -16,7 +16,7 @@ from typing import IO, Any, Self
 import httpx
 
 from . import _config, _embedded
-from ._errors import BY_CODE, InvalidRequest, NotFound, Pending, SandfleetError, Unavailable
+from ._errors import BY_CODE, InvalidRequest, NotFound, Pending, RateLimited, SandfleetError, Unavailable
 from ._transport import Transport
 
 _GATEWAY_ERRORS = {502, 503, 504}
@@ -26,6 +26,10 @@ _TIMEOUT = httpx.Timeout(60.0, connect=5.0, pool=None)
 _UPLOAD_TIMEOUT = httpx.Timeout(60.0, connect=5.0, read=3600.0, pool=None)
 # A server that never answered is more likely a wrong address than a restart.
 _FIRST_CONTACT = 10.0
+# A refused tether holds its job for 30 s, so the pauses between refused calls stay well below that.
+_LONGEST_BACKOFF = 8.0
+# A refused call goes on past its deadline, or a busy tenant could not tidy up after an interrupt.
+_OVERTIME = 30.0
 
 
 class Retries:
@@ -39,8 +43,12 @@ class Retries:
     def reset(self) -> None:
         self._since: float | None = None
         self._pause = 0.05
+        self._backoff = 0.0
+        self._overdue_since = math.inf
 
     async def after(self, error: Unavailable | Pending) -> None:
+        if isinstance(error, RateLimited):
+            return await self._back_off(error)
         now, patience = time.monotonic(), self._session.patience
         if isinstance(error, Pending):  # the server is well, and has done the waiting
             self.reset()
@@ -50,6 +58,21 @@ class Retries:
             raise error
         await self._session.transport.sleep(self._pause * random.uniform(0.5, 1))
         self._pause = min(self._pause * 2, 2.0)
+        return None
+
+    async def _back_off(self, error: RateLimited) -> None:
+        """The server is well, so this uses up no patience."""
+        self._since, now = None, time.monotonic()
+        advised = error.retry_after or 1.0
+        self._backoff = min(max(self._backoff * 1.5, 2 * advised), max(_LONGEST_BACKOFF, advised))
+        pause = random.uniform(advised, self._backoff)
+        if now < self._deadline:
+            pause = min(pause, self._deadline - now)
+        else:
+            self._overdue_since = min(self._overdue_since, now)
+            if now - self._overdue_since >= _OVERTIME:
+                raise error
+        await self._session.transport.sleep(pause)
 
 
 class Session:
@@ -99,6 +122,9 @@ class Session:
                 return json.loads(text) if text else None
             except (Unavailable, Pending) as error:
                 await retries.after(error)
+                if wait := (request.get("params") or {}).get("wait"):  # a long poll still ends on time
+                    left = round(min(max(deadline - time.monotonic(), 0), wait), 3)
+                    request["params"] = {**request["params"], "wait": left}
             except UnicodeEncodeError:  # as from a file's name or an argument in another encoding
                 raise InvalidRequest("an argument holds text that is not valid UTF-8") from None
             except ValueError:

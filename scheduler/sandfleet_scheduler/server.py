@@ -1,7 +1,9 @@
 """A server: the HTTP API, the scheduler and retention, in one event loop. It keeps no state of its own."""
 
 import asyncio
+import gc
 from contextlib import suppress
+from functools import partial
 
 import structlog
 
@@ -14,6 +16,7 @@ from sandfleet_store.settings import Settings
 
 from .api.app import make_app
 from .api.auth import FIRST_TOKEN
+from .api.client_connections import ClientConnection, SpareConnections
 from .api.context import Context
 from .retention import Retention
 from .scheduler import Scheduler
@@ -26,9 +29,14 @@ async def serve(settings: Settings) -> None:
     async with open_fleet(settings) as fleet:
         # Only its owner can open the Unix socket, which takes the place of a token.
         context = Context(fleet, fleet.ledger.job_events(), trusted=settings.listen.startswith(UNIX))
+        app, protocol = (
+            make_app(context),
+            partial(ClientConnection, SpareConnections(), settings.client_timeout),
+        )
+        gc.freeze()  # or each full collection stalls the loop to look through all that was imported
         async with (
             background(context.events.listen(), Scheduler(fleet).run(), Retention(fleet).run()),
-            serving(make_app(context), settings.listen, settings),
+            serving(app, settings.listen, settings, protocol=protocol),
         ):
             log.info("server listening", address=settings.listen, tls=bool(settings.tls_cert))
             try:

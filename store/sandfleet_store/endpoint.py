@@ -16,6 +16,9 @@ from sandfleet._errors import HostError
 from .settings import Settings
 
 UNIX = "unix:"
+_BACKLOG = 2048
+_ACCEPTED_AT_ONCE = 16
+_UNSENT = 256 * 1024
 
 
 class _Server(uvicorn.Server):
@@ -23,14 +26,22 @@ class _Server(uvicorn.Server):
     def capture_signals(self) -> Iterator[None]:
         yield  # our caller decides what a signal means
 
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        """asyncio has one number for both the kernel's queue and the connections that it accepts at once."""
+        await super().startup(sockets)
+        for listener in sockets or ():
+            listener.listen(_BACKLOG)
+
 
 def _bind(address: str) -> socket.socket:
     if not address.startswith(UNIX):
         host, _, port = address.rpartition(":")
         family = socket.AF_INET6 if host.startswith("[") else socket.AF_INET
-        listener = socket.create_server((host.strip("[]"), int(port)), family=family, backlog=2048)
+        listener = socket.create_server((host.strip("[]"), int(port)), family=family, backlog=_BACKLOG)
         # Accepted sockets inherit it. Without it, a response's body waits 40 ms behind its head.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        # Or the kernel keeps megabytes for each client that does not read, and hides a slow one's progress.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT)
         return listener
     path = address.removeprefix(UNIX)
     with socket.socket(socket.AF_UNIX) as probe, suppress(FileNotFoundError):
@@ -42,7 +53,7 @@ def _bind(address: str) -> socket.socket:
     listener = socket.socket(socket.AF_UNIX)
     os.fchmod(listener.fileno(), 0o600)  # before the bind, so that it is never open to others
     listener.bind(path)
-    listener.listen(2048)
+    listener.listen(_BACKLOG)
     return listener
 
 
@@ -66,7 +77,7 @@ def advertised(settings: Settings, listener: socket.socket) -> str:
 
 @asynccontextmanager
 async def serving(
-    app: Any, address: str, settings: Settings, listener: socket.socket | None = None
+    app: Any, address: str, settings: Settings, listener: socket.socket | None = None, protocol: Any = "auto"
 ) -> AsyncIterator[None]:
     """`listener` is from `listen(address)`, for a caller that had to know its port beforehand."""
     tls = not address.startswith(UNIX) and settings.tls_cert
@@ -74,6 +85,8 @@ async def serving(
         app,
         ssl_certfile=settings.tls_cert if tls else None,
         ssl_keyfile=settings.tls_key if tls else None,
+        http=protocol,
+        backlog=_ACCEPTED_AT_ONCE,
         log_config=None,
         access_log=False,
         lifespan="off",

@@ -30,10 +30,10 @@ from . import (
     uploads,
     workers,
 )
-from .auth import Authenticate
 from .body_limit import LimitBody
 from .context import Context
 from .description import INTRODUCTION, complete
+from .intake import Intake
 
 
 def make_app(context: Context) -> FastAPI:
@@ -58,7 +58,7 @@ def make_app(context: Context) -> FastAPI:
     app.include_router(health.router)
     app.include_router(files.router)
     app.add_middleware(LimitBody, settings=context.settings)
-    app.add_middleware(Authenticate, context=context)
+    app.add_middleware(Intake, context=context)
     app.add_middleware(problems.AnswerErrors)
     generate = app.openapi
     app.openapi = cache(lambda: complete(generate(), routes))  # type: ignore[method-assign]

@@ -1,18 +1,15 @@
 """Who is calling, and what they may do."""
 
-import re
 from dataclasses import dataclass, field
 from typing import Annotated
 
 from fastapi import Depends, Request
-from starlette.types import ASGIApp, Receive, Scope, Send
 
-from sandfleet._errors import Forbidden, SandfleetError, Unauthorized, Unavailable
+from sandfleet._errors import Forbidden, Unauthorized
 from sandfleet._fleet import Role
 from sandfleet_store.ledger.tenants import DEFAULT
 
 from .context import Context
-from .problems import problem
 
 FIRST_TOKEN = "make the first one with `sandfleet token bootstrap`, where the server's settings are"
 
@@ -49,26 +46,6 @@ async def identify(context: Context, token: str | None) -> Caller:
         )
     status = await context.ledger.tokens.check(token)
     return Caller(status.tenant, frozenset(status.roles), token, f"token {status.id}")
-
-
-class Authenticate:
-    """Guards all of /v1, before a byte of the body is read, so that no route can forget to."""
-
-    def __init__(self, app: ASGIApp, context: Context) -> None:
-        self._app, self._context = app, context
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self._app
-        if scope["path"].startswith("/v1"):
-            header = Request(scope).headers.get("authorization", "")
-            bearer = re.fullmatch(r"bearer +(\S+) *", header, re.IGNORECASE)
-            try:
-                scope["caller"] = await identify(self._context, bearer[1] if bearer else None)
-            except Unavailable:
-                app = problem(Unavailable("Redis is unreachable"))  # its address is not for strangers
-            except SandfleetError as error:
-                app = problem(error)
-        await app(scope, receive, send)
 
 
 async def _member(request: Request) -> Caller:

@@ -14,9 +14,7 @@ from sandfleet_store.ledger.view import View
 
 from ..waiting import explain
 from .relay import Relay
-
-# Events can be lost, so whoever waits for one also looks this often.
-RECHECK = 2.0
+from .tenant_limits import TenantLimits
 
 
 class Context:
@@ -24,6 +22,7 @@ class Context:
         self.fleet, self.events, self.trusted = fleet, events, trusted
         self.settings, self.ledger, self.records = fleet.settings, fleet.ledger, fleet.records
         self.relay = Relay(fleet)
+        self.limits = TenantLimits(fleet.ledger.tenants)
         self._closing = False
         self._view: tuple[float, View] | None = None
 

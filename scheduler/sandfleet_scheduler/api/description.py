@@ -35,7 +35,7 @@ _PROBLEMS = {
     409: ("Conflict", "The object's state does not allow this, or a key was used for other content"),
     413: ("TooLarge", "The body is past the server's limit"),
     422: ("Invalid", "A parameter or a field is wrong; nothing was stored or run"),
-    429: ("QuotaExceeded", "The tenant has all that it may have of these for now"),
+    429: ("QuotaExceeded", "The tenant is at one of its limits for now, which `detail` names"),
     500: ("Failed", "The server's log has the cause"),
     503: ("Unavailable", "A part of the fleet is away, or what was asked is still under way; ask again"),
     507: ("HostError", "A host lacks something, such as disk space"),
@@ -48,7 +48,7 @@ _PROBLEM_HEADERS = {
 }
 
 # The refusals that do not follow from an operation's roles, parameters and body, by its id or its tag.
-_ADMISSION = (404, 409, 429)
+_ADMISSION = (404, 409)
 _REFUSALS = {
     **dict.fromkeys(("submit_job", "create_sandbox", "fork_sandbox", "build_template"), _ADMISSION),
     **dict.fromkeys(("approve_job", "reject_job", "approve_sandbox", "reject_sandbox"), (409,)),
@@ -58,7 +58,7 @@ _REFUSALS = {
     **dict.fromkeys(("get_artifact", "export_audit"), (403,)),
     "snapshot_sandbox": (409, 507),
     "put_upload": (507,),
-    "sandbox traffic": (409, 429, 507),
+    "sandbox traffic": (409, 507),
 }
 
 _PATH_PARAMETERS = {
@@ -178,6 +178,7 @@ def _refusals(operation: Json, guarded: bool, need: str | None) -> set[int]:
         404: any(each["in"] == "path" or each["name"] == "tenant" for each in parameters),
         413: body,
         422: body or parameters,
+        429: guarded,
         500: True,
         503: operation["operationId"] != "health",
     }

@@ -12,7 +12,8 @@ from sandfleet._validation import Written
 from sandfleet_store.ledger.record import Record
 
 from .auth import Member, Submitter
-from .context import RECHECK, Context, Shared
+from .calls import current
+from .context import Context, Shared
 from .listing import Cursor, Labels, Limit, labelled, page
 
 
@@ -24,6 +25,7 @@ register_url_convertor("job_id", _JobId())
 router = APIRouter(tags=["jobs"])
 
 _LONGEST_WAIT = 300
+_IDS_TO_A_PLACE = 100  # of the tenant's `max_waiting`
 
 
 class WaitFor(Written):
@@ -45,7 +47,7 @@ async def _ended(context: Context, tenant: str, ids: list[str], wait: float) -> 
             if ended or (left := deadline - time.monotonic()) <= 0:
                 return ended
             context.check_open()
-            await watch.wait(min(left, RECHECK))
+            await current.get().wait(watch, left, places=1 + len(ids) // _IDS_TO_A_PLACE)
 
 
 @router.post("/jobs/wait")

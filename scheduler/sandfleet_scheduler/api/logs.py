@@ -15,7 +15,8 @@ from sandfleet_store.ledger.record import Record
 from sandfleet_store.log_format import NAMES, Decoder
 
 from .auth import Caller, Member, identify
-from .context import RECHECK, Context, Shared
+from .calls import current
+from .context import Context, Shared
 from .streams import BYTES, NDJSON, streamed
 
 router = APIRouter(tags=["jobs"])
@@ -65,7 +66,7 @@ class _Reader:
                 else:
                     async for event in self._meanwhile(record):
                         yield event
-                    await watch.wait(RECHECK)
+                    await current.get().wait(watch)
 
     async def _output(self, record: Record) -> AsyncGenerator[_Event, None]:
         decoder = Decoder(self._offset)
@@ -135,6 +136,8 @@ async def get_logs(
     start, position = map(int, cursor.split(":")) if cursor and not stream else (attempt or latest, 0)
     if start > latest:
         raise NotFound(f"job {job_id} has no attempt {start}; it has had {record.attempts}")
+    if follow and not record.done:
+        current.get().hold("wait")  # now, as it cannot be refused once its answer has begun
     events = _Reader(context, caller, job_id, start, position, bool(stream or attempt)).events(follow)
     return await (
         streamed(_as_bytes(events, stream, offset)) if stream else streamed(_as_lines(events), NDJSON)

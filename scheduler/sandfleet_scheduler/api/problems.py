@@ -16,6 +16,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from sandfleet._errors import InvalidRequest, NotFound, SandfleetError, Unauthorized
 from sandfleet._validation import describe
 
+from .calls import HungUp
+
 log = structlog.get_logger()
 MEDIA_TYPE = "application/problem+json"
 _METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE")
@@ -91,7 +93,7 @@ class AnswerErrors:
 
         try:
             await self._app(scope, receive, watch)
-        except ClientDisconnect:
+        except (ClientDisconnect, HungUp):
             pass
         except Exception as error:
             if not isinstance(error, SandfleetError):

@@ -18,6 +18,7 @@ from sandfleet_store.policy import program_violation
 
 from .admission import describe_command, refuse_violation
 from .auth import Caller, Submitter, identify
+from .calls import current
 from .context import Context, Shared
 from .relay import Broken, NotHere, Unreachable
 from .streams import streamed
@@ -47,6 +48,10 @@ class Reach:
     caller: Caller
     sandbox_id: str
     _last_seen: Place | None = None  # saves a second look at the ledger
+
+    def hold_open(self) -> None:
+        """Before anything is done, for a request that lasts as long as the guest or the client likes."""
+        current.get().hold("stream")
 
     async def note(self, event: str, /, **fields: Any) -> None:
         """Before the request goes on, so that nothing happens which the audit trail lacks."""
@@ -102,6 +107,7 @@ class Reach:
         deadline, pause = time.monotonic() + _KEEP_TRYING, 0.01
         place = self._last_seen or await running(context, tenant, self.sandbox_id)
         while True:
+            current.get().turn.end()  # the worker may take long
             chunks = context.relay.stream(place, action, query, content)
             try:
                 return _Opened(place, await anext(chunks, b""), chunks)
@@ -125,15 +131,17 @@ class Reach:
                 await asyncio.sleep(pause := min(pause * 2, 1.0))
 
     async def _watched(self, opened: _Opened) -> AsyncGenerator[bytes, None]:
-        checked = time.monotonic()
+        checked, turn = time.monotonic(), current.get().turn
         async with aclosing(opened.rest):
             yield opened.first
+            turn.end()
             async for chunk in opened.rest:
                 self.context.check_open()
                 if time.monotonic() - checked >= _CHECK_TOKEN_EVERY:
                     checked = time.monotonic()
                     await identify(self.context, self.caller.token)  # a revoked token ends its streams too
                 yield chunk
+                turn.end()
 
 
 async def _reach(sandbox_id: str, caller: Submitter, context: Shared) -> Reach:

@@ -4,6 +4,9 @@ from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 
 from fastapi.responses import StreamingResponse
+from starlette.types import Send
+
+from .calls import current
 
 BYTES = "application/octet-stream"
 NDJSON = "application/x-ndjson"
@@ -14,6 +17,13 @@ _INERT = {
     "cache-control": "no-store",
     "x-accel-buffering": "no",
 }
+
+
+class _Measured(StreamingResponse):
+    async def stream_response(self, send: Send) -> None:
+        """Starlette runs this in a task of its own, whose time is the call's too."""
+        sending = super().stream_response(send)
+        await (call.turn.measure(sending) if (call := current.get(None)) else sending)
 
 
 async def streamed(
@@ -28,4 +38,4 @@ async def streamed(
             async for chunk in chunks:
                 yield chunk
 
-    return StreamingResponse(body(), media_type=media_type, headers={**_INERT, **(headers or {})})
+    return _Measured(body(), media_type=media_type, headers={**_INERT, **(headers or {})})

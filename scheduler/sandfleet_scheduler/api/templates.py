@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterable
+from functools import partial
 from typing import Annotated, TypeVar
 
 from fastapi import APIRouter, Path, Query, Response
@@ -23,6 +24,7 @@ from sandfleet._templates import (
 )
 from sandfleet_store.ledger.templates import Version
 from sandfleet_store.policy import violation
+from sandfleet_store.thread_time import measured
 from sandfleet_templates import stock
 from sandfleet_templates.dockerfile.plan import SCRATCH, parse
 
@@ -122,7 +124,7 @@ async def build_template(
     """Queue a build or an import, as a job. When that succeeds, its `built` is the new current version."""
     _check_own(template)
     recipe, policy = request.recipe, (await context.tenant(caller.tenant)).rules.policy
-    plan = await asyncio.to_thread(parse, recipe.dockerfile, recipe.args, recipe.target)
+    plan = await asyncio.to_thread(measured(partial(parse, recipe.dockerfile, recipe.args, recipe.target)))
     if len(plan.outside) > _MOST_BASES:
         raise InvalidRequest(f"a Dockerfile may name {_MOST_BASES} templates and images")
     fields = {name: min(usual, getattr(policy, name) or usual) for name, usual in _DEFAULTS.items()}

@@ -46,6 +46,7 @@ async def exec_command(
     spec: ProcessSpec, sandbox: Reached, reader: Reader = "anonymous", hold: Hold = 30.0
 ) -> StreamingResponse:
     """Start a process and follow its output, in one request. The answer is that of the `output` route."""
+    sandbox.hold_open()
     await sandbox.permit(spec)
     reading = Reading(follow=True, reader=reader, hold=hold)
     return await sandbox.stream("execute", NDJSON, options=reading, body=spec)
@@ -81,6 +82,8 @@ async def get_output(
     `stdout` and `stderr` carry base64 `data`, `dropped` the `size` of a gap, and `alive` the process's `id`.
     `end` carries its status as `process`. After any other last event, ask again with the last cursor.
     """
+    if reading.follow and reading.wait != 0:
+        sandbox.hold_open()
     return await sandbox.stream("output", NDJSON, id=process_id, options=reading)
 
 
@@ -119,6 +122,7 @@ async def stat_file(where: Annotated[Location, Query()], sandbox: Reached) -> Re
 @router.get("/files", response_class=StreamingResponse, responses={200: {"content": {BYTES: {}}}})
 async def read_file(what: Annotated[Transfer, Query()], sandbox: Reached) -> StreamingResponse:
     """A file's bytes, or a folder as a tar. The guest writes that tar, so do not trust its names."""
+    sandbox.hold_open()
     await sandbox.note("sandbox.read", path=what.path)
     return await sandbox.stream("read", BYTES, options=what)
 
@@ -126,6 +130,7 @@ async def read_file(what: Annotated[Transfer, Query()], sandbox: Reached) -> Str
 @router.put("/files", status_code=204, openapi_extra=_BYTES_IN)
 async def write_file(what: Annotated[Delivery, Query()], request: Request, sandbox: Reached) -> None:
     """Replace a file once the whole body has arrived, or unpack a tar. Missing folders are made."""
+    sandbox.hold_open()
     await sandbox.note("sandbox.write", path=what.path)
     await sandbox.upload("write", what, request.stream())
 
@@ -142,6 +147,7 @@ async def read_connection(
     connection_id: Id, sandbox: Reached, cursor: Annotated[int, Query(ge=0)] = 0
 ) -> StreamingResponse:
     """Follow what the guest sends, as for a process. After a reset, `end` has an `error`."""
+    sandbox.hold_open()
     reading = Reading(cursor=cursor, follow=True)
     return await sandbox.stream("receive", NDJSON, id=connection_id, options=reading)
 

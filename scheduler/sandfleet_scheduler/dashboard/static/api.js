@@ -2,6 +2,8 @@
 
 import { session } from "./session.js";
 
+const TRIES = 5;
+
 export class Problem extends Error {
   constructor(message, status) {
     super(message);
@@ -9,7 +11,7 @@ export class Problem extends Error {
   }
 
   get passing() {
-    return !this.status || this.status >= 500;
+    return !this.status || this.status === 429 || this.status >= 500;
   }
 }
 
@@ -19,7 +21,19 @@ export function query(parameters) {
   return text && `?${text}`;
 }
 
-export async function request(path, { method = "GET", body, signal, ...parameters } = {}) {
+export async function request(path, options = {}) {
+  for (let tries = 1; ; tries += 1) {
+    try {
+      return await requestOnce(path, options);
+    } catch (error) {
+      // A busy tenant's limits pass within moments. After that the page says what holds it up.
+      if (error.status !== 429 || tries === TRIES || options.signal?.aborted) throw error;
+      await new Promise((resolve) => setTimeout(resolve, 1000 * (1 + Math.random())));
+    }
+  }
+}
+
+async function requestOnce(path, { method = "GET", body, signal, ...parameters }) {
   const token = session.token;
   const response = await fetch(`../v1/${path}${query(parameters)}`, {
     method,

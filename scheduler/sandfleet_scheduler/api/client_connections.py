@@ -1,0 +1,120 @@
+"""Clients' connections. uvicorn alone keeps one for ever that sends no request, or never ends its head."""
+
+import asyncio
+import resource
+from collections.abc import Callable
+from typing import Any
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+_MOST_SPARE = 8192
+_LONGEST_HEAD = 128 * 1024
+_MOST_HEADERS = 100
+_MOST_PIPELINED = 16
+
+
+class SpareConnections:
+    """Those that serve no tenant's call at present. They never take the descriptors that such calls need."""
+
+    def __init__(self) -> None:
+        self._most = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4, _MOST_SPARE)
+        self._by_proven: dict[bool, dict[ClientConnection, None]] = {False: {}, True: {}}  # oldest first
+
+    def add(self, connection: "ClientConnection") -> None:
+        self._by_proven[connection.proven][connection] = None
+        if sum(map(len, self._by_proven.values())) > self._most:
+            next(iter(max(self._by_proven.values(), key=len))).drop()
+
+    def discard(self, connection: "ClientConnection") -> None:
+        self._by_proven[connection.proven].pop(connection, None)
+
+
+class ClientConnection(HttpToolsProtocol):
+    """A request finds it in its scope, as `state["connection"]`."""
+
+    def __init__(self, spare: SpareConnections, timeout: float, **uvicorns: Any) -> None:
+        super().__init__(**uvicorns)
+        self.app_state = {**self.app_state, "connection": self}
+        self.proven = False  # a tenant's call has come over it
+        self.gone = False
+        self.on_hang_up: Callable[[], None] | None = None
+        self._spare, self._timeout = spare, timeout
+        self._timer: asyncio.TimerHandle | None = None
+        self._calls = 0  # the next can begin before the last has tidied up
+        self._head: int | None = 0  # the bytes of one that has not ended; None during a body
+
+    @property
+    def blocked(self) -> bool:
+        """Whether the client is behind with reading."""
+        return self.flow.write_paused
+
+    def begin_call(self) -> None:
+        self._calls += 1
+        self._stop_timer()
+
+    def prove(self) -> None:
+        self._spare.discard(self)
+        self.proven = True
+
+    def release(self) -> None:
+        """Its call no longer counts against a tenant."""
+        if not self.gone:
+            self._spare.add(self)
+
+    def end_call(self) -> None:
+        self._calls -= 1
+        if not (self._calls or self.gone):
+            self._await_request()
+
+    def drop(self) -> None:
+        """Not `close`, which waits for a client that may never read."""
+        self._spare.discard(self)
+        self.transport.abort()
+
+    def close_after_answer(self) -> None:
+        self.cycle.keep_alive = False
+
+    def _await_request(self) -> None:
+        self._timer = self.loop.call_later(self._timeout, self.drop)
+        self._spare.add(self)
+
+    def _stop_timer(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._await_request()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self.gone = True
+        self._stop_timer()
+        self._spare.discard(self)
+        if self.on_hang_up:
+            self.on_hang_up()
+
+    def data_received(self, data: bytes) -> None:
+        if self._head is not None:
+            self._head += len(data)
+        super().data_received(data)
+        if self._head and self._head > _LONGEST_HEAD and not self.transport.is_closing():
+            self.send_400_response(f"The request's head is longer than {_LONGEST_HEAD // 1024} KiB.")
+
+    # uvicorn answers 400 to what the parser's callbacks raise, and closes the connection.
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if len(self.headers) >= _MOST_HEADERS:
+            raise ValueError("too many headers")
+        super().on_header(name, value)
+
+    def on_headers_complete(self) -> None:
+        if len(self.pipeline) >= _MOST_PIPELINED:
+            raise ValueError("too many requests ahead of their answers")
+        self._head = None
+        super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        self._head = 0
+        super().on_message_complete()
