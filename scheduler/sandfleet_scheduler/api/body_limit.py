@@ -58,7 +58,7 @@ class _Kept(_Body):
             if not self._fits(size, others):
                 raise RateLimited(
                     f"tenant {self._usage.tenant} has {format_size(-(-others // MIB))} of {self._kind} on "
-                    "their way to this server, which has no room for more of them; ask again when one has ended"
+                    "their way to this server, which has room for no more; ask again when one has ended"
                 )
             self._usage.bytes[self._kind], self._reserved = others + size, size
 
