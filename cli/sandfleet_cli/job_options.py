@@ -120,6 +120,10 @@ def _job(
     disk_only: Annotated[
         bool | None, typer.Option("--disk-only", help="With --from: boot its files afresh, on any worker.")
     ] = None,
+    when: Annotated[
+        str | None,
+        _option(metavar="ENDING", help="How --from must end: success (default), failure or always."),
+    ] = None,
     after: Annotated[
         str | None,
         _option(metavar="WHAT", help="For its VM: destroy (default), freeze or freeze-on-failure."),
