@@ -76,7 +76,7 @@ class TenantRules(Written):
         1000, description="Calls held open, on each server"
     )
     max_warm_shapes: Annotated[Count, Field(ge=0, le=10**9)] | None = Field(
-        4, description="Combinations of template and size that each worker keeps warm for it"
+        16, description="Combinations of template and size that each worker keeps warm for it"
     )
     private_packages: list[Registry] = Field(
         [], max_length=3, description="The registries that it may read with the login of a worker's host"

@@ -216,6 +216,11 @@ class JobSpec(MachineSpec):
         "Default: at priority 10 and below, unless it has `network` or `secrets`",
     )
     after: Literal["destroy", "freeze", "freeze-on-failure"] = "destroy"
+    when: Literal["success", "failure", "always"] | None = Field(
+        None,
+        description="How the job that it starts `from` must have ended, or this one is cancelled. "
+        "Default: `success`, or `failure` if that job has `after: freeze-on-failure`",
+    )
     idempotency_key: Short | None = None
     webhook: (
         Annotated[
@@ -225,6 +230,12 @@ class JobSpec(MachineSpec):
         ]
         | None
     ) = None
+
+    @model_validator(mode="after")
+    def _check_when(self) -> Self:
+        if self.when in ("failure", "always") and not (self.from_ or "").startswith("job_"):
+            raise ValueError(f"`when: {self.when}` needs `from` with the id of a job")
+        return self
 
     @field_validator("artifacts", mode="before")
     @classmethod

@@ -52,6 +52,14 @@ def test_freeze_on_failure_keeps_the_last_try_as_it_was(fleet):
         assert box.exec("cat try; pwd; echo $A").stdout == b"2\n/app\n1\n"
 
 
+def test_a_stage_after_a_failed_parent_is_cancelled_unless_it_asks_to_run(fleet):
+    parent = fleet.submit("echo half > built; exit 2", after="freeze", **SMALL)
+    stage, report = (fleet.submit("cat built", from_=parent.id, when=when) for when in (None, "failure"))
+    assert (stage.wait().state, stage.wait().attempts) == ("cancelled", 0)
+    assert f"job {parent.id}, which it starts from, failed" in stage.wait().reason
+    assert report.wait().stdout == b"half\n"
+
+
 def test_dependants_of_a_job_that_froze_nothing_are_cancelled_with_that_reason(fleet):
     parent = fleet.submit("true", after="freeze-on-failure", **SMALL)
     result = fleet.run("true", from_=parent.id)

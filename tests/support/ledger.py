@@ -60,3 +60,23 @@ def fall_silent(redis, worker):
     if redis.hexists(f"sf:worker:{worker}", "lease"):
         redis.hset(f"sf:worker:{worker}", "seen", 0)
         redis.zadd("sf:leases", {worker: 0})
+
+
+def let_time_pass(redis, seconds):
+    """Move the times that leases and tethers depend on into the past."""
+    by = round(seconds * 1000)
+    for name in ("sf:leases", "sf:deadlines"):
+        for member in redis.zrange(name, 0, -1):
+            redis.zincrby(name, -by, member)
+    for pattern, field in (
+        ("worker:*", "seen"),
+        ("job:*", "untethered"),
+        ("pulse", "last"),
+        ("pulse", "back"),
+    ):
+        for name in redis.keys(f"sf:{pattern}"):
+            if redis.hexists(name, field):
+                redis.hincrby(name, field, -by)
+    gaps = redis.zpopmin("sf:gaps", 10_000)
+    for began, ended in gaps:
+        redis.zadd("sf:gaps", {int(began) - by: ended - by})

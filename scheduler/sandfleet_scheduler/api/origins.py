@@ -1,5 +1,6 @@
 """What `from` brings to a job or a sandbox, and whether its tenant may store another snapshot."""
 
+import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar, cast
@@ -8,6 +9,7 @@ from sandfleet._errors import Conflict, Forbidden, InvalidRequest
 from sandfleet._spec import MachineSpec
 from sandfleet._templates import BuildSpec
 from sandfleet._units import format_size
+from sandfleet_store.ledger.record import Record
 from sandfleet_store.ledger.submission import Source
 from sandfleet_store.ledger.tenants import Tenant
 from sandfleet_store.ledger.view import LaneKey
@@ -41,7 +43,7 @@ async def resolve(context: Context, tenant: str, spec: Spec, pins: dict[str, Pin
     if spec.from_.startswith("job_"):
         parent = await context.records.get(tenant, spec.from_)
         shape, grant = LaneKey.decode(parent.fields["lane"]), parent.fields["grant"]
-        source = Source(parent.fields.get("snapshot"), parent.id)
+        source = _source(parent)
     else:
         source = Source(spec.from_)
     if source.snapshot:
@@ -51,6 +53,14 @@ async def resolve(context: Context, tenant: str, spec: Spec, pins: dict[str, Pin
             raise Conflict(f"{cause}; `disk_only` boots its files afresh")
     given = Grant.model_validate_json(grant)
     return Resolved(_slowed(_inherit(spec, shape), given), shape.template, source, given)
+
+
+def _source(parent: Record) -> Source:
+    if "archived" not in parent.fields:
+        state, after = parent.state if parent.done else None, parent.fields.get("after")
+    else:
+        state, after = parent.state, json.loads(parent.fields["spec"])["after"]
+    return Source(parent.fields.get("snapshot"), parent.id, state, after)
 
 
 def _held(templates: Iterable[Pinned]) -> dict[str, str]:

@@ -45,7 +45,7 @@ class Jobs:
             replies += await self._connection.run_replicated(
                 terms.replicas,
                 "submit",
-                *(text for each in some for text in (each.spec.model_dump_json(), each.summary)),
+                *(text for each in some for text in (each.text, each.summary)),
                 jobs=[each.arguments(tenant, terms) for each in some],
                 tenant=tenant,
                 batch=batch,

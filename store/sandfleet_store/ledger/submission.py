@@ -38,6 +38,8 @@ class Source:
 
     snapshot: str | None = None
     parent: str | None = None
+    parent_state: str | None = None  # once it has ended, since its record may have left the ledger
+    parent_after: str | None = None
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ def _particulars(spec: MachineSpec) -> dict[str, Any]:
         own = {"sandbox": 1, "lifetime": ms(spec.lifetime), "retries": 0, "max_faults": _SANDBOX_FAULTS}
         return {"id": new_id("sbx"), "uploads": [], **own}
     assert isinstance(spec, JobSpec)
-    own = spec.model_dump(include={"retries", "max_faults", "webhook"})
+    own = spec.model_dump(include={"retries", "max_faults", "webhook", "after", "when"})
     return {
         "id": new_id("job"),
         "uploads": spec.uploads,
@@ -82,6 +84,11 @@ class Submission:
     request_id: str | None = None
     traceparent: str | None = None
     occurrence: int | None = None  # tells it from the equal jobs of its batch
+
+    @property
+    def text(self) -> str:
+        """The spec as it is stored. During an upgrade, older workers refuse a field that they do not know."""
+        return self.spec.model_dump_json(exclude=None if getattr(self.spec, "when", None) else {"when"})
 
     @cached_property
     def summary(self) -> str:

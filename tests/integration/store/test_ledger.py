@@ -26,26 +26,6 @@ EXIT_0 = Outcome("succeeded", exit_code=0)
 
 
 @pytest.fixture
-def server(tmp_path):
-    with RedisServer(tmp_path / "redis") as server:
-        yield server
-
-
-@pytest.fixture
-def redis(server):
-    with server.client() as client:
-        yield client
-
-
-@pytest.fixture
-async def ledger(server):
-    ledger = Ledger(server.url, timeout=60)
-    await ledger.open()
-    yield ledger
-    await ledger.close()
-
-
-@pytest.fixture
 async def lease(ledger):
     return await join(ledger, "host", quarantine_after=3)
 

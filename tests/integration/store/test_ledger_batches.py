@@ -84,9 +84,7 @@ class Walk:
         assert status.counts == Counter(record.state for record in (await self.records()).values())
         assert len(self.in_lanes()) + len(self.tokens) <= self.widest
         assert (self.redis.zscore("sf:idle_batches", self.batch) is None) == bool(status.unfinished)
-        assert sum(map(int, self.redis.hvals("sf:parked_lanes:default"))) == self.redis.zcard(
-            f"sf:parked:{self.batch}"
-        )
+        assert sum(map(int, self.redis.hvals("sf:waiting_lanes:default"))) == status.counts.get("queued", 0)
         return status
 
 

@@ -266,7 +266,10 @@ class LedgerMachine(RuleBasedStateMachine):
             fields, jobs = keys[f"tenant:{tenant}"], model.where(tenant=tenant)
             assert Room.read(fields, "used_") == model.used(tenant=tenant)
             assert int(fields.get("queued", 0)) == sum(job.state == "queued" for job in jobs)
-            assert int(fields.get("lanes", 0)) == len({job.cpus for job in jobs if job.place == "lane"})
+            waiting = Counter(job.cpus for job in jobs if job.state == "queued")
+            assert sorted(map(int, dict(keys.get(f"waiting_lanes:{tenant}", {})).values())) == sorted(
+                waiting.values()
+            )
             users = sum(job.upload and job.place != "final" for job in jobs)
             assert int(keys[f"upload:{tenant}:{UPLOAD}"]["users"]) == users
         counts = Counter(f"jobs|{job.state}" for job in model.where(place="final"))

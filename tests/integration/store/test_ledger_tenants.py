@@ -2,23 +2,10 @@
 
 import json
 
-import pytest
-
 from sandfleet._fleet import TenantRules
-from sandfleet_store.ledger import Ledger
 from sandfleet_store.ledger.connection import key
-from tests.support.redis import RedisServer
 
 LIMITS = ("max_stored", "max_ledger", "max_requests", "max_waiting", "max_warm_shapes")
-
-
-@pytest.fixture
-async def ledger(tmp_path):
-    with RedisServer(tmp_path) as redis:
-        ledger = Ledger(redis.url)
-        await ledger.open()
-        yield ledger
-        await ledger.close()
 
 
 async def limits(ledger, name):
@@ -31,7 +18,7 @@ async def test_a_tenant_stored_without_the_newer_rules_gets_finite_defaults(ledg
     stored = TenantRules(weight=3).model_dump(exclude={*LIMITS, "private_packages", "policy"})
     with ledger.connection.redis() as redis:
         await redis.hset(key("tenant", "acme"), "rules", json.dumps(stored))
-    assert await limits(ledger, "acme") == ([2**20, 2048, 1000, 1000, 4], [])
+    assert await limits(ledger, "acme") == ([2**20, 2048, 1000, 1000, 16], [])
     assert (await ledger.tenants.get("acme")).rules.weight == 3
 
 
@@ -39,7 +26,7 @@ async def test_the_embedded_fleets_owner_has_only_the_limits_that_they_set(ledge
     await ledger.tenants.put("acme", TenantRules())
     await ledger.tenants.mark_embedded()
     assert await limits(ledger, "default") == ([None] * 5, ["pypi", "npm", "apt"])
-    assert await limits(ledger, "acme") == ([2**20, 2048, 1000, 1000, 4], [])
+    assert await limits(ledger, "acme") == ([2**20, 2048, 1000, 1000, 16], [])
 
     await ledger.tenants.put("default", TenantRules(max_stored="1T", private_packages=[]))
     await ledger.tenants.mark_embedded()

@@ -18,7 +18,8 @@ def test_every_field_of_a_job_has_a_flag():
         *("-t", "base", "-e", "A=1=2", "--cwd", "/a", "--user", "7", "--stdin", "in", "--write", "f=x"),
         *("--input", "src:dst", "--artifact", "*.xml", "--cpus", "2", "--memory", "1G", "--disk", "2G"),
         *("--pids", "9", "--timeout", "1m", "--priority", "low", "--retries", "1", "--max-faults", "0"),
-        *("--from", "snap_" + "0" * 25, "--disk-only", "--after", "freeze", "--no-preemptible"),
+        *("--from", "job_" + "0" * 25, "--when", "always", "--disk-only"),
+        *("--after", "freeze", "--no-preemptible"),
         *("--allow", "a.test", "--secret", "KEY", "--disk-rate", "1M", "--network-rate", "1M"),
         *("-l", "k=v", "--idempotency-key", "once", "--webhook", "https://a.test", "--", "ls", "-l"),
     )

@@ -65,6 +65,19 @@ end
 
 local function count(name, by) call('HINCRBY', key('counts'), name, by) end
 
+-- A job counts against its tenant's limit on lanes whatever it waits for, since it enters its lane unasked.
+local WAITING = {held = true, queued = true, suspended = true}
+local function count_lane(job)
+  local lanes, counted = key('waiting_lanes', job.tenant), call('HGET', job.key, 'counted_lane')
+  if WAITING[job.state] and not counted then
+    call('HSET', job.key, 'counted_lane', job.lane)
+    call('HINCRBY', lanes, job.lane, 1)
+  elseif counted and not WAITING[job.state] then
+    call('HDEL', job.key, 'counted_lane')
+    if call('HINCRBY', lanes, counted, -1) <= 0 then call('HDEL', lanes, counted) end
+  end
+end
+
 -- Unfinished work that takes no room on a worker counts as queued.
 local QUEUED = {held = 1, queued = 1, suspended = 1, freezing = 1}
 local function set_state(job, state)
@@ -76,6 +89,7 @@ local function set_state(job, state)
   end
   call('HSET', job.key, 'state', state)
   job.state = state
+  count_lane(job)
 end
 
 local function batch_has_room(id)
@@ -89,7 +103,6 @@ local function passes_cap(job)
   if not job.batch or job.let_in then return true end
   if not batch_has_room(job.batch) then
     call('ZADD', key('parked', job.batch), (100 - cjson.decode(job.lane)[1]) * 2 ^ 45 + job.seq, job.id)
-    call('HINCRBY', key('parked_lanes', job.tenant), job.lane, 1)
     return false
   end
   call('HINCRBY', key('batch', job.batch), 'inside', 1)
@@ -103,17 +116,14 @@ local function enter_lane(job)
   if job.state == 'held' or not passes_cap(job) then return end
   call('ZADD', key('lane', job.lane), job.seq, job.id)
   mark('lane', job.lane)
-  if call('SADD', key('lanes'), job.lane) == 1 then call('HINCRBY', key('tenant', job.tenant), 'lanes', 1) end
+  call('SADD', key('lanes'), job.lane)
   wake()
 end
 
 local function leave_lane(job)
   if call('ZREM', key('lane', job.lane), job.id) == 0 then return end
   mark('lane', job.lane)
-  if call('EXISTS', key('lane', job.lane)) == 0 then
-    call('SREM', key('lanes'), job.lane)
-    call('HINCRBY', key('tenant', job.tenant), 'lanes', -1)
-  end
+  if call('EXISTS', key('lane', job.lane)) == 0 then call('SREM', key('lanes'), job.lane) end
 end
 
 local function release(id)
@@ -190,12 +200,7 @@ local function take_back(job)
   enter_lane(job)
 end
 
-local function leave_parking(job)
-  local lanes = key('parked_lanes', job.tenant)
-  if call('ZREM', key('parked', job.batch), job.id) == 1 and call('HINCRBY', lanes, job.lane, -1) == 0 then
-    call('HDEL', lanes, job.lane)
-  end
-end
+local function leave_parking(job) call('ZREM', key('parked', job.batch), job.id) end
 
 -- Let the next parked job of a batch into its lane. Returns whether there was one, and room for it.
 local function unpark(id)
@@ -242,6 +247,14 @@ local function remove_batch(id)
   call('SREM', key('untended_batches'), id)
 end
 
+-- What the jobs that start from an ended one need to know of it.
+local function ending_of(id)
+  local state, snapshot, after = unpack(call('HMGET', key('job', id), 'state', 'snapshot', 'after'))
+  if not state then return nil end
+  after = after or cjson.decode(call('HGET', key('job', id), 'spec')).after  -- as 0.1.0 stored it
+  return {state = state, snapshot = snapshot or nil, after = after}
+end
+
 -- The one way into a final state.
 local function finish(job, state, reason)
   set_state(job, state)
@@ -258,7 +271,7 @@ local function finish(job, state, reason)
   call('ZREM', key('deadlines'), job.id)
   if job.parent then call('SREM', key('dependants', job.parent), job.id) end
   if call('EXISTS', key('dependants', job.id)) == 1 then
-    call('HSET', key('ended_parents'), job.id, call('HGET', job.key, 'snapshot') or '')
+    call('HSET', key('ended_parents'), job.id, cjson.encode(ending_of(job.id)))
   end
   if job.batch then leave_batch(job) end
   if not job.sandbox then count('jobs|' .. state, 1) end
@@ -279,11 +292,9 @@ local function cancel(job, reason)
   wake()  -- room may have been held for it
 end
 
--- Queue a job to start from a snapshot, or cancel it if there is none.
+-- Queue a job to start from a snapshot, or cancel it if that is gone.
 local function start_from(job, snapshot)
-  if not snapshot or snapshot == '' then
-    return finish(job, 'cancelled', 'job ' .. job.parent .. ', which it starts from, ended with nothing frozen')
-  elseif call('EXISTS', key('snapshot', snapshot)) == 0 then
+  if call('EXISTS', key('snapshot', snapshot)) == 0 then
     return finish(job, 'cancelled', 'snapshot ' .. snapshot .. ', which it starts from, is gone')
   end
   hold(job, 'source', snapshot)
@@ -291,6 +302,21 @@ local function start_from(job, snapshot)
   call('HSET', job.key, 'queued', now, 'origin', snapshot)
   choose_lane(job)
   enter_lane(job)
+end
+
+-- Queue a job whose parent has ended, or cancel it. A sandbox is for looking, so any ending will do.
+local function follow_parent(job, ending)
+  local when = job.sandbox and 'always' or call('HGET', job.key, 'when')
+    or (ending.after == 'freeze-on-failure' and 'failure' or 'success')
+  local parent = 'job ' .. job.parent .. ', which it starts from, '
+  if not ending.snapshot then
+    finish(job, 'cancelled', parent .. 'ended with nothing frozen')
+  elseif ending.state and when ~= 'always' and (when == 'success') ~= (ending.state == 'succeeded') then
+    finish(job, 'cancelled', parent .. string.gsub(ending.state, '_', ' ') .. ', and `when` is ' .. when
+      .. '; `when: always` starts it either way')
+  else
+    start_from(job, ending.snapshot)
+  end
 end
 
 local LONGEST_BACKOFF = 60000
@@ -384,6 +410,23 @@ local function end_lease(name, reason)
   mark('worker', name)
   call('ZREM', key('leases'), name)
   call('ZADD', key('offline'), now, name)
+end
+
+-- For a lease or a tether of length `period` that was last renewed at `since` and is due. Nobody can renew while Redis
+-- is away, and `expire` cannot tell that from a stall of all servers. So the first gap in its pulse gives a whole period
+-- again, and a later one only stops the clock, or servers that stall now and then would never end anything.
+local function spared_until(since, period)
+  local ends = since + period
+  local gaps = call('ZRANGEBYSCORE', key('gaps'), string.format('(%d', since), '+inf', 'WITHSCORES')
+  for i = 1, #gaps, 2 do
+    local began, ended = tonumber(gaps[i]), tonumber(gaps[i + 1])
+    if i == 1 then
+      ends = ended + period
+    elseif began < ends then  -- a little of it counts, so that time passes even if each pulse follows a gap
+      ends = ends + math.max(ended - began - math.min(period / 20, 1000), 0)
+    end
+  end
+  return math.min(ends, (call('HGET', key('pulse'), 'back') or 0) + period)
 end
 
 local function takes_jobs(worker)

@@ -1,14 +1,18 @@
 -- End the leases that have run out, and return their workers.
--- Servers run this several times a second, so a gap between two runs means that Redis was away, and that
--- workers could not renew. Each then gets one full lease from its return.
-local pulse = hash(key('pulse'))
-local back = tonumber(pulse.back or 0)
-if now - (pulse.last or 0) > args.gap then back = now end
-call('HSET', key('pulse'), 'last', now, 'back', back)
+-- Servers run this several times a second, so a gap between two runs may mean that Redis was away.
+local KEPT_GAPS = 1000
+local last = call('HGET', key('pulse'), 'last') or 0
+call('HSET', key('pulse'), 'last', now)
+if now - last > args.gap then
+  call('HSET', key('pulse'), 'back', now)
+  call('ZADD', key('gaps'), now, last)
+  call('ZREMRANGEBYRANK', key('gaps'), 0, -KEPT_GAPS - 1)
+end
 
 local expired = {}
 for _, name in ipairs(due('leases', 100)) do
-  if back + call('HGET', key('worker', name), 'lease_time') <= now then
+  local seen, lease_time = unpack(call('HMGET', key('worker', name), 'seen', 'lease_time'))
+  if spared_until(tonumber(seen), tonumber(lease_time)) <= now then
     end_lease(name, 'worker ' .. name .. ' stopped answering')
     expired[#expired + 1] = name
   end

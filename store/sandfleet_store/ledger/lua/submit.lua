@@ -25,20 +25,10 @@ local function recognised(item)
   return {id = id}
 end
 
--- A raised cap lets parked jobs into their lanes unasked, so those lanes have a limit too.
-local function parks_too_many(lane)
-  local lanes = key('parked_lanes', args.tenant)
-  return batch and batch.concurrency and call('HLEN', lanes) >= args.max_lanes and call('HEXISTS', lanes, lane) == 0
-    and not batch_has_room(batch.id)
-end
-
 local function refusal(new, uploads, versions)
-  local queued, lanes = unpack(call('HMGET', key('tenant', args.tenant), 'queued', 'lanes'))
+  local queued, lanes = call('HGET', key('tenant', args.tenant), 'queued'), key('waiting_lanes', args.tenant)
   if tonumber(queued or 0) >= max_queued then return {refused = 'queued', count = tonumber(queued or 0)} end
-  if tonumber(lanes or 0) >= args.max_lanes and call('SISMEMBER', key('lanes'), new.lane) == 0 then
-    return {refused = 'lanes'}
-  end
-  if parks_too_many(new.lane) then return {refused = 'lanes'} end
+  if call('HLEN', lanes) >= args.max_lanes and call('HEXISTS', lanes, new.lane) == 0 then return {refused = 'lanes'} end
   for _, sha256 in ipairs(new.uploads) do
     uploads[sha256] = call('HGET', key('upload', args.tenant, sha256), 'object')
     if not uploads[sha256] then return {refused = 'upload', sha256 = sha256} end
@@ -57,7 +47,7 @@ end
 
 local STORED = {
   'format', 'id', 'lane', 'cpus', 'memory', 'disk', 'retries', 'max_faults', 'backoff', 'webhook', 'keep', 'sandbox',
-  'parent', 'disk_only', 'actor', 'grant', 'held', 'export', 'versions', 'builds', 'batch', 'item',
+  'parent', 'disk_only', 'actor', 'grant', 'held', 'export', 'versions', 'builds', 'batch', 'item', 'after', 'when',
 }
 local function store(new, spec, summary, uploads)
   local fields = {
@@ -99,8 +89,10 @@ local function submit(new, spec, summary)
   local parent = new.parent and load_job(new.parent)
   if parent and not parent.finished then
     call('SADD', key('dependants', parent.id), job.id)
-  elseif new.parent or new.snapshot then
-    start_from(job, new.snapshot or (parent and call('HGET', parent.key, 'snapshot')))
+  elseif new.parent then
+    follow_parent(job, ending_of(new.parent) or {state = new.parent_state, snapshot = new.snapshot, after = new.parent_after})
+  elseif new.snapshot then
+    start_from(job, new.snapshot)
   else
     enter_lane(job)
   end

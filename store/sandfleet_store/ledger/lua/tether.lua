@@ -5,7 +5,7 @@ if not args.grace then
   call('HSET', job.key, 'holder', args.holder)
   call('ZREM', key('deadlines'), job.id)
 elseif call('HGET', job.key, 'holder') == args.holder then
-  call('HSET', job.key, 'grace', args.grace)
+  call('HSET', job.key, 'grace', args.grace, 'untethered', now)
   call('ZADD', key('deadlines'), now + args.grace, job.id)
 end
 return 'true'

@@ -211,8 +211,8 @@ async def test_jobs_behind_a_cap_count_against_the_limit_on_lanes(batch_of, flee
         jobs = [Submission(JobSpec(command="true", priority=each), "base@1") for each in priorities]
         return await fleet.ledger.jobs.submit_all("acme", jobs, Terms(), batch.id)
 
-    replies = await add(50, 52, 51, 51, 53)
-    assert [reply.get("refused") for reply in replies] == [None, None, None, None, "lanes"]
+    replies = await add(50, 51, 51, 53)
+    assert [reply.get("refused") for reply in replies] == [None, None, None, "lanes"]
     await worker.run(replies[0]["id"])
     assert "id" in (await add(53))[0]
 
