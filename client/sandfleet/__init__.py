@@ -42,7 +42,7 @@ if _typing.TYPE_CHECKING:
         SkippedArtifact,
     )
     from ._sandbox import Process, Sandbox
-    from ._sandbox_models import SandboxStatus, Snapshot
+    from ._sandbox_models import Rollback, SandboxStatus, Snapshot
     from ._secrets import Secret
     from ._traffic_models import ExecResult, FileStatus, ProcessStatus
     from ._webhooks import WebhookEvent, verify_webhook
@@ -78,6 +78,7 @@ __all__ = [
     "QuotaExceeded",
     "RateLimited",
     "Result",
+    "Rollback",
     "Sandbox",
     "SandboxStatus",
     "SandfleetError",

@@ -53,7 +53,7 @@ def violation(policy: Policy, spec: MachineSpec, template: str) -> str | None:
     if isinstance(spec, JobSpec) and (cause := program_violation(policy, spec.argv[0])):
         return cause
     for name in ("cpus", "memory", "disk", "timeout", "lifetime"):
-        most, wanted = getattr(policy, name), getattr(spec, name, 0)
+        most, wanted = getattr(policy, name), getattr(spec, name, None) or 0
         if most is not None and wanted > most:
             show = format_size if name in ("memory", "disk") else str if name == "cpus" else "{:g} s".format
             return f"`{name}` may be at most {show(most)}, not {show(wanted)}"

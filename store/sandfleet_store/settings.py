@@ -66,7 +66,7 @@ class Settings(BaseSettings):
     claim_within: Period = 3.0
     overtake_for: Duration = 10.0
     preempt_guard: Duration = 10.0
-    fork_within: Period = 120.0
+    rescue_within: Period = 60.0
     resume_within: Period = 1800.0
     worker_ca_file: File | None = None
     idempotency_window: Period = 7 * _DAY
@@ -75,6 +75,7 @@ class Settings(BaseSettings):
     ledger_items: Annotated[Count, Field(ge=0)] = 1_000_000
     keep_jobs: Period = 30 * _DAY
     keep_uploads: Period = 7 * _DAY
+    keep_sandboxes: Period = 30 * _DAY
     keep_snapshots: Period = 7 * _DAY
     keep_parts: Period = 600.0
     keep_audit: Period = 400 * _DAY

@@ -75,7 +75,8 @@ def create(
     secrets: Secrets = None,
     priority: Priority = None,
     lifetime: Annotated[
-        str | None, typer.Option(metavar="TIME", help="Until it is destroyed. Default: 1d.")
+        str | None,
+        typer.Option(metavar="TIME", help="A hard limit. Default: kept until 30 days after its last use."),
     ] = None,
     idle_timeout: Annotated[
         str | None,
@@ -132,10 +133,13 @@ def show(sandbox_id: Id, json: Json = False) -> None:
             "labels": " ".join(f"{name}={value}" for name, value in box.labels.items()),
             "freezes": f"after {box.idle_timeout:g} s unused" if box.idle_timeout else "only when asked",
             "snapshot": box.snapshot,
+            "rescued": local_time(box.rescued_at),
+            "went back": box.rollback and local_time(box.rollback.at),
             "worker": box.worker,
             "vm": box.vmm and f"{box.vmm} with {box.accel}",
             "created": local_time(box.created_at),
             "expires": None if box.finished_at else local_time(box.expires_at),
+            "kept": box.keep_unused and f"{box.keep_unused / 86400:g} days after each use",
             "finished": local_time(box.finished_at),
         }
     )
@@ -157,15 +161,22 @@ def resume(
     ] = False,
     json: Json = False,
 ) -> None:
-    """Resume a frozen sandbox, or a lost one from its last snapshot."""
-    status = handle(sandbox_id).resume(disk_only=disk_only)
+    """Resume a frozen sandbox, or a lost one from its rescued disk or its last snapshot."""
+    box = handle(sandbox_id)
+    if (before := box.status()).state == "lost" and before.waiting:
+        notice(f"waiting, as {before.waiting}")
+    status = box.resume(disk_only=disk_only)
+    if status.rollback and status.rollback != before.rollback:
+        notice(f"sandbox {status.id} {status.rollback}")
     report(status, status.state, json)
 
 
 @commands.command(epilog="Example: sandfleet sandbox extend $box 3d")
 def extend(
     sandbox_id: Id,
-    lifetime: Annotated[str, typer.Argument(metavar="TIME", help="Counted from now.")],
+    lifetime: Annotated[
+        str | None, typer.Argument(metavar="[TIME]", help="From now. Default: for as long as it is in use.")
+    ] = None,
     json: Json = False,
 ) -> None:
     """Set when a sandbox is destroyed, and print that time."""

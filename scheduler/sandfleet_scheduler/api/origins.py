@@ -49,6 +49,8 @@ async def resolve(context: Context, tenant: str, spec: Spec, pins: dict[str, Pin
     if source.snapshot:
         snapshot = await context.ledger.snapshots.get(tenant, source.snapshot)
         shape, grant = snapshot.shape, snapshot.fields["grant"]
+        if "disk_only" in snapshot.fields:  # a rescued disk, which has no memory
+            spec = spec.model_copy(update={"disk_only": True})
         if not spec.disk_only and (cause := incompatible(snapshot, (await context.view()).hosts)):
             raise Conflict(f"{cause}; `disk_only` boots its files afresh")
     given = Grant.model_validate_json(grant)

@@ -1,5 +1,7 @@
 """Everything that a job or a sandbox must pass before it is queued."""
 
+import math
+
 from sandfleet._errors import Conflict, Forbidden, InvalidRequest, NotFound
 from sandfleet._spec import S3, JobSpec, MachineSpec
 from sandfleet._templates import BuildSpec
@@ -26,7 +28,12 @@ class Vetting:
         settings = context.settings
         remember = min(settings.idempotency_window, settings.keep_jobs)  # a key must not outlive its job
         self.terms = Terms(
-            settings.retry_backoff, remember, settings.replicas, settings.keep_snapshots, settings.keep_jobs
+            settings.retry_backoff,
+            remember,
+            settings.replicas,
+            settings.keep_snapshots,
+            settings.keep_jobs,
+            keep_sandboxes=min(settings.keep_sandboxes, tenant.rules.policy.lifetime or math.inf),
         )
 
     async def vet(self, given: MachineSpec) -> Submission:

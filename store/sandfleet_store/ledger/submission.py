@@ -30,6 +30,7 @@ class Terms:
     replicas: int = 0
     keep_snapshots: float = 7 * 86400.0
     keep_jobs: float = 30 * 86400.0
+    keep_sandboxes: float = 30 * 86400.0
 
 
 @dataclass(frozen=True)
@@ -53,10 +54,11 @@ class Admission:
     noted: Mapping[str, Any] = field(default_factory=dict)  # for the audit trail
 
 
-def _particulars(spec: MachineSpec) -> dict[str, Any]:
+def _particulars(spec: MachineSpec, terms: Terms) -> dict[str, Any]:
     if isinstance(spec, SandboxSpec):
-        own = {"sandbox": 1, "lifetime": ms(spec.lifetime), "retries": 0, "max_faults": _SANDBOX_FAULTS}
-        return {"id": new_id("sbx"), "uploads": [], **own}
+        own = {"sandbox": 1, "retries": 0, "max_faults": _SANDBOX_FAULTS}
+        own["lifetime" if spec.lifetime else "keep_unused"] = ms(spec.lifetime or terms.keep_sandboxes)
+        return {"id": new_id("sbx"), "uploads": [], "lifetime": ms(terms.keep_sandboxes), **own}
     assert isinstance(spec, JobSpec)
     own = spec.model_dump(include={"retries", "max_faults", "webhook", "after", "when"})
     return {
@@ -99,7 +101,7 @@ class Submission:
     def arguments(self, tenant: str, terms: Terms) -> dict[str, Any]:
         """For the script `submit`."""
         spec, admission, content = self.spec, self.admission, (self.given or self.spec).content
-        once, particulars, grant = once_key(spec, self.request_id), _particulars(spec), admission.grant
+        once, particulars, grant = once_key(spec, self.request_id), _particulars(spec, terms), admission.grant
         if admission.export:
             grant = grant.model_copy(update={"held_by": particulars["id"]})
         shape = spec.cpus, spec.memory, spec.disk

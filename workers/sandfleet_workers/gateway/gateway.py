@@ -126,6 +126,11 @@ class Gateway:
             State(names=known, cursor=self._book.cursor, connections=connections).model_dump_json().encode()
         )
 
+    @property
+    def traffic(self) -> int:
+        """The bytes so far, both ways."""
+        return self._sent.total + self._received.total
+
     def report(self) -> NetworkReport | None:
         if self._intake:
             self._intake.drain()

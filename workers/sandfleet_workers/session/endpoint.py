@@ -28,6 +28,7 @@ _STALLED = 120.0
 class Hosted(Protocol):
     @property
     def session(self) -> Session: ...
+    def note_call(self, action: str) -> None: ...
     async def control(self, action: str, body: dict[str, Any]) -> dict[str, Any]: ...
 
 
@@ -109,6 +110,8 @@ class _Endpoint:
         sandbox, action = request.path_params["sandbox"], request.path_params["action"]
         body = None if action == STREAMS_ITS_BODY else await request.body()
         hosted = self._find(sandbox, request.headers.get(TOKEN_HEADER, ""))
+        if hosted:
+            hosted.note_call(action)
         if hosted is None or not hosted.session.is_open:
             raise _NotHere(f"sandbox {sandbox} does not run here")
         kind, _, name = action.partition("/")

@@ -24,7 +24,7 @@ SPARE = "spare"
 
 # The guest learns a drive's size at boot. So the spare is as large as anything it may show later.
 _SPARE_SIZE = 1 << 40
-_UNSAFE = {"no-flush": True}  # a VM's disk does not outlive a crash of the host anyway
+_UNSAFE = {"no-flush": True}  # until the VM becomes a sandbox: a job's disk need not outlive the host
 
 
 def control(fd: int) -> list[str]:

@@ -92,6 +92,9 @@ class QemuVm:
     def disk_files(self) -> list[str]:
         return self._chain.files
 
+    async def honour_flushes(self) -> None:
+        await self._chain.honour_flushes()
+
     def disk_traffic(self) -> tuple[int, int]:
         # The first thread serves the NIC and the channel, and leaves files to the others.
         first, total = traffic(self.pid, self.pid), traffic(self.pid)

@@ -340,7 +340,9 @@ local function end_sandbox_run(job, outcome, reason)
     return run_again(job, 'faults', reason)
   end
   local listed = job.source and call('HEXISTS', key('snapshot', job.source), 'hidden') == 0
-  if job.live and listed then keep_snapshot(job.source, job.keep) end
+  local was_rescued = listed and call('HEXISTS', key('snapshot', job.source), 'disk_only') == 1
+  if job.live and listed and not was_rescued then keep_snapshot(job.source, job.keep) end
+  if job.live then call('HSET', job.key, 'awaited', now, 'lost_cause', reason or '') end  -- see rescue_sandbox
   set_state(job, not job.live and call('HGET', job.key, 'woken_from') or 'lost')
   call('HSET', job.key, 'reason', reason or '')
   announce('log:' .. job.id)

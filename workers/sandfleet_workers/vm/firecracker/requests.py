@@ -50,8 +50,8 @@ def _own(name: str) -> str:
 
 def _drive(name: str, file: str) -> _Parts:
     access = {"is_root_device": False, "is_read_only": name != DISK}
-    # A VM's disk does not outlive a crash of the host anyway.
-    engine = {"cache_type": "Unsafe", "io_engine": "Sync"}
+    # Any VM may become a sandbox, whose synced files must outlive a crash of the host.
+    engine = {"cache_type": "Writeback" if name == DISK else "Unsafe", "io_engine": "Sync"}
     return "PUT", f"/drives/{name}", {"drive_id": name, "path_on_host": _own(file), **access, **engine}
 
 

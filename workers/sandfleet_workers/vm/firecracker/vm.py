@@ -109,6 +109,9 @@ class FirecrackerVm:
     def disk_files(self) -> list[str]:
         return [DISK]
 
+    async def honour_flushes(self) -> None:
+        """It does from its start, since Firecracker cannot change the cache type of a drive."""
+
     def disk_traffic(self) -> tuple[int, int]:
         """One thread serves all devices, so what is known of the others is taken off.
 
