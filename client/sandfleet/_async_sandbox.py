@@ -176,7 +176,7 @@ class AsyncSandbox:
     async def resume(self, *, disk_only: bool = False) -> SandboxStatus:
         return self._saw(await self._core.resume(disk_only=disk_only))
 
-    async def extend(self, lifetime: float | str) -> SandboxStatus:
+    async def extend(self, lifetime: float | str | None) -> SandboxStatus:
         return self._saw(await self._core.extend(lifetime))
 
     async def snapshot(self, *, expires: float | str | None = None) -> Snapshot:

@@ -209,8 +209,8 @@ class Sandbox:
         """Wait until it runs. `disk_only` boots its files afresh, where its memory cannot resume."""
         return finish(self._core.resume(disk_only=disk_only))
 
-    def extend(self, lifetime: float | str) -> SandboxStatus:
-        """Set the end of its life, counted from now."""
+    def extend(self, lifetime: float | str | None) -> SandboxStatus:
+        """Set the end of its life, counted from now. With None it is kept for as long as it is in use."""
         return finish(self._core.extend(lifetime))
 
     def snapshot(self, *, expires: float | str | None = None) -> Snapshot:
@@ -218,7 +218,7 @@ class Sandbox:
         return finish(self._core.snapshot(expires))
 
     def fork(self, count: int = 1) -> list["Sandbox"]:
-        """Clone it with its processes. Yields all children or raises, and each is yours to destroy."""
+        """Clone it with its processes. Children that find no room are frozen. Each is yours to destroy."""
         return [Sandbox(self._core.other(child.id)) for child in finish(self._core.fork(count))]
 
     def destroy(self) -> SandboxStatus:

@@ -62,7 +62,7 @@ class SandboxCore:
     async def resume(self, *, disk_only: bool) -> SandboxStatus:
         return await self._step("POST", "/resume", body={"disk_only": disk_only})
 
-    async def extend(self, lifetime: float | str) -> SandboxStatus:
+    async def extend(self, lifetime: float | str | None) -> SandboxStatus:
         return await self._step("POST", "/extend", body=Extend.parse({"lifetime": lifetime}).model_dump())
 
     async def destroy(self) -> SandboxStatus:

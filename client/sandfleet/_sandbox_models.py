@@ -16,14 +16,20 @@ Lifetime = Annotated[Duration, Field(gt=0, le=30 * 86400)]
 class SandboxSpec(MachineSpec):
     """`env`, `cwd`, `user` and `pids` are the defaults of its commands."""
 
-    lifetime: Lifetime = Field(86400.0, description="It is destroyed this long after it was made")
+    lifetime: Lifetime | None = Field(
+        None,
+        description="It is destroyed this long after it was made, even if in use. "
+        "Without one it is kept until 30 days after its last use",
+    )
     idle_timeout: Annotated[Duration, Field(le=30 * 86400)] = Field(
         60.0, description="It freezes after this long with no command, connection or call; 0 means never"
     )
 
 
 class Extend(Written):
-    lifetime: Lifetime = Field(description="Counted from now")
+    lifetime: Lifetime | None = Field(
+        description="Counted from now. With null it is kept until 30 days after its last use"
+    )
 
 
 class Resume(Written):
@@ -40,6 +46,24 @@ class Fork(Written):
     count: Count = Field(1, ge=1, le=100)
 
 
+class Rollback(Reported):
+    """A sandbox went on without the files that it had when it was lost."""
+
+    at: datetime
+    cause: str = Field(description="Why it was lost")
+    snapshot: str | None = Field(None, description="The older snapshot that it went back to")
+    snapshot_at: datetime | None = Field(None, description="When that was taken")
+    rescued: str | None = Field(
+        None, description="A snapshot with the files that it lacks, if their worker stored them later"
+    )
+
+    def __str__(self) -> str:
+        taken = f" of {self.snapshot_at:%Y-%m-%d %H:%M:%S} UTC" if self.snapshot_at else ""
+        to = f"snapshot {self.snapshot}{taken}" if self.snapshot else "an older state"
+        rest = f"is in snapshot {self.rescued}" if self.rescued else "is missing"
+        return f"went back to {to}, as {self.cause}; what it had written since {rest}"
+
+
 class SandboxStatus(Reported):
     id: str
     state: SandboxState
@@ -51,15 +75,24 @@ class SandboxStatus(Reported):
     disk: int = Field(description="MiB")
     labels: dict[str, str] = Field({})
     idle_timeout: float
-    waiting: str | None = Field(None, description="Why a queued sandbox has not started")
-    reason: str | None = Field(None, description="Why it ended, was lost, or did not resume")
+    waiting: str | None = Field(None, description="Why a queued sandbox has not started, or a lost one waits")
+    reason: str | None = Field(None, description="Why it ended, was lost, did not resume, or was rolled back")
     snapshot: str | None = Field(None, description="Its last snapshot, from which it would resume")
+    rescued_at: datetime | None = Field(
+        None, description="When its disk was last saved after its VM was lost"
+    )
+    rollback: Rollback | None = Field(
+        None, description="The last time that it went back to an older snapshot"
+    )
     worker: str | None = Field(None, description="Where it runs, or last ran")
     vmm: str | None = None
     accel: str | None = None
     start: Literal["pool", "restore", "boot"] | None = None
     created_at: datetime
     expires_at: datetime
+    keep_unused: float | None = Field(
+        None, description="With no `lifetime`: each use moves `expires_at` to this many seconds later"
+    )
     finished_at: datetime | None = None
 
 
@@ -82,6 +115,7 @@ class Snapshot(Reported):
         description="Stored bytes beyond its template's, some perhaps shared with other snapshots"
     )
     platform: str = Field(description="What a worker must run to resume its memory")
+    disk_only: bool = Field(False, description="It is a rescued disk with no memory, so `from` boots it")
     in_use: bool = Field(description="A job or sandbox needs it, and it stays until none does")
     created_at: datetime
     expires_at: datetime | None = Field(description="Null where it lives only while it is in use")

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from sandfleet import Conflict, Forbidden, NotFound
+from sandfleet import Conflict, Forbidden, NotFound, QuotaExceeded
 from tests.support.cluster import SMALL, Cluster
 from tests.support.counter import COUNT, counted, counts_on
 from tests.support.processes import scaled, wait_until
@@ -15,7 +15,7 @@ from tests.support.processes import scaled, wait_until
 def cluster(tmp_path_factory):
     settings = {"retention_every": 0.5, "keep_parts": scaled(5)}
     with Cluster(tmp_path_factory.mktemp("freezing"), **settings) as cluster:
-        cluster.add_server(fork_within=scaled(5))
+        cluster.add_server()
         cluster.add_worker(slots=6)
         yield cluster
 
@@ -127,17 +127,57 @@ def test_forks_three_deep_keep_their_processes_and_get_their_own_disk_entropy_an
                 box.destroy()
 
 
-def test_a_fork_that_cannot_start_every_child_leaves_none(cluster):
+def test_children_that_find_no_room_are_born_frozen(cluster):
     with (
         cluster.client(token=cluster.add_tenant("small", max_cpus=2)) as fleet,
         fleet.sandbox(**SMALL) as box,
     ):
-        with pytest.raises(Conflict, match="at most 2 CPUs"):
-            box.fork(2)
-        wait_until(
-            lambda: [s.id for s in fleet.sandboxes() if s.state != "destroyed"] == [box.id], "no child"
-        )
-        assert box.exec("echo alive").stdout == b"alive\n"
+        word = counts_on(counter := box.spawn(COUNT))
+        children = box.fork(8)
+        states = [child.state for child in children]
+        assert (states.count("frozen") >= 7, set(states) <= {"running", "frozen"}) == (True, True)
+        for child in children[:-1]:
+            child.destroy()
+        with children[-1] as last:
+            assert counts_on(last.process(counter.id)) == word
+            assert last.exec("hostname").stdout != box.exec("hostname").stdout
+
+
+def test_a_fork_that_cannot_make_every_child_leaves_none(cluster):
+    with (
+        cluster.client(token=cluster.add_tenant("tiny", max_cpus=1, max_queued=2)) as fleet,
+        fleet.sandbox(**SMALL) as box,
+    ):
+        with pytest.raises(QuotaExceeded):
+            box.fork(3)
+        assert [each.id for each in fleet.sandboxes() if each.state != "destroyed"] == [box.id]
+
+
+def test_a_command_runs_though_its_sandbox_is_frozen_in_a_loop(fleet):
+    with fleet.sandbox(**SMALL) as box, ThreadPoolExecutor() as pool:
+        box.freeze()
+        running, freezes = pool.submit(box.exec, "sleep 1; echo done"), set()
+        while not running.done():
+            freezes.add(box.freeze().snapshot)
+            assert len(freezes) < 20, "the command gets no time"
+        assert running.result().stdout == b"done\n"
+
+
+@pytest.mark.full
+def test_a_sandbox_with_no_lifetime_is_kept_while_it_is_used_and_no_longer(tmp_path):
+    keep = scaled(8)
+    with Cluster(tmp_path) as cluster:
+        cluster.add_server(keep_sandboxes=keep)
+        cluster.add_worker()
+        with cluster.client() as fleet:
+            assert fleet.run("true", **SMALL).state == "succeeded"  # so that no boot takes its time
+            box = fleet.sandbox(idle_timeout=0, **SMALL)
+            first = box.status()
+            assert first.keep_unused == keep
+            while (box.status().expires_at - first.expires_at).total_seconds() < 1.5 * keep:
+                assert box.exec("sleep 0.5").exit_code == 0
+            wait_until(lambda: box.state == "destroyed", "it to be destroyed", 120)
+            assert box.status().reason == "it was not used for too long"
 
 
 def test_a_sandbox_ends_with_its_lifetime_unless_that_is_extended(fleet):
@@ -145,6 +185,8 @@ def test_a_sandbox_ends_with_its_lifetime_unless_that_is_extended(fleet):
         before = box.status().expires_at
         box.extend("2h")
         assert (box.status().expires_at - before).total_seconds() >= 3600
+        unlimited = box.extend(None)
+        assert (unlimited.keep_unused, (unlimited.expires_at - before).days) == (30 * 86400, 29)
         box.extend(0.1)
         wait_until(lambda: box.state == "destroyed", "its lifetime to end")
         with pytest.raises(Conflict, match="its lifetime ended"):

@@ -75,36 +75,31 @@ def test_a_drain_and_sigterm_move_sandboxes_and_preemptible_jobs(cluster):
 
 
 @pytest.mark.full
-def test_a_kill_at_each_step_of_a_freeze_leaves_the_old_snapshot_or_the_new_one(cluster, tmp_path):
+def test_a_kill_at_each_step_of_a_freeze_loses_no_file_and_once_it_is_captured_no_process(cluster, tmp_path):
     armed = tmp_path / "die-at"
     worker = cluster.add_worker(prefix=[sys.executable, "-P", die_at.__file__, str(armed)])
     with cluster.client() as fleet, fleet.sandbox(**SMALL) as box:
-        counter = box.spawn(COUNT)
-        word = counts_on(counter)
         box.write("step", b"old")
         box.freeze()
-        old = box.status().snapshot
         for step in die_at.STEPS:
+            word = counts_on(counter := box.spawn(COUNT))
             box.write("step", step.encode())
             armed.write_text(step)
             with ThreadPoolExecutor() as pool:
                 freezing = pool.submit(box.freeze)
                 assert worker.wait(180) == -signal.SIGKILL, step
                 armed.unlink()
+                shutil.rmtree(worker.home / "worker/machines/parts")  # as the cache may evict them
                 worker.start()
                 with suppress(Conflict):
                     freezing.result(scaled(120))
             assert worker.vms() == set()
-            if step == "the sandbox is frozen":
-                assert (box.state, box.status().snapshot != old) == ("frozen", True)
-                assert box.read("step") == step.encode()
+            assert (box.resume().rollback, box.read("step")) == (None, step.encode())
+            if step == "the VM is stopped":
+                assert box.processes() == []
             else:
-                assert (box.state, box.status().snapshot) == ("lost", old), step
-                with pytest.raises(Conflict, match=f"is lost.*{old}"):
-                    box.exec("true")
-                box.resume()
-                assert box.read("step") == b"old", step
-            assert counts_on(counter) == word
+                assert counts_on(counter) == word, step
+                counter.kill()
 
 
 def test_a_damaged_snapshot_is_named_and_the_sandbox_stays_frozen(cluster):

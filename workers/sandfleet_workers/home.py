@@ -19,6 +19,7 @@ class Home:
     machines: Path
     spool: Path
     packages: Path
+    disks: Path  # of sandboxes, until they are stored
 
 
 @contextmanager
@@ -33,7 +34,10 @@ def locked_home(home: Path) -> Iterator[Home]:
             raise HostError(f"another worker is using {home}; give each its own SANDFLEET_HOME") from None
         shutil.rmtree(folder / "spool", ignore_errors=True)
         make_private_folder(folder / "spool")
-        yield Home(_identity(descriptor), folder / "machines", folder / "spool", folder / "packages")
+        make_private_folder(folder / "disks")
+        yield Home(
+            _identity(descriptor), *(folder / name for name in ("machines", "spool", "packages", "disks"))
+        )
     finally:
         os.close(descriptor)
 

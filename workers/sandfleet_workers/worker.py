@@ -145,6 +145,7 @@ class Worker:
             lease.leaving = True
             lease.renew_now()
             await self._running.finish()
+            await self._shop.rescuer.finish()
             if consuming.done():
                 consuming.result()
 
@@ -168,6 +169,10 @@ class Worker:
                     lambda: not self._unhealthy(),
                 ),
                 "attempts": ("Attempts under way", lambda: len(self._running)),
+                "unstored_disks": (
+                    "Sandboxes' disks that it has yet to store",
+                    lambda: len(self._shop.rescuer),
+                ),
                 "pooled_vms": ("VMs in its warm pool", lambda: sum(self._shop.pool.warm().values())),
             },
         )

@@ -91,7 +91,7 @@ def worker(
     """Run a worker, which runs jobs in this host's VMs.
 
     Needs the same three settings as a server. SIGTERM freezes sandboxes and preemptible jobs, and lets other
-    jobs finish. A second SIGTERM, or SIGQUIT, hands jobs to other workers at once, and loses live sandboxes.
+    jobs finish. A second SIGTERM, or SIGQUIT, hands jobs to other workers at once, and saves live sandboxes.
     """
     from sandfleet_store.settings import Settings
     from sandfleet_workers.worker import work

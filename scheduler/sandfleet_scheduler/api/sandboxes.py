@@ -1,5 +1,6 @@
 """The life cycle of sandboxes."""
 
+import math
 import secrets
 import time
 from contextlib import aclosing, suppress
@@ -7,7 +8,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query
 
-from sandfleet._errors import Conflict, NotFound, Pending, SandfleetError, Unavailable
+from sandfleet._errors import NotFound, Pending, SandfleetError, Unavailable
 from sandfleet._sandbox_models import (
     Extend,
     Fork,
@@ -21,6 +22,7 @@ from sandfleet._sandbox_models import (
 )
 from sandfleet_store.ledger.record import Record
 from sandfleet_store.ledger.sandboxes import place_of, sandbox_status, state_of
+from sandfleet_store.ledger.view import LaneKey, Share
 
 from . import waking
 from .admission import refuse_violation
@@ -35,6 +37,7 @@ router = APIRouter(tags=["sandboxes"])
 
 # A fork's snapshot must last until its children hold it.
 _FORK_SNAPSHOT = 300.0
+_PLACED_WITHIN = 5.0
 
 
 async def _status(context: Context, tenant: str, sandbox_id: str) -> SandboxStatus:
@@ -95,17 +98,20 @@ async def destroy_sandbox(sandbox_id: str, caller: Submitter, context: Shared) -
 async def extend_sandbox(
     sandbox_id: str, request: Extend, caller: Submitter, context: Shared
 ) -> SandboxStatus:
-    """Set the end of its life, counted from now."""
+    """Set the end of its life, counted from now. With null it is kept for as long as it is in use."""
     record = await context.records.get(caller.tenant, sandbox_id, "sandbox")
     if record.state != "lost":
         waking.check_usable(record)
     tenant = await context.tenant(caller.tenant)
     most, age = tenant.rules.policy.lifetime, time.time() - int(record.fields["created"]) / 1000
-    if most is not None and age + request.lifetime > most:
+    left = math.inf if most is None else most - age
+    if (request.lifetime or 0) > left:
         refuse_violation(
             tenant, f"a sandbox may live at most {most:g} s in all, and this one is {age:.0f} s old"
         )
-    await context.ledger.sandboxes.extend(sandbox_id, request.lifetime)
+    keep_unused = None if request.lifetime else context.settings.keep_sandboxes
+    lifetime = request.lifetime or min(context.settings.keep_sandboxes, left)
+    await context.ledger.sandboxes.extend(sandbox_id, lifetime, keep_unused=keep_unused)
     return await _status(context, caller.tenant, sandbox_id)
 
 
@@ -113,14 +119,8 @@ async def extend_sandbox(
 async def resume_sandbox(
     sandbox_id: str, caller: Submitter, context: Shared, request: Resume | None = None
 ) -> SandboxStatus:
-    """Wait until it runs. A lost sandbox starts again from its last snapshot."""
-    record = await context.records.get(caller.tenant, sandbox_id, "sandbox")
-    disk_only = bool(request and request.disk_only)
-    if "source" in record.fields and (
-        record.state in ("frozen", "lost") or (disk_only and record.state == "queued")
-    ):
-        await waking.wake(context, record, disk_only=disk_only)
-    await waking.running(context, caller.tenant, sandbox_id)
+    """Wait until it runs. A lost one starts from its rescued disk, or failing that from its last snapshot."""
+    await waking.resume(context, caller.tenant, sandbox_id, disk_only=bool(request and request.disk_only))
     return await _status(context, caller.tenant, sandbox_id)
 
 
@@ -147,6 +147,7 @@ async def _snapshot(context: Context, tenant: str, sandbox_id: str, keep: float,
             if record.state == "frozen" and await context.ledger.snapshots.keep(
                 record.fields["source"], keep
             ):
+                await context.ledger.sandboxes.used(sandbox_id)
                 return record.fields["source"]
             if place := place_of(record):
                 await check_snapshot_quota(context, await context.tenant(tenant))
@@ -181,7 +182,7 @@ async def fork_sandbox(
     request: Fork | None = None,
     sandfleet_request_id: RequestId = None,
 ) -> SandboxPage:
-    """Clone it with its processes. Answers when all children run; otherwise none is left."""
+    """Clone it with its processes. Children that find no room are born frozen. If one fails, none is left."""
     tenant, request_id = caller.tenant, sandfleet_request_id or secrets.token_hex()
     children: list[str] = []
     try:
@@ -223,10 +224,23 @@ async def _make_children(
 
 
 async def _await_child(context: Context, tenant: str, child: str) -> None:
+    """Until it runs, or is frozen for want of room."""
     async with aclosing(waking.changes(context, tenant, child)) as records:
-        while "last_worker" not in (record := await anext(records)).fields:
+        while "last_worker" not in (record := await anext(records)).fields and record.state != "frozen":
             waking.check_usable(record)
-            limit = context.settings.fork_within
-            if record.state == "queued" and time.time() - int(record.fields["queued"]) / 1000 > limit:
-                why = await context.why_waiting(record)
-                raise Conflict(f"the children did not all start within {limit:g} s, so none is kept: {why}")
+            if (
+                record.state == "queued"
+                and "worker" not in record.fields
+                and not await _fits(context, record)
+            ):
+                await context.ledger.sandboxes.freeze_queued(child)
+
+
+async def _fits(context: Context, child: Record) -> bool:
+    view, key = await context.view(), LaneKey.decode(child.fields["lane"])
+    if view.now - int(child.fields["queued"]) > _PLACED_WITHIN * 1000:  # the room is held for others
+        return False
+    share = view.shares.get(key.tenant, Share())
+    return share.allows(share.used.plus(key.need)) and any(
+        host.state == "ready" and host.suits(key) and host.free.holds(key.need) for host in view.hosts
+    )

@@ -1,20 +1,23 @@
 """Wait for a sandbox to get somewhere, and wake it where a call needs it running."""
 
+import asyncio
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
-from sandfleet._errors import Conflict, Pending
+from sandfleet._errors import Conflict, Pending, Unavailable
 from sandfleet_store.ledger.record import Record
-from sandfleet_store.ledger.sandboxes import Place, place_of
+from sandfleet_store.ledger.sandboxes import Place, awaited_disk, place_of
 
 from ..waiting import incompatible
 from .calls import current
 from .context import Context
+from .relay import Broken, NotHere, Unreachable
 
 _LONGEST_WAIT = 25.0
 # A worker may also take calls again with no change in the ledger, after a freeze that failed.
 _ASK_AGAIN = 1.0
+_ANSWER_WITHIN = 5.0
 
 
 async def changes(context: Context, tenant: str, sandbox: str) -> AsyncGenerator[Record, None]:
@@ -25,7 +28,8 @@ async def changes(context: Context, tenant: str, sandbox: str) -> AsyncGenerator
             yield (record := await context.records.get(tenant, sandbox, "sandbox"))
             context.check_open()
             if time.monotonic() >= deadline:
-                why = await context.why_waiting(record) or "its worker is busy with it, or does not answer"
+                why = awaited_disk(record) or await context.why_waiting(record)
+                why = why or "its worker is busy with it, or does not answer"
                 raise Pending(f"sandbox {sandbox} is not ready: {why}")
             await current.get().wait(watch, recheck=_ASK_AGAIN)
 
@@ -35,16 +39,76 @@ def check_usable(record: Record) -> None:
     if record.done or "cancel" in record.fields:
         raise Conflict(f"sandbox {record.id} is destroyed: {reason}")
     if record.state == "lost":
-        last = record.fields.get("source")
-        advice = f"; `resume` starts it again from its last snapshot, {last}" if last else ""
-        raise Conflict(f"sandbox {record.id} is lost: {reason}{advice}")
+        raise Conflict(f"sandbox {record.id} is lost: {reason}{_advice(record)}")
 
 
-async def wake(context: Context, record: Record, *, disk_only: bool = False) -> None:
-    snapshot = None if disk_only else await context.ledger.snapshots.find(record.fields["source"])
+def _advice(record: Record) -> str:
+    last = record.fields.get("source")
+    if not (awaited := awaited_disk(record)):
+        return f"; `resume` starts it again from its last snapshot, {last}" if last else ""
+    if last:
+        return f"; {awaited}. `resume` waits for that, or goes back to snapshot {last} if the worker is gone"
+    return f"; {awaited}. It has no snapshot, so `resume` works once that worker has"
+
+
+async def wake(context: Context, record: Record, *, disk_only: bool = False) -> bool:
+    """False while its disk may yet be rescued."""
+    sandboxes, within = context.ledger.sandboxes, context.settings.rescue_within
+    last = None if disk_only else record.fields.get("source")
+    snapshot = await context.ledger.snapshots.find(last) if last else None
     if snapshot and (cause := incompatible(snapshot, (await context.view()).hosts)):
+        if await sandboxes.awaits_rescue(record, within):
+            return False
         raise Conflict(f"sandbox {record.id} cannot resume: {cause}; `resume --disk-only` boots its files")
-    await context.ledger.sandboxes.wake(record, disk_only=disk_only)
+    return await sandboxes.wake(record, disk_only=disk_only, rescue_within=within)
+
+
+async def resume(context: Context, tenant: str, sandbox_id: str, *, disk_only: bool) -> None:
+    """Wait until it runs, be it frozen or lost. A start that a rescue of its disk undoes is repeated."""
+    tried, started, silence = None, False, None
+    async with aclosing(changes(context, tenant, sandbox_id)) as records:
+        while True:
+            try:
+                record = await anext(records)
+            except Pending:
+                if isinstance(
+                    silence, Unreachable | Broken
+                ):  # clients would wait for ever on a wrong address
+                    raise Unavailable(str(silence)) from None
+                raise
+            if record.state != "lost":
+                check_usable(record)
+            if place := place_of(record):
+                if started or not (silence := await _silence(context, place)):
+                    return
+                continue
+            started, silence = True, None
+            origin = last, _ = record.fields.get("source"), record.fields.get("awaited")
+            if origin == tried:
+                _check_not_failed(record)
+            stopped = record.state in ("frozen", "lost")
+            rerouted = disk_only and record.state == "queued" and origin != tried
+            if (stopped or rerouted) and await wake(context, record, disk_only=disk_only):
+                tried = origin
+                if not last:
+                    check_usable(record)
+
+
+async def _silence(context: Context, place: Place) -> Exception | None:
+    """Why its worker does not answer for it. A dead worker's sandbox counts as running for a lease."""
+    try:
+        async with asyncio.timeout(_ANSWER_WITHIN):
+            await context.relay.control(place, "resume", {})
+    except (NotHere, Broken, TimeoutError) as error:
+        return error
+    return None
+
+
+def _check_not_failed(record: Record) -> None:
+    """For a sandbox that was queued."""
+    check_usable(record)
+    if record.state == "frozen" and (reason := record.fields.get("reason")):
+        raise Conflict(f"sandbox {record.id} did not resume: {reason}")
 
 
 async def running(context: Context, tenant: str, sandbox_id: str, *, stale: Place | None = None) -> Place:
@@ -58,7 +122,7 @@ async def running(context: Context, tenant: str, sandbox_id: str, *, stale: Plac
                 return place
             stale = None  # only once, so the same place is tried again after a pause
             if record.state == "frozen":
-                if queued and (reason := record.fields.get("reason")):
-                    raise Conflict(f"sandbox {sandbox_id} did not resume: {reason}")
+                if queued:
+                    _check_not_failed(record)
                 await wake(context, record)
             queued = True

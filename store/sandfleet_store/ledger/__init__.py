@@ -13,6 +13,7 @@ from .connection import Connection
 from .events import Events
 from .history import History
 from .jobs import Jobs
+from .rescues import Rescues
 from .sandboxes import Sandboxes
 from .snapshots import Parts, Snapshots
 from .templates import Templates
@@ -34,6 +35,7 @@ class Ledger:
         self.history = History(connection)
         self.jobs = Jobs(connection)
         self.parts = Parts(connection)
+        self.rescues = Rescues(connection)
         self.sandboxes = Sandboxes(connection)
         self.snapshots = Snapshots(connection)
         self.templates = Templates(connection)

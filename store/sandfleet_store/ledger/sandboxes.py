@@ -1,8 +1,9 @@
 """Sandboxes. Each is a record like a job's, placed like one, whose attempts are its runs between freezes."""
 
+import json
 from typing import NamedTuple
 
-from sandfleet._sandbox_models import SandboxState, SandboxStatus
+from sandfleet._sandbox_models import Rollback, SandboxState, SandboxStatus
 
 from .connection import Connection, moment, ms
 from .record import Record
@@ -36,17 +37,35 @@ def state_of(record: Record) -> SandboxState:
     return _STATES.get(record.state, "running" if "live" in record.fields else "queued")
 
 
+def _rollback(record: Record) -> Rollback | None:
+    if not (found := json.loads(record.fields.get("rollback", "{}"))):
+        return None
+    return Rollback.model_validate(
+        found | {at: moment(found[at]) for at in ("at", "snapshot_at") if at in found}
+    )
+
+
+def awaited_disk(record: Record) -> str | None:
+    """Says where the disk of a lost sandbox is, until it is rescued."""
+    if record.state != "lost" or "awaited" not in record.fields:
+        return None
+    worker = record.fields.get("last_worker")
+    return f"{f'worker {worker}' if worker else 'its worker'} has its disk, and has not stored it yet"
+
+
 def sandbox_status(record: Record, waiting: str | None = None) -> SandboxStatus:
-    fields = record.fields
-    moments = {"created_at": "created", "expires_at": "expires", "finished_at": "finished"}
+    fields, rollback = record.fields, _rollback(record)
+    moments = {f"{name}_at": name for name in ("created", "expires", "finished", "rescued")}
     return SandboxStatus.model_validate(
         {
             **record.summary,
             **{name: fields.get(name) for name in ("id", "tenant", "vmm", "accel", "start")},
             **{name: moment(fields[field]) for name, field in moments.items() if field in fields},
             "state": state_of(record),
-            "waiting": waiting,
-            "reason": fields.get("reason") or None,
+            "waiting": waiting or awaited_disk(record),
+            "rollback": rollback,
+            "keep_unused": int(fields["keep_unused"]) / 1000 if "keep_unused" in fields else None,
+            "reason": fields.get("reason") or (rollback and f"it {rollback}"),
             "snapshot": fields.get("source"),
             "worker": fields.get("last_worker"),
         }
@@ -57,12 +76,27 @@ class Sandboxes:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
 
-    async def wake(self, record: Record, *, disk_only: bool = False) -> None:
-        """Does nothing unless it is still in the state of `record`."""
-        await self._connection.run("wake_sandbox", id=record.id, state=record.state, disk_only=disk_only)
+    async def wake(self, record: Record, *, disk_only: bool = False, rescue_within: float = 0.0) -> bool:
+        """Does nothing unless it is still in the state of `record`. False while its disk is awaited."""
+        asked = {"state": record.state, "disk_only": disk_only, "rescue_within": ms(rescue_within)}
+        return bool(await self._connection.run("wake_sandbox", id=record.id, **asked))
 
-    async def extend(self, sandbox: str, lifetime: float) -> None:
-        await self._connection.run("extend_sandbox", id=sandbox, lifetime=ms(lifetime))
+    async def awaits_rescue(self, record: Record, rescue_within: float) -> bool:
+        """Whether `wake` would say so."""
+        asked = {"state": record.state, "only_ask": True, "rescue_within": ms(rescue_within)}
+        return not await self._connection.run("wake_sandbox", id=record.id, **asked)
+
+    async def freeze_queued(self, sandbox: str) -> None:
+        """Does nothing unless it starts from a snapshot, and no worker has been given it yet."""
+        await self._connection.run("freeze_queued", id=sandbox)
+
+    async def extend(self, sandbox: str, lifetime: float, *, keep_unused: float | None = None) -> None:
+        await self._connection.run(
+            "extend_sandbox", id=sandbox, lifetime=ms(lifetime), keep_unused=keep_unused and ms(keep_unused)
+        )
+
+    async def used(self, sandbox: str) -> None:
+        await self._connection.run("use_sandbox", id=sandbox)
 
     async def end_lifetimes(self) -> None:
         await self._connection.run("end_lifetimes")

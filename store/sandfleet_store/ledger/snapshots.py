@@ -38,6 +38,7 @@ class SnapshotRecord:
             {
                 **self.shape._asdict(),
                 **{name: fields[name] for name in ("id", "tenant", "source", "size", "platform")},
+                "disk_only": "disk_only" in fields,
                 "in_use": int(fields["holds"]) > 0,
                 "created_at": moment(fields["created"]),
                 "expires_at": None if self.expired else moment(fields["expires"]),

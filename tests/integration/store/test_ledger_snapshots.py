@@ -9,7 +9,6 @@ from sandfleet._spec import JobSpec
 from sandfleet_store.ledger import Ledger
 from sandfleet_store.ledger.attempts import FAULT, Outcome, Report
 from sandfleet_store.ledger.backlog import Choice
-from sandfleet_store.ledger.sandboxes import state_of
 from sandfleet_store.ledger.submission import Source, Submission, Terms
 from sandfleet_store.ledger.view import Room
 from tests.support.ledger import HOUR, join, record, start, submit
@@ -102,17 +101,16 @@ async def test_a_snapshot_with_a_collected_part_or_a_stale_token_is_not_publishe
     assert await snapshots.count("default") == 0
 
 
-async def test_room_is_free_before_the_snapshot_is_stored_and_is_freed_once(bench):
-    box, token = await bench.sandbox()
+async def test_a_job_frees_its_room_before_its_snapshot_is_stored_and_frees_it_once(bench):
+    job = await submit(bench.ledger)
+    token = await bench.start(job)
     for _ in range(2):
-        await bench.ledger.attempts.free_room(box, token)
+        await bench.ledger.attempts.free_room(job, token)
     assert (await bench.tenant()).used == Room()
-    assert state_of(await bench.get(box)) == "running"
-    await bench.publish(box, token, "one")
-    assert await bench.ledger.sandboxes.frozen(box, token, again=False)
-    assert state_of(await bench.get(box)) == "frozen"
+    await bench.publish(job, token, "one")
+    assert await bench.ledger.attempts.suspend(job, token, Report({}))
     tenant = await bench.tenant()
-    assert (tenant.used, tenant.queued) == (Room(), 0)
+    assert (tenant.used, tenant.queued) == (Room(), 1)
 
 
 async def test_a_sandbox_is_lost_only_if_it_was_live(bench):

@@ -264,9 +264,12 @@ class Attempt(ABC, Generic[Spec]):
             snapshot.release()
 
     async def _publish(self, snapshot: LocalSnapshot) -> str:
-        name = await self._store_parts(partial(self._shop.shelf.upload, snapshot))
+        name = await self._store_parts(partial(self._upload, snapshot))
         log.info("snapshot stored", snapshot=name, paused=round(snapshot.paused, 4))
         return name
+
+    async def _upload(self, snapshot: LocalSnapshot) -> Stored:
+        return await self._shop.shelf.upload(snapshot)
 
     async def _store_parts(self, upload: Callable[[], Awaitable[Stored]]) -> str:
         """Make it durable. It may be the only copy of somebody's work, so this waits out a full disk too."""

@@ -59,6 +59,10 @@ class Egress:
     def save(self) -> bytes | None:
         return self._gateway.save() if self._gateway else None
 
+    @property
+    def traffic(self) -> int:
+        return self._gateway.traffic if self._gateway else 0
+
     def report(self) -> dict[str, Any] | None:
         if not (report := self._gateway and self._gateway.report()):
             return None

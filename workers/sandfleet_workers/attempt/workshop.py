@@ -13,6 +13,7 @@ from ..gateway import Gateways
 from ..home import Home
 from ..images import Images
 from ..pool import Pool
+from ..rescue import Rescuer
 from ..snapshots import Shelf
 from ..versions import Versions
 from ..vm import Machines
@@ -30,6 +31,7 @@ class Workshop:
     cores: Cores
     gate: Gate
     spool: Path
+    rescuer: Rescuer
 
 
 @asynccontextmanager
@@ -42,7 +44,8 @@ async def open_workshop(fleet: Fleet, machines: Machines, pool: Pool, home: Home
     async def addresses() -> list[str]:
         return [host.fields.get("address", "") for host in (await fleet.ledger.backlog.view()).hosts]
 
-    async with aclosing(Gateways(settings, home.packages, addresses)) as gateways:
+    rescuer = Rescuer(fleet, shelf, machines.parts, home.disks)
+    async with aclosing(Gateways(settings, home.packages, addresses)) as gateways, rescuer.running():
         yield Workshop(
             fleet,
             machines,
@@ -54,4 +57,5 @@ async def open_workshop(fleet: Fleet, machines: Machines, pool: Pool, home: Home
             Cores(),
             Gate(),
             home.spool,
+            rescuer,
         )

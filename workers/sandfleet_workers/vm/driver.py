@@ -106,7 +106,10 @@ class Vm(Protocol):
 
     @property
     def disk_files(self) -> Sequence[str]:
-        """All that hold the writable disk now."""
+        """All that hold the writable disk, now and after a capture that is prepared: raw, then layers."""
+
+    async def honour_flushes(self) -> None:
+        """From now on, what the guest flushes to its disk outlives a crash of the host."""
 
     def disk_traffic(self) -> tuple[int, int]:
         """The bytes read and written so far, for all drives."""

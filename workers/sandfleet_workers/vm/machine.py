@@ -11,8 +11,9 @@ from sandfleet_workers.guest import ChannelState, Context, Guest, GuestError, Gu
 from sandfleet_workers.guest.heartbeat import Patience
 from sandfleet_workers.vm import sparse
 from sandfleet_workers.vm.driver import INSERTED, Vm, VmFault, VmSpec, as_fault
+from sandfleet_workers.vm.kept_disk import KeptDisk
 from sandfleet_workers.vm.recorder import Moment, Recorder
-from sandfleet_workers.vm.shield import in_bulk, to_the_end
+from sandfleet_workers.vm.shield import in_bulk, in_thread, to_the_end
 from sandfleet_workers.vm.snapshot import LocalSnapshot
 from sandfleet_workers.vm.usage import Meter, Usage
 
@@ -50,13 +51,18 @@ class Machine:
         self._switch = asyncio.Lock()
         self._capturing = asyncio.Lock()
         self._paused = False  # by its owner
-        self._frozen = False  # for good: it lives on in a snapshot
+        self._frozen = False  # it lives on in a snapshot
+        self._kept: KeptDisk | None = None
         self._watcher = asyncio.create_task(self._watch())
         self._destruction: asyncio.Task[None] | None = None
 
     @property
     def alive(self) -> bool:
         return self.guest.channel.failure is None
+
+    @property
+    def frozen(self) -> bool:
+        return self._frozen
 
     def usage(self) -> Usage:
         """Once the VMM has ended, the last reading."""
@@ -95,10 +101,18 @@ class Machine:
             None if mib_per_second is None else max(round(mib_per_second * 2**20), 1)
         )
 
+    async def keep_disk(self, kept: KeptDisk) -> None:
+        """From now on, `kept` has all that the guest flushes, whatever becomes of the VM or the host."""
+        self._check()
+        await self._vm.honour_flushes()
+        with as_fault("the VM's disk could not be kept", kept.folder):
+            await self._recorder.keep(self._vm, kept, self.name, self.spare_path)
+        self._kept = kept
+
     async def capture(self, host_state: Callable[[], bytes], *, keep_running: bool) -> LocalSnapshot:
         """Take a snapshot, calling `host_state` at the instant at which the channel's state is taken.
 
-        Without `keep_running` the guest never runs again. After a failure or a cancellation it runs on.
+        Without `keep_running` the guest stands still until `thaw`, unless this fails or is cancelled.
         """
         snapshot = None
         async with self._capturing:
@@ -108,14 +122,21 @@ class Machine:
                 with as_fault("the VM could not be captured", self._spec.folder.parent):
                     async with self._recorder.workspace() as folder:
                         await to_the_end(self._vm.prepare_capture(folder))
+                        if self._kept:  # the file that takes the guest's next writes is there now
+                            await self._recorder.keep(self._vm, self._kept, self.name, self.spare_path)
                         snapshot = await self._capture(folder, host_state, keep_running)
+                    if self._kept and not keep_running:
+                        await in_thread(self._kept.keep_capture, snapshot.sha256, snapshot.files())
             except BaseException:
                 if snapshot:  # cancelled while tidying up
                     snapshot.release()
-                    self._frozen = was_frozen
-                    await to_the_end(self._revive())
+                    await to_the_end(self._revive(frozen=was_frozen))
                 raise
         return snapshot
+
+    async def thaw(self) -> None:
+        """Let the guest run on after a capture that stopped it."""
+        await to_the_end(self._revive(frozen=False))
 
     async def mount_read_only(self, filesystem: Path, path: str) -> None:
         """Show a raw ext4 file at `path`, through the spare drive, which not even root can write. Once."""
@@ -177,8 +198,11 @@ class Machine:
                 return True
         return False
 
-    async def _revive(self) -> None:
+    async def _revive(self, *, frozen: bool) -> None:
         async with self._switch:
+            if self._kept and not frozen:
+                await in_thread(self._kept.drop_capture)
+            self._frozen = frozen
             self.guest.channel.attach()
             await self._carry_on()
 

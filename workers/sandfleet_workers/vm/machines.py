@@ -141,6 +141,7 @@ class Machines:
         `connect` gets its network before the guest runs, so that no process meets a closed gateway.
         """
         manifest = snapshot.manifest
+        disk_only = disk_only or not manifest.has_memory
         if not disk_only and manifest.host.compat != self.compat:
             raise Incompatible(
                 f"the snapshot was made on {manifest.host} (platform {manifest.host.compat}), and this host "
@@ -175,6 +176,8 @@ class Machines:
             if disk_only:
                 links |= {KERNEL: self._kit.kernel, INITRAMFS: self._kit.initramfs}
             else:
+                assert manifest.tools
+                assert manifest.devices
                 channel, memory = await snapshot.channel_state(), await snapshot.lay_out_memory()
                 links[TOOLS] = snapshot.path(manifest.tools)
                 links[f"{BASE}/{STATE}"] = snapshot.path(manifest.devices)

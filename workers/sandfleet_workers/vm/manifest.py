@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, Field
 
-from sandfleet_templates.parts import Startup
+from sandfleet_templates.parts import Image, Startup
 from sandfleet_workers.vm.driver import Damaged, Driver, Incompatible, Shape
 
 FORMAT = 1
@@ -46,6 +46,10 @@ class Template(BaseModel, frozen=True):
     startup: Startup = Startup()
     identity: str = ""
 
+    @classmethod
+    def of(cls, image: Image) -> Self:
+        return cls(**{name: getattr(image, name) for name in cls.model_fields})
+
 
 class Manifest(BaseModel, frozen=True):
     """Lists every layer itself, so a snapshot needs its parents' parts but never their manifests."""
@@ -57,13 +61,13 @@ class Manifest(BaseModel, frozen=True):
     kit: str  # its digest
     template: Template
     synced: bool  # the guest wrote its page cache to the disk just before
-    tools: Part
+    tools: Part | None  # this and the memory's parts are absent from a rescued disk
     image: Part
     disk: Annotated[tuple[Part, ...], Field(min_length=1)]  # a raw file, then layers, oldest first
     base_memory: Part | None  # without one, memory starts as zeros
     memory: tuple[Part, ...]  # layers, oldest first
-    devices: Part
-    channel: Part
+    devices: Part | None
+    channel: Part | None
     host_state: Part
     spare: Part | None = None
     spare_path: str | None = None  # where the guest has mounted it
@@ -79,6 +83,10 @@ class Manifest(BaseModel, frozen=True):
             return cls.model_validate_json(text)
         except (ValueError, LookupError, TypeError) as error:
             raise Damaged("manifest", sha256, "it does not describe a snapshot") from error
+
+    @property
+    def has_memory(self) -> bool:
+        return self.devices is not None
 
     def parts(self, *, disk_only: bool = False) -> dict[str, Part]:
         """By the words for them in messages."""

@@ -4,10 +4,11 @@ They are qcow2 files as QEMU makes them for Sandfleet, so that a snapshot's disk
 version 3, clusters of 64 KiB, and no backing file, compression or other feature.
 """
 
+import contextlib
 import errno
 import os
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 CLUSTER = 1 << 16
@@ -86,6 +87,30 @@ def write(clusters: Iterable[tuple[int, bytes]], size: int, target: Path) -> Non
         layout = (_CLUSTER_BITS, size, 0, len(first_level) // 8, first_place, *counts)
         file.seek(0)
         file.write(_HEADER.pack(_MAGIC, _VERSION, 0, *layout, 0, _REFCOUNT_ORDER, _HEADER.size))
+
+
+class Layers:
+    """What several layers show together. `places` has the numbers of the clusters that any of them holds."""
+
+    def __init__(self, oldest_first: Sequence[int], size: int) -> None:
+        self.places = {
+            number: (descriptor, place)
+            for descriptor in oldest_first
+            for number, place in read_map(descriptor, size).items()
+        }
+
+    def read(self, number: int) -> bytes:
+        descriptor, place = self.places[number]
+        return (os.pread(descriptor, CLUSTER, place) if place else b"").ljust(CLUSTER, b"\0")
+
+    def clusters(self) -> Iterator[tuple[int, bytes]]:
+        return ((number, self.read(number)) for number in sorted(self.places))
+
+
+@contextlib.contextmanager
+def open_layers(oldest_first: Iterable[Path], size: int) -> Iterator[Layers]:
+    with contextlib.ExitStack() as stack:
+        yield Layers([stack.enter_context(open(path, "rb")).fileno() for path in oldest_first], size)
 
 
 def _table(descriptor: int, place: int, count: int) -> Iterator[tuple[int, int]]:

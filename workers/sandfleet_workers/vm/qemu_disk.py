@@ -41,6 +41,7 @@ class Chain:
         self._next: _Node | None = None
         self._blank_size = 0
         self._made = 0
+        self._flushes = False
 
     @property
     def sealed(self) -> list[str]:
@@ -48,7 +49,21 @@ class Chain:
 
     @property
     def files(self) -> list[str]:
-        return [*self.sealed, self._top.file]
+        return [node.file for node in (*self._sealed, self._top, self._next) if node]
+
+    async def honour_flushes(self) -> None:
+        """Call before the first capture."""
+        self._flushes = True
+        if self._sealed:
+            top = self._overlay(self._top, self._sealed[-1].name)
+        else:
+            file = {"driver": "file", "filename": DISK, "locking": "off"}
+            top = {"driver": "raw", "node-name": DISK, "file": file}
+        await self._call("blockdev-reopen", {"options": [top]})
+
+    def _overlay(self, node: _Node, backing: str | None) -> dict[str, object]:
+        options = qemu_args.overlay(node.name, node.file, backing)
+        return options | {"cache": {"no-flush": False}} if self._flushes else options
 
     async def prepare(self) -> None:
         """Have the next overlay ready, so that a switch is one command."""
@@ -57,7 +72,7 @@ class Chain:
             async with self._removed_on_failure(node):
                 self._blank_size = await make_blank(self._spec, node.file)
                 await in_thread(self._lend, self._spec.folder / node.file)
-                await self._call("blockdev-add", qemu_args.overlay(node.name, node.file, None))
+                await self._call("blockdev-add", self._overlay(node, None))
             self._next = node
 
     async def switch(self) -> None:
@@ -74,7 +89,7 @@ class Chain:
         async with self._removed_on_failure(new):
             await merge(self._spec, [node.file for node in old], new.file)
             await self._call("blockdev-add", qemu_args.layer(new.name, new.file, kept[-1].name))
-            top = qemu_args.overlay(self._top.name, self._top.file, new.name)
+            top = self._overlay(self._top, new.name)
             await self._call("blockdev-reopen", {"options": [top | {"file": f"{self._top.name}-file"}]})
         self._sealed = [*kept, new]
         for node in reversed(old):

@@ -11,6 +11,7 @@ from sandfleet_templates.parts import Image
 from sandfleet_workers.guest import ChannelState
 from sandfleet_workers.vm import pages
 from sandfleet_workers.vm.driver import BASE, IMAGE, INSERTED, MEMORY, STATE, TOOLS, Driver, Vm, VmSpec
+from sandfleet_workers.vm.kept_disk import DiskFile, DiskRecord, KeptDisk
 from sandfleet_workers.vm.manifest import Host, Manifest, Part, Template
 from sandfleet_workers.vm.parts import Pins
 from sandfleet_workers.vm.shield import in_bulk, in_thread, to_the_end
@@ -63,6 +64,7 @@ class Recorder:
         if manifest.spare:
             self._known[INSERTED] = manifest.spare
         if memory:
+            assert manifest.tools
             self._kit, self._known[TOOLS] = manifest.kit, manifest.tools
             self._memory, self._mapped = list(manifest.memory), [memory]
             if manifest.base_memory:
@@ -83,14 +85,13 @@ class Recorder:
     async def seal(self, vm: Vm, folder: Path, moment: Moment, paused: float) -> LocalSnapshot:
         """Make a snapshot of what `vm.capture` left in `folder`. The guest may be running again."""
         await vm.finish_capture()
-        image = self._image
         manifest = Manifest(
             format=1,
             host=Host.of(self._driver),
             shape=self._spec.shape,
             hostname=moment.hostname,
             kit=self._kit,
-            template=Template(**{name: getattr(image, name) for name in Template.model_fields}),
+            template=Template.of(self._image),
             synced=moment.synced,
             tools=await self._part(vm, TOOLS, shared=True),
             image=await self._part(vm, IMAGE, shared=True),
@@ -105,6 +106,35 @@ class Recorder:
         )
         own = await self._keep(folder / "manifest", manifest.model_dump_json().encode())
         return LocalSnapshot(own.sha256, manifest, self._pins, paused=paused).share()
+
+    async def keep(self, vm: Vm, kept: KeptDisk, hostname: str, spare_path: str | None) -> None:
+        """Have `kept` hold the files that the disk consists of now."""
+
+        async def link(name: str, *, shared: bool = False) -> DiskFile:
+            shared = self._known[name].shared if name in self._known else shared
+            file = DiskFile(name=name.replace("/", "-"), shared=shared)
+            try:
+                await in_bulk(kept.link, file, await self._path(vm, name))
+            except OSError:
+                if name != IMAGE:
+                    raise
+                # It is on another file system, or was deleted. As a part, it is copied once for all VMs.
+                part = await self._part(vm, IMAGE, shared=shared)
+                await in_bulk(kept.link, file, self._pins.path(part.sha256))
+            return file
+
+        record = DiskRecord(
+            host=Host.of(self._driver),
+            shape=self._spec.shape,
+            hostname=hostname,
+            kit=self._kit,
+            template=Template.of(self._image),
+            image=await link(IMAGE, shared=True),
+            disk=tuple([await link(name, shared=name.startswith(f"{BASE}/")) for name in vm.disk_files]),
+            spare=await link(INSERTED) if spare_path else None,
+            spare_path=spare_path,
+        )
+        await in_thread(kept.describe, record)
 
     async def _seal_disk(self, vm: Vm) -> tuple[Part, ...]:
         root, *layers = vm.sealed
@@ -134,11 +164,12 @@ class Recorder:
 
     async def _part(self, vm: Vm, name: str, *, shared: bool = False) -> Part:
         if name not in self._known:
-            path = self._spec.folder / name
-            if name in self._lent:
-                path = await in_thread(_as_opened_by, vm.pid, self._lent[name], path)
-            self._known[name] = await self._pins.add(path, shared=shared)
+            self._known[name] = await self._pins.add(await self._path(vm, name), shared=shared)
         return self._known[name]
+
+    async def _path(self, vm: Vm, name: str) -> Path:
+        path = self._spec.folder / name
+        return await in_thread(_as_opened_by, vm.pid, self._lent[name], path) if name in self._lent else path
 
     async def _keep(self, path: Path, data: bytes) -> Part:
         await in_thread(path.write_bytes, data)

@@ -34,6 +34,7 @@ class LocalSnapshot:
         return await in_thread(self.path(self.manifest.host_state).read_bytes)
 
     async def channel_state(self) -> ChannelState:
+        assert self.manifest.channel
         path = self.path(self.manifest.channel)
         return await in_thread(lambda: ChannelState.model_validate_json(path.read_bytes()))
 
@@ -43,6 +44,11 @@ class LocalSnapshot:
     def path(self, part: Part) -> Path:
         self._require(part.sha256)
         return self.pins.path(part.sha256)
+
+    def files(self) -> list[tuple[str, Path]]:
+        """Its manifest and all its parts, each with its hash."""
+        parts = [(part.sha256, self.path(part)) for part in self.manifest.parts().values()]
+        return [(self.sha256, self.pins.path(self.sha256)), *parts]
 
     def share(self, *, disk_only: bool = False) -> "LocalSnapshot":
         """The same snapshot with pins of its own."""

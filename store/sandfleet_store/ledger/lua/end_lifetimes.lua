@@ -7,7 +7,11 @@ for _, id in ipairs(due('deadlines', 1000)) do
     call('ZADD', key('deadlines'), ends, id)
   else
     call('ZREM', key('deadlines'), id)
-    cancel(job, job.sandbox and 'its lifetime ended' or 'the client that ran it has gone')
+    local keep, expires = unpack(call('HMGET', job.key, 'keep_unused', 'expires'))
+    local most = keep and cjson.decode(call('HGET', key('tenant', job.tenant), 'policy') or '{}').lifetime
+    local capped = type(most) == 'number' and expires - call('HGET', job.key, 'created') >= math.floor(most * 1000)
+    local reason = keep and not capped and 'it was not used for too long' or 'its lifetime ended'
+    cancel(job, job.sandbox and reason or 'the client that ran it has gone')
   end
 end
 return 'null'

@@ -1,11 +1,11 @@
--- A VM is saved on its worker's disk and gone. Its room is free, and the worker keeps the job until the
--- snapshot is stored.
+-- A job's VM is saved on its worker's disk and gone. Its room is free, and the worker keeps the job until
+-- the snapshot is stored.
 local job = fenced_job()
 if job and not job.roomless then
   charge(job, -1)
   call('HSET', job.key, 'roomless', 1)
   call('ZREM', key('preemptible'), job.id)
-  set_state(job, job.sandbox and 'freezing' or 'suspended')
+  set_state(job, 'suspended')
   announce('log:' .. job.id)
   wake()
 end

@@ -1,9 +1,16 @@
--- A sandbox's VM is ready for calls. From here on, losing its worker loses its state.
+-- A sandbox's VM is ready for calls. From here on, its newest files are on its worker's disk alone.
 local job = fenced_job()
 if not job then return 'false' end
 local worker = hash(key('worker', job.worker))
-call('HSET', job.key, 'live', 1, 'faults', 0, 'address', worker.address, 'last_worker', job.worker,
-  'vmm', worker.vmm, 'accel', worker.accel, 'start', args.start)
+if call('HDEL', job.key, 'awaited') == 1 then  -- it goes on without the disk that it had when it was lost
+  call('HSET', job.key, 'rollback', cjson.encode({
+    at = now, cause = call('HGET', job.key, 'lost_cause'),
+    snapshot = job.source, snapshot_at = call('HGET', key('snapshot', job.source), 'created'),
+  }))
+  audit(job.tenant, {event = 'sandbox.rolled_back', subject = job.id, snapshot = job.source})
+end
+call('HSET', job.key, 'live', 1, 'last_run', job.token, 'faults', 0, 'address', worker.address,
+  'last_worker', job.worker, 'vmm', worker.vmm, 'accel', worker.accel, 'start', args.start)
 call('HDEL', job.key, 'disk_only')
 call('HDEL', key('worker', job.worker), 'streak', 'fault_job')
 announce('log:' .. job.id)

@@ -8,6 +8,7 @@ keep_snapshot(job.source, args.keep or 0)
 let_go(job, 'pending')
 if args.keep then return 'true' end
 
+call('HSET', job.key, 'saved_run', job.token)
 unassign(job)
 count('freezes', 1)
 call('HINCRBY', job.key, 'freezes', 1)

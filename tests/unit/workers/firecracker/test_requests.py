@@ -77,7 +77,7 @@ def test_a_request_is_valid_with_any_numbers_that_it_takes(each):
         (b"/drives/disk", b"/drives/else"),
         (b'"drive_id"', b'"drive_ib"'),
         (b'"io_engine"', b'"io_enginz"'),
-        (b'"Unsafe"', b'"Unsure"'),
+        (b'"Writeback"', b'"Writebuck"'),
         (b"false", b'"no" '),
     ],
 )

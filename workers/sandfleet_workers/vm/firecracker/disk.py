@@ -59,7 +59,7 @@ class Disk:
     def merge_newest(self, count: int) -> None:
         kept, old = self.sealed[:-count], self.sealed[-count:]
         with self._layers(old) as layers:
-            merged = self._write((number, layers.read(number)) for number in sorted(layers.places))
+            merged = self._write(layers.clusters())
         self.sealed = [*kept, merged]
         for name in old:
             (self._folder / name).unlink()
@@ -98,24 +98,8 @@ class Disk:
             raise
         return name
 
-    @contextlib.contextmanager
-    def _layers(self, names: Sequence[str]) -> Iterator["_Layers"]:
-        with contextlib.ExitStack() as stack:
-            files = [stack.enter_context(open(self._folder / name, "rb")) for name in names]
-            yield _Layers([file.fileno() for file in files], self._size)
-
-
-class _Layers:
-    def __init__(self, oldest_first: Sequence[int], size: int) -> None:
-        self.places = {
-            number: (descriptor, place)
-            for descriptor in oldest_first
-            for number, place in qcow2.read_map(descriptor, size).items()
-        }
-
-    def read(self, number: int) -> bytes:
-        descriptor, place = self.places[number]
-        return _cluster(descriptor, place) if place else _ZEROS
+    def _layers(self, names: Sequence[str]) -> contextlib.AbstractContextManager[qcow2.Layers]:
+        return qcow2.open_layers((self._folder / name for name in names), self._size)
 
 
 def make_hole(path: Path, size: int) -> None:
