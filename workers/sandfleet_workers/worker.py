@@ -22,6 +22,7 @@ from sandfleet_templates.kit import ensure_kit
 
 from .accel import choose_accel
 from .attempt import Workshop, open_workshop
+from .caches import Caches
 from .capacity import capacity
 from .consumer import Consumer
 from .health import health_app
@@ -35,6 +36,7 @@ from .running import Running
 from .session.endpoint import sandbox_app
 from .vm import Machines, driver_for
 from .vm.shield import stop
+from .vm.space import OldestFirst
 from .warming import Warming
 from .webhooks import Webhooks
 
@@ -75,6 +77,7 @@ async def _open(settings: Settings, name: str, stack: AsyncExitStack) -> "Worker
     machines = Machines(driver, kit, home.machines, deadline_scale=settings.deadline_scale)
     await machines.sweep()
     stack.push_async_callback(machines.close)
+    machines.parts.space.add(OldestFirst(home.packages).shrink)
     fleet = await stack.enter_async_context(open_fleet(settings))
     room = capacity(settings)
     listener = stack.enter_context(listen(settings.worker_listen))
@@ -129,6 +132,7 @@ class Worker:
                     lease.nudges.listen(),
                     self._shop.pool.run(),
                     Warming(self._shop).run(),
+                    Caches(self._shop).run(),
                     trim_heap(),
                 )
             )

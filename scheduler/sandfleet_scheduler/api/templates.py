@@ -7,7 +7,7 @@ from typing import Annotated, TypeVar
 
 from fastapi import APIRouter, Path, Query, Response
 
-from sandfleet._errors import Conflict, Forbidden, InvalidRequest, NotFound
+from sandfleet._errors import Conflict, Forbidden, InvalidRequest, NotFound, QuotaExceeded
 from sandfleet._network import Network
 from sandfleet._policy import Policy
 from sandfleet._results import JobStatus
@@ -23,6 +23,7 @@ from sandfleet._templates import (
     Warmth,
 )
 from sandfleet_store.ledger.templates import Version
+from sandfleet_store.ledger.tenants import DEFAULT
 from sandfleet_store.policy import violation
 from sandfleet_store.thread_time import measured
 from sandfleet_templates import stock
@@ -48,10 +49,15 @@ def _stock(name: str) -> TemplateDetails:
     return TemplateDetails(name=name, version=stock.STOCK[name], stock=True)
 
 
+def _warm_for(tenant: str, name: str) -> str:
+    """Whose wish it is that keeps a template warm for this tenant. Empty for the operator's."""
+    return "" if name in stock.STOCK and (tenant == DEFAULT or name not in stock.STARTUPS) else tenant
+
+
 async def _with_warmth(context: Context, tenant: str, versions: Iterable[V]) -> list[V]:
     """Only a template's current version is kept warm."""
     wishes = await context.ledger.templates.warm()
-    found = [(each, wishes.get(("" if each.stock else tenant, each.name))) for each in versions]
+    found = [(each, wishes.get((_warm_for(tenant, each.name), each.name))) for each in versions]
     return [
         each.model_copy(update={"warm": wish.count}) if wish and each.current else each
         for each, wish in found
@@ -172,14 +178,19 @@ async def keep_warm(template: Name, request: Warmth, caller: Admin, context: Sha
     """Have every worker keep so many VMs of its current version ready."""
     if template not in stock.STOCK:
         await _history(context, caller.tenant, template)
-        tenant = await context.tenant(caller.tenant)
-        like = MachineSpec(**request.model_dump(exclude={"count"}))
-        refuse_violation(tenant, violation(tenant.rules.policy, like, template) if request.count else None)
-    elif not caller.is_operator:
-        raise Forbidden("only an operator can keep a stock template warm")
-    await context.ledger.templates.keep_warm(
-        "" if template in stock.STOCK else caller.tenant, template, request
-    )
+    if not (owner := _warm_for(caller.tenant, template)):
+        if not caller.is_operator:
+            raise Forbidden(f"all tenants share the warm VMs of {template}, so only an operator can set them")
+        await context.ledger.templates.keep_warm(owner, template, request)
+        return request
+    tenant = await context.tenant(owner)
+    like, most = MachineSpec(**request.model_dump(exclude={"count"})), tenant.rules.max_warm_shapes
+    refuse_violation(tenant, violation(tenant.rules.policy, like, template) if request.count else None)
+    if not await context.ledger.templates.keep_warm(owner, template, request, most):
+        raise QuotaExceeded(
+            f"tenant {owner} keeps as many templates warm as its `max_warm_shapes` of {most} allows; "
+            "run `sandfleet template warm NAME 0` for another, or ask the operator to raise it"
+        )
     return request
 
 

@@ -13,6 +13,7 @@ from .connection import Connection
 from .events import Events
 from .history import History
 from .jobs import Jobs
+from .kept import Kept
 from .rescues import Rescues
 from .sandboxes import Sandboxes
 from .snapshots import Parts, Snapshots
@@ -36,6 +37,7 @@ class Ledger:
         self.jobs = Jobs(connection)
         self.parts = Parts(connection)
         self.rescues = Rescues(connection)
+        self.kept = Kept(connection)
         self.sandboxes = Sandboxes(connection)
         self.snapshots = Snapshots(connection)
         self.templates = Templates(connection)

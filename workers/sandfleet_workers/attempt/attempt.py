@@ -142,7 +142,8 @@ class Attempt(ABC, Generic[Spec]):
             image = await self._image(self._claim.template, stack)
         with self._phase("start"):
             self._kind = Kind(image, Shape(spec.cpus, spec.memory, spec.disk))
-            self._machine, self._facts["start"] = await self._shop.pool.take(self._kind)
+            tenant, most = self._claim.tenant, self._claim.rules.max_warm_shapes
+            self._machine, self._facts["start"] = await self._shop.pool.take(self._kind, tenant, most)
             stack.callback(self._retire)
             await self._egress.open(self._machine.network, None)
 

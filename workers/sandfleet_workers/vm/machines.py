@@ -14,7 +14,7 @@ import structlog
 from sandfleet_templates import system
 from sandfleet_templates.parts import Image, Kit
 from sandfleet_workers.guest import ChannelState, GuestError, GuestLost
-from sandfleet_workers.vm.bases import Base, Bases, Key, Platform, remove
+from sandfleet_workers.vm.bases import Base, Bases, Platform, remove
 from sandfleet_workers.vm.child import end_strays, run_tool
 from sandfleet_workers.vm.driver import (
     BASE,
@@ -40,9 +40,10 @@ from sandfleet_workers.vm.manifest import Host
 from sandfleet_workers.vm.network import GuestNetwork
 from sandfleet_workers.vm.parts import Parts, Pins
 from sandfleet_workers.vm.recorder import Recorder
+from sandfleet_workers.vm.shapes import Key
 from sandfleet_workers.vm.shield import in_thread, to_the_end
 from sandfleet_workers.vm.snapshot import LocalSnapshot
-from sandfleet_workers.vm.startup import Unstartable, start_up
+from sandfleet_workers.vm.startup import Unstartable, renew, start_up
 from sandfleet_workers.vm.usage import is_full
 
 log = structlog.get_logger()
@@ -86,12 +87,14 @@ class Machines:
             kit=kit.digest,
         )
         self._bases = Bases(self._folder / "bases", platform, max_bases)
+        self.parts.space.add(self._bases.shrink, last_resort=True)
 
     def has_base(self, image: Image, shape: Shape) -> bool:
-        return self._bases.has(_key(image, shape))
+        return self._bases.has(Key.of(image, shape))
 
-    def bases(self) -> list[tuple[str, Shape]]:
-        return list(dict.fromkeys((key.template, key.shape) for key in self._bases.ready()))
+    @property
+    def bases(self) -> Bases:
+        return self._bases
 
     async def sweep(self) -> None:
         """End and remove what an earlier worker left in the folder, except the bases that still fit."""
@@ -162,6 +165,9 @@ class Machines:
                 if disk_only:
                     with contextlib.suppress(GuestError):  # its files must open even so
                         await start_up(machine.guest, snapshot.image)
+                        await renew(machine.guest, snapshot.image, "boot")
+                elif fresh_identity:
+                    await renew(machine.guest, snapshot.image, "fork")
             return machine
 
     async def _load(self, snapshot: LocalSnapshot, disk_only: bool, connect: Connect | None) -> Machine:
@@ -207,10 +213,12 @@ class Machines:
             machine.guest.settle(None if savable else machine.name)
             await machine.guest.greet()
             await start_up(machine.guest, image)
+            if not savable:
+                await renew(machine.guest, image, "boot")
         return machine
 
     async def _restore(self, image: Image, shape: Shape) -> Machine:
-        base = await self._bases.acquire(_key(image, shape), partial(self._make_base, image, shape))
+        base = await self._bases.acquire(Key.of(image, shape), partial(self._make_base, image, shape))
         try:
             return await self._clone(image, shape, base)
         except (VmFault, GuestLost, FileNotFoundError) as error:
@@ -229,6 +237,7 @@ class Machines:
         async with _destroyed_on_failure(machine):
             machine.guest.settle(machine.name)
             await machine.guest.greet()
+            await renew(machine.guest, image, "clone")
         return machine
 
     async def _make_base(self, image: Image, shape: Shape, target: Path) -> ChannelState:
@@ -307,10 +316,6 @@ async def _blamed_on(image: Image) -> AsyncIterator[None]:
         if not image.starts_up:
             raise
         raise Unstartable(f"the template {image.name} did not start: {error}") from error
-
-
-def _key(image: Image, shape: Shape) -> Key:
-    return Key(template=image.ref, image=image.digest, shape=shape, identity=image.identity)
 
 
 def _clear(folder: Path, networks: Sequence[GuestNetwork]) -> None:

@@ -75,6 +75,7 @@ class Recorder:
         """An empty folder for one capture."""
         folder = self._spec.folder / _CAPTURE
         try:
+            await self._pins.parts.space.make_room(self._spec.shape.memory << 20)
             await in_thread(folder.mkdir)
             yield folder
         finally:

@@ -61,11 +61,11 @@ class LocalSnapshot:
         name = self._memory_name(len(self.manifest.memory))
         async with self.pins.parts.turn(name):
             if not await self.pins.find(name):
-                async with self.pins.parts.draft() as draft:
+                async with self.pins.parts.draft(self.shape.memory << 20) as draft:
                     done = await self._start_memory(draft)
                     layers = [self.path(part) for part in self.manifest.memory[done:]]
                     await in_bulk(pages.apply, layers, pages.count(self.shape.memory), draft)
-                    await self.pins.put(name, draft)
+                    await self.pins.put(name, draft, made_of=self.manifest.memory)
         return name
 
     async def _start_memory(self, draft: Path) -> int:
