@@ -22,7 +22,7 @@ class ImageUpload(Upload):
 
 
 class Recipe(Written):
-    """Where `systemd`, `start` or `ready` is null, the template has that of its base."""
+    """Where `systemd`, `start`, `ready` or `on_restore` is null, the template has that of its base."""
 
     dockerfile: Annotated[Text, Field(max_length=256 * 1024, examples=["FROM base"])]
     context: Upload | None = Field(None, description="A plain tar")
@@ -35,6 +35,9 @@ class Recipe(Written):
     start: _Command | None = Field(None, description="Runs before the snapshot; empty for none")
     ready: _Command | None = Field(None, description="Is tried until it succeeds; empty for none")
     ready_timeout: Annotated[Duration, Field(gt=0, le=3600)] | None = None
+    on_restore: _Command | None = Field(
+        None, description="Runs in each new VM, once its services are up; empty for none"
+    )
 
     @property
     def uploads(self) -> list[str]:

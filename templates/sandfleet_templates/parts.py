@@ -1,7 +1,7 @@
 """The built parts that a VM starts from. Their files never change once they have a digest."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -28,6 +28,7 @@ class Startup:
     start: tuple[str, ...] = ()
     ready: tuple[str, ...] = ()  # tried until it succeeds; without it, `start` must end
     ready_timeout: float = 300.0
+    on_restore: tuple[str, ...] = ()  # runs in each VM after that snapshot, to renew what clones would share
 
 
 @dataclass(frozen=True)
@@ -43,11 +44,16 @@ class Image:
     user: str = "root"
     startup: Startup = Startup()
     identity: str = ""  # tells a tenant's version from all others; empty for a stock one
+    tenant: str = ""  # for whom it is started, where that matters: see `for_tenant`
 
     @property
     def starts_up(self) -> bool:
         """Whether its boot may run anything but the agent, and so be slow or fail."""
         return bool(self.identity or self.startup.start)
+
+    def for_tenant(self, tenant: str) -> "Image":
+        """VMs of equal images may share memory. No tenants share any in which a template's code has run."""
+        return replace(self, tenant=tenant) if self.starts_up else self
 
     @property
     def ref(self) -> str:

@@ -2,7 +2,6 @@
 
 import difflib
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -14,8 +13,14 @@ from sandfleet_templates.progress import silent
 STOCK: Mapping[str, int] = {"base": 1, "code": 1, "desktop": 1}
 """The current version of each. Raise it with any change to the template's recipe."""
 
+STARTUPS: Mapping[str, Startup] = {
+    "desktop": Startup(
+        start=("start-desktop",), ready=("test", "-e", "/tmp/.desktop-ready"), ready_timeout=900
+    )
+}
+"""Of those that have services, and whose memory is therefore each tenant's own."""
+
 _ENV = {"PATH": PATH, "LANG": "C.UTF-8"}
-_DESKTOP = Startup(start=("start-desktop",), ready=("test", "-e", "/tmp/.desktop-ready"), ready_timeout=900)
 _FILE = "image.ext4"
 
 
@@ -63,8 +68,9 @@ def _slot(cache: Path, name: str, version: int) -> Slot:
 
 
 def _image(name: str, version: int, entry: Entry) -> Image:
-    image = Image(name, version, entry.facts["digest"], entry.file(_FILE), env=dict(_ENV))
-    return replace(image, env=_ENV | {"DISPLAY": ":0"}, startup=_DESKTOP) if name == "desktop" else image
+    env = _ENV | ({"DISPLAY": ":0"} if name == "desktop" else {})
+    startup = STARTUPS.get(name, Startup())
+    return Image(name, version, entry.facts["digest"], entry.file(_FILE), env=env, startup=startup)
 
 
 def _build(

@@ -6,6 +6,7 @@ import pytest
 
 from sandfleet_workers.jail.cgroups import Cgroups
 from sandfleet_workers.jail.inside import JAILER_CAPABILITIES, OWN_FOLDER
+from tests.support import vms
 from tests.support.cluster import SMALL, vms_in
 from tests.support.internet import GREETING
 from tests.support.processes import wait_until
@@ -38,6 +39,15 @@ def test_each_vmm_is_jailed_and_held_by_a_cgroup_of_its_own(vmm, host, fleet):
         groups = [_assert_jailed(vmm, pid, host.home) for pid in pids]
     assert groups[0] != groups[1]
     wait_until(lambda: not any(folder.exists() for group in groups for folder in group), "its cgroup to go")
+
+
+async def test_a_guest_gets_no_nested_virtualisation_and_its_pages_are_never_merged(machines, machine):
+    async with vms.holding(machines.boot(vms.stock("base"), vms.SMALL)) as booted:
+        for each in (machine, booted):
+            flags = set((await vms.shell(each, "grep ^flags /proc/cpuinfo")).split())
+            assert flags & {"sse2", "vmx", "svm"} == {"sse2"}
+            areas = re.findall(r"^VmFlags:(.*)", Path(f"/proc/{each.pid}/smaps").read_text(), re.MULTILINE)
+            assert {flag for area in areas for flag in area.split()} & {"wr", "mg"} == {"wr"}
 
 
 def _argv(pid):

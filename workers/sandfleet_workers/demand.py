@@ -1,14 +1,16 @@
-"""How many VMs of each kind the warm pool should hold. No I/O here."""
+"""How many VMs of each kind the warm pool should hold, and what it may spend on them. No I/O here."""
 
-from collections import deque
-from collections.abc import Callable, Hashable, Mapping
+import heapq
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 Kind = TypeVar("Kind", bound=Hashable)
 
 # Starts this close together come faster than the pool can refill.
 _BURST = 2.0
+_CPU_SHARE = 0.1
 
 
 @dataclass
@@ -18,43 +20,93 @@ class _History:
     wanted_at: dict[int, float] = field(default_factory=dict)  # when a pool of each size was last called for
 
 
+class Wish(NamedTuple, Generic[Kind]):
+    """A tenant's, for the VM that brings the pool of a kind to `size`."""
+
+    size: int
+    age: float
+    memory: int
+    tenant: str
+    kind: Kind
+
+
 class Demand(Generic[Kind]):
-    """A kind gets one VM more than its largest burst in the last `idle` seconds, up to `most`."""
+    """A tenant wants one VM more than its largest burst in the last `idle` seconds, up to `most`."""
 
     def __init__(self, most: int, idle: float) -> None:
         self._most, self._idle = most, idle
-        self._kinds: dict[Kind, _History] = {}
-        self._kept: dict[Kind, int] = {}
+        self._kinds: dict[tuple[str, Kind], _History] = {}
+        self._kept: dict[tuple[str, Kind], int] = {}
 
-    def note_start(self, kind: Kind, memory: int, now: float) -> None:
-        history = self._kinds.setdefault(kind, _History(memory, deque(maxlen=self._most)))
+    def note_start(self, tenant: str, kind: Kind, memory: int, now: float) -> None:
+        history = self._history(tenant, kind, memory)
         history.starts.append(now)
         burst = sum(now - start <= _BURST for start in history.starts)
         for size in range(1, min(burst + 1, self._most) + 1):
             history.wanted_at[size] = now
 
-    def keep(self, wishes: Mapping[Kind, tuple[int, int]]) -> None:
-        """From now on, hold just these whatever the demand: for each kind, its memory and how many."""
-        self._kept = {kind: min(count, self._most) for kind, (_, count) in wishes.items()}
-        for kind, (memory, _) in wishes.items():
-            self._kinds.setdefault(kind, _History(memory, deque(maxlen=self._most)))
+    def keep(self, wishes: Mapping[tuple[str, Kind], tuple[int, int]]) -> None:
+        """From now on, hold just these whatever the demand: by tenant and kind, its memory and how many."""
+        self._kept = {whose: min(count, self._most) for whose, (_, count) in wishes.items()}
+        for whose, (memory, _) in wishes.items():
+            self._history(*whose, memory)
 
-    def forget(self, fits: Callable[[Kind], bool]) -> None:
-        self._kinds = {kind: history for kind, history in self._kinds.items() if not fits(kind)}
+    def forget(self, fits: Callable[[str, Kind], bool]) -> None:
+        self._kinds = {whose: history for whose, history in self._kinds.items() if not fits(*whose)}
 
-    def targets(self, budget: int, now: float) -> Mapping[Kind, int]:
-        """Share `budget` MiB: every kind's first VM before any second, and recently used kinds first."""
-        wishes = []
-        for kind, history in list(self._kinds.items()):
-            fresh = {size: at for size, at in history.wanted_at.items() if now - at < self._idle}
-            for size in range(1, self._kept.get(kind, 0) + 1):
-                fresh.setdefault(size, now - self._idle)
-            if not fresh:
-                del self._kinds[kind]
-            wishes += [(size, -at, history.memory, kind) for size, at in fresh.items()]
-        targets: dict[Kind, int] = {}
-        for _, _, memory, kind in sorted(wishes, key=lambda wish: wish[:2]):
-            if memory <= budget:
-                budget -= memory
-                targets[kind] = targets.get(kind, 0) + 1
-        return targets
+    def grant(self, budget: int, now: float) -> list[Wish[Kind]]:
+        """Share `budget` MiB: the next VM is for the tenant that has least with it.
+
+        Of one tenant, every kind's first VM comes before any second, and recently used kinds come first.
+        Tenants that want the same kind get the same VMs.
+        """
+        queues: dict[str, deque[Wish[Kind]]] = defaultdict(deque)
+        for wish in sorted(self._wishes(now), key=lambda wish: wish[:2]):
+            queues[wish.tenant].append(wish)
+        turns = [(queue[0].memory, *queue[0][:2], tenant) for tenant, queue in queues.items()]
+        heapq.heapify(turns)
+        granted, sizes = [], dict[Kind, int]()
+        while turns:
+            share, _, _, tenant = heapq.heappop(turns)
+            wish = (queue := queues[tenant]).popleft()
+            if wish.size <= sizes.get(wish.kind, 0):
+                granted.append(wish)
+            elif wish.memory <= budget:
+                budget, sizes[wish.kind] = budget - wish.memory, wish.size
+                granted.append(wish)
+            else:
+                share -= wish.memory
+            if queue:
+                heapq.heappush(turns, (share + queue[0].memory, *queue[0][:2], tenant))
+        return granted
+
+    def targets(self, budget: int, now: float) -> dict[Kind, int]:
+        return {wish.kind: wish.size for wish in sorted(self.grant(budget, now), key=lambda wish: wish.size)}
+
+    def _history(self, tenant: str, kind: Kind, memory: int) -> _History:
+        return self._kinds.setdefault((tenant, kind), _History(memory, deque(maxlen=self._most)))
+
+    def _wishes(self, now: float) -> Iterator[Wish[Kind]]:
+        for whose, history in list(self._kinds.items()):
+            ages = {size: now - at for size, at in history.wanted_at.items() if now - at < self._idle}
+            for size in range(1, self._kept.get(whose, 0) + 1):
+                ages.setdefault(size, self._idle)
+            if not ages:
+                del self._kinds[whose]
+            yield from (Wish(size, age, history.memory, *whose) for size, age in ages.items())
+
+
+class Allowance:
+    """CPU seconds for each tenant outside its jobs: a tenth of a CPU, saved up to `most`."""
+
+    def __init__(self, most: float) -> None:
+        self._most = most
+        self._balances: dict[str, tuple[float, float]] = {}  # and when
+
+    def left(self, tenant: str, now: float) -> float:
+        balance, then = self._balances.get(tenant, (self._most, now))
+        return min(balance + (now - then) * _CPU_SHARE, self._most)
+
+    def add(self, tenant: str, seconds: float, now: float) -> None:
+        """What was spent is negative."""
+        self._balances[tenant] = self.left(tenant, now) + seconds, now

@@ -1,6 +1,6 @@
 """The images of tenants' templates: fetched once, checked, and pinned in the cache while they are in use."""
 
-from collections.abc import AsyncIterator, Callable, Container
+from collections.abc import AsyncIterator, Container
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -43,7 +43,6 @@ class Document(BaseModel):
 @dataclass
 class _Held:
     pins: Pins
-    image: Image | None = None
     users: int = 0
 
 
@@ -59,15 +58,16 @@ class Versions:
         try:
             part = Part(sha256=document.digest, size=document.size)
             await patiently("fetching a template", lambda: self._shelf.fetch_part(held.pins, "image", part))
-            held.image = document.image(ref, identity, held.pins.path(part.sha256))
-            yield held.image
+            yield document.image(ref, identity, held.pins.path(part.sha256))
         finally:
             held.users -= 1
 
-    def release_unused(self, wanted: Container[Image], forget: Callable[[Image], None]) -> None:
-        """Leave to the cache those that no attempt uses and that are not `wanted`."""
-        for identity, held in list(self._held.items()):
-            if not held.users and held.image not in wanted:
-                if held.image:
-                    forget(held.image)
-                self._held.pop(identity).pins.release()
+    def identities(self) -> set[str]:
+        return set(self._held)
+
+    def release_unused(self, wanted: Container[str]) -> set[str]:
+        """Leave to the cache those that no attempt uses and that are not `wanted`, and say which."""
+        unused = {each for each, held in self._held.items() if not held.users and each not in wanted}
+        for identity in unused:
+            self._held.pop(identity).pins.release()
+        return unused

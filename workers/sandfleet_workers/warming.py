@@ -1,12 +1,14 @@
 """Tells the pool which VMs to keep ready whatever the demand, and lets go of images that nothing needs."""
 
 import asyncio
+from collections import Counter
 from contextlib import AsyncExitStack
 
 import structlog
 
 from sandfleet._errors import SandfleetError
 from sandfleet._templates import Warmth
+from sandfleet_store.ledger.tenants import DEFAULT
 from sandfleet_store.patience import background, for_ever
 from sandfleet_templates import stock
 from sandfleet_templates.parts import Image
@@ -39,19 +41,28 @@ class Warming:
     async def _follow(self) -> None:
         wishes, pause = self._usual | await self._shop.fleet.ledger.templates.warm(), _EVERY
         kept: dict[Kind, int] = {}
+        limits: dict[str, int | None] = {}
+        seen = Counter[str]()
         async with AsyncExitStack() as stack:
-            for (tenant, name), wish in wishes.items():
+            for (tenant, name), wish in sorted(wishes.items()):
+                if tenant and tenant not in limits:
+                    found = await self._shop.fleet.ledger.tenants.get(tenant)
+                    limits[tenant] = found.rules.max_warm_shapes if found else 0
+                seen[tenant] += 1
+                if (most := limits.get(tenant)) is not None and seen[tenant] > most:  # it was lowered since
+                    continue
                 try:
                     if wish.count and (image := await self._image(tenant, name, stack)):
-                        kept[Kind(image, Shape(wish.cpus, wish.memory, wish.disk))] = wish.count
+                        shape = Shape(wish.cpus, wish.memory, wish.disk)
+                        kept[Kind(image.for_tenant(tenant or DEFAULT), shape)] = wish.count
                 except (SandfleetError, VmFault) as error:
                     log.warning("cannot warm a template", template=name, cause=str(error))
                     pause = _AFTER_A_FAILURE
-            self._shop.pool.keep(kept)
+            self._shop.pool.keep(kept, limits)
         await asyncio.sleep(pause)
 
     async def _image(self, tenant: str, name: str, stack: AsyncExitStack) -> Image | None:
-        if not tenant:
+        if name in stock.STOCK or not tenant:
             return await self._shop.images.get("{}@{}".format(*stock.resolve(name)), silent)
         if not (version := await self._shop.fleet.ledger.templates.find(tenant, name)):
             return None
@@ -60,4 +71,5 @@ class Warming:
 
     async def _release(self) -> None:
         await asyncio.sleep(_EVERY)
-        self._shop.versions.release_unused(self._shop.pool.images(), self._shop.pool.forget)
+        pool = self._shop.pool
+        pool.forget(self._shop.versions.release_unused({image.identity for image in pool.images()}))

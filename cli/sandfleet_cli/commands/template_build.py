@@ -30,6 +30,9 @@ Start = Annotated[
 ]
 Ready = Annotated[str | None, typer.Option(metavar="CMD", help="Succeeds once what --start began is ready.")]
 ReadyTimeout = Annotated[str | None, typer.Option(metavar="TIME", help="For both. Default: 5m.")]
+OnRestore = Annotated[
+    str | None, typer.Option(metavar="CMD", help="Runs in each new VM, to renew its keys and seeds.")
+]
 Systemd = Annotated[bool | None, typer.Option("--systemd/--no-systemd", help="Boot the image's systemd.")]
 Cpus = Annotated[str | None, typer.Option(metavar="N", help="Of the build's VMs. Default: 1.")]
 Memory = Annotated[str | None, typer.Option(metavar="SIZE", help="Of the build's VMs. Default: 1G.")]
@@ -46,9 +49,10 @@ def _command(text: str | None) -> str | list[str] | None:
 
 
 def _startup(
-    start: str | None, ready: str | None, timeout: str | None, systemd: bool | None
+    start: str | None, ready: str | None, timeout: str | None, on_restore: str | None, systemd: bool | None
 ) -> dict[str, Any]:
-    return {"start": _command(start), "ready": _command(ready), "ready_timeout": timeout, "systemd": systemd}
+    given = {"start": _command(start), "ready": _command(ready), "on_restore": _command(on_restore)}
+    return given | {"ready_timeout": timeout, "systemd": systemd}
 
 
 def _upload_image(core: Core, source: str, image: str | None = None) -> dict[str, str | None]:
@@ -92,6 +96,7 @@ def import_template(
     start: Start = None,
     ready: Ready = None,
     ready_timeout: ReadyTimeout = None,
+    on_restore: OnRestore = None,
     systemd: Systemd = None,
     cpus: Cpus = None,
     memory: Memory = None,
@@ -103,7 +108,7 @@ def import_template(
     label = (
         "image:" + re.sub(r"[^\w.:/@-]", "_", Path(source).name if Path(source).exists() else source)[:500]
     )
-    recipe = {"dockerfile": f"FROM {label}\n", **_startup(start, ready, ready_timeout, systemd)}
+    recipe = {"dockerfile": f"FROM {label}\n", **_startup(start, ready, ready_timeout, on_restore, systemd)}
     fields = {"recipe": recipe, "cpus": cpus, "memory": memory, "disk": disk, "priority": priority}
     return _run(name, fields, lambda core: {"images": {label: _upload_image(core, source, image)}}, json)
 
@@ -130,6 +135,7 @@ def build(
     start: Start = None,
     ready: Ready = None,
     ready_timeout: ReadyTimeout = None,
+    on_restore: OnRestore = None,
     systemd: Systemd = None,
     cpus: Cpus = None,
     memory: Memory = None,
@@ -157,7 +163,7 @@ def build(
     except InvalidRequest as error:
         raise InvalidRequest(f"{file}: {error}" if file else str(error)) from None
     fields = {
-        "recipe": recipe | _startup(start, ready, ready_timeout, systemd),
+        "recipe": recipe | _startup(start, ready, ready_timeout, on_restore, systemd),
         "network": {} if offline else network({"allow": allow, "packages": packages}),
         "cache": cache,
         "cpus": cpus,

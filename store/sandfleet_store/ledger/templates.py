@@ -60,13 +60,17 @@ class Templates:
         asked = {"name": name, "version": version and str(version), "actor": actor}
         return bool(await self._connection.run("remove_versions", tenant=tenant, **asked))
 
-    async def keep_warm(self, tenant: str, name: str, warmth: Warmth) -> None:
-        """The tenant of a stock template is empty. Its count of 0 is kept, to overrule `prewarm`."""
+    async def keep_warm(self, tenant: str, name: str, warmth: Warmth, most: int | None = None) -> bool:
+        """False if the tenant keeps `most` other templates warm.
+
+        The operator's wish for a stock template has no tenant. Its count of 0 is kept, to overrule `prewarm`.
+        """
+        if warmth.count or not tenant:
+            asked = {"name": name, "warmth": warmth.model_dump_json(), "most": most}
+            return bool(await self._connection.run("keep_warm", tenant=tenant, **asked))
         with self._connection.redis() as redis:
-            if warmth.count or not tenant:
-                await redis.hset(key("warm"), f"{tenant}/{name}", warmth.model_dump_json())
-            else:
-                await redis.hdel(key("warm"), f"{tenant}/{name}")
+            await redis.hdel(key("warm"), f"{tenant}/{name}")
+        return True
 
     async def warm(self) -> dict[tuple[str, str], Warmth]:
         """By tenant and name."""

@@ -169,7 +169,7 @@ async def test_a_base_that_does_not_load_is_made_again(own_folder, image):
     (damaged,) = own_folder.glob("bases/*")
     (damaged / "state").write_bytes((damaged / "state").read_bytes()[:1000])
     machines = await open_machines(own_folder)
-    assert machines.bases() == [(image.ref, SMALL)]
+    assert machines.has_base(image, SMALL)
     async with holding(machines.restore(image, SMALL)) as machine:
         assert await shell(machine, "echo fine") == "fine"
     assert not damaged.exists()
@@ -238,7 +238,7 @@ async def test_a_full_host_disk_is_never_blamed_on_the_job(small_disk, image):
     with pytest.raises(VmFault, match="host's disk is full"):
         await machines.restore(image, Shape(1, 256, 64))
     assert not list(small_disk.glob("vms/*"))
-    assert len(list(small_disk.glob("bases/*"))) == len(machines.bases()) == 1
+    assert len(list(small_disk.glob("bases/*"))) == len(machines.bases.ready()) == 1
 
 
 async def test_an_image_that_does_not_mount_is_a_fault_with_the_cause(machines, image, tmp_path):

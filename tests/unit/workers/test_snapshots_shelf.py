@@ -146,7 +146,7 @@ def test_unknown_fields_are_ignored_and_a_later_format_is_named(snapshot):
 
 async def test_the_least_recently_used_part_goes_first_and_a_pinned_one_never(tmp_path):
     parts = Parts(tmp_path / "parts")
-    parts.limit(3 * MIB + MIB // 2)
+    parts.limit(MIB + MIB // 2)
     users, names = [Pins(parts) for _ in range(4)], []
     for number, pins in enumerate(users):
         names.append((await add(pins, tmp_path / str(number), random.Random(number).randbytes(MIB))).sha256)

@@ -4,7 +4,8 @@ import pytest
 
 from sandfleet_workers.guest import ChannelState
 from sandfleet_workers.vm import Shape, VmFault
-from sandfleet_workers.vm.bases import Bases, Key, Platform
+from sandfleet_workers.vm.bases import Bases, Platform
+from sandfleet_workers.vm.shapes import Key
 
 PLATFORM = Platform(vmm="qemu", version="7.2.0", accel="tcg", cpu_model="max", fingerprint="f", kit="k")
 A, B, C = (Key(template=name, image=name, shape=Shape(1, 128, 64)) for name in "abc")
@@ -60,14 +61,35 @@ async def test_a_failed_making_reaches_every_caller_leaves_nothing_and_is_tried_
     assert bases.has(A)
 
 
-async def test_closing_gives_up_a_making_that_nobody_waits_for(tmp_path):
+async def test_a_making_ends_with_the_last_caller_that_waits_for_it(tmp_path):
     bases, maker = Bases(tmp_path, PLATFORM, 1), Maker()
     caller = asyncio.create_task(bases.acquire(A, maker))
     await maker.begun.wait()
     caller.cancel()
     await asyncio.wait([caller])
-    await bases.close()
     assert not list(tmp_path.iterdir())
+
+
+async def test_the_bases_of_warm_shapes_stay_past_the_limit_and_a_restart(tmp_path):
+    bases = Bases(tmp_path / "bases", PLATFORM, 0)
+    (tmp_path / "bases").mkdir()
+    for key in (A, B):
+        assert bases.shapes.admit("t", key, 2, 600)
+    await use(bases, A, B, C)
+    await bases.shapes.save()
+    restarted = Bases(tmp_path / "bases", PLATFORM, 0)
+    await restarted.trim()
+    assert set(restarted.ready()) == {A, B}
+
+
+async def test_on_a_full_disk_the_tenant_with_most_bases_loses_one_first(tmp_path):
+    bases = Bases(tmp_path, PLATFORM, 0)
+    for tenant, key in (("quiet", A), ("noisy", B), ("noisy", C)):
+        bases.shapes.admit(tenant, key, None, 600)
+    await use(bases, A, B, C)
+    assert (await bases.shrink(1), bases.ready()) == (True, [A, C])
+    await bases.acquire(C, make)
+    assert [await bases.shrink(1), await bases.shrink(1), bases.ready()] == [True, False, [C]]
 
 
 async def test_the_least_recently_used_base_goes_first(tmp_path):

@@ -55,7 +55,7 @@ class BuildAttempt(JobAttempt):
 
     def __init__(self, shop: Workshop, claim: Claim[BuildSpec], orders: Orders) -> None:
         super().__init__(shop, claim, orders)
-        self._pins, self._cancel = Pins(shop.machines.parts), threading.Event()
+        self._pins, self._cancel = Pins(shop.machines.parts, claim.tenant), threading.Event()
         self._sources = dict(self._spec.bases)
         self._version: dict[str, str] | None = None
 
@@ -117,7 +117,7 @@ class BuildAttempt(JobAttempt):
 
     def _startup(self, inherited: Startup) -> Startup:
         given = self._spec.recipe.model_dump(include=set(vars(inherited)), exclude_none=True)
-        for name in given.keys() & {"start", "ready"}:
+        for name in given.keys() & {"start", "ready", "on_restore"}:
             command = given[name]
             given[name] = (
                 ("/bin/sh", "-c", command) if command and isinstance(command, str) else tuple(command)

@@ -60,7 +60,7 @@ class Shelf:
         self._parts.limit(cache_size << 20)
 
     async def upload(self, snapshot: LocalSnapshot) -> Stored:
-        parts, pins = snapshot.manifest.parts(), snapshot.share().pins
+        parts, pins = _as_stored(snapshot), snapshot.share().pins
         try:
             with as_fault("the snapshot could not be uploaded", self._parts.folder):
                 await _each(parts, partial(self.upload_part, pins))
@@ -87,7 +87,8 @@ class Shelf:
         async with self._parts.turn(("upload", part.sha256)):
             if await self._catalog.find(part.sha256):
                 return
-            async with self._parts.draft() as draft:
+            # Room for the draft, and for its copy in a store that is a folder on the same disk.
+            async with self._parts.draft(2 * pins.space(part.sha256)) as draft:
                 try:
                     size = await in_bulk(
                         codec.compress, pins.path(part.sha256), draft, part.sha256, await self._keyring()
@@ -119,6 +120,18 @@ class Shelf:
             async with aclosing(self._store.read(key)) as chunks:
                 async for chunk in chunks:
                     await in_thread(file.write, chunk)
+
+
+def _as_stored(snapshot: LocalSnapshot) -> dict[str, Part]:
+    """A tenant's image, and a base in which a template's code has run, are that tenant's alone."""
+    manifest, image = snapshot.manifest, snapshot.image
+    if not image.starts_up:
+        return manifest.parts()
+    common = [manifest.tools] if image.identity else [manifest.tools, manifest.image]
+    return {
+        role: part if part in common else part.model_copy(update={"shared": False})
+        for role, part in manifest.parts().items()
+    }
 
 
 def _manifest_part(sha256: str) -> Part:

@@ -2,10 +2,11 @@
 
 import asyncio
 import contextlib
+import math
 import os
 import secrets
 import shutil
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Container
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -13,7 +14,7 @@ from typing import Literal
 from pydantic import BaseModel, ValidationError
 
 from sandfleet_workers.guest import ChannelState
-from sandfleet_workers.vm.driver import Shape
+from sandfleet_workers.vm.shapes import Key, WarmShapes
 from sandfleet_workers.vm.shield import in_thread, to_the_end
 
 _MANIFEST = "manifest.json"
@@ -28,13 +29,6 @@ class Platform(BaseModel, frozen=True):
     cpu_model: str
     fingerprint: str
     kit: str
-
-
-class Key(BaseModel, frozen=True):
-    template: str
-    image: str  # its digest
-    shape: Shape
-    identity: str = ""
 
 
 class Manifest(BaseModel):
@@ -60,10 +54,13 @@ class Base:
 
 
 class Bases:
+    """Keeps those of tenants' warm shapes, and up to `limit` others."""
+
     def __init__(self, folder: Path, platform: Platform, limit: int) -> None:
         self._folder = folder
         self._platform = platform
         self._limit = limit
+        self.shapes = WarmShapes(folder.with_name("shapes.json"))
         self._current: dict[Key, Base] = {}  # least recently used first
         self._retired: set[Base] = set()  # to be removed when their last user has gone
         for path in sorted(folder.glob(f"*/{_MANIFEST}"), key=os.path.getmtime):
@@ -94,7 +91,7 @@ class Bases:
             if base.making:
                 await asyncio.shield(base.making)
         except BaseException:
-            if key.identity and base.making and base.users == 1:  # it runs a tenant's code, in nobody's room
+            if base.making and base.users == 1:  # it would go on in nobody's slot
                 self.retire(base)
                 base.making.cancel()
                 await to_the_end(asyncio.wait([base.making]))
@@ -112,13 +109,31 @@ class Bases:
             self._retired.add(self._current.pop(base.key))
 
     async def trim(self) -> None:
-        ready = [base for base in self._current.values() if base.channel]
+        ready = [base for key, base in self._current.items() if base.channel and key not in self.shapes]
         idle = [base for base in ready if not base.users]
         for base in idle[: max(0, len(ready) - self._limit)]:
             self.retire(base)
         if unused := {base for base in self._retired if not base.users}:
             self._retired -= unused
             await in_thread(remove, *(base.folder for base in unused))
+
+    async def forget(self, identities: Container[str]) -> None:
+        """Remove those of these versions of templates, each once its last clone has ended."""
+        self.shapes.forget(lambda key: key.identity in identities)
+        for base in [base for key, base in self._current.items() if key.identity in identities]:
+            self.retire(base)
+        await self.trim()
+
+    async def shrink(self, size: int) -> bool:
+        """Remove an idle one: nobody's, or else the least recently used of the tenant that has most."""
+        shares: dict[Key, int] = {}
+        for keys in self.shapes.of_tenants():
+            share = sum(map(self.has, keys))
+            shares |= {key: min(share, shares.get(key, share)) for key in keys}
+        if idle := [base for base in self._current.values() if base.channel and not base.users]:
+            self.retire(max(idle, key=lambda base: shares.get(base.key, math.inf)))
+            await self.trim()
+        return bool(idle)
 
     async def close(self) -> None:
         """Give up the bases that are still being made."""

@@ -76,8 +76,9 @@ class QemuDriver:
         layout = qemu_args.machine(accel, cpu_model, Shape(1, 1, 1)) + qemu_args.devices(0)
         if not (no_network := await in_thread(network_obstacle)):
             layout += qemu_args.nic(0)
-        fingerprint = hashlib.sha256(repr((build, command_line, flags, layout)).encode()).hexdigest()
-        # A running guest has its kernel's command line behind it.
+        booted = (build, command_line, flags, layout, qemu_args.without_nesting(cpu_model))
+        fingerprint = hashlib.sha256(repr(booted).encode()).hexdigest()
+        # A running guest has its kernel's command line behind it, and misses nesting only if it was using it.
         compat = hashlib.sha256(repr((release, flags, layout)).encode()).hexdigest()[:16]
         jail = await in_thread(open_jail, [program, "-version"], first_user)
         return cls(program, release, accel, cpu_model, command_line, fingerprint, compat, no_network, jail)
@@ -114,8 +115,8 @@ class QemuDriver:
 
     def _argv(self, spec: VmSpec) -> list[str]:
         name = ("-name", name_of(spec.folder))
-        machine = qemu_args.machine(self.accel, self.cpu_model, spec.shape)
-        return [self.program, *name, *machine, *qemu_args.disk(spec.disk)]
+        machine = qemu_args.machine(self.accel, qemu_args.without_nesting(self.cpu_model), spec.shape)
+        return [self.program, *name, *machine, *qemu_args.NO_PAGE_MERGING, *qemu_args.disk(spec.disk)]
 
 
 async def _interview(program: str) -> tuple[dict[str, Any], set[str], set[str]]:

@@ -21,6 +21,8 @@ from sandfleet_workers.vm.driver import (
 OVERLAY = "overlay"
 CONSOLE = "console"
 SPARE = "spare"
+# Where the host merges equal pages, a guest can time its writes to learn what other guests have in memory.
+NO_PAGE_MERGING = ("-machine", "mem-merge=off")
 
 # The guest learns a drive's size at boot. So the spare is as large as anything it may show later.
 _SPARE_SIZE = 1 << 40
@@ -49,6 +51,12 @@ def machine(accel: Accel, cpu_model: str, shape: Shape) -> list[str]:
         *("-action", "reboot=shutdown,shutdown=pause"),
         *("-chardev", f"ringbuf,id={CONSOLE},size=16384", "-serial", f"chardev:{CONSOLE}"),
     ]
+
+
+def without_nesting(cpu_model: str) -> str:
+    """Nested virtualisation lets a guest reach far more of the host's kernel. An operator can ask for it."""
+    named = {re.sub(r"^[+-]|=.*", "", feature) for feature in cpu_model.split(",")[1:]}
+    return ",".join([cpu_model, *(f"{feature}=off" for feature in ("vmx", "svm") if feature not in named)])
 
 
 def devices(channel_fd: int, *, inserted: bool = False) -> list[str]:

@@ -1,8 +1,11 @@
-"""What a template runs after a VM's boot."""
+"""What a template runs after a VM's boot, and in each copy of a VM."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
+from typing import Literal
 
+from sandfleet_templates import renewal
 from sandfleet_templates.parts import Image
 from sandfleet_workers.guest import Context, Exit, Guest, GuestError, Process
 from sandfleet_workers.guest.errors import printable
@@ -11,6 +14,11 @@ _PIDS = 32768
 _PAUSE = 0.2
 _TAIL = 600
 _SYSTEMD_IS_UP = ("systemctl", "is-active", "--quiet", "multi-user.target")
+_START = "its start command"
+_ROOT = Context("/", "0")
+
+Origin = Literal["boot", "clone", "fork"]
+"""Of a VM's memory: its own boot, its template's snapshot, or the snapshot of another job or sandbox."""
 
 
 class Unstartable(Exception):
@@ -45,9 +53,9 @@ class _Start:
     async def run(self) -> None:
         startup, context = self._startup, Context(self._image.cwd, self._image.user)
         if startup.systemd:
-            await self._until("systemd's multi-user.target", _SYSTEMD_IS_UP, Context("/", "0"))
+            await self._until("systemd's multi-user.target", _SYSTEMD_IS_UP, _ROOT)
         if startup.start:
-            start = await self._spawn("its start command", startup.start, context)
+            start = await self._spawn(_START, startup.start, context)
             if not startup.ready:
                 self.waiting_for = "its start command to end, as it has no readiness check"
                 await asyncio.wait([start.ending])
@@ -56,10 +64,30 @@ class _Start:
         if startup.start:
             await start.process.disown()
             await start.ending
-            self._check_start()
+            self._check(_START)
 
-    async def _spawn(self, name: str, argv: Sequence[str], context: Context) -> _Command:
-        process = await self._guest.spawn(context, list(argv), env=self._image.env, pids=_PIDS)
+    async def renew(self, origin: Origin) -> None:
+        startup, context = self._startup, Context(self._image.cwd, self._image.user)
+        if startup.systemd:
+            await self._complete("the renewal of its machine id", renewal.machine_id(), _ROOT)
+        if origin == "clone" and renewal.starts_desktop(startup):  # in a fork, the open pages are the user's
+            await self._complete("the restart of its browser", renewal.BROWSER, context)
+        if startup.on_restore:
+            env = {"SANDFLEET_RESTORE": origin}
+            await self._complete("its on-restore command", startup.on_restore, context, env)
+
+    async def _complete(
+        self, name: str, argv: Sequence[str], context: Context, env: Mapping[str, str] | None = None
+    ) -> None:
+        self.waiting_for = f"{name} to end"
+        await (await self._spawn(name, argv, context, env)).ending
+        self._check(name)
+
+    async def _spawn(
+        self, name: str, argv: Sequence[str], context: Context, env: Mapping[str, str] | None = None
+    ) -> _Command:
+        env = {**self._image.env, **(env or {})}
+        process = await self._guest.spawn(context, list(argv), env=env, pids=_PIDS)
         self.commands[name] = _Command(process)
         return self.commands[name]
 
@@ -67,22 +95,34 @@ class _Start:
         self.waiting_for = name
         while (await (check := await self._spawn("check", argv, context)).ending).code:
             self.waiting_for = f"{name}, which failed{check.said}"
-            self._check_start()
+            self._check(_START)
             await asyncio.sleep(_PAUSE)
 
-    def _check_start(self) -> None:
-        start = self.commands.get("its start command")
-        if start and start.ending.done() and (end := start.ending.result()).code:
+    def _check(self, name: str) -> None:
+        command = self.commands.get(name)
+        if command and command.ending.done() and (end := command.ending.result()).code:
             why = f" ({end.reason})" if end.reason else ""
-            raise GuestError(f"its start command exited with {end.code}{why}{start.said}")
+            raise GuestError(f"{name} exited with {end.code}{why}{command.said}")
 
 
 async def start_up(guest: Guest, image: Image) -> None:
     """Raises GuestError if it does not become ready."""
+    async with _in_time(guest, image) as start:
+        await start.run()
+
+
+async def renew(guest: Guest, image: Image, origin: Origin) -> None:
+    """Replace what the VM has in common with others of its origin. Raises GuestError if that fails."""
+    async with _in_time(guest, image) as start:
+        await start.renew(origin)
+
+
+@asynccontextmanager
+async def _in_time(guest: Guest, image: Image) -> AsyncIterator[_Start]:
     start, limit = _Start(guest, image), image.startup.ready_timeout
     try:
         async with asyncio.timeout(limit):
-            await start.run()
+            yield start
     except TimeoutError:
         raise GuestError(f"it waited {limit:g} s for {start.waiting_for}") from None
     finally:

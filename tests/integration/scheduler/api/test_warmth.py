@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from sandfleet_templates.parts import Image
 from sandfleet_workers.warming import Warming
 
 
@@ -27,12 +28,13 @@ async def test_a_count_overrules_the_workers_prewarm_even_if_it_is_0(operator, f
         await operator.json("PUT", "/v1/templates/code/warm", json={"count": count})
 
     async def image(ref, progress):
-        return ref
+        return Image("code", 1, "digest", None)
 
     told = asyncio.Queue()
     images = SimpleNamespace(is_built=lambda name: True, get=image)
     view = SimpleNamespace(ledger=fleet.ledger, settings=SimpleNamespace(prewarm=["code"]))
-    shop = SimpleNamespace(fleet=view, images=images, pool=SimpleNamespace(keep=told.put_nowait))
+    pool = SimpleNamespace(keep=lambda kept, limits: told.put_nowait(kept))
+    shop = SimpleNamespace(fleet=view, images=images, pool=pool)
     warming = asyncio.create_task(Warming(shop).run())
     try:
         assert list((await told.get()).values()) == kept

@@ -65,6 +65,12 @@ def _snapshot(memory: str) -> _Parts:
     return "PUT", "/snapshot/create", {**body}
 
 
+def _without(leaf: str, bit: int) -> dict[str, object]:
+    """Clears one bit of ECX in a leaf of CPUID."""
+    bitmap = "0b" + "x" * (31 - bit) + "0" + "x" * bit
+    return {"leaf": leaf, "subleaf": "0x0", "flags": 0, "modifiers": [{"register": "ecx", "bitmap": bitmap}]}
+
+
 @unique
 class Request(Enum):
     DESCRIBE = "GET", "/", None
@@ -78,6 +84,8 @@ class Request(Enum):
         "/machine-config",
         {"vcpu_count": Number("cpus", 1, MAX_CPUS), "mem_size_mib": Number("memory", 1, 1 << 30)},
     )
+    # VMX and SVM, which Firecracker otherwise passes on from a host that allows nested virtualisation.
+    HIDE_NESTING = "PUT", "/cpu-config", {"cpuid_modifiers": [_without("0x1", 5), _without("0x80000001", 2)]}
     SET_KERNEL = (
         "PUT",
         "/boot-source",

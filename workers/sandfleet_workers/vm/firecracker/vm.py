@@ -49,7 +49,7 @@ class FirecrackerVm:
         await self._meet()
         await self._process.call(Request.SET_MACHINE, cpus=spec.shape.cpus, memory=spec.shape.memory)
         await self._process.call(
-            *(Request.SET_CONSOLE, Request.SET_KERNEL, Request.ADD_VSOCK),
+            *(Request.HIDE_NESTING, Request.SET_CONSOLE, Request.SET_KERNEL, Request.ADD_VSOCK),
             *(Request.ADD_TOOLS, Request.ADD_IMAGE, Request.ADD_DISK),
             Request.ADD_INSERTED_SPARE if spec.inserted else Request.ADD_BLANK_SPARE,
             *([Request.ADD_NIC] if spec.network else []),
