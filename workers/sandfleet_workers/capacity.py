@@ -9,6 +9,8 @@ from sandfleet._units import MIB
 from sandfleet_store.ledger.view import Room
 from sandfleet_store.settings import Settings
 
+from .vm.space import CACHES
+
 # The rest is for the worker, the VMMs themselves and the page cache that holds the snapshots.
 _FOR_GUESTS = 0.75
 _CGROUPS = Path("/sys/fs/cgroup")
@@ -31,8 +33,14 @@ def host_memory() -> int:
     return min(limits) // MIB
 
 
-def free_disk(folder: Path) -> int:
-    return shutil.disk_usage(folder).free // MIB
+def free_disk(home: Path) -> int:
+    """MiB, with what the worker's caches would give up."""
+    cached = 0
+    for path in (path for cache in CACHES for path in (home / cache).rglob("*")):
+        with suppress(FileNotFoundError):
+            status = path.lstat()
+            cached += status.st_blocks * 512 * (status.st_nlink == 1)
+    return (shutil.disk_usage(home).free + cached) // MIB
 
 
 def capacity(settings: Settings) -> Room:

@@ -1,6 +1,7 @@
 """The embedded fleet's files in its home, and what they say about it."""
 
 import fcntl
+import math
 import os
 import shutil
 from contextlib import suppress
@@ -24,12 +25,25 @@ FREEZE_WITHIN = 600.0
 _NEEDED_DISK = 64
 
 
-def check_room(folder: Path) -> None:
+def _free(folder: Path) -> float:
     for path in (folder, *folder.parents):
         with suppress(OSError):
-            if (free := shutil.disk_usage(path).free // MIB) >= _NEEDED_DISK:
-                return
-            raise HostError(f"the disk that holds {folder} is full, with {free}M left; free some space there")
+            return shutil.disk_usage(path).free // MIB
+    return math.inf
+
+
+def is_full(folder: Path) -> bool:
+    return _free(folder) < _NEEDED_DISK
+
+
+def check_room(folder: Path) -> None:
+    """If it is a home, its caches yield first."""
+    if is_full(folder):
+        from sandfleet_workers.vm.space import shrink_caches
+
+        shrink_caches(folder)
+    if (free := _free(folder)) < _NEEDED_DISK:
+        raise HostError(f"the disk that holds {folder} is full, with {free}M left; free some space there")
 
 
 def ask(home: Path, path: str) -> Any:

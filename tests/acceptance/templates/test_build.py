@@ -1,12 +1,14 @@
 import json
 import os
+import random
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from tests.support.cluster import SANDFLEET, clean_environment
+from tests.support.cluster import SANDFLEET, SMALL, clean_environment
 from tests.support.internet import need_network
 from tests.support.processes import scaled, wait_until
 from tests.support.s3 import TOOLS
@@ -139,3 +141,14 @@ def test_a_build_ends_at_its_timeout(cluster):
         cluster, "build", "late", "--base", "base", "--run", "sleep 600", "--timeout=2", check=False
     )
     assert (done.returncode, b"the build ran past its timeout" in done.stderr) == (124, True)
+
+
+@pytest.mark.full
+def test_a_build_outgrows_its_disk_only_into_space_that_no_job_has_reserved(cluster, fleet, tmp_path):
+    (tmp_path / "large").write_bytes(random.Random(0).randbytes(80 << 20))
+    arguments = cluster, "large", tmp_path, "FROM base\nCOPY large /\nRUN true", "--disk=64M"
+    all_that_is_free = min(shutil.disk_usage(cluster.folder).free >> 30, 1000)
+    with fleet.sandbox(idle_timeout=0, **SMALL | {"disk": f"{all_that_is_free + 1}G"}):
+        assert b"build it with a larger --disk" in built(*arguments, check=False).stderr
+    wait_until(lambda: not cluster.workers[0].vms(), "the sandbox's VM to end")
+    built(*arguments)

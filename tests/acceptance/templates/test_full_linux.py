@@ -65,6 +65,13 @@ def test_a_systemd_service_answers_in_a_job_and_root_has_nftables(cluster, fleet
     result = fleet.run(AS_ROOT, template="service")
     assert (result.exit_code, result.stdout) == (0, b"served\nweb\nsystemd\nrejected\n"), result.stderr
 
+    ids = "cat /etc/machine-id; journalctl -n 1 -o export | sed -n s/^_MACHINE_ID=//p"
+    first = fleet.run(ids, template="service", after="freeze")
+    clones = [first, fleet.run(ids, template="service"), fleet.run(ids, from_=first.id)]
+    seen = [each.stdout.split() for each in clones]
+    assert [file for file, _ in seen] == [journal for _, journal in seen]
+    assert len({file for file, _ in seen}) == 3
+
 
 @pytest.mark.full
 @pytest.mark.timeout(2400)
@@ -92,3 +99,17 @@ def test_a_window_on_the_desktop_takes_clicks_and_keys(cluster, fleet, tmp_path)
         with box.forward(5900) as local, socket.create_connection((local.host, local.port)) as vnc:
             assert re.fullmatch(rb"RFB 003\.\d+\n", vnc.recv(12))
         assert b"Firefox" in box.exec("firefox-esr --version").stdout
+
+
+@pytest.mark.full
+@pytest.mark.timeout(3600)
+def test_tenants_share_no_desktop_and_each_clone_has_a_browser_of_its_own(cluster, fleet):
+    look = "stat -c %y /tmp/.X0-lock | tr -d ' '; cat ~/.mozilla/firefox/*/times.json | md5sum | cut -c -32"
+    job = {"template": "desktop", "memory": "1536M"}
+    check = "xdotool search --onlyvisible --name 'Mozilla Firefox' > /dev/null"
+    results = [fleet.run(f"{look}; {check}", **job) for _ in range(2)]
+    assert [each.exit_code for each in results] == [0, 0], results
+    (screen, profile), (same_screen, other_profile) = (each.stdout.split() for each in results)
+    assert (screen == same_screen, profile == other_profile) == (True, False)
+    with cluster.client(token=cluster.add_tenant("neighbour")) as neighbour:
+        assert neighbour.run(look, **job).stdout.split()[0] != screen

@@ -1,6 +1,7 @@
 import asyncio
 import hmac
 import json
+import os
 import random
 from types import SimpleNamespace
 
@@ -11,8 +12,9 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from sandfleet._errors import Unavailable
 from sandfleet_store.keys import Keyring
 from sandfleet_store.objects import open_store
+from sandfleet_templates.parts import Startup
 from sandfleet_workers.snapshots import Shelf, codec
-from sandfleet_workers.vm import Damaged, Incompatible, LocalSnapshot, sparse
+from sandfleet_workers.vm import Damaged, Incompatible, LocalSnapshot, space, sparse
 from sandfleet_workers.vm.manifest import Manifest
 from sandfleet_workers.vm.parts import Parts, Pins
 from tests.support.snapshots import Catalog, keyring
@@ -158,6 +160,92 @@ async def test_the_least_recently_used_part_goes_first_and_a_pinned_one_never(tm
     parts.limit(0)
     await parts.settle()
     assert {path.stem for path in parts.folder.iterdir()} == {names[0], names[3]}
+
+
+async def cached(parts, folder, tenant, count):
+    """The names of so many idle parts of 1 MiB."""
+    pins = Pins(parts, tenant)
+    contents = (random.Random(f"{tenant}{number}").randbytes(MIB) for number in range(count))
+    names = [(await add(pins, folder / f"{tenant}{n}", each)).sha256 for n, each in enumerate(contents)]
+    pins.release()
+    return set(names)
+
+
+async def test_a_tenant_that_floods_the_cache_evicts_only_its_own_parts(tmp_path):
+    parts = Parts(tmp_path / "parts")
+    parts.limit(6 * MIB + MIB // 2)
+    quiet = await cached(parts, tmp_path, None, 3)
+    parts.reconcile(quiet, dict.fromkeys(quiet, "quiet"))
+    noisy = await cached(parts, tmp_path, "noisy", 10)
+    assert (quiet <= parts.idle().keys(), len(noisy & parts.idle().keys())) == (True, 3)
+
+
+async def test_what_the_fleet_has_dropped_goes_with_what_was_derived_from_it_unless_pinned(tmp_path):
+    parts = Parts(tmp_path / "parts")
+    idle, busy = Pins(parts), Pins(parts)
+    kept, dropped = [await add(idle, tmp_path / name, name.encode()) for name in ("kept", "dropped")]
+    pinned = await add(busy, tmp_path / "pinned", b"pinned")
+    for name, made_of in (("memory-kept", [kept]), ("memory-dropped", [kept, dropped])):
+        async with parts.draft() as draft:
+            draft.touch()
+            await idle.put(name, draft, made_of=made_of)
+    idle.release()
+    parts.reconcile([*parts.idle(), pinned.sha256], {kept.sha256: "t"})
+    await parts.settle()
+    assert {path.stem for path in parts.folder.iterdir()} == {kept.sha256, "memory-kept", pinned.sha256}
+
+
+async def test_caches_yield_in_order_and_only_as_far_as_the_disk_needs(tmp_path, monkeypatch):
+    parts, packages, last_resorts = Parts(tmp_path / "parts"), tmp_path / "packages", []
+
+    def free_space(_):
+        used = sum(path.stat().st_size for folder in (parts.folder, packages) for path in folder.iterdir())
+        return 1006 * MIB - used, 1000 * MIB
+
+    async def last_resort(size):
+        last_resorts.append(size)
+
+    async def left_after(size):
+        await parts.space.make_room(size * MIB)
+        return len(list(parts.folder.iterdir())), sorted(path.name for path in packages.iterdir())
+
+    await cached(parts, tmp_path, "t", 2)
+    await add(Pins(parts), tmp_path / "pinned", random.Random(0).randbytes(MIB))
+    packages.mkdir()
+    for age, name in enumerate(("new", "old", "draft-1")):
+        (packages / name).write_bytes(random.Random(0).randbytes(MIB))
+        os.utime(packages / name, (0, 100 - age))
+    parts.space.add(space.OldestFirst(packages).shrink)
+    parts.space.add(last_resort, last_resort=True)
+    monkeypatch.setattr(space, "free_space", free_space)
+    assert await left_after(1) == (2, ["draft-1", "new", "old"])
+    assert await left_after(3) == (1, ["draft-1", "new"])
+    assert (await left_after(100), last_resorts) == ((1, ["draft-1"]), [])
+    await left_after(1000)
+    assert last_resorts
+
+
+@pytest.mark.parametrize(
+    ("template", "shared"),
+    [
+        ({}, {"kit", "image", "disk layer 0"}),
+        ({"startup": Startup(start=("x",))}, {"kit", "image"}),
+        ({"identity": "v1"}, {"kit"}),
+    ],
+    ids=["stock", "stock with services", "a tenant's"],
+)
+async def test_a_base_in_which_a_templates_code_has_run_is_stored_as_its_tenants(
+    shelf, snapshot, catalog, template, shared
+):
+    fields = snapshot.manifest.model_dump()
+    for part in (fields["tools"], fields["image"], fields["disk"][0]):
+        part["shared"] = True
+    fields["template"] |= template
+    snapshot.manifest = Manifest.model_validate(fields)
+    await shelf("first").upload(snapshot)
+    assert {
+        role for role, part in snapshot.manifest.parts().items() if part.sha256 in catalog.shared
+    } == shared
 
 
 async def test_a_shared_file_is_hashed_once(tmp_path, monkeypatch):

@@ -34,6 +34,7 @@ from ..vm.manifest import Part
 from ..vm.parts import Pins
 from ..vm.shield import in_bulk, interruptibly, reporter, stop
 from .attempt import Orders
+from .build_space import within_space
 from .command import Command
 from .inputs import read_upload
 from .job import JobAttempt
@@ -57,6 +58,7 @@ class BuildAttempt(JobAttempt):
         super().__init__(shop, claim, orders)
         self._pins, self._cancel = Pins(shop.machines.parts, claim.tenant), threading.Event()
         self._sources = dict(self._spec.bases)
+        self._has_vm = False
         self._version: dict[str, str] | None = None
 
     async def _work_in_a_vm(self) -> Outcome:
@@ -66,7 +68,8 @@ class BuildAttempt(JobAttempt):
             stack.push_async_callback(in_bulk, shutil.rmtree, folder)
             stack.callback(self._pins.release)
             site = Site(folder, Limits(most * MIB), self._cancel, stack.enter_context(ExitStack()))
-            building = asyncio.create_task(self._build(site, stack))
+            work = within_space(self._build(site, stack), folder, self._reserved, self._unpromised)
+            building = asyncio.create_task(work)
             try:
                 with self._phase("build"):
                     if not await self._shop.gate.within(timeout := self._spec.timeout, building):
@@ -79,6 +82,15 @@ class BuildAttempt(JobAttempt):
             finally:
                 await stop(building)
         return Outcome("succeeded", exit_code=0)
+
+    def _reserved(self) -> int:
+        """The bytes of its `disk` that no RUN is using."""
+        return self._spec.disk * MIB - (self._machine.usage().disk_used_bytes if self._has_vm else 0)
+
+    def _unpromised(self) -> int:
+        """The bytes that would be left if caches yielded and all other jobs filled their disks."""
+        parts, others = self._pins.parts, self._shop.pool.jobs.disk - self._has_vm * self._spec.disk
+        return parts.space.spare() + parts.idle_space - others * MIB
 
     async def _blocking(self, work: Callable[[], T]) -> T:
         return await interruptibly(work, self._cancel)
@@ -190,6 +202,8 @@ class BuildAttempt(JobAttempt):
             )
             self._facts["start"] = "boot"
             stack.callback(self._retire)
+            self._has_vm = True
+            stack.callback(setattr, self, "_has_vm", False)
             await self._egress.open(self._machine.network, None)
             await self._take_charge(stack)
             yield

@@ -2,17 +2,23 @@
 
 import asyncio
 import contextlib
+import fcntl
+import os
 import shutil
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from sandfleet._units import MIB
+from sandfleet_workers.vm.bases import remove
 from sandfleet_workers.vm.shield import in_bulk
 
 _LOOK_EVERY = 0.25
 # A twentieth of the disk stays free, within these bounds.
 _LEAST, _MOST = 256 * MIB, 4096 * MIB
 _LAST_RESORT = 128 * MIB
+
+CACHES = _PARTS, _PACKAGES, _BASES = "worker/machines/parts", "worker/packages", "worker/machines/bases"
+"""In a worker's home. What is not stored yet has hard links elsewhere, so deleting these loses nothing."""
 
 Shrink = Callable[[int], Awaitable[bool]]
 """Deletes about so many bytes of a cache, and says whether there was anything to delete."""
@@ -84,3 +90,17 @@ class OldestFirst:
             if (freed := freed + space) >= size:
                 break
         return bool(found)
+
+
+def shrink_caches(home: Path) -> None:
+    """For a disk too full to start a worker on. One that is running sees to this itself."""
+    with contextlib.ExitStack() as stack, contextlib.suppress(FileNotFoundError, BlockingIOError):
+        stack.callback(os.close, lock := os.open(home / "worker", os.O_RDONLY | os.O_DIRECTORY))
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        space = DiskSpace(home)
+        for cache in (_PARTS, _PACKAGES):
+            while (missing := -space.spare()) > 0 and OldestFirst(home / cache).delete(missing):
+                pass
+        for base in sorted((home / _BASES).iterdir(), key=os.path.getmtime):
+            if space.is_almost_full():
+                remove(base)

@@ -5,8 +5,22 @@ from types import SimpleNamespace
 
 import pytest
 
+from sandfleet_store.patience import background
 from sandfleet_templates.parts import Image
+from sandfleet_templates.stock import STARTUPS
 from sandfleet_workers.warming import Warming
+
+
+async def told_to_keep(fleet, image, prewarm):
+    async def get(ref, progress):
+        return image
+
+    told = asyncio.Queue()
+    images = SimpleNamespace(is_built=lambda name: True, get=get)
+    view = SimpleNamespace(ledger=fleet.ledger, settings=SimpleNamespace(prewarm=prewarm))
+    pool = SimpleNamespace(keep=lambda kept, limits: told.put_nowait(kept))
+    async with background(Warming(SimpleNamespace(fleet=view, images=images, pool=pool)).run()):
+        return await told.get()
 
 
 @pytest.mark.parametrize("name", ["base", "app"])
@@ -26,17 +40,26 @@ async def test_every_report_of_the_current_version_has_its_count(operator, worke
 async def test_a_count_overrules_the_workers_prewarm_even_if_it_is_0(operator, fleet, count, kept):
     if count is not None:
         await operator.json("PUT", "/v1/templates/code/warm", json={"count": count})
+    assert list((await told_to_keep(fleet, Image("code", 1, "digest", None), ["code"])).values()) == kept
 
-    async def image(ref, progress):
-        return Image("code", 1, "digest", None)
 
-    told = asyncio.Queue()
-    images = SimpleNamespace(is_built=lambda name: True, get=image)
-    view = SimpleNamespace(ledger=fleet.ledger, settings=SimpleNamespace(prewarm=["code"]))
-    pool = SimpleNamespace(keep=lambda kept, limits: told.put_nowait(kept))
-    shop = SimpleNamespace(fleet=view, images=images, pool=pool)
-    warming = asyncio.create_task(Warming(shop).run())
-    try:
-        assert list((await told.get()).values()) == kept
-    finally:
-        warming.cancel()
+async def test_a_tenant_keeps_no_more_templates_warm_than_its_limit(connect, worker):
+    admin = await connect("acme", ["admin"], max_warm_shapes=1)
+    await worker.build(admin, "app")
+    for count in (1, 2):
+        await admin.json("PUT", "/v1/templates/app/warm", json={"count": count})
+    detail = await admin.refusal(429, "PUT", "/v1/templates/desktop/warm", json={"count": 1})
+    assert "`max_warm_shapes` of 1" in detail
+    await admin.json("PUT", "/v1/templates/app/warm", json={"count": 0})
+    await admin.json("PUT", "/v1/templates/desktop/warm", json={"count": 1})
+    await admin.refusal(403, "PUT", "/v1/templates/code/warm", json={"count": 1})
+
+
+async def test_a_stock_template_with_services_is_warm_only_for_the_tenant_that_asks(connect, operator, fleet):
+    admin, other = [await connect(name, ["admin"]) for name in ("acme", "other")]
+    for api, count in ((operator, 1), (admin, 2)):
+        await api.json("PUT", "/v1/templates/desktop/warm", json={"count": count})
+    shown = [(await api.json("GET", "/v1/templates/desktop"))["warm"] for api in (operator, admin, other)]
+    assert shown == [1, 2, 0]
+    kept = await told_to_keep(fleet, Image("desktop", 1, "digest", None, startup=STARTUPS["desktop"]), [])
+    assert {kind.image.tenant: count for kind, count in kept.items()} == {"default": 1, "acme": 2}
