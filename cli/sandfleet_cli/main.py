@@ -24,6 +24,7 @@ _MODULES = {
     "run": ["run", "submit"],
     "jobs": ["jobs", "show", "wait", "logs", "cancel", "artifacts"],
     "batch": ["batch", "batches"],
+    "space": ["remove", "prune"],
     "sandbox": ["sandbox"],
     "snapshot": ["snapshot"],
     "template": ["template"],

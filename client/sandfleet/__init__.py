@@ -44,6 +44,7 @@ if _typing.TYPE_CHECKING:
     from ._sandbox import Process, Sandbox
     from ._sandbox_models import Rollback, SandboxStatus, Snapshot
     from ._secrets import Secret
+    from ._space import Pruned
     from ._traffic_models import ExecResult, FileStatus, ProcessStatus
     from ._webhooks import WebhookEvent, verify_webhook
 
@@ -75,6 +76,7 @@ __all__ = [
     "Pending",
     "Process",
     "ProcessStatus",
+    "Pruned",
     "QuotaExceeded",
     "RateLimited",
     "Result",
@@ -96,7 +98,7 @@ __all__ = [
 # Where the other names are, cheapest first. They load on first use, so the command line starts sooner.
 _MODULES = (
     *("_results", "_batch_models", "_webhooks", "_secrets", "_sandbox_models", "_traffic_models"),
-    *("_forward", "_sandbox", "_client", "_async_sandbox", "_async_client"),
+    *("_space", "_forward", "_sandbox", "_client", "_async_sandbox", "_async_client"),
 )
 
 if not _typing.TYPE_CHECKING:  # or a type checker would accept any name

@@ -55,7 +55,7 @@ class Conflict(SandfleetError):
 
 
 class TooLarge(SandfleetError):
-    """A body or an upload is past the server's limit."""
+    """A body or an upload is past the server's limit, or the tenant is past a quota that no wait frees."""
 
     code = "too_large"
     status = 413

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from sandfleet import HostError, _audit, verify_webhook
+from sandfleet_scheduler.recount import recount
 from sandfleet_scheduler.retention import Retention
 from sandfleet_store.objects import open_store
 from sandfleet_store.records import archive_key
@@ -193,6 +194,25 @@ async def test_a_suspended_job_goes_on_at_a_compatible_worker(old, tmp_path):
     host, channel = await _states(old, claim.origin.manifest, tmp_path)
     assert host.command.number in channel.calls
     assert host.command.output.tails[1] == b"before\n"
+
+
+async def test_what_it_stored_counts_against_the_quotas_once(old):
+    async def counted():
+        await recount(old.fleet)
+        await old.fleet.trail.recount(TENANT)
+        return await old.fleet.ledger.accounts.usage(TENANT)
+
+    tenant, store = await old.fleet.ledger.tenants.get(TENANT), old.fleet.store
+    folders = (f"{kind}/{TENANT}/" for kind in ("jobs", "uploads", "audit"))
+    listed = sum([found.size for folder in folders async for found in store.list(folder)])
+    steps = {json.loads(old.redis.get(step))["sha256"] for step in old.redis.keys(f"sf:step:{TENANT}:*")}
+    cache = sum(int(old.redis.hget(f"sf:part:{sha256}", "size")) for sha256 in steps)
+    first, second = await counted(), await counted()
+    assert first.stored == second.stored == listed + cache + tenant.snapshot_bytes
+    records = [
+        name for name in old.redis.keys("sf:job:*") if old.redis.hget(name, "tenant") == TENANT.encode()
+    ]
+    assert first.ledger > sum(len(value) for name in records for value in old.redis.hvals(name)) > 0
 
 
 async def test_archived_jobs_expire_and_no_others(old, tmp_path):

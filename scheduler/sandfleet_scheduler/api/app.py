@@ -23,6 +23,7 @@ from . import (
     sandboxes,
     secrets,
     snapshots,
+    space,
     submit,
     templates,
     tether,
@@ -51,7 +52,7 @@ def make_app(context: Context) -> FastAPI:
     app.state.context, routes = context, []
     for part in (
         *(submit, jobs, tether, batches, logs, artifacts, uploads, sandboxes, traffic, snapshots),
-        *(templates, secrets, approvals, audit, workers, access, history),
+        *(templates, secrets, approvals, audit, workers, access, history, space),
     ):
         app.include_router(part.router, prefix="/v1")
         routes += part.router.routes

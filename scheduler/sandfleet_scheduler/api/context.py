@@ -48,6 +48,8 @@ class Context:
     async def why_waiting(self, record: Record, max_age: float = 0.0) -> str | None:
         if record.state == "held":
             return f"{record.fields['held']}; someone else must run `sandfleet approve {record.id}`"
+        if "blocked" in record.fields and (cause := await self.ledger.accounts.why_blocked(record.tenant)):
+            return f"waiting for space: {cause}"
         starting = "sandbox" in record.fields and record.state == "running" and "live" not in record.fields
         if record.state not in ("queued", "suspended") and not starting:
             return None

@@ -29,7 +29,7 @@ from .admission import refuse_violation
 from .auth import Caller, Member, Submitter
 from .context import Context, Shared
 from .listing import Cursor, Labels, Limit, labelled, page
-from .origins import check_snapshot_quota
+from .origins import check_room_for_snapshot
 from .relay import NotHere
 from .submit import RequestId, admit
 
@@ -150,7 +150,7 @@ async def _snapshot(context: Context, tenant: str, sandbox_id: str, keep: float,
                 await context.ledger.sandboxes.used(sandbox_id)
                 return record.fields["source"]
             if place := place_of(record):
-                await check_snapshot_quota(context, await context.tenant(tenant))
+                await check_room_for_snapshot(context, await context.tenant(tenant))
                 with suppress(NotHere):
                     taken = await context.relay.control(
                         place, "snapshot", {"keep": keep, "request": request_id}

@@ -4,6 +4,7 @@ Each change of state is one script in `lua/`. Every call is safe to repeat after
 `Unavailable` while Redis is away.
 """
 
+from .accounts import Accounts
 from .approvals import Approvals
 from .attempts import Attempts
 from .audit import Audit
@@ -14,6 +15,7 @@ from .events import Events
 from .history import History
 from .jobs import Jobs
 from .kept import Kept
+from .removal import Removal
 from .rescues import Rescues
 from .sandboxes import Sandboxes
 from .snapshots import Parts, Snapshots
@@ -28,6 +30,7 @@ from .workers import Workers
 class Ledger:
     def __init__(self, url: str, *, timeout: float = 5.0) -> None:
         self.connection = connection = Connection(url, timeout)
+        self.accounts = Accounts(connection)
         self.approvals = Approvals(connection)
         self.attempts = Attempts(connection)
         self.audit = Audit(connection)
@@ -38,6 +41,7 @@ class Ledger:
         self.parts = Parts(connection)
         self.rescues = Rescues(connection)
         self.kept = Kept(connection)
+        self.removal = Removal(connection)
         self.sandboxes = Sandboxes(connection)
         self.snapshots = Snapshots(connection)
         self.templates = Templates(connection)

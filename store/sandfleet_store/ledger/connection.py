@@ -46,7 +46,7 @@ def moment(milliseconds: str | float) -> datetime:
 @functools.cache
 def _script(name: str) -> tuple[str, str]:
     folder = files(__package__) / "lua"
-    text = (folder / "_shared.lua").read_text() + (folder / f"{name}.lua").read_text()
+    text = "".join((folder / f"{part}.lua").read_text() for part in ("_base", "_accounts", "_shared", name))
     return text, hashlib.sha1(text.encode(), usedforsecurity=False).hexdigest()
 
 

@@ -93,8 +93,8 @@ class Templates:
             return int((await both.execute())[0])
 
     async def keep_step(self, tenant: str, step: str, part: dict[str, Any], keep: float) -> None:
-        with self._connection.redis() as redis:
-            await redis.set(key("step", tenant, step), json.dumps(part), px=max(ms(keep), 1))
+        asked = {"step": step, "part": json.dumps(part), "keep": str(max(ms(keep), 1))}
+        await self._connection.run("keep_step", tenant=tenant, **asked)
 
     async def _read(self, **asked: Any) -> list[Version]:
         return [Version(**each) for each in await self._connection.run("read_versions", **asked)]

@@ -29,6 +29,7 @@ class ObjectInfo:
     key: str
     size: int
     modified: float
+    etag: str | None = None
 
 
 class Backend(Protocol):

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Generator
-from contextlib import AbstractContextManager, closing
+from contextlib import AbstractContextManager, closing, suppress
 from threading import Event
 from typing import TYPE_CHECKING, Any, BinaryIO
 
@@ -58,7 +58,7 @@ class Bucket:
                 if error_status(error) == 404:
                     return None
                 raise
-        return ObjectInfo(key, reply["ContentLength"], reply["LastModified"].timestamp())
+        return ObjectInfo(key, reply["ContentLength"], reply["LastModified"].timestamp(), reply.get("ETag"))
 
     def scan(self, prefix: str) -> Generator[list[ObjectInfo], None, None]:
         pages = self._client.get_paginator("list_objects_v2")
@@ -66,13 +66,16 @@ class Bucket:
             for page in pages.paginate(Bucket=self._bucket, Prefix=self._prefix + prefix):
                 yield [
                     ObjectInfo(
-                        item["Key"].removeprefix(self._prefix), item["Size"], item["LastModified"].timestamp()
+                        item["Key"].removeprefix(self._prefix),
+                        item["Size"],
+                        item["LastModified"].timestamp(),
+                        item.get("ETag"),
                     )
                     for item in page.get("Contents", [])
                 ]
 
     def delete(self, key: str) -> None:
-        with self._explained(key):
+        with suppress(NotFound), self._explained(key):  # S3 answers 204 for a missing object, and Google 404
             self._client.delete_object(Bucket=self._bucket, Key=self._prefix + key)
 
     def delete_prefix(self, prefix: str) -> None:
@@ -82,7 +85,7 @@ class Bucket:
                     Bucket=self._bucket,
                     Delete={"Objects": [{"Key": self._prefix + info.key} for info in page], "Quiet": True},
                 )
-            if failures := reply.get("Errors"):
+            if failures := [each for each in reply.get("Errors", []) if each.get("Code") != "NoSuchKey"]:
                 code, message = failures[0].get("Code", ""), failures[0].get("Message", "")
                 raise refusal(self._uri(prefix), 500, code, message, foreign=self._foreign)
 

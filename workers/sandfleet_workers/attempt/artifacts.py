@@ -97,13 +97,19 @@ class Artifacts:
 
     async def store(self) -> dict[str, Any]:
         """Return the result's fields that list them."""
-        hashes = {artifact.sha256 for artifact in self._found if artifact.sha256}
-        await few_at_once(_UPLOADS_AT_ONCE, self._store_file, hashes)
+        sizes = {artifact.sha256: artifact.size for artifact in self._found if artifact.sha256}
         listing = {
             "artifacts": [artifact.model_dump(exclude_none=True) for artifact in self._found],
             "skipped_artifacts": [skipped.model_dump() for skipped in self._skipped],
         }
-        if len(text := json.dumps(listing)) <= _LONGEST_INLINE:
+        inline = len(text := json.dumps(listing)) <= _LONGEST_INLINE
+        if size := sum(sizes.values()) + (0 if inline else len(text)):
+            count = partial(
+                self._fleet.ledger.accounts.count_artifacts, self._claim.job, self._claim.token, size
+            )
+            await patiently("counting artifacts", count)
+        await few_at_once(_UPLOADS_AT_ONCE, self._store_file, sizes)
+        if inline:
             return listing
         key = f"{self._claim.prefix}artifacts-v1.json"
         await patiently("storing an artifact", lambda: self._fleet.store.put_bytes(key, text.encode()))
