@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from . import _batches, _governance, _sandbox_core, _secrets
+from . import _batches, _governance, _sandbox_core, _secrets, _space
 from ._async_sandbox import AsyncSandbox, Starting
 from ._batch_models import BatchStatus
 from ._core import Core
@@ -15,6 +15,7 @@ from ._sandbox_core import SandboxCore
 from ._sandbox_models import SandboxState, SandboxStatus, Snapshot
 from ._secrets import Secret
 from ._session import Session
+from ._space import Pruned
 from ._transport import AsyncTransport
 
 
@@ -36,6 +37,9 @@ class AsyncJob:
 
     async def cancel(self) -> JobStatus:
         return await self._core.cancel(self.id)
+
+    async def remove(self) -> None:
+        await _space.remove_job(self._core.session, self.id)
 
     def logs(
         self, follow: bool = False, *, attempt: int | None = None, notices: bool = False
@@ -133,6 +137,9 @@ class AsyncClient:
 
     async def remove_snapshot(self, id: str) -> Snapshot:
         return await _sandbox_core.remove_snapshot(self._core.session, id)
+
+    async def prune(self, *, older_than: float | str) -> Pruned:
+        return await _space.prune(self._core.session, older_than)
 
     async def set_secret(
         self,

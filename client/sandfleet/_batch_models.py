@@ -26,6 +26,9 @@ class BatchStatus(Reported):
     name: str | None = None
     state: Literal["running", "finished", "cancelled", "stopped"]
     reason: str | None = Field(None, description="Why it was cancelled or stopped")
+    blocked: str | None = Field(
+        None, description="Why none of its jobs can start until space is freed. Not set in listings"
+    )
     total: int = Field(description="Jobs so far; one that ran again counts once")
     counts: dict[State, int] = Field(description="Jobs by state")
     concurrency: int | None = None

@@ -5,7 +5,7 @@ from collections.abc import Generator, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from . import _batches, _governance, _sandbox_core, _secrets
+from . import _batches, _governance, _sandbox_core, _secrets, _space
 from ._batch_models import BatchStatus
 from ._core import Core
 from ._map import map_jobs
@@ -15,6 +15,7 @@ from ._sandbox_core import SandboxCore
 from ._sandbox_models import SandboxState, SandboxStatus, Snapshot
 from ._secrets import Secret
 from ._session import Session
+from ._space import Pruned
 from ._transport import BlockingTransport, finish, iterate
 
 
@@ -39,6 +40,10 @@ class Job:
     def cancel(self) -> JobStatus:
         """Ask for the job to stop, without waiting. A job that has ended stays as it is."""
         return finish(self._core.cancel(self.id))
+
+    def remove(self) -> None:
+        """Delete an ended job with its logs and artifacts, to free space."""
+        finish(_space.remove_job(self._core.session, self.id))
 
     def logs(
         self, follow: bool = False, *, attempt: int | None = None, notices: bool = False
@@ -159,6 +164,10 @@ class Client:
     def remove_snapshot(self, id: str) -> Snapshot:
         """Nothing new can start from it. Jobs and sandboxes that need it already are not harmed."""
         return finish(_sandbox_core.remove_snapshot(self._core.session, id))
+
+    def prune(self, *, older_than: float | str) -> Pruned:
+        """Delete the tenant's ended jobs, idle batches, unused uploads and cached build steps of that age."""
+        return finish(_space.prune(self._core.session, older_than))
 
     def set_secret(
         self,

@@ -103,6 +103,8 @@ class TenantStatus(Reported):
     s3_prefixes: list[str]
     policy: dict[str, Any] = Field({}, description="Its limits and holds, without those that are unset")
     snapshot_bytes: int = Field(description="Stored for its snapshots, each shared part counted once")
+    stored_bytes: int = Field(0, description="All that it has in the object store, against `max_stored`")
+    ledger_bytes: int = Field(0, description="All that it has in Redis, against `max_ledger`")
     queued: int
     used: Resources
 

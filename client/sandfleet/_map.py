@@ -89,7 +89,11 @@ class _Window:
         self._over_quota = False
         if not (room := self._room):
             return
-        await self._source.gather(room)
+        try:
+            await self._source.gather(room)
+        except TooLarge as error:  # as of an upload past the quota, which is no reason to cancel the others
+            self.stopped = error
+            return
         ready = self._source.ready
         if not (entries := next(_batches.in_requests(ready), [])[:room]):
             return
@@ -112,19 +116,26 @@ class _Window:
         except NotFound:  # retention took it while the caller was busy
             self._batch = None
             return
-        if not batch.reason:
-            raise _at(self._source.ready[0].position // self._repeat, error)
-        self.stopped = error
+        self.stopped = error if batch.reason else _at(self._source.ready[0].position // self._repeat, error)
+        if not (batch.reason or isinstance(error, TooLarge)):
+            raise self.stopped
 
     async def collect(self) -> None:
         if not self.running:
             return
         wait = 0 if self._room and not self._over_quota else LONG_POLL
         ended = await _batches.ended(self._session, self.running.values(), wait)
+        if wait and not ended and self._batch:
+            await self._check_space(self._batch)
         for position, job_id in list(self.running.items()):
             if job_id in ended:
                 self.ended[position] = ended[job_id]
                 del self.running[position]
+
+    async def _check_space(self, batch_id: str) -> None:
+        with suppress(NotFound):
+            if cause := (await _batches.status(self._session, batch_id)).blocked:
+                raise TooLarge(f"the remaining jobs cannot start: {cause}")
 
     async def abandon(self) -> None:
         """A request that was cut short may have queued jobs whose ids never arrived."""

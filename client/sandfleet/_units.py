@@ -57,6 +57,12 @@ def format_size(mib: int) -> str:
     return f"{round(mib / 1024, 2):.12g}G" if mib >= 1024 else f"{mib}M"
 
 
+def format_bytes(size: int) -> str:
+    if size >= 1024 * MIB:
+        return format_size(size // MIB)
+    return f"{round(size / MIB, 2):g}M" if size >= MIB else f"{math.ceil(size / 1024)}K"
+
+
 def parse_duration(value: object) -> float:
     """Return seconds. A bare number is seconds."""
     text = _as_text(value)

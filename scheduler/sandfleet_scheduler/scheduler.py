@@ -82,6 +82,7 @@ class Scheduler:
         for tenant, job in await self._ledger.webhooks.take(_SETTLE_WEBHOOK_WITHIN):
             await self._sender.send(messages.WEBHOOK, messages.WEBHOOK_QUEUE, tenant, job)
         await self._ledger.batches.tend(_TENDED_AT_ONCE)
+        await self._ledger.accounts.unblock(_TENDED_AT_ONCE)
         await self._ledger.backlog.end_stranded(self._settings.resume_within)
         await asyncio.sleep(2 * _TICK)
 

@@ -3,8 +3,8 @@
 import asyncio
 import random
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from typing import Any, NoReturn, TypeVar
 
 import structlog
@@ -56,6 +56,16 @@ async def for_ever(what: str, step: Callable[[], Awaitable[object]], *, longest_
             outage.over()
         except Exception as error:
             await outage.wait(error)
+
+
+@contextmanager
+def carrying_on(what: str, **facts: object) -> Iterator[None]:
+    """For one of many steps that a later round repeats: its failure is logged, and the others go on."""
+    try:
+        yield
+    except Exception as error:
+        unexpected = not isinstance(error, SandfleetError)
+        log.warning("will try again", what=what, **facts, cause=str(error), exc_info=unexpected and error)
 
 
 async def until_cancelled(tasks: Iterable["asyncio.Future[Any]"]) -> None:

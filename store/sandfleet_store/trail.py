@@ -32,6 +32,7 @@ class _Part(NamedTuple):
     time: int  # of its last event
     oldest: int  # the birth of the oldest job or sandbox in it, by which readers skip most parts
     key: str
+    size: int
 
 
 def chain(tenant: str, head: AuditHead, events: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
@@ -58,7 +59,7 @@ def _about(subject: str | None, lines: list[bytes]) -> bytes:
 
 class Trail:
     def __init__(self, ledger: Ledger, store: ObjectStore) -> None:
-        self._audit, self._store = ledger.audit, store
+        self._audit, self._accounts, self._store = ledger.audit, ledger.accounts, store
 
     async def seal_due(self, tenant: str) -> None:
         """Few events wait a while, so that a quiet tenant does not fill the store with tiny parts."""
@@ -84,7 +85,7 @@ class Trail:
             )
             name = f"{head.seq + 1:016}-{head.seq + count:016}-{last}-{oldest}.jsonl"
             await self._store.put_bytes(f"audit/{tenant}/{name}", bytes(text))
-            await self._audit.sealed(tenant, head.seq, count, chained[count - 1]["hash"])
+            await self._audit.sealed(tenant, head.seq, count, chained[count - 1]["hash"], len(text))
             head, events = await self._audit.pending(tenant, _PART)
         return head
 
@@ -112,10 +113,16 @@ class Trail:
             await self._audit.expired(tenant, part.last + 1)
             await self._store.delete(part.key)
 
+    async def recount(self, tenant: str) -> None:
+        """Bring the size that counts against the tenant's quota in line with the store."""
+        head, _ = await self._audit.pending(tenant, 1)
+        size = sum(part.size for part in await self._parts(tenant) if part.last <= head.seq)
+        await self._accounts.count_audit(tenant, head.seq, size)
+
     async def _parts(self, tenant: str) -> list[_Part]:
         parts = []
         async with aclosing(self._store.list(f"audit/{tenant}/")) as objects:
             async for found in objects:
                 first, last, when, oldest = found.key.rpartition("/")[2].removesuffix(".jsonl").split("-")
-                parts.append(_Part(int(first), int(last), int(when), int(oldest), found.key))
+                parts.append(_Part(int(first), int(last), int(when), int(oldest), found.key, found.size))
         return sorted(parts)

@@ -4,7 +4,9 @@ import asyncio
 import hashlib
 import secrets
 from contextlib import asynccontextmanager
+from dataclasses import replace
 
+from sandfleet_scheduler.retention import Retention
 from sandfleet_store.counts import observe
 from sandfleet_store.fleet import open_fleet
 from sandfleet_store.ledger.attempts import Outcome, Report
@@ -33,6 +35,10 @@ async def fleet_of(cluster):
     given = {name: cluster.env[f"SANDFLEET_{name.upper()}"] for name in names}
     async with open_fleet(Settings.load(**given)) as fleet:
         yield fleet
+
+
+def retention(fleet, **settings):
+    return Retention(replace(fleet, settings=fleet.settings.model_copy(update=settings)))
 
 
 class StandIn:
@@ -90,6 +96,8 @@ class Attempt:
 
     async def end(self, outcome=SUCCESS, artifacts=()):
         await self._store_segment()
+        size = sum(map(len, set(dict(artifacts).values())))
+        await self._ledger.accounts.count_artifacts(self.claim.job, self.claim.token, size)
         result = {"artifacts": [await self._store_file(*item) for item in dict(artifacts).items()]}
         for name, data in zip(("stdout", "stderr"), self._output.values(), strict=True):
             result |= {name: data[-4096:].decode(errors="replace"), f"{name}_size": len(data)}

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
-from sandfleet import BatchStatus, InvalidRequest, NotFound, QuotaExceeded, _batches
+from sandfleet import BatchStatus, InvalidRequest, NotFound, QuotaExceeded, TooLarge, _batches
 from sandfleet._batch_models import BatchSpec, Refusal
 from sandfleet._session import Session
 from sandfleet._transport import finish
@@ -55,6 +55,7 @@ class Runner:
         self._submitted = 0
         self._pause_until = 0.0
         self._scanned = -1
+        self._full: TooLarge | None = None  # raised once all that was submitted has a result
 
     @property
     def all_submitted(self) -> bool:
@@ -72,6 +73,7 @@ class Runner:
             if time.monotonic() - self._looked >= _LOOK_EVERY:
                 self._look()
             show()
+            self._check_space()
         self._look()
         if not self.complete:
             self._wind_up()
@@ -80,11 +82,19 @@ class Runner:
         self.batch = finish(_batches.cancel(self._session, self.batch.id, deadline=time.monotonic() + 5))
         self._wind_up()
 
+    def _check_space(self) -> None:
+        """No wait frees space. What is queued stays so, and the same command continues the batch."""
+        if self._full and self.counts.total() == self._submitted:
+            raise self._full
+        if self.batch.blocked and not self.complete:
+            self._take_ended()
+            raise TooLarge(f"the remaining jobs cannot start: {self.batch.blocked}")
+
     def _look(self) -> None:
         self.batch, self._looked = finish(_batches.status(self._session, self.batch.id)), time.monotonic()
 
     def _submit_more(self) -> bool:
-        if self.all_submitted or time.monotonic() < self._pause_until:
+        if self.all_submitted or self._full or time.monotonic() < self._pause_until:
             return False
         entries = next(_batches.in_requests(self._plan.entries(self._submitted)))
         receipt = finish(_batches.add(self._session, self.batch.id, entries))
@@ -105,6 +115,8 @@ class Runner:
             if not self._pause_until:
                 notice(f"{error}; the rest follows as room comes free")
             self._pause_until = time.monotonic() + (error.retry_after or 1.0)
+        elif isinstance(error, TooLarge):
+            self._full = TooLarge(f"{self._path}, line {self._plan.line_of(self._submitted)}: {error}")
         elif not self.batch.reason:  # the fleet has changed since the lines were checked
             self.cancel()
             raise type(error)(f"{self._path}, line {self._plan.line_of(self._submitted)}: {error}")
@@ -142,6 +154,9 @@ class Runner:
         while self.batch.unfinished and time.monotonic() < deadline:
             time.sleep(0.1)
             self._look()
+        self._take_ended()
+
+    def _take_ended(self) -> None:
         after = -1
         while (items := self._plan.waiting(after, _PAGE)) and self._fetch(items, 0):
             after = items[-1].position

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from sandfleet._fleet import TenantStatus
-from sandfleet._units import format_size
+from sandfleet._units import format_bytes, format_size
 
 from ..connect import call
 from ..names import Name
@@ -38,8 +38,8 @@ def _print_tenants(found: list[TenantStatus]) -> None:
                 f"{each.queued}/{each.max_queued}",
                 f"{each.used.cpus}/{_count(each.max_cpus)}",
                 f"{format_size(each.used.memory)}/{_size(each.max_memory)}",
-                _size(each.max_stored),
-                _size(each.max_ledger),
+                f"{format_bytes(each.stored_bytes)}/{_size(each.max_stored)}",
+                f"{format_bytes(each.ledger_bytes)}/{_size(each.max_ledger)}",
                 each.max_priority,
                 " ".join(each.s3_prefixes) or None,
             )
@@ -58,9 +58,9 @@ def _print_tenant(tenant: TenantStatus) -> None:
             ("max_queued", tenant.max_queued, tenant.queued),
             ("max_priority", tenant.max_priority, None),
             ("max_snapshots", tenant.max_snapshots, None),
-            ("max_snapshot_size", _size(tenant.max_snapshot_size), None),
-            ("max_stored", _size(tenant.max_stored), None),
-            ("max_ledger", _size(tenant.max_ledger), None),
+            ("max_snapshot_size", _size(tenant.max_snapshot_size), format_bytes(tenant.snapshot_bytes)),
+            ("max_stored", _size(tenant.max_stored), format_bytes(tenant.stored_bytes)),
+            ("max_ledger", _size(tenant.max_ledger), format_bytes(tenant.ledger_bytes)),
             ("max_requests", _count(tenant.max_requests), None),
             ("max_waiting", _count(tenant.max_waiting), None),
             ("max_warm_shapes", _count(tenant.max_warm_shapes), None),

@@ -45,6 +45,10 @@ async def _visible(context: Context, caller: Caller, name: str | None) -> Tenant
     raise NotFound(f"there is no tenant {name}")
 
 
+async def _report(context: Context, tenant: Tenant) -> TenantStatus:
+    return tenant.report(await context.ledger.accounts.usage(tenant.name))
+
+
 async def _chosen(
     caller: Member,
     context: Shared,
@@ -69,13 +73,13 @@ async def list_tenants(caller: Member, context: Shared) -> TenantList:
     tenants = (
         await context.ledger.tenants.all() if caller.is_operator else [await _visible(context, caller, None)]
     )
-    return TenantList(tenants=[tenant.report() for tenant in tenants])
+    return TenantList(tenants=[await _report(context, tenant) for tenant in tenants])
 
 
 @router.get("/tenants/{name}")
 async def get_tenant(name: Name, caller: Member, context: Shared) -> TenantStatus:
     """A tenant's rules, and what it uses."""
-    return (await _visible(context, caller, name)).report()
+    return await _report(context, await _visible(context, caller, name))
 
 
 @router.patch("/tenants/{name}")
@@ -87,7 +91,7 @@ async def set_tenant(name: Name, change: TenantRules, caller: Operator, context:
     context.limits.rules_changed(name)
     noted = change.model_dump(mode="json", exclude_unset=True)
     await context.ledger.audit.note(name, "tenant.changed", name, caller.name, rules=noted)
-    return (await _visible(context, caller, name)).report()
+    return await _report(context, await _visible(context, caller, name))
 
 
 @router.get("/tenants/{name}/webhook-secret")

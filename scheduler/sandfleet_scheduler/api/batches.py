@@ -15,6 +15,7 @@ from sandfleet_store.ledger.submission import Submission
 from .auth import Member, Submitter
 from .calls import take_turn
 from .context import Context, Shared
+from .input_versions import with_input_versions
 from .listing import Cursor, Limit, page
 from .submit import Traceparent
 from .vetting import REFUSALS, Vetting
@@ -72,7 +73,7 @@ async def add_to_batch(
     batch_id: str, request: Items, caller: Submitter, context: Shared, traceparent: Traceparent
 ) -> Receipt:
     """Queue items in order, up to the first that is refused."""
-    await context.ledger.batches.get(caller.tenant, batch_id)
+    batch = await context.ledger.batches.get(caller.tenant, batch_id)
     vetting = Vetting(context, await context.tenant(caller.tenant), caller.name)
     vetted: list[Submission | str] = []
     error: SandfleetError | None = None
@@ -85,6 +86,8 @@ async def add_to_batch(
     except REFUSALS as refused:
         error = refused
     submissions = [each for each in vetted if isinstance(each, Submission)]
+    if batch.name:  # only then can it be continued
+        submissions = await with_input_versions(context.fleet.store, submissions)
     replies = await context.ledger.jobs.submit_all(caller.tenant, submissions, vetting.terms, batch_id)
     new = sum("created" in reply for reply in replies)
     log.info("jobs accepted", batch=batch_id, jobs=new, tenant=caller.tenant, traceparent=traceparent)
@@ -111,7 +114,10 @@ async def list_batches(
 @router.get("/batches/{batch_id}")
 async def get_batch(batch_id: str, caller: Member, context: Shared) -> BatchStatus:
     """One batch, with its jobs counted by state."""
-    return await context.ledger.batches.get(caller.tenant, batch_id)
+    batch = await context.ledger.batches.get(caller.tenant, batch_id)
+    if "queued" in batch.counts and not batch.counts.keys() & {"running", "suspended"}:
+        return batch.model_copy(update={"blocked": await context.ledger.accounts.why_blocked(caller.tenant)})
+    return batch
 
 
 @router.post("/batches/{batch_id}/cancel")

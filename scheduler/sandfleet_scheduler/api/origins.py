@@ -92,3 +92,10 @@ async def check_snapshot_quota(context: Context, tenant: Tenant) -> None:
     """For work that will make a snapshot. A sandbox's own freeze is never refused: that would lose work."""
     if cause := await context.ledger.snapshots.over_quota(tenant):
         raise Forbidden(f"{cause}; remove some with `sandfleet snapshot remove`, or destroy sandboxes")
+
+
+async def check_room_for_snapshot(context: Context, tenant: Tenant) -> None:
+    """For one that is asked for now. A submit meets `max_stored` in the ledger."""
+    await check_snapshot_quota(context, tenant)
+    if full := await context.ledger.accounts.no_room(tenant.name):
+        raise full

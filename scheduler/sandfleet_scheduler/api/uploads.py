@@ -8,13 +8,13 @@ from typing import IO, Annotated
 from fastapi import APIRouter, Path, Request
 from pydantic import Field
 
-from sandfleet._errors import HostError, InvalidRequest, NotFound
+from sandfleet._errors import HostError, InvalidRequest, NotFound, SandfleetError
 from sandfleet._results import Reported
 from sandfleet._spec import SHA256, UPLOAD
 from sandfleet._units import MIB
 
 from .auth import Member, Submitter
-from .context import Shared
+from .context import Context, Shared
 from .streams import BYTES
 
 router = APIRouter(tags=["uploads"])
@@ -23,7 +23,6 @@ Hash = Annotated[str, Path(pattern=f"^{SHA256}$", description="Of the upload's b
 _BODY = {
     "requestBody": {"required": True, "content": {BYTES: {"schema": {"type": "string", "format": "binary"}}}}
 }
-_STALLED = 120.0
 
 
 class Uploaded(Reported):
@@ -56,7 +55,11 @@ async def get_upload(sha256: Hash, caller: Submitter, context: Shared) -> Upload
 @router.put("/uploads/{sha256}", openapi_extra=_BODY)
 async def put_upload(sha256: Hash, request: Request, caller: Submitter, context: Shared) -> Uploaded:
     """Store the body, for jobs of this tenant to read."""
-    folder = context.settings.home
+    tenant, folder = caller.tenant, context.settings.home
+    if full := await context.ledger.accounts.no_room(tenant, int(request.headers.get("content-length", 0))):
+        if (size := await context.ledger.uploads.keep(tenant, sha256)) is None:  # else this is a repeat
+            raise full
+        return Uploaded(source=UPLOAD + sha256, size=size)
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         # It has no name, so not even a killed server leaves it behind.
@@ -64,25 +67,32 @@ async def put_upload(sha256: Hash, request: Request, caller: Submitter, context:
             found = await _receive(request, spool)
             if found != sha256:
                 raise InvalidRequest(f"the upload's SHA-256 is {found}, not {sha256}")
-            name = await context.ledger.uploads.begin(caller.tenant, sha256)
-            await context.fleet.store.put_file(name, f"/proc/self/fd/{spool.fileno()}", sha256=sha256)
-            size = spool.tell()
-    except TimeoutError:
-        raise InvalidRequest(f"the upload stalled for {_STALLED:g} s") from None
+            size = await _store(context, tenant, sha256, spool)
     except OSError as error:
         raise HostError(f"the server cannot keep the upload in {folder}: {error.strerror}") from None
-    await context.ledger.uploads.complete(caller.tenant, sha256, name, size)
     return Uploaded(source=UPLOAD + sha256, size=size)
 
 
+async def _store(context: Context, tenant: str, sha256: str, spool: IO[bytes]) -> int:
+    uploads, size = context.ledger.uploads, spool.tell()
+    name = await uploads.begin(tenant, sha256, size)
+    try:
+        await context.fleet.store.put_file(name, f"/proc/self/fd/{spool.fileno()}", sha256=sha256)
+    except SandfleetError:
+        await uploads.give_up(name)  # or each try would take up the quota for a day
+        raise
+    await uploads.complete(tenant, sha256, name, size)
+    return size
+
+
 async def _receive(request: Request, spool: IO[bytes]) -> str:
-    digest, chunks = hashlib.sha256(), request.stream()
+    digest = hashlib.sha256()
 
     def keep(chunk: bytes) -> None:
         digest.update(chunk)
         spool.write(chunk)
 
-    while chunk := await asyncio.wait_for(anext(chunks, b""), _STALLED):
+    async for chunk in request.stream():
         await asyncio.to_thread(keep, chunk)
     spool.flush()
     return digest.hexdigest()

@@ -39,8 +39,10 @@ class Audit:
         with self._connection.redis() as redis:
             return int(await redis.llen(key("audit", tenant)))
 
-    async def sealed(self, tenant: str, after: int, count: int, hash: str) -> None:
-        await self._connection.run("seal_audit", tenant=tenant, after=after, count=count, hash=hash)
+    async def sealed(self, tenant: str, after: int, count: int, hash: str, size: int = 0) -> None:
+        await self._connection.run(
+            "seal_audit", tenant=tenant, after=after, count=count, hash=hash, size=size
+        )
 
     async def expired(self, tenant: str, first: int) -> None:
         with self._connection.redis() as redis:

@@ -43,7 +43,8 @@ class Backlog:
         attempts = await self._connection.run(
             "assign", choices=[choice._asdict() for choice in choices], claim_within=ms(claim_within)
         )
-        return [Assignment(c.job, attempt, c.worker) for c, attempt in zip(choices, attempts, strict=False)]
+        answered = zip(choices, attempts, strict=False)
+        return [Assignment(c.job, attempt, c.worker) for c, attempt in answered if attempt]
 
     async def redeliver(self, claim_within: float) -> list[Assignment]:
         found = await self._connection.run("redeliver", tries=DELIVERIES, claim_within=ms(claim_within))

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from sandfleet._batch_models import BatchSpec, BatchStatus
 from sandfleet._errors import NotFound, Pending
 
+from .accounts import past_quota
 from .connection import FORMAT, Connection, key, moment, ms, new_id
 
 _ID = re.compile(r"bat_[0-9a-f]{25}")
@@ -35,6 +36,8 @@ class Batches:
         """Make a batch, or continue the one of that name. Also returns whether it is new."""
         new = new_id("bat")
         reply = await self._connection.run("open_batch", format=FORMAT, id=new, tenant=tenant, **dict(spec))
+        if "refused" in reply:
+            raise past_quota(reply, tenant)
         if "stopping" in reply:
             raise Pending(f"batch {reply['id']} is still cancelling {reply['stopping']} jobs; ask again")
         return await self.get(tenant, reply["id"]), reply["id"] == new

@@ -1,12 +1,13 @@
 """Jobs as their owners see them: submit, read, list, cancel."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from sandfleet._batch_models import MAX_ITEMS
 from sandfleet._errors import Conflict, InvalidRequest, NotFound, QuotaExceeded, SandfleetError, TooLarge
 from sandfleet._spec import JobSpec, MachineSpec
 
+from .accounts import past_quota
 from .connection import Connection, key, ms
 from .record import Record
 from .submission import Submission, Terms, once_key
@@ -15,6 +16,14 @@ from .submission import Submission, Terms, once_key
 MAX_LANES = 1000
 _RETRY_AFTER = 2.0
 _AT_ONCE = 100  # jobs in one script, during which Redis serves nobody else
+
+
+class Archived(NamedTuple):
+    """What jobs that leave the ledger have in the object store."""
+
+    list: str  # the object that names them
+    last: int  # when the last of them ended
+    sizes: Mapping[str, int]
 
 
 class Jobs:
@@ -119,23 +128,20 @@ class Jobs:
             place, data = await both.getrange(key("tail", job_id, attempt), offset - stored, -1).execute()
         return bytes(data) if place and int(place.split()[1]) == stored else None
 
-    async def to_archive(self, older_than: float, keep: int, most: int) -> list[str]:
+    async def to_archive(self, older_than: float, keep: int, most: int, skip: int = 0) -> list[str]:
         """Finished jobs, oldest first, that are past their time or beyond the newest `keep`."""
         with self._connection.redis() as redis:
             seconds, microseconds = await redis.time()
             old = await redis.zcount(key("finished"), "-inf", ms(seconds + microseconds / 1e6 - older_than))
-            take = min(max(old, await redis.zcard(key("finished")) - keep), most)
-            return (
-                [job_id.decode() for job_id in await redis.zrange(key("finished"), 0, take - 1)]
-                if take
-                else []
-            )
+            take = min(max(old, await redis.zcard(key("finished")) - keep), skip + most)
+            found = await redis.zrange(key("finished"), skip, take - 1) if take > skip else []
+        return [job_id.decode() for job_id in found]
 
-    async def forget(self, ids: Sequence[str]) -> None:
-        await self._connection.run("forget", ids=ids)
+    async def forget(self, ids: Sequence[str], archived: Archived | None = None) -> None:
+        await self._connection.run("forget", ids=ids, **(archived._asdict() if archived else {}))
 
 
-def refusal(reply: Mapping[str, object], tenant: str) -> SandfleetError | None:
+def refusal(reply: Mapping[str, Any], tenant: str) -> SandfleetError | None:
     match reply.get("refused"):
         case "conflict":
             return Conflict(f"this idempotency key belongs to job {reply['id']}, whose content is different")
@@ -145,9 +151,14 @@ def refusal(reply: Mapping[str, object], tenant: str) -> SandfleetError | None:
             )
         case "template":
             return InvalidRequest(f"the template {reply['ref']} has just been removed")
+        case "max_stored" | "max_ledger":
+            return past_quota(reply, tenant)
+        case "queued" if not reply["quota"]:  # no wait would help
+            return TooLarge(f"tenant {tenant} may queue no jobs, as its `max_queued` is 0; ask an operator")
         case "queued":
             return QuotaExceeded(
-                f"tenant {tenant} has {reply['count']} queued jobs, which is all that its quota allows",
+                f"tenant {tenant} has {reply['count']} queued jobs, which is all that its quota allows "
+                "(`max_queued`); wait for some to start, or cancel some",
                 retry_after=_RETRY_AFTER,
             )
         case "lanes":

@@ -70,6 +70,11 @@ class Record:
         token, stored = found.split()
         return LogPlace(attempt_prefix(self.tenant, self.id, attempt, token), int(stored))
 
+    @property
+    def log_bytes(self) -> int:
+        """In the object store, of all its attempts."""
+        return sum(place.stored for attempt in range(1, self.attempts + 1) if (place := self.log(attempt)))
+
     def status(self, *, brief: bool = False, **more: Any) -> JobStatus:
         fields = self.fields
         history = [ended for attempt in range(1, self.attempts + 1) if (ended := self.ended(attempt))]

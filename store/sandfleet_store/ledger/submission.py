@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -86,6 +86,7 @@ class Submission:
     request_id: str | None = None
     traceparent: str | None = None
     occurrence: int | None = None  # tells it from the equal jobs of its batch
+    input_versions: Sequence[str | None] = ()  # of its `s3://` inputs; None where that is not known
 
     @property
     def text(self) -> str:
@@ -126,8 +127,10 @@ class Submission:
             "content": content,
             "remember": ms(terms.idempotency_window if once and once.startswith("key:") else _REQUEST_MEMORY),
             "item": None if self.occurrence is None else self._item(content),
+            "unchecked": None in self.input_versions or None,
         }
         return {name: value for name, value in arguments.items() if value is not None}
 
     def _item(self, content: str) -> str:
-        return hashlib.sha256(f"{content} {self.template} {self.occurrence}".encode()).hexdigest()[:24]
+        facts = " ".join(map(str, (content, self.template, self.occurrence, *self.input_versions)))
+        return hashlib.sha256(facts.encode()).hexdigest()[:24]

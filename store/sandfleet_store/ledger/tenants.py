@@ -10,6 +10,7 @@ from sandfleet._fleet import TenantRules, TenantStatus
 from sandfleet._network import Registry
 from sandfleet._policy import Policy
 
+from .accounts import Usage
 from .connection import Connection, key
 from .view import Room
 
@@ -48,12 +49,14 @@ class Tenant:
     salt: str  # of the keys derived for this tenant
     snapshot_bytes: int = 0
 
-    def report(self) -> TenantStatus:
+    def report(self, usage: Usage) -> TenantStatus:
         return TenantStatus(
             name=self.name,
             queued=self.queued,
             used=self.used.report(),
             snapshot_bytes=self.snapshot_bytes,
+            stored_bytes=usage.stored,
+            ledger_bytes=usage.ledger,
             **dict(self.rules) | {"policy": self.rules.policy.model_dump(exclude_defaults=True)},
         )
 

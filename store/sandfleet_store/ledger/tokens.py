@@ -39,9 +39,8 @@ class Tokens:
         if len(await self.of(tenant)) >= MAX_TOKENS:
             raise InvalidRequest(f"tenant {tenant} has {MAX_TOKENS} tokens, which is the limit; revoke some")
         stored = json.dumps({**status.model_dump(mode="json"), "hash": _hash(token)})
-        with self._connection.redis() as redis:
-            change = redis.pipeline(transaction=True).sadd(key("tokens", tenant), token_id)
-            await change.set(key("token", token_id), stored, px=max(int(request.expires * 1000), 1)).execute()
+        keep = max(int(request.expires * 1000), 1)
+        await self._connection.run("put_token", id=token_id, tenant=tenant, stored=stored, keep=str(keep))
         return NewToken(token=token, **dict(status))
 
     async def check(self, token: str) -> TokenStatus:
@@ -68,5 +67,4 @@ class Tokens:
         return sorted(found, key=lambda status: status.created_at)
 
     async def revoke(self, token_id: str) -> None:
-        with self._connection.redis() as redis:
-            await redis.delete(key("token", token_id))
+        await self._connection.run("put_token", id=token_id)

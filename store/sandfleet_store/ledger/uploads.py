@@ -3,6 +3,7 @@
 import secrets
 
 from ..messages import WORKER_QUEUES
+from .accounts import past_quota
 from .connection import Connection, key, ms
 
 _COMPLETE_WITHIN = 86400.0
@@ -12,10 +13,12 @@ class Uploads:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
 
-    async def begin(self, tenant: str, sha256: str) -> str:
-        """Return the key at which to store a new upload."""
+    async def begin(self, tenant: str, sha256: str, size: int) -> str:
+        """Return the key at which to store a new upload, if the tenant's quotas allow it."""
         name = f"uploads/{tenant}/{sha256}-{secrets.token_hex(6)}"
-        await self._connection.run("begin_upload", object=name, complete_within=ms(_COMPLETE_WITHIN))
+        asked = {"object": name, "tenant": tenant, "size": size, "complete_within": ms(_COMPLETE_WITHIN)}
+        if refusal := await self._connection.run("begin_upload", **asked):
+            raise past_quota(refusal, tenant)
         return name
 
     async def complete(self, tenant: str, sha256: str, name: str, size: int) -> None:
@@ -27,7 +30,7 @@ class Uploads:
         return size
 
     async def collect(self, keep_uploads: float, keep_workers: float) -> list[str]:
-        """Return object keys to delete, each again and again until `deleted` is told of it."""
+        """Return keys and prefixes to delete, each again and again until `deleted` is told of it."""
         return list(
             await self._connection.run(
                 "collect", keep_uploads=ms(keep_uploads), keep_workers=ms(keep_workers), queues=WORKER_QUEUES
@@ -35,5 +38,10 @@ class Uploads:
         )
 
     async def deleted(self, name: str) -> None:
+        await self._connection.run("end_garbage", object=name)
+
+    async def give_up(self, name: str) -> None:
+        """Make it the newest garbage: an upload that failed, or an object that cannot be deleted for now."""
         with self._connection.redis() as redis:
-            await redis.zrem(key("garbage"), name)
+            seconds, microseconds = await redis.time()
+            await redis.zadd(key("garbage"), {name: seconds * 1000 + microseconds // 1000}, xx=True)

@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import closing
 
 import pytest
@@ -22,7 +22,8 @@ from sandfleet._fleet import TenantRules
 from sandfleet_store.ledger import Ledger, connection
 from sandfleet_store.ledger.attempts import Outcome, Report
 from sandfleet_store.ledger.backlog import Choice
-from sandfleet_store.ledger.record import Record
+from sandfleet_store.ledger.jobs import Archived
+from sandfleet_store.ledger.record import Record, job_prefix
 from sandfleet_store.ledger.view import Room
 from tests.support import ledger_model
 from tests.support.ledger import NO_OUTAGE, fall_silent, join, submit
@@ -76,6 +77,9 @@ class LedgerMachine(RuleBasedStateMachine):
         self.claims = []  # all that won, as (job, attempt, lease, token)
         self.tokens = (f"token{n}" for n in itertools.count())
         self.endings = {}
+        self.gone = []  # jobs that have left the ledger
+        self.artifacts = defaultdict(dict)  # sizes, by job and attempt
+        self.archived = Counter()  # bytes, by tenant
         self.mirror = ledger.backlog.mirror(DEPTH)
 
     @initialize(jobs=st.lists(new_jobs, min_size=3, max_size=3))
@@ -211,12 +215,42 @@ class LedgerMachine(RuleBasedStateMachine):
         for job in self.model.where(worker=name, place="assigned") if worker.draining else ():
             job.take_back()
 
+    @rule(number=picks, size=st.sampled_from([100, 7]))
+    def count_artifacts(self, number, size):
+        job, attempt, _, token = pick(self.claims, number)
+        self.run(self.ledger.accounts.count_artifacts(job.id, token, size))
+        if job.token == token:
+            self.artifacts[job.id][attempt] = size
+
+    @precondition(lambda self: len(self.model.jobs) > 1 and self.model.where(place="final"))
+    @rule(number=picks, removed=st.booleans())
+    def leave_the_ledger(self, number, removed):
+        """For the archive, or at its tenant's request. Each step is taken twice."""
+        job = pick(self.model.where(place="final"), number)
+        record = self.run(self.ledger.jobs.read(None, [job.id], without=()))[job.id]
+        for _ in range(2):
+            if removed:
+                assert self.run(self.ledger.removal.remove(record, "somebody"))
+                self.run(self.ledger.uploads.deleted(job_prefix(job.tenant, job.id)))
+            else:
+                self.run(self.ledger.jobs.forget([job.id], Archived("a list", 1, {job.id: 1000})))
+        self.archived[job.tenant] += 0 if removed else 1000
+        self.gone.append(self.model.jobs.pop(job.id))
+
+    @rule()
+    def recount(self):
+        async def uncounted():
+            return [job async for job in self.ledger.accounts.recount()]
+
+        assert self.run(uncounted()) == []
+
     @invariant()
     def the_ledger_matches_the_model(self):
         keys = json.loads(self.redis.eval(DUMP, 0))
         self._check_records(keys)
         self._check_places(keys)
         self._check_accounts(keys)
+        self._check_bytes(keys)
 
     @invariant()
     def a_mirror_misses_no_change(self):
@@ -258,6 +292,20 @@ class LedgerMachine(RuleBasedStateMachine):
         for name in WORKERS:
             assert sorted(keys.get(f"assigned:{name}", ())) == modelled(worker=name)
 
+    def _check_bytes(self, keys):
+        charges = {name[3:]: charge.split() for name, charge in keys["charges"].items()}
+        for tenant in QUOTAS:
+            fields, jobs = keys[f"tenant:{tenant}"], self.model.where(tenant=tenant)
+            charged = {name: int(size) for name, (payer, size, _) in charges.items() if payer == tenant}
+            assert charged.keys() == {f"upload:{tenant}:{UPLOAD}", *(f"job:{job.id}" for job in jobs)}
+            assert int(fields["ledger_bytes"]) == sum(charged.values())
+            assert int(fields.get("passing_bytes", 0)) == sum(charged[f"job:{job.id}"] for job in jobs)
+            for job in jobs:
+                content = "".join(itertools.chain(*keys[f"job:{job.id}"].items()))
+                assert charged[f"job:{job.id}"] > len(content) + sum(map(len, job.logs))
+            artifacts = sum(sum(self.artifacts[job.id].values()) for job in jobs)
+            assert int(fields["stored_bytes"]) == 1 + artifacts + self.archived[tenant]
+
     def _check_accounts(self, keys):
         model = self.model
         for name in WORKERS:
@@ -272,10 +320,9 @@ class LedgerMachine(RuleBasedStateMachine):
             )
             users = sum(job.upload and job.place != "final" for job in jobs)
             assert int(keys[f"upload:{tenant}:{UPLOAD}"]["users"]) == users
-        counts = Counter(f"jobs|{job.state}" for job in model.where(place="final"))
-        counts.update(
-            submitted=len(model.jobs), faults=sum(job.outcomes.count("fault") for job in model.where())
-        )
+        ever = model.where() + self.gone
+        counts = Counter(f"jobs|{job.state}" for job in ever if job.place == "final")
+        counts.update(submitted=len(ever), faults=sum(job.outcomes.count("fault") for job in ever))
         assert (
             Counter({name: int(n) for name, n in keys["counts"].items() if name != "redeliveries"}) == counts
         )

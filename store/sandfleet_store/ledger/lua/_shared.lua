@@ -1,21 +1,4 @@
--- Prepended to every script. ARGV[1] is a JSON object of arguments, and each script returns JSON.
--- Times are milliseconds on Redis's clock, so that no two hosts have to agree on the time.
-local args = cjson.decode(ARGV[1])
-local call = redis.call
-local clock = call('TIME')
-local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
-
-local RESOURCES = {'slots', 'cpus', 'memory', 'disk'}
-
-local function key(...) return 'sf:' .. table.concat({...}, ':') end
-
-local function hash(name)
-  local flat, fields = call('HGETALL', name), {}
-  for i = 1, #flat, 2 do fields[flat[i]] = flat[i + 1] end
-  return fields
-end
-
-local function due(name, most) return call('ZRANGEBYSCORE', key(name), '-inf', now, 'LIMIT', 0, most) end
+-- The changes of a job's state that scripts have in common.
 
 -- All of a job but its bulky fields, or nil.
 local JOB_FIELDS = {
@@ -90,7 +73,11 @@ local function set_state(job, state)
   call('HSET', job.key, 'state', state)
   job.state = state
   count_lane(job)
+  count_job(job)
 end
+
+-- By priority, and then in the order of submission.
+local function rank(job) return (100 - cjson.decode(job.lane)[1]) * 2 ^ 45 + job.seq end
 
 local function batch_has_room(id)
   local cap, inside = unpack(call('HMGET', key('batch', id), 'concurrency', 'inside'))
@@ -102,7 +89,7 @@ end
 local function passes_cap(job)
   if not job.batch or job.let_in then return true end
   if not batch_has_room(job.batch) then
-    call('ZADD', key('parked', job.batch), (100 - cjson.decode(job.lane)[1]) * 2 ^ 45 + job.seq, job.id)
+    call('ZADD', key('parked', job.batch), rank(job), job.id)
     return false
   end
   call('HINCRBY', key('batch', job.batch), 'inside', 1)
@@ -120,8 +107,12 @@ local function enter_lane(job)
   wake()
 end
 
+-- Or the jobs that `assign` has blocked, since their tenant's store is full.
 local function leave_lane(job)
-  if call('ZREM', key('lane', job.lane), job.id) == 0 then return end
+  if call('ZREM', key('lane', job.lane), job.id) == 0 then
+    if call('ZREM', key('blocked', job.tenant), job.id) == 1 then call('HDEL', job.key, 'blocked') end
+    return
+  end
   mark('lane', job.lane)
   if call('EXISTS', key('lane', job.lane)) == 0 then call('SREM', key('lanes'), job.lane) end
 end
@@ -146,6 +137,7 @@ end
 
 local function hold(job, field, id)
   call('HINCRBY', key('snapshot', id), 'holds', 1)
+  count_snapshot(id)
   let_go(job, field)
   call('HSET', job.key, field, id)
   job[field] = id
@@ -156,6 +148,7 @@ local function keep_snapshot(id, time)
   call('HSET', key('snapshot', id), 'expires', expires)
   call('HDEL', key('snapshot', id), 'hidden')
   call('ZADD', key('snapshot_expiry'), expires, id)
+  count_snapshot(id)
 end
 
 -- Give a job that is in no lane the lane of the workers which can resume its snapshot.
@@ -242,9 +235,25 @@ local function remove_batch(id)
   if name then call('HDEL', key('batch_names', tenant), name) end
   call('DECRBY', key('batch_items'), call('HLEN', key('items', id)))
   call('UNLINK', key('batch', id), key('items', id), key('members', id))
+  refund(key('batch', id))
   call('ZREM', key('batches', tenant), id)
   call('ZREM', key('idle_batches'), id)
   call('SREM', key('untended_batches'), id)
+end
+
+-- Take an ended job out of Redis.
+local function drop_job(job)
+  call('ZREM', key('finished'), job.id)  -- first, since a full Redis runs a script only if its first write frees memory
+  count_lane(job)  -- a worker of an earlier release may have ended it
+  for attempt = 1, job.sandbox and 0 or tonumber(job.attempts) do call('DEL', key('tail', job.id, attempt)) end
+  call('DEL', job.key)
+  refund(job.key)
+  call('ZREM', key(job.sandbox and 'sandboxes' or 'jobs', job.tenant), job.id)
+  if job.batch and call('ZREM', key('members', job.batch), job.id) == 1 then
+    -- Without a name it cannot be continued, so it leaves with its last job.
+    local named = call('HEXISTS', key('batch', job.batch), 'name') == 1
+    if not named and call('EXISTS', key('members', job.batch)) == 0 then remove_batch(job.batch) end
+  end
 end
 
 -- What the jobs that start from an ended one need to know of it.
@@ -259,6 +268,7 @@ end
 local function finish(job, state, reason)
   set_state(job, state)
   call('HSET', job.key, 'finished', now, 'reason', reason or '')
+  count_job(job)
   call('ZADD', key('finished'), now, job.id)
   for sha256 in pairs(cjson.decode(call('HGET', job.key, 'uploads'))) do
     call('HINCRBY', key('upload', job.tenant, sha256), 'users', -1)

@@ -9,5 +9,6 @@ if call('HGET', job.key, field) ~= position then
   call('DEL', tail)
 end
 if #ARGV[2] > 0 and args.offset <= call('STRLEN', tail) then call('SETRANGE', tail, args.offset, ARGV[2]) end
+count_job(job)
 announce('log:' .. job.id)
 return cjson.encode(call('STRLEN', tail))

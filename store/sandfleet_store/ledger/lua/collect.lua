@@ -2,10 +2,7 @@
 for _, upload in ipairs(call('ZRANGEBYSCORE', key('uploads'), '-inf', now - args.keep_uploads, 'LIMIT', 0, 500)) do
   local found = hash(key('upload', upload))
   call('ZREM', key('uploads'), upload)  -- one that is in use comes back when its job ends
-  if tonumber(found.users) == 0 then
-    call('DEL', key('upload', upload))
-    call('ZADD', key('garbage'), now, found.object)
-  end
+  if tonumber(found.users) == 0 then discard(key('upload', upload), found.object) end
 end
 for _, name in ipairs(call('ZRANGEBYSCORE', key('offline'), '-inf', now - args.keep_workers, 'LIMIT', 0, 500)) do
   call('ZREM', key('offline'), name)

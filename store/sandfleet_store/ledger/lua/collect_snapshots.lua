@@ -6,6 +6,7 @@ for _, id in ipairs(expired) do
   call('ZREM', key('snapshot_expiry'), id)  -- one that is held comes back when it is let go
   if tonumber(snapshot.holds) == 0 then
     call('DEL', key('snapshot', id))
+    refund(key('snapshot', id))
     call('ZREM', key('snapshots', snapshot.tenant), id)
     for _, sha256 in ipairs(cjson.decode(snapshot.parts)) do
       if call('HINCRBY', key('part', sha256), 'users', -1) == 0 then
@@ -23,10 +24,7 @@ for index, keep in pairs({parts = args.keep_parts, shared_parts = args.keep_shar
     local part = hash(key('part', sha256))
     more = true
     call('ZREM', key(index), sha256)
-    if tonumber(part.users) == 0 then
-      call('DEL', key('part', sha256))
-      call('ZADD', key('garbage'), now, part.object)
-    end
+    if tonumber(part.users) == 0 then discard(key('part', sha256), part.object) end
   end
 end
 return cjson.encode(more)

@@ -29,6 +29,7 @@ if args.version and args.outcome == 'succeeded' then
   local name, id = args.version.name, job.pending
   local number = call('HINCRBY', key('last_versions', job.tenant), name, 1)
   call('HSET', key('snapshot', id), 'document', args.version.document, 'details', args.version.details)
+  count_snapshot(id)
   call('HSET', key('versions', job.tenant, name), number, id)
   call('HSET', key('templates', job.tenant), name, number)
   call('HSET', job.key, 'built', name .. '@' .. number)

@@ -2,6 +2,7 @@
 -- own, since the job's record may be in the archive.
 local name = key('export', args.id)
 if call('SET', name, args.verdict, 'NX', 'PX', args.keep) then
+  count_expiring(args.tenant, name)
   audit(args.tenant, {event = 'artifacts.' .. args.verdict, subject = args.id, actor = args.actor, note = args.note})
 end
 return cjson.encode(call('GET', name))

@@ -4,6 +4,10 @@ local name = key('upload', args.tenant, args.sha256)
 if args.object and call('HSETNX', name, 'object', args.object) == 1 then
   call('HSET', name, 'size', args.size, 'users', 0)
   call('ZREM', key('garbage'), args.object)
+  refund(args.object)
+  count_upload(args.tenant, name)
+elseif args.object then
+  call('ZADD', key('garbage'), 'XX', now, args.object)  -- a second copy
 end
 local size = call('HGET', name, 'size')
 if not size then return 'null' end

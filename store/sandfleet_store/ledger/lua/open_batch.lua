@@ -5,6 +5,8 @@ local stop, unfinished = unpack(call('HMGET', batch, 'stop', 'unfinished'))
 -- A job that is being cancelled may yet succeed, and must then not run again.
 if stop and unfinished ~= '0' then return cjson.encode({id = id, stopping = tonumber(unfinished)}) end
 if not unfinished then
+  local refusal = no_room_in_ledger(args.tenant)
+  if refusal then return cjson.encode(refusal) end
   local seq = call('INCR', key('seq'))
   call('HSET', batch, 'format', args.format, 'id', id, 'tenant', args.tenant, 'created', now,
     'unfinished', 0, 'inside', 0)
@@ -17,4 +19,6 @@ for _, field in ipairs({'name', 'concurrency', 'max_errors'}) do
 end
 if tonumber(unfinished or 0) == 0 then call('ZADD', key('idle_batches'), now, id) end
 if call('EXISTS', key('parked', id)) == 1 then call('SADD', key('untended_batches'), id) end
+call('HSET', batch, 'opened', now)
+count_batch(id)
 return cjson.encode({id = id})

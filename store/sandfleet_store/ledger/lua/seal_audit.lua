@@ -5,4 +5,5 @@ if tonumber(call('HGET', head, 'seq') or 0) ~= args.after then return 'false' en
 call('LTRIM', key('audit', args.tenant), args.count, -1)
 call('HINCRBY', head, 'seq', args.count)
 call('HSET', head, 'hash', args.hash)
+add_bytes(args.tenant, 'audit_bytes', args.size)
 return 'true'

@@ -25,9 +25,11 @@ local function recognised(item)
   return {id = id}
 end
 
-local function refusal(new, uploads, versions)
+local function refusal(new, size, uploads, versions)
+  local full = past_stored(args.tenant, 0) or past_ledger(args.tenant, size + 3 * INDEX_BYTES)
+  if full then return full end
   local queued, lanes = call('HGET', key('tenant', args.tenant), 'queued'), key('waiting_lanes', args.tenant)
-  if tonumber(queued or 0) >= max_queued then return {refused = 'queued', count = tonumber(queued or 0)} end
+  if tonumber(queued or 0) >= max_queued then return {refused = 'queued', count = tonumber(queued or 0), quota = max_queued} end
   if call('HLEN', lanes) >= args.max_lanes and call('HEXISTS', lanes, new.lane) == 0 then return {refused = 'lanes'} end
   for _, sha256 in ipairs(new.uploads) do
     uploads[sha256] = call('HGET', key('upload', args.tenant, sha256), 'object')
@@ -64,13 +66,15 @@ end
 
 local function submit(new, spec, summary)
   new.batch = args.batch
+  -- Nothing says that its inputs are as they were, so it is known only until the batch is continued.
+  if new.item and new.unchecked then new.item = new.item .. (batch.opened or '') end
   if new.item and not batch.name then  -- nobody can continue it, so an item is known only as long as a request
     new.once, new.item = new.once or 'request:' .. batch.id .. ':' .. new.item, nil
   end
   local once = new.once and key('once', args.tenant, new.once)
   local uploads, versions = {}, cjson.decode(new.versions or '{}')
   local reply, replaced = recognised(new.item)
-  reply = reply or repeated(new, once) or refusal(new, uploads, versions)
+  reply = reply or repeated(new, once) or refusal(new, #spec + #summary, uploads, versions)
   if reply then return reply end
   if new.item and not replaced and call('HLEN', key('items', batch.id)) >= args.max_items then
     return {refused = 'full', batch = batch.id}
@@ -97,7 +101,10 @@ local function submit(new, spec, summary)
   else
     enter_lane(job)
   end
-  if once then call('SET', once, job.id .. ' ' .. new.content, 'PX', new.remember) end
+  if once then
+    call('SET', once, job.id .. ' ' .. new.content, 'PX', new.remember)
+    count_expiring(args.tenant, once)
+  end
   if not job.sandbox then count('submitted', 1) end
   return {id = job.id, created = now, plain = job.state == 'queued' and not (job.sandbox or new.export)}
 end
@@ -107,4 +114,5 @@ for i, new in ipairs(args.jobs) do
   replies[i] = submit(new, ARGV[2 * i], ARGV[2 * i + 1])
   if replies[i].refused then break end
 end
+if batch then count_batch(batch.id) end
 return cjson.encode(replies)

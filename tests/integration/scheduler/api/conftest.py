@@ -43,7 +43,9 @@ class Api(httpx.AsyncClient):
 
 @pytest.fixture(scope="session")
 def cluster(tmp_path_factory):
-    with Cluster(tmp_path_factory.mktemp("api"), claim_within="1h", max_upload="2M") as cluster:
+    with Cluster(
+        tmp_path_factory.mktemp("api"), claim_within="1h", max_upload="2M", retention_every="1h"
+    ) as cluster:
         cluster.add_server()
         yield cluster
 

@@ -226,6 +226,27 @@ async def test_it_waits_at_the_quota(desk, connect, puppet):
     assert desk.results("stdout") == ["a", "b", "c"]
 
 
+async def test_it_stops_at_a_full_store_and_continues_once_there_is_room(desk, connect, fleet, worker):
+    api = await connect("acme", max_stored="1M")
+    desk.write("fills", "waits")
+    process = await desk.start("--concurrency", "1")
+
+    async def submitted():
+        return (await api.json("GET", "/v1/jobs"))["jobs"]
+
+    second, first = (job["id"] for job in await eventually(submitted))
+    await worker.run(first, artifacts={"out": bytes(1 << 20)})
+    _, said = await process.communicate()
+    assert (process.returncode, desk.results("id")) == (125, [first])
+    assert b"cannot start" in said
+    assert b"max_stored" in said
+
+    await connect("acme", max_stored="2M")
+    await worker.run(second)
+    await desk.run()
+    assert desk.results("id") == [first, second]
+
+
 async def test_a_result_far_down_the_file_does_not_wait_for_those_before_it(desk, connect, puppet):
     await connect("acme", policy={"hold": [{"what": ["job"], "templates": ["base"]}]})
     desk.write(*[{"command": "held", "template": "base"}] * 600, "free")

@@ -36,6 +36,7 @@ ROUTES = {
     ("POST", "/v1/jobs/{job_id}/tether"): Case("submit", 404, {"params": {"grace": 1}}),
     ("GET", "/v1/jobs/{job_id}/logs"): Case("member", 404),
     ("GET", "/v1/jobs/{job_id}/artifacts/{path}"): Case("member", 404),
+    ("POST", "/v1/prune"): Case("admin", 200, {"json": {"older_than": "1d"}}),
     ("POST", "/v1/jobs/check"): Case("submit", 200, ITEMS),
     ("POST", "/v1/batches"): Case("submit", 201, {"json": {"name": "nightly"}}),
     ("GET", "/v1/batches"): Case("member", 200),
@@ -103,6 +104,7 @@ ROUTES = {
     ("POST", "/v1/tokens"): Case("admin", 404, {"json": {"tenant": "acme"}}),
     ("GET", "/v1/tokens"): Case("admin", 404, {"params": {"tenant": "acme"}}),
     ("DELETE", "/v1/tokens/{token_id}"): Case("admin", 404),
+    ("DELETE", "/v1/jobs/{job_id}"): Case("submit", 404),
 }
 
 

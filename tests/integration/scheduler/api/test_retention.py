@@ -1,17 +1,12 @@
 import asyncio
-from dataclasses import replace
 
 import pytest
 
-from sandfleet_scheduler.retention import Retention
+from sandfleet import Forbidden, Unavailable
 from sandfleet_store.log_format import SEGMENT
 from sandfleet_store.patience import background
 from tests.support.cluster import Cluster
-from tests.support.stand_in import StandIn, eventually, fleet_of
-
-
-def retention(fleet, **settings):
-    return Retention(replace(fleet, settings=fleet.settings.model_copy(update=settings)))
+from tests.support.stand_in import StandIn, eventually, fleet_of, retention
 
 
 async def stored(fleet):
@@ -132,6 +127,64 @@ async def test_several_at_once_lose_no_record_and_no_live_log(api, fleet, worker
         assert (await api.get(f"/v1/jobs/{job}/logs?stream=stdout")).text == job
     await asyncio.gather(*(retention(fleet, keep_jobs=-1).expire() for _ in range(3)))
     assert await stored(fleet) == []
+
+
+def refuse(monkeypatch, store, method, text):
+    """As a bucket's policy might, for the keys that contain `text`."""
+    works = getattr(store, method)
+
+    async def refusing(key, *more):
+        if text in key:
+            raise Forbidden(f"Access to {key} is denied")
+        await works(key, *more)
+
+    monkeypatch.setattr(store, method, refusing)
+
+
+@pytest.mark.parametrize("method", ["put_bytes", "delete_prefix"])
+async def test_a_job_that_cannot_be_archived_or_deleted_holds_up_no_other(
+    api, fleet, worker, monkeypatch, method
+):
+    monkeypatch.setattr("sandfleet_scheduler.retention._STEP", 1 if method == "put_bytes" else 200)
+    stuck, *others = jobs = [await api.submit() for _ in range(3)]
+    for job in jobs:
+        await worker.run(job, b"log")
+    overdue = retention(fleet, keep_jobs=-1)
+    with monkeypatch.context() as patch:
+        refuse(patch, fleet.store, method, stuck)
+        await overdue.clean()
+    assert [(await api.get(f"/v1/jobs/{job}")).status_code for job in (stuck, *others)] == [200, 404, 404]
+
+    await overdue.clean()
+    assert await stored(fleet) == []
+    assert (await fleet.ledger.accounts.usage("acme")).stored == 0
+
+
+async def test_garbage_that_cannot_be_deleted_holds_up_no_other_and_stays_counted(api, fleet, monkeypatch):
+    stuck, _ = [(await api.upload(data)).removeprefix("upload:") for data in (b"stuck", b"another")]
+    with monkeypatch.context() as patch:
+        refuse(patch, fleet.store, "delete", stuck)
+        await retention(fleet, keep_uploads=0).clean()
+    assert [stuck in key for key in await stored(fleet)] == [True]
+    assert (await fleet.ledger.accounts.usage("acme")).stored == len(b"stuck")
+    await retention(fleet).clean()
+    assert await stored(fleet) == []
+
+
+async def test_steps_that_fail_hold_up_no_later_one(api, fleet, worker, monkeypatch):
+    async def fails(*_):
+        raise Unavailable("not now")
+
+    for part, step in (
+        (fleet.ledger.snapshots, "collect"),
+        (fleet.trail, "seal_due"),
+        (fleet.trail, "expire"),
+    ):
+        monkeypatch.setattr(part, step, fails)
+    await fleet.store.put_bytes("expiry/0-damaged", b"{")
+    await worker.run(await api.submit(stdin={"source": await api.upload(b"input")}), b"log")
+    await retention(fleet, keep_jobs=-1, keep_uploads=0).clean()
+    assert await stored(fleet) == ["expiry/0-damaged"]
 
 
 @pytest.mark.full

@@ -5,11 +5,10 @@ import json
 import pytest
 
 from sandfleet._spec import JobSpec
-from sandfleet_scheduler.retention import Retention
 from sandfleet_store.ledger import jobs as ledger_jobs
 from sandfleet_store.ledger.attempts import Outcome
 from sandfleet_store.ledger.submission import Admission, Source, Submission, Terms
-from tests.support.stand_in import SUCCESS, eventually
+from tests.support.stand_in import SUCCESS, eventually, retention
 
 FAILED, TIMED_OUT = Outcome("failed", exit_code=1), Outcome("timed_out", "it ran out of time")
 
@@ -28,11 +27,6 @@ async def released(api, job):
     return await eventually(read)
 
 
-async def archive(fleet, monkeypatch):
-    monkeypatch.setitem(vars(fleet.settings), "archive_after", 0)
-    assert await Retention(fleet).archive() == 1
-
-
 @pytest.mark.parametrize("ends", ["later", "earlier", "archived"])
 @pytest.mark.parametrize(
     ("after", "outcome", "runs"),
@@ -44,13 +38,13 @@ async def archive(fleet, monkeypatch):
     ],
 )
 async def test_a_stage_runs_only_after_the_ending_that_it_asks_for(
-    api, fleet, worker, monkeypatch, ends, after, outcome, runs
+    api, fleet, worker, ends, after, outcome, runs
 ):
     parent = await api.submit(after=after)
     if ends != "later":
         await freeze(fleet, worker, parent, outcome)
     if ends == "archived":
-        await archive(fleet, monkeypatch)
+        assert await retention(fleet, archive_after=0).archive() == 1
     stages = {
         when: await api.submit(**{"from": parent}, when=when)
         for when in (None, "success", "failure", "always")

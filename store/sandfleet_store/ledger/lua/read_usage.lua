@@ -1,0 +1,5 @@
+-- Read a tenant's bytes. With `more`, also the refusal that so many further ones in the store would meet.
+return cjson.encode({
+  stored = stored_by(args.tenant), ledger = (ledger_of(args.tenant)),
+  refusal = args.more and past_stored(args.tenant, args.more),
+})
