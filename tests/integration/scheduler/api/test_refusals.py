@@ -40,7 +40,7 @@ async def test_bad_paths_and_parameters_get_problems(api):
     job = f"/v1/jobs/{await api.submit()}"
     for status, method, path, says in [
         (404, "GET", "/v1/nothing", "/v1/nothing"),
-        (405, "DELETE", job, "Method Not Allowed"),
+        (405, "PUT", job, "Method Not Allowed"),
         (404, "GET", "/v1/jobs/%00%ff?wait=1", "no job has the id"),
         (404, "POST", "/v1/jobs/job_1/cancel", "no job has the id"),
         (422, "GET", f"{job}?wait=301", "wait"),
