@@ -2,6 +2,8 @@ import pytest
 
 from sandfleet import InvalidRequest
 from tests.support.cluster import SMALL, Cluster, wait_for_output
+from tests.support.counter import COUNT, counts_on
+from tests.support.faults import logged
 from tests.support.processes import scaled, wait_until
 
 
@@ -99,6 +101,24 @@ def test_the_wait_of_a_suspended_job_is_not_charged_to_its_timeout_and_the_rest_
     result = low.wait()
     assert (result.state, result.attempts, result.suspensions) == ("timed_out", 1, 1)
     assert result.stdout.count(b"more") > before.count(b"more") + 1
+
+
+def test_a_suspended_job_resumes_though_its_snapshot_cannot_be_fetched_at_first(cluster, fleet):
+    low = fleet.submit(COUNT, priority=0, max_faults=0, **SMALL)
+    word, worker = counts_on(low), cluster.workers[0]
+    parts = cluster.folder / "objects/parts"
+    with fleet.sandbox(**SMALL):
+        wait_until(lambda: "waiting for a worker" in low.status().waiting, "the snapshot to be stored", 120)
+        for part in (worker.home / "worker/machines/parts").iterdir():
+            part.unlink()
+        away = parts.rename(parts.with_name("away"))
+    try:
+        wait_until(lambda: logged(worker, "attempt ended", job=low.id, state="fault"), "a fetch to fail", 120)
+    finally:
+        away.rename(parts)
+    assert (counts_on(low), low.status().attempts) == (word, 1)
+    low.cancel()
+    low.wait()
 
 
 def test_a_suspended_job_can_be_cancelled_and_one_that_is_not_preemptible_is_never_suspended(fleet):

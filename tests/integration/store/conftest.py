@@ -3,6 +3,8 @@
 import pytest
 
 from sandfleet_store.ledger import Ledger
+from tests.support.ledger import join
+from tests.support.ledger_bench import Bench
 from tests.support.redis import RedisServer
 
 
@@ -24,3 +26,8 @@ async def ledger(server):
     await ledger.open()
     yield ledger
     await ledger.close()
+
+
+@pytest.fixture
+async def bench(ledger):
+    return Bench(ledger, await join(ledger, "w", compat="x", platform="test"))
