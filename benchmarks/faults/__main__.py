@@ -1,4 +1,4 @@
-"""Put jobs through real VMs while every part of the fleet is killed and stalled, and check all results.
+"""Run jobs and sandboxes while every part of the fleet is killed and stalled, and check all results.
 
 The seed fixes the jobs and the faults with their order and length, but not what each fault finds running.
 """
@@ -12,10 +12,11 @@ import shutil
 import signal
 import sys
 import tempfile
+import threading
 import time
 from collections import Counter
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from sandfleet._config import cache
@@ -27,6 +28,7 @@ from tests.support.redis import RedisServer
 from tests.support.s3 import S3Server
 
 from . import audit, chaos, network
+from .sandboxes import IDLE_TIMEOUTS, Writer
 from .workload import Task
 
 _LEASE = 6.0
@@ -77,7 +79,9 @@ def _run(folder, jobs, seed):
             sys.exit("The run needs SeaweedFS, since moto's server keeps nothing when it is killed.")
         cluster = _start_fleet(stack, folder, s3, island)
         maker = chaos.Chaos(cluster, s3, island)
-        results, problems = _work_through(cluster, tasks, faults, maker)
+        with _writing(cluster, dice) as (writers, lost_files):
+            results, problems = _work_through(cluster, tasks, faults, maker)
+        problems += lost_files
         problems += [*audit.final_states(cluster, results), *audit.idle_fleet(cluster)]
         problems += audit.clean_exit(cluster)
     problems += audit.empty_network(island, mounted)
@@ -92,6 +96,9 @@ def _run(folder, jobs, seed):
         "faults": {kind: maker.made[kind] for kind in chaos.KINDS},
         "repeated_attempts": sum(result.attempts - 1 for result in results),
         "causes": dict(Counter(ended.reason[:90] for ended in faulted).most_common()),
+        "sandboxes": len(writers),
+        "acknowledged_files": sum(writer.acknowledged for writer in writers),
+        "rescues": sum(len(writer.rescues) for writer in writers),
         "problems": problems,
     }
 
@@ -99,7 +106,7 @@ def _run(folder, jobs, seed):
 def _start_fleet(stack, folder, s3, island):
     redis = stack.enter_context(RedisServer(folder / "redis", bind=network.SERVICES))
     cluster = Cluster(
-        folder, redis=redis, s3=s3, lease=scaled(_LEASE), slots=2, pool_size=1, quarantine_time=2
+        folder, redis=redis, s3=s3, lease=scaled(_LEASE), slots=3, pool_size=1, quarantine_time=2
     )
     (folder / "tmp").mkdir()
     cluster.env["TMPDIR"] = str(folder / "tmp")
@@ -108,8 +115,25 @@ def _start_fleet(stack, folder, s3, island):
     cluster.add_server()
     cluster.add_worker()
     cluster.add_worker()
-    cluster.add_worker("island", prefix=island.prefix)
+    cluster.add_worker("island", prefix=island.prefix, worker_listen=f"{network.ISLAND}:0")
     return cluster
+
+
+@contextmanager
+def _writing(cluster, dice):
+    """Sandboxes write while the block runs. Yields them, and a list that has their problems afterwards."""
+    over, problems = threading.Event(), []
+    with cluster.client(patience=scaled(_NO_PROGRESS)) as client, ExitStack() as stack:
+        threads = ThreadPoolExecutor(len(IDLE_TIMEOUTS))
+        stack.callback(threads.shutdown, wait=False)
+        stack.callback(over.set)
+        writers = [Writer(client, idle, random.Random(dice.random())) for idle in IDLE_TIMEOUTS]
+        writing = [threads.submit(writer.write_until, over) for writer in writers]
+        yield writers, problems
+        over.set()
+        _wait_for_all_but(0, writing, "the sandboxes' last writes")
+        problems += [f"a sandbox raised {each.exception()!r}" for each in writing if each.exception()]
+        problems += [problem for writer in writers for problem in writer.finish()]
 
 
 def _work_through(cluster, tasks, faults, maker):
@@ -153,6 +177,7 @@ def _describe(report):
 
     verdict = [
         "Every job is in exactly one final state, with the right output and artifact.",
+        "Every file that a sandbox acknowledged is there.",
         "No process, namespace or file is left over.",
     ]
     return "\n".join(
@@ -166,6 +191,9 @@ def _describe(report):
             *table(report["faults"]),
             f"Attempts repeated: {report['repeated_attempts']}",
             *table(report["causes"]),
+            "{sandboxes} sandboxes wrote {acknowledged_files} files, over {rescues} rescues".format_map(
+                report
+            ),
             *([f"WRONG: {problem}" for problem in report["problems"]] or verdict),
         ]
     )

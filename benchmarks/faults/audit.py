@@ -51,7 +51,7 @@ def idle_fleet(cluster):
 
 
 def clean_exit(cluster):
-    """Servers and workers stop on SIGTERM, and leave no process, and no file but the base snapshots."""
+    """Servers and workers stop on SIGTERM, and leave no process, and no file but their caches."""
     for part in (*cluster.workers, *cluster.servers):
         if part.running:
             part.signal(signal.SIGTERM)
@@ -69,7 +69,9 @@ def clean_exit(cluster):
         machines = worker.home / "worker/machines"
         bases = {manifest.parent for manifest in machines.glob("bases/*/manifest.json")}
         files = {path for path in worker.home.rglob("*") if not path.is_dir() and path.parent not in bases}
-        for path in sorted({*files, *machines.glob("vms/*"), *worker.home.glob("worker/spool/*")}):
+        files -= {path for path in machines.glob("parts/*") if not path.name.startswith("draft.")}
+        folders = (machines / "vms", worker.home / "worker/spool", worker.home / "worker/disks")
+        for path in sorted(files.union(*(folder.glob("*") for folder in folders))):
             yield f"{path} is left over"
     for path in Path(cluster.env["TMPDIR"]).iterdir():
         yield f"{path} is left over"

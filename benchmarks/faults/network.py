@@ -10,7 +10,7 @@ from tests.support.processes import wait_until
 
 # Addresses for documentation. They exist only in the run's own namespace, which has no way out.
 SERVICES = "192.0.2.1"
-_SHORE, _ISLAND = "192.0.2.5", "192.0.2.6"
+_SHORE, ISLAND = "192.0.2.5", "192.0.2.6"
 _LINK = "to-island"
 _OUTSIDE = "FAULTS_OUTER_NETWORK"
 
@@ -63,7 +63,7 @@ class Island:
         _ip(f"address add {_SHORE}/30 dev {_LINK}")
         self.connect()
         _ip("link set lo up", self.prefix)
-        _ip(f"address add {_ISLAND}/30 dev to-shore", self.prefix)
+        _ip(f"address add {ISLAND}/30 dev to-shore", self.prefix)
         _ip("link set to-shore up", self.prefix)
         _ip(f"route add {SERVICES}/32 via {_SHORE}", self.prefix)
         return self

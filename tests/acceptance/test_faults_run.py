@@ -29,3 +29,4 @@ def test_every_kind_of_fault_leaves_each_job_one_right_result_and_nothing_else()
     assert sum(report["states"].values()) == 66
     assert report["faults"] == dict.fromkeys(chaos.KINDS, 1)
     assert report["repeated_attempts"] > 0
+    assert report["acknowledged_files"] > report["rescues"] > 0

@@ -1,6 +1,7 @@
 """A sandbox's files outlive whatever ends its VM."""
 
 import os
+import secrets
 import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -79,6 +80,7 @@ def test_a_sandbox_that_never_froze_has_its_files_after_its_worker_is_killed(fle
     wait_until(lambda: not kept_disks(worker), "the disk to be removed")
 
 
+@pytest.mark.full
 def test_a_worker_that_stalls_past_its_lease_saves_processes_and_unsynced_files_too(fleet, worker):
     with fleet.sandbox(**AWAKE) as box:
         word = counts_on(counter := box.spawn(COUNT))
@@ -125,6 +127,21 @@ def test_a_freeze_and_a_drain_wait_for_the_store_with_the_sandbox_in_use(cluster
         worker.start()
         box.resume()
         assert (files(box), counts_on(counter)) == (["a", "b", "c"], word)
+
+
+@pytest.mark.full
+def test_a_file_that_nobody_synced_reaches_the_disk_once_the_sandbox_is_quiet(fleet, worker):
+    with fleet.sandbox(**AWAKE) as box:
+        # Left alone, this guest would never write it out.
+        box.exec("echo 0 > /proc/sys/vm/dirty_writeback_centisecs")
+        box.write("a", word := secrets.token_hex().encode())
+
+        def is_on_the_host():
+            return any(
+                word in path.read_bytes() for path in worker.home.glob("worker/disks/*/files/overlay*")
+            )
+
+        wait_until(is_on_the_host, "the file to reach the host", 120)
 
 
 @pytest.mark.full

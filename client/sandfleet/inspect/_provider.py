@@ -199,7 +199,7 @@ class SandfleetEnvironment(SandboxEnvironment):
                 await _destroy(fleet, left)
             elif left:
                 print(
-                    f"Sandfleet keeps {len(left)} of this run's sandboxes until their lifetime ends.\n"
+                    f"Sandfleet keeps {len(left)} of this run's sandboxes until they expire.\n"
                     f"  list:    sandfleet sandbox list -l {_RUN}={run.id}\n"
                     "  enter:   sandfleet sandbox shell ID\n"
                     f"  destroy: inspect sandbox cleanup sandfleet {run.id}",

@@ -6,7 +6,7 @@ import pytest
 from sandfleet import Forbidden
 from tests.support.cluster import SMALL
 from tests.support.internet import GREETING, Web, loopback_address
-from tests.support.processes import wait_until
+from tests.support.processes import scaled, wait_until
 
 GET = "wget -qO-"
 
@@ -24,6 +24,15 @@ def test_nothing_leaves_by_default_and_the_result_says_what_was_tried(fleet, int
     ]
     assert internet.names.asked == []
     assert fleet.run("true", **SMALL).network is None
+
+
+def test_traffic_keeps_a_sandbox_awake(fleet):
+    times = round(scaled(12))  # for twice its idle timeout
+    fetching = f"(for n in $(seq {times}); do {GET} http://a.test/ >> got; sleep 0.5; done) >/dev/null 2>&1 &"
+    with fleet.sandbox(network={"allow": ["a.test"]}, idle_timeout=scaled(3), **SMALL) as box:
+        box.exec(fetching)
+        wait_until(lambda: box.state == "frozen", "the sandbox to freeze", 120)
+        assert box.read("got").count(b"\n") == times
 
 
 def test_another_name_is_refused_and_logged_and_never_looked_up(fleet, internet):

@@ -16,7 +16,7 @@ from sandfleet_store.ledger.attempts import Claim, Outcome
 from sandfleet_store.ledger.rescues import Run
 from sandfleet_store.patience import background, patiently
 
-from ..guest import GuestLost
+from ..guest import GuestError, GuestLost
 from ..session import Session
 from ..snapshots import Stored
 from ..vm import Damaged, LocalSnapshot, VmFault
@@ -34,6 +34,7 @@ _LOOK_EVERY = 0.25
 _FIRST_CALL = 1.0
 _AFTER_A_FAILED_FREEZE = 10.0
 _CALLS_WAIT = 5.0  # for the upload of a freeze
+_FLUSH_AFTER = 1.0
 _LAST_CAPTURE_WITHIN = 20.0
 _REPORT_USE_EVERY = 30.0
 _ANSWER_WITHIN = 20.0
@@ -82,7 +83,9 @@ class SandboxAttempt(Attempt[SandboxSpec]):
             if await patiently("starting a sandbox", go_live):
                 await self._shop.rescuer.mark_live(self._kept)
             log.info("sandbox running", start=self._facts["start"])
-            await stack.enter_async_context(background(self._report_use(keep_unused)))
+            await stack.enter_async_context(
+                background(self._report_use(keep_unused), self._flush_after_use())
+            )
             try:
                 return await self._serve()
             except asyncio.CancelledError:
@@ -113,6 +116,18 @@ class SandboxAttempt(Attempt[SandboxSpec]):
                 since = time.monotonic()
                 await self._note_use()
             await asyncio.sleep(every)
+
+    async def _flush_after_use(self) -> None:
+        """Left to itself, a guest takes half a minute to write out the files that its last calls made."""
+        flushed = time.monotonic()
+        with suppress(GuestLost, VmFault):
+            while True:
+                await asyncio.sleep(_FLUSH_AFTER)
+                now = time.monotonic()
+                if _FLUSH_AFTER <= self.session.idle_for() < now - flushed and not self._saving.locked():
+                    flushed = now
+                    with suppress(GuestError):
+                        await self._machine.guest.sync()
 
     async def _note_use(self) -> None:
         await patiently("noting a use", lambda: self._ledger.sandboxes.used(self._claim.job))
@@ -217,6 +232,7 @@ class SandboxAttempt(Attempt[SandboxSpec]):
         await self._end_requests()
         if self._machine.frozen or not self._machine.alive:
             return
+        self._machine.in_a_hurry = True
         capturing = asyncio.create_task(self._capture())
         await asyncio.wait([capturing], timeout=_LAST_CAPTURE_WITHIN * self._scale)
         if not capturing.done():

@@ -13,13 +13,14 @@ from sandfleet_workers.vm import sparse
 from sandfleet_workers.vm.driver import INSERTED, Vm, VmFault, VmSpec, as_fault
 from sandfleet_workers.vm.kept_disk import KeptDisk
 from sandfleet_workers.vm.recorder import Moment, Recorder
-from sandfleet_workers.vm.shield import in_bulk, in_thread, to_the_end
+from sandfleet_workers.vm.shield import in_bulk, in_thread, stop, to_the_end
 from sandfleet_workers.vm.snapshot import LocalSnapshot
 from sandfleet_workers.vm.usage import Meter, Usage
 
 _SILENCE = 30.0
 _PRIMING = 10.0
-_SYNCING = 10.0
+_SYNCING = 10.0  # with no write to the disk
+_SYNC_STEPS = 12
 _NOBODY = Context("/", "65534:65534")
 
 
@@ -39,6 +40,7 @@ class Machine:
         self.name = f"sandfleet-{spec.folder.name[:8]}"
         self.network = spec.network
         self.spare_path: str | None = None
+        self.in_a_hurry = False  # a capture does not wait long for the guest to write out its page cache
         self._vm = vm
         self._spec = spec
         self._image = image
@@ -191,12 +193,22 @@ class Machine:
 
     async def _sync(self) -> bool:
         """Have the guest write out its page cache, so that the disk is whole without the memory."""
-        if not (self._paused or self._frozen):
-            with contextlib.suppress(TimeoutError, GuestError):
-                async with asyncio.timeout(_SYNCING * self._spec.deadline_scale):
-                    await self.guest.sync()
-                return True
-        return False
+        if self._paused or self._frozen:
+            return False
+        syncing = asyncio.create_task(self.guest.sync())
+        try:
+            for _ in range(_SYNC_STEPS):
+                written = self.usage().disk_written_bytes
+                await asyncio.wait([syncing], timeout=_SYNCING * self._spec.deadline_scale)
+                if syncing.done():
+                    with contextlib.suppress(GuestError):
+                        syncing.result()
+                        return True
+                if syncing.done() or self.in_a_hurry or self.usage().disk_written_bytes == written:
+                    break
+            return False
+        finally:
+            await stop(syncing)
 
     async def _revive(self, *, frozen: bool) -> None:
         async with self._switch:

@@ -1,0 +1,55 @@
+"""A worker's side of snapshots and sandboxes, played against the ledger."""
+
+import hashlib
+
+from sandfleet._sandbox_models import SandboxSpec
+from sandfleet._spec import JobSpec
+from sandfleet_store.ledger.submission import Source, Submission, Terms
+from tests.support.ledger import record, start
+
+
+class Bench:
+    """Plays the worker `w`."""
+
+    def __init__(self, ledger, lease):
+        self.ledger, self.lease = ledger, lease
+
+    async def start(self, job):
+        return await start(self.ledger, job, "w", self.lease)
+
+    async def sandbox(self, **fields):
+        made = await self.ledger.jobs.enter("default", Submission(SandboxSpec(**fields), "base@1"), Terms(0))
+        return made.id, await self.live(made.id)
+
+    async def live(self, sandbox):
+        token = await self.start(sandbox)
+        assert await self.ledger.sandboxes.go_live(sandbox, token, "restore")
+        return token
+
+    async def publish(self, job, token, *parts):
+        hashes = [hashlib.sha256(part.encode()).hexdigest() for part in parts]
+        for sha256 in hashes:
+            if not await self.ledger.parts.find(sha256):
+                await self.ledger.parts.complete(
+                    sha256, await self.ledger.parts.begin(sha256), 100, shared=False
+                )
+        name = self.ledger.snapshots.new_id()
+        assert await self.ledger.snapshots.publish(job, token, name, hashes[-1], hashes) == "published"
+        return name
+
+    async def stored(self, *parts):
+        """Which of the parts outlast a collection."""
+        await self.ledger.snapshots.collect(0, 0)
+        return [
+            part for part in parts if await self.ledger.parts.find(hashlib.sha256(part.encode()).hexdigest())
+        ]
+
+    async def after(self, parent):
+        submission = Submission(JobSpec(command="x"), "base@1", Source(parent=parent))
+        return (await self.ledger.jobs.enter("default", submission, Terms())).id
+
+    async def get(self, job):
+        return await record(self.ledger, job)
+
+    async def tenant(self):
+        return await self.ledger.tenants.get("default")
