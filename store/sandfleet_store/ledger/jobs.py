@@ -103,15 +103,6 @@ class Jobs:
         found = await self._connection.run("read_jobs", tenant=tenant, ids=ids, ended=ended, without=without)
         return {job_id: Record(fields) if fields else None for job_id, fields in dict(found).items()}
 
-    async def newest(
-        self, owner: str, before: int | None, most: int, index: str = "jobs"
-    ) -> list[tuple[str, int]]:
-        """Ids with their sequence numbers, from an index of a tenant or the `members` of a batch."""
-        with self._connection.redis() as redis:
-            highest = "+inf" if before is None else f"({before}"
-            found = await redis.zrevrangebyscore(key(index, owner), highest, "-inf", 0, most, withscores=True)
-        return [(job_id.decode(), int(seq)) for job_id, seq in found]
-
     async def cancel(
         self, tenant: str, job_id: str, reason: str = "cancelled on request", *, actor: str | None = None
     ) -> None:
