@@ -9,6 +9,7 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
+    GetCoreSchemaHandler,
     GetJsonSchemaHandler,
     ValidationError,
     model_validator,
@@ -30,6 +31,7 @@ from ._units import (
 )
 
 _PROBLEMS_SHOWN = 5
+_MOST_KEYS = 2000  # more than any field allows. Pydantic would check every entry before it counts them
 # Pydantic puts these among the names of fields: its mark for a key, and the tags of our unions.
 _NO_PLACES = ("[key]", "[text]", "[argv]", "[upload]")
 
@@ -110,10 +112,26 @@ def describe(errors: Iterable[Mapping[str, Any]]) -> str:
     return "; ".join(problems[:_PROBLEMS_SHOWN]) + (f"; and {more} more" if more > 0 else "")
 
 
+def _fail_fast(schema: Any) -> None:
+    """Have each list in a core schema stop at its first wrong item, however many follow."""
+    if isinstance(schema, dict):
+        if schema.get("type") == "list":
+            schema["fail_fast"] = True
+        schema = [value for name, value in schema.items() if name not in ("default", "metadata")]
+    if isinstance(schema, list | tuple):
+        for each in schema:
+            _fail_fast(each)
+
+
 class Written(BaseModel):
     """A document that a user writes: an unknown field is an error that suggests the nearest name."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> Any:
+        _fail_fast(schema := handler(source))
+        return schema
 
     @model_validator(mode="before")
     @classmethod
@@ -122,9 +140,11 @@ class Written(BaseModel):
             return fields
         fields = cls._prepare(dict(fields))
         known = cls.names()
-        for name in fields:
+        for name, value in fields.items():
             if name not in known:
                 raise ValueError(f"unknown field {name!r:.70}; {suggest(str(name), known)}")
+            if isinstance(value, dict) and len(value) > _MOST_KEYS:
+                raise ValueError(f"{name} has {len(value):,} entries, which is too many")
         return fields
 
     @classmethod

@@ -9,6 +9,7 @@ longer in a shared fleet, its tenant starts no later job: its share shrinks unti
 """
 
 import heapq
+import math
 import operator
 from collections import Counter, defaultdict
 from contextlib import suppress
@@ -17,7 +18,7 @@ from functools import cached_property
 from itertools import groupby
 
 from sandfleet_store.ledger.backlog import Choice
-from sandfleet_store.ledger.view import Head, Host, Lane, Room, View
+from sandfleet_store.ledger.view import Head, Host, Lane, LaneKey, Room, View
 
 from .preemption import Preemption
 
@@ -25,7 +26,7 @@ _STARVING = 6  # times `overtake_for`
 
 
 class _Finished(Exception):
-    """No room is left, or a lane goes on beyond the view, so that the order from here on is unknown."""
+    """No more can start, or a lane goes on beyond the view, so that the order from here on is unknown."""
 
 
 @dataclass(eq=False)
@@ -58,9 +59,9 @@ def place(view: View, overtake_for: float, preemption: Preemption | None = None)
     _, _, _, cpus, memory, disk, *_ = zip(*(lane.key for lane in lanes), strict=True)
     least = Room(1, min(cpus), min(memory), min(disk))
     roomy = [host for host in view.hosts if host.free.holds(least) and host.state == "ready"]
-    if not (roomy or preemption):
+    if not (hopeful := _hopeful(lanes, view, roomy, preemption)):
         return []
-    plan = _Plan(view, overtake_for, preemption, roomy, least)
+    plan = _Plan(view, overtake_for, preemption, roomy, least, hopeful)
     lanes.sort(key=lambda lane: -lane.key.priority)
     with suppress(_Finished):
         for _, level in groupby(lanes, lambda lane: lane.key.priority):
@@ -68,12 +69,36 @@ def place(view: View, overtake_for: float, preemption: Preemption | None = None)
     return plan.choices
 
 
+def _hopeful(lanes: list[Lane], view: View, roomy: list[Host], preemption: Preemption | None) -> set[LaneKey]:
+    """The lanes from which a job might start. Room held for the others matters to these alone."""
+    if not (roomy or preemption):
+        return set()
+    most = Room(*map(max, zip(Room(), *(host.free for host in roomy), strict=True)))
+    preempts_above = preemption.lowest_priority if preemption else math.inf
+    return {
+        key
+        for key in (lane.key for lane in lanes)
+        if (
+            key.priority > preempts_above
+            or (key.cpus <= most.cpus and key.memory <= most.memory and key.disk <= most.disk)
+        )
+        and view.shares[key.tenant].has_room(key.cpus, key.memory)
+    }
+
+
 class _Plan:
     def __init__(
-        self, view: View, overtake_for: float, preemption: Preemption | None, roomy: list[Host], least: Room
+        self,
+        view: View,
+        overtake_for: float,
+        preemption: Preemption | None,
+        roomy: list[Host],
+        least: Room,
+        hopeful: set[LaneKey],
     ) -> None:
         self._view, self._preemption = view, preemption
         self._roomy, self._least = {host.name: host for host in roomy}, least
+        self._hopeful = hopeful
         self.choices: list[Choice] = []
         self._overtake_for = overtake_for
         self._hosts = [host for host in view.hosts if host.state == "ready"]
@@ -107,10 +132,14 @@ class _Plan:
             elif self._place(cursor):
                 if cursor.left:
                     heapq.heappush(queues[tenant], cursor)
+                    continue
             elif cursor.waited >= self._overtake_for:
                 self._hold_room(cursor)
             else:
                 overtaken.append(cursor)
+            self._hopeful.discard(cursor.lane.key)
+            if not self._hopeful:
+                raise _Finished
             if not queues[tenant]:
                 del queues[tenant]
         for cursor in overtaken:

@@ -1,5 +1,6 @@
 """Which running jobs to freeze for a more urgent one. No I/O here."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
@@ -23,6 +24,11 @@ class Preemption:
                 self._coming[job.worker] = self._coming[job.worker].plus(job.key.need)
             elif job.ran >= guard * min(job.suspensions, _LONGEST_GUARD):
                 self._candidates[job.worker].append(job)
+
+    @property
+    def lowest_priority(self) -> float:
+        """Only a job above it can have others frozen."""
+        return min((job.key.priority for jobs in self._candidates.values() for job in jobs), default=math.inf)
 
     def make_room(self, urgent: LaneKey, free: Mapping[str, Room]) -> str | None:
         """Return the worker on which the job is going to fit, freezing the least urgent and fewest jobs."""

@@ -1,7 +1,8 @@
 """Why a job cannot start, in words for its owner. Pure functions of a view of the fleet."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from sandfleet._units import format_size
 from sandfleet_store.ledger.record import Record
@@ -10,6 +11,8 @@ from sandfleet_store.ledger.view import Host, LaneKey, Room, Share, View
 
 
 def _amount(resource: str, value: int) -> str:
+    if resource == "slots":
+        return "a slot"
     if resource == "cpus":
         return f"{value} CPU" + "s" * (value != 1)
     return f"{format_size(value)} of {resource}"
@@ -31,10 +34,13 @@ def too_large(need: Room, hosts: Sequence[Host]) -> str | None:
 
 
 def over_quota(tenant: str, share: Share, total: Room) -> str | None:
-    for resource, quota in (("cpus", share.max_cpus), ("memory", share.max_memory)):
-        if quota is not None and getattr(total, resource) > quota:
-            return f"tenant {tenant} may use at most {_amount(resource, quota)} at once"
-    return None
+    quotas = {"cpus": share.max_cpus, "memory": share.max_memory}
+    met = [
+        _amount(name, quota)
+        for name, quota in quotas.items()
+        if quota is not None and getattr(total, name) > quota
+    ]
+    return f"tenant {tenant} may use at most {_listed(met)} at once" if met else None
 
 
 def networkless(hosts: Sequence[Host]) -> bool:
@@ -55,7 +61,21 @@ def incompatible(snapshot: SnapshotRecord, hosts: Sequence[Host]) -> str | None:
     )
 
 
-def explain(record: Record, place_in_lane: int, view: View) -> str:
+def _listed(amounts: Sequence[str]) -> str:
+    return " and ".join(filter(None, (", ".join(amounts[:-1]), amounts[-1])))
+
+
+class Obstacle(NamedTuple):
+    """What keeps the jobs of a lane from starting."""
+
+    cause: str
+    ahead: int | None = None  # its tenant's more urgent jobs, where waiting in line will help
+
+
+def explain(
+    record: Record, place_in_lane: int, view: View, find: Callable[[LaneKey], Obstacle] | None = None
+) -> str:
+    """`find` may remember what `obstacle` gives."""
     if parent := record.fields.get("parent"):
         return f"waiting for job {parent}, whose frozen VM it starts from"
     if "batch" in record.fields and "let_in" not in record.fields:
@@ -68,10 +88,32 @@ def explain(record: Record, place_in_lane: int, view: View) -> str:
     if not_before := record.fields.get("not_before"):
         seconds = max(int(not_before) - view.now, 0) / 1000
         return f"runs again in {seconds:.0f} s, after: {record.fields.get('reason')}"
-    online = [host for host in view.hosts if host.state != "offline"]
+    key = LaneKey.decode(record.fields["lane"])
+    cause, ahead = find(key) if find else obstacle(key, view)
+    if ahead is None or not ahead + place_in_lane:
+        return cause
+    return f"{cause}, behind at least {ahead + place_in_lane} of your jobs"
+
+
+def obstacle(key: LaneKey, view: View) -> Obstacle:
+    able = _able(key, view.hosts)
+    if isinstance(able, str):
+        return Obstacle(able)
+    share = view.shares.get(key.tenant, Share())
+    if cause := over_quota(key.tenant, share, share.used.plus(key.need)):
+        return Obstacle(f"waiting for its quota: {cause}")
+    # Other tenants' queues are not this tenant's to know.
+    own = (lane for lane in view.lanes if lane.key.tenant == key.tenant)
+    return Obstacle(
+        _lack_of_room(key.need, able), sum(lane.length for lane in own if lane.key.priority > key.priority)
+    )
+
+
+def _able(key: LaneKey, hosts: Sequence[Host]) -> list[Host] | str:
+    """The hosts that would take the job if they were idle, or why there is none."""
+    online = [host for host in hosts if host.state != "offline"]
     if not online:
         return "no worker is online"
-    key = LaneKey.decode(record.fields["lane"])
     if cause := too_large(key.need, online):
         return f"no worker that is online can run it: {cause}"
     able = [host for host in online if host.capacity.holds(key.need)]
@@ -84,12 +126,17 @@ def explain(record: Record, place_in_lane: int, view: View) -> str:
     if not any(host.state == "ready" for host in able):
         states = ", ".join(f"{n} {state}" for state, n in sorted(Counter(h.state for h in able).items()))
         return f"no worker that could run it is taking jobs ({states})"
-    share = view.shares.get(key.tenant, Share())
-    if cause := over_quota(key.tenant, share, share.used.plus(key.need)):
-        return f"waiting for its quota: {cause}"
-    # Other tenants' queues are not this tenant's to know.
-    own = (lane for lane in view.lanes if lane.key.tenant == key.tenant)
-    ahead = place_in_lane + sum(lane.length for lane in own if lane.key.priority > key.priority)
-    behind = f", behind at least {ahead} of your jobs" if ahead else ""
-    room = f"{_amount('cpus', key.cpus)} and {_amount('memory', key.memory)}"
-    return f"waiting for a worker with {room} free{behind}"
+    return [host for host in able if host.state == "ready"]
+
+
+def _lack_of_room(need: Room, hosts: Sequence[Host]) -> str:
+    """Names the resources that every host lacks, or else those of which each lacks some."""
+    lacks = [
+        {name for name, wanted, free in zip(Room._fields, need, host.free, strict=True) if wanted > free}
+        for host in hosts
+    ]
+    if not all(lacks):
+        return "waiting for a worker, whose free room goes first to the jobs ahead of it"
+    named = set.intersection(*lacks) or set.union(*lacks)
+    amounts = [_amount(name, getattr(need, name)) for name in Room._fields if name in named]
+    return f"waiting for a worker with {_listed(amounts)} free"

@@ -32,9 +32,15 @@ class Records:
         self._ledger, self._store = ledger, store
 
     async def get(self, tenant: str, job_id: str, kind: str = "job") -> Record:
+        if _IDS[kind].fullmatch(job_id) and (
+            record := (await self._ledger.jobs.read(tenant, [job_id])).get(job_id)
+        ):
+            return record
+        return await self.archived(tenant, job_id, kind)
+
+    async def archived(self, tenant: str, job_id: str, kind: str = "job") -> Record:
+        """For one that was not in the ledger."""
         if _IDS[kind].fullmatch(job_id):
-            if record := (await self._ledger.jobs.read(tenant, [job_id])).get(job_id):
-                return record
             with suppress(NotFound):
                 return _readable(json.loads(await self._store.get_bytes(archive_key(tenant, job_id))))
         raise NotFound(f"no {kind} has the id {job_id!r:.80}")

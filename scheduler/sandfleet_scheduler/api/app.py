@@ -2,7 +2,7 @@
 
 from functools import cache
 
-from fastapi import FastAPI
+from fastapi import Depends, FastAPI
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
@@ -35,6 +35,7 @@ from .body_limit import LimitBody
 from .context import Context
 from .description import INTRODUCTION, complete
 from .intake import Intake
+from .large_json import validate_items
 
 
 def make_app(context: Context) -> FastAPI:
@@ -54,7 +55,9 @@ def make_app(context: Context) -> FastAPI:
         *(submit, jobs, tether, batches, logs, artifacts, uploads, sandboxes, traffic, snapshots),
         *(templates, secrets, approvals, audit, workers, access, history, space),
     ):
-        app.include_router(part.router, prefix="/v1")
+        app.include_router(
+            part.router, prefix="/v1", dependencies=[Depends(validate_items)] * (part is batches)
+        )
         routes += part.router.routes
     app.include_router(health.router)
     app.include_router(files.router)

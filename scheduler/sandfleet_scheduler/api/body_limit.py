@@ -15,9 +15,11 @@ from sandfleet._units import MIB, format_size
 from sandfleet_store.settings import Settings
 
 from .calls import current
+from .large_json import check_values
 from .tenant_limits import Usage
 
 _PASSED_ON = re.compile(r"/v1/sandboxes/[^/]+/files")
+_RAW = re.compile(r"/v1/sandboxes/[^/]+/(processes|connections)/[^/]+/input")
 _SMALL = 64 * 1024  # the number of requests in progress bounds these well enough
 _BODIES_IN_MEMORY, _UPLOADS_ON_DISK = 64, 2  # for each tenant, of the largest size
 _KEPT_FREE = 1024 * MIB
@@ -34,8 +36,8 @@ class _Body:
         if size > self._limit * MIB:
             raise self._too_large()
 
-    def add(self, size: int) -> None:
-        self.received += size
+    def add(self, data: bytes, *, last: bool) -> None:
+        self.received += len(data)
         self.expect(self.received)
 
     def release(self) -> None:
@@ -82,6 +84,19 @@ class _InMemory(_Kept):
         )
 
 
+class _Json(_InMemory):
+    def __init__(self, usage: Usage, limit: int) -> None:
+        super().__init__(usage, limit)
+        self._pieces: list[bytes] = []
+
+    def add(self, data: bytes, *, last: bool) -> None:
+        super().add(data, last=last)
+        self._pieces.append(data)
+        if last:
+            whole, self._pieces = b"".join(self._pieces), []
+            check_values(whole)
+
+
 class _OnDisk(_Kept):
     _kind = "uploads"
 
@@ -89,9 +104,9 @@ class _OnDisk(_Kept):
         super().__init__(usage, limit)
         self._folder = folder
 
-    def add(self, size: int) -> None:
-        self._usage.bytes["written"] += size
-        super().add(size)
+    def add(self, data: bytes, *, last: bool) -> None:
+        self._usage.bytes["written"] += len(data)
+        super().add(data, last=last)
 
     def release(self) -> None:
         self._usage.bytes["written"] -= self.received
@@ -117,7 +132,7 @@ class LimitBody:
 
         async def counting() -> Message:
             message = await receive()
-            body.add(len(message.get("body", b"")))
+            body.add(message.get("body", b""), last=not message.get("more_body"))
             return message
 
         try:
@@ -132,4 +147,4 @@ class LimitBody:
             return _OnDisk(usage, settings.max_upload, settings.home)
         if _PASSED_ON.fullmatch(path):
             return _Body(usage, settings.max_upload)
-        return _InMemory(usage, settings.max_body)
+        return (_InMemory if _RAW.fullmatch(path) else _Json)(usage, settings.max_body)

@@ -1,6 +1,5 @@
 """What every route of one server shares."""
 
-import time
 from typing import Annotated
 
 from fastapi import Depends, Request
@@ -13,6 +12,7 @@ from sandfleet_store.ledger.tenants import Tenant
 from sandfleet_store.ledger.view import View
 
 from ..waiting import explain
+from .fleet_view import FleetView
 from .relay import Relay
 from .tenant_limits import TenantLimits
 
@@ -24,7 +24,7 @@ class Context:
         self.relay = Relay(fleet)
         self.limits = TenantLimits(fleet.ledger.tenants)
         self._closing = False
-        self._view: tuple[float, View] | None = None
+        self._view = FleetView(fleet.ledger.backlog)
 
     def close(self) -> None:
         """Send waits and log streams elsewhere, so that they do not hold up the shutdown."""
@@ -41,9 +41,8 @@ class Context:
         return tenant
 
     async def view(self, max_age: float = 0.0) -> View:
-        if self._view is None or time.monotonic() - self._view[0] >= max_age:
-            self._view = time.monotonic(), await self.ledger.backlog.view()
-        return self._view[1]
+        """In a large fleet, what only time or a tenant's new rules have changed may be 30 seconds old."""
+        return await self._view.read(max_age)
 
     async def why_waiting(self, record: Record, max_age: float = 0.0) -> str | None:
         if record.state == "held":
@@ -53,7 +52,8 @@ class Context:
         starting = "sandbox" in record.fields and record.state == "running" and "live" not in record.fields
         if record.state not in ("queued", "suspended") and not starting:
             return None
-        return explain(record, await self.ledger.backlog.place_in_lane(record), await self.view(max_age))
+        place = await self.ledger.backlog.place_in_lane(record)
+        return explain(record, place, await self.view(max_age), self._view.obstacle)
 
 
 async def _context(request: Request) -> Context:

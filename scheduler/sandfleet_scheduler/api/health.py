@@ -34,7 +34,7 @@ async def metrics(context: Shared) -> Response:
     """The whole fleet's metrics. Every server reports the same."""
     backlog = context.ledger.backlog
     try:
-        view = await context.view()
+        view = await backlog.view()
         found = FleetMetrics(
             view, await backlog.counts(), await backlog.oldest(), await context.ledger.webhooks.count()
         )

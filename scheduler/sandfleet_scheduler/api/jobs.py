@@ -10,11 +10,12 @@ from starlette.convertors import StringConvertor, register_url_convertor
 from sandfleet._results import JobPage, JobStatus, Reported, State
 from sandfleet._validation import Written
 from sandfleet_store.ledger.record import Record
+from sandfleet_store.patience import few_at_once
 
 from .auth import Member, Submitter
-from .calls import current
+from .calls import current, take_turn
 from .context import Context, Shared
-from .listing import Cursor, Labels, Limit, labelled, page
+from .listing import PAGE_BYTES, Cursor, Labels, Limit, labelled, page
 
 
 class _JobId(StringConvertor):
@@ -25,6 +26,7 @@ register_url_convertor("job_id", _JobId())
 router = APIRouter(tags=["jobs"])
 
 _LONGEST_WAIT = 300
+_ARCHIVED_AT_ONCE = 8
 _IDS_TO_A_PLACE = 100  # of the tenant's `max_waiting`
 
 
@@ -37,12 +39,33 @@ class Ended(Reported):
     jobs: list[JobStatus]
 
 
+async def _archived(context: Context, tenant: str, ids: list[str]) -> list[Record]:
+    """As many as make a page."""
+    records: list[Record] = []
+
+    async def read(job_id: str) -> None:
+        nonlocal size
+        if size < PAGE_BYTES:
+            records.append(record := await context.records.archived(tenant, job_id))
+            size += sum(map(len, record.fields.values()))
+
+    size, turn = 0, current.get().turn
+    for start in range(0, len(ids), _ARCHIVED_AT_ONCE):
+        if size >= PAGE_BYTES:
+            break
+        await turn.take()
+        await few_at_once(
+            _ARCHIVED_AT_ONCE, lambda id: turn.measure(read(id)), ids[start : start + _ARCHIVED_AT_ONCE]
+        )
+    return records
+
+
 async def _ended(context: Context, tenant: str, ids: list[str], wait: float) -> list[Record]:
     deadline = time.monotonic() + wait
     with context.events.watch(f"end:{job_id}" for job_id in ids) as watch:
         while True:
             found = await context.ledger.jobs.read(tenant, ids, ended=True)
-            archived = [await context.records.get(tenant, job_id) for job_id in ids if job_id not in found]
+            archived = await _archived(context, tenant, [job_id for job_id in ids if job_id not in found])
             ended = [record for record in found.values() if record] + archived
             if ended or (left := deadline - time.monotonic()) <= 0:
                 return ended
@@ -52,9 +75,17 @@ async def _ended(context: Context, tenant: str, ids: list[str], wait: float) -> 
 
 @router.post("/jobs/wait")
 async def wait_for_jobs(request: WaitFor, caller: Member, context: Shared) -> Ended:
-    """Those of the given jobs that have ended, as soon as there is one."""
-    ended = await _ended(context, caller.tenant, request.ids, request.wait)
-    return Ended(jobs=[await context.records.status(record) for record in ended])
+    """Those of the given jobs that have ended, as soon as there is one.
+
+    An answer ends once it has 2 MiB, so ask again for the jobs that it lacks.
+    """
+    jobs, size = [], 0
+    for record in await _ended(context, caller.tenant, list(dict.fromkeys(request.ids)), request.wait):
+        await take_turn()
+        jobs.append(status := await context.records.status(record))
+        if (size := size + len(status.model_dump_json())) >= PAGE_BYTES:
+            break
+    return Ended(jobs=jobs)
 
 
 @router.get("/jobs/{job_id:job_id}")

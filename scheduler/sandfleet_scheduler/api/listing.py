@@ -6,9 +6,12 @@ from typing import Annotated, TypeVar
 from fastapi import Query
 
 from sandfleet._errors import InvalidRequest
+from sandfleet._units import MIB
 from sandfleet._validation import Shown
+from sandfleet_store.ledger.indexes import newest
 from sandfleet_store.ledger.record import Record
 
+from .calls import take_turn
 from .context import Context
 
 T = TypeVar("T")
@@ -19,6 +22,7 @@ Cursor = Annotated[str | None, Query(pattern=r"^[0-9]{1,15}$")]
 
 # One page looks at no more than this, however few match its filter.
 _SCAN, _SCAN_STEP = 2000, 200
+PAGE_BYTES, _STEP_BYTES = 2 * MIB, MIB // 2
 
 
 def labelled(labels: list[str]) -> Callable[[Record], bool]:
@@ -38,17 +42,20 @@ async def page(
 ) -> tuple[list[T], str | None]:
     """`read` gives those of some ids that belong on the page. Returns the page and the next cursor."""
     items: list[T] = []
-    scanned, step = 0, min(limit, _SCAN_STEP)
-    while scanned < _SCAN:
-        ids = await context.ledger.jobs.newest(owner, int(cursor) if cursor else None, step, index)
-        found = await read([name for name, _ in ids])
-        for name, seq in ids:
-            cursor = str(seq)
-            if name in found:
-                items.append(found[name])
+    scanned, size, step = 0, 0, min(limit, _SCAN_STEP)
+    while scanned < _SCAN and size < PAGE_BYTES:
+        await take_turn()
+        entries, last = await newest(
+            context.ledger.connection, index, owner, cursor, most=step, size=_STEP_BYTES
+        )
+        found = await read([entry.id for entry in entries])
+        for entry in entries:
+            cursor, size = entry.seq, size + entry.size
+            if entry.id in found:
+                items.append(found[entry.id])
             if len(items) == limit:
                 return items, cursor
-        if len(ids) < step:
+        if last:
             return items, None
-        scanned, step = scanned + step, _SCAN_STEP
+        scanned, step = scanned + len(entries), _SCAN_STEP
     return items, cursor

@@ -39,7 +39,7 @@ async def get_status(caller: Member, context: Shared) -> FleetStatus:
 @router.get("/workers")
 async def list_workers(caller: Operator, context: Shared) -> WorkerList:
     """Every known worker, including those that went offline recently."""
-    return WorkerList(workers=[host.report() for host in (await context.view()).hosts])
+    return WorkerList(workers=[host.report() for host in (await context.ledger.backlog.view()).hosts])
 
 
 @router.post("/workers/{name}/drain")
@@ -57,4 +57,4 @@ async def undrain_worker(name: Name, caller: Operator, context: Shared) -> Worke
 async def _set_draining(context: Context, name: str, *, draining: bool) -> WorkerStatus:
     if not await context.ledger.workers.drain(name, draining=draining):
         raise NotFound(f"no worker named {name} is online; `sandfleet workers` lists them")
-    return next(host.report() for host in (await context.view()).hosts if host.name == name)
+    return next(host.report() for host in (await context.ledger.backlog.view()).hosts if host.name == name)

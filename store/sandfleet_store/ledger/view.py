@@ -117,6 +117,12 @@ class Share:
         used, turn = Room.read(fields, "used_"), float(fields.get("turn", 0))
         return cls(rules["weight"], used, rules["max_cpus"], rules["max_memory"], turn)
 
+    def has_room(self, cpus: int, memory: int) -> bool:
+        """For a job of that size, beside those that run."""
+        return (self.max_cpus is None or self.used.cpus + cpus <= self.max_cpus) and (
+            self.max_memory is None or self.used.memory + memory <= self.max_memory
+        )
+
     def allows(self, total: Room) -> bool:
         return (self.max_cpus is None or total.cpus <= self.max_cpus) and (
             self.max_memory is None or total.memory <= self.max_memory

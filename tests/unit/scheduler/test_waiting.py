@@ -42,8 +42,32 @@ def test_at_its_quota():
     )
 
 
+def test_at_both_of_its_quotas():
+    share = Share(used=Room(1, 1, 1024, 64), max_cpus=2, max_memory=1536)
+    assert why((LARGE, "ready"), share=share).endswith("at most 2 CPUs and 1.5G of memory at once")
+
+
+@pytest.mark.parametrize(
+    ("used", "named"),
+    [
+        ([Room(1, 1, 8000, 64)], "1G of memory"),
+        ([Room(1, 3, 128, 64)], "2 CPUs"),
+        ([Room(1, 1, 128, 8000)], "4G of disk"),
+        ([Room(4, 2, 512, 256)], "a slot"),
+        ([LARGE], "a slot, 2 CPUs, 1G of memory and 4G of disk"),
+        ([Room(1, 3, 8000, 64), Room(1, 1, 8000, 8000)], "1G of memory"),
+        ([Room(1, 3, 128, 64), Room(1, 1, 8000, 64)], "2 CPUs and 1G of memory"),
+    ],
+)
+def test_it_names_the_resources_that_the_workers_lack(used, named):
+    hosts = [Host(f"h{n}", LARGE, each) for n, each in enumerate(used)]
+    no_help = [Host("draining", LARGE, state="draining"), Host("small", SMALL)]
+    view = View([*hosts, *no_help], [], {})
+    assert explain(Record({"lane": KEY.encode()}), 0, view) == f"waiting for a worker with {named} free"
+
+
 def test_in_a_queue_it_counts_only_its_own_tenants_jobs():
-    assert why((LARGE, "ready")) == "waiting for a worker with 2 CPUs and 1G of memory free"
+    assert why((LARGE, "ready")) == "waiting for a worker, whose free room goes first to the jobs ahead of it"
     lanes = [lane(3, priority=90), lane(50, priority=10), lane(700, priority=90, tenant="b")]
     assert why((LARGE, "ready"), place=2, lanes=lanes).endswith(", behind at least 5 of your jobs")
 

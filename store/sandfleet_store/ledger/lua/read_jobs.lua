@@ -1,13 +1,18 @@
--- Read jobs, leaving out the fields named in `without`. With `ended`, only those in a final state.
-local skip, jobs = {}, {}
+-- Read jobs, leaving out the fields named in `without`. With `ended`, only those in a final state, and only
+-- until they have passed MOST_ENDED bytes. The others are empty.
+local MOST_ENDED = 2 * 2 ^ 20
+local skip, jobs, size = {}, {}, 0
 for _, field in ipairs(args.without) do skip[field] = true end
 for _, id in ipairs(args.ids) do
   local name, fields = key('job', id), {}
   local tenant, finished = unpack(call('HMGET', name, 'tenant', 'finished'))
-  if tenant and (not args.tenant or tenant == args.tenant) then
-    if finished or not args.ended then
+  if tenant and (not args.tenant or tenant == args.tenant) and not jobs[id] then
+    if not args.ended or (finished and size < MOST_ENDED) then
       for _, field in ipairs(call('HKEYS', name)) do
-        if not skip[field] then fields[field] = call('HGET', name, field) end
+        if not skip[field] then
+          fields[field] = call('HGET', name, field)
+          size = size + #fields[field]
+        end
       end
     end
     jobs[id] = fields

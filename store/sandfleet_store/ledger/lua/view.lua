@@ -44,8 +44,8 @@ end
 
 -- The jobs that could be frozen for a queued one, least urgent first.
 if args.depth > 0 and call('EXISTS', key('preemptible')) == 1 then
-  local top = 0
-  for _, lane in ipairs(call('SMEMBERS', key('lanes'))) do top = math.max(top, string.match(lane, '%d+')) end
+  local top = view.whole and 0 or args.top  -- the highest priority among the lanes that the caller knows
+  for _, lane in ipairs(names.lane) do top = math.max(top, string.match(lane, '%d+')) end
   for i, id in ipairs(call('ZRANGEBYSCORE', key('preemptible'), '-inf', '(' .. top, 'LIMIT', 0, 8 * args.depth)) do
     view.preemptible[i] = {id, unpack(call('HMGET', key('job', id), 'lane', 'worker', 'claimed', 'suspensions', 'preempt'))}
   end
