@@ -38,8 +38,13 @@ mount --bind "$1" "$1"
 cd "$1"
 mount -t proc proc proc
 mount -t sysfs -o ro sysfs sys
+mount -t tmpfs -o mode=755 tmpfs dev
+mkdir -m 1777 dev/shm
+mkdir dev/pts dev/net
+cp --archive /dev/{null,zero,full,random,urandom,tty,fd,stdin,stdout,stderr} dev
+cp --archive /dev/net/tun dev/net
 mount -t devpts -o newinstance,ptmxmode=666 devpts dev/pts
-mount -t tmpfs tmpfs dev/shm
+ln -s pts/ptmx dev/ptmx
 pivot_root . mnt
 hash -r
 umount --lazy /mnt
