@@ -20,6 +20,9 @@ import tempfile
 import time
 from pathlib import Path
 
+from sandfleet_templates import debian
+from sandfleet_templates.progress import silent
+
 CHECKOUT = Path(__file__).parents[1]
 SYSTEMS = {
     "debian-12": ("Debian", "bookworm", "main"),
@@ -79,11 +82,19 @@ def host_pip_settings():
     return settings | {"PIP_CERT": _CERTIFICATES}
 
 
+def ubuntu_keyring(folder):
+    """From Debian 13's package of it, which Debian 12 lacks."""
+    selection = debian.Selection(["ubuntu-keyring"], *host_mirror("Debian"), suite="trixie")
+    return debian.extract(selection, folder, silent).path / "usr/share/keyrings/ubuntu-archive-keyring.gpg"
+
+
 def make_root(system, root):
     vendor, suite, components = SYSTEMS[system]
     apt = output("apt-config", "dump", "--no-empty", *(f"Acquire::{name}" for name in _APT_SETTINGS))
     options = ["--variant=minbase", "--include=sudo,passwd", f"--components={components}"]
     options += [f"--aptopt={line}" for line in apt.splitlines()]
+    if vendor == "Ubuntu":
+        options.append(f"--keyring={ubuntu_keyring(root.parent)}")
     output("mmdebstrap", "--mode=unshare", *options, suite, root, *host_mirror(vendor))
     for source, name in ((ssl.get_default_verify_paths().cafile, _CERTIFICATES), ("/etc/hosts",) * 2):
         shutil.copyfile(source, root / name.lstrip("/"))
