@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.cluster import Cluster
+from tests.support.cluster import SMALL, Cluster
 from tests.support.internet import need_network
 from tests.support.registries import SUITE, Registries, sha256
 
@@ -62,3 +62,21 @@ def test_a_denied_package_fails_with_the_rule_in_the_clients_own_output(cluster,
         )
     assert (result.state, b"deny list" in result.stderr) == ("failed", True), result.stderr.decode()
     assert [each.name for each in result.network.packages if each.denied] == ["tiny"]
+
+
+def test_a_job_reads_through_the_workers_login_only_while_its_tenant_is_granted_it(tmp_path):
+    need_network()
+    fetch = "wget -qO- ${PIP_INDEX_URL}ours/"
+    with Registries(login="Bearer hunter2") as private:
+        private.add_wheel("ours", "1.0")
+        url = private.settings["pypi_url"].replace("//", "//:hunter2@")
+        with Cluster(tmp_path, pypi_url=url, egress_proxy="none") as cluster:
+            cluster.add_server()
+            cluster.add_worker()
+            with cluster.client(token=cluster.add_tenant("team", private_packages=["pypi"])) as fleet:
+                granted = fleet.run(fetch, network={"packages": ["pypi"]}, **SMALL)
+                cluster.call("PATCH", "/v1/tenants/team", json={"private_packages": []})
+                refused = fleet.run(fetch, network={"packages": ["pypi"]}, **SMALL)
+    assert b"ours-1.0-py3-none-any.whl" in granted.stdout, granted.stderr
+    assert (refused.state, refused.stdout) == ("failed", b"")
+    assert "private_packages has pypi" in refused.network.packages[0].denied

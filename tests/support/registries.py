@@ -23,7 +23,10 @@ def sha256(data):
 class _Files(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.requests.append((self.path, self.headers))
-        content = self.server.files.get(unquote(self.path))
+        files = self.server.files
+        if self.headers["authorization"] != self.server.login and self.server.login:
+            files = self.server.public_files
+        content = files.get(unquote(self.path))
         self.send_response(404 if content is None else 200)
         self.send_header("content-type", "application/json" if (content or b"")[:1] == b"{" else "text/html")
         self.send_header("content-length", str(len(content or b"")))
@@ -58,9 +61,13 @@ def _deb(control, name, version):
 
 
 class Registries:
-    """Each `add_` returns the package's file. It can be stopped and started again."""
+    """Each `add_` returns the package's file. It can be stopped and started again.
 
-    def __init__(self):
+    With `login`, a request that lacks this Authorization header sees only `public_files`.
+    """
+
+    def __init__(self, login=None):
+        self.login, self.public_files = login, {}
         self.port, self.files, self.requests = free_port(), {}, []
         self.url = f"http://127.0.0.1:{self.port}"
         self.settings = {"pypi_url": f"{self.url}/simple", "npm_url": f"{self.url}/npm"}
@@ -70,6 +77,7 @@ class Registries:
     def __enter__(self):
         self._server = Web("127.0.0.1", self.port, handler=_Files)
         self._server.files, self._server.requests = self.files, self.requests
+        self._server.login, self._server.public_files = self.login, self.public_files
         self._server.__enter__()
         return self
 

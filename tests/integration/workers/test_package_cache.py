@@ -32,13 +32,13 @@ def registries():
 async def connect(registries, tmp_path):
     async with AsyncExitStack() as stack:
 
-        async def connect(rules=None, enabled=("pypi", "npm", "apt"), **settings):
+        async def connect(rules=None, enabled=("pypi", "npm", "apt"), private=(), **settings):
             loaded = Settings.load(**{**registries.settings, **settings})
             cache = PackageCache(loaded, tmp_path / "cache", Survey(loaded, workers))
             stack.push_async_callback(cache.close)
             records, rules = [], PackageRules.parse(rules or {})
             server = await asyncio.start_server(
-                lambda *ends: cache.serve(*ends, enabled, rules, records.append), "127.0.0.1"
+                lambda *ends: cache.serve(*ends, enabled, rules, records.append, private), "127.0.0.1"
             )
             stack.callback(server.close)
             url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
@@ -64,7 +64,7 @@ async def test_many_who_ask_at_once_share_one_download_which_is_recorded(connect
 async def test_nothing_of_a_guests_request_but_a_packages_name_reaches_the_upstream(connect, registries):
     registries.add_wheel("tiny", "1.0")
     guest = await connect(
-        pypi_url=registries.url.replace("//", "//me:hunter2@") + "/simple", enabled=["pypi"]
+        pypi_url=registries.url.replace("//", "//me:hunter2@") + "/simple", enabled=["pypi"], private=["pypi"]
     )
     page = await guest.get("/_pypi/simple/tiny/?leak=1", headers={"x-leak": "1", "cookie": "leak"})
     assert (page.status_code, str(registries.port) in page.text) == (200, False)

@@ -38,6 +38,7 @@ class Access:
     brokered: Sequence[Brokered]
     ca_seed: bytes = field(repr=False)  # the same for a tenant on every host
     watch: Callable[[NetworkDecision | Package], None]  # told of each distinct one, once
+    private_packages: Sequence[str] = ()  # the registries that it may read with this host's login
 
     @cached_property
     def destinations(self) -> list[Destination]:

@@ -40,7 +40,7 @@ _PACKAGES_PORT = 80
 
 
 class Gateways:
-    """`fleet_hosts` gives the workers, each as a host, `HOST:PORT` or URL. Packages go in `folder`."""
+    """`fleet_hosts` gives the fleet's own, each as a host, `HOST:PORT` or URL. Packages go in `folder`."""
 
     def __init__(
         self, settings: Settings, folder: Path, fleet_hosts: Callable[[], Awaitable[Iterable[str]]]
@@ -276,7 +276,12 @@ class Gateway:
             async def serve() -> None:
                 with closing(writer), suppress(ConnectionError):
                     await self._shared.cache.serve(
-                        reader, writer, access.network.packages, access.package_rules, self._journal.package
+                        reader,
+                        writer,
+                        access.network.packages,
+                        access.package_rules,
+                        self._journal.package,
+                        access.private_packages,
                     )
 
             try:

@@ -47,8 +47,8 @@ def parse(path: str) -> Wanted:
     raise Missing("the cache serves only the lists and the binary packages of the fleet's apt archives")
 
 
-async def answer(shared: Shared, wanted: Wanted) -> Page | File:
-    archive = _Archive(shared, await shared.upstream("apt", wanted.archive))
+async def answer(shared: Shared, wanted: Wanted, *, granted: bool) -> Page | File:
+    archive = _Archive(shared, await shared.upstream("apt", wanted.archive, granted=granted))
     assert wanted.file
     if match := _LIST.fullmatch(wanted.file):
         return await archive.index(match[1], match[2])
@@ -123,7 +123,7 @@ class _Archive:
         suites = dict.fromkeys([suite, *_suites(self.shared.store, self.upstream)])
         with self.shared.store.draft() as draft:
             draft.write(" ".join(list(suites)[:_SUITES]).encode())
-            draft.keep(f"suites {self.upstream.url}", {})
+            draft.keep(f"suites {self.upstream.key}", {})
 
     async def _lists(self, suite: str) -> dict[str, File]:
         release = partial(self.shared.indexes.open, self.upstream, kind=_RELEASE)
@@ -165,7 +165,7 @@ class _Archive:
 
 
 def _suites(store: Store, upstream: Upstream) -> list[str]:
-    if not (stored := store.open(f"suites {upstream.url}")):
+    if not (stored := store.open(f"suites {upstream.key}")):
         return []
     with stored:
         return stored.read().decode().split()

@@ -44,12 +44,17 @@ class PackageCache:
         registries: Collection[str],
         rules: PackageRules,
         record: Callable[[Package], None],
+        private: Collection[str] = (),
     ) -> None:
-        """Answer one guest connection to its end, and close it."""
+        """Answer one guest connection to its end, and close it.
+
+        `private` are the registries that the guest may read with this host's login.
+        """
         connection = Connection(reader, writer)
         try:
             while request := await connection.next_request():
-                await self._answer(_Exchange(self._shared, connection, request, rules, record), registries)
+                exchange = _Exchange(self._shared, connection, request, rules, record, private)
+                await self._answer(exchange, registries)
         except Gone:
             pass
         finally:
@@ -84,12 +89,14 @@ class _Exchange:
         request: Request,
         rules: PackageRules,
         record: Callable[[Package], None],
+        private: Collection[str],
     ) -> None:
         self._shared = shared
         self._connection = connection
         self._request = request
         self._rules = rules
         self._record = record
+        self._private = private
         self._registry = ""
         self._wanted = Wanted(None)
 
@@ -115,16 +122,16 @@ class _Exchange:
             await self._connection.refuse(error.status, str(error))
 
     async def _find(self) -> Page | File:
-        wanted = self._wanted
+        wanted, granted = self._wanted, self._registry in self._private
         if wanted.name is None:
-            return await apt.answer(self._shared, wanted)
+            return await apt.answer(self._shared, wanted, granted=granted)
         ruling = Ruling.of(self._rules, self._registry, wanted.name)
         ruling.check(wanted.version)  # first, so that the upstream never hears of a refused name
         if self._registry == "pypi":
-            return await pypi.answer(self._shared, wanted, ruling)
+            return await pypi.answer(self._shared, wanted, ruling, granted=granted)
         if self._registry == "npm":
-            return await npm.answer(self._shared, wanted, ruling, self._request.origin)
-        found = await apt.answer(self._shared, wanted)
+            return await npm.answer(self._shared, wanted, ruling, self._request.origin, granted=granted)
+        found = await apt.answer(self._shared, wanted, granted=granted)
         assert isinstance(found, File)
         self._wanted = wanted._replace(version=found.version)  # a file's name lacks the epoch
         ruling.check(found.version)

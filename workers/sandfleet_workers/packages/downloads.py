@@ -36,7 +36,7 @@ class File:
     @property
     def key(self) -> str:
         # Never the digest alone: whoever can publish a package could name that of a denied one.
-        return f"file {self.upstream.url} {self.name} {':'.join(self.digest or self.links)}"
+        return f"file {self.upstream.key} {self.name} {':'.join(self.digest or self.links)}"
 
 
 @dataclass(frozen=True)

@@ -52,7 +52,7 @@ def pip(settings: Settings) -> dict[str, Source]:
         variable = os.environ.get("PIP_" + name.upper().replace("-", "_"))
         return variable or config.get(f"install.{name}") or config.get(f"global.{name}")
 
-    url = option("index-url")
+    url = configured = option("index-url")
     if not url and command:
         usage = ask(*command, "install", "--help", env={**os.environ, "COLUMNS": "1000", "NO_COLOR": "1"})
         url = _first(rf"--index-url .*\(default:? ({_URL})", usage)
@@ -67,6 +67,7 @@ def pip(settings: Settings) -> dict[str, Source]:
         proxy=option("proxy"),
         authorities=(bundle,) if bundle else (),
         client_cert=(certificate, None) if certificate else None,
+        public=not configured,
     )
     return {"": source}
 
@@ -103,7 +104,8 @@ def npm(settings: Settings) -> dict[str, Source]:
     }
     if default := config.get("registry") or told.get("registry") or _stock_npm_registry(settings):
         urls[""] = default
-    return {scope: _npm_source(url, config) for scope, url in urls.items()}
+    built_in = None if config.get("registry") else default
+    return {scope: replace(_npm_source(url, config), public=url == built_in) for scope, url in urls.items()}
 
 
 def _npmrc(text: str) -> dict[str, str]:

@@ -52,7 +52,7 @@ class Indexes:
         self._down_until: dict[str, float] = {}
 
     async def open(self, upstream: Upstream, path: str, kind: Kind) -> Stored:
-        key = f"index {upstream.url}{path}"
+        key = f"index {upstream.key}{path}"
         old = self._store.open(key)
         if old and time.monotonic() < self._checked.get(key, -FRESH_FOR) + FRESH_FOR:
             return old
@@ -61,14 +61,14 @@ class Indexes:
         refresh = partial(self._refresh, upstream, path, kind, key, old.facts if old else {})
         if not old:
             await self._flights.join(key, refresh)
-        elif time.monotonic() < self._down_until.get(upstream.url, 0):
+        elif time.monotonic() < self._down_until.get(upstream.key, 0):
             with suppress(Unavailable):
                 self._flights.join(key, refresh).cancel()  # it goes on without us
         else:
             try:
                 await asyncio.wait_for(self._flights.join(key, refresh), PATIENCE)
             except (Unavailable, TimeoutError):
-                self._down_until[upstream.url] = time.monotonic() + _DOWN_FOR
+                self._down_until[upstream.key] = time.monotonic() + _DOWN_FOR
         if found := self._store.open(key):
             return found
         raise Unavailable("the cache is too small to keep an index; raise SANDFLEET_PACKAGE_CACHE")
@@ -95,7 +95,7 @@ class Indexes:
             raise
         except TimeoutError:
             raise Unavailable(f"{upstream.title} did not send the index in {_WITHIN:g} s") from None
-        self._down_until.pop(upstream.url, None)
+        self._down_until.pop(upstream.key, None)
         self._checked[key] = time.monotonic()
         self._checked.move_to_end(key)
         if len(self._checked) > _REMEMBERED:

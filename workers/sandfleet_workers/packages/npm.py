@@ -44,9 +44,11 @@ def parse(path: str) -> Wanted:
     raise Missing("this is neither the document nor a tarball of an npm package")
 
 
-async def answer(shared: Shared, wanted: Wanted, ruling: Ruling, origin: str) -> Page | File:
+async def answer(
+    shared: Shared, wanted: Wanted, ruling: Ruling, origin: str, *, granted: bool
+) -> Page | File:
     name = ruling.name
-    upstream = await shared.upstream("npm", name.rpartition("/")[0])
+    upstream = await shared.upstream("npm", name.rpartition("/")[0], granted=granted)
     index = await shared.indexes.open(upstream, name.replace("/", "%2f"), _KIND)
     if wanted.version is None:
         return Page("application/json", index, _render(index, ruling, origin))

@@ -57,8 +57,8 @@ def version_of(name: str, file: str) -> str | None:
     return rest[1].partition("-")[0].replace("_", "-") if match[2] == "whl" else rest[1]
 
 
-async def answer(shared: Shared, wanted: Wanted, ruling: Ruling) -> Page | File:
-    upstream = await shared.upstream("pypi")
+async def answer(shared: Shared, wanted: Wanted, ruling: Ruling, *, granted: bool) -> Page | File:
+    upstream = await shared.upstream("pypi", granted=granted)
     accept = "application/vnd.pypi.simple.v1+json, application/vnd.pypi.simple.v1+html;q=0.2, text/html;q=0.1"
     kind = Kind(accept, 128 * MIB, partial(_condense, ruling.name))
     index = await shared.indexes.open(upstream, f"{ruling.name}/", kind)

@@ -11,9 +11,9 @@ from sandfleet_store.settings import Settings
 
 from ..survey import Survey
 from .downloads import Downloads, Limit
-from .errors import Failure
+from .errors import Denied, Failure
 from .indexes import Indexes
-from .source import setting_of
+from .source import Source, how_to_grant, setting_of
 from .sources import find_sources
 from .store import Store, Stored
 from .upstream import Upstream
@@ -40,6 +40,13 @@ class Page:
     pieces: Iterator[bytes]
 
 
+class _Upstreams(NamedTuple):
+    """One source, for tenants that may use its login and for the others."""
+
+    granted: Upstream
+    other: Upstream | None
+
+
 class Shared:
     """What all guests of a worker share."""
 
@@ -52,11 +59,11 @@ class Shared:
             limit = Limit(settings.package_cache * MIB, "the worker's package_cache")
         self.downloads = Downloads(store, limit)
         self._settings, self._survey = settings, survey
-        self._upstreams: dict[str, dict[str, Upstream]] = {}
+        self._upstreams: dict[str, dict[str, _Upstreams]] = {}
         self._failures: dict[str, tuple[float, str]] = {}
 
-    async def upstream(self, registry: str, part: str = "") -> Upstream:
-        """`part` is an apt archive or an npm scope."""
+    async def upstream(self, registry: str, part: str = "", *, granted: bool) -> Upstream:
+        """`part` is an apt archive or an npm scope. `granted`: the tenant may use this host's login."""
         if registry not in self._upstreams:
             until, reason = self._failures.get(registry, (0.0, ""))
             if time.monotonic() < until:
@@ -64,7 +71,9 @@ class Shared:
             await self.flights.join(f"sources {registry}", partial(self._find, registry))
         known = self._upstreams[registry]
         if found := known.get(part) or known.get(""):
-            return found
+            if upstream := found.granted if granted else found.other:
+                return upstream
+            raise Denied(f"this worker's {registry} upstream is private; {how_to_grant(registry)}")
         raise Failure(
             f"this worker has no {registry} upstream for {part or 'unscoped names'}, "
             f"only for {', '.join(sorted(known))}; its operator can set {setting_of(registry)}"
@@ -74,16 +83,27 @@ class Shared:
         await self.flights.close()
         await self.downloads.close()
         for known in self._upstreams.values():
-            for upstream in known.values():
+            for upstream in {each for both in known.values() for each in both if each}:
                 await upstream.close()
 
     async def _find(self, registry: str) -> None:
-        def find() -> dict[str, Upstream]:
+        def find() -> dict[str, _Upstreams]:
             sources = find_sources(self._settings, registry)
-            return {part: Upstream(self._settings, source, self._survey) for part, source in sources.items()}
+            return {part: self._upstreams_of(source) for part, source in sources.items()}
 
         try:
             self._upstreams[registry] = await off_loop(find)
         except Failure as error:
             self._failures[registry] = time.monotonic() + _LOOK_AGAIN_AFTER, str(error)
             raise
+
+    def _upstreams_of(self, source: Source) -> _Upstreams:
+        upstream = Upstream(self._settings, source, self._survey)
+        if not source.has_login:
+            return _Upstreams(upstream, upstream)
+        if source.public:
+            anonymous = Upstream(self._settings, source.without_login(), self._survey, withheld=True)
+            return _Upstreams(upstream, anonymous)
+        # A registry that also mirrors the public one may answer a request without a login with a stranger's
+        # package of the same name as a private one.
+        return _Upstreams(upstream, None)

@@ -15,6 +15,10 @@ def setting_of(registry: str) -> str:
     return f"SANDFLEET_{registry.upper()}_URL"
 
 
+def how_to_grant(registry: str) -> str:
+    return f"the worker's login is only for tenants whose private_packages has {registry}"
+
+
 def basic(user: str, password: str) -> str:
     return "Basic " + base64.b64encode(f"{user}:{password}".encode()).decode()
 
@@ -27,6 +31,7 @@ class Source:
     proxy: str | None = field(default=None, repr=False)  # that of the host's client, or DIRECT
     authorities: tuple[str, ...] = ()  # files, folders or PEM text
     client_cert: tuple[str, str | None] | None = None
+    public: bool = False  # the client's built-in registry, where a name means the same package to everybody
 
     @classmethod
     def parse(cls, registry: str, text: str) -> Self:
@@ -43,6 +48,13 @@ class Source:
         if url.userinfo:
             login = basic(url.username, url.password) if url.username else f"Bearer {url.password}"
         return cls(registry, str(url.copy_with(userinfo=b"")).rstrip("/") + "/", login)
+
+    @property
+    def has_login(self) -> bool:
+        return bool(self.authorization or self.client_cert)
+
+    def without_login(self) -> Self:
+        return replace(self, authorization=None, client_cert=None)
 
     @property
     def folder(self) -> str:

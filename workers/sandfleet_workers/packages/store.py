@@ -18,7 +18,7 @@ from typing import BinaryIO, Self
 
 from .errors import Unavailable
 
-FORMAT = "v1"
+FORMAT = "v2"
 CHUNK = 256 * 1024
 _LEAST = 16 * 1024  # what any file counts for, which also bounds their number
 

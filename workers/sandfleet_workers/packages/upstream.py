@@ -20,7 +20,7 @@ from ..outbound import proxy_for, trust
 from ..survey import Survey
 from ..vetting import vet
 from .errors import Denied, Failure, Missing, Unavailable
-from .source import DIRECT, Source, setting_of
+from .source import DIRECT, Source, how_to_grant, setting_of
 from .store import CHUNK
 
 log = structlog.get_logger()
@@ -123,9 +123,12 @@ class Answer:
 class Upstream:
     """Making one reads certificates, which takes tens of milliseconds."""
 
-    def __init__(self, settings: Settings, source: Source, survey: Survey) -> None:
-        self.url = source.url
+    def __init__(self, settings: Settings, source: Source, survey: Survey, *, withheld: bool = False) -> None:
+        """`withheld` says that the host has a login, which `source` lacks."""
+        # What is fetched with a login is cached apart, where no request without it can find it.
+        self.key = f"{'with' if source.has_login else 'without'} login {source.url}"
         self.title = f"the {source.registry} upstream"
+        self._withheld = withheld
         self._settings = settings
         self._source = source
         self._home = httpx.URL(source.url)
@@ -211,8 +214,12 @@ class Upstream:
     def _check(self, status: int, conditional: bool) -> None:
         if status == 200 or (status == 304 and conditional):
             return
+        grant = how_to_grant(self._source.registry)
         if status in (404, 410):
-            raise Missing(f"{self.title} does not have it")
+            private = f", or keeps it private; {grant}" if self._withheld else ""
+            raise Missing(f"{self.title} does not have it{private}")
+        if status in (401, 403) and self._withheld:
+            raise Denied(f"{self.title} wants a login for it; {grant}")
         if status in (408, 429) or status >= 500:
             raise Unavailable(f"{self.title} answered {status}")
         hint = f"; the operator can put a login in {setting_of(self._source.registry)}"
