@@ -27,6 +27,7 @@ class Egress:
             network=claim.spec.network,
             rate=claim.spec.network_rate,
             package_rules=claim.policy.packages,
+            private_packages=claim.rules.private_packages,
             brokered=[
                 Brokered(each.secret.name, each.in_guest, each.value, tuple(each.secret.hosts))
                 for each in opened
