@@ -48,6 +48,12 @@ def check_packages() -> Verdict:
     return "ok", "all are installed"
 
 
+def _skopeo() -> Verdict:
+    if found := shutil.which("skopeo", path=system.search_path()):
+        return "ok", found
+    return "note", "missing, so images cannot be pulled from a registry; install the system package skopeo"
+
+
 def check_folder(folder: Path) -> Verdict:
     nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
     if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
@@ -108,6 +114,7 @@ def _fleet(home: Path) -> Verdict:
 def _checks(settings: Settings) -> Iterator[tuple[str, Callable[[], Verdict]]]:
     yield "platform", check_platform
     yield "packages", check_packages
+    yield "skopeo", _skopeo
     opened: list[Driver] = []
 
     def vmm() -> Verdict:
