@@ -8,27 +8,18 @@ sentinel://[[user]:password@]host[:port],.../master_name[/db][?sentinel_password
 
 import os
 import re
-import select
 import ssl
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import quote, unquote
 
-from redis import exceptions
-from redis.asyncio import BlockingConnectionPool, Redis, SSLConnection, UnixDomainSocketConnection
-from redis.asyncio.connection import AbstractConnection
-from redis.asyncio.sentinel import Sentinel, SentinelConnectionPool
+from redis.asyncio import Connection, Redis, SSLConnection
+from redis.asyncio.sentinel import Sentinel
 
 from sandfleet._errors import InvalidRequest
 
-# Redis is away for now. "Loading" and "no master found" are kinds of ConnectionError. So is
-# AuthenticationError: catch that first where a wrong password should end the waiting.
-OUTAGE: tuple[type[Exception], ...] = (
-    exceptions.ConnectionError,
-    exceptions.TimeoutError,
-    exceptions.ReadOnlyError,
-    exceptions.MasterDownError,
-)
+from . import redis_pool
+from .redis_pool import OUTAGE as OUTAGE
 
 _POOL_SIZE = 128
 _POOL_WAIT = 60.0
@@ -68,15 +59,16 @@ def connect(url: str, *, timeout: float = 5.0) -> Redis:
     target = _parse_usable(url)
     options = _connection_options(timeout) | target.tls
     options |= {"db": target.db, "username": target.username, "password": target.password}
+    options["redis_connect_func"] = redis_pool.connect_to_master
     if target.scheme == "unix":
-        return Redis.from_pool(
-            _Pool(connection_class=UnixDomainSocketConnection, path=target.name, **options)
-        )
+        return Redis.from_pool(redis_pool.AddressPool(redis_pool.UnixConnection, path=target.name, **options))
     if target.scheme == "sentinel":
         options["ssl"] = bool(target.tls)
-        pool = _MasterPool(target.name, _sentinels(target, timeout), **options)  # type: ignore[no-untyped-call]
-        return Redis.from_pool(pool)
-    return _tcp_client(target.hosts[0], options)
+        sentinels = _sentinels(target, timeout)
+        return Redis.from_pool(redis_pool.SentinelPool(target.name, sentinels, **options))  # type: ignore[no-untyped-call]
+    [(host, port)] = target.hosts
+    kind = redis_pool.TlsConnection if target.tls else redis_pool.TcpConnection
+    return Redis.from_pool(redis_pool.AddressPool(kind, host=host, port=port, **options))
 
 
 def broker_settings(url: str) -> dict[str, Any]:
@@ -119,43 +111,7 @@ def redact(url: str) -> str:
     if target.scheme == "unix":
         return f"unix://{login}{target.name}?db={target.db}"
     master = f"/{target.name}" if target.name else ""
-    return f"{target.scheme}://{login}{','.join(map(_address, target.hosts))}{master}/{target.db}"
-
-
-class _Pool(BlockingConnectionPool):
-    """Replaces a dead connection before a command is written to it, as none is sent again after."""
-
-    async def ensure_connection(self, connection: AbstractConnection) -> None:
-        if _hung_up(connection):
-            await connection.disconnect(nowait=True)
-        elif connection.is_connected:
-            try:
-                await connection.check_health()  # type: ignore[no-untyped-call]
-            except OUTAGE:
-                await connection.disconnect(nowait=True)
-        await super().ensure_connection(connection)
-
-
-class _MasterPool(SentinelConnectionPool, _Pool):  # type: ignore[misc]
-    """Connections to whichever server the sentinels call the master."""
-
-    async def aclose(self) -> None:
-        try:
-            await super().aclose()
-        finally:
-            await self.sentinel_manager.aclose()
-
-
-def _hung_up(connection: AbstractConnection) -> bool:
-    # redis-py only sees a close that the event loop has already handled, so ask the kernel.
-    writer = connection._writer
-    if writer is None:
-        return False
-    if writer.is_closing():
-        return True
-    poll = select.poll()
-    poll.register(writer.get_extra_info("socket").fileno(), select.POLLRDHUP)
-    return bool(poll.poll(0))
+    return f"{target.scheme}://{login}{','.join(map(address, target.hosts))}{master}/{target.db}"
 
 
 def _connection_options(timeout: float) -> dict[str, Any]:
@@ -170,17 +126,14 @@ def _connection_options(timeout: float) -> dict[str, Any]:
     }
 
 
-def _tcp_client(host: tuple[str, int], options: dict[str, Any]) -> Redis:
-    if "ssl_cert_reqs" in options:
-        options = options | {"connection_class": SSLConnection}
-    return Redis.from_pool(_Pool(host=host[0], port=host[1], **options))
-
-
 def _sentinels(target: _Target, timeout: float) -> Sentinel:
     options = _connection_options(min(timeout, _SENTINEL_TIMEOUT)) | target.tls
     options["password"] = target.sentinel_password
+    options["connection_class"] = SSLConnection if target.tls else Connection
     sentinels = Sentinel([])
-    sentinels.sentinels = [_tcp_client(host, options) for host in target.hosts]
+    sentinels.sentinels = [
+        Redis.from_pool(redis_pool.Pool(host=host, port=port, **options)) for host, port in target.hosts
+    ]
     return sentinels
 
 
@@ -188,7 +141,7 @@ def _broker_url(target: _Target) -> str:
     login = _login(target.username, target.password)
     if target.scheme == "unix":
         return f"redis+socket://{login}{quote(target.name)}?virtual_host={target.db}"
-    return ";".join(f"{target.scheme}://{login}{_address(host)}/{target.db}" for host in target.hosts)
+    return ";".join(f"{target.scheme}://{login}{address(host)}/{target.db}" for host in target.hosts)
 
 
 def _login(username: str | None, password: str | None, safe: str = "") -> str:
@@ -197,7 +150,7 @@ def _login(username: str | None, password: str | None, safe: str = "") -> str:
     return f"{quote(username or '', safe='')}:{quote(password or '', safe=safe)}@"
 
 
-def _address(host: tuple[str, int]) -> str:
+def address(host: tuple[str, int]) -> str:
     name, port = host
     return f"[{name}]:{port}" if ":" in name else f"{name}:{port}"
 

@@ -1,4 +1,4 @@
-"""A whole fleet on a Redis behind TLS, and on one behind Sentinel that fails over."""
+"""A whole fleet on a Redis behind TLS, and on ones that fail over."""
 
 from contextlib import ExitStack
 
@@ -7,7 +7,7 @@ import pytest
 from tests.support.cluster import SMALL, Cluster
 from tests.support.faults import LEASE, PATIENCE, running, stalled, starts
 from tests.support.processes import wait_until
-from tests.support.redis import RedisServer, SentinelGroup
+from tests.support.redis import ForwardedPair, RedisServer, SentinelGroup
 from tests.support.tls import make_certificates
 
 
@@ -52,3 +52,25 @@ def test_running_and_queued_jobs_outlive_a_sentinel_failover(tmp_path, master):
         assert [job.wait(PATIENCE).stdout for job in jobs] == [b"%d\n" % n for n in range(4)]
         assert blocker.wait(PATIENCE).state == "cancelled"
         assert [starts(cluster, job) for job in (blocker, *jobs)] == [1] * 5
+
+
+def test_running_and_queued_jobs_outlive_a_failover_without_sentinel(tmp_path):
+    with ExitStack() as stack:
+        pair = stack.enter_context(ForwardedPair(tmp_path / "redis"))
+        cluster = stack.enter_context(Cluster(tmp_path, redis=pair, slots=1, lease=LEASE))
+        cluster.add_server()
+        cluster.add_worker()
+        client = stack.enter_context(cluster.client(patience=PATIENCE))
+        blocker = running(client, "echo started; sleep 600", max_faults=0)
+        queued = client.submit("echo 0", **SMALL, max_faults=0)
+
+        pair.swap_roles()
+        with pair.old.client() as old:
+            wait_until(lambda: "errorstat_READONLY" in old.info("errorstats"), "a write to be refused")
+            pair.move_address()
+            blocker.cancel()
+            jobs = [queued, client.submit("echo 1", **SMALL)]
+            assert [job.wait(PATIENCE).stdout for job in jobs] == [b"0\n", b"1\n"]
+            assert blocker.wait(PATIENCE).state == "cancelled"
+            assert [starts(cluster, job) for job in (blocker, *jobs)] == [1] * 3
+            wait_until(lambda: len(old.client_list()) == 1, "the fleet to leave the old master")

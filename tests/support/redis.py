@@ -9,6 +9,7 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from tests.support.processes import Service, free_port, scaled, wait_until
+from tests.support.relay import Relay
 
 
 class RedisServer(Service):
@@ -24,6 +25,8 @@ class RedisServer(Service):
         bind="127.0.0.1",
         appendonly=True,
         replica_of=None,
+        cluster=False,
+        program="redis-server",
     ):
         super().__init__(folder)
         self.socket = self.folder.absolute() / "redis.sock" if unix else None
@@ -33,6 +36,8 @@ class RedisServer(Service):
         self.bind = bind
         self.appendonly = appendonly
         self.replica_of = replica_of
+        self.cluster = cluster
+        self.program = program
 
     @property
     def url(self):
@@ -60,7 +65,7 @@ class RedisServer(Service):
             config.write_text(
                 "".join(f"{name} {' '.join(map(_quoted, values))}\n" for name, *values in lines)
             )
-        return ["redis-server", str(config)]
+        return [self.program, str(config)]
 
     def _listener_config(self):
         if self.password:
@@ -86,6 +91,9 @@ class RedisServer(Service):
         yield "repl-diskless-sync-delay", 0
         if self.password:
             yield "masterauth", self.password
+        if self.cluster:
+            yield "cluster-enabled", "yes"
+            yield "cluster-port", free_port()
         if self.replica_of:
             yield "replicaof", self.replica_of.bind, self.replica_of.port
 
@@ -95,6 +103,13 @@ class RedisServer(Service):
                 return client.ping()
         except (redis.ConnectionError, redis.TimeoutError):
             return False
+
+
+def wait_for_replica(master):
+    """Until a replica has all that was written so far."""
+    with master.client() as client:
+        client.publish("sandfleet-test-barrier", "")  # WAIT covers only its own connection's writes
+        wait_until(lambda: client.wait(1, 1000), "the replica to acknowledge")
 
 
 class _Sentinel(RedisServer):
@@ -113,6 +128,46 @@ class _Sentinel(RedisServer):
         yield "sentinel", "failover-timeout", name, int(scaled(3000))
         if self._master.password:
             yield "sentinel", "auth-pass", name, self._master.password
+
+
+class _MovableRelay(Relay):
+    def lead_to(self, port):
+        """New connections go there, and open ones stay where they are, as after a change of DNS."""
+        self._target = ("127.0.0.1", port)
+
+
+class ForwardedPair:
+    """A master and a replica behind one address, as a managed service has them, with no sentinel."""
+
+    def __init__(self, folder):
+        self.old = RedisServer(Path(folder) / "old")
+        self.new = RedisServer(Path(folder) / "new", replica_of=self.old)
+
+    def __enter__(self):
+        with ExitStack() as stack:
+            stack.enter_context(self.old)
+            stack.enter_context(self.new)
+            self._relay = stack.enter_context(_MovableRelay(self.old.port))
+            self.url = f"redis://127.0.0.1:{self._relay.port}/0"
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *_):
+        self._stack.close()
+
+    def swap_roles(self):
+        """The old master stays up and keeps its connections. It gets no more writes from the new one."""
+        with self.old.client() as old, self.new.client() as new:
+            wait_for_replica(self.old)
+            old.client_pause(int(scaled(60_000)), all=False)
+            offset = old.info("replication")["master_repl_offset"]
+            wait_until(lambda: new.info("replication")["master_repl_offset"] >= offset, "the last writes")
+            new.replicaof("no", "one")
+            old.replicaof("127.0.0.1", free_port())
+            old.client_unpause()
+
+    def move_address(self):
+        self._relay.lead_to(self.new.port)
 
 
 class SentinelGroup:
@@ -161,9 +216,7 @@ class SentinelGroup:
         """Kill the master once the replica has all that was written so far, and return it."""
         master = self.wait_for_master()
         wait_until(self._replicating, "the replica to catch up")
-        with master.client() as client:
-            client.publish("sandfleet-test-barrier", "")  # WAIT covers only its own connection's writes
-            wait_until(lambda: client.wait(1, 1000), "the replica to acknowledge")
+        wait_for_replica(master)
         master.kill()
         return master
 
