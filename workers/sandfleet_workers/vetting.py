@@ -14,7 +14,7 @@ class Premises:
     """Where the fleet itself is."""
 
     own: frozenset[Address] = frozenset()  # this host's
-    hosts: frozenset[Address] = frozenset()  # those of Redis, the store and the other workers
+    hosts: frozenset[Address] = frozenset()  # those of Redis, the store, the servers and the other workers
     services: frozenset[tuple[Address, int]] = frozenset()
     shared: frozenset[Address] = frozenset()  # of a public store, which serves others too
 

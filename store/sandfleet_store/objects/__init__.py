@@ -2,6 +2,6 @@
 
 from sandfleet_store.objects.backend import Addressing, Corrupt, ObjectInfo
 from sandfleet_store.objects.store import ObjectStore
-from sandfleet_store.objects.url import open_store
+from sandfleet_store.objects.url import open_store, store_endpoints
 
-__all__ = ["Addressing", "Corrupt", "ObjectInfo", "ObjectStore", "open_store"]
+__all__ = ["Addressing", "Corrupt", "ObjectInfo", "ObjectStore", "open_store", "store_endpoints"]

@@ -3,11 +3,11 @@
 import base64
 import hashlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING, Any
 
 import boto3
-from botocore import exceptions
+from botocore import UNSIGNED, exceptions
 from botocore.awsrequest import AWSRequest
 from botocore.config import Config
 
@@ -35,7 +35,7 @@ _PASSING = {
 }
 
 
-def make_client(addressing: Addressing) -> "S3Client":
+def make_client(addressing: Addressing, *, signed: bool = True) -> "S3Client":
     config = Config(
         connect_timeout=_CONNECT_TIMEOUT,
         read_timeout=_READ_TIMEOUT,
@@ -48,12 +48,20 @@ def make_client(addressing: Addressing) -> "S3Client":
         request_checksum_calculation="when_required",
         response_checksum_validation="when_required",
     )
+    if not signed:
+        config = config.merge(Config(signature_version=UNSIGNED))
     try:
         client = boto3.Session().client("s3", config=config)
     except (exceptions.BotoCoreError, ValueError) as error:
         raise InvalidRequest(f"The AWS settings are invalid: {error}") from error
     client.meta.events.register("before-sign.s3.DeleteObjects", _add_content_md5)
     return client
+
+
+def endpoints(bucket: str, addressing: Addressing) -> list[str]:
+    """The server's URL, and the bucket's, which may be on a host of its own. This needs no credentials."""
+    with closing(make_client(addressing, signed=False)) as client:
+        return [client.meta.endpoint_url, client.generate_presigned_url("head_bucket", {"Bucket": bucket})]
 
 
 def error_code(error: exceptions.ClientError) -> str:

@@ -34,6 +34,15 @@ def open_store(url: str, *, addressing: Addressing = "auto") -> ObjectStore:
     return ObjectStore(base_uri, lambda: backend, Threads(), buckets)
 
 
+def store_endpoints(url: str, *, addressing: Addressing = "auto") -> list[str]:
+    """The URLs at which the store is reached, by whichever AWS variable or file. A folder has none."""
+    if not url.startswith("s3://"):
+        return []
+    from sandfleet_store.objects.s3_client import endpoints
+
+    return endpoints(_split_s3(url)[0], addressing)
+
+
 def _split_s3(url: str) -> tuple[str, str]:
     bucket, _, prefix = url.removeprefix("s3://").partition("/")
     if ":" in bucket or "@" in bucket or "?" in url:

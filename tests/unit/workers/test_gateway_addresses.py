@@ -1,11 +1,14 @@
 """The rules about addresses, with a stub resolver. Nothing here opens a connection."""
 
 import asyncio
+import os
+from collections import defaultdict
 from ipaddress import ip_address, ip_network
 
 import pytest
 
 from sandfleet_store.settings import Settings
+from sandfleet_workers import survey
 from sandfleet_workers.gateway import dialer
 from sandfleet_workers.gateway.access import Denied, Failed
 from sandfleet_workers.survey import Survey, places_in
@@ -68,6 +71,54 @@ async def test_the_survey_knows_redis_and_the_other_workers():
     premises = await Survey(settings, workers).premises()
     assert {(ip_address(WORKER), 8701), (ip_address("10.1.0.2"), 6379)} <= premises.services
     assert ip_address("127.0.0.1") in premises.own
+
+
+@pytest.fixture
+def store_at(tmp_path, monkeypatch):
+    """Gives what a worker knows of a store with this AWS config file, where each name has one address."""
+
+    async def nobody():
+        return []
+
+    async def store_at(config, addresses, **settings):
+        async def resolve(host, port):
+            return [addresses[host]]
+
+        for name in [name for name in os.environ if name.startswith("AWS_")]:
+            monkeypatch.delenv(name)
+        (tmp_path / "config").write_text(f"[default]\nregion = eu-west-1\n{config}")
+        monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+        monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        monkeypatch.setattr(survey, "resolve", resolve)
+        loaded = Settings.load(store_url="s3://jobs/fleet", egress_proxy="none", **settings)
+        return await Survey(loaded, nobody).premises()
+
+    return store_at
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        "endpoint_url = http://store.test:9000",
+        "services = ours\n[services ours]\ns3 =\n  endpoint_url = http://store.test:9000",
+    ],
+)
+async def test_a_store_that_only_the_aws_config_file_names_is_protected(store_at, config):
+    premises, store = await store_at(config, {"store.test": "10.1.0.3"}), ip_address("10.1.0.3")
+    assert refusal(store, 443, premises, [ip_network("10.0.0.0/8")], [])
+    assert refusal(store, 9000, premises, [ip_network(store)], [])
+
+
+async def test_a_buckets_own_host_name_is_protected(store_at):
+    addresses = {"store.test": "10.1.0.3", "jobs.store.test": "10.1.0.4"}
+    premises = await store_at("endpoint_url = https://store.test", addresses, s3_addressing="virtual")
+    assert (ip_address("10.1.0.4"), 443) in premises.services
+
+
+@pytest.mark.parametrize(("address", "is_open"), [(PUBLIC, True), ("10.1.0.3", False)])
+async def test_amazon_s3_is_protected_only_at_a_private_endpoint(store_at, address, is_open):
+    premises = await store_at("", defaultdict(lambda: address))
+    assert (refusal(ip_address(address), 443, premises, [ip_network("10.0.0.0/8")], []) is None) == is_open
 
 
 class Known:

@@ -1,0 +1,18 @@
+"""The addresses of the servers' hosts, which workers keep their guests away from."""
+
+from collections.abc import Iterable
+
+from .connection import Connection, key, ms
+
+
+class Servers:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    async def announce(self, addresses: Iterable[str], *, keep: float) -> None:
+        """List these for `keep` seconds more, and drop those whose time is up."""
+        await self._connection.run("announce_server", addresses=list(addresses), keep=ms(keep))
+
+    async def addresses(self) -> list[str]:
+        with self._connection.redis() as redis:
+            return [found.decode() for found in await redis.zrange(key("servers"), 0, -1)]
