@@ -10,6 +10,7 @@ import structlog
 from sandfleet._errors import Unavailable
 from sandfleet_store.endpoint import UNIX, serving
 from sandfleet_store.fleet import Fleet, open_fleet
+from sandfleet_store.host_addresses import announce_server
 from sandfleet_store.ledger.tenants import DEFAULT
 from sandfleet_store.patience import background
 from sandfleet_store.settings import Settings
@@ -33,9 +34,10 @@ async def serve(settings: Settings) -> None:
             make_app(context),
             partial(ClientConnection, SpareConnections(), settings.client_timeout),
         )
+        announcing = [] if context.trusted else [announce_server(fleet.ledger)]
         gc.freeze()  # or each full collection stalls the loop to look through all that was imported
         async with (
-            background(context.events.listen(), Scheduler(fleet).run(), Retention(fleet).run()),
+            background(context.events.listen(), Scheduler(fleet).run(), Retention(fleet).run(), *announcing),
             serving(app, settings.listen, settings, protocol=protocol),
         ):
             log.info("server listening", address=settings.listen, tls=bool(settings.tls_cert))
