@@ -74,6 +74,7 @@ class _Side:
         """Every slot is taken, and the whole backlog waits."""
         settings = Settings(
             redis_url=self._server.url,
+            allow_lossy_redis=True,
             store_url=self._store,
             fleet_key=secrets.token_hex(32),
             claim_within=HOUR,

@@ -52,7 +52,7 @@ async def _filled_store(release, folder):
 async def old(request, tmp_path_factory):
     """The stored answers are asked for again at once, before any test changes the fleet."""
     release, folder = request.param, tmp_path_factory.mktemp("upgrade")
-    with RedisServer(folder / "redis", appendonly=False) as redis, redis.client() as raw:
+    with RedisServer(folder / "redis") as redis, redis.client() as raw:
         load_ledger(raw, read(release, "ledger.json"))
         await (await _filled_store(release, folder / "objects")).close()
         with Cluster(folder, redis=redis, **SETTINGS) as cluster:

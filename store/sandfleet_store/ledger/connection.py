@@ -131,19 +131,18 @@ class Connection:
                     f"Redis at {self.name} does not let this user publish; add `&sf:*` to its ACL rules"
                 ) from None
 
-    async def hazards(self) -> list[str]:
-        """The settings with which Redis may lose accepted jobs. INFO works where CONFIG is disabled."""
+    async def servers(self) -> list[str]:
+        """`HOST:PORT` of the master that the sentinels name, and of its replicas. The URL names neither."""
         with self.redis() as redis:
             try:
-                info = await redis.info()
-            except exceptions.ResponseError as error:
-                return [f"cannot tell whether Redis keeps jobs through a restart, or may evict them: {error}"]
-        found = []
-        if not info.get("aof_enabled"):
-            found.append("Redis has no append-only file, so a restart loses jobs; set `appendonly yes`")
-        if info.get("maxmemory") and info.get("maxmemory_policy") != "noeviction":
-            found.append("Redis may evict keys, and jobs with them; set `maxmemory-policy noeviction`")
-        return found
+                info = await redis.info("replication")
+            except exceptions.ResponseError:  # this user may not ask
+                info = {}
+            master = getattr(redis.connection_pool, "master_address", None)
+        replicas = [
+            (each["ip"], each["port"]) for each in info.values() if isinstance(each, dict) and "ip" in each
+        ]
+        return [redis_url.address(each) for each in (master, *replicas) if each]
 
     async def close(self) -> None:
         await self._redis.aclose()
