@@ -16,8 +16,10 @@ from .history import History
 from .jobs import Jobs
 from .kept import Kept
 from .removal import Removal
+from .requirements import check_server
 from .rescues import Rescues
 from .sandboxes import Sandboxes
+from .servers import Servers
 from .snapshots import Parts, Snapshots
 from .templates import Templates
 from .tenants import Tenants
@@ -43,6 +45,7 @@ class Ledger:
         self.kept = Kept(connection)
         self.removal = Removal(connection)
         self.sandboxes = Sandboxes(connection)
+        self.servers = Servers(connection)
         self.snapshots = Snapshots(connection)
         self.templates = Templates(connection)
         self.tenants = Tenants(connection)
@@ -53,6 +56,7 @@ class Ledger:
 
     async def open(self) -> None:
         """Check that this Redis holds a ledger that we can read, or start one in it."""
+        await check_server(self.connection)
         await self.connection.check_format()
         await self.connection.check_channels()
         await self.tenants.ensure_default()

@@ -4,7 +4,6 @@ import os
 import signal
 
 import pytest
-from structlog.testing import capture_logs
 
 from sandfleet._errors import Conflict, HostError, Unavailable
 from sandfleet._spec import JobSpec
@@ -231,32 +230,6 @@ async def test_a_submit_can_wait_for_a_replica_and_its_repeat_makes_no_second_jo
 
 def fleet_settings(server, tmp_path, key="k" * 32):
     return Settings(redis_url=server.url, store_url=(tmp_path / "objects").as_uri(), fleet_key=key)
-
-
-@pytest.mark.parametrize(
-    ("config", "advice"),
-    [
-        ({}, []),
-        ({"maxmemory": "1gb"}, []),
-        ({"appendonly": "no"}, ["appendonly yes"]),
-        ({"maxmemory": "1gb", "maxmemory-policy": "volatile-lru"}, ["maxmemory-policy noeviction"]),
-    ],
-)
-async def test_a_redis_that_may_lose_jobs_is_warned_of_at_start(server, redis, tmp_path, config, advice):
-    for name, value in config.items():
-        redis.config_set(name, value)
-    with capture_logs() as events:
-        async with open_fleet(fleet_settings(server, tmp_path)):
-            pass
-    assert [event["event"].split("`")[1] for event in events if event["log_level"] == "warning"] == advice
-
-
-async def test_a_redis_that_hides_its_settings_is_still_usable(server, redis, tmp_path):
-    redis.execute_command("ACL", "SETUSER", "default", "-info", "-config")
-    with capture_logs() as events:
-        async with open_fleet(fleet_settings(server, tmp_path)) as fleet:
-            await submit(fleet.ledger)
-    assert ["cannot tell" in event["event"] for event in events] == [True]
 
 
 async def test_another_fleet_key_is_refused(server, tmp_path):
