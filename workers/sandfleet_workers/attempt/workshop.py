@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from sandfleet_store.fleet import Fleet
@@ -15,6 +16,7 @@ from ..images import Images
 from ..pool import Pool
 from ..rescue import Rescuer
 from ..snapshots import Shelf
+from ..survey import fleet_hosts
 from ..versions import Versions
 from ..vm import Machines
 
@@ -41,9 +43,7 @@ async def open_workshop(fleet: Fleet, machines: Machines, pool: Pool, home: Home
         machines, fleet.store, fleet.ledger.parts, fleet.keys.load, cache_size=settings.snapshot_cache
     )
 
-    async def addresses() -> list[str]:
-        return [host.fields.get("address", "") for host in (await fleet.ledger.backlog.view()).hosts]
-
+    addresses = partial(fleet_hosts, fleet.ledger)
     rescuer = Rescuer(fleet, shelf, machines.parts, home.disks)
     async with aclosing(Gateways(settings, home.packages, addresses)) as gateways, rescuer.running():
         yield Workshop(
