@@ -14,6 +14,7 @@ from sandfleet._webhooks import SECRET_PREFIX
 from .keys import Keyring, Keys
 from .ledger import Ledger
 from .ledger.connection import LoginRefused
+from .ledger.requirements import check_durability
 from .ledger.tenants import DEFAULT, Tenant
 from .messages import Sender
 from .objects import ObjectStore, open_store
@@ -71,7 +72,7 @@ async def open_fleet(settings: Settings) -> AsyncIterator[Fleet]:
         sender = Sender(url)
         stack.callback(sender.close)
         keys = Keys(ledger.connection, fleet_key, old.get_secret_value() if old else None)
-        keyring = await patiently("opening the ledger", lambda: _open_ledger(ledger, keys))
+        keyring = await patiently("opening the ledger", lambda: _open_ledger(ledger, keys, settings))
         await _check_store(store, _CHECK_STORE_WITHIN * settings.deadline_scale)
         vault, trail = Vault(ledger.connection, keys), Trail(ledger, store)
         yield Fleet(settings, ledger, store, Records(ledger, store), sender, keys, vault, trail, keyring)
@@ -89,12 +90,10 @@ async def _check_store(store: ObjectStore, seconds: float) -> None:
         checking.cancel()
 
 
-async def _open_ledger(ledger: Ledger, keys: Keys) -> Keyring:
+async def _open_ledger(ledger: Ledger, keys: Keys, settings: Settings) -> Keyring:
     try:
         await ledger.open()
     except LoginRefused as error:
         raise HostError(f"{error}; check SANDFLEET_REDIS_URL") from None
-    keyring = await keys.load()
-    for hazard in await ledger.connection.hazards():
-        log.warning(hazard)
-    return keyring
+    await check_durability(ledger.connection, allow_lossy=settings.allow_lossy_redis)
+    return await keys.load()

@@ -47,6 +47,7 @@ class Settings(BaseSettings):
     home: File = Field(default_factory=_config.home)
     cache: File = Field(default_factory=_config.cache)
     redis_url: SecretStr | None = None
+    allow_lossy_redis: bool = False
     store_url: str | None = None
     s3_addressing: Literal["auto", "path", "virtual"] = "auto"
     fleet_key: SecretStr | None = None
