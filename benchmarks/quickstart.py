@@ -91,7 +91,7 @@ def ubuntu_keyring(folder):
 def make_root(system, root):
     vendor, suite, components = SYSTEMS[system]
     apt = output("apt-config", "dump", "--no-empty", *(f"Acquire::{name}" for name in _APT_SETTINGS))
-    options = ["--variant=minbase", "--include=sudo,passwd", f"--components={components}"]
+    options = ["--variant=minbase", "--include=apt,passwd,sudo", f"--components={components}"]
     options += [f"--aptopt={line}" for line in apt.splitlines()]
     if vendor == "Ubuntu":
         options.append(f"--keyring={ubuntu_keyring(root.parent)}")

@@ -1,5 +1,6 @@
 """Installed outside the checkout, with only its declared dependencies, Sandfleet runs a job."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -52,3 +53,10 @@ def test_setup_and_run_work_after_an_install(embedded, tmp_path, source):
         assert where.startswith(str(programs.parent))
         call(programs / "sandfleet", "setup", "--yes", **options)
         assert call(programs / "sandfleet", "run", "--", "python3", "-c", "print(6*7)", **options) == "42\n"
+
+
+def test_the_inspect_extra_resolves_without_a_search_among_botos():
+    options = ["--dry-run", "--ignore-installed", "--no-cache-dir"]
+    output = call(sys.executable, "-m", "pip", "install", *options, f"{CHECKOUT}[inspect]")
+    tried = set(re.findall(r"\b(?:aiobotocore|botocore|boto3)-[\d.]+(?=-py3)", output))
+    assert 3 <= len(tried) <= 10, tried
