@@ -65,6 +65,15 @@ services:
     restart: unless-stopped
     logging: *rotated
 
+  flush:
+    <<: *sandfleet
+    command: [flush-writes, /data]
+    environment:
+      S3_FLUSH: ${S3_FLUSH:-true}
+    user: "0:0"
+    cap_add: [DAC_OVERRIDE, FOWNER] # the files are those of SeaweedFS's user
+    volumes: [s3:/data]
+
   s3:
     image: chrislusf/seaweedfs:4.18
     command:
@@ -89,6 +98,8 @@ services:
     healthcheck:
       <<: *probe
       test: [CMD, wget, -q, -O, /dev/null, "http://127.0.0.1:8333/healthz"]
+    depends_on:
+      flush: {condition: service_completed_successfully}
     stop_grace_period: 1m
     restart: unless-stopped
     logging: *rotated

@@ -17,7 +17,7 @@ RUN groupadd --gid 10001 sandfleet \
     && useradd --system --uid 10001 --gid 10001 --home-dir /var/lib/sandfleet sandfleet \
     && install -d -o sandfleet -g sandfleet -m 700 /var/lib/sandfleet /var/cache/sandfleet
 COPY --from=build /opt/sandfleet /opt/sandfleet
-COPY infra/create-bucket /opt/sandfleet/bin/
+COPY infra/create-bucket infra/flush-writes /opt/sandfleet/bin/
 
 ENV PATH=/opt/sandfleet/bin:$PATH
 ENV SANDFLEET_HOME=/var/lib/sandfleet

@@ -165,7 +165,9 @@ class Host:
         for needed in service.get("depends_on", {}):
             if needed not in self.parts:
                 self.up(needed, services)
-        argv = self._moved(name, service["command"])
+        # `flush` mounts the volume of `s3`.
+        argv = self._moved("s3" if name == "flush" else name, service["command"])
+        (self.folder / "s3/data").mkdir(parents=True, exist_ok=True)
         if name == "redis":
             argv += ["--bind", "127.0.0.1"]
         if name == "s3":
@@ -177,12 +179,18 @@ class Host:
         return self._start(name, argv, image | service["environment"], self._moved(name, probe))
 
     def start_unit(self, name, filled_in):
-        """As installed with the example environment file, whose empty values the operator has filled in."""
+        """As installed with the example environment file, whose empty values the operator has filled in.
+
+        The keys of the store are only in root's home.
+        """
         text = unit_text(name)
         example = assignments((INFRA / "systemd/sandfleet.env.example").read_text())
         env = dict(re.findall(r"^Environment=(\w+)=(.*)$", text, re.MULTILINE))
         env |= {key: value or filled_in[key] for key, value in example.items()}
-        env |= {key: value for key, value in filled_in.items() if key.startswith("AWS_")}
+        aws = {key: value for key, value in filled_in.items() if key.startswith("AWS_")}
+        keys = "".join(f"{key.lower()} = {aws.pop(key)}\n" for key in list(aws) if "ACCESS_KEY" in key)
+        folder = self._provide_files(name, text, {".aws/credentials": f"[default]\n{keys}"})
+        env = {key: value.replace("%d", str(folder)) for key, value in env.items()} | aws
         port = {"server": "8700", "worker": "8701"}[name]
         self.ports[port] = str(free_port())
         probe = ["curl", "-fsS", "--noproxy", "*", f"{self.url(port)}/readyz"]
@@ -190,6 +198,21 @@ class Host:
         if name == "worker":
             argv = with_only(re.findall(r"\bCAP_(\w+)", text), argv)
         return self._start(f"{name}-unit", argv, env, probe)
+
+    def _provide_files(self, name, text, of_root):
+        """Give the unit those of root's files that systemd would. Returns its folder of credentials."""
+        home, options = self.folder / f"{name}-unit", assignments(text)
+        visible = options["ProtectHome"] in ("no", "read-only") and "DynamicUser" not in options
+        files = dict(of_root) if visible else {}
+        defaults = dict(re.findall(r"^SetCredential=([\w-]+):(.*)$", text, re.MULTILINE))
+        for credential, path in re.findall(r"^LoadCredential=([\w-]+):/root/(.*)$", text, re.MULTILINE):
+            files[f"credentials/{credential}"] = of_root.get(path) or defaults[credential].replace(
+                "\\n", "\n"
+            )
+        for path, content in files.items():
+            (home / path).parent.mkdir(parents=True, exist_ok=True)
+            (home / path).write_text(content)
+        return home / "credentials"
 
     def _start(self, name, argv, variables, probe):
         ours = {
@@ -199,7 +222,7 @@ class Host:
         env |= {"PATH": PATH, "HOME": str(self.folder / name), "SANDFLEET_CACHE": ours["SANDFLEET_CACHE"]}
         env["SANDFLEET_NAME"] = name  # in place of a host name of its own
         part = self.parts[name] = Process(self.folder / name, argv, env, probe)
-        (part.folder / "data").mkdir()
+        (part.folder / "data").mkdir(exist_ok=True)
         if probe:
             self.stack.enter_context(part)
         else:
@@ -278,6 +301,12 @@ def test_redis_is_durable_and_neither_it_nor_s3_serves_without_a_login(host):
     stranger = {"PATH": PATH}
     assert "NOAUTH" in run(*host.parts["redis"].probe, env=stranger, check=False).stderr
     assert get(f"{host.url('8333')}/sandfleet").status_code == 403
+
+
+def test_the_stores_files_are_written_synchronously(host, token):
+    files = [path for path in (host.folder / "s3/data").rglob("*") if path.suffix in (".log", ".dat", ".idx")]
+    assert files
+    assert all("S" in line.split()[0] for line in run("lsattr", *files).stdout.splitlines())
 
 
 def test_a_second_start_finds_the_bucket(host):
