@@ -43,7 +43,7 @@ if _typing.TYPE_CHECKING:
     )
     from ._sandbox import Process, Sandbox
     from ._sandbox_models import Rollback, SandboxStatus, Snapshot
-    from ._secrets import Secret
+    from ._secrets import Closed, Secret
     from ._space import Pruned
     from ._traffic_models import ExecResult, FileStatus, ProcessStatus
     from ._webhooks import WebhookEvent, verify_webhook
@@ -57,6 +57,7 @@ __all__ = [
     "AsyncSandbox",
     "BatchStatus",
     "Client",
+    "Closed",
     "Conflict",
     "EndedAttempt",
     "ExecResult",

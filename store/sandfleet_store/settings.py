@@ -69,7 +69,6 @@ class Settings(BaseSettings):
     preempt_guard: Duration = 10.0
     rescue_within: Period = 60.0
     resume_within: Period = 1800.0
-    worker_ca_file: File | None = None
     idempotency_window: Period = 7 * _DAY
     archive_after: Duration = _DAY
     ledger_jobs: Annotated[Count, Field(ge=0)] = 20_000

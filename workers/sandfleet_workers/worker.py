@@ -22,6 +22,7 @@ from sandfleet_templates.kit import ensure_kit
 
 from .accel import choose_accel
 from .attempt import Workshop, open_workshop
+from .attempt.witness import send_leftovers
 from .caches import Caches
 from .capacity import capacity
 from .consumer import Consumer
@@ -134,6 +135,7 @@ class Worker:
                     Warming(self._shop).run(),
                     Caches(self._shop).run(),
                     trim_heap(),
+                    send_leftovers(self._shop.fleet),
                 )
             )
             stack.push_async_callback(self._running.abandon)

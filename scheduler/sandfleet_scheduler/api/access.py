@@ -97,7 +97,7 @@ async def set_tenant(name: Name, change: TenantRules, caller: Operator, context:
 @router.get("/tenants/{name}/webhook-secret")
 async def get_webhook_secret(name: Name, caller: Admin, context: Shared) -> WebhookSecret:
     """The secret that signs the tenant's webhooks."""
-    return WebhookSecret(secret=context.fleet.webhook_secret(await _visible(context, caller, name)))
+    return WebhookSecret(secret=await context.fleet.webhook_secret(await _visible(context, caller, name)))
 
 
 @router.post("/tokens", status_code=201)

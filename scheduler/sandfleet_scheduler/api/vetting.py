@@ -44,7 +44,9 @@ class Vetting:
         _check_rules(tenant, spec, need, context.settings.need("store_url"))
         if not isinstance(spec, JobSpec) or spec.after != "destroy" or isinstance(spec, BuildSpec):
             await check_snapshot_quota(context, tenant)
-        admission = await judge(context, tenant, self._actor, spec, template, origin.grant)
+        admission = await judge(
+            context, tenant, self._actor, spec, template, origin.grant, origin.source.snapshot
+        )
         if need not in self._fitting:
             await _check_fits(context, need)
             self._fitting.add(need)

@@ -12,6 +12,7 @@ from .backlog import Backlog
 from .batches import Batches
 from .connection import Connection
 from .events import Events
+from .grants import Grants
 from .history import History
 from .jobs import Jobs
 from .kept import Kept
@@ -38,6 +39,7 @@ class Ledger:
         self.audit = Audit(connection)
         self.backlog = Backlog(connection)
         self.batches = Batches(connection)
+        self.grants = Grants(connection)
         self.history = History(connection)
         self.jobs = Jobs(connection)
         self.parts = Parts(connection)

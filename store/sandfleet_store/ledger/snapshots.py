@@ -125,5 +125,9 @@ class Parts:
         await self._connection.run("begin_upload", object=name, complete_within=ms(_COMPLETE_WITHIN))
         return name
 
-    async def complete(self, sha256: str, key: str, size: int, *, shared: bool) -> None:
-        await self._connection.run("keep_part", sha256=sha256, object=key, size=str(size), shared=shared)
+    async def complete(
+        self, sha256: str, key: str, size: int, *, shared: bool, generation: int | None = None
+    ) -> bool:
+        """False if the part is not stored with this object: another came first, or its key is retired."""
+        stored = {"object": key, "size": str(size), "shared": shared, "generation": generation}
+        return bool(key == await self._connection.run("keep_part", sha256=sha256, **stored))

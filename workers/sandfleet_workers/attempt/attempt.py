@@ -16,7 +16,6 @@ import structlog
 
 from sandfleet._errors import HostError, SandfleetError
 from sandfleet._spec import JobSpec
-from sandfleet_store import policy
 from sandfleet_store.ledger.attempts import FAULT, Claim, Origin, Outcome, Spec
 from sandfleet_store.patience import Outage, patiently
 from sandfleet_templates.parts import Image
@@ -32,9 +31,10 @@ from ..vm import GuestNetwork, LocalSnapshot, Machine, Shape, VmFault
 from ..vm.driver import Damaged, DiskFull
 from ..vm.shield import stop, to_the_end
 from ..vm.startup import Unstartable
+from .clearance import clear_to_start
 from .egress import Egress
 from .host_state import CommandState, HostState
-from .secrets import Opened, Refused, open_secrets
+from .secrets import Refused, Secrets
 from .witness import Witness
 from .workshop import Workshop
 
@@ -66,9 +66,9 @@ class Attempt(ABC, Generic[Spec]):
         self._facts: dict[str, Any] = {"vmm": driver.vmm, "accel": driver.accel}
         self._state = HostState()
         self._masks = Masks()
-        self._opened: list[Opened] = []
+        self._secrets = Secrets()
         self._granted_env: dict[str, str] = {}
-        self._witness = Witness(self._ledger.audit, claim)
+        self._witness = Witness(shop.fleet, claim)
         self._session: Session | None = None
         self._teardown: asyncio.Task[None] | None = None
 
@@ -114,10 +114,7 @@ class Attempt(ABC, Generic[Spec]):
             return self._blame(error) if (error := work.exception()) else work.result()
 
     async def _work(self) -> Outcome:
-        shop, spec = self._shop, self._spec
-        if cause := policy.violation(self._claim.policy, spec, self._claim.template):
-            raise Refused(f"by the present policy of tenant {self._claim.tenant}, {cause}")
-        self._opened = await open_secrets(shop.fleet, self._claim)
+        self._secrets = await clear_to_start(self._shop, self._claim)
         return await self._work_in_a_vm()
 
     async def _work_in_a_vm(self) -> Outcome:
@@ -188,14 +185,13 @@ class Attempt(ABC, Generic[Spec]):
 
     def _take_up_secrets(self, stack: AsyncExitStack) -> None:
         """Those that its ancestors were given may live on in it, and are masked too."""
-        state, opened = self._state, self._opened
-        delivered = [each.value for each in opened if not each.secret.hosts]
+        state, opened, delivered = self._state, self._secrets.opened, self._secrets.in_memory
         state.masked = [*(value for value in state.masked if value not in delivered), *delivered][
             -_MOST_MASKED:
         ]
         state.salt = secrets.token_hex(16)
         self._masks = Masks([*state.masked, *(each.value for each in opened if each.secret.hosts)])
-        self._egress = Egress(self._shop, self._claim, opened, self._masks, self._witness)
+        self._egress = Egress(self._shop, self._claim, self._secrets, self._masks, self._witness)
         stack.push_async_callback(self._egress.close)
 
     async def _take_charge(self, stack: AsyncExitStack) -> None:
@@ -205,7 +201,7 @@ class Attempt(ABC, Generic[Spec]):
         if self._spec.disk_rate:
             await self._machine.throttle_disk(self._spec.disk_rate)
         env = await self._egress.equip(self._machine.guest, again=bool(origin and origin.own))
-        self._granted_env = env | {each.secret.name: each.in_guest for each in self._opened}
+        self._granted_env = env | {each.secret.name: each.in_guest for each in self._secrets.opened}
 
     def _inherited(self) -> HostState:
         """Where the defaults of its commands come from, after the spec and before the image."""

@@ -1,6 +1,5 @@
 """An attempt's gateway: what it lets through, and what the audit trail and the result learn of it."""
 
-from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from typing import Any, TypeVar
 
@@ -11,7 +10,7 @@ from ..gateway import Access, Brokered, Gateway
 from ..guest import Guest, GuestError
 from ..masking import Masks
 from ..vm.network import GuestNetwork
-from .secrets import Opened
+from .secrets import Secrets
 from .witness import Witness
 from .workshop import Workshop
 
@@ -20,7 +19,7 @@ _Entry = TypeVar("_Entry", bound=NetworkDecision | Package)
 
 class Egress:
     def __init__(
-        self, shop: Workshop, claim: Claim[Any], opened: Sequence[Opened], masks: Masks, witness: Witness
+        self, shop: Workshop, claim: Claim[Any], secrets: Secrets, masks: Masks, witness: Witness
     ) -> None:
         self._gateways, self._masks, self._witness = shop.gateways, masks, witness
         self._access = Access(
@@ -30,10 +29,11 @@ class Egress:
             private_packages=claim.rules.private_packages,
             brokered=[
                 Brokered(each.secret.name, each.in_guest, each.value, tuple(each.secret.hosts))
-                for each in opened
+                for each in secrets.opened
                 if each.secret.hosts
             ],
-            ca_seed=shop.fleet.derive(f"authority:{claim.tenant}"),
+            ca_seed=secrets.ca_seed,
+            earlier_ca_seeds=secrets.earlier_ca_seeds,
             watch=self._note,
         )
         self._open = AsyncExitStack()

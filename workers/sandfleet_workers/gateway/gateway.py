@@ -95,7 +95,8 @@ class Gateway:
         self._journal = Journal(access.watch)
         rate = access.rate * 2**20 if access.rate else None
         self._sent, self._received = Meter(rate), Meter(rate)
-        self._means = Means(access, cache(lambda: Authority(access.ca_seed)), shared.trust, asyncio.Lock())
+        authority = cache(lambda: Authority(access.ca_seed, access.earlier_ca_seeds))
+        self._means = Means(access, authority, shared.trust, asyncio.Lock())
         self._lookups, self._querying = asyncio.Semaphore(_LOOKUPS_AT_ONCE), asyncio.Lock()
         self._connections: dict[asyncio.Task[None], tuple[str, int, int]] = {}
 

@@ -31,7 +31,8 @@ class Catalog(Protocol):
     async def begin(self, sha256: str) -> str:
         """A key to write the part to."""
 
-    async def complete(self, sha256: str, key: str, size: int, *, shared: bool) -> None: ...
+    async def complete(self, sha256: str, key: str, size: int, *, shared: bool, generation: int) -> bool:
+        """False if that object is not wanted: another came first, or a rotation has retired its key."""
 
 
 @dataclass(frozen=True)
@@ -85,19 +86,25 @@ class Shelf:
 
     async def upload_part(self, pins: Pins, role: str, part: Part) -> None:
         async with self._parts.turn(("upload", part.sha256)):
-            if await self._catalog.find(part.sha256):
-                return
-            # Room for the draft, and for its copy in a store that is a folder on the same disk.
-            async with self._parts.draft(2 * pins.space(part.sha256)) as draft:
-                try:
-                    size = await in_bulk(
-                        codec.compress, pins.path(part.sha256), draft, part.sha256, await self._keyring()
-                    )
-                except ValueError as error:
-                    raise Damaged(role, part.sha256, str(error)) from error
-                key = await self._catalog.begin(part.sha256)
-                await self._store.put_file(key, draft)
-            await self._catalog.complete(part.sha256, key, size, shared=part.shared)
+            while not await self._catalog.find(part.sha256):
+                if await self._upload(pins, role, part, await self._keyring()):
+                    return
+
+    async def _upload(self, pins: Pins, role: str, part: Part, keyring: Keyring) -> bool:
+        # Room for the draft, and for its copy in a store that is a folder on the same disk.
+        async with self._parts.draft(2 * pins.space(part.sha256)) as draft:
+            try:
+                size = await in_bulk(codec.compress, pins.path(part.sha256), draft, part.sha256, keyring)
+            except ValueError as error:
+                raise Damaged(role, part.sha256, str(error)) from error
+            key = await self._catalog.begin(part.sha256)
+            await self._store.put_file(key, draft)
+        if await self._catalog.complete(
+            part.sha256, key, size, shared=part.shared, generation=keyring.newest
+        ):
+            return True
+        await self._store.delete(key)
+        return False
 
     async def fetch_part(self, pins: Pins, role: str, part: Part) -> None:
         async with self._parts.turn(("fetch", part.sha256)):
@@ -107,7 +114,7 @@ class Shelf:
                 raise Damaged(role, part.sha256, "the fleet has no record of it")
             async with self._parts.draft() as stored, self._parts.draft() as draft:
                 try:
-                    await self._download(key, stored)
+                    await self._download(part, key, stored)
                     await in_bulk(codec.expand, stored, draft, part.sha256, part.size, await self._keyring())
                 except NotFound as error:
                     raise Damaged(role, part.sha256, f"{self._store.uri(key)} is missing") from error
@@ -115,11 +122,18 @@ class Shelf:
                     raise Damaged(role, part.sha256, f"{self._store.uri(key)}: {error}") from error
                 await pins.put(part.sha256, draft)
 
-    async def _download(self, key: str, target: Path) -> None:
-        with await in_thread(target.open, "xb") as file:
-            async with aclosing(self._store.read(key)) as chunks:
-                async for chunk in chunks:
-                    await in_thread(file.write, chunk)
+    async def _download(self, part: Part, key: str, target: Path) -> None:
+        try:
+            with await in_thread(target.open, "xb") as file:
+                async with aclosing(self._store.read(key)) as chunks:
+                    async for chunk in chunks:
+                        await in_thread(file.write, chunk)
+        except NotFound:
+            moved = await self._catalog.find(part.sha256)  # by a key rotation
+            if not moved or moved == key:
+                raise
+            target.unlink()
+            await self._download(part, moved, target)
 
 
 def _as_stored(snapshot: LocalSnapshot) -> dict[str, Part]:
