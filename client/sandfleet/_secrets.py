@@ -58,6 +58,13 @@ class SecretSpec(Written):
         return self
 
 
+class Closed(Reported):
+    """Memory that holds a value which may no longer be used. `disk_only` still opens the files."""
+
+    source: str = Field(description="The job or sandbox whose memory it is")
+    snapshot: str | None = Field(None, description="Null for a running sandbox, until its next freeze")
+
+
 class Secret(Reported):
     name: str
     tenant: str
@@ -66,6 +73,9 @@ class Secret(Reported):
     templates: list[str] | None = None
     created_at: datetime
     expires_at: datetime | None = None
+    closed: list[Closed] | None = Field(
+        None, description="In the answer to a set or a remove: what can no longer be resumed or started from"
+    )
 
 
 class SecretList(Reported):

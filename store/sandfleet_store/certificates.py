@@ -4,6 +4,7 @@ import hmac
 import os
 import ssl
 from datetime import UTC, datetime
+from ipaddress import IPv4Network
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes
@@ -12,6 +13,7 @@ from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption,
 from cryptography.x509.oid import NameOID
 
 _ALWAYS = datetime(2020, 1, 1, tzinfo=UTC), datetime(2120, 1, 1, tzinfo=UTC)
+_NO_NAME, _NO_ADDRESS = x509.DNSName("invalid"), x509.IPAddress(IPv4Network("0.0.0.0/32"))
 _SIGNS_CERTIFICATES = x509.KeyUsage(False, False, False, False, False, True, True, False, False)
 
 
@@ -31,10 +33,14 @@ class Issuer:
     def certificate(self) -> bytes:
         return self._sign(self._draft().serial_number(1), _ALWAYS)
 
-    def cross_sign(self, other: "Issuer", name: x509.GeneralName) -> bytes:
-        """With this, whoever trusts us also trusts what `other` issues, but only for `name`."""
+    def cross_sign(self, other: "Issuer", only: x509.DNSName | x509.IPAddress) -> bytes:
+        """With this, whoever trusts us also trusts what `other` issues, for one name or network."""
+        # A constraint binds only names of its own kind, so the other kind is given one that nothing has.
+        rest = _NO_ADDRESS if isinstance(only, x509.DNSName) else _NO_NAME
         draft = other._draft().serial_number(x509.random_serial_number())
-        return self._sign(draft.add_extension(x509.NameConstraints([name], None), critical=True), _ALWAYS)
+        return self._sign(
+            draft.add_extension(x509.NameConstraints([only, rest], None), critical=True), _ALWAYS
+        )
 
     def issue(
         self,
@@ -44,7 +50,8 @@ class Issuer:
     ) -> bytes:
         """A new private key, followed by its certificate."""
         key = ec.generate_private_key(ec.SECP256R1())
-        subject = _named(str(name.value)[-64:])
+        # Not the name itself, which may be too long, and which OpenSSL would hold against a constraint.
+        subject = _named("Sandfleet endpoint")
         return key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()) + self._sign(
             x509.CertificateBuilder(subject_name=subject, public_key=key.public_key())
             .serial_number(x509.random_serial_number())

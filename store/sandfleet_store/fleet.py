@@ -2,20 +2,22 @@
 
 import asyncio
 import base64
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
+from datetime import UTC, datetime
 
 import structlog
 
 from sandfleet._errors import HostError, Unavailable
 from sandfleet._webhooks import SECRET_PREFIX
 
-from .keys import Keyring, Keys
+from .exposure import Values
+from .keys import Keys
 from .ledger import Ledger
 from .ledger.connection import LoginRefused
 from .ledger.requirements import check_durability
-from .ledger.tenants import DEFAULT, Tenant
+from .ledger.tenants import Tenant
 from .messages import Sender
 from .objects import ObjectStore, open_store
 from .patience import patiently
@@ -39,24 +41,23 @@ class Fleet:
     keys: Keys
     vault: Vault
     trail: Trail
-    first_keyring: Keyring
 
-    def derive(self, purpose: str) -> bytes:
-        """A key that stays the same when the fleet key changes."""
-        return self.first_keyring.derive(purpose, 0)
+    async def values(self, tenant: str, names: Sequence[str]) -> Values:
+        stored, found = await self.vault.find(tenant, names), await self.ledger.tenants.get(tenant)
+        assert found
+        return Values(stored, await self.keys.load(), found.salt)
 
-    async def rotate_key(self) -> int:
-        """Return how many secrets were encrypted anew. After an interruption, run it again."""
-        await self.keys.rotate()
-        await self.ledger.audit.note(DEFAULT, "key.rotated", DEFAULT, "operator")
-        return sum([await self.vault.reseal(tenant.name) for tenant in await self.ledger.tenants.all()])
+    async def webhook_keys(self, tenant: Tenant) -> list[bytes]:
+        """The present one, then those that a rotation has yet to retire.
 
-    def webhook_key(self, tenant: Tenant) -> bytes:
-        """Derived and not stored, so that a copy of Redis is not enough to sign a webhook."""
-        return self.derive(f"webhook:{tenant.name}:{tenant.salt}")
+        They are derived and not stored, so that a copy of Redis is not enough to sign a webhook.
+        """
+        rotation, keyring, now = await self.keys.rotation(), await self.keys.load(), datetime.now(UTC)
+        signing = [rotation.generation, *(each for each, ends in rotation.overlaps.items() if ends > now)]
+        return [keyring.derive(f"webhook:{tenant.name}:{tenant.salt}", each) for each in signing]
 
-    def webhook_secret(self, tenant: Tenant) -> str:
-        return SECRET_PREFIX + base64.b64encode(self.webhook_key(tenant)).decode()
+    async def webhook_secret(self, tenant: Tenant) -> str:
+        return SECRET_PREFIX + base64.b64encode((await self.webhook_keys(tenant))[0]).decode()
 
 
 @asynccontextmanager
@@ -72,10 +73,10 @@ async def open_fleet(settings: Settings) -> AsyncIterator[Fleet]:
         sender = Sender(url)
         stack.callback(sender.close)
         keys = Keys(ledger.connection, fleet_key, old.get_secret_value() if old else None)
-        keyring = await patiently("opening the ledger", lambda: _open_ledger(ledger, keys, settings))
+        await patiently("opening the ledger", lambda: _open_ledger(ledger, keys, settings))
         await _check_store(store, _CHECK_STORE_WITHIN * settings.deadline_scale)
         vault, trail = Vault(ledger.connection, keys), Trail(ledger, store)
-        yield Fleet(settings, ledger, store, Records(ledger, store), sender, keys, vault, trail, keyring)
+        yield Fleet(settings, ledger, store, Records(ledger, store), sender, keys, vault, trail)
 
 
 async def _check_store(store: ObjectStore, seconds: float) -> None:
@@ -90,10 +91,10 @@ async def _check_store(store: ObjectStore, seconds: float) -> None:
         checking.cancel()
 
 
-async def _open_ledger(ledger: Ledger, keys: Keys, settings: Settings) -> Keyring:
+async def _open_ledger(ledger: Ledger, keys: Keys, settings: Settings) -> None:
     try:
         await ledger.open()
     except LoginRefused as error:
         raise HostError(f"{error}; check SANDFLEET_REDIS_URL") from None
     await check_durability(ledger.connection, allow_lossy=settings.allow_lossy_redis)
-    return await keys.load()
+    await keys.load()

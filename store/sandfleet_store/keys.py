@@ -2,15 +2,17 @@
 
 import base64
 import hmac
+import json
 import secrets
 from dataclasses import dataclass, field
+from datetime import datetime
 
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from sandfleet._errors import HostError
 
-from .ledger.connection import Connection
+from .ledger.connection import Connection, moment, ms
 
 _KEY, _NONCE = 32, 12
 
@@ -48,6 +50,18 @@ class Keyring:
             return cipher.decrypt(sealed[:_NONCE], sealed[_NONCE:], place.encode())
         except (ValueError, InvalidTag):
             raise HostError(f"{place} does not decrypt: it was changed in Redis") from None
+
+
+@dataclass(frozen=True)
+class Rotation:
+    """Which generation webhook secrets, tenants' authorities and placeholders follow.
+
+    It is the newest, except in a fleet last rotated by release 0.1.0, which left them at the first.
+    """
+
+    generation: int
+    overlaps: dict[int, datetime]  # until when each earlier one signs webhooks too
+    unfinished: str | None  # the fingerprint of the fleet key that began it, while old objects may remain
 
 
 def _fingerprint(fleet_key: bytes) -> str:
@@ -88,19 +102,31 @@ class Keys:
                     f"SANDFLEET_FLEET_KEY is not the key of the fleet that uses {self._connection.name}"
                 )
             else:
+                # Not random, so that until a rotation the fleet key alone opens the object store.
                 keyring = Keyring((derive(self._own, "first generation"),))
-            await self._put(keyring, known or None, alone=False)
+            await self._put(keyring, known or None)
 
-    async def rotate(self) -> Keyring:
-        """Add a generation that no other fleet key opens, and take the keyring from all of those."""
+    async def rotation(self) -> Rotation:
+        """Read it before the keyring, which then has its generation."""
+        found = await self._connection.hash("rotation")
+        overlaps = {int(each): moment(ends) for each, ends in json.loads(found.get("overlaps", "{}")).items()}
+        return Rotation(int(found.get("generation", 0)), overlaps, found.get("unfinished"))
+
+    async def rotate(self, overlap: float) -> Rotation:
+        """Add a generation that no other fleet key opens, and take the keyring from all of those.
+
+        If this fleet key has done so, and has not called `finish` since, that rotation stands.
+        """
         while True:
             keyring, wrapped = await self._load()
+            if (rotation := await self.rotation()).unfinished == _fingerprint(self._own):
+                return rotation
             keyring = Keyring((*keyring.generations, secrets.token_bytes(_KEY)))
-            if await self._put(keyring, wrapped, alone=True):
-                return keyring
+            await self._put(keyring, wrapped, generation=keyring.newest, overlap=ms(overlap))
 
-    async def _put(self, keyring: Keyring, seen: str | None, *, alone: bool) -> bool:
+    async def finish(self, rotation: Rotation) -> None:
+        await self._connection.run("finish_rotation", generation=rotation.generation)
+
+    async def _put(self, keyring: Keyring, seen: str | None, **rotation: int) -> None:
         own, wrapped = _fingerprint(self._own), _wrap(keyring, self._own)
-        return bool(
-            await self._connection.run("put_keyring", own=own, wrapped=wrapped, seen=seen, alone=alone)
-        )
+        await self._connection.run("put_keyring", own=own, wrapped=wrapped, seen=seen, **rotation)

@@ -23,6 +23,9 @@ class Grant(BaseModel, frozen=True):
     disk_rate: float | None = None
     secrets: list[str] = []  # its ancestors' too, which may live on in it
     held_by: str | None = None  # the job whose export must be approved before its files may leave
+    # A worker sets these before it starts the VM.
+    in_memory: dict[str, str] | None = None  # the digest of each secret's value that its memory may hold
+    key_generation: int = 0  # of its placeholders, and of the oldest authority that it may trust
 
 
 def matches(patterns: Sequence[str] | None, *names: str) -> bool:
@@ -98,6 +101,27 @@ def unreachable(secret: Secret, network: Network) -> bool:
     pairs = [(Destination.parse(a), Destination.parse(b)) for a in secret.hosts for b in network.allow]
     meet = any((a.names(b.host) or b.names(a.host)) and a.ports & b.ports for a, b in pairs)
     return bool(secret.hosts) and not meet
+
+
+def export_refusal(spec: MachineSpec, held_by: str, verdict: str) -> str | None:
+    """For work that starts from the VM of a job whose export a rule holds."""
+    if verdict == "rejected":
+        return f"it could read the files of job {held_by}, whose export was rejected"
+    if verdict == "held" and not isinstance(spec, JobSpec):
+        return f"a sandbox could read the files of job {held_by}, whose export is not approved"
+    return None
+
+
+def holds(
+    policy: Policy, spec: MachineSpec, template: str, grant: Grant, held_by: str | None
+) -> tuple[str | None, str | None]:
+    """Why it must wait for an approval, and why its artifacts must. It starts with the files of `held_by`."""
+    inherited = f"it starts from job {held_by}, whose export is held" if held_by else None
+    held = hold_reason(policy, "run", spec, template, grant) or inherited  # its log could show files
+    export = hold_reason(policy, "artifacts", spec, template, grant) or inherited
+    if not isinstance(spec, JobSpec):  # files leave a sandbox at any time
+        return held or export, None
+    return held, export if spec.artifacts or spec.after != "destroy" else None
 
 
 def hold_reason(

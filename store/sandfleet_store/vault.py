@@ -35,6 +35,11 @@ class Stored:
         return keyring.unseal(self.sealed, _place(self.secret)).decode()
 
 
+def no_such_secret(tenant: str, name: str) -> str:
+    advice = f"store it with `sandfleet secret set {name}`"
+    return f"tenant {tenant} has no secret {name}, or it has expired; {advice}"
+
+
 def _place(secret: Secret) -> str:
     """Whoever can write to Redis cannot send a value, or a minter's, somewhere else."""
     bound = json.dumps([secret.hosts, secret.templates, secret.minter])
@@ -43,7 +48,9 @@ def _place(secret: Secret) -> str:
 
 def _encode(secret: Secret, value: str, keyring: Keyring) -> str:
     sealed = keyring.seal(value.encode(), _place(secret))
-    return json.dumps({"format": FORMAT, **secret.model_dump(mode="json"), "sealed": sealed})
+    return json.dumps(
+        {"format": FORMAT, **secret.model_dump(mode="json", exclude={"closed"}), "sealed": sealed}
+    )
 
 
 class Vault:
@@ -54,25 +61,30 @@ class Vault:
         now, scope = datetime.now(UTC), spec.model_dump(include={"minter", "hosts", "templates"})
         expires_at = now + timedelta(seconds=spec.expires) if spec.expires else None
         secret = Secret(name=name, tenant=tenant, created_at=now, expires_at=expires_at, **scope)
-        stored = _encode(secret, spec.value or "", await self._keys.load())
         noted = {"event": "secret.set", "actor": actor, "more": details(scope)}
-        if await self._change(secret, stored=stored, **noted) == "full":
+        outcome = "rotated"
+        while outcome == "rotated":
+            keyring = await self._keys.load()
+            stored = _encode(secret, spec.value or "", keyring)
+            outcome = await self._change(secret, stored=stored, generation=keyring.newest, **noted)
+        if outcome == "full":
             raise InvalidRequest(
                 f"tenant {tenant} has {MAX_SECRETS} secrets, which is the limit; remove some"
             )
         return secret
 
-    async def get(self, tenant: str, names: Sequence[str]) -> list[Stored]:
+    async def find(self, tenant: str, names: Sequence[str]) -> dict[str, Stored]:
+        """Those of them that are there, and have not expired."""
         with self._connection.redis() as redis:
             texts = await redis.hmget(key("secrets", tenant), names) if names else []
-        found = [text and Stored.parse(text.decode()) for text in texts]
-        for name, stored in zip(names, found, strict=True):
-            if not stored or stored.expired:
-                raise NotFound(
-                    f"tenant {tenant} has no secret {name}, or it has expired; "
-                    f"store it with `sandfleet secret set {name}`"
-                )
-        return found
+        found = (Stored.parse(text.decode()) for text in texts if text)
+        return {stored.secret.name: stored for stored in found if not stored.expired}
+
+    async def get(self, tenant: str, names: Sequence[str]) -> list[Stored]:
+        found = await self.find(tenant, names)
+        if absent := [name for name in names if name not in found]:
+            raise NotFound(no_such_secret(tenant, absent[0]))
+        return [found[name] for name in names]
 
     async def listed(self, tenant: str) -> list[Secret]:
         return [stored.secret for stored in await self._all(tenant) if not stored.expired]
@@ -101,6 +113,6 @@ class Vault:
             Stored.parse(text) for _, text in sorted((await self._connection.hash("secrets", tenant)).items())
         ]
 
-    async def _change(self, secret: Secret, **change: str) -> str:
+    async def _change(self, secret: Secret, **change: str | int) -> str:
         where = {"tenant": secret.tenant, "name": secret.name, "most": MAX_SECRETS}
         return str(await self._connection.run("put_secret", **where, **change))

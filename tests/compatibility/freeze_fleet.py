@@ -6,6 +6,7 @@ import subprocess
 from dataclasses import replace
 
 from sandfleet_scheduler.retention import Retention
+from sandfleet_store.rotation import rotate
 from tests.compatibility.samples import FOR_EVER, SETTINGS, answer, dump_ledger, to_json, write_table
 from tests.support.cluster import SANDFLEET, SMALL, Cluster, clean_environment, wait_for_output
 from tests.support.processes import wait_until
@@ -33,7 +34,7 @@ async def freeze(folder, scratch):
                 at_once = fleet.settings.model_copy(update={"archive_after": 0})
                 await Retention(replace(fleet, settings=at_once)).archive()
                 await fleet.trail.seal(TENANT)
-                await fleet.rotate_key()
+                await rotate(fleet)
                 ids |= _later_work(cluster, client, receiver, scratch)
                 await fleet.ledger.sandboxes.extend(ids["sandbox"], FOR_EVER)
                 await fleet.ledger.snapshots.keep(next(client.snapshots()).id, FOR_EVER)

@@ -6,7 +6,7 @@ import zlib
 from pathlib import Path
 
 from sandfleet_cli.batch import results
-from sandfleet_store import log_format, trail
+from sandfleet_store import cipher, log_format, trail
 from sandfleet_store.keys import Keyring
 from sandfleet_store.ledger import connection
 from sandfleet_templates.agent import link
@@ -15,7 +15,6 @@ from sandfleet_workers.attempt.host_state import HostState
 from sandfleet_workers.gateway.state import State
 from sandfleet_workers.guest import ChannelState
 from sandfleet_workers.session.state import SessionState
-from sandfleet_workers.snapshots import cipher
 from sandfleet_workers.vm import manifest, sparse
 
 STORED = Path(__file__).with_name("stored")

@@ -20,10 +20,11 @@ class Catalog:
     async def begin(self, sha256):
         return f"parts/{sha256}-{secrets.token_hex(4)}"
 
-    async def complete(self, sha256, key, size, *, shared):
+    async def complete(self, sha256, key, size, *, shared, generation):
         self.keys[sha256], self.sizes[sha256] = key, size
         if shared:
             self.shared.add(sha256)
+        return True
 
 
 async def keyring():

@@ -5,8 +5,11 @@ import ipaddress
 import json
 import ssl
 import time
-from collections.abc import Sequence
-from functools import cached_property
+from collections import Counter, defaultdict
+from collections.abc import AsyncIterator, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from functools import cached_property, partial
 
 import httpx
 import structlog
@@ -25,6 +28,7 @@ log = structlog.get_logger()
 _TIMEOUT = 15.0
 _CONNECT_TIMEOUT = 5.0
 _AT_ONCE = 256
+_FOR_EACH_TENANT = 16  # also beyond `_AT_ONCE`, which other tenants' slow receivers may have filled
 
 
 class Refused(Exception):
@@ -42,7 +46,7 @@ async def vetted(url: httpx.URL, granted: Sequence[Network], resolver: Resolver 
     return allowed
 
 
-def signed(status: JobStatus, key: bytes, now: int) -> tuple[dict[str, str], bytes]:
+def signed(status: JobStatus, keys: Sequence[bytes], now: int) -> tuple[dict[str, str], bytes]:
     """The id is the same on every try, so that a receiver can drop repeats."""
     data = status.model_dump(mode="json", exclude={"webhook"})
     body = json.dumps(
@@ -54,19 +58,40 @@ def signed(status: JobStatus, key: bytes, now: int) -> tuple[dict[str, str], byt
         "user-agent": f"sandfleet/{__version__}",
         "webhook-id": message,
         "webhook-timestamp": str(now),
-        "webhook-signature": signature(key, message, now, body),
+        "webhook-signature": " ".join(signature(key, message, now, body) for key in keys),
     }
     return headers | ({"traceparent": status.traceparent} if status.traceparent else {}), body
+
+
+class _Turns:
+    def __init__(self) -> None:
+        self._sending: Counter[str] = Counter()
+        self._freed = asyncio.Event()
+
+    @asynccontextmanager
+    async def take(self, tenant: str) -> AsyncIterator[None]:
+        while self._sending.total() >= _AT_ONCE and self._sending[tenant] >= _FOR_EACH_TENANT:
+            self._freed.clear()
+            await self._freed.wait()
+        self._sending[tenant] += 1
+        try:
+            yield
+        finally:
+            self._sending[tenant] -= 1
+            self._freed.set()
 
 
 class Webhooks:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
         self._tasks: dict[str, asyncio.Task[None]] = {}
+        self._turns = _Turns()
+        # A lookup cannot be cancelled, so a tenant's slow name server must hold only threads of its own.
+        self._lookups: dict[str, Executor] = defaultdict(lambda: ThreadPoolExecutor(4, "webhook-lookup"))
 
     def deliver(self, tenant: str, job: str) -> None:
-        """What is dropped here stays in the ledger's outbox, and comes again."""
-        if job not in self._tasks and len(self._tasks) < _AT_ONCE:
+        """The ledger hands out a bounded number for each tenant, and each again until it is settled."""
+        if job not in self._tasks:
             self._tasks[job] = asyncio.create_task(self._deliver(tenant, job))
             self._tasks[job].add_done_callback(lambda _: self._tasks.pop(job))
 
@@ -74,33 +99,44 @@ class Webhooks:
         await asyncio.gather(*map(stop, list(self._tasks.values())))
 
     async def _deliver(self, tenant: str, job: str) -> None:
-        outbox, pauses = self._fleet.ledger.webhooks, self._fleet.settings.webhook_retries
         try:
-            if not await outbox.pending(tenant, job):
-                return
-            try:
-                async with asyncio.timeout(_TIMEOUT):
-                    failure = await self._send(tenant, job)
-            except (Refused, NotFound, httpx.InvalidURL, UnicodeError) as error:
-                failure, pauses = str(error), []
-            except (TimeoutError, httpx.TimeoutException):
-                failure = "the receiver did not answer in time"
-            except (OSError, httpx.HTTPError) as error:
-                failure = str(error) or type(error).__name__
-            outcome = await outbox.settle(tenant, job, failure=failure, pauses=pauses)
-            log.info("webhook", job=job, tenant=tenant, outcome=outcome, cause=failure)
+            async with self._turns.take(tenant):
+                if await self._fleet.ledger.webhooks.pending(tenant, job):
+                    await self._try(tenant, job)
         except SandfleetError as error:
             log.warning("webhook postponed", job=job, tenant=tenant, cause=str(error))
 
-    async def _send(self, tenant_name: str, job: str) -> str | None:
-        """Return what went wrong, if anything."""
+    async def _try(self, tenant: str, job: str) -> None:
+        pauses = self._fleet.settings.webhook_retries
+        try:
+            request = await self._prepare(tenant, job)  # the fleet's own time is not the receiver's
+            failure = await self._send(tenant, *request)
+        except (Refused, NotFound, httpx.InvalidURL, UnicodeError) as error:
+            failure, pauses = str(error), []
+        outcome = await self._fleet.ledger.webhooks.settle(tenant, job, failure=failure, pauses=pauses)
+        log.info("webhook", job=job, tenant=tenant, outcome=outcome, cause=failure)
+
+    async def _prepare(self, tenant_name: str, job: str) -> tuple[httpx.URL, dict[str, str], bytes]:
         record = await self._fleet.records.get(tenant_name, job)
+        status = await self._fleet.records.status(record)
         tenant = await self._fleet.ledger.tenants.get(tenant_name)
         assert tenant is not None
-        status = await self._fleet.records.status(record)
-        headers, body = signed(status, self._fleet.webhook_key(tenant), int(time.time()))
-        url = httpx.URL(record.fields["webhook"])
-        *others, last = await vetted(url, self._fleet.settings.webhook_allow)
+        keys = await self._fleet.webhook_keys(tenant)
+        return httpx.URL(record.fields["webhook"]), *signed(status, keys, int(time.time()))
+
+    async def _send(self, tenant: str, url: httpx.URL, headers: dict[str, str], body: bytes) -> str | None:
+        """Return what went wrong, if anything."""
+        try:
+            async with asyncio.timeout(_TIMEOUT):
+                return await self._dial(tenant, url, headers, body)
+        except (TimeoutError, httpx.TimeoutException):
+            return "the receiver did not answer in time"
+        except (OSError, httpx.HTTPError) as error:
+            return str(error) or type(error).__name__
+
+    async def _dial(self, tenant: str, url: httpx.URL, headers: dict[str, str], body: bytes) -> str | None:
+        resolver = partial(resolve, threads=self._lookups[tenant])
+        *others, last = await vetted(url, self._fleet.settings.webhook_allow, resolver)
         for address in others:
             try:
                 return await self._post(url, address, headers, body)

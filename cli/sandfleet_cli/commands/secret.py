@@ -8,8 +8,10 @@ from typing import Annotated
 import typer
 
 from sandfleet import _secrets
+from sandfleet._errors import HostError, InvalidRequest
 from sandfleet._textfile import decode
 from sandfleet._transport import finish
+from sandfleet._units import parse_duration
 
 from ..connect import connect
 from ..names import Tenant
@@ -33,6 +35,14 @@ def _read_value() -> str:
     return re.sub(r"\r?\n\Z", "", decode(data, "standard input"))
 
 
+def _report_change(changed: _secrets.Secret, line: str, json: bool) -> None:
+    report(changed, line, json)
+    if changed.closed and not json:
+        print("This closes the memory of these, which holds the value. --disk-only still opens their files.")
+        rows = [(each.source, each.snapshot or "running: from its next freeze") for each in changed.closed]
+        print_table(["JOB OR SANDBOX", "SNAPSHOT"], rows)
+
+
 @secret.command("set", epilog="Example: sandfleet secret set API_KEY --host api.example.test < key.txt")
 def set_secret(
     name: Name,
@@ -54,7 +64,7 @@ def set_secret(
     _secrets.route(name)
     fields = {"hosts": hosts, "templates": templates, "expires": expires, "minter": minter}
     fields["value"] = None if minter else _read_value()
-    report(finish(_secrets.put(connect().session, name, fields, tenant)), f"stored {name}", json)
+    _report_change(finish(_secrets.put(connect().session, name, fields, tenant)), f"stored {name}", json)
 
 
 @secret.command("list", epilog="Example: sandfleet secret list")
@@ -81,24 +91,49 @@ def list_secrets(tenant: Tenant = None, json: Json = False) -> None:
 
 @secret.command(epilog="Example: sandfleet secret remove API_KEY")
 def remove(name: Name, tenant: Tenant = None, json: Json = False) -> None:
-    """Remove a secret. Work that names it no longer starts or resumes."""
-    report(finish(_secrets.remove(connect().session, name, tenant)), f"removed {name}", json)
+    """Remove a secret. Work that names it, or whose saved memory holds it, no longer starts."""
+    _report_change(finish(_secrets.remove(connect().session, name, tenant)), f"removed {name}", json)
 
 
 @key.command(epilog="Example: SANDFLEET_OLD_FLEET_KEY=$old SANDFLEET_FLEET_KEY=$new sandfleet key rotate")
-def rotate(json: Json = False) -> None:
-    """Encrypt with a new key from now on, and let no fleet key but SANDFLEET_FLEET_KEY open the fleet.
+def rotate(
+    overlap: Annotated[
+        str, typer.Option(metavar="TIME", help="How long webhooks are signed with the old secrets too.")
+    ] = "7d",
+    json: Json = False,
+) -> None:
+    """Encrypt all that is stored with a new key, and let no fleet key but SANDFLEET_FLEET_KEY open the fleet.
 
     Needs a server's settings. First restart all servers and workers with both keys: see docs/secrets.md.
     """
     import asyncio
 
+    from sandfleet_store import rotation
     from sandfleet_store.fleet import open_fleet
     from sandfleet_store.settings import Settings
 
-    async def run() -> int:
-        async with open_fleet(Settings.load()) as fleet:
-            return await fleet.rotate_key()
+    try:
+        seconds = parse_duration(overlap)
+    except ValueError as error:
+        raise InvalidRequest(f"--overlap: {error}") from None
 
-    count = asyncio.run(run())
-    report({"secrets": count}, f"rotated, and encrypted {count} secrets anew", json)
+    def progress(so_far: rotation.Rotated) -> None:
+        if so_far.parts % 100 == 0:
+            print(f"sandfleet: encrypted {so_far.parts} parts of snapshots so far", file=sys.stderr)
+
+    async def run() -> rotation.Rotated:
+        async with open_fleet(Settings.load()) as fleet:
+            return await rotation.rotate(fleet, seconds, progress)
+
+    done = asyncio.run(run())
+    summary = (
+        f"rotated, and encrypted {done.secrets} secrets and {done.parts} parts of snapshots anew\n"
+        "every tenant has a new webhook secret, which `sandfleet tenant webhook-secret NAME` prints; "
+        f"the old ones sign too until {local_time(done.overlap_ends)}"
+    )
+    report(vars(done) | {"overlap_ends": done.overlap_ends.isoformat()}, summary, json)
+    if done.damaged:
+        raise HostError(
+            f"{len(done.damaged)} objects keep their old key. No snapshot of this fleet can use them, "
+            "so delete them unless you mean to recover them:\n" + "\n".join(done.damaged[:20])
+        )

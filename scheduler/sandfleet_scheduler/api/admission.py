@@ -7,7 +7,7 @@ from typing import Any
 from sandfleet._errors import Forbidden, InvalidRequest, NotFound
 from sandfleet._spec import JobSpec, MachineSpec, Upload
 from sandfleet._templates import BuildSpec
-from sandfleet_store import policy
+from sandfleet_store import exposure, policy
 from sandfleet_store.ledger.submission import Admission
 from sandfleet_store.ledger.tenants import Tenant
 from sandfleet_store.policy import Grant
@@ -23,24 +23,29 @@ def refuse_violation(tenant: Tenant, cause: str | None) -> None:
 
 
 async def judge(
-    context: Context, tenant: Tenant, actor: str, spec: MachineSpec, template: str, parent: Grant | None
+    context: Context,
+    tenant: Tenant,
+    actor: str,
+    spec: MachineSpec,
+    template: str,
+    parent: Grant | None,
+    snapshot: str | None,
 ) -> Admission:
+    """`snapshot` is None while the job that it starts from has yet to leave one. Its worker checks that."""
     rules = tenant.rules.policy
     refuse_violation(tenant, policy.violation(rules, spec, template))
     if parent and (cause := policy.widening(spec, parent)):
         raise Forbidden(cause)
     await _check_secrets(context, tenant.name, spec, template)
+    if snapshot and parent and parent.secrets and not spec.disk_only:
+        values = await context.fleet.values(tenant.name, parent.secrets)
+        if cause := values.closed_by(parent, template):
+            raise Forbidden(exposure.refusal(spec.from_, cause))
     held_by = await _unreleased(context, spec, parent)
     secrets = sorted({*spec.secrets, *(parent.secrets if parent else ())})
     grant = Grant(secrets=secrets, **spec.model_dump(include={"network", "network_rate", "disk_rate"}))
     refuse_violation(tenant, policy.inherited_violation(rules, grant))
-    inherited = f"it starts from job {held_by}, whose export is held" if held_by else None
-    held = policy.hold_reason(rules, "run", spec, template, grant) or inherited  # its log could show files
-    export = policy.hold_reason(rules, "artifacts", spec, template, grant) or inherited
-    if not isinstance(spec, JobSpec):  # files leave a sandbox at any time
-        held, export = held or export, None
-    elif not (spec.artifacts or spec.after != "destroy"):
-        export = None
+    held, export = policy.holds(rules, spec, template, grant, held_by)
     return Admission(actor, grant, held, export, {**describe(spec), "template": template, "held": held})
 
 
@@ -49,12 +54,8 @@ async def _unreleased(context: Context, spec: MachineSpec, parent: Grant | None)
     if not (parent and parent.held_by):
         return None
     verdict = await context.ledger.approvals.export(parent.held_by)
-    if verdict == "rejected":
-        raise Forbidden(f"it could read the files of job {parent.held_by}, whose export was rejected")
-    if verdict == "held" and not isinstance(spec, JobSpec):
-        raise Forbidden(
-            f"a sandbox could read the files of job {parent.held_by}, whose export is not approved"
-        )
+    if cause := policy.export_refusal(spec, parent.held_by, verdict):
+        raise Forbidden(cause)
     return parent.held_by if verdict == "held" else None
 
 

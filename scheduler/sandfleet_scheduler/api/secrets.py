@@ -1,5 +1,7 @@
 """A tenant's secrets. No route returns a value."""
 
+from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Annotated
 
 from fastapi import APIRouter, Path
@@ -7,24 +9,36 @@ from fastapi import APIRouter, Path
 from sandfleet._errors import Forbidden
 from sandfleet._secrets import Secret, SecretList, SecretSpec
 from sandfleet._spec import SECRET_NAME
+from sandfleet_store.exposure import closed_between
 
 from .access import Chosen
 from .auth import Admin
-from .context import Shared
+from .context import Context, Shared
 
 router = APIRouter(tags=["secrets"])
 
 Name = Annotated[str, Path(pattern=SECRET_NAME)]
 
 
+async def _changed(
+    context: Context, tenant: str, name: str, change: Callable[[], Awaitable[Secret]]
+) -> Secret:
+    before = await context.fleet.values(tenant, [name])
+    secret = await change()
+    after = await context.fleet.values(tenant, [name])
+    closed = await closed_between(context.ledger.grants, tenant, name, before, after)
+    return secret.model_copy(update={"closed": closed})
+
+
 @router.put("/secrets/{secret}")
 async def set_secret(
     secret: Name, spec: SecretSpec, caller: Admin, tenant: Chosen, context: Shared
 ) -> Secret:
-    """Store or replace one. Work that is running keeps the value that it has."""
+    """Store or replace one. Running work keeps its value. `closed` lists the memory that holds that."""
     if spec.minter and not caller.is_operator:
         raise Forbidden("a minter runs with the fleet's own credentials, so only an operator can name one")
-    return await context.fleet.vault.put(tenant.name, secret, spec, caller.name)
+    put = partial(context.fleet.vault.put, tenant.name, secret, spec, caller.name)
+    return await _changed(context, tenant.name, secret, put)
 
 
 @router.get("/secrets")
@@ -35,5 +49,6 @@ async def list_secrets(tenant: Chosen, context: Shared) -> SecretList:
 
 @router.delete("/secrets/{secret}")
 async def remove_secret(secret: Name, caller: Admin, tenant: Chosen, context: Shared) -> Secret:
-    """Work that names it no longer starts or resumes."""
-    return await context.fleet.vault.remove(tenant.name, secret, caller.name)
+    """Work that names it no longer starts. `closed` lists the memory that holds it."""
+    remove = partial(context.fleet.vault.remove, tenant.name, secret, caller.name)
+    return await _changed(context, tenant.name, secret, remove)

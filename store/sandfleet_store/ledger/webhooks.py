@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 from .connection import Connection, key, ms
 
+MOST_OUT = 200  # of one tenant, with workers at a time
+
 
 class Webhooks:
     def __init__(self, connection: Connection) -> None:
@@ -11,7 +13,7 @@ class Webhooks:
 
     async def take(self, settle_within: float) -> list[tuple[str, str]]:
         """The tenant and job of each webhook that is due."""
-        taken = await self._connection.run("take_webhooks", settle_within=ms(settle_within))
+        taken = await self._connection.run("take_webhooks", settle_within=ms(settle_within), each=MOST_OUT)
         return [(tenant, job) for tenant, job in (webhook.split(":") for webhook in taken)]
 
     async def pending(self, tenant: str, job: str) -> bool:

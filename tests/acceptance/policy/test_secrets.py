@@ -107,8 +107,9 @@ def test_a_sandbox_masks_results_terminals_and_errors_also_after_a_fork(fleet, k
         with pytest.raises(SandfleetError, match="secret"):
             box.read("file")
         snapshot = box.snapshot()
-    fleet.remove_secret("KEY")
     assert fleet.run('cat file; echo "[$KEY]"', from_=snapshot.id).stdout == b"***\n[]\n"
+    fleet.remove_secret("KEY")
+    assert fleet.run('cat file; echo "[$KEY]"', from_=snapshot.id, disk_only=True).stdout == b"***\n[]\n"
 
 
 def test_a_brokered_key_reaches_its_api_and_is_nowhere_in_the_guest(cluster, fleet, internet, key, brokered):

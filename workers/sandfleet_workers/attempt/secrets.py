@@ -3,17 +3,20 @@
 import asyncio
 import os
 import signal
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from sandfleet import _secrets
-from sandfleet._errors import HostError, NotFound
+from sandfleet._errors import HostError
 from sandfleet._secrets import Secret
+from sandfleet._spec import JobSpec
 from sandfleet_store import policy
+from sandfleet_store.exposure import Values
 from sandfleet_store.fleet import Fleet
 from sandfleet_store.ledger.attempts import Claim
-from sandfleet_store.patience import patiently
+from sandfleet_store.vault import no_such_secret
 
 _MINT_WITHIN = 30.0
 
@@ -29,23 +32,45 @@ class Opened:
     in_guest: str = field(repr=False)  # the value, or the placeholder of a brokered one
 
 
-async def open_secrets(fleet: Fleet, claim: Claim[Any]) -> list[Opened]:
-    if not claim.spec.secrets:
-        return []
-    try:
-        found = await patiently("reading secrets", lambda: fleet.vault.get(claim.tenant, claim.spec.secrets))
-    except NotFound as error:
-        raise Refused(str(error)) from None
-    keyring, opened = await patiently("reading the keys", fleet.keys.load), []
-    for stored in found:
-        secret, value = stored.secret, stored.value(keyring)
-        if cause := policy.misuse(secret, claim.template):
-            raise Refused(cause)
-        value = await _mint(fleet, claim, secret) if secret.minter else value
+@dataclass(frozen=True)
+class Secrets:
+    opened: Sequence[Opened] = ()
+    in_memory: Sequence[str] = field(default=(), repr=False)  # the known values that its memory may hold
+    # Of its tenant's authorities: the present one, and those that its processes may still trust.
+    ca_seed: bytes = field(default=b"", repr=False)
+    earlier_ca_seeds: Sequence[bytes] = field(default=(), repr=False)
+
+
+async def open_secrets(
+    fleet: Fleet, claim: Claim[Any], values: Values, inherited: Sequence[str], generations: Sequence[int]
+) -> Secrets:
+    """`generations` are those of the keys from its first ancestor's start until now."""
+    keyring, opened = values.keyring, []
+    for name in _usable(claim, values):
+        stored = values.stored[name]
+        secret = stored.secret
+        value = await _mint(fleet, claim, secret) if secret.minter else stored.value(keyring)
         # The same at every resume, since running processes keep theirs.
-        placeholder = "sandfleet-" + keyring.derive(f"placeholder:{claim.tenant}:{secret.name}", 0).hex()[:32]
-        opened.append(Opened(secret, value, placeholder if secret.hosts else value))
-    return opened
+        placeholder = keyring.derive(f"placeholder:{claim.tenant}:{name}", generations[0]).hex()[:32]
+        opened.append(Opened(secret, value, f"sandfleet-{placeholder}" if secret.hosts else value))
+    in_memory = [values.stored[name].value(keyring) for name in inherited]
+    in_memory += [each.value for each in opened if not each.secret.hosts]
+    *earlier, seed = (keyring.derive(f"authority:{claim.tenant}", each) for each in generations)
+    return Secrets(opened, list(dict.fromkeys(filter(None, in_memory))), seed, earlier)
+
+
+def _usable(claim: Claim[Any], values: Values) -> list[str]:
+    """A sandbox that has run goes on without those that it may no longer have, or its files would be lost."""
+    may_lack = not isinstance(claim.spec, JobSpec) and claim.origin and claim.origin.own
+    usable = []
+    for name in claim.spec.secrets:
+        stored = values.stored.get(name)
+        cause = policy.misuse(stored.secret, claim.template) if stored else no_such_secret(claim.tenant, name)
+        if not cause:
+            usable.append(name)
+        elif not may_lack:
+            raise Refused(cause)
+    return usable
 
 
 async def _mint(fleet: Fleet, claim: Claim[Any], secret: Secret) -> str:

@@ -6,8 +6,8 @@ from typing import IO, cast
 
 import zstandard
 
+from sandfleet_store.cipher import Decrypting, Encrypting
 from sandfleet_store.keys import Keyring
-from sandfleet_workers.snapshots.cipher import Decrypting, Encrypting
 from sandfleet_workers.vm import sparse
 
 _LEVEL = 1  # a freeze waits for this, and higher levels gain little on memory

@@ -7,20 +7,39 @@ shorter, and a piece's nonce is its number, so pieces can be neither moved nor c
 import io
 import secrets
 import struct
+from pathlib import Path
 from typing import IO
 
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-from sandfleet_store.keys import Keyring
+from .keys import Keyring
 
 _HEADER = struct.Struct("<8sI32s")
+HEADER_SIZE = _HEADER.size
 _MAGIC = b"SFENC001"
 _PIECE, _TAG = 1 << 20, 16
 
 
 def _cipher(keyring: Keyring, generation: int, salt: bytes, name: str) -> AESGCM:
     return AESGCM(keyring.derive(f"part:{name}:{salt.hex()}", generation))
+
+
+def read_header(start: bytes) -> tuple[int, bytes]:
+    """The key's generation, and the salt."""
+    if len(start) < HEADER_SIZE or not start.startswith(_MAGIC):
+        raise ValueError("its header is wrong")
+    _, generation, salt = _HEADER.unpack_from(start)
+    return generation, salt
+
+
+def encrypt_again(source: Path, target: Path, keyring: Keyring, name: str) -> None:
+    """With the newest key. Raises ValueError for a source that was changed."""
+    with open(source, "rb") as old, open(target, "xb") as new:
+        reader, writer = Decrypting(old, keyring, name), Encrypting(new, keyring, name)
+        while data := reader.read(_PIECE):
+            writer.write(data)
+        writer.end_piece()
 
 
 class Encrypting:
@@ -47,10 +66,7 @@ class Decrypting:
     """Raises ValueError for what was changed."""
 
     def __init__(self, file: IO[bytes], keyring: Keyring, name: str) -> None:
-        header = file.read(_HEADER.size)
-        if len(header) < _HEADER.size or not header.startswith(_MAGIC):
-            raise ValueError("its header is wrong")
-        _, generation, salt = _HEADER.unpack(header)
+        generation, salt = read_header(file.read(HEADER_SIZE))
         self._file, self._cipher = file, _cipher(keyring, generation, salt, name)
         self._piece, self._number, self._last = io.BytesIO(), 0, False
 

@@ -3,8 +3,8 @@ import os
 
 import pytest
 
+from sandfleet_store.cipher import Decrypting, Encrypting
 from sandfleet_store.keys import Keyring
-from sandfleet_workers.snapshots.cipher import Decrypting, Encrypting
 
 KEYS = Keyring((bytes(32),))
 MIB, HEADER, PIECE = 1 << 20, 44, (1 << 20) + 16

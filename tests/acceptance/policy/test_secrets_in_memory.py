@@ -1,0 +1,53 @@
+"""Memory that holds a secret which has since been removed or replaced."""
+
+import json
+
+import pytest
+
+from sandfleet import Conflict, Forbidden
+from tests.support.cluster import SMALL
+
+# A process that keeps the value, and what finds it there. Its length shows, since the value is masked.
+KEEP = "echo kept > file; setsid sleep 1000 >/dev/null 2>&1 &"
+FIND = "cat file; cat /proc/[0-9]*/environ 2>/dev/null | tr '\\0' '\\n' | grep ^KEY= | sort -u | wc -c"
+
+
+def test_a_frozen_jobs_memory_closes_with_its_secret_and_its_files_stay_open(cluster, token, fleet):
+    fleet.set_secret("KEY", "first-value")
+    parent = fleet.run(KEEP, secrets=["KEY"], after="freeze", **SMALL)
+    assert fleet.run(FIND, from_=parent.id).stdout == b"kept\n16\n"
+
+    listing = cluster.cli("secret", "remove", "KEY", token=token, check=True).stdout.decode()
+    assert [parent.id, parent.snapshot] in [line.split() for line in listing.splitlines()]
+    with pytest.raises(Forbidden, match=r"the secret KEY.*disk_only"):
+        fleet.submit(FIND, from_=parent.id)
+    assert fleet.run(FIND, from_=parent.id, disk_only=True).stdout == b"kept\n0\n"
+
+    # As release 0.1.0 stored it, with only the name. The worker finds the value in the host's state.
+    with cluster.redis.client() as redis:
+        redis.hset(f"sf:snapshot:{parent.snapshot}", "grant", json.dumps({"secrets": ["KEY"]}))
+    with pytest.raises(Forbidden, match="the secret KEY"):
+        fleet.submit(FIND, from_=parent.id)
+    fleet.set_secret("KEY", "first-value")
+    assert fleet.run(FIND, from_=parent.id).stdout == b"kept\n16\n"
+    assert [each.snapshot for each in fleet.set_secret("KEY", "second-value").closed] == [parent.snapshot]
+    refused = fleet.run(FIND, from_=parent.id)
+    assert (refused.state, refused.stdout, "the secret KEY" in refused.reason) == ("cancelled", b"", True)
+
+
+def test_a_sandbox_with_an_old_value_neither_forks_nor_resumes_but_boots_its_files(fleet):
+    fleet.set_secret("KEY", "first-value")
+    with fleet.sandbox(secrets=["KEY"], **SMALL) as box:
+        box.exec(KEEP)
+        [closed] = fleet.set_secret("KEY", "second-value").closed
+        assert (closed.source, closed.snapshot) == (box.id, None)
+        with pytest.raises(Forbidden, match="replaced"):
+            box.fork(1)
+        box.freeze()
+        with pytest.raises(Conflict, match=f"replaced.*resume --disk-only {box.id}"):
+            box.read("file")
+
+        fleet.remove_secret("KEY")
+        box.resume(disk_only=True)
+        box.freeze()
+        assert box.exec(FIND).stdout == b"kept\n0\n"

@@ -1,0 +1,134 @@
+"""`key rotate` beside readers, writers and the collector, on a real Redis and store."""
+
+import hashlib
+import io
+from datetime import UTC, datetime
+from types import SimpleNamespace
+
+import pytest
+
+from sandfleet._errors import Unavailable
+from sandfleet._secrets import SecretSpec
+from sandfleet_store.cipher import Decrypting
+from sandfleet_store.rotation import rotate
+from sandfleet_workers.snapshots import Shelf
+from sandfleet_workers.vm.parts import Parts, Pins
+
+
+class Host:
+    def __init__(self, fleet, folder):
+        folder.mkdir()
+        self.folder, self.pins = folder, Pins(Parts(folder))
+        machines = SimpleNamespace(parts=self.pins.parts)
+        self.shelf = Shelf(machines, fleet.store, fleet.ledger.parts, fleet.keys.load, cache_size=64)
+
+    async def upload(self, content):
+        (path := self.folder / hashlib.sha256(content).hexdigest()[:8]).write_bytes(content)
+        await self.shelf.upload_part(self.pins, "part", part := await self.pins.add(path))
+        return part
+
+    async def fetch(self, part):
+        await self.shelf.fetch_part(self.pins, "part", part)
+        return self.pins.path(part.sha256).read_bytes()
+
+
+@pytest.fixture
+def hosts(fleet, tmp_path):
+    return Host(fleet, tmp_path / "writer"), Host(fleet, tmp_path / "reader")
+
+
+async def opened_by(keyring, store):
+    """For each stored part, whether the keyring opens it."""
+    found = []
+    async for each in store.list("parts/"):
+        try:
+            stored = io.BytesIO(await store.get_bytes(each.key))
+            found.append(bool(Decrypting(stored, keyring, each.key[6:70]).read()))
+        except ValueError:
+            found.append(False)
+    return found
+
+
+def once_before(monkeypatch, owner, name, step):
+    original = getattr(owner, name)
+
+    async def call(*arguments, **options):
+        monkeypatch.setattr(owner, name, original)
+        await step()
+        return await original(*arguments, **options)
+
+    monkeypatch.setattr(owner, name, call)
+
+
+async def test_an_interrupted_rotation_loses_nothing_and_goes_on_with_the_same_key(fleet, hosts, monkeypatch):
+    (writer, reader), old = hosts, await fleet.keys.load()
+    parts = {content: await writer.upload(content) for content in (b"%d" % n * 100 for n in range(9))}
+    assert await opened_by(old, fleet.store) == [True] * 9
+
+    async def fail():
+        raise Unavailable("the store is away")
+
+    for step in ("put_file", "delete"):
+        once_before(monkeypatch, fleet.store, step, fail)
+        with pytest.raises(Unavailable):
+            await rotate(fleet)
+    for content, part in parts.items():
+        assert await reader.fetch(part) == content
+    assert (await rotate(fleet)).damaged == []
+    assert not any(await opened_by(old, fleet.store))
+    assert (await fleet.keys.load()).newest == 1
+    assert ((await rotate(fleet)).parts, (await fleet.keys.load()).newest) == (9, 2)
+
+
+async def test_a_reader_follows_a_part_that_is_replaced_under_it(fleet, hosts, monkeypatch):
+    writer, reader = hosts
+    part = await writer.upload(b"content")
+    once_before(monkeypatch, reader.shelf, "_download", lambda: rotate(fleet))
+    assert await reader.fetch(part) == b"content"
+
+
+@pytest.mark.parametrize("step", ["put_file", "complete"])
+async def test_an_upload_that_began_with_the_old_key_is_made_again(fleet, hosts, monkeypatch, step):
+    (writer, reader), old = hosts, await fleet.keys.load()
+    once_before(
+        monkeypatch, fleet.store if step == "put_file" else fleet.ledger.parts, step, lambda: rotate(fleet)
+    )
+    part = await writer.upload(b"content")
+    assert (await opened_by(old, fleet.store), await reader.fetch(part)) == ([False], b"content")
+
+
+async def test_a_part_that_is_collected_meanwhile_does_not_come_back(fleet, hosts, monkeypatch):
+    part = await hosts[0].upload(b"content")
+    once_before(monkeypatch, fleet.ledger.parts, "begin", lambda: fleet.ledger.snapshots.collect(0, 0))
+    await rotate(fleet)
+    assert await fleet.ledger.parts.find(part.sha256) is None
+    assert await opened_by(await fleet.keys.load(), fleet.store) == []
+
+
+async def test_an_object_that_the_ledger_does_not_know_is_reported_and_kept(fleet, hosts):
+    part = await hosts[0].upload(b"content")
+    with fleet.ledger.connection.redis() as redis:
+        await redis.delete(f"sf:part:{part.sha256}")
+    [report] = (await rotate(fleet)).damaged
+    assert part.sha256 in report
+    assert await opened_by(await fleet.keys.load(), fleet.store) == [True]
+
+
+async def test_a_secret_that_is_set_during_a_rotation_gets_the_new_key(fleet, monkeypatch):
+    once_before(monkeypatch, fleet.vault, "_change", lambda: rotate(fleet))
+    await fleet.vault.put("default", "KEY", SecretSpec(value="hunter2"), "test")
+    [stored] = await fleet.vault.get("default", ["KEY"])
+    assert stored.sealed.split(".")[1] == "1"
+
+
+async def test_old_webhook_secrets_sign_until_their_overlap_ends(fleet):
+    tenant = await fleet.ledger.tenants.get("default")
+    [first] = await fleet.webhook_keys(tenant)
+    await rotate(fleet)
+    second, kept = await fleet.webhook_keys(tenant)
+    await rotate(fleet)
+    third, *both = await fleet.webhook_keys(tenant)
+    assert (kept, set(both)) == (first, {first, second})
+    assert (await rotate(fleet, overlap=0)).overlap_ends <= datetime.now(UTC)
+    [last] = await fleet.webhook_keys(tenant)
+    assert len({first, second, third, last}) == 4
