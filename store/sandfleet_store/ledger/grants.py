@@ -17,6 +17,7 @@ class Standing:
     inherited: Grant | None  # that snapshot's
     approved: bool
     export_held: bool
+    woken: bool  # a sandbox that was frozen or lost, even if it has no snapshot of its own yet
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Grants:
             Grant.model_validate_json(found["inherited"]) if found["inherited"] else None,
             approved=found["verdict"] == "approved",
             export_held=bool(found["export"]),
+            woken=bool(found["woken"]),
         )
 
     async def put(self, job: str, token: str, grant: Grant, export: str | None = None) -> None:

@@ -9,6 +9,7 @@ from sandfleet_store.fleet import Fleet
 from sandfleet_store.ledger.attempts import Claim
 from sandfleet_store.ledger.grants import Standing
 from sandfleet_store.patience import patiently
+from sandfleet_store.vault import no_such_secret
 
 from .host_state import HostState
 from .secrets import Refused, Secrets, open_secrets
@@ -50,12 +51,15 @@ async def _clear(shop: Workshop, claim: Claim[Any], standing: Standing) -> Secre
     if grant.secrets:
         newest = (await patiently("reading the keys", fleet.keys.rotation)).generation
         values = await patiently("reading secrets", lambda: fleet.values(claim.tenant, grant.secrets))
+        names = _usable(claim, standing, values)
         inherited = await _inherited_secrets(shop, claim, standing, values)
         # Processes and files keep the placeholders and the authority that their first ancestor was given.
         first = (
             standing.inherited.key_generation if standing.inherited and standing.inherited.secrets else newest
         )
-        secrets = await open_secrets(fleet, claim, values, inherited, range(first, max(first, newest) + 1))
+        secrets = await open_secrets(
+            fleet, claim, values, names, inherited, range(first, max(first, newest) + 1)
+        )
         held = [*inherited, *(each.secret.name for each in secrets.opened if not each.secret.hosts)]
         if not _is_suspended(claim):  # whose command keeps the values that it has
             in_memory = {name: values.digest(name) for name in held}
@@ -84,6 +88,19 @@ async def _check_holds(fleet: Fleet, claim: Claim[Any], standing: Standing) -> s
     return None if standing.export_held else export
 
 
+def _usable(claim: Claim[Any], standing: Standing, now: Values) -> list[str]:
+    """A sandbox resumes without those that it may no longer have, or nobody could get at its files."""
+    usable = []
+    for name in claim.spec.secrets:
+        stored = now.stored.get(name)
+        cause = policy.misuse(stored.secret, claim.template) if stored else no_such_secret(claim.tenant, name)
+        if not cause:
+            usable.append(name)
+        elif not standing.woken:
+            raise Refused(cause)
+    return usable
+
+
 async def _inherited_secrets(shop: Workshop, claim: Claim[Any], standing: Standing, now: Values) -> list[str]:
     """The names of those in the memory that it starts from, all of which it must be free to use."""
     origin, grant = claim.origin, standing.inherited
@@ -97,7 +114,7 @@ async def _inherited_secrets(shop: Workshop, claim: Claim[Any], standing: Standi
         names, cause = list(grant.in_memory), None
     if not (cause := cause or now.closed_by(grant, claim.template)):
         return names
-    if not origin.own:
+    if not standing.woken:
         raise Refused(exposure.refusal(standing.snapshot, cause))
     raise Refused(
         f"its memory holds {cause}; `sandfleet sandbox resume --disk-only {claim.job}` boots its files "

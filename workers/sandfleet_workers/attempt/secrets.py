@@ -11,12 +11,9 @@ from typing import Any
 from sandfleet import _secrets
 from sandfleet._errors import HostError
 from sandfleet._secrets import Secret
-from sandfleet._spec import JobSpec
-from sandfleet_store import policy
 from sandfleet_store.exposure import Values
 from sandfleet_store.fleet import Fleet
 from sandfleet_store.ledger.attempts import Claim
-from sandfleet_store.vault import no_such_secret
 
 _MINT_WITHIN = 30.0
 
@@ -42,11 +39,16 @@ class Secrets:
 
 
 async def open_secrets(
-    fleet: Fleet, claim: Claim[Any], values: Values, inherited: Sequence[str], generations: Sequence[int]
+    fleet: Fleet,
+    claim: Claim[Any],
+    values: Values,
+    names: Sequence[str],
+    inherited: Sequence[str],
+    generations: Sequence[int],
 ) -> Secrets:
     """`generations` are those of the keys from its first ancestor's start until now."""
     keyring, opened = values.keyring, []
-    for name in _usable(claim, values):
+    for name in names:
         stored = values.stored[name]
         secret = stored.secret
         value = await _mint(fleet, claim, secret) if secret.minter else stored.value(keyring)
@@ -57,20 +59,6 @@ async def open_secrets(
     in_memory += [each.value for each in opened if not each.secret.hosts]
     *earlier, seed = (keyring.derive(f"authority:{claim.tenant}", each) for each in generations)
     return Secrets(opened, list(dict.fromkeys(filter(None, in_memory))), seed, earlier)
-
-
-def _usable(claim: Claim[Any], values: Values) -> list[str]:
-    """A sandbox that has run goes on without those that it may no longer have, or its files would be lost."""
-    may_lack = not isinstance(claim.spec, JobSpec) and claim.origin and claim.origin.own
-    usable = []
-    for name in claim.spec.secrets:
-        stored = values.stored.get(name)
-        cause = policy.misuse(stored.secret, claim.template) if stored else no_such_secret(claim.tenant, name)
-        if not cause:
-            usable.append(name)
-        elif not may_lack:
-            raise Refused(cause)
-    return usable
 
 
 async def _mint(fleet: Fleet, claim: Claim[Any], secret: Secret) -> str:

@@ -1,8 +1,8 @@
 -- A job's grant, that of the snapshot which it starts from, and what approvers have to do with it.
-local grant, verdict, export, resume, source = unpack(
-  call('HMGET', key('job', args.id), 'grant', 'verdict', 'export', 'resume', 'source'))
+local grant, verdict, export, resume, source, woken = unpack(
+  call('HMGET', key('job', args.id), 'grant', 'verdict', 'export', 'resume', 'source', 'woken_from'))
 local snapshot = resume or source
 return cjson.encode({
-  grant = grant, verdict = verdict, export = export, snapshot = snapshot,
+  grant = grant, verdict = verdict, export = export, snapshot = snapshot, woken = woken,
   inherited = snapshot and call('HGET', key('snapshot', snapshot), 'grant'),
 })

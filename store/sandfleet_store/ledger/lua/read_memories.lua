@@ -5,7 +5,8 @@ local page = call('ZRANGEBYSCORE', key(args.index, args.tenant), '(' .. args.aft
 local found = {}
 
 local function add(source, snapshot, record)
-  local lane, grant = unpack(call('HMGET', record, 'lane', 'grant'))
+  local lane, grant, no_memory = unpack(call('HMGET', record, 'lane', 'grant', 'disk_only'))
+  if snapshot and no_memory then return end
   if grant and cjson.decode(grant).secrets then found[#found + 1] = {source, snapshot, lane, grant} end
 end
 
