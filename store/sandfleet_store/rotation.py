@@ -77,7 +77,8 @@ class _Parts:
                 both = redis.pipeline(transaction=True).hget(key("part", sha256), "object")
                 current, discarded = await both.zscore(key("garbage"), name).execute()
             if current == name.encode():
-                await self._delete(await self._replace(sha256, name))
+                for unused in await self._replace(sha256, name):
+                    await self._delete(unused)
                 self._done.parts += 1
                 self._progress(self._done)
             elif discarded is not None:
@@ -97,8 +98,8 @@ class _Parts:
                 start += chunk
         return cipher.read_header(start)[0]
 
-    async def _replace(self, sha256: str, old: str) -> str:
-        """Return the object that is no longer needed."""
+    async def _replace(self, sha256: str, old: str) -> list[str]:
+        """Return the objects that are no longer needed."""
         with tempfile.TemporaryDirectory(prefix="sandfleet-rotation-") as folder:
             source, target = Path(folder, "old"), Path(folder, "new")
             try:
@@ -118,7 +119,7 @@ class _Parts:
         unused = await self._ledger.connection.run_replicated(
             self._replicas, "replace_part", sha256=sha256, old=old, object=new
         )
-        return str(unused)
+        return list(unused)
 
     async def _delete(self, name: str) -> None:
         await self._store.delete(name)

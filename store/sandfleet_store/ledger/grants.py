@@ -52,9 +52,9 @@ class Grants:
         """Undo the claim of an attempt that has no VM yet, and have it wait for an approval."""
         await self._connection.run("hold_claimed", id=job, token=token, reason=reason)
 
-    async def keep_suspension(self, job: str, token: str) -> None:
-        """For a suspended job that may not go on: its snapshot is kept, as if it had ended frozen."""
-        await self._connection.run("keep_suspension", id=job, token=token)
+    async def keep_suspension(self, job: str, token: str) -> str | None:
+        """For a suspended job that may not go on: keep its snapshot, and return the id of that."""
+        return await self._connection.run("keep_suspension", id=job, token=token) or None
 
     async def memories(self, tenant: str) -> AsyncIterator[Memory]:
         """Those of the tenant's snapshots and live sandboxes that were given secrets."""

@@ -29,9 +29,9 @@ async def clear_to_start(shop: Workshop, claim: Claim[Any]) -> Secrets:
         if not _is_suspended(claim):
             raise
         grants = shop.fleet.ledger.grants
-        await patiently("keeping a snapshot", lambda: grants.keep_suspension(claim.job, claim.token))
+        kept = await patiently("keeping a snapshot", lambda: grants.keep_suspension(claim.job, claim.token))
         raise Refused(
-            f"{error}; it was suspended, and `--from {claim.job} --disk-only` opens the files that it had"
+            f"{error}; it was suspended, and `--from {kept} --disk-only` opens the files that it had"
         ) from None
 
 

@@ -3,4 +3,4 @@ local job = fenced_job()
 if not (job and job.resume) then return 'false' end
 keep_snapshot(job.resume, job.keep)
 call('HSET', job.key, 'snapshot', job.resume)
-return 'true'
+return cjson.encode(job.resume)

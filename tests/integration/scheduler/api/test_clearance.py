@@ -150,12 +150,13 @@ async def test_a_suspended_job_whose_secret_is_removed_leaves_its_files(bench):
     await bench.set()
     attempt = await bench.suspended(secrets=["KEY"])
     await bench.remove()
-    with pytest.raises(Refused, match=f"--from {attempt.claim.job} --disk-only"):
+    with pytest.raises(Refused, match=r"--from snap_\w+ --disk-only") as refused:
         await clear_to_start(bench.shop, attempt.claim)
     await attempt.end(Outcome("cancelled"))
     await bench.ledger.snapshots.collect(0, 0)
-    assert "removed" in await bench.refusal(attempt.claim.job)
-    await bench.frozen(**{"from": attempt.claim.job, "disk_only": True})
+    snapshot = (await bench.api.job(attempt.claim.job))["snapshot"]
+    assert (snapshot in str(refused.value), "removed" in await bench.refusal(snapshot)) == (True, True)
+    await bench.frozen(**{"from": snapshot, "disk_only": True})
 
 
 async def test_an_ancestors_value_is_masked_however_many_came_after_it(bench):
