@@ -135,7 +135,7 @@ class AsyncSandbox:
         return await self._awake(self._core.processes())
 
     async def write(
-        self, path: Pathlike, data: bytes | str, *, mode: int = 0o644, user: str | None = None
+        self, path: Pathlike, data: bytes | str, *, mode: int | None = None, user: str | None = None
     ) -> None:
         await self._awake(self._core.files.write(path, data, mode, user))
 

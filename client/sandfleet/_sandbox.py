@@ -151,7 +151,9 @@ class Sandbox:
         """Those that run and those that ended last, oldest first."""
         return finish(self._core.processes())
 
-    def write(self, path: Pathlike, data: bytes | str, *, mode: int = 0o644, user: str | None = None) -> None:
+    def write(
+        self, path: Pathlike, data: bytes | str, *, mode: int | None = None, user: str | None = None
+    ) -> None:
         """Replace a file in one step, making its folders."""
         finish(self._core.files.write(path, data, mode, user))
 

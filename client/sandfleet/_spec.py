@@ -107,6 +107,10 @@ class Input(Written):
         False,
         description="Date an archive's files as `git checkout` would: now, unless they are there unchanged",
     )
+    checkout: bool = Field(
+        False,
+        description="With `touch`: what an earlier checkout brought to `path` and these lack is removed",
+    )
     executable: bool = False
     read_only: bool = Field(False, description="Not even the guest's root can change it")
 
@@ -130,6 +134,8 @@ class Input(Written):
     def _check_archive(self) -> Self:
         if self.archive and self.source.endswith("/"):
             raise ValueError(f"{self.source!r} is a folder, so it cannot be an archive")
+        if self.checkout and not (self.archive and self.touch):
+            raise ValueError("a `checkout` needs `archive` and `touch`")
         return self
 
 
@@ -194,7 +200,9 @@ class MachineSpec(Written):
     def content(self) -> str:
         """A hash that is equal for specs which ask for the same. The ledger stores it."""
         # Without the defaults, a field that a later version adds does not turn a repeat into a conflict.
-        given = self.model_dump(mode="json", exclude_defaults=True)
+        # Stored hashes of checkouts were made without that mark, and their parts tell them apart anyway.
+        unmarked = {"inputs": {"__all__": {"checkout"}}}
+        given = self.model_dump(mode="json", exclude_defaults=True, exclude=unmarked)
         return hashlib.sha256(json.dumps(given, sort_keys=True).encode()).hexdigest()[:32]
 
 

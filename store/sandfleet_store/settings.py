@@ -107,6 +107,7 @@ class Settings(BaseSettings):
     max_image: Annotated[Size, Field(ge=1, le=128 * 1024)] = 32 * 1024
     max_artifact_files: Annotated[Count, Field(ge=1, le=100_000)] = 10_000
     lease: Annotated[Duration, Field(ge=2)] = 20.0
+    drain_suspends_all: bool = False
     quarantine_after: Annotated[Count, Field(ge=0)] = 3
     quarantine_time: Period = 30.0
     webhook_allow: Ranges = []

@@ -72,6 +72,7 @@ def environment(settings: Settings) -> dict[str, str]:
         "replicas": 0,
         "require_jail": False,  # it uses the layers that work
         "quarantine_after": 0,  # there is no other worker to take its place
+        "drain_suspends_all": True,  # so that `down` loses no work
         "cpus": settings.cpus or _OVERCOMMIT * host_cpus(),
         "disk": settings.disk or max(_OVERCOMMIT * free_disk(home), _LEAST_DISK),
         "log_format": "json",

@@ -76,7 +76,7 @@ class Supervisor:
                 await self._start_missing()
         finally:
             await self._stop_server()
-            await self._freeze_sandboxes()
+            await self._save_work()
             await self._stop(self._worker)
             await self._stop(self._redis)
             layout.end_stray_vms(self._home)
@@ -174,14 +174,12 @@ class Supervisor:
             await asyncio.sleep(0.2)
         return layout.check_room(self._home)
 
-    async def _freeze_sandboxes(self) -> None:
-        """A job can start again after `up`, but a sandbox that is not frozen would be lost."""
+    async def _save_work(self) -> None:
+        """Sandboxes are frozen and jobs are suspended, so that both go on after `up`."""
         deadline = time.monotonic() + layout.FREEZE_WITHIN * self._settings.deadline_scale
         with suppress(Unavailable):
             while not self._worker.dead and time.monotonic() < deadline:
-                if not any(
-                    name.startswith("sbx_") for name in await self._ledger.workers.assigned(parts.WORKER)
-                ):
+                if not await self._ledger.workers.assigned(parts.WORKER):
                     return
                 await self._ledger.workers.drain(parts.WORKER, draining=True)
                 await asyncio.sleep(0.2)

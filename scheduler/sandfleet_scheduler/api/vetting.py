@@ -5,6 +5,7 @@ import math
 from sandfleet._errors import Conflict, Forbidden, InvalidRequest, NotFound
 from sandfleet._spec import S3, JobSpec, MachineSpec
 from sandfleet._templates import BuildSpec
+from sandfleet_store.input_places import misplaced
 from sandfleet_store.ledger.submission import Submission, Terms
 from sandfleet_store.ledger.tenants import Tenant
 from sandfleet_store.ledger.view import Room, Share
@@ -63,6 +64,8 @@ def _check_rules(tenant: Tenant, spec: MachineSpec, need: Room, store_url: str) 
         )
     if cause := over_quota(tenant.name, Share(max_cpus=rules.max_cpus, max_memory=rules.max_memory), need):
         raise Forbidden(f"the job could never start: {cause}")
+    if isinstance(spec, JobSpec) and (cause := misplaced(spec)):
+        raise InvalidRequest(cause)
     own = store_url.rstrip("/") + "/"
     inputs = spec.inputs if isinstance(spec, JobSpec) else []
     for source in (item.source for item in inputs if item.source.startswith(S3)):

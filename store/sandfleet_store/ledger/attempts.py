@@ -68,6 +68,8 @@ class Outcome:
     exit_code: int | None = None
     lasting: bool = False  # a fault that this host would repeat, such as a full disk
     anywhere: bool = False  # a fault that is not this host's, such as a damaged snapshot
+    by_guest: bool = False  # a failure of the VM that a tenant's guest can cause, and so can a broken host
+    returned: bool = False  # a fault that costs the job nothing: its worker stopped before it had begun
 
 
 @dataclass(frozen=True)
@@ -158,6 +160,8 @@ class Attempts:
                 exit_code=outcome.exit_code,
                 lasting=outcome.lasting,
                 anywhere=outcome.anywhere,
+                by_guest=outcome.by_guest,
+                returned=outcome.returned,
                 stored=report.log_size if report else 0,
                 version=report and report.version,
                 counts=report.counts if report else {},

@@ -6,6 +6,7 @@ import signal
 import pytest
 
 from sandfleet._errors import Conflict, HostError, Unavailable
+from sandfleet._fleet import TenantRules
 from sandfleet._spec import JobSpec
 from sandfleet_store import messages
 from sandfleet_store.fleet import open_fleet
@@ -129,6 +130,23 @@ async def test_neither_one_bad_job_nor_scattered_faults_quarantine_a_host(ledger
     for outcome in (EXIT_1, BROKEN, BROKEN, EXIT_0, BROKEN, BROKEN):
         await attempt(await submit(ledger), outcome)
     assert (await host(ledger)).state == "ready"
+
+
+async def test_what_a_guest_can_cause_quarantines_a_host_only_when_several_tenants_meet_it(ledger, attempt):
+    crash = Outcome("failed", "the VMM crashed", by_guest=True)
+    for outcome in (crash, Outcome(FAULT, "it did not start", by_guest=True), Outcome("errored")) * 3:
+        await attempt(await submit(ledger), outcome)
+    for tenant in ("second", "third"):
+        assert (await host(ledger)).state == "ready"
+        await ledger.tenants.put(tenant, TenantRules())
+        await attempt(await submit(ledger, tenant), crash)
+    assert (await host(ledger)).state == "quarantined"
+
+
+async def test_a_job_that_is_returned_uses_up_none_of_its_faults(ledger, attempt):
+    job, returned = await submit(ledger, max_faults=0), Outcome(FAULT, anywhere=True, returned=True)
+    states = [(await attempt(job, outcome)).state for outcome in (returned, returned, BROKEN)]
+    assert states == ["queued", "queued", "errored"]
 
 
 async def test_a_host_that_an_operator_lets_back_in_starts_afresh(ledger, attempt):

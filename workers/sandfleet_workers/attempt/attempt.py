@@ -31,6 +31,7 @@ from ..vm import GuestNetwork, LocalSnapshot, Machine, Shape, VmFault
 from ..vm.driver import Damaged, DiskFull
 from ..vm.shield import stop, to_the_end
 from ..vm.startup import Unstartable
+from .blame import may_be_the_guests
 from .clearance import clear_to_start
 from .egress import Egress
 from .host_state import CommandState, HostState
@@ -40,7 +41,6 @@ from .workshop import Workshop
 
 log = structlog.get_logger()
 
-_MOST_MASKED = 128
 _WITNESS_WITHIN = 10.0
 
 
@@ -185,10 +185,8 @@ class Attempt(ABC, Generic[Spec]):
 
     def _take_up_secrets(self, stack: AsyncExitStack) -> None:
         """Those that its ancestors were given may live on in it, and are masked too."""
-        state, opened, delivered = self._state, self._secrets.opened, self._secrets.in_memory
-        state.masked = [*(value for value in state.masked if value not in delivered), *delivered][
-            -_MOST_MASKED:
-        ]
+        state, opened = self._state, self._secrets.opened
+        state.remember(self._secrets)
         state.salt = secrets.token_hex(16)
         self._masks = Masks([*state.masked, *(each.value for each in opened if each.secret.hosts)])
         self._egress = Egress(self._shop, self._claim, self._secrets, self._masks, self._witness)
@@ -313,7 +311,8 @@ class Attempt(ABC, Generic[Spec]):
             error = DiskFull(self._shop.spool)
         if isinstance(error, VmFault | SandfleetError):
             lasting = isinstance(error, HostError | DiskFull)
-            return Outcome(FAULT, str(error), lasting=lasting, anywhere=isinstance(error, Damaged))
+            outcome = Outcome(FAULT, str(error), lasting=lasting, anywhere=isinstance(error, Damaged))
+            return replace(outcome, by_guest=may_be_the_guests(error, self._claim))
         log.error("attempt crashed", exc_info=error)
         return Outcome(FAULT, f"the worker failed with {type(error).__name__}; its log has the cause")
 

@@ -59,7 +59,11 @@ class BuildAttempt(JobAttempt):
         self._pins, self._cancel = Pins(shop.machines.parts, claim.tenant), threading.Event()
         self._sources = dict(self._spec.bases)
         self._has_vm = False
+        self._begun = True  # a build has no one command, and fails wherever it stops
         self._version: dict[str, str] | None = None
+
+    def _can_be_returned(self) -> bool:
+        return self._spec.max_faults > 0  # it cannot be suspended, and its finished steps are cached
 
     async def _work_in_a_vm(self) -> Outcome:
         folder, most = self._shop.spool / f"{self._claim.token}-build", self._shop.fleet.settings.max_image
@@ -72,7 +76,9 @@ class BuildAttempt(JobAttempt):
             building = asyncio.create_task(work)
             try:
                 with self._phase("build"):
-                    if not await self._shop.gate.within(timeout := self._spec.timeout, building):
+                    if not await self._shop.gate.within(
+                        timeout := self._spec.timeout, building, self._starved
+                    ):
                         return Outcome("timed_out", f"the build ran past its timeout of {timeout:g} s")
                 await self._make_version(building.result())
             except (InvalidRequest, TooLarge) as error:

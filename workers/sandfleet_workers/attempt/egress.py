@@ -14,6 +14,7 @@ from .secrets import Secrets
 from .witness import Witness
 from .workshop import Workshop
 
+_EQUIP_WITHIN = 300.0
 _Entry = TypeVar("_Entry", bound=NetworkDecision | Package)
 
 
@@ -36,6 +37,7 @@ class Egress:
             earlier_ca_seeds=secrets.earlier_ca_seeds,
             watch=self._note,
         )
+        self._equip_within = _EQUIP_WITHIN * shop.fleet.settings.deadline_scale
         self._open = AsyncExitStack()
         self._gateway: Gateway | None = None
 
@@ -51,7 +53,8 @@ class Egress:
         """Return its commands' variables. A VM that has had the files resumes even with a full disk."""
         assert self._gateway
         try:
-            await self._gateway.equip(guest)
+            with guest.deadline(self._equip_within):
+                await self._gateway.equip(guest)
         except GuestError:
             if not again:
                 raise

@@ -94,14 +94,7 @@ class Child:
             signal.pidfd_send_signal(self._pidfd, number)
 
     async def kill(self) -> None:
-        if self.code is None:
-            self.send_signal(signal.SIGKILL)
-            # Dying takes CPU time too, which a process of idle priority might not get for long.
-            with contextlib.suppress(OSError):
-                if os.sched_getscheduler(self.pid) == os.SCHED_IDLE:
-                    cgroups.set_idle(self.pid, False)
-                    for thread in os.listdir(f"/proc/{self.pid}/task"):
-                        os.sched_setscheduler(int(thread), os.SCHED_OTHER, os.sched_param(0))
+        self.send_signal(signal.SIGKILL)
         if not self.exited.is_set():
             await to_the_end(self.exited.wait())
 

@@ -32,6 +32,8 @@ _PATIENCE = 120  # seconds, counted one by one, so that a stall of the worker it
 class VmFault(Exception):
     """The fleet's fault: a VMM died or would not start, or the host's disk is full."""
 
+    crashed = False  # the VMM failed by itself under a running guest, which may have caused that
+
 
 class DiskFull(VmFault):
     def __init__(self, folder: Path) -> None:

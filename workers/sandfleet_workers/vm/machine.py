@@ -9,6 +9,7 @@ from pathlib import Path
 from sandfleet_templates.parts import Image
 from sandfleet_workers.guest import ChannelState, Context, Guest, GuestError, GuestLost
 from sandfleet_workers.guest.heartbeat import Patience
+from sandfleet_workers.starvation import StarvationMeter
 from sandfleet_workers.vm import sparse
 from sandfleet_workers.vm.driver import INSERTED, Vm, VmFault, VmSpec, as_fault
 from sandfleet_workers.vm.kept_disk import KeptDisk
@@ -47,9 +48,9 @@ class Machine:
         self._release = release
         self._recorder = recorder
         self._meter = Meter(vm.pid, lambda: [spec.folder / name for name in vm.disk_files], vm.disk_traffic)
-        self.guest = Guest(
-            vm.channel, state, Patience(_SILENCE * spec.deadline_scale, chance=self._meter.chance)
-        )
+        starved = StarvationMeter(vm.pid, spec.shape.cpus).seconds
+        patience = Patience(_SILENCE * spec.deadline_scale, chance=self._meter.chance, starved=starved)
+        self.guest = Guest(vm.channel, state, patience)
         self._switch = asyncio.Lock()
         self._capturing = asyncio.Lock()
         self._paused = False  # by its owner

@@ -1,9 +1,14 @@
 """What a guest's console says about its end."""
 
 import re
+import signal
 
 from sandfleet_workers.guest import GuestLost
 from sandfleet_workers.guest.errors import printable
+
+_FROM_THE_HOST = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGBUS)
+# QEMU exits with 0 when a signal asks it to. Firecracker catches SIGBUS and SIGHUP, and exits with these.
+_NO_CRASH = {0, 149, 156, *(-number for number in _FROM_THE_HOST)}
 
 
 def obituary(console: str, *, powered_off: bool) -> GuestLost:
@@ -15,3 +20,8 @@ def obituary(console: str, *, powered_off: bool) -> GuestLost:
     if "kill init" in cause and (lines := re.findall(r"^[^[\s].*\S", before, re.MULTILINE)):
         cause += f" ({lines[-1]})"
     return GuestLost(f"the guest's kernel panicked: {printable(cause, 300)}")
+
+
+def is_crash(code: int) -> bool:
+    """Whether a VMM that ended so did it by itself, and not for a signal or the host's disk."""
+    return code not in _NO_CRASH

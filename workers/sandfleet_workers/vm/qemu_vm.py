@@ -13,7 +13,7 @@ from typing import Any, Self
 from sandfleet_workers.vm import pages, qemu_args
 from sandfleet_workers.vm.child import Child, Jailed
 from sandfleet_workers.vm.driver import DISK, MEMORY, STATE, AccelFault, DiskFull, VmFault, VmSpec
-from sandfleet_workers.vm.obituary import obituary
+from sandfleet_workers.vm.obituary import is_crash, obituary
 from sandfleet_workers.vm.qemu_args import SPARE
 from sandfleet_workers.vm.qemu_disk import Chain
 from sandfleet_workers.vm.qmp import Qmp, QmpClosed
@@ -38,6 +38,7 @@ class QemuVm:
         self._stirred = asyncio.Event()  # the guest has stopped, or QEMU has exited
         self._disk_error: dict[str, Any] = {}
         self._shutdown = ""
+        self._guest_runs = False
         self._chain = Chain(spec, self._call, child.lend)
         self._ram = 0  # where QEMU has mapped the guest's memory
         self._copy: pages.Copy | None = None
@@ -59,6 +60,7 @@ class QemuVm:
 
     async def started(self) -> None:
         await self._call("query-status")
+        self._guest_runs = True
 
     async def load(self, address: str) -> None:
         self._qmp.send(
@@ -66,6 +68,7 @@ class QemuVm:
         )
         await self._call("migrate-incoming", {"uri": address})
         await self._qmp.wait(self._loaded, "load the snapshot")
+        self._guest_runs = True
         await self.resume()
 
     async def ended(self) -> Exception:
@@ -199,7 +202,9 @@ class QemuVm:
         if self._child.code in (-signal.SIGBUS, -signal.SIGSEGV) and is_full(self._spec.folder):
             return DiskFull(self._spec.folder.parent)
         fault = AccelFault if "kvm" in self._child.errors.lower() else VmFault
-        return fault(f"the VMM {self._child.describe_end()}")
+        verdict = fault(f"the VMM {self._child.describe_end()}")
+        verdict.crashed = self._guest_runs and is_crash(self._child.code or 0)
+        return verdict
 
     async def _examine(self) -> Exception | None:
         """Find out why the guest stands still. None means that it was only paused."""
@@ -211,7 +216,9 @@ class QemuVm:
                 "the host could not {operation} a VM's disk: {reason}".format_map(self._disk_error)
             )
         if status == "internal-error":
-            return AccelFault(f"KVM could not run the guest: {self._child.errors}")
+            verdict = AccelFault(f"KVM could not run the guest: {self._child.errors}")
+            verdict.crashed = self._guest_runs
+            return verdict
         if self._shutdown.startswith("guest-"):
             request = {"device": qemu_args.CONSOLE, "size": 16384, "format": "base64"}
             console = base64.b64decode(await self._qmp.call("ringbuf-read", request))

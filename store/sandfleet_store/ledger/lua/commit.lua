@@ -8,20 +8,26 @@ end
 for name, by in pairs(args.counts) do count(name, by) end
 
 -- Faults in a row take a worker out of placement, for twice as long each time. One job that faults again
--- and again counts once: the cause may be the job.
+-- and again counts once: the cause may be the job. What a guest can cause counts once for each tenant.
 local worker = key('worker', job.worker)
 if args.anywhere then
   call('HSET', worker, 'last_fault', args.reason)
-elseif args.outcome == 'fault' then
+elseif args.outcome == 'fault' or args.by_guest then
   local after, pause, last = unpack(call('HMGET', worker, 'quarantine_after', 'quarantine_time', 'fault_job'))
   call('HSET', worker, 'fault_job', job.id, 'last_fault', args.reason)
-  local beyond = last ~= job.id and call('HINCRBY', worker, 'streak', 1) - after
+  local is_new = last ~= job.id
+  if args.by_guest then
+    local tenants = cjson.decode(call('HGET', worker, 'fault_tenants') or '{}')
+    is_new, tenants[job.tenant] = not tenants[job.tenant], true
+    call('HSET', worker, 'fault_tenants', cjson.encode(tenants))
+  end
+  local beyond = is_new and call('HINCRBY', worker, 'streak', 1) - after
   if tonumber(after) > 0 and beyond and beyond >= 0 then
     call('HSET', worker, 'quarantined', now + pause * 2 ^ math.min(beyond, 5))
     mark('worker', job.worker)
   end
-elseif args.outcome ~= 'cancelled' then
-  call('HDEL', worker, 'streak', 'fault_job')
+elseif args.outcome ~= 'cancelled' and args.outcome ~= 'errored' then
+  call('HDEL', worker, 'streak', 'fault_job', 'fault_tenants')
 end
 
 -- A build's pending snapshot becomes its template's current version. No number is ever given twice.
@@ -38,6 +44,7 @@ if args.version and args.outcome == 'succeeded' then
   audit(job.tenant, {event = 'template.built', subject = name, version = number, job = job.id})
 end
 
+if args.returned then job.max_faults = call('HINCRBY', job.key, 'max_faults', 1) end
 if args.lasting and call('ZCARD', key('leases')) == 1 then job.max_faults = 0 end  -- nowhere else to try
 -- A worker hears only that it must cancel, and not why.
 local reason = args.outcome == 'cancelled' and not job.sandbox and job.cancel or args.reason

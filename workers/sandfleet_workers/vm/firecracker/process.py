@@ -8,11 +8,12 @@ from typing import Self
 
 from sandfleet_workers.jail import OWN_FOLDER, name_of
 from sandfleet_workers.vm.child import Child, Jailed
-from sandfleet_workers.vm.driver import DiskFull, VmSpec, wait_patiently
+from sandfleet_workers.vm.driver import DiskFull, VmFault, VmSpec, wait_patiently
 from sandfleet_workers.vm.firecracker import verdict
 from sandfleet_workers.vm.firecracker.api import Api, ApiClosed, Refused
 from sandfleet_workers.vm.firecracker.requests import API_SOCKET, CONSOLE, Request
 from sandfleet_workers.vm.firecracker.sockets import Doorway
+from sandfleet_workers.vm.obituary import is_crash
 from sandfleet_workers.vm.shield import in_thread, to_the_end
 from sandfleet_workers.vm.tail import Tail
 from sandfleet_workers.vm.usage import is_full
@@ -25,6 +26,7 @@ class Process:
     def __init__(self, spec: VmSpec, child: Child, console: int) -> None:
         self.child = child
         self._spec = spec
+        self._guest_runs = False
         self._api: Api | None = None
         self._verdict: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
         self._console = Tail(console, _KEPT_CONSOLE)
@@ -60,6 +62,7 @@ class Process:
             slowness = max(self._spec.shape.memory / 4096, 1) if request is Request.SAVE_ALL else 1
             try:
                 await self._api.call(request, slowness=slowness, **numbers)
+                self._guest_runs |= request in (Request.START, Request.RESUME)
             except ApiClosed:
                 raise await self.ended() from None
             except Refused as refusal:
@@ -101,8 +104,9 @@ class Process:
         if child.code in _MEMORY_FAULTS and is_full(folder):  # its memory is a sparse file
             self._pronounce(DiskFull(folder.parent))
         assert child.code is not None
-        self._pronounce(
-            verdict.of_exit(child.code, child.describe_end(), child.said.text, self._console.text)
-        )
+        found = verdict.of_exit(child.code, child.describe_end(), child.said.text, self._console.text)
+        if isinstance(found, VmFault):
+            found.crashed = self._guest_runs and is_crash(child.code)
+        self._pronounce(found)
         if self._api:
             await self._api.close()
