@@ -31,9 +31,10 @@ class Files:
             await self._session.call("GET", f"{self._route}/stat", params=params)
         )
 
-    async def write(self, path: Pathlike, data: bytes | str, mode: int, user: str | None) -> None:
+    async def write(self, path: Pathlike, data: bytes | str, mode: int | None, user: str | None) -> None:
         content = as_bytes("data", data)
-        await self._put(io.BytesIO(content), len(content), path=os.fspath(path), mode=f"{mode:o}", user=user)
+        octal = None if mode is None else f"{mode:o}"
+        await self._put(io.BytesIO(content), len(content), path=os.fspath(path), mode=octal, user=user)
 
     async def _put(self, file: IO[bytes], size: int | None, **fields: Any) -> None:
         params = Delivery.parse(fields).model_dump()

@@ -88,7 +88,7 @@ def _take_flag(entry: dict[str, Any], name: str, default: bool) -> bool:
 def _entries(item: object, uploads: list[Local], folders: Folders) -> list[dict[str, Any]]:
     """A checkout becomes several archives, so that a small change is a small upload."""
     entry: dict[str, Any] = dict(item) if isinstance(item, Mapping) else {"source": item}
-    if not _take_flag(entry, "checkout", False):
+    if str(entry.get("source")).startswith(UPLOAD) or not _take_flag(entry, "checkout", False):
         return [_input(entry, uploads, folders)]
     whole: list[Local] = []
     source = entry.get("source")
@@ -96,7 +96,7 @@ def _entries(item: object, uploads: list[Local], folders: Folders) -> list[dict[
     if not (whole and isinstance(folder := whole[0].content, Path) and folder.is_dir()):
         raise InvalidRequest(f"checkout {source} is not a local folder")
     parts = [
-        Local(f"checkout {source}", folder, {**entry, "touch": True}, names)
+        Local(f"checkout {source}", folder, {**entry, "touch": True, "checkout": True}, names)
         for names in folders.split(folder, folders.without)
     ]
     if not parts:

@@ -107,7 +107,9 @@ class ConnectionSpec(Written):
 
 class Location(Written):
     path: GuestPath = Field(description="A relative path starts at the sandbox's `cwd`")
-    user: Short | None = Field(None, description="Who owns what is made. Default: the sandbox's user")
+    user: Short | None = Field(
+        None, description="Who owns what is written. Default: a file's owner, or the sandbox's user"
+    )
 
 
 class Transfer(Location):
@@ -115,7 +117,9 @@ class Transfer(Location):
 
 
 class Delivery(Transfer):
-    mode: str = Field("644", pattern=r"^[0-7]{1,4}$", description="Of a file, in octal")
+    mode: str | None = Field(
+        None, pattern=r"^[0-7]{1,4}$", description="Of a file, in octal. Default: the one that it has, or 644"
+    )
 
 
 class FileStatus(Reported):

@@ -18,7 +18,7 @@ from sandfleet_templates.kit import ensure_kit
 from sandfleet_templates.stock import ensure_stock
 from tests.support.cluster import SMALL, SMALL_FLAGS, Embedded, processes_in, vms_in, wait_for_output
 from tests.support.embedded import EMULATION, NOBODY, borrow_bases, pids_of
-from tests.support.processes import wait_until
+from tests.support.processes import scaled, wait_until
 
 FIRST_ATTEMPT_HANGS = "echo attempt $SANDFLEET_ATTEMPT; [ $SANDFLEET_ATTEMPT != 1 ] || sleep 6000"
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")
@@ -104,7 +104,7 @@ def test_slots_limit_the_jobs_and_all_of_them_outlive_down_and_up(own):
     assert (worker["capacity"]["slots"], worker["capacity"]["memory"]) == (1, 1024)
     with own.client() as client:
         ended = client.run("echo kept", **SMALL)
-        interrupted = client.submit(FIRST_ATTEMPT_HANGS, **SMALL)
+        interrupted = client.submit("echo attempt $SANDFLEET_ATTEMPT; sleep 6000", max_faults=0, **SMALL)
         wait_for_output(interrupted, b"attempt 1")
         queued = client.submit("echo queued", **SMALL)
         refused = own.cli("up", "--slots", "2")
@@ -116,8 +116,26 @@ def test_slots_limit_the_jobs_and_all_of_them_outlive_down_and_up(own):
     assert not processes_in(own.home)
 
     with own.client() as client:
+        resumed = client.job(interrupted.id)
+        wait_until(lambda: resumed.status().state == "running", "the job to go on", 120)
+        resumed.cancel()
         outputs = [client.job(job.id).wait().stdout for job in (ended, interrupted, queued)]
-    assert outputs == [b"kept\n", b"attempt 2\n", b"queued\n"]
+    assert outputs == [b"kept\n", b"attempt 1\n", b"queued\n"]
+
+
+def test_a_job_that_must_run_only_once_goes_on_after_down_and_up(own):
+    # Its clock stands still while it is frozen, and is then set. So this loop ends only after a resume.
+    ahead = "$(($(date +%s) - $(cut -d. -f1 /proc/uptime)))"
+    command = f"at={ahead}; echo before; until [ {ahead} -gt $((at + 1)) ]; do sleep 0.1; done; echo $KEY"
+    with own.client() as client:
+        client.set_secret("KEY", "a-secret-value")
+        job = client.submit(command, max_faults=0, secrets=["KEY"], **SMALL)
+        wait_for_output(job, b"before")
+    own.cli("down", check=True)
+    with own.client() as client:
+        result = client.job(job.id).wait(timeout=scaled(120))
+    assert (result.state, result.attempts, result.suspensions) == ("succeeded", 1, 1)
+    assert result.stdout == b"before\n***\n"
 
 
 def test_down_ends_the_vms_of_a_fleet_that_was_killed_whole(own, client):

@@ -2,6 +2,7 @@
 
 import os
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -107,16 +108,13 @@ def test_a_high_job_gets_a_core_of_its_own(cluster, fleet):
         assert of_threads(os.sched_getscheduler, vmm) == {os.SCHED_OTHER}
 
 
-def test_a_low_job_runs_only_on_idle_time(cluster, fleet):
-    # On a busy host such a job may never get far enough to print, so this only waits for its VMM.
+def test_a_low_job_yields_the_cpu_to_others(cluster, fleet):
     only_on(cluster, "cold")
     job, vms = fleet.submit("sleep 600", priority="low", **SMALL), cluster.workers[0].vms
     try:
-        wait_until(
-            lambda: [of_threads(os.sched_getscheduler, vmm) for vmm in vms()] == [{os.SCHED_IDLE}],
-            "SCHED_IDLE",
-            120,
-        )
+        niceness = partial(os.getpriority, os.PRIO_PROCESS)
+        wanted = [{min(niceness(0) + 10, 19)}]
+        wait_until(lambda: [of_threads(niceness, vmm) for vmm in vms()] == wanted, "a low priority", 120)
     finally:
         job.cancel()
     assert job.wait().state == "cancelled"

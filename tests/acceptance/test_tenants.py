@@ -85,9 +85,9 @@ def test_no_grant_opens_the_fleets_own_store(cluster):
 
 
 @pytest.mark.parametrize("source", ["s3://sandfleet/team/missing", "s3://sandfleet/team/missing/"])
-def test_a_missing_input_fails_the_job_and_is_no_fault_of_the_fleet(team, source):
+def test_a_missing_input_errors_the_job_at_once(team, source):
     result = team.run("echo ran", inputs=[source], **SMALL)
-    assert (result.state, result.attempts, result.stdout) == ("failed", 1, b"")
+    assert (result.state, result.attempts, result.stdout) == ("errored", 1, b"")
     assert source in result.reason
 
 

@@ -1,4 +1,4 @@
-"""Priority on the host's CPUs: urgent jobs get cores of their own, and low ones only idle time."""
+"""Priority on the host's CPUs: urgent jobs get cores of their own, and low ones a small share of the rest."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,6 +8,9 @@ from typing import NamedTuple
 from sandfleet._units import PRIORITIES
 
 from .jail import cgroups
+
+# About the same, in a cgroup and without one. With SCHED_IDLE, busy neighbours would starve it.
+_LOW_SHARE, _LOW_NICENESS = 0.1, 10
 
 
 class Tenancy(NamedTuple):
@@ -42,10 +45,11 @@ class Cores:
     @contextmanager
     def running(self, pid: int, vm: Tenancy) -> Iterator[None]:
         if vm.priority <= PRIORITIES["low"]:
-            cgroups.set_idle(pid, True)
+            cgroups.reduce_weight(pid, _LOW_SHARE)
+            nice = os.getpriority(os.PRIO_PROCESS, 0) + _LOW_NICENESS
             for thread in _threads(pid):
                 with suppress(ProcessLookupError):
-                    os.sched_setscheduler(thread, os.SCHED_IDLE, os.sched_param(0))
+                    os.setpriority(os.PRIO_PROCESS, thread, nice)
         self._vms[pid] = vm
         self._apply()
         try:

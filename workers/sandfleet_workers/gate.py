@@ -2,13 +2,14 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from .vm import Machine, VmFault
 from .vm.shield import stop
 
 _STEP = 0.5
+Starved = Callable[[], float]  # the seconds in all for which a guest has waited for a CPU
 
 
 class Gate:
@@ -44,28 +45,30 @@ class Gate:
         except VmFault as fault:  # otherwise its job would sit out its timeout, and be blamed for that
             machine.guest.channel.abort(fault)
 
-    async def spend(self, seconds: float, *works: "asyncio.Future[Any]") -> float:
+    async def spend(self, seconds: float, *works: "asyncio.Future[Any]", starved: Starved) -> float:
         """Wait for the first of `works` for that much running time, and return what is left of it.
 
-        Time behind a closed gate is not the job's, nor is time for which this process itself was stalled.
+        Time behind a closed gate is not the job's, nor is time for which this process itself was stalled,
+        or its guest was starved.
         """
         while seconds > 0 and not any(work.done() for work in works):
-            step, before = min(seconds, _STEP), time.monotonic()
+            step, before, was_starved = min(seconds, _STEP), time.monotonic(), starved()
             await asyncio.wait(works, timeout=step, return_when=asyncio.FIRST_COMPLETED)
             if self.is_open:
-                seconds -= min(time.monotonic() - before, 2 * _STEP)
+                ran = time.monotonic() - before - max(starved() - was_starved, 0)
+                seconds -= min(max(ran, 0), 2 * _STEP)
         return seconds
 
-    async def within(self, seconds: float, work: "asyncio.Future[Any]") -> bool:
+    async def within(self, seconds: float, work: "asyncio.Future[Any]", starved: Starved) -> bool:
         """Whether `work` ends within that much running time."""
-        await self.spend(seconds, work)
+        await self.spend(seconds, work, starved=starved)
         return work.done()
 
-    async def limit(self, seconds: float, work: Awaitable[Any]) -> bool:
+    async def limit(self, seconds: float, work: Awaitable[Any], starved: Starved) -> bool:
         """Like `within`, but cancel `work` when the time is up, and raise what it raises."""
         task = asyncio.ensure_future(work)
         try:
-            if ended := await self.within(seconds, task):
+            if ended := await self.within(seconds, task, starved):
                 task.result()
             return ended
         finally:

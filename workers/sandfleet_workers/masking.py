@@ -6,6 +6,7 @@ import re
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 from urllib.parse import quote, quote_plus, unquote
@@ -16,6 +17,7 @@ _BREAKS = b"\r\n"
 # swallow every key that a secret happens to start with.
 _HOLD_FROM = 4
 _SHORTEST_FORM = 6
+_SHORTEST_WRAPPED = 12
 _SHORTEST_PIECE = 16  # of a secret that has lines or is JSON; shorter ones, such as `{`, are everywhere
 _NAMES_A_SECRET = re.compile(r"pass|pwd|secret|token|key|auth|credential", re.IGNORECASE)
 _PUBLIC = re.compile(r"-----[A-Z0-9 ]+-----|https?://[^@?]*")
@@ -23,17 +25,24 @@ _PUBLIC = re.compile(r"-----[A-Z0-9 ]+-----|https?://[^@?]*")
 _SHORT_START = 12
 _MOST_HELD = 256 * 1024
 _MOST_CANDIDATES = 64
+_INDEXED_FROM = 200  # fewer needles are found sooner one by one
 
 
-def _forms(value: str) -> Iterator[bytes]:
-    raw = value.encode()
-    texts = (value, value.lower(), quote(value), quote(value, safe=""), quote_plus(value))
-    yield from (text.encode() for text in (*texts, raw.hex(), raw.hex().upper()))
-    yield from (json.dumps(value, ensure_ascii=escaped)[1:-1].encode() for escaped in (True, False))
+def _forms(value: str) -> Iterator[tuple[bytes, bool]]:
+    """Each, and whether it is found across lines. A short value would turn up there by chance."""
+    raw, long = value.encode(), _may_be_wrapped(value)
+    texts = [value, value.lower(), quote(value), quote(value, safe=""), quote_plus(value)]
+    texts += (json.dumps(value, ensure_ascii=escaped)[1:-1] for escaped in (True, False))
+    yield from ((text.encode(), long) for text in texts)
+    yield from ((text.encode(), long or not text.isdigit()) for text in (raw.hex(), raw.hex().upper()))
     for encode in (base64.b64encode, base64.urlsafe_b64encode):
-        yield from (encode(raw), encode(raw + b"\n"))
+        yield from ((encode(raw), True), (encode(raw + b"\n"), True))
         for shift in range(3):  # inside a longer text: the characters that its neighbours do not change
-            yield encode(bytes(shift) + raw)[-(-shift * 4 // 3) : (shift + len(raw)) * 4 // 3]
+            yield encode(bytes(shift) + raw)[-(-shift * 4 // 3) : (shift + len(raw)) * 4 // 3], True
+
+
+def _may_be_wrapped(value: str) -> bool:
+    return len(value.strip()) >= _SHORTEST_WRAPPED or len(value.strip().splitlines()) > 1
 
 
 def _leaves(node: object, name: str = "") -> Iterator[tuple[str, str]]:
@@ -62,13 +71,26 @@ class Masks:
     """All the forms of some secrets, without their line breaks."""
 
     def __init__(self, values: Iterable[str] = ()) -> None:
-        forms = set[bytes]()
+        forms = set[tuple[bytes, bool]]()
         for value in values:
             forms.update(_forms(value), _forms(value.strip()) if value != value.strip() else ())
-            forms.update(piece.encode(errors="replace") for piece in _pieces(value))
-        flat = {form.translate(None, _BREAKS) for form in forms}
-        self.needles = sorted(form for form in flat if len(form) >= _SHORTEST_FORM)
+            forms.update((piece.encode(errors="replace"), _may_be_wrapped(piece)) for piece in _pieces(value))
+        flat = {(form.translate(None, _BREAKS), wrapped) for form, wrapped in forms}
+        self.needles = sorted({form for form, _ in flat if len(form) >= _SHORTEST_FORM})
+        self.wrapped = {form for form, wrapped in flat if wrapped}
         self.longest = max(map(len, self.needles), default=0)
+        self._by_start: dict[int, list[bytes]] = {}
+        for needle in self.needles:
+            self._by_start.setdefault(memoryview(needle)[:4].cast("I")[0], []).append(needle)
+
+    def starting_in(self, text: bytes) -> list[bytes]:
+        """At least the needles whose first four bytes are in `text`, at a cost that hardly grows."""
+        if len(self.needles) < _INDEXED_FROM:
+            return self.needles
+        starts, view = set[int](), memoryview(text)
+        for part in (view[shift:] for shift in range(4)):
+            starts |= self._by_start.keys() & part[: len(part) // 4 * 4].cast("I").tolist()
+        return [needle for start in starts for needle in self._by_start[start]]
 
     def __bool__(self) -> bool:
         return bool(self.needles)
@@ -82,6 +104,7 @@ class Masks:
 class MaskerState(NamedTuple):
     context: bytes = b""  # the last bytes that are settled, without line breaks
     held: bytes = b""  # what may be the start of a secret
+    line_start: int = 0  # where in `context` its last line begins
 
 
 class Masker:
@@ -94,49 +117,52 @@ class Masker:
         """Return what can be shown by now."""
         if not self._masks:
             return data
-        context, raw = self.state.context, self.state.held + data
-        flat, base = context + raw.translate(None, _BREAKS), len(context)
-        spans = self._spans(flat, base)
-        settled = max(self._unsettled(flat, line_ended=raw.endswith(b"\n")), base)
+        text = _Text(self.state, data)
+        raw, flat, base = text.raw, text.flat, text.base
+        spans = self._spans(text)
+        settled = max(self._unsettled(text), base)
         if not spans and settled == len(flat):
-            self.state = MaskerState(flat[-self._masks.longest :])
+            self.state = text.state(settled, b"", self._masks.longest)
             return raw
-        place = _Places(raw, base)
-        if settled < len(flat) and len(raw) - place.of(settled) > _MOST_HELD:  # endless line breaks
+        if settled < len(flat) and len(raw) - text.place(settled) > _MOST_HELD:  # endless line breaks
             spans, settled = _merged([*spans, (settled, len(flat))]), len(flat)
         for start, end in spans:  # what is masked anyway need not wait
             settled = end if start <= settled < end else settled
         shown, at = bytearray(), 0
         for start, end in spans:
             if end <= settled:
-                shown += raw[at : place.of(start)] + MASK
-                at, self.found = place.of(end - 1) + 1, True
-        cut = place.of(settled) if settled < len(flat) else len(raw)
-        self.state = MaskerState(flat[:settled][-self._masks.longest :], raw[cut:])
+                shown += raw[at : text.place(start)] + MASK
+                at, self.found = text.place(end - 1) + 1, True
+        cut = text.place(settled) if settled < len(flat) else len(raw)
+        self.state = text.state(settled, raw[cut:], self._masks.longest)
         return bytes(shown + raw[at:cut])
 
     def flush(self) -> bytes:
         """At the stream's end, return what was held back."""
-        context, raw = self.state
-        spans = self._spans(context + raw.translate(None, _BREAKS), len(context))
+        raw, spans = self.state.held, self._spans(_Text(self.state, b""))
         self.state = MaskerState()
         self.found |= bool(spans)
         return MASK if spans else raw
 
-    def _spans(self, flat: bytes, base: int) -> list[tuple[int, int]]:
-        spans = []
-        for needle in self._masks.needles:
+    def _spans(self, text: "_Text") -> list[tuple[int, int]]:
+        spans, flat, base = [], text.flat, text.base
+        for needle in self._masks.starting_in(flat):
             at = flat.find(needle, max(base - len(needle) + 1, 0))
             while at >= 0:
-                spans.append((max(at, base), at + len(needle)))
-                at = flat.find(needle, at + len(needle))
+                end = at + len(needle)
+                if needle in self._masks.wrapped or text.line_start(end - 1) <= at:
+                    spans.append((max(at, base), end))
+                    at = flat.find(needle, end)
+                else:
+                    at = flat.find(needle, text.line_start(end - 1))
         return _merged(spans)
 
-    def _unsettled(self, flat: bytes, *, line_ended: bool) -> int:
-        """Where the longest end of `flat` begins that a secret starts with."""
+    def _unsettled(self, text: "_Text") -> int:
+        """Where the longest end of the text begins that a secret starts with."""
+        flat, line_ended, last_line = text.flat, text.raw.endswith(b"\n"), text.last_line_start
         earliest, view = len(flat), memoryview(flat)
-        for needle in self._masks.needles:
-            at = max(len(flat) - len(needle), -1)
+        for needle in self._masks.starting_in(flat[-self._masks.longest :]):
+            at = max(len(flat) - len(needle), -1 if needle in self._masks.wrapped else last_line - 1)
             for tries in range(_MOST_CANDIDATES + 1):
                 at = flat.find(needle[:_HOLD_FROM], at + 1)
                 if not 0 <= at < earliest or (
@@ -178,13 +204,38 @@ def _merged(spans: list[tuple[int, int]]) -> list[tuple[int, int]]:
     return merged
 
 
-class _Places:
-    """From an index in the text without line breaks, which starts at `base`, to one in `raw`."""
+class _Text:
+    """`raw` is not shown yet. `flat` is that without line breaks, after `base` bytes that are."""
 
-    def __init__(self, raw: bytes, base: int) -> None:
-        self._runs = [match.span() for match in re.finditer(rb"[^\r\n]+", raw)]
-        self._starts = list(accumulate((end - start for start, end in self._runs), initial=base))
+    def __init__(self, state: MaskerState, data: bytes) -> None:
+        self.raw, self.base = state.held + data, len(state.context)
+        self.flat = state.context + self.raw.translate(None, _BREAKS)
+        self._first_line_start = state.line_start
+        last_break = max(map(self.raw.rfind, _BREAKS))
+        after_it = len(self.raw) - last_break - 1
+        self.last_line_start = len(self.flat) - after_it if last_break >= 0 else state.line_start
 
-    def of(self, index: int) -> int:
-        run = bisect_right(self._starts, index) - 1
-        return self._runs[run][0] + index - self._starts[run]
+    @cached_property
+    def _lines(self) -> tuple[list[int], list[int]]:
+        """Where each line that is not empty starts, in `raw` and in `flat`."""
+        runs = [match.span() for match in re.finditer(rb"[^\r\n]+", self.raw)]
+        sizes = (end - start for start, end in runs)
+        return [start for start, _ in runs], list(accumulate(sizes, initial=self.base))
+
+    def place(self, index: int) -> int:
+        """From an index in `flat` to one in `raw`."""
+        in_raw, in_flat = self._lines
+        line = bisect_right(in_flat, index) - 1
+        return in_raw[line] + index - in_flat[line]
+
+    def line_start(self, index: int) -> int:
+        """Where the line begins that has this byte of `flat`, which is not before `base`."""
+        if index >= self.last_line_start:
+            return self.last_line_start
+        in_raw, in_flat = self._lines
+        line = bisect_right(in_flat, index) - 1
+        return in_flat[line] if in_raw[line] else self._first_line_start
+
+    def state(self, settled: int, held: bytes, longest: int) -> MaskerState:
+        dropped = max(settled - longest, 0)
+        return MaskerState(self.flat[dropped:settled], held, max(self.line_start(settled) - dropped, 0))

@@ -9,6 +9,7 @@ from .archive import Unpack
 from .artifacts import Collect
 from .cgroups import Cgroups
 from .changes import Changes
+from .checkouts import Place
 from .commands import Disown, Kill, Resize, Signal, Spawn
 from .connections import Connect
 from .files import WriteFile
@@ -48,6 +49,7 @@ def main() -> None:
             "sync": Sync,
             "write": WriteFile,
             "unpack": Unpack,
+            "place": partial(Place, upper),
             "collect": Collect,
             "mount": MountSpare,
             "unmount": Unmount,

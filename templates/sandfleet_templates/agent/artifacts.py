@@ -45,11 +45,15 @@ class Collector:
                 self._room -= status.st_size
                 yield from _file(fd, name, status)
             else:
+                if not target:  # or a folder that cannot be listed would pass for an empty one
+                    os.scandir(path).close()
                 yield _entry(
                     kind="link" if target else "folder", path=name, mode=status.st_mode, target=target
                 )
         except OSError as error:
             yield self._skip(name, f"it cannot be read: {error.strerror}")
+        except EOFError:
+            yield self._skip(name, "it shrank while it was read")
 
     def _objection(self, text: str, status: os.stat_result) -> str | None:
         kind = stat.S_IFMT(status.st_mode)
@@ -74,6 +78,8 @@ class Collector:
 
 
 def _file(fd: int, name: str, status: os.stat_result) -> Steps:
+    """Its size is announced, so a file that fails is padded. Listing it as skipped then takes it back."""
+    failure: Exception | None = None
     try:
         left = status.st_size
         yield _entry(kind="file", path=name, mode=status.st_mode, size=left)
@@ -81,14 +87,16 @@ def _file(fd: int, name: str, status: os.stat_result) -> Steps:
             size = min(left, messages.MAX_CHUNK)
             try:
                 data = os.read(fd, size)
-            except OSError:
-                data = b""
-            # The size has been announced, so a file that shrinks meanwhile is padded, as tar does it.
-            data = data or bytes(size)
+            except OSError as error:
+                data, failure = b"", error
+            if not data:
+                data, failure = bytes(size), failure or EOFError()
             left -= len(data)
             yield messages.DATA, data
     finally:
         os.close(fd)
+    if failure:
+        raise failure
 
 
 def _entry(**fields: object) -> tuple[int, bytes]:

@@ -6,6 +6,7 @@ import os
 import stat
 
 from . import workspace
+from .checkouts import placement_under_way
 from .server import Call, Refusal, Request
 from .users import Account, find_account
 
@@ -42,6 +43,11 @@ def write_all(fd: int, data: bytes | bytearray) -> None:
         data = data[os.write(fd, data) :]
 
 
+def kept_mode(found: int, usual: int) -> int:
+    """The mode of a file that is replaced. An executable must run, so whoever may read it may then do so."""
+    return found | (found & 0o444) >> 2 if usual & ~found & stat.S_IXUSR else found
+
+
 class WriteFile(Call):
     """Writes a draft beside the target, and renames it when it is complete."""
 
@@ -58,8 +64,9 @@ class WriteFile(Call):
         draft = f"{folder}/.sandfleet-{os.urandom(6).hex()}"
         self._fd = os.open(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
         self._draft = draft
-        os.fchown(self._fd, owner.uid, owner.gid)
-        self._mode = request["mode"]
+        self._owner, self._request = owner, request
+        if placement := placement_under_way(self.server):
+            placement.protect(self._target)
 
     def on_data(self, data: bytes) -> None:
         assert self._fd is not None
@@ -69,7 +76,15 @@ class WriteFile(Call):
     def on_end(self) -> None:
         assert self._fd is not None
         assert self._draft
-        os.fchmod(self._fd, self._mode)
+        uid, gid, mode = self._owner.uid, self._owner.gid, self._request["mode"]
+        with contextlib.suppress(FileNotFoundError):
+            found = os.stat(self._target)
+            if self._request["keep_owner"]:
+                uid, gid = found.st_uid, found.st_gid
+            if self._request["keep_mode"]:
+                mode = kept_mode(stat.S_IMODE(found.st_mode), mode)
+        os.fchown(self._fd, uid, gid)
+        os.fchmod(self._fd, mode)
         try:
             os.rename(self._draft, self._target)
             self._draft = None

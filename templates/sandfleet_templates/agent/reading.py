@@ -1,5 +1,6 @@
 """Reads files and folders of the image, as root."""
 
+import errno
 import json
 import os
 import stat
@@ -113,7 +114,8 @@ def content(fd: int, announced: int) -> Iterator[bytes]:
     left = announced
     while left:
         size = min(left, messages.MAX_CHUNK)
-        data = os.read(fd, size) or bytes(size)  # pad a file that shrank
+        if not (data := os.read(fd, size)):
+            raise OSError(errno.EIO, "it shrank while it was read")
         left -= len(data)
         yield data
     yield bytes(-announced % _BLOCK)

@@ -1,6 +1,9 @@
 import json
 import time
 
+import pytest
+
+from sandfleet import InvalidRequest
 from tests.support.cluster import SMALL, SMALL_FLAGS
 
 ATTACK = """
@@ -31,7 +34,7 @@ def test_read_only_inputs_hold_against_root_and_go_with_a_snapshot(fleet, tmp_pa
     for disk_only in (False, True):
         assert fleet.run(ATTACK, from_=result.id, disk_only=disk_only).stdout == result.stdout
     more = fleet.run("true", from_=result.id, inputs=[{"source": tmp_path, "path": "x", "read_only": True}])
-    assert (more.state, "can take no more" in more.reason) == ("failed", True)
+    assert (more.state, "can take no more" in more.reason) == ("errored", True)
 
 
 def test_any_user_can_read_them_and_owns_the_folder_around_them(cluster, token, tmp_path):
@@ -42,12 +45,13 @@ def test_any_user_can_read_them_and_owns_the_folder_around_them(cluster, token, 
 
 def test_a_read_only_input_that_would_hide_another_or_is_too_large_says_so(fleet, tmp_path):
     inputs = [*project(tmp_path), {"source": tmp_path / "main", "path": "tests/main"}]
-    assert "would be hidden" in fleet.run("true", inputs=inputs, **SMALL).reason
+    with pytest.raises(InvalidRequest, match="would be hidden"):
+        fleet.submit("true", inputs=inputs, **SMALL)
     with open(tmp_path / "large", "wb") as file:
         file.truncate(65 << 20)
     large = [{"source": tmp_path / "large", "read_only": True}]
     result = fleet.run("true", inputs=large, **{**SMALL, "disk": "64M"})
-    assert (result.state, "must fit the job's `disk`" in result.reason) == ("failed", True)
+    assert (result.state, "must fit the job's `disk`" in result.reason) == ("errored", True)
 
 
 def test_the_disk_rate_holds_also_after_a_freeze_and_usage_is_reported(fleet):

@@ -5,6 +5,7 @@ import tarfile
 import pytest
 
 from sandfleet_templates import ext4
+from sandfleet_templates.agent import messages
 from sandfleet_templates.tree import Tree
 from sandfleet_workers.guest import Context, GuestError
 from tests.support.vms import ROOT, USUAL, archive, chunks, holding, run, shell
@@ -113,3 +114,26 @@ async def test_a_pooled_clone_takes_a_drive_that_root_cannot_write(machine, tmp_
     await machine.mount_read_only(tmp_path / "drive", "/input")
     assert (await run(machine, "mount -o remount,rw /input; echo changed > /input/data")).exit.code != 0
     assert await shell(machine, "cat /input/data") == "given"
+
+
+@pytest.mark.parametrize("revision", [0, messages.REVISION])
+async def test_a_file_that_is_replaced_can_keep_its_mode_and_owner_under_any_agent(machine, revision):
+    machine.guest.channel.revision = revision
+    await shell(machine, "touch a b c; chown 1000:50 a b c; chmod 750 a b; chmod 640 c; ln -s a link")
+    for path, mode, keep_mode in (
+        ("link", 0o644, True),
+        ("b", 0o600, False),
+        ("c", 0o755, True),
+        ("d", 0o644, True),
+    ):
+        await machine.guest.write_file(
+            ROOT, path, chunks(b"x"), mode=mode, keep_mode=keep_mode, keep_owner=True
+        )
+    listing = await shell(machine, "stat -c '%u:%g %a %s' a b c d")
+    assert listing.splitlines() == ["1000:50 750 1", "1000:50 600 1", "1000:50 750 1", "0:0 644 1"]
+
+
+async def test_a_folder_with_a_file_that_is_shorter_than_it_says_is_not_padded(machine):
+    with pytest.raises(GuestError, match="shrank while it was read"):
+        async for _ in machine.guest.pack(ROOT, "/sys/kernel/mm/swap"):
+            pass

@@ -293,3 +293,37 @@ async def test_a_reader_that_stops_after_the_last_output_leaves_the_exit_in_the_
     await agent.connect(state)
     assert await read_all(agent.guest.process(process.number)) == ([], Exit(0))
     assert not agent.guest.channel.calls
+
+
+async def answer_pings(agent, until):
+    while not until.done():
+        await agent.listen()
+        await agent.flush()
+        await asyncio.wait([until], timeout=0.001)
+
+
+async def test_a_transfer_that_a_live_guest_stalls_ends_and_a_command_does_not():
+    with contextlib.closing(StandIn()) as agent:
+        await agent.connect(patience=Patience(limit=1, tick=0.01))
+        waiting = asyncio.create_task((await agent.spawn()).wait())
+        writing = asyncio.create_task(agent.guest.write_file(ROOT, "a", chunks(bytes(1 << 20))))
+        await answer_pings(agent, writing)
+        with pytest.raises(GuestError, match="stalled a request for 2 s"):
+            await writing
+        await agent.say((EXIT, SUCCESS))
+        assert await waiting == Exit(0)
+
+
+async def test_a_deadline_counts_the_wait_for_the_guest_and_not_that_for_the_source():
+    async def slow_source():
+        await asyncio.sleep(0.3)
+        yield b"late"
+
+    with contextlib.closing(StandIn()) as agent:
+        await agent.connect(patience=Patience(limit=1e9, tick=0.01))
+        with agent.guest.deadline(0.1):
+            writing = asyncio.create_task(agent.guest.write_file(ROOT, "a", slow_source()))
+            await answer_pings(agent, writing)
+        with pytest.raises(GuestError, match="took too long"):
+            await writing
+        assert (DATA, 1, b"late") in agent.heard

@@ -1,3 +1,4 @@
+import itertools
 from collections import deque
 
 from sandfleet_templates.agent.link import GuestLink, HostLink
@@ -53,3 +54,8 @@ def test_a_guest_that_waits_for_the_rest_of_a_frame_is_freed():
         given += guest.receive(host.transmit() + host.transmit())
         host.receive(guest.transmit())
     assert given == b"x" * 60_000
+
+
+def test_time_that_a_guest_waits_for_a_cpu_is_not_silence():
+    starved = itertools.count(step=0.75).__next__
+    assert ticks_until_lost(Patience(limit=30, starved=starved)) == 120

@@ -1,5 +1,6 @@
 import base64
 import json
+import re
 import string
 from urllib.parse import quote
 
@@ -14,6 +15,7 @@ SECRETS = st.text(string.ascii_letters + string.digits + "/+-_ ", min_size=12, m
 )
 NOISE = st.text("#%!~\n\r", max_size=30).map(str.encode)
 CUTS = st.lists(st.integers(0, 200), max_size=12).map(sorted)
+MANY = Masks(f"{number:03}-is-secret" for number in range(300))
 ENCODINGS = [
     str.encode,
     lambda text: base64.b64encode(text.encode()),
@@ -85,3 +87,29 @@ def test_the_public_parts_of_a_credentials_file_are_left_alone():
     masks = Masks([json.dumps({**public, "private_key": key, "password": "Xk3vP9"}, indent=2)])
     honest = json.dumps(public, indent=2) + "-----BEGIN PRIVATE KEY-----"
     assert (masks.text(honest), masks.text("A1" * 20 + " Xk3vP9")) == (honest, "*** ***")
+
+
+@given(CUTS)
+def test_a_short_value_is_found_only_within_a_line(cuts):
+    counting = b"".join(b"%d\n" % number for number in range(1, 40))
+    assert masked(Masks(["123456"]), counting + b"123\r\n456\n", cuts) == counting + b"123\r\n456\n"
+    shown = masked(Masks(["123456"]), b"12\n123456\n1234\n123456", cuts)
+    assert re.fullmatch(rb"12\n1?2?3?\*\*\*\n1234\n1?2?3?\*\*\*", shown)
+
+
+@given(st.text("ab\n", max_size=60), CUTS)
+def test_a_short_value_is_found_in_exactly_the_lines_that_have_it(text, cuts):
+    shown = masked(Masks(["aababb"]), text.encode(), cuts).decode()
+    for line, result in zip(text.split("\n"), shown.split("\n"), strict=True):
+        assert ("***" in result, "aababb" in result) == ("aababb" in line, False)
+
+
+def test_a_short_value_is_found_in_wrapped_base64_and_with_its_own_line_breaks():
+    assert MASK in masked(Masks(["123456"]), base64.encodebytes(bytes(54) + b"123456"))
+    assert masked(Masks(["abc\ndef"]), b"<abc\r\ndef>") == b"<***>"
+
+
+@given(st.integers(0, 299), NOISE, CUTS)
+def test_each_of_many_values_is_found(number, before, cuts):
+    shown = masked(MANY, before + b"<%03d-is-secret>" % number, cuts)
+    assert (shown.startswith(before + b"<"), shown.endswith(b"***>"), b"-" in shown) == (True, True, False)

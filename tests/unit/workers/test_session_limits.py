@@ -32,6 +32,9 @@ class Stubborn:
     async def kill(self):
         await asyncio.Future()
 
+    def starved(self):
+        return 0
+
     def close(self):
         self.closed.set()
 

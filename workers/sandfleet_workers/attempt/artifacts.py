@@ -17,6 +17,7 @@ from sandfleet_store.patience import few_at_once, patiently
 from sandfleet_store.records import artifact_key
 
 from ..guest import Context, Entry, Guest
+from ..guest.artifacts import CLASH
 from ..masking import Masker, Masks
 from ..vm.shield import in_thread
 
@@ -52,6 +53,8 @@ class Artifacts:
                 path, target = masks.text(entry.path), entry.target and masks.text(entry.target)
                 content = await self._spool(entry, Masker(masks)) if entry.kind == "file" else {}
                 if entry.kind == "skipped":
+                    if self._found and self._found[-1].path == path and entry.reason != CLASH:
+                        self._found.pop()  # the guest could not read it to its end
                     reason = masks.text(entry.reason or "")
                     self._skipped.append(SkippedArtifact(path=path, reason=reason, missing=entry.missing))
                 elif content is None or (path, target) != (entry.path, entry.target):

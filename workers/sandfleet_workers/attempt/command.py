@@ -25,8 +25,12 @@ class Command:
         gate: Gate,
         timeout: float,
         scale: float,
+        spares_detached: bool = False,
     ) -> None:
+        """With `spares_detached`, a timeout kills only its process group."""
         self.process, self.seconds_left = process, seconds_left
+        self.has_written = False
+        self._spares_detached = spares_detached
         self._output, self._gate, self._timeout, self._grace = output, gate, timeout, KILL_GRACE * scale
 
     async def watch(self, vacate: asyncio.Event | None) -> Outcome | None:
@@ -36,14 +40,16 @@ class Command:
             asyncio.create_task((vacate or asyncio.Event()).wait()),
         )
         try:
-            self.seconds_left = await self._gate.spend(self.seconds_left, ending, vacating)
+            starved = self.process.starved
+            self.seconds_left = await self._gate.spend(self.seconds_left, ending, vacating, starved=starved)
             if ending.done():
                 return _judge(ending.result())
             if self.seconds_left > 0:
                 return None
             with suppress(GuestLost, GuestError):  # the time was up first
-                if await self._gate.limit(self._grace, self.process.kill()):
-                    await self._gate.within(self._grace, ending)
+                kill = self.process.signal(signal.SIGKILL) if self._spares_detached else self.process.kill()
+                if await self._gate.limit(self._grace, kill, starved):
+                    await self._gate.within(self._grace, ending, starved)
             return Outcome("timed_out", f"the command ran past its timeout of {self._timeout:g} s")
         finally:
             vacating.cancel()
@@ -51,6 +57,7 @@ class Command:
 
     async def _drain(self) -> Exit:
         async for stream, data in self.process.output():
+            self.has_written = True
             self._output.write(stream, data)
         return await self.process.wait()
 

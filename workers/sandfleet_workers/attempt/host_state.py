@@ -1,10 +1,13 @@
 """The host's side of a VM, which is stored in its snapshot and read by every later release."""
 
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, model_validator
 
 from ..masking import MaskerState
+from .secrets import Refused, Secrets
+
+_MOST_MASKED, _MOST_MASKED_SIZE = 4096, 2 * 1024 * 1024
 
 
 class _Stored(BaseModel):
@@ -25,6 +28,7 @@ class CommandState(_Stored):
     input_offset: int
     seconds_left: float
     output: OutputState
+    disturbed: bool = False  # a suspension that it had not agreed to may be why it fails
 
 
 class HostState(_Stored):
@@ -36,4 +40,29 @@ class HostState(_Stored):
     command: CommandState | None = None
     gateway: bytes | None = None
     masked: list[str] = Field([], repr=False)  # given to this VM or an ancestor, oldest first
+    minted: list[str] = Field([], repr=False)  # those of them that were short-lived
+    lists_checkouts: bool = True  # its disk has a list of all that checkouts ever brought to it
     salt: str = ""  # a part is named by its hash, against which a weak secret could otherwise be guessed
+
+    @model_validator(mode="after")
+    def _note_what_was_not_stored(self, info: ValidationInfo) -> Self:
+        if info.mode == "json" and "lists_checkouts" not in self.model_fields_set:
+            self.lists_checkouts = False
+        return self
+
+    def remember(self, secrets: Secrets) -> None:
+        """Add the values that the guest is given. Only a minted one, long replaced, is ever forgotten."""
+        given = secrets.in_memory
+        minted = [each.value for each in secrets.opened if each.secret.minter and each.value in given]
+        masked = dict.fromkeys([*self.masked, *given])
+        old = [value for value in self.minted if value not in given]
+        size = sum(map(len, masked))
+        while len(masked) > _MOST_MASKED or size > _MOST_MASKED_SIZE:
+            if not old:
+                raise Refused(
+                    "its VM and that VM's ancestors were given more values of secrets than can be masked; "
+                    "start from it without `secrets`, or from a template"
+                )
+            size -= len(forgotten := old.pop(0))
+            masked.pop(forgotten, None)
+        self.masked, self.minted = list(masked), old + minted

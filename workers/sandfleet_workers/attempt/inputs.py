@@ -3,12 +3,12 @@
 import hashlib
 import posixpath
 from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import aclosing
-from pathlib import PurePosixPath
+from contextlib import AsyncExitStack, aclosing
 from typing import Any
 
 from sandfleet._errors import Forbidden, InvalidRequest, NotFound, Unavailable
 from sandfleet._spec import S3, UPLOAD, Input, JobSpec
+from sandfleet_store.input_places import misplaced, place_of
 from sandfleet_store.ledger.attempts import Claim
 from sandfleet_store.objects import Corrupt, ObjectStore
 from sandfleet_store.patience import Outage, patiently
@@ -19,6 +19,7 @@ from . import read_only
 from .workshop import Workshop
 
 _MOST_OBJECTS = 10_000
+_COPY_WITHIN = 3600.0  # or its timeout: a guest that trickles its inputs must not keep its VM for ever
 _EMPTY_TAR = bytes(1024)
 _Write = Callable[[Input, str, AsyncGenerator[bytes, None]], Awaitable[None]]
 
@@ -58,7 +59,9 @@ class Inputs:
 
     def __init__(self, shop: Workshop, claim: Claim[JobSpec], machine: Machine, context: Context) -> None:
         self._store, self._spool, self._claim = shop.fleet.store, shop.spool, claim
+        self._scale = shop.fleet.settings.deadline_scale
         self._machine, self._guest, self._context = machine, machine.guest, context
+        self._keep_owner = not claim.spec.user
         self._touched: float | None = None  # one time for all, or make would take some files for outdated
 
     def stdin(self, offset: int = 0) -> AsyncGenerator[bytes, None] | None:
@@ -73,39 +76,31 @@ class Inputs:
         """Read-only inputs cover the others. `files` come last, so that they can replace a file of those."""
         spec = self._claim.spec
         fixed = [item for item in spec.inputs if item.read_only]
-        self._check_places(fixed)
-        for item in spec.inputs:
-            if not item.read_only:
-                await self._copy(item, item.path, self._write)
-        if fixed:
-            await self._mount(fixed)
-        for path, text in spec.files.items():
-            await self._guest.write_file(self._context, path, once(text.encode()))
-
-    def _place(self, item: Input) -> PurePosixPath:
-        return PurePosixPath(
-            "/" + posixpath.normpath(posixpath.join(self._context.cwd, item.path)).lstrip("/")
-        )
-
-    def _check_places(self, fixed: list[Input]) -> None:
-        if not fixed:
-            return
-        if self._machine.spare_path:
+        if fixed and self._machine.spare_path:
             raise GuestError("the VM that it starts from has read-only inputs, and can take no more")
-        places = set(map(self._place, fixed))
-        if PurePosixPath("/") in places:
-            raise GuestError("a read-only input cannot be placed at /")
-        for place in (self._place(item) for item in self._claim.spec.inputs if not item.read_only):
-            if covering := places & {place, *place.parents}:
-                raise GuestError(
-                    f"the input at {place} would be hidden by the read-only one at {min(covering)}"
-                )
+        if cause := misplaced(spec, self._context.cwd):
+            raise GuestError(cause)
+        async with AsyncExitStack() as stack:
+            stack.enter_context(self._guest.deadline(max(spec.timeout, _COPY_WITHIN * self._scale)))
+            if self.has_checkout and self._guest.replaces_checkouts:
+                await stack.enter_async_context(self._guest.placing())
+            for item in spec.inputs:
+                if not item.read_only:
+                    await self._copy(item, item.path, self._write)
+            if fixed:
+                await self._mount(fixed)
+            for path, text in spec.files.items():
+                await self._write_file(path, once(text.encode()), 0o644)
+
+    @property
+    def has_checkout(self) -> bool:
+        return any(item.checkout and not item.read_only for item in self._claim.spec.inputs)
 
     async def _mount(self, items: list[Input]) -> None:
         folder = self._spool / f"{self._claim.token}-inputs"
         async with read_only.open_drive(folder, self._claim.spec.disk) as (drive, image):
             for item in items:
-                await self._copy(item, drive.name_for(str(self._place(item))), drive.add)
+                await self._copy(item, drive.name_for(place_of(item.path, self._context.cwd)), drive.add)
             await drive.finish()
             await self._guest.unpack(self._context, ".", once(_EMPTY_TAR))  # `cwd` is the user's own
             await self._machine.mount_read_only(image, read_only.MOUNT)
@@ -120,14 +115,21 @@ class Inputs:
         return read_upload(self._store, self._claim, source)
 
     async def _write(self, item: Input, path: str, chunks: AsyncGenerator[bytes, None]) -> None:
+        guest, context, keep = self._guest, self._context, self._keep_owner
         async with aclosing(chunks):
             if item.archive and item.touch:
-                self._touched = await self._guest.check_out(self._context, path, chunks, self._touched)
+                self._touched = await guest.check_out(
+                    context, path, chunks, self._touched, keep_owner=keep, replaces=item.checkout
+                )
             elif item.archive:
-                await self._guest.unpack(self._context, path, chunks)
+                await guest.unpack(context, path, chunks, keep_owner=keep)
             else:
-                mode = 0o755 if item.executable else 0o644
-                await self._guest.write_file(self._context, path, chunks, mode=mode)
+                await self._write_file(path, chunks, 0o755 if item.executable else 0o644)
+
+    async def _write_file(self, path: str, chunks: AsyncGenerator[bytes, None], mode: int) -> None:
+        await self._guest.write_file(
+            self._context, path, chunks, mode=mode, keep_mode=True, keep_owner=self._keep_owner
+        )
 
     async def _copy_from_s3(self, item: Input, path: str, write: _Write) -> None:
         name, _, key = item.source.removeprefix(S3).partition("/")

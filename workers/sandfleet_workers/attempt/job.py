@@ -10,15 +10,17 @@ import structlog
 
 from sandfleet._spec import JobSpec
 from sandfleet_store.counts import observe
-from sandfleet_store.ledger.attempts import Claim, Outcome, Report
+from sandfleet_store.ledger.attempts import FAULT, Claim, Outcome, Report
 from sandfleet_store.patience import patiently
 from sandfleet_templates.parts import Image
 
+from ..gateway.state import State
 from ..guest import Context, GuestError, GuestLost, Process
 from ..vm import VmFault
 from ..vm.shield import stop
 from .artifacts import Artifacts
 from .attempt import Attempt, Orders
+from .blame import is_crash
 from .command import KILL_GRACE, Command
 from .host_state import CommandState
 from .inputs import Inputs
@@ -28,6 +30,11 @@ from .workshop import Workshop
 log = structlog.get_logger()
 
 _SUSPENDED = Outcome("suspended")
+_RETURNED = Outcome(FAULT, "its worker stopped first", anywhere=True, returned=True)
+_UNLISTED = (
+    "release 0.1.0 froze this VM or an ancestor, and kept no list of its checkout. Files that this checkout "
+    "lacks may remain; run the earlier stage again to be rid of them"
+)
 # A guest that trickles its artifacts must not keep its VM for ever.
 _COLLECT_WITHIN = 900.0
 
@@ -42,6 +49,9 @@ class JobAttempt(Attempt[JobSpec]):
         self._scale = shop.fleet.settings.deadline_scale
         self._output = Output(shop.fleet, claim, shop.spool)
         self._artifacts = Artifacts(shop.fleet, claim, shop.spool)
+        self._suspends_all = shop.fleet.settings.drain_suspends_all
+        self._begun = bool(claim.origin and claim.origin.own)  # its command
+        self._disturbed = False
 
     async def run(self) -> None:
         async with AsyncExitStack() as stack:
@@ -51,29 +61,56 @@ class JobAttempt(Attempt[JobSpec]):
 
     async def _work(self) -> Outcome:
         await self._output.reopen()
-        shipping = asyncio.create_task(self._output.ship())
-        try:
-            return await super()._work()
-        finally:
-            await stop(shipping)
+        async with AsyncExitStack() as stack:
+            stack.push_async_callback(stop, asyncio.create_task(self._output.ship()))
+            if not self._suspends_all:
+                return await super()._work()
+            work, vacate = (
+                asyncio.create_task(super()._work()),
+                asyncio.create_task(self._orders.vacate.wait()),
+            )
+            for task in (vacate, work):
+                stack.push_async_callback(stop, task)
+            await asyncio.wait([work, vacate], return_when=asyncio.FIRST_COMPLETED)
+            return _RETURNED if self._can_be_returned() and not work.done() else await work
+
+    def _can_be_returned(self) -> bool:
+        """Whether it loses nothing by starting again, so that a drain need not wait for it."""
+        return not self._begun
+
+    def _blame(self, error: BaseException) -> Outcome:
+        """Only a command that ran can have failed."""
+        outcome = super()._blame(error)
+        if self._begun and is_crash(error):
+            return replace(outcome, state="failed", reason=f"the guest brought its VM down: {error}")
+        if outcome.state == "failed" and not self._begun:
+            return replace(outcome, state="errored", reason=f"the command never ran: {error}")
+        return outcome
+
+    def _starved(self) -> float:
+        return self._machine.guest.channel.starved() if "start" in self._facts else 0.0
 
     async def _use(self) -> Outcome:
         context = Context(self._defaults.cwd, self._defaults.user)
         command = await self._begin(context)
         with self._phase("run"):
-            vacate = self._orders.vacate if self._spec.may_be_preempted else None
-            while not (outcome := await command.watch(vacate)):
+            vacate = self._orders.vacate if self._spec.may_be_preempted or self._suspends_all else None
+            while not (outcome := await self._watch(command, vacate)):
                 if await self._suspend(command):
                     return _SUSPENDED
                 vacate = None
         await self._tell(self._ledger.attempts.spare)
+        if self._disturbed and outcome.state == "failed":
+            cause = "a suspension that cut its connections, or outlasted its minted secrets"
+            reason = _joined(outcome.reason, f"it exited with {outcome.exit_code} after {cause}")
+            outcome = Outcome(FAULT, reason, outcome.exit_code, anywhere=True)
         if outcome.state == "timed_out":
             with suppress(GuestLost):
                 await self._machine.pause()  # raises a fault if it was the VMM that hung, and not the command
                 await self._machine.resume()
         if self._spec.artifacts:
             outcome = await self._collect(command.process, context, outcome)
-        if self._is_kept(outcome) and self._machine.alive and (cause := await self._freeze()):
+        if self._is_kept(outcome) and (cause := await self._freeze()):
             outcome = replace(outcome, reason=_joined(outcome.reason, f"its VM was not kept: {cause}"))
         return outcome
 
@@ -81,22 +118,41 @@ class JobAttempt(Attempt[JobSpec]):
         spec, guest, gate = self._spec, self._machine.guest, self._shop.gate
         inputs = Inputs(self._shop, self._claim, self._machine, context)
         watched = partial(Command, output=self._output, gate=gate, timeout=spec.timeout, scale=self._scale)
+        watched = partial(watched, spares_detached=spec.after != "destroy")
         saved = self._state.command
         self._output.begin(self._masks, saved.output if saved else None)
         if saved:
             self._notice("resumed")
+            self._disturbed = saved.disturbed or self._has_lost_contact()
             await self._tell(self._ledger.attempts.offer)
             return watched(
                 guest.process(saved.number, stdin=inputs.stdin(saved.input_offset)), saved.seconds_left
             )
+        if inputs.has_checkout and not self._state.lists_checkouts:
+            self._notice(_UNLISTED)
         with self._phase("inputs"):
             await inputs.copy_in()
+        self._begun = True
         await self._tell(self._ledger.attempts.offer)
         await gate.passage()
         process = await guest.spawn(
             context, spec.argv, env=self._defaults.env, pids=spec.pids, stdin=inputs.stdin()
         )
         return watched(process, spec.timeout)
+
+    async def _watch(self, command: Command, vacate: asyncio.Event | None) -> Outcome | None:
+        try:
+            return await command.watch(vacate)
+        except GuestError:  # the guest could not set it up
+            self._begun = command.has_written
+            raise
+
+    def _has_lost_contact(self) -> bool:
+        """After a suspension. A job that is preemptible has agreed to that."""
+        cut = self._state.gateway and State.load(self._state.gateway).connections
+        return not self._spec.may_be_preempted and bool(
+            cut or any(each.secret.minter for each in self._secrets.opened)
+        )
 
     async def _tell(self, change: Callable[[str, str], Awaitable[None]]) -> None:
         """A job can give way at once only while its command runs, so only then is it on offer."""
@@ -110,31 +166,37 @@ class JobAttempt(Attempt[JobSpec]):
                 input_offset=command.process.input_offset,
                 seconds_left=command.seconds_left,
                 output=self._output.state(),
+                disturbed=self._disturbed,
             )
 
-        # Paused, it is not asked to flush its disk first. Nobody opens this disk alone, and at idle
+        # Paused, it is not asked to flush its disk first. Nobody opens this disk alone, and at a low
         # priority the flush could keep the urgent job waiting.
         await self._machine.pause()
         try:
             snapshot = await self._capture(command=state)
         except VmFault as error:
+            if self._suspends_all and self._spec.max_faults and not self._spec.may_be_preempted:
+                raise  # the drain need not wait for a job that may start again
             log.warning("cannot be suspended, and runs on", cause=str(error))
             await self._shop.gate.passage()
             await self._machine.resume()
             await self._tell(self._ledger.attempts.spare)
             return False
-        self._notice("suspended to make room; it will go on from here")
+        self._notice("suspended; it will go on from here")
         await self._vacate(snapshot)
         return True
 
     def _is_kept(self, outcome: Outcome) -> bool:
-        if outcome.state == "failed" and outcome.exit_code and not self._claim.last_try:
+        again = outcome.state == "failed" and outcome.exit_code and not self._claim.last_try
+        if again or outcome.state == FAULT:
             return False
         after = self._spec.after
         return after == "freeze" or (after == "freeze-on-failure" and outcome.state != "succeeded")
 
     async def _freeze(self) -> str | None:
         """Return why it could not be. The command has run, so that is no reason to run it again."""
+        if failure := self._machine.guest.channel.failure:
+            return str(failure)
         tenant = await patiently("reading a quota", lambda: self._ledger.tenants.get(self._claim.tenant))
         assert tenant
         if cause := await patiently("reading a quota", lambda: self._ledger.snapshots.over_quota(tenant)):
@@ -151,13 +213,13 @@ class JobAttempt(Attempt[JobSpec]):
         return None
 
     async def _collect(self, process: Process, context: Context, outcome: Outcome) -> Outcome:
-        gate, guest = self._shop.gate, self._machine.guest
+        limit, guest = partial(self._shop.gate.limit, starved=self._starved), self._machine.guest
         with self._phase("artifacts"):
             try:
                 # What the command left running could change the files while they are read. A VM that is
                 # kept keeps it all the same: starting servers is what a set-up job is for.
-                still = self._is_kept(outcome) or await gate.limit(KILL_GRACE * self._scale, process.kill())
-                if still and await gate.limit(
+                still = self._is_kept(outcome) or await limit(KILL_GRACE * self._scale, process.kill())
+                if still and await limit(
                     _COLLECT_WITHIN * self._scale, self._artifacts.collect(guest, context, self._masks)
                 ):
                     return outcome

@@ -55,6 +55,8 @@ class Output:
             return
         self._sizes, self._tails, self._truncated = dict(state.sizes), dict(state.tails), state.truncated
         self._known = True
+        if self._truncated:  # what follows a gap could be the rest of a secret
+            self._limit = min(self._limit, max(self._sizes.values()))
 
     def close(self) -> None:
         with suppress(OSError):  # flushing to a full disk what nobody will read
@@ -72,7 +74,7 @@ class Output:
 
     def _keep(self, stream: int, data: bytes) -> None:
         """Each stream has its own limit, so that a flood on one leaves room for the error on the other."""
-        kept = data[: self._limit - self._sizes[stream]]
+        kept = data[: max(self._limit - self._sizes[stream], 0)]
         self._append(stream, kept)
         self._sizes[stream] += len(kept)
         self._tails[stream] = (self._tails[stream] + kept[-TAIL:])[-TAIL:]

@@ -12,6 +12,7 @@ from sandfleet_templates.agent.link import ProtocolError
 from sandfleet_workers.guest.call import Call
 from sandfleet_workers.guest.errors import breach, printable
 
+CLASH = "its path clashes with that of another artifact"
 _MAX_NAME = 255
 # The agent's reasons for what has no content to deliver. The last of a list that is cut has a longer one.
 _SPECIAL = {"it is a FIFO", "it is a socket", "it is a device"}
@@ -116,7 +117,7 @@ class Inspector:
             raise ProtocolError("it sent an artifact with an overlong name")
         # An honest guest can cause this too: /out and the working folder's `out` get the same path.
         if not self._reserve(claim.path, folder=kind == "folder"):
-            return _skipped(claim.path, "its path clashes with that of another artifact")
+            return _skipped(claim.path, CLASH)
         return Entry(claim.path, kind, claim.mode & 0o777, size, claim.target if kind == "link" else None)
 
     def _reserve(self, path: str, *, folder: bool) -> bool:

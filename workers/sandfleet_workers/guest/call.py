@@ -26,6 +26,8 @@ class Call:
         self.carrier = carrier
         self.number = number
         self.state = state
+        self.waiters = 0
+        self.stalled = 0.0  # the seconds for which the guest has kept them waiting
         self._failure: Exception | None = None
         self._changed = asyncio.Event()
 
@@ -69,7 +71,12 @@ class Call:
                 raise GuestError(self.state.refusal)
             if self.state.done:
                 return False
-            await self._changed.wait()
+            self.waiters += 1
+            try:
+                await self._changed.wait()
+            finally:
+                self.waiters -= 1
+        self.stalled = 0.0
         return True
 
     async def receive(self) -> tuple[int, bytes] | None:

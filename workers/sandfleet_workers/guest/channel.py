@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from sandfleet_templates.agent import messages
 from sandfleet_templates.agent.link import HostLink, ProtocolError
 from sandfleet_workers.guest.call import Call
+from sandfleet_workers.guest.deadlines import Deadlines
 from sandfleet_workers.guest.errors import GuestError, GuestLost, breach, printable
 from sandfleet_workers.guest.heartbeat import Heartbeat, Patience
 from sandfleet_workers.guest.state import CallState, ChannelState
@@ -16,6 +17,7 @@ from sandfleet_workers.guest.state import CallState, ChannelState
 _READ_SIZE = 128 * 1024
 _CONGESTED_AT = 2 * 1024 * 1024  # unacknowledged bytes at which input has to wait
 _MAX_UNACKED = 32 * 1024 * 1024
+_STALL_FACTOR = 2  # a guest that is silent altogether is lost first
 
 
 class Channel:
@@ -26,7 +28,10 @@ class Channel:
     """
 
     def __init__(self, sock: socket.socket, state: ChannelState | None, patience: Patience) -> None:
-        saved = copy.deepcopy(state) or ChannelState()
+        saved = copy.deepcopy(state) or ChannelState(revision=messages.REVISION)
+        self.revision = saved.revision
+        self.starved = patience.starved
+        self.deadlines = Deadlines(_STALL_FACTOR * patience.limit)
         self.failure: Exception | None = None
         self.calls = {number: Call(self, number, call) for number, call in saved.calls.items()}
         self._loop = asyncio.get_running_loop()
@@ -54,6 +59,7 @@ class Channel:
         self._request(self._last_call + 1, request)
         self._last_call += 1
         call = self.calls[self._last_call] = Call(self, self._last_call, CallState(inbox=[]))
+        self.deadlines.watch(request["op"], call)
         return call
 
     def notify(self, request: Mapping[str, object]) -> None:
@@ -81,6 +87,7 @@ class Channel:
 
     def forget(self, number: int) -> None:
         self.calls.pop(number, None)
+        self.deadlines.forget(number)
 
     def abort(self, error: Exception) -> Exception:
         """Close the socket and fail every call, now and later. Return the first cause, which stands."""
@@ -95,6 +102,7 @@ class Channel:
 
     def save(self) -> ChannelState:
         return ChannelState(
+            revision=self.revision,
             received=self._link.received,
             acked=self._link.acked,
             unacked=bytes(self._link.unacked),
@@ -130,6 +138,8 @@ class Channel:
     def _tick(self) -> None:
         self._timer = None
         if self._heartbeat.tick():
+            if self._link.started:
+                self.deadlines.tick(self._heartbeat.ran)
             self._flush_soon()
             self.watch()
         else:

@@ -1,29 +1,23 @@
 """What the host can ask of a guest."""
 
+import math
 import os
 import socket
 import time
 import uuid
-from collections.abc import AsyncGenerator, AsyncIterable, Iterator, Mapping, Sequence, Set
-from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterator, Mapping, Sequence, Set
+from contextlib import asynccontextmanager, closing, contextmanager
 
+from sandfleet_workers.guest import first_agent
 from sandfleet_workers.guest.artifacts import Entry, Inspector, receive_entries
 from sandfleet_workers.guest.call import Call
 from sandfleet_workers.guest.channel import Channel
 from sandfleet_workers.guest.connection import Connection
+from sandfleet_workers.guest.context import Context
 from sandfleet_workers.guest.files import Stat, receive_content, receive_stat, receive_time
 from sandfleet_workers.guest.heartbeat import Patience
 from sandfleet_workers.guest.process import Process
 from sandfleet_workers.guest.state import ChannelState
-
-
-@dataclass(frozen=True)
-class Context:
-    """Relative paths start at `cwd`. Missing folders are made, and what is made belongs to `user`."""
-
-    cwd: str
-    user: str  # a name or uid, perhaps followed by `:` and a group or gid
 
 
 class Guest:
@@ -35,27 +29,64 @@ class Guest:
         """Take over a socket to a booting guest, or to one restored to the moment when `state` was saved."""
         self.channel = Channel(sock, state, patience or Patience())
 
+    @property
+    def replaces_checkouts(self) -> bool:
+        return self.channel.revision > 0
+
     async def write_file(
-        self, context: Context, path: str, chunks: AsyncIterable[bytes], *, mode: int = 0o644
+        self,
+        context: Context,
+        path: str,
+        chunks: AsyncIterable[bytes],
+        *,
+        mode: int = 0o644,
+        keep_mode: bool = False,
+        keep_owner: bool = False,
     ) -> None:
-        """The file is replaced only once all of its content has arrived."""
-        with closing(self._open("write", context, path=path, mode=mode)) as call:
+        """The file is replaced only once all of its content has arrived, and may `keep` what it had."""
+        keep = {"keep_mode": keep_mode, "keep_owner": keep_owner}
+        if not self.channel.revision and (keep_mode or keep_owner):
+            context, path, mode = await first_agent.as_it_is(self, context, path, mode, **keep)
+            keep = dict.fromkeys(keep, False)
+        with closing(self._open("write", context, path=path, mode=mode, **keep)) as call:
             await call.feed(chunks)
             await call.answer()
 
-    async def unpack(self, context: Context, path: str, chunks: AsyncIterable[bytes]) -> None:
+    async def unpack(
+        self, context: Context, path: str, chunks: AsyncIterable[bytes], *, keep_owner: bool = False
+    ) -> None:
         """Unpack a plain tar stream into the folder `path`, keeping modes, times and links."""
-        with closing(self._open("unpack", context, path=path)) as call:
+        with closing(self._open("unpack", context, path=path, keep_owner=keep_owner)) as call:
             await call.feed(chunks)
             await call.answer()
 
     async def check_out(
-        self, context: Context, path: str, chunks: AsyncIterable[bytes], when: float | None
+        self,
+        context: Context,
+        path: str,
+        chunks: AsyncIterable[bytes],
+        when: float | None,
+        *,
+        keep_owner: bool = False,
+        replaces: bool = False,
     ) -> float:
-        """Unpack, and date what is new or changed `when`, by default the guest's now. Return that time."""
-        with closing(self._open("unpack", context, path=path, touch=when)) as call:
+        """Unpack, and date what is new or changed `when`, by default the guest's now. Return that time.
+
+        Within `placing`, it may be a part of a checkout that `replaces` the earlier one at `path`.
+        """
+        fields = {"touch": when, "keep_owner": keep_owner, "checkout": replaces}
+        with closing(self._open("unpack", context, path=path, **fields)) as call:
             await call.feed(chunks)
             return await receive_time(call)
+
+    @asynccontextmanager
+    async def placing(self) -> AsyncIterator[None]:
+        """At the end, what earlier checkouts brought and those within lack is removed."""
+        with closing(self.channel.open({"op": "place"})) as call:
+            yield
+            call.end_input()
+            async for _ in receive_content(call):
+                pass
 
     async def stat(self, context: Context, path: str) -> Stat | None:
         """Follow links, and return None if nothing is there."""
@@ -165,6 +196,15 @@ class Guest:
             yield self.channel.save()
         finally:
             self.channel.attach()
+
+    @contextmanager
+    def deadline(self, seconds: float) -> Iterator[None]:
+        """Limit how long the guest may keep its transfers waiting, all together."""
+        self.channel.deadlines.allowance = seconds
+        try:
+            yield
+        finally:
+            self.channel.deadlines.allowance = math.inf
 
     def _open(self, op: str, context: Context, **fields: object) -> Call:
         return self.channel.open({"op": op, "cwd": context.cwd, "user": context.user, **fields})

@@ -17,12 +17,16 @@ class Patience:
     tick: float = 1.0
     chance: Callable[[float], float] = lambda seconds: seconds
     """For how many of the last so many seconds the host let the guest run."""
+    starved: Callable[[], float] = lambda: 0.0
+    """For how many seconds in all the guest has waited for a CPU of the host."""
 
 
 class Heartbeat:
     def __init__(self, link: HostLink, patience: Patience) -> None:
         self._link = link
         self._patience = patience
+        self.ran = 0.0  # in the last tick
+        self._starved = patience.starved()
         self._counts = (0, 0)
         self._silent = 0.0  # without any sign of life
         self._stuck = 0.0  # without a usable frame
@@ -35,12 +39,14 @@ class Heartbeat:
     def tick(self) -> bool:
         """Prod the guest as needed, and say whether there is still hope for it."""
         link = self._link
+        before, self._starved = self._starved, self._patience.starved()
+        self.ran = max(self._patience.tick - (self._starved - before), 0)
         heard, outdated = self._counts
         self._counts = (link.frames_heard, link.frames_outdated)
         if link.frames_heard > heard:
             self._silent, self._stuck, self._resync_at = 0.0, 0.0, _RESYNC_AFTER
         else:
-            waited = self._patience.chance(self._patience.tick)
+            waited = min(self._patience.chance(self._patience.tick), self.ran)
             self._stuck += waited
             self._silent = 0.0 if link.frames_outdated > outdated else self._silent + waited
         if link.started and self._stuck >= self._resync_at:

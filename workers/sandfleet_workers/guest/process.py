@@ -33,6 +33,7 @@ class Process:
 
     def __init__(self, channel: Channel, call: Call, stdin: AsyncIterable[bytes] | None) -> None:
         self.number = call.number
+        self.starved = channel.starved
         self._channel = channel
         self._call = call
         self._feeder = None

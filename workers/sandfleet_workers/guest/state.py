@@ -25,6 +25,7 @@ class CallState(_Saved):
 
 class ChannelState(_Saved):
     version: Literal[1] = 1  # of the protocol that this guest speaks
+    revision: int = 0  # of its agent
     received: int = 0
     acked: int = 0
     unacked: bytes = b""

@@ -119,11 +119,13 @@ class Cgroups:
                 raise
 
 
-def set_idle(pid: int, idle: bool) -> None:
+def reduce_weight(pid: int, factor: float) -> None:
     """A thread's own priority counts only within its cgroup. This sets that of a jailed program's cgroup."""
     with contextlib.suppress(OSError):
-        if _GROUP.fullmatch((folder := Cgroups.of(pid).folders["cpu"]).name):
-            (folder / "cpu.idle").write_text(f"{idle:d}")
+        found = Cgroups.of(pid)
+        if _GROUP.fullmatch((folder := found.folders["cpu"]).name):
+            file = folder / ("cpu.weight" if found.version == 2 else "cpu.shares")
+            file.write_text(str(round(int(file.read_text()) * factor)))
 
 
 def remove_recorded(folder: Path) -> None:

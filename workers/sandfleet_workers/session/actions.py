@@ -214,9 +214,10 @@ async def write(asked: Asked) -> Answer:
     guest, what = asked.session.guest, Delivery.parse(asked.query)
     context = asked.session.context(user=what.user)
     if what.archive:
-        await guest.unpack(context, what.path, asked.chunks)
+        await guest.unpack(context, what.path, asked.chunks, keep_owner=not what.user)
     else:
-        await guest.write_file(context, what.path, asked.chunks, mode=int(what.mode, 8))
+        keep = {"keep_mode": not what.mode, "keep_owner": not what.user}
+        await guest.write_file(context, what.path, asked.chunks, mode=int(what.mode or "644", 8), **keep)
     return None
 
 

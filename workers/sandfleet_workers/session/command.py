@@ -98,18 +98,22 @@ class Command:
         facts = self.facts
         if facts.time_left is None:
             return
+        assert self._process
         while facts.time_left > 0:
-            step = min(facts.time_left, _STEP)
+            step, was_starved = min(facts.time_left, _STEP), self._process.starved()
             if await self._change.until(lambda: not self.running, step):
                 return
-            facts.time_left -= step if self._gate.is_open else 0
+            if self._gate.is_open:
+                facts.time_left -= max(step - (self._process.starved() - was_starved), 0)
         if self.running:
             facts.timed_out, facts.reason = True, "the command ran past its timeout"
             await self.kill()
 
     async def kill(self) -> None:
         """Kill it with all that it started. A guest that does not comply cannot keep it running here."""
-        if self._process and self.running and not await self._gate.limit(_KILL_GRACE, self._kill()):
+        if not (self._process and self.running):
+            return
+        if not await self._gate.limit(_KILL_GRACE, self._kill(), self._process.starved):
             self._ended(Exit(128 + signal.SIGKILL, reason="the guest did not confirm that it was killed"))
             self._process.close()
 

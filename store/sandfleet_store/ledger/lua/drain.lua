@@ -4,7 +4,7 @@ if call('HEXISTS', name, 'lease') == 0 then return 'false' end
 if args.draining then
   call('HSET', name, 'draining', 1)
 else
-  call('HDEL', name, 'draining', 'quarantined', 'streak', 'fault_job')
+  call('HDEL', name, 'draining', 'quarantined', 'streak', 'fault_job', 'fault_tenants')
 end
 mark('worker', args.name)
 nudge(args.name)
