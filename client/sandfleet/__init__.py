@@ -21,6 +21,7 @@ from ._errors import (
     TooLarge,
     Unauthorized,
     Unavailable,
+    Undelivered,
     WaitTimeout,
 )
 
@@ -91,6 +92,7 @@ __all__ = [
     "TooLarge",
     "Unauthorized",
     "Unavailable",
+    "Undelivered",
     "WaitTimeout",
     "WebhookEvent",
     "verify_webhook",

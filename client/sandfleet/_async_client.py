@@ -46,8 +46,8 @@ class AsyncJob:
     ) -> AsyncGenerator[LogChunk, None]:
         return self._core.logs(self.id, follow=follow, attempt=attempt, notices=notices)
 
-    async def download(self, folder: str | os.PathLike[str]) -> list[Path]:
-        return await self._core.download(self.id, folder)
+    async def download(self, folder: str | os.PathLike[str], *, outside_links: bool = False) -> list[Path]:
+        return await self._core.download(self.id, folder, outside_links=outside_links)
 
 
 class AsyncClient:

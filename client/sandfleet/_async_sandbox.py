@@ -150,8 +150,8 @@ class AsyncSandbox:
     ) -> None:
         await self._awake(self._core.files.upload(source, path, user))
 
-    async def download(self, path: Pathlike, target: Pathlike) -> Path:
-        return await self._awake(self._core.files.download(path, target))
+    async def download(self, path: Pathlike, target: Pathlike, *, outside_links: bool = False) -> Path:
+        return await self._awake(self._core.files.download(path, target, outside_links))
 
     def forward(
         self, port: int, local_port: int = 0, *, host: str = "127.0.0.1", on_error: OnError | None = None

@@ -34,7 +34,10 @@ class Job:
         return finish(self._core.status(self.id))
 
     def wait(self, timeout: float | None = None) -> Result:
-        """Wait for the end. A failed command is a result; only `timeout` raises, and the job goes on."""
+        """Wait for the end. A failed command is a result; only `timeout` raises, and the job goes on.
+
+        The result's `undelivered` names output that was cut, missing artifacts and a VM that was not kept.
+        """
         return finish(self._core.wait(self.id, timeout))
 
     def cancel(self) -> JobStatus:
@@ -51,9 +54,13 @@ class Job:
         """The output so far of one attempt, by default the latest. `follow` goes on until the job ends."""
         return iterate(self._core.logs(self.id, follow=follow, attempt=attempt, notices=notices))
 
-    def download(self, folder: str | os.PathLike[str]) -> list[Path]:
-        """Write the artifacts of an ended job into `folder`, and return their paths."""
-        return finish(self._core.download(self.id, folder))
+    def download(self, folder: str | os.PathLike[str], *, outside_links: bool = False) -> list[Path]:
+        """Write the artifacts of an ended job into `folder`, and return their paths.
+
+        If one is missing, it writes the rest and raises `Undelivered`. A link that leads out of `folder`
+        is logged and not made, unless you ask for `outside_links`.
+        """
+        return finish(self._core.download(self.id, folder, outside_links=outside_links))
 
 
 class Client:

@@ -1,6 +1,10 @@
 """Errors of the SDK. The server sends each as a problem document whose `code` names the class."""
 
-from typing import ClassVar
+from collections.abc import Sequence
+from pathlib import Path
+from typing import ClassVar, Self
+
+_NAMED = 10
 
 
 class SandfleetError(Exception):
@@ -89,6 +93,28 @@ class HostError(SandfleetError):
 
     code = "host"
     status = 507
+
+
+class Undelivered(SandfleetError):
+    """Something that was asked for did not arrive. A download raises it after writing all the rest.
+
+    `undelivered` has a sentence for each such thing, and `written` the artifacts that did arrive.
+    """
+
+    code = "undelivered"
+
+    def __init__(self, message: str, *, retry_after: float | None = None) -> None:
+        super().__init__(message, retry_after=retry_after)
+        self.undelivered = [message]
+        self.written: list[Path] = []
+
+    @classmethod
+    def of(cls, undelivered: Sequence[str], written: Sequence[Path] = ()) -> Self:
+        """One error for them all, whose message has the first few."""
+        more = [f"and {len(undelivered) - _NAMED:,} more"] if len(undelivered) > _NAMED else []
+        error = cls("; ".join([*undelivered[:_NAMED], *more]))
+        error.undelivered, error.written = list(undelivered), list(written)
+        return error
 
 
 class InvalidWebhook(SandfleetError):

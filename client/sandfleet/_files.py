@@ -3,6 +3,7 @@
 import io
 import os
 import posixpath
+import shutil
 import stat
 import tarfile
 import tempfile
@@ -11,11 +12,12 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
-from . import _inputs, _packing, _target
+from . import _inputs, _packing
 from ._errors import HostError, InvalidRequest, NotFound, Pending, SandfleetError, TooLarge, Unavailable
 from ._process_core import as_bytes
 from ._results import Artifact
 from ._session import Retries, Session
+from ._target import Target
 from ._traffic_models import Delivery, FileStatus, Location
 
 Pathlike = str | os.PathLike[str]
@@ -68,27 +70,27 @@ class Files:
         await self._get(os.fspath(path), buffer)
         return buffer.getvalue()
 
-    async def download(self, path: Pathlike, target: Pathlike) -> Path:
+    async def download(self, path: Pathlike, target: Pathlike, outside_links: bool) -> Path:
         remote, local, found = os.fspath(path), Path(target).expanduser(), await self.stat(path)
         if found.kind == "folder":
-            await self._download_folder(remote, local)
+            await self._download_folder(remote, local, outside_links)
             return local
-        if local.is_dir() or os.fspath(target).endswith("/"):
+        if local.is_dir() or os.fspath(target).endswith(("/", os.sep)):
             local /= posixpath.basename(remote)
         if local.exists() and not local.is_file():
             raise InvalidRequest(f"{local} is there already, and is not a regular file")
-        with _target.new_file(local.parent, Artifact(path=local.name, mode=found.mode)) as file:
+        with Target(local.parent).new_file(Artifact(path=local.name, mode=found.mode)) as file:
             await self._get(remote, file)
         return local
 
-    async def _download_folder(self, path: str, root: Path) -> None:
+    async def _download_folder(self, path: str, root: Path, outside_links: bool) -> None:
         try:
             root.mkdir(parents=True, exist_ok=True)
             # On the disk that must hold the files anyway: the usual temporary folder may be memory.
             with tempfile.TemporaryFile(dir=root) as spool:
                 await self._get(path, spool, archive=True)
                 spool.seek(0)
-                await self._session.transport.blocking(partial(unpack, spool, root))
+                await self._session.transport.blocking(partial(unpack, spool, root, outside_links))
         except OSError as error:
             raise HostError(f"cannot write in {root}: {error.strerror}") from None
 
@@ -120,26 +122,28 @@ def _open_regular(path: Path) -> IO[bytes]:
         raise InvalidRequest(f"cannot read {path}: {error.strerror}") from None
 
 
-def unpack(archive: IO[bytes], root: Path) -> None:
+def unpack(archive: IO[bytes], root: Path, outside_links: bool = False) -> None:
     """Take files, folders and links from a guest's tar. Nothing is written outside `root`."""
-    links = []
+    target, paths = Target(root, outside_links=outside_links), []
     try:
         with tarfile.open(fileobj=archive, mode="r:") as tar:
             for member in tar:
                 entry = Artifact(
                     path=member.name.removeprefix("./"), mode=member.mode, target=member.linkname
                 )
+                paths.append(entry.path)
                 if member.issym():
-                    links.append(entry)
+                    target.add_link(entry)
                 elif member.isdir() and entry.path != ".":
-                    _target.make_folder(root, entry)
+                    target.add_folder(entry)
                 elif member.islnk() or member.issparse():  # either could fill the disk from a few bytes
                     raise tarfile.TarError(f"{member.name!r} is a hard link or sparse")
                 elif member.isreg() and (content := tar.extractfile(member)):
-                    with _target.new_file(root, entry) as file:
-                        while chunk := content.read(1024 * 1024):
-                            file.write(chunk)
-        for entry in links:  # last, so that nothing is written below one of them
-            _target.make_link(root, entry)
+                    with target.noting_refusals(), target.new_file(entry) as file:
+                        shutil.copyfileobj(content, file, 1024 * 1024)
+            archive.seek(tar.offset)  # `tarfile` takes a missing or damaged header for the end
+            if archive.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+                raise tarfile.TarError("it is cut short")
+        target.finish(paths)
     except (tarfile.TarError, ValueError) as error:
         raise SandfleetError(f"refusing the folder that the sandbox sent: {error}") from None

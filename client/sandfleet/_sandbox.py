@@ -169,9 +169,12 @@ class Sandbox:
         """Copy a local file, or a folder's content, to `path`. A file sent to a folder goes inside it."""
         finish(self._core.files.upload(source, path, user))
 
-    def download(self, path: Pathlike, target: Pathlike) -> Path:
-        """Copy a file, or a folder's content, to the local `target`, and return where it is."""
-        return finish(self._core.files.download(path, target))
+    def download(self, path: Pathlike, target: Pathlike, *, outside_links: bool = False) -> Path:
+        """Copy a file, or a folder's content, to the local `target`, and return where it is.
+
+        Links and entries that cannot be written are treated as by `Job.download`.
+        """
+        return finish(self._core.files.download(path, target, outside_links))
 
     @contextmanager
     def forward(

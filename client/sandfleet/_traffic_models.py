@@ -138,3 +138,9 @@ class ExecResult:
     timed_out: bool = False
     truncated: bool = False
     reason: str | None = None
+
+    @property
+    def undelivered(self) -> list[str]:
+        """As for a job: a sentence for each thing that the result lacks."""
+        cut = "some of its output is not in the result; read it as it comes, or write it to a file"
+        return [cut] if self.truncated else []

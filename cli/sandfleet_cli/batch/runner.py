@@ -51,6 +51,7 @@ class Runner:
         self.batch = finish(_batches.open_batch(session, spec))
         self.counts: Counter[str] = Counter()  # of the items that have a result
         self.reused = 0  # of those, the ones that the file held already
+        self.undelivered = 0  # the ones that succeeded, but lack output, an artifact or their VM
         self._looked = time.monotonic()
         self._submitted = 0
         self._pause_until = 0.0
@@ -103,11 +104,16 @@ class Runner:
             self._plan.submitted(self._submitted, job_id, waiting=state is None)
             self._submitted += 1
             if state:
-                self.counts[state] += 1
+                self._count(job_id, state, 1)
                 self.reused += 1
         if receipt.refusal:
             self._meet(receipt.refusal)
         return True
+
+    def _count(self, job_id: str, state: str, items: int) -> None:
+        self.counts[state] += items
+        if self._results.outcome_of(job_id) == "undelivered":
+            self.undelivered += items
 
     def _meet(self, refusal: Refusal) -> None:
         self._look()
@@ -144,7 +150,7 @@ class Runner:
             if not (same := self._plan.ended(status.id)):
                 continue  # a line on another page has the same idempotency key, and was answered first
             self._results.append(same[0], status)
-            self.counts[status.state] += len(same)
+            self._count(status.id, status.state, len(same))
             written += 1
         return written
 

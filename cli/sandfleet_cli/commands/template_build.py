@@ -17,7 +17,7 @@ from sandfleet._textfile import read_text
 from sandfleet._transport import finish
 
 from ..connect import connect_to_submit
-from ..follow import exit_code, follow, report_end
+from ..follow import Relay, exit_code, follow, report_end
 from ..job_options import Allow, Packages, network, variables
 from ..output import Json, notice, print_json
 from .template import Name, listed, route
@@ -71,7 +71,7 @@ def _run(name: str, fields: dict[str, Any], uploads: Callable[[Core], dict[str, 
         body = {**fields, "recipe": fields["recipe"] | uploads(core)}
         return lambda: finish(core.post_once(path, body))
 
-    status = follow(core, prepare, output="stderr")
+    status = follow(core, prepare, relay=Relay("stderr"))
     if isinstance(status, int):
         return status
     report_end(status)

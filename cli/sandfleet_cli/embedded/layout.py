@@ -1,6 +1,5 @@
 """The embedded fleet's files in its home, and what they say about it."""
 
-import fcntl
 import math
 import os
 import shutil
@@ -69,6 +68,8 @@ def end_stray_vms(home: Path) -> None:
 
 
 def try_lock(file: IO[Any]) -> bool:
+    import fcntl  # here, since clients on Windows load this module
+
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
