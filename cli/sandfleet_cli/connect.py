@@ -1,5 +1,6 @@
 """The SDK's core, for the commands that need more than its public surface."""
 
+import sys
 from typing import Any
 
 from sandfleet import _config
@@ -18,7 +19,7 @@ def connect() -> Core:
 
 def connect_to_submit() -> Core:
     """An embedded fleet whose disk has filled could still accept a job, only to stop before running it."""
-    if not _config.setting("url"):
+    if sys.platform == "linux" and not _config.setting("url"):
         layout.check_room(_config.home())
     return connect()
 

@@ -50,6 +50,9 @@ EnvFiles = Annotated[
 ]
 DiskRate = Annotated[str | None, _option(metavar="SIZE", help="A second. Default: unlimited.")]
 NetworkRate = Annotated[str | None, _option(metavar="SIZE", help="A second, each way. Default: unlimited.")]
+OutsideLinks = Annotated[
+    bool, typer.Option("--outside-links", help="Also make downloaded links that lead out of the folder.")
+]
 
 
 def network(flags: dict[str, Any]) -> dict[str, list[str]] | None:
@@ -211,6 +214,7 @@ def _from_environment(pair: str) -> str:
 
 def _input(text: str) -> dict[str, str]:
     scheme = next((prefix for prefix in (S3, UPLOAD) if text.startswith(prefix)), "")
+    scheme = scheme or os.path.splitdrive(text)[0]  # the colon of C:\data does not start a path
     source, colon, path = text.removeprefix(scheme).rpartition(":")
     if not colon or os.path.lexists(text):
         return {"source": text}

@@ -1,11 +1,11 @@
 """The `sandfleet` command. Only the module of the invoked command loads, since each costs start-up time."""
 
-import errno
 import functools
 import gc
 import importlib
+import io
+import logging
 import os
-import signal
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -15,6 +15,8 @@ import typer
 from typer.core import TyperGroup
 
 from sandfleet import SandfleetError, __version__
+from sandfleet._embedded import needs_linux
+from sandfleet._notices import LOG
 
 from .flags import refuse_repeats
 from .output import CANCELLED, FLEET_FAILED, notice
@@ -40,6 +42,9 @@ _MODULES = {
 }
 # The groups that a second module adds commands to.
 _CONTINUED = {"sandbox": "sandbox_traffic", "template": "template_build"}
+_READER_GONE = 141  # as after SIGPIPE
+# These run a fleet, or a part of one, on this host.
+_ON_LINUX_ONLY = {"up", "down", "setup", "doctor", "server", "worker"}
 
 
 def _declared(module: str) -> typer.Typer:
@@ -101,9 +106,11 @@ def _version(asked: bool) -> None:
 
 @app.callback()
 def _options(
+    context: typer.Context,
     version: Annotated[bool, typer.Option("--version", callback=_version, help="Print the version.")] = False,
 ) -> None:
-    pass
+    if sys.platform != "linux" and context.invoked_subcommand in _ON_LINUX_ONLY:
+        raise needs_linux(f"`sandfleet {context.invoked_subcommand}`")
 
 
 def invoke(arguments: list[str]) -> int:
@@ -122,10 +129,13 @@ def invoke(arguments: list[str]) -> int:
         return CANCELLED
     except BrokenPipeError:
         _discard_output()
-        return 128 + signal.SIGPIPE
+        return _READER_GONE
     except OSError as error:
         notice(f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error))
-        if error.errno == errno.ENOSPC:
+        try:
+            sys.stdout.flush()
+            sys.stderr.flush()
+        except OSError:
             _discard_output()
     except typer.TyperException as error:
         error.show()  # type: ignore[attr-defined]  # a usage error, whose class typer keeps private
@@ -146,10 +156,26 @@ def _guarded_output() -> AbstractContextManager[None]:
     return disarmed()
 
 
-def main() -> None:
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        notice(record.getMessage())
+
+
+def _prepare_streams() -> None:
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
-        if getattr(sys, name) is None:  # closed by the caller, as with `>&-`
+        if (stream := getattr(sys, name)) is None:  # closed by the caller, as with `>&-`
             setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
+        elif isinstance(stream.buffer, io.RawIOBase):
+            # With PYTHONUNBUFFERED, a write may take only a part, as on a disk that fills, and not fail.
+            whole = open(stream.fileno(), mode, 1, stream.encoding, stream.errors, closefd=False)  # noqa: SIM115
+            setattr(sys, name, whole)
+            setattr(sys, f"__{name}__", whole)  # or it would close when the guard for GitHub wraps it
+
+
+def main() -> None:
+    _prepare_streams()
+    LOG.addHandler(_Notices())
+    LOG.propagate = False
     # httpx loads its own command line, with rich, click and pygments, unless that import fails.
     sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
     with _guarded_output():

@@ -2,15 +2,17 @@
 
 import json
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
+
+T = TypeVar("T")
 
 TIMED_OUT, FLEET_FAILED, CANCELLED = 124, 125, 130
 
@@ -29,6 +31,14 @@ def local_time(moment: datetime | None) -> str | None:
 def notice(message: str) -> None:
     with suppress(OSError):
         print(f"sandfleet: {plain(message)}", file=sys.stderr, flush=True)
+
+
+def newest(listing: Callable[[int], Iterable[T]], limit: int) -> list[T]:
+    """The first `limit` entries of a listing, which takes a limit itself. Says so if there are more."""
+    found = list(listing(limit + 1))
+    if len(found) > limit:
+        notice(f"these are only the newest {limit:,}; a higher --limit lists more")
+    return found[:limit]
 
 
 def print_json(document: object) -> None:

@@ -14,12 +14,13 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from . import _inputs, _packing, _target
-from ._errors import InvalidRequest, NotFound, SandfleetError, Unavailable, WaitTimeout
-from ._results import Artifact, JobStatus, LogChunk, Result
+from . import _inputs, _packing
+from ._errors import InvalidRequest, NotFound, Unavailable, Undelivered, WaitTimeout
+from ._results import Artifact, JobStatus, LogChunk, Result, missing_artifacts
 from ._session import Retries, Session, route_of, tracing
 from ._shared_inputs import SharedInputs
 from ._spec import UPLOAD, JobSpec
+from ._target import Target
 
 LONG_POLL = 25.0
 # The server remembers a request id for 15 minutes, and a later retry could double the job.
@@ -146,32 +147,36 @@ class Core:
             except Unavailable as error:
                 await retries.after(error)
 
-    async def download(self, job_id: str, folder: str | os.PathLike[str]) -> list[Path]:
-        status, root = await self.status(job_id), Path(folder)
+    async def download(
+        self, job_id: str, folder: str | os.PathLike[str], *, outside_links: bool = False
+    ) -> list[Path]:
+        status, target = await self.status(job_id), Target(Path(folder), outside_links=outside_links)
         if not status.done:
             raise InvalidRequest(f"job {job_id} is still {status.state}; wait for it before you download")
-        # Links come last, so that nothing of this job is ever written below one of its own links.
-        for artifact in sorted(status.artifacts, key=lambda artifact: artifact.kind == "link"):
+        for artifact in status.artifacts:
             if artifact.kind == "file":
-                await self._download_file(job_id, root, artifact)
+                with target.noting_refusals():
+                    await self._download_file(job_id, target, artifact)
             elif artifact.kind == "link":
-                _target.make_link(root, artifact)
+                target.add_link(artifact)
             else:
-                _target.make_folder(root, artifact)
-        return [root / artifact.path for artifact in status.artifacts]
+                target.add_folder(artifact)
+        missing = missing_artifacts(status)
+        if not (missing or status.artifacts) and status.exit_code is None and status.state != "timed_out":
+            missing = [f"job {job_id} ended as {status.state} before any artifacts were collected"]
+        paths = [artifact.path for artifact in status.artifacts]
+        return await self.session.transport.blocking(partial(target.finish, paths, missing))
 
-    async def _download_file(self, job_id: str, root: Path, artifact: Artifact) -> None:
+    async def _download_file(self, job_id: str, target: Target, artifact: Artifact) -> None:
         digest = hashlib.sha256()
         route = _route(job_id, f"/artifacts/{quote(artifact.path)}")
-        with _target.new_file(root, artifact) as file:
+        with target.new_file(artifact) as file:
             async with aclosing(self._resumable(route, {"sha256": artifact.sha256})) as body:
                 async for chunk in body:
                     digest.update(chunk)
                     await self.session.transport.blocking(partial(file.write, chunk))
             if digest.hexdigest() != artifact.sha256:
-                raise SandfleetError(
-                    f"the artifact {artifact.path!r} of job {job_id} is damaged in the store"
-                )
+                raise Undelivered(f"the artifact {artifact.path!r} of job {job_id} is damaged in the store")
 
     async def jobs(
         self, state: str | None, labels: Mapping[str, str] | None, limit: int | None, batch: str | None = None

@@ -1,6 +1,6 @@
 """The screen, mouse and keyboard of a sandbox on the `desktop` template, or on one with the same tools."""
 
-from ._errors import InvalidRequest, SandfleetError
+from ._errors import InvalidRequest, SandfleetError, Undelivered
 from ._sandbox_core import SandboxCore
 
 _BUTTONS = {"left": 1, "middle": 2, "right": 3, "wheel-up": 4, "wheel-down": 5}
@@ -16,6 +16,8 @@ async def _run(core: SandboxCore, argv: list[str], stdin: str | None = None) -> 
         raise InvalidRequest(said)
     if end.exit_code or end.timed_out:
         raise SandfleetError(f"{argv[0]} failed in the sandbox: {said or end.reason}")
+    if end.truncated:
+        raise Undelivered(f"part of what {argv[0]} wrote in the sandbox was dropped; try again")
     return end.stdout
 
 

@@ -15,12 +15,24 @@ SANDFLEET = (sys.executable, "-P", "-m", "sandfleet_cli")
 _LONGEST_FOLDER = 90
 
 
+def needs_linux(what: str) -> HostError:
+    return HostError(
+        f"{what} runs only on Linux. To use a fleet from this system, set SANDFLEET_URL and SANDFLEET_TOKEN"
+    )
+
+
+def _user() -> int:
+    if sys.platform == "linux":
+        return os.geteuid()
+    raise needs_linux("the embedded fleet")
+
+
 def socket_folder(home: Path) -> Path:
     """The folder of the fleet's sockets. Its permissions are all that guards them."""
-    folder = home / "run"
+    folder, user = home / "run", _user()
     if len(os.fsencode(folder)) > _LONGEST_FOLDER:
         digest = hashlib.sha256(os.fsencode(home)).hexdigest()[:16]
-        folder = Path(f"/tmp/sandfleet-{os.geteuid()}-{digest}")
+        folder = Path(f"/tmp/sandfleet-{user}-{digest}")
     return folder
 
 
@@ -33,7 +45,7 @@ def make_private_folder(folder: Path) -> None:
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         found = folder.lstat()
-        if found.st_uid != os.geteuid() or not stat.S_ISDIR(found.st_mode):
+        if found.st_uid != _user() or not stat.S_ISDIR(found.st_mode):
             raise HostError(f"{folder} belongs to another user; set SANDFLEET_HOME to a folder of your own")
         if found.st_mode & 0o077:
             folder.chmod(0o700)

@@ -6,7 +6,7 @@ from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass
 
 from . import _streams
-from ._errors import HostError, InvalidRequest, SandfleetError
+from ._errors import HostError, InvalidRequest, SandfleetError, Undelivered
 from ._session import Session
 from ._traffic_models import ConnectionSpec
 from ._transport import AsyncTransport
@@ -108,6 +108,10 @@ class _Connection:
         output = _streams.Output(self._session, f"{self._route}/output")
         async with aclosing(output.read(follow=True)) as chunks:
             async for chunk in chunks:
+                if chunk.stream == "notice":  # a stream with a gap must not pass for a whole one
+                    raise Undelivered(
+                        f"the connection to port {self._spec.port} broke: {chunk.data.decode()}"
+                    )
                 self._writer.write(chunk.data)
                 await self._writer.drain()
         if output.end and output.end.get("error"):

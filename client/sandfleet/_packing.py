@@ -4,6 +4,7 @@ import hashlib
 import io
 import os
 import stat
+import sys
 import tarfile
 import tempfile
 from collections.abc import Iterator
@@ -12,7 +13,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
+from . import _checkout, _git_config
 from ._errors import HostError, InvalidRequest, TooLarge
+from ._notices import left_out_once
 
 # The time of every file of an undated archive, until the guest replaces it. It is late enough for zip.
 _NO_TIME = 946_684_800
@@ -101,32 +104,47 @@ def _write_folder(folder: Path, local: Local, spool: Any) -> None:
         for path in _walk(folder):
             if path in local.without:
                 continue
-            member = tar.gettarinfo(path, str(path.relative_to(folder)))
-            if member is None or member.isdev():  # sockets, FIFOs and devices mean nothing in another machine
-                continue
-            member.uid = member.gid = 0
-            member.uname = member.gname = ""
-            member.mtime = int(member.mtime) if local.dated else _NO_TIME
-            if member.isreg():
-                with path.open("rb") as file:
-                    tar.addfile(member, file)
-            else:
-                tar.addfile(member)
+            add_entry(tar, path, path.relative_to(folder).as_posix(), dated=local.dated)
+
+
+def add_entry(tar: tarfile.TarFile, path: Path, name: str, *, dated: bool = True) -> None:
+    """One entry of a folder that goes to a guest, without its owner or a repository's credentials."""
+    member = tar.gettarinfo(path, name)
+    if member is None or member.isdev():  # sockets, FIFOs and devices mean nothing in another machine
+        left_out_once(f"did not send {path}: it is a socket, a FIFO or a device")
+        return
+    member.uid = member.gid = 0
+    member.uname = member.gname = ""
+    member.mtime = int(member.mtime) if dated else _NO_TIME
+    member.linkname = member.linkname.replace(os.sep, "/")
+    if not member.isreg():
+        tar.addfile(member)
+    elif _git_config.is_config(path):
+        clean = _git_config.without_credentials(config := path.read_bytes())
+        if clean != config:
+            left_out_once(f"did not send the credentials in {path}")
+        member.size = len(clean)
+        tar.addfile(member, io.BytesIO(clean))
+    else:
+        with path.open("rb") as file:
+            tar.addfile(member, file)
 
 
 def _write_checkout(folder: Path, names: tuple[str, ...], spool: Any) -> None:
     """Holds only what git itself keeps of a file, so every clone gives the same bytes."""
+    indexed = _checkout.executables(folder) if sys.platform == "win32" else None  # its files have no modes
     with tarfile.open(fileobj=spool, mode="w|", bufsize=256 * 1024) as tar:
         for name in names:
             about, member = (path := folder / name).lstat(), tarfile.TarInfo(name)
-            member.mtime, member.mode = _NO_TIME, 0o755 if about.st_mode & stat.S_IXUSR else 0o644
+            executable = about.st_mode & stat.S_IXUSR if indexed is None else name in indexed
+            member.mtime, member.mode = _NO_TIME, 0o755 if executable else 0o644
             if stat.S_ISREG(about.st_mode):
                 member.size = about.st_size
                 with path.open("rb") as file:
                     tar.addfile(member, file)
                 continue
             if stat.S_ISLNK(about.st_mode):
-                member.type, member.linkname = tarfile.SYMTYPE, os.readlink(path)
+                member.type, member.linkname = tarfile.SYMTYPE, os.readlink(path).replace(os.sep, "/")
             else:
                 member.type = tarfile.DIRTYPE
             tar.addfile(member)

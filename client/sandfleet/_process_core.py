@@ -10,7 +10,7 @@ from contextlib import aclosing, contextmanager, suppress
 from typing import Any
 
 from . import _streams
-from ._errors import Conflict, InvalidRequest, NotFound, Pending, SandfleetError, WaitTimeout
+from ._errors import Conflict, InvalidRequest, NotFound, Pending, SandfleetError, Undelivered, WaitTimeout
 from ._results import LogChunk
 from ._session import Session
 from ._traffic_models import (
@@ -152,7 +152,7 @@ class ProcessCore:
                     if on_output:
                         on_output(chunk)
         except (Exception, KeyboardInterrupt, asyncio.CancelledError) as error:
-            if not isinstance(error, SandfleetError):
+            if isinstance(error, Undelivered) or not isinstance(error, SandfleetError):
                 await self.abandon()
             raise
         return collected.result()

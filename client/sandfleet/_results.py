@@ -2,14 +2,25 @@
 
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, computed_field, model_validator
 
 State = Literal[
     "held", "queued", "running", "suspended", "succeeded", "failed", "timed_out", "cancelled", "errored"
 ]
 FINAL_STATES: frozenset[str] = frozenset({"succeeded", "failed", "timed_out", "cancelled", "errored"})
+
+# Workers write these into a result's `reason` and into its log. Stored jobs have them, so they cannot change.
+VM_NOT_KEPT = "its VM was not kept"
+NOT_ALL_COLLECTED = "its artifacts were not all collected"
+PAST_THE_LOG_LIMIT = "output is past the log limit"
+
+OUTPUT_CUT = (
+    "its output was cut off at the log limit; write large output to a file and keep that as an artifact, "
+    "or raise the workers' max_log"
+)
+_NO_CONTENT = ("it is a FIFO", "it is a socket", "it is a device")
 
 
 class Reported(BaseModel):
@@ -32,6 +43,16 @@ class SkippedArtifact(Reported):
     missing: bool = Field(
         False, description="The job asked for it, unlike a glob without a match or a FIFO inside a folder"
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _missing_by_reason(cls, fields: Any) -> Any:
+        """Release 0.1.0 stored only the reason."""
+        if not isinstance(fields, dict) or "missing" in fields:
+            return fields
+        path, reason = str(fields.get("path")), fields.get("reason")
+        empty_glob = reason == "nothing matches this pattern" and any(magic in path for magic in "*?[")
+        return {**fields, "missing": not (empty_glob or reason in _NO_CONTENT)}
 
 
 class EndedAttempt(Reported):
@@ -119,6 +140,29 @@ class _Job(Reported):
     @property
     def done(self) -> bool:
         return self.state in FINAL_STATES
+
+    @computed_field(  # type: ignore[prop-decorator]
+        description="A sentence for each thing that it was to deliver and did not: output, an artifact or "
+        "its frozen VM. Listings leave out the artifacts"
+    )
+    @property
+    def undelivered(self) -> list[str]:
+        output = [OUTPUT_CUT] if self.truncated and not self.built else []  # a build prints only progress
+        return [*output, *missing_artifacts(self), *_in_reason(self, VM_NOT_KEPT)]
+
+
+def _in_reason(job: _Job, start: str) -> list[str]:
+    _, found, rest = (job.reason or "").partition(start)
+    return [found + rest.partition(f"; {VM_NOT_KEPT}")[0]] if found and job.done else []
+
+
+def missing_artifacts(job: _Job) -> list[str]:
+    skipped = (each for each in job.skipped_artifacts if each.missing)
+    return [
+        *(f"the artifact {each.path} is missing: {each.reason}" for each in skipped),
+        *_in_reason(job, NOT_ALL_COLLECTED),
+        *(["the export of its artifacts was rejected"] if job.export == "rejected" and job.artifacts else []),
+    ]
 
 
 class JobStatus(_Job):

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import itertools
+import sys
 import time
 from collections.abc import Hashable, Iterable
 from pathlib import Path
@@ -61,9 +62,11 @@ def _state(source: Path, names: tuple[str, ...] | None) -> bytes | None:
         paths = map(source.joinpath, names) if names else source.rglob("*") if source.is_dir() else ()
         inside = ((path, path.lstat()) for path in paths)
         for path, found in itertools.chain([(source, source.stat())], inside):
-            if found.st_ctime_ns > settled:
+            # On Windows, st_ctime is when the file was made.
+            changed = found.st_mtime_ns if sys.platform == "win32" else found.st_ctime_ns
+            if changed > settled:
                 return None
-            digest.update(ascii((str(path), found.st_ino, found.st_size, found.st_ctime_ns)).encode())
+            digest.update(ascii((str(path), found.st_ino, found.st_size, changed)).encode())
     except OSError:
         return None
     return digest.digest()

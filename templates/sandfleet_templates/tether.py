@@ -29,16 +29,17 @@ def end_with_caller(group: int) -> None:
 
 
 def main(argv: list[str]) -> int:
+    # The group's leader is reaped last, so that the group's id cannot pass to a stranger.
+    leader = subprocess.Popen(["/bin/sh", "-c", "read _"], stdin=subprocess.PIPE, process_group=0)
     try:
-        child = subprocess.Popen(argv, stdin=subprocess.DEVNULL, process_group=0)
+        child = subprocess.Popen(argv, stdin=subprocess.DEVNULL, process_group=leader.pid)
     except OSError as error:
         print(f"cannot start {argv[0]}: {error.strerror}", file=sys.stderr)
         return 126
-    threading.Thread(target=end_with_caller, args=[child.pid], daemon=True).start()
-    # Not reaped yet, so that the group's id cannot have passed to a stranger.
-    os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
-    signal_group(child.pid, signal.SIGKILL)
+    threading.Thread(target=end_with_caller, args=[leader.pid], daemon=True).start()
     code = child.wait()
+    signal_group(leader.pid, signal.SIGKILL)
+    leader.wait()
     return code if code >= 0 else 128 - code
 
 

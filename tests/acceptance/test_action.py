@@ -68,11 +68,20 @@ def test_two_stages_share_a_vm_and_inputs_stay_text(action, project, sdk):
     assert not (project / "ran").exists()
 
 
+def test_artifacts_named_in_flags_are_downloaded_and_a_missing_one_fails_the_step(action, project):
+    stage, _ = action(
+        {**SMALL, "run": "true", "flags": SMALL["flags"] + "--artifact=source\n--artifact=absent"}
+    )
+    assert (stage.returncode, "absent is missing" in stage.stderr) == (125, True)
+    assert (project / "out/source").read_text() == "42\n"
+
+
 @pytest.mark.parametrize(
     ("inputs", "says"),
     [
         ({"run": " \n"}, "'run' is empty"),
         ({"run": "true", "flags": "true"}, "--name=value"),
+        ({"run": "true", "timeout": "1m", "flags": "--timeout=2m"}, "--timeout is given 2 times"),
         ({"run": "true", "url": "fleet.test"}, "must start with http"),
     ],
 )

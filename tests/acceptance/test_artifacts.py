@@ -32,7 +32,9 @@ def test_a_link_out_of_the_target_is_neither_read_nor_written_through(embedded, 
     into_folder = sdk.submit("mkdir folder; echo theirs > folder/new", artifacts=["folder/*"], **SMALL)
 
     assert {(found.kind, found.size, found.uri) for found in links.wait().artifacts} == {("link", 0, None)}
-    links.download(target := tmp_path / "target")
+    listed = embedded.cli("artifacts", links.id, "--out", target := tmp_path / "target", check=True)
+    assert (os.listdir(target), b"'passwd': it is a link to '/etc/passwd'" in listed.stderr) == ([], True)
+    embedded.cli("artifacts", links.id, "--out", target, "--outside-links", check=True)
     assert os.readlink(target / "passwd") == "/etc/passwd"
     over_file.wait()
     over_file.download(target)

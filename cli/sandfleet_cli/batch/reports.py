@@ -10,15 +10,22 @@ from typing import Any
 from xml.etree.ElementTree import Element, SubElement, tostring
 from xml.sax.saxutils import quoteattr
 
+from sandfleet import Undelivered
 from sandfleet._results import FINAL_STATES
 
 from .plan import Item, Plan
-from .results import Results, replacing
+from .results import Results, replacing, undelivered
 from .runner import Runner
 
 # XML 1.0 has no way to write these.
 _ILLEGAL = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
-_TAGS = {"failed": "failure", "timed_out": "failure", "errored": "error", "cancelled": "skipped"}
+_TAGS = {
+    "failed": "failure",
+    "timed_out": "failure",
+    "errored": "error",
+    "cancelled": "skipped",
+    "undelivered": "error",
+}
 
 
 def _text(value: object) -> str:
@@ -33,8 +40,9 @@ def _case(suite: str, item: Item, result: Mapping[str, Any] | None, repeated: bo
         SubElement(case, "skipped", message="the batch ended before this job did")
         return case
     case.set("time", f"{result['timings'].get('run', 0) / 1000:.3f}")
-    if tag := _TAGS.get(result["state"]):
-        why = _text(result["reason"] or f"exit code {result['exit_code']}")
+    lacks = str(Undelivered.of(undelivered(result)))
+    if tag := _TAGS.get("undelivered" if lacks else result["state"]):
+        why = _text(lacks or result["reason"] or f"exit code {result['exit_code']}")
         SubElement(case, tag, message=why).text = f"job {result['id']} {result['state']}: {why}"
         for stream, name in (("stdout", "system-out"), ("stderr", "system-err")):
             if result[stream]:
@@ -44,7 +52,10 @@ def _case(suite: str, item: Item, result: Mapping[str, Any] | None, repeated: bo
 
 def write_junit(path: Path, suite: str, plan: Plan, results: Results, counts: Mapping[str, int]) -> None:
     """The counts come first in the file, so they are given, and the cases can stream."""
-    suite, tagged = _text(suite), Counter(skipped=plan.total - sum(counts.values()))
+    suite, tagged = (
+        _text(suite),
+        Counter(skipped=plan.total - sum(counts.get(state, 0) for state in FINAL_STATES)),
+    )
     for state, tag in _TAGS.items():
         tagged[tag] += counts.get(state, 0)
     head = f'tests="{plan.total}" failures="{tagged["failure"]}" errors="{tagged["error"]}"'
@@ -59,7 +70,7 @@ def write_junit(path: Path, suite: str, plan: Plan, results: Results, counts: Ma
 def summary(plan: Plan, results: Results, runner: Runner, seconds: float) -> dict[str, Any]:
     # A job that the fleet failed on, or that was cancelled, says nothing about its line.
     graded = runner.complete and not (runner.counts["errored"] or runner.counts["cancelled"])
-    passed = (results.state_of(item.job_id) == "succeeded" for item in plan.in_order())
+    passed = (results.outcome_of(item.job_id) == "succeeded" for item in plan.in_order())
     return {
         "batch": runner.batch.id,
         "name": runner.batch.name,
@@ -69,6 +80,7 @@ def summary(plan: Plan, results: Results, runner: Runner, seconds: float) -> dic
         "repeat": plan.repeat,
         "total": plan.total,
         "counts": {state: runner.counts[state] for state in sorted(FINAL_STATES)},
+        "undelivered": runner.undelivered,
         "reused": runner.reused,
         "pass_at": pass_rates(passed, plan.repeat) if graded else None,
         "seconds": round(seconds, 3),

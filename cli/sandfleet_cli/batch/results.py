@@ -1,21 +1,23 @@
 """The results file: appended to as jobs end, and put in input order at the end."""
 
-import fcntl
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+import sqlite3
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from sandfleet import InvalidRequest, JobStatus
+from sandfleet import HostError, InvalidRequest, JobStatus
 
 from .plan import Item, scratch_database
 
 _SCHEMA = """
 PRAGMA journal_mode = OFF;
-CREATE TABLE results (id TEXT PRIMARY KEY, state TEXT, start INTEGER, length INTEGER) WITHOUT ROWID;
+CREATE TABLE results (
+    id TEXT PRIMARY KEY, state TEXT, undelivered INTEGER, start INTEGER, length INTEGER
+) WITHOUT ROWID;
 """
 _OPENING = b'{"line": '
 _MARKER_FORMAT = 1
@@ -50,32 +52,53 @@ def _line(item: Item, fields: dict[str, Any]) -> bytes:
     return json.dumps({**place, **fields, **place}).encode() + b"\n"
 
 
+def undelivered(fields: Mapping[str, Any]) -> list[str]:
+    """What a job lacks though its command succeeded. Release 0.1.0 did not write that field."""
+    if fields["state"] != "succeeded":
+        return []
+    return fields["undelivered"] if "undelivered" in fields else JobStatus.model_validate(fields).undelivered
+
+
+def _note(index: sqlite3.Connection, fields: Mapping[str, Any], start: int, length: int) -> None:
+    row = fields["id"], fields["state"], bool(undelivered(fields)), start, length
+    index.execute("REPLACE INTO results VALUES (?, ?, ?, ?, ?)", row)
+
+
 class Results:
     def __init__(self, path: Path) -> None:
         self.name, self._path = path, path.resolve()
         # Until the first result is written, only this says which batch the file belongs to.
         self.marker = self._path.with_name(f".{self._path.name}.batch")
+        self.lock = self._path.with_name(f".{self._path.name}.lock")
+        self._lock = self._take_lock()
         self._new = not self._path.exists()
         self._file = self._path.open("a+b")
         self._index = scratch_database(_SCHEMA)
         self._batch: str | None = None
         self.count = 0
 
+    def _take_lock(self) -> sqlite3.Connection:
+        """SQLite's lock works on every system, and ends with its process."""
+        try:
+            lock = sqlite3.connect(self.lock, timeout=0)
+            lock.executescript("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE")
+        except sqlite3.Error as error:
+            if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
+                raise InvalidRequest(f"another `sandfleet batch` is writing to {self.name}") from None
+            raise HostError(f"cannot lock {self.lock}: {error}") from None
+        return lock
+
     def close(self) -> None:
         self._file.close()
         self._index.close()
-
-    def discard_if_unused(self) -> None:
         if self._new and self._batch is None:
             self._path.unlink(missing_ok=True)
+        self._lock.close()
+        with suppress(OSError):
+            self.lock.unlink()
 
     def recover(self) -> Earlier | None:
         """Take the file over, with what an earlier run wrote to it."""
-        try:
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            self._new = False
-            raise InvalidRequest(f"another `sandfleet batch` is writing to {self.name}") from None
         self._file.seek(0)
         start, batch = 0, None
         for number, line in enumerate(self._file, 1):
@@ -83,7 +106,7 @@ class Results:
                 if line.strip():
                     fields = json.loads(line)
                     batch, _ = fields["batch"], fields["line"]
-                    self._note(fields["id"], fields["state"], start, len(line))
+                    self._note(fields, start, len(line))
             except (ValueError, KeyError, TypeError):
                 if line.endswith(b"\n") or line[: len(_OPENING)] != _OPENING[: len(line)]:
                     raise InvalidRequest(
@@ -105,8 +128,8 @@ class Results:
         with replacing(self.marker) as file:
             file.write(json.dumps({"format": _MARKER_FORMAT, "batch": batch, "digest": digest}).encode())
 
-    def _note(self, job_id: str, state: str, start: int, length: int) -> None:
-        self._index.execute("REPLACE INTO results VALUES (?, ?, ?, ?)", (job_id, state, start, length))
+    def _note(self, fields: Mapping[str, Any], start: int, length: int) -> None:
+        _note(self._index, fields, start, length)
         self.count += 1
 
     def _write(self, data: bytes) -> int:
@@ -119,21 +142,34 @@ class Results:
         found = self._index.execute("SELECT state FROM results WHERE id = ?", (job_id,)).fetchone()
         return str(found[0]) if found else None
 
+    def outcome_of(self, job_id: str) -> str | None:
+        """Its state, or `undelivered` for a success that lacks something."""
+        query = "SELECT CASE WHEN undelivered THEN 'undelivered' ELSE state END FROM results WHERE id = ?"
+        found = self._index.execute(query, (job_id,)).fetchone()
+        return str(found[0]) if found else None
+
     def append(self, item: Item, status: JobStatus) -> None:
-        line = _line(item, {**status.model_dump(mode="json"), "batch": self._batch})
-        self._note(status.id, status.state, self._write(line), len(line))
+        line = _line(item, fields := {**status.model_dump(mode="json"), "batch": self._batch})
+        self._note(fields, self._write(line), len(line))
 
     def read(self, items: Iterable[Item]) -> Iterator[tuple[Item, dict[str, Any] | None]]:
         """Each item with its result, if it has one."""
         for item in items:
-            query = "SELECT length, start FROM results WHERE id = ?"
-            place = self._index.execute(query, (item.job_id,)).fetchone()
-            yield item, json.loads(os.pread(self._file.fileno(), *place)) if place else None
+            query = "SELECT start, length FROM results WHERE id = ?"
+            if place := self._index.execute(query, (item.job_id,)).fetchone():
+                self._file.seek(place[0])
+            yield item, json.loads(self._file.read(place[1])) if place else None
 
     def put_in_order(self, items: Iterable[Item]) -> None:
         """Results of lines that have changed or gone are left out. `read` goes on to work."""
+        index = scratch_database(_SCHEMA)
         with replacing(self._path) as file:
-            file.writelines(_line(item, fields) for item, fields in self.read(items) if fields)
+            for item, fields in self.read(items):
+                if fields:
+                    _note(index, fields, file.tell(), file.write(_line(item, fields)))
+            self._file.close()  # Windows replaces no file that is open
+        self._index.close()
+        self._file, self._index = self._path.open("a+b"), index
 
     def complete(self) -> None:
         self.marker.unlink(missing_ok=True)

@@ -25,7 +25,7 @@ from ..batch.runner import Runner, earlier_batch, name_for
 from ..connect import connect, connect_to_submit
 from ..interrupts import stop_on_signals
 from ..job_options import over_defaults, takes_job_defaults
-from ..output import CANCELLED, FLEET_FAILED, Json, local_time, notice, print_json, print_table
+from ..output import CANCELLED, FLEET_FAILED, Json, local_time, newest, notice, print_json, print_table
 
 commands = typer.Typer()
 
@@ -56,7 +56,8 @@ def batch(
     """Run a file of jobs. After Ctrl-C or a crash, the same command continues.
 
     A job's flags apply to every line, and the line's own fields win. Exits 0 if all jobs succeeded, 1 if
-    one did not, 125 for a bad line or a failure of the fleet, and 130 on Ctrl-C.
+    one did not, 130 on Ctrl-C, and 125 for a bad line, a failure of the fleet, or a success whose output or
+    artifacts were not delivered.
     """
     began = time.monotonic()
     _check_paths(jobs, out=out, junit=junit, summary=summary)
@@ -65,9 +66,8 @@ def batch(
     stop_on_signals()
     with ExitStack() as stack:
         plan, results = stack.enter_context(closing(Plan(repeat))), stack.enter_context(closing(Results(out)))
-        stack.callback(results.discard_if_unused)
         core, earlier = connect_to_submit(), results.recover()
-        outputs = [path for path in (out, results.marker, junit, summary) if path]
+        outputs = [path for path in (out, results.marker, results.lock, junit, summary) if path]
         read_plan(core, jobs, plan, partial(over_defaults, defaults), outputs)
         check_plan(core, jobs, plan)
         runner = _start(core.session, jobs, plan, results, earlier, spec)
@@ -77,7 +77,8 @@ def batch(
         if runner.complete:
             results.complete()
         if junit:
-            reports.write_junit(junit, jobs.name, plan, results, runner.counts)
+            counts = {**runner.counts, "undelivered": runner.undelivered}
+            reports.write_junit(junit, jobs.name, plan, results, counts)
         report = reports.summary(plan, results, runner, time.monotonic() - began)
     if summary:
         with replacing(summary) as file:
@@ -89,7 +90,9 @@ def batch(
         return CANCELLED
     if runner.counts["errored"] or runner.batch.state == "stopped":
         return FLEET_FAILED
-    return int(runner.counts["succeeded"] < plan.total)
+    if runner.counts["succeeded"] < plan.total:
+        return 1
+    return FLEET_FAILED if runner.undelivered else 0
 
 
 def _check_paths(jobs: Path, **outputs: Path | None) -> None:
@@ -150,6 +153,10 @@ def _conclude(runner: Runner, report: dict[str, Any]) -> None:
     reused = f"; {runner.reused:,} from earlier runs" if runner.reused else ""
     done, total = runner.counts.total(), report["total"]
     notice(f"{in_words(runner.counts) or 'no results'} of {total:,} in {report['seconds']:.0f} s{reused}")
+    if runner.undelivered:
+        notice(
+            f"{_jobs(runner.undelivered)} succeeded but did not deliver all; see `undelivered` in the results"
+        )
     if report["repeat"] > 1 and report["pass_at"]:
         notice(", ".join(f"pass@{k} {rate:.1%}" for k, rate in report["pass_at"].items()))
     if left := total - done:
@@ -164,7 +171,7 @@ def batches(
     limit: Annotated[int, typer.Option(min=1, help="The most batches to list.")] = 50, json: Json = False
 ) -> None:
     """List recent batches, newest first."""
-    found = list(iterate(_batches.listed(connect().session, limit)))
+    found = newest(lambda most: iterate(_batches.listed(connect().session, most)), limit)
     if json:
         return print_json(found)
     return print_table(

@@ -6,14 +6,27 @@ from typing import Annotated
 
 import typer
 
-from sandfleet import InvalidRequest, JobStatus, WaitTimeout, _batches
+from sandfleet import InvalidRequest, JobStatus, Undelivered, WaitTimeout, _batches
+from sandfleet._results import missing_artifacts
 from sandfleet._transport import finish, iterate
 from sandfleet._units import format_size, parse_duration
 
 from ..connect import connect
-from ..follow import denials, exit_code, print_streams, relay, report_end
-from ..job_options import pairs
-from ..output import TIMED_OUT, Json, local_time, notice, plain, print_fields, print_json, print_table, report
+from ..follow import denials, exit_code, print_logs, report_end, report_skipped
+from ..job_options import OutsideLinks, pairs
+from ..output import (
+    FLEET_FAILED,
+    TIMED_OUT,
+    Json,
+    local_time,
+    newest,
+    notice,
+    plain,
+    print_fields,
+    print_json,
+    print_table,
+    report,
+)
 
 commands = typer.Typer()
 
@@ -35,7 +48,8 @@ def jobs(
     json: Json = False,
 ) -> None:
     """List recent jobs, newest first."""
-    found = list(iterate(connect().jobs(state, pairs("--label", label or []), limit, batch)))
+    labels = pairs("--label", label or [])
+    found = newest(lambda most: iterate(connect().jobs(state, labels, most, batch)), limit)
     if json:
         return print_json(found)
     return print_table(
@@ -77,7 +91,7 @@ def show(job_id: Id, json: Json = False) -> None:
             "started": local_time(job.started_at),
             "finished": local_time(job.finished_at),
             "timings": ", ".join(f"{phase} {ms:g} ms" for phase, ms in job.timings.items()),
-            "output": "cut off at the log limit" if job.truncated else None,
+            "undelivered": str(Undelivered.of(job.undelivered)),
             "artifacts": len(job.artifacts) or None,
             "export": job.export,
             "denied": "; ".join(denials(job)),
@@ -115,10 +129,10 @@ def logs(
     follow: Annotated[bool, typer.Option("-f", "--follow", help="Go on until the job ends.")] = False,
     attempt: Annotated[int | None, typer.Option(min=1, help="Default: the latest.")] = None,
     json: Json = False,
-) -> None:
-    """Print a job's standard output and standard error, each on its own stream."""
-    chunks = iterate(connect().logs(job_id, follow=follow, attempt=attempt, notices=not json))
-    return print_streams(chunks) if json else relay(chunks)
+) -> int:
+    """Print a job's standard output and standard error, each on its own stream. Exits 125 if they are cut."""
+    chunks = iterate(connect().logs(job_id, follow=follow, attempt=attempt, notices=True))
+    return print_logs(job_id, chunks, json)
 
 
 @commands.command(epilog="Example: sandfleet cancel $id")
@@ -142,18 +156,28 @@ def cancel(
 def artifacts(
     job_id: Id,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="Download them here.")] = None,
+    outside_links: OutsideLinks = False,
     json: Json = False,
-) -> None:
-    """List or download the artifacts of a job that has ended."""
+) -> int:
+    """List or download the artifacts of a job that has ended. A download exits 125 if one is missing."""
     core = connect()
     status = finish(core.status(job_id))
     if not status.done:
         raise InvalidRequest(f"job {job_id} is still {status.state}; `sandfleet wait {job_id}` waits for it")
-    paths = finish(core.download(job_id, out)) if out else []
-    report_end(status.model_copy(update={"reason": None, "network": None}))
+    paths, missing = [], missing_artifacts(status)
+    if out:
+        try:
+            paths = finish(core.download(job_id, out, outside_links=outside_links))
+        except Undelivered as error:
+            paths, missing = error.written, error.undelivered
+    report_skipped(status)
+    for line in missing:
+        notice(line)
     if json:
         print_json(status.artifacts)
     elif out:
         print("".join(f"{plain(path)}\n" for path in paths), end="")
     else:
-        print_table(["KIND", "SIZE", "PATH"], [(a.kind, a.size, a.path) for a in status.artifacts])
+        rows = [(a.kind, a.size, f"{a.path} -> {a.target}" if a.target else a.path) for a in status.artifacts]
+        print_table(["KIND", "SIZE", "PATH"], rows)
+    return FLEET_FAILED if out and missing else 0

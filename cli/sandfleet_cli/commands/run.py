@@ -8,15 +8,16 @@ from typing import Annotated, Any
 
 import typer
 
-from sandfleet import HostError, InvalidRequest, JobStatus, SandfleetError
+from sandfleet import HostError, InvalidRequest, JobStatus, SandfleetError, Undelivered
 from sandfleet._core import LONG_POLL, Core
 from sandfleet._transport import finish
 from sandfleet._units import parse_duration
 
+from ..attempt_output import in_ci
 from ..connect import connect_to_submit
-from ..follow import exit_code, follow, report_end
-from ..job_options import takes_a_job
-from ..output import Json, notice, print_json
+from ..follow import Relay, exit_code, follow, report_end
+from ..job_options import OutsideLinks, takes_a_job
+from ..output import FLEET_FAILED, Json, notice, print_json
 
 commands = typer.Typer()
 
@@ -33,6 +34,7 @@ _TETHER_IN_CI = 10.0
 def run(
     fields: dict[str, Any],
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="Download the artifacts here.")] = None,
+    outside_links: OutsideLinks = False,
     id_file: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write the job's id here, as for a later --from.")
     ] = None,
@@ -48,8 +50,9 @@ def run(
 ) -> int:
     """Run a job like a local command.
 
-    Shows its output live, and exits with its exit code. Exits 124 on a timeout, 125 if the job is invalid
-    or the fleet failed, and 130 if it is cancelled. Ctrl-C and SIGTERM cancel the job.
+    Shows its output live, and exits with its exit code. Exits 124 on a timeout, 130 if it is cancelled,
+    and 125 if the job is invalid, the fleet failed, or the command succeeded but its output, an artifact or
+    its frozen VM was not delivered. Ctrl-C and SIGTERM cancel the job.
     """
     grace, core = _grace(tether), connect_to_submit()
 
@@ -67,17 +70,20 @@ def run(
         if id_file:
             id_file.write_text(f"{job_id}\n")
 
-    if isinstance(status := follow(core, prepare, output="none" if json else "both", accepted=accepted), int):
+    relay = Relay("none" if json else "both")
+    if isinstance(status := follow(core, prepare, relay=relay, accepted=accepted), int):
         return status
-    _conclude(core, status, out)
+    _conclude(status, out)
+    downloaded = not (out and status.artifacts) or _download(core, status, out, outside_links)
+    mixed = status.state == "succeeded" and relay.mixed_attempts(status.id)
     if json:
         print_json(status)
-    return exit_code(status)
+    return exit_code(status) or (FLEET_FAILED if mixed or not downloaded else 0)
 
 
 def _grace(tether: str | None) -> float | None:
     if tether is None:
-        return _TETHER_IN_CI if os.environ.get("CI", "").lower() in ("true", "1") else None
+        return _TETHER_IN_CI if in_ci() else None
     try:
         if tether == "off":
             return None
@@ -104,17 +110,28 @@ def _check_writable(out: Path) -> None:
         raise HostError(f"--out {out}: {nearest} is not a folder that you can write to")
 
 
-def _conclude(core: Core, status: JobStatus, out: Path | None) -> None:
+def _conclude(status: JobStatus, out: Path | None) -> None:
     report_end(status)
     argv = status.command
     if status.exit_code == 127 and isinstance(argv, list) and len(argv) == 1 and " " in argv[0]:
         notice("to run a line of shell, pass it with -c")
-    if out and status.artifacts:
-        finish(core.download(status.id, out))
-    elif status.artifacts:
+    if status.artifacts and not out:
         notice(f"fetch the artifacts with: sandfleet artifacts {status.id} --out DIR")
-    elif out and not status.skipped_artifacts and status.state == "succeeded":
+    elif out and not (status.artifacts or status.skipped_artifacts) and status.state == "succeeded":
         notice(f"nothing was written to {out}; name the files to keep with --artifact")
+
+
+def _download(core: Core, status: JobStatus, out: Path, outside_links: bool) -> bool:
+    """Returns whether all arrived. An error must not replace the exit code of a failed command."""
+    try:
+        finish(core.download(status.id, out, outside_links=outside_links))
+    except SandfleetError as error:
+        told = set(status.undelivered)
+        for line in error.undelivered if isinstance(error, Undelivered) else [str(error)]:
+            if line not in told:
+                notice(line)
+        return False
+    return True
 
 
 @commands.command(

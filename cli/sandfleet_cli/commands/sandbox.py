@@ -32,7 +32,7 @@ from ..job_options import (
     pairs,
     variables,
 )
-from ..output import Json, local_time, notice, print_fields, print_json, print_table, report
+from ..output import Json, local_time, newest, notice, print_fields, print_json, print_table, report
 
 commands = typer.Typer(
     name="sandbox",
@@ -103,7 +103,8 @@ def list_sandboxes(
     json: Json = False,
 ) -> None:
     """List sandboxes, newest first."""
-    found = list(iterate(sandboxes(connect().session, state, pairs("--label", labels or []), limit)))
+    wanted = pairs("--label", labels or [])
+    found = newest(lambda most: iterate(sandboxes(connect().session, state, wanted, most)), limit)
     if json:
         return print_json(found)
     return print_table(

@@ -3,21 +3,22 @@
 import dataclasses
 import os
 import re
-import signal
 import sys
+import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from sandfleet import ExecResult, InvalidRequest, LogChunk
+from sandfleet import ExecResult, InvalidRequest
 
-from ..attach import attach, terminal_size
-from ..follow import print_streams, relay
+from ..attach import attach
+from ..follow import Relay, print_logs
 from ..interrupts import stop_on_signals
-from ..job_options import Cwd, Env, EnvFiles, User, variables
-from ..output import TIMED_OUT, Json, local_time, notice, plain, print_json, print_table, report
+from ..job_options import Cwd, Env, EnvFiles, OutsideLinks, User, variables
+from ..output import FLEET_FAILED, TIMED_OUT, Json, local_time, notice, plain, print_json, print_table, report
+from ..terminal import terminal_size
 from .sandbox import Id, handle, make
 
 commands = typer.Typer()
@@ -27,14 +28,10 @@ _IN_SANDBOX = re.compile(r"([a-z]+_[0-9a-f]+):(.*)", re.DOTALL)
 _PORTS = re.compile(r"(?:(\d{1,5}):)?(\d{1,5})", re.ASCII)
 
 
-def _show(chunk: LogChunk) -> None:
-    relay([chunk])
-
-
-def _exit_code(end: ExecResult) -> int:
+def _exit_code(end: ExecResult, *, cut: bool) -> int:
     if end.reason and end.reason.encode() not in end.stderr:
         notice(end.reason)
-    return TIMED_OUT if end.timed_out else end.exit_code
+    return TIMED_OUT if end.timed_out else end.exit_code or (FLEET_FAILED if cut else 0)
 
 
 @commands.command("exec", epilog="Example: sandfleet sandbox exec $box --timeout 5m -- python3 -m unittest")
@@ -59,7 +56,8 @@ def exec_command(
 ) -> int:
     """Run a command in a sandbox like a local one.
 
-    Exits with its exit code, 124 on a timeout, or 125 if the fleet failed. Ctrl-C and SIGTERM kill it.
+    Exits with its exit code, 124 on a timeout, or 125 if the fleet failed or output was lost.
+    Ctrl-C and SIGTERM kill it.
     """
     if not (what := command or script) or (command and script):
         raise InvalidRequest("give either a command or --shell, as in: sandfleet sandbox exec ID -- ls -l")
@@ -72,14 +70,17 @@ def exec_command(
         report(process.status(), process.id, json)
         return 0
     stop_on_signals()
+    relay = Relay("none" if json else "both")
     if interactive:
-        end = attach(box.spawn(what, interactive=True, followed=True, **options), None if json else _show)
+        end = attach(box.spawn(what, interactive=True, followed=True, **options), relay.show)
     else:
-        end = box.exec(what, on_output=None if json else _show, **options)
+        end = box.exec(what, on_output=relay.show, **options)
     if json:
         texts = {"stdout": end.stdout.decode(errors="replace"), "stderr": end.stderr.decode(errors="replace")}
-        print_json({**dataclasses.asdict(end), **texts})
-    return _exit_code(end)
+        print_json({**dataclasses.asdict(end), **texts, "undelivered": end.undelivered})
+        if end.truncated and not relay.cut:
+            notice("the output is longer than --json holds; without that flag all of it is printed")
+    return _exit_code(end, cut=end.truncated if json else relay.cut)
 
 
 @commands.command(epilog="Example: sandfleet sandbox shell $box")
@@ -115,7 +116,9 @@ def shell(
             terminal=size,
             followed=True,
         )
-        return _exit_code(attach(process, _show, terminal=size))
+        relay = Relay()
+        end = attach(process, relay.show, terminal=size)
+        return _exit_code(end, cut=relay.cut)
 
 
 ProcessId = Annotated[str, typer.Argument(metavar="PROCESS", help="As `exec -d` or `ps` printed it.")]
@@ -142,10 +145,10 @@ def logs(
     process_id: ProcessId,
     follow: Annotated[bool, typer.Option("-f", "--follow", help="Go on until it ends.")] = False,
     json: Json = False,
-) -> None:
-    """Print the output of a command in a sandbox."""
+) -> int:
+    """Print the output of a command in a sandbox. Exits 125 if part of it is no longer kept."""
     chunks = handle(sandbox_id).process(process_id).logs(follow, notices=True)
-    return print_streams(chunks) if json else relay(chunks)
+    return print_logs(process_id, chunks, json)
 
 
 @commands.command(epilog="Example: sandfleet sandbox kill $box $process")
@@ -160,6 +163,7 @@ def kill(sandbox_id: Id, process_id: ProcessId, json: Json = False) -> None:
 def cp(
     source: Annotated[str, typer.Argument(metavar="SOURCE", help="A local path, or ID:PATH.")],
     target: Annotated[str, typer.Argument(metavar="TARGET", help="The other of the two.")],
+    outside_links: OutsideLinks = False,
     json: Json = False,
 ) -> None:
     """Copy a file or a folder into or out of a sandbox.
@@ -170,7 +174,7 @@ def cp(
     if into and not out_of:
         handle(into[1]).upload(source, into[2] or None)
     elif out_of and not into:
-        target = str(handle(out_of[1]).download(out_of[2] or ".", target))
+        target = str(handle(out_of[1]).download(out_of[2] or ".", target, outside_links=outside_links))
     else:
         raise InvalidRequest("exactly one of SOURCE and TARGET must be in a sandbox, written ID:PATH")
     if json:
@@ -208,7 +212,7 @@ def forward(
             print("\n".join(f"{plain(at.host)}:{at.port} -> {port}" for port, at in opened))
         sys.stdout.flush()
         while True:
-            signal.pause()
+            time.sleep(3600)
 
 
 def _ports(text: str) -> tuple[int, int]:

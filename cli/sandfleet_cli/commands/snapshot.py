@@ -10,7 +10,7 @@ from sandfleet._transport import finish, iterate
 from sandfleet._units import MIB, format_size
 
 from ..connect import connect
-from ..output import Json, local_time, print_json, print_table
+from ..output import Json, local_time, newest, print_json, print_table
 
 commands = typer.Typer(
     name="snapshot",
@@ -25,7 +25,7 @@ def list_snapshots(
     limit: Annotated[int, typer.Option(min=1, help="The most snapshots to list.")] = 50, json: Json = False
 ) -> None:
     """List snapshots, newest first."""
-    found = list(iterate(snapshots(connect().session, limit)))
+    found = newest(lambda most: iterate(snapshots(connect().session, most)), limit)
     if json:
         return print_json(found)
     return print_table(

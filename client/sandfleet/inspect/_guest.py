@@ -20,7 +20,7 @@ from inspect_ai.util import (
 
 from .. import _traffic_models
 from .._async_sandbox import AsyncSandbox
-from .._errors import Forbidden, InvalidRequest, NotFound, TooLarge
+from .._errors import Forbidden, InvalidRequest, NotFound, TooLarge, Undelivered
 from .._results import LogChunk
 from .._traffic_models import FileStatus
 
@@ -176,8 +176,9 @@ class Guest:
         self, argv: list[str], on_output: Callable[[LogChunk], None], **options: Any
     ) -> _traffic_models.ExecResult:
         def output(chunk: LogChunk) -> None:
-            if chunk.stream != "notice":
-                on_output(chunk)
+            if chunk.stream == "notice":  # an error of the sample, since a gap could change its score
+                raise Undelivered(f"sandbox {self._box.id}: {chunk.data.decode()}")
+            on_output(chunk)
 
         try:
             async with self._turns:

@@ -1,7 +1,6 @@
 """Clients' connections. uvicorn alone keeps one for ever that sends no request, or never ends its head."""
 
 import asyncio
-import resource
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +16,8 @@ class SpareConnections:
     """Those that serve no tenant's call at present. They never take the descriptors that such calls need."""
 
     def __init__(self) -> None:
+        import resource  # here, since `sandfleet dashboard` loads this module on Windows too
+
         self._most = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4, _MOST_SPARE)
         self._by_proven: dict[bool, dict[ClientConnection, None]] = {False: {}, True: {}}  # oldest first
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sandfleet._errors import InvalidRequest
+from sandfleet._packing import add_entry
 from sandfleet._textfile import read_text
 
 _TOKEN = re.compile(r"\*\*/?|\*|\?|\[\^?(?:\\.|[^\]\\])+\]|\\.|.", re.DOTALL)
@@ -66,12 +67,4 @@ def pack_context(folder: Path, dockerfile: Path | None, out: Path) -> None:
     rules = next((_rules(file) for file in files if file.is_file()), [])
     with tarfile.open(out, "w") as tar:
         for name in _kept(folder, "", rules, -1):
-            if (member := tar.gettarinfo(folder / name, name)) is None or member.isdev():
-                continue
-            member.uid, member.gid, member.uname, member.gname = 0, 0, "", ""
-            member.mtime = int(member.mtime)
-            if member.isreg():
-                with (folder / name).open("rb") as file:
-                    tar.addfile(member, file)
-            else:
-                tar.addfile(member)
+            add_entry(tar, folder / name, name)

@@ -50,3 +50,9 @@ def test_an_archive_that_is_cut_short_leaves_no_half_file(tmp_path):
     with pytest.raises(SandfleetError, match="refusing"):
         unpack(io.BytesIO(archive(("file", bytes(5000), {}))[:3000]), tmp_path)
     assert list(tmp_path.iterdir()) == []
+
+
+def test_an_archive_that_is_cut_between_two_files_is_no_success(tmp_path):
+    whole = archive(("a", b"x", {}), ("b", b"x", {}), format=tarfile.GNU_FORMAT)
+    with pytest.raises(SandfleetError, match="cut short"):
+        unpack(io.BytesIO(whole[:1024]), tmp_path)
