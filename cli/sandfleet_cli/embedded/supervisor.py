@@ -25,6 +25,7 @@ from sandfleet_store.ledger import Ledger
 from sandfleet_store.settings import Settings
 
 from . import layout, parts
+from .progress import Progress
 
 log = structlog.get_logger()
 
@@ -176,10 +177,17 @@ class Supervisor:
 
     async def _save_work(self) -> None:
         """Sandboxes are frozen and jobs are suspended, so that both go on after `up`."""
-        deadline = time.monotonic() + layout.FREEZE_WITHIN * self._settings.deadline_scale
+        if not self._worker.process:
+            return
+        scale = self._settings.deadline_scale
+        deadline = time.monotonic() + layout.FREEZE_WITHIN * scale
+        progress = Progress(self._worker.process.pid, self._home, scale)
         with suppress(Unavailable):
             while not self._worker.dead and time.monotonic() < deadline:
-                if not await self._ledger.workers.assigned(parts.WORKER):
+                if not (left := len(await self._ledger.workers.assigned(parts.WORKER))):
+                    return
+                if progress.has_stalled(left):  # sandboxes' disks stay, and are stored at the next start
+                    log.warning("the worker cannot save its VMs, and is stopped", left=left)
                     return
                 await self._ledger.workers.drain(parts.WORKER, draining=True)
                 await asyncio.sleep(0.2)
