@@ -80,6 +80,7 @@ class Secret(Reported):
 
 class SecretList(Reported):
     secrets: list[Secret]
+    next: str | None = Field(None, description="Pass as `cursor` for more; null on the last page")
 
 
 def route(name: str) -> str:
@@ -94,9 +95,9 @@ async def put(session: Session, name: str, fields: dict[str, Any], tenant: str |
 
 
 async def listed(session: Session, tenant: str | None = None) -> list[Secret]:
-    return SecretList.model_validate(
-        await session.call("GET", "/v1/secrets", params={"tenant": tenant})
-    ).secrets
+    return [
+        Secret.model_validate(each) for each in await session.whole("/v1/secrets", "secrets", tenant=tenant)
+    ]
 
 
 async def remove(session: Session, name: str, tenant: str | None = None) -> Secret:

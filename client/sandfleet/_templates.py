@@ -108,3 +108,4 @@ class TemplateDetails(TemplateVersion):
 
 class TemplateList(Reported):
     templates: list[TemplateVersion]
+    next: str | None = Field(None, description="Pass as `cursor` for more; null on the last page")

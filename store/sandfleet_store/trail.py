@@ -91,8 +91,9 @@ class Trail:
 
     async def read(self, tenant: str, subject: str | None = None) -> AsyncGenerator[bytes, None]:
         """Whole lines, oldest first."""
+        waiting = await self._audit.waiting(tenant)
         head, events = await self._audit.pending(tenant, _PART)
-        if len(events) == _PART:  # fewer are chained here, so that reading makes no tiny parts
+        if len(events) < waiting:  # fewer are chained here, so that reading makes no tiny parts
             head, events = await self.seal(tenant), []
         seen, born = 0, birth(subject)
         for part in await self._parts(tenant):

@@ -86,8 +86,9 @@ class Vault:
             raise NotFound(no_such_secret(tenant, absent[0]))
         return [found[name] for name in names]
 
-    async def listed(self, tenant: str) -> list[Secret]:
-        return [stored.secret for stored in await self._all(tenant) if not stored.expired]
+    async def names(self, tenant: str) -> list[str]:
+        with self._connection.redis() as redis:
+            return sorted(name.decode() for name in await redis.hkeys(key("secrets", tenant)))
 
     async def remove(self, tenant: str, name: str, actor: str) -> Secret:
         [stored] = await self.get(tenant, [name])
@@ -109,9 +110,13 @@ class Vault:
         return len(found)
 
     async def _all(self, tenant: str) -> list[Stored]:
-        return [
-            Stored.parse(text) for _, text in sorted((await self._connection.hash("secrets", tenant)).items())
-        ]
+        """A few at a time, as all of them can be 100 MiB."""
+        names, found = await self.names(tenant), []
+        for start in range(0, len(names), 8):
+            with self._connection.redis() as redis:
+                texts = await redis.hmget(key("secrets", tenant), names[start : start + 8])
+            found += [Stored.parse(text.decode()) for text in texts if text]
+        return found
 
     async def _change(self, secret: Secret, **change: str | int) -> str:
         where = {"tenant": secret.tenant, "name": secret.name, "most": MAX_SECRETS}

@@ -8,9 +8,10 @@ import typer
 
 from sandfleet import InvalidRequest
 from sandfleet._templates import TEMPLATE_NAME, TemplateDetails, TemplateList, TemplateVersion, Warmth
+from sandfleet._transport import finish
 from sandfleet._units import MIB, format_size
 
-from ..connect import call
+from ..connect import call, connect
 from ..job_options import Cpus, Disk, Memory
 from ..output import Json, local_time, print_fields, print_json, print_table, report
 
@@ -41,7 +42,7 @@ def _call(method: str, ref: str) -> object:
 
 
 def listed(path: str = "/v1/templates") -> list[TemplateVersion]:
-    return TemplateList.model_validate(call("GET", path)).templates
+    return TemplateList(templates=finish(connect().session.whole(path, "templates"))).templates
 
 
 def _size(version: TemplateVersion) -> str | None:

@@ -1,7 +1,10 @@
 """Clients' connections. uvicorn alone keeps one for ever that sends no request, or never ends its head."""
 
 import asyncio
+import socket
+import struct
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
@@ -10,6 +13,7 @@ _MOST_SPARE = 8192
 _LONGEST_HEAD = 128 * 1024
 _MOST_HEADERS = 100
 _MOST_PIPELINED = 16
+_RESET = struct.pack("ii", 1, 0)
 
 
 class SpareConnections:
@@ -70,6 +74,11 @@ class ClientConnection(HttpToolsProtocol):
     def drop(self) -> None:
         """Not `close`, which waits for a client that may never read."""
         self._spare.discard(self)
+        if self.blocked:  # or the kernel would go on offering what it has not sent
+            with suppress(OSError, AttributeError):  # it has just closed
+                self.transport.get_extra_info("socket").setsockopt(
+                    socket.SOL_SOCKET, socket.SO_LINGER, _RESET
+                )
         self.transport.abort()
 
     def close_after_answer(self) -> None:

@@ -14,6 +14,7 @@ from sandfleet_store.exposure import closed_between
 from .access import Chosen
 from .auth import Admin
 from .context import Context, Shared
+from .listing import NameCursor, page_of
 
 router = APIRouter(tags=["secrets"])
 
@@ -42,9 +43,16 @@ async def set_secret(
 
 
 @router.get("/secrets")
-async def list_secrets(tenant: Chosen, context: Shared) -> SecretList:
-    """By name."""
-    return SecretList(secrets=await context.fleet.vault.listed(tenant.name))
+async def list_secrets(tenant: Chosen, context: Shared, cursor: NameCursor = "") -> SecretList:
+    """By name. Read on while `next` is set."""
+
+    async def read(name: str) -> Secret | None:
+        found = (await context.fleet.vault.find(tenant.name, [name])).get(name)
+        return found.secret if found else None
+
+    names = [name for name in await context.fleet.vault.names(tenant.name) if name > cursor]
+    secrets, last = await page_of(names, read)
+    return SecretList(secrets=secrets, next=last)
 
 
 @router.delete("/secrets/{secret}")

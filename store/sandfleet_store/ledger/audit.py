@@ -8,6 +8,8 @@ from sandfleet._audit import AuditHead
 
 from .connection import Connection, key
 
+_READ_AT_ONCE = 1 << 20  # bytes
+
 
 def details(fields: Mapping[str, Any]) -> str:
     """As text, which passes through Lua unchanged."""
@@ -25,7 +27,8 @@ class Audit:
         await self._connection.run("note", tenant=tenant, events=[{"more": details(each)} for each in events])
 
     async def pending(self, tenant: str, most: int) -> tuple[AuditHead, list[dict[str, Any]]]:
-        """The head of the chain, and the oldest events after it."""
+        """The head of the chain, and the oldest events after it: fewer than `most` where they are large."""
+        most = await self._connection.run("count_pending", tenant=tenant, most=most, bytes=_READ_AT_ONCE) or 1
         with self._connection.redis() as redis:
             both = redis.pipeline(transaction=True).hgetall(key("audit_head", tenant))
             head, texts = await both.lrange(key("audit", tenant), 0, most - 1).execute()

@@ -35,15 +35,12 @@ class Templates:
     async def names(self, tenant: str) -> list[str]:
         return sorted(await self._connection.hash("templates", tenant))
 
-    async def current(self, tenant: str) -> list[Version]:
-        return sorted(await self._read(tenant=tenant), key=lambda each: each.name)
-
     async def find(self, tenant: str, name: str, version: int | None = None) -> Version | None:
         return next(iter(await self._read(tenant=tenant, name=name, version=version and str(version))), None)
 
-    async def history(self, tenant: str, name: str) -> list[Version]:
-        """Newest first."""
-        return sorted(await self._read(tenant=tenant, name=name, all=True), key=lambda each: -each.version)
+    async def numbers(self, tenant: str, name: str) -> list[int]:
+        """Of a template's versions, newest first."""
+        return sorted(map(int, await self._connection.hash("versions", tenant, name)), reverse=True)
 
     async def details(self, version: Version) -> TemplateDetails:
         with self._connection.redis() as redis:

@@ -13,6 +13,7 @@ from sandfleet._fleet import NewToken, TokenRequest, TokenStatus
 from .connection import Connection, key
 
 MAX_TOKENS = 10_000
+_AT_ONCE = 200
 _TOKEN = re.compile(r"sf_([0-9a-f]{12})_[0-9a-f]{64}")
 
 
@@ -36,7 +37,9 @@ class Tokens:
             created_at=now,
             expires_at=now + timedelta(seconds=request.expires),
         )
-        if len(await self.of(tenant)) >= MAX_TOKENS:
+        with self._connection.redis() as redis:
+            with_expired = await redis.scard(key("tokens", tenant))
+        if with_expired >= MAX_TOKENS and len(await self.of(tenant)) >= MAX_TOKENS:
             raise InvalidRequest(f"tenant {tenant} has {MAX_TOKENS} tokens, which is the limit; revoke some")
         stored = json.dumps({**status.model_dump(mode="json"), "hash": _hash(token)})
         keep = max(int(request.expires * 1000), 1)
@@ -58,12 +61,15 @@ class Tokens:
 
     async def of(self, tenant: str) -> list[TokenStatus]:
         """The tenant's valid tokens, oldest first. Expired ones leave the index here."""
+        found = []
         with self._connection.redis() as redis:
-            ids = [token_id.decode() for token_id in await redis.smembers(key("tokens", tenant))]
-            stored = await redis.mget([key("token", token_id) for token_id in ids]) if ids else []
-            if gone := [token_id for token_id, text in zip(ids, stored, strict=True) if not text]:
-                await redis.srem(key("tokens", tenant), *gone)
-        found = [TokenStatus.model_validate_json(text) for text in stored if text]
+            all_ids = [token_id.decode() for token_id in await redis.smembers(key("tokens", tenant))]
+            for start in range(0, len(all_ids), _AT_ONCE):
+                ids = all_ids[start : start + _AT_ONCE]
+                stored = await redis.mget([key("token", token_id) for token_id in ids])
+                if gone := [token_id for token_id, text in zip(ids, stored, strict=True) if not text]:
+                    await redis.srem(key("tokens", tenant), *gone)
+                found += [TokenStatus.model_validate_json(text) for text in stored if text]
         return sorted(found, key=lambda status: status.created_at)
 
     async def revoke(self, token_id: str) -> None:
