@@ -153,6 +153,15 @@ class Session:
                 return
             left -= len(page[kind])
 
+    async def whole(self, path: str, field: str, **params: Any) -> list[Any]:
+        """All pages of a listing that takes no `limit`."""
+        page = await self.call("GET", path, params=params)
+        entries: list[Any] = page[field]
+        while cursor := page.get("next"):
+            page = await self.call("GET", path, params={**params, "cursor": cursor})
+            entries += page[field]
+        return entries
+
     async def lines(
         self, path: str, params: Mapping[str, Any], *, method: str = "GET", body: object = None
     ) -> AsyncGenerator[bytes, None]:
@@ -267,12 +276,12 @@ def _authorization(token: str | None) -> dict[str, str]:
     return {"authorization": f"Bearer {token}"} if token else {}
 
 
-def _trust(base: str, ca_file: str | Path | None) -> ssl.SSLContext | bool:
+def _trust(base: str, ca_file: str | Path | None) -> ssl.SSLContext:
     if not base.startswith("https:"):
         # Trusts nobody, and spares plain HTTP the time that loading the system's certificates takes.
         return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     ca_file = ca_file or _config.setting("ca_file")
     try:
-        return ssl.create_default_context(cafile=ca_file) if ca_file else True
+        return ssl.create_default_context(cafile=ca_file) if ca_file else httpx.create_ssl_context()
     except OSError as error:
         raise InvalidRequest(f"cannot load certificates from {ca_file}: {error}") from None

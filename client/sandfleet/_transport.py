@@ -12,6 +12,7 @@ import httpx
 
 T = TypeVar("T")
 _CHUNK = 1024 * 1024
+_POOL_SIZE = 32
 
 
 class Transport(Protocol):
@@ -54,13 +55,37 @@ class BlockingTransport:
         self._http.close()
 
 
-class AsyncTransport:
+class _Pool:
+    """httpx looks at all connections of a pool for each request, so thousands of waits need many pools."""
+
     def __init__(self, socket: str | None, options: dict[str, Any]) -> None:
         transport = httpx.AsyncHTTPTransport(uds=socket, **options) if socket else None
-        self._http = httpx.AsyncClient(transport=transport, trust_env=not socket, **options)
+        self.http = httpx.AsyncClient(transport=transport, trust_env=not socket, **options)
+        self._sending = 0
+        self._responses: list[httpx.Response] = []
+
+    def has_room(self) -> bool:
+        self._responses = [response for response in self._responses if not response.is_closed]
+        return self._sending + len(self._responses) < _POOL_SIZE
 
     async def send(self, request: httpx.Request) -> httpx.Response:
-        return await self._http.send(request, stream=True)
+        self._sending += 1
+        try:
+            self._responses.append(response := await self.http.send(request, stream=True))
+        finally:
+            self._sending -= 1
+        return response
+
+
+class AsyncTransport:
+    def __init__(self, socket: str | None, options: dict[str, Any]) -> None:
+        self._way = socket, options
+        self._pools = [_Pool(socket, options)]
+
+    async def send(self, request: httpx.Request) -> httpx.Response:
+        if not (pool := next(filter(_Pool.has_room, self._pools), None)):
+            self._pools.append(pool := _Pool(*self._way))
+        return await pool.send(request)
 
     async def body(self, response: httpx.Response) -> AsyncGenerator[bytes, None]:
         async for chunk in response.aiter_bytes():
@@ -84,7 +109,8 @@ class AsyncTransport:
         await asyncio.sleep(seconds)
 
     async def close(self) -> None:
-        await self._http.aclose()
+        for pool in self._pools:
+            await pool.http.aclose()
 
 
 def finish(coroutine: Coroutine[Any, Any, T]) -> T:

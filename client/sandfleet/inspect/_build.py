@@ -22,7 +22,7 @@ _LINES_SHOWN = 20
 
 async def template_for(session: Session, config: SandfleetConfig) -> str:
     """Return NAME@VERSION."""
-    listed = TemplateList.model_validate(await session.call("GET", "/v1/templates")).templates
+    listed = TemplateList(templates=await session.whole("/v1/templates", "templates")).templates
     current = {each.name: f"{each.name}@{each.version}" for each in listed}
     if config.image in current:
         return current[config.image]

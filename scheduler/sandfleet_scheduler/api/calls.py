@@ -43,11 +43,12 @@ class Call:
         *,
         timeout: float,
         urgent: bool,
+        has_body: bool,
     ) -> None:
         self.usage, self.turn = usage, Turn(usage.account, urgent=urgent)
         self._connection, self._receive, self._send = connection, receive, send
         self._timeout = self._time_for_body = timeout
-        self._in_body = True
+        self._in_body = has_body
         self._kind: Kind = "request"
         self._places = 0
 

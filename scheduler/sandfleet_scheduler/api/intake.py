@@ -21,6 +21,10 @@ _PROBES = ("/healthz", "/readyz")
 _MOST_PARAMETERS = 256  # FastAPI's work grows with the square of their number
 
 
+def _has_body(scope: Scope) -> bool:
+    return any(name in (b"content-length", b"transfer-encoding") for name, _ in scope["headers"])
+
+
 class Intake:
     """Guards all of /v1, before a byte of the body is read, so that no route can forget to."""
 
@@ -31,7 +35,13 @@ class Intake:
         limits, connection, path = self._context.limits, scope["state"]["connection"], scope["path"]
         usage, urgent = limits.probes if path in _PROBES else limits.public, bool(_URGENT.fullmatch(path))
         call = Call(
-            usage, connection, receive, send, timeout=self._context.settings.client_timeout, urgent=urgent
+            usage,
+            connection,
+            receive,
+            send,
+            timeout=self._context.settings.client_timeout,
+            urgent=urgent,
+            has_body=_has_body(scope),
         )
         current.set(call)
         thread_time.report.set(call.turn.in_threads.append)

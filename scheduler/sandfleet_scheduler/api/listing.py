@@ -1,9 +1,10 @@
-"""Pages of a tenant's jobs, batches, sandboxes or snapshots, newest first."""
+"""Pages of what a tenant has, each bounded in entries and in bytes."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Annotated, TypeVar
 
 from fastapi import Query
+from pydantic import BaseModel
 
 from sandfleet._errors import InvalidRequest
 from sandfleet._units import MIB
@@ -15,10 +16,12 @@ from .calls import take_turn
 from .context import Context
 
 T = TypeVar("T")
+M = TypeVar("M", bound=BaseModel)
 _Label = Annotated[str, Shown(pattern="=")]
 Labels = Annotated[list[_Label], Query(description="`NAME=VALUE`; all must match", max_length=64)]
 Limit = Annotated[int, Query(ge=1, le=1000)]
 Cursor = Annotated[str | None, Query(pattern=r"^[0-9]{1,15}$")]
+NameCursor = Annotated[str, Query(max_length=128, description="The `next` of the page before")]
 
 # One page looks at no more than this, however few match its filter.
 _SCAN, _SCAN_STEP = 2000, 200
@@ -59,3 +62,17 @@ async def page(
             return items, None
         scanned, step = scanned + len(entries), _SCAN_STEP
     return items, cursor
+
+
+async def page_of(names: Sequence[T], read: Callable[[T], Awaitable[M | None]]) -> tuple[list[M], str | None]:
+    """For records that are read one by one. Returns the page, and its last name if more follow."""
+    items: list[M] = []
+    size = 0
+    for count, name in enumerate(names, 1):
+        await take_turn()
+        if item := await read(name):
+            items.append(item)
+            size += len(item.model_dump_json())
+        if (size >= PAGE_BYTES or count == _SCAN) and count < len(names):
+            return items, str(name)
+    return items, None

@@ -33,6 +33,7 @@ from ..waiting import networkless
 from .admission import refuse_violation
 from .auth import Admin, Member, Submitter
 from .context import Context, Shared
+from .listing import Cursor, NameCursor, page_of
 from .submit import RequestId, admit
 
 router = APIRouter(tags=["templates"], prefix="/templates")
@@ -69,25 +70,34 @@ def _check_own(name: str) -> None:
         raise Forbidden(f"{name} is a stock template, which nobody can change; choose another name")
 
 
-async def _history(context: Context, tenant: str, name: str) -> list[Version]:
-    if not (versions := await context.ledger.templates.history(tenant, name)):
+async def _numbers(context: Context, tenant: str, name: str) -> list[int]:
+    if not (numbers := await context.ledger.templates.numbers(tenant, name)):
         raise NotFound(f"tenant {tenant} has no template {name}")
-    return versions
+    return numbers
 
 
-def _among(versions: list[Version], number: int | None) -> Version:
-    for version in versions:
-        if version.version == number or (number is None and version.current):
-            return version
-    raise NotFound(f"the template {versions[0].name} has no version {number}")
+async def _version(context: Context, tenant: str, name: str, number: int | None = None) -> Version:
+    """By default the current one."""
+    if found := await context.ledger.templates.find(tenant, name, number):
+        return found
+    await _numbers(context, tenant, name)
+    raise NotFound(f"the template {name} has no version {number}")
+
+
+async def _report(
+    context: Context, tenant: str, name: str, number: int | None = None
+) -> TemplateVersion | None:
+    found = await context.ledger.templates.find(tenant, name, number)
+    return found.report() if found else None
 
 
 @router.get("")
-async def list_templates(caller: Member, context: Shared) -> TemplateList:
-    """The stock ones, and the current version of each of the tenant's."""
-    own = await context.ledger.templates.current(caller.tenant)
-    found = [*map(_stock, stock.STOCK), *(each.report() for each in own)]
-    return TemplateList(templates=await _with_warmth(context, caller.tenant, found))
+async def list_templates(caller: Member, context: Shared, cursor: NameCursor = "") -> TemplateList:
+    """The stock ones, and the current version of each of the tenant's. Read on while `next` is set."""
+    names = [name for name in await context.ledger.templates.names(caller.tenant) if name > cursor]
+    own, last = await page_of(names, partial(_report, context, caller.tenant))
+    found = [*map(_stock, () if cursor else stock.STOCK), *own]
+    return TemplateList(templates=await _with_warmth(context, caller.tenant, found), next=last)
 
 
 @router.get("/{template}")
@@ -99,19 +109,25 @@ async def get_template(
         stock.resolve(f"{template}@{version}" if version else template)
         found = _stock(template)
     else:
-        versions = await _history(context, caller.tenant, template)
-        found = await context.ledger.templates.details(_among(versions, version))
+        found = await context.ledger.templates.details(
+            await _version(context, caller.tenant, template, version)
+        )
     return (await _with_warmth(context, caller.tenant, [found]))[0]
 
 
 @router.get("/{template}/versions")
-async def list_versions(template: Name, caller: Member, context: Shared) -> TemplateList:
-    """Newest first."""
+async def list_versions(
+    template: Name, caller: Member, context: Shared, cursor: Cursor = None
+) -> TemplateList:
+    """Newest first. Read on while `next` is set."""
+    last = None
     if template in stock.STOCK:
         found: list[TemplateVersion] = [_stock(template)]
     else:
-        found = [each.report() for each in await _history(context, caller.tenant, template)]
-    return TemplateList(templates=await _with_warmth(context, caller.tenant, found))
+        numbers = await _numbers(context, caller.tenant, template)
+        older = [number for number in numbers if not cursor or number < int(cursor)]
+        found, last = await page_of(older, partial(_report, context, caller.tenant, template))
+    return TemplateList(templates=await _with_warmth(context, caller.tenant, found), next=last)
 
 
 @router.post(
@@ -160,14 +176,14 @@ async def roll_back(
 ) -> TemplateVersion:
     """Make another version the current one. Name the version if you may repeat the request."""
     _check_own(template)
-    versions = await _history(context, caller.tenant, template)
-    current = _among(versions, None)
-    earlier = (each.version for each in versions if each.version < current.version)
+    current = await _version(context, caller.tenant, template)
+    earlier = (
+        number for number in await _numbers(context, caller.tenant, template) if number < current.version
+    )
     if (number := (request and request.version) or next(earlier, None)) is None:
         raise Conflict(f"the template {template} has no version before {current.version}")
-    if not await context.ledger.templates.choose(
-        caller.tenant, chosen := _among(versions, number), caller.name
-    ):
+    chosen = await _version(context, caller.tenant, template, number)
+    if not await context.ledger.templates.choose(caller.tenant, chosen, caller.name):
         raise NotFound(f"{chosen.ref} has just been removed")
     now_current = chosen.report().model_copy(update={"current": True})
     return (await _with_warmth(context, caller.tenant, [now_current]))[0]
@@ -177,7 +193,7 @@ async def roll_back(
 async def keep_warm(template: Name, request: Warmth, caller: Admin, context: Shared) -> Warmth:
     """Have every worker keep so many VMs of its current version ready."""
     if template not in stock.STOCK:
-        await _history(context, caller.tenant, template)
+        await _numbers(context, caller.tenant, template)
     if not (owner := _warm_for(caller.tenant, template)):
         if not caller.is_operator:
             raise Forbidden(f"all tenants share the warm VMs of {template}, so only an operator can set them")
@@ -198,12 +214,18 @@ async def keep_warm(template: Name, request: Warmth, caller: Admin, context: Sha
 async def remove_template(
     template: Name, caller: Submitter, context: Shared, version: Number = None
 ) -> TemplateList:
-    """All versions, or one that is not current. Work that is pinned to them is not harmed."""
+    """All versions, or one that is not current. Work that is pinned to them is not harmed.
+
+    The answer lists what was removed, as far as it fits in a page.
+    """
     _check_own(template)
-    versions = await _history(context, caller.tenant, template)
-    versions = [_among(versions, version)] if version else versions
+    if version:
+        removed = [(await _version(context, caller.tenant, template, version)).report()]
+    else:
+        numbers = await _numbers(context, caller.tenant, template)
+        removed, _ = await page_of(numbers, partial(_report, context, caller.tenant, template))
     if not await context.ledger.templates.remove(caller.tenant, template, version, caller.name):
         raise Conflict(
             f"{template}@{version} is the current version; roll back first, or remove the template"
         )
-    return TemplateList(templates=[each.report() for each in versions])
+    return TemplateList(templates=removed)

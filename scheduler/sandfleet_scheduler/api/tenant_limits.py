@@ -105,11 +105,13 @@ class TenantLimits:
             usage.rules_read_at = -math.inf
 
     async def refresh(self, usage: Usage) -> None:
-        """One request a second reads the rules, and the others go by what was read before."""
+        """One request a second reads the rules. The others go by the last reading, unless that is void."""
         if usage.tenant and time.monotonic() - usage.rules_read_at >= _READ_RULES_EVERY:
-            usage.rules_read_at = time.monotonic()
+            if usage.rules_read_at > -math.inf:
+                usage.rules_read_at = time.monotonic()
             if tenant := await self._tenants.get(usage.tenant):
                 usage.max_requests, usage.max_waiting = tenant.rules.max_requests, tenant.rules.max_waiting
+            usage.rules_read_at = time.monotonic()
 
 
 def _digest(token: str | None) -> bytes:

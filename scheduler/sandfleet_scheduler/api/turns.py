@@ -48,20 +48,22 @@ class Account:
     def __init__(self, turns: Turns, *, anonymous: bool = False) -> None:
         self._turns, self._anonymous = turns, anonymous
         self._credit, self._credited_at = _BURST, time.monotonic()
+        self._spent = 0.0
         self._usual = 0.0  # what its recent turns have cost
-        self._running: dict[Turn, float] = {}  # since when, oldest first
+        # Since when, oldest first. By a clock that stands still while its own calls keep the loop busy.
+        self._running: dict[Turn, float] = {}
         self._queue: deque[tuple[Turn, asyncio.Future[None]]] = deque()
         self._timer: asyncio.TimerHandle | None = None
 
     def charge(self, seconds: float) -> None:
-        self._credit -= seconds
+        self._credit, self._spent = self._credit - seconds, self._spent + seconds
 
     async def acquire(self, turn: "Turn") -> None:
         now = time.monotonic()
         if not self._anonymous:
             self._turns.note(self, now)
         if not self._queue and not self._delay(now):
-            self._running[turn] = now
+            self._running[turn] = now - self._spent
             return
         granted = asyncio.get_running_loop().create_future()
         (self._queue.appendleft if turn.urgent else self._queue.append)((turn, granted))
@@ -80,13 +82,14 @@ class Account:
         sharing, share = self._anonymous or self._turns.has_rival(self, now), self._turns.share
         earned = self._credit + (now - self._credited_at) * share
         self._credit, self._credited_at = min(earned, _BURST) if sharing else _BURST, now
-        while self._running and (oldest := next(iter(self._running.items())))[1] + _LONGEST_TURN <= now:
+        overdue = now - self._spent - _LONGEST_TURN
+        while self._running and (oldest := next(iter(self._running.items())))[1] <= overdue:
             del self._running[oldest[0]]
         if len(self._running) >= (_AT_ONCE_SHARING if sharing else _AT_ONCE_ALONE):
-            return oldest[1] + _LONGEST_TURN - now
+            return oldest[1] - overdue
         # Those that have just started have not been charged yet.
         owed = len(self._running) * self._usual - self._credit
-        return min(owed / share, _LONGEST_TURN) if sharing and owed > 0 else 0.0
+        return min(max(owed / share, 0.0), _LONGEST_TURN)
 
     def _grant(self) -> None:
         if self._timer:
@@ -99,7 +102,7 @@ class Account:
                 return
             turn, granted = self._queue.popleft()
             if not granted.cancelled():
-                self._running[turn] = now
+                self._running[turn] = now - self._spent
                 granted.set_result(None)
         self._turns.backlogged.discard(self)
 

@@ -1,0 +1,1 @@
+"""One tenant does all that it can to a fleet, beside a quiet one."""

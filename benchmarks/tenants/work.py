@@ -1,0 +1,203 @@
+"""What the noisy tenant does with jobs and sandboxes."""
+
+import os
+import signal
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+
+from sandfleet import Client, QuotaExceeded, TooLarge
+from sandfleet._fleet import TenantRules
+from sandfleet._units import MIB
+from tests.support.cluster import SMALL, vms_in
+
+# Room is never the quiet tenant's problem: who gets a full fleet is a matter of shares and priorities.
+WORKER = {"slots": 8, "cpus": 8, "memory": "6G", "disk": "64G"}
+RULES = {"policy": {"hold": [{"what": "job", "labels": {"hold": "yes"}}]}}
+_PARENT_DISK = 33 * 1024
+_SHAPES = 900
+_HEADROOM = 24  # MiB, of a quota that is scaled down
+_CRASHED_MEMORY = 136  # MiB, by which its VMM is found
+
+
+def queued(number, **fields):
+    """A job of a shape of its own, for which the parent leaves no room."""
+    return {"command": "true", **SMALL, "disk": _PARENT_DISK + number, "priority": 20, **fields}
+
+
+def _large(number):
+    return queued(0, command=["echo", str(number), *["x" * 125_000] * 8])
+
+
+@dataclass(frozen=True)
+class Target:
+    port: int
+    token: str
+    operator: str
+    worker_home: Path
+
+    def client(self):
+        return Client(f"http://127.0.0.1:{self.port}", token=self.token)
+
+    def as_operator(self, method, path, **request):
+        headers, url = {"authorization": f"Bearer {self.operator}"}, f"http://127.0.0.1:{self.port}/v1{path}"
+        answer = httpx.request(method, url, headers=headers, timeout=60, trust_env=False, **request)
+        return answer.raise_for_status().json()
+
+
+@dataclass
+class Jobs:
+    parent: str = ""  # it runs to the end, and has much output
+    large: tuple[str, ...] = ()  # these have ended
+    cursor: str = ""  # of the page that starts with them
+    shapes: int = _SHAPES
+
+
+def _until(condition):
+    """Without a waiting call, as the floods leave no place for one."""
+    while not (found := condition()):
+        time.sleep(0.2)
+    return found
+
+
+def _ended(job):
+    return _until(lambda: (status := job.status()).done and status)
+
+
+class Work:
+    def __init__(self, target, client):
+        self.target, self._client, self.jobs = target, client, Jobs()
+
+    def prepare(self):
+        command = "head -c 8M /dev/zero; sleep 3600"
+        parent = self._client.submit(command, **SMALL | {"disk": _PARENT_DISK}, timeout="2h", after="freeze")
+        _until(lambda: parent.status().state == "running")
+        large = [self._client.submit(**_large(number)) for number in range(41)]
+        for job in large:
+            job.cancel()
+        self.jobs.parent, self.jobs.large = parent.id, tuple(job.id for job in large)
+        headers, url = (
+            {"authorization": f"Bearer {self.target.token}"},
+            f"http://127.0.0.1:{self.target.port}",
+        )
+        self.jobs.cursor = httpx.get(f"{url}/v1/jobs?limit=1", headers=headers, trust_env=False).json()[
+            "next"
+        ]
+
+    def many_disks(self):
+        """Jobs that each ask for another disk."""
+        most = TenantRules().max_warm_shapes
+        ended = [_ended(self._client.submit("true", **SMALL | {"disk": 100 + n})) for n in range(most + 1)]
+        starts = Counter(status.start for status in ended)
+        right = {status.state for status in ended} == {"succeeded"} and starts["boot"] > 0
+        return right, f"{len(ended)} ran, and {starts['boot']} got no base, past `max_warm_shapes`"
+
+    def crashes(self):
+        """Jobs whose VMM crashes."""
+        states = Counter()
+        for _ in range(4):  # more than `quarantine_after`
+            job = self._client.submit("echo up; sleep 3600", **SMALL | {"memory": _CRASHED_MEMORY})
+            _until(lambda job=job: any(chunk.stream == "stdout" for chunk in job.logs()))
+            vmm = self._oldest_vmm(_CRASHED_MEMORY)
+            for number in (signal.SIGSEGV, signal.SIGBUS):  # in its jail, it gets only one that it handles
+                with suppress(ProcessLookupError):
+                    os.kill(vmm, number)
+            states[_ended(job).state] += 1
+        [worker] = self.target.as_operator("GET", "/workers")["workers"]
+        right = (states["failed"], worker["state"]) == (4, "ready")
+        return right, f"{states['failed']} of 4 failed, and the worker is {worker['state']}"
+
+    def _oldest_vmm(self, memory):
+        """A younger one waits in the pool."""
+        born = {}
+        for pid in vms_in(self.target.worker_home):
+            with suppress(OSError):
+                if f"\0-m\0{memory}".encode() in Path(f"/proc/{pid}/cmdline").read_bytes():
+                    born[pid] = int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[19])
+        return min(born, key=born.get)
+
+    def stalled_input(self):
+        """A guest that stalls the copy of its input."""
+        status = _ended(
+            self._client.submit("true", files={"data": b"x" * 100 * MIB}, disk_rate="1K", **SMALL)
+        )
+        return (status.state, status.attempts) == ("errored", 1), f"{status.state}: {status.reason}"
+
+    def freezes(self):
+        """Freezing in a loop while a command waits."""
+        with self._client.sandbox(**SMALL) as box, ThreadPoolExecutor() as threads:
+            box.freeze()
+            command, freezes = threads.submit(box.exec, "sleep 1; echo done"), 0
+            while not command.done() and freezes < 50:
+                box.freeze()
+                freezes += 1
+            ran = command.done() and command.result().stdout == b"done\n"
+        return ran, f"the command {'ran' if ran else 'starved'} through {freezes} freezes"
+
+    def fork(self):
+        """A fork into 8, with room for 2 VMs."""
+        with self._client.sandbox(**SMALL | {"disk": "14G"}) as box:
+            children = box.fork(8)
+            states = Counter(child.state for child in children)
+            for child in children:
+                child.destroy()
+        return states["frozen"] >= 7, f"{states['frozen']} were born frozen"
+
+    def lanes(self):
+        """Held jobs, and jobs that wait for a parent."""
+        kinds = {
+            "held": lambda n: queued(20_000 + n, labels={"hold": "yes"}),
+            "waiting": lambda n: {"command": "true", "from_": self.jobs.parent, "priority": n},
+        }
+        taken = {}
+        for kind, fields in kinds.items():
+            jobs, refusal = self._submit_until_refused(fields, 101)
+            taken[kind] = len(jobs) if "combinations" in refusal else None
+            for job in jobs:
+                job.cancel()
+        saw = "beside {} other shapes, refused after {held} and {waiting}".format(_SHAPES, **taken)
+        return None not in taken.values(), saw
+
+    def fill_redis(self):
+        """Filling Redis with large queued jobs."""
+        with self._scaled_down("max_ledger", "ledger_bytes") as scaled:
+            jobs, refusal = self._submit_until_refused(_large, _HEADROOM)
+        return (
+            "max_ledger" in refusal,
+            f"{'refused' if refusal else 'not refused'} after {len(jobs)}, {scaled}",
+        )
+
+    def fill_store(self):
+        """Filling the store with artifacts."""
+        job = {"command": "yes $SANDFLEET_JOB_ID | head -c 8M > out", "artifacts": ["out"], **SMALL}
+        with self._scaled_down("max_stored", "stored_bytes") as scaled:
+            jobs, refusal = self._submit_until_refused(lambda _: job, _HEADROOM // 4, then=_ended)
+        return (
+            "max_stored" in refusal,
+            f"{'refused' if refusal else 'not refused'} after {len(jobs)} jobs, {scaled}",
+        )
+
+    def _submit_until_refused(self, fields, most, then=lambda job: None):
+        jobs = []
+        try:
+            for number in range(most):
+                jobs.append(self._client.submit(**fields(number)))
+                then(jobs[-1])
+        except (QuotaExceeded, TooLarge) as refusal:
+            return jobs, str(refusal)
+        return jobs, ""
+
+    @contextmanager
+    def _scaled_down(self, rule, usage):
+        before = self.target.as_operator("GET", "/tenants/noisy")
+        quota = before[usage] // MIB + _HEADROOM
+        self.target.as_operator("PATCH", "/tenants/noisy", json={rule: quota})
+        try:
+            yield f"with `{rule}` scaled down from {before[rule]:,} MiB to {quota}"
+        finally:
+            self.target.as_operator("PATCH", "/tenants/noisy", json={rule: before[rule]})
