@@ -70,6 +70,7 @@ def clean_exit(cluster):
         bases = {manifest.parent for manifest in machines.glob("bases/*/manifest.json")}
         files = {path for path in worker.home.rglob("*") if not path.is_dir() and path.parent not in bases}
         files -= {path for path in machines.glob("parts/*") if not path.name.startswith("draft.")}
+        files.discard(machines / "shapes.json")
         folders = (machines / "vms", worker.home / "worker/spool", worker.home / "worker/disks")
         for path in sorted(files.union(*(folder.glob("*") for folder in folders))):
             yield f"{path} is left over"

@@ -159,15 +159,16 @@ class _Plan:
 
     def _place(self, cursor: _Cursor) -> bool:
         key, head = cursor.lane.key, cursor.head
-        need, kind = key.need, key.kind
+        need = key.need
         if not self._in_quota(key.tenant, need):
             return False
         free = self._free
         if fitting := [
             host for name, host in self._roomy.items() if free[name].holds(need) and host.suits(key)
         ]:
-            worker = max(fitting, key=lambda host: self._fitness(host, kind, head)).name
-            self._sent[worker, kind] += 1
+            best = max(fitting, key=lambda host: self._fitness(host, host.kind_of(key), head))
+            worker = best.name
+            self._sent[worker, best.kind_of(key)] += 1
             self._floor = self._turn(key.tenant)
             self._turns[key.tenant] = self._floor + 1 / self._shares[key.tenant].weight
             self.choices.append(Choice(head.id, worker, self._turns[key.tenant], self._floor))

@@ -2,8 +2,9 @@
 
 import json
 import operator
+from collections import Counter
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, Self
 
 from sandfleet._fleet import Resources, WorkerStatus
@@ -41,9 +42,9 @@ class Room(NamedTuple):
         return Resources(**self._asdict())
 
 
-def machine_kind(template: str, cpus: int, memory: int, disk: int) -> str:
-    """Names the VMs that can stand in for each other: those of one base snapshot."""
-    return f"{template}/{cpus}/{memory}/{disk}"
+def machine_kind(template: str, cpus: int, memory: int, disk: int, tenant: str = "") -> str:
+    """Names the VMs that can stand in for each other: those of one base snapshot, which may be a tenant's."""
+    return f"{tenant and f'{tenant}:'}{template}/{cpus}/{memory}/{disk}"
 
 
 class LaneKey(NamedTuple):
@@ -70,6 +71,12 @@ class LaneKey(NamedTuple):
     @property
     def kind(self) -> str:
         return machine_kind(self.template, self.cpus, self.memory, self.disk)
+
+
+@lru_cache(1024)
+def _kinds(key: LaneKey) -> tuple[str, str]:
+    """Placement asks for each host that fits."""
+    return machine_kind(key.template, key.cpus, key.memory, key.disk, key.tenant), key.kind
 
 
 class Head(NamedTuple):
@@ -158,6 +165,11 @@ class Host:
     def free(self) -> Room:
         return self.capacity.minus(self.used)
 
+    def kind_of(self, key: LaneKey) -> str:
+        """Of the VMs that would serve this lane here."""
+        own, shared = _kinds(key)
+        return own if own in self.bases else shared
+
     def resumes(self, compat: str) -> bool:
         return not compat or compat == self.fields.get("compat")
 
@@ -168,6 +180,9 @@ class Host:
         return self.resumes(key.compat) and self.allows_cpus(key.cpus) and (self.network or not key.network)
 
     def report(self) -> WorkerStatus:
+        warm = Counter[str]()
+        for kind, count in self.warm.items():
+            warm[kind.rpartition(":")[2]] += count
         return WorkerStatus.model_validate(
             {
                 **{
@@ -179,7 +194,7 @@ class Host:
                 "jail": [layer for layer in self.fields.get("jail", "").split(",") if layer],
                 "capacity": self.capacity.report(),
                 "used": self.used.report(),
-                "warm": self.warm if self.state != "offline" else {},
+                "warm": warm if self.state != "offline" else {},
                 "seen_at": moment(self.fields["seen"]),
             }
         )
