@@ -40,8 +40,8 @@ class Kind(NamedTuple):
         return Room(1, self.shape.cpus, self.shape.memory, self.shape.disk)
 
 
-def _name(template: str, shape: Shape) -> str:
-    return machine_kind(template, shape.cpus, shape.memory, shape.disk)
+def _name(key: Key) -> str:
+    return machine_kind(key.template, key.shape.cpus, key.shape.memory, key.shape.disk, key.tenant)
 
 
 class Pool:
@@ -62,13 +62,10 @@ class Pool:
         self._changed = asyncio.Event()
 
     def warm(self) -> dict[str, int]:
-        counts = Counter[str]()
-        for kind, ready in self._ready.items():
-            counts[_name(kind.image.ref, kind.shape)] += len(ready)
-        return dict(+counts)
+        return {_name(Key.of(*kind)): len(ready) for kind, ready in self._ready.items() if ready}
 
     def bases(self) -> list[str]:
-        return list(dict.fromkeys(_name(key.template, key.shape) for key in self._machines.bases.ready()))
+        return list(dict.fromkeys(map(_name, self._machines.bases.ready())))
 
     def keep(self, counts: Mapping[Kind, int], limits: Mapping[str, int | None] | None = None) -> None:
         """From now on, hold so many of just these whatever the demand. `limits` are tenants' on shapes."""

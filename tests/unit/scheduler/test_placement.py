@@ -165,6 +165,16 @@ def test_a_warm_vm_is_preferred_then_a_snapshot_then_idleness():
     assert [job.worker for job in fleet.schedule()] == ["warm", "snapshot", "idle", "busy", "warm"]
 
 
+def test_a_warm_vm_that_is_one_tenants_own_draws_only_that_tenants_jobs():
+    kinds = {tenant: machine_kind("base@1", 1, 128, 64, tenant) for tenant in "ab"}
+    fleet = Simulation(
+        *(host(name, 4, warm={kind: 4}, bases=frozenset({kind})) for name, kind in kinds.items())
+    )
+    for tenant in "bba":
+        fleet.submit(tenant)
+    assert {(job.key.tenant, job.worker) for job in fleet.schedule()} == {("a", "a"), ("b", "b")}
+
+
 def test_a_job_returns_to_the_host_of_its_fault_only_if_no_other_has_room():
     fleet = Simulation(host("faulty", 4, warm={KIND: 4}), host("other", 1))
     fleet.backlog(2, avoid="faulty")
