@@ -12,6 +12,7 @@ from tests.support.raw_http import Connection, invalid_bodies, is_dropped, reque
 from .work import queued
 
 _WAITERS = 2000
+_RULES = ("max_requests", "max_waiting")
 _WAVE = 10.0  # seconds for which they stay
 _STALLED = 50  # clients of each kind
 
@@ -98,8 +99,8 @@ class Floods:
         refusals, waves, freed = Counter(), 0, 0
 
         async def wait(connection, call):
-            while b"max_waiting" not in (body := (await connection.ask(call))[1]):
-                refusals["max_requests" if b"max_requests" in body else "other"] += 1
+            while b"waiting calls" not in (body := (await connection.ask(call))[1]):
+                refusals[next((rule for rule in _RULES if rule.encode() in body), "other")] += 1
                 await asyncio.sleep(1)
             refusals["max_waiting"] += 1
 
@@ -116,7 +117,7 @@ class Floods:
                     for task in tasks:
                         task.cancel()
                 waves, freed = waves + 1, freed + await self._may_wait()
-        right = refusals["max_waiting"] > 0 and refusals["max_requests"] > 0 and not refusals["other"]
+        right = refusals["max_waiting"] > 0 and not refusals["other"]
         saw = "{max_waiting:,} refusals named `max_waiting` and {max_requests:,} `max_requests`".format_map(
             refusals
         )

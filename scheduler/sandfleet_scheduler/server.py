@@ -17,7 +17,7 @@ from sandfleet_store.settings import Settings
 
 from .api.app import make_app
 from .api.auth import FIRST_TOKEN
-from .api.client_connections import ClientConnection, SpareConnections
+from .api.client_connections import Arrivals, ClientConnection, SpareConnections
 from .api.context import Context
 from .retention import Retention
 from .scheduler import Scheduler
@@ -30,12 +30,12 @@ async def serve(settings: Settings) -> None:
     async with open_fleet(settings) as fleet:
         # Only its owner can open the Unix socket, which takes the place of a token.
         context = Context(fleet, fleet.ledger.job_events(), trusted=settings.listen.startswith(UNIX))
-        app, protocol = (
-            make_app(context),
-            partial(ClientConnection, SpareConnections(), settings.client_timeout),
-        )
+        app = make_app(context)
+        protocol = partial(ClientConnection, SpareConnections(), Arrivals(), settings.client_timeout)
         announcing = [] if context.trusted else [announce_server(fleet.ledger)]
-        gc.freeze()  # or each full collection stalls the loop to look through all that was imported
+        # A full collection stalls the loop. So it skips what was imported, and a wave of calls causes none.
+        gc.freeze()
+        gc.set_threshold(5000, 5, 50)
         async with (
             background(context.events.listen(), Scheduler(fleet).run(), Retention(fleet).run(), *announcing),
             serving(app, settings.listen, settings, protocol=protocol),

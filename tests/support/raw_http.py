@@ -15,8 +15,6 @@ def request(method, path, token=None, body=b"", *, length=None):
 
 
 class Connection:
-    """For answers that declare their length."""
-
     def __init__(self, reader, writer):
         self._reader, self._writer = reader, writer
 
@@ -31,12 +29,12 @@ class Connection:
         self._writer.transport.abort()
 
     async def ask(self, request):
-        """The status and the body."""
+        """The status, and the body as it was sent."""
         self._writer.write(request)
         head = await self._reader.readuntil(b"\r\n\r\n")
-        return int(head[9:12]), await self._reader.readexactly(
-            int(re.search(rb"content-length: (\d+)", head)[1])
-        )
+        if length := re.search(rb"content-length: (\d+)", head):
+            return int(head[9:12]), await self._reader.readexactly(int(length[1]))
+        return int(head[9:12]), await self._reader.readuntil(b"\r\n0\r\n\r\n")
 
 
 def stalled_socket(port, sent):

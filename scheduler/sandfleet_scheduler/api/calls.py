@@ -61,12 +61,12 @@ class Call:
         """Count it as a request of that tenant, or raise `RateLimited`."""
         self.end()
         self.usage, self.turn.account = usage, usage.account
-        usage.check_room("request", urgent=self.turn.urgent)
         if not self.turn.urgent:
             usage.count_request()
+        usage.check_room("request", urgent=self.turn.urgent)
         self._occupy("request", 1)
         if usage.tenant:
-            self._connection.prove()
+            self._connection.prove(usage.tenant)
 
     def hold(self, kind: Kind, places: int = 1) -> None:
         """It is going to stay open. Raises `RateLimited` if its tenant has too many such calls."""
@@ -96,9 +96,9 @@ class Call:
                 await watch.wait(min(most, max(recheck, crowded)))
             finally:
                 self._connection.on_hang_up = None
+        await self.turn.take()  # also to end, as thousands can hang up at once
         if self.gone:
             raise HungUp("the client has hung up")
-        await self.turn.take()
 
     async def receive(self) -> Message:
         if not self._in_body:

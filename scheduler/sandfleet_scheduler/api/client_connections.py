@@ -3,6 +3,7 @@
 import asyncio
 import socket
 import struct
+from collections import Counter, deque
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -13,6 +14,7 @@ _MOST_SPARE = 8192
 _LONGEST_HEAD = 128 * 1024
 _MOST_HEADERS = 100
 _MOST_PIPELINED = 16
+_STARTED_AT_ONCE = 8
 _RESET = struct.pack("ii", 1, 0)
 
 
@@ -26,24 +28,53 @@ class SpareConnections:
         self._by_proven: dict[bool, dict[ClientConnection, None]] = {False: {}, True: {}}  # oldest first
 
     def add(self, connection: "ClientConnection") -> None:
-        self._by_proven[connection.proven][connection] = None
+        self._by_proven[bool(connection.tenant)][connection] = None
         if sum(map(len, self._by_proven.values())) > self._most:
             next(iter(max(self._by_proven.values(), key=len))).drop()
 
     def discard(self, connection: "ClientConnection") -> None:
-        self._by_proven[connection.proven].pop(connection, None)
+        self._by_proven[bool(connection.tenant)].pop(connection, None)
+
+
+class Arrivals:
+    """Starts only a few of each tenant's requests in one round of the loop, however many have come at once.
+
+    A request is not parsed yet, so it counts as of the tenant that last used its connection, or of none.
+    """
+
+    def __init__(self) -> None:
+        self._started = Counter[str | None]()
+        self._queues: dict[str | None, deque[Callable[[], None]]] = {}
+
+    def may_start(self, tenant: str | None) -> bool:
+        if not self._started:
+            asyncio.get_running_loop().call_soon(self._next_round)
+        self._started[tenant] += 1
+        return self._started[tenant] <= _STARTED_AT_ONCE
+
+    def defer(self, tenant: str | None, start: Callable[[], None]) -> None:
+        self._queues.setdefault(tenant, deque()).append(start)
+
+    def _next_round(self) -> None:
+        self._started.clear()
+        for tenant, queue in list(self._queues.items()):
+            while queue and self.may_start(tenant):
+                queue.popleft()()
+            if not queue:
+                del self._queues[tenant]
 
 
 class ClientConnection(HttpToolsProtocol):
     """A request finds it in its scope, as `state["connection"]`."""
 
-    def __init__(self, spare: SpareConnections, timeout: float, **uvicorns: Any) -> None:
+    def __init__(self, spare: SpareConnections, arrivals: Arrivals, timeout: float, **uvicorns: Any) -> None:
         super().__init__(**uvicorns)
         self.app_state = {**self.app_state, "connection": self}
-        self.proven = False  # a tenant's call has come over it
+        self.tenant: str | None = None  # whose call last came over it
         self.gone = False
         self.on_hang_up: Callable[[], None] | None = None
-        self._spare, self._timeout = spare, timeout
+        self._spare, self._arrivals, self._timeout = spare, arrivals, timeout
+        self._deferred = b""
         self._timer: asyncio.TimerHandle | None = None
         self._calls = 0  # the next can begin before the last has tidied up
         self._head: int | None = 0  # the bytes of one that has not ended; None during a body
@@ -57,9 +88,9 @@ class ClientConnection(HttpToolsProtocol):
         self._calls += 1
         self._stop_timer()
 
-    def prove(self) -> None:
+    def prove(self, tenant: str) -> None:
         self._spare.discard(self)
-        self.proven = True
+        self.tenant = tenant
 
     def release(self) -> None:
         """Its call no longer counts against a tenant."""
@@ -99,13 +130,26 @@ class ClientConnection(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
-        self.gone = True
+        self.gone, self.app_state = True, {}  # without the cycle, it is freed at once
         self._stop_timer()
         self._spare.discard(self)
         if self.on_hang_up:
             self.on_hang_up()
 
     def data_received(self, data: bytes) -> None:
+        if self._head == 0 and not self._deferred and not self._arrivals.may_start(self.tenant):
+            self._deferred = data
+            self._arrivals.defer(self.tenant, self._parse)
+        else:
+            self._parse(data)
+
+    def eof_received(self) -> None:
+        self._parse()
+
+    def _parse(self, data: bytes = b"") -> None:
+        data, self._deferred = self._deferred + data, b""
+        if not data or self.transport.is_closing():
+            return
         if self._head is not None:
             self._head += len(data)
         super().data_received(data)

@@ -1,7 +1,6 @@
 """Every request's way in: whose it is, whether its tenant has room for it, and its first turn."""
 
 import asyncio
-import random
 import re
 
 from fastapi import Request
@@ -32,7 +31,7 @@ class Intake:
         self._app, self._context = app, context
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        limits, connection, path = self._context.limits, scope["state"]["connection"], scope["path"]
+        limits, connection, path = self._context.limits, scope["state"].pop("connection"), scope["path"]
         usage, urgent = limits.probes if path in _PROBES else limits.public, bool(_URGENT.fullmatch(path))
         call = Call(
             usage,
@@ -50,9 +49,8 @@ class Intake:
             await call.turn.measure(self._serve(call, scope))
         except RateLimited:
             call.end()
-            if call.usage.ignores_refusals():  # then answering at once would only bring the next sooner
-                connection.release()
-                await asyncio.sleep(random.uniform(0.5, 1))
+            connection.release()
+            await asyncio.sleep(call.usage.refusal_delay())
             raise
         finally:
             call.end()

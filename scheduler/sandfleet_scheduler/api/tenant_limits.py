@@ -22,7 +22,7 @@ _KINDS: dict[Kind, str] = {
 _FEWEST_REQUESTS = 100  # in progress, however low `max_waiting` is
 _READ_RULES_EVERY = 1.0
 _KNOWN_TOKENS = 50_000
-_QUICK_REFUSALS, _QUICK_REFUSALS_A_SECOND = 1000, 100
+_BETWEEN_REFUSALS, _SLOWEST_REFUSAL = 0.001, 1.0
 
 
 class _Bucket:
@@ -51,7 +51,8 @@ class Usage:
         self.open = Counter[Kind]()
         self.bytes = Counter[str]()  # of the bodies on their way in
         self.slow_readers: dict[ClientConnection, None] = {}  # oldest first
-        self._requests, self._refusals = _Bucket(), _Bucket()
+        self._requests = _Bucket()
+        self._refusal_due = 0.0
 
     def count_request(self) -> None:
         if self.max_requests and not self._requests.take(self.max_requests, self.max_requests):
@@ -71,9 +72,12 @@ class Usage:
                 "`max_waiting` allows; ask again when one has ended"
             )
 
-    def ignores_refusals(self) -> bool:
-        """Count one. True if there have been far more than clients cause that obey `Retry-After`."""
-        return not self._refusals.take(_QUICK_REFUSALS_A_SECOND, _QUICK_REFUSALS)
+    def refusal_delay(self) -> float:
+        """Spreads a burst of refusals out, so that others are served in between. That also slows a flood."""
+        now = time.monotonic()
+        due = max(self._refusal_due, now)
+        self._refusal_due = min(due + _BETWEEN_REFUSALS, now + _SLOWEST_REFUSAL)
+        return due - now
 
 
 class TenantLimits:

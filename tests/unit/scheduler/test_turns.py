@@ -2,11 +2,13 @@
 
 import asyncio
 import selectors
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 
 from sandfleet_scheduler.api import turns
+from sandfleet_scheduler.api.client_connections import Arrivals
 from sandfleet_scheduler.api.turns import Account, Turn, Turns
 
 
@@ -123,3 +125,17 @@ def test_an_urgent_call_goes_first_and_a_cancelled_one_is_passed_over(simulate):
         return loop.cpu
 
     assert simulate(scenario) == pytest.approx(4)
+
+
+async def test_a_burst_of_one_tenants_requests_starts_a_few_at_a_time_and_anothers_at_once():
+    arrivals, started = Arrivals(), []
+    for tenant, number in [*(("noisy", number) for number in range(100)), ("quiet", 0)]:
+        if arrivals.may_start(tenant):
+            started.append((tenant, number))
+        else:
+            arrivals.defer(tenant, partial(started.append, (tenant, number)))
+    assert started.pop() == ("quiet", 0)
+    for count in range(8, 100, 8):
+        assert started == [("noisy", number) for number in range(count)]
+        await asyncio.sleep(0)
+    assert len(started) == 100
