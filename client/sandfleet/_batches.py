@@ -92,5 +92,12 @@ async def listed(session: Session, limit: int | None) -> AsyncGenerator[BatchSta
 
 async def ended(session: Session, ids: Iterable[str], wait: float) -> Mapping[str, JobStatus]:
     """Those of the jobs that have ended, as soon as there is one."""
-    found = await session.call("POST", "/v1/jobs/wait", body={"ids": sorted(set(ids)), "wait": wait})
-    return {job["id"]: JobStatus.model_validate(job) for job in found["jobs"]}
+    found: dict[str, JobStatus] = {}
+    left, more = set(ids), True
+    while left and more:
+        page = await session.call(
+            "POST", "/v1/jobs/wait", body={"ids": sorted(left), "wait": 0 if found else wait}
+        )
+        found |= {job["id"]: JobStatus.model_validate(job) for job in page["jobs"]}
+        left, more = left - found.keys(), page.get("more", False)
+    return found

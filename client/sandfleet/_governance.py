@@ -6,11 +6,11 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any, Literal
 
-from ._errors import NotFound
+from ._errors import NotFound, RateLimited
 from ._policy import Decision
 from ._results import JobStatus
 from ._sandbox_models import SandboxStatus
-from ._session import Session
+from ._session import Retries, Session
 
 
 def route(id: str) -> str:
@@ -31,9 +31,15 @@ async def audit_lines(
     session: Session, subject: str | None, tenant: str | None
 ) -> AsyncGenerator[bytes, None]:
     await session.reach()  # rides out a restart, which the stream itself cannot
-    async with aclosing(session.lines("/v1/audit", {"subject": subject, "tenant": tenant})) as lines:
-        async for line in lines:
-            yield line
+    retries = Retries(session)
+    while True:
+        try:
+            async with aclosing(session.lines("/v1/audit", {"subject": subject, "tenant": tenant})) as lines:
+                async for line in lines:
+                    yield line
+            return
+        except RateLimited as error:  # it comes before any line
+            await retries.after(error)
 
 
 async def audit(session: Session, subject: str | None) -> AsyncGenerator[dict[str, Any], None]:

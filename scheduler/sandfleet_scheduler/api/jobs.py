@@ -37,6 +37,11 @@ class WaitFor(Written):
 
 class Ended(Reported):
     jobs: list[JobStatus]
+    more: bool = Field(False, description="The page is full, so others of the jobs may have ended too")
+
+
+def _size(record: Record) -> int:
+    return sum(len(value.encode()) for value in record.fields.values())
 
 
 async def _archived(context: Context, tenant: str, ids: list[str]) -> list[Record]:
@@ -47,7 +52,7 @@ async def _archived(context: Context, tenant: str, ids: list[str]) -> list[Recor
         nonlocal size
         if size < PAGE_BYTES:
             records.append(record := await context.records.archived(tenant, job_id))
-            size += sum(map(len, record.fields.values()))
+            size += _size(record)
 
     size, turn = 0, current.get().turn
     for start in range(0, len(ids), _ARCHIVED_AT_ONCE):
@@ -77,15 +82,16 @@ async def _ended(context: Context, tenant: str, ids: list[str], wait: float) -> 
 async def wait_for_jobs(request: WaitFor, caller: Member, context: Shared) -> Ended:
     """Those of the given jobs that have ended, as soon as there is one.
 
-    An answer ends once it has 2 MiB, so ask again for the jobs that it lacks.
+    An answer ends once it has 2 MiB. While `more` is true, ask again for the jobs that it lacks.
     """
     jobs, size = [], 0
-    for record in await _ended(context, caller.tenant, list(dict.fromkeys(request.ids)), request.wait):
+    records = await _ended(context, caller.tenant, list(dict.fromkeys(request.ids)), request.wait)
+    for record in records:
         await take_turn()
         jobs.append(status := await context.records.status(record))
         if (size := size + len(status.model_dump_json())) >= PAGE_BYTES:
             break
-    return Ended(jobs=jobs)
+    return Ended(jobs=jobs, more=max(size, sum(map(_size, records))) >= PAGE_BYTES)
 
 
 @router.get("/jobs/{job_id:job_id}")

@@ -1,6 +1,6 @@
 -- Read jobs, leaving out the fields named in `without`. With `ended`, only those in a final state, and only
 -- until they have passed MOST_ENDED bytes. The others are empty.
-local MOST_ENDED = 2 * 2 ^ 20
+local MOST_ENDED = 2 * 2 ^ 20  -- the server's PAGE_BYTES
 local skip, jobs, size = {}, {}, 0
 for _, field in ipairs(args.without) do skip[field] = true end
 for _, id in ipairs(args.ids) do

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.suite.meters import mib
-from sandfleet import AsyncClient
+from sandfleet import AsyncClient, _batches
 from sandfleet._batch_models import Items
 from sandfleet._secrets import SecretSpec
 from sandfleet_scheduler.api.large_json import MOST_VALUES
@@ -102,7 +102,7 @@ async def test_a_page_of_large_sandboxes_is_bounded(api, pages):
 
 
 @pytest.mark.parametrize("archived", [False, True], ids=["in the ledger", "archived"])
-async def test_a_wait_for_many_large_jobs_answers_with_a_page_of_them(api, fleet, archived):
+async def test_a_wait_for_many_large_jobs_answers_with_a_page_of_them(cluster, api, fleet, archived):
     left = {await api.submit(command=LARGE) for _ in range(8)}
     for job in left:
         await api.json("POST", f"/v1/jobs/{job}/cancel")
@@ -111,6 +111,8 @@ async def test_a_wait_for_many_large_jobs_answers_with_a_page_of_them(api, fleet
         assert not await fleet.ledger.jobs.read(None, sorted(left))
     else:
         assert sum(map(bool, (await fleet.ledger.jobs.read(None, sorted(left), ended=True)).values())) == 3
+    async with cluster.client(token=api.token.token, kind=AsyncClient) as client:
+        assert (await _batches.ended(client._core.session, left, 0)).keys() == left
     while left:
         ended = (await api.json("POST", "/v1/jobs/wait", json={"ids": sorted(left) * 2}))["jobs"]
         assert 1 <= len(ended) <= 3

@@ -208,6 +208,13 @@ async def test_2000_runs_at_once_all_succeed_under_the_default_limits(limited, c
     assert set(puppet.started.values()) == {1}
 
 
+async def test_the_sdk_rides_out_the_rate_in_a_stream_too(limited, cluster):
+    hasty = await limited(max_requests=1)
+    job = await hasty.submit()
+    async with cluster.client(token=hasty.token.token, kind=AsyncClient, patience=0) as client:
+        assert [event["event"] async for event in client.audit(job)] == ["job.submitted"]
+
+
 async def test_a_wait_that_finds_no_place_still_times_out(limited, cluster):
     busy = await limited(max_waiting=1)
     job = await busy.submit()
