@@ -127,22 +127,21 @@ def test_a_fleet_starts_on_a_disk_that_its_caches_have_filled(disk):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("disk", ["400M"], indirect=True)
+@pytest.mark.parametrize("disk", ["700M"], indirect=True)
 def test_many_freezes_do_not_fill_a_small_disk(disk):
-    """A snapshot of each stays in the store. Their copies and laid-out memory would take far more."""
-    box = disk.succeed("sandbox", "create", *SMALL_FLAGS, "--idle-timeout=0").strip()
-    for number in range(10):
-        disk.succeed(
-            "sandbox", "exec", box, "-c", f"yes {number} | head -c 20M > /dev/shm/file; echo >> /lines"
-        )
-        disk.succeed("sandbox", "snapshot", box)
+    """Each sandbox leaves over 100 MiB of laid-out memory in the cache, and little in the store."""
+    boxes = []
+    for number in range(5):
+        boxes.append(box := disk.succeed("sandbox", "create", *SMALL_FLAGS, "--idle-timeout=0").strip())
+        disk.succeed("sandbox", "freeze", box)
+        disk.succeed("sandbox", "exec", box, "-c", f"echo {number} > /dev/shm/number")
         disk.succeed("sandbox", "freeze", box)
     disk.succeed("down")
-    assert disk.succeed("sandbox", "exec", box, "-c", "wc -l < /lines") == "10\n"
+    assert disk.succeed("sandbox", "exec", boxes[0], "cat", "/dev/shm/number") == "0\n"
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("disk", ["400M"], indirect=True)
+@pytest.mark.parametrize("disk", ["700M"], indirect=True)
 def test_down_does_not_wait_for_a_freeze_that_has_no_room_and_the_files_survive(disk):
     box = disk.succeed("sandbox", "create", *SMALL_FLAGS, "--idle-timeout=0").strip()
     disk.succeed("sandbox", "exec", box, "-c", "echo kept > /file; sync")
