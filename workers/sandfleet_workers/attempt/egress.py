@@ -1,16 +1,18 @@
 """An attempt's gateway: what it lets through, and what the audit trail and the result learn of it."""
 
 from contextlib import AsyncExitStack
+from functools import partial
 from typing import Any, TypeVar
 
 from sandfleet._results import NetworkDecision, Package
 from sandfleet_store.ledger.attempts import Claim
+from sandfleet_store.patience import background
 
 from ..gateway import Access, Brokered, Gateway
 from ..guest import Guest, GuestError
 from ..masking import Masks
 from ..vm.network import GuestNetwork
-from .secrets import Secrets
+from .secrets import Secrets, follow_brokered
 from .witness import Witness
 from .workshop import Workshop
 
@@ -38,6 +40,7 @@ class Egress:
             watch=self._note,
         )
         self._equip_within = _EQUIP_WITHIN * shop.fleet.settings.deadline_scale
+        self._follow = partial(follow_brokered, shop.fleet, claim, secrets.opened, self._access.brokered)
         self._open = AsyncExitStack()
         self._gateway: Gateway | None = None
 
@@ -45,6 +48,8 @@ class Egress:
         await self.close()
         opening = self._gateways.open(network, self._access, state)
         self._gateway = await self._open.enter_async_context(opening)
+        if self._access.brokered:
+            await self._open.enter_async_context(background(self._follow()))
 
     async def close(self) -> None:
         await self._open.aclose()

@@ -20,13 +20,13 @@ class Failed(Exception):
     """It is allowed, but did not work. The message is for the job's user, and may reach the guest."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Brokered:
     """A secret of which the guest has only the placeholder. `hosts` are as in `Network.allow`."""
 
     name: str
     placeholder: str
-    value: str = field(repr=False)
+    value: str = field(repr=False)  # read for each request, since it follows the stored secret
     hosts: tuple[str, ...]
 
 
