@@ -1,4 +1,4 @@
-"""Memory that holds a secret which has since been removed or replaced."""
+"""VMs and snapshots that were given a secret which has since been removed or replaced."""
 
 import json
 
@@ -6,6 +6,7 @@ import pytest
 
 from sandfleet import Conflict, Forbidden
 from tests.support.cluster import SMALL
+from tests.support.processes import wait_until
 
 # A process that keeps the value, and what finds it there. Its length shows, since the value is masked.
 KEEP = "echo kept > file; setsid sleep 1000 >/dev/null 2>&1 &"
@@ -51,3 +52,31 @@ def test_a_sandbox_with_an_old_value_neither_forks_nor_resumes_but_boots_its_fil
         box.resume(disk_only=True)
         box.freeze()
         assert box.exec(FIND).stdout == b"kept\n0\n"
+
+
+# One request for each line that it reads, all on one connection.
+CALLER = """
+import http.client, os, sys
+api = http.client.HTTPSConnection("api.test")
+for _ in sys.stdin:
+    api.request("GET", "/", headers={"x-key": os.environ["KEY"]})
+    api.getresponse().read()
+"""
+
+
+@pytest.mark.full
+def test_a_running_guest_gets_a_brokered_secrets_new_value_and_loses_a_removed_one(fleet, internet):
+    fleet.set_secret("KEY", "first-value", hosts=["api.test"])
+    with fleet.sandbox(secrets=["KEY"], network={"allow": ["api.test"]}) as box:
+        caller = box.spawn(["python3", "-c", CALLER], interactive=True)
+
+        def sent():
+            internet.https.requests.clear()
+            caller.write(b"\n")
+            return wait_until(lambda: internet.https.requests, "a request")[0][1]["x-key"]
+
+        assert sent() == "first-value"
+        assert fleet.set_secret("KEY", "second-value", hosts=["api.test"]).closed == []
+        wait_until(lambda: sent() == "second-value", "the new value")
+        fleet.remove_secret("KEY")
+        wait_until(lambda: sent().startswith("sandfleet-"), "the placeholder")

@@ -40,7 +40,8 @@ def _is_suspended(claim: Claim[Any]) -> bool:
 
 
 def _by_policy(claim: Claim[Any], cause: str) -> Refused:
-    return Refused(f"by the present policy of tenant {claim.tenant}, {cause}")
+    kept = "" if isinstance(claim.spec, JobSpec) else "; it keeps its files, and starts once that is allowed"
+    return Refused(f"by the present policy of tenant {claim.tenant}, {cause}{kept}")
 
 
 async def _clear(shop: Workshop, claim: Claim[Any], standing: Standing) -> Secrets:

@@ -11,11 +11,16 @@ from typing import Any
 from sandfleet import _secrets
 from sandfleet._errors import HostError
 from sandfleet._secrets import Secret
+from sandfleet_store import policy
 from sandfleet_store.exposure import Values
 from sandfleet_store.fleet import Fleet
 from sandfleet_store.ledger.attempts import Claim
+from sandfleet_store.patience import for_ever
+
+from ..gateway import Brokered
 
 _MINT_WITHIN = 30.0
+_FOLLOW_EVERY = 2.0
 
 
 class Refused(Exception):
@@ -59,6 +64,31 @@ async def open_secrets(
     in_memory += [each.value for each in opened if not each.secret.hosts]
     *earlier, seed = (keyring.derive(f"authority:{claim.tenant}", each) for each in generations)
     return Secrets(opened, list(dict.fromkeys(filter(None, in_memory))), seed, earlier)
+
+
+async def follow_brokered(
+    fleet: Fleet, claim: Claim[Any], opened: Sequence[Opened], brokered: Sequence[Brokered]
+) -> None:
+    """Until cancelled, give the gateway each one's present value, or none if it may no longer have one."""
+    first = {each.secret.name: each for each in opened}
+
+    async def look() -> None:
+        await asyncio.sleep(_FOLLOW_EVERY)
+        found = await fleet.vault.find(claim.tenant, [each.name for each in brokered])
+        keyring = await fleet.keys.load()
+        for each in brokered:
+            was, now = first[each.name], found.get(each.name)
+            if not (now and _still_serves(now.secret, was.secret, claim.template)):
+                each.value = each.placeholder
+            else:
+                each.value = was.value if now.secret.minter else now.value(keyring)
+
+    await for_ever("reading brokered secrets", look, longest_pause=_FOLLOW_EVERY)
+
+
+def _still_serves(now: Secret, was: Secret, template: str) -> bool:
+    """Connections to the hosts that it had may be open, so it must have kept them all."""
+    return set(was.hosts) <= set(now.hosts) and now.minter == was.minter and not policy.misuse(now, template)
 
 
 async def _mint(fleet: Fleet, claim: Claim[Any], secret: Secret) -> str:

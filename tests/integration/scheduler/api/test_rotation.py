@@ -2,6 +2,9 @@
 
 import hashlib
 import io
+import random
+from contextlib import AsyncExitStack
+from dataclasses import replace
 from datetime import UTC, datetime
 from types import SimpleNamespace
 
@@ -10,9 +13,11 @@ import pytest
 from sandfleet._errors import Unavailable
 from sandfleet._secrets import SecretSpec
 from sandfleet_store.cipher import Decrypting
+from sandfleet_store.objects import open_store
 from sandfleet_store.rotation import rotate
 from sandfleet_workers.snapshots import Shelf
 from sandfleet_workers.vm.parts import Parts, Pins
+from tests.support.s3 import S3Server
 
 
 class Host:
@@ -78,6 +83,22 @@ async def test_an_interrupted_rotation_loses_nothing_and_goes_on_with_the_same_k
     assert not any(await opened_by(old, fleet.store))
     assert (await fleet.keys.load()).newest == 1
     assert ((await rotate(fleet)).parts, (await fleet.keys.load()).newest) == (9, 2)
+
+
+@pytest.mark.full
+async def test_parts_in_a_bucket_are_encrypted_anew(fleet, tmp_path, monkeypatch):
+    content, old = random.Random(1).randbytes(20 << 20), await fleet.keys.load()
+    with S3Server(tmp_path / "s3") as s3:
+        s3.wait_until_warm()
+        for name, value in s3.env.items():
+            monkeypatch.setenv(name, value)
+        async with AsyncExitStack() as stack:
+            fleet = replace(fleet, store=(store := open_store(s3.url("fleet"))))
+            stack.push_async_callback(store.close)
+            part = await Host(fleet, tmp_path / "writer").upload(content)
+            assert (await rotate(fleet)).parts == 1
+            assert await opened_by(old, store) == [False]
+            assert await Host(fleet, tmp_path / "reader").fetch(part) == content
 
 
 async def test_a_reader_follows_a_part_that_is_replaced_under_it(fleet, hosts, monkeypatch):
