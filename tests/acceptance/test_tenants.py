@@ -7,7 +7,7 @@ import httpx
 import pytest
 from standardwebhooks import Webhook, WebhookVerificationError
 
-from sandfleet import Forbidden
+from sandfleet import Forbidden, TooLarge
 from tests.support.cluster import SMALL, Cluster
 from tests.support.processes import free_port, scaled, wait_until
 from tests.support.receiver import Receiver
@@ -89,6 +89,53 @@ def test_a_missing_input_errors_the_job_at_once(team, source):
     result = team.run("echo ran", inputs=[source], **SMALL)
     assert (result.state, result.attempts, result.stdout) == ("errored", 1, b"")
     assert source in result.reason
+
+
+def test_a_continued_batch_runs_again_the_items_whose_s3_inputs_changed(cluster, team):
+    def put(key, body):
+        with closing(cluster.s3.client()) as client:
+            client.put_object(Bucket=cluster.s3.bucket, Key=f"team/eval/{key}", Body=body)
+
+    def run():
+        sources = (
+            {"source": f"s3://sandfleet/team/eval/{name}", "path": "in/x"} for name in ("a", "b", "set/")
+        )
+        jobs = [{"command": "cat $(find in -type f | sort)", "inputs": [each], **SMALL} for each in sources]
+        return list(team.map(jobs, name="eval"))
+
+    for key in ("a", "b", "set/1"):
+        put(key, b"1")
+    first = run()
+    assert [result.id for result in run()] == [result.id for result in first]
+    put("a", b"2")
+    put("b", b"1")
+    put("set/2", b"3")
+    second = run()
+    assert [result.stdout for result in second] == [b"2", b"1", b"13"]
+    assert second[1].id == first[1].id
+
+
+def test_a_tenant_that_fills_its_share_of_the_store_stops_only_itself(cluster, team):
+    def stored():
+        with closing(cluster.s3.client()) as client:
+            listed = client.list_objects_v2(Bucket=cluster.s3.bucket)["Contents"]
+        size = sum(each["Size"] for each in listed if "/hoarder/" in each["Key"])
+        assert cluster.call("GET", "/v1/tenants/hoarder")["stored_bytes"] == size
+        return size
+
+    fill = "head -c 700000 /dev/urandom > out; cat out"
+    with cluster.client(token=cluster.add_tenant("hoarder", max_stored="1M", max_cpus=1)) as hoarder:
+        first, queued = (hoarder.submit(fill, artifacts=["out"], **SMALL) for _ in range(2))
+        assert first.wait().state == "succeeded"
+        wait_until(lambda: "max_stored" in (queued.status().waiting or ""), "the next job to be held back")
+        assert MIB < stored() < 2 * MIB
+        with pytest.raises(TooLarge, match="max_stored"):
+            hoarder.submit("true", **SMALL)
+        assert team.run("touch out", artifacts=["out"], **SMALL).state == "succeeded"
+
+        first.remove()
+        assert queued.wait().state == "succeeded"
+        assert stored() < 2 * MIB
 
 
 def test_output_past_the_limits_is_dropped_and_the_result_says_so(team):

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, Path
 
-from sandfleet._errors import Forbidden
+from sandfleet._errors import Forbidden, NotFound
 from sandfleet._secrets import Secret, SecretList, SecretSpec
 from sandfleet._spec import SECRET_NAME
 from sandfleet_store.exposure import closed_between
@@ -38,6 +38,10 @@ async def set_secret(
     """Store or replace one. Running work keeps its value. `closed` lists the memory that holds that."""
     if spec.minter and not caller.is_operator:
         raise Forbidden("a minter runs with the fleet's own credentials, so only an operator can name one")
+    try:
+        await context.fleet.vault.get(tenant.name, [secret])  # one that has leaked can always be replaced
+    except NotFound:
+        await context.ledger.accounts.check_room_in_ledger(tenant.name)
     put = partial(context.fleet.vault.put, tenant.name, secret, spec, caller.name)
     return await _changed(context, tenant.name, secret, put)
 
