@@ -103,7 +103,10 @@ async def get_webhook_secret(name: Name, caller: Admin, context: Shared) -> Webh
 @router.post("/tokens", status_code=201)
 async def create_token(request: TokenRequest, caller: Admin, context: Shared) -> NewToken:
     """Make a token. Its value is in this answer only."""
-    new = await context.ledger.tokens.create((await _visible(context, caller, request.tenant)).name, request)
+    tenant = (await _visible(context, caller, request.tenant)).name
+    if not caller.is_operator:  # who may have to let somebody in to free space
+        await context.ledger.accounts.check_room_in_ledger(tenant)
+    new = await context.ledger.tokens.create(tenant, request)
     await context.ledger.audit.note(
         new.tenant, "token.created", new.id, caller.name, roles=new.roles, note=new.note
     )

@@ -51,6 +51,11 @@ class Accounts:
         refusal = (await self._connection.run("read_usage", tenant=tenant, more=size)).get("refusal")
         return past_quota(refusal, tenant) if refusal else None
 
+    async def check_room_in_ledger(self, tenant: str) -> None:
+        """For a small record, such as a token."""
+        if refusal := (await self._connection.run("read_usage", tenant=tenant, record=True)).get("refusal"):
+            raise past_quota(refusal, tenant)
+
     async def count_artifacts(self, job: str, token: str | None, size: int) -> None:
         """Call before storing them. Without a token, for a job that has ended."""
         await self._connection.run("count_artifacts", id=job, token=token, size=str(size))

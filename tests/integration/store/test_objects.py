@@ -357,6 +357,27 @@ async def test_a_continued_read_never_mixes_two_versions(relayed):
         assert MEDIUM[1:].startswith(first + await received_before(Conflict, chunks))
 
 
+async def test_a_404_to_a_delete_means_that_the_object_is_gone(s3):
+    """Google's store answers so. No server here does, so its answers are rewritten."""
+
+    def missing_object(http_response, parsed, **_):
+        http_response.status_code = parsed["ResponseMetadata"]["HTTPStatusCode"] = 404
+        parsed["Error"] = {"Code": code, "Message": "The specified key does not exist."}
+
+    def missing_among_many(parsed, **_):
+        parsed["Errors"] = [{"Key": "a/b", "Code": "NoSuchKey"}]
+
+    await s3.put_bytes("a/b", b"")
+    on(s3, "after-call.s3.DeleteObject", missing_object)
+    on(s3, "after-call.s3.DeleteObjects", missing_among_many)
+    code = "NoSuchKey"
+    await s3.delete("gone")
+    await s3.delete_prefix("a/")
+    code = "NoSuchBucket"
+    with pytest.raises(Unavailable):
+        await s3.delete("gone")
+
+
 async def test_check_names_a_missing_bucket(aws, stores):
     store = stores("s3://absent/x")
     for call in (store.check, lambda: store.get_bytes("a")):

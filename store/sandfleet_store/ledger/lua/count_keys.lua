@@ -18,7 +18,8 @@ local COUNT = {
 }
 for _, name in ipairs(names) do
   local what, rest = string.match(name, '^sf:(%a+):(.*)')
-  if what == 'job' then count_lane(load_job(rest)) end
-  if COUNT[what] and not charge_of(name) then COUNT[what](name, rest) end
+  local job = what == 'job' and load_job(rest)
+  if job then count_lane(job) end
+  if COUNT[what] and job ~= nil and not charge_of(name) then COUNT[what](name, rest) end
 end
 return cjson.encode({cursor = cursor, ended = ended})

@@ -1,5 +1,6 @@
--- Read a tenant's bytes. With `more`, also the refusal that so many further ones in the store would meet.
+-- Read a tenant's bytes. With `more`, also the refusal that so many further ones in the store would meet,
+-- and with `record` the one that a small record in Redis would.
 return cjson.encode({
   stored = stored_by(args.tenant), ledger = (ledger_of(args.tenant)),
-  refusal = args.more and past_stored(args.tenant, args.more),
+  refusal = args.more and past_stored(args.tenant, args.more) or args.record and no_room_in_ledger(args.tenant),
 })

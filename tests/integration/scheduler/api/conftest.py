@@ -1,6 +1,7 @@
 """One real server on a real Redis. Each test starts with an empty ledger and an empty store."""
 
 import hashlib
+import os
 import ssl
 from contextlib import AsyncExitStack
 
@@ -46,6 +47,10 @@ def cluster(tmp_path_factory):
     with Cluster(
         tmp_path_factory.mktemp("api"), claim_within="1h", max_upload="2M", retention_every="1h"
     ) as cluster:
+        # Without AWS credentials the server sends nothing to the buckets that jobs name.
+        cluster.env |= dict.fromkeys(
+            ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "BOTO_CONFIG"), os.devnull
+        )
         cluster.add_server()
         yield cluster
 

@@ -203,6 +203,21 @@ async def test_another_tenant_has_its_own_names_and_cannot_list_a_batchs_jobs(ba
     await rival.refusal(404, "GET", "/v1/jobs", params={"batch": batch.id})
 
 
+async def test_an_item_whose_s3_input_the_server_cannot_see_runs_again_at_each_continuation(api, connect):
+    """This server has no AWS credentials."""
+    await connect("acme", s3_prefixes=["s3://data/"])
+    job = {"command": "true", "inputs": [{"source": "s3://data/set", "path": "in"}]}
+
+    async def add(batch):
+        items = {"items": [{"job": job, "occurrence": 0}]}
+        return (await api.json("POST", f"/v1/batches/{batch['id']}/jobs", json=items))["ids"]
+
+    batch = await api.json("POST", "/v1/batches", json={"name": "eval"})
+    first = await add(batch)
+    assert await add(batch) == first
+    assert await add(await api.json("POST", "/v1/batches", json={"name": "eval"})) != first
+
+
 async def test_jobs_behind_a_cap_count_against_the_limit_on_lanes(batch_of, fleet, worker, monkeypatch):
     batch = await batch_of(concurrency=1)
     monkeypatch.setattr(ledger_jobs, "MAX_LANES", 2)

@@ -255,6 +255,21 @@ async def test_past_max_ledger_a_submit_waits_only_if_jobs_fill_it(connect, flee
     assert "destroy sandboxes" in await api.refusal(413, "POST", "/v1/jobs", json=LARGE)
 
 
+async def test_past_max_ledger_nothing_new_is_taken_but_access_can_be_mended(admin, connect, operator):
+    secret = {"json": {"value": "a value"}}
+    await admin.json("PUT", "/v1/secrets/OLD", **secret)
+    await connect("acme", max_ledger=0)
+    for method, path, request in (
+        ("PUT", "/v1/secrets/NEW", secret),
+        ("POST", "/v1/tokens", {"json": {}}),
+        ("POST", "/v1/batches", {"json": {}}),
+        ("PUT", f"/v1/uploads/{hashlib.sha256(b'x').hexdigest()}", {"content": b"x"}),
+    ):
+        assert "`max_ledger`" in await admin.refusal(413, method, path, **request)
+    await admin.json("PUT", "/v1/secrets/OLD", **secret)
+    await operator.json("POST", "/v1/tokens", json={"tenant": "acme"})
+
+
 @pytest.mark.parametrize("rule", ["max_stored", "max_ledger"])
 async def test_the_scripts_apply_the_default_quotas_but_not_to_the_embedded_fleets_owner(
     cluster, operator, fleet, rule
