@@ -31,7 +31,7 @@ JOB = JobStatus(
     created_at=END,
     finished_at=END,
 )
-BODY = signed(JOB, KEY, 0)[1]
+BODY = signed(JOB, [KEY], 0)[1]
 
 
 def by_the_library(body=BODY, secret=SECRET, age=0):
@@ -41,7 +41,7 @@ def by_the_library(body=BODY, secret=SECRET, age=0):
 
 
 def test_what_a_worker_signs_passes_both_verifiers():
-    headers, body = signed(JOB, KEY, int(time.time()))
+    headers, body = signed(JOB, [KEY], int(time.time()))
     event = verify_webhook(body, headers, SECRET)
     assert (event.id, event.type, event.timestamp, event.data) == ("msg_1", "job.failed", END, JOB)
     assert Webhook(SECRET).verify(body, headers) == json.loads(body)
