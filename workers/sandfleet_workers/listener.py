@@ -121,22 +121,22 @@ class _Server:
         with connection, suppress(OSError):
             async with asyncio.timeout(_GREET_WITHIN):
                 encrypted = await _peek(connection) == _TLS_HANDSHAKE or self._operators
-                seed = self._seed
+                context = self._context
                 await asyncio.get_running_loop().connect_accepted_socket(
-                    lambda: _Handover(lambda is_server: self._protocol(seed if is_server else None)),
+                    lambda: _Handover(lambda is_server: self._protocol(context if is_server else None)),
                     connection.dup(),
-                    ssl=self._context if encrypted else None,
+                    ssl=context if encrypted else None,
                 )
 
-    def _protocol(self, authority: bytes | None) -> asyncio.Protocol:
+    def _protocol(self, verified_by: ssl.SSLContext | None) -> asyncio.Protocol:
         make: Callable[..., asyncio.Protocol] = self._config.http_protocol_class
-        return make(config=self._config, server_state=self._state, app_state={"authority": authority})
+        return make(config=self._config, server_state=self._state, app_state={"verified_by": verified_by})
 
     async def _route(self, scope: Scope, receive: Receive, send: Send) -> None:
-        authority, app = scope["state"]["authority"], self._probes
-        if authority == self._seed:
+        verified_by, app = scope["state"]["verified_by"], self._probes
+        if verified_by is self._context:
             app = self._traffic
-        elif authority:
+        elif verified_by:
             problem = {"code": "not_here", "detail": "this connection is from before a key rotation"}
             app = JSONResponse(problem, 421, {"connection": "close"})
         await app(scope, receive, send)

@@ -49,6 +49,9 @@ class Hosted:
         self.lookups += 1
         return self if (sandbox, token) == ("box", "token") else None
 
+    def note_call(self, action):
+        pass
+
     async def control(self, action, body):
         if action == "fail":
             raise Conflict("no room")
