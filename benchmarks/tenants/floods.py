@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from sandfleet._units import MIB
 from tests.support.raw_http import Connection, invalid_bodies, is_dropped, request, stalled_socket
 
-from .work import queued
+from .work import SHAPES, queued
 
 _WAITERS = 2000
 _RULES = ("max_requests", "max_waiting")
@@ -20,7 +20,6 @@ _STALLED = 50  # clients of each kind
 class Floods:
     def __init__(self, target, jobs):
         self._port, self._token, self._jobs = target.port, target.token, jobs
-        self._queued = [jobs.parent]
         self.no_waits, self.over = asyncio.Lock(), False
 
     def rows(self):
@@ -39,8 +38,7 @@ class Floods:
             nonlocal largest
             with await Connection.open(self._port) as connection:
                 while not self.over:
-                    each = next(requests)
-                    status, body = await connection.ask(each() if callable(each) else each)
+                    status, body = await connection.ask(next(requests))
                     statuses[status] += 1
                     largest = max(largest, len(body))
 
@@ -66,26 +64,24 @@ class Floods:
 
     async def shapes(self):
         """Submitting jobs of different shapes."""
-        submitted = 0
+        count = 0
         with await Connection.open(self._port) as connection:
             while not self.over:
                 status, body = await connection.ask(
-                    self._request("POST", "/jobs", queued(submitted % 20_000))
+                    self._request("POST", "/jobs", queued(1000 + count % 10_000))
                 )
-                if status != 201:
-                    continue
-                submitted, job_id = submitted + 1, json.loads(body)["id"]
-                if len(self._queued) < self._jobs.shapes:
-                    self._queued.append(job_id)
-                    continue
-                while (await connection.ask(self._request("POST", f"/jobs/{job_id}/cancel")))[0] == 429:
-                    pass
-        right = len(self._queued) == self._jobs.shapes
-        return right, f"{submitted:,} were accepted, and {len(self._queued) - 1} shapes stayed queued"
+                if status == 201:
+                    count, cancel = count + 1, self._request("POST", f"/jobs/{json.loads(body)['id']}/cancel")
+                    while (await connection.ask(cancel))[0] == 429:
+                        pass
+        right = len(self._jobs.queued) == SHAPES and count > 0
+        return right, f"{len(self._jobs.queued)} stayed queued, and {count:,} more came and went"
 
     async def statuses(self):
-        """Asking for the status of a queued job."""
-        statuses, _ = await self._flood(2, [lambda: self._request("GET", f"/jobs/{self._queued[-1]}")])
+        """Asking for the status of queued jobs."""
+        statuses, _ = await self._flood(
+            2, [self._request("GET", f"/jobs/{job}") for job in self._jobs.queued]
+        )
         return set(statuses) == {200}, f"{statuses[200]:,} answers"
 
     async def waits(self):

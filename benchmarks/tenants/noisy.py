@@ -34,7 +34,7 @@ async def _make_noise(vms, limit, enough, report):
             rows[what] = await (_in_thread(row) if blocks else row(*arguments))
         except Exception as error:
             rows[what] = False, repr(error)
-        print(f"{time.monotonic() - began:4.0f} s: {what}", file=sys.stderr)
+        print(f"{time.monotonic() - began:4.0f} s: {what}: {rows[what][1]}", file=sys.stderr)
 
     await _in_thread(vms.prepare)
     flood = floods.Floods(vms.target, vms.jobs)

@@ -1,5 +1,6 @@
 """What the noisy tenant does with jobs and sandboxes."""
 
+import json
 import os
 import signal
 import time
@@ -11,8 +12,9 @@ from pathlib import Path
 
 import httpx
 
-from sandfleet import Client, QuotaExceeded, TooLarge
-from sandfleet._fleet import TenantRules
+from sandfleet import Client, QuotaExceeded, TooLarge, _batches
+from sandfleet._batch_models import BatchSpec
+from sandfleet._transport import finish
 from sandfleet._units import MIB
 from tests.support.cluster import SMALL, vms_in
 
@@ -20,7 +22,7 @@ from tests.support.cluster import SMALL, vms_in
 WORKER = {"slots": 8, "cpus": 8, "memory": "6G", "disk": "64G"}
 RULES = {"policy": {"hold": [{"what": "job", "labels": {"hold": "yes"}}]}}
 _PARENT_DISK = 33 * 1024
-_SHAPES = 900
+SHAPES = 900
 _HEADROOM = 24  # MiB, of a quota that is scaled down
 _CRASHED_MEMORY = 136  # MiB, by which its VMM is found
 
@@ -55,7 +57,7 @@ class Jobs:
     parent: str = ""  # it runs to the end, and has much output
     large: tuple[str, ...] = ()  # these have ended
     cursor: str = ""  # of the page that starts with them
-    shapes: int = _SHAPES
+    queued: tuple[str, ...] = ()  # each of a shape of its own
 
 
 def _until(condition):
@@ -77,6 +79,7 @@ class Work:
         command = "head -c 8M /dev/zero; sleep 3600"
         parent = self._client.submit(command, **SMALL | {"disk": _PARENT_DISK}, timeout="2h", after="freeze")
         _until(lambda: parent.status().state == "running")
+        _, self.jobs.queued, _ = self._queue(map(queued, range(1, SHAPES + 1)))
         large = [self._client.submit(**_large(number)) for number in range(41)]
         for job in large:
             job.cancel()
@@ -89,9 +92,20 @@ class Work:
             "next"
         ]
 
+    def _queue(self, jobs):
+        """In bulk, as its floods slow its own requests. Returns the batch, its jobs and the refusal."""
+        session, ids = self._client._core.session, []
+        batch = finish(_batches.open_batch(session, BatchSpec())).id
+        for entries in _batches.in_requests(
+            _batches.Entry(n, json.dumps(job), n) for n, job in enumerate(jobs)
+        ):
+            receipt = finish(_batches.add(session, batch, entries))
+            ids += receipt.ids
+        return batch, tuple(ids), receipt.refusal.detail if receipt.refusal else ""
+
     def many_disks(self):
         """Jobs that each ask for another disk."""
-        most = TenantRules().max_warm_shapes
+        most = self.target.as_operator("GET", "/tenants/noisy")["max_warm_shapes"]
         ended = [_ended(self._client.submit("true", **SMALL | {"disk": 100 + n})) for n in range(most + 1)]
         starts = Counter(status.start for status in ended)
         right = {status.state for status in ended} == {"succeeded"} and starts["boot"] > 0
@@ -124,7 +138,7 @@ class Work:
     def stalled_input(self):
         """A guest that stalls the copy of its input."""
         status = _ended(
-            self._client.submit("true", files={"data": b"x" * 100 * MIB}, disk_rate="1K", **SMALL)
+            self._client.submit("true", files={"data": b"x" * 100 * MIB}, disk_rate="8K", **SMALL)
         )
         return (status.state, status.attempts) == ("errored", 1), f"{status.state}: {status.reason}"
 
@@ -156,11 +170,10 @@ class Work:
         }
         taken = {}
         for kind, fields in kinds.items():
-            jobs, refusal = self._submit_until_refused(fields, 101)
+            batch, jobs, refusal = self._queue(map(fields, range(101)))
             taken[kind] = len(jobs) if "combinations" in refusal else None
-            for job in jobs:
-                job.cancel()
-        saw = "beside {} other shapes, refused after {held} and {waiting}".format(_SHAPES, **taken)
+            finish(_batches.cancel(self._client._core.session, batch))
+        saw = "beside {} other shapes, refused after {held} and {waiting}".format(SHAPES, **taken)
         return None not in taken.values(), saw
 
     def fill_redis(self):
