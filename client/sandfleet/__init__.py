@@ -43,7 +43,7 @@ if _typing.TYPE_CHECKING:
         SkippedArtifact,
     )
     from ._sandbox import Process, Sandbox
-    from ._sandbox_models import Rollback, SandboxStatus, Snapshot
+    from ._sandbox_models import SandboxRollback, SandboxStatus, Snapshot
     from ._secrets import Closed, Secret
     from ._space import Pruned
     from ._traffic_models import ExecResult, FileStatus, ProcessStatus
@@ -82,8 +82,8 @@ __all__ = [
     "QuotaExceeded",
     "RateLimited",
     "Result",
-    "Rollback",
     "Sandbox",
+    "SandboxRollback",
     "SandboxStatus",
     "SandfleetError",
     "Secret",
