@@ -51,7 +51,7 @@ class Chaos:
     def make(self, fault):
         """Return once the fault is healed."""
         verb, name = fault.kind.split()
-        parts = self._parts[name]
+        parts = _hosting_sandboxes(self._parts[name]) if name == "worker" else self._parts[name]
         if verb == "cut-off":
             self._cut_off(fault.seconds)
         elif name == "vmm":
@@ -75,8 +75,13 @@ class Chaos:
 
     def _vmms(self, victim):
         """All those of one worker, running and pooled."""
-        found = [vmms for worker in self._parts["vmm"] if (vmms := worker.vms())]
+        found = [vmms for worker in _hosting_sandboxes(self._parts["vmm"]) if (vmms := worker.vms())]
         return found and found[victim % len(found)]
+
+
+def _hosting_sandboxes(workers):
+    """Those with most to lose, or all of them while no sandbox runs. Jobs run on any."""
+    return [worker for worker in workers if any(worker.home.glob("worker/disks/*"))] or workers
 
 
 def _kill(part, seconds):

@@ -5,8 +5,8 @@ import time
 from sandfleet import Conflict, NotFound
 from tests.support.cluster import SMALL
 
-# One never freezes, so it may have no snapshot at all. The others freeze between some of their writes.
-IDLE_TIMEOUTS = (0, 0.5, 2)
+# Two never freeze, so they may have no snapshot at all. One freezes between some of its writes.
+IDLE_TIMEOUTS = (0, 0, 0.5)
 _PAUSES = (0, 0, 0.2, 0.2, 1, 3)
 _RESUMES = 20  # in a row: a VM may be killed again while it starts
 

@@ -46,7 +46,7 @@ class Fork(Written):
     count: Count = Field(1, ge=1, le=100)
 
 
-class Rollback(Reported):
+class SandboxRollback(Reported):
     """A sandbox went on without the files that it had when it was lost."""
 
     at: datetime
@@ -81,7 +81,7 @@ class SandboxStatus(Reported):
     rescued_at: datetime | None = Field(
         None, description="When its disk was last saved after its VM was lost"
     )
-    rollback: Rollback | None = Field(
+    rollback: SandboxRollback | None = Field(
         None, description="The last time that it went back to an older snapshot"
     )
     worker: str | None = Field(None, description="Where it runs, or last ran")

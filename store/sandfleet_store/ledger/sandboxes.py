@@ -3,7 +3,7 @@
 import json
 from typing import NamedTuple
 
-from sandfleet._sandbox_models import Rollback, SandboxState, SandboxStatus
+from sandfleet._sandbox_models import SandboxRollback, SandboxState, SandboxStatus
 
 from .connection import Connection, moment, ms
 from .record import Record
@@ -37,10 +37,10 @@ def state_of(record: Record) -> SandboxState:
     return _STATES.get(record.state, "running" if "live" in record.fields else "queued")
 
 
-def _rollback(record: Record) -> Rollback | None:
+def _rollback(record: Record) -> SandboxRollback | None:
     if not (found := json.loads(record.fields.get("rollback", "{}"))):
         return None
-    return Rollback.model_validate(
+    return SandboxRollback.model_validate(
         found | {at: moment(found[at]) for at in ("at", "snapshot_at") if at in found}
     )
 

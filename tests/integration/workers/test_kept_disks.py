@@ -1,5 +1,6 @@
 """A VM's disk, kept apart from the VM and made a snapshot after its end."""
 
+import asyncio
 import dataclasses
 import shutil
 
@@ -69,7 +70,10 @@ async def test_a_capture_is_kept_only_until_the_guest_runs_again(machines, machi
     await machine.keep_disk(kept)
     async with captured(machine, keep_running=False):
         assert kept.capture()
+        before = machine.guest.channel.starved()
+        await asyncio.sleep(0.1)
         await machine.thaw()
+    assert machine.guest.channel.starved() - before >= 0.1, "timeouts count the time that it stood still"
     assert kept.capture() is None
     await shell(machine, "echo later > /dev/shm/a")
     async with captured(machine, keep_running=False):

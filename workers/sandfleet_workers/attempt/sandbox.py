@@ -1,7 +1,6 @@
 """The attempt of a sandbox: its time on this worker, from its start or resume to its next freeze."""
 
 import asyncio
-import math
 import time
 from collections.abc import Callable, Coroutine
 from contextlib import AsyncExitStack, suppress
@@ -16,7 +15,7 @@ from sandfleet_store.ledger.attempts import Claim, Outcome
 from sandfleet_store.ledger.rescues import Run
 from sandfleet_store.patience import background, patiently
 
-from ..guest import GuestError, GuestLost
+from ..guest import GuestLost
 from ..session import Session
 from ..snapshots import Stored
 from ..vm import Damaged, LocalSnapshot, VmFault
@@ -34,9 +33,7 @@ _LOOK_EVERY = 0.25
 _FIRST_CALL = 1.0
 _AFTER_A_FAILED_FREEZE = 10.0
 _CALLS_WAIT = 5.0  # for the upload of a freeze
-_FLUSH_AFTER = 1.0
 _LAST_CAPTURE_WITHIN = 20.0
-_REPORT_USE_EVERY = 30.0
 _ANSWER_WITHIN = 20.0
 _REMEMBERED_REQUESTS = 64
 
@@ -83,9 +80,8 @@ class SandboxAttempt(Attempt[SandboxSpec]):
             if await patiently("starting a sandbox", go_live):
                 await self._shop.rescuer.mark_live(self._kept)
             log.info("sandbox running", start=self._facts["start"])
-            await stack.enter_async_context(
-                background(self._report_use(keep_unused), self._flush_after_use())
-            )
+            reporting = self._activity.report(self._note_use, keep_unused)
+            await stack.enter_async_context(background(reporting, self._activity.flush_when_quiet()))
             try:
                 return await self._serve()
             except asyncio.CancelledError:
@@ -107,27 +103,6 @@ class SandboxAttempt(Attempt[SandboxSpec]):
         )
         await self._machine.keep_disk(self._kept)
         return int(record.fields["keep_unused"]) / 1000 if "keep_unused" in record.fields else None
-
-    async def _report_use(self, keep_unused: float | None) -> None:
-        """Also for one that has a lifetime, which `extend` may take away."""
-        every, since = min(_REPORT_USE_EVERY, (keep_unused or math.inf) / 4), -math.inf
-        while True:
-            if self._activity.idle_for() < time.monotonic() - since:
-                since = time.monotonic()
-                await self._note_use()
-            await asyncio.sleep(every)
-
-    async def _flush_after_use(self) -> None:
-        """Left to itself, a guest takes half a minute to write out the files that its last calls made."""
-        flushed = time.monotonic()
-        with suppress(GuestLost, VmFault):
-            while True:
-                await asyncio.sleep(_FLUSH_AFTER)
-                now = time.monotonic()
-                if _FLUSH_AFTER <= self.session.idle_for() < now - flushed and not self._saving.locked():
-                    flushed = now
-                    with suppress(GuestError):
-                        await self._machine.guest.sync()
 
     async def _note_use(self) -> None:
         await patiently("noting a use", lambda: self._ledger.sandboxes.used(self._claim.job))

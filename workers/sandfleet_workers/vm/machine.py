@@ -48,13 +48,14 @@ class Machine:
         self._release = release
         self._recorder = recorder
         self._meter = Meter(vm.pid, lambda: [spec.folder / name for name in vm.disk_files], vm.disk_traffic)
-        starved = StarvationMeter(vm.pid, spec.shape.cpus).seconds
-        patience = Patience(_SILENCE * spec.deadline_scale, chance=self._meter.chance, starved=starved)
+        self._starvation = StarvationMeter(vm.pid, spec.shape.cpus)
+        self._frozen_at: float | None = None  # while it lives on in a snapshot
+        self._frozen_for = 0.0  # before that
+        patience = Patience(_SILENCE * spec.deadline_scale, chance=self._meter.chance, starved=self._held_up)
         self.guest = Guest(vm.channel, state, patience)
         self._switch = asyncio.Lock()
         self._capturing = asyncio.Lock()
         self._paused = False  # by its owner
-        self._frozen = False  # it lives on in a snapshot
         self._kept: KeptDisk | None = None
         self._watcher = asyncio.create_task(self._watch())
         self._destruction: asyncio.Task[None] | None = None
@@ -65,7 +66,12 @@ class Machine:
 
     @property
     def frozen(self) -> bool:
-        return self._frozen
+        return self._frozen_at is not None
+
+    def _held_up(self) -> float:
+        """The seconds in all that count against no command's timeout."""
+        frozen_now = 0.0 if self._frozen_at is None else time.monotonic() - self._frozen_at
+        return self._starvation.seconds() + self._frozen_for + frozen_now
 
     def usage(self) -> Usage:
         """Once the VMM has ended, the last reading."""
@@ -120,7 +126,7 @@ class Machine:
         snapshot = None
         async with self._capturing:
             self._check()
-            was_frozen = self._frozen
+            was_frozen = self.frozen
             try:
                 with as_fault("the VM could not be captured", self._spec.folder.parent):
                     async with self._recorder.workspace() as folder:
@@ -186,7 +192,7 @@ class Machine:
                         snapshot = await self._recorder.seal(
                             self._vm, folder, moment, time.monotonic() - started
                         )
-                        self._frozen = True
+                        self._frozen_at = self._frozen_at or time.monotonic()
                         return snapshot
             finally:
                 await self._carry_on()
@@ -194,7 +200,7 @@ class Machine:
 
     async def _sync(self) -> bool:
         """Have the guest write out its page cache, so that the disk is whole without the memory."""
-        if self._paused or self._frozen:
+        if self._paused or self.frozen:
             return False
         syncing = asyncio.create_task(self.guest.sync())
         try:
@@ -215,13 +221,15 @@ class Machine:
         async with self._switch:
             if self._kept and not frozen:
                 await in_thread(self._kept.drop_capture)
-            self._frozen = frozen
+            if self._frozen_at is not None and not frozen:
+                self._frozen_for += time.monotonic() - self._frozen_at
+                self._frozen_at = None
             self.guest.channel.attach()
             await self._carry_on()
 
     async def _carry_on(self) -> None:
         """Let the guest run, unless something holds it."""
-        if self._frozen:
+        if self.frozen:
             self.guest.channel.detach()
         elif not self._paused:
             self._check()
