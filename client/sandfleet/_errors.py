@@ -139,4 +139,4 @@ class Pending(SandfleetError):
     retryable = True
 
 
-BY_CODE = {error.code: error for error in (*SandfleetError.__subclasses__(), RateLimited)}
+BY_CODE = {error.code: error for error in SandfleetError.__subclasses__()} | {RateLimited.code: RateLimited}

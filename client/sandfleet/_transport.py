@@ -13,6 +13,7 @@ import httpx
 T = TypeVar("T")
 _CHUNK = 1024 * 1024
 _POOL_SIZE = 32
+_STARTED_AT_ONCE = 8
 
 
 class Transport(Protocol):
@@ -79,10 +80,16 @@ class _Pool:
 
 class AsyncTransport:
     def __init__(self, socket: str | None, options: dict[str, Any]) -> None:
+        import asyncio
+
+        self._starting = asyncio.Semaphore(_STARTED_AT_ONCE)
         self._way = socket, options
         self._pools = [_Pool(socket, options)]
 
     async def send(self, request: httpx.Request) -> httpx.Response:
+        # Thousands that start in one round of the loop would keep each other waiting until all time out.
+        async with self._starting:
+            await self.sleep(0)
         if not (pool := next(filter(_Pool.has_room, self._pools), None)):
             self._pools.append(pool := _Pool(*self._way))
         return await pool.send(request)

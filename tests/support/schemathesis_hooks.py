@@ -111,7 +111,7 @@ _ABOUT_THE_WHOLE = [
     r"the upload's SHA-256 is ",
     # Two fields do not go together.
     r"`wait` needs `follow`",
-    r"`disk_only` needs `from`",
+    r"`(disk_only|when: \w+)` needs `from`",
     r"give either a `value` or a `minter`",
     r"the value cannot stand in a header",
 ]

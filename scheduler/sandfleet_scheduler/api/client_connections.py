@@ -30,7 +30,8 @@ class SpareConnections:
     def add(self, connection: "ClientConnection") -> None:
         self._by_proven[bool(connection.tenant)][connection] = None
         if sum(map(len, self._by_proven.values())) > self._most:
-            next(iter(max(self._by_proven.values(), key=len))).drop()
+            larger = max(self._by_proven.values(), key=len)
+            next(iter(larger)).drop()
 
     def discard(self, connection: "ClientConnection") -> None:
         self._by_proven[bool(connection.tenant)].pop(connection, None)

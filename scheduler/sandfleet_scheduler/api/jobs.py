@@ -47,6 +47,7 @@ def _size(record: Record) -> int:
 async def _archived(context: Context, tenant: str, ids: list[str]) -> list[Record]:
     """As many as make a page."""
     records: list[Record] = []
+    size, turn = 0, current.get().turn
 
     async def read(job_id: str) -> None:
         nonlocal size
@@ -54,7 +55,6 @@ async def _archived(context: Context, tenant: str, ids: list[str]) -> list[Recor
             records.append(record := await context.records.archived(tenant, job_id))
             size += _size(record)
 
-    size, turn = 0, current.get().turn
     for start in range(0, len(ids), _ARCHIVED_AT_ONCE):
         if size >= PAGE_BYTES:
             break
