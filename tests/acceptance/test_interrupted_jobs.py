@@ -2,12 +2,15 @@
 
 import os
 import signal
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import pytest
 
+from sandfleet_workers import packages
 from tests.support.cluster import SMALL, Cluster, wait_for_output
+from tests.support.internet import need_network
 from tests.support.processes import scaled, wait_until
+from tests.support.templates import built
 
 SPINS = "echo started; while :; do :; done"
 
@@ -83,6 +86,30 @@ def test_a_vmm_that_crashes_fails_its_job_alone_and_one_that_is_killed_is_the_fl
     assert [each.outcome for each in killed.history] == ["fault", "succeeded"]
 
 
+@contextmanager
+def drained(cluster):
+    cluster.cli("drain", "host", check=True)
+    try:
+        yield
+    finally:
+        cluster.cli("drain", "host", "--undo", check=True)
+
+
+@pytest.mark.full
+def test_a_command_that_fails_after_a_drain_cut_its_connection_is_not_blamed(cluster, fleet):
+    need_network()
+    request = r"printf 'GET /nothing HTTP/1.1\r\nHost: x\r\n\r\n'; sleep 6000"
+    connected = f"mkfifo in; ({request}) > in & nc {packages.HOST} 80 < in"
+    command = f"[ $SANDFLEET_ATTEMPT = 2 ] && exit; {connected}; exit 3"
+    job = fleet.submit(command, network={"packages": ["pypi"]}, **SMALL)
+    wait_for_output(job, b"HTTP/1.1")
+    with drained(cluster):
+        wait_until(lambda: job.status().suspensions, "the job to be suspended", 120)
+    first, second = job.wait().history
+    assert (first.outcome, second.outcome) == ("fault", "succeeded")
+    assert "exited with 3 after a suspension that cut its connections" in first.reason
+
+
 def slow_to_copy(fleet, size, rate, **fields):
     """It is larger than the guest's cache for what is not yet written."""
     return fleet.submit("wc -c < data", files={"data": b"x" * size}, disk_rate=rate, **SMALL, **fields)
@@ -91,19 +118,24 @@ def slow_to_copy(fleet, size, rate, **fields):
 def test_a_drain_returns_a_job_that_is_copying_its_inputs_at_no_cost(cluster, fleet):
     job = slow_to_copy(fleet, 60 << 20, "1M", max_faults=0)
     wait_until(cluster.workers[0].vms, "its VM", 120)
-    cluster.cli("drain", "host", check=True)
-    try:
+    with drained(cluster):
         wait_until(lambda: job.status().history, "the job to be returned", 120)
         status = job.status()
         job.cancel()
-    finally:
-        cluster.cli("drain", "host", "--undo", check=True)
     assert (status.state, status.history[0].reason) == ("queued", "its worker stopped first")
 
 
 @pytest.mark.full
 def test_a_guest_that_stalls_the_copy_of_its_inputs_ends_its_own_job_only(cluster, fleet):
-    result = slow_to_copy(fleet, 100 << 20, "1K").wait()
+    result = slow_to_copy(fleet, 100 << 20, "8K").wait()
     assert (result.state, result.attempts) == ("errored", 1)
     assert result.reason.startswith("the command never ran: the guest ")
     assert cluster.worker_status("host")["state"] == "ready"
+
+
+@pytest.mark.full
+def test_a_template_that_does_not_start_errors_its_job_at_once(cluster, fleet, tmp_path):
+    built(cluster, "picky", tmp_path, "FROM base", "--start", '[ "$(nproc)" = 1 ]')
+    result = fleet.run("true", **{**SMALL, "template": "picky", "cpus": 2})
+    assert (result.state, result.attempts) == ("errored", 1)
+    assert "the command never ran: the template picky did not start" in result.reason
