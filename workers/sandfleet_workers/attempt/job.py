@@ -101,8 +101,8 @@ class JobAttempt(Attempt[JobSpec]):
                 vacate = None
         await self._tell(self._ledger.attempts.spare)
         if self._disturbed and outcome.state == "failed":
-            cause = "a suspension that cut its connections, or outlasted its minted secrets"
-            reason = _joined(outcome.reason, f"it exited with {outcome.exit_code} after {cause}")
+            event = "a suspension that cut its connections, or outlasted its minted secrets"
+            reason = _joined(outcome.reason, f"it exited with {outcome.exit_code} after {event}")
             outcome = Outcome(FAULT, reason, outcome.exit_code, anywhere=True)
         if outcome.state == "timed_out":
             with suppress(GuestLost):
