@@ -4,6 +4,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from sandfleet import Undelivered
 from tests.support.cluster import SMALL
 
 # All that a job writes names its attempt, so that nothing of an earlier one can pass for the result.
@@ -81,4 +82,7 @@ class Task:
 
 def _download(job):
     with tempfile.TemporaryDirectory() as folder:
-        return {Path(path).name: path.read_bytes() for path in job.download(folder)}
+        try:
+            return {Path(path).name: path.read_bytes() for path in job.download(folder)}
+        except Undelivered as error:  # reported with the rest of what is wrong
+            return error.undelivered
