@@ -206,7 +206,7 @@ def test_a_folder_keeps_its_modes_and_links_both_ways(box, tmp_path):
     (tmp_path / "tree/run").chmod(0o755)
     box.upload(tmp_path / "tree")
     box.exec("cd tree; ln -s /etc/passwd link; ln run twin; mkfifo pipe")
-    back = box.download("tree", tmp_path / "back")
+    back = box.download("tree", tmp_path / "back", outside_links=True)
     assert sorted(path.name for path in back.iterdir()) == ["empty", "link", "run", "twin"]
     assert ((back / "run").stat().st_mode & 0o777, (back / "link").readlink()) == (0o755, Path("/etc/passwd"))
 
