@@ -20,9 +20,9 @@ from .admission import describe_command, refuse_violation
 from .auth import Caller, Submitter, identify
 from .calls import current
 from .context import Context, Shared
-from .relay import Broken, NotHere, Unreachable
+from .relay import Broken, NotHere
 from .streams import streamed
-from .waking import running
+from .waking import running, unless_unreachable
 
 _KEEP_TRYING = 20.0
 _CHECK_TOKEN_EVERY = 10.0
@@ -114,19 +114,13 @@ class Reach:
             except (NotHere, Broken) as error:
                 failure = error
             context.check_open()
-            try:
+            with unless_unreachable(failure):
                 if time.monotonic() >= deadline:
                     raise Pending(f"sandbox {self.sandbox_id} is being frozen or moved; ask again")
                 stale = place
                 place = await running(
                     context, tenant, self.sandbox_id, stale=None if isinstance(failure, Broken) else stale
                 )
-            except Pending:
-                if isinstance(
-                    failure, Unreachable | Broken
-                ):  # clients would wait for ever on a wrong address
-                    raise Unavailable(str(failure)) from None
-                raise
             if place == stale:
                 await asyncio.sleep(pause := min(pause * 2, 1.0))
 
