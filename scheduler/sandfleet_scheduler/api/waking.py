@@ -2,8 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing, contextmanager
 
 from sandfleet._errors import Conflict, Pending, Unavailable
 from sandfleet_store.ledger.record import Record
@@ -63,19 +63,24 @@ async def wake(context: Context, record: Record, *, disk_only: bool = False) -> 
     return await sandboxes.wake(record, disk_only=disk_only, rescue_within=within)
 
 
+@contextmanager
+def unless_unreachable(failure: Exception | None) -> Iterator[None]:
+    """Clients repeat what is `Pending` without end, and would wait for ever on a wrong address."""
+    try:
+        yield
+    except Pending:
+        if isinstance(failure, Unreachable | Broken):
+            raise Unavailable(str(failure)) from None
+        raise
+
+
 async def resume(context: Context, tenant: str, sandbox_id: str, *, disk_only: bool) -> None:
     """Wait until it runs, be it frozen or lost. A start that a rescue of its disk undoes is repeated."""
     tried, started, silence = None, False, None
     async with aclosing(changes(context, tenant, sandbox_id)) as records:
         while True:
-            try:
+            with unless_unreachable(silence):
                 record = await anext(records)
-            except Pending:
-                if isinstance(
-                    silence, Unreachable | Broken
-                ):  # clients would wait for ever on a wrong address
-                    raise Unavailable(str(silence)) from None
-                raise
             if record.state != "lost":
                 check_usable(record)
             if place := place_of(record):
