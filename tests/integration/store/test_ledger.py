@@ -144,7 +144,10 @@ async def test_what_a_guest_can_cause_quarantines_a_host_only_when_several_tenan
 
 
 async def test_a_job_that_is_returned_uses_up_none_of_its_faults(ledger, attempt):
-    job, returned = await submit(ledger, max_faults=0), Outcome(FAULT, anywhere=True, returned=True)
+    job, returned = (
+        await submit(ledger, max_faults=0),
+        Outcome(FAULT, "stopped", anywhere=True, returned=True),
+    )
     states = [(await attempt(job, outcome)).state for outcome in (returned, returned, BROKEN)]
     assert states == ["queued", "queued", "errored"]
 
