@@ -102,9 +102,8 @@ class Masks:
 
 
 class MaskerState(NamedTuple):
-    context: bytes = b""  # the last bytes that are settled, without line breaks
+    context: bytes = b""  # the last bytes that are settled, without line breaks but the last
     held: bytes = b""  # what may be the start of a secret
-    line_start: int = 0  # where in `context` its last line begins
 
 
 class Masker:
@@ -208,12 +207,13 @@ class _Text:
     """`raw` is not shown yet. `flat` is that without line breaks, after `base` bytes that are."""
 
     def __init__(self, state: MaskerState, data: bytes) -> None:
-        self.raw, self.base = state.held + data, len(state.context)
-        self.flat = state.context + self.raw.translate(None, _BREAKS)
-        self._first_line_start = state.line_start
+        earlier, _, line = state.context.rpartition(b"\n")
+        self.raw, self.base = state.held + data, len(earlier) + len(line)
+        self.flat = earlier + line + self.raw.translate(None, _BREAKS)
+        self._first_line_start = len(earlier)
         last_break = max(map(self.raw.rfind, _BREAKS))
         after_it = len(self.raw) - last_break - 1
-        self.last_line_start = len(self.flat) - after_it if last_break >= 0 else state.line_start
+        self.last_line_start = len(self.flat) - after_it if last_break >= 0 else len(earlier)
 
     @cached_property
     def _lines(self) -> tuple[list[int], list[int]]:
@@ -237,5 +237,7 @@ class _Text:
         return in_flat[line] if in_raw[line] else self._first_line_start
 
     def state(self, settled: int, held: bytes, longest: int) -> MaskerState:
-        dropped = max(settled - longest, 0)
-        return MaskerState(self.flat[dropped:settled], held, max(self.line_start(settled) - dropped, 0))
+        start = max(settled - longest, 0)
+        line = max(self.line_start(settled), start)
+        earlier = self.flat[start:line] + b"\n" if line > start else b""
+        return MaskerState(earlier + self.flat[line:settled], held)
