@@ -25,11 +25,17 @@ def tls(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def cluster(tmp_path_factory, tls):
+def s3(tmp_path_factory):
+    with S3Server(tmp_path_factory.mktemp("s3")) as s3:
+        yield s3
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory, tls, s3):
     folder = tmp_path_factory.mktemp("tenants")
     limits = {"max_log": "1M", "max_artifacts": "1M", "max_artifact_files": 3}
     hooks = {"webhook_retries": "0.1,0.1", "webhook_ca_file": tls.ca}
-    with S3Server(folder / "s3") as s3, Cluster(folder, s3=s3, **limits, **hooks) as cluster:
+    with Cluster(folder, s3=s3, **limits, **hooks) as cluster:
         s3.wait_until_warm()
         with closing(s3.client()) as client:
             for key, body in OBJECTS.items():
@@ -91,10 +97,10 @@ def test_a_missing_input_errors_the_job_at_once(team, source):
     assert source in result.reason
 
 
-def test_a_continued_batch_runs_again_the_items_whose_s3_inputs_changed(cluster, team):
+def test_a_continued_batch_runs_again_the_items_whose_s3_inputs_changed(s3, team):
     def put(key, body):
-        with closing(cluster.s3.client()) as client:
-            client.put_object(Bucket=cluster.s3.bucket, Key=f"team/eval/{key}", Body=body)
+        with closing(s3.client()) as client:
+            client.put_object(Bucket=s3.bucket, Key=f"team/eval/{key}", Body=body)
 
     def run():
         sources = (
@@ -115,10 +121,10 @@ def test_a_continued_batch_runs_again_the_items_whose_s3_inputs_changed(cluster,
     assert second[1].id == first[1].id
 
 
-def test_a_tenant_that_fills_its_share_of_the_store_stops_only_itself(cluster, team):
+def test_a_tenant_that_fills_its_share_of_the_store_stops_only_itself(cluster, s3, team):
     def stored():
-        with closing(cluster.s3.client()) as client:
-            listed = client.list_objects_v2(Bucket=cluster.s3.bucket)["Contents"]
+        with closing(s3.client()) as client:
+            listed = client.list_objects_v2(Bucket=s3.bucket)["Contents"]
         size = sum(each["Size"] for each in listed if "/hoarder/" in each["Key"])
         assert cluster.call("GET", "/v1/tenants/hoarder")["stored_bytes"] == size
         return size
