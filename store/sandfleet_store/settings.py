@@ -62,7 +62,7 @@ class Settings(BaseSettings):
     max_body: Limit = 1
     max_upload: Limit = 4096
     client_timeout: Period = 75.0
-    replicas: Annotated[Count, Field(ge=0)] = 0
+    replicas: Annotated[Count, Field(ge=0)] | None = None
     retry_backoff: Duration = 1.0
     claim_within: Period = 3.0
     overtake_for: Duration = 10.0

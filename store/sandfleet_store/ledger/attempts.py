@@ -87,12 +87,12 @@ class Attempts:
         self._connection = connection
 
     async def claim(
-        self, job: str, attempt: int, lease: str, token: str, replicas: int = 0
+        self, job: str, attempt: int, lease: str, token: str, replicas: int | None = 0
     ) -> Claim[Any] | None:
         """None for a delivery that is stale or doubled."""
         asking = {"id": job, "attempt": attempt, "lease": lease, "token": token}
         found = await self._connection.run("claim", **asking)
-        if found and replicas and json.loads(found["spec"]).get("max_faults") == 0:
+        if found and replicas != 0 and json.loads(found["spec"]).get("max_faults") == 0:
             # A failover that lost this claim would start the job a second time.
             found = await self._connection.run_replicated(replicas, "claim", **asking)
         if found is None:

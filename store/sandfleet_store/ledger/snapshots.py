@@ -68,7 +68,7 @@ class Snapshots:
             )
         )
 
-    async def use_suspension(self, job: str, token: str, replicas: int = 0) -> bool:
+    async def use_suspension(self, job: str, token: str, replicas: int | None = 0) -> bool:
         """Call before a suspended job's VM runs on. False if the attempt is over."""
         return bool(await self._connection.run_replicated(replicas, "use_suspension", id=job, token=token))
 

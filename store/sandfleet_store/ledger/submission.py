@@ -27,7 +27,7 @@ class Terms:
 
     backoff: float = 1.0
     idempotency_window: float = 7 * 86400.0
-    replicas: int = 0
+    replicas: int | None = 0
     keep_snapshots: float = 7 * 86400.0
     keep_jobs: float = 30 * 86400.0
     keep_sandboxes: float = 30 * 86400.0

@@ -4,7 +4,7 @@ from contextlib import AsyncExitStack
 from functools import partial
 from typing import Any, TypeVar
 
-from sandfleet._results import NetworkDecision, Package
+from sandfleet._results import NetworkDecision, NetworkReport, Package
 from sandfleet_store.ledger.attempts import Claim
 from sandfleet_store.patience import background
 
@@ -38,6 +38,7 @@ class Egress:
             ca_seed=secrets.ca_seed,
             earlier_ca_seeds=secrets.earlier_ca_seeds,
             watch=self._note,
+            job=claim.job,
         )
         self._equip_within = _EQUIP_WITHIN * shop.fleet.settings.deadline_scale
         self._follow = partial(follow_brokered, shop.fleet, claim, secrets.opened, self._access.brokered)
@@ -66,17 +67,20 @@ class Egress:
         return self._gateway.variables()
 
     def save(self) -> bytes | None:
-        return self._gateway.save() if self._gateway else None
+        return self._gateway.save(self._report()) if self._gateway else None
 
     @property
     def traffic(self) -> int:
         return self._gateway.traffic if self._gateway else 0
 
     def report(self) -> dict[str, Any] | None:
+        return report.model_dump(exclude_defaults=True) if (report := self._report()) else None
+
+    def _report(self) -> NetworkReport | None:
         if not (report := self._gateway and self._gateway.report()):
             return None
         lists = {name: list(map(self._masked, getattr(report, name))) for name in ("decisions", "packages")}
-        return report.model_copy(update=lists).model_dump(exclude_defaults=True)
+        return report.model_copy(update=lists)
 
     def _note(self, entry: NetworkDecision | Package) -> None:
         if isinstance(entry, Package):
