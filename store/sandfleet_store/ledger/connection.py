@@ -21,6 +21,8 @@ FORMAT = 1
 # Redis is there, but cannot take a write for now: no memory, no disk, a long script, too few replicas.
 _REFUSALS = ("OOM", "maxmemory", "MISCONF", "BUSY", "NOREPLICAS", "READONLY", "UNBLOCKED")
 _REPLICA_WAIT_MS = 1500
+_MOST_LAG = 2  # seconds since a replica's last report, which it sends every second
+_COUNT_REPLICAS_EVERY = 1.0
 
 
 class LoginRefused(Unavailable):
@@ -59,6 +61,7 @@ class Connection:
     def __init__(self, url: str, timeout: float) -> None:
         self.name = redis_url.redact(url)
         self._redis: Any = redis_url.connect(url, timeout=timeout)
+        self._in_step, self._count_again_at = 0, 0.0
 
     @contextmanager
     def redis(self) -> Iterator[Any]:
@@ -83,15 +86,27 @@ class Connection:
                 reply = await redis.eval(text, 0, _arguments(arguments), *blobs)
         return json.loads(reply)
 
-    async def run_replicated(self, replicas: int, script: str, /, *blobs: str, **arguments: Any) -> Any:
-        """Like `run`, but return only once that many replicas have the change."""
+    async def run_replicated(
+        self, replicas: int | None, script: str, /, *blobs: str, **arguments: Any
+    ) -> Any:
+        """Like `run`, but return only once that many replicas have the change. None: all that are in step."""
+        if replicas is None:
+            replicas = await self._replicas_in_step()
         if not replicas:
             return await self.run(script, *blobs, **arguments)
-        with self.redis() as redis:
+        text, sha1 = _script(script)
+
+        async def send(command: str, body: str) -> Any:
             # WAIT covers only the writes of its own connection, hence the pipeline.
             pipeline = redis.pipeline(transaction=False)
-            pipeline.eval(_script(script)[0], 0, _arguments(arguments), *blobs)
-            reply, acknowledged = await pipeline.wait(replicas, _REPLICA_WAIT_MS).execute()
+            pipeline.execute_command(command, body, 0, _arguments(arguments), *blobs)
+            return await pipeline.wait(replicas, _REPLICA_WAIT_MS).execute()
+
+        with self.redis() as redis:
+            try:
+                reply, acknowledged = await send("EVALSHA", sha1)
+            except exceptions.NoScriptError:
+                reply, acknowledged = await send("EVAL", text)
         if acknowledged < replicas:
             raise Unavailable(
                 f"only {acknowledged} of {replicas} Redis replicas have the job, which may still run; "
@@ -133,16 +148,25 @@ class Connection:
 
     async def servers(self) -> list[str]:
         """`HOST:PORT` of the master that the sentinels name, and of its replicas. The URL names neither."""
+        replicas = [(each["ip"], each["port"]) for each in await self._replicas()]
+        master = getattr(self._redis.connection_pool, "master_address", None)
+        return [redis_url.address(each) for each in (master, *replicas) if each]
+
+    async def _replicas(self) -> list[dict[str, Any]]:
         with self.redis() as redis:
             try:
                 info = await redis.info("replication")
             except exceptions.ResponseError:  # this user may not ask
-                info = {}
-            master = getattr(redis.connection_pool, "master_address", None)
-        replicas = [
-            (each["ip"], each["port"]) for each in info.values() if isinstance(each, dict) and "ip" in each
-        ]
-        return [redis_url.address(each) for each in (master, *replicas) if each]
+                return []
+        return [each for each in info.values() if isinstance(each, dict) and "ip" in each]
+
+    async def _replicas_in_step(self) -> int:
+        """One that has stalled or is still loading is left out, or it would stop every submit."""
+        if time.monotonic() >= self._count_again_at:
+            online = [each for each in await self._replicas() if each.get("state") == "online"]
+            self._in_step = sum(each.get("lag", 0) <= _MOST_LAG for each in online)
+            self._count_again_at = time.monotonic() + _COUNT_REPLICAS_EVERY
+        return self._in_step
 
     async def close(self) -> None:
         await self._redis.aclose()

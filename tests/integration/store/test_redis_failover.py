@@ -6,12 +6,16 @@ from contextlib import asynccontextmanager
 import pytest
 
 from sandfleet._errors import Unavailable
+from sandfleet._spec import JobSpec
 from sandfleet_store import messages
-from sandfleet_store.ledger import Ledger
-from sandfleet_store.patience import background
+from sandfleet_store.ledger import Ledger, connection
+from sandfleet_store.ledger.submission import Submission, Terms
+from sandfleet_store.patience import background, patiently
+from sandfleet_store.settings import Settings
+from tests.support.faults import stalled
 from tests.support.ledger import submit
 from tests.support.processes import scaled
-from tests.support.redis import ForwardedPair
+from tests.support.redis import ForwardedPair, wait_for_replica
 from tests.support.stand_in import eventually
 
 
@@ -90,3 +94,21 @@ async def test_the_sender_of_messages_follows(pair):
         sender.close()
     with pair.new.client() as client:
         assert (client.llen("before"), client.llen("after")) == (1, 1)
+
+
+async def test_by_default_a_submit_waits_for_a_replica_only_while_it_is_in_step(pair, ledger, monkeypatch):
+    async def submit_once():
+        submission = Submission(JobSpec(command="true"), "base@1")
+        return await ledger.jobs.enter("default", submission, Terms(replicas=Settings().replicas))
+
+    monkeypatch.setattr(connection, "_MOST_LAG", 3600)  # however slow this machine is
+    wait_for_replica(pair.old)
+    with pair.new.client() as replica:
+        accepted = await patiently("the replica", submit_once)
+        assert replica.exists(f"sf:job:{accepted.id}")
+    with stalled(pair.new):
+        with pytest.raises(Unavailable, match="only 0 of 1 Redis replicas"):
+            await submit_once()
+        monkeypatch.undo()
+        async with asyncio.timeout(scaled(30)):
+            assert await patiently("the replica to fall behind", submit_once)

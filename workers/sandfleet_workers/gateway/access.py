@@ -39,6 +39,7 @@ class Access:
     ca_seed: bytes = field(repr=False)  # the same for a tenant on every host
     watch: Callable[[NetworkDecision | Package], None]  # told of each distinct one, once
     private_packages: Sequence[str] = ()  # the registries that it may read with this host's login
+    job: str = ""
     earlier_ca_seeds: Sequence[bytes] = field(default=(), repr=False)  # from before key rotations
 
     @cached_property

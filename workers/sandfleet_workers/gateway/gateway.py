@@ -92,7 +92,7 @@ class Gateway:
         self._listed = {host for host, _ in access.destinations} | {packages.HOST}
         self._book = names.AddressBook(state.names, state.cursor, lasting=self._listed)
         self._broken = state.connections
-        self._journal = Journal(access.watch)
+        self._journal = Journal(access.watch, state.report if state.job == access.job else None)
         rate = access.rate * 2**20 if access.rate else None
         self._sent, self._received = Meter(rate), Meter(rate)
         authority = cache(lambda: Authority(access.ca_seed, access.earlier_ca_seeds))
@@ -121,11 +121,16 @@ class Gateway:
     def _adds_trust(self) -> bool:
         return bool(self._access.network.allow and (self._shared.certificates or self._access.brokered))
 
-    def save(self) -> bytes:
-        known, connections = list(self._book.addresses.items()), list(self._connections.values())
-        return (
-            State(names=known, cursor=self._book.cursor, connections=connections).model_dump_json().encode()
+    def save(self, report: NetworkReport | None = None) -> bytes:
+        """`report` is this gateway's own, with its secrets masked."""
+        state = State(
+            names=list(self._book.addresses.items()),
+            cursor=self._book.cursor,
+            connections=list(self._connections.values()),
+            job=self._access.job,
+            report=report,
         )
+        return state.model_dump_json().encode()
 
     @property
     def traffic(self) -> int:

@@ -14,8 +14,12 @@ _Key = tuple[str, int | None, str | None]
 
 
 class Journal:
-    def __init__(self, watch: Callable[[NetworkDecision | Package], None]) -> None:
+    def __init__(
+        self, watch: Callable[[NetworkDecision | Package], None], earlier: NetworkReport | None = None
+    ) -> None:
+        """`earlier` is what the job had done before it was suspended."""
         self._watch = watch
+        self._earlier = earlier or NetworkReport()
         self._decisions: dict[bool, Counter[_Key]] = {False: Counter(), True: Counter()}
         self._packages: dict[bool, dict[str, Package]] = {False: {}, True: {}}
         self._overflowed: set[str] = set()
@@ -46,12 +50,9 @@ class Journal:
             self._watch(NetworkDecision(host="*", allowed=allowed, reason=f"further {what} are not recorded"))
 
     def report(self, sent: int, received: int) -> NetworkReport | None:
-        denied, allowed = (
-            [_decision(key, kind, count) for key, count in self._decisions[kind].items()]
-            for kind in (False, True)
-        )
-        refused, served = self._packages[False].values(), self._packages[True].values()
-        entries: list[NetworkDecision | Package] = [*denied, *refused, *allowed, *served]
+        earlier = self._earlier
+        sent, received = sent + earlier.sent, received + earlier.received
+        entries = [*self._entries(allowed=False), *self._entries(allowed=True)]
         if not entries and not sent:
             return None
         kept, room = [], _REPORT_SIZE
@@ -64,8 +65,18 @@ class Journal:
             packages=[entry for entry in kept if isinstance(entry, Package)],
             sent=sent,
             received=received,
-            truncated=bool(self._overflowed) or len(kept) < len(entries),
+            truncated=earlier.truncated or bool(self._overflowed) or len(kept) < len(entries),
         )
+
+    def _entries(self, *, allowed: bool) -> list[NetworkDecision | Package]:
+        before = (each for each in self._earlier.decisions if each.allowed == allowed)
+        counts = Counter({(each.host, each.port, each.reason): each.count for each in before})
+        counts.update(self._decisions[allowed])
+        packages = {
+            each.model_dump_json(): each for each in self._earlier.packages if allowed != bool(each.denied)
+        }
+        packages |= self._packages[allowed]
+        return [*(_decision(key, allowed, count) for key, count in counts.items()), *packages.values()]
 
 
 def _decision(key: _Key, allowed: bool, count: int) -> NetworkDecision:

@@ -5,6 +5,7 @@ from typing import Literal, Self
 from pydantic import BaseModel, ValidationError
 
 from sandfleet._errors import HostError
+from sandfleet._results import NetworkReport
 
 
 class State(BaseModel):
@@ -12,6 +13,8 @@ class State(BaseModel):
     names: list[tuple[str, str]] = []  # each with its made-up address
     cursor: int = 0
     connections: list[tuple[str, int, int]] = []  # the address and port connected to, and the guest's port
+    job: str = ""
+    report: NetworkReport | None = None  # that job's so far, which goes on if the same job resumes
 
     @classmethod
     def load(cls, saved: bytes) -> Self:
