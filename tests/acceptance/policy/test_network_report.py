@@ -9,7 +9,7 @@ until wget -qO /dev/null http://late.test/; do sleep 0.2; done
 
 
 def test_a_result_has_its_traffic_from_before_a_suspension_and_none_of_a_parents(cluster, fleet, internet):
-    fields = {"network": {"allow": ["a.test", "late.test"]}, "priority": "low", "after": "freeze"}
+    fields = {"network": {"allow": ["a.test", "late.test"]}, "preemptible": True, "after": "freeze"}
     job = running(fleet, UNTIL_LATE_RESOLVES, **fields)
     drain(cluster, cluster.workers[0])
     try:
