@@ -4,6 +4,7 @@ import base64
 import json
 import re
 from bisect import bisect_right
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
@@ -25,6 +26,7 @@ _PUBLIC = re.compile(r"-----[A-Z0-9 ]+-----|https?://[^@?]*")
 _SHORT_START = 12
 _MOST_HELD = 256 * 1024
 _MOST_CANDIDATES = 64
+_MOST_LATER = 4
 _INDEXED_FROM = 200  # fewer needles are found sooner one by one
 
 
@@ -67,15 +69,26 @@ def _pieces(value: str) -> Iterator[str]:
         yield from (line for line in lines if len(line) >= _SHORTEST_PIECE and not _PUBLIC.fullmatch(line))
 
 
+def _flat_forms(value: str) -> set[tuple[bytes, bool]]:
+    forms = {*_forms(value), *(_forms(value.strip()) if value != value.strip() else ())}
+    forms.update((piece.encode(errors="replace"), _may_be_wrapped(piece)) for piece in _pieces(value))
+    return {(form.translate(None, _BREAKS), wrapped) for form, wrapped in forms}
+
+
 class Masks:
     """All the forms of some secrets, without their line breaks."""
 
     def __init__(self, values: Iterable[str] = ()) -> None:
-        forms = set[tuple[bytes, bool]]()
-        for value in values:
-            forms.update(_forms(value), _forms(value.strip()) if value != value.strip() else ())
-            forms.update((piece.encode(errors="replace"), _may_be_wrapped(piece)) for piece in _pieces(value))
-        flat = {(form.translate(None, _BREAKS), wrapped) for form, wrapped in forms}
+        self._first = {form for value in values for form in _flat_forms(value)}
+        self._later: dict[str, deque[str]] = {}
+        self._index(self._first)
+
+    def add(self, name: str, value: str) -> None:
+        """Mask a secret's new value too, also in streams that are open. Its last few are remembered."""
+        self._later.setdefault(name, deque(maxlen=_MOST_LATER)).append(value)
+        self._index(self._first.union(*(_flat_forms(each) for last in self._later.values() for each in last)))
+
+    def _index(self, flat: set[tuple[bytes, bool]]) -> None:
         self.needles = sorted({form for form, _ in flat if len(form) >= _SHORTEST_FORM})
         self.wrapped = {form for form, wrapped in flat if wrapped}
         self.longest = max(map(len, self.needles), default=0)

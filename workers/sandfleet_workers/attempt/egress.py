@@ -41,7 +41,9 @@ class Egress:
             job=claim.job,
         )
         self._equip_within = _EQUIP_WITHIN * shop.fleet.settings.deadline_scale
-        self._follow = partial(follow_brokered, shop.fleet, claim, secrets.opened, self._access.brokered)
+        self._follow = partial(
+            follow_brokered, shop.fleet, claim, secrets.opened, self._access.brokered, masks
+        )
         self._open = AsyncExitStack()
         self._gateway: Gateway | None = None
 
