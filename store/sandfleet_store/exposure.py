@@ -33,23 +33,24 @@ class Values:
     def delivered(self, name: str) -> bool:
         return name in self.stored and not self.stored[name].secret.hosts
 
-    def objection(self, name: str, digest: str | None, template: str) -> str | None:
-        """Why a VM of this template may not have that value. With no `digest`, any value is meant."""
+    def objection(self, name: str, digest: str, template: str) -> str | None:
+        """Why a VM of this template may not have that value."""
         if name not in self.stored:
             return f"the secret {name}, which has been removed or has expired"
-        if digest and digest != self.digest(name, int(digest.partition(".")[0])):
+        if digest != self.digest(name, int(digest.partition(".")[0])):
             return f"a value of the secret {name} that has been replaced"
-        if digest and not self.delivered(name):
+        if not self.delivered(name):
             return f"the secret {name}, which is now brokered"
-        if self.delivered(name) and policy.misuse(self.stored[name].secret, template):
+        if policy.misuse(self.stored[name].secret, template):
             return f"the secret {name}, which is no longer for the template {template}"
         return None
 
     def closed_by(self, grant: Grant, template: str) -> str | None:
-        """What the memory with this grant holds and may not. Release 0.1.0 recorded only names."""
-        held: Mapping[str, str | None] = (
-            dict.fromkeys(grant.secrets) if grant.in_memory is None else grant.in_memory
-        )
+        """What the memory with this grant holds and may not.
+
+        A grant of release 0.1.0 does not say which of its secrets were brokered, so only a worker can tell.
+        """
+        held = grant.in_memory or {}
         return next(filter(None, (self.objection(name, held[name], template) for name in held)), None)
 
 
@@ -66,11 +67,9 @@ async def closed_between(grants: Grants, tenant: str, name: str, old: Values, ne
         return []
     closed, last = [], old.digest(name)
     async for memory in grants.memories(tenant):
-        grant = memory.grant
-        digest = (dict.fromkeys(grant.secrets, last) if grant.in_memory is None else grant.in_memory).get(
-            name
-        )
-        was, now = (digest and values.objection(name, digest, memory.template) for values in (old, new))
-        if now and not was:
+        held = memory.grant.in_memory
+        if not (digest := (dict.fromkeys(memory.grant.secrets, last) if held is None else held).get(name)):
+            continue
+        if new.objection(name, digest, memory.template) and not old.objection(name, digest, memory.template):
             closed.append(Closed(source=memory.source, snapshot=memory.snapshot))
     return list({(each.source, each.snapshot): each for each in closed}.values())

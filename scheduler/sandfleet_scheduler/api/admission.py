@@ -37,8 +37,8 @@ async def judge(
     if parent and (cause := policy.widening(spec, parent)):
         raise Forbidden(cause)
     await _check_secrets(context, tenant.name, spec, template)
-    if snapshot and parent and parent.secrets and not spec.disk_only:
-        values = await context.fleet.values(tenant.name, parent.secrets)
+    if snapshot and parent and parent.in_memory and not spec.disk_only:
+        values = await context.fleet.values(tenant.name, list(parent.in_memory))
         if cause := values.closed_by(parent, template):
             raise Forbidden(exposure.refusal(spec.from_, cause))
     held_by = await _unreleased(context, spec, parent)

@@ -24,16 +24,18 @@ def test_a_frozen_jobs_memory_closes_with_its_secret_and_its_files_stay_open(clu
         fleet.submit(FIND, from_=parent.id)
     assert fleet.run(FIND, from_=parent.id, disk_only=True).stdout == b"kept\n0\n"
 
+    def is_refused():
+        child = fleet.run(FIND, from_=parent.id)
+        return (child.state, child.stdout) == ("cancelled", b"") and "the secret KEY" in child.reason
+
     # As release 0.1.0 stored it, with only the name. The worker finds the value in the host's state.
     with cluster.redis.client() as redis:
         redis.hset(f"sf:snapshot:{parent.snapshot}", "grant", json.dumps({"secrets": ["KEY"]}))
-    with pytest.raises(Forbidden, match="the secret KEY"):
-        fleet.submit(FIND, from_=parent.id)
+    assert is_refused()
     fleet.set_secret("KEY", "first-value")
     assert fleet.run(FIND, from_=parent.id).stdout == b"kept\n16\n"
     assert [each.snapshot for each in fleet.set_secret("KEY", "second-value").closed] == [parent.snapshot]
-    refused = fleet.run(FIND, from_=parent.id)
-    assert (refused.state, refused.stdout, "the secret KEY" in refused.reason) == ("cancelled", b"", True)
+    assert is_refused()
 
 
 def test_a_sandbox_with_an_old_value_neither_forks_nor_resumes_but_boots_its_files(fleet):

@@ -18,6 +18,7 @@ from sandfleet_store.ledger.attempts import Claim
 from sandfleet_store.patience import for_ever
 
 from ..gateway import Brokered
+from ..masking import Masks
 
 _MINT_WITHIN = 30.0
 _FOLLOW_EVERY = 2.0
@@ -67,7 +68,7 @@ async def open_secrets(
 
 
 async def follow_brokered(
-    fleet: Fleet, claim: Claim[Any], opened: Sequence[Opened], brokered: Sequence[Brokered]
+    fleet: Fleet, claim: Claim[Any], opened: Sequence[Opened], brokered: Sequence[Brokered], masks: Masks
 ) -> None:
     """Until cancelled, give the gateway each one's present value, or none if it may no longer have one."""
     first = {each.secret.name: each for each in opened}
@@ -80,8 +81,9 @@ async def follow_brokered(
             was, now = first[each.name], found.get(each.name)
             if not (now and _still_serves(now.secret, was.secret, claim.template)):
                 each.value = each.placeholder
-            else:
-                each.value = was.value if now.secret.minter else now.value(keyring)
+            elif (value := was.value if now.secret.minter else now.value(keyring)) != each.value:
+                masks.add(each.name, value)
+                each.value = value
 
     await for_ever("reading brokered secrets", look, longest_pause=_FOLLOW_EVERY)
 

@@ -3,12 +3,16 @@
 import json
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 
 from sandfleet_store.ledger.attempts import Outcome, Report
+from sandfleet_store.patience import background
 from sandfleet_workers.attempt.clearance import clear_to_start
-from sandfleet_workers.attempt.secrets import Refused
+from sandfleet_workers.attempt.secrets import Refused, follow_brokered
+from sandfleet_workers.gateway import Brokered
+from sandfleet_workers.masking import Masker, Masks
 from tests.support.stand_in import eventually
 
 VALUE = {"value": "first-value"}
@@ -124,6 +128,39 @@ async def test_a_brokered_secret_was_never_in_memory(bench):
     parent = await bench.frozen(secrets=["KEY"], network={"allow": ["api.test"]})
     assert await bench.remove() == []
     await bench.frozen(**{"from": parent["source"]})
+
+
+async def test_a_snapshot_of_the_first_release_is_closed_only_by_the_values_that_its_guest_had(bench):
+    await bench.set()
+    await bench.set("BROKERED", BROKERED | {"value": "never-in-the-guest"})
+    parent = await bench.frozen(secrets=["KEY", "BROKERED"], network={"allow": ["api.test"]})
+    with bench.ledger.connection.redis() as redis:
+        await redis.hset(f"sf:snapshot:{parent['snapshot']}", "grant", '{"secrets": ["BROKERED", "KEY"]}')
+    state = AsyncMock(return_value=json.dumps({"format": 1, "masked": [VALUE["value"]]}))
+    bench.shop.shelf = Mock(fetch=AsyncMock(return_value=Mock(host_state=state)))
+
+    assert await bench.remove("BROKERED") == []
+    child = await bench.frozen(**{"from": parent["source"]})
+    assert await bench.remove() == [parent, child]
+    with pytest.raises(Refused, match=r"KEY that has been removed.*disk_only"):
+        await bench.start(await bench.api.submit(**{"from": parent["source"]}))
+
+
+async def test_a_brokered_secrets_new_value_is_masked_in_output_that_is_under_way(bench):
+    await bench.set(body=BROKERED)
+    attempt = await bench.start(await bench.api.submit(secrets=["KEY"], network={"allow": ["api.test"]}))
+    brokered = Brokered("KEY", "placeholder", VALUE["value"], ("api.test",))
+    masker = Masker(masks := Masks([brokered.value]))
+    assert masker.feed(b"second-value\n") == b"second-value\n"
+
+    async def is_sent():
+        return brokered.value == "second-value"
+
+    following = follow_brokered(bench.shop.fleet, attempt.claim, attempt.secrets.opened, [brokered], masks)
+    async with background(following):
+        await bench.set(body=BROKERED | {"value": "second-value"})
+        await eventually(is_sent)
+    assert masker.feed(b"first-value second-value\n") == b"*** ***\n"
 
 
 async def test_a_minted_value_is_open_for_as_long_as_its_minter_is_bound(bench, operator):
