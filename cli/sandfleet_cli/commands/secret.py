@@ -134,6 +134,7 @@ def rotate(
     report(vars(done) | {"overlap_ends": done.overlap_ends.isoformat()}, summary, json)
     if done.damaged:
         raise HostError(
-            f"{len(done.damaged)} objects keep their old key. No snapshot of this fleet can use them, "
-            "so delete them unless you mean to recover them:\n" + "\n".join(done.damaged[:20])
+            f"{len(done.damaged)} objects keep their old key. Run this again, in case a read went wrong. "
+            "No snapshot can use those that stay listed, so delete them unless you mean to recover them:\n"
+            + "\n".join(done.damaged[:20])
         )
