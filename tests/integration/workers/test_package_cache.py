@@ -13,6 +13,7 @@ from sandfleet_workers.packages.errors import Denied
 from sandfleet_workers.packages.rules import Ruling
 from sandfleet_workers.packages.upstream import Guard
 from sandfleet_workers.survey import Survey
+from sandfleet_workers.vm.space import OldestFirst
 from tests.support.registries import SUITE, Registries, sha256
 
 WHEEL = "/_pypi/files/tiny/tiny-1.0-py3-none-any.whl"
@@ -114,6 +115,16 @@ async def test_npm_and_apt_files_are_ruled_by_their_true_version(connect, regist
     for path in ("/tiny/-/tiny-1.0.0.tgz", "/_apt/debian/pool/main/tiny_1.0_all.deb"):
         assert (await guest.get(path)).status_code == 403
     assert not any(path.endswith((".tgz", ".deb")) for path, _ in registries.requests)
+
+
+async def test_apt_installs_though_the_cache_has_yielded_its_files_since_the_update(
+    connect, registries, tmp_path
+):
+    registries.add_deb("tiny", "1.0")
+    guest = await connect()
+    assert (await guest.get(f"/_apt/debian/dists/{SUITE}/Release")).is_success
+    assert OldestFirst(tmp_path / "cache").delete(1 << 30)
+    assert (await guest.get("/_apt/debian/pool/main/tiny_1.0_all.deb")).status_code == 200
 
 
 async def test_the_cache_stays_within_its_size(connect, registries, tmp_path):

@@ -221,7 +221,8 @@ async def test_caches_yield_in_order_and_only_as_far_as_the_disk_needs(tmp_path,
     assert await left_after(1) == (2, ["draft-1", "new", "old"])
     assert await left_after(3) == (1, ["draft-1", "new"])
     assert (await left_after(100), last_resorts) == ((1, ["draft-1"]), [])
-    await left_after(1000)
+    (packages / "in-use").write_bytes(b"an index")
+    assert await left_after(1000) == (1, ["draft-1", "in-use"])
     assert last_resorts
 
 

@@ -86,7 +86,7 @@ class _Archive:
         """A request names no suite, so those that guests have asked for are searched, the latest first."""
         assert wanted.file
         trouble: Failure | None = None
-        for suite in _suites(self.shared.store, self.upstream):
+        for suite in self._suites():
             try:
                 for listing in _packages_for(wanted.file, await self._lists(suite)):
                     with await self._catalogue(listing) as catalogue:
@@ -108,21 +108,30 @@ class _Archive:
             stored = await self.shared.indexes.open(self.upstream, f"dists/{suite}/{name}", kind)
         except Unavailable:
             # We may have only Release, which apt takes only once it is told that the others do not exist.
-            if name != "Release" and suite in _suites(self.shared.store, self.upstream):
+            if name != "Release" and suite in self._suites():
                 with await self.shared.indexes.open(self.upstream, f"dists/{suite}/Release", kind):
                     raise Missing("this suite has only Release") from None
             raise
         with stored:
             data = await off_loop(stored.read)
-        if suite not in _suites(self.shared.store, self.upstream)[:4]:
+        if suite not in self._suites()[:4]:
             self._remember(suite)
         return Page("text/plain", stored, iter([data]))
 
+    def _suites(self) -> list[str]:
+        """In memory too, as the cache may yield its files between an `apt-get update` and the install."""
+        known, key = self.shared.apt_suites, self.upstream.key
+        if key not in known and (stored := self.shared.store.open(f"suites {key}")):
+            with stored:
+                known[key] = stored.read().decode().split()
+        return known.get(key, [])
+
     def _remember(self, suite: str) -> None:
         # On the event loop, so that two guests cannot lose each other's suite. It is small and rare.
-        suites = dict.fromkeys([suite, *_suites(self.shared.store, self.upstream)])
+        suites = list(dict.fromkeys([suite, *self._suites()]))[:_SUITES]
+        self.shared.apt_suites[self.upstream.key] = suites
         with self.shared.store.draft() as draft:
-            draft.write(" ".join(list(suites)[:_SUITES]).encode())
+            draft.write(" ".join(suites).encode())
             draft.keep(f"suites {self.upstream.key}", {})
 
     async def _lists(self, suite: str) -> dict[str, File]:
@@ -162,13 +171,6 @@ class _Archive:
         if stored := self.shared.store.open(key):
             return stored
         raise Unavailable("the cache is too small to keep an index; raise SANDFLEET_PACKAGE_CACHE")
-
-
-def _suites(store: Store, upstream: Upstream) -> list[str]:
-    if not (stored := store.open(f"suites {upstream.key}")):
-        return []
-    with stored:
-        return stored.read().decode().split()
 
 
 def _packages_for(path: str, lists: dict[str, File]) -> Iterator[File]:

@@ -58,6 +58,7 @@ class Shared:
         if settings.package_cache <= settings.max_package:
             limit = Limit(settings.package_cache * MIB, "the worker's package_cache")
         self.downloads = Downloads(store, limit)
+        self.apt_suites: dict[str, list[str]] = {}  # by upstream, those that guests have asked for
         self._settings, self._survey = settings, survey
         self._upstreams: dict[str, dict[str, _Upstreams]] = {}
         self._failures: dict[str, tuple[float, str]] = {}

@@ -3,8 +3,10 @@
 import asyncio
 import contextlib
 import fcntl
+import math
 import os
 import shutil
+import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
@@ -16,6 +18,7 @@ _LOOK_EVERY = 0.25
 # A twentieth of the disk stays free, within these bounds.
 _LEAST, _MOST = 256 * MIB, 4096 * MIB
 _LAST_RESORT = 128 * MIB
+_IN_USE_FOR = 10.0  # or an index could go between its download and the request that waits for it
 
 CACHES = _PARTS, _PACKAGES, _BASES = "worker/machines/parts", "worker/packages", "worker/machines/bases"
 """In a worker's home. What is not stored yet has hard links elsewhere, so deleting these loses nothing."""
@@ -76,14 +79,14 @@ class OldestFirst:
         self._folder = folder
 
     async def shrink(self, size: int) -> bool:
-        return await in_bulk(self.delete, size)
+        return await in_bulk(self.delete, size, time.time() - _IN_USE_FOR)
 
-    def delete(self, size: int) -> bool:
+    def delete(self, size: int, used_before: float = math.inf) -> bool:
         found, freed = [], 0
         for path in self._folder.rglob("*"):
             with contextlib.suppress(FileNotFoundError):
-                if path.is_file() and not path.name.startswith("draft"):
-                    status = path.stat()
+                status = path.stat()
+                if path.is_file() and not path.name.startswith("draft") and status.st_mtime < used_before:
                     found.append((status.st_mtime_ns, status.st_blocks * 512, path))
         for _, space, path in sorted(found):
             path.unlink(missing_ok=True)
