@@ -123,6 +123,7 @@ def _connection_options(timeout: float) -> dict[str, Any]:
         "socket_timeout": max(timeout, _SHORTEST_READ_TIMEOUT),
         "health_check_interval": _IDLE_BEFORE_PING,
         "protocol": 2,
+        "driver_info": None,  # after a stall, a ping between the two commands that send it gets their reply
     }
 
 
