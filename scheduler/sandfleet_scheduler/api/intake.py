@@ -10,7 +10,7 @@ from sandfleet._errors import InvalidRequest, RateLimited, Unauthorized, Unavail
 from sandfleet_store import thread_time
 
 from .auth import Caller, identify
-from .calls import Call, current
+from .calls import Call, HungUp, current
 from .context import Context
 
 _BEARER = re.compile(r"bearer +(\S+) *", re.IGNORECASE)
@@ -60,8 +60,10 @@ class Intake:
         if scope["path"].startswith("/v1"):
             bearer = _BEARER.fullmatch(Request(scope).headers.get("authorization", ""))
             try:
-                scope["caller"] = await self._admit(call, bearer[1] if bearer else None)
-            except RateLimited:
+                scope["caller"] = await self._admit(
+                    call, bearer[1] if bearer else None, only_reads=scope["method"] == "GET"
+                )
+            except (RateLimited, HungUp):
                 raise
             except Unavailable:
                 raise Unavailable("Redis is unreachable") from None  # its address is not for strangers
@@ -70,13 +72,15 @@ class Intake:
             raise InvalidRequest(f"a request may have {_MOST_PARAMETERS} parameters")
         await self._app(scope, call.receive, call.send)
 
-    async def _admit(self, call: Call, token: str | None) -> Caller:
+    async def _admit(self, call: Call, token: str | None, *, only_reads: bool) -> Caller:
         """A token that was seen before is limited first and checked then, so a flood never reaches Redis."""
         limits = self._context.limits
         expected = limits.expected(token)
         await limits.refresh(expected)
         call.admit(expected)
         await call.turn.take()
+        if call.gone and only_reads:
+            raise HungUp("the client has hung up")
         try:
             caller = await identify(self._context, token)
         except Unauthorized:

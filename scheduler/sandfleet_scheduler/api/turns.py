@@ -1,7 +1,8 @@
-"""Tenants take turns at the server's one event loop, by the CPU time that their calls use.
+"""Tenants take turns at the server's one event loop, by the time for which their calls hold it.
 
 A call waits for its turn only where it holds nothing that others need, such as a connection to Redis: at its
-start, after a wait, and between the pieces of a body. Its time is measured at every step.
+start, after a wait, and between the pieces of a body. Each step is timed by the clock, since on a host
+that is short of CPUs it keeps others waiting for far longer than its CPU time.
 """
 
 import asyncio
@@ -17,8 +18,8 @@ T = TypeVar("T")
 # A tenant's calls that run at once. This keeps it from taking all connections to Redis and the object store.
 _AT_ONCE_ALONE, _AT_ONCE_SHARING = 32, 8
 _PRESENT_FOR = 30.0  # after a tenant's last turn, others still leave time for it
-_BURST = 0.05  # CPU seconds that a tenant can save up
-_SLICE = 0.002  # CPU seconds after which a call lets others go first
+_BURST = 0.05  # seconds that a tenant can save up
+_SLICE = 0.002  # seconds after which a call lets others go first
 _LONGEST_TURN = 0.1  # a call that takes longer is waiting for something, so the next may start
 
 
@@ -136,11 +137,11 @@ class Turn:
 
     @types.coroutine
     def measure(self, coroutine: Coroutine[Any, Any, T]) -> Generator[Any, Any, T]:
-        """Await `coroutine`, and charge the CPU time of each of its steps."""
+        """Await `coroutine`, and charge the time of each of its steps."""
         resume: Callable[[Any], Any] = coroutine.send
         value: Any = None
         while True:
-            self._step_began = time.thread_time()
+            self._step_began = time.monotonic()
             try:
                 awaited = resume(value)
             except StopIteration as stop:
@@ -158,7 +159,7 @@ class Turn:
         while self.in_threads:
             self._charge(self.in_threads.pop())
         if self._step_began is not None:
-            began, self._step_began = self._step_began, time.thread_time()
+            began, self._step_began = self._step_began, time.monotonic()
             self._charge(self._step_began - began)
 
     def _charge(self, seconds: float) -> None:

@@ -39,7 +39,7 @@ async def fleet(redis, tmp_path, monkeypatch):
         "store_url": (tmp_path / "store").as_uri(),
         "fleet_key": secrets.token_hex(32),
     }
-    async with open_fleet(Settings.load(**given)) as fleet:
+    async with open_fleet(Settings.load(allow_lossy_redis=True, **given)) as fleet:
         yield fleet
 
 

@@ -52,7 +52,7 @@ class Simulation(asyncio.SelectorEventLoop):
 def simulate(monkeypatch):
     def run(scenario):
         loop, shared = Simulation(), Turns()
-        monkeypatch.setattr(turns, "time", SimpleNamespace(monotonic=loop.time, thread_time=lambda: loop.cpu))
+        monkeypatch.setattr(turns, "time", SimpleNamespace(monotonic=loop.time))
         try:
             return loop.run_until_complete(scenario(loop, Account(shared), Account(shared)))
         finally:
