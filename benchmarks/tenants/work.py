@@ -12,6 +12,7 @@ from pathlib import Path
 
 import httpx
 
+from benchmarks.suite.meters import cpu_ms
 from sandfleet import Client, QuotaExceeded, TooLarge, _batches
 from sandfleet._batch_models import BatchSpec
 from sandfleet._transport import finish
@@ -115,25 +116,34 @@ class Work:
         """Jobs whose VMM crashes."""
         states = Counter()
         for _ in range(4):  # more than `quarantine_after`
-            job = self._client.submit("echo up; sleep 3600", **SMALL | {"memory": _CRASHED_MEMORY})
+            job = self._client.submit("echo up; while :; do :; done", **SMALL | {"memory": _CRASHED_MEMORY})
             _until(lambda job=job: any(chunk.stream == "stdout" for chunk in job.logs()))
-            vmm = self._oldest_vmm(_CRASHED_MEMORY)
-            for number in (signal.SIGSEGV, signal.SIGBUS):  # in its jail, it gets only one that it handles
-                with suppress(ProcessLookupError):
-                    os.kill(vmm, number)
-            states[_ended(job).state] += 1
+            while not (status := job.status()).done:
+                self._crash_running_vmm()
+            states[status.state] += 1
         [worker] = self.target.as_operator("GET", "/workers")["workers"]
         right = (states["failed"], worker["state"]) == (4, "ready")
         return right, f"{states['failed']} of 4 failed, and the worker is {worker['state']}"
 
-    def _oldest_vmm(self, memory):
-        """A younger one waits in the pool."""
-        born = {}
-        for pid in vms_in(self.target.worker_home):
-            with suppress(OSError):
-                if f"\0-m\0{memory}".encode() in Path(f"/proc/{pid}/cmdline").read_bytes():
-                    born[pid] = int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[19])
-        return min(born, key=born.get)
+    def _crash_running_vmm(self):
+        """The others of its size are paused in the pool."""
+        with suppress(OSError):  # one has just ended
+            size = f"\0-m\0{_CRASHED_MEMORY}M".encode()
+            vmms = (
+                pid
+                for pid in vms_in(self.target.worker_home)
+                if size in Path(f"/proc/{pid}/cmdline").read_bytes()
+            )
+            before = {pid: cpu_ms(pid) for pid in vmms}
+            time.sleep(0.3)
+            used, vmm = max(((cpu_ms(pid) - earlier, pid) for pid, earlier in before.items()), default=(0, 0))
+            if used > 10:
+                for number in (
+                    signal.SIGSEGV,
+                    signal.SIGBUS,
+                ):  # in its jail, it gets only one that it handles
+                    os.kill(vmm, number)
+        time.sleep(0.5)
 
     def stalled_input(self):
         """A guest that stalls the copy of its input."""
