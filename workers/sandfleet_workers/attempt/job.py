@@ -22,6 +22,7 @@ from .artifacts import Artifacts
 from .attempt import Attempt, Orders
 from .blame import is_crash
 from .command import KILL_GRACE, Command
+from .first_checkouts import refuse_unlisted_checkout
 from .host_state import CommandState
 from .inputs import Inputs
 from .output import Output
@@ -31,10 +32,6 @@ log = structlog.get_logger()
 
 _SUSPENDED = Outcome("suspended")
 _RETURNED = Outcome(FAULT, "its worker stopped first", anywhere=True, returned=True)
-_UNLISTED = (
-    "release 0.1.0 froze this VM or an ancestor, and kept no list of its checkout. Files that this checkout "
-    "lacks may remain; run the earlier stage again to be rid of them"
-)
 # A guest that trickles its artifacts must not keep its VM for ever.
 _COLLECT_WITHIN = 900.0
 
@@ -129,7 +126,8 @@ class JobAttempt(Attempt[JobSpec]):
                 guest.process(saved.number, stdin=inputs.stdin(saved.input_offset)), saved.seconds_left
             )
         if inputs.has_checkout and not self._state.lists_checkouts:
-            self._notice(_UNLISTED)
+            await refuse_unlisted_checkout(self._shop.fleet, self._claim.tenant, spec.from_)
+            self._state.lists_checkouts = guest.replaces_checkouts
         with self._phase("inputs"):
             await inputs.copy_in()
         self._begun = True
