@@ -68,7 +68,7 @@ def write_junit(path: Path, suite: str, plan: Plan, results: Results, counts: Ma
 
 
 def summary(plan: Plan, results: Results, runner: Runner, seconds: float) -> dict[str, Any]:
-    # A job that the fleet failed on, or that was cancelled, says nothing about its line.
+    # A job that errored or was cancelled says nothing about its line.
     graded = runner.complete and not (runner.counts["errored"] or runner.counts["cancelled"])
     passed = (results.outcome_of(item.job_id) == "succeeded" for item in plan.in_order())
     return {

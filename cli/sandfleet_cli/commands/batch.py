@@ -43,7 +43,7 @@ def batch(
         int | None, typer.Option(min=1, metavar="N", help="The most jobs at once. Default: no limit.")
     ] = None,
     max_errors: Annotated[
-        int, typer.Option(min=0, metavar="N", help="Stop when the fleet has failed on N jobs; 0 for never.")
+        int, typer.Option(min=0, metavar="N", help="Stop when N jobs have ended `errored`; 0 for never.")
     ] = 10,
     name: Annotated[
         str | None,
@@ -163,7 +163,7 @@ def _conclude(runner: Runner, report: dict[str, Any]) -> None:
         why = f"the batch ended early, as {runner.batch.reason}; " if runner.batch.reason else ""
         notice(f"{why}the same command runs the remaining {_jobs(left + runner.counts['errored'])}")
     elif errored := runner.counts["errored"]:
-        notice(f"the fleet failed on {_jobs(errored)}, which the same command runs again")
+        notice(f"{_jobs(errored)} errored, which the same command runs again; see `reason` in the results")
 
 
 @commands.command(epilog="Example: sandfleet batches --limit 5")

@@ -31,7 +31,7 @@ async def clear_to_start(shop: Workshop, claim: Claim[Any]) -> Secrets:
         grants = shop.fleet.ledger.grants
         kept = await patiently("keeping a snapshot", lambda: grants.keep_suspension(claim.job, claim.token))
         raise Refused(
-            f"{error}; it was suspended, and `--from {kept} --disk-only` opens the files that it had"
+            f"{error}; it was suspended, and `--from {kept} --disk-only` opens what it had flushed to disk"
         ) from None
 
 

@@ -221,7 +221,7 @@ local function leave_batch(job)
     call('HSET', key('items', job.batch), job.item, table.concat({job.id, job.state, again and 0 or now}, ' '))
   end
   if job.state == 'errored' and call('HINCRBY', batch, 'errors', 1) == tonumber(max_errors) then
-    stop_batch(job.batch, 'stopped', 'the fleet failed on ' .. max_errors .. ' of its jobs')
+    stop_batch(job.batch, 'stopped', max_errors .. ' of its jobs errored')
     stop = true
   end
   if call('HINCRBY', batch, 'unfinished', -1) == 0 then call('ZADD', key('idle_batches'), now, job.batch) end

@@ -139,7 +139,7 @@ async def test_a_stop_signal_frees_the_fleet_and_the_next_run_does_the_rest(desk
 async def test_fleet_errors_stop_it_with_125_and_only_they_and_the_rest_run_again(desk, puppet):
     desk.write("fail", "fault 1", "fault 2", "last")
     said = await desk.run("--concurrency", "1", "--max-errors", "2", "--junit", "junit.xml", code=125)
-    assert "the fleet failed on 2 of its jobs" in said
+    assert "2 of its jobs errored" in said
     assert desk.results("state") == ["failed", "errored", "errored"]
     suite = ElementTree.parse(desk.folder / "junit.xml").find("testsuite")
     assert [case[0].tag for case in suite] == ["failure", "error", "error", "skipped"]

@@ -149,7 +149,7 @@ async def test_the_fleets_errors_stop_a_batch_and_the_users_failures_do_not(batc
     commands = ["fail 1", "fail 2", "fault 1", "true", "fault 2", "never 1", "never 2"]
     await batch.add(*({"command": command, "max_faults": 0} for command in commands))
     status = await batch.reaches(failed=2, succeeded=1, errored=2, cancelled=2)
-    assert (status["state"], status["reason"]) == ("stopped", "the fleet failed on 2 of its jobs")
+    assert (status["state"], status["reason"]) == ("stopped", "2 of its jobs errored")
     assert list(puppet.started) == commands[:5]
 
 

@@ -187,7 +187,7 @@ async def test_a_suspended_job_whose_secret_is_removed_leaves_its_files(bench):
     await bench.set()
     attempt = await bench.suspended(secrets=["KEY"])
     await bench.remove()
-    with pytest.raises(Refused, match=r"--from snap_\w+ --disk-only") as refused:
+    with pytest.raises(Refused, match=r"--from snap_\w+ --disk-only` opens what it had flushed") as refused:
         await clear_to_start(bench.shop, attempt.claim)
     await attempt.end(Outcome("cancelled"))
     await bench.ledger.snapshots.collect(0, 0)
