@@ -186,7 +186,7 @@ async def test_a_map_that_is_stopped_yields_what_it_submitted_and_then_says_why(
         while result := await step(results):
             states.append(result.state)
 
-    with pytest.raises(Conflict, match="the fleet failed on 1 of its jobs"):
+    with pytest.raises(Conflict, match="1 of its jobs errored"):
         await read()
     assert "errored" in states
     assert len(states) == len(await rest(sdk.jobs())) < 9
