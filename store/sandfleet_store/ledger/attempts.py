@@ -68,7 +68,7 @@ class Outcome:
     exit_code: int | None = None
     lasting: bool = False  # a fault that this host would repeat, such as a full disk
     anywhere: bool = False  # a fault that is not this host's, such as a damaged snapshot
-    by_guest: bool = False  # a failure of the VM that a tenant's guest can cause, and so can a broken host
+    by_tenant: bool = False  # a fault that a tenant may have caused, though a broken host can too
     returned: bool = False  # a fault that costs the job nothing: its worker stopped before it had begun
 
 
@@ -160,7 +160,7 @@ class Attempts:
                 exit_code=outcome.exit_code,
                 lasting=outcome.lasting,
                 anywhere=outcome.anywhere,
-                by_guest=outcome.by_guest,
+                by_tenant=outcome.by_tenant,
                 returned=outcome.returned,
                 stored=report.log_size if report else 0,
                 version=report and report.version,

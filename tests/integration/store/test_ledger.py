@@ -133,8 +133,8 @@ async def test_neither_one_bad_job_nor_scattered_faults_quarantine_a_host(ledger
 
 
 async def test_what_a_guest_can_cause_quarantines_a_host_only_when_several_tenants_meet_it(ledger, attempt):
-    crash = Outcome("failed", "the VMM crashed", by_guest=True)
-    for outcome in (crash, Outcome(FAULT, "it did not start", by_guest=True), Outcome("errored")) * 3:
+    crash = Outcome("failed", "the VMM crashed", by_tenant=True)
+    for outcome in (crash, Outcome(FAULT, "it did not start", by_tenant=True), Outcome("errored")) * 3:
         await attempt(await submit(ledger), outcome)
     for tenant in ("second", "third"):
         assert (await host(ledger)).state == "ready"

@@ -189,7 +189,9 @@ async def test_neither_damaged_snapshots_nor_faults_between_sound_sandboxes_quar
 
     assert [await state_after_a_fault(anywhere=each) for each in (True, True, False)] == ["ready"] * 3
     await bench.sandbox()
-    assert [await state_after_a_fault() for _ in range(2)] == ["ready", "quarantined"]
+    assert await state_after_a_fault(by_tenant=True) == "ready"
+    await bench.sandbox()
+    assert [await state_after_a_fault(by_tenant=each) for each in (True, False)] == ["ready", "quarantined"]
 
 
 async def test_a_removed_snapshot_stays_removed_when_its_sandbox_is_lost(bench):

@@ -31,7 +31,7 @@ from ..vm import GuestNetwork, LocalSnapshot, Machine, Shape, VmFault
 from ..vm.driver import Damaged, DiskFull
 from ..vm.shield import stop, to_the_end
 from ..vm.startup import Unstartable
-from .blame import may_be_the_guests
+from .blame import is_the_hosts
 from .clearance import clear_to_start
 from .egress import Egress
 from .host_state import CommandState, HostState
@@ -312,9 +312,11 @@ class Attempt(ABC, Generic[Spec]):
         if isinstance(error, VmFault | SandfleetError):
             lasting = isinstance(error, HostError | DiskFull)
             outcome = Outcome(FAULT, str(error), lasting=lasting, anywhere=isinstance(error, Damaged))
-            return replace(outcome, by_guest=may_be_the_guests(error, self._claim))
+            certain = is_the_hosts(error, self._claim, started="start" in self._facts)
+            return replace(outcome, by_tenant=not certain)
         log.error("attempt crashed", exc_info=error)
-        return Outcome(FAULT, f"the worker failed with {type(error).__name__}; its log has the cause")
+        reason = f"the worker failed with {type(error).__name__}; its log has the cause"
+        return Outcome(FAULT, reason, by_tenant=True)
 
     @contextmanager
     def _phase(self, name: str) -> Iterator[None]:

@@ -33,9 +33,16 @@ class VmFault(Exception):
     """The fleet's fault: a VMM died or would not start, or the host's disk is full."""
 
     crashed = False  # the VMM failed by itself under a running guest, which may have caused that
+    by_host = False  # no guest can cause it: the VMM was killed, or the host's disk failed
+
+
+class DiskFailed(VmFault):
+    by_host = True
 
 
 class DiskFull(VmFault):
+    by_host = True
+
     def __init__(self, folder: Path) -> None:
         super().__init__(f"the host's disk is full under {folder}; free some space there")
 

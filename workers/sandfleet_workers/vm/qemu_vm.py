@@ -12,7 +12,7 @@ from typing import Any, Self
 
 from sandfleet_workers.vm import pages, qemu_args
 from sandfleet_workers.vm.child import Child, Jailed
-from sandfleet_workers.vm.driver import DISK, MEMORY, STATE, AccelFault, DiskFull, VmFault, VmSpec
+from sandfleet_workers.vm.driver import DISK, MEMORY, STATE, AccelFault, DiskFailed, DiskFull, VmFault, VmSpec
 from sandfleet_workers.vm.obituary import is_crash, obituary
 from sandfleet_workers.vm.qemu_args import SPARE
 from sandfleet_workers.vm.qemu_disk import Chain
@@ -204,6 +204,7 @@ class QemuVm:
         fault = AccelFault if "kvm" in self._child.errors.lower() else VmFault
         verdict = fault(f"the VMM {self._child.describe_end()}")
         verdict.crashed = self._guest_runs and is_crash(self._child.code or 0)
+        verdict.by_host = not is_crash(self._child.code or 0)
         return verdict
 
     async def _examine(self) -> Exception | None:
@@ -212,7 +213,7 @@ class QemuVm:
         if self._disk_error.get("nospace"):
             return DiskFull(self._spec.folder.parent)
         if self._disk_error:
-            return VmFault(
+            return DiskFailed(
                 "the host could not {operation} a VM's disk: {reason}".format_map(self._disk_error)
             )
         if status == "internal-error":

@@ -8,15 +8,15 @@ end
 for name, by in pairs(args.counts) do count(name, by) end
 
 -- Faults in a row take a worker out of placement, for twice as long each time. One job that faults again
--- and again counts once: the cause may be the job. What a guest can cause counts once for each tenant.
+-- and again counts once: the cause may be the job. What a tenant can cause counts once for each tenant.
 local worker = key('worker', job.worker)
 if args.anywhere then
   call('HSET', worker, 'last_fault', args.reason)
-elseif args.outcome == 'fault' or args.by_guest then
+elseif args.outcome == 'fault' or args.by_tenant then
   local after, pause, last = unpack(call('HMGET', worker, 'quarantine_after', 'quarantine_time', 'fault_job'))
   call('HSET', worker, 'fault_job', job.id, 'last_fault', args.reason)
   local is_new = last ~= job.id
-  if args.by_guest then
+  if args.by_tenant then
     local tenants = cjson.decode(call('HGET', worker, 'fault_tenants') or '{}')
     is_new, tenants[job.tenant] = not tenants[job.tenant], true
     call('HSET', worker, 'fault_tenants', cjson.encode(tenants))

@@ -12,6 +12,6 @@ end
 call('HSET', job.key, 'live', 1, 'last_run', job.token, 'faults', 0, 'address', worker.address,
   'last_worker', job.worker, 'vmm', worker.vmm, 'accel', worker.accel, 'start', args.start)
 call('HDEL', job.key, 'disk_only')
-call('HDEL', key('worker', job.worker), 'streak', 'fault_job')
+call('HDEL', key('worker', job.worker), 'streak', 'fault_job', 'fault_tenants')
 announce('log:' .. job.id)
 return 'true'

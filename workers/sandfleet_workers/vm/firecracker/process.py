@@ -107,6 +107,7 @@ class Process:
         found = verdict.of_exit(child.code, child.describe_end(), child.said.text, self._console.text)
         if isinstance(found, VmFault):
             found.crashed = self._guest_runs and is_crash(child.code)
+            found.by_host = not is_crash(child.code)
         self._pronounce(found)
         if self._api:
             await self._api.close()

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from sandfleet_workers.guest import GuestLost
-from sandfleet_workers.vm.driver import AccelFault, DiskFull, VmFault
+from sandfleet_workers.vm.driver import AccelFault, DiskFailed, DiskFull, VmFault
 from sandfleet_workers.vm.obituary import obituary
 
 _DRIVE_ERROR = re.compile(r"Failed to execute (\w+) virtio block request: .{,99}?Os \{ code: (\d{1,3}),")
@@ -26,7 +26,7 @@ def of_log(log: str, folder: Path) -> VmFault | None:
             return DiskFull(folder)
         if int(number) in (errno.EIO, errno.EROFS, errno.ENOMEM, errno.ESTALE):
             verb = "read" if operation == "In" else "write"
-            return VmFault(f"the host could not {verb} a VM's disk: {os.strerror(int(number))}")
+            return DiskFailed(f"the host could not {verb} a VM's disk: {os.strerror(int(number))}")
     return None
 
 
