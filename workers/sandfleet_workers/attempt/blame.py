@@ -1,11 +1,10 @@
-"""Which faults a tenant can cause at will. Those must not let it take a worker away from the others."""
+"""Which faults no tenant can cause. Any other must not let one take a worker away from the rest."""
 
 from typing import Any
 
 from sandfleet._templates import BuildSpec
 from sandfleet_store.ledger.attempts import Claim
 
-from ..guest import GuestError, GuestLost
 from ..vm import VmFault
 
 
@@ -13,8 +12,10 @@ def is_crash(error: BaseException | None) -> bool:
     return isinstance(error, VmFault) and error.crashed
 
 
-def may_be_the_guests(error: BaseException, claim: Claim[Any]) -> bool:
-    """A VM that did not start has the guest's failure as its cause, but a stock template's is the host's."""
+def is_the_hosts(error: BaseException, claim: Claim[Any], *, started: bool) -> bool:
+    """Until it has `started`, a VM of a stock template has run nothing of a tenant's."""
+    if not isinstance(error, VmFault):
+        return False
     tenants_own = claim.origin or claim.templates or isinstance(claim.spec, BuildSpec)
-    at_start = is_crash(error.__cause__) or isinstance(error.__cause__, GuestLost | GuestError)
-    return is_crash(error) or bool(tenants_own and at_start)
+    cause = error.__cause__  # of a VM that did not start
+    return error.by_host or (isinstance(cause, VmFault) and cause.by_host) or not (started or tenants_own)

@@ -40,6 +40,14 @@ def _joined(reason: str | None, more: str) -> str:
     return f"{reason}; {more}" if reason else more
 
 
+def without_artifacts(outcome: Outcome, problem: str) -> Outcome:
+    """A success becomes a failure, and a fault of the fleet stays one."""
+    reason = _joined(outcome.reason, f"its artifacts were not all collected: {problem}")
+    if outcome.state == "succeeded":
+        return Outcome("failed", reason)
+    return replace(outcome, reason=reason)
+
+
 class JobAttempt(Attempt[JobSpec]):
     def __init__(self, shop: Workshop, claim: Claim[JobSpec], orders: Orders) -> None:
         super().__init__(shop, claim, orders)
@@ -224,9 +232,7 @@ class JobAttempt(Attempt[JobSpec]):
                 problem = "the guest took too long"
             except (GuestLost, GuestError) as error:
                 problem = str(error)
-        reason = _joined(outcome.reason, f"its artifacts were not all collected: {problem}")
-        state = "timed_out" if outcome.state == "timed_out" else "failed"
-        return Outcome(state, reason, outcome.exit_code or None)
+        return without_artifacts(outcome, problem)
 
     def _notice(self, line: str) -> None:
         self._output.notice(line)

@@ -5,13 +5,13 @@ from pathlib import Path
 import pytest
 
 from sandfleet_workers.guest import GuestLost
-from sandfleet_workers.vm.driver import AccelFault, DiskFull, VmFault
+from sandfleet_workers.vm.driver import AccelFault, DiskFailed, DiskFull, VmFault
 from sandfleet_workers.vm.firecracker import verdict
 
 HOME = Path("/home")
 
 
-@pytest.mark.parametrize(("code", "kind"), [(28, DiskFull), (5, VmFault), (9, type(None))])
+@pytest.mark.parametrize(("code", "kind"), [(28, DiskFull), (5, DiskFailed), (9, type(None))])
 def test_only_the_hosts_disk_errors_are_the_fleets_fault(code, kind):
     log = f"Failed to execute Out virtio block request: FileEngine(Sync(Transfer(IOError(Os {{ code: {code},"
     assert type(verdict.of_log(log, HOME)) is kind
