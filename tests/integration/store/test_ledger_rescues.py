@@ -191,3 +191,14 @@ async def test_use_moves_the_end_on_unless_a_lifetime_or_a_policy_fixes_it(box):
     for cap, expected in ((3, 3), (2, 3), (20, 9)):
         await box.ledger.tenants.put("default", TenantRules(policy={"lifetime": cap * HOUR}))
         assert await life_after_a_use() == expected
+
+
+@pytest.mark.parametrize(("max_stored", "kept"), [(None, 3), (0, 0)])
+async def test_freezes_and_losses_in_a_loop_leave_no_snapshots_past_the_quota(box, max_stored, kept):
+    await box.ledger.tenants.put("default", TenantRules(max_stored=max_stored))
+    for _ in range(3):
+        await box.lose(run := await box.run())
+        await box.rescue(run)
+        await box.freeze(await box.run())
+    await box.ledger.snapshots.collect(0, 0)
+    assert await box.ledger.snapshots.count("default") == kept + 1

@@ -351,7 +351,10 @@ local function end_sandbox_run(job, outcome, reason)
   end
   local listed = job.source and call('HEXISTS', key('snapshot', job.source), 'hidden') == 0
   local was_rescued = listed and call('HEXISTS', key('snapshot', job.source), 'disk_only') == 1
-  if job.live and listed and not was_rescued then keep_snapshot(job.source, job.keep) end
+  -- Not past `max_stored`, or each freeze and crash in a loop would leave one more.
+  if job.live and listed and not (was_rescued or store_is_full(job.tenant)) then
+    keep_snapshot(job.source, job.keep)
+  end
   if job.live then call('HSET', job.key, 'awaited', now, 'lost_cause', reason or '') end  -- see rescue_sandbox
   set_state(job, not job.live and call('HGET', job.key, 'woken_from') or 'lost')
   call('HSET', job.key, 'reason', reason or '')
