@@ -55,7 +55,7 @@ class Target:
 
 @dataclass
 class Jobs:
-    parent: str = ""  # it runs to the end, and has much output
+    parent: str = ""  # it runs to the end
     large: tuple[str, ...] = ()  # these have ended
     cursor: str = ""  # of the page that starts with them
     queued: tuple[str, ...] = ()  # each of a shape of its own
@@ -77,8 +77,9 @@ class Work:
         self.target, self._client, self.jobs = target, client, Jobs()
 
     def prepare(self):
-        command = "head -c 8M /dev/zero; sleep 3600"
-        parent = self._client.submit(command, **SMALL | {"disk": _PARENT_DISK}, timeout="2h", after="freeze")
+        parent = self._client.submit(
+            "sleep 3600", **SMALL | {"disk": _PARENT_DISK}, timeout="2h", after="freeze"
+        )
         _until(lambda: parent.status().state == "running")
         _, self.jobs.queued, _ = self._queue(map(queued, range(1, SHAPES + 1)))
         large = [self._client.submit(**_large(number)) for number in range(41)]
@@ -197,7 +198,7 @@ class Work:
 
     def fill_store(self):
         """Filling the store with artifacts."""
-        job = {"command": "yes $SANDFLEET_JOB_ID | head -c 8M > out", "artifacts": ["out"], **SMALL}
+        job = {"command": f"yes $SANDFLEET_JOB_ID | head -c {8 * MIB} > out", "artifacts": ["out"], **SMALL}
         with self._scaled_down("max_stored", "stored_bytes") as scaled:
             jobs, refusal = self._submit_until_refused(lambda _: job, _HEADROOM // 4, then=_ended)
         return (
