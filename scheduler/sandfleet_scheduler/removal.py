@@ -33,6 +33,7 @@ class Removal:
     def __init__(self, fleet: Fleet, tenant: str, actor: str) -> None:
         self._fleet, self._tenant, self._actor = fleet, tenant, actor
         self._ledger, self._archive = fleet.ledger, Archive(fleet)
+        self._keep_jobs = fleet.settings.keep_jobs
         self._removed: Counter[str] = Counter()
         self._deadline = time.monotonic() + _PRUNE_FOR
 
@@ -101,7 +102,7 @@ class Removal:
 
     async def _remove_from_ledger(self, job_id: str) -> bool:
         record = (await self._ledger.jobs.read(self._tenant, [job_id], without=())).get(job_id)
-        if not (record and await self._ledger.removal.remove(record, self._actor)):
+        if not (record and await self._ledger.removal.remove(record, self._actor, self._keep_jobs)):
             return False
         self._removed["jobs"] += 1
         await delete_garbage(self._fleet, job_prefix(self._tenant, job_id))
@@ -109,7 +110,7 @@ class Removal:
 
     async def _remove_archived(self, record: Record, listed: str | None) -> None:
         size = await self._archive.size(job_prefix(self._tenant, record.id))
-        await self._ledger.removal.remove(record, self._actor, size, listed)
+        await self._ledger.removal.remove(record, self._actor, self._keep_jobs, size, listed)
         self._removed["jobs"] += 1
 
     async def _list_of(self, record: Record) -> str | None:

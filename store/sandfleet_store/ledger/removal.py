@@ -31,7 +31,7 @@ class Removal:
                 return dict(sorted(ended.items(), key=lambda each: each[1]))
 
     async def remove(
-        self, record: Record, actor: str, size: int | None = None, listed: str | None = None
+        self, record: Record, actor: str, keep_jobs: float, size: int | None = None, listed: str | None = None
     ) -> bool:
         """`record` has its spec. An archived one has a `size`. False if it has been archived meanwhile."""
         once = json.loads(record.fields["spec"]).get("idempotency_key")
@@ -45,6 +45,8 @@ class Removal:
                 actor=actor,
                 size=size,
                 list=listed,
+                # Or a worker that comes back with its disk would take it for one that Redis has lost.
+                remember=ms(keep_jobs) if "awaited" in record.fields else None,
             )
         )
 

@@ -230,7 +230,7 @@ class LedgerMachine(RuleBasedStateMachine):
         record = self.run(self.ledger.jobs.read(None, [job.id], without=()))[job.id]
         for _ in range(2):
             if removed:
-                assert self.run(self.ledger.removal.remove(record, "somebody"))
+                assert self.run(self.ledger.removal.remove(record, "somebody", keep_jobs=0))
                 self.run(self.ledger.uploads.deleted(job_prefix(job.tenant, job.id)))
             else:
                 self.run(self.ledger.jobs.forget([job.id], Archived("a list", 1, {job.id: 1000})))

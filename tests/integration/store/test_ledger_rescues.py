@@ -144,6 +144,20 @@ async def test_the_disk_of_a_frozen_or_a_destroyed_sandbox_is_not_wanted(box):
     assert await box.report(run) == "done"
 
 
+@pytest.mark.parametrize("lost_first", [True, False])
+async def test_the_disk_of_a_sandbox_that_its_tenant_has_removed_does_not_come_back(box, lost_first):
+    run = await box.run()
+    if lost_first:
+        await box.lose(run)
+    await box.ledger.jobs.cancel("default", box.id)
+    await box.lose(run)
+    found = await box.ledger.jobs.read("default", [box.id], without=())
+    assert await box.ledger.removal.remove(found[box.id], "test", keep_jobs=24 * HOUR)
+    assert await box.report(run) == "done"
+    with box.ledger.connection.redis() as redis:
+        assert await redis.ttl(key("removed", box.id)) > 23 * HOUR
+
+
 @pytest.mark.parametrize("ran_since", [False, True])
 async def test_a_run_that_a_failover_has_forgotten_is_rescued(box, ran_since):
     before = await box.fields()

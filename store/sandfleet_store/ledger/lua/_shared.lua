@@ -344,7 +344,10 @@ end
 local function end_sandbox_run(job, outcome, reason)
   unassign(job)
   if outcome == 'fault' then count('faults', 1) end
-  if job.cancel then return finish(job, 'cancelled', job.cancel) end
+  if job.cancel then
+    if job.live and outcome == 'fault' then call('HSET', job.key, 'awaited', now) end  -- its disk may yet turn up
+    return finish(job, 'cancelled', job.cancel)
+  end
   if not job.live and outcome == 'fault' and tonumber(job.faults) < tonumber(job.max_faults) then
     call('HSET', job.key, 'avoid', job.worker)
     return run_again(job, 'faults', reason)

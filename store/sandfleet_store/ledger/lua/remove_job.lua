@@ -14,7 +14,7 @@ elseif args.list then
 end
 call('ZREM', key('webhooks'), args.tenant .. ':' .. args.id)
 call('HDEL', key('webhook_tries'), args.tenant .. ':' .. args.id)
-call('SET', removed, args.prefix, 'PX', REMEMBER)
+call('SET', removed, args.prefix, 'PX', math.max(REMEMBER, args.remember or 0))
 call('ZADD', key('garbage'), now, args.prefix)
 set_charge(args.prefix, args.tenant, 0, size)
 delete_expiring(key('export', args.id))
