@@ -8,6 +8,7 @@ from unittest.mock import AsyncMock, Mock
 import pytest
 
 from sandfleet_store.ledger.attempts import Outcome, Report
+from sandfleet_store.ledger.rescues import Run
 from sandfleet_store.patience import background
 from sandfleet_workers.attempt.clearance import clear_to_start
 from sandfleet_workers.attempt.secrets import Refused, follow_brokered
@@ -161,6 +162,18 @@ async def test_a_brokered_secrets_new_value_is_masked_in_output_that_is_under_wa
         await bench.set(body=BROKERED | {"value": "second-value"})
         await eventually(is_sent)
     assert masker.feed(b"first-value second-value\n") == b"*** ***\n"
+
+
+async def test_a_rescued_snapshot_closes_only_if_it_has_memory(bench):
+    await bench.set()
+    claim = (await bench.start(await bench.api.submit(secrets=["KEY"]))).claim
+    record = (await bench.ledger.jobs.read(claim.tenant, [claim.job]))[claim.job]
+    disk, whole = (Run.of(record, claim.token) for _ in range(2))
+    for run, needs in ((disk, ""), (whole, "a-platform")):
+        await bench.ledger.rescues.publish(run, "0" * 64, [], needs, "any")
+        await bench.ledger.snapshots.keep(run.snapshot, 3600)
+    assert [each["snapshot"] for each in await bench.remove()] == [whole.snapshot]
+    assert (await bench.start(await bench.api.submit(**{"from": disk.snapshot}))).secrets.in_memory == []
 
 
 async def test_a_minted_value_is_open_for_as_long_as_its_minter_is_bound(bench, operator):

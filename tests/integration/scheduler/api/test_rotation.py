@@ -13,6 +13,7 @@ import pytest
 from sandfleet._errors import Unavailable
 from sandfleet._secrets import SecretSpec
 from sandfleet_store.cipher import Decrypting
+from sandfleet_store.ledger.rescues import Run
 from sandfleet_store.objects import open_store
 from sandfleet_store.rotation import rotate
 from sandfleet_workers.snapshots import Shelf
@@ -99,6 +100,17 @@ async def test_parts_in_a_bucket_are_encrypted_anew(fleet, tmp_path, monkeypatch
             assert (await rotate(fleet)).parts == 1
             assert await opened_by(old, store) == [False]
             assert await Host(fleet, tmp_path / "reader").fetch(part) == content
+
+
+async def test_a_tenant_past_its_quota_is_rotated_and_charged_no_more(fleet, hosts, operator):
+    part, old = await hosts[0].upload(random.Random(1).randbytes(2 << 20)), await fleet.keys.load()
+    run = Run("sbx_1", "token", "default", "worker", "", "lane", "{}", 0, "snap_1")
+    await fleet.ledger.rescues.publish(run, part.sha256, [part.sha256], "", "any")
+    await operator.json("PATCH", "/v1/tenants/default", json={"max_stored": 1})
+    before = await fleet.ledger.accounts.usage("default")
+    assert await fleet.ledger.accounts.no_room("default")
+    assert ((await rotate(fleet)).parts, await opened_by(old, fleet.store)) == (1, [False])
+    assert (await fleet.ledger.accounts.usage("default")).stored == before.stored
 
 
 async def test_a_reader_follows_a_part_that_is_replaced_under_it(fleet, hosts, monkeypatch):
