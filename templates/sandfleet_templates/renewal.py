@@ -28,8 +28,11 @@ while pkill -KILL -f "$browser"; do sleep 0.1; done
 shown() { xdotool search --onlyvisible --name 'Mozilla Firefox' > /dev/null 2>&1; }
 while shown; do sleep 0.1; done
 # A profile from before the screen came up is the template's own, and stays.
-oldest=$(sed -n 's/.*"created": *\\([0-9]*\\).*/\\1/p' ~/.mozilla/firefox/*/times.json | sort -n | head -1)
-[ "${oldest:-0}" -lt "$(stat -c %Y /tmp/.X0-lock)000" ] || rm -rf ~/.mozilla/firefox ~/.cache/mozilla
+for profiles in ~/.mozilla/firefox "${XDG_CONFIG_HOME:-$HOME/.config}/mozilla/firefox"; do
+    made=$(sed -n 's/.*"created": *\\([0-9]*\\).*/\\1/p' "$profiles"/*/times.json 2> /dev/null | sort -n)
+    set -- $made 0
+    [ "$1" -lt "$(stat -c %Y /tmp/.X0-lock)000" ] || rm -rf "$profiles" ~/.cache/mozilla
+done
 MOZ_DISABLE_AUTO_SAFE_MODE=1 firefox-esr about:blank > /dev/null 2>&1 &
 until shown; do kill -0 $! || exit 1; sleep 0.3; done
 """

@@ -3,12 +3,13 @@
 from tests.support.cluster import SMALL
 
 SHAPE = {name: SMALL[name] for name in ("memory", "disk")}
-_FLAGS = [f"--{name}={value}" for name, value in SHAPE.items()]
 
 
 def template(cluster, verb, *arguments, check=True, timeout=900, **options):
     """Builds and imports get small VMs, unless the arguments say otherwise."""
-    flags = _FLAGS if verb in ("build", "import") else []
+    given = {str(each).partition("=")[0] for each in arguments}
+    small = [f"--{name}={value}" for name, value in SHAPE.items() if f"--{name}" not in given]
+    flags = small if verb in ("build", "import") else []
     return cluster.cli("template", verb, *flags, *arguments, check=check, timeout=timeout, **options)
 
 

@@ -11,7 +11,8 @@ from sandfleet._config import cache
 from sandfleet_templates import debian
 from sandfleet_templates.install import install
 from sandfleet_templates.progress import silent
-from tests.support.cluster import SMALL
+from sandfleet_workers.vm.kvm import kvm_obstacle
+from tests.support.cluster import SMALL, Embedded
 from tests.support.oci import tool
 from tests.support.processes import wait_until
 from tests.support.templates import built, template
@@ -102,14 +103,21 @@ def test_a_window_on_the_desktop_takes_clicks_and_keys(cluster, fleet, tmp_path)
 
 
 @pytest.mark.full
-@pytest.mark.timeout(3600)
-def test_tenants_share_no_desktop_and_each_clone_has_a_browser_of_its_own(cluster, fleet):
-    look = "stat -c %y /tmp/.X0-lock | tr -d ' '; cat ~/.mozilla/firefox/*/times.json | md5sum | cut -c -32"
-    job = {"template": "desktop", "memory": "1536M"}
-    check = "xdotool search --onlyvisible --name 'Mozilla Firefox' > /dev/null"
-    results = [fleet.run(f"{look}; {check}", **job) for _ in range(2)]
-    assert [each.exit_code for each in results] == [0, 0], results
-    (screen, profile), (same_screen, other_profile) = (each.stdout.split() for each in results)
-    assert (screen == same_screen, profile == other_profile) == (True, False)
+@pytest.mark.timeout(2400)
+def test_tenants_share_no_running_desktop(cluster, fleet):
     with cluster.client(token=cluster.add_tenant("neighbour")) as neighbour:
-        assert neighbour.run(look, **job).stdout.split()[0] != screen
+        runs = [
+            each.run("stat -c %y /tmp/.X0-lock", template="desktop") for each in (fleet, fleet, neighbour)
+        ]
+    started = [each.stdout for each in runs]
+    assert ([each.exit_code for each in runs], list(map(started.index, started))) == ([0, 0, 0], [0, 0, 2])
+
+
+@pytest.mark.full
+@pytest.mark.timeout(2400)
+@pytest.mark.skipif(bool(kvm_obstacle()), reason="under emulation, each start of Firefox takes many minutes")
+def test_each_clone_of_the_desktop_has_a_browser_of_its_own(tmp_path):
+    look = "xdotool search --onlyvisible --name 'Mozilla Firefox' >&2 && find ~ -name times.json"
+    with Embedded(tmp_path) as embedded, embedded.client() as fleet:
+        first, second = (set(fleet.run(look, template="desktop", memory="2G").stdout.split()) for _ in "ab")
+    assert (bool(first), bool(second), first & second) == (True, True, set())
