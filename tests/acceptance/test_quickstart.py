@@ -1,9 +1,12 @@
-"""The quickstart's failures. benchmarks/quickstart.py runs it to its end, on fresh systems."""
+"""The quickstart. benchmarks/quickstart.py runs it on further systems, and as a plain user."""
 
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
+
+import pytest
 
 CHECKOUT = Path(__file__).parents[2]
 
@@ -23,3 +26,12 @@ def test_a_failure_shows_its_last_lines_and_names_the_log(tmp_path):
         *log.splitlines()[-5:],
     ]
     assert "No matching distribution found for hatchling" in log
+
+
+@pytest.mark.full
+@pytest.mark.timeout(3600)
+@pytest.mark.skipif(os.geteuid() != 0, reason="making and entering a fresh system needs root")
+def test_it_runs_its_job_as_root_on_a_fresh_debian_13():
+    argv = [sys.executable, "-m", "benchmarks.quickstart", "--system", "debian-13", "--user", "root"]
+    done = subprocess.run(argv, cwd=CHECKOUT, capture_output=True, text=True)
+    assert (done.returncode, done.stdout.endswith("| ok |\n")) == (0, True), done.stdout + done.stderr

@@ -174,6 +174,18 @@ async def test_a_run_that_a_failover_has_forgotten_is_rescued(box, ran_since):
         assert (status.state, status.snapshot, status.rollback) == ("lost", run.snapshot, None)
 
 
+async def test_a_forgotten_run_that_had_gone_back_leaves_the_earlier_rescued_disk_a_snapshot(box):
+    await box.lose(first := await box.run())
+    before = await box.fields()
+    await box.lose(second := await box.run())
+    await box.fields(before)
+    await box.rescue(first)
+    await box.rescue(second)
+    await box.ledger.snapshots.collect(0, 0)
+    assert (await box.status()).snapshot == second.snapshot
+    assert (await box.listed(first)).source == box.id
+
+
 async def test_the_disk_of_a_sandbox_that_redis_has_forgotten_becomes_a_snapshot(box):
     run = await box.run()
     with box.ledger.connection.redis() as redis:

@@ -29,7 +29,11 @@ if not newest then
 end
 if job.live then return '"wait"' end
 
-if last_run ~= args.token then call('HSET', job.key, 'last_run', args.token, 'lost_cause', UNRECORDED) end
+if last_run ~= args.token then
+  call('HSET', job.key, 'last_run', args.token, 'lost_cause', UNRECORDED)
+  -- That run may have gone back past the disk which it will now replace.
+  if job.source and call('HEXISTS', job.key, 'rescued') == 1 then keep_snapshot(job.source, args.keep) end
+end
 if job.state ~= 'lost' then  -- it was about to go on from an older snapshot
   if job.worker then
     nudge(job.worker)
