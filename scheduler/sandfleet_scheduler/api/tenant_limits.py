@@ -7,7 +7,7 @@ from collections import Counter
 from typing import Literal
 
 from sandfleet._errors import RateLimited
-from sandfleet_store.ledger.tenants import Tenants
+from sandfleet_store.ledger.tenants import Tenant, Tenants
 
 from .client_connections import ClientConnection
 from .turns import Account, Turns
@@ -20,6 +20,8 @@ _KINDS: dict[Kind, str] = {
     "stream": "sandbox streams",
 }
 _FEWEST_REQUESTS = 100  # in progress, however low `max_waiting` is
+# A second. Calls that read a tenant's data add audit events, and no quota may refuse them or drop an event.
+_REQUESTS_WITH_FULL_TRAIL = 10
 _READ_RULES_EVERY = 1.0
 _KNOWN_TOKENS = 50_000
 _BETWEEN_REFUSALS, _SLOWEST_REFUSAL = 0.001, 1.0
@@ -52,12 +54,20 @@ class Usage:
         self.bytes = Counter[str]()  # of the bodies on their way in
         self.slow_readers: dict[ClientConnection, None] = {}  # oldest first
         self._requests = _Bucket()
+        self._rate_rule = "`max_requests`"
         self._refusal_due = 0.0
+
+    def follow(self, tenant: Tenant) -> None:
+        self.max_requests, self.max_waiting = tenant.rules.max_requests, tenant.rules.max_waiting
+        self._rate_rule = "`max_requests`"
+        if tenant.trail_past_quota and (self.max_requests or math.inf) > _REQUESTS_WITH_FULL_TRAIL:
+            self.max_requests = _REQUESTS_WITH_FULL_TRAIL
+            self._rate_rule = "its audit trail alone is past `max_stored`"
 
     def count_request(self) -> None:
         if self.max_requests and not self._requests.take(self.max_requests, self.max_requests):
             raise RateLimited(
-                f"tenant {self.tenant} may make {self.max_requests:,} requests a second (`max_requests`); "
+                f"tenant {self.tenant} may make {self.max_requests:,} requests a second ({self._rate_rule}); "
                 "ask again shortly"
             )
 
@@ -114,7 +124,7 @@ class TenantLimits:
             if usage.rules_read_at > -math.inf:
                 usage.rules_read_at = time.monotonic()
             if tenant := await self._tenants.get(usage.tenant):
-                usage.max_requests, usage.max_waiting = tenant.rules.max_requests, tenant.rules.max_waiting
+                usage.follow(tenant)
             usage.rules_read_at = time.monotonic()
 
 

@@ -9,6 +9,7 @@ from typing import get_args
 from sandfleet._fleet import TenantRules, TenantStatus
 from sandfleet._network import Registry
 from sandfleet._policy import Policy
+from sandfleet._units import MIB
 
 from .accounts import Usage
 from .connection import Connection, key
@@ -48,6 +49,12 @@ class Tenant:
     used: Room
     salt: str  # of the keys derived for this tenant
     snapshot_bytes: int = 0
+    audit_bytes: int = 0
+
+    @property
+    def trail_past_quota(self) -> bool:
+        """Whether its stored audit trail alone is larger than `max_stored`."""
+        return self.rules.max_stored is not None and self.audit_bytes > self.rules.max_stored * MIB
 
     def report(self, usage: Usage) -> TenantStatus:
         return TenantStatus(
@@ -98,6 +105,7 @@ class Tenants:
             Room.read(fields, "used_"),
             fields["salt"],
             int(fields.get("snapshot_bytes", 0)),
+            int(fields.get("audit_bytes", 0)),
         )
 
     async def all(self) -> list[Tenant]:

@@ -1,5 +1,6 @@
 -- Remove an ended job at its tenant's request, and make its objects garbage. An archived one comes with `size`,
 -- and with the `list` that it counts under. Returns false for one that has moved to the archive meanwhile.
+-- The verdict on its export stays, since that also decides who may start from its snapshot.
 local REMEMBER = 600000  -- for those who have read its record already
 local job, removed = load_job(args.id), key('removed', args.id)
 if call('EXISTS', removed) == 1 or call('ZSCORE', key('garbage'), args.prefix) then return 'true' end
@@ -17,7 +18,6 @@ call('HDEL', key('webhook_tries'), args.tenant .. ':' .. args.id)
 call('SET', removed, args.prefix, 'PX', math.max(REMEMBER, args.remember or 0))
 call('ZADD', key('garbage'), now, args.prefix)
 set_charge(args.prefix, args.tenant, 0, size)
-delete_expiring(key('export', args.id))
 
 -- Its idempotency key and its item of a batch would name a job that is gone, so each runs again.
 local function names_it(entry) return entry and string.match(entry, '%S+') == args.id end

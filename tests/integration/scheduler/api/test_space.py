@@ -106,6 +106,21 @@ async def test_removing_a_job_gives_its_bytes_back_once(api, fleet, worker, arch
     assert await api.submit(idempotency_key="k") != job
 
 
+@pytest.mark.parametrize(("verdict", "status"), [("approve", 201), ("reject", 403)])
+async def test_the_verdict_on_a_removed_job_still_stands_for_its_snapshot(
+    connect, fleet, worker, verdict, status
+):
+    api = await connect("acme", policy={"hold": [{"what": "artifacts", "labels": {"a": "1"}}]})
+    approver, job = await connect("acme", ["approve"]), await api.submit(after="freeze", labels={"a": "1"})
+    attempt, snapshot = await worker.claim(job), fleet.ledger.snapshots.new_id()
+    await fleet.ledger.snapshots.publish(job, attempt.claim.token, snapshot, "0" * 64, [])
+    await attempt.end()
+    await approver.json("POST", f"/v1/jobs/{job}/{verdict}")
+    assert (await api.delete(f"/v1/jobs/{job}")).status_code == 204
+    for kind, fields in (("jobs", {"command": "ls"}), ("sandboxes", {})):
+        assert (await api.post(f"/v1/{kind}", json={"from": snapshot, **fields})).status_code == status
+
+
 async def test_a_job_that_is_removed_while_it_is_archived_does_not_come_back(api, fleet, worker, monkeypatch):
     job, put = await api.submit(), fleet.store.put_bytes
     await worker.run(job, b"log")
@@ -231,6 +246,22 @@ async def test_a_sandbox_freezes_and_wakes_past_max_stored_but_takes_no_snapshot
     assert (await worker.claim(box)).claim.origin
 
 
+async def test_a_sandbox_that_was_born_frozen_wakes_past_max_stored(connect, fleet, worker):
+    api, ledger = await connect("acme"), fleet.ledger
+    attempt, snapshot = await worker.claim(job := await api.submit(after="freeze")), ledger.snapshots.new_id()
+    await ledger.snapshots.publish(job, attempt.claim.token, snapshot, "0" * 64, [])
+    await attempt.end()
+    await connect("acme", max_cpus=1)
+    await worker.claim(await api.submit())  # which leaves no room
+    box = (await api.json("POST", "/v1/sandboxes", json={"from": snapshot}))["id"]
+    await ledger.sandboxes.freeze_queued(box)
+    await connect("acme", max_stored=0)
+    frozen = await fleet.records.get("acme", box, "sandbox")
+    assert frozen.state == "frozen"
+    await ledger.sandboxes.wake(frozen)
+    assert (await worker.claim(box)).claim.origin
+
+
 async def test_uploads_at_once_cannot_pass_max_stored_together(cluster, connect, fleet):
     api = await connect("acme", max_stored="1M")
     bodies = [os.urandom(400_000) for _ in range(5)]
@@ -268,6 +299,21 @@ async def test_past_max_ledger_nothing_new_is_taken_but_access_can_be_mended(adm
         assert "`max_ledger`" in await admin.refusal(413, method, path, **request)
     await admin.json("PUT", "/v1/secrets/OLD", **secret)
     await operator.json("POST", "/v1/tokens", json={"tenant": "acme"})
+
+
+async def test_a_trail_that_alone_passes_max_stored_slows_its_tenant_which_can_still_read(
+    cluster, connect, operator, fleet, worker, tmp_path
+):
+    api = await connect("talkative", max_stored="1M")
+    await worker.run(job := await api.submit(), artifacts={"out": b"data"})
+    await fleet.ledger.accounts.count_audit("talkative", 0, 2 * MIB)
+    await operator.json("PATCH", "/v1/tenants/talkative", json={"weight": 1})  # so that it is read now
+    answers = await asyncio.gather(*(api.get(f"/v1/jobs/{job}/artifacts/out") for _ in range(100)))
+    assert {answer.status_code for answer in answers} == {200, 429}
+    assert all("audit trail" in answer.text for answer in answers if answer.status_code == 429)
+    async with cluster.client(token=api.token.token, kind=AsyncClient) as client:
+        assert await client.job(job).download(tmp_path) == [tmp_path / "out"]
+        await client.job(job).remove()
 
 
 @pytest.mark.parametrize("rule", ["max_stored", "max_ledger"])
