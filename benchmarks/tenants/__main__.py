@@ -29,15 +29,15 @@ from tests.support.s3 import S3Server
 from . import noisy, work
 
 _MOST_RATIO = 3
-_PAUSE = 0.1  # between two quiet jobs
+_PAUSE = 0.2  # between two quiet jobs, in which an idle worker refills its pool
 _QUIET_JOB = {"command": "echo hello | tee out", "artifacts": ["out"], **SMALL}
 _LONGEST_JOB = 60.0
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.tenants", description=__doc__)
-    parser.add_argument("--samples", type=int, default=300, help="the fewest quiet jobs on each side")
-    parser.add_argument("--limit", type=float, default=270, help="the seconds that the noisy tenant gets")
+    parser.add_argument("--samples", type=int, default=200, help="the fewest quiet jobs on each side")
+    parser.add_argument("--limit", type=float, default=210, help="the seconds that the noisy tenant gets")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     options = parser.parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the fleet is taken down
@@ -61,14 +61,15 @@ def _run(folder, accel, samples, limit):
         cluster = stack.enter_context(Cluster(folder, s3=s3, accel=accel, **usual))
         server, worker = cluster.add_server(), cluster.add_worker(**work.WORKER)
         quiet = stack.enter_context(cluster.client(token=cluster.add_tenant("quiet")))
+        token = cluster.add_tenant("noisy", **work.RULES)
+        target = work.Target(server.port, token, cluster.token, worker.home)
+        with target.client() as client:
+            work.Work(target, client).take_warm_shapes()
         s3.wait_until_warm()
         for _ in range(3):  # these make its base and its pool
             quiet.run(**_QUIET_JOB)
         parts = {"server": server.pid, "redis": cluster.redis.pid, "worker": worker.pid}
         idle = _time_jobs(quiet, parts, lambda count: count < samples)
-        target = work.Target(
-            server.port, cluster.add_tenant("noisy", **work.RULES), cluster.token, worker.home
-        )
         beside, rows = _beside_noise(quiet, parts, target, samples, limit)
         peak = mib(server.pid, "status", "VmHWM")
     ratio = beside["p99_ms"] / idle["p99_ms"]

@@ -30,26 +30,21 @@ class Floods:
             method, f"/v1{path}", self._token, body if isinstance(body, bytes) else json.dumps(body).encode()
         )
 
-    async def _flood(self, connections, requests):
+    async def _flood(self, requests):
         """The statuses, and the size of the largest answer."""
         statuses, largest, requests = Counter(), 0, itertools.cycle(requests)
-
-        async def send():
-            nonlocal largest
-            with await Connection.open(self._port) as connection:
-                while not self.over:
-                    status, body = await connection.ask(next(requests))
-                    statuses[status] += 1
-                    largest = max(largest, len(body))
-
-        await asyncio.gather(*(send() for _ in range(connections)))
+        with await Connection.open(self._port) as connection:
+            while not self.over:
+                status, body = await connection.ask(next(requests))
+                statuses[status] += 1
+                largest = max(largest, len(body))
         del statuses[429]  # its other floods cause these
         return statuses, largest
 
     async def invalid_bodies(self):
         """Invalid bodies of 900 KB."""
         bodies = [self._request("POST", path, body) for path, body in invalid_bodies().values()]
-        statuses, _ = await self._flood(2, bodies)
+        statuses, _ = await self._flood(bodies)
         refused = statuses[400] + statuses[422]
         return len(bodies) <= refused == statuses.total(), f"{refused:,} of {statuses.total():,} were refused"
 
@@ -57,7 +52,7 @@ class Floods:
         """Listing, and waiting for, 40 jobs with commands of 1 MB."""
         page = self._request("GET", f"/jobs?limit=1000&cursor={self._jobs.cursor}")
         statuses, largest = await self._flood(
-            2, [page, self._request("POST", "/jobs/wait", {"ids": self._jobs.large})]
+            [page, self._request("POST", "/jobs/wait", {"ids": self._jobs.large})]
         )
         right = set(statuses) == {200} and MIB < largest < 4 * MIB
         return right, f"{statuses[200]:,} answers, of at most {largest / MIB:.1f} MiB"
@@ -79,9 +74,7 @@ class Floods:
 
     async def statuses(self):
         """Asking for the status of queued jobs."""
-        statuses, _ = await self._flood(
-            2, [self._request("GET", f"/jobs/{job}") for job in self._jobs.queued]
-        )
+        statuses, _ = await self._flood([self._request("GET", f"/jobs/{job}") for job in self._jobs.queued])
         return set(statuses) == {200}, f"{statuses[200]:,} answers"
 
     async def waits(self):

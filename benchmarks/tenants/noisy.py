@@ -41,12 +41,11 @@ async def _make_noise(vms, limit, enough, report):
     lasting = [asyncio.create_task(step(row)) for row in flood.rows()]
 
     async def one_by_one():
-        for row in (vms.many_disks, vms.crashes):
-            await step(row)
+        await step(vms.crashes)
         async with flood.no_waits:  # or its own waiting calls would keep these from starting
             for row in (vms.freezes, vms.fork):
                 await step(row)
-        for row in (vms.lanes, vms.fill_redis, vms.fill_store):
+        for row in (vms.many_disks, vms.lanes, vms.fill_redis, vms.fill_store):
             await step(row)
         while not enough.is_set():
             await asyncio.sleep(0.1)

@@ -24,6 +24,7 @@ WORKER = {"slots": 8, "cpus": 8, "memory": "6G", "disk": "64G"}
 RULES = {"policy": {"hold": [{"what": "job", "labels": {"hold": "yes"}}]}}
 _PARENT_DISK = 33 * 1024
 SHAPES = 900
+_SHAPES_LEFT = 6  # its other work takes four
 _HEADROOM = 24  # MiB, of a quota that is scaled down
 _CRASHED_MEMORY = 136  # MiB, by which its VMM is found
 
@@ -105,13 +106,25 @@ class Work:
             ids += receipt.ids
         return batch, tuple(ids), receipt.refusal.detail if receipt.refusal else ""
 
+    def _run_with_disk(self, size):
+        return _ended(self._client.submit("true", **SMALL | {"disk": size}))
+
+    def take_warm_shapes(self):
+        """All but a few of its `max_warm_shapes`. Their boots would take minutes beside the floods."""
+        most = self.target.as_operator("GET", "/tenants/noisy")["max_warm_shapes"]
+        with ThreadPoolExecutor(2) as threads:
+            list(threads.map(self._run_with_disk, range(100, 100 + most - _SHAPES_LEFT)))
+
     def many_disks(self):
         """Jobs that each ask for another disk."""
-        most = self.target.as_operator("GET", "/tenants/noisy")["max_warm_shapes"]
-        ended = [_ended(self._client.submit("true", **SMALL | {"disk": 100 + n})) for n in range(most + 1)]
-        starts = Counter(status.start for status in ended)
-        right = {status.state for status in ended} == {"succeeded"} and starts["boot"] > 0
-        return right, f"{len(ended)} ran, and {starts['boot']} got no base, past `max_warm_shapes`"
+        ended = []
+        while len(ended) <= _SHAPES_LEFT and not (ended and ended[-1].start == "boot"):
+            ended.append(self._run_with_disk(1000 + len(ended)))
+        right = {status.state for status in ended} == {"succeeded"} and ended[-1].start == "boot"
+        return (
+            right,
+            f"{len(ended)} more ran, and the last started by {ended[-1].start}, past `max_warm_shapes`",
+        )
 
     def crashes(self):
         """Jobs whose VMM crashes."""

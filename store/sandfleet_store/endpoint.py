@@ -17,7 +17,7 @@ from .settings import Settings
 
 UNIX = "unix:"
 _BACKLOG = 2048
-_ACCEPTED_AT_ONCE = 16
+_ACCEPTED_AT_ONCE = 8
 _UNSENT = 256 * 1024
 
 

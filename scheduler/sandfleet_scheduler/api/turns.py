@@ -16,9 +16,9 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 # A tenant's calls that run at once. This keeps it from taking all connections to Redis and the object store.
-_AT_ONCE_ALONE, _AT_ONCE_SHARING = 32, 8
+_AT_ONCE_ALONE, _AT_ONCE_SHARING = 32, 4
 _PRESENT_FOR = 30.0  # after a tenant's last turn, others still leave time for it
-_BURST = 0.05  # seconds that a tenant can save up
+_BURST = 0.03  # seconds that a tenant can save up
 _SLICE = 0.002  # seconds after which a call lets others go first
 _LONGEST_TURN = 0.1  # a call that takes longer is waiting for something, so the next may start
 
@@ -39,8 +39,8 @@ class Turns:
 
     @property
     def share(self) -> float:
-        """Of the loop's time, for each busy account. One more stays free, for those who are not busy."""
-        return 1 / (max(len(self.backlogged), 1) + 1)
+        """Of the loop's time, for each busy account. At least as much stays free for the others."""
+        return 1 / (max(len(self.backlogged), 2) + 1)
 
 
 class Account:

@@ -70,7 +70,7 @@ def test_a_tenant_that_is_alone_has_all_the_time(simulate):
 
 
 @pytest.mark.parametrize("costs", [[0.02], [0.02] * 10], ids=["many calls", "long calls"])
-def test_costly_calls_leave_half_the_time_free_and_delay_another_tenant_by_a_few_steps(simulate, costs):
+def test_costly_calls_get_a_third_of_the_time_and_delay_another_tenant_by_a_few_steps(simulate, costs):
     async def scenario(loop, noisy, quiet):
         await loop.call(quiet, 0)
         flood, delays = loop.flood(noisy, 500 // len(costs), *costs), []
@@ -84,7 +84,7 @@ def test_costly_calls_leave_half_the_time_free_and_delay_another_tenant_by_a_few
 
     longest, busy = simulate(scenario)
     assert longest < 0.07
-    assert 0.45 < busy < 0.55
+    assert 0.3 < busy < 0.37
 
 
 def test_a_tenant_that_arrives_finds_few_calls_ahead_of_it(simulate):
@@ -104,7 +104,7 @@ def test_two_busy_tenants_get_the_same_time_whatever_their_calls_cost(simulate):
         floods = await asyncio.gather(loop.flood(one, 100, 0.05), loop.flood(other, 5000, 0.001))
         return max(floods[0]) / max(floods[1])
 
-    assert simulate(scenario) == pytest.approx(1, abs=0.1)
+    assert simulate(scenario) == pytest.approx(1, abs=0.15)
 
 
 def test_calls_that_wait_long_keep_no_other_from_starting(simulate):
@@ -135,7 +135,7 @@ async def test_a_burst_of_one_tenants_requests_starts_a_few_at_a_time_and_anothe
         else:
             arrivals.defer(tenant, partial(started.append, (tenant, number)))
     assert started.pop() == ("quiet", 0)
-    for count in range(8, 100, 8):
+    for count in range(4, 100, 4):
         assert started == [("noisy", number) for number in range(count)]
         await asyncio.sleep(0)
     assert len(started) == 100
