@@ -23,6 +23,7 @@ def cluster(tmp_path):
         yield cluster
 
 
+@pytest.mark.full
 def test_a_sandbox_moves_through_s3_after_its_first_worker_is_gone_for_good(tmp_path):
     with S3Server(tmp_path / "s3") as s3, Cluster(tmp_path, s3=s3, share_bases=False) as cluster:
         cluster.add_server()

@@ -142,7 +142,8 @@ def test_the_life_cycle(fleet, box):
     assert words(fleet, "sandbox", "freeze", box) == ["frozen"]
     frozen = fleet.json("sandbox", "show", box)
     assert fleet.json("sandbox", "list", "--state", "frozen", "-l", "role=shared") == [frozen]
-    assert fleet.json("sandbox", "extend", box, "3d")["expires_at"] > frozen["expires_at"]
+    sooner, later = (fleet.json("sandbox", "extend", box, time)["expires_at"] for time in ("1d", "3d"))
+    assert sooner < later < frozen["expires_at"]  # which was 30 days after its last use
     assert words(fleet, "sandbox", "resume", box) == ["running"]
     (child,) = words(fleet, "sandbox", "fork", box)
     (snapshot,) = words(fleet, "sandbox", "snapshot", child)

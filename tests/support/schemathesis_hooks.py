@@ -31,6 +31,9 @@ def before_call(context, case, kwargs):
         names["token_id"] = "0" * len(names["token_id"])
     if case.method == "PATCH" and names.get("name") == "default":
         names["name"] = "another"
+    # Nor must it remove the job that other operations read.
+    if case.operation.label == "DELETE /v1/jobs/{job_id}" and names["job_id"] == RUN["stored"].get("job_id"):
+        names["job_id"] = RUN["stored"]["spare_job"]
 
 
 def _may_be_aimed(case):
@@ -117,7 +120,8 @@ _ABOUT_THE_WHOLE = [
 ]
 _ABOUT_A_FIELD = re.compile(
     r".* (is not a host name|is neither a host name nor an IPv4 address|does not end in a port from 1 to)"
-    r"|.* (has an empty, `.` or `..` part|is a folder, so it cannot be an archive)",
+    r"|.* (has an empty, `.` or `..` part|is a folder, so it cannot be an archive)"
+    r"|.*a `checkout` needs `archive` and `touch`",
     re.DOTALL,
 )
 _OUT_OF_RANGE = re.compile(r"must be|is more than|Input should be (greater|less)|.* is too (small|large)")

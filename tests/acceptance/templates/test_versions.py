@@ -12,6 +12,7 @@ def version(cluster, folder, number, **options):
     built(cluster, "app", folder, f"FROM base\nCOPY <<EOF /version\n{number}\nEOF\n", **options)
 
 
+@pytest.mark.full
 def test_rollback_and_removal_change_new_jobs_and_not_queued_or_frozen_ones(cluster, tmp_path):
     token = cluster.add_tenant("versions", max_cpus=1)
     with cluster.client(token=token) as fleet, cluster.client() as stranger:

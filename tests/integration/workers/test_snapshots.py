@@ -285,7 +285,7 @@ async def test_a_damaged_part_is_named(stored, elsewhere, role):
 async def test_a_machine_runs_on_after_a_capture_that_fails_or_is_cancelled(machines, machine, monkeypatch):
     await shell(machine, "echo 1 >> log")
     with monkeypatch.context() as patch:
-        patch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1 << 20))
+        patch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1 << 20, total=1 << 30))
         with pytest.raises(VmFault, match="disk is full"):
             await machine.capture(bytes, keep_running=False)
     await shell(machine, "echo 2 >> log")

@@ -37,8 +37,10 @@ async def stored(operator, connect, fleet):
     sandbox = (await operator.json("POST", "/v1/sandboxes", json={}))["id"]
     await operator.json("DELETE", f"/v1/sandboxes/{sandbox}")
     await operator.json("PUT", "/v1/secrets/KEY", json={"value": "hunter2"})
+    await worker.run(spare := await operator.submit())
     return {
         "job_id": job,
+        "spare_job": spare,
         "path": "out",
         "sha256": hashlib.sha256(b"data").hexdigest(),
         "sandbox_id": sandbox,
@@ -78,7 +80,10 @@ async def test_a_wrong_method_is_told_the_right_ones(operator):
 def test_schemathesis_finds_no_fault_at_the_edges(cluster, operator, stored, tmp_path):
     (tmp_path / "schemathesis.toml").write_text(SLOW_TO_COVER)
     server = cluster.servers[0].url, operator.token.token
-    assert run_schemathesis(*server, stored, tmp_path, "--phases", "examples,coverage") >= CORE
+    phases = "--phases", "examples,coverage"
+    assert run_schemathesis(*server, stored, tmp_path, *phases, "--exclude-path", "/v1/prune") >= CORE
+    # By itself and last, since it deletes what the others read.
+    assert "prune" in run_schemathesis(*server, stored, tmp_path, *phases, "--include-path", "/v1/prune")
 
 
 @pytest.mark.full
