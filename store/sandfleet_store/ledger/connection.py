@@ -1,5 +1,6 @@
 """Running the ledger's scripts on Redis, and naming what is wrong when that fails."""
 
+import asyncio
 import functools
 import hashlib
 import json
@@ -66,6 +67,8 @@ class Connection:
     @contextmanager
     def redis(self) -> Iterator[Any]:
         """The client, with its failures turned into `Unavailable`."""
+        task = asyncio.current_task()
+        cancels = task.cancelling() if task else 0
         try:
             yield self._redis
         except exceptions.AuthenticationError as error:
@@ -76,6 +79,9 @@ class Connection:
             if any(refusal in str(error) for refusal in _REFUSALS):
                 raise Unavailable(f"Redis at {self.name} refuses to write: {error}") from None
             raise
+        # The client sends with `wait_for`, which under Python 3.11 drops a cancel that meets its end.
+        if task and task.cancelling() > cancels:
+            raise asyncio.CancelledError
 
     async def run(self, script: str, /, *blobs: str | bytes, **arguments: Any) -> Any:
         text, sha1 = _script(script)
