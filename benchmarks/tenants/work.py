@@ -203,7 +203,8 @@ class Work:
     def fill_redis(self):
         """Filling Redis with large queued jobs."""
         with self._scaled_down("max_ledger", "ledger_bytes") as scaled:
-            jobs, refusal = self._submit_until_refused(_large, _HEADROOM)
+            # Its ended jobs move to the archive meanwhile, which makes room for as many more.
+            jobs, refusal = self._submit_until_refused(_large, _HEADROOM + len(self.jobs.large))
         return (
             "max_ledger" in refusal,
             f"{'refused' if refusal else 'not refused'} after {len(jobs)}, {scaled}",
