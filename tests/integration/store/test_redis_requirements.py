@@ -20,12 +20,6 @@ LOSSY = [
 
 
 @pytest.fixture
-def server(tmp_path):
-    with RedisServer(tmp_path / "redis") as server:
-        yield server
-
-
-@pytest.fixture
 def settings(tmp_path):
     return {"store_url": (tmp_path / "objects").as_uri(), "fleet_key": "k" * 32}
 
