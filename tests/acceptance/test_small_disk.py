@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -46,6 +47,19 @@ class SmallDisk:
         with (self.seen_from_here / "filler").open("ab", buffering=0) as file, pytest.raises(OSError):  # noqa: PT011, PT012
             while True:
                 file.write(bytes(2**20))
+
+    @contextmanager
+    def kept_full(self):
+        """Whatever room the fleet makes is taken again at once."""
+        fill = 'until [ -e "$1" ]; do cat /dev/zero >> "$0" 2> /dev/null; sleep 0.01; done'
+        enough = self.folder / "enough"  # outside the namespace, where there is room
+        self.fill()
+        with subprocess.Popen(["sh", "-c", fill, self.seen_from_here / "filler", enough]):
+            try:
+                yield
+            finally:
+                enough.touch()
+        self.free()
 
     def free(self):
         os.truncate(self.seen_from_here / "filler", 0)
@@ -101,15 +115,19 @@ def test_a_disk_that_fills_under_a_running_fleet(disk):
     assert len(disk.cli("jobs").stdout.splitlines()[1:]) == 3
 
 
-@pytest.mark.full
-def test_a_fleet_stops_on_a_disk_that_stays_full_and_resumes_its_jobs_later(disk):
+def job_whose_first_attempt_waits(disk):
     script = "echo $SANDFLEET_ATTEMPT; [ $SANDFLEET_ATTEMPT != 1 ] || sleep 6000"
     job_id = disk.cli("submit", *SMALL_FLAGS, "-c", script).stdout.decode().strip()
     wait_until(lambda: disk.cli("logs", job_id).stdout, "the job to start", 300)
-    disk.fill()
-    assert_one_message(disk.cli("wait", job_id), "is full")
-    wait_until(lambda: not processes_in(disk.fleet.home), "the fleet to stop", 120)
-    disk.free()
+    return job_id
+
+
+@pytest.mark.full
+def test_a_fleet_stops_on_a_disk_that_stays_full_and_resumes_its_jobs_later(disk):
+    job_id = job_whose_first_attempt_waits(disk)
+    with disk.kept_full():
+        assert_one_message(disk.cli("wait", job_id), "is full")
+        wait_until(lambda: not processes_in(disk.fleet.home), "the fleet to stop", 120)
     assert disk.cli("wait", job_id).stdout == b"succeeded\n"
 
 

@@ -10,6 +10,7 @@ from sandfleet._errors import HostError
 from sandfleet._spec import JobSpec
 from sandfleet_store.ledger.attempts import FAULT, Claim, HeldVersion, Origin, Outcome
 from sandfleet_workers.attempt.attempt import Orders
+from sandfleet_workers.attempt.blame import would_recur
 from sandfleet_workers.attempt.job import JobAttempt, without_artifacts
 from sandfleet_workers.vm.driver import DiskFailed, DiskFull, VmFault
 
@@ -55,6 +56,23 @@ def at_start(cause):
 )
 async def test_a_fault_is_the_hosts_only_if_no_tenant_can_cause_it(error, source, started, whose, tmp_path):
     assert blamed(error, source, started=started, tmp_path=tmp_path) == whose
+
+
+def store_is_full():
+    error = HostError("The disk that holds the object store is full.")
+    error.__cause__ = OSError(errno.ENOSPC, "No space left on device")
+    return error
+
+
+@pytest.mark.parametrize("error", [DiskFull(Path("/home")), store_is_full()])
+def test_a_full_disk_ends_only_the_job_that_filled_it(error):
+    assert would_recur(error, written=100 << 20)
+    assert not would_recur(error, written=1 << 20)
+
+
+def test_what_a_host_lacks_it_lacks_for_the_next_attempt_too():
+    assert would_recur(HostError("the minter cannot be run"), written=0)
+    assert not would_recur(HUNG, written=100 << 20)
 
 
 @pytest.mark.parametrize(

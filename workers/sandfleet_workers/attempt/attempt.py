@@ -14,7 +14,7 @@ from typing import Any, Generic
 
 import structlog
 
-from sandfleet._errors import HostError, SandfleetError
+from sandfleet._errors import SandfleetError
 from sandfleet._spec import JobSpec
 from sandfleet_store.ledger.attempts import FAULT, Claim, Origin, Outcome, Spec
 from sandfleet_store.patience import Outage, patiently
@@ -31,7 +31,7 @@ from ..vm import GuestNetwork, LocalSnapshot, Machine, Shape, VmFault
 from ..vm.driver import Damaged, DiskFull
 from ..vm.shield import stop, to_the_end
 from ..vm.startup import Unstartable
-from .blame import is_the_hosts
+from .blame import is_the_hosts, would_recur
 from .clearance import clear_to_start
 from .egress import Egress
 from .host_state import CommandState, HostState
@@ -301,6 +301,10 @@ class Attempt(ABC, Generic[Spec]):
         finally:
             self._witness.note("vm.removed", clean=clean, vmm=self._facts["vmm"], accel=self._facts["accel"])
 
+    def _written(self) -> int:
+        """The bytes that its VM took on the host's disk."""
+        return int(self._facts.get("usage", {}).get("disk_used_bytes", 0))
+
     def _blame(self, error: BaseException) -> Outcome:
         """The one place that tells the job's own failures from the fleet's."""
         if isinstance(error, Refused):
@@ -310,7 +314,7 @@ class Attempt(ABC, Generic[Spec]):
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
             error = DiskFull(self._shop.spool)
         if isinstance(error, VmFault | SandfleetError):
-            lasting = isinstance(error, HostError | DiskFull)
+            lasting = would_recur(error, self._written())
             outcome = Outcome(FAULT, str(error), lasting=lasting, anywhere=isinstance(error, Damaged))
             certain = is_the_hosts(error, self._claim, started="start" in self._facts)
             return replace(outcome, by_tenant=not certain)
