@@ -37,7 +37,7 @@ _LONGEST_JOB = 60.0
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.tenants", description=__doc__)
     parser.add_argument("--samples", type=int, default=200, help="the fewest quiet jobs on each side")
-    parser.add_argument("--limit", type=float, default=600, help="the seconds that the noisy tenant gets")
+    parser.add_argument("--limit", type=float, default=900, help="the seconds that the noisy tenant gets")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     options = parser.parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the fleet is taken down

@@ -45,7 +45,7 @@ class Cores:
     @contextmanager
     def running(self, pid: int, vm: Tenancy) -> Iterator[None]:
         if vm.priority <= PRIORITIES["low"]:
-            cgroups.reduce_weight(pid, _LOW_SHARE)
+            cgroups.scale_weight(pid, _LOW_SHARE)
             nice = os.getpriority(os.PRIO_PROCESS, 0) + _LOW_NICENESS
             for thread in _threads(pid):
                 with suppress(ProcessLookupError):

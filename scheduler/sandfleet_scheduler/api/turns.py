@@ -40,7 +40,7 @@ class Turns:
     @property
     def share(self) -> float:
         """Of the loop's time, for each busy account. At least as much stays free for the others."""
-        return 1 / (max(len(self.backlogged), 2) + 1)
+        return 1 / (max(len(self.backlogged), 3) + 1)
 
 
 class Account:

@@ -119,7 +119,7 @@ class Cgroups:
                 raise
 
 
-def reduce_weight(pid: int, factor: float) -> None:
+def scale_weight(pid: int, factor: float) -> None:
     """A thread's own priority counts only within its cgroup. This sets that of a jailed program's cgroup."""
     with contextlib.suppress(OSError):
         found = Cgroups.of(pid)

@@ -14,6 +14,7 @@ import structlog
 from sandfleet_templates import system
 from sandfleet_templates.parts import Image, Kit
 from sandfleet_workers.guest import ChannelState, GuestError, GuestLost
+from sandfleet_workers.jail import cgroups
 from sandfleet_workers.vm.bases import Base, Bases, Platform, remove
 from sandfleet_workers.vm.child import end_strays, run_tool
 from sandfleet_workers.vm.driver import (
@@ -50,6 +51,7 @@ log = structlog.get_logger()
 
 Connect = Callable[[GuestNetwork | None], Awaitable[None]]
 
+_BOOT_WEIGHT = 0.25  # a boot takes seconds of CPU, so on a busy host it yields to the jobs that run
 _STRAY_EXIT = 10.0
 _BASE_DISK = f"{BASE}/{DISK}"
 # The features are spelled out, since the host's mke2fs.conf may ask for some that the guest lacks. The
@@ -209,7 +211,9 @@ class Machines:
             vm = await self.driver.boot(spec, savable=savable)
             machine = Machine(vm, spec, image, None, stack.pop_all().aclose, recorder)
         async with _destroyed_on_failure(machine), _blamed_on(image):
+            cgroups.scale_weight(machine.pid, _BOOT_WEIGHT)
             await machine.guest.greet()  # a time sent before the agent is up would be seconds late
+            cgroups.scale_weight(machine.pid, 1 / _BOOT_WEIGHT)
             machine.guest.settle(None if savable else machine.name)
             await machine.guest.greet()
             await start_up(machine.guest, image)
