@@ -1,8 +1,8 @@
 """Which job goes to which worker next. A pure function of a view of the fleet.
 
-Priority is strict. Inside a level the next job is that of the tenant with the smallest share of the fleet
-for its weight, and inside a tenant the oldest. A job that does not fit yet has room held for it: at once
-against lower levels, and against its own level once it has waited `overtake_for`.
+Higher priorities go first. Inside a level the next job is that of the tenant with the smallest share of the
+fleet for its weight, and inside a tenant the oldest. A job that does not fit yet has room held for it: at
+once against lower levels, and against its own level once it has waited `overtake_for`.
 
 Tenants with a smaller share come first, and so may still take that room. So once the job has waited much
 longer in a shared fleet, its tenant starts no later job: its share shrinks until it comes first itself.
@@ -20,6 +20,7 @@ from itertools import groupby
 from sandfleet_store.ledger.backlog import Choice
 from sandfleet_store.ledger.view import Head, Host, Lane, LaneKey, Room, View
 
+from .fairness import leaves_room, must_leave_room, shut_out, without_spare_room
 from .preemption import Preemption
 
 _STARVING = 6  # times `overtake_for`
@@ -61,8 +62,15 @@ def place(view: View, overtake_for: float, preemption: Preemption | None = None)
     roomy = [host for host in view.hosts if host.free.holds(least) and host.state == "ready"]
     if not (hopeful := _hopeful(lanes, view, roomy, preemption)):
         return []
+    lanes.sort(key=lambda lane: (-lane.key.priority, lane.heads[0].seq))
+    overdue = shut_out(view, lanes, _STARVING * overtake_for)
+    if any(lane.key.priority < lanes[0].key.priority for lane in overdue):
+        plan = _Plan(view, overtake_for, None, roomy, least, set(hopeful))
+        with suppress(_Finished):
+            plan.place_level(overdue)
+        if plan.choices:
+            return plan.choices
     plan = _Plan(view, overtake_for, preemption, roomy, least, hopeful)
-    lanes.sort(key=lambda lane: -lane.key.priority)
     with suppress(_Finished):
         for _, level in groupby(lanes, lambda lane: lane.key.priority):
             plan.place_level(list(level))
@@ -163,9 +171,11 @@ class _Plan:
         if not self._in_quota(key.tenant, need):
             return False
         free = self._free
-        if fitting := [
-            host for name, host in self._roomy.items() if free[name].holds(need) and host.suits(key)
-        ]:
+        fitting = [host for name, host in self._roomy.items() if free[name].holds(need) and host.suits(key)]
+        if fitting and self._must_leave_room(key.tenant):
+            fitting = [host for host in fitting if leaves_room(free, host.name, need)]
+            free = free if fitting else without_spare_room(free)
+        if fitting:
             best = max(fitting, key=lambda host: self._fitness(host, host.kind_of(key), head))
             worker = best.name
             self._sent[worker, best.kind_of(key)] += 1
@@ -185,6 +195,10 @@ class _Plan:
         if cursor.left and cursor.taken == len(cursor.lane.heads):
             raise _Finished
         return True
+
+    def _must_leave_room(self, tenant: str) -> bool:
+        own, everyones = self._used[tenant].slots, self._running + len(self.choices)
+        return must_leave_room(self._view, self._shares[tenant], own=own, everyones=everyones)
 
     def _take(self, worker: str, need: Room) -> None:
         self._free[worker] = left = self._free[worker].minus(need)

@@ -9,6 +9,8 @@ from sandfleet_store.ledger.record import Record
 from sandfleet_store.ledger.snapshots import SnapshotRecord
 from sandfleet_store.ledger.view import Host, LaneKey, Room, Share, View
 
+from .fairness import leaves_room, must_leave_room
+
 
 def _amount(resource: str, value: int) -> str:
     if resource == "slots":
@@ -104,8 +106,23 @@ def obstacle(key: LaneKey, view: View) -> Obstacle:
         return Obstacle(f"waiting for its quota: {cause}")
     # Other tenants' queues are not this tenant's to know.
     own = (lane for lane in view.lanes if lane.key.tenant == key.tenant)
-    return Obstacle(
-        _lack_of_room(key.need, able), sum(lane.length for lane in own if lane.key.priority > key.priority)
+    ahead = sum(lane.length for lane in own if lane.key.priority > key.priority)
+    if _only_spare_room_is_left(key.need, share, able, view):
+        return Obstacle(
+            "waiting for a worker: a tenant with no `max_cpus` leaves the last room to others", ahead
+        )
+    return Obstacle(_lack_of_room(key.need, able), ahead)
+
+
+def _only_spare_room_is_left(need: Room, share: Share, able: Sequence[Host], view: View) -> bool:
+    free = {host.name: host.free for host in view.hosts if host.state == "ready"}
+    fitting = [host.name for host in able if host.free.holds(need)]
+    return (
+        bool(fitting)
+        and must_leave_room(
+            view, share, own=share.used.slots, everyones=sum(host.used.slots for host in view.hosts)
+        )
+        and not any(leaves_room(free, name, need) for name in fitting)
     )
 
 

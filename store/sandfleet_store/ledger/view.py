@@ -218,6 +218,7 @@ class View:
     floor: float = 0.0  # the turn of the tenant served last
     now: int = 0
     preemptible: list[Preemptible] = field(default_factory=list)  # less urgent than some queued job
+    shared: bool = False  # the fleet has more than one tenant
 
     @classmethod
     def read(cls, reply: dict[str, Any]) -> Self:
@@ -231,6 +232,7 @@ class View:
             shares={name: Share.read(fields) for name, fields in reply["tenants"].items()},
             floor=reply["floor"],
             now=now,
+            shared=reply["shared"],
             preemptible=[
                 Preemptible(
                     job, LaneKey.decode(lane), worker, (now - int(since)) / 1000, int(times or 0), bool(asked)

@@ -31,9 +31,9 @@ class Job:
 class Simulation:
     """Keeps the books as the ledger does, and checks every choice against capacity and quota."""
 
-    def __init__(self, *hosts, depth=32, **shares):
+    def __init__(self, *hosts, depth=32, shared=False, **shares):
         self.hosts = {each.name: each for each in hosts}
-        self.shares = defaultdict(Share, shares)
+        self.shares, self._shared = defaultdict(Share, shares), shared
         self.queued, self.running, self.started = {}, [], []
         self.now, self._floor, self._depth, self._seq = 0, 0.0, depth, itertools.count()
 
@@ -69,6 +69,7 @@ class Simulation:
             [Lane(key, len(heads), heads[: self._depth]) for key, heads in lanes.items()],
             {key.tenant: self.shares[key.tenant] for key in lanes},
             self._floor,
+            shared=self._shared,
         )
 
     def _start(self, job, choice):
@@ -309,3 +310,58 @@ def test_a_job_grows_overdue_while_its_lane_is_not_read_again():
     overdue = 5000 + 1000 * OVERTAKE_FOR
     assert [choice.job for choice in place(replace(view, now=overdue - 1), OVERTAKE_FOR)] == ["job_2"]
     assert place(replace(view, now=overdue), OVERTAKE_FOR) == []
+
+
+def test_one_tenants_long_jobs_leave_room_for_another_tenants():
+    fleet = Simulation(host("h1", 6), host("h2", 6), shared=True)
+    fleet.backlog(50, "hog", lasts=10_000)
+    assert len(fleet.schedule()) == 11
+    for _ in range(3):
+        job = fleet.submit("quiet", memory=512, disk=4096)
+        assert fleet.schedule() == [job]
+        fleet.run(2)
+
+
+@pytest.mark.parametrize(
+    ("cpus", "more"),
+    [(12, {}), (9, {"shared": True}), (12, {"shared": True, "a": Share(max_cpus=100)})],
+    ids=["the only tenant", "a small fleet", "a quota that the operator chose"],
+)
+def test_a_tenant_may_fill_the_fleet(cpus, more):
+    fleet = Simulation(host("h", cpus), **more)
+    fleet.backlog(50)
+    assert len(fleet.schedule()) == cpus
+
+
+def test_a_job_as_large_as_a_shared_fleet_still_runs():
+    fleet = Simulation(host("h", 12), shared=True)
+    fleet.backlog(5, lasts=3)
+    large = fleet.submit(cpus=12)
+    fleet.backlog(500, lasts=3)
+    fleet.run(2 * OVERTAKE_FOR)
+    assert large.worker
+
+
+@pytest.mark.parametrize(("cpus", "lasts"), [(2, 7), (12, 10_000)])
+def test_a_flood_of_urgent_jobs_leaves_another_tenant_one_slot_after_a_while(cpus, lasts):
+    fleet = Simulation(host("h", cpus), shared=True)
+    fleet.backlog(500, "hog", priority=100, lasts=lasts)
+    fleet.backlog(50, "quiet", lasts=2)
+    fleet.backlog(5, "patient", priority=10)
+    fleet.run(6 * OVERTAKE_FOR)
+    assert set(tenants(fleet.started)) == {"hog"}
+    for _ in range(3 * OVERTAKE_FOR):
+        fleet.run(1)
+        assert tenants(fleet.running)["quiet"] <= 1
+    assert tenants(fleet.started)["quiet"] >= 10
+    assert "patient" not in tenants(fleet.started)
+
+
+def test_a_tenant_that_was_shut_out_does_not_starve_a_large_urgent_job():
+    fleet = Simulation(host("h", 4), shared=True)
+    fleet.backlog(4, "urgent", priority=90, lasts=7 * OVERTAKE_FOR)
+    fleet.backlog(500, "other", lasts=5)
+    fleet.run(7 * OVERTAKE_FOR)
+    large = fleet.submit("urgent", priority=90, cpus=4)
+    fleet.run(8 * OVERTAKE_FOR)
+    assert large.worker

@@ -106,3 +106,9 @@ def test_when_no_vmm_gives_one_guest_so_many_cpus():
     assert explain(Record({"lane": KEY.encode()}), 0, view) == (
         "no worker that is online has a VMM that gives one guest 2 CPUs"
     )
+
+
+def test_when_only_the_room_for_other_tenants_is_left():
+    used = Room(10, 10, 1024, 1024)
+    view = View([Host("h", Room(12, 12, 65536, 65536), used)], [], {"a": Share(used=used)}, shared=True)
+    assert explain(Record({"lane": KEY.encode()}), 0, view).endswith("leaves the last room to others")

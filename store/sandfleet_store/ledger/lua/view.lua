@@ -5,7 +5,7 @@ local SHARE = {'rules', 'turn', 'used_slots', 'used_cpus', 'used_memory', 'used_
 
 local view = {
   now = now, floor = tonumber(call('GET', key('turn')) or 0), stamp = tonumber(call('GET', key('stamp')) or 0),
-  workers = {}, tenants = {}, lanes = {}, preemptible = {},
+  shared = call('SCARD', key('tenants')) > 1, workers = {}, tenants = {}, lanes = {}, preemptible = {},
 }
 -- A stamp from the future means that Redis has lost writes.
 local marked = args.since and args.since <= view.stamp
