@@ -20,10 +20,10 @@ from collections import defaultdict
 from contextlib import AsyncExitStack, aclosing, closing
 from pathlib import Path
 
-from sandfleet._network import Network, PackageRules
-from sandfleet_store.settings import Settings
-from sandfleet_workers.gateway import Access, Gateways
-from sandfleet_workers.vm.network import GuestNetwork, network_obstacle
+from sandfleet.models.network import Network, PackageRules
+from sandfleet_store.runtime.settings import Settings
+from sandfleet_workers.network.gateway import Access, Gateways
+from sandfleet_workers.network.namespace import GuestNetwork, network_obstacle
 from tests.support.internet import Names
 from tests.support.vms import USUAL, holding, open_machines, shell, stock
 

@@ -19,7 +19,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from sandfleet._config import cache
+from sandfleet.models.local.config import cache
 from sandfleet_templates.kit import ensure_kit
 from sandfleet_templates.stock import ensure_stock
 from tests.support.cluster import SMALL, Cluster

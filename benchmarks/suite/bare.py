@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 from sandfleet_workers.jail import Jail
 from sandfleet_workers.jail.jail import LAYERS
-from sandfleet_workers.vm import GuestNetwork, Machines, qemu_args
+from sandfleet_workers.vm import GuestNetwork, Machines
 from sandfleet_workers.vm.driver import BASE, DISK, IMAGE, STATE, TOOLS
+from sandfleet_workers.vm.qemu import args
 from tests.support import vms
 
 TEMPLATE, SHAPE, COMMAND = "base", vms.USUAL, "true"
@@ -77,15 +78,15 @@ class Bare:
             fds = [control.fileno(), channel.fileno(), state.fileno()]
             argv = [
                 driver.program,
-                *qemu_args.machine(driver.accel, driver.cpu_model, SHAPE),
-                *qemu_args.disk([f"{BASE}/{DISK}"]),
-                *qemu_args.restore(SHAPE, read_only=driver.release >= (8, 2)),
-                *qemu_args.control(control.fileno()),
-                *qemu_args.devices(channel.fileno()),
+                *args.machine(driver.accel, driver.cpu_model, SHAPE),
+                *args.disk([f"{BASE}/{DISK}"]),
+                *args.restore(SHAPE, read_only=driver.release >= (8, 2)),
+                *args.control(control.fileno()),
+                *args.devices(channel.fileno()),
             ]
             if not driver.no_network:
                 fds.append(stack.enter_context(closing(GuestNetwork())).tap)
-                argv += qemu_args.nic(fds[-1])
+                argv += args.nic(fds[-1])
             address = f"file:{BASE}/{STATE}" if driver.release >= (8, 2) else f"fd:{state.fileno()}"
             began = time.perf_counter()
             process = stack.enter_context(subprocess.Popen(argv, cwd=folder, pass_fds=fds))
@@ -101,7 +102,7 @@ class Bare:
             [base] = self.bases.iterdir()
             for name, target in {BASE: base, TOOLS: self._kit.tools, IMAGE: self.image.path}.items():
                 (folder / name).symlink_to(target)
-            blank = ["qemu-img", "create", "-q", "-f", "qcow2", qemu_args.OVERLAY, f"{SHAPE.disk}M"]
+            blank = ["qemu-img", "create", "-q", "-f", "qcow2", args.OVERLAY, f"{SHAPE.disk}M"]
             subprocess.run(blank, cwd=folder, check=True)
         return folder
 

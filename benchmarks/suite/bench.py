@@ -14,15 +14,15 @@ from pathlib import Path
 
 import redis
 
-from sandfleet import _batches
-from sandfleet._batch_models import BatchSpec
-from sandfleet._config import cache
-from sandfleet._spec import JobSpec
-from sandfleet._transport import finish
+from sandfleet import batches
+from sandfleet.models.batches import BatchSpec
+from sandfleet.models.local.config import cache
+from sandfleet.models.spec import JobSpec
+from sandfleet.transport.connections import finish
 from sandfleet_cli.embedded.layout import ask
-from sandfleet_cli.embedded.parts import redis_url
+from sandfleet_cli.embedded.processes import redis_url
 from sandfleet_templates.kit import ensure_kit
-from sandfleet_workers.capacity import host_cpus, host_memory
+from sandfleet_workers.host.capacity import host_cpus, host_memory
 from sandfleet_workers.vm import open_driver, probe_kvm
 from tests.support.cluster import Embedded, processes_in
 from tests.support.processes import wait_until
@@ -143,8 +143,8 @@ def check(result, start=None):
 
 def submit_batch(client, count):
     """Queue jobs in bulk, as `Client.map` does, without waiting for them."""
-    session, job = client._core.session, _batches.job_json(JobSpec(**JOB))
-    batch = finish(_batches.open_batch(session, BatchSpec()))
-    for entries in _batches.in_requests(_batches.Entry(n, job, n) for n in range(count)):
-        if refusal := finish(_batches.add(session, batch.id, entries)).refusal:
-            raise _batches.error_of(refusal)
+    session, job = client._core.session, batches.job_json(JobSpec(**JOB))
+    batch = finish(batches.open_batch(session, BatchSpec()))
+    for entries in batches.in_requests(batches.Entry(n, job, n) for n in range(count)):
+        if refusal := finish(batches.add(session, batch.id, entries)).refusal:
+            raise batches.error_of(refusal)

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
-from sandfleet_store import messages
+from sandfleet_store.runtime import celery_tasks
 from tests.support.cluster import Cluster
 from tests.support.processes import Service, scaled, wait_until
 
@@ -61,7 +61,7 @@ class _Plane:
         )
         self._client = stack.enter_context(cluster.client())
         self._redis = stack.enter_context(cluster.redis.client())
-        self._app = stack.enter_context(messages.celery_app(cluster.redis.url))
+        self._app = stack.enter_context(celery_tasks.celery_app(cluster.redis.url))
         self._redis.config_set("auto-aof-rewrite-percentage", 0)  # a rewrite would hide what is written
 
     def costs(self, work, count):

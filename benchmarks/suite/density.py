@@ -4,10 +4,10 @@ import asyncio
 import statistics
 import time
 
-from sandfleet_store.patience import background, few_at_once
-from sandfleet_store.settings import Settings
-from sandfleet_workers.capacity import host_cpus
-from sandfleet_workers.pool import Kind, Pool
+from sandfleet_store.runtime.aio import background, few_at_once
+from sandfleet_store.runtime.settings import Settings
+from sandfleet_workers.host.capacity import host_cpus
+from sandfleet_workers.pool.warm_pool import Kind, Pool
 from sandfleet_workers.vm import Machines
 from tests.support import vms
 from tests.support.cluster import processes_in

@@ -6,10 +6,10 @@ import time
 from collections import deque
 from contextlib import AsyncExitStack, ExitStack
 
-from sandfleet._fleet import TenantRules
-from sandfleet_scheduler.scheduler import Scheduler
-from sandfleet_store.fleet import open_fleet
-from sandfleet_store.settings import Settings
+from sandfleet.models.fleet import TenantRules
+from sandfleet_scheduler.scheduling.scheduler import Scheduler
+from sandfleet_store.backends import open_fleet
+from sandfleet_store.runtime.settings import Settings
 from tests.support.ledger import HOUR, join, submit
 from tests.support.redis import RedisServer
 

@@ -11,13 +11,13 @@ import sys
 import redis
 from celery.app.trace import setup_worker_optimizations
 
-from sandfleet_store import messages
-from sandfleet_store.counts import observe
-from sandfleet_store.fleet import open_fleet
-from sandfleet_store.ledger.attempts import Outcome, Report
-from sandfleet_store.ledger.view import Room
-from sandfleet_store.patience import background
-from sandfleet_store.settings import Settings
+from sandfleet_store.backends import open_fleet
+from sandfleet_store.histograms import observe
+from sandfleet_store.ledger.leases.attempts import Outcome, Report
+from sandfleet_store.ledger.scheduling.view import Room
+from sandfleet_store.runtime import celery_tasks
+from sandfleet_store.runtime.aio import background
+from sandfleet_store.runtime.settings import Settings
 from sandfleet_workers.consumer import Consumer
 from sandfleet_workers.vm import Usage
 from tests.support.ledger import join
@@ -70,14 +70,14 @@ async def _host(name):
             for attempt in attempts:
                 jobs.create_task(run_job(fleet.ledger, lease, *attempt))
 
-        async with background(consumer.run({messages.ATTEMPT: deliver})):
+        async with background(consumer.run({celery_tasks.ATTEMPT: deliver})):
             while await fleet.ledger.workers.renew(name, lease):
                 await asyncio.sleep(1)
 
 
 def _celery(name):
     url = Settings().need("redis_url")
-    app = messages.celery_app(url)
+    app = celery_tasks.celery_app(url)
 
     @app.task(name=NOTHING)
     def nothing(job, attempt):

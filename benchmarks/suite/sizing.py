@@ -2,7 +2,7 @@
 
 import math
 
-from sandfleet_store.settings import Settings
+from sandfleet_store.runtime.settings import Settings
 
 _RATES = (10, 100, 300, 1000)
 _HOST_CPUS = 16

@@ -19,7 +19,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from benchmarks.suite.meters import cpu_ms, mib
-from sandfleet._config import cache
+from sandfleet.models.local.config import cache
 from sandfleet_templates.kit import ensure_kit
 from sandfleet_templates.stock import ensure_stock
 from sandfleet_workers.vm import probe_kvm

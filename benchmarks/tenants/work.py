@@ -13,10 +13,10 @@ from pathlib import Path
 import httpx
 
 from benchmarks.suite.meters import cpu_ms
-from sandfleet import Client, QuotaExceeded, TooLarge, _batches
-from sandfleet._batch_models import BatchSpec
-from sandfleet._transport import finish
-from sandfleet._units import MIB
+from sandfleet import Client, QuotaExceeded, TooLarge, batches
+from sandfleet.models.batches import BatchSpec
+from sandfleet.models.units import MIB
+from sandfleet.transport.connections import finish
 from tests.support.cluster import SMALL, vms_in
 
 # Room is never the quiet tenant's problem: who gets a full fleet is a matter of shares and priorities.
@@ -98,11 +98,11 @@ class Work:
     def _queue(self, jobs):
         """In bulk, as its floods slow its own requests. Returns the batch, its jobs and the refusal."""
         session, ids = self._client._core.session, []
-        batch = finish(_batches.open_batch(session, BatchSpec())).id
-        for entries in _batches.in_requests(
-            _batches.Entry(n, json.dumps(job), n) for n, job in enumerate(jobs)
+        batch = finish(batches.open_batch(session, BatchSpec())).id
+        for entries in batches.in_requests(
+            batches.Entry(n, json.dumps(job), n) for n, job in enumerate(jobs)
         ):
-            receipt = finish(_batches.add(session, batch, entries))
+            receipt = finish(batches.add(session, batch, entries))
             ids += receipt.ids
         return batch, tuple(ids), receipt.refusal.detail if receipt.refusal else ""
 
@@ -196,7 +196,7 @@ class Work:
         for kind, fields in kinds.items():
             batch, jobs, refusal = self._queue(map(fields, range(101)))
             taken[kind] = len(jobs) if "combinations" in refusal else None
-            finish(_batches.cancel(self._client._core.session, batch))
+            finish(batches.cancel(self._client._core.session, batch))
         saw = "beside {} other shapes, refused after {held} and {waiting}".format(SHAPES, **taken)
         return None not in taken.values(), saw
 

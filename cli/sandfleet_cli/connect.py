@@ -3,10 +3,10 @@
 import sys
 from typing import Any
 
-from sandfleet import _config
-from sandfleet._core import Core
-from sandfleet._session import Session
-from sandfleet._transport import BlockingTransport, finish
+from sandfleet.jobs import Core
+from sandfleet.models.local import config
+from sandfleet.transport.connections import BlockingTransport, finish
+from sandfleet.transport.session import Session
 
 from .embedded import layout
 
@@ -19,8 +19,8 @@ def connect() -> Core:
 
 def connect_to_submit() -> Core:
     """An embedded fleet whose disk has filled could still accept a job, only to stop before running it."""
-    if sys.platform == "linux" and not _config.setting("url"):
-        layout.check_room(_config.home())
+    if sys.platform == "linux" and not config.setting("url"):
+        layout.check_room(config.home())
     return connect()
 
 

@@ -15,40 +15,40 @@ import typer
 from typer.core import TyperGroup
 
 from sandfleet import SandfleetError, __version__
-from sandfleet._embedded import needs_linux
-from sandfleet._notices import LOG
+from sandfleet.models.local.embedded import needs_linux
+from sandfleet.transfer.notices import LOG
 
-from .flags import refuse_repeats
-from .output import CANCELLED, FLEET_FAILED, notice
+from .console.output import CANCELLED, FLEET_FAILED, notice
+from .options.repeats import refuse_repeats
 
-# Each module of `commands`, with what its Typer `commands` holds, in the order of the help.
+# Each module of commands, with what its Typer `commands` holds, in the order of the help.
 _MODULES = {
-    "run": ["run", "submit"],
-    "jobs": ["jobs", "show", "wait", "logs", "cancel", "artifacts"],
-    "batch": ["batch", "batches"],
-    "space": ["remove", "prune"],
-    "sandbox": ["sandbox"],
-    "snapshot": ["snapshot"],
-    "template": ["template"],
-    "secret": ["secret", "key"],
-    "governance": ["spec", "approve", "reject", "audit"],
-    "dashboard": ["dashboard"],
-    "embedded": ["up", "down", "status"],
-    "host": ["setup", "doctor"],
-    "services": ["server", "worker"],
-    "workers": ["workers", "drain"],
-    "tenant": ["tenant"],
-    "token": ["token"],
+    "commands.run": ["run", "submit"],
+    "commands.jobs": ["jobs", "show", "wait", "logs", "cancel", "artifacts"],
+    "commands.batch": ["batch", "batches"],
+    "commands.space": ["remove", "prune"],
+    "commands.sandbox": ["sandbox"],
+    "commands.snapshot": ["snapshot"],
+    "commands.template": ["template"],
+    "commands.secret": ["secret", "key"],
+    "commands.governance": ["spec", "approve", "reject", "audit"],
+    "host.dashboard": ["dashboard"],
+    "host.up_down": ["up", "down", "status"],
+    "host.setup": ["setup", "doctor"],
+    "host.services": ["server", "worker"],
+    "commands.workers": ["workers", "drain"],
+    "commands.tenant": ["tenant"],
+    "commands.token": ["token"],
 }
 # The groups that a second module adds commands to.
-_CONTINUED = {"sandbox": "sandbox_traffic", "template": "template_build"}
+_CONTINUED = {"commands.sandbox": "commands.sandbox_traffic", "commands.template": "commands.template_build"}
 _READER_GONE = 141  # as after SIGPIPE
 # These run a fleet, or a part of one, on this host.
 _ON_LINUX_ONLY = {"up", "down", "setup", "doctor", "server", "worker"}
 
 
 def _declared(module: str) -> typer.Typer:
-    commands: typer.Typer = importlib.import_module(f"{__package__}.commands.{module}").commands
+    commands: typer.Typer = importlib.import_module(f"{__package__}.{module}").commands
     if module in _CONTINUED:
         commands.add_typer(_declared(_CONTINUED[module]))
     return commands
@@ -151,7 +151,7 @@ def _discard_output() -> None:
 def _guarded_output() -> AbstractContextManager[None]:
     if os.environ.get("GITHUB_ACTIONS") != "true":
         return nullcontext()
-    from .workflow_commands import disarmed
+    from .console.workflow_commands import disarmed
 
     return disarmed()
 

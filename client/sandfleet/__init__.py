@@ -7,7 +7,7 @@ with Client() as fleet:
 import importlib as _importlib
 import typing as _typing
 
-from ._errors import (
+from .errors import (
     Conflict,
     Forbidden,
     HostError,
@@ -26,12 +26,12 @@ from ._errors import (
 )
 
 if _typing.TYPE_CHECKING:
-    from ._async_client import AsyncClient, AsyncJob
-    from ._async_sandbox import AsyncProcess, AsyncSandbox
-    from ._batch_models import BatchStatus
-    from ._client import Client, Job
-    from ._forward import Forward
-    from ._results import (
+    from .async_client import AsyncClient, AsyncJob
+    from .async_sandboxes import AsyncProcess, AsyncSandbox
+    from .client import Client, Job
+    from .models.batches import BatchStatus
+    from .models.processes import ExecResult, FileStatus, ProcessStatus
+    from .models.results import (
         Artifact,
         EndedAttempt,
         JobStatus,
@@ -42,12 +42,12 @@ if _typing.TYPE_CHECKING:
         Result,
         SkippedArtifact,
     )
-    from ._sandbox import Process, Sandbox
-    from ._sandbox_models import SandboxRollback, SandboxStatus, Snapshot
-    from ._secrets import Closed, Secret
-    from ._space import Pruned
-    from ._traffic_models import ExecResult, FileStatus, ProcessStatus
-    from ._webhooks import WebhookEvent, verify_webhook
+    from .models.sandboxes import SandboxRollback, SandboxStatus, Snapshot
+    from .models.secrets import Closed, Secret
+    from .models.space import Pruned
+    from .models.webhooks import WebhookEvent, verify_webhook
+    from .sandboxes import Process, Sandbox
+    from .transport.forward import Forward
 
 __version__ = "0.1.0"
 __all__ = [
@@ -100,8 +100,9 @@ __all__ = [
 
 # Where the other names are, cheapest first. They load on first use, so the command line starts sooner.
 _MODULES = (
-    *("_results", "_batch_models", "_webhooks", "_secrets", "_sandbox_models", "_traffic_models"),
-    *("_space", "_forward", "_sandbox", "_client", "_async_sandbox", "_async_client"),
+    *("models.results", "models.batches", "models.webhooks", "models.secrets", "models.sandboxes"),
+    *("models.processes", "models.space", "transport.forward", "sandboxes", "client"),
+    *("async_sandboxes", "async_client"),
 )
 
 if not _typing.TYPE_CHECKING:  # or a type checker would accept any name

@@ -9,10 +9,10 @@ from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
-from sandfleet._results import FINAL_STATES
-from sandfleet._units import MIB, PRIORITIES
-from sandfleet_store.counts import histograms
-from sandfleet_store.ledger.view import Room, View
+from sandfleet.models.results import FINAL_STATES
+from sandfleet.models.units import MIB, PRIORITIES
+from sandfleet_store.histograms import histograms
+from sandfleet_store.ledger.scheduling.view import Room, View
 
 _WORKER_STATES = ("ready", "draining", "quarantined", "stalled", "offline")
 _UNITS = {

@@ -7,20 +7,20 @@ from functools import partial
 
 import structlog
 
-from sandfleet._errors import Unavailable
-from sandfleet_store.endpoint import UNIX, serving
-from sandfleet_store.fleet import Fleet, open_fleet
-from sandfleet_store.host_addresses import announce_server
-from sandfleet_store.ledger.tenants import DEFAULT
-from sandfleet_store.patience import background
-from sandfleet_store.settings import Settings
+from sandfleet.errors import Unavailable
+from sandfleet_store.backends import Fleet, open_fleet
+from sandfleet_store.ledger.accounts.tenants import DEFAULT
+from sandfleet_store.runtime.aio import background
+from sandfleet_store.runtime.host_addresses import announce_server
+from sandfleet_store.runtime.http_server import UNIX, serving
+from sandfleet_store.runtime.settings import Settings
 
 from .api.app import make_app
 from .api.auth import FIRST_TOKEN
-from .api.client_connections import Arrivals, ClientConnection, SpareConnections
-from .api.context import Context
-from .retention import Retention
-from .scheduler import Scheduler
+from .api.middleware.client_connections import Arrivals, ClientConnection, SpareConnections
+from .api.services import Context
+from .scheduling.retention import Retention
+from .scheduling.scheduler import Scheduler
 
 log = structlog.get_logger()
 

@@ -6,13 +6,13 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from sandfleet._network import Destination, Network, beyond
-from sandfleet._policy import Hold, Policy
-from sandfleet._sandbox_models import SandboxSpec
-from sandfleet._secrets import Secret
-from sandfleet._spec import JobSpec, MachineSpec
-from sandfleet._templates import BuildSpec
-from sandfleet._units import format_size
+from sandfleet.models.network import Destination, Network, beyond
+from sandfleet.models.policy import Hold, Policy
+from sandfleet.models.sandboxes import SandboxSpec
+from sandfleet.models.secrets import Secret
+from sandfleet.models.spec import JobSpec, MachineSpec
+from sandfleet.models.templates import BuildSpec
+from sandfleet.models.units import format_size
 
 
 class Grant(BaseModel, frozen=True):

@@ -6,12 +6,12 @@ from collections.abc import AsyncGenerator
 from contextlib import suppress
 from typing import Any
 
-from sandfleet._errors import HostError, NotFound
-from sandfleet._results import JobStatus
+from sandfleet.errors import HostError, NotFound
+from sandfleet.models.results import JobStatus
 
 from .ledger import Ledger
 from .ledger.connection import FORMAT
-from .ledger.record import Record, job_prefix
+from .ledger.jobs.record import Record, job_prefix
 from .log_format import SEGMENT, segment_key
 from .objects import ObjectStore
 

@@ -20,8 +20,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from sandfleet._errors import HostError
-from sandfleet_templates.parts import Progress
+from sandfleet.errors import HostError
+from sandfleet_templates.models import Progress
 from sandfleet_templates.progress import heartbeat
 
 FORMAT = 1

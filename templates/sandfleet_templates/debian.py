@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from sandfleet._errors import HostError, InvalidRequest
+from sandfleet.errors import HostError, InvalidRequest
 from sandfleet_templates import process, system
-from sandfleet_templates.parts import Progress
+from sandfleet_templates.models import Progress
 from sandfleet_templates.progress import PackageCounter
 from sandfleet_templates.tree import Tree
 

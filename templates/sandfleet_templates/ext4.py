@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from sandfleet._errors import HostError
+from sandfleet.errors import HostError
 from sandfleet_templates import process, system
 from sandfleet_templates.tree import Owner, Tree
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from sandfleet._errors import HostError
+from sandfleet.errors import HostError
 from sandfleet_templates import system
 
 Command = Sequence[str | Path]

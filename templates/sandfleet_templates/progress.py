@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from sandfleet_templates.parts import Progress
+from sandfleet_templates.models import Progress
 
 _VERBS = {"Get:": "Downloading", "Unpacking ": "Unpacking", "Setting up ": "Setting up"}
 _STEPS = {

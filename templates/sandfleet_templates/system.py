@@ -4,7 +4,7 @@ import os
 import shutil
 from collections.abc import Mapping
 
-from sandfleet._errors import HostError
+from sandfleet.errors import HostError
 
 PROGRAMS: Mapping[str, str] = {
     "qemu-system-x86_64": "qemu-system-x86",

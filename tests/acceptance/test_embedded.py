@@ -12,8 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from sandfleet import _config
-from sandfleet._embedded import api_socket, socket_folder
+from sandfleet.models.local import config
+from sandfleet.models.local.embedded import api_socket, socket_folder
 from sandfleet_templates.kit import ensure_kit
 from sandfleet_templates.stock import ensure_stock
 from tests.support.cluster import SMALL, SMALL_FLAGS, Embedded, processes_in, vms_in, wait_for_output
@@ -160,7 +160,7 @@ def test_it_stops_after_a_quiet_period_but_not_under_a_job(own):
 @pytest.fixture
 def nobodys_folder():
     """Holds a cache with the kit and `base`, since ours may lie in a home that others cannot enter."""
-    cache = _config.cache()
+    cache = config.cache()
     with tempfile.TemporaryDirectory(prefix="sandfleet-nobody-") as name:
         folder = Path(name)
         copy = os.link if folder.stat().st_dev == cache.stat().st_dev else shutil.copy

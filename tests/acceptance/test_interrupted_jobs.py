@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 
 import pytest
 
-from sandfleet_workers import packages
+from sandfleet_workers.network import packages
 from tests.support.cluster import SMALL, Cluster, wait_for_output
 from tests.support.internet import need_network
 from tests.support.processes import scaled, wait_until

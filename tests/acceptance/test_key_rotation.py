@@ -9,8 +9,8 @@ import httpx
 import pytest
 from cryptography import x509
 
-from sandfleet_store.cipher import Decrypting
-from sandfleet_store.keys import Keyring, derive
+from sandfleet_store.secrets.cipher import Decrypting
+from sandfleet_store.secrets.keys import Keyring, derive
 from tests.support.cluster import SMALL, Cluster, sandfleet
 from tests.support.internet import Internet, need_network
 from tests.support.processes import free_port, scaled

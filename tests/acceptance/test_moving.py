@@ -7,7 +7,8 @@ from contextlib import suppress
 
 import pytest
 
-from sandfleet import Conflict, _config
+from sandfleet import Conflict
+from sandfleet.models.local import config
 from tests.support import die_at
 from tests.support.cluster import SMALL, Cluster, Embedded, wait_for_output
 from tests.support.counter import COUNT, counts_on
@@ -155,7 +156,7 @@ def test_memory_that_no_worker_can_resume_is_explained_and_its_disk_opens(cluste
 @pytest.mark.full
 def test_a_sandbox_keeps_its_own_image_when_the_template_is_rebuilt(cluster, tmp_path):
     cache = tmp_path / "cache"
-    shutil.copytree(_config.cache(), cache, symlinks=True, ignore=shutil.ignore_patterns("code", "testhost*"))
+    shutil.copytree(config.cache(), cache, symlinks=True, ignore=shutil.ignore_patterns("code", "testhost*"))
     worker = cluster.add_worker(cache=cache)
     image = "echo 3 > /proc/sys/vm/drop_caches; md5sum /dev/vdb"
     with cluster.client() as fleet, fleet.sandbox(**SMALL) as box:

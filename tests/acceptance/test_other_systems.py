@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from sandfleet_templates import tether
+from sandfleet_templates import reaper
 from tests.support.checkouts import git, repository, write
 from tests.support.cluster import SMALL, SMALL_FLAGS, Cluster, clean_environment
 from tests.support.embedded import assert_one_message
@@ -95,7 +95,7 @@ def test_asking_for_the_embedded_fleet_says_what_to_do_instead(tmp_path, system,
 
 def test_every_command_and_all_that_clients_load_later_can_be_imported_on_windows():
     later = "sandfleet_templates.dockerfile, sandfleet_templates.oci, sandfleet_scheduler.dashboard.bridge"
-    later += ", sandfleet_store.endpoint"
+    later += ", sandfleet_store.runtime.http_server"
     done = run(
         [*python_on("win32", f"import {later}, sandfleet_cli.__main__"), "--help"], clean_environment()
     )
@@ -103,6 +103,6 @@ def test_every_command_and_all_that_clients_load_later_can_be_imported_on_window
 
 
 def test_the_programs_that_pull_an_image_run_on_macos():
-    argv = python_on("darwin", f"import runpy; runpy.run_path({tether.__file__!r}, run_name='__main__')")
+    argv = python_on("darwin", f"import runpy; runpy.run_path({reaper.__file__!r}, run_name='__main__')")
     with subprocess.Popen([*argv, "sh", "-c", "exit 7"], stdin=subprocess.PIPE) as process:
         assert process.wait() == 7

@@ -4,9 +4,9 @@ import signal
 
 import pytest
 
-from sandfleet_store import messages
 from sandfleet_store.ledger import Ledger
-from sandfleet_store.ledger.backlog import Choice
+from sandfleet_store.ledger.scheduling.backlog import Choice
+from sandfleet_store.runtime import celery_tasks
 from tests.support.cluster import SMALL, Cluster
 from tests.support.faults import (
     LEASE,
@@ -77,10 +77,10 @@ async def test_a_faulty_delivery_gives_one_run_and_one_result(cluster, client, d
     for worker in cluster.workers:
         drain(cluster, worker)
     job = client.submit("echo once", **SMALL)
-    ledger, sender = Ledger(cluster.redis.url, timeout=60), messages.Sender(cluster.redis.url)
+    ledger, sender = Ledger(cluster.redis.url, timeout=60), celery_tasks.Sender(cluster.redis.url)
 
     async def deliver():
-        await sender.send(messages.ATTEMPT, messages.WORKER_QUEUES + name, (job.id, 1))
+        await sender.send(celery_tasks.ATTEMPT, celery_tasks.WORKER_QUEUES + name, (job.id, 1))
 
     with stalled(cluster.servers[0]):  # the test makes this one assignment in its place
         await ledger.workers.drain(name, draining=False)

@@ -5,8 +5,8 @@ import signal
 import subprocess
 from dataclasses import replace
 
-from sandfleet_scheduler.retention import Retention
-from sandfleet_store.rotation import rotate
+from sandfleet_scheduler.scheduling.retention import Retention
+from sandfleet_store.secrets.rotation import rotate
 from tests.compatibility.samples import FOR_EVER, SETTINGS, answer, dump_ledger, to_json, write_table
 from tests.support.cluster import SANDFLEET, SMALL, Cluster, clean_environment, wait_for_output
 from tests.support.processes import wait_until

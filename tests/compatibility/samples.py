@@ -6,16 +6,19 @@ import zlib
 from pathlib import Path
 
 from sandfleet_cli.batch import results
-from sandfleet_store import cipher, log_format, trail
-from sandfleet_store.keys import Keyring
+from sandfleet_store import log_format
+from sandfleet_store.audit import trail
 from sandfleet_store.ledger import connection
+from sandfleet_store.secrets import cipher
+from sandfleet_store.secrets.keys import Keyring
 from sandfleet_templates.agent import link
-from sandfleet_workers import versions
 from sandfleet_workers.attempt.host_state import HostState
-from sandfleet_workers.gateway.state import State
 from sandfleet_workers.guest import ChannelState
-from sandfleet_workers.session.state import SessionState
-from sandfleet_workers.vm import manifest, sparse
+from sandfleet_workers.network.gateway.state import State
+from sandfleet_workers.pool import template_versions
+from sandfleet_workers.sandbox.state import SessionState
+from sandfleet_workers.snapshots import manifest
+from sandfleet_workers.vm.formats import sparse
 
 STORED = Path(__file__).with_name("stored")
 RELEASES = sorted(folder.name for folder in STORED.glob("*/"))
@@ -44,7 +47,7 @@ def written_today():
         "sealed value": Keyring((bytes(32),)).seal(b"", "").partition(".")[0],
         "session state": SessionState().version,
         "snapshot manifest": manifest.FORMAT,
-        "template version": versions.Document.model_fields["format"].default,
+        "template version": template_versions.Document.model_fields["format"].default,
     }
 
 

@@ -2,13 +2,14 @@
 
 from types import SimpleNamespace
 
-from sandfleet_store.keys import Keyring
 from sandfleet_store.objects import open_store
+from sandfleet_store.secrets.keys import Keyring
 from sandfleet_workers.snapshots import Shelf
-from sandfleet_workers.vm import LocalSnapshot, Shape, pages, qcow2
-from sandfleet_workers.vm.manifest import FORMAT, Host, Manifest, Template
-from sandfleet_workers.vm.parts import Parts, Pins
-from sandfleet_workers.vm.sparse import PAGE
+from sandfleet_workers.snapshots.manifest import FORMAT, Host, Manifest, Template
+from sandfleet_workers.snapshots.part_cache import Parts, Pins
+from sandfleet_workers.vm import LocalSnapshot, Shape
+from sandfleet_workers.vm.formats import pages, qcow2
+from sandfleet_workers.vm.formats.sparse import PAGE
 from tests.compatibility.samples import to_json, write_table
 from tests.support.snapshots import Catalog
 

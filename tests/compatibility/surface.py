@@ -21,8 +21,8 @@ import sandfleet.inspect
 from sandfleet_cli.main import app
 from sandfleet_scheduler.api.app import make_app
 from sandfleet_scheduler.metrics import FleetMetrics
-from sandfleet_store.ledger.view import View
-from sandfleet_store.settings import _OF_CLIENTS, Settings
+from sandfleet_store.ledger.scheduling.view import View
+from sandfleet_store.runtime.settings import _OF_CLIENTS, Settings
 from sandfleet_templates import stock
 
 # Only a client makes these, so their constructors are not public.

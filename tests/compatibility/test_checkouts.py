@@ -4,13 +4,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from sandfleet._sandbox_models import SandboxSpec
-from sandfleet._spec import JobSpec
+from sandfleet.models.sandboxes import SandboxSpec
+from sandfleet.models.spec import JobSpec
 from sandfleet_store.ledger import Ledger
-from sandfleet_store.ledger.submission import Submission, Terms
+from sandfleet_store.ledger.jobs.submission import Submission, Terms
 from sandfleet_store.objects import open_store
 from sandfleet_store.records import Records
-from sandfleet_workers.attempt.first_checkouts import refuse_unlisted_checkout
+from sandfleet_workers.attempt.jobs.unlisted_checkouts import refuse_unlisted_checkout
 from sandfleet_workers.guest import GuestError
 from tests.compatibility.freeze_fleet import TENANT
 from tests.compatibility.samples import load_ledger, read, to_bytes

@@ -9,20 +9,21 @@ from types import SimpleNamespace
 
 import pytest
 
-from sandfleet import HostError, _audit, verify_webhook
-from sandfleet_scheduler.recount import recount
-from sandfleet_scheduler.retention import Retention
+from sandfleet import HostError, verify_webhook
+from sandfleet.models import audit
+from sandfleet_scheduler.scheduling.recount import recount
+from sandfleet_scheduler.scheduling.retention import Retention
 from sandfleet_store.objects import open_store
 from sandfleet_store.records import archive_key
 from sandfleet_workers.attempt.host_state import HostState
-from sandfleet_workers.attempt.inputs import read_upload
-from sandfleet_workers.gateway.state import State
+from sandfleet_workers.attempt.jobs.inputs import read_upload
 from sandfleet_workers.guest import ChannelState
-from sandfleet_workers.session.state import SessionState
+from sandfleet_workers.network.gateway.state import State
+from sandfleet_workers.pool.template_versions import Document
+from sandfleet_workers.sandbox.state import SessionState
 from sandfleet_workers.snapshots import Shelf
-from sandfleet_workers.versions import Document
-from sandfleet_workers.vm.manifest import Manifest, Part
-from sandfleet_workers.vm.parts import Parts, Pins
+from sandfleet_workers.snapshots.manifest import Manifest, Part
+from sandfleet_workers.snapshots.part_cache import Parts, Pins
 from tests.compatibility.freeze_fleet import OWN, SECRET, TENANT
 from tests.compatibility.samples import (
     FOR_EVER,
@@ -80,9 +81,9 @@ def test_a_long_log_and_a_long_list_of_artifacts_are_whole(old):
 
 def test_the_audit_trail_verifies_and_goes_on(old):
     old.client.set_secret("NEW", "a new value")
-    head = _audit.AuditHead(**old.cluster.call("GET", "/v1/audit/head"))
+    head = audit.AuditHead(**old.cluster.call("GET", "/v1/audit/head"))
     assert head.seq > len(read(old.release, "answers.json")["/v1/audit"])
-    assert _audit.verify(map(json.dumps, old.client.audit()), head).first == 1
+    assert audit.verify(map(json.dumps, old.client.audit()), head).first == 1
 
 
 async def test_secrets_decrypt(old):

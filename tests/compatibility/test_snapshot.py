@@ -4,8 +4,8 @@ import os
 import pytest
 
 from sandfleet_store.objects import open_store
-from sandfleet_workers.vm import qcow2
-from sandfleet_workers.vm.parts import Parts
+from sandfleet_workers.snapshots.part_cache import Parts
+from sandfleet_workers.vm.formats import qcow2
 from tests.compatibility.samples import RELEASES, known_part, read, to_bytes
 from tests.compatibility.small_snapshot import DISK, MEMORY, PLAIN, shelf
 from tests.support.snapshots import Catalog

@@ -6,12 +6,12 @@ import pytest
 
 from sandfleet import HostError
 from sandfleet_workers.attempt.host_state import HostState
-from sandfleet_workers.gateway.state import State
 from sandfleet_workers.guest import ChannelState
-from sandfleet_workers.session.state import SessionState
-from sandfleet_workers.versions import Document
+from sandfleet_workers.network.gateway.state import State
+from sandfleet_workers.pool.template_versions import Document
+from sandfleet_workers.sandbox.state import SessionState
+from sandfleet_workers.snapshots.manifest import Manifest
 from sandfleet_workers.vm import Incompatible
-from sandfleet_workers.vm.manifest import Manifest
 from tests.compatibility.samples import RELEASES, read, written_today
 
 NEWER = {"format": 999, "version": 999}

@@ -8,8 +8,8 @@ from contextlib import nullcontext
 
 import pytest
 
+from sandfleet_workers.network.namespace import network_obstacle
 from sandfleet_workers.vm.kvm import kvm_obstacle
-from sandfleet_workers.vm.network import network_obstacle
 from tests.support import firecracker, vms
 from tests.support.cluster import Embedded
 from tests.support.internet import Internet, need_network

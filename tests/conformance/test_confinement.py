@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from sandfleet_workers.jail.cgroups import Cgroups
-from sandfleet_workers.jail.inside import JAILER_CAPABILITIES, OWN_FOLDER
+from sandfleet_workers.jail.spawner_main import JAILER_CAPABILITIES, OWN_FOLDER
 from tests.support import vms
 from tests.support.cluster import SMALL, vms_in
 from tests.support.internet import GREETING

@@ -14,9 +14,9 @@ from sandfleet_templates import system
 from sandfleet_templates.kit import ensure_kit
 from sandfleet_workers.guest import Exit, GuestLost
 from sandfleet_workers.jail import Jail
+from sandfleet_workers.snapshots.recorder import MAX_LAYERS
 from sandfleet_workers.vm import Machines, Shape, VmFault
-from sandfleet_workers.vm.child import end_strays
-from sandfleet_workers.vm.recorder import MAX_LAYERS
+from sandfleet_workers.vm.process.child import end_strays
 from tests.support.snapshots import captured
 from tests.support.vms import (
     DEADLINE_SCALE,

@@ -14,7 +14,8 @@ from pathlib import Path
 
 import httpx
 
-from sandfleet import Client, _config
+from sandfleet import Client
+from sandfleet.models.local import config
 from sandfleet_workers.jail import cgroups
 from tests.support.processes import Service, free_port, scaled, wait_until
 from tests.support.redis import RedisServer
@@ -36,7 +37,7 @@ def clean_environment(**settings):
     foreign = ("SANDFLEET_", "AWS_", "TRACEPARENT", "CI", "GITHUB_")
     kept = ("SANDFLEET_DEADLINE_SCALE", "SANDFLEET_MIRROR", "SANDFLEET_FIRECRACKER", "SANDFLEET_JAILER")
     ours = {name: value for name, value in os.environ.items() if name in kept or not name.startswith(foreign)}
-    own = variables(**{"cache": _config.cache(), "config": os.devnull, "prewarm": ",", **settings})
+    own = variables(**{"cache": config.cache(), "config": os.devnull, "prewarm": ",", **settings})
     return {**ours, "AWS_EC2_METADATA_DISABLED": "true", **own}
 
 

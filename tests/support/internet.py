@@ -16,7 +16,7 @@ import dns.rdatatype
 import dns.rrset
 import pytest
 
-from sandfleet_workers.vm.network import network_obstacle
+from sandfleet_workers.network.namespace import network_obstacle
 from tests.support.tls import make_certificates
 
 GREETING = b"220 ready\n"

@@ -2,11 +2,11 @@
 
 import secrets
 
-from sandfleet._spec import JobSpec
-from sandfleet_store.ledger.backlog import Choice
-from sandfleet_store.ledger.submission import Submission, Terms
-from sandfleet_store.ledger.view import Room
-from sandfleet_store.ledger.workers import Offer
+from sandfleet.models.spec import JobSpec
+from sandfleet_store.ledger.jobs.submission import Submission, Terms
+from sandfleet_store.ledger.leases.workers import Offer
+from sandfleet_store.ledger.scheduling.backlog import Choice
+from sandfleet_store.ledger.scheduling.view import Room
 
 # Nothing that lasts this long runs out during a test. To end it, a test moves its start into the past.
 HOUR = 3600.0

@@ -2,9 +2,9 @@
 
 import hashlib
 
-from sandfleet._sandbox_models import SandboxSpec
-from sandfleet._spec import JobSpec
-from sandfleet_store.ledger.submission import Source, Submission, Terms
+from sandfleet.models.sandboxes import SandboxSpec
+from sandfleet.models.spec import JobSpec
+from sandfleet_store.ledger.jobs.submission import Source, Submission, Terms
 from tests.support.ledger import record, start
 
 

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from sandfleet_store.ledger.backlog import DELIVERIES
-from sandfleet_store.ledger.view import Room
+from sandfleet_store.ledger.scheduling.backlog import DELIVERIES
+from sandfleet_store.ledger.scheduling.view import Room
 from tests.support.ledger import ROOM
 
 

@@ -4,8 +4,8 @@ import asyncio
 from collections import Counter
 from contextlib import asynccontextmanager
 
-from sandfleet_store.ledger.attempts import FAULT, Outcome
-from sandfleet_store.patience import background
+from sandfleet_store.ledger.leases.attempts import FAULT, Outcome
+from sandfleet_store.runtime.aio import background
 from tests.support.stand_in import SUCCESS, eventually
 
 _OUTCOMES = {

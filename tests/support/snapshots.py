@@ -3,7 +3,7 @@
 import contextlib
 import secrets
 
-from sandfleet_store.keys import Keyring
+from sandfleet_store.secrets.keys import Keyring
 
 
 class Catalog:

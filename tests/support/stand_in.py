@@ -6,15 +6,15 @@ import secrets
 from contextlib import asynccontextmanager
 from dataclasses import replace
 
-from sandfleet_scheduler.retention import Retention
-from sandfleet_store.counts import observe
-from sandfleet_store.fleet import open_fleet
-from sandfleet_store.ledger.attempts import Outcome, Report
-from sandfleet_store.ledger.view import Room
-from sandfleet_store.ledger.workers import Offer
+from sandfleet_scheduler.scheduling.retention import Retention
+from sandfleet_store.backends import open_fleet
+from sandfleet_store.histograms import observe
+from sandfleet_store.ledger.leases.attempts import Outcome, Report
+from sandfleet_store.ledger.leases.workers import Offer
+from sandfleet_store.ledger.scheduling.view import Room
 from sandfleet_store.log_format import SEGMENT, STDERR, STDOUT, frames, segment_key
 from sandfleet_store.records import artifact_key
-from sandfleet_store.settings import Settings
+from sandfleet_store.runtime.settings import Settings
 from tests.support.processes import scaled
 
 SUCCESS = Outcome("succeeded", exit_code=0)

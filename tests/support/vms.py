@@ -7,7 +7,7 @@ import tarfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from sandfleet._config import cache
+from sandfleet.models.local.config import cache
 from sandfleet_templates.kit import ensure_kit
 from sandfleet_templates.stock import ensure_stock
 from sandfleet_workers.guest import Context, Exit

@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from sandfleet._errors import SandfleetError
+from sandfleet.errors import SandfleetError
 from tests.support import firecracker
 from tests.testhost import run_in_test_host
 

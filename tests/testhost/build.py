@@ -6,7 +6,7 @@ from pathlib import Path
 
 from sandfleet_templates import debian, ext4, system
 from sandfleet_templates.cache import Slot, fingerprint
-from sandfleet_templates.install import install
+from sandfleet_templates.stock.install import install
 from sandfleet_templates.tree import Tree
 
 PROJECT = Path(__file__).resolve().parents[2]

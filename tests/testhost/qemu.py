@@ -7,10 +7,10 @@ on that version.
 import shlex
 from functools import partial
 
-from sandfleet import _config
+from sandfleet.models.local import config
 from sandfleet_templates import process, system
 from sandfleet_templates.cache import Slot, fingerprint
-from sandfleet_templates.layer import ensure_layer
+from sandfleet_templates.kit.layer import ensure_layer
 from sandfleet_templates.progress import silent
 from sandfleet_templates.tree import Tree
 from tests.testhost import build
@@ -18,7 +18,7 @@ from tests.testhost import build
 
 def qemu_10_folder(progress=silent):
     """A folder to put first on PATH, with `qemu-system-x86_64` and `qemu-img`."""
-    cache = _config.cache().absolute()
+    cache = config.cache().absolute()
     debian = build.ensure_debian(cache, ensure_layer(cache, None, progress).modules, progress)
     slot = Slot(cache / "testhost/qemu", fingerprint(str(debian)), "QEMU 10", keep=0)
     return slot.ensure(partial(_build, debian, slot.path), progress).path / "bin"

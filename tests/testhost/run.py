@@ -11,11 +11,12 @@ import tempfile
 import time
 from pathlib import Path
 
-from sandfleet import _config
-from sandfleet._errors import HostError
-from sandfleet_templates import ext4, kit, machine, process, stock
-from sandfleet_templates.layer import ensure_layer
+from sandfleet.errors import HostError
+from sandfleet.models.local import config
+from sandfleet_templates import ext4, kit, process, stock
+from sandfleet_templates.kit.layer import ensure_layer
 from sandfleet_templates.progress import silent
+from sandfleet_templates.stock import build_vm
 from sandfleet_templates.tree import Tree
 from tests.testhost import build
 
@@ -43,7 +44,7 @@ def run_in_test_host(
     `templates` are the stock images that the test host finds built. `on_output` gets bytes as they come.
     `programs` are static programs of this machine, by the names that they get on the PATH there.
     """
-    cache = _config.cache().absolute()
+    cache = config.cache().absolute()
     layer = ensure_layer(cache, None, progress)
     debian = build.ensure_debian(cache, layer.modules, progress)
     python = Tree(debian / "python")
@@ -63,8 +64,8 @@ def run_in_test_host(
             )
         ext4.write_image(work, folder / "work.ext4", spare=2**30)
         (folder / "initramfs").write_bytes(layer.initramfs(_MODULES, _START, writable=True))
-        qemu = machine.command(layer.kernel, folder / "initramfs", cpu=_CPU, cpus=3, memory_mib=4096)
-        qemu += machine.disks(debian / "root.ext4", venv, folder / "work.ext4", discard_writes=True)
+        qemu = build_vm.command(layer.kernel, folder / "initramfs", cpu=_CPU, cpus=3, memory_mib=4096)
+        qemu += build_vm.disks(debian / "root.ext4", venv, folder / "work.ext4", discard_writes=True)
         return _boot(qemu, folder, timeout, on_output)
 
 

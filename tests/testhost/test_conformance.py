@@ -67,7 +67,7 @@ def test_the_suite_passes_under_emulation_with_qemu_10():
 @pytest.mark.full
 def test_a_worker_offers_no_more_memory_than_its_cgroup_v2_allows():
     limit = "echo 800M > /sys/fs/cgroup/command/memory.max"
-    offer = "from sandfleet_workers.capacity import host_memory; print(host_memory())"
+    offer = "from sandfleet_workers.host.capacity import host_memory; print(host_memory())"
     assert run_in_test_host(["sh", "-c", f"{limit}; python -c '{offer}'"], timeout=scaled(900)) == (
         0,
         "800\n",

@@ -15,10 +15,11 @@ from celery.app.trace import setup_worker_optimizations
 from celery.worker import state
 from celery.worker.consumer import Consumer as CeleryConsumer
 
-from sandfleet._errors import HostError
-from sandfleet_store import messages
-from sandfleet_store.fleet import Fleet
-from sandfleet_store.patience import background, for_ever
+from sandfleet.errors import HostError
+from sandfleet_store.backends import Fleet
+from sandfleet_store.runtime import celery_tasks
+from sandfleet_store.runtime.aio import background
+from sandfleet_store.runtime.retries import for_ever
 
 log = structlog.get_logger()
 
@@ -35,7 +36,7 @@ class _Reconnecting(CeleryConsumer):  # type: ignore[misc]
 
 class Consumer:
     def __init__(self, fleet: Fleet, name: str) -> None:
-        self._fleet, self._name, self._queue = fleet, name, messages.WORKER_QUEUES + name
+        self._fleet, self._name, self._queue = fleet, name, celery_tasks.WORKER_QUEUES + name
         self._heard = -math.inf
         self.on_consuming: Callable[[], None] = lambda: None
 
@@ -63,7 +64,7 @@ class Consumer:
             state.should_stop = 0  # the exit code that Celery's loop stops with
 
     def _app(self, handlers: dict[str, Any]) -> Any:
-        app = messages.celery_app(self._fleet.settings.need("redis_url"))
+        app = celery_tasks.celery_app(self._fleet.settings.need("redis_url"))
         loop, context = asyncio.get_running_loop(), contextvars.copy_context()
 
         def register(name: str, handler: Callable[..., None]) -> None:
@@ -73,7 +74,7 @@ class Consumer:
 
             app.task(name=name, shared=False)(task)
 
-        for name, handler in {**handlers, messages.PING: self._pinged}.items():
+        for name, handler in {**handlers, celery_tasks.PING: self._pinged}.items():
             register(name, handler)
         return app
 
@@ -82,7 +83,7 @@ class Consumer:
         while state.should_stop is None:  # Celery gives up on errors that it does not know
             app.WorkController(
                 hostname=f"sandfleet@{self._name}",
-                queues=[self._queue, messages.WEBHOOK_QUEUE],
+                queues=[self._queue, celery_tasks.WEBHOOK_QUEUE],
                 pool_cls="threads",
                 concurrency=1,
                 consumer_cls=_Reconnecting,
@@ -93,7 +94,7 @@ class Consumer:
             time.sleep(1)
 
     async def _ping(self) -> None:
-        await self._fleet.sender.send(messages.PING, self._queue)
+        await self._fleet.sender.send(celery_tasks.PING, self._queue)
         await asyncio.sleep(self._fleet.settings.lease / _PINGS_PER_LEASE)
 
     def _pinged(self) -> None:

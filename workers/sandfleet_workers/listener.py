@@ -15,11 +15,12 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.server import ServerState
 
-from sandfleet._errors import HostError
-from sandfleet_store import peer_tls
-from sandfleet_store.keys import Keys
-from sandfleet_store.patience import background, for_ever, patiently, until_cancelled
-from sandfleet_store.settings import Settings
+from sandfleet.errors import HostError
+from sandfleet_store.runtime import peer_auth
+from sandfleet_store.runtime.aio import background, until_cancelled
+from sandfleet_store.runtime.retries import for_ever, patiently
+from sandfleet_store.runtime.settings import Settings
+from sandfleet_store.secrets.keys import Keys
 
 _TLS_HANDSHAKE = b"\x16"  # the first byte of every TLS connection, and of no HTTP request
 _GREET_WITHIN = 30.0
@@ -35,13 +36,13 @@ async def serving_worker(
     await patiently("reading the keys", server.refresh)
 
     async def follow_keys() -> None:
-        await asyncio.sleep(peer_tls.REFRESH_EVERY)
+        await asyncio.sleep(peer_auth.REFRESH_EVERY)
         await server.refresh()
 
     try:
         async with background(
             for_ever("accepting connections", server.accept, longest_pause=1.0),
-            for_ever("reading the keys", follow_keys, longest_pause=peer_tls.REFRESH_EVERY),
+            for_ever("reading the keys", follow_keys, longest_pause=peer_auth.REFRESH_EVERY),
         ):
             yield
     finally:
@@ -102,12 +103,12 @@ class _Server:
         listener.setblocking(False)
 
     async def refresh(self) -> None:
-        if (seed := peer_tls.authority_seed(await self._keys.load())) != self._seed:
-            self._seed, self._context = seed, peer_tls.worker_context(seed, self._name)
+        if (seed := peer_auth.authority_seed(await self._keys.load())) != self._seed:
+            self._seed, self._context = seed, peer_auth.worker_context(seed, self._name)
             self._context.sni_callback = self._choose_certificate
 
     def _choose_certificate(self, connection: Any, host: str | None, _: object) -> None:
-        if self._operators and not (host or "").endswith(peer_tls.DOMAIN):
+        if self._operators and not (host or "").endswith(peer_auth.DOMAIN):
             connection.context = self._operators
 
     async def accept(self) -> None:

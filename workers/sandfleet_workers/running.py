@@ -8,15 +8,15 @@ from typing import Any
 
 import structlog
 
-from sandfleet._sandbox_models import SandboxSpec
-from sandfleet._spec import JobSpec
-from sandfleet._templates import BuildSpec
-from sandfleet_store.ledger.attempts import FAULT, Outcome
-from sandfleet_store.ledger.workers import Owned
-from sandfleet_store.patience import patiently
+from sandfleet.models.sandboxes import SandboxSpec
+from sandfleet.models.spec import JobSpec
+from sandfleet.models.templates import BuildSpec
+from sandfleet_store.ledger.leases.attempts import FAULT, Outcome
+from sandfleet_store.ledger.leases.workers import Owned
+from sandfleet_store.runtime.aio import stop
+from sandfleet_store.runtime.retries import patiently
 
 from .attempt import Attempt, BuildAttempt, JobAttempt, Orders, SandboxAttempt, Workshop
-from .vm.shield import stop
 
 log = structlog.get_logger()
 

@@ -15,13 +15,13 @@ import httpx
 import structlog
 
 from sandfleet import __version__
-from sandfleet._errors import NotFound, SandfleetError
-from sandfleet._results import JobStatus
-from sandfleet._webhooks import signature
-from sandfleet_store.fleet import Fleet
+from sandfleet.errors import NotFound, SandfleetError
+from sandfleet.models.results import JobStatus
+from sandfleet.models.webhooks import signature
+from sandfleet_store.backends import Fleet
+from sandfleet_store.runtime.aio import stop
 
-from .addresses import Network, Resolver, may_dial, resolve
-from .vm.shield import stop
+from .network.addresses import Network, Resolver, may_dial, resolve
 
 log = structlog.get_logger()
 

@@ -10,35 +10,34 @@ from functools import partial
 import structlog
 from starlette.applications import Starlette
 
-from sandfleet._errors import HostError
-from sandfleet_store import messages
-from sandfleet_store.endpoint import advertised, listen
-from sandfleet_store.fleet import open_fleet
-from sandfleet_store.ledger.workers import Offer
-from sandfleet_store.patience import background
-from sandfleet_store.settings import Settings
+from sandfleet.errors import HostError
+from sandfleet_store.backends import open_fleet
+from sandfleet_store.ledger.leases.workers import Offer
+from sandfleet_store.runtime import celery_tasks
+from sandfleet_store.runtime.aio import background, stop
+from sandfleet_store.runtime.http_server import advertised, listen
+from sandfleet_store.runtime.settings import Settings
 from sandfleet_templates import stock
 from sandfleet_templates.kit import ensure_kit
 
-from .accel import choose_accel
 from .attempt import Workshop, open_workshop
-from .attempt.witness import send_leftovers
-from .caches import Caches
-from .capacity import capacity
+from .attempt.audit import send_leftovers
 from .consumer import Consumer
-from .health import health_app
-from .heap import trim_heap
-from .home import locked_home
-from .images import in_own_thread
-from .lease import Lease
+from .host.accel import choose_accel
+from .host.cache_cleaner import Caches
+from .host.capacity import capacity
+from .host.health import health_app
+from .host.heap import trim_heap
+from .host.home import locked_home
+from .host.lease import Lease
 from .listener import serving_worker
-from .pool import Pool
+from .pool.stock_images import in_own_thread
+from .pool.warm_pool import Pool
+from .pool.warmer import Warming
 from .running import Running
-from .session.endpoint import sandbox_app
+from .sandbox.endpoint import sandbox_app
 from .vm import Machines, driver_for
-from .vm.shield import stop
-from .vm.space import OldestFirst
-from .warming import Warming
+from .vm.disk_space import OldestFirst
 from .webhooks import Webhooks
 
 log = structlog.get_logger()
@@ -120,7 +119,7 @@ class Worker:
 
     async def run(self, leave: asyncio.Event) -> None:
         lease = self.lease
-        handlers = {messages.ATTEMPT: self._deliver, messages.WEBHOOK: self._webhooks.deliver}
+        handlers = {celery_tasks.ATTEMPT: self._deliver, celery_tasks.WEBHOOK: self._webhooks.deliver}
         async with AsyncExitStack() as stack:
             keys, apps = self._shop.fleet.keys, (self._health_app(), sandbox_app(self._running.sandbox))
             await stack.enter_async_context(

@@ -4,15 +4,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from sandfleet import _batches
-from sandfleet._batch_models import MAX_ITEMS
-from sandfleet._core import Core
-from sandfleet._errors import InvalidRequest, TooLarge
-from sandfleet._inputs import draft
-from sandfleet._shared_inputs import SharedInputs
-from sandfleet._transport import finish
+from sandfleet import batches
+from sandfleet.errors import InvalidRequest, TooLarge
+from sandfleet.jobs import Core
+from sandfleet.models.batches import MAX_ITEMS
+from sandfleet.transfer.inputs import draft
+from sandfleet.transfer.shared_inputs import SharedInputs
+from sandfleet.transport.connections import finish
 
-from ..output import notice
+from ..console.output import notice
 from .lines import parse_line, read_lines
 from .plan import Plan
 
@@ -47,7 +47,7 @@ def read_plan(core: Core, path: Path, plan: Plan, amend: Amend, outputs: list[Pa
 
 def check_plan(core: Core, path: Path, plan: Plan) -> None:
     """Only the server knows the templates, secrets, policy and workers that a line needs."""
-    for entries in _batches.in_requests(plan.entries(each_line_once=True)):
-        if refusal := finish(_batches.check(core.session, entries)):
+    for entries in batches.in_requests(plan.entries(each_line_once=True)):
+        if refusal := finish(batches.check(core.session, entries)):
             line = plan.line_of(entries[refusal.index].position)
             raise InvalidRequest(f"{path}, line {line}: {refusal.detail}")

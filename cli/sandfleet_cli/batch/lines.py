@@ -9,10 +9,10 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, cast
 
-from sandfleet._errors import InvalidRequest
-from sandfleet._textfile import encoding_of
+from sandfleet.errors import InvalidRequest
+from sandfleet.models.local.textfile import encoding_of
 
-from ..job_file import job_from_line
+from ..options.job_file import job_from_line
 
 STDIN = Path("-")
 _LONGEST = 64 * 1024 * 1024

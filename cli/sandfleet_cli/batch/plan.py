@@ -5,9 +5,9 @@ import sqlite3
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from sandfleet._batches import Entry, check_repeatable, job_json
-from sandfleet._errors import InvalidRequest
-from sandfleet._spec import JobSpec
+from sandfleet.batches import Entry, check_repeatable, job_json
+from sandfleet.errors import InvalidRequest
+from sandfleet.models.spec import JobSpec
 
 _SCHEMA = """
 PRAGMA journal_mode = OFF;

@@ -9,7 +9,7 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from ..output import notice
+from ..console.output import notice
 
 _LINE_EVERY = 15.0
 _RATE_OVER = 60  # samples, one a second

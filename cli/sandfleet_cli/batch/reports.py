@@ -11,7 +11,7 @@ from xml.etree.ElementTree import Element, SubElement, tostring
 from xml.sax.saxutils import quoteattr
 
 from sandfleet import Undelivered
-from sandfleet._results import FINAL_STATES
+from sandfleet.models.results import FINAL_STATES
 
 from .plan import Item, Plan
 from .results import Results, replacing, undelivered

@@ -6,12 +6,12 @@ from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
-from sandfleet import BatchStatus, InvalidRequest, NotFound, QuotaExceeded, TooLarge, _batches
-from sandfleet._batch_models import BatchSpec, Refusal
-from sandfleet._session import Session
-from sandfleet._transport import finish
+from sandfleet import BatchStatus, InvalidRequest, NotFound, QuotaExceeded, TooLarge, batches
+from sandfleet.models.batches import BatchSpec, Refusal
+from sandfleet.transport.connections import finish
+from sandfleet.transport.session import Session
 
-from ..output import notice
+from ..console.output import notice
 from .lines import STDIN
 from .plan import Item, Plan
 from .results import Earlier, Results
@@ -26,7 +26,7 @@ def earlier_batch(
 ) -> BatchStatus | None:
     """The batch to continue. Going on with another one would overwrite its results."""
     try:
-        batch = finish(_batches.status(session, earlier.batch))
+        batch = finish(batches.status(session, earlier.batch))
         why = None if name in (None, batch.name) else f"whose name is {batch.name!r}"
     except NotFound:
         why = "which this fleet does not know, or no longer"
@@ -48,7 +48,7 @@ def name_for(path: Path) -> str:
 class Runner:
     def __init__(self, session: Session, path: Path, plan: Plan, results: Results, spec: BatchSpec) -> None:
         self._session, self._path, self._plan, self._results = session, path, plan, results
-        self.batch = finish(_batches.open_batch(session, spec))
+        self.batch = finish(batches.open_batch(session, spec))
         self.counts: Counter[str] = Counter()  # of the items that have a result
         self.reused = 0  # of those, the ones that the file held already
         self.undelivered = 0  # the ones that succeeded, but lack output, an artifact or their VM
@@ -80,7 +80,7 @@ class Runner:
             self._wind_up()
 
     def cancel(self) -> None:
-        self.batch = finish(_batches.cancel(self._session, self.batch.id, deadline=time.monotonic() + 5))
+        self.batch = finish(batches.cancel(self._session, self.batch.id, deadline=time.monotonic() + 5))
         self._wind_up()
 
     def _check_space(self) -> None:
@@ -92,13 +92,13 @@ class Runner:
             raise TooLarge(f"the remaining jobs cannot start: {self.batch.blocked}")
 
     def _look(self) -> None:
-        self.batch, self._looked = finish(_batches.status(self._session, self.batch.id)), time.monotonic()
+        self.batch, self._looked = finish(batches.status(self._session, self.batch.id)), time.monotonic()
 
     def _submit_more(self) -> bool:
         if self.all_submitted or self._full or time.monotonic() < self._pause_until:
             return False
-        entries = next(_batches.in_requests(self._plan.entries(self._submitted)))
-        receipt = finish(_batches.add(self._session, self.batch.id, entries))
+        entries = next(batches.in_requests(self._plan.entries(self._submitted)))
+        receipt = finish(batches.add(self._session, self.batch.id, entries))
         for job_id in receipt.ids:
             state = self._results.state_of(job_id)
             self._plan.submitted(self._submitted, job_id, waiting=state is None)
@@ -117,7 +117,7 @@ class Runner:
 
     def _meet(self, refusal: Refusal) -> None:
         self._look()
-        if isinstance(error := _batches.error_of(refusal), QuotaExceeded):
+        if isinstance(error := batches.error_of(refusal), QuotaExceeded):
             if not self._pause_until:
                 notice(f"{error}; the rest follows as room comes free")
             self._pause_until = time.monotonic() + (error.retry_after or 1.0)
@@ -140,7 +140,7 @@ class Runner:
 
     def _fetch(self, items: list[Item], wait: float) -> int:
         """Write the results that are there, and return how many."""
-        ended = finish(_batches.ended(self._session, (item.job_id for item in items), wait))
+        ended = finish(batches.ended(self._session, (item.job_id for item in items), wait))
         if any(status.state == "cancelled" for status in ended.values()):
             self._look()
         written = 0

@@ -10,10 +10,11 @@ from typing import Annotated, Any
 
 import typer
 
-from sandfleet import InvalidRequest, SandfleetError, _batches
-from sandfleet._batch_models import BatchSpec
-from sandfleet._session import Session
-from sandfleet._transport import finish, iterate
+from sandfleet import InvalidRequest, SandfleetError
+from sandfleet import batches as _batches
+from sandfleet.models.batches import BatchSpec
+from sandfleet.transport.connections import finish, iterate
+from sandfleet.transport.session import Session
 
 from ..batch import reports
 from ..batch.checks import check_defaults, check_plan, read_plan
@@ -23,9 +24,18 @@ from ..batch.progress import Display, in_words
 from ..batch.results import Earlier, Results, replacing
 from ..batch.runner import Runner, earlier_batch, name_for
 from ..connect import connect, connect_to_submit
-from ..interrupts import stop_on_signals
-from ..job_options import over_defaults, takes_job_defaults
-from ..output import CANCELLED, FLEET_FAILED, Json, local_time, newest, notice, print_json, print_table
+from ..console.interrupts import stop_on_signals
+from ..console.output import (
+    CANCELLED,
+    FLEET_FAILED,
+    Json,
+    local_time,
+    newest,
+    notice,
+    print_json,
+    print_table,
+)
+from ..options.job import over_defaults, takes_job_defaults
 
 commands = typer.Typer()
 

@@ -7,13 +7,13 @@ from typing import Annotated
 
 import typer
 
-from sandfleet import InvalidRequest, _governance
-from sandfleet._audit import AuditHead, verify
-from sandfleet._transport import finish, iterate
+from sandfleet import InvalidRequest, admin
+from sandfleet.models.audit import AuditHead, verify
+from sandfleet.transport.connections import finish, iterate
 
 from ..connect import call, connect
-from ..names import Tenant
-from ..output import Json, print_json, report
+from ..console.output import Json, print_json, report
+from ..options.names import Tenant
 
 commands = typer.Typer()
 
@@ -25,20 +25,20 @@ Artifacts = Annotated[bool, typer.Option("--artifacts", help="Decide on these, w
 @commands.command(epilog="Example: sandfleet spec $id")
 def spec(id: Id, json: Json = False) -> None:
     """Print all that a job or sandbox was submitted with, as JSON, to decide on it."""
-    print_json(call("GET", f"{_governance.route(id)}/spec"))
+    print_json(call("GET", f"{admin.route(id)}/spec"))
 
 
 @commands.command(epilog="Example: sandfleet approve $id --note 'ticket 4711'")
 def approve(id: Id, note: Note = "", artifacts: Artifacts = False, json: Json = False) -> None:
     """Let a held job or sandbox start, or release the held artifacts of a job that has ended."""
-    status = finish(_governance.decide(connect().session, id, "approve", note, artifacts))
+    status = finish(admin.decide(connect().session, id, "approve", note, artifacts))
     report(status, f"approved {id}", json)
 
 
 @commands.command(epilog="Example: sandfleet reject $id --note 'not this dataset'")
 def reject(id: Id, note: Note = "", artifacts: Artifacts = False, json: Json = False) -> None:
     """End a held job or sandbox, or keep the held artifacts of a job from everybody."""
-    status = finish(_governance.decide(connect().session, id, "reject", note, artifacts))
+    status = finish(admin.decide(connect().session, id, "reject", note, artifacts))
     report(status, f"rejected {id}", json)
 
 
@@ -58,7 +58,7 @@ def audit(
 ) -> None:
     """Print the audit trail as JSON Lines, oldest first."""
     if not (check or file):
-        lines = iterate(_governance.audit_lines(connect().session, subject, tenant))
+        lines = iterate(admin.audit_lines(connect().session, subject, tenant))
         if json:
             return print_json([jsonlib.loads(line) for line in lines])
         sys.stdout.buffer.writelines(line + b"\n" for line in lines)
@@ -70,6 +70,6 @@ def audit(
             end = verify(export)
     else:
         head = AuditHead.model_validate(call("GET", "/v1/audit/head", params={"tenant": tenant}))
-        end = verify(iterate(_governance.audit_lines(connect().session, None, tenant)), head)
+        end = verify(iterate(admin.audit_lines(connect().session, None, tenant)), head)
     text = f"events {end.first} to {end.seq} are intact, and end in {end.hash}" if end.seq else "no events"
     return report(end, text, json)

@@ -6,15 +6,14 @@ from typing import Annotated
 
 import typer
 
-from sandfleet import InvalidRequest, JobStatus, Undelivered, WaitTimeout, _batches
-from sandfleet._results import missing_artifacts
-from sandfleet._transport import finish, iterate
-from sandfleet._units import format_size, parse_duration
+from sandfleet import InvalidRequest, JobStatus, Undelivered, WaitTimeout, batches
+from sandfleet.models.results import missing_artifacts
+from sandfleet.models.units import format_size, parse_duration
+from sandfleet.transport.connections import finish, iterate
 
 from ..connect import connect
-from ..follow import denials, exit_code, print_logs, report_end, report_skipped
-from ..job_options import OutsideLinks, pairs
-from ..output import (
+from ..console.follow import denials, exit_code, print_logs, report_end, report_skipped
+from ..console.output import (
     FLEET_FAILED,
     TIMED_OUT,
     Json,
@@ -27,6 +26,7 @@ from ..output import (
     print_table,
     report,
 )
+from ..options.job import OutsideLinks, pairs
 
 commands = typer.Typer()
 
@@ -142,7 +142,7 @@ def cancel(
     """Cancel a job and print the state in which it ended, or cancel what is left of a batch."""
     core = connect()
     if job_id.startswith("bat_"):
-        batch = finish(_batches.cancel(core.session, job_id))
+        batch = finish(batches.cancel(core.session, job_id))
         return report(batch, batch.state, json)
     status = finish(core.cancel(job_id))
     try:

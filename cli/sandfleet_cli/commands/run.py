@@ -9,15 +9,15 @@ from typing import Annotated, Any
 import typer
 
 from sandfleet import HostError, InvalidRequest, JobStatus, SandfleetError, Undelivered
-from sandfleet._core import LONG_POLL, Core
-from sandfleet._transport import finish
-from sandfleet._units import parse_duration
+from sandfleet.jobs import LONG_POLL, Core
+from sandfleet.models.units import parse_duration
+from sandfleet.transport.connections import finish
 
-from ..attempt_output import in_ci
 from ..connect import connect_to_submit
-from ..follow import Relay, exit_code, follow, report_end
-from ..job_options import OutsideLinks, takes_a_job
-from ..output import FLEET_FAILED, Json, notice, print_json
+from ..console.attempt_output import in_ci
+from ..console.follow import Relay, exit_code, follow, report_end
+from ..console.output import FLEET_FAILED, Json, notice, print_json
+from ..options.job import OutsideLinks, takes_a_job
 
 commands = typer.Typer()
 

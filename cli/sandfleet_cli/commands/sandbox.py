@@ -6,12 +6,13 @@ from typing import Annotated, Any
 import typer
 
 from sandfleet import Sandbox, SandboxStatus
-from sandfleet._sandbox_core import SandboxCore, sandboxes
-from sandfleet._transport import finish, iterate
-from sandfleet._units import format_size
+from sandfleet.models.units import format_size
+from sandfleet.sandbox_core import SandboxCore, sandboxes
+from sandfleet.transport.connections import finish, iterate
 
 from ..connect import connect, connect_to_submit
-from ..job_options import (
+from ..console.output import Json, local_time, newest, notice, print_fields, print_json, print_table, report
+from ..options.job import (
     Allow,
     Cpus,
     Cwd,
@@ -32,7 +33,6 @@ from ..job_options import (
     pairs,
     variables,
 )
-from ..output import Json, local_time, newest, notice, print_fields, print_json, print_table, report
 
 commands = typer.Typer(
     name="sandbox",

@@ -13,12 +13,22 @@ import typer
 
 from sandfleet import ExecResult, InvalidRequest
 
-from ..attach import attach
-from ..follow import Relay, print_logs
-from ..interrupts import stop_on_signals
-from ..job_options import Cwd, Env, EnvFiles, OutsideLinks, User, variables
-from ..output import FLEET_FAILED, TIMED_OUT, Json, local_time, notice, plain, print_json, print_table, report
-from ..terminal import terminal_size
+from ..console.attach import attach
+from ..console.follow import Relay, print_logs
+from ..console.interrupts import stop_on_signals
+from ..console.output import (
+    FLEET_FAILED,
+    TIMED_OUT,
+    Json,
+    local_time,
+    notice,
+    plain,
+    print_json,
+    print_table,
+    report,
+)
+from ..console.terminal import terminal_size
+from ..options.job import Cwd, Env, EnvFiles, OutsideLinks, User, variables
 from .sandbox import Id, handle, make
 
 commands = typer.Typer()

@@ -7,15 +7,15 @@ from typing import Annotated
 
 import typer
 
-from sandfleet import _secrets
-from sandfleet._errors import HostError, InvalidRequest
-from sandfleet._textfile import decode
-from sandfleet._transport import finish
-from sandfleet._units import parse_duration
+from sandfleet.errors import HostError, InvalidRequest
+from sandfleet.models import secrets
+from sandfleet.models.local.textfile import decode
+from sandfleet.models.units import parse_duration
+from sandfleet.transport.connections import finish
 
 from ..connect import connect
-from ..names import Tenant
-from ..output import Json, local_time, print_json, print_table, report
+from ..console.output import Json, local_time, print_json, print_table, report
+from ..options.names import Tenant
 
 commands = typer.Typer()
 secret = typer.Typer(
@@ -31,11 +31,11 @@ Name = Annotated[str, typer.Argument(metavar="NAME", help="Also the name of its 
 def _read_value() -> str:
     if sys.stdin.isatty():
         return getpass.getpass("Value: ")
-    data = sys.stdin.buffer.read(4 * _secrets.LONGEST)
+    data = sys.stdin.buffer.read(4 * secrets.LONGEST)
     return re.sub(r"\r?\n\Z", "", decode(data, "standard input"))
 
 
-def _report_change(changed: _secrets.Secret, line: str, json: bool) -> None:
+def _report_change(changed: secrets.Secret, line: str, json: bool) -> None:
     report(changed, line, json)
     if changed.closed and not json:
         print("This closes the memory of these, which holds the value. --disk-only still opens their files.")
@@ -61,16 +61,16 @@ def set_secret(
     json: Json = False,
 ) -> None:
     """Store or replace a secret. Its value is standard input, less one final newline."""
-    _secrets.route(name)
+    secrets.route(name)
     fields = {"hosts": hosts, "templates": templates, "expires": expires, "minter": minter}
     fields["value"] = None if minter else _read_value()
-    _report_change(finish(_secrets.put(connect().session, name, fields, tenant)), f"stored {name}", json)
+    _report_change(finish(secrets.put(connect().session, name, fields, tenant)), f"stored {name}", json)
 
 
 @secret.command("list", epilog="Example: sandfleet secret list")
 def list_secrets(tenant: Tenant = None, json: Json = False) -> None:
     """List secrets, without their values."""
-    found = finish(_secrets.listed(connect().session, tenant))
+    found = finish(secrets.listed(connect().session, tenant))
     if json:
         return print_json(found)
     return print_table(
@@ -92,7 +92,7 @@ def list_secrets(tenant: Tenant = None, json: Json = False) -> None:
 @secret.command(epilog="Example: sandfleet secret remove API_KEY")
 def remove(name: Name, tenant: Tenant = None, json: Json = False) -> None:
     """Remove a secret. Work that names it, or whose saved memory holds it, no longer starts."""
-    _report_change(finish(_secrets.remove(connect().session, name, tenant)), f"removed {name}", json)
+    _report_change(finish(secrets.remove(connect().session, name, tenant)), f"removed {name}", json)
 
 
 @key.command(epilog="Example: SANDFLEET_OLD_FLEET_KEY=$old SANDFLEET_FLEET_KEY=$new sandfleet key rotate")
@@ -108,9 +108,9 @@ def rotate(
     """
     import asyncio
 
-    from sandfleet_store import rotation
-    from sandfleet_store.fleet import open_fleet
-    from sandfleet_store.settings import Settings
+    from sandfleet_store.backends import open_fleet
+    from sandfleet_store.runtime.settings import Settings
+    from sandfleet_store.secrets import rotation
 
     try:
         seconds = parse_duration(overlap)

@@ -5,12 +5,12 @@ from typing import Annotated
 
 import typer
 
-from sandfleet._sandbox_core import remove_snapshot, snapshots
-from sandfleet._transport import finish, iterate
-from sandfleet._units import MIB, format_size
+from sandfleet.models.units import MIB, format_size
+from sandfleet.sandbox_core import remove_snapshot, snapshots
+from sandfleet.transport.connections import finish, iterate
 
 from ..connect import connect
-from ..output import Json, local_time, newest, print_json, print_table
+from ..console.output import Json, local_time, newest, print_json, print_table
 
 commands = typer.Typer(
     name="snapshot",

@@ -4,11 +4,11 @@ from typing import Annotated
 
 import typer
 
-from sandfleet import _space
-from sandfleet._transport import finish
+from sandfleet.models import space
+from sandfleet.transport.connections import finish
 
 from ..connect import connect
-from ..output import Json, print_json, report
+from ..console.output import Json, print_json, report
 
 commands = typer.Typer()
 
@@ -21,7 +21,7 @@ def remove(
     """Delete jobs with their logs and artifacts."""
     session = connect().session
     for job_id in job_ids:
-        finish(_space.remove_job(session, job_id))
+        finish(space.remove_job(session, job_id))
     if json:
         print_json({"removed": job_ids})
 
@@ -34,7 +34,7 @@ def prune(
     json: Json = False,
 ) -> None:
     """Delete ended jobs, idle batches, unused uploads and cached build steps."""
-    pruned = finish(_space.prune(connect().session, older_than))
+    pruned = finish(space.prune(connect().session, older_than))
     counts = (
         f"jobs: {pruned.jobs}, batches: {pruned.batches}, uploads: {pruned.uploads}, steps: {pruned.steps}"
     )

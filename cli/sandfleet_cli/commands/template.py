@@ -7,13 +7,13 @@ from typing import Annotated
 import typer
 
 from sandfleet import InvalidRequest
-from sandfleet._templates import TEMPLATE_NAME, TemplateDetails, TemplateList, TemplateVersion, Warmth
-from sandfleet._transport import finish
-from sandfleet._units import MIB, format_size
+from sandfleet.models.templates import TEMPLATE_NAME, TemplateDetails, TemplateList, TemplateVersion, Warmth
+from sandfleet.models.units import MIB, format_size
+from sandfleet.transport.connections import finish
 
 from ..connect import call, connect
-from ..job_options import Cpus, Disk, Memory
-from ..output import Json, local_time, print_fields, print_json, print_table, report
+from ..console.output import Json, local_time, print_fields, print_json, print_table, report
+from ..options.job import Cpus, Disk, Memory
 
 commands = typer.Typer(
     name="template",

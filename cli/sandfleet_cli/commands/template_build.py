@@ -11,15 +11,15 @@ from typing import Annotated, Any
 import typer
 
 from sandfleet import InvalidRequest
-from sandfleet._core import Core
-from sandfleet._templates import BuildRequest
-from sandfleet._textfile import read_text
-from sandfleet._transport import finish
+from sandfleet.jobs import Core
+from sandfleet.models.local.textfile import read_text
+from sandfleet.models.templates import BuildRequest
+from sandfleet.transport.connections import finish
 
 from ..connect import connect_to_submit
-from ..follow import Relay, exit_code, follow, report_end
-from ..job_options import Allow, Packages, network, variables
-from ..output import Json, notice, print_json
+from ..console.follow import Relay, exit_code, follow, report_end
+from ..console.output import Json, notice, print_json
+from ..options.job import Allow, Packages, network, variables
 from .template import Name, listed, route
 
 commands = typer.Typer()

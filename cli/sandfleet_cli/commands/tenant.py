@@ -5,12 +5,12 @@ from typing import Annotated, Any
 
 import typer
 
-from sandfleet._fleet import TenantStatus
-from sandfleet._units import format_bytes, format_size
+from sandfleet.models.fleet import TenantStatus
+from sandfleet.models.units import format_bytes, format_size
 
 from ..connect import call
-from ..names import Name
-from ..output import Json, print_json, print_table, report
+from ..console.output import Json, print_json, print_table, report
+from ..options.names import Name
 
 commands = typer.Typer(
     name="tenant",
@@ -147,7 +147,7 @@ def set_tenant(
     if s3_prefix:
         body["s3_prefixes"] = [prefix for prefix in s3_prefix if prefix != "none"]
     if policy:
-        from ..job_file import load_mapping
+        from ..options.job_file import load_mapping
 
         body["policy"] = {} if policy == "none" else load_mapping(Path(policy), "a policy, such as `cpus: 4`")
     found = TenantStatus.model_validate(call("PATCH", f"/v1/tenants/{name}", body=body))

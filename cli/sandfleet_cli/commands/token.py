@@ -6,11 +6,11 @@ from typing import Annotated
 import typer
 
 from sandfleet import InvalidRequest
-from sandfleet._fleet import NewToken, TokenRequest, TokenStatus
+from sandfleet.models.fleet import NewToken, TokenRequest, TokenStatus
 
 from ..connect import call
-from ..names import Tenant
-from ..output import Json, local_time, notice, print_json, print_table, report
+from ..console.output import Json, local_time, notice, print_json, print_table, report
+from ..options.names import Tenant
 
 commands = typer.Typer(
     name="token",
@@ -40,8 +40,8 @@ def bootstrap(expires: Expires = "90d", json: Json = False) -> None:
     import asyncio
 
     from sandfleet_store.ledger import Ledger
-    from sandfleet_store.ledger.tenants import DEFAULT
-    from sandfleet_store.settings import Settings
+    from sandfleet_store.ledger.accounts.tenants import DEFAULT
+    from sandfleet_store.runtime.settings import Settings
 
     request = TokenRequest.parse({"roles": ["admin"], "expires": expires, "note": "bootstrap"})
 

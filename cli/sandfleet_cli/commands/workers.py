@@ -6,12 +6,12 @@ from typing import Annotated
 import typer
 
 from sandfleet import NotFound
-from sandfleet._fleet import WorkerStatus
-from sandfleet._units import format_size
+from sandfleet.models.fleet import WorkerStatus
+from sandfleet.models.units import format_size
 
 from ..connect import call
-from ..names import Name
-from ..output import Json, print_json, print_table, report
+from ..console.output import Json, print_json, print_table, report
+from ..options.names import Name
 
 commands = typer.Typer()
 

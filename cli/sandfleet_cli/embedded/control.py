@@ -12,10 +12,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
-from sandfleet import Conflict, HostError, _config
-from sandfleet._embedded import make_private_folder, socket_folder
+from sandfleet import Conflict, HostError
+from sandfleet.models.local import config as _config
+from sandfleet.models.local.embedded import make_private_folder, socket_folder
 
-from ..output import notice
+from ..console.output import notice
 from . import layout
 
 _SETTLE_WITHIN = layout.FREEZE_WITHIN + 240.0  # a fleet that stops freezes its sandboxes first
@@ -35,9 +36,9 @@ def _changing(home: Path) -> Iterator[IO[str]]:
 
 def bring_up(flags: dict[str, Any]) -> None:
     """Without flags, a fleet that is up stays as it is, and one that stopped by itself gets its last ones."""
-    from sandfleet_store.settings import Settings
+    from sandfleet_store.runtime.settings import Settings
 
-    from .. import doctor
+    from ..host import doctor
 
     settings = Settings.load(**flags)
     home, flags = settings.home, {name: getattr(settings, name) for name in flags}
@@ -110,9 +111,9 @@ def _prepare_guests() -> str:
     """Build the kit here, where the user sees its progress, and return the accelerator."""
     import asyncio
 
-    from sandfleet_store.settings import Settings
+    from sandfleet_store.runtime.settings import Settings
     from sandfleet_templates.kit import ensure_kit
-    from sandfleet_workers.accel import choose_accel, try_kvm
+    from sandfleet_workers.host.accel import choose_accel, try_kvm
     from sandfleet_workers.vm import can_emulate
 
     settings = Settings.load()

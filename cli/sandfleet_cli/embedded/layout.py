@@ -10,8 +10,8 @@ from typing import IO, Any
 import httpx
 
 from sandfleet import HostError
-from sandfleet._embedded import api_socket, make_private_folder, socket_folder
-from sandfleet._units import MIB
+from sandfleet.models.local.embedded import api_socket, make_private_folder, socket_folder
+from sandfleet.models.units import MIB
 
 # Every process of the fleet inherits this lock, so it is free exactly when all of them are gone.
 ALIVE = "fleet.lock"
@@ -38,7 +38,7 @@ def is_full(folder: Path) -> bool:
 def check_room(folder: Path) -> None:
     """If it is a home, its caches yield first."""
     if is_full(folder):
-        from sandfleet_workers.vm.space import shrink_caches
+        from sandfleet_workers.vm.disk_space import shrink_caches
 
         shrink_caches(folder)
     if (free := _free(folder)) < _NEEDED_DISK:
@@ -60,8 +60,8 @@ def ask(home: Path, path: str) -> Any:
 def end_stray_vms(home: Path) -> None:
     """VMs outlive a killed worker. The next worker would end them, but there may be none."""
     if folders := list(home.glob("worker/machines/vms/*")):
-        from sandfleet_workers.home import locked_home
-        from sandfleet_workers.vm.child import end_strays
+        from sandfleet_workers.host.home import locked_home
+        from sandfleet_workers.vm.process.child import end_strays
 
         with suppress(HostError), locked_home(home):  # or they are those of a worker started by hand
             end_strays(folders, 10)

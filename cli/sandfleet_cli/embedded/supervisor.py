@@ -19,13 +19,13 @@ from pathlib import Path
 import structlog
 
 from sandfleet import HostError, SandfleetError, Unavailable
-from sandfleet._embedded import SANDFLEET, api_socket
-from sandfleet_store import logs
+from sandfleet.models.local.embedded import SANDFLEET, api_socket
 from sandfleet_store.ledger import Ledger
-from sandfleet_store.settings import Settings
+from sandfleet_store.runtime import log_setup
+from sandfleet_store.runtime.settings import Settings
 
-from . import layout, parts
-from .progress import Progress
+from . import layout, processes
+from .stall import Progress
 
 log = structlog.get_logger()
 
@@ -55,9 +55,9 @@ class _Child:
 class Supervisor:
     def __init__(self, settings: Settings, lock: int) -> None:
         self._settings, self._home, self._lock = settings, settings.home, lock
-        self._environment = parts.environment(settings)
-        self._ledger = Ledger(parts.redis_url(self._home))
-        self._redis = _Child("Redis", parts.redis_command(self._home), signal.SIGTERM)
+        self._environment = processes.environment(settings)
+        self._ledger = Ledger(processes.redis_url(self._home))
+        self._redis = _Child("Redis", processes.redis_command(self._home), signal.SIGTERM)
         self._worker = _Child("the worker", [*SANDFLEET, "worker"], signal.SIGQUIT)
         self._server = _Child("the server", [*SANDFLEET, "server"], signal.SIGTERM)
         self._children = (self._redis, self._worker, self._server)
@@ -86,7 +86,7 @@ class Supervisor:
         since, new_server = time.time(), self._server.dead
         new_worker = self._worker.dead
         if new_server:
-            parts.unready_socket(self._home).unlink(missing_ok=True)
+            processes.unready_socket(self._home).unlink(missing_ok=True)
         for child in self._children:
             if child.dead:
                 self._spawn(child)
@@ -132,9 +132,9 @@ class Supervisor:
 
     async def _publish_socket(self) -> bool:
         with suppress(FileNotFoundError, ConnectionRefusedError):
-            _, probe = await asyncio.open_unix_connection(parts.unready_socket(self._home))
+            _, probe = await asyncio.open_unix_connection(processes.unready_socket(self._home))
             probe.close()
-            parts.unready_socket(self._home).replace(api_socket(self._home))
+            processes.unready_socket(self._home).replace(api_socket(self._home))
             return True
         return False
 
@@ -184,12 +184,12 @@ class Supervisor:
         progress = Progress(self._worker.process.pid, self._home, scale)
         with suppress(Unavailable):
             while not self._worker.dead and time.monotonic() < deadline:
-                if not (left := len(await self._ledger.workers.assigned(parts.WORKER))):
+                if not (left := len(await self._ledger.workers.assigned(processes.WORKER))):
                     return
                 if progress.has_stalled(left):  # sandboxes' disks stay, and are stored at the next start
                     log.warning("the worker cannot save its VMs, and is stopped", left=left)
                     return
-                await self._ledger.workers.drain(parts.WORKER, draining=True)
+                await self._ledger.workers.drain(processes.WORKER, draining=True)
                 await asyncio.sleep(0.2)
 
     async def _stop_server(self) -> None:
@@ -225,7 +225,7 @@ def _last_complaint(home: Path) -> str:
 
 async def _supervise(lock: int) -> None:
     settings = Settings.load()
-    logs.configure(settings.log_level, "json")
+    log_setup.configure(settings.log_level, "json")
     supervisor = Supervisor(settings, lock)
     with open(settings.home / layout.LOG, "ab") as output:
         os.dup2(output.fileno(), sys.stderr.fileno())

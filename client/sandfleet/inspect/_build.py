@@ -10,11 +10,11 @@ from collections import deque
 from contextlib import suppress
 from pathlib import Path
 
-from .._embedded import SANDFLEET
-from .._errors import HostError
-from .._session import Session
-from .._templates import TemplateList
-from .._textfile import read_text
+from ..errors import HostError
+from ..models.local.embedded import SANDFLEET
+from ..models.local.textfile import read_text
+from ..models.templates import TemplateList
+from ..transport.session import Session
 from ._config import SandfleetConfig
 
 _LINES_SHOWN = 20

@@ -10,9 +10,9 @@ from typing import Any
 from inspect_ai.util import ComposeBuild, ComposeService
 from pydantic import ValidationError
 
-from .._env_file import read_env_file
-from .._errors import InvalidRequest
-from .._validation import describe
+from ..errors import InvalidRequest
+from ..models.local.env_file import read_env_file
+from ..models.validation import describe
 
 _EXTENSION = "x-sandfleet"
 _TRANSLATED = {

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple, Self
 from inspect_ai.util import ComposeConfig, SandboxEnvironmentConfigType, is_compose_yaml, is_dockerfile
 from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 
-from .._errors import InvalidRequest
-from .._sandbox_models import SandboxSpec
-from .._textfile import read_text
-from .._yaml import parse_yaml
+from ..errors import InvalidRequest
+from ..models.local.textfile import read_text
+from ..models.local.yaml_file import parse_yaml
+from ..models.sandboxes import SandboxSpec
 from ._compose import translate
 
 # A sample's background processes should run on while the model thinks. Yet the sandboxes of an evaluation

@@ -18,11 +18,11 @@ from inspect_ai.util import (
     SandboxUserUnsupportedError,
 )
 
-from .. import _traffic_models
-from .._async_sandbox import AsyncSandbox
-from .._errors import Forbidden, InvalidRequest, NotFound, TooLarge, Undelivered
-from .._results import LogChunk
-from .._traffic_models import FileStatus
+from ..async_sandboxes import AsyncSandbox
+from ..errors import Forbidden, InvalidRequest, NotFound, TooLarge, Undelivered
+from ..models import processes
+from ..models.processes import FileStatus
+from ..models.results import LogChunk
 
 # Below the 128 commands that a sandbox runs at once.
 _MOST_COMMANDS = 100
@@ -174,7 +174,7 @@ class Guest:
 
     async def _run(
         self, argv: list[str], on_output: Callable[[LogChunk], None], **options: Any
-    ) -> _traffic_models.ExecResult:
+    ) -> processes.ExecResult:
         def output(chunk: LogChunk) -> None:
             if chunk.stream == "notice":  # an error of the sample, since a gap could change its score
                 raise Undelivered(f"sandbox {self._box.id}: {chunk.data.decode()}")

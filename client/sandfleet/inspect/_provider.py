@@ -26,11 +26,11 @@ from inspect_ai.util import (
 )
 from rich.markup import escape
 
-from .._async_client import AsyncClient
-from .._async_sandbox import AsyncSandbox
-from .._errors import Conflict, InvalidRequest, NotFound, QuotaExceeded, SandfleetError
-from .._sandbox_core import SandboxCore
-from .._sandbox_models import SandboxState
+from ..async_client import AsyncClient
+from ..async_sandboxes import AsyncSandbox
+from ..errors import Conflict, InvalidRequest, NotFound, QuotaExceeded, SandfleetError
+from ..models.sandboxes import SandboxState
+from ..sandbox_core import SandboxCore
 from ._build import template_for
 from ._config import SandfleetConfig, describe
 from ._guest import Guest

@@ -9,33 +9,27 @@ from starlette.exceptions import HTTPException
 from sandfleet import __version__
 
 from ..dashboard import files
-from . import (
-    access,
+from .middleware import problems
+from .middleware.body_limit import LimitBody
+from .middleware.large_json import validate_items
+from .middleware.request_limit import Intake
+from .openapi import INTRODUCTION, complete
+from .routes import (
     approvals,
-    artifacts,
     audit,
     batches,
     health,
-    history,
-    jobs,
-    logs,
-    problems,
-    sandboxes,
     secrets,
     snapshots,
-    space,
-    submit,
     templates,
-    tether,
-    traffic,
+    tenants,
     uploads,
     workers,
 )
-from .body_limit import LimitBody
-from .context import Context
-from .description import INTRODUCTION, complete
-from .intake import Intake
-from .large_json import validate_items
+from .routes.jobs import artifacts, history, lifecycle, logs, removal, submit, tether
+from .routes.sandboxes import lifecycle as sandboxes
+from .routes.sandboxes import traffic
+from .services import Context
 
 
 def make_app(context: Context) -> FastAPI:
@@ -52,8 +46,8 @@ def make_app(context: Context) -> FastAPI:
     )
     app.state.context, routes = context, []
     for part in (
-        *(submit, jobs, tether, batches, logs, artifacts, uploads, sandboxes, traffic, snapshots),
-        *(templates, secrets, approvals, audit, workers, access, history, space),
+        *(submit, lifecycle, tether, batches, logs, artifacts, uploads, sandboxes, traffic, snapshots),
+        *(templates, secrets, approvals, audit, workers, tenants, history, removal),
     ):
         app.include_router(
             part.router, prefix="/v1", dependencies=[Depends(validate_items)] * (part is batches)

@@ -5,11 +5,11 @@ from typing import Annotated
 
 from fastapi import Depends, Request
 
-from sandfleet._errors import Forbidden, Unauthorized
-from sandfleet._fleet import Role
-from sandfleet_store.ledger.tenants import DEFAULT
+from sandfleet.errors import Forbidden, Unauthorized
+from sandfleet.models.fleet import Role
+from sandfleet_store.ledger.accounts.tenants import DEFAULT
 
-from .context import Context
+from .services import Context
 
 FIRST_TOKEN = "make the first one with `sandfleet token bootstrap`, where the server's settings are"
 

@@ -6,7 +6,7 @@ from contextlib import aclosing
 from fastapi.responses import StreamingResponse
 from starlette.types import Send
 
-from .calls import current
+from .middleware.calls import current
 
 BYTES = "application/octet-stream"
 NDJSON = "application/x-ndjson"

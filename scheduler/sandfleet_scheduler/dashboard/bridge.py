@@ -14,10 +14,10 @@ import uvicorn
 from fastapi import FastAPI, Request, Response
 from starlette.middleware.trustedhost import TrustedHostMiddleware
 
-from sandfleet._errors import Unauthorized, Unavailable
-from sandfleet._session import Session
+from sandfleet.errors import Unauthorized, Unavailable
+from sandfleet.transport.session import Session
 
-from ..api.problems import AnswerErrors
+from ..api.middleware.problems import AnswerErrors
 from ..api.streams import BYTES, streamed
 from . import files
 

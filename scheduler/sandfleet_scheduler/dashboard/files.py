@@ -7,7 +7,7 @@ from pathlib import Path
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import RedirectResponse
 
-from sandfleet._errors import NotFound
+from sandfleet.errors import NotFound
 
 router = APIRouter(include_in_schema=False)
 

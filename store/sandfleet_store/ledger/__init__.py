@@ -4,30 +4,30 @@ Each change of state is one script in `lua/`. Every call is safe to repeat after
 `Unavailable` while Redis is away.
 """
 
-from .accounts import Accounts
-from .approvals import Approvals
-from .attempts import Attempts
-from .audit import Audit
-from .backlog import Backlog
-from .batches import Batches
+from .accounts.audit import Audit
+from .accounts.history import History
+from .accounts.tenants import Tenants
+from .accounts.tokens import Tokens
+from .accounts.usage import Accounts
 from .connection import Connection
 from .events import Events
-from .grants import Grants
-from .history import History
-from .jobs import Jobs
-from .kept import Kept
-from .removal import Removal
+from .jobs.approvals import Approvals
+from .jobs.batches import Batches
+from .jobs.jobs import Jobs
+from .jobs.removal import Removal
+from .jobs.sandboxes import Sandboxes
+from .jobs.webhooks import Webhooks
+from .leases.attempts import Attempts
+from .leases.grants import Grants
+from .leases.rescues import Rescues
+from .leases.workers import Workers
 from .requirements import check_server
-from .rescues import Rescues
-from .sandboxes import Sandboxes
+from .scheduling.backlog import Backlog
 from .servers import Servers
-from .snapshots import Parts, Snapshots
-from .templates import Templates
-from .tenants import Tenants
-from .tokens import Tokens
-from .uploads import Uploads
-from .webhooks import Webhooks
-from .workers import Workers
+from .storage.retained import Kept
+from .storage.snapshots import Parts, Snapshots
+from .storage.templates import Templates
+from .storage.uploads import Uploads
 
 
 class Ledger:

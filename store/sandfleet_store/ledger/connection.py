@@ -14,9 +14,9 @@ from typing import Any
 
 from redis import exceptions
 
-from sandfleet._errors import HostError, Unavailable
+from sandfleet.errors import HostError, Unavailable
 
-from .. import redis_url
+from ..runtime import redis_url
 
 FORMAT = 1
 # Redis is there, but cannot take a write for now: no memory, no disk, a long script, too few replicas.

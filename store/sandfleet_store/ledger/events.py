@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
-from sandfleet._errors import Unavailable
+from sandfleet.errors import Unavailable
 
 from .connection import Connection, key
 

@@ -6,9 +6,9 @@ from typing import Any
 import structlog
 from redis import exceptions
 
-from sandfleet._errors import HostError
+from sandfleet.errors import HostError
 
-from ..redis_pool import read_hello
+from ..runtime.redis_pool import read_hello
 from .connection import Connection
 
 log = structlog.get_logger()

@@ -7,7 +7,7 @@ from pathlib import Path
 from threading import Event
 from typing import BinaryIO, Literal, Protocol
 
-from sandfleet._errors import HostError, SandfleetError
+from sandfleet.errors import HostError, SandfleetError
 
 CHUNK = 1 << 20
 

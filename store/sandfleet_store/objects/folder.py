@@ -12,7 +12,7 @@ from pathlib import Path
 from threading import Event
 from typing import BinaryIO
 
-from sandfleet._errors import Conflict, Forbidden, HostError, NotFound
+from sandfleet.errors import Conflict, Forbidden, HostError, NotFound
 from sandfleet_store.objects.backend import CHUNK, Abandoned, ObjectInfo, require_digest, verified
 from sandfleet_store.objects.keys import UPLOADS
 

@@ -2,7 +2,7 @@
 
 import re
 
-from sandfleet._errors import InvalidRequest
+from sandfleet.errors import InvalidRequest
 
 # The folder store keeps unfinished uploads under this name, so no store may use it in a key.
 UPLOADS = ".uploads"

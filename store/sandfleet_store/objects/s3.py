@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 from botocore.exceptions import BotoCoreError, ClientError
 from urllib3.exceptions import HTTPError
 
-from sandfleet._errors import NotFound, SandfleetError, Unavailable
+from sandfleet.errors import NotFound, SandfleetError, Unavailable
 from sandfleet_store.objects.backend import CHUNK, ObjectInfo, verified
 from sandfleet_store.objects.s3_client import TRIES, error_code, error_status, explained, refusal
 from sandfleet_store.objects.s3_upload import Upload, stored_digest

@@ -11,7 +11,7 @@ from botocore import UNSIGNED, exceptions
 from botocore.awsrequest import AWSRequest
 from botocore.config import Config
 
-from sandfleet._errors import Conflict, Forbidden, InvalidRequest, NotFound, SandfleetError, Unavailable
+from sandfleet.errors import Conflict, Forbidden, InvalidRequest, NotFound, SandfleetError, Unavailable
 from sandfleet_store.objects.backend import Addressing, Corrupt
 from sandfleet_store.objects.threads import THREADS
 

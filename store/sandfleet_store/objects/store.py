@@ -10,7 +10,7 @@ from pathlib import Path
 from threading import Event
 from typing import NoReturn
 
-from sandfleet._errors import Forbidden, InvalidRequest
+from sandfleet.errors import Forbidden, InvalidRequest
 from sandfleet_store.objects import keys
 from sandfleet_store.objects.backend import Backend, Corrupt, ObjectInfo, open_source
 from sandfleet_store.objects.buckets import Buckets

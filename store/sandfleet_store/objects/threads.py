@@ -7,9 +7,9 @@ from contextlib import suppress
 from threading import Event
 from typing import TypeVar
 
-from sandfleet._errors import Unavailable
+from sandfleet.errors import Unavailable
 
-from ..thread_time import measured
+from ..runtime.thread_time import measured
 
 T = TypeVar("T")
 

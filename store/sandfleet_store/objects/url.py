@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import get_args
 from urllib.parse import unquote
 
-from sandfleet._errors import InvalidRequest
+from sandfleet.errors import InvalidRequest
 from sandfleet_store.objects import keys
 from sandfleet_store.objects.backend import Addressing, Backend
 from sandfleet_store.objects.buckets import Buckets

@@ -4,32 +4,33 @@ import gc
 import os
 from functools import partial
 
-from . import messages, ports, system
-from .archive import Unpack
-from .artifacts import Collect
-from .cgroups import Cgroups
-from .changes import Changes
-from .checkouts import Place
-from .commands import Disown, Kill, Resize, Signal, Spawn
+from . import messages, ports
+from .commands.calls import Disown, Kill, Resize, Signal, Spawn
+from .commands.cgroups import Cgroups
+from .commands.thrashing import ThrashGuard
 from .connections import Connect
-from .files import WriteFile
+from .files.artifacts import Collect
+from .files.changes import Changes
+from .files.checkouts import Place
+from .files.reading import Pack, ReadFile, Stat
+from .files.unpacking import Unpack
+from .files.writing import WriteFile
 from .loop import Loop
-from .pressure import ThrashGuard
-from .reading import Pack, ReadFile, Stat
 from .server import Server
-from .settle import MountSpare, Settle, Unmount
-from .sync import Sync
+from .system import boot
+from .system.calls import MountSpare, Settle, Unmount
+from .system.sync import Sync
 
 
 def main() -> None:
-    system.prepare()
+    boot.prepare()
     listener = ports.listen() if ports.has_vsock() else None
     port = None if listener else ports.open_serial()
     random = os.open("/dev/urandom", os.O_WRONLY)
     loop = Loop()
     cgroups = Cgroups()
     ThrashGuard(cgroups.folder, loop)
-    init, identity, upper = system.enter_image()
+    init, identity, upper = boot.enter_image()
     cgroups.tidy()
     server = Server(
         loop,

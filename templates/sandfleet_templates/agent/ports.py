@@ -5,7 +5,7 @@ import socket
 import time
 from collections.abc import Callable
 
-from . import kernel
+from .system import kernel
 
 VSOCK_PORT = 583  # below 1024, so that only root could ever bind it
 

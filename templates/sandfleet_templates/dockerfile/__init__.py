@@ -6,9 +6,9 @@ to its caller, who runs it in a VM and gives back what changed. `pack_context` i
 No parser on PyPI gives both here-documents and line numbers, so `syntax` is our own.
 """
 
+from sandfleet.models.dockerfile.plan import Plan, parse
+from sandfleet.transfer.build_context import pack_context
 from sandfleet_templates.dockerfile.build import Base, Built, Run, build
-from sandfleet_templates.dockerfile.context import pack_context
 from sandfleet_templates.dockerfile.files import Site
-from sandfleet_templates.dockerfile.plan import Plan, parse
 
 __all__ = ["Base", "Built", "Plan", "Run", "Site", "build", "pack_context", "parse"]

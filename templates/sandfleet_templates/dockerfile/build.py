@@ -8,18 +8,19 @@ from functools import cache, partial
 from io import BytesIO
 from pathlib import Path
 
-from sandfleet._errors import InvalidRequest
+from sandfleet.errors import InvalidRequest
+from sandfleet.models.dockerfile import words
+from sandfleet.models.dockerfile.plan import SCRATCH, Origin, Plan, declared
+from sandfleet.models.dockerfile.syntax import Instruction
 from sandfleet_templates.agent.messages import SYSTEMD
-from sandfleet_templates.dockerfile import copying, words
+from sandfleet_templates.dockerfile import copying
 from sandfleet_templates.dockerfile.files import Change, Files, Site, chained
-from sandfleet_templates.dockerfile.plan import SCRATCH, Origin, Plan, declared
-from sandfleet_templates.dockerfile.syntax import Instruction
+from sandfleet_templates.models import PATH, Progress, Startup
 from sandfleet_templates.oci import ImageConfig, Package, list_packages
-from sandfleet_templates.parts import PATH, Progress, Startup
 from sandfleet_templates.rootfs import Builder
-from sandfleet_templates.rootfs.graft import Tree, head
 from sandfleet_templates.rootfs.listing import Listing
 from sandfleet_templates.rootfs.nodes import encode, split
+from sandfleet_templates.rootfs.trees import Tree, head
 
 SCRIPT = "/dev/sandfleet-script"
 _SHELL = ("/bin/sh", "-c")

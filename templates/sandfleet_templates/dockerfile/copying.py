@@ -9,12 +9,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from io import BytesIO
 
-from sandfleet._errors import InvalidRequest
+from sandfleet.errors import InvalidRequest
 from sandfleet_templates.rootfs import Builder
 from sandfleet_templates.rootfs.compression import Decompressed
-from sandfleet_templates.rootfs.graft import Tree, graft, head
 from sandfleet_templates.rootfs.nodes import Node, Parts, decode, split, walk
 from sandfleet_templates.rootfs.tar import read_fully
+from sandfleet_templates.rootfs.trees import Tree, graft, head
 
 _WILD = re.compile(r"[*?\[]")
 _MOST_MATCHES = 100_000

@@ -8,11 +8,11 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-from sandfleet._errors import TooLarge
+from sandfleet.errors import TooLarge
 from sandfleet_templates.rootfs import Builder, Limits
 from sandfleet_templates.rootfs.budget import Budget
-from sandfleet_templates.rootfs.graft import graft
 from sandfleet_templates.rootfs.reader import Reader
+from sandfleet_templates.rootfs.trees import graft
 
 _IMAGES = 3  # of the largest size, in one build's folder
 

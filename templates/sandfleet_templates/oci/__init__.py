@@ -8,9 +8,9 @@ JSON can be stored with the version. Both block; `import_image` ends with `rootf
 An image that is compressed as a whole is first unpacked beside `out`, so allow for twice its size there.
 """
 
-from sandfleet_templates.oci.config import ImageConfig
+from sandfleet.models.oci.config import ImageConfig
+from sandfleet.transfer.images import packed
 from sandfleet_templates.oci.importer import Imported, import_image
 from sandfleet_templates.oci.packages import Package, list_packages
-from sandfleet_templates.oci.upload import packed
 
 __all__ = ["ImageConfig", "Imported", "Package", "import_image", "list_packages", "packed"]

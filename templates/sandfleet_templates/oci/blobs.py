@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import IO
 
-from sandfleet._errors import InvalidRequest, TooLarge
+from sandfleet.errors import InvalidRequest, TooLarge
 from sandfleet_templates.rootfs.budget import Budget
 from sandfleet_templates.rootfs.compression import Decompressed
 from sandfleet_templates.rootfs.nodes import Names, split

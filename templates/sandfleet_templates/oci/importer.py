@@ -6,13 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
-from sandfleet._errors import InvalidRequest
+from sandfleet.errors import InvalidRequest
+from sandfleet.models.oci.config import ImageConfig, Record
+from sandfleet.models.oci.selection import Blob, choose
+from sandfleet_templates.models import Progress
 from sandfleet_templates.oci import blobs
 from sandfleet_templates.oci.blobs import Files, Hashed
-from sandfleet_templates.oci.choice import Blob, choose
-from sandfleet_templates.oci.config import ImageConfig, Record
 from sandfleet_templates.oci.packages import Package, list_packages
-from sandfleet_templates.parts import Progress
 from sandfleet_templates.rootfs import Builder, Limits
 from sandfleet_templates.rootfs.budget import Budget
 from sandfleet_templates.rootfs.compression import Decompressed

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Literal
 
-from sandfleet_templates.oci.config import Record
+from sandfleet.models.oci.config import Record
 from sandfleet_templates.rootfs.nodes import Names, Node, split, walk
 
 _DATABASE_LIMIT = 32 << 20

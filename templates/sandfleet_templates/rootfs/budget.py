@@ -3,7 +3,7 @@
 import threading
 from dataclasses import dataclass
 
-from sandfleet._errors import SandfleetError, TooLarge
+from sandfleet.errors import SandfleetError, TooLarge
 
 MAX_SIZE = 128 << 30  # what one level of extent blocks and the room for group descriptors can hold
 MAX_ENTRIES = 8_000_000

@@ -14,7 +14,7 @@ from sandfleet_templates.rootfs.budget import Budget, Limits
 from sandfleet_templates.rootfs.nodes import Names, Node, Parts, split
 from sandfleet_templates.rootfs.tar import CHUNK, Readable, chunks, members
 from sandfleet_templates.rootfs.unpack import unpack
-from sandfleet_templates.rootfs.volume import Volume
+from sandfleet_templates.rootfs.writer import Volume
 
 
 @dataclass(frozen=True)

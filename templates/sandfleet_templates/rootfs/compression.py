@@ -8,7 +8,7 @@ from typing import IO, cast
 
 import zstandard
 
-from sandfleet._errors import InvalidRequest
+from sandfleet.errors import InvalidRequest
 from sandfleet_templates.rootfs.tar import CHUNK, Readable, read_fully
 
 _WINDOW = 128 << 20

@@ -5,7 +5,7 @@ import tarfile
 from collections.abc import Iterator
 from typing import IO
 
-from sandfleet._errors import InvalidRequest
+from sandfleet.errors import InvalidRequest
 from sandfleet_templates.rootfs.budget import Budget
 from sandfleet_templates.rootfs.nodes import Names, Node
 from sandfleet_templates.rootfs.tar import Section, chunks, members

@@ -4,7 +4,7 @@ import stat
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from sandfleet._errors import InvalidRequest
+from sandfleet.errors import InvalidRequest
 from sandfleet_templates.rootfs.budget import Budget
 
 Parts = Sequence[bytes]

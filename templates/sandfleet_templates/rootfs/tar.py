@@ -6,7 +6,7 @@ import tarfile
 from collections.abc import Iterable, Iterator
 from typing import IO, Protocol, cast
 
-from sandfleet._errors import InvalidRequest
+from sandfleet.errors import InvalidRequest
 from sandfleet_templates.rootfs.budget import Budget
 
 CHUNK = 1 << 20

@@ -5,7 +5,7 @@ import tarfile
 from collections.abc import Callable, Iterable, Iterator
 from decimal import Decimal
 
-from sandfleet._errors import InvalidRequest
+from sandfleet.errors import InvalidRequest
 from sandfleet_templates.rootfs.budget import Budget
 from sandfleet_templates.rootfs.nodes import Names, Node, Parts, encode, show, split
 

@@ -7,10 +7,10 @@ import struct
 import pytest
 
 from sandfleet import InvalidRequest
-from sandfleet._config import cache
+from sandfleet.models.local.config import cache
 from sandfleet_templates import debian
-from sandfleet_templates.install import install
 from sandfleet_templates.progress import silent
+from sandfleet_templates.stock.install import install
 from sandfleet_workers.vm.kvm import kvm_obstacle
 from tests.support.cluster import SMALL, Embedded
 from tests.support.oci import tool

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from sandfleet._config import cache
-from sandfleet_templates.layer import ensure_layer
+from sandfleet.models.local.config import cache
+from sandfleet_templates.kit.layer import ensure_layer
 from sandfleet_templates.progress import silent
 from tests.support.oci import Layout, Registry, needs_image_tools, tool
 from tests.support.processes import wait_until

@@ -10,10 +10,12 @@ import sys
 
 import pytest
 
-from sandfleet import _config
-from sandfleet._errors import HostError, InvalidRequest
-from sandfleet_templates import debian, ext4, install, kit, layer, stock, system
+from sandfleet.errors import HostError, InvalidRequest
+from sandfleet.models.local import config
+from sandfleet_templates import debian, ext4, kit, stock, system
+from sandfleet_templates.kit import layer
 from sandfleet_templates.progress import silent
+from sandfleet_templates.stock import install
 from sandfleet_templates.tree import Owner, Tree
 
 
@@ -38,7 +40,7 @@ def scraps(cache):
 
 @pytest.fixture(scope="module")
 def shared_layer():
-    return layer.ensure_layer(_config.cache(), None, silent)
+    return layer.ensure_layer(config.cache(), None, silent)
 
 
 @pytest.fixture
@@ -119,7 +121,7 @@ def test_base_is_the_same_whatever_the_umask(cache):
 
 
 def test_code_has_its_tools_and_nothing_of_the_host():
-    image = stock.ensure_stock("code", _config.cache()).path
+    image = stock.ensure_stock("code", config.cache()).path
     assert {"python", "pip", "node", "npm", "git", "curl", "ps"} <= listing(image, "/usr/bin").keys()
     assert "__init__.cpython-311.pyc" in listing(image, "/usr/lib/python3.11/ensurepip/__pycache__")
     assert "BEGIN CERTIFICATE" in debugfs(image, "cat /etc/ssl/certs/ca-certificates.crt")
@@ -170,7 +172,7 @@ except Exception as error:
 @pytest.mark.full
 @pytest.mark.timeout(1800)
 def test_a_vm_installs_packages_where_no_chroot_is_allowed(tmp_path):
-    tree = install.install_in_vm(debian.Selection(["procps"]), tmp_path, _config.cache(), silent)
+    tree = install.install_in_vm(debian.Selection(["procps"]), tmp_path, config.cache(), silent)
     status = (tree.path / "var/lib/dpkg/status").read_text()
     assert "Package: procps\n" in status
     assert set(re.findall(r"^Status: (.*)", status, re.MULTILINE)) == {"install ok installed"}

@@ -34,7 +34,7 @@ def test_the_two_clients_mirror_each_other(blocking, twin):
 
 
 def test_every_error_is_exported_and_has_its_own_code():
-    errors = [kind for kind in SandfleetError.__subclasses__() if kind.__module__ == "sandfleet._errors"]
+    errors = [kind for kind in SandfleetError.__subclasses__() if kind.__module__ == "sandfleet.errors"]
     assert {kind.__name__ for kind in errors} <= set(sandfleet.__all__)
     assert len({kind.code for kind in errors}) == len(errors)
 

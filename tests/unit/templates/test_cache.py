@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from sandfleet._errors import HostError
+from sandfleet.errors import HostError
 from sandfleet_templates.cache import Slot, stamp
 from sandfleet_templates.progress import silent
 

@@ -1,6 +1,6 @@
 import pytest
 
-from sandfleet._errors import HostError
+from sandfleet.errors import HostError
 from sandfleet_templates import system
 
 

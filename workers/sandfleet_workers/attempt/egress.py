@@ -4,16 +4,16 @@ from contextlib import AsyncExitStack
 from functools import partial
 from typing import Any, TypeVar
 
-from sandfleet._results import NetworkDecision, NetworkReport, Package
-from sandfleet_store.ledger.attempts import Claim
-from sandfleet_store.patience import background
+from sandfleet.models.results import NetworkDecision, NetworkReport, Package
+from sandfleet_store.ledger.leases.attempts import Claim
+from sandfleet_store.runtime.aio import background
 
-from ..gateway import Access, Brokered, Gateway
 from ..guest import Guest, GuestError
 from ..masking import Masks
-from ..vm.network import GuestNetwork
+from ..network.gateway import Access, Brokered, Gateway
+from ..network.namespace import GuestNetwork
+from .audit import Witness
 from .secrets import Secrets, follow_brokered
-from .witness import Witness
 from .workshop import Workshop
 
 _EQUIP_WITHIN = 300.0

@@ -8,17 +8,17 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from sandfleet import _secrets
-from sandfleet._errors import HostError
-from sandfleet._secrets import Secret
+from sandfleet.errors import HostError
+from sandfleet.models import secrets
+from sandfleet.models.secrets import Secret
 from sandfleet_store import policy
-from sandfleet_store.exposure import Values
-from sandfleet_store.fleet import Fleet
-from sandfleet_store.ledger.attempts import Claim
-from sandfleet_store.patience import for_ever
+from sandfleet_store.backends import Fleet
+from sandfleet_store.ledger.leases.attempts import Claim
+from sandfleet_store.runtime.retries import for_ever
+from sandfleet_store.secrets.exposure import Values
 
-from ..gateway import Brokered
 from ..masking import Masks
+from ..network.gateway import Brokered
 
 _MINT_WITHIN = 30.0
 _FOLLOW_EVERY = 2.0
@@ -109,7 +109,7 @@ async def _mint(fleet: Fleet, claim: Claim[Any], secret: Secret) -> str:
         raise HostError(f"{what} cannot be run: {error.strerror}") from None
     except UnicodeError:
         raise HostError(f"{what} printed something that is not UTF-8") from None
-    if cause := _secrets.flaw(value, brokered=bool(secret.hosts)):
+    if cause := secrets.flaw(value, brokered=bool(secret.hosts)):
         raise HostError(f"the value from {what} {cause}")
     return value
 
@@ -121,7 +121,7 @@ async def _output(argv: list[str], env: dict[str, str], what: str) -> bytes:
     )
     assert process.stdout
     try:
-        await process.stdout.readexactly(_secrets.LONGEST + 2)
+        await process.stdout.readexactly(secrets.LONGEST + 2)
         raise HostError(f"{what} printed more than a secret may hold")
     except asyncio.IncompleteReadError as end:
         output = end.partial

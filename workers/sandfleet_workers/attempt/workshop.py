@@ -6,18 +6,18 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from sandfleet_store.fleet import Fleet
+from sandfleet_store.backends import Fleet
 
-from ..cores import Cores
-from ..gate import Gate
-from ..gateway import Gateways
-from ..home import Home
-from ..images import Images
-from ..pool import Pool
-from ..rescue import Rescuer
+from ..host.cores import Cores
+from ..host.home import Home
+from ..host.lease_gate import Gate
+from ..network.address_discovery import fleet_hosts
+from ..network.gateway import Gateways
+from ..pool.stock_images import Images
+from ..pool.template_versions import Versions
+from ..pool.warm_pool import Pool
+from ..sandbox.rescue import Rescuer
 from ..snapshots import Shelf
-from ..survey import fleet_hosts
-from ..versions import Versions
 from ..vm import Machines
 
 

@@ -8,7 +8,7 @@ import uuid
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterator, Mapping, Sequence, Set
 from contextlib import asynccontextmanager, closing, contextmanager
 
-from sandfleet_workers.guest import first_agent
+from sandfleet_workers.guest import old_agent
 from sandfleet_workers.guest.artifacts import Entry, Inspector, receive_entries
 from sandfleet_workers.guest.call import Call
 from sandfleet_workers.guest.channel import Channel
@@ -46,7 +46,7 @@ class Guest:
         """The file is replaced only once all of its content has arrived, and may `keep` what it had."""
         keep = {"keep_mode": keep_mode, "keep_owner": keep_owner}
         if not self.channel.revision and (keep_mode or keep_owner):
-            context, path, mode = await first_agent.as_it_is(self, context, path, mode, **keep)
+            context, path, mode = await old_agent.as_it_is(self, context, path, mode, **keep)
             keep = dict.fromkeys(keep, False)
         with closing(self._open("write", context, path=path, mode=mode, **keep)) as call:
             await call.feed(chunks)

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from sandfleet_workers.jail import seccomp, spawner, view
+from sandfleet_workers.jail import seccomp, spawner, visible_files
 from sandfleet_workers.jail.cgroups import Cgroups, Limits
 
 LAYERS = ("user", "mount", "pid", "ipc", "network", "seccomp", "cgroup")
@@ -107,8 +107,8 @@ class Jail:
             "first_user": self.first_user,
             "folder": str(cell.folder or "/"),
             "writable": list(cell.writable),
-            "system": view.system_files(argv[0]),
-            "shared": view.shared_files(cell.folder) if cell.folder else [],
+            "system": visible_files.system_files(argv[0]),
+            "shared": visible_files.shared_files(cell.folder) if cell.folder else [],
             "devices": [os.devnull, "/dev/urandom", *cell.devices],
             "stdin": cell.opened_read_only or os.devnull,
             "file_size": cell.limits.file_size,

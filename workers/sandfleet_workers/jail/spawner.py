@@ -10,7 +10,7 @@ import sys
 import threading
 from collections.abc import Mapping
 
-from sandfleet_workers.jail import inside
+from sandfleet_workers.jail import spawner_main
 
 
 class _Spawner:
@@ -21,7 +21,7 @@ class _Spawner:
     def spawn(self, request: Mapping[str, object], fds: Mapping[int | str, int]) -> tuple[int, int]:
         """Return the new child's process id and user. Blocks for about a millisecond."""
         message = json.dumps({**request, "fds": list(fds)}).encode()
-        if len(message) > inside.MAX_REQUEST:
+        if len(message) > spawner_main.MAX_REQUEST:
             raise OSError(errno.E2BIG, os.strerror(errno.E2BIG))
         with self._turn:
             if self._link and self._link[0].poll() is not None:
@@ -55,7 +55,7 @@ def _start() -> tuple["subprocess.Popen[bytes]", socket.socket]:
                 "-S",
                 "-X",
                 f"utf8={sys.getfilesystemencoding() == 'utf-8':d}",
-                inside.__file__,
+                spawner_main.__file__,
             ],
             cwd="/",
             env={name: value for name, value in os.environ.items() if name == "LD_LIBRARY_PATH"},

@@ -6,9 +6,9 @@ from typing import IO, cast
 
 import zstandard
 
-from sandfleet_store.cipher import Decrypting, Encrypting
-from sandfleet_store.keys import Keyring
-from sandfleet_workers.vm import sparse
+from sandfleet_store.secrets.cipher import Decrypting, Encrypting
+from sandfleet_store.secrets.keys import Keyring
+from sandfleet_workers.vm.formats import sparse
 
 _LEVEL = 1  # a freeze waits for this, and higher levels gain little on memory
 

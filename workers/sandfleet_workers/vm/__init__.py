@@ -1,13 +1,13 @@
 """MicroVMs: drivers, base snapshots, and the machines cloned from them."""
 
+from sandfleet_workers.network.namespace import GuestNetwork
+from sandfleet_workers.snapshots.local import LocalSnapshot
 from sandfleet_workers.vm.driver import Accel, Damaged, Driver, Incompatible, Shape, VmFault
 from sandfleet_workers.vm.drivers import can_emulate, driver_for, open_driver
+from sandfleet_workers.vm.factory import Machines
 from sandfleet_workers.vm.kvm import KvmProbe, probe_kvm
 from sandfleet_workers.vm.machine import Machine
-from sandfleet_workers.vm.machines import Machines
-from sandfleet_workers.vm.network import GuestNetwork
-from sandfleet_workers.vm.snapshot import LocalSnapshot
-from sandfleet_workers.vm.usage import Usage
+from sandfleet_workers.vm.process.usage import Usage
 
 __all__ = [
     "Accel",

@@ -13,9 +13,9 @@ from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
+from sandfleet_store.runtime.aio import in_thread, to_the_end
 from sandfleet_workers.guest import ChannelState
-from sandfleet_workers.vm.shapes import Key, WarmShapes
-from sandfleet_workers.vm.shield import in_thread, to_the_end
+from sandfleet_workers.vm.warm_shapes import Key, WarmShapes
 
 _MANIFEST = "manifest.json"
 

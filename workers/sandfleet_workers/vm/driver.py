@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Literal, Protocol
 
 from sandfleet_workers.jail import Jail
-from sandfleet_workers.vm.network import GuestNetwork
+from sandfleet_workers.network.namespace import GuestNetwork
 
 Accel = Literal["kvm", "tcg"]
 

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from sandfleet._errors import HostError
-from sandfleet_store.settings import Settings
+from sandfleet.errors import HostError
+from sandfleet_store.runtime.settings import Settings
 from sandfleet_workers.jail import FIRST_USER
 from sandfleet_workers.vm.driver import Accel, Driver
 from sandfleet_workers.vm.firecracker import FirecrackerDriver
-from sandfleet_workers.vm.qemu import QemuDriver
+from sandfleet_workers.vm.qemu.driver import QemuDriver
 
 
 async def open_driver(

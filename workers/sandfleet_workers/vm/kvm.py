@@ -11,11 +11,11 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
-from sandfleet_templates.parts import Image, Kit
+from sandfleet_store.runtime.aio import in_thread
+from sandfleet_templates.models import Image, Kit
 from sandfleet_workers.vm.driver import AccelFault, Driver, Shape, VmFault
 from sandfleet_workers.vm.drivers import open_driver
-from sandfleet_workers.vm.machines import Machines
-from sandfleet_workers.vm.shield import in_thread
+from sandfleet_workers.vm.factory import Machines
 
 DEVICE = Path("/dev/kvm")
 CPUINFO = Path("/proc/cpuinfo")

@@ -6,17 +6,17 @@ import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
-from sandfleet_templates.parts import Image
+from sandfleet_store.runtime.aio import in_bulk, in_thread, stop, to_the_end
+from sandfleet_templates.models import Image
 from sandfleet_workers.guest import ChannelState, Context, Guest, GuestError, GuestLost
 from sandfleet_workers.guest.heartbeat import Patience
-from sandfleet_workers.starvation import StarvationMeter
-from sandfleet_workers.vm import sparse
+from sandfleet_workers.snapshots.kept_disk import KeptDisk
+from sandfleet_workers.snapshots.local import LocalSnapshot
+from sandfleet_workers.snapshots.recorder import Moment, Recorder
 from sandfleet_workers.vm.driver import INSERTED, Vm, VmFault, VmSpec, as_fault
-from sandfleet_workers.vm.kept_disk import KeptDisk
-from sandfleet_workers.vm.recorder import Moment, Recorder
-from sandfleet_workers.vm.shield import in_bulk, in_thread, stop, to_the_end
-from sandfleet_workers.vm.snapshot import LocalSnapshot
-from sandfleet_workers.vm.usage import Meter, Usage
+from sandfleet_workers.vm.formats import sparse
+from sandfleet_workers.vm.process.starvation import StarvationMeter
+from sandfleet_workers.vm.process.usage import Meter, Usage
 
 _SILENCE = 30.0
 _PRIMING = 10.0

@@ -5,8 +5,8 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import Literal
 
-from sandfleet_templates import renewal
-from sandfleet_templates.parts import Image
+from sandfleet_templates import restore_hooks
+from sandfleet_templates.models import Image
 from sandfleet_workers.guest import Context, Exit, Guest, GuestError, Process
 from sandfleet_workers.guest.errors import printable
 
@@ -69,9 +69,11 @@ class _Start:
     async def renew(self, origin: Origin) -> None:
         startup, context = self._startup, Context(self._image.cwd, self._image.user)
         if startup.systemd:
-            await self._complete("the renewal of its machine id", renewal.machine_id(), _ROOT)
-        if origin == "clone" and renewal.starts_desktop(startup):  # in a fork, the open pages are the user's
-            await self._complete("the restart of its browser", renewal.BROWSER, context)
+            await self._complete("the renewal of its machine id", restore_hooks.machine_id(), _ROOT)
+        if origin == "clone" and restore_hooks.starts_desktop(
+            startup
+        ):  # in a fork, the open pages are the user's
+            await self._complete("the restart of its browser", restore_hooks.BROWSER, context)
         if startup.on_restore:
             env = {"SANDFLEET_RESTORE": origin}
             await self._complete("its on-restore command", startup.on_restore, context, env)

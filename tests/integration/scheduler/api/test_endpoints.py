@@ -5,9 +5,9 @@ import httpx
 import pytest
 
 from sandfleet import Client, HostError, SandfleetError, Unauthorized
-from sandfleet_store.endpoint import serving
-from sandfleet_store.settings import Settings
-from sandfleet_workers.health import health_app
+from sandfleet_store.runtime.http_server import serving
+from sandfleet_store.runtime.settings import Settings
+from sandfleet_workers.host.health import health_app
 from tests.support.cluster import Cluster
 from tests.support.processes import free_port, wait_until
 from tests.support.tls import make_certificates
@@ -29,7 +29,7 @@ def new(tmp_path_factory, tls):
 
 
 def test_a_new_server_says_how_to_get_the_first_token(new, tls, monkeypatch):
-    monkeypatch.setattr("sandfleet._config.setting", lambda name: None)
+    monkeypatch.setattr("sandfleet.models.local.config.setting", lambda name: None)
     [server] = new.servers
     wait_until(lambda: "sandfleet token bootstrap" in server.log.read_text(), "the hint in the log")
     with Client(server.url, ca_file=tls.ca) as fleet, pytest.raises(Unauthorized, match="token bootstrap"):

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from sandfleet._errors import HostError
+from sandfleet.errors import HostError
+from sandfleet_store.runtime.aio import in_bulk, in_thread
 from sandfleet_templates import system
-from sandfleet_workers.jail import Cell, Jail, open_jail
-from sandfleet_workers.vm import cells, qcow2
-from sandfleet_workers.vm.child import Jailed
+from sandfleet_workers.jail import Cell, Jail, jail_limits, open_jail
+from sandfleet_workers.network.namespace import network_obstacle
 from sandfleet_workers.vm.driver import DISK, Accel, Vm, VmSpec, see_through
 from sandfleet_workers.vm.firecracker import programs
 from sandfleet_workers.vm.firecracker.disk import Disk, make_hole
@@ -20,8 +20,8 @@ from sandfleet_workers.vm.firecracker.process import Process
 from sandfleet_workers.vm.firecracker.programs import Program
 from sandfleet_workers.vm.firecracker.requests import BLANK, CONSOLE, MAX_CPUS, Request
 from sandfleet_workers.vm.firecracker.vm import FirecrackerVm
-from sandfleet_workers.vm.network import network_obstacle
-from sandfleet_workers.vm.shield import in_bulk, in_thread
+from sandfleet_workers.vm.formats import qcow2
+from sandfleet_workers.vm.process.child import Jailed
 
 # The guest learns of a new size only some time after a change. So the spare starts larger than any content.
 _BLANK_SIZE = 1 << 40
@@ -80,7 +80,9 @@ class FirecrackerDriver:
         await in_bulk(disk.lay_out)
         await in_thread(make_hole, spec.folder / BLANK, _BLANK_SIZE)
         network = spec.network.namespace if spec.network else None
-        jailed = Jailed(self.jail, Cell(spec.folder, cells.limits(spec), [DISK, CONSOLE], network=network))
+        jailed = Jailed(
+            self.jail, Cell(spec.folder, jail_limits.limits(spec), [DISK, CONSOLE], network=network)
+        )
         process = await Process.start(spec, self.program, jailed)
         try:
             vm = FirecrackerVm(spec, process, disk)

@@ -4,12 +4,12 @@ import os
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
-from sandfleet_workers.vm import pages, sparse
+from sandfleet_store.runtime.aio import in_bulk, in_thread
 from sandfleet_workers.vm.driver import BASE, MEMORY, STATE, VmSpec
 from sandfleet_workers.vm.firecracker.api import Refused
 from sandfleet_workers.vm.firecracker.requests import Request
-from sandfleet_workers.vm.shield import in_bulk, in_thread
-from sandfleet_workers.vm.usage import need_room
+from sandfleet_workers.vm.formats import pages, sparse
+from sandfleet_workers.vm.process.usage import need_room
 
 _NO_MEMORY_FILE = "open on the memory backing file"
 

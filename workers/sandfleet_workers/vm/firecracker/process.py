@@ -6,17 +6,17 @@ import os
 import signal
 from typing import Self
 
+from sandfleet_store.runtime.aio import in_thread, to_the_end
 from sandfleet_workers.jail import OWN_FOLDER, name_of
-from sandfleet_workers.vm.child import Child, Jailed
 from sandfleet_workers.vm.driver import DiskFull, VmFault, VmSpec, wait_patiently
-from sandfleet_workers.vm.firecracker import verdict
+from sandfleet_workers.vm.firecracker import faults
 from sandfleet_workers.vm.firecracker.api import Api, ApiClosed, Refused
+from sandfleet_workers.vm.firecracker.pinned_socket import Doorway
 from sandfleet_workers.vm.firecracker.requests import API_SOCKET, CONSOLE, Request
-from sandfleet_workers.vm.firecracker.sockets import Doorway
-from sandfleet_workers.vm.obituary import is_crash
-from sandfleet_workers.vm.shield import in_thread, to_the_end
-from sandfleet_workers.vm.tail import Tail
-from sandfleet_workers.vm.usage import is_full
+from sandfleet_workers.vm.process.child import Child, Jailed
+from sandfleet_workers.vm.process.exit_reason import is_crash
+from sandfleet_workers.vm.process.tail import Tail
+from sandfleet_workers.vm.process.usage import is_full
 
 _KEPT_CONSOLE = 16384
 _MEMORY_FAULTS = (149, 150, -signal.SIGBUS, -signal.SIGSEGV)  # it catches those signals, and exits
@@ -30,8 +30,8 @@ class Process:
         self._api: Api | None = None
         self._verdict: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
         self._console = Tail(console, _KEPT_CONSOLE)
-        self._console.on_news = lambda text: self._pronounce(verdict.of_console(text))
-        child.said.on_news = lambda text: self._pronounce(verdict.of_log(text, spec.folder.parent))
+        self._console.on_news = lambda text: self._pronounce(faults.of_console(text))
+        child.said.on_news = lambda text: self._pronounce(faults.of_log(text, spec.folder.parent))
         self._watcher = asyncio.create_task(self._watch())
 
     @classmethod
@@ -66,7 +66,7 @@ class Process:
             except ApiClosed:
                 raise await self.ended() from None
             except Refused as refusal:
-                raise verdict.of_refusal(refusal, self._spec.folder.parent) from None
+                raise faults.of_refusal(refusal, self._spec.folder.parent) from None
 
     async def ended(self) -> Exception:
         return await asyncio.shield(self._verdict)
@@ -104,7 +104,7 @@ class Process:
         if child.code in _MEMORY_FAULTS and is_full(folder):  # its memory is a sparse file
             self._pronounce(DiskFull(folder.parent))
         assert child.code is not None
-        found = verdict.of_exit(child.code, child.describe_end(), child.said.text, self._console.text)
+        found = faults.of_exit(child.code, child.describe_end(), child.said.text, self._console.text)
         if isinstance(found, VmFault):
             found.crashed = self._guest_runs and is_crash(child.code)
             found.by_host = not is_crash(child.code)

@@ -7,7 +7,7 @@ import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
-from sandfleet._errors import HostError
+from sandfleet.errors import HostError
 from sandfleet_templates import system
 from sandfleet_workers.guest.errors import printable
 

@@ -8,10 +8,10 @@ import json
 from dataclasses import dataclass
 from enum import Enum, unique
 
-from sandfleet_templates.agent.network import GUEST_MAC
+from sandfleet_templates.agent.system.network import GUEST_MAC
 from sandfleet_workers.jail import OWN_FOLDER
+from sandfleet_workers.network.namespace import TAP
 from sandfleet_workers.vm.driver import BASE, DISK, IMAGE, INITRAMFS, INSERTED, KERNEL, MEMORY, STATE, TOOLS
-from sandfleet_workers.vm.network import TAP
 
 MAX_CPUS = 32
 MAX_RATE = 1 << 40

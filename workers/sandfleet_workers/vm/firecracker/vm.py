@@ -7,16 +7,16 @@ from collections.abc import AsyncIterator
 from enum import Enum, auto
 from pathlib import Path
 
+from sandfleet_store.runtime.aio import in_bulk, in_thread, to_the_end
+from sandfleet_workers.network.namespace import tap_traffic
 from sandfleet_workers.vm.driver import DISK, INSERTED, VmSpec
 from sandfleet_workers.vm.firecracker.disk import Disk
-from sandfleet_workers.vm.firecracker.line import Line
 from sandfleet_workers.vm.firecracker.memory import Memory
+from sandfleet_workers.vm.firecracker.pinned_socket import Doorway
 from sandfleet_workers.vm.firecracker.process import Process
 from sandfleet_workers.vm.firecracker.requests import MAX_RATE, VSOCK_SOCKET, Request
-from sandfleet_workers.vm.firecracker.sockets import Doorway
-from sandfleet_workers.vm.network import tap_traffic
-from sandfleet_workers.vm.shield import in_bulk, in_thread, to_the_end
-from sandfleet_workers.vm.usage import is_stopped, traffic
+from sandfleet_workers.vm.firecracker.vsock import Line
+from sandfleet_workers.vm.process.usage import is_stopped, traffic
 
 _THROTTLES = (Request.THROTTLE_DISK, Request.THROTTLE_SPARE)
 _STOPPING = 1000  # looks, a millisecond apart

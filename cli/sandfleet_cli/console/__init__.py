@@ -1,0 +1,1 @@
+"""The command line's own streams and signals: what it prints, and what it passes on."""

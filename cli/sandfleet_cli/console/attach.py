@@ -1,0 +1,44 @@
+"""Join our standard input, and perhaps our terminal, to a process in a sandbox."""
+
+import os
+import select
+import threading
+from collections.abc import Callable
+from contextlib import nullcontext
+
+from sandfleet import Conflict, ExecResult, LogChunk, Process, SandfleetError
+from sandfleet.transport.connections import finish
+from sandfleet.transport.streams import INPUT_CHUNK
+
+from .output import notice
+from .terminal import STDIN, Size, joined
+
+
+def attach(
+    process: Process, on_output: Callable[[LogChunk], object] | None, *, terminal: Size | None = None
+) -> ExecResult:
+    """Return when it has ended. If we have to leave before that, it is killed."""
+    with joined(process, terminal) if terminal else nullcontext():
+        threading.Thread(target=_pass_input, args=(process,), daemon=True).start()
+        return finish(process._core.collect(on_output))
+
+
+def _read_input() -> bytes:
+    while True:
+        try:
+            return os.read(STDIN, INPUT_CHUNK)
+        except BlockingIOError:  # another program has made it non-blocking
+            select.select([STDIN], [], [])
+
+
+def _pass_input(process: Process) -> None:
+    try:
+        while data := _read_input():
+            process.write(data)
+        process.close_input()
+    except Conflict:
+        pass  # it has ended without reading everything
+    except (SandfleetError, OSError) as error:
+        # It must neither wait for ever, nor take a broken input for a complete one.
+        notice(f"cannot pass standard input on: {error}")
+        finish(process._core.abandon())

@@ -1,0 +1,153 @@
+"""Show a job's output and its end."""
+
+import re
+import sys
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Literal
+
+from sandfleet import JobStatus, LogChunk, SandfleetError
+from sandfleet.jobs import Core
+from sandfleet.models.results import PAST_THE_LOG_LIMIT
+from sandfleet.transport.connections import finish, iterate
+
+from .attempt_output import MIXED, AttemptOutput
+from .interrupts import stop_on_signals
+from .output import CANCELLED, FLEET_FAILED, TIMED_OUT, notice, print_json
+
+_CANCEL_WAIT = 10.0
+_DENIALS_SHOWN = 10
+# The notices of a job's log, and of a sandbox's, which say that output is missing.
+_CUT = re.compile(rf"{PAST_THE_LOG_LIMIT}|\d+ bytes of output were dropped")
+_Output = Literal["both", "stderr", "none"]  # where the job's two streams go
+
+
+def exit_code(status: JobStatus) -> int:
+    """A failed command keeps its own code, whatever else went wrong."""
+    success = FLEET_FAILED if status.undelivered else 0
+    fixed = {"succeeded": success, "timed_out": TIMED_OUT, "cancelled": CANCELLED, "errored": FLEET_FAILED}
+    return fixed.get(status.state, status.exit_code or 1)
+
+
+class Relay:
+    """Passes output on to our own streams, and knows whether all of it got there."""
+
+    def __init__(self, output: _Output = "both") -> None:
+        self._output, self._stdout = output, AttemptOutput()
+        self._attempt, self.cut = 0, False
+
+    def show(self, chunk: LogChunk) -> None:
+        if chunk.attempt != self._attempt:
+            self._attempt = chunk.attempt
+            self._begin()
+        if chunk.stream == "notice":
+            notice(text := chunk.data.decode(errors="replace"))
+            self.cut |= bool(_CUT.match(text))
+        else:
+            self._write(chunk)
+
+    def _begin(self) -> None:
+        self.cut = False
+        self._stdout.begin(self._attempt)
+
+    def _write(self, chunk: LogChunk) -> None:
+        if (chunk.stream, self._output) == ("stdout", "both"):
+            self._stdout.write(chunk.data)
+        elif self._output != "none":
+            sys.stderr.buffer.write(chunk.data)
+            sys.stderr.buffer.flush()
+
+    def mixed_attempts(self, job_id: str) -> bool:
+        """Says so, if standard output got more than the last attempt's bytes."""
+        if self._stdout.mixed:
+            notice(MIXED.format(id=job_id))
+        return self._stdout.mixed
+
+
+class _Gathered(Relay):
+    def __init__(self) -> None:
+        super().__init__()
+        self._begin()
+
+    def _begin(self) -> None:
+        self.cut, self.streams = False, {"stdout": bytearray(), "stderr": bytearray()}
+
+    def _write(self, chunk: LogChunk) -> None:
+        self.streams[chunk.stream] += chunk.data
+
+
+def print_logs(id: str, chunks: Iterable[LogChunk], json: bool) -> int:
+    """Both streams, each on its own or as one JSON document. Returns the exit code."""
+    relay = _Gathered() if json else Relay()
+    for chunk in chunks:
+        relay.show(chunk)
+    if isinstance(relay, _Gathered):
+        print_json({name: data.decode(errors="replace") for name, data in relay.streams.items()})
+    return FLEET_FAILED if relay.mixed_attempts(id) or relay.cut else 0
+
+
+def report_skipped(status: JobStatus) -> None:
+    """The artifacts whose absence is no failure."""
+    for skipped in status.skipped_artifacts:
+        if not skipped.missing:
+            notice(f"skipped the artifact {skipped.path}: {skipped.reason}")
+
+
+def report_end(status: JobStatus) -> None:
+    if status.reason:
+        notice(f"job {status.id} {status.state.replace('_', ' ')}: {status.reason}")
+    report_skipped(status)
+    for line in status.undelivered:
+        if line not in (status.reason or ""):
+            notice(line)
+    for line in denials(status)[:_DENIALS_SHOWN]:
+        notice(f"the network denied {line}")
+
+
+def denials(status: JobStatus) -> list[str]:
+    if not status.network:
+        return []
+    lines = [f"{d.host}{f':{d.port}' if d.port else ''}: {d.reason}" for d in status.network.denied]
+    return lines + [f"{p.registry}:{p.name}: {p.denied}" for p in status.network.packages if p.denied]
+
+
+def follow(
+    core: Core,
+    prepare: Callable[[], Callable[[], str]],
+    *,
+    relay: Relay,
+    accepted: Callable[[str], None] | None = None,
+) -> JobStatus | int:
+    """Show a new job to its end, or give an exit code. `prepare` returns what submits it."""
+    interrupts, job_id = stop_on_signals(), None
+    try:
+        submit = prepare()
+        finish(core.session.reach())  # starting a fleet takes long, and may be interrupted
+        interrupts.hold()  # a job whose id never arrived could not be cancelled
+        job_id = submit()
+        if accepted:
+            accepted(job_id)
+        interrupts.release()
+        for chunk in iterate(core.logs(job_id, follow=True, attempt=None, notices=True, cursor="1:0")):
+            relay.show(chunk)
+        return finish(core.end(job_id, None))
+    except (KeyboardInterrupt, OSError) as error:
+        if job_id:
+            _cancel(core, job_id)
+        if isinstance(error, OSError):
+            raise
+        return CANCELLED
+    except SandfleetError as error:
+        if not job_id:
+            raise
+        notice(f"lost sight of job {job_id}, which may still run: {error}")
+        return FLEET_FAILED
+
+
+def _cancel(core: Core, job_id: str) -> None:
+    with suppress(KeyboardInterrupt):
+        try:
+            finish(core.cancel(job_id))
+            notice(f"job {job_id} {finish(core.end(job_id, _CANCEL_WAIT)).state}")
+        except SandfleetError as error:
+            notice(f"job {job_id} may still be running: {error}")

@@ -1,0 +1,1 @@
+"""The commands that need the whole product, because they run a fleet or a part of one here."""

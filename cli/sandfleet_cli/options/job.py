@@ -1,0 +1,256 @@
+"""The flags that describe a job, shared by `run` and `submit`."""
+
+import functools
+import inspect
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from sandfleet.errors import InvalidRequest
+from sandfleet.models.spec import S3, UPLOAD
+
+
+def _option(*names: str, metavar: str, help: str) -> Any:
+    return typer.Option(*names, metavar=metavar, help=help, show_default=False)
+
+
+Allow = Annotated[
+    list[str] | None, _option("--allow", metavar="HOST[:PORT]", help="May be reached; also *.NAME, or *.")
+]
+Packages = Annotated[
+    list[str] | None,
+    _option("--packages", metavar="pypi,npm,apt", help="Registries that it may install from."),
+]
+Secrets = Annotated[
+    list[str] | None, _option("--secret", metavar="NAME", help="A stored secret, as a variable.")
+]
+Template = Annotated[
+    str | None,
+    _option("-t", "--template", metavar="NAME", help="Default: code. See `sandfleet template list`."),
+]
+Env = Annotated[
+    list[str] | None, _option("-e", "--env", metavar="K=V", help="A variable; K alone copies yours.")
+]
+Cwd = Annotated[str | None, _option(metavar="PATH", help="The working folder.")]
+User = Annotated[str | None, _option(metavar="USER", help="A name, UID or UID:GID.")]
+Cpus = Annotated[str | None, _option(metavar="N", help="Default: 1.")]
+Memory = Annotated[str | None, _option(metavar="SIZE", help="Default: 512M.")]
+Disk = Annotated[str | None, _option(metavar="SIZE", help="Default: 4G.")]
+Priority = Annotated[str | None, _option(metavar="LEVEL", help="low, normal (default), high, or 0 to 100.")]
+Labels = Annotated[list[str] | None, _option("-l", "--label", metavar="K=V", help="To find it by.")]
+From = Annotated[
+    str | None, _option("--from", metavar="ID", help="Start from a snapshot, or a job that ends frozen.")
+]
+EnvFiles = Annotated[
+    list[Path] | None, _option("--env-file", metavar="FILE", help="Lines of K=V. --env overrides them.")
+]
+DiskRate = Annotated[str | None, _option(metavar="SIZE", help="A second. Default: unlimited.")]
+NetworkRate = Annotated[str | None, _option(metavar="SIZE", help="A second, each way. Default: unlimited.")]
+OutsideLinks = Annotated[
+    bool, typer.Option("--outside-links", help="Also make downloaded links that lead out of the folder.")
+]
+
+
+def network(flags: dict[str, Any]) -> dict[str, list[str]] | None:
+    """Take the flags that make up this field out of `flags`."""
+    given = {name: flags.pop(name) for name in ("allow", "packages")}
+    split = {
+        name: [part for text in texts for part in text.split(",")] for name, texts in given.items() if texts
+    }
+    return split or None
+
+
+def _job(
+    command: Annotated[
+        list[str] | None, typer.Argument(metavar="[--] COMMAND...", show_default=False)
+    ] = None,
+    shell: Annotated[
+        str | None, _option("-c", "--shell", metavar="SCRIPT", help="Run this in /bin/sh.")
+    ] = None,
+    file: Annotated[
+        Path | None, _option("-f", "--file", metavar="FILE", help="A job in YAML or JSON. Flags add to it.")
+    ] = None,
+    template: Template = None,
+    interactive: Annotated[
+        bool, typer.Option("-i", "--interactive", help="Read standard input to its end, and pass it on.")
+    ] = False,
+    stdin: Annotated[str | None, _option(metavar="TEXT", help="Text for its standard input.")] = None,
+    env: Env = None,
+    env_files: EnvFiles = None,
+    inputs: Annotated[
+        list[str] | None,
+        _option("--input", metavar="SRC[:PATH]", help="A file, folder or s3:// address to copy in."),
+    ] = None,
+    read_only: Annotated[
+        list[str] | None,
+        _option("--input-ro", metavar="SRC[:PATH]", help="An input that not even root can change."),
+    ] = None,
+    checkouts: Annotated[
+        list[str] | None,
+        _option(
+            "--checkout", metavar="DIR[:PATH]", help="A git working tree, less .git and what git ignores."
+        ),
+    ] = None,
+    files: Annotated[
+        list[str] | None, _option("--write", metavar="PATH=TEXT", help="A file to create.")
+    ] = None,
+    artifacts: Annotated[
+        list[str] | None, _option("--artifact", metavar="GLOB", help="Files or a folder to keep.")
+    ] = None,
+    cwd: Cwd = None,
+    user: User = None,
+    cpus: Cpus = None,
+    memory: Memory = None,
+    disk: Disk = None,
+    pids: Annotated[str | None, _option(metavar="N", help="Processes and threads. Default: 1024.")] = None,
+    disk_rate: DiskRate = None,
+    allow: Allow = None,
+    packages: Packages = None,
+    network_rate: NetworkRate = None,
+    secrets: Secrets = None,
+    timeout: Annotated[str | None, _option(metavar="TIME", help="Running time. Default: 10m.")] = None,
+    priority: Priority = None,
+    retries: Annotated[str | None, _option(metavar="N", help="Further runs after a non-zero exit.")] = None,
+    max_faults: Annotated[
+        str | None, _option(metavar="N", help="Further runs after a fault of the fleet. Default: 3.")
+    ] = None,
+    labels: Labels = None,
+    from_: From = None,
+    disk_only: Annotated[
+        bool | None, typer.Option("--disk-only", help="With --from: boot its files afresh, on any worker.")
+    ] = None,
+    when: Annotated[
+        str | None,
+        _option(metavar="ENDING", help="How --from must end: success (default), failure or always."),
+    ] = None,
+    after: Annotated[
+        str | None,
+        _option(metavar="WHAT", help="For its VM: destroy (default), freeze or freeze-on-failure."),
+    ] = None,
+    preemptible: Annotated[
+        bool | None,
+        typer.Option(
+            help="May be frozen for a more urgent job. Default: at low priority.", show_default=False
+        ),
+    ] = None,
+    idempotency_key: Annotated[
+        str | None, _option(metavar="KEY", help="Repeating the key and the job gives the same job.")
+    ] = None,
+    webhook: Annotated[str | None, _option(metavar="URL", help="Is told when the job ends.")] = None,
+) -> dict[str, Any]:
+    flags = dict(locals())
+    if command and shell:
+        raise InvalidRequest("give either a command or --shell, not both")
+    if interactive and stdin is not None:
+        raise InvalidRequest("give either -i or --stdin, not both")
+    fields = {}
+    if file:
+        from .job_file import load_job
+
+        fields = load_job(file)
+    del flags["shell"], flags["file"], flags["interactive"], flags["read_only"], flags["checkouts"]
+    flags["network"] = network(flags)
+    flags["from"] = flags.pop("from_")
+    flags |= {
+        "command": command or shell,
+        "stdin": sys.stdin.buffer if interactive else stdin,
+        "env": variables(env, flags.pop("env_files")) or None,
+        "files": files and pairs("--write", files),
+        "labels": labels and pairs("--label", labels),
+        "inputs": [
+            *({**_input(text), "checkout": True} for text in checkouts or ()),
+            *map(_input, inputs or ()),
+            *({**_input(text), "read_only": True} for text in read_only or ()),
+        ]
+        or None,
+    }
+    for name, value in flags.items():
+        if value is not None:
+            fields[name] = value if name == "command" else _added(fields.get(name), value)
+    return fields
+
+
+def _added(old: object, new: object) -> object:
+    if isinstance(old, dict) and isinstance(new, dict):
+        return old | {name: _added(old.get(name), value) for name, value in new.items()}
+    if old and (isinstance(old, list) or isinstance(new, list)):
+        return [each for side in (old, new) for each in (side if isinstance(side, list) else [side])]
+    return new
+
+
+def pairs(flag: str, given: list[str]) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for pair in given:
+        name, equals, value = pair.partition("=")
+        if not equals:
+            raise InvalidRequest(f"{flag} {pair!r:.70} has no '='")
+        if found.setdefault(name, value) != value:
+            raise InvalidRequest(f"{flag} gives {name!r:.70} two values; give it one")
+    return found
+
+
+def variables(given: list[str] | None, files: list[Path] | None = None) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for file in files or ():
+        from sandfleet.models.local.env_file import read_env_file
+
+        found |= read_env_file(file)
+    for pair in given or ():  # as in a shell, a later value overrides an earlier one
+        found |= pairs("--env", [_from_environment(pair)])
+    return found
+
+
+def _from_environment(pair: str) -> str:
+    if "=" in pair:
+        return pair
+    if pair not in os.environ:
+        raise InvalidRequest(f"--env {pair!r:.70} has no '=', and you have no variable of that name")
+    return f"{pair}={os.environ[pair]}"
+
+
+def _input(text: str) -> dict[str, str]:
+    scheme = next((prefix for prefix in (S3, UPLOAD) if text.startswith(prefix)), "")
+    scheme = scheme or os.path.splitdrive(text)[0]  # the colon of C:\data does not start a path
+    source, colon, path = text.removeprefix(scheme).rpartition(":")
+    if not colon or os.path.lexists(text):
+        return {"source": text}
+    return {"source": scheme + source, "path": path}
+
+
+def over_defaults(defaults: dict[str, Any], fields: dict[str, Any]) -> dict[str, Any]:
+    """A job's own values win, and its lists and mappings add to the defaults."""
+    given = {name: value for name, value in fields.items() if value is not None}
+    return defaults | {
+        name: value if name == "command" else _added(defaults.get(name), value)
+        for name, value in given.items()
+    }
+
+
+def takes_a_job(command: Callable[..., int | None]) -> Callable[..., int | None]:
+    """Give a command the flags of `_job`, and pass it their result as its first argument."""
+    return _with_flags(command, ())
+
+
+def takes_job_defaults(command: Callable[..., int | None]) -> Callable[..., int | None]:
+    """Likewise, but only the flags that make sense for many jobs at once."""
+    return _with_flags(command, ("command", "interactive", "idempotency_key"))
+
+
+def _with_flags(command: Callable[..., int | None], without: tuple[str, ...]) -> Callable[..., int | None]:
+    shared = {name: flag for name, flag in inspect.signature(_job).parameters.items() if name not in without}
+    own = list(inspect.signature(command).parameters.values())[1:]
+
+    @functools.wraps(command)
+    def wrapper(**given: Any) -> int | None:
+        if "command" in given and not (given["command"] or given["shell"] or given["file"]):
+            raise InvalidRequest("give a command, as in: sandfleet run -- python3 -c 'print(6 * 7)'")
+        return command(_job(**{name: given.pop(name) for name in shared}), **given)
+
+    flags = [*own, *shared.values()] if without else [*shared.values(), *own]
+    wrapper.__signature__ = inspect.Signature(flags)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {flag.name: flag.annotation for flag in flags}
+    return wrapper

@@ -1,0 +1,102 @@
+"""Read a job or a policy from a YAML or JSON file."""
+
+import json
+import os
+import re
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+from sandfleet.errors import InvalidRequest
+from sandfleet.models.local.textfile import invisible_cause, read_text
+from sandfleet.models.local.yaml_file import parse_yaml
+from sandfleet.models.spec import S3, UPLOAD
+from sandfleet.transfer.inputs import default_path
+
+
+def load_mapping(path: Path, what: str) -> dict[str, Any]:
+    """`no`, `8080` and `1.10` stay text as typed. The model converts what it must."""
+    text = read_text(path)
+    try:
+        fields = _from_json(text, path) if path.suffix.lower() == ".json" else parse_yaml(text, path)
+    except RecursionError:
+        raise InvalidRequest(f"{path} is nested too deeply") from None
+    if not isinstance(fields, dict):
+        raise InvalidRequest(f"{path} must hold {what}")
+    return fields
+
+
+def load_job(path: Path) -> dict[str, Any]:
+    return _located(load_mapping(path, "the fields of one job, such as `command: echo hi`"), path)
+
+
+def job_from_line(line: str, path: Path) -> dict[str, Any]:
+    """One object of a JSON Lines file. The caller adds the file and the line to an error."""
+    try:
+        return _located(_loads(line), path)
+    except json.JSONDecodeError as error:
+        raise InvalidRequest(f"not valid JSON: {error.msg} (column {error.colno})") from None
+    except RecursionError:
+        raise InvalidRequest("is nested too deeply") from None
+
+
+def _located(fields: dict[str, Any], path: Path) -> dict[str, Any]:
+    if inputs := fields.get("inputs"):
+        fields["inputs"] = [
+            _beside(path, item) for item in (inputs if isinstance(inputs, list) else [inputs])
+        ]
+    return fields
+
+
+def _loads(text: str) -> Any:
+    def mapping(pairs: list[tuple[str, object]]) -> dict[str, object]:
+        found: dict[str, object] = {}
+        for name, value in pairs:
+            if name in found:
+                raise InvalidRequest(f"{name!r} is given twice")
+            found[name] = str(value).lower() if isinstance(value, bool) else value
+        return found
+
+    return json.loads(text, object_pairs_hook=mapping, parse_float=_without_exponent, parse_int=str)
+
+
+def _from_json(text: str, path: Path) -> object:
+    try:
+        return _loads(text)
+    except InvalidRequest as error:
+        raise InvalidRequest(f"{path}, line {_line_of_repeat(text)}: {error}") from None
+    except json.JSONDecodeError as error:
+        cause = f"{error.msg} (column {error.colno}){invisible_cause(text)}"
+        raise InvalidRequest(f"{path}, line {error.lineno}: not valid JSON: {cause}") from None
+
+
+def _line_of_repeat(text: str) -> int:
+    """The parser tells no positions. It complains of the first object to end that has a name twice."""
+    objects: list[tuple[set[str], list[int]]] = []
+    for token in re.finditer(r'[{}]|("(?:[^"\\]|\\.)*+")\s*(:)?', text):
+        if token[0] == "{":
+            objects.append((set(), []))
+        elif token[0] == "}" and (repeats := objects.pop()[1]):
+            return text.count("\n", 0, repeats[0]) + 1
+        elif token[2]:
+            names, repeats = objects[-1]
+            if (name := json.loads(token[1])) in names:
+                repeats.append(token.start())
+            names.add(name)
+    return 1
+
+
+def _without_exponent(number: str) -> str:
+    """Programs that write JSON may spell 1024 as 1.024e3."""
+    return f"{Decimal(number):f}" if re.search(r"e[+-]?\d{1,2}$", number, re.IGNORECASE) else number
+
+
+def _beside(file: Path, item: object) -> object:
+    """A local source starts at the file's folder, so that the file works from anywhere."""
+    entry = {"source": item} if isinstance(item, str) else item
+    if not isinstance(entry, dict) or not isinstance(source := entry.get("source"), str):
+        return item
+    if not source or source.startswith((S3, UPLOAD)):
+        return item
+    path = entry.get("path") or default_path(source)
+    return {**entry, "source": str(file.parent / os.path.expanduser(source)), "path": path}

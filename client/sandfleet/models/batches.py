@@ -1,0 +1,75 @@
+"""Batches as they travel between clients and the server."""
+
+from datetime import datetime
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from .results import FINAL_STATES, Reported, State
+from .spec import JobSpec, Short
+from .validation import Count, Written
+
+MAX_ITEMS = 1_000_000
+ITEMS_A_REQUEST = 500
+
+_Limit = Annotated[Count, Field(ge=1, le=10**9)]
+
+
+class BatchSpec(Written):
+    name: Short | None = Field(None, description="Opening it again continues the batch; else it is a new one")
+    concurrency: _Limit | None = Field(None, description="The most jobs that may run at once")
+    max_errors: _Limit | None = Field(None, description="Stop when this many jobs have ended `errored`")
+
+
+class BatchStatus(Reported):
+    id: str
+    name: str | None = None
+    state: Literal["running", "finished", "cancelled", "stopped"]
+    reason: str | None = Field(None, description="Why it was cancelled or stopped")
+    blocked: str | None = Field(
+        None, description="Why none of its jobs can start until space is freed. Not set in listings"
+    )
+    total: int = Field(description="Jobs so far; one that ran again counts once")
+    counts: dict[State, int] = Field(description="Jobs by state")
+    concurrency: int | None = None
+    max_errors: int | None = None
+    created_at: datetime
+
+    @property
+    def unfinished(self) -> int:
+        return sum(count for state, count in self.counts.items() if state not in FINAL_STATES)
+
+
+class BatchPage(Reported):
+    batches: list[BatchStatus]
+    next: str | None = Field(None, description="Pass as `cursor` for older batches; null on the last page")
+
+
+class Item(Written):
+    job: JobSpec
+    occurrence: Annotated[Count, Field(ge=0, le=10**15)] | None = Field(
+        None,
+        description="Tells equal jobs apart. An item with the content, template version and occurrence of an "
+        "earlier one gets its job. Without one, it is always a new job, so a retry can double it",
+    )
+
+
+class Items(Written):
+    items: list[Item] = Field(min_length=1, max_length=ITEMS_A_REQUEST)
+
+
+class Refusal(Reported):
+    """Why an item was refused. Those after it were not looked at."""
+
+    index: int = Field(description="Its place among the request's items, from 0")
+    code: str = Field(description="As in a problem document")
+    detail: str
+    retry_after: float | None = None
+
+
+class Verdict(Reported):
+    refusal: Refusal | None = None
+
+
+class Receipt(Verdict):
+    ids: list[str] = Field(description="The job of each item before the refusal, or of all")

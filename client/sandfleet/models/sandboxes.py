@@ -1,0 +1,126 @@
+"""Sandboxes and snapshots, as the server accepts and reports them."""
+
+from datetime import datetime
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from .results import Reported
+from .spec import MachineSpec
+from .validation import Count, Duration, Written
+
+SandboxState = Literal["held", "queued", "running", "frozen", "destroyed", "lost"]
+Lifetime = Annotated[Duration, Field(gt=0, le=30 * 86400)]
+
+
+class SandboxSpec(MachineSpec):
+    """`env`, `cwd`, `user` and `pids` are the defaults of its commands."""
+
+    lifetime: Lifetime | None = Field(
+        None,
+        description="It is destroyed this long after it was made, even if in use. "
+        "Without one it is kept until 30 days after its last use",
+    )
+    idle_timeout: Annotated[Duration, Field(le=30 * 86400)] = Field(
+        60.0, description="It freezes after this long with no command, connection or call; 0 means never"
+    )
+
+
+class Extend(Written):
+    lifetime: Lifetime | None = Field(
+        description="Counted from now. With null it is kept until 30 days after its last use"
+    )
+
+
+class Resume(Written):
+    disk_only: bool = Field(False, description="Boot its files afresh, on any worker; its processes are gone")
+
+
+class TakeSnapshot(Written):
+    expires: Annotated[Duration, Field(gt=0, le=3650 * 86400)] | None = Field(
+        None, description="Default: the server's `keep_snapshots`"
+    )
+
+
+class Fork(Written):
+    count: Count = Field(1, ge=1, le=100)
+
+
+class SandboxRollback(Reported):
+    """A sandbox went on without the files that it had when it was lost."""
+
+    at: datetime
+    cause: str = Field(description="Why it was lost")
+    snapshot: str | None = Field(None, description="The older snapshot that it went back to")
+    snapshot_at: datetime | None = Field(None, description="When that was taken")
+    rescued: str | None = Field(
+        None, description="A snapshot with the files that it lacks, if their worker stored them later"
+    )
+
+    def __str__(self) -> str:
+        taken = f" of {self.snapshot_at:%Y-%m-%d %H:%M:%S} UTC" if self.snapshot_at else ""
+        to = f"snapshot {self.snapshot}{taken}" if self.snapshot else "an older state"
+        rest = f"is in snapshot {self.rescued}" if self.rescued else "is missing"
+        return f"went back to {to}, as {self.cause}; what it had written since {rest}"
+
+
+class SandboxStatus(Reported):
+    id: str
+    state: SandboxState
+    tenant: str
+    template: str = Field(description="`NAME@VERSION`")
+    priority: int
+    cpus: int
+    memory: int = Field(description="MiB")
+    disk: int = Field(description="MiB")
+    labels: dict[str, str] = Field({})
+    idle_timeout: float
+    waiting: str | None = Field(None, description="Why a queued sandbox has not started, or a lost one waits")
+    reason: str | None = Field(None, description="Why it ended, was lost, did not resume, or was rolled back")
+    snapshot: str | None = Field(None, description="Its last snapshot, from which it would resume")
+    rescued_at: datetime | None = Field(
+        None, description="When its disk was last saved after its VM was lost"
+    )
+    rollback: SandboxRollback | None = Field(
+        None, description="The last time that it went back to an older snapshot"
+    )
+    worker: str | None = Field(None, description="Where it runs, or last ran")
+    vmm: str | None = None
+    accel: str | None = None
+    start: Literal["pool", "restore", "boot"] | None = None
+    created_at: datetime
+    expires_at: datetime
+    keep_unused: float | None = Field(
+        None, description="With no `lifetime`: each use moves `expires_at` to this many seconds later"
+    )
+    finished_at: datetime | None = None
+
+
+class SandboxPage(Reported):
+    sandboxes: list[SandboxStatus]
+    next: str | None = Field(None, description="Pass as `cursor` for older ones; null on the last page")
+
+
+class Snapshot(Reported):
+    """The memory, devices and disk of a VM at one moment."""
+
+    id: str
+    tenant: str
+    source: str = Field(description="The job or sandbox that it was taken of")
+    template: str
+    cpus: int
+    memory: int = Field(description="MiB")
+    disk: int = Field(description="MiB")
+    size: int = Field(
+        description="Stored bytes beyond its template's, some perhaps shared with other snapshots"
+    )
+    platform: str = Field(description="What a worker must run to resume its memory")
+    disk_only: bool = Field(False, description="It is a rescued disk with no memory, so `from` boots it")
+    in_use: bool = Field(description="A job or sandbox needs it, and it stays until none does")
+    created_at: datetime
+    expires_at: datetime | None = Field(description="Null where it lives only while it is in use")
+
+
+class SnapshotPage(Reported):
+    snapshots: list[Snapshot]
+    next: str | None = None

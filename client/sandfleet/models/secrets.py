@@ -1,0 +1,104 @@
+"""Secrets, as the server accepts and reports them. No report holds a value."""
+
+import re
+from datetime import datetime
+from typing import Annotated, Any, Self
+
+from pydantic import ConfigDict, Field, model_validator
+
+from ..errors import InvalidRequest
+from ..transport.session import Session
+from .fleet import NAME
+from .network import DestinationText
+from .results import Reported
+from .spec import SECRET_NAME, Short
+from .validation import CString, Duration, Shown, Written
+
+SHORTEST, LONGEST = 6, 16 * 1024
+
+
+def flaw(value: str, *, brokered: bool) -> str | None:
+    """Why this cannot be a secret's value."""
+    if "\0" in value:
+        return "contains a NUL character"
+    if len(value.strip()) < SHORTEST:
+        return f"has fewer than {SHORTEST} characters, so masking it would spoil other output"
+    if len(value.encode()) > LONGEST:
+        return f"is longer than {LONGEST // 1024} KiB"
+    if brokered and not (value.isascii() and value.isprintable()):
+        return "cannot stand in a header, so it cannot have `hosts`: it must be one line of ASCII"
+    return None
+
+
+class SecretSpec(Written):
+    """It has either a `value` or a `minter`."""
+
+    model_config = ConfigDict(json_schema_extra={"examples": [{"value": "a-key-of-some-service"}]})
+
+    value: Annotated[CString, Shown(minLength=SHORTEST, maxLength=LONGEST)] | None = Field(None, repr=False)
+    minter: Annotated[str, Field(pattern=NAME)] | None = Field(
+        None, description="In place of a value: one of the workers' `minters`, run for each attempt"
+    )
+    hosts: list[DestinationText] = Field(
+        [], max_length=32, description="Broker it: guests get a placeholder, and only these hosts the value"
+    )
+    templates: Annotated[list[Short], Field(max_length=100)] | None = Field(
+        None, description="Only work on these may use it; `*` stands for any text"
+    )
+    expires: Annotated[Duration, Field(gt=0, le=3650 * 86400)] | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if (self.value is None) == (self.minter is None):
+            raise ValueError("give either a `value` or a `minter`")
+        if self.value is not None and (cause := flaw(self.value, brokered=bool(self.hosts))):
+            raise ValueError(f"the value {cause}")
+        if any(host.partition(":")[0] == "*" for host in self.hosts):
+            raise ValueError("`hosts` cannot be `*`: a guest could send the value to a host of its own")
+        return self
+
+
+class Closed(Reported):
+    """Memory that holds a value which may no longer be used. `disk_only` still opens the files."""
+
+    source: str = Field(description="The job or sandbox whose memory it is")
+    snapshot: str | None = Field(None, description="Null for a running sandbox, until its next freeze")
+
+
+class Secret(Reported):
+    name: str
+    tenant: str
+    minter: str | None = None
+    hosts: list[str] = Field([])
+    templates: list[str] | None = None
+    created_at: datetime
+    expires_at: datetime | None = None
+    closed: list[Closed] | None = Field(
+        None, description="In the answer to a set or a remove: what can no longer be resumed or started from"
+    )
+
+
+class SecretList(Reported):
+    secrets: list[Secret]
+    next: str | None = Field(None, description="Pass as `cursor` for more; null on the last page")
+
+
+def route(name: str) -> str:
+    if not re.fullmatch(SECRET_NAME, name):
+        raise InvalidRequest("a secret's name is that of a variable: letters, digits and _, as in API_KEY")
+    return f"/v1/secrets/{name}"
+
+
+async def put(session: Session, name: str, fields: dict[str, Any], tenant: str | None = None) -> Secret:
+    body = SecretSpec.parse({key: value for key, value in fields.items() if value is not None}).model_dump()
+    return Secret.model_validate(await session.call("PUT", route(name), body=body, params={"tenant": tenant}))
+
+
+async def listed(session: Session, tenant: str | None = None) -> list[Secret]:
+    return [
+        Secret.model_validate(each) for each in await session.whole("/v1/secrets", "secrets", tenant=tenant)
+    ]
+
+
+async def remove(session: Session, name: str, tenant: str | None = None) -> Secret:
+    return Secret.model_validate(await session.call("DELETE", route(name), params={"tenant": tenant}))

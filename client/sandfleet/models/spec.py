@@ -1,0 +1,288 @@
+"""A job as the server accepts it. The SDK, job files and the CLI all end in this model."""
+
+import hashlib
+import json
+import re
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, ConfigDict, Discriminator, Field, Tag, field_validator, model_validator
+
+from .network import Network
+from .units import PRIORITIES, format_size
+from .validation import Count, CString, Duration, Priority, Rate, Shown, Size, Text, Written
+
+UPLOAD = "upload:"
+S3 = "s3://"
+SECRET_NAME = r"^[A-Za-z_][A-Za-z0-9_]{0,127}$"
+SHA256 = r"[0-9a-f]{64}"
+
+# Linux's MAX_ARG_STRLEN, less the final NUL: a longer argument or variable cannot be passed to a program.
+_LONGEST_ARGUMENT = 128 * 1024 - 1
+_SMALLEST = {"memory": 128, "disk": 64}
+_LARGEST_MIB = 2**31
+_LONGEST_TIMEOUT = 30 * 86400
+_SOURCE = rf"^({UPLOAD}{SHA256}|{S3}[a-z0-9][a-z0-9.-]{{1,62}}/[^\x00]*)$"
+_ORIGIN = r"^(snap|job)_[0-9a-f]{25}$"
+_BLANK = r"\s\x1c-\x1f\x85"  # what `strip` removes, which is more than JSON Schema's \s
+_NOT_BLANK = rf"^[{_BLANK}]*[^{_BLANK}\x00][^\x00]*$"
+_WEBHOOK = r"^https?://[A-Za-z0-9._:\[\]-]+([/?#][!-~]*)?$"
+
+
+def _argument(text: str) -> str:
+    if len(text.encode()) > _LONGEST_ARGUMENT:
+        raise ValueError("is longer than the 128 KiB that Linux passes to a program; put it in `files`")
+    return text
+
+
+Argument = Annotated[CString, AfterValidator(_argument)]
+GuestPath = Annotated[CString, Field(min_length=1, max_length=4096)]
+SecretName = Annotated[str, Field(pattern=SECRET_NAME)]
+Short = Annotated[CString, Field(min_length=1, max_length=256)]
+Memory = Annotated[Size, Shown(minimum=_SMALLEST["memory"], maximum=_LARGEST_MIB)]
+Disk = Annotated[Size, Shown(minimum=_SMALLEST["disk"], maximum=_LARGEST_MIB)]
+Timeout = Annotated[Duration, Shown(minimum=0.001, maximum=_LONGEST_TIMEOUT)]
+
+
+def _text_or(other: str) -> Discriminator:
+    """Pick a union's branch by type, so that a mistake gives one message and not one for each branch."""
+    return Discriminator(lambda value: "[text]" if isinstance(value, str) else other)
+
+
+def _command(command: str | list[str]) -> str | list[str]:
+    if not command or not (command if isinstance(command, str) else command[0]).strip():
+        raise ValueError("is empty")
+    return command
+
+
+def _origin(id: str) -> str:
+    if not re.fullmatch(_ORIGIN, id):
+        raise ValueError(f"{id!r:.70} is not the id of a job or a snapshot")
+    return id
+
+
+def _environment(env: dict[str, str]) -> dict[str, str]:
+    for name in env:
+        if "=" in name:
+            raise ValueError(f"the name {name!r} contains '='")
+    return env
+
+
+Command = Annotated[
+    Annotated[Argument, Shown(pattern=_NOT_BLANK), Tag("[text]")]
+    | Annotated[
+        list[Argument],
+        Shown(minItems=1, prefixItems=[{"type": "string", "pattern": _NOT_BLANK}]),
+        Tag("[argv]"),
+    ],
+    _text_or("[argv]"),
+    AfterValidator(_command),
+    Field(description="A list is argv; a string runs in `/bin/sh -c`", examples=["echo hello"]),
+]
+Environment = Annotated[
+    dict[Short, Argument],
+    Field(max_length=1000),
+    AfterValidator(_environment),
+    Shown(propertyNames={"pattern": r"^[^\x00=]+$", "maxLength": 256}),
+]
+
+
+def argv_of(command: str | list[str]) -> list[str]:
+    return ["/bin/sh", "-c", command] if isinstance(command, str) else command
+
+
+class Upload(Written):
+    """Bytes that were sent to `PUT /v1/uploads/{sha256}`."""
+
+    source: str = Field(pattern=f"^{UPLOAD}{SHA256}$")
+
+
+class Input(Written):
+    source: Annotated[CString, Shown(pattern=_SOURCE)] = Field(
+        max_length=1200, description="`upload:SHA256`, `s3://bucket/key`, or `s3://bucket/folder/`"
+    )
+    path: GuestPath = Field(description="Where it appears in the guest; a relative path starts at `cwd`")
+    archive: bool = Field(False, description="The source is a plain tar, to be unpacked in the folder `path`")
+    touch: bool = Field(
+        False,
+        description="Date an archive's files as `git checkout` would: now, unless they are there unchanged",
+    )
+    checkout: bool = Field(
+        False,
+        description="With `touch`: what an earlier checkout brought to `path` and these lack is removed",
+    )
+    executable: bool = False
+    read_only: bool = Field(False, description="Not even the guest's root can change it")
+
+    @field_validator("source")
+    @classmethod
+    def _check_source(cls, source: str) -> str:
+        if source.startswith(S3):
+            bucket, slash, key = source.removeprefix(S3).partition("/")
+            if not re.fullmatch(r"[a-z0-9][a-z0-9.-]{1,62}", bucket) or not slash:
+                raise ValueError(f"{source!r} is not like s3://bucket/key or s3://bucket/folder/")
+            if key and {"", ".", ".."} & set(key.removesuffix("/").split("/")):
+                raise ValueError(f"{source!r} has an empty, `.` or `..` part")
+        elif not re.fullmatch(UPLOAD + SHA256, source):
+            raise ValueError(
+                f"{source!r} is neither upload:SHA256 nor s3://; the server cannot read your files, "
+                "so send them to PUT /v1/uploads/{sha256} first"
+            )
+        return source
+
+    @model_validator(mode="after")
+    def _check_archive(self) -> Self:
+        if self.archive and self.source.endswith("/"):
+            raise ValueError(f"{self.source!r} is a folder, so it cannot be an archive")
+        if self.checkout and not (self.archive and self.touch):
+            raise ValueError("a `checkout` needs `archive` and `touch`")
+        return self
+
+
+class MachineSpec(Written):
+    """What jobs and sandboxes have in common."""
+
+    model_config = ConfigDict(serialize_by_alias=True)
+
+    template: Short = Field("code", description="`NAME` or `NAME@VERSION`")
+    env: Environment = Field({})
+    cwd: GuestPath | None = None
+    user: Short | None = None
+    from_: Annotated[str, AfterValidator(_origin), Shown(pattern=_ORIGIN)] | None = Field(
+        None, alias="from", description="A snapshot, or a job that ends frozen; template and size are its"
+    )
+    disk_only: bool = Field(False, description="With `from`: boot its files afresh, on any worker")
+    cpus: Count = Field(1, ge=1, le=255)
+    memory: Memory = Field(512, description="MiB, or a size such as `1.5G`")
+    disk: Disk = Field(4096, description="MiB, or a size such as `8G`")
+    pids: Count = Field(1024, ge=1, le=4_194_304)
+    disk_rate: Rate | None = Field(None, description="MiB a second, or a size such as `512K`")
+    network: Network = Field(Network(), description="By default nothing leaves")
+    network_rate: Rate | None = Field(None, description="In each direction, written like `disk_rate`")
+    secrets: list[SecretName] = Field([], max_length=64, description="Each becomes a variable of that name")
+    priority: Priority = Field(50, description="0 to 100, or `low`, `normal`, `high`")
+    labels: dict[Short, Annotated[CString, Field(max_length=1024)]] = Field({}, max_length=64)
+
+    @classmethod
+    def _prepare(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        if fields.get("network") == "none":
+            del fields["network"]
+        if isinstance(fields.get("secrets"), str):
+            fields["secrets"] = [fields["secrets"]]
+        if "from_" in fields:  # `from` is a keyword of Python
+            fields["from"] = fields.pop("from_")
+        unset = {name for name in cls.names() if fields.get(name) is None}
+        return {name: value for name, value in fields.items() if name not in unset}
+
+    @model_validator(mode="after")
+    def _check_disk_only(self) -> Self:
+        if self.disk_only and not self.from_:
+            raise ValueError("`disk_only` needs `from`")
+        return self
+
+    @model_validator(mode="after")
+    def _check_secrets(self) -> Self:
+        if both := sorted(self.env.keys() & set(self.secrets)):
+            raise ValueError(f"{both[0]} is in both `env` and `secrets`")
+        return self
+
+    @field_validator("memory", "disk")
+    @classmethod
+    def _check_size(cls, mib: int, info: Any) -> int:
+        smallest = _SMALLEST[info.field_name]
+        if mib < smallest:
+            raise ValueError(f"{mib}M is too small; a guest needs at least {smallest}M")
+        if mib > _LARGEST_MIB:
+            raise ValueError(f"is more than {format_size(_LARGEST_MIB)}; a bare number is MiB, not bytes")
+        return mib
+
+    @property
+    def content(self) -> str:
+        """A hash that is equal for specs which ask for the same. The ledger stores it."""
+        # Without the defaults, a field that a later version adds does not turn a repeat into a conflict.
+        # Stored hashes of checkouts were made without that mark, and their parts tell them apart anyway.
+        unmarked = {"inputs": {"__all__": {"checkout"}}}
+        given = self.model_dump(mode="json", exclude_defaults=True, exclude=unmarked)
+        return hashlib.sha256(json.dumps(given, sort_keys=True).encode()).hexdigest()[:32]
+
+
+class JobSpec(MachineSpec):
+    command: Command
+    stdin: (
+        Annotated[Annotated[Text, Tag("[text]")] | Annotated[Upload, Tag("[upload]")], _text_or("[upload]")]
+        | None
+    ) = None
+    files: dict[GuestPath, Text] = Field({}, max_length=1000)
+    inputs: list[Input] = Field([], max_length=1000)
+    artifacts: list[GuestPath] = Field([], max_length=100, description="Globs or folders")
+    timeout: Timeout = Field(600.0, description="Seconds of running time, or a duration such as `1h30m`")
+    retries: Count = Field(0, ge=0, le=100)
+    max_faults: Count = Field(3, ge=0, le=100)
+    preemptible: bool | None = Field(
+        None,
+        description="May be frozen for a more urgent job. "
+        "Default: at priority 10 and below, unless it has `network` or `secrets`",
+    )
+    after: Literal["destroy", "freeze", "freeze-on-failure"] = "destroy"
+    when: Literal["success", "failure", "always"] | None = Field(
+        None,
+        description="How the job that it starts `from` must have ended, or this one is cancelled. "
+        "Default: `success`, or `failure` if that job has `after: freeze-on-failure`",
+    )
+    idempotency_key: Short | None = None
+    webhook: (
+        Annotated[
+            CString,
+            Field(max_length=2048),
+            Shown(pattern=_WEBHOOK, examples=["https://app.example.test/hook"]),
+        ]
+        | None
+    ) = None
+
+    @model_validator(mode="after")
+    def _check_when(self) -> Self:
+        if self.when in ("failure", "always") and not (self.from_ or "").startswith("job_"):
+            raise ValueError(f"`when: {self.when}` needs `from` with the id of a job")
+        return self
+
+    @field_validator("artifacts", mode="before")
+    @classmethod
+    def _one_pattern_is_a_list(cls, patterns: object) -> object:
+        return [patterns] if isinstance(patterns, str) else patterns
+
+    @field_validator("timeout")
+    @classmethod
+    def _check_timeout(cls, seconds: float) -> float:
+        if not 0.001 <= seconds <= _LONGEST_TIMEOUT:
+            raise ValueError("must be more than 0 and at most 30d")
+        return seconds
+
+    @field_validator("webhook")
+    @classmethod
+    def _check_webhook(cls, url: str | None) -> str | None:
+        if url is not None:
+            try:
+                parts = urlsplit(url)
+                reachable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+            except ValueError as error:
+                raise ValueError(f"must be an http:// or https:// URL ({error!s:.100})") from None
+            if not reachable or not url.isprintable() or " " in url:
+                raise ValueError("must be an http:// or https:// URL")
+            if parts.username is not None:
+                raise ValueError("must not hold a user name or password; verify the signature instead")
+        return url
+
+    @property
+    def argv(self) -> list[str]:
+        return argv_of(self.command)
+
+    @property
+    def may_be_preempted(self) -> bool:
+        usual = self.priority <= PRIORITIES["low"] and not (self.network or self.secrets)
+        return usual if self.preemptible is None else self.preemptible
+
+    @property
+    def uploads(self) -> list[str]:
+        """The SHA-256 of every upload that the job reads."""
+        sources = [item.source for item in (*self.inputs, self.stdin) if isinstance(item, Input | Upload)]
+        return sorted({source.removeprefix(UPLOAD) for source in sources if source.startswith(UPLOAD)})

@@ -1,0 +1,111 @@
+"""Templates, as the server accepts and reports them."""
+
+from datetime import datetime
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from .network import Network
+from .results import Reported
+from .spec import UPLOAD, Argument, Disk, JobSpec, Memory, Short, Timeout, Upload
+from .validation import Count, CString, Duration, Priority, Shown, Size, Text, Written
+
+TEMPLATE_NAME = r"^[a-z0-9][a-z0-9._-]{0,62}$"
+
+_Command = Annotated[
+    Argument | Annotated[list[Argument], Field(max_length=1000)], Field(union_mode="left_to_right")
+]
+
+
+class ImageUpload(Upload):
+    image: Short | None = Field(None, description="Which of the archive's images, by name, tag or digest")
+
+
+class Recipe(Written):
+    """Where `systemd`, `start`, `ready` or `on_restore` is null, the template has that of its base."""
+
+    dockerfile: Annotated[Text, Field(max_length=256 * 1024, examples=["FROM base"])]
+    context: Upload | None = Field(None, description="A plain tar")
+    images: dict[Annotated[CString, Field(max_length=1024)], ImageUpload] = Field(
+        {}, max_length=32, description="Archives for the names in FROM; all other names are templates"
+    )
+    args: dict[Short, Argument] = Field({}, max_length=256)
+    target: Short | None = Field(None, description="A stage; default: the last")
+    systemd: bool | None = None
+    start: _Command | None = Field(None, description="Runs before the snapshot; empty for none")
+    ready: _Command | None = Field(None, description="Is tried until it succeeds; empty for none")
+    ready_timeout: Annotated[Duration, Field(gt=0, le=3600)] | None = None
+    on_restore: _Command | None = Field(
+        None, description="Runs in each new VM, once its services are up; empty for none"
+    )
+
+    @property
+    def uploads(self) -> list[str]:
+        return sorted(
+            {each.source.removeprefix(UPLOAD) for each in (self.context, *self.images.values()) if each}
+        )
+
+
+class BuildRequest(Written):
+    recipe: Recipe
+    cache: bool = Field(True, description="False runs every step again")
+    network: Network | None = Field(
+        None, description="For RUN; default: the registries that the policy allows"
+    )
+    cpus: Annotated[Count, Shown(minimum=1, maximum=255)] | None = None
+    memory: Memory | None = Field(None, description="Default: 1G")
+    disk: Disk | None = Field(None, description="For what one RUN writes; default: 8G")
+    timeout: Timeout | None = Field(None, description="For all steps together; default: 1h")
+    priority: Priority | None = None
+
+
+class BuildSpec(JobSpec):
+    """A build is a job, whose `template` is the one that it makes."""
+
+    recipe: Recipe
+    cache: bool = True
+    bases: dict[str, str] = Field({}, description="The pinned template for each such name in FROM")
+
+    @property
+    def uploads(self) -> list[str]:
+        return self.recipe.uploads
+
+
+class Warmth(Written):
+    count: Count = Field(ge=0, le=1000, description="On each worker, within its pool's limits")
+    cpus: Count = Field(1, ge=1, le=255)
+    memory: Annotated[Size, Field(ge=128, le=2**31)] = 512
+    disk: Annotated[Size, Field(ge=64, le=2**31)] = 4096
+
+
+class Rollback(Written):
+    version: Annotated[Count, Field(ge=1)] | None = Field(
+        None, description="Default: the one before the current"
+    )
+
+
+class TemplateVersion(Reported):
+    name: str
+    version: int
+    current: bool = True
+    stock: bool = False
+    digest: str | None = Field(None, description="Of its file system; each worker builds a stock one itself")
+    size: int | None = Field(None, description="Bytes of its file system")
+    build: str | None = Field(None, description="The job that made it")
+    created_at: datetime | None = None
+    config: dict[str, Any] = Field(
+        {}, description="ENV, WORKDIR, USER, ENTRYPOINT, CMD, LABEL, EXPOSE, SHELL"
+    )
+    startup: dict[str, Any] = Field({})
+    warm: int = 0
+
+
+class TemplateDetails(TemplateVersion):
+    recipe: dict[str, Any] = Field({})
+    sources: dict[str, str] = Field({}, description="For each name in FROM, an image's digest or a version")
+    packages: list[dict[str, str]] = Field([], description="Each with `kind`, `name` and `version`")
+
+
+class TemplateList(Reported):
+    templates: list[TemplateVersion]
+    next: str | None = Field(None, description="Pass as `cursor` for more; null on the last page")

@@ -1,0 +1,228 @@
+"""What `Process` and `AsyncProcess` do, written once."""
+
+import asyncio
+import math
+import os
+import re
+import time
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
+from contextlib import aclosing, contextmanager, suppress
+from typing import Any
+
+from .errors import Conflict, InvalidRequest, NotFound, Pending, SandfleetError, Undelivered, WaitTimeout
+from .models.processes import (
+    ID,
+    LONGEST_HOLD,
+    ExecResult,
+    ProcessSpec,
+    ProcessStatus,
+    Signal,
+    Terminal,
+    new_id,
+)
+from .models.results import LogChunk
+from .models.units import MIB
+from .transport import streams
+from .transport.session import Session
+
+OnOutput = Callable[[LogChunk], object]
+
+MOST_OUTPUT = 64 * MIB
+_INLINE = 64 * 1024
+_SHORTEST_WAIT, _LONGEST_WAIT = 0.05, 5.0
+
+
+def as_bytes(name: str, data: object) -> bytes:
+    if isinstance(data, bytes | bytearray | memoryview):
+        return bytes(data)
+    if not isinstance(data, str):
+        raise InvalidRequest(f"{name}: must be bytes or text, not {type(data).__name__}")
+    try:
+        return data.encode()
+    except UnicodeEncodeError:
+        raise InvalidRequest(f"{name}: is not valid UTF-8; pass bytes") from None
+
+
+def draft(fields: Mapping[str, Any]) -> tuple[ProcessSpec, bytes]:
+    """Return what starts the process, and the input that is too long or not text, and so must follow."""
+    given = {name: _path_as_text(value) for name, value in fields.items() if value is not None}
+    if isinstance(given.get("command"), list | tuple):
+        given["command"] = [_path_as_text(part) for part in given["command"]]
+    if isinstance(size := given.get("terminal"), list | tuple) and len(size) == 2:
+        given["terminal"] = {"rows": size[0], "cols": size[1]}
+    if "stdin" not in given:
+        return ProcessSpec.parse(given), b""
+    stdin = as_bytes("stdin", given.pop("stdin"))
+    if len(stdin) <= _INLINE:
+        with suppress(UnicodeDecodeError):
+            return ProcessSpec.parse({**given, "stdin": stdin.decode()}), b""
+    return ProcessSpec.parse({**given, "interactive": True}), stdin
+
+
+def _path_as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _body(spec: ProcessSpec) -> object:
+    return spec.model_dump(mode="json", exclude_defaults=True)
+
+
+class _Collected:
+    """The first `MOST_OUTPUT` bytes that a process wrote."""
+
+    def __init__(self, output: streams.Output) -> None:
+        self.output = output
+        self._streams = {"stdout": bytearray(), "stderr": bytearray()}
+        self._room, self._truncated = MOST_OUTPUT, False
+
+    def add(self, chunk: LogChunk) -> None:
+        self._truncated |= chunk.stream == "notice" or len(chunk.data) > self._room
+        if chunk.stream != "notice":
+            self._streams[chunk.stream] += chunk.data[: self._room]
+            self._room = max(self._room - len(chunk.data), 0)
+
+    def result(self) -> ExecResult:
+        assert self.output.end
+        end = ProcessStatus.model_validate(self.output.end["process"])
+        assert end.exit_code is not None
+        stdout, stderr = (bytes(data) for data in self._streams.values())
+        return ExecResult(end.exit_code, stdout, stderr, end.timed_out, self._truncated, end.reason)
+
+
+class ProcessCore:
+    """With `followed`, the process waits for this handle's reader even while that is away."""
+
+    def __init__(self, session: Session, sandbox_route: str, id: str, *, followed: bool = False) -> None:
+        if not re.fullmatch(ID, id):
+            raise NotFound(f"no process has the id {id!r:.80}")
+        self.id = id
+        self._session, self._sandbox_route = session, sandbox_route
+        self._route = f"{sandbox_route}/processes/{id}"
+        self._hold = LONGEST_HOLD if followed else None
+        self._readers: list[str] = []
+        self._last_input: streams.Input | None = None
+        self._collected: _Collected | None = None
+
+    @contextmanager
+    def _reader(self) -> Iterator[dict[str, Any]]:
+        """A name is used again once it is free, which also lifts what its last user still held."""
+        name = self._readers.pop() if self._readers else new_id()
+        try:
+            yield {"reader": name, "hold": self._hold}
+        finally:
+            self._readers.append(name)
+
+    def _output(self) -> streams.Output:
+        return streams.Output(self._session, f"{self._route}/output")
+
+    def _input(self) -> streams.Input:
+        return streams.Input(self._session, f"{self._route}/input")
+
+    async def _ask(self, method: str, tail: str = "", **request: Any) -> ProcessStatus:
+        return ProcessStatus.model_validate(await self._session.call(method, self._route + tail, **request))
+
+    async def start(self, spec: ProcessSpec) -> None:
+        with self._reader() as reader:
+            await self._session.call(
+                "POST", f"{self._sandbox_route}/processes", params=reader, body=_body(spec)
+            )
+
+    async def run(self, spec: ProcessSpec, stdin: bytes, on_output: OnOutput | None) -> ExecResult:
+        output = self._output()
+        if not stdin:
+            output.begin_with(f"{self._sandbox_route}/exec", _body(spec))
+        return await self._see_through(
+            output, self._exchange(output, spec if stdin else None, stdin), on_output
+        )
+
+    async def collect(self, on_output: OnOutput | None) -> ExecResult:
+        """Like `run`, for a process that has been started."""
+        output = self._output()
+        return await self._see_through(output, self._exchange(output, None, b""), on_output)
+
+    async def _see_through(
+        self, output: streams.Output, chunks: AsyncGenerator[LogChunk, None], on_output: OnOutput | None
+    ) -> ExecResult:
+        """A caller who gives up kills it, since nobody else has its id."""
+        collected = _Collected(output)
+        try:
+            async with aclosing(chunks):
+                async for chunk in chunks:
+                    collected.add(chunk)
+                    if on_output:
+                        on_output(chunk)
+        except (Exception, KeyboardInterrupt, asyncio.CancelledError) as error:
+            if isinstance(error, Undelivered) or not isinstance(error, SandfleetError):
+                await self.abandon()
+            raise
+        return collected.result()
+
+    async def _exchange(
+        self, output: streams.Output, start: ProcessSpec | None, stdin: bytes
+    ) -> AsyncGenerator[LogChunk, None]:
+        if start:
+            await self.start(start)
+        with self._reader() as reader:
+            # Input and output take turns: a process that is full of output takes no more input.
+            input, rest, wait = self._input(), memoryview(stdin), _SHORTEST_WAIT
+            while rest and input.is_open:
+                if taken := await input.offer(rest, close=True, wait=wait):
+                    rest = rest[taken:]
+                    continue
+                wait = min(wait * 2, _LONGEST_WAIT)
+                async with aclosing(output.read(follow=False, **reader)) as chunks:
+                    async for chunk in chunks:
+                        wait = _SHORTEST_WAIT
+                        yield chunk
+            async with aclosing(output.read(follow=True, **reader)) as chunks:
+                async for chunk in chunks:
+                    yield chunk
+
+    async def abandon(self) -> None:
+        """One try at killing it, for a caller that is on its way out."""
+        with suppress(SandfleetError):
+            await self._ask("POST", "/kill", deadline=0)
+
+    async def status(self) -> ProcessStatus:
+        return await self._ask("GET")
+
+    async def kill(self) -> ProcessStatus:
+        return await self._ask("POST", "/kill")
+
+    async def signal(self, number: int) -> None:
+        await self._ask("POST", "/signal", body=Signal.parse({"number": number}).model_dump())
+
+    async def resize(self, rows: int, cols: int) -> None:
+        await self._ask("POST", "/resize", body=Terminal.parse({"rows": rows, "cols": cols}).model_dump())
+
+    async def write(self, data: bytes | str, *, close: bool = False) -> None:
+        content = as_bytes("data", data)
+        # A write that is interrupted leaves its offset unknown, so the next one is a new writer's.
+        input, self._last_input = self._last_input or self._input(), None
+        if not await input.send(content, close=close):
+            raise Conflict(f"the input of process {self.id} is closed: it has ended, or is not `interactive`")
+        self._last_input = input
+
+    async def logs(self, *, follow: bool, notices: bool) -> AsyncGenerator[LogChunk, None]:
+        with self._reader() as reader:
+            async with aclosing(self._output().read(follow=follow, **reader)) as chunks:
+                async for chunk in chunks:
+                    if notices or chunk.stream != "notice":
+                        yield chunk
+
+    async def wait(self, timeout: float | None) -> ExecResult:
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        # Taken out while in use, so that two waits at once do not share a cursor.
+        collected, self._collected = self._collected or _Collected(self._output()), None
+        try:
+            with self._reader() as reader, suppress(Pending):
+                async with aclosing(
+                    collected.output.read(follow=True, deadline=deadline, **reader)
+                ) as chunks:
+                    async for chunk in chunks:
+                        collected.add(chunk)
+        finally:
+            self._collected = collected
+        if collected.output.end is None:
+            raise WaitTimeout(f"process {self.id} is still running after {timeout:g} s")
+        return collected.result()

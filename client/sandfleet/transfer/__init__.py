@@ -1,0 +1,1 @@
+"""Packs local files, checkouts and images for upload, and writes downloads safely."""

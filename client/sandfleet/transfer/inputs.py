@@ -1,0 +1,151 @@
+"""Turn what a caller wrote into a job that the server accepts, and the uploads that it needs."""
+
+import io
+import os
+import posixpath
+import stat
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pydantic import TypeAdapter, ValidationError
+
+from ..errors import InvalidRequest
+from ..models.spec import S3, UPLOAD, JobSpec
+from . import checkout
+from .packing import Local
+
+# Text up to this many characters in all travels inside the job, and so through Redis. More is uploaded.
+_INLINE = 64 * 1024
+_STAND_IN = UPLOAD + "0" * 64
+
+
+class Folders(NamedTuple):
+    """How folders are read. A batch needs the same hash for the same content, from one run to the next."""
+
+    touch: bool = False  # for the inputs that do not say
+    without: frozenset[Path] = frozenset()
+    split: Callable[[Path, frozenset[Path]], list[tuple[str, ...]]] = checkout.split
+
+
+def draft(fields: Mapping[str, Any], folders: Folders | None = None) -> tuple[dict[str, Any], list[Local]]:
+    """Check the job before anything is read or sent. Each `Local` must then get its entry's `source`."""
+    job = dict(fields)
+    uploads: list[Local] = []
+    inputs = job.get("inputs") or []
+    if isinstance(inputs, str | os.PathLike | Mapping):
+        inputs = [inputs]
+    if not isinstance(inputs, list | tuple):
+        raise InvalidRequest("inputs: must be a list")
+    job["inputs"] = [entry for item in inputs for entry in _entries(item, uploads, folders or Folders())]
+    if isinstance(job.get("files"), Mapping):
+        job["files"] = _files(job["files"], job["inputs"], uploads)
+    if isinstance(job.get("command"), list | tuple):
+        job["command"] = [
+            os.fspath(part) if isinstance(part, os.PathLike) else part for part in job["command"]
+        ]
+    stdin = job.get("stdin")
+    if isinstance(stdin, bytes | bytearray | io.IOBase) or (isinstance(stdin, str) and len(stdin) > _INLINE):
+        job["stdin"] = {"source": _STAND_IN}
+        uploads.append(Local("stdin", _content("stdin", stdin), job["stdin"]))
+    JobSpec.parse(job)
+    return job, uploads
+
+
+def _content(name: str, value: Any) -> Any:
+    if isinstance(value, io.TextIOBase):
+        raise InvalidRequest(f"{name}: open the file in binary mode")
+    if isinstance(value, io.IOBase):
+        return value
+    try:
+        return value.encode() if isinstance(value, str) else bytes(value)
+    except UnicodeEncodeError:
+        raise InvalidRequest(f"{name}: is not valid UTF-8; pass bytes") from None
+
+
+def _files(files: Mapping[Any, Any], inputs: list[Any], uploads: list[Local]) -> dict[Any, Any]:
+    inline, room = {}, _INLINE
+    for path, content in files.items():
+        if isinstance(content, bytes | bytearray) or (isinstance(content, str) and len(content) > room):
+            inputs.append({"source": _STAND_IN, "path": path})
+            uploads.append(Local(f"file {path}", _content(f"files.{path}", content), inputs[-1]))
+        else:
+            inline[path] = content
+            room -= len(content) if isinstance(content, str) else 0
+    return inline
+
+
+def _take_flag(entry: dict[str, Any], name: str, default: bool) -> bool:
+    """A job file gives it as text."""
+    if (given := entry.pop(name, None)) is None:
+        return default
+    try:
+        return TypeAdapter(bool).validate_python(given)
+    except ValidationError:
+        raise InvalidRequest(f"inputs: `{name}` must be true or false") from None
+
+
+def _entries(item: object, uploads: list[Local], folders: Folders) -> list[dict[str, Any]]:
+    """A checkout becomes several archives, so that a small change is a small upload."""
+    entry: dict[str, Any] = dict(item) if isinstance(item, Mapping) else {"source": item}
+    if str(entry.get("source")).startswith(UPLOAD) or not _take_flag(entry, "checkout", False):
+        return [_input(entry, uploads, folders)]
+    whole: list[Local] = []
+    source = entry.get("source")
+    _input(entry, whole, folders)
+    if not (whole and isinstance(folder := whole[0].content, Path) and folder.is_dir()):
+        raise InvalidRequest(f"checkout {source} is not a local folder")
+    parts = [
+        Local(f"checkout {source}", folder, {**entry, "touch": True, "checkout": True}, names)
+        for names in folders.split(folder, folders.without)
+    ]
+    if not parts:
+        raise InvalidRequest(f"checkout {source} is empty, or git ignores all that is in it")
+    uploads += parts
+    return [part.entry for part in parts]
+
+
+def _input(entry: dict[str, Any], uploads: list[Local], folders: Folders) -> dict[str, Any]:
+    if not isinstance(entry.get("source"), str | os.PathLike) or not entry["source"]:
+        raise InvalidRequest("inputs: each needs a `source`, which is a file, a folder or an s3:// address")
+    source = entry["source"] = os.fspath(entry["source"])
+    if source.startswith(UPLOAD):
+        return entry
+    if source.startswith(S3):
+        _place(entry, posixpath.basename(source.rstrip("/")), single_file=not source.endswith("/"))
+        return entry
+    try:
+        local = Path(source).expanduser()
+        mode = local.stat().st_mode
+    except (OSError, ValueError, RuntimeError) as error:
+        raise InvalidRequest(f"input {source}: {getattr(error, 'strerror', error)}") from None
+    if not (stat.S_ISDIR(mode) or stat.S_ISREG(mode)):
+        raise InvalidRequest(f"input {source} is neither a file nor a folder")
+    if stat.S_ISDIR(mode):
+        entry["archive"] = True
+        if _take_flag(entry, "touch", folders.touch):
+            entry["touch"] = True
+    else:
+        entry.setdefault("executable", bool(mode & stat.S_IXUSR))
+    _place(entry, default_path(source), single_file=stat.S_ISREG(mode))
+    entry["source"] = _STAND_IN
+    uploads.append(
+        Local(f"input {source}", local, entry, dated="touch" not in entry, without=folders.without)
+    )
+    return entry
+
+
+def default_path(source: str) -> str:
+    """A local source keeps its name. One that has none, such as `.`, fills the working folder."""
+    name = Path(source).name
+    return "." if name in ("", "..") else name
+
+
+def _place(entry: dict[str, Any], name: str, *, single_file: bool) -> None:
+    """Like `cp`: with no path the source keeps its name, and a file sent to a folder goes inside it."""
+    path = entry.get("path") or name
+    if isinstance(path, str | os.PathLike):
+        path = os.fspath(path)
+        if single_file and not entry.get("archive") and posixpath.basename(path) in ("", ".", ".."):
+            path = posixpath.join(path, name)
+    entry["path"] = path

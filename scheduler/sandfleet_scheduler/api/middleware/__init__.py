@@ -1,0 +1,1 @@
+"""What every request passes through: authentication, limits, fair turns and error answers."""

@@ -1,0 +1,150 @@
+"""Refuse a body past its limit, or one for which its tenant has no room beside those on their way in.
+
+That is at once where its length is declared, else as soon as it is passed.
+"""
+
+import re
+import shutil
+from pathlib import Path
+
+from fastapi import Request
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from sandfleet.errors import HostError, RateLimited, TooLarge
+from sandfleet.models.units import MIB, format_size
+from sandfleet_store.runtime.settings import Settings
+
+from .calls import current
+from .large_json import check_values
+from .tenant_limits import Usage
+
+_PASSED_ON = re.compile(r"/v1/sandboxes/[^/]+/files")
+_RAW = re.compile(r"/v1/sandboxes/[^/]+/(processes|connections)/[^/]+/input")
+_SMALL = 64 * 1024  # the number of requests in progress bounds these well enough
+_BODIES_IN_MEMORY, _UPLOADS_ON_DISK = 64, 2  # for each tenant, of the largest size
+_KEPT_FREE = 1024 * MIB
+
+
+class _Body:
+    """One that is relayed as it arrives, and so takes no room."""
+
+    def __init__(self, usage: Usage, limit: int) -> None:
+        self._usage, self._limit = usage, limit
+        self.received = 0
+
+    def expect(self, size: int) -> None:
+        if size > self._limit * MIB:
+            raise self._too_large()
+
+    def add(self, data: bytes, *, last: bool) -> None:
+        self.received += len(data)
+        self.expect(self.received)
+
+    def release(self) -> None:
+        pass
+
+    def _too_large(self) -> TooLarge:
+        return TooLarge(f"the upload is larger than the server's limit of {format_size(self._limit)}")
+
+
+class _Kept(_Body):
+    """One that stays on this server until its request ends."""
+
+    _kind: str
+    _reserved = 0
+
+    def expect(self, size: int) -> None:
+        super().expect(size)
+        if size > max(self._reserved, _SMALL) and self._usage.max_waiting is not None:
+            others = self._usage.bytes[self._kind] - self._reserved
+            if not self._fits(size, others):
+                raise RateLimited(
+                    f"tenant {self._usage.tenant} has {format_size(-(-others // MIB))} of {self._kind} on "
+                    "their way to this server, which has room for no more; ask again when one has ended"
+                )
+            self._usage.bytes[self._kind], self._reserved = others + size, size
+
+    def release(self) -> None:
+        self._usage.bytes[self._kind] -= self._reserved
+
+    def _fits(self, size: int, others: int) -> bool:
+        raise NotImplementedError
+
+
+class _InMemory(_Kept):
+    _kind = "requests"
+
+    def _fits(self, size: int, others: int) -> bool:
+        return size + others <= _BODIES_IN_MEMORY * self._limit * MIB
+
+    def _too_large(self) -> TooLarge:
+        limit = format_size(self._limit)
+        return TooLarge(
+            f"the request is larger than the server's limit of {limit}; send bulk data as an input"
+        )
+
+
+class _Json(_InMemory):
+    def __init__(self, usage: Usage, limit: int) -> None:
+        super().__init__(usage, limit)
+        self._pieces: list[bytes] = []
+
+    def add(self, data: bytes, *, last: bool) -> None:
+        super().add(data, last=last)
+        self._pieces.append(data)
+        if last:
+            whole, self._pieces = b"".join(self._pieces), []
+            check_values(whole)
+
+
+class _OnDisk(_Kept):
+    _kind = "uploads"
+
+    def __init__(self, usage: Usage, limit: int, folder: Path) -> None:
+        super().__init__(usage, limit)
+        self._folder = folder
+
+    def add(self, data: bytes, *, last: bool) -> None:
+        self._usage.bytes["written"] += len(data)
+        super().add(data, last=last)
+
+    def release(self) -> None:
+        self._usage.bytes["written"] -= self.received
+        super().release()
+
+    def _fits(self, size: int, others: int) -> bool:
+        """Together they may take half of the disk that would be free without them."""
+        existing = next(folder for folder in (self._folder, *self._folder.parents) if folder.exists())
+        free = shutil.disk_usage(existing).free + self._usage.bytes["written"]
+        if size > free - min(free // 2, _KEPT_FREE):
+            raise HostError(
+                f"the server has too little disk space for this upload: {format_size(free // MIB)} is free"
+            )
+        return not others or size + others <= min(free // 2, _UPLOADS_ON_DISK * self._limit * MIB)
+
+
+class LimitBody:
+    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+        self._app, self._settings = app, settings
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        body = self._body(scope["path"], current.get().usage)
+
+        async def counting() -> Message:
+            message = await receive()
+            body.add(message.get("body", b""), last=not message.get("more_body"))
+            return message
+
+        try:
+            body.expect(int(Request(scope).headers.get("content-length", 0)))
+            await self._app(scope, counting, send)
+        finally:
+            body.release()
+
+    def _body(self, path: str, usage: Usage) -> _Body:
+        settings = self._settings
+        if path.startswith("/v1/uploads/"):
+            return _OnDisk(usage, settings.max_upload, settings.home)
+        if _PASSED_ON.fullmatch(path):
+            return _Body(usage, settings.max_upload)
+        return (_InMemory if _RAW.fullmatch(path) else _Json)(usage, settings.max_body)

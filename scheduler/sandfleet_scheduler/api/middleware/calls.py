@@ -1,0 +1,151 @@
+"""One request in progress: its place among its tenant's, its turns, and its client's pace."""
+
+import asyncio
+import time
+from contextvars import ContextVar
+
+from starlette.types import Message, Receive, Send
+
+from sandfleet.errors import InvalidRequest, Unavailable
+from sandfleet_store.ledger.events import Watch
+
+from .client_connections import ClientConnection
+from .tenant_limits import Kind, Usage
+from .turns import Turn
+
+# Events can be lost, so whoever waits for one also looks this often. A tenant's many waits look less often.
+_RECHECK, _RAREST_RECHECK, _RECHECKS_A_SECOND = 2.0, 15.0, 50
+_SLOWEST_BODY = 1024  # bytes a second
+_PIECE = 256 * 1024
+# Each of these keeps a few MiB in memory.
+_MOST_SLOW_READERS, _SLOW_AFTER = 128, 1.0
+
+current: ContextVar["Call"] = ContextVar("call")
+
+
+async def take_turn() -> None:
+    """Between the parts of a long piece of work, let other tenants go first."""
+    if call := current.get(None):
+        await call.turn.take()
+
+
+class HungUp(Unavailable):
+    """The client has gone, so nobody waits for the answer."""
+
+
+class Call:
+    def __init__(
+        self,
+        usage: Usage,
+        connection: ClientConnection,
+        receive: Receive,
+        send: Send,
+        *,
+        timeout: float,
+        urgent: bool,
+        has_body: bool,
+    ) -> None:
+        self.usage, self.turn = usage, Turn(usage.account, urgent=urgent)
+        self._connection, self._receive, self._send = connection, receive, send
+        self._timeout = self._time_for_body = timeout
+        self._in_body = has_body
+        self._kind: Kind = "request"
+        self._places = 0
+
+    @property
+    def gone(self) -> bool:
+        """Whether the client has hung up."""
+        return self._connection.gone
+
+    def admit(self, usage: Usage) -> None:
+        """Count it as a request of that tenant, or raise `RateLimited`."""
+        self.end()
+        self.usage, self.turn.account = usage, usage.account
+        if not self.turn.urgent:
+            usage.count_request()
+        usage.check_room("request", urgent=self.turn.urgent)
+        self._occupy("request", 1)
+        if usage.tenant:
+            self._connection.prove(usage.tenant)
+
+    def hold(self, kind: Kind, places: int = 1) -> None:
+        """It is going to stay open. Raises `RateLimited` if its tenant has too many such calls."""
+        if kind != self._kind and self._kind != "stream":
+            self.usage.check_room(kind)
+            self._occupy(kind, places)
+
+    def end(self) -> None:
+        self.turn.end()
+        self._occupy("request", 0)
+
+    def _occupy(self, kind: Kind, places: int) -> None:
+        self.usage.open[self._kind] -= self._places
+        self.usage.open[kind] += places
+        self._kind, self._places = kind, places
+
+    async def wait(
+        self, watch: Watch, most: float = _RAREST_RECHECK, *, recheck: float = _RECHECK, places: int = 1
+    ) -> None:
+        """Return when it is time to read the ledger again. Raises `RateLimited` or `HungUp`."""
+        self.hold("wait", places)
+        self.turn.end()
+        if not self.gone:
+            self._connection.on_hang_up = watch.wake
+            try:
+                crowded = min(self.usage.open["wait"] / _RECHECKS_A_SECOND, _RAREST_RECHECK)
+                await watch.wait(min(most, max(recheck, crowded)))
+            finally:
+                self._connection.on_hang_up = None
+        await self.turn.take()  # also to end, as thousands can hang up at once
+        if self.gone:
+            raise HungUp("the client has hung up")
+
+    async def receive(self) -> Message:
+        if not self._in_body:
+            return await self._receive()
+        self.turn.end()
+        began = time.monotonic()
+        try:
+            async with asyncio.timeout(self._time_for_body):
+                message = await self._receive()
+        except TimeoutError:
+            self._connection.close_after_answer()
+            raise InvalidRequest(f"the body stalled for {self._timeout:g} s; send it again") from None
+        earned = len(message.get("body", b"")) / _SLOWEST_BODY - (time.monotonic() - began)
+        self._time_for_body = min(self._time_for_body + earned, self._timeout)
+        self._in_body = message.get("more_body", False)
+        await self.turn.take()
+        return message
+
+    async def send(self, message: Message) -> None:
+        """In pieces, so that a call stays open, and counted, until its client has read nearly all."""
+        if len(body := message.get("body", b"")) > _PIECE:
+            last = (len(body) - 1) // _PIECE * _PIECE
+            for start in range(0, last, _PIECE):
+                await self.send({**message, "body": body[start : start + _PIECE], "more_body": True})
+            message = {**message, "body": body[last:]}
+        self._in_body = False  # a stream goes on receiving, but only to learn of a hang-up
+        await (self._send_when_read(message) if self._connection.blocked else self._send(message))
+        if message.get("more_body"):
+            await self.turn.take()
+
+    async def _send_when_read(self, message: Message) -> None:
+        self.turn.end()
+        loop = asyncio.get_running_loop()
+        timers = (
+            loop.call_later(_SLOW_AFTER, self._count_slow),
+            loop.call_later(self._timeout, self._connection.drop),
+        )
+        try:
+            await self._send(message)
+        finally:
+            self.usage.slow_readers.pop(self._connection, None)
+            for timer in timers:
+                timer.cancel()
+
+    def _count_slow(self) -> None:
+        slow = self.usage.slow_readers
+        slow[self._connection] = None
+        if len(slow) > _MOST_SLOW_READERS:
+            del slow[oldest := next(iter(slow))]
+            oldest.drop()

@@ -1,0 +1,93 @@
+"""Every request's way in: whose it is, whether its tenant has room for it, and its first turn."""
+
+import asyncio
+import re
+
+from fastapi import Request
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from sandfleet.errors import InvalidRequest, RateLimited, Unauthorized, Unavailable
+from sandfleet_store.runtime import thread_time
+
+from ..auth import Caller, identify
+from ..services import Context
+from .calls import Call, HungUp, current
+
+_BEARER = re.compile(r"bearer +(\S+) *", re.IGNORECASE)
+# A tether that is refused or kept waiting would have its job cancelled.
+_URGENT = re.compile(r"/v1/jobs/[^/]+/tether")
+_PROBES = ("/healthz", "/readyz")
+_MOST_PARAMETERS = 256  # FastAPI's work grows with the square of their number
+
+
+def _has_body(scope: Scope) -> bool:
+    return any(name in (b"content-length", b"transfer-encoding") for name, _ in scope["headers"])
+
+
+class Intake:
+    """Guards all of /v1, before a byte of the body is read, so that no route can forget to."""
+
+    def __init__(self, app: ASGIApp, context: Context) -> None:
+        self._app, self._context = app, context
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        limits, connection, path = self._context.limits, scope["state"].pop("connection"), scope["path"]
+        usage, urgent = limits.probes if path in _PROBES else limits.public, bool(_URGENT.fullmatch(path))
+        call = Call(
+            usage,
+            connection,
+            receive,
+            send,
+            timeout=self._context.settings.client_timeout,
+            urgent=urgent,
+            has_body=_has_body(scope),
+        )
+        current.set(call)
+        thread_time.report.set(call.turn.in_threads.append)
+        connection.begin_call()
+        try:
+            await call.turn.measure(self._serve(call, scope))
+        except RateLimited:
+            call.end()
+            connection.release()
+            await asyncio.sleep(call.usage.refusal_delay())
+            raise
+        finally:
+            call.end()
+            connection.end_call()
+
+    async def _serve(self, call: Call, scope: Scope) -> None:
+        if scope["path"].startswith("/v1"):
+            bearer = _BEARER.fullmatch(Request(scope).headers.get("authorization", ""))
+            try:
+                scope["caller"] = await self._admit(
+                    call, bearer[1] if bearer else None, only_reads=scope["method"] == "GET"
+                )
+            except (RateLimited, HungUp):
+                raise
+            except Unavailable:
+                raise Unavailable("Redis is unreachable") from None  # its address is not for strangers
+        await call.turn.take()
+        if scope["query_string"].count(b"&") >= _MOST_PARAMETERS:
+            raise InvalidRequest(f"a request may have {_MOST_PARAMETERS} parameters")
+        await self._app(scope, call.receive, call.send)
+
+    async def _admit(self, call: Call, token: str | None, *, only_reads: bool) -> Caller:
+        """A token that was seen before is limited first and checked then, so a flood never reaches Redis."""
+        limits = self._context.limits
+        expected = limits.expected(token)
+        await limits.refresh(expected)
+        call.admit(expected)
+        await call.turn.take()
+        if call.gone and only_reads:
+            raise HungUp("the client has hung up")
+        try:
+            caller = await identify(self._context, token)
+        except Unauthorized:
+            limits.forget(token)
+            raise
+        if caller.tenant != expected.tenant:
+            usage = limits.remember(token, caller.tenant)
+            await limits.refresh(usage)
+            call.admit(usage)
+        return caller

@@ -1,0 +1,214 @@
+"""Complete the OpenAPI description with what FastAPI cannot see: tokens, roles, problems and the webhook."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from fastapi.dependencies.models import Dependant
+from fastapi.routing import APIRoute
+from pydantic.json_schema import models_json_schema
+from starlette.routing import BaseRoute
+
+from sandfleet.models.webhooks import WebhookBody
+
+from .auth import NEEDS
+from .line_schemas import LINES
+from .middleware.problems import MEDIA_TYPE, Problem
+from .streams import BYTES, NDJSON
+
+Json = dict[str, Any]
+
+INTRODUCTION = """\
+Errors are RFC 9457 problem documents, whose `code` and `retryable` are for programs.
+
+The schemas give the usual spelling of each field. For the sake of files that people write, the server also
+takes a number for a text, `"2"` for 2, `"yes"` or 1 for true, and in most places one text for a list of
+them, and null for a default. A request that fits its schema can still get 422, for a template that does
+not exist, say. Later versions add routes, parameters and fields, so ignore the fields that you do not know.
+"""
+
+_SCHEMAS = "#/components/schemas/"
+_PROBLEMS = {
+    400: ("Unreadable", "The body cannot be decoded"),
+    401: ("Unauthorized", "The token is missing, unknown, expired or revoked"),
+    403: ("Forbidden", "The token's roles or its tenant's rules do not allow this"),
+    404: ("NotFound", "This tenant has no such object"),
+    409: ("Conflict", "The object's state does not allow this, or a key was used for other content"),
+    413: ("TooLarge", "The body is past the server's limit, or the tenant is past a quota in bytes"),
+    422: ("Invalid", "A parameter or a field is wrong; nothing was stored or run"),
+    429: ("QuotaExceeded", "The tenant is at one of its limits for now, which `detail` names"),
+    500: ("Failed", "The server's log has the cause"),
+    503: ("Unavailable", "A part of the fleet is away, or what was asked is still under way; ask again"),
+    507: ("HostError", "A host lacks something, such as disk space"),
+}
+_RETRY_AFTER = {"Retry-After": {"required": True, "schema": {"type": "integer"}, "description": "Seconds"}}
+_PROBLEM_HEADERS = {
+    401: {"WWW-Authenticate": {"required": True, "schema": {"const": "Bearer"}}},
+    429: _RETRY_AFTER,
+    503: _RETRY_AFTER,
+}
+
+# The refusals that do not follow from an operation's roles, parameters and body, by its id or its tag.
+_ADMISSION = (404, 409)
+_REFUSALS = {
+    **dict.fromkeys(("submit_job", "create_sandbox", "fork_sandbox", "build_template"), _ADMISSION),
+    **dict.fromkeys(("approve_job", "reject_job", "approve_sandbox", "reject_sandbox"), (409,)),
+    **dict.fromkeys(("extend_sandbox", "resume_sandbox", "freeze_sandbox"), (409,)),
+    **dict.fromkeys(("roll_back", "remove_template", "remove_job"), (409,)),
+    **dict.fromkeys(("list_jobs", "wait_for_jobs", "create_token"), (404,)),
+    **dict.fromkeys(("get_artifact", "export_audit"), (403,)),
+    "snapshot_sandbox": (409, 507),
+    "put_upload": (507,),
+    "sandbox traffic": (409, 507),
+}
+
+_PATH_PARAMETERS = {
+    "job_id": "The `id` of a job or a build",
+    "batch_id": "The `id` of a batch",
+    "sandbox_id": "The `id` of a sandbox",
+    "snapshot_id": "The `id` of a snapshot",
+    "process_id": "The `id` of a process in this sandbox",
+    "connection_id": "The `id` of a connection to this sandbox",
+    "token_id": "The `id` of a token, not its value",
+    "template": "A template's name, without a version",
+    "secret": "A secret's name, which is that of its variable",
+    "path": "The `path` of one of the job's `artifacts`",
+}
+# Pydantic leaves these in its own words on a field that a parser of ours reads, such as a size.
+_BOUNDS = {"gt": "exclusiveMinimum", "ge": "minimum", "lt": "exclusiveMaximum", "le": "maximum"}
+
+
+def complete(description: Json, routes: Iterable[BaseRoute]) -> Json:
+    needs = {route.name: _need(route.dependant) for route in routes if isinstance(route, APIRoute)}
+    components = description["components"]
+    components["securitySchemes"] = {"token": _token()}
+    components["responses"] = {name: _problem(status, why) for status, (name, why) in _PROBLEMS.items()}
+    components["schemas"] = _schemas(components["schemas"])
+    for path, operations in description["paths"].items():
+        for operation in operations.values():
+            _describe(operation, path.startswith("/v1/"), needs.get(operation["operationId"]))
+    description["webhooks"] = {"job_ended": {"post": _webhook()}}
+    return description
+
+
+def _token() -> Json:
+    roles = "An operation lists the role that it needs. `admin` includes `submit` and `approve`, "
+    operator = "and `operator` stands for an `admin` of the tenant `default`."
+    return {"type": "http", "scheme": "bearer", "description": roles + operator}
+
+
+def _need(dependant: Dependant) -> str | None:
+    """The role that a route's dependencies ask for."""
+    found = (NEEDS.get(each.call) or _need(each) for each in dependant.dependencies)
+    return next(filter(None, found), None)
+
+
+def _problem(status: int, why: str) -> Json:
+    headers = {"headers": _PROBLEM_HEADERS[status]} if status in _PROBLEM_HEADERS else {}
+    return {"description": why, "content": {MEDIA_TYPE: {"schema": _ref(Problem)}}, **headers}
+
+
+def _ref(model: type) -> Json:
+    return {"$ref": _SCHEMAS + model.__name__}
+
+
+def _schemas(generated: Json) -> Json:
+    models = [(model, "serialization") for model in (Problem, WebhookBody, *LINES.values())]
+    schemas: Json = models_json_schema(models, ref_template=_SCHEMAS + "{model}")[1]["$defs"] | generated  # type: ignore[arg-type]
+    for replaced in ("HTTPValidationError", "ValidationError"):
+        schemas.pop(replaced, None)
+    for node in _nodes(schemas):
+        for ours in [name for name in _BOUNDS if isinstance(node.get(name), int | float)]:
+            node[_BOUNDS[ours]] = node.pop(ours)
+        if "patternProperties" in node:  # or a key that misses the pattern would be free to hold anything
+            node.setdefault("additionalProperties", False)
+    for schema in schemas.values():
+        _show_null_defaults(schema)
+    return dict(sorted(schemas.items()))
+
+
+def _show_null_defaults(schema: Json) -> None:
+    """FastAPI drops them, with every other null."""
+    for name, field in schema.get("properties", {}).items():
+        if name not in schema.get("required", ()) and {"type": "null"} in field.get("anyOf", ()):
+            field.setdefault("default", None)
+
+
+def _nodes(value: object) -> Iterator[Json]:
+    if isinstance(value, dict):
+        yield value
+        value = list(value.values())
+    if isinstance(value, list):
+        for each in value:
+            yield from _nodes(each)
+
+
+def _describe(operation: Json, guarded: bool, need: str | None) -> None:
+    operation["security"] = [{"token": [need] if need else []}] if guarded else []
+    operation["summary"] = operation["summary"].capitalize()
+    for parameter in operation.get("parameters", []):
+        if parameter["in"] == "path" and parameter["name"] in _PATH_PARAMETERS:
+            parameter.setdefault("description", _PATH_PARAMETERS[parameter["name"]])
+        _never_null(parameter["schema"])
+    responses = operation["responses"]
+    for status in sorted(_refusals(operation, guarded, need)):
+        responses[str(status)] = {"$ref": f"#/components/responses/{_PROBLEMS[status][0]}"}
+    content = responses.get("200", {}).get("content", {})
+    if BYTES in content:
+        content[BYTES] = {"schema": {"type": "string", "format": "binary"}}
+    if NDJSON in content and (line := LINES.get(operation["operationId"])):
+        # OpenAPI 3.1 has no word for a stream's items, and 3.2 calls them `itemSchema`.
+        content[NDJSON] = {"schema": {"type": "string"}, "x-itemSchema": _ref(line)}
+        responses["200"]["description"] = f"JSON Lines, each a `{line.__name__}`"
+
+
+def _never_null(schema: Json) -> None:
+    """A URL cannot say null: the parameter is left out."""
+    branches = [branch for branch in schema.get("anyOf", []) if branch != {"type": "null"}]
+    if len(branches) == 1:
+        del schema["anyOf"]
+        schema.update(branches[0])
+
+
+def _refusals(operation: Json, guarded: bool, need: str | None) -> set[int]:
+    parameters, body = operation.get("parameters", []), operation.get("requestBody")
+    follows = {
+        400: body and "application/json" in body["content"],
+        401: guarded,
+        403: need,
+        404: any(each["in"] == "path" or each["name"] == "tenant" for each in parameters),
+        413: body,
+        422: body or parameters,
+        429: guarded,
+        500: True,
+        503: operation["operationId"] != "health",
+    }
+    names = (operation["operationId"], *operation.get("tags", []))
+    listed = {status for name in names for status in _REFUSALS.get(name, ())}
+    return listed | {status for status, applies in follows.items() if applies}
+
+
+def _webhook() -> Json:
+    headers = {
+        "webhook-id": "The same on every try, so that a receiver can drop repeats",
+        "webhook-timestamp": "When this try was signed, in seconds since 1970",
+        "webhook-signature": "`v1,` and the base64 of the HMAC-SHA256 of `ID.TIMESTAMP.BODY`",
+        "traceparent": "The one that the job was submitted with",
+    }
+    return {
+        "operationId": "job_ended",
+        "summary": "A job has ended",
+        "description": "Sent to the job's `webhook`, and signed as Standard Webhooks specifies.",
+        "tags": ["jobs"],
+        "security": [],
+        "parameters": [
+            {"name": name, "in": "header", "required": name != "traceparent"}
+            | {"description": text, "schema": {"type": "string"}}
+            for name, text in headers.items()
+        ],
+        "requestBody": {"required": True, "content": {"application/json": {"schema": _ref(WebhookBody)}}},
+        "responses": {
+            "2XX": {"description": "It is delivered"},
+            "410": {"description": "It is not tried again"},
+            "default": {"description": "It is tried again later"},
+        },
+    }

@@ -1,0 +1,166 @@
+"""Commands, files and ports of a sandbox. Each route resumes a frozen one."""
+
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Path, Query, Request, Response
+from fastapi.responses import StreamingResponse
+
+from sandfleet.models.processes import (
+    ID,
+    LONGEST_HOLD,
+    ConnectionSpec,
+    Delivery,
+    FileStatus,
+    InputStatus,
+    Location,
+    ProcessList,
+    ProcessSpec,
+    ProcessStatus,
+    Reading,
+    Signal,
+    Terminal,
+    Transfer,
+    Writing,
+)
+
+from ...sandbox_proxy import Reached
+from ...streams import BYTES, NDJSON
+
+router = APIRouter(prefix="/sandboxes/{sandbox_id}", tags=["sandbox traffic"])
+
+Id = Annotated[str, Path(pattern=ID)]
+Reader = Annotated[str, Query(pattern=ID, description="The `reader` with which its output will be read")]
+Hold = Annotated[
+    float, Query(ge=0, le=LONGEST_HOLD, description="Seconds for which to keep all output for that reader")
+]
+
+_EVENTS: dict[str, Any] = {
+    "response_class": StreamingResponse,
+    "responses": {200: {"content": {NDJSON: {}}}},
+}
+_BYTES_IN = {"requestBody": {"content": {BYTES: {"schema": {"type": "string", "format": "binary"}}}}}
+
+
+@router.post("/exec", **_EVENTS)
+async def exec_command(
+    spec: ProcessSpec, sandbox: Reached, reader: Reader = "anonymous", hold: Hold = 30.0
+) -> StreamingResponse:
+    """Start a process and follow its output, in one request. The answer is that of the `output` route."""
+    sandbox.hold_open()
+    await sandbox.permit(spec)
+    reading = Reading(follow=True, reader=reader, hold=hold)
+    return await sandbox.stream("execute", NDJSON, options=reading, body=spec)
+
+
+@router.post("/processes", response_model=ProcessStatus)
+async def start_process(
+    spec: ProcessSpec, sandbox: Reached, reader: Reader = "anonymous", hold: Hold = 0.0
+) -> Response:
+    """Start a process in the background. One that the guest cannot start ends with 126 or 127."""
+    await sandbox.permit(spec)
+    return await sandbox.call("start", options=Reading(reader=reader, hold=hold), body=spec)
+
+
+@router.get("/processes", response_model=ProcessList)
+async def list_processes(sandbox: Reached) -> Response:
+    """Those that run and those that ended last, oldest first."""
+    return await sandbox.call("processes")
+
+
+@router.get("/processes/{process_id}", response_model=ProcessStatus)
+async def get_process(process_id: Id, sandbox: Reached) -> Response:
+    """Whether it runs, or how it ended."""
+    return await sandbox.call("process", id=process_id)
+
+
+@router.get("/processes/{process_id}/output", **_EVENTS)
+async def get_output(
+    process_id: Id, reading: Annotated[Reading, Query()], sandbox: Reached
+) -> StreamingResponse:
+    """One JSON line for each event, with `stream` and `cursor`.
+
+    `stdout` and `stderr` carry base64 `data`, `dropped` the `size` of a gap, and `alive` the process's `id`.
+    `end` carries its status as `process`. After any other last event, ask again with the last cursor.
+    """
+    if reading.follow and reading.wait != 0:
+        sandbox.hold_open()
+    return await sandbox.stream("output", NDJSON, id=process_id, options=reading)
+
+
+@router.post("/processes/{process_id}/input", response_model=InputStatus, openapi_extra=_BYTES_IN)
+async def write_input(
+    process_id: Id, writing: Annotated[Writing, Query()], request: Request, sandbox: Reached
+) -> Response:
+    """Add to the input of an interactive process. Bytes that it has taken before are skipped."""
+    return await sandbox.call("write_input", id=process_id, options=writing, body=await request.body())
+
+
+@router.post("/processes/{process_id}/kill", response_model=ProcessStatus)
+async def kill_process(process_id: Id, sandbox: Reached) -> Response:
+    """Kill it with all that it started, and wait until it is gone. One that has ended stays as it is."""
+    return await sandbox.call("kill", id=process_id)
+
+
+@router.post("/processes/{process_id}/signal", response_model=ProcessStatus)
+async def signal_process(process_id: Id, signal: Signal, sandbox: Reached) -> Response:
+    """Send a signal to its process group."""
+    return await sandbox.call("signal", id=process_id, body=signal)
+
+
+@router.post("/processes/{process_id}/resize", response_model=ProcessStatus)
+async def resize_terminal(process_id: Id, size: Terminal, sandbox: Reached) -> Response:
+    """Set the size of its terminal."""
+    return await sandbox.call("resize", id=process_id, body=size)
+
+
+@router.get("/stat", response_model=FileStatus)
+async def stat_file(where: Annotated[Location, Query()], sandbox: Reached) -> Response:
+    """What is at a path. Links are followed, inside the guest."""
+    return await sandbox.call("stat", options=where)
+
+
+@router.get("/files", response_class=StreamingResponse, responses={200: {"content": {BYTES: {}}}})
+async def read_file(what: Annotated[Transfer, Query()], sandbox: Reached) -> StreamingResponse:
+    """A file's bytes, or a folder as a tar. The guest writes that tar, so do not trust its names."""
+    sandbox.hold_open()
+    await sandbox.note("sandbox.read", path=what.path)
+    return await sandbox.stream("read", BYTES, options=what)
+
+
+@router.put("/files", status_code=204, openapi_extra=_BYTES_IN)
+async def write_file(what: Annotated[Delivery, Query()], request: Request, sandbox: Reached) -> None:
+    """Replace a file once the whole body has arrived, or unpack a tar. Missing folders are made."""
+    sandbox.hold_open()
+    await sandbox.note("sandbox.write", path=what.path)
+    await sandbox.upload("write", what, request.stream())
+
+
+@router.post("/connections", response_model=ConnectionSpec)
+async def open_connection(spec: ConnectionSpec, sandbox: Reached) -> Response:
+    """Connect to a TCP port. It ends with a freeze, or when nobody has used it for two minutes."""
+    await sandbox.note("sandbox.connect", port=spec.port)
+    return await sandbox.call("connect", body=spec)
+
+
+@router.get("/connections/{connection_id}/output", **_EVENTS)
+async def read_connection(
+    connection_id: Id, sandbox: Reached, cursor: Annotated[int, Query(ge=0)] = 0
+) -> StreamingResponse:
+    """Follow what the guest sends, as for a process. After a reset, `end` has an `error`."""
+    sandbox.hold_open()
+    reading = Reading(cursor=cursor, follow=True)
+    return await sandbox.stream("receive", NDJSON, id=connection_id, options=reading)
+
+
+@router.post("/connections/{connection_id}/input", response_model=InputStatus, openapi_extra=_BYTES_IN)
+async def write_connection(
+    connection_id: Id, writing: Annotated[Writing, Query()], request: Request, sandbox: Reached
+) -> Response:
+    """Send bytes to the guest. `close` ends this direction only."""
+    return await sandbox.call("send", id=connection_id, options=writing, body=await request.body())
+
+
+@router.delete("/connections/{connection_id}", status_code=204)
+async def close_connection(connection_id: Id, sandbox: Reached) -> None:
+    """End both directions."""
+    await sandbox.call("disconnect", id=connection_id)

@@ -1,0 +1,130 @@
+"""Tenants and their tokens."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Depends, Path, Query
+from pydantic import Field
+
+from sandfleet.errors import NotFound
+from sandfleet.models.fleet import NAME, NewToken, Role, TenantRules, TenantStatus, TokenRequest, TokenStatus
+from sandfleet.models.results import Reported
+from sandfleet_store.ledger.accounts.tenants import Tenant
+
+from ..auth import Admin, Caller, Member, Operator
+from ..services import Context, Shared
+
+router = APIRouter(tags=["access"])
+
+Name = Annotated[str, Path(pattern=NAME)]
+
+
+class TenantList(Reported):
+    tenants: list[TenantStatus]
+
+
+class TokenList(Reported):
+    tokens: list[TokenStatus]
+
+
+class WebhookSecret(Reported):
+    secret: str
+
+
+class Identity(Reported):
+    tenant: str
+    roles: list[Role]
+    operator: bool = Field(description="Whether the caller runs the fleet")
+    name: str = Field(description="The `actor` of the caller's events in the audit trail")
+
+
+async def _visible(context: Context, caller: Caller, name: str | None) -> Tenant:
+    """Another tenant's name gets the same answer as one that does not exist."""
+    name = name or caller.tenant
+    if (name == caller.tenant or caller.is_operator) and (tenant := await context.ledger.tenants.get(name)):
+        return tenant
+    raise NotFound(f"there is no tenant {name}")
+
+
+async def _report(context: Context, tenant: Tenant) -> TenantStatus:
+    return tenant.report(await context.ledger.accounts.usage(tenant.name))
+
+
+async def _chosen(
+    caller: Member,
+    context: Shared,
+    tenant: Annotated[str | None, Query(pattern=NAME, description="For operators; default: your own")] = None,
+) -> Tenant:
+    return await _visible(context, caller, tenant)
+
+
+Chosen = Annotated[Tenant, Depends(_chosen)]
+
+
+@router.get("/whoami")
+async def get_identity(caller: Member) -> Identity:
+    """The tenant and roles of the caller's token."""
+    roles = sorted(caller.roles)
+    return Identity(tenant=caller.tenant, roles=roles, operator=caller.is_operator, name=caller.name)
+
+
+@router.get("/tenants")
+async def list_tenants(caller: Member, context: Shared) -> TenantList:
+    """All tenants for an operator, and for anybody else their own."""
+    tenants = (
+        await context.ledger.tenants.all() if caller.is_operator else [await _visible(context, caller, None)]
+    )
+    return TenantList(tenants=[await _report(context, tenant) for tenant in tenants])
+
+
+@router.get("/tenants/{name}")
+async def get_tenant(name: Name, caller: Member, context: Shared) -> TenantStatus:
+    """A tenant's rules, and what it uses."""
+    return await _report(context, await _visible(context, caller, name))
+
+
+@router.patch("/tenants/{name}")
+async def set_tenant(name: Name, change: TenantRules, caller: Operator, context: Shared) -> TenantStatus:
+    """Create a tenant, or change the given rules of one."""
+    tenant = await context.ledger.tenants.get(name)
+    given = {field: getattr(change, field) for field in change.model_fields_set}
+    await context.ledger.tenants.put(name, tenant.rules.model_copy(update=given) if tenant else change)
+    context.limits.rules_changed(name)
+    noted = change.model_dump(mode="json", exclude_unset=True)
+    await context.ledger.audit.note(name, "tenant.changed", name, caller.name, rules=noted)
+    return await _report(context, await _visible(context, caller, name))
+
+
+@router.get("/tenants/{name}/webhook-secret")
+async def get_webhook_secret(name: Name, caller: Admin, context: Shared) -> WebhookSecret:
+    """The secret that signs the tenant's webhooks."""
+    return WebhookSecret(secret=await context.fleet.webhook_secret(await _visible(context, caller, name)))
+
+
+@router.post("/tokens", status_code=201)
+async def create_token(request: TokenRequest, caller: Admin, context: Shared) -> NewToken:
+    """Make a token. Its value is in this answer only."""
+    tenant = (await _visible(context, caller, request.tenant)).name
+    if not caller.is_operator:  # who may have to let somebody in to free space
+        await context.ledger.accounts.check_room_in_ledger(tenant)
+    new = await context.ledger.tokens.create(tenant, request)
+    await context.ledger.audit.note(
+        new.tenant, "token.created", new.id, caller.name, roles=new.roles, note=new.note
+    )
+    return new
+
+
+@router.get("/tokens")
+async def list_tokens(caller: Admin, tenant: Chosen, context: Shared) -> TokenList:
+    """The valid tokens of a tenant, by default the caller's."""
+    return TokenList(tokens=await context.ledger.tokens.of(tenant.name))
+
+
+@router.delete("/tokens/{token_id}")
+async def revoke_token(token_id: str, caller: Admin, context: Shared) -> TokenStatus:
+    """End a token at once, on every server."""
+    token = await context.ledger.tokens.get(token_id)
+    if token is None or not (token.tenant == caller.tenant or caller.is_operator):
+        raise NotFound(f"no valid token has the id {token_id!r:.14}; `sandfleet token list` shows the ids")
+    await context.ledger.tokens.revoke(token_id)
+    await context.ledger.audit.note(token.tenant, "token.revoked", token_id, caller.name)
+    return token

@@ -1,0 +1,60 @@
+"""The fleet and its workers."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Path
+
+from sandfleet import __version__
+from sandfleet.errors import NotFound
+from sandfleet.models.fleet import NAME, FleetStatus, WorkerStatus
+from sandfleet.models.results import Reported
+
+from ..auth import Member, Operator
+from ..services import Context, Shared
+
+router = APIRouter(tags=["workers"])
+
+Name = Annotated[str, Path(pattern=NAME)]
+
+
+class WorkerList(Reported):
+    workers: list[WorkerStatus]
+
+
+@router.get("/status")
+async def get_status(caller: Member, context: Shared) -> FleetStatus:
+    """The caller's jobs, and whether the fleet can run any."""
+    hosts = (await context.view()).hosts
+    tenant = await context.tenant(caller.tenant)
+    return FleetStatus(
+        version=__version__,
+        tenant=tenant.name,
+        queued=tenant.queued,
+        running=tenant.used.slots,
+        workers=sum(host.state == "ready" for host in hosts),
+        accel=sorted({host.fields["accel"] for host in hosts if host.state != "offline"}),
+    )
+
+
+@router.get("/workers")
+async def list_workers(caller: Operator, context: Shared) -> WorkerList:
+    """Every known worker, including those that went offline recently."""
+    return WorkerList(workers=[host.report() for host in (await context.ledger.backlog.view()).hosts])
+
+
+@router.post("/workers/{name}/drain")
+async def drain_worker(name: Name, caller: Operator, context: Shared) -> WorkerStatus:
+    """Give the worker no more jobs. It finishes those that it has."""
+    return await _set_draining(context, name, draining=True)
+
+
+@router.delete("/workers/{name}/drain")
+async def undrain_worker(name: Name, caller: Operator, context: Shared) -> WorkerStatus:
+    """Give jobs again to a worker that is drained or quarantined."""
+    return await _set_draining(context, name, draining=False)
+
+
+async def _set_draining(context: Context, name: str, *, draining: bool) -> WorkerStatus:
+    if not await context.ledger.workers.drain(name, draining=draining):
+        raise NotFound(f"no worker named {name} is online; `sandfleet workers` lists them")
+    return next(host.report() for host in (await context.ledger.backlog.view()).hosts if host.name == name)

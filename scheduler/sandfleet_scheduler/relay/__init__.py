@@ -1,0 +1,1 @@
+"""Control of sandboxes, and requests to the workers that run them."""

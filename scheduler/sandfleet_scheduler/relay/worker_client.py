@@ -1,0 +1,96 @@
+"""Requests from this server to the workers that run sandboxes."""
+
+import json
+import ssl
+from collections.abc import AsyncGenerator, AsyncIterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import httpx
+
+from sandfleet.errors import SandfleetError, Unavailable
+from sandfleet_store.backends import Fleet
+from sandfleet_store.ledger.jobs.sandboxes import Place
+from sandfleet_store.runtime.http_server import UNIX
+from sandfleet_store.runtime.peer_auth import TOKEN_HEADER, worker_host
+
+from .connections import Connections
+
+_ERRORS = {error.code: error for error in SandfleetError.__subclasses__()}
+# A worker speaks every few seconds in a stream of events, and no action waits for longer than this.
+_TRAFFIC = httpx.Timeout(45.0, connect=3.0, write=120.0)
+_CONTROL = httpx.Timeout(3600.0, connect=3.0)
+
+
+class NotHere(Exception):
+    """The worker does not have the sandbox, or has shut it for a freeze. Ask where it runs now."""
+
+
+class Unreachable(NotHere):
+    """No connection could be made, so nothing was sent."""
+
+
+class Broken(Unavailable):
+    """The connection failed after the request was sent, so the worker may have acted on it."""
+
+
+class Relay:
+    def __init__(self, fleet: Fleet) -> None:
+        self._connections = Connections(fleet.keys)
+
+    async def close(self) -> None:
+        await self._connections.close()
+
+    async def control(self, place: Place, action: str, body: Mapping[str, Any]) -> dict[str, Any]:
+        """Ask for a step in the sandbox's life cycle."""
+        chunks = self.stream(place, f"control/{action}", {}, json.dumps(body).encode(), timeout=_CONTROL)
+        answer: dict[str, Any] = json.loads(b"".join([chunk async for chunk in chunks]))
+        return answer
+
+    async def stream(
+        self,
+        place: Place,
+        action: str,
+        query: Mapping[str, Any],
+        body: bytes | AsyncIterable[bytes] = b"",
+        *,
+        timeout: httpx.Timeout = _TRAFFIC,
+    ) -> AsyncGenerator[bytes, None]:
+        """Make one request, and yield the body of its answer."""
+        # An address's scheme is that of the worker's probes. This traffic is never in the clear.
+        host = "worker" if place.address.startswith(UNIX) else place.address.partition("://")[2]
+        request = httpx.Request(
+            "POST",
+            f"https://{host}/sandboxes/{place.sandbox}/{action}",
+            params=query or None,
+            headers={TOKEN_HEADER: place.token},
+            content=body,
+            extensions={"timeout": timeout.as_dict(), "sni_hostname": worker_host(place.worker)},
+        )
+        with _translated(place):
+            async with self._connections.send(place, request) as response:
+                if not response.is_success:
+                    raise _error(json.loads(await response.aread()))
+                async for chunk in response.aiter_raw():
+                    yield chunk
+
+
+def _error(problem: Mapping[str, str]) -> Exception:
+    kind = NotHere if problem["code"] == "not_here" else _ERRORS.get(problem["code"], SandfleetError)
+    return kind(problem["detail"])
+
+
+@contextmanager
+def _translated(place: Place) -> Iterator[None]:
+    worker = f"worker {place.worker} at {place.address}"
+    try:
+        yield
+    except (httpx.ConnectError, httpx.ConnectTimeout) as error:
+        if str(error).startswith("[SSL"):
+            raise Unreachable(
+                f"what answers at {place.address} did not prove that it is worker {place.worker}: {error}; "
+                "check that worker's --advertise, and that it has been upgraded like this server"
+            ) from None
+        raise Unreachable(f"the server cannot reach {worker}: {str(error) or 'no answer'}") from None
+    except (httpx.TransportError, ssl.SSLError) as error:
+        raise Broken(f"the connection to {worker} broke: {str(error) or type(error).__name__}") from None

@@ -1,0 +1,1 @@
+"""What every server does in the background: placement, preemption, recovery and retention."""

@@ -1,0 +1,92 @@
+"""The archive of ended jobs in the object store, and the lists by which it is counted and expires."""
+
+import json
+import secrets
+from collections.abc import Sequence
+
+from sandfleet_store.backends import Fleet
+from sandfleet_store.ledger.connection import FORMAT
+from sandfleet_store.ledger.jobs.jobs import Archived
+from sandfleet_store.ledger.jobs.record import Record, job_prefix
+from sandfleet_store.log_format import segment_key
+from sandfleet_store.records import archive_key
+from sandfleet_store.runtime.aio import few_at_once
+from sandfleet_store.runtime.retries import carrying_on
+
+AT_ONCE = 4
+# Lists of archived jobs, named by when the last of them ended. Expiry reads these, not every job.
+_LISTS = "expiry/"
+COUNTED = "-counted"  # ends the name of a list whose jobs were counted as they left the ledger
+
+
+def last_of(name: str) -> int:
+    return int(name.removeprefix(_LISTS).partition("-")[0])
+
+
+class Archive:
+    def __init__(self, fleet: Fleet) -> None:
+        self._ledger, self._store = fleet.ledger, fleet.store
+
+    async def lists(self) -> list[str]:
+        return sorted([found.key async for found in self._store.list(_LISTS)])
+
+    async def prefixes(self, name: str) -> list[str]:
+        """Of the jobs in a list."""
+        return list(json.loads(await self._store.get_bytes(name))["jobs"])
+
+    async def size(self, prefix: str) -> int:
+        return sum([found.size async for found in self._store.list(prefix)])
+
+    async def move(self, ids: Sequence[str]) -> int:
+        """Move these out of the ledger, and return how many of them had to stay."""
+        found = await self._ledger.jobs.read(None, ids, without=("spec", "summary", "result"))
+        if not (records := [record for record in found.values() if record]):
+            return 0
+        last = max(int(record.fields["finished"]) for record in records)
+        name = f"{_LISTS}{last}-{secrets.token_hex(4)}{COUNTED}"
+        listed = {"format": FORMAT, "jobs": [job_prefix(record.tenant, record.id) for record in records]}
+        await self._store.put_bytes(name, json.dumps(listed).encode())
+        sizes: dict[str, int] = {}
+
+        async def store(job_id: str) -> None:
+            with carrying_on("archiving a job", job=job_id):
+                sizes[job_id] = await self._store_record(job_id)
+
+        await few_at_once(AT_ONCE, store, [record.id for record in records])
+        await self._ledger.jobs.forget(list(sizes), Archived(name, last, sizes))
+        return len(records) - len(sizes)
+
+    async def _store_record(self, job_id: str) -> int:
+        """Return the size of all its objects, or 0 if it has left the ledger meanwhile."""
+        # Read whole one at a time: a spec may be as large as a request's body.
+        record = (await self._ledger.jobs.read(None, [job_id], without=())).get(job_id)
+        if not record or (logs := await self._store_tails(record)) is None:
+            return 0
+        record = Record({**record.fields, **logs, "archived": "1"})
+        text = json.dumps(record.fields).encode()
+        await self._store.put_bytes(archive_key(record.tenant, job_id), text)
+        if _may_have_more(record):
+            return await self.size(job_prefix(record.tenant, job_id))
+        return len(text) + record.log_bytes
+
+    async def _store_tails(self, record: Record) -> dict[str, str] | None:
+        """Save the live logs of attempts whose worker was lost. None if another server has done it all."""
+        changed = {}
+        for attempt in range(1, record.attempts + 1):
+            if place := record.log(attempt):
+                tail = await self._ledger.jobs.tail(record.id, attempt, place.stored, place.stored)
+                if tail is None:
+                    return None
+                if tail:
+                    await self._store.put_bytes(segment_key(place.prefix, place.stored), tail)
+                    token = record.fields[f"log:{attempt}"].split()[0]
+                    changed[f"log:{attempt}"] = f"{token} {place.stored + len(tail)}"
+        return changed
+
+
+def _may_have_more(record: Record) -> bool:
+    """Than its record and the logs that it names. Listing costs money on S3, so most jobs skip it."""
+    if "sandbox" in record.fields or not record.attempts:
+        return False
+    result = record.result
+    return record.attempts > 1 or not result or bool(result.get("artifacts") or result.get("artifact_list"))

@@ -1,0 +1,52 @@
+"""The fleet as requests see it, at a cost to Redis that does not grow with the fleet or its queue."""
+
+import asyncio
+import math
+import time
+
+from sandfleet_store.ledger.scheduling.backlog import Backlog
+from sandfleet_store.ledger.scheduling.view import LaneKey, View
+
+from .wait_reasons import Obstacle, obstacle
+
+# Up to so many workers and lanes, reading all costs little more than reading what has changed.
+_SMALL = 16
+_KEEP_OBSTACLES = 1.0
+
+
+class FleetView:
+    def __init__(self, backlog: Backlog) -> None:
+        self._mirror = backlog.mirror(0)
+        self._view, self._read_at = View([], [], {}), -math.inf
+        self._reading: asyncio.Task[None] | None = None
+        self._obstacles: dict[LaneKey, Obstacle] = {}
+        self._obstacles_at = -math.inf
+
+    @property
+    def _small(self) -> bool:
+        return len(self._view.hosts) + len(self._view.lanes) <= _SMALL
+
+    async def read(self, max_age: float = 0.0) -> View:
+        """Requests that ask at the same time share one reading."""
+        oldest = time.monotonic() - max_age
+        while self._read_at < oldest:
+            self._reading = self._reading or asyncio.create_task(self._read())
+            await asyncio.shield(self._reading)
+        return self._view
+
+    async def _read(self) -> None:
+        began = time.monotonic()
+        try:
+            if self._small:
+                self._mirror.distrust()
+            self._view, self._read_at = await self._mirror.view(), began
+        finally:
+            self._reading = None
+
+    def obstacle(self, key: LaneKey) -> Obstacle:
+        """By the last reading. This looks at every worker, so a large fleet's answers are kept a while."""
+        if self._small or time.monotonic() - self._obstacles_at >= _KEEP_OBSTACLES:
+            self._obstacles, self._obstacles_at = {}, time.monotonic()
+        if key not in self._obstacles:
+            self._obstacles[key] = obstacle(key, self._view)
+        return self._obstacles[key]

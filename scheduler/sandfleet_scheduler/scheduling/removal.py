@@ -1,0 +1,130 @@
+"""Delete what a tenant asks to be rid of, before retention would."""
+
+import time
+from collections import Counter
+from contextlib import aclosing, suppress
+
+from sandfleet.errors import NotFound, Unavailable
+from sandfleet.models.space import Pruned
+from sandfleet_store.backends import Fleet
+from sandfleet_store.ledger.jobs.record import Record, job_prefix
+from sandfleet_store.ledger.jobs.removal import Kind
+from sandfleet_store.runtime.aio import few_at_once
+from sandfleet_store.runtime.retries import carrying_on
+
+from .archive import AT_ONCE, Archive
+
+_PRUNE_FOR = 10.0  # seconds of one request
+_STEP = 200  # jobs between two looks at the clock
+_LIKELY_LISTS = 64
+
+
+async def delete_garbage(fleet: Fleet, name: str) -> bool:
+    """An object, or a prefix of objects. If this fails it stays garbage, which retention deletes."""
+    with carrying_on("deleting garbage", key=name):
+        await (fleet.store.delete_prefix if name.endswith("/") else fleet.store.delete)(name)
+        await fleet.ledger.uploads.deleted(name)
+        return True
+    return False
+
+
+class Removal:
+    """For one request."""
+
+    def __init__(self, fleet: Fleet, tenant: str, actor: str) -> None:
+        self._fleet, self._tenant, self._actor = fleet, tenant, actor
+        self._ledger, self._archive = fleet.ledger, Archive(fleet)
+        self._keep_jobs = fleet.settings.keep_jobs
+        self._removed: Counter[str] = Counter()
+        self._deadline = time.monotonic() + _PRUNE_FOR
+
+    async def remove_job(self, job_id: str) -> None:
+        """One that has ended."""
+        if not await self._remove_from_ledger(job_id):
+            record = await self._fleet.records.get(self._tenant, job_id)
+            await self._remove_archived(record, await self._list_of(record))
+            if not await delete_garbage(self._fleet, job_prefix(self._tenant, job_id)):
+                raise Unavailable(f"the object store did not delete job {job_id}; the fleet keeps trying")
+
+    async def prune(self, older_than: float) -> Pruned:
+        before = await self._ledger.removal.time_before(older_than)
+        done = await self._prune_ledger(before) and await self._prune_archive(before)
+        kinds: tuple[Kind, ...] = ("uploads", "batches", "steps")
+        for kind in kinds:
+            done = done and await self._prune_unused(kind, before)
+        return Pruned.model_validate({**self._removed, "more": not done})
+
+    @property
+    def _late(self) -> bool:
+        """Each request removes something, so that repeating it comes to an end."""
+        return bool(self._removed.total()) and time.monotonic() > self._deadline
+
+    async def _prune_ledger(self, before: int) -> bool:
+        ids = [
+            id for id, ended in (await self._ledger.removal.ended(self._tenant)).items() if ended <= before
+        ]
+        for start in range(0, len(ids), _STEP):
+            if self._late:
+                return False
+            await few_at_once(AT_ONCE, self._remove_from_ledger, ids[start : start + _STEP])
+        return True
+
+    async def _prune_archive(self, before: int) -> bool:
+        accounts = self._ledger.accounts
+        while names := await accounts.archives(self._tenant, "-inf", before, _STEP):
+            for name in names:
+                if self._late:
+                    return False
+                await self._prune_list(name, before)
+                await accounts.refund_archives(self._tenant, [name])
+        for name in await accounts.archives(self._tenant, before + 1, "+inf", 1):  # it may begin earlier
+            await self._prune_list(name, before)
+        return True
+
+    async def _prune_list(self, name: str, before: int) -> None:
+        async def remove(job_id: str) -> None:
+            with suppress(NotFound):
+                kind = "job" if job_id.startswith("job_") else "sandbox"
+                record = await self._fleet.records.get(self._tenant, job_id, kind)
+                if "archived" in record.fields and int(record.fields["finished"]) <= before:
+                    await self._remove_archived(record, name)
+                    await delete_garbage(self._fleet, job_prefix(self._tenant, job_id))
+
+        await few_at_once(AT_ONCE, remove, await self._own_jobs(name))
+
+    async def _prune_unused(self, kind: Kind, before: int) -> bool:
+        async with aclosing(self._ledger.removal.prune(self._tenant, kind, before)) as steps:
+            async for removed, garbage in steps:
+                self._removed[kind] += removed
+                await few_at_once(AT_ONCE, lambda name: delete_garbage(self._fleet, name), garbage)
+                if removed and self._late:
+                    return False
+        return True
+
+    async def _remove_from_ledger(self, job_id: str) -> bool:
+        record = (await self._ledger.jobs.read(self._tenant, [job_id], without=())).get(job_id)
+        if not (record and await self._ledger.removal.remove(record, self._actor, self._keep_jobs)):
+            return False
+        self._removed["jobs"] += 1
+        await delete_garbage(self._fleet, job_prefix(self._tenant, job_id))
+        return True
+
+    async def _remove_archived(self, record: Record, listed: str | None) -> None:
+        size = await self._archive.size(job_prefix(self._tenant, record.id))
+        await self._ledger.removal.remove(record, self._actor, self._keep_jobs, size, listed)
+        self._removed["jobs"] += 1
+
+    async def _list_of(self, record: Record) -> str | None:
+        """Jobs are archived in the order of their ends, so it is among the first that reach that far."""
+        since = int(record.fields["finished"])
+        for name in await self._ledger.accounts.archives(self._tenant, since, "+inf", _LIKELY_LISTS):
+            if record.id in await self._own_jobs(name):
+                return name
+        return None
+
+    async def _own_jobs(self, name: str) -> list[str]:
+        try:
+            owned = [prefix.split("/")[1:3] for prefix in await self._archive.prefixes(name)]
+        except NotFound:  # it has just expired
+            return []
+        return [job_id for tenant, job_id in owned if tenant == self._tenant]

@@ -1,0 +1,170 @@
+"""Move finished jobs from Redis to the object store, and delete what is past its time.
+
+Each step writes before it removes and is safe to repeat, so any server may run it, or die in it.
+A step or an object that fails is left for a later round, and the rest goes on.
+"""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+from sandfleet.errors import NotFound
+from sandfleet.models.units import MIB
+from sandfleet_store.backends import Fleet
+from sandfleet_store.ledger.accounts.tenants import Tenant
+from sandfleet_store.ledger.connection import ms
+from sandfleet_store.runtime.aio import background, few_at_once
+from sandfleet_store.runtime.retries import carrying_on, for_ever
+
+from .archive import AT_ONCE, Archive, last_of
+from .recount import recount
+from .removal import delete_garbage
+
+_STEP = 200  # records
+_DEEP_CLEAN_EVERY = 120  # rounds; listing the store costs money on S3
+_ABANDONED_UPLOAD = 86400.0
+_RECOUNT_EVERY = 86400.0
+_OUTAGE = 20  # deletions that fail in a row
+
+
+class Retention:
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet, self._archive = fleet, Archive(fleet)
+        self._settings, self._ledger, self._store = fleet.settings, fleet.ledger, fleet.store
+        self._rounds = 0
+        self._stuck = 0  # the oldest records, which could not be archived
+
+    async def run(self) -> None:
+        pause = self._settings.retention_every
+        async with background(for_ever("counting stored bytes", self._recount, longest_pause=pause)):
+            await for_ever("retention", self._round, longest_pause=pause)
+
+    async def _recount(self) -> None:
+        await recount(self._fleet)
+        await asyncio.sleep(_RECOUNT_EVERY)
+
+    async def _round(self) -> None:
+        if await self.clean():
+            await asyncio.sleep(self._settings.retention_every)
+
+    async def clean(self) -> bool:
+        """Take every step once. Returns False if more jobs are due for the archive already."""
+        settings, ledger, trail = self._settings, self._ledger, self._fleet.trail
+        tenants, caught_up = await ledger.tenants.all(), True
+        with carrying_on("archiving"):
+            caught_up = await self._archive_for(settings.retention_every)
+        with carrying_on("collecting snapshots"):
+            await ledger.snapshots.collect(settings.keep_parts, settings.keep_uploads)
+        with carrying_on("collecting batches"):
+            await ledger.batches.collect(settings.keep_jobs, settings.ledger_items)
+        with carrying_on("refunding expired keys"):
+            await ledger.accounts.collect()
+        with carrying_on("deleting garbage"):
+            await self.collect_uploads()
+        await _each(tenants, "storing audit events", lambda tenant: trail.seal_due(tenant.name))
+        await _each(tenants, "making room in the ledger", self._make_room)
+        if self._rounds % _DEEP_CLEAN_EVERY == 0 or settings.keep_jobs < _ABANDONED_UPLOAD:
+            await self._deep_clean(tenants)
+        self._rounds += 1
+        return caught_up
+
+    async def _deep_clean(self, tenants: list[Tenant]) -> None:
+        trail, vault, keep_audit = self._fleet.trail, self._fleet.vault, self._settings.keep_audit
+        with carrying_on("expiring jobs"):
+            await self.expire()
+        await _each(tenants, "expiring audit events", lambda tenant: trail.expire(tenant.name, keep_audit))
+        await _each(tenants, "counting audit events", lambda tenant: trail.recount(tenant.name))
+        await _each(tenants, "expiring secrets", lambda tenant: vault.purge_expired(tenant.name))
+        with carrying_on("aborting stale uploads"):
+            await self._store.abort_stale_uploads(_ABANDONED_UPLOAD)
+
+    async def _archive_for(self, seconds: float) -> bool:
+        """Return whether it has caught up. In a busy fleet more is always due, and the rest must not wait."""
+        deadline = time.monotonic() + seconds
+        while await self.archive() == _STEP:
+            if time.monotonic() >= deadline:
+                return False
+        self._stuck = 0
+        return True
+
+    async def archive(self) -> int:
+        """Move the next records to the store, and return how many were due."""
+        age = min(self._settings.archive_after, self._settings.keep_jobs)
+        ids = await self._ledger.jobs.to_archive(age, self._settings.ledger_jobs, _STEP, self._stuck)
+        if ids:
+            self._stuck += await self._archive.move(ids)
+        return len(ids)
+
+    async def _make_room(self, tenant: Tenant) -> None:
+        """Past half of `max_ledger`, what has ended leaves early, so that the quota is there for new work."""
+
+        async def crowded() -> bool:
+            quota = tenant.rules.max_ledger
+            return (
+                quota is not None
+                and (await self._ledger.accounts.usage(tenant.name)).ledger > quota * MIB / 2
+            )
+
+        if not await crowded():
+            return
+        ended = list(await self._ledger.removal.ended(tenant.name))
+        while ended and await crowded():
+            await self._archive.move(ended[:_STEP])
+            del ended[:_STEP]
+        if await crowded():
+            await self._fleet.trail.seal(tenant.name)
+
+    async def expire(self) -> None:
+        """Delete the records, logs and artifacts of jobs that finished more than `keep_jobs` ago."""
+        cutoff, accounts = ms(time.time() - self._settings.keep_jobs), self._ledger.accounts
+        # A list is written before it is counted, so one of these that the listing lacks has been deleted.
+        tenants = await self._ledger.tenants.all()
+        due = {each.name: await accounts.archives(each.name, "-inf", cutoff - 1) for each in tenants}
+        left = set(await self._archive.lists())
+        for name in sorted(left):
+            with carrying_on("expiring jobs", list=name):
+                if last_of(name) < cutoff and await self._delete_list(name):
+                    left.remove(name)
+        for tenant, names in due.items():
+            await accounts.refund_archives(tenant, [name for name in names if name not in left])
+        await accounts.forget_counted(cutoff)
+
+    async def _delete_list(self, name: str) -> bool:
+        """With its jobs. It stays for as long as any of them does."""
+        try:
+            left = set(await self._archive.prefixes(name))
+        except NotFound:
+            return True
+
+        async def delete(prefix: str) -> None:
+            with carrying_on("deleting a job", prefix=prefix):
+                await self._store.delete_prefix(prefix)
+                left.remove(prefix)
+
+        await few_at_once(AT_ONCE, delete, sorted(left))
+        if not left:
+            await self._store.delete(name)
+        return not left
+
+    async def collect_uploads(self) -> None:
+        """And all other garbage: parts of snapshots, and what tenants have removed."""
+        uploads, settings = self._ledger.uploads, self._settings
+        failed: set[str] = set()
+        in_a_row = 0
+        collect = partial(uploads.collect, settings.keep_uploads, settings.keep_workers)
+        while garbage := [name for name in await collect() if name not in failed]:
+            for name in garbage:
+                if await delete_garbage(self._fleet, name):
+                    in_a_row = 0
+                    continue
+                failed.add(name)
+                await uploads.give_up(name)
+                if (in_a_row := in_a_row + 1) == _OUTAGE:
+                    return
+
+
+async def _each(tenants: list[Tenant], what: str, step: Callable[[Tenant], Awaitable[object]]) -> None:
+    for tenant in tenants:
+        with carrying_on(what, tenant=tenant.name):
+            await step(tenant)

@@ -1,0 +1,101 @@
+"""The scheduling loop. Every server runs one; the ledger checks each decision, so they need no leader."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Iterable
+
+import structlog
+
+from sandfleet_store.backends import Fleet
+from sandfleet_store.ledger.scheduling.backlog import Assignment, Choice
+from sandfleet_store.runtime import celery_tasks
+from sandfleet_store.runtime.aio import background
+from sandfleet_store.runtime.retries import for_ever
+
+from .placement import place
+from .preemption import Preemption
+
+log = structlog.get_logger()
+
+_DEPTH = 32
+_TICK = 0.25
+# A longer pause between two ticks counts as an outage of Redis.
+_OUTAGE = 1.25
+# Placement is woken by changes. This catches what only time changes, such as the end of a quarantine.
+_LOOK_ANYWAY = 1.0
+_SETTLE_WEBHOOK_WITHIN = 60.0
+_RECORD_EVERY = 1.0
+_TENDED_AT_ONCE = 25  # steps, of some hundred jobs each
+
+
+class Scheduler:
+    def __init__(self, fleet: Fleet) -> None:
+        self._settings, self._ledger, self._sender = fleet.settings, fleet.ledger, fleet.sender
+        self._mirror = fleet.ledger.backlog.mirror(_DEPTH)
+        self._refused: tuple[str, str] | None = None
+
+    async def run(self) -> None:
+        # Not a task group, which cancels only once: the Redis client may swallow that, and we never stop.
+        async with background(
+            for_ever("placing jobs", self._place, longest_pause=_TICK),
+            for_ever("recovering leases", self._recover, longest_pause=_TICK),
+            for_ever("repeating deliveries", self._repeat, longest_pause=_TICK),
+            for_ever("recording history", self._record, longest_pause=_RECORD_EVERY),
+        ):
+            await asyncio.Future()
+
+    async def place(self) -> list[Assignment] | None:
+        """One step: send the next jobs to workers. Returns them, or None if no job can start now."""
+        if not (choices := await self._plan()):
+            return None
+        assignments = await self._ledger.backlog.assign(choices, self._settings.claim_within)
+        refused = None if assignments else (choices[0].job, choices[0].worker)
+        if refused and refused == self._refused:  # once is a race with another server
+            self._mirror.distrust()
+        self._refused = refused
+        await self._deliver(assignments)
+        return assignments
+
+    async def _place(self) -> None:
+        while await self.place() is not None:
+            pass
+        await self._ledger.backlog.changed(_LOOK_ANYWAY)
+
+    async def _plan(self) -> list[Choice]:
+        view = await self._mirror.view()
+        preemption = Preemption(view.preemptible, self._settings.preempt_guard) if view.preemptible else None
+        choices = place(view, self._settings.overtake_for, preemption)
+        if preemption and preemption.chosen:
+            log.info("preempting", jobs=preemption.chosen)
+            await self._ledger.backlog.preempt(preemption.chosen)
+        return choices
+
+    async def _recover(self) -> None:
+        for worker in await self._ledger.workers.expire(_OUTAGE):
+            log.warning("lease expired", worker=worker)
+        await self._ledger.backlog.end_backoff()
+        await self._ledger.backlog.release_dependants()
+        await self._ledger.sandboxes.end_lifetimes()
+        await asyncio.sleep(_TICK)
+
+    async def _repeat(self) -> None:
+        await self._deliver(await self._ledger.backlog.redeliver(self._settings.claim_within))
+        for tenant, job in await self._ledger.webhooks.take(_SETTLE_WEBHOOK_WITHIN):
+            await self._sender.send(celery_tasks.WEBHOOK, celery_tasks.WEBHOOK_QUEUE, tenant, job)
+        await self._ledger.batches.tend(_TENDED_AT_ONCE)
+        await self._ledger.accounts.unblock(_TENDED_AT_ONCE)
+        await self._ledger.backlog.end_stranded(self._settings.resume_within)
+        await asyncio.sleep(2 * _TICK)
+
+    async def _record(self) -> None:
+        if not await self._ledger.history.record():
+            await asyncio.sleep(_RECORD_EVERY)
+
+    async def _deliver(self, assignments: Iterable[Assignment]) -> None:
+        """One message for each worker, since each costs a write that Redis flushes."""
+        attempts = defaultdict(list)
+        for job, attempt, worker in assignments:
+            attempts[worker].append((job, attempt))
+            log.debug("assigned", job=job, attempt=attempt, worker=worker)
+        for worker, its in attempts.items():
+            await self._sender.send(celery_tasks.ATTEMPT, celery_tasks.WORKER_QUEUES + worker, *its)

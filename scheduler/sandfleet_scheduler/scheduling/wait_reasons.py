@@ -1,0 +1,159 @@
+"""Why a job cannot start, in words for its owner. Pure functions of a view of the fleet."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from sandfleet.models.units import format_size
+from sandfleet_store.ledger.jobs.record import Record
+from sandfleet_store.ledger.scheduling.view import Host, LaneKey, Room, Share, View
+from sandfleet_store.ledger.storage.snapshots import SnapshotRecord
+
+from .fairness import leaves_room, must_leave_room
+
+
+def _amount(resource: str, value: int) -> str:
+    if resource == "slots":
+        return "a slot"
+    if resource == "cpus":
+        return f"{value} CPU" + "s" * (value != 1)
+    return f"{format_size(value)} of {resource}"
+
+
+def too_large(need: Room, hosts: Sequence[Host]) -> str | None:
+    """Why none of `hosts` could run the job even when idle. None if one could, or if there are none."""
+    if not hosts or any(host.capacity.holds(need) for host in hosts):
+        return None
+    resources = ("cpus", "memory", "disk")
+    for resource in resources:
+        wanted, most = getattr(need, resource), max(getattr(host.capacity, resource) for host in hosts)
+        if wanted > most:
+            return (
+                f"it needs {_amount(resource, wanted)}, and the largest worker has {_amount(resource, most)}"
+            )
+    wanted = ", ".join(_amount(resource, getattr(need, resource)) for resource in resources)
+    return f"no one worker has all that it needs: {wanted}"
+
+
+def over_quota(tenant: str, share: Share, total: Room) -> str | None:
+    quotas = {"cpus": share.max_cpus, "memory": share.max_memory}
+    met = [
+        _amount(name, quota)
+        for name, quota in quotas.items()
+        if quota is not None and getattr(total, name) > quota
+    ]
+    return f"tenant {tenant} may use at most {_listed(met)} at once" if met else None
+
+
+def networkless(hosts: Sequence[Host]) -> bool:
+    """Whether workers are online, and none of them can give guests a network."""
+    online = [host for host in hosts if host.state != "offline"]
+    return bool(online) and not any(host.network for host in online)
+
+
+def incompatible(snapshot: SnapshotRecord, hosts: Sequence[Host]) -> str | None:
+    """Why no worker that is online can resume its memory. None if one can, or if none is online."""
+    online = [host for host in hosts if host.state != "offline"]
+    if not online or any(host.resumes(snapshot.fields["compat"]) for host in online):
+        return None
+    offered = "; ".join(sorted({host.fields["platform"] for host in online}))
+    return (
+        f"the memory of snapshot {snapshot.fields['id']} needs a worker with {snapshot.fields['platform']}, "
+        f"and those online have {offered}"
+    )
+
+
+def _listed(amounts: Sequence[str]) -> str:
+    return " and ".join(filter(None, (", ".join(amounts[:-1]), amounts[-1])))
+
+
+class Obstacle(NamedTuple):
+    """What keeps the jobs of a lane from starting."""
+
+    cause: str
+    ahead: int | None = None  # its tenant's more urgent jobs, where waiting in line will help
+
+
+def explain(
+    record: Record, place_in_lane: int, view: View, find: Callable[[LaneKey], Obstacle] | None = None
+) -> str:
+    """`find` may remember what `obstacle` gives."""
+    if parent := record.fields.get("parent"):
+        return f"waiting for job {parent}, whose frozen VM it starts from"
+    if "batch" in record.fields and "let_in" not in record.fields:
+        return f"waiting for its turn, as batch {record.fields['batch']} limits how many jobs run at once"
+    if "token" in record.fields:
+        doing = "storing" if "roomless" in record.fields else "starting"
+        return f"worker {record.fields['worker']} is {doing} it"
+    if worker := record.fields.get("worker"):
+        return f"assigned to worker {worker}, which has not claimed it yet"
+    if not_before := record.fields.get("not_before"):
+        seconds = max(int(not_before) - view.now, 0) / 1000
+        return f"runs again in {seconds:.0f} s, after: {record.fields.get('reason')}"
+    key = LaneKey.decode(record.fields["lane"])
+    cause, ahead = find(key) if find else obstacle(key, view)
+    if ahead is None or not ahead + place_in_lane:
+        return cause
+    return f"{cause}, behind at least {ahead + place_in_lane} of your jobs"
+
+
+def obstacle(key: LaneKey, view: View) -> Obstacle:
+    able = _able(key, view.hosts)
+    if isinstance(able, str):
+        return Obstacle(able)
+    share = view.shares.get(key.tenant, Share())
+    if cause := over_quota(key.tenant, share, share.used.plus(key.need)):
+        return Obstacle(f"waiting for its quota: {cause}")
+    # Other tenants' queues are not this tenant's to know.
+    own = (lane for lane in view.lanes if lane.key.tenant == key.tenant)
+    ahead = sum(lane.length for lane in own if lane.key.priority > key.priority)
+    if _only_spare_room_is_left(key.need, share, able, view):
+        return Obstacle(
+            "waiting for a worker: a tenant with no `max_cpus` leaves the last room to others", ahead
+        )
+    return Obstacle(_lack_of_room(key.need, able), ahead)
+
+
+def _only_spare_room_is_left(need: Room, share: Share, able: Sequence[Host], view: View) -> bool:
+    free = {host.name: host.free for host in view.hosts if host.state == "ready"}
+    fitting = [host.name for host in able if host.free.holds(need)]
+    return (
+        bool(fitting)
+        and must_leave_room(
+            view, share, own=share.used.slots, everyones=sum(host.used.slots for host in view.hosts)
+        )
+        and not any(leaves_room(free, name, need) for name in fitting)
+    )
+
+
+def _able(key: LaneKey, hosts: Sequence[Host]) -> list[Host] | str:
+    """The hosts that would take the job if they were idle, or why there is none."""
+    online = [host for host in hosts if host.state != "offline"]
+    if not online:
+        return "no worker is online"
+    if cause := too_large(key.need, online):
+        return f"no worker that is online can run it: {cause}"
+    able = [host for host in online if host.capacity.holds(key.need)]
+    if not (able := [host for host in able if host.resumes(key.compat)]):
+        return "no worker that is online has the VMM, accelerator and CPU model of its snapshot"
+    if not (able := [host for host in able if host.allows_cpus(key.cpus)]):
+        return f"no worker that is online has a VMM that gives one guest {key.cpus} CPUs"
+    if not (able := [host for host in able if host.suits(key)]):
+        return "no worker that could run it can give guests a network"
+    if not any(host.state == "ready" for host in able):
+        states = ", ".join(f"{n} {state}" for state, n in sorted(Counter(h.state for h in able).items()))
+        return f"no worker that could run it is taking jobs ({states})"
+    return [host for host in able if host.state == "ready"]
+
+
+def _lack_of_room(need: Room, hosts: Sequence[Host]) -> str:
+    """Names the resources that every host lacks, or else those of which each lacks some."""
+    lacks = [
+        {name for name, wanted, free in zip(Room._fields, need, host.free, strict=True) if wanted > free}
+        for host in hosts
+    ]
+    if not all(lacks):
+        return "waiting for a worker, whose free room goes first to the jobs ahead of it"
+    named = set.intersection(*lacks) or set.union(*lacks)
+    amounts = [_amount(name, getattr(need, name)) for name in Room._fields if name in named]
+    return f"waiting for a worker with {_listed(amounts)} free"

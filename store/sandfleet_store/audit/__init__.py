@@ -1,0 +1,1 @@
+"""The audit trail that is kept in the object store."""

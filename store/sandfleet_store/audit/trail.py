@@ -1,0 +1,129 @@
+"""The audit trail in the object store: JSON Lines, in parts that are written once.
+
+The same events always give the same lines. So two servers that seal at once write parts that overlap and
+agree, and a reader skips what it has seen.
+"""
+
+import json
+import re
+import time
+from collections.abc import AsyncGenerator, Iterable, Mapping
+from contextlib import aclosing, suppress
+from typing import Any, NamedTuple
+
+from sandfleet.errors import NotFound
+from sandfleet.models.audit import AuditHead, canonical, digest
+
+from ..ledger import Ledger
+from ..ledger.connection import moment, ms
+from ..objects import ObjectStore
+
+FORMAT = 1
+_PART = 1000  # events
+_LONGEST_PART = 4 << 20
+_SEAL_AFTER = 300.0
+_WORK = re.compile(r"(?:job|sbx)_([0-9a-f]{11})[0-9a-f]{14}")
+_CLOCK_SKEW_MS = 3_600_000
+
+
+class _Part(NamedTuple):
+    first: int
+    last: int
+    time: int  # of its last event
+    oldest: int  # the birth of the oldest job or sandbox in it, by which readers skip most parts
+    key: str
+    size: int
+
+
+def chain(tenant: str, head: AuditHead, events: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    chained, last = [], head.hash
+    for seq, event in enumerate(events, head.seq + 1):
+        when = moment(event["time"]).isoformat(timespec="milliseconds")
+        line = {**event, "format": FORMAT, "tenant": tenant, "seq": seq, "time": when, "prev": last}
+        last = line["hash"] = digest(line)
+        chained.append(line)
+    return chained
+
+
+def birth(subject: str | None) -> int | None:
+    """The id of a job or sandbox starts with the time at which it was made, by a server's clock."""
+    return int(match[1], 16) if (match := _WORK.fullmatch(subject or "")) else None
+
+
+def _about(subject: str | None, lines: list[bytes]) -> bytes:
+    if subject:
+        needle = canonical({"subject": subject})[1:-1]
+        lines = [line for line in lines if needle in line and json.loads(line)["subject"] == subject]
+    return b"".join(lines)
+
+
+class Trail:
+    def __init__(self, ledger: Ledger, store: ObjectStore) -> None:
+        self._audit, self._accounts, self._store = ledger.audit, ledger.accounts, store
+
+    async def seal_due(self, tenant: str) -> None:
+        """Few events wait a while, so that a quiet tenant does not fill the store with tiny parts."""
+        _, oldest = await self._audit.pending(tenant, 1)
+        if oldest and (
+            oldest[0]["time"] < ms(time.time() - _SEAL_AFTER) or await self._audit.waiting(tenant) >= _PART
+        ):
+            await self.seal(tenant)
+
+    async def seal(self, tenant: str) -> AuditHead:
+        """Store all events so far, and return the head."""
+        waiting = await self._audit.waiting(tenant)
+        head, events = await self._audit.pending(tenant, _PART)
+        goal = head.seq + waiting
+        while events and head.seq < goal:
+            chained, text, count = chain(tenant, head, events), bytearray(), 0
+            while count < len(chained) and len(text) < _LONGEST_PART:
+                text += canonical(chained[count]) + b"\n"
+                count += 1
+            last = events[count - 1]["time"]
+            oldest = min(
+                filter(None, (birth(event.get("subject")) for event in events[:count])), default=last
+            )
+            name = f"{head.seq + 1:016}-{head.seq + count:016}-{last}-{oldest}.jsonl"
+            await self._store.put_bytes(f"audit/{tenant}/{name}", bytes(text))
+            await self._audit.sealed(tenant, head.seq, count, chained[count - 1]["hash"], len(text))
+            head, events = await self._audit.pending(tenant, _PART)
+        return head
+
+    async def read(self, tenant: str, subject: str | None = None) -> AsyncGenerator[bytes, None]:
+        """Whole lines, oldest first."""
+        waiting = await self._audit.waiting(tenant)
+        head, events = await self._audit.pending(tenant, _PART)
+        if len(events) < waiting:  # fewer are chained here, so that reading makes no tiny parts
+            head, events = await self.seal(tenant), []
+        seen, born = 0, birth(subject)
+        for part in await self._parts(tenant):
+            may_have_it = born is None or (part.oldest <= born and part.time >= born - _CLOCK_SKEW_MS)
+            if seen < min(part.last, head.seq) and may_have_it:
+                with suppress(NotFound):  # it has just expired
+                    lines = (await self._store.get_bytes(part.key)).splitlines(keepends=True)
+                    yield _about(
+                        subject, lines[max(seen + 1 - part.first, 0) : max(head.seq + 1 - part.first, 0)]
+                    )
+                    seen = part.last
+        yield _about(subject, [canonical(event) + b"\n" for event in chain(tenant, head, events)])
+
+    async def expire(self, tenant: str, keep: float) -> None:
+        for part in await self._parts(tenant):
+            if part.time >= ms(time.time() - keep):
+                return
+            await self._audit.expired(tenant, part.last + 1)
+            await self._store.delete(part.key)
+
+    async def recount(self, tenant: str) -> None:
+        """Bring the size that counts against the tenant's quota in line with the store."""
+        head, _ = await self._audit.pending(tenant, 1)
+        size = sum(part.size for part in await self._parts(tenant) if part.last <= head.seq)
+        await self._accounts.count_audit(tenant, head.seq, size)
+
+    async def _parts(self, tenant: str) -> list[_Part]:
+        parts = []
+        async with aclosing(self._store.list(f"audit/{tenant}/")) as objects:
+            async for found in objects:
+                first, last, when, oldest = found.key.rpartition("/")[2].removesuffix(".jsonl").split("-")
+                parts.append(_Part(int(first), int(last), int(when), int(oldest), found.key, found.size))
+        return sorted(parts)

@@ -1,0 +1,1 @@
+"""Tenants, with their tokens, quotas, audit trails and history."""

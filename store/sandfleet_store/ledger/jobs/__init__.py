@@ -1,0 +1,1 @@
+"""Jobs and sandboxes as their owners see them, from submit to removal."""

@@ -1,0 +1,29 @@
+"""Verdicts on held work. The first one stands."""
+
+from typing import Literal
+
+from ..connection import Connection, key, ms
+
+Verdict = Literal["approved", "rejected"]
+
+
+class Approvals:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    async def decide(self, id: str, verdict: Verdict, actor: str, note: str) -> str | None:
+        """Return the verdict that stands, or None if it was not held."""
+        reason = f"rejected by {actor}" + (f": {note}" if note else "")
+        asked = {"id": id, "verdict": verdict, "actor": actor, "note": note or None, "reason": reason}
+        return await self._connection.run("decide", **asked) or None
+
+    async def decide_export(
+        self, tenant: str, job: str, verdict: Verdict, actor: str, note: str, keep: float
+    ) -> str:
+        asked = {"id": job, "verdict": verdict, "actor": actor, "note": note or None}
+        return str(await self._connection.run("decide_export", tenant=tenant, keep=ms(keep), **asked))
+
+    async def export(self, job: str) -> str:
+        """For a job whose export a rule holds."""
+        with self._connection.redis() as redis:
+            return str((await redis.get(key("export", job)) or b"held").decode())

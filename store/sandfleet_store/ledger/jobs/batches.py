@@ -1,0 +1,72 @@
+"""Batches: jobs that are counted, limited and cancelled together. `Jobs.submit_all` adds to one."""
+
+import math
+import re
+from collections.abc import Sequence
+
+from sandfleet.errors import NotFound, Pending
+from sandfleet.models.batches import BatchSpec, BatchStatus
+
+from ..accounts.usage import past_quota
+from ..connection import FORMAT, Connection, key, moment, ms, new_id
+
+_ID = re.compile(r"bat_[0-9a-f]{25}")
+# One that has been idle for less may be between two requests of its client, so it is not removed for room.
+_GRACE = 3600.0
+
+
+def _status(fields: dict[str, str]) -> BatchStatus:
+    counts = {name[2:]: int(n) for name, n in fields.items() if name.startswith("n:") and int(n)}
+    return BatchStatus.model_validate(
+        {
+            **fields,
+            "state": fields.get("stop") or ("running" if int(fields["unfinished"]) else "finished"),
+            "total": sum(counts.values()),
+            "counts": counts,
+            "created_at": moment(fields["created"]),
+        }
+    )
+
+
+class Batches:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    async def open(self, tenant: str, spec: BatchSpec) -> tuple[BatchStatus, bool]:
+        """Make a batch, or continue the one of that name. Also returns whether it is new."""
+        new = new_id("bat")
+        reply = await self._connection.run("open_batch", format=FORMAT, id=new, tenant=tenant, **dict(spec))
+        if "refused" in reply:
+            raise past_quota(reply, tenant)
+        if "stopping" in reply:
+            raise Pending(f"batch {reply['id']} is still cancelling {reply['stopping']} jobs; ask again")
+        return await self.get(tenant, reply["id"]), reply["id"] == new
+
+    async def get(self, tenant: str, batch_id: str) -> BatchStatus:
+        if _ID.fullmatch(batch_id) and (found := await self.read(tenant, [batch_id])):
+            return found[batch_id]
+        raise NotFound(f"no batch has the id {batch_id!r:.80}")
+
+    async def read(self, tenant: str, ids: Sequence[str]) -> dict[str, BatchStatus]:
+        with self._connection.redis() as redis:
+            pipeline = redis.pipeline(transaction=False)
+            for batch_id in ids:
+                pipeline.hgetall(key("batch", batch_id))
+            found = await pipeline.execute()
+        decoded = ({name.decode(): value.decode() for name, value in each.items()} for each in found)
+        return {fields["id"]: _status(fields) for fields in decoded if fields.get("tenant") == tenant}
+
+    async def cancel(self, tenant: str, batch_id: str, *, actor: str | None = None) -> None:
+        """`tend` then cancels its jobs."""
+        await self._connection.run("cancel_batch", tenant=tenant, id=batch_id, actor=actor)
+
+    async def tend(self, steps: float = math.inf, batch_id: str | None = None) -> None:
+        """Cancel the jobs of stopped batches, and let in those that a raised cap allows."""
+        while steps > 0 and await self._connection.run("tend_batches", id=batch_id):
+            steps -= 1
+
+    async def collect(self, keep: float, most_items: int, grace: float = _GRACE) -> None:
+        while await self._connection.run(
+            "collect_batches", keep=ms(keep), most_items=most_items, grace=ms(grace)
+        ):
+            pass

@@ -1,0 +1,167 @@
+"""Jobs as their owners see them: submit, read, list, cancel."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from sandfleet.errors import Conflict, InvalidRequest, NotFound, QuotaExceeded, SandfleetError, TooLarge
+from sandfleet.models.batches import MAX_ITEMS
+from sandfleet.models.spec import JobSpec, MachineSpec
+
+from ..accounts.usage import past_quota
+from ..connection import Connection, key, ms
+from .record import Record
+from .submission import Submission, Terms, once_key
+
+# Every pass of the scheduler reads every lane, so one tenant must not be able to make them without bound.
+MAX_LANES = 1000
+_RETRY_AFTER = 2.0
+_AT_ONCE = 100  # jobs in one script, during which Redis serves nobody else
+
+
+class Archived(NamedTuple):
+    """What jobs that leave the ledger have in the object store."""
+
+    list: str  # the object that names them
+    last: int  # when the last of them ended
+    sizes: Mapping[str, int]
+
+
+class Jobs:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    async def enter(self, tenant: str, submission: Submission, terms: Terms) -> Record | str:
+        """Queue a job or a sandbox. Return its record, or the id of the one that this repeats."""
+        [reply] = await self.submit_all(tenant, [submission], terms)
+        if error := refusal(reply, tenant):
+            raise error
+        if "created" not in reply:
+            return str(reply["id"])
+        if not reply["plain"] and (stored := (await self.read(tenant, [reply["id"]])).get(reply["id"])):
+            return stored
+        fields = {"id": reply["id"], "tenant": tenant, "state": "queued", "attempts": "0"}
+        if webhook := getattr(submission.spec, "webhook", None):
+            fields["webhook"] = webhook
+        return Record({**fields, "summary": submission.summary, "created": str(reply["created"])})
+
+    async def submit_all(
+        self, tenant: str, submissions: Sequence[Submission], terms: Terms, batch: str | None = None
+    ) -> list[dict[str, Any]]:
+        """A reply for each, up to the first that is a `refusal`."""
+        replies: list[dict[str, Any]] = []
+        for start in range(0, len(submissions), _AT_ONCE):
+            some = submissions[start : start + _AT_ONCE]
+            replies += await self._connection.run_replicated(
+                terms.replicas,
+                "submit",
+                *(text for each in some for text in (each.text, each.summary)),
+                jobs=[each.arguments(tenant, terms) for each in some],
+                tenant=tenant,
+                batch=batch,
+                max_lanes=MAX_LANES,
+                max_items=MAX_ITEMS,
+                keep_jobs=ms(terms.keep_jobs),
+            )
+            if "refused" in replies[-1]:
+                break
+        return replies
+
+    async def conflict(self, tenant: str, spec: JobSpec) -> SandfleetError | None:
+        """The refusal that its idempotency key would meet."""
+        job, content = await self._remembered(tenant, spec, None)
+        return (
+            refusal({"refused": "conflict", "id": job}, tenant) if job and content != spec.content else None
+        )
+
+    async def repeated_by(self, tenant: str, spec: MachineSpec, request_id: str | None) -> str | None:
+        """The id of the job that a submit of this would repeat."""
+        job, content = await self._remembered(tenant, spec, request_id)
+        return job if content == spec.content else None
+
+    async def _remembered(self, tenant: str, spec: MachineSpec, request_id: str | None) -> tuple[str, str]:
+        if not (once := once_key(spec, request_id)):
+            return "", ""
+        with self._connection.redis() as redis:
+            job, _, content = (await redis.get(key("once", tenant, once)) or b"").decode().partition(" ")
+        return job, content
+
+    async def made_by(self, tenant: str, request_id: str) -> str | None:
+        """The id that an earlier submit with this request id got."""
+        with self._connection.redis() as redis:
+            found = await redis.get(key("once", tenant, "request", request_id))
+        return str(found.decode().split()[0]) if found else None
+
+    async def read(
+        self,
+        tenant: str | None,
+        ids: Sequence[str],
+        *,
+        ended: bool = False,
+        without: Sequence[str] = ("spec",),
+    ) -> dict[str, Record | None]:
+        """The tenant's jobs among `ids`. With `ended`, one that has not ended is None."""
+        found = await self._connection.run("read_jobs", tenant=tenant, ids=ids, ended=ended, without=without)
+        return {job_id: Record(fields) if fields else None for job_id, fields in dict(found).items()}
+
+    async def cancel(
+        self, tenant: str, job_id: str, reason: str = "cancelled on request", *, actor: str | None = None
+    ) -> None:
+        await self._connection.run("cancel", tenant=tenant, id=job_id, reason=reason, actor=actor)
+
+    async def tether(self, job_id: str, holder: str, grace: float | None = None) -> bool:
+        """Hold a job, or let it be cancelled after `grace`. False if it has ended."""
+        return bool(await self._connection.run("tether", id=job_id, holder=holder, grace=grace and ms(grace)))
+
+    async def tail(self, job_id: str, attempt: int, offset: int, stored: int) -> bytes | None:
+        """The live log from `offset`, or None if the stored part has grown past `stored` meanwhile."""
+        with self._connection.redis() as redis:
+            both = redis.pipeline(transaction=True).hget(key("job", job_id), f"log:{attempt}")
+            place, data = await both.getrange(key("tail", job_id, attempt), offset - stored, -1).execute()
+        return bytes(data) if place and int(place.split()[1]) == stored else None
+
+    async def to_archive(self, older_than: float, keep: int, most: int, skip: int = 0) -> list[str]:
+        """Finished jobs, oldest first, that are past their time or beyond the newest `keep`."""
+        with self._connection.redis() as redis:
+            seconds, microseconds = await redis.time()
+            old = await redis.zcount(key("finished"), "-inf", ms(seconds + microseconds / 1e6 - older_than))
+            take = min(max(old, await redis.zcard(key("finished")) - keep), skip + most)
+            found = await redis.zrange(key("finished"), skip, take - 1) if take > skip else []
+        return [job_id.decode() for job_id in found]
+
+    async def forget(self, ids: Sequence[str], archived: Archived | None = None) -> None:
+        await self._connection.run("forget", ids=ids, **(archived._asdict() if archived else {}))
+
+
+def refusal(reply: Mapping[str, Any], tenant: str) -> SandfleetError | None:
+    match reply.get("refused"):
+        case "conflict":
+            return Conflict(f"this idempotency key belongs to job {reply['id']}, whose content is different")
+        case "upload":
+            return InvalidRequest(
+                f"there is no upload {reply['sha256']}; send it to PUT /v1/uploads/{{sha256}}"
+            )
+        case "template":
+            return InvalidRequest(f"the template {reply['ref']} has just been removed")
+        case "max_stored" | "max_ledger":
+            return past_quota(reply, tenant)
+        case "queued" if not reply["quota"]:  # no wait would help
+            return TooLarge(f"tenant {tenant} may queue no jobs, as its `max_queued` is 0; ask an operator")
+        case "queued":
+            return QuotaExceeded(
+                f"tenant {tenant} has {reply['count']} queued jobs, which is all that its quota allows "
+                "(`max_queued`); wait for some to start, or cancel some",
+                retry_after=_RETRY_AFTER,
+            )
+        case "lanes":
+            return QuotaExceeded(
+                f"tenant {tenant} has {MAX_LANES} combinations of priority, template and size queued, "
+                "which is the limit",
+                retry_after=_RETRY_AFTER,
+            )
+        case "no_batch":
+            return NotFound(f"no batch has the id {reply['batch']!r:.80}")
+        case "stopped":
+            return Conflict(f"batch {reply['batch']} takes no more jobs: {reply['reason']}")
+        case "full":
+            return TooLarge(f"batch {reply['batch']} has {MAX_ITEMS:,} items, which is the limit")
+    return None

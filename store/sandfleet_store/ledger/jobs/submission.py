@@ -1,0 +1,136 @@
+"""A job or a sandbox on its way into the ledger."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from sandfleet.models.sandboxes import SandboxSpec
+from sandfleet.models.spec import JobSpec, MachineSpec
+from sandfleet.models.templates import BuildSpec
+
+from ...policy import Grant
+from ..accounts.audit import details
+from ..connection import FORMAT, ms, new_id
+from ..scheduling.view import LaneKey
+
+_REQUEST_MEMORY = 15 * 60.0
+_SANDBOX_FAULTS = 2  # further tries to start or resume one
+_SHOWN = {"command", "priority", "cpus", "memory", "disk", "labels", "idle_timeout"}
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What the operator's settings add to a submit."""
+
+    backoff: float = 1.0
+    idempotency_window: float = 7 * 86400.0
+    replicas: int | None = 0
+    keep_snapshots: float = 7 * 86400.0
+    keep_jobs: float = 30 * 86400.0
+    keep_sandboxes: float = 30 * 86400.0
+
+
+@dataclass(frozen=True)
+class Source:
+    """What `from` stands for: a snapshot, a job that may yet leave one, or a job and the one it left."""
+
+    snapshot: str | None = None
+    parent: str | None = None
+    parent_state: str | None = None  # once it has ended, since its record may have left the ledger
+    parent_after: str | None = None
+
+
+@dataclass(frozen=True)
+class Admission:
+    """Who asked, and what the tenant's policy made of it."""
+
+    actor: str | None = None
+    grant: Grant = field(default_factory=Grant)
+    held: str | None = None  # why it waits for an approval
+    export: str | None = None  # why its artifacts will
+    noted: Mapping[str, Any] = field(default_factory=dict)  # for the audit trail
+
+
+def _particulars(spec: MachineSpec, terms: Terms) -> dict[str, Any]:
+    if isinstance(spec, SandboxSpec):
+        own = {"sandbox": 1, "retries": 0, "max_faults": _SANDBOX_FAULTS}
+        own["lifetime" if spec.lifetime else "keep_unused"] = ms(spec.lifetime or terms.keep_sandboxes)
+        return {"id": new_id("sbx"), "uploads": [], "lifetime": ms(terms.keep_sandboxes), **own}
+    assert isinstance(spec, JobSpec)
+    own = spec.model_dump(include={"retries", "max_faults", "webhook", "after", "when"})
+    return {
+        "id": new_id("job"),
+        "uploads": spec.uploads,
+        "builds": 1 if isinstance(spec, BuildSpec) else None,
+        **own,
+    }
+
+
+def once_key(spec: MachineSpec, request_id: str | None) -> str | None:
+    if isinstance(spec, JobSpec) and spec.idempotency_key:
+        return f"key:{spec.idempotency_key}"
+    return request_id and f"request:{request_id}"
+
+
+@dataclass(frozen=True)
+class Submission:
+    spec: MachineSpec
+    template: str  # pinned
+    source: Source = field(default_factory=Source)
+    admission: Admission = field(default_factory=Admission)
+    versions: Mapping[str, str] | None = None  # of its tenant's templates: ids by NAME@VERSION
+    given: MachineSpec | None = None  # before it inherited anything
+    request_id: str | None = None
+    traceparent: str | None = None
+    occurrence: int | None = None  # tells it from the equal jobs of its batch
+    input_versions: Sequence[str | None] = ()  # of its `s3://` inputs; None where that is not known
+
+    @property
+    def text(self) -> str:
+        """The spec as it is stored. During an upgrade, older workers refuse a field that they do not know."""
+        return self.spec.model_dump_json(exclude=None if getattr(self.spec, "when", None) else {"when"})
+
+    @cached_property
+    def summary(self) -> str:
+        """The part of it that listings show."""
+        shown = self.spec.model_dump(include=_SHOWN)
+        return json.dumps({**shown, "template": self.template, "traceparent": self.traceparent})
+
+    def arguments(self, tenant: str, terms: Terms) -> dict[str, Any]:
+        """For the script `submit`."""
+        spec, admission, content = self.spec, self.admission, (self.given or self.spec).content
+        once, particulars, grant = once_key(spec, self.request_id), _particulars(spec, terms), admission.grant
+        if admission.export:
+            grant = grant.model_copy(update={"held_by": particulars["id"]})
+        shape = spec.cpus, spec.memory, spec.disk
+        arguments = {
+            "format": FORMAT,
+            **particulars,
+            "actor": admission.actor,
+            "grant": grant.model_dump_json(exclude_defaults=True),
+            "versions": json.dumps(self.versions) if self.versions else None,
+            "held": admission.held,
+            "export": admission.export,
+            "noted": details(admission.noted),
+            **vars(self.source),
+            "lane": LaneKey(
+                spec.priority, tenant, self.template, *shape, network=bool(spec.network)
+            ).encode(),
+            **dict(zip(("cpus", "memory", "disk"), shape, strict=True)),
+            "disk_only": 1 if spec.disk_only else None,
+            "keep": ms(terms.keep_snapshots),
+            "backoff": ms(terms.backoff),
+            "once": once,
+            "content": content,
+            "remember": ms(terms.idempotency_window if once and once.startswith("key:") else _REQUEST_MEMORY),
+            "item": None if self.occurrence is None else self._item(content),
+            "unchecked": None in self.input_versions or None,
+        }
+        return {name: value for name, value in arguments.items() if value is not None}
+
+    def _item(self, content: str) -> str:
+        facts = " ".join(map(str, (content, self.template, self.occurrence, *self.input_versions)))
+        return hashlib.sha256(facts.encode()).hexdigest()[:24]

@@ -1,0 +1,34 @@
+"""The outbox of webhooks. A job enters it in the same step as its final state, so none is lost."""
+
+from collections.abc import Sequence
+
+from ..connection import Connection, key, ms
+
+MOST_OUT = 200  # of one tenant, with workers at a time
+
+
+class Webhooks:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    async def take(self, settle_within: float) -> list[tuple[str, str]]:
+        """The tenant and job of each webhook that is due."""
+        taken = await self._connection.run("take_webhooks", settle_within=ms(settle_within), each=MOST_OUT)
+        return [(tenant, job) for tenant, job in (webhook.split(":") for webhook in taken)]
+
+    async def pending(self, tenant: str, job: str) -> bool:
+        with self._connection.redis() as redis:
+            return await redis.zscore(key("webhooks"), f"{tenant}:{job}") is not None
+
+    async def count(self) -> int:
+        with self._connection.redis() as redis:
+            return int(await redis.zcard(key("webhooks")))
+
+    async def settle(
+        self, tenant: str, job: str, *, failure: str | None, pauses: Sequence[float]
+    ) -> str | None:
+        """The Nth failure is followed by a try `pauses[N - 1]` later, if there is such a pause."""
+        outcome: str | None = await self._connection.run(
+            "settle_webhook", tenant=tenant, id=job, failure=failure, pauses=[ms(pause) for pause in pauses]
+        )
+        return outcome

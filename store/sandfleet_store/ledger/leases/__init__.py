@@ -1,0 +1,1 @@
+"""Workers, their leases, and the attempts that run under them."""

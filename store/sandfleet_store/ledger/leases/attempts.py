@@ -1,0 +1,169 @@
+"""A worker's side of a job. Every write carries the attempt's token, and fails once that is not current."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from sandfleet.models.fleet import TenantRules
+from sandfleet.models.policy import Policy
+from sandfleet.models.sandboxes import SandboxSpec
+from sandfleet.models.spec import JobSpec, MachineSpec
+from sandfleet.models.templates import BuildSpec
+
+from ..accounts.tenants import read_rules
+from ..connection import Connection
+from ..jobs.record import attempt_prefix
+
+FAULT = "fault"
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The snapshot that an attempt's VM starts from."""
+
+    manifest: str
+    own: bool  # this very job or sandbox going on, and not a copy of another
+    disk_only: bool
+
+
+class HeldVersion(NamedTuple):
+    """A version of one of its tenant's templates."""
+
+    id: str
+    document: str
+
+
+Spec = TypeVar("Spec", bound=MachineSpec, covariant=True)
+
+
+@dataclass(frozen=True)
+class Claim(Generic[Spec]):
+    job: str
+    attempt: int
+    token: str
+    tenant: str
+    spec: Spec
+    template: str  # pinned
+    traceparent: str | None
+    uploads: dict[str, str]  # object keys by SHA-256
+    waited: float
+    origin: Origin | None = None
+    last_try: bool = True  # a non-zero exit will not be retried
+    first_token: str | None = None  # of the claim that began the attempt, which names its objects
+    log_size: int = 0  # stored before a suspension
+    policy: Policy = field(default_factory=Policy)  # the tenant's, as it is now
+    templates: Mapping[str, HeldVersion] = field(default_factory=dict)  # by NAME@VERSION
+    rules: TenantRules = field(default_factory=TenantRules)  # the tenant's, as they are now
+
+    @property
+    def prefix(self) -> str:
+        return attempt_prefix(self.tenant, self.job, self.attempt, self.first_token or self.token)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    state: str  # a final state, or FAULT
+    reason: str | None = None
+    exit_code: int | None = None
+    lasting: bool = False  # a fault that this host would repeat, such as a full disk
+    anywhere: bool = False  # a fault that is not this host's, such as a damaged snapshot
+    by_tenant: bool = False  # a fault that a tenant may have caused, though a broken host can too
+    returned: bool = False  # a fault that costs the job nothing: its worker stopped before it had begun
+
+
+@dataclass(frozen=True)
+class Report:
+    """What an attempt leaves besides its outcome."""
+
+    result: Mapping[str, Any]  # fields of a JobStatus
+    log_size: int = 0
+    counts: Mapping[str, int] = field(default_factory=dict)
+    version: Mapping[str, str] | None = None  # a build's: `name`, `document` and `details`
+
+
+class Attempts:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    async def claim(
+        self, job: str, attempt: int, lease: str, token: str, replicas: int | None = 0
+    ) -> Claim[Any] | None:
+        """None for a delivery that is stale or doubled."""
+        asking = {"id": job, "attempt": attempt, "lease": lease, "token": token}
+        found = await self._connection.run("claim", **asking)
+        if found and replicas != 0 and json.loads(found["spec"]).get("max_faults") == 0:
+            # A failover that lost this claim would start the job a second time.
+            found = await self._connection.run_replicated(replicas, "claim", **asking)
+        if found is None:
+            return None
+        summary = json.loads(found["summary"])
+        first_token, log_size = (found["log"] or f"{token} 0").split()
+        rules = read_rules(found["rules"])
+        kind = SandboxSpec if "sandbox" in found else BuildSpec if found["builds"] else JobSpec
+        return Claim(
+            job,
+            attempt,
+            token,
+            tenant=found["tenant"],
+            spec=kind.model_validate_json(found["spec"]),
+            template=summary["template"],
+            traceparent=summary["traceparent"],
+            uploads=dict(json.loads(found["uploads"])),
+            waited=max(found["waited"], 0) / 1000,
+            origin=Origin(**found["origin"]) if "origin" in found else None,
+            last_try=found["last_try"],
+            first_token=first_token,
+            log_size=int(log_size),
+            policy=rules.policy,
+            rules=rules,
+            templates={ref: HeldVersion(*held) for ref, held in dict(found["templates"]).items()},
+        )
+
+    async def append_log(self, job: str, token: str, stored: int, offset: int, data: bytes) -> int | None:
+        """Return the length of the tail that follows `stored` bytes, or None if the attempt is over."""
+        length: int | None = await self._connection.run(
+            "append_log", data, id=job, token=token, stored=stored, offset=offset
+        )
+        return length
+
+    async def free_room(self, job: str, token: str) -> None:
+        """Its VM is saved and gone, though the snapshot is not stored yet."""
+        await self._connection.run("free_room", id=job, token=token)
+
+    async def offer(self, job: str, token: str) -> None:
+        """It may be frozen for a more urgent job."""
+        await self._connection.run("offer", id=job, token=token)
+
+    async def spare(self, job: str, token: str) -> None:
+        """It can be frozen no longer."""
+        await self._connection.run("spare", id=job, token=token)
+
+    async def suspend(self, job: str, token: str, report: Report) -> bool:
+        """Queue it to go on from the snapshot just published."""
+        result = json.dumps(report.result)
+        return bool(
+            await self._connection.run("suspend", result, id=job, token=token, stored=report.log_size)
+        )
+
+    async def commit(self, job: str, token: str, outcome: Outcome, report: Report | None = None) -> bool:
+        """False if the attempt is over already, perhaps by an earlier try of this call."""
+        return bool(
+            await self._connection.run(
+                "commit",
+                json.dumps(report.result) if report else "",
+                id=job,
+                token=token,
+                outcome=outcome.state,
+                # A reason may quote a guest, whose text can be of any length and need not be UTF-8.
+                reason=outcome.reason and outcome.reason[:2000].encode(errors="replace").decode(),
+                exit_code=outcome.exit_code,
+                lasting=outcome.lasting,
+                anywhere=outcome.anywhere,
+                by_tenant=outcome.by_tenant,
+                returned=outcome.returned,
+                stored=report.log_size if report else 0,
+                version=report and report.version,
+                counts=report.counts if report else {},
+            )
+        )

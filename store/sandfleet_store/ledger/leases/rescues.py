@@ -1,0 +1,64 @@
+"""The disks of sandboxes whose VM ended unasked, as their worker hands them in."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, Self
+
+from ..connection import FORMAT, Connection, new_id
+from ..jobs.record import Record
+
+Verdict = Literal["store", "wait", "unknown", "done"]
+
+
+@dataclass(frozen=True)
+class Run:
+    """One run of a sandbox. Its worker keeps this beside the disk, since Redis may lose what it knew."""
+
+    sandbox: str
+    token: str
+    tenant: str
+    worker: str
+    previous: str  # the token of the last run that was live before it
+    lane: str
+    grant: str
+    keep: int  # milliseconds, if its disk becomes a snapshot of its own
+    snapshot: str  # the id that its disk would get, so that a repeat stores no second
+
+    @classmethod
+    def of(cls, record: Record, token: str) -> Self:
+        """From the sandbox's record just before the run goes live."""
+        fields = record.fields
+        known = fields["worker"], fields.get("last_run", ""), fields["lane"], fields.get("grant", "{}")
+        return cls(record.id, token, record.tenant, *known, int(fields["keep"]), new_id("snap"))
+
+
+class Rescues:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    async def report(self, run: Run, *, was_live: bool, stored: bool = False) -> Verdict:
+        """Say that the disk is here, or once it is published, that it is `stored`."""
+        verdict: Verdict = await self._connection.run(
+            "rescue_sandbox",
+            id=run.sandbox,
+            token=run.token,
+            previous=run.previous,
+            was_live=was_live,
+            keep=run.keep,
+            snapshot=run.snapshot if stored else None,
+        )
+        return verdict
+
+    async def publish(
+        self, run: Run, manifest: str, parts: Sequence[str], compat: str, platform: str
+    ) -> None:
+        """`compat` is empty for a disk without memory. If a part was collected, `report` says so."""
+        origin = {"id": run.sandbox, "tenant": run.tenant, "worker": run.worker, "lane": run.lane}
+        await self._connection.run(
+            "publish_snapshot",
+            format=FORMAT,
+            snapshot=run.snapshot,
+            manifest=manifest,
+            parts=sorted(set(parts)),
+            rescue=origin | {"grant": run.grant, "compat": compat, "platform": platform},
+        )

@@ -1,0 +1,97 @@
+"""Workers and their leases."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..connection import Connection, key, ms
+from ..scheduling.view import Room
+
+
+@dataclass(frozen=True)
+class Offer:
+    """Who a worker is, and what it can run."""
+
+    name: str
+    home: str  # identifies its state folder
+    process: str  # identifies this run of it
+    capacity: Room
+    vmm: str
+    vmm_version: str
+    accel: str
+    lease_time: float
+    quarantine_after: int
+    quarantine_time: float
+    address: str = ""  # at which servers reach its sandboxes
+    compat: str = ""  # equal on workers that can resume each other's snapshots
+    platform: str = ""  # the same, for people
+    network: bool = False  # its guests have a NIC
+    jail: tuple[str, ...] = ()  # the layers that confine its VMMs
+    max_cpus: int = 255  # of one guest
+
+
+class Owned(NamedTuple):
+    job: str
+    cancel: bool
+    preempt: bool = False
+
+
+class Renewal(NamedTuple):
+    attempts: dict[str, Owned]  # by token
+    draining: bool
+
+
+class Workers:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    async def register(self, offer: Offer, lease: str) -> bool:
+        """False while another worker holds the name."""
+        fields = {
+            **vars(offer),
+            "lease_time": ms(offer.lease_time),
+            "quarantine_time": ms(offer.quarantine_time),
+            "network": int(offer.network),
+            "jail": ",".join(offer.jail),
+        }
+        del fields["capacity"]
+        return bool(await self._connection.run("register", **fields, **offer.capacity._asdict(), lease=lease))
+
+    async def renew(
+        self,
+        name: str,
+        lease: str,
+        *,
+        consuming: bool = True,
+        draining: bool = False,
+        warm: Mapping[str, int] | None = None,
+        bases: Sequence[str] = (),
+    ) -> Renewal | None:
+        """None once the lease is lost."""
+        stock = json.dumps({"warm": warm or {}, "bases": bases})
+        found = await self._connection.run(
+            "renew", name=name, lease=lease, consuming=consuming, draining=draining, stock=stock
+        )
+        if found is None:
+            return None
+        owned = {
+            token: Owned(job["id"], job["cancel"], job["preempt"]) for token, job in found["attempts"].items()
+        }
+        return Renewal(owned, found["draining"])
+
+    async def assigned(self, name: str) -> list[str]:
+        """The ids of the jobs and sandboxes that it has."""
+        with self._connection.redis() as redis:
+            return [found.decode() for found in await redis.smembers(key("assigned", name))]
+
+    async def resign(self, name: str, lease: str) -> None:
+        await self._connection.run("resign", name=name, lease=lease)
+
+    async def drain(self, name: str, *, draining: bool) -> bool:
+        """False if no such worker is online."""
+        return bool(await self._connection.run("drain", name=name, draining=draining))
+
+    async def expire(self, gap: float) -> list[str]:
+        """Call this regularly: a pause longer than `gap` between calls counts as an outage of Redis."""
+        return list(await self._connection.run("expire", gap=ms(gap)))

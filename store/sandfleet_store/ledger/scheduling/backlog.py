@@ -1,0 +1,81 @@
+"""The scheduler's side of the ledger."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..connection import Connection, key, ms
+from ..jobs.record import Record
+from .mirror import Mirror
+from .view import View
+
+DELIVERIES = 3
+
+
+class Choice(NamedTuple):
+    """A job for a worker, and where that leaves the turns of fair share."""
+
+    job: str
+    worker: str
+    turn: float = 0.0
+    floor: float = 0.0
+
+
+class Assignment(NamedTuple):
+    job: str
+    attempt: int
+    worker: str
+
+
+class Backlog:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    async def view(self, depth: int = 0) -> View:
+        """With a `depth`, lanes come with up to that many jobs each."""
+        return View.read(await self._connection.run("view", depth=depth))
+
+    def mirror(self, depth: int) -> Mirror:
+        """For one who needs the view after every change."""
+        return Mirror(self._connection, depth)
+
+    async def assign(self, choices: Sequence[Choice], claim_within: float) -> list[Assignment]:
+        """Bind the choices in order, up to the first that no longer holds."""
+        attempts = await self._connection.run(
+            "assign", choices=[choice._asdict() for choice in choices], claim_within=ms(claim_within)
+        )
+        answered = zip(choices, attempts, strict=False)
+        return [Assignment(c.job, attempt, c.worker) for c, attempt in answered if attempt]
+
+    async def redeliver(self, claim_within: float) -> list[Assignment]:
+        found = await self._connection.run("redeliver", tries=DELIVERIES, claim_within=ms(claim_within))
+        return [Assignment(**assignment) for assignment in found]
+
+    async def preempt(self, jobs: Sequence[str]) -> None:
+        await self._connection.run("preempt", ids=jobs)
+
+    async def release_dependants(self) -> None:
+        while await self._connection.run("release_dependants"):
+            pass
+
+    async def end_stranded(self, grace: float) -> None:
+        await self._connection.run("end_stranded", grace=ms(grace))
+
+    async def end_backoff(self) -> None:
+        await self._connection.run("end_backoff")
+
+    async def changed(self, timeout: float) -> None:
+        """Wait for a change that may let a job be placed."""
+        with self._connection.redis() as redis:
+            await redis.blpop([key("wake")], max(round(timeout, 3), 0.01))
+
+    async def place_in_lane(self, record: Record) -> int:
+        with self._connection.redis() as redis:
+            return int(await redis.zrank(key("lane", record.fields["lane"]), record.id) or 0)
+
+    async def counts(self) -> dict[str, int]:
+        """The fleet's counters, for metrics."""
+        return {name: int(value) for name, value in (await self._connection.hash("counts")).items()}
+
+    async def oldest(self) -> dict[int, float]:
+        """By priority, the seconds that its oldest queued job has waited."""
+        return {int(level): waited / 1000 for level, waited in (await self._connection.run("oldest")).items()}

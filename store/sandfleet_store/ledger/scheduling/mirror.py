@@ -1,0 +1,61 @@
+"""A scheduler's copy of the view, which it keeps up to date by reading only what has changed."""
+
+import time
+from dataclasses import replace
+
+from ..connection import Connection
+from .view import Host, Lane, LaneKey, Share, View
+
+_READ_PER_SECOND = 100  # hosts and lanes, by whole reads
+_LONGEST_TRUST = 30.0
+
+
+class Mirror:
+    """Each script marks the workers, tenants and lanes that it changes.
+
+    Nothing marks what time changes, or a tenant's new rules. So now and then all is read again, and until
+    then `assign` refuses a choice that no longer holds.
+    """
+
+    def __init__(self, connection: Connection, depth: int) -> None:
+        self._connection, self._depth = connection, depth
+        self._hosts: dict[str, Host] = {}
+        self._lanes: dict[LaneKey, Lane] = {}
+        self._shares: dict[str, Share] = {}
+        self._stamp = 0
+        self._top = 0  # the highest priority of any lane
+        self._trusted_until = 0.0
+
+    def distrust(self) -> None:
+        """Read all of it next time."""
+        self._trusted_until = 0.0
+
+    async def view(self) -> View:
+        """Its shares change with the next call."""
+        since = self._stamp if time.monotonic() < self._trusted_until else None
+        reply = await self._connection.run("view", depth=self._depth, since=since, top=self._top)
+        news = View.read(reply)
+        if reply["whole"]:
+            self._hosts, self._lanes, self._shares, self._top = {}, {}, {}, 0
+            size = len(news.hosts) + len(news.lanes)
+            self._trusted_until = time.monotonic() + min(max(size / _READ_PER_SECOND, 1), _LONGEST_TRUST)
+        self._stamp = reply["stamp"]
+        self._take_in(news)
+        return replace(
+            news,
+            hosts=list(self._hosts.values()),
+            lanes=list(self._lanes.values()),
+            shares=self._shares,
+            preemptible=[job for job in news.preemptible if job.key.priority < self._top],
+        )
+
+    def _take_in(self, news: View) -> None:
+        self._shares |= news.shares
+        self._hosts |= {host.name: host for host in news.hosts}
+        for lane in news.lanes:
+            if lane.length:
+                self._lanes[lane.key], self._top = lane, max(self._top, lane.key.priority)
+            else:
+                self._lanes.pop(lane.key, None)
+        if any(not lane.length and lane.key.priority == self._top for lane in news.lanes):
+            self._top = max((key.priority for key in self._lanes), default=0)

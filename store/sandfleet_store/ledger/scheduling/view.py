@@ -1,0 +1,246 @@
+"""The fleet at one instant, as plain data for the scheduler's decisions."""
+
+import json
+import operator
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple, Self
+
+from sandfleet.models.fleet import Resources, WorkerStatus
+
+from ..connection import moment
+
+
+class Room(NamedTuple):
+    """An amount of each resource that placement counts. Sizes are MiB."""
+
+    slots: int = 0
+    cpus: int = 0
+    memory: int = 0
+    disk: int = 0
+
+    @classmethod
+    def read(cls, fields: dict[str, str], prefix: str = "") -> Self:
+        return cls(*(int(fields.get(prefix + name, 0)) for name in cls._fields))
+
+    def plus(self, other: "Room") -> "Room":
+        return Room(*map(operator.add, self, other))
+
+    def minus(self, other: "Room") -> "Room":
+        return Room(*map(operator.sub, self, other))
+
+    def holds(self, need: "Room") -> bool:
+        return (
+            self.slots >= need.slots
+            and self.cpus >= need.cpus
+            and self.memory >= need.memory
+            and self.disk >= need.disk
+        )
+
+    def report(self) -> Resources:
+        return Resources(**self._asdict())
+
+
+def machine_kind(template: str, cpus: int, memory: int, disk: int, tenant: str = "") -> str:
+    """Names the VMs that can stand in for each other: those of one base snapshot, which may be a tenant's."""
+    return f"{tenant and f'{tenant}:'}{template}/{cpus}/{memory}/{disk}"
+
+
+class LaneKey(NamedTuple):
+    priority: int
+    tenant: str
+    template: str
+    cpus: int
+    memory: int
+    disk: int
+    compat: str = ""  # of the workers that can resume its snapshot; empty where any worker will do
+    network: bool = False
+
+    def encode(self) -> str:
+        return json.dumps(self, separators=(",", ":"))
+
+    @classmethod
+    def decode(cls, text: str) -> Self:
+        return cls(*json.loads(text))
+
+    @property
+    def need(self) -> Room:
+        return Room(1, self.cpus, self.memory, self.disk)
+
+    @property
+    def kind(self) -> str:
+        return machine_kind(self.template, self.cpus, self.memory, self.disk)
+
+
+@lru_cache(1024)
+def _kinds(key: LaneKey) -> tuple[str, str]:
+    """Placement asks for each host that fits."""
+    return machine_kind(key.template, key.cpus, key.memory, key.disk, key.tenant), key.kind
+
+
+class Head(NamedTuple):
+    """A job at the front of a lane."""
+
+    id: str
+    seq: int
+    waited: float  # when its lane was read
+    avoid: str | None = None  # the worker on which it last met a fault
+    prefer: str | None = None  # the worker that made its snapshot
+
+
+class Preemptible(NamedTuple):
+    """A running job that may be frozen."""
+
+    id: str
+    key: LaneKey
+    worker: str
+    ran: float  # seconds since it last started or resumed
+    suspensions: int = 0
+    asked: bool = False  # its worker has been told to freeze it
+
+
+@dataclass(frozen=True)
+class Lane:
+    key: LaneKey
+    length: int
+    heads: list[Head]
+    read_at: int = 0
+
+
+@dataclass(frozen=True)
+class Share:
+    """A tenant's claim on the fleet."""
+
+    weight: int = 1
+    used: Room = field(default_factory=Room)
+    max_cpus: int | None = None
+    max_memory: int | None = None
+    turn: float = 0.0
+
+    @classmethod
+    def read(cls, fields: dict[str, str]) -> Self:
+        rules = json.loads(fields["rules"])
+        used, turn = Room.read(fields, "used_"), float(fields.get("turn", 0))
+        return cls(rules["weight"], used, rules["max_cpus"], rules["max_memory"], turn)
+
+    def has_room(self, cpus: int, memory: int) -> bool:
+        """For a job of that size, beside those that run."""
+        return (self.max_cpus is None or self.used.cpus + cpus <= self.max_cpus) and (
+            self.max_memory is None or self.used.memory + memory <= self.max_memory
+        )
+
+    def allows(self, total: Room) -> bool:
+        return (self.max_cpus is None or total.cpus <= self.max_cpus) and (
+            self.max_memory is None or total.memory <= self.max_memory
+        )
+
+
+@dataclass(frozen=True)
+class Host:
+    name: str
+    capacity: Room
+    used: Room = field(default_factory=Room)
+    state: str = "ready"
+    warm: dict[str, int] = field(default_factory=dict)  # pooled VMs by kind
+    bases: frozenset[str] = frozenset()  # the kinds whose snapshot it has
+    fields: dict[str, str] = field(default_factory=dict, repr=False)
+    network: bool = False  # its guests have a NIC
+
+    @classmethod
+    def read(cls, fields: dict[str, str], now: int) -> Self:
+        stock = json.loads(fields["stock"])
+        return cls(
+            fields["name"],
+            Room.read(fields),
+            Room.read(fields, "used_"),
+            _state(fields, now),
+            stock.get("warm", {}),
+            frozenset(stock.get("bases", ())),
+            fields,
+            fields.get("network") == "1",
+        )
+
+    @cached_property
+    def free(self) -> Room:
+        return self.capacity.minus(self.used)
+
+    def kind_of(self, key: LaneKey) -> str:
+        """Of the VMs that would serve this lane here."""
+        own, shared = _kinds(key)
+        return own if own in self.bases else shared
+
+    def resumes(self, compat: str) -> bool:
+        return not compat or compat == self.fields.get("compat")
+
+    def allows_cpus(self, cpus: int) -> bool:
+        return cpus <= int(self.fields.get("max_cpus", cpus))
+
+    def suits(self, key: LaneKey) -> bool:
+        return self.resumes(key.compat) and self.allows_cpus(key.cpus) and (self.network or not key.network)
+
+    def report(self) -> WorkerStatus:
+        warm = Counter[str]()
+        for kind, count in self.warm.items():
+            warm[kind.rpartition(":")[2]] += count
+        return WorkerStatus.model_validate(
+            {
+                **{
+                    name: self.fields.get(name)
+                    for name in ("name", "vmm", "vmm_version", "accel", "last_fault")
+                },
+                "state": self.state,
+                "network": self.network,
+                "jail": [layer for layer in self.fields.get("jail", "").split(",") if layer],
+                "capacity": self.capacity.report(),
+                "used": self.used.report(),
+                "warm": warm if self.state != "offline" else {},
+                "seen_at": moment(self.fields["seen"]),
+            }
+        )
+
+
+def _state(fields: dict[str, str], now: int) -> str:
+    if "lease" not in fields or int(fields["seen"]) + int(fields["lease_time"]) <= now:
+        return "offline"
+    if "draining" in fields:
+        return "draining"
+    if int(fields.get("quarantined", 0)) > now:
+        return "quarantined"
+    return "ready" if fields["consuming"] == "1" else "stalled"
+
+
+@dataclass(frozen=True)
+class View:
+    hosts: list[Host]
+    lanes: list[Lane]
+    shares: dict[str, Share]  # of the tenants that have lanes
+    floor: float = 0.0  # the turn of the tenant served last
+    now: int = 0
+    preemptible: list[Preemptible] = field(default_factory=list)  # less urgent than some queued job
+    shared: bool = False  # the fleet has more than one tenant
+
+    @classmethod
+    def read(cls, reply: dict[str, Any]) -> Self:
+        now = reply["now"]
+        return cls(
+            hosts=[Host.read(fields, now) for _, fields in sorted(reply["workers"].items()) if fields],
+            lanes=[
+                Lane(LaneKey.decode(text), lane["length"], [_head(now, *head) for head in lane["heads"]], now)
+                for text, lane in reply["lanes"].items()
+            ],
+            shares={name: Share.read(fields) for name, fields in reply["tenants"].items()},
+            floor=reply["floor"],
+            now=now,
+            shared=reply["shared"],
+            preemptible=[
+                Preemptible(
+                    job, LaneKey.decode(lane), worker, (now - int(since)) / 1000, int(times or 0), bool(asked)
+                )
+                for job, lane, worker, since, times, asked in reply["preemptible"]
+            ],
+        )
+
+
+def _head(now: int, job_id: str, seq: str, queued: str, avoid: str | None, prefer: str | None) -> Head:
+    return Head(job_id, int(seq), (now - int(queued)) / 1000, avoid or None, prefer or None)

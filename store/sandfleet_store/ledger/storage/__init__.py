@@ -1,0 +1,1 @@
+"""Which objects hold snapshots, templates and uploads, and what still needs them."""

@@ -1,0 +1,133 @@
+"""Snapshots, and the parts in the object store that they share."""
+
+import secrets
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from sandfleet.errors import NotFound
+from sandfleet.models.sandboxes import Snapshot
+from sandfleet.models.units import MIB, format_size
+
+from ..accounts.tenants import Tenant
+from ..connection import FORMAT, Connection, key, moment, ms, new_id
+from ..scheduling.view import LaneKey
+
+_COMPLETE_WITHIN = 86400.0
+
+
+@dataclass(frozen=True)
+class SnapshotRecord:
+    fields: dict[str, str]
+
+    @property
+    def shape(self) -> LaneKey:
+        return LaneKey.decode(self.fields["lane"])
+
+    @property
+    def expired(self) -> bool:
+        return int(self.fields["expires"]) <= ms(time.time())
+
+    @property
+    def visible(self) -> bool:
+        return "hidden" not in self.fields and (not self.expired or int(self.fields["holds"]) > 0)
+
+    def report(self) -> Snapshot:
+        fields = self.fields
+        return Snapshot.model_validate(
+            {
+                **self.shape._asdict(),
+                **{name: fields[name] for name in ("id", "tenant", "source", "size", "platform")},
+                "disk_only": "disk_only" in fields,
+                "in_use": int(fields["holds"]) > 0,
+                "created_at": moment(fields["created"]),
+                "expires_at": None if self.expired else moment(fields["expires"]),
+            }
+        )
+
+
+class Snapshots:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    @staticmethod
+    def new_id() -> str:
+        return new_id("snap")
+
+    async def publish(self, job: str, token: str, snapshot: str, manifest: str, parts: Sequence[str]) -> str:
+        """Return `published`, `fenced`, or `missing` where a part has to be uploaded again."""
+        return str(
+            await self._connection.run(
+                "publish_snapshot",
+                format=FORMAT,
+                id=job,
+                token=token,
+                snapshot=snapshot,
+                manifest=manifest,
+                parts=sorted(set(parts)),
+            )
+        )
+
+    async def use_suspension(self, job: str, token: str, replicas: int | None = 0) -> bool:
+        """Call before a suspended job's VM runs on. False if the attempt is over."""
+        return bool(await self._connection.run_replicated(replicas, "use_suspension", id=job, token=token))
+
+    async def find(self, snapshot: str) -> SnapshotRecord | None:
+        """Whoever it belongs to, and even if it is hidden."""
+        fields = await self._connection.hash("snapshot", snapshot)
+        return SnapshotRecord(fields) if fields else None
+
+    async def get(self, tenant: str, snapshot: str) -> SnapshotRecord:
+        found = await self.find(snapshot)
+        if not (found and found.visible and found.fields["tenant"] == tenant):
+            raise NotFound(f"no snapshot has the id {snapshot!r:.80}; it may have expired or been removed")
+        return found
+
+    async def count(self, tenant: str) -> int:
+        with self._connection.redis() as redis:
+            return int(await redis.zcard(key("snapshots", tenant)))
+
+    async def over_quota(self, tenant: Tenant) -> str | None:
+        rules = tenant.rules
+        if await self.count(tenant.name) >= rules.max_snapshots:
+            return f"tenant {tenant.name} has all the {rules.max_snapshots} snapshots of its quota"
+        if rules.max_snapshot_size is not None and tenant.snapshot_bytes >= rules.max_snapshot_size * MIB:
+            quota = format_size(rules.max_snapshot_size)
+            return f"the snapshots of tenant {tenant.name} fill its quota of {quota}"
+        return None
+
+    async def keep(self, snapshot: str, seconds: float) -> bool:
+        return bool(await self._connection.run("keep_snapshot", id=snapshot, keep=ms(seconds)))
+
+    async def remove(self, snapshot: str) -> None:
+        await self._connection.run("remove_snapshot", id=snapshot)
+
+    async def collect(self, keep_parts: float, keep_shared: float) -> None:
+        """What is to be deleted from the store joins the garbage of uploads."""
+        while await self._connection.run(
+            "collect_snapshots", keep_parts=ms(keep_parts), keep_shared=ms(keep_shared)
+        ):
+            pass
+
+
+class Parts:
+    """The catalog of a worker's shelf."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    async def find(self, sha256: str) -> str | None:
+        found: str | None = await self._connection.run("keep_part", sha256=sha256)
+        return found
+
+    async def begin(self, sha256: str) -> str:
+        name = f"parts/{sha256}-{secrets.token_hex(6)}"
+        await self._connection.run("begin_upload", object=name, complete_within=ms(_COMPLETE_WITHIN))
+        return name
+
+    async def complete(
+        self, sha256: str, key: str, size: int, *, shared: bool, generation: int | None = None
+    ) -> bool:
+        """False if the part is not stored with this object: another came first, or its key is retired."""
+        stored = {"object": key, "size": str(size), "shared": shared, "generation": generation}
+        return bool(key == await self._connection.run("keep_part", sha256=sha256, **stored))

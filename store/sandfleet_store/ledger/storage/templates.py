@@ -1,0 +1,97 @@
+"""Tenants' templates. A version is a hidden snapshot with one part, its image, and is collected like one."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from sandfleet.models.templates import TemplateDetails, TemplateVersion, Warmth
+
+from ..connection import Connection, key, moment, ms
+
+
+@dataclass(frozen=True)
+class Version:
+    name: str
+    version: int
+    id: str
+    current: bool
+    build: str
+    created: str
+    document: str  # JSON with `format`, `digest`, `size`, `config` and `startup`: all that a worker needs
+
+    @property
+    def ref(self) -> str:
+        return f"{self.name}@{self.version}"
+
+    def report(self) -> TemplateVersion:
+        own = {"created_at": moment(self.created)}
+        return TemplateVersion.model_validate({**vars(self), **json.loads(self.document), **own})
+
+
+class Templates:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    async def names(self, tenant: str) -> list[str]:
+        return sorted(await self._connection.hash("templates", tenant))
+
+    async def find(self, tenant: str, name: str, version: int | None = None) -> Version | None:
+        return next(iter(await self._read(tenant=tenant, name=name, version=version and str(version))), None)
+
+    async def numbers(self, tenant: str, name: str) -> list[int]:
+        """Of a template's versions, newest first."""
+        return sorted(map(int, await self._connection.hash("versions", tenant, name)), reverse=True)
+
+    async def details(self, version: Version) -> TemplateDetails:
+        with self._connection.redis() as redis:
+            more = json.loads(await redis.hget(key("snapshot", version.id), "details") or "{}")
+        return TemplateDetails.model_validate({**version.report().model_dump(), **more})
+
+    async def choose(self, tenant: str, version: Version, actor: str) -> bool:
+        """Make it the current one. False if it has been removed."""
+        asked = {"name": version.name, "version": str(version.version), "actor": actor}
+        return bool(await self._connection.run("choose_version", tenant=tenant, **asked))
+
+    async def remove(self, tenant: str, name: str, version: int | None, actor: str) -> bool:
+        """One version, or all. False if that one is current."""
+        asked = {"name": name, "version": version and str(version), "actor": actor}
+        return bool(await self._connection.run("remove_versions", tenant=tenant, **asked))
+
+    async def keep_warm(self, tenant: str, name: str, warmth: Warmth, most: int | None = None) -> bool:
+        """False if the tenant keeps `most` other templates warm.
+
+        The operator's wish for a stock template has no tenant. Its count of 0 is kept, to overrule `prewarm`.
+        """
+        if warmth.count or not tenant:
+            asked = {"name": name, "warmth": warmth.model_dump_json(), "most": most}
+            return bool(await self._connection.run("keep_warm", tenant=tenant, **asked))
+        with self._connection.redis() as redis:
+            await redis.hdel(key("warm"), f"{tenant}/{name}")
+        return True
+
+    async def warm(self) -> dict[tuple[str, str], Warmth]:
+        """By tenant and name."""
+        found = await self._connection.hash("warm")
+        return {field.partition("/")[::2]: Warmth.model_validate_json(text) for field, text in found.items()}
+
+    async def step(self, tenant: str, step: str) -> dict[str, Any] | None:
+        """The part that holds what a build's step changed, if it has run before."""
+        with self._connection.redis() as redis:
+            found = await redis.get(key("step", tenant, step))
+        return dict(json.loads(found)) if found else None
+
+    async def charge(self, tenant: str, size: int, period: float) -> int:
+        """Add to the bytes of steps that it has had cached in this period, and return the sum."""
+        name = key("step_bytes", tenant)
+        with self._connection.redis() as redis:
+            both = (
+                redis.pipeline(transaction=True).incrby(name, size).pexpire(name, max(ms(period), 1), nx=True)
+            )
+            return int((await both.execute())[0])
+
+    async def keep_step(self, tenant: str, step: str, part: dict[str, Any], keep: float) -> None:
+        asked = {"step": step, "part": json.dumps(part), "keep": str(max(ms(keep), 1))}
+        await self._connection.run("keep_step", tenant=tenant, **asked)
+
+    async def _read(self, **asked: Any) -> list[Version]:
+        return [Version(**each) for each in await self._connection.run("read_versions", **asked)]

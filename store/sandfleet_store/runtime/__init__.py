@@ -1,0 +1,1 @@
+"""What every server and worker needs: settings, logging, serving, Redis, retries and asyncio helpers."""

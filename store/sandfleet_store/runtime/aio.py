@@ -1,0 +1,116 @@
+"""asyncio helpers: steps that must not be cancelled half way, threads, and groups of tasks."""
+
+import asyncio
+import threading
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from typing import Any, TypeVar
+
+import structlog
+
+T = TypeVar("T")
+log = structlog.get_logger()
+
+_bulk = ThreadPoolExecutor(8, thread_name_prefix="bulk")
+
+
+async def to_the_end(step: Awaitable[T]) -> T:
+    """Unlike `asyncio.shield`, hold a cancellation back until the step is over."""
+    task = asyncio.ensure_future(step)
+    cancelled = None
+    while not task.done():
+        try:
+            await asyncio.wait([task])
+        except asyncio.CancelledError as error:
+            cancelled = error
+    if cancelled:
+        raise cancelled from None if task.cancelled() else task.exception()
+    return task.result()
+
+
+async def stop(task: "asyncio.Future[Any]") -> None:
+    """Cancel a task and wait for its clean-up, dropping what it raises."""
+    if not task.done():
+        task.cancel()  # at once: the shielded step starts only on the loop's next turn
+        await to_the_end(until_cancelled([task]))
+    if not task.cancelled():
+        task.exception()
+
+
+async def in_thread(step: Callable[..., T], *arguments: object) -> T:
+    """Run blocking work so that no clean-up can overtake it."""
+    return await to_the_end(asyncio.get_running_loop().run_in_executor(None, step, *arguments))
+
+
+async def in_bulk(step: Callable[..., T], *arguments: object) -> T:
+    """Like `in_thread`, for work on large files, behind which the short steps of other VMs must not queue."""
+    return await to_the_end(in_background(step, *arguments))
+
+
+async def interruptibly(step: Callable[[], T], cancel: threading.Event) -> T:
+    """For long work that ends soon once `cancel` is set. It gets a thread of its own."""
+    thread = ThreadPoolExecutor(1, thread_name_prefix="long")
+    running = asyncio.get_running_loop().run_in_executor(thread, step)
+    thread.shutdown(wait=False)
+    try:
+        await asyncio.wait([running])
+    except asyncio.CancelledError:
+        cancel.set()
+        await to_the_end(asyncio.gather(running, return_exceptions=True))
+        raise
+    return running.result()
+
+
+def reporter(tell: Callable[[str], None]) -> Callable[[str], None]:
+    """Lets a thread call `tell` on this loop."""
+    loop = asyncio.get_running_loop()
+
+    def report(line: str) -> None:
+        loop.call_soon_threadsafe(tell, line)
+
+    return report
+
+
+def in_background(step: Callable[..., T], *arguments: object) -> "asyncio.Future[T]":
+    return asyncio.get_running_loop().run_in_executor(_bulk, step, *arguments)
+
+
+async def until_cancelled(tasks: Iterable["asyncio.Future[Any]"]) -> None:
+    """Wait for cancelled tasks, and insist: a library may swallow a cancellation in its own timeout."""
+    pending = set(tasks)
+    while pending:
+        _, pending = await asyncio.wait(pending, timeout=1)
+        for task in pending:
+            task.cancel()
+
+
+@asynccontextmanager
+async def background(*duties: Coroutine[Any, Any, object]) -> AsyncIterator[None]:
+    """Run `duties` for as long as the block does. Unlike a task group, it does not wrap the block's error."""
+    tasks = [asyncio.create_task(duty) for duty in duties]
+    try:
+        yield
+    finally:
+        for task in tasks:
+            task.cancel()
+        await until_cancelled(tasks)
+        for task in tasks:
+            if not task.cancelled() and task.exception():
+                log.error("a background duty failed", exc_info=task.exception())
+
+
+async def few_at_once(most: int, call: Callable[[T], Awaitable[object]], items: Iterable[T]) -> None:
+    """Call for each item. The first failure cancels the rest, and is raised as it is."""
+    remaining = iter(items)
+
+    async def take_turns() -> None:
+        for item in remaining:
+            await call(item)
+
+    try:
+        async with asyncio.TaskGroup() as group:
+            for _ in range(most):
+                group.create_task(take_turns())
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None

@@ -1,0 +1,68 @@
+"""Work that outlasts outages of Redis and the object store."""
+
+import asyncio
+import random
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from typing import NoReturn, TypeVar
+
+import structlog
+
+from sandfleet.errors import SandfleetError, Unavailable
+
+T = TypeVar("T")
+log = structlog.get_logger()
+_LONGEST_PAUSE = 2.0
+_COMPLAIN_EVERY = 30.0
+
+
+class Outage:
+    """Pauses between tries, and logs an outage without flooding the log."""
+
+    def __init__(self, what: str, longest_pause: float = _LONGEST_PAUSE) -> None:
+        self._what, self._longest = what, longest_pause
+        self._pause = 0.0
+        self._complained = -_COMPLAIN_EVERY
+
+    async def wait(self, error: Exception) -> None:
+        if time.monotonic() - self._complained >= _COMPLAIN_EVERY:
+            self._complained = time.monotonic()
+            unexpected = not isinstance(error, SandfleetError)
+            log.warning("will try again", what=self._what, cause=str(error), exc_info=unexpected and error)
+        self._pause = min(self._pause * 2 or 0.05, self._longest)
+        await asyncio.sleep(self._pause * random.uniform(0.5, 1))
+
+    def over(self) -> None:
+        self._pause = 0.0
+
+
+async def patiently(what: str, call: Callable[[], Awaitable[T]]) -> T:
+    """Repeat `call` for as long as its service is away."""
+    outage = Outage(what)
+    while True:
+        try:
+            return await call()
+        except Unavailable as error:
+            await outage.wait(error)
+
+
+async def for_ever(what: str, step: Callable[[], Awaitable[object]], *, longest_pause: float) -> NoReturn:
+    """Repeat a background duty. Nothing that one round raises may end it."""
+    outage = Outage(what, longest_pause)
+    while True:
+        try:
+            await step()
+            outage.over()
+        except Exception as error:
+            await outage.wait(error)
+
+
+@contextmanager
+def carrying_on(what: str, **facts: object) -> Iterator[None]:
+    """For one of many steps that a later round repeats: its failure is logged, and the others go on."""
+    try:
+        yield
+    except Exception as error:
+        unexpected = not isinstance(error, SandfleetError)
+        log.warning("will try again", what=what, **facts, cause=str(error), exc_info=unexpected and error)

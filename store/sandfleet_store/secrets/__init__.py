@@ -1,0 +1,1 @@
+"""Keys, encryption, certificates and tenants' secrets."""

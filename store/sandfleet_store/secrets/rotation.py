@@ -1,0 +1,126 @@
+"""`key rotate`: add a key to the keyring, and leave nothing that an earlier one opens.
+
+Each part is copied to a new object, which takes the old one's place in one step of the ledger. So a reader,
+the collector and an interruption all meet either the old object or the new one, whole.
+"""
+
+import asyncio
+import tempfile
+from collections.abc import Callable
+from contextlib import aclosing
+from dataclasses import dataclass, field
+from datetime import datetime
+from pathlib import Path
+
+from sandfleet.errors import HostError, NotFound
+
+from ..backends import Fleet
+from ..ledger.connection import key
+from ..objects import Corrupt
+from ..runtime.aio import few_at_once
+from . import cipher
+from .keys import Keyring
+
+OVERLAP = 7 * 86400.0
+_AT_ONCE = 4
+_PAGE = 500
+
+
+@dataclass
+class Rotated:
+    overlap_ends: datetime  # until when webhooks are signed with the old secrets too
+    secrets: int = 0
+    parts: int = 0
+    damaged: list[str] = field(default_factory=list)  # the objects that could not be read, with the cause
+
+
+async def rotate(
+    fleet: Fleet, overlap: float = OVERLAP, progress: Callable[[Rotated], None] = lambda _: None
+) -> Rotated:
+    """After an interruption, the next call goes on with the same key."""
+    rotation = await fleet.keys.rotate(overlap)
+    done = Rotated(max(rotation.overlaps.values()))
+    for tenant in await fleet.ledger.tenants.all():
+        done.secrets += await fleet.vault.reseal(tenant.name)
+        await fleet.ledger.audit.note(
+            tenant.name, "key.rotated", tenant.name, "operator", overlap_ends=done.overlap_ends.isoformat()
+        )
+    await _Parts(fleet, await fleet.keys.load(), done, progress).renew_all()
+    await fleet.keys.finish(rotation)
+    return done
+
+
+class _Parts:
+    def __init__(
+        self, fleet: Fleet, keyring: Keyring, done: Rotated, progress: Callable[[Rotated], None]
+    ) -> None:
+        self._ledger, self._store, self._replicas = fleet.ledger, fleet.store, fleet.settings.replicas
+        self._keyring, self._done, self._progress = keyring, done, progress
+
+    async def renew_all(self) -> None:
+        """The ledger takes no more parts under an older key, so one pass meets all that matter."""
+        page = []
+        async with aclosing(self._store.list("parts/")) as objects:
+            async for found in objects:
+                page.append(found.key)
+                if len(page) == _PAGE:
+                    await few_at_once(_AT_ONCE, self._renew, page)
+                    page = []
+        await few_at_once(_AT_ONCE, self._renew, page)
+
+    async def _renew(self, name: str) -> None:
+        sha256 = name.removeprefix("parts/").partition("-")[0]
+        try:
+            if await self._generation(name) >= self._keyring.newest:
+                return
+            with self._ledger.connection.redis() as redis:
+                both = redis.pipeline(transaction=True).hget(key("part", sha256), "object")
+                current, discarded = await both.zscore(key("garbage"), name).execute()
+            if current == name.encode():
+                for unused in await self._replace(sha256, name):
+                    await self._delete(unused)
+                self._done.parts += 1
+                self._progress(self._done)
+            elif discarded is not None:
+                await self._delete(name)
+            else:  # it may be all that is left of a snapshot, if Redis is not the one of this store
+                await self._generation(name)  # the collector may just have deleted it
+                raise ValueError("the ledger has no record of it")
+        except NotFound:
+            pass  # collected meanwhile
+        except (ValueError, Corrupt) as error:
+            self._done.damaged.append(f"{self._store.uri(name)}: {error}")
+
+    async def _generation(self, name: str) -> int:
+        async with aclosing(self._store.read(name)) as chunks:
+            start = b""
+            while len(start) < cipher.HEADER_SIZE and (chunk := await anext(chunks, b"")):
+                start += chunk
+        return cipher.read_header(start)[0]
+
+    async def _replace(self, sha256: str, old: str) -> list[str]:
+        """Return the objects that are no longer needed."""
+        with tempfile.TemporaryDirectory(prefix="sandfleet-rotation-") as folder:
+            source, target = Path(folder, "old"), Path(folder, "new")
+            try:
+                with open(source, "xb") as file:
+                    async with aclosing(self._store.read(old)) as chunks:
+                        async for chunk in chunks:
+                            await asyncio.to_thread(file.write, chunk)
+                await asyncio.to_thread(cipher.encrypt_again, source, target, self._keyring, sha256)
+            except OSError as error:
+                raise HostError(
+                    f"cannot copy a part in {tempfile.gettempdir()}: {error.strerror}; "
+                    "set TMPDIR to a folder with more room, and run this again"
+                ) from None
+            new = await self._ledger.parts.begin(sha256)
+            await self._store.put_file(new, target)
+        # The old object goes at once, so a failover must not bring its name back.
+        unused = await self._ledger.connection.run_replicated(
+            self._replicas, "replace_part", sha256=sha256, old=old, object=new
+        )
+        return list(unused)
+
+    async def _delete(self, name: str) -> None:
+        await self._store.delete(name)
+        await self._ledger.uploads.deleted(name)

@@ -1,0 +1,123 @@
+"""Tenants' secrets. The ledger holds each value sealed to its tenant, name, hosts and scope."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+
+from sandfleet.errors import InvalidRequest, NotFound
+from sandfleet.models.secrets import Secret, SecretSpec
+
+from ..ledger.accounts.audit import details
+from ..ledger.connection import FORMAT, Connection, key
+from .keys import Keyring, Keys
+
+MAX_SECRETS = 1000
+
+
+@dataclass(frozen=True)
+class Stored:
+    secret: Secret
+    sealed: str
+    text: str  # as it is in the ledger
+
+    @classmethod
+    def parse(cls, text: str) -> "Stored":
+        fields = json.loads(text)
+        return cls(Secret.model_validate(fields), fields["sealed"], text)
+
+    @property
+    def expired(self) -> bool:
+        return bool(self.secret.expires_at and self.secret.expires_at <= datetime.now(UTC))
+
+    def value(self, keyring: Keyring) -> str:
+        """Empty for one that is minted."""
+        return keyring.unseal(self.sealed, _place(self.secret)).decode()
+
+
+def no_such_secret(tenant: str, name: str) -> str:
+    advice = f"store it with `sandfleet secret set {name}`"
+    return f"tenant {tenant} has no secret {name}, or it has expired; {advice}"
+
+
+def _place(secret: Secret) -> str:
+    """Whoever can write to Redis cannot send a value, or a minter's, somewhere else."""
+    bound = json.dumps([secret.hosts, secret.templates, secret.minter])
+    return f"secret {secret.name} of tenant {secret.tenant} {bound}"
+
+
+def _encode(secret: Secret, value: str, keyring: Keyring) -> str:
+    sealed = keyring.seal(value.encode(), _place(secret))
+    return json.dumps(
+        {"format": FORMAT, **secret.model_dump(mode="json", exclude={"closed"}), "sealed": sealed}
+    )
+
+
+class Vault:
+    def __init__(self, connection: Connection, keys: Keys) -> None:
+        self._connection, self._keys = connection, keys
+
+    async def put(self, tenant: str, name: str, spec: SecretSpec, actor: str) -> Secret:
+        now, scope = datetime.now(UTC), spec.model_dump(include={"minter", "hosts", "templates"})
+        expires_at = now + timedelta(seconds=spec.expires) if spec.expires else None
+        secret = Secret(name=name, tenant=tenant, created_at=now, expires_at=expires_at, **scope)
+        noted = {"event": "secret.set", "actor": actor, "more": details(scope)}
+        outcome = "rotated"
+        while outcome == "rotated":
+            keyring = await self._keys.load()
+            stored = _encode(secret, spec.value or "", keyring)
+            outcome = await self._change(secret, stored=stored, generation=keyring.newest, **noted)
+        if outcome == "full":
+            raise InvalidRequest(
+                f"tenant {tenant} has {MAX_SECRETS} secrets, which is the limit; remove some"
+            )
+        return secret
+
+    async def find(self, tenant: str, names: Sequence[str]) -> dict[str, Stored]:
+        """Those of them that are there, and have not expired."""
+        with self._connection.redis() as redis:
+            texts = await redis.hmget(key("secrets", tenant), names) if names else []
+        found = (Stored.parse(text.decode()) for text in texts if text)
+        return {stored.secret.name: stored for stored in found if not stored.expired}
+
+    async def get(self, tenant: str, names: Sequence[str]) -> list[Stored]:
+        found = await self.find(tenant, names)
+        if absent := [name for name in names if name not in found]:
+            raise NotFound(no_such_secret(tenant, absent[0]))
+        return [found[name] for name in names]
+
+    async def names(self, tenant: str) -> list[str]:
+        with self._connection.redis() as redis:
+            return sorted(name.decode() for name in await redis.hkeys(key("secrets", tenant)))
+
+    async def remove(self, tenant: str, name: str, actor: str) -> Secret:
+        [stored] = await self.get(tenant, [name])
+        await self._change(stored.secret, event="secret.removed", actor=actor)
+        return stored.secret
+
+    async def purge_expired(self, tenant: str) -> None:
+        for stored in await self._all(tenant):
+            if stored.expired:
+                await self._change(stored.secret, seen=stored.text, event="secret.expired")
+
+    async def reseal(self, tenant: str) -> int:
+        """Encrypt all of them with the newest key, and return how many there are."""
+        found = await self._all(tenant)
+        keyring = await self._keys.load()
+        for stored in found:
+            fresh = _encode(stored.secret, stored.value(keyring), keyring)
+            await self._change(stored.secret, seen=stored.text, stored=fresh)
+        return len(found)
+
+    async def _all(self, tenant: str) -> list[Stored]:
+        """A few at a time, as all of them can be 100 MiB."""
+        names, found = await self.names(tenant), []
+        for start in range(0, len(names), 8):
+            with self._connection.redis() as redis:
+                texts = await redis.hmget(key("secrets", tenant), names[start : start + 8])
+            found += [Stored.parse(text.decode()) for text in texts if text]
+        return found
+
+    async def _change(self, secret: Secret, **change: str | int) -> str:
+        where = {"tenant": secret.tenant, "name": secret.name, "most": MAX_SECRETS}
+        return str(await self._connection.run("put_secret", **where, **change))

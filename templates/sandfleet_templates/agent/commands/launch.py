@@ -1,0 +1,54 @@
+"""Starts a program as a user. posix_spawn, since copying the agent for a fork is slow."""
+
+import errno
+import os
+import signal
+
+from ..system.users import Account
+
+_DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
+
+
+def launch(argv: list[str], env: dict[str, str], account: Account, stdio: list[int] | str) -> int:
+    """Return the new process's id. The agent has one thread, so it can lend the child its identity.
+
+    `stdio` is three descriptors, or the path of a terminal.
+    """
+    actions: list[tuple[int | str, ...]]
+    if isinstance(stdio, str):  # opened by the leader of a new session, it becomes the controlling terminal
+        actions = [(os.POSIX_SPAWN_OPEN, 0, stdio, os.O_RDWR, 0)]
+        actions += [(os.POSIX_SPAWN_DUP2, 0, target) for target in (1, 2)]
+    else:
+        actions = [(os.POSIX_SPAWN_DUP2, fd, target) for target, fd in enumerate(stdio)]
+    try:
+        os.setgroups(account.groups)
+        if account.uid or account.gid:
+            os.setresgid(account.gid, account.gid, 0)
+            os.setresuid(account.uid, account.uid, 0)
+        program = _find(argv[0], env.get("PATH", _DEFAULT_PATH))
+        return os.posix_spawn(
+            program, argv, env, file_actions=actions, setsid=True, setsigdef=_IGNORED_BY_PYTHON
+        )
+    finally:
+        if account.uid or account.gid:
+            os.setresuid(0, 0, 0)
+            os.setresgid(0, 0, 0)
+
+
+def complaint(program: str, error: OSError) -> tuple[int, bytes]:
+    """Return the exit code and the line with which a shell reports a program that it cannot start."""
+    missing = error.errno in (errno.ENOENT, errno.ENOTDIR)
+    cause = "command not found" if missing and "/" not in program else error.strerror
+    return 127 if missing else 126, os.fsencode(f"{program[:1000]}: {cause}\n")
+
+
+def _find(name: str, path: str) -> str:
+    if "/" in name:
+        return name
+    candidates = [f"{folder or '.'}/{name}" for folder in path.split(":")]
+    for mode in (os.X_OK, os.F_OK):  # failing that, one that cannot be run, for the right complaint
+        for candidate in candidates:
+            if os.access(candidate, mode) and not os.path.isdir(candidate):
+                return candidate
+    raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))

@@ -1,0 +1,1 @@
+"""Sets up the guest: its mounts, network, users, clock and identity."""

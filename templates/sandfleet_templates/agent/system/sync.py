@@ -1,0 +1,38 @@
+"""Writes the page cache out, so that the disk of a snapshot is whole without its memory."""
+
+import os
+
+from ..server import Call, Refusal, Request
+from . import kernel
+
+_BRIEF = 8192  # KiB that are written sooner than a process is started
+
+
+class Sync(Call):
+    def start(self, request: Request) -> None:
+        self.subject = "write the page cache to the disk"
+        memory = kernel.read("/proc/meminfo")
+        unwritten = kernel.counter(memory, b"Dirty:") + kernel.counter(memory, b"Writeback:")
+        if unwritten <= _BRIEF and len(self.server.calls) == 1:  # no other call is there to be held up
+            os.sync()
+            self.finish()
+            return
+        # The agent must go on answering, or the host takes the guest for lost.
+        self._pid = os.fork()
+        if self._pid == 0:
+            try:
+                os.closerange(0, os.sysconf("SC_OPEN_MAX"))  # or it would keep commands' pipes from ending
+                os.sync()
+            finally:
+                os._exit(0)
+        self._pidfd = os.pidfd_open(self._pid)
+        self.server.loop.watch(self._pidfd, lambda: self.attempt(self._reap))
+
+    def _reap(self) -> None:
+        ended, status = os.waitpid(self._pid, os.WNOHANG)
+        if ended:
+            self.server.loop.unwatch(self._pidfd)
+            os.close(self._pidfd)
+            if status:
+                raise Refusal("its process was killed")
+            self.finish()

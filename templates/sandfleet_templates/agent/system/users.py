@@ -1,0 +1,79 @@
+"""Finds users in the image's own files. The C library's lookup would load code from the image."""
+
+import os
+from functools import lru_cache
+from typing import NamedTuple
+
+from ..server import Refusal
+
+_MAX_ID = 2**32 - 2
+
+Table = list[list[str]]
+
+
+class Account(NamedTuple):
+    uid: int
+    gid: int
+    groups: tuple[int, ...]
+    home: str
+
+
+ROOT = Account(0, 0, (0,), "/root")
+
+
+def find_account(user: str) -> Account:
+    """Resolve `name`, `uid`, or either with `:group` or `:gid`."""
+    return resolve(user, *_tables(_stamp("/etc/passwd"), _stamp("/etc/group")))
+
+
+def resolve(user: str, passwd: Table, groups: Table) -> Account:
+    name, _, group = user.partition(":")
+    if row := _find(name, passwd):
+        login, uid, gid, home = row[0], int(row[2]), int(row[3]), row[5] or "/"
+    elif name in ("root", "0"):
+        login, uid, gid, home = "root", 0, 0, ROOT.home
+    else:
+        login, uid, gid, home = None, _number(name, "user"), 0, "/"
+    if group:
+        row = _find(group, groups)
+        gid = int(row[2]) if row else 0 if group == "root" else _number(group, "group")
+    # As in a container, one who names a group has no other.
+    others = {int(row[2]) for row in groups if not group and login in row[3].split(",")}
+    return Account(uid, gid, tuple(sorted({gid} | others)), home)
+
+
+def parse(text: str, width: int, numeric: slice) -> Table:
+    rows = (line.split(":") for line in text.splitlines())
+    return [row for row in rows if len(row) >= width and all(map(str.isdecimal, row[numeric]))]
+
+
+@lru_cache(maxsize=1)
+def _tables(*stamps: object) -> tuple[Table, Table]:
+    """Read again only after a change: in a fresh clone, reading takes longer than a whole command."""
+    return parse(_read("/etc/passwd"), 6, slice(2, 4)), parse(_read("/etc/group"), 4, slice(2, 3))
+
+
+def _find(key: str, table: Table) -> list[str] | None:
+    column = 2 if key.isdecimal() else 0
+    return next((row for row in table if row[column] == key), None)
+
+
+def _number(text: str, kind: str) -> int:
+    if not text.isdecimal() or int(text) > _MAX_ID:
+        raise Refusal(f"the image has no {kind} {text!r}; use one that it has, or a number")
+    return int(text)
+
+
+def _stamp(path: str) -> object:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_ctime_ns
+
+
+def _read(path: str) -> str:
+    if not os.path.isfile(path):
+        return ""
+    with open(path, "rb") as file:
+        return os.fsdecode(file.read(1 << 20))

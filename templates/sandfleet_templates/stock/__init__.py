@@ -1,0 +1,85 @@
+"""The templates that come with Sandfleet. Cheap to import: the builders load only for a build."""
+
+import difflib
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+
+from sandfleet.errors import InvalidRequest
+from sandfleet_templates.cache import Entry, Slot, fingerprint, stamp
+from sandfleet_templates.models import PATH, Image, Progress, Startup
+from sandfleet_templates.progress import silent
+
+STOCK: Mapping[str, int] = {"base": 1, "code": 1, "desktop": 1}
+"""The current version of each. Raise it with any change to the template's recipe."""
+
+STARTUPS: Mapping[str, Startup] = {
+    "desktop": Startup(
+        start=("start-desktop",), ready=("test", "-e", "/tmp/.desktop-ready"), ready_timeout=900
+    )
+}
+"""Of those that have services, and whose memory is therefore each tenant's own."""
+
+_ENV = {"PATH": PATH, "LANG": "C.UTF-8"}
+_FILE = "image.ext4"
+
+
+def resolve(ref: str) -> tuple[str, int]:
+    """The name and version that `NAME` or `NAME@VERSION` stands for."""
+    name, pinned, version = ref.partition("@")
+    if name not in STOCK:
+        nearest = difflib.get_close_matches(name.lower(), STOCK, n=1)
+        hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+        raise InvalidRequest(f"There is no template {name!r}.{hint} The templates are: {', '.join(STOCK)}.")
+    if pinned and version != str(STOCK[name]):
+        raise InvalidRequest(
+            f"The template {name!r} has no version {version!r}. Use {name} or {name}@{STOCK[name]}."
+        )
+    return name, STOCK[name]
+
+
+def cached_stock(name: str, cache: Path, *, version: int | None = None) -> Image | None:
+    """The image of a stock template, if it has been built."""
+    name, version = _pin(name, version)
+    entry = _slot(cache, name, version).find()
+    return _image(name, version, entry) if entry else None
+
+
+def ensure_stock(
+    name: str,
+    cache: Path,
+    *,
+    version: int | None = None,
+    mirror: str | None = None,
+    progress: Progress = silent,
+) -> Image:
+    """The image of a stock template, built first if need be. It stays for as long as this process lives."""
+    name, version = _pin(name, version)
+    entry = _slot(cache, name, version).ensure(partial(_build, name, cache, mirror), progress)
+    return _image(name, version, entry)
+
+
+def _pin(name: str, version: int | None) -> tuple[str, int]:
+    return resolve(name if version is None else f"{name}@{version}")
+
+
+def _slot(cache: Path, name: str, version: int) -> Slot:
+    return Slot(cache / "stock" / name, fingerprint(name, version, _FILE), f"the template {name}@{version}")
+
+
+def _image(name: str, version: int, entry: Entry) -> Image:
+    env = _ENV | ({"DISPLAY": ":0"} if name == "desktop" else {})
+    startup = STARTUPS.get(name, Startup())
+    return Image(name, version, entry.facts["digest"], entry.file(_FILE), env=env, startup=startup)
+
+
+def _build(
+    name: str, cache: Path, mirror: str | None, out: Path, work: Path, progress: Progress
+) -> dict[str, str]:
+    from sandfleet_templates import ext4
+    from sandfleet_templates.stock import recipes
+
+    tree = recipes.RECIPES[name](work, cache, mirror, progress)
+    progress("Writing the image")
+    ext4.write_image(tree, out / _FILE)
+    return stamp(out / _FILE)

@@ -1,0 +1,112 @@
+"""Any order of changes to a batch keeps its cap and its counts, and loses no job behind the cap."""
+
+import random
+from collections import Counter
+from contextlib import suppress
+
+import pytest
+
+from sandfleet.errors import Pending
+from sandfleet.models.batches import BatchSpec
+from sandfleet.models.spec import JobSpec
+from sandfleet_store.ledger import Ledger
+from sandfleet_store.ledger.jobs.submission import Submission, Terms
+from sandfleet_store.ledger.leases.attempts import FAULT, Outcome
+from sandfleet_store.ledger.scheduling.view import Room
+from tests.support.ledger import join, start
+from tests.support.redis import RedisServer
+
+ITEMS = [Submission(JobSpec(command=str(n), max_faults=n % 2), "base@1", occurrence=0) for n in range(12)]
+SUCCESS = Outcome("succeeded", exit_code=0)
+OUTCOMES = [SUCCESS, Outcome("failed", exit_code=1), Outcome(FAULT, "crashed"), Outcome("cancelled", "asked")]
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with RedisServer(tmp_path_factory.mktemp("redis"), appendonly=False) as server:
+        yield server
+
+
+class Walk:
+    def __init__(self, ledger, redis, lease, dice):
+        self.ledger, self.redis, self.lease, self.dice = ledger, redis, lease, dice
+        self.jobs, self.tokens = {}, {}  # the latest job of each item; of the running jobs
+        self.widest = 0  # a lowered cap stops no job that it has let in
+
+    async def records(self):
+        return await self.ledger.jobs.read(None, list(self.jobs.values()))
+
+    def in_lanes(self):
+        lanes = self.redis.smembers("sf:lanes")
+        return sorted(job.decode() for lane in lanes for job in self.redis.zrange(b"sf:lane:" + lane, 0, -1))
+
+    async def reopen(self):
+        spec = BatchSpec(name="walk", concurrency=self.dice.randint(1, 4), max_errors=2)
+        with suppress(Pending):
+            self.batch = (await self.ledger.batches.open("default", spec))[0].id
+            self.widest = max(spec.concurrency, len(self.in_lanes()) + len(self.tokens))
+
+    async def add(self, numbers=None):
+        numbers, before = numbers or self.dice.sample(range(len(ITEMS)), 3), await self.records()
+        replies = await self.ledger.jobs.submit_all(
+            "default", [ITEMS[n] for n in numbers], Terms(0), self.batch
+        )
+        for number, reply in zip(numbers, replies, strict=False):
+            if old := "id" in reply and before.get(self.jobs.get(number)):
+                assert (old.id != reply["id"]) == (old.state == "errored") or old.state == "cancelled"
+            if "id" in reply:
+                self.jobs[number] = reply["id"]
+
+    async def begin(self):
+        for job in self.in_lanes()[:1]:
+            self.tokens[job] = await start(self.ledger, job, "host", self.lease)
+
+    async def end(self, outcome=None):
+        if self.tokens:
+            job = self.dice.choice(list(self.tokens))
+            await self.ledger.attempts.commit(
+                job, self.tokens.pop(job), outcome or self.dice.choice(OUTCOMES)
+            )
+            await self.ledger.backlog.end_backoff()
+
+    async def cancel_job(self):
+        if self.jobs:
+            await self.ledger.jobs.cancel("default", self.dice.choice(list(self.jobs.values())))
+
+    async def cancel_batch(self):
+        await self.ledger.batches.cancel("default", self.batch)
+
+    async def tend(self):
+        await self.ledger.batches.tend()
+
+    async def check(self):
+        status = await self.ledger.batches.get("default", self.batch)
+        assert status.counts == Counter(record.state for record in (await self.records()).values())
+        assert len(self.in_lanes()) + len(self.tokens) <= self.widest
+        assert (self.redis.zscore("sf:idle_batches", self.batch) is None) == bool(status.unfinished)
+        assert sum(map(int, self.redis.hvals("sf:waiting_lanes:default"))) == status.counts.get("queued", 0)
+        return status
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(4), *(pytest.param(n, marks=pytest.mark.full) for n in range(4, 40))]
+)
+async def test_a_batch_adds_up_after_every_change_and_always_drains(server, seed):
+    ledger, dice = Ledger(server.url, timeout=60), random.Random(seed)
+    with server.client() as redis:
+        redis.flushall()
+        await ledger.open()
+        walk = Walk(ledger, redis, await join(ledger, "host", capacity=Room(99, 99, 10**6, 10**6)), dice)
+        await walk.reopen()
+        steps = {walk.add: 4, walk.begin: 6, walk.end: 5, walk.tend: 3, walk.reopen: 3}
+        steps |= {walk.cancel_job: 0.5, walk.cancel_batch: 1}
+        for step in dice.choices(list(steps), list(steps.values()), k=120):
+            await step()
+            await walk.check()
+        await walk.add(range(len(ITEMS)))
+        await walk.tend()
+        while walk.in_lanes() or walk.tokens:
+            await walk.begin()
+            await walk.end(SUCCESS)
+        assert (await walk.check()).unfinished == 0
+    await ledger.close()

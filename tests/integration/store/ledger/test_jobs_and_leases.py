@@ -1,0 +1,326 @@
+"""The ledger's rules about time and faults, on a real Redis."""
+
+import os
+import signal
+
+import pytest
+
+from sandfleet.errors import Conflict, HostError, Unavailable
+from sandfleet.models.fleet import TenantRules
+from sandfleet.models.spec import JobSpec
+from sandfleet_store.backends import open_fleet
+from sandfleet_store.ledger import Ledger
+from sandfleet_store.ledger.jobs.submission import Submission, Terms
+from sandfleet_store.ledger.leases.attempts import FAULT, Outcome
+from sandfleet_store.ledger.scheduling.backlog import DELIVERIES, Choice
+from sandfleet_store.runtime import celery_tasks
+from sandfleet_store.runtime.retries import patiently
+from sandfleet_store.runtime.settings import Settings
+from tests.support.ledger import HOUR, NO_OUTAGE, fall_silent, join, offer, record, start, submit
+from tests.support.processes import wait_until
+from tests.support.redis import RedisServer
+
+BROKEN = Outcome(FAULT, "the VMM crashed")
+EXIT_1 = Outcome("failed", exit_code=1)
+EXIT_0 = Outcome("succeeded", exit_code=0)
+
+
+@pytest.fixture
+async def lease(ledger):
+    return await join(ledger, "host", quarantine_after=3)
+
+
+@pytest.fixture
+def attempt(ledger, lease):
+    async def attempt(job, outcome):
+        assert await ledger.attempts.commit(job, await start(ledger, job, "host", lease), outcome)
+        return await record(ledger, job)
+
+    return attempt
+
+
+def now(redis):
+    seconds, microseconds = redis.time()
+    return seconds * 1000 + microseconds // 1000
+
+
+async def host(ledger):
+    return (await ledger.backlog.view()).hosts[0]
+
+
+async def test_the_pause_between_attempts_doubles_up_to_a_minute(ledger, redis, attempt):
+    job = await submit(ledger, backoff=10, retries=5)
+    for pause in (10_000, 20_000, 40_000, 60_000, 60_000):
+        before = now(redis)
+        not_before = int((await attempt(job, EXIT_1)).fields["not_before"])
+        assert before <= not_before - pause <= now(redis)
+        redis.zadd("sf:backoff", {job: 0})
+
+
+async def test_a_job_cannot_be_placed_during_its_pause(ledger, attempt):
+    job = await submit(ledger, backoff=HOUR)
+    await attempt(job, BROKEN)
+    await ledger.backlog.end_backoff()
+    assert await ledger.backlog.assign([Choice(job, "host")], HOUR) == []
+
+
+async def test_a_repeated_job_keeps_its_place_and_avoids_the_host_that_failed_it(ledger, attempt):
+    first, second = await submit(ledger), await submit(ledger)
+    await attempt(first, BROKEN)
+    await ledger.backlog.end_backoff()
+    [lane] = (await ledger.backlog.view(depth=2)).lanes
+    assert [(head.id, head.avoid) for head in lane.heads] == [(first, "host"), (second, None)]
+
+
+@pytest.mark.parametrize(
+    ("fields", "outcomes", "final"),
+    [
+        ({}, [EXIT_1], "failed"),
+        ({"retries": 2}, [EXIT_1] * 3, "failed"),
+        ({"retries": 2}, [EXIT_1, EXIT_0], "succeeded"),
+        ({"retries": 2}, [Outcome("timed_out")], "timed_out"),
+        ({}, [BROKEN] * 4, "errored"),
+        ({"max_faults": 0, "retries": 5}, [BROKEN], "errored"),
+        ({"max_faults": 1, "retries": 1}, [BROKEN, EXIT_1, EXIT_1], "failed"),
+        ({"max_faults": 1, "retries": 1}, [EXIT_1, BROKEN, BROKEN], "errored"),
+    ],
+)
+async def test_retries_and_faults_have_separate_budgets(ledger, attempt, fields, outcomes, final):
+    job = await submit(ledger, **fields)
+    states = [(await attempt(job, outcome)).state for outcome in outcomes]
+    assert states == ["queued"] * (len(outcomes) - 1) + [final]
+
+
+async def test_a_lasting_fault_is_repeated_only_if_there_is_another_host(ledger, attempt):
+    disk_full = Outcome(FAULT, "the disk is full", lasting=True)
+    assert (await attempt(await submit(ledger), disk_full)).state == "errored"
+    await join(ledger, "other")
+    assert (await attempt(await submit(ledger), disk_full)).state == "queued"
+
+
+async def test_a_job_that_is_never_claimed_goes_back_without_losing_an_attempt(ledger, lease):
+    job = await submit(ledger, max_faults=0)
+    sent = await ledger.backlog.assign([Choice(job, "host")], 0)
+    while again := await ledger.backlog.redeliver(0):
+        sent += again
+    assert sent == [(job, 1, "host")] * DELIVERIES
+    assert (await host(ledger)).state == "stalled"
+    await start(ledger, job, "other", await join(ledger, "other"))
+    assert (await record(ledger, job)).attempts == 1
+
+
+async def test_faults_in_a_row_quarantine_a_host_for_twice_as_long_each_time(ledger, redis, attempt):
+    for _ in range(2):
+        await attempt(await submit(ledger), BROKEN)
+    for hours in (1, 2, 4):
+        assert (await host(ledger)).state == "ready"
+        before, job = now(redis), await submit(ledger)
+        await attempt(job, BROKEN)
+        found = await host(ledger)
+        assert (found.state, found.report().last_fault) == ("quarantined", BROKEN.reason)
+        assert before <= int(found.fields["quarantined"]) - hours * HOUR * 1000 <= now(redis)
+        assert await ledger.backlog.assign([Choice(await submit(ledger), "host")], HOUR) == []
+        redis.hset("sf:worker:host", "quarantined", 1)
+
+
+async def test_neither_one_bad_job_nor_scattered_faults_quarantine_a_host(ledger, attempt):
+    bad = await submit(ledger)
+    for _ in range(4):
+        await attempt(bad, BROKEN)
+    for outcome in (EXIT_1, BROKEN, BROKEN, EXIT_0, BROKEN, BROKEN):
+        await attempt(await submit(ledger), outcome)
+    assert (await host(ledger)).state == "ready"
+
+
+async def test_what_a_guest_can_cause_quarantines_a_host_only_when_several_tenants_meet_it(ledger, attempt):
+    crash = Outcome("failed", "the VMM crashed", by_tenant=True)
+    for outcome in (crash, Outcome(FAULT, "it did not start", by_tenant=True), Outcome("errored")) * 3:
+        await attempt(await submit(ledger), outcome)
+    for tenant in ("second", "third"):
+        assert (await host(ledger)).state == "ready"
+        await ledger.tenants.put(tenant, TenantRules())
+        await attempt(await submit(ledger, tenant), crash)
+    assert (await host(ledger)).state == "quarantined"
+
+
+async def test_a_job_that_is_returned_uses_up_none_of_its_faults(ledger, attempt):
+    job, returned = (
+        await submit(ledger, max_faults=0),
+        Outcome(FAULT, "stopped", anywhere=True, returned=True),
+    )
+    states = [(await attempt(job, outcome)).state for outcome in (returned, returned, BROKEN)]
+    assert states == ["queued", "queued", "errored"]
+
+
+async def test_a_host_that_an_operator_lets_back_in_starts_afresh(ledger, attempt):
+    for _ in range(3):
+        await attempt(await submit(ledger), BROKEN)
+    await ledger.workers.drain("host", draining=False)
+    await attempt(await submit(ledger), BROKEN)
+    assert (await host(ledger)).state == "ready"
+
+
+async def test_a_quarantine_and_a_drain_outlive_a_lost_lease_but_not_a_restart(ledger, redis, attempt):
+    async def come_back(process):
+        fall_silent(redis, "host")
+        await ledger.workers.expire(NO_OUTAGE)
+        await join(ledger, "host", process=process)
+        return (await host(ledger)).state
+
+    for _ in range(3):
+        await attempt(await submit(ledger), BROKEN)
+    assert await come_back("first") == "quarantined"
+    await ledger.workers.drain("host", draining=True)
+    assert await come_back("first") == "draining"
+    assert await come_back("second") == "ready"
+
+
+async def test_after_an_outage_of_redis_nothing_expires_for_one_lease(ledger, redis, lease):
+    job = await submit(ledger)
+    await start(ledger, job, "host", lease)
+    fall_silent(redis, "host")
+    redis.hset("sf:pulse", mapping={"last": 1, "back": 1})
+    assert await ledger.workers.expire(gap=HOUR) == []
+
+    redis.hincrby("sf:pulse", "back", -int(HOUR * 500))
+    assert await ledger.workers.expire(gap=HOUR) == []
+    assert (await record(ledger, job)).state == "running"
+
+    redis.hincrby("sf:pulse", "back", -int(HOUR * 500))
+    assert await ledger.workers.expire(gap=HOUR) == ["host"]
+    assert (await record(ledger, job)).ended(1)["outcome"] == FAULT
+
+
+async def test_a_name_is_free_for_another_home_only_once_its_lease_has_run_out(ledger, redis, lease):
+    twin = offer("host", home="elsewhere")
+    assert not await ledger.workers.register(twin, "new")
+    fall_silent(redis, "host")
+    assert await ledger.workers.register(twin, "new")
+    assert await ledger.workers.renew("host", lease) is None
+
+
+async def test_a_running_attempt_survives_a_crash_of_redis(ledger, server, lease):
+    job = await submit(ledger)
+    token = await start(ledger, job, "host", lease)
+    server.kill()
+    with pytest.raises(Unavailable, match="unreachable"):
+        await ledger.attempts.commit(job, token, EXIT_0)
+    server.start()
+    assert await ledger.attempts.commit(job, token, EXIT_0)
+
+
+async def test_a_redis_without_memory_refuses_new_jobs_and_keeps_the_others(ledger, redis, lease):
+    job = await submit(ledger)
+    token = await start(ledger, job, "host", lease)
+    redis.config_set("maxmemory", 1)
+    with pytest.raises(Unavailable, match="refuses to write"):
+        await submit(ledger)
+    await ledger.open()  # or no server could start and archive jobs
+    redis.config_set("maxmemory", 0)
+    assert await ledger.attempts.commit(job, token, EXIT_0)
+    assert await ledger.backlog.counts() == {"submitted": 1, "jobs|succeeded": 1}
+
+
+async def test_an_idempotency_key_gives_the_same_job_or_a_conflict(ledger):
+    async def keyed(command):
+        spec = JobSpec(command=command, idempotency_key="k")
+        return await ledger.jobs.enter("default", Submission(spec, "base@1"), Terms())
+
+    first = await keyed("true")
+    assert await keyed("true") == first.id
+    with pytest.raises(Conflict, match=first.id):
+        await keyed("false")
+
+
+async def test_a_submit_can_wait_for_a_replica_and_its_repeat_makes_no_second_job(ledger, server, tmp_path):
+    async def replicated(request):
+        submission = Submission(JobSpec(command="true"), "base@1", request_id=request)
+        return await ledger.jobs.enter("default", submission, Terms(replicas=1))
+
+    with RedisServer(tmp_path / "replica", replica_of=server) as replica, replica.client() as copy:
+        wait_until(lambda: copy.exists("sf:format"), "the replica to catch up")
+        os.kill(replica.pid, signal.SIGSTOP)
+        for _ in range(2):
+            with pytest.raises(Unavailable, match="only 0 of 1 Redis replicas"):
+                await replicated("request")
+        os.kill(replica.pid, signal.SIGCONT)
+        job = await patiently("the replica", lambda: replicated("request"))
+        server.kill()
+        assert copy.zrange("sf:jobs:default", 0, -1) == [job.encode()]
+
+
+def fleet_settings(server, tmp_path, key="k" * 32):
+    return Settings(redis_url=server.url, store_url=(tmp_path / "objects").as_uri(), fleet_key=key)
+
+
+async def test_another_fleet_key_is_refused(server, tmp_path):
+    async with open_fleet(fleet_settings(server, tmp_path)):
+        pass
+    with pytest.raises(HostError, match="SANDFLEET_FLEET_KEY"):
+        async with open_fleet(fleet_settings(server, tmp_path, key="x" * 32)):
+            pass
+
+
+async def test_a_job_that_must_not_run_twice_starts_only_once_a_replica_has_its_claim(ledger, lease):
+    repeatable, once = await submit(ledger), await submit(ledger, max_faults=0)
+    await ledger.backlog.assign([Choice(repeatable, "host"), Choice(once, "host")], HOUR)
+    assert await ledger.attempts.claim(repeatable, 1, lease, "token", replicas=1)
+    with pytest.raises(Unavailable, match="only 0 of 1 Redis replicas"):
+        await ledger.attempts.claim(once, 1, lease, "token", replicas=1)
+
+
+async def test_repeating_an_idempotency_key_does_not_prolong_it(ledger, redis):
+    for window in (HOUR, 100 * HOUR):
+        spec = JobSpec(command="true", idempotency_key="k")
+        await ledger.jobs.enter("default", Submission(spec, "base@1"), Terms(idempotency_window=window))
+    assert 0 < redis.ttl("sf:once:default:key:k") <= HOUR
+
+
+async def test_a_tethers_countdown_starts_again_after_an_outage(ledger, redis):
+    async def state_once_due():
+        redis.zadd("sf:deadlines", {job: 0}, xx=True)
+        await ledger.sandboxes.end_lifetimes()
+        return (await record(ledger, job)).state
+
+    job = await submit(ledger)
+    await ledger.jobs.tether(job, "request")
+    await ledger.jobs.tether(job, "request", HOUR)
+    await ledger.workers.expire(gap=-1)
+    assert await state_once_due() == "queued"
+    redis.hset("sf:pulse", "back", 0)
+    assert await state_once_due() == "cancelled"
+
+
+async def test_a_full_redis_still_lets_go_of_records_and_audit_events(ledger, redis):
+    job = await submit(ledger)
+    await ledger.jobs.cancel("default", job)
+    events = await ledger.audit.waiting("default")
+    redis.config_set("maxmemory", 1)
+    try:
+        await ledger.jobs.forget([job])
+        await ledger.audit.sealed("default", 0, events, "0" * 64)
+    finally:
+        redis.config_set("maxmemory", 0)
+    assert redis.exists(f"sf:job:{job}", "sf:audit:default") == 0
+
+
+async def test_nothing_is_left_of_a_worker_that_is_long_gone(ledger, redis, server):
+    lease, sender = await join(ledger, "gone"), celery_tasks.Sender(server.url)
+    await sender.send(celery_tasks.PING, celery_tasks.WORKER_QUEUES + "gone")
+    sender.close()
+    await ledger.workers.resign("gone", lease)
+    await ledger.uploads.collect(HOUR, keep_workers=0)
+    assert redis.keys("*gone*") == []
+
+
+async def test_a_user_who_may_not_publish_is_refused_at_start(redis, server):
+    redis.execute_command("ACL", "SETUSER", "mute", "on", ">secret", "~*", "+@all")
+    ledger = Ledger(server.url.replace("://", "://mute:secret@"))
+    try:
+        with pytest.raises(HostError, match=r"&sf:\*"):
+            await ledger.open()
+        redis.execute_command("ACL", "SETUSER", "mute", "&sf:*")
+        await ledger.open()
+    finally:
+        await ledger.close()
+        redis.acl_deluser("mute")

@@ -1,0 +1,132 @@
+import asyncio
+
+import pytest
+
+from sandfleet_workers.guest import ChannelState
+from sandfleet_workers.vm import Shape, VmFault
+from sandfleet_workers.vm.bases import Bases, Platform
+from sandfleet_workers.vm.warm_shapes import Key
+
+PLATFORM = Platform(vmm="qemu", version="7.2.0", accel="tcg", cpu_model="max", fingerprint="f", kit="k")
+A, B, C = (Key(template=name, image=name, shape=Shape(1, 128, 64)) for name in "abc")
+
+
+class Maker:
+    def __init__(self):
+        self.calls = 0
+        self.begun = asyncio.Event()
+        self.gate = asyncio.Event()
+        self.error = None
+
+    async def __call__(self, folder):
+        self.calls += 1
+        folder.mkdir()
+        self.begun.set()
+        await self.gate.wait()
+        if self.error:
+            raise self.error
+        return ChannelState(received=7)
+
+
+async def make(folder):
+    folder.mkdir()
+    return ChannelState(received=7)
+
+
+async def use(bases, *keys):
+    for key in keys:
+        await bases.release(await bases.acquire(key, make))
+
+
+async def test_racing_callers_share_one_making_even_if_the_first_is_cancelled(tmp_path):
+    bases, maker = Bases(tmp_path, PLATFORM, 1), Maker()
+    first, *others = (asyncio.create_task(bases.acquire(A, maker)) for _ in range(4))
+    await maker.begun.wait()
+    first.cancel()
+    assert not bases.has(A)
+    assert not Bases(tmp_path, PLATFORM, 1).has(A)
+    maker.gate.set()
+    (base,) = set(await asyncio.gather(*others))
+    assert (maker.calls, base.users, bases.ready()) == (1, 3, [A])
+
+
+async def test_a_failed_making_reaches_every_caller_leaves_nothing_and_is_tried_again(tmp_path):
+    bases, maker = Bases(tmp_path, PLATFORM, 1), Maker()
+    maker.error = VmFault("no boot")
+    maker.gate.set()
+    outcomes = await asyncio.gather(*(bases.acquire(A, maker) for _ in range(3)), return_exceptions=True)
+    assert outcomes == [maker.error] * 3
+    assert not list(tmp_path.iterdir())
+    await use(bases, A)
+    assert bases.has(A)
+
+
+async def test_a_making_ends_with_the_last_caller_that_waits_for_it(tmp_path):
+    bases, maker = Bases(tmp_path, PLATFORM, 1), Maker()
+    caller = asyncio.create_task(bases.acquire(A, maker))
+    await maker.begun.wait()
+    caller.cancel()
+    await asyncio.wait([caller])
+    assert not list(tmp_path.iterdir())
+
+
+async def test_the_bases_of_warm_shapes_stay_past_the_limit_and_a_restart(tmp_path):
+    bases = Bases(tmp_path / "bases", PLATFORM, 0)
+    (tmp_path / "bases").mkdir()
+    for key in (A, B):
+        assert bases.shapes.admit("t", key, 2, 600)
+    await use(bases, A, B, C)
+    await bases.shapes.save()
+    restarted = Bases(tmp_path / "bases", PLATFORM, 0)
+    await restarted.trim()
+    assert set(restarted.ready()) == {A, B}
+
+
+async def test_on_a_full_disk_the_tenant_with_most_bases_loses_one_first(tmp_path):
+    bases = Bases(tmp_path, PLATFORM, 0)
+    for tenant, key in (("quiet", A), ("noisy", B), ("noisy", C)):
+        bases.shapes.admit(tenant, key, None, 600)
+    await use(bases, A, B, C)
+    assert (await bases.shrink(1), bases.ready()) == (True, [A, C])
+    await bases.acquire(C, make)
+    assert [await bases.shrink(1), await bases.shrink(1), bases.ready()] == [True, False, [C]]
+
+
+async def test_the_least_recently_used_base_goes_first(tmp_path):
+    bases = Bases(tmp_path, PLATFORM, 2)
+    await use(bases, A, B, A, C)
+    assert bases.ready() == [A, C]
+    assert len(list(tmp_path.iterdir())) == 2
+
+
+async def test_a_base_in_use_stays_even_past_the_limit_or_when_retired(tmp_path):
+    bases = Bases(tmp_path, PLATFORM, 1)
+    a, b = await bases.acquire(A, make), await bases.acquire(B, make)
+    assert bases.ready() == [A, B]
+    bases.retire(a)
+    await bases.trim()
+    assert (bases.ready(), a.folder.exists()) == ([B], True)
+    await bases.release(a)
+    assert list(tmp_path.iterdir()) == [b.folder]
+
+
+async def test_a_base_outlives_its_worker(tmp_path):
+    await use(Bases(tmp_path, PLATFORM, 1), A)
+    base = await Bases(tmp_path, PLATFORM, 1).acquire(A, None)
+    assert base.channel.received == 7
+
+
+@pytest.mark.parametrize("field", Platform.model_fields)
+async def test_a_base_of_another_platform_is_not_used(tmp_path, field):
+    await use(Bases(tmp_path, PLATFORM, 1), A)
+    assert not Bases(tmp_path, PLATFORM.model_copy(update={field: "other"}), 1).has(A)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [('"format": 1', '"format": 2'), ("}", ""), ('"image": "a"', '"image": "z"')]
+)
+async def test_a_base_with_another_format_or_image_or_a_broken_manifest_is_not_used(tmp_path, old, new):
+    await use(Bases(tmp_path, PLATFORM, 1), A)
+    (manifest,) = tmp_path.glob("*/manifest.json")
+    manifest.write_text(manifest.read_text().replace(old, new))
+    assert not Bases(tmp_path, PLATFORM, 1).has(A)

@@ -1,0 +1,1 @@
+"""The attempt of a job: its inputs, its command, its output and its artifacts."""

@@ -1,0 +1,160 @@
+"""Bring a job's files, inputs and standard input into its guest."""
+
+import hashlib
+import posixpath
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import AsyncExitStack, aclosing
+from typing import Any
+
+from sandfleet.errors import Forbidden, InvalidRequest, NotFound, Unavailable
+from sandfleet.models.spec import S3, UPLOAD, Input, JobSpec
+from sandfleet_store.input_paths import misplaced, place_of
+from sandfleet_store.ledger.leases.attempts import Claim
+from sandfleet_store.objects import Corrupt, ObjectStore
+from sandfleet_store.runtime.retries import Outage, patiently
+
+from ...guest import Context, GuestError, once
+from ...vm import Machine
+from ..workshop import Workshop
+from . import read_only
+
+_MOST_OBJECTS = 10_000
+_COPY_WITHIN = 3600.0  # or its timeout: a guest that trickles its inputs must not keep its VM for ever
+_EMPTY_TAR = bytes(1024)
+_Write = Callable[[Input, str, AsyncGenerator[bytes, None]], Awaitable[None]]
+
+
+async def _after(offset: int, chunks: AsyncGenerator[bytes, None]) -> AsyncGenerator[bytes, None]:
+    """Read from the start all the same, so that the hash covers what the guest got before its suspension."""
+    async with aclosing(chunks):
+        async for chunk in chunks:
+            yield chunk[offset:]
+            offset = max(offset - len(chunk), 0)
+
+
+async def _read(store: ObjectStore, key: str, sha256: str | None = None) -> AsyncGenerator[bytes, None]:
+    """Stream an object through any outage of its store."""
+    offset, digest, outage = 0, hashlib.sha256(), Outage("reading an input")
+    while True:
+        try:
+            async with aclosing(store.read(key, offset=offset)) as chunks:
+                async for chunk in chunks:
+                    offset += len(chunk)
+                    digest.update(chunk)
+                    yield chunk
+            break
+        except Unavailable as error:
+            await outage.wait(error)
+    if sha256 and digest.hexdigest() != sha256:
+        raise Corrupt(f"{store.uri(key)} is damaged: it does not match its SHA-256")
+
+
+def read_upload(store: ObjectStore, claim: Claim[Any], source: str) -> AsyncGenerator[bytes, None]:
+    sha256 = source.removeprefix(UPLOAD)
+    return _read(store, claim.uploads[sha256], sha256)
+
+
+class Inputs:
+    """A job's own mistakes raise GuestError. An upload that the fleet has lost raises something else."""
+
+    def __init__(self, shop: Workshop, claim: Claim[JobSpec], machine: Machine, context: Context) -> None:
+        self._store, self._spool, self._claim = shop.fleet.store, shop.spool, claim
+        self._scale = shop.fleet.settings.deadline_scale
+        self._machine, self._guest, self._context = machine, machine.guest, context
+        self._keep_owner = not claim.spec.user
+        self._touched: float | None = None  # one time for all, or make would take some files for outdated
+
+    def stdin(self, offset: int = 0) -> AsyncGenerator[bytes, None] | None:
+        given = self._claim.spec.stdin
+        if given is None:
+            return None
+        if isinstance(given, str):
+            return once(given.encode()[offset:])
+        return _after(offset, self._upload(given.source))
+
+    async def copy_in(self) -> None:
+        """Read-only inputs cover the others. `files` come last, so that they can replace a file of those."""
+        spec = self._claim.spec
+        fixed = [item for item in spec.inputs if item.read_only]
+        if fixed and self._machine.spare_path:
+            raise GuestError("the VM that it starts from has read-only inputs, and can take no more")
+        if cause := misplaced(spec, self._context.cwd):
+            raise GuestError(cause)
+        async with AsyncExitStack() as stack:
+            stack.enter_context(self._guest.deadline(max(spec.timeout, _COPY_WITHIN * self._scale)))
+            if self.has_checkout and self._guest.replaces_checkouts:
+                await stack.enter_async_context(self._guest.placing())
+            for item in spec.inputs:
+                if not item.read_only:
+                    await self._copy(item, item.path, self._write)
+            if fixed:
+                await self._mount(fixed)
+            for path, text in spec.files.items():
+                await self._write_file(path, once(text.encode()), 0o644)
+
+    @property
+    def has_checkout(self) -> bool:
+        return any(item.checkout and not item.read_only for item in self._claim.spec.inputs)
+
+    async def _mount(self, items: list[Input]) -> None:
+        folder = self._spool / f"{self._claim.token}-inputs"
+        async with read_only.open_drive(folder, self._claim.spec.disk) as (drive, image):
+            for item in items:
+                await self._copy(item, drive.name_for(place_of(item.path, self._context.cwd)), drive.add)
+            await drive.finish()
+            await self._guest.unpack(self._context, ".", once(_EMPTY_TAR))  # `cwd` is the user's own
+            await self._machine.mount_read_only(image, read_only.MOUNT)
+
+    async def _copy(self, item: Input, path: str, write: _Write) -> None:
+        if item.source.startswith(UPLOAD):
+            await write(item, path, self._upload(item.source))
+        else:
+            await self._copy_from_s3(item, path, write)
+
+    def _upload(self, source: str) -> AsyncGenerator[bytes, None]:
+        return read_upload(self._store, self._claim, source)
+
+    async def _write(self, item: Input, path: str, chunks: AsyncGenerator[bytes, None]) -> None:
+        guest, context, keep = self._guest, self._context, self._keep_owner
+        async with aclosing(chunks):
+            if item.archive and item.touch:
+                self._touched = await guest.check_out(
+                    context, path, chunks, self._touched, keep_owner=keep, replaces=item.checkout
+                )
+            elif item.archive:
+                await guest.unpack(context, path, chunks, keep_owner=keep)
+            else:
+                await self._write_file(path, chunks, 0o755 if item.executable else 0o644)
+
+    async def _write_file(self, path: str, chunks: AsyncGenerator[bytes, None], mode: int) -> None:
+        await self._guest.write_file(
+            self._context, path, chunks, mode=mode, keep_mode=True, keep_owner=self._keep_owner
+        )
+
+    async def _copy_from_s3(self, item: Input, path: str, write: _Write) -> None:
+        name, _, key = item.source.removeprefix(S3).partition("/")
+        try:
+            bucket = self._store.foreign(name)
+            if not item.source.endswith("/"):
+                await write(item, path, _read(bucket, key))
+                return
+            for found in await patiently("listing an input", lambda: _files_under(bucket, key)):
+                await write(item, posixpath.join(path, found.removeprefix(key)), _read(bucket, found))
+        except (NotFound, Forbidden, InvalidRequest) as error:
+            raise GuestError(f"cannot read the input {item.source}: {error}") from None
+
+
+async def _files_under(bucket: ObjectStore, prefix: str) -> list[str]:
+    keys = []
+    async with aclosing(bucket.list(prefix)) as objects:
+        async for found in objects:
+            if found.key.endswith("/"):  # the marker of a folder
+                continue
+            if {"", ".", ".."} & set(found.key.removeprefix(prefix).split("/")):
+                raise InvalidRequest(f"the key {found.key!r} cannot be a file's path")
+            keys.append(found.key)
+            if len(keys) > _MOST_OBJECTS:
+                raise InvalidRequest(f"it has more than {_MOST_OBJECTS} objects; pack them as an archive")
+    if not keys:
+        raise NotFound("there is no object under it")
+    return keys

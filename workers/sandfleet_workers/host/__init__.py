@@ -1,0 +1,1 @@
+"""The worker's host: its capacity, its health and its lease."""

@@ -1,0 +1,122 @@
+"""Find out where the fleet itself is."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from contextlib import suppress
+from ipaddress import ip_address
+from urllib.parse import urlsplit
+
+import structlog
+
+from sandfleet.errors import HostError, SandfleetError, Unavailable
+from sandfleet_store.ledger import Ledger
+from sandfleet_store.objects import store_endpoints
+from sandfleet_store.runtime.host_addresses import own_addresses
+from sandfleet_store.runtime.settings import Settings
+
+from .addresses import Address, may_dial, resolve, unwrapped
+from .egress_policy import Premises
+from .outbound import proxy_for
+
+log = structlog.get_logger()
+
+Place = tuple[str, int | None]
+_FRESH = 10.0
+_PATIENCE = 3.0
+_REDIS_PORT = 6379
+_AMAZON = (".amazonaws.com", ".amazonaws.com.cn", ".api.aws")
+_PORTS = {"http": 80, "https": 443, "redis": _REDIS_PORT, "rediss": _REDIS_PORT, "sentinel": 26379}
+
+
+def places_in(text: str) -> list[Place]:
+    """The hosts and ports in a URL, which may list several, or in `HOST[:PORT]`."""
+    with suppress(ValueError):
+        return [(str(ip_address(text)), None)]
+    if text.startswith("unix:"):
+        return []
+    scheme, _, rest = text.partition("://") if "://" in text else ("", "", text)
+    places: list[Place] = []
+    for part in rest.partition("/")[0].rpartition("@")[2].split(","):
+        with suppress(ValueError):
+            if (split := urlsplit(f"//{part}")).hostname:
+                places.append((split.hostname, split.port or _PORTS.get(scheme)))
+                if scheme == "sentinel":  # the master is usually beside one
+                    places.append((split.hostname, _REDIS_PORT))
+    return places
+
+
+async def fleet_hosts(ledger: Ledger) -> list[str]:
+    """The workers, the servers' hosts, and the Redis servers that the settings do not name."""
+    workers = [host.fields.get("address", "") for host in (await ledger.backlog.view()).hosts]
+    return [*workers, *await ledger.servers.addresses(), *await ledger.connection.servers()]
+
+
+class Survey:
+    """What cannot be found out just now stays as it was last known."""
+
+    def __init__(self, settings: Settings, fleet_hosts: Callable[[], Awaitable[Iterable[str]]]) -> None:
+        self._settings, self._fleet_hosts = settings, fleet_hosts
+        self._listed: list[str] | None = None
+        self._store: list[Place] | None = None
+        self._known: dict[str, list[Address]] = {}
+        self._premises, self._until = Premises(), 0.0
+        self._lock = asyncio.Lock()
+
+    async def premises(self) -> Premises:
+        """Raises Unavailable until the fleet's hosts have been listed once."""
+        async with self._lock:
+            if time.monotonic() >= self._until:
+                self._premises = await self._take()
+                self._until = time.monotonic() + _FRESH
+        return self._premises
+
+    async def _take(self) -> Premises:
+        try:
+            async with asyncio.timeout(_PATIENCE * self._settings.deadline_scale):
+                self._listed = list(await self._fleet_hosts())
+        except (SandfleetError, OSError) as error:
+            log.warning("the fleet's hosts are not listed for the gateway", cause=str(error))
+        if self._listed is None:
+            raise Unavailable("the fleet's own addresses are not known just now; try again")
+        fleet = [place for text in (*self._listed, *self._configured()) for place in places_in(text)]
+        store = await self._store_places()
+        names = list({host for host, _ in (*fleet, *store)})
+        self._known = dict(zip(names, await asyncio.gather(*map(self._addresses, names)), strict=True))
+        shared = {address for host, _ in store for address in self._known[host] if may_dial(address, ())}
+        # Amazon's public addresses change with each lookup, and serve every bucket. Closing the few that we
+        # saw would protect nothing, and would fail other downloads at random.
+        rotating = {address for host, _ in store if host.endswith(_AMAZON) for address in self._known[host]}
+        found = self._located(fleet) | {each for each in self._located(store) if each[0] not in shared}
+        return Premises(
+            own=await own_addresses(),
+            hosts=frozenset(address for address, _ in found),
+            services=frozenset((address, port) for address, port in found if port),
+            shared=frozenset(shared - rotating),
+        )
+
+    def _configured(self) -> list[str]:
+        settings = self._settings
+        texts = [settings.listen, settings.worker_listen, settings.advertise]
+        texts.append(settings.redis_url.get_secret_value() if settings.redis_url else None)
+        with suppress(HostError):  # a guest that could talk to the proxy would get anywhere
+            texts.append(proxy_for(settings, ""))
+        return [text for text in texts if text]
+
+    async def _store_places(self) -> list[Place]:
+        if self._store is None:
+            url, addressing = self._settings.store_url or "", self._settings.s3_addressing
+            endpoints = await asyncio.to_thread(store_endpoints, url, addressing=addressing)
+            self._store = [place for endpoint in endpoints for place in places_in(endpoint)]
+        return self._store
+
+    def _located(self, places: Sequence[Place]) -> set[tuple[Address, int | None]]:
+        return {(address, port) for host, port in places for address in self._known[host]}
+
+    async def _addresses(self, host: str) -> list[Address]:
+        with suppress(ValueError):
+            return [unwrapped(ip_address(host))]
+        with suppress(OSError, UnicodeError):
+            async with asyncio.timeout(_PATIENCE):
+                return [unwrapped(ip_address(text)) for text in await resolve(host, 0)]
+        return self._known.get(host, [])

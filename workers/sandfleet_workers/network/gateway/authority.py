@@ -1,0 +1,51 @@
+"""A tenant's certificate authority, which vouches for the gateway as the hosts of brokered secrets."""
+
+import ipaddress
+import ssl
+from collections.abc import Sequence
+from datetime import UTC, datetime, timedelta
+from itertools import pairwise
+
+from cryptography import x509
+from cryptography.x509.oid import ExtendedKeyUsageOID
+
+from sandfleet_store.secrets.certificates import Issuer, load_chain
+
+from .name_service import is_name
+
+_MOST_CONTEXTS = 32
+
+
+class Authority:
+    """Its key and name follow from the seed, so a guest frozen on one host trusts the gateway of another.
+
+    A key rotation changes the seed. The guest's files then get the new authority alone, but its running
+    processes may have loaded any of the `earlier` ones, oldest first. So the oldest signs for a host, and
+    each later one vouches for the one before, for that host only.
+    """
+
+    def __init__(self, seed: bytes, earlier: Sequence[bytes] = ()) -> None:
+        self._issuers = [Issuer(each, "gateway") for each in (*earlier, seed)]
+        self._contexts: dict[str, ssl.SSLContext] = {}
+
+    def certificate(self) -> bytes:
+        return self._issuers[-1].certificate()
+
+    def context(self, host: str) -> ssl.SSLContext:
+        """To serve as `host`."""
+        if host not in self._contexts:
+            if len(self._contexts) >= _MOST_CONTEXTS:
+                del self._contexts[next(iter(self._contexts))]
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.set_alpn_protocols(["http/1.1"])
+            load_chain(context, self._chain(host))
+            self._contexts[host] = context
+        return self._contexts[host]
+
+    def _chain(self, host: str) -> bytes:
+        now = datetime.now(UTC)
+        name = x509.DNSName(host) if is_name(host) else x509.IPAddress(ipaddress.ip_address(host))
+        only = name if is_name(host) else x509.IPAddress(ipaddress.ip_network(host))
+        valid = now - timedelta(days=1), now + timedelta(days=365)
+        own = self._issuers[0].issue(name, ExtendedKeyUsageOID.SERVER_AUTH, valid)
+        return own + b"".join(newer.cross_sign(older, only) for older, newer in pairwise(self._issuers))

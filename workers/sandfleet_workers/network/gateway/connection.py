@@ -1,0 +1,115 @@
+"""One connection of a guest to an allowed host and port."""
+
+import asyncio
+import ssl
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from sandfleet.models.network import WEB_PORTS
+from sandfleet_store.runtime.aio import stop
+
+from .access import Access, Denied, Failed
+from .authority import Authority
+from .http_relay import Relay
+from .sniff import Hello, Kind, classify, read_hello
+from .streams import Tls, Wire, both_ways, pump
+
+_HANDSHAKE = 30.0
+
+
+@dataclass(frozen=True)
+class Means:
+    """What the connections of one VM share."""
+
+    access: Access
+    authority: Callable[[], Authority]
+    trust: Callable[[], Awaitable[ssl.SSLContext]]
+    turn: asyncio.Lock  # held for costly steps, so that the loop does one of them per VM at a time
+
+
+class Passage:
+    def __init__(self, means: Means, guest: Wire, upstream: Wire, host: str, port: int) -> None:
+        self._means, self._guest, self._upstream = means, guest, upstream
+        self._host, self._port = host, port
+        self._relay: Relay | None = None
+        self._first = b""
+        self._passed = 0  # how much of `_first` has gone upstream
+
+    async def run(self) -> None:
+        # The server may speak first, so it is heard while the guest's first bytes are awaited.
+        down = asyncio.create_task(pump(self._upstream, self._guest))
+        sniffing = asyncio.create_task(self._sniff())
+        try:
+            await asyncio.wait([down, sniffing], return_when=asyncio.FIRST_COMPLETED)
+            if down.done():
+                down.result()
+            found = await sniffing
+            if found is Kind.HTTP:
+                await stop(down)
+                self._relay = Relay(self._guest, self._upstream, self._means.turn, self._host, self._check)
+                await self._relay.run(self._first, self._passed)
+            elif isinstance(found, Hello) and self._is_brokered(found):
+                await stop(down)
+                await self._broker()
+            else:
+                await both_ways(pump(self._guest, self._upstream, self._first[self._passed :]), down)
+        finally:
+            down.cancel()
+            await stop(sniffing)
+            await stop(down)
+
+    async def explain(self, error: Denied | Failed) -> bool:
+        """Tell the guest the cause, if its protocol has a way to."""
+        return self._relay is not None and await self._relay.explain(error)
+
+    async def _sniff(self) -> Kind | Hello:
+        while data := await self._guest.receive():
+            self._first += data
+            kind = classify(self._first, web_port=self._port in WEB_PORTS)
+            if kind is Kind.MAYBE_HTTP:
+                # Another protocol may wait for an answer by now. No web server acts on half a line.
+                await self._upstream.send(self._first[self._passed :])
+                self._passed = len(self._first)
+            elif kind is Kind.TLS:
+                if hello := read_hello(self._first):
+                    self._check(hello.server_name or self._host)
+                    return hello
+            elif kind is not Kind.MAYBE_TLS:
+                return kind
+        return Kind.OTHER
+
+    def _check(self, host: str) -> None:
+        if self._means.access.refusal(host, self._port):
+            raise Denied(f"not in network.allow, but asked for on a connection to {self._host}", host)
+
+    def _check_brokered(self, host: str) -> None:
+        if host != self._host:  # a front that serves both would hand the secret to the other
+            raise Denied(f"asked for on a connection to {self._host}, which carries a secret", host)
+
+    def _is_brokered(self, hello: Hello) -> bool:
+        return (
+            bool(self._means.access.secrets_for(self._host, self._port))
+            and hello.server_name in (None, self._host)
+            and (not hello.protocols or b"http/1.1" in hello.protocols)
+        )
+
+    async def _broker(self) -> None:
+        means, host = self._means, self._host
+        upstream = Tls(self._upstream, await means.trust(), name=host)
+        async with means.turn:
+            await asyncio.sleep(0)
+            guest = Tls(self._guest, means.authority().context(host), hello=self._first)
+        try:
+            await guest.shake_hands()
+        except OSError:
+            raise Failed("the program did not accept the gateway's certificate; see SSL_CERT_FILE") from None
+        secrets = means.access.secrets_for(host, self._port)
+        self._relay = Relay(guest, upstream, means.turn, host, self._check_brokered, secrets)
+        try:
+            async with asyncio.timeout(_HANDSHAKE):
+                await upstream.shake_hands()
+        except ssl.SSLCertVerificationError as error:
+            raise Failed(f"the server's certificate is not trusted: {error.verify_message}") from None
+        except OSError:
+            raise Failed("the TLS handshake with the server failed") from None
+        await self._relay.run()

@@ -1,0 +1,159 @@
+"""Connect on a guest's behalf: look the name up once, vet what it gives, and dial just that."""
+
+import asyncio
+import base64
+import os
+import re
+import socket
+from collections.abc import Sequence
+from ipaddress import ip_address
+
+import dns.asyncresolver
+import dns.exception
+import dns.nameserver
+import httpx
+
+from sandfleet.errors import HostError, Unavailable
+from sandfleet_store.runtime.settings import Settings
+
+from ..address_discovery import Survey, places_in
+from ..addresses import Resolver, resolve
+from ..egress_policy import vet
+from ..outbound import proxy_for
+from .access import Denied, Failed
+from .name_service import is_name
+from .streams import Wire
+
+_LOOKUP = 10.0
+_LOOKUP_BESIDE_PROXY = 2.0  # such a host often has no name server for the outside
+_CONNECT = 15.0
+_CONNECT_WITH_MORE_TO_TRY = 3.0
+_MOST_ADDRESSES = 8
+_LONGEST_PROXY_REPLY = 16384
+_INSIDE = (".localhost", ".local", ".localdomain", ".internal", ".home.arpa")
+
+
+def resolver_for(settings: Settings) -> Resolver:
+    if not settings.egress_resolvers:
+        return resolve
+    servers = []
+    for text in settings.egress_resolvers:
+        try:
+            [(address, port)] = places_in(text)
+            servers.append(dns.nameserver.Do53Nameserver(str(ip_address(address)), port or 53))
+        except ValueError:
+            raise HostError(f"SANDFLEET_EGRESS_RESOLVERS: {text!r} is not ADDRESS or ADDRESS:PORT") from None
+    stub = dns.asyncresolver.Resolver(configure=False)
+    stub.nameservers = servers
+
+    async def ask(host: str, _: int) -> list[str]:
+        try:
+            for kind in ("A", "AAAA"):
+                if found := (await stub.resolve(f"{host}.", kind, raise_on_no_answer=False)).rrset:
+                    return [record.address for record in found]
+        except dns.exception.DNSException as error:
+            raise OSError(type(error).__name__) from None
+        return []
+
+    return ask
+
+
+class Dialer:
+    def __init__(self, settings: Settings, survey: Survey, resolver: Resolver) -> None:
+        self._settings, self._survey, self._resolver = settings, survey, resolver
+
+    async def dial(self, host: str, port: int, lookups: asyncio.Semaphore) -> Wire:
+        """`lookups` is the VM's share of the resolver."""
+        settings = self._settings
+        try:
+            proxy, premises = proxy_for(settings, host), await self._survey.premises()
+        except (HostError, Unavailable) as error:
+            raise Failed(str(error)) from None
+        hurried = proxy and settings.egress_proxy_vets
+        found = await self._look_up(host, port, lookups, _LOOKUP_BESIDE_PROXY if hurried else _LOOKUP)
+        allowed, reason = vet(found, port, premises, settings, by_proxy=bool(proxy))
+        if reason:
+            raise Denied(reason)
+        blind = settings.egress_proxy_vets and "." in host and not host.endswith(_INSIDE)
+        if proxy and (found or blind):
+            return await _tunnel(httpx.URL(proxy), host, port)
+        if not found:
+            hint = "; if only the proxy can, see SANDFLEET_EGRESS_PROXY_VETS" if proxy else ""
+            raise Failed(f"the name does not resolve{hint}")
+        try:
+            return await _connect(allowed, port)
+        except OSError as error:
+            raise Failed(_cause(error)) from None
+
+    async def _look_up(self, host: str, port: int, lookups: asyncio.Semaphore, limit: float) -> Sequence[str]:
+        if not is_name(host):
+            return [host]
+        try:
+            async with lookups:
+                async with asyncio.timeout(limit):
+                    return await self._resolver(host, port)
+        except (OSError, UnicodeError):
+            return []
+
+
+def _cause(error: OSError) -> str:
+    """Without the address, which asyncio's messages have."""
+    if isinstance(error, socket.gaierror):
+        return "the name does not resolve"
+    return os.strerror(error.errno).lower() if error.errno else "no answer in time"
+
+
+async def _connect(addresses: Sequence[str], port: int) -> Wire:
+    *others, last = addresses[:_MOST_ADDRESSES]
+    for address in others:
+        try:
+            return await _connect_to(address, port, _CONNECT_WITH_MORE_TO_TRY)
+        except OSError:
+            continue
+    return await _connect_to(last, port, _CONNECT)
+
+
+async def _connect_to(address: str, port: int, limit: float) -> Wire:
+    sock = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
+    try:
+        wire = Wire(sock)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 60)
+        async with asyncio.timeout(limit):
+            await asyncio.get_running_loop().sock_connect(sock, (address, port))
+    except BaseException:
+        sock.close()
+        raise
+    return wire
+
+
+async def _tunnel(proxy: httpx.URL, host: str, port: int) -> Wire:
+    request = f"CONNECT {host}:{port} HTTP/1.1\r\nHost: {host}:{port}\r\n"
+    if proxy.username or proxy.password:
+        login = base64.b64encode(f"{proxy.username}:{proxy.password}".encode()).decode()
+        request += f"Proxy-Authorization: Basic {login}\r\n"
+    try:
+        wire = await _connect(await resolve(proxy.host, proxy.port or 80), proxy.port or 80)
+        try:
+            async with asyncio.timeout(2 * _CONNECT):
+                await wire.send(f"{request}\r\n".encode())
+                status = re.match(rb"HTTP/1\.\d (\d{3})", await _reply(wire))
+            if not status or not status[1].startswith(b"2"):
+                raise Failed(f"the operator's proxy answered {status[1].decode() if status else 'no HTTP'}")
+        except BaseException:
+            wire.close()
+            raise
+    except OSError as error:
+        raise Failed(f"the operator's proxy cannot be reached: {_cause(error)}") from None
+    return wire
+
+
+async def _reply(wire: Wire) -> bytes:
+    """Not a byte past its end, as the server's greeting may follow at once."""
+    head = b""
+    while not head.endswith((b"\n\r\n", b"\n\n")):
+        if len(head) > _LONGEST_PROXY_REPLY or not (data := await wire.receive(1)):
+            return b""
+        head += data
+    return head

@@ -1,0 +1,300 @@
+"""A gateway for each VM, and what those of one worker share."""
+
+import asyncio
+import socket
+import ssl
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import asynccontextmanager, closing, suppress
+from functools import cache, cached_property
+from ipaddress import IPv4Address
+from pathlib import Path
+
+import structlog
+
+from sandfleet.errors import HostError
+from sandfleet.models.network import ANY
+from sandfleet.models.results import NetworkReport
+from sandfleet_store.runtime.aio import stop
+from sandfleet_store.runtime.settings import Settings
+
+from ...guest import Guest
+from .. import outbound, packages
+from ..address_discovery import Survey
+from ..namespace import GuestNetwork
+from . import guest_trust, name_service
+from .access import Access, Denied, Failed
+from .authority import Authority
+from .connection import Means, Passage
+from .dialer import Dialer, resolver_for
+from .guest_sockets import ANYWHERE, DNS_PORT, Intake
+from .network_log import Journal
+from .state import State
+from .streams import Meter, Wire, both_ways, splice
+
+log = structlog.get_logger()
+
+MOST_CONNECTIONS = 512
+_LOOKUPS_AT_ONCE = 8
+_QUERY_PAUSE = 0.002
+_PACKAGES_PORT = 80
+
+
+class Gateways:
+    """`fleet_hosts` gives the fleet's own, each as a host, `HOST:PORT` or URL. Packages go in `folder`."""
+
+    def __init__(
+        self, settings: Settings, folder: Path, fleet_hosts: Callable[[], Awaitable[Iterable[str]]]
+    ) -> None:
+        self._settings, self._folder = settings, folder
+        self._survey = Survey(settings, fleet_hosts)
+        self.dialer = Dialer(settings, self._survey, resolver_for(settings))
+        self.certificates = guest_trust.certificates_in(file) if (file := settings.egress_ca_file) else b""
+        self._trust: ssl.SSLContext | None = None
+        self._loading = asyncio.Lock()
+
+    @asynccontextmanager
+    async def open(
+        self, network: GuestNetwork | None, access: Access, state: bytes | None
+    ) -> AsyncIterator["Gateway"]:
+        if network is None and access.network:
+            raise HostError(
+                "The job needs a network, but this worker's VMs have none: that takes root and /dev/net/tun. "
+                "See `sandfleet doctor` on its host."
+            )
+        gateway = Gateway(self, network, access, State.load(state) if state else State())
+        try:
+            gateway.start()
+            yield gateway
+        finally:
+            await gateway.close()
+
+    @cached_property
+    def cache(self) -> packages.PackageCache:
+        return packages.PackageCache(self._settings, self._folder, self._survey)
+
+    async def trust(self) -> ssl.SSLContext:
+        async with self._loading:
+            if self._trust is None:
+                self._trust = await asyncio.to_thread(outbound.trust, self._settings)
+                self._trust.set_alpn_protocols(["http/1.1"])
+            return self._trust
+
+    async def aclose(self) -> None:
+        if "cache" in vars(self):
+            await self.cache.close()
+
+
+class Gateway:
+    def __init__(self, shared: Gateways, network: GuestNetwork | None, access: Access, state: State) -> None:
+        self._shared, self._network, self._access = shared, network, access
+        self._intake = Intake(network) if network else None
+        # These have sockets at their own address. With each new address, a guest would cost us more of them.
+        self._listed = {host for host, _ in access.destinations} | {packages.HOST}
+        self._book = name_service.AddressBook(state.names, state.cursor, lasting=self._listed)
+        self._broken = state.connections
+        self._journal = Journal(access.watch, state.report if state.job == access.job else None)
+        rate = access.rate * 2**20 if access.rate else None
+        self._sent, self._received = Meter(rate), Meter(rate)
+        authority = cache(lambda: Authority(access.ca_seed, access.earlier_ca_seeds))
+        self._means = Means(access, authority, shared.trust, asyncio.Lock())
+        self._lookups, self._querying = asyncio.Semaphore(_LOOKUPS_AT_ONCE), asyncio.Lock()
+        self._connections: dict[asyncio.Task[None], tuple[str, int, int]] = {}
+
+    async def equip(self, guest: Guest) -> None:
+        """Once the guest runs: end the connections that it had in its snapshot, and write its files."""
+        if self._intake:
+            self._intake.reset(self._broken)
+        registries = self._access.network.packages
+        files = packages.guest_setup(registries)[1] if registries else {}
+        if self._adds_trust:
+            own = self._means.authority().certificate() if self._access.brokered else b""
+            files |= await guest_trust.trust_files(guest, self._shared.certificates + own)
+        await guest_trust.write_files(guest, files)
+
+    def variables(self) -> dict[str, str]:
+        """For the guest's commands."""
+        registries = self._access.network.packages
+        env = packages.guest_setup(registries)[0] if registries else {}
+        return env | guest_trust.TRUST_VARIABLES if self._adds_trust else env
+
+    @property
+    def _adds_trust(self) -> bool:
+        return bool(self._access.network.allow and (self._shared.certificates or self._access.brokered))
+
+    def save(self, report: NetworkReport | None = None) -> bytes:
+        """`report` is this gateway's own, with its secrets masked."""
+        state = State(
+            names=list(self._book.addresses.items()),
+            cursor=self._book.cursor,
+            connections=list(self._connections.values()),
+            job=self._access.job,
+            report=report,
+        )
+        return state.model_dump_json().encode()
+
+    @property
+    def traffic(self) -> int:
+        """The bytes so far, both ways."""
+        return self._sent.total + self._received.total
+
+    def report(self) -> NetworkReport | None:
+        if self._intake:
+            self._intake.drain()
+        return self._journal.report(self._sent.total, self._received.total)
+
+    def start(self) -> None:
+        if not (intake := self._intake):
+            return
+        try:
+            intake.answer_queries(lambda query: name_service.answer(query, self._look_up))
+            intake.watch_refusals(socket.IPPROTO_TCP, self._refused)
+            intake.watch_refusals(socket.IPPROTO_UDP, self._refused_datagram)
+            intake.listen(ANYWHERE, DNS_PORT, self._accepted)
+            for host, ports in self._access.destinations:
+                for port in ports if host.startswith(ANY) else ():
+                    intake.listen(ANYWHERE, port, self._accepted)
+            for host in self._listed:
+                if host in self._book.addresses:
+                    self._listen(host, self._book.addresses[host])
+                elif not host.startswith(ANY) and not name_service.is_name(host):
+                    self._listen(host, host)
+        except OSError as error:
+            raise HostError(f"The VM's gateway cannot open its sockets: {error}") from None
+
+    async def close(self) -> None:
+        if self._intake:
+            self._intake.drain()
+            self._intake.close()
+        tasks = list(self._connections)
+        for task in tasks:
+            task.cancel()
+        for task in tasks:
+            await stop(task)
+
+    def _is_cache(self, host: str) -> bool:
+        return host == packages.HOST and bool(self._access.network.packages)
+
+    def _refusal(self, host: str, port: int | None) -> str | None:
+        if host != packages.HOST:
+            return self._access.refusal(host, port)
+        if not self._is_cache(host):
+            return "the job has no network.packages"
+        return None if port in (None, _PACKAGES_PORT) else "the package cache has no such port"
+
+    def _listen(self, host: str, address: str) -> None:
+        """Only at the name's own address, so that the kernel refuses the same port at any other."""
+        assert self._intake
+        for port in {_PACKAGES_PORT} if self._is_cache(host) else self._access.ports(host):
+            self._intake.listen(address, port, self._accepted)
+
+    def _look_up(self, name: str) -> str | None:
+        if reason := self._refusal(name, None) or (None if name_service.is_name(name) else "not a host name"):
+            self._journal.decide(name, None, allowed=False, reason=reason)
+            return None
+        address = self._book.address(name)
+        self._listen(name, address)
+        return address
+
+    def _refused(self, address: str, port: int) -> None:
+        host = self._book.name(address) or address
+        self._journal.decide(host, port, allowed=False, reason=self._refusal(host, port) or "refused")
+
+    def _refused_datagram(self, address: str, port: int) -> None:
+        self._journal.decide(
+            self._book.name(address) or address, port, allowed=False, reason="UDP is not carried"
+        )
+
+    def _accepted(self, sock: socket.socket) -> None:
+        guest = Wire(sock, self._sent, self._received)
+        try:
+            (address, port), (_, guest_port) = sock.getsockname(), sock.getpeername()
+        except OSError:
+            return guest.close()
+        host = self._book.name(address) or address
+        if len(self._connections) >= MOST_CONNECTIONS:
+            self._journal.decide(
+                host, port, allowed=False, reason=f"over {MOST_CONNECTIONS} connections at once"
+            )
+            guest.abort()
+            return guest.close()
+
+        def ended(task: asyncio.Task[None]) -> None:
+            del self._connections[task]
+            if task.cancelled() or task.exception():
+                guest.abort()
+            guest.close()
+            if not task.cancelled() and not isinstance(task.exception(), OSError | None):
+                log.error("gateway connection failed", exc_info=task.exception())
+
+        task = asyncio.create_task(self._serve(guest, host, port))
+        self._connections[task] = address, port, guest_port
+        return task.add_done_callback(ended)
+
+    async def _serve(self, guest: Wire, host: str, port: int) -> None:
+        assert self._network
+        reason = self._refusal(host, port)
+        if not name_service.is_name(host) and (
+            host == self._network.gateway or IPv4Address(host) in name_service.MADE_UP
+        ):
+            reason = reason or "no name has this address; look the name up again"
+        if reason and port == DNS_PORT:
+            return await self._answer_queries(guest)
+        if not reason and self._is_cache(host):
+            return await self._serve_packages(guest)
+        passage = None
+        try:
+            if reason:
+                raise Denied(reason)
+            with closing(await self._shared.dialer.dial(host, port, self._lookups)) as server:
+                self._journal.decide(host, port, allowed=True)
+                passage = Passage(self._means, guest, server, host, port)
+                try:
+                    await passage.run()
+                except BaseException:
+                    server.abort()
+                    raise
+        except (Denied, Failed) as error:
+            asked = error.host if isinstance(error, Denied) and error.host else host
+            self._journal.decide(asked, port, allowed=isinstance(error, Failed), reason=str(error))
+            if not (passage and await passage.explain(error)):
+                guest.abort()
+        return None
+
+    async def _answer_queries(self, guest: Wire) -> None:
+        data = b""
+        while True:
+            while len(data) < (end := 2 + int.from_bytes(data[:2])):
+                if end > name_service.LONGEST_QUERY or not (
+                    more := await guest.receive(name_service.LONGEST_QUERY)
+                ):
+                    return
+                data += more
+            async with self._querying:
+                await asyncio.sleep(_QUERY_PAUSE)
+            if not (reply := name_service.answer(data[2:end], self._look_up)):
+                return
+            await guest.send(len(reply).to_bytes(2) + reply)
+            data = data[end:]
+
+    async def _serve_packages(self, guest: Wire) -> None:
+        """By way of a socket pair, so that packages count towards the rate like all else."""
+        access = self._access
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            reader, writer = await asyncio.open_unix_connection(sock=theirs)
+
+            async def serve() -> None:
+                with closing(writer), suppress(ConnectionError):
+                    await self._shared.cache.serve(
+                        reader,
+                        writer,
+                        access.network.packages,
+                        access.package_rules,
+                        self._journal.package,
+                        access.private_packages,
+                    )
+
+            try:
+                await both_ways(serve(), splice(guest, Wire(ours)))
+            finally:
+                writer.transport.abort()

@@ -1,0 +1,250 @@
+"""Relay HTTP/1, checking every request.
+
+Each message is parsed and written anew, so the server cannot find a request where the gateway saw a body.
+"""
+
+import asyncio
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from http import HTTPStatus
+
+import h11
+
+from sandfleet_store.runtime.aio import stop
+
+from .access import Brokered, Denied, Failed
+from .broker import Headers, lend
+from .sniff import LONGEST_HEAD
+from .streams import Stream, splice
+
+_AUTHORITY = re.compile(rb"([\w.-]{1,254})(?::[0-9]{0,5})?")
+_ABSOLUTE = re.compile(rb"https?://([^/?]*)", re.IGNORECASE)
+_MOST_HEADERS = 256
+_MEASURED = 256 * 1024  # a body up to this size keeps a Content-Length when secrets are taken out of it
+_LINGER = 2.0
+
+
+def hosts_of(request: h11.Request) -> list[str]:
+    """Every host that a server might take the request to be for."""
+    fields = dict(request.headers)
+    if request.method == b"CONNECT":
+        raise Denied("a CONNECT request; connect to the host itself")
+    if not request.http_version.startswith(b"1."):
+        raise Denied("HTTP/2 without TLS, whose host cannot be checked")
+    if {b"content-length", b"transfer-encoding"} <= fields.keys() or len(request.headers) > _MOST_HEADERS:
+        raise _malformed()
+    named = [fields[b"host"]] if b"host" in fields else []
+    if absolute := _ABSOLUTE.match(request.target):
+        named.append(absolute[1])
+    elif request.target != b"*" and not request.target.startswith(b"/"):
+        raise _malformed()
+    matches = [_AUTHORITY.fullmatch(text) for text in named]
+    if not all(matches):
+        raise _malformed()
+    return [match[1].decode().lower().removesuffix(".") for match in matches if match]
+
+
+def _malformed() -> Denied:
+    return Denied("a malformed or oversized HTTP request")
+
+
+def _without(headers: Headers, name: bytes) -> Headers:
+    return [header for header in headers if header[0].lower() != name]
+
+
+class _Side:
+    def __init__(self, role: type[h11.CLIENT | h11.SERVER], stream: Stream, turn: asyncio.Lock) -> None:
+        self.http = h11.Connection(role, LONGEST_HEAD)
+        self.stream, self._turn = stream, turn
+        self.unread = b""
+
+    async def next(self) -> object:
+        while True:
+            async with self._turn:
+                await asyncio.sleep(0)
+                event = self.http.next_event()
+            if event is not h11.NEED_DATA:
+                return event
+            data = self.unread or await self.stream.receive()
+            # A head is parsed in one go, so h11 is never given much more than the longest.
+            self.http.receive_data(data[:LONGEST_HEAD])
+            self.unread = data[LONGEST_HEAD:]
+
+    async def send(self, event: h11.Event) -> None:
+        if data := self.http.send(event):
+            await self.stream.send(data)
+
+    def rest(self) -> bytes:
+        return self.http.trailing_data[0] + self.unread
+
+
+class Relay:
+    """`check` raises for a host that may not be asked for. A VM's relays take turns to parse."""
+
+    def __init__(
+        self,
+        guest: Stream,
+        upstream: Stream,
+        turn: asyncio.Lock,
+        host: str,
+        check: Callable[[str], None],
+        secrets: Sequence[Brokered] = (),
+    ) -> None:
+        self._front, self._back = _Side(h11.SERVER, guest, turn), _Side(h11.CLIENT, upstream, turn)
+        self._host, self._check, self._secrets = host, check, secrets
+        self._swap = lend([], secrets)[1]
+        self._passed = b""
+        self._bodiless = False
+        self._heard = True  # whether the server still takes what it is sent
+
+    async def run(self, first: bytes = b"", passed: int = 0) -> None:
+        """`first` was read from the guest already, and `passed` bytes of that have gone upstream."""
+        front, back = self._front, self._back
+        front.unread, self._passed = first, first[:passed]
+        while True:
+            await self._exchange()
+            if front.http.our_state is h11.SWITCHED_PROTOCOL:
+                return await splice(front.stream, back.stream, front.rest(), back.rest())
+            if {*front.http.states.values(), *back.http.states.values()} != {h11.DONE}:
+                return await self._hang_up()
+            front.http.start_next_cycle()
+            back.http.start_next_cycle()
+
+    async def explain(self, error: Denied | Failed) -> bool:
+        """Give the guest the cause as a response, unless another has begun."""
+        if self._front.http.our_state not in (h11.IDLE, h11.SEND_RESPONSE):
+            return False
+        status = HTTPStatus.FORBIDDEN if isinstance(error, Denied) else HTTPStatus.BAD_GATEWAY
+        host = error.host if isinstance(error, Denied) and error.host else self._host
+        body = f"Sandfleet's gateway: {host}: {error}\n".encode()
+        head = (
+            f"HTTP/1.1 {status.value} {status.phrase}\r\nContent-Type: text/plain\r\n"
+            f"Content-Length: {len(body)}\r\nConnection: close\r\n\r\n"
+        )
+        await self._front.stream.send(head.encode() + body)
+        await self._hang_up()
+        return True
+
+    async def _hang_up(self) -> None:
+        """Closing with data unread would reset the connection, and the guest could lose the response."""
+        await self._front.stream.end()
+        with suppress(OSError):
+            async with asyncio.timeout(_LINGER):
+                while await self._front.stream.receive():
+                    pass
+
+    async def _exchange(self) -> None:
+        """Both directions run at once, as a server may answer before it has the whole request."""
+        asked = asyncio.Event()
+
+        async def answer() -> None:
+            await self._answer()
+            if self._front.http.our_state in (h11.DONE, h11.SWITCHED_PROTOCOL):
+                await asked.wait()
+
+        asking, answering = asyncio.create_task(self._ask(asked)), asyncio.create_task(answer())
+        try:
+            await asyncio.wait([asking, answering], return_when=asyncio.FIRST_COMPLETED)
+            if asking.done():
+                asking.result()
+            await answering
+        finally:
+            asking.cancel()
+            await stop(answering)
+            await stop(asking)
+
+    async def _ask(self, asked: asyncio.Event) -> None:
+        front = self._front
+        try:
+            while isinstance(event := await front.next(), h11.Request | h11.Data):
+                await self._pass_on(self._vetted(event) if isinstance(event, h11.Request) else event)
+        except h11.ProtocolError:
+            if front.http.trailing_data[1]:
+                raise ConnectionResetError from None
+            raise _malformed() from None
+        if isinstance(event, h11.EndOfMessage):
+            await self._pass_on(h11.EndOfMessage())  # without trailers, where a second Host could hide
+            asked.set()
+            if front.rest():
+                return
+            front.unread = await front.stream.receive()  # to notice a guest that gives up waiting
+            if front.unread:
+                return
+        await self._back.stream.end()
+
+    async def _pass_on(self, event: h11.Event) -> None:
+        data = self._back.http.send(event) or b""
+        if not data.startswith(self._passed):
+            raise _malformed()
+        data, self._passed = data[len(self._passed) :], b""
+        try:
+            if data and self._heard:
+                await self._back.stream.send(data)
+        except OSError:  # its response may say why
+            self._heard = False
+
+    def _vetted(self, request: h11.Request) -> h11.Request:
+        for host in hosts_of(request):
+            self._check(host)
+        headers, fields = request.headers.raw_items(), dict(request.headers)
+        if b"host" not in fields:
+            headers.append((b"Host", self._host.encode()))
+        # In HTTP/2 the guest could ask for any host. A client that offers it does without.
+        if any(name == b"upgrade" and b"h2" in value.lower() for name, value in request.headers):
+            headers = _without(headers, b"upgrade")
+        if self._secrets:
+            headers, self._swap = lend(headers, self._secrets)
+        self._bodiless = request.method == b"HEAD"
+        return h11.Request(method=request.method, target=request.target, headers=headers)
+
+    async def _answer(self) -> None:
+        front, back = self._front, self._back
+        try:
+            while isinstance(event := await back.next(), h11.InformationalResponse):
+                if front.http.their_http_version != b"1.0":
+                    await front.send(self._restated(event, event.headers.raw_items()))
+                if event.status_code == HTTPStatus.SWITCHING_PROTOCOLS:
+                    return
+            if isinstance(event, h11.Response):
+                await self._respond(event)
+        except h11.ProtocolError:
+            # The parser's own words could quote a secret.
+            if not back.http.trailing_data[1]:
+                raise Failed("the server's response is not valid HTTP") from None
+            if front.http.our_state is h11.SEND_BODY:
+                raise Failed("the server closed the connection in the middle of a response") from None
+            # Otherwise the guest sees the close as it came, and knows best whether to ask again.
+
+    async def _respond(self, response: h11.Response) -> None:
+        front, back, swap = self._front, self._back, self._swap
+        headers, fields = response.headers.raw_items(), dict(response.headers)
+        bodiless = self._bodiless or response.status_code in (HTTPStatus.NO_CONTENT, HTTPStatus.NOT_MODIFIED)
+        if self._secrets and b"content-length" in fields and not bodiless:
+            headers = _without(headers, b"content-length")
+            if int(fields[b"content-length"]) <= _MEASURED and b"transfer-encoding" not in fields:
+                body = bytearray()
+                while isinstance(event := await back.next(), h11.Data):
+                    body += event.data
+                data = swap.whole(bytes(body))
+                await front.send(self._restated(response, [*headers, (b"Content-Length", b"%d" % len(data))]))
+                await front.send(h11.Data(data))
+                return await front.send(h11.EndOfMessage())
+        await front.send(self._restated(response, headers))
+        while isinstance(event := await back.next(), h11.Data):
+            if data := swap.feed(bytes(event.data)):
+                await front.send(h11.Data(data))
+        if data := swap.finish():
+            await front.send(h11.Data(data))
+        assert isinstance(event, h11.EndOfMessage)
+        trailers = event.headers.raw_items() if front.http.their_http_version == b"1.1" else []
+        return await front.send(h11.EndOfMessage(headers=self._swapped(trailers)))
+
+    def _restated(self, head: h11.Response | h11.InformationalResponse, headers: Headers) -> h11.Event:
+        if isinstance(head, h11.Response) and head.http_version == b"1.0":
+            headers = [*_without(headers, b"connection"), (b"Connection", b"close")]
+        reason = self._swap.whole(head.reason)
+        return type(head)(status_code=head.status_code, reason=reason, headers=self._swapped(headers))
+
+    def _swapped(self, headers: Headers) -> Headers:
+        return [(self._swap.whole(name), self._swap.whole(value)) for name, value in headers]

@@ -1,0 +1,180 @@
+"""Byte streams on bare sockets. Nothing is read ahead, so a slow reader holds up its writer and no memory."""
+
+import asyncio
+import socket
+import ssl
+import struct
+import time
+from collections.abc import Awaitable
+from contextlib import suppress
+from typing import Protocol
+
+from sandfleet_store.runtime.aio import stop
+
+CHUNK = 256 * 1024
+_LAST_WORDS = 1.0
+_BURST = 0.05  # seconds' worth of the rate
+
+
+class Stream(Protocol):
+    async def receive(self) -> bytes:
+        """Empty at the end. Cancelling it loses nothing."""
+
+    async def send(self, data: bytes) -> None: ...
+
+    async def end(self) -> None:
+        """Send no more, but go on receiving."""
+
+
+class Meter:
+    """Counts one direction of all of a VM's connections, and holds it to a rate in bytes a second."""
+
+    def __init__(self, rate: float | None = None) -> None:
+        self.total = 0
+        self.chunk = min(max(int(rate * _BURST), 1), CHUNK) if rate else CHUNK
+        self._rate = rate
+        self._paid_until = 0.0
+        self._queue = asyncio.Lock()
+
+    async def ready(self) -> None:
+        if self._rate:
+            async with self._queue:
+                await asyncio.sleep(max(self._paid_until - time.monotonic(), 0))
+
+    def count(self, size: int) -> None:
+        self.total += size
+        if self._rate:
+            self._paid_until = max(self._paid_until, time.monotonic() - _BURST) + size / self._rate
+
+
+class Wire:
+    def __init__(self, sock: socket.socket, incoming: Meter | None = None, outgoing: Meter | None = None):
+        sock.setblocking(False)
+        self._socket = sock
+        self._incoming, self._outgoing = incoming or Meter(), outgoing or Meter()
+        self._loop = asyncio.get_running_loop()
+
+    async def receive(self, most: int = CHUNK) -> bytes:
+        while True:
+            await self.readable()  # always by way of the loop, which a fast sender could otherwise keep
+            await self._incoming.ready()
+            with suppress(BlockingIOError):
+                data = self._socket.recv(min(most, self._incoming.chunk))
+                self._incoming.count(len(data))
+                return data
+
+    async def readable(self) -> None:
+        ready = asyncio.Event()
+        descriptor = self._socket.fileno()
+        self._loop.add_reader(descriptor, ready.set)
+        try:
+            await ready.wait()
+        finally:
+            self._loop.remove_reader(descriptor)
+
+    async def send(self, data: bytes) -> None:
+        for start in range(0, len(data), self._outgoing.chunk):
+            part = memoryview(data)[start : start + self._outgoing.chunk]
+            await self._outgoing.ready()
+            self._outgoing.count(len(part))
+            await self._loop.sock_sendall(self._socket, part)
+
+    async def end(self) -> None:
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_WR)
+
+    def abort(self) -> None:
+        """Have the close reset the connection, so that the peer does not take a part for the whole."""
+        abort(self._socket)
+
+    def close(self) -> None:
+        self._socket.close()
+
+
+def abort(sock: socket.socket) -> None:
+    with suppress(OSError):
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+
+
+class Tls:
+    """Towards the server `name` or, without one, towards a client whose `hello` has been read."""
+
+    def __init__(self, wire: Wire, context: ssl.SSLContext, *, name: str | None = None, hello: bytes = b""):
+        self._wire = wire
+        self._in, self._out = ssl.MemoryBIO(), ssl.MemoryBIO()
+        self._in.write(hello)
+        self._tls = context.wrap_bio(self._in, self._out, server_side=name is None, server_hostname=name)
+
+    async def shake_hands(self) -> None:
+        while True:
+            try:
+                self._tls.do_handshake()
+                return await self._flush()
+            except ssl.SSLWantReadError:
+                await self._flush()
+            if not (data := await self._wire.receive()):
+                raise ConnectionResetError("closed during the TLS handshake")
+            self._in.write(data)
+
+    async def receive(self) -> bytes:
+        while True:
+            parts = []
+            try:
+                while part := self._tls.read(16384):
+                    parts.append(part)
+            except ssl.SSLZeroReturnError:
+                pass
+            except ssl.SSLWantReadError:
+                # Many peers close without notice. HTTP's own framing shows whether something is missing.
+                if not parts and (data := await self._wire.receive()):
+                    if self._out.pending > CHUNK:
+                        raise ConnectionAbortedError("too many TLS messages that want an answer") from None
+                    self._in.write(data)
+                    continue
+            return b"".join(parts)
+
+    async def send(self, data: bytes) -> None:
+        self._tls.write(data)
+        await self._flush()
+
+    async def end(self) -> None:
+        unread = self._in.read()  # OpenSSL would take it for a breach of the shutdown
+        if not self._tls.pending():
+            with suppress(ssl.SSLError):
+                self._tls.unwrap()
+        self._in.write(unread)
+        with suppress(OSError):
+            await self._flush()
+        await self._wire.end()
+
+    async def _flush(self) -> None:
+        await self._wire.send(self._out.read())
+
+
+async def pump(source: Stream, target: Stream, first: bytes = b"") -> None:
+    if first:
+        await target.send(first)
+    while data := await source.receive():
+        await target.send(data)
+    await target.end()
+
+
+async def splice(guest: Stream, upstream: Stream, up: bytes = b"", down: bytes = b"") -> None:
+    """`up` and `down` were read already."""
+    await both_ways(pump(guest, upstream, up), pump(upstream, guest, down))
+
+
+async def both_ways(up: Awaitable[None], down: Awaitable[None]) -> None:
+    """Until both directions have ended, or one has failed."""
+    upwards, downwards = asyncio.ensure_future(up), asyncio.ensure_future(down)
+    try:
+        await asyncio.wait([upwards, downwards], return_when=asyncio.FIRST_EXCEPTION)
+        if not downwards.done():  # a server may answer and close without reading all
+            await asyncio.wait([downwards], timeout=_LAST_WORDS)
+        for direction in (upwards, downwards):
+            if direction.done():
+                direction.result()
+    finally:
+        upwards.cancel()
+        await stop(downwards)
+        await stop(upwards)

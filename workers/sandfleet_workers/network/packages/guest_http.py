@@ -1,0 +1,124 @@
+"""HTTP/1.1 with a guest."""
+
+import asyncio
+import json
+import re
+from dataclasses import dataclass
+from urllib.parse import unquote
+
+import h11
+
+from .guest_config import APT, HOST
+
+_LONGEST_HEAD = 16 * 1024
+_LONGEST_PATH = 1024
+_IDLE = 120.0
+_STALLED = 600.0  # a slow or rate-limited guest is busy, not gone
+_DISCARDED = 4 * 1024 * 1024
+
+
+class Gone(Exception):
+    """The guest has closed the connection, or stopped reading."""
+
+
+@dataclass(frozen=True)
+class Request:
+    method: str
+    path: str
+    origin: str  # as the guest calls the cache; it only goes back to the guest
+    from_pip: bool
+
+
+class Connection:
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader = reader
+        self._writer = writer
+        self._http = h11.Connection(h11.SERVER, max_incomplete_event_size=_LONGEST_HEAD)
+        self._head_only = False
+
+    @property
+    def answering(self) -> bool:
+        """Whether the status has been sent."""
+        return self._http.our_state not in (h11.IDLE, h11.SEND_RESPONSE)
+
+    async def next_request(self) -> Request | None:
+        if self._http.our_state is h11.DONE and self._http.their_state is h11.DONE:
+            self._http.start_next_cycle()
+        if self._http.our_state is not h11.IDLE:
+            return None
+        self._head_only = False
+        try:
+            async with asyncio.timeout(_IDLE):
+                if not isinstance(head := await self._event(), h11.Request):
+                    return None
+                self._head_only = head.method == b"HEAD"
+                await self._discard_body()
+        except h11.RemoteProtocolError as error:
+            await self.refuse(error.error_status_hint, "this is not a well-formed HTTP request")
+            return None
+        except OSError:
+            return None
+        return _request(head)
+
+    async def start(self, status: int, headers: dict[str, str], reason: str = "OK") -> None:
+        await self._send(h11.Response(status_code=status, headers=list(headers.items()), reason=reason))
+
+    async def write(self, data: bytes) -> None:
+        if not self._head_only:
+            await self._send(h11.Data(data))
+
+    async def end(self) -> None:
+        await self._send(h11.EndOfMessage())
+
+    async def refuse(self, status: int, reason: str) -> None:
+        """pip and apt show the status line, npm the body's `error`, and uv its `detail`."""
+        text = _one_line(reason)
+        body = json.dumps({"status": status, "detail": text, "error": text}).encode()
+        headers = {"content-type": "application/problem+json", "content-length": str(len(body))}
+        await self.start(status, headers | ({"allow": "GET, HEAD"} if status == 405 else {}), text)
+        await self.write(body)
+        await self.end()
+
+    async def refuse_index_to_pip(self, reason: str) -> None:
+        """pip hides why it got no index, except that it quotes a content type that it does not know."""
+        kind = f"text/plain ({_one_line(reason)})"
+        await self.start(200, {"content-type": kind, "content-length": "0", "cache-control": "no-store"})
+        await self.end()
+
+    async def _event(self) -> object:
+        while (event := self._http.next_event()) is h11.NEED_DATA:
+            self._http.receive_data(await self._reader.read(_LONGEST_HEAD))
+        return event
+
+    async def _discard_body(self) -> None:
+        """Closing on an unread body would reset the connection, and the client would retry."""
+        left = 0 if self._http.they_are_waiting_for_100_continue else _DISCARDED
+        while left > 0 and isinstance(event := await self._event(), h11.Data):
+            left -= len(event.data)
+
+    async def _send(self, event: h11.Event) -> None:
+        data = self._http.send(event)
+        try:
+            self._writer.write(data or b"")
+            async with asyncio.timeout(_STALLED):
+                await self._writer.drain()
+        except OSError:
+            raise Gone from None
+
+
+def _request(head: h11.Request) -> Request:
+    headers = {name: value.decode("latin-1") for name, value in head.headers}
+    target = head.target.decode("latin-1").partition("?")[0]
+    # Only apt uses the cache as a proxy. The mirror that it names does not matter.
+    target = re.sub(r"\Ahttp://[^/]*/+", APT, target)
+    host = headers.get(b"host", "")
+    return Request(
+        head.method.decode(),
+        unquote(target) if len(target) <= _LONGEST_PATH else "",
+        f"http://{host if re.fullmatch(r'[A-Za-z0-9.:-]{1,260}', host) else HOST}",
+        headers.get(b"user-agent", "").startswith("pip/"),
+    )
+
+
+def _one_line(reason: str) -> str:
+    return "sandfleet: " + re.sub(r"[^ -~]", "?", reason)[:300].strip()

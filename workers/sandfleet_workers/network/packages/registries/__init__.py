@@ -1,0 +1,1 @@
+"""The protocols of PyPI, npm and apt."""

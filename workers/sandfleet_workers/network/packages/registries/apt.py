@@ -1,0 +1,234 @@
+"""Debian archives. A suite's Release file lists its indexes, and its Packages indexes list the pool's files.
+
+Signatures pass through untouched, and the guest's apt checks them.
+"""
+
+import gzip
+import lzma
+import mmap
+import os
+import re
+import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from io import BufferedIOBase
+from typing import BinaryIO
+
+from sandfleet.models.units import MIB
+
+from ..downloads import File
+from ..errors import Failure, Missing, Unavailable
+from ..file_cache import CHUNK, Store, Stored
+from ..indexes import Kind
+from ..tasks import off_loop
+from ..upstreams.client import Answer, Upstream
+from .common import Page, Shared, Wanted
+
+_WORD = r"[A-Za-z0-9][\w.+~@-]{0,200}"
+_LIST = re.compile(rf"dists/([a-z0-9][a-z0-9.-]{{0,63}}(?:/updates)?)/((?:{_WORD}/){{0,6}}{_WORD})", re.ASCII)
+_PACKAGE = re.compile(
+    rf"pool/(?:{_WORD}/){{0,6}}([a-z0-9][a-z0-9.+-]{{0,200}})_[\w.+~:%-]{{1,200}}_([a-z0-9-]{{1,20}})\.deb",
+    re.ASCII,
+)
+_FIELD = re.compile(rb"\n(Package|Version|Filename|Size|SHA256): *(\S+)")
+_SUITES = 32
+_LARGEST_LIST = 1024 * MIB  # unpacked
+
+
+def parse(path: str) -> Wanted:
+    archive, _, rest = path.partition("/")
+    if re.fullmatch(_WORD, archive, re.ASCII):
+        if _LIST.fullmatch(rest):
+            return Wanted(None, file=rest, archive=archive)
+        if match := _PACKAGE.fullmatch(rest):
+            return Wanted(match[1], file=rest, archive=archive)
+    raise Missing("the cache serves only the lists and the binary packages of the fleet's apt archives")
+
+
+async def answer(shared: Shared, wanted: Wanted, *, granted: bool) -> Page | File:
+    archive = _Archive(shared, await shared.upstream("apt", wanted.archive, granted=granted))
+    assert wanted.file
+    if match := _LIST.fullmatch(wanted.file):
+        return await archive.index(match[1], match[2])
+    return await archive.package(wanted)
+
+
+def _whole(mark: bytes, raw: BinaryIO, _: Answer) -> Iterator[bytes]:
+    if mark not in (data := raw.read()):
+        raise ValueError("it is something else, such as a proxy's page")
+    yield data
+
+
+_RELEASE = Kind("*/*", 8 * MIB, partial(_whole, b"\nSHA256:"))
+_SIGNATURE = Kind("*/*", MIB, partial(_whole, b""))
+
+
+@dataclass(frozen=True)
+class _Archive:
+    shared: Shared
+    upstream: Upstream
+
+    async def index(self, suite: str, path: str) -> Page | File:
+        if path in ("InRelease", "Release", "Release.gpg"):
+            return await self._signed(suite, path)
+        if by_hash := re.search(r"/by-hash/SHA256/([0-9a-f]{64})\Z", f"/{path}"):
+            earlier = File(self.upstream, "list", (), ("sha256", by_hash[1]))
+            if self.shared.downloads.has(earlier):  # the guest may hold the Release file before this one
+                return earlier
+        for name, file in (await self._lists(suite)).items():
+            if file.digest == ("sha256", by_hash[1]) if by_hash else name == path:
+                return file
+        raise Missing(f"the Release file of {suite} does not list it")
+
+    async def package(self, wanted: Wanted) -> File:
+        """A request names no suite, so those that guests have asked for are searched, the latest first."""
+        assert wanted.file
+        trouble: Failure | None = None
+        for suite in self._suites():
+            try:
+                for listing in _packages_for(wanted.file, await self._lists(suite)):
+                    with await self._catalogue(listing) as catalogue:
+                        found = await off_loop(partial(_look_up, catalogue, wanted.file))
+                    if found and found[0] == wanted.name:
+                        _, version, sha256, size = found
+                        digest = ("sha256", sha256.lower())
+                        link = "./" + wanted.file.replace("%", "%25").replace("+", "%2b")
+                        return File(self.upstream, wanted.file, (link,), digest, int(size), version)
+            except Missing:
+                continue
+            except Failure as error:
+                trouble = error
+        raise trouble or Missing("no current package list has this file; run apt-get update")
+
+    async def _signed(self, suite: str, name: str) -> Page:
+        kind = _SIGNATURE if name.endswith(".gpg") else _RELEASE
+        try:
+            stored = await self.shared.indexes.open(self.upstream, f"dists/{suite}/{name}", kind)
+        except Unavailable:
+            # We may have only Release, which apt takes only once it is told that the others do not exist.
+            if name != "Release" and suite in self._suites():
+                with await self.shared.indexes.open(self.upstream, f"dists/{suite}/Release", kind):
+                    raise Missing("this suite has only Release") from None
+            raise
+        with stored:
+            data = await off_loop(stored.read)
+        if suite not in self._suites()[:4]:
+            self._remember(suite)
+        return Page("text/plain", stored, iter([data]))
+
+    def _suites(self) -> list[str]:
+        """In memory too, as the cache may yield its files between an `apt-get update` and the install."""
+        known, key = self.shared.apt_suites, self.upstream.key
+        if key not in known and (stored := self.shared.store.open(f"suites {key}")):
+            with stored:
+                known[key] = stored.read().decode().split()
+        return known.get(key, [])
+
+    def _remember(self, suite: str) -> None:
+        # On the event loop, so that two guests cannot lose each other's suite. It is small and rare.
+        suites = list(dict.fromkeys([suite, *self._suites()]))[:_SUITES]
+        self.shared.apt_suites[self.upstream.key] = suites
+        with self.shared.store.draft() as draft:
+            draft.write(" ".join(suites).encode())
+            draft.keep(f"suites {self.upstream.key}", {})
+
+    async def _lists(self, suite: str) -> dict[str, File]:
+        release = partial(self.shared.indexes.open, self.upstream, kind=_RELEASE)
+        try:
+            stored = await release(f"dists/{suite}/InRelease")
+        except (Missing, Unavailable):
+            stored = await release(f"dists/{suite}/Release")
+        with stored:
+            return await off_loop(lambda: self._read_release(suite, stored.read().decode(errors="replace")))
+
+    def _read_release(self, suite: str, text: str) -> dict[str, File]:
+        by_hash, lists = "\nAcquire-By-Hash: yes" in text, {}
+        for sha256, size, name in re.findall(r"\n ([0-9a-f]{64}) +([0-9]{1,15}) (\w[\w./+@-]*)", text):
+            link = f"./dists/{suite}/{name}"
+            file = File(self.upstream, "list", (link,), ("sha256", sha256), int(size))
+            # By its hash, a list is the same one even while the mirror is being updated.
+            steady = f"{link.rpartition('/')[0]}/by-hash/SHA256/{sha256}"
+            lists[name] = replace(file, links=(steady, link)) if by_hash else file
+        return lists
+
+    async def _catalogue(self, listing: File) -> Stored:
+        key = f"catalogue {listing.key}"
+
+        async def make() -> None:
+            async with self.shared.downloads.open(listing) as transfer:
+                await transfer.wait(self.shared.downloads.limit, whole=True)
+                packed = _Part(transfer.file.fileno(), transfer.size)
+                try:
+                    await off_loop(partial(_write_catalogue, self.shared.store, key, packed), transfer.size)
+                except (ValueError, EOFError, lzma.LZMAError, gzip.BadGzipFile, zlib.error):
+                    raise Failure("a package list of the apt upstream is damaged or too large") from None
+
+        if stored := self.shared.store.open(key):
+            return stored
+        await self.shared.flights.join(key, make)
+        if stored := self.shared.store.open(key):
+            return stored
+        raise Unavailable("the cache is too small to keep an index; raise SANDFLEET_PACKAGE_CACHE")
+
+
+def _packages_for(path: str, lists: dict[str, File]) -> Iterator[File]:
+    """The Packages indexes that could list this file of the pool."""
+    architecture = path.removesuffix(".deb").rpartition("_")[2]
+    found = (re.fullmatch(r"(.+)/binary-[\w-]+/Packages(\.xz|\.gz)?", name) for name in lists)
+    components = list(dict.fromkeys(match[1] for match in found if match))
+    for component in [each for each in components if f"/{each}/" in path] or components:
+        for folder in ("amd64", "all") if architecture == "all" else (architecture,):
+            names = (f"{component}/binary-{folder}/Packages{ending}" for ending in (".xz", ".gz", ""))
+            with suppress(StopIteration):
+                yield next(lists[name] for name in names if name in lists)
+
+
+class _Part(BufferedIOBase):
+    """The content of a stored file, without what follows it."""
+
+    def __init__(self, descriptor: int, size: int) -> None:
+        self._descriptor, self._size, self._offset = descriptor, size, 0
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        left = self._size - self._offset
+        data = os.pread(self._descriptor, left if size is None or size < 0 else min(size, left), self._offset)
+        self._offset += len(data)
+        return data
+
+    def unpacked(self) -> BufferedIOBase:
+        magic = os.pread(self._descriptor, 2, 0)
+        if magic == b"\x1f\x8b":
+            return gzip.GzipFile(fileobj=self)
+        return lzma.LZMAFile(self) if magic == b"\xfd7" else self  # type: ignore[arg-type]
+
+
+def _write_catalogue(store: Store, key: str, packed: _Part) -> None:
+    """A line for each package: its file, name, version, SHA-256 and size."""
+    with store.draft() as draft:
+        draft.write(b"\n")
+        for stanza in _stanzas(packed.unpacked()):
+            fields = dict(_FIELD.findall(b"\n" + stanza))
+            if len(fields) == 5 and fields[b"Size"].isdigit():
+                names = (b"Filename", b"Package", b"Version", b"SHA256", b"Size")
+                draft.write(b" ".join(fields[name] for name in names).removeprefix(b"./") + b"\n")
+        draft.keep(key, {})
+
+
+def _stanzas(file: BufferedIOBase) -> Iterator[bytes]:
+    rest, total = b"", 0
+    while chunk := file.read(CHUNK):
+        *whole, rest = (rest + chunk).split(b"\n\n")
+        total += len(chunk)
+        if total > _LARGEST_LIST or len(rest) > 4 * MIB:
+            raise ValueError("too large")
+        yield from whole
+    yield rest
+
+
+def _look_up(catalogue: Stored, path: str) -> list[str] | None:
+    with mmap.mmap(catalogue.file.fileno(), catalogue.size, prot=mmap.PROT_READ) as text:
+        if (start := text.find(f"\n{path} ".encode())) < 0:
+            return None
+        return text[start : text.find(b"\n", start + 1)].decode("ascii", "replace").split(" ")[1:]

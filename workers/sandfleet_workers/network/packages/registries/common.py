@@ -1,0 +1,110 @@
+"""What the three registries have in common."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+from sandfleet.models.units import MIB
+from sandfleet_store.runtime.settings import Settings
+
+from ...address_discovery import Survey
+from ..downloads import Downloads, Limit
+from ..errors import Denied, Failure
+from ..file_cache import Store, Stored
+from ..indexes import Indexes
+from ..tasks import Flights, off_loop
+from ..upstreams.client import Upstream
+from ..upstreams.discovery import find_sources
+from ..upstreams.source import Source, how_to_grant, setting_of
+
+_LOOK_AGAIN_AFTER = 30.0
+
+
+class Wanted(NamedTuple):
+    """All that is taken from a guest's request. Each part has matched a strict pattern."""
+
+    name: str | None  # None for apt's own lists
+    version: str | None = None
+    file: str | None = None  # None for the package's index
+    archive: str = ""
+
+
+@dataclass
+class Page:
+    """An index as one guest sees it. Whoever gets it closes `source`."""
+
+    content_type: str
+    source: Stored
+    pieces: Iterator[bytes]
+
+
+class _Upstreams(NamedTuple):
+    """One source, for tenants that may use its login and for the others."""
+
+    granted: Upstream
+    other: Upstream | None
+
+
+class Shared:
+    """What all guests of a worker share."""
+
+    def __init__(self, settings: Settings, store: Store, survey: Survey) -> None:
+        self.store = store
+        self.flights = Flights()
+        self.indexes = Indexes(store, self.flights)
+        limit = Limit(settings.max_package * MIB, "the worker's max_package")
+        if settings.package_cache <= settings.max_package:
+            limit = Limit(settings.package_cache * MIB, "the worker's package_cache")
+        self.downloads = Downloads(store, limit)
+        self.apt_suites: dict[str, list[str]] = {}  # by upstream, those that guests have asked for
+        self._settings, self._survey = settings, survey
+        self._upstreams: dict[str, dict[str, _Upstreams]] = {}
+        self._failures: dict[str, tuple[float, str]] = {}
+
+    async def upstream(self, registry: str, part: str = "", *, granted: bool) -> Upstream:
+        """`part` is an apt archive or an npm scope. `granted`: the tenant may use this host's login."""
+        if registry not in self._upstreams:
+            until, reason = self._failures.get(registry, (0.0, ""))
+            if time.monotonic() < until:
+                raise Failure(reason)
+            await self.flights.join(f"sources {registry}", partial(self._find, registry))
+        known = self._upstreams[registry]
+        if found := known.get(part) or known.get(""):
+            if upstream := found.granted if granted else found.other:
+                return upstream
+            raise Denied(f"this worker's {registry} upstream is private; {how_to_grant(registry)}")
+        raise Failure(
+            f"this worker has no {registry} upstream for {part or 'unscoped names'}, "
+            f"only for {', '.join(sorted(known))}; its operator can set {setting_of(registry)}"
+        )
+
+    async def close(self) -> None:
+        await self.flights.close()
+        await self.downloads.close()
+        for known in self._upstreams.values():
+            for upstream in {each for both in known.values() for each in both if each}:
+                await upstream.close()
+
+    async def _find(self, registry: str) -> None:
+        def find() -> dict[str, _Upstreams]:
+            sources = find_sources(self._settings, registry)
+            return {part: self._upstreams_of(source) for part, source in sources.items()}
+
+        try:
+            self._upstreams[registry] = await off_loop(find)
+        except Failure as error:
+            self._failures[registry] = time.monotonic() + _LOOK_AGAIN_AFTER, str(error)
+            raise
+
+    def _upstreams_of(self, source: Source) -> _Upstreams:
+        upstream = Upstream(self._settings, source, self._survey)
+        if not source.has_login:
+            return _Upstreams(upstream, upstream)
+        if source.public:
+            anonymous = Upstream(self._settings, source.without_login(), self._survey, withheld=True)
+            return _Upstreams(upstream, anonymous)
+        # A registry that also mirrors the public one may answer a request without a login with a stranger's
+        # package of the same name as a private one.
+        return _Upstreams(upstream, None)

@@ -1,0 +1,133 @@
+"""npm's registry API: a package's document, and its tarballs."""
+
+import base64
+import json
+import re
+from collections.abc import Iterator
+from functools import partial
+from itertools import islice
+from typing import Any, BinaryIO
+from urllib.parse import urljoin
+
+from sandfleet.models.units import MIB
+
+from ..downloads import File
+from ..errors import Denied, Missing
+from ..file_cache import Stored
+from ..indexes import Kind, dump_json, load_json
+from ..rules import Ruling
+from ..tasks import off_loop
+from ..upstreams.client import Answer
+from .common import Page, Shared, Wanted
+
+_PART = r"[A-Za-z0-9~-][\w.~-]{0,213}"
+_SCOPE = r"@[A-Za-z0-9_~-][\w.~-]{0,213}/"
+_VERSION = re.compile(r"[0-9]{1,20}\.[0-9]{1,20}\.[0-9]{1,20}[0-9A-Za-z.+-]{0,190}")
+_DOCUMENT = re.compile(rf"/({_SCOPE}_*{_PART}|{_PART})/?", re.ASCII)
+# A lock file's address may begin with the path of the registry that it was made with.
+_TARBALL = re.compile(rf"/(?:({_SCOPE})(_*{_PART})|({_PART}))/-/(?:{_SCOPE})?([^/]+)\.tgz\Z", re.ASCII)
+_ALGORITHMS = ("sha512", "sha384", "sha256", "sha1")
+_OF_DIST = ("integrity", "shasum", "fileCount", "unpackedSize", "signatures")
+_OF_PACKAGE = ("dist-tags", "time", "description", "license", "homepage", "repository")
+# Bulk that no install reads, and notes of the upstream's that may hold its addresses.
+_DROPPED = ("readme", "maintainers", "contributors", "_resolved", "_from", "_npmOperationalInternal")
+
+
+def parse(path: str) -> Wanted:
+    if match := _DOCUMENT.fullmatch(path):
+        return Wanted(match[1])
+    if match := _TARBALL.search(path):
+        base = match[2] or match[3]
+        version = match[4].removeprefix(f"{base}-")
+        if _VERSION.fullmatch(version):
+            return Wanted((match[1] or "") + base, version, f"{base}-{version}.tgz")
+    raise Missing("this is neither the document nor a tarball of an npm package")
+
+
+async def answer(
+    shared: Shared, wanted: Wanted, ruling: Ruling, origin: str, *, granted: bool
+) -> Page | File:
+    name = ruling.name
+    upstream = await shared.upstream("npm", name.rpartition("/")[0], granted=granted)
+    index = await shared.indexes.open(upstream, name.replace("/", "%2f"), _KIND)
+    if wanted.version is None:
+        return Page("application/json", index, _render(index, ruling, origin))
+    with index:
+        found = await off_loop(partial(_find, index, wanted.version))
+    if not found:
+        raise Missing(f"the npm upstream lists no version {wanted.version} of {name}")
+    url, digest = found
+    return File(upstream, f"{name}@{wanted.version}", (url,), digest, version=wanted.version)
+
+
+def _condense(raw: BinaryIO, answer: Answer) -> Iterator[bytes]:
+    """A line about the package. Then one for each version: it, its source, its `dist`, and the rest."""
+    document, base = load_json(raw, _slim), str(answer.url)
+    head = {key: document[key] for key in _OF_PACKAGE if key in document}
+    head["dist-tags"] = {tag: str(version) for tag, version in head.get("dist-tags", {}).items()}
+    yield dump_json(head) + b"\n"
+    for version, manifest in document.get("versions", {}).items():
+        dist = manifest.pop("dist", None)
+        if _VERSION.fullmatch(version) and isinstance(dist, dict) and "tarball" in dist:
+            source = (urljoin(base, dist["tarball"]), _digest(dist))
+            kept = {key: dist[key] for key in _OF_DIST if key in dist}
+            parts = (source, kept, manifest | {"version": version})
+            yield b"\t".join([version.encode(), *map(dump_json, parts)]) + b"\n"
+
+
+_KIND = Kind("application/json", 128 * MIB, _condense)
+
+
+def _slim(found: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(found.get("dist"), dict):  # not a list of dependencies, where these are names
+        for key in _DROPPED:
+            found.pop(key, None)
+    return found
+
+
+def _digest(dist: dict[str, Any]) -> tuple[str, str] | None:
+    hashes = dict(re.findall(r"(sha\d+)-([A-Za-z0-9+/]+=*)", dist.get("integrity") or ""))
+    for name in _ALGORITHMS:
+        if name in hashes:
+            return name, base64.b64decode(hashes[name] + "==").hex()
+    return ("sha1", dist["shasum"].lower()) if dist.get("shasum") else None
+
+
+def _versions(index: Stored) -> Iterator[tuple[str, bytes, bytes, bytes]]:
+    for line in islice(index.lines(), 1, None):
+        version, source, dist, manifest = line.rstrip().split(b"\t")
+        yield version.decode(), source, dist, manifest
+
+
+def _find(index: Stored, wanted: str) -> Any:
+    return next((json.loads(source) for version, source, *_ in _versions(index) if version == wanted), None)
+
+
+def _rank(version: str) -> tuple[bool, list[int]]:
+    return "-" not in version.partition("+")[0], [int(number) for number in re.findall(r"\d+", version)]
+
+
+def _render(index: Stored, ruling: Ruling, origin: str) -> Iterator[bytes]:
+    head = json.loads(next(index.lines())) | {"name": ruling.name}
+    verdicts = {version: ruling.refusal(version) for version, *_ in _versions(index)}
+    refused = {version: reason for version, reason in verdicts.items() if reason}
+    if refused:
+        reason = next(iter(refused.values()))
+        if len(refused) == len(verdicts):
+            raise Denied(f"{reason}, and the registry has no version that is allowed")
+        tags = {tag: version for tag, version in head["dist-tags"].items() if version not in refused}
+        head["dist-tags"] = {"latest": max(verdicts.keys() - refused.keys(), key=_rank)} | tags
+        # npm shows this message to whoever asks for a range that only these versions are in.
+        head["policyRestrictions"] = {
+            "message": "; ".join(islice(dict.fromkeys(refused.values()), 3)),
+            "versions": {version: {"name": ruling.name, "version": version} for version in refused},
+        }
+    yield dump_json(head)[:-1] + b',"versions":{'
+    comma = b""
+    for version, _, dist, manifest in _versions(index):
+        if version not in refused:
+            tarball = f"{origin}/{ruling.name}/-/{ruling.name.rpartition('/')[2]}-{version}.tgz"
+            ours = dump_json(json.loads(dist) | {"tarball": tarball})
+            yield b'%s"%s":{"dist":%s,%s' % (comma, version.encode(), ours, manifest[1:])
+            comma = b","
+    yield b"}}"

@@ -1,0 +1,1 @@
+"""Where each registry's upstream is, and the client that fetches from it."""

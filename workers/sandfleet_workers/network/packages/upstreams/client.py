@@ -1,0 +1,263 @@
+"""Requests to one upstream, and to the public hosts that it links or redirects to."""
+
+import os
+import ssl
+import zlib
+from collections.abc import AsyncIterator, Iterable, Sequence
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+import httpcore
+import httpx
+import structlog
+
+from sandfleet import __version__
+from sandfleet.errors import HostError, SandfleetError
+from sandfleet_store.runtime.settings import Settings
+
+from ...address_discovery import Survey
+from ...addresses import Resolver, resolve
+from ...egress_policy import vet
+from ...outbound import proxy_for, trust
+from ..errors import Denied, Failure, Missing, Unavailable
+from ..file_cache import CHUNK
+from .source import DIRECT, Source, how_to_grant, setting_of
+
+log = structlog.get_logger()
+
+_TIMEOUTS = {"connect": 10.0, "read": 45.0, "write": 10.0, "pool": 60.0}
+_CONNECTIONS = 64
+_REDIRECTS = 5
+_BROKEN = (
+    httpcore.NetworkError,
+    httpcore.ProtocolError,
+    httpcore.ProxyError,
+    httpcore.TimeoutException,
+    ssl.SSLError,
+    zlib.error,
+)
+
+
+def _port(url: httpx.URL) -> int:
+    return url.port or (443 if url.scheme == "https" else 80)
+
+
+class Guard(httpcore.AsyncNetworkBackend):
+    """Dials the upstream wherever it is, and anything else only where a guest could be allowed to."""
+
+    def __init__(
+        self, settings: Settings, home: httpx.URL, survey: Survey, resolver: Resolver = resolve
+    ) -> None:
+        self._settings, self._survey = settings, survey
+        self._host = home.raw_host.decode()
+        self._ports = {80, 443} if _port(home) == 80 else {_port(home)}
+        self._resolve = resolver
+
+    def is_home(self, host: str, port: int) -> bool:
+        return host == self._host and port in self._ports
+
+    async def vetted(self, host: str, port: int, *, by_proxy: bool = False) -> Sequence[str]:
+        """The addresses to dial. They are looked up once, so the name cannot change between check and use."""
+        found = await self._resolve(host, port)
+        if self.is_home(host, port):
+            return found
+        try:
+            premises = await self._survey.premises()
+        except SandfleetError as error:
+            raise Unavailable(str(error)) from None
+        allowed, _ = vet(found, port, premises, self._settings, by_proxy=by_proxy)
+        if not allowed and port in self._ports:  # another name of the same server
+            with suppress(OSError):
+                own = await self._resolve(self._host, port)
+                if not by_proxy or set(found) <= set(own):
+                    allowed = [address for address in found if address in own]
+        if not allowed:
+            log.warning("package link refused", host=host, port=port, addresses=found)
+            raise Denied(
+                "the upstream points to a private address that is not its own; "
+                "the operator can grant it in SANDFLEET_EGRESS_ALLOW"
+            )
+        return allowed
+
+    async def connect_tcp(
+        self,
+        host: str,
+        port: int,
+        timeout: float | None = None,
+        local_address: str | None = None,
+        socket_options: Iterable[Any] | None = None,
+    ) -> httpcore.AsyncNetworkStream:
+        try:
+            *others, last = await self.vetted(host, port)
+        except (OSError, UnicodeError) as error:
+            raise httpcore.ConnectError(str(error)) from None
+        for address in others[:3]:
+            with suppress(httpcore.ConnectError, httpcore.ConnectTimeout):
+                return await httpcore.AnyIOBackend().connect_tcp(address, port, 3.0)
+        return await httpcore.AnyIOBackend().connect_tcp(last, port, timeout)
+
+
+class Answer:
+    def __init__(self, url: httpx.URL, response: httpcore.Response) -> None:
+        self.url = url
+        self.unchanged = response.status == 304
+        self.headers = httpx.Headers(response.headers)
+        self._response = response
+
+    async def chunks(self, *, unpack: bool = False) -> AsyncIterator[bytes]:
+        """Pieces of about CHUNK. A file is never unpacked, as some servers call any `.gz` an encoding."""
+        packed = unpack and self.headers.get("content-encoding", "").lower() == "gzip"
+        inflater, held = zlib.decompressobj(wbits=31), bytearray()
+        async for data in self._response.aiter_stream():
+            while data and not inflater.eof:
+                held += inflater.decompress(data, CHUNK) if packed else data
+                data = inflater.unconsumed_tail
+                if len(held) >= CHUNK:
+                    yield bytes(held)
+                    held.clear()
+        yield bytes(held) + inflater.flush()
+        if packed and not inflater.eof:
+            raise zlib.error("the answer is cut short")
+
+
+class Upstream:
+    """Making one reads certificates, which takes tens of milliseconds."""
+
+    def __init__(self, settings: Settings, source: Source, survey: Survey, *, withheld: bool = False) -> None:
+        """`withheld` says that the host has a login, which `source` lacks."""
+        # What is fetched with a login is cached apart, where no request without it can find it.
+        self.key = f"{'with' if source.has_login else 'without'} login {source.url}"
+        self.title = f"the {source.registry} upstream"
+        self._withheld = withheld
+        self._settings = settings
+        self._source = source
+        self._home = httpx.URL(source.url)
+        self._guard = Guard(settings, self._home, survey)
+        self._trust = _trust(settings, source)
+        self._pools: dict[str | None, httpcore.AsyncConnectionPool] = {}
+
+    @asynccontextmanager
+    async def get(self, link: str, headers: dict[str, str]) -> AsyncIterator[Answer]:
+        """Its status is 200, or 304 if `headers` has a condition."""
+        url = self._home
+        try:
+            for _ in range(_REDIRECTS + 1):
+                url = self._next(url, link)
+                response = await self._send(url, headers)
+                try:
+                    answer = Answer(url, response)
+                    if response.status in (301, 302, 303, 307, 308) and "location" in answer.headers:
+                        link = answer.headers["location"]
+                        continue
+                    self._check(response.status, any(name.startswith("if-") for name in headers))
+                    yield answer
+                    return
+                finally:
+                    await response.aclose()
+        except _BROKEN as error:
+            log.warning("package upstream failed", host=url.host, cause=_cause(error))
+            raise Unavailable(f"the worker cannot get it from {self.title}: {_cause(error)}") from None
+        raise Failure(f"{self.title} redirects more than {_REDIRECTS} times")
+
+    async def close(self) -> None:
+        for pool in self._pools.values():
+            await pool.aclose()
+
+    def _next(self, url: httpx.URL, link: str) -> httpx.URL:
+        with suppress(httpx.InvalidURL, ValueError):
+            found = url.join(link)
+            if found.scheme in ("http", "https") and found.host and _port(found) < 65536:
+                if (url.scheme, found.scheme) == ("https", "http"):
+                    raise Denied(f"{self.title} points from HTTPS to plain HTTP")
+                return found
+        raise Denied(f"{self.title} points to something that is not an HTTP address")
+
+    async def _send(self, url: httpx.URL, headers: dict[str, str]) -> httpcore.Response:
+        host, port = url.raw_host.decode(), _port(url)
+        headers = {"host": url.netloc.decode(), "user-agent": f"sandfleet/{__version__}", **headers}
+        if self._source.authorization and self._guard.is_home(host, port):
+            headers["authorization"] = self._source.authorization
+        if proxy := self._proxy(host):
+            with suppress(OSError, UnicodeError):  # behind a proxy, often only the proxy can resolve names
+                await self._guard.vetted(host, port, by_proxy=True)
+        request = httpcore.Request(
+            "GET",
+            httpcore.URL(scheme=url.raw_scheme, host=url.raw_host, port=url.port, target=url.raw_path),
+            headers=[(name.encode(), value.encode()) for name, value in headers.items()],
+            extensions={"timeout": _TIMEOUTS},
+        )
+        with suppress(httpcore.RemoteProtocolError, httpcore.ReadError, httpcore.WriteError):
+            return await self._pool(proxy).handle_async_request(request)
+        # The server may have closed an idle connection just then.
+        return await self._pool(proxy).handle_async_request(request)
+
+    def _proxy(self, host: str) -> str | None:
+        if (own := self._source.proxy) and not self._settings.egress_proxy:
+            return None if own == DIRECT else own if "://" in own else f"http://{own}"
+        try:
+            return proxy_for(self._settings, host)
+        except HostError as error:
+            raise Failure(f"on the worker, {error}") from None
+
+    def _pool(self, proxy: str | None) -> httpcore.AsyncConnectionPool:
+        if proxy not in self._pools:
+            self._pools[proxy] = httpcore.AsyncConnectionPool(
+                self._trust,
+                proxy=_parse_proxy(proxy) if proxy else None,
+                network_backend=None if proxy else self._guard,
+                max_connections=_CONNECTIONS,
+                max_keepalive_connections=_CONNECTIONS,
+                keepalive_expiry=20.0,
+            )
+        return self._pools[proxy]
+
+    def _check(self, status: int, conditional: bool) -> None:
+        if status == 200 or (status == 304 and conditional):
+            return
+        grant = how_to_grant(self._source.registry)
+        if status in (404, 410):
+            private = f", or keeps it private; {grant}" if self._withheld else ""
+            raise Missing(f"{self.title} does not have it{private}")
+        if status in (401, 403) and self._withheld:
+            raise Denied(f"{self.title} wants a login for it; {grant}")
+        if status in (408, 429) or status >= 500:
+            raise Unavailable(f"{self.title} answered {status}")
+        hint = f"; the operator can put a login in {setting_of(self._source.registry)}"
+        raise Failure(f"{self.title} answered {status}{hint if status in (401, 403) else ''}")
+
+
+def _parse_proxy(text: str) -> httpcore.Proxy:
+    with suppress(httpx.InvalidURL):
+        if (url := httpx.URL(text)).scheme in ("http", "https"):
+            login = (url.username.encode(), url.password.encode()) if url.userinfo else None
+            return httpcore.Proxy(str(url.copy_with(userinfo=b"")), auth=login)
+    raise Failure("the host's package manager has no HTTP proxy but another kind; set SANDFLEET_EGRESS_PROXY")
+
+
+def _trust(settings: Settings, source: Source) -> ssl.SSLContext:
+    try:
+        context = trust(settings)
+        for each in source.authorities:
+            if each.startswith("-----"):
+                context.load_verify_locations(cadata=each)
+            elif os.path.isdir(each):
+                context.load_verify_locations(capath=each)
+            elif os.path.exists(each):
+                context.load_verify_locations(each)
+        if source.client_cert:
+            context.load_cert_chain(*source.client_cert, password=b"")
+    except (HostError, OSError) as error:
+        log.warning("package certificates unusable", registry=source.registry, cause=str(error))
+        raise Failure(f"the worker cannot read its certificates for {source.registry}; see its log") from None
+    return context
+
+
+def _cause(error: Exception) -> str:
+    """Never the error's own text, which may quote a header or an address."""
+    if isinstance(error, httpcore.TimeoutException):
+        return "it does not answer in time"
+    if isinstance(error, httpcore.ProxyError):
+        return "the proxy refuses"
+    if "CERTIFICATE_VERIFY_FAILED" in str(error):
+        return "its certificate is not trusted; see SANDFLEET_EGRESS_CA_FILE"
+    return "there is no connection" if isinstance(error, httpcore.ConnectError) else "its answer is broken"

@@ -1,0 +1,1 @@
+"""Warm VMs, the images that they start from, and the demand for them."""

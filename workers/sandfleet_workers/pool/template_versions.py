@@ -1,0 +1,73 @@
+"""The images of tenants' templates: fetched once, checked, and pinned in the cache while they are in use."""
+
+from collections.abc import AsyncIterator, Container
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import BaseModel, ValidationError
+
+from sandfleet.errors import HostError
+from sandfleet_store.runtime.retries import patiently
+from sandfleet_templates.models import PATH, Image, Startup
+from sandfleet_templates.oci import ImageConfig
+
+from ..snapshots import Shelf
+from ..snapshots.manifest import Part
+from ..snapshots.part_cache import Parts, Pins
+
+
+class Document(BaseModel):
+    """What the ledger keeps of a version for workers. Every later release reads it."""
+
+    format: Literal[1] = 1
+    digest: str
+    size: int
+    config: ImageConfig
+    startup: Startup
+
+    @classmethod
+    def parse(cls, ref: str, text: str) -> Self:
+        try:
+            return cls.model_validate_json(text)
+        except ValidationError:
+            raise HostError(f"{ref} was built by a newer version of Sandfleet; upgrade this worker") from None
+
+    def image(self, ref: str, identity: str, path: Path) -> Image:
+        (name, _, version), config = ref.partition("@"), self.config
+        env, cwd, user = {"PATH": PATH, **config.env}, config.workdir or Image.cwd, config.user or Image.user
+        return Image(name, int(version), self.digest, path, env, cwd, user, self.startup, identity)
+
+
+@dataclass
+class _Held:
+    pins: Pins
+    users: int = 0
+
+
+class Versions:
+    def __init__(self, shelf: Shelf, parts: Parts) -> None:
+        self._shelf, self._parts = shelf, parts
+        self._held: dict[str, _Held] = {}
+
+    @asynccontextmanager
+    async def use(self, ref: str, identity: str, document: Document) -> AsyncIterator[Image]:
+        held = self._held.setdefault(identity, _Held(Pins(self._parts)))
+        held.users += 1
+        try:
+            part = Part(sha256=document.digest, size=document.size)
+            await patiently("fetching a template", lambda: self._shelf.fetch_part(held.pins, "image", part))
+            yield document.image(ref, identity, held.pins.path(part.sha256))
+        finally:
+            held.users -= 1
+
+    def identities(self) -> set[str]:
+        return set(self._held)
+
+    def release_unused(self, wanted: Container[str]) -> set[str]:
+        """Leave to the cache those that no attempt uses and that are not `wanted`, and say which."""
+        unused = {each for each, held in self._held.items() if not held.users and each not in wanted}
+        for identity in unused:
+            self._held.pop(identity).pins.release()
+        return unused

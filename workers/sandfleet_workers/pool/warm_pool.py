@@ -1,0 +1,235 @@
+"""The warm pool: clones that have run no user code, primed and paused, ready to be taken once."""
+
+import asyncio
+import time
+from collections import Counter, defaultdict
+from collections.abc import Awaitable, Callable, Container, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Literal, NamedTuple
+
+import structlog
+
+from sandfleet.models.units import MIB
+from sandfleet_store.ledger.scheduling.view import Room, machine_kind
+from sandfleet_store.runtime.retries import Outage, for_ever
+from sandfleet_store.runtime.settings import Settings
+from sandfleet_templates.models import Image
+
+from ..guest import GuestLost
+from ..vm import Machine, Machines, Shape, VmFault
+from ..vm.warm_shapes import Key
+from .demand import Demand
+from .refill import Refill, Refills
+
+log = structlog.get_logger()
+
+Start = Literal["pool", "restore", "boot"]
+# A refill waits this long, which lets a short job have the CPUs to itself.
+_AFTER_A_START = 0.1
+_LOOK_EVERY = 1.0
+_BROKEN_FOR = 600.0
+_LARGE_BASE = 1024  # MiB: its file is sparse, and has only the memory that the guest has used
+
+
+class Kind(NamedTuple):
+    image: Image
+    shape: Shape
+
+    @property
+    def room(self) -> Room:
+        return Room(1, self.shape.cpus, self.shape.memory, self.shape.disk)
+
+
+def _name(key: Key) -> str:
+    return machine_kind(key.template, key.shape.cpus, key.shape.memory, key.shape.disk, key.tenant)
+
+
+class Pool:
+    def __init__(self, machines: Machines, settings: Settings, memory: int) -> None:
+        self.on_change: Callable[[], None] = lambda: None
+        self.jobs = Room()  # what the VMs of jobs may take
+        self._machines, self._snapshots, self._idle = machines, settings.snapshots, settings.pool_idle
+        self._shapes, self._space = machines.bases.shapes, machines.parts.space
+        self._memory = memory
+        self._budget = memory // 2 if settings.pool_memory is None else settings.pool_memory
+        self._demand = Demand[Kind](settings.pool_size if settings.snapshots else 0, settings.pool_idle)
+        self._refills = Refills[Kind](settings.deadline_scale, self._refill)
+        self._ready: dict[Kind, list[Machine]] = defaultdict(list)
+        self._kept: dict[Kind, int] = {}
+        self._broken: dict[Kind, float] = {}  # until when none is kept warm
+        self._outage = Outage("filling the warm pool", longest_pause=30)
+        self._reported: dict[str, int] = {}
+        self._changed = asyncio.Event()
+
+    def warm(self) -> dict[str, int]:
+        return {_name(Key.of(*kind)): len(ready) for kind, ready in self._ready.items() if ready}
+
+    def bases(self) -> list[str]:
+        return list(dict.fromkeys(map(_name, self._machines.bases.ready())))
+
+    def keep(self, counts: Mapping[Kind, int], limits: Mapping[str, int | None] | None = None) -> None:
+        """From now on, hold so many of just these whatever the demand. `limits` are tenants' on shapes."""
+        self._broken = {kind: until for kind, until in self._broken.items() if time.monotonic() < until}
+        self._kept = {kind: count for kind, count in counts.items() if kind not in self._broken}
+        self._demand.keep(
+            {(kind.image.tenant, kind): (kind.shape.memory, count) for kind, count in self._kept.items()}
+        )
+        keys = defaultdict(set)
+        for kind in self._kept:
+            keys[kind.image.tenant].add(Key.of(*kind))
+        self._shapes.keep(dict(keys), limits or {})
+        for tenant, most in (limits or {}).items():
+            self._refills.limit(tenant, most is not None)
+
+    def images(self) -> set[Image]:
+        """Those that it holds VMs of, or is about to."""
+        filling = (refill.kind for refill in self._refills)
+        return {kind.image for kind in (*self._ready, *self._kept, *self._targets(), *filling)}
+
+    def forget(self, identities: Container[str]) -> None:
+        """Warm these versions of templates no more. Their files may go."""
+        self._demand.forget(lambda _, kind: kind.image.identity in identities)
+
+    async def take(self, kind: Kind, tenant: str, most_shapes: int | None) -> tuple[Machine, Start]:
+        """A running VM for one job, which must `destroy` it through this pool."""
+        kind = kind._replace(image=kind.image.for_tenant(tenant))
+        warm = self._snapshots and self._shapes.admit(tenant, Key.of(*kind), most_shapes, self._idle)
+        self._refills.limit(tenant, most_shapes is not None)
+        if warm and kind not in self._broken:
+            self._demand.note_start(tenant, kind, kind.shape.memory, time.monotonic())
+            self._refills.note_job(tenant)
+        with self._counted(kind):
+            if warm and (machine := await self._pooled(kind)):
+                return machine, "pool"
+            with self._refills.starting(tenant):
+                await self._shrink()
+                if warm or (self._snapshots and self._machines.has_base(*kind)):
+                    return await self._machines.restore(*kind), "restore"
+                return await self._machines.boot(*kind), "boot"
+
+    async def make_room_for(self, kind: Kind, start: Callable[[], Awaitable[Machine]]) -> Machine:
+        """Like `take`, for a VM that the pool cannot supply."""
+        with self._counted(kind), self._refills.starting(""):
+            await self._shrink()
+            return await start()
+
+    @contextmanager
+    def _counted(self, kind: Kind) -> Iterator[None]:
+        self.jobs = self.jobs.plus(kind.room)
+        try:
+            yield
+        except BaseException:
+            self.jobs = self.jobs.minus(kind.room)
+            raise
+        finally:
+            self._changed.set()
+
+    async def destroy(self, machine: Machine, kind: Kind) -> None:
+        try:
+            await machine.destroy()
+        finally:
+            self.jobs = self.jobs.minus(kind.room)
+            self._changed.set()
+
+    async def _pooled(self, kind: Kind) -> Machine | None:
+        while self._ready.get(kind):
+            machine = self._ready[kind].pop(0)
+            try:
+                await machine.resume()
+                return machine
+            except (VmFault, GuestLost) as error:
+                log.warning("a pooled VM had died", cause=str(error))
+                await machine.destroy()
+            except BaseException:
+                await machine.destroy()
+                raise
+        return None
+
+    @property
+    def _memory_left(self) -> int:
+        """No pooled VM may keep its base on a disk that is almost full."""
+        return 0 if self._space.is_almost_full() else min(self._budget, self._memory - self.jobs.memory)
+
+    def _targets(self) -> dict[Kind, int]:
+        return self._demand.targets(self._memory_left, time.monotonic())
+
+    async def _shrink(self) -> None:
+        self._demand.forget(lambda tenant, kind: not self._shapes.holds(tenant, Key.of(*kind)))
+        targets, spare = self._targets(), []
+        self._refills.cancel(lambda refill: refill.kind not in targets)
+        for kind, ready in list(self._ready.items()):
+            kept = [machine for machine in ready if machine.alive][: targets.get(kind, 0)]
+            spare += [machine for machine in ready if machine not in kept]
+            ready[:] = kept
+            if not kept:
+                del self._ready[kind]
+        await asyncio.gather(*(machine.destroy() for machine in spare))
+
+    async def run(self) -> None:
+        """Follow the demand until cancelled, then empty the pool."""
+        try:
+            await for_ever("tending the warm pool", self._tend, longest_pause=30)
+        finally:
+            try:
+                await self._refills.close()
+            finally:
+                ready, self._ready = self._ready, defaultdict(list)
+                await asyncio.gather(*(each.destroy() for machines in ready.values() for each in machines))
+                await self._shapes.save()
+
+    async def _tend(self) -> None:
+        await self._shrink()
+        self._refill()
+        await self._shapes.save()
+        await self._machines.bases.trim()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_LOOK_EVERY):
+                await self._changed.wait()
+        await asyncio.sleep(_AFTER_A_START)
+        self._changed.clear()
+
+    def _refill(self) -> None:
+        """Start on the most wanted VMs that are missing."""
+        if (warm := self.warm()) != self._reported:  # before a refill hides that a VM was taken
+            self._reported = warm
+            self.on_change()
+        coming = Counter(refill.kind for refill in self._refills)
+        for size, _, _, tenant, kind in self._demand.grant(self._memory_left, time.monotonic()):
+            if size <= len(self._ready.get(kind, ())) + coming[kind]:
+                continue
+            makes_base = not self._machines.has_base(*kind)
+            if makes_base and (coming[kind] or not self._may_make_base(tenant, kind)):
+                continue
+            refill = Refill(tenant, kind, makes_base, kind.shape.cpus if kind.image.starts_up else 1)
+            if self._refills.may_start(refill):
+                self._refills.start(refill, self._add(refill))
+                coming[kind] += 1
+
+    def _may_make_base(self, tenant: str, kind: Kind) -> bool:
+        """Only for one that is kept warm. Any other is made by a job, in its own slot."""
+        wished = kind in self._kept and tenant == kind.image.tenant
+        return wished and self._space.spare() > min(kind.shape.memory, _LARGE_BASE) * MIB
+
+    async def _add(self, refill: Refill[Kind]) -> None:
+        kind = refill.kind
+        try:
+            async with asyncio.timeout(self._refills.deadline(refill)):
+                await self._add_one(kind)
+            self._outage.over()
+        except Exception as error:  # whatever it was, the pool must fill again once it is over
+            if not kind.image.starts_up:
+                return await self._outage.wait(error)
+            cause = str(error) or "it takes too long to start"
+            log.warning("cannot warm a template", template=kind.image.ref, cause=cause)
+            self._broken[kind] = time.monotonic() + _BROKEN_FOR
+            self._demand.forget(lambda _, each: each == kind)
+
+    async def _add_one(self, kind: Kind) -> None:
+        machine = await self._machines.restore(*kind)
+        try:
+            await machine.prime()
+            await machine.pause()
+        except BaseException:
+            await machine.destroy()
+            raise
+        self._ready[kind].append(machine)

@@ -1,0 +1,242 @@
+"""What a server can ask of a session. Each answers with a document, or with a stream of bytes."""
+
+import asyncio
+import base64
+import json
+import math
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import aclosing
+from dataclasses import dataclass
+from functools import partial
+
+from pydantic import BaseModel
+
+from sandfleet.errors import Conflict, Forbidden, InvalidRequest, NotFound
+from sandfleet.models.processes import (
+    ConnectionSpec,
+    Delivery,
+    FileStatus,
+    Location,
+    ProcessList,
+    ProcessSpec,
+    Reading,
+    Signal,
+    Terminal,
+    Transfer,
+    Writing,
+)
+
+from ..masking import Masker, Masks
+from .command import Command
+from .outbox import Outbox
+from .session import Session
+from .tunnel import READER
+
+_STREAMS = {1: "stdout", 2: "stderr"}
+
+
+@dataclass(frozen=True)
+class Asked:
+    session: Session
+    id: str  # of the process or connection
+    query: Mapping[str, str]
+    body: bytes
+    chunks: AsyncIterator[bytes]  # in place of the body, for the action that streams it
+
+
+@dataclass(frozen=True)
+class Events:
+    """JSON lines. A client tells from the last one whether it has them all."""
+
+    lines: AsyncGenerator[bytes, None]
+
+
+Answer = BaseModel | Events | AsyncGenerator[bytes, None] | None
+
+
+def _line(stream: str, cursor: int, **fields: object) -> bytes:
+    return json.dumps({"stream": stream, "cursor": cursor, **fields}).encode() + b"\n"
+
+
+async def _events(
+    id: str, outbox: Outbox, reading: Reading, conclude: Callable[[], Mapping[str, object]]
+) -> AsyncGenerator[bytes, None]:
+    cursor = reading.cursor
+    async with aclosing(outbox.read(reading)) as batches:
+        async for batch in batches:
+            if not batch:
+                yield _line("alive", cursor, id=id)
+                continue
+            dropped = batch[0].start - cursor
+            lines = [_line("dropped", batch[0].start, size=dropped)] if dropped else []
+            for piece in batch:
+                lines.append(
+                    _line(_STREAMS[piece.stream], piece.end, data=base64.b64encode(piece.data).decode())
+                )
+            cursor = batch[-1].end
+            yield b"".join(lines)
+    yield (
+        _line("end", cursor, **conclude()) if outbox.over and cursor == outbox.end else _line("pause", cursor)
+    )
+
+
+def _output(command: Command, reading: Reading) -> Events:
+    def conclude() -> Mapping[str, object]:
+        command.facts.delivered = True
+        return {"process": command.status.model_dump(mode="json")}
+
+    return Events(_events(command.facts.id, command.outbox, reading, conclude))
+
+
+async def start(asked: Asked) -> Answer:
+    reading = Reading.parse(asked.query)
+    command = await asked.session.start(ProcessSpec.model_validate_json(asked.body))
+    if reading.hold:
+        command.outbox.hold(reading.reader, 0, reading.hold)
+    return command.status
+
+
+async def execute(asked: Asked) -> Answer:
+    reading = Reading.parse(asked.query)
+    return _output(await asked.session.start(ProcessSpec.model_validate_json(asked.body)), reading)
+
+
+async def processes(asked: Asked) -> Answer:
+    return ProcessList(processes=[command.status for command in asked.session.commands.values()])
+
+
+async def process(asked: Asked) -> Answer:
+    return asked.session.command(asked.id).status
+
+
+async def output(asked: Asked) -> Answer:
+    return _output(asked.session.command(asked.id), Reading.parse(asked.query))
+
+
+async def write_input(asked: Asked) -> Answer:
+    return await asked.session.command(asked.id).inbox.put(Writing.parse(asked.query), asked.body)
+
+
+async def kill(asked: Asked) -> Answer:
+    command = asked.session.command(asked.id)
+    await command.kill()
+    return command.status
+
+
+async def signal(asked: Asked) -> Answer:
+    command = asked.session.command(asked.id)
+    await command.signal(Signal.model_validate_json(asked.body).number)
+    return command.status
+
+
+async def resize(asked: Asked) -> Answer:
+    command = asked.session.command(asked.id)
+    await command.resize(Terminal.model_validate_json(asked.body))
+    return command.status
+
+
+async def connect(asked: Asked) -> Answer:
+    spec = ConnectionSpec.model_validate_json(asked.body)
+    await asked.session.connect(spec)
+    return spec
+
+
+async def send(asked: Asked) -> Answer:
+    tunnel = asked.session.tunnel(asked.id)
+    with tunnel.used():
+        return await tunnel.inbox.put(Writing.parse(asked.query), asked.body)
+
+
+async def receive(asked: Asked) -> Answer:
+    tunnel = asked.session.tunnel(asked.id)
+    reading = Reading.parse(asked.query).model_copy(update={"reader": READER, "hold": math.inf})
+    if reading.cursor < tunnel.outbox.start:
+        raise Conflict(f"connection {asked.id} has been read past the cursor {reading.cursor}")
+
+    async def lines() -> AsyncGenerator[bytes, None]:
+        events = _events(asked.id, tunnel.outbox, reading, lambda: {"error": tunnel.failure})
+        with tunnel.used():
+            async with aclosing(events):
+                async for line in events:
+                    yield line
+
+    return Events(lines())
+
+
+async def disconnect(asked: Asked) -> Answer:
+    asked.session.tunnel(asked.id).close()
+    return None
+
+
+async def _stat(session: Session, where: Location) -> FileStatus:
+    found = await session.guest.stat(session.context(user=where.user), where.path)
+    if found is None:
+        raise NotFound(f"the sandbox has no file or folder {where.path!r:.200}")
+    return FileStatus(kind=found.kind, size=found.size, mode=found.mode)
+
+
+async def stat(asked: Asked) -> Answer:
+    return await _stat(asked.session, Location.parse(asked.query))
+
+
+async def read(asked: Asked) -> Answer:
+    session, what = asked.session, Transfer.parse(asked.query)
+    wanted = "folder" if what.archive else "file"
+    if (await _stat(session, what)).kind != wanted:
+        raise InvalidRequest(f"{what.path!r:.200} in the sandbox is not a {wanted}")
+    fetch = session.guest.pack if what.archive else session.guest.read_file
+    chunks = partial(fetch, session.context(user=what.user), what.path)
+    if not session.masks:
+        return chunks()
+    # Read twice: once an answer has begun, a refusal could only cut it off, with no word of the cause.
+    async for _ in _without_secrets(chunks(), session.masks, what.path):
+        pass
+    return _without_secrets(chunks(), session.masks, what.path)
+
+
+async def _without_secrets(
+    chunks: AsyncGenerator[bytes, None], masks: Masks, path: str
+) -> AsyncGenerator[bytes, None]:
+    masker = Masker(masks)
+    async with aclosing(chunks):
+        async for chunk in chunks:
+            clean = masker.feed(chunk)
+            if masker.found:
+                break
+            yield clean
+    rest = masker.flush()
+    if masker.found:
+        raise Forbidden(f"{path!r:.200} in the sandbox contains a secret, so it is withheld")
+    yield rest
+
+
+async def write(asked: Asked) -> Answer:
+    guest, what = asked.session.guest, Delivery.parse(asked.query)
+    context = asked.session.context(user=what.user)
+    if what.archive:
+        await guest.unpack(context, what.path, asked.chunks, keep_owner=not what.user)
+    else:
+        keep = {"keep_mode": not what.mode, "keep_owner": not what.user}
+        await guest.write_file(context, what.path, asked.chunks, mode=int(what.mode or "644", 8), **keep)
+    return None
+
+
+async def stay(asked: Asked) -> Answer:
+    """Keep the sandbox from idling for as long as the server keeps this response open."""
+
+    async def lines() -> AsyncGenerator[bytes, None]:
+        yield _line("alive", 0)
+        await asyncio.Future()
+
+    return Events(lines())
+
+
+ACTIONS: Mapping[str, Callable[[Asked], Awaitable[Answer]]] = {
+    action.__name__: action
+    for action in (
+        *(start, execute, processes, process, output, write_input, kill, signal, resize),
+        *(connect, send, receive, disconnect),
+        *(stat, read, write, stay),
+    )
+}
+STREAMS_ITS_BODY = write.__name__

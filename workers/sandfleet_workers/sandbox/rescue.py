@@ -1,0 +1,161 @@
+"""Stores the disk of each sandbox whose VM has ended unasked, and only then removes it from this host."""
+
+import asyncio
+import errno
+import time
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
+from pathlib import Path
+
+import structlog
+from pydantic import TypeAdapter, ValidationError
+
+from sandfleet.errors import NotFound, SandfleetError
+from sandfleet_store.backends import Fleet
+from sandfleet_store.ledger.leases.rescues import Run
+from sandfleet_store.runtime.aio import background, in_bulk, in_thread, stop
+from sandfleet_store.runtime.retries import Outage, for_ever
+
+from ..snapshots import Shelf
+from ..snapshots.kept_disk import KeptDisk
+from ..snapshots.part_cache import Parts
+from ..snapshots.salvage import snapshot_of
+from ..vm import Damaged, LocalSnapshot, VmFault
+from ..vm.driver import as_fault
+
+log = structlog.get_logger()
+
+_RUN, _HOST_STATE, _WAS_LIVE = "run.json", "host-state", "was-live"
+_RUNS = TypeAdapter(Run)
+_AT_ONCE = 2
+_ASK_AGAIN = 0.25
+_REPORT_EVERY = 1.0
+_FINISH_WITHIN = 10.0  # when the worker must stop at once. What is left waits for its next start
+
+
+class Rescuer:
+    def __init__(self, fleet: Fleet, shelf: Shelf, parts: Parts, folder: Path) -> None:
+        self._fleet, self._shelf, self._parts, self._folder = fleet, shelf, parts, folder
+        self._rescues = fleet.ledger.rescues
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._turn = asyncio.Semaphore(_AT_ONCE)
+        self._leaving = False
+
+    def __len__(self) -> int:
+        return len(self._tasks)
+
+    def disk_of(self, token: str) -> KeptDisk:
+        """The place for the disk of a run. `hand_over` it once the VM has ended, in every case."""
+        return KeptDisk(self._folder / token)
+
+    async def prepare(self, kept: KeptDisk, run: Run, host_state: bytes) -> None:
+        with as_fault("the VM's disk could not be kept", self._folder):
+            await in_thread(kept.create, {_RUN: _RUNS.dump_json(run), _HOST_STATE: host_state})
+
+    async def mark_live(self, kept: KeptDisk) -> None:
+        """Tells a run that the ledger has forgotten from one that never took a call."""
+        with as_fault("the VM's disk could not be kept", self._folder):
+            await in_thread(kept.add, _WAS_LIVE, b"")
+
+    def hand_over(self, kept: KeptDisk) -> None:
+        """The ledger says whether it is still needed."""
+        task = asyncio.create_task(self._see_to(kept))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def finish(self) -> None:
+        while self._tasks:
+            await asyncio.wait(self._tasks)
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Takes up what an earlier worker left, whose VMs must have been ended."""
+        for folder in await in_thread(lambda: list(self._folder.iterdir())):
+            self.hand_over(KeptDisk(folder))
+        try:
+            yield
+        finally:
+            self._leaving = True
+            try:
+                if self._tasks:
+                    await asyncio.wait(
+                        self._tasks, timeout=_FINISH_WITHIN * self._fleet.settings.deadline_scale
+                    )
+            finally:
+                await asyncio.gather(*map(stop, self._tasks))
+
+    async def _see_to(self, kept: KeptDisk) -> None:
+        try:
+            if await in_thread(lambda: kept.is_whole):
+                await self._rescue(kept)
+            await in_bulk(kept.remove)
+        except asyncio.CancelledError:
+            log.warning("a sandbox's disk waits for this worker's next start", folder=str(kept.folder))
+            raise
+        except (SandfleetError, VmFault, OSError, ValidationError) as error:
+            log.error(
+                "a sandbox's disk waits for this worker's next start",
+                folder=str(kept.folder),
+                cause=str(error),
+            )
+
+    async def _rescue(self, kept: KeptDisk) -> None:
+        run = _RUNS.validate_json(await in_thread((kept.folder / _RUN).read_bytes))
+        was_live = await in_thread((kept.folder / _WAS_LIVE).exists)
+        report = partial(self._rescues.report, run, was_live=was_live)
+        outage, snapshot = Outage(f"rescuing the disk of {run.sandbox}"), None
+
+        async def keep_resume_waiting() -> None:
+            await asyncio.sleep(_REPORT_EVERY)
+            await report()
+
+        async with AsyncExitStack() as stack:
+            while True:
+                try:
+                    verdict = await report()
+                    if verdict == "done" or (verdict == "unknown" and not await self._is_orphan(run, kept)):
+                        return
+                    if verdict == "wait":
+                        await asyncio.sleep(_ASK_AGAIN)
+                        continue
+                    reporting = for_ever(
+                        "reporting a rescue", keep_resume_waiting, longest_pause=_REPORT_EVERY
+                    )
+                    async with background(reporting), self._turn:
+                        if not snapshot:
+                            snapshot = await snapshot_of(kept, kept.folder / _HOST_STATE, self._parts)
+                            stack.callback(snapshot.release)
+                        await self._publish(run, snapshot)
+                    if await report(stored=True) == "done":
+                        memory = snapshot.manifest.has_memory
+                        log.info("disk rescued", job=run.sandbox, snapshot=run.snapshot, with_memory=memory)
+                        return
+                except (SandfleetError, VmFault, OSError) as error:
+                    if self._leaving or not _may_pass(error):
+                        raise
+                    await outage.wait(error)
+
+    async def _is_orphan(self, run: Run, kept: KeptDisk) -> bool:
+        """Whether the ledger lacks the sandbox because Redis lost it, and not because it was destroyed."""
+        try:
+            await self._fleet.records.get(run.tenant, run.sandbox, "sandbox")
+        except NotFound:
+            # The record of a destroyed sandbox is archived, and stays for `keep_jobs`.
+            age = time.time() - (await in_thread(kept.folder.stat)).st_mtime
+            return age < self._fleet.settings.keep_jobs and bool(
+                await self._fleet.ledger.tenants.get(run.tenant)
+            )
+        return False
+
+    async def _publish(self, run: Run, snapshot: LocalSnapshot) -> None:
+        stored, manifest = await self._shelf.upload(snapshot), snapshot.manifest
+        needs = (manifest.host.compat, str(manifest.host)) if manifest.has_memory else ("", "any")
+        await self._rescues.publish(run, stored.manifest, stored.parts, *needs)
+
+
+def _may_pass(error: Exception) -> bool:
+    """An outage or a full disk may, and damage to the files will not."""
+    if isinstance(error, OSError):
+        return error.errno not in (errno.ENOENT, errno.EINVAL, errno.EIO)
+    return not isinstance(error, Damaged)

@@ -1,0 +1,224 @@
+"""The processes and connections of one VM, in a form that can be saved with it."""
+
+import asyncio
+import hashlib
+import posixpath
+import shlex
+import time
+from collections import deque
+from collections.abc import Callable, Coroutine, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from functools import partial
+from typing import Any
+
+import structlog
+
+from sandfleet.errors import Conflict, NotFound, QuotaExceeded
+from sandfleet.models.processes import ConnectionSpec, ProcessSpec
+from sandfleet.models.units import MIB
+
+from ..guest import Context, Guest, GuestError
+from ..host.lease_gate import Gate
+from ..masking import Masks
+from .command import Command
+from .state import CommandFacts, CommandState, InboxState, SessionState
+from .tunnel import Tunnel
+
+log = structlog.get_logger()
+
+MOST_RUNNING = 128
+MOST_FINISHED = 256
+MOST_CONNECTIONS = 128
+_FINISHED_OUTPUT = 16 * MIB
+_MOST_FORGOTTEN = 4096
+_MOST_REQUESTS = 1024
+_COMMAND_SHOWN = 1000
+
+
+@dataclass(frozen=True)
+class Defaults:
+    env: Mapping[str, str] = field(repr=False)
+    cwd: str
+    user: str
+    pids: int
+
+
+class Session:
+    def __init__(
+        self,
+        guest: Guest,
+        defaults: Defaults,
+        *,
+        state: bytes | None = None,
+        gate: Gate,
+        masks: Masks | None = None,
+    ) -> None:
+        saved = SessionState.model_validate_json(state) if state else SessionState()
+        self.guest, self.gate, self._defaults = guest, gate, defaults
+        self.masks = masks or Masks()
+        self.commands = {each.facts.id: Command(each, guest, gate, self.masks) for each in saved.commands}
+        self._forgotten = deque(saved.forgotten, maxlen=_MOST_FORGOTTEN)
+        self._tunnels: dict[str, Tunnel] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._requests: set[asyncio.Task[Any]] = set()
+        self._starting, self._connecting = asyncio.Lock(), asyncio.Lock()
+        self._shut = self._closed = False
+        self._touch()
+        for command in self._live:
+            self._launch(command.run, self._forget_oldest)
+
+    @property
+    def _live(self) -> list[Command]:
+        return [command for command in self.commands.values() if not command.outbox.over]
+
+    @property
+    def numbers(self) -> set[int]:
+        """The calls that it has taken up. After a restore, any other has lost its peer."""
+        return {command.facts.number for command in self._live}
+
+    @property
+    def busy(self) -> bool:
+        return any(command.running for command in self.commands.values())
+
+    @property
+    def is_open(self) -> bool:
+        return not (self._shut or self._closed or self.guest.channel.failure)
+
+    def idle_for(self) -> float:
+        if self._requests or self._tunnels or self.busy:
+            return 0.0
+        return time.monotonic() - self._last_active
+
+    def _touch(self) -> None:
+        self._last_active = time.monotonic()
+
+    def save(self) -> bytes:
+        commands = [command.save() for command in self.commands.values()]
+        return SessionState(commands=commands, forgotten=list(self._forgotten)).model_dump_json().encode()
+
+    def shut(self) -> None:
+        """Break off every request and refuse new ones, so that no client learns what a snapshot may lack."""
+        if not self._shut:
+            self._shut = True
+            for request in self._requests:
+                request.cancel()
+
+    def reopen(self) -> None:
+        self._shut = False
+
+    async def close(self) -> None:
+        self.shut()
+        self._closed = True
+        for task in self._tasks:
+            task.cancel()
+        if self._tasks:
+            await asyncio.wait(self._tasks)
+
+    @contextmanager
+    def serving(self, request: asyncio.Task[Any]) -> Iterator[None]:
+        """Count a request as activity. Shutting the session cancels it."""
+        if len(self._requests) >= _MOST_REQUESTS:
+            raise QuotaExceeded(f"the sandbox is serving {_MOST_REQUESTS} requests already")
+        self._requests.add(request)
+        try:
+            yield
+        finally:
+            self._requests.discard(request)
+            self._touch()
+
+    def context(self, cwd: str | None = None, user: str | None = None) -> Context:
+        usual = self._defaults
+        return Context(posixpath.join(usual.cwd, cwd) if cwd else usual.cwd, user or usual.user)
+
+    def command(self, id: str) -> Command:
+        if id in self._forgotten:
+            raise NotFound(f"process {id} has ended, and its result has made room for later ones")
+        if id not in self.commands:
+            raise NotFound(f"the sandbox has no process {id}")
+        return self.commands[id]
+
+    async def start(self, spec: ProcessSpec) -> Command:
+        """Start a process, unless an earlier request with this id has."""
+        fingerprint = hashlib.sha256(spec.model_dump_json(exclude_defaults=True).encode()).hexdigest()[:32]
+        async with self._starting:
+            if spec.id not in self.commands and spec.id not in self._forgotten:
+                self.commands[spec.id] = command = await self._spawn(spec, fingerprint)
+                self._launch(command.run, self._forget_oldest)
+        command = self.command(spec.id)
+        if command.facts.fingerprint != fingerprint:
+            raise Conflict(f"the id {spec.id} belongs to another process of this sandbox")
+        return command
+
+    async def _spawn(self, spec: ProcessSpec, fingerprint: str) -> Command:
+        if len(self._live) >= MOST_RUNNING:
+            raise QuotaExceeded(f"the sandbox runs {MOST_RUNNING} commands already; wait for one, or kill it")
+        stays_open = spec.interactive or spec.terminal is not None
+        has_input = stays_open or spec.stdin is not None
+        process = await self.guest.spawn(
+            self.context(spec.cwd, spec.user),
+            spec.argv,
+            env={**self._defaults.env, **spec.env},
+            pids=self._defaults.pids,
+            interactive=has_input,
+            terminal=(spec.terminal.rows, spec.terminal.cols) if spec.terminal else None,
+        )
+        facts = CommandFacts(
+            id=spec.id,
+            number=process.number,
+            fingerprint=fingerprint,
+            command=(spec.command if isinstance(spec.command, str) else shlex.join(spec.command))[
+                :_COMMAND_SHOWN
+            ],
+            terminal=spec.terminal is not None,
+            time_left=spec.timeout,
+            started_at=datetime.now(UTC),
+        )
+        stdin = (spec.stdin or "").encode()
+        inbox = InboxState(offset=len(stdin), pending=stdin, closing=not stays_open, closed=not has_input)
+        return Command(CommandState(facts=facts, inbox=inbox), self.guest, self.gate, self.masks, process)
+
+    def _forget_oldest(self) -> None:
+        """Results that a client has been sent go first. Their ids stay, so that a repeat starts nothing."""
+        finished = [command for command in self.commands.values() if command.outbox.over]
+        finished.sort(key=lambda command: (not command.facts.delivered, command.facts.finished_at))
+        size = sum(command.outbox.size for command in finished)
+        while len(finished) > MOST_FINISHED or size > _FINISHED_OUTPUT:
+            oldest = finished.pop(0)
+            size -= oldest.outbox.size
+            del self.commands[oldest.facts.id]
+            self._forgotten.append(oldest.facts.id)
+
+    def tunnel(self, id: str) -> Tunnel:
+        if id not in self._tunnels:
+            raise NotFound(f"the sandbox has no connection {id}; a freeze ends its connections")
+        return self._tunnels[id]
+
+    async def connect(self, spec: ConnectionSpec) -> None:
+        async with self._connecting:
+            if spec.id in self._tunnels:
+                return
+            if len(self._tunnels) >= MOST_CONNECTIONS:
+                raise QuotaExceeded(f"the sandbox has {MOST_CONNECTIONS} connections already")
+            try:
+                self._tunnels[spec.id] = tunnel = Tunnel(await self.guest.connect(spec.port))
+            except GuestError as error:
+                raise Conflict(self.masks.text(str(error))) from None
+            self._launch(tunnel.run, partial(self._tunnels.pop, spec.id))
+
+    def _launch(
+        self, work: Callable[[], Coroutine[Any, Any, None]], afterwards: Callable[[], object]
+    ) -> None:
+        async def run() -> None:
+            try:
+                await work()
+            except Exception:
+                if not self.guest.channel.failure:  # which the VM's owner hears of, and reports
+                    log.exception("a process or connection of the sandbox failed")
+            afterwards()
+            self._touch()
+
+        task = asyncio.create_task(run())
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)

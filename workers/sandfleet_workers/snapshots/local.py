@@ -1,0 +1,91 @@
+"""A snapshot whose files are on this host."""
+
+import hashlib
+import os
+from pathlib import Path
+
+from sandfleet_store.runtime.aio import in_bulk, in_thread
+from sandfleet_templates.models import Image
+from sandfleet_workers.guest import ChannelState
+from sandfleet_workers.snapshots.manifest import Manifest, Part
+from sandfleet_workers.snapshots.part_cache import Pins
+from sandfleet_workers.vm.driver import Shape, VmFault
+from sandfleet_workers.vm.formats import pages, sparse
+
+
+class LocalSnapshot:
+    """Pins its files until `release`."""
+
+    def __init__(self, sha256: str, manifest: Manifest, pins: Pins, *, paused: float = 0.0) -> None:
+        self.sha256 = sha256  # of the manifest
+        self.manifest = manifest
+        self.paused = paused  # seconds for which the parent stood still; 0 if the snapshot was fetched
+        self.pins = pins
+
+    @property
+    def shape(self) -> Shape:
+        return self.manifest.shape
+
+    @property
+    def image(self) -> Image:
+        return Image(path=self.path(self.manifest.image), **dict(self.manifest.template))
+
+    async def host_state(self) -> bytes:
+        return await in_thread(self.path(self.manifest.host_state).read_bytes)
+
+    async def channel_state(self) -> ChannelState:
+        assert self.manifest.channel
+        path = self.path(self.manifest.channel)
+        return await in_thread(lambda: ChannelState.model_validate_json(path.read_bytes()))
+
+    def release(self) -> None:
+        self.pins.release()
+
+    def path(self, part: Part) -> Path:
+        self._require(part.sha256)
+        return self.pins.path(part.sha256)
+
+    def files(self) -> list[tuple[str, Path]]:
+        """Its manifest and all its parts, each with its hash."""
+        parts = [(part.sha256, self.path(part)) for part in self.manifest.parts().values()]
+        return [(self.sha256, self.pins.path(self.sha256)), *parts]
+
+    def share(self, *, disk_only: bool = False) -> "LocalSnapshot":
+        """The same snapshot with pins of its own."""
+        names = [self.sha256, *(part.sha256 for part in self.manifest.parts(disk_only=disk_only).values())]
+        self._require(*names)
+        return LocalSnapshot(self.sha256, self.manifest, self.pins.share(names), paused=self.paused)
+
+    async def lay_out_memory(self) -> str:
+        """Pin one plain file of the guest's memory, which all clones map, and return its name."""
+        name = self._memory_name(len(self.manifest.memory))
+        async with self.pins.parts.turn(name):
+            if not await self.pins.find(name):
+                async with self.pins.parts.draft(self.shape.memory << 20) as draft:
+                    done = await self._start_memory(draft)
+                    layers = [self.path(part) for part in self.manifest.memory[done:]]
+                    await in_bulk(pages.apply, layers, pages.count(self.shape.memory), draft)
+                    await self.pins.put(name, draft, made_of=self.manifest.memory)
+        return name
+
+    async def _start_memory(self, draft: Path) -> int:
+        """Return how many layers the new file already holds."""
+        # After a freeze nobody maps the parent's file, so only the new pages need to be written.
+        for depth in reversed(range(1, len(self.manifest.memory))):
+            if await self.pins.parts.withdraw(self._memory_name(depth), draft):
+                return depth
+        if base := self.manifest.base_memory:
+            await in_bulk(sparse.copy, self.path(base), draft)
+        else:
+            await in_thread(draft.touch)
+            await in_thread(os.truncate, draft, self.shape.memory << 20)
+        return 0
+
+    def _memory_name(self, depth: int) -> str:
+        layers = (self.manifest.base_memory, *self.manifest.memory[:depth])
+        names = [part and part.sha256 for part in layers]
+        return f"memory-{hashlib.sha256(repr((self.shape.memory, names)).encode()).hexdigest()}"
+
+    def _require(self, *names: str) -> None:
+        if not all(name in self.pins for name in names):
+            raise VmFault("the snapshot was released, or only its disk was fetched; fetch it again")

@@ -1,0 +1,99 @@
+"""What a snapshot consists of. Later releases must read this: add fields with defaults, and change none."""
+
+import json
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, Field
+
+from sandfleet_templates.models import Image, Startup
+from sandfleet_workers.vm.driver import Damaged, Driver, Incompatible, Shape
+
+FORMAT = 1
+
+
+class Part(BaseModel, frozen=True):
+    """A file, named by the SHA-256 of its packed form."""
+
+    sha256: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+    size: int
+    shared: bool = False  # it belongs to a kit, an image or a base, and holds nothing of a tenant's
+
+
+class Host(BaseModel, frozen=True):
+    """The kind of host that made a snapshot."""
+
+    vmm: str
+    version: str
+    accel: str
+    cpu_model: str
+    compat: str
+
+    @classmethod
+    def of(cls, driver: Driver) -> Self:
+        return cls(**{name: getattr(driver, name) for name in cls.model_fields})
+
+    def __str__(self) -> str:
+        return f"{self.vmm} {self.version}, {self.accel}, CPU {self.cpu_model}"
+
+
+class Template(BaseModel, frozen=True):
+    name: str
+    version: int
+    digest: str
+    env: dict[str, str]
+    cwd: str
+    user: str
+    startup: Startup = Startup()
+    identity: str = ""
+
+    @classmethod
+    def of(cls, image: Image) -> Self:
+        return cls(**{name: getattr(image, name) for name in cls.model_fields})
+
+
+class Manifest(BaseModel, frozen=True):
+    """Lists every layer itself, so a snapshot needs its parents' parts but never their manifests."""
+
+    format: Literal[1]
+    host: Host
+    shape: Shape
+    hostname: str
+    kit: str  # its digest
+    template: Template
+    synced: bool  # the guest wrote its page cache to the disk just before
+    tools: Part | None  # this and the memory's parts are absent from a rescued disk
+    image: Part
+    disk: Annotated[tuple[Part, ...], Field(min_length=1)]  # a raw file, then layers, oldest first
+    base_memory: Part | None  # without one, memory starts as zeros
+    memory: tuple[Part, ...]  # layers, oldest first
+    devices: Part | None
+    channel: Part | None
+    host_state: Part
+    spare: Part | None = None
+    spare_path: str | None = None  # where the guest has mounted it
+
+    @classmethod
+    def parse(cls, text: bytes, sha256: str) -> Self:
+        try:
+            if (version := json.loads(text)["format"]) > FORMAT:
+                raise Incompatible(
+                    f"the snapshot has format {version}, and this worker reads up to format {FORMAT}; "
+                    "upgrade Sandfleet on the worker"
+                )
+            return cls.model_validate_json(text)
+        except (ValueError, LookupError, TypeError) as error:
+            raise Damaged("manifest", sha256, "it does not describe a snapshot") from error
+
+    @property
+    def has_memory(self) -> bool:
+        return self.devices is not None
+
+    def parts(self, *, disk_only: bool = False) -> dict[str, Part]:
+        """By the words for them in messages."""
+        parts = {"image": self.image, "read-only input": self.spare, "host state": self.host_state}
+        parts |= {f"disk layer {number}": part for number, part in enumerate(self.disk)}
+        if not disk_only:
+            parts |= {"kit": self.tools, "device state": self.devices, "channel state": self.channel}
+            layers = enumerate((self.base_memory, *self.memory))
+            parts |= {f"memory layer {number}": part for number, part in layers}
+        return {role: part for role, part in parts.items() if part}

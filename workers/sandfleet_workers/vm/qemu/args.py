@@ -1,0 +1,155 @@
+"""QEMU's command line. A snapshot loads only into the very machine that saved it."""
+
+import json
+import re
+from collections.abc import Sequence
+
+from sandfleet_templates.agent.system.network import GUEST_MAC
+from sandfleet_workers.vm.driver import (
+    BASE,
+    DISK,
+    IMAGE,
+    INITRAMFS,
+    INSERTED,
+    KERNEL,
+    MEMORY,
+    TOOLS,
+    Accel,
+    Shape,
+)
+
+OVERLAY = "overlay"
+CONSOLE = "console"
+SPARE = "spare"
+# Where the host merges equal pages, a guest can time its writes to learn what other guests have in memory.
+NO_PAGE_MERGING = ("-machine", "mem-merge=off")
+
+# The guest learns a drive's size at boot. So the spare is as large as anything it may show later.
+_SPARE_SIZE = 1 << 40
+_UNSAFE = {"no-flush": True}  # until the VM becomes a sandbox: a job's disk need not outlive the host
+
+
+def control(fd: int) -> list[str]:
+    return [
+        *("-nodefaults", "-no-user-config", "-display", "none"),
+        *("-chardev", f"socket,id=qmp,fd={fd}", "-mon", "chardev=qmp,mode=control"),
+    ]
+
+
+def machine(accel: Accel, cpu_model: str, shape: Shape) -> list[str]:
+    return [
+        # The default firmware of QEMU 10 often crashes the kernel. The two migration settings let the
+        # output of xen-save-devices-state load as an incoming migration.
+        *("-M", "microvm,rtc=on,memory-backend=ram,suppress-vmdesc=on", "-bios", "qboot.rom"),
+        *("-global", "migration.send-configuration=off"),
+        # The devices of a stopped guest must stand still, for a capture to see that nothing has moved.
+        *("-rtc", "clock=vm"),
+        *("-accel", "tcg,tb-size=64" if accel == "tcg" else "kvm"),
+        *("-cpu", cpu_model, "-smp", str(shape.cpus), "-m", f"{shape.memory}M"),
+        *("-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny"),
+        # QEMU outlives its guest, so that the console can still be asked why the guest went down.
+        *("-action", "reboot=shutdown,shutdown=pause"),
+        *("-chardev", f"ringbuf,id={CONSOLE},size=16384", "-serial", f"chardev:{CONSOLE}"),
+    ]
+
+
+def without_nesting(cpu_model: str) -> str:
+    """Nested virtualisation lets a guest reach far more of the host's kernel. An operator can ask for it."""
+    named = {re.sub(r"^[+-]|=.*", "", feature) for feature in cpu_model.split(",")[1:]}
+    return ",".join([cpu_model, *(f"{feature}=off" for feature in ("vmx", "svm") if feature not in named)])
+
+
+def devices(channel_fd: int, *, inserted: bool = False) -> list[str]:
+    arguments = [
+        *_blockdev(read_only(TOOLS, _file(TOOLS))),
+        *_blockdev(read_only(IMAGE, _file(IMAGE))),
+        *_blockdev({"driver": "null-co", "node-name": "blank", "size": _SPARE_SIZE, "read-zeroes": True}),
+        *_blockdev(read_only(SPARE, _file(INSERTED) if inserted else "blank")),
+    ]
+    for drive in (TOOLS, IMAGE, DISK, SPARE):
+        # An error on the host's side stops the VM, and never reaches the job. Only the guest is to blame
+        # for a write to a read-only drive.
+        on_write_error = "stop" if drive == DISK else "report"
+        options = f"id={drive},drive={drive},rerror=stop,werror={on_write_error}"
+        arguments += ["-device", f"virtio-blk-device,{options}"]
+    return [
+        *arguments,
+        *("-chardev", f"socket,id=agent,fd={channel_fd}", "-device", "virtio-serial-device,max_ports=2"),
+        *("-device", "virtserialport,chardev=agent,name=sandfleet"),
+    ]
+
+
+def nic(tap_fd: int) -> list[str]:
+    # Without vhost, QEMU alone writes to the guest's memory, and takes no packet while the guest is stopped.
+    # What a guest may offload must not depend on the host's kernel, or its snapshot would not move.
+    options = f"mac={GUEST_MAC},guest_ufo=off,host_ufo=off,guest_announce=off"
+    return ["-netdev", f"tap,id=nic,fd={tap_fd}", "-device", f"virtio-net-device,netdev=nic,{options}"]
+
+
+def boot(shape: Shape, command_line: str, *, savable: bool) -> list[str]:
+    backend = f"file,mem-path={MEMORY},share=on" if savable else "ram"
+    return [
+        *("-object", f"memory-backend-{backend},id=ram,size={shape.memory}M"),
+        *("-kernel", KERNEL, "-initrd", INITRAMFS, "-append", command_line),
+    ]
+
+
+def restore(shape: Shape, *, read_only: bool) -> list[str]:
+    file = f"mem-path={BASE}/{MEMORY},share=off{',readonly=on,rom=off' if read_only else ''}"
+    return [
+        *("-object", f"memory-backend-file,{file},id=ram,size={shape.memory}M"),
+        *("-S", "-incoming", "defer"),
+    ]
+
+
+def disk(sealed: Sequence[str]) -> list[str]:
+    if not sealed:
+        return _blockdev({"driver": "raw", "node-name": DISK, "file": _file(DISK), "cache": _UNSAFE})
+    arguments = _blockdev(read_only(sealed_node(0), _file(sealed[0])))
+    for index, name in enumerate(sealed[1:], 1):
+        arguments += _blockdev(layer(sealed_node(index), name, sealed_node(index - 1)))
+    return arguments + _blockdev(overlay(DISK, OVERLAY, sealed_node(len(sealed) - 1)))
+
+
+def sealed_node(index: int) -> str:
+    return f"sealed-{index}"
+
+
+def layer(node: str, name: str, backing: object) -> dict[str, object]:
+    return {"driver": "qcow2", "node-name": node, "read-only": True, "file": _file(name), "backing": backing}
+
+
+def overlay(node: str, name: str, backing: str | None) -> dict[str, object]:
+    file = _file(name) | {"node-name": f"{node}-file"}
+    return {"driver": "qcow2", "node-name": node, "file": file, "backing": backing, "cache": _UNSAFE}
+
+
+def kernel_command_line(accel: Accel, cpuinfo: str) -> str:
+    words = ["console=ttyS0", "loglevel=1", "panic=-1", "reboot=t", "pci=off", "cryptomgr.notests"]
+    if accel == "tcg":
+        # Emulation is no security boundary, so hardening only costs time. Translated code is found by
+        # its virtual address: with random addresses each command would translate its libraries anew.
+        words += ["mitigations=off", "init_on_alloc=0", "norandmaps", "no_timer_check", "tsc=reliable"]
+        # Each clone holds its own translation of all that these would add to a system call.
+        words += ["lsm=landlock,yama", "audit=0", "randomize_kstack_offset=off", "hardened_usercopy=off"]
+        # The guest reads the host's own TSC, and calibrating that fails on a busy host. On x86, BogoMIPS
+        # are twice its rate, whatever the CPU's present frequency.
+        if match := re.search(r"^bogomips\s*: ([\d.]+)", cpuinfo, re.MULTILINE):
+            words.append(f"tsc_early_khz={round(float(match[1]) * 500)}")
+    return " ".join(words)
+
+
+def read_only(node: str, file: object) -> dict[str, object]:
+    return {"driver": "raw", "node-name": node, "read-only": True, "file": file}
+
+
+def spare_content(name: str) -> dict[str, object]:
+    return {**_file(name), "node-name": name, "read-only": True}
+
+
+def _file(name: str) -> dict[str, object]:
+    return {"driver": "file", "filename": name, "locking": "off"}
+
+
+def _blockdev(options: dict[str, object]) -> list[str]:
+    return ["-blockdev", json.dumps(options)]

@@ -1,0 +1,154 @@
+"""The driver for QEMU's microvm machine, from version 7.2 on."""
+
+import difflib
+import hashlib
+import re
+import socket
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from sandfleet.errors import HostError
+from sandfleet_store.runtime.aio import in_thread
+from sandfleet_templates import system
+from sandfleet_workers.jail import Cell, Jail, jail_limits, name_of, open_jail
+from sandfleet_workers.network.namespace import network_obstacle
+from sandfleet_workers.vm.driver import (
+    BASE,
+    DISK,
+    MEMORY,
+    STATE,
+    Accel,
+    Shape,
+    Vm,
+    VmFault,
+    VmSpec,
+    see_through,
+)
+from sandfleet_workers.vm.formats import qcow2
+from sandfleet_workers.vm.process.child import Child, Jailed
+from sandfleet_workers.vm.qemu import args, disk
+from sandfleet_workers.vm.qemu.args import OVERLAY
+from sandfleet_workers.vm.qemu.qmp import Qmp
+from sandfleet_workers.vm.qemu.vm import QemuVm
+
+_OLDEST = (7, 2)
+_FILE_ADDRESSES = (8, 2)  # earlier versions load a file only by descriptor, later ones deprecate that
+_READ_ONLY_MEMORY = (8, 2)  # earlier versions open even a file that they map privately for writing
+
+
+@dataclass(frozen=True)
+class QemuDriver:
+    program: str
+    release: tuple[int, int, int]
+    accel: Accel
+    cpu_model: str
+    command_line: str
+    fingerprint: str
+    compat: str
+    no_network: str | None
+    jail: Jail
+    vmm: str = "qemu"
+    max_cpus: int = 255
+
+    @property
+    def version(self) -> str:
+        return ".".join(map(str, self.release))
+
+    @classmethod
+    async def open(cls, accel: Accel, cpu_model: str | None, first_user: int) -> Self:
+        program = system.program("qemu-system-x86_64")
+        for tool in ("qemu-img", "mke2fs"):
+            system.program(tool)
+        build, commands, models = await _interview(program)
+        release = (build["qemu"]["major"], build["qemu"]["minor"], build["qemu"]["micro"])
+        if release < _OLDEST or "xen-save-devices-state" not in commands:
+            raise HostError(
+                f"{program} cannot save snapshots as Sandfleet needs. Install the package "
+                "qemu-system-x86 of Debian or Ubuntu, in version 7.2 or later."
+            )
+        cpu_model = cpu_model or ("host" if accel == "kvm" else "max")
+        _check_model(cpu_model, models if accel == "kvm" else models - {"host"})
+        cpuinfo = await in_thread(Path("/proc/cpuinfo").read_text)
+        command_line = args.kernel_command_line(accel, cpuinfo)
+        # With KVM, these two models stand for whatever CPU the host has today.
+        own_cpu = accel == "kvm" and cpu_model.partition(",")[0] in ("host", "max")
+        flags = re.findall(r"^flags.*", cpuinfo, re.MULTILINE)[:1] if own_cpu else []
+        layout = args.machine(accel, cpu_model, Shape(1, 1, 1)) + args.devices(0)
+        if not (no_network := await in_thread(network_obstacle)):
+            layout += args.nic(0)
+        booted = (build, command_line, flags, layout, args.without_nesting(cpu_model))
+        fingerprint = hashlib.sha256(repr(booted).encode()).hexdigest()
+        # A running guest has its kernel's command line behind it, and misses nesting only if it was using it.
+        compat = hashlib.sha256(repr((release, flags, layout)).encode()).hexdigest()[:16]
+        jail = await in_thread(open_jail, [program, "-version"], first_user)
+        return cls(program, release, accel, cpu_model, command_line, fingerprint, compat, no_network, jail)
+
+    def layer_flaw(self, layer: Path) -> str | None:
+        return qcow2.flaw(layer)
+
+    async def boot(self, spec: VmSpec, *, savable: bool) -> Vm:
+        if spec.disk:
+            await disk.make_blank(spec, OVERLAY)
+        argv = self._argv(spec) + args.boot(spec.shape, self.command_line, savable=savable)
+        writable = [OVERLAY if spec.disk else DISK, *([MEMORY] if savable else [])]
+        vm = await QemuVm.start(spec, argv, self._jailed(spec, writable))
+        return await see_through(vm, vm.started())
+
+    async def restore(self, spec: VmSpec) -> Vm:
+        await disk.make_blank(spec, OVERLAY)
+        read_only = self.release >= _READ_ONLY_MEMORY
+        argv = self._argv(spec) + args.restore(spec.shape, read_only=read_only)
+        jailed = self._jailed(spec, [OVERLAY], None if read_only else f"{BASE}/{MEMORY}")
+        if self.release >= _FILE_ADDRESSES:
+            vm, address = await QemuVm.start(spec, argv, jailed), f"file:{BASE}/{STATE}"
+        else:
+            with open(spec.folder / BASE / STATE, "rb") as state:
+                vm = await QemuVm.start(spec, argv, jailed, (state.fileno(),))
+                address = f"fd:{state.fileno()}"
+        return await see_through(vm, vm.load(address))
+
+    def _jailed(self, spec: VmSpec, writable: list[str], opened_read_only: str | None = None) -> Jailed:
+        devices = ["/dev/kvm"] if self.accel == "kvm" else []
+        network = spec.network.namespace if spec.network else None
+        cell = Cell(spec.folder, jail_limits.limits(spec), writable, devices, network, opened_read_only)
+        return Jailed(self.jail, cell)
+
+    def _argv(self, spec: VmSpec) -> list[str]:
+        name = ("-name", name_of(spec.folder))
+        machine = args.machine(self.accel, args.without_nesting(self.cpu_model), spec.shape)
+        return [self.program, *name, *machine, *args.NO_PAGE_MERGING, *args.disk(spec.disk)]
+
+
+async def _interview(program: str) -> tuple[dict[str, Any], set[str], set[str]]:
+    """Ask QEMU for its version, its commands and its CPU models."""
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        argv = [program, "-M", "none", "-accel", "tcg", *args.control(theirs.fileno())]
+        try:
+            child = await Child.start(argv, Path("/"), [theirs.fileno()])
+        except OSError as error:
+            raise HostError(f"Cannot run {program}: {error.strerror}. Install it again.") from error
+        theirs.close()
+        qmp = Qmp(ours, lambda name, data: None, deadline_scale=1)
+        try:
+            build = await qmp.call("query-version")
+            commands = {command["name"] for command in await qmp.call("query-commands")}
+            return build, commands, {model["name"] for model in await qmp.call("query-cpu-definitions")}
+        except VmFault as error:
+            await child.kill()
+            raise HostError(f"{program} does not work: {child.errors or error}. Install it again.") from error
+        finally:
+            qmp.close()
+            await child.kill()
+
+
+def _check_model(cpu_model: str, models: set[str]) -> None:
+    name = cpu_model.partition(",")[0]  # features may follow, as in `EPYC,+svm`
+    if name not in models:
+        nearest = difflib.get_close_matches(name, models, n=1)
+        hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+        raise HostError(
+            f"QEMU has no CPU model {name!r} for this accelerator.{hint} "
+            "`qemu-system-x86_64 -cpu help` lists the models."
+        )

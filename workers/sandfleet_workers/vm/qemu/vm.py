@@ -1,0 +1,236 @@
+"""One QEMU process, and whose fault it is when its guest stops."""
+
+import asyncio
+import base64
+import contextlib
+import re
+import signal
+import socket
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Self
+
+from sandfleet_store.runtime.aio import in_thread, to_the_end
+from sandfleet_workers.vm.driver import DISK, MEMORY, STATE, AccelFault, DiskFailed, DiskFull, VmFault, VmSpec
+from sandfleet_workers.vm.formats import pages
+from sandfleet_workers.vm.process.child import Child, Jailed
+from sandfleet_workers.vm.process.exit_reason import is_crash, obituary
+from sandfleet_workers.vm.process.usage import is_full, traffic
+from sandfleet_workers.vm.qemu import args
+from sandfleet_workers.vm.qemu.args import SPARE
+from sandfleet_workers.vm.qemu.disk import Chain
+from sandfleet_workers.vm.qemu.qmp import Qmp, QmpClosed
+
+_CAPTURE_TRIES = 20
+_EARLIER_STATE = "earlier-state"
+_LARGEST_STATE = 16 << 20
+_FASTEST = 10**15  # the highest limit that QEMU takes
+_PLAIN_RAM = 1 << 20  # a guest address above all that the firmware maps over RAM
+
+
+class QemuVm:
+    def __init__(self, spec: VmSpec, child: Child, control: socket.socket, channel: socket.socket) -> None:
+        self._spec = spec
+        self._child = child
+        self.channel = channel
+        self.pid = self._child.pid
+        self._qmp = Qmp(control, self._on_event, spec.deadline_scale)
+        self._loaded = asyncio.get_running_loop().create_future()
+        self._stirred = asyncio.Event()  # the guest has stopped, or QEMU has exited
+        self._disk_error: dict[str, Any] = {}
+        self._shutdown = ""
+        self._guest_runs = False
+        self._chain = Chain(spec, self._call, child.lend)
+        self._ram = 0  # where QEMU has mapped the guest's memory
+        self._copy: pages.Copy | None = None
+        self._verdict = asyncio.create_task(self._judge())
+
+    @classmethod
+    async def start(cls, spec: VmSpec, argv: list[str], jailed: Jailed, fds: tuple[int, ...] = ()) -> Self:
+        with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
+            control, control_fd = _socket_pair(ours.enter_context, theirs.enter_context)
+            channel, channel_fd = _socket_pair(ours.enter_context, theirs.enter_context)
+            argv = argv + args.control(control_fd) + args.devices(channel_fd, inserted=spec.inserted)
+            if spec.network:
+                argv, fds = argv + args.nic(spec.network.tap), (*fds, spec.network.tap)
+            child = await Child.start(argv, spec.folder, (control_fd, channel_fd, *fds), jailed)
+            ours.pop_all()
+        return cls(spec, child, control, channel)
+
+    async def started(self) -> None:
+        await self._call("query-status")
+        self._guest_runs = True
+
+    async def load(self, address: str) -> None:
+        self._qmp.send(
+            "migrate-set-capabilities", {"capabilities": [{"capability": "events", "state": True}]}
+        )
+        await self._call("migrate-incoming", {"uri": address})
+        await self._qmp.wait(self._loaded, "load the snapshot")
+        self._guest_runs = True
+        await self.resume()
+
+    async def ended(self) -> Exception:
+        return await asyncio.shield(self._verdict)
+
+    async def pause(self) -> None:
+        await self._call("stop")
+
+    async def resume(self) -> None:
+        await self._call("cont")
+
+    async def insert_spare(self, name: str) -> None:
+        await self._call("blockdev-add", args.spare_content(name))
+        await self._call("blockdev-reopen", {"options": [args.read_only(SPARE, name)]})
+
+    async def throttle_disk(self, bytes_per_second: int | None) -> None:
+        # The limit belongs to the devices, and so outlasts any change of the files behind them.
+        limits = dict.fromkeys(("bps_rd", "bps_wr", "iops", "iops_rd", "iops_wr"), 0)
+        limits["bps"] = min(bytes_per_second or 0, _FASTEST)
+        for drive in (DISK, SPARE):
+            await self._call("block_set_io_throttle", {"id": drive, "group": "drives", **limits})
+
+    @property
+    def disk_files(self) -> list[str]:
+        return self._chain.files
+
+    async def honour_flushes(self) -> None:
+        await self._chain.honour_flushes()
+
+    def disk_traffic(self) -> tuple[int, int]:
+        # The first thread serves the NIC and the channel, and leaves files to the others.
+        first, total = traffic(self.pid, self.pid), traffic(self.pid)
+        return total[0] - first[0], total[1] - first[1]
+
+    async def save(self, target: Path) -> None:
+        await self.pause()
+        await in_thread(self._child.lend, self._spec.folder / STATE)
+        # Saves the devices alone, and needs no Xen. The memory is in its file already.
+        await self._call("xen-save-devices-state", {"filename": STATE, "live": False})
+        await self._child.kill()
+        for name in (MEMORY, STATE, DISK):
+            await in_thread((self._spec.folder / name).rename, target / name)
+
+    @property
+    def sealed(self) -> list[str]:
+        return self._chain.sealed
+
+    async def prepare_capture(self, target: Path) -> None:
+        await self._chain.prepare()
+        await in_thread(self._lend_state_files, target)
+        if not self._ram:
+            answer = await self._call("human-monitor-command", {"command-line": f"gpa2hva {_PLAIN_RAM:#x}"})
+            if not (match := re.search(r"\(ram\) is (0x[0-9a-f]+)", answer)):
+                raise VmFault(f"QEMU does not say where the guest's memory is: {answer.strip()}")
+            self._ram = int(match[1], 16) - _PLAIN_RAM
+        count = pages.count(self._spec.shape.memory)
+        self._copy = await in_thread(pages.Copy, self.pid, [(self._ram, count)], target / MEMORY)
+
+    async def capture(self, target: Path) -> None:
+        await self.pause()
+        if self._shutdown or self._disk_error:
+            raise await self.ended()
+        await self._chain.switch()
+        assert self._copy
+        for _ in range(_CAPTURE_TRIES):
+            # Even a stopped QEMU moves what is left in the channel's socket, and so changes the memory.
+            # The devices show whether it did.
+            before = await self._devices(target / _EARLIER_STATE)
+            await in_thread(self._copy.take)
+            if await self._devices(target / STATE) == before:
+                return
+            await in_thread(self._lend_state_files, target)
+        raise VmFault("the devices of a paused VM did not come to rest, so it could not be captured")
+
+    async def finish_capture(self) -> None:
+        copy, self._copy = self._copy, None
+        assert copy
+        await in_thread(copy.write)
+
+    async def merge_newest(self, count: int) -> None:
+        await self._chain.merge_newest(count)
+
+    def _lend_state_files(self, target: Path) -> None:
+        for path in (target / _EARLIER_STATE, target / STATE):
+            path.unlink(missing_ok=True)  # ext4 would flush a file that is overwritten
+            self._child.lend(path)
+
+    async def _devices(self, path: Path) -> bytes:
+        name = str(path.relative_to(self._spec.folder))
+        await self._call("xen-save-devices-state", {"filename": name, "live": False})
+        with open(path, "rb") as file:  # it is small and in the page cache, and the guest is waiting
+            return file.read(min(path.stat().st_size, _LARGEST_STATE))
+
+    async def kill(self) -> None:
+        await to_the_end(self._kill())
+
+    async def _kill(self) -> None:
+        await self._child.kill()
+        self._qmp.close()
+        await self._verdict
+
+    async def _call(self, command: str, arguments: object = None) -> Any:
+        try:
+            return await self._qmp.call(command, arguments)
+        except QmpClosed:
+            raise await self.ended() from None
+
+    def _on_event(self, name: str, data: dict[str, Any]) -> None:
+        if name == "MIGRATION" and data["status"] == "completed":  # after a failure QEMU exits
+            self._loaded.set_result(None)
+        elif name == "BLOCK_IO_ERROR" and data["action"] == "stop":
+            self._disk_error = data
+        elif name == "SHUTDOWN":
+            self._shutdown = data["reason"]
+        if name in ("STOP", "SHUTDOWN"):
+            self._stirred.set()
+
+    async def _judge(self) -> Exception:
+        exited = asyncio.create_task(self._child.exited.wait())
+        exited.add_done_callback(lambda _: self._stirred.set())
+        while not exited.done():
+            await self._stirred.wait()
+            self._stirred.clear()
+            with contextlib.suppress(VmFault):
+                if verdict := await self._examine():
+                    exited.cancel()
+                    return verdict
+        self._loaded.cancel()
+        self._qmp.close()
+        # Its memory is a sparse file. As PID 1 of a jail it cannot raise SIGBUS again, and crashes instead.
+        if self._child.code in (-signal.SIGBUS, -signal.SIGSEGV) and is_full(self._spec.folder):
+            return DiskFull(self._spec.folder.parent)
+        fault = AccelFault if "kvm" in self._child.errors.lower() else VmFault
+        verdict = fault(f"the VMM {self._child.describe_end()}")
+        verdict.crashed = self._guest_runs and is_crash(self._child.code or 0)
+        verdict.by_host = not is_crash(self._child.code or 0)
+        return verdict
+
+    async def _examine(self) -> Exception | None:
+        """Find out why the guest stands still. None means that it was only paused."""
+        status = (await self._qmp.call("query-status"))["status"]
+        if self._disk_error.get("nospace"):
+            return DiskFull(self._spec.folder.parent)
+        if self._disk_error:
+            return DiskFailed(
+                "the host could not {operation} a VM's disk: {reason}".format_map(self._disk_error)
+            )
+        if status == "internal-error":
+            verdict = AccelFault(f"KVM could not run the guest: {self._child.errors}")
+            verdict.crashed = self._guest_runs
+            return verdict
+        if self._shutdown.startswith("guest-"):
+            request = {"device": args.CONSOLE, "size": 16384, "format": "base64"}
+            console = base64.b64decode(await self._qmp.call("ringbuf-read", request))
+            return obituary(console.decode(errors="replace"), powered_off=self._shutdown == "guest-shutdown")
+        return None
+
+
+def _socket_pair(
+    keep: Callable[[socket.socket], object], give: Callable[[socket.socket], object]
+) -> tuple[socket.socket, int]:
+    """Unlike a named socket, a pair has no limit on its path, and nobody else can connect to it."""
+    ours, theirs = socket.socketpair()
+    keep(ours)
+    give(theirs)
+    return ours, theirs.fileno()
