@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sandfleet_store.objects import open_store
-from sandfleet_workers.snapshots import Shelf
+from sandfleet_workers.snapshots import SnapshotStore
 from tests.support.snapshots import Catalog, keyring
 from tests.support.vms import USUAL, holding, open_machines, shell, stock
 
@@ -75,7 +75,7 @@ async def measure(machines, shelf, catalog, folder, case):
 async def run(folder, rounds):
     machines, catalog = await open_machines(folder / "machines"), Catalog()
     store = open_store(f"file://{folder}/store")
-    shelf = Shelf(machines, store, catalog, keyring, cache_size=1024)
+    shelf = SnapshotStore(machines, store, catalog, keyring, cache_size=1024)
     print(f"{machines.platform}; {os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}; medians of {rounds}")
     samples = {case: [] for case in CASES}
     try:

@@ -22,7 +22,7 @@ from pathlib import Path
 
 from sandfleet.models.network import Network, PackageRules
 from sandfleet_store.runtime.settings import Settings
-from sandfleet_workers.network.gateway import Access, Gateways
+from sandfleet_workers.network.gateway import GatewayFactory, NetworkAccess
 from sandfleet_workers.network.namespace import GuestNetwork, network_obstacle
 from tests.support.internet import Names
 from tests.support.vms import USUAL, holding, open_machines, shell, stock
@@ -108,9 +108,9 @@ async def run(folder, rounds):
         settings = Settings.load(
             egress_allow="127.0.0.1/32", egress_resolvers=f"127.0.0.1:{names.port}", egress_proxy="none"
         )
-        gateways = await stack.enter_async_context(aclosing(Gateways(settings, folder, no_workers)))
+        gateways = await stack.enter_async_context(aclosing(GatewayFactory(settings, folder, no_workers)))
         network = Network(allow=[f"a.test:{port}", f"127.0.0.1:{port}"])
-        access = Access(network, None, PackageRules(), [], b"", lambda _: None)
+        access = NetworkAccess(network, None, PackageRules(), [], b"", lambda _: None)
         for each in (machine.network, empty):
             await stack.enter_async_context(gateways.open(each, access, None))
         print(

@@ -18,7 +18,7 @@ from pathlib import Path
 
 from sandfleet import HostError
 from sandfleet_store.objects import open_store
-from sandfleet_workers.snapshots import Shelf
+from sandfleet_workers.snapshots import SnapshotStore
 from sandfleet_workers.vm import Shape
 from sandfleet_workers.vm.kvm import kvm_obstacle
 from tests.support.snapshots import Catalog, captured, keyring
@@ -58,7 +58,7 @@ async def run(folder, rounds):
         for vmm in VMMS:
             machines = await open_machines(folder / vmm, vmm, "kvm")
             stack.push_async_callback(machines.close)
-            hosts[vmm] = machines, Shelf(machines, store, catalog, keyring, cache_size=512), catalog
+            hosts[vmm] = machines, SnapshotStore(machines, store, catalog, keyring, cache_size=512), catalog
             print(machines.platform)
         for _ in range(rounds):
             for series in SERIES:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from sandfleet_workers.jail import Jail
 from sandfleet_workers.jail.jail import LAYERS
-from sandfleet_workers.vm import GuestNetwork, Machines
+from sandfleet_workers.vm import GuestNetwork, MachineFactory
 from sandfleet_workers.vm.driver import BASE, DISK, IMAGE, STATE, TOOLS
 from sandfleet_workers.vm.qemu import args
 from tests.support import vms
@@ -47,7 +47,7 @@ class Bare:
     def __init__(self, driver, kit, folder):
         self._driver = _Watched(replace(driver, jail=Jail(missing=dict.fromkeys(LAYERS, "left out"))))
         self._kit, self._folder = kit, folder
-        self.machines = Machines(self._driver, kit, folder, deadline_scale=vms.DEADLINE_SCALE)
+        self.machines = MachineFactory(self._driver, kit, folder, deadline_scale=vms.DEADLINE_SCALE)
         self.image = vms.stock(TEMPLATE)
         self.bases = folder / "bases"
 

@@ -4,11 +4,11 @@ import asyncio
 import statistics
 import time
 
-from sandfleet_store.runtime.aio import background, few_at_once
+from sandfleet_store.runtime.aio import background, for_each_concurrently
 from sandfleet_store.runtime.settings import Settings
 from sandfleet_workers.host.capacity import host_cpus
-from sandfleet_workers.pool.warm_pool import Kind, Pool
-from sandfleet_workers.vm import Machines
+from sandfleet_workers.pool.warm_pool import VmKind, WarmPool
+from sandfleet_workers.vm import MachineFactory
 from tests.support import vms
 from tests.support.cluster import processes_in
 from tests.support.processes import scaled
@@ -25,7 +25,9 @@ def rate(bench):
     floors, turns = [], []
     for _ in range(bench.size(2, 1)):
         floors.append(
-            timed(lambda: bench.run(few_at_once(2 * host_cpus(), lambda _: bare.job(), range(count))))
+            timed(
+                lambda: bench.run(for_each_concurrently(2 * host_cpus(), lambda _: bare.job(), range(count)))
+            )
         )
         with bench.fleet() as fleet:
             turns.append(_flood(fleet, count))
@@ -59,8 +61,8 @@ def clones(bench):
     count = bench.size(100, 3)
     with bench.folder() as folder:
         bench.lend_snapshot(folder)
-        machines = Machines(bench.driver, bench.kit, folder, deadline_scale=vms.DEADLINE_SCALE)
-        sizes, booted = bench.run(_pooled(machines, Kind(bench.bare.image, SHAPE), count, folder))
+        machines = MachineFactory(bench.driver, bench.kit, folder, deadline_scale=vms.DEADLINE_SCALE)
+        sizes, booted = bench.run(_pooled(machines, VmKind(bench.bare.image, SHAPE), count, folder))
     figure = Figure(
         f"largest of {count} pooled VMs", max(sizes), "a booted VM", booted, "MiB", 35, absolute=True
     )
@@ -69,7 +71,7 @@ def clones(bench):
 
 async def _pooled(machines, kind, count, folder):
     memory = count * kind.shape.memory
-    pool = Pool(machines, Settings(snapshots=True, pool_size=count, pool_memory=memory), memory)
+    pool = WarmPool(machines, Settings(snapshots=True, pool_size=count, pool_memory=memory), memory)
     pool.keep({kind: count})
     async with background(pool.run()), asyncio.timeout(scaled(5 * count + 30)):
         while sum(pool.warm().values()) < count:

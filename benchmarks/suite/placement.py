@@ -8,7 +8,7 @@ from contextlib import AsyncExitStack, ExitStack
 
 from sandfleet.models.fleet import TenantRules
 from sandfleet_scheduler.scheduling.scheduler import Scheduler
-from sandfleet_store.backends import open_fleet
+from sandfleet_store.backends import open_backends
 from sandfleet_store.runtime.settings import Settings
 from tests.support.ledger import HOUR, join, submit
 from tests.support.redis import RedisServer
@@ -79,7 +79,7 @@ class _Side:
             fleet_key=secrets.token_hex(32),
             claim_within=HOUR,
         )
-        fleet = await stack.enter_async_context(open_fleet(settings))
+        fleet = await stack.enter_async_context(open_backends(settings))
         self._ledger, self._scheduler = fleet.ledger, Scheduler(fleet)
         each = (self._jobs + self._hosts * _SLOTS) // len(self._tenants)
         with self._server.client() as redis:

@@ -11,15 +11,15 @@ import sys
 import redis
 from celery.app.trace import setup_worker_optimizations
 
-from sandfleet_store.backends import open_fleet
+from sandfleet_store.backends import open_backends
 from sandfleet_store.histograms import observe
-from sandfleet_store.ledger.leases.attempts import Outcome, Report
-from sandfleet_store.ledger.scheduling.view import Room
+from sandfleet_store.ledger.leases.attempts import AttemptReport, Outcome
+from sandfleet_store.ledger.scheduling.view import ResourceVector
 from sandfleet_store.runtime import celery_tasks
 from sandfleet_store.runtime.aio import background
 from sandfleet_store.runtime.settings import Settings
-from sandfleet_workers.consumer import Consumer
-from sandfleet_workers.vm import Usage
+from sandfleet_workers.consumer import QueueConsumer
+from sandfleet_workers.vm import VmUsage
 from tests.support.ledger import join
 
 NOTHING, MARK = "nothing", "mark"  # the second pushes to the Redis list of its name
@@ -33,7 +33,7 @@ _RESULT = {
     "vmm": "qemu",
     "accel": "kvm",
     "start": "pool",
-    "usage": vars(Usage()),
+    "usage": vars(VmUsage()),
     "network": None,
     "stdout": "",
     "stderr": "",
@@ -47,23 +47,23 @@ _RESULT = {
 
 
 def room(slots):
-    return Room(slots, slots, slots * 512, slots * 4096)
+    return ResourceVector(slots, slots, slots * 512, slots * 4096)
 
 
 async def run_job(ledger, lease, job, attempt):
     token = secrets.token_hex(8)
     if claim := await ledger.attempts.claim(job, attempt, lease, token):
         await ledger.attempts.commit(
-            job, token, Outcome("succeeded", exit_code=0), Report(_RESULT, 0, _COUNTS)
+            job, token, Outcome("succeeded", exit_code=0), AttemptReport(_RESULT, 0, _COUNTS)
         )
         removed = {"event": "vm.removed", "subject": job, "attempt": attempt, "clean": True}
         await ledger.audit.note_all(claim.tenant, [removed | {"vmm": "qemu", "accel": "kvm"}])
 
 
 async def _host(name):
-    async with open_fleet(Settings()) as fleet, asyncio.TaskGroup() as jobs:
+    async with open_backends(Settings()) as fleet, asyncio.TaskGroup() as jobs:
         lease = await join(fleet.ledger, name, capacity=room(SLOTS))
-        consumer = Consumer(fleet, name)
+        consumer = QueueConsumer(fleet, name)
         consumer.on_consuming = lambda: print("ready", file=sys.stderr, flush=True)
 
         def deliver(*attempts):

@@ -16,7 +16,7 @@ from benchmarks.suite.meters import cpu_ms
 from sandfleet import Client, QuotaExceeded, TooLarge, batches
 from sandfleet.models.batches import BatchSpec
 from sandfleet.models.units import MIB
-from sandfleet.transport.connections import finish
+from sandfleet.transport.connections import run_sync
 from tests.support.cluster import SMALL, vms_in
 
 # Room is never the quiet tenant's problem: who gets a full fleet is a matter of shares and priorities.
@@ -98,11 +98,11 @@ class Work:
     def _queue(self, jobs):
         """In bulk, as its floods slow its own requests. Returns the batch, its jobs and the refusal."""
         session, ids = self._client._core.session, []
-        batch = finish(batches.open_batch(session, BatchSpec())).id
+        batch = run_sync(batches.open_batch(session, BatchSpec())).id
         for entries in batches.in_requests(
-            batches.Entry(n, json.dumps(job), n) for n, job in enumerate(jobs)
+            batches.BatchEntry(n, json.dumps(job), n) for n, job in enumerate(jobs)
         ):
-            receipt = finish(batches.add(session, batch, entries))
+            receipt = run_sync(batches.add(session, batch, entries))
             ids += receipt.ids
         return batch, tuple(ids), receipt.refusal.detail if receipt.refusal else ""
 
@@ -196,7 +196,7 @@ class Work:
         for kind, fields in kinds.items():
             batch, jobs, refusal = self._queue(map(fields, range(101)))
             taken[kind] = len(jobs) if "combinations" in refusal else None
-            finish(batches.cancel(self._client._core.session, batch))
+            run_sync(batches.cancel(self._client._core.session, batch))
         saw = "beside {} other shapes, refused after {held} and {waiting}".format(SHAPES, **taken)
         return None not in taken.values(), saw
 

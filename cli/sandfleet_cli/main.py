@@ -151,9 +151,9 @@ def _discard_output() -> None:
 def _guarded_output() -> AbstractContextManager[None]:
     if os.environ.get("GITHUB_ACTIONS") != "true":
         return nullcontext()
-    from .console.workflow_commands import disarmed
+    from .console.workflow_commands import guarded_streams
 
-    return disarmed()
+    return guarded_streams()
 
 
 class _Notices(logging.Handler):

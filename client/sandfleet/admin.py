@@ -10,7 +10,7 @@ from .errors import NotFound, RateLimited
 from .models.policy import Decision
 from .models.results import JobStatus
 from .models.sandboxes import SandboxStatus
-from .transport.session import Retries, Session
+from .transport.session import ApiSession, Retries
 
 
 def route(id: str) -> str:
@@ -20,7 +20,7 @@ def route(id: str) -> str:
 
 
 async def decide(
-    session: Session, id: str, verb: Literal["approve", "reject"], note: str, artifacts: bool
+    session: ApiSession, id: str, verb: Literal["approve", "reject"], note: str, artifacts: bool
 ) -> JobStatus | SandboxStatus:
     body = Decision.parse({"what": "artifacts" if artifacts else None, "note": note}).model_dump()
     answer = await session.call("POST", f"{route(id)}/{verb}", body=body)
@@ -28,7 +28,7 @@ async def decide(
 
 
 async def audit_lines(
-    session: Session, subject: str | None, tenant: str | None
+    session: ApiSession, subject: str | None, tenant: str | None
 ) -> AsyncGenerator[bytes, None]:
     await session.reach()  # rides out a restart, which the stream itself cannot
     retries = Retries(session)
@@ -42,7 +42,7 @@ async def audit_lines(
             await retries.after(error)
 
 
-async def audit(session: Session, subject: str | None) -> AsyncGenerator[dict[str, Any], None]:
+async def audit(session: ApiSession, subject: str | None) -> AsyncGenerator[dict[str, Any], None]:
     async with aclosing(audit_lines(session, subject, None)) as lines:
         async for line in lines:
             yield json.loads(line)

@@ -17,7 +17,7 @@ from .models.secrets import Secret
 from .models.space import Pruned
 from .sandbox_core import SandboxCore
 from .transport.connections import AsyncTransport
-from .transport.session import Session
+from .transport.session import ApiSession
 
 
 class AsyncJob:
@@ -62,7 +62,7 @@ class AsyncClient:
         ca_file: str | Path | None = None,
         patience: float = 120.0,
     ) -> None:
-        self._core = Core(Session(AsyncTransport, url, token, ca_file, patience))
+        self._core = Core(ApiSession(AsyncTransport, url, token, ca_file, patience))
 
     async def __aenter__(self) -> Self:
         return self

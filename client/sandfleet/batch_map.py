@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from . import batches
-from .batches import Entry
+from .batches import BatchEntry
 from .errors import Conflict, Forbidden, InvalidRequest, NotFound, QuotaExceeded, SandfleetError, TooLarge
 from .jobs import LONG_POLL, Core
 from .models.batches import BatchSpec, Refusal
@@ -20,7 +20,7 @@ _GATHER_FOR = 0.05
 _END: Any = object()
 
 
-class _Source:
+class _JobSource:
     """The caller's jobs, read and prepared only when they are asked for."""
 
     def __init__(self, core: Core, jobs: Iterable[Mapping[str, Any]], repeat: int, named: bool) -> None:
@@ -28,7 +28,7 @@ class _Source:
         self._shared = SharedInputs(watch=True)
         self._occurrences: Counter[str] | None = Counter() if named else None
         self._read, self._stride = 0, 1
-        self.ready: deque[Entry] = deque()  # kept over a refusal, as a stream can be read only once
+        self.ready: deque[BatchEntry] = deque()  # kept over a refusal, as a stream can be read only once
         self.drained = False
 
     async def gather(self, room: int) -> None:
@@ -55,7 +55,7 @@ class _Source:
             occurrence = self._occurrences[content := spec.content]
             self._occurrences[content] += self._repeat
         job = batches.job_json(spec)
-        self.ready.extend(Entry(first + n, job, occurrence + n) for n in range(self._repeat))
+        self.ready.extend(BatchEntry(first + n, job, occurrence + n) for n in range(self._repeat))
         self._read += 1
 
 
@@ -63,8 +63,8 @@ def _at(index: int, error: SandfleetError) -> SandfleetError:
     return type(error)(f"job at index {index}: {error}")
 
 
-class _Window:
-    def __init__(self, core: Core, source: _Source, spec: BatchSpec, size: int, repeat: int) -> None:
+class _MapWindow:
+    def __init__(self, core: Core, source: _JobSource, spec: BatchSpec, size: int, repeat: int) -> None:
         self._session, self._source, self._spec = core.session, source, spec
         self._size, self._repeat = size, repeat
         self._batch: str | None = None
@@ -158,7 +158,7 @@ async def map_jobs(
     if not 1 <= repeat <= batches.MAX_REPEAT:
         raise InvalidRequest(f"repeat: must be from 1 to {batches.MAX_REPEAT}")
     spec = BatchSpec.parse(batch)
-    ahead, given = _Window(core, _Source(core, jobs, repeat, bool(spec.name)), spec, window, repeat), 0
+    ahead, given = _MapWindow(core, _JobSource(core, jobs, repeat, bool(spec.name)), spec, window, repeat), 0
     try:
         while not ahead.exhausted:
             await ahead.fill()

@@ -16,8 +16,8 @@ from .models.secrets import Secret
 from .models.space import Pruned
 from .sandbox_core import SandboxCore
 from .sandboxes import Sandbox
-from .transport.connections import BlockingTransport, finish, iterate
-from .transport.session import Session
+from .transport.connections import BlockingTransport, iter_sync, run_sync
+from .transport.session import ApiSession
 
 
 class Job:
@@ -32,28 +32,28 @@ class Job:
 
     def status(self) -> JobStatus:
         """The job as it is now."""
-        return finish(self._core.status(self.id))
+        return run_sync(self._core.status(self.id))
 
     def wait(self, timeout: float | None = None) -> Result:
         """Wait for the end. A failed command is a result; only `timeout` raises, and the job goes on.
 
         The result's `undelivered` names output that was cut, missing artifacts and a VM that was not kept.
         """
-        return finish(self._core.wait(self.id, timeout))
+        return run_sync(self._core.wait(self.id, timeout))
 
     def cancel(self) -> JobStatus:
         """Ask for the job to stop, without waiting. A job that has ended stays as it is."""
-        return finish(self._core.cancel(self.id))
+        return run_sync(self._core.cancel(self.id))
 
     def remove(self) -> None:
         """Delete an ended job with its logs and artifacts, to free space."""
-        finish(space.remove_job(self._core.session, self.id))
+        run_sync(space.remove_job(self._core.session, self.id))
 
     def logs(
         self, follow: bool = False, *, attempt: int | None = None, notices: bool = False
     ) -> Generator[LogChunk, None, None]:
         """The output so far of one attempt, by default the latest. `follow` goes on until the job ends."""
-        return iterate(self._core.logs(self.id, follow=follow, attempt=attempt, notices=notices))
+        return iter_sync(self._core.logs(self.id, follow=follow, attempt=attempt, notices=notices))
 
     def download(self, folder: str | os.PathLike[str], *, outside_links: bool = False) -> list[Path]:
         """Write the artifacts of an ended job into `folder`, and return their paths.
@@ -61,7 +61,7 @@ class Job:
         If one is missing, it writes the rest and raises `Undelivered`. A link that leads out of `folder`
         is logged and not made, unless you ask for `outside_links`.
         """
-        return finish(self._core.download(self.id, folder, outside_links=outside_links))
+        return run_sync(self._core.download(self.id, folder, outside_links=outside_links))
 
 
 class Client:
@@ -79,7 +79,7 @@ class Client:
         ca_file: str | Path | None = None,
         patience: float = 120.0,
     ) -> None:
-        self._core = Core(Session(BlockingTransport, url, token, ca_file, patience))
+        self._core = Core(ApiSession(BlockingTransport, url, token, ca_file, patience))
 
     def __enter__(self) -> Self:
         return self
@@ -89,11 +89,11 @@ class Client:
 
     def close(self) -> None:
         """Close the connections. Jobs go on."""
-        finish(self._core.session.transport.close())
+        run_sync(self._core.session.transport.close())
 
     def submit(self, command: str | Sequence[str], *, traceparent: str | None = None, **fields: Any) -> Job:
         """Upload the job's local inputs and queue it. The keywords are the fields of a job."""
-        return Job(self._core, finish(self._core.submit({"command": command, **fields}, traceparent)))
+        return Job(self._core, run_sync(self._core.submit({"command": command, **fields}, traceparent)))
 
     def run(self, command: str | Sequence[str], **fields: Any) -> Result:
         """Submit a job and wait for it."""
@@ -116,15 +116,15 @@ class Client:
         A batch with a `name` continues: what has finished under that name does not run again.
         """
         batch = {"name": name, "concurrency": concurrency, "max_errors": max_errors}
-        return iterate(map_jobs(self._core, jobs, batch, ordered=ordered, window=window, repeat=repeat))
+        return iter_sync(map_jobs(self._core, jobs, batch, ordered=ordered, window=window, repeat=repeat))
 
     def batches(self, *, limit: int | None = None) -> Generator[BatchStatus, None, None]:
         """The tenant's batches, newest first."""
-        return iterate(batches.listed(self._core.session, limit))
+        return iter_sync(batches.listed(self._core.session, limit))
 
     def cancel_batch(self, id: str) -> BatchStatus:
         """Cancel the unfinished jobs of a batch, without waiting."""
-        return finish(batches.cancel(self._core.session, id))
+        return run_sync(batches.cancel(self._core.session, id))
 
     def job(self, id: str) -> Job:
         """A handle on an existing job. This makes no request."""
@@ -139,14 +139,14 @@ class Client:
         batch: str | None = None,
     ) -> Generator[JobStatus, None, None]:
         """The tenant's recent jobs, newest first, without their output and artifacts."""
-        return iterate(self._core.jobs(state, labels, limit, batch))
+        return iter_sync(self._core.jobs(state, labels, limit, batch))
 
     def sandbox(self, **fields: Any) -> Sandbox:
         """Make a sandbox, and return when it runs. Leaving a `with` block destroys it.
 
         The keywords are a job's for its machine, with `lifetime` and `idle_timeout`.
         """
-        core, _ = finish(SandboxCore.create(self._core.session, fields))
+        core, _ = run_sync(SandboxCore.create(self._core.session, fields))
         return Sandbox(core)
 
     def get_sandbox(self, id: str) -> Sandbox:
@@ -163,19 +163,19 @@ class Client:
         limit: int | None = None,
     ) -> Generator[SandboxStatus, None, None]:
         """The tenant's sandboxes, newest first, with those destroyed recently."""
-        return iterate(sandbox_core.sandboxes(self._core.session, state, labels, limit))
+        return iter_sync(sandbox_core.sandboxes(self._core.session, state, labels, limit))
 
     def snapshots(self, *, limit: int | None = None) -> Generator[Snapshot, None, None]:
         """The tenant's snapshots, newest first."""
-        return iterate(sandbox_core.snapshots(self._core.session, limit))
+        return iter_sync(sandbox_core.snapshots(self._core.session, limit))
 
     def remove_snapshot(self, id: str) -> Snapshot:
         """Nothing new can start from it. Jobs and sandboxes that need it already are not harmed."""
-        return finish(sandbox_core.remove_snapshot(self._core.session, id))
+        return run_sync(sandbox_core.remove_snapshot(self._core.session, id))
 
     def prune(self, *, older_than: float | str) -> Pruned:
         """Delete the tenant's ended jobs, idle batches, unused uploads and cached build steps of that age."""
-        return finish(space.prune(self._core.session, older_than))
+        return run_sync(space.prune(self._core.session, older_than))
 
     def set_secret(
         self,
@@ -188,24 +188,24 @@ class Client:
     ) -> Secret:
         """Store or replace a secret. With `hosts` it is brokered: guests get only a placeholder."""
         fields = {"value": value, "hosts": hosts, "templates": templates, "expires": expires}
-        return finish(secrets.put(self._core.session, name, fields))
+        return run_sync(secrets.put(self._core.session, name, fields))
 
     def secrets(self) -> list[Secret]:
         """The tenant's secrets, without their values."""
-        return finish(secrets.listed(self._core.session))
+        return run_sync(secrets.listed(self._core.session))
 
     def remove_secret(self, name: str) -> Secret:
         """Work that names it no longer starts or resumes."""
-        return finish(secrets.remove(self._core.session, name))
+        return run_sync(secrets.remove(self._core.session, name))
 
     def approve(self, id: str, *, note: str = "", artifacts: bool = False) -> JobStatus | SandboxStatus:
         """Let a held job or sandbox start, or release held artifacts. If both are held, say `artifacts`."""
-        return finish(admin.decide(self._core.session, id, "approve", note, artifacts))
+        return run_sync(admin.decide(self._core.session, id, "approve", note, artifacts))
 
     def reject(self, id: str, *, note: str = "", artifacts: bool = False) -> JobStatus | SandboxStatus:
         """End a held job or sandbox, or keep the held artifacts of a job from everybody."""
-        return finish(admin.decide(self._core.session, id, "reject", note, artifacts))
+        return run_sync(admin.decide(self._core.session, id, "reject", note, artifacts))
 
     def audit(self, id: str | None = None) -> Generator[dict[str, Any], None, None]:
         """The events of the tenant's audit trail, or of one job or sandbox, oldest first."""
-        return iterate(admin.audit(self._core.session, id))
+        return iter_sync(admin.audit(self._core.session, id))

@@ -18,9 +18,9 @@ from .errors import InvalidRequest, NotFound, Unavailable, Undelivered, WaitTime
 from .models.results import Artifact, JobStatus, LogChunk, Result, missing_artifacts
 from .models.spec import UPLOAD, JobSpec
 from .transfer import inputs, packing
-from .transfer.download_folder import Target
+from .transfer.download_folder import DownloadFolder
 from .transfer.shared_inputs import SharedInputs
-from .transport.session import Retries, Session, route_of, tracing
+from .transport.session import ApiSession, Retries, route_of, tracing
 
 LONG_POLL = 25.0
 # The server remembers a request id for 15 minutes, and a later retry could double the job.
@@ -32,7 +32,7 @@ def _route(job_id: str, tail: str = "") -> str:
 
 
 class Core:
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: ApiSession) -> None:
         self.session = session
 
     async def submit(self, fields: Mapping[str, Any], traceparent: str | None = None) -> str:
@@ -48,7 +48,7 @@ class Core:
             local.entry["source"] = UPLOAD + sha256
         return JobSpec.parse(job)
 
-    async def _upload_once(self, local: packing.Local, shared: SharedInputs) -> str:
+    async def _upload_once(self, local: packing.LocalInput, shared: SharedInputs) -> str:
         if not (key := await self.session.transport.blocking(partial(shared.key, local))):
             return await self._upload(local)
         if not (sha256 := shared.recall(key)):
@@ -65,9 +65,9 @@ class Core:
         return str(accepted["id"])
 
     async def upload(self, name: str, file: Path) -> str:
-        return UPLOAD + await self._upload(packing.Local(name, file, {}))
+        return UPLOAD + await self._upload(packing.LocalInput(name, file, {}))
 
-    async def _upload(self, local: packing.Local) -> str:
+    async def _upload(self, local: packing.LocalInput) -> str:
         limit = await self.session.upload_limit()
         with ExitStack() as stack:
             packed = await self.session.transport.blocking(partial(packing.pack, local, limit, stack))
@@ -150,7 +150,7 @@ class Core:
     async def download(
         self, job_id: str, folder: str | os.PathLike[str], *, outside_links: bool = False
     ) -> list[Path]:
-        status, target = await self.status(job_id), Target(Path(folder), outside_links=outside_links)
+        status, target = await self.status(job_id), DownloadFolder(Path(folder), outside_links=outside_links)
         if not status.done:
             raise InvalidRequest(f"job {job_id} is still {status.state}; wait for it before you download")
         for artifact in status.artifacts:
@@ -167,7 +167,7 @@ class Core:
         paths = [artifact.path for artifact in status.artifacts]
         return await self.session.transport.blocking(partial(target.finish, paths, missing))
 
-    async def _download_file(self, job_id: str, target: Target, artifact: Artifact) -> None:
+    async def _download_file(self, job_id: str, target: DownloadFolder, artifact: Artifact) -> None:
         digest = hashlib.sha256()
         route = _route(job_id, f"/artifacts/{quote(artifact.path)}")
         with target.new_file(artifact) as file:

@@ -23,7 +23,7 @@ from .models.processes import (
 from .models.results import LogChunk
 from .models.units import MIB
 from .transport import streams
-from .transport.session import Session
+from .transport.session import ApiSession
 
 OnOutput = Callable[[LogChunk], object]
 
@@ -67,10 +67,10 @@ def _body(spec: ProcessSpec) -> object:
     return spec.model_dump(mode="json", exclude_defaults=True)
 
 
-class _Collected:
+class _CollectedOutput:
     """The first `MOST_OUTPUT` bytes that a process wrote."""
 
-    def __init__(self, output: streams.Output) -> None:
+    def __init__(self, output: streams.OutputReader) -> None:
         self.output = output
         self._streams = {"stdout": bytearray(), "stderr": bytearray()}
         self._room, self._truncated = MOST_OUTPUT, False
@@ -92,7 +92,7 @@ class _Collected:
 class ProcessCore:
     """With `followed`, the process waits for this handle's reader even while that is away."""
 
-    def __init__(self, session: Session, sandbox_route: str, id: str, *, followed: bool = False) -> None:
+    def __init__(self, session: ApiSession, sandbox_route: str, id: str, *, followed: bool = False) -> None:
         if not re.fullmatch(ID, id):
             raise NotFound(f"no process has the id {id!r:.80}")
         self.id = id
@@ -100,8 +100,8 @@ class ProcessCore:
         self._route = f"{sandbox_route}/processes/{id}"
         self._hold = LONGEST_HOLD if followed else None
         self._readers: list[str] = []
-        self._last_input: streams.Input | None = None
-        self._collected: _Collected | None = None
+        self._last_input: streams.InputWriter | None = None
+        self._collected: _CollectedOutput | None = None
 
     @contextmanager
     def _reader(self) -> Iterator[dict[str, Any]]:
@@ -112,11 +112,11 @@ class ProcessCore:
         finally:
             self._readers.append(name)
 
-    def _output(self) -> streams.Output:
-        return streams.Output(self._session, f"{self._route}/output")
+    def _output(self) -> streams.OutputReader:
+        return streams.OutputReader(self._session, f"{self._route}/output")
 
-    def _input(self) -> streams.Input:
-        return streams.Input(self._session, f"{self._route}/input")
+    def _input(self) -> streams.InputWriter:
+        return streams.InputWriter(self._session, f"{self._route}/input")
 
     async def _ask(self, method: str, tail: str = "", **request: Any) -> ProcessStatus:
         return ProcessStatus.model_validate(await self._session.call(method, self._route + tail, **request))
@@ -141,10 +141,10 @@ class ProcessCore:
         return await self._see_through(output, self._exchange(output, None, b""), on_output)
 
     async def _see_through(
-        self, output: streams.Output, chunks: AsyncGenerator[LogChunk, None], on_output: OnOutput | None
+        self, output: streams.OutputReader, chunks: AsyncGenerator[LogChunk, None], on_output: OnOutput | None
     ) -> ExecResult:
         """A caller who gives up kills it, since nobody else has its id."""
-        collected = _Collected(output)
+        collected = _CollectedOutput(output)
         try:
             async with aclosing(chunks):
                 async for chunk in chunks:
@@ -158,7 +158,7 @@ class ProcessCore:
         return collected.result()
 
     async def _exchange(
-        self, output: streams.Output, start: ProcessSpec | None, stdin: bytes
+        self, output: streams.OutputReader, start: ProcessSpec | None, stdin: bytes
     ) -> AsyncGenerator[LogChunk, None]:
         if start:
             await self.start(start)
@@ -213,7 +213,7 @@ class ProcessCore:
     async def wait(self, timeout: float | None) -> ExecResult:
         deadline = math.inf if timeout is None else time.monotonic() + timeout
         # Taken out while in use, so that two waits at once do not share a cursor.
-        collected, self._collected = self._collected or _Collected(self._output()), None
+        collected, self._collected = self._collected or _CollectedOutput(self._output()), None
         try:
             with self._reader() as reader, suppress(Pending):
                 async with aclosing(

@@ -10,28 +10,28 @@ from .errors import Conflict, Pending, SandfleetError, Unavailable
 from .models.processes import ExecResult, ProcessList, ProcessStatus
 from .models.results import LogChunk
 from .models.sandboxes import Extend, Fork, SandboxPage, SandboxSpec, SandboxStatus, Snapshot, TakeSnapshot
-from .models.validation import Written
+from .models.validation import RequestModel
 from .processes import ProcessCore, draft
-from .transfer.sandbox_files import Files
+from .transfer.sandbox_files import SandboxFiles
 from .transport.forward import Forward, OnError, forwarding
-from .transport.session import Session, route_of
+from .transport.session import ApiSession, route_of
 
 
-async def _create(session: Session, route: str, request: Written) -> Any:
+async def _create(session: ApiSession, route: str, request: RequestModel) -> Any:
     headers = {"sandfleet-request-id": secrets.token_hex(16)}
     body = request.model_dump(mode="json", exclude_unset=True)
     return await session.call("POST", route, body=body, headers=headers)
 
 
 class SandboxCore:
-    def __init__(self, session: Session, id: str) -> None:
+    def __init__(self, session: ApiSession, id: str) -> None:
         self.id = id
         self._session, self._route = session, route_of("sandbox", "sandboxes", id)
-        self.files = Files(session, self._route)
+        self.files = SandboxFiles(session, self._route)
 
     @classmethod
     async def create(
-        cls, session: Session, fields: Mapping[str, Any], waiting: Callable[[str], object] | None = None
+        cls, session: ApiSession, fields: Mapping[str, Any], waiting: Callable[[str], object] | None = None
     ) -> tuple[Self, SandboxStatus]:
         """Return when it runs. If the wait fails or is interrupted, no sandbox is left."""
         box = cls(session, (await _create(session, "/v1/sandboxes", SandboxSpec.parse(fields)))["id"])
@@ -106,7 +106,7 @@ class SandboxCore:
 
 
 async def sandboxes(
-    session: Session, state: str | None, labels: Mapping[str, str] | None, limit: int | None
+    session: ApiSession, state: str | None, labels: Mapping[str, str] | None, limit: int | None
 ) -> AsyncGenerator[SandboxStatus, None]:
     params = {"state": state, "label": [f"{name}={value}" for name, value in (labels or {}).items()]}
     async with aclosing(session.pages("sandboxes", params, limit)) as items:
@@ -114,11 +114,11 @@ async def sandboxes(
             yield SandboxStatus.model_validate(item)
 
 
-async def snapshots(session: Session, limit: int | None) -> AsyncGenerator[Snapshot, None]:
+async def snapshots(session: ApiSession, limit: int | None) -> AsyncGenerator[Snapshot, None]:
     async with aclosing(session.pages("snapshots", {}, limit)) as items:
         async for item in items:
             yield Snapshot.model_validate(item)
 
 
-async def remove_snapshot(session: Session, id: str) -> Snapshot:
+async def remove_snapshot(session: ApiSession, id: str) -> Snapshot:
     return Snapshot.model_validate(await session.call("DELETE", route_of("snapshot", "snapshots", id)))

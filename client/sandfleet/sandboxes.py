@@ -12,7 +12,7 @@ from .models.sandboxes import SandboxState, SandboxStatus, Snapshot
 from .processes import ProcessCore
 from .sandbox_core import SandboxCore
 from .transfer.sandbox_files import Pathlike
-from .transport.connections import finish, iterate
+from .transport.connections import iter_sync, run_sync
 from .transport.forward import Forward, OnError
 
 
@@ -28,35 +28,35 @@ class Process:
 
     def status(self) -> ProcessStatus:
         """Whether it runs, or how it ended."""
-        return finish(self._core.status())
+        return run_sync(self._core.status())
 
     def wait(self, timeout: float | None = None) -> ExecResult:
         """Wait for the end, collecting its output. `timeout` raises, and the process goes on."""
-        return finish(self._core.wait(timeout))
+        return run_sync(self._core.wait(timeout))
 
     def kill(self) -> ProcessStatus:
         """Kill it with all that it started, and wait until it is gone."""
-        return finish(self._core.kill())
+        return run_sync(self._core.kill())
 
     def signal(self, number: int) -> None:
         """Send a signal to its process group."""
-        finish(self._core.signal(number))
+        run_sync(self._core.signal(number))
 
     def logs(self, follow: bool = False, *, notices: bool = False) -> Generator[LogChunk, None, None]:
         """The output that is kept. `follow` goes on to its end, and `notices` marks what was dropped."""
-        return iterate(self._core.logs(follow=follow, notices=notices))
+        return iter_sync(self._core.logs(follow=follow, notices=notices))
 
     def write(self, data: bytes | str) -> None:
         """Add to the input of a process that is `interactive` or has a terminal."""
-        finish(self._core.write(data))
+        run_sync(self._core.write(data))
 
     def close_input(self) -> None:
         """End its input."""
-        finish(self._core.write(b"", close=True))
+        run_sync(self._core.write(b"", close=True))
 
     def resize(self, rows: int, cols: int) -> None:
         """Set the size of its terminal."""
-        finish(self._core.resize(rows, cols))
+        run_sync(self._core.resize(rows, cols))
 
 
 class Sandbox:
@@ -85,7 +85,7 @@ class Sandbox:
 
     def status(self) -> SandboxStatus:
         """The sandbox as it is now. Asking does not wake it."""
-        return finish(self._core.status())
+        return run_sync(self._core.status())
 
     def exec(
         self,
@@ -110,7 +110,7 @@ class Sandbox:
             "user": user,
             "timeout": timeout,
         }
-        return finish(self._core.exec(fields, on_output))
+        return run_sync(self._core.exec(fields, on_output))
 
     def spawn(
         self,
@@ -141,7 +141,7 @@ class Sandbox:
         spawning = self._core.spawn(
             {**fields, "interactive": interactive, "terminal": terminal}, followed=followed
         )
-        return Process(finish(spawning))
+        return Process(run_sync(spawning))
 
     def process(self, id: str) -> Process:
         """A handle on a process that any client started. This makes no request."""
@@ -149,32 +149,32 @@ class Sandbox:
 
     def processes(self) -> list[ProcessStatus]:
         """Those that run and those that ended last, oldest first."""
-        return finish(self._core.processes())
+        return run_sync(self._core.processes())
 
     def write(
         self, path: Pathlike, data: bytes | str, *, mode: int | None = None, user: str | None = None
     ) -> None:
         """Replace a file in one step, making its folders."""
-        finish(self._core.files.write(path, data, mode, user))
+        run_sync(self._core.files.write(path, data, mode, user))
 
     def read(self, path: Pathlike) -> bytes:
         """A whole file. `download` streams a large one."""
-        return finish(self._core.files.read(path))
+        return run_sync(self._core.files.read(path))
 
     def stat(self, path: Pathlike) -> FileStatus:
         """What is at a path. Raises NotFound where nothing is."""
-        return finish(self._core.files.stat(path))
+        return run_sync(self._core.files.stat(path))
 
     def upload(self, source: Pathlike, path: Pathlike | None = None, *, user: str | None = None) -> None:
         """Copy a local file, or a folder's content, to `path`. A file sent to a folder goes inside it."""
-        finish(self._core.files.upload(source, path, user))
+        run_sync(self._core.files.upload(source, path, user))
 
     def download(self, path: Pathlike, target: Pathlike, *, outside_links: bool = False) -> Path:
         """Copy a file, or a folder's content, to the local `target`, and return where it is.
 
         Links and entries that cannot be written are treated as by `Job.download`.
         """
-        return finish(self._core.files.download(path, target, outside_links))
+        return run_sync(self._core.files.download(path, target, outside_links))
 
     @contextmanager
     def forward(
@@ -192,40 +192,40 @@ class Sandbox:
 
     def screenshot(self) -> bytes:
         """The desktop's screen, as PNG."""
-        return finish(desktop.screenshot(self._core))
+        return run_sync(desktop.screenshot(self._core))
 
     def click(self, x: int, y: int, *, button: str = "left", count: int = 1) -> None:
         """`button` is left, middle, right, wheel-up or wheel-down."""
-        finish(desktop.click(self._core, x, y, button, count))
+        run_sync(desktop.click(self._core, x, y, button, count))
 
     def type(self, text: str) -> None:
         """Type into the window that has the focus."""
-        finish(desktop.type_text(self._core, text))
+        run_sync(desktop.type_text(self._core, text))
 
     def press(self, keys: str) -> None:
         """Press a key or a combination by its X11 names, such as `Return` or `ctrl+l`."""
-        finish(desktop.press(self._core, keys))
+        run_sync(desktop.press(self._core, keys))
 
     def freeze(self) -> SandboxStatus:
         """Save it with its processes and end its VM. Returns when the snapshot is durable."""
-        return finish(self._core.freeze())
+        return run_sync(self._core.freeze())
 
     def resume(self, *, disk_only: bool = False) -> SandboxStatus:
         """Wait until it runs. `disk_only` boots its files afresh, where its memory cannot resume."""
-        return finish(self._core.resume(disk_only=disk_only))
+        return run_sync(self._core.resume(disk_only=disk_only))
 
     def extend(self, lifetime: float | str | None) -> SandboxStatus:
         """Set the end of its life, counted from now. With None it is kept for as long as it is in use."""
-        return finish(self._core.extend(lifetime))
+        return run_sync(self._core.extend(lifetime))
 
     def snapshot(self, *, expires: float | str | None = None) -> Snapshot:
         """Store it as it is now, for jobs and sandboxes to start from."""
-        return finish(self._core.snapshot(expires))
+        return run_sync(self._core.snapshot(expires))
 
     def fork(self, count: int = 1) -> list["Sandbox"]:
         """Clone it with its processes. Children that find no room are frozen. Each is yours to destroy."""
-        return [Sandbox(self._core.other(child.id)) for child in finish(self._core.fork(count))]
+        return [Sandbox(self._core.other(child.id)) for child in run_sync(self._core.fork(count))]
 
     def destroy(self) -> SandboxStatus:
         """End it for good. Snapshots that were taken of it stay."""
-        return finish(self._core.destroy())
+        return run_sync(self._core.destroy())

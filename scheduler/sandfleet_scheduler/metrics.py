@@ -12,7 +12,7 @@ from prometheus_client.registry import Collector
 from sandfleet.models.results import FINAL_STATES
 from sandfleet.models.units import MIB, PRIORITIES
 from sandfleet_store.histograms import histograms
-from sandfleet_store.ledger.scheduling.view import Room, View
+from sandfleet_store.ledger.scheduling.view import ResourceVector, View
 
 _WORKER_STATES = ("ready", "draining", "quarantined", "stalled", "offline")
 _UNITS = {
@@ -23,9 +23,9 @@ _UNITS = {
 }
 
 
-def unmet_demand(view: View) -> Room:
+def unmet_demand(view: View) -> ResourceVector:
     """The capacity to add so that every queued job which its tenant's quota allows could start now."""
-    wanted = Room()
+    wanted = ResourceVector()
     used = {name: share.used for name, share in view.shares.items()}
     for lane in sorted(view.lanes, key=lambda lane: -lane.key.priority):
         tenant, need, jobs = lane.key.tenant, lane.key.need, lane.length
@@ -36,7 +36,7 @@ def unmet_demand(view: View) -> Room:
         ):
             if quota is not None:
                 jobs = min(jobs, max(quota - taken, 0) // each)
-        total = Room(*(jobs * amount for amount in need))
+        total = ResourceVector(*(jobs * amount for amount in need))
         used[tenant], wanted = used[tenant].plus(total), wanted.plus(total)
     return wanted
 

@@ -8,7 +8,7 @@ from functools import partial
 import structlog
 
 from sandfleet.errors import Unavailable
-from sandfleet_store.backends import Fleet, open_fleet
+from sandfleet_store.backends import Backends, open_backends
 from sandfleet_store.ledger.accounts.tenants import DEFAULT
 from sandfleet_store.runtime.aio import background
 from sandfleet_store.runtime.host_addresses import announce_server
@@ -17,8 +17,8 @@ from sandfleet_store.runtime.settings import Settings
 
 from .api.app import make_app
 from .api.auth import FIRST_TOKEN
-from .api.middleware.client_connections import Arrivals, ClientConnection, SpareConnections
-from .api.services import Context
+from .api.middleware.client_connections import ClientConnection, IdleConnections, RequestPacer
+from .api.services import Services
 from .scheduling.retention import Retention
 from .scheduling.scheduler import Scheduler
 
@@ -27,11 +27,11 @@ log = structlog.get_logger()
 
 async def serve(settings: Settings) -> None:
     """Run until cancelled."""
-    async with open_fleet(settings) as fleet:
+    async with open_backends(settings) as fleet:
         # Only its owner can open the Unix socket, which takes the place of a token.
-        context = Context(fleet, fleet.ledger.job_events(), trusted=settings.listen.startswith(UNIX))
+        context = Services(fleet, fleet.ledger.job_events(), trusted=settings.listen.startswith(UNIX))
         app = make_app(context)
-        protocol = partial(ClientConnection, SpareConnections(), Arrivals(), settings.client_timeout)
+        protocol = partial(ClientConnection, IdleConnections(), RequestPacer(), settings.client_timeout)
         announcing = [] if context.trusted else [announce_server(fleet.ledger)]
         # A full collection stalls the loop. So it skips what was imported, and a wave of calls causes none.
         gc.freeze()
@@ -50,7 +50,7 @@ async def serve(settings: Settings) -> None:
                 await context.relay.close()
 
 
-async def _hint_at_first_token(fleet: Fleet) -> None:
+async def _hint_at_first_token(fleet: Backends) -> None:
     with suppress(Unavailable):
         if not any("admin" in token.roles for token in await fleet.ledger.tokens.of(DEFAULT)):
             log.warning(f"every request needs a token, and the fleet has no admin token; {FIRST_TOKEN}")

@@ -12,18 +12,18 @@ import structlog
 from sandfleet.errors import HostError, Unavailable
 from sandfleet.models.webhooks import SECRET_PREFIX
 
-from .audit.trail import Trail
+from .audit.trail import AuditTrail
 from .ledger import Ledger
 from .ledger.accounts.tenants import Tenant
 from .ledger.connection import LoginRefused
 from .ledger.requirements import check_durability
 from .objects import ObjectStore, open_store
 from .records import Records
-from .runtime.celery_tasks import Sender
-from .runtime.retries import patiently
+from .runtime.celery_tasks import TaskSender
+from .runtime.retries import retry_while_unavailable
 from .runtime.settings import Settings
-from .secrets.exposure import Values
-from .secrets.keys import Keys
+from .secrets.exposure import SecretValues
+from .secrets.keys import KeyStore
 from .secrets.vault import Vault
 
 log = structlog.get_logger()
@@ -32,20 +32,20 @@ _CHECK_STORE_WITHIN = 10.0
 
 
 @dataclass(frozen=True)
-class Fleet:
+class Backends:
     settings: Settings
     ledger: Ledger
     store: ObjectStore
     records: Records
-    sender: Sender
-    keys: Keys
+    sender: TaskSender
+    keys: KeyStore
     vault: Vault
-    trail: Trail
+    trail: AuditTrail
 
-    async def values(self, tenant: str, names: Sequence[str]) -> Values:
+    async def values(self, tenant: str, names: Sequence[str]) -> SecretValues:
         stored, found = await self.vault.find(tenant, names), await self.ledger.tenants.get(tenant)
         assert found
-        return Values(stored, await self.keys.load(), found.salt)
+        return SecretValues(stored, await self.keys.load(), found.salt)
 
     async def webhook_keys(self, tenant: Tenant) -> list[bytes]:
         """The present one, then those that a rotation has yet to retire.
@@ -61,7 +61,7 @@ class Fleet:
 
 
 @asynccontextmanager
-async def open_fleet(settings: Settings) -> AsyncIterator[Fleet]:
+async def open_backends(settings: Settings) -> AsyncIterator[Backends]:
     """Waits for a Redis that is not up yet. Wrong settings and credentials raise."""
     url = settings.need("redis_url")
     fleet_key, old = settings.need("fleet_key"), settings.old_fleet_key
@@ -70,13 +70,13 @@ async def open_fleet(settings: Settings) -> AsyncIterator[Fleet]:
         stack.push_async_callback(store.close)
         ledger = Ledger(url)
         stack.push_async_callback(ledger.close)
-        sender = Sender(url)
+        sender = TaskSender(url)
         stack.callback(sender.close)
-        keys = Keys(ledger.connection, fleet_key, old.get_secret_value() if old else None)
-        await patiently("opening the ledger", lambda: _open_ledger(ledger, keys, settings))
+        keys = KeyStore(ledger.connection, fleet_key, old.get_secret_value() if old else None)
+        await retry_while_unavailable("opening the ledger", lambda: _open_ledger(ledger, keys, settings))
         await _check_store(store, _CHECK_STORE_WITHIN * settings.deadline_scale)
-        vault, trail = Vault(ledger.connection, keys), Trail(ledger, store)
-        yield Fleet(settings, ledger, store, Records(ledger, store), sender, keys, vault, trail)
+        vault, trail = Vault(ledger.connection, keys), AuditTrail(ledger, store)
+        yield Backends(settings, ledger, store, Records(ledger, store), sender, keys, vault, trail)
 
 
 async def _check_store(store: ObjectStore, seconds: float) -> None:
@@ -91,7 +91,7 @@ async def _check_store(store: ObjectStore, seconds: float) -> None:
         checking.cancel()
 
 
-async def _open_ledger(ledger: Ledger, keys: Keys, settings: Settings) -> None:
+async def _open_ledger(ledger: Ledger, keys: KeyStore, settings: Settings) -> None:
     try:
         await ledger.open()
     except LoginRefused as error:

@@ -10,11 +10,11 @@ from sandfleet.models.spec import JobSpec
 _UNKNOWN = "/\0" * 16
 
 
-def place_of(path: str, cwd: str) -> str:
+def absolute_path(path: str, cwd: str) -> str:
     return "/" + posixpath.normpath(posixpath.join(cwd, path)).lstrip("/")
 
 
-def misplaced(spec: JobSpec, cwd: str | None = None) -> str | None:
+def path_conflict(spec: JobSpec, cwd: str | None = None) -> str | None:
     """The cause if they cannot. `cwd` is the absolute working folder, where that is known."""
     cwd = cwd or posixpath.join(_UNKNOWN, spec.cwd or ".")
     folders = [item.path for item in spec.inputs if item.archive or item.source.endswith("/")]
@@ -22,7 +22,7 @@ def misplaced(spec: JobSpec, cwd: str | None = None) -> str | None:
     files += spec.files
     fixed = [item.path for item in spec.inputs if item.read_only]
     writable = [*(item.path for item in spec.inputs if not item.read_only), *spec.files]
-    if any(place_of(path, cwd) == "/" for path in fixed):
+    if any(absolute_path(path, cwd) == "/" for path in fixed):
         return "a read-only input cannot be placed at /"
     if found := _nested(fixed, writable, cwd):
         return f"the input at {found[1]} would be hidden by the read-only one at {found[0]}"
@@ -36,9 +36,9 @@ def misplaced(spec: JobSpec, cwd: str | None = None) -> str | None:
 
 def _nested(outer: Iterable[str], inner: Iterable[str], cwd: str) -> tuple[str, str] | None:
     """One of `outer`, and one of `inner` that is at its place or beneath it."""
-    places = sorted((place_of(path, cwd) + "/", path) for path in inner)
+    places = sorted((absolute_path(path, cwd) + "/", path) for path in inner)
     for path in outer:
-        start = place_of(path, cwd) + "/"
+        start = absolute_path(path, cwd) + "/"
         if (at := bisect_left(places, (start, ""))) < len(places) and places[at][0].startswith(start):
             return path, places[at][1]
     return None

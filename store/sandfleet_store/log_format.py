@@ -25,7 +25,7 @@ def frames(stream: int, data: bytes) -> Iterator[bytes]:
         yield _HEAD.pack(stream, len(piece)) + piece
 
 
-class Decoder:
+class LogDecoder:
     def __init__(self, offset: int = 0) -> None:
         self._offset = offset
         self._rest = b""

@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from sandfleet.models.network import Destination, Network, beyond
+from sandfleet.models.network import Destination, Network, first_not_allowed
 from sandfleet.models.policy import Hold, Policy
 from sandfleet.models.sandboxes import SandboxSpec
 from sandfleet.models.secrets import Secret
@@ -76,27 +76,27 @@ def inherited_violation(policy: Policy, grant: Grant) -> str | None:
 
 
 def _excess(network: Network, allow: list[str] | None, registries: Sequence[str] | None) -> str | None:
-    if allow is not None and (destination := beyond(network.allow, allow)):
+    if allow is not None and (destination := first_not_allowed(network.allow, allow)):
         return f"the destination {destination}"
     if registries is not None and (more := sorted(set(network.packages) - set(registries))):
         return f"the registry {more[0]}"
     return None
 
 
-def widening(spec: MachineSpec, parent: Grant) -> str | None:
+def wider_network_violation(spec: MachineSpec, parent: Grant) -> str | None:
     """A VM may hold what its policy let in, so no copy of it may reach further than it could."""
     if wider := _excess(spec.network, parent.network.allow, parent.network.packages):
         return f"{spec.from_} could not reach {wider}, and what starts from it gets the same network or less"
     return None
 
 
-def misuse(secret: Secret, template: str) -> str | None:
+def secret_violation(secret: Secret, template: str) -> str | None:
     if not matches(secret.templates, *_names(template)):
         return f"the secret {secret.name} is not for the template {template}"
     return None
 
 
-def unreachable(secret: Secret, network: Network) -> bool:
+def hosts_unreachable(secret: Secret, network: Network) -> bool:
     """Whether it is brokered for hosts of which the network allows none."""
     pairs = [(Destination.parse(a), Destination.parse(b)) for a in secret.hosts for b in network.allow]
     meet = any((a.names(b.host) or b.names(a.host)) and a.ports & b.ports for a, b in pairs)

@@ -11,7 +11,7 @@ from sandfleet.models.results import JobStatus
 
 from .ledger import Ledger
 from .ledger.connection import FORMAT
-from .ledger.jobs.record import Record, job_prefix
+from .ledger.jobs.record import JobRecord, job_prefix
 from .log_format import SEGMENT, segment_key
 from .objects import ObjectStore
 
@@ -31,31 +31,31 @@ class Records:
     def __init__(self, ledger: Ledger, store: ObjectStore) -> None:
         self._ledger, self._store = ledger, store
 
-    async def get(self, tenant: str, job_id: str, kind: str = "job") -> Record:
+    async def get(self, tenant: str, job_id: str, kind: str = "job") -> JobRecord:
         if _IDS[kind].fullmatch(job_id) and (
             record := (await self._ledger.jobs.read(tenant, [job_id])).get(job_id)
         ):
             return record
         return await self.archived(tenant, job_id, kind)
 
-    async def archived(self, tenant: str, job_id: str, kind: str = "job") -> Record:
+    async def archived(self, tenant: str, job_id: str, kind: str = "job") -> JobRecord:
         """For one that was not in the ledger."""
         if _IDS[kind].fullmatch(job_id):
             with suppress(NotFound):
                 return _readable(json.loads(await self._store.get_bytes(archive_key(tenant, job_id))))
         raise NotFound(f"no {kind} has the id {job_id!r:.80}")
 
-    async def status(self, record: Record, **more: Any) -> JobStatus:
+    async def status(self, record: JobRecord, **more: Any) -> JobStatus:
         """With its artifacts, whose list is an object of its own where it is long."""
         if record.done and (listing := record.result.get("artifact_list")):
             more = {**json.loads(await self._store.get_bytes(listing)), **more}
         return record.status(export=await self.export(record), **more)
 
-    async def export(self, record: Record) -> str | None:
+    async def export(self, record: JobRecord) -> str | None:
         """The verdict on its artifacts, where a rule holds them."""
         return await self._ledger.approvals.export(record.id) if "export" in record.fields else None
 
-    async def log(self, record: Record, attempt: int, offset: int) -> AsyncGenerator[bytes, None]:
+    async def log(self, record: JobRecord, attempt: int, offset: int) -> AsyncGenerator[bytes, None]:
         """The framed log from `offset` to its present end."""
         while place := record.log(attempt):
             while offset < place.stored:
@@ -74,7 +74,7 @@ class Records:
             record = await self.get(record.tenant, record.id)
 
 
-def _readable(fields: dict[str, str]) -> Record:
+def _readable(fields: dict[str, str]) -> JobRecord:
     if int(fields["format"]) > FORMAT:
         raise HostError(f"job {fields['id']} was stored by a newer version of Sandfleet; upgrade this server")
-    return Record(fields)
+    return JobRecord(fields)

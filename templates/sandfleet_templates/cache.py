@@ -36,7 +36,7 @@ _held_guard = threading.Lock()
 
 
 @dataclass(frozen=True)
-class Entry:
+class CacheEntry:
     path: Path
     facts: Mapping[str, str]
 
@@ -46,7 +46,7 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Slot:
+class CacheSlot:
     """The place of one entry. An entry that it returns stays on disk for as long as this process lives."""
 
     family: Path
@@ -58,7 +58,7 @@ class Slot:
     def path(self) -> Path:
         return self.family.absolute() / self.key
 
-    def find(self) -> Entry | None:
+    def find(self) -> CacheEntry | None:
         """The entry, if it is there and whole."""
         try:
             _hold(self.path)
@@ -67,11 +67,11 @@ class Slot:
                 return None
             if any(os.lstat(self.path / name).st_size != size for name, size in manifest["sizes"].items()):
                 return None
-            return Entry(self.path, dict(manifest["facts"]))
+            return CacheEntry(self.path, dict(manifest["facts"]))
         except (OSError, ValueError, LookupError, TypeError, AttributeError):
             return None
 
-    def ensure(self, build: Build, progress: Progress) -> Entry:
+    def ensure(self, build: Build, progress: Progress) -> CacheEntry:
         """The entry, built first if need be."""
         if entry := self.find():
             return entry

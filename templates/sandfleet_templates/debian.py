@@ -78,7 +78,7 @@ def mmdebstrap(selection: Selection, options: Sequence[str], target: Path, progr
         raise HostError(_without_passwords(_explain(error, selection))) from None
 
 
-def forget_host(tree: Tree) -> None:
+def remove_host_traces(tree: Tree) -> None:
     """Take out all that mmdebstrap and the build put in from the host."""
     if (tree.path / "etc/apt/sources.default").exists():
         (tree.path / "etc/apt/sources.default").replace(tree.path / "etc/apt/sources.list")

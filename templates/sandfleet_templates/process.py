@@ -15,7 +15,7 @@ from sandfleet_templates import system
 
 Command = Sequence[str | Path]
 
-_TETHER = Path(__file__).with_name("tether.py")
+_REAPER = Path(__file__).with_name("tether.py")
 _SILENCE_SECONDS = 1800
 _KEPT_LINES = 200
 
@@ -30,12 +30,12 @@ class ProgramFailed(HostError):
 
 
 @contextmanager
-def tethered(
+def supervised(
     argv: Command, *, env: Mapping[str, str] | None = None, cwd: Path | None = None
 ) -> Iterator[subprocess.Popen[bytes]]:
     """Start a program, with both outputs on `stdout`. It ends with the block, or with this process."""
     with subprocess.Popen(
-        [sys.executable, "-I", "-S", _TETHER, *argv],
+        [sys.executable, "-I", "-S", _REAPER, *argv],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -61,7 +61,7 @@ def run(
     """Run a program to its end, and return the last lines of its output. Errors call it `name`."""
     name = name or Path(argv[0]).name
     output: deque[str] = deque(maxlen=_KEPT_LINES)
-    with tethered(argv, env=env, cwd=cwd) as process:
+    with supervised(argv, env=env, cwd=cwd) as process:
         for line in _lines(process, name):
             output.append(line)
             on_line(line)

@@ -77,7 +77,7 @@ async def test_a_faulty_delivery_gives_one_run_and_one_result(cluster, client, d
     for worker in cluster.workers:
         drain(cluster, worker)
     job = client.submit("echo once", **SMALL)
-    ledger, sender = Ledger(cluster.redis.url, timeout=60), celery_tasks.Sender(cluster.redis.url)
+    ledger, sender = Ledger(cluster.redis.url, timeout=60), celery_tasks.TaskSender(cluster.redis.url)
 
     async def deliver():
         await sender.send(celery_tasks.ATTEMPT, celery_tasks.WORKER_QUEUES + name, (job.id, 1))

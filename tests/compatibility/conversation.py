@@ -7,7 +7,7 @@ import pytest
 
 from sandfleet_templates.agent import link, messages
 from sandfleet_workers.guest import Exit, GuestError, once
-from sandfleet_workers.guest.files import Stat
+from sandfleet_workers.guest.files import GuestStat
 from tests.compatibility.samples import to_json, write_table
 from tests.support.vms import ENV, ROOT, SMALL, Outcome, archive, finish, holding, open_machines, stock
 
@@ -28,7 +28,7 @@ async def _spawn(guest, script, **options):
 
 async def files(guest):
     await guest.write_file(ROOT, "out/a", once(b"\xffa"), mode=0o600)
-    assert await guest.stat(ROOT, "out/a") == Stat("file", 2, 0o600)
+    assert await guest.stat(ROOT, "out/a") == GuestStat("file", 2, 0o600)
     assert await guest.stat(ROOT, "absent") is None
     assert await _joined(guest.read_file(ROOT, "out/a")) == b"\xffa"
     with pytest.raises(GuestError, match="No such file"):
@@ -70,8 +70,8 @@ async def ports(guest):
 
 async def upkeep(guest):
     guest.settle("sample")
-    await guest.greet()
-    await guest.uncover_machine_id()
+    await guest.ping()
+    await guest.unmount_machine_id()
     with tarfile.open(fileobj=io.BytesIO(await _joined(guest.changes(["/etc"])))) as tar:
         assert any(name.endswith("workspace/out/a") for name in tar.getnames())
     with pytest.raises(GuestError, match="cannot"):

@@ -14,7 +14,7 @@ from sandfleet_store.secrets.keys import Keyring
 from sandfleet_templates.agent import link
 from sandfleet_workers.attempt.host_state import HostState
 from sandfleet_workers.guest import ChannelState
-from sandfleet_workers.network.gateway.state import State
+from sandfleet_workers.network.gateway.state import GatewayState
 from sandfleet_workers.pool import template_versions
 from sandfleet_workers.sandbox.state import SessionState
 from sandfleet_workers.snapshots import manifest
@@ -38,7 +38,7 @@ def written_today():
         "batch marker": results._MARKER_FORMAT,
         "channel state": ChannelState().version,
         "encrypted part": cipher._MAGIC.decode(),
-        "gateway state": State().format,
+        "gateway state": GatewayState().format,
         "guest protocol": link.VERSION,
         "host state": HostState().format,
         "ledger": connection.FORMAT,
@@ -47,7 +47,7 @@ def written_today():
         "sealed value": Keyring((bytes(32),)).seal(b"", "").partition(".")[0],
         "session state": SessionState().version,
         "snapshot manifest": manifest.FORMAT,
-        "template version": template_versions.Document.model_fields["format"].default,
+        "template version": template_versions.VersionDocument.model_fields["format"].default,
     }
 
 

@@ -4,9 +4,9 @@ from types import SimpleNamespace
 
 from sandfleet_store.objects import open_store
 from sandfleet_store.secrets.keys import Keyring
-from sandfleet_workers.snapshots import Shelf
-from sandfleet_workers.snapshots.manifest import FORMAT, Host, Manifest, Template
-from sandfleet_workers.snapshots.part_cache import Parts, Pins
+from sandfleet_workers.snapshots import SnapshotStore
+from sandfleet_workers.snapshots.manifest import FORMAT, SnapshotHost, SnapshotManifest, SnapshotTemplate
+from sandfleet_workers.snapshots.part_cache import PartCache, Pins
 from sandfleet_workers.vm import LocalSnapshot, Shape
 from sandfleet_workers.vm.formats import pages, qcow2
 from sandfleet_workers.vm.formats.sparse import PAGE
@@ -43,12 +43,16 @@ async def keyring():
 
 
 def shelf(parts, store, catalog):
-    return Shelf(SimpleNamespace(parts=parts), store, catalog, keyring, cache_size=64)
+    return SnapshotStore(SimpleNamespace(parts=parts), store, catalog, keyring, cache_size=64)
 
 
 async def freeze(folder, scratch):
     scratch.mkdir()
-    pins, store, catalog = Pins(Parts(scratch / "parts")), open_store((scratch / "store").as_uri()), Catalog()
+    pins, store, catalog = (
+        Pins(PartCache(scratch / "parts")),
+        open_store((scratch / "store").as_uri()),
+        Catalog(),
+    )
 
     def file(name, content):
         (scratch / name).write_bytes(content)
@@ -59,13 +63,13 @@ async def freeze(folder, scratch):
     for before, after, layer in zip(memories, memories[1:], layers, strict=False):
         pages.extract(after, before, bytearray(pages.count(SHAPE.memory)), layer)
     qcow2.write([(number, b"b" * qcow2.CLUSTER) for number in (3, 9)], MIB, scratch / "overlay")
-    manifest = Manifest(
+    manifest = SnapshotManifest(
         format=FORMAT,
-        host=Host(vmm="qemu", version="0", accel="tcg", cpu_model="max", compat="none"),
+        host=SnapshotHost(vmm="qemu", version="0", accel="tcg", cpu_model="max", compat="none"),
         shape=SHAPE,
         hostname="sample",
         kit="kit",
-        template=Template(name="base", version=1, digest="image", env={}, cwd="/", user="root"),
+        template=SnapshotTemplate(name="base", version=1, digest="image", env={}, cwd="/", user="root"),
         synced=True,
         disk=[await pins.add(file("disk", DISK[0])), await pins.add(scratch / "overlay")],
         base_memory=await pins.add(memories[0]),

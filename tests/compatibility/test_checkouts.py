@@ -7,7 +7,7 @@ import pytest
 from sandfleet.models.sandboxes import SandboxSpec
 from sandfleet.models.spec import JobSpec
 from sandfleet_store.ledger import Ledger
-from sandfleet_store.ledger.jobs.submission import Submission, Terms
+from sandfleet_store.ledger.jobs.submission import Submission, SubmitSettings
 from sandfleet_store.objects import open_store
 from sandfleet_store.records import Records
 from sandfleet_workers.attempt.jobs.unlisted_checkouts import refuse_unlisted_checkout
@@ -37,7 +37,9 @@ async def old(tmp_path_factory):
 
 async def stage(old, parent=None, *inputs):
     """The record of a job with these inputs, whose uploads need not exist."""
-    made = await old.ledger.jobs.enter(TENANT, Submission(JobSpec(command="true"), "base@1"), Terms(0))
+    made = await old.ledger.jobs.enter(
+        TENANT, Submission(JobSpec(command="true"), "base@1"), SubmitSettings(0)
+    )
     spec = JobSpec.parse({"command": "true", "from": parent, "inputs": inputs})
     old.redis.hset(f"sf:job:{made.id}", "spec", spec.model_dump_json())
     return made.id
@@ -45,7 +47,7 @@ async def stage(old, parent=None, *inputs):
 
 async def snapshot_of_a_sandbox(old, parent):
     spec = SandboxSpec.parse({"from": parent})
-    made = await old.ledger.jobs.enter(TENANT, Submission(spec, "base@1"), Terms(0))
+    made = await old.ledger.jobs.enter(TENANT, Submission(spec, "base@1"), SubmitSettings(0))
     snapshot = old.ledger.snapshots.new_id()
     old.redis.hset(f"sf:snapshot:{snapshot}", "source", made.id)
     return snapshot

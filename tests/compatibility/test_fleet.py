@@ -18,12 +18,12 @@ from sandfleet_store.records import archive_key
 from sandfleet_workers.attempt.host_state import HostState
 from sandfleet_workers.attempt.jobs.inputs import read_upload
 from sandfleet_workers.guest import ChannelState
-from sandfleet_workers.network.gateway.state import State
-from sandfleet_workers.pool.template_versions import Document
+from sandfleet_workers.network.gateway.state import GatewayState
+from sandfleet_workers.pool.template_versions import VersionDocument
 from sandfleet_workers.sandbox.state import SessionState
-from sandfleet_workers.snapshots import Shelf
-from sandfleet_workers.snapshots.manifest import Manifest, Part
-from sandfleet_workers.snapshots.part_cache import Parts, Pins
+from sandfleet_workers.snapshots import SnapshotStore
+from sandfleet_workers.snapshots.manifest import Part, SnapshotManifest
+from sandfleet_workers.snapshots.part_cache import PartCache, Pins
 from tests.compatibility.freeze_fleet import OWN, SECRET, TENANT
 from tests.compatibility.samples import (
     FOR_EVER,
@@ -118,7 +118,7 @@ async def test_a_held_job_runs_on_its_template_once_approved(old):
     with old.cluster.client(token=approver) as client:
         client.approve(old.held)
     attempt = await old.worker.claim(old.held)
-    document = Document.parse("tools@1", attempt.claim.templates["tools@1"].document)
+    document = VersionDocument.parse("tools@1", attempt.claim.templates["tools@1"].document)
     assert (document.config.env["TOOLS"], document.config.workdir) == ("1", "/workspace")
     assert await old.fleet.ledger.parts.find(document.digest)
     await attempt.end()
@@ -154,8 +154,8 @@ async def test_a_batch_continues_from_its_results_file(old, tmp_path):
 
 async def _states(old, manifest, folder):
     """The samples hold a real snapshot's small parts only. Nothing in them may be lost by reading."""
-    pins, fleet = Pins(Parts(folder)), old.fleet
-    shelf = Shelf(
+    pins, fleet = Pins(PartCache(folder)), old.fleet
+    shelf = SnapshotStore(
         SimpleNamespace(parts=pins.parts), fleet.store, fleet.ledger.parts, fleet.keys.load, cache_size=1
     )
 
@@ -163,7 +163,7 @@ async def _states(old, manifest, folder):
         await shelf.fetch_part(pins, "sample", part)
         return pins.path(part.sha256).read_bytes()
 
-    content = Manifest.parse(await fetch(Part(sha256=manifest, size=1 << 20)), manifest)
+    content = SnapshotManifest.parse(await fetch(Part(sha256=manifest, size=1 << 20)), manifest)
     for part in content.parts().values():
         assert await fleet.ledger.parts.find(part.sha256)
     return _whole(HostState, await fetch(content.host_state)), _whole(
@@ -187,7 +187,7 @@ async def test_a_frozen_sandbox_wakes_with_the_state_of_its_host(old, tmp_path):
     process = _whole(SessionState, host.session).commands[0]
     assert process.facts.number in channel.calls
     assert [piece.data for piece in process.outbox.pieces] == [b"ready\n"]
-    _whole(State, host.gateway)
+    _whole(GatewayState, host.gateway)
 
 
 async def test_a_suspended_job_goes_on_at_a_compatible_worker(old, tmp_path):

@@ -114,4 +114,4 @@ async def test_a_newer_guest_is_refused():
     with theirs:
         theirs.sendall(Frame(255, HELLO, 0, 0, 0, b"").sent_by(GUEST))
         with pytest.raises(GuestLost, match="speaks version 255"):
-            await Guest(ours).greet()
+            await Guest(ours).ping()

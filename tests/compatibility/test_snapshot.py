@@ -4,7 +4,7 @@ import os
 import pytest
 
 from sandfleet_store.objects import open_store
-from sandfleet_workers.snapshots.part_cache import Parts
+from sandfleet_workers.snapshots.part_cache import PartCache
 from sandfleet_workers.vm.formats import qcow2
 from tests.compatibility.samples import RELEASES, known_part, read, to_bytes
 from tests.compatibility.small_snapshot import DISK, MEMORY, PLAIN, shelf
@@ -18,7 +18,7 @@ async def snapshot(request, tmp_path):
     for sha256, stored in parts.items():
         catalog.keys[sha256] = f"parts/{sha256}"
         await store.put_bytes(catalog.keys[sha256], to_bytes(stored))
-    yield await shelf(Parts(tmp_path / "parts"), store, catalog).fetch(manifest)
+    yield await shelf(PartCache(tmp_path / "parts"), store, catalog).fetch(manifest)
     await store.close()
 
 

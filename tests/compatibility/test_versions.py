@@ -7,11 +7,11 @@ import pytest
 from sandfleet import HostError
 from sandfleet_workers.attempt.host_state import HostState
 from sandfleet_workers.guest import ChannelState
-from sandfleet_workers.network.gateway.state import State
-from sandfleet_workers.pool.template_versions import Document
+from sandfleet_workers.network.gateway.state import GatewayState
+from sandfleet_workers.pool.template_versions import VersionDocument
 from sandfleet_workers.sandbox.state import SessionState
-from sandfleet_workers.snapshots.manifest import Manifest
-from sandfleet_workers.vm import Incompatible
+from sandfleet_workers.snapshots.manifest import SnapshotManifest
+from sandfleet_workers.vm import SnapshotIncompatible
 from tests.compatibility.samples import RELEASES, read, written_today
 
 NEWER = {"format": 999, "version": 999}
@@ -26,9 +26,11 @@ def test_what_is_written_today_has_a_sample(name, version):
 @pytest.mark.parametrize(
     ("parse", "error", "says"),
     [
-        pytest.param(lambda text: Manifest.parse(text, ""), Incompatible, "999.*upgrade", id="manifest"),
-        pytest.param(lambda text: Document.parse("tools@1", text), HostError, "newer", id="template"),
-        pytest.param(State.load, HostError, "newer", id="gateway"),
+        pytest.param(
+            lambda text: SnapshotManifest.parse(text, ""), SnapshotIncompatible, "999.*upgrade", id="manifest"
+        ),
+        pytest.param(lambda text: VersionDocument.parse("tools@1", text), HostError, "newer", id="template"),
+        pytest.param(GatewayState.load, HostError, "newer", id="gateway"),
         # These lie behind a manifest, whose version rises with theirs, so no user sees their errors.
         pytest.param(HostState.model_validate_json, ValueError, "format", id="host"),
         pytest.param(SessionState.model_validate_json, ValueError, "version", id="session"),

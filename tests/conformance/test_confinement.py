@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from sandfleet_workers.jail.cgroups import Cgroups
+from sandfleet_workers.jail.cgroups import ProcessCgroups
 from sandfleet_workers.jail.spawner_main import JAILER_CAPABILITIES, OWN_FOLDER
 from tests.support import vms
 from tests.support.cluster import SMALL, vms_in
@@ -68,7 +68,7 @@ def _assert_jailed(vmm, pid, home):
     assert [path.name for path in inside.iterdir()] == ["worker"], "it sees the fleet's key or its store"
     [folder] = [*inside.glob("worker/machines/vms/*"), *root.glob(OWN_FOLDER)]  # and no other VM's
     assert (folder.stat().st_uid, folder.stat().st_mode & 0o022) == (0, 0), "it can plant links there"
-    group = Cgroups.of(pid)
+    group = ProcessCgroups.of(pid)
     names = ["memory.max", "cpu.max"] if group.version == 2 else ["memory.limit_in_bytes", "cpu.cfs_quota_us"]
     memory, cpu = ((group.folders[name.partition(".")[0]] / name).read_text().split()[0] for name in names)
     assert (128 << 20 < int(memory) < 1 << 30, cpu) == (True, "150000")

@@ -4,7 +4,7 @@ import time
 
 from sandfleet_cli.embedded.layout import ask
 from sandfleet_templates.kit import ensure_kit
-from sandfleet_workers.vm import Machines, Shape, open_driver
+from sandfleet_workers.vm import MachineFactory, Shape, open_driver
 from tests.support import firecracker, vms
 from tests.support.cluster import SMALL, clean_environment, sandfleet, vms_in, wait_for_output
 from tests.support.processes import scaled, wait_until
@@ -95,7 +95,7 @@ def test_a_cancel_ends_the_vm(host, fleet):
 async def test_two_vcpus_of_the_chosen_model_work_after_a_boot_and_after_a_restore(vmm, accel, tmp_path):
     model, name = ("qemu64", "QEMU Virtual CPU") if vmm == "qemu" else ("host", "(AMD|Intel)")
     driver = await open_driver(vmm, accel=accel, cpu_model=model, **firecracker.settings())
-    machines = Machines(driver, ensure_kit(vms.cache()), tmp_path, deadline_scale=vms.DEADLINE_SCALE)
+    machines = MachineFactory(driver, ensure_kit(vms.cache()), tmp_path, deadline_scale=vms.DEADLINE_SCALE)
     on_each = "for mask in 1 2; do taskset $mask cut -d ' ' -f 39 /proc/self/stat; done"
     for start in (machines.boot, machines.restore):
         async with vms.holding(start(vms.stock("base"), Shape(2, 128, 64))) as machine:

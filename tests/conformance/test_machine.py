@@ -15,8 +15,8 @@ from sandfleet_templates.kit import ensure_kit
 from sandfleet_workers.guest import Exit, GuestLost
 from sandfleet_workers.jail import Jail
 from sandfleet_workers.snapshots.recorder import MAX_LAYERS
-from sandfleet_workers.vm import Machines, Shape, VmFault
-from sandfleet_workers.vm.process.child import end_strays
+from sandfleet_workers.vm import MachineFactory, Shape, VmFault
+from sandfleet_workers.vm.process.child import kill_leftovers
 from tests.support.snapshots import captured
 from tests.support.vms import (
     DEADLINE_SCALE,
@@ -190,14 +190,14 @@ async def test_a_restore_that_is_cancelled_at_any_point_leaves_nothing(machines,
 async def test_the_vmm_of_a_killed_worker_is_found_by_its_folder(machines, machine):
     async with holding(machines.restore(stock("base"), SMALL)) as stray:
         await stray.pause()
-        assert await asyncio.to_thread(end_strays, [stray._spec.folder], 60) == 1
+        assert await asyncio.to_thread(kill_leftovers, [stray._spec.folder], 60) == 1
         assert not is_running(stray.pid)
     assert await shell(machine, "echo spared") == "spared"
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="mounting a small file system needs root")
 async def test_a_full_host_disk_is_never_blamed_on_the_job(machines, tmp_path):
-    cramped = Machines(machines.driver, ensure_kit(cache()), tmp_path, deadline_scale=DEADLINE_SCALE)
+    cramped = MachineFactory(machines.driver, ensure_kit(cache()), tmp_path, deadline_scale=DEADLINE_SCALE)
     (tmp_path / "vms").mkdir()
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=16M", "tmpfs", tmp_path / "vms"], check=True)
     try:
@@ -219,7 +219,9 @@ async def test_an_image_that_does_not_mount_is_a_fault_with_the_cause(machines, 
 
 async def test_a_guest_runs_and_forks_without_the_jail(machines, tmp_path):
     driver = dataclasses.replace(machines.driver, jail=Jail.absent("a test"), no_network="a test")
-    bare = Machines(driver, ensure_kit(cache()), tmp_path / ("long" * 40), deadline_scale=DEADLINE_SCALE)
+    bare = MachineFactory(
+        driver, ensure_kit(cache()), tmp_path / ("long" * 40), deadline_scale=DEADLINE_SCALE
+    )
     async with holding(bare.restore(stock("base"), SMALL)) as parent:
         await shell(parent, "echo both > file")
         async with captured(parent) as snapshot, holding(bare.resume(snapshot)) as child:

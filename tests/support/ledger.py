@@ -3,15 +3,15 @@
 import secrets
 
 from sandfleet.models.spec import JobSpec
-from sandfleet_store.ledger.jobs.submission import Submission, Terms
-from sandfleet_store.ledger.leases.workers import Offer
+from sandfleet_store.ledger.jobs.submission import Submission, SubmitSettings
+from sandfleet_store.ledger.leases.workers import WorkerRegistration
 from sandfleet_store.ledger.scheduling.backlog import Choice
-from sandfleet_store.ledger.scheduling.view import Room
+from sandfleet_store.ledger.scheduling.view import ResourceVector
 
 # Nothing that lasts this long runs out during a test. To end it, a test moves its start into the past.
 HOUR = 3600.0
 NO_OUTAGE = 1e10  # as the `gap` of `expire`
-ROOM = Room(slots=3, cpus=4, memory=4096, disk=65536)
+ROOM = ResourceVector(slots=3, cpus=4, memory=4096, disk=65536)
 
 
 def offer(name, **changes):
@@ -26,7 +26,7 @@ def offer(name, **changes):
         "quarantine_after": 0,
         "quarantine_time": HOUR,
     }
-    return Offer(name=name, **fields | changes)
+    return WorkerRegistration(name=name, **fields | changes)
 
 
 async def join(ledger, name, **changes):
@@ -39,7 +39,7 @@ async def join(ledger, name, **changes):
 
 async def submit(ledger, tenant="default", *, backoff=0.0, **fields):
     submission = Submission(JobSpec(command="true", **fields), "base@1")
-    return (await ledger.jobs.enter(tenant, submission, Terms(backoff))).id
+    return (await ledger.jobs.enter(tenant, submission, SubmitSettings(backoff))).id
 
 
 async def start(ledger, job, worker, lease):

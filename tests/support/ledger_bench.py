@@ -4,7 +4,7 @@ import hashlib
 
 from sandfleet.models.sandboxes import SandboxSpec
 from sandfleet.models.spec import JobSpec
-from sandfleet_store.ledger.jobs.submission import Source, Submission, Terms
+from sandfleet_store.ledger.jobs.submission import StartSource, Submission, SubmitSettings
 from tests.support.ledger import record, start
 
 
@@ -18,7 +18,9 @@ class Bench:
         return await start(self.ledger, job, "w", self.lease)
 
     async def sandbox(self, **fields):
-        made = await self.ledger.jobs.enter("default", Submission(SandboxSpec(**fields), "base@1"), Terms(0))
+        made = await self.ledger.jobs.enter(
+            "default", Submission(SandboxSpec(**fields), "base@1"), SubmitSettings(0)
+        )
         return made.id, await self.live(made.id)
 
     async def live(self, sandbox):
@@ -45,8 +47,8 @@ class Bench:
         ]
 
     async def after(self, parent):
-        submission = Submission(JobSpec(command="x"), "base@1", Source(parent=parent))
-        return (await self.ledger.jobs.enter("default", submission, Terms())).id
+        submission = Submission(JobSpec(command="x"), "base@1", StartSource(parent=parent))
+        return (await self.ledger.jobs.enter("default", submission, SubmitSettings())).id
 
     async def get(self, job):
         return await record(self.ledger, job)

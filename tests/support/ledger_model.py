@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from sandfleet_store.ledger.scheduling.backlog import DELIVERIES
-from sandfleet_store.ledger.scheduling.view import Room
+from sandfleet_store.ledger.scheduling.view import ResourceVector
 from tests.support.ledger import ROOM
 
 
@@ -31,7 +31,7 @@ class Job:
 
     @property
     def need(self):
-        return Room(1, self.cpus, 512, 4096)
+        return ResourceVector(1, self.cpus, 512, 4096)
 
     def assign(self, worker):
         self.place, self.worker, self.deliveries = "assigned", worker, 1
@@ -76,7 +76,7 @@ class Model:
 
     def used(self, **owner):
         placed = [job.need for job in self.where(**owner) if job.worker]
-        return Room(*map(sum, zip(*placed, strict=True)))
+        return ResourceVector(*map(sum, zip(*placed, strict=True)))
 
     def may_assign(self, job, name):
         worker = self.workers[name]

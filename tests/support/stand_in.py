@@ -7,11 +7,11 @@ from contextlib import asynccontextmanager
 from dataclasses import replace
 
 from sandfleet_scheduler.scheduling.retention import Retention
-from sandfleet_store.backends import open_fleet
+from sandfleet_store.backends import open_backends
 from sandfleet_store.histograms import observe
-from sandfleet_store.ledger.leases.attempts import Outcome, Report
-from sandfleet_store.ledger.leases.workers import Offer
-from sandfleet_store.ledger.scheduling.view import Room
+from sandfleet_store.ledger.leases.attempts import AttemptReport, Outcome
+from sandfleet_store.ledger.leases.workers import WorkerRegistration
+from sandfleet_store.ledger.scheduling.view import ResourceVector
 from sandfleet_store.log_format import SEGMENT, STDERR, STDOUT, frames, segment_key
 from sandfleet_store.records import artifact_key
 from sandfleet_store.runtime.settings import Settings
@@ -33,7 +33,7 @@ async def fleet_of(cluster):
     """The cluster's ledger and store, opened in this process."""
     names = ("redis_url", "store_url", "fleet_key")
     given = {name: cluster.env[f"SANDFLEET_{name.upper()}"] for name in names}
-    async with open_fleet(Settings.load(**given)) as fleet:
+    async with open_backends(Settings.load(**given)) as fleet:
         yield fleet
 
 
@@ -46,10 +46,12 @@ class StandIn:
 
     def __init__(self, fleet, name="stand-in", slots=8):
         self.fleet, self.name, self._lease = fleet, name, secrets.token_hex(8)
-        self._capacity = Room(slots, 8, 8192, 65536)
+        self._capacity = ResourceVector(slots, 8, 8192, 65536)
 
     async def join(self, warm=None, **offered):
-        offer = Offer(self.name, "home", "process", self._capacity, "qemu", "0", "tcg", 3600, 0, 1, **offered)
+        offer = WorkerRegistration(
+            self.name, "home", "process", self._capacity, "qemu", "0", "tcg", 3600, 0, 1, **offered
+        )
         assert await self.fleet.ledger.workers.register(offer, self._lease)
         await self.fleet.ledger.workers.renew(self.name, self._lease, warm=warm)
         return self
@@ -78,7 +80,7 @@ class StandIn:
         ledger, token = self.fleet.ledger, (await self.claim(job)).claim.token
         await ledger.snapshots.publish(job, token, ledger.snapshots.new_id(), "0" * 64, [])
         version = {"name": name, "document": "{}", "details": "{}"}
-        assert await ledger.attempts.commit(job, token, SUCCESS, Report({}, version=version))
+        assert await ledger.attempts.commit(job, token, SUCCESS, AttemptReport({}, version=version))
 
 
 class Attempt:
@@ -102,7 +104,7 @@ class Attempt:
         for name, data in zip(("stdout", "stderr"), self._output.values(), strict=True):
             result |= {name: data[-4096:].decode(errors="replace"), f"{name}_size": len(data)}
         counts = {"starts|pool": 1, **observe("phase", "run", 0.2)}
-        report = Report(result, self._stored, counts)
+        report = AttemptReport(result, self._stored, counts)
         assert await self._ledger.attempts.commit(self.claim.job, self.claim.token, outcome, report)
 
     async def _store_segment(self):

@@ -10,13 +10,13 @@ from pathlib import Path
 from sandfleet.models.local.config import cache
 from sandfleet_templates.kit import ensure_kit
 from sandfleet_templates.stock import ensure_stock
-from sandfleet_workers.guest import Context, Exit
-from sandfleet_workers.vm import Machines, Shape, open_driver, probe_kvm
+from sandfleet_workers.guest import Exit, GuestContext
+from sandfleet_workers.vm import MachineFactory, Shape, open_driver, probe_kvm
 from tests.support import firecracker
 
 SMALL = Shape(cpus=1, memory=128, disk=64)
 USUAL = Shape(cpus=1, memory=512, disk=4096)
-ROOT = Context("/workspace", "root")
+ROOT = GuestContext("/workspace", "root")
 ENV = {"PATH": "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin"}
 DEADLINE_SCALE = float(os.environ.get("SANDFLEET_DEADLINE_SCALE", "1"))
 
@@ -39,7 +39,7 @@ async def open_machines(folder, vmm="qemu", accel=None, **options):
         "kvm" if (await probe_kvm(kit, cache(), deadline_scale=DEADLINE_SCALE)).usable else "tcg"
     )
     driver = await open_driver(vmm, accel=accel, **firecracker.settings())
-    return Machines(driver, kit, folder, **{"deadline_scale": DEADLINE_SCALE, **options})
+    return MachineFactory(driver, kit, folder, **{"deadline_scale": DEADLINE_SCALE, **options})
 
 
 @contextlib.asynccontextmanager

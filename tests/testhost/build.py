@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from sandfleet_templates import debian, ext4, system
-from sandfleet_templates.cache import Slot, fingerprint
+from sandfleet_templates.cache import CacheSlot, fingerprint
 from sandfleet_templates.stock.install import install
 from sandfleet_templates.tree import Tree
 
@@ -27,7 +27,7 @@ _REVISION = 1  # raise it with any change to what this module builds
 def ensure_debian(cache, modules, progress):
     """A folder with `root.ext4` and the tree `python`. `modules` are those of the kernel that it boots."""
     key = fingerprint(_SUITE, _PACKAGES, modules.name, _REVISION)
-    slot = Slot(cache / "testhost/debian", key, "the test host", keep=0)
+    slot = CacheSlot(cache / "testhost/debian", key, "the test host", keep=0)
     return slot.ensure(partial(_build_debian, cache, modules), progress).path
 
 
@@ -37,7 +37,7 @@ def ensure_venv(cache, python, progress):
     constraints = PROJECT / "constraints.txt"
     pins = constraints.read_text() if constraints.exists() else ""
     key = fingerprint(_SUITE, requirements, pins, _REVISION)
-    slot = Slot(cache / "testhost/venv", key, "the test host's virtual environment")
+    slot = CacheSlot(cache / "testhost/venv", key, "the test host's virtual environment")
     return slot.ensure(partial(_build_venv, python, requirements, pins), progress).path / "venv.ext4"
 
 

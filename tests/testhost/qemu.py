@@ -9,7 +9,7 @@ from functools import partial
 
 from sandfleet.models.local import config
 from sandfleet_templates import process, system
-from sandfleet_templates.cache import Slot, fingerprint
+from sandfleet_templates.cache import CacheSlot, fingerprint
 from sandfleet_templates.kit.layer import ensure_layer
 from sandfleet_templates.progress import silent
 from sandfleet_templates.tree import Tree
@@ -20,7 +20,7 @@ def qemu_10_folder(progress=silent):
     """A folder to put first on PATH, with `qemu-system-x86_64` and `qemu-img`."""
     cache = config.cache().absolute()
     debian = build.ensure_debian(cache, ensure_layer(cache, None, progress).modules, progress)
-    slot = Slot(cache / "testhost/qemu", fingerprint(str(debian)), "QEMU 10", keep=0)
+    slot = CacheSlot(cache / "testhost/qemu", fingerprint(str(debian)), "QEMU 10", keep=0)
     return slot.ensure(partial(_build, debian, slot.path), progress).path / "bin"
 
 

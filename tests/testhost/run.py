@@ -116,7 +116,7 @@ def _boot(qemu, folder, timeout, on_output):
     # QEMU warns of each EPYC feature that it cannot emulate, and closes the port if its input ends.
     quietly = ["sh", "-c", 'sleep infinity | { "$@" 2> "$0"; kill 0; }', complaints]
     deadline, output = time.monotonic() + timeout, bytearray()
-    with process.tethered([*quietly, *qemu, *devices]) as vm:
+    with process.supervised([*quietly, *qemu, *devices]) as vm:
         while (left := deadline - time.monotonic()) > 0 and select.select([vm.stdout], [], [], left)[0]:
             if not (chunk := os.read(vm.stdout.fileno(), 65536)):
                 return _exit_code(console, complaints), output.decode(errors="replace")

@@ -16,10 +16,10 @@ from celery.worker import state
 from celery.worker.consumer import Consumer as CeleryConsumer
 
 from sandfleet.errors import HostError
-from sandfleet_store.backends import Fleet
+from sandfleet_store.backends import Backends
 from sandfleet_store.runtime import celery_tasks
 from sandfleet_store.runtime.aio import background
-from sandfleet_store.runtime.retries import for_ever
+from sandfleet_store.runtime.retries import repeat_forever
 
 log = structlog.get_logger()
 
@@ -34,8 +34,8 @@ class _Reconnecting(CeleryConsumer):  # type: ignore[misc]
         )
 
 
-class Consumer:
-    def __init__(self, fleet: Fleet, name: str) -> None:
+class QueueConsumer:
+    def __init__(self, fleet: Backends, name: str) -> None:
         self._fleet, self._name, self._queue = fleet, name, celery_tasks.WORKER_QUEUES + name
         self._heard = -math.inf
         self.on_consuming: Callable[[], None] = lambda: None
@@ -58,7 +58,7 @@ class Consumer:
 
         threading.Thread(target=consume, name="celery", daemon=True).start()
         try:
-            async with background(for_ever("checking the queue", self._ping, longest_pause=1.0)):
+            async with background(repeat_forever("checking the queue", self._ping, longest_pause=1.0)):
                 await asyncio.wrap_future(crashed)
         finally:
             state.should_stop = 0  # the exit code that Celery's loop stops with

@@ -17,10 +17,10 @@ from uvicorn.server import ServerState
 
 from sandfleet.errors import HostError
 from sandfleet_store.runtime import peer_auth
-from sandfleet_store.runtime.aio import background, until_cancelled
-from sandfleet_store.runtime.retries import for_ever, patiently
+from sandfleet_store.runtime.aio import background, wait_cancelled
+from sandfleet_store.runtime.retries import repeat_forever, retry_while_unavailable
 from sandfleet_store.runtime.settings import Settings
-from sandfleet_store.secrets.keys import Keys
+from sandfleet_store.secrets.keys import KeyStore
 
 _TLS_HANDSHAKE = b"\x16"  # the first byte of every TLS connection, and of no HTTP request
 _GREET_WITHIN = 30.0
@@ -29,11 +29,11 @@ _FINISH_WITHIN = 5.0
 
 @asynccontextmanager
 async def serving_worker(
-    listener: socket.socket, name: str, keys: Keys, settings: Settings, probes: ASGIApp, traffic: ASGIApp
+    listener: socket.socket, name: str, keys: KeyStore, settings: Settings, probes: ASGIApp, traffic: ASGIApp
 ) -> AsyncIterator[None]:
     own = None if listener.family == socket.AF_UNIX else _operators_context(settings)
-    server = _Server(listener, name, keys, own, probes, traffic)
-    await patiently("reading the keys", server.refresh)
+    server = _WorkerServer(listener, name, keys, own, probes, traffic)
+    await retry_while_unavailable("reading the keys", server.refresh)
 
     async def follow_keys() -> None:
         await asyncio.sleep(peer_auth.REFRESH_EVERY)
@@ -41,8 +41,8 @@ async def serving_worker(
 
     try:
         async with background(
-            for_ever("accepting connections", server.accept, longest_pause=1.0),
-            for_ever("reading the keys", follow_keys, longest_pause=peer_auth.REFRESH_EVERY),
+            repeat_forever("accepting connections", server.accept, longest_pause=1.0),
+            repeat_forever("reading the keys", follow_keys, longest_pause=peer_auth.REFRESH_EVERY),
         ):
             yield
     finally:
@@ -72,14 +72,14 @@ class _Handover(asyncio.Protocol):
         protocol.connection_made(transport)
 
 
-class _Server:
+class _WorkerServer:
     _context: ssl.SSLContext
 
     def __init__(
         self,
         listener: socket.socket,
         name: str,
-        keys: Keys,
+        keys: KeyStore,
         operators: ssl.SSLContext | None,
         probes: ASGIApp,
         traffic: ASGIApp,
@@ -150,7 +150,7 @@ class _Server:
             await asyncio.wait(self._state.tasks, timeout=_FINISH_WITHIN)
         for task in (tasks := [*self._greeting, *self._state.tasks]):
             task.cancel()
-        await until_cancelled(tasks)
+        await wait_cancelled(tasks)
         for connection in list(self._state.connections):
             connection.transport.abort()
 

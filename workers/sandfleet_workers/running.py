@@ -12,11 +12,11 @@ from sandfleet.models.sandboxes import SandboxSpec
 from sandfleet.models.spec import JobSpec
 from sandfleet.models.templates import BuildSpec
 from sandfleet_store.ledger.leases.attempts import FAULT, Outcome
-from sandfleet_store.ledger.leases.workers import Owned
+from sandfleet_store.ledger.leases.workers import OwnedAttempt
 from sandfleet_store.runtime.aio import stop
-from sandfleet_store.runtime.retries import patiently
+from sandfleet_store.runtime.retries import retry_while_unavailable
 
-from .attempt import Attempt, BuildAttempt, JobAttempt, Orders, SandboxAttempt, Workshop
+from .attempt import Attempt, AttemptSignals, BuildAttempt, JobAttempt, SandboxAttempt, Workshop
 
 log = structlog.get_logger()
 
@@ -28,17 +28,17 @@ _KINDS: dict[type, type[Attempt[Any]]] = {
 
 
 @dataclass
-class _Entry:
+class _RunningAttempt:
     task: "asyncio.Task[None]" = field(init=False)
     job: str
-    orders: Orders = field(default_factory=Orders)
+    orders: AttemptSignals = field(default_factory=AttemptSignals)
     attempt: Attempt[Any] | None = None  # once it is claimed
 
 
-class Running:
+class RunningAttempts:
     def __init__(self, shop: Workshop) -> None:
         self._shop = shop
-        self._entries: dict[str, _Entry] = {}  # by token
+        self._entries: dict[str, _RunningAttempt] = {}  # by token
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -53,16 +53,18 @@ class Running:
 
     def deliver(self, job: str, attempt: int, lease: str) -> None:
         """The token is recorded before the claim, so the ledger never has one that this worker lacks."""
-        token, entry = secrets.token_hex(8), _Entry(job)
+        token, entry = secrets.token_hex(8), _RunningAttempt(job)
         self._entries[token] = entry
         entry.task = asyncio.create_task(self._run(job, attempt, lease, token, entry))
         entry.task.add_done_callback(lambda _: self._entries.pop(token))
 
-    async def _run(self, job: str, attempt: int, lease: str, token: str, entry: _Entry) -> None:
+    async def _run(self, job: str, attempt: int, lease: str, token: str, entry: _RunningAttempt) -> None:
         structlog.contextvars.bind_contextvars(job=job, attempt=attempt)
         attempts, replicas = self._shop.fleet.ledger.attempts, self._shop.fleet.settings.replicas
         try:
-            claim = await patiently("the claim", lambda: attempts.claim(job, attempt, lease, token, replicas))
+            claim = await retry_while_unavailable(
+                "the claim", lambda: attempts.claim(job, attempt, lease, token, replicas)
+            )
             if claim is None:
                 log.debug("stale delivery dropped")
                 return
@@ -73,7 +75,9 @@ class Running:
         except Exception:
             log.exception("attempt crashed")  # the next renewal finds it missing, and reports the fault
 
-    async def reconcile(self, claimed_before: Set[str], owned: dict[str, Owned], *, draining: bool) -> None:
+    async def reconcile(
+        self, claimed_before: Set[str], owned: dict[str, OwnedAttempt], *, draining: bool
+    ) -> None:
         """`claimed_before` was taken before the ledger was asked: later claims cannot be in its answer."""
         # Most of these have just committed. The rest were lost in a failover of Redis, and must not go on.
         for token in claimed_before - owned.keys():

@@ -18,7 +18,7 @@ from sandfleet import __version__
 from sandfleet.errors import NotFound, SandfleetError
 from sandfleet.models.results import JobStatus
 from sandfleet.models.webhooks import signature
-from sandfleet_store.backends import Fleet
+from sandfleet_store.backends import Backends
 from sandfleet_store.runtime.aio import stop
 
 from .network.addresses import Network, Resolver, may_dial, resolve
@@ -31,22 +31,24 @@ _AT_ONCE = 256
 _FOR_EACH_TENANT = 16  # also beyond `_AT_ONCE`, which other tenants' slow receivers may have filled
 
 
-class Refused(Exception):
+class WebhookRefused(Exception):
     """Trying again cannot help."""
 
 
-async def vetted(url: httpx.URL, granted: Sequence[Network], resolver: Resolver = resolve) -> list[str]:
+async def allowed_addresses(
+    url: httpx.URL, granted: Sequence[Network], resolver: Resolver = resolve
+) -> list[str]:
     """The addresses to dial. They are looked up once, so the name cannot change between check and use."""
     found = await resolver(url.raw_host.decode(), url.port or (443 if url.scheme == "https" else 80))
     allowed = [address for address in found if may_dial(ipaddress.ip_address(address), granted)]
     if not allowed:
-        raise Refused(
+        raise WebhookRefused(
             f"{url.host} is not a public address; an operator can grant it in SANDFLEET_WEBHOOK_ALLOW"
         )
     return allowed
 
 
-def signed(status: JobStatus, keys: Sequence[bytes], now: int) -> tuple[dict[str, str], bytes]:
+def signed_request(status: JobStatus, keys: Sequence[bytes], now: int) -> tuple[dict[str, str], bytes]:
     """The id is the same on every try, so that a receiver can drop repeats."""
     data = status.model_dump(mode="json", exclude={"webhook"})
     body = json.dumps(
@@ -63,7 +65,7 @@ def signed(status: JobStatus, keys: Sequence[bytes], now: int) -> tuple[dict[str
     return headers | ({"traceparent": status.traceparent} if status.traceparent else {}), body
 
 
-class _Turns:
+class _SendSlots:
     def __init__(self) -> None:
         self._sending: Counter[str] = Counter()
         self._freed = asyncio.Event()
@@ -81,11 +83,11 @@ class _Turns:
             self._freed.set()
 
 
-class Webhooks:
-    def __init__(self, fleet: Fleet) -> None:
+class WebhookSender:
+    def __init__(self, fleet: Backends) -> None:
         self._fleet = fleet
         self._tasks: dict[str, asyncio.Task[None]] = {}
-        self._turns = _Turns()
+        self._turns = _SendSlots()
         # A lookup cannot be cancelled, so a tenant's slow name server must hold only threads of its own.
         self._lookups: dict[str, Executor] = defaultdict(lambda: ThreadPoolExecutor(4, "webhook-lookup"))
 
@@ -111,7 +113,7 @@ class Webhooks:
         try:
             request = await self._prepare(tenant, job)  # the fleet's own time is not the receiver's
             failure = await self._send(tenant, *request)
-        except (Refused, NotFound, httpx.InvalidURL, UnicodeError) as error:
+        except (WebhookRefused, NotFound, httpx.InvalidURL, UnicodeError) as error:
             failure, pauses = str(error), []
         outcome = await self._fleet.ledger.webhooks.settle(tenant, job, failure=failure, pauses=pauses)
         log.info("webhook", job=job, tenant=tenant, outcome=outcome, cause=failure)
@@ -122,7 +124,7 @@ class Webhooks:
         tenant = await self._fleet.ledger.tenants.get(tenant_name)
         assert tenant is not None
         keys = await self._fleet.webhook_keys(tenant)
-        return httpx.URL(record.fields["webhook"]), *signed(status, keys, int(time.time()))
+        return httpx.URL(record.fields["webhook"]), *signed_request(status, keys, int(time.time()))
 
     async def _send(self, tenant: str, url: httpx.URL, headers: dict[str, str], body: bytes) -> str | None:
         """Return what went wrong, if anything."""
@@ -136,7 +138,7 @@ class Webhooks:
 
     async def _dial(self, tenant: str, url: httpx.URL, headers: dict[str, str], body: bytes) -> str | None:
         resolver = partial(resolve, threads=self._lookups[tenant])
-        *others, last = await vetted(url, self._fleet.settings.webhook_allow, resolver)
+        *others, last = await allowed_addresses(url, self._fleet.settings.webhook_allow, resolver)
         for address in others:
             try:
                 return await self._post(url, address, headers, body)
@@ -158,7 +160,7 @@ class Webhooks:
             ) as response,
         ):
             if response.status_code == httpx.codes.GONE:
-                raise Refused("the receiver answered 410")
+                raise WebhookRefused("the receiver answered 410")
             return None if response.is_success else f"the receiver answered {response.status_code}"
 
     @cached_property

@@ -11,8 +11,8 @@ import structlog
 from starlette.applications import Starlette
 
 from sandfleet.errors import HostError
-from sandfleet_store.backends import open_fleet
-from sandfleet_store.ledger.leases.workers import Offer
+from sandfleet_store.backends import open_backends
+from sandfleet_store.ledger.leases.workers import WorkerRegistration
 from sandfleet_store.runtime import celery_tasks
 from sandfleet_store.runtime.aio import background, stop
 from sandfleet_store.runtime.http_server import advertised, listen
@@ -21,10 +21,10 @@ from sandfleet_templates import stock
 from sandfleet_templates.kit import ensure_kit
 
 from .attempt import Workshop, open_workshop
-from .attempt.audit import send_leftovers
-from .consumer import Consumer
+from .attempt.audit import send_unsent_events
+from .consumer import QueueConsumer
 from .host.accel import choose_accel
-from .host.cache_cleaner import Caches
+from .host.cache_cleaner import CacheCleaner
 from .host.capacity import capacity
 from .host.health import health_app
 from .host.heap import trim_heap
@@ -32,13 +32,13 @@ from .host.home import locked_home
 from .host.lease import Lease
 from .listener import serving_worker
 from .pool.stock_images import in_own_thread
-from .pool.warm_pool import Pool
-from .pool.warmer import Warming
-from .running import Running
+from .pool.warm_pool import WarmPool
+from .pool.warmer import PoolWarmer
+from .running import RunningAttempts
 from .sandbox.endpoint import sandbox_app
-from .vm import Machines, driver_for
+from .vm import MachineFactory, driver_for
 from .vm.disk_space import OldestFirst
-from .webhooks import Webhooks
+from .webhooks import WebhookSender
 
 log = structlog.get_logger()
 
@@ -74,14 +74,14 @@ async def _open(settings: Settings, name: str, stack: AsyncExitStack) -> "Worker
         log.warning("VMMs are not fully jailed", cause=shortfall)
     if driver.accel == "tcg":
         log.warning("guests run under emulation, which is not a security boundary")
-    machines = Machines(driver, kit, home.machines, deadline_scale=settings.deadline_scale)
+    machines = MachineFactory(driver, kit, home.machines, deadline_scale=settings.deadline_scale)
     await machines.sweep()
     stack.push_async_callback(machines.close)
     machines.parts.space.add(OldestFirst(home.packages).shrink)
-    fleet = await stack.enter_async_context(open_fleet(settings))
+    fleet = await stack.enter_async_context(open_backends(settings))
     room = capacity(settings)
     listener = stack.enter_context(listen(settings.worker_listen))
-    offer = Offer(
+    offer = WorkerRegistration(
         name=name,
         home=home.id,
         process=secrets.token_hex(8),
@@ -99,7 +99,7 @@ async def _open(settings: Settings, name: str, stack: AsyncExitStack) -> "Worker
         jail=machines.jail.layers,
         max_cpus=driver.max_cpus,
     )
-    pool = Pool(machines, settings, room.memory)
+    pool = WarmPool(machines, settings, room.memory)
     shop = await stack.enter_async_context(open_workshop(fleet, machines, pool, home))
     worker = Worker(offer, shop, listener)
     await worker.lease.acquire()
@@ -108,12 +108,12 @@ async def _open(settings: Settings, name: str, stack: AsyncExitStack) -> "Worker
 
 
 class Worker:
-    def __init__(self, offer: Offer, shop: Workshop, listener: socket.socket) -> None:
+    def __init__(self, offer: WorkerRegistration, shop: Workshop, listener: socket.socket) -> None:
         self._listener = listener
         self._offer, self._shop, self._settings = offer, shop, shop.fleet.settings
-        self._running = Running(shop)
-        self._webhooks = Webhooks(shop.fleet)
-        self._consumer = Consumer(shop.fleet, offer.name)
+        self._running = RunningAttempts(shop)
+        self._webhooks = WebhookSender(shop.fleet)
+        self._consumer = QueueConsumer(shop.fleet, offer.name)
         self.lease = Lease(offer, shop, self._running, self._consumer.consuming)
         self._consumer.on_consuming = shop.pool.on_change = self.lease.renew_now
 
@@ -131,10 +131,10 @@ class Worker:
                     lease.guard(),
                     lease.nudges.listen(),
                     self._shop.pool.run(),
-                    Warming(self._shop).run(),
-                    Caches(self._shop).run(),
+                    PoolWarmer(self._shop).run(),
+                    CacheCleaner(self._shop).run(),
                     trim_heap(),
-                    send_leftovers(self._shop.fleet),
+                    send_unsent_events(self._shop.fleet),
                 )
             )
             stack.push_async_callback(self._running.abandon)

@@ -10,11 +10,11 @@ from sandfleet.jobs import Core
 from sandfleet.models.batches import MAX_ITEMS
 from sandfleet.transfer.inputs import draft
 from sandfleet.transfer.shared_inputs import SharedInputs
-from sandfleet.transport.connections import finish
+from sandfleet.transport.connections import run_sync
 
 from ..console.output import notice
 from .lines import parse_line, read_lines
-from .plan import Plan
+from .plan import BatchPlan
 
 _BAD_LINES_SHOWN = 10
 Amend = Callable[[dict[str, Any]], dict[str, Any]]
@@ -25,12 +25,12 @@ def check_defaults(defaults: dict[str, Any]) -> None:
     draft({"command": "true", **defaults, "disk_only": None})
 
 
-def read_plan(core: Core, path: Path, plan: Plan, amend: Amend, outputs: list[Path]) -> None:
+def read_plan(core: Core, path: Path, plan: BatchPlan, amend: Amend, outputs: list[Path]) -> None:
     """Uploads the lines' inputs on the way, as their hashes are part of a job."""
     shared, bad = SharedInputs(watch=False, without=outputs), []
     for number, line in read_lines(path):
         try:
-            plan.add(number, finish(core.prepare(amend(parse_line(line, path)), shared)))
+            plan.add(number, run_sync(core.prepare(amend(parse_line(line, path)), shared)))
         except (InvalidRequest, TooLarge) as error:
             bad.append(f"{path}, line {number}: {error}")
         if len(bad) == _BAD_LINES_SHOWN:
@@ -45,9 +45,9 @@ def read_plan(core: Core, path: Path, plan: Plan, amend: Amend, outputs: list[Pa
         raise InvalidRequest(f"{path} holds no jobs")
 
 
-def check_plan(core: Core, path: Path, plan: Plan) -> None:
+def check_plan(core: Core, path: Path, plan: BatchPlan) -> None:
     """Only the server knows the templates, secrets, policy and workers that a line needs."""
     for entries in batches.in_requests(plan.entries(each_line_once=True)):
-        if refusal := finish(batches.check(core.session, entries)):
+        if refusal := run_sync(batches.check(core.session, entries)):
             line = plan.line_of(entries[refusal.index].position)
             raise InvalidRequest(f"{path}, line {line}: {refusal.detail}")

@@ -5,7 +5,7 @@ import sqlite3
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from sandfleet.batches import Entry, check_repeatable, job_json
+from sandfleet.batches import BatchEntry, check_repeatable, job_json
 from sandfleet.errors import InvalidRequest
 from sandfleet.models.spec import JobSpec
 
@@ -27,7 +27,7 @@ def scratch_database(schema: str) -> sqlite3.Connection:
     return database
 
 
-class Item(NamedTuple):
+class PlannedRun(NamedTuple):
     """One run of one line."""
 
     position: int
@@ -36,7 +36,7 @@ class Item(NamedTuple):
     job_id: str  # empty until it is submitted
 
 
-class Plan:
+class BatchPlan:
     def __init__(self, repeat: int) -> None:
         self.repeat, self.lines = repeat, 0
         self._database = scratch_database(_SCHEMA)
@@ -69,12 +69,12 @@ class Plan:
         self._digest.update(content.encode())
         self.lines += 1
 
-    def entries(self, start: int = 0, *, each_line_once: bool = False) -> Iterator[Entry]:
+    def entries(self, start: int = 0, *, each_line_once: bool = False) -> Iterator[BatchEntry]:
         query = "SELECT ordinal, occurrence, job FROM lines WHERE ordinal >= ? ORDER BY ordinal"
         for ordinal, occurrence, job in self._database.execute(query, (start // self.repeat,)):
             first = ordinal * self.repeat
             for n in range(max(start - first, 0), 1 if each_line_once else self.repeat):
-                yield Entry(first + n, job, occurrence + n)
+                yield BatchEntry(first + n, job, occurrence + n)
 
     def line_of(self, position: int) -> int:
         query = "SELECT number FROM lines WHERE ordinal = ?"
@@ -83,25 +83,25 @@ class Plan:
     def submitted(self, position: int, job_id: str, *, waiting: bool) -> None:
         self._database.execute("INSERT INTO items VALUES (?, ?, ?)", (position, job_id, waiting))
 
-    def ended(self, job_id: str) -> list[Item]:
+    def ended(self, job_id: str) -> list[PlannedRun]:
         """The items that waited for this job. There are several where lines share an idempotency key."""
         items = list(self._items("WHERE id = ? AND waiting", (job_id,)))
         self._database.execute("UPDATE items SET waiting = 0 WHERE id = ?", (job_id,))
         return items
 
-    def waiting(self, after: int, most: int) -> list[Item]:
+    def waiting(self, after: int, most: int) -> list[PlannedRun]:
         return list(self._items("WHERE waiting AND position > ? ORDER BY position LIMIT ?", (after, most)))
 
-    def in_order(self) -> Iterator[Item]:
+    def in_order(self) -> Iterator[PlannedRun]:
         """Every item. They are submitted in order, so those without a job come last."""
         last = -1
         for item in self._items("ORDER BY position", ()):
             last = item.position
             yield item
         for position in range(last + 1, self.total):
-            yield Item(position, self.line_of(position), position % self.repeat + 1, "")
+            yield PlannedRun(position, self.line_of(position), position % self.repeat + 1, "")
 
-    def _items(self, clause: str, values: Sequence[object]) -> Iterator[Item]:
+    def _items(self, clause: str, values: Sequence[object]) -> Iterator[PlannedRun]:
         query = f"SELECT position, number, id FROM items CROSS JOIN lines ON ordinal = position / ? {clause}"
         for position, number, job_id in self._database.execute(query, (self.repeat, *values)):
-            yield Item(position, number, position % self.repeat + 1, job_id)
+            yield PlannedRun(position, number, position % self.repeat + 1, job_id)

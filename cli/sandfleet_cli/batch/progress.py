@@ -20,7 +20,7 @@ def in_words(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{counts[state]:,} {state.replace('_', ' ')}" for state in order if counts.get(state))
 
 
-class Pace:
+class RateEstimate:
     """The rate of the last minute, and what it makes of the rest."""
 
     def __init__(self) -> None:
@@ -37,9 +37,9 @@ class Pace:
         return f"{speed}, {timedelta(seconds=round(left / rate))} left"
 
 
-class Display:
+class ProgressDisplay:
     def __init__(self, total: int) -> None:
-        self._total, self._pace, self._said = total, Pace(), time.monotonic()
+        self._total, self._pace, self._said = total, RateEstimate(), time.monotonic()
         self._bar = Progress(
             BarColumn(bar_width=24),
             TextColumn("{task.description}", markup=False),
@@ -49,7 +49,7 @@ class Display:
         )
         self._task = self._bar.add_task("", total=total)
 
-    def __enter__(self) -> "Display":
+    def __enter__(self) -> "ProgressDisplay":
         if not self._bar.disable:
             self._bar.start()
         return self

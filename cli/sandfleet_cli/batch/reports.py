@@ -13,9 +13,9 @@ from xml.sax.saxutils import quoteattr
 from sandfleet import Undelivered
 from sandfleet.models.results import FINAL_STATES
 
-from .plan import Item, Plan
-from .results import Results, replacing, undelivered
-from .runner import Runner
+from .plan import BatchPlan, PlannedRun
+from .results import ResultsFile, replacing, undelivered
+from .runner import BatchRunner
 
 # XML 1.0 has no way to write these.
 _ILLEGAL = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
@@ -32,7 +32,7 @@ def _text(value: object) -> str:
     return _ILLEGAL.sub(lambda found: ascii(found[0])[1:-1], str(value))
 
 
-def _case(suite: str, item: Item, result: Mapping[str, Any] | None, repeated: bool) -> Element:
+def _case(suite: str, item: PlannedRun, result: Mapping[str, Any] | None, repeated: bool) -> Element:
     labels = " ".join(f"{name}={value}" for name, value in (result or {}).get("labels", {}).items())
     name = f"{labels} (line {item.line})" if labels else f"line {item.line}"
     case = Element("testcase", classname=suite, name=_text(name + f" #{item.repeat}" * repeated))
@@ -50,7 +50,9 @@ def _case(suite: str, item: Item, result: Mapping[str, Any] | None, repeated: bo
     return case
 
 
-def write_junit(path: Path, suite: str, plan: Plan, results: Results, counts: Mapping[str, int]) -> None:
+def write_junit(
+    path: Path, suite: str, plan: BatchPlan, results: ResultsFile, counts: Mapping[str, int]
+) -> None:
     """The counts come first in the file, so they are given, and the cases can stream."""
     suite, tagged = (
         _text(suite),
@@ -67,7 +69,7 @@ def write_junit(path: Path, suite: str, plan: Plan, results: Results, counts: Ma
         file.write(b"</testsuite>\n</testsuites>\n")
 
 
-def summary(plan: Plan, results: Results, runner: Runner, seconds: float) -> dict[str, Any]:
+def summary(plan: BatchPlan, results: ResultsFile, runner: BatchRunner, seconds: float) -> dict[str, Any]:
     # A job that errored or was cancelled says nothing about its line.
     graded = runner.complete and not (runner.counts["errored"] or runner.counts["cancelled"])
     passed = (results.outcome_of(item.job_id) == "succeeded" for item in plan.in_order())

@@ -11,7 +11,7 @@ from typing import IO, Any, NamedTuple
 
 from sandfleet import HostError, InvalidRequest, JobStatus
 
-from .plan import Item, scratch_database
+from .plan import PlannedRun, scratch_database
 
 _SCHEMA = """
 PRAGMA journal_mode = OFF;
@@ -23,7 +23,7 @@ _OPENING = b'{"line": '
 _MARKER_FORMAT = 1
 
 
-class Earlier(NamedTuple):
+class EarlierBatch(NamedTuple):
     """The batch that a results file belongs to. `digest` is that of a plan whose run was cut short."""
 
     batch: str
@@ -47,7 +47,7 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
         draft.unlink(missing_ok=True)
 
 
-def _line(item: Item, fields: dict[str, Any]) -> bytes:
+def _line(item: PlannedRun, fields: dict[str, Any]) -> bytes:
     place = {"line": item.line, "repeat": item.repeat}
     return json.dumps({**place, **fields, **place}).encode() + b"\n"
 
@@ -64,7 +64,7 @@ def _note(index: sqlite3.Connection, fields: Mapping[str, Any], start: int, leng
     index.execute("REPLACE INTO results VALUES (?, ?, ?, ?, ?)", row)
 
 
-class Results:
+class ResultsFile:
     def __init__(self, path: Path) -> None:
         self.name, self._path = path, path.resolve()
         # Until the first result is written, only this says which batch the file belongs to.
@@ -97,7 +97,7 @@ class Results:
         with suppress(OSError):
             self.lock.unlink()
 
-    def recover(self) -> Earlier | None:
+    def recover(self) -> EarlierBatch | None:
         """Take the file over, with what an earlier run wrote to it."""
         self._file.seek(0)
         start, batch = 0, None
@@ -120,8 +120,8 @@ class Results:
         with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
             marker = json.loads(self.marker.read_bytes())
             if not self._new and batch in (None, marker["batch"]):
-                return Earlier(marker["batch"], marker["digest"])
-        return Earlier(batch) if batch else None
+                return EarlierBatch(marker["batch"], marker["digest"])
+        return EarlierBatch(batch) if batch else None
 
     def begin(self, batch: str, digest: str) -> None:
         self._batch = batch
@@ -148,11 +148,11 @@ class Results:
         found = self._index.execute(query, (job_id,)).fetchone()
         return str(found[0]) if found else None
 
-    def append(self, item: Item, status: JobStatus) -> None:
+    def append(self, item: PlannedRun, status: JobStatus) -> None:
         line = _line(item, fields := {**status.model_dump(mode="json"), "batch": self._batch})
         self._note(fields, self._write(line), len(line))
 
-    def read(self, items: Iterable[Item]) -> Iterator[tuple[Item, dict[str, Any] | None]]:
+    def read(self, items: Iterable[PlannedRun]) -> Iterator[tuple[PlannedRun, dict[str, Any] | None]]:
         """Each item with its result, if it has one."""
         for item in items:
             query = "SELECT start, length FROM results WHERE id = ?"
@@ -160,7 +160,7 @@ class Results:
                 self._file.seek(place[0])
             yield item, json.loads(self._file.read(place[1])) if place else None
 
-    def put_in_order(self, items: Iterable[Item]) -> None:
+    def put_in_order(self, items: Iterable[PlannedRun]) -> None:
         """Results of lines that have changed or gone are left out. `read` goes on to work."""
         index = scratch_database(_SCHEMA)
         with replacing(self._path) as file:

@@ -8,13 +8,13 @@ from pathlib import Path
 
 from sandfleet import BatchStatus, InvalidRequest, NotFound, QuotaExceeded, TooLarge, batches
 from sandfleet.models.batches import BatchSpec, Refusal
-from sandfleet.transport.connections import finish
-from sandfleet.transport.session import Session
+from sandfleet.transport.connections import run_sync
+from sandfleet.transport.session import ApiSession
 
 from ..console.output import notice
 from .lines import STDIN
-from .plan import Item, Plan
-from .results import Earlier, Results
+from .plan import BatchPlan, PlannedRun
+from .results import EarlierBatch, ResultsFile
 
 _PAGE = 256  # jobs asked about at once
 _LOOK_EVERY = 1.0  # at the batch as a whole
@@ -22,11 +22,11 @@ _CANCEL_WAIT = 10.0
 
 
 def earlier_batch(
-    session: Session, results: Results, earlier: Earlier, name: str | None
+    session: ApiSession, results: ResultsFile, earlier: EarlierBatch, name: str | None
 ) -> BatchStatus | None:
     """The batch to continue. Going on with another one would overwrite its results."""
     try:
-        batch = finish(batches.status(session, earlier.batch))
+        batch = run_sync(batches.status(session, earlier.batch))
         why = None if name in (None, batch.name) else f"whose name is {batch.name!r}"
     except NotFound:
         why = "which this fleet does not know, or no longer"
@@ -45,10 +45,12 @@ def name_for(path: Path) -> str:
     return f"{stem}-{secrets.token_hex(4)}"
 
 
-class Runner:
-    def __init__(self, session: Session, path: Path, plan: Plan, results: Results, spec: BatchSpec) -> None:
+class BatchRunner:
+    def __init__(
+        self, session: ApiSession, path: Path, plan: BatchPlan, results: ResultsFile, spec: BatchSpec
+    ) -> None:
         self._session, self._path, self._plan, self._results = session, path, plan, results
-        self.batch = finish(batches.open_batch(session, spec))
+        self.batch = run_sync(batches.open_batch(session, spec))
         self.counts: Counter[str] = Counter()  # of the items that have a result
         self.reused = 0  # of those, the ones that the file held already
         self.undelivered = 0  # the ones that succeeded, but lack output, an artifact or their VM
@@ -80,7 +82,7 @@ class Runner:
             self._wind_up()
 
     def cancel(self) -> None:
-        self.batch = finish(batches.cancel(self._session, self.batch.id, deadline=time.monotonic() + 5))
+        self.batch = run_sync(batches.cancel(self._session, self.batch.id, deadline=time.monotonic() + 5))
         self._wind_up()
 
     def _check_space(self) -> None:
@@ -92,13 +94,13 @@ class Runner:
             raise TooLarge(f"the remaining jobs cannot start: {self.batch.blocked}")
 
     def _look(self) -> None:
-        self.batch, self._looked = finish(batches.status(self._session, self.batch.id)), time.monotonic()
+        self.batch, self._looked = run_sync(batches.status(self._session, self.batch.id)), time.monotonic()
 
     def _submit_more(self) -> bool:
         if self.all_submitted or self._full or time.monotonic() < self._pause_until:
             return False
         entries = next(batches.in_requests(self._plan.entries(self._submitted)))
-        receipt = finish(batches.add(self._session, self.batch.id, entries))
+        receipt = run_sync(batches.add(self._session, self.batch.id, entries))
         for job_id in receipt.ids:
             state = self._results.state_of(job_id)
             self._plan.submitted(self._submitted, job_id, waiting=state is None)
@@ -138,9 +140,9 @@ class Runner:
         self._scanned = further[-1].position if len(further) == _PAGE else -1
         return None
 
-    def _fetch(self, items: list[Item], wait: float) -> int:
+    def _fetch(self, items: list[PlannedRun], wait: float) -> int:
         """Write the results that are there, and return how many."""
-        ended = finish(batches.ended(self._session, (item.job_id for item in items), wait))
+        ended = run_sync(batches.ended(self._session, (item.job_id for item in items), wait))
         if any(status.state == "cancelled" for status in ended.values()):
             self._look()
         written = 0

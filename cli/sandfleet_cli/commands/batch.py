@@ -13,16 +13,16 @@ import typer
 from sandfleet import InvalidRequest, SandfleetError
 from sandfleet import batches as _batches
 from sandfleet.models.batches import BatchSpec
-from sandfleet.transport.connections import finish, iterate
-from sandfleet.transport.session import Session
+from sandfleet.transport.connections import iter_sync, run_sync
+from sandfleet.transport.session import ApiSession
 
 from ..batch import reports
 from ..batch.checks import check_defaults, check_plan, read_plan
 from ..batch.lines import STDIN
-from ..batch.plan import Plan
-from ..batch.progress import Display, in_words
-from ..batch.results import Earlier, Results, replacing
-from ..batch.runner import Runner, earlier_batch, name_for
+from ..batch.plan import BatchPlan
+from ..batch.progress import ProgressDisplay, in_words
+from ..batch.results import EarlierBatch, ResultsFile, replacing
+from ..batch.runner import BatchRunner, earlier_batch, name_for
 from ..connect import connect, connect_to_submit
 from ..console.interrupts import stop_on_signals
 from ..console.output import (
@@ -75,7 +75,10 @@ def batch(
     spec = BatchSpec.parse({"name": name, "concurrency": concurrency, "max_errors": max_errors or None})
     stop_on_signals()
     with ExitStack() as stack:
-        plan, results = stack.enter_context(closing(Plan(repeat))), stack.enter_context(closing(Results(out)))
+        plan, results = (
+            stack.enter_context(closing(BatchPlan(repeat))),
+            stack.enter_context(closing(ResultsFile(out))),
+        )
         core, earlier = connect_to_submit(), results.recover()
         outputs = [path for path in (out, results.marker, results.lock, junit, summary) if path]
         read_plan(core, jobs, plan, partial(over_defaults, defaults), outputs)
@@ -125,25 +128,32 @@ def _jobs(count: int) -> str:
 
 
 def _start(
-    session: Session, jobs: Path, plan: Plan, results: Results, earlier: Earlier | None, spec: BatchSpec
-) -> Runner:
+    session: ApiSession,
+    jobs: Path,
+    plan: BatchPlan,
+    results: ResultsFile,
+    earlier: EarlierBatch | None,
+    spec: BatchSpec,
+) -> BatchRunner:
     name = spec.name
     if earlier and (found := earlier_batch(session, results, earlier, name)):
         name = found.name
         if found.unfinished and earlier.digest not in (None, plan.digest):
             notice(f"the jobs have changed, so the {found.unfinished:,} unfinished ones are queued afresh")
-            finish(_batches.cancel(session, found.id))
-    runner = Runner(session, jobs, plan, results, spec.model_copy(update={"name": name or name_for(jobs)}))
+            run_sync(_batches.cancel(session, found.id))
+    runner = BatchRunner(
+        session, jobs, plan, results, spec.model_copy(update={"name": name or name_for(jobs)})
+    )
     results.begin(runner.batch.id, plan.digest)
     verb = "continuing" if runner.batch.total else "starting"
     notice(f"{verb} batch {runner.batch.id}: {_jobs(plan.total)}")
     return runner
 
 
-def _follow(runner: Runner, plan: Plan) -> bool:
+def _follow(runner: BatchRunner, plan: BatchPlan) -> bool:
     """Returns whether it was interrupted."""
     try:
-        with Display(plan.total) as display:
+        with ProgressDisplay(plan.total) as display:
             runner.run(lambda: display.show(runner.counts, runner.reused, dict(runner.batch.counts.items())))
     except KeyboardInterrupt:
         with suppress(KeyboardInterrupt):
@@ -159,7 +169,7 @@ def _follow(runner: Runner, plan: Plan) -> bool:
     return False
 
 
-def _conclude(runner: Runner, report: dict[str, Any]) -> None:
+def _conclude(runner: BatchRunner, report: dict[str, Any]) -> None:
     reused = f"; {runner.reused:,} from earlier runs" if runner.reused else ""
     done, total = runner.counts.total(), report["total"]
     notice(f"{in_words(runner.counts) or 'no results'} of {total:,} in {report['seconds']:.0f} s{reused}")
@@ -181,7 +191,7 @@ def batches(
     limit: Annotated[int, typer.Option(min=1, help="The most batches to list.")] = 50, json: Json = False
 ) -> None:
     """List recent batches, newest first."""
-    found = newest(lambda most: iterate(_batches.listed(connect().session, most)), limit)
+    found = newest(lambda most: iter_sync(_batches.listed(connect().session, most)), limit)
     if json:
         return print_json(found)
     return print_table(

@@ -9,7 +9,7 @@ import typer
 
 from sandfleet import InvalidRequest, admin
 from sandfleet.models.audit import AuditHead, verify
-from sandfleet.transport.connections import finish, iterate
+from sandfleet.transport.connections import iter_sync, run_sync
 
 from ..connect import call, connect
 from ..console.output import Json, print_json, report
@@ -31,14 +31,14 @@ def spec(id: Id, json: Json = False) -> None:
 @commands.command(epilog="Example: sandfleet approve $id --note 'ticket 4711'")
 def approve(id: Id, note: Note = "", artifacts: Artifacts = False, json: Json = False) -> None:
     """Let a held job or sandbox start, or release the held artifacts of a job that has ended."""
-    status = finish(admin.decide(connect().session, id, "approve", note, artifacts))
+    status = run_sync(admin.decide(connect().session, id, "approve", note, artifacts))
     report(status, f"approved {id}", json)
 
 
 @commands.command(epilog="Example: sandfleet reject $id --note 'not this dataset'")
 def reject(id: Id, note: Note = "", artifacts: Artifacts = False, json: Json = False) -> None:
     """End a held job or sandbox, or keep the held artifacts of a job from everybody."""
-    status = finish(admin.decide(connect().session, id, "reject", note, artifacts))
+    status = run_sync(admin.decide(connect().session, id, "reject", note, artifacts))
     report(status, f"rejected {id}", json)
 
 
@@ -58,7 +58,7 @@ def audit(
 ) -> None:
     """Print the audit trail as JSON Lines, oldest first."""
     if not (check or file):
-        lines = iterate(admin.audit_lines(connect().session, subject, tenant))
+        lines = iter_sync(admin.audit_lines(connect().session, subject, tenant))
         if json:
             return print_json([jsonlib.loads(line) for line in lines])
         sys.stdout.buffer.writelines(line + b"\n" for line in lines)
@@ -70,6 +70,6 @@ def audit(
             end = verify(export)
     else:
         head = AuditHead.model_validate(call("GET", "/v1/audit/head", params={"tenant": tenant}))
-        end = verify(iterate(admin.audit_lines(connect().session, None, tenant)), head)
+        end = verify(iter_sync(admin.audit_lines(connect().session, None, tenant)), head)
     text = f"events {end.first} to {end.seq} are intact, and end in {end.hash}" if end.seq else "no events"
     return report(end, text, json)

@@ -9,7 +9,7 @@ import typer
 from sandfleet import InvalidRequest, JobStatus, Undelivered, WaitTimeout, batches
 from sandfleet.models.results import missing_artifacts
 from sandfleet.models.units import format_size, parse_duration
-from sandfleet.transport.connections import finish, iterate
+from sandfleet.transport.connections import iter_sync, run_sync
 
 from ..connect import connect
 from ..console.follow import denials, exit_code, print_logs, report_end, report_skipped
@@ -49,7 +49,7 @@ def jobs(
 ) -> None:
     """List recent jobs, newest first."""
     labels = pairs("--label", label or [])
-    found = newest(lambda most: iterate(connect().jobs(state, labels, most, batch)), limit)
+    found = newest(lambda most: iter_sync(connect().jobs(state, labels, most, batch)), limit)
     if json:
         return print_json(found)
     return print_table(
@@ -61,7 +61,7 @@ def jobs(
 @commands.command(epilog="Example: sandfleet show $id --json")
 def show(job_id: Id, json: Json = False) -> None:
     """Show a job: its state, why it waits, or how it ended."""
-    job = finish(connect().status(job_id))
+    job = run_sync(connect().status(job_id))
     if json:
         return print_json(job)
     earlier = [ended for ended in job.history if not job.done or ended.attempt < job.attempts]
@@ -114,7 +114,7 @@ def wait(
     except ValueError as error:
         raise InvalidRequest(f"--timeout: {error}") from None
     try:
-        status = finish(connect().end(job_id, seconds))
+        status = run_sync(connect().end(job_id, seconds))
     except WaitTimeout as error:
         notice(str(error))
         return TIMED_OUT
@@ -131,7 +131,7 @@ def logs(
     json: Json = False,
 ) -> int:
     """Print a job's standard output and standard error, each on its own stream. Exits 125 if they are cut."""
-    chunks = iterate(connect().logs(job_id, follow=follow, attempt=attempt, notices=True))
+    chunks = iter_sync(connect().logs(job_id, follow=follow, attempt=attempt, notices=True))
     return print_logs(job_id, chunks, json)
 
 
@@ -142,11 +142,11 @@ def cancel(
     """Cancel a job and print the state in which it ended, or cancel what is left of a batch."""
     core = connect()
     if job_id.startswith("bat_"):
-        batch = finish(batches.cancel(core.session, job_id))
+        batch = run_sync(batches.cancel(core.session, job_id))
         return report(batch, batch.state, json)
-    status = finish(core.cancel(job_id))
+    status = run_sync(core.cancel(job_id))
     try:
-        status = finish(core.end(job_id, 30))
+        status = run_sync(core.end(job_id, 30))
     except WaitTimeout:
         notice("the job will end as soon as its worker answers, or loses its lease")
     return report(status, status.state, json)
@@ -161,13 +161,13 @@ def artifacts(
 ) -> int:
     """List or download the artifacts of a job that has ended. A download exits 125 if one is missing."""
     core = connect()
-    status = finish(core.status(job_id))
+    status = run_sync(core.status(job_id))
     if not status.done:
         raise InvalidRequest(f"job {job_id} is still {status.state}; `sandfleet wait {job_id}` waits for it")
     paths, missing = [], missing_artifacts(status)
     if out:
         try:
-            paths = finish(core.download(job_id, out, outside_links=outside_links))
+            paths = run_sync(core.download(job_id, out, outside_links=outside_links))
         except Undelivered as error:
             paths, missing = error.written, error.undelivered
     report_skipped(status)

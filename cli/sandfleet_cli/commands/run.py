@@ -11,11 +11,11 @@ import typer
 from sandfleet import HostError, InvalidRequest, JobStatus, SandfleetError, Undelivered
 from sandfleet.jobs import LONG_POLL, Core
 from sandfleet.models.units import parse_duration
-from sandfleet.transport.connections import finish
+from sandfleet.transport.connections import run_sync
 
 from ..connect import connect_to_submit
 from ..console.attempt_output import in_ci
-from ..console.follow import Relay, exit_code, follow, report_end
+from ..console.follow import OutputPrinter, exit_code, follow, report_end
 from ..console.output import FLEET_FAILED, Json, notice, print_json
 from ..options.job import OutsideLinks, takes_a_job
 
@@ -61,8 +61,8 @@ def run(
             _check_writable(out)
         if id_file:
             id_file.write_text("")  # a stage that fails early must not hand on the id of an earlier run
-        spec = finish(core.prepare(fields))
-        return lambda: finish(core.enqueue(spec))
+        spec = run_sync(core.prepare(fields))
+        return lambda: run_sync(core.enqueue(spec))
 
     def accepted(job_id: str) -> None:
         if grace:
@@ -70,7 +70,7 @@ def run(
         if id_file:
             id_file.write_text(f"{job_id}\n")
 
-    relay = Relay("none" if json else "both")
+    relay = OutputPrinter("none" if json else "both")
     if isinstance(status := follow(core, prepare, relay=relay, accepted=accepted), int):
         return status
     _conclude(status, out)
@@ -98,7 +98,7 @@ def _tether(core: Core, job_id: str, grace: float) -> None:
     """On a connection of its own, which stays open while a slow reader holds up the output."""
     route, params = f"/v1/jobs/{job_id}/tether", {"grace": grace, "wait": LONG_POLL}
     try:
-        while not finish(core.session.call("POST", route, params=params))["done"]:
+        while not run_sync(core.session.call("POST", route, params=params))["done"]:
             pass
     except SandfleetError as error:
         notice(f"job {job_id} is not tethered to this command: {error}")
@@ -124,7 +124,7 @@ def _conclude(status: JobStatus, out: Path | None) -> None:
 def _download(core: Core, status: JobStatus, out: Path, outside_links: bool) -> bool:
     """Returns whether all arrived. An error must not replace the exit code of a failed command."""
     try:
-        finish(core.download(status.id, out, outside_links=outside_links))
+        run_sync(core.download(status.id, out, outside_links=outside_links))
     except SandfleetError as error:
         told = set(status.undelivered)
         for line in error.undelivered if isinstance(error, Undelivered) else [str(error)]:
@@ -141,8 +141,8 @@ def _download(core: Core, status: JobStatus, out: Path, outside_links: bool) -> 
 def submit(fields: dict[str, Any], json: Json = False) -> None:
     """Queue a job and print its id."""
     core = connect_to_submit()
-    job_id = finish(core.submit(fields))
+    job_id = run_sync(core.submit(fields))
     if json:
-        print_json(finish(core.status(job_id)))
+        print_json(run_sync(core.status(job_id)))
     else:
         print(job_id)

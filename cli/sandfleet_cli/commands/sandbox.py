@@ -8,7 +8,7 @@ import typer
 from sandfleet import Sandbox, SandboxStatus
 from sandfleet.models.units import format_size
 from sandfleet.sandbox_core import SandboxCore, sandboxes
-from sandfleet.transport.connections import finish, iterate
+from sandfleet.transport.connections import iter_sync, run_sync
 
 from ..connect import connect, connect_to_submit
 from ..console.output import Json, local_time, newest, notice, print_fields, print_json, print_table, report
@@ -49,7 +49,7 @@ def handle(sandbox_id: str) -> Sandbox:
 
 
 def make(fields: Mapping[str, Any]) -> tuple[Sandbox, SandboxStatus]:
-    core, status = finish(SandboxCore.create(connect_to_submit().session, fields, waiting=notice))
+    core, status = run_sync(SandboxCore.create(connect_to_submit().session, fields, waiting=notice))
     return Sandbox(core), status
 
 
@@ -104,7 +104,7 @@ def list_sandboxes(
 ) -> None:
     """List sandboxes, newest first."""
     wanted = pairs("--label", labels or [])
-    found = newest(lambda most: iterate(sandboxes(connect().session, state, wanted, most)), limit)
+    found = newest(lambda most: iter_sync(sandboxes(connect().session, state, wanted, most)), limit)
     if json:
         return print_json(found)
     return print_table(
@@ -192,7 +192,7 @@ def fork(
     json: Json = False,
 ) -> None:
     """Clone a sandbox with its processes, and print each child's id."""
-    children = finish(SandboxCore(connect_to_submit().session, sandbox_id).fork(count))
+    children = run_sync(SandboxCore(connect_to_submit().session, sandbox_id).fork(count))
     report(children, "\n".join(child.id for child in children), json)
 
 

@@ -14,7 +14,7 @@ import typer
 from sandfleet import ExecResult, InvalidRequest
 
 from ..console.attach import attach
-from ..console.follow import Relay, print_logs
+from ..console.follow import OutputPrinter, print_logs
 from ..console.interrupts import stop_on_signals
 from ..console.output import (
     FLEET_FAILED,
@@ -80,7 +80,7 @@ def exec_command(
         report(process.status(), process.id, json)
         return 0
     stop_on_signals()
-    relay = Relay("none" if json else "both")
+    relay = OutputPrinter("none" if json else "both")
     if interactive:
         end = attach(box.spawn(what, interactive=True, followed=True, **options), relay.show)
     else:
@@ -126,7 +126,7 @@ def shell(
             terminal=size,
             followed=True,
         )
-        relay = Relay()
+        relay = OutputPrinter()
         end = attach(process, relay.show, terminal=size)
         return _exit_code(end, cut=relay.cut)
 

@@ -11,7 +11,7 @@ from sandfleet.errors import HostError, InvalidRequest
 from sandfleet.models import secrets
 from sandfleet.models.local.textfile import decode
 from sandfleet.models.units import parse_duration
-from sandfleet.transport.connections import finish
+from sandfleet.transport.connections import run_sync
 
 from ..connect import connect
 from ..console.output import Json, local_time, print_json, print_table, report
@@ -64,13 +64,13 @@ def set_secret(
     secrets.route(name)
     fields = {"hosts": hosts, "templates": templates, "expires": expires, "minter": minter}
     fields["value"] = None if minter else _read_value()
-    _report_change(finish(secrets.put(connect().session, name, fields, tenant)), f"stored {name}", json)
+    _report_change(run_sync(secrets.put(connect().session, name, fields, tenant)), f"stored {name}", json)
 
 
 @secret.command("list", epilog="Example: sandfleet secret list")
 def list_secrets(tenant: Tenant = None, json: Json = False) -> None:
     """List secrets, without their values."""
-    found = finish(secrets.listed(connect().session, tenant))
+    found = run_sync(secrets.listed(connect().session, tenant))
     if json:
         return print_json(found)
     return print_table(
@@ -92,7 +92,7 @@ def list_secrets(tenant: Tenant = None, json: Json = False) -> None:
 @secret.command(epilog="Example: sandfleet secret remove API_KEY")
 def remove(name: Name, tenant: Tenant = None, json: Json = False) -> None:
     """Remove a secret. Work that names it, or whose saved memory holds it, no longer starts."""
-    _report_change(finish(secrets.remove(connect().session, name, tenant)), f"removed {name}", json)
+    _report_change(run_sync(secrets.remove(connect().session, name, tenant)), f"removed {name}", json)
 
 
 @key.command(epilog="Example: SANDFLEET_OLD_FLEET_KEY=$old SANDFLEET_FLEET_KEY=$new sandfleet key rotate")
@@ -108,7 +108,7 @@ def rotate(
     """
     import asyncio
 
-    from sandfleet_store.backends import open_fleet
+    from sandfleet_store.backends import open_backends
     from sandfleet_store.runtime.settings import Settings
     from sandfleet_store.secrets import rotation
 
@@ -117,12 +117,12 @@ def rotate(
     except ValueError as error:
         raise InvalidRequest(f"--overlap: {error}") from None
 
-    def progress(so_far: rotation.Rotated) -> None:
+    def progress(so_far: rotation.RotationReport) -> None:
         if so_far.parts % 100 == 0:
             print(f"sandfleet: encrypted {so_far.parts} parts of snapshots so far", file=sys.stderr)
 
-    async def run() -> rotation.Rotated:
-        async with open_fleet(Settings.load()) as fleet:
+    async def run() -> rotation.RotationReport:
+        async with open_backends(Settings.load()) as fleet:
             return await rotation.rotate(fleet, seconds, progress)
 
     done = asyncio.run(run())

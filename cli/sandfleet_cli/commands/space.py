@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from sandfleet.models import space
-from sandfleet.transport.connections import finish
+from sandfleet.transport.connections import run_sync
 
 from ..connect import connect
 from ..console.output import Json, print_json, report
@@ -21,7 +21,7 @@ def remove(
     """Delete jobs with their logs and artifacts."""
     session = connect().session
     for job_id in job_ids:
-        finish(space.remove_job(session, job_id))
+        run_sync(space.remove_job(session, job_id))
     if json:
         print_json({"removed": job_ids})
 
@@ -34,7 +34,7 @@ def prune(
     json: Json = False,
 ) -> None:
     """Delete ended jobs, idle batches, unused uploads and cached build steps."""
-    pruned = finish(space.prune(connect().session, older_than))
+    pruned = run_sync(space.prune(connect().session, older_than))
     counts = (
         f"jobs: {pruned.jobs}, batches: {pruned.batches}, uploads: {pruned.uploads}, steps: {pruned.steps}"
     )

@@ -9,7 +9,7 @@ import typer
 from sandfleet import InvalidRequest
 from sandfleet.models.templates import TEMPLATE_NAME, TemplateDetails, TemplateList, TemplateVersion, Warmth
 from sandfleet.models.units import MIB, format_size
-from sandfleet.transport.connections import finish
+from sandfleet.transport.connections import run_sync
 
 from ..connect import call, connect
 from ..console.output import Json, local_time, print_fields, print_json, print_table, report
@@ -42,7 +42,7 @@ def _call(method: str, ref: str) -> object:
 
 
 def listed(path: str = "/v1/templates") -> list[TemplateVersion]:
-    return TemplateList(templates=finish(connect().session.whole(path, "templates"))).templates
+    return TemplateList(templates=run_sync(connect().session.whole(path, "templates"))).templates
 
 
 def _size(version: TemplateVersion) -> str | None:

@@ -14,10 +14,10 @@ from sandfleet import InvalidRequest
 from sandfleet.jobs import Core
 from sandfleet.models.local.textfile import read_text
 from sandfleet.models.templates import BuildRequest
-from sandfleet.transport.connections import finish
+from sandfleet.transport.connections import run_sync
 
 from ..connect import connect_to_submit
-from ..console.follow import Relay, exit_code, follow, report_end
+from ..console.follow import OutputPrinter, exit_code, follow, report_end
 from ..console.output import Json, notice, print_json
 from ..options.job import Allow, Packages, network, variables
 from .template import Name, listed, route
@@ -60,7 +60,7 @@ def _upload_image(core: Core, source: str, image: str | None = None) -> dict[str
 
     with packed(source, image=image, progress=notice) as file:
         notice(f"Uploading {source.removeprefix('docker://')}")
-        return {"source": finish(core.upload(source, file)), "image": image}
+        return {"source": run_sync(core.upload(source, file)), "image": image}
 
 
 def _run(name: str, fields: dict[str, Any], uploads: Callable[[Core], dict[str, Any]], json: bool) -> int:
@@ -69,9 +69,9 @@ def _run(name: str, fields: dict[str, Any], uploads: Callable[[Core], dict[str, 
 
     def prepare() -> Callable[[], str]:
         body = {**fields, "recipe": fields["recipe"] | uploads(core)}
-        return lambda: finish(core.post_once(path, body))
+        return lambda: run_sync(core.post_once(path, body))
 
-    status = follow(core, prepare, relay=Relay("stderr"))
+    status = follow(core, prepare, relay=OutputPrinter("stderr"))
     if isinstance(status, int):
         return status
     report_end(status)
@@ -184,7 +184,7 @@ def _upload_sources(outside: list[str], folder: Path | None, file: Path | None, 
     if folder:
         with tempfile.TemporaryDirectory(prefix="sandfleet-context-") as scratch:
             pack_context(folder, file, tar := Path(scratch) / "context.tar")
-            uploads["context"] = {"source": finish(core.upload(f"the context {folder}", tar))}
+            uploads["context"] = {"source": run_sync(core.upload(f"the context {folder}", tar))}
     templates = {each.name for each in listed()}
     images = [name for name in outside if re.sub(r"@\d+$", "", name) not in templates]
     return uploads | {"images": {name: _upload_image(core, f"docker://{name}") for name in images}}

@@ -7,20 +7,20 @@ from collections.abc import Callable
 from contextlib import nullcontext
 
 from sandfleet import Conflict, ExecResult, LogChunk, Process, SandfleetError
-from sandfleet.transport.connections import finish
+from sandfleet.transport.connections import run_sync
 from sandfleet.transport.streams import INPUT_CHUNK
 
 from .output import notice
-from .terminal import STDIN, Size, joined
+from .terminal import STDIN, TerminalSize, raw_terminal
 
 
 def attach(
-    process: Process, on_output: Callable[[LogChunk], object] | None, *, terminal: Size | None = None
+    process: Process, on_output: Callable[[LogChunk], object] | None, *, terminal: TerminalSize | None = None
 ) -> ExecResult:
     """Return when it has ended. If we have to leave before that, it is killed."""
-    with joined(process, terminal) if terminal else nullcontext():
+    with raw_terminal(process, terminal) if terminal else nullcontext():
         threading.Thread(target=_pass_input, args=(process,), daemon=True).start()
-        return finish(process._core.collect(on_output))
+        return run_sync(process._core.collect(on_output))
 
 
 def _read_input() -> bytes:
@@ -41,4 +41,4 @@ def _pass_input(process: Process) -> None:
     except (SandfleetError, OSError) as error:
         # It must neither wait for ever, nor take a broken input for a complete one.
         notice(f"cannot pass standard input on: {error}")
-        finish(process._core.abandon())
+        run_sync(process._core.abandon())

@@ -9,7 +9,7 @@ from typing import Literal
 from sandfleet import JobStatus, LogChunk, SandfleetError
 from sandfleet.jobs import Core
 from sandfleet.models.results import PAST_THE_LOG_LIMIT
-from sandfleet.transport.connections import finish, iterate
+from sandfleet.transport.connections import iter_sync, run_sync
 
 from .attempt_output import MIXED, AttemptOutput
 from .interrupts import stop_on_signals
@@ -29,7 +29,7 @@ def exit_code(status: JobStatus) -> int:
     return fixed.get(status.state, status.exit_code or 1)
 
 
-class Relay:
+class OutputPrinter:
     """Passes output on to our own streams, and knows whether all of it got there."""
 
     def __init__(self, output: _Output = "both") -> None:
@@ -64,7 +64,7 @@ class Relay:
         return self._stdout.mixed
 
 
-class _Gathered(Relay):
+class _OutputCollector(OutputPrinter):
     def __init__(self) -> None:
         super().__init__()
         self._begin()
@@ -78,10 +78,10 @@ class _Gathered(Relay):
 
 def print_logs(id: str, chunks: Iterable[LogChunk], json: bool) -> int:
     """Both streams, each on its own or as one JSON document. Returns the exit code."""
-    relay = _Gathered() if json else Relay()
+    relay = _OutputCollector() if json else OutputPrinter()
     for chunk in chunks:
         relay.show(chunk)
-    if isinstance(relay, _Gathered):
+    if isinstance(relay, _OutputCollector):
         print_json({name: data.decode(errors="replace") for name, data in relay.streams.items()})
     return FLEET_FAILED if relay.mixed_attempts(id) or relay.cut else 0
 
@@ -115,22 +115,22 @@ def follow(
     core: Core,
     prepare: Callable[[], Callable[[], str]],
     *,
-    relay: Relay,
+    relay: OutputPrinter,
     accepted: Callable[[str], None] | None = None,
 ) -> JobStatus | int:
     """Show a new job to its end, or give an exit code. `prepare` returns what submits it."""
     interrupts, job_id = stop_on_signals(), None
     try:
         submit = prepare()
-        finish(core.session.reach())  # starting a fleet takes long, and may be interrupted
+        run_sync(core.session.reach())  # starting a fleet takes long, and may be interrupted
         interrupts.hold()  # a job whose id never arrived could not be cancelled
         job_id = submit()
         if accepted:
             accepted(job_id)
         interrupts.release()
-        for chunk in iterate(core.logs(job_id, follow=True, attempt=None, notices=True, cursor="1:0")):
+        for chunk in iter_sync(core.logs(job_id, follow=True, attempt=None, notices=True, cursor="1:0")):
             relay.show(chunk)
-        return finish(core.end(job_id, None))
+        return run_sync(core.end(job_id, None))
     except (KeyboardInterrupt, OSError) as error:
         if job_id:
             _cancel(core, job_id)
@@ -147,7 +147,7 @@ def follow(
 def _cancel(core: Core, job_id: str) -> None:
     with suppress(KeyboardInterrupt):
         try:
-            finish(core.cancel(job_id))
-            notice(f"job {job_id} {finish(core.end(job_id, _CANCEL_WAIT)).state}")
+            run_sync(core.cancel(job_id))
+            notice(f"job {job_id} {run_sync(core.end(job_id, _CANCEL_WAIT)).state}")
         except SandfleetError as error:
             notice(f"job {job_id} may still be running: {error}")

@@ -11,10 +11,10 @@ from contextlib import contextmanager, suppress
 from sandfleet import Process, SandfleetError
 
 STDIN = 0
-Size = tuple[int, int]
+TerminalSize = tuple[int, int]
 
 
-def terminal_size() -> Size | None:
+def terminal_size() -> TerminalSize | None:
     """Rows and columns, if standard input is a terminal that can be passed on."""
     if sys.platform == "win32" or not os.isatty(STDIN):
         return None
@@ -23,7 +23,7 @@ def terminal_size() -> Size | None:
 
 
 @contextmanager
-def joined(process: Process, size: Size) -> Iterator[None]:
+def raw_terminal(process: Process, size: TerminalSize) -> Iterator[None]:
     """Keys go to the process as they are typed, and its terminal keeps the size of ours."""
     if sys.platform == "win32":
         yield
@@ -41,10 +41,10 @@ def joined(process: Process, size: Size) -> Iterator[None]:
                 termios.tcsetattr(STDIN, termios.TCSADRAIN, before)
 
 
-def _follow_size(process: Process, size: Size, changed: signal.Signals) -> None:
+def _follow_size(process: Process, size: TerminalSize, changed: signal.Signals) -> None:
     changes: queue.SimpleQueue[None] = queue.SimpleQueue()  # the one queue that is safe in a signal handler
 
-    def resize(told: Size) -> None:
+    def resize(told: TerminalSize) -> None:
         while True:
             with suppress(SandfleetError, OSError):
                 if (now := terminal_size()) and now != told:

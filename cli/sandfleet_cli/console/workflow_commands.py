@@ -25,7 +25,7 @@ _UNFINISHED = re.compile(rb"(?:%b(:?)|(##?))\Z" % _BLANKS)
 _OTHER_ENCODING = b"\xfe\xff\0"
 
 
-class _Reader:
+class _OpeningTracker:
     """What one reader of our output has seen of an opening so far."""
 
     def __init__(self) -> None:
@@ -39,13 +39,16 @@ class _Reader:
         self.seen = (found[2] or b"\n" + found[1]) if found else b""
 
 
-class Guard(io.BufferedIOBase):
+class WorkflowCommandGuard(io.BufferedIOBase):
     """Holds nothing back. `twin` guards the other stream, since `2>&1` could join an opening from both."""
 
-    def __init__(self, target: Any, twin: "Guard | None" = None) -> None:
+    def __init__(self, target: Any, twin: "WorkflowCommandGuard | None" = None) -> None:
         self._target, self._fresh, self.escaped = target, True, False
         self._lock: threading.RLock = twin._lock if twin else threading.RLock()
-        self._readers: tuple[_Reader, _Reader] = _Reader(), twin._readers[1] if twin else _Reader()
+        self._readers: tuple[_OpeningTracker, _OpeningTracker] = (
+            _OpeningTracker(),
+            twin._readers[1] if twin else _OpeningTracker(),
+        )
 
     def write(self, given: Any) -> int:
         if not (data := bytes(given)):
@@ -82,13 +85,13 @@ class Guard(io.BufferedIOBase):
 
 
 @contextmanager
-def disarmed() -> Iterator[None]:
+def guarded_streams() -> Iterator[None]:
     """Guard standard output and standard error, unless they go to a file."""
-    guards: list[Guard] = []
+    guards: list[WorkflowCommandGuard] = []
     for name in ("stdout", "stderr"):
         stream: TextIO = getattr(sys, name)
         if not stat.S_ISREG(os.fstat(stream.fileno()).st_mode):
-            guards.append(guard := Guard(stream.buffer, *guards))
+            guards.append(guard := WorkflowCommandGuard(stream.buffer, *guards))
             text = io.TextIOWrapper(guard, stream.encoding, stream.errors, write_through=True)  # type: ignore[type-var]
             setattr(sys, name, text)
     try:

@@ -35,7 +35,7 @@ def is_full(folder: Path) -> bool:
     return _free(folder) < _NEEDED_DISK
 
 
-def check_room(folder: Path) -> None:
+def check_free_space(folder: Path) -> None:
     """If it is a home, its caches yield first."""
     if is_full(folder):
         from sandfleet_workers.vm.disk_space import shrink_caches
@@ -61,10 +61,10 @@ def end_stray_vms(home: Path) -> None:
     """VMs outlive a killed worker. The next worker would end them, but there may be none."""
     if folders := list(home.glob("worker/machines/vms/*")):
         from sandfleet_workers.host.home import locked_home
-        from sandfleet_workers.vm.process.child import end_strays
+        from sandfleet_workers.vm.process.child import kill_leftovers
 
         with suppress(HostError), locked_home(home):  # or they are those of a worker started by hand
-            end_strays(folders, 10)
+            kill_leftovers(folders, 10)
 
 
 def try_lock(file: IO[Any]) -> bool:

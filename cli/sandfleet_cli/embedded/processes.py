@@ -24,7 +24,7 @@ def redis_url(home: Path) -> str:
     return f"unix://{quote(os.fsencode(redis_socket(home)))}"
 
 
-def unready_socket(home: Path) -> Path:
+def staging_socket(home: Path) -> Path:
     """The server listens here. The socket moves to where clients look once the worker can take jobs."""
     return socket_folder(home) / "next.sock"
 
@@ -66,7 +66,7 @@ def environment(settings: Settings) -> dict[str, str]:
         "redis_url": redis_url(home),
         "store_url": (home / "objects").as_uri(),
         "fleet_key": _fleet_key(home),
-        "listen": f"unix:{unready_socket(home)}",
+        "listen": f"unix:{staging_socket(home)}",
         "worker_listen": f"unix:{socket_folder(home) / 'worker.sock'}",
         "name": WORKER,
         "replicas": 0,

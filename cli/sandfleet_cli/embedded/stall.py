@@ -13,7 +13,7 @@ _IDLE_FOR = 30.0
 _FULL_FOR = 10.0
 
 
-class Progress:
+class StallDetector:
     def __init__(self, worker: int, home: Path, deadline_scale: float) -> None:
         self._worker, self._home, self._scale = worker, home, deadline_scale
         self._left = self._bytes = 0

@@ -25,7 +25,7 @@ from sandfleet_store.runtime import log_setup
 from sandfleet_store.runtime.settings import Settings
 
 from . import layout, processes
-from .stall import Progress
+from .stall import StallDetector
 
 log = structlog.get_logger()
 
@@ -86,7 +86,7 @@ class Supervisor:
         since, new_server = time.time(), self._server.dead
         new_worker = self._worker.dead
         if new_server:
-            processes.unready_socket(self._home).unlink(missing_ok=True)
+            processes.staging_socket(self._home).unlink(missing_ok=True)
         for child in self._children:
             if child.dead:
                 self._spawn(child)
@@ -132,9 +132,9 @@ class Supervisor:
 
     async def _publish_socket(self) -> bool:
         with suppress(FileNotFoundError, ConnectionRefusedError):
-            _, probe = await asyncio.open_unix_connection(processes.unready_socket(self._home))
+            _, probe = await asyncio.open_unix_connection(processes.staging_socket(self._home))
             probe.close()
-            processes.unready_socket(self._home).replace(api_socket(self._home))
+            processes.staging_socket(self._home).replace(api_socket(self._home))
             return True
         return False
 
@@ -171,9 +171,9 @@ class Supervisor:
         deadline = time.monotonic() + _ROOM_WITHIN * self._settings.deadline_scale
         while time.monotonic() < deadline:
             with suppress(HostError):
-                return layout.check_room(self._home)
+                return layout.check_free_space(self._home)
             await asyncio.sleep(0.2)
-        return layout.check_room(self._home)
+        return layout.check_free_space(self._home)
 
     async def _save_work(self) -> None:
         """Sandboxes are frozen and jobs are suspended, so that both go on after `up`."""
@@ -181,7 +181,7 @@ class Supervisor:
             return
         scale = self._settings.deadline_scale
         deadline = time.monotonic() + layout.FREEZE_WITHIN * scale
-        progress = Progress(self._worker.process.pid, self._home, scale)
+        progress = StallDetector(self._worker.process.pid, self._home, scale)
         with suppress(Unavailable):
             while not self._worker.dead and time.monotonic() < deadline:
                 if not (left := len(await self._ledger.workers.assigned(processes.WORKER))):

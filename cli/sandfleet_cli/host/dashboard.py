@@ -14,7 +14,7 @@ from typing import Annotated
 import typer
 
 from sandfleet import InvalidRequest
-from sandfleet.transport.connections import AsyncTransport, finish
+from sandfleet.transport.connections import AsyncTransport, run_sync
 
 from ..connect import connect
 from ..console.interrupts import stop_on_signals
@@ -60,7 +60,7 @@ def dashboard(
     page, session, token = _page(id), connect().session, secrets.token_urlsafe(32)
     stop_on_signals()
     with listen(f"127.0.0.1:{port}") as listener, tempfile.TemporaryDirectory(prefix="sandfleet-") as folder:
-        finish(session.call("GET", "/v1/whoami"))
+        run_sync(session.call("GET", "/v1/whoami"))
         # A browser sends a fragment to nobody.
         link = f"http://127.0.0.1:{listener.getsockname()[1]}/dashboard/#{page}?token={token}"
         with suppress(KeyboardInterrupt):

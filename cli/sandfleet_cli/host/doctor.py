@@ -59,7 +59,7 @@ def check_folder(folder: Path) -> Verdict:
     nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
     if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
         raise HostError(f"cannot use {folder}: {nearest} is not a folder that you can write to")
-    layout.check_room(folder)
+    layout.check_free_space(folder)
     free = shutil.disk_usage(nearest).free // MIB
     return "ok" if free >= _COMFORTABLE_DISK else "note", f"{folder}, with {format_size(free)} free"
 

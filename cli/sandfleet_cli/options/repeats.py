@@ -9,7 +9,7 @@ from typer.core import TyperCommand, TyperOption
 from sandfleet import InvalidRequest
 
 
-class _Command(TyperCommand):
+class _NoRepeatsCommand(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         _, _, given = self.make_parser(ctx).parse_args(list(args))
         for flag, count in Counter(given).items():
@@ -27,7 +27,7 @@ def _has_one_value(flag: TyperOption) -> bool:
 def refuse_repeats(commands: typer.Typer) -> None:
     """For these commands, and those of their groups."""
     for command in commands.registered_commands:
-        command.cls = _Command
+        command.cls = _NoRepeatsCommand
     for group in commands.registered_groups:
         assert group.typer_instance
         refuse_repeats(group.typer_instance)

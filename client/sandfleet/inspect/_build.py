@@ -14,13 +14,13 @@ from ..errors import HostError
 from ..models.local.embedded import SANDFLEET
 from ..models.local.textfile import read_text
 from ..models.templates import TemplateList
-from ..transport.session import Session
+from ..transport.session import ApiSession
 from ._config import SandfleetConfig
 
 _LINES_SHOWN = 20
 
 
-async def template_for(session: Session, config: SandfleetConfig) -> str:
+async def template_for(session: ApiSession, config: SandfleetConfig) -> str:
     """Return NAME@VERSION."""
     listed = TemplateList(templates=await session.whole("/v1/templates", "templates")).templates
     current = {each.name: f"{each.name}@{each.version}" for each in listed}

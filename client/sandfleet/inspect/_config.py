@@ -43,7 +43,7 @@ class SandfleetConfig(SandboxSpec):
         return hash((self.template, self.from_, self.image, self.dockerfile))
 
 
-class Described(NamedTuple):
+class SandboxDescription(NamedTuple):
     config: SandfleetConfig
     name: str = "default"  # by which a task asks for the sandbox
 
@@ -52,11 +52,11 @@ class Described(NamedTuple):
         return {"idle_timeout": _IDLE_TIMEOUT, **fields}
 
 
-def describe(config: SandboxEnvironmentConfigType | None) -> Described:
+def describe(config: SandboxEnvironmentConfigType | None) -> SandboxDescription:
     if not config:
-        return Described(SandfleetConfig.parse({}))
+        return SandboxDescription(SandfleetConfig.parse({}))
     if isinstance(config, SandfleetConfig):
-        return Described(config)
+        return SandboxDescription(config)
     if isinstance(config, ComposeConfig):
         return _from_document(
             config.model_dump(by_alias=True, exclude_none=True), Path("ComposeConfig"), True
@@ -65,7 +65,7 @@ def describe(config: SandboxEnvironmentConfigType | None) -> Described:
         raise InvalidRequest(f"a {type(config).__name__} cannot configure Sandfleet; use a SandfleetConfig")
     path = Path(config)
     if is_dockerfile(config):
-        return Described(SandfleetConfig.parse({"dockerfile": path}))
+        return SandboxDescription(SandfleetConfig.parse({"dockerfile": path}))
     if path.suffix.lower() in (".yaml", ".yml"):
         return _from_document(parse_yaml(read_text(path), path), path, is_compose_yaml(config))
     # Inspect takes a template's name for a path if something beside the task has that name.
@@ -75,10 +75,10 @@ def describe(config: SandboxEnvironmentConfigType | None) -> Described:
             f"{config!r:.200} is neither a template, a Dockerfile nor a .yaml file; "
             "for a container image, write `image: NAME` in sandfleet.yaml"
         )
-    return Described(SandfleetConfig.parse({"template": template}))
+    return SandboxDescription(SandfleetConfig.parse({"template": template}))
 
 
-def _from_document(document: object, path: Path, compose: bool) -> Described:
+def _from_document(document: object, path: Path, compose: bool) -> SandboxDescription:
     """Its relative paths start at its own folder."""
     if not isinstance(document, dict):
         raise InvalidRequest(f"{path} must hold the fields of a sandbox, such as `memory: 1G`")
@@ -88,6 +88,8 @@ def _from_document(document: object, path: Path, compose: bool) -> Described:
         else:
             name, fields = "default", document
         paths = {key: fields[key] for key in ("dockerfile", "context") if isinstance(fields.get(key), str)}
-        return Described(SandfleetConfig.parse(fields | {k: path.parent / v for k, v in paths.items()}), name)
+        return SandboxDescription(
+            SandfleetConfig.parse(fields | {k: path.parent / v for k, v in paths.items()}), name
+        )
     except InvalidRequest as error:
         raise InvalidRequest(f"{path}: {error}") from None

@@ -67,7 +67,7 @@ def _refuse_nul(*texts: str) -> None:
         raise ValueError("embedded null byte")
 
 
-class Guest:
+class InspectCommands:
     """Files are read and written by a command, so that the guest's kernel enforces the user's permissions."""
 
     def __init__(self, box: AsyncSandbox) -> None:

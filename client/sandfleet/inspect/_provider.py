@@ -33,7 +33,7 @@ from ..models.sandboxes import SandboxState
 from ..sandbox_core import SandboxCore
 from ._build import template_for
 from ._config import SandfleetConfig, describe
-from ._guest import Guest
+from ._guest import InspectCommands
 
 T = TypeVar("T")
 Config = SandboxEnvironmentConfigType | None
@@ -47,7 +47,7 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass
-class _Run:
+class _EvalRun:
     """What the samples of one configuration share."""
 
     config: Config
@@ -80,7 +80,7 @@ class _Run:
 
 
 # Inspect carries what `task_init` binds over to that configuration's samples and to its `task_cleanup`.
-_current_run = ContextVar[_Run | None]("sandfleet_run", default=None)
+_current_run = ContextVar[_EvalRun | None]("sandfleet_run", default=None)
 
 
 def _owner() -> str:
@@ -130,7 +130,7 @@ class SandfleetEnvironment(SandboxEnvironment):
     def __init__(self, fleet: AsyncClient, box: AsyncSandbox) -> None:
         super().__init__()
         self.box = box
-        self._fleet, self._guest = fleet, Guest(box)
+        self._fleet, self._guest = fleet, InspectCommands(box)
 
     @classmethod
     def config_files(cls) -> list[str]:
@@ -144,7 +144,7 @@ class SandfleetEnvironment(SandboxEnvironment):
     @classmethod
     async def task_init(cls, task_name: str, config: Config) -> None:
         with _told_plainly():
-            _current_run.set(await _cancelled_once(_Run.prepare(config)))
+            _current_run.set(await _cancelled_once(_EvalRun.prepare(config)))
 
     @classmethod
     async def sample_init(
@@ -152,7 +152,7 @@ class SandfleetEnvironment(SandboxEnvironment):
     ) -> dict[str, SandboxEnvironment]:
         run = _current_run.get()
         if not run or run.config != config:
-            run = await _cancelled_once(_Run.prepare(config))
+            run = await _cancelled_once(_EvalRun.prepare(config))
         names = {"inspect-task": task_name, "inspect-sample": str(metadata.get("__sample_id__", ""))}
         labels = {
             **run.fields.get("labels", {}),
@@ -163,7 +163,7 @@ class SandfleetEnvironment(SandboxEnvironment):
         return {run.name: await _cancelled_once(cls._start(run, run.fields | {"labels": labels}))}
 
     @classmethod
-    async def _start(cls, run: _Run, fields: dict[str, Any]) -> Self:
+    async def _start(cls, run: _EvalRun, fields: dict[str, Any]) -> Self:
         fleet = AsyncClient()
         try:
             while True:

@@ -8,12 +8,12 @@ from typing import Any
 from pydantic import Field
 
 from ..errors import SandfleetError
-from .results import Reported
+from .results import ResponseModel
 
 GENESIS = "0" * 64
 
 
-class AuditHead(Reported):
+class AuditHead(ResponseModel):
     """Kept apart from the events, so that a trail which was cut or rewritten does not end in it."""
 
     first: int = Field(1, description="The oldest event that retention has left")

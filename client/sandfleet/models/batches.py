@@ -5,9 +5,9 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from .results import FINAL_STATES, Reported, State
+from .results import FINAL_STATES, ResponseModel, State
 from .spec import JobSpec, Short
-from .validation import Count, Written
+from .validation import Count, RequestModel
 
 MAX_ITEMS = 1_000_000
 ITEMS_A_REQUEST = 500
@@ -15,13 +15,13 @@ ITEMS_A_REQUEST = 500
 _Limit = Annotated[Count, Field(ge=1, le=10**9)]
 
 
-class BatchSpec(Written):
+class BatchSpec(RequestModel):
     name: Short | None = Field(None, description="Opening it again continues the batch; else it is a new one")
     concurrency: _Limit | None = Field(None, description="The most jobs that may run at once")
     max_errors: _Limit | None = Field(None, description="Stop when this many jobs have ended `errored`")
 
 
-class BatchStatus(Reported):
+class BatchStatus(ResponseModel):
     id: str
     name: str | None = None
     state: Literal["running", "finished", "cancelled", "stopped"]
@@ -40,12 +40,12 @@ class BatchStatus(Reported):
         return sum(count for state, count in self.counts.items() if state not in FINAL_STATES)
 
 
-class BatchPage(Reported):
+class BatchPage(ResponseModel):
     batches: list[BatchStatus]
     next: str | None = Field(None, description="Pass as `cursor` for older batches; null on the last page")
 
 
-class Item(Written):
+class Item(RequestModel):
     job: JobSpec
     occurrence: Annotated[Count, Field(ge=0, le=10**15)] | None = Field(
         None,
@@ -54,11 +54,11 @@ class Item(Written):
     )
 
 
-class Items(Written):
+class Items(RequestModel):
     items: list[Item] = Field(min_length=1, max_length=ITEMS_A_REQUEST)
 
 
-class Refusal(Reported):
+class Refusal(ResponseModel):
     """Why an item was refused. Those after it were not looked at."""
 
     index: int = Field(description="Its place among the request's items, from 0")
@@ -67,7 +67,7 @@ class Refusal(Reported):
     retry_after: float | None = None
 
 
-class Verdict(Reported):
+class Verdict(ResponseModel):
     refusal: Refusal | None = None
 
 

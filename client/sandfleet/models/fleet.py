@@ -7,21 +7,21 @@ from pydantic import AfterValidator, Field
 
 from .network import Registry
 from .policy import Policy
-from .results import Reported
-from .validation import Count, CString, Duration, Priority, Shown, Size, Written
+from .results import ResponseModel
+from .validation import Count, CString, Duration, Priority, RequestModel, SchemaHints, Size
 
 NAME = r"^[a-zA-Z0-9][a-zA-Z0-9._-]{0,62}$"
 Role = Literal["submit", "approve", "admin"]
 
 
-class Resources(Reported):
+class Resources(ResponseModel):
     slots: int = 0
     cpus: int = 0
     memory: int = Field(0, description="MiB")
     disk: int = Field(0, description="MiB")
 
 
-class WorkerStatus(Reported):
+class WorkerStatus(ResponseModel):
     name: str
     state: Literal["ready", "draining", "quarantined", "stalled", "offline"] = Field(
         description="Only a `ready` worker gets jobs; a `stalled` one is not consuming its queue"
@@ -38,7 +38,7 @@ class WorkerStatus(Reported):
     seen_at: datetime
 
 
-class FleetStatus(Reported):
+class FleetStatus(ResponseModel):
     version: str
     tenant: str = Field(description="The caller's tenant, whose jobs are counted here")
     queued: int
@@ -54,10 +54,10 @@ def _folder(prefix: str) -> str:
     return prefix.removesuffix("/") + "/"
 
 
-_Folder = Annotated[CString, AfterValidator(_folder), Shown(pattern=r"^s3://[^/\x00][^\x00]*$")]
+_Folder = Annotated[CString, AfterValidator(_folder), SchemaHints(pattern=r"^s3://[^/\x00][^\x00]*$")]
 
 
-class TenantRules(Written):
+class TenantRules(RequestModel):
     """A tenant's share and quotas. Null means no limit."""
 
     weight: Count = Field(1, ge=1, le=10_000)
@@ -85,7 +85,7 @@ class TenantRules(Written):
     policy: Policy = Field(Policy(), description="Replaced as a whole")
 
 
-class TenantStatus(Reported):
+class TenantStatus(ResponseModel):
     name: str
     weight: int
     max_cpus: int | None
@@ -109,14 +109,14 @@ class TenantStatus(Reported):
     used: Resources
 
 
-class TokenRequest(Written):
+class TokenRequest(RequestModel):
     tenant: Annotated[str, Field(pattern=NAME)] | None = Field(None, description="Default: the caller's own")
     roles: list[Role] = Field(["submit"], min_length=1, max_length=3)
     expires: Annotated[Duration, Field(gt=0, le=3650 * 86400)] = 90 * 86400.0
     note: CString = Field("", max_length=256)
 
 
-class TokenStatus(Reported):
+class TokenStatus(ResponseModel):
     id: str
     tenant: str
     roles: list[Role]

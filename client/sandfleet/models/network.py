@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import AfterValidator, Field
 
-from .validation import CString, Shown, Size, Written
+from .validation import CString, RequestModel, SchemaHints, Size
 
 Registry = Literal["pypi", "npm", "apt"]
 WEB_PORTS = frozenset({80, 443})
@@ -68,7 +68,7 @@ DestinationText = Annotated[
     CString,
     Field(max_length=300),
     AfterValidator(_canonical),
-    Shown(pattern=_DESTINATION, examples=["api.example.test"]),
+    SchemaHints(pattern=_DESTINATION, examples=["api.example.test"]),
 ]
 
 
@@ -76,7 +76,7 @@ def permits(allowed: list[str], host: str, port: int) -> bool:
     return any(each.names(host) and port in each.ports for each in map(Destination.parse, allowed))
 
 
-def beyond(wanted: list[str], allowed: list[str]) -> str | None:
+def first_not_allowed(wanted: list[str], allowed: list[str]) -> str | None:
     """The first of `wanted` that reaches something which `allowed` does not."""
     limits = [Destination.parse(text) for text in allowed]
     for text in wanted:
@@ -86,7 +86,7 @@ def beyond(wanted: list[str], allowed: list[str]) -> str | None:
     return None
 
 
-class Network(Written):
+class Network(RequestModel):
     allow: list[DestinationText] = Field(
         [], max_length=256, description="`NAME`, `*.NAME` or `*`, each with `:PORT` or else for 80 and 443"
     )
@@ -119,12 +119,14 @@ def _package_pattern(text: str) -> str:
 
 
 _Patterns = Annotated[
-    list[Annotated[str, Field(max_length=300), AfterValidator(_package_pattern), Shown(pattern=_PACKAGE)]],
+    list[
+        Annotated[str, Field(max_length=300), AfterValidator(_package_pattern), SchemaHints(pattern=_PACKAGE)]
+    ],
     Field(max_length=2000),
 ]
 
 
-class PackageRules(Written):
+class PackageRules(RequestModel):
     """Each entry is `REGISTRY:NAME` or `REGISTRY:NAME==VERSION`, where `*` stands for any text."""
 
     allow: _Patterns | None = Field(None, description="Only these; null means all")

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field
 
 from .network import DestinationText, PackageRules, Registry
-from .validation import Count, CString, Duration, Size, Written
+from .validation import Count, CString, Duration, RequestModel, Size
 
 _Patterns = Annotated[
     list[Annotated[CString, Field(min_length=1, max_length=256)]],
@@ -13,7 +13,7 @@ _Patterns = Annotated[
 ]
 
 
-class Hold(Written):
+class Hold(RequestModel):
     """Work that meets every given condition waits for an approval."""
 
     what: Annotated[
@@ -29,7 +29,7 @@ class Hold(Written):
     reason: CString = Field("a rule of its tenant holds it", min_length=1, max_length=256)
 
 
-class Policy(Written):
+class Policy(RequestModel):
     """Null means no limit. The sizes are those of one VM."""
 
     templates: _Patterns | None = None
@@ -46,7 +46,7 @@ class Policy(Written):
     hold: list[Hold] = Field([], max_length=100)
 
 
-class Decision(Written):
+class Decision(RequestModel):
     what: Literal["run", "artifacts"] | None = Field(
         None, description="Default: its run, unless rules hold only its artifacts"
     )

@@ -7,9 +7,9 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from .results import Reported
+from .results import ResponseModel
 from .spec import Command, Environment, GuestPath, Short, argv_of
-from .validation import Count, Duration, Text, Written
+from .validation import Count, Duration, RequestModel, Text
 
 ID = r"^[A-Za-z0-9][A-Za-z0-9_-]{0,63}$"
 LONGEST_HOLD = 600.0
@@ -20,12 +20,12 @@ def new_id() -> str:
     return secrets.token_hex(8)
 
 
-class Terminal(Written):
+class Terminal(RequestModel):
     rows: Count = Field(24, ge=1, le=65535)
     cols: Count = Field(80, ge=1, le=65535)
 
 
-class ProcessSpec(Written):
+class ProcessSpec(RequestModel):
     """`env` adds to the sandbox's own. `cwd` and `user` replace them."""
 
     id: str = Field(default_factory=new_id, pattern=ID, description=_REPEATABLE)
@@ -45,7 +45,7 @@ class ProcessSpec(Written):
         return argv_of(self.command)
 
 
-class Reading(Written):
+class OutputQuery(RequestModel):
     cursor: int = Field(0, ge=0, description="Go on after the event that carried this")
     follow: bool = Field(False, description="Wait for more, and hold the writer back rather than drop any")
     wait: float | None = Field(None, ge=0, le=86400, description="Follow for at most this many seconds")
@@ -65,23 +65,23 @@ class Reading(Written):
         return self
 
 
-class Writing(Written):
+class InputQuery(RequestModel):
     offset: int = Field(ge=0, description="Of the body's first byte in all that this writer sends")
     writer: str = Field("anonymous", pattern=ID, description="Tells apart those who write to one process")
     close: bool = Field(False, description="The input ends with this body")
     wait: float = Field(10.0, ge=0, le=10, description="Seconds to wait while earlier input is unread")
 
 
-class InputStatus(Reported):
+class InputStatus(ResponseModel):
     offset: int = Field(description="The bytes taken from this writer. Send the rest again")
     open: bool
 
 
-class Signal(Written):
+class Signal(RequestModel):
     number: Count = Field(ge=1, le=64)
 
 
-class ProcessStatus(Reported):
+class ProcessStatus(ResponseModel):
     id: str
     command: str = Field(description="At most its first 1000 characters")
     running: bool
@@ -96,33 +96,33 @@ class ProcessStatus(Reported):
     finished_at: datetime | None = None
 
 
-class ProcessList(Reported):
+class ProcessList(ResponseModel):
     processes: list[ProcessStatus]
 
 
-class ConnectionSpec(Written):
+class ConnectionSpec(RequestModel):
     id: str = Field(default_factory=new_id, pattern=ID, description=_REPEATABLE)
     port: Count = Field(ge=1, le=65535, description="On the guest's loopback address")
 
 
-class Location(Written):
+class PathQuery(RequestModel):
     path: GuestPath = Field(description="A relative path starts at the sandbox's `cwd`")
     user: Short | None = Field(
         None, description="Who owns what is written. Default: a file's owner, or the sandbox's user"
     )
 
 
-class Transfer(Location):
+class DownloadQuery(PathQuery):
     archive: bool = Field(False, description="`path` is a folder, and its content travels as a plain tar")
 
 
-class Delivery(Transfer):
+class UploadQuery(DownloadQuery):
     mode: str | None = Field(
         None, pattern=r"^[0-7]{1,4}$", description="Of a file, in octal. Default: the one that it has, or 644"
     )
 
 
-class FileStatus(Reported):
+class FileStatus(ResponseModel):
     kind: Literal["file", "folder", "other"]
     size: int
     mode: int

@@ -23,11 +23,11 @@ OUTPUT_CUT = (
 _NO_CONTENT = ("it is a FIFO", "it is a socket", "it is a device")
 
 
-class Reported(BaseModel):
+class ResponseModel(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True)
 
 
-class Artifact(Reported):
+class Artifact(ResponseModel):
     path: str = Field(description="Relative to the job's `cwd`, or to `/` for a match outside it")
     kind: Literal["file", "link", "folder"] = "file"
     mode: int = 0o644
@@ -37,7 +37,7 @@ class Artifact(Reported):
     target: str | None = Field(None, description="What a link points to")
 
 
-class SkippedArtifact(Reported):
+class SkippedArtifact(ResponseModel):
     path: str
     reason: str
     missing: bool = Field(
@@ -55,7 +55,7 @@ class SkippedArtifact(Reported):
         return {**fields, "missing": not (empty_glob or reason in _NO_CONTENT)}
 
 
-class EndedAttempt(Reported):
+class EndedAttempt(ResponseModel):
     attempt: int
     worker: str
     outcome: str = Field(description="A final state, or `fault` where the fleet failed")
@@ -63,7 +63,7 @@ class EndedAttempt(Reported):
     reason: str | None = None
 
 
-class NetworkDecision(Reported):
+class NetworkDecision(ResponseModel):
     """Equal ones are counted together."""
 
     host: str = Field(description="A name, or an address that the guest used without asking for a name")
@@ -73,7 +73,7 @@ class NetworkDecision(Reported):
     count: int = 1
 
 
-class Package(Reported):
+class Package(ResponseModel):
     registry: str
     name: str
     version: str | None = None
@@ -82,7 +82,7 @@ class Package(Reported):
     denied: str | None = Field(None, description="Why it was refused")
 
 
-class NetworkReport(Reported):
+class NetworkReport(ResponseModel):
     decisions: list[NetworkDecision] = []
     packages: list[Package] = []
     sent: int = Field(0, description="Bytes from the guest")
@@ -94,7 +94,7 @@ class NetworkReport(Reported):
         return [decision for decision in self.decisions if not decision.allowed]
 
 
-class _Job(Reported):
+class _Job(ResponseModel):
     id: str
     state: State
     tenant: str
@@ -179,7 +179,7 @@ class Result(_Job):
     stderr: bytes = b""
 
 
-class JobPage(Reported):
+class JobPage(ResponseModel):
     jobs: list[JobStatus]
     next: str | None = Field(None, description="Pass as `cursor` for older jobs; null on the last page")
 

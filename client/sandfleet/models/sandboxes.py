@@ -5,9 +5,9 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from .results import Reported
+from .results import ResponseModel
 from .spec import MachineSpec
-from .validation import Count, Duration, Written
+from .validation import Count, Duration, RequestModel
 
 SandboxState = Literal["held", "queued", "running", "frozen", "destroyed", "lost"]
 Lifetime = Annotated[Duration, Field(gt=0, le=30 * 86400)]
@@ -26,27 +26,27 @@ class SandboxSpec(MachineSpec):
     )
 
 
-class Extend(Written):
+class Extend(RequestModel):
     lifetime: Lifetime | None = Field(
         description="Counted from now. With null it is kept until 30 days after its last use"
     )
 
 
-class Resume(Written):
+class Resume(RequestModel):
     disk_only: bool = Field(False, description="Boot its files afresh, on any worker; its processes are gone")
 
 
-class TakeSnapshot(Written):
+class TakeSnapshot(RequestModel):
     expires: Annotated[Duration, Field(gt=0, le=3650 * 86400)] | None = Field(
         None, description="Default: the server's `keep_snapshots`"
     )
 
 
-class Fork(Written):
+class Fork(RequestModel):
     count: Count = Field(1, ge=1, le=100)
 
 
-class SandboxRollback(Reported):
+class SandboxRollback(ResponseModel):
     """A sandbox went on without the files that it had when it was lost."""
 
     at: datetime
@@ -64,7 +64,7 @@ class SandboxRollback(Reported):
         return f"went back to {to}, as {self.cause}; what it had written since {rest}"
 
 
-class SandboxStatus(Reported):
+class SandboxStatus(ResponseModel):
     id: str
     state: SandboxState
     tenant: str
@@ -96,12 +96,12 @@ class SandboxStatus(Reported):
     finished_at: datetime | None = None
 
 
-class SandboxPage(Reported):
+class SandboxPage(ResponseModel):
     sandboxes: list[SandboxStatus]
     next: str | None = Field(None, description="Pass as `cursor` for older ones; null on the last page")
 
 
-class Snapshot(Reported):
+class Snapshot(ResponseModel):
     """The memory, devices and disk of a VM at one moment."""
 
     id: str
@@ -121,6 +121,6 @@ class Snapshot(Reported):
     expires_at: datetime | None = Field(description="Null where it lives only while it is in use")
 
 
-class SnapshotPage(Reported):
+class SnapshotPage(ResponseModel):
     snapshots: list[Snapshot]
     next: str | None = None

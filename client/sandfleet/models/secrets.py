@@ -7,17 +7,17 @@ from typing import Annotated, Any, Self
 from pydantic import ConfigDict, Field, model_validator
 
 from ..errors import InvalidRequest
-from ..transport.session import Session
+from ..transport.session import ApiSession
 from .fleet import NAME
 from .network import DestinationText
-from .results import Reported
+from .results import ResponseModel
 from .spec import SECRET_NAME, Short
-from .validation import CString, Duration, Shown, Written
+from .validation import CString, Duration, RequestModel, SchemaHints
 
 SHORTEST, LONGEST = 6, 16 * 1024
 
 
-def flaw(value: str, *, brokered: bool) -> str | None:
+def value_problem(value: str, *, brokered: bool) -> str | None:
     """Why this cannot be a secret's value."""
     if "\0" in value:
         return "contains a NUL character"
@@ -30,12 +30,14 @@ def flaw(value: str, *, brokered: bool) -> str | None:
     return None
 
 
-class SecretSpec(Written):
+class SecretSpec(RequestModel):
     """It has either a `value` or a `minter`."""
 
     model_config = ConfigDict(json_schema_extra={"examples": [{"value": "a-key-of-some-service"}]})
 
-    value: Annotated[CString, Shown(minLength=SHORTEST, maxLength=LONGEST)] | None = Field(None, repr=False)
+    value: Annotated[CString, SchemaHints(minLength=SHORTEST, maxLength=LONGEST)] | None = Field(
+        None, repr=False
+    )
     minter: Annotated[str, Field(pattern=NAME)] | None = Field(
         None, description="In place of a value: one of the workers' `minters`, run for each attempt"
     )
@@ -51,21 +53,21 @@ class SecretSpec(Written):
     def _check(self) -> Self:
         if (self.value is None) == (self.minter is None):
             raise ValueError("give either a `value` or a `minter`")
-        if self.value is not None and (cause := flaw(self.value, brokered=bool(self.hosts))):
+        if self.value is not None and (cause := value_problem(self.value, brokered=bool(self.hosts))):
             raise ValueError(f"the value {cause}")
         if any(host.partition(":")[0] == "*" for host in self.hosts):
             raise ValueError("`hosts` cannot be `*`: a guest could send the value to a host of its own")
         return self
 
 
-class Closed(Reported):
+class Closed(ResponseModel):
     """Memory that holds a value which may no longer be used. `disk_only` still opens the files."""
 
     source: str = Field(description="The job or sandbox whose memory it is")
     snapshot: str | None = Field(None, description="Null for a running sandbox, until its next freeze")
 
 
-class Secret(Reported):
+class Secret(ResponseModel):
     name: str
     tenant: str
     minter: str | None = None
@@ -78,7 +80,7 @@ class Secret(Reported):
     )
 
 
-class SecretList(Reported):
+class SecretList(ResponseModel):
     secrets: list[Secret]
     next: str | None = Field(None, description="Pass as `cursor` for more; null on the last page")
 
@@ -89,16 +91,16 @@ def route(name: str) -> str:
     return f"/v1/secrets/{name}"
 
 
-async def put(session: Session, name: str, fields: dict[str, Any], tenant: str | None = None) -> Secret:
+async def put(session: ApiSession, name: str, fields: dict[str, Any], tenant: str | None = None) -> Secret:
     body = SecretSpec.parse({key: value for key, value in fields.items() if value is not None}).model_dump()
     return Secret.model_validate(await session.call("PUT", route(name), body=body, params={"tenant": tenant}))
 
 
-async def listed(session: Session, tenant: str | None = None) -> list[Secret]:
+async def listed(session: ApiSession, tenant: str | None = None) -> list[Secret]:
     return [
         Secret.model_validate(each) for each in await session.whole("/v1/secrets", "secrets", tenant=tenant)
     ]
 
 
-async def remove(session: Session, name: str, tenant: str | None = None) -> Secret:
+async def remove(session: ApiSession, name: str, tenant: str | None = None) -> Secret:
     return Secret.model_validate(await session.call("DELETE", route(name), params={"tenant": tenant}))

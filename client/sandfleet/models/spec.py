@@ -10,7 +10,7 @@ from pydantic import AfterValidator, ConfigDict, Discriminator, Field, Tag, fiel
 
 from .network import Network
 from .units import PRIORITIES, format_size
-from .validation import Count, CString, Duration, Priority, Rate, Shown, Size, Text, Written
+from .validation import Count, CString, Duration, Priority, Rate, RequestModel, SchemaHints, Size, Text
 
 UPLOAD = "upload:"
 S3 = "s3://"
@@ -39,9 +39,9 @@ Argument = Annotated[CString, AfterValidator(_argument)]
 GuestPath = Annotated[CString, Field(min_length=1, max_length=4096)]
 SecretName = Annotated[str, Field(pattern=SECRET_NAME)]
 Short = Annotated[CString, Field(min_length=1, max_length=256)]
-Memory = Annotated[Size, Shown(minimum=_SMALLEST["memory"], maximum=_LARGEST_MIB)]
-Disk = Annotated[Size, Shown(minimum=_SMALLEST["disk"], maximum=_LARGEST_MIB)]
-Timeout = Annotated[Duration, Shown(minimum=0.001, maximum=_LONGEST_TIMEOUT)]
+Memory = Annotated[Size, SchemaHints(minimum=_SMALLEST["memory"], maximum=_LARGEST_MIB)]
+Disk = Annotated[Size, SchemaHints(minimum=_SMALLEST["disk"], maximum=_LARGEST_MIB)]
+Timeout = Annotated[Duration, SchemaHints(minimum=0.001, maximum=_LONGEST_TIMEOUT)]
 
 
 def _text_or(other: str) -> Discriminator:
@@ -69,10 +69,10 @@ def _environment(env: dict[str, str]) -> dict[str, str]:
 
 
 Command = Annotated[
-    Annotated[Argument, Shown(pattern=_NOT_BLANK), Tag("[text]")]
+    Annotated[Argument, SchemaHints(pattern=_NOT_BLANK), Tag("[text]")]
     | Annotated[
         list[Argument],
-        Shown(minItems=1, prefixItems=[{"type": "string", "pattern": _NOT_BLANK}]),
+        SchemaHints(minItems=1, prefixItems=[{"type": "string", "pattern": _NOT_BLANK}]),
         Tag("[argv]"),
     ],
     _text_or("[argv]"),
@@ -83,7 +83,7 @@ Environment = Annotated[
     dict[Short, Argument],
     Field(max_length=1000),
     AfterValidator(_environment),
-    Shown(propertyNames={"pattern": r"^[^\x00=]+$", "maxLength": 256}),
+    SchemaHints(propertyNames={"pattern": r"^[^\x00=]+$", "maxLength": 256}),
 ]
 
 
@@ -91,14 +91,14 @@ def argv_of(command: str | list[str]) -> list[str]:
     return ["/bin/sh", "-c", command] if isinstance(command, str) else command
 
 
-class Upload(Written):
+class Upload(RequestModel):
     """Bytes that were sent to `PUT /v1/uploads/{sha256}`."""
 
     source: str = Field(pattern=f"^{UPLOAD}{SHA256}$")
 
 
-class Input(Written):
-    source: Annotated[CString, Shown(pattern=_SOURCE)] = Field(
+class Input(RequestModel):
+    source: Annotated[CString, SchemaHints(pattern=_SOURCE)] = Field(
         max_length=1200, description="`upload:SHA256`, `s3://bucket/key`, or `s3://bucket/folder/`"
     )
     path: GuestPath = Field(description="Where it appears in the guest; a relative path starts at `cwd`")
@@ -139,7 +139,7 @@ class Input(Written):
         return self
 
 
-class MachineSpec(Written):
+class MachineSpec(RequestModel):
     """What jobs and sandboxes have in common."""
 
     model_config = ConfigDict(serialize_by_alias=True)
@@ -148,7 +148,7 @@ class MachineSpec(Written):
     env: Environment = Field({})
     cwd: GuestPath | None = None
     user: Short | None = None
-    from_: Annotated[str, AfterValidator(_origin), Shown(pattern=_ORIGIN)] | None = Field(
+    from_: Annotated[str, AfterValidator(_origin), SchemaHints(pattern=_ORIGIN)] | None = Field(
         None, alias="from", description="A snapshot, or a job that ends frozen; template and size are its"
     )
     disk_only: bool = Field(False, description="With `from`: boot its files afresh, on any worker")
@@ -234,7 +234,7 @@ class JobSpec(MachineSpec):
         Annotated[
             CString,
             Field(max_length=2048),
-            Shown(pattern=_WEBHOOK, examples=["https://app.example.test/hook"]),
+            SchemaHints(pattern=_WEBHOOK, examples=["https://app.example.test/hook"]),
         ]
         | None
     ) = None

@@ -6,9 +6,9 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from .network import Network
-from .results import Reported
+from .results import ResponseModel
 from .spec import UPLOAD, Argument, Disk, JobSpec, Memory, Short, Timeout, Upload
-from .validation import Count, CString, Duration, Priority, Shown, Size, Text, Written
+from .validation import Count, CString, Duration, Priority, RequestModel, SchemaHints, Size, Text
 
 TEMPLATE_NAME = r"^[a-z0-9][a-z0-9._-]{0,62}$"
 
@@ -21,7 +21,7 @@ class ImageUpload(Upload):
     image: Short | None = Field(None, description="Which of the archive's images, by name, tag or digest")
 
 
-class Recipe(Written):
+class Recipe(RequestModel):
     """Where `systemd`, `start`, `ready` or `on_restore` is null, the template has that of its base."""
 
     dockerfile: Annotated[Text, Field(max_length=256 * 1024, examples=["FROM base"])]
@@ -46,13 +46,13 @@ class Recipe(Written):
         )
 
 
-class BuildRequest(Written):
+class BuildRequest(RequestModel):
     recipe: Recipe
     cache: bool = Field(True, description="False runs every step again")
     network: Network | None = Field(
         None, description="For RUN; default: the registries that the policy allows"
     )
-    cpus: Annotated[Count, Shown(minimum=1, maximum=255)] | None = None
+    cpus: Annotated[Count, SchemaHints(minimum=1, maximum=255)] | None = None
     memory: Memory | None = Field(None, description="Default: 1G")
     disk: Disk | None = Field(None, description="For what one RUN writes; default: 8G")
     timeout: Timeout | None = Field(None, description="For all steps together; default: 1h")
@@ -71,20 +71,20 @@ class BuildSpec(JobSpec):
         return self.recipe.uploads
 
 
-class Warmth(Written):
+class Warmth(RequestModel):
     count: Count = Field(ge=0, le=1000, description="On each worker, within its pool's limits")
     cpus: Count = Field(1, ge=1, le=255)
     memory: Annotated[Size, Field(ge=128, le=2**31)] = 512
     disk: Annotated[Size, Field(ge=64, le=2**31)] = 4096
 
 
-class Rollback(Written):
+class Rollback(RequestModel):
     version: Annotated[Count, Field(ge=1)] | None = Field(
         None, description="Default: the one before the current"
     )
 
 
-class TemplateVersion(Reported):
+class TemplateVersion(ResponseModel):
     name: str
     version: int
     current: bool = True
@@ -106,6 +106,6 @@ class TemplateDetails(TemplateVersion):
     packages: list[dict[str, str]] = Field([], description="Each with `kind`, `name` and `version`")
 
 
-class TemplateList(Reported):
+class TemplateList(ResponseModel):
     templates: list[TemplateVersion]
     next: str | None = Field(None, description="Pass as `cursor` for more; null on the last page")

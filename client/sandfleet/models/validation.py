@@ -56,7 +56,7 @@ def _no_bool(value: object) -> object:
     return value
 
 
-class Shown:
+class SchemaHints:
     """Keywords that tell the OpenAPI description what a validator checks. They check nothing themselves."""
 
     def __init__(self, **keywords: Any) -> None:
@@ -67,16 +67,16 @@ class Shown:
 
 
 def _parsed(parse: Callable[[object], object], number: object, pattern: str, example: str) -> BeforeValidator:
-    text = Annotated[str, Shown(pattern=pattern, maxLength=LONGEST_TEXT, examples=[example])]
+    text = Annotated[str, SchemaHints(pattern=pattern, maxLength=LONGEST_TEXT, examples=[example])]
     return BeforeValidator(parse, json_schema_input_type=Union[number, text])  # noqa: UP007
 
 
-_Amount = Annotated[float, Shown(minimum=0, maximum=LARGEST)]
-_Rate = Annotated[float, Shown(minimum=1 / 128, maximum=MIB)]
-_Priority = Annotated[int, Shown(minimum=0, maximum=100)]
+_Amount = Annotated[float, SchemaHints(minimum=0, maximum=LARGEST)]
+_Rate = Annotated[float, SchemaHints(minimum=1 / 128, maximum=MIB)]
+_Priority = Annotated[int, SchemaHints(minimum=0, maximum=100)]
 
 Text = Annotated[str, AfterValidator(_utf8)]
-CString = Annotated[Text, AfterValidator(_no_nul), Shown(pattern=r"^[^\x00]*$")]
+CString = Annotated[Text, AfterValidator(_no_nul), SchemaHints(pattern=r"^[^\x00]*$")]
 Count = Annotated[int, BeforeValidator(_no_bool)]
 Size = Annotated[int, _parsed(parse_size, _Amount, SIZE_TEXT, "1G")]
 Rate = Annotated[float, _parsed(parse_rate, _Rate, RATE_TEXT, "10M")]
@@ -123,7 +123,7 @@ def _fail_fast(schema: Any) -> None:
             _fail_fast(each)
 
 
-class Written(BaseModel):
+class RequestModel(BaseModel):
     """A document that a user writes: an unknown field is an error that suggests the nearest name."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)

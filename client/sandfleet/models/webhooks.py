@@ -10,14 +10,14 @@ from datetime import datetime
 from pydantic import Field, ValidationError
 
 from ..errors import InvalidRequest, InvalidWebhook
-from .results import JobStatus, Reported
+from .results import JobStatus, ResponseModel
 from .validation import describe
 
 SECRET_PREFIX = "whsec_"
 _HEADERS = ("webhook-id", "webhook-timestamp", "webhook-signature")
 
 
-class WebhookBody(Reported):
+class WebhookBody(ResponseModel):
     type: str = Field(description="`job.` and the final state, such as `job.succeeded`")
     timestamp: datetime = Field(description="When the job ended")
     data: JobStatus

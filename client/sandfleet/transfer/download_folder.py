@@ -68,7 +68,7 @@ class _Parent(NamedTuple):
         return _Parent(descriptor, self.path / name)
 
 
-class Target:
+class DownloadFolder:
     """One download. What cannot be written is noted, so that `finish` raises after the rest has been."""
 
     def __init__(self, root: Path, *, outside_links: bool = False) -> None:

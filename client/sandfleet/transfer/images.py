@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from sandfleet.errors import HostError, InvalidRequest, SandfleetError, Unavailable
-from sandfleet.models.oci.selection import choose
+from sandfleet.models.oci.selection import select_image
 from sandfleet_templates import process, system
 from sandfleet_templates.models import Progress
 from sandfleet_templates.oci import blobs
@@ -112,7 +112,7 @@ def _pack(layout: Path, wanted: str | None, out: Path) -> None:
     """Only the chosen image goes in, so a wrong platform or name shows before the upload."""
     with ExitStack() as stack:
         files = blobs.in_folder(layout, stack)
-        chosen, _ = choose(files, wanted)
+        chosen, _ = select_image(files, wanted)
         assert chosen.manifest
         entry = chosen.manifest.model_dump(exclude_defaults=True)
         if wanted:

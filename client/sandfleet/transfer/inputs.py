@@ -13,14 +13,14 @@ from pydantic import TypeAdapter, ValidationError
 from ..errors import InvalidRequest
 from ..models.spec import S3, UPLOAD, JobSpec
 from . import checkout
-from .packing import Local
+from .packing import LocalInput
 
 # Text up to this many characters in all travels inside the job, and so through Redis. More is uploaded.
 _INLINE = 64 * 1024
 _STAND_IN = UPLOAD + "0" * 64
 
 
-class Folders(NamedTuple):
+class FolderOptions(NamedTuple):
     """How folders are read. A batch needs the same hash for the same content, from one run to the next."""
 
     touch: bool = False  # for the inputs that do not say
@@ -28,16 +28,20 @@ class Folders(NamedTuple):
     split: Callable[[Path, frozenset[Path]], list[tuple[str, ...]]] = checkout.split
 
 
-def draft(fields: Mapping[str, Any], folders: Folders | None = None) -> tuple[dict[str, Any], list[Local]]:
-    """Check the job before anything is read or sent. Each `Local` must then get its entry's `source`."""
+def draft(
+    fields: Mapping[str, Any], folders: FolderOptions | None = None
+) -> tuple[dict[str, Any], list[LocalInput]]:
+    """Check the job before anything is read or sent. Each `LocalInput` must then get its entry's `source`."""
     job = dict(fields)
-    uploads: list[Local] = []
+    uploads: list[LocalInput] = []
     inputs = job.get("inputs") or []
     if isinstance(inputs, str | os.PathLike | Mapping):
         inputs = [inputs]
     if not isinstance(inputs, list | tuple):
         raise InvalidRequest("inputs: must be a list")
-    job["inputs"] = [entry for item in inputs for entry in _entries(item, uploads, folders or Folders())]
+    job["inputs"] = [
+        entry for item in inputs for entry in _entries(item, uploads, folders or FolderOptions())
+    ]
     if isinstance(job.get("files"), Mapping):
         job["files"] = _files(job["files"], job["inputs"], uploads)
     if isinstance(job.get("command"), list | tuple):
@@ -47,7 +51,7 @@ def draft(fields: Mapping[str, Any], folders: Folders | None = None) -> tuple[di
     stdin = job.get("stdin")
     if isinstance(stdin, bytes | bytearray | io.IOBase) or (isinstance(stdin, str) and len(stdin) > _INLINE):
         job["stdin"] = {"source": _STAND_IN}
-        uploads.append(Local("stdin", _content("stdin", stdin), job["stdin"]))
+        uploads.append(LocalInput("stdin", _content("stdin", stdin), job["stdin"]))
     JobSpec.parse(job)
     return job, uploads
 
@@ -63,12 +67,12 @@ def _content(name: str, value: Any) -> Any:
         raise InvalidRequest(f"{name}: is not valid UTF-8; pass bytes") from None
 
 
-def _files(files: Mapping[Any, Any], inputs: list[Any], uploads: list[Local]) -> dict[Any, Any]:
+def _files(files: Mapping[Any, Any], inputs: list[Any], uploads: list[LocalInput]) -> dict[Any, Any]:
     inline, room = {}, _INLINE
     for path, content in files.items():
         if isinstance(content, bytes | bytearray) or (isinstance(content, str) and len(content) > room):
             inputs.append({"source": _STAND_IN, "path": path})
-            uploads.append(Local(f"file {path}", _content(f"files.{path}", content), inputs[-1]))
+            uploads.append(LocalInput(f"file {path}", _content(f"files.{path}", content), inputs[-1]))
         else:
             inline[path] = content
             room -= len(content) if isinstance(content, str) else 0
@@ -85,18 +89,18 @@ def _take_flag(entry: dict[str, Any], name: str, default: bool) -> bool:
         raise InvalidRequest(f"inputs: `{name}` must be true or false") from None
 
 
-def _entries(item: object, uploads: list[Local], folders: Folders) -> list[dict[str, Any]]:
+def _entries(item: object, uploads: list[LocalInput], folders: FolderOptions) -> list[dict[str, Any]]:
     """A checkout becomes several archives, so that a small change is a small upload."""
     entry: dict[str, Any] = dict(item) if isinstance(item, Mapping) else {"source": item}
     if str(entry.get("source")).startswith(UPLOAD) or not _take_flag(entry, "checkout", False):
         return [_input(entry, uploads, folders)]
-    whole: list[Local] = []
+    whole: list[LocalInput] = []
     source = entry.get("source")
     _input(entry, whole, folders)
     if not (whole and isinstance(folder := whole[0].content, Path) and folder.is_dir()):
         raise InvalidRequest(f"checkout {source} is not a local folder")
     parts = [
-        Local(f"checkout {source}", folder, {**entry, "touch": True, "checkout": True}, names)
+        LocalInput(f"checkout {source}", folder, {**entry, "touch": True, "checkout": True}, names)
         for names in folders.split(folder, folders.without)
     ]
     if not parts:
@@ -105,7 +109,7 @@ def _entries(item: object, uploads: list[Local], folders: Folders) -> list[dict[
     return [part.entry for part in parts]
 
 
-def _input(entry: dict[str, Any], uploads: list[Local], folders: Folders) -> dict[str, Any]:
+def _input(entry: dict[str, Any], uploads: list[LocalInput], folders: FolderOptions) -> dict[str, Any]:
     if not isinstance(entry.get("source"), str | os.PathLike) or not entry["source"]:
         raise InvalidRequest("inputs: each needs a `source`, which is a file, a folder or an s3:// address")
     source = entry["source"] = os.fspath(entry["source"])
@@ -130,7 +134,7 @@ def _input(entry: dict[str, Any], uploads: list[Local], folders: Folders) -> dic
     _place(entry, default_path(source), single_file=stat.S_ISREG(mode))
     entry["source"] = _STAND_IN
     uploads.append(
-        Local(f"input {source}", local, entry, dated="touch" not in entry, without=folders.without)
+        LocalInput(f"input {source}", local, entry, dated="touch" not in entry, without=folders.without)
     )
     return entry
 

@@ -22,7 +22,7 @@ _NO_TIME = 946_684_800
 
 
 @dataclass(frozen=True)
-class Local:
+class LocalInput:
     """Bytes, a file or a folder on the caller's side, and the entry of the job that will name its upload."""
 
     name: str
@@ -40,7 +40,7 @@ class Packed:
     sha256: str
 
 
-def pack(local: Local, limit: int, stack: ExitStack) -> Packed:
+def pack(local: LocalInput, limit: int, stack: ExitStack) -> Packed:
     """Give the upload's bytes and their hash. Files are copied, so that they cannot change on the way."""
     if isinstance(local.content, bytes):
         _check_size(local, len(local.content), limit)
@@ -64,13 +64,13 @@ def pack(local: Local, limit: int, stack: ExitStack) -> Packed:
     return Packed(spool.file, spool.size, spool.hash.hexdigest())
 
 
-def _check_size(local: Local, size: int, limit: int) -> None:
+def _check_size(local: LocalInput, size: int, limit: int) -> None:
     if size > limit:
         raise TooLarge(f"{local.name} is larger than the server's upload limit of {limit >> 20} MiB")
 
 
 class _Spool:
-    def __init__(self, local: Local, limit: int, file: IO[bytes]) -> None:
+    def __init__(self, local: LocalInput, limit: int, file: IO[bytes]) -> None:
         self._local, self._limit = local, limit
         self.file, self.size, self.hash = file, 0, hashlib.sha256()
 
@@ -98,7 +98,7 @@ def _walk(folder: Path) -> Iterator[Path]:
             yield from _walk(path)
 
 
-def _write_folder(folder: Path, local: Local, spool: Any) -> None:
+def _write_folder(folder: Path, local: LocalInput, spool: Any) -> None:
     """The same tree gives the same bytes, so an unchanged folder is not sent again."""
     with tarfile.open(fileobj=spool, mode="w|", bufsize=256 * 1024) as tar:
         for path in _walk(folder):

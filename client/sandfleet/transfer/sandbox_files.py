@@ -13,22 +13,22 @@ from pathlib import Path
 from typing import IO, Any
 
 from ..errors import HostError, InvalidRequest, NotFound, Pending, SandfleetError, TooLarge, Unavailable
-from ..models.processes import Delivery, FileStatus, Location
+from ..models.processes import FileStatus, PathQuery, UploadQuery
 from ..models.results import Artifact
 from ..processes import as_bytes
-from ..transport.session import Retries, Session
+from ..transport.session import ApiSession, Retries
 from . import inputs, packing
-from .download_folder import Target
+from .download_folder import DownloadFolder
 
 Pathlike = str | os.PathLike[str]
 
 
-class Files:
-    def __init__(self, session: Session, sandbox_route: str) -> None:
+class SandboxFiles:
+    def __init__(self, session: ApiSession, sandbox_route: str) -> None:
         self._session, self._route = session, sandbox_route
 
     async def stat(self, path: Pathlike) -> FileStatus:
-        params = Location.parse({"path": os.fspath(path)}).model_dump()
+        params = PathQuery.parse({"path": os.fspath(path)}).model_dump()
         return FileStatus.model_validate(
             await self._session.call("GET", f"{self._route}/stat", params=params)
         )
@@ -39,7 +39,7 @@ class Files:
         await self._put(io.BytesIO(content), len(content), path=os.fspath(path), mode=octal, user=user)
 
     async def _put(self, file: IO[bytes], size: int | None, **fields: Any) -> None:
-        params = Delivery.parse(fields).model_dump()
+        params = UploadQuery.parse(fields).model_dump()
         headers = {} if size is None else {"content-length": str(size)}
         await self._session.call("PUT", f"{self._route}/files", params=params, file=file, headers=headers)
 
@@ -48,7 +48,7 @@ class Files:
         target, limit = name if path is None else os.fspath(path), await self._session.upload_limit()
         with ExitStack() as stack:
             if local.is_dir():
-                pack = partial(packing.pack, packing.Local(str(local), local, {}), limit, stack)
+                pack = partial(packing.pack, packing.LocalInput(str(local), local, {}), limit, stack)
                 packed = await self._session.transport.blocking(pack)
                 return await self._put(packed.file, packed.size, path=target, archive=True, user=user)
             file = stack.enter_context(_open_regular(local))
@@ -79,7 +79,7 @@ class Files:
             local /= posixpath.basename(remote)
         if local.exists() and not local.is_file():
             raise InvalidRequest(f"{local} is there already, and is not a regular file")
-        with Target(local.parent).new_file(Artifact(path=local.name, mode=found.mode)) as file:
+        with DownloadFolder(local.parent).new_file(Artifact(path=local.name, mode=found.mode)) as file:
             await self._get(remote, file)
         return local
 
@@ -95,7 +95,7 @@ class Files:
             raise HostError(f"cannot write in {root}: {error.strerror}") from None
 
     async def _get(self, path: str, sink: IO[bytes], *, archive: bool = False) -> None:
-        params = {**Location.parse({"path": path}).model_dump(), "archive": archive}
+        params = {**PathQuery.parse({"path": path}).model_dump(), "archive": archive}
         retries, limit = Retries(self._session), await self._session.upload_limit()
         while True:
             sink.seek(0)
@@ -124,7 +124,7 @@ def _open_regular(path: Path) -> IO[bytes]:
 
 def unpack(archive: IO[bytes], root: Path, outside_links: bool = False) -> None:
     """Take files, folders and links from a guest's tar. Nothing is written outside `root`."""
-    target, paths = Target(root, outside_links=outside_links), []
+    target, paths = DownloadFolder(root, outside_links=outside_links), []
     try:
         with tarfile.open(fileobj=archive, mode="r:") as tar:
             for member in tar:

@@ -9,8 +9,8 @@ from collections.abc import Hashable, Iterable
 from pathlib import Path
 
 from . import checkout
-from .inputs import Folders
-from .packing import Local
+from .inputs import FolderOptions
+from .packing import LocalInput
 
 _REMEMBERED, _CHECKOUTS_REMEMBERED = 4096, 16
 # A file system's clock is coarse: a file written just now can change again and keep its time.
@@ -27,11 +27,13 @@ class SharedInputs:
 
     def __init__(self, *, watch: bool, without: Iterable[Path] = ()) -> None:
         split = checkout.split if watch else functools.lru_cache(_CHECKOUTS_REMEMBERED)(checkout.split)
-        self.folders = Folders(touch=True, without=frozenset(path.resolve() for path in without), split=split)
+        self.folders = FolderOptions(
+            touch=True, without=frozenset(path.resolve() for path in without), split=split
+        )
         self._watch = watch
         self._known: dict[Hashable, tuple[str, float]] = {}
 
-    def key(self, local: Local) -> Hashable | None:
+    def key(self, local: LocalInput) -> Hashable | None:
         """None for what must be read every time."""
         if isinstance(local.content, bytes):
             return hashlib.sha256(local.content).digest()

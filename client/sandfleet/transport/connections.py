@@ -56,7 +56,7 @@ class BlockingTransport:
         self._http.close()
 
 
-class _Pool:
+class _ConnectionPool:
     """httpx looks at all connections of a pool for each request, so thousands of waits need many pools."""
 
     def __init__(self, socket: str | None, options: dict[str, Any]) -> None:
@@ -84,14 +84,14 @@ class AsyncTransport:
 
         self._starting = asyncio.Semaphore(_STARTED_AT_ONCE)
         self._way = socket, options
-        self._pools = [_Pool(socket, options)]
+        self._pools = [_ConnectionPool(socket, options)]
 
     async def send(self, request: httpx.Request) -> httpx.Response:
         # Thousands that start in one round of the loop would keep each other waiting until all time out.
         async with self._starting:
             await self.sleep(0)
-        if not (pool := next(filter(_Pool.has_room, self._pools), None)):
-            self._pools.append(pool := _Pool(*self._way))
+        if not (pool := next(filter(_ConnectionPool.has_room, self._pools), None)):
+            self._pools.append(pool := _ConnectionPool(*self._way))
         return await pool.send(request)
 
     async def body(self, response: httpx.Response) -> AsyncGenerator[bytes, None]:
@@ -120,7 +120,7 @@ class AsyncTransport:
             await pool.http.aclose()
 
 
-def finish(coroutine: Coroutine[Any, Any, T]) -> T:
+def run_sync(coroutine: Coroutine[Any, Any, T]) -> T:
     """Run a coroutine of the core over a `BlockingTransport`."""
     try:
         coroutine.send(None)
@@ -130,11 +130,11 @@ def finish(coroutine: Coroutine[Any, Any, T]) -> T:
     raise RuntimeError("the SDK's core suspended under a blocking transport")
 
 
-def iterate(items: AsyncGenerator[T, None]) -> Generator[T, None, None]:
+def iter_sync(items: AsyncGenerator[T, None]) -> Generator[T, None, None]:
     try:
         while True:
-            yield finish(items.__anext__())
+            yield run_sync(items.__anext__())
     except StopAsyncIteration:
         return
     finally:
-        finish(items.aclose())
+        run_sync(items.aclose())

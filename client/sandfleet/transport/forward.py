@@ -9,7 +9,7 @@ from ..errors import HostError, InvalidRequest, SandfleetError, Undelivered
 from ..models.processes import ConnectionSpec
 from . import streams
 from .connections import AsyncTransport
-from .session import Session
+from .session import ApiSession
 
 OnError = Callable[[SandfleetError], object]
 
@@ -29,7 +29,7 @@ class Forward:
 
 @asynccontextmanager
 async def forwarding(
-    session: Session, sandbox_route: str, port: int, local: Forward, on_error: OnError | None
+    session: ApiSession, sandbox_route: str, port: int, local: Forward, on_error: OnError | None
 ) -> AsyncIterator[Forward]:
     """It has connections of its own to the server, so that a blocking client can run it in a thread."""
     ConnectionSpec.parse({"port": port})
@@ -38,7 +38,7 @@ async def forwarding(
     tasks: set[asyncio.Task[None]] = set()
 
     def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        connection = _Connection(session, sandbox_route, ConnectionSpec(port=port), reader, writer)
+        connection = _ForwardedConnection(session, sandbox_route, ConnectionSpec(port=port), reader, writer)
         task = asyncio.create_task(connection.serve(on_error))
         tasks.add(task)
         task.add_done_callback(tasks.discard)
@@ -58,10 +58,10 @@ async def forwarding(
         await session.transport.close()
 
 
-class _Connection:
+class _ForwardedConnection:
     def __init__(
         self,
-        session: Session,
+        session: ApiSession,
         sandbox_route: str,
         spec: ConnectionSpec,
         reader: asyncio.StreamReader,
@@ -98,14 +98,14 @@ class _Connection:
                 await request
 
     async def _inwards(self) -> None:
-        input = streams.Input(self._session, f"{self._route}/input")
+        input = streams.InputWriter(self._session, f"{self._route}/input")
         while data := await self._reader.read(streams.INPUT_CHUNK):
             if not await input.send(data):
                 return
         await input.send(b"", close=True)
 
     async def _outwards(self) -> None:
-        output = streams.Output(self._session, f"{self._route}/output")
+        output = streams.OutputReader(self._session, f"{self._route}/output")
         async with aclosing(output.read(follow=True)) as chunks:
             async for chunk in chunks:
                 if chunk.stream == "notice":  # a stream with a gap must not pass for a whole one

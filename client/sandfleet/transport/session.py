@@ -35,7 +35,7 @@ _OVERTIME = 30.0
 class Retries:
     """Pauses between tries of one operation, until the outage has outlasted the session's patience."""
 
-    def __init__(self, session: "Session", deadline: float = math.inf) -> None:
+    def __init__(self, session: "ApiSession", deadline: float = math.inf) -> None:
         self._session = session
         self._deadline = deadline
         self.reset()
@@ -75,7 +75,7 @@ class Retries:
         await self._session.transport.sleep(pause)
 
 
-class Session:
+class ApiSession:
     def __init__(
         self,
         make_transport: Callable[[str | None, dict[str, Any]], Transport],

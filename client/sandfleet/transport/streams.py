@@ -11,16 +11,16 @@ from typing import Any
 from ..errors import Pending, Unavailable
 from ..models.processes import InputStatus, new_id
 from ..models.results import LogChunk
-from .session import Retries, Session
+from .session import ApiSession, Retries
 
 INPUT_CHUNK = 256 * 1024
 _LONGEST_WAIT = 3600.0
 
 
-class Output:
+class OutputReader:
     """A cursor in the output at `route`. `end` is the last event, once that has come."""
 
-    def __init__(self, session: Session, route: str) -> None:
+    def __init__(self, session: ApiSession, route: str) -> None:
         self._session, self._route = session, route
         self._start: tuple[str, object] | None = None
         self.cursor = 0
@@ -69,10 +69,10 @@ class Output:
         return self._session.lines(self._route, {**options, **how, "cursor": self.cursor})
 
 
-class Input:
+class InputWriter:
     """One writer's place in the input at `route`."""
 
-    def __init__(self, session: Session, route: str) -> None:
+    def __init__(self, session: ApiSession, route: str) -> None:
         self._session, self._route = session, route
         self._writer, self._offset = new_id(), 0
         self.is_open = True

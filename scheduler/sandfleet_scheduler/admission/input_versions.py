@@ -10,7 +10,7 @@ from sandfleet.errors import Forbidden, InvalidRequest, NotFound
 from sandfleet.models.spec import S3, JobSpec
 from sandfleet_store.ledger.jobs.submission import Submission
 from sandfleet_store.objects import ObjectStore
-from sandfleet_store.runtime.aio import few_at_once
+from sandfleet_store.runtime.aio import for_each_concurrently
 
 _AT_ONCE = 8
 _MOST_OBJECTS = 20_000  # more than a worker takes from one folder, even with a marker for each
@@ -23,7 +23,7 @@ async def with_input_versions(store: ObjectStore, submissions: Sequence[Submissi
     async def look(source: str) -> None:
         versions[source] = await _version(store, source)
 
-    await few_at_once(_AT_ONCE, look, {source for each in submissions for source in _sources(each)})
+    await for_each_concurrently(_AT_ONCE, look, {source for each in submissions for source in _sources(each)})
     return [
         replace(each, input_versions=[versions[source] for source in _sources(each)]) for each in submissions
     ]

@@ -6,26 +6,26 @@ from typing import NamedTuple
 
 from sandfleet.errors import InvalidRequest
 from sandfleet.models.templates import TEMPLATE_NAME
-from sandfleet_store.ledger.storage.templates import Version
+from sandfleet_store.ledger.storage.templates import VersionRecord
 from sandfleet_templates import stock
 
-from ..api.services import Context
+from ..api.services import Services
 
 _NAMES_SHOWN = 20
 
 
-class Pinned(NamedTuple):
+class PinnedTemplate(NamedTuple):
     ref: str
-    version: Version | None = None  # a stock template has none
+    version: VersionRecord | None = None  # a stock template has none
 
 
-async def pin(context: Context, tenant: str, ref: str) -> Pinned:
+async def pin(context: Services, tenant: str, ref: str) -> PinnedTemplate:
     name, pinned, number = ref.partition("@")
     templates, known = context.ledger.templates, re.fullmatch(TEMPLATE_NAME[:-1] + "(@[1-9][0-9]{0,8})?", ref)
     if name in stock.STOCK:
-        return Pinned("{}@{}".format(*stock.resolve(ref)))
+        return PinnedTemplate("{}@{}".format(*stock.resolve(ref)))
     if known and (version := await templates.find(tenant, name, int(number) if pinned else None)):
-        return Pinned(version.ref, version)
+        return PinnedTemplate(version.ref, version)
     names = [*stock.STOCK, *await templates.names(tenant)]
     if name in names:
         raise InvalidRequest(

@@ -5,30 +5,30 @@ import math
 from sandfleet.errors import Conflict, Forbidden, InvalidRequest, NotFound
 from sandfleet.models.spec import S3, JobSpec, MachineSpec
 from sandfleet.models.templates import BuildSpec
-from sandfleet_store.input_paths import misplaced
+from sandfleet_store.input_paths import path_conflict
 from sandfleet_store.ledger.accounts.tenants import Tenant
-from sandfleet_store.ledger.jobs.submission import Submission, Terms
-from sandfleet_store.ledger.scheduling.view import Room, Share
+from sandfleet_store.ledger.jobs.submission import Submission, SubmitSettings
+from sandfleet_store.ledger.scheduling.view import ResourceVector, Share
 
-from ..api.services import Context
+from ..api.services import Services
 from ..scheduling.wait_reasons import networkless, over_quota, too_large
-from .pin import Pinned
+from .pin import PinnedTemplate
 from .policy import judge
 from .resolve import check_snapshot_quota, resolve
 
 REFUSALS = Conflict, Forbidden, InvalidRequest, NotFound
 
 
-class Vetting:
+class Admitter:
     """For one request. What its jobs have in common is looked up once."""
 
-    def __init__(self, context: Context, tenant: Tenant, actor: str) -> None:
+    def __init__(self, context: Services, tenant: Tenant, actor: str) -> None:
         self._context, self._tenant, self._actor = context, tenant, actor
-        self._pins: dict[str, Pinned] = {}
-        self._fitting: set[Room] = set()
+        self._pins: dict[str, PinnedTemplate] = {}
+        self._fitting: set[ResourceVector] = set()
         settings = context.settings
         remember = min(settings.idempotency_window, settings.keep_jobs)  # a key must not outlive its job
-        self.terms = Terms(
+        self.terms = SubmitSettings(
             settings.retry_backoff,
             remember,
             settings.replicas,
@@ -41,7 +41,7 @@ class Vetting:
         context, tenant = self._context, self._tenant
         origin = await resolve(context, tenant.name, given, self._pins)
         spec, template = origin.spec, origin.template
-        need = Room(1, spec.cpus, spec.memory, spec.disk)
+        need = ResourceVector(1, spec.cpus, spec.memory, spec.disk)
         _check_rules(tenant, spec, need, context.settings.need("store_url"))
         if not isinstance(spec, JobSpec) or spec.after != "destroy" or isinstance(spec, BuildSpec):
             await check_snapshot_quota(context, tenant)
@@ -56,7 +56,7 @@ class Vetting:
         return Submission(spec, template, origin.source, admission, origin.versions, given)
 
 
-def _check_rules(tenant: Tenant, spec: MachineSpec, need: Room, store_url: str) -> None:
+def _check_rules(tenant: Tenant, spec: MachineSpec, need: ResourceVector, store_url: str) -> None:
     rules = tenant.rules
     if spec.priority > rules.max_priority:
         raise Forbidden(
@@ -64,7 +64,7 @@ def _check_rules(tenant: Tenant, spec: MachineSpec, need: Room, store_url: str) 
         )
     if cause := over_quota(tenant.name, Share(max_cpus=rules.max_cpus, max_memory=rules.max_memory), need):
         raise Forbidden(f"the job could never start: {cause}")
-    if isinstance(spec, JobSpec) and (cause := misplaced(spec)):
+    if isinstance(spec, JobSpec) and (cause := path_conflict(spec)):
         raise InvalidRequest(cause)
     own = store_url.rstrip("/") + "/"
     inputs = spec.inputs if isinstance(spec, JobSpec) else []
@@ -79,7 +79,7 @@ def _check_rules(tenant: Tenant, spec: MachineSpec, need: Room, store_url: str) 
             raise Forbidden(f"{source} overlaps the fleet's own object store, which no job may read")
 
 
-async def _check_fits(context: Context, need: Room) -> None:
+async def _check_fits(context: Services, need: ResourceVector) -> None:
     if any(host.capacity.holds(need) for host in (await context.view(max_age=1.0)).hosts):
         return
     hosts = (await context.view()).hosts  # a worker may just have joined
@@ -87,7 +87,7 @@ async def _check_fits(context: Context, need: Room) -> None:
         raise InvalidRequest(f"the job is too large for this fleet: {cause}")
 
 
-async def _check_network(context: Context) -> None:
+async def _check_network(context: Services) -> None:
     if any(host.network and host.state != "offline" for host in (await context.view(max_age=1.0)).hosts):
         return
     if networkless((await context.view()).hosts):

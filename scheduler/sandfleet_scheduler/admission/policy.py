@@ -9,11 +9,11 @@ from sandfleet.models.spec import JobSpec, MachineSpec, Upload
 from sandfleet.models.templates import BuildSpec
 from sandfleet_store import policy
 from sandfleet_store.ledger.accounts.tenants import Tenant
-from sandfleet_store.ledger.jobs.submission import Admission
+from sandfleet_store.ledger.jobs.submission import PolicyDecision
 from sandfleet_store.policy import Grant
 from sandfleet_store.secrets import exposure
 
-from ..api.services import Context
+from ..api.services import Services
 
 _FILES_NOTED = 100
 
@@ -24,33 +24,33 @@ def refuse_violation(tenant: Tenant, cause: str | None) -> None:
 
 
 async def judge(
-    context: Context,
+    context: Services,
     tenant: Tenant,
     actor: str,
     spec: MachineSpec,
     template: str,
     parent: Grant | None,
     snapshot: str | None,
-) -> Admission:
+) -> PolicyDecision:
     """`snapshot` is None while the job that it starts from has yet to leave one. Its worker checks that."""
     rules = tenant.rules.policy
     refuse_violation(tenant, policy.violation(rules, spec, template))
-    if parent and (cause := policy.widening(spec, parent)):
+    if parent and (cause := policy.wider_network_violation(spec, parent)):
         raise Forbidden(cause)
     await _check_secrets(context, tenant.name, spec, template)
     if snapshot and parent and parent.in_memory and not spec.disk_only:
         values = await context.fleet.values(tenant.name, list(parent.in_memory))
         if cause := values.closed_by(parent, template):
-            raise Forbidden(exposure.refusal(spec.from_, cause))
+            raise Forbidden(exposure.closed_memory_message(spec.from_, cause))
     held_by = await _unreleased(context, spec, parent)
     secrets = sorted({*spec.secrets, *(parent.secrets if parent else ())})
     grant = Grant(secrets=secrets, **spec.model_dump(include={"network", "network_rate", "disk_rate"}))
     refuse_violation(tenant, policy.inherited_violation(rules, grant))
     held, export = policy.holds(rules, spec, template, grant, held_by)
-    return Admission(actor, grant, held, export, {**describe(spec), "template": template, "held": held})
+    return PolicyDecision(actor, grant, held, export, {**describe(spec), "template": template, "held": held})
 
 
-async def _unreleased(context: Context, spec: MachineSpec, parent: Grant | None) -> str | None:
+async def _unreleased(context: Services, spec: MachineSpec, parent: Grant | None) -> str | None:
     """The job whose held files it would start with."""
     if not (parent and parent.held_by):
         return None
@@ -60,15 +60,15 @@ async def _unreleased(context: Context, spec: MachineSpec, parent: Grant | None)
     return parent.held_by if verdict == "held" else None
 
 
-async def _check_secrets(context: Context, tenant: str, spec: MachineSpec, template: str) -> None:
+async def _check_secrets(context: Services, tenant: str, spec: MachineSpec, template: str) -> None:
     try:
         found = await context.fleet.vault.get(tenant, spec.secrets)
     except NotFound as error:
         raise InvalidRequest(str(error)) from None
     for secret in (stored.secret for stored in found):
-        if cause := policy.misuse(secret, template):
+        if cause := policy.secret_violation(secret, template):
             raise Forbidden(cause)
-        if policy.unreachable(secret, spec.network):
+        if policy.hosts_unreachable(secret, spec.network):
             raise InvalidRequest(
                 f"the secret {secret.name} is brokered, and is sent only to {', '.join(secret.hosts)}; "
                 "add one of these to `network.allow`"

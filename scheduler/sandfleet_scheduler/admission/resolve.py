@@ -10,42 +10,44 @@ from sandfleet.models.spec import MachineSpec
 from sandfleet.models.templates import BuildSpec
 from sandfleet.models.units import format_size
 from sandfleet_store.ledger.accounts.tenants import Tenant
-from sandfleet_store.ledger.jobs.record import Record
-from sandfleet_store.ledger.jobs.submission import Source
+from sandfleet_store.ledger.jobs.record import JobRecord
+from sandfleet_store.ledger.jobs.submission import StartSource
 from sandfleet_store.ledger.scheduling.view import LaneKey
 from sandfleet_store.policy import Grant
 
-from ..api.services import Context
+from ..api.services import Services
 from ..scheduling.wait_reasons import incompatible
-from .pin import Pinned, pin
+from .pin import PinnedTemplate, pin
 
 Spec = TypeVar("Spec", bound=MachineSpec)
 
 
 @dataclass(frozen=True)
-class Resolved(Generic[Spec]):
+class ResolvedSpec(Generic[Spec]):
     spec: Spec  # with the size that it inherits
     template: str  # pinned
-    source: Source = field(default_factory=Source)
+    source: StartSource = field(default_factory=StartSource)
     grant: Grant | None = None  # of what it starts from
     versions: dict[str, str] = field(default_factory=dict)  # the tenant's own that it holds
 
 
-async def resolve(context: Context, tenant: str, spec: Spec, pins: dict[str, Pinned]) -> Resolved[Spec]:
+async def resolve(
+    context: Services, tenant: str, spec: Spec, pins: dict[str, PinnedTemplate]
+) -> ResolvedSpec[Spec]:
     """`pins` remembers templates from one call to the next."""
     if isinstance(spec, BuildSpec):
         bases = {name: await pin(context, tenant, ref) for name, ref in spec.bases.items()}
         pinned = spec.model_copy(update={"bases": {name: base.ref for name, base in bases.items()}})
-        return Resolved(cast(Spec, pinned), spec.template, versions=_held(bases.values()))
+        return ResolvedSpec(cast(Spec, pinned), spec.template, versions=_held(bases.values()))
     if spec.from_ is None:
         template = pins[spec.template] = pins.get(spec.template) or await pin(context, tenant, spec.template)
-        return Resolved(spec, template.ref, versions=_held([template]))
+        return ResolvedSpec(spec, template.ref, versions=_held([template]))
     if spec.from_.startswith("job_"):
         parent = await context.records.get(tenant, spec.from_)
         shape, grant = LaneKey.decode(parent.fields["lane"]), parent.fields["grant"]
         source = _source(parent)
     else:
-        source = Source(spec.from_)
+        source = StartSource(spec.from_)
     if source.snapshot:
         snapshot = await context.ledger.snapshots.get(tenant, source.snapshot)
         shape, grant = snapshot.shape, snapshot.fields["grant"]
@@ -54,18 +56,18 @@ async def resolve(context: Context, tenant: str, spec: Spec, pins: dict[str, Pin
         if not spec.disk_only and (cause := incompatible(snapshot, (await context.view()).hosts)):
             raise Conflict(f"{cause}; `disk_only` boots its files afresh")
     given = Grant.model_validate_json(grant)
-    return Resolved(_slowed(_inherit(spec, shape), given), shape.template, source, given)
+    return ResolvedSpec(_slowed(_inherit(spec, shape), given), shape.template, source, given)
 
 
-def _source(parent: Record) -> Source:
+def _source(parent: JobRecord) -> StartSource:
     if "archived" not in parent.fields:
         state, after = parent.state if parent.done else None, parent.fields.get("after")
     else:
         state, after = parent.state, json.loads(parent.fields["spec"])["after"]
-    return Source(parent.fields.get("snapshot"), parent.id, state, after)
+    return StartSource(parent.fields.get("snapshot"), parent.id, state, after)
 
 
-def _held(templates: Iterable[Pinned]) -> dict[str, str]:
+def _held(templates: Iterable[PinnedTemplate]) -> dict[str, str]:
     return {each.ref: each.version.id for each in templates if each.version}
 
 
@@ -88,13 +90,13 @@ def _inherit(spec: Spec, shape: LaneKey) -> Spec:
     return spec.model_copy(update=inherited)
 
 
-async def check_snapshot_quota(context: Context, tenant: Tenant) -> None:
+async def check_snapshot_quota(context: Services, tenant: Tenant) -> None:
     """For work that will make a snapshot. A sandbox's own freeze is never refused: that would lose work."""
     if cause := await context.ledger.snapshots.over_quota(tenant):
         raise Forbidden(f"{cause}; remove some with `sandfleet snapshot remove`, or destroy sandboxes")
 
 
-async def check_room_for_snapshot(context: Context, tenant: Tenant) -> None:
+async def check_room_for_snapshot(context: Services, tenant: Tenant) -> None:
     """For one that is asked for now. A submit meets `max_stored` in the ledger."""
     await check_snapshot_quota(context, tenant)
     if full := await context.ledger.accounts.no_room(tenant.name):

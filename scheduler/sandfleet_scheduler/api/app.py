@@ -12,7 +12,7 @@ from ..dashboard import files
 from .middleware import problems
 from .middleware.body_limit import LimitBody
 from .middleware.large_json import validate_items
-from .middleware.request_limit import Intake
+from .middleware.request_limit import LimitRequests
 from .openapi import INTRODUCTION, complete
 from .routes import (
     approvals,
@@ -29,10 +29,10 @@ from .routes import (
 from .routes.jobs import artifacts, history, lifecycle, logs, removal, submit, tether
 from .routes.sandboxes import lifecycle as sandboxes
 from .routes.sandboxes import traffic
-from .services import Context
+from .services import Services
 
 
-def make_app(context: Context) -> FastAPI:
+def make_app(context: Services) -> FastAPI:
     app = FastAPI(
         title="Sandfleet",
         version=__version__,
@@ -56,7 +56,7 @@ def make_app(context: Context) -> FastAPI:
     app.include_router(health.router)
     app.include_router(files.router)
     app.add_middleware(LimitBody, settings=context.settings)
-    app.add_middleware(Intake, context=context)
+    app.add_middleware(LimitRequests, context=context)
     app.add_middleware(problems.AnswerErrors)
     generate = app.openapi
     app.openapi = cache(lambda: complete(generate(), routes))  # type: ignore[method-assign]

@@ -9,7 +9,7 @@ from sandfleet.errors import Forbidden, Unauthorized
 from sandfleet.models.fleet import Role
 from sandfleet_store.ledger.accounts.tenants import DEFAULT
 
-from .services import Context
+from .services import Services
 
 FIRST_TOKEN = "make the first one with `sandfleet token bootstrap`, where the server's settings are"
 
@@ -37,7 +37,7 @@ class Caller:
 _OWNER = Caller(DEFAULT, frozenset({"admin"}))
 
 
-async def identify(context: Context, token: str | None) -> Caller:
+async def identify(context: Services, token: str | None) -> Caller:
     if token is None:
         if context.trusted:
             return _OWNER

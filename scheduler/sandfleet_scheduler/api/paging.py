@@ -8,16 +8,16 @@ from pydantic import BaseModel
 
 from sandfleet.errors import InvalidRequest
 from sandfleet.models.units import MIB
-from sandfleet.models.validation import Shown
+from sandfleet.models.validation import SchemaHints
 from sandfleet_store.ledger.indexes import newest
-from sandfleet_store.ledger.jobs.record import Record
+from sandfleet_store.ledger.jobs.record import JobRecord
 
 from .middleware.calls import take_turn
-from .services import Context
+from .services import Services
 
 T = TypeVar("T")
 M = TypeVar("M", bound=BaseModel)
-_Label = Annotated[str, Shown(pattern="=")]
+_Label = Annotated[str, SchemaHints(pattern="=")]
 Labels = Annotated[list[_Label], Query(description="`NAME=VALUE`; all must match", max_length=64)]
 Limit = Annotated[int, Query(ge=1, le=1000)]
 Cursor = Annotated[str | None, Query(pattern=r"^[0-9]{1,15}$")]
@@ -28,7 +28,7 @@ _SCAN, _SCAN_STEP = 2000, 200
 PAGE_BYTES, _STEP_BYTES = 2 * MIB, MIB // 2
 
 
-def labelled(labels: list[str]) -> Callable[[Record], bool]:
+def labelled(labels: list[str]) -> Callable[[JobRecord], bool]:
     if any("=" not in pair for pair in labels):
         raise InvalidRequest("label: write each as NAME=VALUE")
     wanted = {(name, value) for name, _, value in (pair.partition("=") for pair in labels)}
@@ -36,7 +36,7 @@ def labelled(labels: list[str]) -> Callable[[Record], bool]:
 
 
 async def page(
-    context: Context,
+    context: Services,
     owner: str,
     index: str,
     read: Callable[[list[str]], Awaitable[dict[str, T]]],

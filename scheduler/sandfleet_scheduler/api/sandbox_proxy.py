@@ -13,15 +13,15 @@ from pydantic import BaseModel
 
 from sandfleet.errors import Pending, Unavailable
 from sandfleet.models.processes import ProcessSpec
-from sandfleet_store.ledger.jobs.sandboxes import Place, place_of
+from sandfleet_store.ledger.jobs.sandboxes import SandboxLocation, location_of
 from sandfleet_store.policy import program_violation
 
 from ..admission.policy import describe_command, refuse_violation
 from ..relay.control import running, unless_unreachable
-from ..relay.worker_client import Broken, NotHere
+from ..relay.worker_client import SandboxNotOnWorker, WorkerConnectionBroken
 from .auth import Caller, Submitter, identify
 from .middleware.calls import current
-from .services import Context, Shared
+from .services import Services, Shared
 from .streams import streamed
 
 _KEEP_TRYING = 20.0
@@ -30,7 +30,7 @@ _CHECK_TOKEN_EVERY = 10.0
 
 @dataclass(frozen=True)
 class _Opened:
-    place: Place
+    place: SandboxLocation
     first: bytes
     rest: AsyncGenerator[bytes, None]
 
@@ -41,13 +41,13 @@ def _query(options: BaseModel | None, id: str | None = None) -> dict[str, Any]:
 
 
 @dataclass
-class Reach:
+class SandboxProxy:
     """Every action is safe to repeat, but for one whose body is streamed."""
 
-    context: Context
+    context: Services
     caller: Caller
     sandbox_id: str
-    _last_seen: Place | None = None  # saves a second look at the ledger
+    _last_seen: SandboxLocation | None = None  # saves a second look at the ledger
 
     def hold_open(self) -> None:
         """Before anything is done, for a request that lasts as long as the guest or the client likes."""
@@ -56,7 +56,7 @@ class Reach:
     async def note(self, event: str, /, **fields: Any) -> None:
         """Before the request goes on, so that nothing happens which the audit trail lacks."""
         record = await self.context.records.get(self.caller.tenant, self.sandbox_id, "sandbox")
-        self._last_seen = None if "cancel" in record.fields else place_of(record)
+        self._last_seen = None if "cancel" in record.fields else location_of(record)
         await self.context.ledger.audit.note(
             self.caller.tenant, event, self.sandbox_id, self.caller.name, **fields
         )
@@ -96,7 +96,7 @@ class Reach:
             try:
                 async for _ in self.context.relay.stream(stay.place, action, _query(options), body):
                     pass
-            except NotHere:
+            except SandboxNotOnWorker:
                 raise Unavailable(
                     f"sandbox {self.sandbox_id} stopped during the upload; send it again"
                 ) from None
@@ -111,7 +111,7 @@ class Reach:
             chunks = context.relay.stream(place, action, query, content)
             try:
                 return _Opened(place, await anext(chunks, b""), chunks)
-            except (NotHere, Broken) as error:
+            except (SandboxNotOnWorker, WorkerConnectionBroken) as error:
                 failure = error
             context.check_open()
             with unless_unreachable(failure):
@@ -119,7 +119,10 @@ class Reach:
                     raise Pending(f"sandbox {self.sandbox_id} is being frozen or moved; ask again")
                 stale = place
                 place = await running(
-                    context, tenant, self.sandbox_id, stale=None if isinstance(failure, Broken) else stale
+                    context,
+                    tenant,
+                    self.sandbox_id,
+                    stale=None if isinstance(failure, WorkerConnectionBroken) else stale,
                 )
             if place == stale:
                 await asyncio.sleep(pause := min(pause * 2, 1.0))
@@ -138,8 +141,8 @@ class Reach:
                 turn.end()
 
 
-async def _reach(sandbox_id: str, caller: Submitter, context: Shared) -> Reach:
-    return Reach(context, caller, sandbox_id)
+async def _reach(sandbox_id: str, caller: Submitter, context: Shared) -> SandboxProxy:
+    return SandboxProxy(context, caller, sandbox_id)
 
 
-Reached = Annotated[Reach, Depends(_reach)]
+ProxiedSandbox = Annotated[SandboxProxy, Depends(_reach)]

@@ -5,23 +5,23 @@ from typing import Annotated
 from fastapi import Depends, Request
 
 from sandfleet.errors import Unavailable
-from sandfleet_store.backends import Fleet
+from sandfleet_store.backends import Backends
 from sandfleet_store.ledger.accounts.tenants import Tenant
-from sandfleet_store.ledger.events import Events
-from sandfleet_store.ledger.jobs.record import Record
+from sandfleet_store.ledger.events import Notifications
+from sandfleet_store.ledger.jobs.record import JobRecord
 from sandfleet_store.ledger.scheduling.view import View
 
-from ..relay.worker_client import Relay
+from ..relay.worker_client import WorkerClient
 from ..scheduling.fleet_view import FleetView
 from ..scheduling.wait_reasons import explain
 from .middleware.tenant_limits import TenantLimits
 
 
-class Context:
-    def __init__(self, fleet: Fleet, events: Events, *, trusted: bool) -> None:
+class Services:
+    def __init__(self, fleet: Backends, events: Notifications, *, trusted: bool) -> None:
         self.fleet, self.events, self.trusted = fleet, events, trusted
         self.settings, self.ledger, self.records = fleet.settings, fleet.ledger, fleet.records
-        self.relay = Relay(fleet)
+        self.relay = WorkerClient(fleet)
         self.limits = TenantLimits(fleet.ledger.tenants)
         self._closing = False
         self._view = FleetView(fleet.ledger.backlog)
@@ -44,7 +44,7 @@ class Context:
         """In a large fleet, what only time or a tenant's new rules have changed may be 30 seconds old."""
         return await self._view.read(max_age)
 
-    async def why_waiting(self, record: Record, max_age: float = 0.0) -> str | None:
+    async def why_waiting(self, record: JobRecord, max_age: float = 0.0) -> str | None:
         if record.state == "held":
             return f"{record.fields['held']}; someone else must run `sandfleet approve {record.id}`"
         if "blocked" in record.fields and (cause := await self.ledger.accounts.why_blocked(record.tenant)):
@@ -52,13 +52,13 @@ class Context:
         starting = "sandbox" in record.fields and record.state == "running" and "live" not in record.fields
         if record.state not in ("queued", "suspended") and not starting:
             return None
-        place = await self.ledger.backlog.place_in_lane(record)
+        place = await self.ledger.backlog.position_in_lane(record)
         return explain(record, place, await self.view(max_age), self._view.obstacle)
 
 
-async def _context(request: Request) -> Context:
-    context: Context = request.app.state.context
+async def _context(request: Request) -> Services:
+    context: Services = request.app.state.context
     return context
 
 
-Shared = Annotated[Context, Depends(_context)]
+Shared = Annotated[Services, Depends(_context)]

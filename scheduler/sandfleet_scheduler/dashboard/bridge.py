@@ -15,7 +15,7 @@ from fastapi import FastAPI, Request, Response
 from starlette.middleware.trustedhost import TrustedHostMiddleware
 
 from sandfleet.errors import Unauthorized, Unavailable
-from sandfleet.transport.session import Session
+from sandfleet.transport.session import ApiSession
 
 from ..api.middleware.problems import AnswerErrors
 from ..api.streams import BYTES, streamed
@@ -24,7 +24,7 @@ from . import files
 _PASSED_BACK = ("content-disposition", "retry-after", "www-authenticate")
 
 
-def make_bridge(session: Session, token: str) -> FastAPI:
+def make_bridge(session: ApiSession, token: str) -> FastAPI:
     """The session's own token, if it has one, never reaches the browser."""
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     app.include_router(files.router)

@@ -14,10 +14,10 @@ from typing import NamedTuple
 import anyio
 import httpx
 
-from sandfleet_store.ledger.jobs.sandboxes import Place
+from sandfleet_store.ledger.jobs.sandboxes import SandboxLocation
 from sandfleet_store.runtime import peer_auth
 from sandfleet_store.runtime.http_server import UNIX
-from sandfleet_store.secrets.keys import Keys
+from sandfleet_store.secrets.keys import KeyStore
 
 _MOST_IDLE = 64
 _KEEP_ALIVE = 60.0  # less than a worker's
@@ -37,10 +37,10 @@ class _Idle(NamedTuple):
     since: float
 
 
-class Connections:
+class WorkerConnections:
     _context: ssl.SSLContext
 
-    def __init__(self, keys: Keys) -> None:
+    def __init__(self, keys: KeyStore) -> None:
         self._keys = keys
         self._seed, self._refreshed = b"", -math.inf
         self._idle: list[_Idle] = []
@@ -53,7 +53,7 @@ class Connections:
         return self._context
 
     @asynccontextmanager
-    async def send(self, place: Place, request: httpx.Request) -> AsyncIterator[httpx.Response]:
+    async def send(self, place: SandboxLocation, request: httpx.Request) -> AsyncIterator[httpx.Response]:
         peer = _Peer(place.worker, place.address, await self._trust())
         transport, reusable = self._take(peer), False
         try:

@@ -6,13 +6,13 @@ from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, contextmanager
 
 from sandfleet.errors import Conflict, Pending, Unavailable
-from sandfleet_store.ledger.jobs.record import Record
-from sandfleet_store.ledger.jobs.sandboxes import Place, awaited_disk, place_of
+from sandfleet_store.ledger.jobs.record import JobRecord
+from sandfleet_store.ledger.jobs.sandboxes import SandboxLocation, awaited_disk, location_of
 
 from ..api.middleware.calls import current
-from ..api.services import Context
+from ..api.services import Services
 from ..scheduling.wait_reasons import incompatible
-from .worker_client import Broken, NotHere, Unreachable
+from .worker_client import SandboxNotOnWorker, WorkerConnectionBroken, WorkerUnreachable
 
 _LONGEST_WAIT = 25.0
 # A worker may also take calls again with no change in the ledger, after a freeze that failed.
@@ -20,7 +20,7 @@ _ASK_AGAIN = 1.0
 _ANSWER_WITHIN = 5.0
 
 
-async def changes(context: Context, tenant: str, sandbox: str) -> AsyncGenerator[Record, None]:
+async def changes(context: Services, tenant: str, sandbox: str) -> AsyncGenerator[JobRecord, None]:
     """Yield its record now and whenever it may have changed. Raises `Pending` before a client gives up."""
     deadline = time.monotonic() + _LONGEST_WAIT
     with context.events.watch((f"log:{sandbox}", f"end:{sandbox}")) as watch:
@@ -34,7 +34,7 @@ async def changes(context: Context, tenant: str, sandbox: str) -> AsyncGenerator
             await current.get().wait(watch, recheck=_ASK_AGAIN)
 
 
-def check_usable(record: Record) -> None:
+def check_usable(record: JobRecord) -> None:
     reason = record.fields.get("cancel") or record.fields.get("reason")
     if record.done or "cancel" in record.fields:
         raise Conflict(f"sandbox {record.id} is destroyed: {reason}")
@@ -42,7 +42,7 @@ def check_usable(record: Record) -> None:
         raise Conflict(f"sandbox {record.id} is lost: {reason}{_advice(record)}")
 
 
-def _advice(record: Record) -> str:
+def _advice(record: JobRecord) -> str:
     last = record.fields.get("source")
     if not (awaited := awaited_disk(record)):
         return f"; `resume` starts it again from its last snapshot, {last}" if last else ""
@@ -51,7 +51,7 @@ def _advice(record: Record) -> str:
     return f"; {awaited}. It has no snapshot, so `resume` works once that worker has"
 
 
-async def wake(context: Context, record: Record, *, disk_only: bool = False) -> bool:
+async def wake(context: Services, record: JobRecord, *, disk_only: bool = False) -> bool:
     """False while its disk may yet be rescued."""
     sandboxes, within = context.ledger.sandboxes, context.settings.rescue_within
     last = None if disk_only else record.fields.get("source")
@@ -69,12 +69,12 @@ def unless_unreachable(failure: Exception | None) -> Iterator[None]:
     try:
         yield
     except Pending:
-        if isinstance(failure, Unreachable | Broken):
+        if isinstance(failure, WorkerUnreachable | WorkerConnectionBroken):
             raise Unavailable(str(failure)) from None
         raise
 
 
-async def resume(context: Context, tenant: str, sandbox_id: str, *, disk_only: bool) -> None:
+async def resume(context: Services, tenant: str, sandbox_id: str, *, disk_only: bool) -> None:
     """Wait until it runs, be it frozen or lost. A start that a rescue of its disk undoes is repeated."""
     tried, started, silence = None, False, None
     async with aclosing(changes(context, tenant, sandbox_id)) as records:
@@ -83,7 +83,7 @@ async def resume(context: Context, tenant: str, sandbox_id: str, *, disk_only: b
                 record = await anext(records)
             if record.state != "lost":
                 check_usable(record)
-            if place := place_of(record):
+            if place := location_of(record):
                 if started or not (silence := await _silence(context, place)):
                     return
                 continue
@@ -99,31 +99,33 @@ async def resume(context: Context, tenant: str, sandbox_id: str, *, disk_only: b
                     check_usable(record)
 
 
-async def _silence(context: Context, place: Place) -> Exception | None:
+async def _silence(context: Services, place: SandboxLocation) -> Exception | None:
     """Why its worker does not answer for it. A dead worker's sandbox counts as running for a lease."""
     try:
         async with asyncio.timeout(_ANSWER_WITHIN):
             await context.relay.control(place, "resume", {})
-    except (NotHere, Broken, TimeoutError) as error:
+    except (SandboxNotOnWorker, WorkerConnectionBroken, TimeoutError) as error:
         return error
     return None
 
 
-def _check_not_failed(record: Record) -> None:
+def _check_not_failed(record: JobRecord) -> None:
     """For a sandbox that was queued."""
     check_usable(record)
     if record.state == "frozen" and (reason := record.fields.get("reason")):
         raise Conflict(f"sandbox {record.id} did not resume: {reason}")
 
 
-async def running(context: Context, tenant: str, sandbox_id: str, *, stale: Place | None = None) -> Place:
+async def running(
+    context: Services, tenant: str, sandbox_id: str, *, stale: SandboxLocation | None = None
+) -> SandboxLocation:
     """`stale` is a place at which it was just not found."""
     queued = False
     async with aclosing(changes(context, tenant, sandbox_id)) as records:
         while True:
             record = await anext(records)
             check_usable(record)
-            if (place := place_of(record)) and place != stale:
+            if (place := location_of(record)) and place != stale:
                 return place
             stale = None  # only once, so the same place is tried again after a pause
             if record.state == "frozen":

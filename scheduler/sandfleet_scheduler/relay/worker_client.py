@@ -9,12 +9,12 @@ from typing import Any
 import httpx
 
 from sandfleet.errors import SandfleetError, Unavailable
-from sandfleet_store.backends import Fleet
-from sandfleet_store.ledger.jobs.sandboxes import Place
+from sandfleet_store.backends import Backends
+from sandfleet_store.ledger.jobs.sandboxes import SandboxLocation
 from sandfleet_store.runtime.http_server import UNIX
 from sandfleet_store.runtime.peer_auth import TOKEN_HEADER, worker_host
 
-from .connections import Connections
+from .connections import WorkerConnections
 
 _ERRORS = {error.code: error for error in SandfleetError.__subclasses__()}
 # A worker speaks every few seconds in a stream of events, and no action waits for longer than this.
@@ -22,26 +22,26 @@ _TRAFFIC = httpx.Timeout(45.0, connect=3.0, write=120.0)
 _CONTROL = httpx.Timeout(3600.0, connect=3.0)
 
 
-class NotHere(Exception):
+class SandboxNotOnWorker(Exception):
     """The worker does not have the sandbox, or has shut it for a freeze. Ask where it runs now."""
 
 
-class Unreachable(NotHere):
+class WorkerUnreachable(SandboxNotOnWorker):
     """No connection could be made, so nothing was sent."""
 
 
-class Broken(Unavailable):
+class WorkerConnectionBroken(Unavailable):
     """The connection failed after the request was sent, so the worker may have acted on it."""
 
 
-class Relay:
-    def __init__(self, fleet: Fleet) -> None:
-        self._connections = Connections(fleet.keys)
+class WorkerClient:
+    def __init__(self, fleet: Backends) -> None:
+        self._connections = WorkerConnections(fleet.keys)
 
     async def close(self) -> None:
         await self._connections.close()
 
-    async def control(self, place: Place, action: str, body: Mapping[str, Any]) -> dict[str, Any]:
+    async def control(self, place: SandboxLocation, action: str, body: Mapping[str, Any]) -> dict[str, Any]:
         """Ask for a step in the sandbox's life cycle."""
         chunks = self.stream(place, f"control/{action}", {}, json.dumps(body).encode(), timeout=_CONTROL)
         answer: dict[str, Any] = json.loads(b"".join([chunk async for chunk in chunks]))
@@ -49,7 +49,7 @@ class Relay:
 
     async def stream(
         self,
-        place: Place,
+        place: SandboxLocation,
         action: str,
         query: Mapping[str, Any],
         body: bytes | AsyncIterable[bytes] = b"",
@@ -76,21 +76,25 @@ class Relay:
 
 
 def _error(problem: Mapping[str, str]) -> Exception:
-    kind = NotHere if problem["code"] == "not_here" else _ERRORS.get(problem["code"], SandfleetError)
+    kind = (
+        SandboxNotOnWorker if problem["code"] == "not_here" else _ERRORS.get(problem["code"], SandfleetError)
+    )
     return kind(problem["detail"])
 
 
 @contextmanager
-def _translated(place: Place) -> Iterator[None]:
+def _translated(place: SandboxLocation) -> Iterator[None]:
     worker = f"worker {place.worker} at {place.address}"
     try:
         yield
     except (httpx.ConnectError, httpx.ConnectTimeout) as error:
         if str(error).startswith("[SSL"):
-            raise Unreachable(
+            raise WorkerUnreachable(
                 f"what answers at {place.address} did not prove that it is worker {place.worker}: {error}; "
                 "check that worker's --advertise, and that it has been upgraded like this server"
             ) from None
-        raise Unreachable(f"the server cannot reach {worker}: {str(error) or 'no answer'}") from None
+        raise WorkerUnreachable(f"the server cannot reach {worker}: {str(error) or 'no answer'}") from None
     except (httpx.TransportError, ssl.SSLError) as error:
-        raise Broken(f"the connection to {worker} broke: {str(error) or type(error).__name__}") from None
+        raise WorkerConnectionBroken(
+            f"the connection to {worker} broke: {str(error) or type(error).__name__}"
+        ) from None

@@ -4,14 +4,14 @@ import json
 import secrets
 from collections.abc import Sequence
 
-from sandfleet_store.backends import Fleet
+from sandfleet_store.backends import Backends
 from sandfleet_store.ledger.connection import FORMAT
-from sandfleet_store.ledger.jobs.jobs import Archived
-from sandfleet_store.ledger.jobs.record import Record, job_prefix
+from sandfleet_store.ledger.jobs.jobs import ArchivedJobs
+from sandfleet_store.ledger.jobs.record import JobRecord, job_prefix
 from sandfleet_store.log_format import segment_key
 from sandfleet_store.records import archive_key
-from sandfleet_store.runtime.aio import few_at_once
-from sandfleet_store.runtime.retries import carrying_on
+from sandfleet_store.runtime.aio import for_each_concurrently
+from sandfleet_store.runtime.retries import log_and_continue
 
 AT_ONCE = 4
 # Lists of archived jobs, named by when the last of them ended. Expiry reads these, not every job.
@@ -24,7 +24,7 @@ def last_of(name: str) -> int:
 
 
 class Archive:
-    def __init__(self, fleet: Fleet) -> None:
+    def __init__(self, fleet: Backends) -> None:
         self._ledger, self._store = fleet.ledger, fleet.store
 
     async def lists(self) -> list[str]:
@@ -49,11 +49,11 @@ class Archive:
         sizes: dict[str, int] = {}
 
         async def store(job_id: str) -> None:
-            with carrying_on("archiving a job", job=job_id):
+            with log_and_continue("archiving a job", job=job_id):
                 sizes[job_id] = await self._store_record(job_id)
 
-        await few_at_once(AT_ONCE, store, [record.id for record in records])
-        await self._ledger.jobs.forget(list(sizes), Archived(name, last, sizes))
+        await for_each_concurrently(AT_ONCE, store, [record.id for record in records])
+        await self._ledger.jobs.forget(list(sizes), ArchivedJobs(name, last, sizes))
         return len(records) - len(sizes)
 
     async def _store_record(self, job_id: str) -> int:
@@ -62,14 +62,14 @@ class Archive:
         record = (await self._ledger.jobs.read(None, [job_id], without=())).get(job_id)
         if not record or (logs := await self._store_tails(record)) is None:
             return 0
-        record = Record({**record.fields, **logs, "archived": "1"})
+        record = JobRecord({**record.fields, **logs, "archived": "1"})
         text = json.dumps(record.fields).encode()
         await self._store.put_bytes(archive_key(record.tenant, job_id), text)
         if _may_have_more(record):
             return await self.size(job_prefix(record.tenant, job_id))
         return len(text) + record.log_bytes
 
-    async def _store_tails(self, record: Record) -> dict[str, str] | None:
+    async def _store_tails(self, record: JobRecord) -> dict[str, str] | None:
         """Save the live logs of attempts whose worker was lost. None if another server has done it all."""
         changed = {}
         for attempt in range(1, record.attempts + 1):
@@ -84,7 +84,7 @@ class Archive:
         return changed
 
 
-def _may_have_more(record: Record) -> bool:
+def _may_have_more(record: JobRecord) -> bool:
     """Than its record and the logs that it names. Listing costs money on S3, so most jobs skip it."""
     if "sandbox" in record.fields or not record.attempts:
         return False

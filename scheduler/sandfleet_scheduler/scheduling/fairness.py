@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 
 from sandfleet.models.spec import JobSpec
 from sandfleet.models.units import PRIORITIES
-from sandfleet_store.ledger.scheduling.view import Lane, Room, Share, View
+from sandfleet_store.ledger.scheduling.view import Lane, ResourceVector, Share, View
 
-_DEFAULT_JOB = Room(1, *(JobSpec.model_fields[name].default for name in Room._fields[1:]))
+_DEFAULT_JOB = ResourceVector(1, *(JobSpec.model_fields[name].default for name in ResourceVector._fields[1:]))
 _LARGE_FLEET = 10  # default jobs, so that the spare room is at most a tenth of the fleet
 
 
@@ -19,14 +19,14 @@ def must_leave_room(view: View, share: Share, *, own: int, everyones: int) -> bo
     return sum(min(map(operator.floordiv, capacity, _DEFAULT_JOB)) for capacity in ready) >= _LARGE_FLEET
 
 
-def leaves_room(free: Mapping[str, Room], worker: str, need: Room) -> bool:
+def leaves_room(free: Mapping[str, ResourceVector], worker: str, need: ResourceVector) -> bool:
     """Whether a default job still fits somewhere once `worker` has given `need`."""
     return free[worker].holds(need.plus(_DEFAULT_JOB)) or any(
         room.holds(_DEFAULT_JOB) for name, room in free.items() if name != worker
     )
 
 
-def without_spare_room(free: Mapping[str, Room]) -> dict[str, Room]:
+def without_spare_room(free: Mapping[str, ResourceVector]) -> dict[str, ResourceVector]:
     """For a job that only the spare room holds, which may still have less urgent jobs frozen."""
     return {
         name: room.minus(_DEFAULT_JOB) if room.holds(_DEFAULT_JOB) else room for name, room in free.items()

@@ -38,7 +38,7 @@ class FleetView:
         began = time.monotonic()
         try:
             if self._small:
-                self._mirror.distrust()
+                self._mirror.invalidate()
             self._view, self._read_at = await self._mirror.view(), began
         finally:
             self._reading = None

@@ -18,7 +18,7 @@ from functools import cached_property
 from itertools import groupby
 
 from sandfleet_store.ledger.scheduling.backlog import Choice
-from sandfleet_store.ledger.scheduling.view import Head, Host, Lane, LaneKey, Room, View
+from sandfleet_store.ledger.scheduling.view import Lane, LaneHead, LaneKey, ResourceVector, View, WorkerRecord
 
 from .fairness import leaves_room, must_leave_room, shut_out, without_spare_room
 from .preemption import Preemption
@@ -31,13 +31,13 @@ class _Finished(Exception):
 
 
 @dataclass(eq=False)
-class _Cursor:
+class _LaneCursor:
     lane: Lane
     now: int
     taken: int = 0
 
     @property
-    def head(self) -> Head:
+    def head(self) -> LaneHead:
         return self.lane.heads[self.taken]
 
     @property
@@ -48,7 +48,7 @@ class _Cursor:
     def left(self) -> int:
         return self.lane.length - self.taken
 
-    def __lt__(self, other: "_Cursor") -> bool:
+    def __lt__(self, other: "_LaneCursor") -> bool:
         return self.head.seq < other.head.seq
 
 
@@ -58,30 +58,32 @@ def place(view: View, overtake_for: float, preemption: Preemption | None = None)
         return []
     # In a busy fleet few hosts have room for even the smallest job, and only those are searched.
     _, _, _, cpus, memory, disk, *_ = zip(*(lane.key for lane in lanes), strict=True)
-    least = Room(1, min(cpus), min(memory), min(disk))
+    least = ResourceVector(1, min(cpus), min(memory), min(disk))
     roomy = [host for host in view.hosts if host.free.holds(least) and host.state == "ready"]
-    if not (hopeful := _hopeful(lanes, view, roomy, preemption)):
+    if not (hopeful := _startable(lanes, view, roomy, preemption)):
         return []
     lanes.sort(key=lambda lane: (-lane.key.priority, lane.heads[0].seq))
     overdue = shut_out(view, lanes, _STARVING * overtake_for)
     if any(lane.key.priority < lanes[0].key.priority for lane in overdue):
-        plan = _Plan(view, overtake_for, None, roomy, least, set(hopeful))
+        plan = _Placement(view, overtake_for, None, roomy, least, set(hopeful))
         with suppress(_Finished):
             plan.place_level(overdue)
         if plan.choices:
             return plan.choices
-    plan = _Plan(view, overtake_for, preemption, roomy, least, hopeful)
+    plan = _Placement(view, overtake_for, preemption, roomy, least, hopeful)
     with suppress(_Finished):
         for _, level in groupby(lanes, lambda lane: lane.key.priority):
             plan.place_level(list(level))
     return plan.choices
 
 
-def _hopeful(lanes: list[Lane], view: View, roomy: list[Host], preemption: Preemption | None) -> set[LaneKey]:
+def _startable(
+    lanes: list[Lane], view: View, roomy: list[WorkerRecord], preemption: Preemption | None
+) -> set[LaneKey]:
     """The lanes from which a job might start. Room held for the others matters to these alone."""
     if not (roomy or preemption):
         return set()
-    most = Room(*map(max, zip(Room(), *(host.free for host in roomy), strict=True)))
+    most = ResourceVector(*map(max, zip(ResourceVector(), *(host.free for host in roomy), strict=True)))
     preempts_above = preemption.lowest_priority if preemption else math.inf
     return {
         key
@@ -94,14 +96,14 @@ def _hopeful(lanes: list[Lane], view: View, roomy: list[Host], preemption: Preem
     }
 
 
-class _Plan:
+class _Placement:
     def __init__(
         self,
         view: View,
         overtake_for: float,
         preemption: Preemption | None,
-        roomy: list[Host],
-        least: Room,
+        roomy: list[WorkerRecord],
+        least: ResourceVector,
         hopeful: set[LaneKey],
     ) -> None:
         self._view, self._preemption = view, preemption
@@ -111,14 +113,15 @@ class _Plan:
         self._overtake_for = overtake_for
         self._hosts = [host for host in view.hosts if host.state == "ready"]
         self._whole = [
-            max(sum(each), 1) for each in zip(Room(), *[host.capacity for host in self._hosts], strict=True)
+            max(sum(each), 1)
+            for each in zip(ResourceVector(), *[host.capacity for host in self._hosts], strict=True)
         ]
         self._free = {host.name: host.free for host in self._hosts}
         self._sent = Counter[tuple[str, str]]()  # jobs by worker and kind, each of which takes a warm VM
         self._shares = view.shares
         self._used = {name: share.used for name, share in view.shares.items()}
         self._loads = {name: self._load(name) for name in view.shares}
-        self._held: dict[str, Room] = defaultdict(Room)  # of a tenant's quota
+        self._held: dict[str, ResourceVector] = defaultdict(ResourceVector)  # of a tenant's quota
         self._turns = {name: share.turn for name, share in view.shares.items()}
         self._floor = view.floor
         self._starving: set[str] = set()  # tenants
@@ -128,9 +131,9 @@ class _Plan:
         return sum(host.used.slots for host in self._view.hosts)
 
     def place_level(self, lanes: list[Lane]) -> None:
-        queues: dict[str, list[_Cursor]] = defaultdict(list)
+        queues: dict[str, list[_LaneCursor]] = defaultdict(list)
         for lane in lanes:
-            heapq.heappush(queues[lane.key.tenant], _Cursor(lane, self._view.now))
+            heapq.heappush(queues[lane.key.tenant], _LaneCursor(lane, self._view.now))
         overtaken = []
         while queues:
             tenant = min(queues, key=lambda name: (self._loads[name], self._turn(name), queues[name][0]))
@@ -162,10 +165,10 @@ class _Plan:
         """Breaks ties by weight, which decides everything when there are fewer slots than tenants."""
         return max(self._turns[tenant], self._floor)  # a tenant saves up no turns while it is idle
 
-    def _in_quota(self, tenant: str, need: Room) -> bool:
+    def _in_quota(self, tenant: str, need: ResourceVector) -> bool:
         return self._shares[tenant].allows(self._used[tenant].plus(self._held[tenant]).plus(need))
 
-    def _place(self, cursor: _Cursor) -> bool:
+    def _place(self, cursor: _LaneCursor) -> bool:
         key, head = cursor.lane.key, cursor.head
         need = key.need
         if not self._in_quota(key.tenant, need):
@@ -200,26 +203,26 @@ class _Plan:
         own, everyones = self._used[tenant].slots, self._running + len(self.choices)
         return must_leave_room(self._view, self._shares[tenant], own=own, everyones=everyones)
 
-    def _take(self, worker: str, need: Room) -> None:
+    def _take(self, worker: str, need: ResourceVector) -> None:
         self._free[worker] = left = self._free[worker].minus(need)
         if not left.holds(self._least):
             self._roomy.pop(worker, None)
         if not (self._roomy or self._preemption):
             raise _Finished
 
-    def _fitness(self, host: Host, kind: str, head: Head) -> tuple[float, ...]:
+    def _fitness(self, host: WorkerRecord, kind: str, head: LaneHead) -> tuple[float, ...]:
         idle = self._free[host.name].cpus / host.capacity.cpus
         warm = host.warm.get(kind, 0) > self._sent.get((host.name, kind), 0)
         return host.name != head.avoid, host.name == head.prefer, warm, kind in host.bases, idle
 
-    def _hold_room(self, cursor: _Cursor) -> None:
+    def _hold_room(self, cursor: _LaneCursor) -> None:
         """Keep later jobs out of the room that this lane waits for, on the hosts nearest to having it."""
         tenant, need = cursor.lane.key.tenant, cursor.lane.key.need
         able = (host for host in self._hosts if host.capacity.holds(need) and host.suits(cursor.lane.key))
         if not self._shares[tenant].allows(need):
             return  # no amount of waiting would make room
         if not self._in_quota(tenant, need):  # as below, without ranking the hosts
-            self._held[tenant] = self._held[tenant].plus(need if any(able) else Room())
+            self._held[tenant] = self._held[tenant].plus(need if any(able) else ResourceVector())
             return
         for host in heapq.nsmallest(cursor.left, able, key=lambda host: self._shortfall(host, need)):
             in_quota = self._in_quota(tenant, need)
@@ -231,5 +234,5 @@ class _Plan:
             if has_rivals and cursor.waited >= _STARVING * self._overtake_for:
                 self._starving.add(tenant)
 
-    def _shortfall(self, host: Host, need: Room) -> float:
+    def _shortfall(self, host: WorkerRecord, need: ResourceVector) -> float:
         return max((wanted - free) / wanted for wanted, free in zip(need, self._free[host.name], strict=True))

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
-from sandfleet_store.ledger.scheduling.view import LaneKey, Preemptible, Room
+from sandfleet_store.ledger.scheduling.view import LaneKey, Preemptible, ResourceVector
 
 _LONGEST_GUARD = 6  # times `guard`
 
@@ -17,7 +17,9 @@ class Preemption:
 
     def __init__(self, running: Iterable[Preemptible], guard: float) -> None:
         self.chosen: list[str] = []
-        self._coming: dict[str, Room] = defaultdict(Room)  # the room of jobs that are being frozen
+        self._coming: dict[str, ResourceVector] = defaultdict(
+            ResourceVector
+        )  # the room of jobs that are being frozen
         self._candidates: dict[str, list[Preemptible]] = defaultdict(list)
         for job in sorted(running, key=lambda job: (job.key.priority, job.suspensions, job.ran)):
             if job.asked:
@@ -30,7 +32,7 @@ class Preemption:
         """Only a job above it can have others frozen."""
         return min((job.key.priority for jobs in self._candidates.values() for job in jobs), default=math.inf)
 
-    def make_room(self, urgent: LaneKey, free: Mapping[str, Room]) -> str | None:
+    def make_room(self, urgent: LaneKey, free: Mapping[str, ResourceVector]) -> str | None:
         """Return the worker on which the job is going to fit, freezing the least urgent and fewest jobs."""
         options = {
             worker: victims
@@ -46,7 +48,7 @@ class Preemption:
             self.chosen.append(job.id)
         return worker
 
-    def _victims(self, urgent: LaneKey, room: Room, worker: str) -> list[Preemptible] | None:
+    def _victims(self, urgent: LaneKey, room: ResourceVector, worker: str) -> list[Preemptible] | None:
         victims = []
         for job in self._candidates[worker]:
             if room.holds(urgent.need) or job.key.priority >= urgent.priority:

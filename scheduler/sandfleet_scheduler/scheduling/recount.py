@@ -4,33 +4,33 @@ from collections import Counter, deque
 from contextlib import suppress
 
 from sandfleet.errors import NotFound
-from sandfleet_store.backends import Fleet
+from sandfleet_store.backends import Backends
 from sandfleet_store.ledger.jobs.record import job_prefix
-from sandfleet_store.runtime.aio import few_at_once
-from sandfleet_store.runtime.retries import carrying_on
+from sandfleet_store.runtime.aio import for_each_concurrently
+from sandfleet_store.runtime.retries import log_and_continue
 
 from .archive import AT_ONCE, COUNTED, Archive, last_of
 
 _REPEATS_WITHIN = 2000  # jobs; servers that archive at once each write a list of the same ones
 
 
-async def recount(fleet: Fleet) -> None:
+async def recount(fleet: Backends) -> None:
     """Safe at any time, and on several servers at once."""
     accounts, archive = fleet.ledger.accounts, Archive(fleet)
     # All of Redis first, so that a store which is away holds up none of it.
     for job_id in [job_id async for job_id in accounts.recount()]:
-        with carrying_on("counting a job's artifacts", job=job_id):
+        with log_and_continue("counting a job's artifacts", job=job_id):
             await _count_artifacts(fleet, archive, job_id)
     recent: deque[str] = deque(maxlen=_REPEATS_WITHIN)
     for name in await archive.lists():
         if not (name.endswith(COUNTED) or await accounts.is_counted(name)):
-            with carrying_on("counting archived jobs", list=name), suppress(NotFound):
+            with log_and_continue("counting archived jobs", list=name), suppress(NotFound):
                 prefixes = set(await archive.prefixes(name)).difference(recent)
                 await accounts.count_archive(name, last_of(name), await _sizes(archive, prefixes))
                 recent += prefixes
 
 
-async def _count_artifacts(fleet: Fleet, archive: Archive, job_id: str) -> None:
+async def _count_artifacts(fleet: Backends, archive: Archive, job_id: str) -> None:
     if record := (await fleet.ledger.jobs.read(None, [job_id], without=("spec", "summary", "result"))).get(
         job_id
     ):
@@ -46,5 +46,5 @@ async def _sizes(archive: Archive, prefixes: set[str]) -> Counter[str]:
         size = await archive.size(prefix)
         sizes[prefix.split("/")[1]] += size
 
-    await few_at_once(AT_ONCE, add, prefixes)
+    await for_each_concurrently(AT_ONCE, add, prefixes)
     return sizes

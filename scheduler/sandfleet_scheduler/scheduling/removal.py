@@ -6,11 +6,11 @@ from contextlib import aclosing, suppress
 
 from sandfleet.errors import NotFound, Unavailable
 from sandfleet.models.space import Pruned
-from sandfleet_store.backends import Fleet
-from sandfleet_store.ledger.jobs.record import Record, job_prefix
-from sandfleet_store.ledger.jobs.removal import Kind
-from sandfleet_store.runtime.aio import few_at_once
-from sandfleet_store.runtime.retries import carrying_on
+from sandfleet_store.backends import Backends
+from sandfleet_store.ledger.jobs.record import JobRecord, job_prefix
+from sandfleet_store.ledger.jobs.removal import PruneKind
+from sandfleet_store.runtime.aio import for_each_concurrently
+from sandfleet_store.runtime.retries import log_and_continue
 
 from .archive import AT_ONCE, Archive
 
@@ -19,19 +19,19 @@ _STEP = 200  # jobs between two looks at the clock
 _LIKELY_LISTS = 64
 
 
-async def delete_garbage(fleet: Fleet, name: str) -> bool:
+async def delete_garbage(fleet: Backends, name: str) -> bool:
     """An object, or a prefix of objects. If this fails it stays garbage, which retention deletes."""
-    with carrying_on("deleting garbage", key=name):
+    with log_and_continue("deleting garbage", key=name):
         await (fleet.store.delete_prefix if name.endswith("/") else fleet.store.delete)(name)
         await fleet.ledger.uploads.deleted(name)
         return True
     return False
 
 
-class Removal:
+class Pruner:
     """For one request."""
 
-    def __init__(self, fleet: Fleet, tenant: str, actor: str) -> None:
+    def __init__(self, fleet: Backends, tenant: str, actor: str) -> None:
         self._fleet, self._tenant, self._actor = fleet, tenant, actor
         self._ledger, self._archive = fleet.ledger, Archive(fleet)
         self._keep_jobs = fleet.settings.keep_jobs
@@ -49,7 +49,7 @@ class Removal:
     async def prune(self, older_than: float) -> Pruned:
         before = await self._ledger.removal.time_before(older_than)
         done = await self._prune_ledger(before) and await self._prune_archive(before)
-        kinds: tuple[Kind, ...] = ("uploads", "batches", "steps")
+        kinds: tuple[PruneKind, ...] = ("uploads", "batches", "steps")
         for kind in kinds:
             done = done and await self._prune_unused(kind, before)
         return Pruned.model_validate({**self._removed, "more": not done})
@@ -66,7 +66,7 @@ class Removal:
         for start in range(0, len(ids), _STEP):
             if self._late:
                 return False
-            await few_at_once(AT_ONCE, self._remove_from_ledger, ids[start : start + _STEP])
+            await for_each_concurrently(AT_ONCE, self._remove_from_ledger, ids[start : start + _STEP])
         return True
 
     async def _prune_archive(self, before: int) -> bool:
@@ -90,13 +90,13 @@ class Removal:
                     await self._remove_archived(record, name)
                     await delete_garbage(self._fleet, job_prefix(self._tenant, job_id))
 
-        await few_at_once(AT_ONCE, remove, await self._own_jobs(name))
+        await for_each_concurrently(AT_ONCE, remove, await self._own_jobs(name))
 
-    async def _prune_unused(self, kind: Kind, before: int) -> bool:
+    async def _prune_unused(self, kind: PruneKind, before: int) -> bool:
         async with aclosing(self._ledger.removal.prune(self._tenant, kind, before)) as steps:
             async for removed, garbage in steps:
                 self._removed[kind] += removed
-                await few_at_once(AT_ONCE, lambda name: delete_garbage(self._fleet, name), garbage)
+                await for_each_concurrently(AT_ONCE, lambda name: delete_garbage(self._fleet, name), garbage)
                 if removed and self._late:
                     return False
         return True
@@ -109,12 +109,12 @@ class Removal:
         await delete_garbage(self._fleet, job_prefix(self._tenant, job_id))
         return True
 
-    async def _remove_archived(self, record: Record, listed: str | None) -> None:
+    async def _remove_archived(self, record: JobRecord, listed: str | None) -> None:
         size = await self._archive.size(job_prefix(self._tenant, record.id))
         await self._ledger.removal.remove(record, self._actor, self._keep_jobs, size, listed)
         self._removed["jobs"] += 1
 
-    async def _list_of(self, record: Record) -> str | None:
+    async def _list_of(self, record: JobRecord) -> str | None:
         """Jobs are archived in the order of their ends, so it is among the first that reach that far."""
         since = int(record.fields["finished"])
         for name in await self._ledger.accounts.archives(self._tenant, since, "+inf", _LIKELY_LISTS):

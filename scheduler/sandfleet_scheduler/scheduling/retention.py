@@ -11,11 +11,11 @@ from functools import partial
 
 from sandfleet.errors import NotFound
 from sandfleet.models.units import MIB
-from sandfleet_store.backends import Fleet
+from sandfleet_store.backends import Backends
 from sandfleet_store.ledger.accounts.tenants import Tenant
 from sandfleet_store.ledger.connection import ms
-from sandfleet_store.runtime.aio import background, few_at_once
-from sandfleet_store.runtime.retries import carrying_on, for_ever
+from sandfleet_store.runtime.aio import background, for_each_concurrently
+from sandfleet_store.runtime.retries import log_and_continue, repeat_forever
 
 from .archive import AT_ONCE, Archive, last_of
 from .recount import recount
@@ -29,7 +29,7 @@ _OUTAGE = 20  # deletions that fail in a row
 
 
 class Retention:
-    def __init__(self, fleet: Fleet) -> None:
+    def __init__(self, fleet: Backends) -> None:
         self._fleet, self._archive = fleet, Archive(fleet)
         self._settings, self._ledger, self._store = fleet.settings, fleet.ledger, fleet.store
         self._rounds = 0
@@ -37,8 +37,8 @@ class Retention:
 
     async def run(self) -> None:
         pause = self._settings.retention_every
-        async with background(for_ever("counting stored bytes", self._recount, longest_pause=pause)):
-            await for_ever("retention", self._round, longest_pause=pause)
+        async with background(repeat_forever("counting stored bytes", self._recount, longest_pause=pause)):
+            await repeat_forever("retention", self._round, longest_pause=pause)
 
     async def _recount(self) -> None:
         await recount(self._fleet)
@@ -52,15 +52,15 @@ class Retention:
         """Take every step once. Returns False if more jobs are due for the archive already."""
         settings, ledger, trail = self._settings, self._ledger, self._fleet.trail
         tenants, caught_up = await ledger.tenants.all(), True
-        with carrying_on("archiving"):
+        with log_and_continue("archiving"):
             caught_up = await self._archive_for(settings.retention_every)
-        with carrying_on("collecting snapshots"):
+        with log_and_continue("collecting snapshots"):
             await ledger.snapshots.collect(settings.keep_parts, settings.keep_uploads)
-        with carrying_on("collecting batches"):
+        with log_and_continue("collecting batches"):
             await ledger.batches.collect(settings.keep_jobs, settings.ledger_items)
-        with carrying_on("refunding expired keys"):
+        with log_and_continue("refunding expired keys"):
             await ledger.accounts.collect()
-        with carrying_on("deleting garbage"):
+        with log_and_continue("deleting garbage"):
             await self.collect_uploads()
         await _each(tenants, "storing audit events", lambda tenant: trail.seal_due(tenant.name))
         await _each(tenants, "making room in the ledger", self._make_room)
@@ -71,12 +71,12 @@ class Retention:
 
     async def _deep_clean(self, tenants: list[Tenant]) -> None:
         trail, vault, keep_audit = self._fleet.trail, self._fleet.vault, self._settings.keep_audit
-        with carrying_on("expiring jobs"):
+        with log_and_continue("expiring jobs"):
             await self.expire()
         await _each(tenants, "expiring audit events", lambda tenant: trail.expire(tenant.name, keep_audit))
         await _each(tenants, "counting audit events", lambda tenant: trail.recount(tenant.name))
         await _each(tenants, "expiring secrets", lambda tenant: vault.purge_expired(tenant.name))
-        with carrying_on("aborting stale uploads"):
+        with log_and_continue("aborting stale uploads"):
             await self._store.abort_stale_uploads(_ABANDONED_UPLOAD)
 
     async def _archive_for(self, seconds: float) -> bool:
@@ -123,7 +123,7 @@ class Retention:
         due = {each.name: await accounts.archives(each.name, "-inf", cutoff - 1) for each in tenants}
         left = set(await self._archive.lists())
         for name in sorted(left):
-            with carrying_on("expiring jobs", list=name):
+            with log_and_continue("expiring jobs", list=name):
                 if last_of(name) < cutoff and await self._delete_list(name):
                     left.remove(name)
         for tenant, names in due.items():
@@ -138,11 +138,11 @@ class Retention:
             return True
 
         async def delete(prefix: str) -> None:
-            with carrying_on("deleting a job", prefix=prefix):
+            with log_and_continue("deleting a job", prefix=prefix):
                 await self._store.delete_prefix(prefix)
                 left.remove(prefix)
 
-        await few_at_once(AT_ONCE, delete, sorted(left))
+        await for_each_concurrently(AT_ONCE, delete, sorted(left))
         if not left:
             await self._store.delete(name)
         return not left
@@ -166,5 +166,5 @@ class Retention:
 
 async def _each(tenants: list[Tenant], what: str, step: Callable[[Tenant], Awaitable[object]]) -> None:
     for tenant in tenants:
-        with carrying_on(what, tenant=tenant.name):
+        with log_and_continue(what, tenant=tenant.name):
             await step(tenant)

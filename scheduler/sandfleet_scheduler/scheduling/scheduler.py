@@ -6,11 +6,11 @@ from collections.abc import Iterable
 
 import structlog
 
-from sandfleet_store.backends import Fleet
+from sandfleet_store.backends import Backends
 from sandfleet_store.ledger.scheduling.backlog import Assignment, Choice
 from sandfleet_store.runtime import celery_tasks
 from sandfleet_store.runtime.aio import background
-from sandfleet_store.runtime.retries import for_ever
+from sandfleet_store.runtime.retries import repeat_forever
 
 from .placement import place
 from .preemption import Preemption
@@ -29,7 +29,7 @@ _TENDED_AT_ONCE = 25  # steps, of some hundred jobs each
 
 
 class Scheduler:
-    def __init__(self, fleet: Fleet) -> None:
+    def __init__(self, fleet: Backends) -> None:
         self._settings, self._ledger, self._sender = fleet.settings, fleet.ledger, fleet.sender
         self._mirror = fleet.ledger.backlog.mirror(_DEPTH)
         self._refused: tuple[str, str] | None = None
@@ -37,10 +37,10 @@ class Scheduler:
     async def run(self) -> None:
         # Not a task group, which cancels only once: the Redis client may swallow that, and we never stop.
         async with background(
-            for_ever("placing jobs", self._place, longest_pause=_TICK),
-            for_ever("recovering leases", self._recover, longest_pause=_TICK),
-            for_ever("repeating deliveries", self._repeat, longest_pause=_TICK),
-            for_ever("recording history", self._record, longest_pause=_RECORD_EVERY),
+            repeat_forever("placing jobs", self._place, longest_pause=_TICK),
+            repeat_forever("recovering leases", self._recover, longest_pause=_TICK),
+            repeat_forever("repeating deliveries", self._repeat, longest_pause=_TICK),
+            repeat_forever("recording history", self._record, longest_pause=_RECORD_EVERY),
         ):
             await asyncio.Future()
 
@@ -51,7 +51,7 @@ class Scheduler:
         assignments = await self._ledger.backlog.assign(choices, self._settings.claim_within)
         refused = None if assignments else (choices[0].job, choices[0].worker)
         if refused and refused == self._refused:  # once is a race with another server
-            self._mirror.distrust()
+            self._mirror.invalidate()
         self._refused = refused
         await self._deliver(assignments)
         return assignments

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from sandfleet.models.units import format_size
-from sandfleet_store.ledger.jobs.record import Record
-from sandfleet_store.ledger.scheduling.view import Host, LaneKey, Room, Share, View
+from sandfleet_store.ledger.jobs.record import JobRecord
+from sandfleet_store.ledger.scheduling.view import LaneKey, ResourceVector, Share, View, WorkerRecord
 from sandfleet_store.ledger.storage.snapshots import SnapshotRecord
 
 from .fairness import leaves_room, must_leave_room
@@ -20,7 +20,7 @@ def _amount(resource: str, value: int) -> str:
     return f"{format_size(value)} of {resource}"
 
 
-def too_large(need: Room, hosts: Sequence[Host]) -> str | None:
+def too_large(need: ResourceVector, hosts: Sequence[WorkerRecord]) -> str | None:
     """Why none of `hosts` could run the job even when idle. None if one could, or if there are none."""
     if not hosts or any(host.capacity.holds(need) for host in hosts):
         return None
@@ -35,7 +35,7 @@ def too_large(need: Room, hosts: Sequence[Host]) -> str | None:
     return f"no one worker has all that it needs: {wanted}"
 
 
-def over_quota(tenant: str, share: Share, total: Room) -> str | None:
+def over_quota(tenant: str, share: Share, total: ResourceVector) -> str | None:
     quotas = {"cpus": share.max_cpus, "memory": share.max_memory}
     met = [
         _amount(name, quota)
@@ -45,13 +45,13 @@ def over_quota(tenant: str, share: Share, total: Room) -> str | None:
     return f"tenant {tenant} may use at most {_listed(met)} at once" if met else None
 
 
-def networkless(hosts: Sequence[Host]) -> bool:
+def networkless(hosts: Sequence[WorkerRecord]) -> bool:
     """Whether workers are online, and none of them can give guests a network."""
     online = [host for host in hosts if host.state != "offline"]
     return bool(online) and not any(host.network for host in online)
 
 
-def incompatible(snapshot: SnapshotRecord, hosts: Sequence[Host]) -> str | None:
+def incompatible(snapshot: SnapshotRecord, hosts: Sequence[WorkerRecord]) -> str | None:
     """Why no worker that is online can resume its memory. None if one can, or if none is online."""
     online = [host for host in hosts if host.state != "offline"]
     if not online or any(host.resumes(snapshot.fields["compat"]) for host in online):
@@ -75,7 +75,7 @@ class Obstacle(NamedTuple):
 
 
 def explain(
-    record: Record, place_in_lane: int, view: View, find: Callable[[LaneKey], Obstacle] | None = None
+    record: JobRecord, position_in_lane: int, view: View, find: Callable[[LaneKey], Obstacle] | None = None
 ) -> str:
     """`find` may remember what `obstacle` gives."""
     if parent := record.fields.get("parent"):
@@ -92,9 +92,9 @@ def explain(
         return f"runs again in {seconds:.0f} s, after: {record.fields.get('reason')}"
     key = LaneKey.decode(record.fields["lane"])
     cause, ahead = find(key) if find else obstacle(key, view)
-    if ahead is None or not ahead + place_in_lane:
+    if ahead is None or not ahead + position_in_lane:
         return cause
-    return f"{cause}, behind at least {ahead + place_in_lane} of your jobs"
+    return f"{cause}, behind at least {ahead + position_in_lane} of your jobs"
 
 
 def obstacle(key: LaneKey, view: View) -> Obstacle:
@@ -114,7 +114,9 @@ def obstacle(key: LaneKey, view: View) -> Obstacle:
     return Obstacle(_lack_of_room(key.need, able), ahead)
 
 
-def _only_spare_room_is_left(need: Room, share: Share, able: Sequence[Host], view: View) -> bool:
+def _only_spare_room_is_left(
+    need: ResourceVector, share: Share, able: Sequence[WorkerRecord], view: View
+) -> bool:
     free = {host.name: host.free for host in view.hosts if host.state == "ready"}
     fitting = [host.name for host in able if host.free.holds(need)]
     return (
@@ -126,7 +128,7 @@ def _only_spare_room_is_left(need: Room, share: Share, able: Sequence[Host], vie
     )
 
 
-def _able(key: LaneKey, hosts: Sequence[Host]) -> list[Host] | str:
+def _able(key: LaneKey, hosts: Sequence[WorkerRecord]) -> list[WorkerRecord] | str:
     """The hosts that would take the job if they were idle, or why there is none."""
     online = [host for host in hosts if host.state != "offline"]
     if not online:
@@ -146,14 +148,18 @@ def _able(key: LaneKey, hosts: Sequence[Host]) -> list[Host] | str:
     return [host for host in able if host.state == "ready"]
 
 
-def _lack_of_room(need: Room, hosts: Sequence[Host]) -> str:
+def _lack_of_room(need: ResourceVector, hosts: Sequence[WorkerRecord]) -> str:
     """Names the resources that every host lacks, or else those of which each lacks some."""
     lacks = [
-        {name for name, wanted, free in zip(Room._fields, need, host.free, strict=True) if wanted > free}
+        {
+            name
+            for name, wanted, free in zip(ResourceVector._fields, need, host.free, strict=True)
+            if wanted > free
+        }
         for host in hosts
     ]
     if not all(lacks):
         return "waiting for a worker, whose free room goes first to the jobs ahead of it"
     named = set.intersection(*lacks) or set.union(*lacks)
-    amounts = [_amount(name, getattr(need, name)) for name in Room._fields if name in named]
+    amounts = [_amount(name, getattr(need, name)) for name in ResourceVector._fields if name in named]
     return f"waiting for a worker with {_listed(amounts)} free"

@@ -15,7 +15,7 @@ from sandfleet.errors import NotFound
 from sandfleet.models.audit import AuditHead, canonical, digest
 
 from ..ledger import Ledger
-from ..ledger.connection import moment, ms
+from ..ledger.connection import datetime_of, ms
 from ..objects import ObjectStore
 
 FORMAT = 1
@@ -26,7 +26,7 @@ _WORK = re.compile(r"(?:job|sbx)_([0-9a-f]{11})[0-9a-f]{14}")
 _CLOCK_SKEW_MS = 3_600_000
 
 
-class _Part(NamedTuple):
+class _TrailPart(NamedTuple):
     first: int
     last: int
     time: int  # of its last event
@@ -38,14 +38,14 @@ class _Part(NamedTuple):
 def chain(tenant: str, head: AuditHead, events: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
     chained, last = [], head.hash
     for seq, event in enumerate(events, head.seq + 1):
-        when = moment(event["time"]).isoformat(timespec="milliseconds")
+        when = datetime_of(event["time"]).isoformat(timespec="milliseconds")
         line = {**event, "format": FORMAT, "tenant": tenant, "seq": seq, "time": when, "prev": last}
         last = line["hash"] = digest(line)
         chained.append(line)
     return chained
 
 
-def birth(subject: str | None) -> int | None:
+def creation_time(subject: str | None) -> int | None:
     """The id of a job or sandbox starts with the time at which it was made, by a server's clock."""
     return int(match[1], 16) if (match := _WORK.fullmatch(subject or "")) else None
 
@@ -57,7 +57,7 @@ def _about(subject: str | None, lines: list[bytes]) -> bytes:
     return b"".join(lines)
 
 
-class Trail:
+class AuditTrail:
     def __init__(self, ledger: Ledger, store: ObjectStore) -> None:
         self._audit, self._accounts, self._store = ledger.audit, ledger.accounts, store
 
@@ -81,7 +81,7 @@ class Trail:
                 count += 1
             last = events[count - 1]["time"]
             oldest = min(
-                filter(None, (birth(event.get("subject")) for event in events[:count])), default=last
+                filter(None, (creation_time(event.get("subject")) for event in events[:count])), default=last
             )
             name = f"{head.seq + 1:016}-{head.seq + count:016}-{last}-{oldest}.jsonl"
             await self._store.put_bytes(f"audit/{tenant}/{name}", bytes(text))
@@ -95,7 +95,7 @@ class Trail:
         head, events = await self._audit.pending(tenant, _PART)
         if len(events) < waiting:  # fewer are chained here, so that reading makes no tiny parts
             head, events = await self.seal(tenant), []
-        seen, born = 0, birth(subject)
+        seen, born = 0, creation_time(subject)
         for part in await self._parts(tenant):
             may_have_it = born is None or (part.oldest <= born and part.time >= born - _CLOCK_SKEW_MS)
             if seen < min(part.last, head.seq) and may_have_it:
@@ -120,10 +120,10 @@ class Trail:
         size = sum(part.size for part in await self._parts(tenant) if part.last <= head.seq)
         await self._accounts.count_audit(tenant, head.seq, size)
 
-    async def _parts(self, tenant: str) -> list[_Part]:
+    async def _parts(self, tenant: str) -> list[_TrailPart]:
         parts = []
         async with aclosing(self._store.list(f"audit/{tenant}/")) as objects:
             async for found in objects:
                 first, last, when, oldest = found.key.rpartition("/")[2].removesuffix(".jsonl").split("-")
-                parts.append(_Part(int(first), int(last), int(when), int(oldest), found.key, found.size))
+                parts.append(_TrailPart(int(first), int(last), int(when), int(oldest), found.key, found.size))
         return sorted(parts)

@@ -5,18 +5,18 @@ Each change of state is one script in `lua/`. Every call is safe to repeat after
 """
 
 from .accounts.audit import Audit
-from .accounts.history import History
+from .accounts.history import HistoryRings
 from .accounts.tenants import Tenants
 from .accounts.tokens import Tokens
 from .accounts.usage import Accounts
-from .connection import Connection
-from .events import Events
+from .connection import LedgerConnection
+from .events import Notifications
 from .jobs.approvals import Approvals
 from .jobs.batches import Batches
 from .jobs.jobs import Jobs
-from .jobs.removal import Removal
+from .jobs.removal import RecordRemoval
 from .jobs.sandboxes import Sandboxes
-from .jobs.webhooks import Webhooks
+from .jobs.webhooks import WebhookOutbox
 from .leases.attempts import Attempts
 from .leases.grants import Grants
 from .leases.rescues import Rescues
@@ -24,15 +24,15 @@ from .leases.workers import Workers
 from .requirements import check_server
 from .scheduling.backlog import Backlog
 from .servers import Servers
-from .storage.retained import Kept
-from .storage.snapshots import Parts, Snapshots
+from .storage.retained import RetainedData
+from .storage.snapshots import PartCatalog, Snapshots
 from .storage.templates import Templates
 from .storage.uploads import Uploads
 
 
 class Ledger:
     def __init__(self, url: str, *, timeout: float = 5.0) -> None:
-        self.connection = connection = Connection(url, timeout)
+        self.connection = connection = LedgerConnection(url, timeout)
         self.accounts = Accounts(connection)
         self.approvals = Approvals(connection)
         self.attempts = Attempts(connection)
@@ -40,12 +40,12 @@ class Ledger:
         self.backlog = Backlog(connection)
         self.batches = Batches(connection)
         self.grants = Grants(connection)
-        self.history = History(connection)
+        self.history = HistoryRings(connection)
         self.jobs = Jobs(connection)
-        self.parts = Parts(connection)
+        self.parts = PartCatalog(connection)
         self.rescues = Rescues(connection)
-        self.kept = Kept(connection)
-        self.removal = Removal(connection)
+        self.kept = RetainedData(connection)
+        self.removal = RecordRemoval(connection)
         self.sandboxes = Sandboxes(connection)
         self.servers = Servers(connection)
         self.snapshots = Snapshots(connection)
@@ -53,7 +53,7 @@ class Ledger:
         self.tenants = Tenants(connection)
         self.tokens = Tokens(connection)
         self.uploads = Uploads(connection)
-        self.webhooks = Webhooks(connection)
+        self.webhooks = WebhookOutbox(connection)
         self.workers = Workers(connection)
 
     async def open(self) -> None:
@@ -63,13 +63,13 @@ class Ledger:
         await self.connection.check_channels()
         await self.tenants.ensure_default()
 
-    def job_events(self) -> Events:
+    def job_events(self) -> Notifications:
         """Topics are `end:ID` for a final state, and `log:ID` for output and for a change of attempt."""
-        return Events(self.connection, "events")
+        return Notifications(self.connection, "events")
 
-    def nudges(self, worker: str) -> Events:
+    def nudges(self, worker: str) -> Notifications:
         """The topic `renew` asks the worker to renew now, because the answer has changed."""
-        return Events(self.connection, f"nudges:{worker}")
+        return Notifications(self.connection, f"nudges:{worker}")
 
     async def close(self) -> None:
         await self.connection.close()

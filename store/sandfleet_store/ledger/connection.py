@@ -42,7 +42,7 @@ def new_id(kind: str) -> str:
     return f"{kind}_{ms(time.time()):011x}{secrets.token_hex(7)}"
 
 
-def moment(milliseconds: str | float) -> datetime:
+def datetime_of(milliseconds: str | float) -> datetime:
     return datetime.fromtimestamp(float(milliseconds) / 1000, UTC)
 
 
@@ -58,7 +58,7 @@ def _arguments(arguments: dict[str, Any]) -> str:
     return json.dumps({name: value for name, value in arguments.items() if value is not None})
 
 
-class Connection:
+class LedgerConnection:
     def __init__(self, url: str, timeout: float) -> None:
         self.name = redis_url.redact(url)
         self._redis: Any = redis_url.connect(url, timeout=timeout)

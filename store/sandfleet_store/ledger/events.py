@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 
 from sandfleet.errors import Unavailable
 
-from .connection import Connection, key
+from .connection import LedgerConnection, key
 
 _QUIET = 5.0
 
@@ -26,10 +26,10 @@ class Watch:
         self._woken.clear()
 
 
-class Events:
+class Notifications:
     """One subscription, shared by all the tasks of a process."""
 
-    def __init__(self, connection: Connection, channel: str) -> None:
+    def __init__(self, connection: LedgerConnection, channel: str) -> None:
         self._connection, self._channel = connection, key(channel)
         self._watches: dict[str, set[Watch]] = {}
 

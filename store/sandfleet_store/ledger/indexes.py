@@ -2,21 +2,21 @@
 
 from typing import NamedTuple
 
-from .connection import Connection
+from .connection import LedgerConnection
 
 _KINDS = {"jobs": "job", "members": "job", "sandboxes": "job", "batches": "batch", "snapshots": "snapshot"}
 
 
-class Entry(NamedTuple):
+class IndexEntry(NamedTuple):
     id: str
     seq: str
     size: int  # the bytes of its record, without its spec
 
 
 async def newest(
-    connection: Connection, index: str, owner: str, before: str | None, *, most: int, size: int
-) -> tuple[list[Entry], bool]:
+    connection: LedgerConnection, index: str, owner: str, before: str | None, *, most: int, size: int
+) -> tuple[list[IndexEntry], bool]:
     """Up to `most` entries, ending with the one that brings them to `size`; and whether that is all."""
     asked = {"index": index, "kind": _KINDS[index], "owner": owner, "before": before}
     reply = await connection.run("newest", most=most, bytes=size, **asked)
-    return [Entry(*each) for each in reply["found"]], reply["last"]
+    return [IndexEntry(*each) for each in reply["found"]], reply["last"]

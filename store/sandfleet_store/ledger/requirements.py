@@ -9,7 +9,7 @@ from redis import exceptions
 from sandfleet.errors import HostError
 
 from ..runtime.redis_pool import read_hello
-from .connection import Connection
+from .connection import LedgerConnection
 
 log = structlog.get_logger()
 
@@ -21,7 +21,7 @@ _MODES = {
 _ROUND_NUMBER = 100_000_000
 
 
-async def check_server(connection: Connection) -> None:
+async def check_server(connection: LedgerConnection) -> None:
     """Raise HostError for a Redis on which the ledger's scripts fail, or give wrong results."""
     with connection.redis() as redis:
         try:
@@ -53,7 +53,7 @@ async def _incompatibility(redis: Any) -> str | None:
     return None
 
 
-async def check_durability(connection: Connection, *, allow_lossy: bool) -> None:
+async def check_durability(connection: LedgerConnection, *, allow_lossy: bool) -> None:
     """Raise HostError for a Redis that is set to lose accepted jobs, unless the operator allows that."""
     with connection.redis() as redis:
         try:

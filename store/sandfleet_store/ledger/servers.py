@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable
 
-from .connection import Connection, key, ms
+from .connection import LedgerConnection, key, ms
 
 
 class Servers:
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: LedgerConnection) -> None:
         self._connection = connection
 
     async def announce(self, addresses: Iterable[str], *, keep: float) -> None:

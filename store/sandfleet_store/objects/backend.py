@@ -20,7 +20,7 @@ class Corrupt(SandfleetError):
     code = "corrupt"
 
 
-class Abandoned(Exception):
+class UploadCancelled(Exception):
     """Ends an upload whose caller has been cancelled."""
 
 
@@ -32,7 +32,7 @@ class ObjectInfo:
     etag: str | None = None
 
 
-class Backend(Protocol):
+class ObjectBackend(Protocol):
     def put(self, key: str, source: BinaryIO, sha256: str | None, stop: Event) -> None:
         """Store all of a seekable `source` or nothing. Give up soon after `stop` is set."""
 

@@ -3,8 +3,8 @@
 from threading import Lock
 from typing import TYPE_CHECKING
 
-from sandfleet_store.objects.backend import Addressing, Backend
-from sandfleet_store.objects.threads import Threads
+from sandfleet_store.objects.backend import Addressing, ObjectBackend
+from sandfleet_store.objects.threads import StoreThreads
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
@@ -14,20 +14,20 @@ class Buckets:
     """Loads boto3 on first use, since that is slow and a folder store seldom needs it."""
 
     def __init__(self, addressing: Addressing) -> None:
-        self.threads = Threads()  # for foreign buckets, which must not hold up the fleet's own objects
+        self.threads = StoreThreads()  # for foreign buckets, which must not hold up the fleet's own objects
         self._addressing = addressing
         self._client: S3Client | None = None
         self._lock = Lock()
 
-    def own(self, bucket: str, prefix: str) -> Backend:
-        from sandfleet_store.objects.s3 import Bucket
+    def own(self, bucket: str, prefix: str) -> ObjectBackend:
+        from sandfleet_store.objects.s3 import S3Backend
 
-        return Bucket(self._connect(), bucket, prefix, foreign=False)
+        return S3Backend(self._connect(), bucket, prefix, foreign=False)
 
-    def foreign(self, bucket: str) -> Backend:
-        from sandfleet_store.objects.s3 import Bucket
+    def foreign(self, bucket: str) -> ObjectBackend:
+        from sandfleet_store.objects.s3 import S3Backend
 
-        return Bucket(self._connect(), bucket, "", foreign=True)
+        return S3Backend(self._connect(), bucket, "", foreign=True)
 
     def close(self) -> None:
         self.threads.close()

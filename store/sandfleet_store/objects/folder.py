@@ -13,7 +13,7 @@ from threading import Event
 from typing import BinaryIO
 
 from sandfleet.errors import Conflict, Forbidden, HostError, NotFound
-from sandfleet_store.objects.backend import CHUNK, Abandoned, ObjectInfo, require_digest, verified
+from sandfleet_store.objects.backend import CHUNK, ObjectInfo, UploadCancelled, require_digest, verified
 from sandfleet_store.objects.keys import UPLOADS
 
 _PAGE = 1000
@@ -21,7 +21,7 @@ _MISSING = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 _RENAME_TRIES = 100
 
 
-class Folder:
+class FolderBackend:
     def __init__(self, root: Path) -> None:
         self._root = root
         self._uploads = root / UPLOADS
@@ -36,7 +36,7 @@ class Folder:
                     file.flush()
                     os.fsync(descriptor)
                 if stop.is_set():
-                    raise Abandoned
+                    raise UploadCancelled
                 self._publish(draft, key)
             except BaseException:
                 Path(draft).unlink(missing_ok=True)
@@ -153,7 +153,7 @@ def _copy(source: BinaryIO, target: BinaryIO, what: str, sha256: str | None, sto
     digest = hashlib.sha256()
     while chunk := source.read(CHUNK):
         if stop.is_set():
-            raise Abandoned
+            raise UploadCancelled
         if sha256 is not None:
             digest.update(chunk)
         target.write(chunk)

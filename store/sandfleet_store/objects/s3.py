@@ -11,7 +11,13 @@ from urllib3.exceptions import HTTPError
 
 from sandfleet.errors import NotFound, SandfleetError, Unavailable
 from sandfleet_store.objects.backend import CHUNK, ObjectInfo, verified
-from sandfleet_store.objects.s3_client import TRIES, error_code, error_status, explained, refusal
+from sandfleet_store.objects.s3_client import (
+    TRIES,
+    error_code,
+    error_status,
+    translate_errors,
+    translate_reply,
+)
 from sandfleet_store.objects.s3_upload import Upload, stored_digest
 
 if TYPE_CHECKING:
@@ -21,7 +27,7 @@ if TYPE_CHECKING:
 _SHA256 = re.compile(r"[0-9a-f]{64}")
 
 
-class Bucket:
+class S3Backend:
     def __init__(self, client: "S3Client", bucket: str, prefix: str, *, foreign: bool) -> None:
         self._client = client
         self._bucket = bucket
@@ -87,7 +93,7 @@ class Bucket:
                 )
             if failures := [each for each in reply.get("Errors", []) if each.get("Code") != "NoSuchKey"]:
                 code, message = failures[0].get("Code", ""), failures[0].get("Message", "")
-                raise refusal(self._uri(prefix), 500, code, message, foreign=self._foreign)
+                raise translate_reply(self._uri(prefix), 500, code, message, foreign=self._foreign)
 
     def abort_uploads(self, before: float) -> int:
         pages = self._client.get_paginator("list_multipart_uploads")
@@ -152,4 +158,4 @@ class Bucket:
         return f"s3://{self._bucket}/{self._prefix}{key}"
 
     def _explained(self, key: str) -> AbstractContextManager[None]:
-        return explained(self._uri(key), foreign=self._foreign)
+        return translate_errors(self._uri(key), foreign=self._foreign)

@@ -73,13 +73,15 @@ def error_status(error: exceptions.ClientError) -> int:
 
 
 @contextmanager
-def explained(uri: str, *, foreign: bool) -> Iterator[None]:
+def translate_errors(uri: str, *, foreign: bool) -> Iterator[None]:
     """Turn boto3's errors about `uri` into Sandfleet's."""
     try:
         yield
     except exceptions.ClientError as error:
         message = error.response.get("Error", {}).get("Message", "")
-        raise refusal(uri, error_status(error), error_code(error), message, foreign=foreign) from error
+        raise translate_reply(
+            uri, error_status(error), error_code(error), message, foreign=foreign
+        ) from error
     except exceptions.NoCredentialsError as error:
         raise Forbidden(f"There are no AWS credentials for {uri}. {_CREDENTIALS}") from error
     except exceptions.ParamValidationError as error:
@@ -88,7 +90,7 @@ def explained(uri: str, *, foreign: bool) -> Iterator[None]:
         raise Unavailable(f"Cannot reach {uri}: {error}") from error
 
 
-def refusal(uri: str, status: int, code: str, message: str, *, foreign: bool) -> SandfleetError:
+def translate_reply(uri: str, status: int, code: str, message: str, *, foreign: bool) -> SandfleetError:
     answer = f"{code}: {message}"
     if code == "NoSuchBucket":
         # A caller that heard NotFound of the fleet's own bucket would give its objects up for lost.

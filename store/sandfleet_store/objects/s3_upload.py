@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO, cast
 import structlog
 from botocore.exceptions import BotoCoreError, ClientError
 
-from sandfleet_store.objects.backend import CHUNK, Abandoned, require_digest
+from sandfleet_store.objects.backend import CHUNK, UploadCancelled, require_digest
 from sandfleet_store.objects.s3_client import error_code
 
 if TYPE_CHECKING:
@@ -127,7 +127,7 @@ class Upload:
 
     def _check_wanted(self) -> None:
         if self._stop.is_set():
-            raise Abandoned
+            raise UploadCancelled
 
 
 def stored_digest(metadata: dict[str, str]) -> str | None:

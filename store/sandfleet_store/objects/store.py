@@ -12,9 +12,9 @@ from typing import NoReturn
 
 from sandfleet.errors import Forbidden, InvalidRequest
 from sandfleet_store.objects import keys
-from sandfleet_store.objects.backend import Backend, Corrupt, ObjectInfo, open_source
+from sandfleet_store.objects.backend import Corrupt, ObjectBackend, ObjectInfo, open_source
 from sandfleet_store.objects.buckets import Buckets
-from sandfleet_store.objects.threads import Threads
+from sandfleet_store.objects.threads import StoreThreads
 
 
 class ObjectStore:
@@ -27,7 +27,9 @@ class ObjectStore:
 
     _check_key = staticmethod(keys.check_key)
 
-    def __init__(self, base_uri: str, backend: Callable[[], Backend], threads: Threads, buckets: Buckets):
+    def __init__(
+        self, base_uri: str, backend: Callable[[], ObjectBackend], threads: StoreThreads, buckets: Buckets
+    ):
         self._base_uri = base_uri
         self._backend = backend  # may block, so it is only called in a thread
         self._threads = threads

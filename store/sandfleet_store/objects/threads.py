@@ -17,7 +17,7 @@ THREADS = 32
 _CLEANUP_WAIT = 5.0
 
 
-class Threads:
+class StoreThreads:
     """Threads of a store's own, so that a stalled store cannot starve the loop's default executor."""
 
     def __init__(self) -> None:

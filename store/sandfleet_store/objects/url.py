@@ -6,11 +6,11 @@ from urllib.parse import unquote
 
 from sandfleet.errors import InvalidRequest
 from sandfleet_store.objects import keys
-from sandfleet_store.objects.backend import Addressing, Backend
+from sandfleet_store.objects.backend import Addressing, ObjectBackend
 from sandfleet_store.objects.buckets import Buckets
-from sandfleet_store.objects.folder import Folder
+from sandfleet_store.objects.folder import FolderBackend
 from sandfleet_store.objects.store import ObjectStore
-from sandfleet_store.objects.threads import Threads
+from sandfleet_store.objects.threads import StoreThreads
 
 
 def open_store(url: str, *, addressing: Addressing = "auto") -> ObjectStore:
@@ -21,17 +21,17 @@ def open_store(url: str, *, addressing: Addressing = "auto") -> ObjectStore:
     if addressing not in get_args(Addressing):
         raise InvalidRequest(f"The S3 addressing style must be auto, path or virtual, not {addressing!r}.")
     buckets = Buckets(addressing)
-    backend: Backend
+    backend: ObjectBackend
     if url.startswith("file:///") and url.removeprefix("file:").strip("/"):
         root = Path(unquote(url.removeprefix("file://")))
-        base_uri, backend = root.as_uri(), Folder(root)
+        base_uri, backend = root.as_uri(), FolderBackend(root)
     elif url.startswith("s3://"):
         bucket, prefix = _split_s3(url)
         base_uri, backend = f"s3://{bucket}/{prefix}".removesuffix("/"), buckets.own(bucket, prefix)
     else:
         # The URL is not quoted, as a mistaken one may hold credentials.
         raise InvalidRequest("The store URL must look like file:///absolute/folder or s3://bucket/prefix.")
-    return ObjectStore(base_uri, lambda: backend, Threads(), buckets)
+    return ObjectStore(base_uri, lambda: backend, StoreThreads(), buckets)
 
 
 def store_endpoints(url: str, *, addressing: Addressing = "auto") -> list[str]:

@@ -15,7 +15,7 @@ log = structlog.get_logger()
 _bulk = ThreadPoolExecutor(8, thread_name_prefix="bulk")
 
 
-async def to_the_end(step: Awaitable[T]) -> T:
+async def uncancellable(step: Awaitable[T]) -> T:
     """Unlike `asyncio.shield`, hold a cancellation back until the step is over."""
     task = asyncio.ensure_future(step)
     cancelled = None
@@ -33,22 +33,22 @@ async def stop(task: "asyncio.Future[Any]") -> None:
     """Cancel a task and wait for its clean-up, dropping what it raises."""
     if not task.done():
         task.cancel()  # at once: the shielded step starts only on the loop's next turn
-        await to_the_end(until_cancelled([task]))
+        await uncancellable(wait_cancelled([task]))
     if not task.cancelled():
         task.exception()
 
 
 async def in_thread(step: Callable[..., T], *arguments: object) -> T:
     """Run blocking work so that no clean-up can overtake it."""
-    return await to_the_end(asyncio.get_running_loop().run_in_executor(None, step, *arguments))
+    return await uncancellable(asyncio.get_running_loop().run_in_executor(None, step, *arguments))
 
 
-async def in_bulk(step: Callable[..., T], *arguments: object) -> T:
+async def in_bulk_thread(step: Callable[..., T], *arguments: object) -> T:
     """Like `in_thread`, for work on large files, behind which the short steps of other VMs must not queue."""
-    return await to_the_end(in_background(step, *arguments))
+    return await uncancellable(start_in_bulk_thread(step, *arguments))
 
 
-async def interruptibly(step: Callable[[], T], cancel: threading.Event) -> T:
+async def in_cancellable_thread(step: Callable[[], T], cancel: threading.Event) -> T:
     """For long work that ends soon once `cancel` is set. It gets a thread of its own."""
     thread = ThreadPoolExecutor(1, thread_name_prefix="long")
     running = asyncio.get_running_loop().run_in_executor(thread, step)
@@ -57,12 +57,12 @@ async def interruptibly(step: Callable[[], T], cancel: threading.Event) -> T:
         await asyncio.wait([running])
     except asyncio.CancelledError:
         cancel.set()
-        await to_the_end(asyncio.gather(running, return_exceptions=True))
+        await uncancellable(asyncio.gather(running, return_exceptions=True))
         raise
     return running.result()
 
 
-def reporter(tell: Callable[[str], None]) -> Callable[[str], None]:
+def threadsafe_callback(tell: Callable[[str], None]) -> Callable[[str], None]:
     """Lets a thread call `tell` on this loop."""
     loop = asyncio.get_running_loop()
 
@@ -72,11 +72,11 @@ def reporter(tell: Callable[[str], None]) -> Callable[[str], None]:
     return report
 
 
-def in_background(step: Callable[..., T], *arguments: object) -> "asyncio.Future[T]":
+def start_in_bulk_thread(step: Callable[..., T], *arguments: object) -> "asyncio.Future[T]":
     return asyncio.get_running_loop().run_in_executor(_bulk, step, *arguments)
 
 
-async def until_cancelled(tasks: Iterable["asyncio.Future[Any]"]) -> None:
+async def wait_cancelled(tasks: Iterable["asyncio.Future[Any]"]) -> None:
     """Wait for cancelled tasks, and insist: a library may swallow a cancellation in its own timeout."""
     pending = set(tasks)
     while pending:
@@ -94,13 +94,15 @@ async def background(*duties: Coroutine[Any, Any, object]) -> AsyncIterator[None
     finally:
         for task in tasks:
             task.cancel()
-        await until_cancelled(tasks)
+        await wait_cancelled(tasks)
         for task in tasks:
             if not task.cancelled() and task.exception():
                 log.error("a background duty failed", exc_info=task.exception())
 
 
-async def few_at_once(most: int, call: Callable[[T], Awaitable[object]], items: Iterable[T]) -> None:
+async def for_each_concurrently(
+    most: int, call: Callable[[T], Awaitable[object]], items: Iterable[T]
+) -> None:
     """Call for each item. The first failure cancels the rest, and is raised as it is."""
     remaining = iter(items)
 

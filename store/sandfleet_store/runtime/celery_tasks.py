@@ -39,7 +39,7 @@ def celery_app(url: str) -> Any:
     return app
 
 
-class Sender:
+class TaskSender:
     """Sends from one thread of its own, since kombu blocks."""
 
     def __init__(self, url: str) -> None:

@@ -5,7 +5,7 @@ from ipaddress import IPv4Address, IPv6Address, ip_address
 from typing import NoReturn
 
 from ..ledger import Ledger
-from .retries import for_ever
+from .retries import repeat_forever
 
 _ANNOUNCE_EVERY = 60.0
 _LISTED_FOR = 3600.0
@@ -27,4 +27,4 @@ async def announce_server(ledger: Ledger) -> NoReturn:
         await ledger.servers.announce(map(str, found), keep=_LISTED_FOR)
         await asyncio.sleep(_ANNOUNCE_EVERY)
 
-    await for_ever("announcing this server's addresses", announce, longest_pause=2.0)
+    await repeat_forever("announcing this server's addresses", announce, longest_pause=2.0)

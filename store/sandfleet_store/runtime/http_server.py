@@ -21,7 +21,7 @@ _ACCEPTED_AT_ONCE = 8
 _UNSENT = 256 * 1024
 
 
-class _Server(uvicorn.Server):
+class _UvicornServer(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield  # our caller decides what a signal means
@@ -101,7 +101,7 @@ async def serving(
     except OSError as error:
         raise HostError(f"cannot load {settings.tls_cert} and {settings.tls_key} for TLS: {error}") from None
     listener = listener or listen(address)
-    server = _Server(config)
+    server = _UvicornServer(config)
     task = asyncio.create_task(server.serve([listener]))
     try:
         yield

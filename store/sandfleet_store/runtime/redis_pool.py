@@ -36,7 +36,7 @@ async def connect_to_master(connection: AbstractConnection) -> None:
         raise exceptions.ConnectionError("it is a replica, and Sandfleet needs the master")
 
 
-class Pool(BlockingConnectionPool):
+class RedisPool(BlockingConnectionPool):
     """Replaces a dead connection before a command is written to it, as none is sent again after."""
 
     async def ensure_connection(self, connection: AbstractConnection) -> None:
@@ -50,7 +50,7 @@ class Pool(BlockingConnectionPool):
         await super().ensure_connection(connection)
 
 
-class SentinelPool(SentinelConnectionPool, Pool):  # type: ignore[misc]
+class SentinelPool(SentinelConnectionPool, RedisPool):  # type: ignore[misc]
     """Connections to whichever server the sentinels call the master."""
 
     async def aclose(self) -> None:
@@ -83,7 +83,7 @@ class UnixConnection(_NoticesDemotion, UnixDomainSocketConnection):
     pass
 
 
-class AddressPool(Pool):
+class AddressPool(RedisPool):
     """Connections to an address that a failover may move, by DNS or a proxy, while the old server stays up.
 
     When one of them learns that its server is now a replica, all are closed. Those that only read or

@@ -133,7 +133,7 @@ def _sentinels(target: _Target, timeout: float) -> Sentinel:
     options["connection_class"] = SSLConnection if target.tls else Connection
     sentinels = Sentinel([])
     sentinels.sentinels = [
-        Redis.from_pool(redis_pool.Pool(host=host, port=port, **options)) for host, port in target.hosts
+        Redis.from_pool(redis_pool.RedisPool(host=host, port=port, **options)) for host, port in target.hosts
     ]
     return sentinels
 

@@ -17,7 +17,7 @@ _LONGEST_PAUSE = 2.0
 _COMPLAIN_EVERY = 30.0
 
 
-class Outage:
+class RetryBackoff:
     """Pauses between tries, and logs an outage without flooding the log."""
 
     def __init__(self, what: str, longest_pause: float = _LONGEST_PAUSE) -> None:
@@ -33,13 +33,13 @@ class Outage:
         self._pause = min(self._pause * 2 or 0.05, self._longest)
         await asyncio.sleep(self._pause * random.uniform(0.5, 1))
 
-    def over(self) -> None:
+    def reset(self) -> None:
         self._pause = 0.0
 
 
-async def patiently(what: str, call: Callable[[], Awaitable[T]]) -> T:
+async def retry_while_unavailable(what: str, call: Callable[[], Awaitable[T]]) -> T:
     """Repeat `call` for as long as its service is away."""
-    outage = Outage(what)
+    outage = RetryBackoff(what)
     while True:
         try:
             return await call()
@@ -47,19 +47,21 @@ async def patiently(what: str, call: Callable[[], Awaitable[T]]) -> T:
             await outage.wait(error)
 
 
-async def for_ever(what: str, step: Callable[[], Awaitable[object]], *, longest_pause: float) -> NoReturn:
+async def repeat_forever(
+    what: str, step: Callable[[], Awaitable[object]], *, longest_pause: float
+) -> NoReturn:
     """Repeat a background duty. Nothing that one round raises may end it."""
-    outage = Outage(what, longest_pause)
+    outage = RetryBackoff(what, longest_pause)
     while True:
         try:
             await step()
-            outage.over()
+            outage.reset()
         except Exception as error:
             await outage.wait(error)
 
 
 @contextmanager
-def carrying_on(what: str, **facts: object) -> Iterator[None]:
+def log_and_continue(what: str, **facts: object) -> Iterator[None]:
     """For one of many steps that a later round repeats: its failure is logged, and the others go on."""
     try:
         yield

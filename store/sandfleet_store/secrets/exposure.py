@@ -13,14 +13,14 @@ from .. import policy
 from ..ledger.leases.grants import Grants
 from ..policy import Grant
 from .keys import Keyring
-from .vault import Stored
+from .vault import StoredSecret
 
 
 @dataclass(frozen=True)
-class Values:
+class SecretValues:
     """Some of a tenant's secrets, as they are at one moment."""
 
-    stored: Mapping[str, Stored]  # without those that are gone
+    stored: Mapping[str, StoredSecret]  # without those that are gone
     keyring: Keyring
     salt: str  # the tenant's. It is only in Redis, while grants also go to the object store.
 
@@ -41,7 +41,7 @@ class Values:
             return f"a value of the secret {name} that has been replaced"
         if not self.delivered(name):
             return f"the secret {name}, which is now brokered"
-        if policy.misuse(self.stored[name].secret, template):
+        if policy.secret_violation(self.stored[name].secret, template):
             return f"the secret {name}, which is no longer for the template {template}"
         return None
 
@@ -54,14 +54,16 @@ class Values:
         return next(filter(None, (self.objection(name, held[name], template) for name in held)), None)
 
 
-def refusal(origin: str | None, cause: str) -> str:
+def closed_memory_message(origin: str | None, cause: str) -> str:
     return (
         f"the memory of {origin} holds {cause}; `disk_only` (--disk-only) starts from its files alone, "
         "and setting the secret as it was opens the memory again"
     )
 
 
-async def closed_between(grants: Grants, tenant: str, name: str, old: Values, new: Values) -> list[Closed]:
+async def closed_between(
+    grants: Grants, tenant: str, name: str, old: SecretValues, new: SecretValues
+) -> list[Closed]:
     """The memory that a change of one secret has closed."""
     if not old.delivered(name):
         return []

@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from sandfleet.errors import HostError
 
-from ..ledger.connection import Connection, moment, ms
+from ..ledger.connection import LedgerConnection, datetime_of, ms
 
 _KEY, _NONCE = 32, 12
 
@@ -77,10 +77,12 @@ def _unwrap(text: str, fleet_key: bytes) -> Keyring:
     return Keyring(tuple(joined[at : at + _KEY] for at in range(0, len(joined), _KEY)))
 
 
-class Keys:
+class KeyStore:
     """The ledger holds the keyring once for each fleet key that is valid."""
 
-    def __init__(self, connection: Connection, fleet_key: str, old_fleet_key: str | None = None) -> None:
+    def __init__(
+        self, connection: LedgerConnection, fleet_key: str, old_fleet_key: str | None = None
+    ) -> None:
         self._connection = connection
         self._own = fleet_key.encode()
         self._old = old_fleet_key.encode() if old_fleet_key else None
@@ -109,7 +111,9 @@ class Keys:
     async def rotation(self) -> Rotation:
         """Read it before the keyring, which then has its generation."""
         found = await self._connection.hash("rotation")
-        overlaps = {int(each): moment(ends) for each, ends in json.loads(found.get("overlaps", "{}")).items()}
+        overlaps = {
+            int(each): datetime_of(ends) for each, ends in json.loads(found.get("overlaps", "{}")).items()
+        }
         return Rotation(int(found.get("generation", 0)), overlaps, found.get("unfinished"))
 
     async def rotate(self, overlap: float) -> Rotation:

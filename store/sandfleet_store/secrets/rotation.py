@@ -14,10 +14,10 @@ from pathlib import Path
 
 from sandfleet.errors import HostError, NotFound
 
-from ..backends import Fleet
+from ..backends import Backends
 from ..ledger.connection import key
 from ..objects import Corrupt
-from ..runtime.aio import few_at_once
+from ..runtime.aio import for_each_concurrently
 from . import cipher
 from .keys import Keyring
 
@@ -27,7 +27,7 @@ _PAGE = 500
 
 
 @dataclass
-class Rotated:
+class RotationReport:
     overlap_ends: datetime  # until when webhooks are signed with the old secrets too
     secrets: int = 0
     parts: int = 0
@@ -35,24 +35,28 @@ class Rotated:
 
 
 async def rotate(
-    fleet: Fleet, overlap: float = OVERLAP, progress: Callable[[Rotated], None] = lambda _: None
-) -> Rotated:
+    fleet: Backends, overlap: float = OVERLAP, progress: Callable[[RotationReport], None] = lambda _: None
+) -> RotationReport:
     """After an interruption, the next call goes on with the same key."""
     rotation = await fleet.keys.rotate(overlap)
-    done = Rotated(max(rotation.overlaps.values()))
+    done = RotationReport(max(rotation.overlaps.values()))
     for tenant in await fleet.ledger.tenants.all():
         done.secrets += await fleet.vault.reseal(tenant.name)
         await fleet.ledger.audit.note(
             tenant.name, "key.rotated", tenant.name, "operator", overlap_ends=done.overlap_ends.isoformat()
         )
-    await _Parts(fleet, await fleet.keys.load(), done, progress).renew_all()
+    await _PartReencrypter(fleet, await fleet.keys.load(), done, progress).renew_all()
     await fleet.keys.finish(rotation)
     return done
 
 
-class _Parts:
+class _PartReencrypter:
     def __init__(
-        self, fleet: Fleet, keyring: Keyring, done: Rotated, progress: Callable[[Rotated], None]
+        self,
+        fleet: Backends,
+        keyring: Keyring,
+        done: RotationReport,
+        progress: Callable[[RotationReport], None],
     ) -> None:
         self._ledger, self._store, self._replicas = fleet.ledger, fleet.store, fleet.settings.replicas
         self._keyring, self._done, self._progress = keyring, done, progress
@@ -64,9 +68,9 @@ class _Parts:
             async for found in objects:
                 page.append(found.key)
                 if len(page) == _PAGE:
-                    await few_at_once(_AT_ONCE, self._renew, page)
+                    await for_each_concurrently(_AT_ONCE, self._renew, page)
                     page = []
-        await few_at_once(_AT_ONCE, self._renew, page)
+        await for_each_concurrently(_AT_ONCE, self._renew, page)
 
     async def _renew(self, name: str) -> None:
         sha256 = name.removeprefix("parts/").partition("-")[0]

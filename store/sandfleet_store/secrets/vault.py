@@ -9,20 +9,20 @@ from sandfleet.errors import InvalidRequest, NotFound
 from sandfleet.models.secrets import Secret, SecretSpec
 
 from ..ledger.accounts.audit import details
-from ..ledger.connection import FORMAT, Connection, key
-from .keys import Keyring, Keys
+from ..ledger.connection import FORMAT, LedgerConnection, key
+from .keys import Keyring, KeyStore
 
 MAX_SECRETS = 1000
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredSecret:
     secret: Secret
     sealed: str
     text: str  # as it is in the ledger
 
     @classmethod
-    def parse(cls, text: str) -> "Stored":
+    def parse(cls, text: str) -> "StoredSecret":
         fields = json.loads(text)
         return cls(Secret.model_validate(fields), fields["sealed"], text)
 
@@ -54,7 +54,7 @@ def _encode(secret: Secret, value: str, keyring: Keyring) -> str:
 
 
 class Vault:
-    def __init__(self, connection: Connection, keys: Keys) -> None:
+    def __init__(self, connection: LedgerConnection, keys: KeyStore) -> None:
         self._connection, self._keys = connection, keys
 
     async def put(self, tenant: str, name: str, spec: SecretSpec, actor: str) -> Secret:
@@ -73,14 +73,14 @@ class Vault:
             )
         return secret
 
-    async def find(self, tenant: str, names: Sequence[str]) -> dict[str, Stored]:
+    async def find(self, tenant: str, names: Sequence[str]) -> dict[str, StoredSecret]:
         """Those of them that are there, and have not expired."""
         with self._connection.redis() as redis:
             texts = await redis.hmget(key("secrets", tenant), names) if names else []
-        found = (Stored.parse(text.decode()) for text in texts if text)
+        found = (StoredSecret.parse(text.decode()) for text in texts if text)
         return {stored.secret.name: stored for stored in found if not stored.expired}
 
-    async def get(self, tenant: str, names: Sequence[str]) -> list[Stored]:
+    async def get(self, tenant: str, names: Sequence[str]) -> list[StoredSecret]:
         found = await self.find(tenant, names)
         if absent := [name for name in names if name not in found]:
             raise NotFound(no_such_secret(tenant, absent[0]))
@@ -109,13 +109,13 @@ class Vault:
             await self._change(stored.secret, seen=stored.text, stored=fresh)
         return len(found)
 
-    async def _all(self, tenant: str) -> list[Stored]:
+    async def _all(self, tenant: str) -> list[StoredSecret]:
         """A few at a time, as all of them can be 100 MiB."""
         names, found = await self.names(tenant), []
         for start in range(0, len(names), 8):
             with self._connection.redis() as redis:
                 texts = await redis.hmget(key("secrets", tenant), names[start : start + 8])
-            found += [Stored.parse(text.decode()) for text in texts if text]
+            found += [StoredSecret.parse(text.decode()) for text in texts if text]
         return found
 
     async def _change(self, secret: Secret, **change: str | int) -> str:

@@ -5,20 +5,20 @@ import os
 from functools import partial
 
 from . import messages, ports
-from .commands.calls import Disown, Kill, Resize, Signal, Spawn
-from .commands.cgroups import Cgroups
+from .commands.calls import Disown, Kill, Resize, SendSignal, Spawn
+from .commands.cgroups import CommandCgroups
 from .commands.thrashing import ThrashGuard
 from .connections import Connect
 from .files.artifacts import Collect
 from .files.changes import Changes
-from .files.checkouts import Place
-from .files.reading import Pack, ReadFile, Stat
+from .files.checkouts import PlaceInputs
+from .files.reading import Pack, ReadFile, StatFile
 from .files.unpacking import Unpack
 from .files.writing import WriteFile
 from .loop import Loop
 from .server import Server
 from .system import boot
-from .system.calls import MountSpare, Settle, Unmount
+from .system.calls import MountSpare, SetClockAndIdentity, Unmount
 from .system.sync import Sync
 
 
@@ -28,7 +28,7 @@ def main() -> None:
     port = None if listener else ports.open_serial()
     random = os.open("/dev/urandom", os.O_WRONLY)
     loop = Loop()
-    cgroups = Cgroups()
+    cgroups = CommandCgroups()
     ThrashGuard(cgroups.folder, loop)
     init, identity, upper = boot.enter_image()
     cgroups.tidy()
@@ -36,21 +36,21 @@ def main() -> None:
         loop,
         port,
         {
-            "settle": partial(Settle, random, identity),
+            "settle": partial(SetClockAndIdentity, random, identity),
             "spawn": partial(Spawn, cgroups, init),
             "kill": partial(Kill, cgroups),
             "disown": Disown,
             "changes": partial(Changes, upper),
-            "signal": Signal,
+            "signal": SendSignal,
             "resize": Resize,
             "connect": Connect,
-            "stat": Stat,
+            "stat": StatFile,
             "read": ReadFile,
             "pack": Pack,
             "sync": Sync,
             "write": WriteFile,
             "unpack": Unpack,
-            "place": partial(Place, upper),
+            "place": partial(PlaceInputs, upper),
             "collect": Collect,
             "mount": MountSpare,
             "unmount": Unmount,

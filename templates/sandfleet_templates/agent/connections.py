@@ -8,63 +8,63 @@ from contextlib import suppress
 from functools import partial
 
 from . import messages
-from .server import Call, Request
-from .streams import Inlet
+from .server import AgentCall, Request
+from .streams import InputForwarder
 
 # A server that listens on "localhost" may have picked either.
 _LOOPBACKS = ((socket.AF_INET, "127.0.0.1"), (socket.AF_INET6, "::1"))
 _LINGER = 30.0
 
 
-class Connect(Call):
+class Connect(AgentCall):
     """Each direction ends by itself, and the call ends with the second."""
 
     _socket: socket.socket | None = None
-    _inlet: Inlet | None = None
+    _input: InputForwarder | None = None
     _reading = False
 
     def start(self, request: Request) -> None:
         self._port = request["port"]
         self.subject = f"connect to port {self._port} of the guest"
         self._untried = list(_LOOPBACKS)
-        self._dial(errno.ECONNREFUSED)
+        self._try_next_address(errno.ECONNREFUSED)
 
-    def _dial(self, failure: int) -> None:
+    def _try_next_address(self, failure: int) -> None:
         while self._untried:
             self._close()
             family, host = self._untried.pop(0)
             with suppress(OSError):  # the guest may have switched a family off
                 self._socket = sock = socket.socket(family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
                 if sock.connect_ex((host, self._port)) in (0, errno.EINPROGRESS):
-                    check = partial(self.attempt, self._check, sock)
+                    check = partial(self.run_step, self._check, sock)
                     self.server.loop.watch(sock.fileno(), check, select.POLLOUT)
                     return
         raise OSError(failure, os.strerror(failure))
 
     def _check(self, sock: socket.socket) -> None:
         if failure := sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
-            self._dial(failure)
+            self._try_next_address(failure)
         elif sock.getsockname()[1] == self._port:  # nobody listens, and TCP has joined the socket to itself
-            self._dial(errno.ECONNREFUSED)
+            self._try_next_address(errno.ECONNREFUSED)
         else:
             self.server.loop.unwatch(sock.fileno())
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            self._inlet = Inlet(self, os.dup(sock.fileno()), self._on_input_closed)
+            self._input = InputForwarder(self, os.dup(sock.fileno()), self._on_input_closed)
             self._reading = True
             self.send(messages.OPENED, b"")
             self.on_credit()
 
     def on_data(self, data: bytes) -> None:
-        assert self._inlet
-        self._inlet.put(data)
+        assert self._input
+        self._input.put(data)
 
     def on_end(self) -> None:
-        assert self._inlet
-        self._inlet.end()
+        assert self._input
+        self._input.end()
 
     def on_credit(self) -> None:
         if self._socket and self._reading:
-            self.server.loop.watch(self._socket.fileno(), partial(self.attempt, self._forward, self._socket))
+            self.server.loop.watch(self._socket.fileno(), partial(self.run_step, self._forward, self._socket))
 
     def _forward(self, sock: socket.socket) -> None:
         if not self.may_send:
@@ -79,7 +79,7 @@ class Connect(Call):
             return
         self._stop_reading()
         self.send(messages.CLOSED, b"")
-        if self._inlet and self._inlet.closed:
+        if self._input and self._input.closed:
             self._close()
             self.finish()
 
@@ -93,13 +93,13 @@ class Connect(Call):
 
     def abandon(self) -> None:
         self._stop_reading()
-        inlet = self._inlet
-        if inlet and inlet.ending and not inlet.closed and self.number not in self.server.calls:
-            self.server.loop.later(_LINGER, inlet.close)  # a complete input still gets to its reader
+        forwarder = self._input
+        if forwarder and forwarder.ending and not forwarder.closed and self.number not in self.server.calls:
+            self.server.loop.later(_LINGER, forwarder.close)  # a complete input still gets to its reader
             return
         self._close()
-        if inlet:
-            inlet.discard()
+        if forwarder:
+            forwarder.discard()
 
     def _stop_reading(self) -> None:
         self._reading = False

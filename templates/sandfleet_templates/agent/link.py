@@ -70,7 +70,7 @@ class Link:
             magic, version, kind, epoch, offset, ack, length, crc, check = _HEADER.unpack_from(wire)
             expected = crc32(wire[: _FIELDS.size], 1 - self._SIDE)
             intact = magic == MAGIC and check == expected and length <= MAX_PAYLOAD
-            if not intact or not self._admit(version, kind, epoch):
+            if not intact or not self._is_current(version, kind, epoch):
                 self.frames_outdated += intact
                 self._skip()
                 continue
@@ -114,7 +114,7 @@ class Link:
         self.received += len(payload)
         return payload
 
-    def _admit(self, version: int, kind: int, epoch: int) -> bool:
+    def _is_current(self, version: int, kind: int, epoch: int) -> bool:
         """Say whether an intact header belongs to the present conversation."""
         raise NotImplementedError
 
@@ -148,7 +148,7 @@ class HostLink(Link):
             return bytes(MAX_PAYLOAD) + super().transmit()
         return super().transmit()
 
-    def _admit(self, version: int, kind: int, epoch: int) -> bool:
+    def _is_current(self, version: int, kind: int, epoch: int) -> bool:
         if epoch == self._epoch and version != VERSION:
             raise ProtocolError(f"it speaks version {version}, and this worker speaks version {VERSION}")
         return epoch == self._epoch
@@ -165,13 +165,13 @@ class GuestLink(Link):
 
     def __init__(self) -> None:
         super().__init__()
-        self.greet()
+        self.send_hello()
 
-    def greet(self) -> None:
+    def send_hello(self) -> None:
         """The wire is new, and whatever was on the old one is lost."""
         self._signal = HELLO
 
-    def _admit(self, version: int, kind: int, epoch: int) -> bool:
+    def _is_current(self, version: int, kind: int, epoch: int) -> bool:
         if kind == SYNC and version == VERSION:
             self._epoch = epoch
             self._cursor = self.acked

@@ -8,7 +8,7 @@ Callback = Callable[[], None]
 
 
 class Loop:
-    """Callbacks must bear being called when their descriptor is not ready after all."""
+    """A callback may be called although its descriptor is not ready."""
 
     def __init__(self) -> None:
         self._poll = select.poll()

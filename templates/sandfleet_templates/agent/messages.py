@@ -46,7 +46,7 @@ def encode(kind: int, call: int, body: bytes = b"") -> bytes:
     return _HEADER.pack(kind, call, len(body)) + body
 
 
-class Decoder:
+class MessageDecoder:
     """Cuts a stream into messages. `pending` holds the start of one that is not yet complete."""
 
     def __init__(self, limit: int, pending: bytes = b"") -> None:

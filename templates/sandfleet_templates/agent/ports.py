@@ -1,4 +1,4 @@
-"""The guest's end of the wire to the host: vsock where there is that, else a virtio-serial port."""
+"""The guest's end of the wire to the host: vsock if the VM has it, else a virtio-serial port."""
 
 import os
 import socket
@@ -31,7 +31,7 @@ def open_serial() -> int:
 
 
 def listen() -> socket.socket:
-    """A snapshot ends every vsock connection, but no listener. So the host calls, and calls again."""
+    """A snapshot ends every vsock connection, but no listener. So the host connects, and reconnects."""
     listener = socket.socket(socket.AF_VSOCK)
     listener.bind((socket.VMADDR_CID_ANY, VSOCK_PORT))
     listener.listen()

@@ -17,11 +17,11 @@ _PAGE = 4096
 _CONGESTED_AT = 2 * messages.WINDOW  # unacknowledged bytes at which all output has to wait
 
 
-class Refusal(Exception):
+class CallRefused(Exception):
     """A request cannot be met. The message is shown to the user."""
 
 
-class Call:
+class AgentCall:
     """One request in progress. An exception in any of its steps refuses that request alone."""
 
     def __init__(self, server: "Server", number: int) -> None:
@@ -40,7 +40,7 @@ class Call:
         raise NotImplementedError
 
     def on_data(self, data: bytes) -> None:
-        """Take input, and call `consumed` once it is out of the way."""
+        """Take input, and call `consumed` once it has been written."""
 
     def on_end(self) -> None:
         """The input is complete."""
@@ -65,7 +65,7 @@ class Call:
         if self.server.calls.pop(self.number, None) and self.number != messages.NOTICE:
             self.server.send(kind, self.number, body)
 
-    def attempt(self, step: Callable[..., None], *arguments: object) -> None:
+    def run_step(self, step: Callable[..., None], *arguments: object) -> None:
         try:
             step(*arguments)
         except Exception as error:
@@ -79,17 +79,17 @@ class Call:
 
 class Server:
     def __init__(
-        self, loop: Loop, port: int | None, operations: Mapping[str, Callable[["Server", int], Call]]
+        self, loop: Loop, port: int | None, operations: Mapping[str, Callable[["Server", int], AgentCall]]
     ) -> None:
-        """Without a port for good, it is given one connection after another through `attach`."""
+        """`port` is a serial port. With None, `attach` supplies one vsock connection after another."""
         self.loop = loop
-        self.calls: dict[int, Call] = {}
+        self.calls: dict[int, AgentCall] = {}
         self.congested = False
         self._port = port
         self._is_connection = port is None
         self._operations = operations
         self._link = GuestLink()
-        self._decoder = messages.Decoder(messages.MAX_REQUEST)
+        self._decoder = messages.MessageDecoder(messages.MAX_REQUEST)
         self._outgoing = b""
         # A virtio-serial port gives one page per read, but fills many buffers in one system call.
         self._buffer = memoryview(bytearray(64 * _PAGE))
@@ -99,30 +99,30 @@ class Server:
         self._link.send(messages.encode(kind, number, body))
 
     def attach(self, connection: int) -> None:
-        self._hang_up()
+        self._disconnect()
         self._port = connection
-        self._link.greet()
+        self._link.send_hello()
 
     def run(self) -> None:
         while True:
-            self._regulate()
+            self._update_congestion()
             events = select.POLLIN if self._flush() else select.POLLIN | select.POLLOUT
             if self._port is not None:
                 self.loop.watch(self._port, self._read, events)
             self.loop.turn()
 
-    def _hang_up(self) -> None:
+    def _disconnect(self) -> None:
         if self._port is not None:
             self.loop.unwatch(self._port)
             os.close(self._port)
         self._port, self._outgoing = None, b""
 
-    def _regulate(self) -> None:
+    def _update_congestion(self) -> None:
         """Bound what many calls queue up together. Judged once a turn, so that each gets its share."""
         was_congested, self.congested = self.congested, len(self._link.unacked) > _CONGESTED_AT
         if was_congested and not self.congested:
             for call in list(self.calls.values()):
-                call.attempt(call.on_credit)
+                call.run_step(call.on_credit)
 
     def _flush(self) -> bool:
         """Write what the port takes, and say whether that was everything."""
@@ -135,7 +135,7 @@ class Server:
             except OSError:
                 if not self._is_connection:
                     raise
-                self._hang_up()
+                self._disconnect()
         return True
 
     def _read(self) -> None:
@@ -149,7 +149,7 @@ class Server:
                 raise
             size = 0
         if not size and self._is_connection:
-            self._hang_up()
+            self._disconnect()
         elif not size:
             time.sleep(0.05)  # no host is attached, and the port would report that without pause
         for kind, number, body in self._decoder.feed(self._link.receive(bytes(self._buffer[:size]))):
@@ -159,16 +159,16 @@ class Server:
         if kind == messages.REQUEST:
             request = json.loads(body.decode())
             opened = self.calls[number] = self._operations[request["op"]](self, number)
-            opened.attempt(opened.start, request)
+            opened.run_step(opened.start, request)
         elif (call := self.calls.get(number)) is None:
             return  # it ended while the message was under way
         elif kind == messages.DATA:
-            call.attempt(call.on_data, body)
+            call.run_step(call.on_data, body)
         elif kind == messages.END:
-            call.attempt(call.on_end)
+            call.run_step(call.on_end)
         elif kind == messages.CREDIT:
             call.credit += int.from_bytes(body, "little")
-            call.attempt(call.on_credit)
+            call.run_step(call.on_credit)
         elif kind == messages.CANCEL:
             del self.calls[number]
             call.abandon()

@@ -6,17 +6,17 @@ from collections import deque
 from collections.abc import Generator
 
 from .loop import Callback
-from .server import Call
+from .server import AgentCall
 
 Steps = Generator[tuple[int, bytes] | None, None, None]  # a message, or None for a step without one
 
 _STEPS_PER_TURN = 64
 
 
-class Inlet:
+class InputForwarder:
     """Writes a call's input to a descriptor, which it owns. Input that has lost its reader is discarded."""
 
-    def __init__(self, call: Call, fd: int, on_close: Callback | None = None) -> None:
+    def __init__(self, call: AgentCall, fd: int, on_close: Callback | None = None) -> None:
         self.closed = False
         self.ending = False
         self._call = call
@@ -74,7 +74,7 @@ class Inlet:
             self.close()
 
 
-class Producer(Call):
+class Producer(AgentCall):
     """A call whose answer comes from a generator."""
 
     _steps: Steps | None = None
@@ -84,7 +84,7 @@ class Producer(Call):
         self.on_credit()
 
     def on_credit(self) -> None:
-        """Take a few steps at a time, so that a large tree does not silence the agent."""
+        """Take a few steps at a time, so that a large tree does not block the agent's other calls."""
         for _ in range(_STEPS_PER_TURN):
             if self._steps is None or not self.may_send:
                 return
@@ -97,7 +97,7 @@ class Producer(Call):
         self.server.loop.later(0, self._continue)
 
     def _continue(self) -> None:
-        self.attempt(self.on_credit)
+        self.run_step(self.on_credit)
 
     def abandon(self) -> None:
         if self._steps:

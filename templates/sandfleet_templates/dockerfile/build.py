@@ -10,17 +10,17 @@ from pathlib import Path
 
 from sandfleet.errors import InvalidRequest
 from sandfleet.models.dockerfile import words
-from sandfleet.models.dockerfile.plan import SCRATCH, Origin, Plan, declared
+from sandfleet.models.dockerfile.plan import SCRATCH, BuildPlan, Origin, declared
 from sandfleet.models.dockerfile.syntax import Instruction
 from sandfleet_templates.agent.messages import SYSTEMD
 from sandfleet_templates.dockerfile import copying
-from sandfleet_templates.dockerfile.files import Change, Files, Site, chained
+from sandfleet_templates.dockerfile.files import BuildFolder, Change, StageFiles, chain_key
 from sandfleet_templates.models import PATH, Progress, Startup
-from sandfleet_templates.oci import ImageConfig, Package, list_packages
-from sandfleet_templates.rootfs import Builder
+from sandfleet_templates.oci import ImageConfig, InstalledPackage, list_packages
+from sandfleet_templates.rootfs import ImageBuilder
 from sandfleet_templates.rootfs.listing import Listing
 from sandfleet_templates.rootfs.nodes import encode, split
-from sandfleet_templates.rootfs.trees import Tree, head
+from sandfleet_templates.rootfs.trees import ReadableTree, head
 
 SCRIPT = "/dev/sandfleet-script"
 _SHELL = ("/bin/sh", "-c")
@@ -29,7 +29,7 @@ _LARGEST_CONFIG = 256 * 1024
 
 
 @dataclass(frozen=True)
-class Base:
+class BaseImage:
     """A template or an imported image."""
 
     path: Path
@@ -39,7 +39,7 @@ class Base:
 
 
 @dataclass(frozen=True)
-class Run:
+class RunStep:
     """A step for a VM. The caller sends back a tar of what it changed, and that tar's hash."""
 
     step: Instruction
@@ -53,32 +53,34 @@ class Run:
 
 
 @dataclass(frozen=True)
-class Built:
+class BuiltImage:
     path: Path
     config: ImageConfig
     startup: Startup
-    packages: tuple[Package, ...]
+    packages: tuple[InstalledPackage, ...]
 
 
-Steps = Generator[Run, tuple[Path, str], None]
+Steps = Generator[RunStep, tuple[Path, str], None]
 
 
 def build(
-    plan: Plan,
-    site: Site,
-    bases: Mapping[str, Base],
+    plan: BuildPlan,
+    site: BuildFolder,
+    bases: Mapping[str, BaseImage],
     context: Path | None,
     startup: Callable[[Startup], Startup],
     progress: Progress,
-) -> Generator[Run, tuple[Path, str], Built]:
+) -> Generator[RunStep, tuple[Path, str], BuiltImage]:
     """`startup` gives the template's, from that of its base."""
-    stages: dict[Origin, _Stage] = {SCRATCH: _Stage(Files(site, None, SCRATCH), ImageConfig(), Startup())}
+    stages: dict[Origin, _Stage] = {
+        SCRATCH: _Stage(StageFiles(site, None, SCRATCH), ImageConfig(), Startup())
+    }
     for name, base in bases.items():
-        files = Files(site, partial(Path, base.path), base.digest)
+        files = StageFiles(site, partial(Path, base.path), base.digest)
         stages[name] = _Stage(files, base.config, base.startup)
 
     @cache
-    def tree(origin: Origin | None) -> Tree | None:
+    def tree(origin: Origin | None) -> ReadableTree | None:
         if origin is not None:
             return site.read(stages[origin].files.image())
         if context is None:
@@ -88,11 +90,11 @@ def build(
     count, total = 0, len(plan.steps)
     for number, planned in plan.stages.items():
         progress(str(planned.start))
-        with planned.start.blamed():
+        with planned.start.located_errors():
             stage = stages[number] = stages[planned.base].followed(site)
         for step in planned.steps:
             progress(f"[{(count := count + 1)}/{total}] {step}")
-            with step.blamed():
+            with step.located_errors():
                 if step.name == "RUN":
                     yield from stage.run(step)
                 elif step.name in ("COPY", "ADD"):
@@ -103,31 +105,31 @@ def build(
         stage.files.change(_boot_systemd)
     progress("Writing the image")
     reader = site.read(path := stage.files.image())
-    return Built(path, stage.config, wanted, list_packages(reader.names, partial(head, reader)))
+    return BuiltImage(path, stage.config, wanted, list_packages(reader.names, partial(head, reader)))
 
 
-def _boot_systemd(builder: Builder) -> None:
+def _boot_systemd(builder: ImageBuilder) -> None:
     if not (init := next((path for path in _INITS if builder.names.find(split(path))), None)):
         raise InvalidRequest(f"the image has no {_INITS[0]} to boot; install systemd")
     builder.add_file(SYSTEMD, BytesIO(init.encode()))
 
 
-def _boot_plainly(builder: Builder) -> None:
+def _boot_plainly(builder: ImageBuilder) -> None:
     *folder, name = split(SYSTEMD)
     if (found := builder.names.find(folder)) and found.children:
         found.children.pop(name, None)
 
 
 class _Stage:
-    def __init__(self, files: Files, config: ImageConfig, startup: Startup) -> None:
+    def __init__(self, files: StageFiles, config: ImageConfig, startup: Startup) -> None:
         self.files, self.config, self.startup = files, config, startup
         self._arguments: dict[str, str] = {}
         self._has_own_cmd = False
 
-    def followed(self, site: Site) -> "_Stage":
+    def followed(self, site: BuildFolder) -> "_Stage":
         if self.config.onbuild:
             raise InvalidRequest("the image has ONBUILD instructions, which are not supported")
-        stage = _Stage(Files(site, self.files.image, self.files.key), self.config, self.startup)
+        stage = _Stage(StageFiles(site, self.files.image, self.files.key), self.config, self.startup)
         stage._arguments = dict(self._arguments)
         stage._set(env={"PATH": PATH, **self.config.env})
         if self.startup.systemd:
@@ -146,8 +148,8 @@ class _Stage:
             )
 
     def _change(self, step: Instruction, change: Change, *identity: object) -> None:
-        def blamed(builder: Builder) -> None:
-            with step.blamed():
+        def blamed(builder: ImageBuilder) -> None:
+            with step.located_errors():
                 change(builder)
 
         self.files.change(blamed, step.name, *identity)
@@ -169,16 +171,16 @@ class _Stage:
         if not (argv := [SCRIPT] if script else self._command(step, text)):
             raise InvalidRequest("its list is empty")
         env, cwd, user = self._variables, self._absolute("."), self.config.user or "root"
-        key = chained(self.files.key, argv, script, sorted(env.items()), cwd, user)
-        layer, sha256 = yield Run(step, key, self.files.image, argv, env, cwd, user, script)
+        key = chain_key(self.files.key, argv, script, sorted(env.items()), cwd, user)
+        layer, sha256 = yield RunStep(step, key, self.files.image, argv, env, cwd, user, script)
 
-        def lay_over(builder: Builder) -> None:
+        def lay_over(builder: ImageBuilder) -> None:
             with layer.open("rb") as file:
                 builder.add_tar(file, whiteouts=True, what="What it changed")
 
         self._change(step, lay_over, sha256)
 
-    def copy(self, step: Instruction, tree: Tree | None) -> None:
+    def copy(self, step: Instruction, tree: ReadableTree | None) -> None:
         expand = partial(words.expand, variables=self._variables, escape=step.escape)
         text = step.text
         for document in step.documents:
@@ -201,7 +203,7 @@ class _Stage:
             )
             for each in step.documents
         ]
-        copy = copying.Copy(
+        copy = copying.CopyStep(
             tree,
             [found for pattern in patterns if tree for found in copying.matches(tree, pattern)],
             [(encode(name), encode(content)) for name, content in texts],
@@ -213,7 +215,7 @@ class _Stage:
         )
         self._change(step, copy.apply, copy.identity())
 
-    def configure(self, step: Instruction, plan: Plan) -> None:
+    def configure(self, step: Instruction, plan: BuildPlan) -> None:
         config, variables = self.config, self._variables
         match step.name:
             case "ARG":
@@ -241,14 +243,14 @@ class _Stage:
                 cmd = config.cmd if self._has_own_cmd else ()
                 self._set(entrypoint=tuple(self._command(step, step.text)), cmd=cmd)
 
-    def _declare(self, step: Instruction, plan: Plan) -> None:
+    def _declare(self, step: Instruction, plan: BuildPlan) -> None:
         for name, default in declared(step, self._variables).items():
             value = plan.given.get(name, plan.outer.get(name) if default is None else default)
             self._arguments |= {} if value is None else {name: value}
         self._set()
 
 
-def _make_workdir(config: ImageConfig, builder: Builder) -> None:
+def _make_workdir(config: ImageConfig, builder: ImageBuilder) -> None:
     if not builder.names.find(parts := split(config.workdir)):
         copying.make_folder(builder, parts, copying.find_owner(builder, config.user or "0"))
 

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from io import BytesIO
 
 from sandfleet.errors import InvalidRequest
-from sandfleet_templates.rootfs import Builder
+from sandfleet_templates.rootfs import ImageBuilder
 from sandfleet_templates.rootfs.compression import Decompressed
 from sandfleet_templates.rootfs.nodes import Node, Parts, decode, split, walk
 from sandfleet_templates.rootfs.tar import read_fully
-from sandfleet_templates.rootfs.trees import Tree, graft, head
+from sandfleet_templates.rootfs.trees import ReadableTree, copy_tree, head
 
 _WILD = re.compile(r"[*?\[]")
 _MOST_MATCHES = 100_000
@@ -22,7 +22,7 @@ _LARGEST_TABLE = 1 << 20
 _TO_SEE_A_TAR = 4 << 20  # bzip2 gives nothing before the end of its first block
 
 
-def matches(tree: Tree, pattern: str) -> list[tuple[bytes, Node]]:
+def matches(tree: ReadableTree, pattern: str) -> list[tuple[bytes, Node]]:
     """Each with its own name. A link that is named is followed, within the tree."""
     paths: list[list[bytes]] = [[]]
     for part in split(pattern):
@@ -60,8 +60,8 @@ class _Stream:
 
 
 @dataclass(frozen=True)
-class Copy:
-    tree: Tree | None
+class CopyStep:
+    tree: ReadableTree | None
     sources: Sequence[tuple[bytes, Node]]
     documents: Sequence[tuple[bytes, bytes]]  # names and contents
     target: str  # absolute
@@ -94,7 +94,7 @@ class Copy:
                     total.update(chunk)
         return total.hexdigest()
 
-    def apply(self, builder: Builder) -> None:
+    def apply(self, builder: ImageBuilder) -> None:
         target, owner = split(self.target), find_owner(builder, self.owner) if self.owner else None
         into_folder = self.into_folder or ((old := builder.names.find(target)) and old.children is not None)
         if len(self.sources) + len(self.documents) > 1 and not into_folder:
@@ -117,7 +117,7 @@ class Copy:
                     Decompressed(_Stream(self.tree.content(node)), what), beneath=self.target, what=what
                 )
             else:
-                graft(builder, place, self.tree, node, adjust)
+                copy_tree(builder, place, self.tree, node, adjust)
         for name, content in self.documents:
             place = [*target, name] if into_folder else target
             make_folder(builder, place[:-1], owner)
@@ -126,14 +126,14 @@ class Copy:
             builder.put(place, node)
 
 
-def _is_tar(tree: Tree, node: Node) -> bool:
+def _is_tar(tree: ReadableTree, node: Node) -> bool:
     try:
         return read_fully(Decompressed(BytesIO(head(tree, node, _TO_SEE_A_TAR)), ""), 262)[257:] == b"ustar"
     except InvalidRequest:
         return False
 
 
-def make_folder(builder: Builder, parts: Parts, owner: tuple[int, int] | None) -> None:
+def make_folder(builder: ImageBuilder, parts: Parts, owner: tuple[int, int] | None) -> None:
     for depth in range(1, len(parts) + 1):
         if (found := builder.names.find(parts[:depth])) is None:
             builder.put(parts[:depth], Node(stat.S_IFDIR | 0o755, *owner or (0, 0), children={}))
@@ -141,7 +141,7 @@ def make_folder(builder: Builder, parts: Parts, owner: tuple[int, int] | None) -
             raise InvalidRequest(f"/{decode(b'/'.join(parts[:depth])):.200} is a file, and not a folder")
 
 
-def find_owner(builder: Builder, text: str) -> tuple[int, int]:
+def find_owner(builder: ImageBuilder, text: str) -> tuple[int, int]:
     """`USER[:GROUP]` by the image's own tables."""
 
     def look_up(name: str, table: str) -> tuple[int, int]:

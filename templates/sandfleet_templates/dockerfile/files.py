@@ -9,22 +9,22 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sandfleet.errors import TooLarge
-from sandfleet_templates.rootfs import Builder, Limits
+from sandfleet_templates.rootfs import ImageBuilder, ImageLimits
 from sandfleet_templates.rootfs.budget import Budget
-from sandfleet_templates.rootfs.reader import Reader
-from sandfleet_templates.rootfs.trees import graft
+from sandfleet_templates.rootfs.reader import Ext4Reader
+from sandfleet_templates.rootfs.trees import copy_tree
 
 _IMAGES = 3  # of the largest size, in one build's folder
 
-Change = Callable[[Builder], None]
+Change = Callable[[ImageBuilder], None]
 
 
 @dataclass(frozen=True)
-class Site:
+class BuildFolder:
     """Where one build works. `stack` closes the files that it has open."""
 
     folder: Path
-    limits: Limits
+    limits: ImageLimits
     cancel: threading.Event
     stack: ExitStack
 
@@ -38,18 +38,18 @@ class Site:
     def budget(self) -> Budget:
         return Budget(self.limits, self.cancel)
 
-    def read(self, image: Path) -> Reader:
-        return Reader(self.stack.enter_context(image.open("rb")), self.budget())
+    def read(self, image: Path) -> Ext4Reader:
+        return Ext4Reader(self.stack.enter_context(image.open("rb")), self.budget())
 
 
-def chained(*parts: object) -> str:
+def chain_key(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
-class Files:
+class StageFiles:
     """Equal keys mean equal content, but for the times of copied files."""
 
-    def __init__(self, site: Site, base: Callable[[], Path] | None, key: str) -> None:
+    def __init__(self, site: BuildFolder, base: Callable[[], Path] | None, key: str) -> None:
         self.key = key
         self._site, self._base = site, base
         self._own: Path | None = None
@@ -57,18 +57,18 @@ class Files:
 
     def change(self, change: Change, *identity: object) -> None:
         self._pending.append(change)
-        self.key = chained(self.key, *identity)
+        self.key = chain_key(self.key, *identity)
 
     def image(self) -> Path:
         old = self._own or (self._base() if self._base else None)
         if old and not self._pending:
             return old
         site, new = self._site, self._site.new_file()
-        with Builder(new, site.limits, cancel=site.cancel) as builder:
+        with ImageBuilder(new, site.limits, cancel=site.cancel) as builder:
             if old:
                 with old.open("rb") as file:
-                    reader = Reader(file, site.budget())
-                    graft(builder, [], reader, reader.names.root)
+                    reader = Ext4Reader(file, site.budget())
+                    copy_tree(builder, [], reader, reader.names.root)
             for change in self._pending:
                 change(builder)
             builder.finish()

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from sandfleet.errors import HostError
 from sandfleet_templates import ext4, process
-from sandfleet_templates.cache import Entry, Slot, fingerprint, stamp
+from sandfleet_templates.cache import CacheEntry, CacheSlot, fingerprint, stamp
 from sandfleet_templates.kit import layer
 from sandfleet_templates.models import Kit, Progress
 from sandfleet_templates.progress import silent
@@ -47,11 +47,13 @@ def _agent_source() -> dict[str, bytes]:
     return {str(path.relative_to(AGENT)): path.read_bytes() for path in sorted(AGENT.rglob("*.py"))}
 
 
-def _slot(cache: Path, agent: Mapping[str, bytes]) -> Slot:
-    return Slot(cache / "kit", fingerprint(layer.KEY, _MODULES, _COMMAND, _REVISION, agent), "the guest kit")
+def _slot(cache: Path, agent: Mapping[str, bytes]) -> CacheSlot:
+    return CacheSlot(
+        cache / "kit", fingerprint(layer.KEY, _MODULES, _COMMAND, _REVISION, agent), "the guest kit"
+    )
 
 
-def _kit(entry: Entry) -> Kit:
+def _kit(entry: CacheEntry) -> Kit:
     return Kit(entry.facts["digest"], *(entry.file(name) for name in _FILES))
 
 

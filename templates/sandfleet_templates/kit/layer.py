@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from sandfleet_templates import debian
-from sandfleet_templates.cache import Slot, fingerprint
+from sandfleet_templates.cache import CacheSlot, fingerprint
 from sandfleet_templates.kit import kernel
 from sandfleet_templates.models import Progress
 from sandfleet_templates.tree import Tree
@@ -49,7 +49,7 @@ class Layer:
 
 
 def ensure_layer(cache: Path, mirror: str | None, progress: Progress) -> Layer:
-    slot = Slot(cache / "layer", KEY, "the guest's kernel and tools", keep=0)
+    slot = CacheSlot(cache / "layer", KEY, "the guest's kernel and tools", keep=0)
     return Layer(slot.ensure(partial(_build, mirror), progress).path)
 
 

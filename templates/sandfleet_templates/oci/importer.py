@@ -7,27 +7,27 @@ from pathlib import Path
 from typing import Literal
 
 from sandfleet.errors import InvalidRequest
-from sandfleet.models.oci.config import ImageConfig, Record
-from sandfleet.models.oci.selection import Blob, choose
+from sandfleet.models.oci.config import ImageConfig, ImageRecord
+from sandfleet.models.oci.selection import Blob, select_image
 from sandfleet_templates.models import Progress
 from sandfleet_templates.oci import blobs
 from sandfleet_templates.oci.blobs import Files, Hashed
-from sandfleet_templates.oci.packages import Package, list_packages
-from sandfleet_templates.rootfs import Builder, Limits
+from sandfleet_templates.oci.packages import InstalledPackage, list_packages
+from sandfleet_templates.rootfs import ImageBuilder, ImageLimits
 from sandfleet_templates.rootfs.budget import Budget
 from sandfleet_templates.rootfs.compression import Decompressed
 
 _MOST_PADDING = 16 << 20
 
 
-class Imported(Record):
+class ImportedImage(ImageRecord):
     format: Literal[1] = 1
     digest: str  # SHA-256 of the ext4 file in bare hex, as `parts.Image` has it
     size: int  # of the ext4 file
     entries: int
     source_digest: str  # `sha256:...` of the manifest; without one, of the configuration or the tarball
     config: ImageConfig
-    packages: tuple[Package, ...]
+    packages: tuple[InstalledPackage, ...]
 
 
 def import_image(
@@ -35,13 +35,13 @@ def import_image(
     out: Path,
     *,
     image: str | None = None,
-    limits: Limits | None = None,
+    limits: ImageLimits | None = None,
     cancel: threading.Event | None = None,
     progress: Progress = lambda line: None,
-) -> Imported:
+) -> ImportedImage:
     """Write the source's files to `out`. `image` picks one of several by name, tag or digest."""
-    limits = limits or Limits()
-    budget = Budget(replace(limits, entries=Limits.entries), cancel)  # for the archive around the layers
+    limits = limits or ImageLimits()
+    budget = Budget(replace(limits, entries=ImageLimits.entries), cancel)  # for the archive around the layers
     with ExitStack() as stack:
         if source.is_dir():
             files: Files | None = blobs.in_folder(source, stack)
@@ -49,7 +49,7 @@ def import_image(
             files = blobs.in_archive(source, out.parent, budget, stack)
         if files is None:
             stack.close()  # frees the unpacked copy
-        builder = stack.enter_context(Builder(out, limits, cancel=cancel))
+        builder = stack.enter_context(ImageBuilder(out, limits, cancel=cancel))
         if files:
             source_digest, config = _add_image(builder, files, image, budget, progress)
         elif image:
@@ -66,7 +66,7 @@ def import_image(
     except BaseException:
         out.unlink()
         raise
-    return Imported(
+    return ImportedImage(
         digest=digest,
         size=summary.size,
         entries=summary.entries,
@@ -76,7 +76,7 @@ def import_image(
     )
 
 
-def _add_tarball(builder: Builder, source: Path, budget: Budget) -> str:
+def _add_tarball(builder: ImageBuilder, source: Path, budget: Budget) -> str:
     with source.open("rb") as file:
         stored = Hashed(file, budget)
         plain = Decompressed(stored, "The archive")
@@ -88,9 +88,9 @@ def _add_tarball(builder: Builder, source: Path, budget: Budget) -> str:
 
 
 def _add_image(
-    builder: Builder, files: Files, wanted: str | None, budget: Budget, progress: Progress
+    builder: ImageBuilder, files: Files, wanted: str | None, budget: Budget, progress: Progress
 ) -> tuple[str, ImageConfig]:
-    chosen, configuration = choose(files, wanted)
+    chosen, configuration = select_image(files, wanted)
     plain_digests, count = configuration.rootfs.diff_ids, len(chosen.layers)
     if len(plain_digests) != count:
         raise InvalidRequest(f"The image has {count} layers, but its configuration has {len(plain_digests)}.")
@@ -104,7 +104,9 @@ def _add_image(
     return digest, configuration.defaults()
 
 
-def _add_layer(builder: Builder, files: Files, layer: Blob, expected: str, what: str, budget: Budget) -> None:
+def _add_layer(
+    builder: ImageBuilder, files: Files, layer: Blob, expected: str, what: str, budget: Budget
+) -> None:
     stored = Hashed(blobs.require(files, layer.name), budget, layer.digest or expected)
 
     def check_stored() -> None:

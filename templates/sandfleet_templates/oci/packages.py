@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Literal
 
-from sandfleet.models.oci.config import Record
+from sandfleet.models.oci.config import ImageRecord
 from sandfleet_templates.rootfs.nodes import Names, Node, split, walk
 
 _DATABASE_LIMIT = 32 << 20
@@ -13,19 +13,19 @@ _HEAD = 8192
 _MOST = 20_000
 
 
-class Package(Record):
+class InstalledPackage(ImageRecord):
     kind: Literal["dpkg", "apk", "python"]
     name: str
     version: str
 
 
-def list_packages(names: Names, read: Callable[[Node | None, int], bytes]) -> tuple[Package, ...]:
+def list_packages(names: Names, read: Callable[[Node | None, int], bytes]) -> tuple[InstalledPackage, ...]:
     """Takes a `Builder`'s `names` and `read`."""
     found = set(itertools.islice(_packages(names, read), _MOST))
     return tuple(sorted(found, key=lambda package: (package.kind, package.name.lower(), package.version)))
 
 
-def _packages(names: Names, read: Callable[[Node | None, int], bytes]) -> Iterator[Package]:
+def _packages(names: Names, read: Callable[[Node | None, int], bytes]) -> Iterator[InstalledPackage]:
     statuses = [(names.find(split("var/lib/dpkg/status")), _DATABASE_LIMIT)]
     if (distroless := names.find(split("var/lib/dpkg/status.d"))) and distroless.children:
         statuses += [(node, _HEAD) for node in distroless.children.values()]
@@ -60,6 +60,6 @@ def _field(record: bytes, key: bytes) -> str:
 
 def _package(
     kind: Literal["dpkg", "apk", "python"], record: bytes, name: bytes, version: bytes
-) -> Iterator[Package]:
+) -> Iterator[InstalledPackage]:
     if (found := _field(record, name)) and (number := _field(record, version)):
-        yield Package(kind=kind, name=found, version=number)
+        yield InstalledPackage(kind=kind, name=found, version=number)

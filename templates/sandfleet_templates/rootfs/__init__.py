@@ -15,8 +15,8 @@ Calls block, so run them in a thread, and set `cancel` to end them with `Cancell
 `InvalidRequest`, limits `TooLarge`, and a full disk `OSError`. Without `finish`, no file is left.
 """
 
-from sandfleet_templates.rootfs.budget import Cancelled, Limits
-from sandfleet_templates.rootfs.builder import Builder, Summary
+from sandfleet_templates.rootfs.budget import Cancelled, ImageLimits
+from sandfleet_templates.rootfs.builder import ImageBuilder, Summary
 from sandfleet_templates.rootfs.tar import Readable
 
-__all__ = ["Builder", "Cancelled", "Limits", "Readable", "Summary"]
+__all__ = ["Cancelled", "ImageBuilder", "ImageLimits", "Readable", "Summary"]

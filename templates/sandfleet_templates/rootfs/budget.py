@@ -14,7 +14,7 @@ class Cancelled(SandfleetError):
 
 
 @dataclass(frozen=True)
-class Limits:
+class ImageLimits:
     """Both count all archives together, and include what a later one replaces or deletes."""
 
     size: int = 32 << 30  # bytes of file content
@@ -26,7 +26,7 @@ class Limits:
 
 
 class Budget:
-    def __init__(self, limits: Limits, cancel: threading.Event | None = None) -> None:
+    def __init__(self, limits: ImageLimits, cancel: threading.Event | None = None) -> None:
         self.limits = limits
         self._cancel = cancel
         self._size = self._entries = self._text = self._work = 0

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from sandfleet_templates.rootfs.budget import Budget, Limits
+from sandfleet_templates.rootfs.budget import Budget, ImageLimits
 from sandfleet_templates.rootfs.nodes import Names, Node, Parts, split
 from sandfleet_templates.rootfs.tar import CHUNK, Readable, chunks, members
 from sandfleet_templates.rootfs.unpack import unpack
-from sandfleet_templates.rootfs.writer import Volume
+from sandfleet_templates.rootfs.writer import Ext4Writer
 
 
 @dataclass(frozen=True)
@@ -23,21 +23,21 @@ class Summary:
     entries: int  # files, folders and links in it
 
 
-class Builder:
+class ImageBuilder:
     """A context manager. Paths start at the image's top, and missing parents are made as root's, 0755."""
 
     def __init__(
-        self, path: Path, limits: Limits | None = None, *, cancel: threading.Event | None = None
+        self, path: Path, limits: ImageLimits | None = None, *, cancel: threading.Event | None = None
     ) -> None:
         self._path = path
-        self._budget = Budget(limits or Limits(), cancel)
+        self._budget = Budget(limits or ImageLimits(), cancel)
         self.names = Names(self._budget)
 
     def __enter__(self) -> Self:
         descriptor, self._draft = tempfile.mkstemp(dir=self._path.parent, prefix=".rootfs-")
         self._cleanup = ExitStack()
         self._cleanup.callback(Path(self._draft).unlink, missing_ok=True)
-        self._volume = Volume(self._cleanup.enter_context(open(descriptor, "r+b", CHUNK)), self._budget)
+        self._volume = Ext4Writer(self._cleanup.enter_context(open(descriptor, "r+b", CHUNK)), self._budget)
         return self
 
     def __exit__(self, *error: object) -> None:

@@ -17,7 +17,7 @@ _UNWRITTEN = 1 << 15  # an extent longer than this is that much shorter, and rea
 _FIELDS = struct.Struct("<HHI8xI4xH14x60s4xII8xHH4xH6xI")
 
 
-class Reader:
+class Ext4Reader:
     """The file must stay open while it is used. A file's `start` is its inode's number."""
 
     def __init__(self, file: IO[bytes], budget: Budget) -> None:

@@ -5,18 +5,22 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Protocol
 
-from sandfleet_templates.rootfs.builder import Builder
+from sandfleet_templates.rootfs.builder import ImageBuilder
 from sandfleet_templates.rootfs.nodes import Names, Node, Parts, walk
 
 
-class Tree(Protocol):
+class ReadableTree(Protocol):
     names: Names
 
     def content(self, node: Node) -> Iterator[bytes]: ...
 
 
-def graft(
-    builder: Builder, place: Parts, tree: Tree, top: Node, adjust: Callable[[Node], None] = lambda node: None
+def copy_tree(
+    builder: ImageBuilder,
+    place: Parts,
+    tree: ReadableTree,
+    top: Node,
+    adjust: Callable[[Node], None] = lambda node: None,
 ) -> None:
     """Lay `top` and all beneath it over `place`. A folder at `place`, and any link to one, stays."""
     builder.names.begin_layer(whiteouts=False)
@@ -34,7 +38,7 @@ def graft(
         builder.put(path, copies[node])
 
 
-def head(tree: Tree, node: Node | None, limit: int) -> bytes:
+def head(tree: ReadableTree, node: Node | None, limit: int) -> bytes:
     """The start of a file, or nothing if it is no file."""
     data = b""
     for chunk in tree.content(node) if node and node.size else ():

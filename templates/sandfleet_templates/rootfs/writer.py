@@ -35,7 +35,7 @@ def _ceil(amount: int, unit: int) -> int:
     return -(-amount // unit)
 
 
-class Volume:
+class Ext4Writer:
     def __init__(self, file: BinaryIO, budget: Budget) -> None:
         self._file, self._budget = file, budget
         file.seek(_FIRST_BLOCK * BLOCK)

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from sandfleet.errors import InvalidRequest
-from sandfleet_templates.cache import Entry, Slot, fingerprint, stamp
+from sandfleet_templates.cache import CacheEntry, CacheSlot, fingerprint, stamp
 from sandfleet_templates.models import PATH, Image, Progress, Startup
 from sandfleet_templates.progress import silent
 
@@ -63,11 +63,13 @@ def _pin(name: str, version: int | None) -> tuple[str, int]:
     return resolve(name if version is None else f"{name}@{version}")
 
 
-def _slot(cache: Path, name: str, version: int) -> Slot:
-    return Slot(cache / "stock" / name, fingerprint(name, version, _FILE), f"the template {name}@{version}")
+def _slot(cache: Path, name: str, version: int) -> CacheSlot:
+    return CacheSlot(
+        cache / "stock" / name, fingerprint(name, version, _FILE), f"the template {name}@{version}"
+    )
 
 
-def _image(name: str, version: int, entry: Entry) -> Image:
+def _image(name: str, version: int, entry: CacheEntry) -> Image:
     env = _ENV | ({"DISPLAY": ":0"} if name == "desktop" else {})
     startup = STARTUPS.get(name, Startup())
     return Image(name, version, entry.facts["digest"], entry.file(_FILE), env=env, startup=startup)

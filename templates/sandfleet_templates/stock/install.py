@@ -61,7 +61,7 @@ def install(selection: debian.Selection, work: Path, cache: Path, progress: Prog
     else:
         progress("This user cannot have a user namespace with subordinate ids, so a VM installs the packages")
         tree = install_in_vm(selection, work, cache, progress)
-    debian.forget_host(tree)
+    debian.remove_host_traces(tree)
     return tree
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from sandfleet.models.spec import JobSpec
-from sandfleet_store.input_paths import misplaced
+from sandfleet_store.input_paths import path_conflict
 
 
 def folder(path, **fields):
@@ -25,9 +25,12 @@ def folder(path, **fields):
     ],
 )
 def test_paths_that_can_never_be_placed_are_named(fields, cause):
-    assert misplaced(JobSpec.parse({"command": "true", **fields})) == cause
+    assert path_conflict(JobSpec.parse({"command": "true", **fields})) == cause
 
 
 def test_what_depends_on_the_working_folder_is_found_once_that_is_known():
     spec = JobSpec.parse({"command": "true", "files": {"a": "", "/workspace/a/b": ""}})
-    assert (misplaced(spec), misplaced(spec, "/workspace")) == (None, "a cannot be both a file and a folder")
+    assert (path_conflict(spec), path_conflict(spec, "/workspace")) == (
+        None,
+        "a cannot be both a file and a folder",
+    )

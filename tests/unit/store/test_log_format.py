@@ -3,7 +3,16 @@ from itertools import pairwise
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sandfleet_store.log_format import LONGEST, NOTICE, SEGMENT, STDERR, STDOUT, Decoder, frames, segment_key
+from sandfleet_store.log_format import (
+    LONGEST,
+    NOTICE,
+    SEGMENT,
+    STDERR,
+    STDOUT,
+    LogDecoder,
+    frames,
+    segment_key,
+)
 
 LONG = st.sampled_from([LONGEST, LONGEST + 1, 2 * LONGEST + 7]).map(lambda size: b"\x01" * size)
 WRITES = st.lists(st.tuples(st.sampled_from([STDOUT, STDERR, NOTICE]), st.binary() | LONG), max_size=8)
@@ -20,19 +29,19 @@ def interleaving(pieces):
 
 @given(WRITES, st.data())
 def test_a_log_cut_anywhere_reads_back_the_same_and_resumes_at_every_offset(writes, data):
-    log, decoder = encoded(writes), Decoder()
+    log, decoder = encoded(writes), LogDecoder()
     cuts = sorted(data.draw(st.lists(st.integers(0, len(log)), max_size=6)))
     read = [piece for start, end in pairwise([0, *cuts, len(log)]) for piece in decoder.feed(log[start:end])]
     assert interleaving(read) == interleaving(writes)
     for count, (_, _, offset) in enumerate(read, 1):
-        rest = Decoder(offset).feed(log[offset:])
+        rest = LogDecoder(offset).feed(log[offset:])
         assert interleaving(read[:count] + rest) == interleaving(writes)
         assert (rest[-1][2] if rest else offset) == len(log)
 
 
 def test_neighbouring_output_is_joined_but_notices_are_not():
     log = encoded([(STDOUT, b"a"), (STDOUT, b"b"), (NOTICE, b"c"), (NOTICE, b"d")])
-    assert Decoder().feed(log) == [(STDOUT, b"ab", 8), (NOTICE, b"c", 12), (NOTICE, b"d", 16)]
+    assert LogDecoder().feed(log) == [(STDOUT, b"ab", 8), (NOTICE, b"c", 12), (NOTICE, b"d", 16)]
 
 
 def test_format_1_stays_as_stored_logs_have_it():

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from sandfleet.errors import HostError
-from sandfleet_templates.cache import Slot, stamp
+from sandfleet_templates.cache import CacheSlot, stamp
 from sandfleet_templates.progress import silent
 
 
@@ -37,7 +37,7 @@ def names(folder):
 
 @pytest.fixture
 def slot(tmp_path):
-    return Slot(tmp_path / "things", "key", "the thing")
+    return CacheSlot(tmp_path / "things", "key", "the thing")
 
 
 def test_an_entry_is_built_once_and_then_found(slot):
@@ -106,7 +106,7 @@ def test_ctrl_c_leaves_nothing(slot):
 def test_a_cache_that_is_not_a_folder_is_named(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(HostError, match=r"file/things: Not a directory.*SANDFLEET_CACHE"):
-        Slot(tmp_path / "file/things", "key", "the thing").ensure(writing(b""), silent)
+        CacheSlot(tmp_path / "file/things", "key", "the thing").ensure(writing(b""), silent)
 
 
 def other_process(family, key, build):
@@ -136,7 +136,7 @@ def test_superseded_entries_go_unless_a_live_process_was_given_them(tmp_path):
     with other_process(tmp_path, "used", "lambda *folders: {}"):
         with other_process(tmp_path, "unused", "lambda *folders: {}"):
             pass
-        Slot(tmp_path, "new", "it", keep=0).ensure(writing(b""), silent)
+        CacheSlot(tmp_path, "new", "it", keep=0).ensure(writing(b""), silent)
         assert names(tmp_path) == {"used", "new"}
-    Slot(tmp_path, "newer", "it", keep=0).ensure(writing(b""), silent)
+    CacheSlot(tmp_path, "newer", "it", keep=0).ensure(writing(b""), silent)
     assert names(tmp_path) == {"new", "newer"}

@@ -3,7 +3,15 @@
 from ..sandbox.runner import SandboxAttempt
 from .builds.runner import BuildAttempt
 from .jobs.runner import JobAttempt
-from .lifecycle import Attempt, Orders
+from .lifecycle import Attempt, AttemptSignals
 from .workshop import Workshop, open_workshop
 
-__all__ = ["Attempt", "BuildAttempt", "JobAttempt", "Orders", "SandboxAttempt", "Workshop", "open_workshop"]
+__all__ = [
+    "Attempt",
+    "AttemptSignals",
+    "BuildAttempt",
+    "JobAttempt",
+    "SandboxAttempt",
+    "Workshop",
+    "open_workshop",
+]

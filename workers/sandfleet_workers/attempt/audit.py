@@ -7,24 +7,24 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from sandfleet_store.backends import Fleet
+from sandfleet_store.backends import Backends
 from sandfleet_store.ledger.leases.attempts import Claim
-from sandfleet_store.runtime.retries import for_ever, patiently
+from sandfleet_store.runtime.retries import repeat_forever, retry_while_unavailable
 
 _GATHER = 0.05
 _AT_ONCE = 200
 _LOOK_EVERY = 10.0
 
 
-def _folder(fleet: Fleet) -> Path:
+def _folder(fleet: Backends) -> Path:
     return fleet.settings.home / "worker" / "audit"
 
 
-class Witness:
-    def __init__(self, fleet: Fleet, claim: Claim[Any]) -> None:
+class AuditBuffer:
+    def __init__(self, fleet: Backends, claim: Claim[Any]) -> None:
         self._audit, self._claim = fleet.ledger.audit, claim
         self._path = _folder(fleet) / f"{claim.tenant}.{claim.token}"
-        self._file: BinaryIO | None = None  # locked, which tells `send_leftovers` that it is in use
+        self._file: BinaryIO | None = None  # locked, which tells `send_unsent_events` that it is in use
         self._events: list[dict[str, Any]] = []
         self._noted = asyncio.Event()
 
@@ -52,7 +52,7 @@ class Witness:
             await self._send()
 
     async def flush(self) -> None:
-        """Once, after `ship`. If it is cancelled, the rest is left to `send_leftovers`."""
+        """Once, after `ship`. If it is cancelled, the rest is left to `send_unsent_events`."""
         try:
             await self._send()
             self._path.unlink(missing_ok=True)
@@ -63,12 +63,14 @@ class Witness:
 
     async def _send(self) -> None:
         while batch := self._events[:_AT_ONCE]:
-            await patiently("the audit trail", lambda: self._audit.note_all(self._claim.tenant, batch))
+            await retry_while_unavailable(
+                "the audit trail", lambda: self._audit.note_all(self._claim.tenant, batch)
+            )
             del self._events[: len(batch)]
             self._write(len(batch))
 
 
-async def send_leftovers(fleet: Fleet) -> None:
+async def send_unsent_events(fleet: Backends) -> None:
     """Until cancelled, send the events of attempts that ended without Redis, or with their worker."""
 
     async def look() -> None:
@@ -81,7 +83,7 @@ async def send_leftovers(fleet: Fleet) -> None:
                 path.unlink()
         await asyncio.sleep(_LOOK_EVERY)
 
-    await for_ever("sending audit events", look, longest_pause=_LOOK_EVERY)
+    await repeat_forever("sending audit events", look, longest_pause=_LOOK_EVERY)
 
 
 def _unsent(file: BinaryIO) -> list[dict[str, Any]]:

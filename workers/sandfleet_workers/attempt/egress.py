@@ -10,10 +10,10 @@ from sandfleet_store.runtime.aio import background
 
 from ..guest import Guest, GuestError
 from ..masking import Masks
-from ..network.gateway import Access, Brokered, Gateway
+from ..network.gateway import BrokeredSecret, Gateway, NetworkAccess
 from ..network.namespace import GuestNetwork
-from .audit import Witness
-from .secrets import Secrets, follow_brokered
+from .audit import AuditBuffer
+from .secrets import AttemptSecrets, follow_brokered
 from .workshop import Workshop
 
 _EQUIP_WITHIN = 300.0
@@ -22,16 +22,16 @@ _Entry = TypeVar("_Entry", bound=NetworkDecision | Package)
 
 class Egress:
     def __init__(
-        self, shop: Workshop, claim: Claim[Any], secrets: Secrets, masks: Masks, witness: Witness
+        self, shop: Workshop, claim: Claim[Any], secrets: AttemptSecrets, masks: Masks, witness: AuditBuffer
     ) -> None:
         self._gateways, self._masks, self._witness = shop.gateways, masks, witness
-        self._access = Access(
+        self._access = NetworkAccess(
             network=claim.spec.network,
             rate=claim.spec.network_rate,
             package_rules=claim.policy.packages,
             private_packages=claim.rules.private_packages,
             brokered=[
-                Brokered(each.secret.name, each.in_guest, each.value, tuple(each.secret.hosts))
+                BrokeredSecret(each.secret.name, each.in_guest, each.value, tuple(each.secret.hosts))
                 for each in secrets.opened
                 if each.secret.hosts
             ],
@@ -57,12 +57,12 @@ class Egress:
     async def close(self) -> None:
         await self._open.aclose()
 
-    async def equip(self, guest: Guest, *, again: bool) -> dict[str, str]:
+    async def configure_guest(self, guest: Guest, *, again: bool) -> dict[str, str]:
         """Return its commands' variables. A VM that has had the files resumes even with a full disk."""
         assert self._gateway
         try:
             with guest.deadline(self._equip_within):
-                await self._gateway.equip(guest)
+                await self._gateway.configure_guest(guest)
         except GuestError:
             if not again:
                 raise

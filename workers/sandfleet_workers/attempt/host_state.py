@@ -5,23 +5,23 @@ from typing import Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, model_validator
 
 from ..masking import MaskerState
-from .secrets import Refused, Secrets
+from .secrets import AttemptSecrets, StartRefused
 
 _MOST_MASKED, _MOST_MASKED_SIZE = 4096, 2 * 1024 * 1024
 
 
-class _Stored(BaseModel):
+class _HostStateModel(BaseModel):
     model_config = ConfigDict(hide_input_in_errors=True, ser_json_bytes="base64", val_json_bytes="base64")
 
 
-class OutputState(_Stored):
+class OutputState(_HostStateModel):
     sizes: dict[int, int]
     tails: dict[int, bytes]
     truncated: bool
     maskers: dict[int, MaskerState] = {}
 
 
-class CommandState(_Stored):
+class SuspendedCommand(_HostStateModel):
     """The command of a suspended job."""
 
     number: int
@@ -31,13 +31,13 @@ class CommandState(_Stored):
     disturbed: bool = False  # a suspension that it had not agreed to may be why it fails
 
 
-class HostState(_Stored):
+class HostState(_HostStateModel):
     format: Literal[1] = 1
     env: dict[str, str] = {}  # the user's own, without the image's
     cwd: str | None = None
     user: str | None = None
     session: bytes | None = None
-    command: CommandState | None = None
+    command: SuspendedCommand | None = None
     gateway: bytes | None = None
     masked: list[str] = Field([], repr=False)  # given to this VM or an ancestor, oldest first
     minted: list[str] = Field([], repr=False)  # those of them that were short-lived
@@ -50,7 +50,7 @@ class HostState(_Stored):
             self.lists_checkouts = False
         return self
 
-    def remember(self, secrets: Secrets) -> None:
+    def remember(self, secrets: AttemptSecrets) -> None:
         """Add the values that the guest is given. Only a minted one, long replaced, is ever forgotten."""
         given = secrets.in_memory
         minted = [each.value for each in secrets.opened if each.secret.minter and each.value in given]
@@ -59,7 +59,7 @@ class HostState(_Stored):
         size = sum(map(len, masked))
         while len(masked) > _MOST_MASKED or size > _MOST_MASKED_SIZE:
             if not old:
-                raise Refused(
+                raise StartRefused(
                     "its VM and that VM's ancestors were given more values of secrets than can be masked; "
                     "start from it without `secrets`, or from a template"
                 )

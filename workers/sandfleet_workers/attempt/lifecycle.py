@@ -17,26 +17,26 @@ import structlog
 from sandfleet.errors import SandfleetError
 from sandfleet.models.spec import JobSpec
 from sandfleet_store.ledger.leases.attempts import FAULT, Claim, Origin, Outcome, Spec
-from sandfleet_store.runtime.aio import stop, to_the_end
-from sandfleet_store.runtime.retries import Outage, patiently
+from sandfleet_store.runtime.aio import stop, uncancellable
+from sandfleet_store.runtime.retries import RetryBackoff, retry_while_unavailable
 from sandfleet_templates.models import Image
 
 from ..guest import GuestError, GuestLost
-from ..host.cores import Tenancy
+from ..host.cores import CpuClaim
 from ..masking import Masks
-from ..pool.template_versions import Document
-from ..pool.warm_pool import Kind
-from ..sandbox import Defaults, Session
-from ..snapshots import Stored
+from ..pool.template_versions import VersionDocument
+from ..pool.warm_pool import VmKind
+from ..sandbox import CommandDefaults, SandboxSession
+from ..snapshots import StoredSnapshot
 from ..vm import GuestNetwork, LocalSnapshot, Machine, Shape, VmFault
-from ..vm.driver import Damaged, DiskFull
+from ..vm.driver import DiskFull, SnapshotDamaged
 from ..vm.startup import Unstartable
-from .audit import Witness
-from .authorization import clear_to_start
+from .audit import AuditBuffer
+from .authorization import authorize_start
 from .egress import Egress
-from .host_state import CommandState, HostState
+from .host_state import HostState, SuspendedCommand
 from .outcomes import is_the_hosts, would_recur
-from .secrets import Refused, Secrets
+from .secrets import AttemptSecrets, StartRefused
 from .workshop import Workshop
 
 log = structlog.get_logger()
@@ -45,7 +45,7 @@ _WITNESS_WITHIN = 10.0
 
 
 @dataclass(frozen=True)
-class Orders:
+class AttemptSignals:
     """What the ledger asks of a running attempt."""
 
     cancel: asyncio.Event = field(default_factory=asyncio.Event)
@@ -54,11 +54,11 @@ class Orders:
 
 class Attempt(ABC, Generic[Spec]):
     _machine: Machine
-    _kind: Kind
-    _defaults: Defaults
+    _kind: VmKind
+    _defaults: CommandDefaults
     _egress: Egress
 
-    def __init__(self, shop: Workshop, claim: Claim[Spec], orders: Orders) -> None:
+    def __init__(self, shop: Workshop, claim: Claim[Spec], orders: AttemptSignals) -> None:
         self._shop, self._claim, self._spec, self._orders = shop, claim, claim.spec, orders
         self._ledger = shop.fleet.ledger
         self._seconds = {"queued": claim.waited}
@@ -66,10 +66,10 @@ class Attempt(ABC, Generic[Spec]):
         self._facts: dict[str, Any] = {"vmm": driver.vmm, "accel": driver.accel}
         self._state = HostState()
         self._masks = Masks()
-        self._secrets = Secrets()
+        self._secrets = AttemptSecrets()
         self._granted_env: dict[str, str] = {}
-        self._witness = Witness(shop.fleet, claim)
-        self._session: Session | None = None
+        self._witness = AuditBuffer(shop.fleet, claim)
+        self._session: SandboxSession | None = None
         self._teardown: asyncio.Task[None] | None = None
 
     @abstractmethod
@@ -92,7 +92,7 @@ class Attempt(ABC, Generic[Spec]):
                 outcome = replace(outcome, reason=self._masks.text(outcome.reason))
             await self._conclude(outcome)
         finally:
-            await to_the_end(self._clean_up(shipping))
+            await uncancellable(self._clean_up(shipping))
 
     async def _clean_up(self, shipping: "asyncio.Task[None]") -> None:
         await stop(shipping)
@@ -114,7 +114,7 @@ class Attempt(ABC, Generic[Spec]):
             return self._blame(error) if (error := work.exception()) else work.result()
 
     async def _work(self) -> Outcome:
-        self._secrets = await clear_to_start(self._shop, self._claim)
+        self._secrets = await authorize_start(self._shop, self._claim)
         return await self._work_in_a_vm()
 
     async def _work_in_a_vm(self) -> Outcome:
@@ -129,7 +129,7 @@ class Attempt(ABC, Generic[Spec]):
     async def _image(self, ref: str, stack: AsyncExitStack) -> Image:
         if not (held := self._claim.templates.get(ref)):
             return await self._shop.images.get(ref, self._notice)
-        using = self._shop.versions.use(ref, held.id, Document.parse(ref, held.document))
+        using = self._shop.versions.use(ref, held.id, VersionDocument.parse(ref, held.document))
         return await stack.enter_async_context(using)
 
     async def _start_afresh(self, stack: AsyncExitStack) -> None:
@@ -138,7 +138,7 @@ class Attempt(ABC, Generic[Spec]):
         with self._phase("template"):
             image = await self._image(self._claim.template, stack)
         with self._phase("start"):
-            self._kind = Kind(image, Shape(spec.cpus, spec.memory, spec.disk))
+            self._kind = VmKind(image, Shape(spec.cpus, spec.memory, spec.disk))
             tenant, most = self._claim.tenant, self._claim.rules.max_warm_shapes
             self._machine, self._facts["start"] = await self._shop.pool.take(self._kind, tenant, most)
             stack.callback(self._retire)
@@ -147,7 +147,7 @@ class Attempt(ABC, Generic[Spec]):
     async def _start_from(self, origin: Origin, stack: AsyncExitStack) -> None:
         shop = self._shop
         with self._phase("fetch"):
-            snapshot = await patiently(
+            snapshot = await retry_while_unavailable(
                 "fetching a snapshot", lambda: shop.shelf.fetch(origin.manifest, disk_only=origin.disk_only)
             )
         try:
@@ -156,7 +156,7 @@ class Attempt(ABC, Generic[Spec]):
             gone = {"session": None, "gateway": None} if origin.disk_only else {}
             self._state = state.model_copy(update=gone)
             self._take_up_secrets(stack)
-            self._kind = Kind(snapshot.image, snapshot.shape)
+            self._kind = VmKind(snapshot.image, snapshot.shape)
             self._facts["start"] = "boot" if origin.disk_only else "restore"
             with self._phase("start"):
                 resume = partial(
@@ -179,7 +179,7 @@ class Attempt(ABC, Generic[Spec]):
             # A failover that lost this would let a job that must not repeat anything resume twice.
             replicas = 0 if spec.max_faults else self._shop.fleet.settings.replicas
             use = partial(self._ledger.snapshots.use_suspension, claim.job, claim.token, replicas)
-            if not await patiently("resuming a job", use):
+            if not await retry_while_unavailable("resuming a job", use):
                 raise VmFault("the job has left this worker")
         await self._shop.gate.passage()
 
@@ -194,11 +194,11 @@ class Attempt(ABC, Generic[Spec]):
 
     async def _take_charge(self, stack: AsyncExitStack) -> None:
         shop, spec, origin = self._shop, self._spec, self._claim.origin
-        stack.enter_context(shop.cores.running(self._machine.pid, Tenancy(spec.priority, spec.cpus)))
+        stack.enter_context(shop.cores.running(self._machine.pid, CpuClaim(spec.priority, spec.cpus)))
         stack.push_async_callback(stop, asyncio.create_task(shop.gate.govern(self._machine)))
         if self._spec.disk_rate:
             await self._machine.throttle_disk(self._spec.disk_rate)
-        env = await self._egress.equip(self._machine.guest, again=bool(origin and origin.own))
+        env = await self._egress.configure_guest(self._machine.guest, again=bool(origin and origin.own))
         self._granted_env = env | {each.secret.name: each.in_guest for each in self._secrets.opened}
 
     def _inherited(self) -> HostState:
@@ -210,15 +210,15 @@ class Attempt(ABC, Generic[Spec]):
         cwd = posixpath.join(image.cwd, spec.cwd) if spec.cwd else inherited.cwd or image.cwd
         state.env, state.cwd = {**inherited.env, **spec.env}, cwd
         state.user = spec.user or inherited.user or image.user
-        self._defaults = Defaults(self._environment(image), cwd, state.user, spec.pids)
+        self._defaults = CommandDefaults(self._environment(image), cwd, state.user, spec.pids)
         if state.session:  # also under a job: somebody has to read what these processes write
             self._session = self._open_session()
         kept = {state.command.number} if state.command else set()
         if self._claim.origin:
             self._machine.guest.drop_calls(kept | set(self._session.numbers if self._session else ()))
 
-    def _open_session(self) -> Session:
-        return Session(
+    def _open_session(self) -> SandboxSession:
+        return SandboxSession(
             self._machine.guest,
             self._defaults,
             state=self._state.session,
@@ -235,7 +235,7 @@ class Attempt(ABC, Generic[Spec]):
         return {**image.env, **self._granted_env, **own}
 
     async def _capture(
-        self, *, keep_running: bool = False, command: Callable[[], CommandState | None] = lambda: None
+        self, *, keep_running: bool = False, command: Callable[[], SuspendedCommand | None] = lambda: None
     ) -> LocalSnapshot:
         """If this raises, the VM runs on."""
 
@@ -253,7 +253,9 @@ class Attempt(ABC, Generic[Spec]):
             await self._close_session()
             await asyncio.shield(self._retire())
             job, token = self._claim.job, self._claim.token
-            await patiently("freeing room", lambda: self._ledger.attempts.free_room(job, token))
+            await retry_while_unavailable(
+                "freeing room", lambda: self._ledger.attempts.free_resources(job, token)
+            )
             await self._publish(snapshot)
         finally:
             snapshot.release()
@@ -263,13 +265,13 @@ class Attempt(ABC, Generic[Spec]):
         log.info("snapshot stored", snapshot=name, paused=round(snapshot.paused, 4))
         return name
 
-    async def _upload(self, snapshot: LocalSnapshot) -> Stored:
+    async def _upload(self, snapshot: LocalSnapshot) -> StoredSnapshot:
         return await self._shop.shelf.upload(snapshot)
 
-    async def _store_parts(self, upload: Callable[[], Awaitable[Stored]]) -> str:
+    async def _store_parts(self, upload: Callable[[], Awaitable[StoredSnapshot]]) -> str:
         """Make it durable. It may be the only copy of somebody's work, so this waits out a full disk too."""
         claim, snapshots = self._claim, self._ledger.snapshots
-        name, outage = snapshots.new_id(), Outage("storing a snapshot")
+        name, outage = snapshots.new_id(), RetryBackoff("storing a snapshot")
         with self._phase("upload"):
             while True:
                 try:
@@ -280,7 +282,7 @@ class Attempt(ABC, Generic[Spec]):
                         != "missing"
                     ):
                         return name
-                except Damaged:
+                except SnapshotDamaged:
                     raise
                 except (SandfleetError, VmFault) as error:
                     await outage.wait(error)
@@ -307,7 +309,7 @@ class Attempt(ABC, Generic[Spec]):
 
     def _blame(self, error: BaseException) -> Outcome:
         """The one place that tells the job's own failures from the fleet's."""
-        if isinstance(error, Refused):
+        if isinstance(error, StartRefused):
             return Outcome("cancelled", str(error))
         if isinstance(error, GuestLost | GuestError | Unstartable):
             return Outcome("failed", str(error))
@@ -315,7 +317,7 @@ class Attempt(ABC, Generic[Spec]):
             error = DiskFull(self._shop.spool)
         if isinstance(error, VmFault | SandfleetError):
             lasting = would_recur(error, self._written())
-            outcome = Outcome(FAULT, str(error), lasting=lasting, anywhere=isinstance(error, Damaged))
+            outcome = Outcome(FAULT, str(error), lasting=lasting, anywhere=isinstance(error, SnapshotDamaged))
             certain = is_the_hosts(error, self._claim, started="start" in self._facts)
             return replace(outcome, by_tenant=not certain)
         log.error("attempt crashed", exc_info=error)

@@ -12,32 +12,32 @@ from sandfleet.errors import HostError
 from sandfleet.models import secrets
 from sandfleet.models.secrets import Secret
 from sandfleet_store import policy
-from sandfleet_store.backends import Fleet
+from sandfleet_store.backends import Backends
 from sandfleet_store.ledger.leases.attempts import Claim
-from sandfleet_store.runtime.retries import for_ever
-from sandfleet_store.secrets.exposure import Values
+from sandfleet_store.runtime.retries import repeat_forever
+from sandfleet_store.secrets.exposure import SecretValues
 
 from ..masking import Masks
-from ..network.gateway import Brokered
+from ..network.gateway import BrokeredSecret
 
 _MINT_WITHIN = 30.0
 _FOLLOW_EVERY = 2.0
 
 
-class Refused(Exception):
+class StartRefused(Exception):
     """The tenant's present rules or secrets do not let this start. Neither it nor the fleet has failed."""
 
 
 @dataclass(frozen=True)
-class Opened:
+class OpenedSecret:
     secret: Secret
     value: str = field(repr=False)
     in_guest: str = field(repr=False)  # the value, or the placeholder of a brokered one
 
 
 @dataclass(frozen=True)
-class Secrets:
-    opened: Sequence[Opened] = ()
+class AttemptSecrets:
+    opened: Sequence[OpenedSecret] = ()
     in_memory: Sequence[str] = field(default=(), repr=False)  # the known values that its memory may hold
     # Of its tenant's authorities: the present one, and those that its processes may still trust.
     ca_seed: bytes = field(default=b"", repr=False)
@@ -45,13 +45,13 @@ class Secrets:
 
 
 async def open_secrets(
-    fleet: Fleet,
+    fleet: Backends,
     claim: Claim[Any],
-    values: Values,
+    values: SecretValues,
     names: Sequence[str],
     inherited: Sequence[str],
     generations: Sequence[int],
-) -> Secrets:
+) -> AttemptSecrets:
     """`generations` are those of the keys from its first ancestor's start until now."""
     keyring, opened = values.keyring, []
     for name in names:
@@ -60,15 +60,19 @@ async def open_secrets(
         value = await _mint(fleet, claim, secret) if secret.minter else stored.value(keyring)
         # The same at every resume, since running processes keep theirs.
         placeholder = keyring.derive(f"placeholder:{claim.tenant}:{name}", generations[0]).hex()[:32]
-        opened.append(Opened(secret, value, f"sandfleet-{placeholder}" if secret.hosts else value))
+        opened.append(OpenedSecret(secret, value, f"sandfleet-{placeholder}" if secret.hosts else value))
     in_memory = [values.stored[name].value(keyring) for name in inherited]
     in_memory += [each.value for each in opened if not each.secret.hosts]
     *earlier, seed = (keyring.derive(f"authority:{claim.tenant}", each) for each in generations)
-    return Secrets(opened, list(dict.fromkeys(filter(None, in_memory))), seed, earlier)
+    return AttemptSecrets(opened, list(dict.fromkeys(filter(None, in_memory))), seed, earlier)
 
 
 async def follow_brokered(
-    fleet: Fleet, claim: Claim[Any], opened: Sequence[Opened], brokered: Sequence[Brokered], masks: Masks
+    fleet: Backends,
+    claim: Claim[Any],
+    opened: Sequence[OpenedSecret],
+    brokered: Sequence[BrokeredSecret],
+    masks: Masks,
 ) -> None:
     """Until cancelled, give the gateway each one's present value, or none if it may no longer have one."""
     first = {each.secret.name: each for each in opened}
@@ -85,15 +89,19 @@ async def follow_brokered(
                 masks.add(each.name, value)
                 each.value = value
 
-    await for_ever("reading brokered secrets", look, longest_pause=_FOLLOW_EVERY)
+    await repeat_forever("reading brokered secrets", look, longest_pause=_FOLLOW_EVERY)
 
 
 def _still_serves(now: Secret, was: Secret, template: str) -> bool:
     """Connections to the hosts that it had may be open, so it must have kept them all."""
-    return set(was.hosts) <= set(now.hosts) and now.minter == was.minter and not policy.misuse(now, template)
+    return (
+        set(was.hosts) <= set(now.hosts)
+        and now.minter == was.minter
+        and not policy.secret_violation(now, template)
+    )
 
 
-async def _mint(fleet: Fleet, claim: Claim[Any], secret: Secret) -> str:
+async def _mint(fleet: Backends, claim: Claim[Any], secret: Secret) -> str:
     what = f"the minter {secret.minter} of the secret {secret.name}"
     if not (argv := fleet.settings.minters.get(secret.minter or "")):
         raise HostError(f"{what} is not among this worker's `minters`")
@@ -109,7 +117,7 @@ async def _mint(fleet: Fleet, claim: Claim[Any], secret: Secret) -> str:
         raise HostError(f"{what} cannot be run: {error.strerror}") from None
     except UnicodeError:
         raise HostError(f"{what} printed something that is not UTF-8") from None
-    if cause := secrets.flaw(value, brokered=bool(secret.hosts)):
+    if cause := secrets.value_problem(value, brokered=bool(secret.hosts)):
         raise HostError(f"the value from {what} {cause}")
     return value
 

@@ -6,56 +6,58 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from sandfleet_store.backends import Fleet
+from sandfleet_store.backends import Backends
 
-from ..host.cores import Cores
-from ..host.home import Home
-from ..host.lease_gate import Gate
+from ..host.cores import CoreAllocator
+from ..host.home import WorkerHome
+from ..host.lease_gate import LeaseGate
 from ..network.address_discovery import fleet_hosts
-from ..network.gateway import Gateways
-from ..pool.stock_images import Images
-from ..pool.template_versions import Versions
-from ..pool.warm_pool import Pool
+from ..network.gateway import GatewayFactory
+from ..pool.stock_images import StockImages
+from ..pool.template_versions import TemplateVersions
+from ..pool.warm_pool import WarmPool
 from ..sandbox.rescue import Rescuer
-from ..snapshots import Shelf
-from ..vm import Machines
+from ..snapshots import SnapshotStore
+from ..vm import MachineFactory
 
 
 @dataclass(frozen=True)
 class Workshop:
-    fleet: Fleet
-    machines: Machines
-    images: Images
-    versions: Versions
-    pool: Pool
-    gateways: Gateways
-    shelf: Shelf
-    cores: Cores
-    gate: Gate
+    fleet: Backends
+    machines: MachineFactory
+    images: StockImages
+    versions: TemplateVersions
+    pool: WarmPool
+    gateways: GatewayFactory
+    shelf: SnapshotStore
+    cores: CoreAllocator
+    gate: LeaseGate
     spool: Path
     rescuer: Rescuer
 
 
 @asynccontextmanager
-async def open_workshop(fleet: Fleet, machines: Machines, pool: Pool, home: Home) -> AsyncIterator[Workshop]:
+async def open_workshop(
+    fleet: Backends, machines: MachineFactory, pool: WarmPool, home: WorkerHome
+) -> AsyncIterator[Workshop]:
     settings = fleet.settings
-    shelf = Shelf(
+    shelf = SnapshotStore(
         machines, fleet.store, fleet.ledger.parts, fleet.keys.load, cache_size=settings.snapshot_cache
     )
 
     addresses = partial(fleet_hosts, fleet.ledger)
     rescuer = Rescuer(fleet, shelf, machines.parts, home.disks)
-    async with aclosing(Gateways(settings, home.packages, addresses)) as gateways, rescuer.running():
+    async with aclosing(GatewayFactory(settings, home.packages, addresses)) as gateways, rescuer.running():
         yield Workshop(
             fleet,
             machines,
-            Images(settings),
-            Versions(shelf, machines.parts),
+            StockImages(settings),
+            TemplateVersions(shelf, machines.parts),
             pool,
             gateways,
             shelf,
-            Cores(),
-            Gate(),
+            CoreAllocator(),
+            LeaseGate(),
             home.spool,
             rescuer,
         )

@@ -9,8 +9,8 @@ from pydantic import BaseModel, Field, ValidationError
 
 from sandfleet_templates.agent import messages
 from sandfleet_templates.agent.link import ProtocolError
-from sandfleet_workers.guest.call import Call
-from sandfleet_workers.guest.errors import breach, printable
+from sandfleet_workers.guest.call import GuestCall
+from sandfleet_workers.guest.errors import printable, violation
 
 CLASH = "its path clashes with that of another artifact"
 _MAX_NAME = 255
@@ -22,7 +22,7 @@ _Tree = dict[str, "_Tree | None"]  # None is a file or a link
 class _Content:
     """The bytes of one file, as they come."""
 
-    def __init__(self, call: Call, size: int) -> None:
+    def __init__(self, call: GuestCall, size: int) -> None:
         self._call = call
         self._left = size
 
@@ -31,13 +31,13 @@ class _Content:
             return b""
         kind, data = await self._call.receive() or (None, b"")
         if kind != messages.DATA or not 0 < len(data) <= self._left:
-            raise self._call.carrier.abort(breach("an artifact's content does not match its size"))
+            raise self._call.carrier.abort(violation("an artifact's content does not match its size"))
         self._left -= len(data)
         return data
 
 
 @dataclass(frozen=True)
-class Entry:
+class GuestArtifact:
     """The path of a skipped entry is only a label: it may be a pattern, or be shortened."""
 
     path: str
@@ -55,7 +55,7 @@ class Entry:
             yield data
 
 
-class Claim(BaseModel, strict=True):
+class ArtifactHeader(BaseModel, strict=True):
     """An entry as the guest describes it. For a pattern without a match, `size` is the pattern's index."""
 
     kind: Literal["file", "link", "folder", "skipped", "unmatched"]
@@ -66,7 +66,7 @@ class Claim(BaseModel, strict=True):
     reason: str = ""
 
 
-class Inspector:
+class ArtifactChecker:
     """Judges one claim after another. No I/O here.
 
     A claim that no honest agent makes raises ProtocolError. `full` says that no more may be taken.
@@ -84,7 +84,7 @@ class Inspector:
         self._tree: _Tree = {}
         self._spare_nodes = 8 * max_entries + messages.MAX_PATH  # deep paths imply many folders
 
-    def judge(self, claim: Claim) -> Entry:
+    def judge(self, claim: ArtifactHeader) -> GuestArtifact:
         if claim.kind == "unmatched":
             if claim.size not in self._unmatched:
                 raise ProtocolError("it named an artifact pattern that it was not given")
@@ -99,7 +99,7 @@ class Inspector:
         missing = claim.reason not in _SPECIAL or claim.path in self._named
         return _skipped(claim.path, claim.reason or "the guest left it out", missing=missing)
 
-    def _admit(self, claim: Claim, kind: Literal["file", "link", "folder"]) -> Entry:
+    def _admit(self, claim: ArtifactHeader, kind: Literal["file", "link", "folder"]) -> GuestArtifact:
         size = claim.size if kind == "file" else 0
         if kind == "link" and not _is_text(claim.target):
             raise ProtocolError("it sent a link without a valid target")
@@ -118,7 +118,9 @@ class Inspector:
         # An honest guest can cause this too: /out and the working folder's `out` get the same path.
         if not self._reserve(claim.path, folder=kind == "folder"):
             return _skipped(claim.path, CLASH)
-        return Entry(claim.path, kind, claim.mode & 0o777, size, claim.target if kind == "link" else None)
+        return GuestArtifact(
+            claim.path, kind, claim.mode & 0o777, size, claim.target if kind == "link" else None
+        )
 
     def _reserve(self, path: str, *, folder: bool) -> bool:
         """Refuse a path that is taken, or that would put anything beneath a file or a link."""
@@ -138,20 +140,20 @@ class Inspector:
         return True
 
 
-async def receive_entries(call: Call, inspector: Inspector) -> AsyncIterator[Entry]:
+async def receive_entries(call: GuestCall, inspector: ArtifactChecker) -> AsyncIterator[GuestArtifact]:
     while message := await call.receive():
         try:
             if message[0] != messages.ENTRY:
                 raise ProtocolError("it sent content that belongs to no artifact")
-            claim = Claim.model_validate_json(message[1])
+            claim = ArtifactHeader.model_validate_json(message[1])
             entry = inspector.judge(claim)
         except ValidationError:
-            raise call.carrier.abort(breach("it sent a malformed artifact")) from None
+            raise call.carrier.abort(violation("it sent a malformed artifact")) from None
         except ProtocolError as error:
-            raise call.carrier.abort(breach(error)) from None
+            raise call.carrier.abort(violation(error)) from None
         content = _Content(call, claim.size if claim.kind == "file" else 0)
         yield (
-            Entry(entry.path, "file", entry.mode, entry.size, _content=content)
+            GuestArtifact(entry.path, "file", entry.mode, entry.size, _content=content)
             if entry.kind == "file"
             else entry
         )
@@ -161,8 +163,8 @@ async def receive_entries(call: Call, inspector: Inspector) -> AsyncIterator[Ent
             pass
 
 
-def _skipped(path: str, reason: str, *, missing: bool = True) -> Entry:
-    return Entry(printable(path), "skipped", reason=printable(reason, 300), missing=missing)
+def _skipped(path: str, reason: str, *, missing: bool = True) -> GuestArtifact:
+    return GuestArtifact(printable(path), "skipped", reason=printable(reason, 300), missing=missing)
 
 
 def _is_glob(pattern: str) -> bool:

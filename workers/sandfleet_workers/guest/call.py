@@ -11,7 +11,7 @@ from sandfleet_workers.guest.errors import GuestError, printable
 from sandfleet_workers.guest.state import CallState
 
 
-class Carrier(Protocol):
+class CallChannel(Protocol):
     """What a call needs of its channel."""
 
     @property
@@ -21,8 +21,8 @@ class Carrier(Protocol):
     def abort(self, error: Exception) -> Exception: ...
 
 
-class Call:
-    def __init__(self, carrier: Carrier, number: int, state: CallState) -> None:
+class GuestCall:
+    def __init__(self, carrier: CallChannel, number: int, state: CallState) -> None:
         self.carrier = carrier
         self.number = number
         self.state = state

@@ -8,10 +8,10 @@ from collections.abc import Mapping
 
 from sandfleet_templates.agent import messages
 from sandfleet_templates.agent.link import HostLink, ProtocolError
-from sandfleet_workers.guest.call import Call
+from sandfleet_workers.guest.call import GuestCall
 from sandfleet_workers.guest.deadlines import Deadlines
-from sandfleet_workers.guest.errors import GuestError, GuestLost, breach, printable
-from sandfleet_workers.guest.heartbeat import Heartbeat, Patience
+from sandfleet_workers.guest.errors import GuestError, GuestLost, printable, violation
+from sandfleet_workers.guest.heartbeat import Heartbeat, HeartbeatPolicy
 from sandfleet_workers.guest.state import CallState, ChannelState
 
 _READ_SIZE = 128 * 1024
@@ -27,17 +27,17 @@ class Channel:
     VMM gives the verdict through `abort`.
     """
 
-    def __init__(self, sock: socket.socket, state: ChannelState | None, patience: Patience) -> None:
+    def __init__(self, sock: socket.socket, state: ChannelState | None, patience: HeartbeatPolicy) -> None:
         saved = copy.deepcopy(state) or ChannelState(revision=messages.REVISION)
         self.revision = saved.revision
         self.starved = patience.starved
         self.deadlines = Deadlines(_STALL_FACTOR * patience.limit)
         self.failure: Exception | None = None
-        self.calls = {number: Call(self, number, call) for number, call in saved.calls.items()}
+        self.calls = {number: GuestCall(self, number, call) for number, call in saved.calls.items()}
         self._loop = asyncio.get_running_loop()
         self._socket = sock
         self._link = HostLink(saved.received, saved.acked, saved.unacked)
-        self._decoder = messages.Decoder(messages.MAX_CHUNK, saved.undecoded)
+        self._decoder = messages.MessageDecoder(messages.MAX_CHUNK, saved.undecoded)
         self._last_call = saved.last_call
         self._patience = patience
         self._heartbeat = Heartbeat(self._link, patience)
@@ -55,10 +55,10 @@ class Channel:
     def congested(self) -> bool:
         return len(self._link.unacked) > _CONGESTED_AT
 
-    def open(self, request: Mapping[str, object]) -> Call:
+    def open(self, request: Mapping[str, object]) -> GuestCall:
         self._request(self._last_call + 1, request)
         self._last_call += 1
-        call = self.calls[self._last_call] = Call(self, self._last_call, CallState(inbox=[]))
+        call = self.calls[self._last_call] = GuestCall(self, self._last_call, CallState(inbox=[]))
         self.deadlines.watch(request["op"], call)
         return call
 
@@ -82,7 +82,7 @@ class Channel:
             return
         self._link.send(messages.encode(kind, number, body))
         if len(self._link.unacked) > _MAX_UNACKED:
-            self.abort(breach("it does not acknowledge what it is sent"))
+            self.abort(violation("it does not acknowledge what it is sent"))
         self._flush_soon()
 
     def forget(self, number: int) -> None:
@@ -160,7 +160,7 @@ class Channel:
             for message in self._decoder.feed(self._link.receive(data)):
                 self._deliver(*message)
         except ProtocolError as error:
-            self.abort(breach(error))
+            self.abort(violation(error))
         if was_congested and not self.congested:
             for call in self.calls.values():
                 call.wake()

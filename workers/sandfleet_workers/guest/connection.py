@@ -3,23 +3,23 @@
 from collections.abc import AsyncIterator
 
 from sandfleet_templates.agent import messages
-from sandfleet_workers.guest.call import Call
-from sandfleet_workers.guest.errors import GuestError, breach
+from sandfleet_workers.guest.call import GuestCall
+from sandfleet_workers.guest.errors import GuestError, violation
 
 
-class Connection:
+class GuestConnection:
     """Each direction ends by itself. Whoever opened the connection must `close` it."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: GuestCall) -> None:
         self.number = call.number
         self._call = call
         self._drained = False
 
     @classmethod
-    async def opened(cls, call: Call) -> "Connection":
+    async def opened(cls, call: GuestCall) -> "GuestConnection":
         try:
             if await call.receive() != (messages.OPENED, b""):
-                raise call.carrier.abort(breach("it neither opened nor refused a connection"))
+                raise call.carrier.abort(violation("it neither opened nor refused a connection"))
         except BaseException:
             call.close()
             raise
@@ -42,7 +42,7 @@ class Connection:
             elif kind == messages.CLOSED:
                 self._drained = True
             else:
-                raise self._call.carrier.abort(breach("it sent something else as a connection's data"))
+                raise self._call.carrier.abort(violation("it sent something else as a connection's data"))
 
     def close(self) -> None:
         """What has been written is still delivered if `close_input` came first."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Context:
+class GuestContext:
     """Relative paths start at `cwd`. Missing folders are made, and what is made belongs to `user`."""
 
     cwd: str

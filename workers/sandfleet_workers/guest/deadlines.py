@@ -2,7 +2,7 @@
 
 import math
 
-from sandfleet_workers.guest.call import Call
+from sandfleet_workers.guest.call import GuestCall
 from sandfleet_workers.guest.errors import GuestError
 
 # The others take as long as a command or a whole tree does, and their callers limit them.
@@ -15,9 +15,9 @@ class Deadlines:
     def __init__(self, limit: float) -> None:
         self.allowance = math.inf  # for all calls together
         self._limit = limit
-        self._calls: dict[int, Call] = {}
+        self._calls: dict[int, GuestCall] = {}
 
-    def watch(self, op: object, call: Call) -> None:
+    def watch(self, op: object, call: GuestCall) -> None:
         if op in _PROMPT:
             self._calls[call.number] = call
 

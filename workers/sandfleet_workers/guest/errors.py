@@ -9,7 +9,7 @@ class GuestError(Exception):
     """The guest refused one request, and goes on serving others."""
 
 
-def breach(cause: object) -> GuestLost:
+def violation(cause: object) -> GuestLost:
     return GuestLost(f"the guest broke the protocol: {cause}")
 
 

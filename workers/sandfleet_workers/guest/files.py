@@ -8,18 +8,18 @@ from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 from pydantic.dataclasses import dataclass
 
 from sandfleet_templates.agent import messages
-from sandfleet_workers.guest.call import Call
-from sandfleet_workers.guest.errors import breach
+from sandfleet_workers.guest.call import GuestCall
+from sandfleet_workers.guest.errors import violation
 
 
 @dataclass(frozen=True, config=ConfigDict(strict=True))
-class Stat:
+class GuestStat:
     kind: Literal["file", "folder", "other"]
     size: Annotated[int, Field(ge=0, lt=1 << 63)]
     mode: Annotated[int, Field(ge=0, le=0o7777)]
 
 
-_STAT = TypeAdapter(Stat)
+_STAT = TypeAdapter(GuestStat)
 
 
 async def once(data: bytes) -> AsyncGenerator[bytes, None]:
@@ -27,28 +27,28 @@ async def once(data: bytes) -> AsyncGenerator[bytes, None]:
     yield data
 
 
-async def receive_content(call: Call) -> AsyncIterator[bytes]:
+async def receive_content(call: GuestCall) -> AsyncIterator[bytes]:
     while message := await call.receive():
         kind, data = message
         if kind != messages.DATA or not data:
-            raise call.carrier.abort(breach("it sent something else as a file's content"))
+            raise call.carrier.abort(violation("it sent something else as a file's content"))
         yield data
 
 
-async def receive_time(call: Call) -> float:
+async def receive_time(call: GuestCall) -> float:
     kind, text = await call.receive() or (None, b"")
     if kind != messages.DATA or not re.fullmatch(rb"\d{1,12}\.\d{1,20}", text) or await call.receive():
-        raise call.carrier.abort(breach("it sent something else as the time"))
+        raise call.carrier.abort(violation("it sent something else as the time"))
     return float(text)
 
 
-async def receive_stat(call: Call) -> Stat | None:
+async def receive_stat(call: GuestCall) -> GuestStat | None:
     message = await call.receive()
     if message is None:
         return None
     if message[0] != messages.DATA or await call.receive():
-        raise call.carrier.abort(breach("it sent something else as a file's status"))
+        raise call.carrier.abort(violation("it sent something else as a file's status"))
     try:
         return _STAT.validate_json(message[1])
     except ValidationError:
-        raise call.carrier.abort(breach("it sent a malformed status of a file")) from None
+        raise call.carrier.abort(violation("it sent a malformed status of a file")) from None

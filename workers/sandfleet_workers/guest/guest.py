@@ -9,14 +9,14 @@ from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterat
 from contextlib import asynccontextmanager, closing, contextmanager
 
 from sandfleet_workers.guest import old_agent
-from sandfleet_workers.guest.artifacts import Entry, Inspector, receive_entries
-from sandfleet_workers.guest.call import Call
+from sandfleet_workers.guest.artifacts import ArtifactChecker, GuestArtifact, receive_entries
+from sandfleet_workers.guest.call import GuestCall
 from sandfleet_workers.guest.channel import Channel
-from sandfleet_workers.guest.connection import Connection
-from sandfleet_workers.guest.context import Context
-from sandfleet_workers.guest.files import Stat, receive_content, receive_stat, receive_time
-from sandfleet_workers.guest.heartbeat import Patience
-from sandfleet_workers.guest.process import Process
+from sandfleet_workers.guest.connection import GuestConnection
+from sandfleet_workers.guest.context import GuestContext
+from sandfleet_workers.guest.files import GuestStat, receive_content, receive_stat, receive_time
+from sandfleet_workers.guest.heartbeat import HeartbeatPolicy
+from sandfleet_workers.guest.process import GuestProcess
 from sandfleet_workers.guest.state import ChannelState
 
 
@@ -24,10 +24,10 @@ class Guest:
     """Any number of calls may run at once. Once the guest has failed, each raises that failure."""
 
     def __init__(
-        self, sock: socket.socket, state: ChannelState | None = None, patience: Patience | None = None
+        self, sock: socket.socket, state: ChannelState | None = None, patience: HeartbeatPolicy | None = None
     ) -> None:
         """Take over a socket to a booting guest, or to one restored to the moment when `state` was saved."""
-        self.channel = Channel(sock, state, patience or Patience())
+        self.channel = Channel(sock, state, patience or HeartbeatPolicy())
 
     @property
     def replaces_checkouts(self) -> bool:
@@ -35,7 +35,7 @@ class Guest:
 
     async def write_file(
         self,
-        context: Context,
+        context: GuestContext,
         path: str,
         chunks: AsyncIterable[bytes],
         *,
@@ -46,14 +46,14 @@ class Guest:
         """The file is replaced only once all of its content has arrived, and may `keep` what it had."""
         keep = {"keep_mode": keep_mode, "keep_owner": keep_owner}
         if not self.channel.revision and (keep_mode or keep_owner):
-            context, path, mode = await old_agent.as_it_is(self, context, path, mode, **keep)
+            context, path, mode = await old_agent.keep_attributes(self, context, path, mode, **keep)
             keep = dict.fromkeys(keep, False)
         with closing(self._open("write", context, path=path, mode=mode, **keep)) as call:
             await call.feed(chunks)
             await call.answer()
 
     async def unpack(
-        self, context: Context, path: str, chunks: AsyncIterable[bytes], *, keep_owner: bool = False
+        self, context: GuestContext, path: str, chunks: AsyncIterable[bytes], *, keep_owner: bool = False
     ) -> None:
         """Unpack a plain tar stream into the folder `path`, keeping modes, times and links."""
         with closing(self._open("unpack", context, path=path, keep_owner=keep_owner)) as call:
@@ -62,7 +62,7 @@ class Guest:
 
     async def check_out(
         self,
-        context: Context,
+        context: GuestContext,
         path: str,
         chunks: AsyncIterable[bytes],
         when: float | None,
@@ -88,19 +88,19 @@ class Guest:
             async for _ in receive_content(call):
                 pass
 
-    async def stat(self, context: Context, path: str) -> Stat | None:
+    async def stat(self, context: GuestContext, path: str) -> GuestStat | None:
         """Follow links, and return None if nothing is there."""
         with closing(self._open("stat", context, path=path)) as call:
             return await receive_stat(call)
 
-    def read_file(self, context: Context, path: str) -> AsyncGenerator[bytes, None]:
+    def read_file(self, context: GuestContext, path: str) -> AsyncGenerator[bytes, None]:
         return self._read("read", context, path)
 
-    def pack(self, context: Context, path: str) -> AsyncGenerator[bytes, None]:
+    def pack(self, context: GuestContext, path: str) -> AsyncGenerator[bytes, None]:
         """A folder's content as a plain tar stream. It is the guest's work, so unpack it with distrust."""
         return self._read("pack", context, path)
 
-    async def _read(self, op: str, context: Context, path: str) -> AsyncGenerator[bytes, None]:
+    async def _read(self, op: str, context: GuestContext, path: str) -> AsyncGenerator[bytes, None]:
         with closing(self._open(op, context, path=path)) as call:
             async for chunk in receive_content(call):
                 yield chunk
@@ -111,13 +111,13 @@ class Guest:
             async for chunk in receive_content(call):
                 yield chunk
 
-    async def connect(self, port: int) -> Connection:
+    async def connect(self, port: int) -> GuestConnection:
         """Raise GuestError if nothing listens at that port of the guest's loopback."""
-        return await Connection.opened(self.channel.open({"op": "connect", "port": port}))
+        return await GuestConnection.opened(self.channel.open({"op": "connect", "port": port}))
 
     async def spawn(
         self,
-        context: Context,
+        context: GuestContext,
         argv: list[str],
         *,
         env: Mapping[str, str],
@@ -125,7 +125,7 @@ class Guest:
         stdin: AsyncIterable[bytes] | None = None,
         interactive: bool = False,
         terminal: tuple[int, int] | None = None,
-    ) -> Process:
+    ) -> GuestProcess:
         """Start a command, without waiting for the guest: a refusal comes from `output` and `wait`.
 
         With `interactive`, or on a `terminal` of so many rows and columns, its input stays open for `write`.
@@ -136,11 +136,11 @@ class Guest:
             env = {"TERM": "xterm", **env}
         call = self._open("spawn", context, argv=argv, env=dict(env), pids=pids, **fields)
         call.state.input_ended = not (interactive or terminal or stdin is not None)
-        return Process(self.channel, call, stdin)
+        return GuestProcess(self.channel, call, stdin)
 
-    def process(self, number: int, *, stdin: AsyncIterable[bytes] | None = None) -> Process:
+    def process(self, number: int, *, stdin: AsyncIterable[bytes] | None = None) -> GuestProcess:
         """Take up a command of the saved state. `stdin` is its input from `input_offset` on."""
-        return Process(self.channel, self.channel.calls[number], stdin)
+        return GuestProcess(self.channel, self.channel.calls[number], stdin)
 
     def drop_calls(self, keep: Set[int]) -> None:
         """Cancel every other open call. After a restore, nobody is left to finish those."""
@@ -148,10 +148,10 @@ class Guest:
             self.channel.calls[number].close()
 
     async def collect(
-        self, context: Context, patterns: list[str], *, max_entries: int, max_bytes: int
-    ) -> AsyncGenerator[Entry, None]:
+        self, context: GuestContext, patterns: list[str], *, max_entries: int, max_bytes: int
+    ) -> AsyncGenerator[GuestArtifact, None]:
         """Yield what the globs match, folders with all that is in them."""
-        inspector = Inspector(patterns, max_entries, max_bytes, context.cwd)
+        inspector = ArtifactChecker(patterns, max_entries, max_bytes, context.cwd)
         with closing(self._open("collect", context, patterns=patterns, max_bytes=max_bytes)) as call:
             async for entry in receive_entries(call, inspector):
                 yield entry
@@ -160,7 +160,7 @@ class Guest:
         with closing(self.channel.open({"op": "mount", "path": path})) as call:
             await call.answer()
 
-    async def uncover_machine_id(self) -> None:
+    async def unmount_machine_id(self) -> None:
         """Let a build's step remove the file, as it can under Docker."""
         with closing(self.channel.open({"op": "unmount", "path": "/etc/machine-id"})) as call:
             await call.answer()
@@ -170,7 +170,7 @@ class Guest:
         with closing(self.channel.open({"op": "sync"})) as call:
             await call.answer()
 
-    async def greet(self) -> None:
+    async def ping(self) -> None:
         """Wait until the agent answers."""
         with closing(self.channel.open({"op": "settle", "time": time.time_ns()})) as call:
             await call.answer()
@@ -206,5 +206,5 @@ class Guest:
         finally:
             self.channel.deadlines.allowance = math.inf
 
-    def _open(self, op: str, context: Context, **fields: object) -> Call:
+    def _open(self, op: str, context: GuestContext, **fields: object) -> GuestCall:
         return self.channel.open({"op": op, "cwd": context.cwd, "user": context.user, **fields})

@@ -10,7 +10,7 @@ _BOOT_FACTOR = 4  # a large guest takes long to boot under emulation
 
 
 @dataclass(frozen=True)
-class Patience:
+class HeartbeatPolicy:
     """Silence is added up tick by tick, so that time in which the worker itself stood still never counts."""
 
     limit: float = 30.0
@@ -22,7 +22,7 @@ class Patience:
 
 
 class Heartbeat:
-    def __init__(self, link: HostLink, patience: Patience) -> None:
+    def __init__(self, link: HostLink, patience: HeartbeatPolicy) -> None:
         self._link = link
         self._patience = patience
         self.ran = 0.0  # in the last tick

@@ -6,19 +6,19 @@ from contextlib import closing
 from typing import TYPE_CHECKING
 
 from sandfleet_templates.agent.files.writing import kept_mode
-from sandfleet_workers.guest.context import Context
+from sandfleet_workers.guest.context import GuestContext
 from sandfleet_workers.guest.errors import GuestError
 
 if TYPE_CHECKING:
     from sandfleet_workers.guest.guest import Guest
 
-_ROOT = Context("/", "0")
+_ROOT = GuestContext("/", "0")
 _LONGEST_ANSWER = 100
 
 
-async def as_it_is(
-    guest: "Guest", context: Context, path: str, mode: int, *, keep_mode: bool, keep_owner: bool
-) -> tuple[Context, str, int]:
+async def keep_attributes(
+    guest: "Guest", context: GuestContext, path: str, mode: int, *, keep_mode: bool, keep_owner: bool
+) -> tuple[GuestContext, str, int]:
     """The context, path and mode with which a write leaves a file's mode and owner as they are."""
     found = await guest.stat(context, path)
     if not found or found.kind != "file":
@@ -27,7 +27,7 @@ async def as_it_is(
         mode = kept_mode(found.mode, mode)
     if keep_owner:
         path = posixpath.join(context.cwd, path)
-        context = Context("/", await _owner(guest, path))
+        context = GuestContext("/", await _owner(guest, path))
     return context, path, mode
 
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pydantic import BaseModel, Field, ValidationError
 
 from sandfleet_templates.agent import messages
-from sandfleet_workers.guest.call import Call
+from sandfleet_workers.guest.call import GuestCall
 from sandfleet_workers.guest.channel import Channel
-from sandfleet_workers.guest.errors import GuestError, breach, printable
+from sandfleet_workers.guest.errors import GuestError, printable, violation
 
 _STREAMS = {messages.DATA: 1, messages.STDERR: 2}
 
@@ -22,16 +22,16 @@ class Exit:
     reason: str | None = None  # a limit that the command ran into before it failed
 
 
-class _Report(BaseModel, strict=True):
+class _ExitReport(BaseModel, strict=True):
     code: int = Field(ge=0, le=255)
     signal: int | None = Field(ge=1, le=64)
     reason: str | None
 
 
-class Process:
+class GuestProcess:
     """If the guest could not set the command up, `output` and `wait` raise GuestError."""
 
-    def __init__(self, channel: Channel, call: Call, stdin: AsyncIterable[bytes] | None) -> None:
+    def __init__(self, channel: Channel, call: GuestCall, stdin: AsyncIterable[bytes] | None) -> None:
         self.number = call.number
         self.starved = channel.starved
         self._channel = channel
@@ -63,7 +63,7 @@ class Process:
             while message := await self._call.receive():
                 kind, data = message
                 if kind not in _STREAMS:
-                    raise self._channel.abort(breach("it sent something else as a command's output"))
+                    raise self._channel.abort(violation("it sent something else as a command's output"))
                 yield _STREAMS[kind], data
         except GuestError:
             self.close()
@@ -75,9 +75,9 @@ class Process:
         state = self._call.state
         await self._call.until(lambda: state.exit is not None)
         try:
-            report = _Report.model_validate_json(state.exit or b"")
+            report = _ExitReport.model_validate_json(state.exit or b"")
         except ValidationError:
-            raise self._channel.abort(breach("it gave no valid exit status")) from None
+            raise self._channel.abort(violation("it gave no valid exit status")) from None
         return Exit(report.code, report.signal, printable(report.reason) if report.reason else None)
 
     async def kill(self) -> None:

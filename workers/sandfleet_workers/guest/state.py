@@ -7,11 +7,11 @@ from pydantic import BaseModel, ConfigDict
 from sandfleet_templates.agent import messages
 
 
-class _Saved(BaseModel):
+class _ChannelModel(BaseModel):
     model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
 
 
-class CallState(_Saved):
+class CallState(_ChannelModel):
     credit: int = messages.WINDOW  # what the host may still send
     allowance: int = messages.WINDOW  # what the guest may still send
     consumed: int = 0  # taken from the inbox, and not yet credited to the guest
@@ -23,7 +23,7 @@ class CallState(_Saved):
     refusal: str | None = None
 
 
-class ChannelState(_Saved):
+class ChannelState(_ChannelModel):
     version: Literal[1] = 1  # of the protocol that this guest speaks
     revision: int = 0  # of its agent
     received: int = 0

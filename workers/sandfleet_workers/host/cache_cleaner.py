@@ -6,7 +6,7 @@ from collections import deque
 from itertools import islice
 
 from sandfleet_store.runtime.aio import background
-from sandfleet_store.runtime.retries import for_ever
+from sandfleet_store.runtime.retries import repeat_forever
 
 from ..attempt import Workshop
 
@@ -14,7 +14,7 @@ _EVERY = 1.0
 _AT_ONCE = 500  # files, so that a large cache costs Redis no more in a second than a small one
 
 
-class Caches:
+class CacheCleaner:
     """Asks the ledger about what is here, so it needs no message, and misses nothing while it is down."""
 
     def __init__(self, shop: Workshop) -> None:
@@ -25,9 +25,9 @@ class Caches:
 
     async def run(self) -> None:
         async with background(
-            for_ever("keeping the disk free", self._parts.space.watch, longest_pause=_EVERY),
-            for_ever("deleting removed snapshots", self._check_parts, longest_pause=self._period),
-            for_ever("deleting removed templates", self._check_versions, longest_pause=self._period),
+            repeat_forever("keeping the disk free", self._parts.space.watch, longest_pause=_EVERY),
+            repeat_forever("deleting removed snapshots", self._check_parts, longest_pause=self._period),
+            repeat_forever("deleting removed templates", self._check_versions, longest_pause=self._period),
         ):
             await asyncio.Future()
 

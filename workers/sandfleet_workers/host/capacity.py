@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from sandfleet.models.units import MIB
-from sandfleet_store.ledger.scheduling.view import Room
+from sandfleet_store.ledger.scheduling.view import ResourceVector
 from sandfleet_store.runtime.settings import Settings
 
 from ..vm.disk_space import CACHES
@@ -43,9 +43,9 @@ def free_disk(home: Path) -> int:
     return (shutil.disk_usage(home).free + cached) // MIB
 
 
-def capacity(settings: Settings) -> Room:
+def capacity(settings: Settings) -> ResourceVector:
     cpus = max(settings.cpus or host_cpus(), settings.slots or 0)
-    return Room(
+    return ResourceVector(
         slots=settings.slots or cpus,
         cpus=cpus,
         memory=settings.memory or int(host_memory() * _FOR_GUESTS),

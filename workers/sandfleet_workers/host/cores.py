@@ -13,12 +13,12 @@ from ..jail import cgroups
 _LOW_SHARE, _LOW_NICENESS = 0.1, 10
 
 
-class Tenancy(NamedTuple):
+class CpuClaim(NamedTuple):
     priority: int
     cpus: int
 
 
-def share_cores(cores: Sequence[int], vms: Mapping[int, Tenancy]) -> dict[int, frozenset[int]]:
+def share_cores(cores: Sequence[int], vms: Mapping[int, CpuClaim]) -> dict[int, frozenset[int]]:
     """The cores of each VM. A core is spare if no other job needs it and one is left for the worker."""
     shared, own = list(cores), {}
     needed = sum(vm.cpus for vm in vms.values() if vm.priority > PRIORITIES["low"])
@@ -36,14 +36,14 @@ def _threads(pid: int) -> list[int]:
         return []
 
 
-class Cores:
+class CoreAllocator:
     def __init__(self) -> None:
         self._cores = sorted(os.sched_getaffinity(0))
-        self._vms: dict[int, Tenancy] = {}
+        self._vms: dict[int, CpuClaim] = {}
         self._applied: dict[int, frozenset[int]] = {}
 
     @contextmanager
-    def running(self, pid: int, vm: Tenancy) -> Iterator[None]:
+    def running(self, pid: int, vm: CpuClaim) -> Iterator[None]:
         if vm.priority <= PRIORITIES["low"]:
             cgroups.scale_weight(pid, _LOW_SHARE)
             nice = os.getpriority(os.PRIO_PROCESS, 0) + _LOW_NICENESS

@@ -14,7 +14,7 @@ from sandfleet.models.local.embedded import make_private_folder
 
 
 @dataclass(frozen=True)
-class Home:
+class WorkerHome:
     id: str
     machines: Path
     spool: Path
@@ -23,7 +23,7 @@ class Home:
 
 
 @contextmanager
-def locked_home(home: Path) -> Iterator[Home]:
+def locked_home(home: Path) -> Iterator[WorkerHome]:
     folder = home / "worker"
     make_private_folder(folder)
     descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
@@ -35,7 +35,7 @@ def locked_home(home: Path) -> Iterator[Home]:
         shutil.rmtree(folder / "spool", ignore_errors=True)
         make_private_folder(folder / "spool")
         make_private_folder(folder / "disks")
-        yield Home(
+        yield WorkerHome(
             _identity(descriptor), *(folder / name for name in ("machines", "spool", "packages", "disks"))
         )
     finally:

@@ -8,11 +8,11 @@ from collections.abc import Callable
 import structlog
 
 from sandfleet.errors import HostError, Unavailable
-from sandfleet_store.ledger.leases.workers import Offer
-from sandfleet_store.runtime.retries import Outage, for_ever, patiently
+from sandfleet_store.ledger.leases.workers import WorkerRegistration
+from sandfleet_store.runtime.retries import RetryBackoff, repeat_forever, retry_while_unavailable
 
 from ..attempt import Workshop
-from ..running import Running
+from ..running import RunningAttempts
 
 log = structlog.get_logger()
 
@@ -21,7 +21,13 @@ _PAUSE_AFTER = 0.75
 
 
 class Lease:
-    def __init__(self, offer: Offer, shop: Workshop, running: Running, consuming: Callable[[], bool]) -> None:
+    def __init__(
+        self,
+        offer: WorkerRegistration,
+        shop: Workshop,
+        running: RunningAttempts,
+        consuming: Callable[[], bool],
+    ) -> None:
         self._offer, self._shop, self._running, self._consuming = offer, shop, running, consuming
         self._workers = shop.fleet.ledger.workers
         self.nudges = shop.fleet.ledger.nudges(offer.name)
@@ -35,8 +41,10 @@ class Lease:
 
     async def acquire(self) -> None:
         """Waiting one lease tells a dead holder of the name from a live one."""
-        give_up, outage = time.monotonic() + 1.25 * self._offer.lease_time, Outage("registering")
-        while not await patiently("registering", lambda: self._workers.register(self._offer, self.id)):
+        give_up, outage = time.monotonic() + 1.25 * self._offer.lease_time, RetryBackoff("registering")
+        while not await retry_while_unavailable(
+            "registering", lambda: self._workers.register(self._offer, self.id)
+        ):
             error = HostError(f"another worker named {self._offer.name} is online; give this one a --name")
             if time.monotonic() > give_up:
                 raise error
@@ -51,7 +59,7 @@ class Lease:
                 await self._renew()
                 await nudged.wait(period)
 
-            await for_ever("renewing the lease", step, longest_pause=min(period, 1.0))
+            await repeat_forever("renewing the lease", step, longest_pause=min(period, 1.0))
 
     async def _renew(self) -> None:
         pool, asked, claimed = self._shop.pool, time.monotonic(), self._running.claimed()

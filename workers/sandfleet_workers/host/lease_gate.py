@@ -13,7 +13,7 @@ _STEP = 0.5
 Starved = Callable[[], float]  # the seconds in all for which a guest has waited for a CPU
 
 
-class Gate:
+class LeaseGate:
     """Open while the lease is safe. Once it may have passed to another worker, no guest here may act."""
 
     def __init__(self) -> None:

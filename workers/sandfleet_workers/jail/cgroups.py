@@ -21,7 +21,7 @@ _TRIES = 100
 
 
 @dataclass(frozen=True)
-class Limits:
+class JailLimits:
     cpus: float
     memory: int  # bytes
     tasks: int
@@ -29,7 +29,7 @@ class Limits:
 
 
 @dataclass(frozen=True)
-class Cgroups:
+class ProcessCgroups:
     """The cgroups of one process."""
 
     version: int
@@ -62,7 +62,7 @@ class Cgroups:
     def distinct(self) -> list[Path]:
         return list(dict.fromkeys(self.folders.values()))
 
-    def as_parent(self) -> "Cgroups":
+    def as_parent(self) -> "ProcessCgroups":
         """In version 2 a cgroup cannot both hold processes and limit children, so those move to a leaf."""
         if self.version == 1:
             return self
@@ -81,11 +81,11 @@ class Cgroups:
             for pid in (own / "cgroup.procs").read_text().split():
                 with contextlib.suppress(ProcessLookupError):
                     (own / _LEAF / "cgroup.procs").write_text(pid)
-        return Cgroups(2, dict.fromkeys(CONTROLLERS, own))
+        return ProcessCgroups(2, dict.fromkeys(CONTROLLERS, own))
 
-    def make_child(self, limits: Limits, record_in: Path | None) -> "Cgroups":
+    def make_child(self, limits: JailLimits, record_in: Path | None) -> "ProcessCgroups":
         name = f"sandfleet-vm-{secrets.token_hex(8)}"
-        child = Cgroups(self.version, {key: folder / name for key, folder in self.folders.items()})
+        child = ProcessCgroups(self.version, {key: folder / name for key, folder in self.folders.items()})
         if record_in:
             with open(record_in / _RECORD, "a") as record:
                 record.writelines(f"{folder}\n" for folder in child.distinct)
@@ -101,7 +101,7 @@ class Cgroups:
     def remove(self) -> None:
         _remove(self.distinct)
 
-    def _limit(self, limits: Limits) -> None:
+    def _limit(self, limits: JailLimits) -> None:
         cpu, memory, pids = (self.folders[name] for name in CONTROLLERS)
         quota, weight = round(limits.cpus * _PERIOD), max(int(limits.cpus), 1)
         (pids / "pids.max").write_text(str(limits.tasks))
@@ -122,7 +122,7 @@ class Cgroups:
 def scale_weight(pid: int, factor: float) -> None:
     """A thread's own priority counts only within its cgroup. This sets that of a jailed program's cgroup."""
     with contextlib.suppress(OSError):
-        found = Cgroups.of(pid)
+        found = ProcessCgroups.of(pid)
         if _GROUP.fullmatch((folder := found.folders["cpu"]).name):
             file = folder / ("cpu.weight" if found.version == 2 else "cpu.shares")
             file.write_text(str(round(int(file.read_text()) * factor)))

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from sandfleet_workers.jail import seccomp, spawner, visible_files
-from sandfleet_workers.jail.cgroups import Cgroups, Limits
+from sandfleet_workers.jail.cgroups import JailLimits, ProcessCgroups
 
 LAYERS = ("user", "mount", "pid", "ipc", "network", "seccomp", "cgroup")
 FIRST_USER = 1_900_000_000
@@ -26,15 +26,15 @@ _CAPABILITIES = {
     "SYS_ADMIN": 21,
     "MKNOD": 27,
 }
-_TRIAL = Limits(cpus=1, memory=256 << 20, tasks=16, file_size=4096)
+_TRIAL = JailLimits(cpus=1, memory=256 << 20, tasks=16, file_size=4096)
 
 
 @dataclass(frozen=True)
-class Cell:
+class JailSpec:
     """What one program gets. It can read its folder and what the links there lead to, and make no file."""
 
     folder: Path | None
-    limits: Limits
+    limits: JailLimits
     writable: Sequence[str] = ()  # files in the folder, which are made if they are missing
     devices: Sequence[str] = ()
     network: int | None = None  # a namespace's descriptor; otherwise it gets an empty one
@@ -44,12 +44,12 @@ class Cell:
 
 
 @dataclass(frozen=True)
-class Inmate:
+class JailedProcess:
     """A child of this process. Once it has been reaped, `release` it."""
 
     pid: int
     user: int  # and group
-    cgroups: Cgroups | None
+    cgroups: ProcessCgroups | None
 
     def lend(self, file: Path) -> None:
         """Let it write a file in its folder, which is made if it is missing."""
@@ -65,7 +65,7 @@ class Inmate:
 @dataclass(frozen=True)
 class Jail:
     first_user: int = FIRST_USER
-    cgroups: Cgroups | None = None
+    cgroups: ProcessCgroups | None = None
     missing: Mapping[str, str] = field(default_factory=dict)  # for each layer, why and how to mend it
     jailer: str | None = (
         None  # Firecracker's, which then changes the root and the user, and makes the devices
@@ -90,8 +90,8 @@ class Jail:
         return f"the jail lacks {', '.join(self.missing)}: {'; '.join(dict.fromkeys(self.missing.values()))}"
 
     def start(
-        self, argv: Sequence[str], cell: Cell, env: Mapping[str, str], fds: Mapping[int, int]
-    ) -> Inmate:
+        self, argv: Sequence[str], cell: JailSpec, env: Mapping[str, str], fds: Mapping[int, int]
+    ) -> JailedProcess:
         """`fds` go by the numbers that they get inside, and must include standard error."""
         passed: dict[int | str, int] = {number: fd for number, fd in fds.items()}  # noqa: C416
         if cell.network is not None:
@@ -127,7 +127,7 @@ class Jail:
                     opened.callback(os.close, passed["cgroup"])
             pid, user = spawner.spawn(request, passed)
             undo.pop_all()
-        return Inmate(pid, user, cgroups)
+        return JailedProcess(pid, user, cgroups)
 
 
 def name_of(folder: Path) -> str:
@@ -141,7 +141,7 @@ def open_jail(trial: Sequence[str], first_user: int = FIRST_USER, jailer: str | 
         return Jail.absent(reason)
     jail = Jail(first_user, jailer=jailer)
     try:
-        whole = replace(jail, cgroups=Cgroups.of("self").as_parent())
+        whole = replace(jail, cgroups=ProcessCgroups.of("self").as_parent())
         _try(whole, trial)
         return whole
     except OSError as error:
@@ -174,7 +174,7 @@ def _try(jail: Jail, argv: Sequence[str]) -> None:
     reading, writing = os.pipe()
     with open(reading, errors="replace") as errors:
         try:
-            inmate = jail.start(argv, Cell(None, _TRIAL), {}, {2: writing})
+            inmate = jail.start(argv, JailSpec(None, _TRIAL), {}, {2: writing})
         finally:
             os.close(writing)
         said = errors.read().strip()

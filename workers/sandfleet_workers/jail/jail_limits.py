@@ -4,7 +4,7 @@ import ctypes
 import os
 from pathlib import Path
 
-from sandfleet_workers.jail import Limits
+from sandfleet_workers.jail import JailLimits
 from sandfleet_workers.vm.driver import VmSpec
 
 _DEVICE_CPUS = 0.5  # for the threads that serve the guest's disks, channel and NIC
@@ -14,14 +14,14 @@ _OWN_THREADS = 256
 _TMPFS = 0x01021994
 
 
-def limits(spec: VmSpec) -> Limits:
+def vmm_limits(spec: VmSpec) -> JailLimits:
     """No guest reaches the limits on memory, tasks and file size. They hold a VMM that has gone wrong."""
     shape = spec.shape
     memory = shape.memory + shape.memory // _PAGE_TABLES + _OWN_MEMORY
     largest_file = max(shape.disk, shape.memory) * 9 // 8 + 64
     if _is_in_memory(spec.folder):  # then what it writes cannot be evicted
         memory += largest_file
-    return Limits(shape.cpus + _DEVICE_CPUS, memory << 20, _OWN_THREADS + shape.cpus, largest_file << 20)
+    return JailLimits(shape.cpus + _DEVICE_CPUS, memory << 20, _OWN_THREADS + shape.cpus, largest_file << 20)
 
 
 def _is_in_memory(folder: Path) -> bool:

@@ -60,7 +60,7 @@ def _spawn(request: Request, fds: list[int]) -> dict[str, int]:
     arguments = struct.pack("11Q", flags, *[0] * 9, given.pop("cgroup", 0))
     pid = _call("syscall", _CLONE3, arguments, len(arguments))
     if pid == 0:
-        _become(request, given)
+        _enter_and_exec(request, given)
     try:
         return {"pid": pid, "user": _user(request, str(pid))}
     except OSError:  # it has failed already, and says why on its standard error
@@ -75,7 +75,7 @@ def _user(request: Request, process: str) -> int:
     return int(request["first_user"]) + os.stat(f"/proc/{process}/ns/pid").st_ino % USERS
 
 
-def _become(request: Request, given: dict[Any, int]) -> NoReturn:
+def _enter_and_exec(request: Request, given: dict[Any, int]) -> NoReturn:
     errors = given[2]
     try:
         user = _user(request, "self")
@@ -90,7 +90,7 @@ def _become(request: Request, given: dict[Any, int]) -> NoReturn:
             os.chown(f"{request['folder']}/{name}", -1, user)
         os.umask(0o022)
         _mount("", "/", _RECURSIVE | _PRIVATE)
-        argv = _furnish_for_jailer(request, user) if request["jailer"] else _change_root(request, user)
+        argv = _prepare_jailer_root(request, user) if request["jailer"] else _change_root(request, user)
         os.chdir(request["folder"])
         given[0] = os.open(request["stdin"], os.O_RDONLY)
         given.setdefault(1, os.open(os.devnull, os.O_WRONLY))
@@ -108,11 +108,11 @@ def _change_root(request: Request, user: int) -> list[str]:
     """Everything keeps its path, so links lead where they do outside. Return the command to run."""
     _call("mount", b"jail", _ROOT.encode(), b"tmpfs", _NO_SUID | _NO_EXEC, b"mode=755,size=1m")
     for path in request["system"]:
-        _show(path, _READ_ONLY)
+        _bind_mount(path, _READ_ONLY)
     for path in request["shared"]:
-        _show(path, _READ_ONLY | _NO_EXEC)
+        _bind_mount(path, _READ_ONLY | _NO_EXEC)
     if request["folder"] != "/":
-        _show(request["folder"], _NO_EXEC)
+        _bind_mount(request["folder"], _NO_EXEC)
     os.makedirs(f"{_ROOT}/dev", exist_ok=True)
     for path in request["devices"]:
         os.mknod(_ROOT + path, stat.S_IFCHR | 0o600, os.stat(path).st_rdev)
@@ -124,7 +124,7 @@ def _change_root(request: Request, user: int) -> list[str]:
     return list(request["argv"])
 
 
-def _furnish_for_jailer(request: Request, user: int) -> list[str]:
+def _prepare_jailer_root(request: Request, user: int) -> list[str]:
     """Lay out the root that Firecracker's jailer will change to, and return the command that runs it.
 
     The jailer gives that root to the VMM, so it is a small tmpfs, and none of the host's folders.
@@ -135,9 +135,9 @@ def _furnish_for_jailer(request: Request, user: int) -> list[str]:
     root = f"{_JAILER_BASE}/{os.path.basename(program)}/{jailer['id']}/root"
     os.makedirs(root)
     for path in request["shared"]:
-        _show(path, _READ_ONLY | _NO_EXEC, root + path)
+        _bind_mount(path, _READ_ONLY | _NO_EXEC, root + path)
     if request["folder"] != "/":
-        _show(request["folder"], _NO_EXEC, f"{root}/{OWN_FOLDER}")
+        _bind_mount(request["folder"], _NO_EXEC, f"{root}/{OWN_FOLDER}")
     return [
         *(jailer["program"], "--id", jailer["id"], "--exec-file", program, "--chroot-base-dir", _JAILER_BASE),
         *("--uid", str(user), "--gid", str(user), "--resource-limit", f"fsize={request['file_size']}"),
@@ -145,7 +145,7 @@ def _furnish_for_jailer(request: Request, user: int) -> list[str]:
     ]
 
 
-def _show(path: str, flags: int, target: str = "") -> None:
+def _bind_mount(path: str, flags: int, target: str = "") -> None:
     target = target or _ROOT + path
     if os.path.isdir(path):
         os.makedirs(target, exist_ok=True)

@@ -16,7 +16,7 @@ from sandfleet_store.runtime.host_addresses import own_addresses
 from sandfleet_store.runtime.settings import Settings
 
 from .addresses import Address, may_dial, resolve, unwrapped
-from .egress_policy import Premises
+from .egress_policy import ProtectedAddresses
 from .outbound import proxy_for
 
 log = structlog.get_logger()
@@ -52,7 +52,7 @@ async def fleet_hosts(ledger: Ledger) -> list[str]:
     return [*workers, *await ledger.servers.addresses(), *await ledger.connection.servers()]
 
 
-class Survey:
+class AddressDiscovery:
     """What cannot be found out just now stays as it was last known."""
 
     def __init__(self, settings: Settings, fleet_hosts: Callable[[], Awaitable[Iterable[str]]]) -> None:
@@ -60,10 +60,10 @@ class Survey:
         self._listed: list[str] | None = None
         self._store: list[Place] | None = None
         self._known: dict[str, list[Address]] = {}
-        self._premises, self._until = Premises(), 0.0
+        self._premises, self._until = ProtectedAddresses(), 0.0
         self._lock = asyncio.Lock()
 
-    async def premises(self) -> Premises:
+    async def protected(self) -> ProtectedAddresses:
         """Raises Unavailable until the fleet's hosts have been listed once."""
         async with self._lock:
             if time.monotonic() >= self._until:
@@ -71,7 +71,7 @@ class Survey:
                 self._until = time.monotonic() + _FRESH
         return self._premises
 
-    async def _take(self) -> Premises:
+    async def _take(self) -> ProtectedAddresses:
         try:
             async with asyncio.timeout(_PATIENCE * self._settings.deadline_scale):
                 self._listed = list(await self._fleet_hosts())
@@ -88,7 +88,7 @@ class Survey:
         # saw would protect nothing, and would fail other downloads at random.
         rotating = {address for host, _ in store if host.endswith(_AMAZON) for address in self._known[host]}
         found = self._located(fleet) | {each for each in self._located(store) if each[0] not in shared}
-        return Premises(
+        return ProtectedAddresses(
             own=await own_addresses(),
             hosts=frozenset(address for address, _ in found),
             services=frozenset((address, port) for address, port in found if port),

@@ -10,7 +10,7 @@ from .addresses import Address, Network, open_to_guests, unwrapped
 
 
 @dataclass(frozen=True)
-class Premises:
+class ProtectedAddresses:
     """Where the fleet itself is."""
 
     own: frozenset[Address] = frozenset()  # this host's
@@ -29,26 +29,30 @@ class Premises:
 
 
 def refusal(
-    address: Address, port: int, premises: Premises, granted: Sequence[Network], denied: Sequence[Network]
+    address: Address,
+    port: int,
+    protected: ProtectedAddresses,
+    granted: Sequence[Network],
+    denied: Sequence[Network],
 ) -> str | None:
     """Why it may not be dialled. The address is left out, as a job is not to learn about the inside."""
     address = unwrapped(address)
-    if address.is_unspecified or premises.serves(address, port):
+    if address.is_unspecified or protected.serves(address, port):
         return "it leads to a service of the fleet itself"
-    if not address.is_loopback and (address in premises.own or address in premises.hosts):
+    if not address.is_loopback and (address in protected.own or address in protected.hosts):
         denied = [*denied, ip_network(address)]
     is_granted = any(address in network for network in granted)
-    if open_to_guests(address, granted, denied) and (is_granted or address not in premises.shared):
+    if open_to_guests(address, granted, denied) and (is_granted or address not in protected.shared):
         return None
     return "its address is private or the fleet's own; an operator can grant it in SANDFLEET_EGRESS_ALLOW"
 
 
-def vet(
-    found: Sequence[str], port: int, premises: Premises, settings: Settings, *, by_proxy: bool
+def filter_addresses(
+    found: Sequence[str], port: int, protected: ProtectedAddresses, settings: Settings, *, by_proxy: bool
 ) -> tuple[list[str], str | None]:
     """Those of a name's addresses that may be dialled, or else why the name is refused."""
     reasons = {
-        text: refusal(ip_address(text), port, premises, settings.egress_allow, settings.egress_deny)
+        text: refusal(ip_address(text), port, protected, settings.egress_allow, settings.egress_deny)
         for text in found
     }
     allowed = [text for text, reason in reasons.items() if not reason]

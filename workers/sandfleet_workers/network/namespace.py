@@ -51,7 +51,7 @@ class GuestNetwork:
     guest = network.GUEST
 
     def __init__(self) -> None:
-        with contextlib.ExitStack() as stack, _away():
+        with contextlib.ExitStack() as stack, _returning_to_own_namespace():
             kernel.unshare(_CLONE_NEWNET)
             self.namespace = os.open(_OWN_NAMESPACE, os.O_RDONLY)
             stack.callback(os.close, self.namespace)
@@ -61,7 +61,7 @@ class GuestNetwork:
             self._tap = stack.enter_context(io.FileIO(os.open(_TUN, os.O_RDWR | os.O_NONBLOCK)))
             self.tap = self._tap.fileno()
             fcntl.ioctl(self.tap, _TUNSETIFF, struct.pack("16sH22x", TAP.encode(), _TAP_FLAGS))
-            _wire()
+            _configure_devices()
             self._descriptors = stack.pop_all()
         self._gone = False
 
@@ -75,7 +75,7 @@ class GuestNetwork:
         """A socket inside the namespace, which the caller must close. Takes microseconds."""
         if self._gone:
             raise OSError(errno.ENETDOWN, "the VM and its network are gone")
-        with _away():
+        with _returning_to_own_namespace():
             _enter(self.namespace)
             return sockets.socket(family, type, proto)
 
@@ -112,7 +112,7 @@ def network_obstacle() -> str | None:
 
 
 @contextlib.contextmanager
-def _away() -> Iterator[None]:
+def _returning_to_own_namespace() -> Iterator[None]:
     """Bring this thread back to its namespace afterwards. Other threads never leave theirs."""
     home = os.open(_OWN_NAMESPACE, os.O_RDONLY)
     try:
@@ -130,7 +130,7 @@ def _enter(namespace: int) -> None:
         raise OSError(code := ctypes.get_errno(), os.strerror(code))
 
 
-def _wire() -> None:
+def _configure_devices() -> None:
     with sockets.socket() as control, sockets.socket(sockets.AF_NETLINK, sockets.SOCK_RAW) as routes:
         network.switch_on(control, "lo")
         network.configure(control, TAP, network.GATEWAY, "255.255.255.255", network.GATEWAY_MAC)

@@ -20,7 +20,7 @@ class _History:
     wanted_at: dict[int, float] = field(default_factory=dict)  # when a pool of each size was last called for
 
 
-class Wish(NamedTuple, Generic[Kind]):
+class WantedVm(NamedTuple, Generic[Kind]):
     """A tenant's, for the VM that brings the pool of a kind to `size`."""
 
     size: int
@@ -54,13 +54,13 @@ class Demand(Generic[Kind]):
     def forget(self, fits: Callable[[str, Kind], bool]) -> None:
         self._kinds = {whose: history for whose, history in self._kinds.items() if not fits(*whose)}
 
-    def grant(self, budget: int, now: float) -> list[Wish[Kind]]:
+    def grant(self, budget: int, now: float) -> list[WantedVm[Kind]]:
         """Share `budget` MiB: the next VM is for the tenant that has least with it.
 
         Of one tenant, every kind's first VM comes before any second, and recently used kinds come first.
         Tenants that want the same kind get the same VMs.
         """
-        queues: dict[str, deque[Wish[Kind]]] = defaultdict(deque)
+        queues: dict[str, deque[WantedVm[Kind]]] = defaultdict(deque)
         for wish in sorted(self._wishes(now), key=lambda wish: wish[:2]):
             queues[wish.tenant].append(wish)
         turns = [(queue[0].memory, *queue[0][:2], tenant) for tenant, queue in queues.items()]
@@ -86,17 +86,17 @@ class Demand(Generic[Kind]):
     def _history(self, tenant: str, kind: Kind, memory: int) -> _History:
         return self._kinds.setdefault((tenant, kind), _History(memory, deque(maxlen=self._most)))
 
-    def _wishes(self, now: float) -> Iterator[Wish[Kind]]:
+    def _wishes(self, now: float) -> Iterator[WantedVm[Kind]]:
         for whose, history in list(self._kinds.items()):
             ages = {size: now - at for size, at in history.wanted_at.items() if now - at < self._idle}
             for size in range(1, self._kept.get(whose, 0) + 1):
                 ages.setdefault(size, self._idle)
             if not ages:
                 del self._kinds[whose]
-            yield from (Wish(size, age, history.memory, *whose) for size, age in ages.items())
+            yield from (WantedVm(size, age, history.memory, *whose) for size, age in ages.items())
 
 
-class Allowance:
+class CpuBudget:
     """CPU seconds for each tenant outside its jobs: a tenth of a CPU, saved up to `most`."""
 
     def __init__(self, most: float) -> None:

@@ -8,10 +8,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from sandfleet_store.runtime.aio import to_the_end, until_cancelled
+from sandfleet_store.runtime.aio import uncancellable, wait_cancelled
 
 from ..host.capacity import host_cpus
-from .demand import Allowance
+from .demand import CpuBudget
 
 Kind = TypeVar("Kind", bound=Hashable)
 
@@ -35,7 +35,7 @@ class Refills(Generic[Kind]):
     def __init__(self, deadline_scale: float, on_end: Callable[[], None]) -> None:
         self._scale, self._on_end = deadline_scale, on_end
         self._tasks: dict[asyncio.Task[None], Refill[Kind]] = {}
-        self._allowances = {makes_base: Allowance(_SAVED_UP * deadline_scale) for makes_base in (False, True)}
+        self._allowances = {makes_base: CpuBudget(_SAVED_UP * deadline_scale) for makes_base in (False, True)}
         self._limited: set[str] = set()
         self._starting = Counter[str]()  # VMs for jobs, by tenant
         self._closed = False
@@ -94,4 +94,4 @@ class Refills(Generic[Kind]):
     async def close(self) -> None:
         self._closed = True
         self.cancel(lambda _: True)
-        await to_the_end(until_cancelled(self._tasks))
+        await uncancellable(wait_cancelled(self._tasks))

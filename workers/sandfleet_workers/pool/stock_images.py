@@ -39,7 +39,7 @@ class _Build:
     watchers: list[Progress] = field(default_factory=list)
 
 
-class Images:
+class StockImages:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._builds: dict[str, _Build] = {}

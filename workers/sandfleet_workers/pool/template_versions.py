@@ -9,16 +9,16 @@ from typing import Literal, Self
 from pydantic import BaseModel, ValidationError
 
 from sandfleet.errors import HostError
-from sandfleet_store.runtime.retries import patiently
+from sandfleet_store.runtime.retries import retry_while_unavailable
 from sandfleet_templates.models import PATH, Image, Startup
 from sandfleet_templates.oci import ImageConfig
 
-from ..snapshots import Shelf
+from ..snapshots import SnapshotStore
 from ..snapshots.manifest import Part
-from ..snapshots.part_cache import Parts, Pins
+from ..snapshots.part_cache import PartCache, Pins
 
 
-class Document(BaseModel):
+class VersionDocument(BaseModel):
     """What the ledger keeps of a version for workers. Every later release reads it."""
 
     format: Literal[1] = 1
@@ -46,18 +46,20 @@ class _Held:
     users: int = 0
 
 
-class Versions:
-    def __init__(self, shelf: Shelf, parts: Parts) -> None:
+class TemplateVersions:
+    def __init__(self, shelf: SnapshotStore, parts: PartCache) -> None:
         self._shelf, self._parts = shelf, parts
         self._held: dict[str, _Held] = {}
 
     @asynccontextmanager
-    async def use(self, ref: str, identity: str, document: Document) -> AsyncIterator[Image]:
+    async def use(self, ref: str, identity: str, document: VersionDocument) -> AsyncIterator[Image]:
         held = self._held.setdefault(identity, _Held(Pins(self._parts)))
         held.users += 1
         try:
             part = Part(sha256=document.digest, size=document.size)
-            await patiently("fetching a template", lambda: self._shelf.fetch_part(held.pins, "image", part))
+            await retry_while_unavailable(
+                "fetching a template", lambda: self._shelf.fetch_part(held.pins, "image", part)
+            )
             yield document.image(ref, identity, held.pins.path(part.sha256))
         finally:
             held.users -= 1

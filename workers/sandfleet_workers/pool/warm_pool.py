@@ -10,14 +10,14 @@ from typing import Literal, NamedTuple
 import structlog
 
 from sandfleet.models.units import MIB
-from sandfleet_store.ledger.scheduling.view import Room, machine_kind
-from sandfleet_store.runtime.retries import Outage, for_ever
+from sandfleet_store.ledger.scheduling.view import ResourceVector, machine_kind
+from sandfleet_store.runtime.retries import RetryBackoff, repeat_forever
 from sandfleet_store.runtime.settings import Settings
 from sandfleet_templates.models import Image
 
 from ..guest import GuestLost
-from ..vm import Machine, Machines, Shape, VmFault
-from ..vm.warm_shapes import Key
+from ..vm import Machine, MachineFactory, Shape, VmFault
+from ..vm.warm_shapes import BaseKey
 from .demand import Demand
 from .refill import Refill, Refills
 
@@ -31,43 +31,43 @@ _BROKEN_FOR = 600.0
 _LARGE_BASE = 1024  # MiB: its file is sparse, and has only the memory that the guest has used
 
 
-class Kind(NamedTuple):
+class VmKind(NamedTuple):
     image: Image
     shape: Shape
 
     @property
-    def room(self) -> Room:
-        return Room(1, self.shape.cpus, self.shape.memory, self.shape.disk)
+    def room(self) -> ResourceVector:
+        return ResourceVector(1, self.shape.cpus, self.shape.memory, self.shape.disk)
 
 
-def _name(key: Key) -> str:
+def _name(key: BaseKey) -> str:
     return machine_kind(key.template, key.shape.cpus, key.shape.memory, key.shape.disk, key.tenant)
 
 
-class Pool:
-    def __init__(self, machines: Machines, settings: Settings, memory: int) -> None:
+class WarmPool:
+    def __init__(self, machines: MachineFactory, settings: Settings, memory: int) -> None:
         self.on_change: Callable[[], None] = lambda: None
-        self.jobs = Room()  # what the VMs of jobs may take
+        self.jobs = ResourceVector()  # what the VMs of jobs may take
         self._machines, self._snapshots, self._idle = machines, settings.snapshots, settings.pool_idle
         self._shapes, self._space = machines.bases.shapes, machines.parts.space
         self._memory = memory
         self._budget = memory // 2 if settings.pool_memory is None else settings.pool_memory
-        self._demand = Demand[Kind](settings.pool_size if settings.snapshots else 0, settings.pool_idle)
-        self._refills = Refills[Kind](settings.deadline_scale, self._refill)
-        self._ready: dict[Kind, list[Machine]] = defaultdict(list)
-        self._kept: dict[Kind, int] = {}
-        self._broken: dict[Kind, float] = {}  # until when none is kept warm
-        self._outage = Outage("filling the warm pool", longest_pause=30)
+        self._demand = Demand[VmKind](settings.pool_size if settings.snapshots else 0, settings.pool_idle)
+        self._refills = Refills[VmKind](settings.deadline_scale, self._refill)
+        self._ready: dict[VmKind, list[Machine]] = defaultdict(list)
+        self._kept: dict[VmKind, int] = {}
+        self._broken: dict[VmKind, float] = {}  # until when none is kept warm
+        self._outage = RetryBackoff("filling the warm pool", longest_pause=30)
         self._reported: dict[str, int] = {}
         self._changed = asyncio.Event()
 
     def warm(self) -> dict[str, int]:
-        return {_name(Key.of(*kind)): len(ready) for kind, ready in self._ready.items() if ready}
+        return {_name(BaseKey.of(*kind)): len(ready) for kind, ready in self._ready.items() if ready}
 
     def bases(self) -> list[str]:
         return list(dict.fromkeys(map(_name, self._machines.bases.ready())))
 
-    def keep(self, counts: Mapping[Kind, int], limits: Mapping[str, int | None] | None = None) -> None:
+    def keep(self, counts: Mapping[VmKind, int], limits: Mapping[str, int | None] | None = None) -> None:
         """From now on, hold so many of just these whatever the demand. `limits` are tenants' on shapes."""
         self._broken = {kind: until for kind, until in self._broken.items() if time.monotonic() < until}
         self._kept = {kind: count for kind, count in counts.items() if kind not in self._broken}
@@ -76,7 +76,7 @@ class Pool:
         )
         keys = defaultdict(set)
         for kind in self._kept:
-            keys[kind.image.tenant].add(Key.of(*kind))
+            keys[kind.image.tenant].add(BaseKey.of(*kind))
         self._shapes.keep(dict(keys), limits or {})
         for tenant, most in (limits or {}).items():
             self._refills.limit(tenant, most is not None)
@@ -90,10 +90,10 @@ class Pool:
         """Warm these versions of templates no more. Their files may go."""
         self._demand.forget(lambda _, kind: kind.image.identity in identities)
 
-    async def take(self, kind: Kind, tenant: str, most_shapes: int | None) -> tuple[Machine, Start]:
+    async def take(self, kind: VmKind, tenant: str, most_shapes: int | None) -> tuple[Machine, Start]:
         """A running VM for one job, which must `destroy` it through this pool."""
         kind = kind._replace(image=kind.image.for_tenant(tenant))
-        warm = self._snapshots and self._shapes.admit(tenant, Key.of(*kind), most_shapes, self._idle)
+        warm = self._snapshots and self._shapes.admit(tenant, BaseKey.of(*kind), most_shapes, self._idle)
         self._refills.limit(tenant, most_shapes is not None)
         if warm and kind not in self._broken:
             self._demand.note_start(tenant, kind, kind.shape.memory, time.monotonic())
@@ -107,14 +107,14 @@ class Pool:
                     return await self._machines.restore(*kind), "restore"
                 return await self._machines.boot(*kind), "boot"
 
-    async def make_room_for(self, kind: Kind, start: Callable[[], Awaitable[Machine]]) -> Machine:
+    async def make_room_for(self, kind: VmKind, start: Callable[[], Awaitable[Machine]]) -> Machine:
         """Like `take`, for a VM that the pool cannot supply."""
         with self._counted(kind), self._refills.starting(""):
             await self._shrink()
             return await start()
 
     @contextmanager
-    def _counted(self, kind: Kind) -> Iterator[None]:
+    def _counted(self, kind: VmKind) -> Iterator[None]:
         self.jobs = self.jobs.plus(kind.room)
         try:
             yield
@@ -124,14 +124,14 @@ class Pool:
         finally:
             self._changed.set()
 
-    async def destroy(self, machine: Machine, kind: Kind) -> None:
+    async def destroy(self, machine: Machine, kind: VmKind) -> None:
         try:
             await machine.destroy()
         finally:
             self.jobs = self.jobs.minus(kind.room)
             self._changed.set()
 
-    async def _pooled(self, kind: Kind) -> Machine | None:
+    async def _pooled(self, kind: VmKind) -> Machine | None:
         while self._ready.get(kind):
             machine = self._ready[kind].pop(0)
             try:
@@ -150,11 +150,11 @@ class Pool:
         """No pooled VM may keep its base on a disk that is almost full."""
         return 0 if self._space.is_almost_full() else min(self._budget, self._memory - self.jobs.memory)
 
-    def _targets(self) -> dict[Kind, int]:
+    def _targets(self) -> dict[VmKind, int]:
         return self._demand.targets(self._memory_left, time.monotonic())
 
     async def _shrink(self) -> None:
-        self._demand.forget(lambda tenant, kind: not self._shapes.holds(tenant, Key.of(*kind)))
+        self._demand.forget(lambda tenant, kind: not self._shapes.holds(tenant, BaseKey.of(*kind)))
         targets, spare = self._targets(), []
         self._refills.cancel(lambda refill: refill.kind not in targets)
         for kind, ready in list(self._ready.items()):
@@ -168,7 +168,7 @@ class Pool:
     async def run(self) -> None:
         """Follow the demand until cancelled, then empty the pool."""
         try:
-            await for_ever("tending the warm pool", self._tend, longest_pause=30)
+            await repeat_forever("tending the warm pool", self._tend, longest_pause=30)
         finally:
             try:
                 await self._refills.close()
@@ -205,17 +205,17 @@ class Pool:
                 self._refills.start(refill, self._add(refill))
                 coming[kind] += 1
 
-    def _may_make_base(self, tenant: str, kind: Kind) -> bool:
+    def _may_make_base(self, tenant: str, kind: VmKind) -> bool:
         """Only for one that is kept warm. Any other is made by a job, in its own slot."""
         wished = kind in self._kept and tenant == kind.image.tenant
         return wished and self._space.spare() > min(kind.shape.memory, _LARGE_BASE) * MIB
 
-    async def _add(self, refill: Refill[Kind]) -> None:
+    async def _add(self, refill: Refill[VmKind]) -> None:
         kind = refill.kind
         try:
             async with asyncio.timeout(self._refills.deadline(refill)):
                 await self._add_one(kind)
-            self._outage.over()
+            self._outage.reset()
         except Exception as error:  # whatever it was, the pool must fill again once it is over
             if not kind.image.starts_up:
                 return await self._outage.wait(error)
@@ -224,7 +224,7 @@ class Pool:
             self._broken[kind] = time.monotonic() + _BROKEN_FOR
             self._demand.forget(lambda _, each: each == kind)
 
-    async def _add_one(self, kind: Kind) -> None:
+    async def _add_one(self, kind: VmKind) -> None:
         machine = await self._machines.restore(*kind)
         try:
             await machine.prime()

@@ -10,15 +10,15 @@ from sandfleet.errors import SandfleetError
 from sandfleet.models.templates import Warmth
 from sandfleet_store.ledger.accounts.tenants import DEFAULT
 from sandfleet_store.runtime.aio import background
-from sandfleet_store.runtime.retries import for_ever
+from sandfleet_store.runtime.retries import repeat_forever
 from sandfleet_templates import stock
 from sandfleet_templates.models import Image
 from sandfleet_templates.progress import silent
 
 from ..attempt import Workshop
 from ..vm import Shape, VmFault
-from .template_versions import Document
-from .warm_pool import Kind
+from .template_versions import VersionDocument
+from .warm_pool import VmKind
 
 log = structlog.get_logger()
 
@@ -26,7 +26,7 @@ _EVERY = 2.0
 _AFTER_A_FAILURE = 60.0
 
 
-class Warming:
+class PoolWarmer:
     def __init__(self, shop: Workshop) -> None:
         self._shop, self._settings = shop, shop.fleet.settings
 
@@ -34,14 +34,14 @@ class Warming:
         built = [name for name in self._settings.prewarm if self._shop.images.is_built(name)]
         self._usual = {("", name): Warmth(count=1) for name in built}
         async with background(
-            for_ever("keeping templates warm", self._follow, longest_pause=_AFTER_A_FAILURE),
-            for_ever("releasing images", self._release, longest_pause=_EVERY),
+            repeat_forever("keeping templates warm", self._follow, longest_pause=_AFTER_A_FAILURE),
+            repeat_forever("releasing images", self._release, longest_pause=_EVERY),
         ):
             await asyncio.Future()
 
     async def _follow(self) -> None:
         wishes, pause = self._usual | await self._shop.fleet.ledger.templates.warm(), _EVERY
-        kept: dict[Kind, int] = {}
+        kept: dict[VmKind, int] = {}
         limits: dict[str, int | None] = {}
         seen = Counter[str]()
         async with AsyncExitStack() as stack:
@@ -55,7 +55,7 @@ class Warming:
                 try:
                     if wish.count and (image := await self._image(tenant, name, stack)):
                         shape = Shape(wish.cpus, wish.memory, wish.disk)
-                        kept[Kind(image.for_tenant(tenant or DEFAULT), shape)] = wish.count
+                        kept[VmKind(image.for_tenant(tenant or DEFAULT), shape)] = wish.count
                 except (SandfleetError, VmFault) as error:
                     log.warning("cannot warm a template", template=name, cause=str(error))
                     pause = _AFTER_A_FAILURE
@@ -67,7 +67,7 @@ class Warming:
             return await self._shop.images.get("{}@{}".format(*stock.resolve(name)), silent)
         if not (version := await self._shop.fleet.ledger.templates.find(tenant, name)):
             return None
-        document = Document.parse(version.ref, version.document)
+        document = VersionDocument.parse(version.ref, version.document)
         return await stack.enter_async_context(self._shop.versions.use(version.ref, version.id, document))
 
     async def _release(self) -> None:

@@ -1,5 +1,5 @@
 """The processes, files and connections of a sandbox's VM, and the endpoint at which servers reach them."""
 
-from .session import Defaults, Session
+from .session import CommandDefaults, SandboxSession
 
-__all__ = ["Defaults", "Session"]
+__all__ = ["CommandDefaults", "SandboxSession"]

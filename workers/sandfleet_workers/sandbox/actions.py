@@ -14,30 +14,30 @@ from pydantic import BaseModel
 from sandfleet.errors import Conflict, Forbidden, InvalidRequest, NotFound
 from sandfleet.models.processes import (
     ConnectionSpec,
-    Delivery,
+    DownloadQuery,
     FileStatus,
-    Location,
+    InputQuery,
+    OutputQuery,
+    PathQuery,
     ProcessList,
     ProcessSpec,
-    Reading,
     Signal,
     Terminal,
-    Transfer,
-    Writing,
+    UploadQuery,
 )
 
 from ..masking import Masker, Masks
-from .command import Command
+from .command import SessionCommand
 from .outbox import Outbox
-from .session import Session
+from .session import SandboxSession
 from .tunnel import READER
 
 _STREAMS = {1: "stdout", 2: "stderr"}
 
 
 @dataclass(frozen=True)
-class Asked:
-    session: Session
+class ActionRequest:
+    session: SandboxSession
     id: str  # of the process or connection
     query: Mapping[str, str]
     body: bytes
@@ -45,13 +45,13 @@ class Asked:
 
 
 @dataclass(frozen=True)
-class Events:
+class EventStream:
     """JSON lines. A client tells from the last one whether it has them all."""
 
     lines: AsyncGenerator[bytes, None]
 
 
-Answer = BaseModel | Events | AsyncGenerator[bytes, None] | None
+Answer = BaseModel | EventStream | AsyncGenerator[bytes, None] | None
 
 
 def _line(stream: str, cursor: int, **fields: object) -> bytes:
@@ -59,7 +59,7 @@ def _line(stream: str, cursor: int, **fields: object) -> bytes:
 
 
 async def _events(
-    id: str, outbox: Outbox, reading: Reading, conclude: Callable[[], Mapping[str, object]]
+    id: str, outbox: Outbox, reading: OutputQuery, conclude: Callable[[], Mapping[str, object]]
 ) -> AsyncGenerator[bytes, None]:
     cursor = reading.cursor
     async with aclosing(outbox.read(reading)) as batches:
@@ -80,76 +80,76 @@ async def _events(
     )
 
 
-def _output(command: Command, reading: Reading) -> Events:
+def _output(command: SessionCommand, reading: OutputQuery) -> EventStream:
     def conclude() -> Mapping[str, object]:
         command.facts.delivered = True
         return {"process": command.status.model_dump(mode="json")}
 
-    return Events(_events(command.facts.id, command.outbox, reading, conclude))
+    return EventStream(_events(command.facts.id, command.outbox, reading, conclude))
 
 
-async def start(asked: Asked) -> Answer:
-    reading = Reading.parse(asked.query)
+async def start(asked: ActionRequest) -> Answer:
+    reading = OutputQuery.parse(asked.query)
     command = await asked.session.start(ProcessSpec.model_validate_json(asked.body))
     if reading.hold:
         command.outbox.hold(reading.reader, 0, reading.hold)
     return command.status
 
 
-async def execute(asked: Asked) -> Answer:
-    reading = Reading.parse(asked.query)
+async def execute(asked: ActionRequest) -> Answer:
+    reading = OutputQuery.parse(asked.query)
     return _output(await asked.session.start(ProcessSpec.model_validate_json(asked.body)), reading)
 
 
-async def processes(asked: Asked) -> Answer:
+async def processes(asked: ActionRequest) -> Answer:
     return ProcessList(processes=[command.status for command in asked.session.commands.values()])
 
 
-async def process(asked: Asked) -> Answer:
+async def process(asked: ActionRequest) -> Answer:
     return asked.session.command(asked.id).status
 
 
-async def output(asked: Asked) -> Answer:
-    return _output(asked.session.command(asked.id), Reading.parse(asked.query))
+async def output(asked: ActionRequest) -> Answer:
+    return _output(asked.session.command(asked.id), OutputQuery.parse(asked.query))
 
 
-async def write_input(asked: Asked) -> Answer:
-    return await asked.session.command(asked.id).inbox.put(Writing.parse(asked.query), asked.body)
+async def write_input(asked: ActionRequest) -> Answer:
+    return await asked.session.command(asked.id).inbox.put(InputQuery.parse(asked.query), asked.body)
 
 
-async def kill(asked: Asked) -> Answer:
+async def kill(asked: ActionRequest) -> Answer:
     command = asked.session.command(asked.id)
     await command.kill()
     return command.status
 
 
-async def signal(asked: Asked) -> Answer:
+async def signal(asked: ActionRequest) -> Answer:
     command = asked.session.command(asked.id)
     await command.signal(Signal.model_validate_json(asked.body).number)
     return command.status
 
 
-async def resize(asked: Asked) -> Answer:
+async def resize(asked: ActionRequest) -> Answer:
     command = asked.session.command(asked.id)
     await command.resize(Terminal.model_validate_json(asked.body))
     return command.status
 
 
-async def connect(asked: Asked) -> Answer:
+async def connect(asked: ActionRequest) -> Answer:
     spec = ConnectionSpec.model_validate_json(asked.body)
     await asked.session.connect(spec)
     return spec
 
 
-async def send(asked: Asked) -> Answer:
+async def send(asked: ActionRequest) -> Answer:
     tunnel = asked.session.tunnel(asked.id)
     with tunnel.used():
-        return await tunnel.inbox.put(Writing.parse(asked.query), asked.body)
+        return await tunnel.inbox.put(InputQuery.parse(asked.query), asked.body)
 
 
-async def receive(asked: Asked) -> Answer:
+async def receive(asked: ActionRequest) -> Answer:
     tunnel = asked.session.tunnel(asked.id)
-    reading = Reading.parse(asked.query).model_copy(update={"reader": READER, "hold": math.inf})
+    reading = OutputQuery.parse(asked.query).model_copy(update={"reader": READER, "hold": math.inf})
     if reading.cursor < tunnel.outbox.start:
         raise Conflict(f"connection {asked.id} has been read past the cursor {reading.cursor}")
 
@@ -160,27 +160,27 @@ async def receive(asked: Asked) -> Answer:
                 async for line in events:
                     yield line
 
-    return Events(lines())
+    return EventStream(lines())
 
 
-async def disconnect(asked: Asked) -> Answer:
+async def disconnect(asked: ActionRequest) -> Answer:
     asked.session.tunnel(asked.id).close()
     return None
 
 
-async def _stat(session: Session, where: Location) -> FileStatus:
+async def _stat(session: SandboxSession, where: PathQuery) -> FileStatus:
     found = await session.guest.stat(session.context(user=where.user), where.path)
     if found is None:
         raise NotFound(f"the sandbox has no file or folder {where.path!r:.200}")
     return FileStatus(kind=found.kind, size=found.size, mode=found.mode)
 
 
-async def stat(asked: Asked) -> Answer:
-    return await _stat(asked.session, Location.parse(asked.query))
+async def stat(asked: ActionRequest) -> Answer:
+    return await _stat(asked.session, PathQuery.parse(asked.query))
 
 
-async def read(asked: Asked) -> Answer:
-    session, what = asked.session, Transfer.parse(asked.query)
+async def read(asked: ActionRequest) -> Answer:
+    session, what = asked.session, DownloadQuery.parse(asked.query)
     wanted = "folder" if what.archive else "file"
     if (await _stat(session, what)).kind != wanted:
         raise InvalidRequest(f"{what.path!r:.200} in the sandbox is not a {wanted}")
@@ -210,8 +210,8 @@ async def _without_secrets(
     yield rest
 
 
-async def write(asked: Asked) -> Answer:
-    guest, what = asked.session.guest, Delivery.parse(asked.query)
+async def write(asked: ActionRequest) -> Answer:
+    guest, what = asked.session.guest, UploadQuery.parse(asked.query)
     context = asked.session.context(user=what.user)
     if what.archive:
         await guest.unpack(context, what.path, asked.chunks, keep_owner=not what.user)
@@ -221,17 +221,17 @@ async def write(asked: Asked) -> Answer:
     return None
 
 
-async def stay(asked: Asked) -> Answer:
+async def stay(asked: ActionRequest) -> Answer:
     """Keep the sandbox from idling for as long as the server keeps this response open."""
 
     async def lines() -> AsyncGenerator[bytes, None]:
         yield _line("alive", 0)
         await asyncio.Future()
 
-    return Events(lines())
+    return EventStream(lines())
 
 
-ACTIONS: Mapping[str, Callable[[Asked], Awaitable[Answer]]] = {
+ACTIONS: Mapping[str, Callable[[ActionRequest], Awaitable[Answer]]] = {
     action.__name__: action
     for action in (
         *(start, execute, processes, process, output, write_input, kill, signal, resize),

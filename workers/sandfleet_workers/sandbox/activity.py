@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from ..guest import GuestError, GuestLost
 from ..vm import VmFault
-from . import Session
+from . import SandboxSession
 
 _REPORT_EVERY = 30.0
 _QUIET = 1.0
@@ -17,7 +17,7 @@ _QUIET = 1.0
 class Activity:
     """Calls, commands, connections and network traffic all count. `idle_for` looks at the traffic."""
 
-    def __init__(self, session: Session, traffic: Callable[[], int]) -> None:
+    def __init__(self, session: SandboxSession, traffic: Callable[[], int]) -> None:
         self._session, self._traffic = session, traffic
         self._bytes, self._last = traffic(), time.monotonic()
         self.calls = 0

@@ -8,11 +8,11 @@ from datetime import UTC, datetime
 from sandfleet.errors import InvalidRequest
 from sandfleet.models.processes import ProcessStatus, Terminal
 
-from ..guest import Exit, Guest, GuestError, Process
-from ..host.lease_gate import Gate
+from ..guest import Exit, Guest, GuestError, GuestProcess
+from ..host.lease_gate import LeaseGate
 from ..masking import Maskers, Masks
 from .inbox import Inbox
-from .notifier import Change
+from .notifier import ChangeNotifier
 from .outbox import Outbox
 from .state import CommandState
 
@@ -22,16 +22,21 @@ _CANNOT_RUN = 126
 _STDERR = 2
 
 
-class Command:
+class SessionCommand:
     def __init__(
-        self, state: CommandState, guest: Guest, gate: Gate, masks: Masks, process: Process | None = None
+        self,
+        state: CommandState,
+        guest: Guest,
+        gate: LeaseGate,
+        masks: Masks,
+        process: GuestProcess | None = None,
     ) -> None:
         self.facts = state.facts
         self.inbox, self.outbox = Inbox(state.inbox), Outbox(state.outbox)
         self._gate, self._masks = gate, masks
         self._maskers = Maskers(masks, state.maskers)
         self._process = process or (None if self.outbox.over else guest.process(self.facts.number))
-        self._change = Change()
+        self._change = ChangeNotifier()
 
     @property
     def running(self) -> bool:
@@ -67,7 +72,7 @@ class Command:
             feeding.cancel()
             timing.cancel()
 
-    async def _collect(self, process: Process) -> None:
+    async def _collect(self, process: GuestProcess) -> None:
         try:
             async for stream, data in process.output():
                 self.outbox.append(stream, self._maskers.feed(stream, data))
@@ -81,7 +86,7 @@ class Command:
             self.outbox.append(stream, data)
         self.outbox.finish()
 
-    async def _await_exit(self, process: Process) -> None:
+    async def _await_exit(self, process: GuestProcess) -> None:
         """The end is known before the output is collected, where a reader holds that back."""
         with suppress(GuestError):
             self._ended(await process.wait())

@@ -17,22 +17,22 @@ from sandfleet_store.runtime.aio import stop
 from sandfleet_store.runtime.peer_auth import TOKEN_HEADER
 
 from ..guest import GuestError
-from .actions import ACTIONS, STREAMS_ITS_BODY, Answer, Asked, Events
-from .session import Session
+from .actions import ACTIONS, STREAMS_ITS_BODY, ActionRequest, Answer, EventStream
+from .session import SandboxSession
 
 log = structlog.get_logger()
 _JSON = "application/json"
 _STALLED = 120.0
 
 
-class Hosted(Protocol):
+class HostedSandbox(Protocol):
     @property
-    def session(self) -> Session: ...
+    def session(self) -> SandboxSession: ...
     def note_call(self, action: str) -> None: ...
     async def control(self, action: str, body: dict[str, Any]) -> dict[str, Any]: ...
 
 
-Find = Callable[[str, str], Hosted | None]
+Find = Callable[[str, str], HostedSandbox | None]
 
 
 class _NotHere(SandfleetError):
@@ -71,8 +71,8 @@ class _Reply:
     async def answer(self, answer: Answer) -> None:
         if answer is None or isinstance(answer, BaseModel):
             return await self.document(200, answer.model_dump_json() if answer else "{}")
-        self._may_end_early = isinstance(answer, Events)
-        async with aclosing(answer.lines if isinstance(answer, Events) else answer) as chunks:
+        self._may_end_early = isinstance(answer, EventStream)
+        async with aclosing(answer.lines if isinstance(answer, EventStream) else answer) as chunks:
             first = await anext(chunks, b"")  # so that an early failure is still a document
             await self.begin(200, "application/octet-stream")
             await self.write(first)
@@ -119,7 +119,7 @@ class _Endpoint:
             await reply.document(200, json.dumps(await hosted.control(name, json.loads(body or b"{}"))))
         elif action in ACTIONS:
             query = dict(request.query_params)
-            asked = Asked(hosted.session, query.pop("id", ""), query, body or b"", _chunks(request))
+            asked = ActionRequest(hosted.session, query.pop("id", ""), query, body or b"", _chunks(request))
             await _attend(asked, action, reply, None if body is None else request.receive)
         else:
             raise NotFound(f"this worker does not know the action {action!r:.70}; upgrade it")
@@ -138,7 +138,7 @@ async def _chunks(request: Request) -> AsyncGenerator[bytes, None]:
         yield chunk
 
 
-async def _attend(asked: Asked, action: str, reply: _Reply, departure: Receive | None) -> None:
+async def _attend(asked: ActionRequest, action: str, reply: _Reply, departure: Receive | None) -> None:
     """Serve a request until it is answered, the session is shut, or `departure` says that the server left."""
     session = asked.session
 

@@ -4,10 +4,10 @@ from contextlib import suppress
 from typing import Protocol
 
 from sandfleet.errors import Conflict
-from sandfleet.models.processes import InputStatus, Writing
+from sandfleet.models.processes import InputQuery, InputStatus
 
 from ..guest import GuestError
-from .notifier import Change
+from .notifier import ChangeNotifier
 from .state import InboxState
 
 _MOST_WRITERS = 256
@@ -23,7 +23,7 @@ class Inbox:
 
     def __init__(self, state: InboxState) -> None:
         self._state = state
-        self._change = Change()
+        self._change = ChangeNotifier()
 
     @property
     def is_open(self) -> bool:
@@ -35,7 +35,7 @@ class Inbox:
         unsent = min(state.offset - sent, len(state.pending))
         return state.model_copy(update={"pending": state.pending[len(state.pending) - unsent :]})
 
-    async def put(self, writing: Writing, data: bytes) -> InputStatus:
+    async def put(self, writing: InputQuery, data: bytes) -> InputStatus:
         state, end = self._state, writing.offset + len(data)
 
         def taken() -> int:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 
-class Change:
+class ChangeNotifier:
     def __init__(self) -> None:
         self._event = asyncio.Event()
 

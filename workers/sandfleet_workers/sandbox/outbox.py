@@ -8,10 +8,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from sandfleet.errors import Conflict, QuotaExceeded
-from sandfleet.models.processes import Reading
+from sandfleet.models.processes import OutputQuery
 from sandfleet.models.units import MIB
 
-from .notifier import Change
+from .notifier import ChangeNotifier
 from .state import OutboxState, Piece
 
 KEPT = MIB
@@ -39,7 +39,7 @@ class Outbox:
         self.end, self.over = state.end, state.over
         self._pieces = deque(state.pieces)
         self._holds: dict[str, _Hold] = {}
-        self._change = Change()
+        self._change = ChangeNotifier()
         for reader, (cursor, seconds) in state.holds.items():
             self.hold(reader, cursor, seconds)
 
@@ -92,7 +92,7 @@ class Outbox:
         self._change.announce()
 
     @contextmanager
-    def _holding(self, reading: Reading) -> Iterator[None]:
+    def _holding(self, reading: OutputQuery) -> Iterator[None]:
         if reading.reader not in self._holds and len(self._holds) >= _MOST_READERS:
             away = [reader for reader, hold in self._holds.items() if hold.until < math.inf]
             if not away:
@@ -116,7 +116,7 @@ class Outbox:
             found.append(Piece(piece.start + skip, piece.stream, piece.data[skip:]))
         return found[::-1]
 
-    async def read(self, reading: Reading) -> AsyncGenerator[list[Piece], None]:
+    async def read(self, reading: OutputQuery) -> AsyncGenerator[list[Piece], None]:
         """Yield batches, the first at once. An empty one is a sign of life, and a gap is what was dropped.
 
         A follower's batches stop at the end, or where it has to come back with its cursor to make room.

@@ -12,22 +12,22 @@ import structlog
 from pydantic import TypeAdapter, ValidationError
 
 from sandfleet.errors import NotFound, SandfleetError
-from sandfleet_store.backends import Fleet
-from sandfleet_store.ledger.leases.rescues import Run
-from sandfleet_store.runtime.aio import background, in_bulk, in_thread, stop
-from sandfleet_store.runtime.retries import Outage, for_ever
+from sandfleet_store.backends import Backends
+from sandfleet_store.ledger.leases.rescues import SandboxRun
+from sandfleet_store.runtime.aio import background, in_bulk_thread, in_thread, stop
+from sandfleet_store.runtime.retries import RetryBackoff, repeat_forever
 
-from ..snapshots import Shelf
+from ..snapshots import SnapshotStore
 from ..snapshots.kept_disk import KeptDisk
-from ..snapshots.part_cache import Parts
+from ..snapshots.part_cache import PartCache
 from ..snapshots.salvage import snapshot_of
-from ..vm import Damaged, LocalSnapshot, VmFault
+from ..vm import LocalSnapshot, SnapshotDamaged, VmFault
 from ..vm.driver import as_fault
 
 log = structlog.get_logger()
 
 _RUN, _HOST_STATE, _WAS_LIVE = "run.json", "host-state", "was-live"
-_RUNS = TypeAdapter(Run)
+_RUNS = TypeAdapter(SandboxRun)
 _AT_ONCE = 2
 _ASK_AGAIN = 0.25
 _REPORT_EVERY = 1.0
@@ -35,7 +35,7 @@ _FINISH_WITHIN = 10.0  # when the worker must stop at once. What is left waits f
 
 
 class Rescuer:
-    def __init__(self, fleet: Fleet, shelf: Shelf, parts: Parts, folder: Path) -> None:
+    def __init__(self, fleet: Backends, shelf: SnapshotStore, parts: PartCache, folder: Path) -> None:
         self._fleet, self._shelf, self._parts, self._folder = fleet, shelf, parts, folder
         self._rescues = fleet.ledger.rescues
         self._tasks: set[asyncio.Task[None]] = set()
@@ -49,7 +49,7 @@ class Rescuer:
         """The place for the disk of a run. `hand_over` it once the VM has ended, in every case."""
         return KeptDisk(self._folder / token)
 
-    async def prepare(self, kept: KeptDisk, run: Run, host_state: bytes) -> None:
+    async def prepare(self, kept: KeptDisk, run: SandboxRun, host_state: bytes) -> None:
         with as_fault("the VM's disk could not be kept", self._folder):
             await in_thread(kept.create, {_RUN: _RUNS.dump_json(run), _HOST_STATE: host_state})
 
@@ -89,7 +89,7 @@ class Rescuer:
         try:
             if await in_thread(lambda: kept.is_whole):
                 await self._rescue(kept)
-            await in_bulk(kept.remove)
+            await in_bulk_thread(kept.remove)
         except asyncio.CancelledError:
             log.warning("a sandbox's disk waits for this worker's next start", folder=str(kept.folder))
             raise
@@ -104,7 +104,7 @@ class Rescuer:
         run = _RUNS.validate_json(await in_thread((kept.folder / _RUN).read_bytes))
         was_live = await in_thread((kept.folder / _WAS_LIVE).exists)
         report = partial(self._rescues.report, run, was_live=was_live)
-        outage, snapshot = Outage(f"rescuing the disk of {run.sandbox}"), None
+        outage, snapshot = RetryBackoff(f"rescuing the disk of {run.sandbox}"), None
 
         async def keep_resume_waiting() -> None:
             await asyncio.sleep(_REPORT_EVERY)
@@ -119,7 +119,7 @@ class Rescuer:
                     if verdict == "wait":
                         await asyncio.sleep(_ASK_AGAIN)
                         continue
-                    reporting = for_ever(
+                    reporting = repeat_forever(
                         "reporting a rescue", keep_resume_waiting, longest_pause=_REPORT_EVERY
                     )
                     async with background(reporting), self._turn:
@@ -136,7 +136,7 @@ class Rescuer:
                         raise
                     await outage.wait(error)
 
-    async def _is_orphan(self, run: Run, kept: KeptDisk) -> bool:
+    async def _is_orphan(self, run: SandboxRun, kept: KeptDisk) -> bool:
         """Whether the ledger lacks the sandbox because Redis lost it, and not because it was destroyed."""
         try:
             await self._fleet.records.get(run.tenant, run.sandbox, "sandbox")
@@ -148,7 +148,7 @@ class Rescuer:
             )
         return False
 
-    async def _publish(self, run: Run, snapshot: LocalSnapshot) -> None:
+    async def _publish(self, run: SandboxRun, snapshot: LocalSnapshot) -> None:
         stored, manifest = await self._shelf.upload(snapshot), snapshot.manifest
         needs = (manifest.host.compat, str(manifest.host)) if manifest.has_memory else ("", "any")
         await self._rescues.publish(run, stored.manifest, stored.parts, *needs)
@@ -158,4 +158,4 @@ def _may_pass(error: Exception) -> bool:
     """An outage or a full disk may, and damage to the files will not."""
     if isinstance(error, OSError):
         return error.errno not in (errno.ENOENT, errno.EINVAL, errno.EIO)
-    return not isinstance(error, Damaged)
+    return not isinstance(error, SnapshotDamaged)

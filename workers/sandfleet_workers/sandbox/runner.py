@@ -12,17 +12,17 @@ import structlog
 from sandfleet.errors import HostError, Pending, SandfleetError
 from sandfleet.models.sandboxes import SandboxSpec
 from sandfleet_store.ledger.leases.attempts import Claim, Outcome
-from sandfleet_store.ledger.leases.rescues import Run
-from sandfleet_store.runtime.aio import background, stop, to_the_end
-from sandfleet_store.runtime.retries import patiently
+from sandfleet_store.ledger.leases.rescues import SandboxRun
+from sandfleet_store.runtime.aio import background, stop, uncancellable
+from sandfleet_store.runtime.retries import retry_while_unavailable
 
 from ..attempt.host_state import HostState
-from ..attempt.lifecycle import Attempt, Orders
+from ..attempt.lifecycle import Attempt, AttemptSignals
 from ..attempt.workshop import Workshop
 from ..guest import GuestLost
-from ..snapshots import Stored
-from ..vm import Damaged, LocalSnapshot, VmFault
-from . import Session
+from ..snapshots import StoredSnapshot
+from ..vm import LocalSnapshot, SnapshotDamaged, VmFault
+from . import SandboxSession
 from .activity import Activity
 
 log = structlog.get_logger()
@@ -43,10 +43,10 @@ class _NotFrozen(Exception):
 
 
 class SandboxAttempt(Attempt[SandboxSpec]):
-    session: Session
+    session: SandboxSession
     _activity: Activity
 
-    def __init__(self, shop: Workshop, claim: Claim[SandboxSpec], orders: Orders) -> None:
+    def __init__(self, shop: Workshop, claim: Claim[SandboxSpec], orders: AttemptSignals) -> None:
         super().__init__(shop, claim, orders)
         self.live = False
         self._scale = shop.fleet.settings.deadline_scale
@@ -77,7 +77,7 @@ class SandboxAttempt(Attempt[SandboxSpec]):
             stack.push_async_callback(self._end_requests)
             self.live = True
             go_live = partial(self._ledger.sandboxes.go_live, job, token, self._facts["start"])
-            if await patiently("starting a sandbox", go_live):
+            if await retry_while_unavailable("starting a sandbox", go_live):
                 await self._shop.rescuer.mark_live(self._kept)
             log.info("sandbox running", start=self._facts["start"])
             reporting = self._activity.report(self._note_use, keep_unused)
@@ -86,26 +86,26 @@ class SandboxAttempt(Attempt[SandboxSpec]):
                 return await self._serve()
             except asyncio.CancelledError:
                 if not self._orders.cancel.is_set():
-                    await to_the_end(self._capture_for_rescue())
+                    await uncancellable(self._capture_for_rescue())
                 raise
 
     async def _keep_disk(self) -> float | None:
         """Before the first call. Returns how long the sandbox is kept unused, if it has no lifetime."""
         claim = self._claim
-        found = await patiently(
+        found = await retry_while_unavailable(
             "starting a sandbox", lambda: self._ledger.jobs.read(claim.tenant, [claim.job])
         )
         if not (record := found.get(claim.job)) or record.fields.get("token") != claim.token:
             raise VmFault("the sandbox has left this worker")
         state = self._state.model_copy(update={"session": None, "gateway": None, "command": None})
         await self._shop.rescuer.prepare(
-            self._kept, Run.of(record, claim.token), state.model_dump_json().encode()
+            self._kept, SandboxRun.of(record, claim.token), state.model_dump_json().encode()
         )
         await self._machine.keep_disk(self._kept)
         return int(record.fields["keep_unused"]) / 1000 if "keep_unused" in record.fields else None
 
     async def _note_use(self) -> None:
-        await patiently("noting a use", lambda: self._ledger.sandboxes.used(self._claim.job))
+        await retry_while_unavailable("noting a use", lambda: self._ledger.sandboxes.used(self._claim.job))
 
     async def _serve(self) -> Outcome:
         not_before = time.monotonic() + _FIRST_CALL
@@ -187,12 +187,14 @@ class SandboxAttempt(Attempt[SandboxSpec]):
             await self._pause()
         try:
             storing.result()
-        except Damaged as error:
+        except SnapshotDamaged as error:
             raise _NotFrozen(error) from None
         job, token = self._claim.job, self._claim.token
-        await patiently("keeping a snapshot", lambda: self._ledger.sandboxes.saved(job, token, 0))
+        await retry_while_unavailable(
+            "keeping a snapshot", lambda: self._ledger.sandboxes.saved(job, token, 0)
+        )
 
-    async def _upload(self, snapshot: LocalSnapshot) -> Stored:
+    async def _upload(self, snapshot: LocalSnapshot) -> StoredSnapshot:
         try:
             stored = await super()._upload(snapshot)
         except (SandfleetError, VmFault) as error:
@@ -207,7 +209,7 @@ class SandboxAttempt(Attempt[SandboxSpec]):
         await self._end_requests()
         if self._machine.frozen or not self._machine.alive:
             return
-        self._machine.in_a_hurry = True
+        self._machine.skip_slow_sync = True
         capturing = asyncio.create_task(self._capture())
         await asyncio.wait([capturing], timeout=_LAST_CAPTURE_WITHIN * self._scale)
         if not capturing.done():
@@ -269,7 +271,7 @@ class SandboxAttempt(Attempt[SandboxSpec]):
                 name = await self._publish(snapshot)
             finally:
                 snapshot.release()
-            if not await patiently(
+            if not await retry_while_unavailable(
                 "keeping a snapshot", lambda: self._ledger.sandboxes.saved(job, token, keep)
             ):
                 raise Pending(f"sandbox {job} has left this worker")
@@ -285,5 +287,5 @@ class SandboxAttempt(Attempt[SandboxSpec]):
         end = partial(self._ledger.attempts.commit, job, token, outcome)
         if outcome in (_FROZEN, _MOVING):
             end = partial(self._ledger.sandboxes.frozen, job, token, again=outcome is _MOVING)
-        counted = await patiently("the commit", end)
+        counted = await retry_while_unavailable("the commit", end)
         log.info("attempt ended", state=outcome.state, reason=outcome.reason, counted=counted)

@@ -19,10 +19,10 @@ from sandfleet.errors import Conflict, NotFound, QuotaExceeded
 from sandfleet.models.processes import ConnectionSpec, ProcessSpec
 from sandfleet.models.units import MIB
 
-from ..guest import Context, Guest, GuestError
-from ..host.lease_gate import Gate
+from ..guest import Guest, GuestContext, GuestError
+from ..host.lease_gate import LeaseGate
 from ..masking import Masks
-from .command import Command
+from .command import SessionCommand
 from .state import CommandFacts, CommandState, InboxState, SessionState
 from .tunnel import Tunnel
 
@@ -38,27 +38,29 @@ _COMMAND_SHOWN = 1000
 
 
 @dataclass(frozen=True)
-class Defaults:
+class CommandDefaults:
     env: Mapping[str, str] = field(repr=False)
     cwd: str
     user: str
     pids: int
 
 
-class Session:
+class SandboxSession:
     def __init__(
         self,
         guest: Guest,
-        defaults: Defaults,
+        defaults: CommandDefaults,
         *,
         state: bytes | None = None,
-        gate: Gate,
+        gate: LeaseGate,
         masks: Masks | None = None,
     ) -> None:
         saved = SessionState.model_validate_json(state) if state else SessionState()
         self.guest, self.gate, self._defaults = guest, gate, defaults
         self.masks = masks or Masks()
-        self.commands = {each.facts.id: Command(each, guest, gate, self.masks) for each in saved.commands}
+        self.commands = {
+            each.facts.id: SessionCommand(each, guest, gate, self.masks) for each in saved.commands
+        }
         self._forgotten = deque(saved.forgotten, maxlen=_MOST_FORGOTTEN)
         self._tunnels: dict[str, Tunnel] = {}
         self._tasks: set[asyncio.Task[None]] = set()
@@ -70,7 +72,7 @@ class Session:
             self._launch(command.run, self._forget_oldest)
 
     @property
-    def _live(self) -> list[Command]:
+    def _live(self) -> list[SessionCommand]:
         return [command for command in self.commands.values() if not command.outbox.over]
 
     @property
@@ -128,18 +130,18 @@ class Session:
             self._requests.discard(request)
             self._touch()
 
-    def context(self, cwd: str | None = None, user: str | None = None) -> Context:
+    def context(self, cwd: str | None = None, user: str | None = None) -> GuestContext:
         usual = self._defaults
-        return Context(posixpath.join(usual.cwd, cwd) if cwd else usual.cwd, user or usual.user)
+        return GuestContext(posixpath.join(usual.cwd, cwd) if cwd else usual.cwd, user or usual.user)
 
-    def command(self, id: str) -> Command:
+    def command(self, id: str) -> SessionCommand:
         if id in self._forgotten:
             raise NotFound(f"process {id} has ended, and its result has made room for later ones")
         if id not in self.commands:
             raise NotFound(f"the sandbox has no process {id}")
         return self.commands[id]
 
-    async def start(self, spec: ProcessSpec) -> Command:
+    async def start(self, spec: ProcessSpec) -> SessionCommand:
         """Start a process, unless an earlier request with this id has."""
         fingerprint = hashlib.sha256(spec.model_dump_json(exclude_defaults=True).encode()).hexdigest()[:32]
         async with self._starting:
@@ -151,7 +153,7 @@ class Session:
             raise Conflict(f"the id {spec.id} belongs to another process of this sandbox")
         return command
 
-    async def _spawn(self, spec: ProcessSpec, fingerprint: str) -> Command:
+    async def _spawn(self, spec: ProcessSpec, fingerprint: str) -> SessionCommand:
         if len(self._live) >= MOST_RUNNING:
             raise QuotaExceeded(f"the sandbox runs {MOST_RUNNING} commands already; wait for one, or kill it")
         stays_open = spec.interactive or spec.terminal is not None
@@ -177,7 +179,9 @@ class Session:
         )
         stdin = (spec.stdin or "").encode()
         inbox = InboxState(offset=len(stdin), pending=stdin, closing=not stays_open, closed=not has_input)
-        return Command(CommandState(facts=facts, inbox=inbox), self.guest, self.gate, self.masks, process)
+        return SessionCommand(
+            CommandState(facts=facts, inbox=inbox), self.guest, self.gate, self.masks, process
+        )
 
     def _forget_oldest(self) -> None:
         """Results that a client has been sent go first. Their ids stay, so that a repeat starts nothing."""

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict
 from ..masking import MaskerState
 
 
-class _Saved(BaseModel):
+class _SessionModel(BaseModel):
     model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
 
 
@@ -22,14 +22,14 @@ class Piece(NamedTuple):
         return self.start + len(self.data)
 
 
-class OutboxState(_Saved):
+class OutboxState(_SessionModel):
     pieces: list[Piece] = []
     end: int = 0
     over: bool = False
     holds: dict[str, tuple[int, float]] = {}  # each reader's cursor, and the seconds that it has to return
 
 
-class InboxState(_Saved):
+class InboxState(_SessionModel):
     offset: int = 0  # taken from all clients
     writers: dict[str, int] = {}  # taken from each, the latest last
     pending: bytes = b""  # the last of that, which the guest has not been sent
@@ -37,7 +37,7 @@ class InboxState(_Saved):
     closed: bool = False  # the guest has been told
 
 
-class CommandFacts(_Saved):
+class CommandFacts(_SessionModel):
     id: str
     number: int  # of its call
     fingerprint: str  # of what was asked, to tell a repeat from a clash of ids
@@ -52,14 +52,14 @@ class CommandFacts(_Saved):
     delivered: bool = False  # a reader has been sent its end
 
 
-class CommandState(_Saved):
+class CommandState(_SessionModel):
     facts: CommandFacts
     inbox: InboxState
     outbox: OutboxState = OutboxState()
     maskers: dict[int, MaskerState] = {}
 
 
-class SessionState(_Saved):
+class SessionState(_SessionModel):
     version: Literal[1] = 1
     commands: list[CommandState] = []
     forgotten: list[str] = []

@@ -5,9 +5,9 @@ import math
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
-from ..guest import Connection, GuestError
+from ..guest import GuestConnection, GuestError
 from .inbox import Inbox
-from .notifier import Change
+from .notifier import ChangeNotifier
 from .outbox import Outbox
 from .state import InboxState, OutboxState
 
@@ -19,14 +19,14 @@ _FLUSH = 10.0
 class Tunnel:
     """It outlasts a server's restart. A freeze ends it."""
 
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: GuestConnection) -> None:
         self.inbox, self.outbox = Inbox(InboxState()), Outbox(OutboxState())
         self.outbox.hold(READER, 0, math.inf)
         self.failure: str | None = None
         self._connection = connection
         self._users = self._uses = 0
         self._closed = False
-        self._change = Change()
+        self._change = ChangeNotifier()
 
     @contextmanager
     def used(self) -> Iterator[None]:

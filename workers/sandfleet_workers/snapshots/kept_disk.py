@@ -13,7 +13,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from sandfleet_workers.snapshots.manifest import Host, Template
+from sandfleet_workers.snapshots.manifest import SnapshotHost, SnapshotTemplate
 from sandfleet_workers.vm.driver import Shape
 
 _RECORD = "record.json"
@@ -31,11 +31,11 @@ class DiskRecord(BaseModel, frozen=True):
     """A later release may find this after a crash: add fields with defaults, and change none."""
 
     format: Literal[1] = 1
-    host: Host
+    host: SnapshotHost
     shape: Shape
     hostname: str
     kit: str
-    template: Template
+    template: SnapshotTemplate
     image: DiskFile
     disk: tuple[DiskFile, ...]  # a raw file, then layers, oldest first
     spare: DiskFile | None

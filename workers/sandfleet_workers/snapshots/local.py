@@ -4,10 +4,10 @@ import hashlib
 import os
 from pathlib import Path
 
-from sandfleet_store.runtime.aio import in_bulk, in_thread
+from sandfleet_store.runtime.aio import in_bulk_thread, in_thread
 from sandfleet_templates.models import Image
 from sandfleet_workers.guest import ChannelState
-from sandfleet_workers.snapshots.manifest import Manifest, Part
+from sandfleet_workers.snapshots.manifest import Part, SnapshotManifest
 from sandfleet_workers.snapshots.part_cache import Pins
 from sandfleet_workers.vm.driver import Shape, VmFault
 from sandfleet_workers.vm.formats import pages, sparse
@@ -16,7 +16,7 @@ from sandfleet_workers.vm.formats import pages, sparse
 class LocalSnapshot:
     """Pins its files until `release`."""
 
-    def __init__(self, sha256: str, manifest: Manifest, pins: Pins, *, paused: float = 0.0) -> None:
+    def __init__(self, sha256: str, manifest: SnapshotManifest, pins: Pins, *, paused: float = 0.0) -> None:
         self.sha256 = sha256  # of the manifest
         self.manifest = manifest
         self.paused = paused  # seconds for which the parent stood still; 0 if the snapshot was fetched
@@ -64,7 +64,7 @@ class LocalSnapshot:
                 async with self.pins.parts.draft(self.shape.memory << 20) as draft:
                     done = await self._start_memory(draft)
                     layers = [self.path(part) for part in self.manifest.memory[done:]]
-                    await in_bulk(pages.apply, layers, pages.count(self.shape.memory), draft)
+                    await in_bulk_thread(pages.apply, layers, pages.count(self.shape.memory), draft)
                     await self.pins.put(name, draft, made_of=self.manifest.memory)
         return name
 
@@ -75,7 +75,7 @@ class LocalSnapshot:
             if await self.pins.parts.withdraw(self._memory_name(depth), draft):
                 return depth
         if base := self.manifest.base_memory:
-            await in_bulk(sparse.copy, self.path(base), draft)
+            await in_bulk_thread(sparse.copy, self.path(base), draft)
         else:
             await in_thread(draft.touch)
             await in_thread(os.truncate, draft, self.shape.memory << 20)

@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 from pydantic import BaseModel, Field
 
 from sandfleet_templates.models import Image, Startup
-from sandfleet_workers.vm.driver import Damaged, Driver, Incompatible, Shape
+from sandfleet_workers.vm.driver import Driver, Shape, SnapshotDamaged, SnapshotIncompatible
 
 FORMAT = 1
 
@@ -19,7 +19,7 @@ class Part(BaseModel, frozen=True):
     shared: bool = False  # it belongs to a kit, an image or a base, and holds nothing of a tenant's
 
 
-class Host(BaseModel, frozen=True):
+class SnapshotHost(BaseModel, frozen=True):
     """The kind of host that made a snapshot."""
 
     vmm: str
@@ -36,7 +36,7 @@ class Host(BaseModel, frozen=True):
         return f"{self.vmm} {self.version}, {self.accel}, CPU {self.cpu_model}"
 
 
-class Template(BaseModel, frozen=True):
+class SnapshotTemplate(BaseModel, frozen=True):
     name: str
     version: int
     digest: str
@@ -51,15 +51,15 @@ class Template(BaseModel, frozen=True):
         return cls(**{name: getattr(image, name) for name in cls.model_fields})
 
 
-class Manifest(BaseModel, frozen=True):
+class SnapshotManifest(BaseModel, frozen=True):
     """Lists every layer itself, so a snapshot needs its parents' parts but never their manifests."""
 
     format: Literal[1]
-    host: Host
+    host: SnapshotHost
     shape: Shape
     hostname: str
     kit: str  # its digest
-    template: Template
+    template: SnapshotTemplate
     synced: bool  # the guest wrote its page cache to the disk just before
     tools: Part | None  # this and the memory's parts are absent from a rescued disk
     image: Part
@@ -76,13 +76,13 @@ class Manifest(BaseModel, frozen=True):
     def parse(cls, text: bytes, sha256: str) -> Self:
         try:
             if (version := json.loads(text)["format"]) > FORMAT:
-                raise Incompatible(
+                raise SnapshotIncompatible(
                     f"the snapshot has format {version}, and this worker reads up to format {FORMAT}; "
                     "upgrade Sandfleet on the worker"
                 )
             return cls.model_validate_json(text)
         except (ValueError, LookupError, TypeError) as error:
-            raise Damaged("manifest", sha256, "it does not describe a snapshot") from error
+            raise SnapshotDamaged("manifest", sha256, "it does not describe a snapshot") from error
 
     @property
     def has_memory(self) -> bool:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from weakref import WeakValueDictionary
 
-from sandfleet_store.runtime.aio import in_background, in_bulk, in_thread, to_the_end
+from sandfleet_store.runtime.aio import in_bulk_thread, in_thread, start_in_bulk_thread, uncancellable
 from sandfleet_workers.snapshots.manifest import Part
 from sandfleet_workers.vm.disk_space import DiskSpace
 from sandfleet_workers.vm.formats import sparse
@@ -23,7 +23,7 @@ _Stamp = tuple[int, int, int, int]
 
 
 @dataclass(eq=False)
-class _Entry:
+class _PartFile:
     path: Path  # ends at random, so that removing it in the background never hits a successor
     space: int
     stamp: _Stamp | None  # of the file when its bytes were last known to be right
@@ -33,7 +33,7 @@ class _Entry:
     sources: set[_Stamp] = field(default_factory=set)
 
 
-class Parts:
+class PartCache:
     """Nothing here is flushed. Instead, a part that an earlier worker left is hashed before its first use.
 
     When files must go, they are the least recently used of the tenant that has most.
@@ -44,8 +44,8 @@ class Parts:
         self.space = DiskSpace(folder)
         self.space.add(self._shrink)
         self._limit: int | None = None
-        self._entries: dict[str, _Entry] = {}
-        self._idle: dict[str | None, dict[str, _Entry]] = {}  # by tenant, the least recently used first
+        self._entries: dict[str, _PartFile] = {}
+        self._idle: dict[str | None, dict[str, _PartFile]] = {}  # by tenant, the least recently used first
         self._shares = Counter[str | None]()  # their bytes
         self._hashed: dict[_Stamp, str] = {}
         self._turns: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
@@ -54,7 +54,7 @@ class Parts:
         found = [(path, path.lstat()) for path in folder.glob("*")]
         for path, status in sorted(found, key=lambda pair: pair[1].st_ctime_ns):
             if (match := _PART.fullmatch(path.name)) and match[1] not in self._entries:
-                self._enter(match[1], _Entry(path, _space(status), None, (match[1],)))
+                self._enter(match[1], _PartFile(path, _space(status), None, (match[1],)))
             else:
                 self._leftovers.append(path)
 
@@ -91,7 +91,7 @@ class Parts:
 
     async def settle(self) -> None:
         """Wait until what was evicted has left the disk."""
-        await to_the_end(asyncio.gather(*self._removals))
+        await uncancellable(asyncio.gather(*self._removals))
 
     def turn(self, subject: Hashable) -> asyncio.Lock:
         """Lets one of several callers do a piece of work, which the others then find done."""
@@ -118,21 +118,21 @@ class Parts:
             return True
         return False
 
-    def _enter(self, name: str, entry: _Entry) -> None:
+    def _enter(self, name: str, entry: _PartFile) -> None:
         self._entries[name] = entry
         self._rest(name, entry)
 
-    def _rest(self, name: str, entry: _Entry) -> None:
+    def _rest(self, name: str, entry: _PartFile) -> None:
         if self._entries.get(name) is entry:
             self._idle.setdefault(entry.tenant, {})[name] = entry
             self._shares[entry.tenant] += entry.space
 
-    def _wake(self, name: str, entry: _Entry) -> None:
+    def _wake(self, name: str, entry: _PartFile) -> None:
         if (group := self._idle.get(entry.tenant, {})).get(name) is entry:
             del group[name]
             self._shares[entry.tenant] -= entry.space
 
-    def _forget(self, name: str) -> _Entry:
+    def _forget(self, name: str) -> _PartFile:
         entry = self._entries.pop(name)
         self._wake(name, entry)
         for source in entry.sources:
@@ -140,7 +140,7 @@ class Parts:
         return entry
 
     def _evict(self, name: str) -> None:
-        removal = in_background(_unlink, self._forget(name).path)
+        removal = start_in_bulk_thread(_unlink, self._forget(name).path)
         self._removals.add(removal)
         removal.add_done_callback(self._removals.discard)
 
@@ -165,9 +165,9 @@ class Pins:
     `tenant` is for those that no snapshot will list, and whose tenant the ledger therefore cannot tell.
     """
 
-    def __init__(self, parts: Parts, tenant: str | None = None) -> None:
+    def __init__(self, parts: PartCache, tenant: str | None = None) -> None:
         self.parts, self._tenant = parts, tenant
-        self._held: dict[str, _Entry] = {}
+        self._held: dict[str, _PartFile] = {}
 
     def __contains__(self, name: str) -> bool:
         return name in self._held
@@ -200,7 +200,7 @@ class Pins:
         self._pin(name, entry)
         async with self.parts.turn(entry):
             stamp = await in_thread(_stamp_if_there, entry.path)
-            if stamp and (stamp == entry.stamp or await in_bulk(_has_digest, entry.path, name)):
+            if stamp and (stamp == entry.stamp or await in_bulk_thread(_has_digest, entry.path, name)):
                 entry.stamp = stamp
                 return True
         if self.parts._entries.get(name) is entry:
@@ -211,7 +211,7 @@ class Pins:
 
     async def put(self, name: str, draft: Path, *, made_of: Iterable[Part] = ()) -> None:
         """Keep and pin a finished draft: a part, or a file that is derived from parts and goes with them."""
-        await to_the_end(self._put(name, draft, tuple(part.sha256 for part in made_of) or (name,)))
+        await uncancellable(self._put(name, draft, tuple(part.sha256 for part in made_of) or (name,)))
 
     async def add(self, source: Path, *, shared: bool = False) -> Part:
         """Make a part of a file that will never change. A shared one is hashed only the first time."""
@@ -220,7 +220,7 @@ class Pins:
             name = self.parts._hashed.get(stamp)
             if not (name and await self.find(name)):
                 async with self.parts.draft() as draft:
-                    name = await in_bulk(_adopt, source, draft)
+                    name = await in_bulk_thread(_adopt, source, draft)
                     await self.put(name, draft)
                 if shared:
                     self.parts._hashed[stamp] = name
@@ -232,11 +232,11 @@ class Pins:
             if not await self.find(name):
                 path = draft.with_name(name + draft.suffix)
                 status = await in_thread(lambda: draft.rename(path).stat())
-                entry = _Entry(path, _space(status), _stamp(status), made_of)
+                entry = _PartFile(path, _space(status), _stamp(status), made_of)
                 self.parts._enter(name, entry)
                 self._pin(name, entry)
 
-    def _pin(self, name: str, entry: _Entry) -> None:
+    def _pin(self, name: str, entry: _PartFile) -> None:
         if self._held.get(name) is not entry:
             self._held[name] = entry
             self.parts._wake(name, entry)

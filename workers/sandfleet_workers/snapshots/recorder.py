@@ -7,12 +7,12 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from sandfleet_store.runtime.aio import in_bulk, in_thread, to_the_end
+from sandfleet_store.runtime.aio import in_bulk_thread, in_thread, uncancellable
 from sandfleet_templates.models import Image
 from sandfleet_workers.guest import ChannelState
 from sandfleet_workers.snapshots.kept_disk import DiskFile, DiskRecord, KeptDisk
 from sandfleet_workers.snapshots.local import LocalSnapshot
-from sandfleet_workers.snapshots.manifest import Host, Manifest, Part, Template
+from sandfleet_workers.snapshots.manifest import Part, SnapshotHost, SnapshotManifest, SnapshotTemplate
 from sandfleet_workers.snapshots.part_cache import Pins
 from sandfleet_workers.vm.driver import BASE, IMAGE, INSERTED, MEMORY, STATE, TOOLS, Driver, Vm, VmSpec
 from sandfleet_workers.vm.formats import pages
@@ -58,7 +58,7 @@ class Recorder:
     def start_from_base(self) -> None:
         self._has_base_memory = True
 
-    def start_from(self, manifest: Manifest, disk: Sequence[str], memory: str | None) -> None:
+    def start_from(self, manifest: SnapshotManifest, disk: Sequence[str], memory: str | None) -> None:
         """Without `memory`, the name of the file that it maps, the machine has the snapshot's disk only."""
         self._known = {IMAGE: manifest.image, **dict(zip(disk, manifest.disk, strict=True))}
         if manifest.spare:
@@ -86,13 +86,13 @@ class Recorder:
     async def seal(self, vm: Vm, folder: Path, moment: Moment, paused: float) -> LocalSnapshot:
         """Make a snapshot of what `vm.capture` left in `folder`. The guest may be running again."""
         await vm.finish_capture()
-        manifest = Manifest(
+        manifest = SnapshotManifest(
             format=1,
-            host=Host.of(self._driver),
+            host=SnapshotHost.of(self._driver),
             shape=self._spec.shape,
             hostname=moment.hostname,
             kit=self._kit,
-            template=Template.of(self._image),
+            template=SnapshotTemplate.of(self._image),
             synced=moment.synced,
             tools=await self._part(vm, TOOLS, shared=True),
             image=await self._part(vm, IMAGE, shared=True),
@@ -115,21 +115,21 @@ class Recorder:
             shared = self._known[name].shared if name in self._known else shared
             file = DiskFile(name=name.replace("/", "-"), shared=shared)
             try:
-                await in_bulk(kept.link, file, await self._path(vm, name))
+                await in_bulk_thread(kept.link, file, await self._path(vm, name))
             except OSError:
                 if name != IMAGE:
                     raise
                 # It is on another file system, or was deleted. As a part, it is copied once for all VMs.
                 part = await self._part(vm, IMAGE, shared=shared)
-                await in_bulk(kept.link, file, self._pins.path(part.sha256))
+                await in_bulk_thread(kept.link, file, self._pins.path(part.sha256))
             return file
 
         record = DiskRecord(
-            host=Host.of(self._driver),
+            host=SnapshotHost.of(self._driver),
             shape=self._spec.shape,
             hostname=hostname,
             kit=self._kit,
-            template=Template.of(self._image),
+            template=SnapshotTemplate.of(self._image),
             image=await link(IMAGE, shared=True),
             disk=tuple([await link(name, shared=name.startswith(f"{BASE}/")) for name in vm.disk_files]),
             spare=await link(INSERTED) if spare_path else None,
@@ -141,7 +141,7 @@ class Recorder:
         root, *layers = vm.sealed
         if len(layers) > MAX_LAYERS:
             sizes = await in_thread(lambda: [(self._spec.folder / name).stat().st_size for name in layers])
-            await to_the_end(self._merge_disk(vm, layers[first_to_merge(sizes) :]))
+            await uncancellable(self._merge_disk(vm, layers[first_to_merge(sizes) :]))
         base = await self._part(vm, root, shared=root.startswith(f"{BASE}/"))
         return (base, *[await self._part(vm, name) for name in vm.sealed[1:]])
 
@@ -153,12 +153,12 @@ class Recorder:
     async def _seal_memory(self, folder: Path) -> tuple[Part, ...]:
         count, layer = pages.count(self._spec.shape.memory), folder / MEMORY
         if self._captured:  # a page stays private once written, so the last capture has most of these
-            await in_bulk(pages.subtract, layer, self._paths(self._memory), count, folder / "news")
+            await in_bulk_thread(pages.subtract, layer, self._paths(self._memory), count, folder / "news")
             layer = folder / "news"
         kept = self._memory
         if len(kept) >= MAX_LAYERS:
             first = first_to_merge([*(part.size for part in kept), (await in_thread(layer.stat)).st_size])
-            await in_bulk(pages.merge, [*self._paths(kept[first:]), layer], count, folder / "merged")
+            await in_bulk_thread(pages.merge, [*self._paths(kept[first:]), layer], count, folder / "merged")
             kept, layer = kept[:first], folder / "merged"
         self._memory, self._captured = [*kept, await self._pins.add(layer)], True
         return tuple(self._memory)

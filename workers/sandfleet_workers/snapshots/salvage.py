@@ -4,26 +4,29 @@ from pathlib import Path
 
 import structlog
 
-from sandfleet_store.runtime.aio import in_bulk, in_thread
+from sandfleet_store.runtime.aio import in_bulk_thread, in_thread
 from sandfleet_workers.snapshots.kept_disk import DiskFile, DiskRecord, KeptDisk
 from sandfleet_workers.snapshots.local import LocalSnapshot
-from sandfleet_workers.snapshots.manifest import Manifest, Part
-from sandfleet_workers.snapshots.part_cache import Parts, Pins
+from sandfleet_workers.snapshots.manifest import Part, SnapshotManifest
+from sandfleet_workers.snapshots.part_cache import PartCache, Pins
 from sandfleet_workers.snapshots.recorder import MAX_LAYERS, first_to_merge
-from sandfleet_workers.vm.driver import Damaged
+from sandfleet_workers.vm.driver import SnapshotDamaged
 from sandfleet_workers.vm.formats import qcow2
 
 log = structlog.get_logger()
 
 
-async def snapshot_of(kept: KeptDisk, host_state: Path, parts: Parts) -> LocalSnapshot:
+async def snapshot_of(kept: KeptDisk, host_state: Path, parts: PartCache) -> LocalSnapshot:
     """With its memory, if the VM was captured and never ran again. Otherwise of the disk alone."""
     pins = Pins(parts)
     try:
         if manifest := await in_thread(kept.capture):
             try:
                 return await _captured(manifest, pins)
-            except (Damaged, FileNotFoundError) as error:  # its parts were not flushed, unlike the disk
+            except (
+                SnapshotDamaged,
+                FileNotFoundError,
+            ) as error:  # its parts were not flushed, unlike the disk
                 log.warning("only the disk of a capture is whole", cause=str(error))
         return await _disk_only(kept, host_state, pins)
     except BaseException:
@@ -34,10 +37,10 @@ async def snapshot_of(kept: KeptDisk, host_state: Path, parts: Parts) -> LocalSn
 async def _captured(path: Path, pins: Pins) -> LocalSnapshot:
     async def pin(role: str, sha256: str) -> None:
         if not await pins.find(sha256) and (await pins.add(path.with_name(sha256))).sha256 != sha256:
-            raise Damaged(role, sha256, "its bytes did not all reach the host's disk")
+            raise SnapshotDamaged(role, sha256, "its bytes did not all reach the host's disk")
 
     await pin("manifest", path.name)
-    manifest = Manifest.parse(await in_thread(path.read_bytes), path.name)
+    manifest = SnapshotManifest.parse(await in_thread(path.read_bytes), path.name)
     for role, part in manifest.parts().items():
         await pin(role, part.sha256)
     return LocalSnapshot(path.name, manifest, pins)
@@ -49,7 +52,7 @@ async def _disk_only(kept: KeptDisk, host_state: Path, pins: Pins) -> LocalSnaps
     async def part(file: DiskFile) -> Part:
         return await pins.add(kept.path(file), shared=file.shared)
 
-    manifest = Manifest(
+    manifest = SnapshotManifest(
         format=1,
         **{name: getattr(record, name) for name in ("host", "shape", "hostname", "kit", "template")},
         synced=False,
@@ -72,13 +75,15 @@ async def _disk_only(kept: KeptDisk, host_state: Path, pins: Pins) -> LocalSnaps
 async def _layers(kept: KeptDisk, record: DiskRecord, pins: Pins) -> list[Part]:
     """No more than a capture leaves, though a sandbox is lost again and again with no freeze in between."""
     size = record.shape.disk << 20
-    paths = [path for path in map(kept.path, record.disk[1:]) if await in_bulk(_holds_data, path, size)]
+    paths = [
+        path for path in map(kept.path, record.disk[1:]) if await in_bulk_thread(_holds_data, path, size)
+    ]
     if len(paths) <= MAX_LAYERS:
         return [await pins.add(path) for path in paths]
     sizes = await in_thread(lambda: [path.stat().st_size for path in paths])
     first = min(first_to_merge(sizes), MAX_LAYERS - 1)
     async with pins.parts.draft() as merged:
-        await in_bulk(_merge, paths[first:], size, merged)
+        await in_bulk_thread(_merge, paths[first:], size, merged)
         return [await pins.add(path) for path in (*paths[:first], merged)]
 
 

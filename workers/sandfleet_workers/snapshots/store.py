@@ -9,12 +9,12 @@ from typing import Protocol
 
 from sandfleet.errors import NotFound
 from sandfleet_store.objects import Corrupt, ObjectStore
-from sandfleet_store.runtime.aio import few_at_once, in_bulk, in_thread
+from sandfleet_store.runtime.aio import for_each_concurrently, in_bulk_thread, in_thread
 from sandfleet_store.secrets.keys import Keyring
 from sandfleet_workers.snapshots import codec
-from sandfleet_workers.snapshots.manifest import Manifest, Part
+from sandfleet_workers.snapshots.manifest import Part, SnapshotManifest
 from sandfleet_workers.snapshots.part_cache import Pins
-from sandfleet_workers.vm import Damaged, LocalSnapshot, Machines
+from sandfleet_workers.vm import LocalSnapshot, MachineFactory, SnapshotDamaged
 from sandfleet_workers.vm.driver import as_fault
 
 _AT_ONCE = 4  # parts of one snapshot
@@ -35,17 +35,17 @@ class Catalog(Protocol):
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredSnapshot:
     manifest: str
     parts: list[str]  # all that the snapshot needs, the manifest included
 
 
-class Shelf:
+class SnapshotStore:
     """An outage of the store or the catalog comes through as it is, and the call can be made again."""
 
     def __init__(
         self,
-        machines: Machines,
+        machines: MachineFactory,
         store: ObjectStore,
         catalog: Catalog,
         keyring: Callable[[], Awaitable[Keyring]],
@@ -59,7 +59,7 @@ class Shelf:
         self._keyring = keyring
         self._parts.limit(cache_size << 20)
 
-    async def upload(self, snapshot: LocalSnapshot) -> Stored:
+    async def upload(self, snapshot: LocalSnapshot) -> StoredSnapshot:
         parts, pins = _as_stored(snapshot), snapshot.share().pins
         try:
             with as_fault("the snapshot could not be uploaded", self._parts.folder):
@@ -68,7 +68,7 @@ class Shelf:
         finally:
             pins.release()
         names = [snapshot.sha256, *(part.sha256 for part in parts.values())]
-        return Stored(snapshot.sha256, list(dict.fromkeys(names)))
+        return StoredSnapshot(snapshot.sha256, list(dict.fromkeys(names)))
 
     async def fetch(self, manifest: str, *, disk_only: bool = False) -> LocalSnapshot:
         """With `disk_only`, leave out the memory and the kit, which then need not even be sound."""
@@ -76,7 +76,7 @@ class Shelf:
         try:
             with as_fault("the snapshot could not be fetched", self._parts.folder):
                 await self.fetch_part(pins, "manifest", _manifest_part(manifest))
-                content = Manifest.parse(await in_thread(pins.path(manifest).read_bytes), manifest)
+                content = SnapshotManifest.parse(await in_thread(pins.path(manifest).read_bytes), manifest)
                 await _each(content.parts(disk_only=disk_only), partial(self.fetch_part, pins))
         except BaseException:
             pins.release()
@@ -93,9 +93,11 @@ class Shelf:
         # Room for the draft, and for its copy in a store that is a folder on the same disk.
         async with self._parts.draft(2 * pins.space(part.sha256)) as draft:
             try:
-                size = await in_bulk(codec.compress, pins.path(part.sha256), draft, part.sha256, keyring)
+                size = await in_bulk_thread(
+                    codec.compress, pins.path(part.sha256), draft, part.sha256, keyring
+                )
             except ValueError as error:
-                raise Damaged(role, part.sha256, str(error)) from error
+                raise SnapshotDamaged(role, part.sha256, str(error)) from error
             key = await self._catalog.begin(part.sha256)
             await self._store.put_file(key, draft)
         if await self._catalog.complete(
@@ -110,15 +112,17 @@ class Shelf:
             if await pins.find(part.sha256):
                 return
             if (key := await self._catalog.find(part.sha256)) is None:
-                raise Damaged(role, part.sha256, "the fleet has no record of it")
+                raise SnapshotDamaged(role, part.sha256, "the fleet has no record of it")
             async with self._parts.draft() as stored, self._parts.draft() as draft:
                 try:
                     await self._download(part, key, stored)
-                    await in_bulk(codec.expand, stored, draft, part.sha256, part.size, await self._keyring())
+                    await in_bulk_thread(
+                        codec.expand, stored, draft, part.sha256, part.size, await self._keyring()
+                    )
                 except NotFound as error:
-                    raise Damaged(role, part.sha256, f"{self._store.uri(key)} is missing") from error
+                    raise SnapshotDamaged(role, part.sha256, f"{self._store.uri(key)} is missing") from error
                 except (ValueError, Corrupt) as error:
-                    raise Damaged(role, part.sha256, f"{self._store.uri(key)}: {error}") from error
+                    raise SnapshotDamaged(role, part.sha256, f"{self._store.uri(key)}: {error}") from error
                 await pins.put(part.sha256, draft)
 
     async def _download(self, part: Part, key: str, target: Path) -> None:
@@ -153,4 +157,4 @@ def _manifest_part(sha256: str) -> Part:
 
 
 async def _each(parts: Mapping[str, Part], move: Callable[[str, Part], Awaitable[None]]) -> None:
-    await few_at_once(_AT_ONCE, lambda role: move(role, parts[role]), parts)
+    await for_each_concurrently(_AT_ONCE, lambda role: move(role, parts[role]), parts)

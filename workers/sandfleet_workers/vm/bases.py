@@ -13,14 +13,14 @@ from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
-from sandfleet_store.runtime.aio import in_thread, to_the_end
+from sandfleet_store.runtime.aio import in_thread, uncancellable
 from sandfleet_workers.guest import ChannelState
-from sandfleet_workers.vm.warm_shapes import Key, WarmShapes
+from sandfleet_workers.vm.warm_shapes import BaseKey, WarmShapes
 
 _MANIFEST = "manifest.json"
 
 
-class Platform(BaseModel, frozen=True):
+class BasePlatform(BaseModel, frozen=True):
     """What a snapshot needs of the worker that loads it."""
 
     vmm: str
@@ -31,10 +31,10 @@ class Platform(BaseModel, frozen=True):
     kit: str
 
 
-class Manifest(BaseModel):
+class BaseManifest(BaseModel):
     format: Literal[1]
-    platform: Platform
-    key: Key
+    platform: BasePlatform
+    key: BaseKey
     channel: ChannelState
 
 
@@ -43,44 +43,44 @@ Make = Callable[[Path], Awaitable[ChannelState]]
 
 
 @dataclass(eq=False)
-class Base:
+class BaseSnapshot:
     """A folder is a base only once its manifest is there, and never changes after that."""
 
-    key: Key
+    key: BaseKey
     folder: Path
     channel: ChannelState | None = None  # known once it is made
     users: int = 0
     making: asyncio.Task[None] | None = field(default=None, repr=False)
 
 
-class Bases:
+class BaseSnapshots:
     """Keeps those of tenants' warm shapes, and up to `limit` others."""
 
-    def __init__(self, folder: Path, platform: Platform, limit: int) -> None:
+    def __init__(self, folder: Path, platform: BasePlatform, limit: int) -> None:
         self._folder = folder
         self._platform = platform
         self._limit = limit
         self.shapes = WarmShapes(folder.with_name("shapes.json"))
-        self._current: dict[Key, Base] = {}  # least recently used first
-        self._retired: set[Base] = set()  # to be removed when their last user has gone
+        self._current: dict[BaseKey, BaseSnapshot] = {}  # least recently used first
+        self._retired: set[BaseSnapshot] = set()  # to be removed when their last user has gone
         for path in sorted(folder.glob(f"*/{_MANIFEST}"), key=os.path.getmtime):
             with contextlib.suppress(OSError, ValidationError):
-                manifest = Manifest.model_validate_json(path.read_bytes())
+                manifest = BaseManifest.model_validate_json(path.read_bytes())
                 if manifest.platform == platform:
-                    self._current[manifest.key] = Base(manifest.key, path.parent, manifest.channel)
+                    self._current[manifest.key] = BaseSnapshot(manifest.key, path.parent, manifest.channel)
 
-    def has(self, key: Key) -> bool:
+    def has(self, key: BaseKey) -> bool:
         return key in self._current and self._current[key].channel is not None
 
-    def ready(self) -> list[Key]:
+    def ready(self) -> list[BaseKey]:
         return [key for key, base in self._current.items() if base.channel]
 
     def owns(self, folder: Path) -> bool:
         return any(base.folder == folder for base in (*self._current.values(), *self._retired))
 
-    async def acquire(self, key: Key, make: Make) -> Base:
+    async def acquire(self, key: BaseKey, make: Make) -> BaseSnapshot:
         """Return a base that stays until it is released."""
-        base = self._current.pop(key, None) or Base(key, self._folder / secrets.token_hex(8))
+        base = self._current.pop(key, None) or BaseSnapshot(key, self._folder / secrets.token_hex(8))
         self._current[key] = base
         if not (base.channel or base.making):
             # A task of its own, so that it belongs to none of the callers who wait for it.
@@ -94,16 +94,16 @@ class Bases:
             if base.making and base.users == 1:  # it would go on in nobody's slot
                 self.retire(base)
                 base.making.cancel()
-                await to_the_end(asyncio.wait([base.making]))
+                await uncancellable(asyncio.wait([base.making]))
             await self.release(base)
             raise
         return base
 
-    async def release(self, base: Base) -> None:
+    async def release(self, base: BaseSnapshot) -> None:
         base.users -= 1
         await self.trim()
 
-    def retire(self, base: Base) -> None:
+    def retire(self, base: BaseSnapshot) -> None:
         """Hand this base out no more."""
         if self._current.get(base.key) is base:
             self._retired.add(self._current.pop(base.key))
@@ -115,7 +115,7 @@ class Bases:
             self.retire(base)
         if unused := {base for base in self._retired if not base.users}:
             self._retired -= unused
-            await in_thread(remove, *(base.folder for base in unused))
+            await in_thread(remove_folders, *(base.folder for base in unused))
 
     async def forget(self, identities: Container[str]) -> None:
         """Remove those of these versions of templates, each once its last clone has ended."""
@@ -126,7 +126,7 @@ class Bases:
 
     async def shrink(self, size: int) -> bool:
         """Remove an idle one: nobody's, or else the least recently used of the tenant that has most."""
-        shares: dict[Key, int] = {}
+        shares: dict[BaseKey, int] = {}
         for keys in self.shapes.of_tenants():
             share = sum(map(self.has, keys))
             shares |= {key: min(share, shares.get(key, share)) for key in keys}
@@ -142,10 +142,10 @@ class Bases:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def _make(self, base: Base, make: Make) -> None:
+    async def _make(self, base: BaseSnapshot, make: Make) -> None:
         try:
             channel = await make(base.folder)
-            manifest = Manifest(format=1, platform=self._platform, key=base.key, channel=channel)
+            manifest = BaseManifest(format=1, platform=self._platform, key=base.key, channel=channel)
             await in_thread(_publish, base.folder, manifest)
             base.channel = channel
         except BaseException:
@@ -156,14 +156,14 @@ class Bases:
             base.making = None
 
 
-def remove(*folders: Path) -> None:
+def remove_folders(*folders: Path) -> None:
     for folder in folders:
         with contextlib.suppress(OSError):
             (folder / _MANIFEST).unlink()  # first, so that half a base never passes for a whole one
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _publish(folder: Path, manifest: Manifest) -> None:
+def _publish(folder: Path, manifest: BaseManifest) -> None:
     draft = folder / f"{_MANIFEST}.draft"
     draft.write_text(manifest.model_dump_json(indent=2))
     # After a power cut, a manifest beside memory that never reached the disk would corrupt guests silently.

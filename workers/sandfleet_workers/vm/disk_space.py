@@ -11,8 +11,8 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from sandfleet.models.units import MIB
-from sandfleet_store.runtime.aio import in_bulk
-from sandfleet_workers.vm.bases import remove
+from sandfleet_store.runtime.aio import in_bulk_thread
+from sandfleet_workers.vm.bases import remove_folders
 
 _LOOK_EVERY = 0.25
 # A twentieth of the disk stays free, within these bounds.
@@ -79,7 +79,7 @@ class OldestFirst:
         self._folder = folder
 
     async def shrink(self, size: int) -> bool:
-        return await in_bulk(self.delete, size, time.time() - _IN_USE_FOR)
+        return await in_bulk_thread(self.delete, size, time.time() - _IN_USE_FOR)
 
     def delete(self, size: int, used_before: float = math.inf) -> bool:
         found, freed = [], 0
@@ -106,4 +106,4 @@ def shrink_caches(home: Path) -> None:
                 pass
         for base in sorted((home / _BASES).iterdir(), key=os.path.getmtime):
             if space.is_almost_full():
-                remove(base)
+                remove_folders(base)

@@ -51,11 +51,11 @@ class AccelFault(VmFault):
     """The accelerator cannot run guests on this host."""
 
 
-class Incompatible(VmFault):
+class SnapshotIncompatible(VmFault):
     """A snapshot's memory cannot resume on this host."""
 
 
-class Damaged(VmFault):
+class SnapshotDamaged(VmFault):
     def __init__(self, role: str, sha256: str, cause: str) -> None:
         super().__init__(f"the snapshot's {role} (part {sha256}) is damaged: {cause}; use another snapshot")
         self.part = sha256
@@ -149,7 +149,7 @@ class Vm(Protocol):
         """End the process and release its descriptors."""
 
 
-async def wait_patiently(future: "asyncio.Future[Any]", failure: str, deadline_scale: float) -> None:
+async def wait_for_vmm(future: "asyncio.Future[Any]", failure: str, deadline_scale: float) -> None:
     """For a driver: wait for what a VMM has to do, or raise a fault that begins with `failure`."""
     for _ in range(seconds := math.ceil(_PATIENCE * deadline_scale)):
         await asyncio.wait([future], timeout=1)
@@ -158,7 +158,7 @@ async def wait_patiently(future: "asyncio.Future[Any]", failure: str, deadline_s
     raise VmFault(f"{failure} within {seconds} s")
 
 
-async def see_through(vm: Vm, start: Awaitable[None]) -> Vm:
+async def killed_on_failure(vm: Vm, start: Awaitable[None]) -> Vm:
     """For a driver: leave nothing of a VM whose start fails."""
     try:
         await start

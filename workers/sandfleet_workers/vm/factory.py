@@ -11,17 +11,17 @@ from pathlib import Path
 
 import structlog
 
-from sandfleet_store.runtime.aio import in_thread, to_the_end
+from sandfleet_store.runtime.aio import in_thread, uncancellable
 from sandfleet_templates import system
 from sandfleet_templates.models import Image, Kit
 from sandfleet_workers.guest import ChannelState, GuestError, GuestLost
 from sandfleet_workers.jail import cgroups
 from sandfleet_workers.network.namespace import GuestNetwork
 from sandfleet_workers.snapshots.local import LocalSnapshot
-from sandfleet_workers.snapshots.manifest import Host
-from sandfleet_workers.snapshots.part_cache import Parts, Pins
+from sandfleet_workers.snapshots.manifest import SnapshotHost
+from sandfleet_workers.snapshots.part_cache import PartCache, Pins
 from sandfleet_workers.snapshots.recorder import Recorder
-from sandfleet_workers.vm.bases import Base, Bases, Platform, remove
+from sandfleet_workers.vm.bases import BasePlatform, BaseSnapshot, BaseSnapshots, remove_folders
 from sandfleet_workers.vm.driver import (
     BASE,
     DISK,
@@ -33,19 +33,19 @@ from sandfleet_workers.vm.driver import (
     STATE,
     TOOLS,
     AccelFault,
-    Damaged,
     DiskFull,
     Driver,
-    Incompatible,
     Shape,
+    SnapshotDamaged,
+    SnapshotIncompatible,
     VmFault,
     VmSpec,
 )
 from sandfleet_workers.vm.machine import Machine
-from sandfleet_workers.vm.process.child import end_strays, run_tool
+from sandfleet_workers.vm.process.child import kill_leftovers, run_tool
 from sandfleet_workers.vm.process.usage import is_full
 from sandfleet_workers.vm.startup import Unstartable, renew, start_up
-from sandfleet_workers.vm.warm_shapes import Key
+from sandfleet_workers.vm.warm_shapes import BaseKey
 
 log = structlog.get_logger()
 
@@ -64,7 +64,7 @@ _MKE2FS = (
 )
 
 
-class Machines:
+class MachineFactory:
     """Nobody else may use `folder` meanwhile. Whatever goes wrong in starting a machine is a VmFault."""
 
     def __init__(
@@ -78,9 +78,9 @@ class Machines:
         self.compat = driver.compat
         self.no_network = driver.no_network
         self.jail = driver.jail
-        self.platform = str(Host.of(driver))
-        self.parts = Parts(self._folder / "parts")
-        platform = Platform(
+        self.platform = str(SnapshotHost.of(driver))
+        self.parts = PartCache(self._folder / "parts")
+        platform = BasePlatform(
             vmm=driver.vmm,
             version=driver.version,
             accel=driver.accel,
@@ -88,14 +88,14 @@ class Machines:
             fingerprint=driver.fingerprint,
             kit=kit.digest,
         )
-        self._bases = Bases(self._folder / "bases", platform, max_bases)
+        self._bases = BaseSnapshots(self._folder / "bases", platform, max_bases)
         self.parts.space.add(self._bases.shrink, last_resort=True)
 
     def has_base(self, image: Image, shape: Shape) -> bool:
-        return self._bases.has(Key.of(image, shape))
+        return self._bases.has(BaseKey.of(image, shape))
 
     @property
-    def bases(self) -> Bases:
+    def bases(self) -> BaseSnapshots:
         return self._bases
 
     async def sweep(self) -> None:
@@ -103,8 +103,8 @@ class Machines:
         found = await in_thread(lambda: list(self._folder.glob("*/*/")))
         vms = [path for path in found if path.parent.name == "vms" and path not in self._in_use]
         bases = [path for path in found if path.parent.name == "bases" and not self._bases.owns(path)]
-        ended = await in_thread(end_strays, vms, _STRAY_EXIT * self._scale)
-        await in_thread(remove, *vms, *bases)
+        ended = await in_thread(kill_leftovers, vms, _STRAY_EXIT * self._scale)
+        await in_thread(remove_folders, *vms, *bases)
         await self._bases.trim()
         await self.parts.sweep()
         if vms or bases:
@@ -112,7 +112,7 @@ class Machines:
 
     async def close(self) -> None:
         """Stop making bases. Machines are destroyed by whoever holds them."""
-        await to_the_end(self._bases.close())
+        await uncancellable(self._bases.close())
         await self.parts.settle()
 
     async def boot(self, image: Image, shape: Shape) -> Machine:
@@ -148,7 +148,7 @@ class Machines:
         manifest = snapshot.manifest
         disk_only = disk_only or not manifest.has_memory
         if not disk_only and manifest.host.compat != self.compat:
-            raise Incompatible(
+            raise SnapshotIncompatible(
                 f"the snapshot was made on {manifest.host} (platform {manifest.host.compat}), and this host "
                 f"has {self.platform} (platform {self.compat}); resume it with --disk-only to keep its files"
             )
@@ -158,12 +158,12 @@ class Machines:
                 if not fresh_identity:
                     machine.name = manifest.hostname
                 if disk_only:
-                    await machine.guest.greet()
+                    await machine.guest.ping()
                 machine.guest.settle(machine.name if disk_only or fresh_identity else None)
                 machine.spare_path = manifest.spare_path
                 if disk_only and machine.spare_path:
                     await machine.guest.mount_spare(machine.spare_path)
-                await machine.guest.greet()
+                await machine.guest.ping()
                 if disk_only:
                     with contextlib.suppress(GuestError):  # its files must open even so
                         await start_up(machine.guest, snapshot.image)
@@ -201,7 +201,7 @@ class Machines:
     def _check_layers(self, snapshot: LocalSnapshot) -> None:
         for number, part in enumerate(snapshot.manifest.disk[1:], 1):
             if flaw := self.driver.layer_flaw(snapshot.path(part)):
-                raise Damaged(f"disk layer {number}", part.sha256, flaw)
+                raise SnapshotDamaged(f"disk layer {number}", part.sha256, flaw)
 
     async def _boot(self, image: Image, shape: Shape, *, savable: bool) -> Machine:
         async with contextlib.AsyncExitStack() as stack:
@@ -212,17 +212,17 @@ class Machines:
             machine = Machine(vm, spec, image, None, stack.pop_all().aclose, recorder)
         async with _destroyed_on_failure(machine), _blamed_on(image):
             cgroups.scale_weight(machine.pid, _BOOT_WEIGHT)
-            await machine.guest.greet()  # a time sent before the agent is up would be seconds late
+            await machine.guest.ping()  # a time sent before the agent is up would be seconds late
             cgroups.scale_weight(machine.pid, 1 / _BOOT_WEIGHT)
             machine.guest.settle(None if savable else machine.name)
-            await machine.guest.greet()
+            await machine.guest.ping()
             await start_up(machine.guest, image)
             if not savable:
                 await renew(machine.guest, image, "boot")
         return machine
 
     async def _restore(self, image: Image, shape: Shape) -> Machine:
-        base = await self._bases.acquire(Key.of(image, shape), partial(self._make_base, image, shape))
+        base = await self._bases.acquire(BaseKey.of(image, shape), partial(self._make_base, image, shape))
         try:
             return await self._clone(image, shape, base)
         except (VmFault, GuestLost, FileNotFoundError) as error:
@@ -231,7 +231,7 @@ class Machines:
                 await self._bases.trim()
             raise
 
-    async def _clone(self, image: Image, shape: Shape, base: Base) -> Machine:
+    async def _clone(self, image: Image, shape: Shape, base: BaseSnapshot) -> Machine:
         async with contextlib.AsyncExitStack() as stack:
             stack.push_async_callback(self._bases.release, base)
             spec, recorder = await stack.enter_async_context(self._place(image, shape, {BASE: base.folder}))
@@ -240,7 +240,7 @@ class Machines:
             machine = Machine(vm, spec, image, base.channel, stack.pop_all().aclose, recorder)
         async with _destroyed_on_failure(machine):
             machine.guest.settle(machine.name)
-            await machine.guest.greet()
+            await machine.guest.ping()
             await renew(machine.guest, image, "clone")
         return machine
 
@@ -293,7 +293,7 @@ class Machines:
         """No job has run yet, so even a guest's failure is the fleet's."""
         try:
             yield
-        except (DiskFull, Damaged):
+        except (DiskFull, SnapshotDamaged):
             raise
         except (OSError, VmFault, GuestLost, GuestError) as error:
             if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or is_full(self._folder):
@@ -323,7 +323,7 @@ async def _blamed_on(image: Image) -> AsyncIterator[None]:
 
 
 def _clear(folder: Path, networks: Sequence[GuestNetwork]) -> None:
-    remove(folder)
+    remove_folders(folder)
     for network in networks:
         network.close()
 

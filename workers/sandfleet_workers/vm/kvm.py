@@ -15,7 +15,7 @@ from sandfleet_store.runtime.aio import in_thread
 from sandfleet_templates.models import Image, Kit
 from sandfleet_workers.vm.driver import AccelFault, Driver, Shape, VmFault
 from sandfleet_workers.vm.drivers import open_driver
-from sandfleet_workers.vm.factory import Machines
+from sandfleet_workers.vm.factory import MachineFactory
 
 DEVICE = Path("/dev/kvm")
 CPUINFO = Path("/proc/cpuinfo")
@@ -83,7 +83,7 @@ def _recall(folder: Path, key: str) -> KvmProbe | None:
 
 
 async def _try_boot(driver: Driver, kit: Kit, folder: Path, deadline_scale: float) -> KvmProbe:
-    machines = Machines(driver, kit, folder, deadline_scale=deadline_scale)
+    machines = MachineFactory(driver, kit, folder, deadline_scale=deadline_scale)
     await machines.sweep()
     try:
         async with asyncio.timeout(_DEADLINE * deadline_scale):

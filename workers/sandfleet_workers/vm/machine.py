@@ -6,23 +6,23 @@ import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
-from sandfleet_store.runtime.aio import in_bulk, in_thread, stop, to_the_end
+from sandfleet_store.runtime.aio import in_bulk_thread, in_thread, stop, uncancellable
 from sandfleet_templates.models import Image
-from sandfleet_workers.guest import ChannelState, Context, Guest, GuestError, GuestLost
-from sandfleet_workers.guest.heartbeat import Patience
+from sandfleet_workers.guest import ChannelState, Guest, GuestContext, GuestError, GuestLost
+from sandfleet_workers.guest.heartbeat import HeartbeatPolicy
 from sandfleet_workers.snapshots.kept_disk import KeptDisk
 from sandfleet_workers.snapshots.local import LocalSnapshot
 from sandfleet_workers.snapshots.recorder import Moment, Recorder
 from sandfleet_workers.vm.driver import INSERTED, Vm, VmFault, VmSpec, as_fault
 from sandfleet_workers.vm.formats import sparse
 from sandfleet_workers.vm.process.starvation import StarvationMeter
-from sandfleet_workers.vm.process.usage import Meter, Usage
+from sandfleet_workers.vm.process.usage import UsageMeter, VmUsage
 
 _SILENCE = 30.0
 _PRIMING = 10.0
 _SYNCING = 10.0  # with no write to the disk
 _SYNC_STEPS = 12
-_NOBODY = Context("/", "65534:65534")
+_NOBODY = GuestContext("/", "65534:65534")
 
 
 class Machine:
@@ -41,17 +41,21 @@ class Machine:
         self.name = f"sandfleet-{spec.folder.name[:8]}"
         self.network = spec.network
         self.spare_path: str | None = None
-        self.in_a_hurry = False  # a capture does not wait long for the guest to write out its page cache
+        self.skip_slow_sync = False  # a capture does not wait long for the guest to write out its page cache
         self._vm = vm
         self._spec = spec
         self._image = image
         self._release = release
         self._recorder = recorder
-        self._meter = Meter(vm.pid, lambda: [spec.folder / name for name in vm.disk_files], vm.disk_traffic)
+        self._meter = UsageMeter(
+            vm.pid, lambda: [spec.folder / name for name in vm.disk_files], vm.disk_traffic
+        )
         self._starvation = StarvationMeter(vm.pid, spec.shape.cpus)
         self._frozen_at: float | None = None  # while it lives on in a snapshot
         self._frozen_for = 0.0  # before that
-        patience = Patience(_SILENCE * spec.deadline_scale, chance=self._meter.chance, starved=self._held_up)
+        patience = HeartbeatPolicy(
+            _SILENCE * spec.deadline_scale, chance=self._meter.chance, starved=self._held_up
+        )
         self.guest = Guest(vm.channel, state, patience)
         self._switch = asyncio.Lock()
         self._capturing = asyncio.Lock()
@@ -73,7 +77,7 @@ class Machine:
         frozen_now = 0.0 if self._frozen_at is None else time.monotonic() - self._frozen_at
         return self._starvation.seconds() + self._frozen_for + frozen_now
 
-    def usage(self) -> Usage:
+    def usage(self) -> VmUsage:
         """Once the VMM has ended, the last reading."""
         return self._meter.usage()
 
@@ -88,7 +92,7 @@ class Machine:
         async for _ in process.output():
             pass
         self.guest.settle()
-        await self.guest.greet()
+        await self.guest.ping()
 
     async def pause(self) -> None:
         async with self._switch:
@@ -130,7 +134,7 @@ class Machine:
             try:
                 with as_fault("the VM could not be captured", self._spec.folder.parent):
                     async with self._recorder.workspace() as folder:
-                        await to_the_end(self._vm.prepare_capture(folder))
+                        await uncancellable(self._vm.prepare_capture(folder))
                         if self._kept:  # the file that takes the guest's next writes is there now
                             await self._recorder.keep(self._vm, self._kept, self.name, self.spare_path)
                         snapshot = await self._capture(folder, host_state, keep_running)
@@ -139,18 +143,18 @@ class Machine:
             except BaseException:
                 if snapshot:  # cancelled while tidying up
                     snapshot.release()
-                    await to_the_end(self._revive(frozen=was_frozen))
+                    await uncancellable(self._revive(frozen=was_frozen))
                 raise
         return snapshot
 
     async def thaw(self) -> None:
         """Let the guest run on after a capture that stopped it."""
-        await to_the_end(self._revive(frozen=False))
+        await uncancellable(self._revive(frozen=False))
 
     async def mount_read_only(self, filesystem: Path, path: str) -> None:
         """Show a raw ext4 file at `path`, through the spare drive, which not even root can write. Once."""
         self._check()
-        await in_bulk(_bring, filesystem, self._spec.folder / INSERTED)
+        await in_bulk_thread(_bring, filesystem, self._spec.folder / INSERTED)
         await self._vm.insert_spare(INSERTED)
         self.spare_path = path
         await self.guest.mount_spare(path)
@@ -166,7 +170,7 @@ class Machine:
         if self._destruction is None:
             self.guest.channel.abort(VmFault("the VM was destroyed"))
             self._destruction = asyncio.create_task(self._destroy())
-        await to_the_end(self._destruction)
+        await uncancellable(self._destruction)
 
     async def _destroy(self) -> None:
         try:
@@ -187,7 +191,7 @@ class Machine:
                 with self.guest.held() as channel:
                     moment = Moment(self.name, channel, host_state(), synced, self.spare_path)
                     self.guest.channel.relax()
-                    await to_the_end(self._vm.capture(folder))
+                    await uncancellable(self._vm.capture(folder))
                     if not keep_running:
                         snapshot = await self._recorder.seal(
                             self._vm, folder, moment, time.monotonic() - started
@@ -211,7 +215,7 @@ class Machine:
                     with contextlib.suppress(GuestError):
                         syncing.result()
                         return True
-                if syncing.done() or self.in_a_hurry or self.usage().disk_written_bytes == written:
+                if syncing.done() or self.skip_slow_sync or self.usage().disk_written_bytes == written:
                     break
             return False
         finally:

@@ -7,7 +7,7 @@ from typing import Literal
 
 from sandfleet_templates import restore_hooks
 from sandfleet_templates.models import Image
-from sandfleet_workers.guest import Context, Exit, Guest, GuestError, Process
+from sandfleet_workers.guest import Exit, Guest, GuestContext, GuestError, GuestProcess
 from sandfleet_workers.guest.errors import printable
 
 _PIDS = 32768
@@ -15,7 +15,7 @@ _PAUSE = 0.2
 _TAIL = 600
 _SYSTEMD_IS_UP = ("systemctl", "is-active", "--quiet", "multi-user.target")
 _START = "its start command"
-_ROOT = Context("/", "0")
+_ROOT = GuestContext("/", "0")
 
 Origin = Literal["boot", "clone", "fork"]
 """Of a VM's memory: its own boot, its template's snapshot, or the snapshot of another job or sandbox."""
@@ -25,8 +25,8 @@ class Unstartable(Exception):
     """The template's own fault: its guest broke while it booted, or did not become ready."""
 
 
-class _Command:
-    def __init__(self, process: Process) -> None:
+class _StartupCommand:
+    def __init__(self, process: GuestProcess) -> None:
         self.process, self._tail = process, b""
         self.ending = asyncio.create_task(self._drain())
 
@@ -44,14 +44,14 @@ class _Command:
         )
 
 
-class _Start:
+class _StartupRun:
     def __init__(self, guest: Guest, image: Image) -> None:
         self._guest, self._image, self._startup = guest, image, image.startup
-        self.commands: dict[str, _Command] = {}
+        self.commands: dict[str, _StartupCommand] = {}
         self.waiting_for = ""
 
     async def run(self) -> None:
-        startup, context = self._startup, Context(self._image.cwd, self._image.user)
+        startup, context = self._startup, GuestContext(self._image.cwd, self._image.user)
         if startup.systemd:
             await self._until("systemd's multi-user.target", _SYSTEMD_IS_UP, _ROOT)
         if startup.start:
@@ -67,7 +67,7 @@ class _Start:
             self._check(_START)
 
     async def renew(self, origin: Origin) -> None:
-        startup, context = self._startup, Context(self._image.cwd, self._image.user)
+        startup, context = self._startup, GuestContext(self._image.cwd, self._image.user)
         if startup.systemd:
             await self._complete("the renewal of its machine id", restore_hooks.machine_id(), _ROOT)
         if origin == "clone" and restore_hooks.starts_desktop(
@@ -79,21 +79,21 @@ class _Start:
             await self._complete("its on-restore command", startup.on_restore, context, env)
 
     async def _complete(
-        self, name: str, argv: Sequence[str], context: Context, env: Mapping[str, str] | None = None
+        self, name: str, argv: Sequence[str], context: GuestContext, env: Mapping[str, str] | None = None
     ) -> None:
         self.waiting_for = f"{name} to end"
         await (await self._spawn(name, argv, context, env)).ending
         self._check(name)
 
     async def _spawn(
-        self, name: str, argv: Sequence[str], context: Context, env: Mapping[str, str] | None = None
-    ) -> _Command:
+        self, name: str, argv: Sequence[str], context: GuestContext, env: Mapping[str, str] | None = None
+    ) -> _StartupCommand:
         env = {**self._image.env, **(env or {})}
         process = await self._guest.spawn(context, list(argv), env=env, pids=_PIDS)
-        self.commands[name] = _Command(process)
+        self.commands[name] = _StartupCommand(process)
         return self.commands[name]
 
-    async def _until(self, name: str, argv: Sequence[str], context: Context) -> None:
+    async def _until(self, name: str, argv: Sequence[str], context: GuestContext) -> None:
         self.waiting_for = name
         while (await (check := await self._spawn("check", argv, context)).ending).code:
             self.waiting_for = f"{name}, which failed{check.said}"
@@ -120,8 +120,8 @@ async def renew(guest: Guest, image: Image, origin: Origin) -> None:
 
 
 @asynccontextmanager
-async def _in_time(guest: Guest, image: Image) -> AsyncIterator[_Start]:
-    start, limit = _Start(guest, image), image.startup.ready_timeout
+async def _in_time(guest: Guest, image: Image) -> AsyncIterator[_StartupRun]:
+    start, limit = _StartupRun(guest, image), image.startup.ready_timeout
     try:
         async with asyncio.timeout(limit):
             yield start

@@ -16,7 +16,7 @@ from sandfleet_workers.vm.driver import Shape
 _WITHOUT_A_LIMIT = 64  # each takes about 100 MiB of the disk
 
 
-class Key(BaseModel, frozen=True):
+class BaseKey(BaseModel, frozen=True):
     """Equal for the VMs that may be clones of one base."""
 
     template: str
@@ -32,35 +32,35 @@ class Key(BaseModel, frozen=True):
         )
 
 
-class _Saved(BaseModel):
+class _SavedShapes(BaseModel):
     format: Literal[1] = 1
-    tenants: dict[str, list[tuple[Key, float]]] = {}
+    tenants: dict[str, list[tuple[BaseKey, float]]] = {}
 
 
 class WarmShapes:
     """A tenant's new shape can only ever take the place of one of its own. `file` outlasts a restart."""
 
     def __init__(self, file: Path) -> None:
-        self._file, saved = file, _Saved()
+        self._file, saved = file, _SavedShapes()
         with contextlib.suppress(OSError, ValidationError):
-            saved = _Saved.model_validate_json(file.read_bytes())
+            saved = _SavedShapes.model_validate_json(file.read_bytes())
         # For each tenant, when it last used each, the least recent first.
         self._used = {tenant: dict(keys) for tenant, keys in saved.tenants.items()}
         self._holders = Counter(key for keys in self._used.values() for key in keys)
-        self._refused: dict[str, dict[Key, None]] = {}
-        self._kept: Mapping[str, Collection[Key]] = {}
+        self._refused: dict[str, dict[BaseKey, None]] = {}
+        self._kept: Mapping[str, Collection[BaseKey]] = {}
         self._changed = False
 
-    def __contains__(self, key: Key) -> bool:
+    def __contains__(self, key: BaseKey) -> bool:
         return key in self._holders
 
-    def holds(self, tenant: str, key: Key) -> bool:
+    def holds(self, tenant: str, key: BaseKey) -> bool:
         return key in self._used.get(tenant, ())
 
-    def of_tenants(self) -> list[Collection[Key]]:
+    def of_tenants(self) -> list[Collection[BaseKey]]:
         return list(self._used.values())
 
-    def admit(self, tenant: str, key: Key, most: int | None, idle: float) -> bool:
+    def admit(self, tenant: str, key: BaseKey, most: int | None, idle: float) -> bool:
         """Note a start, and say whether the shape is warm for this tenant from now on.
 
         At the limit, it replaces the least recently used one if that has been idle, or on its second start.
@@ -80,7 +80,7 @@ class WarmShapes:
         self._use(tenant, key)
         return True
 
-    def keep(self, kept: Mapping[str, Collection[Key]], limits: Mapping[str, int | None]) -> None:
+    def keep(self, kept: Mapping[str, Collection[BaseKey]], limits: Mapping[str, int | None]) -> None:
         """From now on, just these are never replaced. They count against their tenants' limits."""
         self._kept = kept
         for tenant, keys in kept.items():
@@ -89,7 +89,7 @@ class WarmShapes:
             most = limits.get(tenant)
             self._trim(tenant, _WITHOUT_A_LIMIT if most is None else most)
 
-    def forget(self, fits: Callable[[Key], bool]) -> None:
+    def forget(self, fits: Callable[[BaseKey], bool]) -> None:
         for tenant, used in self._used.items():
             for key in list(filter(fits, used)):
                 self._drop(tenant, key)
@@ -99,28 +99,28 @@ class WarmShapes:
             self._changed = False
             tenants = {tenant: list(used.items()) for tenant, used in self._used.items() if used}
             with contextlib.suppress(OSError):  # it only spares boots after a restart
-                await in_thread(self._write, _Saved(tenants=tenants).model_dump_json())
+                await in_thread(self._write, _SavedShapes(tenants=tenants).model_dump_json())
 
     def _write(self, text: str) -> None:
         self._file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         (draft := self._file.with_suffix(".draft")).write_text(text)
         draft.replace(self._file)
 
-    def _oldest(self, tenant: str) -> Key | None:
+    def _oldest(self, tenant: str) -> BaseKey | None:
         return next((key for key in self._used[tenant] if key not in self._kept.get(tenant, ())), None)
 
     def _trim(self, tenant: str, most: int) -> None:
         while len(self._used[tenant]) > most and (oldest := self._oldest(tenant)):
             self._drop(tenant, oldest)
 
-    def _use(self, tenant: str, key: Key) -> None:
+    def _use(self, tenant: str, key: BaseKey) -> None:
         used = self._used.setdefault(tenant, {})
         if used.pop(key, None) is None:
             self._holders[key] += 1
             self._changed = True
         used[key] = time.time()
 
-    def _drop(self, tenant: str, key: Key) -> None:
+    def _drop(self, tenant: str, key: BaseKey) -> None:
         del self._used[tenant][key]
         self._holders[key] -= 1
         if not self._holders[key]:

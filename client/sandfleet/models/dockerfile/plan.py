@@ -39,7 +39,7 @@ class Stage:
 
 
 @dataclass(frozen=True)
-class Plan:
+class BuildPlan:
     stages: dict[int, Stage]  # those that the target needs, in order
     given: Mapping[str, str]  # the build's arguments
     outer: Mapping[str, str]  # those declared before the first FROM
@@ -65,12 +65,12 @@ def declared(step: Instruction, variables: Mapping[str, str]) -> dict[str, str |
     return {name: value if equals else None for name, equals, value in pairs}
 
 
-def parse(text: str, arguments: Mapping[str, str] | None = None, target: str | None = None) -> Plan:
+def parse(text: str, arguments: Mapping[str, str] | None = None, target: str | None = None) -> BuildPlan:
     given, outer = dict(arguments or {}), dict(_PLATFORM)
     stages: list[Stage] = []
     names: dict[str, int] = {}
     for count, step in enumerate(instructions(text)):
-        with step.blamed():
+        with step.located_errors():
             _check(step, count)
             if step.name == "FROM":
                 base, name = _base(step, outer)
@@ -99,7 +99,7 @@ def parse(text: str, arguments: Mapping[str, str] | None = None, target: str | N
     for number, stage in reversed(list(enumerate(stages))):
         if number in needed:
             needed |= {each for each in (stage.base, *stage.sources.values()) if isinstance(each, int)}
-    return Plan({number: stages[number] for number in sorted(needed)}, given, outer)
+    return BuildPlan({number: stages[number] for number in sorted(needed)}, given, outer)
 
 
 def _check(step: Instruction, count: int) -> None:

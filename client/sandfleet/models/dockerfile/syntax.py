@@ -18,7 +18,7 @@ _WITH_DOCUMENTS = ("RUN", "COPY", "ADD")
 _WITH_FLAGS = ("FROM", *_WITH_DOCUMENTS)
 
 
-class Document(NamedTuple):
+class HereDocument(NamedTuple):
     marker: str  # as written, such as <<-"EOF"
     name: str
     text: str
@@ -32,7 +32,7 @@ class Instruction:
     name: str
     flags: dict[str, str]
     text: str
-    documents: tuple[Document, ...]
+    documents: tuple[HereDocument, ...]
     escape: str
 
     def __str__(self) -> str:
@@ -48,7 +48,7 @@ class Instruction:
         return None
 
     @contextmanager
-    def blamed(self) -> Iterator[None]:
+    def located_errors(self) -> Iterator[None]:
         try:
             yield
         except (InvalidRequest, TooLarge) as error:
@@ -91,13 +91,13 @@ def _opens_one(marker: re.Match[str], endings: set[str]) -> bool:
     return bool(marker[3]) and (alone or marker[3] in endings)
 
 
-def _document(marker: re.Match[str], lines: Iterator[tuple[int, str]], start: int) -> Document:
+def _document(marker: re.Match[str], lines: Iterator[tuple[int, str]], start: int) -> HereDocument:
     dash, quote, name = marker.groups()
     raw, text = list[str](), list[str]()
     for _, row in lines:
         raw.append(row + "\n")
         if (row := row.lstrip("\t") if dash else row) == name:
-            return Document(marker[0], name, "".join(text), "".join(raw), not quote)
+            return HereDocument(marker[0], name, "".join(text), "".join(raw), not quote)
         text.append(row + "\n")
     raise InvalidRequest(
         f"line {start}: the here-document has no line {name!r:.70}, without spaces, to end it"

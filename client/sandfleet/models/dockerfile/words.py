@@ -13,22 +13,22 @@ _DEEPEST = 32
 
 def split(text: str, variables: Mapping[str, str], escape: str = "\\") -> list[str]:
     """The words between unquoted spaces. A variable's value is not split again."""
-    reader, words = _Reader(text, variables, escape), []
+    reader, words = _WordReader(text, variables, escape), []
     while reader.skip_spaces():
         words.append(reader.until(" \t"))
     return words
 
 
 def expand(text: str, variables: Mapping[str, str], escape: str = "\\") -> str:
-    return _Reader(text, variables, escape).until("")
+    return _WordReader(text, variables, escape).until("")
 
 
 def expand_document(text: str, variables: Mapping[str, str], escape: str = "\\") -> str:
     """Quotes mean nothing here."""
-    return _Reader(text, variables, escape).quoted("")
+    return _WordReader(text, variables, escape).quoted("")
 
 
-class _Reader:
+class _WordReader:
     def __init__(self, text: str, variables: Mapping[str, str], escape: str) -> None:
         self._text, self._variables, self._escape = text, variables, escape
         self._at = self._depth = self._added = 0

@@ -3,11 +3,11 @@
 from pydantic import BaseModel, ConfigDict
 
 
-class Record(BaseModel):
+class ImageRecord(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
 
-class ImageConfig(Record):
+class ImageConfig(ImageRecord):
     """Empty means that the image does not say."""
 
     env: dict[str, str] = {}

@@ -20,7 +20,7 @@ class _Document(BaseModel):
         return {k: v for k, v in data.items() if v is not None} if isinstance(data, dict) else data
 
 
-class Platform(_Document):
+class OciPlatform(_Document):
     os: str = ""
     architecture: str = ""
     variant: str = ""
@@ -38,11 +38,11 @@ class Descriptor(_Document):
     digest: Digest
     size: int
     mediaType: str = ""
-    platform: Platform = Platform()
+    platform: OciPlatform = OciPlatform()
     annotations: dict[str, str] = {}
 
 
-class Manifest(_Document):
+class OciManifest(_Document):
     """An index has `manifests`, and an image has the rest."""
 
     manifests: list[Descriptor] = []
@@ -56,7 +56,7 @@ class SavedImage(_Document):
     RepoTags: list[str] = []
 
 
-class Saved(RootModel[list[SavedImage]]):
+class DockerSaveManifest(RootModel[list[SavedImage]]):
     """The manifest.json of `docker save`."""
 
 
@@ -76,7 +76,7 @@ class _RootFs(_Document):
     diff_ids: list[Digest] = []
 
 
-class Configuration(Platform):
+class Configuration(OciPlatform):
     config: _Defaults = _Defaults()
     rootfs: _RootFs = _RootFs()
 

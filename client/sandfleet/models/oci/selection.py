@@ -6,7 +6,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from sandfleet.errors import InvalidRequest, TooLarge
-from sandfleet.models.oci.documents import Configuration, Descriptor, Manifest, Platform, Saved, parse
+from sandfleet.models.oci.documents import (
+    Configuration,
+    Descriptor,
+    DockerSaveManifest,
+    OciManifest,
+    OciPlatform,
+    parse,
+)
 from sandfleet_templates.oci.blobs import Files, blob_name, document
 
 _NAME_KEYS = ("io.containerd.image.name", "org.opencontainers.image.ref.name")
@@ -33,7 +40,7 @@ class Blob:
 
 
 @dataclass(frozen=True)
-class Chosen:
+class SelectedImage:
     manifest: Descriptor | None
     config: Blob
     layers: Sequence[Blob]
@@ -52,12 +59,12 @@ class _Search:
         if self.visits > _MOST_MANIFESTS:
             raise TooLarge(f"The source holds more than {_MOST_MANIFESTS} manifests. Save one image alone.")
 
-    def fits(self, platform: Platform) -> bool:
+    def fits(self, platform: OciPlatform) -> bool:
         if not platform.fits and platform.os != "unknown":  # attestations are unknown/unknown
             self.others.add(platform.label)
         return platform.fits
 
-    def images(self, descriptor: Descriptor) -> Iterator[Chosen]:
+    def images(self, descriptor: Descriptor) -> Iterator[SelectedImage]:
         if descriptor.mediaType not in _MANIFEST_TYPES:  # an index may list any kind of file
             return
         if "vnd.docker.reference.type" in descriptor.annotations or not self.fits(descriptor.platform):
@@ -67,7 +74,7 @@ class _Search:
         if self.files(name) is None:  # `docker save` lists all platforms, and holds those that were pulled
             self.absent = True
             return
-        manifest = parse(Manifest, document(self.files, name, descriptor.digest), "manifest")
+        manifest = parse(OciManifest, document(self.files, name, descriptor.digest), "manifest")
         for child in manifest.manifests:
             yield from self.images(child)
         signs = any(layer.mediaType.endswith("json") for layer in manifest.layers)  # cosign, in-toto
@@ -75,17 +82,19 @@ class _Search:
             blobs = [Blob(blob_name(d.digest), d.digest) for d in (manifest.config, *manifest.layers)]
             yield from self.image(descriptor, blobs[0], blobs[1:])
 
-    def image(self, manifest: Descriptor | None, config: Blob, layers: Sequence[Blob]) -> Iterator[Chosen]:
+    def image(
+        self, manifest: Descriptor | None, config: Blob, layers: Sequence[Blob]
+    ) -> Iterator[SelectedImage]:
         if len(layers) > _MOST_LAYERS:
             raise TooLarge(f"The image has {len(layers)} layers, and the limit is {_MOST_LAYERS}.")
         data = document(self.files, config.name, config.digest)
-        if self.fits(platform := parse(Platform, data, "configuration")):
+        if self.fits(platform := parse(OciPlatform, data, "configuration")):
             config = Blob(config.name, config.digest or f"sha256:{hashlib.sha256(data).hexdigest()}")
             variant = (manifest and manifest.platform.variant) or platform.variant or "v1"
-            yield Chosen(manifest, config, layers, variant)
+            yield SelectedImage(manifest, config, layers, variant)
 
 
-def choose(files: Files, wanted: str | None) -> tuple[Chosen, Configuration]:
+def select_image(files: Files, wanted: str | None) -> tuple[SelectedImage, Configuration]:
     """`wanted` is a name, a tag or a digest, and is needed only among several images."""
     search = _Search(files)
     offers = _offers(search)
@@ -93,7 +102,7 @@ def choose(files: Files, wanted: str | None) -> tuple[Chosen, Configuration]:
         known = [names[0] for names, _ in offers]
         if not (offers := [offer for offer in offers if _is_named(offer[0], wanted)]):
             raise InvalidRequest(f"The source has no image {wanted!r}. It has: {_list(known)}.")
-    found: dict[str | None, tuple[str, Chosen]] = {}
+    found: dict[str | None, tuple[str, SelectedImage]] = {}
     for names, images in offers:
         # Later variants of amd64 need instructions that a host may lack.
         if image := min(images, key=lambda image: image.variant, default=None):
@@ -114,11 +123,13 @@ def choose(files: Files, wanted: str | None) -> tuple[Chosen, Configuration]:
     return image, parse(Configuration, document(files, image.config.name), "configuration")
 
 
-def _offers(search: _Search) -> list[tuple[list[str], Iterator[Chosen]]]:
+def _offers(search: _Search) -> list[tuple[list[str], Iterator[SelectedImage]]]:
     """The names of each entry, with its images, which are read only on demand."""
     files = search.files
     index = (
-        parse(Manifest, document(files, "index.json"), "index.json") if files("index.json") else Manifest()
+        parse(OciManifest, document(files, "index.json"), "index.json")
+        if files("index.json")
+        else OciManifest()
     )
     if index.manifests or not files("manifest.json"):
         return [
@@ -126,7 +137,7 @@ def _offers(search: _Search) -> list[tuple[list[str], Iterator[Chosen]]]:
             for entry in index.manifests
         ]
     offers = []
-    for saved in parse(Saved, document(files, "manifest.json"), "manifest.json").root:
+    for saved in parse(DockerSaveManifest, document(files, "manifest.json"), "manifest.json").root:
         search.visit()
         match = re.search(r"([0-9a-f]{64})(\.json)?$", saved.Config)
         config = Blob(saved.Config, f"sha256:{match[1]}" if match else None)

@@ -16,7 +16,7 @@ from sandfleet_store.runtime.settings import Settings
 
 from .calls import current
 from .large_json import check_values
-from .tenant_limits import Usage
+from .tenant_limits import TenantLoad
 
 _PASSED_ON = re.compile(r"/v1/sandboxes/[^/]+/files")
 _RAW = re.compile(r"/v1/sandboxes/[^/]+/(processes|connections)/[^/]+/input")
@@ -28,7 +28,7 @@ _KEPT_FREE = 1024 * MIB
 class _Body:
     """One that is relayed as it arrives, and so takes no room."""
 
-    def __init__(self, usage: Usage, limit: int) -> None:
+    def __init__(self, usage: TenantLoad, limit: int) -> None:
         self._usage, self._limit = usage, limit
         self.received = 0
 
@@ -85,7 +85,7 @@ class _InMemory(_Kept):
 
 
 class _Json(_InMemory):
-    def __init__(self, usage: Usage, limit: int) -> None:
+    def __init__(self, usage: TenantLoad, limit: int) -> None:
         super().__init__(usage, limit)
         self._pieces: list[bytes] = []
 
@@ -100,7 +100,7 @@ class _Json(_InMemory):
 class _OnDisk(_Kept):
     _kind = "uploads"
 
-    def __init__(self, usage: Usage, limit: int, folder: Path) -> None:
+    def __init__(self, usage: TenantLoad, limit: int, folder: Path) -> None:
         super().__init__(usage, limit)
         self._folder = folder
 
@@ -141,7 +141,7 @@ class LimitBody:
         finally:
             body.release()
 
-    def _body(self, path: str, usage: Usage) -> _Body:
+    def _body(self, path: str, usage: TenantLoad) -> _Body:
         settings = self._settings
         if path.startswith("/v1/uploads/"):
             return _OnDisk(usage, settings.max_upload, settings.home)

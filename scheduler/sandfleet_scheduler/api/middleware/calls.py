@@ -10,7 +10,7 @@ from sandfleet.errors import InvalidRequest, Unavailable
 from sandfleet_store.ledger.events import Watch
 
 from .client_connections import ClientConnection
-from .tenant_limits import Kind, Usage
+from .tenant_limits import CallKind, TenantLoad
 from .turns import Turn
 
 # Events can be lost, so whoever waits for one also looks this often. A tenant's many waits look less often.
@@ -20,7 +20,7 @@ _PIECE = 256 * 1024
 # Each of these keeps a few MiB in memory.
 _MOST_SLOW_READERS, _SLOW_AFTER = 128, 1.0
 
-current: ContextVar["Call"] = ContextVar("call")
+current: ContextVar["HttpCall"] = ContextVar("call")
 
 
 async def take_turn() -> None:
@@ -29,14 +29,14 @@ async def take_turn() -> None:
         await call.turn.take()
 
 
-class HungUp(Unavailable):
+class ClientGone(Unavailable):
     """The client has gone, so nobody waits for the answer."""
 
 
-class Call:
+class HttpCall:
     def __init__(
         self,
-        usage: Usage,
+        usage: TenantLoad,
         connection: ClientConnection,
         receive: Receive,
         send: Send,
@@ -49,7 +49,7 @@ class Call:
         self._connection, self._receive, self._send = connection, receive, send
         self._timeout = self._time_for_body = timeout
         self._in_body = has_body
-        self._kind: Kind = "request"
+        self._kind: CallKind = "request"
         self._places = 0
 
     @property
@@ -57,7 +57,7 @@ class Call:
         """Whether the client has hung up."""
         return self._connection.gone
 
-    def admit(self, usage: Usage) -> None:
+    def admit(self, usage: TenantLoad) -> None:
         """Count it as a request of that tenant, or raise `RateLimited`."""
         self.end()
         self.usage, self.turn.account = usage, usage.account
@@ -68,7 +68,7 @@ class Call:
         if usage.tenant:
             self._connection.prove(usage.tenant)
 
-    def hold(self, kind: Kind, places: int = 1) -> None:
+    def hold(self, kind: CallKind, places: int = 1) -> None:
         """It is going to stay open. Raises `RateLimited` if its tenant has too many such calls."""
         if kind != self._kind and self._kind != "stream":
             self.usage.check_room(kind)
@@ -78,7 +78,7 @@ class Call:
         self.turn.end()
         self._occupy("request", 0)
 
-    def _occupy(self, kind: Kind, places: int) -> None:
+    def _occupy(self, kind: CallKind, places: int) -> None:
         self.usage.open[self._kind] -= self._places
         self.usage.open[kind] += places
         self._kind, self._places = kind, places
@@ -86,7 +86,7 @@ class Call:
     async def wait(
         self, watch: Watch, most: float = _RAREST_RECHECK, *, recheck: float = _RECHECK, places: int = 1
     ) -> None:
-        """Return when it is time to read the ledger again. Raises `RateLimited` or `HungUp`."""
+        """Return when it is time to read the ledger again. Raises `RateLimited` or `ClientGone`."""
         self.hold("wait", places)
         self.turn.end()
         if not self.gone:
@@ -98,7 +98,7 @@ class Call:
                 self._connection.on_hang_up = None
         await self.turn.take()  # also to end, as thousands can hang up at once
         if self.gone:
-            raise HungUp("the client has hung up")
+            raise ClientGone("the client has hung up")
 
     async def receive(self) -> Message:
         if not self._in_body:

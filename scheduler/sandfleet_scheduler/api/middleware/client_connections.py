@@ -18,7 +18,7 @@ _STARTED_AT_ONCE = 4
 _RESET = struct.pack("ii", 1, 0)
 
 
-class SpareConnections:
+class IdleConnections:
     """Those that serve no tenant's call at present. They never take the descriptors that such calls need."""
 
     def __init__(self) -> None:
@@ -37,7 +37,7 @@ class SpareConnections:
         self._by_proven[bool(connection.tenant)].pop(connection, None)
 
 
-class Arrivals:
+class RequestPacer:
     """Starts only a few of each tenant's requests in one round of the loop, however many have come at once.
 
     A request is not parsed yet, so it counts as of the tenant that last used its connection, or of none.
@@ -68,7 +68,9 @@ class Arrivals:
 class ClientConnection(HttpToolsProtocol):
     """A request finds it in its scope, as `state["connection"]`."""
 
-    def __init__(self, spare: SpareConnections, arrivals: Arrivals, timeout: float, **uvicorns: Any) -> None:
+    def __init__(
+        self, spare: IdleConnections, arrivals: RequestPacer, timeout: float, **uvicorns: Any
+    ) -> None:
         super().__init__(**uvicorns)
         self.app_state = {**self.app_state, "connection": self}
         self.tenant: str | None = None  # whose call last came over it

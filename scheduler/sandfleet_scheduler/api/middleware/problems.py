@@ -16,7 +16,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from sandfleet.errors import InvalidRequest, NotFound, SandfleetError, Unauthorized
 from sandfleet.models.validation import describe
 
-from .calls import HungUp
+from .calls import ClientGone
 
 log = structlog.get_logger()
 MEDIA_TYPE = "application/problem+json"
@@ -93,7 +93,7 @@ class AnswerErrors:
 
         try:
             await self._app(scope, receive, watch)
-        except (ClientDisconnect, HungUp):
+        except (ClientDisconnect, ClientGone):
             pass
         except Exception as error:
             if not isinstance(error, SandfleetError):

@@ -10,8 +10,8 @@ from sandfleet.errors import InvalidRequest, RateLimited, Unauthorized, Unavaila
 from sandfleet_store.runtime import thread_time
 
 from ..auth import Caller, identify
-from ..services import Context
-from .calls import Call, HungUp, current
+from ..services import Services
+from .calls import ClientGone, HttpCall, current
 
 _BEARER = re.compile(r"bearer +(\S+) *", re.IGNORECASE)
 # A tether that is refused or kept waiting would have its job cancelled.
@@ -24,16 +24,16 @@ def _has_body(scope: Scope) -> bool:
     return any(name in (b"content-length", b"transfer-encoding") for name, _ in scope["headers"])
 
 
-class Intake:
+class LimitRequests:
     """Guards all of /v1, before a byte of the body is read, so that no route can forget to."""
 
-    def __init__(self, app: ASGIApp, context: Context) -> None:
+    def __init__(self, app: ASGIApp, context: Services) -> None:
         self._app, self._context = app, context
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         limits, connection, path = self._context.limits, scope["state"].pop("connection"), scope["path"]
         usage, urgent = limits.probes if path in _PROBES else limits.public, bool(_URGENT.fullmatch(path))
-        call = Call(
+        call = HttpCall(
             usage,
             connection,
             receive,
@@ -56,14 +56,14 @@ class Intake:
             call.end()
             connection.end_call()
 
-    async def _serve(self, call: Call, scope: Scope) -> None:
+    async def _serve(self, call: HttpCall, scope: Scope) -> None:
         if scope["path"].startswith("/v1"):
             bearer = _BEARER.fullmatch(Request(scope).headers.get("authorization", ""))
             try:
                 scope["caller"] = await self._admit(
                     call, bearer[1] if bearer else None, only_reads=scope["method"] == "GET"
                 )
-            except (RateLimited, HungUp):
+            except (RateLimited, ClientGone):
                 raise
             except Unavailable:
                 raise Unavailable("Redis is unreachable") from None  # its address is not for strangers
@@ -72,7 +72,7 @@ class Intake:
             raise InvalidRequest(f"a request may have {_MOST_PARAMETERS} parameters")
         await self._app(scope, call.receive, call.send)
 
-    async def _admit(self, call: Call, token: str | None, *, only_reads: bool) -> Caller:
+    async def _admit(self, call: HttpCall, token: str | None, *, only_reads: bool) -> Caller:
         """A token that was seen before is limited first and checked then, so a flood never reaches Redis."""
         limits = self._context.limits
         expected = limits.expected(token)
@@ -80,7 +80,7 @@ class Intake:
         call.admit(expected)
         await call.turn.take()
         if call.gone and only_reads:
-            raise HungUp("the client has hung up")
+            raise ClientGone("the client has hung up")
         try:
             caller = await identify(self._context, token)
         except Unauthorized:

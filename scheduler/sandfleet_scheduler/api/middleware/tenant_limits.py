@@ -10,11 +10,11 @@ from sandfleet.errors import RateLimited
 from sandfleet_store.ledger.accounts.tenants import Tenant, Tenants
 
 from .client_connections import ClientConnection
-from .turns import Account, Turns
+from .turns import TimeAccount, Turns
 
 # Each kind has places of its own. So waits for queued work never keep a tenant from the calls that end it.
-Kind = Literal["request", "wait", "stream"]
-_KINDS: dict[Kind, str] = {
+CallKind = Literal["request", "wait", "stream"]
+_KINDS: dict[CallKind, str] = {
     "request": "requests in progress",
     "wait": "waiting calls",
     "stream": "sandbox streams",
@@ -42,15 +42,15 @@ class _Bucket:
         return True
 
 
-class Usage:
+class TenantLoad:
     """Of one tenant. Without a `tenant`, of callers who are not known, and whom only their turns limit."""
 
     def __init__(self, turns: Turns, tenant: str | None = None) -> None:
-        self.tenant, self.account = tenant, Account(turns, anonymous=tenant is None)
+        self.tenant, self.account = tenant, TimeAccount(turns, anonymous=tenant is None)
         self.max_requests: int | None = None
         self.max_waiting: int | None = None
         self.rules_read_at = -math.inf
-        self.open = Counter[Kind]()
+        self.open = Counter[CallKind]()
         self.bytes = Counter[str]()  # of the bodies on their way in
         self.slow_readers: dict[ClientConnection, None] = {}  # oldest first
         self._requests = _Bucket()
@@ -60,7 +60,7 @@ class Usage:
     def follow(self, tenant: Tenant) -> None:
         self.max_requests, self.max_waiting = tenant.rules.max_requests, tenant.rules.max_waiting
         self._rate_rule = "`max_requests`"
-        if tenant.trail_past_quota and (self.max_requests or math.inf) > _REQUESTS_WITH_FULL_TRAIL:
+        if tenant.trail_exceeds_quota and (self.max_requests or math.inf) > _REQUESTS_WITH_FULL_TRAIL:
             self.max_requests = _REQUESTS_WITH_FULL_TRAIL
             self._rate_rule = "its audit trail alone is past `max_stored`"
 
@@ -71,7 +71,7 @@ class Usage:
                 "ask again shortly"
             )
 
-    def check_room(self, kind: Kind, *, urgent: bool = False) -> None:
+    def check_room(self, kind: CallKind, *, urgent: bool = False) -> None:
         if (most := self.max_waiting) is None:
             return
         if kind == "request":
@@ -93,18 +93,18 @@ class Usage:
 class TenantLimits:
     def __init__(self, tenants: Tenants) -> None:
         self._tenants, self._turns = tenants, Turns()
-        self._usage: dict[str, Usage] = {}
+        self._usage: dict[str, TenantLoad] = {}
         # This decides only who waits or is refused before a token is checked, and never who is let in.
-        self._by_token: dict[bytes, Usage] = {}
-        self.unknown, self.public, self.probes = (Usage(self._turns) for _ in range(3))
+        self._by_token: dict[bytes, TenantLoad] = {}
+        self.unknown, self.public, self.probes = (TenantLoad(self._turns) for _ in range(3))
 
-    def expected(self, token: str | None) -> Usage:
+    def expected(self, token: str | None) -> TenantLoad:
         """Of the tenant that the token belonged to when it was last checked."""
         return self._by_token.get(_digest(token), self.unknown)
 
-    def remember(self, token: str | None, tenant: str) -> Usage:
+    def remember(self, token: str | None, tenant: str) -> TenantLoad:
         if tenant not in self._usage:
-            self._usage[tenant] = Usage(self._turns, tenant)
+            self._usage[tenant] = TenantLoad(self._turns, tenant)
         if len(self._by_token) >= _KNOWN_TOKENS:
             del self._by_token[next(iter(self._by_token))]
         self._by_token[_digest(token)] = self._usage[tenant]
@@ -118,7 +118,7 @@ class TenantLimits:
         if usage := self._usage.get(tenant):
             usage.rules_read_at = -math.inf
 
-    async def refresh(self, usage: Usage) -> None:
+    async def refresh(self, usage: TenantLoad) -> None:
         """One request a second reads the rules. The others go by the last reading, unless that is void."""
         if usage.tenant and time.monotonic() - usage.rules_read_at >= _READ_RULES_EVERY:
             if usage.rules_read_at > -math.inf:

@@ -25,16 +25,16 @@ _LONGEST_TURN = 0.1  # a call that takes longer is waiting for something, so the
 
 class Turns:
     def __init__(self) -> None:
-        self.backlogged: set[Account] = set()
-        self._last: Account | None = None
+        self.backlogged: set[TimeAccount] = set()
+        self._last: TimeAccount | None = None
         self._last_at = self._other_at = -math.inf
 
-    def note(self, account: "Account", now: float) -> None:
+    def note(self, account: "TimeAccount", now: float) -> None:
         if account is not self._last:
             self._last, self._other_at = account, self._last_at
         self._last_at = now
 
-    def has_rival(self, account: "Account", now: float) -> bool:
+    def has_rival(self, account: "TimeAccount", now: float) -> bool:
         return now - (self._other_at if account is self._last else self._last_at) < _PRESENT_FOR
 
     @property
@@ -43,7 +43,7 @@ class Turns:
         return 1 / (max(len(self.backlogged), 3) + 1)
 
 
-class Account:
+class TimeAccount:
     """One tenant's time. `anonymous` callers never get the whole loop, and are no tenant's rival."""
 
     def __init__(self, turns: Turns, *, anonymous: bool = False) -> None:
@@ -111,7 +111,7 @@ class Account:
 class Turn:
     """One call's use of an account. An `urgent` one goes before the other calls of its tenant."""
 
-    def __init__(self, account: Account, *, urgent: bool = False) -> None:
+    def __init__(self, account: TimeAccount, *, urgent: bool = False) -> None:
         self.account, self.urgent = account, urgent
         self._held = False
         self._cost = 0.0  # of this turn

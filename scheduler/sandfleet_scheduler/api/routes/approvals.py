@@ -9,18 +9,18 @@ from sandfleet.models.sandboxes import SandboxSpec, SandboxStatus
 from sandfleet.models.spec import JobSpec
 from sandfleet.models.templates import BuildSpec
 from sandfleet_store.ledger.jobs.approvals import Verdict
-from sandfleet_store.ledger.jobs.record import Record
+from sandfleet_store.ledger.jobs.record import JobRecord
 from sandfleet_store.ledger.jobs.sandboxes import sandbox_status
 
 from ..auth import Approver, Caller
-from ..services import Context, Shared
+from ..services import Services, Shared
 
 router = APIRouter(tags=["approvals"])
 
 
 async def _decide(
-    context: Context, caller: Caller, kind: str, id: str, verdict: Verdict, decision: Decision | None
-) -> Record:
+    context: Services, caller: Caller, kind: str, id: str, verdict: Verdict, decision: Decision | None
+) -> JobRecord:
     record, decision = await context.records.get(caller.tenant, id, kind), decision or Decision()
     if record.fields.get("actor") == caller.name:
         raise Forbidden(f"{id} was submitted with this very token, so someone else must decide on it")
@@ -42,7 +42,7 @@ async def _decide(
     return await context.records.get(caller.tenant, id, kind)
 
 
-async def _spec(context: Context, caller: Caller, kind: str, id: str) -> Response:
+async def _spec(context: Services, caller: Caller, kind: str, id: str) -> Response:
     record = await context.records.get(caller.tenant, id, kind)
     whole = (await context.ledger.jobs.read(caller.tenant, [record.id], without=())).get(id)
     whole = whole or await context.records.get(caller.tenant, id, kind)  # from the archive

@@ -6,12 +6,12 @@ from fastapi import APIRouter, Query
 from fastapi.responses import StreamingResponse
 
 from sandfleet.models.audit import AuditHead
-from sandfleet_store.audit.trail import birth
+from sandfleet_store.audit.trail import creation_time
 
 from ..auth import Approver, Member
 from ..services import Shared
 from ..streams import NDJSON, streamed
-from .tenants import Chosen
+from .tenants import ChosenTenant
 
 router = APIRouter(tags=["audit"])
 
@@ -19,17 +19,17 @@ router = APIRouter(tags=["audit"])
 @router.get("/audit", response_class=StreamingResponse, responses={200: {"content": {NDJSON: {}}}})
 async def export_audit(
     caller: Member,
-    tenant: Chosen,
+    tenant: ChosenTenant,
     context: Shared,
     subject: Annotated[str | None, Query(max_length=128, description="An id, or a secret's name")] = None,
 ) -> StreamingResponse:
     """JSON Lines, oldest first. Any role may read those of one job or sandbox; all else needs `approve`."""
-    if birth(subject) is None:
+    if creation_time(subject) is None:
         caller.need("approve")
     return await streamed(context.fleet.trail.read(tenant.name, subject), NDJSON)
 
 
 @router.get("/audit/head")
-async def get_audit_head(caller: Approver, tenant: Chosen, context: Shared) -> AuditHead:
+async def get_audit_head(caller: Approver, tenant: ChosenTenant, context: Shared) -> AuditHead:
     """The newest event. Keep it somewhere else, and no later rewrite of the trail goes unnoticed."""
     return await context.fleet.trail.seal(tenant.name)

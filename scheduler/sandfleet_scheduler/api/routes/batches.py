@@ -13,11 +13,11 @@ from sandfleet_store.ledger.jobs.jobs import refusal
 from sandfleet_store.ledger.jobs.submission import Submission
 
 from ...admission.input_versions import with_input_versions
-from ...admission.pipeline import REFUSALS, Vetting
+from ...admission.pipeline import REFUSALS, Admitter
 from ..auth import Member, Submitter
 from ..middleware.calls import take_turn
 from ..paging import Cursor, Limit, page
-from ..services import Context, Shared
+from ..services import Services, Shared
 from .jobs.submit import Traceparent
 
 router = APIRouter(tags=["batches"])
@@ -30,7 +30,7 @@ def _refused(index: int, error: SandfleetError) -> Refusal:
     return Refusal(index=index, code=error.code, detail=str(error), retry_after=error.retry_after)
 
 
-async def _vet(context: Context, vetting: Vetting, tenant: str, job: JobSpec) -> Submission | str:
+async def _vet(context: Services, vetting: Admitter, tenant: str, job: JobSpec) -> Submission | str:
     """What was accepted once may not pass today. Then this is the id of the job that it repeats."""
     await take_turn()  # most jobs need no I/O, and hundreds of them would hold up other requests
     try:
@@ -55,7 +55,7 @@ async def open_batch(spec: BatchSpec, caller: Submitter, context: Shared, respon
 @router.post("/jobs/check")
 async def check_jobs(request: Items, caller: Submitter, context: Shared) -> Verdict:
     """Find the first item that the fleet would refuse. Nothing is queued, and uploads need not exist yet."""
-    vetting = Vetting(context, await context.tenant(caller.tenant), caller.name)
+    vetting = Admitter(context, await context.tenant(caller.tenant), caller.name)
     for index, item in enumerate(request.items):
         try:
             await _vet(context, vetting, caller.tenant, item.job)
@@ -74,7 +74,7 @@ async def add_to_batch(
 ) -> Receipt:
     """Queue items in order, up to the first that is refused."""
     batch = await context.ledger.batches.get(caller.tenant, batch_id)
-    vetting = Vetting(context, await context.tenant(caller.tenant), caller.name)
+    vetting = Admitter(context, await context.tenant(caller.tenant), caller.name)
     vetted: list[Submission | str] = []
     error: SandfleetError | None = None
     try:

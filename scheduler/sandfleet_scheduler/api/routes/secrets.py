@@ -13,8 +13,8 @@ from sandfleet_store.secrets.exposure import closed_between
 
 from ..auth import Admin
 from ..paging import NameCursor, page_of
-from ..services import Context, Shared
-from .tenants import Chosen
+from ..services import Services, Shared
+from .tenants import ChosenTenant
 
 router = APIRouter(tags=["secrets"])
 
@@ -22,7 +22,7 @@ Name = Annotated[str, Path(pattern=SECRET_NAME)]
 
 
 async def _changed(
-    context: Context, tenant: str, name: str, change: Callable[[], Awaitable[Secret]]
+    context: Services, tenant: str, name: str, change: Callable[[], Awaitable[Secret]]
 ) -> Secret:
     before = await context.fleet.values(tenant, [name])
     secret = await change()
@@ -33,7 +33,7 @@ async def _changed(
 
 @router.put("/secrets/{secret}")
 async def set_secret(
-    secret: Name, spec: SecretSpec, caller: Admin, tenant: Chosen, context: Shared
+    secret: Name, spec: SecretSpec, caller: Admin, tenant: ChosenTenant, context: Shared
 ) -> Secret:
     """Store or replace one. Running work keeps its value. `closed` lists the memory that holds that."""
     if spec.minter and not caller.is_operator:
@@ -41,13 +41,13 @@ async def set_secret(
     try:
         await context.fleet.vault.get(tenant.name, [secret])  # one that has leaked can always be replaced
     except NotFound:
-        await context.ledger.accounts.check_room_in_ledger(tenant.name)
+        await context.ledger.accounts.check_ledger_quota(tenant.name)
     put = partial(context.fleet.vault.put, tenant.name, secret, spec, caller.name)
     return await _changed(context, tenant.name, secret, put)
 
 
 @router.get("/secrets")
-async def list_secrets(tenant: Chosen, context: Shared, cursor: NameCursor = "") -> SecretList:
+async def list_secrets(tenant: ChosenTenant, context: Shared, cursor: NameCursor = "") -> SecretList:
     """By name. Read on while `next` is set."""
 
     async def read(name: str) -> Secret | None:
@@ -60,7 +60,7 @@ async def list_secrets(tenant: Chosen, context: Shared, cursor: NameCursor = "")
 
 
 @router.delete("/secrets/{secret}")
-async def remove_secret(secret: Name, caller: Admin, tenant: Chosen, context: Shared) -> Secret:
+async def remove_secret(secret: Name, caller: Admin, tenant: ChosenTenant, context: Shared) -> Secret:
     """Work that names it no longer starts. `closed` lists the memory that holds it."""
     remove = partial(context.fleet.vault.remove, tenant.name, secret, caller.name)
     return await _changed(context, tenant.name, secret, remove)

@@ -24,7 +24,7 @@ from sandfleet.models.templates import (
     Warmth,
 )
 from sandfleet_store.ledger.accounts.tenants import DEFAULT
-from sandfleet_store.ledger.storage.templates import Version
+from sandfleet_store.ledger.storage.templates import VersionRecord
 from sandfleet_store.policy import violation
 from sandfleet_store.runtime.thread_time import measured
 from sandfleet_templates import stock
@@ -33,7 +33,7 @@ from ...admission.policy import refuse_violation
 from ...scheduling.wait_reasons import networkless
 from ..auth import Admin, Member, Submitter
 from ..paging import Cursor, NameCursor, page_of
-from ..services import Context, Shared
+from ..services import Services, Shared
 from .jobs.submit import RequestId, admit
 
 router = APIRouter(tags=["templates"], prefix="/templates")
@@ -55,7 +55,7 @@ def _warm_for(tenant: str, name: str) -> str:
     return "" if name in stock.STOCK and (tenant == DEFAULT or name not in stock.STARTUPS) else tenant
 
 
-async def _with_warmth(context: Context, tenant: str, versions: Iterable[V]) -> list[V]:
+async def _with_warmth(context: Services, tenant: str, versions: Iterable[V]) -> list[V]:
     """Only a template's current version is kept warm."""
     wishes = await context.ledger.templates.warm()
     found = [(each, wishes.get((_warm_for(tenant, each.name), each.name))) for each in versions]
@@ -70,13 +70,13 @@ def _check_own(name: str) -> None:
         raise Forbidden(f"{name} is a stock template, which nobody can change; choose another name")
 
 
-async def _numbers(context: Context, tenant: str, name: str) -> list[int]:
+async def _numbers(context: Services, tenant: str, name: str) -> list[int]:
     if not (numbers := await context.ledger.templates.numbers(tenant, name)):
         raise NotFound(f"tenant {tenant} has no template {name}")
     return numbers
 
 
-async def _version(context: Context, tenant: str, name: str, number: int | None = None) -> Version:
+async def _version(context: Services, tenant: str, name: str, number: int | None = None) -> VersionRecord:
     """By default the current one."""
     if found := await context.ledger.templates.find(tenant, name, number):
         return found
@@ -85,7 +85,7 @@ async def _version(context: Context, tenant: str, name: str, number: int | None 
 
 
 async def _report(
-    context: Context, tenant: str, name: str, number: int | None = None
+    context: Services, tenant: str, name: str, number: int | None = None
 ) -> TemplateVersion | None:
     found = await context.ledger.templates.find(tenant, name, number)
     return found.report() if found else None
@@ -163,7 +163,7 @@ async def build_template(
     return await context.records.status(accepted)
 
 
-async def _registries(context: Context, policy: Policy) -> Network:
+async def _registries(context: Services, policy: Policy) -> Network:
     """A fleet whose workers can give no network can still build what needs none."""
     if networkless((await context.view()).hosts):
         return Network()

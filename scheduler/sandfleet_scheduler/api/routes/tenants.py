@@ -7,37 +7,37 @@ from pydantic import Field
 
 from sandfleet.errors import NotFound
 from sandfleet.models.fleet import NAME, NewToken, Role, TenantRules, TenantStatus, TokenRequest, TokenStatus
-from sandfleet.models.results import Reported
+from sandfleet.models.results import ResponseModel
 from sandfleet_store.ledger.accounts.tenants import Tenant
 
 from ..auth import Admin, Caller, Member, Operator
-from ..services import Context, Shared
+from ..services import Services, Shared
 
 router = APIRouter(tags=["access"])
 
 Name = Annotated[str, Path(pattern=NAME)]
 
 
-class TenantList(Reported):
+class TenantList(ResponseModel):
     tenants: list[TenantStatus]
 
 
-class TokenList(Reported):
+class TokenList(ResponseModel):
     tokens: list[TokenStatus]
 
 
-class WebhookSecret(Reported):
+class WebhookSecret(ResponseModel):
     secret: str
 
 
-class Identity(Reported):
+class Identity(ResponseModel):
     tenant: str
     roles: list[Role]
     operator: bool = Field(description="Whether the caller runs the fleet")
     name: str = Field(description="The `actor` of the caller's events in the audit trail")
 
 
-async def _visible(context: Context, caller: Caller, name: str | None) -> Tenant:
+async def _visible(context: Services, caller: Caller, name: str | None) -> Tenant:
     """Another tenant's name gets the same answer as one that does not exist."""
     name = name or caller.tenant
     if (name == caller.tenant or caller.is_operator) and (tenant := await context.ledger.tenants.get(name)):
@@ -45,7 +45,7 @@ async def _visible(context: Context, caller: Caller, name: str | None) -> Tenant
     raise NotFound(f"there is no tenant {name}")
 
 
-async def _report(context: Context, tenant: Tenant) -> TenantStatus:
+async def _report(context: Services, tenant: Tenant) -> TenantStatus:
     return tenant.report(await context.ledger.accounts.usage(tenant.name))
 
 
@@ -57,7 +57,7 @@ async def _chosen(
     return await _visible(context, caller, tenant)
 
 
-Chosen = Annotated[Tenant, Depends(_chosen)]
+ChosenTenant = Annotated[Tenant, Depends(_chosen)]
 
 
 @router.get("/whoami")
@@ -105,7 +105,7 @@ async def create_token(request: TokenRequest, caller: Admin, context: Shared) ->
     """Make a token. Its value is in this answer only."""
     tenant = (await _visible(context, caller, request.tenant)).name
     if not caller.is_operator:  # who may have to let somebody in to free space
-        await context.ledger.accounts.check_room_in_ledger(tenant)
+        await context.ledger.accounts.check_ledger_quota(tenant)
     new = await context.ledger.tokens.create(tenant, request)
     await context.ledger.audit.note(
         new.tenant, "token.created", new.id, caller.name, roles=new.roles, note=new.note
@@ -114,7 +114,7 @@ async def create_token(request: TokenRequest, caller: Admin, context: Shared) ->
 
 
 @router.get("/tokens")
-async def list_tokens(caller: Admin, tenant: Chosen, context: Shared) -> TokenList:
+async def list_tokens(caller: Admin, tenant: ChosenTenant, context: Shared) -> TokenList:
     """The valid tokens of a tenant, by default the caller's."""
     return TokenList(tokens=await context.ledger.tokens.of(tenant.name))
 

@@ -9,12 +9,12 @@ from fastapi import APIRouter, Path, Request
 from pydantic import Field
 
 from sandfleet.errors import HostError, InvalidRequest, NotFound, SandfleetError
-from sandfleet.models.results import Reported
+from sandfleet.models.results import ResponseModel
 from sandfleet.models.spec import SHA256, UPLOAD
 from sandfleet.models.units import MIB
 
 from ..auth import Member, Submitter
-from ..services import Context, Shared
+from ..services import Services, Shared
 from ..streams import BYTES
 
 router = APIRouter(tags=["uploads"])
@@ -25,12 +25,12 @@ _BODY = {
 }
 
 
-class Uploaded(Reported):
+class Uploaded(ResponseModel):
     source: str = Field(description="What to write as an input's `source`")
     size: int
 
 
-class Limits(Reported):
+class Limits(ResponseModel):
     """In bytes."""
 
     body: int
@@ -73,7 +73,7 @@ async def put_upload(sha256: Hash, request: Request, caller: Submitter, context:
     return Uploaded(source=UPLOAD + sha256, size=size)
 
 
-async def _store(context: Context, tenant: str, sha256: str, spool: IO[bytes]) -> int:
+async def _store(context: Services, tenant: str, sha256: str, spool: IO[bytes]) -> int:
     uploads, size = context.ledger.uploads, spool.tell()
     name = await uploads.begin(tenant, sha256, size)
     try:

@@ -7,17 +7,17 @@ from fastapi import APIRouter, Path
 from sandfleet import __version__
 from sandfleet.errors import NotFound
 from sandfleet.models.fleet import NAME, FleetStatus, WorkerStatus
-from sandfleet.models.results import Reported
+from sandfleet.models.results import ResponseModel
 
 from ..auth import Member, Operator
-from ..services import Context, Shared
+from ..services import Services, Shared
 
 router = APIRouter(tags=["workers"])
 
 Name = Annotated[str, Path(pattern=NAME)]
 
 
-class WorkerList(Reported):
+class WorkerList(ResponseModel):
     workers: list[WorkerStatus]
 
 
@@ -54,7 +54,7 @@ async def undrain_worker(name: Name, caller: Operator, context: Shared) -> Worke
     return await _set_draining(context, name, draining=False)
 
 
-async def _set_draining(context: Context, name: str, *, draining: bool) -> WorkerStatus:
+async def _set_draining(context: Services, name: str, *, draining: bool) -> WorkerStatus:
     if not await context.ledger.workers.drain(name, draining=draining):
         raise NotFound(f"no worker named {name} is online; `sandfleet workers` lists them")
     return next(host.report() for host in (await context.ledger.backlog.view()).hosts if host.name == name)

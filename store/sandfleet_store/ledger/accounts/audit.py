@@ -6,7 +6,7 @@ from typing import Any
 
 from sandfleet.models.audit import AuditHead
 
-from ..connection import Connection, key
+from ..connection import LedgerConnection, key
 
 _READ_AT_ONCE = 1 << 20  # bytes
 
@@ -17,7 +17,7 @@ def details(fields: Mapping[str, Any]) -> str:
 
 
 class Audit:
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: LedgerConnection) -> None:
         self._connection = connection
 
     async def note(self, tenant: str, event: str, subject: str, actor: str, /, **fields: Any) -> None:

@@ -4,7 +4,7 @@ import json
 from collections import Counter
 from typing import Literal, NamedTuple
 
-from ..connection import FORMAT, Connection, key
+from ..connection import FORMAT, LedgerConnection, key
 
 SpanName = Literal["15m", "1h", "24h", "7d"]
 # A duration of d milliseconds counts in the bin floor(log(d, BIN_RATIO)).
@@ -25,8 +25,8 @@ SPANS: dict[SpanName, Span] = {
 }
 
 
-class History:
-    def __init__(self, connection: Connection) -> None:
+class HistoryRings:
+    def __init__(self, connection: LedgerConnection) -> None:
         self._connection = connection
 
     async def record(self) -> bool:

@@ -11,9 +11,9 @@ from sandfleet.models.network import Registry
 from sandfleet.models.policy import Policy
 from sandfleet.models.units import MIB
 
-from ..connection import Connection, key
-from ..scheduling.view import Room
-from .usage import Usage
+from ..connection import LedgerConnection, key
+from ..scheduling.view import ResourceVector
+from .usage import SpaceUsage
 
 DEFAULT = "default"
 # The embedded fleet's owner shares it with nobody, so these replace the defaults.
@@ -46,17 +46,17 @@ class Tenant:
     name: str
     rules: TenantRules
     queued: int
-    used: Room
+    used: ResourceVector
     salt: str  # of the keys derived for this tenant
     snapshot_bytes: int = 0
     audit_bytes: int = 0
 
     @property
-    def trail_past_quota(self) -> bool:
+    def trail_exceeds_quota(self) -> bool:
         """Whether its stored audit trail alone is larger than `max_stored`."""
         return self.rules.max_stored is not None and self.audit_bytes > self.rules.max_stored * MIB
 
-    def report(self, usage: Usage) -> TenantStatus:
+    def report(self, usage: SpaceUsage) -> TenantStatus:
         return TenantStatus(
             name=self.name,
             queued=self.queued,
@@ -69,7 +69,7 @@ class Tenant:
 
 
 class Tenants:
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: LedgerConnection) -> None:
         self._connection = connection
 
     async def ensure_default(self) -> None:
@@ -102,7 +102,7 @@ class Tenants:
             name,
             read_rules(fields),
             int(fields.get("queued", 0)),
-            Room.read(fields, "used_"),
+            ResourceVector.read(fields, "used_"),
             fields["salt"],
             int(fields.get("snapshot_bytes", 0)),
             int(fields.get("audit_bytes", 0)),

@@ -10,7 +10,7 @@ from datetime import UTC, datetime, timedelta
 from sandfleet.errors import InvalidRequest, Unauthorized
 from sandfleet.models.fleet import NewToken, TokenRequest, TokenStatus
 
-from ..connection import Connection, key
+from ..connection import LedgerConnection, key
 
 MAX_TOKENS = 10_000
 _AT_ONCE = 200
@@ -23,7 +23,7 @@ def _hash(token: str) -> str:
 
 
 class Tokens:
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: LedgerConnection) -> None:
         self._connection = connection
 
     async def create(self, tenant: str, request: TokenRequest) -> NewToken:

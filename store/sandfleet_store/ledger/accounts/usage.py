@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from sandfleet.errors import QuotaExceeded, SandfleetError, TooLarge
 from sandfleet.models.units import format_bytes
 
-from ..connection import Connection, key
+from ..connection import LedgerConnection, key
 
 _RETRY_AFTER = 2.0
 _AT_ONCE = 500
@@ -16,12 +16,12 @@ _WAYS_OUT = {
 }
 
 
-class Usage(NamedTuple):
+class SpaceUsage(NamedTuple):
     stored: int
     ledger: int
 
 
-def past_quota(reply: Mapping[str, Any], tenant: str) -> SandfleetError:
+def quota_error(reply: Mapping[str, Any], tenant: str) -> SandfleetError:
     """From a script's refusal. Clients wait on a 429, so it is one only where waiting helps."""
     rule = reply["refused"]
     used, quota, more = (format_bytes(int(reply[name])) for name in ("used", "quota", "more"))
@@ -39,22 +39,22 @@ def past_quota(reply: Mapping[str, Any], tenant: str) -> SandfleetError:
 
 
 class Accounts:
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: LedgerConnection) -> None:
         self._connection = connection
 
-    async def usage(self, tenant: str) -> Usage:
+    async def usage(self, tenant: str) -> SpaceUsage:
         found = await self._connection.run("read_usage", tenant=tenant)
-        return Usage(int(found["stored"]), int(found["ledger"]))
+        return SpaceUsage(int(found["stored"]), int(found["ledger"]))
 
     async def no_room(self, tenant: str, size: int = 0) -> SandfleetError | None:
         """Why the tenant may not store that many more bytes."""
         refusal = (await self._connection.run("read_usage", tenant=tenant, more=size)).get("refusal")
-        return past_quota(refusal, tenant) if refusal else None
+        return quota_error(refusal, tenant) if refusal else None
 
-    async def check_room_in_ledger(self, tenant: str) -> None:
+    async def check_ledger_quota(self, tenant: str) -> None:
         """For a small record, such as a token."""
         if refusal := (await self._connection.run("read_usage", tenant=tenant, record=True)).get("refusal"):
-            raise past_quota(refusal, tenant)
+            raise quota_error(refusal, tenant)
 
     async def count_artifacts(self, job: str, token: str | None, size: int) -> None:
         """Call before storing them. Without a token, for a job that has ended."""

@@ -2,13 +2,13 @@
 
 from typing import Literal
 
-from ..connection import Connection, key, ms
+from ..connection import LedgerConnection, key, ms
 
 Verdict = Literal["approved", "rejected"]
 
 
 class Approvals:
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: LedgerConnection) -> None:
         self._connection = connection
 
     async def decide(self, id: str, verdict: Verdict, actor: str, note: str) -> str | None:

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from sandfleet.errors import NotFound, Pending
 from sandfleet.models.batches import BatchSpec, BatchStatus
 
-from ..accounts.usage import past_quota
-from ..connection import FORMAT, Connection, key, moment, ms, new_id
+from ..accounts.usage import quota_error
+from ..connection import FORMAT, LedgerConnection, datetime_of, key, ms, new_id
 
 _ID = re.compile(r"bat_[0-9a-f]{25}")
 # One that has been idle for less may be between two requests of its client, so it is not removed for room.
@@ -23,13 +23,13 @@ def _status(fields: dict[str, str]) -> BatchStatus:
             "state": fields.get("stop") or ("running" if int(fields["unfinished"]) else "finished"),
             "total": sum(counts.values()),
             "counts": counts,
-            "created_at": moment(fields["created"]),
+            "created_at": datetime_of(fields["created"]),
         }
     )
 
 
 class Batches:
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: LedgerConnection) -> None:
         self._connection = connection
 
     async def open(self, tenant: str, spec: BatchSpec) -> tuple[BatchStatus, bool]:
@@ -37,7 +37,7 @@ class Batches:
         new = new_id("bat")
         reply = await self._connection.run("open_batch", format=FORMAT, id=new, tenant=tenant, **dict(spec))
         if "refused" in reply:
-            raise past_quota(reply, tenant)
+            raise quota_error(reply, tenant)
         if "stopping" in reply:
             raise Pending(f"batch {reply['id']} is still cancelling {reply['stopping']} jobs; ask again")
         return await self.get(tenant, reply["id"]), reply["id"] == new

@@ -7,10 +7,10 @@ from sandfleet.errors import Conflict, InvalidRequest, NotFound, QuotaExceeded, 
 from sandfleet.models.batches import MAX_ITEMS
 from sandfleet.models.spec import JobSpec, MachineSpec
 
-from ..accounts.usage import past_quota
-from ..connection import Connection, key, ms
-from .record import Record
-from .submission import Submission, Terms, once_key
+from ..accounts.usage import quota_error
+from ..connection import LedgerConnection, key, ms
+from .record import JobRecord
+from .submission import Submission, SubmitSettings, once_key
 
 # Every pass of the scheduler reads every lane, so one tenant must not be able to make them without bound.
 MAX_LANES = 1000
@@ -18,7 +18,7 @@ _RETRY_AFTER = 2.0
 _AT_ONCE = 100  # jobs in one script, during which Redis serves nobody else
 
 
-class Archived(NamedTuple):
+class ArchivedJobs(NamedTuple):
     """What jobs that leave the ledger have in the object store."""
 
     list: str  # the object that names them
@@ -27,10 +27,10 @@ class Archived(NamedTuple):
 
 
 class Jobs:
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: LedgerConnection) -> None:
         self._connection = connection
 
-    async def enter(self, tenant: str, submission: Submission, terms: Terms) -> Record | str:
+    async def enter(self, tenant: str, submission: Submission, terms: SubmitSettings) -> JobRecord | str:
         """Queue a job or a sandbox. Return its record, or the id of the one that this repeats."""
         [reply] = await self.submit_all(tenant, [submission], terms)
         if error := refusal(reply, tenant):
@@ -42,10 +42,10 @@ class Jobs:
         fields = {"id": reply["id"], "tenant": tenant, "state": "queued", "attempts": "0"}
         if webhook := getattr(submission.spec, "webhook", None):
             fields["webhook"] = webhook
-        return Record({**fields, "summary": submission.summary, "created": str(reply["created"])})
+        return JobRecord({**fields, "summary": submission.summary, "created": str(reply["created"])})
 
     async def submit_all(
-        self, tenant: str, submissions: Sequence[Submission], terms: Terms, batch: str | None = None
+        self, tenant: str, submissions: Sequence[Submission], terms: SubmitSettings, batch: str | None = None
     ) -> list[dict[str, Any]]:
         """A reply for each, up to the first that is a `refusal`."""
         replies: list[dict[str, Any]] = []
@@ -98,10 +98,10 @@ class Jobs:
         *,
         ended: bool = False,
         without: Sequence[str] = ("spec",),
-    ) -> dict[str, Record | None]:
+    ) -> dict[str, JobRecord | None]:
         """The tenant's jobs among `ids`. With `ended`, one that has not ended is None."""
         found = await self._connection.run("read_jobs", tenant=tenant, ids=ids, ended=ended, without=without)
-        return {job_id: Record(fields) if fields else None for job_id, fields in dict(found).items()}
+        return {job_id: JobRecord(fields) if fields else None for job_id, fields in dict(found).items()}
 
     async def cancel(
         self, tenant: str, job_id: str, reason: str = "cancelled on request", *, actor: str | None = None
@@ -128,7 +128,7 @@ class Jobs:
             found = await redis.zrange(key("finished"), skip, take - 1) if take > skip else []
         return [job_id.decode() for job_id in found]
 
-    async def forget(self, ids: Sequence[str], archived: Archived | None = None) -> None:
+    async def forget(self, ids: Sequence[str], archived: ArchivedJobs | None = None) -> None:
         await self._connection.run("forget", ids=ids, **(archived._asdict() if archived else {}))
 
 
@@ -143,7 +143,7 @@ def refusal(reply: Mapping[str, Any], tenant: str) -> SandfleetError | None:
         case "template":
             return InvalidRequest(f"the template {reply['ref']} has just been removed")
         case "max_stored" | "max_ledger":
-            return past_quota(reply, tenant)
+            return quota_error(reply, tenant)
         case "queued" if not reply["quota"]:  # no wait would help
             return TooLarge(f"tenant {tenant} may queue no jobs, as its `max_queued` is 0; ask an operator")
         case "queued":

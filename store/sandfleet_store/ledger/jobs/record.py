@@ -7,7 +7,7 @@ from typing import Any
 
 from sandfleet.models.results import JobStatus
 
-from ..connection import moment
+from ..connection import datetime_of
 
 _BULK = ("stdout", "stderr", "artifacts", "skipped_artifacts", "network")
 
@@ -22,13 +22,13 @@ def attempt_prefix(tenant: str, job_id: str, attempt: int, token: str) -> str:
 
 
 @dataclass(frozen=True)
-class LogPlace:
+class LogPosition:
     prefix: str
     stored: int  # bytes in the object store; the rest is the tail in Redis
 
 
 @dataclass(frozen=True)
-class Record:
+class JobRecord:
     fields: dict[str, str]
 
     @property
@@ -64,11 +64,11 @@ class Record:
         found = self.fields.get(f"ended:{attempt}")
         return dict(json.loads(found)) if found else None
 
-    def log(self, attempt: int) -> LogPlace | None:
+    def log(self, attempt: int) -> LogPosition | None:
         if not (found := self.fields.get(f"log:{attempt}")):
             return None
         token, stored = found.split()
-        return LogPlace(attempt_prefix(self.tenant, self.id, attempt, token), int(stored))
+        return LogPosition(attempt_prefix(self.tenant, self.id, attempt, token), int(stored))
 
     @property
     def log_bytes(self) -> int:
@@ -100,7 +100,7 @@ class Record:
                 "stdout_size": size,
                 "stderr_size": size,
                 **{
-                    f"{name}_at": moment(fields[name])
+                    f"{name}_at": datetime_of(fields[name])
                     for name in ("created", "started", "finished")
                     if name in fields
                 },

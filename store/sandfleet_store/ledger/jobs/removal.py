@@ -4,14 +4,14 @@ import json
 from collections.abc import AsyncGenerator
 from typing import Literal
 
-from ..connection import Connection, ms
-from .record import Record, job_prefix
+from ..connection import LedgerConnection, ms
+from .record import JobRecord, job_prefix
 
-Kind = Literal["uploads", "batches", "steps"]
+PruneKind = Literal["uploads", "batches", "steps"]
 
 
-class Removal:
-    def __init__(self, connection: Connection) -> None:
+class RecordRemoval:
+    def __init__(self, connection: LedgerConnection) -> None:
         self._connection = connection
 
     async def time_before(self, seconds: float) -> int:
@@ -31,7 +31,12 @@ class Removal:
                 return dict(sorted(ended.items(), key=lambda each: each[1]))
 
     async def remove(
-        self, record: Record, actor: str, keep_jobs: float, size: int | None = None, listed: str | None = None
+        self,
+        record: JobRecord,
+        actor: str,
+        keep_jobs: float,
+        size: int | None = None,
+        listed: str | None = None,
     ) -> bool:
         """`record` has its spec. An archived one has a `size`. False if it has been archived meanwhile."""
         once = json.loads(record.fields["spec"]).get("idempotency_key")
@@ -51,7 +56,7 @@ class Removal:
         )
 
     async def prune(
-        self, tenant: str, kind: Kind, before: int
+        self, tenant: str, kind: PruneKind, before: int
     ) -> AsyncGenerator[tuple[int, list[str]], None]:
         """Remove those unused since then. Yields how many, and the objects to delete, a step at a time."""
         cursor = "0"

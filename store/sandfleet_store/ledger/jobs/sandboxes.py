@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from sandfleet.models.sandboxes import SandboxRollback, SandboxState, SandboxStatus
 
-from ..connection import Connection, moment, ms
-from .record import Record
+from ..connection import LedgerConnection, datetime_of, ms
+from .record import JobRecord
 
 _STATES: dict[str, SandboxState] = {
     "held": "held",
@@ -16,7 +16,7 @@ _STATES: dict[str, SandboxState] = {
 }
 
 
-class Place(NamedTuple):
+class SandboxLocation(NamedTuple):
     """Where a sandbox runs. The token is that of this run, so a later one on the same worker differs."""
 
     sandbox: str
@@ -25,27 +25,27 @@ class Place(NamedTuple):
     address: str
 
 
-def place_of(record: Record) -> Place | None:
+def location_of(record: JobRecord) -> SandboxLocation | None:
     fields = record.fields
     if record.state != "running" or "live" not in fields:
         return None
-    return Place(record.id, fields["token"], fields["worker"], fields["address"])
+    return SandboxLocation(record.id, fields["token"], fields["worker"], fields["address"])
 
 
-def state_of(record: Record) -> SandboxState:
+def state_of(record: JobRecord) -> SandboxState:
     """It counts as running until its freeze is durable."""
     return _STATES.get(record.state, "running" if "live" in record.fields else "queued")
 
 
-def _rollback(record: Record) -> SandboxRollback | None:
+def _rollback(record: JobRecord) -> SandboxRollback | None:
     if not (found := json.loads(record.fields.get("rollback", "{}"))):
         return None
     return SandboxRollback.model_validate(
-        found | {at: moment(found[at]) for at in ("at", "snapshot_at") if at in found}
+        found | {at: datetime_of(found[at]) for at in ("at", "snapshot_at") if at in found}
     )
 
 
-def awaited_disk(record: Record) -> str | None:
+def awaited_disk(record: JobRecord) -> str | None:
     """Says where the disk of a lost sandbox is, until it is rescued."""
     if record.state != "lost" or "awaited" not in record.fields:
         return None
@@ -53,14 +53,14 @@ def awaited_disk(record: Record) -> str | None:
     return f"{f'worker {worker}' if worker else 'its worker'} has its disk, and has not stored it yet"
 
 
-def sandbox_status(record: Record, waiting: str | None = None) -> SandboxStatus:
+def sandbox_status(record: JobRecord, waiting: str | None = None) -> SandboxStatus:
     fields, rollback = record.fields, _rollback(record)
     moments = {f"{name}_at": name for name in ("created", "expires", "finished", "rescued")}
     return SandboxStatus.model_validate(
         {
             **record.summary,
             **{name: fields.get(name) for name in ("id", "tenant", "vmm", "accel", "start")},
-            **{name: moment(fields[field]) for name, field in moments.items() if field in fields},
+            **{name: datetime_of(fields[field]) for name, field in moments.items() if field in fields},
             "state": state_of(record),
             "waiting": waiting or awaited_disk(record),
             "rollback": rollback,
@@ -73,15 +73,15 @@ def sandbox_status(record: Record, waiting: str | None = None) -> SandboxStatus:
 
 
 class Sandboxes:
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: LedgerConnection) -> None:
         self._connection = connection
 
-    async def wake(self, record: Record, *, disk_only: bool = False, rescue_within: float = 0.0) -> bool:
+    async def wake(self, record: JobRecord, *, disk_only: bool = False, rescue_within: float = 0.0) -> bool:
         """Does nothing unless it is still in the state of `record`. False while its disk is awaited."""
         asked = {"state": record.state, "disk_only": disk_only, "rescue_within": ms(rescue_within)}
         return bool(await self._connection.run("wake_sandbox", id=record.id, **asked))
 
-    async def awaits_rescue(self, record: Record, rescue_within: float) -> bool:
+    async def awaits_rescue(self, record: JobRecord, rescue_within: float) -> bool:
         """Whether `wake` would say so."""
         asked = {"state": record.state, "only_ask": True, "rescue_within": ms(rescue_within)}
         return not await self._connection.run("wake_sandbox", id=record.id, **asked)

@@ -22,7 +22,7 @@ _SHOWN = {"command", "priority", "cpus", "memory", "disk", "labels", "idle_timeo
 
 
 @dataclass(frozen=True)
-class Terms:
+class SubmitSettings:
     """What the operator's settings add to a submit."""
 
     backoff: float = 1.0
@@ -34,7 +34,7 @@ class Terms:
 
 
 @dataclass(frozen=True)
-class Source:
+class StartSource:
     """What `from` stands for: a snapshot, a job that may yet leave one, or a job and the one it left."""
 
     snapshot: str | None = None
@@ -44,7 +44,7 @@ class Source:
 
 
 @dataclass(frozen=True)
-class Admission:
+class PolicyDecision:
     """Who asked, and what the tenant's policy made of it."""
 
     actor: str | None = None
@@ -54,7 +54,7 @@ class Admission:
     noted: Mapping[str, Any] = field(default_factory=dict)  # for the audit trail
 
 
-def _particulars(spec: MachineSpec, terms: Terms) -> dict[str, Any]:
+def _particulars(spec: MachineSpec, terms: SubmitSettings) -> dict[str, Any]:
     if isinstance(spec, SandboxSpec):
         own = {"sandbox": 1, "retries": 0, "max_faults": _SANDBOX_FAULTS}
         own["lifetime" if spec.lifetime else "keep_unused"] = ms(spec.lifetime or terms.keep_sandboxes)
@@ -79,8 +79,8 @@ def once_key(spec: MachineSpec, request_id: str | None) -> str | None:
 class Submission:
     spec: MachineSpec
     template: str  # pinned
-    source: Source = field(default_factory=Source)
-    admission: Admission = field(default_factory=Admission)
+    source: StartSource = field(default_factory=StartSource)
+    admission: PolicyDecision = field(default_factory=PolicyDecision)
     versions: Mapping[str, str] | None = None  # of its tenant's templates: ids by NAME@VERSION
     given: MachineSpec | None = None  # before it inherited anything
     request_id: str | None = None
@@ -99,7 +99,7 @@ class Submission:
         shown = self.spec.model_dump(include=_SHOWN)
         return json.dumps({**shown, "template": self.template, "traceparent": self.traceparent})
 
-    def arguments(self, tenant: str, terms: Terms) -> dict[str, Any]:
+    def arguments(self, tenant: str, terms: SubmitSettings) -> dict[str, Any]:
         """For the script `submit`."""
         spec, admission, content = self.spec, self.admission, (self.given or self.spec).content
         once, particulars, grant = once_key(spec, self.request_id), _particulars(spec, terms), admission.grant

@@ -2,18 +2,20 @@
 
 from collections.abc import Sequence
 
-from ..connection import Connection, key, ms
+from ..connection import LedgerConnection, key, ms
 
-MOST_OUT = 200  # of one tenant, with workers at a time
+MAX_IN_FLIGHT = 200  # of one tenant, with workers at a time
 
 
-class Webhooks:
-    def __init__(self, connection: Connection) -> None:
+class WebhookOutbox:
+    def __init__(self, connection: LedgerConnection) -> None:
         self._connection = connection
 
     async def take(self, settle_within: float) -> list[tuple[str, str]]:
         """The tenant and job of each webhook that is due."""
-        taken = await self._connection.run("take_webhooks", settle_within=ms(settle_within), each=MOST_OUT)
+        taken = await self._connection.run(
+            "take_webhooks", settle_within=ms(settle_within), each=MAX_IN_FLIGHT
+        )
         return [(tenant, job) for tenant, job in (webhook.split(":") for webhook in taken)]
 
     async def pending(self, tenant: str, job: str) -> bool:

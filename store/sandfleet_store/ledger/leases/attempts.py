@@ -12,7 +12,7 @@ from sandfleet.models.spec import JobSpec, MachineSpec
 from sandfleet.models.templates import BuildSpec
 
 from ..accounts.tenants import read_rules
-from ..connection import Connection
+from ..connection import LedgerConnection
 from ..jobs.record import attempt_prefix
 
 FAULT = "fault"
@@ -73,7 +73,7 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Report:
+class AttemptReport:
     """What an attempt leaves besides its outcome."""
 
     result: Mapping[str, Any]  # fields of a JobStatus
@@ -83,7 +83,7 @@ class Report:
 
 
 class Attempts:
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: LedgerConnection) -> None:
         self._connection = connection
 
     async def claim(
@@ -127,9 +127,9 @@ class Attempts:
         )
         return length
 
-    async def free_room(self, job: str, token: str) -> None:
+    async def free_resources(self, job: str, token: str) -> None:
         """Its VM is saved and gone, though the snapshot is not stored yet."""
-        await self._connection.run("free_room", id=job, token=token)
+        await self._connection.run("free_resources", id=job, token=token)
 
     async def offer(self, job: str, token: str) -> None:
         """It may be frozen for a more urgent job."""
@@ -139,14 +139,16 @@ class Attempts:
         """It can be frozen no longer."""
         await self._connection.run("spare", id=job, token=token)
 
-    async def suspend(self, job: str, token: str, report: Report) -> bool:
+    async def suspend(self, job: str, token: str, report: AttemptReport) -> bool:
         """Queue it to go on from the snapshot just published."""
         result = json.dumps(report.result)
         return bool(
             await self._connection.run("suspend", result, id=job, token=token, stored=report.log_size)
         )
 
-    async def commit(self, job: str, token: str, outcome: Outcome, report: Report | None = None) -> bool:
+    async def commit(
+        self, job: str, token: str, outcome: Outcome, report: AttemptReport | None = None
+    ) -> bool:
         """False if the attempt is over already, perhaps by an earlier try of this call."""
         return bool(
             await self._connection.run(

@@ -4,12 +4,12 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 from ...policy import Grant
-from ..connection import Connection
+from ..connection import LedgerConnection
 from ..scheduling.view import LaneKey
 
 
 @dataclass(frozen=True)
-class Standing:
+class StartConditions:
     """What decides whether an attempt may start, besides its claim."""
 
     grant: Grant
@@ -21,7 +21,7 @@ class Standing:
 
 
 @dataclass(frozen=True)
-class Memory:
+class ExposedMemory:
     source: str  # the job or sandbox
     snapshot: str | None  # None while the sandbox runs
     template: str
@@ -29,12 +29,12 @@ class Memory:
 
 
 class Grants:
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: LedgerConnection) -> None:
         self._connection = connection
 
-    async def standing(self, job: str) -> Standing:
+    async def standing(self, job: str) -> StartConditions:
         found = await self._connection.run("read_grant", id=job)
-        return Standing(
+        return StartConditions(
             Grant.model_validate_json(found["grant"] or "{}"),
             found["snapshot"] or None,
             Grant.model_validate_json(found["inherited"]) if found["inherited"] else None,
@@ -56,7 +56,7 @@ class Grants:
         """For a suspended job that may not go on: keep its snapshot, and return the id of that."""
         return await self._connection.run("keep_suspension", id=job, token=token) or None
 
-    async def memories(self, tenant: str) -> AsyncIterator[Memory]:
+    async def memories(self, tenant: str) -> AsyncIterator[ExposedMemory]:
         """Those of the tenant's snapshots and live sandboxes that were given secrets."""
         for index in ("snapshots", "sandboxes"):
             after = "0"
@@ -64,5 +64,5 @@ class Grants:
                 page = await self._connection.run("read_memories", tenant=tenant, index=index, after=after)
                 for source, snapshot, lane, grant in page["found"]:
                     template = LaneKey.decode(lane).template
-                    yield Memory(source, snapshot or None, template, Grant.model_validate_json(grant))
+                    yield ExposedMemory(source, snapshot or None, template, Grant.model_validate_json(grant))
                 after = page["next"]

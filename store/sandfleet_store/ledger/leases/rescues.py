@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, Self
 
-from ..connection import FORMAT, Connection, new_id
-from ..jobs.record import Record
+from ..connection import FORMAT, LedgerConnection, new_id
+from ..jobs.record import JobRecord
 
-Verdict = Literal["store", "wait", "unknown", "done"]
+RescueReply = Literal["store", "wait", "unknown", "done"]
 
 
 @dataclass(frozen=True)
-class Run:
+class SandboxRun:
     """One run of a sandbox. Its worker keeps this beside the disk, since Redis may lose what it knew."""
 
     sandbox: str
@@ -25,7 +25,7 @@ class Run:
     snapshot: str  # the id that its disk would get, so that a repeat stores no second
 
     @classmethod
-    def of(cls, record: Record, token: str) -> Self:
+    def of(cls, record: JobRecord, token: str) -> Self:
         """From the sandbox's record just before the run goes live."""
         fields = record.fields
         known = fields["worker"], fields.get("last_run", ""), fields["lane"], fields.get("grant", "{}")
@@ -33,12 +33,12 @@ class Run:
 
 
 class Rescues:
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: LedgerConnection) -> None:
         self._connection = connection
 
-    async def report(self, run: Run, *, was_live: bool, stored: bool = False) -> Verdict:
+    async def report(self, run: SandboxRun, *, was_live: bool, stored: bool = False) -> RescueReply:
         """Say that the disk is here, or once it is published, that it is `stored`."""
-        verdict: Verdict = await self._connection.run(
+        verdict: RescueReply = await self._connection.run(
             "rescue_sandbox",
             id=run.sandbox,
             token=run.token,
@@ -50,7 +50,7 @@ class Rescues:
         return verdict
 
     async def publish(
-        self, run: Run, manifest: str, parts: Sequence[str], compat: str, platform: str
+        self, run: SandboxRun, manifest: str, parts: Sequence[str], compat: str, platform: str
     ) -> None:
         """`compat` is empty for a disk without memory. If a part was collected, `report` says so."""
         origin = {"id": run.sandbox, "tenant": run.tenant, "worker": run.worker, "lane": run.lane}

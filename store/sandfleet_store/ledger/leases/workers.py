@@ -5,18 +5,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..connection import Connection, key, ms
-from ..scheduling.view import Room
+from ..connection import LedgerConnection, key, ms
+from ..scheduling.view import ResourceVector
 
 
 @dataclass(frozen=True)
-class Offer:
+class WorkerRegistration:
     """Who a worker is, and what it can run."""
 
     name: str
     home: str  # identifies its state folder
     process: str  # identifies this run of it
-    capacity: Room
+    capacity: ResourceVector
     vmm: str
     vmm_version: str
     accel: str
@@ -31,22 +31,22 @@ class Offer:
     max_cpus: int = 255  # of one guest
 
 
-class Owned(NamedTuple):
+class OwnedAttempt(NamedTuple):
     job: str
     cancel: bool
     preempt: bool = False
 
 
 class Renewal(NamedTuple):
-    attempts: dict[str, Owned]  # by token
+    attempts: dict[str, OwnedAttempt]  # by token
     draining: bool
 
 
 class Workers:
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: LedgerConnection) -> None:
         self._connection = connection
 
-    async def register(self, offer: Offer, lease: str) -> bool:
+    async def register(self, offer: WorkerRegistration, lease: str) -> bool:
         """False while another worker holds the name."""
         fields = {
             **vars(offer),
@@ -76,7 +76,8 @@ class Workers:
         if found is None:
             return None
         owned = {
-            token: Owned(job["id"], job["cancel"], job["preempt"]) for token, job in found["attempts"].items()
+            token: OwnedAttempt(job["id"], job["cancel"], job["preempt"])
+            for token, job in found["attempts"].items()
         }
         return Renewal(owned, found["draining"])
 

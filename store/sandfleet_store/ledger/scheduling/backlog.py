@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..connection import Connection, key, ms
-from ..jobs.record import Record
+from ..connection import LedgerConnection, key, ms
+from ..jobs.record import JobRecord
 from .mirror import Mirror
 from .view import View
 
@@ -27,7 +27,7 @@ class Assignment(NamedTuple):
 
 
 class Backlog:
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: LedgerConnection) -> None:
         self._connection = connection
 
     async def view(self, depth: int = 0) -> View:
@@ -68,7 +68,7 @@ class Backlog:
         with self._connection.redis() as redis:
             await redis.blpop([key("wake")], max(round(timeout, 3), 0.01))
 
-    async def place_in_lane(self, record: Record) -> int:
+    async def position_in_lane(self, record: JobRecord) -> int:
         with self._connection.redis() as redis:
             return int(await redis.zrank(key("lane", record.fields["lane"]), record.id) or 0)
 

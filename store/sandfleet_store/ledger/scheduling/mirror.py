@@ -3,8 +3,8 @@
 import time
 from dataclasses import replace
 
-from ..connection import Connection
-from .view import Host, Lane, LaneKey, Share, View
+from ..connection import LedgerConnection
+from .view import Lane, LaneKey, Share, View, WorkerRecord
 
 _READ_PER_SECOND = 100  # hosts and lanes, by whole reads
 _LONGEST_TRUST = 30.0
@@ -17,16 +17,16 @@ class Mirror:
     then `assign` refuses a choice that no longer holds.
     """
 
-    def __init__(self, connection: Connection, depth: int) -> None:
+    def __init__(self, connection: LedgerConnection, depth: int) -> None:
         self._connection, self._depth = connection, depth
-        self._hosts: dict[str, Host] = {}
+        self._hosts: dict[str, WorkerRecord] = {}
         self._lanes: dict[LaneKey, Lane] = {}
         self._shares: dict[str, Share] = {}
         self._stamp = 0
         self._top = 0  # the highest priority of any lane
         self._trusted_until = 0.0
 
-    def distrust(self) -> None:
+    def invalidate(self) -> None:
         """Read all of it next time."""
         self._trusted_until = 0.0
 

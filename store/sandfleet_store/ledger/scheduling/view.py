@@ -9,10 +9,10 @@ from typing import Any, NamedTuple, Self
 
 from sandfleet.models.fleet import Resources, WorkerStatus
 
-from ..connection import moment
+from ..connection import datetime_of
 
 
-class Room(NamedTuple):
+class ResourceVector(NamedTuple):
     """An amount of each resource that placement counts. Sizes are MiB."""
 
     slots: int = 0
@@ -24,13 +24,13 @@ class Room(NamedTuple):
     def read(cls, fields: dict[str, str], prefix: str = "") -> Self:
         return cls(*(int(fields.get(prefix + name, 0)) for name in cls._fields))
 
-    def plus(self, other: "Room") -> "Room":
-        return Room(*map(operator.add, self, other))
+    def plus(self, other: "ResourceVector") -> "ResourceVector":
+        return ResourceVector(*map(operator.add, self, other))
 
-    def minus(self, other: "Room") -> "Room":
-        return Room(*map(operator.sub, self, other))
+    def minus(self, other: "ResourceVector") -> "ResourceVector":
+        return ResourceVector(*map(operator.sub, self, other))
 
-    def holds(self, need: "Room") -> bool:
+    def holds(self, need: "ResourceVector") -> bool:
         return (
             self.slots >= need.slots
             and self.cpus >= need.cpus
@@ -65,8 +65,8 @@ class LaneKey(NamedTuple):
         return cls(*json.loads(text))
 
     @property
-    def need(self) -> Room:
-        return Room(1, self.cpus, self.memory, self.disk)
+    def need(self) -> ResourceVector:
+        return ResourceVector(1, self.cpus, self.memory, self.disk)
 
     @property
     def kind(self) -> str:
@@ -79,7 +79,7 @@ def _kinds(key: LaneKey) -> tuple[str, str]:
     return machine_kind(key.template, key.cpus, key.memory, key.disk, key.tenant), key.kind
 
 
-class Head(NamedTuple):
+class LaneHead(NamedTuple):
     """A job at the front of a lane."""
 
     id: str
@@ -104,7 +104,7 @@ class Preemptible(NamedTuple):
 class Lane:
     key: LaneKey
     length: int
-    heads: list[Head]
+    heads: list[LaneHead]
     read_at: int = 0
 
 
@@ -113,7 +113,7 @@ class Share:
     """A tenant's claim on the fleet."""
 
     weight: int = 1
-    used: Room = field(default_factory=Room)
+    used: ResourceVector = field(default_factory=ResourceVector)
     max_cpus: int | None = None
     max_memory: int | None = None
     turn: float = 0.0
@@ -121,7 +121,7 @@ class Share:
     @classmethod
     def read(cls, fields: dict[str, str]) -> Self:
         rules = json.loads(fields["rules"])
-        used, turn = Room.read(fields, "used_"), float(fields.get("turn", 0))
+        used, turn = ResourceVector.read(fields, "used_"), float(fields.get("turn", 0))
         return cls(rules["weight"], used, rules["max_cpus"], rules["max_memory"], turn)
 
     def has_room(self, cpus: int, memory: int) -> bool:
@@ -130,17 +130,17 @@ class Share:
             self.max_memory is None or self.used.memory + memory <= self.max_memory
         )
 
-    def allows(self, total: Room) -> bool:
+    def allows(self, total: ResourceVector) -> bool:
         return (self.max_cpus is None or total.cpus <= self.max_cpus) and (
             self.max_memory is None or total.memory <= self.max_memory
         )
 
 
 @dataclass(frozen=True)
-class Host:
+class WorkerRecord:
     name: str
-    capacity: Room
-    used: Room = field(default_factory=Room)
+    capacity: ResourceVector
+    used: ResourceVector = field(default_factory=ResourceVector)
     state: str = "ready"
     warm: dict[str, int] = field(default_factory=dict)  # pooled VMs by kind
     bases: frozenset[str] = frozenset()  # the kinds whose snapshot it has
@@ -152,8 +152,8 @@ class Host:
         stock = json.loads(fields["stock"])
         return cls(
             fields["name"],
-            Room.read(fields),
-            Room.read(fields, "used_"),
+            ResourceVector.read(fields),
+            ResourceVector.read(fields, "used_"),
             _state(fields, now),
             stock.get("warm", {}),
             frozenset(stock.get("bases", ())),
@@ -162,7 +162,7 @@ class Host:
         )
 
     @cached_property
-    def free(self) -> Room:
+    def free(self) -> ResourceVector:
         return self.capacity.minus(self.used)
 
     def kind_of(self, key: LaneKey) -> str:
@@ -195,7 +195,7 @@ class Host:
                 "capacity": self.capacity.report(),
                 "used": self.used.report(),
                 "warm": warm if self.state != "offline" else {},
-                "seen_at": moment(self.fields["seen"]),
+                "seen_at": datetime_of(self.fields["seen"]),
             }
         )
 
@@ -212,7 +212,7 @@ def _state(fields: dict[str, str], now: int) -> str:
 
 @dataclass(frozen=True)
 class View:
-    hosts: list[Host]
+    hosts: list[WorkerRecord]
     lanes: list[Lane]
     shares: dict[str, Share]  # of the tenants that have lanes
     floor: float = 0.0  # the turn of the tenant served last
@@ -224,7 +224,9 @@ class View:
     def read(cls, reply: dict[str, Any]) -> Self:
         now = reply["now"]
         return cls(
-            hosts=[Host.read(fields, now) for _, fields in sorted(reply["workers"].items()) if fields],
+            hosts=[
+                WorkerRecord.read(fields, now) for _, fields in sorted(reply["workers"].items()) if fields
+            ],
             lanes=[
                 Lane(LaneKey.decode(text), lane["length"], [_head(now, *head) for head in lane["heads"]], now)
                 for text, lane in reply["lanes"].items()
@@ -242,5 +244,5 @@ class View:
         )
 
 
-def _head(now: int, job_id: str, seq: str, queued: str, avoid: str | None, prefer: str | None) -> Head:
-    return Head(job_id, int(seq), (now - int(queued)) / 1000, avoid or None, prefer or None)
+def _head(now: int, job_id: str, seq: str, queued: str, avoid: str | None, prefer: str | None) -> LaneHead:
+    return LaneHead(job_id, int(seq), (now - int(queued)) / 1000, avoid or None, prefer or None)

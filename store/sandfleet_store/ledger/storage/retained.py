@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable
 
-from ..connection import Connection, key
+from ..connection import LedgerConnection, key
 
 
-class Kept:
-    def __init__(self, connection: Connection) -> None:
+class RetainedData:
+    def __init__(self, connection: LedgerConnection) -> None:
         self._connection = connection
 
     async def parts(self, sha256s: Iterable[str]) -> dict[str, str]:

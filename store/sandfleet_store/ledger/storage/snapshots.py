@@ -10,7 +10,7 @@ from sandfleet.models.sandboxes import Snapshot
 from sandfleet.models.units import MIB, format_size
 
 from ..accounts.tenants import Tenant
-from ..connection import FORMAT, Connection, key, moment, ms, new_id
+from ..connection import FORMAT, LedgerConnection, datetime_of, key, ms, new_id
 from ..scheduling.view import LaneKey
 
 _COMPLETE_WITHIN = 86400.0
@@ -40,14 +40,14 @@ class SnapshotRecord:
                 **{name: fields[name] for name in ("id", "tenant", "source", "size", "platform")},
                 "disk_only": "disk_only" in fields,
                 "in_use": int(fields["holds"]) > 0,
-                "created_at": moment(fields["created"]),
-                "expires_at": None if self.expired else moment(fields["expires"]),
+                "created_at": datetime_of(fields["created"]),
+                "expires_at": None if self.expired else datetime_of(fields["expires"]),
             }
         )
 
 
 class Snapshots:
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: LedgerConnection) -> None:
         self._connection = connection
 
     @staticmethod
@@ -110,10 +110,10 @@ class Snapshots:
             pass
 
 
-class Parts:
+class PartCatalog:
     """The catalog of a worker's shelf."""
 
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: LedgerConnection) -> None:
         self._connection = connection
 
     async def find(self, sha256: str) -> str | None:

@@ -6,11 +6,11 @@ from typing import Any
 
 from sandfleet.models.templates import TemplateDetails, TemplateVersion, Warmth
 
-from ..connection import Connection, key, moment, ms
+from ..connection import LedgerConnection, datetime_of, key, ms
 
 
 @dataclass(frozen=True)
-class Version:
+class VersionRecord:
     name: str
     version: int
     id: str
@@ -24,30 +24,30 @@ class Version:
         return f"{self.name}@{self.version}"
 
     def report(self) -> TemplateVersion:
-        own = {"created_at": moment(self.created)}
+        own = {"created_at": datetime_of(self.created)}
         return TemplateVersion.model_validate({**vars(self), **json.loads(self.document), **own})
 
 
 class Templates:
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: LedgerConnection) -> None:
         self._connection = connection
 
     async def names(self, tenant: str) -> list[str]:
         return sorted(await self._connection.hash("templates", tenant))
 
-    async def find(self, tenant: str, name: str, version: int | None = None) -> Version | None:
+    async def find(self, tenant: str, name: str, version: int | None = None) -> VersionRecord | None:
         return next(iter(await self._read(tenant=tenant, name=name, version=version and str(version))), None)
 
     async def numbers(self, tenant: str, name: str) -> list[int]:
         """Of a template's versions, newest first."""
         return sorted(map(int, await self._connection.hash("versions", tenant, name)), reverse=True)
 
-    async def details(self, version: Version) -> TemplateDetails:
+    async def details(self, version: VersionRecord) -> TemplateDetails:
         with self._connection.redis() as redis:
             more = json.loads(await redis.hget(key("snapshot", version.id), "details") or "{}")
         return TemplateDetails.model_validate({**version.report().model_dump(), **more})
 
-    async def choose(self, tenant: str, version: Version, actor: str) -> bool:
+    async def choose(self, tenant: str, version: VersionRecord, actor: str) -> bool:
         """Make it the current one. False if it has been removed."""
         asked = {"name": version.name, "version": str(version.version), "actor": actor}
         return bool(await self._connection.run("choose_version", tenant=tenant, **asked))
@@ -93,5 +93,5 @@ class Templates:
         asked = {"step": step, "part": json.dumps(part), "keep": str(max(ms(keep), 1))}
         await self._connection.run("keep_step", tenant=tenant, **asked)
 
-    async def _read(self, **asked: Any) -> list[Version]:
-        return [Version(**each) for each in await self._connection.run("read_versions", **asked)]
+    async def _read(self, **asked: Any) -> list[VersionRecord]:
+        return [VersionRecord(**each) for each in await self._connection.run("read_versions", **asked)]

@@ -3,14 +3,14 @@
 import secrets
 
 from ...runtime.celery_tasks import WORKER_QUEUES
-from ..accounts.usage import past_quota
-from ..connection import Connection, key, ms
+from ..accounts.usage import quota_error
+from ..connection import LedgerConnection, key, ms
 
 _COMPLETE_WITHIN = 86400.0
 
 
 class Uploads:
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: LedgerConnection) -> None:
         self._connection = connection
 
     async def begin(self, tenant: str, sha256: str, size: int) -> str:
@@ -18,7 +18,7 @@ class Uploads:
         name = f"uploads/{tenant}/{sha256}-{secrets.token_hex(6)}"
         asked = {"object": name, "tenant": tenant, "size": size, "complete_within": ms(_COMPLETE_WITHIN)}
         if refusal := await self._connection.run("begin_upload", **asked):
-            raise past_quota(refusal, tenant)
+            raise quota_error(refusal, tenant)
         return name
 
     async def complete(self, tenant: str, sha256: str, name: str, size: int) -> None:

@@ -9,27 +9,27 @@ from functools import partial
 
 from .. import messages
 from ..files.writing import enter_context
-from ..server import Call, Refusal, Request, Server
-from ..streams import Inlet
+from ..server import AgentCall, CallRefused, Request, Server
+from ..streams import InputForwarder
 from ..system.boot import Init
-from ..system.users import Account
-from .cgroups import Cgroups
-from .launch import complaint, launch
-from .terminal import MAX_BUFFERED, Terminal
+from ..system.users import GuestUser
+from .cgroups import CommandCgroups
+from .launch import launch, launch_error
+from .terminal import MAX_BUFFERED, PseudoTerminal
 
 _FULL_BELOW = 1 << 20
 
 
-class Spawn(Call):
-    def __init__(self, cgroups: Cgroups, init: Init, server: Server, number: int) -> None:
+class Spawn(AgentCall):
+    def __init__(self, cgroups: CommandCgroups, init: Init, server: Server, number: int) -> None:
         super().__init__(server, number)
         self._cgroups = cgroups
         self._init = init
         self._loop = server.loop
         self._pids = 0
         self._pid: int | None = None  # until it has been reaped
-        self._stdin: Inlet | None = None
-        self._terminal: Terminal | None = None
+        self._stdin: InputForwarder | None = None
+        self._terminal: PseudoTerminal | None = None
         self._outputs: dict[int, int] = {}  # the kind of message for each pipe that is still of interest
         self._left: dict[int, int] | None = None  # once the process has ended, the bytes in each pipe
 
@@ -49,7 +49,7 @@ class Spawn(Call):
             try:
                 pid = launch(request["argv"], env, account, device or stdio)
             except OSError as error:
-                code, line = complaint(request["argv"][0], error)
+                code, line = launch_error(request["argv"][0], error)
                 self.send(messages.DATA if device else messages.STDERR, line)
                 self._report(code)
                 return
@@ -60,17 +60,17 @@ class Spawn(Call):
                 os.close(fd)
         self._pid = pid
         pidfd = os.pidfd_open(pid)
-        self._loop.watch(pidfd, partial(self.attempt, self._reap, pid, pidfd))
+        self._loop.watch(pidfd, partial(self.run_step, self._reap, pid, pidfd))
         self.on_credit()
 
-    def _open_terminal(self, account: Account, rows: int, columns: int) -> str:
-        self._terminal = terminal = Terminal()
+    def _open_terminal(self, account: GuestUser, rows: int, columns: int) -> str:
+        self._terminal = terminal = PseudoTerminal()
         device = terminal.prepare(account, rows, columns)
-        self._stdin = Inlet(self, terminal.descriptor())
+        self._stdin = InputForwarder(self, terminal.descriptor())
         self._outputs[terminal.descriptor()] = messages.DATA
         return device
 
-    def _open_pipes(self, stdio: list[int], with_input: bool, account: Account) -> None:
+    def _open_pipes(self, stdio: list[int], with_input: bool, account: GuestUser) -> None:
         def keep(ours: int, theirs: int) -> int:
             stdio.append(theirs)
             os.set_blocking(ours, False)
@@ -79,7 +79,7 @@ class Spawn(Call):
             return ours
 
         if with_input:
-            self._stdin = Inlet(self, keep(*reversed(os.pipe())))
+            self._stdin = InputForwarder(self, keep(*reversed(os.pipe())))
         else:  # not an empty pipe, which programs such as ripgrep take for input that they should read
             stdio.append(os.open("/dev/null", os.O_RDONLY))
         for kind in (messages.DATA, messages.STDERR):
@@ -101,7 +101,7 @@ class Spawn(Call):
         if self._terminal:
             self._terminal.resize(rows, columns)
         elif self._pid:
-            raise Refusal("the command has none")
+            raise CallRefused("the command has none")
 
     def signal(self, number: int) -> None:
         if self._pid:
@@ -227,7 +227,7 @@ def _unread(pipe: int) -> int:
     return int.from_bytes(fcntl.ioctl(pipe, termios.FIONREAD, bytes(4)), "little")
 
 
-class Resize(Call):
+class Resize(AgentCall):
     def start(self, request: Request) -> None:
         self.subject = "resize the terminal"
         if isinstance(command := self.server.calls.get(request["command"]), Spawn):
@@ -235,7 +235,7 @@ class Resize(Call):
         self.finish()
 
 
-class Signal(Call):
+class SendSignal(AgentCall):
     def start(self, request: Request) -> None:
         self.subject = f"send signal {request['signal']}"
         if isinstance(command := self.server.calls.get(request["command"]), Spawn):
@@ -243,17 +243,17 @@ class Signal(Call):
         self.finish()
 
 
-class Disown(Call):
+class Disown(AgentCall):
     def start(self, request: Request) -> None:
         if isinstance(command := self.server.calls.get(request["command"]), Spawn):
             command.disown()
         self.finish()
 
 
-class Kill(Call):
+class Kill(AgentCall):
     """Kills all that a command started, and answers when it is gone."""
 
-    def __init__(self, cgroups: Cgroups, server: Server, number: int) -> None:
+    def __init__(self, cgroups: CommandCgroups, server: Server, number: int) -> None:
         super().__init__(server, number)
         self._cgroups = cgroups
 

@@ -9,7 +9,7 @@ from ..system import kernel
 _MOUNT = "/sys/fs/cgroup"
 _RESERVE = 12 << 20  # memory kept from commands, for the agent's buffers and the kernel
 _MAX_SPARES = 64
-_AS_NEW = (
+_UNUSED = (
     ("pids.current", b"0"),
     ("pids.events", b"max 0"),
     ("memory.events", b"oom_kill 0"),
@@ -18,7 +18,7 @@ _AS_NEW = (
 )
 
 
-class Cgroups:
+class CommandCgroups:
     """Works through descriptors, which no mount or unmount in the image can take away."""
 
     def __init__(self) -> None:
@@ -67,19 +67,19 @@ class Cgroups:
             self._ended.add(command)
 
     def tidy(self) -> None:
-        """Do the slow parts, at a time when nobody waits for them."""
+        """Recycle empty cgroups and make a spare. Both are slow, so call this when no command waits."""
         for command in list(self._ended):
             with contextlib.suppress(OSError):
                 if self.is_empty(command):
-                    self._take_back(command)
+                    self._recycle(command)
         if not self._spares:
             with contextlib.suppress(OSError):
                 self._spares.append(self._make())
 
-    def _take_back(self, command: int) -> None:
+    def _recycle(self, command: int) -> None:
         """Prefer to use a cgroup again: a removed one stays in memory while its files are cached."""
         name = self._used[command]
-        if len(self._spares) < _MAX_SPARES and self._is_as_new(command):
+        if len(self._spares) < _MAX_SPARES and self._is_unused(command):
             self._spares.append(name)
         else:
             with contextlib.suppress(FileNotFoundError):
@@ -88,11 +88,11 @@ class Cgroups:
         self._ended.remove(command)
         del self._used[command]
 
-    def _is_as_new(self, command: int) -> bool:
+    def _is_unused(self, command: int) -> bool:
         try:
             return all(
                 line in kernel.read(f"{self._used[command]}/{file}", self.folder).splitlines()
-                for file, line in _AS_NEW
+                for file, line in _UNUSED
             )
         except OSError:
             return False

@@ -4,13 +4,13 @@ import errno
 import os
 import signal
 
-from ..system.users import Account
+from ..system.users import GuestUser
 
 _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 
 
-def launch(argv: list[str], env: dict[str, str], account: Account, stdio: list[int] | str) -> int:
+def launch(argv: list[str], env: dict[str, str], account: GuestUser, stdio: list[int] | str) -> int:
     """Return the new process's id. The agent has one thread, so it can lend the child its identity.
 
     `stdio` is three descriptors, or the path of a terminal.
@@ -36,7 +36,7 @@ def launch(argv: list[str], env: dict[str, str], account: Account, stdio: list[i
             os.setresgid(0, 0, 0)
 
 
-def complaint(program: str, error: OSError) -> tuple[int, bytes]:
+def launch_error(program: str, error: OSError) -> tuple[int, bytes]:
     """Return the exit code and the line with which a shell reports a program that it cannot start."""
     missing = error.errno in (errno.ENOENT, errno.ENOTDIR)
     cause = "command not found" if missing and "/" not in program else error.strerror
@@ -47,7 +47,7 @@ def _find(name: str, path: str) -> str:
     if "/" in name:
         return name
     candidates = [f"{folder or '.'}/{name}" for folder in path.split(":")]
-    for mode in (os.X_OK, os.F_OK):  # failing that, one that cannot be run, for the right complaint
+    for mode in (os.X_OK, os.F_OK):  # failing that, one that cannot be run, for the right error
         for candidate in candidates:
             if os.access(candidate, mode) and not os.path.isdir(candidate):
                 return candidate

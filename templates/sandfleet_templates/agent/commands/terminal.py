@@ -5,21 +5,21 @@ import os
 import struct
 import termios
 
-from ..system.users import Account
+from ..system.users import GuestUser
 
 MAX_BUFFERED = 128 * 1024  # more output than the kernel holds for a terminal
 
 _IUTF8 = 0o40000
 
 
-class Terminal:
+class PseudoTerminal:
     """Holds both ends open, so that a command that closes its own descriptors is not hung up on."""
 
     def __init__(self) -> None:
         self._master, self._slave = os.openpty()
         self._mid_line = False
 
-    def prepare(self, owner: Account, rows: int, columns: int) -> str:
+    def prepare(self, owner: GuestUser, rows: int, columns: int) -> str:
         """Return the path that the command opens."""
         os.set_blocking(self._master, False)
         os.fchown(self._slave, owner.uid, -1)

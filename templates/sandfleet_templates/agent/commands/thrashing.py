@@ -1,4 +1,4 @@
-"""Ends a memory hog that the kernel would let thrash.
+"""Kills a process that fills the memory, where the kernel would let it thrash.
 
 A process that fills the memory evicts its own code, reads it back and evicts it again. The kernel takes
 that for progress, and may not kill it for many minutes.

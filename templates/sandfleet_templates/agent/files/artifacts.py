@@ -15,7 +15,7 @@ _SPECIAL = {stat.S_IFIFO: "a FIFO", stat.S_IFSOCK: "a socket"}
 class Collector:
     def __init__(self, cwd: str, max_bytes: int) -> None:
         self._cwd = os.path.normpath("/" + cwd.lstrip("/"))
-        self._room = max_bytes
+        self._bytes_left = max_bytes
         self._skipped = 0
 
     def run(self, patterns: list[str]) -> Steps:
@@ -37,12 +37,12 @@ class Collector:
         try:
             status = os.lstat(path)
             target = os.readlink(path) if stat.S_ISLNK(status.st_mode) else ""
-            if reason := self._objection(name + target, status):
+            if reason := self._reason_to_skip(name + target, status):
                 yield self._skip(name, reason)
             elif stat.S_ISREG(status.st_mode):
                 # Should a leftover process swap the file just now, neither follow a link nor wait.
                 fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-                self._room -= status.st_size
+                self._bytes_left -= status.st_size
                 yield from _file(fd, name, status)
             else:
                 if not target:  # or a folder that cannot be listed would pass for an empty one
@@ -55,13 +55,13 @@ class Collector:
         except EOFError:
             yield self._skip(name, "it shrank while it was read")
 
-    def _objection(self, text: str, status: os.stat_result) -> str | None:
+    def _reason_to_skip(self, text: str, status: os.stat_result) -> str | None:
         kind = stat.S_IFMT(status.st_mode)
         if _printable(text) != text:
             return "its name or target is not UTF-8"
         if kind not in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK):
             return f"it is {_SPECIAL.get(kind, 'a device')}"
-        if kind == stat.S_IFREG and status.st_size > self._room:
+        if kind == stat.S_IFREG and status.st_size > self._bytes_left:
             return f"its {status.st_size} bytes are past the size limit for artifacts"
         return None
 
@@ -78,7 +78,7 @@ class Collector:
 
 
 def _file(fd: int, name: str, status: os.stat_result) -> Steps:
-    """Its size is announced, so a file that fails is padded. Listing it as skipped then takes it back."""
+    """Its size has been sent, so a file that fails is padded. A later `skipped` entry withdraws it."""
     failure: Exception | None = None
     try:
         left = status.st_size

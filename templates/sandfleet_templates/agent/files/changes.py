@@ -10,7 +10,7 @@ from ..streams import Producer
 from ..system.boot import MODULES
 from .reading import chunked, content, header
 
-_OURS = ("/proc", "/sys", "/dev", "/etc/hosts", "/etc/resolv.conf", "/etc/machine-id")
+_MOUNTED_BY_AGENT = ("/proc", "/sys", "/dev", "/etc/hosts", "/etc/resolv.conf", "/etc/machine-id")
 _KINDS = {
     stat.S_IFREG: b"0",
     stat.S_IFLNK: b"2",
@@ -33,7 +33,7 @@ class Changes(Producer):
 
     def start(self, request: Request) -> None:
         self.subject = "send what has changed"
-        for path in (*_OURS, MODULES, *request["without"]):
+        for path in (*_MOUNTED_BY_AGENT, MODULES, *request["without"]):
             folder, name = os.path.split(path)
             if os.path.lexists(path):
                 self._left_out.add(os.path.join(os.path.realpath(folder), name))

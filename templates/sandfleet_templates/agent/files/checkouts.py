@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from .. import messages
-from ..server import Refusal, Request, Server
+from ..server import CallRefused, Request, Server
 from ..streams import Producer, Steps
 
 _LIST = "../checkouts-v1.json"  # for each checkout's folder, the paths of what it brought; all without links
@@ -21,7 +21,7 @@ _REPORT_EVERY = 100
 _LEFT_ALONE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENOTEMPTY, errno.EBUSY, errno.EROFS)
 
 
-class Placement:
+class InputPlacement:
     """All the inputs of one job. Only after the last is it known what its checkouts lack."""
 
     def __init__(self, earlier: dict[str, list[str]]) -> None:
@@ -68,7 +68,7 @@ class Placement:
         return self._real[path]
 
     def _remove_later(self, folder: str) -> None:
-        """Removing a large tree at one go would silence the agent."""
+        """Removing a large tree in one step would block the agent."""
         self._check_is_not_placed(folder)
         aside = os.path.join(os.path.dirname(folder), f".sandfleet-{os.urandom(6).hex()}")
         os.rename(folder, aside)
@@ -76,7 +76,7 @@ class Placement:
 
     def _check_is_not_placed(self, path: str) -> None:
         if path in self._placed:
-            raise Refusal(f"{path} is a folder in one input, and not in another")
+            raise CallRefused(f"{path} is a folder in one input, and not in another")
 
     def _note(self, path: str) -> None:
         while path not in self._placed:
@@ -108,7 +108,7 @@ class Placement:
                     return
         except OSError as error:
             if error.errno not in _LEFT_ALONE:
-                raise Refusal(f"{path[:1000]}: {error.strerror}") from None
+                raise CallRefused(f"{path[:1000]}: {error.strerror}") from None
 
     def listing(self) -> dict[str, list[str]]:
         return {root: sorted(paths) for root, paths in (self._earlier | self._brought).items() if paths}
@@ -137,10 +137,10 @@ def _remove_tree(root: str) -> Iterator[None]:
         yield None
 
 
-class Place(Producer):
+class PlaceInputs(Producer):
     """Open while a job's inputs are written and unpacked. The end of its input completes their checkouts."""
 
-    placement: Placement
+    placement: InputPlacement
 
     def __init__(self, upper: int, server: Server, number: int) -> None:
         super().__init__(server, number)
@@ -151,9 +151,9 @@ class Place(Producer):
         self.subject = "replace the earlier checkout"
         try:
             with open(_LIST, "rb", opener=self._opener) as file:
-                self.placement = Placement(json.loads(file.read().decode()))
+                self.placement = InputPlacement(json.loads(file.read().decode()))
         except FileNotFoundError:
-            self.placement = Placement({})
+            self.placement = InputPlacement({})
 
     def on_end(self) -> None:
         self.produce(self._complete())
@@ -166,5 +166,5 @@ class Place(Producer):
         os.rename(f"{_LIST}.new", _LIST, src_dir_fd=self._upper, dst_dir_fd=self._upper)
 
 
-def placement_under_way(server: Server) -> Placement | None:
-    return next((call.placement for call in server.calls.values() if isinstance(call, Place)), None)
+def current_placement(server: Server) -> InputPlacement | None:
+    return next((call.placement for call in server.calls.values() if isinstance(call, PlaceInputs)), None)

@@ -8,10 +8,10 @@ from collections.abc import Generator, Iterator
 from contextlib import closing
 
 from .. import messages
-from ..server import Call, Refusal, Request
+from ..server import AgentCall, CallRefused, Request
 from ..streams import Producer, Steps
+from .tar import BLOCK
 
-_BLOCK = 512
 _NAME = 100  # what fits in a tar header
 _KINDS = {stat.S_IFREG: "file", stat.S_IFDIR: "folder"}
 _READ = os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY  # never wait, even if a FIFO has just taken a file's place
@@ -21,7 +21,7 @@ def _path(request: Request) -> str:
     return os.path.join("/", str(request["cwd"]), str(request["path"]))
 
 
-class Stat(Call):
+class StatFile(AgentCall):
     def start(self, request: Request) -> None:
         self.subject = f"look at {request['path']}"
         try:
@@ -43,7 +43,7 @@ class ReadFile(Producer):
 
 def _file(path: str) -> Steps:
     if not stat.S_ISREG(os.stat(path).st_mode):
-        raise Refusal("it is a folder" if os.path.isdir(path) else "it is not a regular file")
+        raise CallRefused("it is a folder" if os.path.isdir(path) else "it is not a regular file")
     fd = os.open(path, _READ)
     try:
         # A file that keeps growing ends where it does now. Those in /proc claim to be empty.
@@ -97,8 +97,8 @@ def archive(root: str) -> Generator[bytes, None, None]:
         except FileNotFoundError:
             yield b""
         except OSError as error:
-            raise Refusal(f"{name[:1000]}: {error.strerror}") from None
-    yield bytes(2 * _BLOCK)
+            raise CallRefused(f"{name[:1000]}: {error.strerror}") from None
+    yield bytes(2 * BLOCK)
 
 
 def _member(fd: int, name: str) -> Iterator[bytes]:
@@ -118,7 +118,7 @@ def content(fd: int, announced: int) -> Iterator[bytes]:
             raise OSError(errno.EIO, "it shrank while it was read")
         left -= len(data)
         yield data
-    yield bytes(-announced % _BLOCK)
+    yield bytes(-announced % BLOCK)
 
 
 def _headers(kind: bytes, name: str, status: os.stat_result, size: int = 0, target: str = "") -> bytes:
@@ -127,7 +127,7 @@ def _headers(kind: bytes, name: str, status: os.stat_result, size: int = 0, targ
     for extension, text in ((b"L", path), (b"K", link)):
         if len(text) > _NAME:
             blocks += header(extension, b"././@LongLink", b"", 0, len(text) + 1, 0)
-            blocks += text + bytes(_BLOCK - len(text) % _BLOCK)
+            blocks += text + bytes(BLOCK - len(text) % BLOCK)
     return blocks + header(kind, path, link, stat.S_IMODE(status.st_mode), size, int(status.st_mtime))
 
 
@@ -137,7 +137,7 @@ def header(kind: bytes, name: bytes, link: bytes, mode: int, size: int, mtime: i
         kind + _text(link) + b"ustar  \0" + bytes(64) + b"%07o\0%07o\0" % (os.major(device), os.minor(device))
     )
     checksum = b"%06o\0 " % (sum(start) + 8 * ord(" ") + sum(end))
-    return (start + checksum + end).ljust(_BLOCK, b"\0")
+    return (start + checksum + end).ljust(BLOCK, b"\0")
 
 
 def _text(text: bytes) -> bytes:

@@ -7,7 +7,7 @@ import os
 from collections.abc import Generator
 from typing import NamedTuple, TypeVar
 
-from ..server import Refusal
+from ..server import CallRefused
 
 BLOCK = 512
 FILES = (b"0", b"\0", b"7")
@@ -27,7 +27,7 @@ class Member(NamedTuple):
     mtime: float
 
 
-class Reader:
+class TarReader:
     def __init__(self) -> None:
         self.buffer = bytearray()
 
@@ -35,12 +35,12 @@ class Reader:
         extended: dict[bytes, bytes] = {}
         while any(header := (yield from self.take(BLOCK))):
             if _number(header[148:156]) != sum(header) - sum(header[148:156]) + 8 * ord(" "):
-                raise Refusal("it is not a plain tar archive")
+                raise CallRefused("it is not a plain tar archive")
             kind, size = header[156:157], _number(header[124:136])
             if kind not in (b"x", b"g", b"L", b"K"):
                 return _member(header, extended)
             if not 0 <= size <= _MAX_EXTENSION:
-                raise Refusal("the archive has an oversized header")
+                raise CallRefused("the archive has an oversized header")
             body = (yield from self.take(size + -size % BLOCK))[:size]
             if kind == b"x":
                 extended.update(_records(body))
@@ -62,7 +62,7 @@ def _member(header: bytes, extended: dict[bytes, bytes]) -> Member:
         name = _text(header[345:500]) + b"/" + name
     size = int(extended.get(b"size", _number(header[124:136])))
     if size < 0 or any(key.startswith(b"GNU.sparse") for key in extended):
-        raise Refusal(f"the archive's {os.fsdecode(name)!r} is sparse or has no valid size")
+        raise CallRefused(f"the archive's {os.fsdecode(name)!r} is sparse or has no valid size")
     return Member(
         kind=header[156:157],
         name=os.fsdecode(extended.get(b"path", name)),
@@ -79,7 +79,7 @@ def _records(body: bytes) -> dict[bytes, bytes]:
     while body:
         length = body.partition(b" ")[0]
         if not length.isdigit() or int(length) <= len(length):
-            raise Refusal("the archive has a damaged header")
+            raise CallRefused("the archive has a damaged header")
         key, _, value = body[len(length) + 1 : int(length) - 1].partition(b"=")
         records[key] = value
         body = body[int(length) :]
@@ -96,4 +96,4 @@ def _number(field: bytes) -> int:
     try:
         return int(_text(field).strip() or b"0", 8)
     except ValueError:
-        raise Refusal("it is not a plain tar archive") from None
+        raise CallRefused("it is not a plain tar archive") from None

@@ -6,10 +6,10 @@ import time
 from typing import IO
 
 from .. import messages
-from ..server import Call, Refusal, Request
-from ..system.users import Account
+from ..server import AgentCall, CallRefused, Request
+from ..system.users import GuestUser
 from . import tar
-from .checkouts import Placement, placement_under_way
+from .checkouts import InputPlacement, current_placement
 from .tar import Member, Steps
 from .writing import enter_context, make_folders, write_all
 
@@ -23,11 +23,11 @@ class Extractor:
     def __init__(
         self,
         root: str,
-        owner: Account,
+        owner: GuestUser,
         now: float | None = None,
         *,
         keep_owner: bool = False,
-        placement: Placement | None = None,
+        placement: InputPlacement | None = None,
         checkout: bool = False,
     ) -> None:
         self._now, self._owner, self._keep_owner = now, owner, keep_owner
@@ -36,7 +36,7 @@ class Extractor:
         if placement and checkout:
             placement.open_checkout(self._root)
         self._made = set(make_folders(self._root, owner))
-        self._reader = tar.Reader()
+        self._reader = tar.TarReader()
         self._steps = self._extract()
         self._complete = False
 
@@ -47,7 +47,7 @@ class Extractor:
 
     def finish(self) -> None:
         if not self._complete:
-            raise Refusal("the archive is cut short")
+            raise CallRefused("the archive is cut short")
 
     def close(self) -> None:
         self._steps.close()
@@ -60,7 +60,7 @@ class Extractor:
             try:
                 yield from self._put(path, member)
             except OSError as error:
-                raise Refusal(f"{member.name[:1000]}: {error.strerror}") from None
+                raise CallRefused(f"{member.name[:1000]}: {error.strerror}") from None
             if member.kind == tar.FOLDER:
                 folders[path] = member
         for path, member in folders.items():  # last, since filling a folder changes its time
@@ -72,7 +72,7 @@ class Extractor:
     def _place(self, name: str) -> str:
         parts = [part for part in name.split("/") if part not in ("", ".")]
         if ".." in parts:
-            raise Refusal(f"the archive's {name!r} leads out of the folder")
+            raise CallRefused(f"the archive's {name!r} leads out of the folder")
         return os.path.join(self._root, *parts)
 
     def _put(self, path: str, member: Member) -> Steps[None]:
@@ -108,7 +108,7 @@ class Extractor:
         elif member.kind in tar.FILES:
             same = yield from self._copy(path, member.size, old)
         else:
-            raise Refusal(f"the archive's {member.name!r} is not a file, a folder or a link")
+            raise CallRefused(f"the archive's {member.name!r} is not a file, a folder or a link")
         if found and self._keep_owner:
             os.lchown(path, found.st_uid, found.st_gid)
         else:
@@ -141,7 +141,7 @@ def _may_be_same(found: os.stat_result, member: Member) -> bool:
     return member.kind in tar.FILES and stat.S_ISREG(found.st_mode) and found.st_size == member.size
 
 
-class Unpack(Call):
+class Unpack(AgentCall):
     _extractor: Extractor | None = None
 
     def start(self, request: Request) -> None:
@@ -155,7 +155,7 @@ class Unpack(Call):
             owner,
             now,
             keep_owner=request["keep_owner"],
-            placement=placement_under_way(self.server),
+            placement=current_placement(self.server),
             checkout=request.get("checkout", False),
         )
 

@@ -5,20 +5,20 @@ import errno
 import os
 import stat
 
-from ..server import Call, Refusal, Request
+from ..server import AgentCall, CallRefused, Request
 from ..system import workspace
-from ..system.users import Account, find_account
-from .checkouts import placement_under_way
+from ..system.users import GuestUser, find_user
+from .checkouts import current_placement
 
 
-def make_folders(path: str, owner: Account) -> list[str]:
+def make_folders(path: str, owner: GuestUser) -> list[str]:
     """Make a folder and its parents as needed, and return those that were missing."""
     missing = []
     while path and not os.path.lexists(path):
         missing.append(path)
         path = os.path.dirname(path.rstrip("/"))
     if path and not os.path.isdir(path):
-        raise Refusal(f"{path} is not a folder")
+        raise CallRefused(f"{path} is not a folder")
     for folder in reversed(missing):
         if not os.path.isdir(folder):  # as `a/..` is, once `a` has been made
             os.mkdir(folder)
@@ -26,10 +26,10 @@ def make_folders(path: str, owner: Account) -> list[str]:
     return missing
 
 
-def enter_context(request: Request) -> Account:
+def enter_context(request: Request) -> GuestUser:
     """Change to the request's working folder, and return its user."""
-    account = find_account(request["user"])
-    workspace.admit(account, request["cwd"])
+    account = find_user(request["user"])
+    workspace.grant_access(account, request["cwd"])
     try:
         os.chdir(request["cwd"])
     except (FileNotFoundError, NotADirectoryError):
@@ -48,11 +48,11 @@ def kept_mode(found: int, usual: int) -> int:
     return found | (found & 0o444) >> 2 if usual & ~found & stat.S_IXUSR else found
 
 
-class WriteFile(Call):
-    """Writes a draft beside the target, and renames it when it is complete."""
+class WriteFile(AgentCall):
+    """Writes a temporary file beside the target, and renames it when it is complete."""
 
     _fd: int | None = None
-    _draft: str | None = None
+    _temporary: str | None = None
 
     def start(self, request: Request) -> None:
         path = request["path"]
@@ -61,11 +61,11 @@ class WriteFile(Call):
         self._target = _replaceable(os.path.join(os.getcwd(), path))  # other calls change the working folder
         folder = os.path.dirname(self._target)
         make_folders(folder, owner)
-        draft = f"{folder}/.sandfleet-{os.urandom(6).hex()}"
-        self._fd = os.open(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
-        self._draft = draft
+        temporary = f"{folder}/.sandfleet-{os.urandom(6).hex()}"
+        self._fd = os.open(temporary, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+        self._temporary = temporary
         self._owner, self._request = owner, request
-        if placement := placement_under_way(self.server):
+        if placement := current_placement(self.server):
             placement.protect(self._target)
 
     def on_data(self, data: bytes) -> None:
@@ -75,7 +75,7 @@ class WriteFile(Call):
 
     def on_end(self) -> None:
         assert self._fd is not None
-        assert self._draft
+        assert self._temporary
         uid, gid, mode = self._owner.uid, self._owner.gid, self._request["mode"]
         with contextlib.suppress(FileNotFoundError):
             found = os.stat(self._target)
@@ -86,8 +86,8 @@ class WriteFile(Call):
         os.fchown(self._fd, uid, gid)
         os.fchmod(self._fd, mode)
         try:
-            os.rename(self._draft, self._target)
-            self._draft = None
+            os.rename(self._temporary, self._target)
+            self._temporary = None
         except OSError as error:
             if error.errno != errno.EBUSY:
                 raise
@@ -96,12 +96,12 @@ class WriteFile(Call):
         self.finish()
 
     def abandon(self) -> None:
-        fd, draft, self._fd, self._draft = self._fd, self._draft, None, None
+        fd, temporary, self._fd, self._temporary = self._fd, self._temporary, None, None
         with contextlib.suppress(OSError):
             if fd is not None:
                 os.close(fd)
-            if draft:
-                os.unlink(draft)
+            if temporary:
+                os.unlink(temporary)
 
 
 def _replaceable(path: str) -> str:
@@ -116,7 +116,7 @@ def _replaceable(path: str) -> str:
     except (FileNotFoundError, NotADirectoryError):
         return path
     if not stat.S_ISREG(mode):
-        raise Refusal(os.strerror(errno.EISDIR) if stat.S_ISDIR(mode) else "it is not a regular file")
+        raise CallRefused(os.strerror(errno.EISDIR) if stat.S_ISDIR(mode) else "it is not a regular file")
     return path
 
 

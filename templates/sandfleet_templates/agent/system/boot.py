@@ -20,14 +20,14 @@ IMAGE_DRIVE, WRITABLE_DRIVE, SPARE_DRIVE = "/dev/vdb", "/dev/vdc", "/dev/vdd"
 MODULES = f"/lib/modules/{os.uname().release}"
 
 _ROOT = "/run/root"
-_PARKED = "/dev/.modules"
+_MODULES_STAGING = "/dev/.modules"
 # Opening one of these loads its module. udev would make them.
 _ON_DEMAND = {"loop-control": 237, "net/tun": 200, "fuse": 229}
 _PF_DYING = 0x404  # PF_EXITING and PF_SIGNALED
 _LOCALHOST = b"127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n"
 
 
-class Identity(NamedTuple):
+class IdentityFiles(NamedTuple):
     """Descriptors of the image's files that tell one machine from another."""
 
     hosts: int  # appends
@@ -39,14 +39,14 @@ class Init:
 
     def __init__(self, systemd: bytes | None) -> None:
         ready, started = os.pipe()
-        idle, self._leash = os.pipe()
+        idle, self._release_fd = os.pipe()
         self._waits = bool(systemd)
         self.pid = os.fork()
         if self.pid == 0:
             # Only a process inside the namespace can mount its /proc.
             kernel.mount("proc", f"{_ROOT}/proc", "proc", kernel.MS_NOSUID | kernel.MS_NODEV)
             if systemd:
-                _become_systemd(systemd, started, idle)
+                _exec_systemd(systemd, started, idle)
             signal.signal(signal.SIGCHLD, signal.SIG_IGN)
             os.dup2(idle, 0)
             os.execve("/bin/busybox", ["busybox", "cat"], {})
@@ -59,7 +59,7 @@ class Init:
 
     def release(self) -> None:
         """The image is the root by now."""
-        os.write(self._leash, b"\n" * self._waits)
+        os.write(self._release_fd, b"\n" * self._waits)
 
     def is_dying(self) -> bool:
         """In a PID namespace, reboot(2) kills init, but its caller exits with 0 before init is gone."""
@@ -72,7 +72,7 @@ class Init:
         return causes.get(code, "the guest's init process ended")
 
 
-def _become_systemd(path: bytes, started: int, leash: int) -> None:
+def _exec_systemd(path: bytes, started: int, release_fd: int) -> None:
     """As in a container, it sees and manages only a cgroup of its own."""
     try:
         os.mkdir(group := "/sys/fs/cgroup/commands/system")
@@ -80,7 +80,7 @@ def _become_systemd(path: bytes, started: int, leash: int) -> None:
         kernel.unshare(kernel.CLONE_NEWCGROUP)
         kernel.mount("cgroup2", f"{_ROOT}/sys/fs/cgroup", "cgroup2")
         os.close(started)
-        os.read(leash, 1)
+        os.read(release_fd, 1)
         null = os.open("/dev/null", os.O_RDWR)
         for fd in range(3):
             os.dup2(null, fd)
@@ -102,7 +102,7 @@ def prepare() -> None:
     network.bring_up()
 
 
-def enter_image() -> tuple[Init, Identity, int]:
+def enter_image() -> tuple[Init, IdentityFiles, int]:
     """The last is a descriptor of the folder that has all changes to the image."""
     kernel.unshare(kernel.CLONE_NEWNS | kernel.CLONE_NEWPID)
     kernel.mount("", "/", flags=kernel.MS_REC | kernel.MS_PRIVATE)
@@ -118,10 +118,10 @@ def enter_image() -> tuple[Init, Identity, int]:
         resolver = _mount_from_memory("resolv.conf", 0)[0]
         os.write(resolver, f"nameserver {network.GATEWAY}\n".encode())
         os.close(resolver)
-    workspace.survey("/run/image")
+    workspace.inspect_image("/run/image")
     upper = os.open("/run/disk/upper", os.O_RDONLY)
-    os.mkdir(_ROOT + _PARKED)
-    kernel.mount(MODULES, _ROOT + _PARKED, flags=kernel.MS_BIND)
+    os.mkdir(_ROOT + _MODULES_STAGING)
+    kernel.mount(MODULES, _ROOT + _MODULES_STAGING, flags=kernel.MS_BIND)
     init = Init(systemd)
     kernel.replace_root(_ROOT)
     # From here on Python's own paths lead into the image, from which nothing may ever be imported.
@@ -133,8 +133,8 @@ def enter_image() -> tuple[Init, Identity, int]:
     # Only now do the image's links, such as /lib, lead where they should.
     with contextlib.suppress(OSError):
         os.makedirs(MODULES, exist_ok=True)
-        kernel.mount(_PARKED, MODULES, flags=kernel.MS_MOVE)
-        os.rmdir(_PARKED)
+        kernel.mount(_MODULES_STAGING, MODULES, flags=kernel.MS_MOVE)
+        os.rmdir(_MODULES_STAGING)
     init.release()
     return init, identity, upper
 
@@ -173,11 +173,11 @@ def _mount_devices() -> None:
             os.symlink(f"/proc/self/fd{target}", f"{_ROOT}/dev/{name}")
 
 
-def _mount_identity() -> Identity:
+def _mount_identity() -> IdentityFiles:
     """Keep these files in memory, so that naming a clone neither needs its disk nor ends up on it."""
     hosts, own = _mount_from_memory("hosts", os.O_APPEND)
     os.write(hosts, _LOCALHOST + own + b"\n")
-    return Identity(hosts, _mount_from_memory("machine-id", 0)[0])
+    return IdentityFiles(hosts, _mount_from_memory("machine-id", 0)[0])
 
 
 def _mount_from_memory(name: str, flags: int) -> tuple[int, bytes]:

@@ -1,4 +1,4 @@
-"""Calls that fit a running guest to its circumstances."""
+"""Calls that configure a running guest: its clock, entropy, name and mounts."""
 
 import fcntl
 import json
@@ -9,19 +9,19 @@ import time
 
 from .. import messages
 from ..files.writing import make_folders
-from ..server import Call, Request, Server
+from ..server import AgentCall, Request, Server
 from . import kernel
-from .boot import SPARE_DRIVE, Identity
+from .boot import SPARE_DRIVE, IdentityFiles
 from .users import ROOT
 
 _RNDADDENTROPY = 0x40085203
 _RNDRESEEDCRNG = 0x5207
 
 
-class Settle(Call):
+class SetClockAndIdentity(AgentCall):
     """Sets the clock, and where given the entropy and identity that tell one clone from another."""
 
-    def __init__(self, random: int, identity: Identity, server: Server, number: int) -> None:
+    def __init__(self, random: int, identity: IdentityFiles, server: Server, number: int) -> None:
         super().__init__(server, number)
         self._random = random
         self._identity = identity
@@ -43,14 +43,14 @@ class Settle(Call):
         self.finish()
 
 
-class Unmount(Call):
+class Unmount(AgentCall):
     def start(self, request: Request) -> None:
         self.subject = f"unmount {request['path']}"
         kernel.unmount(request["path"])
         self.finish()
 
 
-class MountSpare(Call):
+class MountSpare(AgentCall):
     def start(self, request: Request) -> None:
         self.subject = f"mount the read-only drive at {request['path']}"
         make_folders(request["path"], ROOT)
@@ -59,11 +59,11 @@ class MountSpare(Call):
             with open(places, "rb") as file:
                 for name, place in json.load(file):
                     self.subject = f"show a read-only input at {place}"
-                    _show(f"{request['path']}/{name}", place)
+                    _bind_mount(f"{request['path']}/{name}", place)
         self.finish()
 
 
-def _show(source: str, place: str) -> None:
+def _bind_mount(source: str, place: str) -> None:
     if os.path.isdir(source):
         make_folders(place, ROOT)
     elif not os.path.exists(place):

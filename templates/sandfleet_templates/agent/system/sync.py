@@ -2,22 +2,24 @@
 
 import os
 
-from ..server import Call, Refusal, Request
+from ..server import AgentCall, CallRefused, Request
 from . import kernel
 
-_BRIEF = 8192  # KiB that are written sooner than a process is started
+_INLINE_SYNC_KIB = 8192  # writing this much is faster than starting a process
 
 
-class Sync(Call):
+class Sync(AgentCall):
     def start(self, request: Request) -> None:
         self.subject = "write the page cache to the disk"
         memory = kernel.read("/proc/meminfo")
         unwritten = kernel.counter(memory, b"Dirty:") + kernel.counter(memory, b"Writeback:")
-        if unwritten <= _BRIEF and len(self.server.calls) == 1:  # no other call is there to be held up
+        if (
+            unwritten <= _INLINE_SYNC_KIB and len(self.server.calls) == 1
+        ):  # no other call is there to be held up
             os.sync()
             self.finish()
             return
-        # The agent must go on answering, or the host takes the guest for lost.
+        # The agent must go on answering, or the host treats the guest as lost.
         self._pid = os.fork()
         if self._pid == 0:
             try:
@@ -26,7 +28,7 @@ class Sync(Call):
             finally:
                 os._exit(0)
         self._pidfd = os.pidfd_open(self._pid)
-        self.server.loop.watch(self._pidfd, lambda: self.attempt(self._reap))
+        self.server.loop.watch(self._pidfd, lambda: self.run_step(self._reap))
 
     def _reap(self) -> None:
         ended, status = os.waitpid(self._pid, os.WNOHANG)
@@ -34,5 +36,5 @@ class Sync(Call):
             self.server.loop.unwatch(self._pidfd)
             os.close(self._pidfd)
             if status:
-                raise Refusal("its process was killed")
+                raise CallRefused("its process was killed")
             self.finish()

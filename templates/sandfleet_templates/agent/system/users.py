@@ -4,29 +4,29 @@ import os
 from functools import lru_cache
 from typing import NamedTuple
 
-from ..server import Refusal
+from ..server import CallRefused
 
 _MAX_ID = 2**32 - 2
 
 Table = list[list[str]]
 
 
-class Account(NamedTuple):
+class GuestUser(NamedTuple):
     uid: int
     gid: int
     groups: tuple[int, ...]
     home: str
 
 
-ROOT = Account(0, 0, (0,), "/root")
+ROOT = GuestUser(0, 0, (0,), "/root")
 
 
-def find_account(user: str) -> Account:
+def find_user(user: str) -> GuestUser:
     """Resolve `name`, `uid`, or either with `:group` or `:gid`."""
-    return resolve(user, *_tables(_stamp("/etc/passwd"), _stamp("/etc/group")))
+    return resolve(user, *_tables(_version_of("/etc/passwd"), _version_of("/etc/group")))
 
 
-def resolve(user: str, passwd: Table, groups: Table) -> Account:
+def resolve(user: str, passwd: Table, groups: Table) -> GuestUser:
     name, _, group = user.partition(":")
     if row := _find(name, passwd):
         login, uid, gid, home = row[0], int(row[2]), int(row[3]), row[5] or "/"
@@ -39,7 +39,7 @@ def resolve(user: str, passwd: Table, groups: Table) -> Account:
         gid = int(row[2]) if row else 0 if group == "root" else _number(group, "group")
     # As in a container, one who names a group has no other.
     others = {int(row[2]) for row in groups if not group and login in row[3].split(",")}
-    return Account(uid, gid, tuple(sorted({gid} | others)), home)
+    return GuestUser(uid, gid, tuple(sorted({gid} | others)), home)
 
 
 def parse(text: str, width: int, numeric: slice) -> Table:
@@ -48,7 +48,7 @@ def parse(text: str, width: int, numeric: slice) -> Table:
 
 
 @lru_cache(maxsize=1)
-def _tables(*stamps: object) -> tuple[Table, Table]:
+def _tables(*versions: object) -> tuple[Table, Table]:
     """Read again only after a change: in a fresh clone, reading takes longer than a whole command."""
     return parse(_read("/etc/passwd"), 6, slice(2, 4)), parse(_read("/etc/group"), 4, slice(2, 3))
 
@@ -60,11 +60,11 @@ def _find(key: str, table: Table) -> list[str] | None:
 
 def _number(text: str, kind: str) -> int:
     if not text.isdecimal() or int(text) > _MAX_ID:
-        raise Refusal(f"the image has no {kind} {text!r}; use one that it has, or a number")
+        raise CallRefused(f"the image has no {kind} {text!r}; use one that it has, or a number")
     return int(text)
 
 
-def _stamp(path: str) -> object:
+def _version_of(path: str) -> object:
     try:
         status = os.stat(path)
     except OSError:

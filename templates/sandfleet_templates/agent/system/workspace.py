@@ -2,22 +2,22 @@
 
 import os
 
-from .users import Account
+from .users import GuestUser
 
 _PATH = "/workspace"
 
-_vacant = False
+_is_empty = False
 
 
-def survey(image: str) -> None:
-    global _vacant
+def inspect_image(image: str) -> None:
+    global _is_empty
     folder = image + _PATH
-    _vacant = os.path.isdir(folder) and not os.path.islink(folder) and not os.listdir(folder)
+    _is_empty = os.path.isdir(folder) and not os.path.islink(folder) and not os.listdir(folder)
 
 
-def admit(user: Account, cwd: str) -> None:
-    """The first to come owns it, as git demands. One who finds root's files there shares it, like /tmp."""
-    if _vacant and user.uid and f"{cwd}/".startswith(f"{_PATH}/") and os.path.isdir(_PATH):
+def grant_access(user: GuestUser, cwd: str) -> None:
+    """Its first user owns it, as git requires. If root has put files there, it is shared like /tmp."""
+    if _is_empty and user.uid and f"{cwd}/".startswith(f"{_PATH}/") and os.path.isdir(_PATH):
         status = os.stat(_PATH)
         if status.st_uid == 0 and status.st_mode & 0o7777 == 0o755:
             if os.listdir(_PATH):

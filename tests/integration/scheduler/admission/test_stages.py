@@ -6,7 +6,7 @@ import pytest
 
 from sandfleet.models.spec import JobSpec
 from sandfleet_store.ledger.jobs import jobs as ledger_jobs
-from sandfleet_store.ledger.jobs.submission import Admission, Source, Submission, Terms
+from sandfleet_store.ledger.jobs.submission import PolicyDecision, StartSource, Submission, SubmitSettings
 from sandfleet_store.ledger.leases.attempts import Outcome
 from tests.support.stand_in import SUCCESS, eventually, retention
 
@@ -87,11 +87,15 @@ async def test_when_needs_a_parent(api, origin):
 async def test_jobs_outside_the_lanes_count_against_the_limit_on_lanes(api, fleet, monkeypatch, waits_for):
     monkeypatch.setattr(ledger_jobs, "MAX_LANES", 3)
     parent, jobs = await api.submit(after="freeze"), fleet.ledger.jobs
-    how = {"source": Source(parent=parent)} if waits_for == "a parent" else {"admission": Admission(held="x")}
+    how = (
+        {"source": StartSource(parent=parent)}
+        if waits_for == "a parent"
+        else {"admission": PolicyDecision(held="x")}
+    )
 
     async def add(*priorities):
         waiting = [Submission(JobSpec(command="true", priority=each), "base@1", **how) for each in priorities]
-        return await jobs.submit_all("acme", waiting, Terms())
+        return await jobs.submit_all("acme", waiting, SubmitSettings())
 
     replies = await add(1, 2, 2, 3)
     assert [reply.get("refused") for reply in replies] == [None, None, None, "lanes"]

@@ -10,16 +10,16 @@ import pytest
 from starlette.responses import JSONResponse
 
 from sandfleet import Conflict
-from sandfleet_scheduler.relay.worker_client import NotHere, Relay
-from sandfleet_store.ledger.jobs.sandboxes import Place
+from sandfleet_scheduler.relay.worker_client import SandboxNotOnWorker, WorkerClient
+from sandfleet_store.ledger.jobs.sandboxes import SandboxLocation
 from sandfleet_store.runtime import peer_auth
 from sandfleet_store.runtime.http_server import listen, serving
 from sandfleet_store.runtime.settings import Settings
 from sandfleet_store.secrets.keys import Keyring
 from sandfleet_workers.host.health import health_app
-from sandfleet_workers.host.lease_gate import Gate
+from sandfleet_workers.host.lease_gate import LeaseGate
 from sandfleet_workers.listener import serving_worker
-from sandfleet_workers.sandbox import Defaults, Session
+from sandfleet_workers.sandbox import CommandDefaults, SandboxSession
 from sandfleet_workers.sandbox.actions import ACTIONS
 from sandfleet_workers.sandbox.endpoint import sandbox_app
 from tests.support.processes import free_port
@@ -42,7 +42,7 @@ def fleet(keys=None):
 class Hosted:
     def __init__(self):
         guest = SimpleNamespace(channel=SimpleNamespace(failure=None))
-        self.session = Session(guest, Defaults({}, "/", "root", 10), gate=Gate())
+        self.session = SandboxSession(guest, CommandDefaults({}, "/", "root", 10), gate=LeaseGate())
         self.lookups = 0
 
     def find(self, sandbox, token):
@@ -65,7 +65,7 @@ async def worker(hosted, tls=None, keys=None):
     with listen("127.0.0.1:0") as listener:
         address = f"{'https' if tls else 'http'}://127.0.0.1:{listener.getsockname()[1]}"
         async with serving_worker(listener, "worker-1", keys or Keys(), settings, *apps):
-            yield Place("box", "token", "worker-1", address)
+            yield SandboxLocation("box", "token", "worker-1", address)
 
 
 def caller(place, context, scheme="https"):
@@ -92,7 +92,7 @@ async def place(hosted):
 
 
 async def control(place, action="freeze", **options):
-    relay = Relay(fleet(**options))
+    relay = WorkerClient(fleet(**options))
     try:
         return await relay.control(place, action, {"a": 1})
     finally:
@@ -123,11 +123,11 @@ async def test_a_server_of_another_fleet_is_not_served(place, hosted):
 
 
 async def test_a_server_sends_nothing_to_a_worker_of_another_fleet_or_name(place, hosted):
-    with pytest.raises(NotHere, match="did not prove that it is worker worker-1"):
+    with pytest.raises(SandboxNotOnWorker, match="did not prove that it is worker worker-1"):
         await control(place, keys=Keys(b"theirs"))
-    relay = Relay(fleet())
+    relay = WorkerClient(fleet())
     await relay.control(place, "freeze", {})
-    with pytest.raises(NotHere, match="did not prove that it is worker worker-2"):
+    with pytest.raises(SandboxNotOnWorker, match="did not prove that it is worker worker-2"):
         await relay.control(place._replace(worker="worker-2"), "freeze", {})
     await relay.close()
     assert hosted.lookups == 1
@@ -136,14 +136,14 @@ async def test_a_server_sends_nothing_to_a_worker_of_another_fleet_or_name(place
 async def test_an_endpoint_without_tls_is_not_believed():
     address = f"127.0.0.1:{free_port()}"
     async with serving(JSONResponse({"snapshot": "forged"}), address, Settings.load()):
-        with pytest.raises(NotHere, match=r"did not prove.*upgraded"):
-            await control(Place("box", "token", "worker-1", f"http://{address}"))
+        with pytest.raises(SandboxNotOnWorker, match=r"did not prove.*upgraded"):
+            await control(SandboxLocation("box", "token", "worker-1", f"http://{address}"))
 
 
 async def test_a_rotation_shuts_the_old_key_out_with_no_restart(hosted, monkeypatch):
     monkeypatch.setattr(peer_auth, "REFRESH_EVERY", 0.01)
     keys, path = Keys(), "/sandboxes/box/control/freeze"
-    relay = Relay(fleet(keys))
+    relay = WorkerClient(fleet(keys))
     async with worker(hosted, keys=keys) as place, caller(place, as_server(keys)) as old:
         assert (await old.post(path)).is_success
         await relay.control(place, "freeze", {})
@@ -162,20 +162,20 @@ async def test_a_rotation_shuts_the_old_key_out_with_no_restart(hosted, monkeypa
 
 async def test_another_attempt_and_a_stopped_worker_are_not_here(hosted):
     async with worker(hosted) as place:
-        with pytest.raises(NotHere):
-            await control(Place("box", "an earlier token", place.worker, place.address))
-    with pytest.raises(NotHere, match="cannot reach worker worker-1"):
+        with pytest.raises(SandboxNotOnWorker):
+            await control(SandboxLocation("box", "an earlier token", place.worker, place.address))
+    with pytest.raises(SandboxNotOnWorker, match="cannot reach worker worker-1"):
         await control(place)
 
 
 async def test_shutting_ends_open_requests_and_refuses_new_ones_until_it_reopens(place, hosted):
-    relay = Relay(fleet())
+    relay = WorkerClient(fleet())
     stay = relay.stream(place, "stay", {})
     await anext(stay)
     assert hosted.session.idle_for() == 0
     hosted.session.shut()
     assert [chunk async for chunk in stay] == []
-    with pytest.raises(NotHere):
+    with pytest.raises(SandboxNotOnWorker):
         await anext(relay.stream(place, "processes", {}))
     hosted.session.reopen()
     assert [chunk async for chunk in relay.stream(place, "processes", {})] == [b'{"processes":[]}']
@@ -183,7 +183,7 @@ async def test_shutting_ends_open_requests_and_refuses_new_ones_until_it_reopens
 
 
 async def test_a_request_whose_server_left_no_longer_counts_as_activity(place, hosted):
-    stay = Relay(fleet()).stream(place, "stay", {})
+    stay = WorkerClient(fleet()).stream(place, "stay", {})
     await anext(stay)
     assert hosted.session.idle_for() == 0
     await stay.aclose()

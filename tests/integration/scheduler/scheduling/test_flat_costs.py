@@ -12,11 +12,11 @@ from sandfleet_scheduler.api.auth import Caller
 from sandfleet_scheduler.api.routes.jobs.lifecycle import get_job
 from sandfleet_scheduler.api.routes.jobs.submit import admit
 from sandfleet_scheduler.api.routes.workers import get_status
-from sandfleet_scheduler.api.services import Context
+from sandfleet_scheduler.api.services import Services
 from sandfleet_scheduler.scheduling.scheduler import Scheduler
-from sandfleet_store.backends import open_fleet
+from sandfleet_store.backends import open_backends
 from sandfleet_store.ledger.scheduling import mirror
-from sandfleet_store.ledger.scheduling.view import Room
+from sandfleet_store.ledger.scheduling.view import ResourceVector
 from sandfleet_store.runtime.settings import Settings
 from tests.support.ledger import join, start, submit
 from tests.support.redis import RedisServer
@@ -39,17 +39,19 @@ async def fleet(redis, tmp_path, monkeypatch):
         "store_url": (tmp_path / "store").as_uri(),
         "fleet_key": secrets.token_hex(32),
     }
-    async with open_fleet(Settings.load(allow_lossy_redis=True, **given)) as fleet:
+    async with open_backends(Settings.load(allow_lossy_redis=True, **given)) as fleet:
         yield fleet
 
 
 async def test_a_submit_its_placement_and_its_status_take_the_same_commands_at_any_size(fleet, redis):
     ledger, numbers = fleet.ledger, itertools.count()
-    context, scheduler = Context(fleet, ledger.job_events(), trusted=False), Scheduler(fleet)
+    context, scheduler = Services(fleet, ledger.job_events(), trusted=False), Scheduler(fleet)
 
     async def grow(hosts, shapes):
         for _ in range(hosts):
-            lease = await join(ledger, name := f"host-{next(numbers)}", capacity=Room(3, 4, 4096, 65536))
+            lease = await join(
+                ledger, name := f"host-{next(numbers)}", capacity=ResourceVector(3, 4, 4096, 65536)
+            )
             await start(ledger, job := await submit(ledger, memory=4000, priority=100), name, lease)
         for _ in range(shapes):
             await submit(ledger, disk=1000 + next(numbers))

@@ -10,12 +10,12 @@ from sandfleet_scheduler.scheduling.scheduler import Scheduler
 from sandfleet_store.ledger import Ledger
 from sandfleet_store.ledger.leases.attempts import Outcome
 from sandfleet_store.ledger.scheduling import mirror
-from sandfleet_store.ledger.scheduling.view import Room
+from sandfleet_store.ledger.scheduling.view import ResourceVector
 from sandfleet_store.runtime.settings import Settings
 from tests.support.ledger import HOUR, fall_silent, join, submit
 from tests.support.redis import RedisServer
 
-ONE_SLOT = Room(1, 1, 4096, 65536)
+ONE_SLOT = ResourceVector(1, 1, 4096, 65536)
 
 
 @pytest.fixture(scope="module")

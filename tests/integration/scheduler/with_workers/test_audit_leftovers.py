@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from sandfleet.errors import Unavailable
 from sandfleet_store.runtime.aio import background
-from sandfleet_workers.attempt.audit import Witness, send_leftovers
+from sandfleet_workers.attempt.audit import AuditBuffer, send_unsent_events
 from tests.support.stand_in import eventually
 
 
@@ -14,7 +14,7 @@ async def test_events_that_an_attempt_left_unsent_are_sent_later_and_once(
 ):
     (tmp_path / "worker").mkdir()
     fleet = replace(fleet, settings=fleet.settings.model_copy(update={"home": tmp_path}))
-    ended, running = [Witness(fleet, (await worker.claim(await api.submit())).claim) for _ in range(2)]
+    ended, running = [AuditBuffer(fleet, (await worker.claim(await api.submit())).claim) for _ in range(2)]
 
     async def hosts():
         events = (await fleet.ledger.audit.pending("acme", 100))[1]
@@ -36,7 +36,7 @@ async def test_events_that_an_attempt_left_unsent_are_sent_later_and_once(
             await refused.wait()
 
     files = (tmp_path / "worker/audit").iterdir
-    async with background(send_leftovers(fleet)):
+    async with background(send_unsent_events(fleet)):
         await eventually(lambda: asyncio.sleep(0, len(list(files())) == 1))
     await running.flush()
     assert await hosts() == [("sent.test", None), ("left.test", True), ("running.test", None)]

@@ -7,13 +7,13 @@ from unittest.mock import AsyncMock, Mock
 
 import pytest
 
-from sandfleet_store.ledger.leases.attempts import Outcome, Report
-from sandfleet_store.ledger.leases.rescues import Run
+from sandfleet_store.ledger.leases.attempts import AttemptReport, Outcome
+from sandfleet_store.ledger.leases.rescues import SandboxRun
 from sandfleet_store.runtime.aio import background
-from sandfleet_workers.attempt.authorization import clear_to_start
-from sandfleet_workers.attempt.secrets import Refused, follow_brokered
+from sandfleet_workers.attempt.authorization import authorize_start
+from sandfleet_workers.attempt.secrets import StartRefused, follow_brokered
 from sandfleet_workers.masking import Masker, Masks
-from sandfleet_workers.network.gateway import Brokered
+from sandfleet_workers.network.gateway import BrokeredSecret
 from tests.support.stand_in import eventually
 
 VALUE = {"value": "first-value"}
@@ -33,7 +33,7 @@ class Bench:
 
     async def start(self, job):
         attempt = await self.worker.claim(job)
-        attempt.secrets = await clear_to_start(self.shop, attempt.claim)
+        attempt.secrets = await authorize_start(self.shop, attempt.claim)
         return attempt
 
     async def save(self, attempt):
@@ -51,7 +51,7 @@ class Bench:
     async def suspended(self, **fields):
         attempt = await self.start(job := await self.api.submit(**fields))
         await self.save(attempt)
-        await self.ledger.attempts.suspend(job, attempt.claim.token, Report({}))
+        await self.ledger.attempts.suspend(job, attempt.claim.token, AttemptReport({}))
         return await eventually(lambda: self.worker.try_claim(job, 1))
 
     async def set(self, name="KEY", body=VALUE):
@@ -92,7 +92,7 @@ async def test_a_change_closes_the_memory_that_holds_the_value_until_it_is_undon
     for origin in (parent["source"], child["snapshot"]):
         assert cause in (refusal := await bench.refusal(origin))
         assert "disk_only" in refusal
-    with pytest.raises(Refused, match=cause):
+    with pytest.raises(StartRefused, match=cause):
         await bench.start(queued)
     await bench.frozen(**{"from": parent["source"], "disk_only": True})
     await bench.frozen(**{"from": rebooted["source"]})
@@ -120,7 +120,7 @@ async def test_a_job_that_waits_for_its_parent_is_checked_when_it_starts(bench):
     child = await bench.api.submit(**{"from": parent.claim.job})
     await bench.save(parent)
     await parent.end()
-    with pytest.raises(Refused, match="removed"):
+    with pytest.raises(StartRefused, match="removed"):
         await bench.start(child)
 
 
@@ -143,14 +143,14 @@ async def test_a_snapshot_of_the_first_release_is_closed_only_by_the_values_that
     assert await bench.remove("BROKERED") == []
     child = await bench.frozen(**{"from": parent["source"]})
     assert await bench.remove() == [parent, child]
-    with pytest.raises(Refused, match=r"KEY that has been removed.*disk_only"):
+    with pytest.raises(StartRefused, match=r"KEY that has been removed.*disk_only"):
         await bench.start(await bench.api.submit(**{"from": parent["source"]}))
 
 
 async def test_a_brokered_secrets_new_value_is_masked_in_output_that_is_under_way(bench):
     await bench.set(body=BROKERED)
     attempt = await bench.start(await bench.api.submit(secrets=["KEY"], network={"allow": ["api.test"]}))
-    brokered = Brokered("KEY", "placeholder", VALUE["value"], ("api.test",))
+    brokered = BrokeredSecret("KEY", "placeholder", VALUE["value"], ("api.test",))
     masker = Masker(masks := Masks([brokered.value]))
     assert masker.feed(b"second-value\n") == b"second-value\n"
 
@@ -168,7 +168,7 @@ async def test_a_rescued_snapshot_closes_only_if_it_has_memory(bench):
     await bench.set()
     claim = (await bench.start(await bench.api.submit(secrets=["KEY"]))).claim
     record = (await bench.ledger.jobs.read(claim.tenant, [claim.job]))[claim.job]
-    disk, whole = (Run.of(record, claim.token) for _ in range(2))
+    disk, whole = (SandboxRun.of(record, claim.token) for _ in range(2))
     for run, needs in ((disk, ""), (whole, "a-platform")):
         await bench.ledger.rescues.publish(run, "0" * 64, [], needs, "any")
         await bench.ledger.snapshots.keep(run.snapshot, 3600)
@@ -190,7 +190,7 @@ async def test_a_suspended_job_goes_on_after_a_replacement_and_its_snapshot_is_c
     await bench.set()
     attempt = await bench.suspended(secrets=["KEY"], after="freeze")
     await bench.set(body={"value": "second-value"})
-    await clear_to_start(bench.shop, attempt.claim)
+    await authorize_start(bench.shop, attempt.claim)
     await bench.save(attempt)
     await attempt.end()
     assert "replaced" in await bench.refusal(attempt.claim.job)
@@ -200,8 +200,10 @@ async def test_a_suspended_job_whose_secret_is_removed_leaves_its_files(bench):
     await bench.set()
     attempt = await bench.suspended(secrets=["KEY"])
     await bench.remove()
-    with pytest.raises(Refused, match=r"--from snap_\w+ --disk-only` opens what it had flushed") as refused:
-        await clear_to_start(bench.shop, attempt.claim)
+    with pytest.raises(
+        StartRefused, match=r"--from snap_\w+ --disk-only` opens what it had flushed"
+    ) as refused:
+        await authorize_start(bench.shop, attempt.claim)
     await attempt.end(Outcome("cancelled"))
     await bench.ledger.snapshots.collect(0, 0)
     snapshot = (await bench.api.job(attempt.claim.job))["snapshot"]
@@ -230,7 +232,7 @@ async def test_a_rule_that_came_after_the_submit_holds_a_queued_job(bench, opera
     job = await bench.api.submit(artifacts=["out"])
     rule = {"what": ["job", "artifacts"], "reason": "a new rule"}
     await operator.json("PATCH", "/v1/tenants/acme", json={"policy": {"hold": [rule]}})
-    with pytest.raises(Refused):
+    with pytest.raises(StartRefused):
         await bench.start(job)
     status = await bench.api.job(job)
     assert (status["state"], status["attempts"], "a new rule" in json.dumps(status)) == ("held", 0, True)
@@ -248,7 +250,7 @@ async def test_a_rule_that_came_after_the_submit_holds_what_starts_from_a_held_e
     await operator.json("PATCH", "/v1/tenants/acme", json={"policy": {"hold": [rule]}})
     await bench.save(attempt := await bench.start(parent))
     await attempt.end()
-    with pytest.raises(Refused, match="whose export is held"):
+    with pytest.raises(StartRefused, match="whose export is held"):
         await bench.start(child)
     assert (await bench.api.job(child))["state"] == "held"
 
@@ -257,5 +259,5 @@ async def test_a_queued_job_is_refused_an_ancestors_secret_that_the_policy_no_lo
     await bench.set()
     child = await bench.api.submit(**{"from": (await bench.frozen(secrets=["KEY"]))["source"]})
     await operator.json("PATCH", "/v1/tenants/acme", json={"policy": {"secrets": []}})
-    with pytest.raises(Refused, match="the secret KEY, which its snapshot may still hold"):
+    with pytest.raises(StartRefused, match="the secret KEY, which its snapshot may still hold"):
         await bench.start(child)

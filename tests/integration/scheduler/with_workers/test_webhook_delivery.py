@@ -9,7 +9,7 @@ import pytest
 
 from sandfleet import verify_webhook
 from sandfleet_store.ledger import Ledger
-from sandfleet_store.ledger.jobs.webhooks import MOST_OUT
+from sandfleet_store.ledger.jobs.webhooks import MAX_IN_FLIGHT
 from sandfleet_store.secrets.rotation import rotate
 from sandfleet_workers import webhooks
 from tests.support.receiver import Receiver
@@ -20,7 +20,7 @@ from tests.support.stand_in import eventually
 @pytest.fixture
 async def sender(fleet):
     settings = fleet.settings.model_copy(update={"webhook_allow": [ip_network("127.0.0.1/32")]})
-    sender = webhooks.Webhooks(replace(fleet, settings=settings))
+    sender = webhooks.WebhookSender(replace(fleet, settings=settings))
     yield sender
     await sender.close()
 
@@ -78,12 +78,12 @@ async def test_one_tenants_silent_receiver_does_not_hold_up_another(
 
 async def test_one_tenants_backlog_of_webhooks_does_not_come_before_anothers(tmp_path):
     with RedisServer(tmp_path, appendonly=False) as server, server.client() as redis:
-        backlog = {f"busy:job_{number:04}": number for number in range(3 * MOST_OUT)}
+        backlog = {f"busy:job_{number:04}": number for number in range(3 * MAX_IN_FLIGHT)}
         redis.zadd("sf:webhooks", backlog | {"quiet:job_1": len(backlog)})
         redis.zadd("sf:leases", {"worker": 0})
         ledger = Ledger(server.url)
         taken = await ledger.webhooks.take(3600)
-        assert (("quiet", "job_1") in taken, len(taken)) == (True, MOST_OUT + 1)
+        assert (("quiet", "job_1") in taken, len(taken)) == (True, MAX_IN_FLIGHT + 1)
         assert await ledger.webhooks.take(3600) == []
         seen = []
         while taken:

@@ -10,9 +10,9 @@ from sandfleet.errors import Pending
 from sandfleet.models.batches import BatchSpec
 from sandfleet.models.spec import JobSpec
 from sandfleet_store.ledger import Ledger
-from sandfleet_store.ledger.jobs.submission import Submission, Terms
+from sandfleet_store.ledger.jobs.submission import Submission, SubmitSettings
 from sandfleet_store.ledger.leases.attempts import FAULT, Outcome
-from sandfleet_store.ledger.scheduling.view import Room
+from sandfleet_store.ledger.scheduling.view import ResourceVector
 from tests.support.ledger import join, start
 from tests.support.redis import RedisServer
 
@@ -49,7 +49,7 @@ class Walk:
     async def add(self, numbers=None):
         numbers, before = numbers or self.dice.sample(range(len(ITEMS)), 3), await self.records()
         replies = await self.ledger.jobs.submit_all(
-            "default", [ITEMS[n] for n in numbers], Terms(0), self.batch
+            "default", [ITEMS[n] for n in numbers], SubmitSettings(0), self.batch
         )
         for number, reply in zip(numbers, replies, strict=False):
             if old := "id" in reply and before.get(self.jobs.get(number)):
@@ -96,7 +96,9 @@ async def test_a_batch_adds_up_after_every_change_and_always_drains(server, seed
     with server.client() as redis:
         redis.flushall()
         await ledger.open()
-        walk = Walk(ledger, redis, await join(ledger, "host", capacity=Room(99, 99, 10**6, 10**6)), dice)
+        walk = Walk(
+            ledger, redis, await join(ledger, "host", capacity=ResourceVector(99, 99, 10**6, 10**6)), dice
+        )
         await walk.reopen()
         steps = {walk.add: 4, walk.begin: 6, walk.end: 5, walk.tend: 3, walk.reopen: 3}
         steps |= {walk.cancel_job: 0.5, walk.cancel_batch: 1}

@@ -8,13 +8,13 @@ import pytest
 from sandfleet.errors import Conflict, HostError, Unavailable
 from sandfleet.models.fleet import TenantRules
 from sandfleet.models.spec import JobSpec
-from sandfleet_store.backends import open_fleet
+from sandfleet_store.backends import open_backends
 from sandfleet_store.ledger import Ledger
-from sandfleet_store.ledger.jobs.submission import Submission, Terms
+from sandfleet_store.ledger.jobs.submission import Submission, SubmitSettings
 from sandfleet_store.ledger.leases.attempts import FAULT, Outcome
 from sandfleet_store.ledger.scheduling.backlog import DELIVERIES, Choice
 from sandfleet_store.runtime import celery_tasks
-from sandfleet_store.runtime.retries import patiently
+from sandfleet_store.runtime.retries import retry_while_unavailable
 from sandfleet_store.runtime.settings import Settings
 from tests.support.ledger import HOUR, NO_OUTAGE, fall_silent, join, offer, record, start, submit
 from tests.support.processes import wait_until
@@ -224,7 +224,7 @@ async def test_a_redis_without_memory_refuses_new_jobs_and_keeps_the_others(ledg
 async def test_an_idempotency_key_gives_the_same_job_or_a_conflict(ledger):
     async def keyed(command):
         spec = JobSpec(command=command, idempotency_key="k")
-        return await ledger.jobs.enter("default", Submission(spec, "base@1"), Terms())
+        return await ledger.jobs.enter("default", Submission(spec, "base@1"), SubmitSettings())
 
     first = await keyed("true")
     assert await keyed("true") == first.id
@@ -235,7 +235,7 @@ async def test_an_idempotency_key_gives_the_same_job_or_a_conflict(ledger):
 async def test_a_submit_can_wait_for_a_replica_and_its_repeat_makes_no_second_job(ledger, server, tmp_path):
     async def replicated(request):
         submission = Submission(JobSpec(command="true"), "base@1", request_id=request)
-        return await ledger.jobs.enter("default", submission, Terms(replicas=1))
+        return await ledger.jobs.enter("default", submission, SubmitSettings(replicas=1))
 
     with RedisServer(tmp_path / "replica", replica_of=server) as replica, replica.client() as copy:
         wait_until(lambda: copy.exists("sf:format"), "the replica to catch up")
@@ -244,7 +244,7 @@ async def test_a_submit_can_wait_for_a_replica_and_its_repeat_makes_no_second_jo
             with pytest.raises(Unavailable, match="only 0 of 1 Redis replicas"):
                 await replicated("request")
         os.kill(replica.pid, signal.SIGCONT)
-        job = await patiently("the replica", lambda: replicated("request"))
+        job = await retry_while_unavailable("the replica", lambda: replicated("request"))
         server.kill()
         assert copy.zrange("sf:jobs:default", 0, -1) == [job.encode()]
 
@@ -254,10 +254,10 @@ def fleet_settings(server, tmp_path, key="k" * 32):
 
 
 async def test_another_fleet_key_is_refused(server, tmp_path):
-    async with open_fleet(fleet_settings(server, tmp_path)):
+    async with open_backends(fleet_settings(server, tmp_path)):
         pass
     with pytest.raises(HostError, match="SANDFLEET_FLEET_KEY"):
-        async with open_fleet(fleet_settings(server, tmp_path, key="x" * 32)):
+        async with open_backends(fleet_settings(server, tmp_path, key="x" * 32)):
             pass
 
 
@@ -272,7 +272,9 @@ async def test_a_job_that_must_not_run_twice_starts_only_once_a_replica_has_its_
 async def test_repeating_an_idempotency_key_does_not_prolong_it(ledger, redis):
     for window in (HOUR, 100 * HOUR):
         spec = JobSpec(command="true", idempotency_key="k")
-        await ledger.jobs.enter("default", Submission(spec, "base@1"), Terms(idempotency_window=window))
+        await ledger.jobs.enter(
+            "default", Submission(spec, "base@1"), SubmitSettings(idempotency_window=window)
+        )
     assert 0 < redis.ttl("sf:once:default:key:k") <= HOUR
 
 
@@ -305,7 +307,7 @@ async def test_a_full_redis_still_lets_go_of_records_and_audit_events(ledger, re
 
 
 async def test_nothing_is_left_of_a_worker_that_is_long_gone(ledger, redis, server):
-    lease, sender = await join(ledger, "gone"), celery_tasks.Sender(server.url)
+    lease, sender = await join(ledger, "gone"), celery_tasks.TaskSender(server.url)
     await sender.send(celery_tasks.PING, celery_tasks.WORKER_QUEUES + "gone")
     sender.close()
     await ledger.workers.resign("gone", lease)

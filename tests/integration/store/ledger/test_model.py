@@ -20,11 +20,11 @@ from hypothesis.stateful import (
 
 from sandfleet.models.fleet import TenantRules
 from sandfleet_store.ledger import Ledger, connection
-from sandfleet_store.ledger.jobs.jobs import Archived
-from sandfleet_store.ledger.jobs.record import Record, job_prefix
-from sandfleet_store.ledger.leases.attempts import Outcome, Report
+from sandfleet_store.ledger.jobs.jobs import ArchivedJobs
+from sandfleet_store.ledger.jobs.record import JobRecord, job_prefix
+from sandfleet_store.ledger.leases.attempts import AttemptReport, Outcome
 from sandfleet_store.ledger.scheduling.backlog import Choice
-from sandfleet_store.ledger.scheduling.view import Room
+from sandfleet_store.ledger.scheduling.view import ResourceVector
 from tests.support import ledger_model
 from tests.support.ledger import NO_OUTAGE, fall_silent, join, submit
 from tests.support.redis import RedisServer
@@ -161,7 +161,9 @@ class LedgerMachine(RuleBasedStateMachine):
 
     def _commit(self, job, token, state):
         outcome = Outcome(state, "a reason", {"succeeded": 0, "failed": 1}.get(state))
-        counted = self.run(self.ledger.attempts.commit(job.id, token, outcome, Report({"stdout": token})))
+        counted = self.run(
+            self.ledger.attempts.commit(job.id, token, outcome, AttemptReport({"stdout": token}))
+        )
         assert counted == (job.token == token), "the fence let a result through"
         if counted:
             job.result, job.logs[-1] = token, b""
@@ -233,7 +235,7 @@ class LedgerMachine(RuleBasedStateMachine):
                 assert self.run(self.ledger.removal.remove(record, "somebody", keep_jobs=0))
                 self.run(self.ledger.uploads.deleted(job_prefix(job.tenant, job.id)))
             else:
-                self.run(self.ledger.jobs.forget([job.id], Archived("a list", 1, {job.id: 1000})))
+                self.run(self.ledger.jobs.forget([job.id], ArchivedJobs("a list", 1, {job.id: 1000})))
         self.archived[job.tenant] += 0 if removed else 1000
         self.gone.append(self.model.jobs.pop(job.id))
 
@@ -269,7 +271,7 @@ class LedgerMachine(RuleBasedStateMachine):
 
     def _check_records(self, keys):
         for job in self.model.where():
-            record = Record(keys[f"job:{job.id}"])
+            record = JobRecord(keys[f"job:{job.id}"])
             assert (record.state, record.attempts, record.done) == (
                 job.state,
                 job.attempts,
@@ -309,10 +311,10 @@ class LedgerMachine(RuleBasedStateMachine):
     def _check_accounts(self, keys):
         model = self.model
         for name in WORKERS:
-            assert Room.read(keys[f"worker:{name}"], "used_") == model.used(worker=name)
+            assert ResourceVector.read(keys[f"worker:{name}"], "used_") == model.used(worker=name)
         for tenant in QUOTAS:
             fields, jobs = keys[f"tenant:{tenant}"], model.where(tenant=tenant)
-            assert Room.read(fields, "used_") == model.used(tenant=tenant)
+            assert ResourceVector.read(fields, "used_") == model.used(tenant=tenant)
             assert int(fields.get("queued", 0)) == sum(job.state == "queued" for job in jobs)
             waiting = Counter(job.cpus for job in jobs if job.state == "queued")
             assert sorted(map(int, dict(keys.get(f"waiting_lanes:{tenant}", {})).values())) == sorted(

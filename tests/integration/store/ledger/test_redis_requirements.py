@@ -7,7 +7,7 @@ import pytest
 from structlog.testing import capture_logs
 
 from sandfleet.errors import HostError
-from sandfleet_store.backends import open_fleet
+from sandfleet_store.backends import open_backends
 from sandfleet_store.runtime.settings import Settings
 from tests.support.cluster import clean_environment, sandfleet
 from tests.support.ledger import submit
@@ -26,7 +26,7 @@ def settings(tmp_path):
 
 async def warnings_at_start(url, settings, **more):
     with capture_logs() as events:
-        async with open_fleet(Settings(redis_url=url, **settings, **more)) as fleet:
+        async with open_backends(Settings(redis_url=url, **settings, **more)) as fleet:
             await submit(fleet.ledger)
     return [event["event"] for event in events if event["log_level"] == "warning"]
 

@@ -6,11 +6,11 @@ from sandfleet.models.fleet import TenantRules
 from sandfleet.models.sandboxes import SandboxSpec
 from sandfleet_store.ledger.connection import key
 from sandfleet_store.ledger.jobs.sandboxes import sandbox_status
-from sandfleet_store.ledger.jobs.submission import Submission, Terms
+from sandfleet_store.ledger.jobs.submission import Submission, SubmitSettings
 from sandfleet_store.ledger.leases.attempts import FAULT, Outcome
-from sandfleet_store.ledger.leases.rescues import Run
+from sandfleet_store.ledger.leases.rescues import SandboxRun
 from sandfleet_store.ledger.scheduling.backlog import Choice
-from sandfleet_store.ledger.scheduling.view import Room
+from sandfleet_store.ledger.scheduling.view import ResourceVector
 from sandfleet_store.policy import Grant
 from tests.support.ledger import HOUR
 
@@ -30,7 +30,7 @@ class Box:
     async def claim(self):
         await self.wake()
         token = await self.bench.start(self.id)
-        return Run.of(await self.bench.get(self.id), token)
+        return SandboxRun.of(await self.bench.get(self.id), token)
 
     async def run(self):
         run = await self.claim()
@@ -68,7 +68,7 @@ class Box:
 
 @pytest.fixture
 async def box(bench):
-    made = await bench.ledger.jobs.enter("default", Submission(SandboxSpec(), "base@1"), Terms(0))
+    made = await bench.ledger.jobs.enter("default", Submission(SandboxSpec(), "base@1"), SubmitSettings(0))
     box = Box(bench, made.id)
     await box.freeze(await box.run())
     return box
@@ -98,7 +98,7 @@ async def test_a_disk_that_comes_before_an_older_snapshot_runs_takes_its_place(b
     later = await getattr(box, step)()
     assert await box.report(run) == "store"
     tenant = await box.bench.tenant()
-    assert ((await box.status()).state, tenant.used, tenant.queued) == ("lost", Room(), 0)
+    assert ((await box.status()).state, tenant.used, tenant.queued) == ("lost", ResourceVector(), 0)
     if step == "claim":
         assert not await box.ledger.sandboxes.go_live(box.id, later.token, "restore")
         assert await box.report(later, was_live=False) == "done"

@@ -3,9 +3,9 @@ import itertools
 import pytest
 
 from sandfleet import NotFound
-from sandfleet_store.ledger.leases.attempts import FAULT, Outcome, Report
+from sandfleet_store.ledger.leases.attempts import FAULT, AttemptReport, Outcome
 from sandfleet_store.ledger.scheduling.backlog import Choice
-from sandfleet_store.ledger.scheduling.view import Room
+from sandfleet_store.ledger.scheduling.view import ResourceVector
 from tests.support.ledger import HOUR, join, submit
 
 
@@ -43,12 +43,12 @@ async def test_a_job_frees_its_room_before_its_snapshot_is_stored_and_frees_it_o
     job = await submit(bench.ledger)
     token = await bench.start(job)
     for _ in range(2):
-        await bench.ledger.attempts.free_room(job, token)
-    assert (await bench.tenant()).used == Room()
+        await bench.ledger.attempts.free_resources(job, token)
+    assert (await bench.tenant()).used == ResourceVector()
     await bench.publish(job, token, "one")
-    assert await bench.ledger.attempts.suspend(job, token, Report({}))
+    assert await bench.ledger.attempts.suspend(job, token, AttemptReport({}))
     tenant = await bench.tenant()
-    assert (tenant.used, tenant.queued) == (Room(), 1)
+    assert (tenant.used, tenant.queued) == (ResourceVector(), 1)
 
 
 async def test_a_sandbox_is_lost_only_if_it_was_live(bench):
@@ -85,7 +85,7 @@ async def test_a_suspension_is_no_new_attempt_and_resumes_only_once(bench):
     job = await submit(ledger, priority=10)
     first = await bench.start(job)
     suspension = await bench.publish(job, first, "one")
-    assert await ledger.attempts.suspend(job, first, Report({}, 7))
+    assert await ledger.attempts.suspend(job, first, AttemptReport({}, 7))
     assert (await bench.get(job)).state == "suspended"
     with pytest.raises(NotFound):
         await ledger.snapshots.get("default", suspension)
@@ -108,7 +108,7 @@ async def test_a_suspension_whose_vm_never_ran_on_is_tried_again_a_few_times(ben
     ledger = bench.ledger
     job = await submit(ledger, priority=10, max_faults=0)
     await bench.publish(job, first := await bench.start(job), "one")
-    await ledger.attempts.suspend(job, first, Report({}, 7))
+    await ledger.attempts.suspend(job, first, AttemptReport({}, 7))
     for number in range(5):
         assert (await bench.get(job)).state == "suspended"
         await ledger.backlog.end_backoff()
@@ -116,7 +116,7 @@ async def test_a_suspension_whose_vm_never_ran_on_is_tried_again_a_few_times(ben
         claim = await ledger.attempts.claim(job, assignment.attempt, bench.lease, token := f"try-{number}")
         assert (claim.attempt, claim.origin.own, claim.first_token, claim.log_size) == (1, True, first, 7)
         if number % 2:
-            await ledger.attempts.commit(job, token, Outcome(FAULT, "no fetch"), Report({}, 7))
+            await ledger.attempts.commit(job, token, Outcome(FAULT, "no fetch"), AttemptReport({}, 7))
         else:
             await ledger.attempts.append_log(job, token, 0, 0, b"7 bytes")
             await ledger.workers.resign("w", bench.lease)
@@ -157,7 +157,7 @@ async def test_jobs_whose_memory_no_worker_can_resume_any_more_start_again_or_en
     for job in jobs:
         await bench.publish(job, token := await bench.start(job), "one")
         if job != jobs[-1]:
-            await ledger.attempts.suspend(job, token, Report({}))
+            await ledger.attempts.suspend(job, token, AttemptReport({}))
     await ledger.attempts.commit(job, token, Outcome("succeeded", exit_code=0))
     jobs[-1] = await bench.after(job)
 

@@ -8,10 +8,10 @@ import pytest
 from sandfleet.errors import Unavailable
 from sandfleet.models.spec import JobSpec
 from sandfleet_store.ledger import Ledger, connection
-from sandfleet_store.ledger.jobs.submission import Submission, Terms
+from sandfleet_store.ledger.jobs.submission import Submission, SubmitSettings
 from sandfleet_store.runtime import celery_tasks
 from sandfleet_store.runtime.aio import background
-from sandfleet_store.runtime.retries import patiently
+from sandfleet_store.runtime.retries import retry_while_unavailable
 from sandfleet_store.runtime.settings import Settings
 from tests.support.faults import stalled
 from tests.support.ledger import submit
@@ -85,7 +85,7 @@ async def test_a_replica_is_not_read_from(pair):
 
 
 async def test_the_sender_of_messages_follows(pair):
-    sender = celery_tasks.Sender(pair.url)
+    sender = celery_tasks.TaskSender(pair.url)
     try:
         await sender.send(celery_tasks.PING, "before")
         pair.swap_roles()
@@ -100,16 +100,16 @@ async def test_the_sender_of_messages_follows(pair):
 async def test_by_default_a_submit_waits_for_a_replica_only_while_it_is_in_step(pair, ledger, monkeypatch):
     async def submit_once():
         submission = Submission(JobSpec(command="true"), "base@1")
-        return await ledger.jobs.enter("default", submission, Terms(replicas=Settings().replicas))
+        return await ledger.jobs.enter("default", submission, SubmitSettings(replicas=Settings().replicas))
 
     monkeypatch.setattr(connection, "_MOST_LAG", 3600)  # however slow this machine is
     wait_for_replica(pair.old)
     with pair.new.client() as replica:
-        accepted = await patiently("the replica", submit_once)
+        accepted = await retry_while_unavailable("the replica", submit_once)
         assert replica.exists(f"sf:job:{accepted.id}")
     with stalled(pair.new):
         with pytest.raises(Unavailable, match="only 0 of 1 Redis replicas"):
             await submit_once()
         monkeypatch.undo()
         async with asyncio.timeout(scaled(30)):
-            assert await patiently("the replica to fall behind", submit_once)
+            assert await retry_while_unavailable("the replica to fall behind", submit_once)

@@ -12,8 +12,8 @@ import pytest
 import zstandard
 
 from sandfleet.errors import InvalidRequest, TooLarge, Unavailable
-from sandfleet_templates.oci import ImageConfig, Imported, import_image, packed
-from sandfleet_templates.rootfs import Limits
+from sandfleet_templates.oci import ImageConfig, ImportedImage, import_image, packed
+from sandfleet_templates.rootfs import ImageLimits
 from tests.support.oci import Layout, Registry, needs_image_tools, tool
 from tests.support.tars import assert_sound, debugfs, file, tar
 
@@ -89,7 +89,7 @@ def test_an_import_has_the_files_settings_and_packages(layout, expected):
     assert found == [("apk", "musl", "1.2-r0"), ("dpkg", "a", "1:2"), ("python", "rich", "13")]
     assert expected.source_digest == layout.descriptor["digest"]
     assert expected.digest == hashlib.sha256(image.read_bytes()).hexdigest()
-    assert Imported.model_validate_json(expected.model_dump_json()) == expected
+    assert ImportedImage.model_validate_json(expected.model_dump_json()) == expected
 
 
 def test_every_form_gives_the_same_image(layout, expected, load, tmp_path):
@@ -174,7 +174,7 @@ def test_a_bad_or_large_archive_is_refused(layout, load, tmp_path):
     saved = tmp_path / "saved"
     layout.copy(f"docker-archive:{saved}:app:1")
     data = saved.read_bytes()
-    for limits in (Limits(size=10_000), Limits(entries=3)):
+    for limits in (ImageLimits(size=10_000), ImageLimits(entries=3)):
         with pytest.raises(TooLarge, match="limit"):
             load(saved, limits=limits)
     for bad, cause in [

@@ -8,7 +8,7 @@ import tarfile
 
 import pytest
 
-from sandfleet_templates.rootfs import Builder
+from sandfleet_templates.rootfs import ImageBuilder
 from tests.support import vms
 from tests.support.tars import assert_sound, debugfs, file, link, tar
 
@@ -53,7 +53,7 @@ async def test_a_guest_sees_every_kind_of_entry(tmp_path):
         file("pipe", type=tarfile.FIFOTYPE),
         *(file(f"many/{'é' * 120}{number}") for number in range(9000)),  # an index of two levels
     )
-    with Builder(tmp_path / "drive") as image:
+    with ImageBuilder(tmp_path / "drive") as image:
         image.add_tar(entries)
         image.add_file("plain", io.BytesIO(b"plain"), mode=0o600, uid=5)
         image.finish()
@@ -76,7 +76,7 @@ async def test_a_guest_sees_every_kind_of_entry(tmp_path):
 
 @pytest.mark.full
 def test_many_groups_many_folders_and_a_file_of_many_extents(tmp_path):
-    with open(tmp_path / "big", "w+b") as big, Builder(tmp_path / "image") as image:
+    with open(tmp_path / "big", "w+b") as big, ImageBuilder(tmp_path / "image") as image:
         big.truncate(600 << 20)
         image.add_file("big", big)
         for number in range(250_000):

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from sandfleet_workers.guest import Context, Exit, GuestError, GuestLost
+from sandfleet_workers.guest import Exit, GuestContext, GuestError, GuestLost
 from tests.support.vms import ENV, USUAL, Outcome, chunks, finish, holding, run, shell, spawn, started, stock
 
 SLEEPERS = "ps -o comm,args | grep -c '[s]leep 600' || true"
@@ -63,7 +63,7 @@ async def test_signals_have_their_default_effect(machine):
 
 
 async def test_programs_that_cannot_start_fail_as_in_a_shell(machine):
-    await machine.guest.write_file(Context("/opt", "root"), "plain", chunks(b"#!/bin/sh\n"))
+    await machine.guest.write_file(GuestContext("/opt", "root"), "plain", chunks(b"#!/bin/sh\n"))
     assert await run(machine, ["nope"]) == Outcome(b"", b"nope: command not found\n", Exit(127))
     assert (await run(machine, ["./nope"])).exit == Exit(127)
     assert (await run(machine, ["/opt"])).exit == Exit(126)
@@ -77,7 +77,7 @@ async def test_a_command_finds_an_ordinary_system(machine):
         echo out > /dev/stdout; echo err > /dev/stderr; cat /dev/stdin
         touch /tmp/a /dev/shm/a; ls /dev/pts/ptmx /dev/fd/1 /sys/kernel > /dev/null
         cat /sys/class/net/lo/flags; hostname -i"""
-    context = Context("/new/folder", "nobody")
+    context = GuestContext("/new/folder", "nobody")
     output = await shell(machine, script, context=context, env={**ENV, "A": "ä"}, stdin=chunks(b"in\n"))
     owners = ["nobody:nogroup"] * 2
     assert output.splitlines() == [
@@ -87,12 +87,14 @@ async def test_a_command_finds_an_ordinary_system(machine):
 
 
 async def test_users_come_from_the_image_as_it_is_now(machine):
-    ada = Context("/", "ada")
+    ada = GuestContext("/", "ada")
     with pytest.raises(GuestError, match="no user 'ada'"):
         await run(machine, "id", context=ada)
     await shell(machine, "echo ada:x:7:8::/home/ada:/bin/sh >> /etc/passwd; echo ops:x:9:ada >> /etc/group")
     assert await shell(machine, "echo $(id -u) $(id -G) $HOME", context=ada) == "7 8 9 /home/ada"
-    assert await shell(machine, "echo $(id -u) $(id -G)", context=Context("/", "1000:2000")) == "1000 2000"
+    assert (
+        await shell(machine, "echo $(id -u) $(id -G)", context=GuestContext("/", "1000:2000")) == "1000 2000"
+    )
     assert await shell(machine, "grep CapPrm /proc/self/status", context=ada) == "CapPrm:\t" + "0" * 16
 
 

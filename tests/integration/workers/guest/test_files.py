@@ -7,7 +7,7 @@ import pytest
 from sandfleet_templates import ext4
 from sandfleet_templates.agent import messages
 from sandfleet_templates.tree import Tree
-from sandfleet_workers.guest import Context, GuestError
+from sandfleet_workers.guest import GuestContext, GuestError
 from tests.support.vms import ROOT, USUAL, archive, chunks, holding, run, shell
 
 
@@ -20,7 +20,9 @@ async def collect(machine, *patterns, max_entries=1000, max_bytes=1 << 30):
 
 
 async def test_a_written_file_and_its_new_folders_belong_to_the_user(machine):
-    await machine.guest.write_file(Context("/app", "1000:50"), "a/b.sh", chunks(b"one", b"two"), mode=0o750)
+    await machine.guest.write_file(
+        GuestContext("/app", "1000:50"), "a/b.sh", chunks(b"one", b"two"), mode=0o750
+    )
     listing = await shell(machine, "stat -c '%u:%g %a' / /app /app/a /app/a/b.sh; cat /app/a/b.sh")
     assert listing.splitlines() == ["0:0 755", "1000:50 755", "1000:50 755", "1000:50 750", "onetwo"]
 
@@ -47,7 +49,7 @@ async def test_an_archive_keeps_modes_times_and_links(machine):
         ("bin/tool", b"#!/bin/sh\necho ran\n", {"mode": 0o755, "mtime": 2000.5, "uid": 5}),
         ("link", b"", {"type": tarfile.SYMTYPE, "linkname": "bin/tool", "mtime": 3000}),
     )
-    await machine.guest.unpack(Context("/workspace", "nobody"), "in", chunks(data[:700], data[700:]))
+    await machine.guest.unpack(GuestContext("/workspace", "nobody"), "in", chunks(data[:700], data[700:]))
     listing = await shell(machine, "cd in; stat -c '%U %a %Y' bin bin/tool link; ./link")
     assert listing.splitlines() == ["nobody 750 1000", "nobody 755 2000", "nobody 777 3000", "ran"]
 

@@ -10,7 +10,7 @@ import tarfile
 
 import pytest
 
-from sandfleet_workers.guest import Context, Exit, GuestError, Stat
+from sandfleet_workers.guest import Exit, GuestContext, GuestError, GuestStat
 from tests.support.vms import ENV, ROOT, SMALL, chunks, finish, holding, run, shell, spawn, started, stock
 
 PAYLOAD = random.Random(5).randbytes(2 << 20)
@@ -92,7 +92,7 @@ async def test_a_write_does_not_wait_for_a_command_that_closed_its_input(vm):
 
 async def test_a_terminal_controls_its_command_and_can_be_resized(vm):
     script = "stty size </dev/tty >&2; read line; stty size; exec cat"
-    process = await converse(vm, script, Context("/", "nobody"), terminal=(24, 80))
+    process = await converse(vm, script, GuestContext("/", "nobody"), terminal=(24, 80))
     await expect(process, b"24 80\r\n")
     await process.resize(50, 132)
     await process.write(b"\n")
@@ -151,7 +151,7 @@ async def test_a_refused_or_reset_connection_says_so(vm):
 async def test_a_file_is_described_and_read_through_a_link(vm):
     await vm.guest.write_file(ROOT, "read/data", chunks(PAYLOAD), mode=0o640)
     await shell(vm, "cd read; ln -s data link; ln -s nowhere dangling; mkfifo fifo")
-    assert await vm.guest.stat(ROOT, "read/link") == Stat("file", len(PAYLOAD), 0o640)
+    assert await vm.guest.stat(ROOT, "read/link") == GuestStat("file", len(PAYLOAD), 0o640)
     assert [(await vm.guest.stat(ROOT, path)).kind for path in ("read", "read/fifo")] == ["folder", "other"]
     assert await vm.guest.stat(ROOT, "read/dangling") is None
     assert await joined(vm.guest.read_file(ROOT, "read/link")) == PAYLOAD

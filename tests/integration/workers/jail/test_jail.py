@@ -9,11 +9,11 @@ import pytest
 from sandfleet.models.local.config import cache
 from sandfleet_templates.kit.layer import ensure_layer
 from sandfleet_templates.progress import silent
-from sandfleet_workers.jail import Cell, Limits, open_jail
+from sandfleet_workers.jail import JailLimits, JailSpec, open_jail
 from tests.support.cluster import clean_environment
 
 pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="only root can set the jail up")
-LIMITS = Limits(cpus=1, memory=64 << 20, tasks=8, file_size=1 << 20)
+LIMITS = JailLimits(cpus=1, memory=64 << 20, tasks=8, file_size=1 << 20)
 
 
 @pytest.fixture
@@ -29,7 +29,7 @@ def jailed(tmp_path):
     def run(script):
         reading, writing = os.pipe()
         argv = [busybox, "sh", "-c", f"exec >&2; b={busybox}; {script}"]
-        inmate = jail.start(argv, Cell(folder, LIMITS, ["disk"]), {}, {2: writing})
+        inmate = jail.start(argv, JailSpec(folder, LIMITS, ["disk"]), {}, {2: writing})
         os.close(writing)
         with open(reading) as output:
             said = output.read()

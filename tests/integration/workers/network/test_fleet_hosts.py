@@ -10,7 +10,7 @@ import pytest
 
 from sandfleet_store.ledger import Ledger
 from sandfleet_store.runtime.settings import Settings
-from sandfleet_workers.network.address_discovery import Survey, fleet_hosts
+from sandfleet_workers.network.address_discovery import AddressDiscovery, fleet_hosts
 from sandfleet_workers.network.egress_policy import refusal
 from tests.support.cluster import SANDFLEET, clean_environment
 from tests.support.processes import scaled
@@ -20,11 +20,11 @@ from tests.support.stand_in import eventually
 SERVER = ip_address("10.1.0.9")
 
 
-async def premises(url):
+async def protected(url):
     ledger = Ledger(url, timeout=scaled(30))
     try:
         settings = Settings.load(redis_url=url, egress_proxy="none")
-        return await Survey(settings, partial(fleet_hosts, ledger)).premises()
+        return await AddressDiscovery(settings, partial(fleet_hosts, ledger)).protected()
     finally:
         await ledger.close()
 
@@ -32,7 +32,7 @@ async def premises(url):
 @pytest.mark.skipif(os.geteuid() or not shutil.which("ip"), reason="it needs root and iproute2")
 async def test_the_host_of_a_server_is_closed_to_a_broad_grant(tmp_path_factory):
     async def known():
-        return SERVER in (await premises(redis.url)).hosts
+        return SERVER in (await protected(redis.url)).hosts
 
     folder = tmp_path_factory.mktemp("host")
     # The server's host is a network namespace with no link. Nothing is sent to its address.
@@ -54,7 +54,7 @@ async def test_the_host_of_a_server_is_closed_to_a_broad_grant(tmp_path_factory)
         finally:
             server.kill()
             await server.wait()
-        found = await premises(redis.url)
+        found = await protected(redis.url)
     assert refusal(SERVER, 443, found, [ip_network("10.0.0.0/8")], [])
     assert not refusal(SERVER, 443, found, [ip_network(SERVER)], [])
 
@@ -71,5 +71,5 @@ async def test_an_address_that_no_server_announces_any_more_is_dropped(tmp_path)
 
 async def test_the_master_and_replica_behind_sentinels_are_known(tmp_path):
     with SentinelGroup(tmp_path, down_after=600) as group:
-        found = await premises(group.url)
+        found = await protected(group.url)
     assert {(ip_address(each.bind), each.port) for each in group.servers} <= found.services

@@ -4,7 +4,7 @@ from dataclasses import replace
 from sandfleet_store.runtime.aio import background
 from sandfleet_store.runtime.settings import Settings
 from sandfleet_templates.models import Startup
-from sandfleet_workers.pool.warm_pool import Kind, Pool
+from sandfleet_workers.pool.warm_pool import VmKind, WarmPool
 from tests.support.processes import scaled
 from tests.support.vms import SMALL, open_machines, shell
 
@@ -12,8 +12,11 @@ from tests.support.vms import SMALL, open_machines, shell
 async def test_tenants_share_no_memory_of_a_stock_template_that_has_services(image, tmp_path):
     """As `desktop` has."""
     seeding = Startup(start=("sh", "-c", "cat /proc/sys/kernel/random/uuid > /dev/shm/seed"))
-    kind = Kind(replace(image, startup=seeding), SMALL)
-    pool, filled = Pool(await open_machines(tmp_path), Settings(pool_size=1), memory=1024), asyncio.Event()
+    kind = VmKind(replace(image, startup=seeding), SMALL)
+    pool, filled = (
+        WarmPool(await open_machines(tmp_path), Settings(pool_size=1), memory=1024),
+        asyncio.Event(),
+    )
     pool.on_change = filled.set
 
     async def seed_of(tenant):

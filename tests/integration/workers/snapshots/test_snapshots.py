@@ -15,9 +15,9 @@ from sandfleet.models.local.config import cache
 from sandfleet_store.objects import open_store
 from sandfleet_templates import system
 from sandfleet_templates.kit import ensure_kit
-from sandfleet_workers.snapshots import Shelf
+from sandfleet_workers.snapshots import SnapshotStore
 from sandfleet_workers.snapshots.recorder import MAX_LAYERS
-from sandfleet_workers.vm import Damaged, Incompatible, Machines, Shape, VmFault
+from sandfleet_workers.vm import MachineFactory, Shape, SnapshotDamaged, SnapshotIncompatible, VmFault
 from tests.support.snapshots import Catalog, captured, keyring
 from tests.support.vms import DEADLINE_SCALE, SMALL, finish, holding, shell, spawn, started, stock
 
@@ -59,7 +59,7 @@ async def stored(machines, image, tmp_path_factory):
     async with holding(machines.restore(image, SMALL)) as machine:
         await shell(machine, "echo on-disk > a; echo in-memory > /dev/shm/a")
         snapshot = await machine.capture(lambda: b"the host's", keep_running=False)
-    uploaded = await Shelf(machines, store, catalog, keyring, cache_size=4096).upload(snapshot)
+    uploaded = await SnapshotStore(machines, store, catalog, keyring, cache_size=4096).upload(snapshot)
     assert set(uploaded.parts) == set(catalog.keys)
     snapshot.release()
     yield folder, store, catalog, snapshot
@@ -74,7 +74,7 @@ def elsewhere(machines, tmp_path):
 
 
 def another(machines, folder, *, kit=None, driver=None):
-    return Machines(
+    return MachineFactory(
         driver or machines.driver, kit or ensure_kit(cache()), folder, deadline_scale=DEADLINE_SCALE
     )
 
@@ -219,7 +219,7 @@ async def test_a_machine_moves_to_a_host_with_other_parts_after_all_of_its_own_a
         own_image.path.unlink()
         own_image.path.write_bytes(b"rebuilt")
         async with captured(machine, lambda: b"state", keep_running=False) as snapshot:
-            uploaded = await Shelf(first, store, catalog, keyring, cache_size=0).upload(snapshot)
+            uploaded = await SnapshotStore(first, store, catalog, keyring, cache_size=0).upload(snapshot)
     await first.close()
     assert not list(first.parts.folder.iterdir())
     shutil.rmtree(tmp_path / "first")
@@ -227,7 +227,7 @@ async def test_a_machine_moves_to_a_host_with_other_parts_after_all_of_its_own_a
 
     unusable = dataclasses.replace(kit, digest="other", kernel=tmp_path / "no", tools=tmp_path / "no")
     second = another(machines, tmp_path / "second", kit=unusable)
-    shelf = Shelf(second, store, catalog, keyring, cache_size=0)
+    shelf = SnapshotStore(second, store, catalog, keyring, cache_size=0)
     snapshot = await shelf.fetch(uploaded.manifest)
     assert await snapshot.host_state() == b"state"
     assert (snapshot.image.ref, snapshot.image.env, snapshot.image.cwd) == (image.ref, {"A": "1"}, "/app")
@@ -251,8 +251,10 @@ async def test_another_platform_is_named_and_still_opens_the_disk(machines, stor
     _, store, catalog, frozen = stored
     driver = dataclasses.replace(machines.driver, cpu_model="qemu64", compat="0123")
     other = another(machines, tmp_path, driver=driver)
-    snapshot = await Shelf(other, store, catalog, keyring, cache_size=0).fetch(frozen.sha256, disk_only=True)
-    with pytest.raises(Incompatible) as refusal:
+    snapshot = await SnapshotStore(other, store, catalog, keyring, cache_size=0).fetch(
+        frozen.sha256, disk_only=True
+    )
+    with pytest.raises(SnapshotIncompatible) as refusal:
         await other.resume(snapshot)
     assert machines.platform in str(refusal.value)
     assert other.platform in str(refusal.value)
@@ -272,10 +274,10 @@ async def test_a_damaged_part_is_named(stored, elsewhere, role):
     part = frozen.manifest.parts()[role].sha256
     path = folder / catalog.keys[part]
     sound, middle = path.read_bytes(), path.stat().st_size // 2
-    shelf = Shelf(elsewhere, store, catalog, keyring, cache_size=4096)
+    shelf = SnapshotStore(elsewhere, store, catalog, keyring, cache_size=4096)
     path.write_bytes(sound[:middle] + bytes([sound[middle] ^ 1]) + sound[middle + 1 :])
     try:
-        with pytest.raises(Damaged, match=f"{role} .part {part}"):
+        with pytest.raises(SnapshotDamaged, match=f"{role} .part {part}"):
             await shelf.fetch(frozen.sha256)
     finally:
         path.write_bytes(sound)

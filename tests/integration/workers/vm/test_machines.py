@@ -14,8 +14,8 @@ from sandfleet.errors import HostError
 from sandfleet.models.local.config import cache
 from sandfleet_templates.kit import ensure_kit
 from sandfleet_workers.guest import Exit, GuestLost
-from sandfleet_workers.vm import Machines, Shape, VmFault, open_driver, probe_kvm
-from sandfleet_workers.vm.bases import Base
+from sandfleet_workers.vm import MachineFactory, Shape, VmFault, open_driver, probe_kvm
+from sandfleet_workers.vm.bases import BaseSnapshot
 from tests.support.vms import (
     DEADLINE_SCALE,
     ROOT,
@@ -104,7 +104,7 @@ async def test_a_command_outlives_a_snapshot_taken_in_full_flow(machines, image,
         state = await first.save(tmp_path)
     state = type(state).model_validate_json(state.model_dump_json())
     rest = chunks(data[state.calls[process.number].input_offset :])
-    async with holding(machines._clone(image, SMALL, Base(None, tmp_path, state, users=1))) as second:
+    async with holding(machines._clone(image, SMALL, BaseSnapshot(None, tmp_path, state, users=1))) as second:
         outcome = await finish(second.guest.process(process.number, stdin=rest))
     assert (output + outcome.stdout == data, outcome.exit) == (True, Exit(0))
 
@@ -177,7 +177,7 @@ async def test_a_base_that_does_not_load_is_made_again(own_folder, image):
 
 
 async def test_a_base_of_another_vmm_version_is_swept(own_folder, machines, image):
-    upgraded = Machines(
+    upgraded = MachineFactory(
         dataclasses.replace(machines.driver, release=(99, 0, 0)), ensure_kit(cache()), own_folder
     )
     assert not upgraded.has_base(image, SMALL)

@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 
 from sandfleet import InvalidRequest
-from sandfleet.batches import Entry, in_requests
+from sandfleet.batches import BatchEntry, in_requests
 from sandfleet.models.spec import JobSpec
 from sandfleet_cli.batch.lines import parse_line, read_lines
-from sandfleet_cli.batch.plan import Plan
-from sandfleet_cli.batch.progress import Pace
+from sandfleet_cli.batch.plan import BatchPlan
+from sandfleet_cli.batch.progress import RateEstimate
 from sandfleet_cli.batch.reports import pass_rates
 from sandfleet_cli.options.job import over_defaults
 
@@ -77,7 +77,7 @@ def test_a_line_wins_over_the_flags_and_adds_to_their_lists():
 
 
 def test_equal_lines_and_repeats_each_get_an_occurrence_of_their_own():
-    with closing(Plan(repeat=2)) as plan:
+    with closing(BatchPlan(repeat=2)) as plan:
         for number, command in enumerate("aba", 10):
             plan.add(number, JobSpec(command=command))
         entries = list(plan.entries())
@@ -87,7 +87,7 @@ def test_equal_lines_and_repeats_each_get_an_occurrence_of_their_own():
 
 
 def test_an_idempotency_key_cannot_stand_for_two_jobs():
-    with closing(Plan(repeat=1)) as plan, closing(Plan(repeat=2)) as repeated:
+    with closing(BatchPlan(repeat=1)) as plan, closing(BatchPlan(repeat=2)) as repeated:
         plan.add(7, JobSpec(command="a", idempotency_key="k"))
         with pytest.raises(InvalidRequest, match="line 7 has the same"):
             plan.add(8, JobSpec(command="b", idempotency_key="k"))
@@ -97,7 +97,7 @@ def test_an_idempotency_key_cannot_stand_for_two_jobs():
 
 def test_requests_are_bounded_by_count_and_by_bytes():
     jobs = ["{}"] * 501 + ["é" * 200_000, "é" * 200_000, "x" * 900_000, "{}"]
-    assert [len(some) for some in in_requests(Entry(0, job, 0) for job in jobs)] == [500, 2, 1, 1, 1]
+    assert [len(some) for some in in_requests(BatchEntry(0, job, 0) for job in jobs)] == [500, 2, 1, 1, 1]
 
 
 def test_pass_at_k_is_the_share_of_k_runs_that_hold_a_success():
@@ -110,7 +110,7 @@ def test_pass_at_k_is_the_share_of_k_runs_that_hold_a_success():
 
 
 def test_the_pace_gives_a_rate_and_the_time_left():
-    pace = Pace()
+    pace = RateEstimate()
     assert pace.describe(0, 0, 100) == ""
     assert pace.describe(10, 25, 75) == "2.5/s, 0:00:30 left"
     assert pace.describe(100, 50, 3600) == "30.0/min, 2:00:00 left"

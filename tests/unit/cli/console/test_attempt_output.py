@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import pytest
 
 from sandfleet import LogChunk
-from sandfleet_cli.console.follow import Relay
+from sandfleet_cli.console.follow import OutputPrinter
 
 
 @pytest.fixture
@@ -18,7 +18,7 @@ def play(monkeypatch, tmp_path):
         with monkeypatch.context() as patch, (tmp_path / "stderr").open("w") as own:
             patch.setattr(sys, "stdout", stdout)
             patch.setattr(sys, "stderr", stderr or own)
-            relay = Relay()
+            relay = OutputPrinter()
             for number, pieces in enumerate(attempts, 1):
                 relay.show(LogChunk("notice", b"starting", number))
                 for piece in pieces:

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sandfleet_cli.console.workflow_commands import Guard
+from sandfleet_cli.console.workflow_commands import WorkflowCommandGuard
 from tests.support.github import commands_in
 
 PIECES = st.sampled_from([b":", b"::", b"#", b"##", b"[", b"\n", b"\r", b" ", b"\xc2", b"\xa0", b"x"])
@@ -13,7 +13,7 @@ WRITES = st.lists(st.tuples(st.booleans(), st.lists(PIECES, max_size=4).map(b"".
 
 
 def guarded(data):
-    Guard(target := io.BytesIO()).write(data)
+    WorkflowCommandGuard(target := io.BytesIO()).write(data)
     return target.getvalue()
 
 
@@ -38,7 +38,7 @@ def test_no_command_arises_across_writes_streams_or_invocations(invocations, mer
     out = io.BytesIO()
     err = out if merged else io.BytesIO()
     for writes in invocations:
-        guards = (first := Guard(out)), Guard(err, first)
+        guards = (first := WorkflowCommandGuard(out)), WorkflowCommandGuard(err, first)
         for stream, data in writes:
             guards[stream].write(data)
         for guard in guards:

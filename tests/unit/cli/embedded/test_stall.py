@@ -14,7 +14,7 @@ def stalls_at(monkeypatch):
         monkeypatch.setattr(stall, "time", SimpleNamespace(monotonic=lambda: now))
         monkeypatch.setattr(stall, "traffic", lambda pid: (moved(now), 0))
         monkeypatch.setattr(layout, "is_full", lambda home: full(now))
-        watch = stall.Progress(1, None, 1)
+        watch = stall.StallDetector(1, None, 1)
         for now in range(600):
             if watch.has_stalled(left(now)):
                 return now

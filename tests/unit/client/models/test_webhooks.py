@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from standardwebhooks import Webhook, WebhookVerificationError
 
 from sandfleet import InvalidRequest, InvalidWebhook, JobStatus, verify_webhook
-from sandfleet_workers.webhooks import signed
+from sandfleet_workers.webhooks import signed_request
 
 KEY = bytes(range(32))
 SECRET, OTHER = ("whsec_" + base64.b64encode(key).decode() for key in (KEY, KEY[::-1]))
@@ -31,7 +31,7 @@ JOB = JobStatus(
     created_at=END,
     finished_at=END,
 )
-BODY = signed(JOB, [KEY], 0)[1]
+BODY = signed_request(JOB, [KEY], 0)[1]
 
 
 def by_the_library(body=BODY, secret=SECRET, age=0):
@@ -41,7 +41,7 @@ def by_the_library(body=BODY, secret=SECRET, age=0):
 
 
 def test_what_a_worker_signs_passes_both_verifiers():
-    headers, body = signed(JOB, [KEY], int(time.time()))
+    headers, body = signed_request(JOB, [KEY], int(time.time()))
     event = verify_webhook(body, headers, SECRET)
     assert (event.id, event.type, event.timestamp, event.data) == ("msg_1", "job.failed", END, JOB)
     assert Webhook(SECRET).verify(body, headers) == json.loads(body)

@@ -6,14 +6,23 @@ from dataclasses import dataclass, replace
 import pytest
 
 from sandfleet_scheduler.scheduling.placement import place
-from sandfleet_store.ledger.scheduling.view import Head, Host, Lane, LaneKey, Room, Share, View, machine_kind
+from sandfleet_store.ledger.scheduling.view import (
+    Lane,
+    LaneHead,
+    LaneKey,
+    ResourceVector,
+    Share,
+    View,
+    WorkerRecord,
+    machine_kind,
+)
 
 OVERTAKE_FOR = 10
 KIND = machine_kind("base@1", 1, 128, 64)
 
 
 def host(name, cpus, memory=65536, disk=65536, **more):
-    return Host(name, Room(cpus, cpus, memory, disk), **more)
+    return WorkerRecord(name, ResourceVector(cpus, cpus, memory, disk), **more)
 
 
 @dataclass
@@ -58,12 +67,12 @@ class Simulation:
             self.now += 1
             for job in [job for job in self.running if job.started + job.lasts <= self.now]:
                 self.running.remove(job)
-                self._charge(job, Room.minus)
+                self._charge(job, ResourceVector.minus)
 
     def _view(self):
         lanes = defaultdict(list)
         for job in self.queued.values():
-            lanes[job.key].append(Head(job.id, job.seq, self.now - job.queued, job.avoid))
+            lanes[job.key].append(LaneHead(job.id, job.seq, self.now - job.queued, job.avoid))
         return View(
             list(self.hosts.values()),
             [Lane(key, len(heads), heads[: self._depth]) for key, heads in lanes.items()],
@@ -74,7 +83,7 @@ class Simulation:
 
     def _start(self, job, choice):
         job.started, job.worker, self._floor = self.now, choice.worker, choice.floor
-        self._charge(job, Room.plus, turn=choice.turn)
+        self._charge(job, ResourceVector.plus, turn=choice.turn)
         self.running.append(job)
         self.started.append(job)
         chosen, share = self.hosts[job.worker], self.shares[job.key.tenant]
@@ -157,10 +166,10 @@ def test_a_tenant_at_its_quota_leaves_the_rest_to_others(quota):
 
 def test_a_warm_vm_is_preferred_then_a_snapshot_then_idleness():
     fleet = Simulation(
-        host("busy", 2, used=Room(1, 1, 0, 0)),
+        host("busy", 2, used=ResourceVector(1, 1, 0, 0)),
         host("idle", 1),
         host("snapshot", 1, bases=frozenset({KIND})),
-        host("warm", 8, used=Room(6, 6, 0, 0), warm={KIND: 1}),
+        host("warm", 8, used=ResourceVector(6, 6, 0, 0), warm={KIND: 1}),
     )
     fleet.backlog(5)
     assert [job.worker for job in fleet.schedule()] == ["warm", "snapshot", "idle", "busy", "warm"]
@@ -267,7 +276,11 @@ def test_small_jobs_do_not_keep_a_large_one_out_of_its_tenants_quota():
 @pytest.mark.parametrize("seed", range(8))
 def test_any_mix_of_jobs_ends_within_capacity_and_quota(seed):
     chance = random.Random(seed)
-    hosts = host("big", 8, 4096, 512), host("thin", 4, 512), Host("one", Room(1, 8, 4096, 512))
+    hosts = (
+        host("big", 8, 4096, 512),
+        host("thin", 4, 512),
+        WorkerRecord("one", ResourceVector(1, 8, 4096, 512)),
+    )
     fleet = Simulation(*hosts, depth=chance.choice([1, 4]), a=Share(3, max_cpus=6), b=Share(max_memory=2048))
     for _ in range(80):
         fleet.submit(
@@ -304,9 +317,13 @@ def test_a_mixed_fleet_keeps_snapshots_to_their_vmm_and_large_guests_from_firecr
 
 def test_a_job_grows_overdue_while_its_lane_is_not_read_again():
     def lane(seq, cpus):
-        return Lane(LaneKey(50, "a", "base@1", cpus, 128, 64), 1, [Head(f"job_{seq}", seq, 0)], read_at=5000)
+        return Lane(
+            LaneKey(50, "a", "base@1", cpus, 128, 64), 1, [LaneHead(f"job_{seq}", seq, 0)], read_at=5000
+        )
 
-    view = View([host("h", 4, used=Room(1, 1, 0, 0))], [lane(1, cpus=4), lane(2, cpus=1)], {"a": Share()})
+    view = View(
+        [host("h", 4, used=ResourceVector(1, 1, 0, 0))], [lane(1, cpus=4), lane(2, cpus=1)], {"a": Share()}
+    )
     overdue = 5000 + 1000 * OVERTAKE_FOR
     assert [choice.job for choice in place(replace(view, now=overdue - 1), OVERTAKE_FOR)] == ["job_2"]
     assert place(replace(view, now=overdue), OVERTAKE_FOR) == []

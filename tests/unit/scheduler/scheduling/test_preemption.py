@@ -1,6 +1,15 @@
 from sandfleet_scheduler.scheduling.placement import place
 from sandfleet_scheduler.scheduling.preemption import Preemption
-from sandfleet_store.ledger.scheduling.view import Head, Host, Lane, LaneKey, Preemptible, Room, Share, View
+from sandfleet_store.ledger.scheduling.view import (
+    Lane,
+    LaneHead,
+    LaneKey,
+    Preemptible,
+    ResourceVector,
+    Share,
+    View,
+    WorkerRecord,
+)
 
 GUARD = 10
 
@@ -15,11 +24,13 @@ def running(name, priority=10, *, cpus=1, worker="w", ran=100, **more):
 
 def host(name="w", cpus=1, used=None, compat="x"):
     used = cpus if used is None else used
-    return Host(name, Room(cpus, cpus, 9999, 9999), Room(0, used, 0, 0), fields={"compat": compat})
+    return WorkerRecord(
+        name, ResourceVector(cpus, cpus, 9999, 9999), ResourceVector(0, used, 0, 0), fields={"compat": compat}
+    )
 
 
 def lane(key, jobs=1, prefer=None):
-    return Lane(key, jobs, [Head(f"{key.priority}-{n}", n, 0, None, prefer) for n in range(jobs)])
+    return Lane(key, jobs, [LaneHead(f"{key.priority}-{n}", n, 0, None, prefer) for n in range(jobs)])
 
 
 def plan(hosts, lanes, victims=(), share=None):
@@ -78,7 +89,7 @@ def test_a_resumed_job_runs_a_while_and_longer_each_time():
 
 
 def test_a_job_past_its_quota_freezes_nothing():
-    share = Share(max_cpus=1, used=Room(1, 1, 128, 64))
+    share = Share(max_cpus=1, used=ResourceVector(1, 1, 128, 64))
     assert plan([host()], [lane(key(90))], [running("low")], share) == ([], [])
 
 

@@ -15,11 +15,11 @@ from hypothesis import strategies as st
 
 from sandfleet.errors import Conflict, Forbidden, HostError, InvalidRequest, Unavailable
 from sandfleet_store.objects import open_store
-from sandfleet_store.objects.backend import Abandoned
-from sandfleet_store.objects.folder import Folder
-from sandfleet_store.objects.s3_client import refusal
+from sandfleet_store.objects.backend import UploadCancelled
+from sandfleet_store.objects.folder import FolderBackend
+from sandfleet_store.objects.s3_client import translate_reply
 from sandfleet_store.objects.s3_upload import SMALLEST_PART, Upload, part_size
-from sandfleet_store.objects.threads import THREADS, Threads
+from sandfleet_store.objects.threads import THREADS, StoreThreads
 
 
 @pytest.fixture
@@ -115,8 +115,8 @@ async def test_a_refused_write_names_the_folder_and_leaves_nothing(
 def test_an_abandoned_put_leaves_nothing(root):
     stop = threading.Event()
     stop.set()
-    with pytest.raises(Abandoned):
-        Folder(root).put("a", io.BytesIO(b"1"), None, stop)
+    with pytest.raises(UploadCancelled):
+        FolderBackend(root).put("a", io.BytesIO(b"1"), None, stop)
     assert contents(root) == [".uploads"]
 
 
@@ -131,7 +131,7 @@ async def test_only_old_drafts_are_swept_and_none_is_listed(store, root):
 
 
 async def test_stalled_calls_leave_the_default_executor_free():
-    threads, stall = Threads(), threading.Event()
+    threads, stall = StoreThreads(), threading.Event()
     calls = asyncio.gather(*(threads.call(stall.wait) for _ in range(2 * THREADS)))
     await asyncio.sleep(0)
     await asyncio.to_thread(stall.set)
@@ -140,7 +140,7 @@ async def test_stalled_calls_leave_the_default_executor_free():
 
 
 async def test_a_read_cancelled_inside_a_thread_is_closed_afterwards():
-    threads, inside, go_on, closed = Threads(), threading.Event(), threading.Event(), threading.Event()
+    threads, inside, go_on, closed = StoreThreads(), threading.Event(), threading.Event(), threading.Event()
 
     def chunks():
         try:
@@ -171,7 +171,7 @@ def test_parts_stay_within_the_limits_of_s3(size):
     [(503, "SlowDown", Unavailable), (400, "RequestTimeout", Unavailable), (400, "ExpiredToken", Forbidden)],
 )
 def test_refusals_say_whether_to_retry(status, code, kind):
-    assert type(refusal("s3://bucket/a", status, code, "", foreign=False)) is kind
+    assert type(translate_reply("s3://bucket/a", status, code, "", foreign=False)) is kind
 
 
 class ForgetfulServer:

@@ -128,7 +128,7 @@ def test_messages_survive_any_split_and_a_change_of_decoder(sent, step):
     stream = b"".join(messages.encode(*message) for message in sent)
     pending, decoded = b"", []
     for start in range(0, len(stream), step):
-        decoder = messages.Decoder(messages.MAX_CHUNK, pending)
+        decoder = messages.MessageDecoder(messages.MAX_CHUNK, pending)
         decoded += decoder.feed(stream[start : start + step])
         pending = bytes(decoder.pending)
     assert decoded == sent

@@ -14,10 +14,10 @@ from hypothesis import strategies as st
 
 from sandfleet import InvalidRequest
 from sandfleet.models.dockerfile import words
-from sandfleet_templates.dockerfile import Base, Site, build, pack_context, parse
+from sandfleet_templates.dockerfile import BaseImage, BuildFolder, build, pack_context, parse
 from sandfleet_templates.models import Startup
 from sandfleet_templates.oci import ImageConfig
-from sandfleet_templates.rootfs import Builder, Limits
+from sandfleet_templates.rootfs import ImageBuilder, ImageLimits
 from sandfleet_templates.rootfs.nodes import split, walk
 from sandfleet_templates.rootfs.trees import head
 from tests.support.tars import assert_sound, file, folder, link, tar
@@ -45,17 +45,17 @@ ODD = [
 
 @pytest.fixture
 def make(tmp_path):
-    with Builder(tmp_path / "base") as builder:
+    with ImageBuilder(tmp_path / "base") as builder:
         builder.add_tar(tar(*ODD))
         builder.finish()
     config = ImageConfig(env={"OLD": "1"}, cmd=("old",))
     with ExitStack() as stack:
 
         def make(text, context=(), changes=(), **options):
-            site, runs = Site(tmp_path, Limits(), threading.Event(), stack), []
+            site, runs = BuildFolder(tmp_path, ImageLimits(), threading.Event(), stack), []
             (packed := site.new_file()).write_bytes(tar(*context).getvalue())
             (layer := site.new_file()).write_bytes(tar(*changes).getvalue())
-            bases = {"odd": Base(tmp_path / "base", "digest", config, Startup())}
+            bases = {"odd": BaseImage(tmp_path / "base", "digest", config, Startup())}
             steps = build(
                 parse(text, **options), site, bases, packed, lambda startup: startup, lambda _: None
             )

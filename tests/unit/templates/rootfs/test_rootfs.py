@@ -6,13 +6,13 @@ import threading
 import pytest
 
 from sandfleet.errors import InvalidRequest, TooLarge
-from sandfleet_templates.rootfs import Builder, Cancelled, Limits
+from sandfleet_templates.rootfs import Cancelled, ImageBuilder, ImageLimits
 from sandfleet_templates.rootfs.nodes import walk
 from tests.support.tars import assert_sound, debugfs, file, folder, link, tar
 
 
 def build(tmp_path, *layers, limits=None, **options):
-    with Builder(tmp_path / "image", limits) as image:
+    with ImageBuilder(tmp_path / "image", limits) as image:
         for layer in layers:
             image.add_tar(layer, **options)
         paths = [b"/".join(parts).decode() for parts, _ in walk(image.names.root)]
@@ -91,14 +91,17 @@ def test_limits_are_refused_from_the_header(tmp_path):
     with pytest.raises(TooLarge, match="32768 MiB"):
         build(tmp_path, io.BytesIO(huge.tobuf()))
     with pytest.raises(TooLarge, match="limit of 3"):
-        build(tmp_path, tar(file("a/b/c/d")), limits=Limits(entries=3))
-    with Builder(tmp_path / "image", Limits(size=3)) as image, pytest.raises(TooLarge, match="3 bytes"):
+        build(tmp_path, tar(file("a/b/c/d")), limits=ImageLimits(entries=3))
+    with (
+        ImageBuilder(tmp_path / "image", ImageLimits(size=3)) as image,
+        pytest.raises(TooLarge, match="3 bytes"),
+    ):
         image.add_file("a", io.BytesIO(b"four"))
 
 
 def test_cancelling_leaves_nothing(tmp_path):
     cancel = threading.Event()
-    with Builder(tmp_path / "image", cancel=cancel) as image:
+    with ImageBuilder(tmp_path / "image", cancel=cancel) as image:
         image.add_tar(tar(file("a")))
         cancel.set()
         with pytest.raises(Cancelled):

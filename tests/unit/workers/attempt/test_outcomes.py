@@ -10,7 +10,7 @@ from sandfleet.errors import HostError
 from sandfleet.models.spec import JobSpec
 from sandfleet_store.ledger.leases.attempts import FAULT, Claim, HeldVersion, Origin, Outcome
 from sandfleet_workers.attempt.jobs.runner import JobAttempt, without_artifacts
-from sandfleet_workers.attempt.lifecycle import Orders
+from sandfleet_workers.attempt.lifecycle import AttemptSignals
 from sandfleet_workers.attempt.outcomes import would_recur
 from sandfleet_workers.vm.driver import DiskFailed, DiskFull, VmFault
 
@@ -23,7 +23,7 @@ HUNG = VmFault("QEMU did not answer within 120 s")
 def blamed(error, source, *, started, tmp_path):
     shop = MagicMock(spool=tmp_path)
     claim = Claim("job", 1, "token", "tenant", JobSpec(command="true"), "base@1", None, {}, 0, **source)
-    attempt = JobAttempt(shop, claim, Orders())
+    attempt = JobAttempt(shop, claim, AttemptSignals())
     if started:
         attempt._facts["start"] = "pool"
     try:

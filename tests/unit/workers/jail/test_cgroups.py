@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from sandfleet_workers.jail.cgroups import Cgroups, remove_recorded
+from sandfleet_workers.jail.cgroups import ProcessCgroups, remove_recorded
 
 V2 = "30 24 0:26 / /sys/fs/cgroup rw - cgroup2 cgroup2 rw\n"
 V1 = "".join(
@@ -12,18 +12,20 @@ V1 = "".join(
 
 
 def test_version_2_has_one_folder():
-    found = Cgroups.parse("0::/system.slice/worker.service\n", V2)
+    found = ProcessCgroups.parse("0::/system.slice/worker.service\n", V2)
     assert (found.version, found.distinct) == (2, [Path("/sys/fs/cgroup/system.slice/worker.service")])
 
 
 def test_version_1_wins_where_it_has_the_controllers_and_a_containers_root_is_heeded():
-    found = Cgroups.parse("3:cpu,cpuacct:/docker/x\n2:memory:/docker/x/a\n1:pids:/docker/x\n0::/\n", V1 + V2)
+    found = ProcessCgroups.parse(
+        "3:cpu,cpuacct:/docker/x\n2:memory:/docker/x/a\n1:pids:/docker/x\n0::/\n", V1 + V2
+    )
     assert (found.version, found.folders["memory"]) == (1, Path("/sys/fs/cgroup/memory/a"))
 
 
 def test_none_is_an_error():
     with pytest.raises(OSError, match="no cgroup file system"):
-        Cgroups.parse("0::/\n", "")
+        ProcessCgroups.parse("0::/\n", "")
 
 
 def test_only_folders_that_are_named_like_ours_are_removed_after_a_crash(tmp_path):

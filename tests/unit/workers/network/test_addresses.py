@@ -6,7 +6,7 @@ import httpx
 import pytest
 
 from sandfleet_workers.network.addresses import may_dial
-from sandfleet_workers.webhooks import Refused, vetted
+from sandfleet_workers.webhooks import WebhookRefused, allowed_addresses
 
 PUBLIC = "93.184.216.34"
 
@@ -59,11 +59,11 @@ def test_a_grant_opens_its_range_and_no_more():
 
 async def test_a_name_is_looked_up_once_and_only_its_allowed_addresses_are_kept():
     resolver = resolving_to("10.0.0.1", PUBLIC, "::1")
-    assert await vetted(httpx.URL("https://bücher.test/hook"), [], resolver) == [PUBLIC]
+    assert await allowed_addresses(httpx.URL("https://bücher.test/hook"), [], resolver) == [PUBLIC]
     assert resolver.asked == [("xn--bcher-kva.test", 443)]
 
 
 async def test_a_name_with_only_inner_addresses_is_refused_without_telling_them():
-    with pytest.raises(Refused, match="SANDFLEET_WEBHOOK_ALLOW") as caught:
-        await vetted(httpx.URL("http://hook.test"), [], resolving_to("10.0.0.1"))
+    with pytest.raises(WebhookRefused, match="SANDFLEET_WEBHOOK_ALLOW") as caught:
+        await allowed_addresses(httpx.URL("http://hook.test"), [], resolving_to("10.0.0.1"))
     assert "10.0.0.1" not in str(caught.value)

@@ -1,4 +1,4 @@
-from sandfleet_workers.pool.demand import Allowance, Demand
+from sandfleet_workers.pool.demand import CpuBudget, Demand
 
 PLENTY = 10**6
 
@@ -63,7 +63,7 @@ def test_tenants_that_want_one_kind_share_its_vms():
 
 
 def test_an_allowance_grows_back_at_a_tenth_of_a_cpu_up_to_its_most():
-    allowance = Allowance(60)
+    allowance = CpuBudget(60)
     allowance.add("t", -160, 0)
     assert [allowance.left("t", now) for now in (0, 1000, 10**6)] == [-100, 0, 60]
     assert allowance.left("other", 0) == 60

@@ -10,14 +10,14 @@ from sandfleet_templates.models import Image, Startup
 from sandfleet_workers.guest import ChannelState
 from sandfleet_workers.pool import warm_pool as pool_module
 from sandfleet_workers.pool.refill import Refill, Refills
-from sandfleet_workers.pool.warm_pool import Kind, Pool
+from sandfleet_workers.pool.warm_pool import VmKind, WarmPool
 from sandfleet_workers.vm import Shape, VmFault
-from sandfleet_workers.vm.bases import Bases, Platform
-from sandfleet_workers.vm.warm_shapes import Key
+from sandfleet_workers.vm.bases import BasePlatform, BaseSnapshots
+from sandfleet_workers.vm.warm_shapes import BaseKey
 
-PLATFORM = Platform(**dict.fromkeys(Platform.model_fields, "any"))
+PLATFORM = BasePlatform(**dict.fromkeys(BasePlatform.model_fields, "any"))
 IMAGE, OWN = Image("base", 1, "digest", None), Image("app", 1, "digest", None, identity="a tenant's")
-SMALL, LARGE = Kind(IMAGE, Shape(1, 128, 64)), Kind(IMAGE, Shape(1, 896, 64))
+SMALL, LARGE = VmKind(IMAGE, Shape(1, 128, 64)), VmKind(IMAGE, Shape(1, 896, 64))
 
 
 class FakeMachine:
@@ -40,11 +40,11 @@ class FakeMachines:
     def __init__(self, folder):
         self.live, self.peak, self.failures, self.made = [], 0, [], []
         self.hanging = asyncio.Event()
-        self.bases = Bases(folder / "bases", PLATFORM, 0)
+        self.bases = BaseSnapshots(folder / "bases", PLATFORM, 0)
         self.parts = SimpleNamespace(space=SimpleNamespace(is_almost_full=lambda: False, spare=lambda: 2**40))
 
     def has_base(self, image, shape):
-        return self.bases.has(Key.of(image, shape))
+        return self.bases.has(BaseKey.of(image, shape))
 
     async def restore(self, image, shape):
         async def make(folder):
@@ -55,7 +55,7 @@ class FakeMachines:
             self.made.append((image.tenant, shape))
             return ChannelState()
 
-        await self.bases.release(await self.bases.acquire(Key.of(image, shape), make))
+        await self.bases.release(await self.bases.acquire(BaseKey.of(image, shape), make))
         return await self.boot(image, shape)
 
     async def boot(self, image, shape):
@@ -74,7 +74,7 @@ def machines(monkeypatch, tmp_path):
 
 def new_pool(machines, budget):
     limits = {"pool_memory": budget, "pool_size": 8, "pool_idle": 600, "deadline_scale": 1}
-    return Pool(machines, SimpleNamespace(snapshots=True, **limits), memory=1024)
+    return WarmPool(machines, SimpleNamespace(snapshots=True, **limits), memory=1024)
 
 
 @asynccontextmanager
@@ -138,13 +138,13 @@ async def test_the_pool_fills_again_after_any_failure(machines, failure):
 
 async def test_a_template_that_is_slow_to_start_holds_up_no_other(machines):
     async with running(machines, budget=1024) as pool:
-        pool.keep({Kind(own := OWN.for_tenant("t"), SMALL.shape): 1, SMALL: 2})
+        pool.keep({VmKind(own := OWN.for_tenant("t"), SMALL.shape): 1, SMALL: 2})
         await holds(pool, 2)
         assert pool.images() == {own, IMAGE}
 
 
 async def test_no_vm_or_base_with_services_passes_between_tenants(machines):
-    desktop = Kind(Image("desktop", 1, "digest", None, startup=Startup(start=("x",))), SMALL.shape)
+    desktop = VmKind(Image("desktop", 1, "digest", None, startup=Startup(start=("x",))), SMALL.shape)
     async with running(machines, budget=1024) as pool:
         await run_job(pool, desktop, "a")
         await holds(pool, 2)
@@ -162,7 +162,7 @@ async def test_tenants_share_a_base_without_services(machines):
 
 
 def with_disk(disk):
-    return Kind(IMAGE, Shape(1, 128, disk))
+    return VmKind(IMAGE, Shape(1, 128, disk))
 
 
 async def test_shapes_past_the_limit_boot_and_leave_others_bases_and_vms_alone(machines):
@@ -178,7 +178,7 @@ async def test_shapes_past_the_limit_boot_and_leave_others_bases_and_vms_alone(m
 
 async def test_a_shape_that_comes_again_replaces_its_tenants_oldest_but_no_kept_one(machines):
     pool = new_pool(machines, budget=0)
-    kept = Kind(Image("app", 1, "digest", None, identity="v1", tenant="t"), SMALL.shape)
+    kept = VmKind(Image("app", 1, "digest", None, identity="v1", tenant="t"), SMALL.shape)
     pool.keep({kept: 1}, {"t": 2})
     starts = [await run_job(pool, kind, "t", 2) for kind in (kept, *map(with_disk, (100, 101, 101)))]
     assert starts == ["restore", "restore", "boot", "restore"]
@@ -192,7 +192,7 @@ async def test_a_tenant_with_a_limit_of_0_always_boots(machines):
 
 async def test_a_tenant_whose_jobs_are_always_starting_does_not_stop_anothers_refills(machines):
     async with running(machines, budget=256) as pool:
-        jobs = (run_job(pool, Kind(OWN, Shape(1, 1, 64 + n)), "noisy", 64) for n in range(64))
+        jobs = (run_job(pool, VmKind(OWN, Shape(1, 1, 64 + n)), "noisy", 64) for n in range(64))
         async with background(*jobs):
             await machines.hanging.wait()
             await run_job(pool, SMALL, "quiet")
@@ -202,7 +202,7 @@ async def test_a_tenant_whose_jobs_are_always_starting_does_not_stop_anothers_re
 
 async def test_a_base_that_is_no_longer_wished_for_is_given_up(machines):
     async with running(machines, budget=256) as pool:
-        pool.keep({Kind(OWN.for_tenant("t"), SMALL.shape): 1})
+        pool.keep({VmKind(OWN.for_tenant("t"), SMALL.shape): 1})
         await machines.hanging.wait()
         pool.keep({SMALL: 1})
         await holds(pool, 1)

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sandfleet import Conflict
-from sandfleet.models.processes import Reading, Writing
+from sandfleet.models.processes import InputQuery, OutputQuery
 from sandfleet_workers.sandbox.inbox import Inbox
 from sandfleet_workers.sandbox.outbox import KEPT, Outbox
 from sandfleet_workers.sandbox.state import InboxState, OutboxState
@@ -14,7 +14,7 @@ BLOCK = 64 * 1024
 
 
 async def read(outbox, **reading):
-    return [piece async for batch in outbox.read(Reading(**reading)) for piece in batch]
+    return [piece async for batch in outbox.read(OutputQuery(**reading)) for piece in batch]
 
 
 async def flood(outbox, blocks):
@@ -103,7 +103,7 @@ async def test_repeated_and_overlapping_input_is_taken_once():
     inbox, sink = Inbox(InboxState()), Sink()
     feeding = asyncio.create_task(inbox.feed(sink))
     for offset, data, close in [(0, b"ab", False), (0, b"ab", False), (1, b"bcd", True), (1, b"bcd", True)]:
-        status = await inbox.put(Writing(offset=offset, close=close), data)
+        status = await inbox.put(InputQuery(offset=offset, close=close), data)
     await feeding
     assert (sink.data, sink.ends, status.offset, status.open) == (b"abcd", 1, 4, False)
 
@@ -112,25 +112,25 @@ async def test_writers_neither_lose_nor_double_each_other_s_input():
     inbox, sink = Inbox(InboxState()), Sink()
     feeding = asyncio.create_task(inbox.feed(sink))
     for writer, offset, data in [("a", 0, b"1"), ("b", 0, b"2"), ("a", 0, b"1"), ("a", 1, b"3")]:
-        await inbox.put(Writing(writer=writer, offset=offset), data)
-    await inbox.put(Writing(offset=0, close=True), b"")
+        await inbox.put(InputQuery(writer=writer, offset=offset), data)
+    await inbox.put(InputQuery(offset=0, close=True), b"")
     await feeding
     assert sink.data == b"123"
 
 
 async def test_input_with_a_gap_is_refused():
     with pytest.raises(Conflict, match="offset 0"):
-        await Inbox(InboxState()).put(Writing(offset=1), b"x")
+        await Inbox(InboxState()).put(InputQuery(offset=1), b"x")
 
 
 async def test_input_that_finds_no_room_is_not_taken_and_does_not_close():
     inbox = Inbox(InboxState(offset=1, pending=b"a"))
-    status = await inbox.put(Writing(offset=0, close=True, wait=0), b"b")
+    status = await inbox.put(InputQuery(offset=0, close=True, wait=0), b"b")
     assert (status.offset, status.open) == (0, True)
 
 
 async def test_a_restore_goes_on_with_the_input_that_the_guest_lacks():
     inbox, sink = Inbox(InboxState(offset=2)), Sink()
-    await inbox.put(Writing(offset=0, close=True), b"cdef")
+    await inbox.put(InputQuery(offset=0, close=True), b"cdef")
     await Inbox(InboxState.model_validate_json(inbox.save(sent=3).model_dump_json())).feed(sink)
     assert (sink.data, sink.ends) == (b"def", 1)

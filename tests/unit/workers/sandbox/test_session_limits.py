@@ -6,8 +6,8 @@ import pytest
 from sandfleet import Conflict, NotFound, QuotaExceeded
 from sandfleet.models.processes import ConnectionSpec, ProcessSpec
 from sandfleet_workers.guest import Exit
-from sandfleet_workers.host.lease_gate import Gate
-from sandfleet_workers.sandbox import Defaults, Session, command, tunnel
+from sandfleet_workers.host.lease_gate import LeaseGate
+from sandfleet_workers.sandbox import CommandDefaults, SandboxSession, command, tunnel
 from sandfleet_workers.sandbox.session import MOST_CONNECTIONS, MOST_FINISHED, MOST_RUNNING
 
 
@@ -56,7 +56,7 @@ class FakeGuest:
 
 @pytest.fixture
 async def session():
-    session = Session(FakeGuest(), Defaults({}, "/", "root", 10), gate=Gate())
+    session = SandboxSession(FakeGuest(), CommandDefaults({}, "/", "root", 10), gate=LeaseGate())
     yield session
     await session.close()
 
@@ -79,7 +79,9 @@ async def test_old_results_go_but_their_ids_never_start_again_even_after_a_resto
         await session.start(ProcessSpec(id=f"p{number}", command=["true"]))
         await until(lambda: not session.numbers)
     await until(lambda: len(session.commands) == MOST_FINISHED)
-    later = Session(FakeGuest(), Defaults({}, "/", "root", 10), state=session.save(), gate=Gate())
+    later = SandboxSession(
+        FakeGuest(), CommandDefaults({}, "/", "root", 10), state=session.save(), gate=LeaseGate()
+    )
     with pytest.raises(NotFound, match="made room"):
         await later.start(ProcessSpec(id="p0", command=["true"]))
     assert (later.guest.channel.calls, later.command("p1").status.exit_code) == ({}, 0)

@@ -13,10 +13,10 @@ from sandfleet.errors import Unavailable
 from sandfleet_store.objects import open_store
 from sandfleet_store.secrets.keys import Keyring
 from sandfleet_templates.models import Startup
-from sandfleet_workers.snapshots import Shelf, codec
-from sandfleet_workers.snapshots.manifest import Manifest
-from sandfleet_workers.snapshots.part_cache import Parts, Pins
-from sandfleet_workers.vm import Damaged, Incompatible, LocalSnapshot, disk_space
+from sandfleet_workers.snapshots import SnapshotStore, codec
+from sandfleet_workers.snapshots.manifest import SnapshotManifest
+from sandfleet_workers.snapshots.part_cache import PartCache, Pins
+from sandfleet_workers.vm import LocalSnapshot, SnapshotDamaged, SnapshotIncompatible, disk_space
 from sandfleet_workers.vm.formats import sparse
 from tests.support.snapshots import Catalog, keyring
 
@@ -46,19 +46,21 @@ def catalog():
 @pytest.fixture
 def shelf(tmp_path, store, catalog):
     def shelf(host):
-        return Shelf(SimpleNamespace(parts=Parts(tmp_path / host)), store, catalog, keyring, cache_size=64)
+        return SnapshotStore(
+            SimpleNamespace(parts=PartCache(tmp_path / host)), store, catalog, keyring, cache_size=64
+        )
 
     return shelf
 
 
 @pytest.fixture
 async def snapshot(tmp_path):
-    pins, text = Pins(Parts(tmp_path / "first")), FORMAT_1
+    pins, text = Pins(PartCache(tmp_path / "first")), FORMAT_1
     for number in range(8):
         part = await add(pins, tmp_path / f"file{number}", b"part %d" % number)
         text = text.replace(f"${number}", part.model_dump_json())
     own = await add(pins, tmp_path / "manifest", text.encode())
-    return LocalSnapshot(own.sha256, Manifest.parse(text.encode(), own.sha256), pins)
+    return LocalSnapshot(own.sha256, SnapshotManifest.parse(text.encode(), own.sha256), pins)
 
 
 async def add(pins, path, content, **options):
@@ -105,7 +107,7 @@ async def test_a_restarted_worker_sweeps_drafts_and_downloads_only_what_is_unsou
     await shelf("first").upload(snapshot)
     snapshot.path(snapshot.manifest.host_state).write_bytes(b"part ?")
     (tmp_path / "first/draft.0").touch()
-    await Parts(tmp_path / "first").sweep()
+    await PartCache(tmp_path / "first").sweep()
     assert len(list((tmp_path / "first").iterdir())) == 9
     reads = count_calls(monkeypatch, store, "read")
     fetched = await shelf("first").fetch(snapshot.sha256)
@@ -125,7 +127,7 @@ async def test_a_damaged_part_is_named_and_the_disk_can_still_be_fetched(
         await store.delete(key)
     if harm == "unlisted":
         del catalog.keys[part]
-    with pytest.raises(Damaged, match=f"memory layer 1 .part {part}"):
+    with pytest.raises(SnapshotDamaged, match=f"memory layer 1 .part {part}"):
         await shelf("second").fetch(snapshot.sha256)
     fetched = await shelf("second").fetch(snapshot.sha256, disk_only=True)
     assert fetched.path(fetched.manifest.disk[1]).read_bytes() == b"part 3"
@@ -133,22 +135,22 @@ async def test_a_damaged_part_is_named_and_the_disk_can_still_be_fetched(
 
 async def test_a_file_that_has_changed_is_not_uploaded(shelf, snapshot, catalog):
     snapshot.path(snapshot.manifest.image).write_bytes(b"part ?")
-    with pytest.raises(Damaged, match="image"):
+    with pytest.raises(SnapshotDamaged, match="image"):
         await shelf("first").upload(snapshot)
     assert not catalog.keys.keys() & {snapshot.sha256, snapshot.manifest.image.sha256}
 
 
 def test_unknown_fields_are_ignored_and_a_later_format_is_named(snapshot):
     fields = snapshot.manifest.model_dump()
-    assert Manifest.parse(json.dumps(fields | {"new": 1}).encode(), "0") == snapshot.manifest
-    with pytest.raises(Incompatible, match="format 2"):
-        Manifest.parse(json.dumps(fields | {"format": 2}).encode(), "0")
-    with pytest.raises(Damaged, match="manifest"):
-        Manifest.parse(b"[]", "0")
+    assert SnapshotManifest.parse(json.dumps(fields | {"new": 1}).encode(), "0") == snapshot.manifest
+    with pytest.raises(SnapshotIncompatible, match="format 2"):
+        SnapshotManifest.parse(json.dumps(fields | {"format": 2}).encode(), "0")
+    with pytest.raises(SnapshotDamaged, match="manifest"):
+        SnapshotManifest.parse(b"[]", "0")
 
 
 async def test_the_least_recently_used_part_goes_first_and_a_pinned_one_never(tmp_path):
-    parts = Parts(tmp_path / "parts")
+    parts = PartCache(tmp_path / "parts")
     parts.limit(MIB + MIB // 2)
     users, names = [Pins(parts) for _ in range(4)], []
     for number, pins in enumerate(users):
@@ -173,7 +175,7 @@ async def cached(parts, folder, tenant, count):
 
 
 async def test_a_tenant_that_floods_the_cache_evicts_only_its_own_parts(tmp_path):
-    parts = Parts(tmp_path / "parts")
+    parts = PartCache(tmp_path / "parts")
     parts.limit(6 * MIB + MIB // 2)
     quiet = await cached(parts, tmp_path, None, 3)
     parts.reconcile(quiet, dict.fromkeys(quiet, "quiet"))
@@ -182,7 +184,7 @@ async def test_a_tenant_that_floods_the_cache_evicts_only_its_own_parts(tmp_path
 
 
 async def test_what_the_fleet_has_dropped_goes_with_what_was_derived_from_it_unless_pinned(tmp_path):
-    parts = Parts(tmp_path / "parts")
+    parts = PartCache(tmp_path / "parts")
     idle, busy = Pins(parts), Pins(parts)
     kept, dropped = [await add(idle, tmp_path / name, name.encode()) for name in ("kept", "dropped")]
     pinned = await add(busy, tmp_path / "pinned", b"pinned")
@@ -197,7 +199,7 @@ async def test_what_the_fleet_has_dropped_goes_with_what_was_derived_from_it_unl
 
 
 async def test_caches_yield_in_order_and_only_as_far_as_the_disk_needs(tmp_path, monkeypatch):
-    parts, packages, last_resorts = Parts(tmp_path / "parts"), tmp_path / "packages", []
+    parts, packages, last_resorts = PartCache(tmp_path / "parts"), tmp_path / "packages", []
 
     def free_space(_):
         used = sum(path.stat().st_size for folder in (parts.folder, packages) for path in folder.iterdir())
@@ -243,7 +245,7 @@ async def test_a_base_in_which_a_templates_code_has_run_is_stored_as_its_tenants
     for part in (fields["tools"], fields["image"], fields["disk"][0]):
         part["shared"] = True
     fields["template"] |= template
-    snapshot.manifest = Manifest.model_validate(fields)
+    snapshot.manifest = SnapshotManifest.model_validate(fields)
     await shelf("first").upload(snapshot)
     assert {
         role for role, part in snapshot.manifest.parts().items() if part.sha256 in catalog.shared
@@ -251,7 +253,7 @@ async def test_a_base_in_which_a_templates_code_has_run_is_stored_as_its_tenants
 
 
 async def test_a_shared_file_is_hashed_once(tmp_path, monkeypatch):
-    parts, hashed = Parts(tmp_path / "parts"), count_calls(monkeypatch, sparse, "digest")
+    parts, hashed = PartCache(tmp_path / "parts"), count_calls(monkeypatch, sparse, "digest")
     (tmp_path / "image").write_bytes(b"image")
     added = await asyncio.gather(*(Pins(parts).add(tmp_path / "image", shared=True) for _ in range(3)))
     assert len(set(added)) == len(hashed) == 1

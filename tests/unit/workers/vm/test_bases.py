@@ -4,11 +4,11 @@ import pytest
 
 from sandfleet_workers.guest import ChannelState
 from sandfleet_workers.vm import Shape, VmFault
-from sandfleet_workers.vm.bases import Bases, Platform
-from sandfleet_workers.vm.warm_shapes import Key
+from sandfleet_workers.vm.bases import BasePlatform, BaseSnapshots
+from sandfleet_workers.vm.warm_shapes import BaseKey
 
-PLATFORM = Platform(vmm="qemu", version="7.2.0", accel="tcg", cpu_model="max", fingerprint="f", kit="k")
-A, B, C = (Key(template=name, image=name, shape=Shape(1, 128, 64)) for name in "abc")
+PLATFORM = BasePlatform(vmm="qemu", version="7.2.0", accel="tcg", cpu_model="max", fingerprint="f", kit="k")
+A, B, C = (BaseKey(template=name, image=name, shape=Shape(1, 128, 64)) for name in "abc")
 
 
 class Maker:
@@ -39,19 +39,19 @@ async def use(bases, *keys):
 
 
 async def test_racing_callers_share_one_making_even_if_the_first_is_cancelled(tmp_path):
-    bases, maker = Bases(tmp_path, PLATFORM, 1), Maker()
+    bases, maker = BaseSnapshots(tmp_path, PLATFORM, 1), Maker()
     first, *others = (asyncio.create_task(bases.acquire(A, maker)) for _ in range(4))
     await maker.begun.wait()
     first.cancel()
     assert not bases.has(A)
-    assert not Bases(tmp_path, PLATFORM, 1).has(A)
+    assert not BaseSnapshots(tmp_path, PLATFORM, 1).has(A)
     maker.gate.set()
     (base,) = set(await asyncio.gather(*others))
     assert (maker.calls, base.users, bases.ready()) == (1, 3, [A])
 
 
 async def test_a_failed_making_reaches_every_caller_leaves_nothing_and_is_tried_again(tmp_path):
-    bases, maker = Bases(tmp_path, PLATFORM, 1), Maker()
+    bases, maker = BaseSnapshots(tmp_path, PLATFORM, 1), Maker()
     maker.error = VmFault("no boot")
     maker.gate.set()
     outcomes = await asyncio.gather(*(bases.acquire(A, maker) for _ in range(3)), return_exceptions=True)
@@ -62,7 +62,7 @@ async def test_a_failed_making_reaches_every_caller_leaves_nothing_and_is_tried_
 
 
 async def test_a_making_ends_with_the_last_caller_that_waits_for_it(tmp_path):
-    bases, maker = Bases(tmp_path, PLATFORM, 1), Maker()
+    bases, maker = BaseSnapshots(tmp_path, PLATFORM, 1), Maker()
     caller = asyncio.create_task(bases.acquire(A, maker))
     await maker.begun.wait()
     caller.cancel()
@@ -71,19 +71,19 @@ async def test_a_making_ends_with_the_last_caller_that_waits_for_it(tmp_path):
 
 
 async def test_the_bases_of_warm_shapes_stay_past_the_limit_and_a_restart(tmp_path):
-    bases = Bases(tmp_path / "bases", PLATFORM, 0)
+    bases = BaseSnapshots(tmp_path / "bases", PLATFORM, 0)
     (tmp_path / "bases").mkdir()
     for key in (A, B):
         assert bases.shapes.admit("t", key, 2, 600)
     await use(bases, A, B, C)
     await bases.shapes.save()
-    restarted = Bases(tmp_path / "bases", PLATFORM, 0)
+    restarted = BaseSnapshots(tmp_path / "bases", PLATFORM, 0)
     await restarted.trim()
     assert set(restarted.ready()) == {A, B}
 
 
 async def test_on_a_full_disk_the_tenant_with_most_bases_loses_one_first(tmp_path):
-    bases = Bases(tmp_path, PLATFORM, 0)
+    bases = BaseSnapshots(tmp_path, PLATFORM, 0)
     for tenant, key in (("quiet", A), ("noisy", B), ("noisy", C)):
         bases.shapes.admit(tenant, key, None, 600)
     await use(bases, A, B, C)
@@ -93,14 +93,14 @@ async def test_on_a_full_disk_the_tenant_with_most_bases_loses_one_first(tmp_pat
 
 
 async def test_the_least_recently_used_base_goes_first(tmp_path):
-    bases = Bases(tmp_path, PLATFORM, 2)
+    bases = BaseSnapshots(tmp_path, PLATFORM, 2)
     await use(bases, A, B, A, C)
     assert bases.ready() == [A, C]
     assert len(list(tmp_path.iterdir())) == 2
 
 
 async def test_a_base_in_use_stays_even_past_the_limit_or_when_retired(tmp_path):
-    bases = Bases(tmp_path, PLATFORM, 1)
+    bases = BaseSnapshots(tmp_path, PLATFORM, 1)
     a, b = await bases.acquire(A, make), await bases.acquire(B, make)
     assert bases.ready() == [A, B]
     bases.retire(a)
@@ -111,22 +111,22 @@ async def test_a_base_in_use_stays_even_past_the_limit_or_when_retired(tmp_path)
 
 
 async def test_a_base_outlives_its_worker(tmp_path):
-    await use(Bases(tmp_path, PLATFORM, 1), A)
-    base = await Bases(tmp_path, PLATFORM, 1).acquire(A, None)
+    await use(BaseSnapshots(tmp_path, PLATFORM, 1), A)
+    base = await BaseSnapshots(tmp_path, PLATFORM, 1).acquire(A, None)
     assert base.channel.received == 7
 
 
-@pytest.mark.parametrize("field", Platform.model_fields)
+@pytest.mark.parametrize("field", BasePlatform.model_fields)
 async def test_a_base_of_another_platform_is_not_used(tmp_path, field):
-    await use(Bases(tmp_path, PLATFORM, 1), A)
-    assert not Bases(tmp_path, PLATFORM.model_copy(update={field: "other"}), 1).has(A)
+    await use(BaseSnapshots(tmp_path, PLATFORM, 1), A)
+    assert not BaseSnapshots(tmp_path, PLATFORM.model_copy(update={field: "other"}), 1).has(A)
 
 
 @pytest.mark.parametrize(
     ("old", "new"), [('"format": 1', '"format": 2'), ("}", ""), ('"image": "a"', '"image": "z"')]
 )
 async def test_a_base_with_another_format_or_image_or_a_broken_manifest_is_not_used(tmp_path, old, new):
-    await use(Bases(tmp_path, PLATFORM, 1), A)
+    await use(BaseSnapshots(tmp_path, PLATFORM, 1), A)
     (manifest,) = tmp_path.glob("*/manifest.json")
     manifest.write_text(manifest.read_text().replace(old, new))
-    assert not Bases(tmp_path, PLATFORM, 1).has(A)
+    assert not BaseSnapshots(tmp_path, PLATFORM, 1).has(A)

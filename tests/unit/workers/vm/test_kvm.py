@@ -40,7 +40,7 @@ def host(tmp_path, monkeypatch):
         (tmp_path / name).write_text(text)
         monkeypatch.setattr(kvm, name, tmp_path / name)
     monkeypatch.setattr(kvm, "open_driver", host.open)
-    monkeypatch.setattr(kvm, "Machines", lambda *arguments, **options: host)
+    monkeypatch.setattr(kvm, "MachineFactory", lambda *arguments, **options: host)
     return host
 
 

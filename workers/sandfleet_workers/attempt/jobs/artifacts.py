@@ -11,13 +11,13 @@ from typing import Any
 from sandfleet.models.results import Artifact, SkippedArtifact
 from sandfleet.models.spec import JobSpec
 from sandfleet.models.units import MIB
-from sandfleet_store.backends import Fleet
+from sandfleet_store.backends import Backends
 from sandfleet_store.ledger.leases.attempts import Claim
 from sandfleet_store.records import artifact_key
-from sandfleet_store.runtime.aio import few_at_once, in_thread
-from sandfleet_store.runtime.retries import patiently
+from sandfleet_store.runtime.aio import for_each_concurrently, in_thread
+from sandfleet_store.runtime.retries import retry_while_unavailable
 
-from ...guest import Context, Entry, Guest
+from ...guest import Guest, GuestArtifact, GuestContext
 from ...guest.artifacts import CLASH
 from ...masking import Masker, Masks
 
@@ -29,7 +29,7 @@ _WITHHELD = "withheld: it contains a secret"
 
 
 class Artifacts:
-    def __init__(self, fleet: Fleet, claim: Claim[JobSpec], spool: Path) -> None:
+    def __init__(self, fleet: Backends, claim: Claim[JobSpec], spool: Path) -> None:
         self._fleet, self._claim = fleet, claim
         self._folder = spool / claim.token
         self._found: list[Artifact] = []
@@ -39,7 +39,7 @@ class Artifacts:
         if self._claim.spec.artifacts:
             await in_thread(partial(shutil.rmtree, self._folder, ignore_errors=True))
 
-    async def collect(self, guest: Guest, context: Context, masks: Masks) -> None:
+    async def collect(self, guest: Guest, context: GuestContext, masks: Masks) -> None:
         settings = self._fleet.settings
         self._folder.mkdir()
         entries = guest.collect(
@@ -70,7 +70,7 @@ class Artifacts:
         more = max(len(files) - _MOST_NOTED, 0) + max(len(withheld) - _MOST_NOTED, 0)
         return {"files": files[:_MOST_NOTED], "withheld": withheld[:_MOST_NOTED], "more_files": more or None}
 
-    async def _spool(self, entry: Entry, masker: Masker) -> dict[str, Any] | None:
+    async def _spool(self, entry: GuestArtifact, masker: Masker) -> dict[str, Any] | None:
         """None for a file that contains a secret."""
         digest, draft, batch = hashlib.sha256(), self._folder / "draft", bytearray()
 
@@ -110,14 +110,18 @@ class Artifacts:
             count = partial(
                 self._fleet.ledger.accounts.count_artifacts, self._claim.job, self._claim.token, size
             )
-            await patiently("counting artifacts", count)
-        await few_at_once(_UPLOADS_AT_ONCE, self._store_file, sizes)
+            await retry_while_unavailable("counting artifacts", count)
+        await for_each_concurrently(_UPLOADS_AT_ONCE, self._store_file, sizes)
         if inline:
             return listing
         key = f"{self._claim.prefix}artifacts-v1.json"
-        await patiently("storing an artifact", lambda: self._fleet.store.put_bytes(key, text.encode()))
+        await retry_while_unavailable(
+            "storing an artifact", lambda: self._fleet.store.put_bytes(key, text.encode())
+        )
         return {"artifact_list": key}
 
     async def _store_file(self, sha256: str) -> None:
         key, path = artifact_key(self._claim.prefix, sha256), self._folder / sha256
-        await patiently("storing an artifact", lambda: self._fleet.store.put_file(key, path, sha256=sha256))
+        await retry_while_unavailable(
+            "storing an artifact", lambda: self._fleet.store.put_file(key, path, sha256=sha256)
+        )

@@ -7,22 +7,22 @@ from contextlib import suppress
 from sandfleet_store.ledger.leases.attempts import Outcome
 from sandfleet_store.runtime.aio import stop
 
-from ...guest import Exit, GuestError, GuestLost, Process
-from ...host.lease_gate import Gate
-from .output import Output
+from ...guest import Exit, GuestError, GuestLost, GuestProcess
+from ...host.lease_gate import LeaseGate
+from .output import JobOutput
 
 # How long a guest gets to kill a command and hand over its last output.
 KILL_GRACE = 15.0
 
 
-class Command:
+class JobCommand:
     def __init__(
         self,
-        process: Process,
+        process: GuestProcess,
         seconds_left: float,
         *,
-        output: Output,
-        gate: Gate,
+        output: JobOutput,
+        gate: LeaseGate,
         timeout: float,
         scale: float,
         spares_detached: bool = False,

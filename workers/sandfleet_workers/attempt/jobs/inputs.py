@@ -8,12 +8,12 @@ from typing import Any
 
 from sandfleet.errors import Forbidden, InvalidRequest, NotFound, Unavailable
 from sandfleet.models.spec import S3, UPLOAD, Input, JobSpec
-from sandfleet_store.input_paths import misplaced, place_of
+from sandfleet_store.input_paths import absolute_path, path_conflict
 from sandfleet_store.ledger.leases.attempts import Claim
 from sandfleet_store.objects import Corrupt, ObjectStore
-from sandfleet_store.runtime.retries import Outage, patiently
+from sandfleet_store.runtime.retries import RetryBackoff, retry_while_unavailable
 
-from ...guest import Context, GuestError, once
+from ...guest import GuestContext, GuestError, once
 from ...vm import Machine
 from ..workshop import Workshop
 from . import read_only
@@ -34,7 +34,7 @@ async def _after(offset: int, chunks: AsyncGenerator[bytes, None]) -> AsyncGener
 
 async def _read(store: ObjectStore, key: str, sha256: str | None = None) -> AsyncGenerator[bytes, None]:
     """Stream an object through any outage of its store."""
-    offset, digest, outage = 0, hashlib.sha256(), Outage("reading an input")
+    offset, digest, outage = 0, hashlib.sha256(), RetryBackoff("reading an input")
     while True:
         try:
             async with aclosing(store.read(key, offset=offset)) as chunks:
@@ -54,10 +54,12 @@ def read_upload(store: ObjectStore, claim: Claim[Any], source: str) -> AsyncGene
     return _read(store, claim.uploads[sha256], sha256)
 
 
-class Inputs:
+class InputCopier:
     """A job's own mistakes raise GuestError. An upload that the fleet has lost raises something else."""
 
-    def __init__(self, shop: Workshop, claim: Claim[JobSpec], machine: Machine, context: Context) -> None:
+    def __init__(
+        self, shop: Workshop, claim: Claim[JobSpec], machine: Machine, context: GuestContext
+    ) -> None:
         self._store, self._spool, self._claim = shop.fleet.store, shop.spool, claim
         self._scale = shop.fleet.settings.deadline_scale
         self._machine, self._guest, self._context = machine, machine.guest, context
@@ -78,7 +80,7 @@ class Inputs:
         fixed = [item for item in spec.inputs if item.read_only]
         if fixed and self._machine.spare_path:
             raise GuestError("the VM that it starts from has read-only inputs, and can take no more")
-        if cause := misplaced(spec, self._context.cwd):
+        if cause := path_conflict(spec, self._context.cwd):
             raise GuestError(cause)
         async with AsyncExitStack() as stack:
             stack.enter_context(self._guest.deadline(max(spec.timeout, _COPY_WITHIN * self._scale)))
@@ -100,7 +102,7 @@ class Inputs:
         folder = self._spool / f"{self._claim.token}-inputs"
         async with read_only.open_drive(folder, self._claim.spec.disk) as (drive, image):
             for item in items:
-                await self._copy(item, drive.name_for(place_of(item.path, self._context.cwd)), drive.add)
+                await self._copy(item, drive.name_for(absolute_path(item.path, self._context.cwd)), drive.add)
             await drive.finish()
             await self._guest.unpack(self._context, ".", once(_EMPTY_TAR))  # `cwd` is the user's own
             await self._machine.mount_read_only(image, read_only.MOUNT)
@@ -138,7 +140,7 @@ class Inputs:
             if not item.source.endswith("/"):
                 await write(item, path, _read(bucket, key))
                 return
-            for found in await patiently("listing an input", lambda: _files_under(bucket, key)):
+            for found in await retry_while_unavailable("listing an input", lambda: _files_under(bucket, key)):
                 await write(item, posixpath.join(path, found.removeprefix(key)), _read(bucket, found))
         except (NotFound, Forbidden, InvalidRequest) as error:
             raise GuestError(f"cannot read the input {item.source}: {error}") from None

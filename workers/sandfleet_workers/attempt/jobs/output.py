@@ -7,10 +7,10 @@ from tempfile import SpooledTemporaryFile
 
 from sandfleet.models.spec import JobSpec
 from sandfleet.models.units import MIB
-from sandfleet_store.backends import Fleet
+from sandfleet_store.backends import Backends
 from sandfleet_store.ledger.leases.attempts import Claim
 from sandfleet_store.log_format import NOTICE, SEGMENT, STDERR, STDOUT, frames, segment_key
-from sandfleet_store.runtime.retries import patiently
+from sandfleet_store.runtime.retries import retry_while_unavailable
 
 from ...masking import Maskers, Masks
 from ..host_state import OutputState
@@ -20,8 +20,8 @@ TAIL = 4096
 _GATHER = 0.04
 
 
-class Output:
-    def __init__(self, fleet: Fleet, claim: Claim[JobSpec], spool: Path) -> None:
+class JobOutput:
+    def __init__(self, fleet: Backends, claim: Claim[JobSpec], spool: Path) -> None:
         self._fleet, self._claim = fleet, claim
         self._limit = fleet.settings.max_log * MIB
         self._spool = SpooledTemporaryFile(SEGMENT, dir=str(spool))  # noqa: SIM115
@@ -39,7 +39,7 @@ class Output:
         """Read the segment that a suspension left unfinished. Call before the first write."""
         if self._start < self.size:
             key = segment_key(self._claim.prefix, self._start)
-            data = await patiently("reading the log", lambda: self._fleet.store.get_bytes(key))
+            data = await retry_while_unavailable("reading the log", lambda: self._fleet.store.get_bytes(key))
             self._spool.write(data[: self.size - self._start])
             self._stored = self._start
 
@@ -124,14 +124,14 @@ class Output:
 
     async def _append_live(self, offset: int, data: bytes) -> int | None:
         job, token, attempts = self._claim.job, self._claim.token, self._fleet.ledger.attempts
-        return await patiently(
+        return await retry_while_unavailable(
             "the live log", lambda: attempts.append_log(job, token, self._stored, offset, data)
         )
 
     async def _store_segment(self) -> None:
         data = self._read(self._stored, self._stored + SEGMENT)
         key = segment_key(self._claim.prefix, self._stored)
-        await patiently("storing the log", lambda: self._fleet.store.put_bytes(key, data))
+        await retry_while_unavailable("storing the log", lambda: self._fleet.store.put_bytes(key, data))
         self._stored += len(data)
 
     async def store(self) -> None:

@@ -12,9 +12,9 @@ from pathlib import Path
 from sandfleet.errors import InvalidRequest, TooLarge
 from sandfleet.models.spec import Input
 from sandfleet.models.units import MIB, format_size
-from sandfleet_store.runtime.aio import in_bulk, interruptibly
+from sandfleet_store.runtime.aio import in_bulk_thread, in_cancellable_thread
 from sandfleet_templates.agent import messages
-from sandfleet_templates.rootfs import Builder, Limits
+from sandfleet_templates.rootfs import ImageBuilder, ImageLimits
 from sandfleet_templates.rootfs.budget import MAX_SIZE
 from sandfleet_templates.rootfs.nodes import walk
 
@@ -24,8 +24,8 @@ MOUNT = "/.sandfleet/inputs"
 _MOST_ENTRIES = 1_000_000
 
 
-class Drive:
-    def __init__(self, folder: Path, builder: Builder, cancel: threading.Event, most: int) -> None:
+class ReadOnlyDrive:
+    def __init__(self, folder: Path, builder: ImageBuilder, cancel: threading.Event, most: int) -> None:
         self._spool, self._builder, self._cancel, self._most = folder / "spool", builder, cancel, most
         self._places: dict[str, str] = {}
 
@@ -37,7 +37,7 @@ class Drive:
         with self._spool.open("w+b") as file:
             async with aclosing(chunks):
                 async for chunk in chunks:
-                    await in_bulk(file.write, chunk)
+                    await in_bulk_thread(file.write, chunk)
                     if file.tell() > self._most * MIB:
                         raise _too_large(self._most)
             file.seek(0)
@@ -61,7 +61,7 @@ class Drive:
 
     async def _build(self, step: Callable[[], None]) -> None:
         try:
-            await interruptibly(step, self._cancel)
+            await in_cancellable_thread(step, self._cancel)
         except TooLarge as error:
             raise GuestError(f"the read-only inputs must fit the job's `disk`: {error}") from None
         except InvalidRequest as error:
@@ -73,12 +73,14 @@ def _too_large(most: int) -> GuestError:
 
 
 @asynccontextmanager
-async def open_drive(folder: Path, most: int) -> AsyncIterator[tuple[Drive, Path]]:
+async def open_drive(folder: Path, most: int) -> AsyncIterator[tuple[ReadOnlyDrive, Path]]:
     """Yield a drive of at most `most` MiB, and the file that its `finish` makes. `folder` lasts as long."""
     folder.mkdir()
     cancel, image = threading.Event(), folder / "drive"
     try:
-        with Builder(image, Limits(min(most * MIB, MAX_SIZE), _MOST_ENTRIES), cancel=cancel) as builder:
-            yield Drive(folder, builder, cancel, most), image
+        with ImageBuilder(
+            image, ImageLimits(min(most * MIB, MAX_SIZE), _MOST_ENTRIES), cancel=cancel
+        ) as builder:
+            yield ReadOnlyDrive(folder, builder, cancel, most), image
     finally:
-        await in_bulk(shutil.rmtree, folder)
+        await in_bulk_thread(shutil.rmtree, folder)

@@ -10,22 +10,22 @@ import structlog
 
 from sandfleet.models.spec import JobSpec
 from sandfleet_store.histograms import observe
-from sandfleet_store.ledger.leases.attempts import FAULT, Claim, Outcome, Report
+from sandfleet_store.ledger.leases.attempts import FAULT, AttemptReport, Claim, Outcome
 from sandfleet_store.runtime.aio import stop
-from sandfleet_store.runtime.retries import patiently
+from sandfleet_store.runtime.retries import retry_while_unavailable
 from sandfleet_templates.models import Image
 
-from ...guest import Context, GuestError, GuestLost, Process
-from ...network.gateway.state import State
+from ...guest import GuestContext, GuestError, GuestLost, GuestProcess
+from ...network.gateway.state import GatewayState
 from ...vm import VmFault
-from ..host_state import CommandState
-from ..lifecycle import Attempt, Orders
+from ..host_state import SuspendedCommand
+from ..lifecycle import Attempt, AttemptSignals
 from ..outcomes import is_crash
 from ..workshop import Workshop
 from .artifacts import Artifacts
-from .command import KILL_GRACE, Command
-from .inputs import Inputs
-from .output import Output
+from .command import KILL_GRACE, JobCommand
+from .inputs import InputCopier
+from .output import JobOutput
 from .unlisted_checkouts import refuse_unlisted_checkout
 
 log = structlog.get_logger()
@@ -49,10 +49,10 @@ def without_artifacts(outcome: Outcome, problem: str) -> Outcome:
 
 
 class JobAttempt(Attempt[JobSpec]):
-    def __init__(self, shop: Workshop, claim: Claim[JobSpec], orders: Orders) -> None:
+    def __init__(self, shop: Workshop, claim: Claim[JobSpec], orders: AttemptSignals) -> None:
         super().__init__(shop, claim, orders)
         self._scale = shop.fleet.settings.deadline_scale
-        self._output = Output(shop.fleet, claim, shop.spool)
+        self._output = JobOutput(shop.fleet, claim, shop.spool)
         self._artifacts = Artifacts(shop.fleet, claim, shop.spool)
         self._suspends_all = shop.fleet.settings.drain_suspends_all
         self._begun = bool(claim.origin and claim.origin.own)  # its command
@@ -96,7 +96,7 @@ class JobAttempt(Attempt[JobSpec]):
         return self._machine.guest.channel.starved() if "start" in self._facts else 0.0
 
     async def _use(self) -> Outcome:
-        context = Context(self._defaults.cwd, self._defaults.user)
+        context = GuestContext(self._defaults.cwd, self._defaults.user)
         command = await self._begin(context)
         with self._phase("run"):
             vacate = self._orders.vacate if self._spec.may_be_preempted or self._suspends_all else None
@@ -119,10 +119,10 @@ class JobAttempt(Attempt[JobSpec]):
             outcome = replace(outcome, reason=_joined(outcome.reason, f"its VM was not kept: {cause}"))
         return outcome
 
-    async def _begin(self, context: Context) -> Command:
+    async def _begin(self, context: GuestContext) -> JobCommand:
         spec, guest, gate = self._spec, self._machine.guest, self._shop.gate
-        inputs = Inputs(self._shop, self._claim, self._machine, context)
-        watched = partial(Command, output=self._output, gate=gate, timeout=spec.timeout, scale=self._scale)
+        inputs = InputCopier(self._shop, self._claim, self._machine, context)
+        watched = partial(JobCommand, output=self._output, gate=gate, timeout=spec.timeout, scale=self._scale)
         watched = partial(watched, spares_detached=spec.after != "destroy")
         saved = self._state.command
         self._output.begin(self._masks, saved.output if saved else None)
@@ -146,7 +146,7 @@ class JobAttempt(Attempt[JobSpec]):
         )
         return watched(process, spec.timeout)
 
-    async def _watch(self, command: Command, vacate: asyncio.Event | None) -> Outcome | None:
+    async def _watch(self, command: JobCommand, vacate: asyncio.Event | None) -> Outcome | None:
         try:
             return await command.watch(vacate)
         except GuestError:  # the guest could not set it up
@@ -155,7 +155,7 @@ class JobAttempt(Attempt[JobSpec]):
 
     def _has_lost_contact(self) -> bool:
         """After a suspension. A job that is preemptible has agreed to that."""
-        cut = self._state.gateway and State.load(self._state.gateway).connections
+        cut = self._state.gateway and GatewayState.load(self._state.gateway).connections
         return not self._spec.may_be_preempted and bool(
             cut or any(each.secret.minter for each in self._secrets.opened)
         )
@@ -163,11 +163,13 @@ class JobAttempt(Attempt[JobSpec]):
     async def _tell(self, change: Callable[[str, str], Awaitable[None]]) -> None:
         """A job can give way at once only while its command runs, so only then is it on offer."""
         if self._spec.may_be_preempted:
-            await patiently("telling the scheduler", lambda: change(self._claim.job, self._claim.token))
+            await retry_while_unavailable(
+                "telling the scheduler", lambda: change(self._claim.job, self._claim.token)
+            )
 
-    async def _suspend(self, command: Command) -> bool:
-        def state() -> CommandState:
-            return CommandState(
+    async def _suspend(self, command: JobCommand) -> bool:
+        def state() -> SuspendedCommand:
+            return SuspendedCommand(
                 number=command.process.number,
                 input_offset=command.process.input_offset,
                 seconds_left=command.seconds_left,
@@ -203,9 +205,13 @@ class JobAttempt(Attempt[JobSpec]):
         """Return why it could not be. The command has run, so that is no reason to run it again."""
         if failure := self._machine.guest.channel.failure:
             return str(failure)
-        tenant = await patiently("reading a quota", lambda: self._ledger.tenants.get(self._claim.tenant))
+        tenant = await retry_while_unavailable(
+            "reading a quota", lambda: self._ledger.tenants.get(self._claim.tenant)
+        )
         assert tenant
-        if cause := await patiently("reading a quota", lambda: self._ledger.snapshots.over_quota(tenant)):
+        if cause := await retry_while_unavailable(
+            "reading a quota", lambda: self._ledger.snapshots.over_quota(tenant)
+        ):
             return cause
         try:
             snapshot = await self._capture()
@@ -218,7 +224,7 @@ class JobAttempt(Attempt[JobSpec]):
             snapshot.release()
         return None
 
-    async def _collect(self, process: Process, context: Context, outcome: Outcome) -> Outcome:
+    async def _collect(self, process: GuestProcess, context: GuestContext, outcome: Outcome) -> Outcome:
         limit, guest = partial(self._shop.gate.limit, starved=self._starved), self._machine.guest
         with self._phase("artifacts"):
             try:
@@ -256,10 +262,10 @@ class JobAttempt(Attempt[JobSpec]):
             end = partial(attempts.commit, job, token, outcome, report)
             if outcome is _SUSPENDED:
                 end = partial(attempts.suspend, job, token, report)
-        counted = await patiently("the commit", end)
+        counted = await retry_while_unavailable("the commit", end)
         log.info("attempt ended", **vars(outcome), start=self._facts.get("start"), counted=counted)
 
-    async def _store(self) -> Report:
+    async def _store(self) -> AttemptReport:
         with self._phase("store"):
             listing = await self._artifacts.store()
             await self._output.store()
@@ -272,4 +278,4 @@ class JobAttempt(Attempt[JobSpec]):
             self._witness.note("artifacts.stored", **exported)
         timings = {phase: round(seconds * 1000, 1) for phase, seconds in self._seconds.items()}
         result = {**self._facts, **self._output.summary(), **listing, "timings": timings}
-        return Report(result, self._output.size, counts)
+        return AttemptReport(result, self._output.size, counts)

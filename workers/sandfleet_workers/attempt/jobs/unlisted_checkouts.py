@@ -3,17 +3,19 @@
 from sandfleet.errors import NotFound
 from sandfleet.models.sandboxes import SandboxSpec
 from sandfleet.models.spec import JobSpec
-from sandfleet_store.backends import Fleet
-from sandfleet_store.runtime.retries import patiently
+from sandfleet_store.backends import Backends
+from sandfleet_store.runtime.retries import retry_while_unavailable
 
 from ...guest import GuestError
 
 _MOST_ANCESTORS = 100
 
 
-async def refuse_unlisted_checkout(fleet: Fleet, tenant: str, origin: str | None) -> None:
+async def refuse_unlisted_checkout(fleet: Backends, tenant: str, origin: str | None) -> None:
     """Raise GuestError unless the records show that no checkout went into `origin`, or an ancestor of it."""
-    if await patiently("reading a job's ancestors", lambda: _may_have_one(fleet, tenant, origin)):
+    if await retry_while_unavailable(
+        "reading a job's ancestors", lambda: _may_have_one(fleet, tenant, origin)
+    ):
         raise GuestError(
             f"{origin} stems from a VM that release 0.1.0 froze, which has no list of what its checkouts "
             "brought, so files that this checkout lacks would remain. Run the earlier stages again from the "
@@ -21,7 +23,7 @@ async def refuse_unlisted_checkout(fleet: Fleet, tenant: str, origin: str | None
         )
 
 
-async def _may_have_one(fleet: Fleet, tenant: str, origin: str | None) -> bool:
+async def _may_have_one(fleet: Backends, tenant: str, origin: str | None) -> bool:
     for _ in range(_MOST_ANCESTORS):
         if origin is None:
             return False
@@ -36,7 +38,7 @@ async def _may_have_one(fleet: Fleet, tenant: str, origin: str | None) -> bool:
     return True
 
 
-async def _spec_of(fleet: Fleet, tenant: str, origin: str) -> JobSpec | SandboxSpec:
+async def _spec_of(fleet: Backends, tenant: str, origin: str) -> JobSpec | SandboxSpec:
     """Of a job, or of the job or sandbox that a snapshot was taken from."""
     if snapshot := await fleet.ledger.snapshots.find(origin):
         origin = snapshot.fields["source"]

@@ -1,6 +1,6 @@
 """The only way out of a VM. docs/network.md describes what it lets through."""
 
-from .access import Access, Brokered
-from .gateway import Gateway, Gateways
+from .access import BrokeredSecret, NetworkAccess
+from .gateway import Gateway, GatewayFactory
 
-__all__ = ["Access", "Brokered", "Gateway", "Gateways"]
+__all__ = ["BrokeredSecret", "Gateway", "GatewayFactory", "NetworkAccess"]

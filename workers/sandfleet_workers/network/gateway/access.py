@@ -8,7 +8,7 @@ from sandfleet.models.network import Destination, Network, PackageRules, permits
 from sandfleet.models.results import NetworkDecision, Package
 
 
-class Denied(Exception):
+class EgressDenied(Exception):
     """The rules forbid it. The message is for the job's user, and may reach the guest."""
 
     def __init__(self, reason: str, host: str | None = None) -> None:
@@ -16,12 +16,12 @@ class Denied(Exception):
         self.host = host  # if it is not the one that the guest connected to
 
 
-class Failed(Exception):
+class EgressFailed(Exception):
     """It is allowed, but did not work. The message is for the job's user, and may reach the guest."""
 
 
 @dataclass
-class Brokered:
+class BrokeredSecret:
     """A secret of which the guest has only the placeholder. `hosts` are as in `Network.allow`."""
 
     name: str
@@ -31,11 +31,11 @@ class Brokered:
 
 
 @dataclass(frozen=True)
-class Access:
+class NetworkAccess:
     network: Network
     rate: float | None  # MiB/s each way
     package_rules: PackageRules
-    brokered: Sequence[Brokered]
+    brokered: Sequence[BrokeredSecret]
     ca_seed: bytes = field(repr=False)  # the same for a tenant on every host
     watch: Callable[[NetworkDecision | Package], None]  # told of each distinct one, once
     private_packages: Sequence[str] = ()  # the registries that it may read with this host's login
@@ -55,5 +55,5 @@ class Access:
             return "not in network.allow" if self.network else "the job has no network"
         return None if port is None or port in ports else "this port is not in network.allow"
 
-    def secrets_for(self, host: str, port: int) -> list[Brokered]:
+    def secrets_for(self, host: str, port: int) -> list[BrokeredSecret]:
         return [secret for secret in self.brokered if permits(list(secret.hosts), host, port)]

@@ -16,7 +16,7 @@ from .name_service import is_name
 _MOST_CONTEXTS = 32
 
 
-class Authority:
+class TenantAuthority:
     """Its key and name follow from the seed, so a guest frozen on one host trusts the gateway of another.
 
     A key rotation changes the seed. The guest's files then get the new authority alone, but its running

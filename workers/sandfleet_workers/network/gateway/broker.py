@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from urllib.parse import quote
 
-from .access import Brokered, Denied, Failed
+from .access import BrokeredSecret, EgressDenied, EgressFailed
 
 Headers = list[tuple[bytes, bytes]]
 
@@ -15,7 +15,7 @@ _ROUTING = (b"host", b"content-length", b"transfer-encoding", b"connection", b"u
 _CONTROL = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
 
 
-class Swap:
+class Replacer:
     """Replaces texts in one pass, the longest first. In a stream they may be split anywhere."""
 
     def __init__(self, pairs: Mapping[bytes, bytes]) -> None:
@@ -60,29 +60,31 @@ class Swap:
         return earliest
 
 
-def lend(headers: Headers, secrets: Sequence[Brokered]) -> tuple[Headers, Swap]:
+def insert_secrets(headers: Headers, secrets: Sequence[BrokeredSecret]) -> tuple[Headers, Replacer]:
     """The headers to send, and what undoes the change in the response."""
     # A value stored from a file or by `echo` often ends in a newline, which is no part of the key.
     values = {secret.placeholder.encode(): secret.value.strip().encode() for secret in secrets}
-    forth = Swap(values)
+    forth = Replacer(values)
     back = {form: placeholder for placeholder, value in values.items() for form in _spellings(value)}
     sent = []
     logins = [text for name, text in headers if name.lower() == b"authorization"]
     if len(logins) > 1:
-        raise Denied("a request with several Authorization headers")
+        raise EgressDenied("a request with several Authorization headers")
     for name, text in headers:
         if name.lower() == b"accept-encoding":  # a compressed echo could not be seen
             continue
         real = text if name.lower() in _ROUTING else forth.whole(text)
         for secret in secrets:
             if (placeholder := secret.placeholder.encode()) in text and _CONTROL.search(values[placeholder]):
-                raise Failed(f"the secret {secret.name} has a control character, which no header can hold")
+                raise EgressFailed(
+                    f"the secret {secret.name} has a control character, which no header can hold"
+                )
         if name.lower() == b"authorization" and (login := _basic(text)) and forth.whole(login) != login:
             encoded = base64.b64encode(forth.whole(login))
             back |= dict.fromkeys(_spellings(encoded), base64.b64encode(login))
             real = b"Basic " + encoded
         sent.append((name, real))
-    return [*sent, (b"Accept-Encoding", b"identity")], Swap(back)
+    return [*sent, (b"Accept-Encoding", b"identity")], Replacer(back)
 
 
 def _basic(text: bytes) -> bytes | None:

@@ -8,30 +8,32 @@ from dataclasses import dataclass
 from sandfleet.models.network import WEB_PORTS
 from sandfleet_store.runtime.aio import stop
 
-from .access import Access, Denied, Failed
-from .authority import Authority
-from .http_relay import Relay
-from .sniff import Hello, Kind, classify, read_hello
-from .streams import Tls, Wire, both_ways, pump
+from .access import EgressDenied, EgressFailed, NetworkAccess
+from .authority import TenantAuthority
+from .http_relay import HttpRelay
+from .sniff import ClientHello, TrafficKind, classify, read_hello
+from .streams import SocketStream, TlsStream, both_ways, pump
 
 _HANDSHAKE = 30.0
 
 
 @dataclass(frozen=True)
-class Means:
+class ConnectionContext:
     """What the connections of one VM share."""
 
-    access: Access
-    authority: Callable[[], Authority]
+    access: NetworkAccess
+    authority: Callable[[], TenantAuthority]
     trust: Callable[[], Awaitable[ssl.SSLContext]]
     turn: asyncio.Lock  # held for costly steps, so that the loop does one of them per VM at a time
 
 
-class Passage:
-    def __init__(self, means: Means, guest: Wire, upstream: Wire, host: str, port: int) -> None:
+class ProxiedConnection:
+    def __init__(
+        self, means: ConnectionContext, guest: SocketStream, upstream: SocketStream, host: str, port: int
+    ) -> None:
         self._means, self._guest, self._upstream = means, guest, upstream
         self._host, self._port = host, port
-        self._relay: Relay | None = None
+        self._relay: HttpRelay | None = None
         self._first = b""
         self._passed = 0  # how much of `_first` has gone upstream
 
@@ -44,11 +46,13 @@ class Passage:
             if down.done():
                 down.result()
             found = await sniffing
-            if found is Kind.HTTP:
+            if found is TrafficKind.HTTP:
                 await stop(down)
-                self._relay = Relay(self._guest, self._upstream, self._means.turn, self._host, self._check)
+                self._relay = HttpRelay(
+                    self._guest, self._upstream, self._means.turn, self._host, self._check
+                )
                 await self._relay.run(self._first, self._passed)
-            elif isinstance(found, Hello) and self._is_brokered(found):
+            elif isinstance(found, ClientHello) and self._is_brokered(found):
                 await stop(down)
                 await self._broker()
             else:
@@ -58,35 +62,35 @@ class Passage:
             await stop(sniffing)
             await stop(down)
 
-    async def explain(self, error: Denied | Failed) -> bool:
+    async def explain(self, error: EgressDenied | EgressFailed) -> bool:
         """Tell the guest the cause, if its protocol has a way to."""
         return self._relay is not None and await self._relay.explain(error)
 
-    async def _sniff(self) -> Kind | Hello:
+    async def _sniff(self) -> TrafficKind | ClientHello:
         while data := await self._guest.receive():
             self._first += data
             kind = classify(self._first, web_port=self._port in WEB_PORTS)
-            if kind is Kind.MAYBE_HTTP:
+            if kind is TrafficKind.MAYBE_HTTP:
                 # Another protocol may wait for an answer by now. No web server acts on half a line.
                 await self._upstream.send(self._first[self._passed :])
                 self._passed = len(self._first)
-            elif kind is Kind.TLS:
+            elif kind is TrafficKind.TLS:
                 if hello := read_hello(self._first):
                     self._check(hello.server_name or self._host)
                     return hello
-            elif kind is not Kind.MAYBE_TLS:
+            elif kind is not TrafficKind.MAYBE_TLS:
                 return kind
-        return Kind.OTHER
+        return TrafficKind.OTHER
 
     def _check(self, host: str) -> None:
         if self._means.access.refusal(host, self._port):
-            raise Denied(f"not in network.allow, but asked for on a connection to {self._host}", host)
+            raise EgressDenied(f"not in network.allow, but asked for on a connection to {self._host}", host)
 
     def _check_brokered(self, host: str) -> None:
         if host != self._host:  # a front that serves both would hand the secret to the other
-            raise Denied(f"asked for on a connection to {self._host}, which carries a secret", host)
+            raise EgressDenied(f"asked for on a connection to {self._host}, which carries a secret", host)
 
-    def _is_brokered(self, hello: Hello) -> bool:
+    def _is_brokered(self, hello: ClientHello) -> bool:
         return (
             bool(self._means.access.secrets_for(self._host, self._port))
             and hello.server_name in (None, self._host)
@@ -95,21 +99,23 @@ class Passage:
 
     async def _broker(self) -> None:
         means, host = self._means, self._host
-        upstream = Tls(self._upstream, await means.trust(), name=host)
+        upstream = TlsStream(self._upstream, await means.trust(), name=host)
         async with means.turn:
             await asyncio.sleep(0)
-            guest = Tls(self._guest, means.authority().context(host), hello=self._first)
+            guest = TlsStream(self._guest, means.authority().context(host), hello=self._first)
         try:
-            await guest.shake_hands()
+            await guest.handshake()
         except OSError:
-            raise Failed("the program did not accept the gateway's certificate; see SSL_CERT_FILE") from None
+            raise EgressFailed(
+                "the program did not accept the gateway's certificate; see SSL_CERT_FILE"
+            ) from None
         secrets = means.access.secrets_for(host, self._port)
-        self._relay = Relay(guest, upstream, means.turn, host, self._check_brokered, secrets)
+        self._relay = HttpRelay(guest, upstream, means.turn, host, self._check_brokered, secrets)
         try:
             async with asyncio.timeout(_HANDSHAKE):
-                await upstream.shake_hands()
+                await upstream.handshake()
         except ssl.SSLCertVerificationError as error:
-            raise Failed(f"the server's certificate is not trusted: {error.verify_message}") from None
+            raise EgressFailed(f"the server's certificate is not trusted: {error.verify_message}") from None
         except OSError:
-            raise Failed("the TLS handshake with the server failed") from None
+            raise EgressFailed("the TLS handshake with the server failed") from None
         await self._relay.run()

@@ -16,13 +16,13 @@ import httpx
 from sandfleet.errors import HostError, Unavailable
 from sandfleet_store.runtime.settings import Settings
 
-from ..address_discovery import Survey, places_in
+from ..address_discovery import AddressDiscovery, places_in
 from ..addresses import Resolver, resolve
-from ..egress_policy import vet
+from ..egress_policy import filter_addresses
 from ..outbound import proxy_for
-from .access import Denied, Failed
+from .access import EgressDenied, EgressFailed
 from .name_service import is_name
-from .streams import Wire
+from .streams import SocketStream
 
 _LOOKUP = 10.0
 _LOOKUP_BESIDE_PROXY = 2.0  # such a host often has no name server for the outside
@@ -59,31 +59,31 @@ def resolver_for(settings: Settings) -> Resolver:
 
 
 class Dialer:
-    def __init__(self, settings: Settings, survey: Survey, resolver: Resolver) -> None:
+    def __init__(self, settings: Settings, survey: AddressDiscovery, resolver: Resolver) -> None:
         self._settings, self._survey, self._resolver = settings, survey, resolver
 
-    async def dial(self, host: str, port: int, lookups: asyncio.Semaphore) -> Wire:
+    async def dial(self, host: str, port: int, lookups: asyncio.Semaphore) -> SocketStream:
         """`lookups` is the VM's share of the resolver."""
         settings = self._settings
         try:
-            proxy, premises = proxy_for(settings, host), await self._survey.premises()
+            proxy, protected = proxy_for(settings, host), await self._survey.protected()
         except (HostError, Unavailable) as error:
-            raise Failed(str(error)) from None
+            raise EgressFailed(str(error)) from None
         hurried = proxy and settings.egress_proxy_vets
         found = await self._look_up(host, port, lookups, _LOOKUP_BESIDE_PROXY if hurried else _LOOKUP)
-        allowed, reason = vet(found, port, premises, settings, by_proxy=bool(proxy))
+        allowed, reason = filter_addresses(found, port, protected, settings, by_proxy=bool(proxy))
         if reason:
-            raise Denied(reason)
+            raise EgressDenied(reason)
         blind = settings.egress_proxy_vets and "." in host and not host.endswith(_INSIDE)
         if proxy and (found or blind):
             return await _tunnel(httpx.URL(proxy), host, port)
         if not found:
             hint = "; if only the proxy can, see SANDFLEET_EGRESS_PROXY_VETS" if proxy else ""
-            raise Failed(f"the name does not resolve{hint}")
+            raise EgressFailed(f"the name does not resolve{hint}")
         try:
             return await _connect(allowed, port)
         except OSError as error:
-            raise Failed(_cause(error)) from None
+            raise EgressFailed(_cause(error)) from None
 
     async def _look_up(self, host: str, port: int, lookups: asyncio.Semaphore, limit: float) -> Sequence[str]:
         if not is_name(host):
@@ -103,7 +103,7 @@ def _cause(error: OSError) -> str:
     return os.strerror(error.errno).lower() if error.errno else "no answer in time"
 
 
-async def _connect(addresses: Sequence[str], port: int) -> Wire:
+async def _connect(addresses: Sequence[str], port: int) -> SocketStream:
     *others, last = addresses[:_MOST_ADDRESSES]
     for address in others:
         try:
@@ -113,10 +113,10 @@ async def _connect(addresses: Sequence[str], port: int) -> Wire:
     return await _connect_to(last, port, _CONNECT)
 
 
-async def _connect_to(address: str, port: int, limit: float) -> Wire:
+async def _connect_to(address: str, port: int, limit: float) -> SocketStream:
     sock = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
     try:
-        wire = Wire(sock)
+        wire = SocketStream(sock)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 60)
@@ -128,7 +128,7 @@ async def _connect_to(address: str, port: int, limit: float) -> Wire:
     return wire
 
 
-async def _tunnel(proxy: httpx.URL, host: str, port: int) -> Wire:
+async def _tunnel(proxy: httpx.URL, host: str, port: int) -> SocketStream:
     request = f"CONNECT {host}:{port} HTTP/1.1\r\nHost: {host}:{port}\r\n"
     if proxy.username or proxy.password:
         login = base64.b64encode(f"{proxy.username}:{proxy.password}".encode()).decode()
@@ -140,16 +140,18 @@ async def _tunnel(proxy: httpx.URL, host: str, port: int) -> Wire:
                 await wire.send(f"{request}\r\n".encode())
                 status = re.match(rb"HTTP/1\.\d (\d{3})", await _reply(wire))
             if not status or not status[1].startswith(b"2"):
-                raise Failed(f"the operator's proxy answered {status[1].decode() if status else 'no HTTP'}")
+                raise EgressFailed(
+                    f"the operator's proxy answered {status[1].decode() if status else 'no HTTP'}"
+                )
         except BaseException:
             wire.close()
             raise
     except OSError as error:
-        raise Failed(f"the operator's proxy cannot be reached: {_cause(error)}") from None
+        raise EgressFailed(f"the operator's proxy cannot be reached: {_cause(error)}") from None
     return wire
 
 
-async def _reply(wire: Wire) -> bytes:
+async def _reply(wire: SocketStream) -> bytes:
     """Not a byte past its end, as the server's greeting may follow at once."""
     head = b""
     while not head.endswith((b"\n\r\n", b"\n\n")):

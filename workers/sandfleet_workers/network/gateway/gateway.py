@@ -19,17 +19,17 @@ from sandfleet_store.runtime.settings import Settings
 
 from ...guest import Guest
 from .. import outbound, packages
-from ..address_discovery import Survey
+from ..address_discovery import AddressDiscovery
 from ..namespace import GuestNetwork
 from . import guest_trust, name_service
-from .access import Access, Denied, Failed
-from .authority import Authority
-from .connection import Means, Passage
+from .access import EgressDenied, EgressFailed, NetworkAccess
+from .authority import TenantAuthority
+from .connection import ConnectionContext, ProxiedConnection
 from .dialer import Dialer, resolver_for
-from .guest_sockets import ANYWHERE, DNS_PORT, Intake
-from .network_log import Journal
-from .state import State
-from .streams import Meter, Wire, both_ways, splice
+from .guest_sockets import ANYWHERE, DNS_PORT, GuestSockets
+from .network_log import NetworkLog
+from .state import GatewayState
+from .streams import RateMeter, SocketStream, both_ways, splice
 
 log = structlog.get_logger()
 
@@ -39,14 +39,14 @@ _QUERY_PAUSE = 0.002
 _PACKAGES_PORT = 80
 
 
-class Gateways:
+class GatewayFactory:
     """`fleet_hosts` gives the fleet's own, each as a host, `HOST:PORT` or URL. Packages go in `folder`."""
 
     def __init__(
         self, settings: Settings, folder: Path, fleet_hosts: Callable[[], Awaitable[Iterable[str]]]
     ) -> None:
         self._settings, self._folder = settings, folder
-        self._survey = Survey(settings, fleet_hosts)
+        self._survey = AddressDiscovery(settings, fleet_hosts)
         self.dialer = Dialer(settings, self._survey, resolver_for(settings))
         self.certificates = guest_trust.certificates_in(file) if (file := settings.egress_ca_file) else b""
         self._trust: ssl.SSLContext | None = None
@@ -54,14 +54,14 @@ class Gateways:
 
     @asynccontextmanager
     async def open(
-        self, network: GuestNetwork | None, access: Access, state: bytes | None
+        self, network: GuestNetwork | None, access: NetworkAccess, state: bytes | None
     ) -> AsyncIterator["Gateway"]:
         if network is None and access.network:
             raise HostError(
                 "The job needs a network, but this worker's VMs have none: that takes root and /dev/net/tun. "
                 "See `sandfleet doctor` on its host."
             )
-        gateway = Gateway(self, network, access, State.load(state) if state else State())
+        gateway = Gateway(self, network, access, GatewayState.load(state) if state else GatewayState())
         try:
             gateway.start()
             yield gateway
@@ -85,22 +85,24 @@ class Gateways:
 
 
 class Gateway:
-    def __init__(self, shared: Gateways, network: GuestNetwork | None, access: Access, state: State) -> None:
+    def __init__(
+        self, shared: GatewayFactory, network: GuestNetwork | None, access: NetworkAccess, state: GatewayState
+    ) -> None:
         self._shared, self._network, self._access = shared, network, access
-        self._intake = Intake(network) if network else None
+        self._intake = GuestSockets(network) if network else None
         # These have sockets at their own address. With each new address, a guest would cost us more of them.
         self._listed = {host for host, _ in access.destinations} | {packages.HOST}
         self._book = name_service.AddressBook(state.names, state.cursor, lasting=self._listed)
         self._broken = state.connections
-        self._journal = Journal(access.watch, state.report if state.job == access.job else None)
+        self._journal = NetworkLog(access.watch, state.report if state.job == access.job else None)
         rate = access.rate * 2**20 if access.rate else None
-        self._sent, self._received = Meter(rate), Meter(rate)
-        authority = cache(lambda: Authority(access.ca_seed, access.earlier_ca_seeds))
-        self._means = Means(access, authority, shared.trust, asyncio.Lock())
+        self._sent, self._received = RateMeter(rate), RateMeter(rate)
+        authority = cache(lambda: TenantAuthority(access.ca_seed, access.earlier_ca_seeds))
+        self._means = ConnectionContext(access, authority, shared.trust, asyncio.Lock())
         self._lookups, self._querying = asyncio.Semaphore(_LOOKUPS_AT_ONCE), asyncio.Lock()
         self._connections: dict[asyncio.Task[None], tuple[str, int, int]] = {}
 
-    async def equip(self, guest: Guest) -> None:
+    async def configure_guest(self, guest: Guest) -> None:
         """Once the guest runs: end the connections that it had in its snapshot, and write its files."""
         if self._intake:
             self._intake.reset(self._broken)
@@ -123,7 +125,7 @@ class Gateway:
 
     def save(self, report: NetworkReport | None = None) -> bytes:
         """`report` is this gateway's own, with its secrets masked."""
-        state = State(
+        state = GatewayState(
             names=list(self._book.addresses.items()),
             cursor=self._book.cursor,
             connections=list(self._connections.values()),
@@ -205,7 +207,7 @@ class Gateway:
         )
 
     def _accepted(self, sock: socket.socket) -> None:
-        guest = Wire(sock, self._sent, self._received)
+        guest = SocketStream(sock, self._sent, self._received)
         try:
             (address, port), (_, guest_port) = sock.getsockname(), sock.getpeername()
         except OSError:
@@ -230,11 +232,11 @@ class Gateway:
         self._connections[task] = address, port, guest_port
         return task.add_done_callback(ended)
 
-    async def _serve(self, guest: Wire, host: str, port: int) -> None:
+    async def _serve(self, guest: SocketStream, host: str, port: int) -> None:
         assert self._network
         reason = self._refusal(host, port)
         if not name_service.is_name(host) and (
-            host == self._network.gateway or IPv4Address(host) in name_service.MADE_UP
+            host == self._network.gateway or IPv4Address(host) in name_service.SYNTHETIC
         ):
             reason = reason or "no name has this address; look the name up again"
         if reason and port == DNS_PORT:
@@ -244,23 +246,23 @@ class Gateway:
         passage = None
         try:
             if reason:
-                raise Denied(reason)
+                raise EgressDenied(reason)
             with closing(await self._shared.dialer.dial(host, port, self._lookups)) as server:
                 self._journal.decide(host, port, allowed=True)
-                passage = Passage(self._means, guest, server, host, port)
+                passage = ProxiedConnection(self._means, guest, server, host, port)
                 try:
                     await passage.run()
                 except BaseException:
                     server.abort()
                     raise
-        except (Denied, Failed) as error:
-            asked = error.host if isinstance(error, Denied) and error.host else host
-            self._journal.decide(asked, port, allowed=isinstance(error, Failed), reason=str(error))
+        except (EgressDenied, EgressFailed) as error:
+            asked = error.host if isinstance(error, EgressDenied) and error.host else host
+            self._journal.decide(asked, port, allowed=isinstance(error, EgressFailed), reason=str(error))
             if not (passage and await passage.explain(error)):
                 guest.abort()
         return None
 
-    async def _answer_queries(self, guest: Wire) -> None:
+    async def _answer_queries(self, guest: SocketStream) -> None:
         data = b""
         while True:
             while len(data) < (end := 2 + int.from_bytes(data[:2])):
@@ -276,7 +278,7 @@ class Gateway:
             await guest.send(len(reply).to_bytes(2) + reply)
             data = data[end:]
 
-    async def _serve_packages(self, guest: Wire) -> None:
+    async def _serve_packages(self, guest: SocketStream) -> None:
         """By way of a socket pair, so that packages count towards the rate like all else."""
         access = self._access
         ours, theirs = socket.socketpair()
@@ -295,6 +297,6 @@ class Gateway:
                     )
 
             try:
-                await both_ways(serve(), splice(guest, Wire(ours)))
+                await both_ways(serve(), splice(guest, SocketStream(ours)))
             finally:
                 writer.transport.abort()

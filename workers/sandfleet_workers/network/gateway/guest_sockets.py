@@ -34,7 +34,7 @@ _FILTERS = {
 }
 
 
-class _Reader:
+class _ThrottledReader:
     """Calls `take` for each thing that arrives, up to `most` times in a window."""
 
     def __init__(self, sock: socket.socket, take: Callable[[], None], most: int) -> None:
@@ -69,11 +69,11 @@ class _Reader:
         self.socket.close()
 
 
-class Intake:
+class GuestSockets:
     def __init__(self, network: GuestNetwork) -> None:
         self._network = network
-        self._readers: list[_Reader] = []
-        self._reporting: list[_Reader] = []
+        self._readers: list[_ThrottledReader] = []
+        self._reporting: list[_ThrottledReader] = []
         self._listening: set[tuple[str, int]] = set()
 
     def answer_queries(self, answer: Callable[[bytes], bytes | None]) -> None:
@@ -148,5 +148,5 @@ class Intake:
     def _open(self, kind: int, protocol: int, take: Callable[[], None], most: int) -> socket.socket:
         sock = self._network.socket(socket.AF_INET, kind, protocol)
         sock.setblocking(False)
-        self._readers.append(_Reader(sock, take, most))
+        self._readers.append(_ThrottledReader(sock, take, most))
         return sock

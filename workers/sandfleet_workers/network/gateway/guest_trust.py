@@ -12,10 +12,10 @@ from cryptography.hazmat.primitives.serialization import Encoding
 from sandfleet.errors import HostError
 from sandfleet.models.network import Registry
 
-from ...guest import Context, Guest, GuestError, once
+from ...guest import Guest, GuestContext, GuestError, once
 from ..packages import guest_setup
 
-_ROOT = Context("/", "0:0")
+_ROOT = GuestContext("/", "0:0")
 _ADDED = "/etc/sandfleet/ca.pem"
 _BUNDLE = "/etc/sandfleet/ca-bundle.pem"
 _IMAGE_BUNDLES = (

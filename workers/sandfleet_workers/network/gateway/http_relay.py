@@ -13,8 +13,8 @@ import h11
 
 from sandfleet_store.runtime.aio import stop
 
-from .access import Brokered, Denied, Failed
-from .broker import Headers, lend
+from .access import BrokeredSecret, EgressDenied, EgressFailed
+from .broker import Headers, insert_secrets
 from .sniff import LONGEST_HEAD
 from .streams import Stream, splice
 
@@ -29,9 +29,9 @@ def hosts_of(request: h11.Request) -> list[str]:
     """Every host that a server might take the request to be for."""
     fields = dict(request.headers)
     if request.method == b"CONNECT":
-        raise Denied("a CONNECT request; connect to the host itself")
+        raise EgressDenied("a CONNECT request; connect to the host itself")
     if not request.http_version.startswith(b"1."):
-        raise Denied("HTTP/2 without TLS, whose host cannot be checked")
+        raise EgressDenied("HTTP/2 without TLS, whose host cannot be checked")
     if {b"content-length", b"transfer-encoding"} <= fields.keys() or len(request.headers) > _MOST_HEADERS:
         raise _malformed()
     named = [fields[b"host"]] if b"host" in fields else []
@@ -45,8 +45,8 @@ def hosts_of(request: h11.Request) -> list[str]:
     return [match[1].decode().lower().removesuffix(".") for match in matches if match]
 
 
-def _malformed() -> Denied:
-    return Denied("a malformed or oversized HTTP request")
+def _malformed() -> EgressDenied:
+    return EgressDenied("a malformed or oversized HTTP request")
 
 
 def _without(headers: Headers, name: bytes) -> Headers:
@@ -79,7 +79,7 @@ class _Side:
         return self.http.trailing_data[0] + self.unread
 
 
-class Relay:
+class HttpRelay:
     """`check` raises for a host that may not be asked for. A VM's relays take turns to parse."""
 
     def __init__(
@@ -89,11 +89,11 @@ class Relay:
         turn: asyncio.Lock,
         host: str,
         check: Callable[[str], None],
-        secrets: Sequence[Brokered] = (),
+        secrets: Sequence[BrokeredSecret] = (),
     ) -> None:
         self._front, self._back = _Side(h11.SERVER, guest, turn), _Side(h11.CLIENT, upstream, turn)
         self._host, self._check, self._secrets = host, check, secrets
-        self._swap = lend([], secrets)[1]
+        self._swap = insert_secrets([], secrets)[1]
         self._passed = b""
         self._bodiless = False
         self._heard = True  # whether the server still takes what it is sent
@@ -111,12 +111,12 @@ class Relay:
             front.http.start_next_cycle()
             back.http.start_next_cycle()
 
-    async def explain(self, error: Denied | Failed) -> bool:
+    async def explain(self, error: EgressDenied | EgressFailed) -> bool:
         """Give the guest the cause as a response, unless another has begun."""
         if self._front.http.our_state not in (h11.IDLE, h11.SEND_RESPONSE):
             return False
-        status = HTTPStatus.FORBIDDEN if isinstance(error, Denied) else HTTPStatus.BAD_GATEWAY
-        host = error.host if isinstance(error, Denied) and error.host else self._host
+        status = HTTPStatus.FORBIDDEN if isinstance(error, EgressDenied) else HTTPStatus.BAD_GATEWAY
+        host = error.host if isinstance(error, EgressDenied) and error.host else self._host
         body = f"Sandfleet's gateway: {host}: {error}\n".encode()
         head = (
             f"HTTP/1.1 {status.value} {status.phrase}\r\nContent-Type: text/plain\r\n"
@@ -194,7 +194,7 @@ class Relay:
         if any(name == b"upgrade" and b"h2" in value.lower() for name, value in request.headers):
             headers = _without(headers, b"upgrade")
         if self._secrets:
-            headers, self._swap = lend(headers, self._secrets)
+            headers, self._swap = insert_secrets(headers, self._secrets)
         self._bodiless = request.method == b"HEAD"
         return h11.Request(method=request.method, target=request.target, headers=headers)
 
@@ -211,9 +211,9 @@ class Relay:
         except h11.ProtocolError:
             # The parser's own words could quote a secret.
             if not back.http.trailing_data[1]:
-                raise Failed("the server's response is not valid HTTP") from None
+                raise EgressFailed("the server's response is not valid HTTP") from None
             if front.http.our_state is h11.SEND_BODY:
-                raise Failed("the server closed the connection in the middle of a response") from None
+                raise EgressFailed("the server closed the connection in the middle of a response") from None
             # Otherwise the guest sees the close as it came, and knows best whether to ask again.
 
     async def _respond(self, response: h11.Response) -> None:

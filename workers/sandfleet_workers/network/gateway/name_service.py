@@ -17,7 +17,7 @@ import dns.rdataclass
 import dns.rdatatype
 import dns.rrset
 
-MADE_UP = IPv4Network("198.19.0.0/16")  # set aside for benchmarks, so no real host is there
+SYNTHETIC = IPv4Network("198.19.0.0/16")  # set aside for benchmarks, so no real host is there
 MOST_NAMES = 4096
 LONGEST_QUERY = 1232
 _TTL = 60
@@ -59,8 +59,8 @@ class AddressBook:
 
     def _free(self) -> str:
         while True:
-            self.cursor = self.cursor % (MADE_UP.num_addresses - 2) + 1
-            if (address := str(MADE_UP[self.cursor])) not in self._names:
+            self.cursor = self.cursor % (SYNTHETIC.num_addresses - 2) + 1
+            if (address := str(SYNTHETIC[self.cursor])) not in self._names:
                 return address
 
 

@@ -13,7 +13,7 @@ _LONGEST_TEXT = 300
 _Key = tuple[str, int | None, str | None]
 
 
-class Journal:
+class NetworkLog:
     def __init__(
         self, watch: Callable[[NetworkDecision | Package], None], earlier: NetworkReport | None = None
     ) -> None:

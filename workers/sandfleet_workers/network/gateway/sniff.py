@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from .access import Denied
+from .access import EgressDenied
 
 LONGEST_HEAD = 64 * 1024
 _MOST_RECORDS = 64
@@ -16,7 +16,7 @@ _REQUEST_LINE = re.compile(rb"\sHTTP/\d|\AGET\s+https?://", re.IGNORECASE)
 _TARGET = re.compile(rb"\S+\s+(?:/|https?:)", re.IGNORECASE)
 
 
-class Kind(Enum):
+class TrafficKind(Enum):
     TLS = auto()
     HTTP = auto()
     OTHER = auto()
@@ -24,29 +24,29 @@ class Kind(Enum):
     MAYBE_HTTP = auto()
 
 
-def classify(data: bytes, *, web_port: bool) -> Kind:
+def classify(data: bytes, *, web_port: bool) -> TrafficKind:
     """On a web port, what only resembles web traffic counts as such too, and so is refused later."""
     if data[0] == _HANDSHAKE or (web_port and 20 <= data[0] <= 24):
         if data[1:2] not in (b"", b"\x03"):
-            return Kind.OTHER
+            return TrafficKind.OTHER
         if len(data) < 6:
-            return Kind.MAYBE_TLS
-        return Kind.TLS if web_port or data[5] == _CLIENT_HELLO else Kind.OTHER
+            return TrafficKind.MAYBE_TLS
+        return TrafficKind.TLS if web_port or data[5] == _CLIENT_HELLO else TrafficKind.OTHER
     text = data.lstrip()
     if text and not _METHOD.match(text):
-        return Kind.OTHER
+        return TrafficKind.OTHER
     line, complete, _ = text.partition(b"\n")
     if not complete:
         if len(data) <= LONGEST_HEAD:
-            return Kind.MAYBE_HTTP
-        return Kind.HTTP if web_port or _TARGET.match(line) else Kind.OTHER
+            return TrafficKind.MAYBE_HTTP
+        return TrafficKind.HTTP if web_port or _TARGET.match(line) else TrafficKind.OTHER
     if line.startswith(b"PRI * HTTP/2.0") and not web_port:  # such as gRPC without TLS
-        return Kind.OTHER
-    return Kind.HTTP if _REQUEST_LINE.search(line) else Kind.OTHER
+        return TrafficKind.OTHER
+    return TrafficKind.HTTP if _REQUEST_LINE.search(line) else TrafficKind.OTHER
 
 
 @dataclass(frozen=True)
-class Hello:
+class ClientHello:
     server_name: str | None
     protocols: tuple[bytes, ...]
 
@@ -68,11 +68,11 @@ class _Fields:
         return self.take(int.from_bytes(self.take(width)))
 
 
-def _malformed() -> Denied:
-    return Denied("a malformed TLS hello")
+def _malformed() -> EgressDenied:
+    return EgressDenied("a malformed TLS hello")
 
 
-def read_hello(data: bytes) -> Hello | None:
+def read_hello(data: bytes) -> ClientHello | None:
     """None until all of it is there. It may be split among records."""
     message, at = b"", 0
     for _ in range(_MOST_RECORDS):
@@ -91,7 +91,7 @@ def read_hello(data: bytes) -> Hello | None:
     raise _malformed()
 
 
-def _parse(hello: _Fields) -> Hello:
+def _parse(hello: _Fields) -> ClientHello:
     hello.take(34)  # version and random
     for width in (1, 2, 1):  # session, ciphers and compression
         hello.sized(width)
@@ -113,4 +113,4 @@ def _parse(hello: _Fields) -> Hello:
     protocols: list[bytes] = []
     while offered and len(protocols) < 32:
         protocols.append(offered.sized(1))
-    return Hello(name, tuple(protocols))
+    return ClientHello(name, tuple(protocols))

@@ -8,7 +8,7 @@ from sandfleet.errors import HostError
 from sandfleet.models.results import NetworkReport
 
 
-class State(BaseModel):
+class GatewayState(BaseModel):
     format: Literal[1] = 1
     names: list[tuple[str, str]] = []  # each with its made-up address
     cursor: int = 0

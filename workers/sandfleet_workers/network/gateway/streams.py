@@ -26,7 +26,7 @@ class Stream(Protocol):
         """Send no more, but go on receiving."""
 
 
-class Meter:
+class RateMeter:
     """Counts one direction of all of a VM's connections, and holds it to a rate in bytes a second."""
 
     def __init__(self, rate: float | None = None) -> None:
@@ -47,11 +47,13 @@ class Meter:
             self._paid_until = max(self._paid_until, time.monotonic() - _BURST) + size / self._rate
 
 
-class Wire:
-    def __init__(self, sock: socket.socket, incoming: Meter | None = None, outgoing: Meter | None = None):
+class SocketStream:
+    def __init__(
+        self, sock: socket.socket, incoming: RateMeter | None = None, outgoing: RateMeter | None = None
+    ):
         sock.setblocking(False)
         self._socket = sock
-        self._incoming, self._outgoing = incoming or Meter(), outgoing or Meter()
+        self._incoming, self._outgoing = incoming or RateMeter(), outgoing or RateMeter()
         self._loop = asyncio.get_running_loop()
 
     async def receive(self, most: int = CHUNK) -> bytes:
@@ -96,16 +98,18 @@ def abort(sock: socket.socket) -> None:
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
 
-class Tls:
+class TlsStream:
     """Towards the server `name` or, without one, towards a client whose `hello` has been read."""
 
-    def __init__(self, wire: Wire, context: ssl.SSLContext, *, name: str | None = None, hello: bytes = b""):
+    def __init__(
+        self, wire: SocketStream, context: ssl.SSLContext, *, name: str | None = None, hello: bytes = b""
+    ):
         self._wire = wire
         self._in, self._out = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._in.write(hello)
         self._tls = context.wrap_bio(self._in, self._out, server_side=name is None, server_hostname=name)
 
-    async def shake_hands(self) -> None:
+    async def handshake(self) -> None:
         while True:
             try:
                 self._tls.do_handshake()

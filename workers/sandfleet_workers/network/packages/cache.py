@@ -13,15 +13,15 @@ from sandfleet.models.results import Package
 from sandfleet.models.units import MIB
 from sandfleet_store.runtime.settings import Settings
 
-from ..address_discovery import Survey
-from .downloads import File, Limit, Transfer
-from .errors import Denied, Failure, Missing, Unavailable
-from .file_cache import CHUNK, Store
+from ..address_discovery import AddressDiscovery
+from .downloads import Download, RemoteFile, SizeLimit
+from .errors import PackageDenied, PackageError, PackageMissing, PackageUnavailable
+from .file_cache import CHUNK, FileCache
 from .guest_config import APT, PYPI
-from .guest_http import Connection, Gone, Request
+from .guest_http import GuestDisconnected, GuestHttp, HttpRequest
 from .registries import apt, npm, pypi
-from .registries.common import Page, Shared, Wanted
-from .rules import Ruling
+from .registries.common import IndexPage, PackageRequest, SharedCache
+from .rules import VersionRules
 from .tasks import off_loop
 
 log = structlog.get_logger()
@@ -33,8 +33,8 @@ HOLD_STATUS = 3.0
 class PackageCache:
     """One for each worker. It touches neither disk nor network before the first request."""
 
-    def __init__(self, settings: Settings, folder: Path, survey: Survey) -> None:
-        self._shared = Shared(settings, Store(folder, settings.package_cache * MIB), survey)
+    def __init__(self, settings: Settings, folder: Path, survey: AddressDiscovery) -> None:
+        self._shared = SharedCache(settings, FileCache(folder, settings.package_cache * MIB), survey)
         self._loaded = False
 
     async def serve(
@@ -50,12 +50,12 @@ class PackageCache:
 
         `private` are the registries that the guest may read with this host's login.
         """
-        connection = Connection(reader, writer)
+        connection = GuestHttp(reader, writer)
         try:
             while request := await connection.next_request():
                 exchange = _Exchange(self._shared, connection, request, rules, record, private)
                 await self._answer(exchange, registries)
-        except Gone:
+        except GuestDisconnected:
             pass
         finally:
             writer.close()
@@ -68,11 +68,13 @@ class PackageCache:
             if not self._loaded:
                 await self._shared.flights.join("load", self._load)
             await exchange.run(registries)
-        except Failure as error:
+        except PackageError as error:
             await exchange.refuse(error)
         except OSError as error:
             log.warning("package cache failed", cause=str(error))
-            await exchange.refuse(Unavailable(f"the worker's cache cannot use its disk: {error.strerror}"))
+            await exchange.refuse(
+                PackageUnavailable(f"the worker's cache cannot use its disk: {error.strerror}")
+            )
 
     async def _load(self) -> None:
         await off_loop(self._shared.store.load)
@@ -84,9 +86,9 @@ class _Exchange:
 
     def __init__(
         self,
-        shared: Shared,
-        connection: Connection,
-        request: Request,
+        shared: SharedCache,
+        connection: GuestHttp,
+        request: HttpRequest,
         rules: PackageRules,
         record: Callable[[Package], None],
         private: Collection[str],
@@ -98,7 +100,7 @@ class _Exchange:
         self._record = record
         self._private = private
         self._registry = ""
-        self._wanted = Wanted(None)
+        self._wanted = PackageRequest(None)
 
     async def run(self, registries: Collection[str]) -> None:
         if self._request.method not in ("GET", "HEAD"):
@@ -106,38 +108,38 @@ class _Exchange:
             return
         self._registry, self._wanted = route(self._request.path)
         if self._registry not in registries:
-            raise Denied(f"{self._registry} is not among this VM's network.packages")
+            raise PackageDenied(f"{self._registry} is not among this VM's network.packages")
         found = await self._find()
-        await (self._send_page(found) if isinstance(found, Page) else self._send_file(found))
+        await (self._send_page(found) if isinstance(found, IndexPage) else self._send_file(found))
 
-    async def refuse(self, error: Failure) -> None:
-        if isinstance(error, Denied):
+    async def refuse(self, error: PackageError) -> None:
+        if isinstance(error, PackageDenied):
             self._note(denied=str(error))
         if self._connection.answering:
-            raise Gone  # all that can be done is to leave the answer unfinished
+            raise GuestDisconnected  # all that can be done is to leave the answer unfinished
         is_index = self._registry == "pypi" and not self._wanted.file
-        if is_index and self._request.from_pip and not isinstance(error, Missing):
+        if is_index and self._request.from_pip and not isinstance(error, PackageMissing):
             await self._connection.refuse_index_to_pip(str(error))
         else:
             await self._connection.refuse(error.status, str(error))
 
-    async def _find(self) -> Page | File:
+    async def _find(self) -> IndexPage | RemoteFile:
         wanted, granted = self._wanted, self._registry in self._private
         if wanted.name is None:
             return await apt.answer(self._shared, wanted, granted=granted)
-        ruling = Ruling.of(self._rules, self._registry, wanted.name)
+        ruling = VersionRules.of(self._rules, self._registry, wanted.name)
         ruling.check(wanted.version)  # first, so that the upstream never hears of a refused name
         if self._registry == "pypi":
             return await pypi.answer(self._shared, wanted, ruling, granted=granted)
         if self._registry == "npm":
             return await npm.answer(self._shared, wanted, ruling, self._request.origin, granted=granted)
         found = await apt.answer(self._shared, wanted, granted=granted)
-        assert isinstance(found, File)
+        assert isinstance(found, RemoteFile)
         self._wanted = wanted._replace(version=found.version)  # a file's name lacks the epoch
         ruling.check(found.version)
         return found
 
-    async def _send_page(self, page: Page) -> None:
+    async def _send_page(self, page: IndexPage) -> None:
         with page.source:
             batch = await off_loop(partial(_batch, page.pieces))
             # What the guest keeps could outlive the tenant's rules in a snapshot.
@@ -150,11 +152,11 @@ class _Exchange:
                 batch = await off_loop(partial(_batch, page.pieces)) if len(batch) >= CHUNK else b""
         await self._connection.end()
 
-    async def _send_file(self, file: File) -> None:
+    async def _send_file(self, file: RemoteFile) -> None:
         is_package = file.version is not None  # and not a list, or a wheel's metadata
         limit = self._shared.downloads.limit
         if is_package and self._rules.max_size and self._rules.max_size * MIB < limit.size:
-            limit = Limit(self._rules.max_size * MIB, "the tenant's max_size")
+            limit = SizeLimit(self._rules.max_size * MIB, "the tenant's max_size")
         limit.check(file.size)
         headers = {"content-type": "application/octet-stream"}
         async with self._shared.downloads.open(file) as transfer:
@@ -169,7 +171,7 @@ class _Exchange:
                 await self._stream(transfer, limit, noted=not is_package)
         await self._connection.end()
 
-    async def _stream(self, transfer: Transfer, limit: Limit, *, noted: bool) -> None:
+    async def _stream(self, transfer: Download, limit: SizeLimit, *, noted: bool) -> None:
         """The record comes before the last byte, and also where the guest leaves with a part."""
         try:
             async for chunk in transfer.chunks(limit):
@@ -177,7 +179,7 @@ class _Exchange:
                     noted = True
                     self._note(sha256=transfer.sha256, size=transfer.size)
                 await self._connection.write(chunk)
-        except Denied:
+        except PackageDenied:
             noted = True  # as a refusal
             raise
         finally:
@@ -193,7 +195,7 @@ class _Exchange:
         )
 
 
-def route(path: str) -> tuple[str, Wanted]:
+def route(path: str) -> tuple[str, PackageRequest]:
     if path.startswith(PYPI):
         return "pypi", pypi.parse(path.removeprefix(PYPI))
     if path.startswith(APT):

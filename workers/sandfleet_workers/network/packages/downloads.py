@@ -12,10 +12,10 @@ from typing import BinaryIO
 from sandfleet.models.units import MIB, format_size
 from sandfleet_store.runtime.aio import stop
 
-from .errors import Denied, Missing, Unavailable
-from .file_cache import CHUNK, Draft, Store
+from .errors import PackageDenied, PackageMissing, PackageUnavailable
+from .file_cache import CHUNK, Draft, FileCache
 from .tasks import off_loop
-from .upstreams.client import Answer, Upstream
+from .upstreams.client import Upstream, UpstreamResponse
 
 _AT_ONCE = 512
 # No reader gets the end of a file before it is verified, so a bad one arrives as a broken download.
@@ -23,7 +23,7 @@ _HELD_BACK = 64 * 1024
 
 
 @dataclass(frozen=True)
-class File:
+class RemoteFile:
     """What an index says of a file."""
 
     upstream: Upstream
@@ -40,16 +40,16 @@ class File:
 
 
 @dataclass(frozen=True)
-class Limit:
+class SizeLimit:
     size: int
     origin: str
 
     def check(self, size: int | None) -> None:
         if size is not None and size > self.size:
-            raise Denied(f"the file is larger than {self.origin} of {format_size(self.size // MIB)}")
+            raise PackageDenied(f"the file is larger than {self.origin} of {format_size(self.size // MIB)}")
 
 
-class Transfer:
+class Download:
     """A file on the disk, whole or growing. It is whole and verified once it has `sha256`."""
 
     def __init__(self, file: BinaryIO, size: int = 0, sha256: str | None = None) -> None:
@@ -64,19 +64,19 @@ class Transfer:
         self._changed.set()
         self._changed = asyncio.Event()
 
-    def _check(self, limit: Limit) -> None:
+    def _check(self, limit: SizeLimit) -> None:
         if self.error:
             raise self.error
         limit.check(max(self.size, self.total or 0))
 
-    async def wait(self, limit: Limit, *, whole: bool) -> None:
+    async def wait(self, limit: SizeLimit, *, whole: bool) -> None:
         """Until it is verified, or else until there is something to read."""
         self._check(limit)
         while not self.sha256 and (whole or self.size <= _HELD_BACK):
             await self._changed.wait()
             self._check(limit)
 
-    async def chunks(self, limit: Limit) -> AsyncIterator[bytes]:
+    async def chunks(self, limit: SizeLimit) -> AsyncIterator[bytes]:
         offset = 0
         while True:
             self._check(limit)
@@ -93,30 +93,30 @@ class Transfer:
 
 @dataclass
 class _Running:
-    transfer: Transfer
+    transfer: Download
     task: "asyncio.Task[None]"
     readers: int = 0
 
 
 class Downloads:
-    def __init__(self, store: Store, limit: Limit) -> None:
+    def __init__(self, store: FileCache, limit: SizeLimit) -> None:
         self._store = store
         self.limit = limit
         self._running: dict[str, _Running] = {}
 
     @asynccontextmanager
-    async def open(self, file: File) -> AsyncIterator[Transfer]:
+    async def open(self, file: RemoteFile) -> AsyncIterator[Download]:
         """A download ends when its last reader leaves, so a tenant's own size limit ends it too."""
         key = file.key
         if stored := self._store.open(key):
             with stored:
-                yield Transfer(stored.file, stored.size, stored.facts["sha256"])
+                yield Download(stored.file, stored.size, stored.facts["sha256"])
             return
         if key not in self._running:
             if len(self._running) >= _AT_ONCE:
-                raise Unavailable(f"this worker is fetching {_AT_ONCE} files already; try again")
+                raise PackageUnavailable(f"this worker is fetching {_AT_ONCE} files already; try again")
             draft = self._store.draft()
-            transfer = Transfer(os.fdopen(os.dup(draft.file.fileno()), "rb"))
+            transfer = Download(os.fdopen(os.dup(draft.file.fileno()), "rb"))
             task = asyncio.create_task(self._fetch(file, draft, transfer))
             task.add_done_callback(partial(self._end, key, draft, transfer))
             self._running[key] = _Running(transfer, task)
@@ -131,7 +131,7 @@ class Downloads:
                 with running.transfer.file:
                     await stop(running.task)
 
-    def has(self, file: File) -> bool:
+    def has(self, file: RemoteFile) -> bool:
         if stored := self._store.open(file.key):
             stored.file.close()
         return stored is not None
@@ -139,29 +139,31 @@ class Downloads:
     async def close(self) -> None:
         await asyncio.gather(*(stop(each.task) for each in list(self._running.values())))
 
-    def _forget(self, key: str, transfer: Transfer) -> None:
+    def _forget(self, key: str, transfer: Download) -> None:
         if key in self._running and self._running[key].transfer is transfer:
             del self._running[key]
 
-    def _end(self, key: str, draft: Draft, transfer: Transfer, task: "asyncio.Task[None]") -> None:
+    def _end(self, key: str, draft: Draft, transfer: Download, task: "asyncio.Task[None]") -> None:
         self._forget(key, transfer)
-        error = Unavailable("the worker is stopping") if task.cancelled() else task.exception()
+        error = PackageUnavailable("the worker is stopping") if task.cancelled() else task.exception()
         transfer.error = error if isinstance(error, Exception) else None
         transfer.announce()
         draft.__exit__()
 
-    async def _fetch(self, file: File, draft: Draft, transfer: Transfer) -> None:
+    async def _fetch(self, file: RemoteFile, draft: Draft, transfer: Download) -> None:
         if not file.links:
-            raise Missing("the index no longer lists it")
+            raise PackageMissing("the index no longer lists it")
         headers = {"accept": "*/*", "accept-encoding": "identity"}
         for link in file.links[:-1]:
-            with suppress(Missing):
+            with suppress(PackageMissing):
                 async with file.upstream.get(link, headers) as answer:
                     return await self._receive(file, answer, draft, transfer)
         async with file.upstream.get(file.links[-1], headers) as answer:
             return await self._receive(file, answer, draft, transfer)
 
-    async def _receive(self, file: File, answer: Answer, draft: Draft, transfer: Transfer) -> None:
+    async def _receive(
+        self, file: RemoteFile, answer: UpstreamResponse, draft: Draft, transfer: Download
+    ) -> None:
         algorithm, expected = file.digest or ("sha256", None)
         hashes = {name: hashlib.new(name, usedforsecurity=False) for name in {"sha256", algorithm}}
 
@@ -181,7 +183,9 @@ class Downloads:
             transfer.size = draft.size
             transfer.announce()
         if expected and hashes[algorithm].hexdigest() != expected:
-            raise Denied(f"the file from {file.upstream.title} does not have the {algorithm} in its index")
+            raise PackageDenied(
+                f"the file from {file.upstream.title} does not have the {algorithm} in its index"
+            )
         sha256 = hashes["sha256"].hexdigest()
         await off_loop(partial(draft.keep, file.key, {"sha256": sha256}))
         transfer.total, transfer.sha256 = transfer.size, sha256

@@ -1,23 +1,23 @@
 """Why a request gets no package. The guest reads the message, so it never holds an upstream's address."""
 
 
-class Failure(Exception):
+class PackageError(Exception):
     """Trying again cannot help, and clients do not retry this status."""
 
     status = 424
 
 
-class Denied(Failure):
+class PackageDenied(PackageError):
     """A rule or a check forbids it. It goes into the job's result."""
 
     status = 403
 
 
-class Missing(Failure):
+class PackageMissing(PackageError):
     status = 404
 
 
-class Unavailable(Failure):
+class PackageUnavailable(PackageError):
     """It may pass, and meanwhile an old index will do."""
 
     status = 502

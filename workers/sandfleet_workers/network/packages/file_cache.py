@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, Self
 
-from .errors import Unavailable
+from .errors import PackageUnavailable
 
 FORMAT = "v2"
 CHUNK = 256 * 1024
@@ -24,7 +24,7 @@ _LEAST = 16 * 1024  # what any file counts for, which also bounds their number
 
 
 @dataclass
-class Stored:
+class CachedFile:
     """It stays readable when it is evicted or replaced."""
 
     file: BinaryIO
@@ -49,7 +49,7 @@ class Stored:
             yield line
 
 
-class Store:
+class FileCache:
     """Its methods wait on the disk, and any thread may call them. `load` comes first."""
 
     def __init__(self, folder: Path, budget: int) -> None:
@@ -78,7 +78,7 @@ class Store:
             self._kept = sum(self._sizes.values())
             self._evict()
 
-    def open(self, key: str) -> Stored | None:
+    def open(self, key: str) -> CachedFile | None:
         name = _name(key)
         with self._lock:
             if name not in self._sizes:
@@ -103,7 +103,9 @@ class Store:
     def _reserve(self, size: int) -> None:
         with self._lock:
             if size > 0 and self._drafted + size > self._budget:
-                raise Unavailable("downloads in progress fill the cache; raise SANDFLEET_PACKAGE_CACHE")
+                raise PackageUnavailable(
+                    "downloads in progress fill the cache; raise SANDFLEET_PACKAGE_CACHE"
+                )
             self._drafted += size
             self._evict()
 
@@ -127,7 +129,7 @@ class Store:
 class Draft:
     """A file being written, which counts against the budget. Unless it is kept, leaving removes it."""
 
-    def __init__(self, store: Store, folder: Path) -> None:
+    def __init__(self, store: FileCache, folder: Path) -> None:
         self._store = store
         descriptor, path = tempfile.mkstemp(prefix="draft-", dir=folder)
         self._path = Path(path)
@@ -164,7 +166,7 @@ def _name(key: str) -> str:
     return hashlib.sha256(key.encode()).hexdigest()
 
 
-def _open(path: Path) -> Stored:
+def _open(path: Path) -> CachedFile:
     file = path.open("rb")
     try:
         end = os.fstat(file.fileno()).st_size - 4
@@ -173,7 +175,7 @@ def _open(path: Path) -> Stored:
             raise ValueError("it has no trailer")
         match json.loads(os.pread(file.fileno(), length, end - length)):
             case {"size": int(size), "facts": dict(facts)} if size == end - length:
-                return Stored(file, size, facts)
+                return CachedFile(file, size, facts)
         raise ValueError("it is not whole")
     except BaseException:
         file.close()

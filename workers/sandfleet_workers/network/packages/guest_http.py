@@ -17,19 +17,19 @@ _STALLED = 600.0  # a slow or rate-limited guest is busy, not gone
 _DISCARDED = 4 * 1024 * 1024
 
 
-class Gone(Exception):
+class GuestDisconnected(Exception):
     """The guest has closed the connection, or stopped reading."""
 
 
 @dataclass(frozen=True)
-class Request:
+class HttpRequest:
     method: str
     path: str
     origin: str  # as the guest calls the cache; it only goes back to the guest
     from_pip: bool
 
 
-class Connection:
+class GuestHttp:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader = reader
         self._writer = writer
@@ -41,7 +41,7 @@ class Connection:
         """Whether the status has been sent."""
         return self._http.our_state not in (h11.IDLE, h11.SEND_RESPONSE)
 
-    async def next_request(self) -> Request | None:
+    async def next_request(self) -> HttpRequest | None:
         if self._http.our_state is h11.DONE and self._http.their_state is h11.DONE:
             self._http.start_next_cycle()
         if self._http.our_state is not h11.IDLE:
@@ -103,16 +103,16 @@ class Connection:
             async with asyncio.timeout(_STALLED):
                 await self._writer.drain()
         except OSError:
-            raise Gone from None
+            raise GuestDisconnected from None
 
 
-def _request(head: h11.Request) -> Request:
+def _request(head: h11.Request) -> HttpRequest:
     headers = {name: value.decode("latin-1") for name, value in head.headers}
     target = head.target.decode("latin-1").partition("?")[0]
     # Only apt uses the cache as a proxy. The mirror that it names does not matter.
     target = re.sub(r"\Ahttp://[^/]*/+", APT, target)
     host = headers.get(b"host", "")
-    return Request(
+    return HttpRequest(
         head.method.decode(),
         unquote(target) if len(target) <= _LONGEST_PATH else "",
         f"http://{host if re.fullmatch(r'[A-Za-z0-9.:-]{1,260}', host) else HOST}",

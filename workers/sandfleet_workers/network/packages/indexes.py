@@ -12,10 +12,10 @@ from typing import Any, BinaryIO
 
 from sandfleet.models.units import MIB
 
-from .errors import Failure, Missing, Unavailable
-from .file_cache import Draft, Store, Stored
-from .tasks import Flights, off_loop
-from .upstreams.client import Answer, Upstream
+from .errors import PackageError, PackageMissing, PackageUnavailable
+from .file_cache import CachedFile, Draft, FileCache
+from .tasks import SingleFlight, off_loop
+from .upstreams.client import Upstream, UpstreamResponse
 
 FRESH_FOR = 60.0
 # How long a request waits for news where an old copy would do, and for how long none waits after that.
@@ -29,10 +29,10 @@ MALFORMED = (ValueError, TypeError, KeyError, AttributeError, AssertionError, Re
 
 
 @dataclass(frozen=True)
-class Kind:
+class IndexFormat:
     accept: str
     largest: int
-    condense: Callable[[BinaryIO, Answer], Iterable[bytes]]
+    condense: Callable[[BinaryIO, UpstreamResponse], Iterable[bytes]]
 
 
 def load_json(file: BinaryIO, each: Callable[[dict[str, Any]], Any] = lambda found: found) -> Any:
@@ -45,13 +45,13 @@ def dump_json(value: object) -> bytes:
 
 
 class Indexes:
-    def __init__(self, store: Store, flights: Flights) -> None:
+    def __init__(self, store: FileCache, flights: SingleFlight) -> None:
         self._store = store
         self._flights = flights
         self._checked: OrderedDict[str, float] = OrderedDict()
         self._down_until: dict[str, float] = {}
 
-    async def open(self, upstream: Upstream, path: str, kind: Kind) -> Stored:
+    async def open(self, upstream: Upstream, path: str, kind: IndexFormat) -> CachedFile:
         key = f"index {upstream.key}{path}"
         old = self._store.open(key)
         if old and time.monotonic() < self._checked.get(key, -FRESH_FOR) + FRESH_FOR:
@@ -62,19 +62,19 @@ class Indexes:
         if not old:
             await self._flights.join(key, refresh)
         elif time.monotonic() < self._down_until.get(upstream.key, 0):
-            with suppress(Unavailable):
+            with suppress(PackageUnavailable):
                 self._flights.join(key, refresh).cancel()  # it goes on without us
         else:
             try:
                 await asyncio.wait_for(self._flights.join(key, refresh), PATIENCE)
-            except (Unavailable, TimeoutError):
+            except (PackageUnavailable, TimeoutError):
                 self._down_until[upstream.key] = time.monotonic() + _DOWN_FOR
         if found := self._store.open(key):
             return found
-        raise Unavailable("the cache is too small to keep an index; raise SANDFLEET_PACKAGE_CACHE")
+        raise PackageUnavailable("the cache is too small to keep an index; raise SANDFLEET_PACKAGE_CACHE")
 
     async def _refresh(
-        self, upstream: Upstream, path: str, kind: Kind, key: str, facts: dict[str, str]
+        self, upstream: Upstream, path: str, kind: IndexFormat, key: str, facts: dict[str, str]
     ) -> None:
         headers = {"accept": kind.accept, "accept-encoding": "gzip"}
         headers |= {_CONDITIONS[name]: value for name, value in facts.items()}
@@ -83,25 +83,29 @@ class Indexes:
                 async with asyncio.timeout(_WITHIN), upstream.get(f"./{path}", headers) as answer:
                     async for chunk in answer.chunks(unpack=not answer.unchanged):
                         if raw.size + len(chunk) > kind.largest:
-                            raise Failure(f"the index at {upstream.title} is over {kind.largest // MIB}M")
+                            raise PackageError(
+                                f"the index at {upstream.title} is over {kind.largest // MIB}M"
+                            )
                         await off_loop(partial(raw.write, chunk))
                 if not answer.unchanged:
                     try:
                         await off_loop(partial(self._condense, raw, answer, kind, key), raw.size)
                     except MALFORMED:
-                        raise Unavailable(f"{upstream.title} sent something that is not an index") from None
-        except Missing:
+                        raise PackageUnavailable(
+                            f"{upstream.title} sent something that is not an index"
+                        ) from None
+        except PackageMissing:
             self._store.remove(key)
             raise
         except TimeoutError:
-            raise Unavailable(f"{upstream.title} did not send the index in {_WITHIN:g} s") from None
+            raise PackageUnavailable(f"{upstream.title} did not send the index in {_WITHIN:g} s") from None
         self._down_until.pop(upstream.key, None)
         self._checked[key] = time.monotonic()
         self._checked.move_to_end(key)
         if len(self._checked) > _REMEMBERED:
             self._checked.popitem(last=False)
 
-    def _condense(self, raw: Draft, answer: Answer, kind: Kind, key: str) -> None:
+    def _condense(self, raw: Draft, answer: UpstreamResponse, kind: IndexFormat, key: str) -> None:
         raw.file.seek(0)
         with self._store.draft() as draft:
             for piece in kind.condense(raw.file, answer):

@@ -9,7 +9,7 @@ from packaging.version import InvalidVersion, Version
 
 from sandfleet.models.network import PackagePattern, PackageRules
 
-from .errors import Denied
+from .errors import PackageDenied
 
 
 def normalise(registry: str, name: str) -> str:
@@ -38,7 +38,7 @@ def _matches(registry: str, version: str, pattern: str) -> bool:
 
 
 @dataclass(frozen=True)
-class Ruling:
+class VersionRules:
     """The patterns of versions that the rules hold for one name."""
 
     registry: str
@@ -48,7 +48,7 @@ class Ruling:
     pin: tuple[str, ...]
 
     @classmethod
-    def of(cls, rules: PackageRules, registry: str, name: str) -> "Ruling":
+    def of(cls, rules: PackageRules, registry: str, name: str) -> "VersionRules":
         normal = normalise(registry, name)
 
         def versions(texts: list[str]) -> tuple[str, ...]:
@@ -81,7 +81,7 @@ class Ruling:
 
     def check(self, version: str | None) -> None:
         if reason := self.refusal(version):
-            raise Denied(reason)
+            raise PackageDenied(reason)
 
     def _among(self, version: str, patterns: tuple[str, ...]) -> bool:
         return any(_matches(self.registry, version, pattern) for pattern in patterns)

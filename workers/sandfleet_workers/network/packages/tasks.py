@@ -5,9 +5,9 @@ from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from sandfleet_store.runtime.aio import stop, to_the_end
+from sandfleet_store.runtime.aio import stop, uncancellable
 
-from .errors import Unavailable
+from .errors import PackageUnavailable
 
 T = TypeVar("T")
 
@@ -26,12 +26,12 @@ async def off_loop(work: Callable[[], T], size: int = 0) -> T:
         return await asyncio.shield(done)
     except asyncio.CancelledError:
         if not future.cancel():
-            await to_the_end(asyncio.wait([done]))
+            await uncancellable(asyncio.wait([done]))
             done.exception()
         raise
 
 
-class Flights:
+class SingleFlight:
     """At most one task for each key. It runs on when those who wait for it leave."""
 
     def __init__(self) -> None:
@@ -40,7 +40,7 @@ class Flights:
     def join(self, key: str, work: Callable[[], Coroutine[Any, Any, None]]) -> "asyncio.Future[None]":
         if key not in self._tasks:
             if len(self._tasks) >= _AT_ONCE:
-                raise Unavailable(f"this worker is fetching {_AT_ONCE} indexes already; try again")
+                raise PackageUnavailable(f"this worker is fetching {_AT_ONCE} indexes already; try again")
             self._tasks[key] = asyncio.create_task(work())
             self._tasks[key].add_done_callback(lambda _: self._land(key))
         return asyncio.shield(self._tasks[key])

@@ -8,8 +8,8 @@ import socket
 import h11
 
 from sandfleet_workers.guest.errors import printable
-from sandfleet_workers.vm.driver import VmFault, wait_patiently
-from sandfleet_workers.vm.firecracker.requests import Request
+from sandfleet_workers.vm.driver import VmFault, wait_for_vmm
+from sandfleet_workers.vm.firecracker.requests import ApiRequest
 
 _LONGEST_ANSWER = 1 << 16
 
@@ -18,11 +18,11 @@ class ApiClosed(VmFault):
     """Firecracker hung up, which means that it is ending."""
 
 
-class Refused(VmFault):
+class ApiRefused(VmFault):
     pass
 
 
-class Api:
+class ApiClient:
     """Requests take turns, and each is seen through even if its caller is cancelled."""
 
     def __init__(self, connection: socket.socket, deadline_scale: float) -> None:
@@ -31,16 +31,16 @@ class Api:
         self._turn = asyncio.Lock()
         self._exchanges: set[asyncio.Task[None]] = set()
 
-    async def call(self, request: Request, *, slowness: float = 1, **numbers: int) -> None:
+    async def call(self, request: ApiRequest, *, slowness: float = 1, **numbers: int) -> None:
         goal = request.name.lower().replace("_", " ")
         try:
-            message = Request[request.name].encode(**numbers)  # so never a look-alike
+            message = ApiRequest[request.name].encode(**numbers)  # so never a look-alike
         except ValueError as error:
             raise VmFault(f"Firecracker cannot {goal}: {error}") from None
         exchange = asyncio.create_task(self._exchange(message, goal))
         self._exchanges.add(exchange)
         exchange.add_done_callback(self._forget)
-        await wait_patiently(exchange, f"Firecracker did not {goal}", self._scale * slowness)
+        await wait_for_vmm(exchange, f"Firecracker did not {goal}", self._scale * slowness)
         exchange.result()
 
     def hang_up(self) -> None:
@@ -69,7 +69,7 @@ class Api:
             except h11.ProtocolError as error:
                 raise VmFault(f"Firecracker's answer is not valid: {printable(str(error))}") from None
         if status >= 300:
-            raise Refused(f"Firecracker could not {goal}: {_complaint(body)}")
+            raise ApiRefused(f"Firecracker could not {goal}: {_fault_message(body)}")
 
     async def _answer(self) -> tuple[int, bytes]:
         parser = h11.Connection(h11.CLIENT)
@@ -89,7 +89,7 @@ class Api:
         return status, body
 
 
-def _complaint(body: bytes) -> str:
+def _fault_message(body: bytes) -> str:
     try:
         return printable(str(json.loads(body)["fault_message"]))
     except (ValueError, LookupError, TypeError, RecursionError):

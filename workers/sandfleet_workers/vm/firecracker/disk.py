@@ -22,7 +22,7 @@ _ZEROS = bytes(CLUSTER)
 _ROOM_AHEAD = 256  # clusters
 
 
-class Disk:
+class RawDisk:
     def __init__(self, spec: VmSpec) -> None:
         self.sealed = list(spec.disk)
         self._folder, self._size = spec.folder, spec.shape.disk << 20

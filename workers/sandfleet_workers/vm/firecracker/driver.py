@@ -9,19 +9,19 @@ from pathlib import Path
 from typing import Self
 
 from sandfleet.errors import HostError
-from sandfleet_store.runtime.aio import in_bulk, in_thread
+from sandfleet_store.runtime.aio import in_bulk_thread, in_thread
 from sandfleet_templates import system
-from sandfleet_workers.jail import Cell, Jail, jail_limits, open_jail
+from sandfleet_workers.jail import Jail, JailSpec, jail_limits, open_jail
 from sandfleet_workers.network.namespace import network_obstacle
-from sandfleet_workers.vm.driver import DISK, Accel, Vm, VmSpec, see_through
+from sandfleet_workers.vm.driver import DISK, Accel, Vm, VmSpec, killed_on_failure
 from sandfleet_workers.vm.firecracker import programs
-from sandfleet_workers.vm.firecracker.disk import Disk, make_hole
-from sandfleet_workers.vm.firecracker.process import Process
+from sandfleet_workers.vm.firecracker.disk import RawDisk, make_hole
+from sandfleet_workers.vm.firecracker.process import FirecrackerProcess
 from sandfleet_workers.vm.firecracker.programs import Program
-from sandfleet_workers.vm.firecracker.requests import BLANK, CONSOLE, MAX_CPUS, Request
+from sandfleet_workers.vm.firecracker.requests import BLANK, CONSOLE, MAX_CPUS, ApiRequest
 from sandfleet_workers.vm.firecracker.vm import FirecrackerVm
 from sandfleet_workers.vm.formats import qcow2
-from sandfleet_workers.vm.process.child import Jailed
+from sandfleet_workers.vm.process.child import Confinement
 
 # The guest learns of a new size only some time after a change. So the spare starts larger than any content.
 _BLANK_SIZE = 1 << 40
@@ -63,7 +63,7 @@ class FirecrackerDriver:
         cpu = _CPU.findall((await in_thread(Path("/proc/cpuinfo").read_text)).partition("\n\n")[0])
         needs = ("firecracker", firecracker.version, cpu, os.uname().release.split(".")[:2], not no_network)
         compat = hashlib.sha256(repr((needs, _DEVICES)).encode()).hexdigest()[:16]
-        fingerprint = hashlib.sha256(repr((compat, [each.value for each in Request])).encode()).hexdigest()
+        fingerprint = hashlib.sha256(repr((compat, [each.value for each in ApiRequest])).encode()).hexdigest()
         return cls(firecracker.path, firecracker.version, fingerprint, compat, no_network, jail)
 
     def layer_flaw(self, layer: Path) -> str | None:
@@ -76,20 +76,20 @@ class FirecrackerDriver:
         return await self._start(spec, FirecrackerVm.restore)
 
     async def _start(self, spec: VmSpec, launch: Callable[[FirecrackerVm], Awaitable[None]]) -> Vm:
-        disk = Disk(spec)
-        await in_bulk(disk.lay_out)
+        disk = RawDisk(spec)
+        await in_bulk_thread(disk.lay_out)
         await in_thread(make_hole, spec.folder / BLANK, _BLANK_SIZE)
         network = spec.network.namespace if spec.network else None
-        jailed = Jailed(
-            self.jail, Cell(spec.folder, jail_limits.limits(spec), [DISK, CONSOLE], network=network)
+        jailed = Confinement(
+            self.jail, JailSpec(spec.folder, jail_limits.vmm_limits(spec), [DISK, CONSOLE], network=network)
         )
-        process = await Process.start(spec, self.program, jailed)
+        process = await FirecrackerProcess.start(spec, self.program, jailed)
         try:
             vm = FirecrackerVm(spec, process, disk)
         except OSError:  # out of descriptors
             await process.kill()
             raise
-        return await see_through(vm, launch(vm))
+        return await killed_on_failure(vm, launch(vm))
 
 
 def _open_jail(firecracker: Program, setting: Path | None, first_user: int) -> Jail:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from sandfleet_workers.guest import GuestLost
 from sandfleet_workers.vm.driver import AccelFault, DiskFailed, DiskFull, VmFault
-from sandfleet_workers.vm.process.exit_reason import obituary
+from sandfleet_workers.vm.process.exit_reason import guest_exit_reason
 
 _DRIVE_ERROR = re.compile(r"Failed to execute (\w+) virtio block request: .{,99}?Os \{ code: (\d{1,3}),")
 _OF_KVM = re.compile(r"KVM_EXIT_(FAIL_ENTRY|INTERNAL_ERROR)|Kvm error|vcpu run: (?!Shutdown)")
@@ -32,13 +32,13 @@ def of_log(log: str, folder: Path) -> VmFault | None:
 
 def of_console(console: str) -> GuestLost | None:
     """A guest has no way to switch itself off, and only halts."""
-    return obituary(console, powered_off=True) if _HALTED.search(console) else None
+    return guest_exit_reason(console, powered_off=True) if _HALTED.search(console) else None
 
 
 def of_exit(code: int, how: str, log: str, console: str) -> Exception:
     """Firecracker exits with 0 when its guest reboots, as it does after a panic."""
     if code == 0 or _TRIPLE_FAULT in log:
-        return obituary(console, powered_off=False)
+        return guest_exit_reason(console, powered_off=False)
     if _BROKEN_QUEUE.search(log):  # it panics by design, which must not count against the worker
         return GuestLost("the guest's kernel corrupted the queue of one of its devices")
     return (AccelFault if _OF_KVM.search(log) else VmFault)(f"the VMM {how}")

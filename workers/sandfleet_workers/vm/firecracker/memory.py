@@ -4,17 +4,17 @@ import os
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
-from sandfleet_store.runtime.aio import in_bulk, in_thread
+from sandfleet_store.runtime.aio import in_bulk_thread, in_thread
 from sandfleet_workers.vm.driver import BASE, MEMORY, STATE, VmSpec
-from sandfleet_workers.vm.firecracker.api import Refused
-from sandfleet_workers.vm.firecracker.requests import Request
+from sandfleet_workers.vm.firecracker.api import ApiRefused
+from sandfleet_workers.vm.firecracker.requests import ApiRequest
 from sandfleet_workers.vm.formats import pages, sparse
 from sandfleet_workers.vm.process.usage import need_room
 
 _NO_MEMORY_FILE = "open on the memory backing file"
 
 
-class Memory:
+class MemoryCapture:
     """Firecracker saves either all of a guest's memory, or a difference, which is a developer preview.
 
     But it saves the devices first. So a clone is told to put its memory where no file can be made, and its
@@ -23,7 +23,11 @@ class Memory:
     """
 
     def __init__(
-        self, spec: VmSpec, pid: int, lend: Callable[[Path], None], ask: Callable[[Request], Awaitable[None]]
+        self,
+        spec: VmSpec,
+        pid: int,
+        lend: Callable[[Path], None],
+        ask: Callable[[ApiRequest], Awaitable[None]],
     ) -> None:
         self.dumped = 0  # bytes that Firecracker has written for this
         self._folder, self._pid, self._lend, self._ask = spec.folder, pid, lend, ask
@@ -31,7 +35,7 @@ class Memory:
         self._start: Path | None = None
         self._changed = bytearray(pages.count(spec.shape.memory))
         self._target = spec.folder
-        self._copy: pages.Copy | None = None
+        self._copy: pages.PageCopier | None = None
         self._maps_start = False
 
     def start_from_base(self) -> None:
@@ -43,7 +47,7 @@ class Memory:
         self.discard()
         self._lend(self._folder / STATE)
         if self._start and self._maps_start and (found := mappings(self._pid, self._start, self._size)):
-            self._copy = pages.Copy(self._pid, found, target / MEMORY)
+            self._copy = pages.PageCopier(self._pid, found, target / MEMORY)
         else:
             self._allow_dump()
 
@@ -55,7 +59,7 @@ class Memory:
         if self._copy:
             self._copy, self._maps_start = None, False
             await in_thread(self._allow_dump)
-        await self._ask(Request.SAVE_ALL)
+        await self._ask(ApiRequest.SAVE_ALL)
         self.dumped += self._size
 
     async def finish(self) -> None:
@@ -67,7 +71,7 @@ class Memory:
                 await in_thread(copy.write)
             else:
                 dump, layer = self._folder / MEMORY, self._target / MEMORY
-                await in_bulk(pages.extract, dump, self._start, self._changed, layer)
+                await in_bulk_thread(pages.extract, dump, self._start, self._changed, layer)
         finally:
             await in_thread(self.discard)
 
@@ -90,8 +94,8 @@ class Memory:
 
     async def _save_devices(self) -> bool:
         try:
-            await self._ask(Request.SAVE_DEVICES)
-        except Refused as refusal:
+            await self._ask(ApiRequest.SAVE_DEVICES)
+        except ApiRefused as refusal:
             if _NO_MEMORY_FILE in str(refusal):
                 return bool((await in_thread((self._folder / STATE).stat)).st_size)
         return False

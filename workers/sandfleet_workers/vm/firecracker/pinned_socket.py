@@ -6,7 +6,7 @@ import socket
 import stat
 
 
-class Doorway:
+class PinnedSocket:
     """A listening socket, pinned before the guest first runs.
 
     Its folder belongs to the VMM. One that was taken over could put a link in its place, and have the worker

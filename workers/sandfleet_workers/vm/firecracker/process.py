@@ -6,14 +6,14 @@ import os
 import signal
 from typing import Self
 
-from sandfleet_store.runtime.aio import in_thread, to_the_end
+from sandfleet_store.runtime.aio import in_thread, uncancellable
 from sandfleet_workers.jail import OWN_FOLDER, name_of
-from sandfleet_workers.vm.driver import DiskFull, VmFault, VmSpec, wait_patiently
+from sandfleet_workers.vm.driver import DiskFull, VmFault, VmSpec, wait_for_vmm
 from sandfleet_workers.vm.firecracker import faults
-from sandfleet_workers.vm.firecracker.api import Api, ApiClosed, Refused
-from sandfleet_workers.vm.firecracker.pinned_socket import Doorway
-from sandfleet_workers.vm.firecracker.requests import API_SOCKET, CONSOLE, Request
-from sandfleet_workers.vm.process.child import Child, Jailed
+from sandfleet_workers.vm.firecracker.api import ApiClient, ApiClosed, ApiRefused
+from sandfleet_workers.vm.firecracker.pinned_socket import PinnedSocket
+from sandfleet_workers.vm.firecracker.requests import API_SOCKET, CONSOLE, ApiRequest
+from sandfleet_workers.vm.process.child import ChildProcess, Confinement
 from sandfleet_workers.vm.process.exit_reason import is_crash
 from sandfleet_workers.vm.process.tail import Tail
 from sandfleet_workers.vm.process.usage import is_full
@@ -22,12 +22,12 @@ _KEPT_CONSOLE = 16384
 _MEMORY_FAULTS = (149, 150, -signal.SIGBUS, -signal.SIGSEGV)  # it catches those signals, and exits
 
 
-class Process:
-    def __init__(self, spec: VmSpec, child: Child, console: int) -> None:
+class FirecrackerProcess:
+    def __init__(self, spec: VmSpec, child: ChildProcess, console: int) -> None:
         self.child = child
         self._spec = spec
         self._guest_runs = False
-        self._api: Api | None = None
+        self._api: ApiClient | None = None
         self._verdict: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
         self._console = Tail(console, _KEPT_CONSOLE)
         self._console.on_news = lambda text: self._pronounce(faults.of_console(text))
@@ -35,7 +35,7 @@ class Process:
         self._watcher = asyncio.create_task(self._watch())
 
     @classmethod
-    async def start(cls, spec: VmSpec, program: str, jailed: Jailed) -> Self:
+    async def start(cls, spec: VmSpec, program: str, jailed: Confinement) -> Self:
         argv = [program, "--api-sock", API_SOCKET, "--level", "Error"]
         if not jailed.jail.usable:
             argv += ["--id", name_of(spec.folder)]
@@ -43,7 +43,9 @@ class Process:
         await in_thread(os.mkfifo, spec.folder / CONSOLE, 0o600)
         console = os.open(spec.folder / CONSOLE, os.O_RDWR)
         try:
-            return cls(spec, await Child.start(argv, spec.folder, jailed=jailed, with_output=True), console)
+            return cls(
+                spec, await ChildProcess.start(argv, spec.folder, jailed=jailed, with_output=True), console
+            )
         except BaseException:
             os.close(console)
             raise
@@ -51,21 +53,21 @@ class Process:
     async def connect(self) -> None:
         listening = asyncio.create_task(self._connect())
         try:
-            await wait_patiently(listening, "Firecracker did not open its API", self._spec.deadline_scale)
+            await wait_for_vmm(listening, "Firecracker did not open its API", self._spec.deadline_scale)
         finally:
             listening.cancel()
         listening.result()
 
-    async def call(self, *requests: Request, **numbers: int) -> None:
+    async def call(self, *requests: ApiRequest, **numbers: int) -> None:
         assert self._api
         for request in requests:
-            slowness = max(self._spec.shape.memory / 4096, 1) if request is Request.SAVE_ALL else 1
+            slowness = max(self._spec.shape.memory / 4096, 1) if request is ApiRequest.SAVE_ALL else 1
             try:
                 await self._api.call(request, slowness=slowness, **numbers)
-                self._guest_runs |= request in (Request.START, Request.RESUME)
+                self._guest_runs |= request in (ApiRequest.START, ApiRequest.RESUME)
             except ApiClosed:
                 raise await self.ended() from None
-            except Refused as refusal:
+            except ApiRefused as refusal:
                 raise faults.of_refusal(refusal, self._spec.folder.parent) from None
 
     async def ended(self) -> Exception:
@@ -77,15 +79,15 @@ class Process:
 
     async def kill(self) -> None:
         await self.child.kill()
-        await to_the_end(self._watcher)
+        await uncancellable(self._watcher)
 
     async def _connect(self) -> None:
         while not self.has_ended:
             with (
                 contextlib.suppress(FileNotFoundError, ConnectionRefusedError, PermissionError),
-                contextlib.closing(Doorway(self.child.pid, API_SOCKET)) as doorway,
+                contextlib.closing(PinnedSocket(self.child.pid, API_SOCKET)) as doorway,
             ):
-                self._api = Api(doorway.connect(), self._spec.deadline_scale)
+                self._api = ApiClient(doorway.connect(), self._spec.deadline_scale)
                 return
             await asyncio.sleep(0.002)
         raise await self.ended()

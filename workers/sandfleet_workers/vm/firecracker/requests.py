@@ -1,7 +1,7 @@
 """Every request that Sandfleet makes of Firecracker.
 
-The API's client sends nothing but members of `Request`, and only bounded numbers vary in them. So a test can
-hold all that is ever sent against Firecracker's description of its API.
+The API's client sends nothing but members of `ApiRequest`, and only bounded numbers vary in them. So a test
+can hold all that is ever sent against Firecracker's description of its API.
 """
 
 import json
@@ -72,7 +72,7 @@ def _without(leaf: str, bit: int) -> dict[str, object]:
 
 
 @unique
-class Request(Enum):
+class ApiRequest(Enum):
     DESCRIBE = "GET", "/", None
     SET_CONSOLE = (
         "PUT",

@@ -7,18 +7,18 @@ from collections.abc import AsyncIterator
 from enum import Enum, auto
 from pathlib import Path
 
-from sandfleet_store.runtime.aio import in_bulk, in_thread, to_the_end
+from sandfleet_store.runtime.aio import in_bulk_thread, in_thread, uncancellable
 from sandfleet_workers.network.namespace import tap_traffic
 from sandfleet_workers.vm.driver import DISK, INSERTED, VmSpec
-from sandfleet_workers.vm.firecracker.disk import Disk
-from sandfleet_workers.vm.firecracker.memory import Memory
-from sandfleet_workers.vm.firecracker.pinned_socket import Doorway
-from sandfleet_workers.vm.firecracker.process import Process
-from sandfleet_workers.vm.firecracker.requests import MAX_RATE, VSOCK_SOCKET, Request
-from sandfleet_workers.vm.firecracker.vsock import Line
+from sandfleet_workers.vm.firecracker.disk import RawDisk
+from sandfleet_workers.vm.firecracker.memory import MemoryCapture
+from sandfleet_workers.vm.firecracker.pinned_socket import PinnedSocket
+from sandfleet_workers.vm.firecracker.process import FirecrackerProcess
+from sandfleet_workers.vm.firecracker.requests import MAX_RATE, VSOCK_SOCKET, ApiRequest
+from sandfleet_workers.vm.firecracker.vsock import VsockRelay
 from sandfleet_workers.vm.process.usage import is_stopped, traffic
 
-_THROTTLES = (Request.THROTTLE_DISK, Request.THROTTLE_SPARE)
+_THROTTLES = (ApiRequest.THROTTLE_DISK, ApiRequest.THROTTLE_SPARE)
 _STOPPING = 1000  # looks, a millisecond apart
 
 
@@ -33,12 +33,12 @@ class _State(Enum):
 
 
 class FirecrackerVm:
-    def __init__(self, spec: VmSpec, process: Process, disk: Disk) -> None:
+    def __init__(self, spec: VmSpec, process: FirecrackerProcess, disk: RawDisk) -> None:
         self._spec, self._process, self._disk = spec, process, disk
-        self._line = Line()
+        self._line = VsockRelay()
         self.pid, self.channel = process.child.pid, self._line.channel
-        self._memory = Memory(spec, self.pid, process.child.lend, process.call)
-        self._vsock: Doorway | None = None
+        self._memory = MemoryCapture(spec, self.pid, process.child.lend, process.call)
+        self._vsock: PinnedSocket | None = None
         self._state = _State.RUNNING
         self._changing = asyncio.Lock()
         self._rate = 0
@@ -47,28 +47,28 @@ class FirecrackerVm:
     async def boot(self) -> None:
         spec = self._spec
         await self._meet()
-        await self._process.call(Request.SET_MACHINE, cpus=spec.shape.cpus, memory=spec.shape.memory)
+        await self._process.call(ApiRequest.SET_MACHINE, cpus=spec.shape.cpus, memory=spec.shape.memory)
         await self._process.call(
-            *(Request.HIDE_NESTING, Request.SET_CONSOLE, Request.SET_KERNEL, Request.ADD_VSOCK),
-            *(Request.ADD_TOOLS, Request.ADD_IMAGE, Request.ADD_DISK),
-            Request.ADD_INSERTED_SPARE if spec.inserted else Request.ADD_BLANK_SPARE,
-            *([Request.ADD_NIC] if spec.network else []),
+            *(ApiRequest.HIDE_NESTING, ApiRequest.SET_CONSOLE, ApiRequest.SET_KERNEL, ApiRequest.ADD_VSOCK),
+            *(ApiRequest.ADD_TOOLS, ApiRequest.ADD_IMAGE, ApiRequest.ADD_DISK),
+            ApiRequest.ADD_INSERTED_SPARE if spec.inserted else ApiRequest.ADD_BLANK_SPARE,
+            *([ApiRequest.ADD_NIC] if spec.network else []),
         )
-        await self._launch(Request.START)
+        await self._launch(ApiRequest.START)
 
     async def restore(self) -> None:
         await self._meet()
-        await self._process.call(Request.SET_CONSOLE, Request.LOAD)
+        await self._process.call(ApiRequest.SET_CONSOLE, ApiRequest.LOAD)
         self._memory.start_from_base()
-        await self._launch(Request.RESUME)
+        await self._launch(ApiRequest.RESUME)
 
     async def _meet(self) -> None:
         await self._process.connect()
         if self._spec.network:
             await in_thread(self._spec.network.give_tap_to, self._process.child.user)
 
-    async def _launch(self, request: Request) -> None:
-        self._vsock = Doorway(self.pid, VSOCK_SOCKET)
+    async def _launch(self, request: ApiRequest) -> None:
+        self._vsock = PinnedSocket(self.pid, VSOCK_SOCKET)
         self._before_guest = traffic(self.pid)
         await self._process.call(request)
         self._line.open(self._vsock.connect)
@@ -79,11 +79,11 @@ class FirecrackerVm:
     async def pause(self) -> None:
         async with self._changing:
             if self._state is _State.RUNNING:
-                await self._process.call(Request.DESCRIBE)  # a signal would not show that it hangs
+                await self._process.call(ApiRequest.DESCRIBE)  # a signal would not show that it hangs
                 await self._stop()
 
     async def resume(self) -> None:
-        await to_the_end(self._resume())
+        await uncancellable(self._resume())
 
     async def _resume(self) -> None:
         async with self._changing:
@@ -92,13 +92,15 @@ class FirecrackerVm:
             was, self._state = self._state, _State.RUNNING
             if was is _State.SAVED:
                 assert self._vsock
-                await self._process.call(*(_THROTTLES if self._rate else ()), Request.RESUME, rate=self._rate)
+                await self._process.call(
+                    *(_THROTTLES if self._rate else ()), ApiRequest.RESUME, rate=self._rate
+                )
                 self._line.open(self._vsock.connect)
 
     async def insert_spare(self, name: str) -> None:
         assert name == INSERTED
         async with self._listening():
-            await self._process.call(Request.INSERT_SPARE)
+            await self._process.call(ApiRequest.INSERT_SPARE)
 
     async def throttle_disk(self, bytes_per_second: int | None) -> None:
         async with self._listening():
@@ -127,7 +129,7 @@ class FirecrackerVm:
         await in_thread(self._memory.prepare, target)
         await self._save()
         await self._process.child.kill()
-        await in_bulk(self._memory.keep_whole)
+        await in_bulk_thread(self._memory.keep_whole)
         await in_thread((self._spec.folder / DISK).rename, target / DISK)
 
     @property
@@ -140,7 +142,7 @@ class FirecrackerVm:
     async def capture(self, target: Path) -> None:
         try:
             await self._save()
-            await in_bulk(self._disk.hold, target)
+            await in_bulk_thread(self._disk.hold, target)
         except BaseException:
             await in_thread(self._memory.discard)
             raise
@@ -152,20 +154,20 @@ class FirecrackerVm:
             if self._state is not _State.SAVED:
                 self._process.child.send_signal(signal.SIGCONT)
                 self._state = _State.SAVED
-                await self._process.call(Request.PAUSE)
+                await self._process.call(ApiRequest.PAUSE)
             if self._rate:  # or the snapshot would keep it
                 await self._process.call(*_THROTTLES, rate=0)
             await self._memory.take()
 
     async def finish_capture(self) -> None:
         await self._memory.finish()
-        await in_bulk(self._disk.seal)
+        await in_bulk_thread(self._disk.seal)
 
     async def merge_newest(self, count: int) -> None:
-        await in_bulk(self._disk.merge_newest, count)
+        await in_bulk_thread(self._disk.merge_newest, count)
 
     async def kill(self) -> None:
-        await to_the_end(self._kill())
+        await uncancellable(self._kill())
 
     async def _kill(self) -> None:
         await self._process.kill()

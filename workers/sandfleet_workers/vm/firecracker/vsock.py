@@ -12,7 +12,7 @@ _CHUNK = 256 * 1024
 _REDIAL = 0.02
 
 
-class Line:
+class VsockRelay:
     """The host always makes the call, so there is nothing that a guest's command could connect to."""
 
     def __init__(self) -> None:

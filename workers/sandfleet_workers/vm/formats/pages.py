@@ -33,7 +33,7 @@ def count(mebibytes: int) -> int:
     return (mebibytes << 20) // PAGE
 
 
-class Copy:
+class PageCopier:
     """Makes a layer of the pages that a process has written in private mappings: addresses, with their pages.
 
     Only `take` needs the process to stand still. It keeps the last pages in memory that is ready

@@ -12,9 +12,9 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from sandfleet_store.runtime.aio import in_thread, to_the_end
+from sandfleet_store.runtime.aio import in_thread, uncancellable
 from sandfleet_workers.guest.errors import printable
-from sandfleet_workers.jail import OWN_FOLDER, Cell, Inmate, Jail, cgroups, name_of
+from sandfleet_workers.jail import OWN_FOLDER, Jail, JailedProcess, JailSpec, cgroups, name_of
 from sandfleet_workers.vm.driver import VmFault
 from sandfleet_workers.vm.process.tail import Tail
 
@@ -22,21 +22,21 @@ _MARK = "SANDFLEET_VM"
 _PR_SET_THP_DISABLE = 41
 _KEPT_ERRORS = 2000
 
-_Process = subprocess.Popen[bytes] | Inmate
+_Process = subprocess.Popen[bytes] | JailedProcess
 
 
-class Jailed(NamedTuple):
+class Confinement(NamedTuple):
     jail: Jail
-    cell: Cell
+    cell: JailSpec
 
 
-class Child:
+class ChildProcess:
     """The folder is the record of the process: it exists first, and its random name marks the process."""
 
     def __init__(self, name: str, process: _Process, stderr: int) -> None:
         self.name = name
         self.pid = process.pid
-        self.user = process.user if isinstance(process, Inmate) else os.geteuid()
+        self.user = process.user if isinstance(process, JailedProcess) else os.geteuid()
         self.code: int | None = None
         self.exited = asyncio.Event()
         self._process = process
@@ -51,7 +51,7 @@ class Child:
         argv: Sequence[str],
         folder: Path,
         fds: Sequence[int] = (),
-        jailed: Jailed | None = None,
+        jailed: Confinement | None = None,
         *,
         with_output: bool = False,
     ) -> Self:
@@ -67,14 +67,14 @@ class Child:
             os.close(stderr)
             for process in started:
                 os.kill(process.pid, signal.SIGKILL)
-                await in_thread(_bury, process)
+                await in_thread(_reap_killed, process)
             raise
         finally:
             os.close(theirs)
 
     def lend(self, file: Path) -> None:
         """Let it write a file in its folder. In a jail it can make none. Blocks."""
-        if isinstance(self._process, Inmate):
+        if isinstance(self._process, JailedProcess):
             self._process.lend(file)
 
     @property
@@ -96,14 +96,14 @@ class Child:
     async def kill(self) -> None:
         self.send_signal(signal.SIGKILL)
         if not self.exited.is_set():
-            await to_the_end(self.exited.wait())
+            await uncancellable(self.exited.wait())
 
     def _reap(self) -> None:
         self.code = _wait(self._process)
         self.said.close()
         self._loop.remove_reader(self._pidfd)
         os.close(self._pidfd)
-        if isinstance(self._process, Inmate):
+        if isinstance(self._process, JailedProcess):
             released = self._loop.run_in_executor(None, self._process.release)
             released.add_done_callback(lambda _: self.exited.set())
         else:
@@ -111,7 +111,7 @@ class Child:
 
 
 def _start(
-    argv: Sequence[str], folder: Path, fds: Sequence[int], outputs: dict[int, int], jailed: Jailed | None
+    argv: Sequence[str], folder: Path, fds: Sequence[int], outputs: dict[int, int], jailed: Confinement | None
 ) -> _Process:
     env = {_MARK: folder.name, "G_SLICE": "always-malloc"}  # the slabs of an older GLib waste memory in QEMU
     if jailed and jailed.jail.usable:
@@ -131,19 +131,19 @@ def _start(
 
 
 def _wait(process: _Process) -> int:
-    if isinstance(process, Inmate):
+    if isinstance(process, JailedProcess):
         return os.waitstatus_to_exitcode(os.waitpid(process.pid, 0)[1])
     return process.wait()
 
 
-def _bury(process: _Process) -> None:
+def _reap_killed(process: _Process) -> None:
     _wait(process)
-    if isinstance(process, Inmate):
+    if isinstance(process, JailedProcess):
         process.release()
 
 
-async def run_tool(argv: Sequence[str], folder: Path, jailed: Jailed | None = None) -> None:
-    child = await Child.start(argv, folder, jailed=jailed)
+async def run_tool(argv: Sequence[str], folder: Path, jailed: Confinement | None = None) -> None:
+    child = await ChildProcess.start(argv, folder, jailed=jailed)
     try:
         await child.exited.wait()
     finally:
@@ -152,7 +152,7 @@ async def run_tool(argv: Sequence[str], folder: Path, jailed: Jailed | None = No
         raise VmFault(child.describe_end())
 
 
-def end_strays(folders: Sequence[Path], timeout: float) -> int:
+def kill_leftovers(folders: Sequence[Path], timeout: float) -> int:
     """Kill what was started in these folders, remove its cgroups, and count the processes. Blocks."""
     marks = {_identity(folder): os.fsencode(f"{_MARK}={folder.name}") for folder in folders}
     names = {os.fsencode(name_of(folder)): _identity(folder) for folder in folders}

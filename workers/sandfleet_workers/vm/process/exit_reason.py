@@ -11,7 +11,7 @@ _FROM_THE_HOST = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, 
 _NO_CRASH = {0, 149, 156, *(-number for number in _FROM_THE_HOST)}
 
 
-def obituary(console: str, *, powered_off: bool) -> GuestLost:
+def guest_exit_reason(console: str, *, powered_off: bool) -> GuestLost:
     before, panic, after = console.rpartition("Kernel panic - not syncing: ")
     if not panic:
         return GuestLost("the guest powered off" if powered_off else "the guest rebooted")

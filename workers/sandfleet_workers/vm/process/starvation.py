@@ -10,7 +10,7 @@ _MOST_CARRIED = 2.0  # the kernel reports a wait only at its end, so it may belo
 _FRESH_FOR = 0.05
 
 
-class Times(NamedTuple):
+class ThreadTimes(NamedTuple):
     """Of one thread, in seconds."""
 
     ran: float = 0.0
@@ -23,11 +23,11 @@ class Starvation:
     def __init__(self, cpus: int) -> None:
         self.seconds = 0.0
         self._cpus = cpus
-        self._threads: dict[str, Times] = {}
+        self._threads: dict[str, ThreadTimes] = {}
         self._carried = 0.0
 
-    def add(self, elapsed: float, threads: dict[str, Times]) -> None:
-        pairs = [(now, self._threads.get(name, Times())) for name, now in threads.items()]
+    def add(self, elapsed: float, threads: dict[str, ThreadTimes]) -> None:
+        pairs = [(now, self._threads.get(name, ThreadTimes())) for name, now in threads.items()]
         self._threads = threads
         ran = sum(now.ran - before.ran for now, before in pairs) / self._cpus
         # Threads wait side by side, so their sum could be more than the time that has passed.
@@ -50,11 +50,11 @@ class StarvationMeter:
             self._starvation.add(elapsed, self._threads())
         return self._starvation.seconds
 
-    def _threads(self) -> dict[str, Times]:
+    def _threads(self) -> dict[str, ThreadTimes]:
         found = {}
         with suppress(OSError):  # the process has ended
             for name in os.listdir(self._tasks):
                 with suppress(OSError), open(f"{self._tasks}/{name}/schedstat", "rb", buffering=0) as file:
                     ran, waited, _ = file.read(100).split()
-                    found[name] = Times(int(ran) / 1e9, int(waited) / 1e9)
+                    found[name] = ThreadTimes(int(ran) / 1e9, int(waited) / 1e9)
         return found

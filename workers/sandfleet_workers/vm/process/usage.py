@@ -14,7 +14,7 @@ _TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 
 
 @dataclass(frozen=True)
-class Usage:
+class VmUsage:
     cpu_seconds: float = 0.0
     memory_bytes: int = 0  # private: pages that a clone still shares with its base do not count
     peak_memory_bytes: int = 0  # of the readings, which the heartbeat takes each second
@@ -23,13 +23,13 @@ class Usage:
     disk_used_bytes: int = 0  # what its writable disk takes on the host
 
 
-class Meter:
+class UsageMeter:
     def __init__(
         self, pid: int, disk_files: Callable[[], Iterable[Path]], disk_traffic: Callable[[], tuple[int, int]]
     ) -> None:
         self._folder = Path(f"/proc/{pid}")
         self._disk_files, self._disk_traffic = disk_files, disk_traffic
-        self._last = Usage()
+        self._last = VmUsage()
         self._cpu_at_last_chance = 0.0
         self._stopped = False
 
@@ -37,7 +37,7 @@ class Meter:
         """Keep to the last reading, since the process's number may pass to another."""
         self._stopped = True
 
-    def usage(self) -> Usage:
+    def usage(self) -> VmUsage:
         for read in () if self._stopped else (self._read_process, self._read_traffic, self._read_disk):
             with contextlib.suppress(OSError, ValueError):  # it has just ended
                 read()

@@ -12,9 +12,9 @@ from typing import Any
 
 from sandfleet_store.runtime.aio import in_thread
 from sandfleet_templates import system
-from sandfleet_workers.jail import Cell, jail_limits
+from sandfleet_workers.jail import JailSpec, jail_limits
 from sandfleet_workers.vm.driver import DISK, VmFault, VmSpec
-from sandfleet_workers.vm.process.child import Jailed, run_tool
+from sandfleet_workers.vm.process.child import Confinement, run_tool
 from sandfleet_workers.vm.qemu import args
 from sandfleet_workers.vm.qemu.args import OVERLAY
 
@@ -29,7 +29,7 @@ class _Node:
     file: str
 
 
-class Chain:
+class DiskChain:
     def __init__(
         self, spec: VmSpec, call: Callable[[str, object], Awaitable[Any]], lend: Callable[[Path], None]
     ) -> None:
@@ -125,7 +125,11 @@ async def make_blank(spec: VmSpec, name: str) -> int:
 async def merge(spec: VmSpec, layers: Sequence[str], target: str) -> None:
     """Make one layer that shows what these do, oldest first, and lets the same ranges show through."""
     await make_blank(spec, target)
-    jailed = Jailed(spec.jail, Cell(spec.folder, jail_limits.limits(spec), [target])) if spec.jail else None
+    jailed = (
+        Confinement(spec.jail, JailSpec(spec.folder, jail_limits.vmm_limits(spec), [target]))
+        if spec.jail
+        else None
+    )
     for name in layers:
         # With -B, what a layer leaves to its backing is skipped. Without any backing, that would pass
         # for zeros and be written. With -n, the name after -B is neither opened nor recorded.

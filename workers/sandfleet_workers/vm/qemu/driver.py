@@ -11,7 +11,7 @@ from typing import Any, Self
 from sandfleet.errors import HostError
 from sandfleet_store.runtime.aio import in_thread
 from sandfleet_templates import system
-from sandfleet_workers.jail import Cell, Jail, jail_limits, name_of, open_jail
+from sandfleet_workers.jail import Jail, JailSpec, jail_limits, name_of, open_jail
 from sandfleet_workers.network.namespace import network_obstacle
 from sandfleet_workers.vm.driver import (
     BASE,
@@ -23,10 +23,10 @@ from sandfleet_workers.vm.driver import (
     Vm,
     VmFault,
     VmSpec,
-    see_through,
+    killed_on_failure,
 )
 from sandfleet_workers.vm.formats import qcow2
-from sandfleet_workers.vm.process.child import Child, Jailed
+from sandfleet_workers.vm.process.child import ChildProcess, Confinement
 from sandfleet_workers.vm.qemu import args, disk
 from sandfleet_workers.vm.qemu.args import OVERLAY
 from sandfleet_workers.vm.qemu.qmp import Qmp
@@ -60,7 +60,7 @@ class QemuDriver:
         program = system.program("qemu-system-x86_64")
         for tool in ("qemu-img", "mke2fs"):
             system.program(tool)
-        build, commands, models = await _interview(program)
+        build, commands, models = await _query_features(program)
         release = (build["qemu"]["major"], build["qemu"]["minor"], build["qemu"]["micro"])
         if release < _OLDEST or "xen-save-devices-state" not in commands:
             raise HostError(
@@ -93,7 +93,7 @@ class QemuDriver:
         argv = self._argv(spec) + args.boot(spec.shape, self.command_line, savable=savable)
         writable = [OVERLAY if spec.disk else DISK, *([MEMORY] if savable else [])]
         vm = await QemuVm.start(spec, argv, self._jailed(spec, writable))
-        return await see_through(vm, vm.started())
+        return await killed_on_failure(vm, vm.started())
 
     async def restore(self, spec: VmSpec) -> Vm:
         await disk.make_blank(spec, OVERLAY)
@@ -106,13 +106,15 @@ class QemuDriver:
             with open(spec.folder / BASE / STATE, "rb") as state:
                 vm = await QemuVm.start(spec, argv, jailed, (state.fileno(),))
                 address = f"fd:{state.fileno()}"
-        return await see_through(vm, vm.load(address))
+        return await killed_on_failure(vm, vm.load(address))
 
-    def _jailed(self, spec: VmSpec, writable: list[str], opened_read_only: str | None = None) -> Jailed:
+    def _jailed(self, spec: VmSpec, writable: list[str], opened_read_only: str | None = None) -> Confinement:
         devices = ["/dev/kvm"] if self.accel == "kvm" else []
         network = spec.network.namespace if spec.network else None
-        cell = Cell(spec.folder, jail_limits.limits(spec), writable, devices, network, opened_read_only)
-        return Jailed(self.jail, cell)
+        cell = JailSpec(
+            spec.folder, jail_limits.vmm_limits(spec), writable, devices, network, opened_read_only
+        )
+        return Confinement(self.jail, cell)
 
     def _argv(self, spec: VmSpec) -> list[str]:
         name = ("-name", name_of(spec.folder))
@@ -120,13 +122,13 @@ class QemuDriver:
         return [self.program, *name, *machine, *args.NO_PAGE_MERGING, *args.disk(spec.disk)]
 
 
-async def _interview(program: str) -> tuple[dict[str, Any], set[str], set[str]]:
+async def _query_features(program: str) -> tuple[dict[str, Any], set[str], set[str]]:
     """Ask QEMU for its version, its commands and its CPU models."""
     ours, theirs = socket.socketpair()
     with ours, theirs:
         argv = [program, "-M", "none", "-accel", "tcg", *args.control(theirs.fileno())]
         try:
-            child = await Child.start(argv, Path("/"), [theirs.fileno()])
+            child = await ChildProcess.start(argv, Path("/"), [theirs.fileno()])
         except OSError as error:
             raise HostError(f"Cannot run {program}: {error.strerror}. Install it again.") from error
         theirs.close()

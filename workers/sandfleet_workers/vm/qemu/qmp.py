@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from sandfleet_workers.vm.driver import VmFault, wait_patiently
+from sandfleet_workers.vm.driver import VmFault, wait_for_vmm
 
 _LONGEST_LINE = 4 << 20
 
@@ -55,7 +55,7 @@ class Qmp:
         return answer["return"]
 
     async def wait(self, future: asyncio.Future[Any], goal: str) -> None:
-        await wait_patiently(future, f"QEMU did not {goal}", self._scale)
+        await wait_for_vmm(future, f"QEMU did not {goal}", self._scale)
 
     def close(self) -> None:
         if not self._closed:

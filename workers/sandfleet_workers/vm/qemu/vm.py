@@ -10,15 +10,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
-from sandfleet_store.runtime.aio import in_thread, to_the_end
+from sandfleet_store.runtime.aio import in_thread, uncancellable
 from sandfleet_workers.vm.driver import DISK, MEMORY, STATE, AccelFault, DiskFailed, DiskFull, VmFault, VmSpec
 from sandfleet_workers.vm.formats import pages
-from sandfleet_workers.vm.process.child import Child, Jailed
-from sandfleet_workers.vm.process.exit_reason import is_crash, obituary
+from sandfleet_workers.vm.process.child import ChildProcess, Confinement
+from sandfleet_workers.vm.process.exit_reason import guest_exit_reason, is_crash
 from sandfleet_workers.vm.process.usage import is_full, traffic
 from sandfleet_workers.vm.qemu import args
 from sandfleet_workers.vm.qemu.args import SPARE
-from sandfleet_workers.vm.qemu.disk import Chain
+from sandfleet_workers.vm.qemu.disk import DiskChain
 from sandfleet_workers.vm.qemu.qmp import Qmp, QmpClosed
 
 _CAPTURE_TRIES = 20
@@ -29,7 +29,9 @@ _PLAIN_RAM = 1 << 20  # a guest address above all that the firmware maps over RA
 
 
 class QemuVm:
-    def __init__(self, spec: VmSpec, child: Child, control: socket.socket, channel: socket.socket) -> None:
+    def __init__(
+        self, spec: VmSpec, child: ChildProcess, control: socket.socket, channel: socket.socket
+    ) -> None:
         self._spec = spec
         self._child = child
         self.channel = channel
@@ -40,20 +42,22 @@ class QemuVm:
         self._disk_error: dict[str, Any] = {}
         self._shutdown = ""
         self._guest_runs = False
-        self._chain = Chain(spec, self._call, child.lend)
+        self._chain = DiskChain(spec, self._call, child.lend)
         self._ram = 0  # where QEMU has mapped the guest's memory
-        self._copy: pages.Copy | None = None
+        self._copy: pages.PageCopier | None = None
         self._verdict = asyncio.create_task(self._judge())
 
     @classmethod
-    async def start(cls, spec: VmSpec, argv: list[str], jailed: Jailed, fds: tuple[int, ...] = ()) -> Self:
+    async def start(
+        cls, spec: VmSpec, argv: list[str], jailed: Confinement, fds: tuple[int, ...] = ()
+    ) -> Self:
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
             control, control_fd = _socket_pair(ours.enter_context, theirs.enter_context)
             channel, channel_fd = _socket_pair(ours.enter_context, theirs.enter_context)
             argv = argv + args.control(control_fd) + args.devices(channel_fd, inserted=spec.inserted)
             if spec.network:
                 argv, fds = argv + args.nic(spec.network.tap), (*fds, spec.network.tap)
-            child = await Child.start(argv, spec.folder, (control_fd, channel_fd, *fds), jailed)
+            child = await ChildProcess.start(argv, spec.folder, (control_fd, channel_fd, *fds), jailed)
             ours.pop_all()
         return cls(spec, child, control, channel)
 
@@ -124,7 +128,7 @@ class QemuVm:
                 raise VmFault(f"QEMU does not say where the guest's memory is: {answer.strip()}")
             self._ram = int(match[1], 16) - _PLAIN_RAM
         count = pages.count(self._spec.shape.memory)
-        self._copy = await in_thread(pages.Copy, self.pid, [(self._ram, count)], target / MEMORY)
+        self._copy = await in_thread(pages.PageCopier, self.pid, [(self._ram, count)], target / MEMORY)
 
     async def capture(self, target: Path) -> None:
         await self.pause()
@@ -162,7 +166,7 @@ class QemuVm:
             return file.read(min(path.stat().st_size, _LARGEST_STATE))
 
     async def kill(self) -> None:
-        await to_the_end(self._kill())
+        await uncancellable(self._kill())
 
     async def _kill(self) -> None:
         await self._child.kill()
@@ -222,7 +226,9 @@ class QemuVm:
         if self._shutdown.startswith("guest-"):
             request = {"device": args.CONSOLE, "size": 16384, "format": "base64"}
             console = base64.b64decode(await self._qmp.call("ringbuf-read", request))
-            return obituary(console.decode(errors="replace"), powered_off=self._shutdown == "guest-shutdown")
+            return guest_exit_reason(
+                console.decode(errors="replace"), powered_off=self._shutdown == "guest-shutdown"
+            )
         return None
 
 

@@ -8,9 +8,9 @@ from itertools import accumulate
 from fastapi import APIRouter
 from pydantic import Field
 
-from sandfleet.models.results import FINAL_STATES, Reported
+from sandfleet.models.results import FINAL_STATES, ResponseModel
 from sandfleet_store.ledger.accounts.history import BIN_RATIO, SPANS, SpanName
-from sandfleet_store.ledger.connection import moment
+from sandfleet_store.ledger.connection import datetime_of
 
 from ...auth import Member
 from ...services import Shared
@@ -18,14 +18,14 @@ from ...services import Shared
 router = APIRouter(tags=["jobs"])
 
 
-class Percentiles(Reported):
+class Percentiles(ResponseModel):
     """Seconds, to within a tenth, over the jobs that ran and were not cancelled."""
 
     p50: float
     p95: float
 
 
-class Period(Reported):
+class Period(ResponseModel):
     start: datetime
     queued: int = Field(description="The most jobs and sandboxes seen waiting or held")
     running: int = Field(description="The most jobs and sandboxes seen on workers")
@@ -34,7 +34,7 @@ class Period(Reported):
     total: Percentiles | None = Field(description="From submit to result")
 
 
-class History(Reported):
+class History(ResponseModel):
     step: int = Field(description="Seconds in each period")
     periods: list[Period] = Field(description="Oldest first; the last is still going on")
     overall: Period
@@ -58,7 +58,7 @@ def _period(start: int, points: Collection[Counter[str]]) -> Period:
     for point in points:
         counts.update(point)
     return Period(
-        start=moment(start),
+        start=datetime_of(start),
         queued=max(point["queued"] for point in points),
         running=max(point["running"] for point in points),
         ended={state: counts[state] for state in sorted(FINAL_STATES)},

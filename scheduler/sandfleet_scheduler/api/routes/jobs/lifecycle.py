@@ -7,15 +7,15 @@ from fastapi import APIRouter, Query
 from pydantic import Field
 from starlette.convertors import StringConvertor, register_url_convertor
 
-from sandfleet.models.results import JobPage, JobStatus, Reported, State
-from sandfleet.models.validation import Written
-from sandfleet_store.ledger.jobs.record import Record
-from sandfleet_store.runtime.aio import few_at_once
+from sandfleet.models.results import JobPage, JobStatus, ResponseModel, State
+from sandfleet.models.validation import RequestModel
+from sandfleet_store.ledger.jobs.record import JobRecord
+from sandfleet_store.runtime.aio import for_each_concurrently
 
 from ...auth import Member, Submitter
 from ...middleware.calls import current, take_turn
 from ...paging import PAGE_BYTES, Cursor, Labels, Limit, labelled, page
-from ...services import Context, Shared
+from ...services import Services, Shared
 
 
 class _JobId(StringConvertor):
@@ -30,23 +30,23 @@ _ARCHIVED_AT_ONCE = 8
 _IDS_TO_A_PLACE = 100  # of the tenant's `max_waiting`
 
 
-class WaitFor(Written):
+class WaitFor(RequestModel):
     ids: list[Annotated[str, Field(pattern=r"^job_[a-z0-9_]{1,60}$")]] = Field(min_length=1, max_length=1000)
     wait: float = Field(0, ge=0, le=_LONGEST_WAIT, description="Seconds to wait for the first to end")
 
 
-class Ended(Reported):
+class Ended(ResponseModel):
     jobs: list[JobStatus]
     more: bool = Field(False, description="The page is full, so others of the jobs may have ended too")
 
 
-def _size(record: Record) -> int:
+def _size(record: JobRecord) -> int:
     return sum(len(value.encode()) for value in record.fields.values())
 
 
-async def _archived(context: Context, tenant: str, ids: list[str]) -> list[Record]:
+async def _archived(context: Services, tenant: str, ids: list[str]) -> list[JobRecord]:
     """As many as make a page."""
-    records: list[Record] = []
+    records: list[JobRecord] = []
     size, turn = 0, current.get().turn
 
     async def read(job_id: str) -> None:
@@ -59,13 +59,13 @@ async def _archived(context: Context, tenant: str, ids: list[str]) -> list[Recor
         if size >= PAGE_BYTES:
             break
         await turn.take()
-        await few_at_once(
+        await for_each_concurrently(
             _ARCHIVED_AT_ONCE, lambda id: turn.measure(read(id)), ids[start : start + _ARCHIVED_AT_ONCE]
         )
     return records
 
 
-async def _ended(context: Context, tenant: str, ids: list[str], wait: float) -> list[Record]:
+async def _ended(context: Services, tenant: str, ids: list[str], wait: float) -> list[JobRecord]:
     deadline = time.monotonic() + wait
     with context.events.watch(f"end:{job_id}" for job_id in ids) as watch:
         while True:

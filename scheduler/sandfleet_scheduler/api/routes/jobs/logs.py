@@ -11,12 +11,12 @@ from fastapi import APIRouter, Query
 from fastapi.responses import StreamingResponse
 
 from sandfleet.errors import NotFound
-from sandfleet_store.ledger.jobs.record import Record
-from sandfleet_store.log_format import NAMES, Decoder
+from sandfleet_store.ledger.jobs.record import JobRecord
+from sandfleet_store.log_format import NAMES, LogDecoder
 
 from ...auth import Caller, Member, identify
 from ...middleware.calls import current
-from ...services import Context, Shared
+from ...services import Services, Shared
 from ...streams import BYTES, NDJSON, streamed
 
 router = APIRouter(tags=["jobs"])
@@ -25,28 +25,28 @@ _KEEP_ALIVE = 10.0
 _EXPLAIN_AFTER = 1.5
 
 
-class _Event(NamedTuple):
+class _LogEvent(NamedTuple):
     stream: str  # or `alive`, which keeps a quiet stream open, or `end`
     data: bytes
     attempt: int
     offset: int  # in the attempt's framed log, after this event
 
 
-class _Reader:
+class _JobLogReader:
     """Reads from a cursor. With `one_attempt` it stops at that attempt's end, otherwise at the job's."""
 
     def __init__(
-        self, context: Context, caller: Caller, job_id: str, attempt: int, offset: int, one_attempt: bool
+        self, context: Services, caller: Caller, job_id: str, attempt: int, offset: int, one_attempt: bool
     ) -> None:
         self._context, self._caller, self._job_id = context, caller, job_id
         self._attempt, self._offset, self._one_attempt = attempt, offset, one_attempt
         self._opened = self._checked = time.monotonic()
         self._waiting: str | None = None
 
-    def _event(self, stream: str, text: str = "") -> _Event:
-        return _Event(stream, text.encode(), self._attempt, self._offset)
+    def _event(self, stream: str, text: str = "") -> _LogEvent:
+        return _LogEvent(stream, text.encode(), self._attempt, self._offset)
 
-    async def events(self, follow: bool) -> AsyncGenerator[_Event, None]:
+    async def events(self, follow: bool) -> AsyncGenerator[_LogEvent, None]:
         topics = (f"log:{self._job_id}", f"end:{self._job_id}")
         with self._context.events.watch(topics) as watch:
             if follow:
@@ -68,15 +68,15 @@ class _Reader:
                         yield event
                     await current.get().wait(watch)
 
-    async def _output(self, record: Record) -> AsyncGenerator[_Event, None]:
-        decoder = Decoder(self._offset)
+    async def _output(self, record: JobRecord) -> AsyncGenerator[_LogEvent, None]:
+        decoder = LogDecoder(self._offset)
         async with aclosing(self._context.records.log(record, self._attempt, self._offset)) as log:
             async for data in log:
                 for stream, piece, self._offset in decoder.feed(data):
                     if stream in NAMES:
-                        yield _Event(NAMES[stream], piece, self._attempt, self._offset)
+                        yield _LogEvent(NAMES[stream], piece, self._attempt, self._offset)
 
-    async def _meanwhile(self, record: Record) -> AsyncGenerator[_Event, None]:
+    async def _meanwhile(self, record: JobRecord) -> AsyncGenerator[_LogEvent, None]:
         self._context.check_open()
         now = time.monotonic()
         if now - self._checked >= _KEEP_ALIVE:
@@ -91,7 +91,7 @@ class _Reader:
                 yield self._event("notice", f"{'held' if record.state == 'held' else 'queued'}: {why}")
 
 
-async def _as_lines(events: AsyncGenerator[_Event, None]) -> AsyncGenerator[bytes, None]:
+async def _as_lines(events: AsyncGenerator[_LogEvent, None]) -> AsyncGenerator[bytes, None]:
     async with aclosing(events):
         async for stream, data, attempt, offset in events:
             line = {"stream": stream, "attempt": attempt, "cursor": f"{attempt}:{offset}"}
@@ -99,7 +99,7 @@ async def _as_lines(events: AsyncGenerator[_Event, None]) -> AsyncGenerator[byte
 
 
 async def _as_bytes(
-    events: AsyncGenerator[_Event, None], stream: str, skip: int
+    events: AsyncGenerator[_LogEvent, None], stream: str, skip: int
 ) -> AsyncGenerator[bytes, None]:
     async with aclosing(events):
         async for event in events:
@@ -138,7 +138,7 @@ async def get_logs(
         raise NotFound(f"job {job_id} has no attempt {start}; it has had {record.attempts}")
     if follow and not record.done:
         current.get().hold("wait")  # now, as it cannot be refused once its answer has begun
-    events = _Reader(context, caller, job_id, start, position, bool(stream or attempt)).events(follow)
+    events = _JobLogReader(context, caller, job_id, start, position, bool(stream or attempt)).events(follow)
     return await (
         streamed(_as_bytes(events, stream, offset)) if stream else streamed(_as_lines(events), NDJSON)
     )

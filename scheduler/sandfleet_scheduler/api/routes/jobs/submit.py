@@ -9,11 +9,11 @@ from fastapi import APIRouter, Depends, Header, Response
 
 from sandfleet.models.results import JobStatus
 from sandfleet.models.spec import JobSpec, MachineSpec
-from sandfleet_store.ledger.jobs.record import Record
+from sandfleet_store.ledger.jobs.record import JobRecord
 
-from ....admission.pipeline import REFUSALS, Vetting
+from ....admission.pipeline import REFUSALS, Admitter
 from ...auth import Caller, Submitter
-from ...services import Context, Shared
+from ...services import Services, Shared
 
 router = APIRouter(tags=["jobs"])
 log = structlog.get_logger()
@@ -60,15 +60,15 @@ async def submit_job(
 
 
 async def admit(
-    context: Context,
+    context: Services,
     caller: Caller,
     spec: MachineSpec,
     request_id: str | None,
     traceparent: str | None = None,
-) -> Record | str:
+) -> JobRecord | str:
     """Queue a job or a sandbox under the same rules. Return its record, or the id that this repeats."""
     try:
-        vetting = Vetting(context, await context.tenant(caller.tenant), caller.name)
+        vetting = Admitter(context, await context.tenant(caller.tenant), caller.name)
         submission = replace(await vetting.vet(spec), request_id=request_id, traceparent=traceparent)
         return await context.ledger.jobs.enter(caller.tenant, submission, vetting.terms)
     except REFUSALS:  # what was accepted once may not pass today

@@ -9,10 +9,10 @@ from fastapi import APIRouter, Query
 from pydantic import Field
 
 from sandfleet.errors import RateLimited
-from sandfleet.models.results import Reported
+from sandfleet.models.results import ResponseModel
 
 from ...auth import Submitter
-from ...middleware.calls import HungUp, current
+from ...middleware.calls import ClientGone, current
 from ...services import Shared
 
 router = APIRouter(tags=["jobs"])
@@ -20,7 +20,7 @@ router = APIRouter(tags=["jobs"])
 _TIME_TO_RETRY = 30.0
 
 
-class Tethered(Reported):
+class Tethered(ResponseModel):
     done: bool = Field(description="The job has ended, so there is no need to ask again")
 
 
@@ -40,7 +40,7 @@ async def tether_job(
     if (await context.records.get(caller.tenant, job_id)).done:
         return Tethered(done=True)
     holder, deadline = secrets.token_hex(8), time.monotonic() + wait
-    with context.events.watch([f"end:{job_id}"]) as watch, suppress(HungUp):
+    with context.events.watch([f"end:{job_id}"]) as watch, suppress(ClientGone):
         live = await context.ledger.jobs.tether(job_id, holder)
         while live and (left := deadline - time.monotonic()) > 0:
             try:

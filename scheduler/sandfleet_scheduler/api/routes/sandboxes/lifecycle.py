@@ -20,17 +20,17 @@ from sandfleet.models.sandboxes import (
     Snapshot,
     TakeSnapshot,
 )
-from sandfleet_store.ledger.jobs.record import Record
-from sandfleet_store.ledger.jobs.sandboxes import place_of, sandbox_status, state_of
+from sandfleet_store.ledger.jobs.record import JobRecord
+from sandfleet_store.ledger.jobs.sandboxes import location_of, sandbox_status, state_of
 from sandfleet_store.ledger.scheduling.view import LaneKey, Share
 
 from ....admission.policy import refuse_violation
 from ....admission.resolve import check_room_for_snapshot
 from ....relay import control
-from ....relay.worker_client import NotHere
+from ....relay.worker_client import SandboxNotOnWorker
 from ...auth import Caller, Member, Submitter
 from ...paging import Cursor, Labels, Limit, labelled, page
-from ...services import Context, Shared
+from ...services import Services, Shared
 from ..jobs.submit import RequestId, admit
 
 router = APIRouter(tags=["sandboxes"])
@@ -40,7 +40,7 @@ _FORK_SNAPSHOT = 300.0
 _PLACED_WITHIN = 5.0
 
 
-async def _status(context: Context, tenant: str, sandbox_id: str) -> SandboxStatus:
+async def _status(context: Services, tenant: str, sandbox_id: str) -> SandboxStatus:
     record = await context.records.get(tenant, sandbox_id, "sandbox")
     return sandbox_status(record, await context.why_waiting(record))
 
@@ -132,14 +132,14 @@ async def freeze_sandbox(sandbox_id: str, caller: Submitter, context: Shared) ->
         # Another client's call may wake it before we look, so count its freezes too.
         while record.state != "frozen" and record.fields.get("freezes") == first.fields.get("freezes"):
             control.check_usable(record)
-            if place := place_of(record):
-                with suppress(NotHere):
+            if place := location_of(record):
+                with suppress(SandboxNotOnWorker):
                     await context.relay.control(place, "freeze", {})
             record = await anext(records)
     return sandbox_status(record)
 
 
-async def _snapshot(context: Context, tenant: str, sandbox_id: str, keep: float, request_id: str) -> str:
+async def _snapshot(context: Services, tenant: str, sandbox_id: str, keep: float, request_id: str) -> str:
     async with aclosing(control.changes(context, tenant, sandbox_id)) as records:
         while True:
             record = await anext(records)
@@ -149,9 +149,9 @@ async def _snapshot(context: Context, tenant: str, sandbox_id: str, keep: float,
             ):
                 await context.ledger.sandboxes.used(sandbox_id)
                 return record.fields["source"]
-            if place := place_of(record):
+            if place := location_of(record):
                 await check_room_for_snapshot(context, await context.tenant(tenant))
-                with suppress(NotHere):
+                with suppress(SandboxNotOnWorker):
                     taken = await context.relay.control(
                         place, "snapshot", {"keep": keep, "request": request_id}
                     )
@@ -200,7 +200,7 @@ async def fork_sandbox(
 
 
 async def _make_children(
-    context: Context, caller: Caller, sandbox_id: str, count: int, request_id: str, children: list[str]
+    context: Services, caller: Caller, sandbox_id: str, count: int, request_id: str, children: list[str]
 ) -> None:
     """A repeat of the request finds the children that it has made, and makes the rest from their snapshot."""
     tenant = caller.tenant
@@ -213,7 +213,9 @@ async def _make_children(
         snapshot = (await context.records.get(tenant, children[0], "sandbox")).fields["origin"]
     else:
         snapshot = await _snapshot(context, tenant, sandbox_id, _FORK_SNAPSHOT, request_id)
-    parent: Record | None = (await context.ledger.jobs.read(tenant, [sandbox_id], without=())).get(sandbox_id)
+    parent: JobRecord | None = (await context.ledger.jobs.read(tenant, [sandbox_id], without=())).get(
+        sandbox_id
+    )
     if parent is None:
         raise NotFound(f"sandbox {sandbox_id} is gone")
     changed = {"from_": snapshot, "disk_only": False}
@@ -223,7 +225,7 @@ async def _make_children(
         children.append(accepted if isinstance(accepted, str) else accepted.id)
 
 
-async def _await_child(context: Context, tenant: str, child: str) -> None:
+async def _await_child(context: Services, tenant: str, child: str) -> None:
     """Until it runs, or is frozen for want of room."""
     async with aclosing(control.changes(context, tenant, child)) as records:
         while "last_worker" not in (record := await anext(records)).fields and record.state != "frozen":
@@ -236,7 +238,7 @@ async def _await_child(context: Context, tenant: str, child: str) -> None:
                 await context.ledger.sandboxes.freeze_queued(child)
 
 
-async def _fits(context: Context, child: Record) -> bool:
+async def _fits(context: Services, child: JobRecord) -> bool:
     view, key = await context.view(), LaneKey.decode(child.fields["lane"])
     if view.now - int(child.fields["queued"]) > _PLACED_WITHIN * 1000:  # the room is held for others
         return False

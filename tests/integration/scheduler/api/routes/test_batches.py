@@ -8,9 +8,9 @@ from sandfleet.models.batches import Items
 from sandfleet.models.spec import JobSpec
 from sandfleet_scheduler.api.auth import Caller
 from sandfleet_scheduler.api.routes.batches import add_to_batch
-from sandfleet_scheduler.api.services import Context
+from sandfleet_scheduler.api.services import Services
 from sandfleet_store.ledger.jobs import jobs as ledger_jobs
-from sandfleet_store.ledger.jobs.submission import Submission, Terms
+from sandfleet_store.ledger.jobs.submission import Submission, SubmitSettings
 from sandfleet_store.ledger.leases.attempts import FAULT, Outcome
 from tests.support.stand_in import eventually
 
@@ -160,7 +160,9 @@ async def test_an_item_whose_job_has_expired_runs_again_and_a_full_batch_is_refu
 
     async def add(command, **terms):
         submission = Submission(JobSpec(command=command), "base@1", occurrence=0)
-        return (await fleet.ledger.jobs.submit_all("acme", [submission], Terms(**terms), batch.id))[0]
+        return (await fleet.ledger.jobs.submit_all("acme", [submission], SubmitSettings(**terms), batch.id))[
+            0
+        ]
 
     first = (await add("a"))["id"]
     await worker.run(first)
@@ -224,7 +226,7 @@ async def test_jobs_behind_a_cap_count_against_the_limit_on_lanes(batch_of, flee
 
     async def add(*priorities):
         jobs = [Submission(JobSpec(command="true", priority=each), "base@1") for each in priorities]
-        return await fleet.ledger.jobs.submit_all("acme", jobs, Terms(), batch.id)
+        return await fleet.ledger.jobs.submit_all("acme", jobs, SubmitSettings(), batch.id)
 
     replies = await add(50, 51, 51, 53)
     assert [reply.get("refused") for reply in replies] == [None, None, None, "lanes"]
@@ -247,7 +249,7 @@ async def test_a_refused_item_gets_the_job_of_its_key_even_as_the_key_runs_out(
         return found
 
     monkeypatch.setattr(fleet.ledger.jobs, "repeated_by", look_just_in_time)
-    context = Context(fleet, fleet.ledger.job_events(), trusted=False)
+    context = Services(fleet, fleet.ledger.job_events(), trusted=False)
     request = Items.model_validate(items({}, keyed, {"cpus": 2}))
     receipt = await add_to_batch(batch.id, request, Caller("acme", frozenset()), context, None)
     assert (len({*receipt.ids}), receipt.ids[1]) == (3, job)

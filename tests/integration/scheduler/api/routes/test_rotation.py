@@ -12,21 +12,21 @@ import pytest
 
 from sandfleet.errors import Unavailable
 from sandfleet.models.secrets import SecretSpec
-from sandfleet_store.ledger.leases.rescues import Run
+from sandfleet_store.ledger.leases.rescues import SandboxRun
 from sandfleet_store.objects import open_store
 from sandfleet_store.secrets.cipher import Decrypting
 from sandfleet_store.secrets.rotation import rotate
-from sandfleet_workers.snapshots import Shelf
-from sandfleet_workers.snapshots.part_cache import Parts, Pins
+from sandfleet_workers.snapshots import SnapshotStore
+from sandfleet_workers.snapshots.part_cache import PartCache, Pins
 from tests.support.s3 import S3Server
 
 
 class Host:
     def __init__(self, fleet, folder):
         folder.mkdir()
-        self.folder, self.pins = folder, Pins(Parts(folder))
+        self.folder, self.pins = folder, Pins(PartCache(folder))
         machines = SimpleNamespace(parts=self.pins.parts)
-        self.shelf = Shelf(machines, fleet.store, fleet.ledger.parts, fleet.keys.load, cache_size=64)
+        self.shelf = SnapshotStore(machines, fleet.store, fleet.ledger.parts, fleet.keys.load, cache_size=64)
 
     async def upload(self, content):
         (path := self.folder / hashlib.sha256(content).hexdigest()[:8]).write_bytes(content)
@@ -104,7 +104,7 @@ async def test_parts_in_a_bucket_are_encrypted_anew(fleet, tmp_path, monkeypatch
 
 async def test_a_tenant_past_its_quota_is_rotated_and_charged_no_more(fleet, hosts, operator):
     part, old = await hosts[0].upload(random.Random(1).randbytes(2 << 20)), await fleet.keys.load()
-    run = Run("sbx_1", "token", "default", "worker", "", "lane", "{}", 0, "snap_1")
+    run = SandboxRun("sbx_1", "token", "default", "worker", "", "lane", "{}", 0, "snap_1")
     await fleet.ledger.rescues.publish(run, part.sha256, [part.sha256], "", "any")
     await operator.json("PATCH", "/v1/tenants/default", json={"max_stored": 1})
     before = await fleet.ledger.accounts.usage("default")

@@ -8,7 +8,7 @@ import pytest
 from sandfleet_store.runtime.aio import background
 from sandfleet_templates.models import Image
 from sandfleet_templates.stock import STARTUPS
-from sandfleet_workers.pool.warmer import Warming
+from sandfleet_workers.pool.warmer import PoolWarmer
 
 
 async def told_to_keep(fleet, image, prewarm):
@@ -19,7 +19,7 @@ async def told_to_keep(fleet, image, prewarm):
     images = SimpleNamespace(is_built=lambda name: True, get=get)
     view = SimpleNamespace(ledger=fleet.ledger, settings=SimpleNamespace(prewarm=prewarm))
     pool = SimpleNamespace(keep=lambda kept, limits: told.put_nowait(kept))
-    async with background(Warming(SimpleNamespace(fleet=view, images=images, pool=pool)).run()):
+    async with background(PoolWarmer(SimpleNamespace(fleet=view, images=images, pool=pool)).run()):
         return await told.get()
 
 

@@ -8,11 +8,11 @@ import pytest
 
 from sandfleet.models.network import PackageRules
 from sandfleet_store.runtime.settings import Settings
-from sandfleet_workers.network.address_discovery import Survey
+from sandfleet_workers.network.address_discovery import AddressDiscovery
 from sandfleet_workers.network.packages import PackageCache
-from sandfleet_workers.network.packages.errors import Denied
-from sandfleet_workers.network.packages.rules import Ruling
-from sandfleet_workers.network.packages.upstreams.client import Guard
+from sandfleet_workers.network.packages.errors import PackageDenied
+from sandfleet_workers.network.packages.rules import VersionRules
+from sandfleet_workers.network.packages.upstreams.client import EgressGuard
 from sandfleet_workers.vm.disk_space import OldestFirst
 from tests.support.registries import SUITE, Registries, sha256
 
@@ -35,7 +35,7 @@ async def connect(registries, tmp_path):
 
         async def connect(rules=None, enabled=("pypi", "npm", "apt"), private=(), **settings):
             loaded = Settings.load(**{**registries.settings, **settings})
-            cache = PackageCache(loaded, tmp_path / "cache", Survey(loaded, workers))
+            cache = PackageCache(loaded, tmp_path / "cache", AddressDiscovery(loaded, workers))
             stack.push_async_callback(cache.close)
             records, rules = [], PackageRules.parse(rules or {})
             server = await asyncio.start_server(
@@ -142,13 +142,13 @@ def guard(*found, **settings):
         return ["10.0.0.1"] if host == "index.test" else list(found)
 
     loaded = Settings.load(egress_proxy="none", **settings)
-    return Guard(loaded, httpx.URL("https://index.test/"), Survey(loaded, workers), resolver)
+    return EgressGuard(loaded, httpx.URL("https://index.test/"), AddressDiscovery(loaded, workers), resolver)
 
 
 async def test_a_link_from_the_upstream_to_a_private_address_is_not_followed():
     assert await guard().vetted("index.test", 443) == ["10.0.0.1"]
     assert await guard("10.0.0.1").vetted("files.test", 443) == ["10.0.0.1"]
-    with pytest.raises(Denied):
+    with pytest.raises(PackageDenied):
         await guard("10.0.0.2").vetted("files.test", 443)
     assert await guard("10.0.0.2", egress_allow="10.0.0.0/8").vetted("files.test", 443) == ["10.0.0.2"]
 
@@ -156,7 +156,7 @@ async def test_a_link_from_the_upstream_to_a_private_address_is_not_followed():
 @pytest.mark.parametrize("granted", ["0.0.0.0/0", "10.0.0.0/8"])
 @pytest.mark.parametrize("address", ["127.0.0.2", "169.254.0.9", "10.0.0.7", "10.9.0.1"])
 async def test_a_broad_grant_opens_no_more_to_a_link_than_to_a_guest(address, granted):
-    with pytest.raises(Denied):
+    with pytest.raises(PackageDenied):
         await guard(address, egress_allow=granted, egress_deny="10.9.0.0/16").vetted("files.test", 443)
 
 
@@ -164,9 +164,9 @@ async def test_a_broad_grant_opens_no_more_to_a_link_than_to_a_guest(address, gr
 async def test_a_proxy_is_not_given_a_link_that_has_any_private_address(other):
     mixed = guard(other, "10.0.0.2", egress_allow="10.8.0.0/16")
     assert await mixed.vetted("files.test", 443) == [other]
-    with pytest.raises(Denied):
+    with pytest.raises(PackageDenied):
         await mixed.vetted("files.test", 443, by_proxy=True)
 
 
 def test_a_python_name_cannot_slip_past_a_rule_by_its_spelling():
-    assert Ruling.of(PackageRules(deny=["pypi:bad-name"]), "pypi", "Bad_.Name").refusal(None)
+    assert VersionRules.of(PackageRules(deny=["pypi:bad-name"]), "pypi", "Bad_.Name").refusal(None)

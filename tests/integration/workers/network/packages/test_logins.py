@@ -9,7 +9,7 @@ import pytest
 
 from sandfleet.models.network import PackageRules
 from sandfleet_store.runtime.settings import Settings
-from sandfleet_workers.network.address_discovery import Survey
+from sandfleet_workers.network.address_discovery import AddressDiscovery
 from sandfleet_workers.network.packages import PackageCache
 from tests.support.registries import SUITE, Registries
 from tests.support.tls import make_certificates
@@ -56,7 +56,7 @@ async def guests(folder, *grants, **settings):
         return []
 
     loaded = Settings.load(**{"egress_proxy": "none", **settings})
-    cache = PackageCache(loaded, folder / "cache", Survey(loaded, nobody))
+    cache = PackageCache(loaded, folder / "cache", AddressDiscovery(loaded, nobody))
     async with AsyncExitStack() as stack:
         stack.push_async_callback(cache.close)
 

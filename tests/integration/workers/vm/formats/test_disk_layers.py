@@ -66,7 +66,7 @@ async def test_firecracker_and_qemu_read_each_others_layers(tmp_path, monkeypatc
     qemu_io(
         tmp_path, "qemu", "write -P 1 0 128k", "write -z 64k 128k", "write -P 2 1099M 1M", "write -z 9M 64M"
     )
-    disk = raw.Disk(spec)
+    disk = raw.RawDisk(spec)
     disk.lay_out()
     assert (tmp_path / "disk").stat().st_blocks * 512 < 3 << 20
 
@@ -112,4 +112,4 @@ async def test_a_damaged_layer_is_refused_for_a_raw_disk(tmp_path, damage, cause
     if isinstance(damage, int):
         (tmp_path / "layer").write_bytes((tmp_path / "layer").read_bytes()[:damage])
     with pytest.raises(OSError, match=cause):
-        raw.Disk(spec).lay_out()
+        raw.RawDisk(spec).lay_out()

@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import pytest
 
 from sandfleet_scheduler.api.middleware import turns
-from sandfleet_scheduler.api.middleware.client_connections import Arrivals
-from sandfleet_scheduler.api.middleware.turns import Account, Turn, Turns
+from sandfleet_scheduler.api.middleware.client_connections import RequestPacer
+from sandfleet_scheduler.api.middleware.turns import TimeAccount, Turn, Turns
 
 
 class Simulation(asyncio.SelectorEventLoop):
@@ -54,7 +54,7 @@ def simulate(monkeypatch):
         loop, shared = Simulation(), Turns()
         monkeypatch.setattr(turns, "time", SimpleNamespace(monotonic=loop.time))
         try:
-            return loop.run_until_complete(scenario(loop, Account(shared), Account(shared)))
+            return loop.run_until_complete(scenario(loop, TimeAccount(shared), TimeAccount(shared)))
         finally:
             loop.close()
 
@@ -128,7 +128,7 @@ def test_an_urgent_call_goes_first_and_a_cancelled_one_is_passed_over(simulate):
 
 
 async def test_a_burst_of_one_tenants_requests_starts_a_few_at_a_time_and_anothers_at_once():
-    arrivals, started = Arrivals(), []
+    arrivals, started = RequestPacer(), []
     for tenant, number in [*(("noisy", number) for number in range(100)), ("quiet", 0)]:
         if arrivals.may_start(tenant):
             started.append((tenant, number))

@@ -8,14 +8,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sandfleet_templates.agent.files.checkouts import Placement
+from sandfleet_templates.agent.files.checkouts import InputPlacement
 from sandfleet_templates.agent.files.unpacking import Extractor
-from sandfleet_templates.agent.server import Refusal
-from sandfleet_templates.agent.system.users import Account
+from sandfleet_templates.agent.server import CallRefused
+from sandfleet_templates.agent.system.users import GuestUser
 from tests.support.checkouts import write
 from tests.support.vms import archive
 
-ME = Account(os.getuid(), os.getgid(), (), "/")
+ME = GuestUser(os.getuid(), os.getgid(), (), "/")
 
 
 class Disk:
@@ -25,7 +25,7 @@ class Disk:
         self.root, self._listing = Path(root), {}
 
     def job(self, *inputs):
-        placement = Placement(self._listing)
+        placement = InputPlacement(self._listing)
         for place, tree, checkout in inputs:
             for name, text in tree.items():
                 link = {"type": tarfile.SYMTYPE, "linkname": text[3:]} if text.startswith("-> ") else {}
@@ -104,5 +104,5 @@ def test_what_another_input_brings_is_neither_removed_nor_cleared_away(disk):
     disk.job((".", {"config": "given"}, False), (".", {"a": "2"}, True))
     disk.check_out({"a": "3"})
     assert disk.tree() == {"config": "given", "a": "3"}
-    with pytest.raises(Refusal, match="data is a folder in one input"):
+    with pytest.raises(CallRefused, match="data is a folder in one input"):
         disk.job((".", {"data/x": "given"}, False), (".", {"data": "a file"}, True))

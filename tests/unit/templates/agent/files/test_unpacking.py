@@ -9,11 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sandfleet_templates.agent.files.unpacking import Extractor
-from sandfleet_templates.agent.server import Refusal
-from sandfleet_templates.agent.system.users import Account
+from sandfleet_templates.agent.server import CallRefused
+from sandfleet_templates.agent.system.users import GuestUser
 from tests.support.vms import archive
 
-ME = Account(os.getuid(), os.getgid(), (), "/")
+ME = GuestUser(os.getuid(), os.getgid(), (), "/")
 LONG = "d" * 90 + "/" + "ü" * 40
 
 
@@ -65,7 +65,7 @@ def test_a_file_replaces_a_link_and_a_folder_that_was_there_keeps_its_mode(tmp_p
     ids=["parent", "fifo", "cut", "empty", "compressed"],
 )
 def test_a_bad_archive_is_refused(tmp_path, data, cause):
-    with pytest.raises(Refusal, match=cause):
+    with pytest.raises(CallRefused, match=cause):
         unpack(data, tmp_path / "root")
     assert os.listdir(tmp_path) == ["root"]
 
@@ -75,7 +75,7 @@ def test_a_garbled_archive_ends_and_stays_inside_its_folder(position, noise):
     data = bytearray(archive((LONG, b"content", {"mtime": 1.5}), ("b", b"", {})))
     data[position : position + len(noise)] = noise
     with tempfile.TemporaryDirectory() as folder:
-        with contextlib.suppress(Refusal, ValueError, OSError):
+        with contextlib.suppress(CallRefused, ValueError, OSError):
             unpack(bytes(data), Path(folder, "root"))
         assert os.listdir(folder) == ["root"]
 

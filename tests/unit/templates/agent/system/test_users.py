@@ -1,7 +1,7 @@
 import pytest
 
-from sandfleet_templates.agent.server import Refusal
-from sandfleet_templates.agent.system.users import Account, parse, resolve
+from sandfleet_templates.agent.server import CallRefused
+from sandfleet_templates.agent.system.users import GuestUser, parse, resolve
 
 PASSWD = parse("# comment\nbroken:x:no:1::/:\nada:x:1000:100::/home/ada:/bin/sh\n", 6, slice(2, 4))
 GROUPS = parse("users:x:100:\nops:x:9:bob,ada\nadams:x:8:adam\n", 4, slice(2, 3))
@@ -10,13 +10,13 @@ GROUPS = parse("users:x:100:\nops:x:9:bob,ada\nadams:x:8:adam\n", 4, slice(2, 3)
 @pytest.mark.parametrize(
     ("user", "account"),
     [
-        ("ada", Account(1000, 100, (9, 100), "/home/ada")),
-        ("1000", Account(1000, 100, (9, 100), "/home/ada")),
-        ("ada:ops", Account(1000, 9, (9,), "/home/ada")),
-        ("ada:users", Account(1000, 100, (100,), "/home/ada")),
-        ("7:8", Account(7, 8, (8,), "/")),
-        ("7", Account(7, 0, (0,), "/")),
-        ("root", Account(0, 0, (0,), "/root")),
+        ("ada", GuestUser(1000, 100, (9, 100), "/home/ada")),
+        ("1000", GuestUser(1000, 100, (9, 100), "/home/ada")),
+        ("ada:ops", GuestUser(1000, 9, (9,), "/home/ada")),
+        ("ada:users", GuestUser(1000, 100, (100,), "/home/ada")),
+        ("7:8", GuestUser(7, 8, (8,), "/")),
+        ("7", GuestUser(7, 0, (0,), "/")),
+        ("root", GuestUser(0, 0, (0,), "/root")),
     ],
 )
 def test_a_user_is_a_name_or_a_number_with_an_optional_group(user, account):
@@ -25,5 +25,5 @@ def test_a_user_is_a_name_or_a_number_with_an_optional_group(user, account):
 
 @pytest.mark.parametrize("user", ["eve", "broken", "ada:none", "", "-1", "4294967295"])
 def test_an_unknown_user_or_group_is_refused(user):
-    with pytest.raises(Refusal, match="the image has no"):
+    with pytest.raises(CallRefused, match="the image has no"):
         resolve(user, PASSWD, GROUPS)

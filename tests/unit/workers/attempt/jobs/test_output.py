@@ -6,8 +6,8 @@ import pytest
 from sandfleet.models.units import MIB
 from sandfleet_store.log_format import STDOUT
 from sandfleet_workers.attempt.host_state import HostState
-from sandfleet_workers.attempt.jobs.output import Output
-from sandfleet_workers.attempt.secrets import Opened, Refused, Secrets
+from sandfleet_workers.attempt.jobs.output import JobOutput
+from sandfleet_workers.attempt.secrets import AttemptSecrets, OpenedSecret, StartRefused
 from sandfleet_workers.masking import Masks
 
 SECRET = "sk-live-0123456789"
@@ -15,7 +15,7 @@ SECRET = "sk-live-0123456789"
 
 def run(folder, max_log, data, state=None):
     fleet = SimpleNamespace(settings=SimpleNamespace(max_log=max_log))
-    with closing(Output(fleet, SimpleNamespace(log_size=0), folder)) as output:
+    with closing(JobOutput(fleet, SimpleNamespace(log_size=0), folder)) as output:
         output.begin(Masks([SECRET]), state)
         for chunk in data:
             output.write(STDOUT, chunk)
@@ -35,7 +35,9 @@ def test_a_resume_under_a_larger_log_limit_does_not_go_on_in_the_middle_of_a_sec
 
 
 def given(*values, minter=None):
-    return Secrets([Opened(SimpleNamespace(minter=minter), value, value) for value in values], values)
+    return AttemptSecrets(
+        [OpenedSecret(SimpleNamespace(minter=minter), value, value) for value in values], values
+    )
 
 
 def test_a_stored_value_is_masked_however_many_follow_it():
@@ -48,7 +50,7 @@ def test_a_stored_value_is_masked_however_many_follow_it():
 
 def test_a_value_that_could_not_be_masked_is_refused_and_the_vm_still_opens_without_it():
     state = HostState(masked=[f"value-{number}" for number in range(4096)])
-    with pytest.raises(Refused, match="than can be masked"):
+    with pytest.raises(StartRefused, match="than can be masked"):
         state.remember(given(SECRET))
     state.remember(given())
     assert (state.masked[0], len(state.masked)) == ("value-0", 4096)

@@ -9,13 +9,13 @@ import pytest
 
 from sandfleet_store.runtime.settings import Settings
 from sandfleet_workers.network import address_discovery
-from sandfleet_workers.network.address_discovery import Survey, places_in
-from sandfleet_workers.network.egress_policy import Premises, refusal
+from sandfleet_workers.network.address_discovery import AddressDiscovery, places_in
+from sandfleet_workers.network.egress_policy import ProtectedAddresses, refusal
 from sandfleet_workers.network.gateway import dialer
-from sandfleet_workers.network.gateway.access import Denied, Failed
+from sandfleet_workers.network.gateway.access import EgressDenied, EgressFailed
 
 PUBLIC, OWN, WORKER = "93.184.215.14", "93.184.215.20", "10.1.0.7"
-PREMISES = Premises(
+PREMISES = ProtectedAddresses(
     own=frozenset({ip_address(OWN)}),
     hosts=frozenset({ip_address(WORKER)}),
     services=frozenset({(ip_address(WORKER), 8701), (ip_address("127.0.0.1"), 6379)}),
@@ -68,9 +68,9 @@ async def test_the_survey_knows_redis_and_the_other_workers():
         return [f"http://{WORKER}:8701"]
 
     settings = Settings.load(redis_url="redis://10.1.0.2", egress_proxy="none")
-    premises = await Survey(settings, workers).premises()
-    assert {(ip_address(WORKER), 8701), (ip_address("10.1.0.2"), 6379)} <= premises.services
-    assert ip_address("127.0.0.1") in premises.own
+    protected = await AddressDiscovery(settings, workers).protected()
+    assert {(ip_address(WORKER), 8701), (ip_address("10.1.0.2"), 6379)} <= protected.services
+    assert ip_address("127.0.0.1") in protected.own
 
 
 @pytest.fixture
@@ -91,7 +91,7 @@ def store_at(tmp_path, monkeypatch):
         monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         monkeypatch.setattr(address_discovery, "resolve", resolve)
         loaded = Settings.load(store_url="s3://jobs/fleet", egress_proxy="none", **settings)
-        return await Survey(loaded, nobody).premises()
+        return await AddressDiscovery(loaded, nobody).protected()
 
     return store_at
 
@@ -104,25 +104,25 @@ def store_at(tmp_path, monkeypatch):
     ],
 )
 async def test_a_store_that_only_the_aws_config_file_names_is_protected(store_at, config):
-    premises, store = await store_at(config, {"store.test": "10.1.0.3"}), ip_address("10.1.0.3")
-    assert refusal(store, 443, premises, [ip_network("10.0.0.0/8")], [])
-    assert refusal(store, 9000, premises, [ip_network(store)], [])
+    protected, store = await store_at(config, {"store.test": "10.1.0.3"}), ip_address("10.1.0.3")
+    assert refusal(store, 443, protected, [ip_network("10.0.0.0/8")], [])
+    assert refusal(store, 9000, protected, [ip_network(store)], [])
 
 
 async def test_a_buckets_own_host_name_is_protected(store_at):
     addresses = {"store.test": "10.1.0.3", "jobs.store.test": "10.1.0.4"}
-    premises = await store_at("endpoint_url = https://store.test", addresses, s3_addressing="virtual")
-    assert (ip_address("10.1.0.4"), 443) in premises.services
+    protected = await store_at("endpoint_url = https://store.test", addresses, s3_addressing="virtual")
+    assert (ip_address("10.1.0.4"), 443) in protected.services
 
 
 @pytest.mark.parametrize(("address", "is_open"), [(PUBLIC, True), ("10.1.0.3", False)])
 async def test_amazon_s3_is_protected_only_at_a_private_endpoint(store_at, address, is_open):
-    premises = await store_at("", defaultdict(lambda: address))
-    assert (refusal(ip_address(address), 443, premises, [ip_network("10.0.0.0/8")], []) is None) == is_open
+    protected = await store_at("", defaultdict(lambda: address))
+    assert (refusal(ip_address(address), 443, protected, [ip_network("10.0.0.0/8")], []) is None) == is_open
 
 
 class Known:
-    async def premises(self):
+    async def protected(self):
         return PREMISES
 
 
@@ -148,7 +148,7 @@ def dial(monkeypatch):
 
 
 async def test_a_name_with_a_private_address_is_refused_before_dialling_unless_granted(dial):
-    with pytest.raises(Denied, match="SANDFLEET_EGRESS_ALLOW") as caught:
+    with pytest.raises(EgressDenied, match="SANDFLEET_EGRESS_ALLOW") as caught:
         await dial(["10.9.0.1"])
     assert "10.9" not in str(caught.value)
     assert await dial(["10.9.0.1"], egress_allow="10.9.0.0/24") == ["10.9.0.1"]
@@ -159,10 +159,10 @@ async def test_only_the_vetted_addresses_of_one_lookup_are_dialled(dial):
 
 
 async def test_a_proxy_is_not_given_a_name_that_has_any_private_address(dial):
-    with pytest.raises(Denied):
+    with pytest.raises(EgressDenied):
         await dial([PUBLIC, "10.9.0.1"], egress_proxy="http://proxy.test:3128")
 
 
 async def test_a_name_without_an_address_fails(dial):
-    with pytest.raises(Failed, match="does not resolve"):
+    with pytest.raises(EgressFailed, match="does not resolve"):
         await dial([])

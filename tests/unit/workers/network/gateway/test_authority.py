@@ -6,7 +6,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives.serialization import Encoding
 
 from sandfleet_store.secrets.certificates import load_chain
-from sandfleet_workers.network.gateway.authority import Authority
+from sandfleet_workers.network.gateway.authority import TenantAuthority
 
 SEEDS = [b"first", b"second", b"third"]
 # What release 0.1.0 gave guests for the first seed. Never change this.
@@ -38,18 +38,18 @@ def handshake(server, trusted, host):
 
 @pytest.mark.parametrize("host", ["api.test", "192.0.2.1", f"{'a' * 60}.{'b' * 60}.test"])
 def test_a_process_trusts_the_gateway_whichever_authority_it_loaded(host):
-    gateway = Authority(SEEDS[-1], SEEDS[:-1])
-    for trusted in (RELEASED, *(Authority(seed).certificate().decode() for seed in SEEDS)):
+    gateway = TenantAuthority(SEEDS[-1], SEEDS[:-1])
+    for trusted in (RELEASED, *(TenantAuthority(seed).certificate().decode() for seed in SEEDS)):
         handshake(gateway.context(host), trusted, host)
 
 
 @pytest.mark.parametrize("host", ["other.test", "192.0.2.1"])
 def test_the_old_key_forges_no_other_host_for_the_new_authority(host):
-    gateway = Authority(SEEDS[1], SEEDS[:1])
+    gateway = TenantAuthority(SEEDS[1], SEEDS[:1])
     seen = x509.load_pem_x509_certificates(gateway._chain("api.test"))[1].public_bytes(Encoding.PEM)
     for chain in (b"", seen):
         load_chain(
-            forged := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), Authority(SEEDS[0])._chain(host) + chain
+            forged := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), TenantAuthority(SEEDS[0])._chain(host) + chain
         )
         with pytest.raises(ssl.SSLCertVerificationError):
             handshake(forged, gateway.certificate().decode(), host)

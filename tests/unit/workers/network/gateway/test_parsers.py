@@ -11,13 +11,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sandfleet.models.network import Network, PackageRules
-from sandfleet_workers.network.gateway import Access, Brokered, name_service
-from sandfleet_workers.network.gateway.access import Denied, Failed
-from sandfleet_workers.network.gateway.broker import Swap, lend
-from sandfleet_workers.network.gateway.connection import Means, Passage
-from sandfleet_workers.network.gateway.network_log import MOST_DECISIONS, Journal
-from sandfleet_workers.network.gateway.sniff import Hello, read_hello
-from sandfleet_workers.network.gateway.streams import Wire
+from sandfleet_workers.network.gateway import BrokeredSecret, NetworkAccess, name_service
+from sandfleet_workers.network.gateway.access import EgressDenied, EgressFailed
+from sandfleet_workers.network.gateway.broker import Replacer, insert_secrets
+from sandfleet_workers.network.gateway.connection import ConnectionContext, ProxiedConnection
+from sandfleet_workers.network.gateway.network_log import MOST_DECISIONS, NetworkLog
+from sandfleet_workers.network.gateway.sniff import ClientHello, read_hello
+from sandfleet_workers.network.gateway.streams import SocketStream
 
 CUTS = st.lists(st.integers(0, 300), max_size=6).map(sorted)
 EDITS = st.lists(st.tuples(st.integers(0, 600), st.integers(0, 4), st.binary(max_size=4)), max_size=4)
@@ -67,7 +67,7 @@ def test_an_allowed_name_has_only_an_ipv4_address_and_another_does_not_exist():
 
 def test_a_flood_of_names_and_denials_takes_bounded_memory():
     book, noted = name_service.AddressBook(), []
-    journal, first = Journal(noted.append), book.address("kept.test")
+    journal, first = NetworkLog(noted.append), book.address("kept.test")
     for number in range(2 * name_service.MOST_NAMES):
         book.address(f"{number}.test")
         journal.decide(f"{number}.test", None, allowed=False, reason="no")
@@ -83,7 +83,7 @@ def test_a_hello_is_read_only_when_whole_however_it_is_split_among_records(cuts)
     data = b"".join(
         b"\x16\x03\x01" + len(part).to_bytes(2) + part for part in pieces(HELLO[5:], cuts) if part
     )
-    assert read_hello(data) == Hello("a.test", (b"h2", b"http/1.1"))
+    assert read_hello(data) == ClientHello("a.test", (b"h2", b"http/1.1"))
     assert read_hello(data[:-1]) is None
 
 
@@ -92,7 +92,7 @@ def test_a_garbled_hello_never_passes_for_another_name_than_openssl_sees(edits):
     seen, data = [], edited(HELLO, edits)
     context, received = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), ssl.MemoryBIO()
     context.sni_callback = lambda _, name, __: seen.append(name and name.lower().removesuffix("."))
-    with suppress(Denied):
+    with suppress(EgressDenied):
         if hello := read_hello(data):
             received.write(data)
             with suppress(ssl.SSLError):
@@ -107,12 +107,18 @@ async def forwarded(parts):
         socket.socketpair(),
         socket.socketpair(),
     )
-    access = Access(Network(allow=["a.test"]), None, PackageRules(), [], b"", lambda _: None)
-    passage = Passage(Means(access, None, None, asyncio.Lock()), Wire(front), Wire(back), "a.test", 80)
+    access = NetworkAccess(Network(allow=["a.test"]), None, PackageRules(), [], b"", lambda _: None)
+    passage = ProxiedConnection(
+        ConnectionContext(access, None, None, asyncio.Lock()),
+        SocketStream(front),
+        SocketStream(back),
+        "a.test",
+        80,
+    )
     got, http, requests = bytearray(), h11.Connection(h11.SERVER), []
 
     async def serve():
-        with closing(Wire(server)) as wire, suppress(h11.ProtocolError, OSError):
+        with closing(SocketStream(server)) as wire, suppress(h11.ProtocolError, OSError):
             while not isinstance(event := http.next_event(), h11.ConnectionClosed):
                 if event is h11.NEED_DATA:
                     got.extend(data := await wire.receive())
@@ -145,7 +151,7 @@ def test_no_request_for_another_host_gets_through_however_the_heads_are_garbled_
     parts = pieces(edited(TWO, edits), cuts)
     with closing(asyncio.new_event_loop()) as loop:
         requests, _, error = loop.run_until_complete(forwarded(parts))
-    assert isinstance(error, Denied | Failed | OSError | None)
+    assert isinstance(error, EgressDenied | EgressFailed | OSError | None)
     assert {
         dict(request.headers)[b"host"].lower().partition(b":")[0].rstrip(b".") for request in requests
     } <= {b"a.test"}
@@ -166,7 +172,7 @@ def test_no_request_for_another_host_gets_through_however_the_heads_are_garbled_
 )
 async def test_a_request_that_could_be_for_another_host_is_refused_unsent(head):
     _, got, error = await forwarded([head + b"\r\n\r\n"])
-    assert (got, type(error)) == (b"", Denied)
+    assert (got, type(error)) == (b"", EgressDenied)
 
 
 async def test_each_request_of_a_connection_is_checked():
@@ -176,13 +182,13 @@ async def test_each_request_of_a_connection_is_checked():
 
 @given(st.text("abX", max_size=60).map(str.encode), CUTS)
 def test_a_swap_gives_the_same_in_pieces_as_whole(data, cuts):
-    swap = Swap({b"abab": b"1", b"aba": b"22", b"bX": b""})
+    swap = Replacer({b"abab": b"1", b"aba": b"22", b"bX": b""})
     assert b"".join(map(swap.feed, pieces(data, cuts))) + swap.finish() == swap.whole(data)
-    assert Swap({b"aba": b"-"}).whole(data) == data.replace(b"aba", b"-")
+    assert Replacer({b"aba": b"-"}).whole(data) == data.replace(b"aba", b"-")
 
 
 def test_a_secret_is_lent_to_no_header_that_routes_and_never_comes_back():
     headers = [(b"Host", b"PLACE"), (b"X-Key", b"Bearer PLACE"), (b"Accept-Encoding", b"gzip")]
-    sent, back = lend(headers, [Brokered("KEY", "PLACE", "real/key", ("a.test",))])
+    sent, back = insert_secrets(headers, [BrokeredSecret("KEY", "PLACE", "real/key", ("a.test",))])
     assert sent == [(b"Host", b"PLACE"), (b"X-Key", b"Bearer real/key"), (b"Accept-Encoding", b"identity")]
     assert back.whole(b"real/key real%2Fkey real\\/key") == b"PLACE PLACE PLACE"

@@ -7,9 +7,9 @@ import pytest
 
 from sandfleet_workers.vm import Shape
 from sandfleet_workers.vm.driver import VmSpec
-from sandfleet_workers.vm.firecracker.api import Refused
-from sandfleet_workers.vm.firecracker.memory import Memory, mappings
-from sandfleet_workers.vm.firecracker.requests import Request
+from sandfleet_workers.vm.firecracker.api import ApiRefused
+from sandfleet_workers.vm.firecracker.memory import MemoryCapture, mappings
+from sandfleet_workers.vm.firecracker.requests import ApiRequest
 from sandfleet_workers.vm.formats import pages
 from sandfleet_workers.vm.formats.sparse import PAGE
 
@@ -37,13 +37,16 @@ async def test_layers_give_the_memory_whether_or_not_the_devices_can_be_saved_al
     tmp_path, pieces, devices, answer, dumps
 ):
     async def ask(request):
-        if request is Request.SAVE_DEVICES:
+        if request is ApiRequest.SAVE_DEVICES:
             (tmp_path / "state").write_bytes(devices)
-            raise Refused(answer)
+            raise ApiRefused(answer)
         (tmp_path / "state").write_bytes(b"saved")
         (tmp_path / "memory").write_bytes(b"".join(piece[:] for piece in pieces))
 
-    memory, layers = Memory(VmSpec(tmp_path, Shape(1, 2, 1)), os.getpid(), lambda path: path.touch(), ask), []
+    memory, layers = (
+        MemoryCapture(VmSpec(tmp_path, Shape(1, 2, 1)), os.getpid(), lambda path: path.touch(), ask),
+        [],
+    )
     memory.start_from_base()
     for step, (piece, byte) in enumerate([(0, b"x"), (1, b"\0"), (0, b"b")]):  # the last changes a page back
         pieces[piece][PAGE : PAGE + 1] = byte

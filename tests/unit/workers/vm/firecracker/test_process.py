@@ -4,13 +4,13 @@ import sys
 
 import pytest
 
-from sandfleet_workers.jail import Cell, Jail, jail_limits
+from sandfleet_workers.jail import Jail, JailSpec, jail_limits
 from sandfleet_workers.vm.driver import DiskFull, Shape, VmSpec
 from sandfleet_workers.vm.firecracker import vm
 from sandfleet_workers.vm.firecracker.driver import FirecrackerDriver
-from sandfleet_workers.vm.firecracker.process import Process
-from sandfleet_workers.vm.firecracker.requests import Request
-from sandfleet_workers.vm.process.child import Jailed, end_strays
+from sandfleet_workers.vm.firecracker.process import FirecrackerProcess
+from sandfleet_workers.vm.firecracker.requests import ApiRequest
+from sandfleet_workers.vm.process.child import Confinement, kill_leftovers
 
 NO_JAIL = Jail.absent("a test")
 FILLS_THE_DISK_WHEN_ASKED = """
@@ -40,11 +40,13 @@ def spec(tmp_path):
 
 
 async def test_a_request_that_is_under_way_ends_with_the_verdict(program, spec):
-    process = await Process.start(spec, program, Jailed(NO_JAIL, Cell(spec.folder, jail_limits.limits(spec))))
+    process = await FirecrackerProcess.start(
+        spec, program, Confinement(NO_JAIL, JailSpec(spec.folder, jail_limits.vmm_limits(spec)))
+    )
     try:
         await process.connect()
         with pytest.raises(DiskFull):
-            await asyncio.wait_for(process.call(Request.PAUSE), 30)
+            await asyncio.wait_for(process.call(ApiRequest.PAUSE), 30)
     finally:
         await process.kill()
 
@@ -53,7 +55,7 @@ async def test_a_start_that_runs_out_of_descriptors_leaves_no_process(program, s
     def no_line():
         raise OSError(errno.EMFILE, "Too many open files")
 
-    monkeypatch.setattr(vm, "Line", no_line)
+    monkeypatch.setattr(vm, "VsockRelay", no_line)
     with pytest.raises(OSError, match="Too many"):
         await FirecrackerDriver(program, "1.16.1", "", "", "none", NO_JAIL).boot(spec, savable=False)
-    assert end_strays([spec.folder], 10) == 0
+    assert kill_leftovers([spec.folder], 10) == 0

@@ -13,7 +13,7 @@ import pytest
 import yaml
 
 from sandfleet_workers.vm import firecracker
-from sandfleet_workers.vm.firecracker.requests import Number, Request
+from sandfleet_workers.vm.firecracker.requests import ApiRequest, Number
 
 DESCRIPTION = Path(__file__).resolve().parents[6] / "shared/data/firecracker-v1.16.1.yaml"
 
@@ -62,7 +62,7 @@ def extremes(request):
 
 
 @described
-@pytest.mark.parametrize("each", Request, ids=lambda each: each.name)
+@pytest.mark.parametrize("each", ApiRequest, ids=lambda each: each.name)
 def test_a_request_is_valid_with_any_numbers_that_it_takes(each):
     for numbers in extremes(each):
         validate(each.encode(**numbers))
@@ -83,16 +83,16 @@ def test_a_request_is_valid_with_any_numbers_that_it_takes(each):
 )
 def test_the_check_finds_a_wrong_request(right, wrong):
     with pytest.raises((jsonschema.ValidationError, AssertionError, KeyError, ValueError)):
-        validate(Request.ADD_DISK.encode().replace(right, wrong))
+        validate(ApiRequest.ADD_DISK.encode().replace(right, wrong))
 
 
 def test_a_number_beyond_the_bounds_that_were_checked_is_never_sent():
     with pytest.raises(ValueError, match="cpus from 1 to 32, not 33"):
-        Request.SET_MACHINE.encode(cpus=33, memory=128)
+        ApiRequest.SET_MACHINE.encode(cpus=33, memory=128)
 
 
 def test_nothing_else_can_talk_to_the_api():
-    """One place opens its socket for the client, whose one send is of what `Request` encodes."""
+    """One place opens its socket for the client, whose one send is of what `ApiRequest` encodes."""
     uses = {"API_SOCKET": [], "sock_sendall": [], "send": [], "sendall": [], "Api": []}
     for file in Path(firecracker.__file__).parent.glob("*.py"):
         assert file.name == "requests.py" or "api.sock" not in file.read_text()

@@ -6,13 +6,13 @@ import socket
 import pytest
 
 from sandfleet_templates.agent.link import GuestLink, HostLink
-from sandfleet_workers.vm.firecracker.pinned_socket import Doorway
-from sandfleet_workers.vm.firecracker.vsock import Line
+from sandfleet_workers.vm.firecracker.pinned_socket import PinnedSocket
+from sandfleet_workers.vm.firecracker.vsock import VsockRelay
 
 
 async def test_it_calls_until_it_is_answered_and_a_cut_frame_holds_nothing_up(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    calls, line, host, guest = asyncio.Queue(), Line(), HostLink(), GuestLink()
+    calls, line, host, guest = asyncio.Queue(), VsockRelay(), HostLink(), GuestLink()
     server = await asyncio.start_unix_server(lambda *ends: calls.put_nowait(ends), "vsock")
     from_line, to_line = await asyncio.open_connection(sock=line.channel)
 
@@ -20,7 +20,7 @@ async def test_it_calls_until_it_is_answered_and_a_cut_frame_holds_nothing_up(tm
         reader, writer = await calls.get()
         assert await reader.readline() == b"CONNECT 583\n"
         writer.write(b"OK 1073741824\n")
-        guest.greet()
+        guest.ping()
         writer.write(guest.transmit())
         # The host hears the greeting at once, and begins a new epoch.
         heard = host.frames_heard
@@ -30,7 +30,7 @@ async def test_it_calls_until_it_is_answered_and_a_cut_frame_holds_nothing_up(tm
         guest.receive(await reader.readexactly(len(sync)))
         return writer, guest.transmit() + guest.transmit()
 
-    with contextlib.closing(Doorway(os.getpid(), "vsock")) as doorway:
+    with contextlib.closing(PinnedSocket(os.getpid(), "vsock")) as doorway:
         line.open(doorway.connect)
         (await calls.get())[1].close()
         guest.send(message := bytes(range(256)) * 100)
@@ -51,10 +51,10 @@ def test_a_doorway_leads_to_the_socket_that_was_there_first_and_follows_no_link(
         for listener, name in ((first, "door"), (other, "other")):
             listener.bind(name)
             listener.listen()
-        with contextlib.closing(Doorway(os.getpid(), "door")) as doorway:
+        with contextlib.closing(PinnedSocket(os.getpid(), "door")) as doorway:
             os.unlink("door")
             os.symlink(tmp_path / "other", "door")
             with doorway.connect() as connection:
                 assert connection.getpeername() == "door"
         with pytest.raises(OSError, match="non-socket"):
-            Doorway(os.getpid(), "door")
+            PinnedSocket(os.getpid(), "door")

@@ -41,7 +41,7 @@ def test_layers_of_a_private_mapping_rebuild_it_whether_subtracted_or_merged(tmp
             changed = [p for p in touched if page_of(before, p) != page_of(memory, p)]
             written |= touched
             whole, news = tmp_path / f"whole{step}", tmp_path / f"news{step}"
-            copy = pages.Copy(os.getpid(), [(address, 700), (address + 700 * PAGE, COUNT - 700)], whole)
+            copy = pages.PageCopier(os.getpid(), [(address, 700), (address + 700 * PAGE, COUNT - 700)], whole)
             for _ in range(2):  # as when the devices had not come to rest
                 copy.take()
             copy.write()

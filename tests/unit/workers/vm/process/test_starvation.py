@@ -1,6 +1,6 @@
 import pytest
 
-from sandfleet_workers.vm.process.starvation import Starvation, Times
+from sandfleet_workers.vm.process.starvation import Starvation, ThreadTimes
 
 
 def running_time(cpus, *each_second):
@@ -8,7 +8,7 @@ def running_time(cpus, *each_second):
     starvation = Starvation(cpus)
     for second in range(1, 101):
         threads = {
-            str(n): Times(ran * second, waited * second) for n, (ran, waited) in enumerate(each_second)
+            str(n): ThreadTimes(ran * second, waited * second) for n, (ran, waited) in enumerate(each_second)
         }
         starvation.add(1, threads)
     return 100 - starvation.seconds
@@ -31,5 +31,5 @@ def test_only_a_wait_for_others_is_taken_off_and_never_all_of_the_time(cpus, thr
 def test_waits_cannot_be_saved_up():
     starvation = Starvation(1)
     for _ in range(100):
-        starvation.add(1, {"1": Times(0, 1000)})
+        starvation.add(1, {"1": ThreadTimes(0, 1000)})
     assert starvation.seconds < 4

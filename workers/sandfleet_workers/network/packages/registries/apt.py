@@ -18,13 +18,13 @@ from typing import BinaryIO
 
 from sandfleet.models.units import MIB
 
-from ..downloads import File
-from ..errors import Failure, Missing, Unavailable
-from ..file_cache import CHUNK, Store, Stored
-from ..indexes import Kind
+from ..downloads import RemoteFile
+from ..errors import PackageError, PackageMissing, PackageUnavailable
+from ..file_cache import CHUNK, CachedFile, FileCache
+from ..indexes import IndexFormat
 from ..tasks import off_loop
-from ..upstreams.client import Answer, Upstream
-from .common import Page, Shared, Wanted
+from ..upstreams.client import Upstream, UpstreamResponse
+from .common import IndexPage, PackageRequest, SharedCache
 
 _WORD = r"[A-Za-z0-9][\w.+~@-]{0,200}"
 _LIST = re.compile(rf"dists/([a-z0-9][a-z0-9.-]{{0,63}}(?:/updates)?)/((?:{_WORD}/){{0,6}}{_WORD})", re.ASCII)
@@ -37,17 +37,19 @@ _SUITES = 32
 _LARGEST_LIST = 1024 * MIB  # unpacked
 
 
-def parse(path: str) -> Wanted:
+def parse(path: str) -> PackageRequest:
     archive, _, rest = path.partition("/")
     if re.fullmatch(_WORD, archive, re.ASCII):
         if _LIST.fullmatch(rest):
-            return Wanted(None, file=rest, archive=archive)
+            return PackageRequest(None, file=rest, archive=archive)
         if match := _PACKAGE.fullmatch(rest):
-            return Wanted(match[1], file=rest, archive=archive)
-    raise Missing("the cache serves only the lists and the binary packages of the fleet's apt archives")
+            return PackageRequest(match[1], file=rest, archive=archive)
+    raise PackageMissing(
+        "the cache serves only the lists and the binary packages of the fleet's apt archives"
+    )
 
 
-async def answer(shared: Shared, wanted: Wanted, *, granted: bool) -> Page | File:
+async def answer(shared: SharedCache, wanted: PackageRequest, *, granted: bool) -> IndexPage | RemoteFile:
     archive = _Archive(shared, await shared.upstream("apt", wanted.archive, granted=granted))
     assert wanted.file
     if match := _LIST.fullmatch(wanted.file):
@@ -55,37 +57,37 @@ async def answer(shared: Shared, wanted: Wanted, *, granted: bool) -> Page | Fil
     return await archive.package(wanted)
 
 
-def _whole(mark: bytes, raw: BinaryIO, _: Answer) -> Iterator[bytes]:
+def _whole(mark: bytes, raw: BinaryIO, _: UpstreamResponse) -> Iterator[bytes]:
     if mark not in (data := raw.read()):
         raise ValueError("it is something else, such as a proxy's page")
     yield data
 
 
-_RELEASE = Kind("*/*", 8 * MIB, partial(_whole, b"\nSHA256:"))
-_SIGNATURE = Kind("*/*", MIB, partial(_whole, b""))
+_RELEASE = IndexFormat("*/*", 8 * MIB, partial(_whole, b"\nSHA256:"))
+_SIGNATURE = IndexFormat("*/*", MIB, partial(_whole, b""))
 
 
 @dataclass(frozen=True)
 class _Archive:
-    shared: Shared
+    shared: SharedCache
     upstream: Upstream
 
-    async def index(self, suite: str, path: str) -> Page | File:
+    async def index(self, suite: str, path: str) -> IndexPage | RemoteFile:
         if path in ("InRelease", "Release", "Release.gpg"):
             return await self._signed(suite, path)
         if by_hash := re.search(r"/by-hash/SHA256/([0-9a-f]{64})\Z", f"/{path}"):
-            earlier = File(self.upstream, "list", (), ("sha256", by_hash[1]))
+            earlier = RemoteFile(self.upstream, "list", (), ("sha256", by_hash[1]))
             if self.shared.downloads.has(earlier):  # the guest may hold the Release file before this one
                 return earlier
         for name, file in (await self._lists(suite)).items():
             if file.digest == ("sha256", by_hash[1]) if by_hash else name == path:
                 return file
-        raise Missing(f"the Release file of {suite} does not list it")
+        raise PackageMissing(f"the Release file of {suite} does not list it")
 
-    async def package(self, wanted: Wanted) -> File:
+    async def package(self, wanted: PackageRequest) -> RemoteFile:
         """A request names no suite, so those that guests have asked for are searched, the latest first."""
         assert wanted.file
-        trouble: Failure | None = None
+        trouble: PackageError | None = None
         for suite in self._suites():
             try:
                 for listing in _packages_for(wanted.file, await self._lists(suite)):
@@ -95,28 +97,28 @@ class _Archive:
                         _, version, sha256, size = found
                         digest = ("sha256", sha256.lower())
                         link = "./" + wanted.file.replace("%", "%25").replace("+", "%2b")
-                        return File(self.upstream, wanted.file, (link,), digest, int(size), version)
-            except Missing:
+                        return RemoteFile(self.upstream, wanted.file, (link,), digest, int(size), version)
+            except PackageMissing:
                 continue
-            except Failure as error:
+            except PackageError as error:
                 trouble = error
-        raise trouble or Missing("no current package list has this file; run apt-get update")
+        raise trouble or PackageMissing("no current package list has this file; run apt-get update")
 
-    async def _signed(self, suite: str, name: str) -> Page:
+    async def _signed(self, suite: str, name: str) -> IndexPage:
         kind = _SIGNATURE if name.endswith(".gpg") else _RELEASE
         try:
             stored = await self.shared.indexes.open(self.upstream, f"dists/{suite}/{name}", kind)
-        except Unavailable:
+        except PackageUnavailable:
             # We may have only Release, which apt takes only once it is told that the others do not exist.
             if name != "Release" and suite in self._suites():
                 with await self.shared.indexes.open(self.upstream, f"dists/{suite}/Release", kind):
-                    raise Missing("this suite has only Release") from None
+                    raise PackageMissing("this suite has only Release") from None
             raise
         with stored:
             data = await off_loop(stored.read)
         if suite not in self._suites()[:4]:
             self._remember(suite)
-        return Page("text/plain", stored, iter([data]))
+        return IndexPage("text/plain", stored, iter([data]))
 
     def _suites(self) -> list[str]:
         """In memory too, as the cache may yield its files between an `apt-get update` and the install."""
@@ -134,46 +136,46 @@ class _Archive:
             draft.write(" ".join(suites).encode())
             draft.keep(f"suites {self.upstream.key}", {})
 
-    async def _lists(self, suite: str) -> dict[str, File]:
+    async def _lists(self, suite: str) -> dict[str, RemoteFile]:
         release = partial(self.shared.indexes.open, self.upstream, kind=_RELEASE)
         try:
             stored = await release(f"dists/{suite}/InRelease")
-        except (Missing, Unavailable):
+        except (PackageMissing, PackageUnavailable):
             stored = await release(f"dists/{suite}/Release")
         with stored:
             return await off_loop(lambda: self._read_release(suite, stored.read().decode(errors="replace")))
 
-    def _read_release(self, suite: str, text: str) -> dict[str, File]:
+    def _read_release(self, suite: str, text: str) -> dict[str, RemoteFile]:
         by_hash, lists = "\nAcquire-By-Hash: yes" in text, {}
         for sha256, size, name in re.findall(r"\n ([0-9a-f]{64}) +([0-9]{1,15}) (\w[\w./+@-]*)", text):
             link = f"./dists/{suite}/{name}"
-            file = File(self.upstream, "list", (link,), ("sha256", sha256), int(size))
+            file = RemoteFile(self.upstream, "list", (link,), ("sha256", sha256), int(size))
             # By its hash, a list is the same one even while the mirror is being updated.
             steady = f"{link.rpartition('/')[0]}/by-hash/SHA256/{sha256}"
             lists[name] = replace(file, links=(steady, link)) if by_hash else file
         return lists
 
-    async def _catalogue(self, listing: File) -> Stored:
+    async def _catalogue(self, listing: RemoteFile) -> CachedFile:
         key = f"catalogue {listing.key}"
 
         async def make() -> None:
             async with self.shared.downloads.open(listing) as transfer:
                 await transfer.wait(self.shared.downloads.limit, whole=True)
-                packed = _Part(transfer.file.fileno(), transfer.size)
+                packed = _CachedContent(transfer.file.fileno(), transfer.size)
                 try:
                     await off_loop(partial(_write_catalogue, self.shared.store, key, packed), transfer.size)
                 except (ValueError, EOFError, lzma.LZMAError, gzip.BadGzipFile, zlib.error):
-                    raise Failure("a package list of the apt upstream is damaged or too large") from None
+                    raise PackageError("a package list of the apt upstream is damaged or too large") from None
 
         if stored := self.shared.store.open(key):
             return stored
         await self.shared.flights.join(key, make)
         if stored := self.shared.store.open(key):
             return stored
-        raise Unavailable("the cache is too small to keep an index; raise SANDFLEET_PACKAGE_CACHE")
+        raise PackageUnavailable("the cache is too small to keep an index; raise SANDFLEET_PACKAGE_CACHE")
 
 
-def _packages_for(path: str, lists: dict[str, File]) -> Iterator[File]:
+def _packages_for(path: str, lists: dict[str, RemoteFile]) -> Iterator[RemoteFile]:
     """The Packages indexes that could list this file of the pool."""
     architecture = path.removesuffix(".deb").rpartition("_")[2]
     found = (re.fullmatch(r"(.+)/binary-[\w-]+/Packages(\.xz|\.gz)?", name) for name in lists)
@@ -185,7 +187,7 @@ def _packages_for(path: str, lists: dict[str, File]) -> Iterator[File]:
                 yield next(lists[name] for name in names if name in lists)
 
 
-class _Part(BufferedIOBase):
+class _CachedContent(BufferedIOBase):
     """The content of a stored file, without what follows it."""
 
     def __init__(self, descriptor: int, size: int) -> None:
@@ -204,7 +206,7 @@ class _Part(BufferedIOBase):
         return lzma.LZMAFile(self) if magic == b"\xfd7" else self  # type: ignore[arg-type]
 
 
-def _write_catalogue(store: Store, key: str, packed: _Part) -> None:
+def _write_catalogue(store: FileCache, key: str, packed: _CachedContent) -> None:
     """A line for each package: its file, name, version, SHA-256 and size."""
     with store.draft() as draft:
         draft.write(b"\n")
@@ -227,7 +229,7 @@ def _stanzas(file: BufferedIOBase) -> Iterator[bytes]:
     yield rest
 
 
-def _look_up(catalogue: Stored, path: str) -> list[str] | None:
+def _look_up(catalogue: CachedFile, path: str) -> list[str] | None:
     with mmap.mmap(catalogue.file.fileno(), catalogue.size, prot=mmap.PROT_READ) as text:
         if (start := text.find(f"\n{path} ".encode())) < 0:
             return None

@@ -9,20 +9,20 @@ from typing import NamedTuple
 from sandfleet.models.units import MIB
 from sandfleet_store.runtime.settings import Settings
 
-from ...address_discovery import Survey
-from ..downloads import Downloads, Limit
-from ..errors import Denied, Failure
-from ..file_cache import Store, Stored
+from ...address_discovery import AddressDiscovery
+from ..downloads import Downloads, SizeLimit
+from ..errors import PackageDenied, PackageError
+from ..file_cache import CachedFile, FileCache
 from ..indexes import Indexes
-from ..tasks import Flights, off_loop
+from ..tasks import SingleFlight, off_loop
 from ..upstreams.client import Upstream
 from ..upstreams.discovery import find_sources
-from ..upstreams.source import Source, how_to_grant, setting_of
+from ..upstreams.source import UpstreamSource, how_to_grant, setting_of
 
 _LOOK_AGAIN_AFTER = 30.0
 
 
-class Wanted(NamedTuple):
+class PackageRequest(NamedTuple):
     """All that is taken from a guest's request. Each part has matched a strict pattern."""
 
     name: str | None  # None for apt's own lists
@@ -32,11 +32,11 @@ class Wanted(NamedTuple):
 
 
 @dataclass
-class Page:
+class IndexPage:
     """An index as one guest sees it. Whoever gets it closes `source`."""
 
     content_type: str
-    source: Stored
+    source: CachedFile
     pieces: Iterator[bytes]
 
 
@@ -47,16 +47,16 @@ class _Upstreams(NamedTuple):
     other: Upstream | None
 
 
-class Shared:
+class SharedCache:
     """What all guests of a worker share."""
 
-    def __init__(self, settings: Settings, store: Store, survey: Survey) -> None:
+    def __init__(self, settings: Settings, store: FileCache, survey: AddressDiscovery) -> None:
         self.store = store
-        self.flights = Flights()
+        self.flights = SingleFlight()
         self.indexes = Indexes(store, self.flights)
-        limit = Limit(settings.max_package * MIB, "the worker's max_package")
+        limit = SizeLimit(settings.max_package * MIB, "the worker's max_package")
         if settings.package_cache <= settings.max_package:
-            limit = Limit(settings.package_cache * MIB, "the worker's package_cache")
+            limit = SizeLimit(settings.package_cache * MIB, "the worker's package_cache")
         self.downloads = Downloads(store, limit)
         self.apt_suites: dict[str, list[str]] = {}  # by upstream, those that guests have asked for
         self._settings, self._survey = settings, survey
@@ -68,14 +68,14 @@ class Shared:
         if registry not in self._upstreams:
             until, reason = self._failures.get(registry, (0.0, ""))
             if time.monotonic() < until:
-                raise Failure(reason)
+                raise PackageError(reason)
             await self.flights.join(f"sources {registry}", partial(self._find, registry))
         known = self._upstreams[registry]
         if found := known.get(part) or known.get(""):
             if upstream := found.granted if granted else found.other:
                 return upstream
-            raise Denied(f"this worker's {registry} upstream is private; {how_to_grant(registry)}")
-        raise Failure(
+            raise PackageDenied(f"this worker's {registry} upstream is private; {how_to_grant(registry)}")
+        raise PackageError(
             f"this worker has no {registry} upstream for {part or 'unscoped names'}, "
             f"only for {', '.join(sorted(known))}; its operator can set {setting_of(registry)}"
         )
@@ -94,11 +94,11 @@ class Shared:
 
         try:
             self._upstreams[registry] = await off_loop(find)
-        except Failure as error:
+        except PackageError as error:
             self._failures[registry] = time.monotonic() + _LOOK_AGAIN_AFTER, str(error)
             raise
 
-    def _upstreams_of(self, source: Source) -> _Upstreams:
+    def _upstreams_of(self, source: UpstreamSource) -> _Upstreams:
         upstream = Upstream(self._settings, source, self._survey)
         if not source.has_login:
             return _Upstreams(upstream, upstream)

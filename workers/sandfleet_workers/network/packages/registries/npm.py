@@ -11,14 +11,14 @@ from urllib.parse import urljoin
 
 from sandfleet.models.units import MIB
 
-from ..downloads import File
-from ..errors import Denied, Missing
-from ..file_cache import Stored
-from ..indexes import Kind, dump_json, load_json
-from ..rules import Ruling
+from ..downloads import RemoteFile
+from ..errors import PackageDenied, PackageMissing
+from ..file_cache import CachedFile
+from ..indexes import IndexFormat, dump_json, load_json
+from ..rules import VersionRules
 from ..tasks import off_loop
-from ..upstreams.client import Answer
-from .common import Page, Shared, Wanted
+from ..upstreams.client import UpstreamResponse
+from .common import IndexPage, PackageRequest, SharedCache
 
 _PART = r"[A-Za-z0-9~-][\w.~-]{0,213}"
 _SCOPE = r"@[A-Za-z0-9_~-][\w.~-]{0,213}/"
@@ -33,34 +33,34 @@ _OF_PACKAGE = ("dist-tags", "time", "description", "license", "homepage", "repos
 _DROPPED = ("readme", "maintainers", "contributors", "_resolved", "_from", "_npmOperationalInternal")
 
 
-def parse(path: str) -> Wanted:
+def parse(path: str) -> PackageRequest:
     if match := _DOCUMENT.fullmatch(path):
-        return Wanted(match[1])
+        return PackageRequest(match[1])
     if match := _TARBALL.search(path):
         base = match[2] or match[3]
         version = match[4].removeprefix(f"{base}-")
         if _VERSION.fullmatch(version):
-            return Wanted((match[1] or "") + base, version, f"{base}-{version}.tgz")
-    raise Missing("this is neither the document nor a tarball of an npm package")
+            return PackageRequest((match[1] or "") + base, version, f"{base}-{version}.tgz")
+    raise PackageMissing("this is neither the document nor a tarball of an npm package")
 
 
 async def answer(
-    shared: Shared, wanted: Wanted, ruling: Ruling, origin: str, *, granted: bool
-) -> Page | File:
+    shared: SharedCache, wanted: PackageRequest, ruling: VersionRules, origin: str, *, granted: bool
+) -> IndexPage | RemoteFile:
     name = ruling.name
     upstream = await shared.upstream("npm", name.rpartition("/")[0], granted=granted)
     index = await shared.indexes.open(upstream, name.replace("/", "%2f"), _KIND)
     if wanted.version is None:
-        return Page("application/json", index, _render(index, ruling, origin))
+        return IndexPage("application/json", index, _render(index, ruling, origin))
     with index:
         found = await off_loop(partial(_find, index, wanted.version))
     if not found:
-        raise Missing(f"the npm upstream lists no version {wanted.version} of {name}")
+        raise PackageMissing(f"the npm upstream lists no version {wanted.version} of {name}")
     url, digest = found
-    return File(upstream, f"{name}@{wanted.version}", (url,), digest, version=wanted.version)
+    return RemoteFile(upstream, f"{name}@{wanted.version}", (url,), digest, version=wanted.version)
 
 
-def _condense(raw: BinaryIO, answer: Answer) -> Iterator[bytes]:
+def _condense(raw: BinaryIO, answer: UpstreamResponse) -> Iterator[bytes]:
     """A line about the package. Then one for each version: it, its source, its `dist`, and the rest."""
     document, base = load_json(raw, _slim), str(answer.url)
     head = {key: document[key] for key in _OF_PACKAGE if key in document}
@@ -75,7 +75,7 @@ def _condense(raw: BinaryIO, answer: Answer) -> Iterator[bytes]:
             yield b"\t".join([version.encode(), *map(dump_json, parts)]) + b"\n"
 
 
-_KIND = Kind("application/json", 128 * MIB, _condense)
+_KIND = IndexFormat("application/json", 128 * MIB, _condense)
 
 
 def _slim(found: dict[str, Any]) -> dict[str, Any]:
@@ -93,13 +93,13 @@ def _digest(dist: dict[str, Any]) -> tuple[str, str] | None:
     return ("sha1", dist["shasum"].lower()) if dist.get("shasum") else None
 
 
-def _versions(index: Stored) -> Iterator[tuple[str, bytes, bytes, bytes]]:
+def _versions(index: CachedFile) -> Iterator[tuple[str, bytes, bytes, bytes]]:
     for line in islice(index.lines(), 1, None):
         version, source, dist, manifest = line.rstrip().split(b"\t")
         yield version.decode(), source, dist, manifest
 
 
-def _find(index: Stored, wanted: str) -> Any:
+def _find(index: CachedFile, wanted: str) -> Any:
     return next((json.loads(source) for version, source, *_ in _versions(index) if version == wanted), None)
 
 
@@ -107,14 +107,14 @@ def _rank(version: str) -> tuple[bool, list[int]]:
     return "-" not in version.partition("+")[0], [int(number) for number in re.findall(r"\d+", version)]
 
 
-def _render(index: Stored, ruling: Ruling, origin: str) -> Iterator[bytes]:
+def _render(index: CachedFile, ruling: VersionRules, origin: str) -> Iterator[bytes]:
     head = json.loads(next(index.lines())) | {"name": ruling.name}
     verdicts = {version: ruling.refusal(version) for version, *_ in _versions(index)}
     refused = {version: reason for version, reason in verdicts.items() if reason}
     if refused:
         reason = next(iter(refused.values()))
         if len(refused) == len(verdicts):
-            raise Denied(f"{reason}, and the registry has no version that is allowed")
+            raise PackageDenied(f"{reason}, and the registry has no version that is allowed")
         tags = {tag: version for tag, version in head["dist-tags"].items() if version not in refused}
         head["dist-tags"] = {"latest": max(verdicts.keys() - refused.keys(), key=_rank)} | tags
         # npm shows this message to whoever asks for a range that only these versions are in.

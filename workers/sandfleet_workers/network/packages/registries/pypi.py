@@ -12,15 +12,15 @@ from urllib.parse import quote, unquote, urldefrag, urljoin
 
 from sandfleet.models.units import MIB
 
-from ..downloads import File
-from ..errors import Denied, Missing
-from ..file_cache import CHUNK, Stored
+from ..downloads import RemoteFile
+from ..errors import PackageDenied, PackageMissing
+from ..file_cache import CHUNK, CachedFile
 from ..guest_config import PYPI
-from ..indexes import Kind, dump_json, load_json
-from ..rules import Ruling, normalise
+from ..indexes import IndexFormat, dump_json, load_json
+from ..rules import VersionRules, normalise
 from ..tasks import off_loop
-from ..upstreams.client import Answer
-from .common import Page, Shared, Wanted
+from ..upstreams.client import UpstreamResponse
+from .common import IndexPage, PackageRequest, SharedCache
 
 METADATA = ".metadata"
 _NAME = r"[A-Za-z0-9](?:[A-Za-z0-9._-]{0,200}[A-Za-z0-9])?"
@@ -38,14 +38,14 @@ class _Link(NamedTuple):
     attributes: dict[str, str]
 
 
-def parse(path: str) -> Wanted:
+def parse(path: str) -> PackageRequest:
     if match := re.fullmatch(rf"simple/({_NAME})/?", path):
-        return Wanted(normalise("pypi", match[1]))
+        return PackageRequest(normalise("pypi", match[1]))
     if match := re.fullmatch(rf"files/({_NAME})/([^/]+)", path):
         name = normalise("pypi", match[1])
         if version := version_of(name, match[2].removesuffix(METADATA)):
-            return Wanted(name, version, match[2])
-    raise Missing("this is neither the index nor a file of a Python package")
+            return PackageRequest(name, version, match[2])
+    raise PackageMissing("this is neither the index nor a file of a Python package")
 
 
 def version_of(name: str, file: str) -> str | None:
@@ -57,39 +57,41 @@ def version_of(name: str, file: str) -> str | None:
     return rest[1].partition("-")[0].replace("_", "-") if match[2] == "whl" else rest[1]
 
 
-async def answer(shared: Shared, wanted: Wanted, ruling: Ruling, *, granted: bool) -> Page | File:
+async def answer(
+    shared: SharedCache, wanted: PackageRequest, ruling: VersionRules, *, granted: bool
+) -> IndexPage | RemoteFile:
     upstream = await shared.upstream("pypi", granted=granted)
     accept = "application/vnd.pypi.simple.v1+json, application/vnd.pypi.simple.v1+html;q=0.2, text/html;q=0.1"
-    kind = Kind(accept, 128 * MIB, partial(_condense, ruling.name))
+    kind = IndexFormat(accept, 128 * MIB, partial(_condense, ruling.name))
     index = await shared.indexes.open(upstream, f"{ruling.name}/", kind)
     if wanted.file is None:
-        return Page("text/html; charset=utf-8", index, _render(index, ruling))
+        return IndexPage("text/html; charset=utf-8", index, _render(index, ruling))
     with index:
         link = await off_loop(partial(_find, index, wanted.file.removesuffix(METADATA)))
     if link and link.file == wanted.file:
-        return File(upstream, link.file, (link.url,), link.digest, link.size, link.version)
+        return RemoteFile(upstream, link.file, (link.url,), link.digest, link.size, link.version)
     if link and link.metadata:
         url, mark, query = link.url.partition("?")
-        return File(upstream, wanted.file, (url + METADATA + mark + query,), link.metadata)
-    raise Missing(f"the index of {ruling.name} does not list this file")
+        return RemoteFile(upstream, wanted.file, (url + METADATA + mark + query,), link.metadata)
+    raise PackageMissing(f"the index of {ruling.name} does not list this file")
 
 
-def _find(index: Stored, file: str) -> _Link | None:
+def _find(index: CachedFile, file: str) -> _Link | None:
     start = b"[" + dump_json(file)
     return next((_Link(*json.loads(line)) for line in index.lines() if line.startswith(start)), None)
 
 
-def _links(index: Stored) -> Iterator[_Link]:
+def _links(index: CachedFile) -> Iterator[_Link]:
     return (_Link(*json.loads(line)) for line in index.lines())
 
 
-def _render(index: Stored, ruling: Ruling) -> Iterator[bytes]:
+def _render(index: CachedFile, ruling: VersionRules) -> Iterator[bytes]:
     reason = None
     for link in _links(index):
         if not (reason := ruling.refusal(link.version)):
             break
     if reason:
-        raise Denied(f"{reason}, and the index has no version that is allowed")
+        raise PackageDenied(f"{reason}, and the index has no version that is allowed")
     yield b'<!DOCTYPE html>\n<html><head><meta name="pypi:repository-version" content="1.0"></head><body>\n'
     for link in _links(index):
         fragment = "#" + "=".join(link.digest) if link.digest else ""
@@ -104,7 +106,7 @@ def _render(index: Stored, ruling: Ruling) -> Iterator[bytes]:
     yield b"</body></html>\n"
 
 
-def _condense(name: str, raw: BinaryIO, answer: Answer) -> Iterator[bytes]:
+def _condense(name: str, raw: BinaryIO, answer: UpstreamResponse) -> Iterator[bytes]:
     base = str(answer.url)
     is_json = "json" in answer.headers.get("content-type", "")
     for entry in load_json(raw)["files"] if is_json else _read_html(raw):

@@ -15,13 +15,13 @@ from sandfleet import __version__
 from sandfleet.errors import HostError, SandfleetError
 from sandfleet_store.runtime.settings import Settings
 
-from ...address_discovery import Survey
+from ...address_discovery import AddressDiscovery
 from ...addresses import Resolver, resolve
-from ...egress_policy import vet
+from ...egress_policy import filter_addresses
 from ...outbound import proxy_for, trust
-from ..errors import Denied, Failure, Missing, Unavailable
+from ..errors import PackageDenied, PackageError, PackageMissing, PackageUnavailable
 from ..file_cache import CHUNK
-from .source import DIRECT, Source, how_to_grant, setting_of
+from .source import DIRECT, UpstreamSource, how_to_grant, setting_of
 
 log = structlog.get_logger()
 
@@ -42,11 +42,11 @@ def _port(url: httpx.URL) -> int:
     return url.port or (443 if url.scheme == "https" else 80)
 
 
-class Guard(httpcore.AsyncNetworkBackend):
+class EgressGuard(httpcore.AsyncNetworkBackend):
     """Dials the upstream wherever it is, and anything else only where a guest could be allowed to."""
 
     def __init__(
-        self, settings: Settings, home: httpx.URL, survey: Survey, resolver: Resolver = resolve
+        self, settings: Settings, home: httpx.URL, survey: AddressDiscovery, resolver: Resolver = resolve
     ) -> None:
         self._settings, self._survey = settings, survey
         self._host = home.raw_host.decode()
@@ -62,10 +62,10 @@ class Guard(httpcore.AsyncNetworkBackend):
         if self.is_home(host, port):
             return found
         try:
-            premises = await self._survey.premises()
+            protected = await self._survey.protected()
         except SandfleetError as error:
-            raise Unavailable(str(error)) from None
-        allowed, _ = vet(found, port, premises, self._settings, by_proxy=by_proxy)
+            raise PackageUnavailable(str(error)) from None
+        allowed, _ = filter_addresses(found, port, protected, self._settings, by_proxy=by_proxy)
         if not allowed and port in self._ports:  # another name of the same server
             with suppress(OSError):
                 own = await self._resolve(self._host, port)
@@ -73,7 +73,7 @@ class Guard(httpcore.AsyncNetworkBackend):
                     allowed = [address for address in found if address in own]
         if not allowed:
             log.warning("package link refused", host=host, port=port, addresses=found)
-            raise Denied(
+            raise PackageDenied(
                 "the upstream points to a private address that is not its own; "
                 "the operator can grant it in SANDFLEET_EGRESS_ALLOW"
             )
@@ -97,7 +97,7 @@ class Guard(httpcore.AsyncNetworkBackend):
         return await httpcore.AnyIOBackend().connect_tcp(last, port, timeout)
 
 
-class Answer:
+class UpstreamResponse:
     def __init__(self, url: httpx.URL, response: httpcore.Response) -> None:
         self.url = url
         self.unchanged = response.status == 304
@@ -123,7 +123,9 @@ class Answer:
 class Upstream:
     """Making one reads certificates, which takes tens of milliseconds."""
 
-    def __init__(self, settings: Settings, source: Source, survey: Survey, *, withheld: bool = False) -> None:
+    def __init__(
+        self, settings: Settings, source: UpstreamSource, survey: AddressDiscovery, *, withheld: bool = False
+    ) -> None:
         """`withheld` says that the host has a login, which `source` lacks."""
         # What is fetched with a login is cached apart, where no request without it can find it.
         self.key = f"{'with' if source.has_login else 'without'} login {source.url}"
@@ -132,12 +134,12 @@ class Upstream:
         self._settings = settings
         self._source = source
         self._home = httpx.URL(source.url)
-        self._guard = Guard(settings, self._home, survey)
+        self._guard = EgressGuard(settings, self._home, survey)
         self._trust = _trust(settings, source)
         self._pools: dict[str | None, httpcore.AsyncConnectionPool] = {}
 
     @asynccontextmanager
-    async def get(self, link: str, headers: dict[str, str]) -> AsyncIterator[Answer]:
+    async def get(self, link: str, headers: dict[str, str]) -> AsyncIterator[UpstreamResponse]:
         """Its status is 200, or 304 if `headers` has a condition."""
         url = self._home
         try:
@@ -145,7 +147,7 @@ class Upstream:
                 url = self._next(url, link)
                 response = await self._send(url, headers)
                 try:
-                    answer = Answer(url, response)
+                    answer = UpstreamResponse(url, response)
                     if response.status in (301, 302, 303, 307, 308) and "location" in answer.headers:
                         link = answer.headers["location"]
                         continue
@@ -156,8 +158,8 @@ class Upstream:
                     await response.aclose()
         except _BROKEN as error:
             log.warning("package upstream failed", host=url.host, cause=_cause(error))
-            raise Unavailable(f"the worker cannot get it from {self.title}: {_cause(error)}") from None
-        raise Failure(f"{self.title} redirects more than {_REDIRECTS} times")
+            raise PackageUnavailable(f"the worker cannot get it from {self.title}: {_cause(error)}") from None
+        raise PackageError(f"{self.title} redirects more than {_REDIRECTS} times")
 
     async def close(self) -> None:
         for pool in self._pools.values():
@@ -168,9 +170,9 @@ class Upstream:
             found = url.join(link)
             if found.scheme in ("http", "https") and found.host and _port(found) < 65536:
                 if (url.scheme, found.scheme) == ("https", "http"):
-                    raise Denied(f"{self.title} points from HTTPS to plain HTTP")
+                    raise PackageDenied(f"{self.title} points from HTTPS to plain HTTP")
                 return found
-        raise Denied(f"{self.title} points to something that is not an HTTP address")
+        raise PackageDenied(f"{self.title} points to something that is not an HTTP address")
 
     async def _send(self, url: httpx.URL, headers: dict[str, str]) -> httpcore.Response:
         host, port = url.raw_host.decode(), _port(url)
@@ -197,7 +199,7 @@ class Upstream:
         try:
             return proxy_for(self._settings, host)
         except HostError as error:
-            raise Failure(f"on the worker, {error}") from None
+            raise PackageError(f"on the worker, {error}") from None
 
     def _pool(self, proxy: str | None) -> httpcore.AsyncConnectionPool:
         if proxy not in self._pools:
@@ -217,13 +219,13 @@ class Upstream:
         grant = how_to_grant(self._source.registry)
         if status in (404, 410):
             private = f", or keeps it private; {grant}" if self._withheld else ""
-            raise Missing(f"{self.title} does not have it{private}")
+            raise PackageMissing(f"{self.title} does not have it{private}")
         if status in (401, 403) and self._withheld:
-            raise Denied(f"{self.title} wants a login for it; {grant}")
+            raise PackageDenied(f"{self.title} wants a login for it; {grant}")
         if status in (408, 429) or status >= 500:
-            raise Unavailable(f"{self.title} answered {status}")
+            raise PackageUnavailable(f"{self.title} answered {status}")
         hint = f"; the operator can put a login in {setting_of(self._source.registry)}"
-        raise Failure(f"{self.title} answered {status}{hint if status in (401, 403) else ''}")
+        raise PackageError(f"{self.title} answered {status}{hint if status in (401, 403) else ''}")
 
 
 def _parse_proxy(text: str) -> httpcore.Proxy:
@@ -231,10 +233,12 @@ def _parse_proxy(text: str) -> httpcore.Proxy:
         if (url := httpx.URL(text)).scheme in ("http", "https"):
             login = (url.username.encode(), url.password.encode()) if url.userinfo else None
             return httpcore.Proxy(str(url.copy_with(userinfo=b"")), auth=login)
-    raise Failure("the host's package manager has no HTTP proxy but another kind; set SANDFLEET_EGRESS_PROXY")
+    raise PackageError(
+        "the host's package manager has no HTTP proxy but another kind; set SANDFLEET_EGRESS_PROXY"
+    )
 
 
-def _trust(settings: Settings, source: Source) -> ssl.SSLContext:
+def _trust(settings: Settings, source: UpstreamSource) -> ssl.SSLContext:
     try:
         context = trust(settings)
         for each in source.authorities:
@@ -248,7 +252,9 @@ def _trust(settings: Settings, source: Source) -> ssl.SSLContext:
             context.load_cert_chain(*source.client_cert, password=b"")
     except (HostError, OSError) as error:
         log.warning("package certificates unusable", registry=source.registry, cause=str(error))
-        raise Failure(f"the worker cannot read its certificates for {source.registry}; see its log") from None
+        raise PackageError(
+            f"the worker cannot read its certificates for {source.registry}; see its log"
+        ) from None
     return context
 
 

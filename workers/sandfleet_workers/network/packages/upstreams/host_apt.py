@@ -12,19 +12,19 @@ from sandfleet_store.runtime.settings import Settings
 from sandfleet_templates import system
 
 from .host_clients import ask, read
-from .source import DIRECT, Source, basic
+from .source import DIRECT, UpstreamSource, basic
 
 # The host's other sources may be private, so guests get only these.
 ARCHIVES = ("debian", "debian-security", "ubuntu", "ubuntu-ports")
 
 
-def archives(settings: Settings) -> dict[str, Source]:
+def archives(settings: Settings) -> dict[str, UpstreamSource]:
     found = _built_in() | _configured()
     if settings.mirror and settings.mirror.startswith("http"):
         found["debian"] = settings.mirror
     dump = ask("apt-config", "dump", "--format", "%f=%v%n") or ""
     config = {name.lower(): value for name, value in re.findall(r"(?m)^(.+?)=(.+)$", dump)}
-    return {name: _with_options(Source.parse("apt", url), config) for name, url in found.items()}
+    return {name: _with_options(UpstreamSource.parse("apt", url), config) for name, url in found.items()}
 
 
 def _built_in() -> dict[str, str]:
@@ -60,7 +60,7 @@ def _first_mirror(url: str) -> str:
     return listed[0] if listed else ""
 
 
-def _with_options(source: Source, config: dict[str, str]) -> Source:
+def _with_options(source: UpstreamSource, config: dict[str, str]) -> UpstreamSource:
     url = httpx.URL(source.url)
 
     def option(*names: str) -> str | None:

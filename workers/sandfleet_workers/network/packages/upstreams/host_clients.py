@@ -19,7 +19,7 @@ from sandfleet_store.runtime.settings import Settings
 from sandfleet_templates import system
 from sandfleet_templates.stock import cached_stock
 
-from .source import Source, basic
+from .source import UpstreamSource, basic
 
 _URL = r"https?://[^\s'\")]+"
 
@@ -42,7 +42,7 @@ def read(path: str | Path) -> str:
         return ""
 
 
-def pip(settings: Settings) -> dict[str, Source]:
+def pip(settings: Settings) -> dict[str, UpstreamSource]:
     command, listing = next(
         ((each, text) for each in _pips() if (text := ask(*each, "config", "list")) is not None), ([], "")
     )
@@ -58,7 +58,7 @@ def pip(settings: Settings) -> dict[str, Source]:
         url = _first(rf"--index-url .*\(default:? ({_URL})", usage)
     if not url:
         return {}
-    source = Source.parse("pypi", url)
+    source = UpstreamSource.parse("pypi", url)
     bundle = option("cert") or os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE")
     certificate = option("client-cert")
     source = replace(
@@ -89,7 +89,7 @@ def _netrc_login(host: str) -> str | None:
     return None
 
 
-def npm(settings: Settings) -> dict[str, Source]:
+def npm(settings: Settings) -> dict[str, UpstreamSource]:
     # npm refuses to print logins, so its files are read here.
     variables = {
         key if key.startswith("//") else key.lower().replace("_", "-"): value
@@ -114,8 +114,8 @@ def _npmrc(text: str) -> dict[str, str]:
     return {key: value.strip("\"'") for key, value in pairs}
 
 
-def _npm_source(url: str, config: dict[str, str]) -> Source:
-    source = Source.parse("npm", url)
+def _npm_source(url: str, config: dict[str, str]) -> UpstreamSource:
+    source = UpstreamSource.parse("npm", url)
     place = source.url.partition(":")[2]
     own: dict[str, str] = {}
     for key in sorted(config, key=len):  # the longest path wins

@@ -6,7 +6,7 @@ from typing import Self
 
 import httpx
 
-from ..errors import Failure
+from ..errors import PackageError
 
 DIRECT = "none"
 
@@ -24,7 +24,7 @@ def basic(user: str, password: str) -> str:
 
 
 @dataclass(frozen=True)
-class Source:
+class UpstreamSource:
     registry: str
     url: str  # ends in a slash, and holds no login
     authorization: str | None = field(default=None, repr=False)
@@ -40,7 +40,7 @@ class Source:
         except httpx.InvalidURL:
             url = httpx.URL()
         if url.scheme not in ("http", "https") or not url.host or url.query or url.fragment:
-            raise Failure(
+            raise PackageError(
                 f"this worker's {registry} upstream is not like http[s]://[USER:PASSWORD@]HOST/PATH; "
                 f"its operator can set {setting_of(registry)}"
             )
