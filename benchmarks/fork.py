@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sandfleet_store.objects import open_store
-from sandfleet_workers.snapshots import SnapshotStore
+from sandfleet_workers.snapshots.store import SnapshotStore
 from tests.support.snapshots import Catalog, keyring
 from tests.support.vms import USUAL, holding, open_machines, shell, stock
 

@@ -18,8 +18,8 @@ from pathlib import Path
 
 from sandfleet import HostError
 from sandfleet_store.objects import open_store
-from sandfleet_workers.snapshots import SnapshotStore
-from sandfleet_workers.vm import Shape
+from sandfleet_workers.snapshots.store import SnapshotStore
+from sandfleet_workers.vm.driver import Shape
 from sandfleet_workers.vm.kvm import kvm_obstacle
 from tests.support.snapshots import Catalog, captured, keyring
 from tests.support.vms import holding, open_machines, shell, stock

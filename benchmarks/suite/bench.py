@@ -23,7 +23,8 @@ from sandfleet_cli.embedded.layout import ask
 from sandfleet_cli.embedded.processes import redis_url
 from sandfleet_templates.kit import ensure_kit
 from sandfleet_workers.host.capacity import host_cpus, host_memory
-from sandfleet_workers.vm import open_driver, probe_kvm
+from sandfleet_workers.vm.drivers import open_driver
+from sandfleet_workers.vm.kvm import probe_kvm
 from tests.support.cluster import Embedded, processes_in
 from tests.support.processes import wait_until
 

@@ -8,7 +8,7 @@ from sandfleet_store.runtime.aio import background, for_each_concurrently
 from sandfleet_store.runtime.settings import Settings
 from sandfleet_workers.host.capacity import host_cpus
 from sandfleet_workers.pool.warm_pool import VmKind, WarmPool
-from sandfleet_workers.vm import MachineFactory
+from sandfleet_workers.vm.factory import MachineFactory
 from tests.support import vms
 from tests.support.cluster import processes_in
 from tests.support.processes import scaled

@@ -19,7 +19,7 @@ from sandfleet_store.runtime import celery_tasks
 from sandfleet_store.runtime.aio import background
 from sandfleet_store.runtime.settings import Settings
 from sandfleet_workers.consumer import QueueConsumer
-from sandfleet_workers.vm import VmUsage
+from sandfleet_workers.vm.process.usage import VmUsage
 from tests.support.ledger import join
 
 NOTHING, MARK = "nothing", "mark"  # the second pushes to the Redis list of its name

@@ -22,7 +22,7 @@ from benchmarks.suite.meters import cpu_ms, mib
 from sandfleet.models.local.config import cache
 from sandfleet_templates.kit import ensure_kit
 from sandfleet_templates.stock import ensure_stock
-from sandfleet_workers.vm import probe_kvm
+from sandfleet_workers.vm.kvm import probe_kvm
 from tests.support.cluster import SMALL, Cluster
 from tests.support.s3 import S3Server
 

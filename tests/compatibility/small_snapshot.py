@@ -4,10 +4,11 @@ from types import SimpleNamespace
 
 from sandfleet_store.objects import open_store
 from sandfleet_store.secrets.keys import Keyring
-from sandfleet_workers.snapshots import SnapshotStore
+from sandfleet_workers.snapshots.local import LocalSnapshot
 from sandfleet_workers.snapshots.manifest import FORMAT, SnapshotHost, SnapshotManifest, SnapshotTemplate
 from sandfleet_workers.snapshots.part_cache import PartCache, Pins
-from sandfleet_workers.vm import LocalSnapshot, Shape
+from sandfleet_workers.snapshots.store import SnapshotStore
+from sandfleet_workers.vm.driver import Shape
 from sandfleet_workers.vm.formats import pages, qcow2
 from sandfleet_workers.vm.formats.sparse import PAGE
 from tests.compatibility.samples import to_json, write_table

@@ -21,9 +21,9 @@ from sandfleet_workers.guest import ChannelState
 from sandfleet_workers.network.gateway.state import GatewayState
 from sandfleet_workers.pool.template_versions import VersionDocument
 from sandfleet_workers.sandbox.state import SessionState
-from sandfleet_workers.snapshots import SnapshotStore
 from sandfleet_workers.snapshots.manifest import Part, SnapshotManifest
 from sandfleet_workers.snapshots.part_cache import PartCache, Pins
+from sandfleet_workers.snapshots.store import SnapshotStore
 from tests.compatibility.freeze_fleet import OWN, SECRET, TENANT
 from tests.compatibility.samples import (
     FOR_EVER,

@@ -4,7 +4,9 @@ import time
 
 from sandfleet_cli.embedded.layout import ask
 from sandfleet_templates.kit import ensure_kit
-from sandfleet_workers.vm import MachineFactory, Shape, open_driver
+from sandfleet_workers.vm.driver import Shape
+from sandfleet_workers.vm.drivers import open_driver
+from sandfleet_workers.vm.factory import MachineFactory
 from tests.support import firecracker, vms
 from tests.support.cluster import SMALL, clean_environment, sandfleet, vms_in, wait_for_output
 from tests.support.processes import scaled, wait_until

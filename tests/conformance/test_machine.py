@@ -15,7 +15,8 @@ from sandfleet_templates.kit import ensure_kit
 from sandfleet_workers.guest import Exit, GuestLost
 from sandfleet_workers.jail import Jail
 from sandfleet_workers.snapshots.recorder import MAX_LAYERS
-from sandfleet_workers.vm import MachineFactory, Shape, VmFault
+from sandfleet_workers.vm.driver import Shape, VmFault
+from sandfleet_workers.vm.factory import MachineFactory
 from sandfleet_workers.vm.process.child import kill_leftovers
 from tests.support.snapshots import captured
 from tests.support.vms import (

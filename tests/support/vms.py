@@ -11,7 +11,10 @@ from sandfleet.models.local.config import cache
 from sandfleet_templates.kit import ensure_kit
 from sandfleet_templates.stock import ensure_stock
 from sandfleet_workers.guest import Exit, GuestContext
-from sandfleet_workers.vm import MachineFactory, Shape, open_driver, probe_kvm
+from sandfleet_workers.vm.driver import Shape
+from sandfleet_workers.vm.drivers import open_driver
+from sandfleet_workers.vm.factory import MachineFactory
+from sandfleet_workers.vm.kvm import probe_kvm
 from tests.support import firecracker
 
 SMALL = Shape(cpus=1, memory=128, disk=64)

@@ -16,7 +16,11 @@ from sandfleet_store.ledger.leases.workers import OwnedAttempt
 from sandfleet_store.runtime.aio import stop
 from sandfleet_store.runtime.retries import retry_while_unavailable
 
-from .attempt import Attempt, AttemptSignals, BuildAttempt, JobAttempt, SandboxAttempt, Workshop
+from .attempt.builds.runner import BuildAttempt
+from .attempt.jobs.runner import JobAttempt
+from .attempt.lifecycle import Attempt, AttemptSignals
+from .attempt.workshop import Workshop
+from .sandbox.runner import SandboxAttempt
 
 log = structlog.get_logger()
 

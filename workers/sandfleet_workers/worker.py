@@ -20,8 +20,8 @@ from sandfleet_store.runtime.settings import Settings
 from sandfleet_templates import stock
 from sandfleet_templates.kit import ensure_kit
 
-from .attempt import Workshop, open_workshop
 from .attempt.audit import send_unsent_events
+from .attempt.workshop import Workshop, open_workshop
 from .consumer import QueueConsumer
 from .host.accel import choose_accel
 from .host.cache_cleaner import CacheCleaner
@@ -36,8 +36,9 @@ from .pool.warm_pool import WarmPool
 from .pool.warmer import PoolWarmer
 from .running import RunningAttempts
 from .sandbox.endpoint import sandbox_app
-from .vm import MachineFactory, driver_for
 from .vm.disk_space import OldestFirst
+from .vm.drivers import driver_for
+from .vm.factory import MachineFactory
 from .webhooks import WebhookSender
 
 log = structlog.get_logger()

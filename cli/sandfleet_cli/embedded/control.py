@@ -114,7 +114,7 @@ def _prepare_guests() -> str:
     from sandfleet_store.runtime.settings import Settings
     from sandfleet_templates.kit import ensure_kit
     from sandfleet_workers.host.accel import choose_accel, try_kvm
-    from sandfleet_workers.vm import can_emulate
+    from sandfleet_workers.vm.drivers import can_emulate
 
     settings = Settings.load()
     kit = ensure_kit(settings.cache, mirror=settings.mirror, progress=notice)

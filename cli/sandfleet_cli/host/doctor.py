@@ -16,8 +16,8 @@ from sandfleet_store.runtime.settings import Settings
 from sandfleet_templates import stock, system
 from sandfleet_templates.kit import cached_kit
 from sandfleet_workers.host.accel import NO_EMULATION, try_kvm
-from sandfleet_workers.vm import can_emulate, driver_for
 from sandfleet_workers.vm.driver import Driver
+from sandfleet_workers.vm.drivers import can_emulate, driver_for
 from sandfleet_workers.vm.kvm import kvm_obstacle
 
 from ..connect import call

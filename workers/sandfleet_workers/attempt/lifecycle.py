@@ -24,12 +24,14 @@ from sandfleet_templates.models import Image
 from ..guest import GuestError, GuestLost
 from ..host.cores import CpuClaim
 from ..masking import Masks
+from ..network.namespace import GuestNetwork
 from ..pool.template_versions import VersionDocument
 from ..pool.warm_pool import VmKind
 from ..sandbox import CommandDefaults, SandboxSession
-from ..snapshots import StoredSnapshot
-from ..vm import GuestNetwork, LocalSnapshot, Machine, Shape, VmFault
-from ..vm.driver import DiskFull, SnapshotDamaged
+from ..snapshots.local import LocalSnapshot
+from ..snapshots.store import StoredSnapshot
+from ..vm.driver import DiskFull, Shape, SnapshotDamaged, VmFault
+from ..vm.machine import Machine
 from ..vm.startup import Unstartable
 from .audit import AuditBuffer
 from .authorization import authorize_start

@@ -8,8 +8,7 @@ from sandfleet.models.templates import BuildSpec
 from sandfleet.models.units import MIB
 from sandfleet_store.ledger.leases.attempts import Claim
 
-from ..vm import VmFault
-from ..vm.driver import DiskFull
+from ..vm.driver import DiskFull, VmFault
 
 _FILLS_A_DISK = 32 * MIB
 

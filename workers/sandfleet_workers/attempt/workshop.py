@@ -17,8 +17,8 @@ from ..pool.stock_images import StockImages
 from ..pool.template_versions import TemplateVersions
 from ..pool.warm_pool import WarmPool
 from ..sandbox.rescue import Rescuer
-from ..snapshots import SnapshotStore
-from ..vm import MachineFactory
+from ..snapshots.store import SnapshotStore
+from ..vm.factory import MachineFactory
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,9 @@ from sandfleet.errors import HostError
 from sandfleet_store.runtime.settings import Settings
 from sandfleet_templates.models import Kit
 
-from ..vm import Accel, KvmProbe, can_emulate, driver_for, probe_kvm
+from ..vm.driver import Accel
+from ..vm.drivers import can_emulate, driver_for
+from ..vm.kvm import KvmProbe, probe_kvm
 
 NO_EMULATION = "Firecracker runs on nothing else; QEMU can emulate"
 

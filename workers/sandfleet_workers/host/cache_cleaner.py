@@ -8,7 +8,7 @@ from itertools import islice
 from sandfleet_store.runtime.aio import background
 from sandfleet_store.runtime.retries import repeat_forever
 
-from ..attempt import Workshop
+from ..attempt.workshop import Workshop
 
 _EVERY = 1.0
 _AT_ONCE = 500  # files, so that a large cache costs Redis no more in a second than a small one

@@ -11,7 +11,7 @@ from sandfleet.errors import HostError, Unavailable
 from sandfleet_store.ledger.leases.workers import WorkerRegistration
 from sandfleet_store.runtime.retries import RetryBackoff, repeat_forever, retry_while_unavailable
 
-from ..attempt import Workshop
+from ..attempt.workshop import Workshop
 from ..running import RunningAttempts
 
 log = structlog.get_logger()

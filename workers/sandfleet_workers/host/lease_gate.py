@@ -7,7 +7,8 @@ from typing import Any
 
 from sandfleet_store.runtime.aio import stop
 
-from ..vm import Machine, VmFault
+from ..vm.driver import VmFault
+from ..vm.machine import Machine
 
 _STEP = 0.5
 Starved = Callable[[], float]  # the seconds in all for which a guest has waited for a CPU

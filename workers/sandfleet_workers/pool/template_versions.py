@@ -13,9 +13,9 @@ from sandfleet_store.runtime.retries import retry_while_unavailable
 from sandfleet_templates.models import PATH, Image, Startup
 from sandfleet_templates.oci import ImageConfig
 
-from ..snapshots import SnapshotStore
 from ..snapshots.manifest import Part
 from ..snapshots.part_cache import PartCache, Pins
+from ..snapshots.store import SnapshotStore
 
 
 class VersionDocument(BaseModel):

@@ -16,7 +16,9 @@ from sandfleet_store.runtime.settings import Settings
 from sandfleet_templates.models import Image
 
 from ..guest import GuestLost
-from ..vm import Machine, MachineFactory, Shape, VmFault
+from ..vm.driver import Shape, VmFault
+from ..vm.factory import MachineFactory
+from ..vm.machine import Machine
 from ..vm.warm_shapes import BaseKey
 from .demand import Demand
 from .refill import Refill, Refills

@@ -15,8 +15,8 @@ from sandfleet_templates import stock
 from sandfleet_templates.models import Image
 from sandfleet_templates.progress import silent
 
-from ..attempt import Workshop
-from ..vm import Shape, VmFault
+from ..attempt.workshop import Workshop
+from ..vm.driver import Shape, VmFault
 from .template_versions import VersionDocument
 from .warm_pool import VmKind
 

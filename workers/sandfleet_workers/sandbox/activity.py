@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from ..guest import GuestError, GuestLost
-from ..vm import VmFault
+from ..vm.driver import VmFault
 from . import SandboxSession
 
 _REPORT_EVERY = 30.0

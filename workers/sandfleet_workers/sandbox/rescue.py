@@ -17,12 +17,12 @@ from sandfleet_store.ledger.leases.rescues import SandboxRun
 from sandfleet_store.runtime.aio import background, in_bulk_thread, in_thread, stop
 from sandfleet_store.runtime.retries import RetryBackoff, repeat_forever
 
-from ..snapshots import SnapshotStore
 from ..snapshots.kept_disk import KeptDisk
+from ..snapshots.local import LocalSnapshot
 from ..snapshots.part_cache import PartCache
 from ..snapshots.salvage import snapshot_of
-from ..vm import LocalSnapshot, SnapshotDamaged, VmFault
-from ..vm.driver import as_fault
+from ..snapshots.store import SnapshotStore
+from ..vm.driver import SnapshotDamaged, VmFault, as_fault
 
 log = structlog.get_logger()
 

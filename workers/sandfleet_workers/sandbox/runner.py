@@ -20,8 +20,9 @@ from ..attempt.host_state import HostState
 from ..attempt.lifecycle import Attempt, AttemptSignals
 from ..attempt.workshop import Workshop
 from ..guest import GuestLost
-from ..snapshots import StoredSnapshot
-from ..vm import LocalSnapshot, SnapshotDamaged, VmFault
+from ..snapshots.local import LocalSnapshot
+from ..snapshots.store import StoredSnapshot
+from ..vm.driver import SnapshotDamaged, VmFault
 from . import SandboxSession
 from .activity import Activity
 

@@ -12,10 +12,11 @@ from sandfleet_store.objects import Corrupt, ObjectStore
 from sandfleet_store.runtime.aio import for_each_concurrently, in_bulk_thread, in_thread
 from sandfleet_store.secrets.keys import Keyring
 from sandfleet_workers.snapshots import codec
+from sandfleet_workers.snapshots.local import LocalSnapshot
 from sandfleet_workers.snapshots.manifest import Part, SnapshotManifest
 from sandfleet_workers.snapshots.part_cache import Pins
-from sandfleet_workers.vm import LocalSnapshot, MachineFactory, SnapshotDamaged
-from sandfleet_workers.vm.driver import as_fault
+from sandfleet_workers.vm.driver import SnapshotDamaged, as_fault
+from sandfleet_workers.vm.factory import MachineFactory
 
 _AT_ONCE = 4  # parts of one snapshot
 _MAX_MANIFEST = 16 << 20

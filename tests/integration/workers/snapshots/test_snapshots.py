@@ -15,9 +15,10 @@ from sandfleet.models.local.config import cache
 from sandfleet_store.objects import open_store
 from sandfleet_templates import system
 from sandfleet_templates.kit import ensure_kit
-from sandfleet_workers.snapshots import SnapshotStore
 from sandfleet_workers.snapshots.recorder import MAX_LAYERS
-from sandfleet_workers.vm import MachineFactory, Shape, SnapshotDamaged, SnapshotIncompatible, VmFault
+from sandfleet_workers.snapshots.store import SnapshotStore
+from sandfleet_workers.vm.driver import Shape, SnapshotDamaged, SnapshotIncompatible, VmFault
+from sandfleet_workers.vm.factory import MachineFactory
 from tests.support.snapshots import Catalog, captured, keyring
 from tests.support.vms import DEADLINE_SCALE, SMALL, finish, holding, shell, spawn, started, stock
 

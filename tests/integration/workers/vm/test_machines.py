@@ -14,8 +14,11 @@ from sandfleet.errors import HostError
 from sandfleet.models.local.config import cache
 from sandfleet_templates.kit import ensure_kit
 from sandfleet_workers.guest import Exit, GuestLost
-from sandfleet_workers.vm import MachineFactory, Shape, VmFault, open_driver, probe_kvm
 from sandfleet_workers.vm.bases import BaseSnapshot
+from sandfleet_workers.vm.driver import Shape, VmFault
+from sandfleet_workers.vm.drivers import open_driver
+from sandfleet_workers.vm.factory import MachineFactory
+from sandfleet_workers.vm.kvm import probe_kvm
 from tests.support.vms import (
     DEADLINE_SCALE,
     ROOT,

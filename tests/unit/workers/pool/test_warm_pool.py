@@ -11,8 +11,8 @@ from sandfleet_workers.guest import ChannelState
 from sandfleet_workers.pool import warm_pool as pool_module
 from sandfleet_workers.pool.refill import Refill, Refills
 from sandfleet_workers.pool.warm_pool import VmKind, WarmPool
-from sandfleet_workers.vm import Shape, VmFault
 from sandfleet_workers.vm.bases import BasePlatform, BaseSnapshots
+from sandfleet_workers.vm.driver import Shape, VmFault
 from sandfleet_workers.vm.warm_shapes import BaseKey
 
 PLATFORM = BasePlatform(**dict.fromkeys(BasePlatform.model_fields, "any"))

@@ -13,10 +13,13 @@ from sandfleet.errors import Unavailable
 from sandfleet_store.objects import open_store
 from sandfleet_store.secrets.keys import Keyring
 from sandfleet_templates.models import Startup
-from sandfleet_workers.snapshots import SnapshotStore, codec
+from sandfleet_workers.snapshots import codec
+from sandfleet_workers.snapshots.local import LocalSnapshot
 from sandfleet_workers.snapshots.manifest import SnapshotManifest
 from sandfleet_workers.snapshots.part_cache import PartCache, Pins
-from sandfleet_workers.vm import LocalSnapshot, SnapshotDamaged, SnapshotIncompatible, disk_space
+from sandfleet_workers.snapshots.store import SnapshotStore
+from sandfleet_workers.vm import disk_space
+from sandfleet_workers.vm.driver import SnapshotDamaged, SnapshotIncompatible
 from sandfleet_workers.vm.formats import sparse
 from tests.support.snapshots import Catalog, keyring
 

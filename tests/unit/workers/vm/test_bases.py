@@ -3,8 +3,8 @@ import asyncio
 import pytest
 
 from sandfleet_workers.guest import ChannelState
-from sandfleet_workers.vm import Shape, VmFault
 from sandfleet_workers.vm.bases import BasePlatform, BaseSnapshots
+from sandfleet_workers.vm.driver import Shape, VmFault
 from sandfleet_workers.vm.warm_shapes import BaseKey
 
 PLATFORM = BasePlatform(vmm="qemu", version="7.2.0", accel="tcg", cpu_model="max", fingerprint="f", kit="k")

@@ -3,8 +3,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from sandfleet_workers.vm import KvmProbe, VmFault, kvm, probe_kvm
-from sandfleet_workers.vm.driver import AccelFault
+from sandfleet_workers.vm import kvm
+from sandfleet_workers.vm.driver import AccelFault, VmFault
+from sandfleet_workers.vm.kvm import KvmProbe, probe_kvm
 
 KIT = SimpleNamespace(digest="k", tools=None)
 

@@ -29,10 +29,10 @@ from ...guest import GuestContext, GuestError, GuestLost, once
 from ...network.gateway.guest_trust import FILES
 from ...pool.template_versions import VersionDocument
 from ...pool.warm_pool import VmKind
-from ...snapshots import StoredSnapshot
 from ...snapshots.manifest import Part
 from ...snapshots.part_cache import Pins
-from ...vm import Shape, SnapshotDamaged
+from ...snapshots.store import StoredSnapshot
+from ...vm.driver import Shape, SnapshotDamaged
 from ..jobs.command import JobCommand
 from ..jobs.inputs import read_upload
 from ..jobs.runner import JobAttempt

@@ -14,7 +14,7 @@ from sandfleet_store.objects import Corrupt, ObjectStore
 from sandfleet_store.runtime.retries import RetryBackoff, retry_while_unavailable
 
 from ...guest import GuestContext, GuestError, once
-from ...vm import Machine
+from ...vm.machine import Machine
 from ..workshop import Workshop
 from . import read_only
 

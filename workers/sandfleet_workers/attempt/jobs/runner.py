@@ -17,7 +17,7 @@ from sandfleet_templates.models import Image
 
 from ...guest import GuestContext, GuestError, GuestLost, GuestProcess
 from ...network.gateway.state import GatewayState
-from ...vm import VmFault
+from ...vm.driver import VmFault
 from ..host_state import SuspendedCommand
 from ..lifecycle import Attempt, AttemptSignals
 from ..outcomes import is_crash

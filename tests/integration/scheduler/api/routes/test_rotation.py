@@ -16,8 +16,8 @@ from sandfleet_store.ledger.leases.rescues import SandboxRun
 from sandfleet_store.objects import open_store
 from sandfleet_store.secrets.cipher import Decrypting
 from sandfleet_store.secrets.rotation import rotate
-from sandfleet_workers.snapshots import SnapshotStore
 from sandfleet_workers.snapshots.part_cache import PartCache, Pins
+from sandfleet_workers.snapshots.store import SnapshotStore
 from tests.support.s3 import S3Server
 
 

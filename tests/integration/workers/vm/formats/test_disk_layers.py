@@ -6,8 +6,7 @@ import subprocess
 import pytest
 
 from sandfleet_templates import system
-from sandfleet_workers.vm import Shape
-from sandfleet_workers.vm.driver import VmSpec
+from sandfleet_workers.vm.driver import Shape, VmSpec
 from sandfleet_workers.vm.firecracker import disk as raw
 from sandfleet_workers.vm.formats import qcow2
 from sandfleet_workers.vm.qemu import args

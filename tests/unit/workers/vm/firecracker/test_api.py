@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from sandfleet_workers.vm import VmFault
+from sandfleet_workers.vm.driver import VmFault
 from sandfleet_workers.vm.firecracker.api import ApiClient, ApiClosed, ApiRefused
 from sandfleet_workers.vm.firecracker.requests import ApiRequest
 

@@ -5,8 +5,7 @@ import os
 
 import pytest
 
-from sandfleet_workers.vm import Shape
-from sandfleet_workers.vm.driver import VmSpec
+from sandfleet_workers.vm.driver import Shape, VmSpec
 from sandfleet_workers.vm.firecracker.api import ApiRefused
 from sandfleet_workers.vm.firecracker.memory import MemoryCapture, mappings
 from sandfleet_workers.vm.firecracker.requests import ApiRequest

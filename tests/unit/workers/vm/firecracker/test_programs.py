@@ -2,7 +2,7 @@ import pytest
 
 from sandfleet import HostError
 from sandfleet_cli.host import doctor
-from sandfleet_workers.vm import open_driver
+from sandfleet_workers.vm.drivers import open_driver
 from sandfleet_workers.vm.firecracker.programs import find_firecracker, find_jailer
 
 
