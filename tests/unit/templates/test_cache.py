@@ -113,9 +113,9 @@ def other_process(family, key, build):
     """A process that ensures an entry, prints a line, and lives until its input closes."""
     code = f"""
 import pathlib, sys
-from sandfleet_templates.cache import Slot
+from sandfleet_templates.cache import CacheSlot
 def wait(*folders): print(flush=True); sys.stdin.read()
-Slot(pathlib.Path({str(family)!r}), {key!r}, "it").ensure({build}, lambda line: None)
+CacheSlot(pathlib.Path({str(family)!r}), {key!r}, "it").ensure({build}, lambda line: None)
 wait()
 """
     process = subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE)

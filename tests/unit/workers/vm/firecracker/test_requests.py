@@ -93,7 +93,7 @@ def test_a_number_beyond_the_bounds_that_were_checked_is_never_sent():
 
 def test_nothing_else_can_talk_to_the_api():
     """One place opens its socket for the client, whose one send is of what `ApiRequest` encodes."""
-    uses = {"API_SOCKET": [], "sock_sendall": [], "send": [], "sendall": [], "Api": []}
+    uses = {"API_SOCKET": [], "sock_sendall": [], "send": [], "sendall": [], "ApiClient": []}
     for file in Path(firecracker.__file__).parent.glob("*.py"):
         assert file.name == "requests.py" or "api.sock" not in file.read_text()
         for call in (node for node in ast.walk(ast.parse(file.read_text())) if isinstance(node, ast.Call)):
@@ -101,11 +101,11 @@ def test_nothing_else_can_talk_to_the_api():
                 ast.unparse(call.func).rpartition(".")[2],
                 *map(ast.unparse, call.args),
             } & uses.keys():
-                if (word, file.name) != ("sock_sendall", "line.py"):  # that is the agent's stream
+                if (word, file.name) != ("sock_sendall", "vsock.py"):  # that is the agent's stream
                     uses[word].append(ast.unparse(call))
     assert uses == {
-        "API_SOCKET": ["Doorway(self.child.pid, API_SOCKET)"],
-        "Api": ["Api(doorway.connect(), self._spec.deadline_scale)"],
+        "API_SOCKET": ["PinnedSocket(self.child.pid, API_SOCKET)"],
+        "ApiClient": ["ApiClient(doorway.connect(), self._spec.deadline_scale)"],
         "sock_sendall": ["asyncio.get_running_loop().sock_sendall(self._socket, message)"],
         "send": [],
         "sendall": [],

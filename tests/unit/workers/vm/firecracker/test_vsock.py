@@ -20,7 +20,7 @@ async def test_it_calls_until_it_is_answered_and_a_cut_frame_holds_nothing_up(tm
         reader, writer = await calls.get()
         assert await reader.readline() == b"CONNECT 583\n"
         writer.write(b"OK 1073741824\n")
-        guest.ping()
+        guest.send_hello()
         writer.write(guest.transmit())
         # The host hears the greeting at once, and begins a new epoch.
         heard = host.frames_heard
