@@ -15,7 +15,7 @@ from sandfleet_templates import system
 
 Command = Sequence[str | Path]
 
-_REAPER = Path(__file__).with_name("tether.py")
+_REAPER = Path(__file__).with_name("reaper.py")
 _SILENCE_SECONDS = 1800
 _KEPT_LINES = 200
 
