@@ -52,6 +52,11 @@ class ObjectBackend(Protocol):
         """Remove unfinished uploads that date from before this Unix time, and count them."""
 
 
+def raise_if_cancelled(stop: Event) -> None:
+    if stop.is_set():
+        raise UploadCancelled
+
+
 def open_source(path: Path) -> BinaryIO:
     try:
         return path.open("rb")

@@ -1,7 +1,6 @@
 """Objects as files beneath one folder, which several processes may share."""
 
 import errno
-import hashlib
 import os
 import stat
 import tempfile
@@ -13,7 +12,7 @@ from threading import Event
 from typing import BinaryIO
 
 from sandfleet.errors import Conflict, Forbidden, HostError, NotFound
-from sandfleet_store.objects.backend import CHUNK, ObjectInfo, UploadCancelled, require_digest, verified
+from sandfleet_store.objects.backend import CHUNK, ObjectInfo, raise_if_cancelled, verified
 from sandfleet_store.objects.keys import UPLOADS
 
 _PAGE = 1000
@@ -32,11 +31,14 @@ class FolderBackend:
             descriptor, draft = tempfile.mkstemp(dir=self._uploads)
             try:
                 with open(descriptor, "wb") as file:
-                    _copy(source, file, f"the file for {key}", sha256, stop)
+                    for chunk in verified(
+                        iter(lambda: source.read(CHUNK), b""), f"the file for {key}", sha256
+                    ):
+                        raise_if_cancelled(stop)
+                        file.write(chunk)
                     file.flush()
                     os.fsync(descriptor)
-                if stop.is_set():
-                    raise UploadCancelled
+                raise_if_cancelled(stop)
                 self._publish(draft, key)
             except BaseException:
                 Path(draft).unlink(missing_ok=True)
@@ -147,17 +149,6 @@ class FolderBackend:
                     f"The disk that holds the object store in {self._root} is full. Free some space there."
                 ) from error
             raise HostError(f"Cannot use the object store in {self._root}: {error}.") from error
-
-
-def _copy(source: BinaryIO, target: BinaryIO, what: str, sha256: str | None, stop: Event) -> None:
-    digest = hashlib.sha256()
-    while chunk := source.read(CHUNK):
-        if stop.is_set():
-            raise UploadCancelled
-        if sha256 is not None:
-            digest.update(chunk)
-        target.write(chunk)
-    require_digest(what, digest.hexdigest(), sha256)
 
 
 def _entries(folder: Path) -> list[os.DirEntry[str]]:

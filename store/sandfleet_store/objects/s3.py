@@ -18,7 +18,7 @@ from sandfleet_store.objects.s3_client import (
     translate_errors,
     translate_reply,
 )
-from sandfleet_store.objects.s3_upload import Upload, stored_digest
+from sandfleet_store.objects.s3_upload import stored_digest, upload
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
@@ -36,7 +36,7 @@ class S3Backend:
 
     def put(self, key: str, source: BinaryIO, sha256: str | None, stop: Event) -> None:
         with self._explained(key):
-            Upload(self._client, self._bucket, self._prefix + key, source, stop).run(sha256)
+            upload(self._client, self._bucket, self._prefix + key, source, sha256, stop)
 
     def read(self, key: str, offset: int, sha256: str | None) -> Generator[bytes, None, None]:
         with self._explained(key):
@@ -99,9 +99,9 @@ class S3Backend:
         pages = self._client.get_paginator("list_multipart_uploads")
         with self._explained(""):
             return sum(
-                self._abort_if_stale(upload, before)
+                self._abort_if_stale(each, before)
                 for page in pages.paginate(Bucket=self._bucket, Prefix=self._prefix)
-                for upload in page.get("Uploads", [])
+                for each in page.get("Uploads", [])
             )
 
     def _abort_if_stale(self, upload: "MultipartUploadTypeDef", before: float) -> bool:

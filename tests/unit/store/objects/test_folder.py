@@ -1,4 +1,4 @@
-"""What can be shown of the object store without a server."""
+"""The folder backend, and the store's threads."""
 
 import asyncio
 import errno
@@ -9,16 +9,11 @@ import sys
 import threading
 
 import pytest
-from botocore.exceptions import ClientError
-from hypothesis import given
-from hypothesis import strategies as st
 
-from sandfleet.errors import Conflict, Forbidden, HostError, InvalidRequest, Unavailable
+from sandfleet.errors import Conflict, Forbidden, HostError, InvalidRequest
 from sandfleet_store.objects import open_store
 from sandfleet_store.objects.backend import UploadCancelled
 from sandfleet_store.objects.folder import FolderBackend
-from sandfleet_store.objects.s3_client import translate_reply
-from sandfleet_store.objects.s3_upload import SMALLEST_PART, Upload, part_size
 from sandfleet_store.objects.threads import THREADS, StoreThreads
 
 
@@ -158,50 +153,3 @@ async def test_a_read_cancelled_inside_a_thread_is_closed_afterwards():
     go_on.set()
     assert await asyncio.to_thread(closed.wait, 60)
     threads.close()
-
-
-@given(st.integers(0, 5 << 40))
-def test_parts_stay_within_the_limits_of_s3(size):
-    assert 5 << 20 <= part_size(size) <= 5 << 30
-    assert part_size(size) * 10_000 >= size
-
-
-@pytest.mark.parametrize(
-    ("status", "code", "kind"),
-    [(503, "SlowDown", Unavailable), (400, "RequestTimeout", Unavailable), (400, "ExpiredToken", Forbidden)],
-)
-def test_refusals_say_whether_to_retry(status, code, kind):
-    assert type(translate_reply("s3://bucket/a", status, code, "", foreign=False)) is kind
-
-
-class ForgetfulServer:
-    """Says that the upload is gone when asked to complete it, having finished it or not."""
-
-    def __init__(self, finished):
-        self.finished, self.aborted = finished, False
-
-    def create_multipart_upload(self, Metadata, **_):
-        self.metadata = Metadata
-        return {"UploadId": "1"}
-
-    def upload_part(self, **_):
-        return {"ETag": "tag"}
-
-    def complete_multipart_upload(self, **_):
-        raise ClientError({"Error": {"Code": "NoSuchUpload"}}, "CompleteMultipartUpload")
-
-    def head_object(self, **_):
-        return {"Metadata": self.metadata if self.finished else {"sha256": "of an older object"}}
-
-    def abort_multipart_upload(self, **_):
-        self.aborted = True
-
-
-def test_a_lost_completion_reply_counts_only_if_the_object_is_there():
-    def upload(server):
-        Upload(server, "bucket", "a", io.BytesIO(bytes(SMALLEST_PART + 1)), threading.Event()).run(None)
-
-    upload(finished := ForgetfulServer(finished=True))
-    with pytest.raises(ClientError):
-        upload(swept := ForgetfulServer(finished=False))
-    assert (finished.aborted, swept.aborted) == (False, True)
