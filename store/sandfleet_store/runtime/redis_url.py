@@ -9,11 +9,13 @@ sentinel://[[user]:password@]host[:port],.../master_name[/db][?sentinel_password
 import os
 import re
 import ssl
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
-from urllib.parse import quote, unquote
+from urllib.parse import parse_qsl, quote, unquote
 
 from redis.asyncio import Connection, Redis, SSLConnection
+from redis.asyncio.connection import parse_url
 from redis.asyncio.sentinel import Sentinel
 
 from sandfleet.errors import InvalidRequest
@@ -36,7 +38,6 @@ _OPTIONS = {
     "sentinel": ("db", "sentinel_password", "tls", *_TLS_FILES),
 }
 _URL = re.compile(r"(\w+)://(?:([^/?]*)@)?([^/?]*)([^?]*)(?:\?(.*))?")
-_HOST = re.compile(r"(?:\[([0-9A-Fa-f:.]+)\]|([\w.-]+))(?::([0-9]{1,5}))?")
 
 
 @dataclass(frozen=True)
@@ -114,6 +115,11 @@ def redact(url: str) -> str:
     return f"{target.scheme}://{login}{','.join(map(address, target.hosts))}{master}/{target.db}"
 
 
+def servers(url: str) -> list[tuple[str, int]]:
+    """The hosts and ports that the URL names: one Redis, several sentinels, or none for a socket."""
+    return _parse(url).hosts
+
+
 def _connection_options(timeout: float) -> dict[str, Any]:
     # A connection made by a pool has no retries unless it is given some.
     return {
@@ -173,68 +179,51 @@ def _parse_usable(url: str) -> _Target:
 
 
 def _parse(url: str) -> _Target:
-    match = _URL.fullmatch(url.strip())
+    """redis-py reads the login and each server. It knows no sentinel://, so the URL is first split here.
+
+    The checks are for mistakes that it would accept, such as a missing host or a misspelt database.
+    """
+    # Unescaped, a '+' in an option would become a space, and a '#' would end the URL.
+    match = _URL.fullmatch(url.strip().replace("+", "%2B").replace("#", "%23"))
     if not match or match[1] not in _OPTIONS:
         raise _invalid("it must start with redis://, rediss://, unix:// or sentinel://")
     scheme, login, hosts, path, query = match.groups("")
-    options = _parse_options(scheme, query)
-    name, db = _parse_path(scheme, path)
-    db = db or options.get("db", "0")
-    if not re.fullmatch(r"[0-9]{1,9}", db):
+    options = dict(parse_qsl(query, keep_blank_values=True))
+    if not options.keys() <= set(_OPTIONS[scheme]):
+        raise _invalid(f"the only options of {scheme}:// are {', '.join(_OPTIONS[scheme])}")
+    name, db = "", path.strip("/")
+    if scheme == "unix":
+        if hosts or not db:
+            raise _invalid("it needs a socket with an absolute path, as in unix:///run/redis.sock")
+        name, db = path, ""
+    elif scheme == "sentinel":
+        name, _, db = db.partition("/")
+        if not name or "@" in name:
+            raise _invalid("it needs the master's name, as in sentinel://host:26379/name")
+    if not re.fullmatch(r"[0-9]{1,9}", db := db or options.get("db", "0")):
         raise _invalid("the database must be a number")
-    username, colon, password = login.partition(":")
-    if username and not colon:
+    if login and ":" not in login:
         raise _invalid("a password needs a colon before it, as in redis://:password@host")
+    listed = {"unix": [], "sentinel": hosts.split(",")}.get(scheme, [hosts])
+    account = parse_url(f"redis://{quote(login, safe='%:')}@")
     return _Target(
         scheme=scheme,
-        hosts=_parse_hosts(scheme, hosts),
-        name=name,
+        hosts=[_parse_server(each, 26379 if scheme == "sentinel" else 6379) for each in listed],
+        name=unquote(name),
         db=int(db),
         tls=_parse_tls(scheme, options),
-        username=unquote(username) or None,
-        password=unquote(password) or None,
+        username=account.get("username"),
+        password=account.get("password"),
         sentinel_password=options.get("sentinel_password"),
     )
 
 
-def _parse_options(scheme: str, query: str) -> dict[str, str]:
-    # Not parse_qsl, which would turn a '+' in a password into a space.
-    pairs = (pair.partition("=") for pair in query.split("&") if pair)
-    options = {name: unquote(value) for name, _, value in pairs}
-    if not options.keys() <= set(_OPTIONS[scheme]):
-        raise _invalid(f"the only options of {scheme}:// are {', '.join(_OPTIONS[scheme])}")
-    return options
-
-
-def _parse_path(scheme: str, path: str) -> tuple[str, str]:
-    """Return the name of the socket or master, and the database."""
-    if scheme == "unix":
-        if not path.strip("/"):
-            raise _invalid("it needs a socket, as in unix:///run/redis.sock")
-        return unquote(path), ""
-    if scheme != "sentinel":
-        return "", path.strip("/")
-    name, _, db = path.strip("/").partition("/")
-    if not name or "@" in name:
-        raise _invalid("it needs the master's name, as in sentinel://host:26379/name")
-    return unquote(name), db
-
-
-def _parse_hosts(scheme: str, text: str) -> list[tuple[str, int]]:
-    if scheme == "unix":
-        if text:
-            raise _invalid("the socket's path must be absolute, as in unix:///run/redis.sock")
-        return []
-    hosts = []
-    for host in text.split(",") if scheme == "sentinel" else [text]:
-        match = _HOST.fullmatch(host)
-        if not match:
-            raise _invalid("a server must be written as host or host:port")
-        port = int(match[3] or (26379 if scheme == "sentinel" else 6379))
-        if not 0 < port < 65536:
-            raise _invalid("a port must be between 1 and 65535")
-        hosts.append((match[1] or match[2], port))
-    return hosts
+def _parse_server(text: str, default_port: int) -> tuple[str, int]:
+    with suppress(KeyError, ValueError):
+        server = parse_url(f"redis://{text}")
+        if re.fullmatch(r"[\w.:-]+", server["host"]) and (port := server.get("port", default_port)):
+            return server["host"], port
+    raise _invalid("a server must be written as host or host:port, with a port between 1 and 65535")
 
 
 def _parse_tls(scheme: str, options: dict[str, str]) -> dict[str, Any]:
