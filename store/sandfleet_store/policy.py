@@ -1,4 +1,4 @@
-"""What a tenant's policy says of some work. Servers ask at submit, and workers again at each start."""
+"""Checks a spec against a tenant's policy. Servers check at submit, and workers again at each start."""
 
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
@@ -16,7 +16,7 @@ from sandfleet.models.units import format_size
 
 
 class Grant(BaseModel, frozen=True):
-    """What a VM was given. Its snapshots carry this, and it binds all that starts from them."""
+    """What a VM was given. Its snapshots carry this, and it limits all that starts from them."""
 
     network: Network = Network()
     network_rate: float | None = None
@@ -128,7 +128,7 @@ def hold_reason(
     policy: Policy, what: Literal["run", "artifacts"], spec: MachineSpec, template: str, grant: Grant
 ) -> str | None:
     kind = "artifacts" if what == "artifacts" else "sandbox" if isinstance(spec, SandboxSpec) else "job"
-    rules = (rule for rule in policy.hold if kind in rule.what and _meets(rule, spec, template, grant))
+    rules = (rule for rule in policy.hold if kind in rule.what and _rule_applies(rule, spec, template, grant))
     return next((rule.reason for rule in rules), None)
 
 
@@ -138,7 +138,7 @@ def _may_run(spec: MachineSpec, programs: list[str] | None) -> bool:
     return matches(programs, spec.argv[0], spec.argv[0].rpartition("/")[2])
 
 
-def _meets(rule: Hold, spec: MachineSpec, template: str, grant: Grant) -> bool:
+def _rule_applies(rule: Hold, spec: MachineSpec, template: str, grant: Grant) -> bool:
     return (
         matches(rule.templates, *_names(template))
         and _may_run(spec, rule.programs)

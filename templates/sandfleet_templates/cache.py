@@ -1,8 +1,8 @@
-"""A folder of built things that many processes share.
+"""The cache of built kits and images, which many processes share.
 
     FAMILY/KEY/        a finished entry; it appears by one rename, and never changes
     FAMILY/.lock       held by whoever builds in that family
-    FAMILY/.scratch-*  a build under way, or scraps if nobody holds the lock
+    FAMILY/.scratch-*  a build under way, or leftovers if nobody holds the lock
 
 All locks are flocks, which the kernel drops when their holder dies.
 """
@@ -29,7 +29,7 @@ _MANIFEST = "manifest.json"
 _SCRATCH = ".scratch-"
 
 Build = Callable[[Path, Path, Progress], Mapping[str, str]]
-"""Fills its first folder, may use its second for scraps, and returns facts for the manifest."""
+"""Fills its first folder, may use its second for temporary files, and returns facts for the manifest."""
 
 _held: dict[Path, int] = {}  # the shared lock on each entry that this process was given
 _held_guard = threading.Lock()
@@ -75,7 +75,7 @@ class CacheSlot:
         """The entry, built first if need be."""
         if entry := self.find():
             return entry
-        with self._explained(), heartbeat(progress) as report, self._turn(report):
+        with self._translated_errors(), heartbeat(progress) as report, self._build_lock(report):
             if not self.find():
                 self._build(build, report)
             if not (entry := self.find()):
@@ -85,35 +85,34 @@ class CacheSlot:
 
     def _build(self, build: Build, report: Progress) -> None:
         report(f"Building {self.title}")
-        self._sweep()
+        self._remove_leftovers()
         try:
             scratch = Path(tempfile.mkdtemp(prefix=_SCRATCH, dir=self.path.parent))
             scratch.chmod(0o700)  # drops a shared folder's setgid bit, which images would inherit
             out, work = scratch / "out", scratch / "work"
             out.mkdir()
             work.mkdir()
-            _seal(out, build(out, work, report))
+            _write_manifest(out, build(out, work, report))
             with suppress(FileNotFoundError):
                 self.path.rename(scratch / "damaged")
             out.rename(self.path)
         finally:
-            self._sweep()
+            self._remove_leftovers()
 
-    def _sweep(self) -> None:
-        for scraps in self.family.glob(f"{_SCRATCH}*"):
-            shutil.rmtree(scraps, ignore_errors=True)
+    def _remove_leftovers(self) -> None:
+        for leftover in self.family.glob(f"{_SCRATCH}*"):
+            shutil.rmtree(leftover, ignore_errors=True)
 
     def _prune(self) -> None:
         others = [path for path in self.family.iterdir() if path.name != self.key and path.name[0] != "."]
         others.sort(key=lambda path: path.stat().st_mtime, reverse=True)
         for path in others[self.keep :]:
-            with suppress(OSError), _opened(path, os.O_RDONLY) as folder:
-                fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            with suppress(OSError), locked(path):
                 path.rename(self.family / f"{_SCRATCH}{path.name}")
-        self._sweep()
+        self._remove_leftovers()
 
     @contextmanager
-    def _turn(self, report: Progress) -> Iterator[None]:
+    def _build_lock(self, report: Progress) -> Iterator[None]:
         self.family.mkdir(parents=True, exist_ok=True)
         with _opened(self.family / ".lock", os.O_RDWR | os.O_CREAT) as lock:
             try:
@@ -124,14 +123,14 @@ class CacheSlot:
             yield
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _translated_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.EDQUOT):
                 cause = f"the disk that holds {self.family} is full. Free some space"
             else:
-                cause = f"{error.filename or self.family}: {error.strerror or error}. Mend that"
+                cause = f"{error.filename or self.family}: {error.strerror or error}. Fix that"
             raise HostError(
                 f"Cannot build {self.title}: {cause}, or set SANDFLEET_CACHE to another folder."
             ) from error
@@ -172,7 +171,7 @@ def _hold(path: Path) -> None:
             os.utime(folder)
 
 
-def _seal(folder: Path, facts: Mapping[str, str]) -> None:
+def _write_manifest(folder: Path, facts: Mapping[str, str]) -> None:
     files = [path for path in folder.rglob("*") if not path.is_symlink() and path.is_file()]
     sizes = {str(path.relative_to(folder)): path.stat().st_size for path in files}
     # A power cut leaves a small new file short, which `find` notices, but an image with holes.
@@ -181,6 +180,14 @@ def _seal(folder: Path, facts: Mapping[str, str]) -> None:
             os.fsync(file)
     manifest = {"format": FORMAT, "facts": dict(facts), "sizes": sizes}
     (folder / _MANIFEST).write_text(json.dumps(manifest, indent=1))
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Raises BlockingIOError if any process holds a lock on the folder."""
+    with _opened(folder, os.O_RDONLY | os.O_NOFOLLOW) as descriptor:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield
 
 
 @contextmanager

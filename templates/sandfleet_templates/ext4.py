@@ -49,16 +49,16 @@ def _chown_commands(files: Mapping[str, os.stat_result], owners: Mapping[str, Ow
 
 def _edit(image: Path, commands: list[str]) -> None:
     # debugfs exits with 0 whatever happens. All is well if it only names itself and echoes the commands.
-    complaints: list[str] = []
+    errors: list[str] = []
 
-    def notice(line: str) -> None:
+    def collect(line: str) -> None:
         if not line.startswith(("debugfs: ", "debugfs 1.")):
-            complaints.append(line)
+            errors.append(line)
 
     with tempfile.NamedTemporaryFile(dir=image.parent) as script:
         script.write(os.fsencode("\n".join([*commands, ""])))
         script.flush()
-        process.run([system.program("debugfs"), "-w", "-f", script.name, image], on_line=notice)
-    if complaints:
-        process.raise_if_disk_full(complaints)
-        raise HostError(f"debugfs could not edit {image.name}: {complaints[0]}")
+        process.run([system.program("debugfs"), "-w", "-f", script.name, image], on_line=collect)
+    if errors:
+        process.raise_if_disk_full(errors)
+        raise HostError(f"debugfs could not edit {image.name}: {errors[0]}")

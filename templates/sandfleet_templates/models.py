@@ -1,4 +1,4 @@
-"""The built parts that a VM starts from. Their files never change once they have a digest."""
+"""The kit and the image that a VM starts from. Their files never change once they have a digest."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace

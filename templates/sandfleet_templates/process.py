@@ -41,13 +41,13 @@ def supervised(
         stderr=subprocess.STDOUT,
         env={**os.environ, "PATH": system.search_path(), "LC_ALL": "C.UTF-8", **(env or {})},
         cwd=cwd,
-        start_new_session=True,  # Ctrl-C must not kill the tether before its charge
+        start_new_session=True,  # Ctrl-C must not kill the reaper before the program
         umask=0o022,
     ) as process:
         try:
             yield process
         finally:
-            process.communicate()  # closes the tether's input, and waits for the program's end
+            process.communicate()  # closes the reaper's input, and waits for the program's end
 
 
 def run(
@@ -73,7 +73,7 @@ def run(
 
 
 def raise_if_disk_full(output: Sequence[str]) -> None:
-    """Turn a program's complaint about space into the error that Python's own writes raise."""
+    """Turn a program's message about a full disk into the error that Python's own writes raise."""
     signs = ("No space left on device", "Disk quota exceeded", "enough free space", "short write")
     if any(sign in line for line in output for sign in signs):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

@@ -1,4 +1,4 @@
-"""Keeps the progress lines of a build coming."""
+"""Progress lines of a build: a heartbeat during long steps, and a count of packages."""
 
 import contextvars
 import math

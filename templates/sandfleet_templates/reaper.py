@@ -29,7 +29,7 @@ def end_with_caller(group: int) -> None:
 
 
 def main(argv: list[str]) -> int:
-    # The group's leader is reaped last, so that the group's id cannot pass to a stranger.
+    # The group's leader is reaped last, so that the group's id cannot pass to another process.
     leader = subprocess.Popen(["/bin/sh", "-c", "read _"], stdin=subprocess.PIPE, process_group=0)
     try:
         child = subprocess.Popen(argv, stdin=subprocess.DEVNULL, process_group=leader.pid)

@@ -1,4 +1,4 @@
-"""A root filesystem in a folder of the host, on its way to becoming an image."""
+"""A root filesystem in a folder of the host, from which an image is written."""
 
 import shutil
 from dataclasses import dataclass, field

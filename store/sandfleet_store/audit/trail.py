@@ -30,7 +30,7 @@ class _TrailPart(NamedTuple):
     first: int
     last: int
     time: int  # of its last event
-    oldest: int  # the birth of the oldest job or sandbox in it, by which readers skip most parts
+    oldest: int  # when its oldest job or sandbox was created; readers skip most parts by this
     key: str
     size: int
 
@@ -50,7 +50,7 @@ def creation_time(subject: str | None) -> int | None:
     return int(match[1], 16) if (match := _WORK.fullmatch(subject or "")) else None
 
 
-def _about(subject: str | None, lines: list[bytes]) -> bytes:
+def _of_subject(subject: str | None, lines: list[bytes]) -> bytes:
     if subject:
         needle = canonical({"subject": subject})[1:-1]
         lines = [line for line in lines if needle in line and json.loads(line)["subject"] == subject]
@@ -62,7 +62,7 @@ class AuditTrail:
         self._audit, self._accounts, self._store = ledger.audit, ledger.accounts, store
 
     async def seal_due(self, tenant: str) -> None:
-        """Few events wait a while, so that a quiet tenant does not fill the store with tiny parts."""
+        """Seal once there are many events or old ones, so that a quiet tenant makes no tiny parts."""
         _, oldest = await self._audit.pending(tenant, 1)
         if oldest and (
             oldest[0]["time"] < ms(time.time() - _SEAL_AFTER) or await self._audit.waiting(tenant) >= _PART
@@ -95,17 +95,19 @@ class AuditTrail:
         head, events = await self._audit.pending(tenant, _PART)
         if len(events) < waiting:  # fewer are chained here, so that reading makes no tiny parts
             head, events = await self.seal(tenant), []
-        seen, born = 0, creation_time(subject)
+        seen, created = 0, creation_time(subject)
         for part in await self._parts(tenant):
-            may_have_it = born is None or (part.oldest <= born and part.time >= born - _CLOCK_SKEW_MS)
+            may_have_it = created is None or (
+                part.oldest <= created and part.time >= created - _CLOCK_SKEW_MS
+            )
             if seen < min(part.last, head.seq) and may_have_it:
                 with suppress(NotFound):  # it has just expired
                     lines = (await self._store.get_bytes(part.key)).splitlines(keepends=True)
-                    yield _about(
+                    yield _of_subject(
                         subject, lines[max(seen + 1 - part.first, 0) : max(head.seq + 1 - part.first, 0)]
                     )
                     seen = part.last
-        yield _about(subject, [canonical(event) + b"\n" for event in chain(tenant, head, events)])
+        yield _of_subject(subject, [canonical(event) + b"\n" for event in chain(tenant, head, events)])
 
     async def expire(self, tenant: str, keep: float) -> None:
         for part in await self._parts(tenant):

@@ -19,25 +19,15 @@ class Buckets:
         self._client: S3Client | None = None
         self._lock = Lock()
 
-    def own(self, bucket: str, prefix: str) -> ObjectBackend:
+    def backend(self, bucket: str, prefix: str = "", *, foreign: bool) -> ObjectBackend:
         from sandfleet_store.objects.s3 import S3Backend
+        from sandfleet_store.objects.s3_client import make_client
 
-        return S3Backend(self._connect(), bucket, prefix, foreign=False)
-
-    def foreign(self, bucket: str) -> ObjectBackend:
-        from sandfleet_store.objects.s3 import S3Backend
-
-        return S3Backend(self._connect(), bucket, "", foreign=True)
+        with self._lock:
+            self._client = self._client or make_client(self._addressing)
+        return S3Backend(self._client, bucket, prefix, foreign=foreign)
 
     def close(self) -> None:
         self.threads.close()
         if self._client is not None:
             self._client.close()
-
-    def _connect(self) -> "S3Client":
-        from sandfleet_store.objects.s3_client import make_client
-
-        with self._lock:
-            if self._client is None:
-                self._client = make_client(self._addressing)
-            return self._client

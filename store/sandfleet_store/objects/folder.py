@@ -26,9 +26,9 @@ class FolderBackend:
         self._uploads = root / UPLOADS
 
     def put(self, key: str, source: BinaryIO, sha256: str | None, stop: Event) -> None:
-        with self._explained():
+        with self._translated_errors():
             _make_private_folders(self._uploads, durable=True)
-            descriptor, draft = tempfile.mkstemp(dir=self._uploads)
+            descriptor, temporary = tempfile.mkstemp(dir=self._uploads)
             try:
                 with open(descriptor, "wb") as file:
                     for chunk in verified(
@@ -39,14 +39,14 @@ class FolderBackend:
                     file.flush()
                     os.fsync(descriptor)
                 raise_if_cancelled(stop)
-                self._publish(draft, key)
+                self._publish(temporary, key)
             except BaseException:
-                Path(draft).unlink(missing_ok=True)
+                Path(temporary).unlink(missing_ok=True)
                 raise
 
     def read(self, key: str, offset: int, sha256: str | None) -> Generator[bytes, None, None]:
         path = self._root / key
-        with self._explained():
+        with self._translated_errors():
             try:
                 file = path.open("rb", buffering=0)
             except _MISSING:
@@ -56,14 +56,14 @@ class FolderBackend:
                 yield from verified(iter(lambda: file.read(CHUNK), b""), str(path), sha256)
 
     def stat(self, key: str) -> ObjectInfo | None:
-        with self._explained(), suppress(*_MISSING):
+        with self._translated_errors(), suppress(*_MISSING):
             status = (self._root / key).stat()
             if stat.S_ISREG(status.st_mode):
                 return ObjectInfo(key, status.st_size, status.st_mtime)
         return None
 
     def scan(self, prefix: str) -> Generator[list[ObjectInfo], None, None]:
-        with self._explained():
+        with self._translated_errors():
             found = (
                 info for key, is_folder in self._walk(prefix) if not is_folder and (info := self.stat(key))
             )
@@ -71,13 +71,13 @@ class FolderBackend:
                 yield page
 
     def delete(self, key: str) -> None:
-        with self._explained():
+        with self._translated_errors():
             with suppress(*_MISSING):
                 (self._root / key).unlink()
             self._prune(key)
 
     def delete_prefix(self, prefix: str) -> None:
-        with self._explained():
+        with self._translated_errors():
             for key, is_folder in self._walk(prefix):
                 if is_folder:
                     with suppress(OSError):  # somebody has just put an object there
@@ -88,20 +88,20 @@ class FolderBackend:
 
     def abort_uploads(self, before: float) -> int:
         removed = 0
-        with self._explained():
-            for draft in _entries(self._uploads):
+        with self._translated_errors():
+            for temporary in _entries(self._uploads):
                 with suppress(FileNotFoundError):
-                    if draft.stat().st_mtime < before:
-                        os.unlink(draft)
+                    if temporary.stat().st_mtime < before:
+                        os.unlink(temporary)
                         removed += 1
         return removed
 
-    def _publish(self, draft: str, key: str) -> None:
+    def _publish(self, temporary: str, key: str) -> None:
         path = self._root / key
         for tries_left in reversed(range(_RENAME_TRIES)):
             try:
                 _make_private_folders(path.parent)
-                os.replace(draft, path)
+                os.replace(temporary, path)
                 break
             except FileNotFoundError:  # a delete pruned the new folder while it was still empty
                 if not tries_left:
@@ -135,7 +135,7 @@ class FolderBackend:
                 return
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _translated_errors(self) -> Iterator[None]:
         try:
             yield
         except PermissionError as error:

@@ -7,8 +7,8 @@ from sandfleet.errors import InvalidRequest
 # The folder store keeps unfinished uploads under this name, so no store may use it in a key.
 UPLOADS = ".uploads"
 
-_LONGEST_KEY = 1024  # bytes, as in S3
-_LONGEST_NAME = 255  # bytes, as in Linux file systems
+_MAX_KEY = 1024  # bytes, as in S3
+_MAX_NAME = 255  # bytes, as in Linux file systems
 _UNSTORABLE = re.compile(r"[\x00\ud800-\udfff]")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f]")
 _BUCKET = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{1,254}")
@@ -19,8 +19,8 @@ def check_foreign_key(key: str) -> None:
 
     Some servers and proxies resolve those, which would lead out of a granted prefix.
     """
-    if not key or _UNSTORABLE.search(key) or len(key.encode()) > _LONGEST_KEY:
-        raise _invalid(key, f"it must be 1 to {_LONGEST_KEY} bytes of UTF-8 text")
+    if not key or _UNSTORABLE.search(key) or len(key.encode()) > _MAX_KEY:
+        raise _invalid(key, f"it must be 1 to {_MAX_KEY} bytes of UTF-8 text")
     if {".", ".."} & set(re.split(r"[/\\]", key)):
         raise _invalid(key, "it may not have '.' or '..' between slashes")
 
@@ -33,8 +33,8 @@ def check_key(key: str) -> None:
         raise _invalid(key, "it may not start or end with a slash, or have two in a row")
     if _CONTROL.search(key):
         raise _invalid(key, "it may not contain control characters")
-    if any(len(name.encode()) > _LONGEST_NAME for name in names):
-        raise _invalid(key, f"it may have at most {_LONGEST_NAME} bytes between slashes")
+    if any(len(name.encode()) > _MAX_NAME for name in names):
+        raise _invalid(key, f"it may have at most {_MAX_NAME} bytes between slashes")
     if names[0] == UPLOADS:
         raise _invalid(key, f"the name {UPLOADS} is reserved")
 

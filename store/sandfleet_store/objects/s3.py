@@ -35,11 +35,11 @@ class S3Backend:
         self._foreign = foreign
 
     def put(self, key: str, source: BinaryIO, sha256: str | None, stop: Event) -> None:
-        with self._explained(key):
+        with self._translated_errors(key):
             upload(self._client, self._bucket, self._prefix + key, source, sha256, stop)
 
     def read(self, key: str, offset: int, sha256: str | None) -> Generator[bytes, None, None]:
-        with self._explained(key):
+        with self._translated_errors(key):
             try:
                 reply = self._get(key, offset)
             except ClientError as error:
@@ -57,7 +57,7 @@ class S3Backend:
                 yield from verified(chunks, self._uri(key), sha256)
 
     def stat(self, key: str) -> ObjectInfo | None:
-        with self._explained(key):
+        with self._translated_errors(key):
             try:
                 reply = self._client.head_object(Bucket=self._bucket, Key=self._prefix + key)
             except ClientError as error:
@@ -68,7 +68,7 @@ class S3Backend:
 
     def scan(self, prefix: str) -> Generator[list[ObjectInfo], None, None]:
         pages = self._client.get_paginator("list_objects_v2")
-        with self._explained(prefix):
+        with self._translated_errors(prefix):
             for page in pages.paginate(Bucket=self._bucket, Prefix=self._prefix + prefix):
                 yield [
                     ObjectInfo(
@@ -81,12 +81,15 @@ class S3Backend:
                 ]
 
     def delete(self, key: str) -> None:
-        with suppress(NotFound), self._explained(key):  # S3 answers 204 for a missing object, and Google 404
+        with (
+            suppress(NotFound),
+            self._translated_errors(key),
+        ):  # S3 answers 204 for a missing object, and Google 404
             self._client.delete_object(Bucket=self._bucket, Key=self._prefix + key)
 
     def delete_prefix(self, prefix: str) -> None:
         for page in filter(None, self.scan(prefix)):
-            with self._explained(prefix):
+            with self._translated_errors(prefix):
                 reply = self._client.delete_objects(
                     Bucket=self._bucket,
                     Delete={"Objects": [{"Key": self._prefix + info.key} for info in page], "Quiet": True},
@@ -97,7 +100,7 @@ class S3Backend:
 
     def abort_uploads(self, before: float) -> int:
         pages = self._client.get_paginator("list_multipart_uploads")
-        with self._explained(""):
+        with self._translated_errors(""):
             return sum(
                 self._abort_if_stale(each, before)
                 for page in pages.paginate(Bucket=self._bucket, Prefix=self._prefix)
@@ -157,5 +160,5 @@ class S3Backend:
     def _uri(self, key: str) -> str:
         return f"s3://{self._bucket}/{self._prefix}{key}"
 
-    def _explained(self, key: str) -> AbstractContextManager[None]:
+    def _translated_errors(self, key: str) -> AbstractContextManager[None]:
         return translate_errors(self._uri(key), foreign=self._foreign)

@@ -25,7 +25,7 @@ _READ_TIMEOUT = 20
 _CREDENTIALS = "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, and what they may do in this bucket."
 _REFUSED_CREDENTIALS = {"ExpiredToken", "InvalidToken", "InvalidAccessKeyId", "SignatureDoesNotMatch"}
 _DAMAGED_IN_TRANSIT = {"BadDigest", "InvalidDigest", "XAmzContentSHA256Mismatch"}
-_PASSING = {
+_TRANSIENT = {
     "RequestTimeout",
     "IncompleteBody",
     "OperationAborted",
@@ -102,7 +102,7 @@ def translate_reply(uri: str, status: int, code: str, message: str, *, foreign: 
         return Forbidden(f"Access to {uri} is denied ({answer}). {_CREDENTIALS}")
     if code in _DAMAGED_IN_TRANSIT:
         return Corrupt(f"The bytes for {uri} changed on their way to the S3 server ({answer}).")
-    if status >= 500 or status in (408, 429) or code in _PASSING:
+    if status >= 500 or status in (408, 429) or code in _TRANSIENT:
         return Unavailable(f"The S3 server cannot serve {uri} for now ({answer}).")
     if status == 404:
         return NotFound(f"There is no object {uri}.")

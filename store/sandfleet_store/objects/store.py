@@ -6,6 +6,7 @@ import secrets
 import time
 from collections.abc import AsyncGenerator, Callable, Generator
 from contextlib import aclosing
+from functools import partial
 from pathlib import Path
 from threading import Event
 from typing import NoReturn
@@ -119,8 +120,8 @@ class ObjectStore:
     def foreign(self, bucket: str) -> "ObjectStore":
         """Return a read-only view of a whole bucket. It needs no closing, and ends with this store."""
         keys.check_bucket(bucket)
-        buckets = self._buckets
-        return _ForeignBucket(f"s3://{bucket}", lambda: buckets.foreign(bucket), buckets.threads, buckets)
+        backend = partial(self._buckets.backend, bucket, foreign=True)
+        return _ForeignBucket(f"s3://{bucket}", backend, self._buckets.threads, self._buckets)
 
     async def close(self) -> None:
         self._threads.close()

@@ -27,7 +27,8 @@ def open_store(url: str, *, addressing: Addressing = "auto") -> ObjectStore:
         base_uri, backend = root.as_uri(), FolderBackend(root)
     elif url.startswith("s3://"):
         bucket, prefix = _split_s3(url)
-        base_uri, backend = f"s3://{bucket}/{prefix}".removesuffix("/"), buckets.own(bucket, prefix)
+        base_uri = f"s3://{bucket}/{prefix}".removesuffix("/")
+        backend = buckets.backend(bucket, prefix, foreign=False)
     else:
         # The URL is not quoted, as a mistaken one may hold credentials.
         raise InvalidRequest("The store URL must look like file:///absolute/folder or s3://bucket/prefix.")

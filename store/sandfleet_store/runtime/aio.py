@@ -39,7 +39,7 @@ async def stop(task: "asyncio.Future[Any]") -> None:
 
 
 async def in_thread(step: Callable[..., T], *arguments: object) -> T:
-    """Run blocking work so that no clean-up can overtake it."""
+    """Run blocking work to its end even on cancel, so that no clean-up runs while it is under way."""
     return await uncancellable(asyncio.get_running_loop().run_in_executor(None, step, *arguments))
 
 
@@ -62,12 +62,12 @@ async def in_cancellable_thread(step: Callable[[], T], cancel: threading.Event) 
     return running.result()
 
 
-def threadsafe_callback(tell: Callable[[str], None]) -> Callable[[str], None]:
-    """Lets a thread call `tell` on this loop."""
+def threadsafe_callback(callback: Callable[[str], None]) -> Callable[[str], None]:
+    """Lets a thread call `callback` on this loop."""
     loop = asyncio.get_running_loop()
 
     def report(line: str) -> None:
-        loop.call_soon_threadsafe(tell, line)
+        loop.call_soon_threadsafe(callback, line)
 
     return report
 
@@ -77,7 +77,7 @@ def start_in_bulk_thread(step: Callable[..., T], *arguments: object) -> "asyncio
 
 
 async def wait_cancelled(tasks: Iterable["asyncio.Future[Any]"]) -> None:
-    """Wait for cancelled tasks, and insist: a library may swallow a cancellation in its own timeout."""
+    """Wait for cancelled tasks, and cancel again each second: a library's timeout may swallow a cancel."""
     pending = set(tasks)
     while pending:
         _, pending = await asyncio.wait(pending, timeout=1)
@@ -86,9 +86,9 @@ async def wait_cancelled(tasks: Iterable["asyncio.Future[Any]"]) -> None:
 
 
 @asynccontextmanager
-async def background(*duties: Coroutine[Any, Any, object]) -> AsyncIterator[None]:
-    """Run `duties` for as long as the block does. Unlike a task group, it does not wrap the block's error."""
-    tasks = [asyncio.create_task(duty) for duty in duties]
+async def background(*coroutines: Coroutine[Any, Any, object]) -> AsyncIterator[None]:
+    """Run tasks for as long as the block does. Unlike a task group, it does not wrap the block's error."""
+    tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
     try:
         yield
     finally:
@@ -97,22 +97,22 @@ async def background(*duties: Coroutine[Any, Any, object]) -> AsyncIterator[None
         await wait_cancelled(tasks)
         for task in tasks:
             if not task.cancelled() and task.exception():
-                log.error("a background duty failed", exc_info=task.exception())
+                log.error("a background task failed", exc_info=task.exception())
 
 
 async def for_each_concurrently(
-    most: int, call: Callable[[T], Awaitable[object]], items: Iterable[T]
+    limit: int, call: Callable[[T], Awaitable[object]], items: Iterable[T]
 ) -> None:
     """Call for each item. The first failure cancels the rest, and is raised as it is."""
     remaining = iter(items)
 
-    async def take_turns() -> None:
+    async def consume() -> None:
         for item in remaining:
             await call(item)
 
     try:
         async with asyncio.TaskGroup() as group:
-            for _ in range(most):
-                group.create_task(take_turns())
+            for _ in range(limit):
+                group.create_task(consume())
     except ExceptionGroup as failures:
         raise failures.exceptions[0] from None

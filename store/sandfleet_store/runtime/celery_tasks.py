@@ -1,4 +1,4 @@
-"""The Celery messages between servers and workers. They name work; the ledger holds it."""
+"""The Celery messages between servers and workers. They carry only ids: the work itself is in the ledger."""
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor

@@ -5,10 +5,10 @@ import sys
 
 import structlog
 
-_CHATTY = ("celery", "kombu", "botocore", "boto3", "urllib3", "httpx", "httpcore", "uvicorn")
+_NOISY_LIBRARIES = ("celery", "kombu", "botocore", "boto3", "urllib3", "httpx", "httpcore", "uvicorn")
 
 
-def _is_news(record: logging.LogRecord) -> bool:
+def _is_not_a_deliberate_abort(record: logging.LogRecord) -> bool:
     """The server breaks a response off on purpose, and logs the cause itself."""
     return "returned without completing response" not in str(record.msg)
 
@@ -35,9 +35,9 @@ def configure(level: str, form: str) -> None:
     logging.basicConfig(level=level.upper(), handlers=[handler], force=True)
     logging.raiseExceptions = False  # a full disk must not turn every log line into a traceback
     logging.captureWarnings(True)
-    for name in _CHATTY:
+    for name in _NOISY_LIBRARIES:
         logging.getLogger(name).setLevel(logging.WARNING)
-    logging.getLogger("uvicorn.error").addFilter(_is_news)
+    logging.getLogger("uvicorn.error").addFilter(_is_not_a_deliberate_abort)
     structlog.configure(
         processors=[*shared, formatter.wrap_for_formatter],
         logger_factory=structlog.stdlib.LoggerFactory(),

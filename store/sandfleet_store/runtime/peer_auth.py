@@ -1,4 +1,4 @@
-"""Mutual TLS between servers and workers, under an authority that follows from the keyring's newest key.
+"""Mutual TLS between servers and workers, under an authority derived from the keyring's newest key.
 
 Both fleet keys of a rotation open the same keyring, so restarts in any order change nothing here, and
 `key rotate` shuts the old one out at once. The certificates do not expire, so clocks need not agree.
@@ -28,10 +28,10 @@ def authority_seed(keyring: Keyring) -> bytes:
 
 
 def server_context(seed: bytes) -> ssl.SSLContext:
-    """With which a server calls workers."""
+    """The context with which a server calls workers."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.minimum_version = ssl.TLSVersion.TLSv1_3
-    return _enrolled(context, seed, f"server{DOMAIN}", ExtendedKeyUsageOID.CLIENT_AUTH)
+    return _with_certificate(context, seed, f"server{DOMAIN}", ExtendedKeyUsageOID.CLIENT_AUTH)
 
 
 def worker_context(seed: bytes, name: str) -> ssl.SSLContext:
@@ -39,10 +39,10 @@ def worker_context(seed: bytes, name: str) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.verify_mode = ssl.CERT_OPTIONAL
     context.num_tickets = 0
-    return _enrolled(context, seed, worker_host(name), ExtendedKeyUsageOID.SERVER_AUTH)
+    return _with_certificate(context, seed, worker_host(name), ExtendedKeyUsageOID.SERVER_AUTH)
 
 
-def _enrolled(
+def _with_certificate(
     context: ssl.SSLContext, seed: bytes, host: str, usage: x509.ObjectIdentifier
 ) -> ssl.SSLContext:
     issuer = Issuer(seed, "fleet")

@@ -1,4 +1,4 @@
-"""Pools of connections to Redis that outlive its restarts and failovers."""
+"""Pools of connections to Redis that survive its restarts and failovers."""
 
 import select
 import weakref
@@ -10,7 +10,7 @@ from redis.asyncio import BlockingConnectionPool, Connection, SSLConnection, Uni
 from redis.asyncio.connection import AbstractConnection
 from redis.asyncio.sentinel import SentinelConnectionPool
 
-# Redis is away for now. "Loading" and "no master found" are kinds of ConnectionError. So is
+# Redis is unavailable for now. "Loading" and "no master found" are kinds of ConnectionError. So is
 # AuthenticationError: catch that first where a wrong password should end the waiting.
 OUTAGE: tuple[type[Exception], ...] = (
     exceptions.ConnectionError,
@@ -37,7 +37,7 @@ async def connect_to_master(connection: AbstractConnection) -> None:
 
 
 class RedisPool(BlockingConnectionPool):
-    """Replaces a dead connection before a command is written to it, as none is sent again after."""
+    """Replaces a dead connection before a command is written to it, since no command is ever sent twice."""
 
     async def ensure_connection(self, connection: AbstractConnection) -> None:
         if _hung_up(connection):

@@ -1,4 +1,4 @@
-"""Work that outlasts outages of Redis and the object store."""
+"""Retries for outages of Redis and the object store."""
 
 import asyncio
 import random
@@ -14,7 +14,7 @@ from sandfleet.errors import SandfleetError, Unavailable
 T = TypeVar("T")
 log = structlog.get_logger()
 _LONGEST_PAUSE = 2.0
-_COMPLAIN_EVERY = 30.0
+_LOG_EVERY = 30.0
 
 
 class RetryBackoff:
@@ -23,13 +23,12 @@ class RetryBackoff:
     def __init__(self, what: str, longest_pause: float = _LONGEST_PAUSE) -> None:
         self._what, self._longest = what, longest_pause
         self._pause = 0.0
-        self._complained = -_COMPLAIN_EVERY
+        self._logged_at = -_LOG_EVERY
 
     async def wait(self, error: Exception) -> None:
-        if time.monotonic() - self._complained >= _COMPLAIN_EVERY:
-            self._complained = time.monotonic()
-            unexpected = not isinstance(error, SandfleetError)
-            log.warning("will try again", what=self._what, cause=str(error), exc_info=unexpected and error)
+        if time.monotonic() - self._logged_at >= _LOG_EVERY:
+            self._logged_at = time.monotonic()
+            _log_retry(self._what, error)
         self._pause = min(self._pause * 2 or 0.05, self._longest)
         await asyncio.sleep(self._pause * random.uniform(0.5, 1))
 
@@ -38,26 +37,26 @@ class RetryBackoff:
 
 
 async def retry_while_unavailable(what: str, call: Callable[[], Awaitable[T]]) -> T:
-    """Repeat `call` for as long as its service is away."""
-    outage = RetryBackoff(what)
+    """Repeat `call` for as long as it raises `Unavailable`."""
+    backoff = RetryBackoff(what)
     while True:
         try:
             return await call()
         except Unavailable as error:
-            await outage.wait(error)
+            await backoff.wait(error)
 
 
 async def repeat_forever(
     what: str, step: Callable[[], Awaitable[object]], *, longest_pause: float
 ) -> NoReturn:
-    """Repeat a background duty. Nothing that one round raises may end it."""
-    outage = RetryBackoff(what, longest_pause)
+    """Run `step` in a loop. An exception is logged and followed by a pause, and never ends the loop."""
+    backoff = RetryBackoff(what, longest_pause)
     while True:
         try:
             await step()
-            outage.reset()
+            backoff.reset()
         except Exception as error:
-            await outage.wait(error)
+            await backoff.wait(error)
 
 
 @contextmanager
@@ -66,5 +65,9 @@ def log_and_continue(what: str, **facts: object) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        unexpected = not isinstance(error, SandfleetError)
-        log.warning("will try again", what=what, **facts, cause=str(error), exc_info=unexpected and error)
+        _log_retry(what, error, **facts)
+
+
+def _log_retry(what: str, error: Exception, **facts: object) -> None:
+    unexpected = not isinstance(error, SandfleetError)
+    log.warning("will try again", what=what, **facts, cause=str(error), exc_info=unexpected and error)

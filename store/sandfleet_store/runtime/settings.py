@@ -1,4 +1,4 @@
-"""The settings of servers and workers. Flags beat SANDFLEET_* variables, which beat the TOML file."""
+"""The settings of servers and workers. Precedence: flags, SANDFLEET_* variables, the TOML file."""
 
 import ipaddress
 import os
@@ -16,7 +16,7 @@ from sandfleet.models.validation import Count, Duration, Size, describe, suggest
 
 _DAY = 86400.0
 # Read by the SDK, from the same file.
-_OF_CLIENTS = ("url", "token", "ca_file")
+_CLIENT_SETTINGS = ("url", "token", "ca_file")
 _SHORTEST_KEY = 32
 
 
@@ -177,11 +177,11 @@ class Settings(BaseSettings):
 
 def _from_file() -> dict[str, Any]:
     found = config.file_settings()
-    known = [*Settings.model_fields, *_OF_CLIENTS]
+    known = [*Settings.model_fields, *_CLIENT_SETTINGS]
     for name in found:
         if name not in known:
             raise InvalidRequest(f"{config.config_file()}: unknown setting {name!r}; {suggest(name, known)}")
-    return {name: value for name, value in found.items() if name not in _OF_CLIENTS}
+    return {name: value for name, value in found.items() if name not in _CLIENT_SETTINGS}
 
 
 def _origin(name: str, flags: dict[str, Any]) -> str:

@@ -1,4 +1,4 @@
-"""Certificate authorities whose keys follow from a seed, so that every host has the same ones."""
+"""Certificate authorities whose keys are derived from a seed, so that every host has the same ones."""
 
 import hmac
 import os
@@ -22,7 +22,7 @@ def _named(text: str) -> x509.Name:
 
 
 class Issuer:
-    """Its key and name follow from `seed` and `role`. Frozen guests remember both, so they cannot change."""
+    """Its key and name are derived from `seed` and `role`. Frozen guests hold both, so they cannot change."""
 
     def __init__(self, seed: bytes, role: str) -> None:
         number = int.from_bytes(hmac.digest(seed, f"sandfleet {role} authority 1".encode(), "sha256"))
@@ -31,15 +31,15 @@ class Issuer:
         self._name = _named(f"Sandfleet {role} {self._id.digest.hex()[:16]}")
 
     def certificate(self) -> bytes:
-        return self._sign(self._draft().serial_number(1), _ALWAYS)
+        return self._sign(self._authority_builder().serial_number(1), _ALWAYS)
 
     def cross_sign(self, other: "Issuer", only: x509.DNSName | x509.IPAddress) -> bytes:
         """With this, whoever trusts us also trusts what `other` issues, for one name or network."""
         # A constraint binds only names of its own kind, so the other kind is given one that nothing has.
         rest = _NO_ADDRESS if isinstance(only, x509.DNSName) else _NO_NAME
-        draft = other._draft().serial_number(x509.random_serial_number())
+        builder = other._authority_builder().serial_number(x509.random_serial_number())
         return self._sign(
-            draft.add_extension(x509.NameConstraints([only, rest], None), critical=True), _ALWAYS
+            builder.add_extension(x509.NameConstraints([only, rest], None), critical=True), _ALWAYS
         )
 
     def issue(
@@ -61,7 +61,7 @@ class Issuer:
             valid,
         )
 
-    def _draft(self) -> x509.CertificateBuilder:
+    def _authority_builder(self) -> x509.CertificateBuilder:
         return (
             x509.CertificateBuilder(subject_name=self._name, public_key=self._key.public_key())
             .add_extension(x509.BasicConstraints(ca=True, path_length=None), critical=True)
@@ -69,9 +69,9 @@ class Issuer:
             .add_extension(self._id, critical=False)
         )
 
-    def _sign(self, draft: x509.CertificateBuilder, valid: tuple[datetime, datetime]) -> bytes:
+    def _sign(self, builder: x509.CertificateBuilder, valid: tuple[datetime, datetime]) -> bytes:
         return (
-            draft.issuer_name(self._name)
+            builder.issuer_name(self._name)
             .not_valid_before(valid[0])
             .not_valid_after(valid[1])
             .add_extension(x509.AuthorityKeyIdentifier.from_issuer_subject_key_identifier(self._id), False)

@@ -1,4 +1,4 @@
-"""Encrypts a stream in pieces, each with AES-GCM, so that no byte is used before it is proven.
+"""Encrypts a stream in pieces, each with AES-GCM, so that no byte is used before it is authenticated.
 
 After the header (magic, the key's generation, a salt) come pieces of 1 MiB with their tags. The last one is
 shorter, and a piece's nonce is its number, so pieces can be neither moved nor cut off.
@@ -63,7 +63,7 @@ class Encrypting:
 
 
 class Decrypting:
-    """Raises ValueError for what was changed."""
+    """Raises ValueError for a stream that was tampered with or damaged."""
 
     def __init__(self, file: IO[bytes], keyring: Keyring, name: str) -> None:
         generation, salt = read_header(file.read(HEADER_SIZE))

@@ -1,6 +1,6 @@
-"""Which saved memory holds which secret. To start from it is to use the value, so that must still be allowed.
+"""Which snapshots hold which secrets in their memory. Starting from one needs those values to be allowed.
 
-A grant names each value in its VM's memory by a keyed hash. So the same value, set again, opens it again.
+A grant names each value in its VM's memory by a keyed hash. So setting the same value again reopens it.
 """
 
 import json
@@ -33,7 +33,7 @@ class SecretValues:
     def delivered(self, name: str) -> bool:
         return name in self.stored and not self.stored[name].secret.hosts
 
-    def objection(self, name: str, digest: str, template: str) -> str | None:
+    def violation(self, name: str, digest: str, template: str) -> str | None:
         """Why a VM of this template may not have that value."""
         if name not in self.stored:
             return f"the secret {name}, which has been removed or has expired"
@@ -51,7 +51,7 @@ class SecretValues:
         A grant of release 0.1.0 does not say which of its secrets were brokered, so only a worker can tell.
         """
         held = grant.in_memory or {}
-        return next(filter(None, (self.objection(name, held[name], template) for name in held)), None)
+        return next(filter(None, (self.violation(name, held[name], template) for name in held)), None)
 
 
 def closed_memory_message(origin: str | None, cause: str) -> str:
@@ -72,6 +72,6 @@ async def closed_between(
         held = memory.grant.in_memory
         if not (digest := (dict.fromkeys(memory.grant.secrets, last) if held is None else held).get(name)):
             continue
-        if new.objection(name, digest, memory.template) and not old.objection(name, digest, memory.template):
+        if new.violation(name, digest, memory.template) and not old.violation(name, digest, memory.template):
             closed.append(Closed(source=memory.source, snapshot=memory.snapshot))
     return list({(each.source, each.snapshot): each for each in closed}.values())

@@ -1,4 +1,4 @@
-"""The keys that encrypt what is stored. The fleet key only opens them, so it can change while they stay."""
+"""The keys that encrypt what is stored. The fleet key only wraps them, so it can change while they stay."""
 
 import base64
 import hmac
@@ -37,7 +37,7 @@ class Keyring:
         return derive(self.generations[generation], purpose)
 
     def seal(self, data: bytes, place: str) -> str:
-        """The result opens only for the same `place`, so it cannot be moved to another's."""
+        """The result decrypts only with the same `place`, which is the encryption's associated data."""
         nonce = secrets.token_bytes(_NONCE)
         sealed = AESGCM(self.derive("seal", self.newest)).encrypt(nonce, data, place.encode())
         return f"1.{self.newest}.{base64.b64encode(nonce + sealed).decode()}"

@@ -1,4 +1,4 @@
-"""`key rotate`: add a key to the keyring, and leave nothing that an earlier one opens.
+"""`key rotate`: add a key to the keyring, and encrypt all that is stored again with it.
 
 Each part is copied to a new object, which takes the old one's place in one step of the ledger. So a reader,
 the collector and an interruption all meet either the old object or the new one, whole.
@@ -35,44 +35,45 @@ class RotationReport:
 
 
 async def rotate(
-    fleet: Backends, overlap: float = OVERLAP, progress: Callable[[RotationReport], None] = lambda _: None
+    backends: Backends, overlap: float = OVERLAP, progress: Callable[[RotationReport], None] = lambda _: None
 ) -> RotationReport:
     """After an interruption, the next call goes on with the same key."""
-    rotation = await fleet.keys.rotate(overlap)
+    rotation = await backends.keys.rotate(overlap)
     done = RotationReport(max(rotation.overlaps.values()))
-    for tenant in await fleet.ledger.tenants.all():
-        done.secrets += await fleet.vault.reseal(tenant.name)
-        await fleet.ledger.audit.note(
+    for tenant in await backends.ledger.tenants.all():
+        done.secrets += await backends.vault.reseal(tenant.name)
+        await backends.ledger.audit.note(
             tenant.name, "key.rotated", tenant.name, "operator", overlap_ends=done.overlap_ends.isoformat()
         )
-    await _PartReencrypter(fleet, await fleet.keys.load(), done, progress).renew_all()
-    await fleet.keys.finish(rotation)
+    await _PartReencrypter(backends, await backends.keys.load(), done, progress).reencrypt_all()
+    await backends.keys.finish(rotation)
     return done
 
 
 class _PartReencrypter:
     def __init__(
         self,
-        fleet: Backends,
+        backends: Backends,
         keyring: Keyring,
         done: RotationReport,
         progress: Callable[[RotationReport], None],
     ) -> None:
-        self._ledger, self._store, self._replicas = fleet.ledger, fleet.store, fleet.settings.replicas
+        self._ledger, self._store = backends.ledger, backends.store
+        self._replicas = backends.settings.replicas
         self._keyring, self._done, self._progress = keyring, done, progress
 
-    async def renew_all(self) -> None:
+    async def reencrypt_all(self) -> None:
         """The ledger takes no more parts under an older key, so one pass meets all that matter."""
         page = []
         async with aclosing(self._store.list("parts/")) as objects:
             async for found in objects:
                 page.append(found.key)
                 if len(page) == _PAGE:
-                    await for_each_concurrently(_AT_ONCE, self._renew, page)
+                    await for_each_concurrently(_AT_ONCE, self._reencrypt, page)
                     page = []
-        await for_each_concurrently(_AT_ONCE, self._renew, page)
+        await for_each_concurrently(_AT_ONCE, self._reencrypt, page)
 
-    async def _renew(self, name: str) -> None:
+    async def _reencrypt(self, name: str) -> None:
         sha256 = name.removeprefix("parts/").partition("-")[0]
         try:
             if await self._generation(name) >= self._keyring.newest:

@@ -31,8 +31,8 @@ class StoredSecret:
         return bool(self.secret.expires_at and self.secret.expires_at <= datetime.now(UTC))
 
     def value(self, keyring: Keyring) -> str:
-        """Empty for one that is minted."""
-        return keyring.unseal(self.sealed, _place(self.secret)).decode()
+        """Empty for a secret that a minter supplies."""
+        return keyring.unseal(self.sealed, _associated_data(self.secret)).decode()
 
 
 def no_such_secret(tenant: str, name: str) -> str:
@@ -40,14 +40,14 @@ def no_such_secret(tenant: str, name: str) -> str:
     return f"tenant {tenant} has no secret {name}, or it has expired; {advice}"
 
 
-def _place(secret: Secret) -> str:
-    """Whoever can write to Redis cannot send a value, or a minter's, somewhere else."""
+def _associated_data(secret: Secret) -> str:
+    """The associated data of the encryption, so that write access to Redis cannot redirect a secret."""
     bound = json.dumps([secret.hosts, secret.templates, secret.minter])
     return f"secret {secret.name} of tenant {secret.tenant} {bound}"
 
 
 def _encode(secret: Secret, value: str, keyring: Keyring) -> str:
-    sealed = keyring.seal(value.encode(), _place(secret))
+    sealed = keyring.seal(value.encode(), _associated_data(secret))
     return json.dumps(
         {"format": FORMAT, **secret.model_dump(mode="json", exclude={"closed"}), "sealed": sealed}
     )
@@ -74,11 +74,10 @@ class Vault:
         return secret
 
     async def find(self, tenant: str, names: Sequence[str]) -> dict[str, StoredSecret]:
-        """Those of them that are there, and have not expired."""
-        with self._connection.redis() as redis:
-            texts = await redis.hmget(key("secrets", tenant), names) if names else []
-        found = (StoredSecret.parse(text.decode()) for text in texts if text)
-        return {stored.secret.name: stored for stored in found if not stored.expired}
+        """The named secrets that exist and have not expired."""
+        return {
+            stored.secret.name: stored for stored in await self._read(tenant, names) if not stored.expired
+        }
 
     async def get(self, tenant: str, names: Sequence[str]) -> list[StoredSecret]:
         found = await self.find(tenant, names)
@@ -101,7 +100,7 @@ class Vault:
                 await self._change(stored.secret, seen=stored.text, event="secret.expired")
 
     async def reseal(self, tenant: str) -> int:
-        """Encrypt all of them with the newest key, and return how many there are."""
+        """Encrypt all of a tenant's secrets with the newest key, and return how many there are."""
         found = await self._all(tenant)
         keyring = await self._keys.load()
         for stored in found:
@@ -113,10 +112,13 @@ class Vault:
         """A few at a time, as all of them can be 100 MiB."""
         names, found = await self.names(tenant), []
         for start in range(0, len(names), 8):
-            with self._connection.redis() as redis:
-                texts = await redis.hmget(key("secrets", tenant), names[start : start + 8])
-            found += [StoredSecret.parse(text.decode()) for text in texts if text]
+            found += await self._read(tenant, names[start : start + 8])
         return found
+
+    async def _read(self, tenant: str, names: Sequence[str]) -> list[StoredSecret]:
+        with self._connection.redis() as redis:
+            texts = await redis.hmget(key("secrets", tenant), names) if names else []
+        return [StoredSecret.parse(text.decode()) for text in texts if text]
 
     async def _change(self, secret: Secret, **change: str | int) -> str:
         where = {"tenant": secret.tenant, "name": secret.name, "most": MAX_SECRETS}

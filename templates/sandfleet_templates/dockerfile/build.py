@@ -1,4 +1,4 @@
-"""Walks a plan. All of this blocks, and raises InvalidRequest or TooLarge for what the user must mend."""
+"""Runs a build plan. All of this blocks, and raises InvalidRequest or TooLarge for the user's mistakes."""
 
 import posixpath
 import re
@@ -65,7 +65,7 @@ Steps = Generator[RunStep, tuple[Path, str], None]
 
 def build(
     plan: BuildPlan,
-    site: BuildFolder,
+    work: BuildFolder,
     bases: Mapping[str, BaseImage],
     context: Path | None,
     startup: Callable[[Startup], Startup],
@@ -73,25 +73,25 @@ def build(
 ) -> Generator[RunStep, tuple[Path, str], BuiltImage]:
     """`startup` gives the template's, from that of its base."""
     stages: dict[Origin, _Stage] = {
-        SCRATCH: _Stage(StageFiles(site, None, SCRATCH), ImageConfig(), Startup())
+        SCRATCH: _Stage(StageFiles(work, None, SCRATCH), ImageConfig(), Startup())
     }
     for name, base in bases.items():
-        files = StageFiles(site, partial(Path, base.path), base.digest)
+        files = StageFiles(work, partial(Path, base.path), base.digest)
         stages[name] = _Stage(files, base.config, base.startup)
 
     @cache
     def tree(origin: Origin | None) -> ReadableTree | None:
         if origin is not None:
-            return site.read(stages[origin].files.image())
+            return work.read(stages[origin].files.image())
         if context is None:
             return None
-        return Listing(site.stack.enter_context(context.open("rb")), site.budget(), "The context")
+        return Listing(work.stack.enter_context(context.open("rb")), work.budget(), "The context")
 
     count, total = 0, len(plan.steps)
     for number, planned in plan.stages.items():
         progress(str(planned.start))
         with planned.start.located_errors():
-            stage = stages[number] = stages[planned.base].followed(site)
+            stage = stages[number] = stages[planned.base].next_stage(work)
         for step in planned.steps:
             progress(f"[{(count := count + 1)}/{total}] {step}")
             with step.located_errors():
@@ -104,7 +104,7 @@ def build(
     if (wanted := startup(stage.startup)).systemd:
         stage.files.change(_boot_systemd)
     progress("Writing the image")
-    reader = site.read(path := stage.files.image())
+    reader = work.read(path := stage.files.image())
     return BuiltImage(path, stage.config, wanted, list_packages(reader.names, partial(head, reader)))
 
 
@@ -114,7 +114,7 @@ def _boot_systemd(builder: ImageBuilder) -> None:
     builder.add_file(SYSTEMD, BytesIO(init.encode()))
 
 
-def _boot_plainly(builder: ImageBuilder) -> None:
+def _boot_without_systemd(builder: ImageBuilder) -> None:
     *folder, name = split(SYSTEMD)
     if (found := builder.names.find(folder)) and found.children:
         found.children.pop(name, None)
@@ -126,14 +126,14 @@ class _Stage:
         self._arguments: dict[str, str] = {}
         self._has_own_cmd = False
 
-    def followed(self, site: BuildFolder) -> "_Stage":
+    def next_stage(self, work: BuildFolder) -> "_Stage":
         if self.config.onbuild:
             raise InvalidRequest("the image has ONBUILD instructions, which are not supported")
-        stage = _Stage(StageFiles(site, self.files.image, self.files.key), self.config, self.startup)
+        stage = _Stage(StageFiles(work, self.files.image, self.files.key), self.config, self.startup)
         stage._arguments = dict(self._arguments)
         stage._set(env={"PATH": PATH, **self.config.env})
         if self.startup.systemd:
-            stage.files.change(_boot_plainly)
+            stage.files.change(_boot_without_systemd)
         return stage
 
     @property
@@ -148,11 +148,11 @@ class _Stage:
             )
 
     def _change(self, step: Instruction, change: Change, *identity: object) -> None:
-        def blamed(builder: ImageBuilder) -> None:
+        def located(builder: ImageBuilder) -> None:
             with step.located_errors():
                 change(builder)
 
-        self.files.change(blamed, step.name, *identity)
+        self.files.change(located, step.name, *identity)
 
     def _absolute(self, path: str) -> str:
         return "/" + posixpath.normpath(posixpath.join("/", self.config.workdir, path)).lstrip("/")

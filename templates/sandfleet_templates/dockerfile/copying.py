@@ -17,9 +17,9 @@ from sandfleet_templates.rootfs.tar import read_fully
 from sandfleet_templates.rootfs.trees import ReadableTree, copy_tree, head
 
 _WILD = re.compile(r"[*?\[]")
-_MOST_MATCHES = 100_000
+_MAX_MATCHES = 100_000
 _LARGEST_TABLE = 1 << 20
-_TO_SEE_A_TAR = 4 << 20  # bzip2 gives nothing before the end of its first block
+_TAR_PROBE_SIZE = 4 << 20  # bzip2 gives nothing before the end of its first block
 
 
 def matches(tree: ReadableTree, pattern: str) -> list[tuple[bytes, Node]]:
@@ -37,9 +37,9 @@ def matches(tree: ReadableTree, pattern: str) -> list[tuple[bytes, Node]]:
             ]
         else:
             paths = [[*path, part] for path in paths]
-        if len(paths) > _MOST_MATCHES:
+        if len(paths) > _MAX_MATCHES:
             raise InvalidRequest(
-                f"{pattern!r:.200} matches more than {_MOST_MATCHES} paths; copy their folder"
+                f"{pattern!r:.200} matches more than {_MAX_MATCHES} paths; copy their folder"
             )
     nodes = [(path, tree.names.find(path) or tree.names.find(path, follow=False)) for path in paths]
     found = [(path[-1] if path else b"", node) for path, node in nodes if node]
@@ -71,25 +71,15 @@ class CopyStep:
     unpacks: bool
 
     def identity(self) -> str:
-        """Of all that it copies, but for the times."""
+        """A hash of all that it copies, except the times."""
         total = hashlib.sha256(repr([self.documents, self.target, self.into_folder]).encode())
         total.update(repr([self.owner, self.mode, self.unpacks]).encode())
         for name, top in self.sources:
             assert self.tree
             for parts, node in ((), top), *walk(top):
                 device = node.start * (stat.S_ISCHR(node.mode) or stat.S_ISBLK(node.mode))
-                facts = (
-                    name,
-                    parts,
-                    node.mode,
-                    node.uid,
-                    node.gid,
-                    node.size,
-                    node.target,
-                    node.xattrs,
-                    device,
-                )
-                total.update(repr(facts).encode())
+                inode = node.mode, node.uid, node.gid, node.size, node.target, node.xattrs, device
+                total.update(repr((name, parts, *inode)).encode())
                 for chunk in self.tree.content(node) if node.size else ():
                     total.update(chunk)
         return total.hexdigest()
@@ -128,7 +118,7 @@ class CopyStep:
 
 def _is_tar(tree: ReadableTree, node: Node) -> bool:
     try:
-        return read_fully(Decompressed(BytesIO(head(tree, node, _TO_SEE_A_TAR)), ""), 262)[257:] == b"ustar"
+        return read_fully(Decompressed(BytesIO(head(tree, node, _TAR_PROBE_SIZE)), ""), 262)[257:] == b"ustar"
     except InvalidRequest:
         return False
 

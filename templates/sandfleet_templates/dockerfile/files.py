@@ -1,4 +1,4 @@
-"""A stage's file system. Changes pile up, and an image is written only when something needs one."""
+"""A stage's file system. Changes are queued, and an image is written only when something needs one."""
 
 import hashlib
 import secrets
@@ -49,9 +49,9 @@ def chain_key(*parts: object) -> str:
 class StageFiles:
     """Equal keys mean equal content, but for the times of copied files."""
 
-    def __init__(self, site: BuildFolder, base: Callable[[], Path] | None, key: str) -> None:
+    def __init__(self, work: BuildFolder, base: Callable[[], Path] | None, key: str) -> None:
         self.key = key
-        self._site, self._base = site, base
+        self._work, self._base = work, base
         self._own: Path | None = None
         self._pending: list[Change] = []
 
@@ -63,11 +63,11 @@ class StageFiles:
         old = self._own or (self._base() if self._base else None)
         if old and not self._pending:
             return old
-        site, new = self._site, self._site.new_file()
-        with ImageBuilder(new, site.limits, cancel=site.cancel) as builder:
+        work, new = self._work, self._work.new_file()
+        with ImageBuilder(new, work.limits, cancel=work.cancel) as builder:
             if old:
                 with old.open("rb") as file:
-                    reader = Ext4Reader(file, site.budget())
+                    reader = Ext4Reader(file, work.budget())
                     copy_tree(builder, [], reader, reader.names.root)
             for change in self._pending:
                 change(builder)

@@ -1,4 +1,4 @@
-"""From a source, by way of its layers, to an ext4 file."""
+"""Imports a container image or a tarball: verifies its layers and writes them to an ext4 file."""
 
 import threading
 from contextlib import ExitStack
@@ -22,7 +22,7 @@ _MOST_PADDING = 16 << 20
 
 class ImportedImage(ImageRecord):
     format: Literal[1] = 1
-    digest: str  # SHA-256 of the ext4 file in bare hex, as `parts.Image` has it
+    digest: str  # SHA-256 of the ext4 file in bare hex, as `models.Image` has it
     size: int  # of the ext4 file
     entries: int
     source_digest: str  # `sha256:...` of the manifest; without one, of the configuration or the tarball
@@ -59,7 +59,7 @@ def import_image(
             source_digest, config = _add_tarball(builder, source, budget), ImageConfig()
         packages = list_packages(builder.names, builder.read)
         progress("Writing the file system")
-        summary = builder.finish()
+        entries = builder.finish()
     try:
         with out.open("rb") as file:
             digest = Hashed(file, budget).digest().partition(":")[2]
@@ -68,8 +68,8 @@ def import_image(
         raise
     return ImportedImage(
         digest=digest,
-        size=summary.size,
-        entries=summary.entries,
+        size=out.stat().st_size,
+        entries=entries,
         source_digest=source_digest,
         config=config,
         packages=packages,

@@ -10,7 +10,7 @@ from sandfleet_templates.rootfs.nodes import Names, Node, split, walk
 
 _DATABASE_LIMIT = 32 << 20
 _HEAD = 8192
-_MOST = 20_000
+_MAX_PACKAGES = 20_000
 
 
 class InstalledPackage(ImageRecord):
@@ -21,7 +21,7 @@ class InstalledPackage(ImageRecord):
 
 def list_packages(names: Names, read: Callable[[Node | None, int], bytes]) -> tuple[InstalledPackage, ...]:
     """Takes a `Builder`'s `names` and `read`."""
-    found = set(itertools.islice(_packages(names, read), _MOST))
+    found = set(itertools.islice(_packages(names, read), _MAX_PACKAGES))
     return tuple(sorted(found, key=lambda package: (package.kind, package.name.lower(), package.version)))
 
 
@@ -45,7 +45,7 @@ def _packages(names: Names, read: Callable[[Node | None, int], bytes]) -> Iterat
 
 def _records(database: bytes) -> Iterator[bytes]:
     start = 0
-    for _ in range(_MOST):
+    for _ in range(_MAX_PACKAGES):
         if (end := database.find(b"\n\n", start)) < 0:
             break
         yield database[start:end]

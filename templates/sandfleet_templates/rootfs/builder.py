@@ -6,7 +6,6 @@ import tempfile
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
@@ -15,12 +14,6 @@ from sandfleet_templates.rootfs.nodes import Names, Node, Parts, split
 from sandfleet_templates.rootfs.tar import CHUNK, Readable, chunks, members
 from sandfleet_templates.rootfs.unpack import unpack
 from sandfleet_templates.rootfs.writer import Ext4Writer
-
-
-@dataclass(frozen=True)
-class Summary:
-    size: int  # bytes of the image file
-    entries: int  # files, folders and links in it
 
 
 class ImageBuilder:
@@ -34,10 +27,10 @@ class ImageBuilder:
         self.names = Names(self._budget)
 
     def __enter__(self) -> Self:
-        descriptor, self._draft = tempfile.mkstemp(dir=self._path.parent, prefix=".rootfs-")
+        descriptor, self._temporary = tempfile.mkstemp(dir=self._path.parent, prefix=".rootfs-")
         self._cleanup = ExitStack()
-        self._cleanup.callback(Path(self._draft).unlink, missing_ok=True)
-        self._volume = Ext4Writer(self._cleanup.enter_context(open(descriptor, "r+b", CHUNK)), self._budget)
+        self._cleanup.callback(Path(self._temporary).unlink, missing_ok=True)
+        self._writer = Ext4Writer(self._cleanup.enter_context(open(descriptor, "r+b", CHUNK)), self._budget)
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -61,7 +54,7 @@ class ImageBuilder:
         unpack(
             members(stream, self._budget, what, needs_end=needs_end),
             self.names,
-            lambda info, content: self._volume.append(content),
+            lambda info, content: self._writer.append(content),
             self._budget,
             beneath=top,
             whiteouts=whiteouts,
@@ -85,22 +78,22 @@ class ImageBuilder:
                 yield chunk
 
         node.size = 0
-        node.start = self._volume.append(counted())
+        node.start = self._writer.append(counted())
 
     def put(self, parts: Parts, node: Node) -> None:
         self._budget.entry()
         self.names.put(parts, node)
 
     def add_folder(self, path: str, *, mode: int = 0o755, uid: int = 0, gid: int = 0) -> None:
-        self._budget.entry()
-        self.names.put(split(path), Node(stat.S_IFDIR | mode & 0o7777, uid, gid, children={}))
+        self.put(split(path), Node(stat.S_IFDIR | mode & 0o7777, uid, gid, children={}))
 
     def read(self, node: Node | None, limit: int) -> bytes:
         """The start of a file found in `names`, or nothing if it is no file. Only before `finish`."""
-        return b"".join(self._volume.read(node.start, min(node.size, limit))) if node else b""
+        return b"".join(self._writer.read(node.start, min(node.size, limit))) if node else b""
 
-    def finish(self) -> Summary:
-        entries = self._volume.finish(self.names.root)
-        os.chmod(self._draft, 0o644)
-        os.replace(self._draft, self._path)
-        return Summary(self._path.stat().st_size, entries)
+    def finish(self) -> int:
+        """Return the number of files, folders and links in the image."""
+        entries = self._writer.finish(self.names.root)
+        os.chmod(self._temporary, 0o644)
+        os.replace(self._temporary, self._path)
+        return entries

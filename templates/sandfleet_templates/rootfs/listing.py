@@ -25,13 +25,9 @@ class Listing:
     def __init__(self, file: IO[bytes], budget: Budget, what: str) -> None:
         file.flush()
         self._file = file
-        self.budget = budget
         self.names = Names(budget)
         whole = Section(file, 0, os.fstat(file.fileno()).st_size)
         unpack(members(whole, budget, what), self.names, _offset, budget)
 
     def content(self, node: Node) -> Iterator[bytes]:
-        return chunks(self.open(node))
-
-    def open(self, node: Node) -> Section:
-        return Section(self._file, node.start, node.size)
+        return chunks(Section(self._file, node.start, node.size))

@@ -24,7 +24,7 @@ class Node:
     target: bytes = b""
     xattrs: tuple[tuple[bytes, bytes], ...] = ()
     children: "dict[bytes, Node] | None" = None
-    number: int = 0  # this and `links` are counted when the volume is written
+    number: int = 0  # this and `links` are counted when the image is written
     links: int = 0
 
 

@@ -5,7 +5,6 @@ with subordinate ids, and otherwise in a VM, which works everywhere but is slow 
 """
 
 import errno
-import fcntl
 import os
 import shutil
 import tarfile
@@ -17,6 +16,7 @@ from pathlib import Path
 
 from sandfleet.errors import HostError
 from sandfleet_templates import debian, ext4, process, system
+from sandfleet_templates.cache import locked
 from sandfleet_templates.kit.layer import ensure_layer
 from sandfleet_templates.models import Progress
 from sandfleet_templates.progress import PackageCounter
@@ -133,25 +133,15 @@ def _stage() -> Iterator[Path]:
         with suppress(OSError):
             # An empty one may be new, and about to be locked.
             if old.lstat().st_uid == os.geteuid() and any(old.iterdir()):
-                with _locked(old):
+                with locked(old):
                     _remove_stage(old)
     stage = Path(tempfile.mkdtemp(prefix=_STAGE_PREFIX, dir=_STAGES))
-    with _locked(stage):
+    with locked(stage):
         try:
             stage.chmod(0o755)
             yield stage
         finally:
             _remove_stage(stage)
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY | os.O_NOFOLLOW)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        yield
-    finally:
-        os.close(descriptor)
 
 
 def _remove_stage(stage: Path) -> None:

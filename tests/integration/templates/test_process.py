@@ -17,7 +17,7 @@ def ends(pid):
         return bool(select.select([handle], [], [], 120)[0])
 
 
-def test_a_failure_carries_the_exit_code_and_the_last_words():
+def test_a_failure_carries_the_exit_code_and_the_last_output():
     with pytest.raises(process.ProgramFailed, match="sh failed with exit code 3: out / no newline"):
         process.run(["sh", "-c", "echo out; printf 'no newline' >&2; exit 3"])
 

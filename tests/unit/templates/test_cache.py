@@ -123,7 +123,7 @@ wait()
     return process
 
 
-def test_the_scraps_of_a_killed_build_go_with_the_next(slot):
+def test_the_leftovers_of_a_killed_build_go_with_the_next(slot):
     with other_process(slot.family, slot.key, "wait") as builder:
         builder.kill()
     assert names(slot.family)

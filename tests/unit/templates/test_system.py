@@ -17,7 +17,7 @@ def test_a_program_is_found_in_sbin_though_not_on_the_path(sbin):
     assert system.program("mke2fs") == str(sbin / "mke2fs")
 
 
-def test_a_missing_program_names_its_package_and_the_cure(sbin):
+def test_a_missing_program_names_its_package_and_the_fix(sbin):
     with pytest.raises(HostError, match=r"qemu-img.*sandfleet setup.*qemu-utils"):
         system.program("qemu-img")
 

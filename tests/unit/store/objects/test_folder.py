@@ -107,7 +107,7 @@ async def test_a_refused_write_names_the_folder_and_leaves_nothing(
     assert contents(root) == [".uploads"]
 
 
-def test_an_abandoned_put_leaves_nothing(root):
+def test_a_cancelled_put_leaves_nothing(root):
     stop = threading.Event()
     stop.set()
     with pytest.raises(UploadCancelled):
@@ -115,7 +115,7 @@ def test_an_abandoned_put_leaves_nothing(root):
     assert contents(root) == [".uploads"]
 
 
-async def test_only_old_drafts_are_swept_and_none_is_listed(store, root):
+async def test_only_old_temporary_files_are_removed_and_none_is_listed(store, root):
     await store.check()
     for name in ("old", "new"):
         (root / ".uploads" / name).touch()
