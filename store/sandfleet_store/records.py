@@ -10,7 +10,6 @@ from sandfleet.errors import HostError, NotFound
 from sandfleet.models.results import JobStatus
 
 from .ledger import Ledger
-from .ledger.connection import FORMAT
 from .ledger.jobs.record import JobRecord, job_prefix
 from .log_format import SEGMENT, segment_key
 from .objects import ObjectStore
@@ -32,9 +31,7 @@ class Records:
         self._ledger, self._store = ledger, store
 
     async def get(self, tenant: str, job_id: str, kind: str = "job") -> JobRecord:
-        if _IDS[kind].fullmatch(job_id) and (
-            record := (await self._ledger.jobs.read(tenant, [job_id])).get(job_id)
-        ):
+        if _IDS[kind].fullmatch(job_id) and (record := await self._ledger.jobs.find(tenant, job_id)):
             return record
         return await self.archived(tenant, job_id, kind)
 
@@ -42,18 +39,18 @@ class Records:
         """For one that was not in the ledger."""
         if _IDS[kind].fullmatch(job_id):
             with suppress(NotFound):
-                return _readable(json.loads(await self._store.get_bytes(archive_key(tenant, job_id))))
+                return JobRecord.from_archive(await self._store.get_bytes(archive_key(tenant, job_id)))
         raise NotFound(f"no {kind} has the id {job_id!r:.80}")
 
     async def status(self, record: JobRecord, **more: Any) -> JobStatus:
         """With its artifacts, whose list is an object of its own where it is long."""
-        if record.done and (listing := record.result.get("artifact_list")):
+        if record.done and (listing := record.artifact_list):
             more = {**json.loads(await self._store.get_bytes(listing)), **more}
         return record.status(export=await self.export(record), **more)
 
     async def export(self, record: JobRecord) -> str | None:
         """The verdict on its artifacts, where a rule holds them."""
-        return await self._ledger.approvals.export(record.id) if "export" in record.fields else None
+        return await self._ledger.approvals.export(record.id) if record.export else None
 
     async def log(self, record: JobRecord, attempt: int, offset: int) -> AsyncGenerator[bytes, None]:
         """The framed log from `offset` to its present end."""
@@ -65,16 +62,10 @@ class Records:
                     raise HostError(f"the stored log of job {record.id} is shorter than its record says")
                 offset += len(data)
                 yield data
-            if "archived" in record.fields:
+            if record.archived:
                 return
             tail = await self._ledger.jobs.tail(record.id, attempt, offset, place.stored)
             if tail is not None:
                 yield tail
                 return
             record = await self.get(record.tenant, record.id)
-
-
-def _readable(fields: dict[str, str]) -> JobRecord:
-    if int(fields["format"]) > FORMAT:
-        raise HostError(f"job {fields['id']} was stored by a newer version of Sandfleet; upgrade this server")
-    return JobRecord(fields)

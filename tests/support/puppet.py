@@ -38,10 +38,10 @@ class Puppet:
             with self._ledger.connection.redis() as redis:
                 assigned = [job.decode() for job in await redis.smembers(f"sf:assigned:{self._worker.name}")]
             for job, record in sorted((await self._ledger.jobs.read(None, assigned)).items()):
-                if "token" not in record.fields:
+                if not record.token:
                     await self._start(job, record)
-                elif job in self.hanging and "cancel" in record.fields:
-                    await self.hanging.pop(job).end(Outcome("cancelled", record.fields["cancel"]))
+                elif job in self.hanging and record.cancel:
+                    await self.hanging.pop(job).end(Outcome("cancelled", record.cancel))
                 elif job in self.hanging and self.healed:
                     await self.hanging.pop(job).end()
             await asyncio.sleep(0.005)

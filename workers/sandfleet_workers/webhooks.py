@@ -124,7 +124,7 @@ class WebhookSender:
         tenant = await self._fleet.ledger.tenants.get(tenant_name)
         assert tenant is not None
         keys = await self._fleet.webhook_keys(tenant)
-        return httpx.URL(record.fields["webhook"]), *signed_request(status, keys, int(time.time()))
+        return httpx.URL(record.webhook or ""), *signed_request(status, keys, int(time.time()))
 
     async def _send(self, tenant: str, url: httpx.URL, headers: dict[str, str], body: bytes) -> str | None:
         """Return what went wrong, if anything."""

@@ -125,9 +125,7 @@ class Supervisor:
     async def _worker_is_ready(self, since: float) -> bool:
         with suppress(Unavailable):
             hosts = (await self._ledger.backlog.view()).hosts
-            return any(
-                h.state in ("ready", "draining") and int(h.fields["seen"]) > since * 1000 for h in hosts
-            )
+            return any(h.state in ("ready", "draining") and h.seen > since * 1000 for h in hosts)
         return False
 
     async def _publish_socket(self) -> bool:

@@ -1,6 +1,5 @@
 """What `from` brings to a job or a sandbox, and whether its tenant may store another snapshot."""
 
-import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar, cast
@@ -44,27 +43,22 @@ async def resolve(
         return ResolvedSpec(spec, template.ref, versions=_held([template]))
     if spec.from_.startswith("job_"):
         parent = await context.records.get(tenant, spec.from_)
-        shape, grant = LaneKey.decode(parent.fields["lane"]), parent.fields["grant"]
+        shape, grant = parent.lane, parent.grant
         source = _source(parent)
     else:
         source = StartSource(spec.from_)
     if source.snapshot:
         snapshot = await context.ledger.snapshots.get(tenant, source.snapshot)
-        shape, grant = snapshot.shape, snapshot.fields["grant"]
-        if "disk_only" in snapshot.fields:  # a rescued disk, which has no memory
+        shape, grant = snapshot.shape, snapshot.grant
+        if snapshot.disk_only:  # a rescued disk, which has no memory
             spec = spec.model_copy(update={"disk_only": True})
         if not spec.disk_only and (cause := incompatible(snapshot, (await context.view()).hosts)):
             raise Conflict(f"{cause}; `disk_only` boots its files afresh")
-    given = Grant.model_validate_json(grant)
-    return ResolvedSpec(_slowed(_inherit(spec, shape), given), shape.template, source, given)
+    return ResolvedSpec(_slowed(_inherit(spec, shape), grant), shape.template, source, grant)
 
 
 def _source(parent: JobRecord) -> StartSource:
-    if "archived" not in parent.fields:
-        state, after = parent.state if parent.done else None, parent.fields.get("after")
-    else:
-        state, after = parent.state, json.loads(parent.fields["spec"])["after"]
-    return StartSource(parent.fields.get("snapshot"), parent.id, state, after)
+    return StartSource(parent.snapshot, parent.id, parent.state if parent.done else None, parent.after)
 
 
 def _held(templates: Iterable[PinnedTemplate]) -> dict[str, str]:
@@ -99,5 +93,5 @@ async def check_snapshot_quota(context: Services, tenant: Tenant) -> None:
 async def check_room_for_snapshot(context: Services, tenant: Tenant) -> None:
     """For one that is asked for now. A submit meets `max_stored` in the ledger."""
     await check_snapshot_quota(context, tenant)
-    if full := await context.ledger.accounts.no_room(tenant.name):
+    if full := await context.ledger.accounts.stored_quota_error(tenant.name):
         raise full

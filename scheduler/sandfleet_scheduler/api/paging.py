@@ -9,7 +9,6 @@ from pydantic import BaseModel
 from sandfleet.errors import InvalidRequest
 from sandfleet.models.units import MIB
 from sandfleet.models.validation import SchemaHints
-from sandfleet_store.ledger.indexes import newest
 from sandfleet_store.ledger.jobs.record import JobRecord
 
 from .middleware.calls import take_turn
@@ -32,7 +31,7 @@ def labelled(labels: list[str]) -> Callable[[JobRecord], bool]:
     if any("=" not in pair for pair in labels):
         raise InvalidRequest("label: write each as NAME=VALUE")
     wanted = {(name, value) for name, _, value in (pair.partition("=") for pair in labels)}
-    return lambda record: wanted <= record.summary["labels"].items()
+    return lambda record: wanted <= record.labels.items()
 
 
 async def page(
@@ -48,9 +47,7 @@ async def page(
     scanned, size, step = 0, 0, min(limit, _SCAN_STEP)
     while scanned < _SCAN and size < PAGE_BYTES:
         await take_turn()
-        entries, last = await newest(
-            context.ledger.connection, index, owner, cursor, most=step, size=_STEP_BYTES
-        )
+        entries, last = await context.ledger.indexes.newest(index, owner, cursor, most=step, size=_STEP_BYTES)
         found = await read([entry.id for entry in entries])
         for entry in entries:
             cursor, size = entry.seq, size + entry.size

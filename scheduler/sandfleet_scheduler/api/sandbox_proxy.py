@@ -13,7 +13,7 @@ from pydantic import BaseModel
 
 from sandfleet.errors import Pending, Unavailable
 from sandfleet.models.processes import ProcessSpec
-from sandfleet_store.ledger.jobs.sandboxes import SandboxLocation, location_of
+from sandfleet_store.ledger.jobs.record import SandboxLocation
 from sandfleet_store.policy import program_violation
 
 from ..admission.policy import describe_command, refuse_violation
@@ -56,7 +56,7 @@ class SandboxProxy:
     async def note(self, event: str, /, **fields: Any) -> None:
         """Before the request goes on, so that nothing happens which the audit trail lacks."""
         record = await self.context.records.get(self.caller.tenant, self.sandbox_id, "sandbox")
-        self._last_seen = None if "cancel" in record.fields else location_of(record)
+        self._last_seen = None if record.cancel else record.location
         await self.context.ledger.audit.note(
             self.caller.tenant, event, self.sandbox_id, self.caller.name, **fields
         )

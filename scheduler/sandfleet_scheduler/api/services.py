@@ -46,10 +46,10 @@ class Services:
 
     async def why_waiting(self, record: JobRecord, max_age: float = 0.0) -> str | None:
         if record.state == "held":
-            return f"{record.fields['held']}; someone else must run `sandfleet approve {record.id}`"
-        if "blocked" in record.fields and (cause := await self.ledger.accounts.why_blocked(record.tenant)):
+            return f"{record.held}; someone else must run `sandfleet approve {record.id}`"
+        if record.blocked and (cause := await self.ledger.accounts.why_blocked(record.tenant)):
             return f"waiting for space: {cause}"
-        starting = "sandbox" in record.fields and record.state == "running" and "live" not in record.fields
+        starting = record.sandbox and record.state == "running" and not record.live
         if record.state not in ("queued", "suspended") and not starting:
             return None
         place = await self.ledger.backlog.position_in_lane(record)

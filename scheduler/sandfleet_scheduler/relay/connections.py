@@ -14,7 +14,7 @@ from typing import NamedTuple
 import anyio
 import httpx
 
-from sandfleet_store.ledger.jobs.sandboxes import SandboxLocation
+from sandfleet_store.ledger.jobs.record import SandboxLocation
 from sandfleet_store.runtime import peer_auth
 from sandfleet_store.runtime.http_server import UNIX
 from sandfleet_store.secrets.keys import KeyStore

@@ -6,8 +6,7 @@ from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, contextmanager
 
 from sandfleet.errors import Conflict, Pending, Unavailable
-from sandfleet_store.ledger.jobs.record import JobRecord
-from sandfleet_store.ledger.jobs.sandboxes import SandboxLocation, awaited_disk, location_of
+from sandfleet_store.ledger.jobs.record import JobRecord, SandboxLocation
 
 from ..api.middleware.calls import current
 from ..api.services import Services
@@ -28,23 +27,23 @@ async def changes(context: Services, tenant: str, sandbox: str) -> AsyncGenerato
             yield (record := await context.records.get(tenant, sandbox, "sandbox"))
             context.check_open()
             if time.monotonic() >= deadline:
-                why = awaited_disk(record) or await context.why_waiting(record)
+                why = record.awaited_disk or await context.why_waiting(record)
                 why = why or "its worker is busy with it, or does not answer"
                 raise Pending(f"sandbox {sandbox} is not ready: {why}")
             await current.get().wait(watch, recheck=_ASK_AGAIN)
 
 
 def check_usable(record: JobRecord) -> None:
-    reason = record.fields.get("cancel") or record.fields.get("reason")
-    if record.done or "cancel" in record.fields:
+    reason = record.cancel or record.reason
+    if record.done or record.cancel:
         raise Conflict(f"sandbox {record.id} is destroyed: {reason}")
     if record.state == "lost":
         raise Conflict(f"sandbox {record.id} is lost: {reason}{_advice(record)}")
 
 
 def _advice(record: JobRecord) -> str:
-    last = record.fields.get("source")
-    if not (awaited := awaited_disk(record)):
+    last = record.source
+    if not (awaited := record.awaited_disk):
         return f"; `resume` starts it again from its last snapshot, {last}" if last else ""
     if last:
         return f"; {awaited}. `resume` waits for that, or goes back to snapshot {last} if the worker is gone"
@@ -54,7 +53,7 @@ def _advice(record: JobRecord) -> str:
 async def wake(context: Services, record: JobRecord, *, disk_only: bool = False) -> bool:
     """False while its disk may yet be rescued."""
     sandboxes, within = context.ledger.sandboxes, context.settings.rescue_within
-    last = None if disk_only else record.fields.get("source")
+    last = None if disk_only else record.source
     snapshot = await context.ledger.snapshots.find(last) if last else None
     if snapshot and (cause := incompatible(snapshot, (await context.view()).hosts)):
         if await sandboxes.awaits_rescue(record, within):
@@ -83,12 +82,12 @@ async def resume(context: Services, tenant: str, sandbox_id: str, *, disk_only: 
                 record = await anext(records)
             if record.state != "lost":
                 check_usable(record)
-            if place := location_of(record):
+            if place := record.location:
                 if started or not (silence := await _silence(context, place)):
                     return
                 continue
             started, silence = True, None
-            origin = last, _ = record.fields.get("source"), record.fields.get("awaited")
+            origin = last, _ = record.source, record.awaited_since
             if origin == tried:
                 _check_not_failed(record)
             stopped = record.state in ("frozen", "lost")
@@ -112,7 +111,7 @@ async def _silence(context: Services, place: SandboxLocation) -> Exception | Non
 def _check_not_failed(record: JobRecord) -> None:
     """For a sandbox that was queued."""
     check_usable(record)
-    if record.state == "frozen" and (reason := record.fields.get("reason")):
+    if record.state == "frozen" and (reason := record.reason):
         raise Conflict(f"sandbox {record.id} did not resume: {reason}")
 
 
@@ -125,7 +124,7 @@ async def running(
         while True:
             record = await anext(records)
             check_usable(record)
-            if (place := location_of(record)) and place != stale:
+            if (place := record.location) and place != stale:
                 return place
             stale = None  # only once, so the same place is tried again after a pause
             if record.state == "frozen":

@@ -10,7 +10,7 @@ import httpx
 
 from sandfleet.errors import SandfleetError, Unavailable
 from sandfleet_store.backends import Backends
-from sandfleet_store.ledger.jobs.sandboxes import SandboxLocation
+from sandfleet_store.ledger.jobs.record import SandboxLocation
 from sandfleet_store.runtime.http_server import UNIX
 from sandfleet_store.runtime.peer_auth import TOKEN_HEADER, worker_host
 

@@ -42,7 +42,7 @@ class Archive:
         found = await self._ledger.jobs.read(None, ids, without=("spec", "summary", "result"))
         if not (records := [record for record in found.values() if record]):
             return 0
-        last = max(int(record.fields["finished"]) for record in records)
+        last = max(record.finished or 0 for record in records)
         name = f"{_LISTS}{last}-{secrets.token_hex(4)}{COUNTED}"
         listed = {"format": FORMAT, "jobs": [job_prefix(record.tenant, record.id) for record in records]}
         await self._store.put_bytes(name, json.dumps(listed).encode())
@@ -59,17 +59,16 @@ class Archive:
     async def _store_record(self, job_id: str) -> int:
         """Return the size of all its objects, or 0 if it has left the ledger meanwhile."""
         # Read whole one at a time: a spec may be as large as a request's body.
-        record = (await self._ledger.jobs.read(None, [job_id], without=())).get(job_id)
-        if not record or (logs := await self._store_tails(record)) is None:
+        record = await self._ledger.jobs.find(None, job_id, whole=True)
+        if not record or (tails := await self._store_tails(record)) is None:
             return 0
-        record = JobRecord({**record.fields, **logs, "archived": "1"})
-        text = json.dumps(record.fields).encode()
+        text = record.to_archive(tails)
         await self._store.put_bytes(archive_key(record.tenant, job_id), text)
         if _may_have_more(record):
             return await self.size(job_prefix(record.tenant, job_id))
-        return len(text) + record.log_bytes
+        return len(text) + record.log_bytes + sum(tails.values())
 
-    async def _store_tails(self, record: JobRecord) -> dict[str, str] | None:
+    async def _store_tails(self, record: JobRecord) -> dict[int, int] | None:
         """Save the live logs of attempts whose worker was lost. None if another server has done it all."""
         changed = {}
         for attempt in range(1, record.attempts + 1):
@@ -79,14 +78,12 @@ class Archive:
                     return None
                 if tail:
                     await self._store.put_bytes(segment_key(place.prefix, place.stored), tail)
-                    token = record.fields[f"log:{attempt}"].split()[0]
-                    changed[f"log:{attempt}"] = f"{token} {place.stored + len(tail)}"
+                    changed[attempt] = len(tail)
         return changed
 
 
 def _may_have_more(record: JobRecord) -> bool:
     """Than its record and the logs that it names. Listing costs money on S3, so most jobs skip it."""
-    if "sandbox" in record.fields or not record.attempts:
+    if record.sandbox or not record.attempts:
         return False
-    result = record.result
-    return record.attempts > 1 or not result or bool(result.get("artifacts") or result.get("artifact_list"))
+    return record.attempts > 1 or not record.has_result or record.has_artifacts

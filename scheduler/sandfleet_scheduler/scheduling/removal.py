@@ -86,7 +86,7 @@ class Pruner:
             with suppress(NotFound):
                 kind = "job" if job_id.startswith("job_") else "sandbox"
                 record = await self._fleet.records.get(self._tenant, job_id, kind)
-                if "archived" in record.fields and int(record.fields["finished"]) <= before:
+                if record.archived and (record.finished or 0) <= before:
                     await self._remove_archived(record, name)
                     await delete_garbage(self._fleet, job_prefix(self._tenant, job_id))
 
@@ -102,7 +102,7 @@ class Pruner:
         return True
 
     async def _remove_from_ledger(self, job_id: str) -> bool:
-        record = (await self._ledger.jobs.read(self._tenant, [job_id], without=())).get(job_id)
+        record = await self._ledger.jobs.find(self._tenant, job_id, whole=True)
         if not (record and await self._ledger.removal.remove(record, self._actor, self._keep_jobs)):
             return False
         self._removed["jobs"] += 1
@@ -116,7 +116,7 @@ class Pruner:
 
     async def _list_of(self, record: JobRecord) -> str | None:
         """Jobs are archived in the order of their ends, so it is among the first that reach that far."""
-        since = int(record.fields["finished"])
+        since = record.finished or 0
         for name in await self._ledger.accounts.archives(self._tenant, since, "+inf", _LIKELY_LISTS):
             if record.id in await self._own_jobs(name):
                 return name

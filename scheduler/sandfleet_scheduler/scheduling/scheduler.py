@@ -82,7 +82,7 @@ class Scheduler:
         await self._deliver(await self._ledger.backlog.redeliver(self._settings.claim_within))
         for tenant, job in await self._ledger.webhooks.take(_SETTLE_WEBHOOK_WITHIN):
             await self._sender.send(celery_tasks.WEBHOOK, celery_tasks.WEBHOOK_QUEUE, tenant, job)
-        await self._ledger.batches.tend(_TENDED_AT_ONCE)
+        await self._ledger.batches.advance(_TENDED_AT_ONCE)
         await self._ledger.accounts.unblock(_TENDED_AT_ONCE)
         await self._ledger.backlog.end_stranded(self._settings.resume_within)
         await asyncio.sleep(2 * _TICK)

@@ -54,11 +54,11 @@ def networkless(hosts: Sequence[WorkerRecord]) -> bool:
 def incompatible(snapshot: SnapshotRecord, hosts: Sequence[WorkerRecord]) -> str | None:
     """Why no worker that is online can resume its memory. None if one can, or if none is online."""
     online = [host for host in hosts if host.state != "offline"]
-    if not online or any(host.resumes(snapshot.fields["compat"]) for host in online):
+    if not online or any(host.resumes(snapshot.compat) for host in online):
         return None
-    offered = "; ".join(sorted({host.fields["platform"] for host in online}))
+    offered = "; ".join(sorted({host.platform for host in online}))
     return (
-        f"the memory of snapshot {snapshot.fields['id']} needs a worker with {snapshot.fields['platform']}, "
+        f"the memory of snapshot {snapshot.id} needs a worker with {snapshot.platform}, "
         f"and those online have {offered}"
     )
 
@@ -78,19 +78,19 @@ def explain(
     record: JobRecord, position_in_lane: int, view: View, find: Callable[[LaneKey], Obstacle] | None = None
 ) -> str:
     """`find` may remember what `obstacle` gives."""
-    if parent := record.fields.get("parent"):
+    if parent := record.parent:
         return f"waiting for job {parent}, whose frozen VM it starts from"
-    if "batch" in record.fields and "let_in" not in record.fields:
-        return f"waiting for its turn, as batch {record.fields['batch']} limits how many jobs run at once"
-    if "token" in record.fields:
-        doing = "storing" if "roomless" in record.fields else "starting"
-        return f"worker {record.fields['worker']} is {doing} it"
-    if worker := record.fields.get("worker"):
+    if record.batch and not record.let_in:
+        return f"waiting for its turn, as batch {record.batch} limits how many jobs run at once"
+    if record.token:
+        doing = "storing" if record.resources_freed else "starting"
+        return f"worker {record.worker} is {doing} it"
+    if worker := record.worker:
         return f"assigned to worker {worker}, which has not claimed it yet"
-    if not_before := record.fields.get("not_before"):
-        seconds = max(int(not_before) - view.now, 0) / 1000
-        return f"runs again in {seconds:.0f} s, after: {record.fields.get('reason')}"
-    key = LaneKey.decode(record.fields["lane"])
+    if not_before := record.not_before:
+        seconds = max(not_before - view.now, 0) / 1000
+        return f"runs again in {seconds:.0f} s, after: {record.reason}"
+    key = record.lane
     cause, ahead = find(key) if find else obstacle(key, view)
     if ahead is None or not ahead + position_in_lane:
         return cause

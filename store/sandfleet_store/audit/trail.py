@@ -85,7 +85,7 @@ class AuditTrail:
             )
             name = f"{head.seq + 1:016}-{head.seq + count:016}-{last}-{oldest}.jsonl"
             await self._store.put_bytes(f"audit/{tenant}/{name}", bytes(text))
-            await self._audit.sealed(tenant, head.seq, count, chained[count - 1]["hash"], len(text))
+            await self._audit.mark_sealed(tenant, head.seq, count, chained[count - 1]["hash"], len(text))
             head, events = await self._audit.pending(tenant, _PART)
         return head
 
@@ -113,7 +113,7 @@ class AuditTrail:
         for part in await self._parts(tenant):
             if part.time >= ms(time.time() - keep):
                 return
-            await self._audit.expired(tenant, part.last + 1)
+            await self._audit.mark_expired(tenant, part.last + 1)
             await self._store.delete(part.key)
 
     async def recount(self, tenant: str) -> None:

@@ -68,7 +68,7 @@ async def closed_between(
     if not old.delivered(name):
         return []
     closed, last = [], old.digest(name)
-    async for memory in grants.memories(tenant):
+    async for memory in grants.exposed_memories(tenant):
         held = memory.grant.in_memory
         if not (digest := (dict.fromkeys(memory.grant.secrets, last) if held is None else held).get(name)):
             continue

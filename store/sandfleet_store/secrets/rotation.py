@@ -15,7 +15,6 @@ from pathlib import Path
 from sandfleet.errors import HostError, NotFound
 
 from ..backends import Backends
-from ..ledger.connection import key
 from ..objects import Corrupt
 from ..runtime.aio import for_each_concurrently
 from . import cipher
@@ -78,15 +77,13 @@ class _PartReencrypter:
         try:
             if await self._generation(name) >= self._keyring.newest:
                 return
-            with self._ledger.connection.redis() as redis:
-                both = redis.pipeline(transaction=True).hget(key("part", sha256), "object")
-                current, discarded = await both.zscore(key("garbage"), name).execute()
-            if current == name.encode():
+            status = await self._ledger.parts.status_of(sha256, name)
+            if status == "current":
                 for unused in await self._replace(sha256, name):
                     await self._delete(unused)
                 self._done.parts += 1
                 self._progress(self._done)
-            elif discarded is not None:
+            elif status == "garbage":
                 await self._delete(name)
             else:  # it may be all that is left of a snapshot, if Redis is not the one of this store
                 await self._generation(name)  # the collector may just have deleted it
@@ -121,10 +118,7 @@ class _PartReencrypter:
             new = await self._ledger.parts.begin(sha256)
             await self._store.put_file(new, target)
         # The old object goes at once, so a failover must not bring its name back.
-        unused = await self._ledger.connection.run_replicated(
-            self._replicas, "replace_part", sha256=sha256, old=old, object=new
-        )
-        return list(unused)
+        return await self._ledger.parts.replace(sha256, old, new, self._replicas)
 
     async def _delete(self, name: str) -> None:
         await self._store.delete(name)

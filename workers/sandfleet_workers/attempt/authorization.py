@@ -25,7 +25,7 @@ async def authorize_start(shop: Workshop, claim: Claim[Any]) -> AttemptSecrets:
         if not (claim.origin or claim.spec.secrets or claim.policy.hold):
             return AttemptSecrets()
         standing = await retry_while_unavailable(
-            "reading a grant", lambda: shop.fleet.ledger.grants.standing(claim.job)
+            "reading a grant", lambda: shop.fleet.ledger.grants.start_conditions(claim.job)
         )
         return await _clear(shop, claim, standing)
     except StartRefused as error:

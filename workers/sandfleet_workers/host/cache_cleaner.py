@@ -39,13 +39,13 @@ class CacheCleaner:
         files.update(self._unchecked.popleft() for _ in range(min(len(self._unchecked), _AT_ONCE)))
         if files:
             parts = {part for made_of in files.values() for part in made_of}
-            self._parts.reconcile(files, await self._ledger.kept.parts(parts))
+            self._parts.reconcile(files, await self._ledger.parts.needed(parts))
         await asyncio.sleep(min(_EVERY, self._period))
 
     async def _check_versions(self) -> None:
         bases = self._shop.machines.bases
         here = {key.identity for key in bases.ready() if key.identity} | self._shop.versions.identities()
-        if here and (gone := here - await self._ledger.kept.versions(here)):
+        if here and (gone := here - await self._ledger.templates.existing(here)):
             self._shop.pool.forget(gone)
             await bases.forget(gone)
         await asyncio.sleep(self._period)

@@ -48,7 +48,7 @@ def places_in(text: str) -> list[Place]:
 
 async def fleet_hosts(ledger: Ledger) -> list[str]:
     """The workers, the servers' hosts, and the Redis servers that the settings do not name."""
-    workers = [host.fields.get("address", "") for host in (await ledger.backlog.view()).hosts]
+    workers = [host.address for host in (await ledger.backlog.view()).hosts]
     return [*workers, *await ledger.servers.addresses(), *await ledger.connection.servers()]
 
 

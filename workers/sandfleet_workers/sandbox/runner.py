@@ -96,17 +96,19 @@ class SandboxAttempt(Attempt[SandboxSpec]):
         found = await retry_while_unavailable(
             "starting a sandbox", lambda: self._ledger.jobs.read(claim.tenant, [claim.job])
         )
-        if not (record := found.get(claim.job)) or record.fields.get("token") != claim.token:
+        if not (record := found.get(claim.job)) or record.token != claim.token:
             raise VmFault("the sandbox has left this worker")
         state = self._state.model_copy(update={"session": None, "gateway": None, "command": None})
         await self._shop.rescuer.prepare(
             self._kept, SandboxRun.of(record, claim.token), state.model_dump_json().encode()
         )
         await self._machine.keep_disk(self._kept)
-        return int(record.fields["keep_unused"]) / 1000 if "keep_unused" in record.fields else None
+        return record.keep_unused
 
     async def _note_use(self) -> None:
-        await retry_while_unavailable("noting a use", lambda: self._ledger.sandboxes.used(self._claim.job))
+        await retry_while_unavailable(
+            "noting a use", lambda: self._ledger.sandboxes.mark_used(self._claim.job)
+        )
 
     async def _serve(self) -> Outcome:
         not_before = time.monotonic() + _FIRST_CALL
@@ -192,7 +194,7 @@ class SandboxAttempt(Attempt[SandboxSpec]):
             raise _NotFrozen(error) from None
         job, token = self._claim.job, self._claim.token
         await retry_while_unavailable(
-            "keeping a snapshot", lambda: self._ledger.sandboxes.saved(job, token, 0)
+            "keeping a snapshot", lambda: self._ledger.sandboxes.mark_saved(job, token, 0)
         )
 
     async def _upload(self, snapshot: LocalSnapshot) -> StoredSnapshot:
@@ -273,7 +275,7 @@ class SandboxAttempt(Attempt[SandboxSpec]):
             finally:
                 snapshot.release()
             if not await retry_while_unavailable(
-                "keeping a snapshot", lambda: self._ledger.sandboxes.saved(job, token, keep)
+                "keeping a snapshot", lambda: self._ledger.sandboxes.mark_saved(job, token, keep)
             ):
                 raise Pending(f"sandbox {job} has left this worker")
         return {"snapshot": name}
@@ -287,6 +289,6 @@ class SandboxAttempt(Attempt[SandboxSpec]):
         job, token = self._claim.job, self._claim.token
         end = partial(self._ledger.attempts.commit, job, token, outcome)
         if outcome in (_FROZEN, _MOVING):
-            end = partial(self._ledger.sandboxes.frozen, job, token, again=outcome is _MOVING)
+            end = partial(self._ledger.sandboxes.mark_frozen, job, token, again=outcome is _MOVING)
         counted = await retry_while_unavailable("the commit", end)
         log.info("attempt ended", state=outcome.state, reason=outcome.reason, counted=counted)

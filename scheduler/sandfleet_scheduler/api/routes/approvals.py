@@ -10,7 +10,6 @@ from sandfleet.models.spec import JobSpec
 from sandfleet.models.templates import BuildSpec
 from sandfleet_store.ledger.jobs.approvals import Verdict
 from sandfleet_store.ledger.jobs.record import JobRecord
-from sandfleet_store.ledger.jobs.sandboxes import sandbox_status
 
 from ..auth import Approver, Caller
 from ..services import Services, Shared
@@ -22,14 +21,14 @@ async def _decide(
     context: Services, caller: Caller, kind: str, id: str, verdict: Verdict, decision: Decision | None
 ) -> JobRecord:
     record, decision = await context.records.get(caller.tenant, id, kind), decision or Decision()
-    if record.fields.get("actor") == caller.name:
+    if record.actor == caller.name:
         raise Forbidden(f"{id} was submitted with this very token, so someone else must decide on it")
     approvals = context.ledger.approvals
     # Where both are held, a second approval of the run must not release artifacts that nobody has seen.
-    only_export = "export" in record.fields and "held" not in record.fields
+    only_export = record.export and not record.held
     if decision.what == "artifacts" or (only_export and not decision.what):
-        if not (record.done and "export" in record.fields):
-            why = "it has not ended" if "export" in record.fields else "no rule holds them"
+        if not (record.done and record.export):
+            why = "it has not ended" if record.export else "no rule holds them"
             raise Conflict(f"there is nothing to decide about the artifacts of {id}: {why}")
         keep = context.settings.keep_jobs + context.settings.archive_after
         stands: str | None = await approvals.decide_export(
@@ -44,9 +43,9 @@ async def _decide(
 
 async def _spec(context: Services, caller: Caller, kind: str, id: str) -> Response:
     record = await context.records.get(caller.tenant, id, kind)
-    whole = (await context.ledger.jobs.read(caller.tenant, [record.id], without=())).get(id)
+    whole = await context.ledger.jobs.find(caller.tenant, record.id, whole=True)
     whole = whole or await context.records.get(caller.tenant, id, kind)  # from the archive
-    return Response(whole.fields["spec"], media_type="application/json")
+    return Response(whole.spec, media_type="application/json")
 
 
 @router.get("/jobs/{job_id}/spec", response_model=JobSpec | BuildSpec)
@@ -82,7 +81,7 @@ async def approve_sandbox(
     sandbox_id: str, caller: Approver, context: Shared, decision: Decision | None = None
 ) -> SandboxStatus:
     """Let a held sandbox start."""
-    return sandbox_status(await _decide(context, caller, "sandbox", sandbox_id, "approved", decision))
+    return (await _decide(context, caller, "sandbox", sandbox_id, "approved", decision)).sandbox_status()
 
 
 @router.post("/sandboxes/{sandbox_id}/reject")
@@ -90,4 +89,4 @@ async def reject_sandbox(
     sandbox_id: str, caller: Approver, context: Shared, decision: Decision | None = None
 ) -> SandboxStatus:
     """Destroy a held sandbox."""
-    return sandbox_status(await _decide(context, caller, "sandbox", sandbox_id, "rejected", decision))
+    return (await _decide(context, caller, "sandbox", sandbox_id, "rejected", decision)).sandbox_status()

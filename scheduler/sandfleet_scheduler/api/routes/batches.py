@@ -9,7 +9,7 @@ from fastapi import APIRouter, Response
 from sandfleet.errors import SandfleetError
 from sandfleet.models.batches import BatchPage, BatchSpec, BatchStatus, Items, Receipt, Refusal, Verdict
 from sandfleet.models.spec import JobSpec
-from sandfleet_store.ledger.jobs.jobs import refusal
+from sandfleet_store.ledger.jobs.jobs import Accepted
 from sandfleet_store.ledger.jobs.submission import Submission
 
 from ...admission.input_versions import with_input_versions
@@ -89,15 +89,15 @@ async def add_to_batch(
     if batch.name:  # only then can it be continued
         submissions = await with_input_versions(context.fleet.store, submissions)
     replies = await context.ledger.jobs.submit_all(caller.tenant, submissions, vetting.terms, batch_id)
-    new = sum("created" in reply for reply in replies)
+    new = sum(isinstance(reply, Accepted) and reply.created is not None for reply in replies)
     log.info("jobs accepted", batch=batch_id, jobs=new, tenant=caller.tenant, traceparent=traceparent)
     ids: list[str] = []
     for each in vetted:
-        reply = {"id": each} if isinstance(each, str) else replies.pop(0)
-        if late := refusal(reply, caller.tenant):
-            error = late
+        reply = Accepted(each) if isinstance(each, str) else replies.pop(0)
+        if isinstance(reply, SandfleetError):
+            error = reply
             break
-        ids.append(reply["id"])
+        ids.append(reply.id)
     return Receipt(ids=ids, refusal=_refused(len(ids), error) if error else None)
 
 
@@ -126,5 +126,5 @@ async def cancel_batch(batch_id: str, caller: Submitter, context: Shared) -> Bat
     batches = context.ledger.batches
     await batches.get(caller.tenant, batch_id)
     await batches.cancel(caller.tenant, batch_id, actor=caller.name)
-    await batches.tend(_CANCELLED_AT_ONCE, batch_id)
+    await batches.advance(_CANCELLED_AT_ONCE, batch_id)
     return await batches.get(caller.tenant, batch_id)

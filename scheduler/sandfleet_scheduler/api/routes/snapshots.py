@@ -19,7 +19,7 @@ async def list_snapshots(
 
     async def read(ids: list[str]) -> dict[str, Snapshot]:
         found = [await context.ledger.snapshots.find(snapshot_id) for snapshot_id in ids]
-        return {each.fields["id"]: each.report() for each in found if each and each.visible}
+        return {each.id: each.report() for each in found if each and each.visible}
 
     snapshots, cursor = await page(context, caller.tenant, "snapshots", read, limit, cursor)
     return SnapshotPage(snapshots=snapshots, next=cursor)

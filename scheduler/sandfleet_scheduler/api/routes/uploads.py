@@ -56,7 +56,9 @@ async def get_upload(sha256: Hash, caller: Submitter, context: Shared) -> Upload
 async def put_upload(sha256: Hash, request: Request, caller: Submitter, context: Shared) -> Uploaded:
     """Store the body, for jobs of this tenant to read."""
     tenant, folder = caller.tenant, context.settings.home
-    if full := await context.ledger.accounts.no_room(tenant, int(request.headers.get("content-length", 0))):
+    if full := await context.ledger.accounts.stored_quota_error(
+        tenant, int(request.headers.get("content-length", 0))
+    ):
         if (size := await context.ledger.uploads.keep(tenant, sha256)) is None:  # else this is a repeat
             raise full
         return Uploaded(source=UPLOAD + sha256, size=size)

@@ -32,7 +32,7 @@ async def get_status(caller: Member, context: Shared) -> FleetStatus:
         queued=tenant.queued,
         running=tenant.used.slots,
         workers=sum(host.state == "ready" for host in hosts),
-        accel=sorted({host.fields["accel"] for host in hosts if host.state != "offline"}),
+        accel=sorted({host.accel for host in hosts if host.state != "offline"}),
     )
 
 

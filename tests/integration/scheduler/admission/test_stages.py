@@ -4,8 +4,10 @@ import json
 
 import pytest
 
+from sandfleet.errors import QuotaExceeded
 from sandfleet.models.spec import JobSpec
 from sandfleet_store.ledger.jobs import jobs as ledger_jobs
+from sandfleet_store.ledger.jobs.jobs import Accepted
 from sandfleet_store.ledger.jobs.submission import PolicyDecision, StartSource, Submission, SubmitSettings
 from sandfleet_store.ledger.leases.attempts import Outcome
 from tests.support.stand_in import SUCCESS, eventually, retention
@@ -98,6 +100,7 @@ async def test_jobs_outside_the_lanes_count_against_the_limit_on_lanes(api, flee
         return await jobs.submit_all("acme", waiting, SubmitSettings())
 
     replies = await add(1, 2, 2, 3)
-    assert [reply.get("refused") for reply in replies] == [None, None, None, "lanes"]
-    await jobs.cancel("acme", replies[0]["id"])
-    assert "id" in (await add(3))[0]
+    assert [type(reply) for reply in replies] == [Accepted, Accepted, Accepted, QuotaExceeded]
+    assert "combinations of priority" in str(replies[-1])
+    await jobs.cancel("acme", replies[0].id)
+    assert isinstance((await add(3))[0], Accepted)

@@ -11,7 +11,7 @@ from starlette.responses import JSONResponse
 
 from sandfleet import Conflict
 from sandfleet_scheduler.relay.worker_client import SandboxNotOnWorker, WorkerClient
-from sandfleet_store.ledger.jobs.sandboxes import SandboxLocation
+from sandfleet_store.ledger.jobs.record import SandboxLocation
 from sandfleet_store.runtime import peer_auth
 from sandfleet_store.runtime.http_server import listen, serving
 from sandfleet_store.runtime.settings import Settings

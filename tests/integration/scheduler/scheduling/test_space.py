@@ -12,6 +12,7 @@ from sandfleet.models.fleet import TenantRules
 from sandfleet.models.units import MIB
 from sandfleet_scheduler.scheduling.recount import recount
 from sandfleet_store.ledger.leases.attempts import Outcome
+from sandfleet_store.ledger.storage.templates import StepLayer
 from sandfleet_store.log_format import SEGMENT
 from tests.integration.scheduler.with_clients.test_sdk import call
 from tests.support.stand_in import StandIn, eventually, retention
@@ -149,7 +150,7 @@ async def test_pruning_takes_only_the_tenants_own_that_is_old_and_unused(
     await fleet.store.put_bytes(layer, b"layer")
     await fleet.ledger.parts.complete("1" * 64, layer, 5, shared=True)
     before, _ = await used(admin)
-    await fleet.ledger.templates.keep_step("acme", "step", {"sha256": "1" * 64}, 3600)
+    await fleet.ledger.templates.keep_step("acme", "step", StepLayer("1" * 64), 3600)
     assert (await used(admin))[0] == before + 5
     queued = await admin.submit(stdin={"source": await admin.upload(b"needed")})
 
@@ -241,7 +242,7 @@ async def test_a_sandbox_freezes_and_wakes_past_max_stored_but_takes_no_snapshot
         await ledger.snapshots.publish(box, token, ledger.snapshots.new_id(), "1" * 64, ["1" * 64])
         == "published"
     )
-    assert await ledger.sandboxes.frozen(box, token, again=True)
+    assert await ledger.sandboxes.mark_frozen(box, token, again=True)
     assert (await used(api))[0] == 700
     assert (await worker.claim(box)).claim.origin
 

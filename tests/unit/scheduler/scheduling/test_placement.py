@@ -299,8 +299,8 @@ def test_any_mix_of_jobs_ends_within_capacity_and_quota(seed):
 
 
 def test_a_mixed_fleet_keeps_snapshots_to_their_vmm_and_large_guests_from_firecracker():
-    firecracker = host("firecracker", 128, fields={"compat": "f", "max_cpus": "32"})
-    fleet = Simulation(firecracker, host("qemu", 40, fields={"compat": "q"}))
+    firecracker = host("firecracker", 128, compat="f", max_cpus=32)
+    fleet = Simulation(firecracker, host("qemu", 40, compat="q"))
     jobs = {compat: fleet.submit() for compat in "fqx"}
     for compat, job in jobs.items():
         job.key = job.key._replace(compat=compat)

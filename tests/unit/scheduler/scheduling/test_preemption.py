@@ -25,7 +25,7 @@ def running(name, priority=10, *, cpus=1, worker="w", ran=100, **more):
 def host(name="w", cpus=1, used=None, compat="x"):
     used = cpus if used is None else used
     return WorkerRecord(
-        name, ResourceVector(cpus, cpus, 9999, 9999), ResourceVector(0, used, 0, 0), fields={"compat": compat}
+        name, ResourceVector(cpus, cpus, 9999, 9999), ResourceVector(0, used, 0, 0), compat=compat
     )
 
 

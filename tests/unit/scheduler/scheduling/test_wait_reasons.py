@@ -13,10 +13,15 @@ def lane(length, **changes):
     return Lane(KEY._replace(**changes), length, [])
 
 
+def queued(**fields):
+    known = {"id": "job_1", "tenant": "a", "state": "queued", "created": "0", "queued": "0"}
+    return JobRecord.parse({**known, "lane": KEY.encode(), **fields})
+
+
 def why(*hosts, place=0, lanes=(), share=None, **fields):
     hosts = [WorkerRecord(f"h{n}", capacity, state=state) for n, (capacity, state) in enumerate(hosts)]
     view = View(hosts, list(lanes), {"a": share or Share()}, now=1000)
-    return explain(JobRecord({"lane": KEY.encode(), **fields}), place, view)
+    return explain(queued(**fields), place, view)
 
 
 def test_with_no_worker_online():
@@ -63,7 +68,7 @@ def test_it_names_the_resources_that_the_workers_lack(used, named):
     hosts = [WorkerRecord(f"h{n}", LARGE, each) for n, each in enumerate(used)]
     no_help = [WorkerRecord("draining", LARGE, state="draining"), WorkerRecord("small", SMALL)]
     view = View([*hosts, *no_help], [], {})
-    assert explain(JobRecord({"lane": KEY.encode()}), 0, view) == f"waiting for a worker with {named} free"
+    assert explain(queued(), 0, view) == f"waiting for a worker with {named} free"
 
 
 def test_in_a_queue_it_counts_only_its_own_tenants_jobs():
@@ -102,10 +107,8 @@ def test_unmet_demand_is_what_quotas_would_let_start_most_urgent_first(share, ex
 
 
 def test_when_no_vmm_gives_one_guest_so_many_cpus():
-    view = View([WorkerRecord("h", LARGE, fields={"max_cpus": "1"})], [], {}, now=1000)
-    assert explain(JobRecord({"lane": KEY.encode()}), 0, view) == (
-        "no worker that is online has a VMM that gives one guest 2 CPUs"
-    )
+    view = View([WorkerRecord("h", LARGE, max_cpus=1)], [], {}, now=1000)
+    assert explain(queued(), 0, view) == ("no worker that is online has a VMM that gives one guest 2 CPUs")
 
 
 def test_when_only_the_room_for_other_tenants_is_left():
@@ -116,4 +119,4 @@ def test_when_only_the_room_for_other_tenants_is_left():
         {"a": Share(used=used)},
         shared=True,
     )
-    assert explain(JobRecord({"lane": KEY.encode()}), 0, view).endswith("leaves the last room to others")
+    assert explain(queued(), 0, view).endswith("leaves the last room to others")

@@ -16,6 +16,7 @@ from sandfleet.models.spec import Upload
 from sandfleet.models.templates import BuildSpec
 from sandfleet.models.units import MIB, format_size
 from sandfleet_store.ledger.leases.attempts import AttemptReport, Claim, Outcome
+from sandfleet_store.ledger.storage.templates import StepLayer
 from sandfleet_store.runtime.aio import in_bulk_thread, in_cancellable_thread, stop, threadsafe_callback
 from sandfleet_store.runtime.retries import retry_while_unavailable
 from sandfleet_templates import dockerfile
@@ -150,7 +151,7 @@ class BuildAttempt(JobAttempt):
         known = partial(self._ledger.templates.step, self._claim.tenant, run.key)
         if not (self._spec.cache and (found := await retry_while_unavailable("the build's cache", known))):
             return None
-        part = Part.model_validate(found)
+        part = Part(**found._asdict())
         try:
             await retry_while_unavailable(
                 "the build's cache", lambda: self._shop.shelf.fetch_part(self._pins, "layer", part)
@@ -182,7 +183,7 @@ class BuildAttempt(JobAttempt):
             "storing a layer", lambda: self._shop.shelf.upload_part(self._pins, "layer", part)
         )
         remember = partial(
-            self._ledger.templates.keep_step, self._claim.tenant, run.key, part.model_dump(), keep
+            self._ledger.templates.keep_step, self._claim.tenant, run.key, StepLayer(**dict(part)), keep
         )
         await retry_while_unavailable("the build's cache", remember)
         return part

@@ -104,7 +104,7 @@ class JobAttempt(Attempt[JobSpec]):
                 if await self._suspend(command):
                     return _SUSPENDED
                 vacate = None
-        await self._tell(self._ledger.attempts.spare)
+        await self._tell(self._ledger.attempts.unmark_preemptible)
         if self._disturbed and outcome.state == "failed":
             event = "a suspension that cut its connections, or outlasted its minted secrets"
             reason = _joined(outcome.reason, f"it exited with {outcome.exit_code} after {event}")
@@ -129,7 +129,7 @@ class JobAttempt(Attempt[JobSpec]):
         if saved:
             self._notice("resumed")
             self._disturbed = saved.disturbed or self._has_lost_contact()
-            await self._tell(self._ledger.attempts.offer)
+            await self._tell(self._ledger.attempts.mark_preemptible)
             return watched(
                 guest.process(saved.number, stdin=inputs.stdin(saved.input_offset)), saved.seconds_left
             )
@@ -139,7 +139,7 @@ class JobAttempt(Attempt[JobSpec]):
         with self._phase("inputs"):
             await inputs.copy_in()
         self._begun = True
-        await self._tell(self._ledger.attempts.offer)
+        await self._tell(self._ledger.attempts.mark_preemptible)
         await gate.passage()
         process = await guest.spawn(
             context, spec.argv, env=self._defaults.env, pids=spec.pids, stdin=inputs.stdin()
@@ -188,7 +188,7 @@ class JobAttempt(Attempt[JobSpec]):
             log.warning("cannot be suspended, and runs on", cause=str(error))
             await self._shop.gate.passage()
             await self._machine.resume()
-            await self._tell(self._ledger.attempts.spare)
+            await self._tell(self._ledger.attempts.unmark_preemptible)
             return False
         self._notice("suspended; it will go on from here")
         await self._vacate(snapshot)

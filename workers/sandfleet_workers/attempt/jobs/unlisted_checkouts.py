@@ -41,8 +41,8 @@ async def _may_have_one(fleet: Backends, tenant: str, origin: str | None) -> boo
 async def _spec_of(fleet: Backends, tenant: str, origin: str) -> JobSpec | SandboxSpec:
     """Of a job, or of the job or sandbox that a snapshot was taken from."""
     if snapshot := await fleet.ledger.snapshots.find(origin):
-        origin = snapshot.fields["source"]
+        origin = snapshot.source
     kind = "sandbox" if origin.startswith("sbx_") else "job"
     found = await fleet.ledger.jobs.read(tenant, [origin], without=())
     record = found.get(origin) or await fleet.records.archived(tenant, origin, kind)
-    return (SandboxSpec if kind == "sandbox" else JobSpec).model_validate_json(record.fields["spec"])
+    return (SandboxSpec if kind == "sandbox" else JobSpec).model_validate_json(record.spec)

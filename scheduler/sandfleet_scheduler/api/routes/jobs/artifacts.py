@@ -44,16 +44,18 @@ async def get_artifact(
     if (export := await context.records.export(record)) in ("held", "rejected"):
         if export == "rejected":
             raise Forbidden(f"the export of the artifacts of job {job_id} was rejected")
-        if not caller.has("approve") or record.fields["actor"] == caller.name:  # who decides may look
+        if not caller.has("approve") or record.actor == caller.name:  # who decides may look
             raise Forbidden(
-                f"the artifacts of job {job_id} are held: {record.fields['export']}; "
+                f"the artifacts of job {job_id} are held: {record.export}; "
                 f"someone else must run `sandfleet approve --artifacts {job_id}`"
             )
     if sha256 is None:
         artifacts = (await context.records.status(record)).artifacts
         sha256 = next((artifact.sha256 for artifact in artifacts if artifact.path == path), None)
     place = record.log(record.attempts)
-    key = artifact_key(place.prefix, sha256) if place and sha256 and record.done and record.result else None
+    key = (
+        artifact_key(place.prefix, sha256) if place and sha256 and record.done and record.has_result else None
+    )
     if key is None or (stored := await context.fleet.store.stat(key)) is None:
         raise NotFound(
             f"job {job_id} is {record.state}, and has no artifact that is a file named {path!r:.200}"

@@ -9,7 +9,7 @@ from fastapi import APIRouter
 from pydantic import Field
 
 from sandfleet.models.results import FINAL_STATES, ResponseModel
-from sandfleet_store.ledger.accounts.history import BIN_RATIO, SPANS, SpanName
+from sandfleet_store.ledger.accounts.history import BIN_RATIO, SPANS, HistoryPoint, SpanName
 from sandfleet_store.ledger.connection import datetime_of
 
 from ...auth import Member
@@ -40,8 +40,8 @@ class History(ResponseModel):
     overall: Period
 
 
-def percentiles(counts: Counter[str], name: str) -> Percentiles | None:
-    bins = sorted((int(key.partition("|")[2]), n) for key, n in counts.items() if key.startswith(f"{name}|"))
+def percentiles(counts: Counter[int]) -> Percentiles | None:
+    bins = sorted(counts.items())
     if not bins:
         return None
     ranks = list(accumulate(n for _, n in bins))
@@ -53,17 +53,14 @@ def percentiles(counts: Counter[str], name: str) -> Percentiles | None:
     return Percentiles(p50=seconds(50), p95=seconds(95))
 
 
-def _period(start: int, points: Collection[Counter[str]]) -> Period:
-    counts = Counter[str]()
-    for point in points:
-        counts.update(point)
+def _period(start: int, points: Collection[HistoryPoint]) -> Period:
     return Period(
         start=datetime_of(start),
-        queued=max(point["queued"] for point in points),
-        running=max(point["running"] for point in points),
-        ended={state: counts[state] for state in sorted(FINAL_STATES)},
-        wait=percentiles(counts, "wait"),
-        total=percentiles(counts, "total"),
+        queued=max(point.queued for point in points),
+        running=max(point.running for point in points),
+        ended={state: sum(point.ended[state] for point in points) for state in sorted(FINAL_STATES)},
+        wait=percentiles(sum((point.wait for point in points), Counter())),
+        total=percentiles(sum((point.total for point in points), Counter())),
     )
 
 

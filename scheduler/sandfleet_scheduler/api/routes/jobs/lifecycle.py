@@ -40,10 +40,6 @@ class Ended(ResponseModel):
     more: bool = Field(False, description="The page is full, so others of the jobs may have ended too")
 
 
-def _size(record: JobRecord) -> int:
-    return sum(len(value.encode()) for value in record.fields.values())
-
-
 async def _archived(context: Services, tenant: str, ids: list[str]) -> list[JobRecord]:
     """As many as make a page."""
     records: list[JobRecord] = []
@@ -53,7 +49,7 @@ async def _archived(context: Services, tenant: str, ids: list[str]) -> list[JobR
         nonlocal size
         if size < PAGE_BYTES:
             records.append(record := await context.records.archived(tenant, job_id))
-            size += _size(record)
+            size += record.size
 
     for start in range(0, len(ids), _ARCHIVED_AT_ONCE):
         if size >= PAGE_BYTES:
@@ -91,7 +87,7 @@ async def wait_for_jobs(request: WaitFor, caller: Member, context: Shared) -> En
         jobs.append(status := await context.records.status(record))
         if (size := size + len(status.model_dump_json())) >= PAGE_BYTES:
             break
-    return Ended(jobs=jobs, more=max(size, sum(map(_size, records))) >= PAGE_BYTES)
+    return Ended(jobs=jobs, more=max(size, sum(record.size for record in records)) >= PAGE_BYTES)
 
 
 @router.get("/jobs/{job_id:job_id}")

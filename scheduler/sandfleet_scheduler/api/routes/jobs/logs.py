@@ -58,7 +58,7 @@ class _JobLogReader:
                 ended = record.ended(self._attempt)
                 if ended and record.attempts > self._attempt and not self._one_attempt:
                     self._attempt, self._offset = self._attempt + 1, 0
-                    why = ended.get("reason") or f"exit code {ended.get('exit_code')}"
+                    why = ended.reason or f"exit code {ended.exit_code}"
                     yield self._event("notice", f"starting again as attempt {self._attempt}, after: {why}")
                 elif record.done or not follow or (ended and self._one_attempt):
                     yield self._event("end")
@@ -83,7 +83,7 @@ class _JobLogReader:
             self._checked = now
             await identify(self._context, self._caller.token)  # a revoked token ends its streams too
             yield self._event("alive")
-        if now - self._opened >= _EXPLAIN_AFTER and not {"not_before", "worker"} & record.fields.keys():
+        if now - self._opened >= _EXPLAIN_AFTER and not (record.not_before or record.worker):
             why = await self._context.why_waiting(record, max_age=1.0)
             cause = why and why.partition(", behind")[0]  # the place in the queue changes too often
             if why and cause != self._waiting:

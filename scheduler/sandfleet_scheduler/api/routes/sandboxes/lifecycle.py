@@ -21,8 +21,8 @@ from sandfleet.models.sandboxes import (
     TakeSnapshot,
 )
 from sandfleet_store.ledger.jobs.record import JobRecord
-from sandfleet_store.ledger.jobs.sandboxes import location_of, sandbox_status, state_of
-from sandfleet_store.ledger.scheduling.view import LaneKey, Share
+from sandfleet_store.ledger.jobs.sandboxes import state_of
+from sandfleet_store.ledger.scheduling.view import Share
 
 from ....admission.policy import refuse_violation
 from ....admission.resolve import check_room_for_snapshot
@@ -42,7 +42,7 @@ _PLACED_WITHIN = 5.0
 
 async def _status(context: Services, tenant: str, sandbox_id: str) -> SandboxStatus:
     record = await context.records.get(tenant, sandbox_id, "sandbox")
-    return sandbox_status(record, await context.why_waiting(record))
+    return record.sandbox_status(await context.why_waiting(record))
 
 
 @router.post("/sandboxes", status_code=201)
@@ -71,7 +71,7 @@ async def list_sandboxes(
         wanted = (
             each for each in found.values() if each and state in (None, state_of(each)) and matches(each)
         )
-        return {record.id: sandbox_status(record) for record in wanted}
+        return {record.id: record.sandbox_status() for record in wanted}
 
     found, cursor = await page(context, caller.tenant, "sandboxes", read, limit, cursor)
     return SandboxPage(sandboxes=found, next=cursor)
@@ -91,7 +91,7 @@ async def destroy_sandbox(sandbox_id: str, caller: Submitter, context: Shared) -
             await context.ledger.jobs.cancel(
                 caller.tenant, sandbox_id, "destroyed on request", actor=caller.name
             )
-    return sandbox_status(record)
+    return record.sandbox_status()
 
 
 @router.post("/sandboxes/{sandbox_id}/extend")
@@ -103,7 +103,7 @@ async def extend_sandbox(
     if record.state != "lost":
         control.check_usable(record)
     tenant = await context.tenant(caller.tenant)
-    most, age = tenant.rules.policy.lifetime, time.time() - int(record.fields["created"]) / 1000
+    most, age = tenant.rules.policy.lifetime, time.time() - record.created / 1000
     left = math.inf if most is None else most - age
     if (request.lifetime or 0) > left:
         refuse_violation(
@@ -130,13 +130,13 @@ async def freeze_sandbox(sandbox_id: str, caller: Submitter, context: Shared) ->
     async with aclosing(control.changes(context, caller.tenant, sandbox_id)) as records:
         record = first = await anext(records)
         # Another client's call may wake it before we look, so count its freezes too.
-        while record.state != "frozen" and record.fields.get("freezes") == first.fields.get("freezes"):
+        while record.state != "frozen" and record.freezes == first.freezes:
             control.check_usable(record)
-            if place := location_of(record):
+            if place := record.location:
                 with suppress(SandboxNotOnWorker):
                     await context.relay.control(place, "freeze", {})
             record = await anext(records)
-    return sandbox_status(record)
+    return record.sandbox_status()
 
 
 async def _snapshot(context: Services, tenant: str, sandbox_id: str, keep: float, request_id: str) -> str:
@@ -144,12 +144,14 @@ async def _snapshot(context: Services, tenant: str, sandbox_id: str, keep: float
         while True:
             record = await anext(records)
             control.check_usable(record)
-            if record.state == "frozen" and await context.ledger.snapshots.keep(
-                record.fields["source"], keep
+            if (
+                record.state == "frozen"
+                and record.source
+                and await context.ledger.snapshots.keep(record.source, keep)
             ):
-                await context.ledger.sandboxes.used(sandbox_id)
-                return record.fields["source"]
-            if place := location_of(record):
+                await context.ledger.sandboxes.mark_used(sandbox_id)
+                return record.source
+            if place := record.location:
                 await check_room_for_snapshot(context, await context.tenant(tenant))
                 with suppress(SandboxNotOnWorker):
                     taken = await context.relay.control(
@@ -210,7 +212,7 @@ async def _make_children(
     ):
         children.append(made)
     if children:
-        snapshot = (await context.records.get(tenant, children[0], "sandbox")).fields["origin"]
+        snapshot = (await context.records.get(tenant, children[0], "sandbox")).origin
     else:
         snapshot = await _snapshot(context, tenant, sandbox_id, _FORK_SNAPSHOT, request_id)
     parent: JobRecord | None = (await context.ledger.jobs.read(tenant, [sandbox_id], without=())).get(
@@ -219,7 +221,7 @@ async def _make_children(
     if parent is None:
         raise NotFound(f"sandbox {sandbox_id} is gone")
     changed = {"from_": snapshot, "disk_only": False}
-    spec = SandboxSpec.model_validate_json(parent.fields["spec"]).model_copy(update=changed)
+    spec = SandboxSpec.model_validate_json(parent.spec).model_copy(update=changed)
     while len(children) < count:
         accepted = await admit(context, caller, spec, f"{request_id}/{len(children)}")
         children.append(accepted if isinstance(accepted, str) else accepted.id)
@@ -228,19 +230,15 @@ async def _make_children(
 async def _await_child(context: Services, tenant: str, child: str) -> None:
     """Until it runs, or is frozen for want of room."""
     async with aclosing(control.changes(context, tenant, child)) as records:
-        while "last_worker" not in (record := await anext(records)).fields and record.state != "frozen":
+        while not (record := await anext(records)).last_worker and record.state != "frozen":
             control.check_usable(record)
-            if (
-                record.state == "queued"
-                and "worker" not in record.fields
-                and not await _fits(context, record)
-            ):
+            if record.state == "queued" and not record.worker and not await _fits(context, record):
                 await context.ledger.sandboxes.freeze_queued(child)
 
 
 async def _fits(context: Services, child: JobRecord) -> bool:
-    view, key = await context.view(), LaneKey.decode(child.fields["lane"])
-    if view.now - int(child.fields["queued"]) > _PLACED_WITHIN * 1000:  # the room is held for others
+    view, key = await context.view(), child.lane
+    if view.now - child.queued > _PLACED_WITHIN * 1000:  # the room is held for others
         return False
     share = view.shares.get(key.tenant, Share())
     return share.allows(share.used.plus(key.need)) and any(

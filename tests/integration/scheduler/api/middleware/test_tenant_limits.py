@@ -154,7 +154,7 @@ async def test_a_refused_tether_still_holds_its_job_and_none_counts_against_the_
         await fill_places(stack, busy, waiting_call(busy, job), 1)
         for _ in range(20):
             assert "`max_waiting`" in await busy.refusal(429, "POST", f"/v1/jobs/{job}/tether?wait=9&grace=1")
-    assert (await fleet.records.get(busy.token.tenant, job)).fields["grace"] == "31000"
+    assert (await fleet.ledger.connection.hash("job", job))["grace"] == "31000"
 
 
 async def test_bodies_that_never_end_take_only_their_tenants_room(limited, api):
@@ -237,7 +237,7 @@ async def test_a_tethered_run_outlasts_refusals(limited, cluster, fleet, puppet)
         job, holders = max(puppet.hanging), set()
 
         async def refused_thrice():  # which takes longer than its grace
-            holders.add((await fleet.records.get(busy.token.tenant, job)).fields.get("holder"))
+            holders.add((await fleet.ledger.connection.hash("job", job)).get("holder"))
             return len(holders - {None}) >= 3
 
         await eventually(refused_thrice)

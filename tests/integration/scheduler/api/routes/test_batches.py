@@ -4,12 +4,14 @@ from types import SimpleNamespace
 
 import pytest
 
+from sandfleet.errors import QuotaExceeded
 from sandfleet.models.batches import Items
 from sandfleet.models.spec import JobSpec
 from sandfleet_scheduler.api.auth import Caller
 from sandfleet_scheduler.api.routes.batches import add_to_batch
 from sandfleet_scheduler.api.services import Services
 from sandfleet_store.ledger.jobs import jobs as ledger_jobs
+from sandfleet_store.ledger.jobs.jobs import Accepted
 from sandfleet_store.ledger.jobs.submission import Submission, SubmitSettings
 from sandfleet_store.ledger.leases.attempts import FAULT, Outcome
 from tests.support.stand_in import eventually
@@ -164,12 +166,12 @@ async def test_an_item_whose_job_has_expired_runs_again_and_a_full_batch_is_refu
             0
         ]
 
-    first = (await add("a"))["id"]
+    first = (await add("a")).id
     await worker.run(first)
     monkeypatch.setattr(ledger_jobs, "MAX_ITEMS", 1)
-    assert (await add("a"))["id"] == first
-    assert (await add("b"))["refused"] == "full"
-    assert (await add("a", keep_jobs=0))["id"] != first
+    assert (await add("a")).id == first
+    assert "items, which is the limit" in str(await add("b"))
+    assert (await add("a", keep_jobs=0)).id != first
 
 
 async def test_retention_leaves_nothing_of_a_batch_and_spares_one_that_runs(
@@ -229,9 +231,10 @@ async def test_jobs_behind_a_cap_count_against_the_limit_on_lanes(batch_of, flee
         return await fleet.ledger.jobs.submit_all("acme", jobs, SubmitSettings(), batch.id)
 
     replies = await add(50, 51, 51, 53)
-    assert [reply.get("refused") for reply in replies] == [None, None, None, "lanes"]
-    await worker.run(replies[0]["id"])
-    assert "id" in (await add(53))[0]
+    assert [type(reply) for reply in replies] == [Accepted, Accepted, Accepted, QuotaExceeded]
+    assert "combinations of priority" in str(replies[-1])
+    await worker.run(replies[0].id)
+    assert isinstance((await add(53))[0], Accepted)
 
 
 async def test_a_refused_item_gets_the_job_of_its_key_even_as_the_key_runs_out(

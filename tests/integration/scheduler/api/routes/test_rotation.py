@@ -108,7 +108,7 @@ async def test_a_tenant_past_its_quota_is_rotated_and_charged_no_more(fleet, hos
     await fleet.ledger.rescues.publish(run, part.sha256, [part.sha256], "", "any")
     await operator.json("PATCH", "/v1/tenants/default", json={"max_stored": 1})
     before = await fleet.ledger.accounts.usage("default")
-    assert await fleet.ledger.accounts.no_room("default")
+    assert await fleet.ledger.accounts.stored_quota_error("default")
     assert ((await rotate(fleet)).parts, await opened_by(old, fleet.store)) == (1, [False])
     assert (await fleet.ledger.accounts.usage("default")).stored == before.stored
 
