@@ -11,6 +11,7 @@ from .accounts.tokens import Tokens
 from .accounts.usage import Accounts
 from .connection import LedgerConnection
 from .events import Notifications
+from .indexes import Indexes
 from .jobs.approvals import Approvals
 from .jobs.batches import Batches
 from .jobs.jobs import Jobs
@@ -24,7 +25,6 @@ from .leases.workers import Workers
 from .requirements import check_server
 from .scheduling.backlog import Backlog
 from .servers import Servers
-from .storage.retained import RetainedData
 from .storage.snapshots import PartCatalog, Snapshots
 from .storage.templates import Templates
 from .storage.uploads import Uploads
@@ -44,7 +44,7 @@ class Ledger:
         self.jobs = Jobs(connection)
         self.parts = PartCatalog(connection)
         self.rescues = Rescues(connection)
-        self.kept = RetainedData(connection)
+        self.indexes = Indexes(connection)
         self.removal = RecordRemoval(connection)
         self.sandboxes = Sandboxes(connection)
         self.servers = Servers(connection)

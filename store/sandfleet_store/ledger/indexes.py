@@ -13,10 +13,14 @@ class IndexEntry(NamedTuple):
     size: int  # the bytes of its record, without its spec
 
 
-async def newest(
-    connection: LedgerConnection, index: str, owner: str, before: str | None, *, most: int, size: int
-) -> tuple[list[IndexEntry], bool]:
-    """Up to `most` entries, ending with the one that brings them to `size`; and whether that is all."""
-    asked = {"index": index, "kind": _KINDS[index], "owner": owner, "before": before}
-    reply = await connection.run("newest", most=most, bytes=size, **asked)
-    return [IndexEntry(*each) for each in reply["found"]], reply["last"]
+class Indexes:
+    def __init__(self, connection: LedgerConnection) -> None:
+        self._connection = connection
+
+    async def newest(
+        self, index: str, owner: str, before: str | None, *, most: int, size: int
+    ) -> tuple[list[IndexEntry], bool]:
+        """Up to `most` entries, ending with the one that brings them to `size`; and whether that is all."""
+        asked = {"index": index, "kind": _KINDS[index], "owner": owner, "before": before}
+        reply = await self._connection.run("newest", most=most, bytes=size, **asked)
+        return [IndexEntry(*each) for each in reply["found"]], reply["last"]

@@ -42,11 +42,11 @@ class Audit:
         with self._connection.redis() as redis:
             return int(await redis.llen(key("audit", tenant)))
 
-    async def sealed(self, tenant: str, after: int, count: int, hash: str, size: int = 0) -> None:
+    async def mark_sealed(self, tenant: str, after: int, count: int, hash: str, size: int = 0) -> None:
         await self._connection.run(
             "seal_audit", tenant=tenant, after=after, count=count, hash=hash, size=size
         )
 
-    async def expired(self, tenant: str, first: int) -> None:
+    async def mark_expired(self, tenant: str, first: int) -> None:
         with self._connection.redis() as redis:
             await redis.hset(key("audit_head", tenant), "first", first)

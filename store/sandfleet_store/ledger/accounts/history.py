@@ -2,7 +2,9 @@
 
 import json
 from collections import Counter
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Self
+
+from sandfleet.models.results import FINAL_STATES
 
 from ..connection import FORMAT, LedgerConnection, key
 
@@ -25,6 +27,24 @@ SPANS: dict[SpanName, Span] = {
 }
 
 
+class HistoryPoint(NamedTuple):
+    queued: int  # at its peak
+    running: int
+    ended: Counter[str]  # jobs, by final state
+    wait: Counter[int]  # jobs, by the bin of their time in the queue
+    total: Counter[int]  # and of their time from submit to end
+
+    @classmethod
+    def read(cls, counts: Counter[str]) -> Self:
+        def bins(prefix: str) -> Counter[int]:
+            return Counter(
+                {int(k.removeprefix(prefix)): n for k, n in counts.items() if k.startswith(prefix)}
+            )
+
+        ended = Counter({state: counts[state] for state in FINAL_STATES})
+        return cls(counts["queued"], counts["running"], ended, bins("wait|"), bins("total|"))
+
+
 class HistoryRings:
     def __init__(self, connection: LedgerConnection) -> None:
         self._connection = connection
@@ -38,11 +58,8 @@ class HistoryRings:
             )
         )
 
-    async def read(self, tenant: str, span: Span) -> dict[int, Counter[str]]:
-        """Every point up to now, by the millisecond at which it begins.
-
-        Each has the peaks of `queued` and `running`, and counts by final state, `wait|BIN` and `total|BIN`.
-        """
+    async def read(self, tenant: str, span: Span) -> dict[int, HistoryPoint]:
+        """Every point up to now, by the millisecond at which it begins."""
         with self._connection.redis() as redis:
             reading = redis.pipeline(transaction=False).time().hvals(key("history", tenant, span.step))
             reading.hmget(key("tenant", tenant), "queued", "used_slots")
@@ -53,4 +70,4 @@ class HistoryRings:
         points = {index * span.step: Counter[str](found.get(index, {})) for index in indexes}
         # The newest point may be too young to have been recorded.
         points[newest * span.step] |= Counter(queued=int(levels[0] or 0), running=int(levels[1] or 0))
-        return points
+        return {start: HistoryPoint.read(counts) for start, counts in points.items()}

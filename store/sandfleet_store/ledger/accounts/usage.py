@@ -46,7 +46,7 @@ class Accounts:
         found = await self._connection.run("read_usage", tenant=tenant)
         return SpaceUsage(int(found["stored"]), int(found["ledger"]))
 
-    async def no_room(self, tenant: str, size: int = 0) -> SandfleetError | None:
+    async def stored_quota_error(self, tenant: str, size: int = 0) -> SandfleetError | None:
         """Why the tenant may not store that many more bytes."""
         refusal = (await self._connection.run("read_usage", tenant=tenant, more=size)).get("refusal")
         return quota_error(refusal, tenant) if refusal else None
@@ -68,7 +68,7 @@ class Accounts:
         """Why queued jobs of the tenant cannot start, if they have been blocked."""
         with self._connection.redis() as redis:
             blocked = await redis.exists(key("blocked", tenant))
-        return str(error) if blocked and (error := await self.no_room(tenant)) else None
+        return str(error) if blocked and (error := await self.stored_quota_error(tenant)) else None
 
     async def unblock(self, steps: int) -> None:
         """Let jobs start again whose tenant has room in the store again."""

@@ -57,10 +57,10 @@ class Batches:
         return {fields["id"]: _status(fields) for fields in decoded if fields.get("tenant") == tenant}
 
     async def cancel(self, tenant: str, batch_id: str, *, actor: str | None = None) -> None:
-        """`tend` then cancels its jobs."""
+        """`advance` then cancels its jobs."""
         await self._connection.run("cancel_batch", tenant=tenant, id=batch_id, actor=actor)
 
-    async def tend(self, steps: float = math.inf, batch_id: str | None = None) -> None:
+    async def advance(self, steps: float = math.inf, batch_id: str | None = None) -> None:
         """Cancel the jobs of stopped batches, and let in those that a raised cap allows."""
         while steps > 0 and await self._connection.run("tend_batches", id=batch_id):
             steps -= 1

@@ -26,6 +26,12 @@ class ArchivedJobs(NamedTuple):
     sizes: Mapping[str, int]
 
 
+class Accepted(NamedTuple):
+    id: str
+    created: int | None = None  # None where it repeats an earlier job
+    plain: bool = False  # simply queued, so that its record holds nothing that the caller does not know
+
+
 class Jobs:
     def __init__(self, connection: LedgerConnection) -> None:
         self._connection = connection
@@ -33,21 +39,26 @@ class Jobs:
     async def enter(self, tenant: str, submission: Submission, terms: SubmitSettings) -> JobRecord | str:
         """Queue a job or a sandbox. Return its record, or the id of the one that this repeats."""
         [reply] = await self.submit_all(tenant, [submission], terms)
-        if error := refusal(reply, tenant):
-            raise error
-        if "created" not in reply:
-            return str(reply["id"])
-        if not reply["plain"] and (stored := (await self.read(tenant, [reply["id"]])).get(reply["id"])):
+        if isinstance(reply, SandfleetError):
+            raise reply
+        if reply.created is None:
+            return reply.id
+        if not reply.plain and (stored := await self.find(tenant, reply.id)):
             return stored
-        fields = {"id": reply["id"], "tenant": tenant, "state": "queued", "attempts": "0"}
+        fields = {"id": reply.id, "tenant": tenant, "state": "queued", "summary": submission.summary}
+        fields |= {
+            "lane": submission.lane(tenant),
+            "created": str(reply.created),
+            "queued": str(reply.created),
+        }
         if webhook := getattr(submission.spec, "webhook", None):
             fields["webhook"] = webhook
-        return JobRecord({**fields, "summary": submission.summary, "created": str(reply["created"])})
+        return JobRecord.parse(fields)
 
     async def submit_all(
         self, tenant: str, submissions: Sequence[Submission], terms: SubmitSettings, batch: str | None = None
-    ) -> list[dict[str, Any]]:
-        """A reply for each, up to the first that is a `refusal`."""
+    ) -> list[Accepted | SandfleetError]:
+        """A reply for each, up to the first that is refused."""
         replies: list[dict[str, Any]] = []
         for start in range(0, len(submissions), _AT_ONCE):
             some = submissions[start : start + _AT_ONCE]
@@ -64,14 +75,12 @@ class Jobs:
             )
             if "refused" in replies[-1]:
                 break
-        return replies
+        return [_refusal(each, tenant) if "refused" in each else Accepted(**each) for each in replies]
 
     async def conflict(self, tenant: str, spec: JobSpec) -> SandfleetError | None:
         """The refusal that its idempotency key would meet."""
         job, content = await self._remembered(tenant, spec, None)
-        return (
-            refusal({"refused": "conflict", "id": job}, tenant) if job and content != spec.content else None
-        )
+        return _conflict(job) if job and content != spec.content else None
 
     async def repeated_by(self, tenant: str, spec: MachineSpec, request_id: str | None) -> str | None:
         """The id of the job that a submit of this would repeat."""
@@ -101,7 +110,11 @@ class Jobs:
     ) -> dict[str, JobRecord | None]:
         """The tenant's jobs among `ids`. With `ended`, one that has not ended is None."""
         found = await self._connection.run("read_jobs", tenant=tenant, ids=ids, ended=ended, without=without)
-        return {job_id: JobRecord(fields) if fields else None for job_id, fields in dict(found).items()}
+        return {job_id: JobRecord.parse(fields) if fields else None for job_id, fields in dict(found).items()}
+
+    async def find(self, tenant: str | None, job_id: str, *, whole: bool = False) -> JobRecord | None:
+        """With `whole`, it has its spec."""
+        return (await self.read(tenant, [job_id], without=() if whole else ("spec",))).get(job_id)
 
     async def cancel(
         self, tenant: str, job_id: str, reason: str = "cancelled on request", *, actor: str | None = None
@@ -132,10 +145,14 @@ class Jobs:
         await self._connection.run("forget", ids=ids, **(archived._asdict() if archived else {}))
 
 
-def refusal(reply: Mapping[str, Any], tenant: str) -> SandfleetError | None:
-    match reply.get("refused"):
+def _conflict(job: str) -> Conflict:
+    return Conflict(f"this idempotency key belongs to job {job}, whose content is different")
+
+
+def _refusal(reply: Mapping[str, Any], tenant: str) -> SandfleetError:
+    match reply["refused"]:
         case "conflict":
-            return Conflict(f"this idempotency key belongs to job {reply['id']}, whose content is different")
+            return _conflict(reply["id"])
         case "upload":
             return InvalidRequest(
                 f"there is no upload {reply['sha256']}; send it to PUT /v1/uploads/{{sha256}}"
@@ -164,4 +181,4 @@ def refusal(reply: Mapping[str, Any], tenant: str) -> SandfleetError | None:
             return Conflict(f"batch {reply['batch']} takes no more jobs: {reply['reason']}")
         case "full":
             return TooLarge(f"batch {reply['batch']} has {MAX_ITEMS:,} items, which is the limit")
-    return None
+    raise ValueError(f"unknown refusal: {reply}")

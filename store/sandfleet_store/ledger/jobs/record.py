@@ -1,15 +1,28 @@
 """A job's record: the same fields in Redis and, after retention has moved it, in the object store."""
 
 import json
-from dataclasses import dataclass
+from collections.abc import Mapping
+from datetime import datetime
 from functools import cached_property
-from typing import Any
+from typing import Annotated, Any, NamedTuple, Self
 
-from sandfleet.models.results import JobStatus
+from pydantic import AfterValidator, BaseModel, Field
 
-from ..connection import datetime_of
+from sandfleet.errors import HostError
+from sandfleet.models.results import EndedAttempt, JobStatus
+from sandfleet.models.sandboxes import SandboxRollback, SandboxState, SandboxStatus
+
+from ...policy import Grant
+from ..connection import FORMAT, datetime_of
+from ..scheduling.view import StoredLane
 
 _BULK = ("stdout", "stderr", "artifacts", "skipped_artifacts", "network")
+_SANDBOX_STATES: dict[str, SandboxState] = {
+    "held": "held",
+    "frozen": "frozen",
+    "lost": "lost",
+    "cancelled": "destroyed",
+}
 
 
 def job_prefix(tenant: str, job_id: str) -> str:
@@ -21,51 +34,136 @@ def attempt_prefix(tenant: str, job_id: str, attempt: int, token: str) -> str:
     return f"{job_prefix(tenant, job_id)}{attempt}-{token}/"
 
 
-@dataclass(frozen=True)
-class LogPosition:
+class LogPosition(NamedTuple):
     prefix: str
     stored: int  # bytes in the object store; the rest is the tail in Redis
 
 
-@dataclass(frozen=True)
-class JobRecord:
-    fields: dict[str, str]
+class SandboxLocation(NamedTuple):
+    """Where a sandbox runs. The token is that of this run, so a later one on the same worker differs."""
 
-    @property
-    def id(self) -> str:
-        return self.fields["id"]
+    sandbox: str
+    token: str
+    worker: str
+    address: str
 
-    @property
-    def tenant(self) -> str:
-        return self.fields["tenant"]
 
-    @property
-    def state(self) -> str:
-        return self.fields["state"]
+class JobRecord(BaseModel, frozen=True):
+    """Of a job or a sandbox. Times are milliseconds on the ledger's clock."""
 
-    @property
-    def attempts(self) -> int:
-        return int(self.fields["attempts"])
+    id: str
+    tenant: str
+    state: str
+    lane: StoredLane
+    lane_name: str = Field(validation_alias="lane")  # Lua and Python spell the same lane differently
+    created: int
+    queued: int
+    finished: int | None = None
+    not_before: int | None = None  # the end of its pause between two attempts
+    attempts: int = 0
+    spec: str = Field("", repr=False)  # JSON; empty unless the whole record was read
+    actor: str | None = None  # who submitted it
+    reason: str | None = None
+    webhook: str | None = None
+    batch: str | None = None
+    item: str | None = None  # what tells it from the other jobs of its batch
+    let_in: bool = False  # past its batch's cap
+    blocked: bool = False  # by its tenant's `max_stored`
+    held: str | None = None  # why it needs an approval
+    export: str | None = None  # why its artifacts do
+    archived: bool = False
+    worker: str | None = None
+    token: str | None = None  # of the current attempt
+    cancel: str | None = None  # why its worker must end that attempt
+    live: bool = False  # a sandbox's VM takes calls, or a suspended job's VM runs again
+    resources_freed: bool = Field(False, validation_alias="roomless")  # though its worker still stores it
+    parent: str | None = None  # the job that must end before it starts
+    origin: str | None = None  # the snapshot that it first started from
+    source: str | None = None  # the one that it starts from next
+    snapshot: str | None = None  # the one that it left
+    keep_snapshots: float = Field(0, validation_alias="keep")  # milliseconds
+    sandbox: bool = False
+    freezes: int = 0
+    keep_unused: Annotated[float, AfterValidator(lambda ms: ms / 1000)] | None = None  # seconds
+    address: str = ""  # of its worker
+    last_worker: str | None = None
+    last_run: str = ""  # the token of the last run that was live
+    awaited_since: int | None = Field(None, validation_alias="awaited")  # a lost sandbox's disk
+    _stored: dict[str, str]  # the archive keeps every field, also those that only scripts read
+
+    @classmethod
+    def parse(cls, stored: dict[str, str]) -> Self:
+        record = cls.model_validate(stored)
+        record._stored = stored
+        return record
+
+    @classmethod
+    def from_archive(cls, data: bytes) -> Self:
+        stored = json.loads(data)
+        if int(stored["format"]) > FORMAT:
+            raise HostError(
+                f"job {stored['id']} was stored by a newer version of Sandfleet; upgrade this server"
+            )
+        return cls.parse(stored)
+
+    def to_archive(self, tails: Mapping[int, int]) -> bytes:
+        """`tails` has, by attempt, the bytes of a live log that have since been stored too."""
+        stored = {**self._stored, "archived": "1"}
+        for attempt, more in tails.items():
+            token, size = stored[f"log:{attempt}"].split()
+            stored[f"log:{attempt}"] = f"{token} {int(size) + more}"
+        return json.dumps(stored).encode()
 
     @property
     def done(self) -> bool:
-        return "finished" in self.fields
+        return self.finished is not None
+
+    @property
+    def size(self) -> int:
+        return sum(len(value.encode()) for value in self._stored.values())
+
+    @property
+    def grant(self) -> Grant:
+        return Grant.model_validate_json(self._stored.get("grant", "{}"))
+
+    @property
+    def after(self) -> str | None:
+        """Release 0.1.0 kept it only in the spec, which an archived record always has."""
+        return json.loads(self.spec).get("after") if self.spec else self._stored.get("after")
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return dict(self._summary["labels"])
+
+    @property
+    def artifact_list(self) -> str | None:
+        """The object that lists its artifacts, where they are too many for the record."""
+        return self._result.get("artifact_list")
+
+    @property
+    def has_result(self) -> bool:
+        """False while its last attempt runs, and if that attempt's worker was lost."""
+        return bool(self._result)
+
+    @property
+    def has_artifacts(self) -> bool:
+        return bool(self._result.get("artifacts") or self.artifact_list)
+
+    # These two can be large, and most readers need neither.
+    @cached_property
+    def _summary(self) -> dict[str, Any]:
+        return dict(json.loads(self._stored["summary"]))
 
     @cached_property
-    def summary(self) -> dict[str, Any]:
-        return dict(json.loads(self.fields["summary"]))
+    def _result(self) -> dict[str, Any]:
+        return dict(json.loads(self._stored.get("result", "{}")))
 
-    @cached_property
-    def result(self) -> dict[str, Any]:
-        """What the last attempt committed. Empty while it runs, and if its worker was lost."""
-        return dict(json.loads(self.fields.get("result", "{}")))
-
-    def ended(self, attempt: int) -> dict[str, Any] | None:
-        found = self.fields.get(f"ended:{attempt}")
-        return dict(json.loads(found)) if found else None
+    def ended(self, attempt: int) -> EndedAttempt | None:
+        found = self._stored.get(f"ended:{attempt}")
+        return EndedAttempt.model_validate_json(found) if found else None
 
     def log(self, attempt: int) -> LogPosition | None:
-        if not (found := self.fields.get(f"log:{attempt}")):
+        if not (found := self._stored.get(f"log:{attempt}")):
             return None
         token, stored = found.split()
         return LogPosition(attempt_prefix(self.tenant, self.id, attempt, token), int(stored))
@@ -73,39 +171,75 @@ class JobRecord:
     @property
     def log_bytes(self) -> int:
         """In the object store, of all its attempts."""
-        return sum(place.stored for attempt in range(1, self.attempts + 1) if (place := self.log(attempt)))
+        return sum(log.stored for attempt in range(1, self.attempts + 1) if (log := self.log(attempt)))
 
     def status(self, *, brief: bool = False, **more: Any) -> JobStatus:
-        fields = self.fields
+        stored = self._stored
         history = [ended for attempt in range(1, self.attempts + 1) if (ended := self.ended(attempt))]
-        last = history[-1] if history and self.done else {}
-        result = self.result if self.done else {}
+        last = history[-1] if history and self.done else None
+        result = self._result if self.done else {}
         size = None if self.attempts else 0
         return JobStatus.model_validate(
             {
-                "id": self.id,
-                "tenant": self.tenant,
-                "state": self.state,
+                **{
+                    name: stored.get(name) for name in ("id", "tenant", "state", "batch", "snapshot", "built")
+                },
+                **_times(stored, "created", "started", "finished"),
                 "attempts": self.attempts,
                 "history": history,
-                "worker": fields.get("worker") or last.get("worker"),
-                "exit_code": last.get("exit_code") if last.get("outcome") == self.state else None,
-                "reason": fields.get("reason") or None,
-                "webhook": fields.get("webhook_state", "pending") if "webhook" in fields else None,
-                "export": "held" if "export" in fields else None,
-                "batch": fields.get("batch"),
-                "snapshot": fields.get("snapshot"),
-                "built": fields.get("built"),
-                "suspensions": fields.get("suspensions", 0),
+                "worker": self.worker or (last and last.worker),
+                "exit_code": last.exit_code if last and last.outcome == self.state else None,
+                "reason": self.reason or None,
+                "webhook": self.webhook and stored.get("webhook_state", "pending"),
+                "export": self.export and "held",
+                "suspensions": stored.get("suspensions", 0),
                 "stdout_size": size,
                 "stderr_size": size,
-                **{
-                    f"{name}_at": datetime_of(fields[name])
-                    for name in ("created", "started", "finished")
-                    if name in fields
-                },
-                **self.summary,
+                **self._summary,
                 **{name: value for name, value in result.items() if not (brief and name in _BULK)},
                 **more,
             }
         )
+
+    @property
+    def sandbox_state(self) -> SandboxState:
+        """It counts as running until its freeze is durable."""
+        return _SANDBOX_STATES.get(self.state, "running" if self.live else "queued")
+
+    def sandbox_status(self, waiting: str | None = None) -> SandboxStatus:
+        stored, rollback = self._stored, None
+        if found := json.loads(stored.get("rollback", "{}")):
+            times = {at: datetime_of(found[at]) for at in ("at", "snapshot_at") if at in found}
+            rollback = SandboxRollback.model_validate(found | times)
+        return SandboxStatus.model_validate(
+            {
+                **self._summary,
+                **{name: stored.get(name) for name in ("id", "tenant", "vmm", "accel", "start")},
+                **_times(stored, "created", "expires", "finished", "rescued"),
+                "state": self.sandbox_state,
+                "waiting": waiting or self.awaited_disk,
+                "rollback": rollback,
+                "keep_unused": self.keep_unused,
+                "reason": self.reason or (rollback and f"it {rollback}"),
+                "snapshot": self.source,
+                "worker": self.last_worker,
+            }
+        )
+
+    @property
+    def awaited_disk(self) -> str | None:
+        """Says where the disk of a lost sandbox is, until it is rescued."""
+        if self.state != "lost" or self.awaited_since is None:
+            return None
+        worker = f"worker {self.last_worker}" if self.last_worker else "its worker"
+        return f"{worker} has its disk, and has not stored it yet"
+
+    @property
+    def location(self) -> SandboxLocation | None:
+        if self.state == "running" and self.live and self.token and self.worker:
+            return SandboxLocation(self.id, self.token, self.worker, self.address)
+        return None
+
+
+def _times(stored: Mapping[str, str], *names: str) -> dict[str, datetime]:
+    return {f"{name}_at": datetime_of(stored[name]) for name in names if name in stored}

@@ -39,19 +39,19 @@ class RecordRemoval:
         listed: str | None = None,
     ) -> bool:
         """`record` has its spec. An archived one has a `size`. False if it has been archived meanwhile."""
-        once = json.loads(record.fields["spec"]).get("idempotency_key")
+        once = json.loads(record.spec).get("idempotency_key")
         return bool(
             await self._connection.run(
                 "remove_job",
-                **{name: record.fields.get(name) for name in ("id", "tenant", "state", "batch", "item")},
-                kind="sandbox" if "sandbox" in record.fields else "job",
+                **{name: getattr(record, name) for name in ("id", "tenant", "state", "batch", "item")},
+                kind="sandbox" if record.sandbox else "job",
                 prefix=job_prefix(record.tenant, record.id),
                 once=once and f"key:{once}",
                 actor=actor,
                 size=size,
                 list=listed,
                 # Or a worker that comes back with its disk would take it for one that Redis has lost.
-                remember=ms(keep_jobs) if "awaited" in record.fields else None,
+                remember=None if record.awaited_since is None else ms(keep_jobs),
             )
         )
 

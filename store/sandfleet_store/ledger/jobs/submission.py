@@ -99,13 +99,17 @@ class Submission:
         shown = self.spec.model_dump(include=_SHOWN)
         return json.dumps({**shown, "template": self.template, "traceparent": self.traceparent})
 
+    def lane(self, tenant: str) -> str:
+        spec = self.spec
+        shape = spec.cpus, spec.memory, spec.disk
+        return LaneKey(spec.priority, tenant, self.template, *shape, network=bool(spec.network)).encode()
+
     def arguments(self, tenant: str, terms: SubmitSettings) -> dict[str, Any]:
         """For the script `submit`."""
         spec, admission, content = self.spec, self.admission, (self.given or self.spec).content
         once, particulars, grant = once_key(spec, self.request_id), _particulars(spec, terms), admission.grant
         if admission.export:
             grant = grant.model_copy(update={"held_by": particulars["id"]})
-        shape = spec.cpus, spec.memory, spec.disk
         arguments = {
             "format": FORMAT,
             **particulars,
@@ -116,10 +120,8 @@ class Submission:
             "export": admission.export,
             "noted": details(admission.noted),
             **vars(self.source),
-            "lane": LaneKey(
-                spec.priority, tenant, self.template, *shape, network=bool(spec.network)
-            ).encode(),
-            **dict(zip(("cpus", "memory", "disk"), shape, strict=True)),
+            "lane": self.lane(tenant),
+            **{name: getattr(spec, name) for name in ("cpus", "memory", "disk")},
             "disk_only": 1 if spec.disk_only else None,
             "keep": ms(terms.keep_snapshots),
             "backoff": ms(terms.backoff),

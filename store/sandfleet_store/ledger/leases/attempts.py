@@ -57,6 +57,11 @@ class Claim(Generic[Spec]):
     rules: TenantRules = field(default_factory=TenantRules)  # the tenant's, as they are now
 
     @property
+    def resumes(self) -> bool:
+        """It goes on from a snapshot of its own."""
+        return bool(self.origin and self.origin.own)
+
+    @property
     def prefix(self) -> str:
         return attempt_prefix(self.tenant, self.job, self.attempt, self.first_token or self.token)
 
@@ -129,13 +134,13 @@ class Attempts:
 
     async def free_resources(self, job: str, token: str) -> None:
         """Its VM is saved and gone, though the snapshot is not stored yet."""
-        await self._connection.run("free_resources", id=job, token=token)
+        await self._connection.run("free_room", id=job, token=token)
 
-    async def offer(self, job: str, token: str) -> None:
+    async def mark_preemptible(self, job: str, token: str) -> None:
         """It may be frozen for a more urgent job."""
         await self._connection.run("offer", id=job, token=token)
 
-    async def spare(self, job: str, token: str) -> None:
+    async def unmark_preemptible(self, job: str, token: str) -> None:
         """It can be frozen no longer."""
         await self._connection.run("spare", id=job, token=token)
 

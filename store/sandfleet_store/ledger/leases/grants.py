@@ -32,7 +32,7 @@ class Grants:
     def __init__(self, connection: LedgerConnection) -> None:
         self._connection = connection
 
-    async def standing(self, job: str) -> StartConditions:
+    async def start_conditions(self, job: str) -> StartConditions:
         found = await self._connection.run("read_grant", id=job)
         return StartConditions(
             Grant.model_validate_json(found["grant"] or "{}"),
@@ -56,7 +56,7 @@ class Grants:
         """For a suspended job that may not go on: keep its snapshot, and return the id of that."""
         return await self._connection.run("keep_suspension", id=job, token=token) or None
 
-    async def memories(self, tenant: str) -> AsyncIterator[ExposedMemory]:
+    async def exposed_memories(self, tenant: str) -> AsyncIterator[ExposedMemory]:
         """Those of the tenant's snapshots and live sandboxes that were given secrets."""
         for index in ("snapshots", "sandboxes"):
             after = "0"

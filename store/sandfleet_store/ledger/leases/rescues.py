@@ -27,9 +27,9 @@ class SandboxRun:
     @classmethod
     def of(cls, record: JobRecord, token: str) -> Self:
         """From the sandbox's record just before the run goes live."""
-        fields = record.fields
-        known = fields["worker"], fields.get("last_run", ""), fields["lane"], fields.get("grant", "{}")
-        return cls(record.id, token, record.tenant, *known, int(fields["keep"]), new_id("snap"))
+        grant = record.grant.model_dump_json(exclude_defaults=True)
+        known = record.worker or "", record.last_run, record.lane_name, grant, int(record.keep_snapshots)
+        return cls(record.id, token, record.tenant, *known, new_id("snap"))
 
 
 class Rescues:

@@ -70,7 +70,7 @@ class Backlog:
 
     async def position_in_lane(self, record: JobRecord) -> int:
         with self._connection.redis() as redis:
-            return int(await redis.zrank(key("lane", record.fields["lane"]), record.id) or 0)
+            return int(await redis.zrank(key("lane", record.lane_name), record.id) or 0)
 
     async def counts(self) -> dict[str, int]:
         """The fleet's counters, for metrics."""

@@ -5,11 +5,15 @@ import operator
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
-from typing import Any, NamedTuple, Self
+from typing import Annotated, Any, NamedTuple, Self
+
+from pydantic import PlainValidator
 
 from sandfleet.models.fleet import Resources, WorkerStatus
 
 from ..connection import datetime_of
+
+_WORKER_TEXTS = ("compat", "platform", "vmm", "vmm_version", "accel", "address", "last_fault")
 
 
 class ResourceVector(NamedTuple):
@@ -60,9 +64,10 @@ class LaneKey(NamedTuple):
     def encode(self) -> str:
         return json.dumps(self, separators=(",", ":"))
 
-    @classmethod
-    def decode(cls, text: str) -> Self:
-        return cls(*json.loads(text))
+    @staticmethod
+    @lru_cache(4096)
+    def decode(text: str) -> "LaneKey":
+        return LaneKey(*json.loads(text))
 
     @property
     def need(self) -> ResourceVector:
@@ -71,6 +76,9 @@ class LaneKey(NamedTuple):
     @property
     def kind(self) -> str:
         return machine_kind(self.template, self.cpus, self.memory, self.disk)
+
+
+StoredLane = Annotated[LaneKey, PlainValidator(LaneKey.decode)]
 
 
 @lru_cache(1024)
@@ -144,8 +152,18 @@ class WorkerRecord:
     state: str = "ready"
     warm: dict[str, int] = field(default_factory=dict)  # pooled VMs by kind
     bases: frozenset[str] = frozenset()  # the kinds whose snapshot it has
-    fields: dict[str, str] = field(default_factory=dict, repr=False)
     network: bool = False  # its guests have a NIC
+    compat: str = ""  # equal on workers that can resume each other's snapshots
+    max_cpus: int = 255  # of one guest
+    platform: str = ""
+    vmm: str = ""
+    vmm_version: str = ""
+    accel: str = ""
+    address: str = ""
+    jail: tuple[str, ...] = ()
+    last_fault: str | None = None
+    seen: int = 0  # when it last renewed its lease
+    quarantined_until: int = 0
 
     @classmethod
     def read(cls, fields: dict[str, str], now: int) -> Self:
@@ -157,8 +175,12 @@ class WorkerRecord:
             _state(fields, now),
             stock.get("warm", {}),
             frozenset(stock.get("bases", ())),
-            fields,
             fields.get("network") == "1",
+            max_cpus=int(fields.get("max_cpus", cls.max_cpus)),
+            jail=tuple(filter(None, fields.get("jail", "").split(","))),
+            seen=int(fields["seen"]),
+            quarantined_until=int(fields.get("quarantined", 0)),
+            **{name: fields[name] for name in _WORKER_TEXTS if name in fields},
         )
 
     @cached_property
@@ -171,10 +193,10 @@ class WorkerRecord:
         return own if own in self.bases else shared
 
     def resumes(self, compat: str) -> bool:
-        return not compat or compat == self.fields.get("compat")
+        return not compat or compat == self.compat
 
     def allows_cpus(self, cpus: int) -> bool:
-        return cpus <= int(self.fields.get("max_cpus", cpus))
+        return cpus <= self.max_cpus
 
     def suits(self, key: LaneKey) -> bool:
         return self.resumes(key.compat) and self.allows_cpus(key.cpus) and (self.network or not key.network)
@@ -185,17 +207,11 @@ class WorkerRecord:
             warm[kind.rpartition(":")[2]] += count
         return WorkerStatus.model_validate(
             {
-                **{
-                    name: self.fields.get(name)
-                    for name in ("name", "vmm", "vmm_version", "accel", "last_fault")
-                },
-                "state": self.state,
-                "network": self.network,
-                "jail": [layer for layer in self.fields.get("jail", "").split(",") if layer],
+                **vars(self),
                 "capacity": self.capacity.report(),
                 "used": self.used.report(),
                 "warm": warm if self.state != "offline" else {},
-                "seen_at": datetime_of(self.fields["seen"]),
+                "seen_at": datetime_of(self.seen),
             }
         )
 

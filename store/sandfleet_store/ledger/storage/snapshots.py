@@ -2,46 +2,55 @@
 
 import secrets
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from typing import Literal
+
+from pydantic import BaseModel, Field, Json
 
 from sandfleet.errors import NotFound
 from sandfleet.models.sandboxes import Snapshot
 from sandfleet.models.units import MIB, format_size
 
+from ...policy import Grant
 from ..accounts.tenants import Tenant
 from ..connection import FORMAT, LedgerConnection, datetime_of, key, ms, new_id
-from ..scheduling.view import LaneKey
+from ..scheduling.view import StoredLane
+from .uploads import COMPLETE_WITHIN
 
-_COMPLETE_WITHIN = 86400.0
+PublishReply = Literal["published", "fenced", "missing"]
 
 
-@dataclass(frozen=True)
-class SnapshotRecord:
-    fields: dict[str, str]
-
-    @property
-    def shape(self) -> LaneKey:
-        return LaneKey.decode(self.fields["lane"])
+class SnapshotRecord(BaseModel, frozen=True):
+    id: str
+    tenant: str
+    source: str  # the job or sandbox that it was taken from
+    size: int
+    shape: StoredLane = Field(validation_alias="lane")
+    compat: str  # of the workers that can resume its memory
+    platform: str  # the same, for people
+    grant: Json[Grant]
+    created: int
+    expires: float
+    holds: int  # by jobs, sandboxes and templates, which keep it past its expiry
+    disk_only: bool = False
+    hidden: bool = False
 
     @property
     def expired(self) -> bool:
-        return int(self.fields["expires"]) <= ms(time.time())
+        return self.expires <= ms(time.time())
 
     @property
     def visible(self) -> bool:
-        return "hidden" not in self.fields and (not self.expired or int(self.fields["holds"]) > 0)
+        return not self.hidden and (not self.expired or self.holds > 0)
 
     def report(self) -> Snapshot:
-        fields = self.fields
         return Snapshot.model_validate(
             {
                 **self.shape._asdict(),
-                **{name: fields[name] for name in ("id", "tenant", "source", "size", "platform")},
-                "disk_only": "disk_only" in fields,
-                "in_use": int(fields["holds"]) > 0,
-                "created_at": datetime_of(fields["created"]),
-                "expires_at": None if self.expired else datetime_of(fields["expires"]),
+                **vars(self),
+                "in_use": self.holds > 0,
+                "created_at": datetime_of(self.created),
+                "expires_at": None if self.expired else datetime_of(self.expires),
             }
         )
 
@@ -54,19 +63,15 @@ class Snapshots:
     def new_id() -> str:
         return new_id("snap")
 
-    async def publish(self, job: str, token: str, snapshot: str, manifest: str, parts: Sequence[str]) -> str:
-        """Return `published`, `fenced`, or `missing` where a part has to be uploaded again."""
-        return str(
-            await self._connection.run(
-                "publish_snapshot",
-                format=FORMAT,
-                id=job,
-                token=token,
-                snapshot=snapshot,
-                manifest=manifest,
-                parts=sorted(set(parts)),
-            )
+    async def publish(
+        self, job: str, token: str, snapshot: str, manifest: str, parts: Sequence[str]
+    ) -> PublishReply:
+        """`fenced` if the attempt is over, and `missing` where a part has to be uploaded again."""
+        stored = {"snapshot": snapshot, "manifest": manifest, "parts": sorted(set(parts))}
+        reply: PublishReply = await self._connection.run(
+            "publish_snapshot", format=FORMAT, id=job, token=token, **stored
         )
+        return reply
 
     async def use_suspension(self, job: str, token: str, replicas: int | None = 0) -> bool:
         """Call before a suspended job's VM runs on. False if the attempt is over."""
@@ -75,11 +80,11 @@ class Snapshots:
     async def find(self, snapshot: str) -> SnapshotRecord | None:
         """Whoever it belongs to, and even if it is hidden."""
         fields = await self._connection.hash("snapshot", snapshot)
-        return SnapshotRecord(fields) if fields else None
+        return SnapshotRecord.model_validate(fields) if fields else None
 
     async def get(self, tenant: str, snapshot: str) -> SnapshotRecord:
         found = await self.find(snapshot)
-        if not (found and found.visible and found.fields["tenant"] == tenant):
+        if not (found and found.visible and found.tenant == tenant):
             raise NotFound(f"no snapshot has the id {snapshot!r:.80}; it may have expired or been removed")
         return found
 
@@ -111,7 +116,7 @@ class Snapshots:
 
 
 class PartCatalog:
-    """The catalog of a worker's shelf."""
+    """Which object holds each part of a snapshot."""
 
     def __init__(self, connection: LedgerConnection) -> None:
         self._connection = connection
@@ -122,7 +127,7 @@ class PartCatalog:
 
     async def begin(self, sha256: str) -> str:
         name = f"parts/{sha256}-{secrets.token_hex(6)}"
-        await self._connection.run("begin_upload", object=name, complete_within=ms(_COMPLETE_WITHIN))
+        await self._connection.run("begin_upload", object=name, complete_within=ms(COMPLETE_WITHIN))
         return name
 
     async def complete(
@@ -131,3 +136,22 @@ class PartCatalog:
         """False if the part is not stored with this object: another came first, or its key is retired."""
         stored = {"object": key, "size": str(size), "shared": shared, "generation": generation}
         return bool(key == await self._connection.run("keep_part", sha256=sha256, **stored))
+
+    async def status_of(self, sha256: str, name: str) -> Literal["current", "garbage", "unknown"]:
+        """What the object `name`, a copy of that part, is to the ledger."""
+        with self._connection.redis() as redis:
+            both = redis.pipeline(transaction=True).hget(key("part", sha256), "object")
+            current, discarded = await both.zscore(key("garbage"), name).execute()
+        return "current" if current == name.encode() else "unknown" if discarded is None else "garbage"
+
+    async def replace(self, sha256: str, old: str, new: str, replicas: int | None) -> list[str]:
+        """Point a part at another copy, and return those of the two objects that are now garbage."""
+        return list(
+            await self._connection.run_replicated(
+                replicas, "replace_part", sha256=sha256, old=old, object=new
+            )
+        )
+
+    async def needed(self, sha256s: Iterable[str]) -> dict[str, str]:
+        """Those that a snapshot lists, each with its tenant, and the shared ones, with an empty string."""
+        return dict(await self._connection.run("read_parts", parts=sorted(sha256s)))

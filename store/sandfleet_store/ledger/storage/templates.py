@@ -1,8 +1,10 @@
 """Tenants' templates. A version is a hidden snapshot with one part, its image, and is collected like one."""
 
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from itertools import compress
+from typing import NamedTuple
 
 from sandfleet.models.templates import TemplateDetails, TemplateVersion, Warmth
 
@@ -28,6 +30,14 @@ class VersionRecord:
         return TemplateVersion.model_validate({**vars(self), **json.loads(self.document), **own})
 
 
+class StepLayer(NamedTuple):
+    """The part that holds what a build's step changed."""
+
+    sha256: str
+    size: int = 0
+    shared: bool = True
+
+
 class Templates:
     def __init__(self, connection: LedgerConnection) -> None:
         self._connection = connection
@@ -36,7 +46,10 @@ class Templates:
         return sorted(await self._connection.hash("templates", tenant))
 
     async def find(self, tenant: str, name: str, version: int | None = None) -> VersionRecord | None:
-        return next(iter(await self._read(tenant=tenant, name=name, version=version and str(version))), None)
+        found = await self._connection.run(
+            "read_versions", tenant=tenant, name=name, version=version and str(version)
+        )
+        return VersionRecord(**found[0]) if found else None
 
     async def numbers(self, tenant: str, name: str) -> list[int]:
         """Of a template's versions, newest first."""
@@ -74,11 +87,11 @@ class Templates:
         found = await self._connection.hash("warm")
         return {field.partition("/")[::2]: Warmth.model_validate_json(text) for field, text in found.items()}
 
-    async def step(self, tenant: str, step: str) -> dict[str, Any] | None:
-        """The part that holds what a build's step changed, if it has run before."""
+    async def step(self, tenant: str, step: str) -> StepLayer | None:
+        """None unless that step of a build has run before."""
         with self._connection.redis() as redis:
             found = await redis.get(key("step", tenant, step))
-        return dict(json.loads(found)) if found else None
+        return StepLayer(**json.loads(found)) if found else None
 
     async def charge(self, tenant: str, size: int, period: float) -> int:
         """Add to the bytes of steps that it has had cached in this period, and return the sum."""
@@ -89,9 +102,15 @@ class Templates:
             )
             return int((await both.execute())[0])
 
-    async def keep_step(self, tenant: str, step: str, part: dict[str, Any], keep: float) -> None:
-        asked = {"step": step, "part": json.dumps(part), "keep": str(max(ms(keep), 1))}
+    async def keep_step(self, tenant: str, step: str, layer: StepLayer, keep: float) -> None:
+        asked = {"step": step, "part": json.dumps(layer._asdict()), "keep": str(max(ms(keep), 1))}
         await self._connection.run("keep_step", tenant=tenant, **asked)
 
-    async def _read(self, **asked: Any) -> list[VersionRecord]:
-        return [VersionRecord(**each) for each in await self._connection.run("read_versions", **asked)]
+    async def existing(self, ids: Iterable[str]) -> set[str]:
+        """Of these versions. A removed one stays for as long as a job or a sandbox is pinned to it."""
+        asked = list(ids)
+        with self._connection.redis() as redis:
+            pipeline = redis.pipeline(transaction=False)
+            for each in asked:
+                pipeline.exists(key("snapshot", each))
+            return set(compress(asked, await pipeline.execute()))

@@ -6,7 +6,7 @@ from ...runtime.celery_tasks import WORKER_QUEUES
 from ..accounts.usage import quota_error
 from ..connection import LedgerConnection, key, ms
 
-_COMPLETE_WITHIN = 86400.0
+COMPLETE_WITHIN = 86400.0
 
 
 class Uploads:
@@ -16,7 +16,7 @@ class Uploads:
     async def begin(self, tenant: str, sha256: str, size: int) -> str:
         """Return the key at which to store a new upload, if the tenant's quotas allow it."""
         name = f"uploads/{tenant}/{sha256}-{secrets.token_hex(6)}"
-        asked = {"object": name, "tenant": tenant, "size": size, "complete_within": ms(_COMPLETE_WITHIN)}
+        asked = {"object": name, "tenant": tenant, "size": size, "complete_within": ms(COMPLETE_WITHIN)}
         if refusal := await self._connection.run("begin_upload", **asked):
             raise quota_error(refusal, tenant)
         return name

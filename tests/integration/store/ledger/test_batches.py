@@ -10,6 +10,7 @@ from sandfleet.errors import Pending
 from sandfleet.models.batches import BatchSpec
 from sandfleet.models.spec import JobSpec
 from sandfleet_store.ledger import Ledger
+from sandfleet_store.ledger.jobs.jobs import Accepted
 from sandfleet_store.ledger.jobs.submission import Submission, SubmitSettings
 from sandfleet_store.ledger.leases.attempts import FAULT, Outcome
 from sandfleet_store.ledger.scheduling.view import ResourceVector
@@ -52,10 +53,10 @@ class Walk:
             "default", [ITEMS[n] for n in numbers], SubmitSettings(0), self.batch
         )
         for number, reply in zip(numbers, replies, strict=False):
-            if old := "id" in reply and before.get(self.jobs.get(number)):
-                assert (old.id != reply["id"]) == (old.state == "errored") or old.state == "cancelled"
-            if "id" in reply:
-                self.jobs[number] = reply["id"]
+            if old := isinstance(reply, Accepted) and before.get(self.jobs.get(number)):
+                assert (old.id != reply.id) == (old.state == "errored") or old.state == "cancelled"
+            if isinstance(reply, Accepted):
+                self.jobs[number] = reply.id
 
     async def begin(self):
         for job in self.in_lanes()[:1]:
@@ -77,7 +78,7 @@ class Walk:
         await self.ledger.batches.cancel("default", self.batch)
 
     async def tend(self):
-        await self.ledger.batches.tend()
+        await self.ledger.batches.advance()
 
     async def check(self):
         status = await self.ledger.batches.get("default", self.batch)

@@ -52,7 +52,7 @@ async def test_the_pause_between_attempts_doubles_up_to_a_minute(ledger, redis, 
     job = await submit(ledger, backoff=10, retries=5)
     for pause in (10_000, 20_000, 40_000, 60_000, 60_000):
         before = now(redis)
-        not_before = int((await attempt(job, EXIT_1)).fields["not_before"])
+        not_before = (await attempt(job, EXIT_1)).not_before
         assert before <= not_before - pause <= now(redis)
         redis.zadd("sf:backoff", {job: 0})
 
@@ -118,7 +118,7 @@ async def test_faults_in_a_row_quarantine_a_host_for_twice_as_long_each_time(led
         await attempt(job, BROKEN)
         found = await host(ledger)
         assert (found.state, found.report().last_fault) == ("quarantined", BROKEN.reason)
-        assert before <= int(found.fields["quarantined"]) - hours * HOUR * 1000 <= now(redis)
+        assert before <= found.quarantined_until - hours * HOUR * 1000 <= now(redis)
         assert await ledger.backlog.assign([Choice(await submit(ledger), "host")], HOUR) == []
         redis.hset("sf:worker:host", "quarantined", 1)
 
@@ -188,7 +188,7 @@ async def test_after_an_outage_of_redis_nothing_expires_for_one_lease(ledger, re
 
     redis.hincrby("sf:pulse", "back", -int(HOUR * 500))
     assert await ledger.workers.expire(gap=HOUR) == ["host"]
-    assert (await record(ledger, job)).ended(1)["outcome"] == FAULT
+    assert (await record(ledger, job)).ended(1).outcome == FAULT
 
 
 async def test_a_name_is_free_for_another_home_only_once_its_lease_has_run_out(ledger, redis, lease):
@@ -300,7 +300,7 @@ async def test_a_full_redis_still_lets_go_of_records_and_audit_events(ledger, re
     redis.config_set("maxmemory", 1)
     try:
         await ledger.jobs.forget([job])
-        await ledger.audit.sealed("default", 0, events, "0" * 64)
+        await ledger.audit.mark_sealed("default", 0, events, "0" * 64)
     finally:
         redis.config_set("maxmemory", 0)
     assert redis.exists(f"sf:job:{job}", "sf:audit:default") == 0

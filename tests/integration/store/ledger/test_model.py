@@ -271,14 +271,14 @@ class LedgerMachine(RuleBasedStateMachine):
 
     def _check_records(self, keys):
         for job in self.model.where():
-            record = JobRecord(keys[f"job:{job.id}"])
+            record = JobRecord.parse(keys[f"job:{job.id}"])
             assert (record.state, record.attempts, record.done) == (
                 job.state,
                 job.attempts,
                 job.place == "final",
             )
-            assert [record.ended(n + 1)["outcome"] for n in range(len(job.outcomes))] == job.outcomes
-            assert record.result.get("stdout") == job.result
+            assert [record.ended(n + 1).outcome for n in range(len(job.outcomes))] == job.outcomes
+            assert json.loads(keys[f"job:{job.id}"].get("result", "{}")).get("stdout") == job.result
             assert [keys.get(f"tail:{job.id}:{n + 1}", "").encode() for n in range(job.attempts)] == job.logs
             if record.done:
                 assert self.endings.setdefault(job.id, record) == record, "a job changed after its end"

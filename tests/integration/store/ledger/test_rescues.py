@@ -5,7 +5,6 @@ import pytest
 from sandfleet.models.fleet import TenantRules
 from sandfleet.models.sandboxes import SandboxSpec
 from sandfleet_store.ledger.connection import key
-from sandfleet_store.ledger.jobs.sandboxes import sandbox_status
 from sandfleet_store.ledger.jobs.submission import Submission, SubmitSettings
 from sandfleet_store.ledger.leases.attempts import FAULT, Outcome
 from sandfleet_store.ledger.leases.rescues import SandboxRun
@@ -22,7 +21,7 @@ class Box:
         self.bench, self.ledger, self.id = bench, bench.ledger, id
 
     async def status(self):
-        return sandbox_status(await self.bench.get(self.id))
+        return (await self.bench.get(self.id)).sandbox_status()
 
     async def wake(self, rescue_within=0.0):
         return await self.ledger.sandboxes.wake(await self.bench.get(self.id), rescue_within=rescue_within)
@@ -39,7 +38,7 @@ class Box:
 
     async def freeze(self, run):
         await self.bench.publish(self.id, run.token, run.token)
-        assert await self.ledger.sandboxes.frozen(self.id, run.token, again=False)
+        assert await self.ledger.sandboxes.mark_frozen(self.id, run.token, again=False)
 
     async def lose(self, run):
         await self.ledger.attempts.commit(self.id, run.token, Outcome(FAULT, "its VMM died"))
@@ -112,7 +111,7 @@ async def test_a_rescued_disk_is_bound_by_what_its_sandbox_was_given(box):
     await box.fields(await box.fields() | {b"grant": grant})
     await box.lose(run := await box.run())
     await box.rescue(run)
-    assert (await box.ledger.snapshots.get("default", run.snapshot)).fields["grant"] == grant
+    assert (await box.ledger.snapshots.get("default", run.snapshot)).grant.model_dump_json() == grant
 
 
 async def test_a_disk_never_replaces_newer_work(box):
@@ -206,7 +205,7 @@ async def test_a_sandbox_that_the_first_release_lost_goes_back_at_once_and_says_
 
 async def test_use_moves_the_end_on_unless_a_lifetime_or_a_policy_fixes_it(box):
     async def life_after_a_use():
-        await box.ledger.sandboxes.used(box.id)
+        await box.ledger.sandboxes.mark_used(box.id)
         status = await box.status()
         return round((status.expires_at - status.created_at).total_seconds() / HOUR)
 

@@ -13,15 +13,15 @@ async def test_a_parent_stays_for_as_long_as_any_snapshot_needs_it(bench):
     ledger = bench.ledger
     box, token = await bench.sandbox()
     first = await bench.publish(box, token, "base", "one")
-    await ledger.sandboxes.saved(box, token, HOUR)
+    await ledger.sandboxes.mark_saved(box, token, HOUR)
     await bench.publish(box, token, "base", "two")
-    await ledger.sandboxes.frozen(box, token, again=False)
+    await ledger.sandboxes.mark_frozen(box, token, again=False)
     assert await bench.stored("base", "one", "two") == ["base", "one", "two"]
     assert (await bench.tenant()).snapshot_bytes == 300
 
     await ledger.snapshots.remove(first)
     assert await bench.stored("base", "one", "two") == ["base", "two"]
-    await ledger.snapshots.remove((await bench.get(box)).fields["source"])
+    await ledger.snapshots.remove((await bench.get(box)).source)
     assert await bench.stored("base", "two") == ["base", "two"]
 
     await ledger.jobs.cancel("default", box)
@@ -55,7 +55,7 @@ async def test_a_sandbox_is_lost_only_if_it_was_live(bench):
     ledger = bench.ledger
     box, token = await bench.sandbox()
     last = await bench.publish(box, token, "one")
-    await ledger.sandboxes.frozen(box, token, again=False)
+    await ledger.sandboxes.mark_frozen(box, token, again=False)
     await ledger.sandboxes.wake(await bench.get(box))
     while (await bench.get(box)).state == "queued":
         await ledger.attempts.commit(box, await bench.start(box), Outcome(FAULT, "no VM"))
@@ -65,7 +65,7 @@ async def test_a_sandbox_is_lost_only_if_it_was_live(bench):
     await bench.publish(box, await bench.live(box), "unfinished")
     await ledger.workers.resign("w", bench.lease)
     lost = await bench.get(box)
-    assert (lost.state, lost.fields["source"]) == ("lost", last)
+    assert (lost.state, lost.source) == ("lost", last)
     assert await bench.stored("one", "unfinished") == ["one"]
 
 
@@ -74,7 +74,7 @@ async def test_a_frozen_sandbox_is_assigned_only_to_a_compatible_worker_unless_d
     await join(ledger, "other", compat="y")
     box, token = await bench.sandbox()
     await bench.publish(box, token, "one")
-    await ledger.sandboxes.frozen(box, token, again=True)
+    await ledger.sandboxes.mark_frozen(box, token, again=True)
     assert await ledger.backlog.assign([Choice(box, "other")], HOUR) == []
     await ledger.sandboxes.wake(await bench.get(box), disk_only=True)
     assert len(await ledger.backlog.assign([Choice(box, "other")], HOUR)) == 1
@@ -134,7 +134,7 @@ async def test_dependants_start_from_the_frozen_vm_whether_they_came_before_or_a
     await ledger.attempts.commit(parent, token, Outcome("succeeded", exit_code=0))
     await ledger.backlog.release_dependants()
     for job in (early, await bench.after(parent)):
-        assert (await bench.get(job)).fields["source"] == frozen
+        assert (await bench.get(job)).source == frozen
         await bench.start(job)
 
 
@@ -197,7 +197,7 @@ async def test_neither_damaged_snapshots_nor_faults_between_sound_sandboxes_quar
 async def test_a_removed_snapshot_stays_removed_when_its_sandbox_is_lost(bench):
     box, token = await bench.sandbox()
     last = await bench.publish(box, token, "one")
-    await bench.ledger.sandboxes.saved(box, token, HOUR)
+    await bench.ledger.sandboxes.mark_saved(box, token, HOUR)
     await bench.ledger.snapshots.remove(last)
     await bench.ledger.workers.resign("w", bench.lease)
     with pytest.raises(NotFound):
