@@ -129,8 +129,8 @@ class KeyStore:
             await self._put(keyring, wrapped, generation=keyring.newest, overlap=ms(overlap))
 
     async def finish(self, rotation: Rotation) -> None:
-        await self._connection.run("finish_rotation", generation=rotation.generation)
+        await self._connection.run("secrets/finish_rotation", generation=rotation.generation)
 
     async def _put(self, keyring: Keyring, seen: str | None, **rotation: int) -> None:
         own, wrapped = _fingerprint(self._own), _wrap(keyring, self._own)
-        await self._connection.run("put_keyring", own=own, wrapped=wrapped, seen=seen, **rotation)
+        await self._connection.run("secrets/put_keyring", own=own, wrapped=wrapped, seen=seen, **rotation)

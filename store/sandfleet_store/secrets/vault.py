@@ -122,4 +122,4 @@ class Vault:
 
     async def _change(self, secret: Secret, **change: str | int) -> str:
         where = {"tenant": secret.tenant, "name": secret.name, "most": MAX_SECRETS}
-        return str(await self._connection.run("put_secret", **where, **change))
+        return str(await self._connection.run("secrets/put_secret", **where, **change))
