@@ -49,7 +49,9 @@ def datetime_of(milliseconds: str | float) -> datetime:
 @functools.cache
 def _script(name: str) -> tuple[str, str]:
     folder = files(__package__) / "lua"
-    text = "".join((folder / f"{part}.lua").read_text() for part in ("_base", "_accounts", "_shared", name))
+    text = "".join(
+        (folder / f"{part}.lua").read_text() for part in ("lib/base", "lib/charges", "lib/attempts", name)
+    )
     return text, hashlib.sha1(text.encode(), usedforsecurity=False).hexdigest()
 
 

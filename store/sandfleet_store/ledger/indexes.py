@@ -22,5 +22,5 @@ class Indexes:
     ) -> tuple[list[IndexEntry], bool]:
         """Up to `most` entries, ending with the one that brings them to `size`; and whether that is all."""
         asked = {"index": index, "kind": _KINDS[index], "owner": owner, "before": before}
-        reply = await self._connection.run("newest", most=most, bytes=size, **asked)
+        reply = await self._connection.run("accounts/read_index", most=most, bytes=size, **asked)
         return [IndexEntry(*each) for each in reply["found"]], reply["last"]

@@ -11,7 +11,7 @@ class Servers:
 
     async def announce(self, addresses: Iterable[str], *, keep: float) -> None:
         """List these for `keep` seconds more, and drop those whose time is up."""
-        await self._connection.run("announce_server", addresses=list(addresses), keep=ms(keep))
+        await self._connection.run("leases/announce_server", addresses=list(addresses), keep=ms(keep))
 
     async def addresses(self) -> list[str]:
         with self._connection.redis() as redis:

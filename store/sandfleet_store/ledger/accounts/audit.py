@@ -24,11 +24,16 @@ class Audit:
         await self.note_all(tenant, [{"event": event, "subject": subject, "actor": actor, **fields}])
 
     async def note_all(self, tenant: str, events: Sequence[Mapping[str, Any]]) -> None:
-        await self._connection.run("note", tenant=tenant, events=[{"more": details(each)} for each in events])
+        await self._connection.run(
+            "audit/append", tenant=tenant, events=[{"more": details(each)} for each in events]
+        )
 
     async def pending(self, tenant: str, most: int) -> tuple[AuditHead, list[dict[str, Any]]]:
         """The head of the chain, and the oldest events after it: fewer than `most` where they are large."""
-        most = await self._connection.run("count_pending", tenant=tenant, most=most, bytes=_READ_AT_ONCE) or 1
+        most = (
+            await self._connection.run("audit/count_pending", tenant=tenant, most=most, bytes=_READ_AT_ONCE)
+            or 1
+        )
         with self._connection.redis() as redis:
             both = redis.pipeline(transaction=True).hgetall(key("audit_head", tenant))
             head, texts = await both.lrange(key("audit", tenant), 0, most - 1).execute()
@@ -44,7 +49,7 @@ class Audit:
 
     async def mark_sealed(self, tenant: str, after: int, count: int, hash: str, size: int = 0) -> None:
         await self._connection.run(
-            "seal_audit", tenant=tenant, after=after, count=count, hash=hash, size=size
+            "audit/seal", tenant=tenant, after=after, count=count, hash=hash, size=size
         )
 
     async def mark_expired(self, tenant: str, first: int) -> None:

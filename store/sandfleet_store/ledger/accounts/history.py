@@ -54,7 +54,7 @@ class HistoryRings:
         spans = [span._asdict() for span in SPANS.values()]
         return bool(
             await self._connection.run(
-                "record_history", format=FORMAT, spans=spans, bin_ratio=BIN_RATIO, most=_JOBS_AT_ONCE
+                "accounts/record_history", format=FORMAT, spans=spans, bin_ratio=BIN_RATIO, most=_JOBS_AT_ONCE
             )
         )
 

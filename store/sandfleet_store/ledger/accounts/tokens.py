@@ -43,7 +43,9 @@ class Tokens:
             raise InvalidRequest(f"tenant {tenant} has {MAX_TOKENS} tokens, which is the limit; revoke some")
         stored = json.dumps({**status.model_dump(mode="json"), "hash": _hash(token)})
         keep = max(int(request.expires * 1000), 1)
-        await self._connection.run("put_token", id=token_id, tenant=tenant, stored=stored, keep=str(keep))
+        await self._connection.run(
+            "accounts/put_token", id=token_id, tenant=tenant, stored=stored, keep=str(keep)
+        )
         return NewToken(token=token, **dict(status))
 
     async def check(self, token: str) -> TokenStatus:
@@ -73,4 +75,4 @@ class Tokens:
         return sorted(found, key=lambda status: status.created_at)
 
     async def revoke(self, token_id: str) -> None:
-        await self._connection.run("put_token", id=token_id)
+        await self._connection.run("accounts/put_token", id=token_id)

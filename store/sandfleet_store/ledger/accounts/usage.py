@@ -43,26 +43,28 @@ class Accounts:
         self._connection = connection
 
     async def usage(self, tenant: str) -> SpaceUsage:
-        found = await self._connection.run("read_usage", tenant=tenant)
+        found = await self._connection.run("accounts/read_usage", tenant=tenant)
         return SpaceUsage(int(found["stored"]), int(found["ledger"]))
 
     async def stored_quota_error(self, tenant: str, size: int = 0) -> SandfleetError | None:
         """Why the tenant may not store that many more bytes."""
-        refusal = (await self._connection.run("read_usage", tenant=tenant, more=size)).get("refusal")
+        refusal = (await self._connection.run("accounts/read_usage", tenant=tenant, more=size)).get("refusal")
         return quota_error(refusal, tenant) if refusal else None
 
     async def check_ledger_quota(self, tenant: str) -> None:
         """For a small record, such as a token."""
-        if refusal := (await self._connection.run("read_usage", tenant=tenant, record=True)).get("refusal"):
+        if refusal := (await self._connection.run("accounts/read_usage", tenant=tenant, record=True)).get(
+            "refusal"
+        ):
             raise quota_error(refusal, tenant)
 
     async def count_artifacts(self, job: str, token: str | None, size: int) -> None:
         """Call before storing them. Without a token, for a job that has ended."""
-        await self._connection.run("count_artifacts", id=job, token=token, size=str(size))
+        await self._connection.run("accounts/count_artifacts", id=job, token=token, size=str(size))
 
     async def count_audit(self, tenant: str, seq: int, size: int) -> None:
         """The stored trail up to the event `seq` has this size."""
-        await self._connection.run("count_audit", tenant=tenant, seq=seq, size=size)
+        await self._connection.run("audit/set_size", tenant=tenant, seq=seq, size=size)
 
     async def why_blocked(self, tenant: str) -> str | None:
         """Why queued jobs of the tenant cannot start, if they have been blocked."""
@@ -72,21 +74,21 @@ class Accounts:
 
     async def unblock(self, steps: int) -> None:
         """Let jobs start again whose tenant has room in the store again."""
-        while steps > 0 and await self._connection.run("unblock"):
+        while steps > 0 and await self._connection.run("scheduling/unblock"):
             steps -= 1
 
     async def collect(self) -> None:
         """Refund the keys that have expired."""
-        while await self._connection.run("collect_charges"):
+        while await self._connection.run("accounts/refund_expired"):
             pass
 
     async def recount(self) -> AsyncIterator[str]:
         """Bring the charges in line with the keys. Yields the ended jobs that had none."""
         cursor = "0"
-        while (cursor := await self._connection.run("check_charges", cursor=cursor)) != "0":
+        while (cursor := await self._connection.run("accounts/refund_deleted", cursor=cursor)) != "0":
             pass
         while True:
-            step = await self._connection.run("count_keys", cursor=cursor)
+            step = await self._connection.run("accounts/count_keys", cursor=cursor)
             for job in step["ended"]:
                 yield job
             if (cursor := step["cursor"]) == "0":
@@ -103,7 +105,7 @@ class Accounts:
     async def refund_archives(self, tenant: str, lists: Sequence[str]) -> None:
         for start in range(0, len(lists), _AT_ONCE):
             await self._connection.run(
-                "refund_archives", tenant=tenant, lists=lists[start : start + _AT_ONCE]
+                "accounts/refund_archives", tenant=tenant, lists=lists[start : start + _AT_ONCE]
             )
 
     async def is_counted(self, name: str) -> bool:
@@ -112,7 +114,7 @@ class Accounts:
             return await redis.zscore(key("counted_archives"), name) is not None
 
     async def count_archive(self, name: str, last: int, sizes: Mapping[str, int]) -> None:
-        await self._connection.run("count_archive", list=name, last=last, sizes=sizes)
+        await self._connection.run("accounts/count_archive", list=name, last=last, sizes=sizes)
 
     async def forget_counted(self, before: int) -> None:
         with self._connection.redis() as redis:

@@ -15,13 +15,13 @@ class Approvals:
         """Return the verdict that stands, or None if it was not held."""
         reason = f"rejected by {actor}" + (f": {note}" if note else "")
         asked = {"id": id, "verdict": verdict, "actor": actor, "note": note or None, "reason": reason}
-        return await self._connection.run("decide", **asked) or None
+        return await self._connection.run("jobs/decide_hold", **asked) or None
 
     async def decide_export(
         self, tenant: str, job: str, verdict: Verdict, actor: str, note: str, keep: float
     ) -> str:
         asked = {"id": job, "verdict": verdict, "actor": actor, "note": note or None}
-        return str(await self._connection.run("decide_export", tenant=tenant, keep=ms(keep), **asked))
+        return str(await self._connection.run("jobs/decide_export", tenant=tenant, keep=ms(keep), **asked))
 
     async def export(self, job: str) -> str:
         """For a job whose export a rule holds."""

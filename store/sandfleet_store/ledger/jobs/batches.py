@@ -35,7 +35,7 @@ class Batches:
     async def open(self, tenant: str, spec: BatchSpec) -> tuple[BatchStatus, bool]:
         """Make a batch, or continue the one of that name. Also returns whether it is new."""
         new = new_id("bat")
-        reply = await self._connection.run("open_batch", format=FORMAT, id=new, tenant=tenant, **dict(spec))
+        reply = await self._connection.run("batches/open", format=FORMAT, id=new, tenant=tenant, **dict(spec))
         if "refused" in reply:
             raise quota_error(reply, tenant)
         if "stopping" in reply:
@@ -58,15 +58,15 @@ class Batches:
 
     async def cancel(self, tenant: str, batch_id: str, *, actor: str | None = None) -> None:
         """`advance` then cancels its jobs."""
-        await self._connection.run("cancel_batch", tenant=tenant, id=batch_id, actor=actor)
+        await self._connection.run("batches/cancel", tenant=tenant, id=batch_id, actor=actor)
 
     async def advance(self, steps: float = math.inf, batch_id: str | None = None) -> None:
         """Cancel the jobs of stopped batches, and let in those that a raised cap allows."""
-        while steps > 0 and await self._connection.run("tend_batches", id=batch_id):
+        while steps > 0 and await self._connection.run("batches/advance", id=batch_id):
             steps -= 1
 
     async def collect(self, keep: float, most_items: int, grace: float = _GRACE) -> None:
         while await self._connection.run(
-            "collect_batches", keep=ms(keep), most_items=most_items, grace=ms(grace)
+            "batches/collect", keep=ms(keep), most_items=most_items, grace=ms(grace)
         ):
             pass

@@ -64,7 +64,7 @@ class Jobs:
             some = submissions[start : start + _AT_ONCE]
             replies += await self._connection.run_replicated(
                 terms.replicas,
-                "submit",
+                "jobs/submit",
                 *(text for each in some for text in (each.text, each.summary)),
                 jobs=[each.arguments(tenant, terms) for each in some],
                 tenant=tenant,
@@ -109,7 +109,7 @@ class Jobs:
         without: Sequence[str] = ("spec",),
     ) -> dict[str, JobRecord | None]:
         """The tenant's jobs among `ids`. With `ended`, one that has not ended is None."""
-        found = await self._connection.run("read_jobs", tenant=tenant, ids=ids, ended=ended, without=without)
+        found = await self._connection.run("jobs/read", tenant=tenant, ids=ids, ended=ended, without=without)
         return {job_id: JobRecord.parse(fields) if fields else None for job_id, fields in dict(found).items()}
 
     async def find(self, tenant: str | None, job_id: str, *, whole: bool = False) -> JobRecord | None:
@@ -119,11 +119,13 @@ class Jobs:
     async def cancel(
         self, tenant: str, job_id: str, reason: str = "cancelled on request", *, actor: str | None = None
     ) -> None:
-        await self._connection.run("cancel", tenant=tenant, id=job_id, reason=reason, actor=actor)
+        await self._connection.run("jobs/cancel", tenant=tenant, id=job_id, reason=reason, actor=actor)
 
     async def tether(self, job_id: str, holder: str, grace: float | None = None) -> bool:
         """Hold a job, or let it be cancelled after `grace`. False if it has ended."""
-        return bool(await self._connection.run("tether", id=job_id, holder=holder, grace=grace and ms(grace)))
+        return bool(
+            await self._connection.run("jobs/tether", id=job_id, holder=holder, grace=grace and ms(grace))
+        )
 
     async def tail(self, job_id: str, attempt: int, offset: int, stored: int) -> bytes | None:
         """The live log from `offset`, or None if the stored part has grown past `stored` meanwhile."""
@@ -142,7 +144,7 @@ class Jobs:
         return [job_id.decode() for job_id in found]
 
     async def forget(self, ids: Sequence[str], archived: ArchivedJobs | None = None) -> None:
-        await self._connection.run("forget", ids=ids, **(archived._asdict() if archived else {}))
+        await self._connection.run("jobs/drop_archived", ids=ids, **(archived._asdict() if archived else {}))
 
 
 def _conflict(job: str) -> Conflict:

@@ -25,7 +25,7 @@ class RecordRemoval:
         ended: dict[str, int] = {}
         cursor = "0"
         while True:
-            step = await self._connection.run("read_ended", tenant=tenant, cursor=cursor)
+            step = await self._connection.run("jobs/read_ended", tenant=tenant, cursor=cursor)
             ended.update(step["ended"])
             if (cursor := step["cursor"]) == "0":
                 return dict(sorted(ended.items(), key=lambda each: each[1]))
@@ -42,7 +42,7 @@ class RecordRemoval:
         once = json.loads(record.spec).get("idempotency_key")
         return bool(
             await self._connection.run(
-                "remove_job",
+                "jobs/remove",
                 **{name: getattr(record, name) for name in ("id", "tenant", "state", "batch", "item")},
                 kind="sandbox" if record.sandbox else "job",
                 prefix=job_prefix(record.tenant, record.id),
@@ -61,7 +61,9 @@ class RecordRemoval:
         """Remove those unused since then. Yields how many, and the objects to delete, a step at a time."""
         cursor = "0"
         while True:
-            step = await self._connection.run("prune", tenant=tenant, kind=kind, before=before, cursor=cursor)
+            step = await self._connection.run(
+                "uploads/prune", tenant=tenant, kind=kind, before=before, cursor=cursor
+            )
             yield step["removed"], list(step["garbage"])
             if (cursor := step["cursor"]) == "0":
                 return

@@ -14,7 +14,7 @@ class WebhookOutbox:
     async def take(self, settle_within: float) -> list[tuple[str, str]]:
         """The tenant and job of each webhook that is due."""
         taken = await self._connection.run(
-            "take_webhooks", settle_within=ms(settle_within), each=MAX_IN_FLIGHT
+            "webhooks/take", settle_within=ms(settle_within), each=MAX_IN_FLIGHT
         )
         return [(tenant, job) for tenant, job in (webhook.split(":") for webhook in taken)]
 
@@ -31,6 +31,6 @@ class WebhookOutbox:
     ) -> str | None:
         """The Nth failure is followed by a try `pauses[N - 1]` later, if there is such a pause."""
         outcome: str | None = await self._connection.run(
-            "settle_webhook", tenant=tenant, id=job, failure=failure, pauses=[ms(pause) for pause in pauses]
+            "webhooks/settle", tenant=tenant, id=job, failure=failure, pauses=[ms(pause) for pause in pauses]
         )
         return outcome

@@ -96,10 +96,10 @@ class Attempts:
     ) -> Claim[Any] | None:
         """None for a delivery that is stale or doubled."""
         asking = {"id": job, "attempt": attempt, "lease": lease, "token": token}
-        found = await self._connection.run("claim", **asking)
+        found = await self._connection.run("attempts/claim", **asking)
         if found and replicas != 0 and json.loads(found["spec"]).get("max_faults") == 0:
             # A failover that lost this claim would start the job a second time.
-            found = await self._connection.run_replicated(replicas, "claim", **asking)
+            found = await self._connection.run_replicated(replicas, "attempts/claim", **asking)
         if found is None:
             return None
         summary = json.loads(found["summary"])
@@ -128,27 +128,29 @@ class Attempts:
     async def append_log(self, job: str, token: str, stored: int, offset: int, data: bytes) -> int | None:
         """Return the length of the tail that follows `stored` bytes, or None if the attempt is over."""
         length: int | None = await self._connection.run(
-            "append_log", data, id=job, token=token, stored=stored, offset=offset
+            "attempts/append_log", data, id=job, token=token, stored=stored, offset=offset
         )
         return length
 
     async def free_resources(self, job: str, token: str) -> None:
         """Its VM is saved and gone, though the snapshot is not stored yet."""
-        await self._connection.run("free_room", id=job, token=token)
+        await self._connection.run("attempts/free_resources", id=job, token=token)
 
     async def mark_preemptible(self, job: str, token: str) -> None:
         """It may be frozen for a more urgent job."""
-        await self._connection.run("offer", id=job, token=token)
+        await self._connection.run("attempts/mark_preemptible", id=job, token=token)
 
     async def unmark_preemptible(self, job: str, token: str) -> None:
         """It can be frozen no longer."""
-        await self._connection.run("spare", id=job, token=token)
+        await self._connection.run("attempts/unmark_preemptible", id=job, token=token)
 
     async def suspend(self, job: str, token: str, report: AttemptReport) -> bool:
         """Queue it to go on from the snapshot just published."""
         result = json.dumps(report.result)
         return bool(
-            await self._connection.run("suspend", result, id=job, token=token, stored=report.log_size)
+            await self._connection.run(
+                "attempts/suspend", result, id=job, token=token, stored=report.log_size
+            )
         )
 
     async def commit(
@@ -157,7 +159,7 @@ class Attempts:
         """False if the attempt is over already, perhaps by an earlier try of this call."""
         return bool(
             await self._connection.run(
-                "commit",
+                "attempts/commit",
                 json.dumps(report.result) if report else "",
                 id=job,
                 token=token,

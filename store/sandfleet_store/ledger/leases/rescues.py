@@ -39,7 +39,7 @@ class Rescues:
     async def report(self, run: SandboxRun, *, was_live: bool, stored: bool = False) -> RescueReply:
         """Say that the disk is here, or once it is published, that it is `stored`."""
         verdict: RescueReply = await self._connection.run(
-            "rescue_sandbox",
+            "sandboxes/rescue",
             id=run.sandbox,
             token=run.token,
             previous=run.previous,
@@ -55,7 +55,7 @@ class Rescues:
         """`compat` is empty for a disk without memory. If a part was collected, `report` says so."""
         origin = {"id": run.sandbox, "tenant": run.tenant, "worker": run.worker, "lane": run.lane}
         await self._connection.run(
-            "publish_snapshot",
+            "snapshots/publish",
             format=FORMAT,
             snapshot=run.snapshot,
             manifest=manifest,

@@ -56,7 +56,9 @@ class Workers:
             "jail": ",".join(offer.jail),
         }
         del fields["capacity"]
-        return bool(await self._connection.run("register", **fields, **offer.capacity._asdict(), lease=lease))
+        return bool(
+            await self._connection.run("leases/register", **fields, **offer.capacity._asdict(), lease=lease)
+        )
 
     async def renew(
         self,
@@ -71,7 +73,7 @@ class Workers:
         """None once the lease is lost."""
         stock = json.dumps({"warm": warm or {}, "bases": bases})
         found = await self._connection.run(
-            "renew", name=name, lease=lease, consuming=consuming, draining=draining, stock=stock
+            "leases/renew", name=name, lease=lease, consuming=consuming, draining=draining, stock=stock
         )
         if found is None:
             return None
@@ -87,12 +89,12 @@ class Workers:
             return [found.decode() for found in await redis.smembers(key("assigned", name))]
 
     async def resign(self, name: str, lease: str) -> None:
-        await self._connection.run("resign", name=name, lease=lease)
+        await self._connection.run("leases/resign", name=name, lease=lease)
 
     async def drain(self, name: str, *, draining: bool) -> bool:
         """False if no such worker is online."""
-        return bool(await self._connection.run("drain", name=name, draining=draining))
+        return bool(await self._connection.run("leases/drain", name=name, draining=draining))
 
     async def expire(self, gap: float) -> list[str]:
         """Call this regularly: a pause longer than `gap` between calls counts as an outage of Redis."""
-        return list(await self._connection.run("expire", gap=ms(gap)))
+        return list(await self._connection.run("leases/expire", gap=ms(gap)))

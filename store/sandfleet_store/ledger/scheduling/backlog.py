@@ -32,7 +32,7 @@ class Backlog:
 
     async def view(self, depth: int = 0) -> View:
         """With a `depth`, lanes come with up to that many jobs each."""
-        return View.read(await self._connection.run("view", depth=depth))
+        return View.read(await self._connection.run("scheduling/read_view", depth=depth))
 
     def mirror(self, depth: int) -> Mirror:
         """For one who needs the view after every change."""
@@ -41,27 +41,31 @@ class Backlog:
     async def assign(self, choices: Sequence[Choice], claim_within: float) -> list[Assignment]:
         """Bind the choices in order, up to the first that no longer holds."""
         attempts = await self._connection.run(
-            "assign", choices=[choice._asdict() for choice in choices], claim_within=ms(claim_within)
+            "scheduling/assign",
+            choices=[choice._asdict() for choice in choices],
+            claim_within=ms(claim_within),
         )
         answered = zip(choices, attempts, strict=False)
         return [Assignment(c.job, attempt, c.worker) for c, attempt in answered if attempt]
 
     async def redeliver(self, claim_within: float) -> list[Assignment]:
-        found = await self._connection.run("redeliver", tries=DELIVERIES, claim_within=ms(claim_within))
+        found = await self._connection.run(
+            "scheduling/redeliver", tries=DELIVERIES, claim_within=ms(claim_within)
+        )
         return [Assignment(**assignment) for assignment in found]
 
     async def preempt(self, jobs: Sequence[str]) -> None:
-        await self._connection.run("preempt", ids=jobs)
+        await self._connection.run("scheduling/preempt", ids=jobs)
 
     async def release_dependants(self) -> None:
-        while await self._connection.run("release_dependants"):
+        while await self._connection.run("jobs/release_dependants"):
             pass
 
     async def end_stranded(self, grace: float) -> None:
-        await self._connection.run("end_stranded", grace=ms(grace))
+        await self._connection.run("scheduling/end_stranded", grace=ms(grace))
 
     async def end_backoff(self) -> None:
-        await self._connection.run("end_backoff")
+        await self._connection.run("scheduling/end_backoff")
 
     async def changed(self, timeout: float) -> None:
         """Wait for a change that may let a job be placed."""
@@ -78,4 +82,7 @@ class Backlog:
 
     async def oldest(self) -> dict[int, float]:
         """By priority, the seconds that its oldest queued job has waited."""
-        return {int(level): waited / 1000 for level, waited in (await self._connection.run("oldest")).items()}
+        return {
+            int(level): waited / 1000
+            for level, waited in (await self._connection.run("scheduling/read_oldest")).items()
+        }

@@ -33,7 +33,9 @@ class Mirror:
     async def view(self) -> View:
         """Its shares change with the next call."""
         since = self._stamp if time.monotonic() < self._trusted_until else None
-        reply = await self._connection.run("view", depth=self._depth, since=since, top=self._top)
+        reply = await self._connection.run(
+            "scheduling/read_view", depth=self._depth, since=since, top=self._top
+        )
         news = View.read(reply)
         if reply["whole"]:
             self._hosts, self._lanes, self._shares, self._top = {}, {}, {}, 0

@@ -69,13 +69,15 @@ class Snapshots:
         """`fenced` if the attempt is over, and `missing` where a part has to be uploaded again."""
         stored = {"snapshot": snapshot, "manifest": manifest, "parts": sorted(set(parts))}
         reply: PublishReply = await self._connection.run(
-            "publish_snapshot", format=FORMAT, id=job, token=token, **stored
+            "snapshots/publish", format=FORMAT, id=job, token=token, **stored
         )
         return reply
 
     async def use_suspension(self, job: str, token: str, replicas: int | None = 0) -> bool:
         """Call before a suspended job's VM runs on. False if the attempt is over."""
-        return bool(await self._connection.run_replicated(replicas, "use_suspension", id=job, token=token))
+        return bool(
+            await self._connection.run_replicated(replicas, "attempts/use_suspension", id=job, token=token)
+        )
 
     async def find(self, snapshot: str) -> SnapshotRecord | None:
         """Whoever it belongs to, and even if it is hidden."""
@@ -102,15 +104,15 @@ class Snapshots:
         return None
 
     async def keep(self, snapshot: str, seconds: float) -> bool:
-        return bool(await self._connection.run("keep_snapshot", id=snapshot, keep=ms(seconds)))
+        return bool(await self._connection.run("snapshots/keep", id=snapshot, keep=ms(seconds)))
 
     async def remove(self, snapshot: str) -> None:
-        await self._connection.run("remove_snapshot", id=snapshot)
+        await self._connection.run("snapshots/remove", id=snapshot)
 
     async def collect(self, keep_parts: float, keep_shared: float) -> None:
         """What is to be deleted from the store joins the garbage of uploads."""
         while await self._connection.run(
-            "collect_snapshots", keep_parts=ms(keep_parts), keep_shared=ms(keep_shared)
+            "snapshots/collect", keep_parts=ms(keep_parts), keep_shared=ms(keep_shared)
         ):
             pass
 
@@ -122,12 +124,12 @@ class PartCatalog:
         self._connection = connection
 
     async def find(self, sha256: str) -> str | None:
-        found: str | None = await self._connection.run("keep_part", sha256=sha256)
+        found: str | None = await self._connection.run("snapshots/keep_part", sha256=sha256)
         return found
 
     async def begin(self, sha256: str) -> str:
         name = f"parts/{sha256}-{secrets.token_hex(6)}"
-        await self._connection.run("begin_upload", object=name, complete_within=ms(COMPLETE_WITHIN))
+        await self._connection.run("uploads/begin", object=name, complete_within=ms(COMPLETE_WITHIN))
         return name
 
     async def complete(
@@ -135,7 +137,7 @@ class PartCatalog:
     ) -> bool:
         """False if the part is not stored with this object: another came first, or its key is retired."""
         stored = {"object": key, "size": str(size), "shared": shared, "generation": generation}
-        return bool(key == await self._connection.run("keep_part", sha256=sha256, **stored))
+        return bool(key == await self._connection.run("snapshots/keep_part", sha256=sha256, **stored))
 
     async def status_of(self, sha256: str, name: str) -> Literal["current", "garbage", "unknown"]:
         """What the object `name`, a copy of that part, is to the ledger."""
@@ -148,10 +150,10 @@ class PartCatalog:
         """Point a part at another copy, and return those of the two objects that are now garbage."""
         return list(
             await self._connection.run_replicated(
-                replicas, "replace_part", sha256=sha256, old=old, object=new
+                replicas, "snapshots/replace_part", sha256=sha256, old=old, object=new
             )
         )
 
     async def needed(self, sha256s: Iterable[str]) -> dict[str, str]:
         """Those that a snapshot lists, each with its tenant, and the shared ones, with an empty string."""
-        return dict(await self._connection.run("read_parts", parts=sorted(sha256s)))
+        return dict(await self._connection.run("snapshots/read_parts", parts=sorted(sha256s)))

@@ -47,7 +47,7 @@ class Templates:
 
     async def find(self, tenant: str, name: str, version: int | None = None) -> VersionRecord | None:
         found = await self._connection.run(
-            "read_versions", tenant=tenant, name=name, version=version and str(version)
+            "templates/read_version", tenant=tenant, name=name, version=version and str(version)
         )
         return VersionRecord(**found[0]) if found else None
 
@@ -63,12 +63,12 @@ class Templates:
     async def choose(self, tenant: str, version: VersionRecord, actor: str) -> bool:
         """Make it the current one. False if it has been removed."""
         asked = {"name": version.name, "version": str(version.version), "actor": actor}
-        return bool(await self._connection.run("choose_version", tenant=tenant, **asked))
+        return bool(await self._connection.run("templates/choose_version", tenant=tenant, **asked))
 
     async def remove(self, tenant: str, name: str, version: int | None, actor: str) -> bool:
         """One version, or all. False if that one is current."""
         asked = {"name": name, "version": version and str(version), "actor": actor}
-        return bool(await self._connection.run("remove_versions", tenant=tenant, **asked))
+        return bool(await self._connection.run("templates/remove_versions", tenant=tenant, **asked))
 
     async def keep_warm(self, tenant: str, name: str, warmth: Warmth, most: int | None = None) -> bool:
         """False if the tenant keeps `most` other templates warm.
@@ -77,7 +77,7 @@ class Templates:
         """
         if warmth.count or not tenant:
             asked = {"name": name, "warmth": warmth.model_dump_json(), "most": most}
-            return bool(await self._connection.run("keep_warm", tenant=tenant, **asked))
+            return bool(await self._connection.run("templates/keep_warm", tenant=tenant, **asked))
         with self._connection.redis() as redis:
             await redis.hdel(key("warm"), f"{tenant}/{name}")
         return True
@@ -104,7 +104,7 @@ class Templates:
 
     async def keep_step(self, tenant: str, step: str, layer: StepLayer, keep: float) -> None:
         asked = {"step": step, "part": json.dumps(layer._asdict()), "keep": str(max(ms(keep), 1))}
-        await self._connection.run("keep_step", tenant=tenant, **asked)
+        await self._connection.run("templates/keep_step", tenant=tenant, **asked)
 
     async def existing(self, ids: Iterable[str]) -> set[str]:
         """Of these versions. A removed one stays for as long as a job or a sandbox is pinned to it."""

@@ -17,28 +17,31 @@ class Uploads:
         """Return the key at which to store a new upload, if the tenant's quotas allow it."""
         name = f"uploads/{tenant}/{sha256}-{secrets.token_hex(6)}"
         asked = {"object": name, "tenant": tenant, "size": size, "complete_within": ms(COMPLETE_WITHIN)}
-        if refusal := await self._connection.run("begin_upload", **asked):
+        if refusal := await self._connection.run("uploads/begin", **asked):
             raise quota_error(refusal, tenant)
         return name
 
     async def complete(self, tenant: str, sha256: str, name: str, size: int) -> None:
-        await self._connection.run("keep_upload", tenant=tenant, sha256=sha256, object=name, size=str(size))
+        await self._connection.run("uploads/keep", tenant=tenant, sha256=sha256, object=name, size=str(size))
 
     async def keep(self, tenant: str, sha256: str) -> int | None:
         """The upload's size, or None if there is none. Its retention starts again."""
-        size: int | None = await self._connection.run("keep_upload", tenant=tenant, sha256=sha256)
+        size: int | None = await self._connection.run("uploads/keep", tenant=tenant, sha256=sha256)
         return size
 
     async def collect(self, keep_uploads: float, keep_workers: float) -> list[str]:
         """Return keys and prefixes to delete, each again and again until `deleted` is told of it."""
         return list(
             await self._connection.run(
-                "collect", keep_uploads=ms(keep_uploads), keep_workers=ms(keep_workers), queues=WORKER_QUEUES
+                "uploads/collect",
+                keep_uploads=ms(keep_uploads),
+                keep_workers=ms(keep_workers),
+                queues=WORKER_QUEUES,
             )
         )
 
     async def deleted(self, name: str) -> None:
-        await self._connection.run("end_garbage", object=name)
+        await self._connection.run("uploads/mark_deleted", object=name)
 
     async def give_up(self, name: str) -> None:
         """Make it the newest garbage: an upload that failed, or an object that cannot be deleted for now."""
