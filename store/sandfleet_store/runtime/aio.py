@@ -4,7 +4,7 @@ import asyncio
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any, TypeVar
 
 import structlog
@@ -36,6 +36,17 @@ async def stop(task: "asyncio.Future[Any]") -> None:
         await uncancellable(wait_cancelled([task]))
     if not task.cancelled():
         task.exception()
+
+
+@asynccontextmanager
+async def racing(*steps: Awaitable[Any]) -> AsyncIterator[list["asyncio.Future[Any]"]]:
+    """Enter the block when the first of `steps` has ended. Leaving it stops them all, in the order given."""
+    tasks = [asyncio.ensure_future(step) for step in steps]
+    async with AsyncExitStack() as stack:
+        for task in reversed(tasks):
+            stack.push_async_callback(stop, task)
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        yield tasks
 
 
 async def in_thread(step: Callable[..., T], *arguments: object) -> T:

@@ -1,7 +1,7 @@
 import asyncio
 from contextlib import suppress
 
-from sandfleet_store.runtime.aio import stop
+from sandfleet_store.runtime.aio import racing, stop
 
 
 async def test_stopping_a_task_outlasts_a_library_that_swallows_the_cancellation():
@@ -14,3 +14,17 @@ async def test_stopping_a_task_outlasts_a_library_that_swallows_the_cancellation
     await asyncio.sleep(0)
     await stop(task)
     assert task.cancelled()
+
+
+async def test_a_race_ends_with_its_first_step_and_stops_the_others_in_order():
+    stopped = []
+
+    async def endless(name):
+        try:
+            await asyncio.Future()
+        finally:
+            stopped.append(name)
+
+    async with racing(endless("first"), asyncio.sleep(0, "won"), endless("last")) as (_, winner, _):
+        assert (winner.result(), stopped) == ("won", [])
+    assert stopped == ["first", "last"]
