@@ -1,4 +1,4 @@
-"""docs/backends.md runs as written, with its service, an embedded fleet and a VM."""
+"""The guide for backends runs as written, with its service, an embedded fleet and a VM."""
 
 import json
 
@@ -6,7 +6,7 @@ from tests.support.cluster import Embedded
 from tests.support.guides import CHECKOUT, blocks, run_script
 from tests.support.processes import free_port
 
-PAGE = "docs/backends.md"
+PAGE = "docs/guides/backends.md"
 END_THE_SERVICE = "trap 'kill $(jobs -p) 2>/dev/null || true' EXIT\n"  # also where a command fails
 
 

@@ -4,15 +4,31 @@ import os
 import re
 import subprocess
 import sys
+from itertools import pairwise
 from pathlib import Path
 
 CHECKOUT = Path(__file__).parents[2]
 _FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 
+def _fenced(page):
+    return _FENCED.findall((CHECKOUT / page).read_text())
+
+
 def blocks(page, language):
-    """The fenced blocks of one language on a page such as `docs/ci.md`, in order."""
-    found = [code for kind, code in _FENCED.findall((CHECKOUT / page).read_text()) if kind == language]
+    """The fenced blocks of one language on a page such as `docs/guides/ci.md`, in order."""
+    found = [code for kind, code in _fenced(page) if kind == language]
+    assert found, f"{page} has no ```{language} block"
+    return found
+
+
+def examples(page, language):
+    """Each block of one language, with its output: the `text` block that follows it, or else nothing."""
+    found = [
+        (code, output if following == "text" else "")
+        for (kind, code), (following, output) in pairwise([*_fenced(page), (None, "")])
+        if kind == language
+    ]
     assert found, f"{page} has no ```{language} block"
     return found
 

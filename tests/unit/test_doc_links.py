@@ -44,6 +44,12 @@ def test_every_relative_link_resolves():
     assert [f"{page.name}: {link}" for page in pages for link in broken_links(page)] == []
 
 
+def test_the_index_links_to_every_page():
+    index = ROOT / "docs/README.md"
+    pages = (page.relative_to(index.parent) for page in index.parent.rglob("*.md") if page != index)
+    assert [str(page) for page in pages if f"]({page})" not in index.read_text()] == []
+
+
 def test_a_missing_file_or_heading_is_found(tmp_path):
     page = tmp_path / "page.md"
     page.write_text("# The `run` command\n[a](#the-run-command) [b](#other) ![c](gone.png) `[d](code.md)`")
