@@ -1,4 +1,4 @@
-# A fleet on one x86-64 Linux host with KVM. docs/deploy.md explains it.
+# A fleet on one x86-64 Linux host with KVM. docs/guides/deploy.md explains it.
 #
 #   infra/make-env && docker compose up --build --wait --scale worker=2
 name: sandfleet
@@ -21,7 +21,7 @@ x-fleet: &fleet
 
 x-sandfleet: &sandfleet
   build: {context: ., dockerfile: infra/Dockerfile}
-  env_file: [{path: .env, required: false}] # for any other setting of docs/settings.md
+  env_file: [{path: .env, required: false}] # for any other setting of docs/reference/settings.md
   init: true # reaps orphans, and passes a signal to Sandfleet alone, not to its VMs
   read_only: true
   tmpfs: [/tmp]

@@ -1,4 +1,6 @@
-"""Measure the floor, and each figure against a baseline of the same run. docs/performance.md has the method.
+"""Measure the floor, and each figure against a baseline of the same run.
+
+docs/reference/performance.md has the method.
 
 Exits with 1 if a row could not be measured. A missed target is a result, and no error.
 """
@@ -50,7 +52,7 @@ def _options():
     parser.add_argument("rows", nargs="*", metavar="ROW", help="by default all but soak; `all` includes it")
     parser.add_argument("--quick", action="store_true", help="a smoke run, whose figures mean nothing")
     parser.add_argument("--out", type=Path, default=_ROOT / "dist/benchmarks", metavar="FOLDER")
-    parser.add_argument("--publish", type=Path, metavar="JSON", help="only put a run's results into docs/")
+    parser.add_argument("--publish", type=Path, metavar="JSON", help="only put a run's results into the docs")
     options = parser.parse_args()
     if unknown := set(options.rows) - {"all", *ROWS}:
         parser.error(f"there is no row {min(unknown)!r}; choose from: all, {', '.join(ROWS)}")
@@ -81,7 +83,7 @@ def _publish(file):
         return f"cannot read the results in {file}: {error}"
     if results["quick"]:
         return f"{file} is from a smoke run, whose figures mean nothing"
-    return report.publish(results, _ROOT / "docs", ROWS)
+    return report.publish(results, _ROOT / "docs/reference", ROWS)
 
 
 def main():

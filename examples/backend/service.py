@@ -1,6 +1,6 @@
 """A backend that runs its users' Python in microVMs, and hears of each end by webhook.
 
-docs/backends.md starts it and calls it. It trusts its callers: put your own login in front of /runs.
+docs/guides/backends.md starts it and calls it. It trusts its callers: put your own login in front of /runs.
 """
 
 import os

@@ -40,7 +40,10 @@ def test_actionlint_accepts_the_action_and_its_uses(project):
     example = (CHECKOUT / "examples/ci/github.yml").read_text()
     # It checks only the head of an action, so the steps go in a workflow that has the same inputs.
     inputs = {name: {"type": "string"} for name in ACTION["inputs"]}
-    steps = {"action": ACTION["runs"]["steps"], "guide": yaml.safe_load(blocks("docs/ci.md", "yaml")[0])}
+    steps = {
+        "action": ACTION["runs"]["steps"],
+        "guide": yaml.safe_load(blocks("docs/guides/ci.md", "yaml")[0]),
+    }
     jobs = {name: {"runs-on": "ubuntu-latest", "steps": each} for name, each in steps.items()}
     wrapped = yaml.safe_dump({"on": {"workflow_call": {"inputs": inputs}}, "jobs": jobs})
     (workflows := project / ".github/workflows").mkdir(parents=True)

@@ -23,7 +23,7 @@ def lines_of(path):
 
 
 def test_the_guide_runs(embedded, tmp_path):
-    done = run_guide("docs/batches.md", env=embedded.env, cwd=tmp_path)
+    done = run_guide("docs/guides/evaluations.md", env=embedded.env, cwd=tmp_path)
     assert "exit code 1" in done.stdout
     graded = [(result["labels"]["task"], result["state"]) for result in lines_of(tmp_path / "results.jsonl")]
     assert graded == [("product", "succeeded")] * 2 + [("sum", "failed")] * 2
@@ -32,7 +32,7 @@ def test_the_guide_runs(embedded, tmp_path):
     assert f"{summary['batch']}  jobs.jsonl-" in done.stdout
     assert len(embedded.json("jobs", "--batch", summary["batch"])) == 4
 
-    [script] = blocks("docs/batches.md", "python")
+    [script] = blocks("docs/guides/evaluations.md", "python")
     printed = subprocess.check_output([sys.executable, "-c", script], env=embedded.env, text=True)
     assert printed == "1 succeeded\n2 succeeded\n3 failed\n"
 

@@ -21,7 +21,7 @@ PROJECT = {
 
 
 def test_the_guide_runs(embedded, tmp_path):
-    done = run_guide("docs/ci.md", env=embedded.env, cwd=repository(tmp_path, PROJECT))
+    done = run_guide("docs/guides/ci.md", env=embedded.env, cwd=repository(tmp_path, PROJECT))
     assert (done.stdout, "Ran 1 test" in done.stderr) == ("OK\n", True)
 
 

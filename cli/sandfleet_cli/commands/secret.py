@@ -104,7 +104,8 @@ def rotate(
 ) -> None:
     """Encrypt all that is stored with a new key, and let no fleet key but SANDFLEET_FLEET_KEY open the fleet.
 
-    Needs a server's settings. First restart all servers and workers with both keys: see docs/secrets.md.
+    Needs a server's settings. First restart all servers and workers with both keys.
+    docs/guides/operate.md has all the steps.
     """
     import asyncio
 

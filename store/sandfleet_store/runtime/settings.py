@@ -40,7 +40,7 @@ File = Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())]
 
 
 class Settings(BaseSettings):
-    """docs/settings.md describes each. Sizes are MiB, and durations seconds."""
+    """docs/reference/settings.md describes each. Sizes are MiB, and durations seconds."""
 
     model_config = SettingsConfigDict(env_prefix=config.PREFIX, env_ignore_empty=True, frozen=True)
 

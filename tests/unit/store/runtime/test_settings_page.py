@@ -3,7 +3,7 @@ from pathlib import Path
 
 from sandfleet_store.runtime.settings import _OF_CLIENTS, Settings
 
-PAGE = Path(__file__).resolve().parents[4] / "docs/settings.md"
+PAGE = Path(__file__).resolve().parents[4] / "docs/reference/settings.md"
 
 
 def test_the_page_has_one_row_for_each_setting_and_no_other():

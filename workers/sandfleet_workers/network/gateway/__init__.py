@@ -1,4 +1,4 @@
-"""The only way out of a VM. docs/network.md describes what it lets through."""
+"""The only way out of a VM. docs/reference/network.md describes what it lets through."""
 
 from .access import BrokeredSecret, NetworkAccess
 from .gateway import Gateway, GatewayFactory
