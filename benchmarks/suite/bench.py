@@ -14,11 +14,9 @@ from pathlib import Path
 
 import redis
 
-from sandfleet import batches
-from sandfleet.models.batches import BatchSpec
+from sandfleet.models import batches
 from sandfleet.models.local.config import cache
 from sandfleet.models.spec import JobSpec
-from sandfleet.transport.connections import run_sync
 from sandfleet_cli.embedded.layout import ask
 from sandfleet_cli.embedded.processes import redis_url
 from sandfleet_templates.kit import ensure_kit
@@ -144,8 +142,8 @@ def check(result, start=None):
 
 def submit_batch(client, count):
     """Queue jobs in bulk, as `Client.map` does, without waiting for them."""
-    session, job = client._core.session, batches.job_json(JobSpec(**JOB))
-    batch = run_sync(batches.open_batch(session, BatchSpec()))
+    job = batches.job_json(JobSpec(**JOB))
+    batch = client.open_batch()
     for entries in batches.in_requests(batches.BatchEntry(n, job, n) for n in range(count)):
-        if refusal := run_sync(batches.add(session, batch.id, entries)).refusal:
+        if refusal := client.add_to_batch(batch.id, entries).refusal:
             raise batches.error_of(refusal)

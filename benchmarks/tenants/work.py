@@ -13,10 +13,9 @@ from pathlib import Path
 import httpx
 
 from benchmarks.suite.meters import cpu_ms
-from sandfleet import Client, QuotaExceeded, TooLarge, batches
-from sandfleet.models.batches import BatchSpec
+from sandfleet import Client, QuotaExceeded, TooLarge
+from sandfleet.models import batches
 from sandfleet.models.units import MIB
-from sandfleet.transport.connections import run_sync
 from tests.support.cluster import SMALL, vms_in
 
 # Room is never the quiet tenant's problem: who gets a full fleet is a matter of shares and priorities.
@@ -97,12 +96,11 @@ class Work:
 
     def _queue(self, jobs):
         """In bulk, as its floods slow its own requests. Returns the batch, its jobs and the refusal."""
-        session, ids = self._client._core.session, []
-        batch = run_sync(batches.open_batch(session, BatchSpec())).id
+        batch, ids = self._client.open_batch().id, []
         for entries in batches.in_requests(
             batches.BatchEntry(n, json.dumps(job), n) for n, job in enumerate(jobs)
         ):
-            receipt = run_sync(batches.add(session, batch, entries))
+            receipt = self._client.add_to_batch(batch, entries)
             ids += receipt.ids
         return batch, tuple(ids), receipt.refusal.detail if receipt.refusal else ""
 
@@ -196,7 +194,7 @@ class Work:
         for kind, fields in kinds.items():
             batch, jobs, refusal = self._queue(map(fields, range(101)))
             taken[kind] = len(jobs) if "combinations" in refusal else None
-            run_sync(batches.cancel(self._client._core.session, batch))
+            self._client.cancel_batch(batch)
         saw = "beside {} other shapes, refused after {held} and {waiting}".format(SHAPES, **taken)
         return None not in taken.values(), saw
 

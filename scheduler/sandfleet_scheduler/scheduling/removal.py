@@ -5,7 +5,7 @@ from collections import Counter
 from contextlib import aclosing, suppress
 
 from sandfleet.errors import NotFound, Unavailable
-from sandfleet.models.space import Pruned
+from sandfleet.models.fleet import Pruned
 from sandfleet_store.backends import Backends
 from sandfleet_store.ledger.jobs.record import JobRecord, job_prefix
 from sandfleet_store.ledger.jobs.removal import PruneKind

@@ -8,10 +8,11 @@ from typing import Literal
 
 from sandfleet.errors import InvalidRequest
 from sandfleet.models.oci.config import ImageConfig, ImageRecord
+from sandfleet.models.oci.files import ImageFiles, check_digest, in_folder, require
 from sandfleet.models.oci.selection import Blob, select_image
 from sandfleet_templates.models import Progress
 from sandfleet_templates.oci import blobs
-from sandfleet_templates.oci.blobs import Files, Hashed
+from sandfleet_templates.oci.blobs import Hashed
 from sandfleet_templates.oci.packages import InstalledPackage, list_packages
 from sandfleet_templates.rootfs import ImageBuilder, ImageLimits
 from sandfleet_templates.rootfs.budget import Budget
@@ -44,7 +45,7 @@ def import_image(
     budget = Budget(replace(limits, entries=ImageLimits.entries), cancel)  # for the archive around the layers
     with ExitStack() as stack:
         if source.is_dir():
-            files: Files | None = blobs.in_folder(source, stack)
+            files: ImageFiles | None = in_folder(source)
         else:
             files = blobs.in_archive(source, out.parent, budget, stack)
         if files is None:
@@ -88,14 +89,14 @@ def _add_tarball(builder: ImageBuilder, source: Path, budget: Budget) -> str:
 
 
 def _add_image(
-    builder: ImageBuilder, files: Files, wanted: str | None, budget: Budget, progress: Progress
+    builder: ImageBuilder, files: ImageFiles, wanted: str | None, budget: Budget, progress: Progress
 ) -> tuple[str, ImageConfig]:
     chosen, configuration = select_image(files, wanted)
     plain_digests, count = configuration.rootfs.diff_ids, len(chosen.layers)
     if len(plain_digests) != count:
         raise InvalidRequest(f"The image has {count} layers, but its configuration has {len(plain_digests)}.")
     for layer in chosen.layers:
-        blobs.require(files, layer.name)  # before minutes are spent on the others
+        require(files, layer.name)  # before minutes are spent on the others
     for number, (layer, plain_digest) in enumerate(zip(chosen.layers, plain_digests, strict=True), 1):
         progress(f"Unpacking layer {number} of {count}")
         _add_layer(builder, files, layer, plain_digest, f"Layer {number} of {count}", budget)
@@ -105,13 +106,13 @@ def _add_image(
 
 
 def _add_layer(
-    builder: ImageBuilder, files: Files, layer: Blob, expected: str, what: str, budget: Budget
+    builder: ImageBuilder, files: ImageFiles, layer: Blob, expected: str, what: str, budget: Budget
 ) -> None:
-    stored = Hashed(blobs.require(files, layer.name), budget, layer.digest or expected)
+    stored = Hashed(require(files, layer.name), budget, layer.digest or expected)
 
     def check_stored() -> None:
         if layer.digest:
-            blobs.check(what, stored.digest(), layer.digest)
+            check_digest(what, stored.digest(), layer.digest)
 
     try:
         plain = Hashed(Decompressed(stored, what), budget, expected)
@@ -121,4 +122,4 @@ def _add_layer(
         check_stored()  # a wrong digest explains whatever else looked wrong
         raise
     check_stored()
-    blobs.check(what, found, expected)
+    check_digest(what, found, expected)

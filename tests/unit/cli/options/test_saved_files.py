@@ -11,9 +11,9 @@ from sandfleet.models.local import config
 from sandfleet.models.local.env_file import read_env_file
 from sandfleet.models.local.textfile import read_text
 from sandfleet.models.spec import JobSpec
+from sandfleet.transfer.build_context import pack_context
 from sandfleet_cli.options.job import variables
 from sandfleet_cli.options.job_file import load_job, load_mapping
-from sandfleet_templates.dockerfile import pack_context
 
 TYPED = {"PORT": "8080", "DEBUG": "no", "V": "1.10", "X": "010", "WHO": "Zoë"}
 AS_YAML = "".join(f"  {name}: {value}\n" for name, value in TYPED.items())

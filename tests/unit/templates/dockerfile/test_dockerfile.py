@@ -14,7 +14,8 @@ from hypothesis import strategies as st
 
 from sandfleet import InvalidRequest
 from sandfleet.models.dockerfile import words
-from sandfleet_templates.dockerfile import BaseImage, BuildFolder, build, pack_context, parse
+from sandfleet.transfer.build_context import pack_context
+from sandfleet_templates.dockerfile import BaseImage, BuildFolder, build, parse
 from sandfleet_templates.models import Startup
 from sandfleet_templates.oci import ImageConfig
 from sandfleet_templates.rootfs import ImageBuilder, ImageLimits

@@ -3,7 +3,7 @@
 from fastapi import APIRouter
 
 from sandfleet.errors import Conflict
-from sandfleet.models.space import Prune, Pruned
+from sandfleet.models.fleet import Prune, Pruned
 
 from ....scheduling.removal import Pruner
 from ...auth import Admin, Submitter

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.suite.meters import mib
-from sandfleet import AsyncClient, batches
+from sandfleet import AsyncClient
 from sandfleet.models.batches import Items
 from sandfleet.models.secrets import SecretSpec
 from sandfleet_scheduler.api.middleware.large_json import MOST_VALUES
@@ -112,7 +112,7 @@ async def test_a_wait_for_many_large_jobs_answers_with_a_page_of_them(cluster, a
     else:
         assert sum(map(bool, (await fleet.ledger.jobs.read(None, sorted(left), ended=True)).values())) == 3
     async with cluster.client(token=api.token.token, kind=AsyncClient) as client:
-        assert (await batches.ended(client._core.session, left, 0)).keys() == left
+        assert (await client.wait_any(left, 0)).keys() == left
     while left:
         ended = (await api.json("POST", "/v1/jobs/wait", json={"ids": sorted(left) * 2}))["jobs"]
         assert 1 <= len(ended) <= 3
