@@ -26,10 +26,14 @@ from .errors import (
 )
 
 if _typing.TYPE_CHECKING:
-    from .async_client import AsyncClient, AsyncJob
-    from .async_sandboxes import AsyncProcess, AsyncSandbox
-    from .client import Client, Job
-    from .models.batches import BatchStatus
+    from .async_client import AsyncClient
+    from .async_sandboxes import AsyncSandbox, Starting
+    from .client import Client
+    from .jobs import AsyncJob, Job
+    from .keywords import BuildOptions, ImportOptions, JobFields, JobOptions, SandboxOptions, TenantOptions
+    from .models.audit import AuditHead
+    from .models.batches import BatchEntry, BatchStatus, Receipt, Refusal
+    from .models.fleet import FleetStatus, NewToken, Pruned, TenantStatus, TokenStatus, WorkerStatus
     from .models.processes import ExecResult, FileStatus, ProcessStatus
     from .models.results import (
         Artifact,
@@ -44,9 +48,13 @@ if _typing.TYPE_CHECKING:
     )
     from .models.sandboxes import SandboxRollback, SandboxStatus, Snapshot
     from .models.secrets import Closed, Secret
-    from .models.space import Pruned
+    from .models.spec import JobSpec
+    from .models.templates import TemplateDetails, TemplateVersion, Warmth
     from .models.webhooks import WebhookEvent, verify_webhook
-    from .sandboxes import Process, Sandbox
+    from .processes import AsyncProcess, Process
+    from .sandboxes import Sandbox
+    from .transfer.inputs import check_job
+    from .transfer.shared_inputs import SharedInputs
     from .transport.forward import Forward
 
 __version__ = "0.1.0"
@@ -56,23 +64,32 @@ __all__ = [
     "AsyncJob",
     "AsyncProcess",
     "AsyncSandbox",
+    "AuditHead",
+    "BatchEntry",
     "BatchStatus",
+    "BuildOptions",
     "Client",
     "Closed",
     "Conflict",
     "EndedAttempt",
     "ExecResult",
     "FileStatus",
+    "FleetStatus",
     "Forbidden",
     "Forward",
     "HostError",
+    "ImportOptions",
     "InvalidRequest",
     "InvalidWebhook",
     "Job",
+    "JobFields",
+    "JobOptions",
+    "JobSpec",
     "JobStatus",
     "LogChunk",
     "NetworkDecision",
     "NetworkReport",
+    "NewToken",
     "NotFound",
     "Package",
     "Pending",
@@ -81,36 +98,69 @@ __all__ = [
     "Pruned",
     "QuotaExceeded",
     "RateLimited",
+    "Receipt",
+    "Refusal",
     "Result",
     "Sandbox",
+    "SandboxOptions",
     "SandboxRollback",
     "SandboxStatus",
     "SandfleetError",
     "Secret",
+    "SharedInputs",
     "SkippedArtifact",
     "Snapshot",
+    "Starting",
+    "TemplateDetails",
+    "TemplateVersion",
+    "TenantOptions",
+    "TenantStatus",
+    "TokenStatus",
     "TooLarge",
     "Unauthorized",
     "Unavailable",
     "Undelivered",
     "WaitTimeout",
+    "Warmth",
     "WebhookEvent",
+    "WorkerStatus",
+    "check_job",
     "verify_webhook",
 ]
 
-# Where the other names are, cheapest first. They load on first use, so the command line starts sooner.
-_MODULES = (
-    *("models.results", "models.batches", "models.webhooks", "models.secrets", "models.sandboxes"),
-    *("models.processes", "models.space", "transport.forward", "sandboxes", "client"),
-    *("async_sandboxes", "async_client"),
-)
+# The other names load on first use, so that the command line starts sooner.
+_LAZY = {
+    "async_client": "AsyncClient",
+    "async_sandboxes": "AsyncSandbox Starting",
+    "client": "Client",
+    "jobs": "AsyncJob Job",
+    "keywords": "BuildOptions ImportOptions JobFields JobOptions SandboxOptions TenantOptions",
+    "models.audit": "AuditHead",
+    "models.batches": "BatchEntry BatchStatus Receipt Refusal",
+    "models.fleet": "FleetStatus NewToken Pruned TenantStatus TokenStatus WorkerStatus",
+    "models.processes": "ExecResult FileStatus ProcessStatus",
+    "models.results": "Artifact EndedAttempt JobStatus LogChunk NetworkDecision NetworkReport Package Result "
+    "SkippedArtifact",
+    "models.sandboxes": "SandboxRollback SandboxStatus Snapshot",
+    "models.secrets": "Closed Secret",
+    "models.spec": "JobSpec",
+    "models.templates": "TemplateDetails TemplateVersion Warmth",
+    "models.webhooks": "WebhookEvent verify_webhook",
+    "processes": "AsyncProcess Process",
+    "sandboxes": "Sandbox",
+    "transfer.inputs": "check_job",
+    "transfer.shared_inputs": "SharedInputs",
+    "transport.forward": "Forward",
+}
 
 if not _typing.TYPE_CHECKING:  # or a type checker would accept any name
 
     def __getattr__(name):
-        for module in _MODULES if name in __all__ else ():
-            if found := getattr(_importlib.import_module(f".{module}", __name__), name, None):
-                return globals().setdefault(name, found)
+        for module, names in _LAZY.items():
+            if name in names.split():
+                return globals().setdefault(
+                    name, getattr(_importlib.import_module(f".{module}", __name__), name)
+                )
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__():

@@ -1,58 +1,38 @@
-"""The asyncio SDK. Each method is documented on its twin in `_client`."""
+"""The asyncio client, which holds the logic of both. `Client` has the longer docstrings."""
 
-import os
-from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
-from . import admin, batches, sandbox_core
-from .async_sandboxes import AsyncSandbox, Starting
-from .batch_map import map_jobs
-from .jobs import Core
-from .models import secrets, space
-from .models.batches import BatchStatus
-from .models.results import JobStatus, LogChunk, Result, State
-from .models.sandboxes import SandboxState, SandboxStatus, Snapshot
-from .models.secrets import Secret
-from .models.space import Pruned
-from .sandbox_core import SandboxCore
-from .transport.connections import AsyncTransport
-from .transport.session import ApiSession
+import httpx
 
+import sandfleet
 
-class AsyncJob:
-    """`Job` for asyncio."""
-
-    def __init__(self, core: Core, id: str) -> None:
-        self._core = core
-        self.id = id
-
-    def __repr__(self) -> str:
-        return f"AsyncJob({self.id!r})"
-
-    async def status(self) -> JobStatus:
-        return await self._core.status(self.id)
-
-    async def wait(self, timeout: float | None = None) -> Result:
-        return await self._core.wait(self.id, timeout)
-
-    async def cancel(self) -> JobStatus:
-        return await self._core.cancel(self.id)
-
-    async def remove(self) -> None:
-        await space.remove_job(self._core.session, self.id)
-
-    def logs(
-        self, follow: bool = False, *, attempt: int | None = None, notices: bool = False
-    ) -> AsyncGenerator[LogChunk, None]:
-        return self._core.logs(self.id, follow=follow, attempt=attempt, notices=notices)
-
-    async def download(self, folder: str | os.PathLike[str], *, outside_links: bool = False) -> list[Path]:
-        return await self._core.download(self.id, folder, outside_links=outside_links)
+from . import models
+from .admin import AsyncAdminCalls
+from .batches import AsyncBatchCalls
+from .governance import AsyncGovernanceCalls
+from .jobs import AsyncJob
+from .keywords import JobOptions, SandboxOptions
+from .models.results import JobStatus, Result, State
+from .models.spec import JobSpec
+from .templates import AsyncTemplateCalls
+from .transfer.shared_inputs import SharedInputs
+from .transfer.uploads import upload_inputs
+from .transport.connections import AsyncTransport, MakeTransport
+from .transport.session import ApiSession, route_of
 
 
-class AsyncClient:
+def _filters(state: str | None, labels: Mapping[str, str] | None) -> dict[str, Any]:
+    return {"state": state, "label": [f"{name}={value}" for name, value in (labels or {}).items()]}
+
+
+class AsyncClient(AsyncBatchCalls, AsyncTemplateCalls, AsyncGovernanceCalls, AsyncAdminCalls):
     """`Client` for asyncio: await its calls, and read `map`, `jobs` and `logs` with `async for`."""
+
+    _transport: MakeTransport = AsyncTransport
 
     def __init__(
         self,
@@ -62,7 +42,7 @@ class AsyncClient:
         ca_file: str | Path | None = None,
         patience: float = 120.0,
     ) -> None:
-        self._core = Core(ApiSession(AsyncTransport, url, token, ca_file, patience))
+        self._session = ApiSession(self._transport, url, token, ca_file, patience)
 
     async def __aenter__(self) -> Self:
         return self
@@ -71,15 +51,36 @@ class AsyncClient:
         await self.close()
 
     async def close(self) -> None:
-        await self._core.session.transport.close()
+        """Close the connections. Jobs go on."""
+        await self._session.transport.close()
+
+    async def ping(self) -> None:
+        """Return once the server answers and accepts the token. This starts the embedded fleet."""
+        await self._session.ping()
+
+    async def send_request(self, method: str, target: str, body: bytes = b"") -> httpx.Response:
+        """Send one raw request with this client's token, as a proxy would. Read and close the response."""
+        return await self._session.send_once(method, target, body)
 
     async def submit(
-        self, command: str | Sequence[str], *, traceparent: str | None = None, **fields: Any
+        self, command: str | Sequence[str], *, traceparent: str | None = None, **fields: Unpack[JobOptions]
     ) -> AsyncJob:
-        return AsyncJob(self._core, await self._core.submit({"command": command, **fields}, traceparent))
+        """Upload the job's local inputs and queue it. The keywords are the fields of a job."""
+        return await self.enqueue(await self.prepare({"command": command, **fields}), traceparent=traceparent)
 
-    async def run(self, command: str | Sequence[str], **fields: Any) -> Result:
-        return await (await self.submit(command, **fields)).wait()
+    async def run(
+        self, command: str | Sequence[str], *, traceparent: str | None = None, **fields: Unpack[JobOptions]
+    ) -> Result:
+        """Submit a job and wait for it. A failed command is a result, not an exception."""
+        return await (await self.submit(command, traceparent=traceparent, **fields)).wait()
+
+    async def prepare(self, job: Mapping[str, Any], *, shared: SharedInputs | None = None) -> JobSpec:
+        """The first half of `submit`: check a job's fields and upload its inputs. Nothing runs yet."""
+        return await upload_inputs(self._session, job, shared)
+
+    async def enqueue(self, spec: JobSpec, *, traceparent: str | None = None) -> AsyncJob:
+        """The second half of `submit`: queue a job that `prepare` returned."""
+        return self.job(await self._session.submit("/v1/jobs", spec, traceparent))
 
     def map(
         self,
@@ -92,17 +93,15 @@ class AsyncClient:
         concurrency: int | None = None,
         max_errors: int | None = None,
     ) -> AsyncGenerator[Result, None]:
+        """Run the jobs as one batch and yield their results. Close it with `contextlib.aclosing`."""
+        from .batch_map import map_jobs
+
         batch = {"name": name, "concurrency": concurrency, "max_errors": max_errors}
-        return map_jobs(self._core, jobs, batch, ordered=ordered, window=window, repeat=repeat)
-
-    def batches(self, *, limit: int | None = None) -> AsyncGenerator[BatchStatus, None]:
-        return batches.listed(self._core.session, limit)
-
-    async def cancel_batch(self, id: str) -> BatchStatus:
-        return await batches.cancel(self._core.session, id)
+        return map_jobs(self, jobs, batch, ordered=ordered, window=window, repeat=repeat)
 
     def job(self, id: str) -> AsyncJob:
-        return AsyncJob(self._core, id)
+        """A handle on an existing job. This makes no request."""
+        return AsyncJob(self._session, id)
 
     def jobs(
         self,
@@ -112,59 +111,38 @@ class AsyncClient:
         limit: int | None = None,
         batch: str | None = None,
     ) -> AsyncGenerator[JobStatus, None]:
-        return self._core.jobs(state, labels, limit, batch)
+        """The tenant's recent jobs, newest first, without their output and artifacts."""
+        return self._session.pages("jobs", JobStatus, limit, **_filters(state, labels), batch=batch)
 
-    def sandbox(self, **fields: Any) -> Starting:
-        async def start() -> AsyncSandbox:
-            return AsyncSandbox(*await SandboxCore.create(self._core.session, fields))
+    def sandbox(
+        self, *, on_waiting: Callable[[str], object] | None = None, **fields: Unpack[SandboxOptions]
+    ) -> sandfleet.Starting:
+        """Make a sandbox. Await it until it runs, or enter it with `async with`, which also destroys it."""
+        from .async_sandboxes import Starting, create_sandbox
 
-        return Starting(start())
+        return Starting(create_sandbox(self._session, fields, on_waiting))
 
-    async def get_sandbox(self, id: str) -> AsyncSandbox:
-        core = SandboxCore(self._core.session, id)
-        return AsyncSandbox(core, await core.status())
+    async def get_sandbox(self, id: str, *, check: bool = True) -> sandfleet.AsyncSandbox:
+        """A handle on an existing sandbox. This does not wake it, and without `check` makes no request."""
+        sandbox = sandfleet.AsyncSandbox(self._session, id)
+        if check:
+            await sandbox.status()
+        return sandbox
 
     def sandboxes(
         self,
         *,
-        state: SandboxState | None = None,
+        state: models.sandboxes.SandboxState | None = None,
         labels: Mapping[str, str] | None = None,
         limit: int | None = None,
-    ) -> AsyncGenerator[SandboxStatus, None]:
-        return sandbox_core.sandboxes(self._core.session, state, labels, limit)
+    ) -> AsyncGenerator[sandfleet.SandboxStatus, None]:
+        """The tenant's sandboxes, newest first, with those destroyed recently."""
+        return self._session.pages("sandboxes", sandfleet.SandboxStatus, limit, **_filters(state, labels))
 
-    def snapshots(self, *, limit: int | None = None) -> AsyncGenerator[Snapshot, None]:
-        return sandbox_core.snapshots(self._core.session, limit)
+    def snapshots(self, *, limit: int | None = None) -> AsyncGenerator[sandfleet.Snapshot, None]:
+        """The tenant's snapshots, newest first."""
+        return self._session.pages("snapshots", sandfleet.Snapshot, limit)
 
-    async def remove_snapshot(self, id: str) -> Snapshot:
-        return await sandbox_core.remove_snapshot(self._core.session, id)
-
-    async def prune(self, *, older_than: float | str) -> Pruned:
-        return await space.prune(self._core.session, older_than)
-
-    async def set_secret(
-        self,
-        name: str,
-        value: str,
-        *,
-        hosts: Sequence[str] | None = None,
-        templates: Sequence[str] | None = None,
-        expires: float | str | None = None,
-    ) -> Secret:
-        fields = {"value": value, "hosts": hosts, "templates": templates, "expires": expires}
-        return await secrets.put(self._core.session, name, fields)
-
-    async def secrets(self) -> list[Secret]:
-        return await secrets.listed(self._core.session)
-
-    async def remove_secret(self, name: str) -> Secret:
-        return await secrets.remove(self._core.session, name)
-
-    async def approve(self, id: str, *, note: str = "", artifacts: bool = False) -> JobStatus | SandboxStatus:
-        return await admin.decide(self._core.session, id, "approve", note, artifacts)
-
-    async def reject(self, id: str, *, note: str = "", artifacts: bool = False) -> JobStatus | SandboxStatus:
-        return await admin.decide(self._core.session, id, "reject", note, artifacts)
-
-    def audit(self, id: str | None = None) -> AsyncGenerator[dict[str, Any], None]:
-        return admin.audit(self._core.session, id)
+    async def remove_snapshot(self, id: str) -> sandfleet.Snapshot:
+        """Remove a snapshot. Jobs and sandboxes that need it already are not harmed."""
+        return await self._session.fetch(sandfleet.Snapshot, "DELETE", route_of("snapshot", "snapshots", id))

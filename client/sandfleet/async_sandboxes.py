@@ -1,64 +1,43 @@
-"""Sandboxes in the asyncio SDK. Each method is documented on its twin in `_sandbox`."""
+"""Sandboxes in the asyncio client, which holds the logic of both. `Sandbox` has the longer docstrings."""
 
-from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, suppress
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from . import desktop
+from .errors import Conflict, InvalidRequest, Pending, SandfleetError, Unavailable, Undelivered
+from .keywords import Pathlike
 from .models.processes import ExecResult, FileStatus, ProcessStatus
-from .models.results import LogChunk
-from .models.sandboxes import SandboxState, SandboxStatus, Snapshot
-from .processes import ProcessCore
-from .sandbox_core import SandboxCore
-from .transfer.sandbox_files import Pathlike
-from .transport.forward import Forward, OnError
+from .models.sandboxes import (
+    Extend,
+    Fork,
+    SandboxPage,
+    SandboxSpec,
+    SandboxState,
+    SandboxStatus,
+    Snapshot,
+    TakeSnapshot,
+)
+from .processes import AsyncProcess, OnOutput, draft_process
+from .transfer.sandbox_files import SandboxFiles
+from .transport.forward import Forward, OnError, forwarding
+from .transport.session import ApiSession, route_of
 
 T = TypeVar("T")
 
-
-class AsyncProcess:
-    """`Process` for asyncio."""
-
-    def __init__(self, core: ProcessCore) -> None:
-        self._core = core
-        self.id = core.id
-
-    def __repr__(self) -> str:
-        return f"AsyncProcess({self.id!r})"
-
-    async def status(self) -> ProcessStatus:
-        return await self._core.status()
-
-    async def wait(self, timeout: float | None = None) -> ExecResult:
-        return await self._core.wait(timeout)
-
-    async def kill(self) -> ProcessStatus:
-        return await self._core.kill()
-
-    async def signal(self, number: int) -> None:
-        await self._core.signal(number)
-
-    def logs(self, follow: bool = False, *, notices: bool = False) -> AsyncGenerator[LogChunk, None]:
-        return self._core.logs(follow=follow, notices=notices)
-
-    async def write(self, data: bytes | str) -> None:
-        await self._core.write(data)
-
-    async def close_input(self) -> None:
-        await self._core.write(b"", close=True)
-
-    async def resize(self, rows: int, cols: int) -> None:
-        await self._core.resize(rows, cols)
+_BUTTONS = {"left": 1, "middle": 2, "right": 3, "wheel-up": 4, "wheel-down": 5}
+_DESKTOP_TIMEOUT = 600
 
 
 class AsyncSandbox:
     """`Sandbox` for asyncio. Its `state` is the last that this handle saw; `status` asks the server."""
 
-    def __init__(self, core: SandboxCore, status: SandboxStatus) -> None:
-        self._core = core
-        self.id = core.id
-        self.state: SandboxState = status.state
+    def __init__(self, session: ApiSession, id: str, state: SandboxState | None = None) -> None:
+        self._session, self._route = session, route_of("sandbox", "sandboxes", id)
+        self._files = SandboxFiles(session, self._route)
+        self.id = id
+        self.state = state
 
     def __repr__(self) -> str:
         return f"AsyncSandbox({self.id!r})"
@@ -69,17 +48,19 @@ class AsyncSandbox:
     async def __aexit__(self, *_: object) -> None:
         await self.destroy()
 
-    def _saw(self, status: SandboxStatus) -> SandboxStatus:
+    async def _request(self, method: str, tail: str = "", **request: Any) -> SandboxStatus:
+        status = await self._session.fetch(SandboxStatus, method, self._route + tail, **request)
         self.state = status.state
         return status
 
-    async def _awake(self, call: Awaitable[T]) -> T:
+    async def _waking(self, call: Awaitable[T]) -> T:
         answer = await call
         self.state = "running"
         return answer
 
     async def status(self) -> SandboxStatus:
-        return self._saw(await self._core.status())
+        """The sandbox as it is now. Asking does not wake it."""
+        return await self._request("GET")
 
     async def exec(
         self,
@@ -90,17 +71,12 @@ class AsyncSandbox:
         cwd: Pathlike | None = None,
         user: str | None = None,
         timeout: float | str | None = None,
-        on_output: Callable[[LogChunk], object] | None = None,
+        on_output: OnOutput | None = None,
     ) -> ExecResult:
-        fields = {
-            "command": command,
-            "stdin": stdin,
-            "env": env,
-            "cwd": cwd,
-            "user": user,
-            "timeout": timeout,
-        }
-        return await self._awake(self._core.exec(fields, on_output))
+        """Run a command to its end. A failure or a timeout is a result, and a cancel kills it."""
+        spec, rest = draft_process(command, stdin, env=env, cwd=cwd, user=user, timeout=timeout)
+        process = AsyncProcess(self._session, self._route, spec.id, followed=True)
+        return await self._waking(process._run(spec, rest, on_output))
 
     async def spawn(
         self,
@@ -115,78 +91,151 @@ class AsyncSandbox:
         terminal: tuple[int, int] | None = None,
         followed: bool = False,
     ) -> AsyncProcess:
-        fields = {
-            "command": command,
-            "stdin": stdin,
-            "env": env,
-            "cwd": cwd,
-            "user": user,
-            "timeout": timeout,
-        }
-        spawning = self._core.spawn(
-            {**fields, "interactive": interactive, "terminal": terminal}, followed=followed
+        """Start a command in the background. `interactive` or a `terminal` keeps its input open."""
+        spec, rest = draft_process(
+            command,
+            stdin,
+            env=env,
+            cwd=cwd,
+            user=user,
+            timeout=timeout,
+            interactive=interactive,
+            terminal=terminal,
         )
-        return AsyncProcess(await self._awake(spawning))
+        process = AsyncProcess(self._session, self._route, spec.id, followed=followed)
+        await self._waking(process._start(spec))
+        if rest:
+            with suppress(Conflict):  # it need not read all of its input
+                await process._write(rest, close=not (interactive or terminal))
+        return process
 
     def process(self, id: str) -> AsyncProcess:
-        return AsyncProcess(self._core.process(id))
+        """A handle on a process that any client started. This makes no request."""
+        return AsyncProcess(self._session, self._route, id)
 
     async def processes(self) -> list[ProcessStatus]:
-        return await self._awake(self._core.processes())
+        """The processes that run and those that ended last, oldest first."""
+        return await self._waking(
+            self._session.listing(f"{self._route}/processes", "processes", ProcessStatus)
+        )
 
     async def write(
         self, path: Pathlike, data: bytes | str, *, mode: int | None = None, user: str | None = None
     ) -> None:
-        await self._awake(self._core.files.write(path, data, mode, user))
+        """Replace a file in one step, making its folders."""
+        await self._waking(self._files.write(path, data, mode, user))
 
     async def read(self, path: Pathlike) -> bytes:
-        return await self._awake(self._core.files.read(path))
+        """A whole file. `download` streams a large one."""
+        return await self._waking(self._files.read(path))
 
     async def stat(self, path: Pathlike) -> FileStatus:
-        return await self._awake(self._core.files.stat(path))
+        """What is at a path. Raises NotFound where nothing is."""
+        return await self._waking(self._files.stat(path))
 
     async def upload(
         self, source: Pathlike, path: Pathlike | None = None, *, user: str | None = None
     ) -> None:
-        await self._awake(self._core.files.upload(source, path, user))
+        """Copy a local file, or a folder's content, to `path`. A file sent to a folder goes inside it."""
+        await self._waking(self._files.upload(source, path, user))
 
     async def download(self, path: Pathlike, target: Pathlike, *, outside_links: bool = False) -> Path:
-        return await self._awake(self._core.files.download(path, target, outside_links))
+        """Copy a file, or a folder's content, to the local `target`, and return where it is."""
+        return await self._waking(self._files.download(path, target, outside_links))
 
     def forward(
         self, port: int, local_port: int = 0, *, host: str = "127.0.0.1", on_error: OnError | None = None
     ) -> AbstractAsyncContextManager[Forward]:
-        return self._core.forward(port, Forward(host, local_port), on_error)
+        """Within the block, connections to a local port lead to `port` on the guest's loopback."""
+        return forwarding(self._session, self._route, port, Forward(host, local_port), on_error)
+
+    async def _desktop_tool(self, argv: list[str], stdin: str | None = None) -> bytes:
+        end = await self.exec(argv, stdin=stdin, timeout=_DESKTOP_TIMEOUT)
+        said = end.stderr.decode(errors="replace").strip()[:500]
+        if end.exit_code == 127:
+            raise InvalidRequest(f"this sandbox has no desktop ({said}); use the template `desktop`")
+        if "No such key name" in said:  # xdotool exits with 0 all the same
+            raise InvalidRequest(said)
+        if end.exit_code or end.timed_out:
+            raise SandfleetError(f"{argv[0]} failed in the sandbox: {said or end.reason}")
+        if end.truncated:
+            raise Undelivered(f"part of what {argv[0]} wrote in the sandbox was dropped; try again")
+        return end.stdout
 
     async def screenshot(self) -> bytes:
-        return await self._awake(desktop.screenshot(self._core))
+        """The screen of the `desktop` template, as PNG."""
+        return await self._desktop_tool(["scrot", "--pointer", "-"])
 
     async def click(self, x: int, y: int, *, button: str = "left", count: int = 1) -> None:
-        await self._awake(desktop.click(self._core, x, y, button, count))
+        """Click at a pixel. `button` is left, middle, right, wheel-up or wheel-down."""
+        if button not in _BUTTONS:
+            raise InvalidRequest(f"button: must be one of {', '.join(_BUTTONS)}")
+        if not all(isinstance(number, int) for number in (x, y, count)) or min(x, y, count - 1) < 0:
+            raise InvalidRequest("x and y are whole pixels from the top left, and count is 1 or more")
+        await self._desktop_tool(
+            f"xdotool mousemove {x} {y} click --repeat {count} {_BUTTONS[button]}".split()
+        )
 
     async def type(self, text: str) -> None:
-        await self._awake(desktop.type_text(self._core, text))
+        """Type into the window that has the focus."""
+        await self._desktop_tool(
+            ["xdotool", "type", "--file", "-"], text.replace("\r\n", "\n").replace("\n", "\r")
+        )
 
     async def press(self, keys: str) -> None:
-        await self._awake(desktop.press(self._core, keys))
+        """Press a key or a combination by its X11 names, such as `Return` or `ctrl+l`."""
+        if len(keys.split()) != 1:
+            raise InvalidRequest("keys: give one combination, such as Return or ctrl+l")
+        await self._desktop_tool(["xdotool", "key", "--", keys])
 
     async def freeze(self) -> SandboxStatus:
-        return self._saw(await self._core.freeze())
+        """Save it with its processes and end its VM. Returns when the snapshot is durable."""
+        return await self._request("POST", "/freeze")
 
     async def resume(self, *, disk_only: bool = False) -> SandboxStatus:
-        return self._saw(await self._core.resume(disk_only=disk_only))
+        """Wait until it runs. `disk_only` boots its files afresh, where its memory cannot resume."""
+        return await self._request("POST", "/resume", body={"disk_only": disk_only})
 
     async def extend(self, lifetime: float | str | None) -> SandboxStatus:
-        return self._saw(await self._core.extend(lifetime))
+        """Set the end of its life, counted from now. With None it is kept for as long as it is in use."""
+        return await self._request("POST", "/extend", body=Extend.parse({"lifetime": lifetime}).model_dump())
 
     async def snapshot(self, *, expires: float | str | None = None) -> Snapshot:
-        return await self._core.snapshot(expires)
+        """Store it as it is now, for jobs and sandboxes to start from."""
+        request = TakeSnapshot.parse({"expires": expires})
+        return Snapshot.model_validate(await self._session.create(f"{self._route}/snapshot", request))
 
     async def fork(self, count: int = 1) -> list["AsyncSandbox"]:
-        return [AsyncSandbox(self._core.other(child.id), child) for child in await self._core.fork(count)]
+        """Clone it with its processes. Children that find no room are frozen. Each is yours to destroy."""
+        page = await self._session.create(f"{self._route}/fork", Fork.parse({"count": count}))
+        return [
+            AsyncSandbox(self._session, box.id, box.state)
+            for box in SandboxPage.model_validate(page).sandboxes
+        ]
 
     async def destroy(self) -> SandboxStatus:
-        return self._saw(await self._core.destroy())
+        """End it for good. Snapshots that were taken of it stay."""
+        return await self._request("DELETE")
+
+
+async def create_sandbox(
+    session: ApiSession, fields: Mapping[str, Any], on_waiting: Callable[[str], object] | None
+) -> AsyncSandbox:
+    """Return when it runs. If the wait fails or is interrupted, no sandbox is left."""
+    box = AsyncSandbox(session, (await session.create("/v1/sandboxes", SandboxSpec.parse(fields)))["id"])
+    try:
+        if on_waiting:
+            try:
+                await box._request("POST", "/resume", deadline=0)
+                return box
+            except (Pending, Unavailable) as why:
+                on_waiting(str(why))
+        await box.resume()
+        return box
+    except (Exception, KeyboardInterrupt, asyncio.CancelledError):
+        with suppress(SandfleetError):
+            await box._request("DELETE", deadline=0)
+        raise
 
 
 class Starting(Coroutine[Any, Any, AsyncSandbox]):

@@ -4,15 +4,25 @@ import time
 from collections import Counter, deque
 from collections.abc import AsyncGenerator, Iterable, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from . import batches
-from .batches import BatchEntry
 from .errors import Conflict, Forbidden, InvalidRequest, NotFound, QuotaExceeded, SandfleetError, TooLarge
-from .jobs import LONG_POLL, Core
-from .models.batches import BatchSpec, Refusal
+from .models.batches import (
+    MAX_REPEAT,
+    BatchEntry,
+    BatchSpec,
+    Refusal,
+    check_repeatable,
+    error_of,
+    in_requests,
+    job_json,
+)
 from .models.results import JobStatus, Result
 from .transfer.shared_inputs import SharedInputs
+from .transport.session import LONG_POLL
+
+if TYPE_CHECKING:
+    from .async_client import AsyncClient
 
 MAX_WINDOW = 1000
 # Jobs wait for each other to share a request only while their source and their uploads are this quick.
@@ -23,8 +33,10 @@ _END: Any = object()
 class _JobSource:
     """The caller's jobs, read and prepared only when they are asked for."""
 
-    def __init__(self, core: Core, jobs: Iterable[Mapping[str, Any]], repeat: int, named: bool) -> None:
-        self._core, self._jobs, self._repeat = core, iter(jobs), repeat
+    def __init__(
+        self, client: "AsyncClient", jobs: Iterable[Mapping[str, Any]], repeat: int, named: bool
+    ) -> None:
+        self._client, self._jobs, self._repeat = client, iter(jobs), repeat
         self._shared = SharedInputs(watch=True)
         self._occurrences: Counter[str] | None = Counter() if named else None
         self._read, self._stride = 0, 1
@@ -46,26 +58,28 @@ class _JobSource:
 
     async def _prepare(self, fields: Mapping[str, Any]) -> None:
         try:
-            spec = await self._core.prepare(fields, self._shared)
-            batches.check_repeatable(spec, self._repeat)
+            spec = await self._client.prepare(fields, shared=self._shared)
+            check_repeatable(spec, self._repeat)
         except (InvalidRequest, Forbidden, Conflict, TooLarge) as error:
-            raise _at(self._read, error) from None
+            raise _with_index(self._read, error) from None
         first = occurrence = self._read * self._repeat
         if self._occurrences is not None:  # its place must not matter to a batch that can be continued
             occurrence = self._occurrences[content := spec.content]
             self._occurrences[content] += self._repeat
-        job = batches.job_json(spec)
+        job = job_json(spec)
         self.ready.extend(BatchEntry(first + n, job, occurrence + n) for n in range(self._repeat))
         self._read += 1
 
 
-def _at(index: int, error: SandfleetError) -> SandfleetError:
+def _with_index(index: int, error: SandfleetError) -> SandfleetError:
     return type(error)(f"job at index {index}: {error}")
 
 
 class _MapWindow:
-    def __init__(self, core: Core, source: _JobSource, spec: BatchSpec, size: int, repeat: int) -> None:
-        self._session, self._source, self._spec = core.session, source, spec
+    def __init__(
+        self, client: "AsyncClient", source: _JobSource, spec: BatchSpec, size: int, repeat: int
+    ) -> None:
+        self._client, self._source, self._spec = client, source, spec
         self._size, self._repeat = size, repeat
         self._batch: str | None = None
         self._over_quota = False
@@ -95,28 +109,30 @@ class _MapWindow:
             self.stopped = error
             return
         ready = self._source.ready
-        if not (entries := next(batches.in_requests(ready), [])[:room]):
+        if not (entries := next(in_requests(ready), [])[:room]):
             return
-        self._batch = self._batch or (await batches.open_batch(self._session, self._spec)).id
-        receipt = await batches.add(self._session, self._batch, entries)
+        self._batch = self._batch or (await self._client.open_batch(**dict(self._spec))).id
+        receipt = await self._client.add_to_batch(self._batch, entries)
         for job_id in receipt.ids:
             self.running[ready.popleft().position] = job_id
         if receipt.refusal:
-            await self._meet(receipt.refusal, self._batch)
+            await self._handle_refusal(receipt.refusal, self._batch)
 
-    async def _meet(self, refusal: Refusal, batch_id: str) -> None:
-        error = batches.error_of(refusal)
+    async def _handle_refusal(self, refusal: Refusal, batch_id: str) -> None:
+        error = error_of(refusal)
         if isinstance(error, QuotaExceeded):
             self._over_quota = True
             if not self.running:
-                await self._session.transport.sleep(error.retry_after or 1.0)
+                await self._client._session.transport.sleep(error.retry_after or 1.0)
             return
         try:
-            batch = await batches.status(self._session, batch_id)
+            batch = await self._client.batch(batch_id)
         except NotFound:  # retention took it while the caller was busy
             self._batch = None
             return
-        self.stopped = error if batch.reason else _at(self._source.ready[0].position // self._repeat, error)
+        self.stopped = (
+            error if batch.reason else _with_index(self._source.ready[0].position // self._repeat, error)
+        )
         if not (batch.reason or isinstance(error, TooLarge)):
             raise self.stopped
 
@@ -124,7 +140,7 @@ class _MapWindow:
         if not self.running:
             return
         wait = 0 if self._room and not self._over_quota else LONG_POLL
-        ended = await batches.ended(self._session, self.running.values(), wait)
+        ended = await self._client.wait_any(self.running.values(), wait)
         if wait and not ended and self._batch:
             await self._check_space(self._batch)
         for position, job_id in list(self.running.items()):
@@ -134,18 +150,18 @@ class _MapWindow:
 
     async def _check_space(self, batch_id: str) -> None:
         with suppress(NotFound):
-            if cause := (await batches.status(self._session, batch_id)).blocked:
+            if cause := (await self._client.batch(batch_id)).blocked:
                 raise TooLarge(f"the remaining jobs cannot start: {cause}")
 
     async def abandon(self) -> None:
         """A request that was cut short may have queued jobs whose ids never arrived."""
         if self._batch and (self.running or self._source.ready):
             with suppress(SandfleetError):
-                await batches.cancel(self._session, self._batch, deadline=0)
+                await self._client.cancel_batch(self._batch, patience=0)
 
 
 async def map_jobs(
-    core: Core,
+    client: "AsyncClient",
     jobs: Iterable[Mapping[str, Any]],
     batch: Mapping[str, Any],
     *,
@@ -155,16 +171,20 @@ async def map_jobs(
 ) -> AsyncGenerator[Result, None]:
     if not 1 <= window <= MAX_WINDOW:
         raise InvalidRequest(f"window: must be from 1 to {MAX_WINDOW}")
-    if not 1 <= repeat <= batches.MAX_REPEAT:
-        raise InvalidRequest(f"repeat: must be from 1 to {batches.MAX_REPEAT}")
+    if not 1 <= repeat <= MAX_REPEAT:
+        raise InvalidRequest(f"repeat: must be from 1 to {MAX_REPEAT}")
     spec = BatchSpec.parse(batch)
-    ahead, given = _MapWindow(core, _JobSource(core, jobs, repeat, bool(spec.name)), spec, window, repeat), 0
+    ahead, given = (
+        _MapWindow(client, _JobSource(client, jobs, repeat, bool(spec.name)), spec, window, repeat),
+        0,
+    )
     try:
         while not ahead.exhausted:
             await ahead.fill()
             await ahead.collect()
             while (position := given if ordered else next(iter(ahead.ended), None)) in ahead.ended:
-                yield await core.result(ahead.ended.pop(position))
+                status = ahead.ended.pop(position)
+                yield await client.job(status.id)._result(status)
                 given += 1
         if ahead.stopped:
             raise ahead.stopped

@@ -1,103 +1,113 @@
-"""The requests about batches."""
+"""The clients' calls about batches. `map` is built from them."""
 
-from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from __future__ import annotations
 
-from .errors import BY_CODE, InvalidRequest, SandfleetError
-from .models.batches import ITEMS_A_REQUEST, BatchSpec, BatchStatus, Receipt, Refusal, Verdict
+from collections.abc import AsyncGenerator, Generator, Iterable, Sequence
+from typing import Any
+
+import sandfleet
+
+from . import models
+from .errors import SandfleetError
 from .models.results import JobStatus
-from .models.spec import JobSpec
-from .transport.session import ApiSession, route_of, tracing
-
-MAX_REPEAT = 100_000
-_REQUEST_BYTES = 512 * 1024  # half of the least that a server takes
+from .transport.connections import iter_sync, run_sync
+from .transport.session import LONG_POLL, ApiSession, deadline_after, route_of, tracing
 
 
-class BatchEntry(NamedTuple):
-    """A job of a batch, ready to send."""
-
-    position: int
-    job: str  # JSON
-    occurrence: int
+def _route(id: str, tail: str = "") -> str:
+    return route_of("batch", "batches", id) + tail
 
 
-def job_json(spec: JobSpec) -> str:
-    return spec.model_dump_json(exclude_unset=True)
+class AsyncBatchCalls:
+    _session: ApiSession
 
+    def batches(self, *, limit: int | None = None) -> AsyncGenerator[sandfleet.BatchStatus, None]:
+        """The tenant's batches, newest first."""
+        return self._session.pages("batches", sandfleet.BatchStatus, limit)
 
-def check_repeatable(spec: JobSpec, repeat: int) -> None:
-    if spec.idempotency_key and repeat > 1:
-        raise InvalidRequest("a job with an `idempotency_key` runs only once, so it cannot be repeated")
+    async def batch(self, id: str) -> sandfleet.BatchStatus:
+        """A batch as it is now, with its jobs counted by state."""
+        return await self._session.fetch(sandfleet.BatchStatus, "GET", _route(id))
 
-
-def in_requests(entries: Iterable[BatchEntry]) -> Iterator[list[BatchEntry]]:
-    """Split into lists that each fit in one request."""
-    some: list[BatchEntry] = []
-    size = 0
-    for entry in entries:
-        length = len(entry.job.encode())
-        if some and (len(some) == ITEMS_A_REQUEST or size + length > _REQUEST_BYTES):
-            yield some
-            some, size = [], 0
-        some.append(entry)
-        size += length
-    if some:
-        yield some
-
-
-def error_of(refusal: Refusal) -> SandfleetError:
-    return BY_CODE.get(refusal.code, SandfleetError)(refusal.detail, retry_after=refusal.retry_after)
-
-
-def _route(batch_id: str, tail: str = "") -> str:
-    return route_of("batch", "batches", batch_id) + tail
-
-
-async def _send(session: ApiSession, route: str, entries: Sequence[BatchEntry]) -> Any:
-    """A job too large for any request, or a batch that is gone, counts as a refusal of the first entry."""
-    items = ",".join(f'{{"job":{entry.job},"occurrence":{entry.occurrence}}}' for entry in entries)
-    headers = {"content-type": "application/json", **tracing()}
-    try:
-        return await session.call("POST", route, content=f'{{"items":[{items}]}}'.encode(), headers=headers)
-    except SandfleetError as error:
-        if error.code not in ("too_large", "not_found"):
-            raise
-        return {"ids": [], "refusal": {"index": 0, "code": error.code, "detail": str(error)}}
-
-
-async def check(session: ApiSession, entries: Sequence[BatchEntry]) -> Refusal | None:
-    return Verdict.model_validate(await _send(session, "/v1/jobs/check", entries)).refusal
-
-
-async def add(session: ApiSession, batch_id: str, entries: Sequence[BatchEntry]) -> Receipt:
-    return Receipt.model_validate(await _send(session, _route(batch_id, "/jobs"), entries))
-
-
-async def open_batch(session: ApiSession, spec: BatchSpec) -> BatchStatus:
-    return BatchStatus.model_validate(await session.call("POST", "/v1/batches", body=spec.model_dump()))
-
-
-async def status(session: ApiSession, batch_id: str) -> BatchStatus:
-    return BatchStatus.model_validate(await session.call("GET", _route(batch_id)))
-
-
-async def cancel(session: ApiSession, batch_id: str, **request: Any) -> BatchStatus:
-    return BatchStatus.model_validate(await session.call("POST", _route(batch_id, "/cancel"), **request))
-
-
-async def listed(session: ApiSession, limit: int | None) -> AsyncGenerator[BatchStatus, None]:
-    async for found in session.pages("batches", {}, limit):
-        yield BatchStatus.model_validate(found)
-
-
-async def ended(session: ApiSession, ids: Iterable[str], wait: float) -> Mapping[str, JobStatus]:
-    """Those of the jobs that have ended, as soon as there is one."""
-    found: dict[str, JobStatus] = {}
-    left, more = set(ids), True
-    while left and more:
-        page = await session.call(
-            "POST", "/v1/jobs/wait", body={"ids": sorted(left), "wait": 0 if found else wait}
+    async def open_batch(
+        self, *, name: str | None = None, concurrency: int | None = None, max_errors: int | None = None
+    ) -> sandfleet.BatchStatus:
+        """Make an empty batch, or continue the one with this `name`."""
+        spec = models.batches.BatchSpec.parse(
+            {"name": name, "concurrency": concurrency, "max_errors": max_errors}
         )
-        found |= {job["id"]: JobStatus.model_validate(job) for job in page["jobs"]}
-        left, more = left - found.keys(), page.get("more", False)
-    return found
+        return await self._session.fetch(sandfleet.BatchStatus, "POST", "/v1/batches", body=spec.model_dump())
+
+    async def add_to_batch(self, id: str, entries: Sequence[sandfleet.BatchEntry]) -> sandfleet.Receipt:
+        """Queue the entries in one request, up to the first that is refused."""
+        return sandfleet.Receipt.model_validate(await self._send_entries(_route(id, "/jobs"), entries))
+
+    async def check_jobs(self, entries: Sequence[sandfleet.BatchEntry]) -> sandfleet.Refusal | None:
+        """Ask the server which entry it would refuse first, if any. Nothing is queued."""
+        return models.batches.Verdict.model_validate(
+            await self._send_entries("/v1/jobs/check", entries)
+        ).refusal
+
+    async def _send_entries(self, route: str, entries: Sequence[sandfleet.BatchEntry]) -> Any:
+        """A job too large for any request, or a batch that is gone, is a refusal of the first entry."""
+        items = ",".join(f'{{"job":{entry.job},"occurrence":{entry.occurrence}}}' for entry in entries)
+        content, headers = (
+            f'{{"items":[{items}]}}'.encode(),
+            {"content-type": "application/json", **tracing()},
+        )
+        try:
+            return await self._session.call("POST", route, content=content, headers=headers)
+        except SandfleetError as error:
+            if error.code not in ("too_large", "not_found"):
+                raise
+            return {"ids": [], "refusal": {"index": 0, "code": error.code, "detail": str(error)}}
+
+    async def cancel_batch(self, id: str, *, patience: float | None = None) -> sandfleet.BatchStatus:
+        """Cancel the unfinished jobs of a batch, without waiting. `patience` shortens the retries."""
+        route, deadline = _route(id, "/cancel"), deadline_after(patience)
+        return await self._session.fetch(sandfleet.BatchStatus, "POST", route, deadline=deadline)
+
+    async def wait_any(self, ids: Iterable[str], timeout: float) -> dict[str, JobStatus]:
+        """Those of the jobs that have ended, by id, as soon as there is one. After `timeout` it is empty."""
+        found: dict[str, JobStatus] = {}
+        left, more = set(ids), True
+        while left and (more or (timeout > 0 and not found)):
+            wait = 0 if found else min(timeout, LONG_POLL)
+            page = await self._session.call("POST", "/v1/jobs/wait", body={"ids": sorted(left), "wait": wait})
+            found |= {job["id"]: JobStatus.model_validate(job) for job in page["jobs"]}
+            left, more, timeout = left - found.keys(), page.get("more", False), timeout - wait
+        return found
+
+
+class BatchCalls:
+    _async: AsyncBatchCalls
+
+    def batches(self, *, limit: int | None = None) -> Generator[sandfleet.BatchStatus, None, None]:
+        """The tenant's batches, newest first."""
+        return iter_sync(self._async.batches(limit=limit))
+
+    def batch(self, id: str) -> sandfleet.BatchStatus:
+        """A batch as it is now, with its jobs counted by state."""
+        return run_sync(self._async.batch(id))
+
+    def open_batch(
+        self, *, name: str | None = None, concurrency: int | None = None, max_errors: int | None = None
+    ) -> sandfleet.BatchStatus:
+        """Make an empty batch, or continue the one with this `name`."""
+        return run_sync(self._async.open_batch(name=name, concurrency=concurrency, max_errors=max_errors))
+
+    def add_to_batch(self, id: str, entries: Sequence[sandfleet.BatchEntry]) -> sandfleet.Receipt:
+        """Queue the entries in one request, up to the first that is refused."""
+        return run_sync(self._async.add_to_batch(id, entries))
+
+    def check_jobs(self, entries: Sequence[sandfleet.BatchEntry]) -> sandfleet.Refusal | None:
+        """Ask the server which entry it would refuse first, if any. Nothing is queued."""
+        return run_sync(self._async.check_jobs(entries))
+
+    def cancel_batch(self, id: str, *, patience: float | None = None) -> sandfleet.BatchStatus:
+        """Cancel the unfinished jobs of a batch, without waiting. `patience` shortens the retries."""
+        return run_sync(self._async.cancel_batch(id, patience=patience))
+
+    def wait_any(self, ids: Iterable[str], timeout: float) -> dict[str, JobStatus]:
+        """Those of the jobs that have ended, by id, as soon as there is one. After `timeout` it is empty."""
+        return run_sync(self._async.wait_any(ids, timeout))

@@ -1,14 +1,12 @@
-"""What `Client` and `AsyncClient` do, written once. See `_transport` for how it runs both ways."""
+"""Handles on jobs."""
 
 import base64
 import hashlib
 import json
-import math
 import os
-import secrets
 import time
-from collections.abc import AsyncGenerator, Mapping
-from contextlib import ExitStack, aclosing
+from collections.abc import AsyncGenerator, Generator, Mapping
+from contextlib import aclosing, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,106 +14,136 @@ from urllib.parse import quote
 
 from .errors import InvalidRequest, NotFound, Unavailable, Undelivered, WaitTimeout
 from .models.results import Artifact, JobStatus, LogChunk, Result, missing_artifacts
-from .models.spec import UPLOAD, JobSpec
-from .transfer import inputs, packing
 from .transfer.download_folder import DownloadFolder
-from .transfer.shared_inputs import SharedInputs
-from .transport.session import ApiSession, Retries, route_of, tracing
-
-LONG_POLL = 25.0
-# The server remembers a request id for 15 minutes, and a later retry could double the job.
-_SUBMIT_WINDOW = 600.0
+from .transport.connections import iter_sync, run_sync
+from .transport.session import LONG_POLL, ApiSession, Retries, deadline_after, route_of
 
 
-def _route(job_id: str, tail: str = "") -> str:
-    return route_of("job", "jobs", job_id) + tail
+class AsyncJob:
+    """`Job` for asyncio."""
 
+    def __init__(self, session: ApiSession, id: str) -> None:
+        self._session = session
+        self.id = id
 
-class Core:
-    def __init__(self, session: ApiSession) -> None:
-        self.session = session
+    def __repr__(self) -> str:
+        return f"AsyncJob({self.id!r})"
 
-    async def submit(self, fields: Mapping[str, Any], traceparent: str | None = None) -> str:
-        return await self.enqueue(await self.prepare(fields), traceparent)
+    def _route(self, tail: str = "") -> str:
+        return route_of("job", "jobs", self.id) + tail
 
-    async def prepare(self, fields: Mapping[str, Any], shared: SharedInputs | None = None) -> JobSpec:
-        """Check a job and upload what it reads. Nothing runs yet."""
-        if not isinstance(fields, Mapping):
-            raise InvalidRequest(f"a job is a mapping of fields, not {type(fields).__name__}")
-        job, uploads = inputs.draft(fields, shared.folders if shared else None)
-        for local in uploads:
-            sha256 = await (self._upload_once(local, shared) if shared else self._upload(local))
-            local.entry["source"] = UPLOAD + sha256
-        return JobSpec.parse(job)
+    async def _request(self, method: str, tail: str = "", **request: Any) -> JobStatus:
+        return JobStatus.model_validate(await self._session.call(method, self._route(tail), **request))
 
-    async def _upload_once(self, local: packing.LocalInput, shared: SharedInputs) -> str:
-        if not (key := await self.session.transport.blocking(partial(shared.key, local))):
-            return await self._upload(local)
-        if not (sha256 := shared.recall(key)):
-            shared.remember(key, sha256 := await self._upload(local))
-        return sha256
+    async def status(self) -> JobStatus:
+        """The job as it is now."""
+        return await self._request("GET")
 
-    async def enqueue(self, spec: JobSpec, traceparent: str | None = None) -> str:
-        return await self.post_once("/v1/jobs", spec.model_dump(mode="json", exclude_unset=True), traceparent)
+    async def wait(self, timeout: float | None = None) -> Result:
+        """Wait for the end. A failed command is a result; only `timeout` raises, and the job goes on."""
+        return await self._result(await self.wait_status(timeout))
 
-    async def post_once(self, route: str, body: dict[str, Any], traceparent: str | None = None) -> str:
-        headers = {"sandfleet-request-id": secrets.token_hex(16), **tracing(traceparent)}
-        deadline = time.monotonic() + _SUBMIT_WINDOW
-        accepted = await self.session.call("POST", route, body=body, headers=headers, deadline=deadline)
-        return str(accepted["id"])
-
-    async def upload(self, name: str, file: Path) -> str:
-        return UPLOAD + await self._upload(packing.LocalInput(name, file, {}))
-
-    async def _upload(self, local: packing.LocalInput) -> str:
-        limit = await self.session.upload_limit()
-        with ExitStack() as stack:
-            packed = await self.session.transport.blocking(partial(packing.pack, local, limit, stack))
-            route = f"/v1/uploads/{packed.sha256}"
-            try:
-                await self.session.call("GET", route)
-            except NotFound:
-                length = {"content-length": str(packed.size)}
-                await self.session.call("PUT", route, file=packed.file, headers=length)
-        return packed.sha256
-
-    async def status(self, job_id: str) -> JobStatus:
-        return JobStatus.model_validate(await self.session.call("GET", _route(job_id)))
-
-    async def cancel(self, job_id: str) -> JobStatus:
-        return JobStatus.model_validate(await self.session.call("POST", _route(job_id, "/cancel")))
-
-    async def end(self, job_id: str, timeout: float | None) -> JobStatus:
-        deadline = math.inf if timeout is None else time.monotonic() + timeout
+    async def wait_status(self, timeout: float | None = None) -> JobStatus:
+        """Like `wait`, but fetch only the end of the output."""
+        deadline = deadline_after(timeout)
         while True:
             wait = round(min(max(deadline - time.monotonic(), 0), LONG_POLL), 3)
-            found = await self.session.call("GET", _route(job_id), params={"wait": wait}, deadline=deadline)
-            status = JobStatus.model_validate(found)
+            status = await self._request("GET", params={"wait": wait}, deadline=deadline)
             if status.done:
                 return status
             if time.monotonic() >= deadline:
                 why = f" ({status.waiting})" if status.waiting else ""
-                raise WaitTimeout(f"job {job_id} is still {status.state} after {timeout:g} s{why}")
+                raise WaitTimeout(f"job {self.id} is still {status.state} after {timeout:g} s{why}")
 
-    async def wait(self, job_id: str, timeout: float | None) -> Result:
-        return await self.result(await self.end(job_id, timeout))
+    async def tether(self, grace: float) -> None:
+        """Wait for the end, and have the job cancelled if this call goes away for `grace` seconds."""
+        params = {"grace": grace, "wait": LONG_POLL}
+        while not (await self._session.call("POST", self._route("/tether"), params=params))["done"]:
+            pass
 
-    async def result(self, status: JobStatus) -> Result:
-        stdout = await self._whole(status, "stdout", status.stdout, status.stdout_size)
-        stderr = await self._whole(status, "stderr", status.stderr, status.stderr_size)
+    async def cancel(self) -> JobStatus:
+        """Ask for the job to stop, without waiting. A job that has ended stays as it is."""
+        return await self._request("POST", "/cancel")
+
+    async def remove(self) -> None:
+        """Delete an ended job with its logs and artifacts, to free space."""
+        await self._session.call("GET", self._route())
+        with suppress(NotFound):  # an earlier try has removed it, and its answer was lost
+            await self._session.call("DELETE", self._route())
+
+    async def logs(
+        self,
+        follow: bool = False,
+        *,
+        attempt: int | None = None,
+        notices: bool = False,
+        all_attempts: bool = False,
+    ) -> AsyncGenerator[LogChunk, None]:
+        """The output so far of one attempt, by default the latest. `follow` goes on until the job ends."""
+        retries, cursor = Retries(self._session), _log_start(follow, attempt, all_attempts)
+        wanted = ("stdout", "stderr", "notice") if notices else ("stdout", "stderr")
+        while True:
+            params = {"follow": follow, "attempt": attempt, "cursor": cursor}
+            try:
+                async with aclosing(self._session.lines(self._route("/logs"), params)) as lines:
+                    async for line in lines:
+                        event = json.loads(line)
+                        cursor = event["cursor"]
+                        retries.reset()
+                        if event["stream"] == "end":
+                            return
+                        if event["stream"] in wanted:
+                            yield LogChunk(event["stream"], base64.b64decode(event["data"]), event["attempt"])
+                raise Unavailable(f"the log stream of job {self.id} broke off")
+            except Unavailable as error:
+                await retries.after(error)
+
+    async def download(self, folder: str | os.PathLike[str], *, outside_links: bool = False) -> list[Path]:
+        """Write the artifacts of an ended job into `folder`. If one is missing, it raises `Undelivered`."""
+        status, target = await self.status(), DownloadFolder(Path(folder), outside_links=outside_links)
+        if not status.done:
+            raise InvalidRequest(f"job {self.id} is still {status.state}; wait for it before you download")
+        for artifact in status.artifacts:
+            if artifact.kind == "file":
+                with target.noting_refusals():
+                    await self._download_file(target, artifact)
+            elif artifact.kind == "link":
+                target.add_link(artifact)
+            else:
+                target.add_folder(artifact)
+        missing = missing_artifacts(status)
+        if not (missing or status.artifacts) and status.exit_code is None and status.state != "timed_out":
+            missing = [f"job {self.id} ended as {status.state} before any artifacts were collected"]
+        paths = [artifact.path for artifact in status.artifacts]
+        return await self._session.transport.blocking(partial(target.finish, paths, missing))
+
+    async def _download_file(self, target: DownloadFolder, artifact: Artifact) -> None:
+        digest, tail = hashlib.sha256(), f"/artifacts/{quote(artifact.path)}"
+        with target.new_file(artifact) as file:
+            async with aclosing(self._resumable(tail, {"sha256": artifact.sha256})) as body:
+                async for chunk in body:
+                    digest.update(chunk)
+                    await self._session.transport.blocking(partial(file.write, chunk))
+            if digest.hexdigest() != artifact.sha256:
+                raise Undelivered(f"the artifact {artifact.path!r} of job {self.id} is damaged in the store")
+
+    async def _result(self, status: JobStatus) -> Result:
+        stdout = await self._whole_stream("stdout", status.attempts, status.stdout, status.stdout_size)
+        stderr = await self._whole_stream("stderr", status.attempts, status.stderr, status.stderr_size)
         return Result.model_validate({**dict(status), "stdout": stdout, "stderr": stderr})
 
-    async def _whole(self, status: JobStatus, stream: str, tail: str, size: int | None) -> bytes:
+    async def _whole_stream(self, stream: str, attempt: int, tail: str, size: int | None) -> bytes:
         if "\ufffd" not in tail and len(tail.encode()) == size:
             return tail.encode()
-        params = {"stream": stream, "attempt": status.attempts}
-        return b"".join([chunk async for chunk in self._resumable(_route(status.id, "/logs"), params)])
+        return b"".join(
+            [part async for part in self._resumable("/logs", {"stream": stream, "attempt": attempt})]
+        )
 
-    async def _resumable(self, route: str, params: Mapping[str, Any]) -> AsyncGenerator[bytes, None]:
-        offset, retries = 0, Retries(self.session)
+    async def _resumable(self, tail: str, params: Mapping[str, Any]) -> AsyncGenerator[bytes, None]:
+        offset, retries = 0, Retries(self._session)
         while True:
             try:
-                body = self.session.stream("GET", route, params={**params, "offset": offset})
+                body = self._session.stream("GET", self._route(tail), params={**params, "offset": offset})
                 async with aclosing(body):
                     async for chunk in body:
                         offset += len(chunk)
@@ -125,62 +153,70 @@ class Core:
             except Unavailable as error:
                 await retries.after(error)
 
-    async def logs(
-        self, job_id: str, *, follow: bool, attempt: int | None, notices: bool, cursor: str | None = None
-    ) -> AsyncGenerator[LogChunk, None]:
-        retries = Retries(self.session)
-        while True:
-            params = {"follow": follow, "attempt": attempt, "cursor": cursor}
-            try:
-                async with aclosing(self.session.lines(_route(job_id, "/logs"), params)) as lines:
-                    async for line in lines:
-                        event = json.loads(line)
-                        cursor = event["cursor"]
-                        retries.reset()
-                        if event["stream"] == "end":
-                            return
-                        if event["stream"] in ("stdout", "stderr") or (
-                            notices and event["stream"] == "notice"
-                        ):
-                            yield LogChunk(event["stream"], base64.b64decode(event["data"]), event["attempt"])
-                raise Unavailable(f"the log stream of job {job_id} broke off")
-            except Unavailable as error:
-                await retries.after(error)
 
-    async def download(
-        self, job_id: str, folder: str | os.PathLike[str], *, outside_links: bool = False
-    ) -> list[Path]:
-        status, target = await self.status(job_id), DownloadFolder(Path(folder), outside_links=outside_links)
-        if not status.done:
-            raise InvalidRequest(f"job {job_id} is still {status.state}; wait for it before you download")
-        for artifact in status.artifacts:
-            if artifact.kind == "file":
-                with target.noting_refusals():
-                    await self._download_file(job_id, target, artifact)
-            elif artifact.kind == "link":
-                target.add_link(artifact)
-            else:
-                target.add_folder(artifact)
-        missing = missing_artifacts(status)
-        if not (missing or status.artifacts) and status.exit_code is None and status.state != "timed_out":
-            missing = [f"job {job_id} ended as {status.state} before any artifacts were collected"]
-        paths = [artifact.path for artifact in status.artifacts]
-        return await self.session.transport.blocking(partial(target.finish, paths, missing))
+def _log_start(follow: bool, attempt: int | None, all_attempts: bool) -> str | None:
+    if all_attempts and (attempt or not follow):
+        raise InvalidRequest("`all_attempts` needs `follow`, and no `attempt`")
+    return "1:0" if all_attempts else None
 
-    async def _download_file(self, job_id: str, target: DownloadFolder, artifact: Artifact) -> None:
-        digest = hashlib.sha256()
-        route = _route(job_id, f"/artifacts/{quote(artifact.path)}")
-        with target.new_file(artifact) as file:
-            async with aclosing(self._resumable(route, {"sha256": artifact.sha256})) as body:
-                async for chunk in body:
-                    digest.update(chunk)
-                    await self.session.transport.blocking(partial(file.write, chunk))
-            if digest.hexdigest() != artifact.sha256:
-                raise Undelivered(f"the artifact {artifact.path!r} of job {job_id} is damaged in the store")
 
-    async def jobs(
-        self, state: str | None, labels: Mapping[str, str] | None, limit: int | None, batch: str | None = None
-    ) -> AsyncGenerator[JobStatus, None]:
-        params = {"state": state, "label": [f"{name}={value}" for name, value in (labels or {}).items()]}
-        async for found in self.session.pages("jobs", {**params, "batch": batch}, limit):
-            yield JobStatus.model_validate(found)
+class Job:
+    """A handle on a job. It holds only the id, so any client of the same tenant can make one."""
+
+    def __init__(self, job: AsyncJob) -> None:
+        self._async = job
+        self.id = job.id
+
+    def __repr__(self) -> str:
+        return f"Job({self.id!r})"
+
+    def status(self) -> JobStatus:
+        """The job as it is now."""
+        return run_sync(self._async.status())
+
+    def wait(self, timeout: float | None = None) -> Result:
+        """Wait for the end. A failed command is a result; only `timeout` raises, and the job goes on.
+
+        The result's `undelivered` names output that was cut, missing artifacts and a VM that was not kept.
+        """
+        return run_sync(self._async.wait(timeout))
+
+    def wait_status(self, timeout: float | None = None) -> JobStatus:
+        """Like `wait`, but fetch only the end of the output."""
+        return run_sync(self._async.wait_status(timeout))
+
+    def tether(self, grace: float) -> None:
+        """Wait for the end, and have the job cancelled if this call goes away for `grace` seconds."""
+        run_sync(self._async.tether(grace))
+
+    def cancel(self) -> JobStatus:
+        """Ask for the job to stop, without waiting. A job that has ended stays as it is."""
+        return run_sync(self._async.cancel())
+
+    def remove(self) -> None:
+        """Delete an ended job with its logs and artifacts, to free space."""
+        run_sync(self._async.remove())
+
+    def logs(
+        self,
+        follow: bool = False,
+        *,
+        attempt: int | None = None,
+        notices: bool = False,
+        all_attempts: bool = False,
+    ) -> Generator[LogChunk, None, None]:
+        """The output so far of one attempt, by default the latest. `follow` goes on until the job ends.
+
+        `notices` adds the fleet's own lines. With `all_attempts`, `follow` starts at the first attempt.
+        """
+        return iter_sync(
+            self._async.logs(follow, attempt=attempt, notices=notices, all_attempts=all_attempts)
+        )
+
+    def download(self, folder: str | os.PathLike[str], *, outside_links: bool = False) -> list[Path]:
+        """Write the artifacts of an ended job into `folder`, and return their paths.
+
+        If one is missing, it writes the rest and raises `Undelivered`. A link that leads out of `folder`
+        is logged and not made, unless you ask for `outside_links`.
+        """
+        return run_sync(self._async.download(folder, outside_links=outside_links))

@@ -1,15 +1,13 @@
-"""What `Process` and `AsyncProcess` do, written once."""
+"""Handles on the processes of a sandbox."""
 
 import asyncio
-import math
 import os
 import re
-import time
-from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
+from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Sequence
 from contextlib import aclosing, contextmanager, suppress
 from typing import Any
 
-from .errors import Conflict, InvalidRequest, NotFound, Pending, SandfleetError, Undelivered, WaitTimeout
+from .errors import Conflict, NotFound, Pending, SandfleetError, Undelivered, WaitTimeout
 from .models.processes import (
     ID,
     LONGEST_HOLD,
@@ -22,8 +20,10 @@ from .models.processes import (
 )
 from .models.results import LogChunk
 from .models.units import MIB
+from .transfer.inputs import as_bytes
 from .transport import streams
-from .transport.session import ApiSession
+from .transport.connections import iter_sync, run_sync
+from .transport.session import ApiSession, deadline_after
 
 OnOutput = Callable[[LogChunk], object]
 
@@ -32,31 +32,25 @@ _INLINE = 64 * 1024
 _SHORTEST_WAIT, _LONGEST_WAIT = 0.05, 5.0
 
 
-def as_bytes(name: str, data: object) -> bytes:
-    if isinstance(data, bytes | bytearray | memoryview):
-        return bytes(data)
-    if not isinstance(data, str):
-        raise InvalidRequest(f"{name}: must be bytes or text, not {type(data).__name__}")
-    try:
-        return data.encode()
-    except UnicodeEncodeError:
-        raise InvalidRequest(f"{name}: is not valid UTF-8; pass bytes") from None
-
-
-def draft(fields: Mapping[str, Any]) -> tuple[ProcessSpec, bytes]:
+def draft_process(
+    command: str | Sequence[str], stdin: bytes | str | None, **fields: Any
+) -> tuple[ProcessSpec, bytes]:
     """Return what starts the process, and the input that is too long or not text, and so must follow."""
-    given = {name: _path_as_text(value) for name, value in fields.items() if value is not None}
-    if isinstance(given.get("command"), list | tuple):
-        given["command"] = [_path_as_text(part) for part in given["command"]]
+    given = {
+        name: _path_as_text(value)
+        for name, value in {**fields, "command": command}.items()
+        if value is not None
+    }
+    if isinstance(command, list | tuple):
+        given["command"] = [_path_as_text(part) for part in command]
     if isinstance(size := given.get("terminal"), list | tuple) and len(size) == 2:
         given["terminal"] = {"rows": size[0], "cols": size[1]}
-    if "stdin" not in given:
+    if stdin is None:
         return ProcessSpec.parse(given), b""
-    stdin = as_bytes("stdin", given.pop("stdin"))
-    if len(stdin) <= _INLINE:
+    if len(content := as_bytes("stdin", stdin)) <= _INLINE:
         with suppress(UnicodeDecodeError):
-            return ProcessSpec.parse({**given, "stdin": stdin.decode()}), b""
-    return ProcessSpec.parse({**given, "interactive": True}), stdin
+            return ProcessSpec.parse({**given, "stdin": content.decode()}), b""
+    return ProcessSpec.parse({**given, "interactive": True}), content
 
 
 def _path_as_text(value: Any) -> Any:
@@ -89,8 +83,8 @@ class _CollectedOutput:
         return ExecResult(end.exit_code, stdout, stderr, end.timed_out, self._truncated, end.reason)
 
 
-class ProcessCore:
-    """With `followed`, the process waits for this handle's reader even while that is away."""
+class AsyncProcess:
+    """`Process` for asyncio. With `followed`, the process waits for this handle to read its output."""
 
     def __init__(self, session: ApiSession, sandbox_route: str, id: str, *, followed: bool = False) -> None:
         if not re.fullmatch(ID, id):
@@ -102,6 +96,9 @@ class ProcessCore:
         self._readers: list[str] = []
         self._last_input: streams.InputWriter | None = None
         self._collected: _CollectedOutput | None = None
+
+    def __repr__(self) -> str:
+        return f"AsyncProcess({self.id!r})"
 
     @contextmanager
     def _reader(self) -> Iterator[dict[str, Any]]:
@@ -118,29 +115,27 @@ class ProcessCore:
     def _input(self) -> streams.InputWriter:
         return streams.InputWriter(self._session, f"{self._route}/input")
 
-    async def _ask(self, method: str, tail: str = "", **request: Any) -> ProcessStatus:
-        return ProcessStatus.model_validate(await self._session.call(method, self._route + tail, **request))
+    async def _request(self, method: str, tail: str = "", **request: Any) -> ProcessStatus:
+        return await self._session.fetch(ProcessStatus, method, self._route + tail, **request)
 
-    async def start(self, spec: ProcessSpec) -> None:
+    async def _start(self, spec: ProcessSpec) -> None:
         with self._reader() as reader:
             await self._session.call(
                 "POST", f"{self._sandbox_route}/processes", params=reader, body=_body(spec)
             )
 
-    async def run(self, spec: ProcessSpec, stdin: bytes, on_output: OnOutput | None) -> ExecResult:
+    async def _run(self, spec: ProcessSpec, stdin: bytes, on_output: OnOutput | None) -> ExecResult:
         output = self._output()
         if not stdin:
             output.begin_with(f"{self._sandbox_route}/exec", _body(spec))
-        return await self._see_through(
-            output, self._exchange(output, spec if stdin else None, stdin), on_output
-        )
+        return await self._collect(output, self._exchange(output, spec if stdin else None, stdin), on_output)
 
-    async def collect(self, on_output: OnOutput | None) -> ExecResult:
-        """Like `run`, for a process that has been started."""
+    async def follow(self, on_output: OnOutput | None = None) -> ExecResult:
+        """Like `exec` for a process that has started: give its output to `on_output`. A cancel kills it."""
         output = self._output()
-        return await self._see_through(output, self._exchange(output, None, b""), on_output)
+        return await self._collect(output, self._exchange(output, None, b""), on_output)
 
-    async def _see_through(
+    async def _collect(
         self, output: streams.OutputReader, chunks: AsyncGenerator[LogChunk, None], on_output: OnOutput | None
     ) -> ExecResult:
         """A caller who gives up kills it, since nobody else has its id."""
@@ -153,7 +148,8 @@ class ProcessCore:
                         on_output(chunk)
         except (Exception, KeyboardInterrupt, asyncio.CancelledError) as error:
             if isinstance(error, Undelivered) or not isinstance(error, SandfleetError):
-                await self.abandon()
+                with suppress(SandfleetError):
+                    await self.kill(patience=0)
             raise
         return collected.result()
 
@@ -161,7 +157,7 @@ class ProcessCore:
         self, output: streams.OutputReader, start: ProcessSpec | None, stdin: bytes
     ) -> AsyncGenerator[LogChunk, None]:
         if start:
-            await self.start(start)
+            await self._start(start)
         with self._reader() as reader:
             # Input and output take turns: a process that is full of output takes no more input.
             input, rest, wait = self._input(), memoryview(stdin), _SHORTEST_WAIT
@@ -178,46 +174,53 @@ class ProcessCore:
                 async for chunk in chunks:
                     yield chunk
 
-    async def abandon(self) -> None:
-        """One try at killing it, for a caller that is on its way out."""
-        with suppress(SandfleetError):
-            await self._ask("POST", "/kill", deadline=0)
-
     async def status(self) -> ProcessStatus:
-        return await self._ask("GET")
+        """Whether it runs, or how it ended."""
+        return await self._request("GET")
 
-    async def kill(self) -> ProcessStatus:
-        return await self._ask("POST", "/kill")
+    async def kill(self, *, patience: float | None = None) -> ProcessStatus:
+        """Kill it with all that it started, and wait until it is gone. `patience` shortens the retries."""
+        return await self._request("POST", "/kill", deadline=deadline_after(patience))
 
     async def signal(self, number: int) -> None:
-        await self._ask("POST", "/signal", body=Signal.parse({"number": number}).model_dump())
+        """Send a signal to its process group."""
+        await self._request("POST", "/signal", body=Signal.parse({"number": number}).model_dump())
 
     async def resize(self, rows: int, cols: int) -> None:
-        await self._ask("POST", "/resize", body=Terminal.parse({"rows": rows, "cols": cols}).model_dump())
+        """Set the size of its terminal."""
+        await self._request("POST", "/resize", body=Terminal.parse({"rows": rows, "cols": cols}).model_dump())
 
-    async def write(self, data: bytes | str, *, close: bool = False) -> None:
-        content = as_bytes("data", data)
+    async def write(self, data: bytes | str) -> None:
+        """Add to the input of a process that is `interactive` or has a terminal."""
+        await self._write(as_bytes("data", data), close=False)
+
+    async def close_input(self) -> None:
+        """End its input."""
+        await self._write(b"", close=True)
+
+    async def _write(self, content: bytes, *, close: bool) -> None:
         # A write that is interrupted leaves its offset unknown, so the next one is a new writer's.
         input, self._last_input = self._last_input or self._input(), None
         if not await input.send(content, close=close):
             raise Conflict(f"the input of process {self.id} is closed: it has ended, or is not `interactive`")
         self._last_input = input
 
-    async def logs(self, *, follow: bool, notices: bool) -> AsyncGenerator[LogChunk, None]:
+    async def logs(self, follow: bool = False, *, notices: bool = False) -> AsyncGenerator[LogChunk, None]:
+        """The output that is kept. `follow` goes on to its end, and `notices` marks what was dropped."""
         with self._reader() as reader:
             async with aclosing(self._output().read(follow=follow, **reader)) as chunks:
                 async for chunk in chunks:
                     if notices or chunk.stream != "notice":
                         yield chunk
 
-    async def wait(self, timeout: float | None) -> ExecResult:
-        deadline = math.inf if timeout is None else time.monotonic() + timeout
+    async def wait(self, timeout: float | None = None) -> ExecResult:
+        """Wait for the end, collecting its output. `timeout` raises, and the process goes on."""
         # Taken out while in use, so that two waits at once do not share a cursor.
         collected, self._collected = self._collected or _CollectedOutput(self._output()), None
         try:
             with self._reader() as reader, suppress(Pending):
                 async with aclosing(
-                    collected.output.read(follow=True, deadline=deadline, **reader)
+                    collected.output.read(follow=True, deadline=deadline_after(timeout), **reader)
                 ) as chunks:
                     async for chunk in chunks:
                         collected.add(chunk)
@@ -226,3 +229,50 @@ class ProcessCore:
         if collected.output.end is None:
             raise WaitTimeout(f"process {self.id} is still running after {timeout:g} s")
         return collected.result()
+
+
+class Process:
+    """A handle on a process in a sandbox. It goes on through freezes, moves and server restarts."""
+
+    def __init__(self, process: AsyncProcess) -> None:
+        self._async = process
+        self.id = process.id
+
+    def __repr__(self) -> str:
+        return f"Process({self.id!r})"
+
+    def status(self) -> ProcessStatus:
+        """Whether it runs, or how it ended."""
+        return run_sync(self._async.status())
+
+    def wait(self, timeout: float | None = None) -> ExecResult:
+        """Wait for the end, collecting its output. `timeout` raises, and the process goes on."""
+        return run_sync(self._async.wait(timeout))
+
+    def follow(self, on_output: OnOutput | None = None) -> ExecResult:
+        """Like `exec` for a process that has started: give its output to `on_output`. Ctrl-C kills it."""
+        return run_sync(self._async.follow(on_output))
+
+    def kill(self, *, patience: float | None = None) -> ProcessStatus:
+        """Kill it with all that it started, and wait until it is gone. `patience` shortens the retries."""
+        return run_sync(self._async.kill(patience=patience))
+
+    def signal(self, number: int) -> None:
+        """Send a signal to its process group."""
+        run_sync(self._async.signal(number))
+
+    def logs(self, follow: bool = False, *, notices: bool = False) -> Generator[LogChunk, None, None]:
+        """The output that is kept. `follow` goes on to its end, and `notices` marks what was dropped."""
+        return iter_sync(self._async.logs(follow, notices=notices))
+
+    def write(self, data: bytes | str) -> None:
+        """Add to the input of a process that is `interactive` or has a terminal."""
+        run_sync(self._async.write(data))
+
+    def close_input(self) -> None:
+        """End its input."""
+        run_sync(self._async.close_input())
+
+    def resize(self, rows: int, cols: int) -> None:
+        """Set the size of its terminal."""
+        run_sync(self._async.resize(rows, cols))

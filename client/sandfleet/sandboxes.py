@@ -1,62 +1,17 @@
-"""Sandboxes and their processes in the blocking SDK."""
+"""Sandboxes in the blocking client."""
 
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
-from . import desktop
+from .async_sandboxes import AsyncSandbox
+from .keywords import Pathlike
 from .models.processes import ExecResult, FileStatus, ProcessStatus
-from .models.results import LogChunk
 from .models.sandboxes import SandboxState, SandboxStatus, Snapshot
-from .processes import ProcessCore
-from .sandbox_core import SandboxCore
-from .transfer.sandbox_files import Pathlike
-from .transport.connections import iter_sync, run_sync
+from .processes import OnOutput, Process
+from .transport.connections import run_sync
 from .transport.forward import Forward, OnError
-
-
-class Process:
-    """A handle on a process in a sandbox. It goes on through freezes, moves and server restarts."""
-
-    def __init__(self, core: ProcessCore) -> None:
-        self._core = core
-        self.id = core.id
-
-    def __repr__(self) -> str:
-        return f"Process({self.id!r})"
-
-    def status(self) -> ProcessStatus:
-        """Whether it runs, or how it ended."""
-        return run_sync(self._core.status())
-
-    def wait(self, timeout: float | None = None) -> ExecResult:
-        """Wait for the end, collecting its output. `timeout` raises, and the process goes on."""
-        return run_sync(self._core.wait(timeout))
-
-    def kill(self) -> ProcessStatus:
-        """Kill it with all that it started, and wait until it is gone."""
-        return run_sync(self._core.kill())
-
-    def signal(self, number: int) -> None:
-        """Send a signal to its process group."""
-        run_sync(self._core.signal(number))
-
-    def logs(self, follow: bool = False, *, notices: bool = False) -> Generator[LogChunk, None, None]:
-        """The output that is kept. `follow` goes on to its end, and `notices` marks what was dropped."""
-        return iter_sync(self._core.logs(follow=follow, notices=notices))
-
-    def write(self, data: bytes | str) -> None:
-        """Add to the input of a process that is `interactive` or has a terminal."""
-        run_sync(self._core.write(data))
-
-    def close_input(self) -> None:
-        """End its input."""
-        run_sync(self._core.write(b"", close=True))
-
-    def resize(self, rows: int, cols: int) -> None:
-        """Set the size of its terminal."""
-        run_sync(self._core.resize(rows, cols))
 
 
 class Sandbox:
@@ -65,9 +20,9 @@ class Sandbox:
     Leaving a `with` block destroys it.
     """
 
-    def __init__(self, core: SandboxCore) -> None:
-        self._core = core
-        self.id = core.id
+    def __init__(self, sandbox: AsyncSandbox) -> None:
+        self._async = sandbox
+        self.id = sandbox.id
 
     def __repr__(self) -> str:
         return f"Sandbox({self.id!r})"
@@ -80,12 +35,12 @@ class Sandbox:
 
     @property
     def state(self) -> SandboxState:
-        """Asks the server each time."""
+        """Its state now. This asks the server each time."""
         return self.status().state
 
     def status(self) -> SandboxStatus:
         """The sandbox as it is now. Asking does not wake it."""
-        return run_sync(self._core.status())
+        return run_sync(self._async.status())
 
     def exec(
         self,
@@ -96,21 +51,14 @@ class Sandbox:
         cwd: Pathlike | None = None,
         user: str | None = None,
         timeout: float | str | None = None,
-        on_output: Callable[[LogChunk], object] | None = None,
+        on_output: OnOutput | None = None,
     ) -> ExecResult:
         """Run a command to its end. A failure or a timeout is a result, and an interrupt kills it.
 
         The result holds the first 64 MiB of output. `on_output` is given all of it, as it comes.
         """
-        fields = {
-            "command": command,
-            "stdin": stdin,
-            "env": env,
-            "cwd": cwd,
-            "user": user,
-            "timeout": timeout,
-        }
-        return run_sync(self._core.exec(fields, on_output))
+        options: dict[str, Any] = {"stdin": stdin, "env": env, "cwd": cwd, "user": user, "timeout": timeout}
+        return run_sync(self._async.exec(command, on_output=on_output, **options))
 
     def spawn(
         self,
@@ -130,51 +78,42 @@ class Sandbox:
         `interactive` keeps its input open, as does a `terminal` of (rows, columns). While nobody follows
         its output, the latest 1 MiB is kept; with `followed` it waits up to ten minutes for you instead.
         """
-        fields = {
-            "command": command,
-            "stdin": stdin,
-            "env": env,
-            "cwd": cwd,
-            "user": user,
-            "timeout": timeout,
-        }
-        spawning = self._core.spawn(
-            {**fields, "interactive": interactive, "terminal": terminal}, followed=followed
-        )
-        return Process(run_sync(spawning))
+        options: dict[str, Any] = {"stdin": stdin, "env": env, "cwd": cwd, "user": user, "timeout": timeout}
+        options |= {"interactive": interactive, "terminal": terminal, "followed": followed}
+        return Process(run_sync(self._async.spawn(command, **options)))
 
     def process(self, id: str) -> Process:
         """A handle on a process that any client started. This makes no request."""
-        return Process(self._core.process(id))
+        return Process(self._async.process(id))
 
     def processes(self) -> list[ProcessStatus]:
-        """Those that run and those that ended last, oldest first."""
-        return run_sync(self._core.processes())
+        """The processes that run and those that ended last, oldest first."""
+        return run_sync(self._async.processes())
 
     def write(
         self, path: Pathlike, data: bytes | str, *, mode: int | None = None, user: str | None = None
     ) -> None:
         """Replace a file in one step, making its folders."""
-        run_sync(self._core.files.write(path, data, mode, user))
+        run_sync(self._async.write(path, data, mode=mode, user=user))
 
     def read(self, path: Pathlike) -> bytes:
         """A whole file. `download` streams a large one."""
-        return run_sync(self._core.files.read(path))
+        return run_sync(self._async.read(path))
 
     def stat(self, path: Pathlike) -> FileStatus:
         """What is at a path. Raises NotFound where nothing is."""
-        return run_sync(self._core.files.stat(path))
+        return run_sync(self._async.stat(path))
 
     def upload(self, source: Pathlike, path: Pathlike | None = None, *, user: str | None = None) -> None:
         """Copy a local file, or a folder's content, to `path`. A file sent to a folder goes inside it."""
-        run_sync(self._core.files.upload(source, path, user))
+        run_sync(self._async.upload(source, path, user=user))
 
     def download(self, path: Pathlike, target: Pathlike, *, outside_links: bool = False) -> Path:
         """Copy a file, or a folder's content, to the local `target`, and return where it is.
 
         Links and entries that cannot be written are treated as by `Job.download`.
         """
-        return run_sync(self._core.files.download(path, target, outside_links))
+        return run_sync(self._async.download(path, target, outside_links=outside_links))
 
     @contextmanager
     def forward(
@@ -182,50 +121,50 @@ class Sandbox:
     ) -> Iterator[Forward]:
         """Within the block, connections to a local port lead to `port` on the guest's loopback.
 
-        Whoever can reach `host` needs no token. `on_error` hears why a connection failed.
+        Whoever can reach `host` needs no token. `on_error` gets the error of each failed connection.
         """
         from anyio.from_thread import start_blocking_portal  # slow to load, and rarely needed
 
-        forwarding = self._core.forward(port, Forward(host, local_port), on_error)
+        forwarding = self._async.forward(port, local_port, host=host, on_error=on_error)
         with start_blocking_portal() as portal, portal.wrap_async_context_manager(forwarding) as local:
             yield local
 
     def screenshot(self) -> bytes:
-        """The desktop's screen, as PNG."""
-        return run_sync(desktop.screenshot(self._core))
+        """The screen of the `desktop` template, as PNG."""
+        return run_sync(self._async.screenshot())
 
     def click(self, x: int, y: int, *, button: str = "left", count: int = 1) -> None:
-        """`button` is left, middle, right, wheel-up or wheel-down."""
-        run_sync(desktop.click(self._core, x, y, button, count))
+        """Click at a pixel. `button` is left, middle, right, wheel-up or wheel-down."""
+        run_sync(self._async.click(x, y, button=button, count=count))
 
     def type(self, text: str) -> None:
         """Type into the window that has the focus."""
-        run_sync(desktop.type_text(self._core, text))
+        run_sync(self._async.type(text))
 
     def press(self, keys: str) -> None:
         """Press a key or a combination by its X11 names, such as `Return` or `ctrl+l`."""
-        run_sync(desktop.press(self._core, keys))
+        run_sync(self._async.press(keys))
 
     def freeze(self) -> SandboxStatus:
         """Save it with its processes and end its VM. Returns when the snapshot is durable."""
-        return run_sync(self._core.freeze())
+        return run_sync(self._async.freeze())
 
     def resume(self, *, disk_only: bool = False) -> SandboxStatus:
         """Wait until it runs. `disk_only` boots its files afresh, where its memory cannot resume."""
-        return run_sync(self._core.resume(disk_only=disk_only))
+        return run_sync(self._async.resume(disk_only=disk_only))
 
     def extend(self, lifetime: float | str | None) -> SandboxStatus:
         """Set the end of its life, counted from now. With None it is kept for as long as it is in use."""
-        return run_sync(self._core.extend(lifetime))
+        return run_sync(self._async.extend(lifetime))
 
     def snapshot(self, *, expires: float | str | None = None) -> Snapshot:
         """Store it as it is now, for jobs and sandboxes to start from."""
-        return run_sync(self._core.snapshot(expires))
+        return run_sync(self._async.snapshot(expires=expires))
 
     def fork(self, count: int = 1) -> list["Sandbox"]:
         """Clone it with its processes. Children that find no room are frozen. Each is yours to destroy."""
-        return [Sandbox(self._core.other(child.id)) for child in run_sync(self._core.fork(count))]
+        return [Sandbox(child) for child in run_sync(self._async.fork(count))]
 
     def destroy(self) -> SandboxStatus:
         """End it for good. Snapshots that were taken of it stay."""
-        return run_sync(self._core.destroy())
+        return run_sync(self._async.destroy())

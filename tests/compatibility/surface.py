@@ -26,7 +26,7 @@ from sandfleet_store.runtime.settings import _OF_CLIENTS, Settings
 from sandfleet_templates import stock
 
 # Only a client makes these, so their constructors are not public.
-_HANDLES = re.compile(r"(Async)?(Job|Sandbox|Process)")
+_HANDLES = re.compile(r"(Async)?(Job|Sandbox|Process)|Starting")
 _BOUNDS = {
     "minimum": "value >=",
     "exclusiveMinimum": "value >",
@@ -60,7 +60,7 @@ def _type(hint):
 
 
 def _function(name, function, *, method=False):
-    signature = inspect.signature(function)
+    signature = inspect.signature(function, eval_str=True)
     yield name, "async" if inspect.iscoroutinefunction(function) else "call"
     yield name, f"gives {_type(signature.return_annotation)}"
     for place, parameter in enumerate(list(signature.parameters.values())[method:], 1):
@@ -85,7 +85,12 @@ def _class(name, kind):
         yield from ((name, f"{field} {getattr(kind, field)}") for field in ("code", "status", "retryable"))
         if kind is not sandfleet.SandfleetError:
             return
-    if issubclass(kind, BaseModel):
+    if typing.is_typeddict(kind):
+        hints = typing.get_type_hints(kind)
+        yield from ((f"{name}.{key}", each) for key, hint in hints.items() for each in _types(hint))
+    elif issubclass(kind, tuple):
+        yield from ((f"{name}.{field}", f"at {place}") for place, field in enumerate(kind._fields, 1))
+    elif issubclass(kind, BaseModel):
         kind.model_rebuild()
         yield from ((f"{name}.{field}", _type(info.annotation)) for field, info in kind.model_fields.items())
     elif dataclasses.is_dataclass(kind):

@@ -17,10 +17,10 @@ def test_the_interface_breaks_only_as_the_changelog_says(area):
 
 
 def test_nothing_is_public_by_accident():
-    modules = [each.name for each in pkgutil.walk_packages(sandfleet.__path__, "sandfleet.")]
-    assert [name for name in modules if "._" not in name] == ["sandfleet.inspect"]
     for package in (sandfleet, sandfleet.inspect):
-        assert {name for name in dir(package) if name[0] != "_"} - {"inspect"} == set(package.__all__)
+        modules = {each.name for each in pkgutil.iter_modules(package.__path__)}
+        assert not modules & set(package.__all__), "importing the module would replace the public name"
+        assert {name for name in dir(package) if name[0] != "_"} - modules == set(package.__all__)
 
 
 RECORD = "f: call; needs a; needs role admin\nf(a): int; needs value <= 10; needs value >= 1\n"

@@ -8,22 +8,19 @@ import sys
 import tempfile
 from collections import deque
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
-from ..errors import HostError
-from ..models.local.embedded import SANDFLEET
+from .. import AsyncClient, HostError, SandfleetError
 from ..models.local.textfile import read_text
-from ..models.templates import TemplateList
-from ..transport.session import ApiSession
 from ._config import SandfleetConfig
 
 _LINES_SHOWN = 20
 
 
-async def template_for(session: ApiSession, config: SandfleetConfig) -> str:
+async def template_for(fleet: AsyncClient, config: SandfleetConfig) -> str:
     """Return NAME@VERSION."""
-    listed = TemplateList(templates=await session.whole("/v1/templates", "templates")).templates
-    current = {each.name: f"{each.name}@{each.version}" for each in listed}
+    current = {each.name: f"{each.name}@{each.version}" for each in await fleet.templates()}
     if config.image in current:
         return current[config.image]
     text = read_text(config.dockerfile) if config.dockerfile else f"FROM {config.image}\n"
@@ -32,10 +29,10 @@ async def template_for(session: ApiSession, config: SandfleetConfig) -> str:
     if name in current:
         return current[name]
     if config.dockerfile:
-        return await _build(name, config.dockerfile, str(config.dockerfile), context)
+        return await _build(fleet, name, config.dockerfile, str(config.dockerfile), context)
     with tempfile.TemporaryDirectory(prefix="sandfleet-image-") as folder:
         (dockerfile := Path(folder) / "Dockerfile").write_text(text)
-        return await _build(name, dockerfile, str(config.image), None)
+        return await _build(fleet, name, dockerfile, str(config.image), None)
 
 
 def fingerprint(dockerfile: str, context: Path | None, templates: dict[str, str]) -> str:
@@ -65,28 +62,20 @@ def _content(path: Path) -> object:
     return None
 
 
-async def _build(name: str, dockerfile: Path, source: str, context: Path | None) -> str:
-    """Through the command line: the SDK imports neither the Dockerfile parser nor the image tools."""
-    print(f"Building the template {name} from {source}", file=sys.stderr)
-    argv = ["template", "build", name, "-f", str(dockerfile), *([str(context.absolute())] if context else [])]
-    pipe = asyncio.subprocess.PIPE
-    process = await asyncio.create_subprocess_exec(
-        *SANDFLEET, *argv, stdin=asyncio.subprocess.DEVNULL, stdout=pipe, stderr=pipe
-    )
-    assert process.stdout
-    assert process.stderr
-    log = deque[bytes](maxlen=_LINES_SHOWN)
+async def _build(fleet: AsyncClient, name: str, dockerfile: Path, source: str, context: Path | None) -> str:
+    show, log = partial(print, file=sys.stderr), deque[str](maxlen=_LINES_SHOWN)
+    show(f"Building the template {name} from {source}")
+    job = await fleet.build_template(name, dockerfile=dockerfile, context=context, on_progress=show)
     try:
-        while chunk := await process.stderr.read(4096):
-            log.append(chunk)
-            print(chunk.decode(errors="replace"), end="", file=sys.stderr)
-        version = await process.stdout.read()
+        async for chunk in job.logs(follow=True, notices=True, all_attempts=True):
+            log.append(chunk.data.decode(errors="replace") + "\n" * (chunk.stream == "notice"))
+            show(log[-1], end="")
+        status = await job.wait_status()
     except asyncio.CancelledError:
-        with suppress(ProcessLookupError):
-            process.terminate()  # which cancels the build
-        await process.communicate()
+        with suppress(SandfleetError):
+            await job.cancel()
         raise
-    if await process.wait():
-        end = "\n".join(b"".join(log).decode(errors="replace").splitlines()[-_LINES_SHOWN:])
-        raise HostError(f"could not build a template from {source}:\n{end}")
-    return version.decode().strip()
+    if not status.built:
+        end = [*"".join(log).splitlines()[-_LINES_SHOWN:], status.reason or status.state]
+        raise HostError("\n".join([f"could not build a template from {source}:", *end]))
+    return status.built

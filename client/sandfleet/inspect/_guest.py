@@ -18,11 +18,8 @@ from inspect_ai.util import (
     SandboxUserUnsupportedError,
 )
 
-from ..async_sandboxes import AsyncSandbox
-from ..errors import Forbidden, InvalidRequest, NotFound, TooLarge, Undelivered
+from .. import AsyncSandbox, FileStatus, Forbidden, InvalidRequest, LogChunk, NotFound, TooLarge, Undelivered
 from ..models import processes
-from ..models.processes import FileStatus
-from ..models.results import LogChunk
 
 # Below the 128 commands that a sandbox runs at once.
 _MOST_COMMANDS = 100

@@ -12,10 +12,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self, TypeVar, overload
-from urllib.parse import quote
 
 import anyio
-from inspect_ai._util.error import PrerequisiteError
 from inspect_ai.util import (
     ExecResult,
     SandboxConnection,
@@ -24,13 +22,9 @@ from inspect_ai.util import (
     SandboxUnavailableError,
     sandboxenv,
 )
-from rich.markup import escape
 
-from ..async_client import AsyncClient
-from ..async_sandboxes import AsyncSandbox
-from ..errors import Conflict, InvalidRequest, NotFound, QuotaExceeded, SandfleetError
+from .. import AsyncClient, AsyncSandbox, Conflict, InvalidRequest, NotFound, QuotaExceeded, SandfleetError
 from ..models.sandboxes import SandboxState
-from ..sandbox_core import SandboxCore
 from ._build import template_for
 from ._config import SandfleetConfig, describe
 from ._guest import InspectCommands
@@ -61,16 +55,13 @@ class _EvalRun:
         described = describe(config)
         fields = described.sandbox_fields()
         async with AsyncClient() as fleet:
-            session = fleet._core.session
             if described.config.dockerfile or described.config.image:
-                fields["template"] = await template_for(session, described.config)
+                fields["template"] = await template_for(fleet, described.config)
             # A wrong template, address or token should end the evaluation, and not each of its samples.
             elif template := fields.get("template"):
-                name, _, version = template.partition("@")
-                asked = {"version": version} if version else {}
-                await session.call("GET", f"/v1/templates/{quote(name, safe='')}", params=asked)
+                await fleet.template(template)
             else:
-                await session.reach()
+                await fleet.ping()
         return cls(config, described.name, fields)
 
     def waiting(self, why: object) -> None:
@@ -103,15 +94,22 @@ async def _cancelled_once(work: Coroutine[Any, Any, T]) -> T:
         raise
 
 
+class _SetupError(Exception):
+    """Inspect logs an error's `message`, and the `repr` of one that has none."""
+
+    @property
+    def message(self) -> str:
+        return str(self)
+
+
 @contextmanager
-def _told_plainly() -> Iterator[None]:
-    """Inspect ends a task with this kind of error, and keeps its message in the log."""
+def _errors_as(kind: type[BaseException]) -> Iterator[None]:
     try:
         if anyio.get_cancelled_exc_class() is not asyncio.CancelledError:
             raise InvalidRequest("the SDK needs asyncio; unset INSPECT_ASYNC_BACKEND")
         yield
     except SandfleetError as error:
-        raise PrerequisiteError(escape(f"sandfleet: {error}")) from None
+        raise kind(f"sandfleet: {error}") from None
 
 
 async def _find(fleet: AsyncClient, labels: dict[str, str]) -> list[str]:
@@ -120,7 +118,8 @@ async def _find(fleet: AsyncClient, labels: dict[str, str]) -> list[str]:
 
 
 async def _destroy(fleet: AsyncClient, ids: list[str]) -> None:
-    await asyncio.gather(*(SandboxCore(fleet._core.session, id).destroy() for id in ids))
+    boxes = [await fleet.get_sandbox(id, check=False) for id in ids]
+    await asyncio.gather(*(box.destroy() for box in boxes))
 
 
 @sandboxenv(name="sandfleet")
@@ -143,7 +142,7 @@ class SandfleetEnvironment(SandboxEnvironment):
 
     @classmethod
     async def task_init(cls, task_name: str, config: Config) -> None:
-        with _told_plainly():
+        with _errors_as(_SetupError):
             _current_run.set(await _cancelled_once(_EvalRun.prepare(config)))
 
     @classmethod
@@ -168,8 +167,7 @@ class SandfleetEnvironment(SandboxEnvironment):
         try:
             while True:
                 try:
-                    started = await SandboxCore.create(fleet._core.session, fields, run.waiting)
-                    return cls(fleet, AsyncSandbox(*started))
+                    return cls(fleet, await fleet.sandbox(on_waiting=run.waiting, **fields))
                 except QuotaExceeded as error:
                     run.waiting(error)
                     await asyncio.sleep(error.retry_after or 5)
@@ -209,7 +207,7 @@ class SandfleetEnvironment(SandboxEnvironment):
     @classmethod
     async def cli_cleanup(cls, id: str | None) -> None:
         """Without an id, only what this user started on this machine: a tenant is shared with colleagues."""
-        with _told_plainly():
+        with _errors_as(SystemExit):
             async with AsyncClient() as fleet:
                 if id and not id.startswith("run_"):
                     ids = [id]

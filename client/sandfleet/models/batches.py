@@ -1,16 +1,20 @@
 """Batches as they travel between clients and the server."""
 
+from collections.abc import Iterable, Iterator
 from datetime import datetime
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 from pydantic import Field
 
+from ..errors import BY_CODE, InvalidRequest, SandfleetError
 from .results import FINAL_STATES, ResponseModel, State
 from .spec import JobSpec, Short
 from .validation import Count, RequestModel
 
 MAX_ITEMS = 1_000_000
+MAX_REPEAT = 100_000
 ITEMS_A_REQUEST = 500
+_REQUEST_BYTES = 512 * 1024  # half of the least that a server takes
 
 _Limit = Annotated[Count, Field(ge=1, le=10**9)]
 
@@ -73,3 +77,39 @@ class Verdict(ResponseModel):
 
 class Receipt(Verdict):
     ids: list[str] = Field(description="The job of each item before the refusal, or of all")
+
+
+class BatchEntry(NamedTuple):
+    """A job of a batch, ready to send."""
+
+    position: int
+    job: str  # JSON, as from `job_json`
+    occurrence: int  # tells equal jobs apart, so that sending one again does not double it
+
+
+def job_json(spec: JobSpec) -> str:
+    return spec.model_dump_json(exclude_unset=True, by_alias=True)
+
+
+def check_repeatable(spec: JobSpec, repeat: int) -> None:
+    if spec.idempotency_key and repeat > 1:
+        raise InvalidRequest("a job with an `idempotency_key` runs only once, so it cannot be repeated")
+
+
+def in_requests(entries: Iterable[BatchEntry]) -> Iterator[list[BatchEntry]]:
+    """Split into lists that each fit in one request."""
+    some: list[BatchEntry] = []
+    size = 0
+    for entry in entries:
+        length = len(entry.job.encode())
+        if some and (len(some) == ITEMS_A_REQUEST or size + length > _REQUEST_BYTES):
+            yield some
+            some, size = [], 0
+        some.append(entry)
+        size += length
+    if some:
+        yield some
+
+
+def error_of(refusal: Refusal) -> SandfleetError:
+    return BY_CODE.get(refusal.code, SandfleetError)(refusal.detail, retry_after=refusal.retry_after)

@@ -1,4 +1,4 @@
-"""What the fleet reports about itself: workers, tenants and tokens."""
+"""Workers, tenants, tokens and pruning, as the server accepts and reports them."""
 
 from datetime import datetime
 from typing import Annotated, Any, Literal
@@ -127,3 +127,19 @@ class TokenStatus(ResponseModel):
 
 class NewToken(TokenStatus):
     token: str = Field(description="Shown once; the fleet keeps only its hash")
+
+
+class Prune(RequestModel):
+    older_than: Annotated[Duration, Field(le=36500 * 86400)] = Field(
+        description="Remove what ended, or was last used, at least this long ago"
+    )
+
+
+class Pruned(ResponseModel):
+    """How many of each were removed."""
+
+    jobs: int = Field(0, description="Ended jobs with their logs and artifacts, and destroyed sandboxes")
+    uploads: int = 0
+    batches: int = 0
+    steps: int = Field(0, description="Cached steps of builds")
+    more: bool = Field(False, description="The request ran out of time; repeat it for the rest")

@@ -2,12 +2,11 @@
 
 import re
 from datetime import datetime
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
 from pydantic import ConfigDict, Field, model_validator
 
 from ..errors import InvalidRequest
-from ..transport.session import ApiSession
 from .fleet import NAME
 from .network import DestinationText
 from .results import ResponseModel
@@ -85,22 +84,6 @@ class SecretList(ResponseModel):
     next: str | None = Field(None, description="Pass as `cursor` for more; null on the last page")
 
 
-def route(name: str) -> str:
+def check_secret_name(name: str) -> None:
     if not re.fullmatch(SECRET_NAME, name):
         raise InvalidRequest("a secret's name is that of a variable: letters, digits and _, as in API_KEY")
-    return f"/v1/secrets/{name}"
-
-
-async def put(session: ApiSession, name: str, fields: dict[str, Any], tenant: str | None = None) -> Secret:
-    body = SecretSpec.parse({key: value for key, value in fields.items() if value is not None}).model_dump()
-    return Secret.model_validate(await session.call("PUT", route(name), body=body, params={"tenant": tenant}))
-
-
-async def listed(session: ApiSession, tenant: str | None = None) -> list[Secret]:
-    return [
-        Secret.model_validate(each) for each in await session.whole("/v1/secrets", "secrets", tenant=tenant)
-    ]
-
-
-async def remove(session: ApiSession, name: str, tenant: str | None = None) -> Secret:
-    return Secret.model_validate(await session.call("DELETE", route(name), params={"tenant": tenant}))

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
@@ -87,6 +88,12 @@ Environment = Annotated[
 ]
 
 
+def default_path(source: str) -> str:
+    """A local source keeps its name. One that has none, such as `.`, fills the working folder."""
+    name = Path(source).name
+    return "." if name in ("", "..") else name
+
+
 def argv_of(command: str | list[str]) -> list[str]:
     return ["/bin/sh", "-c", command] if isinstance(command, str) else command
 
@@ -142,6 +149,7 @@ class Input(RequestModel):
 class MachineSpec(RequestModel):
     """What jobs and sandboxes have in common."""
 
+    # Pydantic before 2.11 ignores this, so the SDK's own dumps say `by_alias` too.
     model_config = ConfigDict(serialize_by_alias=True)
 
     template: Short = Field("code", description="`NAME` or `NAME@VERSION`")
@@ -202,7 +210,7 @@ class MachineSpec(RequestModel):
         # Without the defaults, a field that a later version adds does not turn a repeat into a conflict.
         # Stored hashes of checkouts were made without that mark, and their parts tell them apart anyway.
         unmarked = {"inputs": {"__all__": {"checkout"}}}
-        given = self.model_dump(mode="json", exclude_defaults=True, exclude=unmarked)
+        given = self.model_dump(mode="json", exclude_defaults=True, exclude=unmarked, by_alias=True)
         return hashlib.sha256(json.dumps(given, sort_keys=True).encode()).hexdigest()[:32]
 
 

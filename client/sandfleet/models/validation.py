@@ -161,3 +161,12 @@ class RequestModel(BaseModel):
             return cls.model_validate(fields)
         except ValidationError as error:
             raise InvalidRequest(describe(error.errors())) from None
+
+    @classmethod
+    def parse_given(cls, fields: Mapping[str, Any]) -> Self:
+        """Like `parse`, where None asks for the default."""
+        return cls.parse({name: value for name, value in fields.items() if value is not None})
+
+    def request_body(self) -> dict[str, Any]:
+        """Only what was given, so that the server's defaults hold."""
+        return self.model_dump(mode="json", exclude_unset=True, by_alias=True)

@@ -1,4 +1,4 @@
-"""The client's side of a build: its folder as a tar, less what .dockerignore excludes."""
+"""Pack a build's folder as a tar, less what .dockerignore excludes."""
 
 import posixpath
 import re
@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from sandfleet.errors import InvalidRequest
-from sandfleet.models.local.textfile import read_text
-from sandfleet.transfer.packing import add_entry
+from ..errors import InvalidRequest
+from ..models.local.textfile import read_text
+from .packing import add_entry
 
 _TOKEN = re.compile(r"\*\*/?|\*|\?|\[\^?(?:\\.|[^\]\\])+\]|\\.|.", re.DOTALL)
 _WILDCARDS = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}

@@ -1,23 +1,23 @@
-"""The client's side: makes one file to upload out of whatever the user names."""
+"""Make one file to upload out of whatever image the user names."""
 
 import hashlib
+import io
 import json
 import os
 import re
 import shutil
+import subprocess
 import tarfile
 import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-from sandfleet.errors import HostError, InvalidRequest, SandfleetError, Unavailable
-from sandfleet.models.oci.selection import select_image
-from sandfleet_templates import process, system
-from sandfleet_templates.models import Progress
-from sandfleet_templates.oci import blobs
-from sandfleet_templates.rootfs.tar import END, chunks, write_entry
+from ..errors import HostError, InvalidRequest, SandfleetError, Unavailable
+from ..models.oci.files import blob_name, in_folder, require
+from ..models.oci.selection import select_image
 
+_LONGEST_PULL = "2h"
 _REFERENCE = re.compile(
     r"(\w[\w.-]*(:\d+)?/)?[a-z0-9][a-z0-9._/-]*(:\w[\w.-]*)?(@sha\d+:[0-9a-f]+)?", re.ASCII
 )
@@ -42,12 +42,12 @@ def packed(
     *,
     image: str | None = None,
     scratch: Path | None = None,
-    progress: Progress = lambda line: None,
+    progress: Callable[[str], object] = lambda line: None,
 ) -> Iterator[Path]:
-    """A file for `import_image`, which lasts as long as the block.
+    """A file that a worker can import, which lasts as long as the block.
 
     A path that exists wins over a reference of the same spelling, unless that starts with `docker://`.
-    A file is passed on as it is, so give `image` to `import_image` too.
+    A file is passed on as it is, so the worker needs `image` too.
     """
     path = Path(source)
     local = bool(source) and not source.startswith("docker://")
@@ -76,11 +76,11 @@ def packed(
         yield out
 
 
-def _pull(reference: str, folder: Path, progress: Progress) -> Path:
+def _pull(reference: str, folder: Path, progress: Callable[[str], object]) -> Path:
     """An OCI layout with the registry's own bytes. skopeo's `oci:` would convert them to other digests."""
     if not _REFERENCE.fullmatch(reference):
         raise InvalidRequest(f"{reference!r} is no file or folder, and no image reference like python:3.12.")
-    if not (skopeo := shutil.which("skopeo", path=system.search_path())):
+    if not (skopeo := shutil.which("skopeo")):
         raise HostError(
             f"There is no file {reference}, and pulling it from a registry needs skopeo. "
             "Install the system package skopeo, or import the archive from `docker save`."
@@ -90,14 +90,11 @@ def _pull(reference: str, folder: Path, progress: Progress) -> Path:
     options = ["--src-tls-verify=false"] if _LOOPBACK.match(reference) else []  # as Docker does
     pinned = re.sub(r":[\w.-]+@", "@", reference)  # skopeo refuses a tag beside a digest
     platform = ["--override-os=linux", "--override-arch=amd64"]
-    try:
-        argv = [skopeo, *platform, "copy", *options, f"docker://{pinned}", f"dir:{pulled}"]
-        process.run(argv, on_line=lambda line: progress(line) if line.startswith("Copying") else None)
-    except process.ProgramFailed as error:
-        said = re.sub(r'^time=.*? msg="(.*)"\s*$', r"\1", error.output[-1] if error.output else str(error))
+    copy = ["copy", *options, f"docker://{pinned}", f"dir:{pulled}"]
+    if said := _failure_of([skopeo, f"--command-timeout={_LONGEST_PULL}", *platform, *copy], progress):
         fitting = (entry[1:] for entry in _ADVICE if re.search(entry[0], said))
         kind, advice = next(fitting, (HostError, "Try `skopeo inspect` on it."))
-        raise kind(f"Cannot pull {reference}. {advice} skopeo said: {said}") from None
+        raise kind(f"Cannot pull {reference}. {advice} skopeo said: {said}")
     manifest = (pulled / "manifest.json").read_bytes()
     digest = hashlib.sha256(manifest).hexdigest()
     (pulled / "manifest.json").rename(pulled / digest)
@@ -108,25 +105,38 @@ def _pull(reference: str, folder: Path, progress: Progress) -> Path:
     return pulled
 
 
+def _failure_of(argv: list[str], progress: Callable[[str], object]) -> str | None:
+    """Run skopeo, and return its last message if it fails."""
+    last = "nothing"
+    with subprocess.Popen(
+        argv, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+    ) as skopeo:
+        try:
+            for line in filter(bytes.strip, skopeo.stdout or ()):
+                if (last := line.decode(errors="replace").strip()).startswith("Copying"):
+                    progress(last)
+        except BaseException:
+            skopeo.kill()
+            raise
+    return re.sub(r'^time=.*? msg="(.*)"$', r"\1", last) if skopeo.returncode else None
+
+
 def _pack(layout: Path, wanted: str | None, out: Path) -> None:
     """Only the chosen image goes in, so a wrong platform or name shows before the upload."""
-    with ExitStack() as stack:
-        files = blobs.in_folder(layout, stack)
-        chosen, _ = select_image(files, wanted)
-        assert chosen.manifest
-        entry = chosen.manifest.model_dump(exclude_defaults=True)
-        if wanted:
-            entry["annotations"] = {"org.opencontainers.image.ref.name": wanted}
-        index = {"schemaVersion": 2, "manifests": [entry]}
-        archive = stack.enter_context(out.open("wb"))
+    chosen, _ = select_image(files := in_folder(layout), wanted)
+    assert chosen.manifest
+    entry = chosen.manifest.model_dump(exclude_defaults=True)
+    if wanted:
+        entry["annotations"] = {"org.opencontainers.image.ref.name": wanted}
+    index = {"schemaVersion": 2, "manifests": [entry]}
+    names = [blob_name(chosen.manifest.digest), *(blob.name for blob in (chosen.config, *chosen.layers))]
+    with tarfile.TarFile(out, "w", copybufsize=1 << 20) as archive:
         for name, content in (("oci-layout", {"imageLayoutVersion": "1.0.0"}), ("index.json", index)):
             data = json.dumps(content).encode()
-            archive.writelines(write_entry(_header(name, len(data)), [data]))
-        names = [blobs.blob_name(chosen.manifest.digest), *(b.name for b in (chosen.config, *chosen.layers))]
+            archive.addfile(_header(name, len(data)), io.BytesIO(data))
         for name in dict.fromkeys(names):
-            file = blobs.require(files, name)
-            archive.writelines(write_entry(_header(name, file.size), chunks(file)))
-        archive.write(END)
+            file = require(files, name)
+            archive.addfile(_header(name, file.size), file)
 
 
 def _header(name: str, size: int) -> tarfile.TarInfo:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from pydantic import TypeAdapter, ValidationError
 
 from ..errors import InvalidRequest
-from ..models.spec import S3, UPLOAD, JobSpec
+from ..models.spec import S3, UPLOAD, JobSpec, default_path
 from . import checkout
 from .packing import LocalInput
 
@@ -32,6 +32,8 @@ def draft(
     fields: Mapping[str, Any], folders: FolderOptions | None = None
 ) -> tuple[dict[str, Any], list[LocalInput]]:
     """Check the job before anything is read or sent. Each `LocalInput` must then get its entry's `source`."""
+    if not isinstance(fields, Mapping):
+        raise InvalidRequest(f"a job is a mapping of fields, not {type(fields).__name__}")
     job = dict(fields)
     uploads: list[LocalInput] = []
     inputs = job.get("inputs") or []
@@ -56,15 +58,26 @@ def draft(
     return job, uploads
 
 
+def check_job(job: Mapping[str, Any]) -> None:
+    """Raise `InvalidRequest` if a job's fields are wrong, without a request or an upload."""
+    draft(job)
+
+
+def as_bytes(name: str, data: object) -> bytes:
+    if isinstance(data, bytes | bytearray | memoryview):
+        return bytes(data)
+    if not isinstance(data, str):
+        raise InvalidRequest(f"{name}: must be bytes or text, not {type(data).__name__}")
+    try:
+        return data.encode()
+    except UnicodeEncodeError:
+        raise InvalidRequest(f"{name}: is not valid UTF-8; pass bytes") from None
+
+
 def _content(name: str, value: Any) -> Any:
     if isinstance(value, io.TextIOBase):
         raise InvalidRequest(f"{name}: open the file in binary mode")
-    if isinstance(value, io.IOBase):
-        return value
-    try:
-        return value.encode() if isinstance(value, str) else bytes(value)
-    except UnicodeEncodeError:
-        raise InvalidRequest(f"{name}: is not valid UTF-8; pass bytes") from None
+    return value if isinstance(value, io.IOBase) else as_bytes(name, value)
 
 
 def _files(files: Mapping[Any, Any], inputs: list[Any], uploads: list[LocalInput]) -> dict[Any, Any]:
@@ -137,12 +150,6 @@ def _input(entry: dict[str, Any], uploads: list[LocalInput], folders: FolderOpti
         LocalInput(f"input {source}", local, entry, dated="touch" not in entry, without=folders.without)
     )
     return entry
-
-
-def default_path(source: str) -> str:
-    """A local source keeps its name. One that has none, such as `.`, fills the working folder."""
-    name = Path(source).name
-    return "." if name in ("", "..") else name
 
 
 def _place(entry: dict[str, Any], name: str, *, single_file: bool) -> None:

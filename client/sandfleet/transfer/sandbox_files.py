@@ -13,14 +13,13 @@ from pathlib import Path
 from typing import IO, Any
 
 from ..errors import HostError, InvalidRequest, NotFound, Pending, SandfleetError, TooLarge, Unavailable
+from ..keywords import Pathlike
 from ..models.processes import FileStatus, PathQuery, UploadQuery
 from ..models.results import Artifact
-from ..processes import as_bytes
+from ..models.spec import default_path
 from ..transport.session import ApiSession, Retries
 from . import inputs, packing
 from .download_folder import DownloadFolder
-
-Pathlike = str | os.PathLike[str]
 
 
 class SandboxFiles:
@@ -29,12 +28,10 @@ class SandboxFiles:
 
     async def stat(self, path: Pathlike) -> FileStatus:
         params = PathQuery.parse({"path": os.fspath(path)}).model_dump()
-        return FileStatus.model_validate(
-            await self._session.call("GET", f"{self._route}/stat", params=params)
-        )
+        return await self._session.fetch(FileStatus, "GET", f"{self._route}/stat", params=params)
 
     async def write(self, path: Pathlike, data: bytes | str, mode: int | None, user: str | None) -> None:
-        content = as_bytes("data", data)
+        content = inputs.as_bytes("data", data)
         octal = None if mode is None else f"{mode:o}"
         await self._put(io.BytesIO(content), len(content), path=os.fspath(path), mode=octal, user=user)
 
@@ -44,7 +41,7 @@ class SandboxFiles:
         await self._session.call("PUT", f"{self._route}/files", params=params, file=file, headers=headers)
 
     async def upload(self, source: Pathlike, path: Pathlike | None, user: str | None) -> None:
-        local, name = Path(source).expanduser(), inputs.default_path(os.fspath(source))
+        local, name = Path(source).expanduser(), default_path(os.fspath(source))
         target, limit = name if path is None else os.fspath(path), await self._session.upload_limit()
         with ExitStack() as stack:
             if local.is_dir():

@@ -20,7 +20,7 @@ _TRUSTED_FOR = 3600.0
 
 
 class SharedInputs:
-    """With `watch`, a source that has changed since its upload is read again.
+    """What the jobs of one batch have uploaded. With `watch`, a source that has changed is read again.
 
     `without` are the batch's own outputs: inside an input, they would make every item new on each run.
     """
@@ -52,8 +52,8 @@ class SharedInputs:
         self._known[key] = found
         return found[0]
 
-    def remember(self, key: Hashable, sha256: str) -> None:
-        self._known[key] = sha256, time.monotonic()
+    def remember(self, key: Hashable, source: str) -> None:
+        self._known[key] = source, time.monotonic()
         if len(self._known) > _REMEMBERED:
             del self._known[next(iter(self._known))]
 

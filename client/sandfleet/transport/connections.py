@@ -1,7 +1,7 @@
-"""The two ways to do I/O under the one core of the SDK.
+"""The two ways in which the SDK does I/O.
 
-The core is written once, as coroutines. Under `AsyncTransport` they run on the caller's event loop.
-`BlockingTransport` never suspends, so `finish` can run the same coroutines with no loop and no thread.
+Its logic is written once, as coroutines. Under `AsyncTransport` they run on the caller's event loop.
+`BlockingTransport` never suspends, so `run_sync` can run the same coroutines with no loop and no thread.
 """
 
 import time
@@ -26,6 +26,9 @@ class Transport(Protocol):
     async def blocking(self, work: Callable[[], T]) -> T: ...
     async def sleep(self, seconds: float) -> None: ...
     async def close(self) -> None: ...
+
+
+MakeTransport = Callable[[str | None, dict[str, Any]], Transport]
 
 
 class BlockingTransport:
@@ -83,7 +86,7 @@ class AsyncTransport:
         import asyncio
 
         self._starting = asyncio.Semaphore(_STARTED_AT_ONCE)
-        self._way = socket, options
+        self._arguments = socket, options
         self._pools = [_ConnectionPool(socket, options)]
 
     async def send(self, request: httpx.Request) -> httpx.Response:
@@ -91,7 +94,7 @@ class AsyncTransport:
         async with self._starting:
             await self.sleep(0)
         if not (pool := next(filter(_ConnectionPool.has_room, self._pools), None)):
-            self._pools.append(pool := _ConnectionPool(*self._way))
+            self._pools.append(pool := _ConnectionPool(*self._arguments))
         return await pool.send(request)
 
     async def body(self, response: httpx.Response) -> AsyncGenerator[bytes, None]:
@@ -121,13 +124,13 @@ class AsyncTransport:
 
 
 def run_sync(coroutine: Coroutine[Any, Any, T]) -> T:
-    """Run a coroutine of the core over a `BlockingTransport`."""
+    """Run a coroutine of the SDK over a `BlockingTransport`."""
     try:
         coroutine.send(None)
     except StopIteration as stop:
         return cast(T, stop.value)
     coroutine.close()
-    raise RuntimeError("the SDK's core suspended under a blocking transport")
+    raise RuntimeError("the SDK suspended under a blocking transport")
 
 
 def iter_sync(items: AsyncGenerator[T, None]) -> Generator[T, None, None]:

@@ -1,4 +1,4 @@
-"""Requests to one server: address, token, errors, and riding out a restart."""
+"""Requests to one server: address, token, errors, and retries while it is unreachable."""
 
 import copy
 import json
@@ -6,19 +6,27 @@ import math
 import os
 import random
 import re
+import secrets
 import ssl
 import time
-from collections.abc import AsyncGenerator, Callable, Mapping
+from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import IO, Any, Self, TypeVar
 
 import httpx
+from pydantic import BaseModel
 
 from ..errors import BY_CODE, InvalidRequest, NotFound, Pending, RateLimited, SandfleetError, Unavailable
 from ..models.local import config, embedded
-from .connections import Transport
+from ..models.validation import RequestModel
+from .connections import MakeTransport
 
+Model = TypeVar("Model", bound=BaseModel)
+
+LONG_POLL = 25.0
+# The server remembers a request id for 15 minutes, and a later retry could double the job.
+_SUBMIT_WINDOW = 600.0
 _GATEWAY_ERRORS = {502, 503, 504}
 # A server speaks at least every 30 s, in a wait as in a log stream.
 _TIMEOUT = httpx.Timeout(60.0, connect=5.0, pool=None)
@@ -78,7 +86,7 @@ class Retries:
 class ApiSession:
     def __init__(
         self,
-        make_transport: Callable[[str | None, dict[str, Any]], Transport],
+        make_transport: MakeTransport,
         url: str | None,
         token: str | None,
         ca_file: str | Path | None,
@@ -99,13 +107,13 @@ class ApiSession:
         # Every wait holds a connection, so a cap on them would let waits starve submits. Idle ones are
         # dropped before the server would drop them.
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=32, keepalive_expiry=20)
-        self._way = socket, {"verify": _trust(self._base, ca_file), "limits": limits}
-        self.transport = make_transport(*self._way)
+        self._transport_arguments = socket, {"verify": _trust(self._base, ca_file), "limits": limits}
+        self.transport = make_transport(*self._transport_arguments)
 
-    def with_transport(self, make_transport: Callable[[str | None, dict[str, Any]], Transport]) -> Self:
+    def with_transport(self, make_transport: MakeTransport) -> Self:
         """The same server and token, over connections of its own."""
         twin = copy.copy(self)
-        twin.transport = make_transport(*self._way)
+        twin.transport = make_transport(*self._transport_arguments)
         return twin
 
     @property
@@ -130,37 +138,53 @@ class ApiSession:
             except ValueError:
                 raise SandfleetError(f"{self._name} did not answer in JSON; is it Sandfleet?") from None
 
-    async def reach(self) -> None:
+    async def fetch(self, model: type[Model], method: str, path: str, **request: Any) -> Model:
+        return model.model_validate(await self.call(method, path, **request))
+
+    async def create(
+        self, path: str, request: RequestModel, headers: Mapping[str, str] = {}, deadline: float = math.inf
+    ) -> Any:
+        """A POST that carries a request id, so that a retry makes no second object."""
+        headers = {"sandfleet-request-id": secrets.token_hex(16), **headers}
+        return await self.call("POST", path, body=request.request_body(), headers=headers, deadline=deadline)
+
+    async def submit(self, path: str, request: RequestModel, traceparent: str | None = None) -> str:
+        """Queue a job or a build, and return its id."""
+        return str(
+            (await self.create(path, request, tracing(traceparent), deadline_after(_SUBMIT_WINDOW)))["id"]
+        )
+
+    async def ping(self) -> None:
         """Return once the server answers and accepts the token."""
         self._upload_limit = (await self.call("GET", "/v1/limits"))["upload"]
 
     async def upload_limit(self) -> int:
         while self._upload_limit is None:
-            await self.reach()
+            await self.ping()
         return self._upload_limit
 
     async def pages(
-        self, kind: str, params: Mapping[str, Any], limit: int | None
-    ) -> AsyncGenerator[Any, None]:
+        self, kind: str, model: type[Model], limit: int | None, **params: Any
+    ) -> AsyncGenerator[Model, None]:
         """The entries of the listing of `jobs`, `batches`, `sandboxes` or `snapshots`."""
         cursor, left = None, math.inf if limit is None else limit
         while left > 0:
             paging = {"limit": min(left, 100), "cursor": cursor}
             page = await self.call("GET", f"/v1/{kind}", params={**params, **paging})
             for entry in page[kind]:
-                yield entry
+                yield model.model_validate(entry)
             if (cursor := page.get("next")) is None:
                 return
             left -= len(page[kind])
 
-    async def whole(self, path: str, field: str, **params: Any) -> list[Any]:
+    async def listing(self, path: str, field: str, model: type[Model], **params: Any) -> list[Model]:
         """All pages of a listing that takes no `limit`."""
         page = await self.call("GET", path, params=params)
         entries: list[Any] = page[field]
         while cursor := page.get("next"):
             page = await self.call("GET", path, params={**params, "cursor": cursor})
             entries += page[field]
-        return entries
+        return [model.model_validate(entry) for entry in entries]
 
     async def lines(
         self, path: str, params: Mapping[str, Any], *, method: str = "GET", body: object = None
@@ -211,8 +235,8 @@ class ApiSession:
                 raise SandfleetError(f"cannot trust {self._name}: {error}; see SANDFLEET_CA_FILE") from None
             raise Unavailable(f"cannot reach {self._name}: {str(error) or type(error).__name__}") from None
 
-    async def pass_on(self, method: str, target: str, body: bytes) -> httpx.Response:
-        """Send another client's request as ours, once. This does not start the embedded fleet."""
+    async def send_once(self, method: str, target: str, body: bytes) -> httpx.Response:
+        """Send a raw request with our token, and no retry. This does not start the embedded fleet."""
         headers = {**self._headers, "content-type": "application/json"}
         limits = {"timeout": _TIMEOUT.as_dict()}
         request = httpx.Request(method, self._base + target, headers=headers, content=body, extensions=limits)
@@ -242,6 +266,10 @@ class ApiSession:
             kind, detail = fallback, f"{self._name} answered {response.status_code} {response.reason_phrase}"
         advice = response.headers.get("retry-after", "")
         return kind(detail, retry_after=float(advice) if advice.isdecimal() else None)
+
+
+def deadline_after(seconds: float | None) -> float:
+    return math.inf if seconds is None else time.monotonic() + seconds
 
 
 def route_of(kind: str, collection: str, id: str) -> str:

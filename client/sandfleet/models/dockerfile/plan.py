@@ -4,9 +4,9 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from sandfleet.errors import InvalidRequest
-from sandfleet.models.dockerfile import words
-from sandfleet.models.dockerfile.syntax import Instruction, instructions
+from ...errors import InvalidRequest
+from . import words
+from .syntax import Instruction, instructions
 
 SCRATCH = "scratch"
 MOST_INSTRUCTIONS, MOST_STAGES = 1000, 64

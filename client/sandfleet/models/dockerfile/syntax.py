@@ -1,4 +1,7 @@
-"""From a Dockerfile's text to its instructions, each with its flags and here-documents."""
+"""From a Dockerfile's text to its instructions, each with its flags and here-documents.
+
+No parser on PyPI gives both here-documents and line numbers, so this one is our own.
+"""
 
 import json
 import re
@@ -7,7 +10,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from sandfleet.errors import InvalidRequest, TooLarge
+from ...errors import InvalidRequest, TooLarge
 
 _DIRECTIVE = re.compile(r"#\s*(syntax|escape|check)\s*=(.*)", re.IGNORECASE)
 _WORD = re.compile(r"""(?:[^\s"'\\]|\\.?|"(?:[^"\\]|\\.)*"|'[^']*'|["'])+""")

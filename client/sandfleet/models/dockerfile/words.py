@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from sandfleet.errors import InvalidRequest
+from ...errors import InvalidRequest
 
 _NAME = re.compile(r"\w+", re.ASCII)
 _MODIFIER = re.compile(r":?[-+?]")

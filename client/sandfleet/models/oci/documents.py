@@ -4,8 +4,8 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, Field, RootModel, ValidationError, model_validator
 
-from sandfleet.errors import InvalidRequest
-from sandfleet.models.oci.config import ImageConfig
+from ...errors import InvalidRequest
+from .config import ImageConfig
 
 Digest = Annotated[str, Field(pattern=r"^(sha256:[0-9a-f]{64}|sha512:[0-9a-f]{128})$")]
 Text = Annotated[str, Field(pattern=r"^[^\x00]*$")]

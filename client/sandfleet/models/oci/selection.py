@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from sandfleet.errors import InvalidRequest, TooLarge
-from sandfleet.models.oci.documents import (
+from ...errors import InvalidRequest, TooLarge
+from .documents import (
     Configuration,
     Descriptor,
     DockerSaveManifest,
@@ -14,7 +14,7 @@ from sandfleet.models.oci.documents import (
     OciPlatform,
     parse,
 )
-from sandfleet_templates.oci.blobs import Files, blob_name, document
+from .files import ImageFiles, blob_name, document
 
 _NAME_KEYS = ("io.containerd.image.name", "org.opencontainers.image.ref.name")
 _MANIFEST_TYPES = (
@@ -49,7 +49,7 @@ class SelectedImage:
 
 @dataclass
 class _Search:
-    files: Files
+    files: ImageFiles
     others: set[str] = field(default_factory=set)  # platforms that do not fit
     absent: bool = False
     visits: int = 0
@@ -94,7 +94,7 @@ class _Search:
             yield SelectedImage(manifest, config, layers, variant)
 
 
-def select_image(files: Files, wanted: str | None) -> tuple[SelectedImage, Configuration]:
+def select_image(files: ImageFiles, wanted: str | None) -> tuple[SelectedImage, Configuration]:
     """`wanted` is a name, a tag or a digest, and is needed only among several images."""
     search = _Search(files)
     offers = _offers(search)

@@ -50,7 +50,7 @@ def download(target, *artifacts, content=lambda offset: DATA[offset:], job=(), *
         return httpx.Response(200, json={**JOB, **dict(job), "artifacts": artifacts})
 
     with Client("http://fleet.test", token="any") as fleet:
-        fleet._core.session.transport._http = httpx.Client(transport=httpx.MockTransport(answer))
+        fleet._async._session.transport._http = httpx.Client(transport=httpx.MockTransport(answer))
         return fleet.job("job_1").download(target, **options)
 
 

@@ -9,10 +9,10 @@ from contextlib import ExitStack
 import pytest
 
 from sandfleet import InvalidRequest
+from sandfleet.transfer.build_context import pack_context
 from sandfleet.transfer.git_config import without_credentials
 from sandfleet.transfer.inputs import draft
 from sandfleet.transfer.packing import pack
-from sandfleet_templates.dockerfile import pack_context
 from tests.support.checkouts import ISOLATED, git, repository, write
 
 

@@ -1,0 +1,111 @@
+"""The keywords of the SDK's calls, for editors and type checkers. The models check their values."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import IO, Any, Literal, TypedDict
+
+from .models.network import Network
+
+Pathlike = str | os.PathLike[str]
+# MiB, MiB a second or seconds as a number; or text with a unit, such as "1.5G", "10M/s" or "1h30m".
+Amount = float | str
+# Text, where a number stands for its digits.
+_Texts = Mapping[str, str | float]
+_Command = str | Sequence[str]
+_Input = Pathlike | Mapping[str, Any]
+_Network = Mapping[str, str | Sequence[str] | None] | Network | Literal["none"]
+
+
+class MachineOptions(TypedDict, total=False):
+    """What jobs and sandboxes have in common. None asks for the default."""
+
+    template: str | None
+    env: _Texts | None
+    cwd: str | None
+    user: str | int | None
+    from_: str | None
+    disk_only: bool | None
+    cpus: int | None
+    memory: Amount | None
+    disk: Amount | None
+    pids: int | None
+    disk_rate: Amount | None
+    network: _Network | None
+    network_rate: Amount | None
+    secrets: str | Sequence[str] | None
+    priority: int | str | None
+    labels: _Texts | None
+
+
+class JobOptions(MachineOptions, total=False):
+    """The keywords of `submit` and `run`."""
+
+    stdin: str | bytes | IO[bytes] | None
+    files: Mapping[str, str | bytes] | None
+    inputs: _Input | Sequence[_Input] | None
+    artifacts: str | Sequence[str] | None
+    timeout: Amount | None
+    retries: int | None
+    max_faults: int | None
+    preemptible: bool | None
+    after: Literal["destroy", "freeze", "freeze-on-failure"] | None
+    when: Literal["success", "failure", "always"] | None
+    idempotency_key: str | None
+    webhook: str | None
+
+
+class JobFields(JobOptions):
+    """A whole job. Annotate the jobs that you give to `map` with it, to have them checked."""
+
+    command: str | Sequence[Pathlike]
+
+
+class SandboxOptions(MachineOptions, total=False):
+    """The keywords of `sandbox`."""
+
+    lifetime: Amount | None
+    idle_timeout: Amount | None
+
+
+class ImportOptions(TypedDict, total=False):
+    """The keywords of `import_template`: how the template starts, and the size of the VMs that build it."""
+
+    start: _Command | None
+    ready: _Command | None
+    ready_timeout: Amount | None
+    on_restore: _Command | None
+    systemd: bool | None
+    cpus: int | None
+    memory: Amount | None
+    disk: Amount | None
+    priority: int | str | None
+
+
+class BuildOptions(ImportOptions, total=False):
+    """The keywords of `build_template`."""
+
+    args: _Texts | None
+    target: str | None
+    cache: bool | None
+    network: _Network | None
+    timeout: Amount | None
+
+
+class TenantOptions(TypedDict, total=False):
+    """The keywords of `set_tenant`. None lifts a limit."""
+
+    weight: int
+    max_cpus: int | None
+    max_memory: Amount | None
+    max_queued: int
+    max_priority: int | str
+    max_snapshots: int
+    max_snapshot_size: Amount | None
+    max_stored: Amount | None
+    max_ledger: Amount | None
+    max_requests: int | None
+    max_waiting: int | None
+    max_warm_shapes: int | None
+    private_packages: Sequence[str]
+    s3_prefixes: Sequence[str]
+    policy: Mapping[str, Any]

@@ -1,0 +1,204 @@
+"""The clients' calls about templates."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, Unpack
+
+import sandfleet
+
+from . import models
+from .errors import InvalidRequest
+from .jobs import AsyncJob, Job
+from .keywords import Amount, BuildOptions, ImportOptions, Pathlike
+from .transport.connections import run_sync
+from .transport.session import ApiSession
+
+
+def _route(name: str, tail: str = "") -> str:
+    if not re.fullmatch(models.templates.TEMPLATE_NAME, name):
+        raise InvalidRequest(
+            f"{name!r:.80} is not a template's name: use up to 63 of a-z, 0-9, '.', '_' and '-'"
+        )
+    return f"/v1/templates/{name}{tail}"
+
+
+class AsyncTemplateCalls:
+    _session: ApiSession
+
+    async def build_template(
+        self,
+        name: str,
+        *,
+        dockerfile: Pathlike | None = None,
+        context: Pathlike | None = None,
+        base: str | None = None,
+        run: str | Sequence[str] = (),
+        on_progress: Callable[[str], object] | None = None,
+        on_uploaded: Callable[[], object] | None = None,
+        **options: Unpack[BuildOptions],
+    ) -> AsyncJob:
+        """Queue the build of a new version, from a Dockerfile or from a `base` and commands to `run`."""
+        from .transfer.builds import BuildUploader, read_source
+
+        route, source = _route(name, "/builds"), read_source(dockerfile, context, base, run)
+        request = await BuildUploader(self._session, on_progress).for_build(source, options, self.templates)
+        return await self._queue_build(route, request, on_uploaded)
+
+    async def import_template(
+        self,
+        name: str,
+        source: Pathlike,
+        *,
+        image: str | None = None,
+        on_progress: Callable[[str], object] | None = None,
+        on_uploaded: Callable[[], object] | None = None,
+        **options: Unpack[ImportOptions],
+    ) -> AsyncJob:
+        """Queue the import of a container image as a new version."""
+        from .transfer.builds import BuildUploader
+
+        route = _route(name, "/builds")
+        request = await BuildUploader(self._session, on_progress).for_import(source, image, options)
+        return await self._queue_build(route, request, on_uploaded)
+
+    async def _queue_build(
+        self, route: str, request: models.templates.BuildRequest, on_uploaded: Callable[[], object] | None
+    ) -> AsyncJob:
+        if on_uploaded:
+            on_uploaded()
+        return AsyncJob(self._session, await self._session.submit(route, request))
+
+    async def templates(self) -> list[sandfleet.TemplateVersion]:
+        """The stock templates and the tenant's own, each at its current version."""
+        return await self._session.listing("/v1/templates", "templates", sandfleet.TemplateVersion)
+
+    async def template(self, ref: str) -> sandfleet.TemplateDetails:
+        """The version `NAME@VERSION`, or the current one of `NAME`, with its recipe and packages."""
+        return sandfleet.TemplateDetails.model_validate(await self._request_version("GET", ref))
+
+    async def template_versions(self, name: str) -> list[sandfleet.TemplateVersion]:
+        """A template's versions, newest first."""
+        return await self._session.listing(_route(name, "/versions"), "templates", sandfleet.TemplateVersion)
+
+    async def rollback_template(self, name: str, version: int | None = None) -> sandfleet.TemplateVersion:
+        """Choose the version that new jobs get, by default the one before. It may also be a later one."""
+        if version is None:  # named outright, so that a repeated request goes no further back
+            versions = await self.template_versions(name)
+            current = next(each.version for each in versions if each.current)
+            version = next((each.version for each in versions if each.version < current), None)
+        route = _route(name, "/rollback")
+        return await self._session.fetch(sandfleet.TemplateVersion, "POST", route, body={"version": version})
+
+    async def warm_template(
+        self,
+        name: str,
+        count: int,
+        *,
+        cpus: int | None = None,
+        memory: Amount | None = None,
+        disk: Amount | None = None,
+    ) -> sandfleet.Warmth:
+        """Have each worker keep `count` VMs of the current version ready, for jobs of this size."""
+        wanted = sandfleet.Warmth.parse_given({"count": count, "cpus": cpus, "memory": memory, "disk": disk})
+        return await self._session.fetch(
+            sandfleet.Warmth, "PUT", _route(name, "/warm"), body=wanted.model_dump()
+        )
+
+    async def remove_template(self, ref: str) -> list[sandfleet.TemplateVersion]:
+        """Remove a template, or only `NAME@VERSION`. Jobs and sandboxes that have it already keep it."""
+        return models.templates.TemplateList.model_validate(
+            await self._request_version("DELETE", ref)
+        ).templates
+
+    async def _request_version(self, method: str, ref: str) -> Any:
+        name, pinned, version = ref.partition("@")
+        if pinned and not version.isdecimal():
+            raise InvalidRequest(f"{ref!r:.80} does not end in the number of a version")
+        return await self._session.call(method, _route(name), params={"version": version or None})
+
+
+class TemplateCalls:
+    _async: AsyncTemplateCalls
+
+    def build_template(
+        self,
+        name: str,
+        *,
+        dockerfile: Pathlike | None = None,
+        context: Pathlike | None = None,
+        base: str | None = None,
+        run: str | Sequence[str] = (),
+        on_progress: Callable[[str], object] | None = None,
+        on_uploaded: Callable[[], object] | None = None,
+        **options: Unpack[BuildOptions],
+    ) -> Job:
+        """Queue the build of a new version, from a Dockerfile or from a `base` and commands to `run`.
+
+        `dockerfile` defaults to the one in `context`, and `context` to the Dockerfile's folder. The build is
+        a job, whose result has the new `NAME@VERSION` in `built`. `on_progress` gets a line for each pull and
+        upload of an image, and `on_uploaded` is called just before the build is queued.
+        """
+        given: dict[str, Any] = {
+            "dockerfile": dockerfile,
+            "context": context,
+            "base": base,
+            "run": run,
+            **options,
+        }
+        return Job(
+            run_sync(
+                self._async.build_template(name, on_progress=on_progress, on_uploaded=on_uploaded, **given)
+            )
+        )
+
+    def import_template(
+        self,
+        name: str,
+        source: Pathlike,
+        *,
+        image: str | None = None,
+        on_progress: Callable[[str], object] | None = None,
+        on_uploaded: Callable[[], object] | None = None,
+        **options: Unpack[ImportOptions],
+    ) -> Job:
+        """Queue the import of a container image as a new version. The rest is as for `build_template`.
+
+        `source` is a registry's reference, a `docker save` or OCI archive, an OCI layout, or a tar of a root
+        file system. `image` picks one of several in it, by name, tag or digest.
+        """
+        given: dict[str, Any] = {"on_progress": on_progress, "on_uploaded": on_uploaded, **options}
+        return Job(run_sync(self._async.import_template(name, source, image=image, **given)))
+
+    def templates(self) -> list[sandfleet.TemplateVersion]:
+        """The stock templates and the tenant's own, each at its current version."""
+        return run_sync(self._async.templates())
+
+    def template(self, ref: str) -> sandfleet.TemplateDetails:
+        """The version `NAME@VERSION`, or the current one of `NAME`, with its recipe and packages."""
+        return run_sync(self._async.template(ref))
+
+    def template_versions(self, name: str) -> list[sandfleet.TemplateVersion]:
+        """A template's versions, newest first."""
+        return run_sync(self._async.template_versions(name))
+
+    def rollback_template(self, name: str, version: int | None = None) -> sandfleet.TemplateVersion:
+        """Choose the version that new jobs get, by default the one before. It may also be a later one."""
+        return run_sync(self._async.rollback_template(name, version))
+
+    def warm_template(
+        self,
+        name: str,
+        count: int,
+        *,
+        cpus: int | None = None,
+        memory: Amount | None = None,
+        disk: Amount | None = None,
+    ) -> sandfleet.Warmth:
+        """Have each worker keep `count` VMs of the current version ready, for jobs of this size."""
+        return run_sync(self._async.warm_template(name, count, cpus=cpus, memory=memory, disk=disk))
+
+    def remove_template(self, ref: str) -> list[sandfleet.TemplateVersion]:
+        """Remove a template, or only `NAME@VERSION`. Jobs and sandboxes that have it already keep it."""
+        return run_sync(self._async.remove_template(ref))
