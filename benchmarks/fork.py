@@ -18,7 +18,7 @@ from pathlib import Path
 
 from sandfleet_store.objects import open_store
 from sandfleet_workers.snapshots.store import SnapshotStore
-from tests.support.snapshots import Catalog, keyring
+from tests.support.snapshots import Catalog, keyring, recorder, snapshotter
 from tests.support.vms import USUAL, holding, open_machines, shell, stock
 
 MIB = 1 << 20
@@ -44,7 +44,7 @@ async def prepare(machine, changed, written):
 async def save_in_full(machine, path):
     """Milliseconds that QEMU itself takes to save the paused guest to a file, with no limit on its rate."""
     await machine.pause()
-    qmp = machine._vm._qmp
+    qmp = machine.vm._qmp
     with open(path, "wb") as file:
         socket.send_fds(qmp._socket, [b" "], [file.fileno()])
         await qmp.call("getfd", {"fdname": "full"})
@@ -62,7 +62,7 @@ async def save_in_full(machine, path):
 async def measure(machines, shelf, catalog, folder, case):
     async with holding(machines.restore(stock("base"), USUAL)) as machine:
         await prepare(machine, *case)
-        snapshot = await machine.capture(bytes, keep_running=True)
+        snapshot = await recorder(machines, machine).capture(bytes, keep_running=True)
         full_save = await save_in_full(machine, folder / "full")
     await shelf.upload(snapshot)
     snapshot.release()
@@ -75,7 +75,7 @@ async def measure(machines, shelf, catalog, folder, case):
 async def run(folder, rounds):
     machines, catalog = await open_machines(folder / "machines"), Catalog()
     store = open_store(f"file://{folder}/store")
-    shelf = SnapshotStore(machines, store, catalog, keyring, cache_size=1024)
+    shelf = SnapshotStore(snapshotter(machines).parts, store, catalog, keyring, cache_size=1024)
     print(f"{machines.platform}; {os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}; medians of {rounds}")
     samples = {case: [] for case in CASES}
     try:

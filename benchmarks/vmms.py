@@ -21,7 +21,7 @@ from sandfleet_store.objects import open_store
 from sandfleet_workers.snapshots.store import SnapshotStore
 from sandfleet_workers.vm.driver import Shape
 from sandfleet_workers.vm.kvm import kvm_obstacle
-from tests.support.snapshots import Catalog, captured, keyring
+from tests.support.snapshots import Catalog, captured, keyring, snapshotter
 from tests.support.vms import holding, open_machines, shell, stock
 
 SHAPE = Shape(1, 256, 4096)
@@ -42,7 +42,7 @@ async def measure(machines, shelf, catalog, start, steps):
         for name, command in steps.items():
             await shell(machine, command)
             known = set(catalog.sizes)
-            async with captured(machine) as snapshot:
+            async with captured(machines, machine) as snapshot:
                 await machine.pause()  # so that only one thing at a time needs a CPU
                 await shelf.upload(snapshot)
                 await machine.resume()
@@ -58,7 +58,11 @@ async def run(folder, rounds):
         for vmm in VMMS:
             machines = await open_machines(folder / vmm, vmm, "kvm")
             stack.push_async_callback(machines.close)
-            hosts[vmm] = machines, SnapshotStore(machines, store, catalog, keyring, cache_size=512), catalog
+            hosts[vmm] = (
+                machines,
+                SnapshotStore(snapshotter(machines).parts, store, catalog, keyring, cache_size=512),
+                catalog,
+            )
             print(machines.platform)
         for _ in range(rounds):
             for series in SERIES:

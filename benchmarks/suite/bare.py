@@ -12,8 +12,8 @@ from typing import NamedTuple
 from sandfleet_workers.jail import Jail
 from sandfleet_workers.jail.jail import LAYERS
 from sandfleet_workers.network.namespace import GuestNetwork
-from sandfleet_workers.vm.driver import BASE, DISK, IMAGE, STATE, TOOLS
 from sandfleet_workers.vm.factory import MachineFactory
+from sandfleet_workers.vm.layout import BASE, DISK, IMAGE, STATE, TOOLS
 from sandfleet_workers.vm.qemu import args
 from tests.support import vms
 

@@ -1,7 +1,5 @@
 """A snapshot with every kind of part, made by the real writers but far smaller than any guest's."""
 
-from types import SimpleNamespace
-
 from sandfleet_store.objects import open_store
 from sandfleet_store.secrets.keys import Keyring
 from sandfleet_workers.snapshots.local import LocalSnapshot
@@ -44,7 +42,7 @@ async def keyring():
 
 
 def shelf(parts, store, catalog):
-    return SnapshotStore(SimpleNamespace(parts=parts), store, catalog, keyring, cache_size=64)
+    return SnapshotStore(parts, store, catalog, keyring, cache_size=64)
 
 
 async def freeze(folder, scratch):

@@ -155,9 +155,7 @@ async def test_a_batch_continues_from_its_results_file(old, tmp_path):
 async def _states(old, manifest, folder):
     """The samples hold a real snapshot's small parts only. Nothing in them may be lost by reading."""
     pins, fleet = Pins(PartCache(folder)), old.fleet
-    shelf = SnapshotStore(
-        SimpleNamespace(parts=pins.parts), fleet.store, fleet.ledger.parts, fleet.keys.load, cache_size=1
-    )
+    shelf = SnapshotStore(pins.parts, fleet.store, fleet.ledger.parts, fleet.keys.load, cache_size=1)
 
     async def fetch(part):
         await shelf.fetch_part(pins, "sample", part)

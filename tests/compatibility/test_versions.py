@@ -10,8 +10,8 @@ from sandfleet_workers.guest import ChannelState
 from sandfleet_workers.network.gateway.state import GatewayState
 from sandfleet_workers.pool.template_versions import VersionDocument
 from sandfleet_workers.sandbox.state import SessionState
+from sandfleet_workers.snapshots.errors import SnapshotIncompatible
 from sandfleet_workers.snapshots.manifest import SnapshotManifest
-from sandfleet_workers.vm.driver import SnapshotIncompatible
 from tests.compatibility.samples import RELEASES, read, written_today
 
 NEWER = {"format": 999, "version": 999}

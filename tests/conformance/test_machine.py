@@ -14,11 +14,11 @@ from sandfleet_templates import system
 from sandfleet_templates.kit import ensure_kit
 from sandfleet_workers.guest import Exit, GuestLost
 from sandfleet_workers.jail import Jail
-from sandfleet_workers.snapshots.recorder import MAX_LAYERS
+from sandfleet_workers.snapshots.builder import MAX_LAYERS
 from sandfleet_workers.vm.driver import Shape, VmFault
 from sandfleet_workers.vm.factory import MachineFactory
 from sandfleet_workers.vm.process.child import kill_leftovers
-from tests.support.snapshots import captured
+from tests.support.snapshots import captured, recorder, snapshotter
 from tests.support.vms import (
     DEADLINE_SCALE,
     SMALL,
@@ -63,13 +63,13 @@ async def test_a_stream_in_full_flow_is_whole_after_captures_in_the_parent_and_i
                 break
         if step == 2:  # twice in a row, with no time for the guest to come round
             await machine.pause()
-            (await machine.capture(bytes, keep_running=True)).release()
+            (await recorder(machines, machine).capture(bytes, keep_running=True)).release()
             await machine.resume()
-        async with captured(machine) as snapshot:
+        async with captured(machines, machine) as snapshot:
             if step == 3:
                 state = await snapshot.channel_state()
                 rest = chunks(data[state.calls[process.number].input_offset :])
-                async with holding(machines.resume(snapshot)) as clone:
+                async with holding(snapshotter(machines).resume(snapshot)) as clone:
                     cloned = await finish(clone.guest.process(process.number, stdin=rest))
     for outcome in (await finish(process), cloned):
         assert (output + outcome.stdout == data, outcome.exit) == (True, Exit(0))
@@ -79,19 +79,22 @@ async def test_a_long_chain_of_captures_is_merged_and_keeps_memory_and_disk(mach
     rounds = MAX_LAYERS + 2
     for number in range(rounds):
         await shell(machine, f"head -c 70000 /dev/urandom | tee disk{number} > /dev/shm/memory{number}")
-        (await machine.capture(bytes, keep_running=True)).release()
+        (await recorder(machines, machine).capture(bytes, keep_running=True)).release()
     sums = await shell(machine, "md5sum disk* /dev/shm/memory*")
-    async with captured(machine, keep_running=False) as snapshot, holding(machines.resume(snapshot)) as clone:
+    async with (
+        captured(machines, machine, keep_running=False) as snapshot,
+        holding(snapshotter(machines).resume(snapshot)) as clone,
+    ):
         assert 1 < len(snapshot.manifest.disk) <= MAX_LAYERS + 1
         assert len(snapshot.manifest.memory) <= MAX_LAYERS
         assert await shell(clone, f"{UNCACHED}; md5sum disk* /dev/shm/memory*") == sums
 
 
-async def test_a_clones_snapshot_holds_only_what_has_changed(machine):
+async def test_a_clones_snapshot_holds_only_what_has_changed(machines, machine):
     await shell(machine, "head -c 4m /dev/urandom > old")
-    (await machine.capture(bytes, keep_running=True)).release()
+    (await recorder(machines, machine).capture(bytes, keep_running=True)).release()
     await shell(machine, "echo new > new")
-    async with captured(machine) as snapshot:
+    async with captured(machines, machine) as snapshot:
         _, old, new = snapshot.manifest.disk
         assert (old.size > 4 * MIB, new.size < 2 * MIB) == (True, True)
         assert snapshot.manifest.memory[-1].size < 8 * MIB
@@ -103,9 +106,9 @@ async def test_a_guest_of_any_size_is_captured_after_a_boot_and_after_a_resume(m
     try:
         for word in ("booted", "resumed"):
             await shell(machine, f"echo {word} | tee -a file >> /dev/shm/file")
-            async with captured(machine, keep_running=False) as snapshot:
+            async with captured(machines, machine, keep_running=False) as snapshot:
                 await machine.destroy()
-                machine = await machines.resume(snapshot)
+                machine = await snapshotter(machines).resume(snapshot)
         assert (
             await shell(machine, f"{UNCACHED}; cat file /dev/shm/file | xargs")
             == "booted resumed booted resumed"
@@ -121,16 +124,19 @@ async def test_the_spare_drive_is_read_only_and_goes_with_a_snapshot(machines, m
     subprocess.run(mke2fs, cwd=tmp_path, check=True, capture_output=True)
     await machine.mount_read_only(tmp_path / "drive", "/in")
     assert (await run(machine, "dd if=/dev/zero of=/dev/vdd count=8 conv=fsync")).exit.code
-    async with captured(machine) as snapshot:
+    async with captured(machines, machine) as snapshot:
         for disk_only in (False, True):
-            async with holding(machines.resume(snapshot, disk_only=disk_only)) as clone:
+            async with holding(snapshotter(machines).resume(snapshot, disk_only=disk_only)) as clone:
                 assert await shell(clone, f"{UNCACHED}; cat /in/given") == "input"
 
 
 async def test_a_throttle_outlasts_a_capture_but_no_snapshot_keeps_it(machines, machine):
     write = "dd if=/dev/zero of=big bs=64k count={} oflag=direct"
     await machine.throttle_disk(0.125)
-    async with captured(machine) as snapshot, holding(machines.resume(snapshot)) as clone:
+    async with (
+        captured(machines, machine) as snapshot,
+        holding(snapshotter(machines).resume(snapshot)) as clone,
+    ):
         held = await spawn(machine, write.format(800))  # over six minutes, at that rate
         await shell(clone, write.format(200))
         assert clone.usage().disk_written_bytes > 12 * MIB
@@ -173,7 +179,7 @@ async def test_a_killed_vmm_is_the_fleets_fault_and_leaves_nothing(machines):
 
 async def test_a_restore_that_is_cancelled_at_any_point_leaves_nothing(machines, machine):
     def left():
-        return os.listdir("/proc/self/fd"), list(machine._spec.folder.parent.iterdir()), asyncio.all_tasks()
+        return os.listdir("/proc/self/fd"), list(machine.spec.folder.parent.iterdir()), asyncio.all_tasks()
 
     began = time.monotonic()
     await (await machines.restore(stock("base"), SMALL)).destroy()
@@ -191,7 +197,7 @@ async def test_a_restore_that_is_cancelled_at_any_point_leaves_nothing(machines,
 async def test_the_vmm_of_a_killed_worker_is_found_by_its_folder(machines, machine):
     async with holding(machines.restore(stock("base"), SMALL)) as stray:
         await stray.pause()
-        assert await asyncio.to_thread(kill_leftovers, [stray._spec.folder], 60) == 1
+        assert await asyncio.to_thread(kill_leftovers, [stray.spec.folder], 60) == 1
         assert not is_running(stray.pid)
     assert await shell(machine, "echo spared") == "spared"
 
@@ -204,7 +210,7 @@ async def test_a_full_host_disk_is_never_blamed_on_the_job(machines, tmp_path):
     try:
         async with holding(cramped.boot(stock("base"), SMALL)) as machine:
             with pytest.raises(VmFault, match="host's disk is full"):
-                await machine.capture(bytes, keep_running=True)
+                await recorder(cramped, machine).capture(bytes, keep_running=True)
             assert await shell(machine, "echo on") == "on"
             with pytest.raises(VmFault, match="host's disk is full"):
                 await run(machine, "dd if=/dev/zero of=big bs=1M count=32 conv=fsync")
@@ -225,6 +231,6 @@ async def test_a_guest_runs_and_forks_without_the_jail(machines, tmp_path):
     )
     async with holding(bare.restore(stock("base"), SMALL)) as parent:
         await shell(parent, "echo both > file")
-        async with captured(parent) as snapshot, holding(bare.resume(snapshot)) as child:
+        async with captured(bare, parent) as snapshot, holding(snapshotter(bare).resume(snapshot)) as child:
             assert [await shell(each, "cat file") for each in (parent, child)] == ["both"] * 2
     await bare.close()

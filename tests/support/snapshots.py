@@ -1,9 +1,11 @@
 """Snapshots without a ledger."""
 
 import contextlib
+import functools
 import secrets
 
 from sandfleet_store.secrets.keys import Keyring
+from sandfleet_workers.snapshots.snapshotter import Snapshotter
 
 
 class Catalog:
@@ -31,9 +33,18 @@ async def keyring():
     return Keyring((bytes(32),))
 
 
+@functools.cache
+def snapshotter(machines):
+    return Snapshotter(machines)
+
+
+def recorder(machines, machine):
+    return snapshotter(machines).recorder(machine)
+
+
 @contextlib.asynccontextmanager
-async def captured(machine, host_state=bytes, *, keep_running=True):
-    snapshot = await machine.capture(host_state, keep_running=keep_running)
+async def captured(machines, machine, host_state=bytes, *, keep_running=True):
+    snapshot = await recorder(machines, machine).capture(host_state, keep_running=keep_running)
     try:
         yield snapshot
     finally:

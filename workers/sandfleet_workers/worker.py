@@ -36,6 +36,7 @@ from .pool.warm_pool import WarmPool
 from .pool.warmer import PoolWarmer
 from .running import RunningAttempts
 from .sandbox.endpoint import sandbox_app
+from .snapshots.snapshotter import Snapshotter
 from .vm.disk_space import OldestFirst
 from .vm.drivers import driver_for
 from .vm.factory import MachineFactory
@@ -78,7 +79,10 @@ async def _open(settings: Settings, name: str, stack: AsyncExitStack) -> "Worker
     machines = MachineFactory(driver, kit, home.machines, deadline_scale=settings.deadline_scale)
     await machines.sweep()
     stack.push_async_callback(machines.close)
-    machines.parts.space.add(OldestFirst(home.packages).shrink)
+    snapshotter = Snapshotter(machines)
+    await snapshotter.parts.sweep()
+    stack.push_async_callback(snapshotter.parts.settle)
+    machines.space.add(OldestFirst(home.packages).shrink)
     fleet = await stack.enter_async_context(open_backends(settings))
     room = capacity(settings)
     listener = stack.enter_context(listen(settings.worker_listen))
@@ -101,7 +105,7 @@ async def _open(settings: Settings, name: str, stack: AsyncExitStack) -> "Worker
         max_cpus=driver.max_cpus,
     )
     pool = WarmPool(machines, settings, room.memory)
-    shop = await stack.enter_async_context(open_workshop(fleet, machines, pool, home))
+    shop = await stack.enter_async_context(open_workshop(fleet, machines, snapshotter, pool, home))
     worker = Worker(offer, shop, listener)
     await worker.lease.acquire()
     stack.push_async_callback(worker.lease.resign)

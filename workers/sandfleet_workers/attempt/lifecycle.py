@@ -28,9 +28,10 @@ from ..network.namespace import GuestNetwork
 from ..pool.template_versions import VersionDocument
 from ..pool.warm_pool import VmKind
 from ..sandbox import CommandDefaults, SandboxSession
+from ..snapshots.errors import SnapshotDamaged
 from ..snapshots.local import LocalSnapshot
 from ..snapshots.store import StoredSnapshot
-from ..vm.driver import DiskFull, Shape, SnapshotDamaged, VmFault
+from ..vm.driver import DiskFull, Shape, VmFault
 from ..vm.machine import Machine
 from ..vm.startup import Unstartable
 from .audit import AuditBuffer
@@ -162,7 +163,7 @@ class Attempt(ABC, Generic[Spec]):
             self._facts["start"] = "boot" if origin.disk_only else "restore"
             with self._phase("start"):
                 resume = partial(
-                    shop.machines.resume,
+                    shop.snapshotter.resume,
                     snapshot,
                     disk_only=origin.disk_only,
                     fresh_identity=not origin.own,
@@ -247,7 +248,9 @@ class Attempt(ABC, Generic[Spec]):
             return self._state.model_copy(update=now).model_dump_json().encode()
 
         with self._phase("freeze"):
-            return await self._machine.capture(state, keep_running=keep_running)
+            return await self._shop.snapshotter.recorder(self._machine).capture(
+                state, keep_running=keep_running
+            )
 
     async def _vacate(self, snapshot: LocalSnapshot) -> None:
         """End the VM and free its room, and only then spend the time to store its snapshot."""

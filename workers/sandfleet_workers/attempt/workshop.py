@@ -17,6 +17,7 @@ from ..pool.stock_images import StockImages
 from ..pool.template_versions import TemplateVersions
 from ..pool.warm_pool import WarmPool
 from ..sandbox.rescue import Rescuer
+from ..snapshots.snapshotter import Snapshotter
 from ..snapshots.store import SnapshotStore
 from ..vm.factory import MachineFactory
 
@@ -25,6 +26,7 @@ from ..vm.factory import MachineFactory
 class Workshop:
     fleet: Backends
     machines: MachineFactory
+    snapshotter: Snapshotter
     images: StockImages
     versions: TemplateVersions
     pool: WarmPool
@@ -38,21 +40,26 @@ class Workshop:
 
 @asynccontextmanager
 async def open_workshop(
-    fleet: Backends, machines: MachineFactory, pool: WarmPool, home: WorkerHome
+    fleet: Backends, machines: MachineFactory, snapshotter: Snapshotter, pool: WarmPool, home: WorkerHome
 ) -> AsyncIterator[Workshop]:
     settings = fleet.settings
     shelf = SnapshotStore(
-        machines, fleet.store, fleet.ledger.parts, fleet.keys.load, cache_size=settings.snapshot_cache
+        snapshotter.parts,
+        fleet.store,
+        fleet.ledger.parts,
+        fleet.keys.load,
+        cache_size=settings.snapshot_cache,
     )
 
     addresses = partial(fleet_hosts, fleet.ledger)
-    rescuer = Rescuer(fleet, shelf, machines.parts, home.disks)
+    rescuer = Rescuer(fleet, shelf, snapshotter.parts, home.disks)
     async with aclosing(GatewayFactory(settings, home.packages, addresses)) as gateways, rescuer.running():
         yield Workshop(
             fleet,
             machines,
+            snapshotter,
             StockImages(settings),
-            TemplateVersions(shelf, machines.parts),
+            TemplateVersions(shelf, snapshotter.parts),
             pool,
             gateways,
             shelf,

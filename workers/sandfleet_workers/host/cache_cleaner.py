@@ -18,7 +18,7 @@ class CacheCleaner:
     """Asks the ledger about what is here, so it needs no message, and misses nothing while it is down."""
 
     def __init__(self, shop: Workshop) -> None:
-        self._shop, self._parts, self._ledger = shop, shop.machines.parts, shop.fleet.ledger
+        self._shop, self._parts, self._ledger = shop, shop.snapshotter.parts, shop.fleet.ledger
         self._period = shop.fleet.settings.retention_every
         self._unchecked: deque[tuple[str, tuple[str, ...]]] = deque()
         self._next_pass = 0.0

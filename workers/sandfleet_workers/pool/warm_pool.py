@@ -51,7 +51,7 @@ class WarmPool:
         self.on_change: Callable[[], None] = lambda: None
         self.jobs = ResourceVector()  # what the VMs of jobs may take
         self._machines, self._snapshots, self._idle = machines, settings.snapshots, settings.pool_idle
-        self._shapes, self._space = machines.bases.shapes, machines.parts.space
+        self._shapes, self._space = machines.bases.shapes, machines.space
         self._memory = memory
         self._budget = memory // 2 if settings.pool_memory is None else settings.pool_memory
         self._demand = Demand[VmKind](settings.pool_size if settings.snapshots else 0, settings.pool_idle)

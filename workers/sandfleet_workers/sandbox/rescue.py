@@ -17,12 +17,13 @@ from sandfleet_store.ledger.leases.rescues import SandboxRun
 from sandfleet_store.runtime.aio import background, in_bulk_thread, in_thread, stop
 from sandfleet_store.runtime.retries import RetryBackoff, repeat_forever
 
+from ..snapshots.errors import SnapshotDamaged
 from ..snapshots.kept_disk import KeptDisk
 from ..snapshots.local import LocalSnapshot
 from ..snapshots.part_cache import PartCache
 from ..snapshots.salvage import snapshot_of
 from ..snapshots.store import SnapshotStore
-from ..vm.driver import SnapshotDamaged, VmFault, as_fault
+from ..vm.driver import VmFault, as_fault
 
 log = structlog.get_logger()
 

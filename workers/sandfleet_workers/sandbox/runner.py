@@ -20,9 +20,10 @@ from ..attempt.host_state import HostState
 from ..attempt.lifecycle import Attempt, AttemptSignals
 from ..attempt.workshop import Workshop
 from ..guest import GuestLost
+from ..snapshots.errors import SnapshotDamaged
 from ..snapshots.local import LocalSnapshot
 from ..snapshots.store import StoredSnapshot
-from ..vm.driver import SnapshotDamaged, VmFault
+from ..vm.driver import VmFault
 from . import SandboxSession
 from .activity import Activity
 
@@ -102,7 +103,7 @@ class SandboxAttempt(Attempt[SandboxSpec]):
         await self._shop.rescuer.prepare(
             self._kept, SandboxRun.of(record, claim.token), state.model_dump_json().encode()
         )
-        await self._machine.keep_disk(self._kept)
+        await self._shop.snapshotter.recorder(self._machine).keep_disk(self._kept)
         return record.keep_unused
 
     async def _note_use(self) -> None:
@@ -183,7 +184,7 @@ class SandboxAttempt(Attempt[SandboxSpec]):
         log.warning(
             "runs on until its snapshot is stored", cause=self._upload_failure or "the upload is slow"
         )
-        await self._machine.thaw()
+        await self._shop.snapshotter.recorder(self._machine).thaw()
         self.session.reopen()
         self._calls_wait *= 2
         while not storing.done():
@@ -212,7 +213,7 @@ class SandboxAttempt(Attempt[SandboxSpec]):
         await self._end_requests()
         if self._machine.frozen or not self._machine.alive:
             return
-        self._machine.skip_slow_sync = True
+        self._shop.snapshotter.recorder(self._machine).skip_slow_sync = True
         capturing = asyncio.create_task(self._capture())
         await asyncio.wait([capturing], timeout=_LAST_CAPTURE_WITHIN * self._scale)
         if not capturing.done():

@@ -41,7 +41,7 @@ class FakeMachines:
         self.live, self.peak, self.failures, self.made = [], 0, [], []
         self.hanging = asyncio.Event()
         self.bases = BaseSnapshots(folder / "bases", PLATFORM, 0)
-        self.parts = SimpleNamespace(space=SimpleNamespace(is_almost_full=lambda: False, spare=lambda: 2**40))
+        self.space = SimpleNamespace(is_almost_full=lambda: False, spare=lambda: 2**40)
 
     def has_base(self, image, shape):
         return self.bases.has(BaseKey.of(image, shape))

@@ -30,10 +30,11 @@ from ...guest import GuestContext, GuestError, GuestLost, once
 from ...network.gateway.guest_trust import FILES
 from ...pool.template_versions import VersionDocument
 from ...pool.warm_pool import VmKind
+from ...snapshots.errors import SnapshotDamaged
 from ...snapshots.manifest import Part
 from ...snapshots.part_cache import Pins
 from ...snapshots.store import StoredSnapshot
-from ...vm.driver import Shape, SnapshotDamaged
+from ...vm.driver import Shape
 from ..jobs.command import JobCommand
 from ..jobs.inputs import read_upload
 from ..jobs.runner import JobAttempt
@@ -57,7 +58,7 @@ class BuildAttempt(JobAttempt):
 
     def __init__(self, shop: Workshop, claim: Claim[BuildSpec], orders: AttemptSignals) -> None:
         super().__init__(shop, claim, orders)
-        self._pins, self._cancel = Pins(shop.machines.parts, claim.tenant), threading.Event()
+        self._pins, self._cancel = Pins(shop.snapshotter.parts, claim.tenant), threading.Event()
         self._sources = dict(self._spec.bases)
         self._has_vm = False
         self._begun = True  # a build has no one command, and fails wherever it stops

@@ -6,7 +6,6 @@ import random
 from contextlib import AsyncExitStack
 from dataclasses import replace
 from datetime import UTC, datetime
-from types import SimpleNamespace
 
 import pytest
 
@@ -25,8 +24,9 @@ class Host:
     def __init__(self, fleet, folder):
         folder.mkdir()
         self.folder, self.pins = folder, Pins(PartCache(folder))
-        machines = SimpleNamespace(parts=self.pins.parts)
-        self.shelf = SnapshotStore(machines, fleet.store, fleet.ledger.parts, fleet.keys.load, cache_size=64)
+        self.shelf = SnapshotStore(
+            self.pins.parts, fleet.store, fleet.ledger.parts, fleet.keys.load, cache_size=64
+        )
 
     async def upload(self, content):
         (path := self.folder / hashlib.sha256(content).hexdigest()[:8]).write_bytes(content)
