@@ -1,1 +1,1 @@
-"""Snapshots on their way to and from the object store."""
+"""Snapshots: their capture, their manifest, their way to and from the object store, and resuming them."""

@@ -7,10 +7,11 @@ from pathlib import Path
 from sandfleet_store.runtime.aio import in_bulk_thread, in_thread
 from sandfleet_templates.models import Image
 from sandfleet_workers.guest import ChannelState
+from sandfleet_workers.snapshots.errors import SnapshotDamaged
 from sandfleet_workers.snapshots.manifest import Part, SnapshotManifest
 from sandfleet_workers.snapshots.part_cache import Pins
 from sandfleet_workers.vm.driver import Shape, VmFault
-from sandfleet_workers.vm.formats import pages, sparse
+from sandfleet_workers.vm.formats import pages, qcow2, sparse
 
 
 class LocalSnapshot:
@@ -37,6 +38,12 @@ class LocalSnapshot:
         assert self.manifest.channel
         path = self.path(self.manifest.channel)
         return await in_thread(lambda: ChannelState.model_validate_json(path.read_bytes()))
+
+    def check_layers(self) -> None:
+        """Raise if a layer of the disk is not safe to give to a VMM. Blocks."""
+        for number, part in enumerate(self.manifest.disk[1:], 1):
+            if flaw := qcow2.flaw(self.path(part)):
+                raise SnapshotDamaged(f"disk layer {number}", part.sha256, flaw)
 
     def release(self) -> None:
         self.pins.release()

@@ -6,7 +6,8 @@ from typing import Annotated, Literal, Self
 from pydantic import BaseModel, Field
 
 from sandfleet_templates.models import Image, Startup
-from sandfleet_workers.vm.driver import Driver, Shape, SnapshotDamaged, SnapshotIncompatible
+from sandfleet_workers.snapshots.errors import SnapshotDamaged, SnapshotIncompatible
+from sandfleet_workers.vm.driver import PLATFORM, Driver, Shape
 
 FORMAT = 1
 
@@ -33,7 +34,7 @@ class SnapshotHost(BaseModel, frozen=True):
         return cls(**{name: getattr(driver, name) for name in cls.model_fields})
 
     def __str__(self) -> str:
-        return f"{self.vmm} {self.version}, {self.accel}, CPU {self.cpu_model}"
+        return PLATFORM.format(self)
 
 
 class SnapshotTemplate(BaseModel, frozen=True):

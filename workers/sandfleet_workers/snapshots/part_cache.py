@@ -39,9 +39,9 @@ class PartCache:
     When files must go, they are the least recently used of the tenant that has most.
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, space: DiskSpace | None = None) -> None:
         self.folder = folder
-        self.space = DiskSpace(folder)
+        self.space = space or DiskSpace(folder)
         self.space.add(self._shrink)
         self._limit: int | None = None
         self._entries: dict[str, _PartFile] = {}

@@ -5,12 +5,12 @@ from pathlib import Path
 import structlog
 
 from sandfleet_store.runtime.aio import in_bulk_thread, in_thread
+from sandfleet_workers.snapshots.builder import MAX_LAYERS, first_to_merge
+from sandfleet_workers.snapshots.errors import SnapshotDamaged
 from sandfleet_workers.snapshots.kept_disk import DiskFile, DiskRecord, KeptDisk
 from sandfleet_workers.snapshots.local import LocalSnapshot
 from sandfleet_workers.snapshots.manifest import Part, SnapshotManifest
 from sandfleet_workers.snapshots.part_cache import PartCache, Pins
-from sandfleet_workers.snapshots.recorder import MAX_LAYERS, first_to_merge
-from sandfleet_workers.vm.driver import SnapshotDamaged
 from sandfleet_workers.vm.formats import qcow2
 
 log = structlog.get_logger()

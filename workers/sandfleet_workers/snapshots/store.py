@@ -12,11 +12,11 @@ from sandfleet_store.objects import Corrupt, ObjectStore
 from sandfleet_store.runtime.aio import for_each_concurrently, in_bulk_thread, in_thread
 from sandfleet_store.secrets.keys import Keyring
 from sandfleet_workers.snapshots import codec
+from sandfleet_workers.snapshots.errors import SnapshotDamaged
 from sandfleet_workers.snapshots.local import LocalSnapshot
 from sandfleet_workers.snapshots.manifest import Part, SnapshotManifest
-from sandfleet_workers.snapshots.part_cache import Pins
-from sandfleet_workers.vm.driver import SnapshotDamaged, as_fault
-from sandfleet_workers.vm.factory import MachineFactory
+from sandfleet_workers.snapshots.part_cache import PartCache, Pins
+from sandfleet_workers.vm.driver import as_fault
 
 _AT_ONCE = 4  # parts of one snapshot
 _MAX_MANIFEST = 16 << 20
@@ -46,7 +46,7 @@ class SnapshotStore:
 
     def __init__(
         self,
-        machines: MachineFactory,
+        parts: PartCache,
         store: ObjectStore,
         catalog: Catalog,
         keyring: Callable[[], Awaitable[Keyring]],
@@ -54,11 +54,8 @@ class SnapshotStore:
         cache_size: int,
     ) -> None:
         """`cache_size` is in MiB."""
-        self._parts = machines.parts
-        self._store = store
-        self._catalog = catalog
-        self._keyring = keyring
-        self._parts.limit(cache_size << 20)
+        self._parts, self._store, self._catalog, self._keyring = parts, store, catalog, keyring
+        parts.limit(cache_size << 20)
 
     async def upload(self, snapshot: LocalSnapshot) -> StoredSnapshot:
         parts, pins = _as_stored(snapshot), snapshot.share().pins

@@ -3,10 +3,12 @@
 import asyncio
 import errno
 import math
+import os
 import socket
-from collections.abc import Awaitable, Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
@@ -15,16 +17,8 @@ from sandfleet_workers.network.namespace import GuestNetwork
 
 Accel = Literal["kvm", "tcg"]
 
-# A VMM runs in its VM's own folder and knows its files by these names alone.
-KERNEL = "kernel"
-INITRAMFS = "initramfs"
-TOOLS = "tools"
-IMAGE = "image"
-DISK = "disk"  # for a boot: raw, with an empty file system
-BASE = "base"  # for a restore: the folder that `Vm.save` filled
-MEMORY = "memory"  # in that folder, beside the disk
-STATE = "state"  # likewise: the devices
-INSERTED = "inserted"  # what the spare drive shows
+PLATFORM = "{0.vmm} {0.version}, {0.accel}, CPU {0.cpu_model}"
+"""Describes a driver, or the host of a snapshot."""
 
 _PATIENCE = 120  # seconds, counted one by one, so that a stall of the worker itself counts as one
 
@@ -49,16 +43,6 @@ class DiskFull(VmFault):
 
 class AccelFault(VmFault):
     """The accelerator cannot run guests on this host."""
-
-
-class SnapshotIncompatible(VmFault):
-    """A snapshot's memory cannot resume on this host."""
-
-
-class SnapshotDamaged(VmFault):
-    def __init__(self, role: str, sha256: str, cause: str) -> None:
-        super().__init__(f"the snapshot's {role} (part {sha256}) is damaged: {cause}; use another snapshot")
-        self.part = sha256
 
 
 @contextmanager
@@ -88,17 +72,15 @@ class VmSpec:
     inserted: bool = False  # the spare drive shows its file from the start
     network: GuestNetwork | None = None
     jail: Jail | None = None
+    # Files as they were at the start, which their owner may delete or replace while the VMM has them open.
+    borrowed: Mapping[str, os.stat_result] = field(default_factory=dict)
 
 
 class Vm(Protocol):
     """A VMM's process. Its drives are, in order: tools, image, writable disk, spare."""
 
-    @property
-    def pid(self) -> int: ...
-
-    @property
-    def channel(self) -> socket.socket:
-        """A byte stream to the agent, which the caller takes over."""
+    pid: int
+    channel: socket.socket  # a byte stream to the agent, which the caller takes over
 
     async def ended(self) -> Exception:
         """Wait until the guest can run no more, and return GuestLost or VmFault, by whose fault it is."""
@@ -169,44 +151,23 @@ async def killed_on_failure(vm: Vm, start: Awaitable[None]) -> Vm:
     return vm
 
 
-class Driver(Protocol):
-    @property
-    def vmm(self) -> str: ...
+@dataclass(frozen=True)
+class Driver(ABC):
+    vmm: str
+    program: str
+    version: str
+    accel: Accel
+    cpu_model: str
+    max_cpus: int  # of one guest
+    fingerprint: str  # of whatever else must be the same for a base snapshot to load
+    compat: str  # equal on hosts that can resume one another's guests
+    no_network: str | None  # why its guests have no NIC; otherwise each needs a network in its `VmSpec`
+    jail: Jail  # with the layers that work on this host
 
-    @property
-    def version(self) -> str: ...
-
-    @property
-    def accel(self) -> Accel: ...
-
-    @property
-    def cpu_model(self) -> str: ...
-
-    @property
-    def max_cpus(self) -> int:
-        """Of one guest."""
-
-    @property
-    def fingerprint(self) -> str:
-        """Stands for whatever else must be the same for a snapshot to load."""
-
-    @property
-    def compat(self) -> str:
-        """Equal on hosts that can resume one another's guests."""
-
-    @property
-    def no_network(self) -> str | None:
-        """Why its guests have no NIC. Otherwise each needs a network in its `VmSpec`."""
-
-    @property
-    def jail(self) -> Jail:
-        """With the layers that its VMM runs behind on this host."""
-
-    def layer_flaw(self, layer: Path) -> str | None:
-        """Why this file is not safe to use as a layer of a disk. Blocks."""
-
+    @abstractmethod
     async def boot(self, spec: VmSpec, *, savable: bool) -> Vm:
         """Return a running VM."""
 
+    @abstractmethod
     async def restore(self, spec: VmSpec) -> Vm:
         """Return a running clone, which leaves its base unchanged."""

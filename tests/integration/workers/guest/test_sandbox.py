@@ -11,6 +11,7 @@ import tarfile
 import pytest
 
 from sandfleet_workers.guest import Exit, GuestContext, GuestError, GuestStat
+from tests.support.snapshots import recorder, snapshotter
 from tests.support.vms import ENV, ROOT, SMALL, chunks, finish, holding, run, shell, spawn, started, stock
 
 PAYLOAD = random.Random(5).randbytes(2 << 20)
@@ -274,11 +275,11 @@ async def test_commands_and_daemons_go_on_after_a_restore(vm, machines):
     halfway = await spawn(vm, f"{wait}; cat", stdin=chunks(data))
     terminal = await converse(vm, "echo ready; read line; stty size", terminal=(24, 80))
     await expect(terminal, b"ready\r\n")
-    snapshot = await vm.capture(lambda: b"", keep_running=True)
+    snapshot = await recorder(machines, vm).capture(lambda: b"", keep_running=True)
     for process in (fed, halfway, terminal):
         process.close()
     try:
-        async with holding(machines.resume(snapshot)) as clone:
+        async with holding(snapshotter(machines).resume(snapshot)) as clone:
             guest = clone.guest
             guest.drop_calls({fed.number, halfway.number, terminal.number})
             await shell(clone, "touch /tmp/go")

@@ -15,11 +15,12 @@ from sandfleet.models.local.config import cache
 from sandfleet_store.objects import open_store
 from sandfleet_templates import system
 from sandfleet_templates.kit import ensure_kit
-from sandfleet_workers.snapshots.recorder import MAX_LAYERS
+from sandfleet_workers.snapshots.builder import MAX_LAYERS
+from sandfleet_workers.snapshots.errors import SnapshotDamaged, SnapshotIncompatible
 from sandfleet_workers.snapshots.store import SnapshotStore
-from sandfleet_workers.vm.driver import Shape, SnapshotDamaged, SnapshotIncompatible, VmFault
+from sandfleet_workers.vm.driver import Shape, VmFault
 from sandfleet_workers.vm.factory import MachineFactory
-from tests.support.snapshots import Catalog, captured, keyring
+from tests.support.snapshots import Catalog, captured, keyring, recorder, snapshotter
 from tests.support.vms import DEADLINE_SCALE, SMALL, finish, holding, shell, spawn, started, stock
 
 # Each round checks memory and a file, read past the page cache, against a hash from the round before.
@@ -59,8 +60,10 @@ async def stored(machines, image, tmp_path_factory):
     store = open_store(f"file://{folder}")
     async with holding(machines.restore(image, SMALL)) as machine:
         await shell(machine, "echo on-disk > a; echo in-memory > /dev/shm/a")
-        snapshot = await machine.capture(lambda: b"the host's", keep_running=False)
-    uploaded = await SnapshotStore(machines, store, catalog, keyring, cache_size=4096).upload(snapshot)
+        snapshot = await recorder(machines, machine).capture(lambda: b"the host's", keep_running=False)
+    uploaded = await SnapshotStore(
+        snapshotter(machines).parts, store, catalog, keyring, cache_size=4096
+    ).upload(snapshot)
     assert set(uploaded.parts) == set(catalog.keys)
     snapshot.release()
     yield folder, store, catalog, snapshot
@@ -81,9 +84,9 @@ def another(machines, folder, *, kit=None, driver=None):
 
 
 async def freeze_and_resume(machines, machine, **options):
-    async with captured(machine, keep_running=False) as snapshot:
+    async with captured(machines, machine, keep_running=False) as snapshot:
         await machine.destroy()
-        return await machines.resume(snapshot, **options), snapshot.manifest
+        return await snapshotter(machines).resume(snapshot, **options), snapshot.manifest
 
 
 async def read_more(machine, number, output, *, lines):
@@ -139,7 +142,7 @@ async def test_a_machine_that_is_captured_again_and_again_stays_small_and_whole(
     manifests, descriptors = [], []
     for number in range(rounds):
         await shell(machine, f"head -c 70000 /dev/urandom | tee /dev/shm/{number % 9} > {number % 9}")
-        async with captured(machine) as snapshot:
+        async with captured(machines, machine) as snapshot:
             manifests.append(snapshot.manifest)
         descriptors.append(len(os.listdir(f"/proc/{machine.pid}/fd")))
     assert_flattened(manifests)
@@ -148,7 +151,10 @@ async def test_a_machine_that_is_captured_again_and_again_stays_small_and_whole(
     check = "sync; echo 3 > /proc/sys/vm/drop_caches; cat ? | md5sum; cd /dev/shm; cat ? | md5sum; md5sum big"
     expected = await shell(machine, check)
     assert expected.split()[0] == expected.split()[2]
-    async with captured(machine) as snapshot, holding(machines.resume(snapshot)) as child:
+    async with (
+        captured(machines, machine) as snapshot,
+        holding(snapshotter(machines).resume(snapshot)) as child,
+    ):
         assert await shell(child, check) == expected
 
 
@@ -159,14 +165,14 @@ async def test_a_flood_of_output_is_neither_lost_nor_doubled(machines, image):
         for _ in range(5):
             await read_more(machine, number, output, lines=20000)
             reader = asyncio.create_task(read_more(machine, number, output, lines=10**8))
-            async with captured(machine, lambda: b"%d" % len(output)) as snapshot:
+            async with captured(machines, machine, lambda: b"%d" % len(output)) as snapshot:
                 reader.cancel()
                 await asyncio.wait([reader])
                 assert reader.cancelled()
                 assert_counts(output)
                 await machine.destroy()
                 del output[int(await snapshot.host_state()) :]
-                machine = await machines.resume(snapshot)
+                machine = await snapshotter(machines).resume(snapshot)
         await read_more(machine, number, output, lines=100000)
         assert_counts(output)
     finally:
@@ -180,8 +186,8 @@ async def test_forks_three_deep_have_their_own_disk_entropy_and_identity(machine
     parent, line, seen = machine, [], []
     async with contextlib.AsyncExitStack() as stack:
         for generation in range(3):
-            async with captured(parent) as snapshot:
-                forks = (holding(machines.resume(snapshot, fresh_identity=True)) for _ in "ab")
+            async with captured(machines, parent) as snapshot:
+                forks = (holding(snapshotter(machines).resume(snapshot, fresh_identity=True)) for _ in "ab")
                 first, second = [await stack.enter_async_context(fork) for fork in forks]
             assert mapped_memory(first) == mapped_memory(second)
             for role, member in {"parent": parent, "first": first, "second": second}.items():
@@ -219,21 +225,23 @@ async def test_a_machine_moves_to_a_host_with_other_parts_after_all_of_its_own_a
         own_kit.tools.unlink()
         own_image.path.unlink()
         own_image.path.write_bytes(b"rebuilt")
-        async with captured(machine, lambda: b"state", keep_running=False) as snapshot:
-            uploaded = await SnapshotStore(first, store, catalog, keyring, cache_size=0).upload(snapshot)
-    await first.close()
-    assert not list(first.parts.folder.iterdir())
+        async with captured(first, machine, lambda: b"state", keep_running=False) as snapshot:
+            uploaded = await SnapshotStore(
+                snapshotter(first).parts, store, catalog, keyring, cache_size=0
+            ).upload(snapshot)
+    await snapshotter(first).parts.settle()
+    assert not list(snapshotter(first).parts.folder.iterdir())
     shutil.rmtree(tmp_path / "first")
     shutil.rmtree(first_cache)
 
     unusable = dataclasses.replace(kit, digest="other", kernel=tmp_path / "no", tools=tmp_path / "no")
     second = another(machines, tmp_path / "second", kit=unusable)
-    shelf = SnapshotStore(second, store, catalog, keyring, cache_size=0)
+    shelf = SnapshotStore(snapshotter(second).parts, store, catalog, keyring, cache_size=0)
     snapshot = await shelf.fetch(uploaded.manifest)
     assert await snapshot.host_state() == b"state"
     assert (snapshot.image.ref, snapshot.image.env, snapshot.image.cwd) == (image.ref, {"A": "1"}, "/app")
     before = time.time()
-    async with holding(second.resume(snapshot)) as moved:
+    async with holding(snapshotter(second).resume(snapshot)) as moved:
         snapshot.release()
         name, now = (
             await shell(moved, "echo 3 > /proc/sys/vm/drop_caches; touch go; hostname; date +%s")
@@ -241,7 +249,7 @@ async def test_a_machine_moves_to_a_host_with_other_parts_after_all_of_its_own_a
         assert name == machine.name
         assert before - 1 <= int(now) <= time.time() + 1
         assert (await finish(moved.guest.process(process.number))).stdout == b"kept\n"
-        async with captured(moved) as again:
+        async with captured(second, moved) as again:
             assert again.manifest.kit == kit.digest
             news = set((await shelf.upload(again)).parts) - set(uploaded.parts)
         assert catalog.shared == {snapshot.manifest.tools.sha256, snapshot.manifest.image.sha256}
@@ -252,14 +260,14 @@ async def test_another_platform_is_named_and_still_opens_the_disk(machines, stor
     _, store, catalog, frozen = stored
     driver = dataclasses.replace(machines.driver, cpu_model="qemu64", compat="0123")
     other = another(machines, tmp_path, driver=driver)
-    snapshot = await SnapshotStore(other, store, catalog, keyring, cache_size=0).fetch(
+    snapshot = await SnapshotStore(snapshotter(other).parts, store, catalog, keyring, cache_size=0).fetch(
         frozen.sha256, disk_only=True
     )
     with pytest.raises(SnapshotIncompatible) as refusal:
-        await other.resume(snapshot)
+        await snapshotter(other).resume(snapshot)
     assert machines.platform in str(refusal.value)
     assert other.platform in str(refusal.value)
-    machine = await other.resume(snapshot, disk_only=True)
+    machine = await snapshotter(other).resume(snapshot, disk_only=True)
     snapshot.release()
     try:
         assert await shell(machine, "cat a; ls /dev/shm; echo later > /dev/shm/b") == "on-disk"
@@ -275,14 +283,14 @@ async def test_a_damaged_part_is_named(stored, elsewhere, role):
     part = frozen.manifest.parts()[role].sha256
     path = folder / catalog.keys[part]
     sound, middle = path.read_bytes(), path.stat().st_size // 2
-    shelf = SnapshotStore(elsewhere, store, catalog, keyring, cache_size=4096)
+    shelf = SnapshotStore(snapshotter(elsewhere).parts, store, catalog, keyring, cache_size=4096)
     path.write_bytes(sound[:middle] + bytes([sound[middle] ^ 1]) + sound[middle + 1 :])
     try:
         with pytest.raises(SnapshotDamaged, match=f"{role} .part {part}"):
             await shelf.fetch(frozen.sha256)
     finally:
         path.write_bytes(sound)
-    assert not list(elsewhere.parts.folder.glob("draft*"))
+    assert not list(snapshotter(elsewhere).parts.folder.glob("draft*"))
 
 
 async def test_a_machine_runs_on_after_a_capture_that_fails_or_is_cancelled(machines, machine, monkeypatch):
@@ -290,27 +298,32 @@ async def test_a_machine_runs_on_after_a_capture_that_fails_or_is_cancelled(mach
     with monkeypatch.context() as patch:
         patch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1 << 20, total=1 << 30))
         with pytest.raises(VmFault, match="disk is full"):
-            await machine.capture(bytes, keep_running=False)
+            await recorder(machines, machine).capture(bytes, keep_running=False)
     await shell(machine, "echo 2 >> log")
-    capture = asyncio.create_task(machine.capture(lambda: capture.cancel() and b"", keep_running=False))
+    capture = asyncio.create_task(
+        recorder(machines, machine).capture(lambda: capture.cancel() and b"", keep_running=False)
+    )
     await asyncio.wait([capture])
     assert capture.cancelled()
     await shell(machine, "echo 3 >> log")
-    async with captured(machine) as snapshot, holding(machines.resume(snapshot)) as child:
+    async with (
+        captured(machines, machine) as snapshot,
+        holding(snapshotter(machines).resume(snapshot)) as child,
+    ):
         assert await shell(child, "echo 3 > /proc/sys/vm/drop_caches; cat log") == "1\n2\n3"
 
 
-async def test_a_capture_leaves_a_paused_machine_paused_and_a_frozen_one_never_runs_again(machine):
+async def test_a_capture_leaves_a_paused_machine_paused_and_a_frozen_one_never_runs_again(machines, machine):
     async def runs():
-        return (await machine._vm._call("query-status"))["running"]
+        return (await machine.vm._call("query-status"))["running"]
 
     await machine.pause()
-    async with captured(machine) as snapshot:
+    async with captured(machines, machine) as snapshot:
         assert (await runs(), snapshot.manifest.synced) == (False, False)
     await machine.resume()
-    async with captured(machine) as snapshot:
+    async with captured(machines, machine) as snapshot:
         assert (await runs(), snapshot.manifest.synced) == (True, True)
-    async with captured(machine, keep_running=False):
+    async with captured(machines, machine, keep_running=False):
         await machine.resume()
         assert not await runs()
 
@@ -339,9 +352,12 @@ async def test_a_read_only_input_and_unsynced_writes_go_with_the_snapshot(
 async def test_forks_share_the_memory_that_they_leave_unchanged(machines, image):
     async with holding(machines.restore(image, SMALL)) as parent:
         await shell(parent, "head -c 30000000 /dev/urandom > /dev/shm/data")
-        snapshot = await parent.capture(bytes, keep_running=True)
+        snapshot = await recorder(machines, parent).capture(bytes, keep_running=True)
         try:
-            async with holding(machines.resume(snapshot)) as one, holding(machines.resume(snapshot)) as other:
+            async with (
+                holding(snapshotter(machines).resume(snapshot)) as one,
+                holding(snapshotter(machines).resume(snapshot)) as other,
+            ):
                 assert len({await shell(each, "md5sum /dev/shm/data") for each in (parent, one, other)}) == 1
                 for child in (one, other):
                     memory = Path(f"/proc/{child.pid}/smaps").read_text()

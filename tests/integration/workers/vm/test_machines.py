@@ -181,7 +181,7 @@ async def test_a_base_that_does_not_load_is_made_again(own_folder, image):
 
 async def test_a_base_of_another_vmm_version_is_swept(own_folder, machines, image):
     upgraded = MachineFactory(
-        dataclasses.replace(machines.driver, release=(99, 0, 0)), ensure_kit(cache()), own_folder
+        dataclasses.replace(machines.driver, version="99.0.0"), ensure_kit(cache()), own_folder
     )
     assert not upgraded.has_base(image, SMALL)
     await upgraded.sweep()

@@ -3,7 +3,6 @@ import hmac
 import json
 import os
 import random
-from types import SimpleNamespace
 
 import pytest
 import zstandard
@@ -14,12 +13,12 @@ from sandfleet_store.objects import open_store
 from sandfleet_store.secrets.keys import Keyring
 from sandfleet_templates.models import Startup
 from sandfleet_workers.snapshots import codec
+from sandfleet_workers.snapshots.errors import SnapshotDamaged, SnapshotIncompatible
 from sandfleet_workers.snapshots.local import LocalSnapshot
 from sandfleet_workers.snapshots.manifest import SnapshotManifest
 from sandfleet_workers.snapshots.part_cache import PartCache, Pins
 from sandfleet_workers.snapshots.store import SnapshotStore
 from sandfleet_workers.vm import disk_space
-from sandfleet_workers.vm.driver import SnapshotDamaged, SnapshotIncompatible
 from sandfleet_workers.vm.formats import sparse
 from tests.support.snapshots import Catalog, keyring
 
@@ -49,9 +48,7 @@ def catalog():
 @pytest.fixture
 def shelf(tmp_path, store, catalog):
     def shelf(host):
-        return SnapshotStore(
-            SimpleNamespace(parts=PartCache(tmp_path / host)), store, catalog, keyring, cache_size=64
-        )
+        return SnapshotStore(PartCache(tmp_path / host), store, catalog, keyring, cache_size=64)
 
     return shelf
 

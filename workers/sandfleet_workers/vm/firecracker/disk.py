@@ -11,9 +11,10 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from sandfleet_workers.vm.driver import DISK, VmSpec
+from sandfleet_workers.vm.driver import VmSpec
 from sandfleet_workers.vm.formats import qcow2, sparse
 from sandfleet_workers.vm.formats.qcow2 import CLUSTER
+from sandfleet_workers.vm.layout import DISK
 from sandfleet_workers.vm.process.usage import need_room
 
 _FICLONE = 0x40049409

@@ -4,7 +4,6 @@ import hashlib
 import os
 import re
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
@@ -13,14 +12,14 @@ from sandfleet_store.runtime.aio import in_bulk_thread, in_thread
 from sandfleet_templates import system
 from sandfleet_workers.jail import Jail, JailSpec, jail_limits, open_jail
 from sandfleet_workers.network.namespace import network_obstacle
-from sandfleet_workers.vm.driver import DISK, Accel, Vm, VmSpec, killed_on_failure
+from sandfleet_workers.vm.driver import Accel, Driver, Vm, VmSpec, killed_on_failure
 from sandfleet_workers.vm.firecracker import programs
 from sandfleet_workers.vm.firecracker.disk import RawDisk, make_hole
 from sandfleet_workers.vm.firecracker.process import FirecrackerProcess
 from sandfleet_workers.vm.firecracker.programs import Program
 from sandfleet_workers.vm.firecracker.requests import BLANK, CONSOLE, MAX_CPUS, ApiRequest
 from sandfleet_workers.vm.firecracker.vm import FirecrackerVm
-from sandfleet_workers.vm.formats import qcow2
+from sandfleet_workers.vm.layout import DISK
 from sandfleet_workers.vm.process.child import Confinement
 
 # The guest learns of a new size only some time after a change. So the spare starts larger than any content.
@@ -29,19 +28,7 @@ _DEVICES = 1  # raise it with any change to the devices that a guest gets
 _CPU = re.compile(r"^(?:vendor_id|cpu family|model|flags)\s*:.*", re.MULTILINE)
 
 
-@dataclass(frozen=True)
-class FirecrackerDriver:
-    program: str
-    version: str
-    fingerprint: str
-    compat: str
-    no_network: str | None
-    jail: Jail
-    vmm: str = "firecracker"
-    accel: Accel = "kvm"
-    cpu_model: str = "host"
-    max_cpus: int = MAX_CPUS
-
+class FirecrackerDriver(Driver):
     @classmethod
     async def open(
         cls, accel: Accel, cpu_model: str | None, first_user: int, program: Path | None, jailer: Path | None
@@ -64,10 +51,9 @@ class FirecrackerDriver:
         needs = ("firecracker", firecracker.version, cpu, os.uname().release.split(".")[:2], not no_network)
         compat = hashlib.sha256(repr((needs, _DEVICES)).encode()).hexdigest()[:16]
         fingerprint = hashlib.sha256(repr((compat, [each.value for each in ApiRequest])).encode()).hexdigest()
-        return cls(firecracker.path, firecracker.version, fingerprint, compat, no_network, jail)
-
-    def layer_flaw(self, layer: Path) -> str | None:
-        return qcow2.flaw(layer)
+        return cls(
+            "firecracker", *firecracker, "kvm", "host", MAX_CPUS, fingerprint, compat, no_network, jail
+        )
 
     async def boot(self, spec: VmSpec, *, savable: bool) -> Vm:
         return await self._start(spec, FirecrackerVm.boot)

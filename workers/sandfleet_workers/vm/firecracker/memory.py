@@ -5,10 +5,11 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from sandfleet_store.runtime.aio import in_bulk_thread, in_thread
-from sandfleet_workers.vm.driver import BASE, MEMORY, STATE, VmSpec
+from sandfleet_workers.vm.driver import VmSpec
 from sandfleet_workers.vm.firecracker.api import ApiRefused
 from sandfleet_workers.vm.firecracker.requests import ApiRequest
 from sandfleet_workers.vm.formats import pages, sparse
+from sandfleet_workers.vm.layout import BASE, MEMORY, STATE
 from sandfleet_workers.vm.process.usage import need_room
 
 _NO_MEMORY_FILE = "open on the memory backing file"

@@ -11,7 +11,7 @@ from enum import Enum, unique
 from sandfleet_templates.agent.system.network import GUEST_MAC
 from sandfleet_workers.jail import OWN_FOLDER
 from sandfleet_workers.network.namespace import TAP
-from sandfleet_workers.vm.driver import BASE, DISK, IMAGE, INITRAMFS, INSERTED, KERNEL, MEMORY, STATE, TOOLS
+from sandfleet_workers.vm.layout import BASE, DISK, IMAGE, INITRAMFS, INSERTED, KERNEL, MEMORY, STATE, TOOLS
 
 MAX_CPUS = 32
 MAX_RATE = 1 << 40

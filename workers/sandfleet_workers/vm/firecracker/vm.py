@@ -9,13 +9,14 @@ from pathlib import Path
 
 from sandfleet_store.runtime.aio import in_bulk_thread, in_thread, uncancellable
 from sandfleet_workers.network.namespace import tap_traffic
-from sandfleet_workers.vm.driver import DISK, INSERTED, VmSpec
+from sandfleet_workers.vm.driver import VmSpec
 from sandfleet_workers.vm.firecracker.disk import RawDisk
 from sandfleet_workers.vm.firecracker.memory import MemoryCapture
 from sandfleet_workers.vm.firecracker.pinned_socket import PinnedSocket
 from sandfleet_workers.vm.firecracker.process import FirecrackerProcess
 from sandfleet_workers.vm.firecracker.requests import MAX_RATE, VSOCK_SOCKET, ApiRequest
 from sandfleet_workers.vm.firecracker.vsock import VsockRelay
+from sandfleet_workers.vm.layout import DISK, INSERTED
 from sandfleet_workers.vm.process.usage import is_stopped, traffic
 
 _THROTTLES = (ApiRequest.THROTTLE_DISK, ApiRequest.THROTTLE_SPARE)

@@ -4,9 +4,10 @@ import contextlib
 import errno
 import os
 import shutil
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
+
+from sandfleet_workers.vm.driver import Vm
 
 _FULL_BELOW = 4 << 20
 _HEADROOM = 64 << 20  # left free, since a full disk stops every guest that writes
@@ -24,11 +25,8 @@ class VmUsage:
 
 
 class UsageMeter:
-    def __init__(
-        self, pid: int, disk_files: Callable[[], Iterable[Path]], disk_traffic: Callable[[], tuple[int, int]]
-    ) -> None:
-        self._folder = Path(f"/proc/{pid}")
-        self._disk_files, self._disk_traffic = disk_files, disk_traffic
+    def __init__(self, vm: Vm, folder: Path) -> None:
+        self._vm, self._folder, self._proc = vm, folder, Path(f"/proc/{vm.pid}")
         self._last = VmUsage()
         self._cpu_at_last_chance = 0.0
         self._stopped = False
@@ -44,8 +42,8 @@ class UsageMeter:
         return self._last
 
     def _read_process(self) -> None:
-        fields = _stat(self._folder)
-        memory = 1024 * sum(_counters(self._folder / "status", b"RssAnon:", b"VmSwap:"))
+        fields = _stat(self._proc)
+        memory = 1024 * sum(_counters(self._proc / "status", b"RssAnon:", b"VmSwap:"))
         self._last = replace(
             self._last,
             cpu_seconds=(int(fields[11]) + int(fields[12])) / _TICKS_PER_SECOND,
@@ -56,11 +54,11 @@ class UsageMeter:
     def _read_traffic(self) -> None:
         # A driver may only estimate them, and they must never fall.
         last = self._last.disk_read_bytes, self._last.disk_written_bytes
-        read, written = map(max, self._disk_traffic(), last)
+        read, written = map(max, self._vm.disk_traffic(), last)
         self._last = replace(self._last, disk_read_bytes=read, disk_written_bytes=written)
 
     def _read_disk(self) -> None:
-        used = sum(path.stat().st_blocks * 512 for path in self._disk_files())
+        used = sum((self._folder / name).stat().st_blocks * 512 for name in self._vm.disk_files)
         self._last = replace(self._last, disk_used_bytes=used)
 
     def chance(self, seconds: float) -> float:
@@ -71,7 +69,7 @@ class UsageMeter:
         """
         before, self._cpu_at_last_chance = self._cpu_at_last_chance, self.usage().cpu_seconds
         try:
-            asleep = all(_stat(thread)[0] == b"S" for thread in (self._folder / "task").iterdir())
+            asleep = all(_stat(thread)[0] == b"S" for thread in (self._proc / "task").iterdir())
         except OSError:
             asleep = False
         return seconds if asleep else min(seconds, self._cpu_at_last_chance - before)

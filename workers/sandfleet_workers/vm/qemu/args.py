@@ -5,18 +5,8 @@ import re
 from collections.abc import Sequence
 
 from sandfleet_templates.agent.system.network import GUEST_MAC
-from sandfleet_workers.vm.driver import (
-    BASE,
-    DISK,
-    IMAGE,
-    INITRAMFS,
-    INSERTED,
-    KERNEL,
-    MEMORY,
-    TOOLS,
-    Accel,
-    Shape,
-)
+from sandfleet_workers.vm.driver import Accel, Shape
+from sandfleet_workers.vm.layout import BASE, DISK, IMAGE, INITRAMFS, INSERTED, KERNEL, MEMORY, TOOLS
 
 OVERLAY = "overlay"
 CONSOLE = "console"

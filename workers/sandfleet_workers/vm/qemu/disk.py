@@ -13,7 +13,8 @@ from typing import Any
 from sandfleet_store.runtime.aio import in_thread
 from sandfleet_templates import system
 from sandfleet_workers.jail import JailSpec, jail_limits
-from sandfleet_workers.vm.driver import DISK, VmFault, VmSpec
+from sandfleet_workers.vm.driver import VmFault, VmSpec
+from sandfleet_workers.vm.layout import DISK
 from sandfleet_workers.vm.process.child import Confinement, run_tool
 from sandfleet_workers.vm.qemu import args
 from sandfleet_workers.vm.qemu.args import OVERLAY

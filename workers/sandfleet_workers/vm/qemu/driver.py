@@ -11,49 +11,26 @@ from typing import Any, Self
 from sandfleet.errors import HostError
 from sandfleet_store.runtime.aio import in_thread
 from sandfleet_templates import system
-from sandfleet_workers.jail import Jail, JailSpec, jail_limits, name_of, open_jail
+from sandfleet_workers.jail import JailSpec, jail_limits, name_of, open_jail
 from sandfleet_workers.network.namespace import network_obstacle
-from sandfleet_workers.vm.driver import (
-    BASE,
-    DISK,
-    MEMORY,
-    STATE,
-    Accel,
-    Shape,
-    Vm,
-    VmFault,
-    VmSpec,
-    killed_on_failure,
-)
-from sandfleet_workers.vm.formats import qcow2
+from sandfleet_workers.vm.driver import Accel, Driver, Shape, Vm, VmFault, VmSpec, killed_on_failure
+from sandfleet_workers.vm.layout import BASE_MEMORY, BASE_STATE, DISK, MEMORY
 from sandfleet_workers.vm.process.child import ChildProcess, Confinement
 from sandfleet_workers.vm.qemu import args, disk
 from sandfleet_workers.vm.qemu.args import OVERLAY
 from sandfleet_workers.vm.qemu.qmp import Qmp
 from sandfleet_workers.vm.qemu.vm import QemuVm
 
+_MAX_CPUS = 255
 _OLDEST = (7, 2)
 _FILE_ADDRESSES = (8, 2)  # earlier versions load a file only by descriptor, later ones deprecate that
 _READ_ONLY_MEMORY = (8, 2)  # earlier versions open even a file that they map privately for writing
 
 
 @dataclass(frozen=True)
-class QemuDriver:
-    program: str
+class QemuDriver(Driver):
     release: tuple[int, int, int]
-    accel: Accel
-    cpu_model: str
     command_line: str
-    fingerprint: str
-    compat: str
-    no_network: str | None
-    jail: Jail
-    vmm: str = "qemu"
-    max_cpus: int = 255
-
-    @property
-    def version(self) -> str:
-        return ".".join(map(str, self.release))
 
     @classmethod
     async def open(cls, accel: Accel, cpu_model: str | None, first_user: int) -> Self:
@@ -82,10 +59,9 @@ class QemuDriver:
         # A running guest has its kernel's command line behind it, and misses nesting only if it was using it.
         compat = hashlib.sha256(repr((release, flags, layout)).encode()).hexdigest()[:16]
         jail = await in_thread(open_jail, [program, "-version"], first_user)
-        return cls(program, release, accel, cpu_model, command_line, fingerprint, compat, no_network, jail)
-
-    def layer_flaw(self, layer: Path) -> str | None:
-        return qcow2.flaw(layer)
+        version = ".".join(map(str, release))
+        common = (program, version, accel, cpu_model, _MAX_CPUS, fingerprint, compat, no_network, jail)
+        return cls("qemu", *common, release, command_line)
 
     async def boot(self, spec: VmSpec, *, savable: bool) -> Vm:
         if spec.disk:
@@ -99,11 +75,11 @@ class QemuDriver:
         await disk.make_blank(spec, OVERLAY)
         read_only = self.release >= _READ_ONLY_MEMORY
         argv = self._argv(spec) + args.restore(spec.shape, read_only=read_only)
-        jailed = self._jailed(spec, [OVERLAY], None if read_only else f"{BASE}/{MEMORY}")
+        jailed = self._jailed(spec, [OVERLAY], None if read_only else BASE_MEMORY)
         if self.release >= _FILE_ADDRESSES:
-            vm, address = await QemuVm.start(spec, argv, jailed), f"file:{BASE}/{STATE}"
+            vm, address = await QemuVm.start(spec, argv, jailed), f"file:{BASE_STATE}"
         else:
-            with open(spec.folder / BASE / STATE, "rb") as state:
+            with open(spec.folder / BASE_STATE, "rb") as state:
                 vm = await QemuVm.start(spec, argv, jailed, (state.fileno(),))
                 address = f"fd:{state.fileno()}"
         return await killed_on_failure(vm, vm.load(address))

@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from sandfleet_store.runtime.aio import in_thread, uncancellable
-from sandfleet_workers.vm.driver import DISK, MEMORY, STATE, AccelFault, DiskFailed, DiskFull, VmFault, VmSpec
+from sandfleet_workers.vm.driver import AccelFault, DiskFailed, DiskFull, VmFault, VmSpec
 from sandfleet_workers.vm.formats import pages
+from sandfleet_workers.vm.layout import DISK, MEMORY, STATE
 from sandfleet_workers.vm.process.child import ChildProcess, Confinement
 from sandfleet_workers.vm.process.exit_reason import guest_exit_reason, is_crash
 from sandfleet_workers.vm.process.usage import is_full, traffic

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from sandfleet_workers.snapshots.recorder import first_to_merge
+from sandfleet_workers.snapshots.builder import first_to_merge
 from sandfleet_workers.vm.formats import pages
 from sandfleet_workers.vm.formats.sparse import PAGE
 

@@ -1,0 +1,183 @@
+"""Turns what a VMM has saved into a snapshot, and remembers what the next one can build on."""
+
+import contextlib
+import os
+import shutil
+import time
+from collections.abc import AsyncIterator, Sequence
+from pathlib import Path
+
+from sandfleet_store.runtime.aio import in_bulk_thread, in_thread, uncancellable
+from sandfleet_workers.guest import ChannelState
+from sandfleet_workers.snapshots.kept_disk import DiskFile, DiskRecord, KeptDisk
+from sandfleet_workers.snapshots.local import LocalSnapshot
+from sandfleet_workers.snapshots.manifest import Part, SnapshotHost, SnapshotManifest, SnapshotTemplate
+from sandfleet_workers.snapshots.part_cache import Pins
+from sandfleet_workers.vm.formats import pages
+from sandfleet_workers.vm.layout import BASE, BASE_DISK, BASE_MEMORY, IMAGE, INSERTED, MEMORY, STATE, TOOLS
+from sandfleet_workers.vm.machine import Machine
+
+MAX_LAYERS = 8
+"""Over the base, of memory and of disk each."""
+
+_CAPTURE = "capture"
+
+
+class SnapshotBuilder:
+    """Serves one machine. Files go by their names in its folder."""
+
+    def __init__(self, machine: Machine, host: SnapshotHost, kit: str, pins: Pins) -> None:
+        self._machine, self._vm, self._spec = machine, machine.vm, machine.spec
+        self._host, self._kit, self.pins = host, kit, pins
+        self._known: dict[str, Part] = {}
+        self._memory: list[Part] = []
+        self._mapped: list[str] = []
+        self._has_base_memory = BASE_DISK in machine.spec.disk
+        self._captured = False
+
+    def start_from(self, manifest: SnapshotManifest, memory: str | None) -> None:
+        """Without `memory`, the name of the file that it maps, the machine has the snapshot's disk only."""
+        self._known = {IMAGE: manifest.image, **dict(zip(self._spec.disk, manifest.disk, strict=True))}
+        if manifest.spare:
+            self._known[INSERTED] = manifest.spare
+        if memory:
+            assert manifest.tools
+            self._kit, self._known[TOOLS] = manifest.kit, manifest.tools
+            self._memory, self._mapped = list(manifest.memory), [memory]
+            if manifest.base_memory:
+                self._has_base_memory, self._known[BASE_MEMORY] = True, manifest.base_memory
+
+    @contextlib.asynccontextmanager
+    async def workspace(self) -> AsyncIterator[Path]:
+        """An empty folder for one capture."""
+        folder = self._spec.folder / _CAPTURE
+        try:
+            await self.pins.parts.space.make_room(self._spec.shape.memory << 20)
+            await in_thread(folder.mkdir)
+            yield folder
+        finally:
+            parts = (*self._known.values(), *self._memory)
+            self.pins.release(keep=[*self._mapped, *(part.sha256 for part in parts)])
+            await in_thread(shutil.rmtree, folder, True)
+
+    async def build(
+        self, folder: Path, channel: ChannelState, host_state: bytes, paused_at: float, *, synced: bool
+    ) -> LocalSnapshot:
+        """Make a snapshot of what `vm.capture` left in `folder`. The guest may be running again."""
+        paused = time.monotonic() - paused_at
+        await self._vm.finish_capture()
+        spare_path = self._machine.spare_path
+        channel_json = await in_thread(lambda: channel.model_dump_json().encode())
+        manifest = SnapshotManifest(
+            format=1,
+            host=self._host,
+            shape=self._spec.shape,
+            hostname=self._machine.name,
+            kit=self._kit,
+            template=SnapshotTemplate.of(self._machine.image),
+            synced=synced,
+            tools=await self._part(TOOLS, shared=True),
+            image=await self._part(IMAGE, shared=True),
+            disk=await self._seal_disk(),
+            base_memory=await self._part(BASE_MEMORY, shared=True) if self._has_base_memory else None,
+            memory=await self._seal_memory(folder),
+            devices=await self.pins.add(folder / STATE),
+            channel=await self._add_bytes(folder / "channel", channel_json),
+            host_state=await self._add_bytes(folder / "host", host_state),
+            spare=await self._part(INSERTED) if spare_path else None,
+            spare_path=spare_path,
+        )
+        own = await self._add_bytes(folder / "manifest", manifest.model_dump_json().encode())
+        return LocalSnapshot(own.sha256, manifest, self.pins, paused=paused).share()
+
+    async def keep(self, kept: KeptDisk) -> None:
+        """Have `kept` hold the files that the disk consists of now."""
+
+        async def link(name: str, *, shared: bool = False) -> DiskFile:
+            shared = self._known[name].shared if name in self._known else shared
+            file = DiskFile(name=name.replace("/", "-"), shared=shared)
+            try:
+                await in_bulk_thread(kept.link, file, await self._path(name))
+            except OSError:
+                if name != IMAGE:
+                    raise
+                # It is on another file system, or was deleted. As a part, it is copied once for all VMs.
+                part = await self._part(IMAGE, shared=shared)
+                await in_bulk_thread(kept.link, file, self.pins.path(part.sha256))
+            return file
+
+        spare_path, files = self._machine.spare_path, self._vm.disk_files
+        record = DiskRecord(
+            host=self._host,
+            shape=self._spec.shape,
+            hostname=self._machine.name,
+            kit=self._kit,
+            template=SnapshotTemplate.of(self._machine.image),
+            image=await link(IMAGE, shared=True),
+            disk=tuple([await link(name, shared=name.startswith(f"{BASE}/")) for name in files]),
+            spare=await link(INSERTED) if spare_path else None,
+            spare_path=spare_path,
+        )
+        await in_thread(kept.describe, record)
+
+    async def _seal_disk(self) -> tuple[Part, ...]:
+        root, *layers = self._vm.sealed
+        if len(layers) > MAX_LAYERS:
+            sizes = await in_thread(lambda: [(self._spec.folder / name).stat().st_size for name in layers])
+            await uncancellable(self._merge_disk(layers[first_to_merge(sizes) :]))
+        base = await self._part(root, shared=root.startswith(f"{BASE}/"))
+        return (base, *[await self._part(name) for name in self._vm.sealed[1:]])
+
+    async def _merge_disk(self, names: Sequence[str]) -> None:
+        await self._vm.merge_newest(len(names))
+        for name in names:
+            self._known.pop(name, None)
+
+    async def _seal_memory(self, folder: Path) -> tuple[Part, ...]:
+        count, layer = pages.count(self._spec.shape.memory), folder / MEMORY
+        if self._captured:  # a page stays private once written, so the last capture has most of these
+            await in_bulk_thread(pages.subtract, layer, self._paths(self._memory), count, folder / "new")
+            layer = folder / "new"
+        kept = self._memory
+        if len(kept) >= MAX_LAYERS:
+            first = first_to_merge([*(part.size for part in kept), (await in_thread(layer.stat)).st_size])
+            await in_bulk_thread(pages.merge, [*self._paths(kept[first:]), layer], count, folder / "merged")
+            kept, layer = kept[:first], folder / "merged"
+        self._memory, self._captured = [*kept, await self.pins.add(layer)], True
+        return tuple(self._memory)
+
+    async def _part(self, name: str, *, shared: bool = False) -> Part:
+        if name not in self._known:
+            self._known[name] = await self.pins.add(await self._path(name), shared=shared)
+        return self._known[name]
+
+    async def _path(self, name: str) -> Path:
+        path, original = self._spec.folder / name, self._spec.borrowed.get(name)
+        return await in_thread(_as_opened_by, self._vm.pid, original, path) if original else path
+
+    async def _add_bytes(self, path: Path, data: bytes) -> Part:
+        await in_thread(path.write_bytes, data)
+        return await self.pins.add(path)
+
+    def _paths(self, parts: Sequence[Part]) -> list[Path]:
+        return [self.pins.path(part.sha256) for part in parts]
+
+
+def first_to_merge(sizes: Sequence[int]) -> int:
+    """Where the newest layers begin that are worth making one: at least two, and none far above the rest.
+
+    So a large old layer is not written and uploaded again for the sake of a few small ones.
+    """
+    first = len(sizes) - 2
+    while first > 0 and sizes[first - 1] <= 2 * sum(sizes[first:]):
+        first -= 1
+    return first
+
+
+def _as_opened_by(pid: int, wanted: os.stat_result, name: Path) -> Path:
+    # The name comes first: what a jailed VMM has open is on another mount, and could only be copied.
+    for path in (name, *Path(f"/proc/{pid}/fd").iterdir()):
+        with contextlib.suppress(FileNotFoundError):
+            if os.path.samestat(path.stat(), wanted):
+                return path
+    raise FileNotFoundError(f"the VMM no longer has {name} open")
