@@ -57,7 +57,7 @@ async def test_a_checkout_goes_over_stages_that_had_none(old):
     frozen = old.redis.hget(f"sf:job:{FACTS['sandbox']}", "source").decode()
     for first in (FACTS["archived"], FACTS["failed"], frozen):
         last = await stage(old, first, FOLDER, {**CHECKOUT, "path": "tests", "read_only": True})
-        assert await refuse_unlisted_checkout(old, TENANT, last) is None
+        assert await refuse_unlisted_checkout(old.ledger, old.records, TENANT, last) is None
 
 
 async def test_a_checkout_is_refused_over_an_earlier_one_however_far_back(old):
@@ -65,10 +65,10 @@ async def test_a_checkout_is_refused_over_an_earlier_one_however_far_back(old):
     second = await stage(old, first)
     for origin in (first, second, await snapshot_of_a_sandbox(old, second)):
         with pytest.raises(GuestError, match=f"{origin} stems from.*Run the earlier stages again.*--input"):
-            await refuse_unlisted_checkout(old, TENANT, origin)
+            await refuse_unlisted_checkout(old.ledger, old.records, TENANT, origin)
 
 
 @pytest.mark.parametrize("gone", [f"job_{'0' * 25}", f"snap_{'0' * 25}"])
 async def test_a_checkout_is_refused_where_an_ancestors_record_is_gone(old, gone):
     with pytest.raises(GuestError, match="would remain"):
-        await refuse_unlisted_checkout(old, TENANT, await stage(old, gone))
+        await refuse_unlisted_checkout(old.ledger, old.records, TENANT, await stage(old, gone))

@@ -1,7 +1,6 @@
 """The audit events that a worker could not send."""
 
 import asyncio
-from dataclasses import replace
 
 from sandfleet.errors import Unavailable
 from sandfleet_store.runtime.aio import background
@@ -13,8 +12,8 @@ async def test_events_that_an_attempt_left_unsent_are_sent_later_and_once(
     fleet, api, worker, tmp_path, monkeypatch
 ):
     (tmp_path / "worker").mkdir()
-    fleet = replace(fleet, settings=fleet.settings.model_copy(update={"home": tmp_path}))
-    ended, running = [AuditBuffer(fleet, (await worker.claim(await api.submit())).claim) for _ in range(2)]
+    claims = [(await worker.claim(await api.submit())).claim for _ in range(2)]
+    ended, running = [AuditBuffer(claim, fleet.ledger.audit, tmp_path / "worker/audit") for claim in claims]
 
     async def hosts():
         events = (await fleet.ledger.audit.pending("acme", 100))[1]
@@ -36,7 +35,7 @@ async def test_events_that_an_attempt_left_unsent_are_sent_later_and_once(
             await refused.wait()
 
     files = (tmp_path / "worker/audit").iterdir
-    async with background(send_unsent_events(fleet)):
+    async with background(send_unsent_events(fleet.ledger.audit, tmp_path / "worker/audit")):
         await eventually(lambda: asyncio.sleep(0, len(list(files())) == 1))
     await running.flush()
     assert await hosts() == [("sent.test", None), ("left.test", True), ("running.test", None)]

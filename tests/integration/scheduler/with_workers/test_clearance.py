@@ -1,8 +1,6 @@
 """What a worker checks before it starts a VM, against a real server and ledger. No VM is started."""
 
 import json
-from dataclasses import replace
-from types import SimpleNamespace
 from unittest.mock import AsyncMock, Mock
 
 import pytest
@@ -10,7 +8,7 @@ import pytest
 from sandfleet_store.ledger.leases.attempts import AttemptReport, Outcome
 from sandfleet_store.ledger.leases.rescues import SandboxRun
 from sandfleet_store.runtime.aio import background
-from sandfleet_workers.attempt.authorization import authorize_start
+from sandfleet_workers.attempt.authorization import Authorizer
 from sandfleet_workers.attempt.secrets import StartRefused, follow_brokered
 from sandfleet_workers.masking import Masker, Masks
 from sandfleet_workers.network.gateway import BrokeredSecret
@@ -29,11 +27,14 @@ class Bench:
     def __init__(self, fleet, worker, api):
         self.worker, self.api, self.ledger = worker, api, fleet.ledger
         settings = fleet.settings.model_copy(update={"minters": {"one": ["echo", "minted-value"]}})
-        self.shop = SimpleNamespace(fleet=replace(fleet, settings=settings))
+        self.snapshots = Mock()
+        self.authorize = Authorizer(
+            fleet.ledger, fleet.keys, fleet.values, self.snapshots, settings
+        ).authorize
 
     async def start(self, job):
         attempt = await self.worker.claim(job)
-        attempt.secrets = await authorize_start(self.shop, attempt.claim)
+        attempt.secrets = await self.authorize(attempt.claim)
         return attempt
 
     async def save(self, attempt):
@@ -138,7 +139,7 @@ async def test_a_snapshot_of_the_first_release_is_closed_only_by_the_values_that
     with bench.ledger.connection.redis() as redis:
         await redis.hset(f"sf:snapshot:{parent['snapshot']}", "grant", '{"secrets": ["BROKERED", "KEY"]}')
     state = AsyncMock(return_value=json.dumps({"format": 1, "masked": [VALUE["value"]]}))
-    bench.shop.shelf = Mock(fetch=AsyncMock(return_value=Mock(host_state=state)))
+    bench.snapshots.fetch = AsyncMock(return_value=Mock(host_state=state))
 
     assert await bench.remove("BROKERED") == []
     child = await bench.frozen(**{"from": parent["source"]})
@@ -147,7 +148,7 @@ async def test_a_snapshot_of_the_first_release_is_closed_only_by_the_values_that
         await bench.start(await bench.api.submit(**{"from": parent["source"]}))
 
 
-async def test_a_brokered_secrets_new_value_is_masked_in_output_that_is_under_way(bench):
+async def test_a_brokered_secrets_new_value_is_masked_in_output_that_is_under_way(bench, fleet):
     await bench.set(body=BROKERED)
     attempt = await bench.start(await bench.api.submit(secrets=["KEY"], network={"allow": ["api.test"]}))
     brokered = BrokeredSecret("KEY", "placeholder", VALUE["value"], ("api.test",))
@@ -157,7 +158,9 @@ async def test_a_brokered_secrets_new_value_is_masked_in_output_that_is_under_wa
     async def is_sent():
         return brokered.value == "second-value"
 
-    following = follow_brokered(bench.shop.fleet, attempt.claim, attempt.secrets.opened, [brokered], masks)
+    following = follow_brokered(
+        fleet.vault, fleet.keys, attempt.claim, attempt.secrets.opened, [brokered], masks
+    )
     async with background(following):
         await bench.set(body=BROKERED | {"value": "second-value"})
         await eventually(is_sent)
@@ -190,7 +193,7 @@ async def test_a_suspended_job_goes_on_after_a_replacement_and_its_snapshot_is_c
     await bench.set()
     attempt = await bench.suspended(secrets=["KEY"], after="freeze")
     await bench.set(body={"value": "second-value"})
-    await authorize_start(bench.shop, attempt.claim)
+    await bench.authorize(attempt.claim)
     await bench.save(attempt)
     await attempt.end()
     assert "replaced" in await bench.refusal(attempt.claim.job)
@@ -203,7 +206,7 @@ async def test_a_suspended_job_whose_secret_is_removed_leaves_its_files(bench):
     with pytest.raises(
         StartRefused, match=r"--from snap_\w+ --disk-only` opens what it had flushed"
     ) as refused:
-        await authorize_start(bench.shop, attempt.claim)
+        await bench.authorize(attempt.claim)
     await attempt.end(Outcome("cancelled"))
     await bench.ledger.snapshots.collect(0, 0)
     snapshot = (await bench.api.job(attempt.claim.job))["snapshot"]

@@ -16,10 +16,9 @@ async def told_to_keep(fleet, image, prewarm):
         return image
 
     told = asyncio.Queue()
-    images = SimpleNamespace(is_built=lambda name: True, get=get)
-    view = SimpleNamespace(ledger=fleet.ledger, settings=SimpleNamespace(prewarm=prewarm))
+    images = SimpleNamespace(stock=SimpleNamespace(is_built=lambda name: True, get=get))
     pool = SimpleNamespace(keep=lambda kept, limits: told.put_nowait(kept))
-    async with background(PoolWarmer(SimpleNamespace(fleet=view, images=images, pool=pool)).run()):
+    async with background(PoolWarmer(pool, images, fleet.ledger, prewarm).run()):
         return await told.get()
 
 
