@@ -11,7 +11,6 @@ from contextlib import suppress
 from typing import Any
 
 import structlog
-from celery.app.trace import setup_worker_optimizations
 from celery.worker import state
 from celery.worker.consumer import Consumer as CeleryConsumer
 
@@ -35,14 +34,15 @@ class _Reconnecting(CeleryConsumer):  # type: ignore[misc]
 
 
 class QueueConsumer:
-    def __init__(self, fleet: Backends, name: str) -> None:
-        self._fleet, self._name, self._queue = fleet, name, celery_tasks.WORKER_QUEUES + name
+    def __init__(self, backends: Backends, name: str) -> None:
+        self._settings, self._sender = backends.settings, backends.sender
+        self._name, self._queue = name, celery_tasks.WORKER_QUEUES + name
         self._heard = -math.inf
         self.on_consuming: Callable[[], None] = lambda: None
 
     def consuming(self) -> bool:
         """Proven by messages that went through its own queue. A connection alone proves nothing."""
-        return time.monotonic() - self._heard < self._fleet.settings.lease
+        return time.monotonic() - self._heard < self._settings.lease
 
     async def run(self, handlers: dict[str, Any]) -> None:
         """Consume until cancelled or broken. The handlers, by task name, are called on the event loop."""
@@ -64,7 +64,7 @@ class QueueConsumer:
             state.should_stop = 0  # the exit code that Celery's loop stops with
 
     def _app(self, handlers: dict[str, Any]) -> Any:
-        app = celery_tasks.celery_app(self._fleet.settings.need("redis_url"))
+        app = celery_tasks.celery_app(self._settings.need("redis_url"))
         loop, context = asyncio.get_running_loop(), contextvars.copy_context()
 
         def register(name: str, handler: Callable[..., None]) -> None:
@@ -79,7 +79,7 @@ class QueueConsumer:
         return app
 
     def _consume(self, app: Any) -> None:
-        setup_worker_optimizations(app)  # also makes it the app in which the pool's thread finds its tasks
+        app.set_default()  # the app in which the pool's thread finds its tasks
         while state.should_stop is None:  # Celery gives up on errors that it does not know
             app.WorkController(
                 hostname=f"sandfleet@{self._name}",
@@ -94,8 +94,8 @@ class QueueConsumer:
             time.sleep(1)
 
     async def _ping(self) -> None:
-        await self._fleet.sender.send(celery_tasks.PING, self._queue)
-        await asyncio.sleep(self._fleet.settings.lease / _PINGS_PER_LEASE)
+        await self._sender.send(celery_tasks.PING, self._queue)
+        await asyncio.sleep(self._settings.lease / _PINGS_PER_LEASE)
 
     def _pinged(self) -> None:
         was_consuming, self._heard = self.consuming(), time.monotonic()

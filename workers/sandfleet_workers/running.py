@@ -2,80 +2,65 @@
 
 import asyncio
 import secrets
-from collections.abc import Set
+from collections.abc import Awaitable, Callable, Set
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import structlog
 
-from sandfleet.models.sandboxes import SandboxSpec
-from sandfleet.models.spec import JobSpec
-from sandfleet.models.templates import BuildSpec
-from sandfleet_store.ledger.leases.attempts import FAULT, Outcome
+from sandfleet_store.ledger.leases.attempts import FAULT, Attempts, Claim, Outcome
 from sandfleet_store.ledger.leases.workers import OwnedAttempt
 from sandfleet_store.runtime.aio import stop
 from sandfleet_store.runtime.retries import retry_while_unavailable
 
-from .attempt.builds.runner import BuildAttempt
-from .attempt.jobs.runner import JobAttempt
-from .attempt.lifecycle import Attempt, AttemptSignals
-from .attempt.workshop import Workshop
-from .sandbox.runner import SandboxAttempt
+from .attempt.lifecycle import AttemptSignals
 
 log = structlog.get_logger()
-
-_KINDS: dict[type, type[Attempt[Any]]] = {
-    JobSpec: JobAttempt,
-    BuildSpec: BuildAttempt,
-    SandboxSpec: SandboxAttempt,
-}
 
 
 @dataclass
 class _RunningAttempt:
     task: "asyncio.Task[None]" = field(init=False)
-    job: str
-    orders: AttemptSignals = field(default_factory=AttemptSignals)
-    attempt: Attempt[Any] | None = None  # once it is claimed
+    signals: AttemptSignals = field(default_factory=AttemptSignals)
+    claimed: bool = False
 
 
 class RunningAttempts:
-    def __init__(self, shop: Workshop) -> None:
-        self._shop = shop
+    def __init__(
+        self,
+        ledger: Attempts,
+        replicas: int | None,
+        run: Callable[[Claim[Any], AttemptSignals], Awaitable[None]],
+    ) -> None:
+        self._ledger, self._replicas, self._run_claim = ledger, replicas, run
         self._entries: dict[str, _RunningAttempt] = {}  # by token
 
     def __len__(self) -> int:
         return len(self._entries)
 
     def claimed(self) -> set[str]:
-        return {token for token, entry in self._entries.items() if entry.attempt}
-
-    def sandbox(self, sandbox: str, token: str) -> SandboxAttempt | None:
-        entry = self._entries.get(token)
-        attempt = entry.attempt if entry and entry.job == sandbox else None
-        return attempt if isinstance(attempt, SandboxAttempt) and attempt.live else None
+        return {token for token, entry in self._entries.items() if entry.claimed}
 
     def deliver(self, job: str, attempt: int, lease: str) -> None:
         """The token is recorded before the claim, so the ledger never has one that this worker lacks."""
-        token, entry = secrets.token_hex(8), _RunningAttempt(job)
+        token, entry = secrets.token_hex(8), _RunningAttempt()
         self._entries[token] = entry
         entry.task = asyncio.create_task(self._run(job, attempt, lease, token, entry))
         entry.task.add_done_callback(lambda _: self._entries.pop(token))
 
     async def _run(self, job: str, attempt: int, lease: str, token: str, entry: _RunningAttempt) -> None:
         structlog.contextvars.bind_contextvars(job=job, attempt=attempt)
-        attempts, replicas = self._shop.fleet.ledger.attempts, self._shop.fleet.settings.replicas
         try:
-            claim = await retry_while_unavailable(
-                "the claim", lambda: attempts.claim(job, attempt, lease, token, replicas)
-            )
+            claiming = partial(self._ledger.claim, job, attempt, lease, token, self._replicas)
+            claim = await retry_while_unavailable("the claim", claiming)
             if claim is None:
                 log.debug("stale delivery dropped")
                 return
-            entry.attempt = _KINDS[type(claim.spec)](self._shop, claim, entry.orders)
+            entry.claimed = True
             structlog.contextvars.bind_contextvars(tenant=claim.tenant, traceparent=claim.traceparent)
             log.info("attempt started", template=claim.template)
-            await entry.attempt.run()
+            await self._run_claim(claim, entry.signals)
         except Exception:
             log.exception("attempt crashed")  # the next renewal finds it missing, and reports the fault
 
@@ -91,11 +76,11 @@ class RunningAttempts:
             if token not in self._entries:
                 # Fenced, so it does nothing to an attempt that has committed since the ledger answered.
                 lost = Outcome(FAULT, "its worker lost track of it")
-                await self._shop.fleet.ledger.attempts.commit(job, token, lost)
+                await self._ledger.commit(job, token, lost)
             elif cancel:
-                self._entries[token].orders.cancel.set()
+                self._entries[token].signals.cancel.set()
             elif preempt or draining:
-                self._entries[token].orders.vacate.set()
+                self._entries[token].signals.vacate.set()
 
     async def finish(self) -> None:
         while self._entries:

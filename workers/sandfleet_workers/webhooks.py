@@ -84,10 +84,11 @@ class _SendSlots:
 
 
 class WebhookSender:
-    def __init__(self, fleet: Backends) -> None:
-        self._fleet = fleet
+    def __init__(self, backends: Backends) -> None:
+        self._ledger, self._records, self._settings = backends.ledger, backends.records, backends.settings
+        self._signing_keys = backends.webhook_keys
         self._tasks: dict[str, asyncio.Task[None]] = {}
-        self._turns = _SendSlots()
+        self._slots = _SendSlots()
         # A lookup cannot be cancelled, so a tenant's slow name server must hold only threads of its own.
         self._lookups: dict[str, Executor] = defaultdict(lambda: ThreadPoolExecutor(4, "webhook-lookup"))
 
@@ -102,28 +103,28 @@ class WebhookSender:
 
     async def _deliver(self, tenant: str, job: str) -> None:
         try:
-            async with self._turns.take(tenant):
-                if await self._fleet.ledger.webhooks.pending(tenant, job):
+            async with self._slots.take(tenant):
+                if await self._ledger.webhooks.pending(tenant, job):
                     await self._try(tenant, job)
         except SandfleetError as error:
             log.warning("webhook postponed", job=job, tenant=tenant, cause=str(error))
 
     async def _try(self, tenant: str, job: str) -> None:
-        pauses = self._fleet.settings.webhook_retries
+        pauses = self._settings.webhook_retries
         try:
             request = await self._prepare(tenant, job)  # the fleet's own time is not the receiver's
             failure = await self._send(tenant, *request)
         except (WebhookRefused, NotFound, httpx.InvalidURL, UnicodeError) as error:
             failure, pauses = str(error), []
-        outcome = await self._fleet.ledger.webhooks.settle(tenant, job, failure=failure, pauses=pauses)
+        outcome = await self._ledger.webhooks.settle(tenant, job, failure=failure, pauses=pauses)
         log.info("webhook", job=job, tenant=tenant, outcome=outcome, cause=failure)
 
     async def _prepare(self, tenant_name: str, job: str) -> tuple[httpx.URL, dict[str, str], bytes]:
-        record = await self._fleet.records.get(tenant_name, job)
-        status = await self._fleet.records.status(record)
-        tenant = await self._fleet.ledger.tenants.get(tenant_name)
+        record = await self._records.get(tenant_name, job)
+        status = await self._records.status(record)
+        tenant = await self._ledger.tenants.get(tenant_name)
         assert tenant is not None
-        keys = await self._fleet.webhook_keys(tenant)
+        keys = await self._signing_keys(tenant)
         return httpx.URL(record.webhook or ""), *signed_request(status, keys, int(time.time()))
 
     async def _send(self, tenant: str, url: httpx.URL, headers: dict[str, str], body: bytes) -> str | None:
@@ -138,7 +139,7 @@ class WebhookSender:
 
     async def _dial(self, tenant: str, url: httpx.URL, headers: dict[str, str], body: bytes) -> str | None:
         resolver = partial(resolve, threads=self._lookups[tenant])
-        *others, last = await allowed_addresses(url, self._fleet.settings.webhook_allow, resolver)
+        *others, last = await allowed_addresses(url, self._settings.webhook_allow, resolver)
         for address in others:
             try:
                 return await self._post(url, address, headers, body)
@@ -147,7 +148,7 @@ class WebhookSender:
         return await self._post(url, last, headers, body)
 
     async def _post(self, url: httpx.URL, address: str, headers: dict[str, str], body: bytes) -> str | None:
-        # No proxy and no redirect, as either would dial an address that was not vetted.
+        # No proxy and no redirect, as either would dial an address that was not checked.
         timeout = httpx.Timeout(_TIMEOUT, connect=_CONNECT_TIMEOUT)
         async with (
             httpx.AsyncClient(verify=self._trust, trust_env=False, timeout=timeout) as http,
@@ -166,6 +167,6 @@ class WebhookSender:
     @cached_property
     def _trust(self) -> ssl.SSLContext:
         context = httpx.create_ssl_context()
-        if extra := self._fleet.settings.webhook_ca_file:
+        if extra := self._settings.webhook_ca_file:
             context.load_verify_locations(extra)
         return context

@@ -4,43 +4,54 @@ import asyncio
 import re
 import secrets
 import socket
+from collections.abc import Callable, Coroutine
 from contextlib import AsyncExitStack
 from functools import partial
+from typing import Any
 
 import structlog
 from starlette.applications import Starlette
 
 from sandfleet.errors import HostError
-from sandfleet_store.backends import open_backends
+from sandfleet_store.backends import Backends, open_backends
 from sandfleet_store.ledger.leases.workers import WorkerRegistration
 from sandfleet_store.runtime import celery_tasks
-from sandfleet_store.runtime.aio import background, stop
+from sandfleet_store.runtime.aio import background, racing
 from sandfleet_store.runtime.http_server import advertised, listen
 from sandfleet_store.runtime.settings import Settings
 from sandfleet_templates import stock
 from sandfleet_templates.kit import ensure_kit
 
 from .attempt.audit import send_unsent_events
-from .attempt.workshop import Workshop, open_workshop
+from .attempt.authorization import Authorizer
+from .attempt.egress import Egress
+from .attempt.launcher import VmLauncher
 from .consumer import QueueConsumer
 from .host.accel import choose_accel
 from .host.cache_cleaner import CacheCleaner
 from .host.capacity import capacity
 from .host.health import health_app
 from .host.heap import trim_heap
-from .host.home import locked_home
+from .host.home import WorkerHome, locked_home
 from .host.lease import Lease
+from .host.lease_gate import LeaseGate
 from .listener import serving_worker
-from .pool.stock_images import in_own_thread
+from .network.address_discovery import fleet_hosts
+from .network.gateway.gateway import GatewayFactory
+from .pool.stock_images import StockImages, in_own_thread
+from .pool.template_versions import TemplateImages
 from .pool.warm_pool import WarmPool
 from .pool.warmer import PoolWarmer
 from .running import RunningAttempts
-from .sandbox.endpoint import sandbox_app
+from .sandbox.endpoint import HostedSandbox, sandbox_app
+from .sandbox.rescue import Rescuer
 from .snapshots.snapshotter import Snapshotter
+from .snapshots.store import SnapshotStore
 from .vm.disk_space import OldestFirst
 from .vm.drivers import driver_for
 from .vm.factory import MachineFactory
 from .webhooks import WebhookSender
+from .wiring import run_claim
 
 log = structlog.get_logger()
 
@@ -49,16 +60,9 @@ async def work(settings: Settings, leave: asyncio.Event) -> None:
     """Run jobs until `leave` is set and the last has ended. Cancel it to give them up to other workers."""
     name = settings.name or re.sub(r"[^\w.-]", "-", socket.gethostname(), flags=re.ASCII)[:63]
     structlog.contextvars.bind_contextvars(worker=name)
-    async with AsyncExitStack() as stack:
-        opening = asyncio.create_task(_open(settings, name, stack))
-        leaving = asyncio.create_task(leave.wait())
-        try:
-            await asyncio.wait([opening, leaving], return_when=asyncio.FIRST_COMPLETED)
-            if opening.done():
-                await opening.result().run(leave)
-        finally:
-            await stop(opening)
-            await stop(leaving)
+    async with AsyncExitStack() as stack, racing(_open(settings, name, stack), leave.wait()) as (opening, _):
+        if opening.done():
+            await opening.result().run(leave)
 
 
 async def _open(settings: Settings, name: str, stack: AsyncExitStack) -> "Worker":
@@ -83,14 +87,13 @@ async def _open(settings: Settings, name: str, stack: AsyncExitStack) -> "Worker
     await snapshotter.parts.sweep()
     stack.push_async_callback(snapshotter.parts.settle)
     machines.space.add(OldestFirst(home.packages).shrink)
-    fleet = await stack.enter_async_context(open_backends(settings))
-    room = capacity(settings)
+    backends = await stack.enter_async_context(open_backends(settings))
     listener = stack.enter_context(listen(settings.worker_listen))
-    offer = WorkerRegistration(
+    registration = WorkerRegistration(
         name=name,
         home=home.id,
         process=secrets.token_hex(8),
-        capacity=room,
+        capacity=capacity(settings),
         vmm=driver.vmm,
         vmm_version=driver.version,
         accel=driver.accel,
@@ -104,58 +107,86 @@ async def _open(settings: Settings, name: str, stack: AsyncExitStack) -> "Worker
         jail=machines.jail.layers,
         max_cpus=driver.max_cpus,
     )
-    pool = WarmPool(machines, settings, room.memory)
-    shop = await stack.enter_async_context(open_workshop(fleet, machines, snapshotter, pool, home))
-    worker = Worker(offer, shop, listener)
+    worker = Worker(registration, backends, home, machines, snapshotter, listener)
+    stack.push_async_callback(worker.gateways.aclose)
+    await stack.enter_async_context(worker.rescuer.running())
     await worker.lease.acquire()
     stack.push_async_callback(worker.lease.resign)
     return worker
 
 
 class Worker:
-    def __init__(self, offer: WorkerRegistration, shop: Workshop, listener: socket.socket) -> None:
-        self._listener = listener
-        self._offer, self._shop, self._settings = offer, shop, shop.fleet.settings
-        self._running = RunningAttempts(shop)
-        self._webhooks = WebhookSender(shop.fleet)
-        self._consumer = QueueConsumer(shop.fleet, offer.name)
-        self.lease = Lease(offer, shop, self._running, self._consumer.consuming)
-        self._consumer.on_consuming = shop.pool.on_change = self.lease.renew_now
+    def __init__(
+        self,
+        registration: WorkerRegistration,
+        backends: Backends,
+        home: WorkerHome,
+        machines: MachineFactory,
+        snapshotter: Snapshotter,
+        listener: socket.socket,
+    ) -> None:
+        settings, ledger, keys, parts = backends.settings, backends.ledger, backends.keys, snapshotter.parts
+        snapshots = SnapshotStore(
+            parts, backends.store, ledger.parts, keys.load, cache_size=settings.snapshot_cache
+        )
+        images = TemplateImages(StockImages(settings), snapshots, parts)
+        self._pool = pool = WarmPool(machines, settings, registration.capacity.memory)
+        self._gate = gate = LeaseGate()
+        self.gateways = GatewayFactory(settings, home.packages, partial(fleet_hosts, ledger))
+        self.rescuer = Rescuer(backends, snapshots, parts, home.disks)
+        authorizer = Authorizer(ledger, keys, backends.values, snapshots, settings)
+        egress = partial(Egress, self.gateways, backends.vault, keys, settings.deadline_scale)
+        sandboxes: dict[tuple[str, str], HostedSandbox] = {}
+        run = partial(
+            run_claim,
+            backends=backends,
+            home=home,
+            driver=machines.driver,
+            authorizer=authorizer,
+            launcher=VmLauncher(
+                pool, images, snapshots, snapshotter, gate, egress, authorizer.confirm_resume
+            ),
+            pool=pool,
+            images=images,
+            snapshots=snapshots,
+            parts=parts,
+            gate=gate,
+            rescuer=self.rescuer,
+            sandboxes=sandboxes,
+        )
+        self._registration, self._running = (
+            registration,
+            RunningAttempts(ledger.attempts, settings.replicas, run),
+        )
+        self._webhooks, self._consumer = WebhookSender(backends), QueueConsumer(backends, registration.name)
+        self.lease = lease = Lease(registration, ledger, pool, gate, self._running, self._consumer.consuming)
+        self._consumer.on_consuming = pool.on_change = lease.renew_now
+        apps = self._health_app(), sandbox_app(lambda sandbox, token: sandboxes.get((sandbox, token)))
+        self._serving = partial(serving_worker, listener, registration.name, keys, settings, *apps)
+        self._duties: list[Callable[[], Coroutine[Any, Any, object]]] = [
+            *(lease.keep, lease.guard, lease.nudges.listen, pool.run, trim_heap),
+            PoolWarmer(pool, images, ledger, settings.prewarm).run,
+            CacheCleaner(parts, machines.bases, images, pool, ledger, settings.retention_every).run,
+            partial(send_unsent_events, ledger.audit, home.audit),
+        ]
 
     async def run(self, leave: asyncio.Event) -> None:
-        lease = self.lease
         handlers = {celery_tasks.ATTEMPT: self._deliver, celery_tasks.WEBHOOK: self._webhooks.deliver}
         async with AsyncExitStack() as stack:
-            keys, apps = self._shop.fleet.keys, (self._health_app(), sandbox_app(self._running.sandbox))
-            await stack.enter_async_context(
-                serving_worker(self._listener, self._offer.name, keys, self._settings, *apps)
-            )
-            await stack.enter_async_context(
-                background(
-                    lease.keep(),
-                    lease.guard(),
-                    lease.nudges.listen(),
-                    self._shop.pool.run(),
-                    PoolWarmer(self._shop).run(),
-                    CacheCleaner(self._shop).run(),
-                    trim_heap(),
-                    send_unsent_events(self._shop.fleet),
-                )
-            )
+            await stack.enter_async_context(self._serving())
+            await stack.enter_async_context(background(*(duty() for duty in self._duties)))
             stack.push_async_callback(self._running.abandon)
             stack.push_async_callback(self._webhooks.close)
-            stack.callback(setattr, lease, "leaving", True)
-            consuming = asyncio.create_task(self._consumer.run(handlers))
-            leaving = asyncio.create_task(leave.wait())
-            for task in (consuming, leaving):
-                stack.push_async_callback(stop, task)
-            log.info("worker started", accel=self._offer.accel, **self._offer.capacity._asdict())
-            await asyncio.wait([consuming, leaving], return_when=asyncio.FIRST_COMPLETED)
+            stack.callback(setattr, self.lease, "leaving", True)
+            log.info(
+                "worker started", accel=self._registration.accel, **self._registration.capacity._asdict()
+            )
+            _, consuming = await stack.enter_async_context(racing(leave.wait(), self._consumer.run(handlers)))
             log.info("draining before exit", attempts=len(self._running))
-            lease.leaving = True
-            lease.renew_now()
+            self.lease.leaving = True
+            self.lease.renew_now()
             await self._running.finish()
-            await self._shop.rescuer.finish()
+            await self.rescuer.finish()
             if consuming.done():
                 consuming.result()
 
@@ -165,24 +196,18 @@ class Worker:
                 self._running.deliver(job, attempt, self.lease.id)
 
     def _unhealthy(self) -> str | None:
-        if not self._shop.gate.is_open:
+        if not self._gate.is_open:
             return "cannot renew its lease"
         return None if self._consumer.consuming() else "not consuming its queue"
 
+    def _unready(self) -> str | None:
+        return self._unhealthy() or ("draining" if self.lease.draining else None)
+
     def _health_app(self) -> Starlette:
-        return health_app(
-            self._unhealthy,
-            lambda: self._unhealthy() or ("draining" if self.lease.draining else None),
-            {
-                "healthy": (
-                    "1 while it holds its lease and consumes its queue",
-                    lambda: not self._unhealthy(),
-                ),
-                "attempts": ("Attempts under way", lambda: len(self._running)),
-                "unstored_disks": (
-                    "Sandboxes' disks that it has yet to store",
-                    lambda: len(self._shop.rescuer),
-                ),
-                "pooled_vms": ("VMs in its warm pool", lambda: sum(self._shop.pool.warm().values())),
-            },
-        )
+        gauges = {
+            "healthy": ("1 while it holds its lease and consumes its queue", lambda: not self._unhealthy()),
+            "attempts": ("Attempts under way", lambda: len(self._running)),
+            "unstored_disks": ("Sandboxes' disks that it has yet to store", lambda: len(self.rescuer)),
+            "pooled_vms": ("VMs in its warm pool", lambda: sum(self._pool.warm().values())),
+        }
+        return health_app(self._unhealthy, self._unready, gauges)

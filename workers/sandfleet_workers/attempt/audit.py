@@ -7,23 +7,18 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from sandfleet_store.backends import Backends
+from sandfleet_store.ledger.accounts.audit import Audit
 from sandfleet_store.ledger.leases.attempts import Claim
 from sandfleet_store.runtime.retries import repeat_forever, retry_while_unavailable
 
-_GATHER = 0.05
+_BATCH_FOR = 0.05
 _AT_ONCE = 200
-_LOOK_EVERY = 10.0
-
-
-def _folder(fleet: Backends) -> Path:
-    return fleet.settings.home / "worker" / "audit"
+_SWEEP_EVERY = 10.0
 
 
 class AuditBuffer:
-    def __init__(self, fleet: Backends, claim: Claim[Any]) -> None:
-        self._audit, self._claim = fleet.ledger.audit, claim
-        self._path = _folder(fleet) / f"{claim.tenant}.{claim.token}"
+    def __init__(self, claim: Claim[Any], ledger: Audit, folder: Path) -> None:
+        self._claim, self._audit, self._path = claim, ledger, folder / f"{claim.tenant}.{claim.token}"
         self._file: BinaryIO | None = None  # locked, which tells `send_unsent_events` that it is in use
         self._events: list[dict[str, Any]] = []
         self._noted = asyncio.Event()
@@ -47,7 +42,7 @@ class AuditBuffer:
         """Until cancelled."""
         while True:
             await self._noted.wait()
-            await asyncio.sleep(_GATHER)
+            await asyncio.sleep(_BATCH_FOR)
             self._noted.clear()
             await self._send()
 
@@ -70,20 +65,20 @@ class AuditBuffer:
             self._write(len(batch))
 
 
-async def send_unsent_events(fleet: Backends) -> None:
+async def send_unsent_events(ledger: Audit, folder: Path) -> None:
     """Until cancelled, send the events of attempts that ended without Redis, or with their worker."""
 
-    async def look() -> None:
-        for path in list(_folder(fleet).glob("*")):
+    async def sweep() -> None:
+        for path in list(folder.glob("*")):
             with suppress(BlockingIOError, FileNotFoundError), path.open("rb") as file:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 events, tenant = _unsent(file), path.name.rpartition(".")[0]
                 for start in range(0, len(events), _AT_ONCE):
-                    await fleet.ledger.audit.note_all(tenant, events[start : start + _AT_ONCE])
+                    await ledger.note_all(tenant, events[start : start + _AT_ONCE])
                 path.unlink()
-        await asyncio.sleep(_LOOK_EVERY)
+        await asyncio.sleep(_SWEEP_EVERY)
 
-    await repeat_forever("sending audit events", look, longest_pause=_LOOK_EVERY)
+    await repeat_forever("sending audit events", sweep, longest_pause=_SWEEP_EVERY)
 
 
 def _unsent(file: BinaryIO) -> list[dict[str, Any]]:

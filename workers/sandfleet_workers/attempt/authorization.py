@@ -1,47 +1,133 @@
-"""Hold an attempt against its tenant's rules and secrets as they are now, before it gets a VM."""
+"""Checks an attempt against its tenant's rules and secrets as they are now, before it gets a VM."""
 
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from sandfleet.models.spec import JobSpec
 from sandfleet_store import policy
-from sandfleet_store.backends import Backends
+from sandfleet_store.ledger import Ledger
 from sandfleet_store.ledger.leases.attempts import Claim
 from sandfleet_store.ledger.leases.grants import StartConditions
 from sandfleet_store.runtime.retries import retry_while_unavailable
+from sandfleet_store.runtime.settings import Settings
 from sandfleet_store.secrets import exposure
 from sandfleet_store.secrets.exposure import SecretValues
+from sandfleet_store.secrets.keys import KeyStore
 from sandfleet_store.secrets.vault import no_such_secret
 
+from ..snapshots.store import SnapshotStore
+from ..vm.driver import VmFault
 from .host_state import HostState
 from .secrets import AttemptSecrets, StartRefused, open_secrets
-from .workshop import Workshop
 
 
-async def authorize_start(shop: Workshop, claim: Claim[Any]) -> AttemptSecrets:
-    """Return its secrets, or raise `StartRefused`."""
-    try:
-        if cause := policy.violation(claim.policy, claim.spec, claim.template):
+@dataclass(frozen=True)
+class Authorizer:
+    _ledger: Ledger
+    _keys: KeyStore
+    _read_secrets: Callable[[str, Sequence[str]], Awaitable[SecretValues]]
+    _snapshots: SnapshotStore
+    _settings: Settings
+
+    async def authorize(self, claim: Claim[Any]) -> AttemptSecrets:
+        """Return its secrets, or raise `StartRefused`."""
+        try:
+            if cause := policy.violation(claim.policy, claim.spec, claim.template):
+                raise _by_policy(claim, cause)
+            if not (claim.origin or claim.spec.secrets or claim.policy.hold):
+                return AttemptSecrets()
+            return await self._grant(claim)
+        except StartRefused as error:
+            if not _is_suspended(claim):
+                raise
+            keep = partial(self._ledger.grants.keep_suspension, claim.job, claim.token)
+            kept = await retry_while_unavailable("keeping a snapshot", keep)
+            hint = f"`--from {kept} --disk-only` opens what it had flushed to disk"
+            raise StartRefused(f"{error}; it was suspended, and {hint}") from None
+
+    async def confirm_resume(self, claim: Claim[Any]) -> None:
+        """Just before a suspended job continues, record that its snapshot has been used."""
+        if _is_suspended(claim):
+            # A failover that lost this would let a job that must not repeat anything resume twice.
+            replicas = 0 if claim.spec.max_faults else self._settings.replicas
+            use = partial(self._ledger.snapshots.use_suspension, claim.job, claim.token, replicas)
+            if not await retry_while_unavailable("resuming a job", use):
+                raise VmFault("the job has left this worker")
+
+    async def _grant(self, claim: Claim[Any]) -> AttemptSecrets:
+        grants, secrets = self._ledger.grants, AttemptSecrets()
+        start = await retry_while_unavailable("reading a grant", lambda: grants.start_conditions(claim.job))
+        export = await retry_while_unavailable("checking holds", lambda: self._check_holds(claim, start))
+        grant = start.grant.model_copy(update={"held_by": claim.job}) if export else start.grant
+        if grant.secrets:
+            newest = (await retry_while_unavailable("reading the keys", self._keys.rotation)).generation
+            read = partial(self._read_secrets, claim.tenant, grant.secrets)
+            values = await retry_while_unavailable("reading secrets", read)
+            names, inherited = _usable(claim, start, values), await self._inherited(claim, start, values)
+            # Processes and files keep the placeholders and the authority that their first ancestor was given.
+            first = start.inherited.key_generation if start.inherited and start.inherited.secrets else newest
+            generations = range(first, max(first, newest) + 1)
+            secrets = await open_secrets(self._settings, claim, values, names, inherited, generations)
+            held = [*inherited, *(each.secret.name for each in secrets.opened if not each.secret.hosts)]
+            if not _is_suspended(claim):  # whose command keeps the values that it has
+                in_memory = {name: values.digest(name) for name in held}
+                grant = grant.model_copy(update={"in_memory": in_memory, "key_generation": first})
+        if grant != start.grant:
+            record = partial(grants.put, claim.job, claim.token, grant, export)
+            await retry_while_unavailable("recording a grant", record)
+        return secrets
+
+    async def _check_holds(self, claim: Claim[Any], start: StartConditions) -> str | None:
+        """Apply the rules that came after its submit. Return why its artifacts are held from now on."""
+        held_by = None
+        if not claim.resumes and (cause := policy.inherited_violation(claim.policy, start.grant)):
             raise _by_policy(claim, cause)
-        if not (claim.origin or claim.spec.secrets or claim.policy.hold):
-            return AttemptSecrets()
-        standing = await retry_while_unavailable(
-            "reading a grant", lambda: shop.fleet.ledger.grants.start_conditions(claim.job)
-        )
-        return await _clear(shop, claim, standing)
-    except StartRefused as error:
-        if not _is_suspended(claim):
-            raise
-        grants = shop.fleet.ledger.grants
-        kept = await retry_while_unavailable(
-            "keeping a snapshot", lambda: grants.keep_suspension(claim.job, claim.token)
-        )
+        if not claim.resumes and start.inherited and (held_by := start.inherited.held_by):
+            verdict = await self._ledger.approvals.export(held_by)
+            if cause := policy.export_refusal(claim.spec, held_by, verdict):
+                raise StartRefused(cause)
+            held_by = held_by if verdict == "held" else None
+        held, export = policy.holds(claim.policy, claim.spec, claim.template, start.grant, held_by)
+        if held and not (claim.resumes or start.approved):
+            await self._ledger.grants.hold(
+                claim.job, claim.token, held
+            )  # its claim is undone, so it only waits
+            raise StartRefused(f"it waits for an approval: {held}")
+        return None if start.export_held else export
+
+    async def _inherited(self, claim: Claim[Any], start: StartConditions, now: SecretValues) -> list[str]:
+        """The names of the secrets in the memory that it starts from. It must be free to use them all."""
+        origin, grant = claim.origin, start.inherited
+        # Nobody gets into a suspended job, and one that had kept running would have its values too.
+        if not (origin and grant and grant.secrets) or origin.disk_only or _is_suspended(claim):
+            return []
+        if grant.in_memory is None:
+            names, cause = _recognise(await self._values_in(origin.manifest), grant.secrets, now)
+            grant = grant.model_copy(update={"in_memory": {name: now.digest(name) for name in names}})
+        else:
+            names, cause = list(grant.in_memory), None
+        if not (cause := cause or now.closed_by(grant, claim.template)):
+            return names
+        if not start.woken:
+            raise StartRefused(exposure.closed_memory_message(start.snapshot, cause))
         raise StartRefused(
-            f"{error}; it was suspended, and `--from {kept} --disk-only` opens what it had flushed to disk"
-        ) from None
+            f"its memory holds {cause}; `sandfleet sandbox resume --disk-only {claim.job}` boots its files "
+            "without its processes, and setting the secret as it was lets it resume whole"
+        )
+
+    async def _values_in(self, manifest: str) -> list[str]:
+        fetch = partial(self._snapshots.fetch, manifest, disk_only=True)
+        snapshot = await retry_while_unavailable("fetching a snapshot", fetch)
+        try:
+            return HostState.model_validate_json(await snapshot.host_state()).masked
+        finally:
+            snapshot.release()
 
 
 def _is_suspended(claim: Claim[Any]) -> bool:
-    return isinstance(claim.spec, JobSpec) and bool(claim.origin and claim.origin.own)
+    return isinstance(claim.spec, JobSpec) and claim.resumes
 
 
 def _by_policy(claim: Claim[Any], cause: str) -> StartRefused:
@@ -49,101 +135,18 @@ def _by_policy(claim: Claim[Any], cause: str) -> StartRefused:
     return StartRefused(f"by the present policy of tenant {claim.tenant}, {cause}{kept}")
 
 
-async def _clear(shop: Workshop, claim: Claim[Any], standing: StartConditions) -> AttemptSecrets:
-    fleet, grant, secrets = shop.fleet, standing.grant, AttemptSecrets()
-    export = await retry_while_unavailable("checking holds", lambda: _check_holds(fleet, claim, standing))
-    if export:
-        grant = grant.model_copy(update={"held_by": claim.job})
-    if grant.secrets:
-        newest = (await retry_while_unavailable("reading the keys", fleet.keys.rotation)).generation
-        values = await retry_while_unavailable(
-            "reading secrets", lambda: fleet.values(claim.tenant, grant.secrets)
-        )
-        names = _usable(claim, standing, values)
-        inherited = await _inherited_secrets(shop, claim, standing, values)
-        # Processes and files keep the placeholders and the authority that their first ancestor was given.
-        first = (
-            standing.inherited.key_generation if standing.inherited and standing.inherited.secrets else newest
-        )
-        secrets = await open_secrets(
-            fleet, claim, values, names, inherited, range(first, max(first, newest) + 1)
-        )
-        held = [*inherited, *(each.secret.name for each in secrets.opened if not each.secret.hosts)]
-        if not _is_suspended(claim):  # whose command keeps the values that it has
-            in_memory = {name: values.digest(name) for name in held}
-            grant = grant.model_copy(update={"in_memory": in_memory, "key_generation": first})
-    if grant != standing.grant:
-        await retry_while_unavailable(
-            "recording a grant", lambda: fleet.ledger.grants.put(claim.job, claim.token, grant, export)
-        )
-    return secrets
-
-
-async def _check_holds(fleet: Backends, claim: Claim[Any], standing: StartConditions) -> str | None:
-    """Apply the rules that came after its submit. Return why its artifacts are held from now on."""
-    begun, held_by = bool(claim.origin and claim.origin.own), None
-    if not begun and (cause := policy.inherited_violation(claim.policy, standing.grant)):
-        raise _by_policy(claim, cause)
-    if not begun and standing.inherited and (held_by := standing.inherited.held_by):
-        verdict = await fleet.ledger.approvals.export(held_by)
-        if cause := policy.export_refusal(claim.spec, held_by, verdict):
-            raise StartRefused(cause)
-        held_by = held_by if verdict == "held" else None
-    held, export = policy.holds(claim.policy, claim.spec, claim.template, standing.grant, held_by)
-    if held and not (begun or standing.approved):
-        await fleet.ledger.grants.hold(claim.job, claim.token, held)
-        raise StartRefused(f"it waits for an approval: {held}")  # its claim is undone, so this ends nothing
-    return None if standing.export_held else export
-
-
-def _usable(claim: Claim[Any], standing: StartConditions, now: SecretValues) -> list[str]:
+def _usable(claim: Claim[Any], start: StartConditions, now: SecretValues) -> list[str]:
     """A sandbox resumes without those that it may no longer have, or nobody could get at its files."""
     usable = []
     for name in claim.spec.secrets:
-        stored = now.stored.get(name)
-        cause = (
-            policy.secret_violation(stored.secret, claim.template)
-            if stored
-            else no_such_secret(claim.tenant, name)
-        )
+        cause: str | None = no_such_secret(claim.tenant, name)
+        if stored := now.stored.get(name):
+            cause = policy.secret_violation(stored.secret, claim.template)
         if not cause:
             usable.append(name)
-        elif not standing.woken:
+        elif not start.woken:
             raise StartRefused(cause)
     return usable
-
-
-async def _inherited_secrets(
-    shop: Workshop, claim: Claim[Any], standing: StartConditions, now: SecretValues
-) -> list[str]:
-    """The names of those in the memory that it starts from, all of which it must be free to use."""
-    origin, grant = claim.origin, standing.inherited
-    # Nobody gets into a suspended job, and one that had kept running would have its values too.
-    if not (origin and grant and grant.secrets) or origin.disk_only or _is_suspended(claim):
-        return []
-    if grant.in_memory is None:
-        names, cause = _recognise(await _values_given(shop, origin.manifest), grant.secrets, now)
-        grant = grant.model_copy(update={"in_memory": {name: now.digest(name) for name in names}})
-    else:
-        names, cause = list(grant.in_memory), None
-    if not (cause := cause or now.closed_by(grant, claim.template)):
-        return names
-    if not standing.woken:
-        raise StartRefused(exposure.closed_memory_message(standing.snapshot, cause))
-    raise StartRefused(
-        f"its memory holds {cause}; `sandfleet sandbox resume --disk-only {claim.job}` boots its files "
-        "without its processes, and setting the secret as it was lets it resume whole"
-    )
-
-
-async def _values_given(shop: Workshop, manifest: str) -> list[str]:
-    snapshot = await retry_while_unavailable(
-        "fetching a snapshot", lambda: shop.shelf.fetch(manifest, disk_only=True)
-    )
-    try:
-        return HostState.model_validate_json(await snapshot.host_state()).masked
-    finally:
-        snapshot.release()
 
 
 def _recognise(given: list[str], names: list[str], now: SecretValues) -> tuple[list[str], str | None]:

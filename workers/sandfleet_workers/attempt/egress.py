@@ -7,24 +7,34 @@ from typing import Any, TypeVar
 from sandfleet.models.results import NetworkDecision, NetworkReport, Package
 from sandfleet_store.ledger.leases.attempts import Claim
 from sandfleet_store.runtime.aio import background
+from sandfleet_store.secrets.keys import KeyStore
+from sandfleet_store.secrets.vault import Vault
 
 from ..guest import Guest, GuestError
 from ..masking import Masks
 from ..network.gateway import BrokeredSecret, Gateway, NetworkAccess
+from ..network.gateway.gateway import GatewayFactory
 from ..network.namespace import GuestNetwork
 from .audit import AuditBuffer
 from .secrets import AttemptSecrets, follow_brokered
-from .workshop import Workshop
 
-_EQUIP_WITHIN = 300.0
+_CONFIGURE_WITHIN = 300.0
 _Entry = TypeVar("_Entry", bound=NetworkDecision | Package)
 
 
 class Egress:
     def __init__(
-        self, shop: Workshop, claim: Claim[Any], secrets: AttemptSecrets, masks: Masks, witness: AuditBuffer
+        self,
+        gateways: GatewayFactory,
+        vault: Vault,
+        keys: KeyStore,
+        scale: float,
+        claim: Claim[Any],
+        secrets: AttemptSecrets,
+        masks: Masks,
+        audit: AuditBuffer,
     ) -> None:
-        self._gateways, self._masks, self._witness = shop.gateways, masks, witness
+        self._gateways, self._masks, self._audit, self._scale = gateways, masks, audit, scale
         self._access = NetworkAccess(
             network=claim.spec.network,
             rate=claim.spec.network_rate,
@@ -40,9 +50,8 @@ class Egress:
             watch=self._note,
             job=claim.job,
         )
-        self._equip_within = _EQUIP_WITHIN * shop.fleet.settings.deadline_scale
         self._follow = partial(
-            follow_brokered, shop.fleet, claim, secrets.opened, self._access.brokered, masks
+            follow_brokered, vault, keys, claim, secrets.opened, self._access.brokered, masks
         )
         self._open = AsyncExitStack()
         self._gateway: Gateway | None = None
@@ -61,7 +70,7 @@ class Egress:
         """Return its commands' variables. A VM that has had the files resumes even with a full disk."""
         assert self._gateway
         try:
-            with guest.deadline(self._equip_within):
+            with guest.deadline(_CONFIGURE_WITHIN * self._scale):
                 await self._gateway.configure_guest(guest)
         except GuestError:
             if not again:
@@ -89,7 +98,7 @@ class Egress:
             event = "package.denied" if entry.denied else "package.served"
         else:
             event = "network.allowed" if entry.allowed else "network.denied"
-        self._witness.note(event, **self._masked(entry).model_dump(exclude={"allowed", "count"}))
+        self._audit.note(event, **self._masked(entry).model_dump(exclude={"allowed", "count"}))
 
     def _masked(self, entry: _Entry) -> _Entry:
         """A guest can spell a secret as the name of a host or a package."""

@@ -1,34 +1,114 @@
-"""Which faults no tenant can cause. Any other must not let one take a worker away from the rest."""
+"""Decides how an attempt has ended, and whose failure that is. No I/O here."""
 
 import errno
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from sandfleet.errors import HostError
+from sandfleet.errors import HostError, SandfleetError
+from sandfleet.models.spec import JobSpec, MachineSpec
 from sandfleet.models.templates import BuildSpec
 from sandfleet.models.units import MIB
-from sandfleet_store.ledger.leases.attempts import Claim
+from sandfleet_store.ledger.leases.attempts import FAULT, Claim, Outcome
 
+from ..guest import GuestError, GuestLost
+from ..snapshots.errors import SnapshotDamaged
 from ..vm.driver import DiskFull, VmFault
+from ..vm.startup import Unstartable
+from .secrets import StartRefused
+from .stats import AttemptStats
+
+CANCELLED = Outcome("cancelled", "cancelled on request")
+SUSPENDED = Outcome("suspended")
+RETURNED = Outcome(FAULT, "its worker stopped first", anywhere=True, returned=True)
 
 _FILLS_A_DISK = 32 * MIB
+_GUEST_ERRORS = (GuestLost, GuestError, Unstartable)
 
 
-def is_crash(error: BaseException | None) -> bool:
-    return isinstance(error, VmFault) and error.crashed
+def _is_disk_full(error: BaseException | None) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
-def is_the_hosts(error: BaseException, claim: Claim[Any], *, started: bool) -> bool:
-    """Until it has `started`, a VM of a stock template has run nothing of a tenant's."""
-    if not isinstance(error, VmFault):
-        return False
-    tenants_own = claim.origin or claim.templates or isinstance(claim.spec, BuildSpec)
-    cause = error.__cause__  # of a VM that did not start
-    return error.by_host or (isinstance(cause, VmFault) and cause.by_host) or not (started or tenants_own)
+def is_bug(error: Exception) -> bool:
+    expected = isinstance(error, (StartRefused, *_GUEST_ERRORS, VmFault, SandfleetError))
+    return not (expected or _is_disk_full(error))
 
 
-def would_recur(error: BaseException, written: int) -> bool:
+def blame(
+    error: Exception, claim: Claim[Any], stats: AttemptStats, spool: Path, command_started: bool
+) -> Outcome:
+    """The one place that tells a job's own failures from the fleet's."""
+    if is_bug(error):
+        reason = f"the worker failed with {type(error).__name__}; its log has the cause"
+        return Outcome(FAULT, reason, by_tenant=True)
+    if isinstance(error, StartRefused):
+        return Outcome("cancelled", str(error))
+    if isinstance(error, _GUEST_ERRORS):
+        if isinstance(claim.spec, JobSpec) and not command_started:  # only a command that ran can have failed
+            return Outcome("errored", f"the command never ran: {error}")
+        return Outcome("failed", str(error))
+    if _is_disk_full(error):
+        error = DiskFull(spool)
+    fault = Outcome(
+        FAULT,
+        str(error),
+        lasting=would_recur(error, stats.usage.disk_used_bytes if stats.usage else 0),
+        anywhere=isinstance(error, SnapshotDamaged),
+        by_tenant=not _is_host_fault(error, claim, vm_started=bool(stats.start)),
+    )
+    if command_started and isinstance(error, VmFault) and error.crashed:
+        return replace(fault, state="failed", reason=f"the guest brought its VM down: {error}")
+    return fault
+
+
+def would_recur(error: Exception, written: int) -> bool:
     """On this host. A disk that something else has filled may have room again by the next attempt."""
-    cause = error.__cause__
-    if isinstance(error, DiskFull) or getattr(cause, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+    if isinstance(error, DiskFull) or _is_disk_full(error.__cause__):
         return written >= _FILLS_A_DISK
     return isinstance(error, HostError)
+
+
+def _is_host_fault(error: Exception, claim: Claim[Any], *, vm_started: bool) -> bool:
+    """Whether no tenant can cause it. Otherwise one tenant could get a worker quarantined for all."""
+    if not isinstance(error, VmFault):
+        return False
+    cause = error.__cause__  # of a VM that did not start
+    # Until it has started, a VM of a stock template has run nothing of a tenant's.
+    ran_tenant_code = vm_started or claim.origin or claim.templates or isinstance(claim.spec, BuildSpec)
+    return error.by_host or (isinstance(cause, VmFault) and cause.by_host) or not ran_tenant_code
+
+
+def can_be_returned(spec: MachineSpec, command_started: bool) -> bool:
+    """Whether it loses nothing by starting again, so that a drain need not wait for it."""
+    if isinstance(spec, BuildSpec):
+        return spec.max_faults > 0  # it cannot be suspended, and its finished steps are cached
+    return isinstance(spec, JobSpec) and not command_started
+
+
+def keeps_vm(outcome: Outcome, claim: Claim[JobSpec]) -> bool:
+    retried = outcome.state == "failed" and outcome.exit_code and not claim.last_try
+    if retried or outcome.state == FAULT:
+        return False
+    after = claim.spec.after
+    return after == "freeze" or (after == "freeze-on-failure" and outcome.state != "succeeded")
+
+
+def with_reason(outcome: Outcome, more: str) -> Outcome:
+    return replace(outcome, reason=f"{outcome.reason}; {more}" if outcome.reason else more)
+
+
+def after_disturbance(outcome: Outcome) -> Outcome:
+    """A suspension that the job had not agreed to may be why it failed, so that is the fleet's fault."""
+    if outcome.state != "failed":
+        return outcome
+    event = "a suspension that cut its connections, or outlasted its minted secrets"
+    fault = replace(outcome, state=FAULT, anywhere=True)
+    return with_reason(fault, f"it exited with {outcome.exit_code} after {event}")
+
+
+def without_artifacts(outcome: Outcome, problem: str) -> Outcome:
+    """A success becomes a failure, and a fault of the fleet stays one."""
+    if outcome.state == "succeeded":
+        outcome = Outcome("failed", outcome.reason)
+    return with_reason(outcome, f"its artifacts were not all collected: {problem}")

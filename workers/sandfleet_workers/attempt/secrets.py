@@ -12,10 +12,12 @@ from sandfleet.errors import HostError
 from sandfleet.models import secrets
 from sandfleet.models.secrets import Secret
 from sandfleet_store import policy
-from sandfleet_store.backends import Backends
 from sandfleet_store.ledger.leases.attempts import Claim
 from sandfleet_store.runtime.retries import repeat_forever
+from sandfleet_store.runtime.settings import Settings
 from sandfleet_store.secrets.exposure import SecretValues
+from sandfleet_store.secrets.keys import KeyStore
+from sandfleet_store.secrets.vault import Vault
 
 from ..masking import Masks
 from ..network.gateway import BrokeredSecret
@@ -45,7 +47,7 @@ class AttemptSecrets:
 
 
 async def open_secrets(
-    fleet: Backends,
+    settings: Settings,
     claim: Claim[Any],
     values: SecretValues,
     names: Sequence[str],
@@ -57,7 +59,7 @@ async def open_secrets(
     for name in names:
         stored = values.stored[name]
         secret = stored.secret
-        value = await _mint(fleet, claim, secret) if secret.minter else stored.value(keyring)
+        value = await _mint(settings, claim, secret) if secret.minter else stored.value(keyring)
         # The same at every resume, since running processes keep theirs.
         placeholder = keyring.derive(f"placeholder:{claim.tenant}:{name}", generations[0]).hex()[:32]
         opened.append(OpenedSecret(secret, value, f"sandfleet-{placeholder}" if secret.hosts else value))
@@ -68,7 +70,8 @@ async def open_secrets(
 
 
 async def follow_brokered(
-    fleet: Backends,
+    vault: Vault,
+    keys: KeyStore,
     claim: Claim[Any],
     opened: Sequence[OpenedSecret],
     brokered: Sequence[BrokeredSecret],
@@ -77,10 +80,10 @@ async def follow_brokered(
     """Until cancelled, give the gateway each one's present value, or none if it may no longer have one."""
     first = {each.secret.name: each for each in opened}
 
-    async def look() -> None:
+    async def refresh() -> None:
         await asyncio.sleep(_FOLLOW_EVERY)
-        found = await fleet.vault.find(claim.tenant, [each.name for each in brokered])
-        keyring = await fleet.keys.load()
+        found = await vault.find(claim.tenant, [each.name for each in brokered])
+        keyring = await keys.load()
         for each in brokered:
             was, now = first[each.name], found.get(each.name)
             if not (now and _still_serves(now.secret, was.secret, claim.template)):
@@ -89,7 +92,7 @@ async def follow_brokered(
                 masks.add(each.name, value)
                 each.value = value
 
-    await repeat_forever("reading brokered secrets", look, longest_pause=_FOLLOW_EVERY)
+    await repeat_forever("reading brokered secrets", refresh, longest_pause=_FOLLOW_EVERY)
 
 
 def _still_serves(now: Secret, was: Secret, template: str) -> bool:
@@ -101,15 +104,15 @@ def _still_serves(now: Secret, was: Secret, template: str) -> bool:
     )
 
 
-async def _mint(fleet: Backends, claim: Claim[Any], secret: Secret) -> str:
+async def _mint(settings: Settings, claim: Claim[Any], secret: Secret) -> str:
     what = f"the minter {secret.minter} of the secret {secret.name}"
-    if not (argv := fleet.settings.minters.get(secret.minter or "")):
+    if not (argv := settings.minters.get(secret.minter or "")):
         raise HostError(f"{what} is not among this worker's `minters`")
     told = {"TENANT": claim.tenant, "JOB_ID": claim.job, "ATTEMPT": claim.attempt, "SECRET": secret.name}
     env = {name: value for name, value in os.environ.items() if not name.startswith("SANDFLEET_")}
     env |= {f"SANDFLEET_{name}": str(value) for name, value in told.items()}
     try:
-        async with asyncio.timeout(limit := _MINT_WITHIN * fleet.settings.deadline_scale):
+        async with asyncio.timeout(limit := _MINT_WITHIN * settings.deadline_scale):
             value = (await _output(argv, env, what)).decode().removesuffix("\n")
     except TimeoutError:
         raise HostError(f"{what} did not end within {limit:g} s") from None

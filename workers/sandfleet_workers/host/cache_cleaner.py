@@ -5,10 +5,14 @@ import time
 from collections import deque
 from itertools import islice
 
+from sandfleet_store.ledger import Ledger
 from sandfleet_store.runtime.aio import background
 from sandfleet_store.runtime.retries import repeat_forever
 
-from ..attempt.workshop import Workshop
+from ..pool.template_versions import TemplateImages
+from ..pool.warm_pool import WarmPool
+from ..snapshots.part_cache import PartCache
+from ..vm.bases import BaseSnapshots
 
 _EVERY = 1.0
 _AT_ONCE = 500  # files, so that a large cache costs Redis no more in a second than a small one
@@ -17,19 +21,26 @@ _AT_ONCE = 500  # files, so that a large cache costs Redis no more in a second t
 class CacheCleaner:
     """Asks the ledger about what is here, so it needs no message, and misses nothing while it is down."""
 
-    def __init__(self, shop: Workshop) -> None:
-        self._shop, self._parts, self._ledger = shop, shop.snapshotter.parts, shop.fleet.ledger
-        self._period = shop.fleet.settings.retention_every
+    def __init__(
+        self,
+        parts: PartCache,
+        bases: BaseSnapshots,
+        images: TemplateImages,
+        pool: WarmPool,
+        ledger: Ledger,
+        period: float,
+    ) -> None:
+        self._parts, self._bases, self._images, self._pool = parts, bases, images, pool
+        self._ledger, self._period = ledger, period
         self._unchecked: deque[tuple[str, tuple[str, ...]]] = deque()
         self._next_pass = 0.0
 
     async def run(self) -> None:
         async with background(
-            repeat_forever("keeping the disk free", self._parts.space.watch, longest_pause=_EVERY),
             repeat_forever("deleting removed snapshots", self._check_parts, longest_pause=self._period),
             repeat_forever("deleting removed templates", self._check_versions, longest_pause=self._period),
         ):
-            await asyncio.Future()
+            await repeat_forever("keeping the disk free", self._parts.space.watch, longest_pause=_EVERY)
 
     async def _check_parts(self) -> None:
         if not self._unchecked and time.monotonic() >= self._next_pass:
@@ -43,9 +54,8 @@ class CacheCleaner:
         await asyncio.sleep(min(_EVERY, self._period))
 
     async def _check_versions(self) -> None:
-        bases = self._shop.machines.bases
-        here = {key.identity for key in bases.ready() if key.identity} | self._shop.versions.identities()
+        here = {key.identity for key in self._bases.ready() if key.identity} | self._images.identities()
         if here and (gone := here - await self._ledger.templates.existing(here)):
-            self._shop.pool.forget(gone)
-            await bases.forget(gone)
+            self._pool.forget(gone)
+            await self._bases.forget(gone)
         await asyncio.sleep(self._period)

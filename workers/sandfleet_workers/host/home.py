@@ -20,6 +20,7 @@ class WorkerHome:
     spool: Path
     packages: Path
     disks: Path  # of sandboxes, until they are stored
+    audit: Path  # events, until they are sent
 
 
 @contextmanager
@@ -35,9 +36,8 @@ def locked_home(home: Path) -> Iterator[WorkerHome]:
         shutil.rmtree(folder / "spool", ignore_errors=True)
         make_private_folder(folder / "spool")
         make_private_folder(folder / "disks")
-        yield WorkerHome(
-            _identity(descriptor), *(folder / name for name in ("machines", "spool", "packages", "disks"))
-        )
+        names = "machines", "spool", "packages", "disks", "audit"
+        yield WorkerHome(_identity(descriptor), *(folder / name for name in names))
     finally:
         os.close(descriptor)
 

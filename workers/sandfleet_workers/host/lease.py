@@ -8,11 +8,13 @@ from collections.abc import Callable
 import structlog
 
 from sandfleet.errors import HostError, Unavailable
+from sandfleet_store.ledger import Ledger
 from sandfleet_store.ledger.leases.workers import WorkerRegistration
 from sandfleet_store.runtime.retries import RetryBackoff, repeat_forever, retry_while_unavailable
 
-from ..attempt.workshop import Workshop
+from ..pool.warm_pool import WarmPool
 from ..running import RunningAttempts
+from .lease_gate import LeaseGate
 
 log = structlog.get_logger()
 
@@ -23,36 +25,43 @@ _PAUSE_AFTER = 0.75
 class Lease:
     def __init__(
         self,
-        offer: WorkerRegistration,
-        shop: Workshop,
+        registration: WorkerRegistration,
+        ledger: Ledger,
+        pool: WarmPool,
+        gate: LeaseGate,
         running: RunningAttempts,
         consuming: Callable[[], bool],
     ) -> None:
-        self._offer, self._shop, self._running, self._consuming = offer, shop, running, consuming
-        self._workers = shop.fleet.ledger.workers
-        self.nudges = shop.fleet.ledger.nudges(offer.name)
+        self._registration, self._workers, self._pool = registration, ledger.workers, pool
+        self._gate, self._running, self._consuming = gate, running, consuming
+        self.nudges = ledger.nudges(registration.name)
         self.id = secrets.token_hex(8)
         self.leaving = False
         self.draining = False
-        self._safe_until = time.monotonic() + offer.lease_time * _PAUSE_AFTER
+        self._safe_until = time.monotonic() + registration.lease_time * _PAUSE_AFTER
 
     def renew_now(self) -> None:
         self.nudges.wake("renew")
 
     async def acquire(self) -> None:
         """Waiting one lease tells a dead holder of the name from a live one."""
-        give_up, outage = time.monotonic() + 1.25 * self._offer.lease_time, RetryBackoff("registering")
+        give_up, backoff = (
+            time.monotonic() + 1.25 * self._registration.lease_time,
+            RetryBackoff("registering"),
+        )
         while not await retry_while_unavailable(
-            "registering", lambda: self._workers.register(self._offer, self.id)
+            "registering", lambda: self._workers.register(self._registration, self.id)
         ):
-            error = HostError(f"another worker named {self._offer.name} is online; give this one a --name")
+            error = HostError(
+                f"another worker named {self._registration.name} is online; give this one a --name"
+            )
             if time.monotonic() > give_up:
                 raise error
-            await outage.wait(error)
+            await backoff.wait(error)
 
     async def keep(self) -> None:
         """Renew until cancelled."""
-        period = self._offer.lease_time * _RENEW_AFTER
+        period = self._registration.lease_time * _RENEW_AFTER
         with self.nudges.watch(["renew"]) as nudged:
 
             async def step() -> None:
@@ -62,17 +71,17 @@ class Lease:
             await repeat_forever("renewing the lease", step, longest_pause=min(period, 1.0))
 
     async def _renew(self) -> None:
-        pool, asked, claimed = self._shop.pool, time.monotonic(), self._running.claimed()
+        asked, claimed = time.monotonic(), self._running.claimed()
         try:
             # A connection to a Redis that has vanished may hang for longer than the lease lasts.
-            async with asyncio.timeout(self._offer.lease_time / 2):
+            async with asyncio.timeout(self._registration.lease_time / 2):
                 renewal = await self._workers.renew(
-                    self._offer.name,
+                    self._registration.name,
                     self.id,
                     consuming=self._consuming(),
                     draining=self.leaving,
-                    warm=pool.warm(),
-                    bases=pool.bases(),
+                    warm=self._pool.warm(),
+                    bases=self._pool.bases(),
                 )
         except TimeoutError:
             raise Unavailable("Redis did not answer in time") from None
@@ -82,10 +91,10 @@ class Lease:
         self.draining = renewal.draining
         await self._running.reconcile(claimed, renewal.attempts, draining=renewal.draining)
         # Counted from the question, since the ledger extended the lease no earlier than that.
-        self._safe_until = asked + self._offer.lease_time * _PAUSE_AFTER
-        if not self._shop.gate.is_open and time.monotonic() < self._safe_until:
+        self._safe_until = asked + self._registration.lease_time * _PAUSE_AFTER
+        if not self._gate.is_open and time.monotonic() < self._safe_until:
             log.info("lease renewed; VMs continue", attempts=len(self._running))
-            self._shop.gate.open()
+            self._gate.open()
 
     async def _start_over(self) -> None:
         log.warning("lease lost; its attempts belong to other workers now", attempts=len(self._running))
@@ -98,13 +107,13 @@ class Lease:
         """Pause every VM before the lease can run out. Runs apart from renewal, which may be stuck."""
         while True:
             left = self._safe_until - time.monotonic()
-            if left <= 0 and self._shop.gate.is_open:
+            if left <= 0 and self._gate.is_open:
                 log.warning("lease not renewed; VMs are paused", attempts=len(self._running))
-                self._shop.gate.close()
-            await asyncio.sleep(left if left > 0 else self._offer.lease_time * _RENEW_AFTER / 2)
+                self._gate.close()
+            await asyncio.sleep(left if left > 0 else self._registration.lease_time * _RENEW_AFTER / 2)
 
     async def resign(self) -> None:
         try:
-            await self._workers.resign(self._offer.name, self.id)
+            await self._workers.resign(self._registration.name, self.id)
         except Unavailable as error:
             log.warning("the lease is left to run out", cause=str(error))

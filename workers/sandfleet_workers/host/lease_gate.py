@@ -33,10 +33,10 @@ class LeaseGate:
         self._opened.clear()
         self._closed.set()
 
-    async def passage(self) -> None:
+    async def wait_open(self) -> None:
         await self._opened.wait()
 
-    async def govern(self, machine: Machine) -> None:
+    async def control(self, machine: Machine) -> None:
         """Pause and resume `machine` with the gate, until cancelled."""
         try:
             while True:

@@ -1,21 +1,24 @@
-"""The images of tenants' templates: fetched once, checked, and pinned in the cache while they are in use."""
+"""The images of templates. A tenant's is fetched once, and pinned in the cache while it is in use."""
 
 from collections.abc import AsyncIterator, Container
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Literal, Self
 
 from pydantic import BaseModel, ValidationError
 
 from sandfleet.errors import HostError
+from sandfleet_store.ledger.leases.attempts import HeldVersion
 from sandfleet_store.runtime.retries import retry_while_unavailable
-from sandfleet_templates.models import PATH, Image, Startup
+from sandfleet_templates.models import PATH, Image, Progress, Startup
 from sandfleet_templates.oci import ImageConfig
 
 from ..snapshots.manifest import Part
 from ..snapshots.part_cache import PartCache, Pins
 from ..snapshots.store import SnapshotStore
+from .stock_images import StockImages
 
 
 class VersionDocument(BaseModel):
@@ -41,26 +44,30 @@ class VersionDocument(BaseModel):
 
 
 @dataclass
-class _Held:
+class _PinnedImage:
     pins: Pins
     users: int = 0
 
 
-class TemplateVersions:
-    def __init__(self, shelf: SnapshotStore, parts: PartCache) -> None:
-        self._shelf, self._parts = shelf, parts
-        self._held: dict[str, _Held] = {}
+class TemplateImages:
+    def __init__(self, stock: StockImages, snapshots: SnapshotStore, parts: PartCache) -> None:
+        self.stock, self._snapshots, self._parts = stock, snapshots, parts
+        self._held: dict[str, _PinnedImage] = {}
 
     @asynccontextmanager
-    async def use(self, ref: str, identity: str, document: VersionDocument) -> AsyncIterator[Image]:
-        held = self._held.setdefault(identity, _Held(Pins(self._parts)))
+    async def use(self, ref: str, version: HeldVersion | None, progress: Progress) -> AsyncIterator[Image]:
+        """Without `version`, it is a stock template."""
+        if version is None:
+            yield await self.stock.get(ref, progress)
+            return
+        document = VersionDocument.parse(ref, version.document)
+        held = self._held.setdefault(version.id, _PinnedImage(Pins(self._parts)))
         held.users += 1
         try:
             part = Part(sha256=document.digest, size=document.size)
-            await retry_while_unavailable(
-                "fetching a template", lambda: self._shelf.fetch_part(held.pins, "image", part)
-            )
-            yield document.image(ref, identity, held.pins.path(part.sha256))
+            fetch = partial(self._snapshots.fetch_part, held.pins, "image", part)
+            await retry_while_unavailable("fetching a template", fetch)
+            yield document.image(ref, version.id, held.pins.path(part.sha256))
         finally:
             held.users -= 1
 

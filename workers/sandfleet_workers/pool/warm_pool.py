@@ -3,8 +3,8 @@
 import asyncio
 import time
 from collections import Counter, defaultdict
-from collections.abc import Awaitable, Callable, Container, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Container, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Literal, NamedTuple
 
 import structlog
@@ -25,7 +25,7 @@ from .refill import Refill, Refills
 
 log = structlog.get_logger()
 
-Start = Literal["pool", "restore", "boot"]
+StartMethod = Literal["pool", "restore", "boot"]
 # A refill waits this long, which lets a short job have the CPUs to itself.
 _AFTER_A_START = 0.1
 _LOOK_EVERY = 1.0
@@ -92,7 +92,7 @@ class WarmPool:
         """Warm these versions of templates no more. Their files may go."""
         self._demand.forget(lambda _, kind: kind.image.identity in identities)
 
-    async def take(self, kind: VmKind, tenant: str, most_shapes: int | None) -> tuple[Machine, Start]:
+    async def take(self, kind: VmKind, tenant: str, most_shapes: int | None) -> tuple[Machine, StartMethod]:
         """A running VM for one job, which must `destroy` it through this pool."""
         kind = kind._replace(image=kind.image.for_tenant(tenant))
         warm = self._snapshots and self._shapes.admit(tenant, BaseKey.of(*kind), most_shapes, self._idle)
@@ -109,11 +109,16 @@ class WarmPool:
                     return await self._machines.restore(*kind), "restore"
                 return await self._machines.boot(*kind), "boot"
 
-    async def make_room_for(self, kind: VmKind, start: Callable[[], Awaitable[Machine]]) -> Machine:
-        """Like `take`, for a VM that the pool cannot supply."""
+    async def boot(self, kind: VmKind) -> Machine:
+        async with self.making_room(kind):
+            return await self._machines.boot(*kind)
+
+    @asynccontextmanager
+    async def making_room(self, kind: VmKind) -> AsyncIterator[None]:
+        """Around the start of a VM that the pool cannot supply. That too is destroyed through this pool."""
         with self._counted(kind), self._refills.starting(""):
             await self._shrink()
-            return await start()
+            yield
 
     @contextmanager
     def _counted(self, kind: VmKind) -> Iterator[None]:

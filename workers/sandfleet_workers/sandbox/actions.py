@@ -169,7 +169,7 @@ async def disconnect(asked: ActionRequest) -> Answer:
 
 
 async def _stat(session: SandboxSession, where: PathQuery) -> FileStatus:
-    found = await session.guest.stat(session.context(user=where.user), where.path)
+    found = await session.guest.stat(session.defaults.context(user=where.user), where.path)
     if found is None:
         raise NotFound(f"the sandbox has no file or folder {where.path!r:.200}")
     return FileStatus(kind=found.kind, size=found.size, mode=found.mode)
@@ -185,7 +185,7 @@ async def read(asked: ActionRequest) -> Answer:
     if (await _stat(session, what)).kind != wanted:
         raise InvalidRequest(f"{what.path!r:.200} in the sandbox is not a {wanted}")
     fetch = session.guest.pack if what.archive else session.guest.read_file
-    chunks = partial(fetch, session.context(user=what.user), what.path)
+    chunks = partial(fetch, session.defaults.context(user=what.user), what.path)
     if not session.masks:
         return chunks()
     # Read twice: once an answer has begun, a refusal could only cut it off, with no word of the cause.
@@ -212,7 +212,7 @@ async def _without_secrets(
 
 async def write(asked: ActionRequest) -> Answer:
     guest, what = asked.session.guest, UploadQuery.parse(asked.query)
-    context = asked.session.context(user=what.user)
+    context = asked.session.defaults.context(user=what.user)
     if what.archive:
         await guest.unpack(context, what.path, asked.chunks, keep_owner=not what.user)
     else:

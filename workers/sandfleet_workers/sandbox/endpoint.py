@@ -143,7 +143,7 @@ async def _attend(asked: ActionRequest, action: str, reply: _Reply, departure: R
     session = asked.session
 
     async def serve() -> None:
-        await session.gate.passage()
+        await session.gate.wait_open()
         await reply.answer(await ACTIONS[action](asked))
 
     work = asyncio.create_task(serve())

@@ -36,11 +36,11 @@ _FINISH_WITHIN = 10.0  # when the worker must stop at once. What is left waits f
 
 
 class Rescuer:
-    def __init__(self, fleet: Backends, shelf: SnapshotStore, parts: PartCache, folder: Path) -> None:
-        self._fleet, self._shelf, self._parts, self._folder = fleet, shelf, parts, folder
-        self._rescues = fleet.ledger.rescues
+    def __init__(self, backends: Backends, snapshots: SnapshotStore, parts: PartCache, folder: Path) -> None:
+        self._ledger, self._records, self._settings = backends.ledger, backends.records, backends.settings
+        self._snapshots, self._parts, self._folder = snapshots, parts, folder
         self._tasks: set[asyncio.Task[None]] = set()
-        self._turn = asyncio.Semaphore(_AT_ONCE)
+        self._slots = asyncio.Semaphore(_AT_ONCE)
         self._leaving = False
 
     def __len__(self) -> int:
@@ -61,7 +61,7 @@ class Rescuer:
 
     def hand_over(self, kept: KeptDisk) -> None:
         """The ledger says whether it is still needed."""
-        task = asyncio.create_task(self._see_to(kept))
+        task = asyncio.create_task(self._store_and_remove(kept))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
@@ -71,7 +71,7 @@ class Rescuer:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        """Takes up what an earlier worker left, whose VMs must have been ended."""
+        """Also rescues what an earlier worker left, whose VMs must have been ended."""
         for folder in await in_thread(lambda: list(self._folder.iterdir())):
             self.hand_over(KeptDisk(folder))
         try:
@@ -80,13 +80,11 @@ class Rescuer:
             self._leaving = True
             try:
                 if self._tasks:
-                    await asyncio.wait(
-                        self._tasks, timeout=_FINISH_WITHIN * self._fleet.settings.deadline_scale
-                    )
+                    await asyncio.wait(self._tasks, timeout=_FINISH_WITHIN * self._settings.deadline_scale)
             finally:
                 await asyncio.gather(*map(stop, self._tasks))
 
-    async def _see_to(self, kept: KeptDisk) -> None:
+    async def _store_and_remove(self, kept: KeptDisk) -> None:
         try:
             if await in_thread(lambda: kept.is_whole):
                 await self._rescue(kept)
@@ -104,8 +102,8 @@ class Rescuer:
     async def _rescue(self, kept: KeptDisk) -> None:
         run = _RUNS.validate_json(await in_thread((kept.folder / _RUN).read_bytes))
         was_live = await in_thread((kept.folder / _WAS_LIVE).exists)
-        report = partial(self._rescues.report, run, was_live=was_live)
-        outage, snapshot = RetryBackoff(f"rescuing the disk of {run.sandbox}"), None
+        report = partial(self._ledger.rescues.report, run, was_live=was_live)
+        backoff, snapshot = RetryBackoff(f"rescuing the disk of {run.sandbox}"), None
 
         async def keep_resume_waiting() -> None:
             await asyncio.sleep(_REPORT_EVERY)
@@ -114,16 +112,16 @@ class Rescuer:
         async with AsyncExitStack() as stack:
             while True:
                 try:
-                    verdict = await report()
-                    if verdict == "done" or (verdict == "unknown" and not await self._is_orphan(run, kept)):
+                    reply = await report()
+                    if reply == "done" or (reply == "unknown" and not await self._is_orphan(run, kept)):
                         return
-                    if verdict == "wait":
+                    if reply == "wait":
                         await asyncio.sleep(_ASK_AGAIN)
                         continue
                     reporting = repeat_forever(
                         "reporting a rescue", keep_resume_waiting, longest_pause=_REPORT_EVERY
                     )
-                    async with background(reporting), self._turn:
+                    async with background(reporting), self._slots:
                         if not snapshot:
                             snapshot = await snapshot_of(kept, kept.folder / _HOST_STATE, self._parts)
                             stack.callback(snapshot.release)
@@ -133,30 +131,28 @@ class Rescuer:
                         log.info("disk rescued", job=run.sandbox, snapshot=run.snapshot, with_memory=memory)
                         return
                 except (SandfleetError, VmFault, OSError) as error:
-                    if self._leaving or not _may_pass(error):
+                    if self._leaving or not _is_transient(error):
                         raise
-                    await outage.wait(error)
+                    await backoff.wait(error)
 
     async def _is_orphan(self, run: SandboxRun, kept: KeptDisk) -> bool:
         """Whether the ledger lacks the sandbox because Redis lost it, and not because it was destroyed."""
         try:
-            await self._fleet.records.get(run.tenant, run.sandbox, "sandbox")
+            await self._records.get(run.tenant, run.sandbox, "sandbox")
         except NotFound:
             # The record of a destroyed sandbox is archived, and stays for `keep_jobs`.
             age = time.time() - (await in_thread(kept.folder.stat)).st_mtime
-            return age < self._fleet.settings.keep_jobs and bool(
-                await self._fleet.ledger.tenants.get(run.tenant)
-            )
+            return age < self._settings.keep_jobs and bool(await self._ledger.tenants.get(run.tenant))
         return False
 
     async def _publish(self, run: SandboxRun, snapshot: LocalSnapshot) -> None:
-        stored, manifest = await self._shelf.upload(snapshot), snapshot.manifest
+        stored, manifest = await self._snapshots.upload(snapshot), snapshot.manifest
         needs = (manifest.host.compat, str(manifest.host)) if manifest.has_memory else ("", "any")
-        await self._rescues.publish(run, stored.manifest, stored.parts, *needs)
+        await self._ledger.rescues.publish(run, stored.manifest, stored.parts, *needs)
 
 
-def _may_pass(error: Exception) -> bool:
-    """An outage or a full disk may, and damage to the files will not."""
+def _is_transient(error: Exception) -> bool:
+    """An outage or a full disk is, and damage to the files is not."""
     if isinstance(error, OSError):
         return error.errno not in (errno.ENOENT, errno.EINVAL, errno.EIO)
     return not isinstance(error, SnapshotDamaged)

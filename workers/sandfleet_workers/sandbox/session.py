@@ -44,6 +44,9 @@ class CommandDefaults:
     user: str
     pids: int
 
+    def context(self, cwd: str | None = None, user: str | None = None) -> GuestContext:
+        return GuestContext(posixpath.join(self.cwd, cwd) if cwd else self.cwd, user or self.user)
+
 
 class SandboxSession:
     def __init__(
@@ -56,7 +59,7 @@ class SandboxSession:
         masks: Masks | None = None,
     ) -> None:
         saved = SessionState.model_validate_json(state) if state else SessionState()
-        self.guest, self.gate, self._defaults = guest, gate, defaults
+        self.guest, self.gate, self.defaults = guest, gate, defaults
         self.masks = masks or Masks()
         self.commands = {
             each.facts.id: SessionCommand(each, guest, gate, self.masks) for each in saved.commands
@@ -130,10 +133,6 @@ class SandboxSession:
             self._requests.discard(request)
             self._touch()
 
-    def context(self, cwd: str | None = None, user: str | None = None) -> GuestContext:
-        usual = self._defaults
-        return GuestContext(posixpath.join(usual.cwd, cwd) if cwd else usual.cwd, user or usual.user)
-
     def command(self, id: str) -> SessionCommand:
         if id in self._forgotten:
             raise NotFound(f"process {id} has ended, and its result has made room for later ones")
@@ -159,10 +158,10 @@ class SandboxSession:
         stays_open = spec.interactive or spec.terminal is not None
         has_input = stays_open or spec.stdin is not None
         process = await self.guest.spawn(
-            self.context(spec.cwd, spec.user),
+            self.defaults.context(spec.cwd, spec.user),
             spec.argv,
-            env={**self._defaults.env, **spec.env},
-            pids=self._defaults.pids,
+            env={**self.defaults.env, **spec.env},
+            pids=self.defaults.pids,
             interactive=has_input,
             terminal=(spec.terminal.rows, spec.terminal.cols) if spec.terminal else None,
         )

@@ -2,34 +2,32 @@
 
 import errno
 from pathlib import Path
-from unittest.mock import MagicMock
 
 import pytest
 
 from sandfleet.errors import HostError
+from sandfleet.models.sandboxes import SandboxSpec
 from sandfleet.models.spec import JobSpec
 from sandfleet_store.ledger.leases.attempts import FAULT, Claim, HeldVersion, Origin, Outcome
-from sandfleet_workers.attempt.jobs.runner import JobAttempt, without_artifacts
-from sandfleet_workers.attempt.lifecycle import AttemptSignals
-from sandfleet_workers.attempt.outcomes import would_recur
+from sandfleet_workers.attempt.outcomes import blame, without_artifacts, would_recur
+from sandfleet_workers.attempt.stats import AttemptStats
+from sandfleet_workers.guest import GuestError
 from sandfleet_workers.vm.driver import DiskFailed, DiskFull, VmFault
 
+JOB = JobSpec(command="true")
 STOCK = {}
 OWN_TEMPLATE = {"templates": {"own@1": HeldVersion("id", "{}")}}
 SNAPSHOT = {"origin": Origin("manifest", own=False, disk_only=False)}
 HUNG = VmFault("QEMU did not answer within 120 s")
 
 
+def claim_of(spec, **source):
+    return Claim("job", 1, "token", "tenant", spec, "base@1", None, {}, 0, **source)
+
+
 def blamed(error, source, *, started, tmp_path):
-    shop = MagicMock(spool=tmp_path)
-    claim = Claim("job", 1, "token", "tenant", JobSpec(command="true"), "base@1", None, {}, 0, **source)
-    attempt = JobAttempt(shop, claim, AttemptSignals())
-    if started:
-        attempt._facts["start"] = "pool"
-    try:
-        outcome = attempt._blame(error)
-    finally:
-        attempt._output.close()
+    stats = AttemptStats("qemu", "tcg", {}, start="pool" if started else None)
+    outcome = blame(error, claim_of(JOB, **source), stats, tmp_path, command_started=False)
     assert outcome.state == FAULT
     return "tenant" if outcome.by_tenant else "host"
 
@@ -56,6 +54,15 @@ def at_start(cause):
 )
 async def test_a_fault_is_the_hosts_only_if_no_tenant_can_cause_it(error, source, started, whose, tmp_path):
     assert blamed(error, source, started=started, tmp_path=tmp_path) == whose
+
+
+@pytest.mark.parametrize(
+    ("spec", "command_started", "state"),
+    [(JOB, True, "failed"), (JOB, False, "errored"), (SandboxSpec(), False, "failed")],
+)
+def test_a_job_can_have_failed_only_if_its_command_ran(spec, command_started, state, tmp_path):
+    stats = AttemptStats("qemu", "tcg", {}, start="pool")
+    assert blame(GuestError("no such user"), claim_of(spec), stats, tmp_path, command_started).state == state
 
 
 def store_is_full():

@@ -7,8 +7,14 @@ from sandfleet import Conflict, NotFound, QuotaExceeded
 from sandfleet.models.processes import ConnectionSpec, ProcessSpec
 from sandfleet_workers.guest import Exit
 from sandfleet_workers.host.lease_gate import LeaseGate
-from sandfleet_workers.sandbox import CommandDefaults, SandboxSession, command, tunnel
-from sandfleet_workers.sandbox.session import MOST_CONNECTIONS, MOST_FINISHED, MOST_RUNNING
+from sandfleet_workers.sandbox import command, tunnel
+from sandfleet_workers.sandbox.session import (
+    MOST_CONNECTIONS,
+    MOST_FINISHED,
+    MOST_RUNNING,
+    CommandDefaults,
+    SandboxSession,
+)
 
 
 class Stubborn:

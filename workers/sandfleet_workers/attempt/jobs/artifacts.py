@@ -11,11 +11,13 @@ from typing import Any
 from sandfleet.models.results import Artifact, SkippedArtifact
 from sandfleet.models.spec import JobSpec
 from sandfleet.models.units import MIB
-from sandfleet_store.backends import Backends
+from sandfleet_store.ledger.accounts.usage import Accounts
 from sandfleet_store.ledger.leases.attempts import Claim
+from sandfleet_store.objects import ObjectStore
 from sandfleet_store.records import artifact_key
 from sandfleet_store.runtime.aio import for_each_concurrently, in_thread
 from sandfleet_store.runtime.retries import retry_while_unavailable
+from sandfleet_store.runtime.settings import Settings
 
 from ...guest import Guest, GuestArtifact, GuestContext
 from ...guest.artifacts import CLASH
@@ -24,13 +26,15 @@ from ...masking import Masker, Masks
 # A longer list goes to the object store instead of Redis.
 _LONGEST_INLINE = 16 * 1024
 _UPLOADS_AT_ONCE = 8
-_MOST_NOTED = 1000
+_MAX_AUDITED = 1000
 _WITHHELD = "withheld: it contains a secret"
 
 
 class Artifacts:
-    def __init__(self, fleet: Backends, claim: Claim[JobSpec], spool: Path) -> None:
-        self._fleet, self._claim = fleet, claim
+    def __init__(
+        self, claim: Claim[JobSpec], store: ObjectStore, accounts: Accounts, spool: Path, settings: Settings
+    ) -> None:
+        self._claim, self._store, self._accounts, self._settings = claim, store, accounts, settings
         self._folder = spool / claim.token
         self._found: list[Artifact] = []
         self._skipped: list[SkippedArtifact] = []
@@ -40,13 +44,12 @@ class Artifacts:
             await in_thread(partial(shutil.rmtree, self._folder, ignore_errors=True))
 
     async def collect(self, guest: Guest, context: GuestContext, masks: Masks) -> None:
-        settings = self._fleet.settings
         self._folder.mkdir()
         entries = guest.collect(
             context,
             self._claim.spec.artifacts,
-            max_entries=settings.max_artifact_files,
-            max_bytes=settings.max_artifacts * MIB,
+            max_entries=self._settings.max_artifact_files,
+            max_bytes=self._settings.max_artifacts * MIB,
         )
         async with aclosing(entries):
             async for entry in entries:
@@ -67,8 +70,12 @@ class Artifacts:
     def for_audit(self) -> dict[str, Any]:
         files = [each.model_dump(include={"path", "size", "sha256"}) for each in self._found if each.sha256]
         withheld = [each.path for each in self._skipped if each.reason == _WITHHELD]
-        more = max(len(files) - _MOST_NOTED, 0) + max(len(withheld) - _MOST_NOTED, 0)
-        return {"files": files[:_MOST_NOTED], "withheld": withheld[:_MOST_NOTED], "more_files": more or None}
+        more = max(len(files) - _MAX_AUDITED, 0) + max(len(withheld) - _MAX_AUDITED, 0)
+        return {
+            "files": files[:_MAX_AUDITED],
+            "withheld": withheld[:_MAX_AUDITED],
+            "more_files": more or None,
+        }
 
     async def _spool(self, entry: GuestArtifact, masker: Masker) -> dict[str, Any] | None:
         """None for a file that contains a secret."""
@@ -95,7 +102,7 @@ class Artifacts:
         if masker.found:
             return None
         sha256 = digest.hexdigest()
-        uri = self._fleet.store.uri(artifact_key(self._claim.prefix, sha256))
+        uri = self._store.uri(artifact_key(self._claim.prefix, sha256))
         return {"size": entry.size, "sha256": sha256, "uri": uri}
 
     async def store(self) -> dict[str, Any]:
@@ -107,21 +114,19 @@ class Artifacts:
         }
         inline = len(text := json.dumps(listing)) <= _LONGEST_INLINE
         if size := sum(sizes.values()) + (0 if inline else len(text)):
-            count = partial(
-                self._fleet.ledger.accounts.count_artifacts, self._claim.job, self._claim.token, size
-            )
+            count = partial(self._accounts.count_artifacts, self._claim.job, self._claim.token, size)
             await retry_while_unavailable("counting artifacts", count)
         await for_each_concurrently(_UPLOADS_AT_ONCE, self._store_file, sizes)
         if inline:
             return listing
         key = f"{self._claim.prefix}artifacts-v1.json"
         await retry_while_unavailable(
-            "storing an artifact", lambda: self._fleet.store.put_bytes(key, text.encode())
+            "storing an artifact", lambda: self._store.put_bytes(key, text.encode())
         )
         return {"artifact_list": key}
 
     async def _store_file(self, sha256: str) -> None:
         key, path = artifact_key(self._claim.prefix, sha256), self._folder / sha256
         await retry_while_unavailable(
-            "storing an artifact", lambda: self._fleet.store.put_file(key, path, sha256=sha256)
+            "storing an artifact", lambda: self._store.put_file(key, path, sha256=sha256)
         )

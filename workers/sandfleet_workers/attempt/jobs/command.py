@@ -1,14 +1,16 @@
-"""Run a job's command in its guest, under the host's clock."""
+"""Runs a job's command in its guest, under the host's clock."""
 
 import asyncio
-import signal
 from contextlib import suppress
 
+from sandfleet.models.spec import JobSpec
 from sandfleet_store.ledger.leases.attempts import Outcome
 from sandfleet_store.runtime.aio import stop
 
 from ...guest import Exit, GuestError, GuestLost, GuestProcess
 from ...host.lease_gate import LeaseGate
+from ...sandbox.actions import signal
+from ..host_state import SuspendedCommand
 from .output import JobOutput
 
 # How long a guest gets to kill a command and hand over its last output.
@@ -17,40 +19,38 @@ KILL_GRACE = 15.0
 
 class JobCommand:
     def __init__(
-        self,
-        process: GuestProcess,
-        seconds_left: float,
-        *,
-        output: JobOutput,
-        gate: LeaseGate,
-        timeout: float,
-        scale: float,
-        spares_detached: bool = False,
+        self, process: GuestProcess, spec: JobSpec, output: JobOutput, gate: LeaseGate, scale: float
     ) -> None:
-        """With `spares_detached`, a timeout kills only its process group."""
-        self.process, self.seconds_left = process, seconds_left
-        self.has_written = False
-        self._spares_detached = spares_detached
-        self._output, self._gate, self._timeout, self._grace = output, gate, timeout, KILL_GRACE * scale
+        self.process, self.seconds_left = process, spec.timeout
+        self.has_written = self.disturbed = False
+        self._spec, self._output, self._gate, self._grace = spec, output, gate, KILL_GRACE * scale
+
+    def save(self) -> SuspendedCommand:
+        return SuspendedCommand(
+            number=self.process.number,
+            input_offset=self.process.input_offset,
+            seconds_left=self.seconds_left,
+            output=self._output.state(),
+            disturbed=self.disturbed,
+        )
 
     async def watch(self, vacate: asyncio.Event | None) -> Outcome | None:
         """Return None if `vacate` is set first. Output then stays unread, so none is logged twice."""
-        ending, vacating = (
-            asyncio.create_task(self._drain()),
-            asyncio.create_task((vacate or asyncio.Event()).wait()),
-        )
+        process, starved = self.process, self.process.starved
+        ending = asyncio.create_task(self._drain())
+        vacating = asyncio.create_task((vacate or asyncio.Event()).wait())
         try:
-            starved = self.process.starved
             self.seconds_left = await self._gate.spend(self.seconds_left, ending, vacating, starved=starved)
             if ending.done():
-                return _judge(ending.result())
+                return _outcome_of(ending.result())
             if self.seconds_left > 0:
                 return None
             with suppress(GuestLost, GuestError):  # the time was up first
-                kill = self.process.signal(signal.SIGKILL) if self._spares_detached else self.process.kill()
+                # In a VM that may be kept, only its process group is killed, and what it detached lives on.
+                kill = process.kill() if self._spec.after == "destroy" else process.signal(signal.SIGKILL)
                 if await self._gate.limit(self._grace, kill, starved):
                     await self._gate.within(self._grace, ending, starved)
-            return Outcome("timed_out", f"the command ran past its timeout of {self._timeout:g} s")
+            return Outcome("timed_out", f"the command ran past its timeout of {self._spec.timeout:g} s")
         finally:
             vacating.cancel()
             await stop(ending)
@@ -62,7 +62,7 @@ class JobCommand:
         return await self.process.wait()
 
 
-def _judge(end: Exit) -> Outcome:
+def _outcome_of(end: Exit) -> Outcome:
     if end.code == 0:
         return Outcome("succeeded", exit_code=0)
     by_signal = end.signal and f"ended by signal {end.signal} ({signal.strsignal(end.signal)})"

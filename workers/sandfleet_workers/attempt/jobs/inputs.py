@@ -4,6 +4,7 @@ import hashlib
 import posixpath
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import AsyncExitStack, aclosing
+from pathlib import Path
 from typing import Any
 
 from sandfleet.errors import Forbidden, InvalidRequest, NotFound, Unavailable
@@ -13,9 +14,8 @@ from sandfleet_store.ledger.leases.attempts import Claim
 from sandfleet_store.objects import Corrupt, ObjectStore
 from sandfleet_store.runtime.retries import RetryBackoff, retry_while_unavailable
 
-from ...guest import GuestContext, GuestError, once
-from ...vm.machine import Machine
-from ..workshop import Workshop
+from ...guest import GuestError, once
+from ..vm import AttemptVm
 from . import read_only
 
 _MOST_OBJECTS = 10_000
@@ -34,7 +34,7 @@ async def _after(offset: int, chunks: AsyncGenerator[bytes, None]) -> AsyncGener
 
 async def _read(store: ObjectStore, key: str, sha256: str | None = None) -> AsyncGenerator[bytes, None]:
     """Stream an object through any outage of its store."""
-    offset, digest, outage = 0, hashlib.sha256(), RetryBackoff("reading an input")
+    offset, digest, backoff = 0, hashlib.sha256(), RetryBackoff("reading an input")
     while True:
         try:
             async with aclosing(store.read(key, offset=offset)) as chunks:
@@ -44,7 +44,7 @@ async def _read(store: ObjectStore, key: str, sha256: str | None = None) -> Asyn
                     yield chunk
             break
         except Unavailable as error:
-            await outage.wait(error)
+            await backoff.wait(error)
     if sha256 and digest.hexdigest() != sha256:
         raise Corrupt(f"{store.uri(key)} is damaged: it does not match its SHA-256")
 
@@ -58,11 +58,17 @@ class InputCopier:
     """A job's own mistakes raise GuestError. An upload that the fleet has lost raises something else."""
 
     def __init__(
-        self, shop: Workshop, claim: Claim[JobSpec], machine: Machine, context: GuestContext
+        self,
+        claim: Claim[JobSpec],
+        store: ObjectStore,
+        refuse_unlisted_checkout: Callable[[str, str | None], Awaitable[None]],
+        spool: Path,
+        scale: float,
+        vm: AttemptVm,
     ) -> None:
-        self._store, self._spool, self._claim = shop.fleet.store, shop.spool, claim
-        self._scale = shop.fleet.settings.deadline_scale
-        self._machine, self._guest, self._context = machine, machine.guest, context
+        self._claim, self._store, self._spool, self._scale = claim, store, spool, scale
+        self._refuse_unlisted_checkout, self._state = refuse_unlisted_checkout, vm.state
+        self._machine, self._guest, self._context = vm.machine, vm.machine.guest, vm.defaults.context()
         self._keep_owner = not claim.spec.user
         self._touched: float | None = None  # one time for all, or make would take some files for outdated
 
@@ -77,6 +83,10 @@ class InputCopier:
     async def copy_in(self) -> None:
         """Read-only inputs cover the others. `files` come last, so that they can replace a file of those."""
         spec = self._claim.spec
+        has_checkout = any(item.checkout and not item.read_only for item in spec.inputs)
+        if has_checkout and not self._state.lists_checkouts:
+            await self._refuse_unlisted_checkout(self._claim.tenant, spec.from_)
+            self._state.lists_checkouts = self._guest.replaces_checkouts
         fixed = [item for item in spec.inputs if item.read_only]
         if fixed and self._machine.spare_path:
             raise GuestError("the VM that it starts from has read-only inputs, and can take no more")
@@ -84,7 +94,7 @@ class InputCopier:
             raise GuestError(cause)
         async with AsyncExitStack() as stack:
             stack.enter_context(self._guest.deadline(max(spec.timeout, _COPY_WITHIN * self._scale)))
-            if self.has_checkout and self._guest.replaces_checkouts:
+            if has_checkout and self._guest.replaces_checkouts:
                 await stack.enter_async_context(self._guest.placing())
             for item in spec.inputs:
                 if not item.read_only:
@@ -93,10 +103,6 @@ class InputCopier:
                 await self._mount(fixed)
             for path, text in spec.files.items():
                 await self._write_file(path, once(text.encode()), 0o644)
-
-    @property
-    def has_checkout(self) -> bool:
-        return any(item.checkout and not item.read_only for item in self._claim.spec.inputs)
 
     async def _mount(self, items: list[Input]) -> None:
         folder = self._spool / f"{self._claim.token}-inputs"

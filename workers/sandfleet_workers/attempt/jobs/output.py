@@ -2,14 +2,15 @@
 
 import asyncio
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from tempfile import SpooledTemporaryFile
 
 from sandfleet.models.spec import JobSpec
 from sandfleet.models.units import MIB
-from sandfleet_store.backends import Backends
-from sandfleet_store.ledger.leases.attempts import Claim
+from sandfleet_store.ledger.leases.attempts import Attempts, Claim
 from sandfleet_store.log_format import NOTICE, SEGMENT, STDERR, STDOUT, frames, segment_key
+from sandfleet_store.objects import ObjectStore
 from sandfleet_store.runtime.retries import retry_while_unavailable
 
 from ...masking import Maskers, Masks
@@ -21,9 +22,10 @@ _GATHER = 0.04
 
 
 class JobOutput:
-    def __init__(self, fleet: Backends, claim: Claim[JobSpec], spool: Path) -> None:
-        self._fleet, self._claim = fleet, claim
-        self._limit = fleet.settings.max_log * MIB
+    def __init__(
+        self, claim: Claim[JobSpec], store: ObjectStore, ledger: Attempts, spool: Path, limit: int
+    ) -> None:
+        self._claim, self._store, self._ledger, self._limit = claim, store, ledger, limit
         self._spool = SpooledTemporaryFile(SEGMENT, dir=str(spool))  # noqa: SIM115
         self._sizes = {STDOUT: 0, STDERR: 0}
         self._tails = {STDOUT: b"", STDERR: b""}
@@ -39,7 +41,7 @@ class JobOutput:
         """Read the segment that a suspension left unfinished. Call before the first write."""
         if self._start < self.size:
             key = segment_key(self._claim.prefix, self._start)
-            data = await retry_while_unavailable("reading the log", lambda: self._fleet.store.get_bytes(key))
+            data = await retry_while_unavailable("reading the log", lambda: self._store.get_bytes(key))
             self._spool.write(data[: self.size - self._start])
             self._stored = self._start
 
@@ -123,15 +125,15 @@ class JobOutput:
                 sent = await self._append_live(sent, self._read(self._stored + sent, self.size))
 
     async def _append_live(self, offset: int, data: bytes) -> int | None:
-        job, token, attempts = self._claim.job, self._claim.token, self._fleet.ledger.attempts
-        return await retry_while_unavailable(
-            "the live log", lambda: attempts.append_log(job, token, self._stored, offset, data)
+        append = partial(
+            self._ledger.append_log, self._claim.job, self._claim.token, self._stored, offset, data
         )
+        return await retry_while_unavailable("the live log", append)
 
     async def _store_segment(self) -> None:
         data = self._read(self._stored, self._stored + SEGMENT)
         key = segment_key(self._claim.prefix, self._stored)
-        await retry_while_unavailable("storing the log", lambda: self._fleet.store.put_bytes(key, data))
+        await retry_while_unavailable("storing the log", lambda: self._store.put_bytes(key, data))
         self._stored += len(data)
 
     async def store(self) -> None:

@@ -3,7 +3,8 @@
 from sandfleet.errors import NotFound
 from sandfleet.models.sandboxes import SandboxSpec
 from sandfleet.models.spec import JobSpec
-from sandfleet_store.backends import Backends
+from sandfleet_store.ledger import Ledger
+from sandfleet_store.records import Records
 from sandfleet_store.runtime.retries import retry_while_unavailable
 
 from ...guest import GuestError
@@ -11,10 +12,10 @@ from ...guest import GuestError
 _MOST_ANCESTORS = 100
 
 
-async def refuse_unlisted_checkout(fleet: Backends, tenant: str, origin: str | None) -> None:
+async def refuse_unlisted_checkout(ledger: Ledger, records: Records, tenant: str, origin: str | None) -> None:
     """Raise GuestError unless the records show that no checkout went into `origin`, or an ancestor of it."""
     if await retry_while_unavailable(
-        "reading a job's ancestors", lambda: _may_have_one(fleet, tenant, origin)
+        "reading a job's ancestors", lambda: _may_have_one(ledger, records, tenant, origin)
     ):
         raise GuestError(
             f"{origin} stems from a VM that release 0.1.0 froze, which has no list of what its checkouts "
@@ -23,12 +24,12 @@ async def refuse_unlisted_checkout(fleet: Backends, tenant: str, origin: str | N
         )
 
 
-async def _may_have_one(fleet: Backends, tenant: str, origin: str | None) -> bool:
+async def _may_have_one(ledger: Ledger, records: Records, tenant: str, origin: str | None) -> bool:
     for _ in range(_MOST_ANCESTORS):
         if origin is None:
             return False
         try:
-            spec = await _spec_of(fleet, tenant, origin)
+            spec = await _spec_of(ledger, records, tenant, origin)
         except NotFound:
             return True
         # That release sent a checkout as archives with `touch`, and with no mark of their own.
@@ -38,11 +39,12 @@ async def _may_have_one(fleet: Backends, tenant: str, origin: str | None) -> boo
     return True
 
 
-async def _spec_of(fleet: Backends, tenant: str, origin: str) -> JobSpec | SandboxSpec:
+async def _spec_of(ledger: Ledger, records: Records, tenant: str, origin: str) -> JobSpec | SandboxSpec:
     """Of a job, or of the job or sandbox that a snapshot was taken from."""
-    if snapshot := await fleet.ledger.snapshots.find(origin):
+    if snapshot := await ledger.snapshots.find(origin):
         origin = snapshot.source
     kind = "sandbox" if origin.startswith("sbx_") else "job"
-    found = await fleet.ledger.jobs.read(tenant, [origin], without=())
-    record = found.get(origin) or await fleet.records.archived(tenant, origin, kind)
+    record = await ledger.jobs.find(tenant, origin, whole=True) or await records.archived(
+        tenant, origin, kind
+    )
     return (SandboxSpec if kind == "sandbox" else JobSpec).model_validate_json(record.spec)

@@ -14,8 +14,7 @@ SECRET = "sk-live-0123456789"
 
 
 def run(folder, max_log, data, state=None):
-    fleet = SimpleNamespace(settings=SimpleNamespace(max_log=max_log))
-    with closing(JobOutput(fleet, SimpleNamespace(log_size=0), folder)) as output:
+    with closing(JobOutput(SimpleNamespace(log_size=0), None, None, folder, max_log * MIB)) as output:
         output.begin(Masks([SECRET]), state)
         for chunk in data:
             output.write(STDOUT, chunk)

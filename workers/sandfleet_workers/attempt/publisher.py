@@ -1,0 +1,79 @@
+"""Makes an attempt's snapshots durable: uploads their parts, then records them in the ledger."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import structlog
+
+from sandfleet.errors import SandfleetError
+from sandfleet_store.ledger.leases.attempts import Claim
+from sandfleet_store.ledger.storage.snapshots import Snapshots
+from sandfleet_store.runtime.retries import RetryBackoff
+
+from ..snapshots.errors import SnapshotDamaged
+from ..snapshots.local import LocalSnapshot
+from ..snapshots.manifest import Part
+from ..snapshots.part_cache import Pins
+from ..snapshots.store import SnapshotStore, StoredSnapshot
+from ..vm.driver import VmFault
+from .stats import AttemptStats
+
+log = structlog.get_logger()
+
+
+class SnapshotPublisher:
+    """A snapshot may be the only copy of somebody's work, so this retries through a full disk too."""
+
+    def __init__(
+        self, claim: Claim[Any], stats: AttemptStats, store: SnapshotStore, ledger: Snapshots
+    ) -> None:
+        self.failure: str | None = None  # why the latest upload failed
+        self._job, self._token, self._stats, self._store, self._ledger = (
+            claim.job,
+            claim.token,
+            stats,
+            store,
+            ledger,
+        )
+
+    async def publish(self, snapshot: LocalSnapshot) -> str:
+        """Return its id."""
+
+        async def upload() -> StoredSnapshot:
+            try:
+                stored = await self._store.upload(snapshot)
+            except (SandfleetError, VmFault) as error:
+                self.failure = str(error)
+                raise
+            self.failure = None
+            return stored
+
+        name = await self._publish(upload)
+        log.info("snapshot stored", snapshot=name, paused=round(snapshot.paused, 4))
+        return name
+
+    async def publish_image(self, pins: Pins, part: Part) -> None:
+        """A template's version is a snapshot whose one part is its image."""
+
+        async def upload() -> StoredSnapshot:
+            await self._store.upload_part(pins, "image", part)
+            return StoredSnapshot(part.sha256, [part.sha256])
+
+        await self._publish(upload)
+
+    async def _publish(self, upload: Callable[[], Awaitable[StoredSnapshot]]) -> str:
+        name, backoff = self._ledger.new_id(), RetryBackoff("storing a snapshot")
+        with self._stats.phase("upload"):
+            while True:
+                try:
+                    stored = await upload()
+                    log.debug("snapshot uploaded", snapshot=name)
+                    reply = await self._ledger.publish(
+                        self._job, self._token, name, stored.manifest, stored.parts
+                    )
+                    if reply != "missing":
+                        return name
+                except SnapshotDamaged:
+                    raise
+                except (SandfleetError, VmFault) as error:
+                    await backoff.wait(error)

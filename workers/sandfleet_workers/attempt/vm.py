@@ -1,0 +1,98 @@
+"""The VM of an attempt, with the host's side of it: its egress, its session and the state saved with it."""
+
+import asyncio
+import posixpath
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from sandfleet.models.sandboxes import SandboxSpec
+from sandfleet_store.ledger.leases.attempts import Claim
+from sandfleet_templates.models import Image
+
+from ..host.lease_gate import LeaseGate
+from ..masking import Masks
+from ..sandbox.session import CommandDefaults, SandboxSession
+from ..snapshots.local import LocalSnapshot
+from ..snapshots.recorder import Recorder
+from ..snapshots.snapshotter import Snapshotter
+from ..vm.machine import Machine
+from .audit import AuditBuffer
+from .egress import Egress
+from .host_state import HostState, SuspendedCommand
+from .stats import AttemptStats
+
+
+@dataclass(repr=False)
+class AttemptVm:
+    machine: Machine
+    image: Image
+    state: HostState
+    egress: Egress
+    _destroy: Callable[[], Awaitable[None]]
+    _snapshotter: Snapshotter
+    _stats: AttemptStats
+    _audit: AuditBuffer
+    granted_env: dict[str, str] = field(default_factory=dict)  # for its network and its secrets
+    defaults: CommandDefaults = field(init=False)
+    session: SandboxSession | None = None
+    teardown: "asyncio.Task[None] | None" = None
+
+    @property
+    def recorder(self) -> Recorder:
+        return self._snapshotter.recorder(self.machine)
+
+    def restore_processes(self, claim: Claim[Any], gate: LeaseGate, masks: Masks) -> None:
+        """Set the defaults of new commands, and attach to those that were running in its snapshot."""
+        spec, state, image, guest = claim.spec, self.state, self.image, self.machine.guest
+        is_sandbox = isinstance(spec, SandboxSpec)
+        inherited = state if is_sandbox else HostState()
+        state.cwd = posixpath.join(image.cwd, spec.cwd) if spec.cwd else inherited.cwd or image.cwd
+        state.env, state.user = {**inherited.env, **spec.env}, spec.user or inherited.user or image.user
+        env = {**image.env, **_environment(claim, self.granted_env, state.env)}
+        self.defaults = CommandDefaults(env, state.cwd, state.user, spec.pids)
+        if is_sandbox or state.session:  # also under a job: somebody has to read what these processes write
+            self.session = SandboxSession(guest, self.defaults, state=state.session, gate=gate, masks=masks)
+        if claim.origin:
+            kept = {state.command.number} if state.command else set()
+            guest.drop_calls(kept.union(self.session.numbers if self.session else ()))
+
+    async def close_session(self) -> None:
+        if self.session:
+            await self.session.close()
+
+    async def capture(
+        self, *, keep_running: bool = False, command: Callable[[], SuspendedCommand | None] = lambda: None
+    ) -> LocalSnapshot:
+        """If this raises, the VM runs on."""
+
+        def state() -> bytes:
+            now = {"session": self.session and self.session.save(), "command": command()}
+            now["gateway"] = self.egress.save()
+            return self.state.model_copy(update=now).model_dump_json().encode()
+
+        with self._stats.phase("freeze"):
+            return await self.recorder.capture(state, keep_running=keep_running)
+
+    def retire(self) -> "asyncio.Task[None]":
+        """Start to destroy it, once. It goes while the result is stored, since neither needs the other."""
+        if self.teardown is None:
+            self._stats.usage = self.machine.usage()
+            self._stats.network = self.egress.report() or self._stats.network  # of a build's earlier step
+            self.teardown = asyncio.create_task(self._tear_down())
+        return self.teardown
+
+    async def _tear_down(self) -> None:
+        clean = False
+        try:
+            await self._destroy()
+            clean = True
+        finally:
+            self._audit.note("vm.removed", clean=clean, vmm=self._stats.vmm, accel=self._stats.accel)
+
+
+def _environment(claim: Claim[Any], granted: dict[str, str], own: dict[str, str]) -> dict[str, str]:
+    if isinstance(claim.spec, SandboxSpec):
+        return granted | {name: value for name, value in own.items() if name not in claim.spec.secrets}
+    traced = {"TRACEPARENT": claim.traceparent} if claim.traceparent else {}
+    return traced | {"SANDFLEET_JOB_ID": claim.job, "SANDFLEET_ATTEMPT": str(claim.attempt)} | granted | own
