@@ -1,8 +1,8 @@
 """Field types for what users write, and one readable message when it is wrong."""
 
 import difflib
-from collections.abc import Callable, Iterable, Mapping
-from typing import Annotated, Any, Self, Union
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, Self
 
 from pydantic import (
     AfterValidator,
@@ -66,22 +66,32 @@ class SchemaHints:
         return {**handler(schema), **self._keywords}
 
 
-def _parsed(parse: Callable[[object], object], number: object, pattern: str, example: str) -> BeforeValidator:
-    text = Annotated[str, SchemaHints(pattern=pattern, maxLength=LONGEST_TEXT, examples=[example])]
-    return BeforeValidator(parse, json_schema_input_type=Union[number, text])  # noqa: UP007
+class _NumberOrText:
+    """Tells the OpenAPI description that a field takes a number, or text with a unit."""
+
+    def __init__(self, number: dict[str, Any], pattern: str, example: str) -> None:
+        text = {"type": "string", "pattern": pattern, "maxLength": LONGEST_TEXT, "examples": [example]}
+        self._forms = number, text
+
+    def __get_pydantic_json_schema__(self, schema: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
+        parsed = handler(schema)
+        if handler.mode == "serialization":
+            return parsed
+        bounds = {name: value for name, value in parsed.items() if name != "type"}
+        return {"anyOf": list(map(dict, self._forms)), **bounds}
 
 
-_Amount = Annotated[float, SchemaHints(minimum=0, maximum=LARGEST)]
-_Rate = Annotated[float, SchemaHints(minimum=1 / 128, maximum=MIB)]
-_Priority = Annotated[int, SchemaHints(minimum=0, maximum=100)]
+_AMOUNT = {"type": "number", "minimum": 0, "maximum": LARGEST}
+_RATE = {"type": "number", "minimum": 1 / 128, "maximum": MIB}
+_PRIORITY = {"type": "integer", "minimum": 0, "maximum": 100}
 
 Text = Annotated[str, AfterValidator(_utf8)]
 CString = Annotated[Text, AfterValidator(_no_nul), SchemaHints(pattern=r"^[^\x00]*$")]
 Count = Annotated[int, BeforeValidator(_no_bool)]
-Size = Annotated[int, _parsed(parse_size, _Amount, SIZE_TEXT, "1G")]
-Rate = Annotated[float, _parsed(parse_rate, _Rate, RATE_TEXT, "10M")]
-Duration = Annotated[float, _parsed(parse_duration, _Amount, DURATION_TEXT, "10m")]
-Priority = Annotated[int, _parsed(parse_priority, _Priority, PRIORITY_TEXT, "normal")]
+Size = Annotated[int, BeforeValidator(parse_size), _NumberOrText(_AMOUNT, SIZE_TEXT, "1G")]
+Rate = Annotated[float, BeforeValidator(parse_rate), _NumberOrText(_RATE, RATE_TEXT, "10M")]
+Duration = Annotated[float, BeforeValidator(parse_duration), _NumberOrText(_AMOUNT, DURATION_TEXT, "10m")]
+Priority = Annotated[int, BeforeValidator(parse_priority), _NumberOrText(_PRIORITY, PRIORITY_TEXT, "normal")]
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
