@@ -1,11 +1,17 @@
 import inspect
 import subprocess
 import sys
+import typing
 
 import pytest
 
 import sandfleet
-from sandfleet import AsyncClient, AsyncJob, Client, InvalidRequest, Job, SandfleetError
+from sandfleet import Client, InvalidRequest, SandfleetError
+
+TWINS = [
+    (getattr(sandfleet, name), getattr(sandfleet, f"Async{name}"))
+    for name in ("Client", "Job", "Sandbox", "Process")
+]
 
 
 def test_importing_the_sdk_loads_no_server_library():
@@ -24,13 +30,39 @@ def test_every_public_name_loads_and_no_other_does():
 
 def parameters(kind):
     methods = inspect.getmembers(kind, inspect.isfunction)
-    public = [(name, method) for name, method in methods if name == "__init__" or name[0] != "_"]
+    constructed_by_users = kind.__name__.endswith("Client")
+    public = [
+        (name, method)
+        for name, method in methods
+        if name[0] != "_" or (name == "__init__" and constructed_by_users)
+    ]
     return {name: list(inspect.signature(method).parameters.values()) for name, method in public}
 
 
-@pytest.mark.parametrize(("blocking", "twin"), [(Client, AsyncClient), (Job, AsyncJob)])
+@pytest.mark.parametrize(("blocking", "twin"), TWINS)
 def test_the_two_clients_mirror_each_other(blocking, twin):
     assert parameters(blocking) == parameters(twin)
+
+
+@pytest.mark.parametrize("kind", [kind for twins in TWINS for kind in twins])
+def test_every_public_call_has_a_docstring_and_types(kind):
+    calls = {name: call for name, call in inspect.getmembers(kind, inspect.isfunction) if name[0] != "_"}
+    assert kind.__doc__
+    assert [name for name, call in calls.items() if not call.__doc__] == []
+    for name, call in calls.items():
+        hints = typing.get_type_hints(call)
+        assert hints.keys() == inspect.signature(call).parameters.keys() - {"self"} | {"return"}, name
+        assert typing.Any not in hints.values(), name
+
+
+def test_a_client_loads_only_what_a_job_needs():
+    listing = "from sandfleet import Client; import sys; print(*sys.modules)"
+    loaded = set(subprocess.check_output([sys.executable, "-c", listing], text=True).split())
+    models = {
+        f"sandfleet.models.{name}" for name in ("batches", "fleet", "sandboxes", "secrets", "templates")
+    }
+    assert "sandfleet.models.spec" in loaded
+    assert not loaded & {*models, "asyncio", "yaml"}
 
 
 def test_every_error_is_exported_and_has_its_own_code():
