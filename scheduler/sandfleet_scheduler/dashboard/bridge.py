@@ -6,7 +6,7 @@ page of another origin cannot send, and the Host header must name loopback, whic
 
 import hmac
 import socket
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 
 import httpx
@@ -15,7 +15,6 @@ from fastapi import FastAPI, Request, Response
 from starlette.middleware.trustedhost import TrustedHostMiddleware
 
 from sandfleet.errors import Unauthorized, Unavailable
-from sandfleet.transport.session import ApiSession
 
 from ..api.middleware.problems import AnswerErrors
 from ..api.streams import BYTES, streamed
@@ -24,8 +23,8 @@ from . import files
 _PASSED_BACK = ("content-disposition", "retry-after", "www-authenticate")
 
 
-def make_bridge(session: ApiSession, token: str) -> FastAPI:
-    """The session's own token, if it has one, never reaches the browser."""
+def make_bridge(send: Callable[[str, str, bytes], Awaitable[httpx.Response]], token: str) -> FastAPI:
+    """`send` passes a method, a target and a body to the fleet. Its own token never reaches the browser."""
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     app.include_router(files.router)
     app.add_middleware(TrustedHostMiddleware, allowed_hosts=["127.0.0.1", "localhost"], www_redirect=False)
@@ -38,7 +37,7 @@ def make_bridge(session: ApiSession, token: str) -> FastAPI:
         ):
             raise Unauthorized("this needs the link that the running `sandfleet dashboard` has printed")
         target = b"?".join(filter(None, (request.scope["raw_path"], request.scope["query_string"])))
-        answer = await session.pass_on(request.method, target.decode("latin-1"), await request.body())
+        answer = await send(request.method, target.decode("latin-1"), await request.body())
         headers = {name: answer.headers[name] for name in _PASSED_BACK if name in answer.headers}
         response = await streamed(_body(answer), answer.headers.get("content-type", BYTES), headers)
         response.status_code = answer.status_code
