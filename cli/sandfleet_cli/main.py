@@ -16,7 +16,6 @@ from typer.core import TyperGroup
 
 from sandfleet import SandfleetError, __version__
 from sandfleet.models.local.embedded import needs_linux
-from sandfleet.transfer.notices import LOG
 
 from .console.output import CANCELLED, FLEET_FAILED, notice
 from .options.repeats import refuse_repeats
@@ -30,7 +29,8 @@ _MODULES = {
     "commands.sandbox": ["sandbox"],
     "commands.snapshot": ["snapshot"],
     "commands.template": ["template"],
-    "commands.secret": ["secret", "key"],
+    "commands.secret": ["secret"],
+    "host.key": ["key"],
     "commands.governance": ["spec", "approve", "reject", "audit"],
     "host.dashboard": ["dashboard"],
     "host.up_down": ["up", "down", "status"],
@@ -41,7 +41,11 @@ _MODULES = {
     "commands.token": ["token"],
 }
 # The groups that a second module adds commands to.
-_CONTINUED = {"commands.sandbox": "commands.sandbox_traffic", "commands.template": "commands.template_build"}
+_CONTINUED = {
+    "commands.sandbox": "commands.sandbox_traffic",
+    "commands.template": "commands.template_build",
+    "commands.token": "host.bootstrap",
+}
 _READER_GONE = 141  # as after SIGPIPE
 # These run a fleet, or a part of one, on this host.
 _ON_LINUX_ONLY = {"up", "down", "setup", "doctor", "server", "worker"}
@@ -174,8 +178,9 @@ def _prepare_streams() -> None:
 
 def main() -> None:
     _prepare_streams()
-    LOG.addHandler(_Notices())
-    LOG.propagate = False
+    transfers = logging.getLogger("sandfleet.transfer")
+    transfers.addHandler(_Notices())
+    transfers.propagate = False
     # httpx loads its own command line, with rich, click and pygments, unless that import fails.
     sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
     with _guarded_output():

@@ -5,8 +5,8 @@ import sqlite3
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from sandfleet.batches import BatchEntry, check_repeatable, job_json
 from sandfleet.errors import InvalidRequest
+from sandfleet.models.batches import BatchEntry, check_repeatable, job_json
 from sandfleet.models.spec import JobSpec
 
 _SCHEMA = """

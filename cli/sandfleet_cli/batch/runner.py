@@ -6,10 +6,8 @@ from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
-from sandfleet import BatchStatus, InvalidRequest, NotFound, QuotaExceeded, TooLarge, batches
-from sandfleet.models.batches import BatchSpec, Refusal
-from sandfleet.transport.connections import run_sync
-from sandfleet.transport.session import ApiSession
+from sandfleet import BatchStatus, Client, InvalidRequest, NotFound, QuotaExceeded, TooLarge
+from sandfleet.models.batches import BatchSpec, Refusal, error_of, in_requests
 
 from ..console.output import notice
 from .lines import STDIN
@@ -17,16 +15,16 @@ from .plan import BatchPlan, PlannedRun
 from .results import EarlierBatch, ResultsFile
 
 _PAGE = 256  # jobs asked about at once
-_LOOK_EVERY = 1.0  # at the batch as a whole
+_REFRESH_EVERY = 1.0
 _CANCEL_WAIT = 10.0
 
 
 def earlier_batch(
-    session: ApiSession, results: ResultsFile, earlier: EarlierBatch, name: str | None
+    fleet: Client, results: ResultsFile, earlier: EarlierBatch, name: str | None
 ) -> BatchStatus | None:
     """The batch to continue. Going on with another one would overwrite its results."""
     try:
-        batch = run_sync(batches.status(session, earlier.batch))
+        batch = fleet.batch(earlier.batch)
         why = None if name in (None, batch.name) else f"whose name is {batch.name!r}"
     except NotFound:
         why = "which this fleet does not know, or no longer"
@@ -47,18 +45,18 @@ def name_for(path: Path) -> str:
 
 class BatchRunner:
     def __init__(
-        self, session: ApiSession, path: Path, plan: BatchPlan, results: ResultsFile, spec: BatchSpec
+        self, fleet: Client, path: Path, plan: BatchPlan, results: ResultsFile, spec: BatchSpec
     ) -> None:
-        self._session, self._path, self._plan, self._results = session, path, plan, results
-        self.batch = run_sync(batches.open_batch(session, spec))
+        self._fleet, self._path, self._plan, self._results = fleet, path, plan, results
+        self.batch = fleet.open_batch(**spec.model_dump())
         self.counts: Counter[str] = Counter()  # of the items that have a result
         self.reused = 0  # of those, the ones that the file held already
         self.undelivered = 0  # the ones that succeeded, but lack output, an artifact or their VM
-        self._looked = time.monotonic()
+        self._refreshed_at = time.monotonic()
         self._submitted = 0
         self._pause_until = 0.0
         self._scanned = -1
-        self._full: TooLarge | None = None  # raised once all that was submitted has a result
+        self._out_of_space: TooLarge | None = None  # raised once all that was submitted has a result
 
     @property
     def all_submitted(self) -> bool:
@@ -72,35 +70,35 @@ class BatchRunner:
         """Return when every item has a result, or when the batch has been stopped."""
         while not self.complete and not self.batch.reason:
             busy = self._submit_more()
-            self._collect(0 if busy else _LOOK_EVERY)
-            if time.monotonic() - self._looked >= _LOOK_EVERY:
-                self._look()
+            self._collect(0 if busy else _REFRESH_EVERY)
+            if time.monotonic() - self._refreshed_at >= _REFRESH_EVERY:
+                self._refresh_status()
             show()
             self._check_space()
-        self._look()
+        self._refresh_status()
         if not self.complete:
-            self._wind_up()
+            self._collect_after_stop()
 
     def cancel(self) -> None:
-        self.batch = run_sync(batches.cancel(self._session, self.batch.id, deadline=time.monotonic() + 5))
-        self._wind_up()
+        self.batch = self._fleet.cancel_batch(self.batch.id, patience=5)
+        self._collect_after_stop()
 
     def _check_space(self) -> None:
         """No wait frees space. What is queued stays so, and the same command continues the batch."""
-        if self._full and self.counts.total() == self._submitted:
-            raise self._full
+        if self._out_of_space and self.counts.total() == self._submitted:
+            raise self._out_of_space
         if self.batch.blocked and not self.complete:
             self._take_ended()
             raise TooLarge(f"the remaining jobs cannot start: {self.batch.blocked}")
 
-    def _look(self) -> None:
-        self.batch, self._looked = run_sync(batches.status(self._session, self.batch.id)), time.monotonic()
+    def _refresh_status(self) -> None:
+        self.batch, self._refreshed_at = self._fleet.batch(self.batch.id), time.monotonic()
 
     def _submit_more(self) -> bool:
-        if self.all_submitted or self._full or time.monotonic() < self._pause_until:
+        if self.all_submitted or self._out_of_space or time.monotonic() < self._pause_until:
             return False
-        entries = next(batches.in_requests(self._plan.entries(self._submitted)))
-        receipt = run_sync(batches.add(self._session, self.batch.id, entries))
+        entries = next(in_requests(self._plan.entries(self._submitted)))
+        receipt = self._fleet.add_to_batch(self.batch.id, entries)
         for job_id in receipt.ids:
             state = self._results.state_of(job_id)
             self._plan.submitted(self._submitted, job_id, waiting=state is None)
@@ -109,7 +107,7 @@ class BatchRunner:
                 self._count(job_id, state, 1)
                 self.reused += 1
         if receipt.refusal:
-            self._meet(receipt.refusal)
+            self._handle_refusal(receipt.refusal)
         return True
 
     def _count(self, job_id: str, state: str, items: int) -> None:
@@ -117,14 +115,16 @@ class BatchRunner:
         if self._results.outcome_of(job_id) == "undelivered":
             self.undelivered += items
 
-    def _meet(self, refusal: Refusal) -> None:
-        self._look()
-        if isinstance(error := batches.error_of(refusal), QuotaExceeded):
+    def _handle_refusal(self, refusal: Refusal) -> None:
+        self._refresh_status()
+        if isinstance(error := error_of(refusal), QuotaExceeded):
             if not self._pause_until:
                 notice(f"{error}; the rest follows as room comes free")
             self._pause_until = time.monotonic() + (error.retry_after or 1.0)
         elif isinstance(error, TooLarge):
-            self._full = TooLarge(f"{self._path}, line {self._plan.line_of(self._submitted)}: {error}")
+            self._out_of_space = TooLarge(
+                f"{self._path}, line {self._plan.line_of(self._submitted)}: {error}"
+            )
         elif not self.batch.reason:  # the fleet has changed since the lines were checked
             self.cancel()
             raise type(error)(f"{self._path}, line {self._plan.line_of(self._submitted)}: {error}")
@@ -142,9 +142,9 @@ class BatchRunner:
 
     def _fetch(self, items: list[PlannedRun], wait: float) -> int:
         """Write the results that are there, and return how many."""
-        ended = run_sync(batches.ended(self._session, (item.job_id for item in items), wait))
+        ended = self._fleet.wait_any((item.job_id for item in items), wait)
         if any(status.state == "cancelled" for status in ended.values()):
-            self._look()
+            self._refresh_status()
         written = 0
         for status in ended.values():
             if status.state == "cancelled" and self.batch.reason:
@@ -156,12 +156,12 @@ class BatchRunner:
             written += 1
         return written
 
-    def _wind_up(self) -> None:
+    def _collect_after_stop(self) -> None:
         """Take the results of a stopped batch. Any that this misses are still there next time."""
         deadline = time.monotonic() + _CANCEL_WAIT
         while self.batch.unfinished and time.monotonic() < deadline:
             time.sleep(0.1)
-            self._look()
+            self._refresh_status()
         self._take_ended()
 
     def _take_ended(self) -> None:

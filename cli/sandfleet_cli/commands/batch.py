@@ -10,11 +10,8 @@ from typing import Annotated, Any
 
 import typer
 
-from sandfleet import InvalidRequest, SandfleetError
-from sandfleet import batches as _batches
-from sandfleet.models.batches import BatchSpec
-from sandfleet.transport.connections import iter_sync, run_sync
-from sandfleet.transport.session import ApiSession
+from sandfleet import Client, InvalidRequest, SandfleetError
+from sandfleet.models.batches import MAX_REPEAT, BatchSpec
 
 from ..batch import reports
 from ..batch.checks import check_defaults, check_plan, read_plan
@@ -23,7 +20,7 @@ from ..batch.plan import BatchPlan
 from ..batch.progress import ProgressDisplay, in_words
 from ..batch.results import EarlierBatch, ResultsFile, replacing
 from ..batch.runner import BatchRunner, earlier_batch, name_for
-from ..connect import connect, connect_to_submit
+from ..connect import client_for_new_work
 from ..console.interrupts import stop_on_signals
 from ..console.output import (
     CANCELLED,
@@ -46,9 +43,7 @@ def batch(
     defaults: dict[str, Any],
     jobs: Annotated[Path, typer.Argument(metavar="JOBS", help="JSON Lines, a job a line; - reads a pipe.")],
     out: Annotated[Path, typer.Option(metavar="FILE", help="For the results, one JSON line each.")],
-    repeat: Annotated[
-        int, typer.Option(min=1, max=_batches.MAX_REPEAT, metavar="N", help="Runs of each line.")
-    ] = 1,
+    repeat: Annotated[int, typer.Option(min=1, max=MAX_REPEAT, metavar="N", help="Runs of each line.")] = 1,
     concurrency: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="The most jobs at once. Default: no limit.")
     ] = None,
@@ -79,11 +74,11 @@ def batch(
             stack.enter_context(closing(BatchPlan(repeat))),
             stack.enter_context(closing(ResultsFile(out))),
         )
-        core, earlier = connect_to_submit(), results.recover()
+        fleet, earlier = client_for_new_work(), results.recover()
         outputs = [path for path in (out, results.marker, results.lock, junit, summary) if path]
-        read_plan(core, jobs, plan, partial(over_defaults, defaults), outputs)
-        check_plan(core, jobs, plan)
-        runner = _start(core.session, jobs, plan, results, earlier, spec)
+        read_plan(fleet, jobs, plan, partial(over_defaults, defaults), outputs)
+        check_plan(fleet, jobs, plan)
+        runner = _start(fleet, jobs, plan, results, earlier, spec)
         interrupted = _follow(runner, plan)
         if runner.all_submitted:
             results.put_in_order(plan.in_order())
@@ -98,7 +93,7 @@ def batch(
             file.write(json_text.dumps(report, indent=2).encode() + b"\n")
     if json:
         print_json(report)
-    _conclude(runner, report)
+    _report_end(runner, report)
     if interrupted:
         return CANCELLED
     if runner.counts["errored"] or runner.batch.state == "stopped":
@@ -128,7 +123,7 @@ def _jobs(count: int) -> str:
 
 
 def _start(
-    session: ApiSession,
+    fleet: Client,
     jobs: Path,
     plan: BatchPlan,
     results: ResultsFile,
@@ -136,14 +131,12 @@ def _start(
     spec: BatchSpec,
 ) -> BatchRunner:
     name = spec.name
-    if earlier and (found := earlier_batch(session, results, earlier, name)):
+    if earlier and (found := earlier_batch(fleet, results, earlier, name)):
         name = found.name
         if found.unfinished and earlier.digest not in (None, plan.digest):
             notice(f"the jobs have changed, so the {found.unfinished:,} unfinished ones are queued afresh")
-            run_sync(_batches.cancel(session, found.id))
-    runner = BatchRunner(
-        session, jobs, plan, results, spec.model_copy(update={"name": name or name_for(jobs)})
-    )
+            fleet.cancel_batch(found.id)
+    runner = BatchRunner(fleet, jobs, plan, results, spec.model_copy(update={"name": name or name_for(jobs)}))
     results.begin(runner.batch.id, plan.digest)
     verb = "continuing" if runner.batch.total else "starting"
     notice(f"{verb} batch {runner.batch.id}: {_jobs(plan.total)}")
@@ -169,7 +162,7 @@ def _follow(runner: BatchRunner, plan: BatchPlan) -> bool:
     return False
 
 
-def _conclude(runner: BatchRunner, report: dict[str, Any]) -> None:
+def _report_end(runner: BatchRunner, report: dict[str, Any]) -> None:
     reused = f"; {runner.reused:,} from earlier runs" if runner.reused else ""
     done, total = runner.counts.total(), report["total"]
     notice(f"{in_words(runner.counts) or 'no results'} of {total:,} in {report['seconds']:.0f} s{reused}")
@@ -191,7 +184,7 @@ def batches(
     limit: Annotated[int, typer.Option(min=1, help="The most batches to list.")] = 50, json: Json = False
 ) -> None:
     """List recent batches, newest first."""
-    found = newest(lambda most: iter_sync(_batches.listed(connect().session, most)), limit)
+    found = newest(Client().batches, limit)
     if json:
         return print_json(found)
     return print_table(

@@ -1,19 +1,16 @@
 """Approvals and the audit trail."""
 
-import json as jsonlib
 import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from sandfleet import InvalidRequest, admin
-from sandfleet.models.audit import AuditHead, verify
-from sandfleet.transport.connections import iter_sync, run_sync
+from sandfleet import Client, InvalidRequest
+from sandfleet.models.audit import verify
 
-from ..connect import call, connect
 from ..console.output import Json, print_json, report
-from ..options.names import Tenant
+from ..options.common import Tenant
 
 commands = typer.Typer()
 
@@ -25,21 +22,19 @@ Artifacts = Annotated[bool, typer.Option("--artifacts", help="Decide on these, w
 @commands.command(epilog="Example: sandfleet spec $id")
 def spec(id: Id, json: Json = False) -> None:
     """Print all that a job or sandbox was submitted with, as JSON, to decide on it."""
-    print_json(call("GET", f"{admin.route(id)}/spec"))
+    print_json(Client().spec(id))
 
 
 @commands.command(epilog="Example: sandfleet approve $id --note 'ticket 4711'")
 def approve(id: Id, note: Note = "", artifacts: Artifacts = False, json: Json = False) -> None:
     """Let a held job or sandbox start, or release the held artifacts of a job that has ended."""
-    status = run_sync(admin.decide(connect().session, id, "approve", note, artifacts))
-    report(status, f"approved {id}", json)
+    report(Client().approve(id, note=note, artifacts=artifacts), f"approved {id}", json)
 
 
 @commands.command(epilog="Example: sandfleet reject $id --note 'not this dataset'")
 def reject(id: Id, note: Note = "", artifacts: Artifacts = False, json: Json = False) -> None:
     """End a held job or sandbox, or keep the held artifacts of a job from everybody."""
-    status = run_sync(admin.decide(connect().session, id, "reject", note, artifacts))
-    report(status, f"rejected {id}", json)
+    report(Client().reject(id, note=note, artifacts=artifacts), f"rejected {id}", json)
 
 
 @commands.command(epilog="Example: sandfleet audit > trail.jsonl; sandfleet audit --verify")
@@ -58,10 +53,9 @@ def audit(
 ) -> None:
     """Print the audit trail as JSON Lines, oldest first."""
     if not (check or file):
-        lines = iter_sync(admin.audit_lines(connect().session, subject, tenant))
         if json:
-            return print_json([jsonlib.loads(line) for line in lines])
-        sys.stdout.buffer.writelines(line + b"\n" for line in lines)
+            return print_json(list(Client().audit(subject, tenant=tenant)))
+        sys.stdout.buffer.writelines(line + b"\n" for line in Client().audit_lines(subject, tenant=tenant))
         return None
     if subject:
         raise InvalidRequest("only a whole trail can be verified; leave the id out")
@@ -69,7 +63,6 @@ def audit(
         with file.open("rb") as export:
             end = verify(export)
     else:
-        head = AuditHead.model_validate(call("GET", "/v1/audit/head", params={"tenant": tenant}))
-        end = verify(iter_sync(admin.audit_lines(connect().session, None, tenant)), head)
+        end = Client().verify_audit(tenant=tenant)
     text = f"events {end.first} to {end.seq} are intact, and end in {end.hash}" if end.seq else "no events"
     return report(end, text, json)

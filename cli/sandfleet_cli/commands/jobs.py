@@ -6,12 +6,10 @@ from typing import Annotated
 
 import typer
 
-from sandfleet import InvalidRequest, JobStatus, Undelivered, WaitTimeout, batches
+from sandfleet import Client, InvalidRequest, JobStatus, Undelivered, WaitTimeout
 from sandfleet.models.results import missing_artifacts
-from sandfleet.models.units import format_size, parse_duration
-from sandfleet.transport.connections import iter_sync, run_sync
+from sandfleet.models.units import format_size
 
-from ..connect import connect
 from ..console.follow import denials, exit_code, print_logs, report_end, report_skipped
 from ..console.output import (
     FLEET_FAILED,
@@ -26,6 +24,7 @@ from ..console.output import (
     print_table,
     report,
 )
+from ..options.common import duration
 from ..options.job import OutsideLinks, pairs
 
 commands = typer.Typer()
@@ -48,8 +47,7 @@ def jobs(
     json: Json = False,
 ) -> None:
     """List recent jobs, newest first."""
-    labels = pairs("--label", label or [])
-    found = newest(lambda most: iter_sync(connect().jobs(state, labels, most, batch)), limit)
+    found = newest(Client().jobs, limit, state=state, labels=pairs("--label", label or []), batch=batch)
     if json:
         return print_json(found)
     return print_table(
@@ -61,7 +59,7 @@ def jobs(
 @commands.command(epilog="Example: sandfleet show $id --json")
 def show(job_id: Id, json: Json = False) -> None:
     """Show a job: its state, why it waits, or how it ended."""
-    job = run_sync(connect().status(job_id))
+    job = Client().job(job_id).status()
     if json:
         return print_json(job)
     earlier = [ended for ended in job.history if not job.done or ended.attempt < job.attempts]
@@ -109,12 +107,9 @@ def wait(
     json: Json = False,
 ) -> int:
     """Wait for a job to end, and exit as `run` would."""
+    seconds = None if timeout is None else duration("--timeout", timeout)
     try:
-        seconds = None if timeout is None else parse_duration(timeout)
-    except ValueError as error:
-        raise InvalidRequest(f"--timeout: {error}") from None
-    try:
-        status = run_sync(connect().end(job_id, seconds))
+        status = Client().job(job_id).wait_status(seconds)
     except WaitTimeout as error:
         notice(str(error))
         return TIMED_OUT
@@ -131,8 +126,7 @@ def logs(
     json: Json = False,
 ) -> int:
     """Print a job's standard output and standard error, each on its own stream. Exits 125 if they are cut."""
-    chunks = iter_sync(connect().logs(job_id, follow=follow, attempt=attempt, notices=True))
-    return print_logs(job_id, chunks, json)
+    return print_logs(job_id, Client().job(job_id).logs(follow, attempt=attempt, notices=True), json)
 
 
 @commands.command(epilog="Example: sandfleet cancel $id")
@@ -140,13 +134,13 @@ def cancel(
     job_id: Annotated[str, typer.Argument(metavar="ID", help="Of a job or a batch.")], json: Json = False
 ) -> None:
     """Cancel a job and print the state in which it ended, or cancel what is left of a batch."""
-    core = connect()
     if job_id.startswith("bat_"):
-        batch = run_sync(batches.cancel(core.session, job_id))
+        batch = Client().cancel_batch(job_id)
         return report(batch, batch.state, json)
-    status = run_sync(core.cancel(job_id))
+    job = Client().job(job_id)
+    status = job.cancel()
     try:
-        status = run_sync(core.end(job_id, 30))
+        status = job.wait_status(30)
     except WaitTimeout:
         notice("the job will end as soon as its worker answers, or loses its lease")
     return report(status, status.state, json)
@@ -160,14 +154,14 @@ def artifacts(
     json: Json = False,
 ) -> int:
     """List or download the artifacts of a job that has ended. A download exits 125 if one is missing."""
-    core = connect()
-    status = run_sync(core.status(job_id))
+    job = Client().job(job_id)
+    status = job.status()
     if not status.done:
         raise InvalidRequest(f"job {job_id} is still {status.state}; `sandfleet wait {job_id}` waits for it")
     paths, missing = [], missing_artifacts(status)
     if out:
         try:
-            paths = run_sync(core.download(job_id, out, outside_links=outside_links))
+            paths = job.download(out, outside_links=outside_links)
         except Undelivered as error:
             paths, missing = error.written, error.undelivered
     report_skipped(status)

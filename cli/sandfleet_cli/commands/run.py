@@ -8,15 +8,13 @@ from typing import Annotated, Any
 
 import typer
 
-from sandfleet import HostError, InvalidRequest, JobStatus, SandfleetError, Undelivered
-from sandfleet.jobs import LONG_POLL, Core
-from sandfleet.models.units import parse_duration
-from sandfleet.transport.connections import run_sync
+from sandfleet import HostError, InvalidRequest, Job, JobStatus, SandfleetError, Undelivered
 
-from ..connect import connect_to_submit
+from ..connect import client_for_new_work
 from ..console.attempt_output import in_ci
 from ..console.follow import OutputPrinter, exit_code, follow, report_end
-from ..console.output import FLEET_FAILED, Json, notice, print_json
+from ..console.output import FLEET_FAILED, Json, notice, print_json, report
+from ..options.common import duration
 from ..options.job import OutsideLinks, takes_a_job
 
 commands = typer.Typer()
@@ -54,28 +52,29 @@ def run(
     and 125 if the job is invalid, the fleet failed, or the command succeeded but its output, an artifact or
     its frozen VM was not delivered. Ctrl-C and SIGTERM cancel the job.
     """
-    grace, core = _grace(tether), connect_to_submit()
+    grace, fleet = _grace(tether), client_for_new_work()
 
-    def prepare() -> Callable[[], str]:
+    def submit(before_queueing: Callable[[], None]) -> Job:
         if out:
             _check_writable(out)
         if id_file:
             id_file.write_text("")  # a stage that fails early must not hand on the id of an earlier run
-        spec = run_sync(core.prepare(fields))
-        return lambda: run_sync(core.enqueue(spec))
+        spec = fleet.prepare(fields)
+        before_queueing()
+        return fleet.enqueue(spec)
 
-    def accepted(job_id: str) -> None:
+    def accepted(job: Job) -> None:
         if grace:
-            threading.Thread(target=_tether, args=(core, job_id, grace), daemon=True).start()
+            threading.Thread(target=_tether, args=(job, grace), daemon=True).start()
         if id_file:
-            id_file.write_text(f"{job_id}\n")
+            id_file.write_text(f"{job.id}\n")
 
-    relay = OutputPrinter("none" if json else "both")
-    if isinstance(status := follow(core, prepare, relay=relay, accepted=accepted), int):
+    printer = OutputPrinter("none" if json else "both")
+    if isinstance(status := follow(fleet, submit, printer, accepted), int):
         return status
-    _conclude(status, out)
-    downloaded = not (out and status.artifacts) or _download(core, status, out, outside_links)
-    mixed = status.state == "succeeded" and relay.mixed_attempts(status.id)
+    _report_end(status, out)
+    downloaded = not (out and status.artifacts) or _download(fleet.job(status.id), status, out, outside_links)
+    mixed = status.state == "succeeded" and printer.mixed_attempts(status.id)
     if json:
         print_json(status)
     return exit_code(status) or (FLEET_FAILED if mixed or not downloaded else 0)
@@ -84,24 +83,19 @@ def run(
 def _grace(tether: str | None) -> float | None:
     if tether is None:
         return _TETHER_IN_CI if in_ci() else None
-    try:
-        if tether == "off":
-            return None
-        if 1 <= (seconds := parse_duration(tether)) <= 86400:
-            return seconds
-    except ValueError as error:
-        raise InvalidRequest(f"--tether: {error}") from None
+    if tether == "off":
+        return None
+    if 1 <= (seconds := duration("--tether", tether)) <= 86400:
+        return seconds
     raise InvalidRequest("--tether: must be from 1s to 1d, or off")
 
 
-def _tether(core: Core, job_id: str, grace: float) -> None:
+def _tether(job: Job, grace: float) -> None:
     """On a connection of its own, which stays open while a slow reader holds up the output."""
-    route, params = f"/v1/jobs/{job_id}/tether", {"grace": grace, "wait": LONG_POLL}
     try:
-        while not run_sync(core.session.call("POST", route, params=params))["done"]:
-            pass
+        job.tether(grace)
     except SandfleetError as error:
-        notice(f"job {job_id} is not tethered to this command: {error}")
+        notice(f"job {job.id} is not tethered to this command: {error}")
 
 
 def _check_writable(out: Path) -> None:
@@ -110,7 +104,7 @@ def _check_writable(out: Path) -> None:
         raise HostError(f"--out {out}: {nearest} is not a folder that you can write to")
 
 
-def _conclude(status: JobStatus, out: Path | None) -> None:
+def _report_end(status: JobStatus, out: Path | None) -> None:
     report_end(status)
     argv = status.command
     if status.exit_code == 127 and isinstance(argv, list) and len(argv) == 1 and " " in argv[0]:
@@ -121,10 +115,10 @@ def _conclude(status: JobStatus, out: Path | None) -> None:
         notice(f"nothing was written to {out}; name the files to keep with --artifact")
 
 
-def _download(core: Core, status: JobStatus, out: Path, outside_links: bool) -> bool:
+def _download(job: Job, status: JobStatus, out: Path, outside_links: bool) -> bool:
     """Returns whether all arrived. An error must not replace the exit code of a failed command."""
     try:
-        run_sync(core.download(status.id, out, outside_links=outside_links))
+        job.download(out, outside_links=outside_links)
     except SandfleetError as error:
         told = set(status.undelivered)
         for line in error.undelivered if isinstance(error, Undelivered) else [str(error)]:
@@ -140,9 +134,6 @@ def _download(core: Core, status: JobStatus, out: Path, outside_links: bool) -> 
 @takes_a_job
 def submit(fields: dict[str, Any], json: Json = False) -> None:
     """Queue a job and print its id."""
-    core = connect_to_submit()
-    job_id = run_sync(core.submit(fields))
-    if json:
-        print_json(run_sync(core.status(job_id)))
-    else:
-        print(job_id)
+    fleet = client_for_new_work()
+    job = fleet.enqueue(fleet.prepare(fields))
+    report(json and job.status(), job.id, json)

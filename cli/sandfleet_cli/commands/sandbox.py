@@ -1,16 +1,13 @@
 """The life cycle of sandboxes."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from sandfleet import Sandbox, SandboxStatus
+from sandfleet import Client, Sandbox
 from sandfleet.models.units import format_size
-from sandfleet.sandbox_core import SandboxCore, sandboxes
-from sandfleet.transport.connections import iter_sync, run_sync
 
-from ..connect import connect, connect_to_submit
+from ..connect import client_for_new_work
 from ..console.output import Json, local_time, newest, notice, print_fields, print_json, print_table, report
 from ..options.job import (
     Allow,
@@ -45,12 +42,7 @@ Id = Annotated[str, typer.Argument(metavar="ID", help="The sandbox's id.")]
 
 
 def handle(sandbox_id: str) -> Sandbox:
-    return Sandbox(SandboxCore(connect().session, sandbox_id))
-
-
-def make(fields: Mapping[str, Any]) -> tuple[Sandbox, SandboxStatus]:
-    core, status = run_sync(SandboxCore.create(connect_to_submit().session, fields, waiting=notice))
-    return Sandbox(core), status
+    return Client().get_sandbox(sandbox_id, check=False)
 
 
 @commands.command(epilog="Example: box=$(sandfleet sandbox create --memory 1G --lifetime 8h)")
@@ -91,8 +83,8 @@ def create(
     fields["network"] = network(fields)
     fields["env"] = variables(env, fields.pop("env_files")) or None
     fields["labels"] = labels and pairs("--label", labels)
-    _, status = make(fields)
-    report(status, status.id, json)
+    box = client_for_new_work().sandbox(on_waiting=notice, **fields)
+    report(json and box.status(), box.id, json)
 
 
 @commands.command("list", epilog="Example: sandfleet sandbox list --state frozen")
@@ -103,8 +95,7 @@ def list_sandboxes(
     json: Json = False,
 ) -> None:
     """List sandboxes, newest first."""
-    wanted = pairs("--label", labels or [])
-    found = newest(lambda most: iter_sync(sandboxes(connect().session, state, wanted, most)), limit)
+    found = newest(Client().sandboxes, limit, state=state, labels=pairs("--label", labels or []))
     if json:
         return print_json(found)
     return print_table(
@@ -192,8 +183,8 @@ def fork(
     json: Json = False,
 ) -> None:
     """Clone a sandbox with its processes, and print each child's id."""
-    children = run_sync(SandboxCore(connect_to_submit().session, sandbox_id).fork(count))
-    report(children, "\n".join(child.id for child in children), json)
+    children = client_for_new_work().get_sandbox(sandbox_id, check=False).fork(count)
+    report(json and [child.status() for child in children], "\n".join(child.id for child in children), json)
 
 
 @commands.command(epilog="Example: snapshot=$(sandfleet sandbox snapshot $box --expires 30d)")

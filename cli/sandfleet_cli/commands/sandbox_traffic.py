@@ -13,6 +13,7 @@ import typer
 
 from sandfleet import ExecResult, InvalidRequest
 
+from ..connect import client_for_new_work
 from ..console.attach import attach
 from ..console.follow import OutputPrinter, print_logs
 from ..console.interrupts import stop_on_signals
@@ -29,7 +30,7 @@ from ..console.output import (
 )
 from ..console.terminal import terminal_size
 from ..options.job import Cwd, Env, EnvFiles, OutsideLinks, User, variables
-from .sandbox import Id, handle, make
+from .sandbox import Id, handle
 
 commands = typer.Typer()
 
@@ -80,17 +81,17 @@ def exec_command(
         report(process.status(), process.id, json)
         return 0
     stop_on_signals()
-    relay = OutputPrinter("none" if json else "both")
+    printer = OutputPrinter("none" if json else "both")
     if interactive:
-        end = attach(box.spawn(what, interactive=True, followed=True, **options), relay.show)
+        end = attach(box.spawn(what, interactive=True, followed=True, **options), printer.show)
     else:
-        end = box.exec(what, on_output=relay.show, **options)
+        end = box.exec(what, on_output=printer.show, **options)
     if json:
         texts = {"stdout": end.stdout.decode(errors="replace"), "stderr": end.stderr.decode(errors="replace")}
         print_json({**dataclasses.asdict(end), **texts, "undelivered": end.undelivered})
-        if end.truncated and not relay.cut:
+        if end.truncated and not printer.cut:
             notice("the output is longer than --json holds; without that flag all of it is printed")
-    return _exit_code(end, cut=end.truncated if json else relay.cut)
+    return _exit_code(end, cut=end.truncated if json else printer.cut)
 
 
 @commands.command(epilog="Example: sandfleet sandbox shell $box")
@@ -111,7 +112,7 @@ def shell(
     stop_on_signals()
     with ExitStack() as stack:
         if source.startswith(("job_", "snap_")):
-            box = stack.enter_context(make({"from": source})[0])
+            box = stack.enter_context(client_for_new_work().sandbox(from_=source, on_waiting=notice))
             notice(f"sandbox {box.id} is a copy of {source}, and is destroyed when this shell ends")
         else:
             box = handle(source)
@@ -126,9 +127,9 @@ def shell(
             terminal=size,
             followed=True,
         )
-        relay = OutputPrinter()
-        end = attach(process, relay.show, terminal=size)
-        return _exit_code(end, cut=relay.cut)
+        printer = OutputPrinter()
+        end = attach(process, printer.show, terminal=size)
+        return _exit_code(end, cut=printer.cut)
 
 
 ProcessId = Annotated[str, typer.Argument(metavar="PROCESS", help="As `exec -d` or `ps` printed it.")]

@@ -5,11 +5,9 @@ from typing import Annotated
 
 import typer
 
+from sandfleet import Client
 from sandfleet.models.units import MIB, format_size
-from sandfleet.sandbox_core import remove_snapshot, snapshots
-from sandfleet.transport.connections import iter_sync, run_sync
 
-from ..connect import connect
 from ..console.output import Json, local_time, newest, print_json, print_table
 
 commands = typer.Typer(
@@ -25,7 +23,7 @@ def list_snapshots(
     limit: Annotated[int, typer.Option(min=1, help="The most snapshots to list.")] = 50, json: Json = False
 ) -> None:
     """List snapshots, newest first."""
-    found = newest(lambda most: iter_sync(snapshots(connect().session, most)), limit)
+    found = newest(Client().snapshots, limit)
     if json:
         return print_json(found)
     return print_table(
@@ -50,6 +48,6 @@ def remove(
     snapshot_id: Annotated[str, typer.Argument(metavar="ID", help="The snapshot's id.")], json: Json = False
 ) -> None:
     """Remove a snapshot. Jobs and sandboxes that need it already are not harmed."""
-    removed = run_sync(remove_snapshot(connect().session, snapshot_id))
+    removed = Client().remove_snapshot(snapshot_id)
     if json:
         print_json(removed)

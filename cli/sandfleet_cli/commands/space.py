@@ -4,10 +4,8 @@ from typing import Annotated
 
 import typer
 
-from sandfleet.models import space
-from sandfleet.transport.connections import run_sync
+from sandfleet import Client
 
-from ..connect import connect
 from ..console.output import Json, print_json, report
 
 commands = typer.Typer()
@@ -19,9 +17,9 @@ def remove(
     json: Json = False,
 ) -> None:
     """Delete jobs with their logs and artifacts."""
-    session = connect().session
+    fleet = Client()
     for job_id in job_ids:
-        run_sync(space.remove_job(session, job_id))
+        fleet.job(job_id).remove()
     if json:
         print_json({"removed": job_ids})
 
@@ -34,7 +32,7 @@ def prune(
     json: Json = False,
 ) -> None:
     """Delete ended jobs, idle batches, unused uploads and cached build steps."""
-    pruned = run_sync(space.prune(connect().session, older_than))
+    pruned = Client().prune(older_than=older_than)
     counts = (
         f"jobs: {pruned.jobs}, batches: {pruned.batches}, uploads: {pruned.uploads}, steps: {pruned.steps}"
     )

@@ -1,17 +1,14 @@
 """The commands that list and manage templates."""
 
 import math
-import re
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from sandfleet import InvalidRequest
-from sandfleet.models.templates import TEMPLATE_NAME, TemplateDetails, TemplateList, TemplateVersion, Warmth
+from sandfleet import Client
+from sandfleet.models.templates import TemplateVersion
 from sandfleet.models.units import MIB, format_size
-from sandfleet.transport.connections import run_sync
 
-from ..connect import call, connect
 from ..console.output import Json, local_time, print_fields, print_json, print_table, report
 from ..options.job import Cpus, Disk, Memory
 
@@ -26,25 +23,6 @@ Name = Annotated[str, typer.Argument(metavar="NAME", help="The template.")]
 Ref = Annotated[str, typer.Argument(metavar="NAME[@VERSION]", help="The template, or one version of it.")]
 
 
-def route(name: str, tail: str = "") -> str:
-    if not re.fullmatch(TEMPLATE_NAME, name):
-        raise InvalidRequest(
-            f"{name!r:.80} is not a template's name: use up to 63 of a-z, 0-9, '.', '_' and '-'"
-        )
-    return f"/v1/templates/{name}{tail}"
-
-
-def _call(method: str, ref: str) -> object:
-    name, pinned, version = ref.partition("@")
-    if pinned and not version.isdecimal():
-        raise InvalidRequest(f"{ref!r:.80} does not end in the number of a version")
-    return call(method, route(name), params={"version": version or None})
-
-
-def listed(path: str = "/v1/templates") -> list[TemplateVersion]:
-    return TemplateList(templates=run_sync(connect().session.whole(path, "templates"))).templates
-
-
 def _size(version: TemplateVersion) -> str | None:
     return None if version.size is None else format_size(math.ceil(version.size / MIB))
 
@@ -52,18 +30,17 @@ def _size(version: TemplateVersion) -> str | None:
 @commands.command("list", epilog="Example: sandfleet template list")
 def list_templates(json: Json = False) -> None:
     """List the stock templates and yours, each with its current version."""
+    found = Client().templates()
     if json:
-        return print_json(listed())
-    rows = [
-        (t.name, t.version, _size(t), t.warm or None, local_time(t.created_at) or "stock") for t in listed()
-    ]
+        return print_json(found)
+    rows = [(t.name, t.version, _size(t), t.warm or None, local_time(t.created_at) or "stock") for t in found]
     return print_table(["NAME", "VERSION", "SIZE", "WARM", "BUILT"], rows)
 
 
 @commands.command(epilog="Example: sandfleet template history app")
 def history(name: Name, json: Json = False) -> None:
     """List a template's versions, newest first."""
-    found = listed(route(name, "/versions"))
+    found = Client().template_versions(name)
     if json:
         return print_json(found)
     return print_table(
@@ -85,7 +62,7 @@ def history(name: Name, json: Json = False) -> None:
 @commands.command(epilog="Example: sandfleet template show app@2 --json")
 def show(ref: Ref, json: Json = False) -> None:
     """Show a version. Its JSON has the recipe and every package too."""
-    found = TemplateDetails.model_validate(_call("GET", ref))
+    found = Client().template(ref)
     if json:
         return print_json(found)
     settings = {**found.config, **found.startup, "from": found.sources}
@@ -111,11 +88,7 @@ def rollback(
     json: Json = False,
 ) -> None:
     """Choose the version that new jobs get. It may also be a later one."""
-    if version is None:  # named outright, so that a repeated request goes no further back
-        found = listed(route(name, "/versions"))
-        current = next(each.version for each in found if each.current)
-        version = next((each.version for each in found if each.version < current), None)
-    chosen = TemplateVersion.model_validate(call("POST", route(name, "/rollback"), body={"version": version}))
+    chosen = Client().rollback_template(name, version)
     report(chosen, f"{name}@{chosen.version}", json)
 
 
@@ -129,13 +102,12 @@ def warm(
     json: Json = False,
 ) -> None:
     """Have each worker keep N VMs of its current version ready, for jobs of this size."""
-    given = {"count": count, "cpus": cpus, "memory": memory, "disk": disk}
-    wish = Warmth.parse({key: value for key, value in given.items() if value is not None})
-    call("PUT", route(name, "/warm"), body=wish.model_dump())
-    report(wish, f"each worker keeps {wish.count} of {name} warm, as far as its pool allows", json)
+    given: dict[str, Any] = {"count": count, "cpus": cpus, "memory": memory, "disk": disk}
+    warmth = Client().warm_template(name, **given)
+    report(warmth, f"each worker keeps {warmth.count} of {name} warm, as far as its pool allows", json)
 
 
 @commands.command(epilog="Example: sandfleet template remove app@1")
 def remove(ref: Ref, json: Json = False) -> None:
     """Remove a template, or one version. Jobs and sandboxes that have it already keep it."""
-    report(TemplateList.model_validate(_call("DELETE", ref)).templates, f"removed {ref}", json)
+    report(Client().remove_template(ref), f"removed {ref}", json)

@@ -2,25 +2,19 @@
 
 import json as jsonlib
 import re
-import tempfile
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from sandfleet import InvalidRequest
-from sandfleet.jobs import Core
-from sandfleet.models.local.textfile import read_text
-from sandfleet.models.templates import BuildRequest
-from sandfleet.transport.connections import run_sync
+from sandfleet import Client, InvalidRequest, Job
 
-from ..connect import connect_to_submit
+from ..connect import client_for_new_work
 from ..console.follow import OutputPrinter, exit_code, follow, report_end
 from ..console.output import Json, notice, print_json
 from ..options.job import Allow, Packages, network, variables
-from .template import Name, listed, route
+from .template import Name
 
 commands = typer.Typer()
 
@@ -48,30 +42,16 @@ def _command(text: str | None) -> str | list[str] | None:
         return text
 
 
-def _startup(
-    start: str | None, ready: str | None, timeout: str | None, on_restore: str | None, systemd: bool | None
-) -> dict[str, Any]:
-    given = {"start": _command(start), "ready": _command(ready), "on_restore": _command(on_restore)}
-    return given | {"ready_timeout": timeout, "systemd": systemd}
+def _build(queue: Callable[..., Job], options: dict[str, Any]) -> int:
+    """Pass a command's flags to the SDK's call, under the same names, and follow the job."""
+    json = options.pop("json")
+    options |= {name: _command(options[name]) for name in ("start", "ready", "on_restore")}
+    fleet = client_for_new_work()
 
+    def submit(before_queueing: Callable[[], None]) -> Job:
+        return queue(fleet, on_progress=notice, on_uploaded=before_queueing, **options)
 
-def _upload_image(core: Core, source: str, image: str | None = None) -> dict[str, str | None]:
-    from sandfleet_templates.oci import packed
-
-    with packed(source, image=image, progress=notice) as file:
-        notice(f"Uploading {source.removeprefix('docker://')}")
-        return {"source": run_sync(core.upload(source, file)), "image": image}
-
-
-def _run(name: str, fields: dict[str, Any], uploads: Callable[[Core], dict[str, Any]], json: bool) -> int:
-    path, core = route(name, "/builds"), connect_to_submit()
-    BuildRequest.parse(fields)  # before minutes are spent on uploads
-
-    def prepare() -> Callable[[], str]:
-        body = {**fields, "recipe": fields["recipe"] | uploads(core)}
-        return lambda: run_sync(core.post_once(path, body))
-
-    status = follow(core, prepare, relay=OutputPrinter("stderr"))
+    status = follow(fleet, submit, OutputPrinter("stderr"))
     if isinstance(status, int):
         return status
     report_end(status)
@@ -105,12 +85,7 @@ def import_template(
     json: Json = False,
 ) -> int:
     """Make a version from a container image, and print it."""
-    label = (
-        "image:" + re.sub(r"[^\w.:/@-]", "_", Path(source).name if Path(source).exists() else source)[:500]
-    )
-    recipe = {"dockerfile": f"FROM {label}\n", **_startup(start, ready, ready_timeout, on_restore, systemd)}
-    fields = {"recipe": recipe, "cpus": cpus, "memory": memory, "disk": disk, "priority": priority}
-    return _run(name, fields, lambda core: {"images": {label: _upload_image(core, source, image)}}, json)
+    return _build(Client.import_template, dict(locals()))
 
 
 @commands.command(epilog="Example: sandfleet template build rich --base code --run 'pip install rich'")
@@ -119,7 +94,7 @@ def build(
     context: Annotated[
         Path | None, typer.Argument(metavar="[CONTEXT]", help="For COPY. Default: the Dockerfile's folder.")
     ] = None,
-    file: Annotated[
+    dockerfile: Annotated[
         Path | None, typer.Option("-f", "--file", metavar="FILE", help="Default: CONTEXT/Dockerfile.")
     ] = None,
     base: Annotated[str | None, typer.Option(metavar="TEMPLATE", help="In place of a Dockerfile.")] = None,
@@ -148,43 +123,11 @@ def build(
 
     Every RUN happens in a VM that reaches only package registries, or else what --allow and --packages name.
     """
-    from sandfleet_templates.dockerfile import parse
-
-    if (base or run) and (file or context or not base):
+    options = dict(locals())
+    if (base or run) and (dockerfile or context or not base):
         raise InvalidRequest("give either a Dockerfile, or --base with any number of --run")
-    if offline and (allow or packages):
+    if options.pop("offline") and (allow or packages):
         raise InvalidRequest("--offline goes with neither --allow nor --packages")
-    file = None if base else file or (context or Path()) / "Dockerfile"
-    steps = "".join(f"RUN {jsonlib.dumps(['/bin/sh', '-c', command])}\n" for command in run or ())
-    text = read_text(file) if file else f"FROM {base}\n{steps}"
-    recipe = {"dockerfile": text, "args": (given := variables(args or [])), "target": target}
-    try:
-        plan = parse(text, given, target)
-    except InvalidRequest as error:
-        raise InvalidRequest(f"{file}: {error}" if file else str(error)) from None
-    fields = {
-        "recipe": recipe | _startup(start, ready, ready_timeout, on_restore, systemd),
-        "network": {} if offline else network({"allow": allow, "packages": packages}),
-        "cache": cache,
-        "cpus": cpus,
-        "memory": memory,
-        "disk": disk,
-        "timeout": timeout,
-        "priority": priority,
-    }
-    folder = (context or file.parent) if file and plan.reads_context else None
-    return _run(name, fields, partial(_upload_sources, plan.outside if file else [], folder, file), json)
-
-
-def _upload_sources(outside: list[str], folder: Path | None, file: Path | None, core: Core) -> dict[str, Any]:
-    """A name in FROM is a template if there is one, and else an image in a registry."""
-    from sandfleet_templates.dockerfile import pack_context
-
-    uploads: dict[str, Any] = {}
-    if folder:
-        with tempfile.TemporaryDirectory(prefix="sandfleet-context-") as scratch:
-            pack_context(folder, file, tar := Path(scratch) / "context.tar")
-            uploads["context"] = {"source": run_sync(core.upload(f"the context {folder}", tar))}
-    templates = {each.name for each in listed()}
-    images = [name for name in outside if re.sub(r"@\d+$", "", name) not in templates]
-    return uploads | {"images": {name: _upload_image(core, f"docker://{name}") for name in images}}
+    allowed = network(options)
+    options |= {"network": {} if offline else allowed, "args": variables(args), "run": run or ()}
+    return _build(Client.build_template, options)

@@ -5,12 +5,11 @@ from typing import Annotated, Any
 
 import typer
 
+from sandfleet import Client
 from sandfleet.models.fleet import TenantStatus
 from sandfleet.models.units import format_bytes, format_size
 
-from ..connect import call
 from ..console.output import Json, print_json, print_table, report
-from ..options.names import Name
 
 commands = typer.Typer(
     name="tenant",
@@ -72,22 +71,22 @@ def _print_tenant(tenant: TenantStatus) -> None:
 
 
 @commands.command(epilog="Example: sandfleet tenant show evals")
-def show(name: Name, json: Json = False) -> None:
+def show(name: str, json: Json = False) -> None:
     """Show all the rules of a tenant, and what it uses."""
-    found = TenantStatus.model_validate(call("GET", f"/v1/tenants/{name}"))
+    found = Client().tenant(name)
     return print_json(found) if json else _print_tenant(found)
 
 
 @commands.command("list", epilog="Example: sandfleet tenant list")
 def list_tenants(json: Json = False) -> None:
     """List the tenants, with their use of their quotas."""
-    found = [TenantStatus.model_validate(each) for each in call("GET", "/v1/tenants")["tenants"]]
+    found = Client().tenants()
     return print_json(found) if json else _print_tenants(found)
 
 
 @commands.command("set", epilog="Example: sandfleet tenant set evals --max-cpus 64 --max-priority normal")
 def set_tenant(
-    name: Name,
+    name: str,
     weight: Annotated[str | None, typer.Option(metavar="N", help="Its share inside a priority.")] = None,
     max_cpus: Annotated[str | None, typer.Option(metavar="N|none", help="Of its running jobs.")] = None,
     max_memory: Annotated[str | None, typer.Option(metavar="SIZE|none", help="Of its running jobs.")] = None,
@@ -132,30 +131,28 @@ def set_tenant(
     json: Json = False,
 ) -> None:
     """Create a tenant, or change the given rules of one."""
-    given = {"weight": weight, "max_cpus": max_cpus, "max_memory": max_memory}
-    given |= {"max_queued": max_queued, "max_priority": max_priority}
-    given |= {"max_snapshots": max_snapshots, "max_snapshot_size": max_snapshot_size}
-    given |= {"max_stored": max_stored, "max_ledger": max_ledger, "max_requests": max_requests}
-    given |= {"max_waiting": max_waiting, "max_warm_shapes": max_warm_shapes}
-    body: dict[str, Any] = {
-        k: None if value == "none" else value for k, value in given.items() if value is not None
+    limits = {rule: value for rule, value in locals().items() if rule == "weight" or rule.startswith("max_")}
+    rules: dict[str, Any] = {
+        rule: None if value == "none" else value for rule, value in limits.items() if value is not None
     }
     if private_packages:
-        body["private_packages"] = [
+        rules["private_packages"] = [
             name for names in private_packages for name in names.split(",") if name != "none"
         ]
     if s3_prefix:
-        body["s3_prefixes"] = [prefix for prefix in s3_prefix if prefix != "none"]
+        rules["s3_prefixes"] = [prefix for prefix in s3_prefix if prefix != "none"]
     if policy:
         from ..options.job_file import load_mapping
 
-        body["policy"] = {} if policy == "none" else load_mapping(Path(policy), "a policy, such as `cpus: 4`")
-    found = TenantStatus.model_validate(call("PATCH", f"/v1/tenants/{name}", body=body))
+        rules["policy"] = (
+            {} if policy == "none" else load_mapping(Path(policy), "a policy, such as `cpus: 4`")
+        )
+    found = Client().set_tenant(name, **rules)
     return print_json(found) if json else _print_tenants([found])
 
 
 @commands.command(epilog="Example: sandfleet tenant webhook-secret evals")
-def webhook_secret(name: Name, json: Json = False) -> None:
+def webhook_secret(name: str, json: Json = False) -> None:
     """Print the secret that signs a tenant's webhooks."""
-    found = call("GET", f"/v1/tenants/{name}/webhook-secret")
-    report(found, found["secret"], json)
+    secret = Client().webhook_secret(name)
+    report({"secret": secret}, secret, json)

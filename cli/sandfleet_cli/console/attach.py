@@ -4,14 +4,14 @@ import os
 import select
 import threading
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 
 from sandfleet import Conflict, ExecResult, LogChunk, Process, SandfleetError
-from sandfleet.transport.connections import run_sync
-from sandfleet.transport.streams import INPUT_CHUNK
 
 from .output import notice
 from .terminal import STDIN, TerminalSize, raw_terminal
+
+_READ_SIZE = 256 * 1024
 
 
 def attach(
@@ -20,13 +20,13 @@ def attach(
     """Return when it has ended. If we have to leave before that, it is killed."""
     with raw_terminal(process, terminal) if terminal else nullcontext():
         threading.Thread(target=_pass_input, args=(process,), daemon=True).start()
-        return run_sync(process._core.collect(on_output))
+        return process.follow(on_output)
 
 
 def _read_input() -> bytes:
     while True:
         try:
-            return os.read(STDIN, INPUT_CHUNK)
+            return os.read(STDIN, _READ_SIZE)
         except BlockingIOError:  # another program has made it non-blocking
             select.select([STDIN], [], [])
 
@@ -41,4 +41,5 @@ def _pass_input(process: Process) -> None:
     except (SandfleetError, OSError) as error:
         # It must neither wait for ever, nor take a broken input for a complete one.
         notice(f"cannot pass standard input on: {error}")
-        run_sync(process._core.abandon())
+        with suppress(SandfleetError):
+            process.kill(patience=0)

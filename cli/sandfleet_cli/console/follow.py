@@ -6,10 +6,8 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Literal
 
-from sandfleet import JobStatus, LogChunk, SandfleetError
-from sandfleet.jobs import Core
+from sandfleet import Client, Job, JobStatus, LogChunk, SandfleetError
 from sandfleet.models.results import PAST_THE_LOG_LIMIT
-from sandfleet.transport.connections import iter_sync, run_sync
 
 from .attempt_output import MIXED, AttemptOutput
 from .interrupts import stop_on_signals
@@ -78,12 +76,12 @@ class _OutputCollector(OutputPrinter):
 
 def print_logs(id: str, chunks: Iterable[LogChunk], json: bool) -> int:
     """Both streams, each on its own or as one JSON document. Returns the exit code."""
-    relay = _OutputCollector() if json else OutputPrinter()
+    printer = _OutputCollector() if json else OutputPrinter()
     for chunk in chunks:
-        relay.show(chunk)
-    if isinstance(relay, _OutputCollector):
-        print_json({name: data.decode(errors="replace") for name, data in relay.streams.items()})
-    return FLEET_FAILED if relay.mixed_attempts(id) or relay.cut else 0
+        printer.show(chunk)
+    if isinstance(printer, _OutputCollector):
+        print_json({name: data.decode(errors="replace") for name, data in printer.streams.items()})
+    return FLEET_FAILED if printer.mixed_attempts(id) or printer.cut else 0
 
 
 def report_skipped(status: JobStatus) -> None:
@@ -112,42 +110,46 @@ def denials(status: JobStatus) -> list[str]:
 
 
 def follow(
-    core: Core,
-    prepare: Callable[[], Callable[[], str]],
-    *,
-    relay: OutputPrinter,
-    accepted: Callable[[str], None] | None = None,
+    fleet: Client,
+    submit: Callable[[Callable[[], None]], Job],
+    printer: OutputPrinter,
+    on_accepted: Callable[[Job], None] | None = None,
 ) -> JobStatus | int:
-    """Show a new job to its end, or give an exit code. `prepare` returns what submits it."""
-    interrupts, job_id = stop_on_signals(), None
-    try:
-        submit = prepare()
-        run_sync(core.session.reach())  # starting a fleet takes long, and may be interrupted
+    """Submit a job and show it to its end, or give an exit code.
+
+    `submit` calls its argument just before the request that queues the job.
+    """
+    interrupts, job = stop_on_signals(), None
+
+    def before_queueing() -> None:
+        fleet.ping()  # starting a fleet takes long, and may be interrupted
         interrupts.hold()  # a job whose id never arrived could not be cancelled
-        job_id = submit()
-        if accepted:
-            accepted(job_id)
+
+    try:
+        job = submit(before_queueing)
+        if on_accepted:
+            on_accepted(job)
         interrupts.release()
-        for chunk in iter_sync(core.logs(job_id, follow=True, attempt=None, notices=True, cursor="1:0")):
-            relay.show(chunk)
-        return run_sync(core.end(job_id, None))
+        for chunk in job.logs(follow=True, notices=True, all_attempts=True):
+            printer.show(chunk)
+        return job.wait_status()
     except (KeyboardInterrupt, OSError) as error:
-        if job_id:
-            _cancel(core, job_id)
+        if job:
+            _cancel(job)
         if isinstance(error, OSError):
             raise
         return CANCELLED
     except SandfleetError as error:
-        if not job_id:
+        if not job:
             raise
-        notice(f"lost sight of job {job_id}, which may still run: {error}")
+        notice(f"lost sight of job {job.id}, which may still run: {error}")
         return FLEET_FAILED
 
 
-def _cancel(core: Core, job_id: str) -> None:
+def _cancel(job: Job) -> None:
     with suppress(KeyboardInterrupt):
         try:
-            run_sync(core.cancel(job_id))
-            notice(f"job {job_id} {run_sync(core.end(job_id, _CANCEL_WAIT)).state}")
+            job.cancel()
+            notice(f"job {job.id} {job.wait_status(_CANCEL_WAIT).state}")
         except SandfleetError as error:
-            notice(f"job {job_id} may still be running: {error}")
+            notice(f"job {job.id} may still be running: {error}")

@@ -33,9 +33,9 @@ def notice(message: str) -> None:
         print(f"sandfleet: {plain(message)}", file=sys.stderr, flush=True)
 
 
-def newest(listing: Callable[[int], Iterable[T]], limit: int) -> list[T]:
+def newest(listing: Callable[..., Iterable[T]], limit: int, **filters: object) -> list[T]:
     """The first `limit` entries of a listing, which takes a limit itself. Says so if there are more."""
-    found = list(listing(limit + 1))
+    found = list(listing(limit=limit + 1, **filters))
     if len(found) > limit:
         notice(f"these are only the newest {limit:,}; a higher --limit lists more")
     return found[:limit]

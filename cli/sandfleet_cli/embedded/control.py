@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from sandfleet import Conflict, HostError
-from sandfleet.models.local import config as _config
+from sandfleet.models.local import config
 from sandfleet.models.local.embedded import make_private_folder, socket_folder
 
 from ..console.output import notice
@@ -134,11 +134,11 @@ def _prepare_guests() -> str:
 
 def _start(home: Path, alive: IO[str], flags: dict[str, Any]) -> None:
     # The fleet runs in another folder, so paths that were relative to ours must be pinned.
-    pinned = {"SANDFLEET_HOME": home, "SANDFLEET_CACHE": _config.cache()}
+    pinned = {"SANDFLEET_HOME": home, "SANDFLEET_CACHE": config.cache()}
     programs = ("SANDFLEET_FIRECRACKER", "SANDFLEET_JAILER")
     pinned |= {name: Path(path).expanduser().resolve() for name in programs if (path := os.environ.get(name))}
-    if config := _config.config_file():
-        pinned["SANDFLEET_CONFIG"] = config.absolute()
+    if file := config.config_file():
+        pinned["SANDFLEET_CONFIG"] = file.absolute()
     given = {f"SANDFLEET_{name.upper()}": str(value) for name, value in flags.items()}
     supervisor = subprocess.Popen(
         [sys.executable, "-P", "-m", f"{__package__}.supervisor", home, str(alive.fileno())],

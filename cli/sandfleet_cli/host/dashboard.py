@@ -13,12 +13,11 @@ from typing import Annotated
 
 import typer
 
-from sandfleet import InvalidRequest
-from sandfleet.transport.connections import AsyncTransport, run_sync
+from sandfleet import AsyncClient, Client, InvalidRequest
 
-from ..connect import connect
 from ..console.interrupts import stop_on_signals
 from ..console.output import Json, notice, print_json
+from ..installation import require_whole_product
 
 commands = typer.Typer()
 
@@ -54,13 +53,14 @@ def dashboard(
     json: Json = False,
 ) -> None:
     """Open the dashboard in a browser, signed in as you. The link works until Ctrl-C."""
+    require_whole_product("`sandfleet dashboard`", otherwise="open /dashboard/ on your server in a browser")
     from sandfleet_scheduler.dashboard import bridge
     from sandfleet_store.runtime.http_server import listen
 
-    page, session, token = _page(id), connect().session, secrets.token_urlsafe(32)
+    page, token = _page(id), secrets.token_urlsafe(32)
     stop_on_signals()
     with listen(f"127.0.0.1:{port}") as listener, tempfile.TemporaryDirectory(prefix="sandfleet-") as folder:
-        run_sync(session.call("GET", "/v1/whoami"))
+        Client().ping()
         # A browser sends a fragment to nobody.
         link = f"http://127.0.0.1:{listener.getsockname()[1]}/dashboard/#{page}?token={token}"
         with suppress(KeyboardInterrupt):
@@ -72,4 +72,4 @@ def dashboard(
             notice("whoever has this link acts as you, until Ctrl-C")
             if not (no_open or json):  # a browser may write to standard output
                 _open_browser(link, Path(folder))
-            bridge.serve(bridge.make_bridge(session.with_transport(AsyncTransport), token), listener)
+            bridge.serve(bridge.make_bridge(AsyncClient().send_request, token), listener)

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from sandfleet import HostError, SandfleetError
+from sandfleet import Client, HostError, SandfleetError
 from sandfleet.models.local import config
 from sandfleet.models.units import MIB, format_size
 from sandfleet_store.runtime.settings import Settings
@@ -20,7 +20,6 @@ from sandfleet_workers.vm.driver import Driver
 from sandfleet_workers.vm.drivers import can_emulate, driver_for
 from sandfleet_workers.vm.kvm import kvm_obstacle
 
-from ..connect import call
 from ..embedded import layout
 
 Status = Literal["ok", "note", "problem"]
@@ -107,7 +106,7 @@ def _built(found: object) -> Verdict:
 
 def _fleet(home: Path) -> Verdict:
     if url := config.setting("url"):
-        workers = call("GET", "/v1/status", deadline=0)["workers"]
+        workers = Client(patience=0).status().workers
         return "ok" if workers else "note", f"{url} answers; workers ready: {workers}"
     return "ok", "embedded, up" if layout.ask(home, "/v1/status") else "embedded, starts on demand"
 

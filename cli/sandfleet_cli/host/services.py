@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ..installation import require_whole_product
 from .up_down import Cpus, Memory, Slots
 
 if TYPE_CHECKING:
@@ -57,6 +58,7 @@ def server(
 
     Needs SANDFLEET_REDIS_URL, SANDFLEET_STORE_URL and SANDFLEET_FLEET_KEY.
     """
+    require_whole_product("`sandfleet server`")
     from sandfleet_scheduler.server import serve
     from sandfleet_store.runtime.settings import Settings
 
@@ -93,6 +95,7 @@ def worker(
     Needs the same three settings as a server. SIGTERM freezes sandboxes and preemptible jobs, and lets other
     jobs finish. A second SIGTERM, or SIGQUIT, hands jobs to other workers at once, and saves live sandboxes.
     """
+    require_whole_product("`sandfleet worker`")
     from sandfleet_store.runtime.settings import Settings
     from sandfleet_workers.worker import work
 

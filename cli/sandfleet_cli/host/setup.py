@@ -11,6 +11,7 @@ import typer
 from sandfleet import HostError
 
 from ..console.output import Json, notice, print_json, print_table
+from ..installation import require_whole_product
 
 commands = typer.Typer()
 
@@ -21,6 +22,7 @@ def setup(
     json: Json = False,
 ) -> None:
     """Prepare this host. Installs system packages, and builds the guest kit and the default template."""
+    require_whole_product("`sandfleet setup`")
     from sandfleet_store.runtime.settings import Settings
     from sandfleet_templates import stock, system
     from sandfleet_templates.kit import ensure_kit
@@ -63,6 +65,7 @@ def _install(packages: list[str], yes: bool) -> None:
 @commands.command(epilog="Example: sandfleet doctor")
 def doctor(json: Json = False) -> int:
     """Show what works on this host, and how to mend the rest. Exits 1 if jobs cannot run."""
+    require_whole_product("`sandfleet doctor`")
     from .doctor import examine
 
     findings = examine()

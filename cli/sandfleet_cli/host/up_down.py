@@ -4,12 +4,12 @@ from typing import Annotated, Any
 
 import typer
 
-from sandfleet import SandfleetError
+from sandfleet import Client, SandfleetError
 from sandfleet.models.local import config
 
-from ..connect import call
 from ..console.output import FLEET_FAILED, Json, notice, print_fields, print_json
 from ..embedded import layout
+from ..installation import require_whole_product
 
 commands = typer.Typer()
 
@@ -33,6 +33,7 @@ def up(
 
     flags = {"slots": slots, "cpus": cpus, "memory": memory}
     try:
+        require_whole_product("the embedded fleet", otherwise="set SANDFLEET_URL to use a server")
         bring_up({name: value for name, value in flags.items() if value is not None})
     except SandfleetError as error:
         if not on_demand:
@@ -49,6 +50,7 @@ def up(
 @commands.command(epilog="Example: sandfleet down")
 def down(json: Json = False) -> None:
     """Stop the embedded fleet. Sandboxes are frozen. Jobs are kept, and running ones start again with it."""
+    require_whole_product("`sandfleet down`")
     from ..embedded.control import bring_down
 
     bring_down(config.home())
@@ -59,7 +61,7 @@ def down(json: Json = False) -> None:
 def status(json: Json = False) -> None:
     """Show whether the fleet is up, and its jobs. This never starts it."""
     url = config.setting("url")
-    _print_status({"up": True, "url": url, **call("GET", "/v1/status")} if url else _embedded_status(), json)
+    _print_status({"up": True, "url": url, **dict(Client().status())} if url else _embedded_status(), json)
 
 
 def _embedded_status() -> dict[str, Any]:

@@ -10,8 +10,7 @@ from typing import Any
 from sandfleet.errors import InvalidRequest
 from sandfleet.models.local.textfile import invisible_cause, read_text
 from sandfleet.models.local.yaml_file import parse_yaml
-from sandfleet.models.spec import S3, UPLOAD
-from sandfleet.transfer.inputs import default_path
+from sandfleet.models.spec import S3, UPLOAD, default_path
 
 
 def load_mapping(path: Path, what: str) -> dict[str, Any]:

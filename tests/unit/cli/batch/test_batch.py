@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from sandfleet import InvalidRequest
-from sandfleet.batches import BatchEntry, in_requests
+from sandfleet.models.batches import BatchEntry, in_requests
 from sandfleet.models.spec import JobSpec
 from sandfleet_cli.batch.lines import parse_line, read_lines
 from sandfleet_cli.batch.plan import BatchPlan

@@ -6,8 +6,7 @@ import json
 import httpx
 import pytest
 
-from sandfleet import Client, Sandbox
-from sandfleet.sandbox_core import SandboxCore
+from sandfleet import Client
 from sandfleet_cli.commands import sandbox_traffic
 from sandfleet_cli.main import invoke
 
@@ -35,9 +34,8 @@ def run(monkeypatch):
             return httpx.Response(200, text=lines) if streams else httpx.Response(200, json=PROCESS)
 
         with Client("http://fleet.test", token="any") as fleet:
-            session = fleet._core.session
-            session.transport._http = httpx.Client(transport=httpx.MockTransport(answer))
-            monkeypatch.setattr(sandbox_traffic, "handle", lambda id: Sandbox(SandboxCore(session, id)))
+            fleet._async._session.transport._http = httpx.Client(transport=httpx.MockTransport(answer))
+            monkeypatch.setattr(sandbox_traffic, "handle", lambda id: fleet.get_sandbox(id, check=False))
             return invoke(["sandbox", *words, "sbx_1", "cat"])
 
     monkeypatch.setattr(sandbox_traffic, "stop_on_signals", lambda: None)
