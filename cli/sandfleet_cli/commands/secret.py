@@ -3,12 +3,13 @@
 import getpass
 import re
 import sys
+from json import detect_encoding
 from typing import Annotated
 
 import typer
 
 from sandfleet import Client, Secret
-from sandfleet.models.local.textfile import decode
+from sandfleet.models.local.textfile import not_text
 from sandfleet.models.secrets import LONGEST, check_secret_name
 
 from ..console.output import Json, local_time, print_json, print_table, report
@@ -28,7 +29,10 @@ def _read_value() -> str:
     if sys.stdin.isatty():
         return getpass.getpass("Value: ")
     data = sys.stdin.buffer.read(4 * LONGEST)
-    return re.sub(r"\r?\n\Z", "", decode(data, "standard input"))
+    try:
+        return re.sub(r"\r?\n\Z", "", data.decode(detect_encoding(data)))
+    except UnicodeDecodeError:
+        raise not_text("standard input") from None
 
 
 def _report_change(changed: Secret, line: str, json: bool) -> None:
