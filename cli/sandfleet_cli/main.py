@@ -9,7 +9,7 @@ import os
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from typing import Annotated, Any
+from typing import Annotated, Any, NoReturn
 
 import typer
 from typer.core import TyperGroup
@@ -84,10 +84,26 @@ class _Commands(Mapping[str, Any]):
         return len(self._homes)
 
 
+class _Ended(Exception):
+    """Carries a command's exit code past Typer, which exits by itself only after help or a usage error."""
+
+
 class _Root(TyperGroup):
     def __init__(self, **settings: Any) -> None:
         settings["commands"] = _Commands()
         super().__init__(**settings)
+
+    def invoke(self, ctx: Any) -> NoReturn:
+        """Typer would turn a closed pipe into 1, an exit code that belongs to jobs."""
+        try:
+            code = super().invoke(ctx)
+            sys.stdout.flush()
+        except (KeyboardInterrupt, typer.Abort):
+            code = CANCELLED
+        except BrokenPipeError:
+            _discard_output()
+            code = _READER_GONE
+        raise _Ended(code)
 
 
 app = typer.Typer(
@@ -118,22 +134,15 @@ def _options(
 
 
 def invoke(arguments: list[str]) -> int:
-    """Not through `app()`, which would turn a closed pipe into 1, an exit code that belongs to jobs."""
-    command = typer.main.get_command(app)
+    """Run a command line, and return its exit code."""
     try:
-        with command.make_context("sandfleet", arguments) as context:
-            code = command.invoke(context)
-        sys.stdout.flush()
-        return int(code or 0)
+        typer.main.get_command(app).main(arguments, "sandfleet")
+    except _Ended as end:
+        return int(end.args[0] or 0)
+    except SystemExit as end:
+        return FLEET_FAILED if end.code else 0
     except SandfleetError as error:
         notice(str(error))
-    except typer.Exit as end:
-        return end.exit_code
-    except (KeyboardInterrupt, typer.Abort):
-        return CANCELLED
-    except BrokenPipeError:
-        _discard_output()
-        return _READER_GONE
     except OSError as error:
         notice(f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error))
         try:
@@ -141,8 +150,6 @@ def invoke(arguments: list[str]) -> int:
             sys.stderr.flush()
         except OSError:
             _discard_output()
-    except typer.TyperException as error:
-        error.show()  # type: ignore[attr-defined]  # a usage error, whose class typer keeps private
     return FLEET_FAILED
 
 
