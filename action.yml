@@ -37,6 +37,8 @@ runs:
     - id: install
       shell: bash
       run: bash "$GITHUB_ACTION_PATH/infra/action/install"
+      env:
+        STAGE_URL: ${{ inputs.url }}
     # The runner signals only the step's own process, hence exec.
     - shell: bash
       run: exec bash "$GITHUB_ACTION_PATH/infra/action/run"

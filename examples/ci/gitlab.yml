@@ -1,5 +1,5 @@
 # Save as .gitlab-ci.yml. Set the CI/CD variables SANDFLEET_URL, SANDFLEET_TOKEN (masked), and
-# SANDFLEET_SOURCE, which is what pip installs: git+URL@COMMIT with this repository's address.
+# SANDFLEET_SOURCE, which is what pip installs: git+URL@COMMIT#subdirectory=client with this repository's address.
 stages: [build, test]
 
 default:
