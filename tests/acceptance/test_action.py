@@ -11,6 +11,7 @@ import pytest
 import yaml
 
 from tests.support.checkouts import repository
+from tests.support.cluster import Cluster, clean_environment
 from tests.support.github import ACTION, commands_in, run_action
 from tests.support.guides import CHECKOUT, blocks, run_script
 
@@ -107,16 +108,34 @@ def test_the_runners_sigint_to_the_steps_shell_cancels_the_job(action, project, 
     assert (stage.returncode, sdk.job(job).wait(timeout=60).state) == (130, "cancelled")
 
 
-@pytest.mark.full
-def test_it_installs_sandfleet_on_a_runner_that_has_none(embedded, project, tmp_path):
+@pytest.fixture
+def on_a_bare_runner(project, tmp_path):
     (folder := tmp_path / "bin").mkdir()
     (folder / "python3").symlink_to(os.path.realpath(sys.executable))
 
     def execute(script, env):
         return subprocess.run(["bash", "-ec", script], env=env, cwd=project, capture_output=True)
 
-    env = embedded.env | {"PATH": f"{folder}:{os.defpath}"}
+    def check(inputs, env):
+        env = env | {"PATH": f"{folder}:{os.defpath}"}
+        steps, _ = run_action({**SMALL, "run": "cat source", **inputs}, env, tmp_path, execute)
+        assert [step.stdout for step in steps] == [b"", b"42\n", b""], steps
+
+    return check
+
+
+@pytest.mark.full
+def test_it_installs_sandfleet_on_a_runner_that_has_none(embedded, on_a_bare_runner, tmp_path):
     embedded.cli("up", check=True)
-    steps, _ = run_action({**SMALL, "run": "cat source"}, env, tmp_path, execute)
-    assert [step.stdout for step in steps] == [b"", b"42\n", b""], steps
+    on_a_bare_runner({}, embedded.env)
     assert (tmp_path / "sandfleet/bin/sandfleet").exists()
+
+
+@pytest.mark.full
+def test_with_a_server_it_installs_only_the_client(on_a_bare_runner, tmp_path):
+    with Cluster(tmp_path / "fleet") as cluster:
+        url = cluster.add_server().url
+        cluster.add_worker()
+        on_a_bare_runner({"url": url, "token": cluster.token}, clean_environment())
+    found = {path.name for path in tmp_path.glob("sandfleet*/lib/*/site-packages/*")}
+    assert ("sandfleet_cli" in found, found & {"sandfleet_store", "celery"}) == (True, set())

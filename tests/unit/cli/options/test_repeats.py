@@ -44,6 +44,13 @@ def test_lists_switches_and_the_flags_of_the_job_s_own_command_may_repeat():
     assert (list(given["artifacts"]), list(given["command"])) == (["a", "b"], ["ls", "--cwd", "y"])
 
 
+def test_a_value_that_looks_like_a_flag_is_no_repeat_and_a_joined_short_flag_is_one():
+    run = ROOT.commands["run"]
+    assert run.make_context("run", ["--stdin", "--cwd", "--cwd", "x", "ls"]).params["stdin"] == "--cwd"
+    with pytest.raises(InvalidRequest, match="--template is given 2 times"):
+        run.make_context("run", ["-itbase", "--template=code", "ls"])
+
+
 def test_a_name_cannot_have_two_values_but_a_variable_is_overridden():
     with pytest.raises(InvalidRequest, match="--label gives 'a' two values"):
         pairs("--label", ["a=1", "a=2"])

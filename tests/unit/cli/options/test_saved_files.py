@@ -98,6 +98,9 @@ def test_another_encoding_is_refused_with_its_line(tmp_path, name, content):
         ("job.yaml", "command: a\nenv:\n\tA: b", "line 3: .*a tab where only spaces may stand"),
         ("job.yaml", "command: a\nenv:\n  A: !hunter2", "line 3: .*put the value in quotes"),
         ("job.yaml", "command: a\nartifacts: *.xml", "line 2: .*starts with \\* in quotes"),
+        ("job.yaml", "command: ééééé\nenv:\n\tA: b", "line 3: .*a tab where only spaces may stand"),
+        ("job.yaml", "command: éééééééé\nuser: \x1b\na: b\nc: d", "line 2: .*#x001b"),
+        pytest.param("job.yaml", "command: " + "[" * 200_000, "nested too deeply", id="deep"),
         ("job.yaml", "command: a\nuser: \x1b", "line 2: .*#x001b"),
         ("job.json", '{"a": {"b": "}{"},\n"b": {"c": 1,\n"\\u0063": 2}}', "line 3: 'c' is given twice"),
         ("job.json", '{\n"command": \u201ca\u201d}', "line 2: .*curly quotes"),
@@ -120,6 +123,11 @@ def test_what_is_ambiguous_is_refused_with_file_line_and_cause(tmp_path, name, t
 def test_yaml_takes_tabs_that_do_not_indent(tmp_path):
     (path := tmp_path / "job").write_text("command:\t|\n  a\tb\nartifacts: [\n\tout,\n]\t# a comment\n")
     assert load_job(path) == {"command": "a\tb\n", "artifacts": ["out"]}
+
+
+def test_a_line_of_blanks_in_a_block_of_text_keeps_its_tab(tmp_path):
+    (path := tmp_path / "job").write_text("command: |\n  a\n  \t\n  \t# b\n\t# a comment\ncwd: c\n")
+    assert load_job(path) == {"command": "a\n\t\n\t# b\n", "cwd": "c"}
 
 
 def test_an_env_file_is_read_like_a_shells_but_expands_nothing(tmp_path, monkeypatch):
