@@ -72,16 +72,16 @@ def _load(module: str) -> Mapping[str, Any]:
 
 class _Commands(Mapping[str, Any]):
     def __init__(self) -> None:
-        self._homes = {name: module for module, names in _MODULES.items() for name in names}
+        self._modules = {name: module for module, names in _MODULES.items() for name in names}
 
     def __getitem__(self, name: str) -> Any:
-        return _load(self._homes[name])[name]
+        return _load(self._modules[name])[name]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._homes)
+        return iter(self._modules)
 
     def __len__(self) -> int:
-        return len(self._homes)
+        return len(self._modules)
 
 
 class _Ended(Exception):
@@ -192,5 +192,5 @@ def main() -> None:
     sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
     with _guarded_output():
         code = invoke(sys.argv[1:])
-    gc.freeze()  # spares the exit its walks over every object
+    gc.freeze()  # so that the collector does not visit every object at exit
     sys.exit(code)

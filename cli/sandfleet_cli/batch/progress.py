@@ -21,7 +21,7 @@ def in_words(counts: Mapping[str, int]) -> str:
 
 
 class RateEstimate:
-    """The rate of the last minute, and what it makes of the rest."""
+    """The rate of the last minute, and the time left at that rate."""
 
     def __init__(self) -> None:
         self._samples: deque[tuple[float, int]] = deque(maxlen=_RATE_OVER)
@@ -39,7 +39,7 @@ class RateEstimate:
 
 class ProgressDisplay:
     def __init__(self, total: int) -> None:
-        self._total, self._pace, self._said = total, RateEstimate(), time.monotonic()
+        self._total, self._rate, self._printed_at = total, RateEstimate(), time.monotonic()
         self._bar = Progress(
             BarColumn(bar_width=24),
             TextColumn("{task.description}", markup=False),
@@ -61,9 +61,9 @@ class ProgressDisplay:
     def show(self, ended: Mapping[str, int], reused: int, on_server: Mapping[str, int]) -> None:
         now, done = time.monotonic(), sum(ended.values())
         live = {state: on_server.get(state, 0) for state in ("running", "held")}
-        pace = self._pace.describe(now, done - reused, self._total - done)
-        text = "  ".join(filter(None, [f"{done:,}/{self._total:,}", in_words({**ended, **live}), pace]))
+        rate = self._rate.describe(now, done - reused, self._total - done)
+        text = "  ".join(filter(None, [f"{done:,}/{self._total:,}", in_words({**ended, **live}), rate]))
         self._bar.update(self._task, completed=done, description=text)
-        if self._bar.disable and now - self._said >= _LINE_EVERY:
+        if self._bar.disable and now - self._printed_at >= _LINE_EVERY:
             notice(text)
-            self._said = now
+            self._printed_at = now

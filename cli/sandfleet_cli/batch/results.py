@@ -59,7 +59,7 @@ def undelivered(fields: Mapping[str, Any]) -> list[str]:
     return fields["undelivered"] if "undelivered" in fields else JobStatus.model_validate(fields).undelivered
 
 
-def _note(index: sqlite3.Connection, fields: Mapping[str, Any], start: int, length: int) -> None:
+def _index_result(index: sqlite3.Connection, fields: Mapping[str, Any], start: int, length: int) -> None:
     row = fields["id"], fields["state"], bool(undelivered(fields)), start, length
     index.execute("REPLACE INTO results VALUES (?, ?, ?, ?, ?)", row)
 
@@ -106,7 +106,7 @@ class ResultsFile:
                 if line.strip():
                     fields = json.loads(line)
                     batch, _ = fields["batch"], fields["line"]
-                    self._note(fields, start, len(line))
+                    self._record(fields, start, len(line))
             except (ValueError, KeyError, TypeError):
                 if line.endswith(b"\n") or line[: len(_OPENING)] != _OPENING[: len(line)]:
                     raise InvalidRequest(
@@ -128,8 +128,8 @@ class ResultsFile:
         with replacing(self.marker) as file:
             file.write(json.dumps({"format": _MARKER_FORMAT, "batch": batch, "digest": digest}).encode())
 
-    def _note(self, fields: Mapping[str, Any], start: int, length: int) -> None:
-        _note(self._index, fields, start, length)
+    def _record(self, fields: Mapping[str, Any], start: int, length: int) -> None:
+        _index_result(self._index, fields, start, length)
         self.count += 1
 
     def _write(self, data: bytes) -> int:
@@ -150,7 +150,7 @@ class ResultsFile:
 
     def append(self, item: PlannedRun, status: JobStatus) -> None:
         line = _line(item, fields := {**status.model_dump(mode="json"), "batch": self._batch})
-        self._note(fields, self._write(line), len(line))
+        self._record(fields, self._write(line), len(line))
 
     def read(self, items: Iterable[PlannedRun]) -> Iterator[tuple[PlannedRun, dict[str, Any] | None]]:
         """Each item with its result, if it has one."""
@@ -166,7 +166,7 @@ class ResultsFile:
         with replacing(self._path) as file:
             for item, fields in self.read(items):
                 if fields:
-                    _note(index, fields, file.tell(), file.write(_line(item, fields)))
+                    _index_result(index, fields, file.tell(), file.write(_line(item, fields)))
             self._file.close()  # Windows replaces no file that is open
         self._index.close()
         self._file, self._index = self._path.open("a+b"), index

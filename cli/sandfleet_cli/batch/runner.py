@@ -49,7 +49,7 @@ class BatchRunner:
     ) -> None:
         self._fleet, self._path, self._plan, self._results = fleet, path, plan, results
         self.batch = fleet.open_batch(**spec.model_dump())
-        self.counts: Counter[str] = Counter()  # of the items that have a result
+        self.counts: Counter[str] = Counter()  # of the items that have a result, by state
         self.reused = 0  # of those, the ones that the file held already
         self.undelivered = 0  # the ones that succeeded, but lack output, an artifact or their VM
         self._refreshed_at = time.monotonic()

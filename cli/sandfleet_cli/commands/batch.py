@@ -30,7 +30,7 @@ from ..console.output import (
     newest,
     notice,
     print_json,
-    print_table,
+    print_listing,
 )
 from ..options.job import over_defaults, takes_job_defaults
 
@@ -185,9 +185,9 @@ def batches(
 ) -> None:
     """List recent batches, newest first."""
     found = newest(Client().batches, limit)
-    if json:
-        return print_json(found)
-    return print_table(
+    print_listing(
+        found,
+        json,
         ["ID", "NAME", "STATE", "CREATED", "JOBS", "SO FAR"],
         [
             (b.id, b.name, b.state, local_time(b.created_at), b.total, in_words(dict(b.counts.items())))

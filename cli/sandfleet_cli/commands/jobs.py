@@ -21,6 +21,7 @@ from ..console.output import (
     plain,
     print_fields,
     print_json,
+    print_listing,
     print_table,
     report,
 )
@@ -48,9 +49,9 @@ def jobs(
 ) -> None:
     """List recent jobs, newest first."""
     found = newest(Client().jobs, limit, state=state, labels=pairs("--label", label or []), batch=batch)
-    if json:
-        return print_json(found)
-    return print_table(
+    print_listing(
+        found,
+        json,
         ["ID", "STATE", "EXIT", "PRIORITY", "CREATED", "COMMAND"],
         [(j.id, j.state, j.exit_code, j.priority, local_time(j.created_at), _command(j)[:60]) for j in found],
     )

@@ -8,28 +8,18 @@ from sandfleet import Client, Sandbox
 from sandfleet.models.units import format_size
 
 from ..connect import client_for_new_work
-from ..console.output import Json, local_time, newest, notice, print_fields, print_json, print_table, report
-from ..options.job import (
-    Allow,
-    Cpus,
-    Cwd,
-    Disk,
-    DiskRate,
-    Env,
-    EnvFiles,
-    From,
-    Labels,
-    Memory,
-    NetworkRate,
-    Packages,
-    Priority,
-    Secrets,
-    Template,
-    User,
-    network,
-    pairs,
-    variables,
+from ..console.output import (
+    Json,
+    local_time,
+    newest,
+    notice,
+    print_fields,
+    print_json,
+    print_listing,
+    report,
 )
+from ..options import job as flags
+from ..options.job import network, pairs, variables
 
 commands = typer.Typer(
     name="sandbox",
@@ -47,25 +37,25 @@ def handle(sandbox_id: str) -> Sandbox:
 
 @commands.command(epilog="Example: box=$(sandfleet sandbox create --memory 1G --lifetime 8h)")
 def create(
-    template: Template = None,
-    from_: From = None,
+    template: flags.Template = None,
+    from_: flags.From = None,
     disk_only: Annotated[
         bool, typer.Option("--disk-only", help="With --from: boot its files afresh.")
     ] = False,
-    env: Env = None,
-    env_files: EnvFiles = None,
-    cwd: Cwd = None,
-    user: User = None,
-    cpus: Cpus = None,
-    memory: Memory = None,
-    disk: Disk = None,
+    env: flags.Env = None,
+    env_files: flags.EnvFiles = None,
+    cwd: flags.Cwd = None,
+    user: flags.User = None,
+    cpus: flags.Cpus = None,
+    memory: flags.Memory = None,
+    disk: flags.Disk = None,
     pids: Annotated[str | None, typer.Option(metavar="N", help="For each command. Default: 1024.")] = None,
-    disk_rate: DiskRate = None,
-    allow: Allow = None,
-    packages: Packages = None,
-    network_rate: NetworkRate = None,
-    secrets: Secrets = None,
-    priority: Priority = None,
+    disk_rate: flags.DiskRate = None,
+    allow: flags.Allow = None,
+    packages: flags.Packages = None,
+    network_rate: flags.NetworkRate = None,
+    secrets: flags.Secrets = None,
+    priority: flags.Priority = None,
     lifetime: Annotated[
         str | None,
         typer.Option(metavar="TIME", help="A hard limit. Default: kept until 30 days after its last use."),
@@ -74,7 +64,7 @@ def create(
         str | None,
         typer.Option(metavar="TIME", help="Until it freezes when unused; 0 is never. Default: 60s."),
     ] = None,
-    labels: Labels = None,
+    labels: flags.Labels = None,
     json: Json = False,
 ) -> None:
     """Make a sandbox, wait until it runs, and print its id."""
@@ -90,15 +80,15 @@ def create(
 @commands.command("list", epilog="Example: sandfleet sandbox list --state frozen")
 def list_sandboxes(
     state: Annotated[str | None, typer.Option(help="Only sandboxes in this state.")] = None,
-    labels: Labels = None,
+    labels: flags.Labels = None,
     limit: Annotated[int, typer.Option(min=1, help="The most sandboxes to list.")] = 50,
     json: Json = False,
 ) -> None:
     """List sandboxes, newest first."""
     found = newest(Client().sandboxes, limit, state=state, labels=pairs("--label", labels or []))
-    if json:
-        return print_json(found)
-    return print_table(
+    print_listing(
+        found,
+        json,
         ["ID", "STATE", "TEMPLATE", "WORKER", "CREATED", "EXPIRES"],
         [
             (b.id, b.state, b.template, b.worker, local_time(b.created_at), local_time(b.expires_at))

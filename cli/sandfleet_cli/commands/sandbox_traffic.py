@@ -25,7 +25,7 @@ from ..console.output import (
     notice,
     plain,
     print_json,
-    print_table,
+    print_listing,
     report,
 )
 from ..console.terminal import terminal_size
@@ -139,9 +139,9 @@ ProcessId = Annotated[str, typer.Argument(metavar="PROCESS", help="As `exec -d` 
 def ps(sandbox_id: Id, json: Json = False) -> None:
     """List the commands that run in a sandbox, and those that ended last."""
     found = handle(sandbox_id).processes()
-    if json:
-        return print_json(found)
-    return print_table(
+    print_listing(
+        found,
+        json,
         ["PROCESS", "STATE", "EXIT", "STARTED", "COMMAND"],
         [
             (p.id, "running" if p.running else "ended", p.exit_code, local_time(p.started_at), p.command[:60])

@@ -12,7 +12,7 @@ from sandfleet import Client, Secret
 from sandfleet.models.local.textfile import not_text
 from sandfleet.models.secrets import LONGEST, check_secret_name
 
-from ..console.output import Json, local_time, print_json, print_table, report
+from ..console.output import Json, local_time, print_listing, print_table, report
 from ..options.common import Tenant
 
 commands = typer.Typer(
@@ -73,9 +73,9 @@ def set_secret(
 def list_secrets(tenant: Tenant = None, json: Json = False) -> None:
     """List secrets, without their values."""
     found = Client().secrets(tenant=tenant)
-    if json:
-        return print_json(found)
-    return print_table(
+    print_listing(
+        found,
+        json,
         ["NAME", "BROKERED FOR", "TEMPLATES", "MINTER", "STORED", "EXPIRES"],
         [
             (

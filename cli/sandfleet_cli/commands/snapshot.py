@@ -8,7 +8,7 @@ import typer
 from sandfleet import Client
 from sandfleet.models.units import MIB, format_size
 
-from ..console.output import Json, local_time, newest, print_json, print_table
+from ..console.output import Json, local_time, newest, print_json, print_listing
 
 commands = typer.Typer(
     name="snapshot",
@@ -24,9 +24,9 @@ def list_snapshots(
 ) -> None:
     """List snapshots, newest first."""
     found = newest(Client().snapshots, limit)
-    if json:
-        return print_json(found)
-    return print_table(
+    print_listing(
+        found,
+        json,
         ["ID", "SOURCE", "TEMPLATE", "SIZE", "IN USE", "CREATED", "EXPIRES"],
         [
             (

@@ -9,7 +9,7 @@ from sandfleet import Client
 from sandfleet.models.templates import TemplateVersion
 from sandfleet.models.units import MIB, format_size
 
-from ..console.output import Json, local_time, print_fields, print_json, print_table, report
+from ..console.output import Json, local_time, print_fields, print_json, print_listing, report
 from ..options.job import Cpus, Disk, Memory
 
 commands = typer.Typer(
@@ -31,19 +31,17 @@ def _size(version: TemplateVersion) -> str | None:
 def list_templates(json: Json = False) -> None:
     """List the stock templates and yours, each with its current version."""
     found = Client().templates()
-    if json:
-        return print_json(found)
     rows = [(t.name, t.version, _size(t), t.warm or None, local_time(t.created_at) or "stock") for t in found]
-    return print_table(["NAME", "VERSION", "SIZE", "WARM", "BUILT"], rows)
+    print_listing(found, json, ["NAME", "VERSION", "SIZE", "WARM", "BUILT"], rows)
 
 
 @commands.command(epilog="Example: sandfleet template history app")
 def history(name: Name, json: Json = False) -> None:
     """List a template's versions, newest first."""
     found = Client().template_versions(name)
-    if json:
-        return print_json(found)
-    return print_table(
+    print_listing(
+        found,
+        json,
         ["VERSION", "CURRENT", "SIZE", "DIGEST", "BUILT", "BY JOB"],
         [
             (

@@ -7,7 +7,7 @@ import typer
 from sandfleet import Client
 from sandfleet.models.fleet import NewToken
 
-from ..console.output import Json, local_time, notice, print_json, print_table, report
+from ..console.output import Json, local_time, notice, print_json, print_listing, report
 from ..options.common import Tenant
 
 commands = typer.Typer(
@@ -48,9 +48,9 @@ def create(
 def list_tokens(tenant: Tenant = None, json: Json = False) -> None:
     """List a tenant's valid tokens."""
     found = Client().tokens(tenant=tenant)
-    if json:
-        return print_json(found)
-    return print_table(
+    print_listing(
+        found,
+        json,
         ["ID", "TENANT", "ROLES", "EXPIRES", "NOTE"],
         [(t.id, t.tenant, ",".join(t.roles), local_time(t.expires_at), t.note) for t in found],
     )

@@ -7,7 +7,7 @@ import typer
 from sandfleet import Client
 from sandfleet.models.units import format_size
 
-from ..console.output import Json, print_json, print_table, report
+from ..console.output import Json, print_listing, report
 
 commands = typer.Typer()
 
@@ -16,9 +16,9 @@ commands = typer.Typer()
 def workers(json: Json = False) -> None:
     """List the workers, with what each offers and uses."""
     found = Client().workers()
-    if json:
-        return print_json(found)
-    return print_table(
+    print_listing(
+        found,
+        json,
         ["NAME", "STATE", "JOBS", "CPUS", "MEMORY", "WARM", "VMM", "JAIL", "LAST FAULT"],
         [
             (

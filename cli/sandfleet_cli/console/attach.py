@@ -1,4 +1,4 @@
-"""Join our standard input, and perhaps our terminal, to a process in a sandbox."""
+"""Connect our standard input, and perhaps our terminal, to a process in a sandbox."""
 
 import os
 import select
@@ -17,7 +17,7 @@ _READ_SIZE = 256 * 1024
 def attach(
     process: Process, on_output: Callable[[LogChunk], object] | None, *, terminal: TerminalSize | None = None
 ) -> ExecResult:
-    """Return when it has ended. If we have to leave before that, it is killed."""
+    """Return when it has ended. If we are interrupted before that, it is killed."""
     with raw_terminal(process, terminal) if terminal else nullcontext():
         threading.Thread(target=_pass_input, args=(process,), daemon=True).start()
         return process.follow(on_output)

@@ -8,7 +8,7 @@ _SAME_STOP = 2.0
 
 
 class Interrupts:
-    """Turns the stop signals into one KeyboardInterrupt. Only a later one breaks off the cleaning up."""
+    """Turns the stop signals into one KeyboardInterrupt. Only a later signal interrupts the clean-up."""
 
     def __init__(self) -> None:
         self._held = False

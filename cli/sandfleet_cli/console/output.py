@@ -63,5 +63,9 @@ def print_table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
         print("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
 
 
+def print_listing(found: object, json: bool, head: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    return print_json(found) if json else print_table(head, rows)
+
+
 def print_fields(fields: Mapping[str, object]) -> None:
     print_table([], [(name, value) for name, value in fields.items() if value not in (None, "")])

@@ -1,4 +1,4 @@
-"""Start and stop the embedded fleet. However many clients race, one of them starts it."""
+"""Start and stop the embedded fleet. If several clients try at once, only one starts it."""
 
 import fcntl
 import json
@@ -24,7 +24,7 @@ _POLL = 0.05
 
 
 @contextmanager
-def _changing(home: Path) -> Iterator[IO[str]]:
+def _locked_for_change(home: Path) -> Iterator[IO[str]]:
     """Yield the file whose lock says that the fleet is alive."""
     try:
         with open(home / layout.CHANGING, "a") as changing, open(home / layout.ALIVE, "a+") as alive:
@@ -34,7 +34,7 @@ def _changing(home: Path) -> Iterator[IO[str]]:
         raise HostError(f"cannot run the embedded fleet in {home}: {error.strerror}") from None
 
 
-def bring_up(flags: dict[str, Any]) -> None:
+def start_fleet(flags: dict[str, Any]) -> None:
     """Without flags, a fleet that is up stays as it is, and one that stopped by itself gets its last ones."""
     from sandfleet_store.runtime.settings import Settings
 
@@ -49,8 +49,8 @@ def bring_up(flags: dict[str, Any]) -> None:
     doctor.check_folder(home)
     make_private_folder(home)
     make_private_folder(socket_folder(home))
-    with _changing(home) as alive:
-        status = _settle(home, alive)
+    with _locked_for_change(home) as alive:
+        status = _wait_until_settled(home, alive)
         if status and flags in ({}, _stored_flags(home)):
             return
         if status and status["running"]:
@@ -61,9 +61,9 @@ def bring_up(flags: dict[str, Any]) -> None:
         _start(home, alive, {**_stored_flags(home), "accel": _prepare_guests()})
 
 
-def bring_down(home: Path) -> None:
+def stop_fleet(home: Path) -> None:
     if (home / layout.ALIVE).exists():
-        with _changing(home) as alive:
+        with _locked_for_change(home) as alive:
             _stop(home, alive)
             layout.end_stray_vms(home)
             (home / layout.FLAGS).unlink(missing_ok=True)
@@ -84,8 +84,8 @@ def _polls(home: Path, what: str) -> Iterator[None]:
     raise HostError(f"the embedded fleet {what} after {_SETTLE_WITHIN:g} s; see {home / layout.LOG}")
 
 
-def _settle(home: Path, alive: IO[str]) -> Any:
-    """Wait out a fleet that is stopping or recovering. Return its status if it ends up running."""
+def _wait_until_settled(home: Path, alive: IO[str]) -> Any:
+    """Wait while the fleet is stopping or recovering. Return its status if it ends up running."""
     status = None
     for _ in _polls(home, "neither answers nor ends"):
         if layout.try_lock(alive) or (status := layout.ask(home, "/v1/status")):

@@ -36,7 +36,7 @@ def is_full(folder: Path) -> bool:
 
 
 def check_free_space(folder: Path) -> None:
-    """If it is a home, its caches yield first."""
+    """If the folder is a worker's home, its caches are shrunk first."""
     if is_full(folder):
         from sandfleet_workers.vm.disk_space import shrink_caches
 

@@ -21,7 +21,7 @@ class StallDetector:
         self._full_at: float | None = None
 
     def has_stalled(self, left: int) -> bool:
-        """With so many VMs left to save. On a full disk it is busy, but only with trying again."""
+        """`left` VMs remain to be saved. On a full disk the worker is busy, but only with retries."""
         now, moved = time.monotonic(), self._bytes
         with suppress(OSError):
             moved = sum(traffic(self._worker))

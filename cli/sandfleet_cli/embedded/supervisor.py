@@ -34,7 +34,7 @@ _START_WITHIN = 180.0
 _STOP_WITHIN = 30.0
 # A fleet that needs more restarts than this within the period stops, so that the next command reports why.
 _MOST_RESTARTS, _RESTART_PERIOD = 5, 60.0
-_ROOM_WITHIN = 10.0
+_DISK_SPACE_WITHIN = 10.0
 _LARGEST_LOG = 8 * 1024 * 1024
 _POLL = 0.02
 _STARTING = "starting the embedded fleet"
@@ -68,7 +68,7 @@ class Supervisor:
             await self._start_missing()
             on_ready()
             while True:
-                await self._until_quiet()
+                await self._supervise_until_idle()
                 # A job may arrive up to the server's last moment, so look again without it.
                 await self._stop_server()
                 if not (await self._activity())[0]:
@@ -111,7 +111,7 @@ class Supervisor:
         deadline = time.monotonic() + _START_WITHIN * self._settings.deadline_scale
         while not await done():
             if dead := next((child for child in self._children if child.dead), None):
-                raise HostError(f"{dead.name} ended: {_last_complaint(self._home)}")
+                raise HostError(f"{dead.name} ended: {_last_error(self._home)}")
             if time.monotonic() > deadline:
                 raise HostError(f"it took too long; see {self._home / layout.LOG}")
             await asyncio.sleep(_POLL)
@@ -144,7 +144,7 @@ class Supervisor:
         except Unavailable:
             return True, None
 
-    async def _until_quiet(self) -> None:
+    async def _supervise_until_idle(self) -> None:
         last, since, quiet = None, time.monotonic(), self._settings.idle_stop
         while not quiet or time.monotonic() - since < quiet:
             await asyncio.sleep(0.5)
@@ -159,14 +159,14 @@ class Supervisor:
         now = time.monotonic()
         self._restarts = [at for at in self._restarts if now - at < _RESTART_PERIOD] + [now]
         if len(self._restarts) > _MOST_RESTARTS:
-            raise HostError(f"{names[0]} keeps ending: {_last_complaint(self._home)}")
-        await self._until_room()
+            raise HostError(f"{names[0]} keeps ending: {_last_error(self._home)}")
+        await self._wait_for_disk_space()
         log.warning("restarting", processes=names)
         await self._start_missing()
 
-    async def _until_room(self) -> None:
+    async def _wait_for_disk_space(self) -> None:
         """Redis exits when it cannot write. If a job filled the disk, the end of its VM frees it."""
-        deadline = time.monotonic() + _ROOM_WITHIN * self._settings.deadline_scale
+        deadline = time.monotonic() + _DISK_SPACE_WITHIN * self._settings.deadline_scale
         while time.monotonic() < deadline:
             with suppress(HostError):
                 return layout.check_free_space(self._home)
@@ -179,12 +179,12 @@ class Supervisor:
             return
         scale = self._settings.deadline_scale
         deadline = time.monotonic() + layout.FREEZE_WITHIN * scale
-        progress = StallDetector(self._worker.process.pid, self._home, scale)
+        stall = StallDetector(self._worker.process.pid, self._home, scale)
         with suppress(Unavailable):
             while not self._worker.dead and time.monotonic() < deadline:
                 if not (left := len(await self._ledger.workers.assigned(processes.WORKER))):
                     return
-                if progress.has_stalled(left):  # sandboxes' disks stay, and are stored at the next start
+                if stall.has_stalled(left):  # sandboxes' disks stay, and are stored at the next start
                     log.warning("the worker cannot save its VMs, and is stopped", left=left)
                     return
                 await self._ledger.workers.drain(processes.WORKER, draining=True)
@@ -212,13 +212,13 @@ def _rotate(path: Path) -> None:
             os.truncate(path, 0)
 
 
-def _last_complaint(home: Path) -> str:
-    """A child's last words are among the lines of the log that are not JSON, as is Redis's chatter."""
+def _last_error(home: Path) -> str:
+    """A child's error is among the lines of the log that are not JSON, as are Redis's own messages."""
     lines = (home / layout.LOG).read_text(errors="replace").rpartition(_STARTING)[2].splitlines()[1:][-20:]
-    words = [line for line in lines if line.strip() and not line.startswith("{")]
-    if ours := [line for line in words if line.startswith("sandfleet: ")]:
+    plain = [line for line in lines if line.strip() and not line.startswith("{")]
+    if ours := [line for line in plain if line.startswith("sandfleet: ")]:
         return ours[-1].removeprefix("sandfleet: ")
-    return f"{words[-1]}; see {home / layout.LOG}" if words else f"see {home / layout.LOG}"
+    return f"{plain[-1]}; see {home / layout.LOG}" if plain else f"see {home / layout.LOG}"
 
 
 async def _supervise(lock: int) -> None:

@@ -29,12 +29,12 @@ def up(
     json: Json = False,
 ) -> int:
     """Start the embedded fleet. Other commands start it too. The capacity given here holds until `down`."""
-    from ..embedded.control import bring_up
+    from ..embedded.control import start_fleet
 
     flags = {"slots": slots, "cpus": cpus, "memory": memory}
     try:
         require_whole_product("the embedded fleet", otherwise="set SANDFLEET_URL to use a server")
-        bring_up({name: value for name, value in flags.items() if value is not None})
+        start_fleet({name: value for name, value in flags.items() if value is not None})
     except SandfleetError as error:
         if not on_demand:
             raise
@@ -51,9 +51,9 @@ def up(
 def down(json: Json = False) -> None:
     """Stop the embedded fleet. Sandboxes are frozen. Jobs are kept, and running ones start again with it."""
     require_whole_product("`sandfleet down`")
-    from ..embedded.control import bring_down
+    from ..embedded.control import stop_fleet
 
-    bring_down(config.home())
+    stop_fleet(config.home())
     _print_status(_embedded_status(), json)
 
 

@@ -168,10 +168,7 @@ def _job(
         ]
         or None,
     }
-    for name, value in flags.items():
-        if value is not None:
-            fields[name] = value if name == "command" else _added(fields.get(name), value)
-    return fields
+    return over_defaults(fields, flags)
 
 
 def _added(old: object, new: object) -> object:
