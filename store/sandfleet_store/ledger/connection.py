@@ -1,15 +1,13 @@
 """Running the ledger's scripts on Redis, and naming what is wrong when that fails."""
 
 import asyncio
-import functools
-import hashlib
 import json
+import math
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import AsyncGenerator, Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
-from importlib.resources import files
 from typing import Any
 
 from redis import exceptions
@@ -17,6 +15,7 @@ from redis import exceptions
 from sandfleet.errors import HostError, Unavailable
 
 from ..runtime import redis_url
+from . import scripts
 
 FORMAT = 1
 # Redis is there, but cannot take a write for now: no memory, no disk, a long script, too few replicas.
@@ -27,7 +26,7 @@ _COUNT_REPLICAS_EVERY = 1.0
 
 
 class LoginRefused(Unavailable):
-    """Waiting will not help at start, though a running fleet rides out a password being changed."""
+    """Waiting will not help at start, though a running fleet retries while a password is being changed."""
 
 
 def key(*parts: object) -> str:
@@ -46,13 +45,12 @@ def datetime_of(milliseconds: str | float) -> datetime:
     return datetime.fromtimestamp(float(milliseconds) / 1000, UTC)
 
 
-@functools.cache
-def _script(name: str) -> tuple[str, str]:
-    folder = files(__package__) / "lua"
-    text = "".join(
-        (folder / f"{part}.lua").read_text() for part in ("lib/base", "lib/charges", "lib/attempts", name)
-    )
-    return text, hashlib.sha1(text.encode(), usedforsecurity=False).hexdigest()
+def decoded(reply: Any) -> Any:
+    if isinstance(reply, dict):
+        return {name.decode(): value.decode() for name, value in reply.items()}
+    if isinstance(reply, list | set):
+        return [decoded(each) for each in reply]
+    return reply.decode() if isinstance(reply, bytes) else reply
 
 
 def _arguments(arguments: dict[str, Any]) -> str:
@@ -86,13 +84,13 @@ class LedgerConnection:
             raise asyncio.CancelledError
 
     async def run(self, script: str, /, *blobs: str | bytes, **arguments: Any) -> Any:
-        text, sha1 = _script(script)
+        text, sha1 = scripts.build(script)
         with self.redis() as redis:
             try:
                 reply = await redis.evalsha(sha1, 0, _arguments(arguments), *blobs)
             except exceptions.NoScriptError:
                 reply = await redis.eval(text, 0, _arguments(arguments), *blobs)
-        return json.loads(reply)
+        return reply and json.loads(reply)
 
     async def run_replicated(
         self, replicas: int | None, script: str, /, *blobs: str, **arguments: Any
@@ -102,7 +100,7 @@ class LedgerConnection:
             replicas = await self._replicas_in_step()
         if not replicas:
             return await self.run(script, *blobs, **arguments)
-        text, sha1 = _script(script)
+        text, sha1 = scripts.build(script)
 
         async def send(command: str, body: str) -> Any:
             # WAIT covers only the writes of its own connection, hence the pipeline.
@@ -120,23 +118,26 @@ class LedgerConnection:
                 f"only {acknowledged} of {replicas} Redis replicas have the job, which may still run; "
                 "repeat the request with the same idempotency key"
             )
-        return json.loads(reply)
+        return reply and json.loads(reply)
+
+    async def call(self, *command: str | float) -> Any:
+        """Send one command, and return its reply with all bytes decoded."""
+        with self.redis() as redis:
+            return decoded(await redis.execute_command(*command))
 
     async def hash(self, *parts: object) -> dict[str, str]:
-        with self.redis() as redis:
-            return {
-                name.decode(): value.decode() for name, value in (await redis.hgetall(key(*parts))).items()
-            }
+        return dict(await self.call("HGETALL", key(*parts)))
 
-    async def agree(self, name: str, value: str) -> str:
-        """Return the fleet's value of `name`, which is `value` if it had none."""
-        with self.redis() as redis:
-            # Read first: a full Redis refuses any SET, and only a running server can make room in it.
-            found = await redis.get(key(name)) or await redis.set(key(name), value, nx=True, get=True)
-            return str(found.decode()) if found else value
+    async def now(self) -> int:
+        """In milliseconds, on the ledger's clock."""
+        seconds, microseconds = await self.call("TIME")
+        return int(seconds * 1000 + microseconds // 1000)
 
     async def check_format(self) -> None:
-        found = await self.agree("format", str(FORMAT))
+        # Read first: a full Redis refuses any SET, and only a running server can make room in it.
+        if not await self.call("EXISTS", key("format")):
+            await self.call("SETNX", key("format"), FORMAT)
+        found = await self.call("GET", key("format"))
         if found != str(FORMAT):
             raise HostError(
                 f"Redis at {self.name} holds a ledger of format {found}, and this version of Sandfleet "
@@ -178,3 +179,22 @@ class LedgerConnection:
 
     async def close(self) -> None:
         await self._redis.aclose()
+
+
+class LedgerSection:
+    """The calls about one subject."""
+
+    def __init__(self, connection: LedgerConnection) -> None:
+        self._connection, self._run, self._call = connection, connection.run, connection.call
+
+    async def _repeat(self, script: str, steps: float = math.inf, /, **arguments: Any) -> None:
+        """For a script that does a bounded part of its work, and returns whether there may be more."""
+        while steps > 0 and await self._run(script, **arguments):
+            steps -= 1
+
+    async def _scan(self, script: str, /, **arguments: Any) -> AsyncGenerator[dict[str, Any], None]:
+        """Yield each reply of a script that takes and returns the `cursor` of a scan."""
+        cursor = None
+        while cursor != "0":
+            yield (step := await self._run(script, cursor=cursor or "0", **arguments))
+            cursor = step["cursor"]

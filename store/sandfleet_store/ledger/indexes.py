@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from .connection import LedgerConnection
+from .connection import LedgerSection
 
 _KINDS = {"jobs": "job", "members": "job", "sandboxes": "job", "batches": "batch", "snapshots": "snapshot"}
 
@@ -13,14 +13,11 @@ class IndexEntry(NamedTuple):
     size: int  # the bytes of its record, without its spec
 
 
-class Indexes:
-    def __init__(self, connection: LedgerConnection) -> None:
-        self._connection = connection
-
+class Indexes(LedgerSection):
     async def newest(
         self, index: str, owner: str, before: str | None, *, most: int, size: int
     ) -> tuple[list[IndexEntry], bool]:
         """Up to `most` entries, ending with the one that brings them to `size`; and whether that is all."""
         asked = {"index": index, "kind": _KINDS[index], "owner": owner, "before": before}
-        reply = await self._connection.run("accounts/read_index", most=most, bytes=size, **asked)
+        reply = await self._run("accounts/read_index", most=most, bytes=size, **asked)
         return [IndexEntry(*each) for each in reply["found"]], reply["last"]

@@ -6,7 +6,7 @@ from typing import Any
 
 from sandfleet.models.audit import AuditHead
 
-from ..connection import LedgerConnection, key
+from ..connection import LedgerSection, decoded, key
 
 _READ_AT_ONCE = 1 << 20  # bytes
 
@@ -16,42 +16,28 @@ def details(fields: Mapping[str, Any]) -> str:
     return json.dumps({name: value for name, value in fields.items() if value not in (None, [], {}, "")})
 
 
-class Audit:
-    def __init__(self, connection: LedgerConnection) -> None:
-        self._connection = connection
-
+class Audit(LedgerSection):
     async def note(self, tenant: str, event: str, subject: str, actor: str, /, **fields: Any) -> None:
         await self.note_all(tenant, [{"event": event, "subject": subject, "actor": actor, **fields}])
 
     async def note_all(self, tenant: str, events: Sequence[Mapping[str, Any]]) -> None:
-        await self._connection.run(
-            "audit/append", tenant=tenant, events=[{"more": details(each)} for each in events]
-        )
+        await self._run("audit/append", tenant=tenant, events=[{"more": details(each)} for each in events])
 
     async def pending(self, tenant: str, most: int) -> tuple[AuditHead, list[dict[str, Any]]]:
         """The head of the chain, and the oldest events after it: fewer than `most` where they are large."""
-        most = (
-            await self._connection.run("audit/count_pending", tenant=tenant, most=most, bytes=_READ_AT_ONCE)
-            or 1
-        )
+        most = await self._run("audit/count_pending", tenant=tenant, most=most, bytes=_READ_AT_ONCE) or 1
         with self._connection.redis() as redis:
             both = redis.pipeline(transaction=True).hgetall(key("audit_head", tenant))
             head, texts = await both.lrange(key("audit", tenant), 0, most - 1).execute()
         events = [json.loads(text.decode(errors="replace")) for text in texts]
-        fields = {name.decode(): value.decode() for name, value in head.items()}
-        return AuditHead.model_validate(fields), [
-            json.loads(each.pop("more", "{}")) | each for each in events
-        ]
+        events = [json.loads(each.pop("more", "{}")) | each for each in events]
+        return AuditHead.model_validate(decoded(head)), events
 
     async def waiting(self, tenant: str) -> int:
-        with self._connection.redis() as redis:
-            return int(await redis.llen(key("audit", tenant)))
+        return int(await self._call("LLEN", key("audit", tenant)))
 
     async def mark_sealed(self, tenant: str, after: int, count: int, hash: str, size: int = 0) -> None:
-        await self._connection.run(
-            "audit/seal", tenant=tenant, after=after, count=count, hash=hash, size=size
-        )
+        await self._run("audit/seal", tenant=tenant, after=after, count=count, hash=hash, size=size)
 
     async def mark_expired(self, tenant: str, first: int) -> None:
-        with self._connection.redis() as redis:
-            await redis.hset(key("audit_head", tenant), "first", first)
+        await self._call("HSET", key("audit_head", tenant), "first", first)

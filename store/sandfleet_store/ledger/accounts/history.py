@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple, Self
 
 from sandfleet.models.results import FINAL_STATES
 
-from ..connection import FORMAT, LedgerConnection, key
+from ..connection import FORMAT, LedgerSection, key
 
 SpanName = Literal["15m", "1h", "24h", "7d"]
 # A duration of d milliseconds counts in the bin floor(log(d, BIN_RATIO)).
@@ -45,15 +45,12 @@ class HistoryPoint(NamedTuple):
         return cls(counts["queued"], counts["running"], ended, bins("wait|"), bins("total|"))
 
 
-class HistoryRings:
-    def __init__(self, connection: LedgerConnection) -> None:
-        self._connection = connection
-
+class HistoryRings(LedgerSection):
     async def record(self) -> bool:
         """Any server may call this, and each job still counts once. True while more jobs wait to be added."""
         spans = [span._asdict() for span in SPANS.values()]
         return bool(
-            await self._connection.run(
+            await self._run(
                 "accounts/record_history", format=FORMAT, spans=spans, bin_ratio=BIN_RATIO, most=_JOBS_AT_ONCE
             )
         )

@@ -11,7 +11,7 @@ from sandfleet.models.network import Registry
 from sandfleet.models.policy import Policy
 from sandfleet.models.units import MIB
 
-from ..connection import LedgerConnection, key
+from ..connection import LedgerSection, key
 from ..scheduling.view import ResourceVector
 from .usage import SpaceUsage
 
@@ -68,19 +68,15 @@ class Tenant:
         )
 
 
-class Tenants:
-    def __init__(self, connection: LedgerConnection) -> None:
-        self._connection = connection
-
+class Tenants(LedgerSection):
     async def ensure_default(self) -> None:
         if not await self.get(DEFAULT):
             await self.put(DEFAULT, TenantRules(), replace=False)
 
     async def mark_embedded(self) -> None:
         """The tenant `default` is this fleet's owner, who has only the limits that they set."""
-        with self._connection.redis() as redis:
-            if not await redis.hexists(key("tenant", DEFAULT), "owner"):
-                await redis.hset(key("tenant", DEFAULT), "owner", 1)
+        if not await self._call("HEXISTS", key("tenant", DEFAULT), "owner"):
+            await self._call("HSET", key("tenant", DEFAULT), "owner", 1)
 
     async def put(self, name: str, rules: TenantRules, *, replace: bool = True) -> None:
         # These are stored only once they are set, since their defaults depend on the tenant.
@@ -109,6 +105,5 @@ class Tenants:
         )
 
     async def all(self) -> list[Tenant]:
-        with self._connection.redis() as redis:
-            names = sorted(await redis.smembers(key("tenants")))
-        return [tenant for name in names if (tenant := await self.get(name.decode()))]
+        names = sorted(await self._call("SMEMBERS", key("tenants")))
+        return [tenant for name in names if (tenant := await self.get(name))]

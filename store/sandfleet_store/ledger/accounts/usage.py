@@ -1,4 +1,4 @@
-"""The bytes that each tenant keeps in the object store and in Redis. `lua/_accounts.lua` counts them."""
+"""The bytes that each tenant keeps in the object store and in Redis. `lua/lib/charges.lua` counts them."""
 
 from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from sandfleet.errors import QuotaExceeded, SandfleetError, TooLarge
 from sandfleet.models.units import format_bytes
 
-from ..connection import LedgerConnection, key
+from ..connection import LedgerSection, key
 
 _RETRY_AFTER = 2.0
 _AT_ONCE = 500
@@ -38,84 +38,68 @@ def quota_error(reply: Mapping[str, Any], tenant: str) -> SandfleetError:
     return TooLarge(f"{cause}; {_WAYS_OUT[rule]}; {operator}")
 
 
-class Accounts:
-    def __init__(self, connection: LedgerConnection) -> None:
-        self._connection = connection
-
+class Accounts(LedgerSection):
     async def usage(self, tenant: str) -> SpaceUsage:
-        found = await self._connection.run("accounts/read_usage", tenant=tenant)
+        found = await self._run("accounts/read_usage", tenant=tenant)
         return SpaceUsage(int(found["stored"]), int(found["ledger"]))
 
     async def stored_quota_error(self, tenant: str, size: int = 0) -> SandfleetError | None:
         """Why the tenant may not store that many more bytes."""
-        refusal = (await self._connection.run("accounts/read_usage", tenant=tenant, more=size)).get("refusal")
+        refusal = (await self._run("accounts/read_usage", tenant=tenant, more=size)).get("refusal")
         return quota_error(refusal, tenant) if refusal else None
 
     async def check_ledger_quota(self, tenant: str) -> None:
         """For a small record, such as a token."""
-        if refusal := (await self._connection.run("accounts/read_usage", tenant=tenant, record=True)).get(
-            "refusal"
-        ):
+        if refusal := (await self._run("accounts/read_usage", tenant=tenant, record=True)).get("refusal"):
             raise quota_error(refusal, tenant)
 
     async def count_artifacts(self, job: str, token: str | None, size: int) -> None:
         """Call before storing them. Without a token, for a job that has ended."""
-        await self._connection.run("accounts/count_artifacts", id=job, token=token, size=str(size))
+        await self._run("accounts/count_artifacts", id=job, token=token, size=str(size))
 
     async def count_audit(self, tenant: str, seq: int, size: int) -> None:
         """The stored trail up to the event `seq` has this size."""
-        await self._connection.run("audit/set_size", tenant=tenant, seq=seq, size=size)
+        await self._run("audit/set_size", tenant=tenant, seq=seq, size=size)
 
     async def why_blocked(self, tenant: str) -> str | None:
         """Why queued jobs of the tenant cannot start, if they have been blocked."""
-        with self._connection.redis() as redis:
-            blocked = await redis.exists(key("blocked", tenant))
+        blocked = await self._call("EXISTS", key("blocked", tenant))
         return str(error) if blocked and (error := await self.stored_quota_error(tenant)) else None
 
     async def unblock(self, steps: int) -> None:
         """Let jobs start again whose tenant has room in the store again."""
-        while steps > 0 and await self._connection.run("scheduling/unblock"):
-            steps -= 1
+        await self._repeat("scheduling/unblock", steps)
 
     async def collect(self) -> None:
         """Refund the keys that have expired."""
-        while await self._connection.run("accounts/refund_expired"):
-            pass
+        await self._repeat("accounts/refund_expired")
 
     async def recount(self) -> AsyncIterator[str]:
         """Bring the charges in line with the keys. Yields the ended jobs that had none."""
-        cursor = "0"
-        while (cursor := await self._connection.run("accounts/refund_deleted", cursor=cursor)) != "0":
+        async for _ in self._scan("accounts/refund_deleted"):
             pass
-        while True:
-            step = await self._connection.run("accounts/count_keys", cursor=cursor)
+        async for step in self._scan("accounts/count_keys"):
             for job in step["ended"]:
                 yield job
-            if (cursor := step["cursor"]) == "0":
-                return
 
     async def archives(
         self, tenant: str, since: float | str, until: float | str, most: int = -1
     ) -> list[str]:
         """The lists that name archived jobs of the tenant, by when the last job of each ended."""
-        with self._connection.redis() as redis:
-            found = await redis.zrangebyscore(key("archives", tenant), since, until, 0, most)
-        return [name.decode() for name in found]
+        return list(
+            await self._call("ZRANGEBYSCORE", key("archives", tenant), since, until, "LIMIT", 0, most)
+        )
 
     async def refund_archives(self, tenant: str, lists: Sequence[str]) -> None:
         for start in range(0, len(lists), _AT_ONCE):
-            await self._connection.run(
-                "accounts/refund_archives", tenant=tenant, lists=lists[start : start + _AT_ONCE]
-            )
+            await self._run("accounts/refund_archives", tenant=tenant, lists=lists[start : start + _AT_ONCE])
 
     async def is_counted(self, name: str) -> bool:
         """For a list that an earlier release wrote."""
-        with self._connection.redis() as redis:
-            return await redis.zscore(key("counted_archives"), name) is not None
+        return await self._call("ZSCORE", key("counted_archives"), name) is not None
 
     async def count_archive(self, name: str, last: int, sizes: Mapping[str, int]) -> None:
-        await self._connection.run("accounts/count_archive", list=name, last=last, sizes=sizes)
+        await self._run("accounts/count_archive", list=name, last=last, sizes=sizes)
 
     async def forget_counted(self, before: int) -> None:
-        with self._connection.redis() as redis:
-            await redis.zremrangebyscore(key("counted_archives"), "-inf", f"({before}")
+        await self._call("ZREMRANGEBYSCORE", key("counted_archives"), "-inf", f"({before}")

@@ -8,7 +8,7 @@ from sandfleet.errors import NotFound, Pending
 from sandfleet.models.batches import BatchSpec, BatchStatus
 
 from ..accounts.usage import quota_error
-from ..connection import FORMAT, LedgerConnection, datetime_of, key, ms, new_id
+from ..connection import FORMAT, LedgerSection, datetime_of, decoded, key, ms, new_id
 
 _ID = re.compile(r"bat_[0-9a-f]{25}")
 # One that has been idle for less may be between two requests of its client, so it is not removed for room.
@@ -28,14 +28,11 @@ def _status(fields: dict[str, str]) -> BatchStatus:
     )
 
 
-class Batches:
-    def __init__(self, connection: LedgerConnection) -> None:
-        self._connection = connection
-
+class Batches(LedgerSection):
     async def open(self, tenant: str, spec: BatchSpec) -> tuple[BatchStatus, bool]:
         """Make a batch, or continue the one of that name. Also returns whether it is new."""
         new = new_id("bat")
-        reply = await self._connection.run("batches/open", format=FORMAT, id=new, tenant=tenant, **dict(spec))
+        reply = await self._run("batches/open", format=FORMAT, id=new, tenant=tenant, **dict(spec))
         if "refused" in reply:
             raise quota_error(reply, tenant)
         if "stopping" in reply:
@@ -53,20 +50,15 @@ class Batches:
             for batch_id in ids:
                 pipeline.hgetall(key("batch", batch_id))
             found = await pipeline.execute()
-        decoded = ({name.decode(): value.decode() for name, value in each.items()} for each in found)
-        return {fields["id"]: _status(fields) for fields in decoded if fields.get("tenant") == tenant}
+        return {each["id"]: _status(each) for each in decoded(found) if each.get("tenant") == tenant}
 
     async def cancel(self, tenant: str, batch_id: str, *, actor: str | None = None) -> None:
         """`advance` then cancels its jobs."""
-        await self._connection.run("batches/cancel", tenant=tenant, id=batch_id, actor=actor)
+        await self._run("batches/cancel", tenant=tenant, id=batch_id, actor=actor)
 
     async def advance(self, steps: float = math.inf, batch_id: str | None = None) -> None:
         """Cancel the jobs of stopped batches, and let in those that a raised cap allows."""
-        while steps > 0 and await self._connection.run("batches/advance", id=batch_id):
-            steps -= 1
+        await self._repeat("batches/advance", steps, id=batch_id)
 
     async def collect(self, keep: float, most_items: int, grace: float = _GRACE) -> None:
-        while await self._connection.run(
-            "batches/collect", keep=ms(keep), most_items=most_items, grace=ms(grace)
-        ):
-            pass
+        await self._repeat("batches/collect", keep=ms(keep), most_items=most_items, grace=ms(grace))

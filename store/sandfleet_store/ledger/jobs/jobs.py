@@ -8,7 +8,7 @@ from sandfleet.models.batches import MAX_ITEMS
 from sandfleet.models.spec import JobSpec, MachineSpec
 
 from ..accounts.usage import quota_error
-from ..connection import LedgerConnection, key, ms
+from ..connection import LedgerSection, key, ms
 from .record import JobRecord
 from .submission import Submission, SubmitSettings, once_key
 
@@ -32,10 +32,7 @@ class Accepted(NamedTuple):
     plain: bool = False  # simply queued, so that its record holds nothing that the caller does not know
 
 
-class Jobs:
-    def __init__(self, connection: LedgerConnection) -> None:
-        self._connection = connection
-
+class Jobs(LedgerSection):
     async def enter(self, tenant: str, submission: Submission, terms: SubmitSettings) -> JobRecord | str:
         """Queue a job or a sandbox. Return its record, or the id of the one that this repeats."""
         [reply] = await self.submit_all(tenant, [submission], terms)
@@ -90,15 +87,13 @@ class Jobs:
     async def _remembered(self, tenant: str, spec: MachineSpec, request_id: str | None) -> tuple[str, str]:
         if not (once := once_key(spec, request_id)):
             return "", ""
-        with self._connection.redis() as redis:
-            job, _, content = (await redis.get(key("once", tenant, once)) or b"").decode().partition(" ")
+        job, _, content = (await self._call("GET", key("once", tenant, once)) or "").partition(" ")
         return job, content
 
     async def made_by(self, tenant: str, request_id: str) -> str | None:
         """The id that an earlier submit with this request id got."""
-        with self._connection.redis() as redis:
-            found = await redis.get(key("once", tenant, "request", request_id))
-        return str(found.decode().split()[0]) if found else None
+        found = await self._call("GET", key("once", tenant, "request", request_id))
+        return str(found.split()[0]) if found else None
 
     async def read(
         self,
@@ -109,7 +104,7 @@ class Jobs:
         without: Sequence[str] = ("spec",),
     ) -> dict[str, JobRecord | None]:
         """The tenant's jobs among `ids`. With `ended`, one that has not ended is None."""
-        found = await self._connection.run("jobs/read", tenant=tenant, ids=ids, ended=ended, without=without)
+        found = await self._run("jobs/read", tenant=tenant, ids=ids, ended=ended, without=without)
         return {job_id: JobRecord.parse(fields) if fields else None for job_id, fields in dict(found).items()}
 
     async def find(self, tenant: str | None, job_id: str, *, whole: bool = False) -> JobRecord | None:
@@ -119,13 +114,11 @@ class Jobs:
     async def cancel(
         self, tenant: str, job_id: str, reason: str = "cancelled on request", *, actor: str | None = None
     ) -> None:
-        await self._connection.run("jobs/cancel", tenant=tenant, id=job_id, reason=reason, actor=actor)
+        await self._run("jobs/cancel", tenant=tenant, id=job_id, reason=reason, actor=actor)
 
     async def tether(self, job_id: str, holder: str, grace: float | None = None) -> bool:
         """Hold a job, or let it be cancelled after `grace`. False if it has ended."""
-        return bool(
-            await self._connection.run("jobs/tether", id=job_id, holder=holder, grace=grace and ms(grace))
-        )
+        return bool(await self._run("jobs/tether", id=job_id, holder=holder, grace=grace and ms(grace)))
 
     async def tail(self, job_id: str, attempt: int, offset: int, stored: int) -> bytes | None:
         """The live log from `offset`, or None if the stored part has grown past `stored` meanwhile."""
@@ -136,15 +129,13 @@ class Jobs:
 
     async def to_archive(self, older_than: float, keep: int, most: int, skip: int = 0) -> list[str]:
         """Finished jobs, oldest first, that are past their time or beyond the newest `keep`."""
-        with self._connection.redis() as redis:
-            seconds, microseconds = await redis.time()
-            old = await redis.zcount(key("finished"), "-inf", ms(seconds + microseconds / 1e6 - older_than))
-            take = min(max(old, await redis.zcard(key("finished")) - keep), skip + most)
-            found = await redis.zrange(key("finished"), skip, take - 1) if take > skip else []
-        return [job_id.decode() for job_id in found]
+        finished, before = key("finished"), await self._connection.now() - ms(older_than)
+        old = await self._call("ZCOUNT", finished, "-inf", before)
+        take = min(max(old, await self._call("ZCARD", finished) - keep), skip + most)
+        return list(await self._call("ZRANGE", finished, skip, take - 1)) if take > skip else []
 
     async def forget(self, ids: Sequence[str], archived: ArchivedJobs | None = None) -> None:
-        await self._connection.run("jobs/drop_archived", ids=ids, **(archived._asdict() if archived else {}))
+        await self._run("jobs/drop_archived", ids=ids, **(archived._asdict() if archived else {}))
 
 
 def _conflict(job: str) -> Conflict:

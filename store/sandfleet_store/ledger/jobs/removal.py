@@ -4,31 +4,23 @@ import json
 from collections.abc import AsyncGenerator
 from typing import Literal
 
-from ..connection import LedgerConnection, ms
+from ..connection import LedgerSection, ms
 from .record import JobRecord, job_prefix
 
 PruneKind = Literal["uploads", "batches", "steps"]
 
 
-class RecordRemoval:
-    def __init__(self, connection: LedgerConnection) -> None:
-        self._connection = connection
-
+class RecordRemoval(LedgerSection):
     async def time_before(self, seconds: float) -> int:
         """On the ledger's clock."""
-        with self._connection.redis() as redis:
-            whole, microseconds = await redis.time()
-        return ms(whole + microseconds / 1e6 - seconds)
+        return await self._connection.now() - ms(seconds)
 
     async def ended(self, tenant: str) -> dict[str, int]:
         """When each of the tenant's ended jobs and sandboxes in the ledger ended, oldest first."""
         ended: dict[str, int] = {}
-        cursor = "0"
-        while True:
-            step = await self._connection.run("jobs/read_ended", tenant=tenant, cursor=cursor)
+        async for step in self._scan("jobs/read_ended", tenant=tenant):
             ended.update(step["ended"])
-            if (cursor := step["cursor"]) == "0":
-                return dict(sorted(ended.items(), key=lambda each: each[1]))
+        return dict(sorted(ended.items(), key=lambda each: each[1]))
 
     async def remove(
         self,
@@ -41,7 +33,7 @@ class RecordRemoval:
         """`record` has its spec. An archived one has a `size`. False if it has been archived meanwhile."""
         once = json.loads(record.spec).get("idempotency_key")
         return bool(
-            await self._connection.run(
+            await self._run(
                 "jobs/remove",
                 **{name: getattr(record, name) for name in ("id", "tenant", "state", "batch", "item")},
                 kind="sandbox" if record.sandbox else "job",
@@ -59,11 +51,5 @@ class RecordRemoval:
         self, tenant: str, kind: PruneKind, before: int
     ) -> AsyncGenerator[tuple[int, list[str]], None]:
         """Remove those unused since then. Yields how many, and the objects to delete, a step at a time."""
-        cursor = "0"
-        while True:
-            step = await self._connection.run(
-                "uploads/prune", tenant=tenant, kind=kind, before=before, cursor=cursor
-            )
+        async for step in self._scan("uploads/prune", tenant=tenant, kind=kind, before=before):
             yield step["removed"], list(step["garbage"])
-            if (cursor := step["cursor"]) == "0":
-                return

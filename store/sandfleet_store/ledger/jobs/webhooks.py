@@ -2,35 +2,28 @@
 
 from collections.abc import Sequence
 
-from ..connection import LedgerConnection, key, ms
+from ..connection import LedgerSection, key, ms
 
 MAX_IN_FLIGHT = 200  # of one tenant, with workers at a time
 
 
-class WebhookOutbox:
-    def __init__(self, connection: LedgerConnection) -> None:
-        self._connection = connection
-
+class WebhookOutbox(LedgerSection):
     async def take(self, settle_within: float) -> list[tuple[str, str]]:
         """The tenant and job of each webhook that is due."""
-        taken = await self._connection.run(
-            "webhooks/take", settle_within=ms(settle_within), each=MAX_IN_FLIGHT
-        )
+        taken = await self._run("webhooks/take", settle_within=ms(settle_within), each=MAX_IN_FLIGHT)
         return [(tenant, job) for tenant, job in (webhook.split(":") for webhook in taken)]
 
     async def pending(self, tenant: str, job: str) -> bool:
-        with self._connection.redis() as redis:
-            return await redis.zscore(key("webhooks"), f"{tenant}:{job}") is not None
+        return await self._call("ZSCORE", key("webhooks"), f"{tenant}:{job}") is not None
 
     async def count(self) -> int:
-        with self._connection.redis() as redis:
-            return int(await redis.zcard(key("webhooks")))
+        return int(await self._call("ZCARD", key("webhooks")))
 
     async def settle(
         self, tenant: str, job: str, *, failure: str | None, pauses: Sequence[float]
     ) -> str | None:
         """The Nth failure is followed by a try `pauses[N - 1]` later, if there is such a pause."""
-        outcome: str | None = await self._connection.run(
+        outcome: str | None = await self._run(
             "webhooks/settle", tenant=tenant, id=job, failure=failure, pauses=[ms(pause) for pause in pauses]
         )
         return outcome

@@ -12,7 +12,7 @@ from sandfleet.models.spec import JobSpec, MachineSpec
 from sandfleet.models.templates import BuildSpec
 
 from ..accounts.tenants import read_rules
-from ..connection import LedgerConnection
+from ..connection import LedgerSection
 from ..jobs.record import attempt_prefix
 
 FAULT = "fault"
@@ -87,16 +87,13 @@ class AttemptReport:
     version: Mapping[str, str] | None = None  # a build's: `name`, `document` and `details`
 
 
-class Attempts:
-    def __init__(self, connection: LedgerConnection) -> None:
-        self._connection = connection
-
+class Attempts(LedgerSection):
     async def claim(
         self, job: str, attempt: int, lease: str, token: str, replicas: int | None = 0
     ) -> Claim[Any] | None:
         """None for a delivery that is stale or doubled."""
         asking = {"id": job, "attempt": attempt, "lease": lease, "token": token}
-        found = await self._connection.run("attempts/claim", **asking)
+        found = await self._run("attempts/claim", **asking)
         if found and replicas != 0 and json.loads(found["spec"]).get("max_faults") == 0:
             # A failover that lost this claim would start the job a second time.
             found = await self._connection.run_replicated(replicas, "attempts/claim", **asking)
@@ -127,38 +124,34 @@ class Attempts:
 
     async def append_log(self, job: str, token: str, stored: int, offset: int, data: bytes) -> int | None:
         """Return the length of the tail that follows `stored` bytes, or None if the attempt is over."""
-        length: int | None = await self._connection.run(
+        length: int | None = await self._run(
             "attempts/append_log", data, id=job, token=token, stored=stored, offset=offset
         )
         return length
 
     async def free_resources(self, job: str, token: str) -> None:
         """Its VM is saved and gone, though the snapshot is not stored yet."""
-        await self._connection.run("attempts/free_resources", id=job, token=token)
+        await self._run("attempts/free_resources", id=job, token=token)
 
     async def mark_preemptible(self, job: str, token: str) -> None:
         """It may be frozen for a more urgent job."""
-        await self._connection.run("attempts/mark_preemptible", id=job, token=token)
+        await self._run("attempts/mark_preemptible", id=job, token=token)
 
     async def unmark_preemptible(self, job: str, token: str) -> None:
         """It can be frozen no longer."""
-        await self._connection.run("attempts/unmark_preemptible", id=job, token=token)
+        await self._run("attempts/unmark_preemptible", id=job, token=token)
 
     async def suspend(self, job: str, token: str, report: AttemptReport) -> bool:
         """Queue it to go on from the snapshot just published."""
         result = json.dumps(report.result)
-        return bool(
-            await self._connection.run(
-                "attempts/suspend", result, id=job, token=token, stored=report.log_size
-            )
-        )
+        return bool(await self._run("attempts/suspend", result, id=job, token=token, stored=report.log_size))
 
     async def commit(
         self, job: str, token: str, outcome: Outcome, report: AttemptReport | None = None
     ) -> bool:
         """False if the attempt is over already, perhaps by an earlier try of this call."""
         return bool(
-            await self._connection.run(
+            await self._run(
                 "attempts/commit",
                 json.dumps(report.result) if report else "",
                 id=job,

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, Self
 
-from ..connection import FORMAT, LedgerConnection, new_id
+from ..connection import FORMAT, LedgerSection, new_id
 from ..jobs.record import JobRecord
 
 RescueReply = Literal["store", "wait", "unknown", "done"]
@@ -32,13 +32,10 @@ class SandboxRun:
         return cls(record.id, token, record.tenant, *known, new_id("snap"))
 
 
-class Rescues:
-    def __init__(self, connection: LedgerConnection) -> None:
-        self._connection = connection
-
+class Rescues(LedgerSection):
     async def report(self, run: SandboxRun, *, was_live: bool, stored: bool = False) -> RescueReply:
         """Say that the disk is here, or once it is published, that it is `stored`."""
-        verdict: RescueReply = await self._connection.run(
+        verdict: RescueReply = await self._run(
             "sandboxes/rescue",
             id=run.sandbox,
             token=run.token,
@@ -54,7 +51,7 @@ class Rescues:
     ) -> None:
         """`compat` is empty for a disk without memory. If a part was collected, `report` says so."""
         origin = {"id": run.sandbox, "tenant": run.tenant, "worker": run.worker, "lane": run.lane}
-        await self._connection.run(
+        await self._run(
             "snapshots/publish",
             format=FORMAT,
             snapshot=run.snapshot,

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..connection import LedgerConnection, key, ms
+from ..connection import LedgerSection, key, ms
 from ..scheduling.view import ResourceVector
 
 
@@ -42,10 +42,7 @@ class Renewal(NamedTuple):
     draining: bool
 
 
-class Workers:
-    def __init__(self, connection: LedgerConnection) -> None:
-        self._connection = connection
-
+class Workers(LedgerSection):
     async def register(self, offer: WorkerRegistration, lease: str) -> bool:
         """False while another worker holds the name."""
         fields = {
@@ -56,9 +53,7 @@ class Workers:
             "jail": ",".join(offer.jail),
         }
         del fields["capacity"]
-        return bool(
-            await self._connection.run("leases/register", **fields, **offer.capacity._asdict(), lease=lease)
-        )
+        return bool(await self._run("leases/register", **fields, **offer.capacity._asdict(), lease=lease))
 
     async def renew(
         self,
@@ -72,7 +67,7 @@ class Workers:
     ) -> Renewal | None:
         """None once the lease is lost."""
         stock = json.dumps({"warm": warm or {}, "bases": bases})
-        found = await self._connection.run(
+        found = await self._run(
             "leases/renew", name=name, lease=lease, consuming=consuming, draining=draining, stock=stock
         )
         if found is None:
@@ -85,16 +80,15 @@ class Workers:
 
     async def assigned(self, name: str) -> list[str]:
         """The ids of the jobs and sandboxes that it has."""
-        with self._connection.redis() as redis:
-            return [found.decode() for found in await redis.smembers(key("assigned", name))]
+        return list(await self._call("SMEMBERS", key("assigned", name)))
 
     async def resign(self, name: str, lease: str) -> None:
-        await self._connection.run("leases/resign", name=name, lease=lease)
+        await self._run("leases/resign", name=name, lease=lease)
 
     async def drain(self, name: str, *, draining: bool) -> bool:
         """False if no such worker is online."""
-        return bool(await self._connection.run("leases/drain", name=name, draining=draining))
+        return bool(await self._run("leases/drain", name=name, draining=draining))
 
     async def expire(self, gap: float) -> list[str]:
         """Call this regularly: a pause longer than `gap` between calls counts as an outage of Redis."""
-        return list(await self._connection.run("leases/expire", gap=ms(gap)))
+        return list(await self._run("leases/expire", gap=ms(gap)))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..connection import LedgerConnection, key, ms
+from ..connection import LedgerSection, key, ms
 from ..jobs.record import JobRecord
 from .mirror import Mirror
 from .view import View
@@ -26,13 +26,10 @@ class Assignment(NamedTuple):
     worker: str
 
 
-class Backlog:
-    def __init__(self, connection: LedgerConnection) -> None:
-        self._connection = connection
-
+class Backlog(LedgerSection):
     async def view(self, depth: int = 0) -> View:
         """With a `depth`, lanes come with up to that many jobs each."""
-        return View.read(await self._connection.run("scheduling/read_view", depth=depth))
+        return View.read(await self._run("scheduling/read_view", depth=depth))
 
     def mirror(self, depth: int) -> Mirror:
         """For one who needs the view after every change."""
@@ -40,7 +37,7 @@ class Backlog:
 
     async def assign(self, choices: Sequence[Choice], claim_within: float) -> list[Assignment]:
         """Bind the choices in order, up to the first that no longer holds."""
-        attempts = await self._connection.run(
+        attempts = await self._run(
             "scheduling/assign",
             choices=[choice._asdict() for choice in choices],
             claim_within=ms(claim_within),
@@ -49,32 +46,27 @@ class Backlog:
         return [Assignment(c.job, attempt, c.worker) for c, attempt in answered if attempt]
 
     async def redeliver(self, claim_within: float) -> list[Assignment]:
-        found = await self._connection.run(
-            "scheduling/redeliver", tries=DELIVERIES, claim_within=ms(claim_within)
-        )
+        found = await self._run("scheduling/redeliver", tries=DELIVERIES, claim_within=ms(claim_within))
         return [Assignment(**assignment) for assignment in found]
 
     async def preempt(self, jobs: Sequence[str]) -> None:
-        await self._connection.run("scheduling/preempt", ids=jobs)
+        await self._run("scheduling/preempt", ids=jobs)
 
     async def release_dependants(self) -> None:
-        while await self._connection.run("jobs/release_dependants"):
-            pass
+        await self._repeat("jobs/release_dependants")
 
     async def end_stranded(self, grace: float) -> None:
-        await self._connection.run("scheduling/end_stranded", grace=ms(grace))
+        await self._run("scheduling/end_stranded", grace=ms(grace))
 
     async def end_backoff(self) -> None:
-        await self._connection.run("scheduling/end_backoff")
+        await self._run("scheduling/end_backoff")
 
     async def changed(self, timeout: float) -> None:
         """Wait for a change that may let a job be placed."""
-        with self._connection.redis() as redis:
-            await redis.blpop([key("wake")], max(round(timeout, 3), 0.01))
+        await self._call("BLPOP", key("wake"), max(round(timeout, 3), 0.01))
 
     async def position_in_lane(self, record: JobRecord) -> int:
-        with self._connection.redis() as redis:
-            return int(await redis.zrank(key("lane", record.lane_name), record.id) or 0)
+        return int(await self._call("ZRANK", key("lane", record.lane_name), record.id) or 0)
 
     async def counts(self) -> dict[str, int]:
         """The fleet's counters, for metrics."""
@@ -83,6 +75,5 @@ class Backlog:
     async def oldest(self) -> dict[int, float]:
         """By priority, the seconds that its oldest queued job has waited."""
         return {
-            int(level): waited / 1000
-            for level, waited in (await self._connection.run("scheduling/read_oldest")).items()
+            int(level): waited / 1000 for level, waited in (await self._run("scheduling/read_oldest")).items()
         }

@@ -13,7 +13,7 @@ from sandfleet.models.units import MIB, format_size
 
 from ...policy import Grant
 from ..accounts.tenants import Tenant
-from ..connection import FORMAT, LedgerConnection, datetime_of, key, ms, new_id
+from ..connection import FORMAT, LedgerSection, datetime_of, key, ms, new_id
 from ..scheduling.view import StoredLane
 from .uploads import COMPLETE_WITHIN
 
@@ -55,10 +55,7 @@ class SnapshotRecord(BaseModel, frozen=True):
         )
 
 
-class Snapshots:
-    def __init__(self, connection: LedgerConnection) -> None:
-        self._connection = connection
-
+class Snapshots(LedgerSection):
     @staticmethod
     def new_id() -> str:
         return new_id("snap")
@@ -68,7 +65,7 @@ class Snapshots:
     ) -> PublishReply:
         """`fenced` if the attempt is over, and `missing` where a part has to be uploaded again."""
         stored = {"snapshot": snapshot, "manifest": manifest, "parts": sorted(set(parts))}
-        reply: PublishReply = await self._connection.run(
+        reply: PublishReply = await self._run(
             "snapshots/publish", format=FORMAT, id=job, token=token, **stored
         )
         return reply
@@ -91,8 +88,7 @@ class Snapshots:
         return found
 
     async def count(self, tenant: str) -> int:
-        with self._connection.redis() as redis:
-            return int(await redis.zcard(key("snapshots", tenant)))
+        return int(await self._call("ZCARD", key("snapshots", tenant)))
 
     async def over_quota(self, tenant: Tenant) -> str | None:
         rules = tenant.rules
@@ -104,32 +100,26 @@ class Snapshots:
         return None
 
     async def keep(self, snapshot: str, seconds: float) -> bool:
-        return bool(await self._connection.run("snapshots/keep", id=snapshot, keep=ms(seconds)))
+        return bool(await self._run("snapshots/keep", id=snapshot, keep=ms(seconds)))
 
     async def remove(self, snapshot: str) -> None:
-        await self._connection.run("snapshots/remove", id=snapshot)
+        await self._run("snapshots/remove", id=snapshot)
 
     async def collect(self, keep_parts: float, keep_shared: float) -> None:
         """What is to be deleted from the store joins the garbage of uploads."""
-        while await self._connection.run(
-            "snapshots/collect", keep_parts=ms(keep_parts), keep_shared=ms(keep_shared)
-        ):
-            pass
+        await self._repeat("snapshots/collect", keep_parts=ms(keep_parts), keep_shared=ms(keep_shared))
 
 
-class PartCatalog:
+class PartCatalog(LedgerSection):
     """Which object holds each part of a snapshot."""
 
-    def __init__(self, connection: LedgerConnection) -> None:
-        self._connection = connection
-
     async def find(self, sha256: str) -> str | None:
-        found: str | None = await self._connection.run("snapshots/keep_part", sha256=sha256)
+        found: str | None = await self._run("snapshots/keep_part", sha256=sha256)
         return found
 
     async def begin(self, sha256: str) -> str:
         name = f"parts/{sha256}-{secrets.token_hex(6)}"
-        await self._connection.run("uploads/begin", object=name, complete_within=ms(COMPLETE_WITHIN))
+        await self._run("uploads/begin", object=name, complete_within=ms(COMPLETE_WITHIN))
         return name
 
     async def complete(
@@ -137,7 +127,7 @@ class PartCatalog:
     ) -> bool:
         """False if the part is not stored with this object: another came first, or its key is retired."""
         stored = {"object": key, "size": str(size), "shared": shared, "generation": generation}
-        return bool(key == await self._connection.run("snapshots/keep_part", sha256=sha256, **stored))
+        return bool(key == await self._run("snapshots/keep_part", sha256=sha256, **stored))
 
     async def status_of(self, sha256: str, name: str) -> Literal["current", "garbage", "unknown"]:
         """What the object `name`, a copy of that part, is to the ledger."""
@@ -156,4 +146,4 @@ class PartCatalog:
 
     async def needed(self, sha256s: Iterable[str]) -> dict[str, str]:
         """Those that a snapshot lists, each with its tenant, and the shared ones, with an empty string."""
-        return dict(await self._connection.run("snapshots/read_parts", parts=sorted(sha256s)))
+        return dict(await self._run("snapshots/read_parts", parts=sorted(sha256s)))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from sandfleet.models.templates import TemplateDetails, TemplateVersion, Warmth
 
-from ..connection import LedgerConnection, datetime_of, key, ms
+from ..connection import LedgerSection, datetime_of, key, ms
 
 
 @dataclass(frozen=True)
@@ -38,15 +38,12 @@ class StepLayer(NamedTuple):
     shared: bool = True
 
 
-class Templates:
-    def __init__(self, connection: LedgerConnection) -> None:
-        self._connection = connection
-
+class Templates(LedgerSection):
     async def names(self, tenant: str) -> list[str]:
         return sorted(await self._connection.hash("templates", tenant))
 
     async def find(self, tenant: str, name: str, version: int | None = None) -> VersionRecord | None:
-        found = await self._connection.run(
+        found = await self._run(
             "templates/read_version", tenant=tenant, name=name, version=version and str(version)
         )
         return VersionRecord(**found[0]) if found else None
@@ -56,19 +53,18 @@ class Templates:
         return sorted(map(int, await self._connection.hash("versions", tenant, name)), reverse=True)
 
     async def details(self, version: VersionRecord) -> TemplateDetails:
-        with self._connection.redis() as redis:
-            more = json.loads(await redis.hget(key("snapshot", version.id), "details") or "{}")
+        more = json.loads(await self._call("HGET", key("snapshot", version.id), "details") or "{}")
         return TemplateDetails.model_validate({**version.report().model_dump(), **more})
 
     async def choose(self, tenant: str, version: VersionRecord, actor: str) -> bool:
         """Make it the current one. False if it has been removed."""
         asked = {"name": version.name, "version": str(version.version), "actor": actor}
-        return bool(await self._connection.run("templates/choose_version", tenant=tenant, **asked))
+        return bool(await self._run("templates/choose_version", tenant=tenant, **asked))
 
     async def remove(self, tenant: str, name: str, version: int | None, actor: str) -> bool:
         """One version, or all. False if that one is current."""
         asked = {"name": name, "version": version and str(version), "actor": actor}
-        return bool(await self._connection.run("templates/remove_versions", tenant=tenant, **asked))
+        return bool(await self._run("templates/remove_versions", tenant=tenant, **asked))
 
     async def keep_warm(self, tenant: str, name: str, warmth: Warmth, most: int | None = None) -> bool:
         """False if the tenant keeps `most` other templates warm.
@@ -77,9 +73,8 @@ class Templates:
         """
         if warmth.count or not tenant:
             asked = {"name": name, "warmth": warmth.model_dump_json(), "most": most}
-            return bool(await self._connection.run("templates/keep_warm", tenant=tenant, **asked))
-        with self._connection.redis() as redis:
-            await redis.hdel(key("warm"), f"{tenant}/{name}")
+            return bool(await self._run("templates/keep_warm", tenant=tenant, **asked))
+        await self._call("HDEL", key("warm"), f"{tenant}/{name}")
         return True
 
     async def warm(self) -> dict[tuple[str, str], Warmth]:
@@ -89,8 +84,7 @@ class Templates:
 
     async def step(self, tenant: str, step: str) -> StepLayer | None:
         """None unless that step of a build has run before."""
-        with self._connection.redis() as redis:
-            found = await redis.get(key("step", tenant, step))
+        found = await self._call("GET", key("step", tenant, step))
         return StepLayer(**json.loads(found)) if found else None
 
     async def charge(self, tenant: str, size: int, period: float) -> int:
@@ -104,7 +98,7 @@ class Templates:
 
     async def keep_step(self, tenant: str, step: str, layer: StepLayer, keep: float) -> None:
         asked = {"step": step, "part": json.dumps(layer._asdict()), "keep": str(max(ms(keep), 1))}
-        await self._connection.run("templates/keep_step", tenant=tenant, **asked)
+        await self._run("templates/keep_step", tenant=tenant, **asked)
 
     async def existing(self, ids: Iterable[str]) -> set[str]:
         """Of these versions. A removed one stays for as long as a job or a sandbox is pinned to it."""

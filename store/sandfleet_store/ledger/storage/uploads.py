@@ -4,35 +4,32 @@ import secrets
 
 from ...runtime.celery_tasks import WORKER_QUEUES
 from ..accounts.usage import quota_error
-from ..connection import LedgerConnection, key, ms
+from ..connection import LedgerSection, key, ms
 
 COMPLETE_WITHIN = 86400.0
 
 
-class Uploads:
-    def __init__(self, connection: LedgerConnection) -> None:
-        self._connection = connection
-
+class Uploads(LedgerSection):
     async def begin(self, tenant: str, sha256: str, size: int) -> str:
         """Return the key at which to store a new upload, if the tenant's quotas allow it."""
         name = f"uploads/{tenant}/{sha256}-{secrets.token_hex(6)}"
         asked = {"object": name, "tenant": tenant, "size": size, "complete_within": ms(COMPLETE_WITHIN)}
-        if refusal := await self._connection.run("uploads/begin", **asked):
+        if refusal := await self._run("uploads/begin", **asked):
             raise quota_error(refusal, tenant)
         return name
 
     async def complete(self, tenant: str, sha256: str, name: str, size: int) -> None:
-        await self._connection.run("uploads/keep", tenant=tenant, sha256=sha256, object=name, size=str(size))
+        await self._run("uploads/keep", tenant=tenant, sha256=sha256, object=name, size=str(size))
 
     async def keep(self, tenant: str, sha256: str) -> int | None:
         """The upload's size, or None if there is none. Its retention starts again."""
-        size: int | None = await self._connection.run("uploads/keep", tenant=tenant, sha256=sha256)
+        size: int | None = await self._run("uploads/keep", tenant=tenant, sha256=sha256)
         return size
 
     async def collect(self, keep_uploads: float, keep_workers: float) -> list[str]:
         """Return keys and prefixes to delete, each again and again until `deleted` is told of it."""
         return list(
-            await self._connection.run(
+            await self._run(
                 "uploads/collect",
                 keep_uploads=ms(keep_uploads),
                 keep_workers=ms(keep_workers),
@@ -41,10 +38,8 @@ class Uploads:
         )
 
     async def deleted(self, name: str) -> None:
-        await self._connection.run("uploads/mark_deleted", object=name)
+        await self._run("uploads/mark_deleted", object=name)
 
     async def give_up(self, name: str) -> None:
         """Make it the newest garbage: an upload that failed, or an object that cannot be deleted for now."""
-        with self._connection.redis() as redis:
-            seconds, microseconds = await redis.time()
-            await redis.zadd(key("garbage"), {name: seconds * 1000 + microseconds // 1000}, xx=True)
+        await self._call("ZADD", key("garbage"), "XX", await self._connection.now(), name)

@@ -4,4 +4,3 @@ if call('ZADD', key('counted_archives'), 'NX', args.last, args.list) == 1 then
     if not call('ZSCORE', key('archives', tenant), args.list) then add_to_archive(tenant, args.list, args.last, size) end
   end
 end
-return 'null'

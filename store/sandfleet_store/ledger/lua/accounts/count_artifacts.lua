@@ -5,4 +5,3 @@ if job and (args.token or job.finished) then
   call('HSET', job.key, 'artifacts:' .. job.attempts, args.size)
   count_job(job)
 end
-return 'null'

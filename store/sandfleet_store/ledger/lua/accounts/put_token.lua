@@ -7,4 +7,3 @@ if args.stored then
 else
   delete_expiring(name)
 end
-return 'null'

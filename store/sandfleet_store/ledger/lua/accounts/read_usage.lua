@@ -2,5 +2,5 @@
 -- and with `record` the one that a small record in Redis would.
 return cjson.encode({
   stored = stored_by(args.tenant), ledger = (ledger_of(args.tenant)),
-  refusal = args.more and past_stored(args.tenant, args.more) or args.record and no_room_in_ledger(args.tenant),
+  refusal = args.more and stored_refusal(args.tenant, args.more) or args.record and small_record_refusal(args.tenant),
 })

@@ -4,4 +4,4 @@ for i = 1, #found, 2 do
   local name = found[i]
   if call('EXISTS', name) == 0 and not call('ZSCORE', key('garbage'), name) then refund(name) end
 end
-return cjson.encode(cursor)
+return cjson.encode({cursor = cursor})

@@ -1,9 +1,9 @@
 -- Start an attempt. Only the first claim of an assignment wins; the same token may ask again, since its
 -- reply can be lost.
 local job = load_job(args.id)
-if not job or job.lease ~= args.lease then return 'null' end
+if not job or job.lease ~= args.lease then return end
 if job.token ~= args.token then
-  if job.token or next_attempt(job) ~= args.attempt then return 'null' end
+  if job.token or next_attempt(job) ~= args.attempt then return end
   set_state(job, 'running')
   call('ZREM', key('unclaimed'), job.id)
   call('HDEL', job.key, 'result', 'reason', 'avoid')

@@ -5,7 +5,7 @@ if #ARGV[2] > 0 then
   call('HSET', job.key, 'result', ARGV[2], 'log:' .. job.attempts, log_token(job) .. ' ' .. args.stored)
   call('DEL', key('tail', job.id, job.attempts))
 end
-for name, by in pairs(args.counts) do count(name, by) end
+for name, by in pairs(args.counts) do add_to_counter(name, by) end
 
 -- Faults in a row take a worker out of placement, for twice as long each time. One job that faults again
 -- and again counts once: the cause may be the job. What a tenant can cause counts once for each tenant.

@@ -2,11 +2,10 @@
 -- the snapshot is stored.
 local job = fenced_job()
 if job and not job.roomless then
-  charge(job, -1)
+  use_resources(job, -1)
   call('HSET', job.key, 'roomless', 1)
   call('ZREM', key('preemptible'), job.id)
   set_state(job, 'suspended')
   announce('log:' .. job.id)
-  wake()
+  wake_scheduler()
 end
-return 'null'

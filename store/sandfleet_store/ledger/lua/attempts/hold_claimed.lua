@@ -10,6 +10,6 @@ if job.cancel then
 end
 set_state(job, 'held')
 call('HSET', job.key, 'held', args.reason)
-audit(job.tenant, {event = kind(job) .. '.held', subject = job.id, held = args.reason})
+audit(job.tenant, {event = kind_of(job) .. '.held', subject = job.id, held = args.reason})
 announce('log:' .. job.id)
 return 'true'

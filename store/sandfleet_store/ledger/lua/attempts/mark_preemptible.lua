@@ -2,6 +2,5 @@
 local job = fenced_job()
 if job then
   call('ZADD', key('preemptible'), cjson.decode(job.lane)[1], job.id)
-  wake()
+  wake_scheduler()
 end
-return 'null'

@@ -8,13 +8,13 @@ if job.cancel then
   end_attempt(job, 'cancelled', job.cancel)
   return 'true'
 end
-hold(job, 'resume', job.pending)
+hold_snapshot(job, 'resume', job.pending)
 unassign(job)
 set_state(job, 'suspended')
 call('HINCRBY', job.key, 'suspensions', 1)
 call('HSET', job.key, 'queued', now)
 choose_lane(job)
 enter_lane(job)
-count('suspensions', 1)
+add_to_counter('suspensions', 1)
 announce('log:' .. job.id)
 return 'true'

@@ -3,6 +3,5 @@ local job = fenced_job()
 if job then
   call('HDEL', job.key, 'preempt')
   call('ZREM', key('preemptible'), job.id)
-  wake()
+  wake_scheduler()
 end
-return 'null'

@@ -1,3 +1,2 @@
 -- Add events to a tenant's audit trail.
 for _, event in ipairs(args.events) do audit(args.tenant, event) end
-return 'null'

@@ -8,7 +8,7 @@ local done = 0
 if swept then
   for _, member in ipairs(call('ZRANGEBYSCORE', key('members', id), '(' .. swept, '+inf', 'LIMIT', 0, STEP)) do
     local job = load_job(member)
-    if not (job.finished or job.cancel) then cancel(job, 'its batch has ended: ' .. reason) end
+    if not (job.finished or job.cancel) then cancel_job(job, 'its batch has ended: ' .. reason) end
     swept, done = job.seq, done + 1
   end
   call('HSET', key('batch', id), 'swept', swept)

@@ -3,4 +3,3 @@ if call('HGET', key('batch', args.id), 'tenant') == args.tenant
   and stop_batch(args.id, 'cancelled', 'it was cancelled on request') then
   audit(args.tenant, {event = 'batch.cancelled', subject = args.id, actor = args.actor})
 end
-return 'null'

@@ -5,7 +5,7 @@ local stop, unfinished = unpack(call('HMGET', batch, 'stop', 'unfinished'))
 -- A job that is being cancelled may yet succeed, and must then not run again.
 if stop and unfinished ~= '0' then return cjson.encode({id = id, stopping = tonumber(unfinished)}) end
 if not unfinished then
-  local refusal = no_room_in_ledger(args.tenant)
+  local refusal = small_record_refusal(args.tenant)
   if refusal then return cjson.encode(refusal) end
   local seq = call('INCR', key('seq'))
   call('HSET', batch, 'format', args.format, 'id', id, 'tenant', args.tenant, 'created', now,

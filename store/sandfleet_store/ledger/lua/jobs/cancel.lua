@@ -1,7 +1,6 @@
 -- Cancel a job, or destroy a sandbox.
 local job = load_job(args.id)
 if job and job.tenant == args.tenant and not (job.finished or job.cancel) then
-  audit(job.tenant, {event = kind(job) .. '.cancelled', subject = job.id, actor = args.actor})
-  cancel(job, args.reason)
+  audit(job.tenant, {event = kind_of(job) .. '.cancelled', subject = job.id, actor = args.actor})
+  cancel_job(job, args.reason)
 end
-return 'null'

@@ -1,9 +1,9 @@
 -- Approve or reject a held job or sandbox. Returns the verdict that stands.
 local job = load_job(args.id)
-if not job then return 'null' end
+if not job then return end
 if job.state == 'held' then
   call('HSET', job.key, 'verdict', args.verdict)
-  audit(job.tenant, {event = kind(job) .. '.' .. args.verdict, subject = job.id, actor = args.actor, note = args.note})
+  audit(job.tenant, {event = kind_of(job) .. '.' .. args.verdict, subject = job.id, actor = args.actor, note = args.note})
   if args.verdict == 'rejected' then
     finish(job, 'cancelled', args.reason)
   else

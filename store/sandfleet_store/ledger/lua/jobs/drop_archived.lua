@@ -9,4 +9,3 @@ for _, id in ipairs(args.ids) do
     if prefix then call('ZADD', key('garbage'), now, prefix) end
   end
 end
-return 'null'

@@ -2,7 +2,7 @@
 for _, id in ipairs(due('deadlines', 1000)) do
   local job = load_job(id)
   local since, grace = unpack(call('HMGET', job.key, 'untethered', 'grace'))
-  local ends = job.sandbox and 0 or spared_until(tonumber(since or 0), tonumber(grace))
+  local ends = job.sandbox and 0 or deadline_after_outages(tonumber(since or 0), tonumber(grace))
   if ends > now then
     call('ZADD', key('deadlines'), ends, id)
   else
@@ -11,7 +11,6 @@ for _, id in ipairs(due('deadlines', 1000)) do
     local most = keep and cjson.decode(call('HGET', key('tenant', job.tenant), 'policy') or '{}').lifetime
     local capped = type(most) == 'number' and expires - call('HGET', job.key, 'created') >= math.floor(most * 1000)
     local reason = keep and not capped and 'it was not used for too long' or 'its lifetime ended'
-    cancel(job, job.sandbox and reason or 'the client that ran it has gone')
+    cancel_job(job, job.sandbox and reason or 'the client that ran it has gone')
   end
 end
-return 'null'

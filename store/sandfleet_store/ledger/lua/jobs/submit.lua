@@ -26,7 +26,7 @@ local function recognised(item)
 end
 
 local function refusal(new, size, uploads, versions)
-  local full = past_stored(args.tenant, 0) or past_ledger(args.tenant, size + 3 * INDEX_BYTES)
+  local full = stored_refusal(args.tenant, 0) or ledger_refusal(args.tenant, size + 3 * INDEX_BYTES)
   if full then return full end
   local queued, lanes = call('HGET', key('tenant', args.tenant), 'queued'), key('waiting_lanes', args.tenant)
   if tonumber(queued or 0) >= max_queued then return {refused = 'queued', count = tonumber(queued or 0), quota = max_queued} end
@@ -85,7 +85,7 @@ local function submit(new, spec, summary)
   local job = store(new, spec, summary, uploads)
   if batch then join_batch(job, replaced) end
   set_state(job, new.held and 'held' or 'queued')
-  audit(job.tenant, {event = kind(job) .. '.submitted', subject = job.id, actor = new.actor, more = new.noted})
+  audit(job.tenant, {event = kind_of(job) .. '.submitted', subject = job.id, actor = new.actor, more = new.noted})
   call('ZADD', key(job.sandbox and 'sandboxes' or 'jobs', job.tenant), job.seq, job.id)
   if new.lifetime then
     call('HSET', job.key, 'expires', now + new.lifetime)
@@ -105,7 +105,7 @@ local function submit(new, spec, summary)
     call('SET', once, job.id .. ' ' .. new.content, 'PX', new.remember)
     count_expiring(args.tenant, once)
   end
-  if not job.sandbox then count('submitted', 1) end
+  if not job.sandbox then add_to_counter('submitted', 1) end
   return {id = job.id, created = now, plain = job.state == 'queued' and not (job.sandbox or new.export)}
 end
 

@@ -7,6 +7,6 @@ else
   call('HDEL', name, 'draining', 'quarantined', 'streak', 'fault_job', 'fault_tenants')
 end
 mark('worker', args.name)
-nudge(args.name)
-wake()
+request_renewal(args.name)
+wake_scheduler()
 return 'true'

@@ -12,7 +12,7 @@ end
 local expired = {}
 for _, name in ipairs(due('leases', 100)) do
   local seen, lease_time = unpack(call('HMGET', key('worker', name), 'seen', 'lease_time'))
-  if spared_until(tonumber(seen), tonumber(lease_time)) <= now then
+  if deadline_after_outages(tonumber(seen), tonumber(lease_time)) <= now then
     end_lease(name, 'worker ' .. name .. ' stopped answering')
     expired[#expired + 1] = name
   end

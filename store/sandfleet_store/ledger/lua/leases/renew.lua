@@ -1,13 +1,13 @@
 -- Extend a lease, take the worker's report, and tell it what it owns. Null means that the lease is lost.
 local name = key('worker', args.name)
 local worker = hash(name)
-if worker.lease ~= args.lease then return 'null' end
+if worker.lease ~= args.lease then return end
 call('HSET', name, 'seen', now, 'consuming', args.consuming and 1 or 0, 'stock', args.stock)
 call('ZADD', key('leases'), now + worker.lease_time, args.name)
 mark('worker', args.name)
 if args.draining then call('HSET', name, 'draining', 1) end
 local renewed = hash(name)
-if takes_jobs(renewed) and not takes_jobs(worker) then wake() end
+if takes_jobs(renewed) and not takes_jobs(worker) then wake_scheduler() end
 
 local attempts = {}
 for _, id in ipairs(call('SMEMBERS', key('assigned', args.name))) do

@@ -2,4 +2,3 @@
 if call('HGET', key('worker', args.name), 'lease') == args.lease then
   end_lease(args.name, 'worker ' .. args.name .. ' was stopped')
 end
-return 'null'

@@ -1,5 +1,5 @@
--- Every script begins with this file, `_accounts` and `_shared`.
--- ARGV[1] is a JSON object of arguments, and each script returns JSON.
+-- Every script begins with this file, and then those others of `lib/` that it uses (see `scripts.py`).
+-- ARGV[1] is a JSON object of arguments, and each script returns JSON or nothing.
 -- Times are milliseconds on Redis's clock, so that no two hosts have to agree on the time.
 local args = cjson.decode(ARGV[1])
 local call = redis.call

@@ -1,7 +1,6 @@
 -- The bytes that each tenant keeps in Redis and in the object store.
 -- The hash `charges` has what each key or object was last counted as, and a tenant's counters are the sum of its
 -- charges. So counting a thing again changes nothing, and one that was never counted gives nothing back.
-local MIB = 1048576
 local INDEX_BYTES = 512  -- a record's entries in indexes, and its charge
 local ITEM_BYTES = 128  -- an item of a batch
 
@@ -76,7 +75,7 @@ local function count_upload(tenant, name)
   set_charge(name, tenant, INDEX_BYTES + memory_of(name), tonumber(call('HGET', name, 'size')))
 end
 
--- A key that Redis expires by itself. `collect_charges` refunds it.
+-- A key that Redis expires by itself. `accounts/refund_expired` refunds it.
 local function count_expiring(tenant, name)
   set_charge(name, tenant, INDEX_BYTES / 2 + memory_of(name), 0)
   call('ZADD', key('expiring'), call('PEXPIRETIME', name), name)
@@ -109,49 +108,4 @@ local function add_to_archive(tenant, list, last, by)
     call('ZADD', lists, 'NX', last, list)
   end
   add_bytes(tenant, 'stored_bytes', after - before)
-end
-
--- In bytes. The defaults are those of `TenantRules`, and the embedded fleet's owner has none.
-local DEFAULT_QUOTAS = {max_stored = MIB, max_ledger = 2048}
-local function quota_of(tenant, rule)
-  local rules, owner = unpack(call('HMGET', key('tenant', tenant), 'rules', 'owner'))
-  local mib = cjson.decode(rules)[rule]
-  if mib == nil and not owner then mib = DEFAULT_QUOTAS[rule] end
-  return type(mib) == 'number' and mib * MIB or math.huge
-end
-
-local function stored_by(tenant)
-  local counters = call('HMGET', key('tenant', tenant), 'stored_bytes', 'snapshot_bytes', 'audit_bytes')
-  return (counters[1] or 0) + (counters[2] or 0) + (counters[3] or 0)
-end
-
--- All its bytes in Redis, and those of them that leave with time. What is in one key is measured, not counted.
-local function ledger_of(tenant)
-  local counted, passing = unpack(call('HMGET', key('tenant', tenant), 'ledger_bytes', 'passing_bytes'))
-  local events = memory_of(key('audit', tenant))
-  return (counted or 0) + memory_of(key('secrets', tenant)) + events, (passing or 0) + events
-end
-
-local function store_is_full(tenant) return stored_by(tenant) >= quota_of(tenant, 'max_stored') end
-
--- The refusal of that many more bytes, or nil.
-local function past_stored(tenant, more)
-  local used, quota = stored_by(tenant), quota_of(tenant, 'max_stored')
-  if used + math.max(more, 1) > quota then return {refused = 'max_stored', used = used, quota = quota, more = more} end
-end
-
--- Retention archives a tenant's ended jobs down to half of its quota, so waiting helps with no more than that.
-local function past_ledger(tenant, more)
-  local quota = quota_of(tenant, 'max_ledger')
-  if quota == math.huge then return nil end
-  local used, passing = ledger_of(tenant)
-  if used + more <= quota then return nil end
-  return {refused = 'max_ledger', used = used, quota = quota, more = more,
-          passes = more <= quota / 2 and used - passing + more <= quota}
-end
-
--- For a small record that is no job. Clients do not wait for these, so one is refused only if no wait would help.
-local function no_room_in_ledger(tenant)
-  local refusal = past_ledger(tenant, INDEX_BYTES)
-  return refusal and not refusal.passes and refusal
 end

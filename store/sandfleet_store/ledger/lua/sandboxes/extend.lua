@@ -9,4 +9,3 @@ if job and not job.finished and not job.cancel then
     call('HDEL', job.key, 'keep_unused')
   end
 end
-return 'null'

@@ -4,6 +4,5 @@ if job and job.state == 'queued' and job.source and not job.worker and tonumber(
   leave_lane(job)
   set_state(job, 'frozen')
   announce('log:' .. job.id)
-  wake()  -- room may have been held for it
+  wake_scheduler()  -- room may have been held for it
 end
-return 'null'

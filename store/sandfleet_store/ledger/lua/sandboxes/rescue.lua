@@ -36,7 +36,7 @@ if last_run ~= args.token then
 end
 if job.state ~= 'lost' then  -- it was about to go on from an older snapshot
   if job.worker then
-    nudge(job.worker)
+    request_renewal(job.worker)
     unassign(job)
   end
   leave_lane(job)
@@ -51,7 +51,7 @@ if not snapshot then
   return '"store"'
 end
 
-hold(job, 'source', snapshot.id)
+hold_snapshot(job, 'source', snapshot.id)
 call('HSET', key('snapshot', snapshot.id), 'expires', now)  -- like a freeze's, it lasts while it is needed
 keep_snapshot(snapshot.id, 0)
 call('HDEL', job.key, 'awaited')

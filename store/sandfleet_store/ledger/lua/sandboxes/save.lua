@@ -3,14 +3,14 @@
 local job = fenced_job()
 if not job then return 'false' end
 if not job.pending then return 'true' end  -- a repeat
-hold(job, 'source', job.pending)
+hold_snapshot(job, 'source', job.pending)
 keep_snapshot(job.source, args.keep or 0)
-let_go(job, 'pending')
+release_field(job, 'pending')
 if args.keep then return 'true' end
 
 call('HSET', job.key, 'saved_run', job.token)
 unassign(job)
-count('freezes', 1)
+add_to_counter('freezes', 1)
 call('HINCRBY', job.key, 'freezes', 1)
 if job.cancel then
   finish(job, 'cancelled', job.cancel)

@@ -28,7 +28,7 @@ local function block(job)
     local each = load_job(id)
     if is_new(each) and call('ZSCORE', key('lane', each.lane), id) then
       leave_lane(each)
-      call('ZADD', key('blocked', each.tenant), rank(each), id)
+      call('ZADD', key('blocked', each.tenant), queue_rank(each), id)
       call('SADD', key('blocked_tenants'), each.tenant)
       call('HSET', each.key, 'blocked', 1)
     end
@@ -38,7 +38,7 @@ end
 local function bind(job, worker, choice)
   leave_lane(job)
   job.worker = choice.worker
-  charge(job, 1)
+  use_resources(job, 1)
   call('HSET', job.key, 'worker', job.worker, 'lease', worker.lease, 'deliveries', 1)
   call('SADD', key('assigned', job.worker), job.id)
   call('ZADD', key('unclaimed'), now + args.claim_within, job.id)

@@ -4,4 +4,3 @@ for _, id in ipairs(due('backoff', 1000)) do
   call('HDEL', key('job', id), 'not_before')
   enter_lane(load_job(id))
 end
-return 'null'

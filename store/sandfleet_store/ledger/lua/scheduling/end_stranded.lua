@@ -14,7 +14,7 @@ for _, lane in ipairs(online and call('SMEMBERS', key('lanes')) or {}) do
       local reason = 'its memory was saved with ' .. platform .. ', which no worker has any more'
       leave_lane(job)
       if job.resume then
-        let_go(job, 'resume')
+        release_field(job, 'resume')
         note_ending(job, worker, 'fault', reason)
         after_fault(job, reason)
       else
@@ -23,4 +23,3 @@ for _, lane in ipairs(online and call('SMEMBERS', key('lanes')) or {}) do
     end
   end
 end
-return 'null'

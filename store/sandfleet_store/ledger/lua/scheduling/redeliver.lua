@@ -7,7 +7,7 @@ for _, id in ipairs(due('unclaimed', 1000)) do
     call('HINCRBY', job.key, 'deliveries', 1)
     call('ZADD', key('unclaimed'), now + args.claim_within, id)
     again[#again + 1] = {job = id, attempt = next_attempt(job), worker = job.worker}
-    count('redeliveries', 1)
+    add_to_counter('redeliveries', 1)
   else
     call('HSET', key('worker', job.worker), 'consuming', 0)
     mark('worker', job.worker)

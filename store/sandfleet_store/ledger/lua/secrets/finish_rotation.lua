@@ -2,4 +2,3 @@
 if tonumber(call('HGET', key('rotation'), 'generation')) == args.generation then
   call('HDEL', key('rotation'), 'unfinished')
 end
-return 'null'

@@ -11,6 +11,6 @@ if args.object and call('HSETNX', name, 'object', args.object) == 1 then
   call('ZREM', key('garbage'), args.object)
 end
 local object, shared = unpack(call('HMGET', name, 'object', 'shared'))
-if not object then return 'null' end
+if not object then return end
 call('ZADD', key(shared and 'shared_parts' or 'parts'), now, args.sha256)
 return cjson.encode(object)

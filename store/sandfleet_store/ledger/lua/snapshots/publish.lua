@@ -1,6 +1,6 @@
 -- Record a snapshot whose parts are all stored, as the attempt's `pending` one. It is hidden, and goes with
 -- the attempt, unless a later change keeps it. Returns 'missing' if a part was collected meanwhile.
--- A rescued disk has no attempt any more: `rescue` describes its run, and it waits a while for `rescue_sandbox`.
+-- A rescued disk has no attempt any more: `rescue` describes its run, and it waits a while for `sandboxes/rescue`.
 local RESCUE_WAITS = 3600000
 local job = args.rescue or fenced_job()
 if not job then return '"fenced"' end
@@ -33,6 +33,6 @@ if args.rescue then
   if args.rescue.compat == '' then call('HSET', name, 'disk_only', 1) end
   call('ZADD', key('snapshot_expiry'), now + RESCUE_WAITS, args.snapshot)
 else
-  hold(job, 'pending', args.snapshot)
+  hold_snapshot(job, 'pending', args.snapshot)
 end
 return '"published"'

@@ -2,4 +2,3 @@
 local name = key('step', args.tenant, args.step)
 call('SET', name, args.part, 'PX', args.keep)
 count_step(args.tenant, name)
-return 'null'

@@ -5,7 +5,7 @@ if args.version and call('HGET', templates, args.name) == args.version then retu
 for number, id in pairs(hash(versions)) do
   if not args.version or number == args.version then
     call('HDEL', versions, number)
-    release(id)
+    release_snapshot(id)
   end
 end
 if not args.version then

@@ -10,6 +10,6 @@ elseif args.object then
   call('ZADD', key('garbage'), 'XX', now, args.object)  -- a second copy
 end
 local size = call('HGET', name, 'size')
-if not size then return 'null' end
+if not size then return end
 call('ZADD', key('uploads'), now, args.tenant .. ':' .. args.sha256)
 return size

@@ -1,6 +1,6 @@
 -- Record one try of a webhook. Returns 'delivered', 'retrying' or 'abandoned'.
 local webhook = args.tenant .. ':' .. args.id
-if not call('ZSCORE', key('webhooks'), webhook) then return 'null' end
+if not call('ZSCORE', key('webhooks'), webhook) then return end
 local outcome = args.failure and 'abandoned' or 'delivered'
 local pause = args.failure and args.pauses[call('HINCRBY', key('webhook_tries'), webhook, 1)]
 if pause then
@@ -13,5 +13,5 @@ end
 if load_job(args.id) then
   call('HSET', key('job', args.id), 'webhook_state', outcome .. (args.failure and ': ' .. args.failure or ''))
 end
-count('webhooks|' .. outcome, 1)
+add_to_counter('webhooks|' .. outcome, 1)
 return cjson.encode(outcome)

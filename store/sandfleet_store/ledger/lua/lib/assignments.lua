@@ -1,0 +1,28 @@
+-- The resources that a job takes on its worker.
+
+local function use_resources(job, sign)
+  mark('worker', job.worker)
+  mark('tenant', job.tenant)
+  for _, resource in ipairs(RESOURCES) do
+    call('HINCRBY', key('worker', job.worker), 'used_' .. resource, sign * job[resource])
+    call('HINCRBY', key('tenant', job.tenant), 'used_' .. resource, sign * job[resource])
+  end
+end
+
+-- Take a job off its worker, and give the room back.
+local function unassign(job)
+  if not job.roomless then use_resources(job, -1) end
+  release_field(job, 'pending')
+  call('ZREM', key('preemptible'), job.id)
+  call('SREM', key('assigned', job.worker), job.id)
+  call('ZREM', key('unclaimed'), job.id)
+  call('HDEL', job.key, 'worker', 'lease', 'token', 'deliveries', 'roomless', 'preempt', 'live')
+  wake_scheduler()
+end
+
+-- Return a job that its worker never claimed. That costs it no attempt.
+local function take_back(job)
+  call('HSET', job.key, 'avoid', job.worker)
+  unassign(job)
+  enter_lane(job)
+end

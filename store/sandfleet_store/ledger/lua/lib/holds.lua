@@ -1,0 +1,32 @@
+-- What keeps a snapshot from being collected.
+
+local function release_snapshot(id)
+  if call('HINCRBY', key('snapshot', id), 'holds', -1) == 0 then
+    call('ZADD', key('snapshot_expiry'), call('HGET', key('snapshot', id), 'expires'), id)
+  end
+end
+
+-- A job holds a snapshot through a field: `source` is what it starts from, `resume` its suspension, and
+-- `pending` one that its worker has just stored. A held snapshot outlives its expiry.
+local function release_field(job, field)
+  if not job[field] then return end
+  release_snapshot(job[field])
+  call('HDEL', job.key, field)
+  job[field] = nil
+end
+
+local function hold_snapshot(job, field, id)
+  call('HINCRBY', key('snapshot', id), 'holds', 1)
+  count_snapshot(id)
+  release_field(job, field)
+  call('HSET', job.key, field, id)
+  job[field] = id
+end
+
+local function keep_snapshot(id, time)
+  local expires = math.max(now + time, tonumber(call('HGET', key('snapshot', id), 'expires')))
+  call('HSET', key('snapshot', id), 'expires', expires)
+  call('HDEL', key('snapshot', id), 'hidden')
+  call('ZADD', key('snapshot_expiry'), expires, id)
+  count_snapshot(id)
+end

@@ -1,0 +1,31 @@
+-- Reading the record of a job or a sandbox, and the fence around its current attempt.
+
+-- All of a job but its bulky fields, or nil.
+local JOB_FIELDS = {
+  'id', 'tenant', 'state', 'seq', 'lane', 'cpus', 'memory', 'disk', 'attempts', 'retries', 'retried',
+  'max_faults', 'faults', 'backoff', 'worker', 'lease', 'token', 'deliveries', 'cancel', 'webhook',
+  'queued', 'finished', 'sandbox', 'live', 'source', 'pending', 'resume', 'roomless', 'parent', 'keep',
+  'batch', 'item', 'let_in',
+}
+local function load_job(id)
+  local values, job = call('HMGET', key('job', id), unpack(JOB_FIELDS)), {slots = 1, key = key('job', id)}
+  for i, name in ipairs(JOB_FIELDS) do job[name] = values[i] or nil end
+  return job.id and job or nil
+end
+
+-- The job, only while `args.token` is that of its current attempt. This is the fence.
+local function fenced_job()
+  local job = load_job(args.id)
+  return job and job.token == args.token and job or nil
+end
+
+local function kind_of(job) return job.sandbox and 'sandbox' or 'job' end
+
+-- The versions of its tenant's templates that a job holds, as ids by NAME@VERSION.
+local function versions_of(job) return cjson.decode(call('HGET', job.key, 'versions') or '{}') end
+
+-- A suspension is not a new attempt.
+local function next_attempt(job) return job.attempts + (job.resume and 0 or 1) end
+
+-- The token in an attempt's object keys is that of its first claim, also after a suspension.
+local function log_token(job) return string.match(call('HGET', job.key, 'log:' .. job.attempts), '%S+') end
