@@ -1,65 +1,12 @@
-"""The scheduler reads only what has changed, and still places what it should. On a real Redis."""
+"""The unit tests again on a real Redis, which also counts its commands."""
 
-from types import SimpleNamespace
-from unittest.mock import AsyncMock
-
-import pytest
-
-from sandfleet.models.fleet import TenantRules
-from sandfleet_scheduler.scheduling.scheduler import Scheduler
-from sandfleet_store.ledger import Ledger
 from sandfleet_store.ledger.leases.attempts import Outcome
-from sandfleet_store.ledger.scheduling import mirror
 from sandfleet_store.ledger.scheduling.view import ResourceVector
-from sandfleet_store.runtime.settings import Settings
-from tests.support.ledger import HOUR, fall_silent, join, submit
-from tests.support.redis import RedisServer
+from tests.support.ledger import join, submit
+from tests.support.ledger_fixtures import ledger, real_server, redis  # noqa: F401
+from tests.unit.scheduler.scheduling.test_scheduler import *  # noqa: F403
 
 ONE_SLOT = ResourceVector(1, 1, 4096, 65536)
-
-
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    with RedisServer(tmp_path_factory.mktemp("redis"), appendonly=False) as server:
-        yield server
-
-
-@pytest.fixture
-def redis(server):
-    with server.client() as client:
-        client.flushall()
-        yield client
-
-
-@pytest.fixture
-async def ledger(server, redis):
-    ledger = Ledger(server.url, timeout=60)
-    await ledger.open()
-    yield ledger
-    await ledger.close()
-
-
-@pytest.fixture(autouse=True)
-def clock(monkeypatch):
-    """It stands still, so that no test is saved by the periodic reading of everything."""
-    clock = SimpleNamespace(now=1.0)
-    monkeypatch.setattr(mirror, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    return clock
-
-
-@pytest.fixture
-def place(ledger):
-    scheduler = Scheduler(SimpleNamespace(settings=Settings(), ledger=ledger, sender=AsyncMock()))
-
-    async def place():
-        placed = []
-        for _ in range(100):
-            if (step := await scheduler.place()) is None:
-                return [(each.job, each.worker) for each in placed]
-            placed += step
-        pytest.fail("the scheduler goes round in circles")
-
-    return place
 
 
 async def test_a_placement_takes_as_many_commands_in_a_large_fleet_as_in_a_small_one(ledger, redis, place):
@@ -75,43 +22,3 @@ async def test_a_placement_takes_as_many_commands_in_a_large_fleet_as_in_a_small
         return redis.info("stats")["total_commands_processed"]
 
     assert await commands_with(["first"]) == await commands_with([f"more-{n}" for n in range(30)])
-
-
-async def test_a_worker_whose_lease_has_run_out_unseen_is_passed_over(ledger, redis, place):
-    await join(ledger, "idle")
-    await join(ledger, "other")
-    assert await place() == []
-    fall_silent(redis, "idle")
-    job = await submit(ledger)
-    assert await place() == [(job, "other")]
-
-
-async def test_a_raised_quota_is_seen_in_a_second(ledger, place, clock):
-    await join(ledger, "host")
-    await ledger.tenants.put("default", TenantRules(max_cpus=1))
-    first, second = await submit(ledger), await submit(ledger)
-    assert await place() == [(first, "host")]
-    await ledger.tenants.put("default", TenantRules(max_cpus=2))
-    clock.now += 1
-    assert await place() == [(second, "host")]
-
-
-async def test_all_is_read_again_after_redis_has_lost_writes(ledger, redis, place):
-    for _ in range(5):
-        await join(ledger, "gone")
-    assert await place() == []
-    redis.flushall()
-    await ledger.open()
-    await join(ledger, "host")
-    job = await submit(ledger)
-    assert await place() == [(job, "host")]
-
-
-async def test_marks_are_bounded_and_a_scheduler_that_missed_some_reads_all(ledger, redis, place):
-    await join(ledger, "host")
-    assert await place() == []
-    job = await submit(ledger)
-    redis.zadd("sf:marks", dict.fromkeys((f"worker:{n}" for n in range(10_000)), redis.incr("sf:stamp")))
-    await ledger.uploads.collect(HOUR, HOUR)
-    assert redis.zcard("sf:marks") == 10_000
-    assert await place() == [(job, "host")]

@@ -20,6 +20,13 @@ LOSSY = [
 
 
 @pytest.fixture
+def server(tmp_path):
+    """One for each test, since they change or kill it."""
+    with RedisServer(tmp_path / "redis") as server:
+        yield server
+
+
+@pytest.fixture
 def settings(tmp_path):
     return {"store_url": (tmp_path / "objects").as_uri(), "fleet_key": "k" * 32}
 

@@ -9,23 +9,15 @@ import pytest
 from sandfleet.errors import Pending
 from sandfleet.models.batches import BatchSpec
 from sandfleet.models.spec import JobSpec
-from sandfleet_store.ledger import Ledger
 from sandfleet_store.ledger.jobs.jobs import Accepted
 from sandfleet_store.ledger.jobs.submission import Submission, SubmitSettings
 from sandfleet_store.ledger.leases.attempts import FAULT, Outcome
 from sandfleet_store.ledger.scheduling.view import ResourceVector
 from tests.support.ledger import join, start
-from tests.support.redis import RedisServer
 
 ITEMS = [Submission(JobSpec(command=str(n), max_faults=n % 2), "base@1", occurrence=0) for n in range(12)]
 SUCCESS = Outcome("succeeded", exit_code=0)
 OUTCOMES = [SUCCESS, Outcome("failed", exit_code=1), Outcome(FAULT, "crashed"), Outcome("cancelled", "asked")]
-
-
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    with RedisServer(tmp_path_factory.mktemp("redis"), appendonly=False) as server:
-        yield server
 
 
 class Walk:
@@ -92,24 +84,20 @@ class Walk:
 @pytest.mark.parametrize(
     "seed", [*range(4), *(pytest.param(n, marks=pytest.mark.full) for n in range(4, 40))]
 )
-async def test_a_batch_adds_up_after_every_change_and_always_drains(server, seed):
-    ledger, dice = Ledger(server.url, timeout=60), random.Random(seed)
-    with server.client() as redis:
-        redis.flushall()
-        await ledger.open()
-        walk = Walk(
-            ledger, redis, await join(ledger, "host", capacity=ResourceVector(99, 99, 10**6, 10**6)), dice
-        )
-        await walk.reopen()
-        steps = {walk.add: 4, walk.begin: 6, walk.end: 5, walk.tend: 3, walk.reopen: 3}
-        steps |= {walk.cancel_job: 0.5, walk.cancel_batch: 1}
-        for step in dice.choices(list(steps), list(steps.values()), k=120):
-            await step()
-            await walk.check()
-        await walk.add(range(len(ITEMS)))
-        await walk.tend()
-        while walk.in_lanes() or walk.tokens:
-            await walk.begin()
-            await walk.end(SUCCESS)
-        assert (await walk.check()).unfinished == 0
-    await ledger.close()
+async def test_a_batch_adds_up_after_every_change_and_always_drains(ledger, redis, seed):
+    dice = random.Random(seed)
+    walk = Walk(
+        ledger, redis, await join(ledger, "host", capacity=ResourceVector(99, 99, 10**6, 10**6)), dice
+    )
+    await walk.reopen()
+    steps = {walk.add: 4, walk.begin: 6, walk.end: 5, walk.tend: 3, walk.reopen: 3}
+    steps |= {walk.cancel_job: 0.5, walk.cancel_batch: 1}
+    for step in dice.choices(list(steps), list(steps.values()), k=120):
+        await step()
+        await walk.check()
+    await walk.add(range(len(ITEMS)))
+    await walk.tend()
+    while walk.in_lanes() or walk.tokens:
+        await walk.begin()
+        await walk.end(SUCCESS)
+    assert (await walk.check()).unfinished == 0

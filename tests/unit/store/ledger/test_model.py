@@ -19,7 +19,7 @@ from hypothesis.stateful import (
 )
 
 from sandfleet.models.fleet import TenantRules
-from sandfleet_store.ledger import Ledger, connection
+from sandfleet_store.ledger import Ledger, scripts
 from sandfleet_store.ledger.jobs.jobs import ArchivedJobs
 from sandfleet_store.ledger.jobs.record import JobRecord, job_prefix
 from sandfleet_store.ledger.leases.attempts import AttemptReport, Outcome
@@ -27,7 +27,6 @@ from sandfleet_store.ledger.scheduling.backlog import Choice
 from sandfleet_store.ledger.scheduling.view import ResourceVector
 from tests.support import ledger_model
 from tests.support.ledger import NO_OUTAGE, fall_silent, join, submit
-from tests.support.redis import RedisServer
 
 QUOTAS = {"red": 100, "blue": 3}
 WORKERS = ("one", "two")
@@ -331,12 +330,8 @@ class LedgerMachine(RuleBasedStateMachine):
 
 
 @pytest.fixture(scope="module")
-def explore(tmp_path_factory):
-    with (
-        RedisServer(tmp_path_factory.mktemp("redis"), appendonly=False) as server,
-        server.client() as redis,
-        closing(asyncio.new_event_loop()) as loop,
-    ):
+def explore(server):
+    with server.client() as redis, closing(asyncio.new_event_loop()) as loop:
         ledger = Ledger(server.url, timeout=60)
 
         def explore(**options):
@@ -355,10 +350,10 @@ def test_every_job_ends_once_and_the_accounts_add_up(explore, runs):
 
 
 def test_the_model_catches_a_fence_that_takes_any_token_of_a_running_job(explore, monkeypatch):
-    def broken(name, intact=connection._script):
+    def broken(name, intact=scripts.build):
         text = intact(name)[0].replace("job and job.token == args.token and job", "job and job.token and job")
         return text, "0" * 40  # unknown to Redis, so that the text is sent
 
-    monkeypatch.setattr(connection, "_script", broken)
+    monkeypatch.setattr(scripts, "build", broken)
     with pytest.raises(AssertionError, match="the fence let"):
         explore(max_examples=400, phases=[Phase.generate], report_multiple_bugs=False)

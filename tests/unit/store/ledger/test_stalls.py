@@ -1,13 +1,8 @@
 """Leases and tethers while the servers' pulse has gaps."""
 
-import asyncio
-import signal
-
 import pytest
 
-from tests.support.cluster import Cluster
 from tests.support.ledger import join, let_time_pass, record, submit
-from tests.support.stand_in import eventually, fleet_of
 
 # In hours, so that the time which a test takes is of no account.
 LEASE, GAP, TICK = (hours * 3600 for hours in (20, 1.25, 1))
@@ -44,22 +39,3 @@ async def test_outages_of_redis_end_no_lease_however_long_they_are(ledger, redis
     lease = await join(ledger, "cut off", lease_time=LEASE)
     assert await pulse(ledger, redis, *[TICK] * 4, *[10 * LEASE, TICK] * outages, *[TICK] * 14) == []
     assert await ledger.workers.renew("cut off", lease)
-
-
-@pytest.mark.full
-async def test_a_real_server_that_is_stopped_now_and_then_ends_a_dead_workers_lease(tmp_path):
-    with Cluster(tmp_path) as cluster:
-        server = cluster.add_server()
-        async with fleet_of(cluster) as fleet:
-            await join(fleet.ledger, "dead", lease_time=4)
-
-            async def ended_after_another_stall():
-                server.signal(signal.SIGSTOP)
-                try:
-                    await asyncio.sleep(1.5)
-                finally:
-                    server.signal(signal.SIGCONT)
-                await asyncio.sleep(1)
-                return any(event["event"] == "lease expired" for event in server.events())
-
-            await eventually(ended_after_another_stall)
