@@ -44,7 +44,7 @@ def make_app(context: Services) -> FastAPI:
         generate_unique_id_function=lambda route: route.name,
         exception_handlers={RequestValidationError: problems.invalid, HTTPException: problems.refused},
     )
-    app.state.context, routes = context, []
+    app.state.context = context
     for part in (
         *(submit, lifecycle, tether, batches, logs, artifacts, uploads, sandboxes, traffic, snapshots),
         *(templates, secrets, approvals, audit, workers, tenants, history, removal),
@@ -52,12 +52,11 @@ def make_app(context: Services) -> FastAPI:
         app.include_router(
             part.router, prefix="/v1", dependencies=[Depends(validate_items)] * (part is batches)
         )
-        routes += part.router.routes
     app.include_router(health.router)
     app.include_router(files.router)
     app.add_middleware(LimitBody, settings=context.settings)
     app.add_middleware(LimitRequests, context=context)
     app.add_middleware(problems.AnswerErrors)
     generate = app.openapi
-    app.openapi = cache(lambda: complete(generate(), routes))  # type: ignore[method-assign]
+    app.openapi = cache(lambda: complete(generate()))  # type: ignore[method-assign]
     return app

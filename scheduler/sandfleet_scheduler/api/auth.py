@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Annotated
 
-from fastapi import Depends, Request
+from fastapi import Request, Security
+from fastapi.security import HTTPBearer, SecurityScopes
 
 from sandfleet.errors import Forbidden, Unauthorized
 from sandfleet.models.fleet import Role
@@ -26,10 +27,12 @@ class Caller:
         """The admins of the default tenant run the fleet. Other admins manage their own tenant's tokens."""
         return self.tenant == DEFAULT and "admin" in self.roles
 
-    def has(self, role: Role) -> bool:
+    def has(self, role: str) -> bool:
         return bool(self.roles & {role, "admin"})
 
-    def need(self, role: Role) -> None:
+    def need(self, role: str) -> None:
+        if role == "operator" and not self.is_operator:
+            raise Forbidden(f"this needs an admin token of the tenant `{DEFAULT}`, which runs the fleet")
         if not self.has(role):
             raise Forbidden(f"this needs a token with the role `{role}`")
 
@@ -48,43 +51,23 @@ async def identify(context: Services, token: str | None) -> Caller:
     return Caller(status.tenant, frozenset(status.roles), token, f"token {status.id}")
 
 
-async def _member(request: Request) -> Caller:
-    caller: Caller = request.scope["caller"]
-    return caller
+class _Token(HTTPBearer):
+    """Checks the role that a route needs, and shows it in the OpenAPI description."""
+
+    async def __call__(self, request: Request, roles: SecurityScopes) -> Caller:  # type: ignore[override]
+        caller: Caller = request.scope["caller"]  # the middleware has checked the token
+        for role in roles.scopes:
+            caller.need(role)
+        return caller
 
 
-Member = Annotated[Caller, Depends(_member)]
-
-
-async def _submitter(caller: Member) -> Caller:
-    caller.need("submit")
-    return caller
-
-
-async def _approver(caller: Member) -> Caller:
-    caller.need("approve")
-    return caller
-
-
-async def _admin(caller: Member) -> Caller:
-    caller.need("admin")
-    return caller
-
-
-async def _operator(caller: Member) -> Caller:
-    if not caller.is_operator:
-        raise Forbidden(f"this needs an admin token of the tenant `{DEFAULT}`, which runs the fleet")
-    return caller
-
-
-Submitter = Annotated[Caller, Depends(_submitter)]
-Approver = Annotated[Caller, Depends(_approver)]
-Admin = Annotated[Caller, Depends(_admin)]
-Operator = Annotated[Caller, Depends(_operator)]
-# For the OpenAPI description.
-NEEDS: dict[object, str] = {
-    _submitter: "submit",
-    _approver: "approve",
-    _admin: "admin",
-    _operator: "operator",
-}
+_TOKEN = _Token(
+    scheme_name="token",
+    description="An operation lists the role that it needs. `admin` includes `submit` and `approve`, "
+    "and `operator` stands for an `admin` of the tenant `default`.",
+)
+Member = Annotated[Caller, Security(_TOKEN)]
+Submitter = Annotated[Caller, Security(_TOKEN, scopes=["submit"])]
+Approver = Annotated[Caller, Security(_TOKEN, scopes=["approve"])]
+Admin = Annotated[Caller, Security(_TOKEN, scopes=["admin"])]
+Operator = Annotated[Caller, Security(_TOKEN, scopes=["operator"])]

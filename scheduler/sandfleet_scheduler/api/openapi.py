@@ -1,16 +1,12 @@
-"""Complete the OpenAPI description with what FastAPI cannot see: tokens, roles, problems and the webhook."""
+"""Complete the OpenAPI description with what FastAPI cannot see: problems, streams and the webhook."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-from fastapi.dependencies.models import Dependant
-from fastapi.routing import APIRoute
 from pydantic.json_schema import models_json_schema
-from starlette.routing import BaseRoute
 
 from sandfleet.models.webhooks import WebhookBody
 
-from .auth import NEEDS
 from .line_schemas import LINES
 from .middleware.problems import MEDIA_TYPE, Problem
 from .streams import BYTES, NDJSON
@@ -48,9 +44,8 @@ _PROBLEM_HEADERS = {
 }
 
 # The refusals that do not follow from an operation's roles, parameters and body, by its id or its tag.
-_ADMISSION = (404, 409)
 _REFUSALS = {
-    **dict.fromkeys(("submit_job", "create_sandbox", "fork_sandbox", "build_template"), _ADMISSION),
+    **dict.fromkeys(("submit_job", "create_sandbox", "fork_sandbox", "build_template"), (404, 409)),
     **dict.fromkeys(("approve_job", "reject_job", "approve_sandbox", "reject_sandbox"), (409,)),
     **dict.fromkeys(("extend_sandbox", "resume_sandbox", "freeze_sandbox"), (409,)),
     **dict.fromkeys(("roll_back", "remove_template", "remove_job"), (409,)),
@@ -77,29 +72,15 @@ _PATH_PARAMETERS = {
 _BOUNDS = {"gt": "exclusiveMinimum", "ge": "minimum", "lt": "exclusiveMaximum", "le": "maximum"}
 
 
-def complete(description: Json, routes: Iterable[BaseRoute]) -> Json:
-    needs = {route.name: _need(route.dependant) for route in routes if isinstance(route, APIRoute)}
+def complete(description: Json) -> Json:
     components = description["components"]
-    components["securitySchemes"] = {"token": _token()}
     components["responses"] = {name: _problem(status, why) for status, (name, why) in _PROBLEMS.items()}
     components["schemas"] = _schemas(components["schemas"])
-    for path, operations in description["paths"].items():
+    for operations in description["paths"].values():
         for operation in operations.values():
-            _describe(operation, path.startswith("/v1/"), needs.get(operation["operationId"]))
+            _describe(operation)
     description["webhooks"] = {"job_ended": {"post": _webhook()}}
     return description
-
-
-def _token() -> Json:
-    roles = "An operation lists the role that it needs. `admin` includes `submit` and `approve`, "
-    operator = "and `operator` stands for an `admin` of the tenant `default`."
-    return {"type": "http", "scheme": "bearer", "description": roles + operator}
-
-
-def _need(dependant: Dependant) -> str | None:
-    """The role that a route's dependencies ask for."""
-    found = (NEEDS.get(each.call) or _need(each) for each in dependant.dependencies)
-    return next(filter(None, found), None)
 
 
 def _problem(status: int, why: str) -> Json:
@@ -142,15 +123,15 @@ def _nodes(value: object) -> Iterator[Json]:
             yield from _nodes(each)
 
 
-def _describe(operation: Json, guarded: bool, need: str | None) -> None:
-    operation["security"] = [{"token": [need] if need else []}] if guarded else []
+def _describe(operation: Json) -> None:
+    operation.setdefault("security", [])
     operation["summary"] = operation["summary"].capitalize()
     for parameter in operation.get("parameters", []):
         if parameter["in"] == "path" and parameter["name"] in _PATH_PARAMETERS:
             parameter.setdefault("description", _PATH_PARAMETERS[parameter["name"]])
         _never_null(parameter["schema"])
     responses = operation["responses"]
-    for status in sorted(_refusals(operation, guarded, need)):
+    for status in sorted(_refusals(operation)):
         responses[str(status)] = {"$ref": f"#/components/responses/{_PROBLEMS[status][0]}"}
     content = responses.get("200", {}).get("content", {})
     if BYTES in content:
@@ -169,16 +150,16 @@ def _never_null(schema: Json) -> None:
         schema.update(branches[0])
 
 
-def _refusals(operation: Json, guarded: bool, need: str | None) -> set[int]:
+def _refusals(operation: Json) -> set[int]:
     parameters, body = operation.get("parameters", []), operation.get("requestBody")
     follows = {
         400: body and "application/json" in body["content"],
-        401: guarded,
-        403: need,
+        401: operation["security"],
+        403: any(way["token"] for way in operation["security"]),
         404: any(each["in"] == "path" or each["name"] == "tenant" for each in parameters),
         413: body,
         422: body or parameters,
-        429: guarded,
+        429: operation["security"],
         500: True,
         503: operation["operationId"] != "health",
     }

@@ -18,7 +18,7 @@ from .calls import current
 from .large_json import check_values
 from .tenant_limits import TenantLoad
 
-_PASSED_ON = re.compile(r"/v1/sandboxes/[^/]+/files")
+_RELAYED = re.compile(r"/v1/sandboxes/[^/]+/files")
 _RAW = re.compile(r"/v1/sandboxes/[^/]+/(processes|connections)/[^/]+/input")
 _SMALL = 64 * 1024  # the number of requests in progress bounds these well enough
 _BODIES_IN_MEMORY, _UPLOADS_ON_DISK = 64, 2  # for each tenant, of the largest size
@@ -28,8 +28,8 @@ _KEPT_FREE = 1024 * MIB
 class _Body:
     """One that is relayed as it arrives, and so takes no room."""
 
-    def __init__(self, usage: TenantLoad, limit: int) -> None:
-        self._usage, self._limit = usage, limit
+    def __init__(self, load: TenantLoad, limit: int) -> None:
+        self._load, self._limit = load, limit
         self.received = 0
 
     def expect(self, size: int) -> None:
@@ -47,7 +47,7 @@ class _Body:
         return TooLarge(f"the upload is larger than the server's limit of {format_size(self._limit)}")
 
 
-class _Kept(_Body):
+class _Buffered(_Body):
     """One that stays on this server until its request ends."""
 
     _kind: str
@@ -55,23 +55,23 @@ class _Kept(_Body):
 
     def expect(self, size: int) -> None:
         super().expect(size)
-        if size > max(self._reserved, _SMALL) and self._usage.max_waiting is not None:
-            others = self._usage.bytes[self._kind] - self._reserved
+        if size > max(self._reserved, _SMALL) and self._load.max_waiting is not None:
+            others = self._load.bytes[self._kind] - self._reserved
             if not self._fits(size, others):
                 raise RateLimited(
-                    f"tenant {self._usage.tenant} has {format_size(-(-others // MIB))} of {self._kind} on "
+                    f"tenant {self._load.tenant} has {format_size(-(-others // MIB))} of {self._kind} on "
                     "their way to this server, which has room for no more; ask again when one has ended"
                 )
-            self._usage.bytes[self._kind], self._reserved = others + size, size
+            self._load.bytes[self._kind], self._reserved = others + size, size
 
     def release(self) -> None:
-        self._usage.bytes[self._kind] -= self._reserved
+        self._load.bytes[self._kind] -= self._reserved
 
     def _fits(self, size: int, others: int) -> bool:
         raise NotImplementedError
 
 
-class _InMemory(_Kept):
+class _InMemory(_Buffered):
     _kind = "requests"
 
     def _fits(self, size: int, others: int) -> bool:
@@ -85,8 +85,8 @@ class _InMemory(_Kept):
 
 
 class _Json(_InMemory):
-    def __init__(self, usage: TenantLoad, limit: int) -> None:
-        super().__init__(usage, limit)
+    def __init__(self, load: TenantLoad, limit: int) -> None:
+        super().__init__(load, limit)
         self._pieces: list[bytes] = []
 
     def add(self, data: bytes, *, last: bool) -> None:
@@ -97,25 +97,25 @@ class _Json(_InMemory):
             check_values(whole)
 
 
-class _OnDisk(_Kept):
+class _OnDisk(_Buffered):
     _kind = "uploads"
 
-    def __init__(self, usage: TenantLoad, limit: int, folder: Path) -> None:
-        super().__init__(usage, limit)
+    def __init__(self, load: TenantLoad, limit: int, folder: Path) -> None:
+        super().__init__(load, limit)
         self._folder = folder
 
     def add(self, data: bytes, *, last: bool) -> None:
-        self._usage.bytes["written"] += len(data)
+        self._load.bytes["written"] += len(data)
         super().add(data, last=last)
 
     def release(self) -> None:
-        self._usage.bytes["written"] -= self.received
+        self._load.bytes["written"] -= self.received
         super().release()
 
     def _fits(self, size: int, others: int) -> bool:
         """Together they may take half of the disk that would be free without them."""
         existing = next(folder for folder in (self._folder, *self._folder.parents) if folder.exists())
-        free = shutil.disk_usage(existing).free + self._usage.bytes["written"]
+        free = shutil.disk_usage(existing).free + self._load.bytes["written"]
         if size > free - min(free // 2, _KEPT_FREE):
             raise HostError(
                 f"the server has too little disk space for this upload: {format_size(free // MIB)} is free"
@@ -128,7 +128,7 @@ class LimitBody:
         self._app, self._settings = app, settings
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        body = self._body(scope["path"], current.get().usage)
+        body = self._body(scope["path"], current.get().load)
 
         async def counting() -> Message:
             message = await receive()
@@ -141,10 +141,10 @@ class LimitBody:
         finally:
             body.release()
 
-    def _body(self, path: str, usage: TenantLoad) -> _Body:
+    def _body(self, path: str, load: TenantLoad) -> _Body:
         settings = self._settings
         if path.startswith("/v1/uploads/"):
-            return _OnDisk(usage, settings.max_upload, settings.home)
-        if _PASSED_ON.fullmatch(path):
-            return _Body(usage, settings.max_upload)
-        return (_InMemory if _RAW.fullmatch(path) else _Json)(usage, settings.max_body)
+            return _OnDisk(load, settings.max_upload, settings.home)
+        if _RELAYED.fullmatch(path):
+            return _Body(load, settings.max_upload)
+        return (_InMemory if _RAW.fullmatch(path) else _Json)(load, settings.max_body)

@@ -1,4 +1,4 @@
-"""One request in progress: its place among its tenant's, its turns, and its client's pace."""
+"""One request in progress: how it counts against its tenant's limits, its turns, and its timeouts."""
 
 import asyncio
 import time
@@ -33,10 +33,14 @@ class ClientGone(Unavailable):
     """The client has gone, so nobody waits for the answer."""
 
 
+class BodyStalled(InvalidRequest):
+    """The answer closes the connection, on which the rest of the body might still arrive."""
+
+
 class HttpCall:
     def __init__(
         self,
-        usage: TenantLoad,
+        load: TenantLoad,
         connection: ClientConnection,
         receive: Receive,
         send: Send,
@@ -45,7 +49,7 @@ class HttpCall:
         urgent: bool,
         has_body: bool,
     ) -> None:
-        self.usage, self.turn = usage, Turn(usage.account, urgent=urgent)
+        self.load, self.turn = load, Turn(load.account, urgent=urgent)
         self._connection, self._receive, self._send = connection, receive, send
         self._timeout = self._time_for_body = timeout
         self._in_body = has_body
@@ -57,21 +61,21 @@ class HttpCall:
         """Whether the client has hung up."""
         return self._connection.gone
 
-    def admit(self, usage: TenantLoad) -> None:
+    def admit(self, load: TenantLoad) -> None:
         """Count it as a request of that tenant, or raise `RateLimited`."""
         self.end()
-        self.usage, self.turn.account = usage, usage.account
+        self.load, self.turn.account = load, load.account
         if not self.turn.urgent:
-            usage.count_request()
-        usage.check_room("request", urgent=self.turn.urgent)
+            load.count_request()
+        load.check_room("request", urgent=self.turn.urgent)
         self._occupy("request", 1)
-        if usage.tenant:
-            self._connection.prove(usage.tenant)
+        if load.tenant:
+            self._connection.assign(load.tenant)
 
     def hold(self, kind: CallKind, places: int = 1) -> None:
         """It is going to stay open. Raises `RateLimited` if its tenant has too many such calls."""
         if kind != self._kind and self._kind != "stream":
-            self.usage.check_room(kind)
+            self.load.check_room(kind)
             self._occupy(kind, places)
 
     def end(self) -> None:
@@ -79,8 +83,8 @@ class HttpCall:
         self._occupy("request", 0)
 
     def _occupy(self, kind: CallKind, places: int) -> None:
-        self.usage.open[self._kind] -= self._places
-        self.usage.open[kind] += places
+        self.load.open[self._kind] -= self._places
+        self.load.open[kind] += places
         self._kind, self._places = kind, places
 
     async def wait(
@@ -92,7 +96,7 @@ class HttpCall:
         if not self.gone:
             self._connection.on_hang_up = watch.wake
             try:
-                crowded = min(self.usage.open["wait"] / _RECHECKS_A_SECOND, _RAREST_RECHECK)
+                crowded = min(self.load.open["wait"] / _RECHECKS_A_SECOND, _RAREST_RECHECK)
                 await watch.wait(min(most, max(recheck, crowded)))
             finally:
                 self._connection.on_hang_up = None
@@ -109,8 +113,7 @@ class HttpCall:
             async with asyncio.timeout(self._time_for_body):
                 message = await self._receive()
         except TimeoutError:
-            self._connection.close_after_answer()
-            raise InvalidRequest(f"the body stalled for {self._timeout:g} s; send it again") from None
+            raise BodyStalled(f"the body stalled for {self._timeout:g} s; send it again") from None
         earned = len(message.get("body", b"")) / _SLOWEST_BODY - (time.monotonic() - began)
         self._time_for_body = min(self._time_for_body + earned, self._timeout)
         self._in_body = message.get("more_body", False)
@@ -139,12 +142,12 @@ class HttpCall:
         try:
             await self._send(message)
         finally:
-            self.usage.slow_readers.pop(self._connection, None)
+            self.load.slow_readers.pop(self._connection, None)
             for timer in timers:
                 timer.cancel()
 
     def _count_slow(self) -> None:
-        slow = self.usage.slow_readers
+        slow = self.load.slow_readers
         slow[self._connection] = None
         if len(slow) > _MOST_SLOW_READERS:
             del slow[oldest := next(iter(slow))]

@@ -10,8 +10,12 @@ from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-_MOST_SPARE = 8192
+_MOST_IDLE = 8192
 _LONGEST_HEAD = 128 * 1024
+_HEAD_TOO_LONG = (
+    b"HTTP/1.1 400 Bad Request\r\ncontent-type: text/plain\r\ncontent-length: 42\r\nconnection: close\r\n\r\n"
+    b"The request's head is longer than 128 KiB."
+)
 _MOST_HEADERS = 100
 _MOST_PIPELINED = 16
 _STARTED_AT_ONCE = 4
@@ -24,17 +28,20 @@ class IdleConnections:
     def __init__(self) -> None:
         import resource  # here, since `sandfleet dashboard` loads this module on Windows too
 
-        self._most = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4, _MOST_SPARE)
-        self._by_proven: dict[bool, dict[ClientConnection, None]] = {False: {}, True: {}}  # oldest first
+        self._most = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4, _MOST_IDLE)
+        self._by_authenticated: dict[bool, dict[ClientConnection, None]] = {
+            False: {},
+            True: {},
+        }  # oldest first
 
     def add(self, connection: "ClientConnection") -> None:
-        self._by_proven[bool(connection.tenant)][connection] = None
-        if sum(map(len, self._by_proven.values())) > self._most:
-            larger = max(self._by_proven.values(), key=len)
+        self._by_authenticated[bool(connection.tenant)][connection] = None
+        if sum(map(len, self._by_authenticated.values())) > self._most:
+            larger = max(self._by_authenticated.values(), key=len)
             next(iter(larger)).drop()
 
     def discard(self, connection: "ClientConnection") -> None:
-        self._by_proven[bool(connection.tenant)].pop(connection, None)
+        self._by_authenticated[bool(connection.tenant)].pop(connection, None)
 
 
 class RequestPacer:
@@ -66,39 +73,38 @@ class RequestPacer:
 
 
 class ClientConnection(HttpToolsProtocol):
-    """A request finds it in its scope, as `state["connection"]`."""
+    """A request finds it in its scope, as `state["connection"]`.
+
+    It overrides only the callbacks that asyncio and httptools define, and reads none of uvicorn's attributes.
+    """
 
     def __init__(
-        self, spare: IdleConnections, arrivals: RequestPacer, timeout: float, **uvicorns: Any
+        self, idle: IdleConnections, pacer: RequestPacer, timeout: float, **from_uvicorn: Any
     ) -> None:
-        super().__init__(**uvicorns)
-        self.app_state = {**self.app_state, "connection": self}
+        self._scope_state = {"connection": self}
+        super().__init__(**from_uvicorn | {"app_state": self._scope_state})
         self.tenant: str | None = None  # whose call last came over it
         self.gone = False
+        self.blocked = False  # the client is behind with reading
         self.on_hang_up: Callable[[], None] | None = None
-        self._spare, self._arrivals, self._timeout = spare, arrivals, timeout
+        self._idle, self._pacer, self._timeout = idle, pacer, timeout
         self._deferred = b""
-        self._timer: asyncio.TimerHandle | None = None
         self._calls = 0  # the next can begin before the last has tidied up
+        self._unstarted = self._header_count = 0
         self._head: int | None = 0  # the bytes of one that has not ended; None during a body
 
-    @property
-    def blocked(self) -> bool:
-        """Whether the client is behind with reading."""
-        return self.flow.write_paused
-
     def begin_call(self) -> None:
-        self._calls += 1
-        self._stop_timer()
+        self._calls, self._unstarted = self._calls + 1, self._unstarted - 1
+        self._timer.cancel()
 
-    def prove(self, tenant: str) -> None:
-        self._spare.discard(self)
+    def assign(self, tenant: str) -> None:
+        self._idle.discard(self)
         self.tenant = tenant
 
     def release(self) -> None:
         """Its call no longer counts against a tenant."""
         if not self.gone:
-            self._spare.add(self)
+            self._idle.add(self)
 
     def end_call(self) -> None:
         self._calls -= 1
@@ -107,42 +113,42 @@ class ClientConnection(HttpToolsProtocol):
 
     def drop(self) -> None:
         """Not `close`, which waits for a client that may never read."""
-        self._spare.discard(self)
+        self._idle.discard(self)
         if self.blocked:  # or the kernel would go on offering what it has not sent
             with suppress(OSError, AttributeError):  # it has just closed
-                self.transport.get_extra_info("socket").setsockopt(
-                    socket.SOL_SOCKET, socket.SO_LINGER, _RESET
-                )
-        self.transport.abort()
-
-    def close_after_answer(self) -> None:
-        self.cycle.keep_alive = False
+                self._client.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET)
+        self._client.abort()
 
     def _await_request(self) -> None:
-        self._timer = self.loop.call_later(self._timeout, self.drop)
-        self._spare.add(self)
-
-    def _stop_timer(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-            self._timer = None
+        self._timer = asyncio.get_running_loop().call_later(self._timeout, self.drop)
+        self._idle.add(self)
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        self._client = transport
         self._await_request()
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
-        self.gone, self.app_state = True, {}  # without the cycle, it is freed at once
-        self._stop_timer()
-        self._spare.discard(self)
+        self.gone, self.blocked = True, False
+        self._scope_state.clear()  # without the reference cycle, it is freed at once
+        self._timer.cancel()
+        self._idle.discard(self)
         if self.on_hang_up:
             self.on_hang_up()
 
+    def pause_writing(self) -> None:
+        self.blocked = True
+        super().pause_writing()
+
+    def resume_writing(self) -> None:
+        self.blocked = False
+        super().resume_writing()
+
     def data_received(self, data: bytes) -> None:
-        if self._head == 0 and not self._deferred and not self._arrivals.may_start(self.tenant):
+        if self._head == 0 and not self._deferred and not self._pacer.may_start(self.tenant):
             self._deferred = data
-            self._arrivals.defer(self.tenant, self._parse)
+            self._pacer.defer(self.tenant, self._parse)
         else:
             self._parse(data)
 
@@ -151,27 +157,29 @@ class ClientConnection(HttpToolsProtocol):
 
     def _parse(self, data: bytes = b"") -> None:
         data, self._deferred = self._deferred + data, b""
-        if not data or self.transport.is_closing():
+        if not data or self._client.is_closing():
             return
         if self._head is not None:
             self._head += len(data)
         super().data_received(data)
-        if self._head and self._head > _LONGEST_HEAD and not self.transport.is_closing():
-            self.send_400_response(f"The request's head is longer than {_LONGEST_HEAD // 1024} KiB.")
+        if self._head and self._head > _LONGEST_HEAD and not self._client.is_closing():
+            self._client.write(_HEAD_TOO_LONG)
+            self._client.close()
 
     # uvicorn answers 400 to what the parser's callbacks raise, and closes the connection.
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        if len(self.headers) >= _MOST_HEADERS:
+        self._header_count += 1
+        if self._header_count > _MOST_HEADERS:
             raise ValueError("too many headers")
         super().on_header(name, value)
 
     def on_headers_complete(self) -> None:
-        if len(self.pipeline) >= _MOST_PIPELINED:
+        if self._unstarted > _MOST_PIPELINED:
             raise ValueError("too many requests ahead of their answers")
-        self._head = None
+        self._head, self._unstarted = None, self._unstarted + 1
         super().on_headers_complete()
 
     def on_message_complete(self) -> None:
-        self._head = 0
+        self._head = self._header_count = 0
         super().on_message_complete()

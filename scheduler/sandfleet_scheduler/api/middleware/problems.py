@@ -16,7 +16,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from sandfleet.errors import InvalidRequest, NotFound, SandfleetError, Unauthorized
 from sandfleet.models.validation import describe
 
-from .calls import ClientGone
+from .calls import BodyStalled, ClientGone
 
 log = structlog.get_logger()
 MEDIA_TYPE = "application/problem+json"
@@ -44,6 +44,8 @@ def problem(error: SandfleetError, status: int | None = None) -> Response:
     headers = {"retry-after": str(math.ceil(error.retry_after or 1))} if error.retryable else {}
     if isinstance(error, Unauthorized):
         headers["www-authenticate"] = "Bearer"
+    if isinstance(error, BodyStalled):
+        headers["connection"] = "close"
     # json.dumps escapes what UTF-8 cannot hold, and a detail may quote a request.
     return Response(json.dumps(body.model_dump()), status, headers, MEDIA_TYPE)
 

@@ -1,4 +1,4 @@
-"""Every request's way in: whose it is, whether its tenant has room for it, and its first turn."""
+"""Authenticate every request, check its tenant's limits, and wait for its first turn."""
 
 import asyncio
 import re
@@ -32,9 +32,9 @@ class LimitRequests:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         limits, connection, path = self._context.limits, scope["state"].pop("connection"), scope["path"]
-        usage, urgent = limits.probes if path in _PROBES else limits.public, bool(_URGENT.fullmatch(path))
+        load, urgent = limits.probes if path in _PROBES else limits.public, bool(_URGENT.fullmatch(path))
         call = HttpCall(
-            usage,
+            load,
             connection,
             receive,
             send,
@@ -50,7 +50,7 @@ class LimitRequests:
         except RateLimited:
             call.end()
             connection.release()
-            await asyncio.sleep(call.usage.refusal_delay())
+            await asyncio.sleep(call.load.refusal_delay())
             raise
         finally:
             call.end()
@@ -87,7 +87,7 @@ class LimitRequests:
             limits.forget(token)
             raise
         if caller.tenant != expected.tenant:
-            usage = limits.remember(token, caller.tenant)
-            await limits.refresh(usage)
-            call.admit(usage)
+            load = limits.remember(token, caller.tenant)
+            await limits.refresh(load)
+            call.admit(load)
         return caller

@@ -57,7 +57,7 @@ class TenantLoad:
         self._rate_rule = "`max_requests`"
         self._refusal_due = 0.0
 
-    def follow(self, tenant: Tenant) -> None:
+    def apply_rules(self, tenant: Tenant) -> None:
         self.max_requests, self.max_waiting = tenant.rules.max_requests, tenant.rules.max_waiting
         self._rate_rule = "`max_requests`"
         if tenant.trail_exceeds_quota and (self.max_requests or math.inf) > _REQUESTS_WITH_FULL_TRAIL:
@@ -93,7 +93,7 @@ class TenantLoad:
 class TenantLimits:
     def __init__(self, tenants: Tenants) -> None:
         self._tenants, self._turns = tenants, Turns()
-        self._usage: dict[str, TenantLoad] = {}
+        self._load: dict[str, TenantLoad] = {}
         # This decides only who waits or is refused before a token is checked, and never who is let in.
         self._by_token: dict[bytes, TenantLoad] = {}
         self.unknown, self.public, self.probes = (TenantLoad(self._turns) for _ in range(3))
@@ -103,29 +103,29 @@ class TenantLimits:
         return self._by_token.get(_digest(token), self.unknown)
 
     def remember(self, token: str | None, tenant: str) -> TenantLoad:
-        if tenant not in self._usage:
-            self._usage[tenant] = TenantLoad(self._turns, tenant)
+        if tenant not in self._load:
+            self._load[tenant] = TenantLoad(self._turns, tenant)
         if len(self._by_token) >= _KNOWN_TOKENS:
             del self._by_token[next(iter(self._by_token))]
-        self._by_token[_digest(token)] = self._usage[tenant]
-        return self._usage[tenant]
+        self._by_token[_digest(token)] = self._load[tenant]
+        return self._load[tenant]
 
     def forget(self, token: str | None) -> None:
         self._by_token.pop(_digest(token), None)
 
     def rules_changed(self, tenant: str) -> None:
         """Other servers notice within a second."""
-        if usage := self._usage.get(tenant):
-            usage.rules_read_at = -math.inf
+        if load := self._load.get(tenant):
+            load.rules_read_at = -math.inf
 
-    async def refresh(self, usage: TenantLoad) -> None:
-        """One request a second reads the rules. The others go by the last reading, unless that is void."""
-        if usage.tenant and time.monotonic() - usage.rules_read_at >= _READ_RULES_EVERY:
-            if usage.rules_read_at > -math.inf:
-                usage.rules_read_at = time.monotonic()
-            if tenant := await self._tenants.get(usage.tenant):
-                usage.follow(tenant)
-            usage.rules_read_at = time.monotonic()
+    async def refresh(self, load: TenantLoad) -> None:
+        """One request a second reads the rules. Others use the last reading, unless the rules changed."""
+        if load.tenant and time.monotonic() - load.rules_read_at >= _READ_RULES_EVERY:
+            if load.rules_read_at > -math.inf:
+                load.rules_read_at = time.monotonic()
+            if tenant := await self._tenants.get(load.tenant):
+                load.apply_rules(tenant)
+            load.rules_read_at = time.monotonic()
 
 
 def _digest(token: str | None) -> bytes:
