@@ -14,6 +14,8 @@ from sandfleet.models.units import MIB, PRIORITIES
 from sandfleet_store.histograms import histograms
 from sandfleet_store.ledger.scheduling.view import ResourceVector, View
 
+from .scheduling.wait_reasons import online
+
 _WORKER_STATES = ("ready", "draining", "quarantined", "stalled", "offline")
 _UNITS = {
     "slots": ("slots", 1),
@@ -81,12 +83,12 @@ class FleetMetrics(Collector):
     def _workers(self) -> Iterator[Metric]:
         states = Counter(host.state for host in self.view.hosts)
         yield _gauge("workers", "Known workers", "state", {state: states[state] for state in _WORKER_STATES})
-        online = [host for host in self.view.hosts if host.state != "offline"]
-        pooled = sum(sum(host.warm.values()) for host in online)
+        hosts = online(self.view.hosts)
+        pooled = sum(sum(host.warm.values()) for host in hosts)
         yield GaugeMetricFamily("sandfleet_pooled_vms", "VMs waiting in warm pools", pooled)
         for resource, (name, factor) in _UNITS.items():
             for side in ("capacity", "used"):
-                total = sum(getattr(getattr(host, side), resource) for host in online)
+                total = sum(getattr(getattr(host, side), resource) for host in hosts)
                 yield GaugeMetricFamily(
                     f"sandfleet_{side}_{name}", "Summed over online workers", total * factor
                 )

@@ -8,8 +8,9 @@ from functools import partial
 import structlog
 
 from sandfleet.errors import Unavailable
-from sandfleet_store.backends import Backends, open_backends
+from sandfleet_store.backends import open_backends
 from sandfleet_store.ledger.accounts.tenants import DEFAULT
+from sandfleet_store.ledger.accounts.tokens import Tokens
 from sandfleet_store.runtime.aio import background
 from sandfleet_store.runtime.host_addresses import announce_server
 from sandfleet_store.runtime.http_server import UNIX, serving
@@ -27,30 +28,29 @@ log = structlog.get_logger()
 
 async def serve(settings: Settings) -> None:
     """Run until cancelled."""
-    async with open_backends(settings) as fleet:
-        # Only its owner can open the Unix socket, which takes the place of a token.
-        context = Services(fleet, fleet.ledger.job_events(), trusted=settings.listen.startswith(UNIX))
-        app = make_app(context)
+    async with open_backends(settings) as backends:
+        notifications = backends.ledger.job_events()
+        services = Services(backends, notifications)
+        app = make_app(services)
         protocol = partial(ClientConnection, IdleConnections(), RequestPacer(), settings.client_timeout)
-        announcing = [] if context.trusted else [announce_server(fleet.ledger)]
+        duties = [notifications.listen(), Scheduler(backends).run(), Retention(backends).run()]
+        if on_network := not settings.listen.startswith(UNIX):
+            duties.append(announce_server(backends.ledger))
         # A full collection stalls the loop. So it skips what was imported, and a wave of calls causes none.
         gc.freeze()
         gc.set_threshold(5000, 5, 50)
-        async with (
-            background(context.events.listen(), Scheduler(fleet).run(), Retention(fleet).run(), *announcing),
-            serving(app, settings.listen, settings, protocol=protocol),
-        ):
+        async with background(*duties), serving(app, settings.listen, settings, protocol=protocol):
             log.info("server listening", address=settings.listen, tls=bool(settings.tls_cert))
             try:
-                if not context.trusted:
-                    await _hint_at_first_token(fleet)
+                if on_network:
+                    await _hint_at_first_token(backends.ledger.tokens)
                 await asyncio.Future()
             finally:
-                context.close()
-                await context.relay.close()
+                services.polls.close()
+                await services.workers.close()
 
 
-async def _hint_at_first_token(fleet: Backends) -> None:
+async def _hint_at_first_token(tokens: Tokens) -> None:
     with suppress(Unavailable):
-        if not any("admin" in token.roles for token in await fleet.ledger.tokens.of(DEFAULT)):
+        if not any("admin" in token.roles for token in await tokens.of(DEFAULT)):
             log.warning(f"every request needs a token, and the fleet has no admin token; {FIRST_TOKEN}")

@@ -17,7 +17,7 @@ _MOST_OBJECTS = 20_000  # more than a worker takes from one folder, even with a 
 
 
 async def with_input_versions(store: ObjectStore, submissions: Sequence[Submission]) -> list[Submission]:
-    """They must have been vetted, since this reads with the server's credentials."""
+    """They must have passed the policy, since this reads with the server's credentials."""
     versions: dict[str, str | None] = {}
 
     async def look(source: str) -> None:

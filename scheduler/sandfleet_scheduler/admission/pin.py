@@ -1,37 +1,62 @@
-"""From a template's name to the version that a job keeps."""
+"""The second step of admission: from a template's name to the version that a job keeps."""
 
 import difflib
 import re
 from typing import NamedTuple
 
 from sandfleet.errors import InvalidRequest
-from sandfleet.models.templates import TEMPLATE_NAME
-from sandfleet_store.ledger.storage.templates import VersionRecord
+from sandfleet.models.spec import MachineSpec
+from sandfleet.models.templates import TEMPLATE_NAME, BuildSpec
+from sandfleet_store.ledger.storage.templates import Templates
 from sandfleet_templates import stock
-
-from ..api.services import Services
 
 _NAMES_SHOWN = 20
 
 
-class PinnedTemplate(NamedTuple):
-    ref: str
-    version: VersionRecord | None = None  # a stock template has none
+class PinnedSpec(NamedTuple):
+    spec: MachineSpec  # a build's, with its bases pinned
+    template: str  # NAME@VERSION; for a build, the name of the one that it makes
+    versions: dict[str, str]  # the ids of the tenant's own versions that it uses, by NAME@VERSION
 
 
-async def pin(context: Services, tenant: str, ref: str) -> PinnedTemplate:
-    name, pinned, number = ref.partition("@")
-    templates, known = context.ledger.templates, re.fullmatch(TEMPLATE_NAME[:-1] + "(@[1-9][0-9]{0,8})?", ref)
-    if name in stock.STOCK:
-        return PinnedTemplate("{}@{}".format(*stock.resolve(ref)))
-    if known and (version := await templates.find(tenant, name, int(number) if pinned else None)):
-        return PinnedTemplate(version.ref, version)
-    names = [*stock.STOCK, *await templates.names(tenant)]
-    if name in names:
-        raise InvalidRequest(
-            f"The template {name!r} has no version {number!r}. See `sandfleet template history`."
-        )
-    nearest = difflib.get_close_matches(name.lower(), names, n=1)
-    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
-    shown = ", ".join(names[:_NAMES_SHOWN]) + " and more" * (len(names) > _NAMES_SHOWN)
-    raise InvalidRequest(f"There is no template {name!r}.{hint} The templates are: {shown}.")
+class TemplatePins:
+    """For one request, whose jobs all get the same version of a template."""
+
+    def __init__(self, templates: Templates, tenant: str) -> None:
+        self._templates, self._tenant = templates, tenant
+        self._pinned: dict[str, str] = {}
+        self._ids: dict[str, str] = {}  # a stock template has none
+
+    async def pin(self, spec: MachineSpec) -> PinnedSpec:
+        template, used = spec.template, []
+        if isinstance(spec, BuildSpec):
+            bases = {name: await self._pin(ref) for name, ref in spec.bases.items()}
+            spec, used = spec.model_copy(update={"bases": bases}), list(bases.values())
+        elif spec.from_ is None:  # otherwise it has inherited a pinned one
+            used = [template := await self._pin(template)]
+        return PinnedSpec(spec, template, {ref: self._ids[ref] for ref in used if ref in self._ids})
+
+    async def _pin(self, ref: str) -> str:
+        if ref not in self._pinned:
+            self._pinned[ref] = await self._look_up(ref)
+        return self._pinned[ref]
+
+    async def _look_up(self, ref: str) -> str:
+        name, _, number = ref.partition("@")
+        if name in stock.STOCK:
+            return "{}@{}".format(*stock.resolve(ref))
+        valid = re.fullmatch(TEMPLATE_NAME[:-1] + "(@[1-9][0-9]{0,8})?", ref)
+        if valid and (
+            found := await self._templates.find(self._tenant, name, int(number) if number else None)
+        ):
+            self._ids[found.ref] = found.id
+            return found.ref
+        names = [*stock.STOCK, *await self._templates.names(self._tenant)]
+        if name in names:
+            raise InvalidRequest(
+                f"The template {name!r} has no version {number!r}. See `sandfleet template history`."
+            )
+        nearest = difflib.get_close_matches(name.lower(), names, n=1)
+        hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+        shown = ", ".join(names[:_NAMES_SHOWN]) + " and more" * (len(names) > _NAMES_SHOWN)
+        raise InvalidRequest(f"There is no template {name!r}.{hint} The templates are: {shown}.")

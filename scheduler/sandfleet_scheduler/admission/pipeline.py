@@ -1,97 +1,148 @@
-"""Everything that a job or a sandbox must pass before it is queued."""
+"""The steps of admission in their order. Jobs, sandboxes, forks, batches and builds all pass through here."""
 
 import math
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
 
-from sandfleet.errors import Conflict, Forbidden, InvalidRequest, NotFound
-from sandfleet.models.spec import S3, JobSpec, MachineSpec
-from sandfleet.models.templates import BuildSpec
-from sandfleet_store.input_paths import path_conflict
+import structlog
+
+from sandfleet.errors import Conflict, Forbidden, InvalidRequest, NotFound, SandfleetError
+from sandfleet.models.batches import Item, Receipt, Refusal
+from sandfleet.models.spec import JobSpec, MachineSpec
+from sandfleet.models.templates import BuildRequest
+from sandfleet_store.backends import Backends
 from sandfleet_store.ledger.accounts.tenants import Tenant
+from sandfleet_store.ledger.jobs.jobs import Accepted
+from sandfleet_store.ledger.jobs.record import JobRecord
 from sandfleet_store.ledger.jobs.submission import Submission, SubmitSettings
-from sandfleet_store.ledger.scheduling.view import ResourceVector, Share
+from sandfleet_store.ledger.scheduling.view import ResourceVector
 
-from ..api.services import Services
-from ..scheduling.wait_reasons import networkless, over_quota, too_large
-from .pin import PinnedTemplate
-from .policy import judge
-from .resolve import check_snapshot_quota, resolve
+from ..scheduling.fleet_view import FleetView
+from ..scheduling.wait_reasons import networkless, online, too_large
+from .builds import build_spec
+from .input_versions import with_input_versions
+from .pin import TemplatePins
+from .policy import check_policy
+from .resolve import resolve
 
-REFUSALS = Conflict, Forbidden, InvalidRequest, NotFound
+log = structlog.get_logger()
+
+_REFUSALS = Conflict, Forbidden, InvalidRequest, NotFound
+# Awaited before each item: most need no I/O, and hundreds of them would hold up other requests.
+TakeTurn = Callable[[], Awaitable[None]]
 
 
 class Admitter:
     """For one request. What its jobs have in common is looked up once."""
 
-    def __init__(self, context: Services, tenant: Tenant, actor: str) -> None:
-        self._context, self._tenant, self._actor = context, tenant, actor
-        self._pins: dict[str, PinnedTemplate] = {}
+    def __init__(self, backends: Backends, view: FleetView, tenant: Tenant, actor: str) -> None:
+        self._backends, self._view, self._tenant, self._actor = backends, view, tenant, actor
+        self._jobs, self._pins = backends.ledger.jobs, TemplatePins(backends.ledger.templates, tenant.name)
         self._fitting: set[ResourceVector] = set()
-        settings = context.settings
-        remember = min(settings.idempotency_window, settings.keep_jobs)  # a key must not outlive its job
-        self.terms = SubmitSettings(
+        settings = backends.settings
+        self._settings = SubmitSettings(
             settings.retry_backoff,
-            remember,
+            min(settings.idempotency_window, settings.keep_jobs),  # a key must not outlive its job
             settings.replicas,
             settings.keep_snapshots,
             settings.keep_jobs,
             keep_sandboxes=min(settings.keep_sandboxes, tenant.rules.policy.lifetime or math.inf),
         )
 
-    async def vet(self, given: MachineSpec) -> Submission:
-        context, tenant = self._context, self._tenant
-        origin = await resolve(context, tenant.name, given, self._pins)
-        spec, template = origin.spec, origin.template
-        need = ResourceVector(1, spec.cpus, spec.memory, spec.disk)
-        _check_rules(tenant, spec, need, context.settings.need("store_url"))
-        if not isinstance(spec, JobSpec) or spec.after != "destroy" or isinstance(spec, BuildSpec):
-            await check_snapshot_quota(context, tenant)
-        admission = await judge(
-            context, tenant, self._actor, spec, template, origin.grant, origin.source.snapshot
-        )
-        if need not in self._fitting:
-            await _check_fits(context, need)
-            self._fitting.add(need)
-        if spec.network:
-            await _check_network(context)
-        return Submission(spec, template, origin.source, admission, origin.versions, given)
+    async def submit(
+        self, spec: MachineSpec, request_id: str | None, traceparent: str | None = None
+    ) -> tuple[JobRecord, bool]:
+        """Queue a job or a sandbox. Return its record, and whether it is new and not a repeat."""
+        tenant, checked = self._tenant.name, await self._check(spec, request_id)
+        if isinstance(checked, Submission):
+            submission = replace(checked, request_id=request_id, traceparent=traceparent)
+            entered = await self._jobs.enter(tenant, submission, self._settings)
+            if isinstance(entered, JobRecord):
+                return entered, True
+            checked = Accepted(entered)
+        kind = "job" if isinstance(spec, JobSpec) else "sandbox"
+        return await self._backends.records.get(tenant, checked.id, kind), False
 
+    async def build(
+        self, template: str, request: BuildRequest, request_id: str | None
+    ) -> tuple[JobRecord, bool]:
+        spec = await build_spec(template, request, self._tenant.rules.policy, self._view)
+        return await self.submit(spec, request_id)
 
-def _check_rules(tenant: Tenant, spec: MachineSpec, need: ResourceVector, store_url: str) -> None:
-    rules = tenant.rules
-    if spec.priority > rules.max_priority:
-        raise Forbidden(
-            f"tenant {tenant.name} may use priorities up to {rules.max_priority}, not {spec.priority}"
-        )
-    if cause := over_quota(tenant.name, Share(max_cpus=rules.max_cpus, max_memory=rules.max_memory), need):
-        raise Forbidden(f"the job could never start: {cause}")
-    if isinstance(spec, JobSpec) and (cause := path_conflict(spec)):
-        raise InvalidRequest(cause)
-    own = store_url.rstrip("/") + "/"
-    inputs = spec.inputs if isinstance(spec, JobSpec) else []
-    for source in (item.source for item in inputs if item.source.startswith(S3)):
-        if not source.startswith(tuple(rules.s3_prefixes)):
-            raise Forbidden(
-                f"tenant {tenant.name} may not read {source}; an operator can grant a prefix with "
-                f"`sandfleet tenant set {tenant.name} --s3-prefix s3://BUCKET/PREFIX/`"
+    async def submit_items(
+        self, batch_id: str, items: Sequence[Item], traceparent: str | None, take_turn: TakeTurn
+    ) -> Receipt:
+        """Queue them in order, up to the first that is refused."""
+        tenant, checked = self._tenant.name, list[Submission | Accepted | SandfleetError]()
+        batch = await self._backends.ledger.batches.get(tenant, batch_id)
+        try:
+            for item in items:
+                await take_turn()
+                if isinstance(each := await self._check(item.job), Submission):
+                    each = replace(each, occurrence=item.occurrence, traceparent=traceparent)
+                checked.append(each)
+        except _REFUSALS as error:
+            checked.append(error)
+        submissions = [each for each in checked if isinstance(each, Submission)]
+        if batch.name:  # only then can it be continued
+            submissions = await with_input_versions(self._backends.store, submissions)
+        replies = await self._jobs.submit_all(tenant, submissions, self._settings, batch.id)
+        new = sum(isinstance(reply, Accepted) and reply.created is not None for reply in replies)
+        log.info("jobs accepted", batch=batch.id, jobs=new, tenant=tenant, traceparent=traceparent)
+        ids: list[str] = []
+        for outcome in (replies.pop(0) if isinstance(each, Submission) else each for each in checked):
+            if isinstance(outcome, SandfleetError):
+                return Receipt(ids=ids, refusal=_refusal(len(ids), outcome))
+            ids.append(outcome.id)
+        return Receipt(ids=ids)
+
+    async def first_refusal(self, items: Sequence[Item], take_turn: TakeTurn) -> Refusal | None:
+        """Nothing is queued."""
+        for index, item in enumerate(items):
+            await take_turn()
+            try:
+                await self._check(item.job)
+            except _REFUSALS as error:
+                return _refusal(index, error)
+            if conflict := await self._jobs.conflict(self._tenant.name, item.job):
+                return _refusal(index, conflict)
+        return None
+
+    async def _check(self, given: MachineSpec, request_id: str | None = None) -> Submission | Accepted:
+        """All the steps before the queue. A repeat of what was accepted once is never refused."""
+        backends, tenant = self._backends, self._tenant
+        try:
+            resolved = await resolve(
+                given, tenant.name, backends.records, backends.ledger.snapshots, self._view
             )
-        # No grant opens the fleet's own store, which holds every tenant's jobs.
-        if source.startswith(own) or (source.endswith("/") and own.startswith(source)):
-            raise Forbidden(f"{source} overlaps the fleet's own object store, which no job may read")
+            pinned = await self._pins.pin(resolved.spec)
+            decision = await check_policy(backends, tenant, self._actor, resolved, pinned)
+            await self._check_workers(pinned.spec)
+        except _REFUSALS:
+            if repeated := await self._jobs.repeated_by(tenant.name, given, request_id):
+                return Accepted(repeated)
+            raise
+        return Submission(pinned.spec, pinned.template, resolved.source, decision, pinned.versions, given)
+
+    async def _check_workers(self, spec: MachineSpec) -> None:
+        """A refusal rests on a new reading of the fleet, since a worker may just have joined."""
+        need = ResourceVector(1, spec.cpus, spec.memory, spec.disk)
+        if need not in self._fitting:
+            if not any(host.capacity.holds(need) for host in (await self._view.read(max_age=1.0)).hosts):
+                hosts = (await self._view.read()).hosts
+                if online(hosts) and (cause := too_large(need, hosts)):
+                    raise InvalidRequest(f"the job is too large for this fleet: {cause}")
+            self._fitting.add(need)
+        if (
+            spec.network
+            and not any(host.network for host in online((await self._view.read(max_age=1.0)).hosts))
+            and networkless((await self._view.read()).hosts)
+        ):
+            raise InvalidRequest(
+                "no worker can give guests a network, which needs a worker that runs as root with "
+                "/dev/net/tun; `sandfleet doctor` on a worker's host names the cause"
+            )
 
 
-async def _check_fits(context: Services, need: ResourceVector) -> None:
-    if any(host.capacity.holds(need) for host in (await context.view(max_age=1.0)).hosts):
-        return
-    hosts = (await context.view()).hosts  # a worker may just have joined
-    if any(host.state != "offline" for host in hosts) and (cause := too_large(need, hosts)):
-        raise InvalidRequest(f"the job is too large for this fleet: {cause}")
-
-
-async def _check_network(context: Services) -> None:
-    if any(host.network and host.state != "offline" for host in (await context.view(max_age=1.0)).hosts):
-        return
-    if networkless((await context.view()).hosts):
-        raise InvalidRequest(
-            "no worker can give guests a network, which needs a worker that runs as root with /dev/net/tun; "
-            "`sandfleet doctor` on a worker's host names the cause"
-        )
+def _refusal(index: int, error: SandfleetError) -> Refusal:
+    return Refusal(index=index, code=error.code, detail=str(error), retry_after=error.retry_after)

@@ -1,21 +1,35 @@
-"""Hold a job or a sandbox against its tenant's policy, and say what the audit trail keeps of it."""
+"""The third step of admission: check the tenant's rules and policy, and say what the audit trail keeps."""
 
 import hashlib
 import json
 from typing import Any
 
 from sandfleet.errors import Forbidden, InvalidRequest, NotFound
-from sandfleet.models.spec import JobSpec, MachineSpec, Upload
+from sandfleet.models.spec import S3, JobSpec, MachineSpec, Upload
 from sandfleet.models.templates import BuildSpec
 from sandfleet_store import policy
-from sandfleet_store.ledger.accounts.tenants import Tenant
+from sandfleet_store.backends import Backends
+from sandfleet_store.input_paths import path_conflict
+from sandfleet_store.ledger.accounts.tenants import Tenant, Tenants
+from sandfleet_store.ledger.jobs.approvals import Approvals
 from sandfleet_store.ledger.jobs.submission import PolicyDecision
+from sandfleet_store.ledger.scheduling.view import ResourceVector, Share
+from sandfleet_store.ledger.storage.snapshots import Snapshots
 from sandfleet_store.policy import Grant
 from sandfleet_store.secrets import exposure
+from sandfleet_store.secrets.vault import Vault
 
-from ..api.services import Services
+from ..scheduling.wait_reasons import over_quota
+from .pin import PinnedSpec
+from .resolve import ResolvedSpec
 
 _FILES_NOTED = 100
+
+
+async def load_tenant(tenants: Tenants, name: str) -> Tenant:
+    tenant = await tenants.get(name)
+    assert tenant is not None  # tenants are never removed
+    return tenant
 
 
 def refuse_violation(tenant: Tenant, cause: str | None) -> None:
@@ -23,46 +37,72 @@ def refuse_violation(tenant: Tenant, cause: str | None) -> None:
         raise Forbidden(f"by the policy of tenant {tenant.name}, {cause}")
 
 
-async def judge(
-    context: Services,
-    tenant: Tenant,
-    actor: str,
-    spec: MachineSpec,
-    template: str,
-    parent: Grant | None,
-    snapshot: str | None,
+async def check_policy(
+    backends: Backends, tenant: Tenant, actor: str, resolved: ResolvedSpec, pinned: PinnedSpec
 ) -> PolicyDecision:
-    """`snapshot` is None while the job that it starts from has yet to leave one. Its worker checks that."""
-    rules = tenant.rules.policy
+    spec, template, parent, rules = pinned.spec, pinned.template, resolved.grant, tenant.rules.policy
+    _check_rules(tenant, spec, backends.settings.need("store_url"))
+    if not isinstance(spec, JobSpec) or spec.after != "destroy" or isinstance(spec, BuildSpec):
+        await check_snapshot_quota(backends.ledger.snapshots, tenant)
     refuse_violation(tenant, policy.violation(rules, spec, template))
     if parent and (cause := policy.wider_network_violation(spec, parent)):
         raise Forbidden(cause)
-    await _check_secrets(context, tenant.name, spec, template)
-    if snapshot and parent and parent.in_memory and not spec.disk_only:
-        values = await context.fleet.values(tenant.name, list(parent.in_memory))
+    await _check_secrets(backends.vault, tenant.name, spec, template)
+    # While the job that it starts from has yet to leave a snapshot, its worker makes this check.
+    if resolved.source.snapshot and parent and parent.in_memory and not spec.disk_only:
+        values = await backends.values(tenant.name, list(parent.in_memory))
         if cause := values.closed_by(parent, template):
             raise Forbidden(exposure.closed_memory_message(spec.from_, cause))
-    held_by = await _unreleased(context, spec, parent)
+    held_by = await _held_by(backends.ledger.approvals, spec, parent)
     secrets = sorted({*spec.secrets, *(parent.secrets if parent else ())})
     grant = Grant(secrets=secrets, **spec.model_dump(include={"network", "network_rate", "disk_rate"}))
     refuse_violation(tenant, policy.inherited_violation(rules, grant))
     held, export = policy.holds(rules, spec, template, grant, held_by)
-    return PolicyDecision(actor, grant, held, export, {**describe(spec), "template": template, "held": held})
+    return PolicyDecision(actor, grant, held, export, {**_describe(spec), "template": template, "held": held})
 
 
-async def _unreleased(context: Services, spec: MachineSpec, parent: Grant | None) -> str | None:
+def _check_rules(tenant: Tenant, spec: MachineSpec, store_url: str) -> None:
+    rules, need = tenant.rules, ResourceVector(1, spec.cpus, spec.memory, spec.disk)
+    if spec.priority > rules.max_priority:
+        raise Forbidden(
+            f"tenant {tenant.name} may use priorities up to {rules.max_priority}, not {spec.priority}"
+        )
+    if cause := over_quota(tenant.name, Share(max_cpus=rules.max_cpus, max_memory=rules.max_memory), need):
+        raise Forbidden(f"the job could never start: {cause}")
+    if isinstance(spec, JobSpec) and (cause := path_conflict(spec)):
+        raise InvalidRequest(cause)
+    own = store_url.rstrip("/") + "/"
+    inputs = spec.inputs if isinstance(spec, JobSpec) else []
+    for source in (item.source for item in inputs if item.source.startswith(S3)):
+        if not source.startswith(tuple(rules.s3_prefixes)):
+            raise Forbidden(
+                f"tenant {tenant.name} may not read {source}; an operator can grant a prefix with "
+                f"`sandfleet tenant set {tenant.name} --s3-prefix s3://BUCKET/PREFIX/`"
+            )
+        # No grant opens the fleet's own store, which holds every tenant's jobs.
+        if source.startswith(own) or (source.endswith("/") and own.startswith(source)):
+            raise Forbidden(f"{source} overlaps the fleet's own object store, which no job may read")
+
+
+async def check_snapshot_quota(snapshots: Snapshots, tenant: Tenant) -> None:
+    """For work that will make a snapshot. A sandbox's own freeze is never refused: that would lose work."""
+    if cause := await snapshots.over_quota(tenant):
+        raise Forbidden(f"{cause}; remove some with `sandfleet snapshot remove`, or destroy sandboxes")
+
+
+async def _held_by(approvals: Approvals, spec: MachineSpec, parent: Grant | None) -> str | None:
     """The job whose held files it would start with."""
     if not (parent and parent.held_by):
         return None
-    verdict = await context.ledger.approvals.export(parent.held_by)
+    verdict = await approvals.export(parent.held_by)
     if cause := policy.export_refusal(spec, parent.held_by, verdict):
         raise Forbidden(cause)
     return parent.held_by if verdict == "held" else None
 
 
-async def _check_secrets(context: Services, tenant: str, spec: MachineSpec, template: str) -> None:
+async def _check_secrets(vault: Vault, tenant: str, spec: MachineSpec, template: str) -> None:
     try:
-        found = await context.fleet.vault.get(tenant, spec.secrets)
+        found = await vault.get(tenant, spec.secrets)
     except NotFound as error:
         raise InvalidRequest(str(error)) from None
     for secret in (stored.secret for stored in found):
@@ -80,7 +120,7 @@ def describe_command(argv: list[str]) -> dict[str, str]:
     return {"program": argv[0][:256], "command_sha256": _sha256(json.dumps(argv))}
 
 
-def describe(spec: MachineSpec) -> dict[str, Any]:
+def _describe(spec: MachineSpec) -> dict[str, Any]:
     noted = spec.model_dump(include={"from_", "cpus", "memory", "disk", "secrets"})
     noted["network"] = spec.network.model_dump(exclude_defaults=True)
     if isinstance(spec, BuildSpec):

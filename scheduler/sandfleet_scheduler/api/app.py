@@ -2,7 +2,7 @@
 
 from functools import cache
 
-from fastapi import Depends, FastAPI
+from fastapi import FastAPI
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
@@ -11,7 +11,6 @@ from sandfleet import __version__
 from ..dashboard import files
 from .middleware import problems
 from .middleware.body_limit import LimitBody
-from .middleware.large_json import validate_items
 from .middleware.request_limit import LimitRequests
 from .openapi import INTRODUCTION, complete
 from .routes import (
@@ -26,13 +25,14 @@ from .routes import (
     uploads,
     workers,
 )
-from .routes.jobs import artifacts, history, lifecycle, logs, removal, submit, tether
+from .routes.jobs import history, output, tether
+from .routes.jobs import lifecycle as jobs
 from .routes.sandboxes import lifecycle as sandboxes
 from .routes.sandboxes import traffic
 from .services import Services
 
 
-def make_app(context: Services) -> FastAPI:
+def make_app(services: Services) -> FastAPI:
     app = FastAPI(
         title="Sandfleet",
         version=__version__,
@@ -44,18 +44,16 @@ def make_app(context: Services) -> FastAPI:
         generate_unique_id_function=lambda route: route.name,
         exception_handlers={RequestValidationError: problems.invalid, HTTPException: problems.refused},
     )
-    app.state.context = context
-    for part in (
-        *(submit, lifecycle, tether, batches, logs, artifacts, uploads, sandboxes, traffic, snapshots),
-        *(templates, secrets, approvals, audit, workers, tenants, history, removal),
+    app.state.services = services
+    for resource in (
+        *(jobs, tether, batches, output, uploads, sandboxes, traffic, snapshots),
+        *(templates, secrets, approvals, audit, workers, tenants, history),
     ):
-        app.include_router(
-            part.router, prefix="/v1", dependencies=[Depends(validate_items)] * (part is batches)
-        )
+        app.include_router(resource.router, prefix="/v1")
     app.include_router(health.router)
     app.include_router(files.router)
-    app.add_middleware(LimitBody, settings=context.settings)
-    app.add_middleware(LimitRequests, context=context)
+    app.add_middleware(LimitBody, settings=services.settings)
+    app.add_middleware(LimitRequests, services.limits, services.ledger.tokens, services.settings)
     app.add_middleware(problems.AnswerErrors)
     generate = app.openapi
     app.openapi = cache(lambda: complete(generate()))  # type: ignore[method-assign]

@@ -9,8 +9,7 @@ from fastapi.security import HTTPBearer, SecurityScopes
 from sandfleet.errors import Forbidden, Unauthorized
 from sandfleet.models.fleet import Role
 from sandfleet_store.ledger.accounts.tenants import DEFAULT
-
-from .services import Services
+from sandfleet_store.ledger.accounts.tokens import Tokens
 
 FIRST_TOKEN = "make the first one with `sandfleet token bootstrap`, where the server's settings are"
 
@@ -36,18 +35,24 @@ class Caller:
         if not self.has(role):
             raise Forbidden(f"this needs a token with the role `{role}`")
 
+    async def recheck(self, tokens: Tokens) -> None:
+        """For streams, which a revoked token ends too."""
+        if self.token:
+            await tokens.check(self.token)
+
 
 _OWNER = Caller(DEFAULT, frozenset({"admin"}))
 
 
-async def identify(context: Services, token: str | None) -> Caller:
+async def identify(tokens: Tokens, token: str | None, *, trusted: bool) -> Caller:
+    """A `trusted` server takes a request without a token as its owner's."""
     if token is None:
-        if context.trusted:
+        if trusted:
             return _OWNER
         raise Unauthorized(
             f"this server needs a token: set SANDFLEET_TOKEN. If there is none yet, {FIRST_TOKEN}"
         )
-    status = await context.ledger.tokens.check(token)
+    status = await tokens.check(token)
     return Caller(status.tenant, frozenset(status.roles), token, f"token {status.id}")
 
 

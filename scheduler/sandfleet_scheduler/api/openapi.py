@@ -1,13 +1,15 @@
 """Complete the OpenAPI description with what FastAPI cannot see: problems, streams and the webhook."""
 
 from collections.abc import Iterator
-from typing import Any
+from datetime import datetime
+from typing import Any, Literal
 
+from pydantic import BaseModel, ConfigDict, Field
 from pydantic.json_schema import models_json_schema
 
+from sandfleet.models.processes import ProcessStatus
 from sandfleet.models.webhooks import WebhookBody
 
-from .line_schemas import LINES
 from .middleware.problems import MEDIA_TYPE, Problem
 from .streams import BYTES, NDJSON
 
@@ -72,6 +74,49 @@ _PATH_PARAMETERS = {
 _BOUNDS = {"gt": "exclusiveMinimum", "ge": "minimum", "lt": "exclusiveMaximum", "le": "maximum"}
 
 
+class LogLine(BaseModel):
+    stream: Literal["stdout", "stderr", "notice", "alive", "end"]
+    attempt: int
+    cursor: str = Field(description="Pass it as `cursor` to go on after this line")
+    data: str = Field(description="In base64")
+
+
+class OutputLine(BaseModel):
+    stream: Literal["stdout", "stderr", "dropped", "alive", "pause", "end"]
+    cursor: int = Field(description="Pass it as `cursor` to go on after this line")
+    data: str = Field("", description="With `stdout` and `stderr`, in base64")
+    size: int = Field(0, description="With `dropped`: the bytes that are no longer kept")
+    id: str | None = Field(None, description="With `alive`: that of the process or the connection")
+    process: ProcessStatus | None = Field(None, description="With the `end` of a process")
+    error: str | None = Field(None, description="With the `end` of a connection that was reset")
+
+
+class AuditLine(BaseModel):
+    """Each kind of `event` adds fields of its own."""
+
+    model_config = ConfigDict(extra="allow")
+
+    format: int
+    tenant: str
+    seq: int
+    time: datetime
+    event: str
+    subject: str
+    actor: str | None = None
+    prev: str = Field(description="The `hash` of the line before")
+    hash: str = Field(description="SHA-256 of the line without it, as JSON with sorted keys and no spaces")
+
+
+# What one line of each JSON Lines stream holds, by the operation's id.
+_LINES: dict[str, type[BaseModel]] = {
+    "get_logs": LogLine,
+    "exec_command": OutputLine,
+    "get_output": OutputLine,
+    "read_connection": OutputLine,
+    "export_audit": AuditLine,
+}
+
+
 def complete(description: Json) -> Json:
     components = description["components"]
     components["responses"] = {name: _problem(status, why) for status, (name, why) in _PROBLEMS.items()}
@@ -93,7 +138,7 @@ def _ref(model: type) -> Json:
 
 
 def _schemas(generated: Json) -> Json:
-    models = [(model, "serialization") for model in (Problem, WebhookBody, *LINES.values())]
+    models = [(model, "serialization") for model in (Problem, WebhookBody, *_LINES.values())]
     schemas: Json = models_json_schema(models, ref_template=_SCHEMAS + "{model}")[1]["$defs"] | generated  # type: ignore[arg-type]
     for replaced in ("HTTPValidationError", "ValidationError"):
         schemas.pop(replaced, None)
@@ -136,7 +181,7 @@ def _describe(operation: Json) -> None:
     content = responses.get("200", {}).get("content", {})
     if BYTES in content:
         content[BYTES] = {"schema": {"type": "string", "format": "binary"}}
-    if NDJSON in content and (line := LINES.get(operation["operationId"])):
+    if NDJSON in content and (line := _LINES.get(operation["operationId"])):
         # OpenAPI 3.1 has no word for a stream's items, and 3.2 calls them `itemSchema`.
         content[NDJSON] = {"schema": {"type": "string"}, "x-itemSchema": _ref(line)}
         responses["200"]["description"] = f"JSON Lines, each a `{line.__name__}`"

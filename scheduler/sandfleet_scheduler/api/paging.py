@@ -9,10 +9,10 @@ from pydantic import BaseModel
 from sandfleet.errors import InvalidRequest
 from sandfleet.models.units import MIB
 from sandfleet.models.validation import SchemaHints
+from sandfleet_store.ledger.indexes import Indexes
 from sandfleet_store.ledger.jobs.record import JobRecord
 
 from .middleware.calls import take_turn
-from .services import Services
 
 T = TypeVar("T")
 M = TypeVar("M", bound=BaseModel)
@@ -35,7 +35,7 @@ def labelled(labels: list[str]) -> Callable[[JobRecord], bool]:
 
 
 async def page(
-    context: Services,
+    indexes: Indexes,
     owner: str,
     index: str,
     read: Callable[[list[str]], Awaitable[dict[str, T]]],
@@ -47,7 +47,7 @@ async def page(
     scanned, size, step = 0, 0, min(limit, _SCAN_STEP)
     while scanned < _SCAN and size < PAGE_BYTES:
         await take_turn()
-        entries, last = await context.ledger.indexes.newest(index, owner, cursor, most=step, size=_STEP_BYTES)
+        entries, last = await indexes.newest(index, owner, cursor, most=step, size=_STEP_BYTES)
         found = await read([entry.id for entry in entries])
         for entry in entries:
             cursor, size = entry.seq, size + entry.size

@@ -5,7 +5,7 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterable
 from contextlib import aclosing
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from fastapi import Depends, Response
 from fastapi.responses import StreamingResponse
@@ -13,24 +13,25 @@ from pydantic import BaseModel
 
 from sandfleet.errors import Pending, Unavailable
 from sandfleet.models.processes import ProcessSpec
+from sandfleet_store.ledger import Ledger
 from sandfleet_store.ledger.jobs.record import SandboxLocation
 from sandfleet_store.policy import program_violation
 
-from ..admission.policy import describe_command, refuse_violation
-from ..relay.control import running, unless_unreachable
+from ..admission.policy import describe_command, load_tenant, refuse_violation
+from ..relay.control import SandboxControl, unless_unreachable
 from ..relay.worker_client import SandboxNotOnWorker, WorkerConnectionBroken
-from .auth import Caller, Submitter, identify
+from .auth import Caller, Submitter
+from .long_polls import LongPolls
 from .middleware.calls import current
-from .services import Services, Shared
+from .services import Sandbox, Shared
 from .streams import streamed
 
 _KEEP_TRYING = 20.0
 _CHECK_TOKEN_EVERY = 10.0
 
 
-@dataclass(frozen=True)
-class _Opened:
-    place: SandboxLocation
+class _Answer(NamedTuple):
+    location: SandboxLocation
     first: bytes
     rest: AsyncGenerator[bytes, None]
 
@@ -44,47 +45,43 @@ def _query(options: BaseModel | None, id: str | None = None) -> dict[str, Any]:
 class SandboxProxy:
     """Every action is safe to repeat, but for one whose body is streamed."""
 
-    context: Services
+    sandbox: SandboxControl
     caller: Caller
-    sandbox_id: str
+    ledger: Ledger
+    polls: LongPolls
     _last_seen: SandboxLocation | None = None  # saves a second look at the ledger
 
     def hold_open(self) -> None:
         """Before anything is done, for a request that lasts as long as the guest or the client likes."""
         current.get().hold("stream")
 
-    async def note(self, event: str, /, **fields: Any) -> None:
+    async def audit(self, event: str, /, **fields: Any) -> None:
         """Before the request goes on, so that nothing happens which the audit trail lacks."""
-        record = await self.context.records.get(self.caller.tenant, self.sandbox_id, "sandbox")
+        record = await self.sandbox.record()
         self._last_seen = None if record.cancel else record.location
-        await self.context.ledger.audit.note(
-            self.caller.tenant, event, self.sandbox_id, self.caller.name, **fields
-        )
+        await self.ledger.audit.note(record.tenant, event, record.id, self.caller.name, **fields)
 
-    async def permit(self, spec: ProcessSpec) -> None:
-        tenant = await self.context.tenant(self.caller.tenant)
+    async def check_command(self, spec: ProcessSpec) -> None:
+        tenant = await load_tenant(self.ledger.tenants, self.caller.tenant)
         refuse_violation(tenant, program_violation(tenant.rules.policy, spec.argv[0]))
-        await self.note("sandbox.command", process=spec.id, **describe_command(spec.argv))
+        await self.audit("sandbox.command", process=spec.id, **describe_command(spec.argv))
 
     async def call(
         self,
         action: str,
-        *,
-        id: str | None = None,
         options: BaseModel | None = None,
+        id: str | None = None,
         body: BaseModel | bytes = b"",
     ) -> Response:
-        opened = await self._open(action, _query(options, id), body)
-        document = opened.first + b"".join([chunk async for chunk in opened.rest])
-        return Response(document, media_type="application/json")
+        _, first, rest = await self._open(action, _query(options, id), body)
+        return Response(first + b"".join([chunk async for chunk in rest]), media_type="application/json")
 
     async def stream(
         self,
         action: str,
         media_type: str,
-        *,
+        options: BaseModel,
         id: str | None = None,
-        options: BaseModel | None = None,
         body: BaseModel | bytes = b"",
     ) -> StreamingResponse:
         return await streamed(self._watched(await self._open(action, _query(options, id), body)), media_type)
@@ -94,55 +91,50 @@ class SandboxProxy:
         stay = await self._open("stay", {}, b"")
         async with aclosing(stay.rest):
             try:
-                async for _ in self.context.relay.stream(stay.place, action, _query(options), body):
+                async for _ in self.sandbox.workers.stream(stay.location, action, _query(options), body):
                     pass
             except SandboxNotOnWorker:
                 raise Unavailable(
-                    f"sandbox {self.sandbox_id} stopped during the upload; send it again"
+                    f"sandbox {self.sandbox.id} stopped during the upload; send it again"
                 ) from None
 
-    async def _open(self, action: str, query: dict[str, Any], body: BaseModel | bytes) -> _Opened:
+    async def _open(self, action: str, query: dict[str, Any], body: BaseModel | bytes) -> _Answer:
         content = body if isinstance(body, bytes) else body.model_dump_json(exclude_defaults=True).encode()
-        context, tenant = self.context, self.caller.tenant
         deadline, pause = time.monotonic() + _KEEP_TRYING, 0.01
-        place = self._last_seen or await running(context, tenant, self.sandbox_id)
+        location = self._last_seen or await self.sandbox.locate()
         while True:
             current.get().turn.end()  # the worker may take long
-            chunks = context.relay.stream(place, action, query, content)
+            chunks = self.sandbox.workers.stream(location, action, query, content)
             try:
-                return _Opened(place, await anext(chunks, b""), chunks)
+                return _Answer(location, await anext(chunks, b""), chunks)
             except (SandboxNotOnWorker, WorkerConnectionBroken) as error:
-                failure = error
-            context.check_open()
+                failure, stale = error, location
+            self.polls.check_open()
             with unless_unreachable(failure):
                 if time.monotonic() >= deadline:
-                    raise Pending(f"sandbox {self.sandbox_id} is being frozen or moved; ask again")
-                stale = place
-                place = await running(
-                    context,
-                    tenant,
-                    self.sandbox_id,
-                    stale=None if isinstance(failure, WorkerConnectionBroken) else stale,
+                    raise Pending(f"sandbox {self.sandbox.id} is being frozen or moved; ask again")
+                location = await self.sandbox.locate(
+                    stale if isinstance(failure, SandboxNotOnWorker) else None
                 )
-            if place == stale:
+            if location == stale:
                 await asyncio.sleep(pause := min(pause * 2, 1.0))
 
-    async def _watched(self, opened: _Opened) -> AsyncGenerator[bytes, None]:
+    async def _watched(self, answer: _Answer) -> AsyncGenerator[bytes, None]:
         checked, turn = time.monotonic(), current.get().turn
-        async with aclosing(opened.rest):
-            yield opened.first
+        async with aclosing(answer.rest):
+            yield answer.first
             turn.end()
-            async for chunk in opened.rest:
-                self.context.check_open()
+            async for chunk in answer.rest:
+                self.polls.check_open()
                 if time.monotonic() - checked >= _CHECK_TOKEN_EVERY:
                     checked = time.monotonic()
-                    await identify(self.context, self.caller.token)  # a revoked token ends its streams too
+                    await self.caller.recheck(self.ledger.tokens)
                 yield chunk
                 turn.end()
 
 
-async def _reach(sandbox_id: str, caller: Submitter, context: Shared) -> SandboxProxy:
-    return SandboxProxy(context, caller, sandbox_id)
+async def _proxy(sandbox: Sandbox, caller: Submitter, services: Shared) -> SandboxProxy:
+    return SandboxProxy(sandbox, caller, services.ledger, services.polls)
 
 
-ProxiedSandbox = Annotated[SandboxProxy, Depends(_reach)]
+Proxy = Annotated[SandboxProxy, Depends(_proxy)]

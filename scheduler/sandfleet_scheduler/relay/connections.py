@@ -53,8 +53,8 @@ class WorkerConnections:
         return self._context
 
     @asynccontextmanager
-    async def send(self, place: SandboxLocation, request: httpx.Request) -> AsyncIterator[httpx.Response]:
-        peer = _Peer(place.worker, place.address, await self._trust())
+    async def send(self, location: SandboxLocation, request: httpx.Request) -> AsyncIterator[httpx.Response]:
+        peer = _Peer(location.worker, location.address, await self._trust())
         transport, reusable = self._take(peer), False
         try:
             response = await transport.handle_async_request(request)

@@ -1,36 +1,178 @@
-"""Wait for a sandbox to get somewhere, and wake it where a call needs it running."""
+"""The life cycle of a sandbox: wait for it, resume it, freeze it, snapshot it, destroy it."""
 
 import asyncio
+import math
+import secrets
 import time
-from collections.abc import AsyncGenerator, Iterator
-from contextlib import aclosing, contextmanager
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
+from contextlib import aclosing, contextmanager, suppress
+from dataclasses import dataclass
 
 from sandfleet.errors import Conflict, Pending, Unavailable
+from sandfleet.models.sandboxes import SandboxStatus, Snapshot
+from sandfleet_store.backends import Backends
 from sandfleet_store.ledger.jobs.record import JobRecord, SandboxLocation
 
-from ..api.middleware.calls import current
-from ..api.services import Services
+from ..admission.policy import check_snapshot_quota, load_tenant, refuse_violation
+from ..scheduling.fleet_view import FleetView
 from ..scheduling.wait_reasons import incompatible
-from .worker_client import SandboxNotOnWorker, WorkerConnectionBroken, WorkerUnreachable
+from .worker_client import SandboxNotOnWorker, WorkerClient, WorkerConnectionBroken, WorkerUnreachable
 
 _LONGEST_WAIT = 25.0
 # A worker may also take calls again with no change in the ledger, after a freeze that failed.
 _ASK_AGAIN = 1.0
 _ANSWER_WITHIN = 5.0
 
+# Takes topics, seconds in all and seconds between two looks. Yields when the ledger is worth reading.
+Poll = Callable[[Iterable[str], float, float], AsyncGenerator[None, None]]
 
-async def changes(context: Services, tenant: str, sandbox: str) -> AsyncGenerator[JobRecord, None]:
-    """Yield its record now and whenever it may have changed. Raises `Pending` before a client gives up."""
-    deadline = time.monotonic() + _LONGEST_WAIT
-    with context.events.watch((f"log:{sandbox}", f"end:{sandbox}")) as watch:
-        while True:
-            yield (record := await context.records.get(tenant, sandbox, "sandbox"))
-            context.check_open()
-            if time.monotonic() >= deadline:
-                why = record.awaited_disk or await context.why_waiting(record)
-                why = why or "its worker is busy with it, or does not answer"
-                raise Pending(f"sandbox {sandbox} is not ready: {why}")
-            await current.get().wait(watch, recheck=_ASK_AGAIN)
+
+@dataclass(frozen=True)
+class SandboxControl:
+    """One sandbox, for one request."""
+
+    backends: Backends
+    view: FleetView
+    workers: WorkerClient
+    poll: Poll
+    tenant: str
+    id: str
+
+    async def record(self) -> JobRecord:
+        return await self.backends.records.get(self.tenant, self.id, "sandbox")
+
+    async def status(self) -> SandboxStatus:
+        record = await self.record()
+        return record.sandbox_status(await self.view.why_waiting(record))
+
+    def changes(self) -> "aclosing[AsyncGenerator[JobRecord, None]]":
+        """Its record, now and whenever it may have changed. Raises `Pending` before a client gives up."""
+        return aclosing(self._changes())
+
+    async def _changes(self) -> AsyncGenerator[JobRecord, None]:
+        async with aclosing(
+            self.poll((f"log:{self.id}", f"end:{self.id}"), _LONGEST_WAIT, _ASK_AGAIN)
+        ) as polls:
+            async for _ in polls:
+                yield (record := await self.record())
+        why = record.awaited_disk or await self.view.why_waiting(record)
+        why = why or "its worker is busy with it, or does not answer"
+        raise Pending(f"sandbox {self.id} is not ready: {why}")
+
+    async def locate(self, stale: SandboxLocation | None = None) -> SandboxLocation:
+        """Wait until it runs, and resume it if it is frozen. `stale` is where it was just not found."""
+        queued = False
+        async with self.changes() as records:
+            while True:
+                check_usable(record := await anext(records))
+                if (location := record.location) and location != stale:
+                    return location
+                stale = None  # only once, so the same location is tried again after a pause
+                if record.state == "frozen":
+                    if queued:
+                        _check_not_failed(record)
+                    await self._wake(record)
+                queued = True
+
+    async def resume(self, *, disk_only: bool) -> None:
+        """Wait until it runs, be it frozen or lost. A start that a rescue of its disk undoes is repeated."""
+        tried, started, failure = None, False, None
+        async with self.changes() as records:
+            while True:
+                with unless_unreachable(failure):
+                    record = await anext(records)
+                if record.state != "lost":
+                    check_usable(record)
+                if location := record.location:
+                    if started or not (failure := await self._probe(location)):
+                        return
+                    continue
+                started, failure = True, None
+                origin = record.source, record.awaited_since
+                if origin == tried:
+                    _check_not_failed(record)
+                stopped = record.state in ("frozen", "lost")
+                rerouted = disk_only and record.state == "queued" and origin != tried
+                if (stopped or rerouted) and await self._wake(record, disk_only=disk_only):
+                    tried = origin
+                    if not record.source:
+                        check_usable(record)
+
+    async def _wake(self, record: JobRecord, *, disk_only: bool = False) -> bool:
+        """False while its disk may yet be rescued."""
+        ledger, within = self.backends.ledger, self.backends.settings.rescue_within
+        snapshot = await ledger.snapshots.find(record.source) if record.source and not disk_only else None
+        if snapshot and (cause := incompatible(snapshot, (await self.view.read()).hosts)):
+            if await ledger.sandboxes.awaits_rescue(record, within):
+                return False
+            raise Conflict(f"sandbox {self.id} cannot resume: {cause}; `resume --disk-only` boots its files")
+        return await ledger.sandboxes.wake(record, disk_only=disk_only, rescue_within=within)
+
+    async def _probe(self, location: SandboxLocation) -> Exception | None:
+        """Why its worker does not answer for it. A dead worker's sandbox counts as running for a lease."""
+        try:
+            async with asyncio.timeout(_ANSWER_WITHIN):
+                await self.workers.control(location, "resume", {})
+        except (SandboxNotOnWorker, WorkerConnectionBroken, TimeoutError) as error:
+            return error
+        return None
+
+    async def freeze(self) -> JobRecord:
+        async with self.changes() as records:
+            record = first = await anext(records)
+            # Another client's call may wake it before we look, so count its freezes too.
+            while record.state != "frozen" and record.freezes == first.freezes:
+                check_usable(record)
+                if location := record.location:
+                    with suppress(SandboxNotOnWorker):
+                        await self.workers.control(location, "freeze", {})
+                record = await anext(records)
+        return record
+
+    async def snapshot(self, keep: float | None, request_id: str | None) -> Snapshot:
+        snapshot = await self._snapshot(keep or self.backends.settings.keep_snapshots, request_id)
+        return (await self.backends.ledger.snapshots.get(self.tenant, snapshot)).report()
+
+    async def _snapshot(self, keep: float, request_id: str | None) -> str:
+        ledger, asked = self.backends.ledger, {"keep": keep, "request": request_id or secrets.token_hex()}
+        async with self.changes() as records:
+            while True:
+                check_usable(record := await anext(records))
+                if (
+                    record.state == "frozen"
+                    and record.source
+                    and await ledger.snapshots.keep(record.source, keep)
+                ):
+                    await ledger.sandboxes.mark_used(self.id)
+                    return record.source
+                if location := record.location:
+                    await check_snapshot_quota(
+                        ledger.snapshots, await load_tenant(ledger.tenants, self.tenant)
+                    )
+                    if full := await ledger.accounts.stored_quota_error(self.tenant):
+                        raise full
+                    with suppress(SandboxNotOnWorker):
+                        return str((await self.workers.control(location, "snapshot", asked))["snapshot"])
+
+    async def extend(self, lifetime: float | None) -> None:
+        ledger, default = self.backends.ledger, self.backends.settings.keep_sandboxes
+        if (record := await self.record()).state != "lost":
+            check_usable(record)
+        tenant = await load_tenant(ledger.tenants, self.tenant)
+        most, age = tenant.rules.policy.lifetime or math.inf, time.time() - record.created / 1000
+        if (lifetime or 0) > most - age:
+            cause = f"a sandbox may live at most {most:g} s in all, and this one is {age:.0f} s old"
+            refuse_violation(tenant, cause)
+        keep_unused = None if lifetime else default
+        await ledger.sandboxes.extend(self.id, lifetime or min(default, most - age), keep_unused=keep_unused)
+
+    async def destroy(self, actor: str) -> JobRecord:
+        async with self.changes() as records:
+            while not (record := await anext(records)).done:
+                await self.backends.ledger.jobs.cancel(
+                    self.tenant, self.id, "destroyed on request", actor=actor
+                )
+        return record
 
 
 def check_usable(record: JobRecord) -> None:
@@ -50,16 +192,11 @@ def _advice(record: JobRecord) -> str:
     return f"; {awaited}. It has no snapshot, so `resume` works once that worker has"
 
 
-async def wake(context: Services, record: JobRecord, *, disk_only: bool = False) -> bool:
-    """False while its disk may yet be rescued."""
-    sandboxes, within = context.ledger.sandboxes, context.settings.rescue_within
-    last = None if disk_only else record.source
-    snapshot = await context.ledger.snapshots.find(last) if last else None
-    if snapshot and (cause := incompatible(snapshot, (await context.view()).hosts)):
-        if await sandboxes.awaits_rescue(record, within):
-            return False
-        raise Conflict(f"sandbox {record.id} cannot resume: {cause}; `resume --disk-only` boots its files")
-    return await sandboxes.wake(record, disk_only=disk_only, rescue_within=within)
+def _check_not_failed(record: JobRecord) -> None:
+    """For a sandbox that was queued."""
+    check_usable(record)
+    if record.state == "frozen" and (reason := record.reason):
+        raise Conflict(f"sandbox {record.id} did not resume: {reason}")
 
 
 @contextmanager
@@ -71,64 +208,3 @@ def unless_unreachable(failure: Exception | None) -> Iterator[None]:
         if isinstance(failure, WorkerUnreachable | WorkerConnectionBroken):
             raise Unavailable(str(failure)) from None
         raise
-
-
-async def resume(context: Services, tenant: str, sandbox_id: str, *, disk_only: bool) -> None:
-    """Wait until it runs, be it frozen or lost. A start that a rescue of its disk undoes is repeated."""
-    tried, started, silence = None, False, None
-    async with aclosing(changes(context, tenant, sandbox_id)) as records:
-        while True:
-            with unless_unreachable(silence):
-                record = await anext(records)
-            if record.state != "lost":
-                check_usable(record)
-            if place := record.location:
-                if started or not (silence := await _silence(context, place)):
-                    return
-                continue
-            started, silence = True, None
-            origin = last, _ = record.source, record.awaited_since
-            if origin == tried:
-                _check_not_failed(record)
-            stopped = record.state in ("frozen", "lost")
-            rerouted = disk_only and record.state == "queued" and origin != tried
-            if (stopped or rerouted) and await wake(context, record, disk_only=disk_only):
-                tried = origin
-                if not last:
-                    check_usable(record)
-
-
-async def _silence(context: Services, place: SandboxLocation) -> Exception | None:
-    """Why its worker does not answer for it. A dead worker's sandbox counts as running for a lease."""
-    try:
-        async with asyncio.timeout(_ANSWER_WITHIN):
-            await context.relay.control(place, "resume", {})
-    except (SandboxNotOnWorker, WorkerConnectionBroken, TimeoutError) as error:
-        return error
-    return None
-
-
-def _check_not_failed(record: JobRecord) -> None:
-    """For a sandbox that was queued."""
-    check_usable(record)
-    if record.state == "frozen" and (reason := record.reason):
-        raise Conflict(f"sandbox {record.id} did not resume: {reason}")
-
-
-async def running(
-    context: Services, tenant: str, sandbox_id: str, *, stale: SandboxLocation | None = None
-) -> SandboxLocation:
-    """`stale` is a place at which it was just not found."""
-    queued = False
-    async with aclosing(changes(context, tenant, sandbox_id)) as records:
-        while True:
-            record = await anext(records)
-            check_usable(record)
-            if (place := record.location) and place != stale:
-                return place
-            stale = None  # only once, so the same place is tried again after a pause
-            if record.state == "frozen":
-                if queued:
-                    _check_not_failed(record)
-                await wake(context, record)
-            queued = True

@@ -9,14 +9,13 @@ from typing import Any
 import httpx
 
 from sandfleet.errors import SandfleetError, Unavailable
-from sandfleet_store.backends import Backends
 from sandfleet_store.ledger.jobs.record import SandboxLocation
 from sandfleet_store.runtime.http_server import UNIX
 from sandfleet_store.runtime.peer_auth import TOKEN_HEADER, worker_host
+from sandfleet_store.secrets.keys import KeyStore
 
 from .connections import WorkerConnections
 
-_ERRORS = {error.code: error for error in SandfleetError.__subclasses__()}
 # A worker speaks every few seconds in a stream of events, and no action waits for longer than this.
 _TRAFFIC = httpx.Timeout(45.0, connect=3.0, write=120.0)
 _CONTROL = httpx.Timeout(3600.0, connect=3.0)
@@ -34,22 +33,28 @@ class WorkerConnectionBroken(Unavailable):
     """The connection failed after the request was sent, so the worker may have acted on it."""
 
 
+_ERRORS: dict[str, type[Exception]] = {error.code: error for error in SandfleetError.__subclasses__()}
+_ERRORS["not_here"] = SandboxNotOnWorker
+
+
 class WorkerClient:
-    def __init__(self, fleet: Backends) -> None:
-        self._connections = WorkerConnections(fleet.keys)
+    def __init__(self, keys: KeyStore) -> None:
+        self._connections = WorkerConnections(keys)
 
     async def close(self) -> None:
         await self._connections.close()
 
-    async def control(self, place: SandboxLocation, action: str, body: Mapping[str, Any]) -> dict[str, Any]:
+    async def control(
+        self, location: SandboxLocation, action: str, body: Mapping[str, Any]
+    ) -> dict[str, Any]:
         """Ask for a step in the sandbox's life cycle."""
-        chunks = self.stream(place, f"control/{action}", {}, json.dumps(body).encode(), timeout=_CONTROL)
+        chunks = self.stream(location, f"control/{action}", {}, json.dumps(body).encode(), timeout=_CONTROL)
         answer: dict[str, Any] = json.loads(b"".join([chunk async for chunk in chunks]))
         return answer
 
     async def stream(
         self,
-        place: SandboxLocation,
+        location: SandboxLocation,
         action: str,
         query: Mapping[str, Any],
         body: bytes | AsyncIterable[bytes] = b"",
@@ -58,40 +63,34 @@ class WorkerClient:
     ) -> AsyncGenerator[bytes, None]:
         """Make one request, and yield the body of its answer."""
         # An address's scheme is that of the worker's probes. This traffic is never in the clear.
-        host = "worker" if place.address.startswith(UNIX) else place.address.partition("://")[2]
+        host = "worker" if location.address.startswith(UNIX) else location.address.partition("://")[2]
         request = httpx.Request(
             "POST",
-            f"https://{host}/sandboxes/{place.sandbox}/{action}",
+            f"https://{host}/sandboxes/{location.sandbox}/{action}",
             params=query or None,
-            headers={TOKEN_HEADER: place.token},
+            headers={TOKEN_HEADER: location.token},
             content=body,
-            extensions={"timeout": timeout.as_dict(), "sni_hostname": worker_host(place.worker)},
+            extensions={"timeout": timeout.as_dict(), "sni_hostname": worker_host(location.worker)},
         )
-        with _translated(place):
-            async with self._connections.send(place, request) as response:
+        with _translated(location):
+            async with self._connections.send(location, request) as response:
                 if not response.is_success:
-                    raise _error(json.loads(await response.aread()))
+                    problem = json.loads(await response.aread())
+                    raise _ERRORS.get(problem["code"], SandfleetError)(problem["detail"])
                 async for chunk in response.aiter_raw():
                     yield chunk
 
 
-def _error(problem: Mapping[str, str]) -> Exception:
-    kind = (
-        SandboxNotOnWorker if problem["code"] == "not_here" else _ERRORS.get(problem["code"], SandfleetError)
-    )
-    return kind(problem["detail"])
-
-
 @contextmanager
-def _translated(place: SandboxLocation) -> Iterator[None]:
-    worker = f"worker {place.worker} at {place.address}"
+def _translated(location: SandboxLocation) -> Iterator[None]:
+    worker = f"worker {location.worker} at {location.address}"
     try:
         yield
     except (httpx.ConnectError, httpx.ConnectTimeout) as error:
         if str(error).startswith("[SSL"):
             raise WorkerUnreachable(
-                f"what answers at {place.address} did not prove that it is worker {place.worker}: {error}; "
-                "check that worker's --advertise, and that it has been upgraded like this server"
+                f"what answers at {location.address} did not prove that it is worker {location.worker}: "
+                f"{error}; check that worker's --advertise, and that it has been upgraded like this server"
             ) from None
         raise WorkerUnreachable(f"the server cannot reach {worker}: {str(error) or 'no answer'}") from None
     except (httpx.TransportError, ssl.SSLError) as error:

@@ -24,8 +24,8 @@ def last_of(name: str) -> int:
 
 
 class Archive:
-    def __init__(self, fleet: Backends) -> None:
-        self._ledger, self._store = fleet.ledger, fleet.store
+    def __init__(self, backends: Backends) -> None:
+        self._ledger, self._store = backends.ledger, backends.store
 
     async def lists(self) -> list[str]:
         return sorted([found.key async for found in self._store.list(_LISTS)])
@@ -72,12 +72,12 @@ class Archive:
         """Save the live logs of attempts whose worker was lost. None if another server has done it all."""
         changed = {}
         for attempt in range(1, record.attempts + 1):
-            if place := record.log(attempt):
-                tail = await self._ledger.jobs.tail(record.id, attempt, place.stored, place.stored)
+            if log := record.log(attempt):
+                tail = await self._ledger.jobs.tail(record.id, attempt, log.stored, log.stored)
                 if tail is None:
                     return None
                 if tail:
-                    await self._store.put_bytes(segment_key(place.prefix, place.stored), tail)
+                    await self._store.put_bytes(segment_key(log.prefix, log.stored), tail)
                     changed[attempt] = len(tail)
         return changed
 

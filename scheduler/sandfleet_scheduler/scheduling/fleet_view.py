@@ -4,10 +4,11 @@ import asyncio
 import math
 import time
 
-from sandfleet_store.ledger.scheduling.backlog import Backlog
+from sandfleet_store.ledger import Ledger
+from sandfleet_store.ledger.jobs.record import JobRecord
 from sandfleet_store.ledger.scheduling.view import LaneKey, View
 
-from .wait_reasons import Obstacle, obstacle
+from .wait_reasons import Obstacle, explain, obstacle
 
 # Up to so many workers and lanes, reading all costs little more than reading what has changed.
 _SMALL = 16
@@ -15,8 +16,8 @@ _KEEP_OBSTACLES = 1.0
 
 
 class FleetView:
-    def __init__(self, backlog: Backlog) -> None:
-        self._mirror = backlog.mirror(0)
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger, self._mirror = ledger, ledger.backlog.mirror(0)
         self._view, self._read_at = View([], [], {}), -math.inf
         self._reading: asyncio.Task[None] | None = None
         self._obstacles: dict[LaneKey, Obstacle] = {}
@@ -27,7 +28,10 @@ class FleetView:
         return len(self._view.hosts) + len(self._view.lanes) <= _SMALL
 
     async def read(self, max_age: float = 0.0) -> View:
-        """Requests that ask at the same time share one reading."""
+        """Requests that ask at the same time share one reading.
+
+        In a large fleet, what only time or a tenant's new rules have changed may be 30 seconds old.
+        """
         oldest = time.monotonic() - max_age
         while self._read_at < oldest:
             self._reading = self._reading or asyncio.create_task(self._read())
@@ -43,7 +47,18 @@ class FleetView:
         finally:
             self._reading = None
 
-    def obstacle(self, key: LaneKey) -> Obstacle:
+    async def why_waiting(self, record: JobRecord, max_age: float = 0.0) -> str | None:
+        if record.state == "held":
+            return f"{record.held}; someone else must run `sandfleet approve {record.id}`"
+        if record.blocked and (cause := await self._ledger.accounts.why_blocked(record.tenant)):
+            return f"waiting for space: {cause}"
+        starting = record.sandbox and record.state == "running" and not record.live
+        if record.state not in ("queued", "suspended") and not starting:
+            return None
+        place = await self._ledger.backlog.place_in_lane(record)
+        return explain(record, place, await self.read(max_age), self._obstacle)
+
+    def _obstacle(self, key: LaneKey) -> Obstacle:
         """By the last reading. This looks at every worker, so a large fleet's answers are kept a while."""
         if self._small or time.monotonic() - self._obstacles_at >= _KEEP_OBSTACLES:
             self._obstacles, self._obstacles_at = {}, time.monotonic()

@@ -14,13 +14,13 @@ from .archive import AT_ONCE, COUNTED, Archive, last_of
 _REPEATS_WITHIN = 2000  # jobs; servers that archive at once each write a list of the same ones
 
 
-async def recount(fleet: Backends) -> None:
+async def recount(backends: Backends) -> None:
     """Safe at any time, and on several servers at once."""
-    accounts, archive = fleet.ledger.accounts, Archive(fleet)
+    accounts, archive = backends.ledger.accounts, Archive(backends)
     # All of Redis first, so that a store which is away holds up none of it.
     for job_id in [job_id async for job_id in accounts.recount()]:
         with log_and_continue("counting a job's artifacts", job=job_id):
-            await _count_artifacts(fleet, archive, job_id)
+            await _count_artifacts(backends, archive, job_id)
     recent: deque[str] = deque(maxlen=_REPEATS_WITHIN)
     for name in await archive.lists():
         if not (name.endswith(COUNTED) or await accounts.is_counted(name)):
@@ -30,12 +30,10 @@ async def recount(fleet: Backends) -> None:
                 recent += prefixes
 
 
-async def _count_artifacts(fleet: Backends, archive: Archive, job_id: str) -> None:
-    if record := (await fleet.ledger.jobs.read(None, [job_id], without=("spec", "summary", "result"))).get(
-        job_id
-    ):
+async def _count_artifacts(backends: Backends, archive: Archive, job_id: str) -> None:
+    if record := await backends.ledger.jobs.find(None, job_id):
         size = await archive.size(job_prefix(record.tenant, job_id)) - record.log_bytes
-        await fleet.ledger.accounts.count_artifacts(job_id, None, max(size, 0))
+        await backends.ledger.accounts.count_artifacts(job_id, None, max(size, 0))
 
 
 async def _sizes(archive: Archive, prefixes: set[str]) -> Counter[str]:

@@ -1,10 +1,11 @@
-"""Delete what a tenant asks to be rid of, before retention would."""
+"""Delete what a tenant asks to remove, before retention would."""
 
 import time
 from collections import Counter
 from contextlib import aclosing, suppress
+from functools import partial
 
-from sandfleet.errors import NotFound, Unavailable
+from sandfleet.errors import Conflict, NotFound, Unavailable
 from sandfleet.models.fleet import Pruned
 from sandfleet_store.backends import Backends
 from sandfleet_store.ledger.jobs.record import JobRecord, job_prefix
@@ -19,11 +20,11 @@ _STEP = 200  # jobs between two looks at the clock
 _LIKELY_LISTS = 64
 
 
-async def delete_garbage(fleet: Backends, name: str) -> bool:
+async def delete_garbage(backends: Backends, name: str) -> bool:
     """An object, or a prefix of objects. If this fails it stays garbage, which retention deletes."""
     with log_and_continue("deleting garbage", key=name):
-        await (fleet.store.delete_prefix if name.endswith("/") else fleet.store.delete)(name)
-        await fleet.ledger.uploads.deleted(name)
+        await (backends.store.delete_prefix if name.endswith("/") else backends.store.delete)(name)
+        await backends.ledger.uploads.deleted(name)
         return True
     return False
 
@@ -31,19 +32,20 @@ async def delete_garbage(fleet: Backends, name: str) -> bool:
 class Pruner:
     """For one request."""
 
-    def __init__(self, fleet: Backends, tenant: str, actor: str) -> None:
-        self._fleet, self._tenant, self._actor = fleet, tenant, actor
-        self._ledger, self._archive = fleet.ledger, Archive(fleet)
-        self._keep_jobs = fleet.settings.keep_jobs
+    def __init__(self, backends: Backends, tenant: str, actor: str) -> None:
+        self._backends, self._tenant, self._actor = backends, tenant, actor
+        self._ledger, self._archive = backends.ledger, Archive(backends)
+        self._keep_jobs = backends.settings.keep_jobs
         self._removed: Counter[str] = Counter()
         self._deadline = time.monotonic() + _PRUNE_FOR
 
     async def remove_job(self, job_id: str) -> None:
-        """One that has ended."""
+        if not (record := await self._backends.records.get(self._tenant, job_id)).done:
+            raise Conflict(f"job {job_id} is still {record.state}; wait for it or cancel it, then remove it")
         if not await self._remove_from_ledger(job_id):
-            record = await self._fleet.records.get(self._tenant, job_id)
+            record = await self._backends.records.get(self._tenant, job_id)
             await self._remove_archived(record, await self._list_of(record))
-            if not await delete_garbage(self._fleet, job_prefix(self._tenant, job_id)):
+            if not await delete_garbage(self._backends, job_prefix(self._tenant, job_id)):
                 raise Unavailable(f"the object store did not delete job {job_id}; the fleet keeps trying")
 
     async def prune(self, older_than: float) -> Pruned:
@@ -52,7 +54,10 @@ class Pruner:
         kinds: tuple[PruneKind, ...] = ("uploads", "batches", "steps")
         for kind in kinds:
             done = done and await self._prune_unused(kind, before)
-        return Pruned.model_validate({**self._removed, "more": not done})
+        pruned = Pruned.model_validate({**self._removed, "more": not done})
+        noted = {"older_than": older_than, **pruned.model_dump(exclude={"more"})}
+        await self._ledger.audit.note(self._tenant, "tenant.pruned", self._tenant, self._actor, **noted)
+        return pruned
 
     @property
     def _late(self) -> bool:
@@ -60,9 +65,8 @@ class Pruner:
         return bool(self._removed.total()) and time.monotonic() > self._deadline
 
     async def _prune_ledger(self, before: int) -> bool:
-        ids = [
-            id for id, ended in (await self._ledger.removal.ended(self._tenant)).items() if ended <= before
-        ]
+        ended = await self._ledger.removal.ended(self._tenant)
+        ids = [id for id in ended if ended[id] <= before]
         for start in range(0, len(ids), _STEP):
             if self._late:
                 return False
@@ -85,10 +89,10 @@ class Pruner:
         async def remove(job_id: str) -> None:
             with suppress(NotFound):
                 kind = "job" if job_id.startswith("job_") else "sandbox"
-                record = await self._fleet.records.get(self._tenant, job_id, kind)
+                record = await self._backends.records.get(self._tenant, job_id, kind)
                 if record.archived and (record.finished or 0) <= before:
                     await self._remove_archived(record, name)
-                    await delete_garbage(self._fleet, job_prefix(self._tenant, job_id))
+                    await delete_garbage(self._backends, job_prefix(self._tenant, job_id))
 
         await for_each_concurrently(AT_ONCE, remove, await self._own_jobs(name))
 
@@ -96,7 +100,7 @@ class Pruner:
         async with aclosing(self._ledger.removal.prune(self._tenant, kind, before)) as steps:
             async for removed, garbage in steps:
                 self._removed[kind] += removed
-                await for_each_concurrently(AT_ONCE, lambda name: delete_garbage(self._fleet, name), garbage)
+                await for_each_concurrently(AT_ONCE, partial(delete_garbage, self._backends), garbage)
                 if removed and self._late:
                     return False
         return True
@@ -106,7 +110,7 @@ class Pruner:
         if not (record and await self._ledger.removal.remove(record, self._actor, self._keep_jobs)):
             return False
         self._removed["jobs"] += 1
-        await delete_garbage(self._fleet, job_prefix(self._tenant, job_id))
+        await delete_garbage(self._backends, job_prefix(self._tenant, job_id))
         return True
 
     async def _remove_archived(self, record: JobRecord, listed: str | None) -> None:

@@ -29,9 +29,9 @@ _OUTAGE = 20  # deletions that fail in a row
 
 
 class Retention:
-    def __init__(self, fleet: Backends) -> None:
-        self._fleet, self._archive = fleet, Archive(fleet)
-        self._settings, self._ledger, self._store = fleet.settings, fleet.ledger, fleet.store
+    def __init__(self, backends: Backends) -> None:
+        self._backends, self._archive = backends, Archive(backends)
+        self._settings, self._ledger, self._store = backends.settings, backends.ledger, backends.store
         self._rounds = 0
         self._stuck = 0  # the oldest records, which could not be archived
 
@@ -41,7 +41,7 @@ class Retention:
             await repeat_forever("retention", self._round, longest_pause=pause)
 
     async def _recount(self) -> None:
-        await recount(self._fleet)
+        await recount(self._backends)
         await asyncio.sleep(_RECOUNT_EVERY)
 
     async def _round(self) -> None:
@@ -50,7 +50,7 @@ class Retention:
 
     async def clean(self) -> bool:
         """Take every step once. Returns False if more jobs are due for the archive already."""
-        settings, ledger, trail = self._settings, self._ledger, self._fleet.trail
+        settings, ledger, trail = self._settings, self._ledger, self._backends.trail
         tenants, caught_up = await ledger.tenants.all(), True
         with log_and_continue("archiving"):
             caught_up = await self._archive_for(settings.retention_every)
@@ -70,7 +70,7 @@ class Retention:
         return caught_up
 
     async def _deep_clean(self, tenants: list[Tenant]) -> None:
-        trail, vault, keep_audit = self._fleet.trail, self._fleet.vault, self._settings.keep_audit
+        trail, vault, keep_audit = self._backends.trail, self._backends.vault, self._settings.keep_audit
         with log_and_continue("expiring jobs"):
             await self.expire()
         await _each(tenants, "expiring audit events", lambda tenant: trail.expire(tenant.name, keep_audit))
@@ -113,7 +113,7 @@ class Retention:
             await self._archive.move(ended[:_STEP])
             del ended[:_STEP]
         if await crowded():
-            await self._fleet.trail.seal(tenant.name)
+            await self._backends.trail.seal(tenant.name)
 
     async def expire(self) -> None:
         """Delete the records, logs and artifacts of jobs that finished more than `keep_jobs` ago."""
@@ -155,7 +155,7 @@ class Retention:
         collect = partial(uploads.collect, settings.keep_uploads, settings.keep_workers)
         while garbage := [name for name in await collect() if name not in failed]:
             for name in garbage:
-                if await delete_garbage(self._fleet, name):
+                if await delete_garbage(self._backends, name):
                     in_a_row = 0
                     continue
                 failed.add(name)

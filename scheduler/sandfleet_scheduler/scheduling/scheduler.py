@@ -29,9 +29,9 @@ _TENDED_AT_ONCE = 25  # steps, of some hundred jobs each
 
 
 class Scheduler:
-    def __init__(self, fleet: Backends) -> None:
-        self._settings, self._ledger, self._sender = fleet.settings, fleet.ledger, fleet.sender
-        self._mirror = fleet.ledger.backlog.mirror(_DEPTH)
+    def __init__(self, backends: Backends) -> None:
+        self._settings, self._ledger, self._sender = backends.settings, backends.ledger, backends.sender
+        self._mirror = backends.ledger.backlog.mirror(_DEPTH)
         self._refused: tuple[str, str] | None = None
 
     async def run(self) -> None:

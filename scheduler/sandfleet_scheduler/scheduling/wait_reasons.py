@@ -45,18 +45,22 @@ def over_quota(tenant: str, share: Share, total: ResourceVector) -> str | None:
     return f"tenant {tenant} may use at most {_listed(met)} at once" if met else None
 
 
+def online(hosts: Sequence[WorkerRecord]) -> list[WorkerRecord]:
+    return [host for host in hosts if host.state != "offline"]
+
+
 def networkless(hosts: Sequence[WorkerRecord]) -> bool:
     """Whether workers are online, and none of them can give guests a network."""
-    online = [host for host in hosts if host.state != "offline"]
-    return bool(online) and not any(host.network for host in online)
+    hosts = online(hosts)
+    return bool(hosts) and not any(host.network for host in hosts)
 
 
 def incompatible(snapshot: SnapshotRecord, hosts: Sequence[WorkerRecord]) -> str | None:
     """Why no worker that is online can resume its memory. None if one can, or if none is online."""
-    online = [host for host in hosts if host.state != "offline"]
-    if not online or any(host.resumes(snapshot.compat) for host in online):
+    hosts = online(hosts)
+    if not hosts or any(host.resumes(snapshot.compat) for host in hosts):
         return None
-    offered = "; ".join(sorted({host.platform for host in online}))
+    offered = "; ".join(sorted({host.platform for host in hosts}))
     return (
         f"the memory of snapshot {snapshot.id} needs a worker with {snapshot.platform}, "
         f"and those online have {offered}"
@@ -78,20 +82,19 @@ def explain(
     record: JobRecord, position_in_lane: int, view: View, find: Callable[[LaneKey], Obstacle] | None = None
 ) -> str:
     """`find` may remember what `obstacle` gives."""
-    if parent := record.parent:
-        return f"waiting for job {parent}, whose frozen VM it starts from"
+    if record.parent:
+        return f"waiting for job {record.parent}, whose frozen VM it starts from"
     if record.batch and not record.let_in:
         return f"waiting for its turn, as batch {record.batch} limits how many jobs run at once"
     if record.token:
         doing = "storing" if record.resources_freed else "starting"
         return f"worker {record.worker} is {doing} it"
-    if worker := record.worker:
-        return f"assigned to worker {worker}, which has not claimed it yet"
-    if not_before := record.not_before:
-        seconds = max(not_before - view.now, 0) / 1000
+    if record.worker:
+        return f"assigned to worker {record.worker}, which has not claimed it yet"
+    if record.not_before:
+        seconds = max(record.not_before - view.now, 0) / 1000
         return f"runs again in {seconds:.0f} s, after: {record.reason}"
-    key = record.lane
-    cause, ahead = find(key) if find else obstacle(key, view)
+    cause, ahead = find(record.lane) if find else obstacle(record.lane, view)
     if ahead is None or not ahead + position_in_lane:
         return cause
     return f"{cause}, behind at least {ahead + position_in_lane} of your jobs"
@@ -130,12 +133,12 @@ def _only_spare_room_is_left(
 
 def _able(key: LaneKey, hosts: Sequence[WorkerRecord]) -> list[WorkerRecord] | str:
     """The hosts that would take the job if they were idle, or why there is none."""
-    online = [host for host in hosts if host.state != "offline"]
-    if not online:
+    hosts = online(hosts)
+    if not hosts:
         return "no worker is online"
-    if cause := too_large(key.need, online):
+    if cause := too_large(key.need, hosts):
         return f"no worker that is online can run it: {cause}"
-    able = [host for host in online if host.capacity.holds(key.need)]
+    able = [host for host in hosts if host.capacity.holds(key.need)]
     if not (able := [host for host in able if host.resumes(key.compat)]):
         return "no worker that is online has the VMM, accelerator and CPU model of its snapshot"
     if not (able := [host for host in able if host.allows_cpus(key.cpus)]):

@@ -13,8 +13,8 @@ from .client_connections import ClientConnection
 from .tenant_limits import CallKind, TenantLoad
 from .turns import Turn
 
-# Events can be lost, so whoever waits for one also looks this often. A tenant's many waits look less often.
-_RECHECK, _RAREST_RECHECK, _RECHECKS_A_SECOND = 2.0, 15.0, 50
+# The more waits a tenant has, the less often each reads the ledger without a notification.
+_RAREST_RECHECK, _RECHECKS_A_SECOND = 15.0, 50
 _SLOWEST_BODY = 1024  # bytes a second
 _PIECE = 256 * 1024
 # Each of these keeps a few MiB in memory.
@@ -44,8 +44,8 @@ class HttpCall:
         connection: ClientConnection,
         receive: Receive,
         send: Send,
-        *,
         timeout: float,
+        *,
         urgent: bool,
         has_body: bool,
     ) -> None:
@@ -87,9 +87,7 @@ class HttpCall:
         self.load.open[kind] += places
         self._kind, self._places = kind, places
 
-    async def wait(
-        self, watch: Watch, most: float = _RAREST_RECHECK, *, recheck: float = _RECHECK, places: int = 1
-    ) -> None:
+    async def wait(self, watch: Watch, most: float, recheck: float, places: int) -> None:
         """Return when it is time to read the ledger again. Raises `RateLimited` or `ClientGone`."""
         self.hold("wait", places)
         self.turn.end()

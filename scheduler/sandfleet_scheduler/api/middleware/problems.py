@@ -2,6 +2,8 @@
 
 import json
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from http import HTTPStatus
 
 import structlog
@@ -13,7 +15,7 @@ from starlette.requests import ClientDisconnect
 from starlette.routing import Match
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from sandfleet.errors import InvalidRequest, NotFound, SandfleetError, Unauthorized
+from sandfleet.errors import InvalidRequest, NotFound, RateLimited, SandfleetError, Unauthorized, Unavailable
 from sandfleet.models.validation import describe
 
 from .calls import BodyStalled, ClientGone
@@ -48,6 +50,17 @@ def problem(error: SandfleetError, status: int | None = None) -> Response:
         headers["connection"] = "close"
     # json.dumps escapes what UTF-8 cannot hold, and a detail may quote a request.
     return Response(json.dumps(body.model_dump()), status, headers, MEDIA_TYPE)
+
+
+@contextmanager
+def hiding_redis_address() -> Iterator[None]:
+    """For answers to callers who have shown no valid token."""
+    try:
+        yield
+    except (RateLimited, ClientGone):
+        raise
+    except Unavailable:
+        raise Unavailable("Redis is unreachable") from None
 
 
 async def invalid(request: Request, error: Exception) -> Response:

@@ -6,12 +6,16 @@ import re
 from fastapi import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from sandfleet.errors import InvalidRequest, RateLimited, Unauthorized, Unavailable
+from sandfleet.errors import InvalidRequest, RateLimited, Unauthorized
+from sandfleet_store.ledger.accounts.tokens import Tokens
 from sandfleet_store.runtime import thread_time
+from sandfleet_store.runtime.http_server import UNIX
+from sandfleet_store.runtime.settings import Settings
 
 from ..auth import Caller, identify
-from ..services import Services
 from .calls import ClientGone, HttpCall, current
+from .problems import hiding_redis_address
+from .tenant_limits import TenantLimits
 
 _BEARER = re.compile(r"bearer +(\S+) *", re.IGNORECASE)
 # A tether that is refused or kept waiting would have its job cancelled.
@@ -20,28 +24,19 @@ _PROBES = ("/healthz", "/readyz")
 _MOST_PARAMETERS = 256  # FastAPI's work grows with the square of their number
 
 
-def _has_body(scope: Scope) -> bool:
-    return any(name in (b"content-length", b"transfer-encoding") for name, _ in scope["headers"])
-
-
 class LimitRequests:
     """Guards all of /v1, before a byte of the body is read, so that no route can forget to."""
 
-    def __init__(self, app: ASGIApp, context: Services) -> None:
-        self._app, self._context = app, context
+    def __init__(self, app: ASGIApp, limits: TenantLimits, tokens: Tokens, settings: Settings) -> None:
+        self._app, self._limits, self._tokens = app, limits, tokens
+        # Only its owner can open the Unix socket, which takes the place of a token.
+        self._trusted, self._timeout = settings.listen.startswith(UNIX), settings.client_timeout
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        limits, connection, path = self._context.limits, scope["state"].pop("connection"), scope["path"]
+        limits, connection, path = self._limits, scope["state"].pop("connection"), scope["path"]
         load, urgent = limits.probes if path in _PROBES else limits.public, bool(_URGENT.fullmatch(path))
-        call = HttpCall(
-            load,
-            connection,
-            receive,
-            send,
-            timeout=self._context.settings.client_timeout,
-            urgent=urgent,
-            has_body=_has_body(scope),
-        )
+        has_body = any(name in (b"content-length", b"transfer-encoding") for name, _ in scope["headers"])
+        call = HttpCall(load, connection, receive, send, self._timeout, urgent=urgent, has_body=has_body)
         current.set(call)
         thread_time.report.set(call.turn.in_threads.append)
         connection.begin_call()
@@ -59,14 +54,10 @@ class LimitRequests:
     async def _serve(self, call: HttpCall, scope: Scope) -> None:
         if scope["path"].startswith("/v1"):
             bearer = _BEARER.fullmatch(Request(scope).headers.get("authorization", ""))
-            try:
+            with hiding_redis_address():
                 scope["caller"] = await self._admit(
                     call, bearer[1] if bearer else None, only_reads=scope["method"] == "GET"
                 )
-            except (RateLimited, ClientGone):
-                raise
-            except Unavailable:
-                raise Unavailable("Redis is unreachable") from None  # its address is not for strangers
         await call.turn.take()
         if scope["query_string"].count(b"&") >= _MOST_PARAMETERS:
             raise InvalidRequest(f"a request may have {_MOST_PARAMETERS} parameters")
@@ -74,7 +65,7 @@ class LimitRequests:
 
     async def _admit(self, call: HttpCall, token: str | None, *, only_reads: bool) -> Caller:
         """A token that was seen before is limited first and checked then, so a flood never reaches Redis."""
-        limits = self._context.limits
+        limits = self._limits
         expected = limits.expected(token)
         await limits.refresh(expected)
         call.admit(expected)
@@ -82,7 +73,7 @@ class LimitRequests:
         if call.gone and only_reads:
             raise ClientGone("the client has hung up")
         try:
-            caller = await identify(self._context, token)
+            caller = await identify(self._tokens, token, trusted=self._trusted)
         except Unauthorized:
             limits.forget(token)
             raise

@@ -20,16 +20,16 @@ router = APIRouter(tags=["audit"])
 async def export_audit(
     caller: Member,
     tenant: ChosenTenant,
-    context: Shared,
+    services: Shared,
     subject: Annotated[str | None, Query(max_length=128, description="An id, or a secret's name")] = None,
 ) -> StreamingResponse:
     """JSON Lines, oldest first. Any role may read those of one job or sandbox; all else needs `approve`."""
     if creation_time(subject) is None:
         caller.need("approve")
-    return await streamed(context.fleet.trail.read(tenant.name, subject), NDJSON)
+    return await streamed(services.backends.trail.read(tenant.name, subject), NDJSON)
 
 
 @router.get("/audit/head")
-async def get_audit_head(caller: Approver, tenant: ChosenTenant, context: Shared) -> AuditHead:
+async def get_audit_head(caller: Approver, tenant: ChosenTenant, services: Shared) -> AuditHead:
     """The newest event. Keep it somewhere else, and no later rewrite of the trail goes unnoticed."""
-    return await context.fleet.trail.seal(tenant.name)
+    return await services.backends.trail.seal(tenant.name)

@@ -4,9 +4,8 @@ from fastapi import APIRouter, Response
 from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
-from sandfleet.errors import Unavailable
-
 from ...metrics import FleetMetrics
+from ..middleware.problems import hiding_redis_address
 from ..services import Shared
 
 router = APIRouter(tags=["health"], default_response_class=PlainTextResponse)
@@ -19,25 +18,19 @@ async def health() -> str:
 
 
 @router.get("/readyz")
-async def ready(context: Shared) -> str:
+async def ready(services: Shared) -> str:
     """The server can take jobs."""
-    context.check_open()
-    try:
-        await context.ledger.connection.check_format()
-    except Unavailable:
-        raise Unavailable("Redis is unreachable") from None  # its address is not for strangers
+    services.polls.check_open()
+    with hiding_redis_address():
+        await services.ledger.connection.check_format()
     return "ok\n"
 
 
 @router.get("/metrics")
-async def metrics(context: Shared) -> Response:
+async def metrics(services: Shared) -> Response:
     """The whole fleet's metrics. Every server reports the same."""
-    backlog = context.ledger.backlog
-    try:
+    backlog, webhooks = services.ledger.backlog, services.ledger.webhooks
+    with hiding_redis_address():
         view = await backlog.view()
-        found = FleetMetrics(
-            view, await backlog.counts(), await backlog.oldest(), await context.ledger.webhooks.count()
-        )
-    except Unavailable:
-        raise Unavailable("Redis is unreachable") from None
+        found = FleetMetrics(view, await backlog.counts(), await backlog.oldest(), await webhooks.count())
     return Response(generate_latest(found), media_type=CONTENT_TYPE_PLAIN_0_0_4)

@@ -13,28 +13,28 @@ router = APIRouter(tags=["snapshots"])
 
 @router.get("/snapshots")
 async def list_snapshots(
-    caller: Member, context: Shared, limit: Limit = 100, cursor: Cursor = None
+    caller: Member, services: Shared, limit: Limit = 100, cursor: Cursor = None
 ) -> SnapshotPage:
     """Newest first. Read on while `next` is set."""
 
     async def read(ids: list[str]) -> dict[str, Snapshot]:
-        found = [await context.ledger.snapshots.find(snapshot_id) for snapshot_id in ids]
+        found = [await services.ledger.snapshots.find(snapshot_id) for snapshot_id in ids]
         return {each.id: each.report() for each in found if each and each.visible}
 
-    snapshots, cursor = await page(context, caller.tenant, "snapshots", read, limit, cursor)
+    snapshots, cursor = await page(services.ledger.indexes, caller.tenant, "snapshots", read, limit, cursor)
     return SnapshotPage(snapshots=snapshots, next=cursor)
 
 
 @router.get("/snapshots/{snapshot_id}")
-async def get_snapshot(snapshot_id: str, caller: Member, context: Shared) -> Snapshot:
+async def get_snapshot(snapshot_id: str, caller: Member, services: Shared) -> Snapshot:
     """One snapshot."""
-    return (await context.ledger.snapshots.get(caller.tenant, snapshot_id)).report()
+    return (await services.ledger.snapshots.get(caller.tenant, snapshot_id)).report()
 
 
 @router.delete("/snapshots/{snapshot_id}")
-async def remove_snapshot(snapshot_id: str, caller: Submitter, context: Shared) -> Snapshot:
+async def remove_snapshot(snapshot_id: str, caller: Submitter, services: Shared) -> Snapshot:
     """Nothing new can start from it. Jobs and sandboxes that need it already are not harmed."""
-    snapshot = await context.ledger.snapshots.get(caller.tenant, snapshot_id)
-    await context.ledger.snapshots.remove(snapshot_id)
-    await context.ledger.audit.note(caller.tenant, "snapshot.removed", snapshot_id, caller.name)
+    snapshot = await services.ledger.snapshots.get(caller.tenant, snapshot_id)
+    await services.ledger.snapshots.remove(snapshot_id)
+    await services.ledger.audit.note(caller.tenant, "snapshot.removed", snapshot_id, caller.name)
     return snapshot.report()

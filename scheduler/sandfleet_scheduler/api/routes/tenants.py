@@ -8,10 +8,11 @@ from pydantic import Field
 from sandfleet.errors import NotFound
 from sandfleet.models.fleet import NAME, NewToken, Role, TenantRules, TenantStatus, TokenRequest, TokenStatus
 from sandfleet.models.results import ResponseModel
+from sandfleet_store.ledger import Ledger
 from sandfleet_store.ledger.accounts.tenants import Tenant
 
-from ..auth import Admin, Caller, Member, Operator
-from ..services import Services, Shared
+from ..auth import Admin, Member, Operator
+from ..services import Shared
 
 router = APIRouter(tags=["access"])
 
@@ -37,27 +38,23 @@ class Identity(ResponseModel):
     name: str = Field(description="The `actor` of the caller's events in the audit trail")
 
 
-async def _visible(context: Services, caller: Caller, name: str | None) -> Tenant:
+async def _report(ledger: Ledger, tenant: Tenant) -> TenantStatus:
+    return tenant.report(await ledger.accounts.usage(tenant.name))
+
+
+async def _visible(
+    caller: Member,
+    services: Shared,
+    tenant: Annotated[str | None, Query(pattern=NAME, description="For operators; default: your own")] = None,
+) -> Tenant:
     """Another tenant's name gets the same answer as one that does not exist."""
-    name = name or caller.tenant
-    if (name == caller.tenant or caller.is_operator) and (tenant := await context.ledger.tenants.get(name)):
-        return tenant
+    name = tenant or caller.tenant
+    if (name == caller.tenant or caller.is_operator) and (found := await services.ledger.tenants.get(name)):
+        return found
     raise NotFound(f"there is no tenant {name}")
 
 
-async def _report(context: Services, tenant: Tenant) -> TenantStatus:
-    return tenant.report(await context.ledger.accounts.usage(tenant.name))
-
-
-async def _chosen(
-    caller: Member,
-    context: Shared,
-    tenant: Annotated[str | None, Query(pattern=NAME, description="For operators; default: your own")] = None,
-) -> Tenant:
-    return await _visible(context, caller, tenant)
-
-
-ChosenTenant = Annotated[Tenant, Depends(_chosen)]
+ChosenTenant = Annotated[Tenant, Depends(_visible)]
 
 
 @router.get("/whoami")
@@ -68,63 +65,64 @@ async def get_identity(caller: Member) -> Identity:
 
 
 @router.get("/tenants")
-async def list_tenants(caller: Member, context: Shared) -> TenantList:
+async def list_tenants(caller: Member, services: Shared) -> TenantList:
     """All tenants for an operator, and for anybody else their own."""
-    tenants = (
-        await context.ledger.tenants.all() if caller.is_operator else [await _visible(context, caller, None)]
-    )
-    return TenantList(tenants=[await _report(context, tenant) for tenant in tenants])
+    ledger = services.ledger
+    tenants = await ledger.tenants.all() if caller.is_operator else [await _visible(caller, services)]
+    return TenantList(tenants=[await _report(ledger, tenant) for tenant in tenants])
 
 
 @router.get("/tenants/{name}")
-async def get_tenant(name: Name, caller: Member, context: Shared) -> TenantStatus:
+async def get_tenant(name: Name, caller: Member, services: Shared) -> TenantStatus:
     """A tenant's rules, and what it uses."""
-    return await _report(context, await _visible(context, caller, name))
+    return await _report(services.ledger, await _visible(caller, services, name))
 
 
 @router.patch("/tenants/{name}")
-async def set_tenant(name: Name, change: TenantRules, caller: Operator, context: Shared) -> TenantStatus:
+async def set_tenant(name: Name, change: TenantRules, caller: Operator, services: Shared) -> TenantStatus:
     """Create a tenant, or change the given rules of one."""
-    tenant = await context.ledger.tenants.get(name)
+    tenant = await services.ledger.tenants.get(name)
     given = {field: getattr(change, field) for field in change.model_fields_set}
-    await context.ledger.tenants.put(name, tenant.rules.model_copy(update=given) if tenant else change)
-    context.limits.rules_changed(name)
+    await services.ledger.tenants.put(name, tenant.rules.model_copy(update=given) if tenant else change)
+    services.limits.rules_changed(name)
     noted = change.model_dump(mode="json", exclude_unset=True)
-    await context.ledger.audit.note(name, "tenant.changed", name, caller.name, rules=noted)
-    return await _report(context, await _visible(context, caller, name))
+    await services.ledger.audit.note(name, "tenant.changed", name, caller.name, rules=noted)
+    return await _report(services.ledger, await _visible(caller, services, name))
 
 
 @router.get("/tenants/{name}/webhook-secret")
-async def get_webhook_secret(name: Name, caller: Admin, context: Shared) -> WebhookSecret:
+async def get_webhook_secret(name: Name, caller: Admin, services: Shared) -> WebhookSecret:
     """The secret that signs the tenant's webhooks."""
-    return WebhookSecret(secret=await context.fleet.webhook_secret(await _visible(context, caller, name)))
+    return WebhookSecret(
+        secret=await services.backends.webhook_secret(await _visible(caller, services, name))
+    )
 
 
 @router.post("/tokens", status_code=201)
-async def create_token(request: TokenRequest, caller: Admin, context: Shared) -> NewToken:
+async def create_token(request: TokenRequest, caller: Admin, services: Shared) -> NewToken:
     """Make a token. Its value is in this answer only."""
-    tenant = (await _visible(context, caller, request.tenant)).name
+    tenant = (await _visible(caller, services, request.tenant)).name
     if not caller.is_operator:  # who may have to let somebody in to free space
-        await context.ledger.accounts.check_ledger_quota(tenant)
-    new = await context.ledger.tokens.create(tenant, request)
-    await context.ledger.audit.note(
+        await services.ledger.accounts.check_ledger_quota(tenant)
+    new = await services.ledger.tokens.create(tenant, request)
+    await services.ledger.audit.note(
         new.tenant, "token.created", new.id, caller.name, roles=new.roles, note=new.note
     )
     return new
 
 
 @router.get("/tokens")
-async def list_tokens(caller: Admin, tenant: ChosenTenant, context: Shared) -> TokenList:
+async def list_tokens(caller: Admin, tenant: ChosenTenant, services: Shared) -> TokenList:
     """The valid tokens of a tenant, by default the caller's."""
-    return TokenList(tokens=await context.ledger.tokens.of(tenant.name))
+    return TokenList(tokens=await services.ledger.tokens.of(tenant.name))
 
 
 @router.delete("/tokens/{token_id}")
-async def revoke_token(token_id: str, caller: Admin, context: Shared) -> TokenStatus:
+async def revoke_token(token_id: str, caller: Admin, services: Shared) -> TokenStatus:
     """End a token at once, on every server."""
-    token = await context.ledger.tokens.get(token_id)
+    token = await services.ledger.tokens.get(token_id)
     if token is None or not (token.tenant == caller.tenant or caller.is_operator):
         raise NotFound(f"no valid token has the id {token_id!r:.14}; `sandfleet token list` shows the ids")
-    await context.ledger.tokens.revoke(token_id)
-    await context.ledger.audit.note(token.tenant, "token.revoked", token_id, caller.name)
+    await services.ledger.tokens.revoke(token_id)
+    await services.ledger.audit.note(token.tenant, "token.revoked", token_id, caller.name)
     return token

@@ -35,8 +35,6 @@ class Keys:
         return self.keyring
 
 
-def fleet(keys=None):
-    return SimpleNamespace(keys=keys or Keys())
 
 
 class Hosted:
@@ -91,8 +89,8 @@ async def place(hosted):
         yield place
 
 
-async def control(place, action="freeze", **options):
-    relay = WorkerClient(fleet(**options))
+async def control(place, action="freeze", keys=None):
+    relay = WorkerClient(keys or Keys())
     try:
         return await relay.control(place, action, {"a": 1})
     finally:
@@ -125,7 +123,7 @@ async def test_a_server_of_another_fleet_is_not_served(place, hosted):
 async def test_a_server_sends_nothing_to_a_worker_of_another_fleet_or_name(place, hosted):
     with pytest.raises(SandboxNotOnWorker, match="did not prove that it is worker worker-1"):
         await control(place, keys=Keys(b"theirs"))
-    relay = WorkerClient(fleet())
+    relay = WorkerClient(Keys())
     await relay.control(place, "freeze", {})
     with pytest.raises(SandboxNotOnWorker, match="did not prove that it is worker worker-2"):
         await relay.control(place._replace(worker="worker-2"), "freeze", {})
@@ -143,7 +141,7 @@ async def test_an_endpoint_without_tls_is_not_believed():
 async def test_a_rotation_shuts_the_old_key_out_with_no_restart(hosted, monkeypatch):
     monkeypatch.setattr(peer_auth, "REFRESH_EVERY", 0.01)
     keys, path = Keys(), "/sandboxes/box/control/freeze"
-    relay = WorkerClient(fleet(keys))
+    relay = WorkerClient(keys)
     async with worker(hosted, keys=keys) as place, caller(place, as_server(keys)) as old:
         assert (await old.post(path)).is_success
         await relay.control(place, "freeze", {})
@@ -169,7 +167,7 @@ async def test_another_attempt_and_a_stopped_worker_are_not_here(hosted):
 
 
 async def test_shutting_ends_open_requests_and_refuses_new_ones_until_it_reopens(place, hosted):
-    relay = WorkerClient(fleet())
+    relay = WorkerClient(Keys())
     stay = relay.stream(place, "stay", {})
     await anext(stay)
     assert hosted.session.idle_for() == 0
@@ -183,7 +181,7 @@ async def test_shutting_ends_open_requests_and_refuses_new_ones_until_it_reopens
 
 
 async def test_a_request_whose_server_left_no_longer_counts_as_activity(place, hosted):
-    stay = WorkerClient(fleet()).stream(place, "stay", {})
+    stay = WorkerClient(Keys()).stream(place, "stay", {})
     await anext(stay)
     assert hosted.session.idle_for() == 0
     await stay.aclose()

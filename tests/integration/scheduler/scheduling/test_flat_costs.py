@@ -10,7 +10,7 @@ from sandfleet import InvalidRequest
 from sandfleet.models.spec import JobSpec
 from sandfleet_scheduler.api.auth import Caller
 from sandfleet_scheduler.api.routes.jobs.lifecycle import get_job
-from sandfleet_scheduler.api.routes.jobs.submit import admit
+from sandfleet_scheduler.admission.pipeline import Admitter
 from sandfleet_scheduler.api.routes.workers import get_status
 from sandfleet_scheduler.api.services import Services
 from sandfleet_scheduler.scheduling.scheduler import Scheduler
@@ -45,7 +45,7 @@ async def fleet(redis, tmp_path, monkeypatch):
 
 async def test_a_submit_its_placement_and_its_status_take_the_same_commands_at_any_size(fleet, redis):
     ledger, numbers = fleet.ledger, itertools.count()
-    context, scheduler = Services(fleet, ledger.job_events(), trusted=False), Scheduler(fleet)
+    services, scheduler = Services(fleet, ledger.job_events()), Scheduler(fleet)
 
     async def grow(hosts, shapes):
         for _ in range(hosts):
@@ -58,16 +58,15 @@ async def test_a_submit_its_placement_and_its_status_take_the_same_commands_at_a
         return job
 
     async def one_of_each():
-        job = await admit(
-            context, CALLER, JobSpec(command="true", template="base", disk=1000 + next(numbers)), None
-        )
+        admitter = Admitter(fleet, services.view, await ledger.tenants.get("default"), CALLER.name)
+        job, _ = await admitter.submit(JobSpec(command="true", template="base", disk=1000 + next(numbers)), None)
         assert await scheduler.place() is None
         assert (
-            await get_job(job.id, CALLER, context)
+            await get_job(job.id, CALLER, services)
         ).waiting == "waiting for a worker with 512M of memory free"
-        await get_status(CALLER, context)
+        await get_status(CALLER, services)
         with pytest.raises(InvalidRequest, match="too large"):
-            await admit(context, CALLER, JobSpec(command="true", template="base", cpus=5), None)
+            await admitter.submit(JobSpec(command="true", template="base", cpus=5), None)
 
     async def commands():
         with redis.client() as client:

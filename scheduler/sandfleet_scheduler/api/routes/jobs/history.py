@@ -65,9 +65,9 @@ def _period(start: int, points: Collection[HistoryPoint]) -> Period:
 
 
 @router.get("/history")
-async def get_history(caller: Member, context: Shared, span: SpanName = "1h") -> History:
+async def get_history(caller: Member, services: Shared, span: SpanName = "1h") -> History:
     """The tenant's backlog, throughput and latency. A job counts in the period in which it ended."""
-    points = await context.ledger.history.read(caller.tenant, SPANS[span])
+    points = await services.ledger.history.read(caller.tenant, SPANS[span])
     return History(
         step=SPANS[span].step // 1000,
         periods=[_period(start, [point]) for start, point in points.items()],

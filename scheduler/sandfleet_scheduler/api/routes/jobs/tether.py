@@ -1,8 +1,7 @@
-"""Cancel a job whose client has gone without a word, as after SIGKILL."""
+"""Cancel a job whose client has gone without cancelling it, as after SIGKILL."""
 
 import secrets
-import time
-from contextlib import suppress
+from contextlib import aclosing
 from typing import Annotated
 
 from fastapi import APIRouter, Query
@@ -12,7 +11,7 @@ from sandfleet.errors import RateLimited
 from sandfleet.models.results import ResponseModel
 
 from ...auth import Submitter
-from ...middleware.calls import ClientGone, current
+from ...middleware.calls import ClientGone
 from ...services import Shared
 
 router = APIRouter(tags=["jobs"])
@@ -28,7 +27,7 @@ class Tethered(ResponseModel):
 async def tether_job(
     job_id: str,
     caller: Submitter,
-    context: Shared,
+    services: Shared,
     grace: Annotated[float, Query(ge=1, le=86400, description="Seconds in which to ask again")],
     wait: Annotated[float, Query(ge=0, le=300, description="Seconds to keep this request open")] = 0,
 ) -> Tethered:
@@ -37,17 +36,20 @@ async def tether_job(
     A server that stops or fails meanwhile starts no countdown, so an outage of the fleet cancels nothing.
     One that is refused for the tenant's `max_waiting` holds the job for 30 seconds beyond `grace`.
     """
-    if (await context.records.get(caller.tenant, job_id)).done:
+    if (await services.records.get(caller.tenant, job_id)).done:
         return Tethered(done=True)
-    holder, deadline = secrets.token_hex(8), time.monotonic() + wait
-    with context.events.watch([f"end:{job_id}"]) as watch, suppress(ClientGone):
-        live = await context.ledger.jobs.tether(job_id, holder)
-        while live and (left := deadline - time.monotonic()) > 0:
-            try:
-                await current.get().wait(watch, left)
-            except RateLimited:
-                await context.ledger.jobs.tether(job_id, holder, grace + _TIME_TO_RETRY)
-                raise
-            context.check_open()
-            live = not (await context.records.get(caller.tenant, job_id)).done
-    return Tethered(done=not await context.ledger.jobs.tether(job_id, holder, grace))
+    jobs, holder = services.ledger.jobs, secrets.token_hex(8)
+    async with aclosing(services.polls.poll([f"end:{job_id}"], wait)) as changes:
+        await anext(changes)
+        try:
+            if await jobs.tether(job_id, holder):
+                async for _ in changes:
+                    services.polls.check_open()
+                    if (await services.records.get(caller.tenant, job_id)).done:
+                        break
+        except ClientGone:
+            pass
+        except RateLimited:
+            await jobs.tether(job_id, holder, grace + _TIME_TO_RETRY)
+            raise
+    return Tethered(done=not await jobs.tether(job_id, holder, grace))

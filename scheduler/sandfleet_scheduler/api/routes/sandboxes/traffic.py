@@ -23,7 +23,7 @@ from sandfleet.models.processes import (
     UploadQuery,
 )
 
-from ...sandbox_proxy import ProxiedSandbox
+from ...sandbox_proxy import Proxy
 from ...streams import BYTES, NDJSON
 
 router = APIRouter(prefix="/sandboxes/{sandbox_id}", tags=["sandbox traffic"])
@@ -43,39 +43,39 @@ _BYTES_IN = {"requestBody": {"content": {BYTES: {"schema": {"type": "string", "f
 
 @router.post("/exec", **_EVENTS)
 async def exec_command(
-    spec: ProcessSpec, sandbox: ProxiedSandbox, reader: Reader = "anonymous", hold: Hold = 30.0
+    spec: ProcessSpec, sandbox: Proxy, reader: Reader = "anonymous", hold: Hold = 30.0
 ) -> StreamingResponse:
     """Start a process and follow its output, in one request. The answer is that of the `output` route."""
     sandbox.hold_open()
-    await sandbox.permit(spec)
+    await sandbox.check_command(spec)
     reading = OutputQuery(follow=True, reader=reader, hold=hold)
     return await sandbox.stream("execute", NDJSON, options=reading, body=spec)
 
 
 @router.post("/processes", response_model=ProcessStatus)
 async def start_process(
-    spec: ProcessSpec, sandbox: ProxiedSandbox, reader: Reader = "anonymous", hold: Hold = 0.0
+    spec: ProcessSpec, sandbox: Proxy, reader: Reader = "anonymous", hold: Hold = 0.0
 ) -> Response:
     """Start a process in the background. One that the guest cannot start ends with 126 or 127."""
-    await sandbox.permit(spec)
+    await sandbox.check_command(spec)
     return await sandbox.call("start", options=OutputQuery(reader=reader, hold=hold), body=spec)
 
 
 @router.get("/processes", response_model=ProcessList)
-async def list_processes(sandbox: ProxiedSandbox) -> Response:
+async def list_processes(sandbox: Proxy) -> Response:
     """Those that run and those that ended last, oldest first."""
     return await sandbox.call("processes")
 
 
 @router.get("/processes/{process_id}", response_model=ProcessStatus)
-async def get_process(process_id: Id, sandbox: ProxiedSandbox) -> Response:
+async def get_process(process_id: Id, sandbox: Proxy) -> Response:
     """Whether it runs, or how it ended."""
     return await sandbox.call("process", id=process_id)
 
 
 @router.get("/processes/{process_id}/output", **_EVENTS)
 async def get_output(
-    process_id: Id, reading: Annotated[OutputQuery, Query()], sandbox: ProxiedSandbox
+    process_id: Id, reading: Annotated[OutputQuery, Query()], sandbox: Proxy
 ) -> StreamingResponse:
     """One JSON line for each event, with `stream` and `cursor`.
 
@@ -89,64 +89,62 @@ async def get_output(
 
 @router.post("/processes/{process_id}/input", response_model=InputStatus, openapi_extra=_BYTES_IN)
 async def write_input(
-    process_id: Id, writing: Annotated[InputQuery, Query()], request: Request, sandbox: ProxiedSandbox
+    process_id: Id, writing: Annotated[InputQuery, Query()], request: Request, sandbox: Proxy
 ) -> Response:
     """Add to the input of an interactive process. Bytes that it has taken before are skipped."""
     return await sandbox.call("write_input", id=process_id, options=writing, body=await request.body())
 
 
 @router.post("/processes/{process_id}/kill", response_model=ProcessStatus)
-async def kill_process(process_id: Id, sandbox: ProxiedSandbox) -> Response:
+async def kill_process(process_id: Id, sandbox: Proxy) -> Response:
     """Kill it with all that it started, and wait until it is gone. One that has ended stays as it is."""
     return await sandbox.call("kill", id=process_id)
 
 
 @router.post("/processes/{process_id}/signal", response_model=ProcessStatus)
-async def signal_process(process_id: Id, signal: Signal, sandbox: ProxiedSandbox) -> Response:
+async def signal_process(process_id: Id, signal: Signal, sandbox: Proxy) -> Response:
     """Send a signal to its process group."""
     return await sandbox.call("signal", id=process_id, body=signal)
 
 
 @router.post("/processes/{process_id}/resize", response_model=ProcessStatus)
-async def resize_terminal(process_id: Id, size: Terminal, sandbox: ProxiedSandbox) -> Response:
+async def resize_terminal(process_id: Id, size: Terminal, sandbox: Proxy) -> Response:
     """Set the size of its terminal."""
     return await sandbox.call("resize", id=process_id, body=size)
 
 
 @router.get("/stat", response_model=FileStatus)
-async def stat_file(where: Annotated[PathQuery, Query()], sandbox: ProxiedSandbox) -> Response:
+async def stat_file(where: Annotated[PathQuery, Query()], sandbox: Proxy) -> Response:
     """What is at a path. Links are followed, inside the guest."""
     return await sandbox.call("stat", options=where)
 
 
 @router.get("/files", response_class=StreamingResponse, responses={200: {"content": {BYTES: {}}}})
-async def read_file(what: Annotated[DownloadQuery, Query()], sandbox: ProxiedSandbox) -> StreamingResponse:
+async def read_file(what: Annotated[DownloadQuery, Query()], sandbox: Proxy) -> StreamingResponse:
     """A file's bytes, or a folder as a tar. The guest writes that tar, so do not trust its names."""
     sandbox.hold_open()
-    await sandbox.note("sandbox.read", path=what.path)
+    await sandbox.audit("sandbox.read", path=what.path)
     return await sandbox.stream("read", BYTES, options=what)
 
 
 @router.put("/files", status_code=204, openapi_extra=_BYTES_IN)
-async def write_file(
-    what: Annotated[UploadQuery, Query()], request: Request, sandbox: ProxiedSandbox
-) -> None:
+async def write_file(what: Annotated[UploadQuery, Query()], request: Request, sandbox: Proxy) -> None:
     """Replace a file once the whole body has arrived, or unpack a tar. Missing folders are made."""
     sandbox.hold_open()
-    await sandbox.note("sandbox.write", path=what.path)
+    await sandbox.audit("sandbox.write", path=what.path)
     await sandbox.upload("write", what, request.stream())
 
 
 @router.post("/connections", response_model=ConnectionSpec)
-async def open_connection(spec: ConnectionSpec, sandbox: ProxiedSandbox) -> Response:
+async def open_connection(spec: ConnectionSpec, sandbox: Proxy) -> Response:
     """Connect to a TCP port. It ends with a freeze, or when nobody has used it for two minutes."""
-    await sandbox.note("sandbox.connect", port=spec.port)
+    await sandbox.audit("sandbox.connect", port=spec.port)
     return await sandbox.call("connect", body=spec)
 
 
 @router.get("/connections/{connection_id}/output", **_EVENTS)
 async def read_connection(
-    connection_id: Id, sandbox: ProxiedSandbox, cursor: Annotated[int, Query(ge=0)] = 0
+    connection_id: Id, sandbox: Proxy, cursor: Annotated[int, Query(ge=0)] = 0
 ) -> StreamingResponse:
     """Follow what the guest sends, as for a process. After a reset, `end` has an `error`."""
     sandbox.hold_open()
@@ -156,13 +154,13 @@ async def read_connection(
 
 @router.post("/connections/{connection_id}/input", response_model=InputStatus, openapi_extra=_BYTES_IN)
 async def write_connection(
-    connection_id: Id, writing: Annotated[InputQuery, Query()], request: Request, sandbox: ProxiedSandbox
+    connection_id: Id, writing: Annotated[InputQuery, Query()], request: Request, sandbox: Proxy
 ) -> Response:
     """Send bytes to the guest. `close` ends this direction only."""
     return await sandbox.call("send", id=connection_id, options=writing, body=await request.body())
 
 
 @router.delete("/connections/{connection_id}", status_code=204)
-async def close_connection(connection_id: Id, sandbox: ProxiedSandbox) -> None:
+async def close_connection(connection_id: Id, sandbox: Proxy) -> None:
     """End both directions."""
     await sandbox.call("disconnect", id=connection_id)

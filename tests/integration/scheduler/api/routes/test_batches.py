@@ -7,9 +7,9 @@ import pytest
 from sandfleet.errors import QuotaExceeded
 from sandfleet.models.batches import Items
 from sandfleet.models.spec import JobSpec
-from sandfleet_scheduler.api.auth import Caller
-from sandfleet_scheduler.api.routes.batches import add_to_batch
-from sandfleet_scheduler.api.services import Services
+from sandfleet_scheduler.admission.pipeline import Admitter
+from sandfleet_scheduler.api.middleware.calls import take_turn
+from sandfleet_scheduler.scheduling.fleet_view import FleetView
 from sandfleet_store.ledger.jobs import jobs as ledger_jobs
 from sandfleet_store.ledger.jobs.jobs import Accepted
 from sandfleet_store.ledger.jobs.submission import Submission, SubmitSettings
@@ -252,8 +252,8 @@ async def test_a_refused_item_gets_the_job_of_its_key_even_as_the_key_runs_out(
         return found
 
     monkeypatch.setattr(fleet.ledger.jobs, "repeated_by", look_just_in_time)
-    context = Services(fleet, fleet.ledger.job_events(), trusted=False)
+    admitter = Admitter(fleet, FleetView(fleet.ledger), await fleet.ledger.tenants.get("acme"), "owner")
     request = Items.model_validate(items({}, keyed, {"cpus": 2}))
-    receipt = await add_to_batch(batch.id, request, Caller("acme", frozenset()), context, None)
+    receipt = await admitter.submit_items(batch.id, request.items, None, take_turn)
     assert (len({*receipt.ids}), receipt.ids[1]) == (3, job)
     await batch.reaches(queued=2)

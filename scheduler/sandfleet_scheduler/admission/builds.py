@@ -1,0 +1,42 @@
+"""Turn a request to build a template into the spec of a job."""
+
+import asyncio
+from functools import partial
+
+from sandfleet.errors import Forbidden, InvalidRequest
+from sandfleet.models.dockerfile.plan import SCRATCH, parse
+from sandfleet.models.network import Network
+from sandfleet.models.policy import Policy
+from sandfleet.models.templates import BuildRequest, BuildSpec
+from sandfleet_store.runtime.thread_time import measured
+from sandfleet_templates import stock
+
+from ..scheduling.fleet_view import FleetView
+from ..scheduling.wait_reasons import networkless
+
+_MOST_BASES = 32
+_DEFAULTS = {"memory": 1024, "disk": 8192, "timeout": 3600.0}
+
+
+def check_not_stock(name: str) -> None:
+    if name in (*stock.STOCK, SCRATCH):
+        raise Forbidden(f"{name} is a stock template, which nobody can change; choose another name")
+
+
+async def build_spec(template: str, request: BuildRequest, policy: Policy, view: FleetView) -> BuildSpec:
+    check_not_stock(template)
+    recipe = request.recipe
+    plan = await asyncio.to_thread(measured(partial(parse, recipe.dockerfile, recipe.args, recipe.target)))
+    if len(plan.outside) > _MOST_BASES:
+        raise InvalidRequest(f"a Dockerfile may name {_MOST_BASES} templates and images")
+    fields = {name: min(usual, getattr(policy, name) or usual) for name, usual in _DEFAULTS.items()}
+    fields |= {name: value for name, value in request if value is not None}
+    if request.network is None and any(step.name == "RUN" for step in plan.steps):
+        registries = ["pypi", "npm", "apt"] if policy.registries is None else policy.registries
+        # A fleet whose workers can give no network can still build what needs none.
+        fields["network"] = (
+            Network() if networkless((await view.read()).hosts) else Network(packages=registries)
+        )
+    bases = {name: name for name in plan.outside if name not in recipe.images}
+    own = {"command": f"sandfleet template build {template}", "template": template, "preemptible": False}
+    return BuildSpec.parse({**fields, **own, "bases": bases})

@@ -1,0 +1,15 @@
+"""The headers of the routes that queue work."""
+
+import re
+from typing import Annotated
+
+from fastapi import Header
+from pydantic import AfterValidator
+
+_TRACEPARENT = re.compile(r"(?!ff)[0-9a-f]{2}-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
+_RETRY = "A random value. Repeating it within 15 minutes has the effect of one request, so a retry is safe"
+
+RequestId = Annotated[str | None, Header(max_length=128, description=_RETRY)]
+# W3C Trace Context asks that a malformed header be ignored, not refused.
+_well_formed = AfterValidator(lambda text: text if text and _TRACEPARENT.fullmatch(text) else None)
+Traceparent = Annotated[str | None, Header(description="W3C Trace Context"), _well_formed]

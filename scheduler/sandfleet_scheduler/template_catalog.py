@@ -1,0 +1,91 @@
+"""A tenant's templates, beside the stock ones."""
+
+from typing import TypeVar
+
+from sandfleet.errors import Conflict, Forbidden, NotFound, QuotaExceeded
+from sandfleet.models.spec import MachineSpec
+from sandfleet.models.templates import TemplateDetails, TemplateVersion, Warmth
+from sandfleet_store.ledger.accounts.tenants import DEFAULT, Tenant
+from sandfleet_store.ledger.storage.templates import Templates, VersionRecord
+from sandfleet_store.policy import violation
+from sandfleet_templates import stock
+
+from .admission.builds import check_not_stock
+from .admission.policy import refuse_violation
+
+V = TypeVar("V", bound=TemplateVersion)
+
+
+class TemplateCatalog:
+    def __init__(self, templates: Templates, tenant: str) -> None:
+        self._templates, self._tenant = templates, tenant
+
+    async def numbers(self, name: str) -> list[int]:
+        """Of its versions, newest first."""
+        if name in stock.STOCK:
+            return [stock.STOCK[name]]
+        if not (numbers := await self._templates.numbers(self._tenant, name)):
+            raise NotFound(f"tenant {self._tenant} has no template {name}")
+        return numbers
+
+    async def version(self, name: str, number: int | None = None) -> VersionRecord:
+        """Of one of the tenant's own. By default the current one."""
+        if found := await self._templates.find(self._tenant, name, number):
+            return found
+        await self.numbers(name)
+        raise NotFound(f"the template {name} has no version {number}")
+
+    async def report(self, name: str, number: int | None = None) -> TemplateVersion | None:
+        if name in stock.STOCK:
+            return await self.details(name)
+        found = await self._templates.find(self._tenant, name, number)
+        return found.report() if found else None
+
+    async def details(self, name: str, number: int | None = None) -> TemplateDetails:
+        if name not in stock.STOCK:
+            return await self._templates.details(await self.version(name, number))
+        stock.resolve(f"{name}@{number}" if number else name)
+        return TemplateDetails(name=name, version=stock.STOCK[name], stock=True)
+
+    async def with_warmth(self, *versions: V) -> list[V]:
+        """Only a template's current version is kept warm."""
+        warm = await self._templates.warm()
+        found = [(each, warm.get((self._warm_owner(each.name), each.name))) for each in versions]
+        return [
+            each.model_copy(update={"warm": its.count}) if its and each.current else each
+            for each, its in found
+        ]
+
+    def _warm_owner(self, name: str) -> str:
+        """Whose setting keeps a template warm for this tenant. Empty for the operator's."""
+        shared = name in stock.STOCK and (self._tenant == DEFAULT or name not in stock.STARTUPS)
+        return "" if shared else self._tenant
+
+    async def keep_warm(self, name: str, warmth: Warmth, tenant: Tenant, *, is_operator: bool) -> None:
+        await self.numbers(name)
+        most = None
+        if owner := self._warm_owner(name):
+            like, most = MachineSpec(**warmth.model_dump(exclude={"count"})), tenant.rules.max_warm_shapes
+            refuse_violation(tenant, violation(tenant.rules.policy, like, name) if warmth.count else None)
+        elif not is_operator:
+            raise Forbidden(f"all tenants share the warm VMs of {name}, so only an operator can set them")
+        if not await self._templates.keep_warm(owner, name, warmth, most):
+            raise QuotaExceeded(
+                f"tenant {owner} keeps as many templates warm as its `max_warm_shapes` of {most} allows; "
+                "run `sandfleet template warm NAME 0` for another, or ask the operator to raise it"
+            )
+
+    async def roll_back(self, name: str, number: int | None, actor: str) -> TemplateVersion:
+        check_not_stock(name)
+        current = (await self.version(name)).version
+        earlier = (each for each in await self.numbers(name) if each < current)
+        if (number := number or next(earlier, None)) is None:
+            raise Conflict(f"the template {name} has no version before {current}")
+        chosen = await self.version(name, number)
+        if not await self._templates.choose(self._tenant, chosen, actor):
+            raise NotFound(f"{chosen.ref} has just been removed")
+        return (await self.with_warmth(chosen.report().model_copy(update={"current": True})))[0]
+
+    async def remove(self, name: str, number: int | None, actor: str) -> None:
+        if not await self._templates.remove(self._tenant, name, number, actor):
+            raise Conflict(f"{name}@{number} is the current version; roll back first, or remove the template")
