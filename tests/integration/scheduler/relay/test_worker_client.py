@@ -35,8 +35,6 @@ class Keys:
         return self.keyring
 
 
-
-
 class Hosted:
     def __init__(self):
         guest = SimpleNamespace(channel=SimpleNamespace(failure=None))

@@ -8,9 +8,9 @@ import pytest
 
 from sandfleet import InvalidRequest
 from sandfleet.models.spec import JobSpec
+from sandfleet_scheduler.admission.pipeline import Admitter
 from sandfleet_scheduler.api.auth import Caller
 from sandfleet_scheduler.api.routes.jobs.lifecycle import get_job
-from sandfleet_scheduler.admission.pipeline import Admitter
 from sandfleet_scheduler.api.routes.workers import get_status
 from sandfleet_scheduler.api.services import Services
 from sandfleet_scheduler.scheduling.scheduler import Scheduler
@@ -59,7 +59,9 @@ async def test_a_submit_its_placement_and_its_status_take_the_same_commands_at_a
 
     async def one_of_each():
         admitter = Admitter(fleet, services.view, await ledger.tenants.get("default"), CALLER.name)
-        job, _ = await admitter.submit(JobSpec(command="true", template="base", disk=1000 + next(numbers)), None)
+        job, _ = await admitter.submit(
+            JobSpec(command="true", template="base", disk=1000 + next(numbers)), None
+        )
         assert await scheduler.place() is None
         assert (
             await get_job(job.id, CALLER, services)

@@ -7,8 +7,8 @@ from fastapi import APIRouter, Query, Response
 from pydantic import Field
 from starlette.convertors import StringConvertor, register_url_convertor
 
-from sandfleet.models.results import JobPage, JobStatus, ResponseModel, State
 from sandfleet.models.fleet import Prune, Pruned
+from sandfleet.models.results import JobPage, JobStatus, ResponseModel, State
 from sandfleet.models.spec import JobSpec
 from sandfleet.models.validation import RequestModel
 
