@@ -9,8 +9,7 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import NamedTuple
 
-from sandfleet_workers.jail import Jail
-from sandfleet_workers.jail.jail import LAYERS
+from sandfleet_workers.jail.jail import LAYERS, Jail
 from sandfleet_workers.network.namespace import GuestNetwork
 from sandfleet_workers.vm.factory import MachineFactory
 from sandfleet_workers.vm.layout import BASE, DISK, IMAGE, STATE, TOOLS

@@ -13,7 +13,7 @@ import pytest
 from sandfleet_templates import system
 from sandfleet_templates.kit import ensure_kit
 from sandfleet_workers.guest import Exit, GuestLost
-from sandfleet_workers.jail import Jail
+from sandfleet_workers.jail.jail import Jail
 from sandfleet_workers.snapshots.builder import MAX_LAYERS
 from sandfleet_workers.vm.driver import Shape, VmFault
 from sandfleet_workers.vm.factory import MachineFactory

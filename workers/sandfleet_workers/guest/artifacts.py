@@ -2,7 +2,7 @@
 
 import posixpath
 from collections.abc import AsyncIterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from pydantic import BaseModel, Field, ValidationError
@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field, ValidationError
 from sandfleet_templates.agent import messages
 from sandfleet_templates.agent.link import ProtocolError
 from sandfleet_workers.guest.call import GuestCall
-from sandfleet_workers.guest.errors import printable, violation
+from sandfleet_workers.guest.errors import printable
 
 CLASH = "its path clashes with that of another artifact"
 _MAX_NAME = 255
@@ -31,7 +31,7 @@ class _Content:
             return b""
         kind, data = await self._call.receive() or (None, b"")
         if kind != messages.DATA or not 0 < len(data) <= self._left:
-            raise self._call.carrier.abort(violation("an artifact's content does not match its size"))
+            raise self._call.violated("an artifact's content does not match its size")
         self._left -= len(data)
         return data
 
@@ -67,9 +67,9 @@ class ArtifactHeader(BaseModel, strict=True):
 
 
 class ArtifactChecker:
-    """Judges one claim after another. No I/O here.
+    """Checks one header after another. No I/O here.
 
-    A claim that no honest agent makes raises ProtocolError. `full` says that no more may be taken.
+    A header that the real agent never sends raises ProtocolError. `full` says that no more may be taken.
     """
 
     def __init__(self, patterns: Sequence[str], max_entries: int, max_bytes: int, cwd: str = "/") -> None:
@@ -84,42 +84,42 @@ class ArtifactChecker:
         self._tree: _Tree = {}
         self._spare_nodes = 8 * max_entries + messages.MAX_PATH  # deep paths imply many folders
 
-    def judge(self, claim: ArtifactHeader) -> GuestArtifact:
-        if claim.kind == "unmatched":
-            if claim.size not in self._unmatched:
+    def check(self, header: ArtifactHeader) -> GuestArtifact:
+        if header.kind == "unmatched":
+            if header.size not in self._unmatched:
                 raise ProtocolError("it named an artifact pattern that it was not given")
-            pattern = self._unmatched.pop(claim.size)
+            pattern = self._unmatched.pop(header.size)
             return _skipped(pattern, "nothing matches this pattern", missing=not _is_glob(pattern))
-        _check_path(claim.path)
-        if claim.kind != "skipped":
-            return self._admit(claim, claim.kind)
+        _check_path(header.path)
+        if header.kind != "skipped":
+            return self._admit(header, header.kind)
         self._skips += 1
         if self._skips > messages.MAX_SKIPPED:
             raise ProtocolError("it listed too many skipped artifacts")
-        missing = claim.reason not in _SPECIAL or claim.path in self._named
-        return _skipped(claim.path, claim.reason or "the guest left it out", missing=missing)
+        missing = header.reason not in _SPECIAL or header.path in self._named
+        return _skipped(header.path, header.reason or "the guest left it out", missing=missing)
 
-    def _admit(self, claim: ArtifactHeader, kind: Literal["file", "link", "folder"]) -> GuestArtifact:
-        size = claim.size if kind == "file" else 0
-        if kind == "link" and not _is_text(claim.target):
+    def _admit(self, header: ArtifactHeader, kind: Literal["file", "link", "folder"]) -> GuestArtifact:
+        size = header.size if kind == "file" else 0
+        if kind == "link" and not _is_text(header.target):
             raise ProtocolError("it sent a link without a valid target")
         self._entries += 1
         if self._entries > self._max_entries or self._spare_nodes < 0:
             self.full = True
             return _skipped(
-                claim.path, f"this and all after it are past the limit of {self._max_entries} artifacts"
+                header.path, f"this and all after it are past the limit of {self._max_entries} artifacts"
             )
         if size > self._room:
             self.full = True
-            return _skipped(claim.path, "this and all after it are past the size limit for artifacts")
+            return _skipped(header.path, "this and all after it are past the size limit for artifacts")
         self._room -= size
-        if any(len(name.encode()) > _MAX_NAME for name in claim.path.split("/")):
+        if any(len(name.encode()) > _MAX_NAME for name in header.path.split("/")):
             raise ProtocolError("it sent an artifact with an overlong name")
-        # An honest guest can cause this too: /out and the working folder's `out` get the same path.
-        if not self._reserve(claim.path, folder=kind == "folder"):
-            return _skipped(claim.path, CLASH)
+        # A well-behaved guest can cause this too: /out and the working folder's `out` get the same path.
+        if not self._reserve(header.path, folder=kind == "folder"):
+            return _skipped(header.path, CLASH)
         return GuestArtifact(
-            claim.path, kind, claim.mode & 0o777, size, claim.target if kind == "link" else None
+            header.path, kind, header.mode & 0o777, size, header.target if kind == "link" else None
         )
 
     def _reserve(self, path: str, *, folder: bool) -> bool:
@@ -140,24 +140,20 @@ class ArtifactChecker:
         return True
 
 
-async def receive_entries(call: GuestCall, inspector: ArtifactChecker) -> AsyncIterator[GuestArtifact]:
+async def receive_entries(call: GuestCall, checker: ArtifactChecker) -> AsyncIterator[GuestArtifact]:
     while message := await call.receive():
         try:
             if message[0] != messages.ENTRY:
                 raise ProtocolError("it sent content that belongs to no artifact")
-            claim = ArtifactHeader.model_validate_json(message[1])
-            entry = inspector.judge(claim)
+            header = ArtifactHeader.model_validate_json(message[1])
+            entry = checker.check(header)
         except ValidationError:
-            raise call.carrier.abort(violation("it sent a malformed artifact")) from None
+            raise call.violated("it sent a malformed artifact") from None
         except ProtocolError as error:
-            raise call.carrier.abort(violation(error)) from None
-        content = _Content(call, claim.size if claim.kind == "file" else 0)
-        yield (
-            GuestArtifact(entry.path, "file", entry.mode, entry.size, _content=content)
-            if entry.kind == "file"
-            else entry
-        )
-        if inspector.full:
+            raise call.violated(error) from None
+        content = _Content(call, header.size if header.kind == "file" else 0)
+        yield replace(entry, _content=content) if entry.kind == "file" else entry
+        if checker.full:
             return
         while await content.read():
             pass

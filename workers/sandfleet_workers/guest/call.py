@@ -3,29 +3,23 @@
 import asyncio
 import copy
 from collections.abc import AsyncIterable, Callable
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 from sandfleet_templates.agent import messages
 from sandfleet_templates.agent.link import ProtocolError
-from sandfleet_workers.guest.errors import GuestError, printable
+from sandfleet_workers.guest.errors import GuestError, printable, violation
 from sandfleet_workers.guest.state import CallState
 
-
-class CallChannel(Protocol):
-    """What a call needs of its channel."""
-
-    @property
-    def congested(self) -> bool: ...
-    def send(self, kind: int, number: int, body: bytes = b"") -> None: ...
-    def forget(self, number: int) -> None: ...
-    def abort(self, error: Exception) -> Exception: ...
+if TYPE_CHECKING:
+    from sandfleet_workers.guest.channel import Channel
 
 
 class GuestCall:
-    def __init__(self, carrier: CallChannel, number: int, state: CallState) -> None:
-        self.carrier = carrier
+    def __init__(self, channel: "Channel", number: int, state: CallState) -> None:
+        self.channel = channel
         self.number = number
         self.state = state
+        self.is_quick = False  # then the guest may not stall it
         self.waiters = 0
         self.stalled = 0.0  # the seconds for which the guest has kept them waiting
         self._failure: Exception | None = None
@@ -58,6 +52,10 @@ class GuestCall:
             self._failure = self._failure or error
             self.wake()
 
+    def violated(self, cause: object) -> Exception:
+        """End the whole channel, since the guest broke the protocol, and return the error to raise."""
+        return self.channel.abort(violation(cause))
+
     def wake(self) -> None:
         self._changed.set()
         self._changed.clear()
@@ -87,7 +85,7 @@ class GuestCall:
         kind, body = state.inbox.pop(0)
         state.consumed += len(body) + messages.FEE
         if state.consumed >= messages.CREDIT_AFTER and not state.done:
-            self.carrier.send(messages.CREDIT, self.number, state.consumed.to_bytes(4, "little"))
+            self.channel.send(messages.CREDIT, self.number, state.consumed.to_bytes(4, "little"))
             state.allowance += state.consumed
             state.consumed = 0
         return kind, body
@@ -111,27 +109,27 @@ class GuestCall:
             piece = data[start : start + messages.MAX_CHUNK]
             state.credit -= len(piece) + messages.FEE
             state.input_offset += len(piece)
-            self.carrier.send(messages.DATA, self.number, piece)
+            self.channel.send(messages.DATA, self.number, piece)
         return len(data)
 
     def end_input(self) -> None:
         if not self.state.input_ended:
             self.state.input_ended = True
-            self.carrier.send(messages.END, self.number)
+            self.channel.send(messages.END, self.number)
             self.wake()
 
     def _may_send(self) -> bool:
-        return self.state.credit > 0 and not (self.state.done or self._failure or self.carrier.congested)
+        return self.state.credit > 0 and not (self.state.done or self._failure or self.channel.congested)
 
     async def answer(self) -> None:
         await self.until(lambda: False)
 
     def close(self) -> None:
-        """Let go of the call, cancelling it in the guest if it is still open there."""
+        """Release the call, cancelling it in the guest if it is still open there."""
         if not self.state.done:
-            self.carrier.send(messages.CANCEL, self.number)
+            self.channel.send(messages.CANCEL, self.number)
             self.fail(GuestError("the request was cancelled"))
-        self.carrier.forget(self.number)
+        self.channel.forget(self.number)
 
     def save(self) -> CallState:
         return copy.deepcopy(self.state)

@@ -5,11 +5,12 @@ import copy
 import json
 import socket
 from collections.abc import Mapping
+from contextlib import closing
 
 from sandfleet_templates.agent import messages
 from sandfleet_templates.agent.link import HostLink, ProtocolError
 from sandfleet_workers.guest.call import GuestCall
-from sandfleet_workers.guest.deadlines import Deadlines
+from sandfleet_workers.guest.deadlines import QUICK_OPS, Deadlines
 from sandfleet_workers.guest.errors import GuestError, GuestLost, printable, violation
 from sandfleet_workers.guest.heartbeat import Heartbeat, HeartbeatPolicy
 from sandfleet_workers.guest.state import CallState, ChannelState
@@ -24,14 +25,14 @@ class Channel:
     """Owns the socket. Without `state` it waits for a booting agent to speak first.
 
     The socket's end says nothing about whose fault that is, so it fails no call: whoever watches the
-    VMM gives the verdict through `abort`.
+    VMM reports the cause through `abort`.
     """
 
-    def __init__(self, sock: socket.socket, state: ChannelState | None, patience: HeartbeatPolicy) -> None:
+    def __init__(self, sock: socket.socket, state: ChannelState | None, policy: HeartbeatPolicy) -> None:
         saved = copy.deepcopy(state) or ChannelState(revision=messages.REVISION)
         self.revision = saved.revision
-        self.starved = patience.starved
-        self.deadlines = Deadlines(_STALL_FACTOR * patience.limit)
+        self.starved = policy.starved
+        self.deadlines = Deadlines(_STALL_FACTOR * policy.limit)
         self.failure: Exception | None = None
         self.calls = {number: GuestCall(self, number, call) for number, call in saved.calls.items()}
         self._loop = asyncio.get_running_loop()
@@ -39,8 +40,8 @@ class Channel:
         self._link = HostLink(saved.received, saved.acked, saved.unacked)
         self._decoder = messages.MessageDecoder(messages.MAX_CHUNK, saved.undecoded)
         self._last_call = saved.last_call
-        self._patience = patience
-        self._heartbeat = Heartbeat(self._link, patience)
+        self._policy = policy
+        self._heartbeat = Heartbeat(self._link, policy)
         self._timer: asyncio.TimerHandle | None = None
         self._outgoing = b""
         self._flush_due = False  # a flush is scheduled, or waits for room in the socket
@@ -49,24 +50,29 @@ class Channel:
         if state:
             self._link.resync()
         self.attach()
-        self.watch()
+        self.start_heartbeat()
 
     @property
     def congested(self) -> bool:
         return len(self._link.unacked) > _CONGESTED_AT
 
     def open(self, request: Mapping[str, object]) -> GuestCall:
-        self._request(self._last_call + 1, request)
+        self._send_request(self._last_call + 1, request)
         self._last_call += 1
         call = self.calls[self._last_call] = GuestCall(self, self._last_call, CallState(inbox=[]))
-        self.deadlines.watch(request["op"], call)
+        call.is_quick = request["op"] in QUICK_OPS
         return call
+
+    async def request(self, request: Mapping[str, object]) -> None:
+        """Send a request that has no input or output, and wait until it is done."""
+        with closing(self.open(request)) as call:
+            await call.answer()
 
     def notify(self, request: Mapping[str, object]) -> None:
         """Send a request that needs no answer. The agent serves it before any later one."""
-        self._request(messages.NOTICE, request)
+        self._send_request(messages.NOTICE, request)
 
-    def _request(self, number: int, request: Mapping[str, object]) -> None:
+    def _send_request(self, number: int, request: Mapping[str, object]) -> None:
         if self.failure:
             raise self.failure
         try:
@@ -87,14 +93,13 @@ class Channel:
 
     def forget(self, number: int) -> None:
         self.calls.pop(number, None)
-        self.deadlines.forget(number)
 
     def abort(self, error: Exception) -> Exception:
-        """Close the socket and fail every call, now and later. Return the first cause, which stands."""
+        """Close the socket and fail every call, now and later. Always return the first cause."""
         if self.failure is None:
             self.failure = error
             self.detach()
-            self.relax()
+            self.stop_heartbeat()
             self._socket.close()
             for call in self.calls.values():
                 call.fail(error)
@@ -125,12 +130,11 @@ class Channel:
             self._loop.remove_reader(self._socket)
             self._loop.remove_writer(self._socket)
 
-    def watch(self) -> None:
-        """Expect signs of life."""
+    def start_heartbeat(self) -> None:
         if not (self._timer or self.failure):
-            self._timer = self._loop.call_later(self._patience.tick, self._tick)
+            self._timer = self._loop.call_later(self._policy.tick, self._tick)
 
-    def relax(self) -> None:
+    def stop_heartbeat(self) -> None:
         if self._timer:
             self._timer.cancel()
             self._timer = None
@@ -139,9 +143,9 @@ class Channel:
         self._timer = None
         if self._heartbeat.tick():
             if self._link.started:
-                self.deadlines.tick(self._heartbeat.ran)
+                self.deadlines.tick(self.calls.values(), self._heartbeat.ran)
             self._flush_soon()
-            self.watch()
+            self.start_heartbeat()
         else:
             self.abort(GuestLost(f"the guest did not respond for {self._heartbeat.limit:g} s"))
 

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator
 
 from sandfleet_templates.agent import messages
 from sandfleet_workers.guest.call import GuestCall
-from sandfleet_workers.guest.errors import GuestError, violation
+from sandfleet_workers.guest.errors import GuestError
 
 
 class GuestConnection:
@@ -19,7 +19,7 @@ class GuestConnection:
     async def opened(cls, call: GuestCall) -> "GuestConnection":
         try:
             if await call.receive() != (messages.OPENED, b""):
-                raise call.carrier.abort(violation("it neither opened nor refused a connection"))
+                raise call.violated("it neither opened nor refused a connection")
         except BaseException:
             call.close()
             raise
@@ -42,7 +42,7 @@ class GuestConnection:
             elif kind == messages.CLOSED:
                 self._drained = True
             else:
-                raise self._call.carrier.abort(violation("it sent something else as a connection's data"))
+                raise self._call.violated("it sent something else as a connection's data")
 
     def close(self) -> None:
         """What has been written is still delivered if `close_input` came first."""

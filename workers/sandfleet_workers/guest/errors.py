@@ -14,5 +14,5 @@ def violation(cause: object) -> GuestLost:
 
 
 def printable(text: str, limit: int = 1000) -> str:
-    """Make a guest's words safe for a log or a terminal."""
+    """Make a guest's text safe for a log or a terminal."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text[:limit])[:limit]

@@ -9,7 +9,6 @@ from pydantic.dataclasses import dataclass
 
 from sandfleet_templates.agent import messages
 from sandfleet_workers.guest.call import GuestCall
-from sandfleet_workers.guest.errors import violation
 
 
 @dataclass(frozen=True, config=ConfigDict(strict=True))
@@ -23,7 +22,7 @@ _STAT = TypeAdapter(GuestStat)
 
 
 async def once(data: bytes) -> AsyncGenerator[bytes, None]:
-    """Bytes at hand, as the stream that a guest is sent."""
+    """Bytes as a stream of one chunk."""
     yield data
 
 
@@ -31,14 +30,14 @@ async def receive_content(call: GuestCall) -> AsyncIterator[bytes]:
     while message := await call.receive():
         kind, data = message
         if kind != messages.DATA or not data:
-            raise call.carrier.abort(violation("it sent something else as a file's content"))
+            raise call.violated("it sent something else as a file's content")
         yield data
 
 
 async def receive_time(call: GuestCall) -> float:
     kind, text = await call.receive() or (None, b"")
     if kind != messages.DATA or not re.fullmatch(rb"\d{1,12}\.\d{1,20}", text) or await call.receive():
-        raise call.carrier.abort(violation("it sent something else as the time"))
+        raise call.violated("it sent something else as the time")
     return float(text)
 
 
@@ -47,8 +46,8 @@ async def receive_stat(call: GuestCall) -> GuestStat | None:
     if message is None:
         return None
     if message[0] != messages.DATA or await call.receive():
-        raise call.carrier.abort(violation("it sent something else as a file's status"))
+        raise call.violated("it sent something else as a file's status")
     try:
         return _STAT.validate_json(message[1])
     except ValidationError:
-        raise call.carrier.abort(violation("it sent a malformed status of a file")) from None
+        raise call.violated("it sent a malformed status of a file") from None

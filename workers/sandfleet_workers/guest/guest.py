@@ -7,6 +7,7 @@ import time
 import uuid
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterator, Mapping, Sequence, Set
 from contextlib import asynccontextmanager, closing, contextmanager
+from dataclasses import asdict
 
 from sandfleet_workers.guest import old_agent
 from sandfleet_workers.guest.artifacts import ArtifactChecker, GuestArtifact, receive_entries
@@ -24,10 +25,10 @@ class Guest:
     """Any number of calls may run at once. Once the guest has failed, each raises that failure."""
 
     def __init__(
-        self, sock: socket.socket, state: ChannelState | None = None, patience: HeartbeatPolicy | None = None
+        self, sock: socket.socket, state: ChannelState | None = None, policy: HeartbeatPolicy | None = None
     ) -> None:
         """Take over a socket to a booting guest, or to one restored to the moment when `state` was saved."""
-        self.channel = Channel(sock, state, patience or HeartbeatPolicy())
+        self.channel = Channel(sock, state, policy or HeartbeatPolicy())
 
     @property
     def replaces_checkouts(self) -> bool:
@@ -94,22 +95,20 @@ class Guest:
             return await receive_stat(call)
 
     def read_file(self, context: GuestContext, path: str) -> AsyncGenerator[bytes, None]:
-        return self._read("read", context, path)
+        return self._read("read", **asdict(context), path=path)
 
     def pack(self, context: GuestContext, path: str) -> AsyncGenerator[bytes, None]:
-        """A folder's content as a plain tar stream. It is the guest's work, so unpack it with distrust."""
-        return self._read("pack", context, path)
+        """A folder's content as a plain tar stream. The guest makes it, so it is untrusted."""
+        return self._read("pack", **asdict(context), path=path)
 
-    async def _read(self, op: str, context: GuestContext, path: str) -> AsyncGenerator[bytes, None]:
-        with closing(self._open(op, context, path=path)) as call:
+    async def _read(self, op: str, **fields: object) -> AsyncGenerator[bytes, None]:
+        with closing(self.channel.open({"op": op, **fields})) as call:
             async for chunk in receive_content(call):
                 yield chunk
 
-    async def changes(self, without: Sequence[str]) -> AsyncGenerator[bytes, None]:
-        """All that differs from its image, as a container's layer. Unpack it with distrust."""
-        with closing(self.channel.open({"op": "changes", "without": list(without)})) as call:
-            async for chunk in receive_content(call):
-                yield chunk
+    def changes(self, without: Sequence[str]) -> AsyncGenerator[bytes, None]:
+        """All that differs from its image, as a container's layer. It is untrusted."""
+        return self._read("changes", without=list(without))
 
     async def connect(self, port: int) -> GuestConnection:
         """Raise GuestError if nothing listens at that port of the guest's loopback."""
@@ -136,11 +135,11 @@ class Guest:
             env = {"TERM": "xterm", **env}
         call = self._open("spawn", context, argv=argv, env=dict(env), pids=pids, **fields)
         call.state.input_ended = not (interactive or terminal or stdin is not None)
-        return GuestProcess(self.channel, call, stdin)
+        return GuestProcess(call, stdin)
 
     def process(self, number: int, *, stdin: AsyncIterable[bytes] | None = None) -> GuestProcess:
-        """Take up a command of the saved state. `stdin` is its input from `input_offset` on."""
-        return GuestProcess(self.channel, self.channel.calls[number], stdin)
+        """Reattach to a command of the saved state. `stdin` is its input from `input_offset` on."""
+        return GuestProcess(self.channel.calls[number], stdin)
 
     def drop_calls(self, keep: Set[int]) -> None:
         """Cancel every other open call. After a restore, nobody is left to finish those."""
@@ -151,29 +150,25 @@ class Guest:
         self, context: GuestContext, patterns: list[str], *, max_entries: int, max_bytes: int
     ) -> AsyncGenerator[GuestArtifact, None]:
         """Yield what the globs match, folders with all that is in them."""
-        inspector = ArtifactChecker(patterns, max_entries, max_bytes, context.cwd)
+        checker = ArtifactChecker(patterns, max_entries, max_bytes, context.cwd)
         with closing(self._open("collect", context, patterns=patterns, max_bytes=max_bytes)) as call:
-            async for entry in receive_entries(call, inspector):
+            async for entry in receive_entries(call, checker):
                 yield entry
 
     async def mount_spare(self, path: str) -> None:
-        with closing(self.channel.open({"op": "mount", "path": path})) as call:
-            await call.answer()
+        await self.channel.request({"op": "mount", "path": path})
 
     async def unmount_machine_id(self) -> None:
         """Let a build's step remove the file, as it can under Docker."""
-        with closing(self.channel.open({"op": "unmount", "path": "/etc/machine-id"})) as call:
-            await call.answer()
+        await self.channel.request({"op": "unmount", "path": "/etc/machine-id"})
 
     async def sync(self) -> None:
         """Wait until all that was written so far is on the guest's disk."""
-        with closing(self.channel.open({"op": "sync"})) as call:
-            await call.answer()
+        await self.channel.request({"op": "sync"})
 
     async def ping(self) -> None:
         """Wait until the agent answers."""
-        with closing(self.channel.open({"op": "settle", "time": time.time_ns()})) as call:
-            await call.answer()
+        await self.channel.request({"op": "settle", "time": time.time_ns()})
 
     def settle(self, name: str | None = None) -> None:
         """Have the clock and fresh entropy set before any later request is served.
@@ -187,7 +182,7 @@ class Guest:
 
     @contextmanager
     def held(self) -> Iterator[ChannelState]:
-        """Keep the channel still while the VM is saved, and give the state that belongs to that snapshot.
+        """Suspend the channel while the VM is saved, and give the state that belongs to that snapshot.
 
         A stopped VMM still moves data, and so changes the guest's memory, when its socket is used.
         """

@@ -11,7 +11,7 @@ _BOOT_FACTOR = 4  # a large guest takes long to boot under emulation
 
 @dataclass(frozen=True)
 class HeartbeatPolicy:
-    """Silence is added up tick by tick, so that time in which the worker itself stood still never counts."""
+    """Silence is added up tick by tick, so that time in which the worker itself was stalled never counts."""
 
     limit: float = 30.0
     tick: float = 1.0
@@ -22,31 +22,31 @@ class HeartbeatPolicy:
 
 
 class Heartbeat:
-    def __init__(self, link: HostLink, patience: HeartbeatPolicy) -> None:
+    def __init__(self, link: HostLink, policy: HeartbeatPolicy) -> None:
         self._link = link
-        self._patience = patience
+        self._policy = policy
         self.ran = 0.0  # in the last tick
-        self._starved = patience.starved()
+        self._starved = policy.starved()
         self._counts = (0, 0)
-        self._silent = 0.0  # without any sign of life
+        self._silent = 0.0  # without any frame
         self._stuck = 0.0  # without a usable frame
         self._resync_at = _RESYNC_AFTER
 
     @property
     def limit(self) -> float:
-        return self._patience.limit * (1 if self._link.started else _BOOT_FACTOR)
+        return self._policy.limit * (1 if self._link.started else _BOOT_FACTOR)
 
     def tick(self) -> bool:
-        """Prod the guest as needed, and say whether there is still hope for it."""
+        """Ping the guest and resynchronise the link as needed. False once it has been silent too long."""
         link = self._link
-        before, self._starved = self._starved, self._patience.starved()
-        self.ran = max(self._patience.tick - (self._starved - before), 0)
+        before, self._starved = self._starved, self._policy.starved()
+        self.ran = max(self._policy.tick - (self._starved - before), 0)
         heard, outdated = self._counts
         self._counts = (link.frames_heard, link.frames_outdated)
         if link.frames_heard > heard:
             self._silent, self._stuck, self._resync_at = 0.0, 0.0, _RESYNC_AFTER
         else:
-            waited = min(self._patience.chance(self._patience.tick), self.ran)
+            waited = min(self._policy.chance(self._policy.tick), self.ran)
             self._stuck += waited
             self._silent = 0.0 if link.frames_outdated > outdated else self._silent + waited
         if link.started and self._stuck >= self._resync_at:

@@ -1,4 +1,4 @@
-"""What the agent of revision 0 lacks, for the guests that still have it in their memory."""
+"""Does on the host what the agent of revision 0 cannot. Snapshots of 0.1.0 have it in their memory."""
 
 import posixpath
 import re
@@ -33,13 +33,13 @@ async def keep_attributes(
 
 async def _owner(guest: "Guest", path: str) -> str:
     """That agent tells no file's owner, so the image's own program has to."""
-    said = b""
+    output = b""
     with closing(await guest.spawn(_ROOT, ["stat", "-Lc", "%u:%g", path], env={}, pids=1)) as process:
         async for _, data in process.output():
-            if len(said := said + data) > _LONGEST_ANSWER:
+            if len(output := output + data) > _LONGEST_ANSWER:
                 break
-    if not re.fullmatch(rb"\d+:\d+\n", said):
+    if not re.fullmatch(rb"\d+:\d+\n", output):
         raise GuestError(
             f"cannot write {path}: its owner is unknown, as the image has no `stat`; give a user"
         )
-    return said.decode().strip()
+    return output.decode().strip()

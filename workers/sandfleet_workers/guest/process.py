@@ -2,15 +2,14 @@
 
 import asyncio
 from collections.abc import AsyncIterable, AsyncIterator
-from contextlib import closing
 from dataclasses import dataclass
 
 from pydantic import BaseModel, Field, ValidationError
 
+from sandfleet_store.runtime.aio import racing
 from sandfleet_templates.agent import messages
 from sandfleet_workers.guest.call import GuestCall
-from sandfleet_workers.guest.channel import Channel
-from sandfleet_workers.guest.errors import GuestError, printable, violation
+from sandfleet_workers.guest.errors import GuestError, printable
 
 _STREAMS = {messages.DATA: 1, messages.STDERR: 2}
 
@@ -31,10 +30,9 @@ class _ExitReport(BaseModel, strict=True):
 class GuestProcess:
     """If the guest could not set the command up, `output` and `wait` raise GuestError."""
 
-    def __init__(self, channel: Channel, call: GuestCall, stdin: AsyncIterable[bytes] | None) -> None:
+    def __init__(self, call: GuestCall, stdin: AsyncIterable[bytes] | None) -> None:
         self.number = call.number
-        self.starved = channel.starved
-        self._channel = channel
+        self.starved = call.channel.starved
         self._call = call
         self._feeder = None
         if stdin is not None and not call.state.input_ended:
@@ -63,7 +61,7 @@ class GuestProcess:
             while message := await self._call.receive():
                 kind, data = message
                 if kind not in _STREAMS:
-                    raise self._channel.abort(violation("it sent something else as a command's output"))
+                    raise self._call.violated("it sent something else as a command's output")
                 yield _STREAMS[kind], data
         except GuestError:
             self.close()
@@ -77,7 +75,7 @@ class GuestProcess:
         try:
             report = _ExitReport.model_validate_json(state.exit or b"")
         except ValidationError:
-            raise self._channel.abort(violation("it gave no valid exit status")) from None
+            raise self._call.violated("it gave no valid exit status") from None
         return Exit(report.code, report.signal, printable(report.reason) if report.reason else None)
 
     async def kill(self) -> None:
@@ -100,19 +98,13 @@ class GuestProcess:
         self._call.close()
 
     async def _ask(self, op: str, **fields: object) -> None:
-        with closing(self._channel.open({"op": op, "command": self.number, **fields})) as call:
-            await call.answer()
+        await self._call.channel.request({"op": op, "command": self.number, **fields})
 
     async def _feed(self, stdin: AsyncIterable[bytes]) -> None:
         # The source may be waiting for input that never comes, so it must not outlive the process.
-        feeding = asyncio.create_task(self._call.feed(stdin))
-        ending = asyncio.create_task(self._call.until(lambda: self._call.state.exit is not None))
-        try:
-            await asyncio.wait([feeding, ending], return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            feeding.cancel()
-            ending.cancel()
-        error, _ = await asyncio.gather(feeding, ending, return_exceptions=True)
+        ended = self._call.until(lambda: self._call.state.exit is not None)
+        async with racing(self._call.feed(stdin), ended) as (feeding, _):
+            error = feeding.exception() if feeding.done() else None
         if isinstance(error, Exception):  # the command must not take a broken input for a complete one
             self._call.fail(error)
             self._call.close()

@@ -141,7 +141,7 @@ def _remove(folders: Iterable[Path]) -> None:
             try:
                 folder.rmdir()
             except OSError as error:
-                if error.errno == errno.EBUSY:  # its last thread is still on the way out
+                if error.errno == errno.EBUSY:  # its last thread has not quite exited
                     time.sleep(0.01)
                     continue
             break

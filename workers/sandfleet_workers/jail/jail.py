@@ -51,7 +51,7 @@ class JailedProcess:
     user: int  # and group
     cgroups: ProcessCgroups | None
 
-    def lend(self, file: Path) -> None:
+    def allow_write(self, file: Path) -> None:
         """Let it write a file in its folder, which is made if it is missing."""
         _share_with_group(file)
         os.chown(file, -1, self.user)
@@ -66,10 +66,8 @@ class JailedProcess:
 class Jail:
     first_user: int = FIRST_USER
     cgroups: ProcessCgroups | None = None
-    missing: Mapping[str, str] = field(default_factory=dict)  # for each layer, why and how to mend it
-    jailer: str | None = (
-        None  # Firecracker's, which then changes the root and the user, and makes the devices
-    )
+    missing: Mapping[str, str] = field(default_factory=dict)  # for each layer, why and how to fix it
+    jailer: str | None = None  # Firecracker's, which then changes the root and user, and makes the devices
 
     @classmethod
     def absent(cls, reason: str) -> "Jail":
@@ -90,33 +88,33 @@ class Jail:
         return f"the jail lacks {', '.join(self.missing)}: {'; '.join(dict.fromkeys(self.missing.values()))}"
 
     def start(
-        self, argv: Sequence[str], cell: JailSpec, env: Mapping[str, str], fds: Mapping[int, int]
+        self, argv: Sequence[str], spec: JailSpec, env: Mapping[str, str], fds: Mapping[int, int]
     ) -> JailedProcess:
         """`fds` go by the numbers that they get inside, and must include standard error."""
         passed: dict[int | str, int] = {number: fd for number, fd in fds.items()}  # noqa: C416
-        if cell.network is not None:
-            passed["network"] = cell.network
-        for name in cell.writable:
-            assert cell.folder
-            _share_with_group(cell.folder / name)
-        rules = seccomp.program(read_write_is_stdin=bool(cell.opened_read_only), for_jailer=bool(self.jailer))
+        if spec.network is not None:
+            passed["network"] = spec.network
+        for name in spec.writable:
+            assert spec.folder
+            _share_with_group(spec.folder / name)
+        rules = seccomp.program(read_write_is_stdin=bool(spec.opened_read_only), for_jailer=bool(self.jailer))
         request: dict[str, object] = {
-            "jailer": self.jailer and {"program": self.jailer, "id": name_of(cell.folder or Path("trial"))},
+            "jailer": self.jailer and {"program": self.jailer, "id": name_of(spec.folder or Path("trial"))},
             "argv": list(argv),
             "env": dict(env),
             "first_user": self.first_user,
-            "folder": str(cell.folder or "/"),
-            "writable": list(cell.writable),
+            "folder": str(spec.folder or "/"),
+            "writable": list(spec.writable),
             "system": visible_files.system_files(argv[0]),
-            "shared": visible_files.shared_files(cell.folder) if cell.folder else [],
-            "devices": [os.devnull, "/dev/urandom", *cell.devices],
-            "stdin": cell.opened_read_only or os.devnull,
-            "file_size": cell.limits.file_size,
+            "shared": visible_files.shared_files(spec.folder) if spec.folder else [],
+            "devices": [os.devnull, "/dev/urandom", *spec.devices],
+            "stdin": spec.opened_read_only or os.devnull,
+            "file_size": spec.limits.file_size,
             "seccomp": rules.hex(),
             "join": [],
         }
         with contextlib.ExitStack() as undo, contextlib.ExitStack() as opened:
-            cgroups = self.cgroups.make_child(cell.limits, cell.folder) if self.cgroups else None
+            cgroups = self.cgroups.make_child(spec.limits, spec.folder) if self.cgroups else None
             if cgroups:
                 undo.callback(cgroups.remove)
                 # Either way avoids moving a whole process, for which the kernel takes tens of milliseconds.
@@ -142,7 +140,7 @@ def open_jail(trial: Sequence[str], first_user: int = FIRST_USER, jailer: str | 
     jail = Jail(first_user, jailer=jailer)
     try:
         whole = replace(jail, cgroups=ProcessCgroups.of("self").as_parent())
-        _try(whole, trial)
+        _test_run(whole, trial)
         return whole
     except OSError as error:
         reason = (
@@ -150,7 +148,7 @@ def open_jail(trial: Sequence[str], first_user: int = FIRST_USER, jailer: str | 
             "set Delegate=yes in its systemd unit, or give its container a writable /sys/fs/cgroup"
         )
     try:
-        _try(jail, trial)
+        _test_run(jail, trial)
     except OSError as error:
         reason = (
             f"{os.path.basename(trial[0])} does not run in it ({_cause(error)}); "
@@ -170,18 +168,18 @@ def _lack_of_privilege() -> str | None:
     return None
 
 
-def _try(jail: Jail, argv: Sequence[str]) -> None:
+def _test_run(jail: Jail, argv: Sequence[str]) -> None:
     reading, writing = os.pipe()
     with open(reading, errors="replace") as errors:
         try:
-            inmate = jail.start(argv, JailSpec(None, _TRIAL), {}, {2: writing})
+            process = jail.start(argv, JailSpec(None, _TRIAL), {}, {2: writing})
         finally:
             os.close(writing)
-        said = errors.read().strip()
-    code = os.waitstatus_to_exitcode(os.waitpid(inmate.pid, 0)[1])
-    inmate.release()
+        output = errors.read().strip()
+    code = os.waitstatus_to_exitcode(os.waitpid(process.pid, 0)[1])
+    process.release()
     if code:
-        raise OSError(said or f"exit status {code}")
+        raise OSError(output or f"exit status {code}")
 
 
 def _cause(error: OSError) -> str:

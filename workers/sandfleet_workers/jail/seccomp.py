@@ -19,11 +19,8 @@ _REFUSED = {
     "splice": 275, "vmsplice": 278, "msgget": 68, "mq_open": 240,
 }
 # fmt: on
-_ABSENT = {
-    "io_uring_setup": 425,
-    "clone3": 435,
-}  # programs then fall back on calls that a filter can see into
-# The first five are of no use once the jailer has given up root. Its VMM listens, but calls nobody.
+_ABSENT = {"io_uring_setup": 425, "clone3": 435}  # programs then fall back on calls that a filter can inspect
+# The first five are of no use once the jailer has given up root. Its VMM listens, but connects to nothing.
 _FOR_JAILER = {"mount", "umount2", "pivot_root", "mknod", "mknodat", "unshare", "socket", "bind", "listen"}
 _CLONE, _OPENAT, _IOCTL = 56, 257, 16
 _NEW_MOUNTS, _NEW_USERFAULTFD = 0x20000, 0xAA00

@@ -15,7 +15,7 @@ from sandfleet_workers.jail import spawner_main
 
 class _Spawner:
     def __init__(self) -> None:
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
         self._link: tuple[subprocess.Popen[bytes], socket.socket] | None = None
 
     def spawn(self, request: Mapping[str, object], fds: Mapping[int | str, int]) -> tuple[int, int]:
@@ -23,13 +23,13 @@ class _Spawner:
         message = json.dumps({**request, "fds": list(fds)}).encode()
         if len(message) > spawner_main.MAX_REQUEST:
             raise OSError(errno.E2BIG, os.strerror(errno.E2BIG))
-        with self._turn:
+        with self._lock:
             if self._link and self._link[0].poll() is not None:
                 self.close()
-            _, line = self._link = self._link or _start()
+            _, connection = self._link = self._link or _start()
             try:
-                socket.send_fds(line, [message], list(fds.values()))
-                answer = json.loads(line.recv(256))
+                socket.send_fds(connection, [message], list(fds.values()))
+                answer = json.loads(connection.recv(256))
             except (ConnectionError, ValueError):
                 self.close()
                 raise OSError(errno.EPIPE, "the process that starts jailed programs has ended") from None
@@ -39,8 +39,8 @@ class _Spawner:
 
     def close(self) -> None:
         if self._link:
-            (process, line), self._link = self._link, None
-            line.close()
+            (process, connection), self._link = self._link, None
+            connection.close()
             process.kill()
             process.wait()
 
@@ -48,15 +48,9 @@ class _Spawner:
 def _start() -> tuple["subprocess.Popen[bytes]", socket.socket]:
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     with ours, theirs:
+        utf8 = f"utf8={sys.getfilesystemencoding() == 'utf-8':d}"
         process = subprocess.Popen(
-            [
-                sys.executable,
-                "-I",
-                "-S",
-                "-X",
-                f"utf8={sys.getfilesystemencoding() == 'utf-8':d}",
-                spawner_main.__file__,
-            ],
+            [sys.executable, "-I", "-S", "-X", utf8, spawner_main.__file__],
             cwd="/",
             env={name: value for name, value in os.environ.items() if name == "LD_LIBRARY_PATH"},
             stdin=theirs.fileno(),

@@ -39,7 +39,7 @@ def _linked(folder: Path) -> Iterator[Path]:
 
 
 def _make_readable(path: Path) -> bool:
-    """It is the folders above that keep these files from the host's users. False if the file is gone."""
+    """Their parent folders still keep these files from the host's users. False if the file is gone."""
     try:
         mode = path.stat().st_mode
     except FileNotFoundError:

@@ -1,4 +1,4 @@
-"""Find out where the fleet itself is."""
+"""Finds the addresses of the fleet's own hosts and services, which guests must not reach."""
 
 import asyncio
 import time
@@ -12,6 +12,7 @@ import structlog
 from sandfleet.errors import HostError, SandfleetError, Unavailable
 from sandfleet_store.ledger import Ledger
 from sandfleet_store.objects import store_endpoints
+from sandfleet_store.runtime import redis_url
 from sandfleet_store.runtime.host_addresses import own_addresses
 from sandfleet_store.runtime.settings import Settings
 
@@ -23,27 +24,24 @@ log = structlog.get_logger()
 
 Place = tuple[str, int | None]
 _FRESH = 10.0
-_PATIENCE = 3.0
+_TIMEOUT = 3.0
 _REDIS_PORT = 6379
 _AMAZON = (".amazonaws.com", ".amazonaws.com.cn", ".api.aws")
-_PORTS = {"http": 80, "https": 443, "redis": _REDIS_PORT, "rediss": _REDIS_PORT, "sentinel": 26379}
+_WEB_PORTS = {"http": 80, "https": 443}
 
 
 def places_in(text: str) -> list[Place]:
-    """The hosts and ports in a URL, which may list several, or in `HOST[:PORT]`."""
+    """The hosts and ports in an HTTP or Redis URL, or in `HOST[:PORT]`."""
     with suppress(ValueError):
         return [(str(ip_address(text)), None)]
-    if text.startswith("unix:"):
-        return []
-    scheme, _, rest = text.partition("://") if "://" in text else ("", "", text)
-    places: list[Place] = []
-    for part in rest.partition("/")[0].rpartition("@")[2].split(","):
-        with suppress(ValueError):
-            if (split := urlsplit(f"//{part}")).hostname:
-                places.append((split.hostname, split.port or _PORTS.get(scheme)))
-                if scheme == "sentinel":  # the master is usually beside one
-                    places.append((split.hostname, _REDIS_PORT))
-    return places
+    if text.startswith(("redis://", "rediss://", "unix://", "sentinel://")):
+        servers = redis_url.servers(text)
+        masters = servers if text.startswith("sentinel:") else []  # the master is usually beside a sentinel
+        return [*servers, *((host, _REDIS_PORT) for host, _ in masters)]
+    with suppress(ValueError):
+        if (url := urlsplit(text if "://" in text else f"//{text}")).hostname:
+            return [(url.hostname, url.port or _WEB_PORTS.get(url.scheme))]
+    return []
 
 
 async def fleet_hosts(ledger: Ledger) -> list[str]:
@@ -53,27 +51,27 @@ async def fleet_hosts(ledger: Ledger) -> list[str]:
 
 
 class AddressDiscovery:
-    """What cannot be found out just now stays as it was last known."""
+    """Where a lookup fails, its last result is used."""
 
     def __init__(self, settings: Settings, fleet_hosts: Callable[[], Awaitable[Iterable[str]]]) -> None:
         self._settings, self._fleet_hosts = settings, fleet_hosts
         self._listed: list[str] | None = None
         self._store: list[Place] | None = None
         self._known: dict[str, list[Address]] = {}
-        self._premises, self._until = ProtectedAddresses(), 0.0
+        self._protected, self._until = ProtectedAddresses(), 0.0
         self._lock = asyncio.Lock()
 
     async def protected(self) -> ProtectedAddresses:
         """Raises Unavailable until the fleet's hosts have been listed once."""
         async with self._lock:
             if time.monotonic() >= self._until:
-                self._premises = await self._take()
+                self._protected = await self._discover()
                 self._until = time.monotonic() + _FRESH
-        return self._premises
+        return self._protected
 
-    async def _take(self) -> ProtectedAddresses:
+    async def _discover(self) -> ProtectedAddresses:
         try:
-            async with asyncio.timeout(_PATIENCE * self._settings.deadline_scale):
+            async with asyncio.timeout(_TIMEOUT * self._settings.deadline_scale):
                 self._listed = list(await self._fleet_hosts())
         except (SandfleetError, OSError) as error:
             log.warning("the fleet's hosts are not listed for the gateway", cause=str(error))
@@ -117,6 +115,6 @@ class AddressDiscovery:
         with suppress(ValueError):
             return [unwrapped(ip_address(host))]
         with suppress(OSError, UnicodeError):
-            async with asyncio.timeout(_PATIENCE):
+            async with asyncio.timeout(_TIMEOUT):
                 return [unwrapped(ip_address(text)) for text in await resolve(host, 0)]
         return self._known.get(host, [])

@@ -1,4 +1,4 @@
-"""Which addresses the fleet may dial on a tenant's word."""
+"""Which addresses the fleet may connect to when a tenant names them."""
 
 import asyncio
 import socket
@@ -14,7 +14,7 @@ Resolver = Callable[[str, int], Awaitable[Sequence[str]]]
 _LOOKUPS = ThreadPoolExecutor(64, "lookup")
 _NAT64 = IPv6Network("64:ff9b::/96")
 _GLOBAL_UNICAST = IPv6Network("2000::/3")
-_NEAR = tuple(map(ip_network, ("127.0.0.0/8", "::1/128", "169.254.0.0/16", "fe80::/10")))
+_LOCAL = tuple(map(ip_network, ("127.0.0.0/8", "::1/128", "169.254.0.0/16", "fe80::/10")))
 _NOT_PUBLIC = (
     IPv4Network("192.0.0.0/24"),  # older Pythons call all of it global but for a few addresses
     IPv4Network("168.63.129.16/32"),  # in a public range, but on Azure it is the host's own agent
@@ -31,7 +31,7 @@ async def resolve(host: str, port: int, threads: Executor = _LOOKUPS) -> list[st
 
 
 def unwrapped(address: Address) -> Address:
-    """An IPv6 address may only be a wrapper for an IPv4 one."""
+    """The IPv4 address that an IPv6 one embeds, if any."""
     if isinstance(address, IPv4Address):
         return address
     if address in _NAT64:
@@ -50,9 +50,9 @@ def may_dial(address: Address, granted: Iterable[Network]) -> bool:
 
 
 def open_to_guests(address: Address, granted: Iterable[Network], denied: Iterable[Network]) -> bool:
-    """Near and denied ranges open only to a grant within them, so that a broad one does not by the way."""
+    """Loopback, link-local and denied ranges need a grant within them: a broader one leaves them shut."""
     address = unwrapped(address)
     grants = [network for network in granted if address in network]
-    guarded = [network for network in (*_NEAR, *denied) if address in network]
+    guarded = [network for network in (*_LOCAL, *denied) if address in network]
     meant = all(any(grant.prefixlen >= network.prefixlen for grant in grants) for network in guarded)
     return meant and may_dial(address, grants)

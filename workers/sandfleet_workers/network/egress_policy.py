@@ -11,7 +11,7 @@ from .addresses import Address, Network, open_to_guests, unwrapped
 
 @dataclass(frozen=True)
 class ProtectedAddresses:
-    """Where the fleet itself is."""
+    """The fleet's own addresses."""
 
     own: frozenset[Address] = frozenset()  # this host's
     hosts: frozenset[Address] = frozenset()  # those of Redis, the store, the servers and the other workers
@@ -35,7 +35,7 @@ def refusal(
     granted: Sequence[Network],
     denied: Sequence[Network],
 ) -> str | None:
-    """Why it may not be dialled. The address is left out, as a job is not to learn about the inside."""
+    """Why it may not be dialled. The address is left out, as a job must not learn the private ones."""
     address = unwrapped(address)
     if address.is_unspecified or protected.serves(address, port):
         return "it leads to a service of the fleet itself"

@@ -114,15 +114,15 @@ def network_obstacle() -> str | None:
 @contextlib.contextmanager
 def _returning_to_own_namespace() -> Iterator[None]:
     """Bring this thread back to its namespace afterwards. Other threads never leave theirs."""
-    home = os.open(_OWN_NAMESPACE, os.O_RDONLY)
+    own = os.open(_OWN_NAMESPACE, os.O_RDONLY)
     try:
-        _enter(home)  # where there is no way back, fail before leaving
+        _enter(own)  # where there is no way back, fail before leaving
         try:
             yield
         finally:
-            _enter(home)
+            _enter(own)
     finally:
-        os.close(home)
+        os.close(own)
 
 
 def _enter(namespace: int) -> None:

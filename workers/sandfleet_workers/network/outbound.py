@@ -1,5 +1,6 @@
 """The operator's proxy and certificates, which hold for all that a worker fetches on a guest's behalf."""
 
+import base64
 import ipaddress
 import os
 import ssl
@@ -29,6 +30,10 @@ def proxy_for(settings: Settings, host: str) -> str | None:
         f"{origin} is not like http://[USER:PASSWORD@]HOST:PORT; "
         "set SANDFLEET_EGRESS_PROXY to such a URL, or to `none`"
     )
+
+
+def basic_login(user: str, password: str) -> str:
+    return "Basic " + base64.b64encode(f"{user}:{password}".encode()).decode()
 
 
 def _variable(name: str) -> str:

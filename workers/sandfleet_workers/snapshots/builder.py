@@ -6,6 +6,7 @@ import shutil
 import time
 from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from sandfleet_store.runtime.aio import in_bulk_thread, in_thread, uncancellable
 from sandfleet_workers.guest import ChannelState
@@ -66,15 +67,10 @@ class SnapshotBuilder:
         """Make a snapshot of what `vm.capture` left in `folder`. The guest may be running again."""
         paused = time.monotonic() - paused_at
         await self._vm.finish_capture()
-        spare_path = self._machine.spare_path
         channel_json = await in_thread(lambda: channel.model_dump_json().encode())
         manifest = SnapshotManifest(
             format=1,
-            host=self._host,
-            shape=self._spec.shape,
-            hostname=self._machine.name,
-            kit=self._kit,
-            template=SnapshotTemplate.of(self._machine.image),
+            **self._description(),
             synced=synced,
             tools=await self._part(TOOLS, shared=True),
             image=await self._part(IMAGE, shared=True),
@@ -84,8 +80,7 @@ class SnapshotBuilder:
             devices=await self.pins.add(folder / STATE),
             channel=await self._add_bytes(folder / "channel", channel_json),
             host_state=await self._add_bytes(folder / "host", host_state),
-            spare=await self._part(INSERTED) if spare_path else None,
-            spare_path=spare_path,
+            spare=await self._part(INSERTED) if self._machine.spare_path else None,
         )
         own = await self._add_bytes(folder / "manifest", manifest.model_dump_json().encode())
         return LocalSnapshot(own.sha256, manifest, self.pins, paused=paused).share()
@@ -106,19 +101,20 @@ class SnapshotBuilder:
                 await in_bulk_thread(kept.link, file, self.pins.path(part.sha256))
             return file
 
-        spare_path, files = self._machine.spare_path, self._vm.disk_files
+        files = self._vm.disk_files
         record = DiskRecord(
-            host=self._host,
-            shape=self._spec.shape,
-            hostname=self._machine.name,
-            kit=self._kit,
-            template=SnapshotTemplate.of(self._machine.image),
+            **self._description(),
             image=await link(IMAGE, shared=True),
             disk=tuple([await link(name, shared=name.startswith(f"{BASE}/")) for name in files]),
-            spare=await link(INSERTED) if spare_path else None,
-            spare_path=spare_path,
+            spare=await link(INSERTED) if self._machine.spare_path else None,
         )
         await in_thread(kept.describe, record)
+
+    def _description(self) -> dict[str, Any]:
+        """The fields that a manifest and a kept disk's record have in common."""
+        machine, template = self._machine, SnapshotTemplate.model_validate(self._machine.image)
+        names = {"hostname": machine.name, "kit": self._kit, "spare_path": machine.spare_path}
+        return {"host": self._host, "shape": self._spec.shape, "template": template, **names}
 
     async def _seal_disk(self) -> tuple[Part, ...]:
         root, *layers = self._vm.sealed

@@ -5,7 +5,6 @@ record of what they are. Each change is flushed before the guest can depend on i
 """
 
 import contextlib
-import os
 import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -15,6 +14,7 @@ from pydantic import BaseModel
 
 from sandfleet_workers.snapshots.manifest import SnapshotHost, SnapshotTemplate
 from sandfleet_workers.vm.driver import Shape
+from sandfleet_workers.vm.formats import sparse
 
 _RECORD = "record.json"
 _FILES = "files"
@@ -57,13 +57,13 @@ class KeptDisk:
         (self.folder / _FILES).mkdir()
         for name, content in files.items():
             _write(self.folder / name, content)
-        _flush(self.folder.parent)
+        sparse.flush(self.folder.parent)
 
     def add(self, name: str, content: bytes) -> None:
         draft = self.folder / f"{name}.draft"
         _write(draft, content)
         draft.rename(self.folder / name)
-        _flush(self.folder)
+        sparse.flush(self.folder)
 
     def path(self, file: DiskFile) -> Path:
         return self.folder / _FILES / file.name
@@ -71,17 +71,15 @@ class KeptDisk:
     def link(self, file: DiskFile, source: Path) -> None:
         """Raises OSError if the source is gone, another user's, or on another file system."""
         if not (target := self.path(file)).exists():
-            with open(source, "rb") as opened:
-                # Only when it is given a descriptor does Python use the call that follows links.
-                os.link(f"/proc/self/fd/{opened.fileno()}", target, src_dir_fd=opened.fileno())
-                os.fsync(opened.fileno())
+            sparse.link(source, target)
+            sparse.flush(target)
 
     def record(self) -> DiskRecord:
         return DiskRecord.model_validate_json((self.folder / _RECORD).read_bytes())
 
     def describe(self, record: DiskRecord) -> None:
         """Its files must have been linked. All others go."""
-        _flush(self.folder / _FILES)
+        sparse.flush(self.folder / _FILES)
         self.add(_RECORD, record.model_dump_json().encode())
         needed = {self.path(file) for file in (record.image, *record.disk, record.spare) if file}
         for path in set((self.folder / _FILES).iterdir()) - needed:
@@ -103,22 +101,16 @@ class KeptDisk:
         """Before the guest runs again."""
         with contextlib.suppress(FileNotFoundError):
             (self.folder / _CAPTURED).unlink()
-            _flush(self.folder)
+            sparse.flush(self.folder)
         shutil.rmtree(self.folder / _CAPTURE, ignore_errors=True)
 
     def remove(self) -> None:
-        (self.folder / _RECORD).unlink(missing_ok=True)  # first, so that half a disk never passes for one
+        (self.folder / _RECORD).unlink(
+            missing_ok=True
+        )  # first, so that half a disk is never taken for a whole one
         shutil.rmtree(self.folder, ignore_errors=True)
 
 
 def _write(path: Path, content: bytes) -> None:
     path.write_bytes(content)
-    _flush(path)
-
-
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    sparse.flush(path)

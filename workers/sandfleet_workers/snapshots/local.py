@@ -20,7 +20,7 @@ class LocalSnapshot:
     def __init__(self, sha256: str, manifest: SnapshotManifest, pins: Pins, *, paused: float = 0.0) -> None:
         self.sha256 = sha256  # of the manifest
         self.manifest = manifest
-        self.paused = paused  # seconds for which the parent stood still; 0 if the snapshot was fetched
+        self.paused = paused  # seconds for which the parent was paused; 0 if the snapshot was fetched
         self.pins = pins
 
     @property
@@ -66,7 +66,7 @@ class LocalSnapshot:
     async def lay_out_memory(self) -> str:
         """Pin one plain file of the guest's memory, which all clones map, and return its name."""
         name = self._memory_name(len(self.manifest.memory))
-        async with self.pins.parts.turn(name):
+        async with self.pins.parts.lock(name):
             if not await self.pins.find(name):
                 async with self.pins.parts.draft(self.shape.memory << 20) as draft:
                     done = await self._start_memory(draft)

@@ -5,9 +5,9 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, Field
 
-from sandfleet_templates.models import Image, Startup
+from sandfleet_templates.models import Startup
 from sandfleet_workers.snapshots.errors import SnapshotDamaged, SnapshotIncompatible
-from sandfleet_workers.vm.driver import PLATFORM, Driver, Shape
+from sandfleet_workers.vm.driver import PLATFORM, Shape
 
 FORMAT = 1
 
@@ -20,7 +20,7 @@ class Part(BaseModel, frozen=True):
     shared: bool = False  # it belongs to a kit, an image or a base, and holds nothing of a tenant's
 
 
-class SnapshotHost(BaseModel, frozen=True):
+class SnapshotHost(BaseModel, frozen=True, from_attributes=True):
     """The kind of host that made a snapshot."""
 
     vmm: str
@@ -29,15 +29,11 @@ class SnapshotHost(BaseModel, frozen=True):
     cpu_model: str
     compat: str
 
-    @classmethod
-    def of(cls, driver: Driver) -> Self:
-        return cls(**{name: getattr(driver, name) for name in cls.model_fields})
-
     def __str__(self) -> str:
         return PLATFORM.format(self)
 
 
-class SnapshotTemplate(BaseModel, frozen=True):
+class SnapshotTemplate(BaseModel, frozen=True, from_attributes=True):
     name: str
     version: int
     digest: str
@@ -46,10 +42,6 @@ class SnapshotTemplate(BaseModel, frozen=True):
     user: str
     startup: Startup = Startup()
     identity: str = ""
-
-    @classmethod
-    def of(cls, image: Image) -> Self:
-        return cls(**{name: getattr(image, name) for name in cls.model_fields})
 
 
 class SnapshotManifest(BaseModel, frozen=True):
@@ -90,7 +82,7 @@ class SnapshotManifest(BaseModel, frozen=True):
         return self.devices is not None
 
     def parts(self, *, disk_only: bool = False) -> dict[str, Part]:
-        """By the words for them in messages."""
+        """By their role, as error messages name it."""
         parts = {"image": self.image, "read-only input": self.spare, "host state": self.host_state}
         parts |= {f"disk layer {number}": part for number, part in enumerate(self.disk)}
         if not disk_only:

@@ -24,7 +24,7 @@ _Stamp = tuple[int, int, int, int]
 
 @dataclass(eq=False)
 class _PartFile:
-    path: Path  # ends at random, so that removing it in the background never hits a successor
+    path: Path  # ends at random, so that removing it in the background never hits a newer file of that part
     space: int
     stamp: _Stamp | None  # of the file when its bytes were last known to be right
     made_of: tuple[str, ...]  # the parts whose content it holds: itself, unless it is derived from others
@@ -46,9 +46,9 @@ class PartCache:
         self._limit: int | None = None
         self._entries: dict[str, _PartFile] = {}
         self._idle: dict[str | None, dict[str, _PartFile]] = {}  # by tenant, the least recently used first
-        self._shares = Counter[str | None]()  # their bytes
+        self._idle_bytes = Counter[str | None]()  # their bytes
         self._hashed: dict[_Stamp, str] = {}
-        self._turns: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
+        self._locks: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
         self._removals: set[asyncio.Future[None]] = set()
         self._leftovers: list[Path] = []
         found = [(path, path.lstat()) for path in folder.glob("*")]
@@ -65,7 +65,7 @@ class PartCache:
 
     @property
     def idle_space(self) -> int:
-        return self._shares.total()
+        return self._idle_bytes.total()
 
     def idle(self, *, unattributed: bool = False) -> dict[str, tuple[str, ...]]:
         """The files that nobody uses, each with the parts that it is made of."""
@@ -80,9 +80,9 @@ class PartCache:
             if not all(part in tenants for part in entry.made_of):
                 self._evict(name)
             elif entry.tenant is None:
-                self._wake(name, entry)
+                self._mark_used(name, entry)
                 entry.tenant = tenants[entry.made_of[-1]]
-                self._rest(name, entry)
+                self._mark_idle(name, entry)
 
     async def sweep(self) -> None:
         """Remove an earlier worker's drafts, and what it derived from parts, which has no hash to check."""
@@ -93,9 +93,9 @@ class PartCache:
         """Wait until what was evicted has left the disk."""
         await uncancellable(asyncio.gather(*self._removals))
 
-    def turn(self, subject: Hashable) -> asyncio.Lock:
+    def lock(self, subject: Hashable) -> asyncio.Lock:
         """Lets one of several callers do a piece of work, which the others then find done."""
-        return self._turns.setdefault(subject, asyncio.Lock())
+        return self._locks.setdefault(subject, asyncio.Lock())
 
     @contextlib.asynccontextmanager
     async def draft(self, size: int = 0) -> AsyncIterator[Path]:
@@ -120,21 +120,21 @@ class PartCache:
 
     def _enter(self, name: str, entry: _PartFile) -> None:
         self._entries[name] = entry
-        self._rest(name, entry)
+        self._mark_idle(name, entry)
 
-    def _rest(self, name: str, entry: _PartFile) -> None:
+    def _mark_idle(self, name: str, entry: _PartFile) -> None:
         if self._entries.get(name) is entry:
             self._idle.setdefault(entry.tenant, {})[name] = entry
-            self._shares[entry.tenant] += entry.space
+            self._idle_bytes[entry.tenant] += entry.space
 
-    def _wake(self, name: str, entry: _PartFile) -> None:
+    def _mark_used(self, name: str, entry: _PartFile) -> None:
         if (group := self._idle.get(entry.tenant, {})).get(name) is entry:
             del group[name]
-            self._shares[entry.tenant] -= entry.space
+            self._idle_bytes[entry.tenant] -= entry.space
 
     def _forget(self, name: str) -> _PartFile:
         entry = self._entries.pop(name)
-        self._wake(name, entry)
+        self._mark_used(name, entry)
         for source in entry.sources:
             self._hashed.pop(source, None)
         return entry
@@ -150,7 +150,7 @@ class PartCache:
 
     def _keep_only(self, size: int) -> None:
         while self.idle_space > max(size, 0):
-            [(tenant, _)] = self._shares.most_common(1)
+            [(tenant, _)] = self._idle_bytes.most_common(1)
             self._evict(next(iter(self._idle[tenant])))
 
     async def _shrink(self, size: int) -> bool:
@@ -160,7 +160,7 @@ class PartCache:
 
 
 class Pins:
-    """The files that one user needs. They stay until it lets go of them.
+    """The files that one user needs. They stay until it releases them.
 
     `tenant` is for those that no snapshot will list, and whose tenant the ledger therefore cannot tell.
     """
@@ -190,7 +190,7 @@ class Pins:
             entry = self._held.pop(name)
             entry.pins -= 1
             if not entry.pins:
-                self.parts._rest(name, entry)
+                self.parts._mark_idle(name, entry)
         self.parts._trim()
 
     async def find(self, name: str) -> bool:
@@ -198,7 +198,7 @@ class Pins:
         if (entry := self.parts._entries.get(name)) is None:
             return False
         self._pin(name, entry)
-        async with self.parts.turn(entry):
+        async with self.parts.lock(entry):
             stamp = await in_thread(_stamp_if_there, entry.path)
             if stamp and (stamp == entry.stamp or await in_bulk_thread(_has_digest, entry.path, name)):
                 entry.stamp = stamp
@@ -216,11 +216,12 @@ class Pins:
     async def add(self, source: Path, *, shared: bool = False) -> Part:
         """Make a part of a file that will never change. A shared one is hashed only the first time."""
         stamp = _stamp(await in_thread(source.stat))
-        async with self.parts.turn(stamp):
+        async with self.parts.lock(stamp):
             name = self.parts._hashed.get(stamp)
             if not (name and await self.find(name)):
                 async with self.parts.draft() as draft:
-                    name = await in_bulk_thread(_adopt, source, draft)
+                    await in_bulk_thread(sparse.link_or_copy, source, draft)
+                    name = await in_bulk_thread(sparse.digest, draft)
                     await self.put(name, draft)
                 if shared:
                     self.parts._hashed[stamp] = name
@@ -228,7 +229,7 @@ class Pins:
         return Part(sha256=name, size=stamp[2], shared=shared)
 
     async def _put(self, name: str, draft: Path, made_of: tuple[str, ...]) -> None:
-        async with self.parts.turn(("put", name)):
+        async with self.parts.lock(("put", name)):
             if not await self.find(name):
                 path = draft.with_name(name + draft.suffix)
                 status = await in_thread(lambda: draft.rename(path).stat())
@@ -239,21 +240,10 @@ class Pins:
     def _pin(self, name: str, entry: _PartFile) -> None:
         if self._held.get(name) is not entry:
             self._held[name] = entry
-            self.parts._wake(name, entry)
+            self.parts._mark_used(name, entry)
             entry.pins += 1
             if self._tenant and not entry.tenant:
                 entry.tenant = self._tenant
-
-
-def _adopt(source: Path, draft: Path) -> str:
-    with open(source, "rb") as file:
-        opened = Path(f"/proc/self/fd/{file.fileno()}")
-        try:
-            # Only when it is given a descriptor does Python use the call that follows links.
-            os.link(opened, draft, src_dir_fd=file.fileno(), follow_symlinks=True)
-        except OSError:  # it was deleted, is another user's, or is on another file system
-            sparse.copy(opened, draft)
-    return sparse.digest(draft)
 
 
 def _has_digest(path: Path, sha256: str) -> bool:

@@ -21,7 +21,7 @@ class Snapshotter:
 
     def __init__(self, machines: MachineFactory) -> None:
         self.parts = PartCache(machines.folder / "parts", machines.space)
-        self._machines, self._host = machines, SnapshotHost.of(machines.driver)
+        self._machines, self._host = machines, SnapshotHost.model_validate(machines.driver)
         self._recorders: dict[Machine, Recorder] = {}
 
     def recorder(self, machine: Machine) -> Recorder:

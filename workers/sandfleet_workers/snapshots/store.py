@@ -82,7 +82,7 @@ class SnapshotStore:
         return LocalSnapshot(manifest, content, pins)
 
     async def upload_part(self, pins: Pins, role: str, part: Part) -> None:
-        async with self._parts.turn(("upload", part.sha256)):
+        async with self._parts.lock(("upload", part.sha256)):
             while not await self._catalog.find(part.sha256):
                 if await self._upload(pins, role, part, await self._keyring()):
                     return
@@ -106,7 +106,7 @@ class SnapshotStore:
         return False
 
     async def fetch_part(self, pins: Pins, role: str, part: Part) -> None:
-        async with self._parts.turn(("fetch", part.sha256)):
+        async with self._parts.lock(("fetch", part.sha256)):
             if await pins.find(part.sha256):
                 return
             if (key := await self._catalog.find(part.sha256)) is None:

@@ -15,6 +15,7 @@ from pydantic import BaseModel, ValidationError
 
 from sandfleet_store.runtime.aio import in_thread, uncancellable
 from sandfleet_workers.guest import ChannelState
+from sandfleet_workers.vm.formats import sparse
 from sandfleet_workers.vm.warm_shapes import BaseKey, WarmShapes
 
 _MANIFEST = "manifest.json"
@@ -91,7 +92,7 @@ class BaseSnapshots:
             if base.making:
                 await asyncio.shield(base.making)
         except BaseException:
-            if base.making and base.users == 1:  # it would go on in nobody's slot
+            if base.making and base.users == 1:  # or its boot would count against no job's capacity
                 self.retire(base)
                 base.making.cancel()
                 await uncancellable(asyncio.wait([base.making]))
@@ -159,7 +160,7 @@ class BaseSnapshots:
 def remove_folders(*folders: Path) -> None:
     for folder in folders:
         with contextlib.suppress(OSError):
-            (folder / _MANIFEST).unlink()  # first, so that half a base never passes for a whole one
+            (folder / _MANIFEST).unlink()  # first, so that half a base is never taken for a whole one
         shutil.rmtree(folder, ignore_errors=True)
 
 
@@ -168,6 +169,5 @@ def _publish(folder: Path, manifest: BaseManifest) -> None:
     draft.write_text(manifest.model_dump_json(indent=2))
     # After a power cut, a manifest beside memory that never reached the disk would corrupt guests silently.
     for path in folder.iterdir():
-        with open(path, "rb") as file:
-            os.fsync(file.fileno())
+        sparse.flush(path)
     draft.rename(folder / _MANIFEST)

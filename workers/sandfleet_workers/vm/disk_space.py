@@ -41,11 +41,11 @@ class DiskSpace:
         self._shrinking = asyncio.Lock()
 
     def add(self, shrink: Shrink, *, last_resort: bool = False) -> None:
-        """Caches yield in this order, and a last resort only when the disk is almost full."""
+        """Caches shrink in this order, and a last resort only when the disk is almost full."""
         (self._last_resorts if last_resort else self._caches).append(shrink)
 
     def spare(self) -> int:
-        """The bytes that can be written before caches have to yield. Negative if they are yielding."""
+        """The bytes that can be written before caches have to shrink. Negative if they must shrink now."""
         free, reserve = free_space(self._folder)
         return free - reserve
 
@@ -96,7 +96,7 @@ class OldestFirst:
 
 
 def shrink_caches(home: Path) -> None:
-    """For a disk too full to start a worker on. One that is running sees to this itself."""
+    """For a disk too full to start a worker on. A running one does this itself."""
     with contextlib.ExitStack() as stack, contextlib.suppress(FileNotFoundError, BlockingIOError):
         stack.callback(os.close, lock := os.open(home / "worker", os.O_RDONLY | os.O_DIRECTORY))
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -12,7 +12,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
-from sandfleet_workers.jail import Jail
+from sandfleet_store.runtime.aio import uncancellable
+from sandfleet_workers.jail.jail import Jail
 from sandfleet_workers.network.namespace import GuestNetwork
 
 Accel = Literal["kvm", "tcg"]
@@ -20,7 +21,7 @@ Accel = Literal["kvm", "tcg"]
 PLATFORM = "{0.vmm} {0.version}, {0.accel}, CPU {0.cpu_model}"
 """Describes a driver, or the host of a snapshot."""
 
-_PATIENCE = 120  # seconds, counted one by one, so that a stall of the worker itself counts as one
+_VMM_TIMEOUT = 120  # seconds, counted one by one, so that a stall of the worker itself counts as one
 
 
 class VmFault(Exception):
@@ -71,7 +72,7 @@ class VmSpec:
     disk: tuple[str, ...] = ()  # files that the disk starts from and leaves unchanged: raw, then layers
     inserted: bool = False  # the spare drive shows its file from the start
     network: GuestNetwork | None = None
-    jail: Jail | None = None
+    jail: Jail = field(default_factory=lambda: Jail.absent("none was given"))
     # Files as they were at the start, which their owner may delete or replace while the VMM has them open.
     borrowed: Mapping[str, os.stat_result] = field(default_factory=dict)
 
@@ -89,8 +90,8 @@ class Vm(Protocol):
 
     async def resume(self) -> None: ...
 
-    async def insert_spare(self, name: str) -> None:
-        """Let the spare drive show a raw file from the VM's folder."""
+    async def insert_spare(self) -> None:
+        """Let the spare drive show the raw file `INSERTED` in the VM's folder."""
 
     async def throttle_disk(self, bytes_per_second: int | None) -> None:
         """Limit reads and writes together, on the writable disk and on the spare. No snapshot keeps this."""
@@ -118,7 +119,7 @@ class Vm(Protocol):
     async def capture(self, target: Path) -> None:
         """Pause, seal the disk, and write the devices and a layer of all changed pages into `target`.
 
-        The channel must be still. Even after a failure the VM can resume.
+        Nothing may use the channel meanwhile. Even after a failure the VM can resume.
         """
 
     async def finish_capture(self) -> None:
@@ -128,12 +129,12 @@ class Vm(Protocol):
         """Replace that many sealed layers by one, without a pause."""
 
     async def kill(self) -> None:
-        """End the process and release its descriptors."""
+        """End the process and release its descriptors. The caller must not cancel this."""
 
 
 async def wait_for_vmm(future: "asyncio.Future[Any]", failure: str, deadline_scale: float) -> None:
     """For a driver: wait for what a VMM has to do, or raise a fault that begins with `failure`."""
-    for _ in range(seconds := math.ceil(_PATIENCE * deadline_scale)):
+    for _ in range(seconds := math.ceil(_VMM_TIMEOUT * deadline_scale)):
         await asyncio.wait([future], timeout=1)
         if future.done():
             return
@@ -146,7 +147,7 @@ async def killed_on_failure(vm: Vm, start: Awaitable[None]) -> Vm:
         await start
     except BaseException:
         vm.channel.close()
-        await vm.kill()
+        await uncancellable(vm.kill())
         raise
     return vm
 

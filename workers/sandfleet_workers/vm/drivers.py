@@ -4,9 +4,9 @@ from pathlib import Path
 
 from sandfleet.errors import HostError
 from sandfleet_store.runtime.settings import Settings
-from sandfleet_workers.jail import FIRST_USER
+from sandfleet_workers.jail.jail import FIRST_USER
 from sandfleet_workers.vm.driver import Accel, Driver
-from sandfleet_workers.vm.firecracker import FirecrackerDriver
+from sandfleet_workers.vm.firecracker.driver import FirecrackerDriver
 from sandfleet_workers.vm.qemu.driver import QemuDriver
 
 

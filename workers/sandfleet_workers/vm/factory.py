@@ -16,19 +16,10 @@ from sandfleet_templates.models import Image, Kit
 from sandfleet_workers.guest import ChannelState, GuestError, GuestLost
 from sandfleet_workers.jail import cgroups
 from sandfleet_workers.network.namespace import GuestNetwork
+from sandfleet_workers.vm import layout
 from sandfleet_workers.vm.bases import BasePlatform, BaseSnapshot, BaseSnapshots, remove_folders
 from sandfleet_workers.vm.disk_space import DiskSpace
 from sandfleet_workers.vm.driver import PLATFORM, AccelFault, DiskFull, Driver, Shape, VmFault, VmSpec
-from sandfleet_workers.vm.layout import (
-    BASE,
-    BASE_DISK,
-    DISK,
-    IMAGE,
-    INITRAMFS,
-    INSERTED,
-    KERNEL,
-    TOOLS,
-)
 from sandfleet_workers.vm.machine import Machine
 from sandfleet_workers.vm.process.child import kill_leftovers, run_tool
 from sandfleet_workers.vm.process.usage import is_full
@@ -40,6 +31,7 @@ log = structlog.get_logger()
 Connect = Callable[[GuestNetwork | None], Awaitable[None]]
 
 _BOOT_WEIGHT = 0.25  # a boot takes seconds of CPU, so on a busy host it yields to the jobs that run
+_BORROWED = (layout.TOOLS, layout.IMAGE)
 _LEFTOVER_EXIT = 10.0
 # The features are spelled out, since the host's mke2fs.conf may ask for some that the guest lacks. The
 # journal lets the disk of a snapshot open without its memory. Nothing is zeroed, so the file stays sparse.
@@ -62,14 +54,7 @@ class MachineFactory:
         self.compat, self.no_network, self.jail = driver.compat, driver.no_network, driver.jail
         self._scale = deadline_scale
         self._in_use: set[Path] = set()
-        platform = BasePlatform(
-            vmm=driver.vmm,
-            version=driver.version,
-            accel=driver.accel,
-            cpu_model=driver.cpu_model,
-            fingerprint=driver.fingerprint,
-            kit=kit.digest,
-        )
+        platform = BasePlatform.model_validate(vars(driver) | {"kit": kit.digest})
         self.bases = BaseSnapshots(self.folder / "bases", platform, max_bases)
         self.space = DiskSpace(self.folder)
         self.space.add(self.bases.shrink, last_resort=True)
@@ -127,12 +112,12 @@ class MachineFactory:
         With the `channel` state of a saved guest it restores that guest, and otherwise it boots the kit.
         Without the files of a `disk` it gets an empty one. `connect` gets its network before the guest runs.
         """
-        links = {TOOLS: self.kit.tools, IMAGE: image.path, **links}
+        links = {layout.TOOLS: self.kit.tools, layout.IMAGE: image.path, **links}
         if not channel:
-            links |= {KERNEL: self.kit.kernel, INITRAMFS: self.kit.initramfs}
+            links |= {layout.KERNEL: self.kit.kernel, layout.INITRAMFS: self.kit.initramfs}
         spec = await stack.enter_async_context(self._allocate(shape, links, disk))
         if not disk:
-            await run_tool([system.program("mke2fs"), *_MKE2FS, DISK, f"{shape.disk}M"], spec.folder)
+            await run_tool([system.program("mke2fs"), *_MKE2FS, layout.DISK, f"{shape.disk}M"], spec.folder)
         if connect:
             await connect(spec.network)
         vm = await (self.driver.restore(spec) if channel else self.driver.boot(spec, savable=savable))
@@ -165,7 +150,9 @@ class MachineFactory:
     async def _clone(self, image: Image, shape: Shape, base: BaseSnapshot) -> Machine:
         async with contextlib.AsyncExitStack() as stack:
             stack.push_async_callback(self.bases.release, base)
-            machine = await self.launch(image, shape, stack, {BASE: base.folder}, [BASE_DISK], base.channel)
+            machine = await self.launch(
+                image, shape, stack, {layout.BASE: base.folder}, [layout.BASE_DISK], base.channel
+            )
         async with destroyed_on_failure(machine):
             machine.guest.settle(machine.name)
             await machine.guest.ping()
@@ -196,11 +183,11 @@ class MachineFactory:
         networks: list[GuestNetwork] = []
         try:
             await in_thread(_make_folder, folder, links)
-            seen = await in_thread(lambda: {name: (folder / name).stat() for name in (TOOLS, IMAGE)})
+            borrowed = await in_thread(lambda: {name: (folder / name).stat() for name in _BORROWED})
             if not self.no_network:
                 await in_thread(lambda: networks.append(GuestNetwork()))
-            network = next(iter(networks), None)
-            yield VmSpec(folder, shape, self._scale, tuple(disk), INSERTED in links, network, self.jail, seen)
+            network, inserted = next(iter(networks), None), layout.INSERTED in links
+            yield VmSpec(folder, shape, self._scale, tuple(disk), inserted, network, self.jail, borrowed)
         except VmFault as error:
             if is_full(self.folder):  # ask now, before the clean-up makes room
                 raise DiskFull(self.folder) from error

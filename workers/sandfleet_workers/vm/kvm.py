@@ -30,7 +30,7 @@ class KvmProbe:
     reason: str
 
 
-class _Record(BaseModel):
+class _SavedProbe(BaseModel):
     key: str
     answer: KvmProbe
 
@@ -42,17 +42,15 @@ async def probe_kvm(
     if reason := await in_thread(kvm_obstacle):
         return KvmProbe(False, reason)
     driver = driver or await open_driver(accel="kvm")
-    folder = cache / f"kvm-{os.getuid()}"
+    file = (folder := cache / f"kvm-{os.getuid()}") / "answer.json"
     try:
         async with _locked(folder):
             key = f"1 {_BOOT_ID.read_text().strip()} {driver.vmm} {driver.version}"
-            if answer := await in_thread(_recall, folder, key):
+            if answer := await in_thread(_read_answer, file, key):
                 return answer
             answer = await _try_boot(driver, kit, folder, deadline_scale)
             with contextlib.suppress(OSError):
-                await in_thread(
-                    (folder / "answer.json").write_text, _Record(key=key, answer=answer).model_dump_json()
-                )
+                await in_thread(file.write_text, _SavedProbe(key=key, answer=answer).model_dump_json())
             return answer
     except TimeoutError:
         return KvmProbe(False, f"a guest did not boot on KVM within {_DEADLINE * deadline_scale:g} s")
@@ -74,9 +72,9 @@ def kvm_obstacle() -> str | None:
     return None
 
 
-def _recall(folder: Path, key: str) -> KvmProbe | None:
+def _read_answer(file: Path, key: str) -> KvmProbe | None:
     try:
-        record = _Record.model_validate_json((folder / "answer.json").read_bytes())
+        record = _SavedProbe.model_validate_json(file.read_bytes())
     except (OSError, ValidationError):
         return None
     return record.answer if record.key == key else None

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
 
-from sandfleet_store.runtime.aio import in_bulk_thread, uncancellable
+from sandfleet_store.runtime.aio import in_bulk_thread, in_thread, uncancellable
 from sandfleet_templates.models import Image
 from sandfleet_workers.guest import ChannelState, Guest, GuestContext, GuestLost
 from sandfleet_workers.guest.heartbeat import HeartbeatPolicy
@@ -79,7 +79,7 @@ class Machine:
         async with self._switch:
             self.check()
             self.paused = True
-            self.guest.channel.relax()
+            self.guest.channel.stop_heartbeat()
             await self.vm.pause()
 
     async def resume(self) -> None:
@@ -100,7 +100,7 @@ class Machine:
         async with self._switch:
             self.check()
             try:
-                self.guest.channel.relax()
+                self.guest.channel.stop_heartbeat()
                 with self.guest.held() as state:
                     yield state
             finally:
@@ -121,14 +121,16 @@ class Machine:
     async def mount_read_only(self, filesystem: Path, path: str) -> None:
         """Show a raw ext4 file at `path`, through the spare drive, which not even root can write. Once."""
         self.check()
-        await in_bulk_thread(_link_or_copy, filesystem, self.spec.folder / INSERTED)
-        await self.vm.insert_spare(INSERTED)
+        inserted = self.spec.folder / INSERTED  # a running VMM sees new files only in its own folder
+        await in_bulk_thread(sparse.link_or_copy, filesystem, inserted)
+        await in_thread(inserted.chmod, 0o444)
+        await self.vm.insert_spare()
         self.spare_path = path
         await self.guest.mount_spare(path)
 
     async def save(self, target: Path) -> ChannelState:
         """End a machine that was booted to become a base, leaving its snapshot in `target`."""
-        self.guest.channel.relax()
+        self.guest.channel.stop_heartbeat()
         with self.guest.held() as state:
             await self.vm.save(target)
         return state
@@ -154,7 +156,7 @@ class Machine:
             try:
                 await self.vm.resume()
             finally:  # even if the caller is cancelled, the VM will run
-                self.guest.channel.watch()
+                self.guest.channel.start_heartbeat()
                 if self.alive:
                     self.guest.settle()
 
@@ -168,14 +170,3 @@ class Machine:
     def check(self) -> None:
         if failure := self.guest.channel.failure:
             raise failure
-
-
-def _link_or_copy(source: Path, target: Path) -> None:
-    """A running VMM sees nothing new but what appears in its own folder."""
-    try:
-        target.hardlink_to(source.resolve())
-    except FileExistsError:
-        raise
-    except OSError:
-        sparse.copy(source, target)
-    target.chmod(0o444)

@@ -1,7 +1,7 @@
 """What a template runs after a VM's boot, and in each copy of a VM."""
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import Literal
 
@@ -36,12 +36,9 @@ class _StartupCommand:
         return await self.process.wait()
 
     @property
-    def said(self) -> str:
-        return (
-            f", and said: {printable(self._tail.decode(errors='replace').strip(), _TAIL)}"
-            if self._tail
-            else ""
-        )
+    def quoted_output(self) -> str:
+        text = printable(self._tail.decode(errors="replace").strip(), _TAIL)
+        return f", and said: {text}" if self._tail else ""
 
 
 class _StartupRun:
@@ -75,20 +72,19 @@ class _StartupRun:
         ):  # in a fork, the open pages are the user's
             await self._complete("the restart of its browser", restore_hooks.BROWSER, context)
         if startup.on_restore:
-            env = {"SANDFLEET_RESTORE": origin}
-            await self._complete("its on-restore command", startup.on_restore, context, env)
+            await self._complete(
+                "its on-restore command", startup.on_restore, context, SANDFLEET_RESTORE=origin
+            )
 
-    async def _complete(
-        self, name: str, argv: Sequence[str], context: GuestContext, env: Mapping[str, str] | None = None
-    ) -> None:
+    async def _complete(self, name: str, argv: Sequence[str], context: GuestContext, **env: str) -> None:
         self.waiting_for = f"{name} to end"
-        await (await self._spawn(name, argv, context, env)).ending
+        await (await self._spawn(name, argv, context, **env)).ending
         self._check(name)
 
     async def _spawn(
-        self, name: str, argv: Sequence[str], context: GuestContext, env: Mapping[str, str] | None = None
+        self, name: str, argv: Sequence[str], context: GuestContext, **env: str
     ) -> _StartupCommand:
-        env = {**self._image.env, **(env or {})}
+        env = {**self._image.env, **env}
         process = await self._guest.spawn(context, list(argv), env=env, pids=_PIDS)
         self.commands[name] = _StartupCommand(process)
         return self.commands[name]
@@ -96,7 +92,7 @@ class _StartupRun:
     async def _until(self, name: str, argv: Sequence[str], context: GuestContext) -> None:
         self.waiting_for = name
         while (await (check := await self._spawn("check", argv, context)).ending).code:
-            self.waiting_for = f"{name}, which failed{check.said}"
+            self.waiting_for = f"{name}, which failed{check.quoted_output}"
             self._check(_START)
             await asyncio.sleep(_PAUSE)
 
@@ -104,7 +100,7 @@ class _StartupRun:
         command = self.commands.get(name)
         if command and command.ending.done() and (end := command.ending.result()).code:
             why = f" ({end.reason})" if end.reason else ""
-            raise GuestError(f"{name} exited with {end.code}{why}{command.said}")
+            raise GuestError(f"{name} exited with {end.code}{why}{command.quoted_output}")
 
 
 async def start_up(guest: Guest, image: Image) -> None:

@@ -9,7 +9,8 @@ import pytest
 from sandfleet.models.local.config import cache
 from sandfleet_templates.kit.layer import ensure_layer
 from sandfleet_templates.progress import silent
-from sandfleet_workers.jail import JailLimits, JailSpec, open_jail
+from sandfleet_workers.jail.cgroups import JailLimits
+from sandfleet_workers.jail.jail import JailSpec, open_jail
 from tests.support.cluster import clean_environment
 
 pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="only root can set the jail up")

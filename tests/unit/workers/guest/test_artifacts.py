@@ -15,29 +15,29 @@ def inspector():
 @pytest.mark.parametrize("path", ["", "/a", "a/", "a//b", ".", "a/../b", "a\0", "x" * 256, "a/" * 2048 + "a"])
 def test_a_path_that_could_mislead_is_a_breach(inspector, path):
     with pytest.raises(ProtocolError):
-        inspector.judge(ArtifactHeader(kind="file", path=path))
+        inspector.check(ArtifactHeader(kind="file", path=path))
 
 
 def test_modes_lose_their_special_bits(inspector):
-    assert inspector.judge(ArtifactHeader(kind="file", path="a", mode=0o106755)).mode == 0o755
+    assert inspector.check(ArtifactHeader(kind="file", path="a", mode=0o106755)).mode == 0o755
 
 
 def test_a_pattern_without_a_match_is_listed_once_in_the_hosts_own_words(inspector):
-    assert inspector.judge(ArtifactHeader(kind="unmatched", path="../x")).path == "*.xml"
+    assert inspector.check(ArtifactHeader(kind="unmatched", path="../x")).path == "*.xml"
     with pytest.raises(ProtocolError):
-        inspector.judge(ArtifactHeader(kind="unmatched"))
+        inspector.check(ArtifactHeader(kind="unmatched"))
 
 
 def test_skipped_entries_are_bounded(inspector):
     for _ in range(messages.MAX_SKIPPED):
-        inspector.judge(ArtifactHeader(kind="skipped", path="a"))
+        inspector.check(ArtifactHeader(kind="skipped", path="a"))
     with pytest.raises(ProtocolError):
-        inspector.judge(ArtifactHeader(kind="skipped", path="a"))
+        inspector.check(ArtifactHeader(kind="skipped", path="a"))
 
 
 def test_deep_paths_count_against_the_limit(inspector):
     for number in range(10):
-        inspector.judge(ArtifactHeader(kind="file", path=f"{number}/" + "a/" * 2000 + "a"))
+        inspector.check(ArtifactHeader(kind="file", path=f"{number}/" + "a/" * 2000 + "a"))
     assert inspector.full
 
 
@@ -53,7 +53,7 @@ CLAIMS = st.builds(
 @given(st.lists(CLAIMS, max_size=20))
 def test_what_is_admitted_is_within_the_limits_and_nothing_lies_beneath_a_link_or_file(claims):
     inspector = ArtifactChecker([], max_entries=8, max_bytes=100)
-    admitted = [entry for entry in map(inspector.judge, claims) if entry.kind != "skipped"]
+    admitted = [entry for entry in map(inspector.check, claims) if entry.kind != "skipped"]
     paths = [entry.path for entry in admitted]
     assert len(set(paths)) == len(paths) <= 8
     assert sum(entry.size for entry in admitted) <= 100
@@ -80,5 +80,5 @@ def test_what_is_admitted_is_within_the_limits_and_nothing_lies_beneath_a_link_o
 )
 def test_what_was_asked_for_and_skipped_is_missing(claim, missing):
     inspector = ArtifactChecker(["*.xml", "out", "/work/./pipe"], max_entries=10, max_bytes=100, cwd="/work")
-    entry = inspector.judge(claim)
+    entry = inspector.check(claim)
     assert (entry.kind, entry.missing) == ("skipped", missing)

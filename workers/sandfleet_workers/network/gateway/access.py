@@ -8,16 +8,20 @@ from sandfleet.models.network import Destination, Network, PackageRules, permits
 from sandfleet.models.results import NetworkDecision, Package
 
 
-class EgressDenied(Exception):
-    """The rules forbid it. The message is for the job's user, and may reach the guest."""
+class EgressError(Exception):
+    """The message is for the job's user, and may reach the guest."""
 
     def __init__(self, reason: str, host: str | None = None) -> None:
         super().__init__(reason)
         self.host = host  # if it is not the one that the guest connected to
 
 
-class EgressFailed(Exception):
-    """It is allowed, but did not work. The message is for the job's user, and may reach the guest."""
+class EgressDenied(EgressError):
+    """The rules forbid it."""
+
+
+class EgressFailed(EgressError):
+    """It is allowed, but did not work."""
 
 
 @dataclass

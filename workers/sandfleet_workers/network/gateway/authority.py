@@ -1,9 +1,10 @@
-"""A tenant's certificate authority, which vouches for the gateway as the hosts of brokered secrets."""
+"""A tenant's certificate authority, with which the gateway serves as the hosts of brokered secrets."""
 
 import ipaddress
 import ssl
 from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
+from functools import lru_cache
 from itertools import pairwise
 
 from cryptography import x509
@@ -21,26 +22,22 @@ class TenantAuthority:
 
     A key rotation changes the seed. The guest's files then get the new authority alone, but its running
     processes may have loaded any of the `earlier` ones, oldest first. So the oldest signs for a host, and
-    each later one vouches for the one before, for that host only.
+    each later one cross-signs the one before, for that host only.
     """
 
     def __init__(self, seed: bytes, earlier: Sequence[bytes] = ()) -> None:
         self._issuers = [Issuer(each, "gateway") for each in (*earlier, seed)]
-        self._contexts: dict[str, ssl.SSLContext] = {}
+        self.context = lru_cache(_MOST_CONTEXTS)(self._new_context)
 
     def certificate(self) -> bytes:
         return self._issuers[-1].certificate()
 
-    def context(self, host: str) -> ssl.SSLContext:
+    def _new_context(self, host: str) -> ssl.SSLContext:
         """To serve as `host`."""
-        if host not in self._contexts:
-            if len(self._contexts) >= _MOST_CONTEXTS:
-                del self._contexts[next(iter(self._contexts))]
-            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-            context.set_alpn_protocols(["http/1.1"])
-            load_chain(context, self._chain(host))
-            self._contexts[host] = context
-        return self._contexts[host]
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.set_alpn_protocols(["http/1.1"])
+        load_chain(context, self._chain(host))
+        return context
 
     def _chain(self, host: str) -> bytes:
         now = datetime.now(UTC)

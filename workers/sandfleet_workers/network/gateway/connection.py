@@ -6,9 +6,9 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from sandfleet.models.network import WEB_PORTS
-from sandfleet_store.runtime.aio import stop
+from sandfleet_store.runtime.aio import racing, stop
 
-from .access import EgressDenied, EgressFailed, NetworkAccess
+from .access import EgressDenied, EgressError, EgressFailed, NetworkAccess
 from .authority import TenantAuthority
 from .http_relay import HttpRelay
 from .sniff import ClientHello, TrafficKind, classify, read_hello
@@ -29,40 +29,31 @@ class ConnectionContext:
 
 class ProxiedConnection:
     def __init__(
-        self, means: ConnectionContext, guest: SocketStream, upstream: SocketStream, host: str, port: int
+        self, vm: ConnectionContext, guest: SocketStream, upstream: SocketStream, host: str, port: int
     ) -> None:
-        self._means, self._guest, self._upstream = means, guest, upstream
+        self._vm, self._guest, self._upstream = vm, guest, upstream
         self._host, self._port = host, port
         self._relay: HttpRelay | None = None
         self._first = b""
         self._passed = 0  # how much of `_first` has gone upstream
 
     async def run(self) -> None:
-        # The server may speak first, so it is heard while the guest's first bytes are awaited.
-        down = asyncio.create_task(pump(self._upstream, self._guest))
-        sniffing = asyncio.create_task(self._sniff())
-        try:
-            await asyncio.wait([down, sniffing], return_when=asyncio.FIRST_COMPLETED)
+        # The server may speak first, so its bytes are relayed while the guest's first bytes are awaited.
+        async with racing(self._sniff(), pump(self._upstream, self._guest)) as (sniffing, down):
             if down.done():
                 down.result()
             found = await sniffing
             if found is TrafficKind.HTTP:
                 await stop(down)
-                self._relay = HttpRelay(
-                    self._guest, self._upstream, self._means.turn, self._host, self._check
-                )
+                self._relay = HttpRelay(self._guest, self._upstream, self._vm.turn, self._host, self._check)
                 await self._relay.run(self._first, self._passed)
             elif isinstance(found, ClientHello) and self._is_brokered(found):
                 await stop(down)
                 await self._broker()
             else:
                 await both_ways(pump(self._guest, self._upstream, self._first[self._passed :]), down)
-        finally:
-            down.cancel()
-            await stop(sniffing)
-            await stop(down)
 
-    async def explain(self, error: EgressDenied | EgressFailed) -> bool:
+    async def explain(self, error: EgressError) -> bool:
         """Tell the guest the cause, if its protocol has a way to."""
         return self._relay is not None and await self._relay.explain(error)
 
@@ -83,34 +74,34 @@ class ProxiedConnection:
         return TrafficKind.OTHER
 
     def _check(self, host: str) -> None:
-        if self._means.access.refusal(host, self._port):
+        if self._vm.access.refusal(host, self._port):
             raise EgressDenied(f"not in network.allow, but asked for on a connection to {self._host}", host)
 
     def _check_brokered(self, host: str) -> None:
-        if host != self._host:  # a front that serves both would hand the secret to the other
+        if host != self._host:  # a server that hosts both would hand the secret to the other
             raise EgressDenied(f"asked for on a connection to {self._host}, which carries a secret", host)
 
     def _is_brokered(self, hello: ClientHello) -> bool:
         return (
-            bool(self._means.access.secrets_for(self._host, self._port))
+            bool(self._vm.access.secrets_for(self._host, self._port))
             and hello.server_name in (None, self._host)
             and (not hello.protocols or b"http/1.1" in hello.protocols)
         )
 
     async def _broker(self) -> None:
-        means, host = self._means, self._host
-        upstream = TlsStream(self._upstream, await means.trust(), name=host)
-        async with means.turn:
+        vm, host = self._vm, self._host
+        upstream = TlsStream(self._upstream, await vm.trust(), name=host)
+        async with vm.turn:
             await asyncio.sleep(0)
-            guest = TlsStream(self._guest, means.authority().context(host), hello=self._first)
+            guest = TlsStream(self._guest, vm.authority().context(host), hello=self._first)
         try:
             await guest.handshake()
         except OSError:
             raise EgressFailed(
                 "the program did not accept the gateway's certificate; see SSL_CERT_FILE"
             ) from None
-        secrets = means.access.secrets_for(host, self._port)
-        self._relay = HttpRelay(guest, upstream, means.turn, host, self._check_brokered, secrets)
+        secrets = vm.access.secrets_for(host, self._port)
+        self._relay = HttpRelay(guest, upstream, vm.turn, host, self._check_brokered, secrets)
         try:
             async with asyncio.timeout(_HANDSHAKE):
                 await upstream.handshake()

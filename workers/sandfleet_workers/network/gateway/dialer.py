@@ -1,11 +1,11 @@
-"""Connect on a guest's behalf: look the name up once, vet what it gives, and dial just that."""
+"""Connect on a guest's behalf: look the name up once, check its addresses, and dial only those."""
 
 import asyncio
-import base64
 import os
 import re
 import socket
 from collections.abc import Sequence
+from contextlib import suppress
 from ipaddress import ip_address
 
 import dns.asyncresolver
@@ -19,7 +19,7 @@ from sandfleet_store.runtime.settings import Settings
 from ..address_discovery import AddressDiscovery, places_in
 from ..addresses import Resolver, resolve
 from ..egress_policy import filter_addresses
-from ..outbound import proxy_for
+from ..outbound import basic_login, proxy_for
 from .access import EgressDenied, EgressFailed
 from .name_service import is_name
 from .streams import SocketStream
@@ -30,7 +30,7 @@ _CONNECT = 15.0
 _CONNECT_WITH_MORE_TO_TRY = 3.0
 _MOST_ADDRESSES = 8
 _LONGEST_PROXY_REPLY = 16384
-_INSIDE = (".localhost", ".local", ".localdomain", ".internal", ".home.arpa")
+_PRIVATE_SUFFIXES = (".localhost", ".local", ".localdomain", ".internal", ".home.arpa")
 
 
 def resolver_for(settings: Settings) -> Resolver:
@@ -59,23 +59,25 @@ def resolver_for(settings: Settings) -> Resolver:
 
 
 class Dialer:
-    def __init__(self, settings: Settings, survey: AddressDiscovery, resolver: Resolver) -> None:
-        self._settings, self._survey, self._resolver = settings, survey, resolver
+    def __init__(self, settings: Settings, discovery: AddressDiscovery, resolver: Resolver) -> None:
+        self._settings, self._discovery, self._resolver = settings, discovery, resolver
 
     async def dial(self, host: str, port: int, lookups: asyncio.Semaphore) -> SocketStream:
         """`lookups` is the VM's share of the resolver."""
         settings = self._settings
         try:
-            proxy, protected = proxy_for(settings, host), await self._survey.protected()
+            proxy, protected = proxy_for(settings, host), await self._discovery.protected()
         except (HostError, Unavailable) as error:
             raise EgressFailed(str(error)) from None
-        hurried = proxy and settings.egress_proxy_vets
-        found = await self._look_up(host, port, lookups, _LOOKUP_BESIDE_PROXY if hurried else _LOOKUP)
+        proxy_decides = proxy and settings.egress_proxy_vets
+        found = await self._look_up(host, port, lookups, _LOOKUP_BESIDE_PROXY if proxy_decides else _LOOKUP)
         allowed, reason = filter_addresses(found, port, protected, settings, by_proxy=bool(proxy))
         if reason:
             raise EgressDenied(reason)
-        blind = settings.egress_proxy_vets and "." in host and not host.endswith(_INSIDE)
-        if proxy and (found or blind):
+        only_proxy_resolves = (
+            settings.egress_proxy_vets and "." in host and not host.endswith(_PRIVATE_SUFFIXES)
+        )
+        if proxy and (found or only_proxy_resolves):
             return await _tunnel(httpx.URL(proxy), host, port)
         if not found:
             hint = "; if only the proxy can, see SANDFLEET_EGRESS_PROXY_VETS" if proxy else ""
@@ -89,9 +91,8 @@ class Dialer:
         if not is_name(host):
             return [host]
         try:
-            async with lookups:
-                async with asyncio.timeout(limit):
-                    return await self._resolver(host, port)
+            async with lookups, asyncio.timeout(limit):
+                return await self._resolver(host, port)
         except (OSError, UnicodeError):
             return []
 
@@ -106,17 +107,15 @@ def _cause(error: OSError) -> str:
 async def _connect(addresses: Sequence[str], port: int) -> SocketStream:
     *others, last = addresses[:_MOST_ADDRESSES]
     for address in others:
-        try:
+        with suppress(OSError):
             return await _connect_to(address, port, _CONNECT_WITH_MORE_TO_TRY)
-        except OSError:
-            continue
     return await _connect_to(last, port, _CONNECT)
 
 
 async def _connect_to(address: str, port: int, limit: float) -> SocketStream:
     sock = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
     try:
-        wire = SocketStream(sock)
+        stream = SocketStream(sock)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 60)
@@ -125,37 +124,34 @@ async def _connect_to(address: str, port: int, limit: float) -> SocketStream:
     except BaseException:
         sock.close()
         raise
-    return wire
+    return stream
 
 
 async def _tunnel(proxy: httpx.URL, host: str, port: int) -> SocketStream:
     request = f"CONNECT {host}:{port} HTTP/1.1\r\nHost: {host}:{port}\r\n"
     if proxy.username or proxy.password:
-        login = base64.b64encode(f"{proxy.username}:{proxy.password}".encode()).decode()
-        request += f"Proxy-Authorization: Basic {login}\r\n"
+        request += f"Proxy-Authorization: {basic_login(proxy.username, proxy.password)}\r\n"
     try:
-        wire = await _connect(await resolve(proxy.host, proxy.port or 80), proxy.port or 80)
+        stream = await _connect(await resolve(proxy.host, proxy.port or 80), proxy.port or 80)
         try:
             async with asyncio.timeout(2 * _CONNECT):
-                await wire.send(f"{request}\r\n".encode())
-                status = re.match(rb"HTTP/1\.\d (\d{3})", await _reply(wire))
-            if not status or not status[1].startswith(b"2"):
-                raise EgressFailed(
-                    f"the operator's proxy answered {status[1].decode() if status else 'no HTTP'}"
-                )
+                await stream.send(f"{request}\r\n".encode())
+                status = await _read_status(stream)
+            if not status.startswith("2"):
+                raise EgressFailed(f"the operator's proxy answered {status or 'no HTTP'}")
         except BaseException:
-            wire.close()
+            stream.close()
             raise
     except OSError as error:
         raise EgressFailed(f"the operator's proxy cannot be reached: {_cause(error)}") from None
-    return wire
+    return stream
 
 
-async def _reply(wire: SocketStream) -> bytes:
-    """Not a byte past its end, as the server's greeting may follow at once."""
+async def _read_status(stream: SocketStream) -> str:
+    """Read not a byte past the reply's end, as the server's greeting may follow at once."""
     head = b""
     while not head.endswith((b"\n\r\n", b"\n\n")):
-        if len(head) > _LONGEST_PROXY_REPLY or not (data := await wire.receive(1)):
-            return b""
+        if len(head) > _LONGEST_PROXY_REPLY or not (data := await stream.receive(1)):
+            return ""
         head += data
-    return head
+    return match[1].decode() if (match := re.match(rb"HTTP/1\.\d (\d{3})", head)) else ""

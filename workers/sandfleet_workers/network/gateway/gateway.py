@@ -4,8 +4,8 @@ import asyncio
 import socket
 import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
-from contextlib import asynccontextmanager, closing, suppress
-from functools import cache, cached_property
+from contextlib import asynccontextmanager, closing
+from functools import cache, partial
 from ipaddress import IPv4Address
 from pathlib import Path
 
@@ -17,16 +17,17 @@ from sandfleet.models.results import NetworkReport
 from sandfleet_store.runtime.aio import stop
 from sandfleet_store.runtime.settings import Settings
 
-from ...guest import Guest
+from ...guest import Guest, once
 from .. import outbound, packages
 from ..address_discovery import AddressDiscovery
 from ..namespace import GuestNetwork
-from . import guest_trust, name_service
-from .access import EgressDenied, EgressFailed, NetworkAccess
+from . import guest_trust
+from .access import EgressDenied, EgressError, EgressFailed, NetworkAccess
 from .authority import TenantAuthority
 from .connection import ConnectionContext, ProxiedConnection
 from .dialer import Dialer, resolver_for
 from .guest_sockets import ANYWHERE, DNS_PORT, GuestSockets
+from .name_service import LONGEST_QUERY, SYNTHETIC, AddressBook, answer, is_name
 from .network_log import NetworkLog
 from .state import GatewayState
 from .streams import RateMeter, SocketStream, both_ways, splice
@@ -45,9 +46,9 @@ class GatewayFactory:
     def __init__(
         self, settings: Settings, folder: Path, fleet_hosts: Callable[[], Awaitable[Iterable[str]]]
     ) -> None:
-        self._settings, self._folder = settings, folder
-        self._survey = AddressDiscovery(settings, fleet_hosts)
-        self.dialer = Dialer(settings, self._survey, resolver_for(settings))
+        self._settings, discovery = settings, AddressDiscovery(settings, fleet_hosts)
+        self.dialer = Dialer(settings, discovery, resolver_for(settings))
+        self.cache = packages.PackageCache(settings, folder, discovery)
         self.certificates = guest_trust.certificates_in(file) if (file := settings.egress_ca_file) else b""
         self._trust: ssl.SSLContext | None = None
         self._loading = asyncio.Lock()
@@ -68,10 +69,6 @@ class GatewayFactory:
         finally:
             await gateway.close()
 
-    @cached_property
-    def cache(self) -> packages.PackageCache:
-        return packages.PackageCache(self._settings, self._folder, self._survey)
-
     async def trust(self) -> ssl.SSLContext:
         async with self._loading:
             if self._trust is None:
@@ -80,8 +77,7 @@ class GatewayFactory:
             return self._trust
 
     async def aclose(self) -> None:
-        if "cache" in vars(self):
-            await self.cache.close()
+        await self.cache.close()
 
 
 class Gateway:
@@ -89,34 +85,36 @@ class Gateway:
         self, shared: GatewayFactory, network: GuestNetwork | None, access: NetworkAccess, state: GatewayState
     ) -> None:
         self._shared, self._network, self._access = shared, network, access
-        self._intake = GuestSockets(network) if network else None
+        self._sockets = GuestSockets(network) if network else None
         # These have sockets at their own address. With each new address, a guest would cost us more of them.
         self._listed = {host for host, _ in access.destinations} | {packages.HOST}
-        self._book = name_service.AddressBook(state.names, state.cursor, lasting=self._listed)
-        self._broken = state.connections
-        self._journal = NetworkLog(access.watch, state.report if state.job == access.job else None)
+        self._book = AddressBook(state.names, state.cursor, lasting=self._listed)
+        self._stale_connections = state.connections
+        self._log = NetworkLog(access.watch, state.report if state.job == access.job else None)
+        self._package_access = packages.PackageAccess(
+            access.network.packages, access.package_rules, self._log.package, access.private_packages
+        )
         rate = access.rate * 2**20 if access.rate else None
         self._sent, self._received = RateMeter(rate), RateMeter(rate)
         authority = cache(lambda: TenantAuthority(access.ca_seed, access.earlier_ca_seeds))
-        self._means = ConnectionContext(access, authority, shared.trust, asyncio.Lock())
+        self._context = ConnectionContext(access, authority, shared.trust, asyncio.Lock())
         self._lookups, self._querying = asyncio.Semaphore(_LOOKUPS_AT_ONCE), asyncio.Lock()
         self._connections: dict[asyncio.Task[None], tuple[str, int, int]] = {}
 
     async def configure_guest(self, guest: Guest) -> None:
         """Once the guest runs: end the connections that it had in its snapshot, and write its files."""
-        if self._intake:
-            self._intake.reset(self._broken)
-        registries = self._access.network.packages
-        files = packages.guest_setup(registries)[1] if registries else {}
+        if self._sockets:
+            self._sockets.reset(self._stale_connections)
+        files = packages.guest_files(self._access.network.packages)
         if self._adds_trust:
-            own = self._means.authority().certificate() if self._access.brokered else b""
+            own = self._context.authority().certificate() if self._access.brokered else b""
             files |= await guest_trust.trust_files(guest, self._shared.certificates + own)
-        await guest_trust.write_files(guest, files)
+        for path, content in files.items():
+            await guest.write_file(guest_trust.ROOT, path, once(content))
 
     def variables(self) -> dict[str, str]:
         """For the guest's commands."""
-        registries = self._access.network.packages
-        env = packages.guest_setup(registries)[0] if registries else {}
+        env = packages.guest_variables(self._access.network.packages)
         return env | guest_trust.TRUST_VARIABLES if self._adds_trust else env
 
     @property
@@ -140,33 +138,33 @@ class Gateway:
         return self._sent.total + self._received.total
 
     def report(self) -> NetworkReport | None:
-        if self._intake:
-            self._intake.drain()
-        return self._journal.report(self._sent.total, self._received.total)
+        if self._sockets:
+            self._sockets.drain()
+        return self._log.report(self._sent.total, self._received.total)
 
     def start(self) -> None:
-        if not (intake := self._intake):
+        if not (sockets := self._sockets):
             return
         try:
-            intake.answer_queries(lambda query: name_service.answer(query, self._look_up))
-            intake.watch_refusals(socket.IPPROTO_TCP, self._refused)
-            intake.watch_refusals(socket.IPPROTO_UDP, self._refused_datagram)
-            intake.listen(ANYWHERE, DNS_PORT, self._accepted)
+            sockets.answer_queries(lambda query: answer(query, self._look_up))
+            sockets.watch_refusals(socket.IPPROTO_TCP, self._refused)
+            sockets.watch_refusals(socket.IPPROTO_UDP, partial(self._refused, reason="UDP is not carried"))
+            sockets.listen(ANYWHERE, DNS_PORT, self._accepted)
             for host, ports in self._access.destinations:
                 for port in ports if host.startswith(ANY) else ():
-                    intake.listen(ANYWHERE, port, self._accepted)
+                    sockets.listen(ANYWHERE, port, self._accepted)
             for host in self._listed:
                 if host in self._book.addresses:
                     self._listen(host, self._book.addresses[host])
-                elif not host.startswith(ANY) and not name_service.is_name(host):
+                elif not host.startswith(ANY) and not is_name(host):
                     self._listen(host, host)
         except OSError as error:
             raise HostError(f"The VM's gateway cannot open its sockets: {error}") from None
 
     async def close(self) -> None:
-        if self._intake:
-            self._intake.drain()
-            self._intake.close()
+        if self._sockets:
+            self._sockets.drain()
+            self._sockets.close()
         tasks = list(self._connections)
         for task in tasks:
             task.cancel()
@@ -185,26 +183,21 @@ class Gateway:
 
     def _listen(self, host: str, address: str) -> None:
         """Only at the name's own address, so that the kernel refuses the same port at any other."""
-        assert self._intake
+        assert self._sockets
         for port in {_PACKAGES_PORT} if self._is_cache(host) else self._access.ports(host):
-            self._intake.listen(address, port, self._accepted)
+            self._sockets.listen(address, port, self._accepted)
 
     def _look_up(self, name: str) -> str | None:
-        if reason := self._refusal(name, None) or (None if name_service.is_name(name) else "not a host name"):
-            self._journal.decide(name, None, allowed=False, reason=reason)
+        if reason := self._refusal(name, None) or (None if is_name(name) else "not a host name"):
+            self._log.deny(name, None, reason)
             return None
         address = self._book.address(name)
         self._listen(name, address)
         return address
 
-    def _refused(self, address: str, port: int) -> None:
+    def _refused(self, address: str, port: int, reason: str | None = None) -> None:
         host = self._book.name(address) or address
-        self._journal.decide(host, port, allowed=False, reason=self._refusal(host, port) or "refused")
-
-    def _refused_datagram(self, address: str, port: int) -> None:
-        self._journal.decide(
-            self._book.name(address) or address, port, allowed=False, reason="UDP is not carried"
-        )
+        self._log.deny(host, port, reason or self._refusal(host, port) or "refused")
 
     def _accepted(self, sock: socket.socket) -> None:
         guest = SocketStream(sock, self._sent, self._received)
@@ -214,9 +207,7 @@ class Gateway:
             return guest.close()
         host = self._book.name(address) or address
         if len(self._connections) >= MOST_CONNECTIONS:
-            self._journal.decide(
-                host, port, allowed=False, reason=f"over {MOST_CONNECTIONS} connections at once"
-            )
+            self._log.deny(host, port, f"over {MOST_CONNECTIONS} connections at once")
             guest.abort()
             return guest.close()
 
@@ -235,30 +226,28 @@ class Gateway:
     async def _serve(self, guest: SocketStream, host: str, port: int) -> None:
         assert self._network
         reason = self._refusal(host, port)
-        if not name_service.is_name(host) and (
-            host == self._network.gateway or IPv4Address(host) in name_service.SYNTHETIC
-        ):
+        if not is_name(host) and (host == self._network.gateway or IPv4Address(host) in SYNTHETIC):
             reason = reason or "no name has this address; look the name up again"
         if reason and port == DNS_PORT:
             return await self._answer_queries(guest)
         if not reason and self._is_cache(host):
             return await self._serve_packages(guest)
-        passage = None
+        connection = None
         try:
             if reason:
                 raise EgressDenied(reason)
             with closing(await self._shared.dialer.dial(host, port, self._lookups)) as server:
-                self._journal.decide(host, port, allowed=True)
-                passage = ProxiedConnection(self._means, guest, server, host, port)
+                self._log.decide(host, port, allowed=True)
+                connection = ProxiedConnection(self._context, guest, server, host, port)
                 try:
-                    await passage.run()
+                    await connection.run()
                 except BaseException:
                     server.abort()
                     raise
-        except (EgressDenied, EgressFailed) as error:
-            asked = error.host if isinstance(error, EgressDenied) and error.host else host
-            self._journal.decide(asked, port, allowed=isinstance(error, EgressFailed), reason=str(error))
-            if not (passage and await passage.explain(error)):
+        except EgressError as error:
+            allowed = isinstance(error, EgressFailed)
+            self._log.decide(error.host or host, port, allowed=allowed, reason=str(error))
+            if not (connection and await connection.explain(error)):
                 guest.abort()
         return None
 
@@ -266,37 +255,23 @@ class Gateway:
         data = b""
         while True:
             while len(data) < (end := 2 + int.from_bytes(data[:2])):
-                if end > name_service.LONGEST_QUERY or not (
-                    more := await guest.receive(name_service.LONGEST_QUERY)
-                ):
+                if end > LONGEST_QUERY or not (more := await guest.receive(LONGEST_QUERY)):
                     return
                 data += more
             async with self._querying:
                 await asyncio.sleep(_QUERY_PAUSE)
-            if not (reply := name_service.answer(data[2:end], self._look_up)):
+            if not (reply := answer(data[2:end], self._look_up)):
                 return
             await guest.send(len(reply).to_bytes(2) + reply)
             data = data[end:]
 
     async def _serve_packages(self, guest: SocketStream) -> None:
         """By way of a socket pair, so that packages count towards the rate like all else."""
-        access = self._access
         ours, theirs = socket.socketpair()
         with ours, theirs:
             reader, writer = await asyncio.open_unix_connection(sock=theirs)
-
-            async def serve() -> None:
-                with closing(writer), suppress(ConnectionError):
-                    await self._shared.cache.serve(
-                        reader,
-                        writer,
-                        access.network.packages,
-                        access.package_rules,
-                        self._journal.package,
-                        access.private_packages,
-                    )
-
             try:
-                await both_ways(serve(), splice(guest, SocketStream(ours)))
+                serving = self._shared.cache.serve(reader, writer, self._package_access)
+                await both_ways(serving, splice(guest, SocketStream(ours)))
             finally:
                 writer.transport.abort()

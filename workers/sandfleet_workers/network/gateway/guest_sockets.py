@@ -19,16 +19,10 @@ _BUFFER = 512 * 1024
 
 # Classic BPF, each as (operation, jump if true, jump if false, value). Only what they pass wakes the worker.
 _SKIP_IP_HEADER, _KEEP, _DROP = (0xB1, 0, 0, 0), (0x06, 0, 0, 64), (0x06, 0, 0, 0)
+_LOAD_TCP_FLAGS, _KEEP_SYN_RST_ACK = (0x50, 0, 0, 13), (0x54, 0, 0, 0x16)
 _FILTERS = {
     # Of the flags SYN, RST and ACK, only SYN is set.
-    socket.IPPROTO_TCP: [
-        _SKIP_IP_HEADER,
-        (0x50, 0, 0, 13),
-        (0x54, 0, 0, 0x16),
-        (0x15, 0, 1, 2),
-        _KEEP,
-        _DROP,
-    ],
+    socket.IPPROTO_TCP: [_SKIP_IP_HEADER, _LOAD_TCP_FLAGS, _KEEP_SYN_RST_ACK, (0x15, 0, 1, 2), _KEEP, _DROP],
     # It is not for the name service.
     socket.IPPROTO_UDP: [_SKIP_IP_HEADER, (0x48, 0, 0, 2), (0x15, 1, 0, DNS_PORT), _KEEP, _DROP],
 }
@@ -73,7 +67,6 @@ class GuestSockets:
     def __init__(self, network: GuestNetwork) -> None:
         self._network = network
         self._readers: list[_ThrottledReader] = []
-        self._reporting: list[_ThrottledReader] = []
         self._listening: set[tuple[str, int]] = set()
 
     def answer_queries(self, answer: Callable[[bytes], bytes | None]) -> None:
@@ -87,7 +80,6 @@ class GuestSockets:
         sock = self._open(socket.SOCK_DGRAM, 0, take, _QUERIES)
         sock.setsockopt(socket.IPPROTO_IP, _IP_PKTINFO, 1)
         sock.bind((ANYWHERE, DNS_PORT))
-        self._reporting.append(self._readers[-1])
 
     def watch_refusals(self, protocol: int, refused: Callable[[str, int], None]) -> None:
         """The kernel itself refuses what nothing listens for. A raw socket sees that it was tried."""
@@ -105,7 +97,6 @@ class GuestSockets:
         sock.setsockopt(
             socket.SOL_SOCKET, _SO_ATTACH_FILTER, struct.pack("HP", len(steps), ctypes.addressof(program))
         )
-        self._reporting.append(self._readers[-1])
 
     def listen(self, address: str, port: int, accepted: Callable[[socket.socket], None]) -> None:
         if self._listens(address, port):
@@ -121,7 +112,7 @@ class GuestSockets:
         self._listening.add((address, port))
 
     def reset(self, connections: Iterable[tuple[str, int, int]]) -> None:
-        """End connections that a restored guest believes in, and on which it might wait for ever.
+        """End connections that a restored guest still has open, and on which it might wait for ever.
 
         It answers a SYN on such a connection with an ACK, and the kernel answers that with a reset.
         """
@@ -134,11 +125,11 @@ class GuestSockets:
 
     def drain(self) -> None:
         """Take what is waiting, so that a report has the guest's last tries too."""
-        for reader in self._reporting:
-            reader.drain()
+        for reader in list(self._readers):  # a lookup adds listeners
+            if reader.socket.type != socket.SOCK_STREAM:
+                reader.drain()
 
     def close(self) -> None:
-        self._reporting.clear()
         while self._readers:
             self._readers.pop().close()
 

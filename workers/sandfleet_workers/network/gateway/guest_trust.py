@@ -1,6 +1,5 @@
 """The files and variables with which a guest's programs trust the gateway."""
 
-from collections.abc import Mapping
 from contextlib import aclosing, suppress
 from pathlib import Path
 from typing import get_args
@@ -12,10 +11,10 @@ from cryptography.hazmat.primitives.serialization import Encoding
 from sandfleet.errors import HostError
 from sandfleet.models.network import Registry
 
-from ...guest import Guest, GuestContext, GuestError, once
-from ..packages import guest_setup
+from ...guest import Guest, GuestContext, GuestError
+from ..packages import guest_files
 
-_ROOT = GuestContext("/", "0:0")
+ROOT = GuestContext("/", "0:0")
 _ADDED = "/etc/sandfleet/ca.pem"
 _BUNDLE = "/etc/sandfleet/ca-bundle.pem"
 _IMAGE_BUNDLES = (
@@ -33,7 +32,7 @@ _BUNDLE_VARIABLES = (
     "AWS_CA_BUNDLE",
 )
 TRUST_VARIABLES = {**dict.fromkeys(_BUNDLE_VARIABLES, _BUNDLE), "NODE_EXTRA_CA_CERTS": _ADDED}
-FILES = (_ADDED, _BUNDLE, *guest_setup(get_args(Registry))[1])  # all that a gateway may write in a guest
+FILES = (_ADDED, _BUNDLE, *guest_files(get_args(Registry)))  # all that a gateway may write in a guest
 
 
 def certificates_in(file: Path) -> bytes:
@@ -54,7 +53,7 @@ async def _image_bundle(guest: Guest) -> bytes:
     for path in _IMAGE_BUNDLES:
         content = bytearray()
         with suppress(GuestError):
-            async with aclosing(guest.read_file(_ROOT, path)) as chunks:
+            async with aclosing(guest.read_file(ROOT, path)) as chunks:
                 async for chunk in chunks:
                     content += chunk
                     if len(content) > _LARGEST_BUNDLE:
@@ -62,8 +61,3 @@ async def _image_bundle(guest: Guest) -> bytes:
                 else:
                     return bytes(content)
     return Path(certifi.where()).read_bytes()
-
-
-async def write_files(guest: Guest, files: Mapping[str, bytes]) -> None:
-    for path, content in files.items():
-        await guest.write_file(_ROOT, path, once(content))

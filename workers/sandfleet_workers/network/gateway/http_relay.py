@@ -11,9 +11,9 @@ from http import HTTPStatus
 
 import h11
 
-from sandfleet_store.runtime.aio import stop
+from sandfleet_store.runtime.aio import racing
 
-from .access import BrokeredSecret, EgressDenied, EgressFailed
+from .access import BrokeredSecret, EgressDenied, EgressError, EgressFailed
 from .broker import Headers, insert_secrets
 from .sniff import LONGEST_HEAD
 from .streams import Stream, splice
@@ -91,47 +91,46 @@ class HttpRelay:
         check: Callable[[str], None],
         secrets: Sequence[BrokeredSecret] = (),
     ) -> None:
-        self._front, self._back = _Side(h11.SERVER, guest, turn), _Side(h11.CLIENT, upstream, turn)
+        self._guest, self._server = _Side(h11.SERVER, guest, turn), _Side(h11.CLIENT, upstream, turn)
         self._host, self._check, self._secrets = host, check, secrets
-        self._swap = insert_secrets([], secrets)[1]
+        self._masker = insert_secrets([], secrets)[1]
         self._passed = b""
         self._bodiless = False
-        self._heard = True  # whether the server still takes what it is sent
+        self._server_reads = True
 
     async def run(self, first: bytes = b"", passed: int = 0) -> None:
         """`first` was read from the guest already, and `passed` bytes of that have gone upstream."""
-        front, back = self._front, self._back
-        front.unread, self._passed = first, first[:passed]
+        guest, server = self._guest, self._server
+        guest.unread, self._passed = first, first[:passed]
         while True:
             await self._exchange()
-            if front.http.our_state is h11.SWITCHED_PROTOCOL:
-                return await splice(front.stream, back.stream, front.rest(), back.rest())
-            if {*front.http.states.values(), *back.http.states.values()} != {h11.DONE}:
+            if guest.http.our_state is h11.SWITCHED_PROTOCOL:
+                return await splice(guest.stream, server.stream, guest.rest(), server.rest())
+            if {*guest.http.states.values(), *server.http.states.values()} != {h11.DONE}:
                 return await self._hang_up()
-            front.http.start_next_cycle()
-            back.http.start_next_cycle()
+            guest.http.start_next_cycle()
+            server.http.start_next_cycle()
 
-    async def explain(self, error: EgressDenied | EgressFailed) -> bool:
+    async def explain(self, error: EgressError) -> bool:
         """Give the guest the cause as a response, unless another has begun."""
-        if self._front.http.our_state not in (h11.IDLE, h11.SEND_RESPONSE):
+        if self._guest.http.our_state not in (h11.IDLE, h11.SEND_RESPONSE):
             return False
         status = HTTPStatus.FORBIDDEN if isinstance(error, EgressDenied) else HTTPStatus.BAD_GATEWAY
-        host = error.host if isinstance(error, EgressDenied) and error.host else self._host
-        body = f"Sandfleet's gateway: {host}: {error}\n".encode()
+        body = f"Sandfleet's gateway: {error.host or self._host}: {error}\n".encode()
         head = (
             f"HTTP/1.1 {status.value} {status.phrase}\r\nContent-Type: text/plain\r\n"
             f"Content-Length: {len(body)}\r\nConnection: close\r\n\r\n"
         )
-        await self._front.stream.send(head.encode() + body)
+        await self._guest.stream.send(head.encode() + body)
         await self._hang_up()
         return True
 
     async def _hang_up(self) -> None:
         """Closing with data unread would reset the connection, and the guest could lose the response."""
-        await self._front.stream.end()
+        await self._guest.stream.end()
         with suppress(OSError):
             async with asyncio.timeout(_LINGER):
-                while await self._front.stream.receive():
+                while await self._guest.stream.receive():
                     pass
 
     async def _exchange(self) -> None:
@@ -139,52 +138,46 @@ class HttpRelay:
         asked = asyncio.Event()
 
         async def answer() -> None:
-            await self._answer()
-            if self._front.http.our_state in (h11.DONE, h11.SWITCHED_PROTOCOL):
+            await self._relay_response()
+            if self._guest.http.our_state in (h11.DONE, h11.SWITCHED_PROTOCOL):
                 await asked.wait()
 
-        asking, answering = asyncio.create_task(self._ask(asked)), asyncio.create_task(answer())
-        try:
-            await asyncio.wait([asking, answering], return_when=asyncio.FIRST_COMPLETED)
+        async with racing(answer(), self._relay_request(asked)) as (answering, asking):
             if asking.done():
                 asking.result()
             await answering
-        finally:
-            asking.cancel()
-            await stop(answering)
-            await stop(asking)
 
-    async def _ask(self, asked: asyncio.Event) -> None:
-        front = self._front
+    async def _relay_request(self, asked: asyncio.Event) -> None:
+        guest = self._guest
         try:
-            while isinstance(event := await front.next(), h11.Request | h11.Data):
-                await self._pass_on(self._vetted(event) if isinstance(event, h11.Request) else event)
+            while isinstance(event := await guest.next(), h11.Request | h11.Data):
+                await self._pass_on(self._checked(event) if isinstance(event, h11.Request) else event)
         except h11.ProtocolError:
-            if front.http.trailing_data[1]:
+            if guest.http.trailing_data[1]:
                 raise ConnectionResetError from None
             raise _malformed() from None
         if isinstance(event, h11.EndOfMessage):
             await self._pass_on(h11.EndOfMessage())  # without trailers, where a second Host could hide
             asked.set()
-            if front.rest():
+            if guest.rest():
                 return
-            front.unread = await front.stream.receive()  # to notice a guest that gives up waiting
-            if front.unread:
+            guest.unread = await guest.stream.receive()  # to notice a guest that gives up waiting
+            if guest.unread:
                 return
-        await self._back.stream.end()
+        await self._server.stream.end()
 
     async def _pass_on(self, event: h11.Event) -> None:
-        data = self._back.http.send(event) or b""
+        data = self._server.http.send(event) or b""
         if not data.startswith(self._passed):
             raise _malformed()
         data, self._passed = data[len(self._passed) :], b""
         try:
-            if data and self._heard:
-                await self._back.stream.send(data)
+            if data and self._server_reads:
+                await self._server.stream.send(data)
         except OSError:  # its response may say why
-            self._heard = False
+            self._server_reads = False
 
-    def _vetted(self, request: h11.Request) -> h11.Request:
+    def _checked(self, request: h11.Request) -> h11.Request:
         for host in hosts_of(request):
             self._check(host)
         headers, fields = request.headers.raw_items(), dict(request.headers)
@@ -194,57 +187,59 @@ class HttpRelay:
         if any(name == b"upgrade" and b"h2" in value.lower() for name, value in request.headers):
             headers = _without(headers, b"upgrade")
         if self._secrets:
-            headers, self._swap = insert_secrets(headers, self._secrets)
+            headers, self._masker = insert_secrets(headers, self._secrets)
         self._bodiless = request.method == b"HEAD"
         return h11.Request(method=request.method, target=request.target, headers=headers)
 
-    async def _answer(self) -> None:
-        front, back = self._front, self._back
+    async def _relay_response(self) -> None:
+        guest, server = self._guest, self._server
         try:
-            while isinstance(event := await back.next(), h11.InformationalResponse):
-                if front.http.their_http_version != b"1.0":
-                    await front.send(self._restated(event, event.headers.raw_items()))
+            while isinstance(event := await server.next(), h11.InformationalResponse):
+                if guest.http.their_http_version != b"1.0":
+                    await guest.send(self._rewritten(event, event.headers.raw_items()))
                 if event.status_code == HTTPStatus.SWITCHING_PROTOCOLS:
                     return
             if isinstance(event, h11.Response):
                 await self._respond(event)
         except h11.ProtocolError:
-            # The parser's own words could quote a secret.
-            if not back.http.trailing_data[1]:
+            # The parser's message could quote a secret.
+            if not server.http.trailing_data[1]:
                 raise EgressFailed("the server's response is not valid HTTP") from None
-            if front.http.our_state is h11.SEND_BODY:
+            if guest.http.our_state is h11.SEND_BODY:
                 raise EgressFailed("the server closed the connection in the middle of a response") from None
             # Otherwise the guest sees the close as it came, and knows best whether to ask again.
 
     async def _respond(self, response: h11.Response) -> None:
-        front, back, swap = self._front, self._back, self._swap
+        guest, server, masker = self._guest, self._server, self._masker
         headers, fields = response.headers.raw_items(), dict(response.headers)
         bodiless = self._bodiless or response.status_code in (HTTPStatus.NO_CONTENT, HTTPStatus.NOT_MODIFIED)
         if self._secrets and b"content-length" in fields and not bodiless:
             headers = _without(headers, b"content-length")
             if int(fields[b"content-length"]) <= _MEASURED and b"transfer-encoding" not in fields:
                 body = bytearray()
-                while isinstance(event := await back.next(), h11.Data):
+                while isinstance(event := await server.next(), h11.Data):
                     body += event.data
-                data = swap.whole(bytes(body))
-                await front.send(self._restated(response, [*headers, (b"Content-Length", b"%d" % len(data))]))
-                await front.send(h11.Data(data))
-                return await front.send(h11.EndOfMessage())
-        await front.send(self._restated(response, headers))
-        while isinstance(event := await back.next(), h11.Data):
-            if data := swap.feed(bytes(event.data)):
-                await front.send(h11.Data(data))
-        if data := swap.finish():
-            await front.send(h11.Data(data))
+                data = masker.whole(bytes(body))
+                await guest.send(
+                    self._rewritten(response, [*headers, (b"Content-Length", b"%d" % len(data))])
+                )
+                await guest.send(h11.Data(data))
+                return await guest.send(h11.EndOfMessage())
+        await guest.send(self._rewritten(response, headers))
+        while isinstance(event := await server.next(), h11.Data):
+            if data := masker.feed(bytes(event.data)):
+                await guest.send(h11.Data(data))
+        if data := masker.finish():
+            await guest.send(h11.Data(data))
         assert isinstance(event, h11.EndOfMessage)
-        trailers = event.headers.raw_items() if front.http.their_http_version == b"1.1" else []
-        return await front.send(h11.EndOfMessage(headers=self._swapped(trailers)))
+        trailers = event.headers.raw_items() if guest.http.their_http_version == b"1.1" else []
+        return await guest.send(h11.EndOfMessage(headers=self._masked(trailers)))
 
-    def _restated(self, head: h11.Response | h11.InformationalResponse, headers: Headers) -> h11.Event:
+    def _rewritten(self, head: h11.Response | h11.InformationalResponse, headers: Headers) -> h11.Event:
         if isinstance(head, h11.Response) and head.http_version == b"1.0":
             headers = [*_without(headers, b"connection"), (b"Connection", b"close")]
-        reason = self._swap.whole(head.reason)
-        return type(head)(status_code=head.status_code, reason=reason, headers=self._swapped(headers))
+        reason = self._masker.whole(head.reason)
+        return type(head)(status_code=head.status_code, reason=reason, headers=self._masked(headers))
 
-    def _swapped(self, headers: Headers) -> Headers:
-        return [(self._swap.whole(name), self._swap.whole(value)) for name, value in headers]
+    def _masked(self, headers: Headers) -> Headers:
+        return [(self._masker.whole(name), self._masker.whole(value)) for name, value in headers]

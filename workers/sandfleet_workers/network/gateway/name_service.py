@@ -1,7 +1,7 @@
 """The guest's name service.
 
-Each allowed name gets a made-up address of its own, so the address that a guest connects to tells which name
-it means. No query is ever passed on: the real address is looked up when the guest connects.
+Each allowed name gets a synthetic address of its own, so the address that a guest connects to tells which
+name it means. No query is ever passed on: the real address is looked up when the guest connects.
 """
 
 import re

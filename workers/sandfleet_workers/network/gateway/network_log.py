@@ -1,4 +1,4 @@
-"""What a guest tried, within bounds."""
+"""A bounded record of a guest's connections, lookups and packages."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -33,6 +33,9 @@ class NetworkLog:
         counts[key] += 1
         if counts[key] == 1:
             self._watch(_decision(key, allowed, 1))
+
+    def deny(self, host: str, port: int | None, reason: str) -> None:
+        self.decide(host, port, allowed=False, reason=reason)
 
     def package(self, package: Package) -> None:
         known = self._packages[served := not package.denied]

@@ -10,7 +10,7 @@ from sandfleet.models.results import NetworkReport
 
 class GatewayState(BaseModel):
     format: Literal[1] = 1
-    names: list[tuple[str, str]] = []  # each with its made-up address
+    names: list[tuple[str, str]] = []  # each with its synthetic address
     cursor: int = 0
     connections: list[tuple[str, int, int]] = []  # the address and port connected to, and the guest's port
     job: str = ""

@@ -1,4 +1,4 @@
-"""Byte streams on bare sockets. Nothing is read ahead, so a slow reader holds up its writer and no memory."""
+"""Byte streams on sockets. Nothing is read ahead, so a slow reader blocks its writer and costs no memory."""
 
 import asyncio
 import socket
@@ -7,23 +7,12 @@ import struct
 import time
 from collections.abc import Awaitable
 from contextlib import suppress
-from typing import Protocol
 
 from sandfleet_store.runtime.aio import stop
 
 CHUNK = 256 * 1024
-_LAST_WORDS = 1.0
+_LATE_RESPONSE = 1.0
 _BURST = 0.05  # seconds' worth of the rate
-
-
-class Stream(Protocol):
-    async def receive(self) -> bytes:
-        """Empty at the end. Cancelling it loses nothing."""
-
-    async def send(self, data: bytes) -> None: ...
-
-    async def end(self) -> None:
-        """Send no more, but go on receiving."""
 
 
 class RateMeter:
@@ -50,22 +39,23 @@ class RateMeter:
 class SocketStream:
     def __init__(
         self, sock: socket.socket, incoming: RateMeter | None = None, outgoing: RateMeter | None = None
-    ):
+    ) -> None:
         sock.setblocking(False)
         self._socket = sock
         self._incoming, self._outgoing = incoming or RateMeter(), outgoing or RateMeter()
         self._loop = asyncio.get_running_loop()
 
     async def receive(self, most: int = CHUNK) -> bytes:
+        """Empty at the end. Cancelling it loses nothing."""
         while True:
-            await self.readable()  # always by way of the loop, which a fast sender could otherwise keep
+            await self._readable()  # always by way of the loop, or a fast sender could monopolise it
             await self._incoming.ready()
             with suppress(BlockingIOError):
                 data = self._socket.recv(min(most, self._incoming.chunk))
                 self._incoming.count(len(data))
                 return data
 
-    async def readable(self) -> None:
+    async def _readable(self) -> None:
         ready = asyncio.Event()
         descriptor = self._socket.fileno()
         self._loop.add_reader(descriptor, ready.set)
@@ -82,29 +72,26 @@ class SocketStream:
             await self._loop.sock_sendall(self._socket, part)
 
     async def end(self) -> None:
+        """Send no more, but go on receiving."""
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_WR)
 
     def abort(self) -> None:
         """Have the close reset the connection, so that the peer does not take a part for the whole."""
-        abort(self._socket)
+        with suppress(OSError):
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
     def close(self) -> None:
         self._socket.close()
-
-
-def abort(sock: socket.socket) -> None:
-    with suppress(OSError):
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
 
 class TlsStream:
     """Towards the server `name` or, without one, towards a client whose `hello` has been read."""
 
     def __init__(
-        self, wire: SocketStream, context: ssl.SSLContext, *, name: str | None = None, hello: bytes = b""
-    ):
-        self._wire = wire
+        self, stream: SocketStream, context: ssl.SSLContext, *, name: str | None = None, hello: bytes = b""
+    ) -> None:
+        self._stream = stream
         self._in, self._out = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._in.write(hello)
         self._tls = context.wrap_bio(self._in, self._out, server_side=name is None, server_hostname=name)
@@ -116,7 +103,7 @@ class TlsStream:
                 return await self._flush()
             except ssl.SSLWantReadError:
                 await self._flush()
-            if not (data := await self._wire.receive()):
+            if not (data := await self._stream.receive()):
                 raise ConnectionResetError("closed during the TLS handshake")
             self._in.write(data)
 
@@ -130,7 +117,7 @@ class TlsStream:
                 pass
             except ssl.SSLWantReadError:
                 # Many peers close without notice. HTTP's own framing shows whether something is missing.
-                if not parts and (data := await self._wire.receive()):
+                if not parts and (data := await self._stream.receive()):
                     if self._out.pending > CHUNK:
                         raise ConnectionAbortedError("too many TLS messages that want an answer") from None
                     self._in.write(data)
@@ -149,10 +136,13 @@ class TlsStream:
         self._in.write(unread)
         with suppress(OSError):
             await self._flush()
-        await self._wire.end()
+        await self._stream.end()
 
     async def _flush(self) -> None:
-        await self._wire.send(self._out.read())
+        await self._stream.send(self._out.read())
+
+
+Stream = SocketStream | TlsStream
 
 
 async def pump(source: Stream, target: Stream, first: bytes = b"") -> None:
@@ -174,7 +164,7 @@ async def both_ways(up: Awaitable[None], down: Awaitable[None]) -> None:
     try:
         await asyncio.wait([upwards, downwards], return_when=asyncio.FIRST_EXCEPTION)
         if not downwards.done():  # a server may answer and close without reading all
-            await asyncio.wait([downwards], timeout=_LAST_WORDS)
+            await asyncio.wait([downwards], timeout=_LATE_RESPONSE)
         for direction in (upwards, downwards):
             if direction.done():
                 direction.result()

@@ -1,10 +1,10 @@
-"""Files that never change. Each is fetched once, and all who want it read along as it arrives."""
+"""Files that never change. Each is fetched once, and all requests for it read it as it arrives."""
 
 import asyncio
 import hashlib
 import os
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import BinaryIO
@@ -18,6 +18,7 @@ from .tasks import off_loop
 from .upstreams.client import Upstream, UpstreamResponse
 
 _AT_ONCE = 512
+_HEADERS = {"accept": "*/*", "accept-encoding": "identity"}
 # No reader gets the end of a file before it is verified, so a bad one arrives as a broken download.
 _HELD_BACK = 64 * 1024
 
@@ -58,6 +59,8 @@ class Download:
         self.total = size if sha256 else None
         self.sha256 = sha256
         self.error: Exception | None = None
+        self.task: asyncio.Task[None] | None = None  # that fetches it
+        self.readers = 0
         self._changed = asyncio.Event()
 
     def announce(self) -> None:
@@ -91,18 +94,11 @@ class Download:
                 await self._changed.wait()
 
 
-@dataclass
-class _Running:
-    transfer: Download
-    task: "asyncio.Task[None]"
-    readers: int = 0
-
-
 class Downloads:
     def __init__(self, store: FileCache, limit: SizeLimit) -> None:
         self._store = store
         self.limit = limit
-        self._running: dict[str, _Running] = {}
+        self._running: dict[str, Download] = {}
 
     @asynccontextmanager
     async def open(self, file: RemoteFile) -> AsyncIterator[Download]:
@@ -116,53 +112,48 @@ class Downloads:
             if len(self._running) >= _AT_ONCE:
                 raise PackageUnavailable(f"this worker is fetching {_AT_ONCE} files already; try again")
             draft = self._store.draft()
-            transfer = Download(os.fdopen(os.dup(draft.file.fileno()), "rb"))
-            task = asyncio.create_task(self._fetch(file, draft, transfer))
-            task.add_done_callback(partial(self._end, key, draft, transfer))
-            self._running[key] = _Running(transfer, task)
+            download = Download(os.fdopen(os.dup(draft.file.fileno()), "rb"))
+            download.task = asyncio.create_task(self._fetch(file, draft, download))
+            download.task.add_done_callback(partial(self._end, key, draft, download))
+            self._running[key] = download
         running = self._running[key]
+        assert running.task
         running.readers += 1
         try:
-            yield running.transfer
+            yield running
         finally:
             running.readers -= 1
             if not running.readers:
-                self._forget(key, running.transfer)
-                with running.transfer.file:
+                self._forget(key, running)
+                with running.file:
                     await stop(running.task)
 
-    def has(self, file: RemoteFile) -> bool:
-        if stored := self._store.open(file.key):
-            stored.file.close()
-        return stored is not None
-
     async def close(self) -> None:
-        await asyncio.gather(*(stop(each.task) for each in list(self._running.values())))
+        await asyncio.gather(*(stop(each.task) for each in list(self._running.values()) if each.task))
 
-    def _forget(self, key: str, transfer: Download) -> None:
-        if key in self._running and self._running[key].transfer is transfer:
+    def _forget(self, key: str, download: Download) -> None:
+        if self._running.get(key) is download:
             del self._running[key]
 
-    def _end(self, key: str, draft: Draft, transfer: Download, task: "asyncio.Task[None]") -> None:
-        self._forget(key, transfer)
+    def _end(self, key: str, draft: Draft, download: Download, task: "asyncio.Task[None]") -> None:
+        self._forget(key, download)
         error = PackageUnavailable("the worker is stopping") if task.cancelled() else task.exception()
-        transfer.error = error if isinstance(error, Exception) else None
-        transfer.announce()
-        draft.__exit__()
+        download.error = error if isinstance(error, Exception) else None
+        download.announce()
+        draft.close()
 
-    async def _fetch(self, file: RemoteFile, draft: Draft, transfer: Download) -> None:
-        if not file.links:
-            raise PackageMissing("the index no longer lists it")
-        headers = {"accept": "*/*", "accept-encoding": "identity"}
-        for link in file.links[:-1]:
-            with suppress(PackageMissing):
-                async with file.upstream.get(link, headers) as answer:
-                    return await self._receive(file, answer, draft, transfer)
-        async with file.upstream.get(file.links[-1], headers) as answer:
-            return await self._receive(file, answer, draft, transfer)
+    async def _fetch(self, file: RemoteFile, draft: Draft, download: Download) -> None:
+        missing = PackageMissing("the index no longer lists it")
+        for link in file.links:
+            try:
+                async with file.upstream.get(link, _HEADERS) as answer:
+                    return await self._receive(file, answer, draft, download)
+            except PackageMissing as error:
+                missing = error
+        raise missing
 
     async def _receive(
-        self, file: RemoteFile, answer: UpstreamResponse, draft: Draft, transfer: Download
+        self, file: RemoteFile, answer: UpstreamResponse, draft: Draft, download: Download
     ) -> None:
         algorithm, expected = file.digest or ("sha256", None)
         hashes = {name: hashlib.new(name, usedforsecurity=False) for name in {"sha256", algorithm}}
@@ -174,18 +165,18 @@ class Downloads:
                 each.update(chunk)
 
         if "content-length" in answer.headers and "transfer-encoding" not in answer.headers:
-            transfer.total = int(answer.headers["content-length"])
-            self.limit.check(transfer.total)
-            transfer.announce()
+            download.total = int(answer.headers["content-length"])
+            self.limit.check(download.total)
+            download.announce()
         async for chunk in answer.chunks():
             self.limit.check(draft.size + len(chunk))
             await off_loop(partial(take, chunk))
-            transfer.size = draft.size
-            transfer.announce()
+            download.size = draft.size
+            download.announce()
         if expected and hashes[algorithm].hexdigest() != expected:
             raise PackageDenied(
                 f"the file from {file.upstream.title} does not have the {algorithm} in its index"
             )
         sha256 = hashes["sha256"].hexdigest()
         await off_loop(partial(draft.keep, file.key, {"sha256": sha256}))
-        transfer.total, transfer.sha256 = transfer.size, sha256
+        download.total, download.sha256 = download.size, sha256

@@ -18,6 +18,6 @@ class PackageMissing(PackageError):
 
 
 class PackageUnavailable(PackageError):
-    """It may pass, and meanwhile an old index will do."""
+    """A retry may work, and meanwhile an old index may be served."""
 
     status = 502

@@ -93,6 +93,12 @@ class FileCache:
             os.utime(stored.file.fileno())  # the order of use outlives a restart
         return stored
 
+    def require(self, key: str) -> CachedFile:
+        """For an index that was just written."""
+        if found := self.open(key):
+            return found
+        raise PackageUnavailable("the cache is too small to keep an index; raise SANDFLEET_PACKAGE_CACHE")
+
     def remove(self, key: str) -> None:
         with self._lock:
             self._remove(_name(key))
@@ -127,7 +133,7 @@ class FileCache:
 
 
 class Draft:
-    """A file being written, which counts against the budget. Unless it is kept, leaving removes it."""
+    """A file being written, which counts against the budget. Unless it is kept, `close` removes it."""
 
     def __init__(self, store: FileCache, folder: Path) -> None:
         self._store = store
@@ -137,10 +143,7 @@ class Draft:
         self.file: BinaryIO = os.fdopen(descriptor, "w+b")
         self.size = 0
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         with suppress(OSError):  # on a full disk, what is still buffered
             self.file.close()
         self._path.unlink(missing_ok=True)

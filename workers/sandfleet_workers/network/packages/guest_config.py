@@ -13,7 +13,7 @@ _VARIABLES = {
     "pypi": {
         "PIP_INDEX_URL": _INDEX,
         "PIP_TRUSTED_HOST": HOST,
-        "PIP_DEFAULT_TIMEOUT": "120",  # outlasts the cache's patience, so that its error is the one shown
+        "PIP_DEFAULT_TIMEOUT": "120",  # longer than the cache's timeout, so that its error is the one shown
         "PIP_DISABLE_PIP_VERSION_CHECK": "1",
         "UV_DEFAULT_INDEX": _INDEX,
     },
@@ -42,11 +42,9 @@ _FILES = {
 }
 
 
-def guest_setup(registries: Iterable[str]) -> tuple[dict[str, str], dict[str, bytes]]:
-    """Variables for the guest's commands, and files by their absolute paths."""
-    variables: dict[str, str] = {}
-    files: dict[str, bytes] = {}
-    for registry in registries:
-        variables |= _VARIABLES.get(registry, {})
-        files |= {path: text.encode() for path, text in _FILES.get(registry, {}).items()}
-    return variables, files
+def guest_variables(registries: Iterable[str]) -> dict[str, str]:
+    return {name: value for each in registries for name, value in _VARIABLES.get(each, {}).items()}
+
+
+def guest_files(registries: Iterable[str]) -> dict[str, bytes]:
+    return {path: text.encode() for each in registries for path, text in _FILES.get(each, {}).items()}

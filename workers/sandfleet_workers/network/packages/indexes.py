@@ -5,7 +5,7 @@ import json
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, BinaryIO
@@ -18,8 +18,8 @@ from .tasks import SingleFlight, off_loop
 from .upstreams.client import Upstream, UpstreamResponse
 
 FRESH_FOR = 60.0
-# How long a request waits for news where an old copy would do, and for how long none waits after that.
-PATIENCE = 5.0
+# How long a request waits for a refresh when it has an old copy, and for how long none waits after that.
+_REFRESH_WAIT = 5.0
 _DOWN_FOR = 30.0
 _WITHIN = 110.0
 _REMEMBERED = 50_000
@@ -66,12 +66,10 @@ class Indexes:
                 self._flights.join(key, refresh).cancel()  # it goes on without us
         else:
             try:
-                await asyncio.wait_for(self._flights.join(key, refresh), PATIENCE)
+                await asyncio.wait_for(self._flights.join(key, refresh), _REFRESH_WAIT)
             except (PackageUnavailable, TimeoutError):
                 self._down_until[upstream.key] = time.monotonic() + _DOWN_FOR
-        if found := self._store.open(key):
-            return found
-        raise PackageUnavailable("the cache is too small to keep an index; raise SANDFLEET_PACKAGE_CACHE")
+        return self._store.require(key)
 
     async def _refresh(
         self, upstream: Upstream, path: str, kind: IndexFormat, key: str, facts: dict[str, str]
@@ -79,7 +77,7 @@ class Indexes:
         headers = {"accept": kind.accept, "accept-encoding": "gzip"}
         headers |= {_CONDITIONS[name]: value for name, value in facts.items()}
         try:
-            with self._store.draft() as raw:
+            with closing(self._store.draft()) as raw:
                 async with asyncio.timeout(_WITHIN), upstream.get(f"./{path}", headers) as answer:
                     async for chunk in answer.chunks(unpack=not answer.unchanged):
                         if raw.size + len(chunk) > kind.largest:
@@ -107,7 +105,7 @@ class Indexes:
 
     def _condense(self, raw: Draft, answer: UpstreamResponse, kind: IndexFormat, key: str) -> None:
         raw.file.seek(0)
-        with self._store.draft() as draft:
+        with closing(self._store.draft()) as draft:
             for piece in kind.condense(raw.file, answer):
                 draft.write(piece)
                 # Relative links grow when they are made absolute.

@@ -1,10 +1,10 @@
 """What a tenant's rules say about a package."""
 
-import re
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import lru_cache
 
+from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from sandfleet.models.network import PackagePattern, PackageRules
@@ -13,7 +13,7 @@ from .errors import PackageDenied
 
 
 def normalise(registry: str, name: str) -> str:
-    return re.sub(r"[-_.]+", "-", name).lower() if registry == "pypi" else name.lower()
+    return canonicalize_name(name) if registry == "pypi" else name.lower()
 
 
 @lru_cache(maxsize=32768)

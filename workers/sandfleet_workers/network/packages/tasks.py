@@ -32,7 +32,7 @@ async def off_loop(work: Callable[[], T], size: int = 0) -> T:
 
 
 class SingleFlight:
-    """At most one task for each key. It runs on when those who wait for it leave."""
+    """At most one task for each key. It runs on even if all who wait for it are cancelled."""
 
     def __init__(self) -> None:
         self._tasks: dict[str, asyncio.Task[None]] = {}
@@ -42,12 +42,12 @@ class SingleFlight:
             if len(self._tasks) >= _AT_ONCE:
                 raise PackageUnavailable(f"this worker is fetching {_AT_ONCE} indexes already; try again")
             self._tasks[key] = asyncio.create_task(work())
-            self._tasks[key].add_done_callback(lambda _: self._land(key))
+            self._tasks[key].add_done_callback(lambda _: self._forget(key))
         return asyncio.shield(self._tasks[key])
 
     async def close(self) -> None:
         await asyncio.gather(*map(stop, list(self._tasks.values())))
 
-    def _land(self, key: str) -> None:
+    def _forget(self, key: str) -> None:
         if not (task := self._tasks.pop(key)).cancelled():
             task.exception()  # nobody may be left to take it

@@ -1,5 +1,1 @@
 """The driver for Firecracker, from version 1.16.1 on. Its binaries are the operator's own."""
-
-from sandfleet_workers.vm.firecracker.driver import FirecrackerDriver
-
-__all__ = ["FirecrackerDriver"]

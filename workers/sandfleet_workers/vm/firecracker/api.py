@@ -15,7 +15,7 @@ _LONGEST_ANSWER = 1 << 16
 
 
 class ApiClosed(VmFault):
-    """Firecracker hung up, which means that it is ending."""
+    """Firecracker closed the socket, which means that it is ending."""
 
 
 class ApiRefused(VmFault):
@@ -23,7 +23,7 @@ class ApiRefused(VmFault):
 
 
 class ApiClient:
-    """Requests take turns, and each is seen through even if its caller is cancelled."""
+    """Sends one request at a time, and completes each even if its caller is cancelled."""
 
     def __init__(self, connection: socket.socket, deadline_scale: float) -> None:
         self._socket = connection
@@ -34,7 +34,7 @@ class ApiClient:
     async def call(self, request: ApiRequest, *, slowness: float = 1, **numbers: int) -> None:
         goal = request.name.lower().replace("_", " ")
         try:
-            message = ApiRequest[request.name].encode(**numbers)  # so never a look-alike
+            message = ApiRequest[request.name].encode(**numbers)  # so only a real member is ever sent
         except ValueError as error:
             raise VmFault(f"Firecracker cannot {goal}: {error}") from None
         exchange = asyncio.create_task(self._exchange(message, goal))
@@ -43,13 +43,13 @@ class ApiClient:
         await wait_for_vmm(exchange, f"Firecracker did not {goal}", self._scale * slowness)
         exchange.result()
 
-    def hang_up(self) -> None:
+    def disconnect(self) -> None:
         """Fail every call, now and later, with ApiClosed."""
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 
     async def close(self) -> None:
-        self.hang_up()
+        self.disconnect()
         while self._exchanges:
             await asyncio.wait(self._exchanges)
         self._socket.close()

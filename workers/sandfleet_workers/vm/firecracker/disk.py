@@ -28,7 +28,7 @@ class RawDisk:
         self.sealed = list(spec.disk)
         self._folder, self._size = spec.folder, spec.shape.disk << 20
         self._names = (f"sealed-{number}" for number in itertools.count(1))
-        self._twin: Path | None = None
+        self._reflinked: Path | None = None
 
     def lay_out(self) -> None:
         """Make the VM's own file. Without sealed files it is there already."""
@@ -46,16 +46,16 @@ class RawDisk:
 
     def hold(self, workspace: Path) -> None:
         """Keep the disk as it is now, while the VM stands still. `seal` finishes that."""
-        self._twin = None
+        self._reflinked = None
         if _share_blocks(self._folder / DISK, workspace / DISK):
-            self._twin = workspace / DISK
+            self._reflinked = workspace / DISK
         else:
             self._add_layer(self._folder / DISK)
 
     def seal(self) -> None:
-        if twin := self._twin:
-            self._twin = None
-            self._add_layer(twin)
+        if reflinked := self._reflinked:
+            self._reflinked = None
+            self._add_layer(reflinked)
 
     def merge_newest(self, count: int) -> None:
         kept, old = self.sealed[:-count], self.sealed[-count:]

@@ -10,7 +10,7 @@ from typing import Self
 from sandfleet.errors import HostError
 from sandfleet_store.runtime.aio import in_bulk_thread, in_thread
 from sandfleet_templates import system
-from sandfleet_workers.jail import Jail, JailSpec, jail_limits, open_jail
+from sandfleet_workers.jail.jail import Jail, open_jail
 from sandfleet_workers.network.namespace import network_obstacle
 from sandfleet_workers.vm.driver import Accel, Driver, Vm, VmSpec, killed_on_failure
 from sandfleet_workers.vm.firecracker import programs
@@ -65,11 +65,7 @@ class FirecrackerDriver(Driver):
         disk = RawDisk(spec)
         await in_bulk_thread(disk.lay_out)
         await in_thread(make_hole, spec.folder / BLANK, _BLANK_SIZE)
-        network = spec.network.namespace if spec.network else None
-        jailed = Confinement(
-            self.jail, JailSpec(spec.folder, jail_limits.vmm_limits(spec), [DISK, CONSOLE], network=network)
-        )
-        process = await FirecrackerProcess.start(spec, self.program, jailed)
+        process = await FirecrackerProcess.start(spec, self.program, Confinement.of(spec, DISK, CONSOLE))
         try:
             vm = FirecrackerVm(spec, process, disk)
         except OSError:  # out of descriptors

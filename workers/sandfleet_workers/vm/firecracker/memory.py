@@ -27,11 +27,11 @@ class MemoryCapture:
         self,
         spec: VmSpec,
         pid: int,
-        lend: Callable[[Path], None],
+        allow_write: Callable[[Path], None],
         ask: Callable[[ApiRequest], Awaitable[None]],
     ) -> None:
         self.dumped = 0  # bytes that Firecracker has written for this
-        self._folder, self._pid, self._lend, self._ask = spec.folder, pid, lend, ask
+        self._folder, self._pid, self._allow_write, self._ask = spec.folder, pid, allow_write, ask
         self._size = spec.shape.memory << 20
         self._start: Path | None = None
         self._changed = bytearray(pages.count(spec.shape.memory))
@@ -46,7 +46,7 @@ class MemoryCapture:
         """Blocks."""
         self._target, self._copy = target, None
         self.discard()
-        self._lend(self._folder / STATE)
+        self._allow_write(self._folder / STATE)
         if self._start and self._maps_start and (found := mappings(self._pid, self._start, self._size)):
             self._copy = pages.PageCopier(self._pid, found, target / MEMORY)
         else:
@@ -91,7 +91,7 @@ class MemoryCapture:
 
     def _allow_dump(self) -> None:
         need_room(self._folder, self._size)
-        self._lend(self._folder / MEMORY)
+        self._allow_write(self._folder / MEMORY)
 
     async def _save_devices(self) -> bool:
         try:

@@ -9,8 +9,8 @@ import stat
 class PinnedSocket:
     """A listening socket, pinned before the guest first runs.
 
-    Its folder belongs to the VMM. One that was taken over could put a link in its place, and have the worker
-    call any socket of the host.
+    Its folder belongs to the VMM. A compromised one could put a link in its place, and have the worker
+    connect to any socket of the host.
     """
 
     def __init__(self, pid: int, name: str) -> None:

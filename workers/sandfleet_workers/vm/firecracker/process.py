@@ -7,14 +7,15 @@ import signal
 from typing import Self
 
 from sandfleet_store.runtime.aio import in_thread, uncancellable
-from sandfleet_workers.jail import OWN_FOLDER, name_of
+from sandfleet_workers.jail.jail import name_of
+from sandfleet_workers.jail.spawner_main import OWN_FOLDER
 from sandfleet_workers.vm.driver import DiskFull, VmFault, VmSpec, wait_for_vmm
 from sandfleet_workers.vm.firecracker import faults
 from sandfleet_workers.vm.firecracker.api import ApiClient, ApiClosed, ApiRefused
 from sandfleet_workers.vm.firecracker.pinned_socket import PinnedSocket
 from sandfleet_workers.vm.firecracker.requests import API_SOCKET, CONSOLE, ApiRequest
 from sandfleet_workers.vm.process.child import ChildProcess, Confinement
-from sandfleet_workers.vm.process.exit_reason import is_crash
+from sandfleet_workers.vm.process.exit_reason import with_blame
 from sandfleet_workers.vm.process.tail import Tail
 from sandfleet_workers.vm.process.usage import is_full
 
@@ -28,10 +29,10 @@ class FirecrackerProcess:
         self._spec = spec
         self._guest_runs = False
         self._api: ApiClient | None = None
-        self._verdict: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
+        self._ending: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
         self._console = Tail(console, _KEPT_CONSOLE)
-        self._console.on_news = lambda text: self._pronounce(faults.of_console(text))
-        child.said.on_news = lambda text: self._pronounce(faults.of_log(text, spec.folder.parent))
+        self._console.on_output = lambda text: self._end_with(faults.of_console(text))
+        child.stderr.on_output = lambda text: self._end_with(faults.of_log(text, spec.folder.parent))
         self._watcher = asyncio.create_task(self._watch())
 
     @classmethod
@@ -71,11 +72,11 @@ class FirecrackerProcess:
                 raise faults.of_refusal(refusal, self._spec.folder.parent) from None
 
     async def ended(self) -> Exception:
-        return await asyncio.shield(self._verdict)
+        return await asyncio.shield(self._ending)
 
     @property
     def has_ended(self) -> bool:
-        return self._verdict.done() or self.child.code is not None
+        return self._ending.done() or self.child.code is not None
 
     async def kill(self) -> None:
         await self.child.kill()
@@ -85,31 +86,30 @@ class FirecrackerProcess:
         while not self.has_ended:
             with (
                 contextlib.suppress(FileNotFoundError, ConnectionRefusedError, PermissionError),
-                contextlib.closing(PinnedSocket(self.child.pid, API_SOCKET)) as doorway,
+                contextlib.closing(PinnedSocket(self.child.pid, API_SOCKET)) as api_socket,
             ):
-                self._api = ApiClient(doorway.connect(), self._spec.deadline_scale)
+                self._api = ApiClient(api_socket.connect(), self._spec.deadline_scale)
                 return
             await asyncio.sleep(0.002)
         raise await self.ended()
 
-    def _pronounce(self, found: Exception | None) -> None:
-        if found and not self._verdict.done():
-            self._verdict.set_result(found)
+    def _end_with(self, cause: Exception | None) -> None:
+        if cause and not self._ending.done():
+            self._ending.set_result(cause)
             self.child.send_signal(signal.SIGSTOP)
             if self._api:  # a stopped process would never answer what is under way
-                self._api.hang_up()
+                self._api.disconnect()
 
     async def _watch(self) -> None:
         child, folder = self.child, self._spec.folder
         await child.exited.wait()
         self._console.close()
         if child.code in _MEMORY_FAULTS and is_full(folder):  # its memory is a sparse file
-            self._pronounce(DiskFull(folder.parent))
+            self._end_with(DiskFull(folder.parent))
         assert child.code is not None
-        found = faults.of_exit(child.code, child.describe_end(), child.said.text, self._console.text)
-        if isinstance(found, VmFault):
-            found.crashed = self._guest_runs and is_crash(child.code)
-            found.by_host = not is_crash(child.code)
-        self._pronounce(found)
+        cause = faults.of_exit(child.code, child.describe_end(), child.stderr.text, self._console.text)
+        if isinstance(cause, VmFault):
+            with_blame(cause, child.code, guest_ran=self._guest_runs)
+        self._end_with(cause)
         if self._api:
             await self._api.close()

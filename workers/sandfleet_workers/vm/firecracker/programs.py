@@ -12,7 +12,7 @@ from sandfleet_templates import system
 from sandfleet_workers.guest.errors import printable
 
 _OLDEST = (1, 16, 1)  # 1.16.0 can lose vsock, and so the agent, in a restore
-_PATIENCE = 60
+_TIMEOUT = 60
 
 
 class Program(NamedTuple):
@@ -49,7 +49,7 @@ def _ask(name: str, path: Path | str | None) -> Program:
         raise HostError(f"the program {name} is missing; {remedy}")
     try:
         done = subprocess.run(
-            [path, "--version"], stdin=subprocess.DEVNULL, capture_output=True, env={}, timeout=_PATIENCE
+            [path, "--version"], stdin=subprocess.DEVNULL, capture_output=True, env={}, timeout=_TIMEOUT
         )
     except OSError as error:
         raise HostError(f"cannot run {path}: {error.strerror}; {remedy}") from error

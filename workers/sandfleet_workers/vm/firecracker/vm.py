@@ -16,11 +16,11 @@ from sandfleet_workers.vm.firecracker.pinned_socket import PinnedSocket
 from sandfleet_workers.vm.firecracker.process import FirecrackerProcess
 from sandfleet_workers.vm.firecracker.requests import MAX_RATE, VSOCK_SOCKET, ApiRequest
 from sandfleet_workers.vm.firecracker.vsock import VsockRelay
-from sandfleet_workers.vm.layout import DISK, INSERTED
+from sandfleet_workers.vm.layout import DISK
 from sandfleet_workers.vm.process.usage import is_stopped, traffic
 
 _THROTTLES = (ApiRequest.THROTTLE_DISK, ApiRequest.THROTTLE_SPARE)
-_STOPPING = 1000  # looks, a millisecond apart
+_STOPPING = 1000  # checks, a millisecond apart
 
 
 class _State(Enum):
@@ -36,9 +36,9 @@ class _State(Enum):
 class FirecrackerVm:
     def __init__(self, spec: VmSpec, process: FirecrackerProcess, disk: RawDisk) -> None:
         self._spec, self._process, self._disk = spec, process, disk
-        self._line = VsockRelay()
-        self.pid, self.channel = process.child.pid, self._line.channel
-        self._memory = MemoryCapture(spec, self.pid, process.child.lend, process.call)
+        self._relay = VsockRelay()
+        self.pid, self.channel = process.child.pid, self._relay.channel
+        self._memory = MemoryCapture(spec, self.pid, process.child.allow_write, process.call)
         self._vsock: PinnedSocket | None = None
         self._state = _State.RUNNING
         self._changing = asyncio.Lock()
@@ -47,7 +47,7 @@ class FirecrackerVm:
 
     async def boot(self) -> None:
         spec = self._spec
-        await self._meet()
+        await self._connect()
         await self._process.call(ApiRequest.SET_MACHINE, cpus=spec.shape.cpus, memory=spec.shape.memory)
         await self._process.call(
             *(ApiRequest.HIDE_NESTING, ApiRequest.SET_CONSOLE, ApiRequest.SET_KERNEL, ApiRequest.ADD_VSOCK),
@@ -58,12 +58,12 @@ class FirecrackerVm:
         await self._launch(ApiRequest.START)
 
     async def restore(self) -> None:
-        await self._meet()
+        await self._connect()
         await self._process.call(ApiRequest.SET_CONSOLE, ApiRequest.LOAD)
         self._memory.start_from_base()
         await self._launch(ApiRequest.RESUME)
 
-    async def _meet(self) -> None:
+    async def _connect(self) -> None:
         await self._process.connect()
         if self._spec.network:
             await in_thread(self._spec.network.give_tap_to, self._process.child.user)
@@ -72,7 +72,7 @@ class FirecrackerVm:
         self._vsock = PinnedSocket(self.pid, VSOCK_SOCKET)
         self._before_guest = traffic(self.pid)
         await self._process.call(request)
-        self._line.open(self._vsock.connect)
+        self._relay.open(self._vsock.connect)
 
     async def ended(self) -> Exception:
         return await self._process.ended()
@@ -96,15 +96,14 @@ class FirecrackerVm:
                 await self._process.call(
                     *(_THROTTLES if self._rate else ()), ApiRequest.RESUME, rate=self._rate
                 )
-                self._line.open(self._vsock.connect)
+                self._relay.open(self._vsock.connect)
 
-    async def insert_spare(self, name: str) -> None:
-        assert name == INSERTED
-        async with self._listening():
+    async def insert_spare(self) -> None:
+        async with self._responsive():
             await self._process.call(ApiRequest.INSERT_SPARE)
 
     async def throttle_disk(self, bytes_per_second: int | None) -> None:
-        async with self._listening():
+        async with self._responsive():
             self._rate = min(bytes_per_second or 0, MAX_RATE)
             await self._process.call(*_THROTTLES, rate=self._rate)
 
@@ -122,8 +121,8 @@ class FirecrackerVm:
         """
         total = traffic(self.pid)
         from_guest, to_guest = tap_traffic(self.pid) if self._spec.network else (0, 0)
-        read = total[0] - self._before_guest[0] - to_guest - self._line.to_guest
-        written = total[1] - self._before_guest[1] - from_guest - self._line.from_guest - self._memory.dumped
+        read = total[0] - self._before_guest[0] - to_guest - self._relay.to_guest
+        written = total[1] - self._before_guest[1] - from_guest - self._relay.from_guest - self._memory.dumped
         return max(read, 0), max(written, 0)
 
     async def save(self, target: Path) -> None:
@@ -151,7 +150,7 @@ class FirecrackerVm:
     async def _save(self) -> None:
         async with self._changing:
             await self._check()
-            await self._line.hang_up()
+            await self._relay.disconnect()
             if self._state is not _State.SAVED:
                 self._process.child.send_signal(signal.SIGCONT)
                 self._state = _State.SAVED
@@ -168,18 +167,15 @@ class FirecrackerVm:
         await in_bulk_thread(self._disk.merge_newest, count)
 
     async def kill(self) -> None:
-        await uncancellable(self._kill())
-
-    async def _kill(self) -> None:
         await self._process.kill()
         async with self._changing:
-            await self._line.close()
+            await self._relay.close()
             if vsock := self._vsock:
                 self._vsock = None
                 vsock.close()
 
     @contextlib.asynccontextmanager
-    async def _listening(self) -> AsyncIterator[None]:
+    async def _responsive(self) -> AsyncIterator[None]:
         """A stopped process answers nothing, so its guest runs for as long as the request takes."""
         async with self._changing:
             await self._check()

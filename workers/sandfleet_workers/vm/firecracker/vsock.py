@@ -5,15 +5,16 @@ import contextlib
 import socket
 from collections.abc import Callable
 
+from sandfleet_store.runtime.aio import stop
 from sandfleet_templates.agent.link import MAX_PAYLOAD
 from sandfleet_templates.agent.ports import VSOCK_PORT
 
 _CHUNK = 256 * 1024
-_REDIAL = 0.02
+_RECONNECT_AFTER = 0.02
 
 
 class VsockRelay:
-    """The host always makes the call, so there is nothing that a guest's command could connect to."""
+    """The host always opens the connection, so there is nothing that a guest's command could connect to."""
 
     def __init__(self) -> None:
         self.channel, self._inner = socket.socketpair()
@@ -24,20 +25,19 @@ class VsockRelay:
         self._was_used = False
 
     def open(self, connect: Callable[[], socket.socket]) -> None:
-        """Call until the agent answers, and again whenever the connection ends."""
-        self._task = self._task or asyncio.create_task(self._keep(connect))
+        """Connect until the agent answers, and again whenever the connection ends."""
+        self._task = self._task or asyncio.create_task(self._reconnect_forever(connect))
 
-    async def hang_up(self) -> None:
+    async def disconnect(self) -> None:
         if task := self._task:
             self._task = None
-            task.cancel()
-            await asyncio.wait([task])
+            await stop(task)
 
     async def close(self) -> None:
-        await self.hang_up()
+        await self.disconnect()
         self._inner.close()
 
-    async def _keep(self, connect: Callable[[], socket.socket]) -> None:
+    async def _reconnect_forever(self, connect: Callable[[], socket.socket]) -> None:
         while True:
             with contextlib.suppress(OSError), connect() as connection:
                 await self._loop.sock_sendall(connection, b"CONNECT %d\n" % VSOCK_PORT)
@@ -46,10 +46,10 @@ class VsockRelay:
                     # The host may be waiting for the rest of a frame that was cut: fill that up first.
                     filling, self._was_used = bytes(MAX_PAYLOAD if self._was_used else 0), True
                     await self._loop.sock_sendall(self._inner, filling + greeting)
-                    await self._carry(connection)
-            await asyncio.sleep(_REDIAL)
+                    await self._relay(connection)
+            await asyncio.sleep(_RECONNECT_AFTER)
 
-    async def _carry(self, connection: socket.socket) -> None:
+    async def _relay(self, connection: socket.socket) -> None:
         downward = asyncio.create_task(self._send(connection))
         try:
             while data := await self._loop.sock_recv(connection, _CHUNK):
@@ -57,8 +57,7 @@ class VsockRelay:
                 await self._loop.sock_sendall(self._inner, data)
                 await asyncio.sleep(0)  # those two yield only if they must wait
         finally:
-            downward.cancel()
-            await asyncio.wait([downward])
+            await stop(downward)
 
     async def _send(self, connection: socket.socket) -> None:
         with contextlib.suppress(OSError):

@@ -72,6 +72,29 @@ def copy(source: Path, target: Path) -> None:
             _copy_range(old.fileno(), new.fileno(), start, end)
 
 
+def link(source: Path, target: Path) -> None:
+    """Make a hard link to the file that `source` leads to, which may be an entry of /proc/PID/fd."""
+    with open(source, "rb") as file:
+        # Only when it is given a descriptor does Python use the call that follows links.
+        os.link(f"/proc/self/fd/{file.fileno()}", target, src_dir_fd=file.fileno())
+
+
+def link_or_copy(source: Path, target: Path) -> None:
+    try:
+        link(source, target)
+    except OSError:  # it was deleted, is another user's, or is on another file system
+        copy(source, target)
+
+
+def flush(path: Path) -> None:
+    """Of a file or a folder."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
 def copy_without_zeros(source: Path, target: Path) -> None:
     """Leave a hole for each block of zeros, though the source has written it."""
     with open(source, "rb") as old, open(target, "xb", buffering=0) as new:

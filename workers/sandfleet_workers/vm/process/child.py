@@ -14,8 +14,11 @@ from typing import NamedTuple, Self
 
 from sandfleet_store.runtime.aio import in_thread, uncancellable
 from sandfleet_workers.guest.errors import printable
-from sandfleet_workers.jail import OWN_FOLDER, Jail, JailedProcess, JailSpec, cgroups, name_of
-from sandfleet_workers.vm.driver import VmFault
+from sandfleet_workers.jail import cgroups
+from sandfleet_workers.jail.jail import Jail, JailedProcess, JailSpec, name_of
+from sandfleet_workers.jail.jail_limits import vmm_limits
+from sandfleet_workers.jail.spawner_main import OWN_FOLDER
+from sandfleet_workers.vm.driver import VmFault, VmSpec
 from sandfleet_workers.vm.process.tail import Tail
 
 _MARK = "SANDFLEET_VM"
@@ -27,11 +30,18 @@ _Process = subprocess.Popen[bytes] | JailedProcess
 
 class Confinement(NamedTuple):
     jail: Jail
-    cell: JailSpec
+    spec: JailSpec
+
+    @classmethod
+    def of(cls, vm: VmSpec, *writable: str, kvm: bool = False, opened_read_only: str | None = None) -> Self:
+        """For a program that works in a VM's folder and network."""
+        limits = vmm_limits(vm.folder, vm.shape.cpus, vm.shape.memory, vm.shape.disk)
+        devices, network = ["/dev/kvm"] if kvm else [], vm.network.namespace if vm.network else None
+        return cls(vm.jail, JailSpec(vm.folder, limits, writable, devices, network, opened_read_only))
 
 
 class ChildProcess:
-    """The folder is the record of the process: it exists first, and its random name marks the process."""
+    """Its folder is made first, and the folder's random name marks it, so `kill_leftovers` can find it."""
 
     def __init__(self, name: str, process: _Process, stderr: int) -> None:
         self.name = name
@@ -42,7 +52,7 @@ class ChildProcess:
         self._process = process
         self._loop = asyncio.get_running_loop()
         self._pidfd = os.pidfd_open(self.pid)
-        self.said = Tail(stderr, _KEPT_ERRORS)
+        self.stderr = Tail(stderr, _KEPT_ERRORS)
         self._loop.add_reader(self._pidfd, self._reap)
 
     @classmethod
@@ -72,15 +82,15 @@ class ChildProcess:
         finally:
             os.close(theirs)
 
-    def lend(self, file: Path) -> None:
+    def allow_write(self, file: Path) -> None:
         """Let it write a file in its folder. In a jail it can make none. Blocks."""
         if isinstance(self._process, JailedProcess):
-            self._process.lend(file)
+            self._process.allow_write(file)
 
     @property
     def errors(self) -> str:
         """Its last lines on standard error."""
-        return printable("; ".join(self.said.text.splitlines()[-3:]))
+        return printable("; ".join(self.stderr.text.splitlines()[-3:]))
 
     def describe_end(self) -> str:
         code = self.code or 0
@@ -100,7 +110,7 @@ class ChildProcess:
 
     def _reap(self) -> None:
         self.code = _wait(self._process)
-        self.said.close()
+        self.stderr.close()
         self._loop.remove_reader(self._pidfd)
         os.close(self._pidfd)
         if isinstance(self._process, JailedProcess):
@@ -115,7 +125,7 @@ def _start(
 ) -> _Process:
     env = {_MARK: folder.name, "G_SLICE": "always-malloc"}  # the slabs of an older GLib waste memory in QEMU
     if jailed and jailed.jail.usable:
-        return jailed.jail.start(argv, jailed.cell, env, outputs | {fd: fd for fd in fds})
+        return jailed.jail.start(argv, jailed.spec, env, outputs | {fd: fd for fd in fds})
     # Its own process group keeps a terminal's Ctrl-C away. Its own session would also give it a
     # scheduling group of its own, in which a low priority means nothing.
     return subprocess.Popen(
@@ -157,7 +167,7 @@ def kill_leftovers(folders: Sequence[Path], timeout: float) -> int:
     marks = {_identity(folder): os.fsencode(f"{_MARK}={folder.name}") for folder in folders}
     names = {os.fsencode(name_of(folder)): _identity(folder) for folder in folders}
 
-    def is_stray(process: Path) -> bool:
+    def is_leftover(process: Path) -> bool:
         if mark := marks.get(_identity(process / "cwd")):
             return mark in (process / "environ").read_bytes().split(b"\0")
         # Firecracker's jailer leaves it no variables, and another root.
@@ -168,12 +178,12 @@ def kill_leftovers(folders: Sequence[Path], timeout: float) -> int:
         killed = []
         for pid in filter(str.isdecimal, os.listdir("/proc") if marks else ()):
             with contextlib.suppress(OSError):  # it has ended, or is another user's
-                if not is_stray(Path("/proc", pid)):
+                if not is_leftover(Path("/proc", pid)):
                     continue
-                # Pinned before it is checked, so the signal cannot reach an heir of the number.
+                # Pinned before it is checked, so the signal cannot reach a new process with that pid.
                 pidfd = os.pidfd_open(int(pid))
                 stack.callback(os.close, pidfd)
-                if is_stray(Path("/proc", pid)):
+                if is_leftover(Path("/proc", pid)):
                     signal.pidfd_send_signal(pidfd, signal.SIGKILL)
                     killed.append(pidfd)
         for pidfd in killed:

@@ -1,10 +1,11 @@
-"""What a guest's console says about its end."""
+"""Why a guest or its VMM stopped."""
 
 import re
 import signal
 
 from sandfleet_workers.guest import GuestLost
 from sandfleet_workers.guest.errors import printable
+from sandfleet_workers.vm.driver import VmFault
 
 _FROM_THE_HOST = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGBUS)
 # QEMU exits with 0 when a signal asks it to. Firecracker catches SIGBUS and SIGHUP, and exits with these.
@@ -22,6 +23,8 @@ def guest_exit_reason(console: str, *, powered_off: bool) -> GuestLost:
     return GuestLost(f"the guest's kernel panicked: {printable(cause, 300)}")
 
 
-def is_crash(code: int) -> bool:
-    """Whether a VMM that ended so did it by itself, and not for a signal or the host's disk."""
-    return code not in _NO_CRASH
+def with_blame(fault: VmFault, exit_code: int, *, guest_ran: bool) -> VmFault:
+    """Note on the fault of a VMM's exit whether it crashed by itself, or ended for a signal or the disk."""
+    fault.by_host = exit_code in _NO_CRASH
+    fault.crashed = guest_ran and not fault.by_host
+    return fault

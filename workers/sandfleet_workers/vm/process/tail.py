@@ -10,7 +10,7 @@ class Tail:
     """Owns the descriptor."""
 
     def __init__(self, pipe: int, size: int) -> None:
-        self.on_news: Callable[[str], None] = lambda text: None  # gets what is new, after what was kept
+        self.on_output: Callable[[str], None] = lambda text: None  # gets what is new, after what was kept
         self._pipe, self._size, self._kept = pipe, size, b""
         self._loop = asyncio.get_running_loop()
         os.set_blocking(pipe, False)
@@ -30,6 +30,6 @@ class Tail:
             if data := os.read(self._pipe, 65536):
                 recent = self._kept + data
                 self._kept = recent[-self._size :]
-                self.on_news(recent.decode(errors="replace"))
+                self.on_output(recent.decode(errors="replace"))
             else:
                 self._loop.remove_reader(self._pipe)

@@ -94,11 +94,15 @@ def restore(shape: Shape, *, read_only: bool) -> list[str]:
 
 def disk(sealed: Sequence[str]) -> list[str]:
     if not sealed:
-        return _blockdev({"driver": "raw", "node-name": DISK, "file": _file(DISK), "cache": _UNSAFE})
+        return _blockdev(raw_disk() | {"cache": _UNSAFE})
     arguments = _blockdev(read_only(sealed_node(0), _file(sealed[0])))
     for index, name in enumerate(sealed[1:], 1):
         arguments += _blockdev(layer(sealed_node(index), name, sealed_node(index - 1)))
     return arguments + _blockdev(overlay(DISK, OVERLAY, sealed_node(len(sealed) - 1)))
+
+
+def raw_disk() -> dict[str, object]:
+    return {"driver": "raw", "node-name": DISK, "file": _file(DISK)}
 
 
 def sealed_node(index: int) -> str:

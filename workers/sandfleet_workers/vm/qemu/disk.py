@@ -1,18 +1,17 @@
 """A VM's writable disk in QEMU: a raw file, sealed qcow2 layers over it, and an overlay that takes writes.
 
-No layer names another. Each node is told its backing, so QEMU never opens a file on a header's word.
+No layer names another. Each node is told its backing, so QEMU never opens a file that a header names.
 """
 
 import contextlib
 import json
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from sandfleet_store.runtime.aio import in_thread
 from sandfleet_templates import system
-from sandfleet_workers.jail import JailSpec, jail_limits
 from sandfleet_workers.vm.driver import VmFault, VmSpec
 from sandfleet_workers.vm.layout import DISK
 from sandfleet_workers.vm.process.child import Confinement, run_tool
@@ -32,11 +31,11 @@ class _Node:
 
 class DiskChain:
     def __init__(
-        self, spec: VmSpec, call: Callable[[str, object], Awaitable[Any]], lend: Callable[[Path], None]
+        self, spec: VmSpec, call: Callable[[str, object], Awaitable[Any]], allow_write: Callable[[Path], None]
     ) -> None:
         self._spec = spec
         self._call = call
-        self._lend = lend
+        self._allow_write = allow_write
         self._sealed = [_Node(args.sealed_node(index), file) for index, file in enumerate(spec.disk)]
         self._top = _Node(DISK, OVERLAY if spec.disk else DISK)
         self._next: _Node | None = None
@@ -55,11 +54,7 @@ class DiskChain:
     async def honour_flushes(self) -> None:
         """Call before the first capture."""
         self._flushes = True
-        if self._sealed:
-            top = self._overlay(self._top, self._sealed[-1].name)
-        else:
-            file = {"driver": "file", "filename": DISK, "locking": "off"}
-            top = {"driver": "raw", "node-name": DISK, "file": file}
+        top = self._overlay(self._top, self._sealed[-1].name) if self._sealed else args.raw_disk()
         await self._call("blockdev-reopen", {"options": [top]})
 
     def _overlay(self, node: _Node, backing: str | None) -> dict[str, object]:
@@ -72,7 +67,7 @@ class DiskChain:
             node = self._new_node()
             async with self._removed_on_failure(node):
                 self._blank_size = await make_blank(self._spec, node.file)
-                await in_thread(self._lend, self._spec.folder / node.file)
+                await in_thread(self._allow_write, self._spec.folder / node.file)
                 await self._call("blockdev-add", self._overlay(node, None))
             self._next = node
 
@@ -126,11 +121,7 @@ async def make_blank(spec: VmSpec, name: str) -> int:
 async def merge(spec: VmSpec, layers: Sequence[str], target: str) -> None:
     """Make one layer that shows what these do, oldest first, and lets the same ranges show through."""
     await make_blank(spec, target)
-    jailed = (
-        Confinement(spec.jail, JailSpec(spec.folder, jail_limits.vmm_limits(spec), [target]))
-        if spec.jail
-        else None
-    )
+    jailed = Confinement.of(replace(spec, network=None), target)
     for name in layers:
         # With -B, what a layer leaves to its backing is skipped. Without any backing, that would pass
         # for zeros and be written. With -n, the name after -B is neither opened nor recorded.

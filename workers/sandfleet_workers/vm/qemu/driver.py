@@ -1,4 +1,4 @@
-"""The driver for QEMU's microvm machine, from version 7.2 on."""
+"""Starts VMs in QEMU."""
 
 import difflib
 import hashlib
@@ -11,7 +11,7 @@ from typing import Any, Self
 from sandfleet.errors import HostError
 from sandfleet_store.runtime.aio import in_thread
 from sandfleet_templates import system
-from sandfleet_workers.jail import JailSpec, jail_limits, name_of, open_jail
+from sandfleet_workers.jail.jail import name_of, open_jail
 from sandfleet_workers.network.namespace import network_obstacle
 from sandfleet_workers.vm.driver import Accel, Driver, Shape, Vm, VmFault, VmSpec, killed_on_failure
 from sandfleet_workers.vm.layout import BASE_MEMORY, BASE_STATE, DISK, MEMORY
@@ -56,7 +56,7 @@ class QemuDriver(Driver):
             layout += args.nic(0)
         booted = (build, command_line, flags, layout, args.without_nesting(cpu_model))
         fingerprint = hashlib.sha256(repr(booted).encode()).hexdigest()
-        # A running guest has its kernel's command line behind it, and misses nesting only if it was using it.
+        # A running guest no longer needs its kernel's command line, and needs nesting only if it uses it.
         compat = hashlib.sha256(repr((release, flags, layout)).encode()).hexdigest()[:16]
         jail = await in_thread(open_jail, [program, "-version"], first_user)
         version = ".".join(map(str, release))
@@ -68,14 +68,15 @@ class QemuDriver(Driver):
             await disk.make_blank(spec, OVERLAY)
         argv = self._argv(spec) + args.boot(spec.shape, self.command_line, savable=savable)
         writable = [OVERLAY if spec.disk else DISK, *([MEMORY] if savable else [])]
-        vm = await QemuVm.start(spec, argv, self._jailed(spec, writable))
+        vm = await QemuVm.start(spec, argv, Confinement.of(spec, *writable, kvm=self.accel == "kvm"))
         return await killed_on_failure(vm, vm.started())
 
     async def restore(self, spec: VmSpec) -> Vm:
         await disk.make_blank(spec, OVERLAY)
         read_only = self.release >= _READ_ONLY_MEMORY
         argv = self._argv(spec) + args.restore(spec.shape, read_only=read_only)
-        jailed = self._jailed(spec, [OVERLAY], None if read_only else BASE_MEMORY)
+        memory = None if read_only else BASE_MEMORY
+        jailed = Confinement.of(spec, OVERLAY, kvm=self.accel == "kvm", opened_read_only=memory)
         if self.release >= _FILE_ADDRESSES:
             vm, address = await QemuVm.start(spec, argv, jailed), f"file:{BASE_STATE}"
         else:
@@ -83,14 +84,6 @@ class QemuDriver(Driver):
                 vm = await QemuVm.start(spec, argv, jailed, (state.fileno(),))
                 address = f"fd:{state.fileno()}"
         return await killed_on_failure(vm, vm.load(address))
-
-    def _jailed(self, spec: VmSpec, writable: list[str], opened_read_only: str | None = None) -> Confinement:
-        devices = ["/dev/kvm"] if self.accel == "kvm" else []
-        network = spec.network.namespace if spec.network else None
-        cell = JailSpec(
-            spec.folder, jail_limits.vmm_limits(spec), writable, devices, network, opened_read_only
-        )
-        return Confinement(self.jail, cell)
 
     def _argv(self, spec: VmSpec) -> list[str]:
         name = ("-name", name_of(spec.folder))

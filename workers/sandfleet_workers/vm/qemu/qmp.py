@@ -14,7 +14,7 @@ _LONGEST_LINE = 4 << 20
 
 
 class QmpClosed(VmFault):
-    """QEMU hung up, which means that it is ending."""
+    """QEMU closed the socket, which means that it is ending."""
 
 
 class Qmp:
@@ -35,7 +35,7 @@ class Qmp:
         self.send("qmp_capabilities")
 
     def send(self, command: str, arguments: object = None) -> asyncio.Future[dict[str, Any] | None]:
-        """Return a future for the answer, which is None if QEMU hangs up first."""
+        """Return a future for the answer, which is None if QEMU closes the socket first."""
         answer = self._loop.create_future()
         self._answers.append(answer)
         line = json.dumps({"execute": command, "arguments": arguments or {}}).encode()
@@ -47,15 +47,12 @@ class Qmp:
 
     async def call(self, command: str, arguments: object = None) -> Any:
         pending = self.send(command, arguments)
-        await self.wait(pending, f"answer {command}")
+        await wait_for_vmm(pending, f"QEMU did not answer {command}", self._scale)
         if (answer := pending.result()) is None:
             raise QmpClosed(f"QEMU ended before it answered {command}")
         if "error" in answer:
             raise VmFault(f"QEMU refused {command}: {answer['error']['desc']}")
         return answer["return"]
-
-    async def wait(self, future: asyncio.Future[Any], goal: str) -> None:
-        await wait_for_vmm(future, f"QEMU did not {goal}", self._scale)
 
     def close(self) -> None:
         if not self._closed:

@@ -6,16 +6,15 @@ import contextlib
 import re
 import signal
 import socket
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
-from sandfleet_store.runtime.aio import in_thread, uncancellable
-from sandfleet_workers.vm.driver import AccelFault, DiskFailed, DiskFull, VmFault, VmSpec
+from sandfleet_store.runtime.aio import in_thread
+from sandfleet_workers.vm.driver import AccelFault, DiskFailed, DiskFull, VmFault, VmSpec, wait_for_vmm
 from sandfleet_workers.vm.formats import pages
-from sandfleet_workers.vm.layout import DISK, MEMORY, STATE
+from sandfleet_workers.vm.layout import DISK, INSERTED, MEMORY, STATE
 from sandfleet_workers.vm.process.child import ChildProcess, Confinement
-from sandfleet_workers.vm.process.exit_reason import guest_exit_reason, is_crash
+from sandfleet_workers.vm.process.exit_reason import guest_exit_reason, with_blame
 from sandfleet_workers.vm.process.usage import is_full, traffic
 from sandfleet_workers.vm.qemu import args
 from sandfleet_workers.vm.qemu.args import SPARE
@@ -39,22 +38,23 @@ class QemuVm:
         self.pid = self._child.pid
         self._qmp = Qmp(control, self._on_event, spec.deadline_scale)
         self._loaded = asyncio.get_running_loop().create_future()
-        self._stirred = asyncio.Event()  # the guest has stopped, or QEMU has exited
+        self._changed = asyncio.Event()  # the guest has stopped, or QEMU has exited
         self._disk_error: dict[str, Any] = {}
         self._shutdown = ""
         self._guest_runs = False
-        self._chain = DiskChain(spec, self._call, child.lend)
+        self._chain = DiskChain(spec, self._call, child.allow_write)
         self._ram = 0  # where QEMU has mapped the guest's memory
         self._copy: pages.PageCopier | None = None
-        self._verdict = asyncio.create_task(self._judge())
+        self._ending = asyncio.create_task(self._watch())
 
     @classmethod
     async def start(
         cls, spec: VmSpec, argv: list[str], jailed: Confinement, fds: tuple[int, ...] = ()
     ) -> Self:
+        # Unlike a named socket, a pair has no limit on its path, and nobody else can connect to it.
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
-            control, control_fd = _socket_pair(ours.enter_context, theirs.enter_context)
-            channel, channel_fd = _socket_pair(ours.enter_context, theirs.enter_context)
+            control, control_fd = _socket_pair(ours, theirs)
+            channel, channel_fd = _socket_pair(ours, theirs)
             argv = argv + args.control(control_fd) + args.devices(channel_fd, inserted=spec.inserted)
             if spec.network:
                 argv, fds = argv + args.nic(spec.network.tap), (*fds, spec.network.tap)
@@ -71,12 +71,12 @@ class QemuVm:
             "migrate-set-capabilities", {"capabilities": [{"capability": "events", "state": True}]}
         )
         await self._call("migrate-incoming", {"uri": address})
-        await self._qmp.wait(self._loaded, "load the snapshot")
+        await wait_for_vmm(self._loaded, "QEMU did not load the snapshot", self._spec.deadline_scale)
         self._guest_runs = True
         await self.resume()
 
     async def ended(self) -> Exception:
-        return await asyncio.shield(self._verdict)
+        return await asyncio.shield(self._ending)
 
     async def pause(self) -> None:
         await self._call("stop")
@@ -84,9 +84,9 @@ class QemuVm:
     async def resume(self) -> None:
         await self._call("cont")
 
-    async def insert_spare(self, name: str) -> None:
-        await self._call("blockdev-add", args.spare_content(name))
-        await self._call("blockdev-reopen", {"options": [args.read_only(SPARE, name)]})
+    async def insert_spare(self) -> None:
+        await self._call("blockdev-add", args.spare_content(INSERTED))
+        await self._call("blockdev-reopen", {"options": [args.read_only(SPARE, INSERTED)]})
 
     async def throttle_disk(self, bytes_per_second: int | None) -> None:
         # The limit belongs to the devices, and so outlasts any change of the files behind them.
@@ -109,7 +109,7 @@ class QemuVm:
 
     async def save(self, target: Path) -> None:
         await self.pause()
-        await in_thread(self._child.lend, self._spec.folder / STATE)
+        await in_thread(self._child.allow_write, self._spec.folder / STATE)
         # Saves the devices alone, and needs no Xen. The memory is in its file already.
         await self._call("xen-save-devices-state", {"filename": STATE, "live": False})
         await self._child.kill()
@@ -122,7 +122,7 @@ class QemuVm:
 
     async def prepare_capture(self, target: Path) -> None:
         await self._chain.prepare()
-        await in_thread(self._lend_state_files, target)
+        await in_thread(self._reset_state_files, target)
         if not self._ram:
             answer = await self._call("human-monitor-command", {"command-line": f"gpa2hva {_PLAIN_RAM:#x}"})
             if not (match := re.search(r"\(ram\) is (0x[0-9a-f]+)", answer)):
@@ -144,8 +144,8 @@ class QemuVm:
             await in_thread(self._copy.take)
             if await self._devices(target / STATE) == before:
                 return
-            await in_thread(self._lend_state_files, target)
-        raise VmFault("the devices of a paused VM did not come to rest, so it could not be captured")
+            await in_thread(self._reset_state_files, target)
+        raise VmFault("the devices of a paused VM kept changing, so it could not be captured")
 
     async def finish_capture(self) -> None:
         copy, self._copy = self._copy, None
@@ -155,10 +155,10 @@ class QemuVm:
     async def merge_newest(self, count: int) -> None:
         await self._chain.merge_newest(count)
 
-    def _lend_state_files(self, target: Path) -> None:
+    def _reset_state_files(self, target: Path) -> None:
         for path in (target / _EARLIER_STATE, target / STATE):
             path.unlink(missing_ok=True)  # ext4 would flush a file that is overwritten
-            self._child.lend(path)
+            self._child.allow_write(path)
 
     async def _devices(self, path: Path) -> bytes:
         name = str(path.relative_to(self._spec.folder))
@@ -167,12 +167,9 @@ class QemuVm:
             return file.read(min(path.stat().st_size, _LARGEST_STATE))
 
     async def kill(self) -> None:
-        await uncancellable(self._kill())
-
-    async def _kill(self) -> None:
         await self._child.kill()
         self._qmp.close()
-        await self._verdict
+        await self._ending
 
     async def _call(self, command: str, arguments: object = None) -> Any:
         try:
@@ -188,30 +185,28 @@ class QemuVm:
         elif name == "SHUTDOWN":
             self._shutdown = data["reason"]
         if name in ("STOP", "SHUTDOWN"):
-            self._stirred.set()
+            self._changed.set()
 
-    async def _judge(self) -> Exception:
+    async def _watch(self) -> Exception:
         exited = asyncio.create_task(self._child.exited.wait())
-        exited.add_done_callback(lambda _: self._stirred.set())
+        exited.add_done_callback(lambda _: self._changed.set())
         while not exited.done():
-            await self._stirred.wait()
-            self._stirred.clear()
+            await self._changed.wait()
+            self._changed.clear()
             with contextlib.suppress(VmFault):
-                if verdict := await self._examine():
+                if cause := await self._why_stopped():
                     exited.cancel()
-                    return verdict
+                    return cause
         self._loaded.cancel()
         self._qmp.close()
         # Its memory is a sparse file. As PID 1 of a jail it cannot raise SIGBUS again, and crashes instead.
         if self._child.code in (-signal.SIGBUS, -signal.SIGSEGV) and is_full(self._spec.folder):
             return DiskFull(self._spec.folder.parent)
         fault = AccelFault if "kvm" in self._child.errors.lower() else VmFault
-        verdict = fault(f"the VMM {self._child.describe_end()}")
-        verdict.crashed = self._guest_runs and is_crash(self._child.code or 0)
-        verdict.by_host = not is_crash(self._child.code or 0)
-        return verdict
+        error = fault(f"the VMM {self._child.describe_end()}")
+        return with_blame(error, self._child.code or 0, guest_ran=self._guest_runs)
 
-    async def _examine(self) -> Exception | None:
+    async def _why_stopped(self) -> Exception | None:
         """Find out why the guest stands still. None means that it was only paused."""
         status = (await self._qmp.call("query-status"))["status"]
         if self._disk_error.get("nospace"):
@@ -221,23 +216,16 @@ class QemuVm:
                 "the host could not {operation} a VM's disk: {reason}".format_map(self._disk_error)
             )
         if status == "internal-error":
-            verdict = AccelFault(f"KVM could not run the guest: {self._child.errors}")
-            verdict.crashed = self._guest_runs
-            return verdict
+            cause = AccelFault(f"KVM could not run the guest: {self._child.errors}")
+            cause.crashed = self._guest_runs
+            return cause
         if self._shutdown.startswith("guest-"):
             request = {"device": args.CONSOLE, "size": 16384, "format": "base64"}
-            console = base64.b64decode(await self._qmp.call("ringbuf-read", request))
-            return guest_exit_reason(
-                console.decode(errors="replace"), powered_off=self._shutdown == "guest-shutdown"
-            )
+            console = base64.b64decode(await self._qmp.call("ringbuf-read", request)).decode(errors="replace")
+            return guest_exit_reason(console, powered_off=self._shutdown == "guest-shutdown")
         return None
 
 
-def _socket_pair(
-    keep: Callable[[socket.socket], object], give: Callable[[socket.socket], object]
-) -> tuple[socket.socket, int]:
-    """Unlike a named socket, a pair has no limit on its path, and nobody else can connect to it."""
-    ours, theirs = socket.socketpair()
-    keep(ours)
-    give(theirs)
-    return ours, theirs.fileno()
+def _socket_pair(ours: contextlib.ExitStack, theirs: contextlib.ExitStack) -> tuple[socket.socket, int]:
+    one, other = socket.socketpair()
+    return ours.enter_context(one), theirs.enter_context(other).fileno()

@@ -9,7 +9,7 @@ import pytest
 from sandfleet.models.network import PackageRules
 from sandfleet_store.runtime.settings import Settings
 from sandfleet_workers.network.address_discovery import AddressDiscovery
-from sandfleet_workers.network.packages import PackageCache
+from sandfleet_workers.network.packages import PackageAccess, PackageCache
 from sandfleet_workers.network.packages.errors import PackageDenied
 from sandfleet_workers.network.packages.rules import VersionRules
 from sandfleet_workers.network.packages.upstreams.client import EgressGuard
@@ -39,7 +39,8 @@ async def connect(registries, tmp_path):
             stack.push_async_callback(cache.close)
             records, rules = [], PackageRules.parse(rules or {})
             server = await asyncio.start_server(
-                lambda *ends: cache.serve(*ends, enabled, rules, records.append, private), "127.0.0.1"
+                lambda *ends: cache.serve(*ends, PackageAccess(enabled, rules, records.append, private)),
+                "127.0.0.1",
             )
             stack.callback(server.close)
             url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
@@ -146,26 +147,30 @@ def guard(*found, **settings):
 
 
 async def test_a_link_from_the_upstream_to_a_private_address_is_not_followed():
-    assert await guard().vetted("index.test", 443) == ["10.0.0.1"]
-    assert await guard("10.0.0.1").vetted("files.test", 443) == ["10.0.0.1"]
+    assert await guard().allowed_addresses("index.test", 443) == ["10.0.0.1"]
+    assert await guard("10.0.0.1").allowed_addresses("files.test", 443) == ["10.0.0.1"]
     with pytest.raises(PackageDenied):
-        await guard("10.0.0.2").vetted("files.test", 443)
-    assert await guard("10.0.0.2", egress_allow="10.0.0.0/8").vetted("files.test", 443) == ["10.0.0.2"]
+        await guard("10.0.0.2").allowed_addresses("files.test", 443)
+    assert await guard("10.0.0.2", egress_allow="10.0.0.0/8").allowed_addresses("files.test", 443) == [
+        "10.0.0.2"
+    ]
 
 
 @pytest.mark.parametrize("granted", ["0.0.0.0/0", "10.0.0.0/8"])
 @pytest.mark.parametrize("address", ["127.0.0.2", "169.254.0.9", "10.0.0.7", "10.9.0.1"])
 async def test_a_broad_grant_opens_no_more_to_a_link_than_to_a_guest(address, granted):
     with pytest.raises(PackageDenied):
-        await guard(address, egress_allow=granted, egress_deny="10.9.0.0/16").vetted("files.test", 443)
+        await guard(address, egress_allow=granted, egress_deny="10.9.0.0/16").allowed_addresses(
+            "files.test", 443
+        )
 
 
 @pytest.mark.parametrize("other", ["10.0.0.1", "10.8.0.1"])
 async def test_a_proxy_is_not_given_a_link_that_has_any_private_address(other):
     mixed = guard(other, "10.0.0.2", egress_allow="10.8.0.0/16")
-    assert await mixed.vetted("files.test", 443) == [other]
+    assert await mixed.allowed_addresses("files.test", 443) == [other]
     with pytest.raises(PackageDenied):
-        await mixed.vetted("files.test", 443, by_proxy=True)
+        await mixed.allowed_addresses("files.test", 443, by_proxy=True)
 
 
 def test_a_python_name_cannot_slip_past_a_rule_by_its_spelling():

@@ -10,7 +10,7 @@ import pytest
 from sandfleet.models.network import PackageRules
 from sandfleet_store.runtime.settings import Settings
 from sandfleet_workers.network.address_discovery import AddressDiscovery
-from sandfleet_workers.network.packages import PackageCache
+from sandfleet_workers.network.packages import PackageAccess, PackageCache
 from tests.support.registries import SUITE, Registries
 from tests.support.tls import make_certificates
 
@@ -62,7 +62,8 @@ async def guests(folder, *grants, **settings):
 
         async def guest(private):
             server = await asyncio.start_server(
-                lambda *ends: cache.serve(*ends, ALL, PackageRules(), lambda _: None, private), "127.0.0.1"
+                lambda *ends: cache.serve(*ends, PackageAccess(ALL, PackageRules(), lambda _: None, private)),
+                "127.0.0.1",
             )
             stack.callback(server.close)
             url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from sandfleet_workers.jail import Jail, JailSpec, jail_limits
+from sandfleet_workers.jail.jail import Jail
 from sandfleet_workers.vm.driver import DiskFull, Shape, VmSpec
 from sandfleet_workers.vm.firecracker import vm
 from sandfleet_workers.vm.firecracker.driver import FirecrackerDriver
@@ -40,9 +40,7 @@ def spec(tmp_path):
 
 
 async def test_a_request_that_is_under_way_ends_with_the_verdict(program, spec):
-    process = await FirecrackerProcess.start(
-        spec, program, Confinement(NO_JAIL, JailSpec(spec.folder, jail_limits.vmm_limits(spec)))
-    )
+    process = await FirecrackerProcess.start(spec, program, Confinement.of(spec))
     try:
         await process.connect()
         with pytest.raises(DiskFull):
@@ -57,5 +55,7 @@ async def test_a_start_that_runs_out_of_descriptors_leaves_no_process(program, s
 
     monkeypatch.setattr(vm, "VsockRelay", no_line)
     with pytest.raises(OSError, match="Too many"):
-        await FirecrackerDriver(program, "1.16.1", "", "", "none", NO_JAIL).boot(spec, savable=False)
+        await FirecrackerDriver(
+            "firecracker", program, "1.16.1", "kvm", "host", 1, "", "", "none", NO_JAIL
+        ).boot(spec, savable=False)
     assert kill_leftovers([spec.folder], 10) == 0

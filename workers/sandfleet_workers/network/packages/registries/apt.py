@@ -10,7 +10,7 @@ import os
 import re
 import zlib
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from io import BufferedIOBase
@@ -77,8 +77,9 @@ class _Archive:
             return await self._signed(suite, path)
         if by_hash := re.search(r"/by-hash/SHA256/([0-9a-f]{64})\Z", f"/{path}"):
             earlier = RemoteFile(self.upstream, "list", (), ("sha256", by_hash[1]))
-            if self.shared.downloads.has(earlier):  # the guest may hold the Release file before this one
-                return earlier
+            if found := self.shared.store.open(earlier.key):  # the guest may hold an older Release file
+                with found:
+                    return earlier
         for name, file in (await self._lists(suite)).items():
             if file.digest == ("sha256", by_hash[1]) if by_hash else name == path:
                 return file
@@ -87,7 +88,7 @@ class _Archive:
     async def package(self, wanted: PackageRequest) -> RemoteFile:
         """A request names no suite, so those that guests have asked for are searched, the latest first."""
         assert wanted.file
-        trouble: PackageError | None = None
+        failure: PackageError | None = None
         for suite in self._suites():
             try:
                 for listing in _packages_for(wanted.file, await self._lists(suite)):
@@ -101,8 +102,8 @@ class _Archive:
             except PackageMissing:
                 continue
             except PackageError as error:
-                trouble = error
-        raise trouble or PackageMissing("no current package list has this file; run apt-get update")
+                failure = error
+        raise failure or PackageMissing("no current package list has this file; run apt-get update")
 
     async def _signed(self, suite: str, name: str) -> IndexPage:
         kind = _SIGNATURE if name.endswith(".gpg") else _RELEASE
@@ -132,7 +133,7 @@ class _Archive:
         # On the event loop, so that two guests cannot lose each other's suite. It is small and rare.
         suites = list(dict.fromkeys([suite, *self._suites()]))[:_SUITES]
         self.shared.apt_suites[self.upstream.key] = suites
-        with self.shared.store.draft() as draft:
+        with closing(self.shared.store.draft()) as draft:
             draft.write(" ".join(suites).encode())
             draft.keep(f"suites {self.upstream.key}", {})
 
@@ -151,28 +152,26 @@ class _Archive:
             link = f"./dists/{suite}/{name}"
             file = RemoteFile(self.upstream, "list", (link,), ("sha256", sha256), int(size))
             # By its hash, a list is the same one even while the mirror is being updated.
-            steady = f"{link.rpartition('/')[0]}/by-hash/SHA256/{sha256}"
-            lists[name] = replace(file, links=(steady, link)) if by_hash else file
+            by_hash_link = f"{link.rpartition('/')[0]}/by-hash/SHA256/{sha256}"
+            lists[name] = replace(file, links=(by_hash_link, link)) if by_hash else file
         return lists
 
     async def _catalogue(self, listing: RemoteFile) -> CachedFile:
         key = f"catalogue {listing.key}"
 
         async def make() -> None:
-            async with self.shared.downloads.open(listing) as transfer:
-                await transfer.wait(self.shared.downloads.limit, whole=True)
-                packed = _CachedContent(transfer.file.fileno(), transfer.size)
+            async with self.shared.downloads.open(listing) as download:
+                await download.wait(self.shared.downloads.limit, whole=True)
+                packed = _CachedContent(download.file.fileno(), download.size)
                 try:
-                    await off_loop(partial(_write_catalogue, self.shared.store, key, packed), transfer.size)
+                    await off_loop(partial(_write_catalogue, self.shared.store, key, packed), download.size)
                 except (ValueError, EOFError, lzma.LZMAError, gzip.BadGzipFile, zlib.error):
                     raise PackageError("a package list of the apt upstream is damaged or too large") from None
 
         if stored := self.shared.store.open(key):
             return stored
         await self.shared.flights.join(key, make)
-        if stored := self.shared.store.open(key):
-            return stored
-        raise PackageUnavailable("the cache is too small to keep an index; raise SANDFLEET_PACKAGE_CACHE")
+        return self.shared.store.require(key)
 
 
 def _packages_for(path: str, lists: dict[str, RemoteFile]) -> Iterator[RemoteFile]:
@@ -208,7 +207,7 @@ class _CachedContent(BufferedIOBase):
 
 def _write_catalogue(store: FileCache, key: str, packed: _CachedContent) -> None:
     """A line for each package: its file, name, version, SHA-256 and size."""
-    with store.draft() as draft:
+    with closing(store.draft()) as draft:
         draft.write(b"\n")
         for stanza in _stanzas(packed.unpacked()):
             fields = dict(_FIELD.findall(b"\n" + stanza))

@@ -20,6 +20,7 @@ from ..upstreams.discovery import find_sources
 from ..upstreams.source import UpstreamSource, how_to_grant, setting_of
 
 _LOOK_AGAIN_AFTER = 30.0
+_Upstreams = dict[bool, Upstream]  # of one source, by whether the tenant may use its login
 
 
 class PackageRequest(NamedTuple):
@@ -40,17 +41,10 @@ class IndexPage:
     pieces: Iterator[bytes]
 
 
-class _Upstreams(NamedTuple):
-    """One source, for tenants that may use its login and for the others."""
-
-    granted: Upstream
-    other: Upstream | None
-
-
 class SharedCache:
     """What all guests of a worker share."""
 
-    def __init__(self, settings: Settings, store: FileCache, survey: AddressDiscovery) -> None:
+    def __init__(self, settings: Settings, store: FileCache, discovery: AddressDiscovery) -> None:
         self.store = store
         self.flights = SingleFlight()
         self.indexes = Indexes(store, self.flights)
@@ -59,7 +53,7 @@ class SharedCache:
             limit = SizeLimit(settings.package_cache * MIB, "the worker's package_cache")
         self.downloads = Downloads(store, limit)
         self.apt_suites: dict[str, list[str]] = {}  # by upstream, those that guests have asked for
-        self._settings, self._survey = settings, survey
+        self._settings, self._discovery = settings, discovery
         self._upstreams: dict[str, dict[str, _Upstreams]] = {}
         self._failures: dict[str, tuple[float, str]] = {}
 
@@ -72,7 +66,7 @@ class SharedCache:
             await self.flights.join(f"sources {registry}", partial(self._find, registry))
         known = self._upstreams[registry]
         if found := known.get(part) or known.get(""):
-            if upstream := found.granted if granted else found.other:
+            if upstream := found.get(granted):
                 return upstream
             raise PackageDenied(f"this worker's {registry} upstream is private; {how_to_grant(registry)}")
         raise PackageError(
@@ -84,7 +78,7 @@ class SharedCache:
         await self.flights.close()
         await self.downloads.close()
         for known in self._upstreams.values():
-            for upstream in {each for both in known.values() for each in both if each}:
+            for upstream in {each for both in known.values() for each in both.values()}:
                 await upstream.close()
 
     async def _find(self, registry: str) -> None:
@@ -99,12 +93,12 @@ class SharedCache:
             raise
 
     def _upstreams_of(self, source: UpstreamSource) -> _Upstreams:
-        upstream = Upstream(self._settings, source, self._survey)
+        upstream = Upstream(self._settings, source, self._discovery)
         if not source.has_login:
-            return _Upstreams(upstream, upstream)
+            return {True: upstream, False: upstream}
         if source.public:
-            anonymous = Upstream(self._settings, source.without_login(), self._survey, withheld=True)
-            return _Upstreams(upstream, anonymous)
+            anonymous = Upstream(self._settings, source.without_login(), self._discovery, withheld=True)
+            return {True: upstream, False: anonymous}
         # A registry that also mirrors the public one may answer a request without a login with a stranger's
         # package of the same name as a private one.
-        return _Upstreams(upstream, None)
+        return {True: upstream}

@@ -45,13 +45,13 @@ def parse(path: str) -> PackageRequest:
 
 
 async def answer(
-    shared: SharedCache, wanted: PackageRequest, ruling: VersionRules, origin: str, *, granted: bool
+    shared: SharedCache, wanted: PackageRequest, rules: VersionRules, origin: str, *, granted: bool
 ) -> IndexPage | RemoteFile:
-    name = ruling.name
+    name = rules.name
     upstream = await shared.upstream("npm", name.rpartition("/")[0], granted=granted)
     index = await shared.indexes.open(upstream, name.replace("/", "%2f"), _KIND)
     if wanted.version is None:
-        return IndexPage("application/json", index, _render(index, ruling, origin))
+        return IndexPage("application/json", index, _render(index, rules, origin))
     with index:
         found = await off_loop(partial(_find, index, wanted.version))
     if not found:
@@ -107,9 +107,9 @@ def _rank(version: str) -> tuple[bool, list[int]]:
     return "-" not in version.partition("+")[0], [int(number) for number in re.findall(r"\d+", version)]
 
 
-def _render(index: CachedFile, ruling: VersionRules, origin: str) -> Iterator[bytes]:
-    head = json.loads(next(index.lines())) | {"name": ruling.name}
-    verdicts = {version: ruling.refusal(version) for version, *_ in _versions(index)}
+def _render(index: CachedFile, rules: VersionRules, origin: str) -> Iterator[bytes]:
+    head = json.loads(next(index.lines())) | {"name": rules.name}
+    verdicts = {version: rules.refusal(version) for version, *_ in _versions(index)}
     refused = {version: reason for version, reason in verdicts.items() if reason}
     if refused:
         reason = next(iter(refused.values()))
@@ -120,13 +120,13 @@ def _render(index: CachedFile, ruling: VersionRules, origin: str) -> Iterator[by
         # npm shows this message to whoever asks for a range that only these versions are in.
         head["policyRestrictions"] = {
             "message": "; ".join(islice(dict.fromkeys(refused.values()), 3)),
-            "versions": {version: {"name": ruling.name, "version": version} for version in refused},
+            "versions": {version: {"name": rules.name, "version": version} for version in refused},
         }
     yield dump_json(head)[:-1] + b',"versions":{'
     comma = b""
     for version, _, dist, manifest in _versions(index):
         if version not in refused:
-            tarball = f"{origin}/{ruling.name}/-/{ruling.name.rpartition('/')[2]}-{version}.tgz"
+            tarball = f"{origin}/{rules.name}/-/{rules.name.rpartition('/')[2]}-{version}.tgz"
             ours = dump_json(json.loads(dist) | {"tarball": tarball})
             yield b'%s"%s":{"dist":%s,%s' % (comma, version.encode(), ours, manifest[1:])
             comma = b","

@@ -58,14 +58,14 @@ def version_of(name: str, file: str) -> str | None:
 
 
 async def answer(
-    shared: SharedCache, wanted: PackageRequest, ruling: VersionRules, *, granted: bool
+    shared: SharedCache, wanted: PackageRequest, rules: VersionRules, *, granted: bool
 ) -> IndexPage | RemoteFile:
     upstream = await shared.upstream("pypi", granted=granted)
     accept = "application/vnd.pypi.simple.v1+json, application/vnd.pypi.simple.v1+html;q=0.2, text/html;q=0.1"
-    kind = IndexFormat(accept, 128 * MIB, partial(_condense, ruling.name))
-    index = await shared.indexes.open(upstream, f"{ruling.name}/", kind)
+    kind = IndexFormat(accept, 128 * MIB, partial(_condense, rules.name))
+    index = await shared.indexes.open(upstream, f"{rules.name}/", kind)
     if wanted.file is None:
-        return IndexPage("text/html; charset=utf-8", index, _render(index, ruling))
+        return IndexPage("text/html; charset=utf-8", index, _render(index, rules))
     with index:
         link = await off_loop(partial(_find, index, wanted.file.removesuffix(METADATA)))
     if link and link.file == wanted.file:
@@ -73,7 +73,7 @@ async def answer(
     if link and link.metadata:
         url, mark, query = link.url.partition("?")
         return RemoteFile(upstream, wanted.file, (url + METADATA + mark + query,), link.metadata)
-    raise PackageMissing(f"the index of {ruling.name} does not list this file")
+    raise PackageMissing(f"the index of {rules.name} does not list this file")
 
 
 def _find(index: CachedFile, file: str) -> _Link | None:
@@ -85,19 +85,19 @@ def _links(index: CachedFile) -> Iterator[_Link]:
     return (_Link(*json.loads(line)) for line in index.lines())
 
 
-def _render(index: CachedFile, ruling: VersionRules) -> Iterator[bytes]:
+def _render(index: CachedFile, rules: VersionRules) -> Iterator[bytes]:
     reason = None
     for link in _links(index):
-        if not (reason := ruling.refusal(link.version)):
+        if not (reason := rules.refusal(link.version)):
             break
     if reason:
         raise PackageDenied(f"{reason}, and the index has no version that is allowed")
     yield b'<!DOCTYPE html>\n<html><head><meta name="pypi:repository-version" content="1.0"></head><body>\n'
     for link in _links(index):
         fragment = "#" + "=".join(link.digest) if link.digest else ""
-        attributes = {"href": f"{PYPI}files/{ruling.name}/{quote(link.file)}{fragment}", **link.attributes}
+        attributes = {"href": f"{PYPI}files/{rules.name}/{quote(link.file)}{fragment}", **link.attributes}
         # Resolvers pass over a yanked file. Whoever insists on its version asks for it, and is told why not.
-        if reason := ruling.refusal(link.version):
+        if reason := rules.refusal(link.version):
             attributes["data-yanked"] = reason
         elif link.metadata:
             attributes["data-core-metadata"] = "=".join(link.metadata)
@@ -165,10 +165,12 @@ def _pair(text: str) -> dict[str, str]:
 
 
 def _read_html(raw: BinaryIO) -> Iterator[dict[str, Any]]:
-    parser = _Anchors()
+    parser, unparsed = _Anchors(), 0
     for text in codecs.iterdecode(iter(partial(raw.read, CHUNK), b""), "utf-8", "replace"):
+        before = parser.getpos()
         parser.feed(text)
-        if len(parser.rawdata) > CHUNK:  # it would scan a tag that never ends again and again
+        unparsed = unparsed + len(text) if parser.getpos() == before else 0
+        if unparsed > CHUNK:  # it would scan a tag that never ends again and again
             raise ValueError("a tag is too long")
         yield from parser.entries
         parser.entries.clear()

@@ -46,23 +46,27 @@ class EgressGuard(httpcore.AsyncNetworkBackend):
     """Dials the upstream wherever it is, and anything else only where a guest could be allowed to."""
 
     def __init__(
-        self, settings: Settings, home: httpx.URL, survey: AddressDiscovery, resolver: Resolver = resolve
+        self,
+        settings: Settings,
+        base_url: httpx.URL,
+        discovery: AddressDiscovery,
+        resolver: Resolver = resolve,
     ) -> None:
-        self._settings, self._survey = settings, survey
-        self._host = home.raw_host.decode()
-        self._ports = {80, 443} if _port(home) == 80 else {_port(home)}
+        self._settings, self._discovery = settings, discovery
+        self._host = base_url.raw_host.decode()
+        self._ports = {80, 443} if _port(base_url) == 80 else {_port(base_url)}
         self._resolve = resolver
 
-    def is_home(self, host: str, port: int) -> bool:
+    def is_upstream(self, host: str, port: int) -> bool:
         return host == self._host and port in self._ports
 
-    async def vetted(self, host: str, port: int, *, by_proxy: bool = False) -> Sequence[str]:
+    async def allowed_addresses(self, host: str, port: int, *, by_proxy: bool = False) -> Sequence[str]:
         """The addresses to dial. They are looked up once, so the name cannot change between check and use."""
         found = await self._resolve(host, port)
-        if self.is_home(host, port):
+        if self.is_upstream(host, port):
             return found
         try:
-            protected = await self._survey.protected()
+            protected = await self._discovery.protected()
         except SandfleetError as error:
             raise PackageUnavailable(str(error)) from None
         allowed, _ = filter_addresses(found, port, protected, self._settings, by_proxy=by_proxy)
@@ -88,7 +92,7 @@ class EgressGuard(httpcore.AsyncNetworkBackend):
         socket_options: Iterable[Any] | None = None,
     ) -> httpcore.AsyncNetworkStream:
         try:
-            *others, last = await self.vetted(host, port)
+            *others, last = await self.allowed_addresses(host, port)
         except (OSError, UnicodeError) as error:
             raise httpcore.ConnectError(str(error)) from None
         for address in others[:3]:
@@ -124,7 +128,12 @@ class Upstream:
     """Making one reads certificates, which takes tens of milliseconds."""
 
     def __init__(
-        self, settings: Settings, source: UpstreamSource, survey: AddressDiscovery, *, withheld: bool = False
+        self,
+        settings: Settings,
+        source: UpstreamSource,
+        discovery: AddressDiscovery,
+        *,
+        withheld: bool = False,
     ) -> None:
         """`withheld` says that the host has a login, which `source` lacks."""
         # What is fetched with a login is cached apart, where no request without it can find it.
@@ -133,15 +142,15 @@ class Upstream:
         self._withheld = withheld
         self._settings = settings
         self._source = source
-        self._home = httpx.URL(source.url)
-        self._guard = EgressGuard(settings, self._home, survey)
+        self._base_url = httpx.URL(source.url)
+        self._guard = EgressGuard(settings, self._base_url, discovery)
         self._trust = _trust(settings, source)
         self._pools: dict[str | None, httpcore.AsyncConnectionPool] = {}
 
     @asynccontextmanager
     async def get(self, link: str, headers: dict[str, str]) -> AsyncIterator[UpstreamResponse]:
         """Its status is 200, or 304 if `headers` has a condition."""
-        url = self._home
+        url = self._base_url
         try:
             for _ in range(_REDIRECTS + 1):
                 url = self._next(url, link)
@@ -177,11 +186,11 @@ class Upstream:
     async def _send(self, url: httpx.URL, headers: dict[str, str]) -> httpcore.Response:
         host, port = url.raw_host.decode(), _port(url)
         headers = {"host": url.netloc.decode(), "user-agent": f"sandfleet/{__version__}", **headers}
-        if self._source.authorization and self._guard.is_home(host, port):
+        if self._source.authorization and self._guard.is_upstream(host, port):
             headers["authorization"] = self._source.authorization
         if proxy := self._proxy(host):
             with suppress(OSError, UnicodeError):  # behind a proxy, often only the proxy can resolve names
-                await self._guard.vetted(host, port, by_proxy=True)
+                await self._guard.allowed_addresses(host, port, by_proxy=True)
         request = httpcore.Request(
             "GET",
             httpcore.URL(scheme=url.raw_scheme, host=url.raw_host, port=url.port, target=url.raw_path),

@@ -11,8 +11,9 @@ import httpx
 from sandfleet_store.runtime.settings import Settings
 from sandfleet_templates import system
 
+from ...outbound import basic_login
 from .host_clients import ask, read
-from .source import DIRECT, UpstreamSource, basic
+from .source import DIRECT, UpstreamSource
 
 # The host's other sources may be private, so guests get only these.
 ARCHIVES = ("debian", "debian-security", "ubuntu", "ubuntu-ports")
@@ -91,5 +92,5 @@ def _login(text: str, url: httpx.URL) -> str | None:
         entry = httpx.URL(machine if "://" in machine else f"https://{machine}")
         same = (entry.scheme, entry.host) == (url.scheme, url.host) and entry.port in (None, url.port)
         if same and url.path.startswith(entry.path):
-            return basic(user, password)
+            return basic_login(user, password)
     return None

@@ -19,7 +19,8 @@ from sandfleet_store.runtime.settings import Settings
 from sandfleet_templates import system
 from sandfleet_templates.stock import cached_stock
 
-from .source import UpstreamSource, basic
+from ...outbound import basic_login
+from .source import UpstreamSource
 
 _URL = r"https?://[^\s'\")]+"
 
@@ -85,7 +86,7 @@ def _pips() -> list[list[str]]:
 def _netrc_login(host: str) -> str | None:
     with suppress(OSError, netrc.NetrcParseError):
         if found := netrc.netrc(os.environ.get("NETRC") or Path.home() / ".netrc").authenticators(host):
-            return basic(found[0], found[2])
+            return basic_login(found[0], found[2])
     return None
 
 
@@ -129,7 +130,7 @@ def _npm_source(url: str, config: dict[str, str]) -> UpstreamSource:
         login = f"Basic {own['_auth']}"
     elif own.get("username") and own.get("_password"):
         with suppress(ValueError):
-            login = basic(own["username"], base64.b64decode(own["_password"]).decode())
+            login = basic_login(own["username"], base64.b64decode(own["_password"]).decode())
     inline = config.get("ca", "").replace("\\n", "\n")
     authorities = (config.get("cafile"), os.environ.get("NODE_EXTRA_CA_CERTS"), "-----" in inline and inline)
     proxy = config.get("https-proxy") or config.get("proxy") or ""

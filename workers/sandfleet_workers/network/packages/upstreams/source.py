@@ -1,11 +1,11 @@
-"""One upstream, and how to be let in."""
+"""One upstream's address and login."""
 
-import base64
 from dataclasses import dataclass, field, replace
 from typing import Self
 
 import httpx
 
+from ...outbound import basic_login
 from ..errors import PackageError
 
 DIRECT = "none"
@@ -17,10 +17,6 @@ def setting_of(registry: str) -> str:
 
 def how_to_grant(registry: str) -> str:
     return f"the worker's login is only for tenants whose private_packages has {registry}"
-
-
-def basic(user: str, password: str) -> str:
-    return "Basic " + base64.b64encode(f"{user}:{password}".encode()).decode()
 
 
 @dataclass(frozen=True)
@@ -46,7 +42,7 @@ class UpstreamSource:
             )
         login = None
         if url.userinfo:
-            login = basic(url.username, url.password) if url.username else f"Bearer {url.password}"
+            login = basic_login(url.username, url.password) if url.username else f"Bearer {url.password}"
         return cls(registry, str(url.copy_with(userinfo=b"")).rstrip("/") + "/", login)
 
     @property
