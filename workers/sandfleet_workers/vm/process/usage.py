@@ -18,7 +18,7 @@ _TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 class VmUsage:
     cpu_seconds: float = 0.0
     memory_bytes: int = 0  # private: pages that a clone still shares with its base do not count
-    peak_memory_bytes: int = 0  # of the readings, which the heartbeat takes each second
+    peak_memory_bytes: int = 0  # the highest of the readings
     disk_read_bytes: int = 0  # on the host, for all drives: what the guest has in its cache does not count
     disk_written_bytes: int = 0
     disk_used_bytes: int = 0  # what its writable disk takes on the host
@@ -32,7 +32,9 @@ class UsageMeter:
         self._stopped = False
 
     def stop(self) -> None:
-        """Keep to the last reading, since the process's number may pass to another."""
+        """Take a last reading of the disk, and none of the process, whose number may pass to another."""
+        with contextlib.suppress(OSError):
+            self._read_disk()
         self._stopped = True
 
     def usage(self) -> VmUsage:
