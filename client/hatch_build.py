@@ -6,7 +6,7 @@ from typing import Any
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 
-class AddCommandLine(BuildHookInterface):
+class AddCommandLine(BuildHookInterface):  # type: ignore[type-arg]  # its parameters vary by version
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         # A static force-include would fail on a wheel built from the sdist, which has its own copy.
         if not Path(self.root, "PKG-INFO").exists():

@@ -55,7 +55,7 @@ class FleetView:
         starting = record.sandbox and record.state == "running" and not record.live
         if record.state not in ("queued", "suspended") and not starting:
             return None
-        place = await self._ledger.backlog.place_in_lane(record)
+        place = await self._ledger.backlog.position_in_lane(record)
         return explain(record, place, await self.read(max_age), self._obstacle)
 
     def _obstacle(self, key: LaneKey) -> Obstacle:

@@ -41,7 +41,7 @@ async def stop(task: "asyncio.Future[Any]") -> None:
 @asynccontextmanager
 async def racing(*steps: Awaitable[Any]) -> AsyncIterator[list["asyncio.Future[Any]"]]:
     """Enter the block when the first of `steps` has ended. Leaving it stops them all, in the order given."""
-    tasks = [asyncio.ensure_future(step) for step in steps]
+    tasks: list[asyncio.Future[Any]] = [asyncio.ensure_future(step) for step in steps]
     async with AsyncExitStack() as stack:
         for task in reversed(tasks):
             stack.push_async_callback(stop, task)

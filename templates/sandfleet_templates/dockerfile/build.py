@@ -10,7 +10,7 @@ from pathlib import Path
 
 from sandfleet.errors import InvalidRequest
 from sandfleet.models.dockerfile import words
-from sandfleet.models.dockerfile.plan import SCRATCH, BuildPlan, Origin, declared
+from sandfleet.models.dockerfile.plan import SCRATCH, BuildPlan, StageSource, declared
 from sandfleet.models.dockerfile.syntax import Instruction
 from sandfleet_templates.agent.messages import SYSTEMD
 from sandfleet_templates.dockerfile import copying
@@ -72,7 +72,7 @@ def build(
     progress: Progress,
 ) -> Generator[RunStep, tuple[Path, str], BuiltImage]:
     """`startup` gives the template's, from that of its base."""
-    stages: dict[Origin, _Stage] = {
+    stages: dict[StageSource, _Stage] = {
         SCRATCH: _Stage(StageFiles(work, None, SCRATCH), ImageConfig(), Startup())
     }
     for name, base in bases.items():
@@ -80,7 +80,7 @@ def build(
         stages[name] = _Stage(files, base.config, base.startup)
 
     @cache
-    def tree(origin: Origin | None) -> ReadableTree | None:
+    def tree(origin: StageSource | None) -> ReadableTree | None:
         if origin is not None:
             return work.read(stages[origin].files.image())
         if context is None:

@@ -130,7 +130,8 @@ class Section:
         self._file, self._position, self._end = file, start, start + size
         self.size = size
 
-    def read(self, size: int) -> bytes:
-        data = os.pread(self._file.fileno(), min(size, self._end - self._position), self._position)
+    def read(self, size: int = -1) -> bytes:
+        left = self._end - self._position
+        data = os.pread(self._file.fileno(), left if size < 0 else min(size, left), self._position)
         self._position += len(data)
         return data

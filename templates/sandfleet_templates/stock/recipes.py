@@ -10,7 +10,7 @@ from sandfleet_templates.models import Progress
 from sandfleet_templates.stock.install import install
 from sandfleet_templates.tree import Tree
 
-Recipe = Callable[[Path, Path, str | None, Progress], Tree]
+StockRecipe = Callable[[Path, Path, str | None, Progress], Tree]
 """Takes a folder to work in, the cache, the mirror and where to report."""
 
 _HOSTS = "127.0.0.1 localhost\n::1 localhost\n"
@@ -103,4 +103,4 @@ def _adapted(tree: Tree) -> Tree:
     return tree
 
 
-RECIPES: Mapping[str, Recipe] = {"base": base, "code": code, "desktop": desktop}
+RECIPES: Mapping[str, StockRecipe] = {"base": base, "code": code, "desktop": desktop}

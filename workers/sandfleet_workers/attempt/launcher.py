@@ -7,9 +7,8 @@ from functools import partial
 from secrets import token_hex
 from typing import Any
 
-from sandfleet.models.dockerfile.plan import Origin
 from sandfleet.models.spec import MachineSpec
-from sandfleet_store.ledger.leases.attempts import Claim
+from sandfleet_store.ledger.leases.attempts import Claim, Origin
 from sandfleet_store.runtime.aio import stop
 from sandfleet_store.runtime.retries import retry_while_unavailable
 from sandfleet_templates.models import Image, Progress

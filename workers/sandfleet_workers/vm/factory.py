@@ -201,9 +201,10 @@ class MachineFactory:
     @contextlib.contextmanager
     def as_start_fault(self, *exempt: type[VmFault]) -> Iterator[None]:
         """No job has run yet, so even a guest's failure is the fleet's."""
+        unchanged: tuple[type[VmFault], ...] = (DiskFull, *exempt)
         try:
             yield
-        except (DiskFull, *exempt):
+        except unchanged:
             raise
         except (OSError, VmFault, GuestLost, GuestError) as error:
             if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or is_full(self.folder):

@@ -17,7 +17,7 @@ _SYSTEMD_IS_UP = ("systemctl", "is-active", "--quiet", "multi-user.target")
 _START = "its start command"
 _ROOT = GuestContext("/", "0")
 
-Origin = Literal["boot", "clone", "fork"]
+StartKind = Literal["boot", "clone", "fork"]
 """Of a VM's memory: its own boot, its template's snapshot, or the snapshot of another job or sandbox."""
 
 
@@ -63,7 +63,7 @@ class _StartupRun:
             await start.ending
             self._check(_START)
 
-    async def renew(self, origin: Origin) -> None:
+    async def renew(self, origin: StartKind) -> None:
         startup, context = self._startup, GuestContext(self._image.cwd, self._image.user)
         if startup.systemd:
             await self._complete("the renewal of its machine id", restore_hooks.machine_id(), _ROOT)
@@ -109,7 +109,7 @@ async def start_up(guest: Guest, image: Image) -> None:
         await start.run()
 
 
-async def renew(guest: Guest, image: Image, origin: Origin) -> None:
+async def renew(guest: Guest, image: Image, origin: StartKind) -> None:
     """Replace what the VM has in common with others of its origin. Raises GuestError if that fails."""
     async with _in_time(guest, image) as start:
         await start.renew(origin)

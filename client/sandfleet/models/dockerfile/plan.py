@@ -26,16 +26,16 @@ _PLATFORM = {
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 _REMOTE = re.compile(r"""(^|[\s"])([a-z][a-z0-9+]*://|git@)""")
 
-Origin = int | str
+StageSource = int | str
 """An earlier stage's number, or the name of a template or an image."""
 
 
 @dataclass
 class Stage:
     start: Instruction
-    base: Origin
+    base: StageSource
     steps: list[Instruction] = field(default_factory=list)
-    sources: dict[int, Origin] = field(default_factory=dict)  # of COPY --from, by line
+    sources: dict[int, StageSource] = field(default_factory=dict)  # of COPY --from, by line
 
 
 @dataclass(frozen=True)
@@ -131,7 +131,7 @@ def _base(step: Instruction, outer: Mapping[str, str]) -> tuple[str, str]:
     raise InvalidRequest("it takes IMAGE or IMAGE AS NAME, and the image's name must not be empty")
 
 
-def _source(step: Instruction, outer: Mapping[str, str], names: Mapping[str, int], own: int) -> Origin:
+def _source(step: Instruction, outer: Mapping[str, str], names: Mapping[str, int], own: int) -> StageSource:
     name = words.expand(step.flags["from"], outer, step.escape)
     origin = int(name) if re.fullmatch(r"[0-9]{1,9}", name) else names.get(name.lower(), name)
     if origin in ("", SCRATCH) or (isinstance(origin, int) and origin >= own):

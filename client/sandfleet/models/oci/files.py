@@ -13,7 +13,7 @@ DOCUMENT_LIMIT = 4 << 20  # as in registries
 class ImageFile(Protocol):
     size: int
 
-    def read(self, size: int, /) -> bytes: ...
+    def read(self, size: int = -1, /) -> bytes: ...
 
 
 ImageFiles = Callable[[str], ImageFile | None]
@@ -54,7 +54,7 @@ class _FileInFolder:
     def __init__(self, path: Path) -> None:
         self._path, self._position, self.size = path, 0, path.stat().st_size
 
-    def read(self, size: int) -> bytes:
+    def read(self, size: int = -1) -> bytes:
         with self._path.open("rb") as file:
             file.seek(self._position)
             data = file.read(size)

@@ -82,7 +82,8 @@ class ClientConnection(HttpToolsProtocol):
         self, idle: IdleConnections, pacer: RequestPacer, timeout: float, **from_uvicorn: Any
     ) -> None:
         self._scope_state = {"connection": self}
-        super().__init__(**from_uvicorn | {"app_state": self._scope_state})
+        from_uvicorn["app_state"] = self._scope_state
+        super().__init__(**from_uvicorn)
         self.tenant: str | None = None  # whose call last came over it
         self.gone = False
         self.blocked = False  # the client is behind with reading

@@ -6,7 +6,7 @@ from datetime import datetime
 from functools import cached_property
 from typing import Annotated, Any, NamedTuple, Self
 
-from pydantic import AfterValidator, BaseModel, Field
+from pydantic import AfterValidator, AliasPath, BaseModel, Field
 
 from sandfleet.errors import HostError
 from sandfleet.models.results import EndedAttempt, JobStatus
@@ -55,7 +55,7 @@ class JobRecord(BaseModel, frozen=True):
     tenant: str
     state: str
     lane: StoredLane
-    lane_name: str = Field(validation_alias="lane")  # Lua and Python spell the same lane differently
+    lane_name: str = Field(validation_alias=AliasPath("lane"))  # as stored: Lua spells it unlike Python
     created: int
     queued: int
     finished: int | None = None

@@ -3,7 +3,6 @@
 from sandfleet_store.ledger.leases.attempts import Outcome
 from sandfleet_store.ledger.scheduling.view import ResourceVector
 from tests.support.ledger import join, submit
-from tests.support.ledger_fixtures import ledger, real_server, redis  # noqa: F401
 from tests.unit.scheduler.scheduling.test_scheduler import *  # noqa: F403
 
 ONE_SLOT = ResourceVector(1, 1, 4096, 65536)

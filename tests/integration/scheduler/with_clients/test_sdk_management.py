@@ -175,7 +175,8 @@ async def test_a_token_works_until_it_is_revoked(admin, api, client_with):
     new = await call(admin.create_token, tenant="acme", roles=["approve"], expires="1h", note="nightly")
     listed = {each.id: (each.roles, each.note) for each in await call(admin.tokens, tenant="acme")}
     assert listed[new.id] == (["approve"], "nightly")
-    assert (await call((client := client_with(new)).status)).tenant == "acme"
+    client = client_with(new)
+    assert (await call(client.status)).tenant == "acme"
     with pytest.raises(InvalidRequest, match="not the token") as refusal:
         await call(admin.revoke_token, new.token)
     assert new.token not in str(refusal.value)

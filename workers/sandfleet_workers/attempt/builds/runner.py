@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from sandfleet.errors import InvalidRequest, TooLarge
 from sandfleet.models.spec import Upload
-from sandfleet.models.templates import BuildSpec
+from sandfleet.models.templates import BuildSpec, Recipe
 from sandfleet.models.units import MIB, format_size
 from sandfleet_store.ledger.leases.attempts import Outcome
 from sandfleet_store.objects import ObjectStore
@@ -25,7 +25,6 @@ from sandfleet_templates.dockerfile.build import SCRIPT
 from sandfleet_templates.models import Image, Startup
 from sandfleet_templates.oci import ImageConfig, import_image
 from sandfleet_templates.rootfs import ImageLimits
-from sandfleet_templates.stock.recipes import Recipe
 
 from ...guest import GuestContext, GuestError, GuestLost, once
 from ...host.lease_gate import LeaseGate

@@ -1,6 +1,7 @@
 """Runs a job's command in its guest, under the host's clock."""
 
 import asyncio
+import signal
 from contextlib import suppress
 
 from sandfleet.models.spec import JobSpec
@@ -9,7 +10,6 @@ from sandfleet_store.runtime.aio import stop
 
 from ...guest import Exit, GuestError, GuestLost, GuestProcess
 from ...host.lease_gate import LeaseGate
-from ...sandbox.actions import signal
 from ..host_state import SuspendedCommand
 from .output import JobOutput
 

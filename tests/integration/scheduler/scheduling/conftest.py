@@ -1,0 +1,1 @@
+from tests.support.ledger_fixtures import ledger, real_server, redis  # noqa: F401
