@@ -22,7 +22,7 @@ from sandfleet_cli.main import app
 from sandfleet_scheduler.api.app import make_app
 from sandfleet_scheduler.metrics import FleetMetrics
 from sandfleet_store.ledger.scheduling.view import View
-from sandfleet_store.runtime.settings import _OF_CLIENTS, Settings
+from sandfleet_store.runtime.settings import _CLIENT_SETTINGS, Settings
 from sandfleet_templates import stock
 
 # Only a client makes these, so their constructors are not public.
@@ -228,7 +228,7 @@ def operation():
     """Settings, metrics, stock templates, and the GitHub Action."""
     for name, field in Settings.model_fields.items():
         yield from ((f"setting {name}", kind) for kind in _types(field.annotation) if kind != "None")
-    yield from ((f"setting {name}", "str") for name in _OF_CLIENTS)
+    yield from ((f"setting {name}", "str") for name in _CLIENT_SETTINGS)
     for family in FleetMetrics(View([], [], {}), {}, {}, 0).collect():
         yield f"metric {family.name}", family.type
         yield from ((f"metric {family.name}", f"by {label}") for label in family._labelnames)

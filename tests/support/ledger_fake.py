@@ -1,8 +1,11 @@
 """fakeredis in the place of a `RedisServer`, for unit tests. It runs the ledger's real Lua."""
 
+from unittest.mock import AsyncMock
+
 import fakeredis
 import pytest
 
+from sandfleet_store import ledger
 from sandfleet_store.runtime import redis_url
 
 # fakeredis has no MEMORY USAGE. The length of a key's dump grows with its content too.
@@ -38,4 +41,5 @@ def fake_server():
     server = FakeRedisServer()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(redis_url, "connect", server.connect)
+        patch.setattr(ledger, "check_server", AsyncMock())  # fakeredis gives its own version as Redis's
         yield server

@@ -63,7 +63,7 @@ def python(site, tmp_path):
 
 def test_it_brings_few_packages_and_none_of_the_servers():
     names = with_dependencies(CLIENT["dependencies"]).keys()
-    assert len(names) + 1 <= 20
+    assert len(names - with_dependencies(["pydantic"]).keys()) + 1 <= 20  # in a backend that has pydantic
     assert not names & {"celery", "kombu", "redis", "boto3", "fastapi"}
 
 

@@ -1,5 +1,6 @@
 """Read text as editors on any system save it: in UTF-8 or UTF-16, with or without a byte-order mark."""
 
+import codecs
 import io
 import json
 from collections.abc import Iterator
@@ -9,6 +10,8 @@ from pathlib import Path
 from ...errors import InvalidRequest
 
 _LIMIT = 64 * 1024 * 1024
+# Undecodable bytes become a NUL, which no text has, so that the error can name their line.
+codecs.register_error("sandfleet-nul", lambda error: ("\0", getattr(error, "end", 0)))
 
 
 def read_text(path: Path) -> str:
@@ -23,20 +26,15 @@ def read_text(path: Path) -> str:
 
 def read_lines(path: Path, opened: io.BufferedReader | None = None) -> Iterator[str]:
     """One line at a time, from `opened` if it is given."""
-    number = 0
     try:
         with opened or path.open("rb") as file:
-            text = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)))
+            text = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), "sandfleet-nul")
             for number, line in enumerate(iter(partial(text.readline, _LIMIT + 1), ""), 1):
                 if len(line) > _LIMIT:
                     raise InvalidRequest(f"{path}, line {number}: is longer than {_LIMIT >> 20} MiB")
-                if "\0" in line:  # as when PowerShell's >> adds UTF-16 to a file in UTF-8
+                if "\0" in line:  # also when PowerShell's >> adds UTF-16 to a file in UTF-8
                     raise not_text(f"{path}, line {number}")
                 yield line.lstrip("\ufeff")  # files that were joined have a byte-order mark at each seam
-    except UnicodeDecodeError as error:
-        unread = error.object[: error.start].decode(error.encoding, "replace")
-        number += io.StringIO(unread, newline=None).read().count("\n")
-        raise not_text(f"{path}, line {number + 1}") from None
     except OSError as error:
         raise InvalidRequest(f"cannot read {path}: {error.strerror}") from None
 

@@ -56,6 +56,8 @@ def parse_yaml(text: str, path: Path) -> object:
         cause = ", ".join(filter(None, [error.context, error.problem]))
         if text.startswith("\t", at):
             cause = "it has a tab where only spaces may stand"
+        elif "nesting depth" in cause:
+            cause = "it is nested too deeply"
         elif "alias" in cause:
             cause += "; put a value that starts with * in quotes"
         cause += invisible_cause(text)

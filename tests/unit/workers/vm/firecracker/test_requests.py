@@ -105,7 +105,7 @@ def test_nothing_else_can_talk_to_the_api():
                     uses[word].append(ast.unparse(call))
     assert uses == {
         "API_SOCKET": ["PinnedSocket(self.child.pid, API_SOCKET)"],
-        "ApiClient": ["ApiClient(doorway.connect(), self._spec.deadline_scale)"],
+        "ApiClient": ["ApiClient(api_socket.connect(), self._spec.deadline_scale)"],
         "sock_sendall": ["asyncio.get_running_loop().sock_sendall(self._socket, message)"],
         "send": [],
         "sendall": [],
