@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.s3 import S3Server, find_tool
 
-FLUSH_WRITES = Path(__file__).parents[2] / "infra/flush-writes"
+FLUSH_WRITES = Path(__file__).parents[3] / "infra/flush-writes"
 
 
 @contextmanager

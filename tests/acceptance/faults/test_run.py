@@ -19,7 +19,7 @@ def test_every_kind_of_fault_leaves_each_job_one_right_result_and_nothing_else()
     if subprocess.run([*network.unshare(), "true"]).returncode:
         pytest.skip("this user may not make a network namespace")
     argv = [sys.executable, "-m", "benchmarks.faults", "--jobs", "66", "--seed", "1", "--json"]
-    with subprocess.Popen(argv, cwd=Path(__file__).parents[2], stdout=subprocess.PIPE) as run:
+    with subprocess.Popen(argv, cwd=Path(__file__).parents[3], stdout=subprocess.PIPE) as run:
         try:
             report = json.load(run.stdout)
         except BaseException:

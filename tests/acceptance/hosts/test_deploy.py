@@ -23,7 +23,7 @@ from tests.support.internet import need_network
 from tests.support.processes import Service, free_port, scaled, wait_until
 from tests.support.s3 import TOOLS, find_tool
 
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[3]
 INFRA = ROOT / "infra"
 BIN = Path(sys.executable).parent
 PATH = os.pathsep.join(map(str, [BIN, INFRA, os.environ["PATH"], TOOLS]))

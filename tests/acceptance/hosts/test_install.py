@@ -12,7 +12,7 @@ import pytest
 from tests.support.cluster import SMALL, SMALL_FLAGS, Cluster, Embedded, clean_environment
 from tests.support.embedded import borrow_bases
 
-CHECKOUT = Path(__file__).parents[2]
+CHECKOUT = Path(__file__).parents[3]
 pytestmark = pytest.mark.full
 
 FILES = {
