@@ -1,10 +1,9 @@
 """Templates, their versions and their builds."""
 
 from functools import partial
-from pathlib import Path
 from typing import Annotated
 
-from fastapi import APIRouter, Depends, Query, Response
+from fastapi import APIRouter, Depends, Path, Query, Response
 
 from sandfleet.models.results import JobStatus
 from sandfleet.models.templates import (
