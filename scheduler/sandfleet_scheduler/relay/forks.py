@@ -10,18 +10,17 @@ from sandfleet_store.ledger.jobs.record import JobRecord
 from sandfleet_store.ledger.scheduling.view import Share, View
 
 from ..admission.pipeline import Admitter
+from ..admission.policy import load_tenant
 from .control import SandboxControl, check_usable
 
 _KEEP_SNAPSHOT = 300.0  # until the children hold it
 _PLACED_WITHIN = 5.0
 
 
-async def fork(
-    parent: SandboxControl, admitter: Admitter, count: int, request_id: str | None
-) -> list[SandboxStatus]:
+async def fork(parent: SandboxControl, actor: str, count: int, request_id: str | None) -> list[SandboxStatus]:
     children: list[SandboxControl] = []
     try:
-        async for child_id in _admit_children(parent, admitter, count, request_id or secrets.token_hex()):
+        async for child_id in _admit_children(parent, actor, count, request_id or secrets.token_hex()):
             children.append(replace(parent, id=child_id))
         for child in children:
             await _await_start(child)
@@ -34,7 +33,7 @@ async def fork(
 
 
 async def _admit_children(
-    parent: SandboxControl, admitter: Admitter, count: int, request_id: str
+    parent: SandboxControl, actor: str, count: int, request_id: str
 ) -> AsyncIterator[str]:
     """A repeat of the request finds the children that it has made, and makes the rest from their snapshot."""
     jobs, made = parent.backends.ledger.jobs, list[str]()
@@ -51,6 +50,9 @@ async def _admit_children(
     spec = SandboxSpec.model_validate_json(record.spec).model_copy(
         update={"from_": snapshot, "disk_only": False}
     )
+    # Read only now, since the snapshot counts against the tenant's quota.
+    tenant = await load_tenant(parent.backends.ledger.tenants, parent.tenant)
+    admitter = Admitter(parent.backends, parent.view, tenant, actor)
     for number in range(len(made), count):
         created, _ = await admitter.submit(spec, f"{request_id}/{number}")
         yield created.id

@@ -96,11 +96,8 @@ async def snapshot_sandbox(
 
 @router.post("/sandboxes/{sandbox_id}/fork", status_code=201)
 async def fork_sandbox(
-    sandbox: Sandbox,
-    admission: Admission,
-    request: Fork | None = None,
-    sandfleet_request_id: RequestId = None,
+    sandbox: Sandbox, caller: Submitter, request: Fork | None = None, sandfleet_request_id: RequestId = None
 ) -> SandboxPage:
     """Clone it with its processes. Children that find no room are born frozen. If one fails, none is left."""
-    children = await fork(sandbox, admission, request.count if request else 1, sandfleet_request_id)
+    children = await fork(sandbox, caller.name, request.count if request else 1, sandfleet_request_id)
     return SandboxPage(sandboxes=children)
