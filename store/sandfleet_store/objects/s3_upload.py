@@ -57,7 +57,8 @@ def upload(
         client.put_object(Bucket=bucket, Key=key, Body=source, ContentMD5=md5s[0], Metadata=metadata)
         return
     # Given a path, boto3 streams each part. Given an open file, it would hold the parts in memory.
-    body = source if isinstance(source, io.BytesIO) else source.name
+    # This path leads to the file that was hashed, even once its name is removed or reused.
+    body = source if isinstance(source, io.BytesIO) else f"/proc/self/fd/{source.fileno()}"
     config = TransferConfig(
         step, _PARTS_AT_ONCE, multipart_chunksize=step, preferred_transfer_client="classic"
     )

@@ -65,10 +65,9 @@ def test_a_lost_completion_reply_counts_only_if_the_object_is_there():
 
 def test_a_file_that_shrinks_after_hashing_is_not_stored_short(tmp_path):
     class ShrinksAfterHashing(io.BufferedRandom):
-        @property
-        def name(self):  # asked for once the hashing is over
+        def fileno(self):  # asked for once the hashing is over
             self.truncate(SMALLEST_PART)
-            return self.raw.name
+            return self.raw.fileno()
 
     class CheckingServer(ForgetfulServer):
         def upload_part(self, Body, ContentMD5, **_):
@@ -84,3 +83,17 @@ def test_a_file_that_shrinks_after_hashing_is_not_stored_short(tmp_path):
     ):
         upload(server, "bucket", "a", file, None, threading.Event())
     assert server.aborted
+
+
+def test_a_file_whose_name_is_removed_is_still_sent_whole(tmp_path):
+    class RecordingServer(ForgetfulServer):
+        def upload_part(self, Body, PartNumber, **_):
+            parts[PartNumber] = Body.read()
+            return {"ETag": "tag"}
+
+    parts, data = {}, bytes(SMALLEST_PART) + b"end"
+    (tmp_path / "file").write_bytes(data)
+    with open(tmp_path / "file", "rb") as file:
+        (tmp_path / "file").unlink()
+        upload(RecordingServer(finished=True), "bucket", "a", file, None, threading.Event())
+    assert parts[1] + parts[2] == data
