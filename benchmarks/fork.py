@@ -59,12 +59,12 @@ async def save_in_full(machine, path):
     return progress["total-time"]
 
 
-async def measure(machines, shelf, catalog, folder, case):
+async def measure(machines, snapshots, catalog, folder, case):
     async with holding(machines.restore(stock("base"), USUAL)) as machine:
         await prepare(machine, *case)
         snapshot = await recorder(machines, machine).capture(bytes, keep_running=True)
         full_save = await save_in_full(machine, folder / "full")
-    await shelf.upload(snapshot)
+    await snapshots.upload(snapshot)
     snapshot.release()
     manifest = snapshot.manifest
     own = {part.sha256 for part in manifest.parts().values() if not part.shared and part not in manifest.disk}
@@ -75,13 +75,13 @@ async def measure(machines, shelf, catalog, folder, case):
 async def run(folder, rounds):
     machines, catalog = await open_machines(folder / "machines"), Catalog()
     store = open_store(f"file://{folder}/store")
-    shelf = SnapshotStore(snapshotter(machines).parts, store, catalog, keyring, cache_size=1024)
+    snapshots = SnapshotStore(snapshotter(machines).parts, store, catalog, keyring, cache_size=1024)
     print(f"{machines.platform}; {os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}; medians of {rounds}")
     samples = {case: [] for case in CASES}
     try:
         for _ in range(rounds):
             for case in CASES:
-                samples[case].append(await measure(machines, shelf, catalog, folder, case))
+                samples[case].append(await measure(machines, snapshots, catalog, folder, case))
     finally:
         await machines.close()
         await store.close()

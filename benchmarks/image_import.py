@@ -8,6 +8,7 @@ Half of each file is random, so the layers compress about as programs do.
 """
 
 import argparse
+import io
 import multiprocessing
 import random
 import re
@@ -17,7 +18,6 @@ import time
 from pathlib import Path
 
 from sandfleet_templates.oci import import_image
-from sandfleet_templates.rootfs.tar import END, write_entry
 from tests.support.oci import Layout
 
 LAYERS = 4
@@ -26,12 +26,11 @@ LAYERS = 4
 def make(folder, mib, files):
     layout, dice, layer = Layout(folder / "layout"), random.Random(0), folder / "layer.tar"
     for part in range(LAYERS):
-        with layer.open("wb") as tar:
+        with tarfile.open(layer, "w") as tar:
             for number in range(part, files, LAYERS):
                 info = tarfile.TarInfo(f"usr/lib/package{number // 50}/file{number}")
                 info.size = (mib << 20) // files
-                tar.writelines(write_entry(info, [dice.randbytes(info.size // 2).ljust(info.size, b"-")]))
-            tar.write(END)
+                tar.addfile(info, io.BytesIO(dice.randbytes(info.size // 2).ljust(info.size, b"-")))
         layout.add_layer(layer)
     layer.unlink()
     return layout.folder

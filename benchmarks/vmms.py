@@ -36,7 +36,7 @@ SERIES = [
 ]
 
 
-async def measure(machines, shelf, catalog, start, steps):
+async def measure(machines, snapshots, catalog, start, steps):
     """Yield each step's name, the pause in milliseconds, and the MiB that were newly stored."""
     async with holding(getattr(machines, start)(stock("base"), SHAPE)) as machine:
         for name, command in steps.items():
@@ -44,7 +44,7 @@ async def measure(machines, shelf, catalog, start, steps):
             known = set(catalog.sizes)
             async with captured(machines, machine) as snapshot:
                 await machine.pause()  # so that only one thing at a time needs a CPU
-                await shelf.upload(snapshot)
+                await snapshots.upload(snapshot)
                 await machine.resume()
             new = catalog.sizes.keys() - known - catalog.shared
             yield name, snapshot.paused * 1000, sum(catalog.sizes[part] for part in new) / (1 << 20)

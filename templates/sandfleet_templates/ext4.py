@@ -17,7 +17,7 @@ _FEATURES = "none,ext_attr,dir_index,filetype,extent,flex_bg,sparse_super,large_
 
 def write_image(tree: Tree, image: Path, *, spare: int = 0) -> None:
     """Write a sparse image with no journal and about `spare` free bytes."""
-    files = dict(_walk(tree.path))
+    files = {str(path.relative_to(tree.path)): path.lstat() for path in tree.path.rglob("*")}
     inodes = len(files) + 256 + spare // 16384
     blocks = sum(status.st_size // _BLOCK + 1 for status in files.values()) + inodes * _INODE // _BLOCK
     blocks += blocks // 20 + 1024 + spare // _BLOCK
@@ -26,13 +26,6 @@ def write_image(tree: Tree, image: Path, *, spare: int = 0) -> None:
     options = ["-q", "-F", "-t", "ext4", "-E", "root_owner=0:0,no_copy_xattrs,nodiscard"]
     process.run([system.program("mke2fs"), *options, *layout, "-d", tree.path, image, str(blocks)])
     _edit(image, ["rmdir /lost+found", *_chown_commands(files, tree.owners)])
-
-
-def _walk(tree: Path, inside: str = "") -> Iterator[tuple[str, os.stat_result]]:
-    for child in list(os.scandir(tree / inside)):
-        yield inside + child.name, child.stat(follow_symlinks=False)
-        if child.is_dir(follow_symlinks=False):
-            yield from _walk(tree, f"{inside}{child.name}/")
 
 
 def _chown_commands(files: Mapping[str, os.stat_result], owners: Mapping[str, Owner]) -> Iterator[str]:

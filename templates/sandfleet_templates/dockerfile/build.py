@@ -18,9 +18,8 @@ from sandfleet_templates.dockerfile.files import BuildFolder, Change, StageFiles
 from sandfleet_templates.models import PATH, Progress, Startup
 from sandfleet_templates.oci import ImageConfig, InstalledPackage, list_packages
 from sandfleet_templates.rootfs import ImageBuilder
-from sandfleet_templates.rootfs.listing import Listing
 from sandfleet_templates.rootfs.nodes import encode, split
-from sandfleet_templates.rootfs.trees import ReadableTree, head
+from sandfleet_templates.rootfs.trees import Listing, ReadableTree, head
 
 SCRIPT = "/dev/sandfleet-script"
 _SHELL = ("/bin/sh", "-c")
@@ -58,9 +57,6 @@ class BuiltImage:
     config: ImageConfig
     startup: Startup
     packages: tuple[InstalledPackage, ...]
-
-
-Steps = Generator[RunStep, tuple[Path, str], None]
 
 
 def build(
@@ -160,11 +156,9 @@ class _Stage:
     def _command(self, step: Instruction, text: str) -> list[str]:
         return [*(self.config.shell or _SHELL), text] if (array := step.array) is None else array
 
-    def run(self, step: Instruction) -> Steps:
-        text, script = (
-            "".join([step.text, "\n" * bool(step.documents), *(d.raw for d in step.documents)]),
-            None,
-        )
+    def run(self, step: Instruction) -> Generator[RunStep, tuple[Path, str], None]:
+        text = "".join([step.text, "\n" * bool(step.documents), *(d.raw for d in step.documents)])
+        script = None
         if step.documents and step.text == step.documents[0].marker:
             text = step.documents[0].text
             script = text.encode() if text.startswith("#!") else None

@@ -17,7 +17,7 @@ from sandfleet_templates.rootfs.nodes import Names, split
 from sandfleet_templates.rootfs.tar import Readable, Section, chunks, members
 from sandfleet_templates.rootfs.unpack import unpack
 
-_MOST_FILES = 20_000
+_MAX_FILES = 20_000
 _SYSTEM_FOLDERS = {b"bin", b"boot", b"dev", b"etc", b"lib", b"sbin", b"usr", b"var"}
 
 
@@ -68,7 +68,7 @@ def in_archive(path: Path, scratch: Path, budget: Budget, stack: ExitStack) -> I
 
     def entries() -> Iterator[tuple[tarfile.TarInfo, Iterator[bytes]]]:
         for count, (info, content) in enumerate(members(stream, budget, "The archive")):
-            if count > _MOST_FILES or info.issparse() or _SYSTEM_FOLDERS.intersection(split(info.name)[:1]):
+            if count > _MAX_FILES or info.issparse() or _SYSTEM_FOLDERS.intersection(split(info.name)[:1]):
                 raise _NoImage
             yield info, content
 

@@ -18,7 +18,7 @@ from sandfleet_templates.rootfs import ImageBuilder, ImageLimits
 from sandfleet_templates.rootfs.budget import Budget
 from sandfleet_templates.rootfs.compression import Decompressed
 
-_MOST_PADDING = 16 << 20
+_MAX_PADDING = 16 << 20
 
 
 class ImportedImage(ImageRecord):
@@ -82,7 +82,7 @@ def _add_tarball(builder: ImageBuilder, source: Path, budget: Budget) -> str:
         stored = Hashed(file, budget)
         plain = Decompressed(stored, "The archive")
         builder.add_tar(plain)
-        Hashed(plain, budget).digest(at_most=_MOST_PADDING)  # a compressor's checksum comes last
+        Hashed(plain, budget).digest(at_most=_MAX_PADDING)  # a compressor's checksum comes last
         if not builder.names.root.children:
             raise InvalidRequest("The archive holds no files. Make it again.")
         return stored.digest()
@@ -117,7 +117,7 @@ def _add_layer(
     try:
         plain = Hashed(Decompressed(stored, what), budget, expected)
         builder.add_tar(plain, whiteouts=True, what=what, needs_end=False)
-        found = plain.digest(at_most=_MOST_PADDING)
+        found = plain.digest(at_most=_MAX_PADDING)
     except InvalidRequest:
         check_stored()  # a wrong digest explains whatever else looked wrong
         raise

@@ -20,7 +20,7 @@ class InstalledPackage(ImageRecord):
 
 
 def list_packages(names: Names, read: Callable[[Node | None, int], bytes]) -> tuple[InstalledPackage, ...]:
-    """Takes a `Builder`'s `names` and `read`."""
+    """Takes an `ImageBuilder`'s `names` and `read`."""
     found = set(itertools.islice(_packages(names, read), _MAX_PACKAGES))
     return tuple(sorted(found, key=lambda package: (package.kind, package.name.lower(), package.version)))
 

@@ -60,11 +60,9 @@ class ImageBuilder:
             whiteouts=whiteouts,
         )
 
-    def add_file(
-        self, path: str, stream: Readable, *, mode: int = 0o644, uid: int = 0, gid: int = 0, mtime: float = 0
-    ) -> None:
+    def add_file(self, path: str, stream: Readable, *, mode: int = 0o644, uid: int = 0) -> None:
         """Add all that the stream holds as one file."""
-        self.fill(node := Node(stat.S_IFREG | mode & 0o7777, uid, gid, int(mtime * 10**9)), chunks(stream))
+        self.fill(node := Node(stat.S_IFREG | mode & 0o7777, uid), chunks(stream))
         self.put(split(path), node)
 
     def fill(self, node: Node, content: Iterable[bytes]) -> None:
@@ -84,8 +82,8 @@ class ImageBuilder:
         self._budget.entry()
         self.names.put(parts, node)
 
-    def add_folder(self, path: str, *, mode: int = 0o755, uid: int = 0, gid: int = 0) -> None:
-        self.put(split(path), Node(stat.S_IFDIR | mode & 0o7777, uid, gid, children={}))
+    def add_folder(self, path: str) -> None:
+        self.put(split(path), Node(stat.S_IFDIR | 0o755, children={}))
 
     def read(self, node: Node | None, limit: int) -> bytes:
         """The start of a file found in `names`, or nothing if it is no file. Only before `finish`."""

@@ -3,14 +3,13 @@
 import os
 import re
 import tarfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import IO, Protocol, cast
 
 from sandfleet.errors import InvalidRequest
 from sandfleet_templates.rootfs.budget import Budget
 
 CHUNK = 1 << 20
-END = bytes(2 * tarfile.BLOCKSIZE)
 _HEADER_LIMIT = 1 << 20
 _LONG_NUMBER = re.compile(rb"(?<!\d)\d{300}")  # takes quadratic time in tarfile before Python 3.11.10
 _DAMAGE = (tarfile.TarError, ValueError, IndexError, OverflowError, RecursionError)
@@ -72,8 +71,7 @@ def members(
 
     def content(info: tarfile.TarInfo) -> Iterator[bytes]:
         try:
-            source = cast(IO[bytes], archive.extractfile(info))
-            while chunk := source.read(CHUNK):
+            for chunk in chunks(cast(IO[bytes], archive.extractfile(info))):
                 budget.check()
                 yield chunk
         except _DAMAGE as error:
@@ -102,20 +100,6 @@ def members(
         return
     if file.last != bytes(tarfile.BLOCKSIZE) and (file.last or needs_end):
         raise damaged(f"no entry and no end mark at byte {archive.offset}")
-
-
-def write_entry(info: tarfile.TarInfo, content: Iterable[bytes] = ()) -> Iterator[bytes]:
-    """One entry of a tar stream, which `END` closes."""
-    yield info.tobuf(tarfile.PAX_FORMAT, "utf-8", "surrogateescape")
-    written = 0
-    for chunk in content:
-        if (written := written + len(chunk)) > info.size:
-            break
-        yield chunk
-    if written != info.size:
-        raise InvalidRequest(f"{info.name!r:.200} changed while it was read. Try again.")
-    if padding := -written % tarfile.BLOCKSIZE:
-        yield bytes(padding)
 
 
 def chunks(stream: Readable) -> Iterator[bytes]:
