@@ -16,8 +16,8 @@ STEPS = {
     "it is saved locally": ("sandfleet_workers.snapshots.store:SnapshotStore.upload", "before"),
     "a part is written": (f"{_LEDGER}.storage.snapshots:PartCatalog.complete", "before"),
     "all parts are stored": (f"{_LEDGER}.storage.snapshots:Snapshots.publish", "before"),
-    "the snapshot is published": (f"{_LEDGER}.jobs.sandboxes:Sandboxes.frozen", "before"),
-    "the sandbox is frozen": (f"{_LEDGER}.jobs.sandboxes:Sandboxes.frozen", "after"),
+    "the snapshot is published": (f"{_LEDGER}.jobs.sandboxes:Sandboxes.mark_frozen", "before"),
+    "the sandbox is frozen": (f"{_LEDGER}.jobs.sandboxes:Sandboxes.mark_frozen", "after"),
 }
 
 
