@@ -17,6 +17,8 @@ _NULL, _MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
 _ALL_TEXT = ("env", "labels", "files", "command")
 # libyaml takes these tabs for indentation, though no value follows them.
 _STRAY_TABS = re.compile(r"^\t[ \t]*(?=#|$)", re.MULTILINE)
+# It refuses these too, though YAML allows them: after a list's dash, and after spaces on an empty line.
+_ALLOWED_TABS = re.compile(r"(?<=-)\t+|\t[ \t]*(?=[#\n])")
 
 
 def parse_yaml(text: str, path: Path) -> object:
@@ -70,10 +72,22 @@ def parse_yaml(text: str, path: Path) -> object:
 
 def _compose(text: str) -> yaml.Node | None:
     """With libyaml, since PyYAML's own scanner refuses the tabs that YAML allows between tokens."""
+    while True:
+        try:
+            _check_depth(text)
+        except yaml.MarkedYAMLError as error:
+            if not (error.problem_mark and (tabs := _ALLOWED_TABS.match(text, error.problem_mark.index))):
+                raise
+            text = text[: tabs.start()] + " " * len(tabs[0]) + text[tabs.end() :]
+        else:
+            root: yaml.Node | None = yaml.compose(text, yaml.CSafeLoader)
+            return root
+
+
+def _check_depth(text: str) -> None:
+    """Composing recurses in C, where too deep a file would crash the process."""
     depth = 0
     for event in yaml.parse(text, yaml.CSafeLoader):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-        if depth > _DEEPEST:  # composing recurses in C, where too deep a file would crash the process
+        if depth > _DEEPEST:
             raise RecursionError
-    root: yaml.Node | None = yaml.compose(text, yaml.CSafeLoader)
-    return root

@@ -125,6 +125,11 @@ def test_yaml_takes_tabs_that_do_not_indent(tmp_path):
     assert load_job(path) == {"command": "a\tb\n", "artifacts": ["out"]}
 
 
+def test_yaml_takes_tabs_after_a_dash_and_on_an_empty_line(tmp_path):
+    (path := tmp_path / "job.yaml").write_text('command:\n-\techo\n-\t"é"\n  \t\n \t# why\ncpus: 2\n')
+    assert load_job(path) == {"command": ["echo", "é"], "cpus": "2"}
+
+
 def test_a_line_of_blanks_in_a_block_of_text_keeps_its_tab(tmp_path):
     (path := tmp_path / "job").write_text("command: |\n  a\n  \t\n  \t# b\n\t# a comment\ncwd: c\n")
     assert load_job(path) == {"command": "a\n\t\n\t# b\n", "cwd": "c"}
