@@ -92,16 +92,8 @@ class AsyncSandbox:
         followed: bool = False,
     ) -> AsyncProcess:
         """Start a command in the background. `interactive` or a `terminal` keeps its input open."""
-        spec, rest = draft_process(
-            command,
-            stdin,
-            env=env,
-            cwd=cwd,
-            user=user,
-            timeout=timeout,
-            interactive=interactive,
-            terminal=terminal,
-        )
+        options = {"env": env, "cwd": cwd, "user": user, "timeout": timeout}
+        spec, rest = draft_process(command, stdin, interactive=interactive, terminal=terminal, **options)
         process = AsyncProcess(self._session, self._route, spec.id, followed=followed)
         await self._waking(process._start(spec))
         if rest:

@@ -174,10 +174,8 @@ async def map_jobs(
     if not 1 <= repeat <= MAX_REPEAT:
         raise InvalidRequest(f"repeat: must be from 1 to {MAX_REPEAT}")
     spec = BatchSpec.parse(batch)
-    ahead, given = (
-        _MapWindow(client, _JobSource(client, jobs, repeat, bool(spec.name)), spec, window, repeat),
-        0,
-    )
+    source = _JobSource(client, jobs, repeat, bool(spec.name))
+    ahead, given = _MapWindow(client, source, spec, window, repeat), 0
     try:
         while not ahead.exhausted:
             await ahead.fill()

@@ -44,17 +44,14 @@ class AsyncBatchCalls:
 
     async def check_jobs(self, entries: Sequence[sandfleet.BatchEntry]) -> sandfleet.Refusal | None:
         """Ask the server which entry it would refuse first, if any. Nothing is queued."""
-        return models.batches.Verdict.model_validate(
-            await self._send_entries("/v1/jobs/check", entries)
-        ).refusal
+        answer = await self._send_entries("/v1/jobs/check", entries)
+        return models.batches.Verdict.model_validate(answer).refusal
 
     async def _send_entries(self, route: str, entries: Sequence[sandfleet.BatchEntry]) -> Any:
         """A job too large for any request, or a batch that is gone, is a refusal of the first entry."""
         items = ",".join(f'{{"job":{entry.job},"occurrence":{entry.occurrence}}}' for entry in entries)
-        content, headers = (
-            f'{{"items":[{items}]}}'.encode(),
-            {"content-type": "application/json", **tracing()},
-        )
+        content = f'{{"items":[{items}]}}'.encode()
+        headers = {"content-type": "application/json", **tracing()}
         try:
             return await self._session.call("POST", route, content=content, headers=headers)
         except SandfleetError as error:

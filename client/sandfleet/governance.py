@@ -44,17 +44,10 @@ class AsyncGovernanceCalls:
         tenant: str | None = None,
     ) -> sandfleet.Secret:
         """Store or replace a secret. With `hosts` it is brokered: guests get only a placeholder."""
-        fields = {
-            "value": value,
-            "hosts": hosts,
-            "templates": templates,
-            "expires": expires,
-            "minter": minter,
-        }
-        body, params = models.secrets.SecretSpec.parse_given(fields).model_dump(), {"tenant": tenant}
-        return await self._session.fetch(
-            sandfleet.Secret, "PUT", _secret_route(name), body=body, params=params
-        )
+        scope = {"hosts": hosts, "templates": templates, "expires": expires}
+        body = models.secrets.SecretSpec.parse_given({"value": value, "minter": minter, **scope}).model_dump()
+        route, params = _secret_route(name), {"tenant": tenant}
+        return await self._session.fetch(sandfleet.Secret, "PUT", route, body=body, params=params)
 
     async def secrets(self, *, tenant: str | None = None) -> list[sandfleet.Secret]:
         """The tenant's secrets, without their values."""

@@ -1,7 +1,7 @@
 """The keywords of the SDK's calls, for editors and type checkers. The models check their values."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import IO, Any, Literal, TypedDict
 
 from .models.network import Network
@@ -79,11 +79,17 @@ class ImportOptions(TypedDict, total=False):
     memory: Amount | None
     disk: Amount | None
     priority: int | str | None
+    on_progress: Callable[[str], object] | None
+    on_uploaded: Callable[[], object] | None
 
 
 class BuildOptions(ImportOptions, total=False):
     """The keywords of `build_template`."""
 
+    dockerfile: Pathlike | None
+    context: Pathlike | None
+    base: str | None
+    run: _Command | None
     args: _Texts | None
     target: str | None
     cache: bool | None

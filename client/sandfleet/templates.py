@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
 from typing import Any, Unpack
 
 import sandfleet
@@ -27,48 +26,25 @@ def _route(name: str, tail: str = "") -> str:
 class AsyncTemplateCalls:
     _session: ApiSession
 
-    async def build_template(
-        self,
-        name: str,
-        *,
-        dockerfile: Pathlike | None = None,
-        context: Pathlike | None = None,
-        base: str | None = None,
-        run: str | Sequence[str] = (),
-        on_progress: Callable[[str], object] | None = None,
-        on_uploaded: Callable[[], object] | None = None,
-        **options: Unpack[BuildOptions],
-    ) -> AsyncJob:
+    async def build_template(self, name: str, **options: Unpack[BuildOptions]) -> AsyncJob:
         """Queue the build of a new version, from a Dockerfile or from a `base` and commands to `run`."""
-        from .transfer.builds import BuildUploader, read_source
+        from .transfer.builds import BuildSubmission
 
-        route, source = _route(name, "/builds"), read_source(dockerfile, context, base, run)
-        request = await BuildUploader(self._session, on_progress).for_build(source, options, self.templates)
-        return await self._queue_build(route, request, on_uploaded)
+        build = BuildSubmission(
+            self._session, _route(name, "/builds"), options, BuildOptions.__optional_keys__
+        )
+        return AsyncJob(self._session, await build.from_dockerfile(self.templates))
 
     async def import_template(
-        self,
-        name: str,
-        source: Pathlike,
-        *,
-        image: str | None = None,
-        on_progress: Callable[[str], object] | None = None,
-        on_uploaded: Callable[[], object] | None = None,
-        **options: Unpack[ImportOptions],
+        self, name: str, source: Pathlike, *, image: str | None = None, **options: Unpack[ImportOptions]
     ) -> AsyncJob:
         """Queue the import of a container image as a new version."""
-        from .transfer.builds import BuildUploader
+        from .transfer.builds import BuildSubmission
 
-        route = _route(name, "/builds")
-        request = await BuildUploader(self._session, on_progress).for_import(source, image, options)
-        return await self._queue_build(route, request, on_uploaded)
-
-    async def _queue_build(
-        self, route: str, request: models.templates.BuildRequest, on_uploaded: Callable[[], object] | None
-    ) -> AsyncJob:
-        if on_uploaded:
-            on_uploaded()
-        return AsyncJob(self._session, await self._session.submit(route, request))
+        build = BuildSubmission(
+            self._session, _route(name, "/builds"), options, ImportOptions.__optional_keys__
+        )
+        return AsyncJob(self._session, await build.from_image(source, image))
 
     async def templates(self) -> list[sandfleet.TemplateVersion]:
         """The stock templates and the tenant's own, each at its current version."""
@@ -108,9 +84,8 @@ class AsyncTemplateCalls:
 
     async def remove_template(self, ref: str) -> list[sandfleet.TemplateVersion]:
         """Remove a template, or only `NAME@VERSION`. Jobs and sandboxes that have it already keep it."""
-        return models.templates.TemplateList.model_validate(
-            await self._request_version("DELETE", ref)
-        ).templates
+        removed = await self._request_version("DELETE", ref)
+        return models.templates.TemplateList.model_validate(removed).templates
 
     async def _request_version(self, method: str, ref: str) -> Any:
         name, pinned, version = ref.partition("@")
@@ -122,54 +97,24 @@ class AsyncTemplateCalls:
 class TemplateCalls:
     _async: AsyncTemplateCalls
 
-    def build_template(
-        self,
-        name: str,
-        *,
-        dockerfile: Pathlike | None = None,
-        context: Pathlike | None = None,
-        base: str | None = None,
-        run: str | Sequence[str] = (),
-        on_progress: Callable[[str], object] | None = None,
-        on_uploaded: Callable[[], object] | None = None,
-        **options: Unpack[BuildOptions],
-    ) -> Job:
+    def build_template(self, name: str, **options: Unpack[BuildOptions]) -> Job:
         """Queue the build of a new version, from a Dockerfile or from a `base` and commands to `run`.
 
         `dockerfile` defaults to the one in `context`, and `context` to the Dockerfile's folder. The build is
         a job, whose result has the new `NAME@VERSION` in `built`. `on_progress` gets a line for each pull and
         upload of an image, and `on_uploaded` is called just before the build is queued.
         """
-        given: dict[str, Any] = {
-            "dockerfile": dockerfile,
-            "context": context,
-            "base": base,
-            "run": run,
-            **options,
-        }
-        return Job(
-            run_sync(
-                self._async.build_template(name, on_progress=on_progress, on_uploaded=on_uploaded, **given)
-            )
-        )
+        return Job(run_sync(self._async.build_template(name, **options)))
 
     def import_template(
-        self,
-        name: str,
-        source: Pathlike,
-        *,
-        image: str | None = None,
-        on_progress: Callable[[str], object] | None = None,
-        on_uploaded: Callable[[], object] | None = None,
-        **options: Unpack[ImportOptions],
+        self, name: str, source: Pathlike, *, image: str | None = None, **options: Unpack[ImportOptions]
     ) -> Job:
         """Queue the import of a container image as a new version. The rest is as for `build_template`.
 
         `source` is a registry's reference, a `docker save` or OCI archive, an OCI layout, or a tar of a root
         file system. `image` picks one of several in it, by name, tag or digest.
         """
-        given: dict[str, Any] = {"on_progress": on_progress, "on_uploaded": on_uploaded, **options}
-        return Job(run_sync(self._async.import_template(name, source, image=image, **given)))
+        return Job(run_sync(self._async.import_template(name, source, image=image, **options)))
 
     def templates(self) -> list[sandfleet.TemplateVersion]:
         """The stock templates and the tenant's own, each at its current version."""

@@ -4,14 +4,14 @@ import json
 import os
 import re
 import tempfile
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..errors import InvalidRequest
-from ..keywords import BuildOptions, Pathlike
+from ..keywords import Pathlike
 from ..models.dockerfile.plan import parse
 from ..models.local.textfile import read_text
 from ..models.templates import BuildRequest, Recipe, TemplateVersion
@@ -23,77 +23,66 @@ from .packing import LocalInput
 from .uploads import upload
 
 
-class BuildSource(NamedTuple):
-    """A Dockerfile's text. One that was made from a base and commands has no `file` and no `context`."""
+class BuildSubmission:
+    """One build on its way to the queue. Its request is checked before minutes are spent on uploads."""
 
-    text: str
-    file: Path | None = None
-    context: Path | None = None
+    def __init__(
+        self, session: ApiSession, route: str, options: Mapping[str, Any], known: frozenset[str]
+    ) -> None:
+        if unknown := sorted(options.keys() - known):
+            raise InvalidRequest(f"unknown field {unknown[0]!r:.70}; {suggest(unknown[0], known)}")
+        self._session, self._route = session, route
+        self._options = {name: value for name, value in options.items() if value is not None}
+        self._progress = self._options.pop("on_progress", lambda line: None)
+        self._on_uploaded = self._options.pop("on_uploaded", lambda: None)
 
-
-def read_source(
-    dockerfile: Pathlike | None, context: Pathlike | None, base: str | None, run: str | Sequence[str]
-) -> BuildSource:
-    if (base or run) and (dockerfile or context or not base):
-        raise InvalidRequest("give either a Dockerfile, or a `base` with any number of commands to `run`")
-    if base:
-        steps = [
-            f"RUN {json.dumps(['/bin/sh', '-c', each])}\n"
-            for each in ([run] if isinstance(run, str) else run)
-        ]
-        return BuildSource("".join([f"FROM {base}\n", *steps]))
-    file = Path(dockerfile or Path(context or "", "Dockerfile"))
-    return BuildSource(read_text(file), file, Path(context or file.parent))
-
-
-def _request(dockerfile: str, options: Mapping[str, Any], **uploads: Any) -> BuildRequest:
-    """Callers give all options side by side, and the request has some of them in its recipe."""
-    known = BuildOptions.__optional_keys__
-    if unknown := sorted(options.keys() - known):
-        raise InvalidRequest(f"unknown field {unknown[0]!r:.70}; {suggest(unknown[0], known)}")
-    given = {name: value for name, value in options.items() if value is not None}
-    if given.get("network") == "none":
-        given["network"] = {}
-    recipe = {name: given.pop(name) for name in Recipe.names() if name in given}
-    return BuildRequest.parse({**given, "recipe": {**recipe, **uploads, "dockerfile": dockerfile}})
-
-
-class BuildUploader:
-    """Each request is checked first, before minutes are spent on uploads."""
-
-    def __init__(self, session: ApiSession, on_progress: Callable[[str], object] | None) -> None:
-        self._session, self._progress = session, on_progress or (lambda line: None)
-
-    async def for_import(
-        self, source: Pathlike, image: str | None, options: Mapping[str, Any]
-    ) -> BuildRequest:
+    async def from_image(self, source: Pathlike, image: str | None) -> str:
+        """Return the id of the build's job."""
         source = os.fspath(source)
         name = Path(source).name if os.path.exists(source) else source
         label = "image:" + re.sub(r"[^\w.:/@-]", "_", name)[:500]
-        _request(text := f"FROM {label}\n", options)
-        return _request(text, options, images={label: await self._upload_image(source, image)})
+        self._request(text := f"FROM {label}\n")
+        return await self._queue(text, images={label: await self._upload_image(source, image)})
 
-    async def for_build(
-        self,
-        source: BuildSource,
-        options: Mapping[str, Any],
-        list_templates: Callable[[], Awaitable[list[TemplateVersion]]],
-    ) -> BuildRequest:
-        recipe = _request(source.text, options).recipe
+    async def from_dockerfile(self, list_templates: Callable[[], Awaitable[list[TemplateVersion]]]) -> str:
+        """Return the id of the build's job."""
+        dockerfile, context, base, run = (
+            self._options.pop(name, "") for name in ("dockerfile", "context", "base", "run")
+        )
+        if (base or run) and (dockerfile or context or not base):
+            raise InvalidRequest("give either a Dockerfile, or a `base` with any number of commands to `run`")
+        file = None if base else Path(dockerfile or Path(context, "Dockerfile"))
+        commands = [run] if run and isinstance(run, str) else run
+        steps = "".join(f"RUN {json.dumps(['/bin/sh', '-c', command])}\n" for command in commands)
+        text = read_text(file) if file else f"FROM {base}\n{steps}"
+        recipe = self._request(text).recipe
         try:
-            plan = parse(source.text, recipe.args, recipe.target)
+            plan = parse(text, recipe.args, recipe.target)
         except InvalidRequest as error:
-            raise InvalidRequest(f"{source.file}: {error}" if source.file else str(error)) from None
-        if not source.context:  # a `base` is always a template
-            return _request(source.text, options)
-        context = await self._upload_context(source.context, source.file) if plan.reads_context else None
+            raise InvalidRequest(f"{file}: {error}" if file else str(error)) from None
+        if not file:  # a `base` is always a template
+            return await self._queue(text)
+        tar = await self._upload_context(Path(context or file.parent), file) if plan.reads_context else None
         # A name in FROM is a template if there is one, and else an image in a registry.
         templates = {each.name for each in await list_templates()}
         pulled = [name for name in plan.outside if re.sub(r"@\d+$", "", name) not in templates]
         images = {name: await self._upload_image(f"docker://{name}", None) for name in pulled}
-        return _request(source.text, options, context=context, images=images)
+        return await self._queue(text, context=tar, images=images)
 
-    async def _upload_context(self, folder: Path, dockerfile: Path | None) -> dict[str, str]:
+    def _request(self, dockerfile: str, **uploads: Any) -> BuildRequest:
+        """Callers give all options side by side, and the request has some of them in its recipe."""
+        given = dict(self._options)
+        if given.get("network") == "none":
+            given["network"] = {}
+        recipe = {name: given.pop(name) for name in Recipe.names() if name in given}
+        return BuildRequest.parse({**given, "recipe": {**recipe, **uploads, "dockerfile": dockerfile}})
+
+    async def _queue(self, dockerfile: str, **uploads: Any) -> str:
+        request = self._request(dockerfile, **uploads)
+        self._on_uploaded()
+        return await self._session.submit(self._route, request)
+
+    async def _upload_context(self, folder: Path, dockerfile: Path) -> dict[str, str]:
         with tempfile.TemporaryDirectory(prefix="sandfleet-context-") as scratch:
             tar = Path(scratch, "context.tar")
             await self._session.transport.blocking(partial(pack_context, folder, dockerfile, tar))

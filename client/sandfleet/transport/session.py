@@ -150,9 +150,8 @@ class ApiSession:
 
     async def submit(self, path: str, request: RequestModel, traceparent: str | None = None) -> str:
         """Queue a job or a build, and return its id."""
-        return str(
-            (await self.create(path, request, tracing(traceparent), deadline_after(_SUBMIT_WINDOW)))["id"]
-        )
+        accepted = await self.create(path, request, tracing(traceparent), deadline_after(_SUBMIT_WINDOW))
+        return str(accepted["id"])
 
     async def ping(self) -> None:
         """Return once the server answers and accepts the token."""

@@ -11,7 +11,7 @@ from sandfleet.models.sandboxes import SandboxSpec
 from sandfleet.models.templates import BuildRequest, Recipe
 from tests.support.guides import CHECKOUT
 
-BUILD_SOURCES = {"recipe", "dockerfile", "context", "images"}
+BUILD_FIELDS = (BuildRequest.model_fields.keys() | Recipe.model_fields.keys()) - {"recipe", "images"}
 
 
 @pytest.mark.parametrize(
@@ -21,7 +21,7 @@ BUILD_SOURCES = {"recipe", "dockerfile", "context", "images"}
         (JobOptions, JobSpec.model_fields.keys() - {"command"}),
         (SandboxOptions, SandboxSpec.model_fields.keys()),
         (TenantOptions, TenantRules.model_fields.keys()),
-        (BuildOptions, (BuildRequest.model_fields.keys() | Recipe.model_fields.keys()) - BUILD_SOURCES),
+        (BuildOptions, BUILD_FIELDS | {"base", "run", "on_progress", "on_uploaded"}),
     ],
 )
 def test_the_typed_keywords_are_the_fields_of_their_model(keywords, fields):
