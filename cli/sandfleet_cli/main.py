@@ -23,9 +23,8 @@ from .options.repeats import refuse_repeats
 # Each module of commands, with what its Typer `commands` holds, in the order of the help.
 _MODULES = {
     "commands.run": ["run", "submit"],
-    "commands.jobs": ["jobs", "show", "wait", "logs", "cancel", "artifacts"],
+    "commands.jobs": ["jobs", "show", "wait", "logs", "cancel", "artifacts", "remove", "prune"],
     "commands.batch": ["batch", "batches"],
-    "commands.space": ["remove", "prune"],
     "commands.sandbox": ["sandbox"],
     "commands.snapshot": ["snapshot"],
     "commands.template": ["template"],
@@ -140,7 +139,7 @@ def invoke(arguments: list[str]) -> int:
     except _Ended as end:
         return int(end.args[0] or 0)
     except SystemExit as end:
-        return FLEET_FAILED if end.code else 0
+        return {0: 0, CANCELLED: CANCELLED}.get(int(end.code or 0), FLEET_FAILED)
     except SandfleetError as error:
         notice(str(error))
     except OSError as error:

@@ -9,7 +9,7 @@ from sandfleet.errors import InvalidRequest, TooLarge
 from sandfleet.models.batches import MAX_ITEMS, in_requests
 
 from ..console.output import notice
-from .lines import parse_line, read_lines
+from ..options.job_file import parse_line, read_lines
 from .plan import BatchPlan
 
 _BAD_LINES_SHOWN = 10

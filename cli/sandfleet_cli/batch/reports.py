@@ -54,10 +54,8 @@ def write_junit(
     path: Path, suite: str, plan: BatchPlan, results: ResultsFile, counts: Mapping[str, int]
 ) -> None:
     """The counts come first in the file, so they are given, and the cases can stream."""
-    suite, tagged = (
-        _text(suite),
-        Counter(skipped=plan.total - sum(counts.get(state, 0) for state in FINAL_STATES)),
-    )
+    suite = _text(suite)
+    tagged = Counter(skipped=plan.total - sum(counts.get(state, 0) for state in FINAL_STATES))
     for state, tag in _TAGS.items():
         tagged[tag] += counts.get(state, 0)
     head = f'tests="{plan.total}" failures="{tagged["failure"]}" errors="{tagged["error"]}"'

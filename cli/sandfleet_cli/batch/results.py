@@ -138,10 +138,6 @@ class ResultsFile:
         self._file.flush()
         return start
 
-    def state_of(self, job_id: str) -> str | None:
-        found = self._index.execute("SELECT state FROM results WHERE id = ?", (job_id,)).fetchone()
-        return str(found[0]) if found else None
-
     def outcome_of(self, job_id: str) -> str | None:
         """Its state, or `undelivered` for a success that lacks something."""
         query = "SELECT CASE WHEN undelivered THEN 'undelivered' ELSE state END FROM results WHERE id = ?"

@@ -10,7 +10,7 @@ from sandfleet import BatchStatus, Client, InvalidRequest, NotFound, QuotaExceed
 from sandfleet.models.batches import BatchSpec, Refusal, error_of, in_requests
 
 from ..console.output import notice
-from .lines import STDIN
+from ..options.job_file import STDIN
 from .plan import BatchPlan, PlannedRun
 from .results import EarlierBatch, ResultsFile
 
@@ -100,19 +100,19 @@ class BatchRunner:
         entries = next(in_requests(self._plan.entries(self._submitted)))
         receipt = self._fleet.add_to_batch(self.batch.id, entries)
         for job_id in receipt.ids:
-            state = self._results.state_of(job_id)
-            self._plan.submitted(self._submitted, job_id, waiting=state is None)
+            outcome = self._results.outcome_of(job_id)
+            self._plan.submitted(self._submitted, job_id, waiting=outcome is None)
             self._submitted += 1
-            if state:
-                self._count(job_id, state, 1)
+            if outcome:
+                self._count(outcome, 1)
                 self.reused += 1
         if receipt.refusal:
             self._handle_refusal(receipt.refusal)
         return True
 
-    def _count(self, job_id: str, state: str, items: int) -> None:
-        self.counts[state] += items
-        if self._results.outcome_of(job_id) == "undelivered":
+    def _count(self, outcome: str, items: int) -> None:
+        self.counts["succeeded" if outcome == "undelivered" else outcome] += items
+        if outcome == "undelivered":
             self.undelivered += items
 
     def _handle_refusal(self, refusal: Refusal) -> None:
@@ -121,13 +121,13 @@ class BatchRunner:
             if not self._pause_until:
                 notice(f"{error}; the rest follows as room comes free")
             self._pause_until = time.monotonic() + (error.retry_after or 1.0)
-        elif isinstance(error, TooLarge):
-            self._out_of_space = TooLarge(
-                f"{self._path}, line {self._plan.line_of(self._submitted)}: {error}"
-            )
+            return
+        message = f"{self._path}, line {self._plan.line_of(self._submitted)}: {error}"
+        if isinstance(error, TooLarge):
+            self._out_of_space = TooLarge(message)
         elif not self.batch.reason:  # the fleet has changed since the lines were checked
             self.cancel()
-            raise type(error)(f"{self._path}, line {self._plan.line_of(self._submitted)}: {error}")
+            raise type(error)(message)
 
     def _collect(self, wait: float) -> None:
         """Jobs end roughly in order, so it waits for the first, and looks at a page of the others in turn."""
@@ -152,7 +152,7 @@ class BatchRunner:
             if not (same := self._plan.ended(status.id)):
                 continue  # a line on another page has the same idempotency key, and was answered first
             self._results.append(same[0], status)
-            self._count(status.id, status.state, len(same))
+            self._count(self._results.outcome_of(status.id) or status.state, len(same))
             written += 1
         return written
 

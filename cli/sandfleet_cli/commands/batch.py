@@ -15,7 +15,6 @@ from sandfleet.models.batches import MAX_REPEAT, BatchSpec
 
 from ..batch import reports
 from ..batch.checks import check_defaults, check_plan, read_plan
-from ..batch.lines import STDIN
 from ..batch.plan import BatchPlan
 from ..batch.progress import ProgressDisplay, in_words
 from ..batch.results import EarlierBatch, ResultsFile, replacing
@@ -32,7 +31,9 @@ from ..console.output import (
     print_json,
     print_listing,
 )
+from ..options.common import Limit
 from ..options.job import over_defaults, takes_job_defaults
+from ..options.job_file import STDIN
 
 commands = typer.Typer()
 
@@ -70,10 +71,8 @@ def batch(
     spec = BatchSpec.parse({"name": name, "concurrency": concurrency, "max_errors": max_errors or None})
     stop_on_signals()
     with ExitStack() as stack:
-        plan, results = (
-            stack.enter_context(closing(BatchPlan(repeat))),
-            stack.enter_context(closing(ResultsFile(out))),
-        )
+        plan = stack.enter_context(closing(BatchPlan(repeat)))
+        results = stack.enter_context(closing(ResultsFile(out)))
         fleet, earlier = client_for_new_work(), results.recover()
         outputs = [path for path in (out, results.marker, results.lock, junit, summary) if path]
         read_plan(fleet, jobs, plan, partial(over_defaults, defaults), outputs)
@@ -180,9 +179,7 @@ def _report_end(runner: BatchRunner, report: dict[str, Any]) -> None:
 
 
 @commands.command(epilog="Example: sandfleet batches --limit 5")
-def batches(
-    limit: Annotated[int, typer.Option(min=1, help="The most batches to list.")] = 50, json: Json = False
-) -> None:
+def batches(limit: Limit = 50, json: Json = False) -> None:
     """List recent batches, newest first."""
     found = newest(Client().batches, limit)
     print_listing(

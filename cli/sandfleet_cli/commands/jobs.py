@@ -25,7 +25,7 @@ from ..console.output import (
     print_table,
     report,
 )
-from ..options.common import duration
+from ..options.common import Limit, duration
 from ..options.job import OutsideLinks, pairs
 
 commands = typer.Typer()
@@ -44,7 +44,7 @@ def jobs(
         list[str] | None, typer.Option("-l", "--label", metavar="K=V", help="Must match.")
     ] = None,
     batch: Annotated[str | None, typer.Option(metavar="ID", help="Only the jobs of this batch.")] = None,
-    limit: Annotated[int, typer.Option(min=1, help="The most jobs to list.")] = 50,
+    limit: Limit = 50,
     json: Json = False,
 ) -> None:
     """List recent jobs, newest first."""
@@ -176,3 +176,31 @@ def artifacts(
         rows = [(a.kind, a.size, f"{a.path} -> {a.target}" if a.target else a.path) for a in status.artifacts]
         print_table(["KIND", "SIZE", "PATH"], rows)
     return FLEET_FAILED if out and missing else 0
+
+
+@commands.command(epilog="Example: sandfleet remove $id")
+def remove(
+    job_ids: Annotated[list[str], typer.Argument(metavar="ID...", help="Of jobs that have ended.")],
+    json: Json = False,
+) -> None:
+    """Delete jobs with their logs and artifacts."""
+    fleet = Client()
+    for job_id in job_ids:
+        fleet.job(job_id).remove()
+    if json:
+        print_json({"removed": job_ids})
+
+
+@commands.command(epilog="Example: sandfleet prune --older-than 7d")
+def prune(
+    older_than: Annotated[
+        str, typer.Option(metavar="TIME", help="Since it ended or was last used; 0 for all.")
+    ],
+    json: Json = False,
+) -> None:
+    """Delete ended jobs, idle batches, unused uploads and cached build steps."""
+    pruned = Client().prune(older_than=older_than)
+    counts = (
+        f"jobs: {pruned.jobs}, batches: {pruned.batches}, uploads: {pruned.uploads}, steps: {pruned.steps}"
+    )
+    report(pruned, f"removed {counts}", json)

@@ -1,6 +1,6 @@
 """The life cycle of sandboxes."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -18,14 +18,13 @@ from ..console.output import (
     print_listing,
     report,
 )
-from ..options import job as flags
-from ..options.job import network, pairs, variables
+from ..options.common import Limit, group
+from ..options.job import Labels, pairs, takes_a_machine
 
-commands = typer.Typer(
-    name="sandbox",
-    help="Long-lived VMs that freeze when idle, and fork.",
-    epilog="Example: box=$(sandfleet sandbox create); sandfleet sandbox exec $box -- uname -a",
-    no_args_is_help=True,
+commands = group(
+    "sandbox",
+    "Long-lived VMs that freeze when idle, and fork.",
+    "box=$(sandfleet sandbox create); sandfleet sandbox exec $box -- uname -a",
 )
 
 Id = Annotated[str, typer.Argument(metavar="ID", help="The sandbox's id.")]
@@ -36,26 +35,9 @@ def handle(sandbox_id: str) -> Sandbox:
 
 
 @commands.command(epilog="Example: box=$(sandfleet sandbox create --memory 1G --lifetime 8h)")
+@takes_a_machine
 def create(
-    template: flags.Template = None,
-    from_: flags.From = None,
-    disk_only: Annotated[
-        bool, typer.Option("--disk-only", help="With --from: boot its files afresh.")
-    ] = False,
-    env: flags.Env = None,
-    env_files: flags.EnvFiles = None,
-    cwd: flags.Cwd = None,
-    user: flags.User = None,
-    cpus: flags.Cpus = None,
-    memory: flags.Memory = None,
-    disk: flags.Disk = None,
-    pids: Annotated[str | None, typer.Option(metavar="N", help="For each command. Default: 1024.")] = None,
-    disk_rate: flags.DiskRate = None,
-    allow: flags.Allow = None,
-    packages: flags.Packages = None,
-    network_rate: flags.NetworkRate = None,
-    secrets: flags.Secrets = None,
-    priority: flags.Priority = None,
+    fields: dict[str, Any],
     lifetime: Annotated[
         str | None,
         typer.Option(metavar="TIME", help="A hard limit. Default: kept until 30 days after its last use."),
@@ -64,15 +46,10 @@ def create(
         str | None,
         typer.Option(metavar="TIME", help="Until it freezes when unused; 0 is never. Default: 60s."),
     ] = None,
-    labels: flags.Labels = None,
     json: Json = False,
 ) -> None:
-    """Make a sandbox, wait until it runs, and print its id."""
-    fields = dict(locals())
-    del fields["json"]
-    fields["network"] = network(fields)
-    fields["env"] = variables(env, fields.pop("env_files")) or None
-    fields["labels"] = labels and pairs("--label", labels)
+    """Make a sandbox, wait until it runs, and print its id. --pids holds for each of its commands."""
+    fields |= {"lifetime": lifetime, "idle_timeout": idle_timeout}
     box = client_for_new_work().sandbox(on_waiting=notice, **fields)
     report(json and box.status(), box.id, json)
 
@@ -80,8 +57,8 @@ def create(
 @commands.command("list", epilog="Example: sandfleet sandbox list --state frozen")
 def list_sandboxes(
     state: Annotated[str | None, typer.Option(help="Only sandboxes in this state.")] = None,
-    labels: flags.Labels = None,
-    limit: Annotated[int, typer.Option(min=1, help="The most sandboxes to list.")] = 50,
+    labels: Labels = None,
+    limit: Limit = 50,
     json: Json = False,
 ) -> None:
     """List sandboxes, newest first."""

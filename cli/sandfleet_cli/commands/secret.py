@@ -13,14 +13,9 @@ from sandfleet.models.local.textfile import not_text
 from sandfleet.models.secrets import LONGEST, check_secret_name
 
 from ..console.output import Json, local_time, print_listing, print_table, report
-from ..options.common import Tenant
+from ..options.common import Tenant, group
 
-commands = typer.Typer(
-    name="secret",
-    help="Manage secrets.",
-    epilog="Example: sandfleet secret set API_KEY < key.txt",
-    no_args_is_help=True,
-)
+commands = group("secret", "Manage secrets.", "sandfleet secret set API_KEY < key.txt")
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="Also the name of its variable.")]
 

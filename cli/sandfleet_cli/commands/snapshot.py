@@ -9,19 +9,13 @@ from sandfleet import Client
 from sandfleet.models.units import MIB, format_size
 
 from ..console.output import Json, local_time, newest, print_json, print_listing
+from ..options.common import Limit, group
 
-commands = typer.Typer(
-    name="snapshot",
-    help="Saved VMs, from which jobs and sandboxes start.",
-    epilog="Example: sandfleet snapshot list",
-    no_args_is_help=True,
-)
+commands = group("snapshot", "Saved VMs, from which jobs and sandboxes start.", "sandfleet snapshot list")
 
 
 @commands.command("list", epilog="Example: sandfleet snapshot list --json")
-def list_snapshots(
-    limit: Annotated[int, typer.Option(min=1, help="The most snapshots to list.")] = 50, json: Json = False
-) -> None:
+def list_snapshots(limit: Limit = 50, json: Json = False) -> None:
     """List snapshots, newest first."""
     found = newest(Client().snapshots, limit)
     print_listing(

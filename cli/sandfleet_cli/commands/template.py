@@ -10,14 +10,10 @@ from sandfleet.models.templates import TemplateVersion
 from sandfleet.models.units import MIB, format_size
 
 from ..console.output import Json, local_time, print_fields, print_json, print_listing, report
+from ..options.common import group
 from ..options.job import Cpus, Disk, Memory
 
-commands = typer.Typer(
-    name="template",
-    help="The images that jobs run in.",
-    epilog="Example: sandfleet template build app -f Dockerfile .",
-    no_args_is_help=True,
-)
+commands = group("template", "The images that jobs run in.", "sandfleet template build app -f Dockerfile .")
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="The template.")]
 Ref = Annotated[str, typer.Argument(metavar="NAME[@VERSION]", help="The template, or one version of it.")]

@@ -13,25 +13,34 @@ from sandfleet import Client, InvalidRequest, Job
 from ..connect import client_for_new_work
 from ..console.follow import OutputPrinter, exit_code, follow, report_end
 from ..console.output import Json, notice, print_json
+from ..options.common import with_flags
 from ..options.job import Allow, Packages, network, variables
 from .template import Name
 
 commands = typer.Typer()
 
 
-Start = Annotated[
-    str | None, typer.Option(metavar="CMD", help="Runs before the snapshot that jobs start from.")
-]
-Ready = Annotated[str | None, typer.Option(metavar="CMD", help="Succeeds once what --start began is ready.")]
-ReadyTimeout = Annotated[str | None, typer.Option(metavar="TIME", help="For both. Default: 5m.")]
-OnRestore = Annotated[
-    str | None, typer.Option(metavar="CMD", help="Runs in each new VM, to renew its keys and seeds.")
-]
-Systemd = Annotated[bool | None, typer.Option("--systemd/--no-systemd", help="Boot the image's systemd.")]
-Cpus = Annotated[str | None, typer.Option(metavar="N", help="Of the build's VMs. Default: 1.")]
-Memory = Annotated[str | None, typer.Option(metavar="SIZE", help="Of the build's VMs. Default: 1G.")]
-Disk = Annotated[str | None, typer.Option(metavar="SIZE", help="Of the build's VMs. Default: 8G.")]
-Priority = Annotated[str | None, typer.Option(metavar="LEVEL", help="As for a job.")]
+def _build_flags(
+    start: Annotated[
+        str | None, typer.Option(metavar="CMD", help="Runs before the snapshot that jobs start from.")
+    ] = None,
+    ready: Annotated[
+        str | None, typer.Option(metavar="CMD", help="Succeeds once what --start began is ready.")
+    ] = None,
+    ready_timeout: Annotated[str | None, typer.Option(metavar="TIME", help="For both. Default: 5m.")] = None,
+    on_restore: Annotated[
+        str | None, typer.Option(metavar="CMD", help="Runs in each new VM, to renew its keys and seeds.")
+    ] = None,
+    systemd: Annotated[bool | None, typer.Option(help="Boot the image's systemd.")] = None,
+    cpus: Annotated[str | None, typer.Option(metavar="N", help="Of the build's VMs. Default: 1.")] = None,
+    memory: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Of the build's VMs. Default: 1G.")
+    ] = None,
+    disk: Annotated[str | None, typer.Option(metavar="SIZE", help="Of the build's VMs. Default: 8G.")] = None,
+    priority: Annotated[str | None, typer.Option(metavar="LEVEL", help="As for a job.")] = None,
+    json: Json = False,
+) -> dict[str, Any]:
+    return locals() | {"start": _command(start), "ready": _command(ready), "on_restore": _command(on_restore)}
 
 
 def _command(text: str | None) -> str | list[str] | None:
@@ -44,9 +53,7 @@ def _command(text: str | None) -> str | list[str] | None:
 
 def _build(queue: Callable[..., Job], options: dict[str, Any]) -> int:
     """Pass a command's flags to the SDK's call, under the same names, and follow the job."""
-    json = options.pop("json")
-    options |= {name: _command(options[name]) for name in ("start", "ready", "on_restore")}
-    fleet = client_for_new_work()
+    json, fleet = options.pop("json"), client_for_new_work()
 
     def submit(before_queueing: Callable[[], None]) -> Job:
         return queue(fleet, on_progress=notice, on_uploaded=before_queueing, **options)
@@ -63,7 +70,9 @@ def _build(queue: Callable[..., Job], options: dict[str, Any]) -> int:
 
 
 @commands.command("import", epilog="Example: sandfleet template import app registry.example.test/app:1.2")
+@with_flags(_build_flags)
 def import_template(
+    options: dict[str, Any],
     name: Name,
     source: Annotated[
         str,
@@ -73,23 +82,15 @@ def import_template(
         ),
     ],
     image: Annotated[str | None, typer.Option(metavar="TAG", help="Which of the archive's images.")] = None,
-    start: Start = None,
-    ready: Ready = None,
-    ready_timeout: ReadyTimeout = None,
-    on_restore: OnRestore = None,
-    systemd: Systemd = None,
-    cpus: Cpus = None,
-    memory: Memory = None,
-    disk: Disk = None,
-    priority: Priority = None,
-    json: Json = False,
 ) -> int:
     """Make a version from a container image, and print it."""
-    return _build(Client.import_template, dict(locals()))
+    return _build(Client.import_template, options | {"name": name, "source": source, "image": image})
 
 
 @commands.command(epilog="Example: sandfleet template build rich --base code --run 'pip install rich'")
+@with_flags(_build_flags)
 def build(
+    options: dict[str, Any],
     name: Name,
     context: Annotated[
         Path | None, typer.Argument(metavar="[CONTEXT]", help="For COPY. Default: the Dockerfile's folder.")
@@ -107,27 +108,17 @@ def build(
     allow: Allow = None,
     packages: Packages = None,
     offline: Annotated[bool, typer.Option("--offline", help="Give RUN not even package registries.")] = False,
-    start: Start = None,
-    ready: Ready = None,
-    ready_timeout: ReadyTimeout = None,
-    on_restore: OnRestore = None,
-    systemd: Systemd = None,
-    cpus: Cpus = None,
-    memory: Memory = None,
-    disk: Disk = None,
     timeout: Annotated[str | None, typer.Option(metavar="TIME", help="For all steps. Default: 1h.")] = None,
-    priority: Priority = None,
-    json: Json = False,
 ) -> int:
     """Make a version from a Dockerfile or from a template and commands, and print it.
 
     Every RUN happens in a VM that reaches only package registries, or else what --allow and --packages name.
     """
-    options = dict(locals())
     if (base or run) and (dockerfile or context or not base):
         raise InvalidRequest("give either a Dockerfile, or --base with any number of --run")
-    if options.pop("offline") and (allow or packages):
+    if offline and (allow or packages):
         raise InvalidRequest("--offline goes with neither --allow nor --packages")
-    allowed = network(options)
-    options |= {"network": {} if offline else allowed, "args": variables(args), "run": run or ()}
+    options |= {"name": name, "dockerfile": dockerfile, "context": context, "base": base, "run": run}
+    options |= {"args": variables(args), "target": target, "cache": cache, "timeout": timeout}
+    options["network"] = {} if offline else network({"allow": allow, "packages": packages})
     return _build(Client.build_template, options)

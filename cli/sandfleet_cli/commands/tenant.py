@@ -10,12 +10,10 @@ from sandfleet.models.fleet import TenantStatus
 from sandfleet.models.units import format_bytes, format_size
 
 from ..console.output import Json, print_json, print_table, report
+from ..options.common import group
 
-commands = typer.Typer(
-    name="tenant",
-    help="Manage tenants: their shares, quotas and grants.",
-    epilog="Example: sandfleet tenant set evals --weight 2",
-    no_args_is_help=True,
+commands = group(
+    "tenant", "Manage tenants: their shares, quotas and grants.", "sandfleet tenant set evals --weight 2"
 )
 
 

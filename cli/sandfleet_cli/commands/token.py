@@ -8,14 +8,9 @@ from sandfleet import Client
 from sandfleet.models.fleet import NewToken
 
 from ..console.output import Json, local_time, notice, print_json, print_listing, report
-from ..options.common import Tenant
+from ..options.common import Tenant, group
 
-commands = typer.Typer(
-    name="token",
-    help="Manage tokens.",
-    epilog="Example: sandfleet token create --tenant evals",
-    no_args_is_help=True,
-)
+commands = group("token", "Manage tokens.", "sandfleet token create --tenant evals")
 
 Expires = Annotated[str, typer.Option(metavar="TIME", help="How long it is valid.")]
 

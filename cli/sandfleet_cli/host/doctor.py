@@ -23,7 +23,7 @@ from sandfleet_workers.vm.kvm import kvm_obstacle
 from ..embedded import layout
 
 Status = Literal["ok", "note", "problem"]
-Verdict = tuple[Status, str]
+CheckResult = tuple[Status, str]
 _COMFORTABLE_DISK = 4096
 
 
@@ -33,7 +33,7 @@ class Finding(NamedTuple):
     detail: str
 
 
-def check_platform() -> Verdict:
+def check_platform() -> CheckResult:
     found = f"{platform.system()} on {platform.machine()}"
     if found != "Linux on x86_64":
         raise HostError(
@@ -42,19 +42,19 @@ def check_platform() -> Verdict:
     return "ok", found
 
 
-def check_packages() -> Verdict:
+def check_packages() -> CheckResult:
     if missing := system.missing_packages():
         raise HostError(f"system packages are missing: {' '.join(missing)}; `sandfleet setup` installs them")
     return "ok", "all are installed"
 
 
-def _skopeo() -> Verdict:
+def _skopeo() -> CheckResult:
     if found := shutil.which("skopeo", path=system.search_path()):
         return "ok", found
     return "note", "missing, so images cannot be pulled from a registry; install the system package skopeo"
 
 
-def check_folder(folder: Path) -> Verdict:
+def check_folder(folder: Path) -> CheckResult:
     nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
     if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
         raise HostError(f"cannot use {folder}: {nearest} is not a folder that you can write to")
@@ -67,25 +67,25 @@ def _driver(settings: Settings) -> Driver:
     return asyncio.run(driver_for(settings, settings.accel or ("tcg" if can_emulate(settings) else "kvm")))
 
 
-def _jail(driver: Driver) -> Verdict:
+def _jail(driver: Driver) -> CheckResult:
     if shortfall := driver.jail.shortfall:
         return "note", f"{shortfall}. A fleet's worker would need --without-jail"
     assert driver.jail.cgroups
     return "ok", f"{', '.join(driver.jail.layers)} v{driver.jail.cgroups.version}"
 
 
-def _network(driver: Driver) -> Verdict:
+def _network(driver: Driver) -> CheckResult:
     if driver.no_network:
         return "note", f"jobs with `network` are refused: {driver.no_network}"
     return "ok", "each guest gets a namespace and a gateway of its own"
 
 
-def _vmm(settings: Settings, driver: Driver) -> Verdict:
+def _vmm(settings: Settings, driver: Driver) -> CheckResult:
     pinned = f", guest CPU pinned to {driver.cpu_model}" if settings.cpu_model else ""
     return "ok", f"{driver.vmm} {driver.version}{pinned}"
 
 
-def _kvm(settings: Settings) -> Verdict:
+def _kvm(settings: Settings) -> CheckResult:
     if not (reason := kvm_obstacle()):
         if not (kit := cached_kit(settings.cache)):
             return "note", "looks usable; a boot will prove it once `sandfleet setup` has built the guest kit"
@@ -100,24 +100,24 @@ def _kvm(settings: Settings) -> Verdict:
     return "note", f"unusable: {reason}. The embedded fleet emulates, which is not a security boundary"
 
 
-def _built(found: object) -> Verdict:
+def _built(found: object) -> CheckResult:
     return ("ok", "built") if found else ("note", "will be built on first use")
 
 
-def _fleet(home: Path) -> Verdict:
+def _fleet(home: Path) -> CheckResult:
     if url := config.setting("url"):
         workers = Client(patience=0).status().workers
         return "ok" if workers else "note", f"{url} answers; workers ready: {workers}"
     return "ok", "embedded, up" if layout.ask(home, "/v1/status") else "embedded, starts on demand"
 
 
-def _checks(settings: Settings) -> Iterator[tuple[str, Callable[[], Verdict]]]:
+def _checks(settings: Settings) -> Iterator[tuple[str, Callable[[], CheckResult]]]:
     yield "platform", check_platform
     yield "packages", check_packages
     yield "skopeo", _skopeo
     opened: list[Driver] = []
 
-    def vmm() -> Verdict:
+    def vmm() -> CheckResult:
         opened.append(_driver(settings))
         return _vmm(settings, opened[0])
 

@@ -8,11 +8,9 @@ from sandfleet import HostError
 
 from ..console.output import Json, local_time, notice, report
 from ..installation import require_whole_product
-from ..options.common import duration
+from ..options.common import duration, group
 
-commands = typer.Typer(
-    name="key", help="Manage the fleet key.", epilog="Example: sandfleet key rotate", no_args_is_help=True
-)
+commands = group("key", "Manage the fleet key.", "sandfleet key rotate")
 
 
 @commands.command(

@@ -1,6 +1,9 @@
-"""Arguments and flags of several commands, apart from those that describe a job."""
+"""What the declarations of several commands share, apart from the flags that describe a job."""
 
-from typing import Annotated
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any
 
 import typer
 
@@ -8,6 +11,35 @@ from sandfleet import InvalidRequest
 from sandfleet.models.units import parse_duration
 
 Tenant = Annotated[str | None, typer.Option("--tenant", metavar="NAME", help="Default: your own.")]
+Limit = Annotated[int, typer.Option(min=1, help="The most to list.")]
+_Command = Callable[..., int | None]
+
+
+def group(name: str, help: str, example: str) -> typer.Typer:
+    return typer.Typer(name=name, help=help, epilog=f"Example: {example}", no_args_is_help=True)
+
+
+def with_flags(
+    read: Callable[..., object], wanted: Callable[[str], bool] = bool, *, first: bool = False
+) -> Callable[[_Command], _Command]:
+    """Give a command the `wanted` parameters of `read` as flags, and its result as the first argument.
+
+    In the help they follow the command's own flags, unless they come `first`.
+    """
+    shared = [flag for flag in inspect.signature(read).parameters.values() if wanted(flag.name)]
+
+    def decorate(command: _Command) -> _Command:
+        @functools.wraps(command)
+        def wrapper(**given: Any) -> int | None:
+            return command(read(**{flag.name: given.pop(flag.name) for flag in shared}), **given)
+
+        own = list(inspect.signature(command).parameters.values())[1:]
+        flags = [*shared, *own] if first else [*own, *shared]
+        wrapper.__signature__ = inspect.Signature(flags)  # type: ignore[attr-defined]
+        wrapper.__annotations__ = {flag.name: flag.annotation for flag in flags}
+        return wrapper
+
+    return decorate
 
 
 def duration(flag: str, text: str) -> float:

@@ -1,17 +1,17 @@
-"""The flags that describe a job, shared by `run` and `submit`."""
+"""The flags that describe a job, shared by `run`, `submit`, `batch` and `sandbox create`."""
 
 import functools
-import inspect
 import os
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from sandfleet.errors import InvalidRequest
-from sandfleet.models.spec import S3, UPLOAD
+from sandfleet.models.spec import S3, UPLOAD, MachineSpec
+
+from .common import with_flags
 
 
 def _option(*names: str, metavar: str, help: str) -> Any:
@@ -25,13 +25,6 @@ Packages = Annotated[
     list[str] | None,
     _option("--packages", metavar="pypi,npm,apt", help="Registries that it may install from."),
 ]
-Secrets = Annotated[
-    list[str] | None, _option("--secret", metavar="NAME", help="A stored secret, as a variable.")
-]
-Template = Annotated[
-    str | None,
-    _option("-t", "--template", metavar="NAME", help="Default: code. See `sandfleet template list`."),
-]
 Env = Annotated[
     list[str] | None, _option("-e", "--env", metavar="K=V", help="A variable; K alone copies yours.")
 ]
@@ -40,16 +33,10 @@ User = Annotated[str | None, _option(metavar="USER", help="A name, UID or UID:GI
 Cpus = Annotated[str | None, _option(metavar="N", help="Default: 1.")]
 Memory = Annotated[str | None, _option(metavar="SIZE", help="Default: 512M.")]
 Disk = Annotated[str | None, _option(metavar="SIZE", help="Default: 4G.")]
-Priority = Annotated[str | None, _option(metavar="LEVEL", help="low, normal (default), high, or 0 to 100.")]
 Labels = Annotated[list[str] | None, _option("-l", "--label", metavar="K=V", help="To find it by.")]
-From = Annotated[
-    str | None, _option("--from", metavar="ID", help="Start from a snapshot, or a job that ends frozen.")
-]
 EnvFiles = Annotated[
     list[Path] | None, _option("--env-file", metavar="FILE", help="Lines of K=V. --env overrides them.")
 ]
-DiskRate = Annotated[str | None, _option(metavar="SIZE", help="A second. Default: unlimited.")]
-NetworkRate = Annotated[str | None, _option(metavar="SIZE", help="A second, each way. Default: unlimited.")]
 OutsideLinks = Annotated[
     bool, typer.Option("--outside-links", help="Also make downloaded links that lead out of the folder.")
 ]
@@ -74,7 +61,10 @@ def _job(
     file: Annotated[
         Path | None, _option("-f", "--file", metavar="FILE", help="A job in YAML or JSON. Flags add to it.")
     ] = None,
-    template: Template = None,
+    template: Annotated[
+        str | None,
+        _option("-t", "--template", metavar="NAME", help="Default: code. See `sandfleet template list`."),
+    ] = None,
     interactive: Annotated[
         bool, typer.Option("-i", "--interactive", help="Read standard input to its end, and pass it on.")
     ] = False,
@@ -107,19 +97,27 @@ def _job(
     memory: Memory = None,
     disk: Disk = None,
     pids: Annotated[str | None, _option(metavar="N", help="Processes and threads. Default: 1024.")] = None,
-    disk_rate: DiskRate = None,
+    disk_rate: Annotated[str | None, _option(metavar="SIZE", help="A second. Default: unlimited.")] = None,
     allow: Allow = None,
     packages: Packages = None,
-    network_rate: NetworkRate = None,
-    secrets: Secrets = None,
+    network_rate: Annotated[
+        str | None, _option(metavar="SIZE", help="A second, each way. Default: unlimited.")
+    ] = None,
+    secrets: Annotated[
+        list[str] | None, _option("--secret", metavar="NAME", help="A stored secret, as a variable.")
+    ] = None,
     timeout: Annotated[str | None, _option(metavar="TIME", help="Running time. Default: 10m.")] = None,
-    priority: Priority = None,
+    priority: Annotated[
+        str | None, _option(metavar="LEVEL", help="low, normal (default), high, or 0 to 100.")
+    ] = None,
     retries: Annotated[str | None, _option(metavar="N", help="Further runs after a non-zero exit.")] = None,
     max_faults: Annotated[
         str | None, _option(metavar="N", help="Further runs after a fault of the fleet. Default: 3.")
     ] = None,
     labels: Labels = None,
-    from_: From = None,
+    from_: Annotated[
+        str | None, _option("--from", metavar="ID", help="Start from a snapshot, or a job that ends frozen.")
+    ] = None,
     disk_only: Annotated[
         bool | None, typer.Option("--disk-only", help="With --from: boot its files afresh, on any worker.")
     ] = None,
@@ -227,27 +225,14 @@ def over_defaults(defaults: dict[str, Any], fields: dict[str, Any]) -> dict[str,
     }
 
 
-def takes_a_job(command: Callable[..., int | None]) -> Callable[..., int | None]:
-    """Give a command the flags of `_job`, and pass it their result as its first argument."""
-    return _with_flags(command, ())
+@functools.wraps(_job)
+def _job_with_command(**flags: Any) -> dict[str, Any]:
+    if not (flags["command"] or flags["shell"] or flags["file"]):
+        raise InvalidRequest("give a command, as in: sandfleet run -- python3 -c 'print(6 * 7)'")
+    return _job(**flags)
 
 
-def takes_job_defaults(command: Callable[..., int | None]) -> Callable[..., int | None]:
-    """Likewise, but only the flags that make sense for many jobs at once."""
-    return _with_flags(command, ("command", "interactive", "idempotency_key"))
-
-
-def _with_flags(command: Callable[..., int | None], without: tuple[str, ...]) -> Callable[..., int | None]:
-    shared = {name: flag for name, flag in inspect.signature(_job).parameters.items() if name not in without}
-    own = list(inspect.signature(command).parameters.values())[1:]
-
-    @functools.wraps(command)
-    def wrapper(**given: Any) -> int | None:
-        if "command" in given and not (given["command"] or given["shell"] or given["file"]):
-            raise InvalidRequest("give a command, as in: sandfleet run -- python3 -c 'print(6 * 7)'")
-        return command(_job(**{name: given.pop(name) for name in shared}), **given)
-
-    flags = [*own, *shared.values()] if without else [*shared.values(), *own]
-    wrapper.__signature__ = inspect.Signature(flags)  # type: ignore[attr-defined]
-    wrapper.__annotations__ = {flag.name: flag.annotation for flag in flags}
-    return wrapper
+takes_a_job = with_flags(_job_with_command, first=True)
+takes_job_defaults = with_flags(_job, lambda flag: flag not in ("command", "interactive", "idempotency_key"))
+_OF_A_MACHINE = {*MachineSpec.model_fields, "env_files", "allow", "packages"}
+takes_a_machine = with_flags(_job, _OF_A_MACHINE.__contains__, first=True)

@@ -1,21 +1,26 @@
-"""Read a job or a policy from a YAML or JSON file."""
+"""Read a job or a policy from a YAML or JSON file, and jobs from JSON Lines."""
 
+import io
 import json
 import os
 import re
+import sys
+from collections.abc import Iterator
 from decimal import Decimal
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from sandfleet.errors import InvalidRequest
-from sandfleet.models.local.textfile import invisible_cause, read_text
+from sandfleet.models.local import textfile
 from sandfleet.models.local.yaml_file import parse_yaml
 from sandfleet.models.spec import S3, UPLOAD, default_path
+
+STDIN = Path("-")
 
 
 def load_mapping(path: Path, what: str) -> dict[str, Any]:
     """`no`, `8080` and `1.10` stay text as typed. The model converts what it must."""
-    text = read_text(path)
+    text = textfile.read_text(path)
     try:
         fields = _from_json(text, path) if path.suffix.lower() == ".json" else parse_yaml(text, path)
     except RecursionError:
@@ -29,8 +34,17 @@ def load_job(path: Path) -> dict[str, Any]:
     return _located(load_mapping(path, "the fields of one job, such as `command: echo hi`"), path)
 
 
-def job_from_line(line: str, path: Path) -> dict[str, Any]:
+def read_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """The lines that are not blank, with their numbers."""
+    opened = cast(io.BufferedReader, sys.stdin.buffer) if path == STDIN else None
+    lines = map(str.strip, textfile.read_lines(path, opened))
+    return ((number, line) for number, line in enumerate(lines, 1) if line)
+
+
+def parse_line(line: str, path: Path) -> dict[str, Any]:
     """One object of a JSON Lines file. The caller adds the file and the line to an error."""
+    if not (line.startswith("{") and line.endswith("}")):
+        raise InvalidRequest('each line must be one whole JSON object, such as {"command": "echo hi"}')
     try:
         return _located(_loads(line), path)
     except json.JSONDecodeError as error:
@@ -65,7 +79,7 @@ def _from_json(text: str, path: Path) -> object:
     except InvalidRequest as error:
         raise InvalidRequest(f"{path}, line {_line_of_repeat(text)}: {error}") from None
     except json.JSONDecodeError as error:
-        cause = f"{error.msg} (column {error.colno}){invisible_cause(text)}"
+        cause = f"{error.msg} (column {error.colno}){textfile.invisible_cause(text)}"
         raise InvalidRequest(f"{path}, line {error.lineno}: not valid JSON: {cause}") from None
 
 

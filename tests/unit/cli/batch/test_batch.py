@@ -8,11 +8,11 @@ import pytest
 from sandfleet import InvalidRequest
 from sandfleet.models.batches import BatchEntry, in_requests
 from sandfleet.models.spec import JobSpec
-from sandfleet_cli.batch.lines import parse_line, read_lines
 from sandfleet_cli.batch.plan import BatchPlan
 from sandfleet_cli.batch.progress import RateEstimate
 from sandfleet_cli.batch.reports import pass_rates
 from sandfleet_cli.options.job import over_defaults
+from sandfleet_cli.options.job_file import parse_line, read_lines
 
 TEXT = '{"command": "é\u2028", "env": {"PORT": 8080, "V": 1.10, "ON": true}}\n\n  \n{"command": "b"}\n'
 JOBS = [
