@@ -10,7 +10,8 @@ import re
 import typing
 from collections import defaultdict
 from pathlib import Path
-from types import NoneType, SimpleNamespace, UnionType
+from types import NoneType, UnionType
+from unittest.mock import Mock
 
 import typer
 import yaml
@@ -208,7 +209,7 @@ def _operation(name, operation):
 
 
 def http():
-    document = make_app(SimpleNamespace(settings=Settings.model_construct())).openapi()
+    document = make_app(Mock(settings=Settings.model_construct())).openapi()
     schemas, sent = document["components"]["schemas"], set()
 
     def note_sent(node):

@@ -112,4 +112,4 @@ def test_it_loads_no_module_that_it_does_not_need(embedded):
     loaded = set(subprocess.check_output(argv, env=embedded.env, text=True).split())
     assert {name for name in loaded if ".commands." in name} == {"sandfleet_cli.commands.run"}
     libraries = {"rich", "pygments", "click", "yaml", "asyncio", "redis", "celery", "boto3", "fastapi"}
-    assert not loaded & {*libraries, "sandfleet_store", "sandfleet.client", "sandfleet.models.sandboxes"}
+    assert not loaded & {*libraries, "sandfleet_store", "sandfleet.sandboxes", "sandfleet.models.sandboxes"}
