@@ -33,13 +33,13 @@ async def serve(settings: Settings) -> None:
         services = Services(backends, notifications)
         app = make_app(services)
         protocol = partial(ClientConnection, IdleConnections(), RequestPacer(), settings.client_timeout)
-        duties = [notifications.listen(), Scheduler(backends).run(), Retention(backends).run()]
+        tasks = [notifications.listen(), Scheduler(backends).run(), Retention(backends).run()]
         if on_network := not settings.listen.startswith(UNIX):
-            duties.append(announce_server(backends.ledger))
+            tasks.append(announce_server(backends.ledger))
         # A full collection stalls the loop. So it skips what was imported, and a wave of calls causes none.
         gc.freeze()
         gc.set_threshold(5000, 5, 50)
-        async with background(*duties), serving(app, settings.listen, settings, protocol=protocol):
+        async with background(*tasks), serving(app, settings.listen, settings, protocol=protocol):
             log.info("server listening", address=settings.listen, tls=bool(settings.tls_cert))
             try:
                 if on_network:

@@ -43,9 +43,8 @@ class Backends:
     trail: AuditTrail
 
     async def values(self, tenant: str, names: Sequence[str]) -> SecretValues:
-        stored, found = await self.vault.find(tenant, names), await self.ledger.tenants.get(tenant)
-        assert found
-        return SecretValues(stored, await self.keys.load(), found.salt)
+        stored, salt = await self.vault.find(tenant, names), (await self.ledger.tenants.known(tenant)).salt
+        return SecretValues(stored, await self.keys.load(), salt)
 
     async def webhook_keys(self, tenant: Tenant) -> list[bytes]:
         """The present one, then those that a rotation has yet to retire.

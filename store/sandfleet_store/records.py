@@ -30,10 +30,10 @@ class Records:
     def __init__(self, ledger: Ledger, store: ObjectStore) -> None:
         self._ledger, self._store = ledger, store
 
-    async def get(self, tenant: str, job_id: str, kind: str = "job") -> JobRecord:
-        if _IDS[kind].fullmatch(job_id) and (record := await self._ledger.jobs.find(tenant, job_id)):
-            return record
-        return await self.archived(tenant, job_id, kind)
+    async def get(self, tenant: str, job_id: str, kind: str = "job", *, whole: bool = False) -> JobRecord:
+        """With `whole`, it has its spec."""
+        found = _IDS[kind].fullmatch(job_id) and await self._ledger.jobs.find(tenant, job_id, whole=whole)
+        return found or await self.archived(tenant, job_id, kind)
 
     async def archived(self, tenant: str, job_id: str, kind: str = "job") -> JobRecord:
         """For one that was not in the ledger."""

@@ -34,9 +34,8 @@ async def build_spec(template: str, request: BuildRequest, policy: Policy, view:
     if request.network is None and any(step.name == "RUN" for step in plan.steps):
         registries = ["pypi", "npm", "apt"] if policy.registries is None else policy.registries
         # A fleet whose workers can give no network can still build what needs none.
-        fields["network"] = (
-            Network() if networkless((await view.read()).hosts) else Network(packages=registries)
-        )
+        offline = networkless((await view.read()).hosts)
+        fields["network"] = Network() if offline else Network(packages=registries)
     bases = {name: name for name in plan.outside if name not in recipe.images}
     own = {"command": f"sandfleet template build {template}", "template": template, "preemptible": False}
     return BuildSpec.parse({**fields, **own, "bases": bases})

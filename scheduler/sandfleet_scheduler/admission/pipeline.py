@@ -110,11 +110,9 @@ class Admitter:
 
     async def _check(self, given: MachineSpec, request_id: str | None = None) -> Submission | Accepted:
         """All the steps before the queue. A repeat of what was accepted once is never refused."""
-        backends, tenant = self._backends, self._tenant
+        backends, tenant, snapshots = self._backends, self._tenant, self._backends.ledger.snapshots
         try:
-            resolved = await resolve(
-                given, tenant.name, backends.records, backends.ledger.snapshots, self._view
-            )
+            resolved = await resolve(given, tenant.name, backends.records, snapshots, self._view)
             pinned = await self._pins.pin(resolved.spec)
             decision = await check_policy(backends, tenant, self._actor, resolved, pinned)
             await self._check_workers(pinned.spec)

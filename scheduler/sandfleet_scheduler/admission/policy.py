@@ -10,7 +10,7 @@ from sandfleet.models.templates import BuildSpec
 from sandfleet_store import policy
 from sandfleet_store.backends import Backends
 from sandfleet_store.input_paths import path_conflict
-from sandfleet_store.ledger.accounts.tenants import Tenant, Tenants
+from sandfleet_store.ledger.accounts.tenants import Tenant
 from sandfleet_store.ledger.jobs.approvals import Approvals
 from sandfleet_store.ledger.jobs.submission import PolicyDecision
 from sandfleet_store.ledger.scheduling.view import ResourceVector, Share
@@ -24,12 +24,6 @@ from .pin import PinnedSpec
 from .resolve import ResolvedSpec
 
 _FILES_NOTED = 100
-
-
-async def load_tenant(tenants: Tenants, name: str) -> Tenant:
-    tenant = await tenants.get(name)
-    assert tenant is not None  # tenants are never removed
-    return tenant
 
 
 def refuse_violation(tenant: Tenant, cause: str | None) -> None:
@@ -124,22 +118,16 @@ def _describe(spec: MachineSpec) -> dict[str, Any]:
     noted = spec.model_dump(include={"from_", "cpus", "memory", "disk", "secrets"})
     noted["network"] = spec.network.model_dump(exclude_defaults=True)
     if isinstance(spec, BuildSpec):
-        return noted | {
-            "bases": spec.bases,
-            "uploads": spec.uploads,
-            "recipe_sha256": _sha256(spec.recipe.dockerfile),
-        }
+        recipe = _sha256(spec.recipe.dockerfile)
+        return noted | {"bases": spec.bases, "uploads": spec.uploads, "recipe_sha256": recipe}
     if not isinstance(spec, JobSpec):
         return noted
     files = [{"path": item.path, "source": item.source} for item in spec.inputs]
     files += [{"path": path, "sha256": _sha256(text)} for path, text in spec.files.items()]
     stdin = spec.stdin.source if isinstance(spec.stdin, Upload) else spec.stdin and "text"
     more = max(len(files) - _FILES_NOTED, 0) or None
-    return (
-        noted
-        | describe_command(spec.argv)
-        | {"files": files[:_FILES_NOTED], "more_files": more, "stdin": stdin}
-    )
+    noted |= describe_command(spec.argv)
+    return noted | {"files": files[:_FILES_NOTED], "more_files": more, "stdin": stdin}
 
 
 def _sha256(text: str) -> str:

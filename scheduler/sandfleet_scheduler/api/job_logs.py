@@ -46,9 +46,8 @@ class JobLogReader:
     async def events(self, follow: bool) -> AsyncGenerator[LogEvent, None]:
         if follow:
             yield self._event("alive")
-        async with aclosing(
-            self.services.polls.poll((f"log:{self.job_id}", f"end:{self.job_id}"))
-        ) as changes:
+        topics = f"log:{self.job_id}", f"end:{self.job_id}"
+        async with aclosing(self.services.polls.poll(topics)) as changes:
             await anext(changes)
             while True:
                 record = await self.services.records.get(self.caller.tenant, self.job_id)

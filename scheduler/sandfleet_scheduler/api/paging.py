@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from sandfleet.errors import InvalidRequest
 from sandfleet.models.units import MIB
 from sandfleet.models.validation import SchemaHints
-from sandfleet_store.ledger.indexes import Indexes
+from sandfleet_store.ledger.indexes import RecordIndexes
 from sandfleet_store.ledger.jobs.record import JobRecord
 
 from .middleware.calls import take_turn
@@ -35,7 +35,7 @@ def labelled(labels: list[str]) -> Callable[[JobRecord], bool]:
 
 
 async def page(
-    indexes: Indexes,
+    indexes: RecordIndexes,
     owner: str,
     index: str,
     read: Callable[[list[str]], Awaitable[dict[str, T]]],

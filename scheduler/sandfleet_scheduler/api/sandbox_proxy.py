@@ -5,7 +5,7 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterable
 from contextlib import aclosing
 from dataclasses import dataclass
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, TypedDict, Unpack
 
 from fastapi import Depends, Response
 from fastapi.responses import StreamingResponse
@@ -17,7 +17,7 @@ from sandfleet_store.ledger import Ledger
 from sandfleet_store.ledger.jobs.record import SandboxLocation
 from sandfleet_store.policy import program_violation
 
-from ..admission.policy import describe_command, load_tenant, refuse_violation
+from ..admission.policy import describe_command, refuse_violation
 from ..relay.control import SandboxControl, unless_unreachable
 from ..relay.worker_client import SandboxNotOnWorker, WorkerConnectionBroken
 from .auth import Caller, Submitter
@@ -36,9 +36,10 @@ class _Answer(NamedTuple):
     rest: AsyncGenerator[bytes, None]
 
 
-def _query(options: BaseModel | None, id: str | None = None) -> dict[str, Any]:
-    given = options.model_dump(exclude_defaults=True) if options else {}
-    return {**given, "id": id} if id else given
+class _Request(TypedDict, total=False):
+    id: str  # of a process or a connection
+    options: BaseModel
+    body: BaseModel | bytes
 
 
 @dataclass
@@ -62,43 +63,33 @@ class SandboxProxy:
         await self.ledger.audit.note(record.tenant, event, record.id, self.caller.name, **fields)
 
     async def check_command(self, spec: ProcessSpec) -> None:
-        tenant = await load_tenant(self.ledger.tenants, self.caller.tenant)
+        tenant = await self.ledger.tenants.known(self.caller.tenant)
         refuse_violation(tenant, program_violation(tenant.rules.policy, spec.argv[0]))
         await self.audit("sandbox.command", process=spec.id, **describe_command(spec.argv))
 
-    async def call(
-        self,
-        action: str,
-        options: BaseModel | None = None,
-        id: str | None = None,
-        body: BaseModel | bytes = b"",
-    ) -> Response:
-        _, first, rest = await self._open(action, _query(options, id), body)
+    async def call(self, action: str, **request: Unpack[_Request]) -> Response:
+        _, first, rest = await self._open(action, request)
         return Response(first + b"".join([chunk async for chunk in rest]), media_type="application/json")
 
-    async def stream(
-        self,
-        action: str,
-        media_type: str,
-        options: BaseModel,
-        id: str | None = None,
-        body: BaseModel | bytes = b"",
-    ) -> StreamingResponse:
-        return await streamed(self._watched(await self._open(action, _query(options, id), body)), media_type)
+    async def stream(self, action: str, media_type: str, **request: Unpack[_Request]) -> StreamingResponse:
+        return await streamed(self._watched(await self._open(action, request)), media_type)
 
     async def upload(self, action: str, options: BaseModel, body: AsyncIterable[bytes]) -> None:
         """The body cannot be sent twice, so the sandbox is first held awake by a request that can."""
-        stay = await self._open("stay", {}, b"")
+        stay, query = await self._open("stay", {}), options.model_dump(exclude_defaults=True)
         async with aclosing(stay.rest):
             try:
-                async for _ in self.sandbox.workers.stream(stay.location, action, _query(options), body):
+                async for _ in self.sandbox.workers.stream(stay.location, action, query, body):
                     pass
             except SandboxNotOnWorker:
                 raise Unavailable(
                     f"sandbox {self.sandbox.id} stopped during the upload; send it again"
                 ) from None
 
-    async def _open(self, action: str, query: dict[str, Any], body: BaseModel | bytes) -> _Answer:
+    async def _open(self, action: str, request: _Request) -> _Answer:
+        options, body = request.get("options"), request.get("body", b"")
+        query = options.model_dump(exclude_defaults=True) if options else {}
+        query |= {"id": request["id"]} if "id" in request else {}
         content = body if isinstance(body, bytes) else body.model_dump_json(exclude_defaults=True).encode()
         deadline, pause = time.monotonic() + _KEEP_TRYING, 0.01
         location = self._last_seen or await self.sandbox.locate()

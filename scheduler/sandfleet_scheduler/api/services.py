@@ -8,7 +8,6 @@ from sandfleet_store.backends import Backends
 from sandfleet_store.ledger.events import Notifications
 
 from ..admission.pipeline import Admitter
-from ..admission.policy import load_tenant
 from ..relay.control import SandboxControl
 from ..relay.worker_client import WorkerClient
 from ..scheduling.fleet_view import FleetView
@@ -37,7 +36,7 @@ Shared = Annotated[Services, Depends(_services)]
 
 
 async def _admitter(caller: Submitter, services: Shared) -> Admitter:
-    tenant = await load_tenant(services.ledger.tenants, caller.tenant)
+    tenant = await services.ledger.tenants.known(caller.tenant)
     return Admitter(services.backends, services.view, tenant, caller.name)
 
 

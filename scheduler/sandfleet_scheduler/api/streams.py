@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
+from typing import Any
 
 from fastapi.responses import StreamingResponse
 from starlette.types import Send
@@ -17,6 +18,12 @@ _INERT = {
     "cache-control": "no-store",
     "x-accel-buffering": "no",
 }
+
+
+def streaming(*media_types: str) -> dict[str, Any]:
+    """The options of a route that answers with a stream."""
+    content: dict[str, object] = {media_type: {} for media_type in media_types}
+    return {"response_class": StreamingResponse, "responses": {200: {"content": content}}}
 
 
 class _Measured(StreamingResponse):

@@ -9,11 +9,11 @@ from contextlib import aclosing, contextmanager, suppress
 from dataclasses import dataclass
 
 from sandfleet.errors import Conflict, Pending, Unavailable
-from sandfleet.models.sandboxes import SandboxStatus, Snapshot
+from sandfleet.models.sandboxes import SandboxStatus
 from sandfleet_store.backends import Backends
 from sandfleet_store.ledger.jobs.record import JobRecord, SandboxLocation
 
-from ..admission.policy import check_snapshot_quota, load_tenant, refuse_violation
+from ..admission.policy import check_snapshot_quota, refuse_violation
 from ..scheduling.fleet_view import FleetView
 from ..scheduling.wait_reasons import incompatible
 from .worker_client import SandboxNotOnWorker, WorkerClient, WorkerConnectionBroken, WorkerUnreachable
@@ -50,9 +50,8 @@ class SandboxControl:
         return aclosing(self._changes())
 
     async def _changes(self) -> AsyncGenerator[JobRecord, None]:
-        async with aclosing(
-            self.poll((f"log:{self.id}", f"end:{self.id}"), _LONGEST_WAIT, _ASK_AGAIN)
-        ) as polls:
+        topics = f"log:{self.id}", f"end:{self.id}"
+        async with aclosing(self.poll(topics, _LONGEST_WAIT, _ASK_AGAIN)) as polls:
             async for _ in polls:
                 yield (record := await self.record())
         why = record.awaited_disk or await self.view.why_waiting(record)
@@ -129,26 +128,18 @@ class SandboxControl:
                 record = await anext(records)
         return record
 
-    async def snapshot(self, keep: float | None, request_id: str | None) -> Snapshot:
-        snapshot = await self._snapshot(keep or self.backends.settings.keep_snapshots, request_id)
-        return (await self.backends.ledger.snapshots.get(self.tenant, snapshot)).report()
-
-    async def _snapshot(self, keep: float, request_id: str | None) -> str:
+    async def snapshot(self, keep: float, request_id: str | None) -> str:
+        """Return its id."""
         ledger, asked = self.backends.ledger, {"keep": keep, "request": request_id or secrets.token_hex()}
         async with self.changes() as records:
             while True:
                 check_usable(record := await anext(records))
-                if (
-                    record.state == "frozen"
-                    and record.source
-                    and await ledger.snapshots.keep(record.source, keep)
-                ):
+                last = record.source if record.state == "frozen" else None
+                if last and await ledger.snapshots.keep(last, keep):
                     await ledger.sandboxes.mark_used(self.id)
-                    return record.source
+                    return last
                 if location := record.location:
-                    await check_snapshot_quota(
-                        ledger.snapshots, await load_tenant(ledger.tenants, self.tenant)
-                    )
+                    await check_snapshot_quota(ledger.snapshots, await ledger.tenants.known(self.tenant))
                     if full := await ledger.accounts.stored_quota_error(self.tenant):
                         raise full
                     with suppress(SandboxNotOnWorker):
@@ -158,7 +149,7 @@ class SandboxControl:
         ledger, default = self.backends.ledger, self.backends.settings.keep_sandboxes
         if (record := await self.record()).state != "lost":
             check_usable(record)
-        tenant = await load_tenant(ledger.tenants, self.tenant)
+        tenant = await ledger.tenants.known(self.tenant)
         most, age = tenant.rules.policy.lifetime or math.inf, time.time() - record.created / 1000
         if (lifetime or 0) > most - age:
             cause = f"a sandbox may live at most {most:g} s in all, and this one is {age:.0f} s old"

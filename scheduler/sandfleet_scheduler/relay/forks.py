@@ -10,7 +10,6 @@ from sandfleet_store.ledger.jobs.record import JobRecord
 from sandfleet_store.ledger.scheduling.view import Share, View
 
 from ..admission.pipeline import Admitter
-from ..admission.policy import load_tenant
 from .control import SandboxControl, check_usable
 
 _KEEP_SNAPSHOT = 300.0  # until the children hold it
@@ -44,14 +43,14 @@ async def _admit_children(
     if made:
         snapshot = (await replace(parent, id=made[0]).record()).origin
     else:
-        snapshot = (await parent.snapshot(_KEEP_SNAPSHOT, request_id)).id
+        snapshot = await parent.snapshot(_KEEP_SNAPSHOT, request_id)
     if (record := await jobs.find(parent.tenant, parent.id, whole=True)) is None:
         raise NotFound(f"sandbox {parent.id} is gone")
     spec = SandboxSpec.model_validate_json(record.spec).model_copy(
         update={"from_": snapshot, "disk_only": False}
     )
     # Read only now, since the snapshot counts against the tenant's quota.
-    tenant = await load_tenant(parent.backends.ledger.tenants, parent.tenant)
+    tenant = await parent.backends.ledger.tenants.known(parent.tenant)
     admitter = Admitter(parent.backends, parent.view, tenant, actor)
     for number in range(len(made), count):
         created, _ = await admitter.submit(spec, f"{request_id}/{number}")

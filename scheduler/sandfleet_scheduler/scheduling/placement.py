@@ -60,17 +60,17 @@ def place(view: View, overtake_for: float, preemption: Preemption | None = None)
     _, _, _, cpus, memory, disk, *_ = zip(*(lane.key for lane in lanes), strict=True)
     least = ResourceVector(1, min(cpus), min(memory), min(disk))
     roomy = [host for host in view.hosts if host.free.holds(least) and host.state == "ready"]
-    if not (hopeful := _startable(lanes, view, roomy, preemption)):
+    if not (startable := _startable(lanes, view, roomy, preemption)):
         return []
     lanes.sort(key=lambda lane: (-lane.key.priority, lane.heads[0].seq))
     overdue = shut_out(view, lanes, _STARVING * overtake_for)
     if any(lane.key.priority < lanes[0].key.priority for lane in overdue):
-        plan = _Placement(view, overtake_for, None, roomy, least, set(hopeful))
+        plan = _Placement(view, overtake_for, None, roomy, least, set(startable))
         with suppress(_Finished):
             plan.place_level(overdue)
         if plan.choices:
             return plan.choices
-    plan = _Placement(view, overtake_for, preemption, roomy, least, hopeful)
+    plan = _Placement(view, overtake_for, preemption, roomy, least, startable)
     with suppress(_Finished):
         for _, level in groupby(lanes, lambda lane: lane.key.priority):
             plan.place_level(list(level))
@@ -104,11 +104,11 @@ class _Placement:
         preemption: Preemption | None,
         roomy: list[WorkerRecord],
         least: ResourceVector,
-        hopeful: set[LaneKey],
+        startable: set[LaneKey],
     ) -> None:
         self._view, self._preemption = view, preemption
         self._roomy, self._least = {host.name: host for host in roomy}, least
-        self._hopeful = hopeful
+        self._startable = startable
         self.choices: list[Choice] = []
         self._overtake_for = overtake_for
         self._hosts = [host for host in view.hosts if host.state == "ready"]
@@ -148,8 +148,8 @@ class _Placement:
                 self._hold_room(cursor)
             else:
                 overtaken.append(cursor)
-            self._hopeful.discard(cursor.lane.key)
-            if not self._hopeful:
+            self._startable.discard(cursor.lane.key)
+            if not self._startable:
                 raise _Finished
             if not queues[tenant]:
                 del queues[tenant]

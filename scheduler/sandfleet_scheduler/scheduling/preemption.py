@@ -17,9 +17,7 @@ class Preemption:
 
     def __init__(self, running: Iterable[Preemptible], guard: float) -> None:
         self.chosen: list[str] = []
-        self._coming: dict[str, ResourceVector] = defaultdict(
-            ResourceVector
-        )  # the room of jobs that are being frozen
+        self._coming = defaultdict[str, ResourceVector](ResourceVector)  # from jobs that are being frozen
         self._candidates: dict[str, list[Preemptible]] = defaultdict(list)
         for job in sorted(running, key=lambda job: (job.key.priority, job.suspensions, job.ran)):
             if job.asked:

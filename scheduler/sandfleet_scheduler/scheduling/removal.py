@@ -8,6 +8,7 @@ from functools import partial
 from sandfleet.errors import Conflict, NotFound, Unavailable
 from sandfleet.models.fleet import Pruned
 from sandfleet_store.backends import Backends
+from sandfleet_store.ledger.connection import ms
 from sandfleet_store.ledger.jobs.record import JobRecord, job_prefix
 from sandfleet_store.ledger.jobs.removal import PruneKind
 from sandfleet_store.runtime.aio import for_each_concurrently
@@ -49,7 +50,7 @@ class Pruner:
                 raise Unavailable(f"the object store did not delete job {job_id}; the fleet keeps trying")
 
     async def prune(self, older_than: float) -> Pruned:
-        before = await self._ledger.removal.time_before(older_than)
+        before = await self._ledger.connection.now() - ms(older_than)
         done = await self._prune_ledger(before) and await self._prune_archive(before)
         kinds: tuple[PruneKind, ...] = ("uploads", "batches", "steps")
         for kind in kinds:

@@ -99,12 +99,11 @@ class Retention:
     async def _make_room(self, tenant: Tenant) -> None:
         """Past half of `max_ledger`, what has ended leaves early, so that the quota is there for new work."""
 
+        if (quota := tenant.rules.max_ledger) is None:
+            return
+
         async def crowded() -> bool:
-            quota = tenant.rules.max_ledger
-            return (
-                quota is not None
-                and (await self._ledger.accounts.usage(tenant.name)).ledger > quota * MIB / 2
-            )
+            return (await self._ledger.accounts.usage(tenant.name)).ledger > quota * MIB / 2
 
         if not await crowded():
             return

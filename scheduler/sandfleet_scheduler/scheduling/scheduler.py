@@ -25,7 +25,7 @@ _OUTAGE = 1.25
 _LOOK_ANYWAY = 1.0
 _SETTLE_WEBHOOK_WITHIN = 60.0
 _RECORD_EVERY = 1.0
-_TENDED_AT_ONCE = 25  # steps, of some hundred jobs each
+_STEPS_AT_ONCE = 25  # steps, of some hundred jobs each
 
 
 class Scheduler:
@@ -82,8 +82,8 @@ class Scheduler:
         await self._deliver(await self._ledger.backlog.redeliver(self._settings.claim_within))
         for tenant, job in await self._ledger.webhooks.take(_SETTLE_WEBHOOK_WITHIN):
             await self._sender.send(celery_tasks.WEBHOOK, celery_tasks.WEBHOOK_QUEUE, tenant, job)
-        await self._ledger.batches.advance(_TENDED_AT_ONCE)
-        await self._ledger.accounts.unblock(_TENDED_AT_ONCE)
+        await self._ledger.batches.advance(_STEPS_AT_ONCE)
+        await self._ledger.accounts.unblock(_STEPS_AT_ONCE)
         await self._ledger.backlog.end_stranded(self._settings.resume_within)
         await asyncio.sleep(2 * _TICK)
 

@@ -36,12 +36,8 @@ def too_large(need: ResourceVector, hosts: Sequence[WorkerRecord]) -> str | None
 
 
 def over_quota(tenant: str, share: Share, total: ResourceVector) -> str | None:
-    quotas = {"cpus": share.max_cpus, "memory": share.max_memory}
-    met = [
-        _amount(name, quota)
-        for name, quota in quotas.items()
-        if quota is not None and getattr(total, name) > quota
-    ]
+    quotas = ("cpus", share.max_cpus, total.cpus), ("memory", share.max_memory, total.memory)
+    met = [_amount(name, quota) for name, quota, used in quotas if quota is not None and used > quota]
     return f"tenant {tenant} may use at most {_listed(met)} at once" if met else None
 
 
@@ -122,13 +118,9 @@ def _only_spare_room_is_left(
 ) -> bool:
     free = {host.name: host.free for host in view.hosts if host.state == "ready"}
     fitting = [host.name for host in able if host.free.holds(need)]
-    return (
-        bool(fitting)
-        and must_leave_room(
-            view, share, own=share.used.slots, everyones=sum(host.used.slots for host in view.hosts)
-        )
-        and not any(leaves_room(free, name, need) for name in fitting)
-    )
+    if not fitting or any(leaves_room(free, name, need) for name in fitting):
+        return False
+    return must_leave_room(view, share, own=share.used.slots, everyones=sum(h.used.slots for h in view.hosts))
 
 
 def _able(key: LaneKey, hosts: Sequence[WorkerRecord]) -> list[WorkerRecord] | str:
@@ -141,7 +133,7 @@ def _able(key: LaneKey, hosts: Sequence[WorkerRecord]) -> list[WorkerRecord] | s
     able = [host for host in hosts if host.capacity.holds(key.need)]
     if not (able := [host for host in able if host.resumes(key.compat)]):
         return "no worker that is online has the VMM, accelerator and CPU model of its snapshot"
-    if not (able := [host for host in able if host.allows_cpus(key.cpus)]):
+    if not (able := [host for host in able if key.cpus <= host.max_cpus]):
         return f"no worker that is online has a VMM that gives one guest {key.cpus} CPUs"
     if not (able := [host for host in able if host.suits(key)]):
         return "no worker that could run it can give guests a network"
@@ -153,16 +145,10 @@ def _able(key: LaneKey, hosts: Sequence[WorkerRecord]) -> list[WorkerRecord] | s
 
 def _lack_of_room(need: ResourceVector, hosts: Sequence[WorkerRecord]) -> str:
     """Names the resources that every host lacks, or else those of which each lacks some."""
-    lacks = [
-        {
-            name
-            for name, wanted, free in zip(ResourceVector._fields, need, host.free, strict=True)
-            if wanted > free
-        }
-        for host in hosts
-    ]
+    wanted = need._asdict()
+    lacks = [{name for name in wanted if wanted[name] > getattr(host.free, name)} for host in hosts]
     if not all(lacks):
         return "waiting for a worker, whose free room goes first to the jobs ahead of it"
     named = set.intersection(*lacks) or set.union(*lacks)
-    amounts = [_amount(name, getattr(need, name)) for name in ResourceVector._fields if name in named]
+    amounts = [_amount(name, amount) for name, amount in wanted.items() if name in named]
     return f"waiting for a worker with {_listed(amounts)} free"

@@ -11,7 +11,7 @@ from .accounts.tokens import Tokens
 from .accounts.usage import Accounts
 from .connection import LedgerConnection
 from .events import Notifications
-from .indexes import Indexes
+from .indexes import RecordIndexes
 from .jobs.approvals import Approvals
 from .jobs.batches import Batches
 from .jobs.jobs import Jobs
@@ -44,7 +44,7 @@ class Ledger:
         self.jobs = Jobs(connection)
         self.parts = PartCatalog(connection)
         self.rescues = Rescues(connection)
-        self.indexes = Indexes(connection)
+        self.indexes = RecordIndexes(connection)
         self.removal = RecordRemoval(connection)
         self.sandboxes = Sandboxes(connection)
         self.servers = Servers(connection)

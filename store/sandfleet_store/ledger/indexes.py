@@ -13,7 +13,7 @@ class IndexEntry(NamedTuple):
     size: int  # the bytes of its record, without its spec
 
 
-class Indexes(LedgerSection):
+class RecordIndexes(LedgerSection):
     async def newest(
         self, index: str, owner: str, before: str | None, *, most: int, size: int
     ) -> tuple[list[IndexEntry], bool]:

@@ -31,9 +31,8 @@ class FolderBackend:
             descriptor, temporary = tempfile.mkstemp(dir=self._uploads)
             try:
                 with open(descriptor, "wb") as file:
-                    for chunk in verified(
-                        iter(lambda: source.read(CHUNK), b""), f"the file for {key}", sha256
-                    ):
+                    chunks = iter(lambda: source.read(CHUNK), b"")
+                    for chunk in verified(chunks, f"the file for {key}", sha256):
                         raise_if_cancelled(stop)
                         file.write(chunk)
                     file.flush()

@@ -81,10 +81,8 @@ class S3Backend:
                 ]
 
     def delete(self, key: str) -> None:
-        with (
-            suppress(NotFound),
-            self._translated_errors(key),
-        ):  # S3 answers 204 for a missing object, and Google 404
+        # S3 answers 204 for a missing object, and Google 404.
+        with suppress(NotFound), self._translated_errors(key):
             self._client.delete_object(Bucket=self._bucket, Key=self._prefix + key)
 
     def delete_prefix(self, prefix: str) -> None:

@@ -84,7 +84,8 @@ class ObjectStore:
 
     async def list(self, prefix: str = "") -> AsyncGenerator[ObjectInfo, None]:
         """Yield, in no set order, the objects whose keys start with `prefix`: `a` matches `ab/c` too."""
-        self._check_prefix(prefix)
+        if prefix:
+            self._check_key(prefix.removesuffix("/"))
         scan = await self._threads.call(lambda: self._backend().scan(prefix))
         async with aclosing(self._threads.iterate(scan)) as pages:
             async for page in pages:
@@ -129,10 +130,6 @@ class ObjectStore:
 
     def _check_write(self, key: str) -> None:
         self._check_key(key)
-
-    def _check_prefix(self, prefix: str) -> None:
-        if prefix:
-            self._check_key(prefix.removesuffix("/"))
 
 
 class _ForeignBucket(ObjectStore):

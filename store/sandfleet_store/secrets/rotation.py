@@ -15,7 +15,8 @@ from pathlib import Path
 from sandfleet.errors import HostError, NotFound
 
 from ..backends import Backends
-from ..objects import Corrupt
+from ..ledger import Ledger
+from ..objects import Corrupt, ObjectStore
 from ..runtime.aio import for_each_concurrently
 from . import cipher
 from .keys import Keyring
@@ -44,22 +45,20 @@ async def rotate(
         await backends.ledger.audit.note(
             tenant.name, "key.rotated", tenant.name, "operator", overlap_ends=done.overlap_ends.isoformat()
         )
-    await _PartReencrypter(backends, await backends.keys.load(), done, progress).reencrypt_all()
+    keyring, replicas = await backends.keys.load(), backends.settings.replicas
+    await _PartReencrypter(backends.ledger, backends.store, replicas, keyring, done, progress).reencrypt_all()
     await backends.keys.finish(rotation)
     return done
 
 
+@dataclass
 class _PartReencrypter:
-    def __init__(
-        self,
-        backends: Backends,
-        keyring: Keyring,
-        done: RotationReport,
-        progress: Callable[[RotationReport], None],
-    ) -> None:
-        self._ledger, self._store = backends.ledger, backends.store
-        self._replicas = backends.settings.replicas
-        self._keyring, self._done, self._progress = keyring, done, progress
+    _ledger: Ledger
+    _store: ObjectStore
+    _replicas: int | None
+    _keyring: Keyring
+    _done: RotationReport
+    _progress: Callable[[RotationReport], None]
 
     async def reencrypt_all(self) -> None:
         """The ledger takes no more parts under an older key, so one pass meets all that matter."""

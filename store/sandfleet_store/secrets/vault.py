@@ -86,8 +86,7 @@ class Vault:
         return [found[name] for name in names]
 
     async def names(self, tenant: str) -> list[str]:
-        with self._connection.redis() as redis:
-            return sorted(name.decode() for name in await redis.hkeys(key("secrets", tenant)))
+        return sorted(await self._connection.call("HKEYS", key("secrets", tenant)))
 
     async def remove(self, tenant: str, name: str, actor: str) -> Secret:
         [stored] = await self.get(tenant, [name])
@@ -116,9 +115,8 @@ class Vault:
         return found
 
     async def _read(self, tenant: str, names: Sequence[str]) -> list[StoredSecret]:
-        with self._connection.redis() as redis:
-            texts = await redis.hmget(key("secrets", tenant), names) if names else []
-        return [StoredSecret.parse(text.decode()) for text in texts if text]
+        texts = await self._connection.call("HMGET", key("secrets", tenant), *names) if names else []
+        return [StoredSecret.parse(text) for text in texts if text]
 
     async def _change(self, secret: Secret, **change: str | int) -> str:
         where = {"tenant": secret.tenant, "name": secret.name, "most": MAX_SECRETS}

@@ -34,9 +34,9 @@ class Authorizer:
     async def authorize(self, claim: Claim[Any]) -> AttemptSecrets:
         """Return its secrets, or raise `StartRefused`."""
         try:
-            if cause := policy.violation(claim.policy, claim.spec, claim.template):
+            if cause := policy.violation(claim.rules.policy, claim.spec, claim.template):
                 raise _by_policy(claim, cause)
-            if not (claim.origin or claim.spec.secrets or claim.policy.hold):
+            if not (claim.origin or claim.spec.secrets or claim.rules.policy.hold):
                 return AttemptSecrets()
             return await self._grant(claim)
         except StartRefused as error:
@@ -82,14 +82,14 @@ class Authorizer:
     async def _check_holds(self, claim: Claim[Any], start: StartConditions) -> str | None:
         """Apply the rules that came after its submit. Return why its artifacts are held from now on."""
         held_by = None
-        if not claim.resumes and (cause := policy.inherited_violation(claim.policy, start.grant)):
+        if not claim.resumes and (cause := policy.inherited_violation(claim.rules.policy, start.grant)):
             raise _by_policy(claim, cause)
         if not claim.resumes and start.inherited and (held_by := start.inherited.held_by):
             verdict = await self._ledger.approvals.export(held_by)
             if cause := policy.export_refusal(claim.spec, held_by, verdict):
                 raise StartRefused(cause)
             held_by = held_by if verdict == "held" else None
-        held, export = policy.holds(claim.policy, claim.spec, claim.template, start.grant, held_by)
+        held, export = policy.holds(claim.rules.policy, claim.spec, claim.template, start.grant, held_by)
         if held and not (claim.resumes or start.approved):
             await self._ledger.grants.hold(
                 claim.job, claim.token, held

@@ -38,7 +38,7 @@ class Egress:
         self._access = NetworkAccess(
             network=claim.spec.network,
             rate=claim.spec.network_rate,
-            package_rules=claim.policy.packages,
+            package_rules=claim.rules.policy.packages,
             private_packages=claim.rules.private_packages,
             brokered=[
                 BrokeredSecret(each.secret.name, each.in_guest, each.value, tuple(each.secret.hosts))

@@ -28,13 +28,15 @@ _KEPT_FREE = 1024 * MIB
 class _Body:
     """One that is relayed as it arrives, and so takes no room."""
 
+    _too_large = "the upload is larger than the server's limit of {}"
+
     def __init__(self, load: TenantLoad, limit: int) -> None:
         self._load, self._limit = load, limit
         self.received = 0
 
     def expect(self, size: int) -> None:
         if size > self._limit * MIB:
-            raise self._too_large()
+            raise TooLarge(self._too_large.format(format_size(self._limit)))
 
     def add(self, data: bytes, *, last: bool) -> None:
         self.received += len(data)
@@ -43,14 +45,12 @@ class _Body:
     def release(self) -> None:
         pass
 
-    def _too_large(self) -> TooLarge:
-        return TooLarge(f"the upload is larger than the server's limit of {format_size(self._limit)}")
-
 
 class _Buffered(_Body):
-    """One that stays on this server until its request ends."""
+    """One that stays on this server until its request ends, by default in memory."""
 
-    _kind: str
+    _kind = "requests"
+    _too_large = "the request is larger than the server's limit of {}; send bulk data as an input"
     _reserved = 0
 
     def expect(self, size: int) -> None:
@@ -68,23 +68,10 @@ class _Buffered(_Body):
         self._load.bytes[self._kind] -= self._reserved
 
     def _fits(self, size: int, others: int) -> bool:
-        raise NotImplementedError
-
-
-class _InMemory(_Buffered):
-    _kind = "requests"
-
-    def _fits(self, size: int, others: int) -> bool:
         return size + others <= _BODIES_IN_MEMORY * self._limit * MIB
 
-    def _too_large(self) -> TooLarge:
-        limit = format_size(self._limit)
-        return TooLarge(
-            f"the request is larger than the server's limit of {limit}; send bulk data as an input"
-        )
 
-
-class _Json(_InMemory):
+class _Json(_Buffered):
     def __init__(self, load: TenantLoad, limit: int) -> None:
         super().__init__(load, limit)
         self._pieces: list[bytes] = []
@@ -98,7 +85,7 @@ class _Json(_InMemory):
 
 
 class _OnDisk(_Buffered):
-    _kind = "uploads"
+    _kind, _too_large = "uploads", _Body._too_large
 
     def __init__(self, load: TenantLoad, limit: int, folder: Path) -> None:
         super().__init__(load, limit)
@@ -147,4 +134,4 @@ class LimitBody:
             return _OnDisk(load, settings.max_upload, settings.home)
         if _RELAYED.fullmatch(path):
             return _Body(load, settings.max_upload)
-        return (_InMemory if _RAW.fullmatch(path) else _Json)(load, settings.max_body)
+        return (_Buffered if _RAW.fullmatch(path) else _Json)(load, settings.max_body)

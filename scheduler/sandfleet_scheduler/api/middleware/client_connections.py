@@ -29,10 +29,8 @@ class IdleConnections:
         import resource  # here, since `sandfleet dashboard` loads this module on Windows too
 
         self._most = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4, _MOST_IDLE)
-        self._by_authenticated: dict[bool, dict[ClientConnection, None]] = {
-            False: {},
-            True: {},
-        }  # oldest first
+        # Each has the oldest first.
+        self._by_authenticated: dict[bool, dict[ClientConnection, None]] = {False: {}, True: {}}
 
     def add(self, connection: "ClientConnection") -> None:
         self._by_authenticated[bool(connection.tenant)][connection] = None

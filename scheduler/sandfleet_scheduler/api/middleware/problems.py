@@ -63,8 +63,7 @@ def hiding_redis_address() -> Iterator[None]:
         raise Unavailable("Redis is unreachable") from None
 
 
-async def invalid(request: Request, error: Exception) -> Response:
-    assert isinstance(error, RequestValidationError)
+async def invalid(request: Request, error: RequestValidationError) -> Response:
     first = error.errors()[0]
     if first["type"] == "json_invalid":
         detail = f"the body is not valid JSON: {first['ctx']['error']} at character {first['loc'][-1]}"
@@ -75,8 +74,7 @@ async def invalid(request: Request, error: Exception) -> Response:
     return problem(InvalidRequest(detail))
 
 
-async def refused(request: Request, error: Exception) -> Response:
-    assert isinstance(error, HTTPException)
+async def refused(request: Request, error: HTTPException) -> Response:
     if isinstance(error.__cause__, SandfleetError):  # FastAPI wraps what reading a body raises
         return problem(error.__cause__)
     kind = NotFound if error.status_code == 404 else InvalidRequest

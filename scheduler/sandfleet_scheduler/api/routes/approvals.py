@@ -26,23 +26,18 @@ async def _decide(
     return await backends.records.get(caller.tenant, id, kind)
 
 
-async def _spec(backends: Backends, caller: Caller, kind: str, id: str) -> Response:
-    await backends.records.get(caller.tenant, id, kind)
-    whole = await backends.ledger.jobs.find(caller.tenant, id, whole=True)
-    whole = whole or await backends.records.archived(caller.tenant, id, kind)
-    return Response(whole.spec, media_type="application/json")
-
-
 @router.get("/jobs/{job_id}/spec", response_model=JobSpec | BuildSpec)
 async def get_job_spec(job_id: str, caller: Approver, services: Shared) -> Response:
     """All that was submitted, with `env`, `files` and `stdin`."""
-    return await _spec(services.backends, caller, "job", job_id)
+    job = await services.records.get(caller.tenant, job_id, whole=True)
+    return Response(job.spec, media_type="application/json")
 
 
 @router.get("/sandboxes/{sandbox_id}/spec", response_model=SandboxSpec)
 async def get_sandbox_spec(sandbox_id: str, caller: Approver, services: Shared) -> Response:
     """All that was submitted."""
-    return await _spec(services.backends, caller, "sandbox", sandbox_id)
+    sandbox = await services.records.get(caller.tenant, sandbox_id, "sandbox", whole=True)
+    return Response(sandbox.spec, media_type="application/json")
 
 
 @router.post("/jobs/{job_id}/approve")

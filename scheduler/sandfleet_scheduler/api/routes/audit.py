@@ -10,13 +10,13 @@ from sandfleet_store.audit.trail import creation_time
 
 from ..auth import Approver, Member
 from ..services import Shared
-from ..streams import NDJSON, streamed
+from ..streams import NDJSON, streamed, streaming
 from .tenants import ChosenTenant
 
 router = APIRouter(tags=["audit"])
 
 
-@router.get("/audit", response_class=StreamingResponse, responses={200: {"content": {NDJSON: {}}}})
+@router.get("/audit", **streaming(NDJSON))
 async def export_audit(
     caller: Member,
     tenant: ChosenTenant,

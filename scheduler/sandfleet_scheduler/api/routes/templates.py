@@ -18,7 +18,6 @@ from sandfleet.models.templates import (
 from sandfleet_templates import stock
 
 from ...admission.builds import check_not_stock
-from ...admission.policy import load_tenant
 from ...template_catalog import TemplateCatalog
 from ..auth import Admin, Member, Submitter
 from ..headers import RequestId
@@ -94,7 +93,7 @@ async def keep_warm(
     template: Name, request: Warmth, caller: Admin, catalog: Catalog, services: Shared
 ) -> Warmth:
     """Have every worker keep so many VMs of its current version ready."""
-    tenant = await load_tenant(services.ledger.tenants, caller.tenant)
+    tenant = await services.ledger.tenants.known(caller.tenant)
     await catalog.keep_warm(template, request, tenant, is_operator=caller.is_operator)
     return request
 

@@ -10,7 +10,6 @@ from sandfleet.models.fleet import NAME, FleetStatus, WorkerStatus
 from sandfleet.models.results import ResponseModel
 from sandfleet_store.ledger import Ledger
 
-from ...admission.policy import load_tenant
 from ...scheduling.wait_reasons import online
 from ..auth import Member, Operator
 from ..services import Shared
@@ -28,7 +27,7 @@ class WorkerList(ResponseModel):
 async def get_status(caller: Member, services: Shared) -> FleetStatus:
     """The caller's jobs, and whether the fleet can run any."""
     hosts = (await services.view.read()).hosts
-    tenant = await load_tenant(services.ledger.tenants, caller.tenant)
+    tenant = await services.ledger.tenants.known(caller.tenant)
     return FleetStatus(
         version=__version__,
         tenant=tenant.name,

@@ -104,6 +104,12 @@ class Tenants(LedgerSection):
             int(fields.get("audit_bytes", 0)),
         )
 
+    async def known(self, name: str) -> Tenant:
+        """For a name from a token or a record. Tenants are never removed."""
+        tenant = await self.get(name)
+        assert tenant is not None
+        return tenant
+
     async def all(self) -> list[Tenant]:
         names = sorted(await self._call("SMEMBERS", key("tenants")))
         return [tenant for name in names if (tenant := await self.get(name))]

@@ -33,9 +33,9 @@ class Accepted(NamedTuple):
 
 
 class Jobs(LedgerSection):
-    async def enter(self, tenant: str, submission: Submission, terms: SubmitSettings) -> JobRecord | str:
+    async def enter(self, tenant: str, submission: Submission, settings: SubmitSettings) -> JobRecord | str:
         """Queue a job or a sandbox. Return its record, or the id of the one that this repeats."""
-        [reply] = await self.submit_all(tenant, [submission], terms)
+        [reply] = await self.submit_all(tenant, [submission], settings)
         if isinstance(reply, SandfleetError):
             raise reply
         if reply.created is None:
@@ -43,32 +43,32 @@ class Jobs(LedgerSection):
         if not reply.plain and (stored := await self.find(tenant, reply.id)):
             return stored
         fields = {"id": reply.id, "tenant": tenant, "state": "queued", "summary": submission.summary}
-        fields |= {
-            "lane": submission.lane(tenant),
-            "created": str(reply.created),
-            "queued": str(reply.created),
-        }
+        fields |= dict.fromkeys(("created", "queued"), str(reply.created)) | {"lane": submission.lane(tenant)}
         if webhook := getattr(submission.spec, "webhook", None):
             fields["webhook"] = webhook
         return JobRecord.parse(fields)
 
     async def submit_all(
-        self, tenant: str, submissions: Sequence[Submission], terms: SubmitSettings, batch: str | None = None
+        self,
+        tenant: str,
+        submissions: Sequence[Submission],
+        settings: SubmitSettings,
+        batch: str | None = None,
     ) -> list[Accepted | SandfleetError]:
         """A reply for each, up to the first that is refused."""
         replies: list[dict[str, Any]] = []
         for start in range(0, len(submissions), _AT_ONCE):
             some = submissions[start : start + _AT_ONCE]
             replies += await self._connection.run_replicated(
-                terms.replicas,
+                settings.replicas,
                 "jobs/submit",
                 *(text for each in some for text in (each.text, each.summary)),
-                jobs=[each.arguments(tenant, terms) for each in some],
+                jobs=[each.arguments(tenant, settings) for each in some],
                 tenant=tenant,
                 batch=batch,
                 max_lanes=MAX_LANES,
                 max_items=MAX_ITEMS,
-                keep_jobs=ms(terms.keep_jobs),
+                keep_jobs=ms(settings.keep_jobs),
             )
             if "refused" in replies[-1]:
                 break
@@ -76,24 +76,22 @@ class Jobs(LedgerSection):
 
     async def conflict(self, tenant: str, spec: JobSpec) -> SandfleetError | None:
         """The refusal that its idempotency key would meet."""
-        job, content = await self._remembered(tenant, spec, None)
+        job, content = await self._remembered(tenant, once_key(spec, None))
         return _conflict(job) if job and content != spec.content else None
 
     async def repeated_by(self, tenant: str, spec: MachineSpec, request_id: str | None) -> str | None:
         """The id of the job that a submit of this would repeat."""
-        job, content = await self._remembered(tenant, spec, request_id)
+        job, content = await self._remembered(tenant, once_key(spec, request_id))
         return job if content == spec.content else None
-
-    async def _remembered(self, tenant: str, spec: MachineSpec, request_id: str | None) -> tuple[str, str]:
-        if not (once := once_key(spec, request_id)):
-            return "", ""
-        job, _, content = (await self._call("GET", key("once", tenant, once)) or "").partition(" ")
-        return job, content
 
     async def made_by(self, tenant: str, request_id: str) -> str | None:
         """The id that an earlier submit with this request id got."""
-        found = await self._call("GET", key("once", tenant, "request", request_id))
-        return str(found.split()[0]) if found else None
+        return (await self._remembered(tenant, f"request:{request_id}"))[0] or None
+
+    async def _remembered(self, tenant: str, once: str | None) -> tuple[str, str]:
+        found = once and await self._call("GET", key("once", tenant, once))
+        job, _, content = (found or "").partition(" ")
+        return job, content
 
     async def read(
         self,

@@ -181,9 +181,8 @@ class JobRecord(BaseModel, frozen=True):
         size = None if self.attempts else 0
         return JobStatus.model_validate(
             {
-                **{
-                    name: stored.get(name) for name in ("id", "tenant", "state", "batch", "snapshot", "built")
-                },
+                **{name: getattr(self, name) for name in ("id", "tenant", "state", "batch", "snapshot")},
+                "built": stored.get("built"),
                 **_times(stored, "created", "started", "finished"),
                 "attempts": self.attempts,
                 "history": history,

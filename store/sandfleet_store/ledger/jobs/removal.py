@@ -11,10 +11,6 @@ PruneKind = Literal["uploads", "batches", "steps"]
 
 
 class RecordRemoval(LedgerSection):
-    async def time_before(self, seconds: float) -> int:
-        """On the ledger's clock."""
-        return await self._connection.now() - ms(seconds)
-
     async def ended(self, tenant: str) -> dict[str, int]:
         """When each of the tenant's ended jobs and sandboxes in the ledger ended, oldest first."""
         ended: dict[str, int] = {}

@@ -54,19 +54,15 @@ class PolicyDecision:
     noted: Mapping[str, Any] = field(default_factory=dict)  # for the audit trail
 
 
-def _particulars(spec: MachineSpec, terms: SubmitSettings) -> dict[str, Any]:
+def _kind_fields(spec: MachineSpec, settings: SubmitSettings) -> dict[str, Any]:
     if isinstance(spec, SandboxSpec):
         own = {"sandbox": 1, "retries": 0, "max_faults": _SANDBOX_FAULTS}
-        own["lifetime" if spec.lifetime else "keep_unused"] = ms(spec.lifetime or terms.keep_sandboxes)
-        return {"id": new_id("sbx"), "uploads": [], "lifetime": ms(terms.keep_sandboxes), **own}
+        own["lifetime" if spec.lifetime else "keep_unused"] = ms(spec.lifetime or settings.keep_sandboxes)
+        return {"id": new_id("sbx"), "uploads": [], "lifetime": ms(settings.keep_sandboxes), **own}
     assert isinstance(spec, JobSpec)
     own = spec.model_dump(include={"retries", "max_faults", "webhook", "after", "when"})
-    return {
-        "id": new_id("job"),
-        "uploads": spec.uploads,
-        "builds": 1 if isinstance(spec, BuildSpec) else None,
-        **own,
-    }
+    builds = 1 if isinstance(spec, BuildSpec) else None
+    return {"id": new_id("job"), "uploads": spec.uploads, "builds": builds, **own}
 
 
 def once_key(spec: MachineSpec, request_id: str | None) -> str | None:
@@ -104,15 +100,17 @@ class Submission:
         shape = spec.cpus, spec.memory, spec.disk
         return LaneKey(spec.priority, tenant, self.template, *shape, network=bool(spec.network)).encode()
 
-    def arguments(self, tenant: str, terms: SubmitSettings) -> dict[str, Any]:
+    def arguments(self, tenant: str, settings: SubmitSettings) -> dict[str, Any]:
         """For the script `submit`."""
         spec, admission, content = self.spec, self.admission, (self.given or self.spec).content
-        once, particulars, grant = once_key(spec, self.request_id), _particulars(spec, terms), admission.grant
+        kind_fields, grant = _kind_fields(spec, settings), admission.grant
+        once = once_key(spec, self.request_id)
+        remember = settings.idempotency_window if once and once.startswith("key:") else _REQUEST_MEMORY
         if admission.export:
-            grant = grant.model_copy(update={"held_by": particulars["id"]})
+            grant = grant.model_copy(update={"held_by": kind_fields["id"]})
         arguments = {
             "format": FORMAT,
-            **particulars,
+            **kind_fields,
             "actor": admission.actor,
             "grant": grant.model_dump_json(exclude_defaults=True),
             "versions": json.dumps(self.versions) if self.versions else None,
@@ -123,11 +121,11 @@ class Submission:
             "lane": self.lane(tenant),
             **{name: getattr(spec, name) for name in ("cpus", "memory", "disk")},
             "disk_only": 1 if spec.disk_only else None,
-            "keep": ms(terms.keep_snapshots),
-            "backoff": ms(terms.backoff),
+            "keep": ms(settings.keep_snapshots),
+            "backoff": ms(settings.backoff),
             "once": once,
             "content": content,
-            "remember": ms(terms.idempotency_window if once and once.startswith("key:") else _REQUEST_MEMORY),
+            "remember": ms(remember),
             "item": None if self.occurrence is None else self._item(content),
             "unchecked": None in self.input_versions or None,
         }

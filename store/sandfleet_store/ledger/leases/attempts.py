@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from sandfleet.models.fleet import TenantRules
-from sandfleet.models.policy import Policy
 from sandfleet.models.sandboxes import SandboxSpec
 from sandfleet.models.spec import JobSpec, MachineSpec
 from sandfleet.models.templates import BuildSpec
@@ -52,7 +51,6 @@ class Claim(Generic[Spec]):
     last_try: bool = True  # a non-zero exit will not be retried
     first_token: str | None = None  # of the claim that began the attempt, which names its objects
     log_size: int = 0  # stored before a suspension
-    policy: Policy = field(default_factory=Policy)  # the tenant's, as it is now
     templates: Mapping[str, HeldVersion] = field(default_factory=dict)  # by NAME@VERSION
     rules: TenantRules = field(default_factory=TenantRules)  # the tenant's, as they are now
 
@@ -101,7 +99,6 @@ class Attempts(LedgerSection):
             return None
         summary = json.loads(found["summary"])
         first_token, log_size = (found["log"] or f"{token} 0").split()
-        rules = read_rules(found["rules"])
         kind = SandboxSpec if "sandbox" in found else BuildSpec if found["builds"] else JobSpec
         return Claim(
             job,
@@ -117,8 +114,7 @@ class Attempts(LedgerSection):
             last_try=found["last_try"],
             first_token=first_token,
             log_size=int(log_size),
-            policy=rules.policy,
-            rules=rules,
+            rules=read_rules(found["rules"]),
             templates={ref: HeldVersion(*held) for ref, held in dict(found["templates"]).items()},
         )
 
@@ -150,22 +146,9 @@ class Attempts(LedgerSection):
         self, job: str, token: str, outcome: Outcome, report: AttemptReport | None = None
     ) -> bool:
         """False if the attempt is over already, perhaps by an earlier try of this call."""
-        return bool(
-            await self._run(
-                "attempts/commit",
-                json.dumps(report.result) if report else "",
-                id=job,
-                token=token,
-                outcome=outcome.state,
-                # A reason may quote a guest, whose text can be of any length and need not be UTF-8.
-                reason=outcome.reason and outcome.reason[:2000].encode(errors="replace").decode(),
-                exit_code=outcome.exit_code,
-                lasting=outcome.lasting,
-                anywhere=outcome.anywhere,
-                by_tenant=outcome.by_tenant,
-                returned=outcome.returned,
-                stored=report.log_size if report else 0,
-                version=report and report.version,
-                counts=report.counts if report else {},
-            )
-        )
+        # A reason may quote a guest, whose text can be of any length and need not be UTF-8.
+        reason = outcome.reason and outcome.reason[:2000].encode(errors="replace").decode()
+        result, report = json.dumps(report.result) if report else "", report or AttemptReport({})
+        asked = vars(outcome) | {"outcome": outcome.state, "reason": reason}
+        asked |= {"stored": report.log_size, "version": report.version, "counts": report.counts}
+        return bool(await self._run("attempts/commit", result, id=job, token=token, **asked))

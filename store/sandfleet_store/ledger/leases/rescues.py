@@ -35,27 +35,14 @@ class SandboxRun:
 class Rescues(LedgerSection):
     async def report(self, run: SandboxRun, *, was_live: bool, stored: bool = False) -> RescueReply:
         """Say that the disk is here, or once it is published, that it is `stored`."""
-        verdict: RescueReply = await self._run(
-            "sandboxes/rescue",
-            id=run.sandbox,
-            token=run.token,
-            previous=run.previous,
-            was_live=was_live,
-            keep=run.keep,
-            snapshot=run.snapshot if stored else None,
-        )
+        asked = vars(run) | {"id": run.sandbox, "snapshot": run.snapshot if stored else None}
+        verdict: RescueReply = await self._run("sandboxes/rescue", was_live=was_live, **asked)
         return verdict
 
     async def publish(
         self, run: SandboxRun, manifest: str, parts: Sequence[str], compat: str, platform: str
     ) -> None:
         """`compat` is empty for a disk without memory. If a part was collected, `report` says so."""
-        origin = {"id": run.sandbox, "tenant": run.tenant, "worker": run.worker, "lane": run.lane}
-        await self._run(
-            "snapshots/publish",
-            format=FORMAT,
-            snapshot=run.snapshot,
-            manifest=manifest,
-            parts=sorted(set(parts)),
-            rescue=origin | {"grant": run.grant, "compat": compat, "platform": platform},
-        )
+        rescue = vars(run) | {"id": run.sandbox, "compat": compat, "platform": platform}
+        stored = {"snapshot": run.snapshot, "manifest": manifest, "parts": sorted(set(parts))}
+        await self._run("snapshots/publish", format=FORMAT, rescue=rescue, **stored)

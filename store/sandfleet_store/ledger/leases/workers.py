@@ -43,17 +43,12 @@ class Renewal(NamedTuple):
 
 
 class Workers(LedgerSection):
-    async def register(self, offer: WorkerRegistration, lease: str) -> bool:
+    async def register(self, worker: WorkerRegistration, lease: str) -> bool:
         """False while another worker holds the name."""
-        fields = {
-            **vars(offer),
-            "lease_time": ms(offer.lease_time),
-            "quarantine_time": ms(offer.quarantine_time),
-            "network": int(offer.network),
-            "jail": ",".join(offer.jail),
-        }
+        fields = vars(worker) | {"network": int(worker.network), "jail": ",".join(worker.jail)}
+        fields |= {"lease_time": ms(worker.lease_time), "quarantine_time": ms(worker.quarantine_time)}
         del fields["capacity"]
-        return bool(await self._run("leases/register", **fields, **offer.capacity._asdict(), lease=lease))
+        return bool(await self._run("leases/register", **fields, **worker.capacity._asdict(), lease=lease))
 
     async def renew(
         self,
@@ -72,10 +67,7 @@ class Workers(LedgerSection):
         )
         if found is None:
             return None
-        owned = {
-            token: OwnedAttempt(job["id"], job["cancel"], job["preempt"])
-            for token, job in found["attempts"].items()
-        }
+        owned = {token: OwnedAttempt(**job) for token, job in found["attempts"].items()}
         return Renewal(owned, found["draining"])
 
     async def assigned(self, name: str) -> list[str]:

@@ -37,11 +37,8 @@ class Backlog(LedgerSection):
 
     async def assign(self, choices: Sequence[Choice], claim_within: float) -> list[Assignment]:
         """Bind the choices in order, up to the first that no longer holds."""
-        attempts = await self._run(
-            "scheduling/assign",
-            choices=[choice._asdict() for choice in choices],
-            claim_within=ms(claim_within),
-        )
+        asked = [choice._asdict() for choice in choices]
+        attempts = await self._run("scheduling/assign", choices=asked, claim_within=ms(claim_within))
         answered = zip(choices, attempts, strict=False)
         return [Assignment(c.job, attempt, c.worker) for c, attempt in answered if attempt]
 
@@ -74,6 +71,5 @@ class Backlog(LedgerSection):
 
     async def oldest(self) -> dict[int, float]:
         """By priority, the seconds that its oldest queued job has waited."""
-        return {
-            int(level): waited / 1000 for level, waited in (await self._run("scheduling/read_oldest")).items()
-        }
+        found = await self._run("scheduling/read_oldest")
+        return {int(level): waited / 1000 for level, waited in found.items()}

@@ -73,10 +73,6 @@ class LaneKey(NamedTuple):
     def need(self) -> ResourceVector:
         return ResourceVector(1, self.cpus, self.memory, self.disk)
 
-    @property
-    def kind(self) -> str:
-        return machine_kind(self.template, self.cpus, self.memory, self.disk)
-
 
 StoredLane = Annotated[LaneKey, PlainValidator(LaneKey.decode)]
 
@@ -84,7 +80,8 @@ StoredLane = Annotated[LaneKey, PlainValidator(LaneKey.decode)]
 @lru_cache(1024)
 def _kinds(key: LaneKey) -> tuple[str, str]:
     """Placement asks for each host that fits."""
-    return machine_kind(key.template, key.cpus, key.memory, key.disk, key.tenant), key.kind
+    shape = key.template, key.cpus, key.memory, key.disk
+    return machine_kind(*shape, key.tenant), machine_kind(*shape)
 
 
 class LaneHead(NamedTuple):
@@ -195,11 +192,8 @@ class WorkerRecord:
     def resumes(self, compat: str) -> bool:
         return not compat or compat == self.compat
 
-    def allows_cpus(self, cpus: int) -> bool:
-        return cpus <= self.max_cpus
-
     def suits(self, key: LaneKey) -> bool:
-        return self.resumes(key.compat) and self.allows_cpus(key.cpus) and (self.network or not key.network)
+        return self.resumes(key.compat) and key.cpus <= self.max_cpus and (self.network or not key.network)
 
     def report(self) -> WorkerStatus:
         warm = Counter[str]()

@@ -46,7 +46,7 @@ class Templates(LedgerSection):
         found = await self._run(
             "templates/read_version", tenant=tenant, name=name, version=version and str(version)
         )
-        return VersionRecord(**found[0]) if found else None
+        return VersionRecord(**found) if found else None
 
     async def numbers(self, tenant: str, name: str) -> list[int]:
         """Of a template's versions, newest first."""
@@ -69,7 +69,7 @@ class Templates(LedgerSection):
     async def keep_warm(self, tenant: str, name: str, warmth: Warmth, most: int | None = None) -> bool:
         """False if the tenant keeps `most` other templates warm.
 
-        The operator's wish for a stock template has no tenant. Its count of 0 is kept, to overrule `prewarm`.
+        The operator's setting for a stock template has no tenant. A count of 0 stays, to overrule `prewarm`.
         """
         if warmth.count or not tenant:
             asked = {"name": name, "warmth": warmth.model_dump_json(), "most": most}
@@ -91,10 +91,8 @@ class Templates(LedgerSection):
         """Add to the bytes of steps that it has had cached in this period, and return the sum."""
         name = key("step_bytes", tenant)
         with self._connection.redis() as redis:
-            both = (
-                redis.pipeline(transaction=True).incrby(name, size).pexpire(name, max(ms(period), 1), nx=True)
-            )
-            return int((await both.execute())[0])
+            both = redis.pipeline(transaction=True).incrby(name, size)
+            return int((await both.pexpire(name, max(ms(period), 1), nx=True).execute())[0])
 
     async def keep_step(self, tenant: str, step: str, layer: StepLayer, keep: float) -> None:
         asked = {"step": step, "part": json.dumps(layer._asdict()), "keep": str(max(ms(keep), 1))}

@@ -28,14 +28,8 @@ class Uploads(LedgerSection):
 
     async def collect(self, keep_uploads: float, keep_workers: float) -> list[str]:
         """Return keys and prefixes to delete, each again and again until `deleted` is told of it."""
-        return list(
-            await self._run(
-                "uploads/collect",
-                keep_uploads=ms(keep_uploads),
-                keep_workers=ms(keep_workers),
-                queues=WORKER_QUEUES,
-            )
-        )
+        keep = {"keep_uploads": ms(keep_uploads), "keep_workers": ms(keep_workers)}
+        return list(await self._run("uploads/collect", queues=WORKER_QUEUES, **keep))
 
     async def deleted(self, name: str) -> None:
         await self._run("uploads/mark_deleted", object=name)

@@ -16,16 +16,12 @@ from ...auth import Member
 from ...job_logs import JobLogReader, as_bytes, as_lines
 from ...middleware.calls import current
 from ...services import Shared
-from ...streams import BYTES, NDJSON, streamed
+from ...streams import BYTES, NDJSON, streamed, streaming
 
 router = APIRouter(tags=["jobs"])
 
 
-@router.get(
-    "/jobs/{job_id}/logs",
-    response_class=StreamingResponse,
-    responses={200: {"content": {NDJSON: {}, BYTES: {}}}},
-)
+@router.get("/jobs/{job_id}/logs", **streaming(NDJSON, BYTES))
 async def get_logs(
     job_id: str,
     caller: Member,
@@ -66,11 +62,7 @@ register_url_convertor("any_path", _AnyPath())
 _SHA256 = "The artifact's hash, which spares the server reading the list of a job that has many"
 
 
-@router.get(
-    "/jobs/{job_id}/artifacts/{path:any_path}",
-    response_class=StreamingResponse,
-    responses={200: {"content": {BYTES: {}}}},
-)
+@router.get("/jobs/{job_id}/artifacts/{path:any_path}", **streaming(BYTES))
 async def get_artifact(
     job_id: str,
     path: str,

@@ -91,7 +91,9 @@ async def snapshot_sandbox(
     sandbox: Sandbox, request: TakeSnapshot | None = None, sandfleet_request_id: RequestId = None
 ) -> Snapshot:
     """Store it as it is now, for jobs and sandboxes to start `from`. It runs on, or stays frozen."""
-    return await sandbox.snapshot(request.expires if request else None, sandfleet_request_id)
+    keep = (request and request.expires) or sandbox.backends.settings.keep_snapshots
+    taken = await sandbox.snapshot(keep, sandfleet_request_id)
+    return (await sandbox.backends.ledger.snapshots.get(sandbox.tenant, taken)).report()
 
 
 @router.post("/sandboxes/{sandbox_id}/fork", status_code=201)

@@ -1,6 +1,6 @@
 """Commands, files and ports of a sandbox. Each route resumes a frozen one."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 from fastapi import APIRouter, Path, Query, Request, Response
 from fastapi.responses import StreamingResponse
@@ -24,7 +24,7 @@ from sandfleet.models.processes import (
 )
 
 from ...sandbox_proxy import Proxy
-from ...streams import BYTES, NDJSON
+from ...streams import BYTES, NDJSON, streaming
 
 router = APIRouter(prefix="/sandboxes/{sandbox_id}", tags=["sandbox traffic"])
 
@@ -34,14 +34,10 @@ Hold = Annotated[
     float, Query(ge=0, le=LONGEST_HOLD, description="Seconds for which to keep all output for that reader")
 ]
 
-_EVENTS: dict[str, Any] = {
-    "response_class": StreamingResponse,
-    "responses": {200: {"content": {NDJSON: {}}}},
-}
 _BYTES_IN = {"requestBody": {"content": {BYTES: {"schema": {"type": "string", "format": "binary"}}}}}
 
 
-@router.post("/exec", **_EVENTS)
+@router.post("/exec", **streaming(NDJSON))
 async def exec_command(
     spec: ProcessSpec, sandbox: Proxy, reader: Reader = "anonymous", hold: Hold = 30.0
 ) -> StreamingResponse:
@@ -73,7 +69,7 @@ async def get_process(process_id: Id, sandbox: Proxy) -> Response:
     return await sandbox.call("process", id=process_id)
 
 
-@router.get("/processes/{process_id}/output", **_EVENTS)
+@router.get("/processes/{process_id}/output", **streaming(NDJSON))
 async def get_output(
     process_id: Id, reading: Annotated[OutputQuery, Query()], sandbox: Proxy
 ) -> StreamingResponse:
@@ -119,7 +115,7 @@ async def stat_file(where: Annotated[PathQuery, Query()], sandbox: Proxy) -> Res
     return await sandbox.call("stat", options=where)
 
 
-@router.get("/files", response_class=StreamingResponse, responses={200: {"content": {BYTES: {}}}})
+@router.get("/files", **streaming(BYTES))
 async def read_file(what: Annotated[DownloadQuery, Query()], sandbox: Proxy) -> StreamingResponse:
     """A file's bytes, or a folder as a tar. The guest writes that tar, so do not trust its names."""
     sandbox.hold_open()
@@ -142,7 +138,7 @@ async def open_connection(spec: ConnectionSpec, sandbox: Proxy) -> Response:
     return await sandbox.call("connect", body=spec)
 
 
-@router.get("/connections/{connection_id}/output", **_EVENTS)
+@router.get("/connections/{connection_id}/output", **streaming(NDJSON))
 async def read_connection(
     connection_id: Id, sandbox: Proxy, cursor: Annotated[int, Query(ge=0)] = 0
 ) -> StreamingResponse:

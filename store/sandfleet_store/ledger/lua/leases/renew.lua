@@ -13,7 +13,7 @@ local attempts = {}
 for _, id in ipairs(call('SMEMBERS', key('assigned', args.name))) do
   local job = load_job(id)
   if job.token then
-    attempts[job.token] = {id = id, cancel = job.cancel ~= nil, preempt = call('HEXISTS', job.key, 'preempt') == 1}
+    attempts[job.token] = {job = id, cancel = job.cancel ~= nil, preempt = call('HEXISTS', job.key, 'preempt') == 1}
   elseif renewed.draining then
     take_back(job)
   end

@@ -4,7 +4,7 @@ local name = key('keyring')
 local current = call('HVALS', name)
 local unchanged = not args.seen and #current == 0
 for _, wrapped in ipairs(current) do unchanged = unchanged or wrapped == args.seen end
-if not unchanged then return 'false' end
+if not unchanged then return end
 if args.generation then
   call('DEL', name)
   local rotation = hash(key('rotation'))
@@ -15,4 +15,3 @@ if args.generation then
   call('HSET', key('rotation'), 'generation', args.generation, 'overlaps', cjson.encode(overlaps), 'unfinished', args.own)
 end
 call('HSET', name, args.own, args.wrapped)
-return 'true'

@@ -1,4 +1,4 @@
--- Record a tenant's wish for warm VMs of a template. Returns false if it has `most` others.
+-- Record how many VMs of a template a tenant keeps warm. Returns false if it has `most` others.
 local field = args.tenant .. '/' .. args.name
 if args.most and call('HEXISTS', key('warm'), field) == 0 then
   local others = 0
