@@ -32,7 +32,7 @@ class _Watched:
     """A driver that remembers its latest VM, and when that was loaded."""
 
     def __init__(self, driver):
-        self._driver = driver
+        vars(self).update(vars(driver), _driver=driver)  # `MachineFactory` reads its fields with `vars`
 
     def __getattr__(self, name):
         return getattr(self._driver, name)

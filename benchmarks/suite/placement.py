@@ -84,7 +84,8 @@ class _Side:
         each = (self._jobs + self._hosts * _SLOTS) // len(self._tenants)
         with self._server.client() as redis:
             for tenant in self._tenants:
-                await self._ledger.tenants.put(tenant, TenantRules())
+                # Without `max_cpus`, a tenant that runs alone leaves one slot free for others.
+                await self._ledger.tenants.put(tenant, TenantRules(max_cpus=self._hosts * _SLOTS))
                 model = await submit(self._ledger, tenant)
                 for done in range(1, each, _COPIES_AT_ONCE):
                     redis.eval(_COPY, 0, model, min(each - done, _COPIES_AT_ONCE))
