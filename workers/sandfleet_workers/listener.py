@@ -22,8 +22,10 @@ from sandfleet_store.runtime.retries import repeat_forever, retry_while_unavaila
 from sandfleet_store.runtime.settings import Settings
 from sandfleet_store.secrets.keys import KeyStore
 
+from .network.gateway.streams import readable
+
 _TLS_HANDSHAKE = b"\x16"  # the first byte of every TLS connection, and of no HTTP request
-_GREET_WITHIN = 30.0
+_HANDSHAKE_WITHIN = 30.0
 _FINISH_WITHIN = 5.0
 
 
@@ -60,7 +62,7 @@ def _operators_context(settings: Settings) -> ssl.SSLContext | None:
     return context
 
 
-class _Handover(asyncio.Protocol):
+class _DeferredProtocol(asyncio.Protocol):
     """Makes a connection's real protocol once the handshake has shown who is calling."""
 
     def __init__(self, make: Callable[[bool], asyncio.Protocol]) -> None:
@@ -88,7 +90,7 @@ class _WorkerServer:
         self._probes, self._traffic = probes, traffic
         self._seed = b""
         self._state = ServerState()
-        self._greeting: set[asyncio.Task[None]] = set()
+        self._handshakes: set[asyncio.Task[None]] = set()
         self._config = uvicorn.Config(
             self._route,
             interface="asgi3",
@@ -113,18 +115,19 @@ class _WorkerServer:
 
     async def accept(self) -> None:
         connection, _ = await asyncio.get_running_loop().sock_accept(self._listener)
-        task = asyncio.create_task(self._greet(connection))
-        self._greeting.add(task)
-        task.add_done_callback(self._greeting.discard)
+        task = asyncio.create_task(self._handshake(connection))
+        self._handshakes.add(task)
+        task.add_done_callback(self._handshakes.discard)
 
-    async def _greet(self, connection: socket.socket) -> None:
+    async def _handshake(self, connection: socket.socket) -> None:
         # The transport gets a descriptor of its own, so that this one can be closed whatever happens.
         with connection, suppress(OSError):
-            async with asyncio.timeout(_GREET_WITHIN):
-                encrypted = await _peek(connection) == _TLS_HANDSHAKE or self._operators
+            async with asyncio.timeout(_HANDSHAKE_WITHIN):
+                await readable(connection)
+                encrypted = connection.recv(1, socket.MSG_PEEK) == _TLS_HANDSHAKE or self._operators
                 context = self._context
                 await asyncio.get_running_loop().connect_accepted_socket(
-                    lambda: _Handover(lambda is_server: self._protocol(context if is_server else None)),
+                    lambda: _DeferredProtocol(lambda trusted: self._protocol(context if trusted else None)),
                     connection.dup(),
                     ssl=context if encrypted else None,
                 )
@@ -148,18 +151,8 @@ class _WorkerServer:
             connection.shutdown()
         if self._state.tasks:
             await asyncio.wait(self._state.tasks, timeout=_FINISH_WITHIN)
-        for task in (tasks := [*self._greeting, *self._state.tasks]):
+        for task in (tasks := [*self._handshakes, *self._state.tasks]):
             task.cancel()
         await wait_cancelled(tasks)
         for connection in list(self._state.connections):
             connection.transport.abort()
-
-
-async def _peek(connection: socket.socket) -> bytes:
-    loop, readable = asyncio.get_running_loop(), asyncio.Event()
-    loop.add_reader(connection, readable.set)
-    try:
-        await readable.wait()
-    finally:
-        loop.remove_reader(connection)
-    return connection.recv(1, socket.MSG_PEEK)

@@ -8,7 +8,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import cached_property, partial
 
 import httpx
@@ -141,10 +141,8 @@ class WebhookSender:
         resolver = partial(resolve, threads=self._lookups[tenant])
         *others, last = await allowed_addresses(url, self._settings.webhook_allow, resolver)
         for address in others:
-            try:
+            with suppress(httpx.ConnectError, httpx.ConnectTimeout):
                 return await self._post(url, address, headers, body)
-            except (httpx.ConnectError, httpx.ConnectTimeout):
-                continue
         return await self._post(url, last, headers, body)
 
     async def _post(self, url: httpx.URL, address: str, headers: dict[str, str], body: bytes) -> str | None:

@@ -14,6 +14,7 @@ from .attempt.authorization import Authorizer
 from .attempt.builds.layer_cache import LayerCache
 from .attempt.builds.runner import BuildRunner
 from .attempt.builds.space import BuildSpace
+from .attempt.egress import Egress
 from .attempt.jobs.artifacts import Artifacts
 from .attempt.jobs.freezer import JobFreezer
 from .attempt.jobs.inputs import InputCopier
@@ -27,58 +28,66 @@ from .attempt.publisher import SnapshotPublisher
 from .attempt.stats import AttemptStats
 from .host.home import WorkerHome
 from .host.lease_gate import LeaseGate
+from .network.address_discovery import fleet_hosts
+from .network.gateway import GatewayFactory
+from .pool.stock_images import StockImages
 from .pool.template_versions import TemplateImages
 from .pool.warm_pool import WarmPool
-from .sandbox.endpoint import HostedSandbox
+from .sandbox.freezer import SandboxFreezer
 from .sandbox.rescue import Rescuer
 from .sandbox.runner import SandboxRunner
-from .snapshots.part_cache import PartCache
+from .snapshots.snapshotter import Snapshotter
 from .snapshots.store import SnapshotStore
-from .vm.driver import Driver
 
 
-async def run_claim(
-    claim: Claim[Any],
-    signals: AttemptSignals,
-    *,
-    backends: Backends,
-    home: WorkerHome,
-    driver: Driver,
-    authorizer: Authorizer,
-    launcher: VmLauncher,
-    pool: WarmPool,
-    images: TemplateImages,
-    snapshots: SnapshotStore,
-    parts: PartCache,
-    gate: LeaseGate,
-    rescuer: Rescuer,
-    sandboxes: dict[tuple[str, str], HostedSandbox],
-) -> None:
-    ledger, store, settings = backends.ledger, backends.store, backends.settings
-    scale, suspends_all = settings.deadline_scale, settings.drain_suspends_all
-    stats = AttemptStats(driver.vmm, driver.accel, {"queued": claim.waited})
-    attempt = Attempt(claim, signals, AuditBuffer(claim, ledger.audit, home.audit), stats, home.spool)
-    publisher = SnapshotPublisher(claim, stats, snapshots, ledger.snapshots)
-    run = partial(run_attempt, attempt, authorizer.authorize, return_on_drain=suspends_all)
+class AttemptFactory:
+    """Makes the services that a worker's attempts share."""
 
-    if isinstance(claim.spec, SandboxSpec):
-        sandbox = SandboxRunner(attempt, launcher, publisher, rescuer, ledger, sandboxes, scale)
-        return await run(sandbox.run, sandbox)
-
-    output = JobOutput(claim, store, ledger.attempts, home.spool, settings.max_log * MIB)
-    artifacts = Artifacts(claim, store, ledger.accounts, home.spool, settings)
-    reporter = JobReporter(attempt, output, artifacts, ledger.attempts)
-    if isinstance(claim.spec, BuildSpec):
-        layers = LayerCache(claim.tenant, ledger.templates, snapshots, settings)
-        space = BuildSpace(attempt, parts, pool)
-        build = BuildRunner(
-            attempt, reporter, launcher, images, layers, space, publisher, store, gate, settings
+    def __init__(
+        self, backends: Backends, home: WorkerHome, snapshotter: Snapshotter, pool: WarmPool, gate: LeaseGate
+    ) -> None:
+        settings, ledger, keys, parts = backends.settings, backends.ledger, backends.keys, snapshotter.parts
+        self._backends, self._home, self._parts, self._pool, self._gate = backends, home, parts, pool, gate
+        self._host = snapshotter.host
+        self._snapshots = snapshots = SnapshotStore(
+            parts, backends.store, ledger.parts, keys.load, cache_size=settings.snapshot_cache
         )
-        return await run(build.run, reporter)
+        self.images = TemplateImages(StockImages(settings), snapshots, parts)
+        self.gateways = GatewayFactory(settings, home.packages, partial(fleet_hosts, ledger))
+        self.rescuer = Rescuer(backends, snapshots, parts, home.disks)
+        self.sandboxes: dict[tuple[str, str], SandboxFreezer] = {}  # that take calls, by id and token
+        self._authorizer = Authorizer(ledger, keys, backends.values, snapshots, settings)
+        egress = partial(Egress, self.gateways, backends.vault, keys, settings.deadline_scale)
+        confirm_resume = self._authorizer.confirm_resume
+        self._launcher = VmLauncher(pool, self.images, snapshots, snapshotter, gate, egress, confirm_resume)
 
-    refuse_checkout = partial(refuse_unlisted_checkout, ledger, backends.records)
-    inputs_for = partial(InputCopier, claim, store, refuse_checkout, home.spool, scale)
-    freezer = JobFreezer(claim, output, publisher, ledger, gate, suspends_all)
-    return await run(
-        JobRunner(attempt, launcher, inputs_for, output, artifacts, freezer, gate, scale).run, reporter
-    )
+    async def run(self, claim: Claim[Any], signals: AttemptSignals) -> None:
+        ledger, store, settings = self._backends.ledger, self._backends.store, self._backends.settings
+        launcher, gate, spool = self._launcher, self._gate, self._home.spool
+        scale, suspends_all = settings.deadline_scale, settings.drain_suspends_all
+        stats = AttemptStats(self._host.vmm, self._host.accel, {"queued": claim.waited})
+        attempt = Attempt(claim, signals, AuditBuffer(claim, ledger.audit, self._home.audit), stats, spool)
+        publisher = SnapshotPublisher(claim, stats, self._snapshots, ledger.snapshots)
+        run = partial(run_attempt, attempt, self._authorizer.authorize, return_on_drain=suspends_all)
+
+        if isinstance(claim.spec, SandboxSpec):
+            sandbox = SandboxRunner(attempt, launcher, publisher, self.rescuer, ledger, self.sandboxes, scale)
+            return await run(sandbox.run, sandbox)
+
+        output = JobOutput(claim, store, ledger.attempts, spool, settings.max_log * MIB)
+        artifacts = Artifacts(claim, store, ledger.accounts, spool, settings)
+        reporter = JobReporter(attempt, output, artifacts, ledger.attempts)
+        if isinstance(claim.spec, BuildSpec):
+            layers = LayerCache(claim.tenant, ledger.templates, self._snapshots, settings)
+            space = BuildSpace(attempt, self._parts, self._pool)
+            build = BuildRunner(
+                attempt, reporter, launcher, self.images, layers, space, publisher, store, gate, settings
+            )
+            return await run(build.run, reporter)
+
+        refuse_checkout = partial(refuse_unlisted_checkout, ledger, self._backends.records)
+        inputs_for = partial(InputCopier, claim, store, refuse_checkout, spool, scale)
+        may_suspend = claim.spec.may_be_preempted or suspends_all
+        freezer = JobFreezer(claim, output, publisher, ledger, gate, may_suspend)
+        job = JobRunner(attempt, launcher, inputs_for, output, artifacts, freezer, gate, scale)
+        return await run(job.run, reporter)

@@ -23,9 +23,6 @@ from sandfleet_templates import stock
 from sandfleet_templates.kit import ensure_kit
 
 from .attempt.audit import send_unsent_events
-from .attempt.authorization import Authorizer
-from .attempt.egress import Egress
-from .attempt.launcher import VmLauncher
 from .consumer import QueueConsumer
 from .host.accel import choose_accel
 from .host.cache_cleaner import CacheCleaner
@@ -36,22 +33,17 @@ from .host.home import WorkerHome, locked_home
 from .host.lease import Lease
 from .host.lease_gate import LeaseGate
 from .listener import serving_worker
-from .network.address_discovery import fleet_hosts
-from .network.gateway.gateway import GatewayFactory
-from .pool.stock_images import StockImages, in_own_thread
-from .pool.template_versions import TemplateImages
+from .pool.stock_images import in_own_thread
 from .pool.warm_pool import WarmPool
 from .pool.warmer import PoolWarmer
 from .running import RunningAttempts
-from .sandbox.endpoint import HostedSandbox, sandbox_app
-from .sandbox.rescue import Rescuer
+from .sandbox.endpoint import sandbox_app
 from .snapshots.snapshotter import Snapshotter
-from .snapshots.store import SnapshotStore
 from .vm.disk_space import OldestFirst
 from .vm.drivers import driver_for
 from .vm.factory import MachineFactory
 from .webhooks import WebhookSender
-from .wiring import run_claim
+from .wiring import AttemptFactory
 
 log = structlog.get_logger()
 
@@ -108,8 +100,8 @@ async def _open(settings: Settings, name: str, stack: AsyncExitStack) -> "Worker
         max_cpus=driver.max_cpus,
     )
     worker = Worker(registration, backends, home, machines, snapshotter, listener)
-    stack.push_async_callback(worker.gateways.aclose)
-    await stack.enter_async_context(worker.rescuer.running())
+    stack.push_async_callback(worker.attempts.gateways.aclose)
+    await stack.enter_async_context(worker.attempts.rescuer.running())
     await worker.lease.acquire()
     stack.push_async_callback(worker.lease.resign)
     return worker
@@ -126,38 +118,12 @@ class Worker:
         listener: socket.socket,
     ) -> None:
         settings, ledger, keys, parts = backends.settings, backends.ledger, backends.keys, snapshotter.parts
-        snapshots = SnapshotStore(
-            parts, backends.store, ledger.parts, keys.load, cache_size=settings.snapshot_cache
-        )
-        images = TemplateImages(StockImages(settings), snapshots, parts)
+        self._registration = registration
         self._pool = pool = WarmPool(machines, settings, registration.capacity.memory)
         self._gate = gate = LeaseGate()
-        self.gateways = GatewayFactory(settings, home.packages, partial(fleet_hosts, ledger))
-        self.rescuer = Rescuer(backends, snapshots, parts, home.disks)
-        authorizer = Authorizer(ledger, keys, backends.values, snapshots, settings)
-        egress = partial(Egress, self.gateways, backends.vault, keys, settings.deadline_scale)
-        sandboxes: dict[tuple[str, str], HostedSandbox] = {}
-        run = partial(
-            run_claim,
-            backends=backends,
-            home=home,
-            driver=machines.driver,
-            authorizer=authorizer,
-            launcher=VmLauncher(
-                pool, images, snapshots, snapshotter, gate, egress, authorizer.confirm_resume
-            ),
-            pool=pool,
-            images=images,
-            snapshots=snapshots,
-            parts=parts,
-            gate=gate,
-            rescuer=self.rescuer,
-            sandboxes=sandboxes,
-        )
-        self._registration, self._running = (
-            registration,
-            RunningAttempts(ledger.attempts, settings.replicas, run),
-        )
+        self.attempts = AttemptFactory(backends, home, snapshotter, pool, gate)
+        images, sandboxes = self.attempts.images, self.attempts.sandboxes
+        self._running = RunningAttempts(ledger.attempts, settings.replicas, self.attempts.run)
         self._webhooks, self._consumer = WebhookSender(backends), QueueConsumer(backends, registration.name)
         self.lease = lease = Lease(registration, ledger, pool, gate, self._running, self._consumer.consuming)
         self._consumer.on_consuming = pool.on_change = lease.renew_now
@@ -171,6 +137,7 @@ class Worker:
         ]
 
     async def run(self, leave: asyncio.Event) -> None:
+        registration = self._registration
         handlers = {celery_tasks.ATTEMPT: self._deliver, celery_tasks.WEBHOOK: self._webhooks.deliver}
         async with AsyncExitStack() as stack:
             await stack.enter_async_context(self._serving())
@@ -178,15 +145,13 @@ class Worker:
             stack.push_async_callback(self._running.abandon)
             stack.push_async_callback(self._webhooks.close)
             stack.callback(setattr, self.lease, "leaving", True)
-            log.info(
-                "worker started", accel=self._registration.accel, **self._registration.capacity._asdict()
-            )
+            log.info("worker started", accel=registration.accel, **registration.capacity._asdict())
             _, consuming = await stack.enter_async_context(racing(leave.wait(), self._consumer.run(handlers)))
             log.info("draining before exit", attempts=len(self._running))
             self.lease.leaving = True
             self.lease.renew_now()
             await self._running.finish()
-            await self.rescuer.finish()
+            await self.attempts.rescuer.finish()
             if consuming.done():
                 consuming.result()
 
@@ -204,10 +169,11 @@ class Worker:
         return self._unhealthy() or ("draining" if self.lease.draining else None)
 
     def _health_app(self) -> Starlette:
+        rescuer = self.attempts.rescuer
         gauges = {
             "healthy": ("1 while it holds its lease and consumes its queue", lambda: not self._unhealthy()),
             "attempts": ("Attempts under way", lambda: len(self._running)),
-            "unstored_disks": ("Sandboxes' disks that it has yet to store", lambda: len(self.rescuer)),
+            "unstored_disks": ("Sandboxes' disks that it has yet to store", lambda: len(rescuer)),
             "pooled_vms": ("VMs in its warm pool", lambda: sum(self._pool.warm().values())),
         }
         return health_app(self._unhealthy, self._unready, gauges)

@@ -91,9 +91,7 @@ class Authorizer:
             held_by = held_by if verdict == "held" else None
         held, export = policy.holds(claim.rules.policy, claim.spec, claim.template, start.grant, held_by)
         if held and not (claim.resumes or start.approved):
-            await self._ledger.grants.hold(
-                claim.job, claim.token, held
-            )  # its claim is undone, so it only waits
+            await self._ledger.grants.hold(claim.job, claim.token, held)  # undoes its claim, so it only waits
             raise StartRefused(f"it waits for an approval: {held}")
         return None if start.export_held else export
 
@@ -119,11 +117,8 @@ class Authorizer:
 
     async def _values_in(self, manifest: str) -> list[str]:
         fetch = partial(self._snapshots.fetch, manifest, disk_only=True)
-        snapshot = await retry_while_unavailable("fetching a snapshot", fetch)
-        try:
+        with await retry_while_unavailable("fetching a snapshot", fetch) as snapshot:
             return HostState.model_validate_json(await snapshot.host_state()).masked
-        finally:
-            snapshot.release()
 
 
 def _is_suspended(claim: Claim[Any]) -> bool:

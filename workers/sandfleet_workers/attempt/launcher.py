@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass, field
 from functools import partial
 from secrets import token_hex
 from typing import Any
@@ -32,31 +33,26 @@ from .secrets import AttemptSecrets
 from .vm import AttemptVm
 
 
+@dataclass(frozen=True)
 class VmLauncher:
     """Leaving a block only starts to destroy its VM. `run_attempt` waits for that after the commit."""
 
-    def __init__(
-        self,
-        pool: WarmPool,
-        images: TemplateImages,
-        snapshots: SnapshotStore,
-        snapshotter: Snapshotter,
-        gate: LeaseGate,
-        make_egress: Callable[[Claim[Any], AttemptSecrets, Masks, AuditBuffer], Egress],
-        confirm_resume: Callable[[Claim[Any]], Awaitable[None]],
-    ) -> None:
-        self._pool, self._images, self._snapshots, self._snapshotter = pool, images, snapshots, snapshotter
-        self._gate, self._make_egress, self._confirm_resume = gate, make_egress, confirm_resume
-        self._cores = CoreAllocator()
+    _pool: WarmPool
+    _images: TemplateImages
+    _snapshots: SnapshotStore
+    _snapshotter: Snapshotter
+    _gate: LeaseGate
+    _make_egress: Callable[[Claim[Any], AttemptSecrets, Masks, AuditBuffer], Egress]
+    _confirm_resume: Callable[[Claim[Any]], Awaitable[None]]
+    _cores: CoreAllocator = field(default_factory=CoreAllocator)
 
     @asynccontextmanager
     async def start(self, attempt: Attempt[Any], progress: Progress = silent) -> AsyncIterator[AttemptVm]:
         """The VM that its spec asks for. `progress` hears of a stock template's first build."""
         origin = attempt.claim.origin
         async with AsyncExitStack() as stack:
-            vm = await (
-                self._resume(attempt, origin, stack) if origin else self._take(attempt, progress, stack)
-            )
+            get = self._resume(attempt, origin, stack) if origin else self._take(attempt, progress, stack)
+            vm = await get
             await self._configure(attempt, vm, stack)
             stack.push_async_callback(vm.close_session)
             vm.restore_processes(attempt.claim, self._gate, attempt.masks)
@@ -97,7 +93,7 @@ class VmLauncher:
         with attempt.stats.phase("fetch"):
             fetch = partial(self._snapshots.fetch, origin.manifest, disk_only=origin.disk_only)
             snapshot = await retry_while_unavailable("fetching a snapshot", fetch)
-        try:
+        with snapshot:
             state = HostState.model_validate_json(await snapshot.host_state())
             if origin.disk_only:  # a boot has none of the processes that the state describes
                 state.session = state.gateway = None
@@ -110,8 +106,6 @@ class VmLauncher:
                         snapshot, disk_only=origin.disk_only, fresh_identity=not origin.own, connect=connect
                     )
                 return self._adopt(attempt, machine, kind, state, egress, stack)
-        finally:
-            snapshot.release()
 
     def _prepare_egress(self, attempt: Attempt[Any], state: HostState, stack: AsyncExitStack) -> Egress:
         """The secrets that the VM's ancestors were given may live on in it, so they are masked too."""

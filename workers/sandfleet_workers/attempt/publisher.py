@@ -1,6 +1,7 @@
 """Makes an attempt's snapshots durable: uploads their parts, then records them in the ledger."""
 
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from typing import Any
 
 import structlog
@@ -21,20 +22,15 @@ from .stats import AttemptStats
 log = structlog.get_logger()
 
 
+@dataclass
 class SnapshotPublisher:
     """A snapshot may be the only copy of somebody's work, so this retries through a full disk too."""
 
-    def __init__(
-        self, claim: Claim[Any], stats: AttemptStats, store: SnapshotStore, ledger: Snapshots
-    ) -> None:
-        self.failure: str | None = None  # why the latest upload failed
-        self._job, self._token, self._stats, self._store, self._ledger = (
-            claim.job,
-            claim.token,
-            stats,
-            store,
-            ledger,
-        )
+    _claim: Claim[Any]
+    _stats: AttemptStats
+    _store: SnapshotStore
+    _ledger: Snapshots
+    failure: str | None = None  # why the latest upload failed
 
     async def publish(self, snapshot: LocalSnapshot) -> str:
         """Return its id."""
@@ -62,15 +58,14 @@ class SnapshotPublisher:
         await self._publish(upload)
 
     async def _publish(self, upload: Callable[[], Awaitable[StoredSnapshot]]) -> str:
+        job, token = self._claim.job, self._claim.token
         name, backoff = self._ledger.new_id(), RetryBackoff("storing a snapshot")
         with self._stats.phase("upload"):
             while True:
                 try:
                     stored = await upload()
                     log.debug("snapshot uploaded", snapshot=name)
-                    reply = await self._ledger.publish(
-                        self._job, self._token, name, stored.manifest, stored.parts
-                    )
+                    reply = await self._ledger.publish(job, token, name, stored.manifest, stored.parts)
                     if reply != "missing":
                         return name
                 except SnapshotDamaged:

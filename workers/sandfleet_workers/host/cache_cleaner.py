@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections import deque
+from dataclasses import dataclass, field
 from itertools import islice
 
 from sandfleet_store.ledger import Ledger
@@ -18,22 +19,18 @@ _EVERY = 1.0
 _AT_ONCE = 500  # files, so that a large cache costs Redis no more in a second than a small one
 
 
+@dataclass
 class CacheCleaner:
     """Asks the ledger about what is here, so it needs no message, and misses nothing while it is down."""
 
-    def __init__(
-        self,
-        parts: PartCache,
-        bases: BaseSnapshots,
-        images: TemplateImages,
-        pool: WarmPool,
-        ledger: Ledger,
-        period: float,
-    ) -> None:
-        self._parts, self._bases, self._images, self._pool = parts, bases, images, pool
-        self._ledger, self._period = ledger, period
-        self._unchecked: deque[tuple[str, tuple[str, ...]]] = deque()
-        self._next_pass = 0.0
+    _parts: PartCache
+    _bases: BaseSnapshots
+    _images: TemplateImages
+    _pool: WarmPool
+    _ledger: Ledger
+    _period: float
+    _unchecked: deque[tuple[str, tuple[str, ...]]] = field(default_factory=deque)
+    _next_pass: float = 0.0
 
     async def run(self) -> None:
         async with background(

@@ -14,20 +14,20 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
-Trouble = Callable[[], str | None]
+Problem = Callable[[], str | None]
 
 
 def health_app(
-    unhealthy: Trouble, unready: Trouble, gauges: Mapping[str, tuple[str, Callable[[], float]]]
+    unhealthy: Problem, unready: Problem, gauges: Mapping[str, tuple[str, Callable[[], float]]]
 ) -> Starlette:
     registry = CollectorRegistry()
     ProcessCollector(registry=registry)
     for name, (about, read) in gauges.items():
         Gauge(f"sandfleet_worker_{name}", about, registry=registry).set_function(read)
 
-    def probe(path: str, trouble: Trouble) -> Route:
+    def probe(path: str, problem: Problem) -> Route:
         async def answer(request: Request) -> Response:
-            found = trouble()
+            found = problem()
             return PlainTextResponse(f"{found or 'ok'}\n", 503 if found else 200)
 
         return Route(path, answer)

@@ -4,6 +4,7 @@ import asyncio
 import secrets
 import time
 from collections.abc import Callable
+from functools import partial
 
 import structlog
 
@@ -34,6 +35,7 @@ class Lease:
     ) -> None:
         self._registration, self._workers, self._pool = registration, ledger.workers, pool
         self._gate, self._running, self._consuming = gate, running, consuming
+        self._name, self._lease_time = registration.name, registration.lease_time
         self.nudges = ledger.nudges(registration.name)
         self.id = secrets.token_hex(8)
         self.leaving = False
@@ -45,23 +47,17 @@ class Lease:
 
     async def acquire(self) -> None:
         """Waiting one lease tells a dead holder of the name from a live one."""
-        give_up, backoff = (
-            time.monotonic() + 1.25 * self._registration.lease_time,
-            RetryBackoff("registering"),
-        )
-        while not await retry_while_unavailable(
-            "registering", lambda: self._workers.register(self._registration, self.id)
-        ):
-            error = HostError(
-                f"another worker named {self._registration.name} is online; give this one a --name"
-            )
+        give_up, backoff = time.monotonic() + 1.25 * self._lease_time, RetryBackoff("registering")
+        register = partial(self._workers.register, self._registration, self.id)
+        while not await retry_while_unavailable("registering", register):
+            error = HostError(f"another worker named {self._name} is online; give this one a --name")
             if time.monotonic() > give_up:
                 raise error
             await backoff.wait(error)
 
     async def keep(self) -> None:
         """Renew until cancelled."""
-        period = self._registration.lease_time * _RENEW_AFTER
+        period = self._lease_time * _RENEW_AFTER
         with self.nudges.watch(["renew"]) as nudged:
 
             async def step() -> None:
@@ -74,9 +70,9 @@ class Lease:
         asked, claimed = time.monotonic(), self._running.claimed()
         try:
             # A connection to a Redis that has vanished may hang for longer than the lease lasts.
-            async with asyncio.timeout(self._registration.lease_time / 2):
+            async with asyncio.timeout(self._lease_time / 2):
                 renewal = await self._workers.renew(
-                    self._registration.name,
+                    self._name,
                     self.id,
                     consuming=self._consuming(),
                     draining=self.leaving,
@@ -91,7 +87,7 @@ class Lease:
         self.draining = renewal.draining
         await self._running.reconcile(claimed, renewal.attempts, draining=renewal.draining)
         # Counted from the question, since the ledger extended the lease no earlier than that.
-        self._safe_until = asked + self._registration.lease_time * _PAUSE_AFTER
+        self._safe_until = asked + self._lease_time * _PAUSE_AFTER
         if not self._gate.is_open and time.monotonic() < self._safe_until:
             log.info("lease renewed; VMs continue", attempts=len(self._running))
             self._gate.open()
@@ -110,10 +106,10 @@ class Lease:
             if left <= 0 and self._gate.is_open:
                 log.warning("lease not renewed; VMs are paused", attempts=len(self._running))
                 self._gate.close()
-            await asyncio.sleep(left if left > 0 else self._registration.lease_time * _RENEW_AFTER / 2)
+            await asyncio.sleep(left if left > 0 else self._lease_time * _RENEW_AFTER / 2)
 
     async def resign(self) -> None:
         try:
-            await self._workers.resign(self._registration.name, self.id)
+            await self._workers.resign(self._name, self.id)
         except Unavailable as error:
             log.warning("the lease is left to run out", cause=str(error))

@@ -21,7 +21,7 @@ class _History:
 
 
 class WantedVm(NamedTuple, Generic[Kind]):
-    """A tenant's, for the VM that brings the pool of a kind to `size`."""
+    """A tenant's demand for the VM that brings the pool of a kind to `size`."""
 
     size: int
     age: float
@@ -45,10 +45,10 @@ class Demand(Generic[Kind]):
         for size in range(1, min(burst + 1, self._most) + 1):
             history.wanted_at[size] = now
 
-    def keep(self, wishes: Mapping[tuple[str, Kind], tuple[int, int]]) -> None:
+    def keep(self, counts: Mapping[tuple[str, Kind], tuple[int, int]]) -> None:
         """From now on, hold just these whatever the demand: by tenant and kind, its memory and how many."""
-        self._kept = {whose: min(count, self._most) for whose, (_, count) in wishes.items()}
-        for whose, (memory, _) in wishes.items():
+        self._kept = {whose: min(count, self._most) for whose, (_, count) in counts.items()}
+        for whose, (memory, _) in counts.items():
             self._history(*whose, memory)
 
     def forget(self, fits: Callable[[str, Kind], bool]) -> None:
@@ -61,32 +61,32 @@ class Demand(Generic[Kind]):
         Tenants that want the same kind get the same VMs.
         """
         queues: dict[str, deque[WantedVm[Kind]]] = defaultdict(deque)
-        for wish in sorted(self._wishes(now), key=lambda wish: wish[:2]):
-            queues[wish.tenant].append(wish)
+        for vm in sorted(self._wanted(now), key=lambda vm: vm[:2]):
+            queues[vm.tenant].append(vm)
         turns = [(queue[0].memory, *queue[0][:2], tenant) for tenant, queue in queues.items()]
         heapq.heapify(turns)
         granted, sizes = [], dict[Kind, int]()
         while turns:
             share, _, _, tenant = heapq.heappop(turns)
-            wish = (queue := queues[tenant]).popleft()
-            if wish.size <= sizes.get(wish.kind, 0):
-                granted.append(wish)
-            elif wish.memory <= budget:
-                budget, sizes[wish.kind] = budget - wish.memory, wish.size
-                granted.append(wish)
+            vm = (queue := queues[tenant]).popleft()
+            if vm.size <= sizes.get(vm.kind, 0):
+                granted.append(vm)
+            elif vm.memory <= budget:
+                budget, sizes[vm.kind] = budget - vm.memory, vm.size
+                granted.append(vm)
             else:
-                share -= wish.memory
+                share -= vm.memory
             if queue:
                 heapq.heappush(turns, (share + queue[0].memory, *queue[0][:2], tenant))
         return granted
 
     def targets(self, budget: int, now: float) -> dict[Kind, int]:
-        return {wish.kind: wish.size for wish in sorted(self.grant(budget, now), key=lambda wish: wish.size)}
+        return {vm.kind: vm.size for vm in sorted(self.grant(budget, now), key=lambda vm: vm.size)}
 
     def _history(self, tenant: str, kind: Kind, memory: int) -> _History:
         return self._kinds.setdefault((tenant, kind), _History(memory, deque(maxlen=self._most)))
 
-    def _wishes(self, now: float) -> Iterator[WantedVm[Kind]]:
+    def _wanted(self, now: float) -> Iterator[WantedVm[Kind]]:
         for whose, history in list(self._kinds.items()):
             ages = {size: now - at for size, at in history.wanted_at.items() if now - at < self._idle}
             for size in range(1, self._kept.get(whose, 0) + 1):

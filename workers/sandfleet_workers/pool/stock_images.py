@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TypeVar
 
 import structlog
@@ -72,13 +73,8 @@ class StockImages:
             with suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(tell, line)
 
-        build = _Build(
-            in_own_thread(
-                lambda: stock.ensure_stock(
-                    name, settings.cache, version=version, mirror=settings.mirror, progress=progress
-                )
-            )
-        )
+        ensure = partial(stock.ensure_stock, name, settings.cache, version=version, mirror=settings.mirror)
+        build = _Build(in_own_thread(partial(ensure, progress=progress)))
         return build
 
 

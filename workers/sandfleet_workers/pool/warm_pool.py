@@ -17,7 +17,7 @@ from sandfleet_templates.models import Image
 
 from ..guest import GuestLost
 from ..vm.driver import Shape, VmFault
-from ..vm.factory import MachineFactory
+from ..vm.factory import MachineFactory, destroyed_on_failure
 from ..vm.machine import Machine
 from ..vm.warm_shapes import BaseKey
 from .demand import Demand
@@ -28,7 +28,7 @@ log = structlog.get_logger()
 StartMethod = Literal["pool", "restore", "boot"]
 # A refill waits this long, which lets a short job have the CPUs to itself.
 _AFTER_A_START = 0.1
-_LOOK_EVERY = 1.0
+_CHECK_EVERY = 1.0
 _BROKEN_FOR = 600.0
 _LARGE_BASE = 1024  # MiB: its file is sparse, and has only the memory that the guest has used
 
@@ -38,7 +38,7 @@ class VmKind(NamedTuple):
     shape: Shape
 
     @property
-    def room(self) -> ResourceVector:
+    def resources(self) -> ResourceVector:
         return ResourceVector(1, self.shape.cpus, self.shape.memory, self.shape.disk)
 
 
@@ -59,7 +59,7 @@ class WarmPool:
         self._ready: dict[VmKind, list[Machine]] = defaultdict(list)
         self._kept: dict[VmKind, int] = {}
         self._broken: dict[VmKind, float] = {}  # until when none is kept warm
-        self._outage = RetryBackoff("filling the warm pool", longest_pause=30)
+        self._backoff = RetryBackoff("filling the warm pool", longest_pause=30)
         self._reported: dict[str, int] = {}
         self._changed = asyncio.Event()
 
@@ -122,11 +122,11 @@ class WarmPool:
 
     @contextmanager
     def _counted(self, kind: VmKind) -> Iterator[None]:
-        self.jobs = self.jobs.plus(kind.room)
+        self.jobs = self.jobs.plus(kind.resources)
         try:
             yield
         except BaseException:
-            self.jobs = self.jobs.minus(kind.room)
+            self.jobs = self.jobs.minus(kind.resources)
             raise
         finally:
             self._changed.set()
@@ -135,21 +135,18 @@ class WarmPool:
         try:
             await machine.destroy()
         finally:
-            self.jobs = self.jobs.minus(kind.room)
+            self.jobs = self.jobs.minus(kind.resources)
             self._changed.set()
 
     async def _pooled(self, kind: VmKind) -> Machine | None:
         while self._ready.get(kind):
             machine = self._ready[kind].pop(0)
             try:
-                await machine.resume()
+                async with destroyed_on_failure(machine):
+                    await machine.resume()
                 return machine
             except (VmFault, GuestLost) as error:
                 log.warning("a pooled VM had died", cause=str(error))
-                await machine.destroy()
-            except BaseException:
-                await machine.destroy()
-                raise
         return None
 
     @property
@@ -175,7 +172,7 @@ class WarmPool:
     async def run(self) -> None:
         """Follow the demand until cancelled, then empty the pool."""
         try:
-            await repeat_forever("tending the warm pool", self._tend, longest_pause=30)
+            await repeat_forever("adjusting the warm pool", self._adjust, longest_pause=30)
         finally:
             try:
                 await self._refills.close()
@@ -184,13 +181,13 @@ class WarmPool:
                 await asyncio.gather(*(each.destroy() for machines in ready.values() for each in machines))
                 await self._shapes.save()
 
-    async def _tend(self) -> None:
+    async def _adjust(self) -> None:
         await self._shrink()
         self._refill()
         await self._shapes.save()
         await self._machines.bases.trim()
         with suppress(TimeoutError):
-            async with asyncio.timeout(_LOOK_EVERY):
+            async with asyncio.timeout(_CHECK_EVERY):
                 await self._changed.wait()
         await asyncio.sleep(_AFTER_A_START)
         self._changed.clear()
@@ -214,29 +211,23 @@ class WarmPool:
 
     def _may_make_base(self, tenant: str, kind: VmKind) -> bool:
         """Only for one that is kept warm. Any other is made by a job, in its own slot."""
-        wished = kind in self._kept and tenant == kind.image.tenant
-        return wished and self._space.spare() > min(kind.shape.memory, _LARGE_BASE) * MIB
+        is_kept = kind in self._kept and tenant == kind.image.tenant
+        return is_kept and self._space.spare() > min(kind.shape.memory, _LARGE_BASE) * MIB
 
     async def _add(self, refill: Refill[VmKind]) -> None:
         kind = refill.kind
         try:
             async with asyncio.timeout(self._refills.deadline(refill)):
-                await self._add_one(kind)
-            self._outage.reset()
+                machine = await self._machines.restore(*kind)
+                async with destroyed_on_failure(machine):
+                    await machine.prime()
+                    await machine.pause()
+                self._ready[kind].append(machine)
+            self._backoff.reset()
         except Exception as error:  # whatever it was, the pool must fill again once it is over
             if not kind.image.starts_up:
-                return await self._outage.wait(error)
+                return await self._backoff.wait(error)
             cause = str(error) or "it takes too long to start"
             log.warning("cannot warm a template", template=kind.image.ref, cause=cause)
             self._broken[kind] = time.monotonic() + _BROKEN_FOR
             self._demand.forget(lambda _, each: each == kind)
-
-    async def _add_one(self, kind: VmKind) -> None:
-        machine = await self._machines.restore(*kind)
-        try:
-            await machine.prime()
-            await machine.pause()
-        except BaseException:
-            await machine.destroy()
-            raise
-        self._ready[kind].append(machine)

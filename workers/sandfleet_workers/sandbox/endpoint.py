@@ -4,7 +4,7 @@ import asyncio
 import json
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
-from typing import Any, Protocol
+from typing import Any
 
 import structlog
 from pydantic import BaseModel
@@ -18,21 +18,12 @@ from sandfleet_store.runtime.peer_auth import TOKEN_HEADER
 
 from ..guest import GuestError
 from .actions import ACTIONS, STREAMS_ITS_BODY, ActionRequest, Answer, EventStream
-from .session import SandboxSession
+from .freezer import SandboxFreezer
 
 log = structlog.get_logger()
 _JSON = "application/json"
 _STALLED = 120.0
-
-
-class HostedSandbox(Protocol):
-    @property
-    def session(self) -> SandboxSession: ...
-    def note_call(self, action: str) -> None: ...
-    async def control(self, action: str, body: dict[str, Any]) -> dict[str, Any]: ...
-
-
-Find = Callable[[str, str], HostedSandbox | None]
+Find = Callable[[str, str], SandboxFreezer | None]
 
 
 class _NotHere(SandfleetError):
@@ -120,7 +111,7 @@ class _Endpoint:
         elif action in ACTIONS:
             query = dict(request.query_params)
             asked = ActionRequest(hosted.session, query.pop("id", ""), query, body or b"", _chunks(request))
-            await _attend(asked, action, reply, None if body is None else request.receive)
+            await _run_action(asked, action, reply, None if body is None else request.receive)
         else:
             raise NotFound(f"this worker does not know the action {action!r:.70}; upgrade it")
 
@@ -138,8 +129,8 @@ async def _chunks(request: Request) -> AsyncGenerator[bytes, None]:
         yield chunk
 
 
-async def _attend(asked: ActionRequest, action: str, reply: _Reply, departure: Receive | None) -> None:
-    """Serve a request until it is answered, the session is shut, or `departure` says that the server left."""
+async def _run_action(asked: ActionRequest, action: str, reply: _Reply, disconnect: Receive | None) -> None:
+    """Serve a request until it is answered, the session is shut, or the server disconnects."""
     session = asked.session
 
     async def serve() -> None:
@@ -147,7 +138,7 @@ async def _attend(asked: ActionRequest, action: str, reply: _Reply, departure: R
         await reply.answer(await ACTIONS[action](asked))
 
     work = asyncio.create_task(serve())
-    tasks: list[asyncio.Future[Any]] = [work, asyncio.ensure_future(departure())] if departure else [work]
+    tasks: list[asyncio.Future[Any]] = [work, asyncio.ensure_future(disconnect())] if disconnect else [work]
     try:
         with session.serving(work):
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)

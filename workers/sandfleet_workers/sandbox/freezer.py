@@ -118,7 +118,7 @@ class SandboxFreezer:
             raise _NotFrozen(error) from None
         log.debug("saved locally")
         async with AsyncExitStack() as stack:
-            stack.callback(snapshot.release)
+            stack.enter_context(snapshot)
             storing = asyncio.create_task(self._publisher.publish(snapshot))
             storing.add_done_callback(lambda _: self._wake.set())
             stack.push_async_callback(stop, storing)
@@ -217,10 +217,8 @@ class SandboxFreezer:
             except (VmFault, GuestLost) as error:
                 cause = self._attempt.masks.text(str(error))
                 raise HostError(f"no snapshot could be taken of sandbox {self._id}: {cause}") from None
-            try:
+            with snapshot:
                 name = await self._publisher.publish(snapshot)
-            finally:
-                snapshot.release()
             if not await self._mark_saved(keep):
                 raise Pending(f"sandbox {self._id} has left this worker")
         return name

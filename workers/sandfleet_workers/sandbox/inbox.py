@@ -1,21 +1,15 @@
 """Input on its way to a guest. Each client writes at offsets of its own, so that a repeat adds nothing."""
 
 from contextlib import suppress
-from typing import Protocol
 
 from sandfleet.errors import Conflict
 from sandfleet.models.processes import InputQuery, InputStatus
 
-from ..guest import GuestError
+from ..guest import GuestConnection, GuestError, GuestProcess
 from .notifier import ChangeNotifier
 from .state import InboxState
 
 _MOST_WRITERS = 256
-
-
-class Sink(Protocol):
-    async def write(self, data: bytes) -> None: ...
-    def close_input(self) -> None: ...
 
 
 class Inbox:
@@ -58,7 +52,7 @@ class Inbox:
         if len(state.writers) > _MOST_WRITERS:
             del state.writers[next(iter(state.writers))]
 
-    async def feed(self, sink: Sink) -> None:
+    async def feed(self, sink: GuestProcess | GuestConnection) -> None:
         """Pass the input on until it ends."""
         state = self._state
         with suppress(GuestError):  # whoever reads the output hears of it

@@ -28,6 +28,7 @@ from ..vm.driver import VmFault, as_fault
 log = structlog.get_logger()
 
 _RUN, _HOST_STATE, _WAS_LIVE = "run.json", "host-state", "was-live"
+_LEFT_ON_DISK = "a sandbox's disk waits for this worker's next start"
 _RUNS = TypeAdapter(SandboxRun)
 _AT_ONCE = 2
 _ASK_AGAIN = 0.25
@@ -90,14 +91,10 @@ class Rescuer:
                 await self._rescue(kept)
             await in_bulk_thread(kept.remove)
         except asyncio.CancelledError:
-            log.warning("a sandbox's disk waits for this worker's next start", folder=str(kept.folder))
+            log.warning(_LEFT_ON_DISK, folder=str(kept.folder))
             raise
         except (SandfleetError, VmFault, OSError, ValidationError) as error:
-            log.error(
-                "a sandbox's disk waits for this worker's next start",
-                folder=str(kept.folder),
-                cause=str(error),
-            )
+            log.error(_LEFT_ON_DISK, folder=str(kept.folder), cause=str(error))
 
     async def _rescue(self, kept: KeptDisk) -> None:
         run = _RUNS.validate_json(await in_thread((kept.folder / _RUN).read_bytes))

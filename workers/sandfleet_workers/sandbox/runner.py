@@ -18,7 +18,6 @@ from ..attempt.lifecycle import Attempt
 from ..attempt.publisher import SnapshotPublisher
 from ..attempt.vm import AttemptVm
 from ..vm.driver import VmFault
-from .endpoint import HostedSandbox
 from .freezer import FROZEN, MOVING, SandboxFreezer
 from .rescue import Rescuer
 
@@ -37,7 +36,7 @@ class SandboxRunner:
         publisher: SnapshotPublisher,
         rescuer: Rescuer,
         ledger: Ledger,
-        hosted: dict[tuple[str, str], HostedSandbox],
+        hosted: dict[tuple[str, str], SandboxFreezer],
         scale: float,
     ) -> None:
         """While it takes calls, it is in `hosted` under its id and token."""

@@ -165,13 +165,12 @@ class SandboxSession:
             interactive=has_input,
             terminal=(spec.terminal.rows, spec.terminal.cols) if spec.terminal else None,
         )
+        shown = spec.command if isinstance(spec.command, str) else shlex.join(spec.command)
         facts = CommandFacts(
             id=spec.id,
             number=process.number,
             fingerprint=fingerprint,
-            command=(spec.command if isinstance(spec.command, str) else shlex.join(spec.command))[
-                :_COMMAND_SHOWN
-            ],
+            command=shown[:_COMMAND_SHOWN],
             terminal=spec.terminal is not None,
             time_left=spec.timeout,
             started_at=datetime.now(UTC),

@@ -105,9 +105,7 @@ class KeptDisk:
         shutil.rmtree(self.folder / _CAPTURE, ignore_errors=True)
 
     def remove(self) -> None:
-        (self.folder / _RECORD).unlink(
-            missing_ok=True
-        )  # first, so that half a disk is never taken for a whole one
+        (self.folder / _RECORD).unlink(missing_ok=True)  # first, so that half a disk never counts as whole
         shutil.rmtree(self.folder, ignore_errors=True)
 
 

@@ -3,6 +3,7 @@
 import hashlib
 import os
 from pathlib import Path
+from typing import Self
 
 from sandfleet_store.runtime.aio import in_bulk_thread, in_thread
 from sandfleet_templates.models import Image
@@ -15,13 +16,19 @@ from sandfleet_workers.vm.formats import pages, qcow2, sparse
 
 
 class LocalSnapshot:
-    """Pins its files until `release`."""
+    """Pins its files until `release`, or the end of its `with` block."""
 
     def __init__(self, sha256: str, manifest: SnapshotManifest, pins: Pins, *, paused: float = 0.0) -> None:
         self.sha256 = sha256  # of the manifest
         self.manifest = manifest
         self.paused = paused  # seconds for which the parent was paused; 0 if the snapshot was fetched
         self.pins = pins
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
 
     @property
     def shape(self) -> Shape:

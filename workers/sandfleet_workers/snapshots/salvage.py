@@ -23,10 +23,7 @@ async def snapshot_of(kept: KeptDisk, host_state: Path, parts: PartCache) -> Loc
         if manifest := await in_thread(kept.capture):
             try:
                 return await _captured(manifest, pins)
-            except (
-                SnapshotDamaged,
-                FileNotFoundError,
-            ) as error:  # its parts were not flushed, unlike the disk
+            except (SnapshotDamaged, FileNotFoundError) as error:  # unlike the disk, it was not flushed
                 log.warning("only the disk of a capture is whole", cause=str(error))
         return await _disk_only(kept, host_state, pins)
     except BaseException:

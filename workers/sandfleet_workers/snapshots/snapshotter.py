@@ -21,13 +21,13 @@ class Snapshotter:
 
     def __init__(self, machines: MachineFactory) -> None:
         self.parts = PartCache(machines.folder / "parts", machines.space)
-        self._machines, self._host = machines, SnapshotHost.model_validate(machines.driver)
+        self._machines, self.host = machines, SnapshotHost.model_validate(machines.driver)
         self._recorders: dict[Machine, Recorder] = {}
 
     def recorder(self, machine: Machine) -> Recorder:
         """The same one each time, since a capture builds on the machine's earlier snapshots."""
         if machine not in self._recorders:
-            builder = SnapshotBuilder(machine, self._host, self._machines.kit.digest, Pins(self.parts))
+            builder = SnapshotBuilder(machine, self.host, self._machines.kit.digest, Pins(self.parts))
             if not machine.alive:  # it refuses every capture, and its resources may be released already
                 return Recorder(machine, builder)
             self._register(machine, builder)
@@ -47,10 +47,10 @@ class Snapshotter:
         """
         manifest = snapshot.manifest
         disk_only = disk_only or not manifest.has_memory
-        if not disk_only and manifest.host.compat != self._host.compat:
+        if not disk_only and manifest.host.compat != self.host.compat:
             raise SnapshotIncompatible(
                 f"the snapshot was made on {manifest.host} (platform {manifest.host.compat}), and this host "
-                f"has {self._host} (platform {self._host.compat}); "
+                f"has {self.host} (platform {self.host.compat}); "
                 "resume it with --disk-only to keep its files"
             )
         with self._machines.as_start_fault(SnapshotDamaged):
@@ -92,7 +92,7 @@ class Snapshotter:
             machine = await self._machines.launch(
                 snapshot.image, manifest.shape, stack, links, list(disk), channel, connect=connect
             )
-        builder = SnapshotBuilder(machine, self._host, self._machines.kit.digest, pins)
+        builder = SnapshotBuilder(machine, self.host, self._machines.kit.digest, pins)
         builder.start_from(manifest, memory)
         self._register(machine, builder)
         return machine

@@ -5,9 +5,9 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Protocol
 
 from sandfleet.errors import NotFound
+from sandfleet_store.ledger.storage.snapshots import PartCatalog
 from sandfleet_store.objects import Corrupt, ObjectStore
 from sandfleet_store.runtime.aio import for_each_concurrently, in_bulk_thread, in_thread
 from sandfleet_store.secrets.keys import Keyring
@@ -20,19 +20,6 @@ from sandfleet_workers.vm.driver import as_fault
 
 _AT_ONCE = 4  # parts of one snapshot
 _MAX_MANIFEST = 16 << 20
-
-
-class Catalog(Protocol):
-    """Knows which parts are in the object store."""
-
-    async def find(self, sha256: str) -> str | None:
-        """The part's key, if it is stored."""
-
-    async def begin(self, sha256: str) -> str:
-        """A key to write the part to."""
-
-    async def complete(self, sha256: str, key: str, size: int, *, shared: bool, generation: int) -> bool:
-        """False if that object is not wanted: another came first, or a rotation has retired its key."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +35,7 @@ class SnapshotStore:
         self,
         parts: PartCache,
         store: ObjectStore,
-        catalog: Catalog,
+        catalog: PartCatalog,
         keyring: Callable[[], Awaitable[Keyring]],
         *,
         cache_size: int,
@@ -58,13 +45,10 @@ class SnapshotStore:
         parts.limit(cache_size << 20)
 
     async def upload(self, snapshot: LocalSnapshot) -> StoredSnapshot:
-        parts, pins = _as_stored(snapshot), snapshot.share().pins
-        try:
-            with as_fault("the snapshot could not be uploaded", self._parts.folder):
-                await _each(parts, partial(self.upload_part, pins))
-                await self.upload_part(pins, "manifest", _manifest_part(snapshot.sha256))
-        finally:
-            pins.release()
+        parts = _as_stored(snapshot)
+        with snapshot.share() as own, as_fault("the snapshot could not be uploaded", self._parts.folder):
+            await _each(parts, partial(self.upload_part, own.pins))
+            await self.upload_part(own.pins, "manifest", _manifest_part(snapshot.sha256))
         names = [snapshot.sha256, *(part.sha256 for part in parts.values())]
         return StoredSnapshot(snapshot.sha256, list(dict.fromkeys(names)))
 

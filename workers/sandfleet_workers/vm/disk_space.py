@@ -14,7 +14,7 @@ from sandfleet.models.units import MIB
 from sandfleet_store.runtime.aio import in_bulk_thread
 from sandfleet_workers.vm.bases import remove_folders
 
-_LOOK_EVERY = 0.25
+_CHECK_EVERY = 0.25
 # A twentieth of the disk stays free, within these bounds.
 _LEAST, _MOST = 256 * MIB, 4096 * MIB
 _LAST_RESORT = 128 * MIB
@@ -66,7 +66,7 @@ class DiskSpace:
     async def watch(self) -> None:
         """One round. Guests, and other programs on the host, write without asking first."""
         await self.make_room()
-        await asyncio.sleep(_LOOK_EVERY)
+        await asyncio.sleep(_CHECK_EVERY)
 
     def _before_last_resort(self) -> int:
         return free_space(self._folder)[0] - _LAST_RESORT

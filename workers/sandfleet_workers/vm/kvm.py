@@ -98,9 +98,8 @@ async def _locked(folder: Path) -> AsyncIterator[None]:
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     with open(folder / "lock", "w") as lock:
         while True:
-            try:
+            with contextlib.suppress(BlockingIOError):
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 break
-            except BlockingIOError:
-                await asyncio.sleep(0.1)
+            await asyncio.sleep(0.1)
         yield

@@ -67,9 +67,7 @@ class _StartupRun:
         startup, context = self._startup, GuestContext(self._image.cwd, self._image.user)
         if startup.systemd:
             await self._complete("the renewal of its machine id", restore_hooks.machine_id(), _ROOT)
-        if origin == "clone" and restore_hooks.starts_desktop(
-            startup
-        ):  # in a fork, the open pages are the user's
+        if origin == "clone" and restore_hooks.starts_desktop(startup):  # a fork keeps the user's open pages
             await self._complete("the restart of its browser", restore_hooks.BROWSER, context)
         if startup.on_restore:
             await self._complete(

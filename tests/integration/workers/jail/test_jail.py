@@ -30,13 +30,13 @@ def jailed(tmp_path):
     def run(script):
         reading, writing = os.pipe()
         argv = [busybox, "sh", "-c", f"exec >&2; b={busybox}; {script}"]
-        inmate = jail.start(argv, JailSpec(folder, LIMITS, ["disk"]), {}, {2: writing})
+        process = jail.start(argv, JailSpec(folder, LIMITS, ["disk"]), {}, {2: writing})
         os.close(writing)
         with open(reading) as output:
             said = output.read()
-        code = os.waitstatus_to_exitcode(os.waitpid(inmate.pid, 0)[1])
-        inmate.release()
-        assert not any(group.exists() for group in inmate.cgroups.distinct)
+        code = os.waitstatus_to_exitcode(os.waitpid(process.pid, 0)[1])
+        process.release()
+        assert not any(group.exists() for group in process.cgroups.distinct)
         return code, said
 
     return run

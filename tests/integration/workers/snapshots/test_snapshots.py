@@ -236,8 +236,8 @@ async def test_a_machine_moves_to_a_host_with_other_parts_after_all_of_its_own_a
 
     unusable = dataclasses.replace(kit, digest="other", kernel=tmp_path / "no", tools=tmp_path / "no")
     second = another(machines, tmp_path / "second", kit=unusable)
-    shelf = SnapshotStore(snapshotter(second).parts, store, catalog, keyring, cache_size=0)
-    snapshot = await shelf.fetch(uploaded.manifest)
+    snapshots = SnapshotStore(snapshotter(second).parts, store, catalog, keyring, cache_size=0)
+    snapshot = await snapshots.fetch(uploaded.manifest)
     assert await snapshot.host_state() == b"state"
     assert (snapshot.image.ref, snapshot.image.env, snapshot.image.cwd) == (image.ref, {"A": "1"}, "/app")
     before = time.time()
@@ -251,7 +251,7 @@ async def test_a_machine_moves_to_a_host_with_other_parts_after_all_of_its_own_a
         assert (await finish(moved.guest.process(process.number))).stdout == b"kept\n"
         async with captured(second, moved) as again:
             assert again.manifest.kit == kit.digest
-            news = set((await shelf.upload(again)).parts) - set(uploaded.parts)
+            news = set((await snapshots.upload(again)).parts) - set(uploaded.parts)
         assert catalog.shared == {snapshot.manifest.tools.sha256, snapshot.manifest.image.sha256}
         assert sum(catalog.sizes[part] for part in news) < catalog.sizes[snapshot.manifest.memory[0].sha256]
 
@@ -283,11 +283,11 @@ async def test_a_damaged_part_is_named(stored, elsewhere, role):
     part = frozen.manifest.parts()[role].sha256
     path = folder / catalog.keys[part]
     sound, middle = path.read_bytes(), path.stat().st_size // 2
-    shelf = SnapshotStore(snapshotter(elsewhere).parts, store, catalog, keyring, cache_size=4096)
+    snapshots = SnapshotStore(snapshotter(elsewhere).parts, store, catalog, keyring, cache_size=4096)
     path.write_bytes(sound[:middle] + bytes([sound[middle] ^ 1]) + sound[middle + 1 :])
     try:
         with pytest.raises(SnapshotDamaged, match=f"{role} .part {part}"):
-            await shelf.fetch(frozen.sha256)
+            await snapshots.fetch(frozen.sha256)
     finally:
         path.write_bytes(sound)
     assert not list(snapshotter(elsewhere).parts.folder.glob("draft*"))

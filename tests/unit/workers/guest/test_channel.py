@@ -26,10 +26,10 @@ class StandIn:
         self.decoder = messages.MessageDecoder(messages.MAX_REQUEST)
         self.heard = []
 
-    async def connect(self, state=None, patience=PATIENT):
+    async def connect(self, state=None, policy=PATIENT):
         ours, self.socket = socket.socketpair()
         self.socket.setblocking(False)
-        self.guest = Guest(ours, state, patience)
+        self.guest = Guest(ours, state, policy)
         await self.flush()
         await self.listen()
 
@@ -223,7 +223,7 @@ async def test_random_messages_raise_nothing_but_the_guests_own_errors(agent, se
 
 async def test_a_silent_guest_is_lost():
     with contextlib.closing(StandIn()) as agent:
-        await agent.connect(patience=HeartbeatPolicy(limit=0.05, tick=0.001))
+        await agent.connect(policy=HeartbeatPolicy(limit=0.05, tick=0.001))
         with pytest.raises(GuestLost, match="did not respond"):
             await agent.guest.ping()
 
@@ -304,7 +304,7 @@ async def answer_pings(agent, until):
 
 async def test_a_transfer_that_a_live_guest_stalls_ends_and_a_command_does_not():
     with contextlib.closing(StandIn()) as agent:
-        await agent.connect(patience=HeartbeatPolicy(limit=1, tick=0.01))
+        await agent.connect(policy=HeartbeatPolicy(limit=1, tick=0.01))
         waiting = asyncio.create_task((await agent.spawn()).wait())
         writing = asyncio.create_task(agent.guest.write_file(ROOT, "a", chunks(bytes(1 << 20))))
         await answer_pings(agent, writing)
@@ -320,7 +320,7 @@ async def test_a_deadline_counts_the_wait_for_the_guest_and_not_that_for_the_sou
         yield b"late"
 
     with contextlib.closing(StandIn()) as agent:
-        await agent.connect(patience=HeartbeatPolicy(limit=1e9, tick=0.01))
+        await agent.connect(policy=HeartbeatPolicy(limit=1e9, tick=0.01))
         with agent.guest.deadline(0.1):
             writing = asyncio.create_task(agent.guest.write_file(ROOT, "a", slow_source()))
             await answer_pings(agent, writing)

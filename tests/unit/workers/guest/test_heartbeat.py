@@ -13,11 +13,11 @@ def connected():
     return host, guest
 
 
-def ticks_until_lost(patience, *, booted=True):
+def ticks_until_lost(policy, *, booted=True):
     link = HostLink()
     if booted:
         link.resync()
-    heartbeat = Heartbeat(link, patience)
+    heartbeat = Heartbeat(link, policy)
     return next((tick for tick in range(1, 1000) if not heartbeat.tick()), None)
 
 

@@ -46,11 +46,11 @@ def catalog():
 
 
 @pytest.fixture
-def shelf(tmp_path, store, catalog):
-    def shelf(host):
-        return SnapshotStore(PartCache(tmp_path / host), store, catalog, keyring, cache_size=64)
+def host(tmp_path, store, catalog):
+    def host(name):
+        return SnapshotStore(PartCache(tmp_path / name), store, catalog, keyring, cache_size=64)
 
-    return shelf
+    return host
 
 
 @pytest.fixture
@@ -74,16 +74,16 @@ def count_calls(monkeypatch, owner, name):
     return calls
 
 
-async def test_racing_callers_move_each_part_once(shelf, snapshot, store, monkeypatch):
+async def test_racing_callers_move_each_part_once(host, snapshot, store, monkeypatch):
     puts, reads = count_calls(monkeypatch, store, "put_file"), count_calls(monkeypatch, store, "read")
-    first, second = shelf("first"), shelf("second")
+    first, second = host("first"), host("second")
     stored, *_ = await asyncio.gather(*(first.upload(snapshot) for _ in range(3)))
     fetched = await asyncio.gather(*(second.fetch(stored.manifest) for _ in range(3)))
     assert len(puts) == len(reads) == len(stored.parts) == 9
     assert [await each.host_state() for each in fetched] == [b"part 7"] * 3
 
 
-async def test_an_outage_comes_through_and_the_call_can_be_repeated(shelf, snapshot, catalog, monkeypatch):
+async def test_an_outage_comes_through_and_the_call_can_be_repeated(host, snapshot, catalog, monkeypatch):
     find, budget = catalog.find, iter([True] * 4)
 
     async def failing(sha256):
@@ -91,7 +91,7 @@ async def test_an_outage_comes_through_and_the_call_can_be_repeated(shelf, snaps
             raise Unavailable("no Redis")
         return await find(sha256)
 
-    for call in (lambda: shelf("first").upload(snapshot), lambda: shelf("second").fetch(snapshot.sha256)):
+    for call in (lambda: host("first").upload(snapshot), lambda: host("second").fetch(snapshot.sha256)):
         budget = iter([True] * 4)
         with monkeypatch.context() as patch:
             patch.setattr(catalog, "find", failing)
@@ -102,23 +102,23 @@ async def test_an_outage_comes_through_and_the_call_can_be_repeated(shelf, snaps
 
 
 async def test_a_restarted_worker_sweeps_drafts_and_downloads_only_what_is_unsound(
-    shelf, snapshot, store, tmp_path, monkeypatch
+    host, snapshot, store, tmp_path, monkeypatch
 ):
-    await shelf("first").upload(snapshot)
+    await host("first").upload(snapshot)
     snapshot.path(snapshot.manifest.host_state).write_bytes(b"part ?")
     (tmp_path / "first/draft.0").touch()
     await PartCache(tmp_path / "first").sweep()
     assert len(list((tmp_path / "first").iterdir())) == 9
     reads = count_calls(monkeypatch, store, "read")
-    fetched = await shelf("first").fetch(snapshot.sha256)
+    fetched = await host("first").fetch(snapshot.sha256)
     assert (await fetched.host_state(), len(reads)) == (b"part 7", 1)
 
 
 @pytest.mark.parametrize("harm", ["unlisted", "missing", "empty", "cut", "swapped", "garbage"])
 async def test_a_damaged_part_is_named_and_the_disk_can_still_be_fetched(
-    shelf, snapshot, store, catalog, harm
+    host, snapshot, store, catalog, harm
 ):
-    await shelf("first").upload(snapshot)
+    await host("first").upload(snapshot)
     part = snapshot.manifest.memory[0].sha256
     key, other = catalog.keys[part], catalog.keys[snapshot.manifest.devices.sha256]
     content = {"empty": b"", "cut": (await store.get_bytes(key))[:-3], "garbage": b"garbage"}
@@ -128,15 +128,15 @@ async def test_a_damaged_part_is_named_and_the_disk_can_still_be_fetched(
     if harm == "unlisted":
         del catalog.keys[part]
     with pytest.raises(SnapshotDamaged, match=f"memory layer 1 .part {part}"):
-        await shelf("second").fetch(snapshot.sha256)
-    fetched = await shelf("second").fetch(snapshot.sha256, disk_only=True)
+        await host("second").fetch(snapshot.sha256)
+    fetched = await host("second").fetch(snapshot.sha256, disk_only=True)
     assert fetched.path(fetched.manifest.disk[1]).read_bytes() == b"part 3"
 
 
-async def test_a_file_that_has_changed_is_not_uploaded(shelf, snapshot, catalog):
+async def test_a_file_that_has_changed_is_not_uploaded(host, snapshot, catalog):
     snapshot.path(snapshot.manifest.image).write_bytes(b"part ?")
     with pytest.raises(SnapshotDamaged, match="image"):
-        await shelf("first").upload(snapshot)
+        await host("first").upload(snapshot)
     assert not catalog.keys.keys() & {snapshot.sha256, snapshot.manifest.image.sha256}
 
 
@@ -239,14 +239,14 @@ async def test_caches_yield_in_order_and_only_as_far_as_the_disk_needs(tmp_path,
     ids=["stock", "stock with services", "a tenant's"],
 )
 async def test_a_base_in_which_a_templates_code_has_run_is_stored_as_its_tenants(
-    shelf, snapshot, catalog, template, shared
+    host, snapshot, catalog, template, shared
 ):
     fields = snapshot.manifest.model_dump()
     for part in (fields["tools"], fields["image"], fields["disk"][0]):
         part["shared"] = True
     fields["template"] |= template
     snapshot.manifest = SnapshotManifest.model_validate(fields)
-    await shelf("first").upload(snapshot)
+    await host("first").upload(snapshot)
     assert {
         role for role, part in snapshot.manifest.parts().items() if part.sha256 in catalog.shared
     } == shared

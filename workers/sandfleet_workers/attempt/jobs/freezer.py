@@ -1,6 +1,7 @@
 """Freezes a job's VM: to suspend its command for a more urgent job or a drain, or to keep it afterwards."""
 
 import asyncio
+from dataclasses import dataclass
 from functools import partial
 
 import structlog
@@ -21,19 +22,14 @@ from .output import JobOutput
 log = structlog.get_logger()
 
 
+@dataclass(frozen=True)
 class JobFreezer:
-    def __init__(
-        self,
-        claim: Claim[JobSpec],
-        output: JobOutput,
-        publisher: SnapshotPublisher,
-        ledger: Ledger,
-        gate: LeaseGate,
-        drain_suspends_all: bool,
-    ) -> None:
-        self._claim, self._output, self._publisher = claim, output, publisher
-        self._ledger, self._gate = ledger, gate
-        self.may_suspend = claim.spec.may_be_preempted or drain_suspends_all
+    _claim: Claim[JobSpec]
+    _output: JobOutput
+    _publisher: SnapshotPublisher
+    _ledger: Ledger
+    _gate: LeaseGate
+    may_suspend: bool
 
     async def set_preemptible(self, now: bool) -> None:
         """A job can give way at once only while its command runs, so the scheduler is told when that is."""
@@ -59,14 +55,12 @@ class JobFreezer:
             await self.set_preemptible(False)
             return False
         self._output.notice("suspended; it will go on from here")
-        try:  # the slow upload comes last, so that the next job can start meanwhile
+        with snapshot:  # the slow upload comes last, so that the next job can start meanwhile
             await vm.close_session()
             await asyncio.shield(vm.retire())
             free = partial(self._ledger.attempts.free_resources, claim.job, claim.token)
             await retry_while_unavailable("freeing resources", free)
             await self._publisher.publish(snapshot)
-        finally:
-            snapshot.release()
         return True
 
     async def keep(self, vm: AttemptVm) -> str | None:
@@ -79,11 +73,9 @@ class JobFreezer:
             snapshot = await vm.capture()
         except (VmFault, GuestLost) as error:
             return str(error)
-        try:
+        with snapshot:
             vm.retire()
             await self._publisher.publish(snapshot)
-        finally:
-            snapshot.release()
         return None
 
     async def _over_quota(self) -> str | None:

@@ -56,10 +56,8 @@ class JobRunner:
             if command.disturbed:
                 outcome = outcomes.after_disturbance(outcome)
             if outcome.state == "timed_out":
-                with suppress(GuestLost):
-                    await (
-                        vm.machine.pause()
-                    )  # raises a fault if it was the VMM that hung, and not the command
+                with suppress(GuestLost):  # this raises a fault if it was the VMM that hung, not the command
+                    await vm.machine.pause()
                     await vm.machine.resume()
             if self._spec.artifacts:
                 outcome = await self._collect(vm, command.process, outcome)
@@ -85,10 +83,8 @@ class JobRunner:
             )
         command = JobCommand(process, spec, self._output, self._gate, self._scale)
         if saved:
-            command.seconds_left, command.disturbed = (
-                saved.seconds_left,
-                saved.disturbed or self._lost_contact(vm),
-            )
+            command.seconds_left = saved.seconds_left
+            command.disturbed = saved.disturbed or self._lost_contact(vm)
         return command
 
     def _lost_contact(self, vm: AttemptVm) -> bool:

@@ -53,7 +53,7 @@ def _without(headers: Headers, name: bytes) -> Headers:
     return [header for header in headers if header[0].lower() != name]
 
 
-class _Side:
+class _HttpPeer:
     def __init__(self, role: type[h11.CLIENT | h11.SERVER], stream: Stream, turn: asyncio.Lock) -> None:
         self.http = h11.Connection(role, LONGEST_HEAD)
         self.stream, self._turn = stream, turn
@@ -91,7 +91,7 @@ class HttpRelay:
         check: Callable[[str], None],
         secrets: Sequence[BrokeredSecret] = (),
     ) -> None:
-        self._guest, self._server = _Side(h11.SERVER, guest, turn), _Side(h11.CLIENT, upstream, turn)
+        self._guest, self._server = _HttpPeer(h11.SERVER, guest, turn), _HttpPeer(h11.CLIENT, upstream, turn)
         self._host, self._check, self._secrets = host, check, secrets
         self._masker = insert_secrets([], secrets)[1]
         self._passed = b""
@@ -107,7 +107,7 @@ class HttpRelay:
             if guest.http.our_state is h11.SWITCHED_PROTOCOL:
                 return await splice(guest.stream, server.stream, guest.rest(), server.rest())
             if {*guest.http.states.values(), *server.http.states.values()} != {h11.DONE}:
-                return await self._hang_up()
+                return await self._close_guest()
             guest.http.start_next_cycle()
             server.http.start_next_cycle()
 
@@ -122,10 +122,10 @@ class HttpRelay:
             f"Content-Length: {len(body)}\r\nConnection: close\r\n\r\n"
         )
         await self._guest.stream.send(head.encode() + body)
-        await self._hang_up()
+        await self._close_guest()
         return True
 
-    async def _hang_up(self) -> None:
+    async def _close_guest(self) -> None:
         """Closing with data unread would reset the connection, and the guest could lose the response."""
         await self._guest.stream.end()
         with suppress(OSError):

@@ -36,6 +36,15 @@ class RateMeter:
             self._paid_until = max(self._paid_until, time.monotonic() - _BURST) + size / self._rate
 
 
+async def readable(sock: socket.socket) -> None:
+    loop, descriptor, ready = asyncio.get_running_loop(), sock.fileno(), asyncio.Event()
+    loop.add_reader(descriptor, ready.set)
+    try:
+        await ready.wait()
+    finally:
+        loop.remove_reader(descriptor)
+
+
 class SocketStream:
     def __init__(
         self, sock: socket.socket, incoming: RateMeter | None = None, outgoing: RateMeter | None = None
@@ -48,21 +57,12 @@ class SocketStream:
     async def receive(self, most: int = CHUNK) -> bytes:
         """Empty at the end. Cancelling it loses nothing."""
         while True:
-            await self._readable()  # always by way of the loop, or a fast sender could monopolise it
+            await readable(self._socket)  # always by way of the loop, or a fast sender could monopolise it
             await self._incoming.ready()
             with suppress(BlockingIOError):
                 data = self._socket.recv(min(most, self._incoming.chunk))
                 self._incoming.count(len(data))
                 return data
-
-    async def _readable(self) -> None:
-        ready = asyncio.Event()
-        descriptor = self._socket.fileno()
-        self._loop.add_reader(descriptor, ready.set)
-        try:
-            await ready.wait()
-        finally:
-            self._loop.remove_reader(descriptor)
 
     async def send(self, data: bytes) -> None:
         for start in range(0, len(data), self._outgoing.chunk):

@@ -44,7 +44,7 @@ def dump_json(value: object) -> bytes:
     return json.dumps(value, separators=(",", ":")).encode()
 
 
-class Indexes:
+class IndexCache:
     def __init__(self, store: FileCache, flights: SingleFlight) -> None:
         self._store = store
         self._flights = flights

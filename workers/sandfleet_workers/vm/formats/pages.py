@@ -114,13 +114,13 @@ def merge(layers: Sequence[Path], pages: int, target: Path) -> None:
 def subtract(layer: Path, older: Sequence[Path], pages: int, target: Path) -> None:
     """Make a layer of those pages that the older layers do not already show."""
 
-    def news() -> Iterator[tuple[int, bytes]]:
+    def changed() -> Iterator[tuple[int, bytes]]:
         for first, data in new.read(0, pages):
             known = dict(_singly(old.read(first, first + len(data) // PAGE)))
             yield from (entry for entry in _singly([(first, data)]) if known.get(entry[0]) != entry[1])
 
     with _stack([layer], pages) as new, _stack(older, pages) as old:
-        _write(news(), pages, target)
+        _write(changed(), pages, target)
 
 
 class _Layer:

@@ -15,7 +15,7 @@ from sandfleet_workers.network.gateway import dialer
 from sandfleet_workers.network.gateway.access import EgressDenied, EgressFailed
 
 PUBLIC, OWN, WORKER = "93.184.215.14", "93.184.215.20", "10.1.0.7"
-PREMISES = ProtectedAddresses(
+PROTECTED = ProtectedAddresses(
     own=frozenset({ip_address(OWN)}),
     hosts=frozenset({ip_address(WORKER)}),
     services=frozenset({(ip_address(WORKER), 8701), (ip_address("127.0.0.1"), 6379)}),
@@ -24,7 +24,7 @@ PREMISES = ProtectedAddresses(
 
 def allowed(address, port=443, granted=(), denied=()):
     ranges = ([ip_network(text) for text in texts] for texts in (granted, denied))
-    return refusal(ip_address(address), port, PREMISES, *ranges) is None
+    return refusal(ip_address(address), port, PROTECTED, *ranges) is None
 
 
 @pytest.mark.parametrize(
@@ -123,7 +123,7 @@ async def test_amazon_s3_is_protected_only_at_a_private_endpoint(store_at, addre
 
 class Known:
     async def protected(self):
-        return PREMISES
+        return PROTECTED
 
 
 @pytest.fixture

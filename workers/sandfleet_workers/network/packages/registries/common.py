@@ -13,13 +13,13 @@ from ...address_discovery import AddressDiscovery
 from ..downloads import Downloads, SizeLimit
 from ..errors import PackageDenied, PackageError
 from ..file_cache import CachedFile, FileCache
-from ..indexes import Indexes
+from ..indexes import IndexCache
 from ..tasks import SingleFlight, off_loop
 from ..upstreams.client import Upstream
 from ..upstreams.discovery import find_sources
 from ..upstreams.source import UpstreamSource, how_to_grant, setting_of
 
-_LOOK_AGAIN_AFTER = 30.0
+_RETRY_AFTER = 30.0
 _Upstreams = dict[bool, Upstream]  # of one source, by whether the tenant may use its login
 
 
@@ -47,7 +47,7 @@ class SharedCache:
     def __init__(self, settings: Settings, store: FileCache, discovery: AddressDiscovery) -> None:
         self.store = store
         self.flights = SingleFlight()
-        self.indexes = Indexes(store, self.flights)
+        self.indexes = IndexCache(store, self.flights)
         limit = SizeLimit(settings.max_package * MIB, "the worker's max_package")
         if settings.package_cache <= settings.max_package:
             limit = SizeLimit(settings.package_cache * MIB, "the worker's package_cache")
@@ -89,7 +89,7 @@ class SharedCache:
         try:
             self._upstreams[registry] = await off_loop(find)
         except PackageError as error:
-            self._failures[registry] = time.monotonic() + _LOOK_AGAIN_AFTER, str(error)
+            self._failures[registry] = time.monotonic() + _RETRY_AFTER, str(error)
             raise
 
     def _upstreams_of(self, source: UpstreamSource) -> _Upstreams:

@@ -109,14 +109,14 @@ def _rank(version: str) -> tuple[bool, list[int]]:
 
 def _render(index: CachedFile, rules: VersionRules, origin: str) -> Iterator[bytes]:
     head = json.loads(next(index.lines())) | {"name": rules.name}
-    verdicts = {version: rules.refusal(version) for version, *_ in _versions(index)}
-    refused = {version: reason for version, reason in verdicts.items() if reason}
+    refusals = {version: rules.refusal(version) for version, *_ in _versions(index)}
+    refused = {version: reason for version, reason in refusals.items() if reason}
     if refused:
         reason = next(iter(refused.values()))
-        if len(refused) == len(verdicts):
+        if len(refused) == len(refusals):
             raise PackageDenied(f"{reason}, and the registry has no version that is allowed")
         tags = {tag: version for tag, version in head["dist-tags"].items() if version not in refused}
-        head["dist-tags"] = {"latest": max(verdicts.keys() - refused.keys(), key=_rank)} | tags
+        head["dist-tags"] = {"latest": max(refusals.keys() - refused.keys(), key=_rank)} | tags
         # npm shows this message to whoever asks for a range that only these versions are in.
         head["policyRestrictions"] = {
             "message": "; ".join(islice(dict.fromkeys(refused.values()), 3)),
