@@ -62,3 +62,7 @@ async def test_a_stock_template_with_services_is_warm_only_for_the_tenant_that_a
     assert shown == [1, 2, 0]
     kept = await told_to_keep(fleet, Image("desktop", 1, "digest", None, startup=STARTUPS["desktop"]), [])
     assert {kind.image.tenant: count for kind, count in kept.items()} == {"default": 1, "acme": 2}
+
+
+async def test_a_malformed_template_name_is_refused(operator):
+    assert "template" in await operator.refusal(422, "PUT", "/v1/templates/No:Name/warm", json={"count": 1})
