@@ -1,6 +1,14 @@
 import signal
+from pathlib import Path
 
+import pytest
 from hypothesis import settings
+
+from tests.support.bases import shared_bases
+
+# The files of each of these folders share a fleet, so one process runs them all. The longest come first,
+# so that no process is left to run one alone at the end.
+FOLDER_GROUPS = ["testhost", "acceptance/templates", "acceptance/policy", "conformance", "acceptance/inspect"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -12,7 +20,8 @@ def pytest_addoption(parser):
     parser.addoption("--vmm", choices=["qemu", "firecracker"], help="likewise")
 
 
-def pytest_configure():
+def pytest_configure(config):
+    config.add_cleanup(shared_bases())
     # `&` and nohup start us with these ignored, and the programs that tests interrupt would inherit that.
     # A handler is not inherited.
     for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
@@ -20,9 +29,17 @@ def pytest_configure():
             signal.signal(number, lambda *_: None)
 
 
+def group_of(item):
+    file = item.path.relative_to(Path(__file__).parent)
+    return str(file.parent if str(file.parent) in FOLDER_GROUPS else file)
+
+
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
 def pytest_collection_modifyitems(config, items):
-    # The longest tests start first, so that no process is left to run them alone at the end.
-    items.sort(key=lambda item: item.path.parent.name != "testhost")
+    places = {name: place for place, name in enumerate(FOLDER_GROUPS)}
+    items.sort(key=lambda item: places.get(group_of(item), len(places)))
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(group_of(item)))
     if config.getoption("--full"):
         return
     config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("full")])

@@ -8,7 +8,6 @@ import signal
 import ssl
 import subprocess
 import sys
-import tempfile
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -17,6 +16,7 @@ import httpx
 from sandfleet import Client
 from sandfleet.models.local import config
 from sandfleet_workers.jail import cgroups
+from tests.support.bases import borrow_bases, lend_bases
 from tests.support.processes import Service, free_port, scaled, wait_until
 from tests.support.redis import RedisServer
 
@@ -24,8 +24,6 @@ SANDFLEET = [sys.executable, "-m", "sandfleet_cli"]
 # A small guest on the BusyBox template, which starts soonest.
 SMALL = {"template": "base", "memory": "128M", "disk": "256M"}
 SMALL_FLAGS = ["-t", "base", "--memory", "128M", "--disk", "256M"]
-_BASES = "worker/machines/bases"
-_SHARED_BASES = tempfile.TemporaryDirectory(prefix="sandfleet-test-bases-")
 
 
 def variables(**settings):
@@ -84,29 +82,23 @@ def _end_strays(folder):
         cgroups.remove_recorded(vm)
 
 
-def _link_bases(source, target):
-    """Workers of one test run share their base snapshots, which never change, to spare each a boot."""
-    for manifest in source.glob("*/manifest.json"):
-        with suppress(OSError):  # it is there already, or on another file system
-            target.mkdir(parents=True, exist_ok=True)
-            (folder := target / manifest.parent.name).mkdir()
-            for file in sorted(manifest.parent.iterdir(), key=lambda file: file == manifest):
-                os.link(file, folder / file.name)
-
-
 class Embedded:
     """An embedded fleet in a home of its own. It starts on demand."""
 
-    def __init__(self, home, **settings):
-        self.home = Path(home)
+    def __init__(self, home, *, share_bases=False, **settings):
+        self.home, self.share_bases = Path(home), share_bases
         self.env = clean_environment(home=self.home, **settings)
 
     def __enter__(self):
+        if self.share_bases:
+            borrow_bases(self.home)
         return self
 
     def __exit__(self, *_):
         try:
             self.cli("down")
+            if self.share_bases:
+                lend_bases(self.home)
         finally:
             _end_strays(self.home)
 
@@ -189,11 +181,11 @@ class Worker(_Part):
             self.signal(signal.SIGQUIT)
         super().stop()
         if self.cluster.share_bases:
-            _link_bases(self.home / _BASES, Path(_SHARED_BASES.name))
+            lend_bases(self.home)
 
     def _command(self):
         if self.cluster.share_bases and not self.home.exists():
-            _link_bases(Path(_SHARED_BASES.name), self.home / _BASES)
+            borrow_bases(self.home)
         self._seen = self.log.read_text().count('"consuming"') if self.log.exists() else 0
         return [*self.prefix, *SANDFLEET, "worker", "--name", self.name]
 

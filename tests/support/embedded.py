@@ -1,10 +1,7 @@
 """What the tests of the command line and the embedded fleet share."""
 
-import os
-import shutil
 import subprocess
 from contextlib import contextmanager
-from pathlib import Path
 
 from tests.support.cluster import SANDFLEET, processes_in
 
@@ -41,10 +38,3 @@ def pids_of(embedded, part):
     marks = {"supervisor": ".embedded.supervisor ", "redis": "redis-server "}
     mark = marks.get(part, f"-m sandfleet_cli {part} ")
     return {pid for pid, argv in processes_in(embedded.home).items() if mark in argv}
-
-
-def borrow_bases(lender, home):
-    """Spare a new home the boots that make base snapshots."""
-    bases = Path("worker/machines/bases")
-    for manifest in (lender.home / bases).glob("*/manifest.json"):
-        shutil.copytree(manifest.parent, home / bases / manifest.parent.name, copy_function=os.link)

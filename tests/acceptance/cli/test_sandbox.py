@@ -18,7 +18,7 @@ from tests.support.processes import scaled, wait_until
 
 @pytest.fixture(scope="module")
 def fleet(tmp_path_factory):
-    with Embedded(tmp_path_factory.mktemp("home"), pool_size=0) as fleet:
+    with Embedded(tmp_path_factory.mktemp("home"), share_bases=True, pool_size=0) as fleet:
         yield fleet
 
 

@@ -12,7 +12,7 @@ END_THE_SERVICE = "trap 'kill $(jobs -p) 2>/dev/null || true' EXIT\n"  # also wh
 
 def test_a_run_is_enqueued_once_and_its_result_arrives_by_webhook(tmp_path):
     (tmp_path / "examples").symlink_to(CHECKOUT / "examples")
-    with Embedded(tmp_path / "home", pool_size=0) as fleet:
+    with Embedded(tmp_path / "home", share_bases=True, pool_size=0) as fleet:
         env = {**fleet.env, "PORT": str(free_port()), "no_proxy": "127.0.0.1"}
         done = run_script(END_THE_SERVICE + "".join(blocks(PAGE, "sh")), env=env, cwd=tmp_path)
     started, ended, repeated = (line for line in done.stdout.splitlines() if line.startswith("{"))

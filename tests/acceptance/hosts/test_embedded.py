@@ -17,7 +17,7 @@ from sandfleet.models.local.embedded import api_socket, socket_folder
 from sandfleet_templates.kit import ensure_kit
 from sandfleet_templates.stock import ensure_stock
 from tests.support.cluster import SMALL, SMALL_FLAGS, Embedded, processes_in, vms_in, wait_for_output
-from tests.support.embedded import EMULATION, NOBODY, borrow_bases, pids_of
+from tests.support.embedded import EMULATION, NOBODY, pids_of
 from tests.support.processes import scaled, wait_until
 
 FIRST_ATTEMPT_HANGS = "echo attempt $SANDFLEET_ATTEMPT; [ $SANDFLEET_ATTEMPT != 1 ] || sleep 6000"
@@ -25,10 +25,9 @@ needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as 
 
 
 @pytest.fixture(scope="module")
-def own(embedded, tmp_path_factory):
+def own(tmp_path_factory):
     home = tmp_path_factory.mktemp("own") / "a very long name, with spaces & 100% ü " / ("x" * 120)
-    borrow_bases(embedded, home)
-    with Embedded(home, pool_size=0, retry_backoff=0.1) as fleet:
+    with Embedded(home, share_bases=True, pool_size=0, retry_backoff=0.1) as fleet:
         yield fleet
     shutil.rmtree(socket_folder(home), ignore_errors=True)
 

@@ -10,7 +10,6 @@ from pathlib import Path
 import pytest
 
 from tests.support.cluster import SMALL, SMALL_FLAGS, Cluster, Embedded, clean_environment
-from tests.support.embedded import borrow_bases
 
 CHECKOUT = Path(__file__).parents[3]
 pytestmark = pytest.mark.full
@@ -91,10 +90,9 @@ def server(tmp_path_factory):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git_url"])
-def test_setup_and_run_work_after_an_install(embedded, tmp_path, request, source):
+def test_setup_and_run_work_after_an_install(tmp_path, request, source):
     programs = make_environment(tmp_path / "venv", request.getfixturevalue(source))
-    borrow_bases(embedded, tmp_path / "home")
-    with Embedded(tmp_path / "home", pool_size=0) as fleet:
+    with Embedded(tmp_path / "home", share_bases=True, pool_size=0) as fleet:
         fleet.env.pop("PYTHONPATH", None)
         options = {"env": fleet.env, "cwd": tmp_path}
         where = call(programs / "python", "-c", "import sandfleet; print(sandfleet.__file__)", **options)

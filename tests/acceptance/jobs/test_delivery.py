@@ -145,7 +145,7 @@ def test_a_sandbox_names_dropped_output_and_makes_no_link_out_of_the_folder(embe
 
 @pytest.mark.full
 def test_a_stage_whose_vm_is_not_kept_is_a_failure(tmp_path):
-    with Embedded(tmp_path, pool_size=0) as fleet:
+    with Embedded(tmp_path, share_bases=True, pool_size=0) as fleet:
         fleet.cli("up", "--slots", "1", check=True)
         blocker = fleet.json("submit", *SMALL_FLAGS, "-c", "sleep 600")["id"]  # until the quota has shrunk
         stage = fleet.json("submit", *SMALL_FLAGS, "--after", "freeze", "-c", "true")["id"]
