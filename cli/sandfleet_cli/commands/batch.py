@@ -31,7 +31,7 @@ from ..console.output import (
     print_json,
     print_listing,
 )
-from ..options.common import Limit
+from ..options.common import Limit, option
 from ..options.job import over_defaults, takes_job_defaults
 from ..options.job_file import STDIN
 
@@ -52,11 +52,10 @@ def batch(
         int, typer.Option(min=0, metavar="N", help="Stop when N jobs have ended `errored`; 0 for never.")
     ] = 10,
     name: Annotated[
-        str | None,
-        typer.Option(metavar="TEXT", help="Continue the batch of this name, even without --out's file."),
+        str | None, option("TEXT", "Continue the batch of this name, even without --out's file.")
     ] = None,
-    junit: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a JUnit report.")] = None,
-    summary: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the summary as JSON.")] = None,
+    junit: Annotated[Path | None, option("FILE", "Write a JUnit report.")] = None,
+    summary: Annotated[Path | None, option("FILE", "Write the summary as JSON.")] = None,
     json: Json = False,
 ) -> int:
     """Run a file of jobs. After Ctrl-C or a crash, the same command continues.

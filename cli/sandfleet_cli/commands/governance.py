@@ -10,7 +10,7 @@ from sandfleet import Client, InvalidRequest
 from sandfleet.models.audit import verify
 
 from ..console.output import Json, print_json, report
-from ..options.common import Tenant
+from ..options.common import Tenant, option
 
 commands = typer.Typer()
 
@@ -46,7 +46,7 @@ def audit(
         bool, typer.Option("--verify", help="Check the hash chain, and print its head.")
     ] = False,
     file: Annotated[
-        Path | None, typer.Option("-f", "--file", metavar="FILE", help="Verify this export, with no server.")
+        Path | None, option("FILE", "Verify this export, with no server.", "-f", "--file")
     ] = None,
     tenant: Tenant = None,
     json: Json = False,

@@ -25,7 +25,7 @@ from ..console.output import (
     print_table,
     report,
 )
-from ..options.common import Limit, duration
+from ..options.common import Limit, duration, option
 from ..options.job import OutsideLinks, pairs
 
 commands = typer.Typer()
@@ -40,10 +40,8 @@ def _command(status: JobStatus) -> str:
 @commands.command(epilog="Example: sandfleet jobs --state failed --label suite=nightly")
 def jobs(
     state: Annotated[str | None, typer.Option(help="Only jobs in this state.")] = None,
-    label: Annotated[
-        list[str] | None, typer.Option("-l", "--label", metavar="K=V", help="Must match.")
-    ] = None,
-    batch: Annotated[str | None, typer.Option(metavar="ID", help="Only the jobs of this batch.")] = None,
+    label: Annotated[list[str] | None, option("K=V", "Must match.", "-l", "--label")] = None,
+    batch: Annotated[str | None, option("ID", "Only the jobs of this batch.")] = None,
     limit: Limit = 50,
     json: Json = False,
 ) -> None:
@@ -102,9 +100,7 @@ def show(job_id: Id, json: Json = False) -> None:
 @commands.command(epilog="Example: sandfleet wait $id --timeout 5m")
 def wait(
     job_id: Id,
-    timeout: Annotated[
-        str | None, typer.Option(metavar="TIME", help="Give up with 124, and leave the job running.")
-    ] = None,
+    timeout: Annotated[str | None, option("TIME", "Give up with 124, and leave the job running.")] = None,
     json: Json = False,
 ) -> int:
     """Wait for a job to end, and exit as `run` would."""
@@ -150,7 +146,7 @@ def cancel(
 @commands.command(epilog="Example: sandfleet artifacts $id --out out")
 def artifacts(
     job_id: Id,
-    out: Annotated[Path | None, typer.Option(metavar="DIR", help="Download them here.")] = None,
+    out: Annotated[Path | None, option("DIR", "Download them here.")] = None,
     outside_links: OutsideLinks = False,
     json: Json = False,
 ) -> int:

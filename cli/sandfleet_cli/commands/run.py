@@ -14,7 +14,7 @@ from ..connect import client_for_new_work
 from ..console.attempt_output import in_ci
 from ..console.follow import OutputPrinter, exit_code, follow, report_end
 from ..console.output import FLEET_FAILED, Json, notice, print_json, report
-from ..options.common import duration
+from ..options.common import duration, option
 from ..options.job import OutsideLinks, takes_a_job
 
 commands = typer.Typer()
@@ -31,16 +31,14 @@ _TETHER_IN_CI = 10.0
 @takes_a_job
 def run(
     fields: dict[str, Any],
-    out: Annotated[Path | None, typer.Option(metavar="DIR", help="Download the artifacts here.")] = None,
+    out: Annotated[Path | None, option("DIR", "Download the artifacts here.")] = None,
     outside_links: OutsideLinks = False,
-    id_file: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write the job's id here, as for a later --from.")
-    ] = None,
+    id_file: Annotated[Path | None, option("FILE", "Write the job's id here, as for a later --from.")] = None,
     tether: Annotated[
         str | None,
-        typer.Option(
-            metavar="TIME",
-            help="Cancel the job once this command has been gone so long, as after SIGKILL. "
+        option(
+            "TIME",
+            "Cancel the job once this command has been gone so long, as after SIGKILL. "
             "Default: 10s where CI=true, else off.",
         ),
     ] = None,

@@ -18,7 +18,7 @@ from ..console.output import (
     print_listing,
     report,
 )
-from ..options.common import Limit, group
+from ..options.common import Limit, group, option
 from ..options.job import Labels, pairs, takes_a_machine
 
 commands = group(
@@ -39,12 +39,10 @@ def handle(sandbox_id: str) -> Sandbox:
 def create(
     fields: dict[str, Any],
     lifetime: Annotated[
-        str | None,
-        typer.Option(metavar="TIME", help="A hard limit. Default: kept until 30 days after its last use."),
+        str | None, option("TIME", "A hard limit. Default: kept until 30 days after its last use.")
     ] = None,
     idle_timeout: Annotated[
-        str | None,
-        typer.Option(metavar="TIME", help="Until it freezes when unused; 0 is never. Default: 60s."),
+        str | None, option("TIME", "Until it freezes when unused; 0 is never. Default: 60s.")
     ] = None,
     json: Json = False,
 ) -> None:
@@ -157,9 +155,7 @@ def fork(
 @commands.command(epilog="Example: snapshot=$(sandfleet sandbox snapshot $box --expires 30d)")
 def snapshot(
     sandbox_id: Id,
-    expires: Annotated[
-        str | None, typer.Option(metavar="TIME", help="Default: the server's keep_snapshots.")
-    ] = None,
+    expires: Annotated[str | None, option("TIME", "Default: the server's keep_snapshots.")] = None,
     json: Json = False,
 ) -> None:
     """Store a sandbox as it is now, and print the id to give to --from."""

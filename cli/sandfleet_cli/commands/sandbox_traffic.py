@@ -29,6 +29,7 @@ from ..console.output import (
     report,
 )
 from ..console.terminal import terminal_size
+from ..options.common import option
 from ..options.job import Cwd, Env, EnvFiles, OutsideLinks, User, variables
 from .sandbox import Id, handle
 
@@ -51,9 +52,7 @@ def exec_command(
     command: Annotated[
         list[str] | None, typer.Argument(metavar="[--] COMMAND...", show_default=False)
     ] = None,
-    script: Annotated[
-        str | None, typer.Option("-c", "--shell", metavar="SCRIPT", help="Run this in /bin/sh.")
-    ] = None,
+    script: Annotated[str | None, option("SCRIPT", "Run this in /bin/sh.", "-c", "--shell")] = None,
     interactive: Annotated[bool, typer.Option("-i", "--interactive", help="Pass standard input on.")] = False,
     detach: Annotated[
         bool, typer.Option("-d", "--detach", help="Leave it running, and print its process id.")
@@ -62,7 +61,7 @@ def exec_command(
     env_files: EnvFiles = None,
     cwd: Cwd = None,
     user: User = None,
-    timeout: Annotated[str | None, typer.Option(metavar="TIME", help="Running time. Default: none.")] = None,
+    timeout: Annotated[str | None, option("TIME", "Running time. Default: none.")] = None,
     json: Json = False,
 ) -> int:
     """Run a command in a sandbox like a local one.

@@ -13,7 +13,7 @@ from sandfleet.models.local.textfile import not_text
 from sandfleet.models.secrets import LONGEST, check_secret_name
 
 from ..console.output import Json, local_time, print_listing, print_table, report
-from ..options.common import Tenant, group
+from ..options.common import Tenant, group, option
 
 commands = group("secret", "Manage secrets.", "sandfleet secret set API_KEY < key.txt")
 
@@ -42,16 +42,13 @@ def _report_change(changed: Secret, line: str, json: bool) -> None:
 def set_secret(
     name: Name,
     hosts: Annotated[
-        list[str] | None,
-        typer.Option("--host", metavar="NAME[:PORT]", help="Broker it: only these hosts ever get the value."),
+        list[str] | None, option("NAME[:PORT]", "Broker it: only these hosts ever get the value.", "--host")
     ] = None,
     templates: Annotated[
-        list[str] | None, typer.Option("-t", "--template", metavar="NAME", help="Only for work on these.")
+        list[str] | None, option("NAME", "Only for work on these.", "-t", "--template")
     ] = None,
-    expires: Annotated[str | None, typer.Option(metavar="TIME", help="Default: never.")] = None,
-    minter: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Have this command of the workers mint each value.")
-    ] = None,
+    expires: Annotated[str | None, option("TIME", "Default: never.")] = None,
+    minter: Annotated[str | None, option("NAME", "Have this command of the workers mint each value.")] = None,
     tenant: Tenant = None,
     json: Json = False,
 ) -> None:

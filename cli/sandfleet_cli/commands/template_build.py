@@ -13,7 +13,7 @@ from sandfleet import Client, InvalidRequest, Job
 from ..connect import client_for_new_work
 from ..console.follow import OutputPrinter, exit_code, follow, report_end
 from ..console.output import Json, notice, print_json
-from ..options.common import with_flags
+from ..options.common import option, with_flags
 from ..options.job import Allow, Packages, network, variables
 from .template import Name
 
@@ -21,23 +21,17 @@ commands = typer.Typer()
 
 
 def _build_flags(
-    start: Annotated[
-        str | None, typer.Option(metavar="CMD", help="Runs before the snapshot that jobs start from.")
-    ] = None,
-    ready: Annotated[
-        str | None, typer.Option(metavar="CMD", help="Succeeds once what --start began is ready.")
-    ] = None,
-    ready_timeout: Annotated[str | None, typer.Option(metavar="TIME", help="For both. Default: 5m.")] = None,
+    start: Annotated[str | None, option("CMD", "Runs before the snapshot that jobs start from.")] = None,
+    ready: Annotated[str | None, option("CMD", "Succeeds once what --start began is ready.")] = None,
+    ready_timeout: Annotated[str | None, option("TIME", "For both. Default: 5m.")] = None,
     on_restore: Annotated[
-        str | None, typer.Option(metavar="CMD", help="Runs in each new VM, to renew its keys and seeds.")
+        str | None, option("CMD", "Runs in each new VM, to renew its keys and seeds.")
     ] = None,
     systemd: Annotated[bool | None, typer.Option(help="Boot the image's systemd.")] = None,
-    cpus: Annotated[str | None, typer.Option(metavar="N", help="Of the build's VMs. Default: 1.")] = None,
-    memory: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="Of the build's VMs. Default: 1G.")
-    ] = None,
-    disk: Annotated[str | None, typer.Option(metavar="SIZE", help="Of the build's VMs. Default: 8G.")] = None,
-    priority: Annotated[str | None, typer.Option(metavar="LEVEL", help="As for a job.")] = None,
+    cpus: Annotated[str | None, option("N", "Of the build's VMs. Default: 1.")] = None,
+    memory: Annotated[str | None, option("SIZE", "Of the build's VMs. Default: 1G.")] = None,
+    disk: Annotated[str | None, option("SIZE", "Of the build's VMs. Default: 8G.")] = None,
+    priority: Annotated[str | None, option("LEVEL", "As for a job.")] = None,
     json: Json = False,
 ) -> dict[str, Any]:
     return locals() | {"start": _command(start), "ready": _command(ready), "on_restore": _command(on_restore)}
@@ -81,7 +75,7 @@ def import_template(
             help="A registry's reference, a `docker save` or OCI archive, an OCI layout, or a tar of a root.",
         ),
     ],
-    image: Annotated[str | None, typer.Option(metavar="TAG", help="Which of the archive's images.")] = None,
+    image: Annotated[str | None, option("TAG", "Which of the archive's images.")] = None,
 ) -> int:
     """Make a version from a container image, and print it."""
     return _build(Client.import_template, options | {"name": name, "source": source, "image": image})
@@ -95,20 +89,18 @@ def build(
     context: Annotated[
         Path | None, typer.Argument(metavar="[CONTEXT]", help="For COPY. Default: the Dockerfile's folder.")
     ] = None,
-    dockerfile: Annotated[
-        Path | None, typer.Option("-f", "--file", metavar="FILE", help="Default: CONTEXT/Dockerfile.")
-    ] = None,
-    base: Annotated[str | None, typer.Option(metavar="TEMPLATE", help="In place of a Dockerfile.")] = None,
-    run: Annotated[list[str] | None, typer.Option(metavar="CMD", help="With --base: a step.")] = None,
-    args: Annotated[list[str] | None, typer.Option("--build-arg", metavar="K=V", help="For ARG.")] = None,
-    target: Annotated[str | None, typer.Option(metavar="STAGE", help="Default: the last.")] = None,
+    dockerfile: Annotated[Path | None, option("FILE", "Default: CONTEXT/Dockerfile.", "-f", "--file")] = None,
+    base: Annotated[str | None, option("TEMPLATE", "In place of a Dockerfile.")] = None,
+    run: Annotated[list[str] | None, option("CMD", "With --base: a step.")] = None,
+    args: Annotated[list[str] | None, option("K=V", "For ARG.", "--build-arg")] = None,
+    target: Annotated[str | None, option("STAGE", "Default: the last.")] = None,
     cache: Annotated[
         bool, typer.Option("--cache/--no-cache", help="Skip steps that have run before.")
     ] = True,
     allow: Allow = None,
     packages: Packages = None,
     offline: Annotated[bool, typer.Option("--offline", help="Give RUN not even package registries.")] = False,
-    timeout: Annotated[str | None, typer.Option(metavar="TIME", help="For all steps. Default: 1h.")] = None,
+    timeout: Annotated[str | None, option("TIME", "For all steps. Default: 1h.")] = None,
 ) -> int:
     """Make a version from a Dockerfile or from a template and commands, and print it.
 

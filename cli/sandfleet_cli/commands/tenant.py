@@ -3,14 +3,12 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
-
 from sandfleet import Client
 from sandfleet.models.fleet import TenantStatus
 from sandfleet.models.units import format_bytes, format_size
 
 from ..console.output import Json, print_json, print_table, report
-from ..options.common import group
+from ..options.common import group, option
 
 commands = group(
     "tenant", "Manage tenants: their shares, quotas and grants.", "sandfleet tenant set evals --weight 2"
@@ -85,47 +83,33 @@ def list_tenants(json: Json = False) -> None:
 @commands.command("set", epilog="Example: sandfleet tenant set evals --max-cpus 64 --max-priority normal")
 def set_tenant(
     name: str,
-    weight: Annotated[str | None, typer.Option(metavar="N", help="Its share inside a priority.")] = None,
-    max_cpus: Annotated[str | None, typer.Option(metavar="N|none", help="Of its running jobs.")] = None,
-    max_memory: Annotated[str | None, typer.Option(metavar="SIZE|none", help="Of its running jobs.")] = None,
-    max_queued: Annotated[str | None, typer.Option(metavar="N", help="Jobs that may wait.")] = None,
-    max_priority: Annotated[str | None, typer.Option(metavar="LEVEL", help="The highest it may use.")] = None,
-    max_snapshots: Annotated[
-        str | None, typer.Option(metavar="N", help="Snapshots that it may keep.")
-    ] = None,
-    max_snapshot_size: Annotated[
-        str | None, typer.Option(metavar="SIZE|none", help="Of all its snapshots, as stored.")
-    ] = None,
+    weight: Annotated[str | None, option("N", "Its share inside a priority.")] = None,
+    max_cpus: Annotated[str | None, option("N|none", "Of its running jobs.")] = None,
+    max_memory: Annotated[str | None, option("SIZE|none", "Of its running jobs.")] = None,
+    max_queued: Annotated[str | None, option("N", "Jobs that may wait.")] = None,
+    max_priority: Annotated[str | None, option("LEVEL", "The highest it may use.")] = None,
+    max_snapshots: Annotated[str | None, option("N", "Snapshots that it may keep.")] = None,
+    max_snapshot_size: Annotated[str | None, option("SIZE|none", "Of all its snapshots, as stored.")] = None,
     max_stored: Annotated[
-        str | None, typer.Option(metavar="SIZE|none", help="Of all that it keeps in the object store.")
+        str | None, option("SIZE|none", "Of all that it keeps in the object store.")
     ] = None,
-    max_ledger: Annotated[
-        str | None, typer.Option(metavar="SIZE|none", help="Of all that it keeps in Redis.")
-    ] = None,
-    max_requests: Annotated[
-        str | None, typer.Option(metavar="N|none", help="Requests a second, on each server.")
-    ] = None,
-    max_waiting: Annotated[
-        str | None, typer.Option(metavar="N|none", help="Calls held open, on each server.")
-    ] = None,
+    max_ledger: Annotated[str | None, option("SIZE|none", "Of all that it keeps in Redis.")] = None,
+    max_requests: Annotated[str | None, option("N|none", "Requests a second, on each server.")] = None,
+    max_waiting: Annotated[str | None, option("N|none", "Calls held open, on each server.")] = None,
     max_warm_shapes: Annotated[
-        str | None,
-        typer.Option(metavar="N|none", help="Combinations of template and size kept warm, on each worker."),
+        str | None, option("N|none", "Combinations of template and size kept warm, on each worker.")
     ] = None,
     private_packages: Annotated[
         list[str] | None,
-        typer.Option(
-            metavar="pypi|npm|apt|none",
-            help="Registries that it may read with the host's login. Replaces the earlier list.",
+        option(
+            "pypi|npm|apt|none",
+            "Registries that it may read with the host's login. Replaces the earlier list.",
         ),
     ] = None,
     s3_prefix: Annotated[
-        list[str] | None,
-        typer.Option(metavar="URL|none", help="Where its inputs may come from. Replaces the earlier list."),
+        list[str] | None, option("URL|none", "Where its inputs may come from. Replaces the earlier list.")
     ] = None,
-    policy: Annotated[
-        str | None, typer.Option(metavar="FILE|none", help="Its limits and holds, in YAML or JSON.")
-    ] = None,
+    policy: Annotated[str | None, option("FILE|none", "Its limits and holds, in YAML or JSON.")] = None,
     json: Json = False,
 ) -> None:
     """Create a tenant, or change the given rules of one."""

@@ -8,7 +8,7 @@ from sandfleet import Client
 from sandfleet.models.fleet import NewToken
 
 from ..console.output import Json, local_time, notice, print_json, print_listing, report
-from ..options.common import Tenant, group
+from ..options.common import Tenant, group, option
 
 commands = group("token", "Manage tokens.", "sandfleet token create --tenant evals")
 
@@ -27,9 +27,7 @@ def print_new_token(new: NewToken, json: bool) -> None:
 @commands.command(epilog="Example: sandfleet token create --tenant evals --expires 30d --note nightly")
 def create(
     tenant: Tenant = None,
-    role: Annotated[
-        list[str] | None, typer.Option(metavar="submit|approve|admin", help="Default: submit.")
-    ] = None,
+    role: Annotated[list[str] | None, option("submit|approve|admin", "Default: submit.")] = None,
     expires: Expires = "90d",
     note: Annotated[str, typer.Option(help="What it is for.")] = "",
     json: Json = False,

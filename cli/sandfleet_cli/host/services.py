@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ..installation import require_whole_product
+from ..options.common import option
 from .up_down import Cpus, Memory, Slots
 
 if TYPE_CHECKING:
@@ -50,9 +51,7 @@ def _serve(settings: "Settings", service: "Callable[[Event], Awaitable[None]]", 
 
 @commands.command(epilog="Example: sandfleet server --listen 0.0.0.0:8700")
 def server(
-    listen: Annotated[
-        str | None, typer.Option(metavar="HOST:PORT", help="Or unix:/PATH. Default: 127.0.0.1:8700.")
-    ] = None,
+    listen: Annotated[str | None, option("HOST:PORT", "Or unix:/PATH. Default: 127.0.0.1:8700.")] = None,
 ) -> None:
     """Run a server: the HTTP API and the scheduler. Any number may share one Redis.
 
@@ -72,20 +71,15 @@ def worker(
     slots: Slots = None,
     cpus: Cpus = None,
     memory: Memory = None,
-    disk: Annotated[str | None, typer.Option(metavar="SIZE", help="The disk to offer to jobs.")] = None,
+    disk: Annotated[str | None, option("SIZE", "The disk to offer to jobs.")] = None,
     listen: Annotated[
-        str | None,
-        typer.Option(metavar="HOST:PORT", help="For sandbox traffic from servers, health and metrics."),
+        str | None, option("HOST:PORT", "For sandbox traffic from servers, health and metrics.")
     ] = None,
     advertise: Annotated[
-        str | None, typer.Option(metavar="HOST[:PORT]", help="Where servers reach it, if not at --listen.")
+        str | None, option("HOST[:PORT]", "Where servers reach it, if not at --listen.")
     ] = None,
-    accel: Annotated[
-        str | None, typer.Option(metavar="kvm|tcg", help="tcg is emulation, and not a security boundary.")
-    ] = None,
-    vmm: Annotated[
-        str | None, typer.Option(metavar="qemu|firecracker", help="The virtual machine monitor.")
-    ] = None,
+    accel: Annotated[str | None, option("kvm|tcg", "tcg is emulation, and not a security boundary.")] = None,
+    vmm: Annotated[str | None, option("qemu|firecracker", "The virtual machine monitor.")] = None,
     without_jail: Annotated[
         bool, typer.Option("--without-jail", help="Start even if layers of the jail do not work here.")
     ] = False,

@@ -10,14 +10,13 @@ from sandfleet.models.local import config
 from ..console.output import FLEET_FAILED, Json, notice, print_fields, print_json
 from ..embedded import layout
 from ..installation import require_whole_product
+from ..options.common import option
 
 commands = typer.Typer()
 
-Slots = Annotated[
-    int | None, typer.Option(metavar="N", help="The most VMs running work at once. Implies at least N CPUs.")
-]
-Cpus = Annotated[int | None, typer.Option(metavar="N", help="The CPUs to offer to jobs.")]
-Memory = Annotated[str | None, typer.Option(metavar="SIZE", help="The memory to offer to jobs.")]
+Slots = Annotated[int | None, option("N", "The most VMs running work at once. Implies at least N CPUs.")]
+Cpus = Annotated[int | None, option("N", "The CPUs to offer to jobs.")]
+Memory = Annotated[str | None, option("SIZE", "The memory to offer to jobs.")]
 
 
 @commands.command(epilog="Example: sandfleet up --slots 2 --memory 4G")

@@ -10,7 +10,13 @@ import typer
 from sandfleet import InvalidRequest
 from sandfleet.models.units import parse_duration
 
-Tenant = Annotated[str | None, typer.Option("--tenant", metavar="NAME", help="Default: your own.")]
+
+def option(metavar: str, help: str, *names: str) -> Any:
+    """A flag that takes a value. Without `names` it is named after its parameter."""
+    return typer.Option(*names, metavar=metavar, help=help, show_default=False)
+
+
+Tenant = Annotated[str | None, option("NAME", "Default: your own.", "--tenant")]
 Limit = Annotated[int, typer.Option(min=1, help="The most to list.")]
 _Command = Callable[..., int | None]
 

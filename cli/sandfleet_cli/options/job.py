@@ -11,32 +11,20 @@ import typer
 from sandfleet.errors import InvalidRequest
 from sandfleet.models.spec import S3, UPLOAD, MachineSpec
 
-from .common import with_flags
+from .common import option, with_flags
 
-
-def _option(*names: str, metavar: str, help: str) -> Any:
-    return typer.Option(*names, metavar=metavar, help=help, show_default=False)
-
-
-Allow = Annotated[
-    list[str] | None, _option("--allow", metavar="HOST[:PORT]", help="May be reached; also *.NAME, or *.")
-]
+Allow = Annotated[list[str] | None, option("HOST[:PORT]", "May be reached; also *.NAME, or *.", "--allow")]
 Packages = Annotated[
-    list[str] | None,
-    _option("--packages", metavar="pypi,npm,apt", help="Registries that it may install from."),
+    list[str] | None, option("pypi,npm,apt", "Registries that it may install from.", "--packages")
 ]
-Env = Annotated[
-    list[str] | None, _option("-e", "--env", metavar="K=V", help="A variable; K alone copies yours.")
-]
-Cwd = Annotated[str | None, _option(metavar="PATH", help="The working folder.")]
-User = Annotated[str | None, _option(metavar="USER", help="A name, UID or UID:GID.")]
-Cpus = Annotated[str | None, _option(metavar="N", help="Default: 1.")]
-Memory = Annotated[str | None, _option(metavar="SIZE", help="Default: 512M.")]
-Disk = Annotated[str | None, _option(metavar="SIZE", help="Default: 4G.")]
-Labels = Annotated[list[str] | None, _option("-l", "--label", metavar="K=V", help="To find it by.")]
-EnvFiles = Annotated[
-    list[Path] | None, _option("--env-file", metavar="FILE", help="Lines of K=V. --env overrides them.")
-]
+Env = Annotated[list[str] | None, option("K=V", "A variable; K alone copies yours.", "-e", "--env")]
+Cwd = Annotated[str | None, option("PATH", "The working folder.")]
+User = Annotated[str | None, option("USER", "A name, UID or UID:GID.")]
+Cpus = Annotated[str | None, option("N", "Default: 1.")]
+Memory = Annotated[str | None, option("SIZE", "Default: 512M.")]
+Disk = Annotated[str | None, option("SIZE", "Default: 4G.")]
+Labels = Annotated[list[str] | None, option("K=V", "To find it by.", "-l", "--label")]
+EnvFiles = Annotated[list[Path] | None, option("FILE", "Lines of K=V. --env overrides them.", "--env-file")]
 OutsideLinks = Annotated[
     bool, typer.Option("--outside-links", help="Also make downloaded links that lead out of the folder.")
 ]
@@ -55,79 +43,62 @@ def _job(
     command: Annotated[
         list[str] | None, typer.Argument(metavar="[--] COMMAND...", show_default=False)
     ] = None,
-    shell: Annotated[
-        str | None, _option("-c", "--shell", metavar="SCRIPT", help="Run this in /bin/sh.")
-    ] = None,
+    shell: Annotated[str | None, option("SCRIPT", "Run this in /bin/sh.", "-c", "--shell")] = None,
     file: Annotated[
-        Path | None, _option("-f", "--file", metavar="FILE", help="A job in YAML or JSON. Flags add to it.")
+        Path | None, option("FILE", "A job in YAML or JSON. Flags add to it.", "-f", "--file")
     ] = None,
     template: Annotated[
-        str | None,
-        _option("-t", "--template", metavar="NAME", help="Default: code. See `sandfleet template list`."),
+        str | None, option("NAME", "Default: code. See `sandfleet template list`.", "-t", "--template")
     ] = None,
     interactive: Annotated[
         bool, typer.Option("-i", "--interactive", help="Read standard input to its end, and pass it on.")
     ] = False,
-    stdin: Annotated[str | None, _option(metavar="TEXT", help="Text for its standard input.")] = None,
+    stdin: Annotated[str | None, option("TEXT", "Text for its standard input.")] = None,
     env: Env = None,
     env_files: EnvFiles = None,
     inputs: Annotated[
-        list[str] | None,
-        _option("--input", metavar="SRC[:PATH]", help="A file, folder or s3:// address to copy in."),
+        list[str] | None, option("SRC[:PATH]", "A file, folder or s3:// address to copy in.", "--input")
     ] = None,
     read_only: Annotated[
-        list[str] | None,
-        _option("--input-ro", metavar="SRC[:PATH]", help="An input that not even root can change."),
+        list[str] | None, option("SRC[:PATH]", "An input that not even root can change.", "--input-ro")
     ] = None,
     checkouts: Annotated[
         list[str] | None,
-        _option(
-            "--checkout", metavar="DIR[:PATH]", help="A git working tree, less .git and what git ignores."
-        ),
+        option("DIR[:PATH]", "A git working tree, less .git and what git ignores.", "--checkout"),
     ] = None,
-    files: Annotated[
-        list[str] | None, _option("--write", metavar="PATH=TEXT", help="A file to create.")
-    ] = None,
-    artifacts: Annotated[
-        list[str] | None, _option("--artifact", metavar="GLOB", help="Files or a folder to keep.")
-    ] = None,
+    files: Annotated[list[str] | None, option("PATH=TEXT", "A file to create.", "--write")] = None,
+    artifacts: Annotated[list[str] | None, option("GLOB", "Files or a folder to keep.", "--artifact")] = None,
     cwd: Cwd = None,
     user: User = None,
     cpus: Cpus = None,
     memory: Memory = None,
     disk: Disk = None,
-    pids: Annotated[str | None, _option(metavar="N", help="Processes and threads. Default: 1024.")] = None,
-    disk_rate: Annotated[str | None, _option(metavar="SIZE", help="A second. Default: unlimited.")] = None,
+    pids: Annotated[str | None, option("N", "Processes and threads. Default: 1024.")] = None,
+    disk_rate: Annotated[str | None, option("SIZE", "A second. Default: unlimited.")] = None,
     allow: Allow = None,
     packages: Packages = None,
-    network_rate: Annotated[
-        str | None, _option(metavar="SIZE", help="A second, each way. Default: unlimited.")
-    ] = None,
+    network_rate: Annotated[str | None, option("SIZE", "A second, each way. Default: unlimited.")] = None,
     secrets: Annotated[
-        list[str] | None, _option("--secret", metavar="NAME", help="A stored secret, as a variable.")
+        list[str] | None, option("NAME", "A stored secret, as a variable.", "--secret")
     ] = None,
-    timeout: Annotated[str | None, _option(metavar="TIME", help="Running time. Default: 10m.")] = None,
-    priority: Annotated[
-        str | None, _option(metavar="LEVEL", help="low, normal (default), high, or 0 to 100.")
-    ] = None,
-    retries: Annotated[str | None, _option(metavar="N", help="Further runs after a non-zero exit.")] = None,
+    timeout: Annotated[str | None, option("TIME", "Running time. Default: 10m.")] = None,
+    priority: Annotated[str | None, option("LEVEL", "low, normal (default), high, or 0 to 100.")] = None,
+    retries: Annotated[str | None, option("N", "Further runs after a non-zero exit.")] = None,
     max_faults: Annotated[
-        str | None, _option(metavar="N", help="Further runs after a fault of the fleet. Default: 3.")
+        str | None, option("N", "Further runs after a fault of the fleet. Default: 3.")
     ] = None,
     labels: Labels = None,
     from_: Annotated[
-        str | None, _option("--from", metavar="ID", help="Start from a snapshot, or a job that ends frozen.")
+        str | None, option("ID", "Start from a snapshot, or a job that ends frozen.", "--from")
     ] = None,
     disk_only: Annotated[
         bool | None, typer.Option("--disk-only", help="With --from: boot its files afresh, on any worker.")
     ] = None,
     when: Annotated[
-        str | None,
-        _option(metavar="ENDING", help="How --from must end: success (default), failure or always."),
+        str | None, option("ENDING", "How --from must end: success (default), failure or always.")
     ] = None,
     after: Annotated[
-        str | None,
-        _option(metavar="WHAT", help="For its VM: destroy (default), freeze or freeze-on-failure."),
+        str | None, option("WHAT", "For its VM: destroy (default), freeze or freeze-on-failure.")
     ] = None,
     preemptible: Annotated[
         bool | None,
@@ -136,9 +107,9 @@ def _job(
         ),
     ] = None,
     idempotency_key: Annotated[
-        str | None, _option(metavar="KEY", help="Repeating the key and the job gives the same job.")
+        str | None, option("KEY", "Repeating the key and the job gives the same job.")
     ] = None,
-    webhook: Annotated[str | None, _option(metavar="URL", help="Is told when the job ends.")] = None,
+    webhook: Annotated[str | None, option("URL", "Is told when the job ends.")] = None,
 ) -> dict[str, Any]:
     flags = dict(locals())
     if command and shell:
