@@ -16,7 +16,7 @@ from sandfleet.errors import HostError
 from sandfleet_store.backends import Backends, open_backends
 from sandfleet_store.ledger.leases.workers import WorkerRegistration
 from sandfleet_store.runtime import celery_tasks
-from sandfleet_store.runtime.aio import background, racing
+from sandfleet_store.runtime.aio import background, in_own_thread, racing
 from sandfleet_store.runtime.http_server import advertised, listen
 from sandfleet_store.runtime.settings import Settings
 from sandfleet_templates import stock
@@ -33,7 +33,6 @@ from .host.home import WorkerHome, locked_home
 from .host.lease import Lease
 from .host.lease_gate import LeaseGate
 from .listener import serving_worker
-from .pool.stock_images import in_own_thread
 from .pool.warm_pool import WarmPool
 from .pool.warmer import PoolWarmer
 from .running import RunningAttempts

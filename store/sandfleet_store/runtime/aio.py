@@ -3,8 +3,8 @@
 import asyncio
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack, asynccontextmanager
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import Any, TypeVar
 
 import structlog
@@ -73,12 +73,28 @@ async def in_cancellable_thread(step: Callable[[], T], cancel: threading.Event) 
     return running.result()
 
 
+def in_own_thread(work: Callable[[], T]) -> "asyncio.Future[T]":
+    """For builds, which take minutes and must not hold up the worker's exit as an executor's thread would."""
+    done: Future[T] = Future()
+    done.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            done.set_result(work())
+        except Exception as error:
+            done.set_exception(error)
+
+    threading.Thread(target=run, name="build", daemon=True).start()
+    return asyncio.wrap_future(done)
+
+
 def threadsafe_callback(callback: Callable[[str], None]) -> Callable[[str], None]:
     """Lets a thread call `callback` on this loop."""
     loop = asyncio.get_running_loop()
 
     def report(line: str) -> None:
-        loop.call_soon_threadsafe(callback, line)
+        with suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(callback, line)
 
     return report
 
