@@ -49,7 +49,9 @@ async def snapshot_of_a_sandbox(old, parent):
     spec = SandboxSpec.parse({"from": parent})
     made = await old.ledger.jobs.enter(TENANT, Submission(spec, "base@1"), SubmitSettings(0))
     snapshot = old.ledger.snapshots.new_id()
-    old.redis.hset(f"sf:snapshot:{snapshot}", "source", made.id)
+    frozen = old.redis.hget(f"sf:job:{FACTS['sandbox']}", "source").decode()
+    old.redis.copy(f"sf:snapshot:{frozen}", f"sf:snapshot:{snapshot}")
+    old.redis.hset(f"sf:snapshot:{snapshot}", mapping={"id": snapshot, "source": made.id})
     return snapshot
 
 

@@ -41,8 +41,9 @@ async def client_with(request, cluster):
 
 
 @pytest.fixture
-def sdk(client_with, api):
-    return client_with(api.token)
+async def sdk(client_with, connect):
+    """It may read the specs of its jobs, as an approver does."""
+    return client_with((await connect("acme", ["submit", "approve"])).token)
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """What a worker checks before it starts a VM, against a real server and ledger. No VM is started."""
 
 import json
+from contextlib import nullcontext
 from unittest.mock import AsyncMock, Mock
 
 import pytest
@@ -139,7 +140,7 @@ async def test_a_snapshot_of_the_first_release_is_closed_only_by_the_values_that
     with bench.ledger.connection.redis() as redis:
         await redis.hset(f"sf:snapshot:{parent['snapshot']}", "grant", '{"secrets": ["BROKERED", "KEY"]}')
     state = AsyncMock(return_value=json.dumps({"format": 1, "masked": [VALUE["value"]]}))
-    bench.snapshots.fetch = AsyncMock(return_value=Mock(host_state=state))
+    bench.snapshots.fetch = AsyncMock(return_value=nullcontext(Mock(host_state=state)))
 
     assert await bench.remove("BROKERED") == []
     child = await bench.frozen(**{"from": parent["source"]})
