@@ -61,7 +61,7 @@ make_venv() {
 }
 
 pip_install() {
-    "$VENV/bin/python" -m pip install --quiet --disable-pip-version-check -c constraints.txt "$@" >&2
+    "$VENV/bin/python" -m pip install --quiet --no-compile --disable-pip-version-check -c constraints.txt "$@" >&2
 }
 
 # Installs the checkout into .venv, and puts that on PATH. The argument is "." or ".[dev]".

@@ -6,9 +6,16 @@ from hypothesis import settings
 
 from tests.support.bases import shared_bases
 
-# The files of each of these folders share a fleet, so one process runs them all. The longest come first,
+# The files of each of these folders share a fleet or VMs, so one process runs them all. The longest come first,
 # so that no process is left to run one alone at the end.
-FOLDER_GROUPS = ["testhost", "acceptance/templates", "acceptance/policy", "conformance", "acceptance/inspect"]
+FOLDER_GROUPS = [
+    "testhost",
+    "acceptance/policy",
+    "integration/workers",
+    "acceptance/templates",
+    "acceptance/inspect",
+    "conformance",
+]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -31,7 +38,7 @@ def pytest_configure(config):
 
 def group_of(item):
     file = item.path.relative_to(Path(__file__).parent)
-    return str(file.parent if str(file.parent) in FOLDER_GROUPS else file)
+    return next((folder for folder in FOLDER_GROUPS if file.is_relative_to(folder)), str(file))
 
 
 @pytest.hookimpl(tryfirst=True)  # before xdist reads the groups

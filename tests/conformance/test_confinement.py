@@ -17,6 +17,7 @@ def status(pid):
     return {name: value.split() for name, _, value in (line.partition(":") for line in lines)}
 
 
+@pytest.mark.full
 def test_egress_reaches_what_is_allowed_and_nothing_else_also_after_a_freeze(fleet, internet):
     port = internet.echo.port
     script = f"wget -qO- http://a.test/; echo hi | nc a.test {port}; wget -qO- http://b.test/ || echo denied"

@@ -2,6 +2,8 @@ import json
 import os
 import time
 
+import pytest
+
 from sandfleet_cli.embedded.layout import ask
 from sandfleet_templates.kit import ensure_kit
 from sandfleet_workers.vm.driver import Shape
@@ -94,6 +96,7 @@ def test_a_cancel_ends_the_vm(host, fleet):
     wait_until(lambda: with_job - vms_in(host.home), "its VMM to end")
 
 
+@pytest.mark.full
 async def test_two_vcpus_of_the_chosen_model_work_after_a_boot_and_after_a_restore(vmm, accel, tmp_path):
     model, name = ("qemu64", "QEMU Virtual CPU") if vmm == "qemu" else ("host", "(AMD|Intel)")
     driver = await open_driver(vmm, accel=accel, cpu_model=model, **firecracker.settings())

@@ -16,7 +16,7 @@ PYTEST = ["-m", "pytest", "-v", "--timeout=0", "-p", "no:cacheprovider", "-p", "
 # Everything in the test host is emulated, and its guests are emulated twice over.
 SLOWDOWN = 15
 
-pytestmark = pytest.mark.timeout(0)  # the runs below have deadlines of their own
+pytestmark = [pytest.mark.full, pytest.mark.timeout(0)]  # the runs below have deadlines of their own
 without_kvm = pytest.mark.skipif(
     not kvm_obstacle(), reason="KVM works here, so the suite runs on it directly"
 )
@@ -28,21 +28,13 @@ def assert_all_passed(code, output):
     assert re.search(r"= \d+ passed(, \d+ (deselected|warnings?))* in ", output), "a test was skipped"
 
 
-def on_kvm(*selection, vmm="qemu", programs=None):
-    argv = ["python", *PYTEST, f"--vmm={vmm}", "--accel=kvm", "--full", "tests/conformance", *selection]
+def on_kvm(*, vmm="qemu", programs=None):
+    argv = ["python", *PYTEST, f"--vmm={vmm}", "--accel=kvm", "--full", "tests/conformance"]
     env = {"SANDFLEET_DEADLINE_SCALE": str(scaled(SLOWDOWN))}
     assert_all_passed(*run_in_test_host(argv, env=env, programs=programs, timeout=scaled(3600)))
 
 
 @without_kvm
-def test_a_kvm_job_goes_through_the_whole_path(request):
-    if request.config.getoption("--full"):
-        pytest.skip("the whole suite, which this run includes, has this test too")
-    on_kvm("-k", "takes_an_input")
-
-
-@without_kvm
-@pytest.mark.full
 def test_the_suite_passes_on_kvm_with_qemu_10():
     on_kvm()
 
@@ -53,7 +45,6 @@ def test_the_suite_passes_on_firecracker():
     on_kvm(vmm="firecracker", programs=firecracker.binaries())
 
 
-@pytest.mark.full
 def test_the_suite_passes_under_emulation_with_qemu_10():
     env = {**os.environ, "PATH": f"{qemu_10_folder()}{os.pathsep}{os.environ['PATH']}"}
     argv = [sys.executable, *PYTEST, "--accel=tcg", "--full", "tests/conformance"]
@@ -64,7 +55,6 @@ def test_the_suite_passes_under_emulation_with_qemu_10():
     assert_all_passed(done.returncode, done.stdout + done.stderr)
 
 
-@pytest.mark.full
 def test_a_worker_offers_no_more_memory_than_its_cgroup_v2_allows():
     limit = "echo 800M > /sys/fs/cgroup/command/memory.max"
     offer = "from sandfleet_workers.host.capacity import host_memory; print(host_memory())"

@@ -25,6 +25,7 @@ def test_the_guide_runs(embedded, tmp_path):
     assert (done.stdout, "Ran 1 test" in done.stderr) == ("OK\n", True)
 
 
+@pytest.mark.full
 def test_the_scripts_of_the_gitlab_example_run_each_in_a_folder_of_its_own(embedded, tmp_path):
     pipeline = yaml.safe_load((CHECKOUT / "examples/ci/gitlab.yml").read_text())
     folder = repository(tmp_path / "0", PROJECT)

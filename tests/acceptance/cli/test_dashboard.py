@@ -29,6 +29,7 @@ def bridge(env, *arguments):
             )
 
 
+@pytest.mark.full
 async def test_it_opens_a_browser_on_a_job_in_a_vm(embedded, sdk, tmp_path):
     opener = tmp_path / "browser"
     opener.write_text(f'#!/bin/sh\necho "$@" >{tmp_path}/draft && mv {tmp_path}/draft {tmp_path}/arguments\n')

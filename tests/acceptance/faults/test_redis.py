@@ -11,6 +11,7 @@ from tests.support.redis import ForwardedPair, RedisServer, SentinelGroup
 from tests.support.tls import make_certificates
 
 
+@pytest.mark.full
 def test_a_fleet_runs_on_a_redis_with_tls_and_a_password(tmp_path):
     with (
         RedisServer(
@@ -24,7 +25,8 @@ def test_a_fleet_runs_on_a_redis_with_tls_and_a_password(tmp_path):
     assert not any("p%40ss" in part.log.read_text() or "p@ss" in part.log.read_text() for part in parts)
 
 
-@pytest.mark.parametrize("master", ["dies", pytest.param("hangs", marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("master", ["dies", "hangs"])
 def test_running_and_queued_jobs_outlive_a_sentinel_failover(tmp_path, master):
     with ExitStack() as stack:
         group = stack.enter_context(SentinelGroup(tmp_path / "redis", password="secret"))

@@ -329,6 +329,7 @@ def test_every_series_in_the_alerts_is_served(host):
         assert any(re.fullmatch(pattern, value) for value in values), (name, label, pattern)
 
 
+@pytest.mark.full
 def test_the_units_run_a_job_and_the_worker_drains_on_sigterm(host, token, services):
     assert assignments(unit_text("worker"))["KillMode"] == "mixed"  # the signal goes to the main process only
     with ExitStack() as stack:

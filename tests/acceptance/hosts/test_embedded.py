@@ -97,6 +97,7 @@ def test_a_killed_supervisor_takes_its_parts_along_and_the_next_call_starts_afre
     assert job.wait().stdout == b"attempt 2\n"
 
 
+@pytest.mark.full
 def test_slots_limit_the_jobs_and_all_of_them_outlive_down_and_up(own):
     own.cli("up", "--slots", "1", "--memory", "1G", check=True)
     (worker,) = own.json("workers")

@@ -80,6 +80,7 @@ def test_the_example_scores_what_the_model_did_in_its_vms(inspect, states):
     assert states() == ["destroyed"] * 2
 
 
+@pytest.mark.full
 def test_ctrl_c_destroys_the_sandboxes_that_run_and_those_that_wait(inspect, states):
     samples = 3
     (wide := inspect.folder / "wide.yaml").write_text("{template: base, memory: 128M, disk: 256M}")

@@ -45,8 +45,9 @@ def test_humaneval_passes_reference_solutions_and_fails_wrong_ones(embedded):
     assert "wrong solutions: 2 failed of 2" in done.stdout
 
 
+@pytest.mark.full
 @needs_humaneval
-@pytest.mark.parametrize(("every", "tasks"), [(28, 6), pytest.param(1, 164, marks=pytest.mark.full)])
+@pytest.mark.parametrize(("every", "tasks"), [(28, 6), (1, 164)])
 def test_humaneval_killed_halfway_runs_no_task_twice(embedded, sdk, tmp_path, every, tasks):
     jobs, out = tmp_path / "jobs.jsonl", tmp_path / "results.jsonl"
     subprocess.run([*EXAMPLE, "--every", str(every), "--write", jobs], check=True)

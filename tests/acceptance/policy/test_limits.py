@@ -43,6 +43,7 @@ def test_any_user_can_read_them_and_owns_the_folder_around_them(cluster, token, 
     assert cluster.cli("run", *SMALL_FLAGS, *flags, token=token).stdout == b"tests/check\n"
 
 
+@pytest.mark.full
 def test_a_read_only_input_that_would_hide_another_or_is_too_large_says_so(fleet, tmp_path):
     inputs = [*project(tmp_path), {"source": tmp_path / "main", "path": "tests/main"}]
     with pytest.raises(InvalidRequest, match="would be hidden"):

@@ -143,6 +143,7 @@ def test_addresses_outlive_a_freeze_and_its_connections_are_reset(fleet, interne
         assert box.exec(f"echo hi | nc {address} {port}").stdout == GREETING + b"hi\n"
 
 
+@pytest.mark.full
 def test_a_fork_under_network_load_is_sound(fleet):
     size = 4 << 20
     download = f"{GET} http://a.test/bytes/{size} | md5sum"

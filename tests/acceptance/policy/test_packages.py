@@ -27,7 +27,9 @@ def cluster(tmp_path_factory, registries):
         yield cluster
 
 
-@pytest.mark.parametrize("registry", ["pypi", "apt", pytest.param("npm", marks=pytest.mark.full)])
+@pytest.mark.parametrize(
+    "registry", ["pypi", *(pytest.param(name, marks=pytest.mark.full) for name in ("apt", "npm"))]
+)
 def test_a_plain_install_works_and_again_with_the_registry_stopped(cluster, registries, registry):
     add = {"pypi": registries.add_wheel, "npm": registries.add_npm, "apt": registries.add_deb}[registry]
     pinned = add("tiny", "1.0.0")

@@ -38,6 +38,7 @@ def test_a_frozen_jobs_memory_closes_with_its_secret_and_its_files_stay_open(clu
     assert is_refused()
 
 
+@pytest.mark.full
 def test_a_sandbox_with_an_old_value_neither_forks_nor_resumes_but_boots_its_files(fleet):
     fleet.set_secret("KEY", "first-value")
     with fleet.sandbox(secrets=["KEY"], **SMALL) as box:

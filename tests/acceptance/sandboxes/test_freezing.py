@@ -93,6 +93,7 @@ def test_an_idle_sandbox_freezes_but_not_while_a_command_runs(fleet):
         assert box.exec("ls").stdout == b"go\n"
 
 
+@pytest.mark.full
 def test_calls_that_race_with_an_automatic_freeze_succeed_once(fleet):
     with fleet.sandbox(idle_timeout=0.01, **SMALL) as box, ThreadPoolExecutor() as pool:
         snapshots, calls = {None}, 0

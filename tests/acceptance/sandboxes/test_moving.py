@@ -125,7 +125,8 @@ def test_a_damaged_snapshot_is_named_and_the_sandbox_stays_frozen(cluster):
         assert box.read("kept") == b"fine\n"
 
 
-@pytest.mark.parametrize("other", ["cpu", pytest.param("qemu", marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("other", ["cpu", "qemu"])
 def test_memory_that_no_worker_can_resume_is_explained_and_its_disk_opens(cluster, other):
     first = cluster.add_worker()
     version = cluster.worker_status(first.name)["vmm_version"]

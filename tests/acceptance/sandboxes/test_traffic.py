@@ -215,6 +215,7 @@ def peak_memory(part):
     return int(Path(f"/proc/{part.pid}/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
 
 
+@pytest.mark.full
 def test_100_mib_go_in_and_out_in_flat_memory(box, cluster, tmp_path):
     with (tmp_path / "large").open("wb") as file:
         for number in range(100):

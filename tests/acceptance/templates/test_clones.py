@@ -59,6 +59,7 @@ def test_tenants_whose_templates_are_equal_share_no_memory(cluster):
     assert [seen.index(each) for each in seen] == [0, 0, 2, 2]
 
 
+@pytest.mark.full
 def test_jobs_past_a_tenants_warm_shapes_boot_and_cost_nobody_a_base(cluster, fleet):
     [worker] = cluster.workers
     assert fleet.run("true", **SMALL).start == "restore"
@@ -69,6 +70,7 @@ def test_jobs_past_a_tenants_warm_shapes_boot_and_cost_nobody_a_base(cluster, fl
     assert files_of(worker, "bases") == before
 
 
+@pytest.mark.full
 def test_a_worker_deletes_its_copies_of_what_was_removed_also_while_it_was_down(tmp_path):
     def holds(text):
         for path in files_of(worker, "parts"):

@@ -86,6 +86,7 @@ def test_from_pulls_an_image(cluster, fleet, layout, tmp_path):
     assert fleet.run("read a < seen; echo $a", template="pulled", **SHAPE).stdout == b"1\n"
 
 
+@pytest.mark.full
 def test_a_bad_image_gets_a_clear_error_and_leaves_nothing(cluster, layout, tmp_path):
     token = cluster.add_tenant("careless")
     layout.copy(f"oci-archive:{tmp_path}/whole")

@@ -77,6 +77,7 @@ async def test_a_wrong_method_is_told_the_right_ones(operator):
         assert (response.status_code, response.headers["allow"]) == (405, methods)
 
 
+@pytest.mark.full
 def test_schemathesis_finds_no_fault_at_the_edges(cluster, operator, stored, tmp_path):
     (tmp_path / "schemathesis.toml").write_text(SLOW_TO_COVER)
     server = cluster.servers[0].url, operator.token.token

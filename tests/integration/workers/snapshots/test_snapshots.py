@@ -110,7 +110,8 @@ def assert_flattened(manifests):
         assert depths.index(MAX_LAYERS) < len(depths) - 1
 
 
-@pytest.mark.parametrize("rounds", [MAX_LAYERS + 3, pytest.param(60, marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("rounds", [MAX_LAYERS + 3, 60])
 async def test_a_busy_process_counts_on_through_repeated_freezes(machines, rounds):
     machine = await machines.restore(stock("code"), Shape(2, 128, 64))
     try:
@@ -158,6 +159,7 @@ async def test_a_machine_that_is_captured_again_and_again_stays_small_and_whole(
         assert await shell(child, check) == expected
 
 
+@pytest.mark.full
 async def test_a_flood_of_output_is_neither_lost_nor_doubled(machines, image):
     machine, output = await machines.restore(image, SMALL), bytearray()
     try:
@@ -211,6 +213,7 @@ def mapped_memory(machine):
     return line.split()[3:5]  # device and inode
 
 
+@pytest.mark.full
 async def test_a_machine_moves_to_a_host_with_other_parts_after_all_of_its_own_are_gone(
     machines, image, store, tmp_path
 ):

@@ -52,6 +52,7 @@ async def assert_clock_was_set(machine, since):
     assert int(since) <= int(await shell(machine, ["date", "+%s"])) <= time.time() + 1
 
 
+@pytest.mark.full
 async def test_clones_have_the_time_and_their_own_entropy_name_and_disk(machines, image):
     seen = []
     for _ in range(10):
@@ -87,6 +88,7 @@ async def test_a_primed_clone_is_small_and_shows_no_trace(machines):
         assert machine.usage().cpu_seconds > 0
 
 
+@pytest.mark.full
 async def test_a_cold_boot_and_a_clone_have_two_working_cpus(machines, image):
     for start in (machines.boot, machines.restore):
         async with holding(start(image, Shape(2, 256, 64))) as machine:
@@ -95,6 +97,7 @@ async def test_a_cold_boot_and_a_clone_have_two_working_cpus(machines, image):
             )
 
 
+@pytest.mark.full
 async def test_a_command_outlives_a_snapshot_taken_in_full_flow(machines, image, tmp_path):
     data = b"".join(b"%d\n" % number for number in range(600_000))
     output = bytearray()

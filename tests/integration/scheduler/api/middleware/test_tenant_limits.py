@@ -111,6 +111,7 @@ async def test_past_max_waiting_a_wait_is_refused_until_a_caller_hangs_up(limite
     await until_a_wait_gets(200, busy, job)
 
 
+@pytest.mark.full
 async def test_of_2000_waiting_calls_half_are_refused_by_default_and_all_are_let_go(limited, api):
     busy = await limited(max_requests=None)
     job, refusals = await busy.submit(), []
