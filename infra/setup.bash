@@ -3,6 +3,8 @@
 
 cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
 VENV=$PWD/.venv
+# Container images often set this. Each of the many processes that a run starts would then compile Sandfleet anew.
+unset PYTHONDONTWRITEBYTECODE
 
 # The descriptor for progress lines. A caller that sends standard error to a log points this elsewhere.
 progress=2
@@ -61,7 +63,7 @@ make_venv() {
 }
 
 pip_install() {
-    "$VENV/bin/python" -m pip install --quiet --no-compile --disable-pip-version-check -c constraints.txt "$@" >&2
+    "$VENV/bin/python" -m pip install --quiet --disable-pip-version-check -c constraints.txt "$@" >&2
 }
 
 # Installs the checkout into .venv, and puts that on PATH. The argument is "." or ".[dev]".
