@@ -11,14 +11,25 @@ from .textfile import invisible_cause
 
 # Aliases let a few lines stand for a tree of any size.
 _MOST_VALUES = 100_000
-_DEEPEST = 100
-_NULL, _MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
+_NULLS = ("", "~", "null", "Null", "NULL")
 # Under these, even `null` or nothing at all is text.
 _ALL_TEXT = ("env", "labels", "files", "command")
-# libyaml takes these tabs for indentation, though no value follows them.
-_STRAY_TABS = re.compile(r"^\t[ \t]*(?=#|$)", re.MULTILINE)
-# It refuses these too, though YAML allows them: after a list's dash, and after spaces on an empty line.
-_ALLOWED_TABS = re.compile(r"(?<=-)\t+|\t[ \t]*(?=[#\n])")
+_NOTHING_MORE = re.compile(r"[ \t]*[#\n]")
+
+
+class _Loader(yaml.BaseLoader):
+    """Not libyaml's, which refuses a tab after a list's dash and at the start of a block of text."""
+
+    def scan_to_next_token(self) -> None:
+        """YAML forbids tabs only as indentation, but PyYAML refuses all that stand between tokens."""
+        super().scan_to_next_token()
+        while self.peek() == "\t" and not self._indents():
+            self.forward()
+            super().scan_to_next_token()
+
+    def _indents(self) -> bool:
+        before = self.buffer[self.pointer - self.column : self.pointer]
+        return not (self.flow_level or before.strip() or _NOTHING_MORE.match(self.buffer, self.pointer))
 
 
 def parse_yaml(text: str, path: Path) -> object:
@@ -36,11 +47,11 @@ def parse_yaml(text: str, path: Path) -> object:
         if isinstance(node, yaml.SequenceNode):
             return [value(item, all_text) for item in node.value]
         if isinstance(node, yaml.ScalarNode):
-            return None if node.tag == _NULL and not all_text else node.value
+            return None if not all_text and not node.style and node.value in _NULLS else node.value
         found: dict[str, object] = {}
         for key, item in node.value:
             where = f"{path}, line {key.start_mark.line + 1}"
-            if not isinstance(key, yaml.ScalarNode) or key.tag == _MERGE:
+            if not isinstance(key, yaml.ScalarNode) or (key.value == "<<" and not key.style):
                 raise InvalidRequest(f"{where}: a key must be a plain name; `<<` merges are not supported")
             if key.value in found:
                 raise InvalidRequest(f"{where}: {key.value!r} is given twice")
@@ -48,46 +59,20 @@ def parse_yaml(text: str, path: Path) -> object:
             found[key.value] = value(item, all_text or inside)
         return found
 
-    # A last line without its newline must not change the value of a block of text.
-    text = _STRAY_TABS.sub("", text.removesuffix("\n")) + "\n"
     try:
-        root = _compose(text)
+        # A last line without its newline must not change the value of a block of text.
+        root = yaml.compose(text.removesuffix("\n") + "\n", _Loader)
         return root and value(root, False)
     except yaml.MarkedYAMLError as error:
-        line, at = (mark.line + 1, mark.index) if (mark := error.problem_mark) else (1, 0)
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
         cause = ", ".join(filter(None, [error.context, error.problem]))
-        if text.startswith("\t", at):
+        if "'\\t'" in cause:
             cause = "it has a tab where only spaces may stand"
-        elif "nesting depth" in cause:
-            cause = "it is nested too deeply"
         elif "alias" in cause:
             cause += "; put a value that starts with * in quotes"
         cause += invisible_cause(text)
     except ReaderError as error:
-        line, cause = text.encode().count(b"\n", 0, error.position) + 1, str(error).splitlines()[0]
+        line, cause = text.count("\n", 0, error.position) + 1, str(error).splitlines()[0]
     except RecursionError:
         raise InvalidRequest(f"{path} is nested too deeply") from None
     raise InvalidRequest(f"{path}, line {line}: not valid YAML: {cause}")
-
-
-def _compose(text: str) -> yaml.Node | None:
-    """With libyaml, since PyYAML's own scanner refuses the tabs that YAML allows between tokens."""
-    while True:
-        try:
-            _check_depth(text)
-        except yaml.MarkedYAMLError as error:
-            if not (error.problem_mark and (tabs := _ALLOWED_TABS.match(text, error.problem_mark.index))):
-                raise
-            text = text[: tabs.start()] + " " * len(tabs[0]) + text[tabs.end() :]
-        else:
-            root: yaml.Node | None = yaml.compose(text, yaml.CSafeLoader)
-            return root
-
-
-def _check_depth(text: str) -> None:
-    """Composing recurses in C, where too deep a file would crash the process."""
-    depth = 0
-    for event in yaml.parse(text, yaml.CSafeLoader):
-        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-        if depth > _DEEPEST:
-            raise RecursionError

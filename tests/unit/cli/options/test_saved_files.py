@@ -135,6 +135,11 @@ def test_a_line_of_blanks_in_a_block_of_text_keeps_its_tab(tmp_path):
     assert load_job(path) == {"command": "a\n\t\n\t# b\n", "cwd": "c"}
 
 
+def test_a_block_of_text_may_start_with_a_tab(tmp_path):
+    (path := tmp_path / "job").write_text("files:\n  table.tsv: |\n    \tcount\n    a\t1\n")
+    assert load_job(path) == {"files": {"table.tsv": "\tcount\na\t1\n"}}
+
+
 def test_an_env_file_is_read_like_a_shells_but_expands_nothing(tmp_path, monkeypatch):
     monkeypatch.setenv("MINE", "copied")
     lines = ["export A='x y' # note", 'B="1\n2"', "C=${MINE}", "D = a#b=c", "E=", "MINE # note", r"F=C:\new"]
