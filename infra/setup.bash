@@ -78,3 +78,19 @@ install_project() {
     # Installing for development covers the plain install too.
     printf '%s\n' "$wanted" ". ${wanted#* }" >"$stamp"
 }
+
+# The system packages that only the tests need.
+install_test_packages() {
+    local packages=()
+    have curl || packages+=(curl)
+    have jq || packages+=(jq)
+    have git || packages+=(git)
+    have ip || packages+=(iproute2)
+    have skopeo || packages+=(skopeo)
+    have musl-gcc || packages+=(musl-tools)
+    have umoci || packages+=(umoci)
+    have systemd-analyze || packages+=(systemd)
+    # Ubuntu has it only as a snap. Without it, the dashboard's tests skip.
+    have chromium || ! grep -qsx ID=debian /etc/os-release || packages+=(chromium)
+    ((${#packages[@]} == 0)) || apt_install "${packages[@]}"
+}

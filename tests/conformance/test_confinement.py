@@ -42,6 +42,7 @@ def test_each_vmm_is_jailed_and_held_by_a_cgroup_of_its_own(vmm, host, fleet):
     wait_until(lambda: not any(folder.exists() for group in groups for folder in group), "its cgroup to go")
 
 
+@pytest.mark.full
 async def test_a_guest_gets_no_nested_virtualisation_and_its_pages_are_never_merged(machines, machine):
     async with vms.holding(machines.boot(vms.stock("base"), vms.SMALL)) as booted:
         for each in (machine, booted):

@@ -20,6 +20,7 @@ PROJECT = {
 }
 
 
+@pytest.mark.full
 def test_the_guide_runs(embedded, tmp_path):
     done = run_guide("docs/guides/ci.md", env=embedded.env, cwd=repository(tmp_path, PROJECT))
     assert (done.stdout, "Ran 1 test" in done.stderr) == ("OK\n", True)

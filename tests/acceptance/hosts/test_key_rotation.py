@@ -65,6 +65,7 @@ def opened_by(fleet_key, cluster):
     return found
 
 
+@pytest.mark.full
 def test_secrets_and_snapshots_outlive_the_fleet_key_which_then_opens_nothing(cluster):
     old, new = cluster.env["SANDFLEET_FLEET_KEY"], secrets.token_hex(32)
     signing = cluster.call("GET", "/v1/tenants/default/webhook-secret")

@@ -22,6 +22,7 @@ def lines_of(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
+@pytest.mark.full
 def test_the_guide_runs(embedded, tmp_path):
     done = run_guide("docs/guides/evaluations.md", env=embedded.env, cwd=tmp_path)
     assert "exit code 1" in done.stdout

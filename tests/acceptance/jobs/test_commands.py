@@ -97,6 +97,7 @@ def test_raw_bytes_and_here_documents_match_the_local_shell(sdk):
     assert (result.stdout, result.stderr) == (local.stdout, local.stderr)
 
 
+@pytest.mark.full
 def test_a_timeout_keeps_the_output_and_artifacts_and_ends_the_whole_tree(sdk):
     # Whatever survives the shell sees its pipe close, and leaves `late`.
     script = "printf partial; touch early; sleep 6000 | setsid sh -c 'cat; touch late'; touch late"

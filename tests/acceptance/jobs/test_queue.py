@@ -123,7 +123,8 @@ def test_sigterm_lets_a_job_of_three_leases_run_once_to_its_end(cluster, client)
     assert cluster.worker_status(first.name)["state"] == "offline"
 
 
-@pytest.mark.parametrize("count", [12, pytest.param(200, marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("count", [12, 200])
 def test_a_backlog_outlives_a_restart_of_a_worker_and_two_of_redis(cluster, client, count):
     jobs = [client.submit(f"echo {n}", **SMALL) for n in range(count)]
     jobs[0].wait(PATIENCE)

@@ -66,6 +66,7 @@ def test_a_denied_package_fails_with_the_rule_in_the_clients_own_output(cluster,
     assert [each.name for each in result.network.packages if each.denied] == ["tiny"]
 
 
+@pytest.mark.full
 def test_a_job_reads_through_the_workers_login_only_while_its_tenant_is_granted_it(tmp_path):
     need_network()
     fetch = "wget -qO- ${PIP_INDEX_URL}ours/"

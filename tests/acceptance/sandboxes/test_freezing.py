@@ -108,6 +108,7 @@ def test_calls_that_race_with_an_automatic_freeze_succeed_once(fleet):
             assert box.read(name).split() == [b"%d" % (n + 1) for n in range(calls)]
 
 
+@pytest.mark.full
 def test_forks_three_deep_keep_their_processes_and_get_their_own_disk_entropy_and_name(fleet):
     with fleet.sandbox(env={"KEPT": "yes"}, **SMALL) as parent:
         counter = parent.spawn(COUNT)

@@ -104,6 +104,7 @@ def test_a_kill_at_each_step_of_a_freeze_loses_no_file_and_once_it_is_captured_n
                 counter.kill()
 
 
+@pytest.mark.full
 def test_a_damaged_snapshot_is_named_and_the_sandbox_stays_frozen(cluster):
     first = cluster.add_worker()
     parts = cluster.folder / "objects" / "parts"

@@ -41,6 +41,7 @@ AS_ROOT = """
 """
 
 
+@pytest.mark.full
 def test_root_can_mount_a_loop_device(fleet):
     script = (
         "truncate -s 4M fs; mke2fs -F fs >&2; mkdir m; mount -o loop fs m && grep -c /dev/loop /proc/mounts"

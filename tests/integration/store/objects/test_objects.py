@@ -412,6 +412,7 @@ async def test_a_foreign_bucket_can_be_read_and_not_written(store, aws, prefix):
     await store.check()
 
 
+@pytest.mark.full
 @pytest.mark.usefixtures("seaweed")
 async def test_the_store_is_unavailable_in_an_outage_and_whole_after_it(s3, server):
     await s3.put_bytes("a", MEDIUM)

@@ -171,6 +171,7 @@ async def test_a_restore_cancelled_at_any_point_leaves_nothing(machine, machines
     assert machines.has_base(image, SMALL)
 
 
+@pytest.mark.full
 async def test_a_base_that_does_not_load_is_made_again(own_folder, image):
     (damaged,) = own_folder.glob("bases/*")
     (damaged / "state").write_bytes((damaged / "state").read_bytes()[:1000])
