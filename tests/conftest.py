@@ -45,8 +45,9 @@ def group_of(item):
 def pytest_collection_modifyitems(config, items):
     places = {name: place for place, name in enumerate(FOLDER_GROUPS)}
     items.sort(key=lambda item: places.get(group_of(item), len(places)))
-    for item in items:
-        item.add_marker(pytest.mark.xdist_group(group_of(item)))
+    if config.pluginmanager.hasplugin("xdist"):  # the test host lacks it
+        for item in items:
+            item.add_marker(pytest.mark.xdist_group(group_of(item)))
     if config.getoption("--full"):
         return
     config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("full")])
