@@ -156,6 +156,11 @@ def test_a_destructive_command_fails_once_with_a_reason_and_spares_its_neighbour
     assert (neighbour.status().state, neighbour.status().attempts) == ("running", 1)
 
 
+def test_the_oom_killer_may_take_a_command_but_never_its_init(sdk):
+    result = sdk.run(["cat", "/proc/1/oom_score_adj", "/proc/self/oom_score_adj"], **SMALL)
+    assert result.stdout == b"-1000\n0\n"
+
+
 def test_ten_clones_have_the_hosts_time_and_their_own_randomness(sdk):
     job = {"command": "head -c 16 /dev/urandom | od -An -tx1; date +%s", **SMALL}
     results = list(sdk.map([job] * 10))

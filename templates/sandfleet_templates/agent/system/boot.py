@@ -56,6 +56,9 @@ class Init:
         os.close(idle)
         self.pidfd = os.pidfd_open(self.pid)
         self._stat = os.open(f"/proc/{self.pid}/stat", os.O_RDONLY)
+        if not systemd:  # whose services would inherit this
+            # An OOM kill that comes just after its victim has died would take this process, and the guest.
+            kernel.write(f"/proc/{self.pid}/oom_score_adj", b"-1000")
 
     def release(self) -> None:
         """The image is the root by now."""
