@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from sandfleet import Client, InvalidRequest, SandfleetError
+from sandfleet import BatchStatus, Client, InvalidRequest, SandfleetError
 from sandfleet.models.batches import MAX_REPEAT, BatchSpec
 
 from ..batch import reports
@@ -21,16 +21,7 @@ from ..batch.results import EarlierBatch, ResultsFile, replacing
 from ..batch.runner import BatchRunner, earlier_batch, name_for
 from ..connect import client_for_new_work
 from ..console.interrupts import stop_on_signals
-from ..console.output import (
-    CANCELLED,
-    FLEET_FAILED,
-    Json,
-    local_time,
-    newest,
-    notice,
-    print_json,
-    print_listing,
-)
+from ..console.output import CANCELLED, FLEET_FAILED, Columns, Json, newest, notice, print_json, print_listing
 from ..options.common import Limit, option
 from ..options.job import over_defaults, takes_job_defaults
 from ..options.job_file import STDIN
@@ -180,13 +171,12 @@ def _report_end(runner: BatchRunner, report: dict[str, Any]) -> None:
 @commands.command(epilog="Example: sandfleet batches --limit 5")
 def batches(limit: Limit = 50, json: Json = False) -> None:
     """List recent batches, newest first."""
-    found = newest(Client().batches, limit)
-    print_listing(
-        found,
-        json,
-        ["ID", "NAME", "STATE", "CREATED", "JOBS", "SO FAR"],
-        [
-            (b.id, b.name, b.state, local_time(b.created_at), b.total, in_words(dict(b.counts.items())))
-            for b in found
-        ],
-    )
+    columns: Columns[BatchStatus] = {
+        "ID": lambda b: b.id,
+        "NAME": lambda b: b.name,
+        "STATE": lambda b: b.state,
+        "CREATED": lambda b: b.created_at,
+        "JOBS": lambda b: b.total,
+        "SO FAR": lambda b: in_words(dict(b.counts.items())),
+    }
+    print_listing(newest(Client().batches, limit), json, columns)

@@ -14,8 +14,8 @@ from ..console.follow import denials, exit_code, print_logs, report_end, report_
 from ..console.output import (
     FLEET_FAILED,
     TIMED_OUT,
+    Columns,
     Json,
-    local_time,
     newest,
     notice,
     plain,
@@ -47,54 +47,54 @@ def jobs(
 ) -> None:
     """List recent jobs, newest first."""
     found = newest(Client().jobs, limit, state=state, labels=pairs("--label", label or []), batch=batch)
-    print_listing(
-        found,
-        json,
-        ["ID", "STATE", "EXIT", "PRIORITY", "CREATED", "COMMAND"],
-        [(j.id, j.state, j.exit_code, j.priority, local_time(j.created_at), _command(j)[:60]) for j in found],
-    )
+    columns: Columns[JobStatus] = {
+        "ID": lambda j: j.id,
+        "STATE": lambda j: j.state,
+        "EXIT": lambda j: j.exit_code,
+        "PRIORITY": lambda j: j.priority,
+        "CREATED": lambda j: j.created_at,
+        "COMMAND": lambda j: _command(j)[:60],
+    }
+    print_listing(found, json, columns)
 
 
 @commands.command(epilog="Example: sandfleet show $id --json")
 def show(job_id: Id, json: Json = False) -> None:
     """Show a job: its state, why it waits, or how it ended."""
     job = Client().job(job_id).status()
-    if json:
-        return print_json(job)
     earlier = [ended for ended in job.history if not job.done or ended.attempt < job.attempts]
-    return print_fields(
-        {
-            "id": job.id,
-            "state": job.state,
-            "waiting": job.waiting,
-            "exit code": job.exit_code,
-            "reason": None if job.waiting else job.reason,
-            "command": _command(job),
-            "template": job.built or job.template,
-            "size": f"{job.cpus} CPU, {format_size(job.memory)} memory, {format_size(job.disk)} disk",
-            "priority": job.priority,
-            "labels": " ".join(f"{name}={value}" for name, value in job.labels.items()),
-            "batch": job.batch,
-            "attempts": job.attempts,
-            **{
-                f"attempt {ended.attempt}": f"{ended.outcome} on {ended.worker}: "
-                + (ended.reason or f"exit code {ended.exit_code}")
-                for ended in earlier
-            },
-            "worker": job.worker,
-            "vm": job.start and f"{job.vmm} with {job.accel}",
-            "start": job.start,
-            "created": local_time(job.created_at),
-            "started": local_time(job.started_at),
-            "finished": local_time(job.finished_at),
-            "timings": ", ".join(f"{phase} {ms:g} ms" for phase, ms in job.timings.items()),
-            "undelivered": str(Undelivered.of(job.undelivered)),
-            "artifacts": len(job.artifacts) or None,
-            "export": job.export,
-            "denied": "; ".join(denials(job)),
-            "webhook": job.webhook,
-        }
-    )
+    fields = {
+        "id": job.id,
+        "state": job.state,
+        "waiting": job.waiting,
+        "exit code": job.exit_code,
+        "reason": None if job.waiting else job.reason,
+        "command": _command(job),
+        "template": job.built or job.template,
+        "size": f"{job.cpus} CPU, {format_size(job.memory)} memory, {format_size(job.disk)} disk",
+        "priority": job.priority,
+        "labels": " ".join(f"{name}={value}" for name, value in job.labels.items()),
+        "batch": job.batch,
+        "attempts": job.attempts,
+        **{
+            f"attempt {ended.attempt}": f"{ended.outcome} on {ended.worker}: "
+            + (ended.reason or f"exit code {ended.exit_code}")
+            for ended in earlier
+        },
+        "worker": job.worker,
+        "vm": job.start and f"{job.vmm} with {job.accel}",
+        "start": job.start,
+        "created": job.created_at,
+        "started": job.started_at,
+        "finished": job.finished_at,
+        "timings": ", ".join(f"{phase} {ms:g} ms" for phase, ms in job.timings.items()),
+        "undelivered": str(Undelivered.of(job.undelivered)),
+        "artifacts": len(job.artifacts) or None,
+        "export": job.export,
+        "denied": "; ".join(denials(job)),
+        "webhook": job.webhook,
+    }
+    print_fields(job, json, fields)
 
 
 @commands.command(epilog="Example: sandfleet wait $id --timeout 5m")
@@ -183,8 +183,7 @@ def remove(
     fleet = Client()
     for job_id in job_ids:
         fleet.job(job_id).remove()
-    if json:
-        print_json({"removed": job_ids})
+    report({"removed": job_ids}, None, json)
 
 
 @commands.command(epilog="Example: sandfleet prune --older-than 7d")

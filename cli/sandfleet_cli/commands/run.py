@@ -13,7 +13,7 @@ from sandfleet import HostError, InvalidRequest, Job, JobStatus, SandfleetError,
 from ..connect import client_for_new_work
 from ..console.attempt_output import in_ci
 from ..console.follow import OutputPrinter, exit_code, follow, report_end
-from ..console.output import FLEET_FAILED, Json, notice, print_json, report
+from ..console.output import FLEET_FAILED, Json, notice, report
 from ..options.common import duration, option
 from ..options.job import OutsideLinks, takes_a_job
 
@@ -73,8 +73,7 @@ def run(
     _report_end(status, out)
     downloaded = not (out and status.artifacts) or _download(fleet.job(status.id), status, out, outside_links)
     mixed = status.state == "succeeded" and printer.mixed_attempts(status.id)
-    if json:
-        print_json(status)
+    report(status, None, json)
     return exit_code(status) or (FLEET_FAILED if mixed or not downloaded else 0)
 
 

@@ -4,20 +4,11 @@ from typing import Annotated, Any
 
 import typer
 
-from sandfleet import Client, Sandbox
+from sandfleet import Client, Sandbox, SandboxStatus
 from sandfleet.models.units import format_size
 
 from ..connect import client_for_new_work
-from ..console.output import (
-    Json,
-    local_time,
-    newest,
-    notice,
-    print_fields,
-    print_json,
-    print_listing,
-    report,
-)
+from ..console.output import Columns, Json, local_time, newest, notice, print_fields, print_listing, report
 from ..options.common import Limit, group, option
 from ..options.job import Labels, pairs, takes_a_machine
 
@@ -61,45 +52,42 @@ def list_sandboxes(
 ) -> None:
     """List sandboxes, newest first."""
     found = newest(Client().sandboxes, limit, state=state, labels=pairs("--label", labels or []))
-    print_listing(
-        found,
-        json,
-        ["ID", "STATE", "TEMPLATE", "WORKER", "CREATED", "EXPIRES"],
-        [
-            (b.id, b.state, b.template, b.worker, local_time(b.created_at), local_time(b.expires_at))
-            for b in found
-        ],
-    )
+    columns: Columns[SandboxStatus] = {
+        "ID": lambda b: b.id,
+        "STATE": lambda b: b.state,
+        "TEMPLATE": lambda b: b.template,
+        "WORKER": lambda b: b.worker,
+        "CREATED": lambda b: b.created_at,
+        "EXPIRES": lambda b: b.expires_at,
+    }
+    print_listing(found, json, columns)
 
 
 @commands.command(epilog="Example: sandfleet sandbox show $box --json")
 def show(sandbox_id: Id, json: Json = False) -> None:
     """Show a sandbox, without waking it."""
     box = handle(sandbox_id).status()
-    if json:
-        return print_json(box)
-    return print_fields(
-        {
-            "id": box.id,
-            "state": box.state,
-            "waiting": box.waiting,
-            "reason": box.reason,
-            "template": box.template,
-            "size": f"{box.cpus} CPU, {format_size(box.memory)} memory, {format_size(box.disk)} disk",
-            "priority": box.priority,
-            "labels": " ".join(f"{name}={value}" for name, value in box.labels.items()),
-            "freezes": f"after {box.idle_timeout:g} s unused" if box.idle_timeout else "only when asked",
-            "snapshot": box.snapshot,
-            "rescued": local_time(box.rescued_at),
-            "went back": box.rollback and local_time(box.rollback.at),
-            "worker": box.worker,
-            "vm": box.vmm and f"{box.vmm} with {box.accel}",
-            "created": local_time(box.created_at),
-            "expires": None if box.finished_at else local_time(box.expires_at),
-            "kept": box.keep_unused and f"{box.keep_unused / 86400:g} days after each use",
-            "finished": local_time(box.finished_at),
-        }
-    )
+    fields = {
+        "id": box.id,
+        "state": box.state,
+        "waiting": box.waiting,
+        "reason": box.reason,
+        "template": box.template,
+        "size": f"{box.cpus} CPU, {format_size(box.memory)} memory, {format_size(box.disk)} disk",
+        "priority": box.priority,
+        "labels": " ".join(f"{name}={value}" for name, value in box.labels.items()),
+        "freezes": f"after {box.idle_timeout:g} s unused" if box.idle_timeout else "only when asked",
+        "snapshot": box.snapshot,
+        "rescued": box.rescued_at,
+        "went back": box.rollback and box.rollback.at,
+        "worker": box.worker,
+        "vm": box.vmm and f"{box.vmm} with {box.accel}",
+        "created": box.created_at,
+        "expires": None if box.finished_at else box.expires_at,
+        "kept": box.keep_unused and f"{box.keep_unused / 86400:g} days after each use",
+        "finished": box.finished_at,
+    }
+    print_fields(box, json, fields)
 
 
 @commands.command(epilog="Example: sandfleet sandbox freeze $box")

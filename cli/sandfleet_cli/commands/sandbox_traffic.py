@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 import typer
 
-from sandfleet import ExecResult, InvalidRequest
+from sandfleet import ExecResult, InvalidRequest, ProcessStatus
 
 from ..connect import client_for_new_work
 from ..console.attach import attach
@@ -20,8 +20,8 @@ from ..console.interrupts import stop_on_signals
 from ..console.output import (
     FLEET_FAILED,
     TIMED_OUT,
+    Columns,
     Json,
-    local_time,
     notice,
     plain,
     print_json,
@@ -137,16 +137,14 @@ ProcessId = Annotated[str, typer.Argument(metavar="PROCESS", help="As `exec -d` 
 @commands.command(epilog="Example: sandfleet sandbox ps $box")
 def ps(sandbox_id: Id, json: Json = False) -> None:
     """List the commands that run in a sandbox, and those that ended last."""
-    found = handle(sandbox_id).processes()
-    print_listing(
-        found,
-        json,
-        ["PROCESS", "STATE", "EXIT", "STARTED", "COMMAND"],
-        [
-            (p.id, "running" if p.running else "ended", p.exit_code, local_time(p.started_at), p.command[:60])
-            for p in found
-        ],
-    )
+    columns: Columns[ProcessStatus] = {
+        "PROCESS": lambda p: p.id,
+        "STATE": lambda p: "running" if p.running else "ended",
+        "EXIT": lambda p: p.exit_code,
+        "STARTED": lambda p: p.started_at,
+        "COMMAND": lambda p: p.command[:60],
+    }
+    print_listing(handle(sandbox_id).processes(), json, columns)
 
 
 @commands.command(epilog="Example: sandfleet sandbox logs -f $box $process")
@@ -164,9 +162,7 @@ def logs(
 @commands.command(epilog="Example: sandfleet sandbox kill $box $process")
 def kill(sandbox_id: Id, process_id: ProcessId, json: Json = False) -> None:
     """Kill a command in a sandbox, with all that it started."""
-    status = handle(sandbox_id).process(process_id).kill()
-    if json:
-        print_json(status)
+    report(handle(sandbox_id).process(process_id).kill(), None, json)
 
 
 @commands.command(epilog="Example: sandfleet sandbox cp src $box:/workspace/src")
@@ -187,8 +183,7 @@ def cp(
         target = str(handle(out_of[1]).download(out_of[2] or ".", target, outside_links=outside_links))
     else:
         raise InvalidRequest("exactly one of SOURCE and TARGET must be in a sandbox, written ID:PATH")
-    if json:
-        print_json({"source": source, "target": target})
+    report({"source": source, "target": target}, None, json)
 
 
 @commands.command(epilog="Example: sandfleet sandbox forward $box 8080:8000")
@@ -216,10 +211,8 @@ def forward(
             )
             for local, port in wanted
         ]
-        if json:
-            print_json([{"host": at.host, "port": at.port, "guest_port": port} for port, at in opened])
-        else:
-            print("\n".join(f"{plain(at.host)}:{at.port} -> {port}" for port, at in opened))
+        text = "\n".join(f"{plain(at.host)}:{at.port} -> {port}" for port, at in opened)
+        report([{"host": at.host, "port": at.port, "guest_port": port} for port, at in opened], text, json)
         sys.stdout.flush()
         while True:
             time.sleep(3600)

@@ -12,7 +12,7 @@ from sandfleet import Client, Secret
 from sandfleet.models.local.textfile import not_text
 from sandfleet.models.secrets import LONGEST, check_secret_name
 
-from ..console.output import Json, local_time, print_listing, print_table, report
+from ..console.output import Columns, Json, print_listing, print_table, report
 from ..options.common import Tenant, group, option
 
 commands = group("secret", "Manage secrets.", "sandfleet secret set API_KEY < key.txt")
@@ -64,23 +64,15 @@ def set_secret(
 @commands.command("list", epilog="Example: sandfleet secret list")
 def list_secrets(tenant: Tenant = None, json: Json = False) -> None:
     """List secrets, without their values."""
-    found = Client().secrets(tenant=tenant)
-    print_listing(
-        found,
-        json,
-        ["NAME", "BROKERED FOR", "TEMPLATES", "MINTER", "STORED", "EXPIRES"],
-        [
-            (
-                each.name,
-                " ".join(each.hosts) or None,
-                each.templates and " ".join(each.templates),
-                each.minter,
-                local_time(each.created_at),
-                local_time(each.expires_at),
-            )
-            for each in found
-        ],
-    )
+    columns: Columns[Secret] = {
+        "NAME": lambda each: each.name,
+        "BROKERED FOR": lambda each: " ".join(each.hosts) or None,
+        "TEMPLATES": lambda each: each.templates and " ".join(each.templates),
+        "MINTER": lambda each: each.minter,
+        "STORED": lambda each: each.created_at,
+        "EXPIRES": lambda each: each.expires_at,
+    }
+    print_listing(Client().secrets(tenant=tenant), json, columns)
 
 
 @commands.command(epilog="Example: sandfleet secret remove API_KEY")

@@ -9,7 +9,7 @@ from sandfleet import Client
 from sandfleet.models.templates import TemplateVersion
 from sandfleet.models.units import MIB, format_size
 
-from ..console.output import Json, local_time, print_fields, print_json, print_listing, report
+from ..console.output import Columns, Json, print_fields, print_listing, report
 from ..options.common import group
 from ..options.job import Cpus, Disk, Memory
 
@@ -26,51 +26,45 @@ def _size(version: TemplateVersion) -> str | None:
 @commands.command("list", epilog="Example: sandfleet template list")
 def list_templates(json: Json = False) -> None:
     """List the stock templates and yours, each with its current version."""
-    found = Client().templates()
-    rows = [(t.name, t.version, _size(t), t.warm or None, local_time(t.created_at) or "stock") for t in found]
-    print_listing(found, json, ["NAME", "VERSION", "SIZE", "WARM", "BUILT"], rows)
+    columns: Columns[TemplateVersion] = {
+        "NAME": lambda t: t.name,
+        "VERSION": lambda t: t.version,
+        "SIZE": lambda t: _size(t),
+        "WARM": lambda t: t.warm or None,
+        "BUILT": lambda t: t.created_at or "stock",
+    }
+    print_listing(Client().templates(), json, columns)
 
 
 @commands.command(epilog="Example: sandfleet template history app")
 def history(name: Name, json: Json = False) -> None:
     """List a template's versions, newest first."""
-    found = Client().template_versions(name)
-    print_listing(
-        found,
-        json,
-        ["VERSION", "CURRENT", "SIZE", "DIGEST", "BUILT", "BY JOB"],
-        [
-            (
-                t.version,
-                "yes" if t.current else None,
-                _size(t),
-                t.digest and t.digest[:12],
-                local_time(t.created_at),
-                t.build,
-            )
-            for t in found
-        ],
-    )
+    columns: Columns[TemplateVersion] = {
+        "VERSION": lambda t: t.version,
+        "CURRENT": lambda t: "yes" if t.current else None,
+        "SIZE": lambda t: _size(t),
+        "DIGEST": lambda t: t.digest and t.digest[:12],
+        "BUILT": lambda t: t.created_at,
+        "BY JOB": lambda t: t.build,
+    }
+    print_listing(Client().template_versions(name), json, columns)
 
 
 @commands.command(epilog="Example: sandfleet template show app@2 --json")
 def show(ref: Ref, json: Json = False) -> None:
     """Show a version. Its JSON has the recipe and every package too."""
     found = Client().template(ref)
-    if json:
-        return print_json(found)
     settings = {**found.config, **found.startup, "from": found.sources}
-    return print_fields(
-        {
-            "template": f"{found.name}@{found.version}",
-            "digest": found.digest,
-            "size": _size(found),
-            "built": local_time(found.created_at) or "stock",
-            "warm": found.warm or None,
-            "packages": len(found.packages) or None,
-            **{name: str(value) for name, value in settings.items() if value},
-        }
-    )
+    fields = {
+        "template": f"{found.name}@{found.version}",
+        "digest": found.digest,
+        "size": _size(found),
+        "built": found.created_at or "stock",
+        "warm": found.warm or None,
+        "packages": len(found.packages) or None,
+        **{name: str(value) for name, value in settings.items() if value},
+    }
+    print_fields(found, json, fields)
 
 
 @commands.command(epilog="Example: sandfleet template rollback app 2")

@@ -12,7 +12,7 @@ from sandfleet import Client, InvalidRequest, Job
 
 from ..connect import client_for_new_work
 from ..console.follow import OutputPrinter, exit_code, follow, report_end
-from ..console.output import Json, notice, print_json
+from ..console.output import Json, notice, report
 from ..options.common import option, with_flags
 from ..options.job import Allow, Packages, network, variables
 from .template import Name
@@ -56,10 +56,7 @@ def _build(queue: Callable[..., Job], options: dict[str, Any]) -> int:
     if isinstance(status, int):
         return status
     report_end(status)
-    if json:
-        print_json(status)
-    elif status.built:
-        print(status.built)
+    report(status, status.built, json)
     return exit_code(status)
 
 

@@ -7,7 +7,7 @@ from sandfleet import Client
 from sandfleet.models.fleet import TenantStatus
 from sandfleet.models.units import format_bytes, format_size
 
-from ..console.output import Json, print_json, print_table, report
+from ..console.output import Columns, Json, print_json, print_listing, print_table, report
 from ..options.common import group, option
 
 commands = group(
@@ -23,24 +23,17 @@ def _count(limit: int | None) -> str:
     return "any" if limit is None else str(limit)
 
 
-def _print_tenants(found: list[TenantStatus]) -> None:
-    print_table(
-        ["NAME", "WEIGHT", "QUEUED", "CPUS", "MEMORY", "STORED", "LEDGER", "MAX PRIORITY", "S3 PREFIXES"],
-        [
-            (
-                each.name,
-                each.weight,
-                f"{each.queued}/{each.max_queued}",
-                f"{each.used.cpus}/{_count(each.max_cpus)}",
-                f"{format_size(each.used.memory)}/{_size(each.max_memory)}",
-                f"{format_bytes(each.stored_bytes)}/{_size(each.max_stored)}",
-                f"{format_bytes(each.ledger_bytes)}/{_size(each.max_ledger)}",
-                each.max_priority,
-                " ".join(each.s3_prefixes) or None,
-            )
-            for each in found
-        ],
-    )
+_COLUMNS: Columns[TenantStatus] = {
+    "NAME": lambda each: each.name,
+    "WEIGHT": lambda each: each.weight,
+    "QUEUED": lambda each: f"{each.queued}/{each.max_queued}",
+    "CPUS": lambda each: f"{each.used.cpus}/{_count(each.max_cpus)}",
+    "MEMORY": lambda each: f"{format_size(each.used.memory)}/{_size(each.max_memory)}",
+    "STORED": lambda each: f"{format_bytes(each.stored_bytes)}/{_size(each.max_stored)}",
+    "LEDGER": lambda each: f"{format_bytes(each.ledger_bytes)}/{_size(each.max_ledger)}",
+    "MAX PRIORITY": lambda each: each.max_priority,
+    "S3 PREFIXES": lambda each: " ".join(each.s3_prefixes) or None,
+}
 
 
 def _print_tenant(tenant: TenantStatus) -> None:
@@ -76,8 +69,7 @@ def show(name: str, json: Json = False) -> None:
 @commands.command("list", epilog="Example: sandfleet tenant list")
 def list_tenants(json: Json = False) -> None:
     """List the tenants, with their use of their quotas."""
-    found = Client().tenants()
-    return print_json(found) if json else _print_tenants(found)
+    print_listing(Client().tenants(), json, _COLUMNS)
 
 
 @commands.command("set", epilog="Example: sandfleet tenant set evals --max-cpus 64 --max-priority normal")
@@ -130,7 +122,7 @@ def set_tenant(
             {} if policy == "none" else load_mapping(Path(policy), "a policy, such as `cpus: 4`")
         )
     found = Client().set_tenant(name, **rules)
-    return print_json(found) if json else _print_tenants([found])
+    return print_json(found) if json else print_listing([found], False, _COLUMNS)
 
 
 @commands.command(epilog="Example: sandfleet tenant webhook-secret evals")

@@ -4,10 +4,10 @@ from typing import Annotated, Any
 
 import typer
 
-from sandfleet import Client
+from sandfleet import Client, TokenStatus
 from sandfleet.models.fleet import NewToken
 
-from ..console.output import Json, local_time, notice, print_json, print_listing, report
+from ..console.output import Columns, Json, local_time, notice, print_json, print_listing, report
 from ..options.common import Tenant, group, option
 
 commands = group("token", "Manage tokens.", "sandfleet token create --tenant evals")
@@ -40,13 +40,14 @@ def create(
 @commands.command("list", epilog="Example: sandfleet token list --tenant evals")
 def list_tokens(tenant: Tenant = None, json: Json = False) -> None:
     """List a tenant's valid tokens."""
-    found = Client().tokens(tenant=tenant)
-    print_listing(
-        found,
-        json,
-        ["ID", "TENANT", "ROLES", "EXPIRES", "NOTE"],
-        [(t.id, t.tenant, ",".join(t.roles), local_time(t.expires_at), t.note) for t in found],
-    )
+    columns: Columns[TokenStatus] = {
+        "ID": lambda t: t.id,
+        "TENANT": lambda t: t.tenant,
+        "ROLES": lambda t: ",".join(t.roles),
+        "EXPIRES": lambda t: t.expires_at,
+        "NOTE": lambda t: t.note,
+    }
+    print_listing(Client().tokens(tenant=tenant), json, columns)
 
 
 @commands.command(epilog="Example: sandfleet token revoke 3f9a1c0b7d2e")

@@ -4,10 +4,10 @@ from typing import Annotated
 
 import typer
 
-from sandfleet import Client
+from sandfleet import Client, WorkerStatus
 from sandfleet.models.units import format_size
 
-from ..console.output import Json, print_listing, report
+from ..console.output import Columns, Json, print_listing, report
 
 commands = typer.Typer()
 
@@ -15,26 +15,18 @@ commands = typer.Typer()
 @commands.command(epilog="Example: sandfleet workers --json")
 def workers(json: Json = False) -> None:
     """List the workers, with what each offers and uses."""
-    found = Client().workers()
-    print_listing(
-        found,
-        json,
-        ["NAME", "STATE", "JOBS", "CPUS", "MEMORY", "WARM", "VMM", "JAIL", "LAST FAULT"],
-        [
-            (
-                worker.name,
-                worker.state,
-                f"{worker.used.slots}/{worker.capacity.slots}",
-                f"{worker.used.cpus}/{worker.capacity.cpus}",
-                f"{format_size(worker.used.memory)}/{format_size(worker.capacity.memory)}",
-                sum(worker.warm.values()),
-                f"{worker.vmm} {worker.vmm_version} {worker.accel}",
-                ",".join(worker.jail) or "none",
-                worker.last_fault and worker.last_fault[:80],
-            )
-            for worker in found
-        ],
-    )
+    columns: Columns[WorkerStatus] = {
+        "NAME": lambda worker: worker.name,
+        "STATE": lambda worker: worker.state,
+        "JOBS": lambda worker: f"{worker.used.slots}/{worker.capacity.slots}",
+        "CPUS": lambda worker: f"{worker.used.cpus}/{worker.capacity.cpus}",
+        "MEMORY": lambda worker: f"{format_size(worker.used.memory)}/{format_size(worker.capacity.memory)}",
+        "WARM": lambda worker: sum(worker.warm.values()),
+        "VMM": lambda worker: f"{worker.vmm} {worker.vmm_version} {worker.accel}",
+        "JAIL": lambda worker: ",".join(worker.jail) or "none",
+        "LAST FAULT": lambda worker: worker.last_fault and worker.last_fault[:80],
+    }
+    print_listing(Client().workers(), json, columns)
 
 
 @commands.command(epilog="Example: sandfleet drain host-1 --wait")

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from pydantic import BaseModel
 
 T = TypeVar("T")
+Columns = Mapping[str, Callable[[T], object]]  # each heading, with what an entry shows beneath it
 
 TIMED_OUT, FLEET_FAILED, CANCELLED = 124, 125, 130
 
@@ -20,12 +21,12 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON document, and
 
 
 def plain(value: object) -> str:
-    text = "-" if value is None else str(value)
+    text = "-" if value is None else local_time(value) if isinstance(value, datetime) else str(value)
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
-def local_time(moment: datetime | None) -> str | None:
-    return moment.astimezone().strftime("%Y-%m-%d %H:%M:%S") if moment else None
+def local_time(moment: datetime) -> str:
+    return moment.astimezone().strftime("%Y-%m-%d %H:%M:%S")
 
 
 def notice(message: str) -> None:
@@ -48,11 +49,11 @@ def print_json(document: object) -> None:
     print(json.dumps(document, default=encode, indent=2))
 
 
-def report(document: object, text: str, json: bool) -> None:
-    """Print the document with --json, and else the text."""
+def report(document: object, text: str | None, json: bool) -> None:
+    """Print the document with --json, and else the text, if there is one."""
     if json:
         print_json(document)
-    else:
+    elif text is not None:
         print(text)
 
 
@@ -63,9 +64,11 @@ def print_table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
         print("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
 
 
-def print_listing(found: object, json: bool, head: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    return print_json(found) if json else print_table(head, rows)
+def print_listing(found: Sequence[T], json: bool, columns: Columns[T]) -> None:
+    rows = ([cell(each) for cell in columns.values()] for each in found)
+    return print_json(found) if json else print_table(list(columns), rows)
 
 
-def print_fields(fields: Mapping[str, object]) -> None:
-    print_table([], [(name, value) for name, value in fields.items() if value not in (None, "")])
+def print_fields(document: object, json: bool, fields: Mapping[str, object]) -> None:
+    rows = [(name, value) for name, value in fields.items() if value not in (None, "")]
+    return print_json(document) if json else print_table([], rows)

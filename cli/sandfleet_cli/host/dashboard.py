@@ -16,7 +16,7 @@ import typer
 from sandfleet import AsyncClient, Client, InvalidRequest
 
 from ..console.interrupts import stop_on_signals
-from ..console.output import Json, notice, print_json
+from ..console.output import Json, notice, report
 from ..installation import require_whole_product
 
 commands = typer.Typer()
@@ -64,10 +64,7 @@ def dashboard(
         # A browser sends a fragment to nobody.
         link = f"http://127.0.0.1:{listener.getsockname()[1]}/dashboard/#{page}?token={token}"
         with suppress(KeyboardInterrupt):
-            if json:
-                print_json({"url": link})
-            else:
-                print(link)
+            report({"url": link}, link, json)
             sys.stdout.flush()
             notice("whoever has this link acts as you, until Ctrl-C")
             if not (no_open or json):  # a browser may write to standard output

@@ -10,7 +10,7 @@ import typer
 
 from sandfleet import HostError
 
-from ..console.output import Json, notice, print_json, print_table
+from ..console.output import Json, notice, print_json, print_table, report
 from ..installation import require_whole_product
 
 commands = typer.Typer()
@@ -36,10 +36,8 @@ def setup(
     kit = ensure_kit(settings.cache, mirror=settings.mirror, progress=notice)
     image = stock.ensure_stock("code", settings.cache, mirror=settings.mirror, progress=notice)
     notice("ready; try: sandfleet run -- python3 -c 'print(6 * 7)'")
-    if json:
-        print_json(
-            {"installed": missing, "kit": kit.digest, "template": image.ref, "cache": str(settings.cache)}
-        )
+    made = {"installed": missing, "kit": kit.digest, "template": image.ref, "cache": str(settings.cache)}
+    report(made, None, json)
 
 
 def _install(packages: list[str], yes: bool) -> None:

@@ -7,7 +7,7 @@ import typer
 from sandfleet import Client, SandfleetError
 from sandfleet.models.local import config
 
-from ..console.output import FLEET_FAILED, Json, notice, print_fields, print_json
+from ..console.output import FLEET_FAILED, Json, notice, print_fields
 from ..embedded import layout
 from ..installation import require_whole_product
 from ..options.common import option
@@ -70,9 +70,7 @@ def _embedded_status() -> dict[str, Any]:
 
 
 def _print_status(found: dict[str, Any], json: bool) -> None:
-    if json:
-        return print_json(found)
     names = {"tcg": "tcg (emulation, not a security boundary)"}
     accel = ", ".join(names.get(name, name) for name in found.get("accel", ()))
     rest = {name: value for name, value in found.items() if name != "up"}
-    return print_fields({"fleet": "up" if found["up"] else "down", **rest, "accel": accel})
+    print_fields(found, json, {"fleet": "up" if found["up"] else "down", **rest, "accel": accel})
