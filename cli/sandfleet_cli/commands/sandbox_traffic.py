@@ -30,7 +30,7 @@ from ..console.output import (
 )
 from ..console.terminal import terminal_size
 from ..options.common import option
-from ..options.job import Cwd, Env, EnvFiles, OutsideLinks, User, variables
+from ..options.job import Command, Cwd, Env, EnvFiles, OutsideLinks, Script, User, variables
 from .sandbox import Id, handle
 
 commands = typer.Typer()
@@ -49,10 +49,8 @@ def _exit_code(end: ExecResult, *, cut: bool) -> int:
 @commands.command("exec", epilog="Example: sandfleet sandbox exec $box --timeout 5m -- python3 -m unittest")
 def exec_command(
     sandbox_id: Id,
-    command: Annotated[
-        list[str] | None, typer.Argument(metavar="[--] COMMAND...", show_default=False)
-    ] = None,
-    script: Annotated[str | None, option("SCRIPT", "Run this in /bin/sh.", "-c", "--shell")] = None,
+    command: Command = None,
+    script: Script = None,
     interactive: Annotated[bool, typer.Option("-i", "--interactive", help="Pass standard input on.")] = False,
     detach: Annotated[
         bool, typer.Option("-d", "--detach", help="Leave it running, and print its process id.")

@@ -13,6 +13,8 @@ from sandfleet.models.spec import S3, UPLOAD, MachineSpec
 
 from .common import option, with_flags
 
+Command = Annotated[list[str] | None, typer.Argument(metavar="[--] COMMAND...", show_default=False)]
+Script = Annotated[str | None, option("SCRIPT", "Run this in /bin/sh.", "-c", "--shell")]
 Allow = Annotated[list[str] | None, option("HOST[:PORT]", "May be reached; also *.NAME, or *.", "--allow")]
 Packages = Annotated[
     list[str] | None, option("pypi,npm,apt", "Registries that it may install from.", "--packages")
@@ -40,10 +42,8 @@ def network(flags: dict[str, Any]) -> dict[str, list[str]] | None:
 
 
 def _job(
-    command: Annotated[
-        list[str] | None, typer.Argument(metavar="[--] COMMAND...", show_default=False)
-    ] = None,
-    shell: Annotated[str | None, option("SCRIPT", "Run this in /bin/sh.", "-c", "--shell")] = None,
+    command: Command = None,
+    shell: Script = None,
     file: Annotated[
         Path | None, option("FILE", "A job in YAML or JSON. Flags add to it.", "-f", "--file")
     ] = None,
