@@ -33,7 +33,7 @@ class AsyncJob:
         return route_of("job", "jobs", self.id) + tail
 
     async def _request(self, method: str, tail: str = "", **request: Any) -> JobStatus:
-        return JobStatus.model_validate(await self._session.call(method, self._route(tail), **request))
+        return await self._session.fetch(JobStatus, method, self._route(tail), **request)
 
     async def status(self) -> JobStatus:
         """The job as it is now."""

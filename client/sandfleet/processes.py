@@ -36,21 +36,17 @@ def draft_process(
     command: str | Sequence[str], stdin: bytes | str | None, **fields: Any
 ) -> tuple[ProcessSpec, bytes]:
     """Return what starts the process, and the input that is too long or not text, and so must follow."""
-    given = {
-        name: _path_as_text(value)
-        for name, value in {**fields, "command": command}.items()
-        if value is not None
-    }
+    given = {name: _path_as_text(value) for name, value in {**fields, "command": command}.items()}
     if isinstance(command, list | tuple):
         given["command"] = [_path_as_text(part) for part in command]
     if isinstance(size := given.get("terminal"), list | tuple) and len(size) == 2:
         given["terminal"] = {"rows": size[0], "cols": size[1]}
     if stdin is None:
-        return ProcessSpec.parse(given), b""
+        return ProcessSpec.parse_given(given), b""
     if len(content := as_bytes("stdin", stdin)) <= _INLINE:
         with suppress(UnicodeDecodeError):
-            return ProcessSpec.parse({**given, "stdin": content.decode()}), b""
-    return ProcessSpec.parse({**given, "interactive": True}), content
+            return ProcessSpec.parse_given({**given, "stdin": content.decode()}), b""
+    return ProcessSpec.parse_given({**given, "interactive": True}), content
 
 
 def _path_as_text(value: Any) -> Any:

@@ -10,7 +10,6 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
-import uvicorn
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.server import ServerState
@@ -18,6 +17,7 @@ from uvicorn.server import ServerState
 from sandfleet.errors import HostError
 from sandfleet_store.runtime import peer_auth
 from sandfleet_store.runtime.aio import background, wait_cancelled
+from sandfleet_store.runtime.http_server import uvicorn_config
 from sandfleet_store.runtime.retries import repeat_forever, retry_while_unavailable
 from sandfleet_store.runtime.settings import Settings
 from sandfleet_store.secrets.keys import KeyStore
@@ -91,16 +91,7 @@ class _WorkerServer:
         self._seed = b""
         self._state = ServerState()
         self._handshakes: set[asyncio.Task[None]] = set()
-        self._config = uvicorn.Config(
-            self._route,
-            interface="asgi3",
-            log_config=None,
-            access_log=False,
-            lifespan="off",
-            ws="none",
-            proxy_headers=False,
-            timeout_keep_alive=75,
-        )
+        self._config = uvicorn_config(self._route, interface="asgi3", log_config=None, timeout_keep_alive=75)
         self._config.load()
         listener.setblocking(False)
 

@@ -15,6 +15,7 @@ from fastapi import FastAPI, Request, Response
 from starlette.middleware.trustedhost import TrustedHostMiddleware
 
 from sandfleet.errors import Unauthorized, Unavailable
+from sandfleet_store.runtime.http_server import uvicorn_config
 
 from ..api.middleware.problems import AnswerErrors
 from ..api.streams import BYTES, streamed
@@ -57,14 +58,6 @@ async def _body(answer: httpx.Response) -> AsyncGenerator[bytes, None]:
 
 def serve(app: FastAPI, listener: socket.socket) -> None:
     """Run until a signal."""
-    config = uvicorn.Config(
-        app,
-        log_level="critical",
-        access_log=False,
-        lifespan="off",
-        ws="none",
-        server_header=False,
-        proxy_headers=False,
-        timeout_graceful_shutdown=0,  # a live log would never end
-    )
+    # No time to finish, since a live log would never end.
+    config = uvicorn_config(app, log_level="critical", server_header=False, timeout_graceful_shutdown=0)
     uvicorn.Server(config).run([listener])

@@ -110,7 +110,7 @@ class FolderBackend:
         # Every level, as another writer may have made one of them and not yet synced it.
         for parent in Path(key).parents:
             with suppress(FileNotFoundError):
-                _sync_folder(self._root / parent)
+                flush(self._root / parent)
 
     def _walk(self, prefix: str) -> Iterator[tuple[str, bool]]:
         """Yield each key under a prefix and whether it is a folder, a folder after its contents."""
@@ -166,11 +166,12 @@ def _make_private_folders(folder: Path, *, durable: bool = False) -> None:
     with suppress(FileExistsError):
         folder.mkdir(0o700)
     if durable:
-        _sync_folder(folder.parent)
+        flush(folder.parent)
 
 
-def _sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+def flush(path: Path) -> None:
+    """Of a file or a folder."""
+    descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:

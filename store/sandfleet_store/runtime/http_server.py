@@ -33,6 +33,11 @@ class _UvicornServer(uvicorn.Server):
             listener.listen(_BACKLOG)
 
 
+def uvicorn_config(app: Any, **options: Any) -> uvicorn.Config:
+    """Plain HTTP, with none of what uvicorn would add by itself."""
+    return uvicorn.Config(app, access_log=False, lifespan="off", ws="none", proxy_headers=False, **options)
+
+
 def _bind(address: str) -> socket.socket:
     if not address.startswith(UNIX):
         host, _, port = address.rpartition(":")
@@ -81,18 +86,14 @@ async def serving(
 ) -> AsyncIterator[None]:
     """`listener` is from `listen(address)`, for a caller that had to know its port beforehand."""
     tls = not address.startswith(UNIX) and settings.tls_cert
-    config = uvicorn.Config(
+    config = uvicorn_config(
         app,
         ssl_certfile=settings.tls_cert if tls else None,
         ssl_keyfile=settings.tls_key if tls else None,
         http=protocol,
         backlog=_ACCEPTED_AT_ONCE,
         log_config=None,
-        access_log=False,
-        lifespan="off",
-        ws="none",
         server_header=False,
-        proxy_headers=False,
         timeout_keep_alive=75,
         timeout_graceful_shutdown=5,
     )

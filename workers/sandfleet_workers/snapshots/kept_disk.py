@@ -12,6 +12,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from sandfleet_store.objects.folder import flush
 from sandfleet_workers.snapshots.manifest import SnapshotHost, SnapshotTemplate
 from sandfleet_workers.vm.driver import Shape
 from sandfleet_workers.vm.formats import sparse
@@ -57,13 +58,13 @@ class KeptDisk:
         (self.folder / _FILES).mkdir()
         for name, content in files.items():
             _write(self.folder / name, content)
-        sparse.flush(self.folder.parent)
+        flush(self.folder.parent)
 
     def add(self, name: str, content: bytes) -> None:
         draft = self.folder / f"{name}.draft"
         _write(draft, content)
         draft.rename(self.folder / name)
-        sparse.flush(self.folder)
+        flush(self.folder)
 
     def path(self, file: DiskFile) -> Path:
         return self.folder / _FILES / file.name
@@ -72,14 +73,14 @@ class KeptDisk:
         """Raises OSError if the source is gone, another user's, or on another file system."""
         if not (target := self.path(file)).exists():
             sparse.link(source, target)
-            sparse.flush(target)
+            flush(target)
 
     def record(self) -> DiskRecord:
         return DiskRecord.model_validate_json((self.folder / _RECORD).read_bytes())
 
     def describe(self, record: DiskRecord) -> None:
         """Its files must have been linked. All others go."""
-        sparse.flush(self.folder / _FILES)
+        flush(self.folder / _FILES)
         self.add(_RECORD, record.model_dump_json().encode())
         needed = {self.path(file) for file in (record.image, *record.disk, record.spare) if file}
         for path in set((self.folder / _FILES).iterdir()) - needed:
@@ -101,7 +102,7 @@ class KeptDisk:
         """Before the guest runs again."""
         with contextlib.suppress(FileNotFoundError):
             (self.folder / _CAPTURED).unlink()
-            sparse.flush(self.folder)
+            flush(self.folder)
         shutil.rmtree(self.folder / _CAPTURE, ignore_errors=True)
 
     def remove(self) -> None:
@@ -111,4 +112,4 @@ class KeptDisk:
 
 def _write(path: Path, content: bytes) -> None:
     path.write_bytes(content)
-    sparse.flush(path)
+    flush(path)

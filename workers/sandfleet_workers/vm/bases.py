@@ -13,9 +13,9 @@ from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
+from sandfleet_store.objects.folder import flush
 from sandfleet_store.runtime.aio import in_thread, uncancellable
 from sandfleet_workers.guest import ChannelState
-from sandfleet_workers.vm.formats import sparse
 from sandfleet_workers.vm.warm_shapes import BaseKey, WarmShapes
 
 _MANIFEST = "manifest.json"
@@ -169,5 +169,5 @@ def _publish(folder: Path, manifest: BaseManifest) -> None:
     draft.write_text(manifest.model_dump_json(indent=2))
     # After a power cut, a manifest beside memory that never reached the disk would corrupt guests silently.
     for path in folder.iterdir():
-        sparse.flush(path)
+        flush(path)
     draft.rename(folder / _MANIFEST)

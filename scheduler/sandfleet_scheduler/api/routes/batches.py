@@ -7,7 +7,7 @@ from fastapi import APIRouter, Depends, Response
 from sandfleet.models.batches import BatchPage, BatchSpec, BatchStatus, Items, Receipt, Verdict
 
 from ..auth import Member, Submitter
-from ..headers import Traceparent
+from ..headers import Traceparent, creates
 from ..middleware.calls import take_turn
 from ..middleware.large_json import validate_items
 from ..paging import Cursor, Limit, page
@@ -18,9 +18,7 @@ router = APIRouter(tags=["batches"], dependencies=[Depends(validate_items)])
 _CANCELLED_AT_ONCE = 25  # steps, of some hundred jobs each; the scheduler does the rest
 
 
-@router.post(
-    "/batches", status_code=201, responses={200: {"model": BatchStatus, "description": "It goes on"}}
-)
+@router.post("/batches", **creates(BatchStatus, "It goes on"))
 async def open_batch(spec: BatchSpec, caller: Submitter, services: Shared, response: Response) -> BatchStatus:
     """Make a batch, or continue the one of that name under these limits."""
     batch, new = await services.ledger.batches.open(caller.tenant, spec)

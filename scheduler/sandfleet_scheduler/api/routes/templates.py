@@ -20,7 +20,7 @@ from sandfleet_templates import stock
 from ...admission.builds import check_not_stock
 from ...template_catalog import TemplateCatalog
 from ..auth import Admin, Member, Submitter
-from ..headers import RequestId
+from ..headers import RequestId, creates
 from ..paging import Cursor, NameCursor, page_of
 from ..services import Admission, Shared
 
@@ -61,11 +61,7 @@ async def list_versions(template: Name, catalog: Catalog, cursor: Cursor = None)
     return TemplateList(templates=await catalog.with_warmth(*found), next=last)
 
 
-@router.post(
-    "/{template}/builds",
-    status_code=201,
-    responses={200: {"model": JobStatus, "description": "The build that this repeats"}},
-)
+@router.post("/{template}/builds", **creates(JobStatus, "The build that this repeats"))
 async def build_template(
     template: Name,
     request: BuildRequest,

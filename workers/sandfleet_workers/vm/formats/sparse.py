@@ -86,15 +86,6 @@ def link_or_copy(source: Path, target: Path) -> None:
         copy(source, target)
 
 
-def flush(path: Path) -> None:
-    """Of a file or a folder."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
 def copy_without_zeros(source: Path, target: Path) -> None:
     """Leave a hole for each block of zeros, though the source has written it."""
     with open(source, "rb") as old, open(target, "xb", buffering=0) as new:

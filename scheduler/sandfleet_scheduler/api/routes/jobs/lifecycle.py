@@ -14,7 +14,7 @@ from sandfleet.models.validation import RequestModel
 
 from ....scheduling.removal import Pruner
 from ...auth import Admin, Member, Submitter
-from ...headers import RequestId, Traceparent
+from ...headers import RequestId, Traceparent, creates
 from ...long_polls import ended_jobs
 from ...middleware.calls import take_turn
 from ...paging import PAGE_BYTES, Cursor, Labels, Limit, labelled, page
@@ -42,11 +42,7 @@ class Ended(ResponseModel):
     more: bool = Field(False, description="The page is full, so others of the jobs may have ended too")
 
 
-@router.post(
-    "/jobs",
-    status_code=201,
-    responses={200: {"model": JobStatus, "description": "The job that this repeats"}},
-)
+@router.post("/jobs", **creates(JobStatus, "The job that this repeats"))
 async def submit_job(
     spec: JobSpec,
     admission: Admission,
