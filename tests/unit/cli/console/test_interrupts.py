@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 
 from sandfleet_cli.console import interrupts
@@ -23,3 +26,36 @@ def test_a_held_signal_arrives_on_release():
     signals = Interrupts()
     steps = signals.hold, signals.release, signals.hold, signals.arrived, signals.release
     assert list(map(interrupts_on, steps)) == [False, False, False, False, True]
+
+
+# Runs the command line, and sends it SIGINT on entering one function of one file.
+INTERRUPTED = """
+import runpy, signal, sys
+
+file, function = sys.argv.pop(1).split(":")
+
+def interrupt(frame, event, _):
+    if event == "call" and frame.f_code.co_name == function and frame.f_code.co_filename.endswith(file):
+        signal.raise_signal(signal.SIGINT)
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a runner in the background ignores it
+sys.setprofile(interrupt)
+runpy.run_module("sandfleet_cli", run_name="__main__")
+"""
+
+
+@pytest.mark.parametrize(
+    ("place", "quiet"),
+    [
+        ("typer/__init__.py:<module>", False),  # before any code of ours can catch it
+        ("sandfleet_cli/main.py:_version", True),
+        ("commands/run.py:<module>", True),
+        ("options/repeats.py:parse_args", True),
+    ],
+    ids=["importing the program", "parsing its flags", "importing a command", "parsing a command's flags"],
+)
+def test_ctrl_c_before_a_command_begins_exits_130(place, quiet):
+    command = [sys.executable, "-c", INTERRUPTED, place, "run", "--help"]
+    done = subprocess.run(["sh", "-c", '"$@"; exit $?', "sh", *command], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (130, "")
+    assert not (quiet and done.stderr.strip())
