@@ -1,4 +1,5 @@
 import hashlib
+import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -193,6 +194,19 @@ def test_a_sandbox_ends_with_its_lifetime_unless_that_is_extended(fleet):
         wait_until(lambda: box.state == "destroyed", "its lifetime to end")
         with pytest.raises(Conflict, match="its lifetime ended"):
             box.exec("true")
+
+
+def test_a_fork_counts_its_own_snapshot_against_the_quota(cluster):
+    token = cluster.add_tenant("forker", max_snapshot_size="1M")
+    with cluster.client(token=token) as fleet, fleet.sandbox(**SMALL) as box:
+        box.write("a", os.urandom(2 << 20))
+        assert fleet.tenant("forker").snapshot_bytes == 0
+        with pytest.raises(Forbidden, match="fill its quota of 1M"):
+            box.fork(2)
+        assert fleet.tenant("forker").snapshot_bytes > 2 << 20
+        assert [each.id for each in fleet.sandboxes()] == [box.id]
+        with pytest.raises(Forbidden, match="fill its quota of 1M"):
+            box.snapshot()
 
 
 def test_snapshots_count_against_a_quota_expire_and_are_collected(cluster):
