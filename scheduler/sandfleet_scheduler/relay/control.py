@@ -138,10 +138,11 @@ class SandboxControl:
                 if last and await ledger.snapshots.keep(last, keep):
                     await ledger.sandboxes.mark_used(self.id)
                     return last
+                # Also while it is queued, since a full store may be what keeps it there.
+                await check_snapshot_quota(ledger.snapshots, await ledger.tenants.known(self.tenant))
+                if full := await ledger.accounts.stored_quota_error(self.tenant):
+                    raise full
                 if location := record.location:
-                    await check_snapshot_quota(ledger.snapshots, await ledger.tenants.known(self.tenant))
-                    if full := await ledger.accounts.stored_quota_error(self.tenant):
-                        raise full
                     with suppress(SandboxNotOnWorker):
                         return str((await self.workers.control(location, "snapshot", asked))["snapshot"])
 

@@ -247,6 +247,24 @@ async def test_a_sandbox_freezes_and_wakes_past_max_stored_but_takes_no_snapshot
     assert (await worker.claim(box)).claim.origin
 
 
+@pytest.mark.parametrize("action", ["snapshot", "fork"])
+@pytest.mark.parametrize(
+    ("rules", "status", "says"),
+    [
+        ({"max_stored": 0}, 413, "`max_stored`"),
+        ({"max_snapshots": 0}, 403, "0 snapshots of its quota"),
+        ({"max_snapshot_size": 0}, 403, "fill its quota"),
+    ],
+)
+async def test_a_snapshot_that_cannot_fit_is_refused_before_its_sandbox_runs(
+    connect, action, rules, status, says
+):
+    api = await connect("acme")
+    box = (await api.json("POST", "/v1/sandboxes", json={}))["id"]
+    await connect("acme", **rules)
+    assert says in await api.refusal(status, "POST", f"/v1/sandboxes/{box}/{action}")
+
+
 async def test_a_sandbox_that_was_born_frozen_wakes_past_max_stored(connect, fleet, worker):
     api, ledger = await connect("acme"), fleet.ledger
     attempt, snapshot = await worker.claim(job := await api.submit(after="freeze")), ledger.snapshots.new_id()
