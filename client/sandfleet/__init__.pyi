@@ -55,6 +55,7 @@ from .models.sandboxes import Snapshot as Snapshot
 from .models.secrets import Closed as Closed
 from .models.secrets import Secret as Secret
 from .models.spec import JobSpec as JobSpec
+from .models.templates import ImageAlias as ImageAlias
 from .models.templates import TemplateDetails as TemplateDetails
 from .models.templates import TemplateVersion as TemplateVersion
 from .models.templates import Warmth as Warmth

@@ -87,6 +87,21 @@ class AsyncTemplateCalls:
         removed = await self._request_version("DELETE", ref)
         return models.templates.TemplateList.model_validate(removed).templates
 
+    async def alias_template(self, image: str, template: str) -> sandfleet.ImageAlias:
+        """Have Dockerfiles, Compose files and adapters use `NAME` or `NAME@VERSION` for an image's name."""
+        body = models.templates.AliasRequest.parse({"image": image, "template": template}).model_dump()
+        return await self._session.fetch(sandfleet.ImageAlias, "PUT", "/v1/aliases", body=body)
+
+    async def template_aliases(self, image: str | None = None) -> list[sandfleet.ImageAlias]:
+        """The tenant's image aliases, or only the one that applies to `image`, if any does."""
+        return await self._session.listing("/v1/aliases", "aliases", sandfleet.ImageAlias, image=image)
+
+    async def unalias_template(self, image: str) -> sandfleet.ImageAlias:
+        """Remove an image's alias, so that the image is pulled again. The template stays."""
+        return await self._session.fetch(
+            sandfleet.ImageAlias, "DELETE", "/v1/aliases", params={"image": image}
+        )
+
     async def _request_version(self, method: str, ref: str) -> Any:
         name, pinned, version = ref.partition("@")
         if pinned and not version.isdecimal():
@@ -147,3 +162,19 @@ class TemplateCalls:
     def remove_template(self, ref: str) -> list[sandfleet.TemplateVersion]:
         """Remove a template, or only `NAME@VERSION`. Jobs and sandboxes that have it already keep it."""
         return run_sync(self._async.remove_template(ref))
+
+    def alias_template(self, image: str, template: str) -> sandfleet.ImageAlias:
+        """Have Dockerfiles, Compose files and adapters use `NAME` or `NAME@VERSION` for an image's name.
+
+        Names are compared as Docker does, so `python` is `library/python:latest`. `NAME` follows the
+        template's current version. The image is then never pulled, even if the template is removed.
+        """
+        return run_sync(self._async.alias_template(image, template))
+
+    def template_aliases(self, image: str | None = None) -> list[sandfleet.ImageAlias]:
+        """The tenant's image aliases, or only the one that applies to `image`, if any does."""
+        return run_sync(self._async.template_aliases(image))
+
+    def unalias_template(self, image: str) -> sandfleet.ImageAlias:
+        """Remove an image's alias, so that the image is pulled again. The template stays."""
+        return run_sync(self._async.unalias_template(image))

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from sandfleet import Client
+from sandfleet import Client, ImageAlias
 from sandfleet.models.templates import TemplateVersion
 from sandfleet.models.units import MIB, format_size
 
@@ -17,6 +17,7 @@ commands = group("template", "The images that jobs run in.", "sandfleet template
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="The template.")]
 Ref = Annotated[str, typer.Argument(metavar="NAME[@VERSION]", help="The template, or one version of it.")]
+Image = Annotated[str, typer.Argument(metavar="IMAGE", help="As a Dockerfile or a Compose file names it.")]
 
 
 def _size(version: TemplateVersion) -> str | None:
@@ -99,3 +100,34 @@ def warm(
 def remove(ref: Ref, json: Json = False) -> None:
     """Remove a template, or one version. Jobs and sandboxes that have it already keep it."""
     report(Client().remove_template(ref), f"removed {ref}", json)
+
+
+@commands.command(epilog="Example: sandfleet template alias python:3.12 python")
+def alias(image: Image, ref: Ref, json: Json = False) -> None:
+    """Use a template wherever FROM, a Compose file or an adapter names an image, and never pull that image.
+
+    Without a version, the alias follows the template's current one.
+    """
+    made = Client().alias_template(image, ref)
+    report(made, f"{made.image} is now {made.template}", json)
+
+
+@commands.command(epilog="Example: sandfleet template aliases")
+def aliases(
+    image: Annotated[str | None, typer.Argument(metavar="[IMAGE]", help="Only its alias.")] = None,
+    json: Json = False,
+) -> None:
+    """List image aliases, each with the version that it gives now."""
+    columns: Columns[ImageAlias] = {
+        "IMAGE": lambda each: each.image,
+        "TEMPLATE": lambda each: each.template,
+        "GIVES": lambda each: each.resolved or "nothing: it was removed",
+    }
+    print_listing(Client().template_aliases(image), json, columns)
+
+
+@commands.command(epilog="Example: sandfleet template unalias python:3.12")
+def unalias(image: Image, json: Json = False) -> None:
+    """Remove an image's alias, so that the image is pulled again. The template stays."""
+    removed = Client().unalias_template(image)
+    report(removed, f"removed the alias of {removed.image}", json)

@@ -5,12 +5,14 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from ..errors import InvalidRequest
 from .network import Network
 from .results import ResponseModel
 from .spec import UPLOAD, Argument, Disk, JobSpec, Memory, Short, Timeout, Upload
 from .validation import Count, CString, Duration, Priority, RequestModel, SchemaHints, Size, Text
 
 TEMPLATE_NAME = r"^[a-z0-9][a-z0-9._-]{0,62}$"
+LONGEST_IMAGE = 600
 
 _Command = Annotated[
     Argument | Annotated[list[Argument], Field(max_length=1000)], Field(union_mode="left_to_right")
@@ -108,4 +110,34 @@ class TemplateDetails(TemplateVersion):
 
 class TemplateList(ResponseModel):
     templates: list[TemplateVersion]
+    next: str | None = Field(None, description="Pass as `cursor` for more; null on the last page")
+
+
+class AliasRequest(RequestModel):
+    image: Annotated[CString, Field(max_length=LONGEST_IMAGE, examples=["python:3.12"])]
+    template: str = Field(
+        pattern=TEMPLATE_NAME[:-1] + "(@[1-9][0-9]{0,8})?$",
+        description="`NAME` follows the template's current version, and `NAME@VERSION` stays at one",
+    )
+
+
+class ImageAlias(ResponseModel):
+    """A template that stands in for a container image."""
+
+    image: str = Field(description="In its shortest spelling, with a tag or a digest")
+    template: str = Field(description="`NAME` or `NAME@VERSION`")
+    resolved: str | None = Field(description="The `NAME@VERSION` that it gives now; null if that was removed")
+
+    def require(self) -> str:
+        """`resolved`, or an error that says what to do about a removed template."""
+        if self.resolved is None:
+            raise InvalidRequest(
+                f"the image {self.image} is an alias for the template {self.template}, which was removed; "
+                "change the alias with `sandfleet template alias`, or remove it with `template unalias`"
+            )
+        return self.resolved
+
+
+class AliasList(ResponseModel):
+    aliases: list[ImageAlias]
     next: str | None = Field(None, description="Pass as `cursor` for more; null on the last page")

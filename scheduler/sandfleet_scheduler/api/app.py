@@ -14,6 +14,7 @@ from .middleware.body_limit import LimitBody
 from .middleware.request_limit import LimitRequests
 from .openapi import INTRODUCTION, complete
 from .routes import (
+    aliases,
     approvals,
     audit,
     batches,
@@ -47,7 +48,7 @@ def make_app(services: Services) -> FastAPI:
     app.state.services = services
     for resource in (
         *(jobs, tether, batches, output, uploads, sandboxes, traffic, snapshots),
-        *(templates, secrets, approvals, audit, workers, tenants, history),
+        *(templates, aliases, secrets, approvals, audit, workers, tenants, history),
     ):
         app.include_router(resource.router, prefix="/v1")
     app.include_router(health.router)

@@ -51,7 +51,7 @@ _REFUSALS = {
     **dict.fromkeys(("approve_job", "reject_job", "approve_sandbox", "reject_sandbox"), (409,)),
     **dict.fromkeys(("extend_sandbox", "resume_sandbox", "freeze_sandbox"), (409,)),
     **dict.fromkeys(("roll_back", "remove_template", "remove_job"), (409,)),
-    **dict.fromkeys(("list_jobs", "wait_for_jobs", "create_token"), (404,)),
+    **dict.fromkeys(("list_jobs", "wait_for_jobs", "create_token", "set_alias", "remove_alias"), (404,)),
     **dict.fromkeys(("get_artifact", "export_audit"), (403,)),
     "snapshot_sandbox": (409, 507),
     "put_upload": (507,),

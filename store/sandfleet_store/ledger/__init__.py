@@ -25,6 +25,7 @@ from .leases.workers import Workers
 from .requirements import check_server
 from .scheduling.backlog import Backlog
 from .servers import Servers
+from .storage.aliases import Aliases
 from .storage.snapshots import PartCatalog, Snapshots
 from .storage.templates import Templates
 from .storage.uploads import Uploads
@@ -34,6 +35,7 @@ class Ledger:
     def __init__(self, url: str, *, timeout: float = 5.0) -> None:
         self.connection = connection = LedgerConnection(url, timeout)
         self.accounts = Accounts(connection)
+        self.aliases = Aliases(connection)
         self.approvals = Approvals(connection)
         self.attempts = Attempts(connection)
         self.audit = Audit(connection)

@@ -90,6 +90,9 @@ ROUTES = {
     ),
     ("POST", f"{TEMPLATE}/rollback"): Case("submit", 404, {"json": {"version": 1}}),
     ("PUT", f"{TEMPLATE}/warm"): Case("admin", 404, {"json": {"count": 1}}),
+    ("PUT", "/v1/aliases"): Case("submit", 404, {"json": {"image": "acme/app", "template": "acme-app"}}),
+    ("GET", "/v1/aliases"): Case("member", 200),
+    ("DELETE", "/v1/aliases"): Case("submit", 404, {"params": {"image": "acme/app"}}),
     ("DELETE", TEMPLATE): Case("submit", 404),
     ("GET", "/v1/history"): Case("member", 200),
     ("GET", "/v1/whoami"): Case("member", 200),
@@ -118,6 +121,7 @@ async def acme(api, connect, worker, fleet):
     await attempt.write(DATA)
     await attempt.end(artifacts={"out": DATA})
     await worker.build(api, "acme-app")
+    await api.json("PUT", "/v1/aliases", json={"image": "acme/app", "template": "base"})
     sandbox = (await api.json("POST", "/v1/sandboxes", json={}))["id"]
     await api.json("DELETE", f"/v1/sandboxes/{sandbox}")
     names = {"job_id": job, "path": "out", "sha256": hashlib.sha256(DATA).hexdigest()}
