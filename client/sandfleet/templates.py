@@ -33,7 +33,7 @@ class AsyncTemplateCalls:
         build = BuildSubmission(
             self._session, _route(name, "/builds"), options, BuildOptions.__optional_keys__
         )
-        return AsyncJob(self._session, await build.from_dockerfile(self.templates))
+        return AsyncJob(self._session, await build.from_dockerfile(self))
 
     async def import_template(
         self, name: str, source: Pathlike, *, image: str | None = None, **options: Unpack[ImportOptions]

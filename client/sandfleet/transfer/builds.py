@@ -4,7 +4,7 @@ import json
 import os
 import re
 import tempfile
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -14,10 +14,11 @@ from ..errors import InvalidRequest
 from ..keywords import Pathlike
 from ..models.dockerfile.plan import parse
 from ..models.local.textfile import read_text
-from ..models.templates import BuildRequest, Recipe, TemplateVersion
+from ..models.templates import BuildRequest, Recipe
 from ..models.validation import suggest
 from ..transport.session import ApiSession
 from .build_context import pack_context
+from .image_names import TemplateNames, as_template, to_pull
 from .images import packed
 from .packing import LocalInput
 from .uploads import upload
@@ -44,7 +45,7 @@ class BuildSubmission:
         self._request(text := f"FROM {label}\n")
         return await self._queue(text, images={label: await self._upload_image(source, image)})
 
-    async def from_dockerfile(self, list_templates: Callable[[], Awaitable[list[TemplateVersion]]]) -> str:
+    async def from_dockerfile(self, fleet: TemplateNames) -> str:
         """Return the id of the build's job."""
         dockerfile, context, base, run = (
             self._options.pop(name, "") for name in ("dockerfile", "context", "base", "run")
@@ -60,12 +61,10 @@ class BuildSubmission:
             plan = parse(text, recipe.args, recipe.target)
         except InvalidRequest as error:
             raise InvalidRequest(f"{file}: {error}" if file else str(error)) from None
-        if not file:  # a `base` is always a template
-            return await self._queue(text)
+        if not file:
+            return await self._queue(f"FROM {await as_template(fleet, base)}\n{steps}")
         tar = await self._upload_context(Path(context or file.parent), file) if plan.reads_context else None
-        # A name in FROM is a template if there is one, and else an image in a registry.
-        templates = {each.name for each in await list_templates()}
-        pulled = [name for name in plan.outside if re.sub(r"@\d+$", "", name) not in templates]
+        pulled = await to_pull(fleet, plan.outside)
         images = {name: await self._upload_image(f"docker://{name}", None) for name in pulled}
         return await self._queue(text, context=tar, images=images)
 

@@ -7,8 +7,10 @@ from typing import NamedTuple
 from sandfleet.errors import InvalidRequest
 from sandfleet.models.spec import MachineSpec
 from sandfleet.models.templates import TEMPLATE_NAME, BuildSpec
-from sandfleet_store.ledger.storage.templates import Templates
+from sandfleet_store.ledger import Ledger
 from sandfleet_templates import stock
+
+from ..image_aliases import AliasCatalog
 
 _NAMES_SHOWN = 20
 
@@ -22,19 +24,25 @@ class PinnedSpec(NamedTuple):
 class TemplatePins:
     """For one request, whose jobs all get the same version of a template."""
 
-    def __init__(self, templates: Templates, tenant: str) -> None:
-        self._templates, self._tenant = templates, tenant
+    def __init__(self, ledger: Ledger, tenant: str) -> None:
+        self._templates, self._tenant = ledger.templates, tenant
+        self._aliases = AliasCatalog(ledger, tenant)
         self._pinned: dict[str, str] = {}
         self._ids: dict[str, str] = {}  # a stock template has none
 
     async def pin(self, spec: MachineSpec) -> PinnedSpec:
         template, used = spec.template, []
         if isinstance(spec, BuildSpec):
-            bases = {name: await self._pin(ref) for name, ref in spec.bases.items()}
+            bases = {name: await self._pin_base(ref) for name, ref in spec.bases.items()}
             spec, used = spec.model_copy(update={"bases": bases}), list(bases.values())
         elif spec.from_ is None:  # otherwise it has inherited a pinned one
             used = [template := await self._pin(template)]
         return PinnedSpec(spec, template, {ref: self._ids[ref] for ref in used if ref in self._ids})
+
+    async def _pin_base(self, ref: str) -> str:
+        """A name in a Dockerfile is an image's, so its alias comes before a template of that name."""
+        alias = await self._aliases.find(ref)
+        return await self._pin(alias.require() if alias else ref)
 
     async def _pin(self, ref: str) -> str:
         if ref not in self._pinned:

@@ -37,7 +37,7 @@ class Admitter:
 
     def __init__(self, backends: Backends, view: FleetView, tenant: Tenant, actor: str) -> None:
         self._backends, self._view, self._tenant, self._actor = backends, view, tenant, actor
-        self._jobs, self._pins = backends.ledger.jobs, TemplatePins(backends.ledger.templates, tenant.name)
+        self._jobs, self._pins = backends.ledger.jobs, TemplatePins(backends.ledger, tenant.name)
         self._fitting: set[ResourceVector] = set()
         settings = backends.settings
         self._settings = SubmitSettings(
