@@ -7,11 +7,13 @@ import re
 import sys
 import tempfile
 from collections import deque
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from .. import AsyncClient, HostError, SandfleetError
+from .. import AsyncClient, HostError, InvalidRequest, SandfleetError
+from ..models.dockerfile.plan import parse
 from ..models.local.textfile import read_text
 from ._config import SandfleetConfig
 
@@ -20,12 +22,15 @@ _LINES_SHOWN = 20
 
 async def template_for(fleet: AsyncClient, config: SandfleetConfig) -> str:
     """Return NAME@VERSION."""
+    if config.image and (aliases := await fleet.template_aliases(config.image)):
+        return aliases[0].require()
     current = {each.name: f"{each.name}@{each.version}" for each in await fleet.templates()}
     if config.image in current:
         return current[config.image]
     text = read_text(config.dockerfile) if config.dockerfile else f"FROM {config.image}\n"
     context = config.context or (config.dockerfile and config.dockerfile.parent)
-    name = f"inspect-{await asyncio.to_thread(fingerprint, text, context, current)}"
+    aliased = await _aliased_versions(fleet, text)
+    name = f"inspect-{await asyncio.to_thread(fingerprint, text, context, current, aliased)}"
     if name in current:
         return current[name]
     if config.dockerfile:
@@ -35,12 +40,22 @@ async def template_for(fleet: AsyncClient, config: SandfleetConfig) -> str:
         return await _build(fleet, name, dockerfile, str(config.image), None)
 
 
-def fingerprint(dockerfile: str, context: Path | None, templates: dict[str, str]) -> str:
+async def _aliased_versions(fleet: AsyncClient, dockerfile: str) -> list[str]:
+    try:
+        names = parse(dockerfile).outside
+    except InvalidRequest:  # the build reports it, with the file's name
+        return []
+    return [f"{name}={alias.require()}" for name in names for alias in await fleet.template_aliases(name)]
+
+
+def fingerprint(
+    dockerfile: str, context: Path | None, templates: dict[str, str], aliased: Sequence[str] = ()
+) -> str:
     """Covers the templates that it may start from, and the context if it may be read."""
     lines = re.findall(r"^\s*(?:FROM|ARG|COPY)\s.*", dockerfile, re.MULTILINE | re.IGNORECASE)
     words = set(re.findall(r"[\w.-]+", " ".join(lines)))
     digest = hashlib.sha256(
-        repr((dockerfile, sorted(templates[w] for w in words & templates.keys()))).encode()
+        repr((dockerfile, sorted(templates[w] for w in words & templates.keys()), *aliased)).encode()
     )
     if context and re.search(r"^\s*(COPY|ADD)\s", dockerfile, re.MULTILINE | re.IGNORECASE):
         for folder, folders, files in os.walk(context):

@@ -55,6 +55,16 @@ def test_each_kind_of_change_is_kept_and_a_rebuild_runs_only_what_changed(cluste
     ]
 
 
+def test_an_aliased_image_is_built_from_its_template(cluster, fleet, tmp_path):
+    (tmp_path / "mark").write_text("from the template")
+    built(cluster, "stand-in", tmp_path, "FROM base\nCOPY mark /mark\n")
+    fleet.alias_template("registry.test/app", "stand-in")
+    dockerfile = "FROM registry.test/app:latest\nCOPY --from=registry.test/app /mark /copy\n"
+    built(cluster, "aliased", tmp_path, dockerfile)
+    assert fleet.run("cat /mark /copy", template="aliased", **SHAPE).stdout == b"from the template" * 2
+    assert set(fleet.template("aliased").sources.values()) == {"stand-in@1"}
+
+
 @pytest.mark.full
 def test_a_failed_build_names_its_line_and_leaves_the_current_version(cluster, fleet, tmp_path):
     need_network()
