@@ -17,7 +17,8 @@ Command = Annotated[list[str] | None, typer.Argument(metavar="[--] COMMAND...", 
 Script = Annotated[str | None, option("SCRIPT", "Run this in /bin/sh.", "-c", "--shell")]
 Allow = Annotated[list[str] | None, option("HOST[:PORT]", "May be reached; also *.NAME, or *.", "--allow")]
 Packages = Annotated[
-    list[str] | None, option("pypi,npm,apt", "Registries that it may install from.", "--packages")
+    list[str] | None,
+    option("pypi,npm,apt", "Registries that it may install from; a fleet may have more.", "--packages"),
 ]
 Env = Annotated[list[str] | None, option("K=V", "A variable; K alone copies yours.", "-e", "--env")]
 Cwd = Annotated[str | None, option("PATH", "The working folder.")]

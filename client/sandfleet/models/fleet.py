@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
 
-from .network import Registry
+from .network import MOST_REGISTRIES, Registry
 from .policy import Policy
 from .results import ResponseModel
 from .validation import Count, CString, Duration, Priority, RequestModel, SchemaHints, Size
@@ -79,7 +79,9 @@ class TenantRules(RequestModel):
         16, description="Combinations of template and size that each worker keeps warm for it"
     )
     private_packages: list[Registry] = Field(
-        [], max_length=3, description="The registries that it may read with the login of a worker's host"
+        [],
+        max_length=MOST_REGISTRIES,
+        description="The registries that it may read with the login of a worker's host",
     )
     s3_prefixes: list[_Folder] = Field([], max_length=100)
     policy: Policy = Field(Policy(), description="Replaced as a whole")

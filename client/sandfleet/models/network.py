@@ -2,13 +2,17 @@
 
 import ipaddress
 import re
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import AfterValidator, Field
 
 from .validation import CString, RequestModel, SchemaHints, Size
 
-Registry = Literal["pypi", "npm", "apt"]
+BUILT_IN_REGISTRIES = ("pypi", "npm", "apt")
+MOST_REGISTRIES = 32
+_REGISTRY = r"[a-z][a-z0-9-]{0,31}"
+# A built-in one, or one that the fleet's operator has added.
+Registry = Annotated[str, Field(pattern=f"^{_REGISTRY}$"), SchemaHints(examples=list(BUILT_IN_REGISTRIES))]
 WEB_PORTS = frozenset({80, 443})
 ANY = "*"
 
@@ -16,7 +20,7 @@ _LABEL = r"[a-z0-9_](?:[a-z0-9_-]{0,61}[a-z0-9_])?"
 _NAME = re.compile(rf"{_LABEL}(?:\.{_LABEL})*")
 _LONGEST_NAME = 253
 _DESTINATION = rf"^(\*|(\*\.)?{_NAME.pattern.replace('a-z', 'A-Za-z')})\.?(:[1-9][0-9]{{0,4}})?$"
-_PACKAGE = r"^(pypi|npm|apt):([A-Za-z0-9_@/.+*-]+)(?:==([A-Za-z0-9_.+:~!*-]+))?$"
+_PACKAGE = rf"^({_REGISTRY}):([A-Za-z0-9_@/.+*~-]+)(?:==([A-Za-z0-9_.+:~!*-]+))?$"
 
 
 class Destination(NamedTuple):
@@ -90,7 +94,9 @@ class Network(RequestModel):
     allow: list[DestinationText] = Field(
         [], max_length=256, description="`NAME`, `*.NAME` or `*`, each with `:PORT` or else for 80 and 443"
     )
-    packages: list[Registry] = Field([], max_length=3, description="Registries, through the fleet's cache")
+    packages: list[Registry] = Field(
+        [], max_length=MOST_REGISTRIES, description="Registries, through the fleet's cache"
+    )
 
     @classmethod
     def _prepare(cls, fields: dict[str, Any]) -> dict[str, Any]:
@@ -133,3 +139,7 @@ class PackageRules(RequestModel):
     deny: _Patterns = Field([], description="Never these, even if allowed")
     pin: _Patterns = Field([], description="These packages only in the versions listed")
     max_size: Annotated[Size, Field(ge=1)] | None = Field(None, description="Of one package's file")
+
+    def registries(self) -> list[str]:
+        """Those that its entries name."""
+        return [text.partition(":")[0] for text in (*(self.allow or ()), *self.deny, *self.pin)]

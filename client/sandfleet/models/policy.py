@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
-from .network import DestinationText, PackageRules, Registry
+from .network import MOST_REGISTRIES, DestinationText, PackageRules, Registry
 from .validation import Count, CString, Duration, RequestModel, Size
 
 _Patterns = Annotated[
@@ -36,7 +36,7 @@ class Policy(RequestModel):
     programs: _Patterns | None = None
     secrets: _Patterns | None = None
     destinations: Annotated[list[DestinationText], Field(max_length=1000)] | None = None
-    registries: Annotated[list[Registry], Field(max_length=3)] | None = None
+    registries: Annotated[list[Registry], Field(max_length=MOST_REGISTRIES)] | None = None
     packages: PackageRules = PackageRules()
     cpus: Annotated[Count, Field(ge=1, le=255)] | None = None
     memory: Size | None = None

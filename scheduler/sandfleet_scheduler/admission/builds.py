@@ -23,7 +23,9 @@ def check_not_stock(name: str) -> None:
         raise Forbidden(f"{name} is a stock template, which nobody can change; choose another name")
 
 
-async def build_spec(template: str, request: BuildRequest, policy: Policy, view: FleetView) -> BuildSpec:
+async def build_spec(
+    template: str, request: BuildRequest, policy: Policy, view: FleetView, known: list[str]
+) -> BuildSpec:
     check_not_stock(template)
     recipe = request.recipe
     plan = await asyncio.to_thread(measured(partial(parse, recipe.dockerfile, recipe.args, recipe.target)))
@@ -32,7 +34,7 @@ async def build_spec(template: str, request: BuildRequest, policy: Policy, view:
     fields = {name: min(usual, getattr(policy, name) or usual) for name, usual in _DEFAULTS.items()}
     fields |= {name: value for name, value in request if value is not None}
     if request.network is None and any(step.name == "RUN" for step in plan.steps):
-        registries = ["pypi", "npm", "apt"] if policy.registries is None else policy.registries
+        registries = known if policy.registries is None else policy.registries
         # A fleet whose workers can give no network can still build what needs none.
         offline = networkless((await view.read()).hosts)
         fields["network"] = Network() if offline else Network(packages=registries)

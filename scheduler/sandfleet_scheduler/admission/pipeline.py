@@ -16,6 +16,7 @@ from sandfleet_store.ledger.jobs.jobs import Accepted
 from sandfleet_store.ledger.jobs.record import JobRecord
 from sandfleet_store.ledger.jobs.submission import Submission, SubmitSettings
 from sandfleet_store.ledger.scheduling.view import ResourceVector
+from sandfleet_store.runtime.registries import check_registries, registry_names
 
 from ..scheduling.fleet_view import FleetView
 from ..scheduling.wait_reasons import networkless, online, too_large
@@ -66,7 +67,8 @@ class Admitter:
     async def build(
         self, template: str, request: BuildRequest, request_id: str | None
     ) -> tuple[JobRecord, bool]:
-        spec = await build_spec(template, request, self._tenant.rules.policy, self._view)
+        known = registry_names(self._backends.settings.registries)
+        spec = await build_spec(template, request, self._tenant.rules.policy, self._view, known)
         return await self.submit(spec, request_id)
 
     async def submit_items(
@@ -112,6 +114,7 @@ class Admitter:
         """All the steps before the queue. A repeat of what was accepted once is never refused."""
         backends, tenant, snapshots = self._backends, self._tenant, self._backends.ledger.snapshots
         try:
+            check_registries(given.network.packages, backends.settings.registries)
             resolved = await resolve(given, tenant.name, backends.records, snapshots, self._view)
             pinned = await self._pins.pin(resolved.spec)
             decision = await check_policy(backends, tenant, self._actor, resolved, pinned)

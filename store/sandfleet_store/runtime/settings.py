@@ -14,6 +14,8 @@ from sandfleet.models.fleet import NAME
 from sandfleet.models.local import config
 from sandfleet.models.validation import Count, Duration, Size, describe, suggest
 
+from .registries import AddedRegistries, PackageHosts
+
 _DAY = 86400.0
 # Read by the SDK, from the same file.
 _CLIENT_SETTINGS = ("url", "token", "ca_file")
@@ -126,6 +128,8 @@ class Settings(BaseSettings):
     pypi_url: SecretStr | None = None
     npm_url: SecretStr | None = None
     apt_url: SecretStr | None = None
+    package_hosts: PackageHosts = {}
+    registries: AddedRegistries = {}
     package_cache: Limit = 10240
     max_package: Limit = 2048
     minters: dict[Annotated[str, Field(pattern=NAME)], Annotated[list[str], Field(min_length=1)]] = {}

@@ -69,11 +69,13 @@ def test_a_denied_package_fails_with_the_rule_in_the_clients_own_output(cluster,
 @pytest.mark.full
 def test_a_job_reads_through_the_workers_login_only_while_its_tenant_is_granted_it(tmp_path):
     need_network()
-    fetch = "wget -qO- ${PIP_INDEX_URL}ours/"
+    fetch = "wget -qO- http://index.test/simple/ours/"
     with Registries(login="Bearer hunter2") as private:
         private.add_wheel("ours", "1.0")
         url = private.settings["pypi_url"].replace("//", "//:hunter2@")
-        with Cluster(tmp_path, pypi_url=url, egress_proxy="none") as cluster:
+        with Cluster(
+            tmp_path, pypi_url=url, egress_proxy="none", package_hosts='{"pypi": ["index.test"]}'
+        ) as cluster:
             cluster.add_server()
             cluster.add_worker()
             with cluster.client(token=cluster.add_tenant("team", private_packages=["pypi"])) as fleet:

@@ -75,7 +75,13 @@ class Egress:
         except GuestError:
             if not again:
                 raise
-        return self._gateway.variables()
+        return self._gateway.setup.variables()
+
+    async def withdraw(self, guest: Guest) -> list[str]:
+        """Take the gateway's trust out of a build's VM, and return the paths to leave out of its layer."""
+        assert self._gateway
+        with guest.deadline(_CONFIGURE_WITHIN * self._scale):
+            return await self._gateway.setup.withdraw(guest)
 
     def save(self) -> bytes | None:
         return self._gateway.save(self._report()) if self._gateway else None

@@ -10,6 +10,7 @@ from sandfleet.models.fleet import NAME, NewToken, Role, TenantRules, TenantStat
 from sandfleet.models.results import ResponseModel
 from sandfleet_store.ledger import Ledger
 from sandfleet_store.ledger.accounts.tenants import Tenant
+from sandfleet_store.runtime.registries import check_registries
 
 from ..auth import Admin, Member, Operator
 from ..services import Shared
@@ -81,6 +82,12 @@ async def get_tenant(name: Name, caller: Member, services: Shared) -> TenantStat
 @router.patch("/tenants/{name}")
 async def set_tenant(name: Name, change: TenantRules, caller: Operator, services: Shared) -> TenantStatus:
     """Create a tenant, or change the given rules of one."""
+    named = [
+        *change.private_packages,
+        *(change.policy.registries or ()),
+        *change.policy.packages.registries(),
+    ]
+    check_registries(named, services.settings.registries)
     tenant = await services.ledger.tenants.get(name)
     given = {field: getattr(change, field) for field in change.model_fields_set}
     await services.ledger.tenants.put(name, tenant.rules.model_copy(update=given) if tenant else change)

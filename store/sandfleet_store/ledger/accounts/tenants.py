@@ -4,10 +4,9 @@ import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import get_args
 
 from sandfleet.models.fleet import TenantRules, TenantStatus
-from sandfleet.models.network import Registry
+from sandfleet.models.network import BUILT_IN_REGISTRIES
 from sandfleet.models.policy import Policy
 from sandfleet.models.units import MIB
 
@@ -23,7 +22,7 @@ _OWNER_DEFAULTS = {
     "max_requests": None,
     "max_waiting": None,
     "max_warm_shapes": None,
-    "private_packages": list(get_args(Registry)),
+    "private_packages": list(BUILT_IN_REGISTRIES),
 }
 
 

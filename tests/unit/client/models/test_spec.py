@@ -137,7 +137,7 @@ def test_many_mistakes_make_one_line_that_quotes_no_variable():
         ({"network": {"allow": ["a.*.test"]}}, "a wildcard is"),
         ({"network": {"allow": ["a.test:0"]}}, "port from 1"),
         ({"network": {"allow": ["2130706433"]}}, "neither a host name nor"),
-        ({"network": {"packages": ["pip"]}}, "pypi"),
+        ({"network": {"packages": ["PyPI"]}}, "packages"),
         ({"secrets": ["KEY"], "env": {"KEY": "x"}}, "both `env` and `secrets`"),
     ],
     ids=str,

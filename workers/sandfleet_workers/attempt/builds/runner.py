@@ -28,7 +28,6 @@ from sandfleet_templates.rootfs import ImageLimits
 
 from ...guest import GuestContext, GuestError, GuestLost, once
 from ...host.lease_gate import LeaseGate
-from ...network.gateway.guest_trust import FILES
 from ...pool.template_versions import TemplateImages, VersionDocument
 from ...snapshots.manifest import Part
 from ...snapshots.part_cache import Pins
@@ -166,7 +165,7 @@ class BuildRunner:
         if outcome.state != "succeeded":
             raise _StepFailed(step, outcome)
         await process.kill()
-        return await _spool(guest.changes(FILES), folder)
+        return await _spool(guest.changes(await vm.egress.withdraw(guest)), folder)
 
     async def _make_version(self, built: BuiltImage) -> None:
         name, part = self._spec.template, await self._pins.add(built.path)

@@ -1,4 +1,4 @@
-"""A tenant's certificate authority, with which the gateway serves as the hosts of brokered secrets."""
+"""A tenant's certificate authority, with which the gateway serves as registries and as secrets' hosts."""
 
 import ipaddress
 import ssl

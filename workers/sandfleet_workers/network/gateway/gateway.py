@@ -17,11 +17,11 @@ from sandfleet.models.results import NetworkReport
 from sandfleet_store.runtime.aio import stop
 from sandfleet_store.runtime.settings import Settings
 
-from ...guest import Guest, once
+from ...guest import Guest
 from .. import outbound, packages
 from ..address_discovery import AddressDiscovery
+from ..guest_setup import GuestSetup, certificates_in
 from ..namespace import GuestNetwork
-from . import guest_trust
 from .access import EgressDenied, EgressError, EgressFailed, NetworkAccess
 from .authority import TenantAuthority
 from .connection import ConnectionContext, ProxiedConnection
@@ -29,15 +29,16 @@ from .dialer import Dialer, resolver_for
 from .guest_sockets import ANYWHERE, DNS_PORT, GuestSockets
 from .name_service import LONGEST_QUERY, SYNTHETIC, AddressBook, answer, is_name
 from .network_log import NetworkLog
+from .sniff import proxied_to, starts_tls
 from .state import GatewayState
-from .streams import RateMeter, SocketStream, both_ways, splice
+from .streams import RateMeter, SocketStream, Stream, TlsStream, both_ways, splice
 
 log = structlog.get_logger()
 
 MOST_CONNECTIONS = 512
 _LOOKUPS_AT_ONCE = 8
 _QUERY_PAUSE = 0.002
-_PACKAGES_PORT = 80
+_APT_PROXY_PORT = 80
 
 
 class GatewayFactory:
@@ -49,7 +50,7 @@ class GatewayFactory:
         self._settings, discovery = settings, AddressDiscovery(settings, fleet_hosts)
         self.dialer = Dialer(settings, discovery, resolver_for(settings))
         self.cache = packages.PackageCache(settings, folder, discovery)
-        self.certificates = guest_trust.certificates_in(file) if (file := settings.egress_ca_file) else b""
+        self.certificates = certificates_in(file) if (file := settings.egress_ca_file) else b""
         self._trust: ssl.SSLContext | None = None
         self._loading = asyncio.Lock()
 
@@ -62,7 +63,8 @@ class GatewayFactory:
                 "The job needs a network, but this worker's VMs have none: that takes root and /dev/net/tun. "
                 "See `sandfleet doctor` on its host."
             )
-        gateway = Gateway(self, network, access, GatewayState.load(state) if state else GatewayState())
+        sites = await self.cache.sites(access.network.packages)
+        gateway = Gateway(self, network, access, sites, GatewayState.load(state) if state else GatewayState())
         try:
             gateway.start()
             yield gateway
@@ -82,22 +84,32 @@ class GatewayFactory:
 
 class Gateway:
     def __init__(
-        self, shared: GatewayFactory, network: GuestNetwork | None, access: NetworkAccess, state: GatewayState
+        self,
+        shared: GatewayFactory,
+        network: GuestNetwork | None,
+        access: NetworkAccess,
+        sites: packages.Sites,
+        state: GatewayState,
     ) -> None:
-        self._shared, self._network, self._access = shared, network, access
+        self._shared, self._network, self._access, self._sites = shared, network, access, sites
         self._sockets = GuestSockets(network) if network else None
         # These have sockets at their own address. With each new address, a guest would cost us more of them.
-        self._listed = {host for host, _ in access.destinations} | {packages.HOST}
-        self._book = AddressBook(state.names, state.cursor, lasting=self._listed)
+        self._listed = {host for host, _ in access.destinations}
+        self._book = AddressBook(state.names, state.cursor, lasting=self._listed | sites.hosts)
         self._stale_connections = state.connections
         self._log = NetworkLog(access.watch, state.report if state.job == access.job else None)
         self._package_access = packages.PackageAccess(
-            access.network.packages, access.package_rules, self._log.package, access.private_packages
+            access.network.packages, sites, access.package_rules, self._log.package, access.private_packages
         )
         rate = access.rate * 2**20 if access.rate else None
         self._sent, self._received = RateMeter(rate), RateMeter(rate)
         authority = cache(lambda: TenantAuthority(access.ca_seed, access.earlier_ca_seeds))
         self._context = ConnectionContext(access, authority, shared.trust, asyncio.Lock())
+        direct = bool(access.network.allow)
+        ends_tls = access.network.packages or (direct and access.brokered)
+        own = authority().certificate() if ends_tls else b""
+        self.setup = GuestSetup(access.network, own, shared.certificates if direct else b"")
+        self._applied = state.setup
         self._lookups, self._querying = asyncio.Semaphore(_LOOKUPS_AT_ONCE), asyncio.Lock()
         self._connections: dict[asyncio.Task[None], tuple[str, int, int]] = {}
 
@@ -105,21 +117,9 @@ class Gateway:
         """Once the guest runs: end the connections that it had in its snapshot, and write its files."""
         if self._sockets:
             self._sockets.reset(self._stale_connections)
-        files = packages.guest_files(self._access.network.packages)
-        if self._adds_trust:
-            own = self._context.authority().certificate() if self._access.brokered else b""
-            files |= await guest_trust.trust_files(guest, self._shared.certificates + own)
-        for path, content in files.items():
-            await guest.write_file(guest_trust.ROOT, path, once(content))
-
-    def variables(self) -> dict[str, str]:
-        """For the guest's commands."""
-        env = packages.guest_variables(self._access.network.packages)
-        return env | guest_trust.TRUST_VARIABLES if self._adds_trust else env
-
-    @property
-    def _adds_trust(self) -> bool:
-        return bool(self._access.network.allow and (self._shared.certificates or self._access.brokered))
+        if self._applied != self.setup.digest:
+            await self.setup.apply(guest)
+            self._applied = self.setup.digest
 
     def save(self, report: NetworkReport | None = None) -> bytes:
         """`report` is this gateway's own, with its secrets masked."""
@@ -127,6 +127,7 @@ class Gateway:
             names=list(self._book.addresses.items()),
             cursor=self._book.cursor,
             connections=list(self._connections.values()),
+            setup=self._applied,
             job=self._access.job,
             report=report,
         )
@@ -153,6 +154,8 @@ class Gateway:
             for host, ports in self._access.destinations:
                 for port in ports if host.startswith(ANY) else ():
                     sockets.listen(ANYWHERE, port, self._accepted)
+            for port in self._sites.all_ports:
+                sockets.listen(ANYWHERE, port, self._accepted)
             for host in self._listed:
                 if host in self._book.addresses:
                     self._listen(host, self._book.addresses[host])
@@ -171,20 +174,19 @@ class Gateway:
         for task in tasks:
             await stop(task)
 
-    def _is_cache(self, host: str) -> bool:
-        return host == packages.HOST and bool(self._access.network.packages)
+    def _is_registry(self, host: str, port: int) -> bool:
+        """What `allow` grants is always reached directly."""
+        return port in self._sites.ports(host) and port not in self._access.ports(host)
 
     def _refusal(self, host: str, port: int | None) -> str | None:
-        if host != packages.HOST:
-            return self._access.refusal(host, port)
-        if not self._is_cache(host):
-            return "the job has no network.packages"
-        return None if port in (None, _PACKAGES_PORT) else "the package cache has no such port"
+        if (ports := self._sites.ports(host)) and (port is None or port in ports):
+            return None
+        return self._access.refusal(host, port)
 
     def _listen(self, host: str, address: str) -> None:
         """Only at the name's own address, so that the kernel refuses the same port at any other."""
         assert self._sockets
-        for port in {_PACKAGES_PORT} if self._is_cache(host) else self._access.ports(host):
+        for port in self._access.ports(host):
             self._sockets.listen(address, port, self._accepted)
 
     def _look_up(self, name: str) -> str | None:
@@ -225,13 +227,21 @@ class Gateway:
 
     async def _serve(self, guest: SocketStream, host: str, port: int) -> None:
         assert self._network
+        if (host, port) == (
+            self._network.gateway,
+            _APT_PROXY_PORT,
+        ) and "apt" in self._access.network.packages:
+            meant = proxied_to(await guest.peek())
+            if not meant or self._access.refusal(*meant) or not is_name(meant[0]):
+                return await self._serve_packages(guest)
+            host, port = meant
         reason = self._refusal(host, port)
         if not is_name(host) and (host == self._network.gateway or IPv4Address(host) in SYNTHETIC):
             reason = reason or "no name has this address; look the name up again"
         if reason and port == DNS_PORT:
             return await self._answer_queries(guest)
-        if not reason and self._is_cache(host):
-            return await self._serve_packages(guest)
+        if not reason and self._is_registry(host, port):
+            return await self._serve_registry(guest, host, port)
         connection = None
         try:
             if reason:
@@ -265,13 +275,27 @@ class Gateway:
             await guest.send(len(reply).to_bytes(2) + reply)
             data = data[end:]
 
-    async def _serve_packages(self, guest: SocketStream) -> None:
+    async def _serve_registry(self, guest: SocketStream, host: str, port: int) -> None:
+        if not starts_tls(await guest.peek()):
+            return await self._serve_packages(guest)
+        async with self._context.turn:
+            await asyncio.sleep(0)
+            secured = TlsStream(guest, self._context.authority().context(host))
+        try:
+            await secured.handshake()
+        except ssl.SSLError:
+            cause = "the program did not accept the gateway's certificate; see SSL_CERT_FILE"
+            return self._log.decide(host, port, allowed=True, reason=cause)
+        return await self._serve_packages(secured)
+
+    async def _serve_packages(self, guest: Stream) -> None:
         """By way of a socket pair, so that packages count towards the rate like all else."""
         ours, theirs = socket.socketpair()
         with ours, theirs:
             reader, writer = await asyncio.open_unix_connection(sock=theirs)
             try:
-                serving = self._shared.cache.serve(reader, writer, self._package_access)
+                scheme = "https" if isinstance(guest, TlsStream) else "http"
+                serving = self._shared.cache.serve(reader, writer, self._package_access, scheme)
                 await both_ways(serving, splice(guest, SocketStream(ours)))
             finally:
                 writer.transport.abort()

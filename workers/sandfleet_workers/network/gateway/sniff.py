@@ -45,6 +45,16 @@ def classify(data: bytes, *, web_port: bool) -> TrafficKind:
     return TrafficKind.HTTP if _REQUEST_LINE.search(line) else TrafficKind.OTHER
 
 
+def starts_tls(data: bytes) -> bool:
+    return data[:1] == bytes([_HANDSHAKE])
+
+
+def proxied_to(data: bytes) -> tuple[str, int] | None:
+    """The host and port that a request to an HTTP proxy is for."""
+    match = re.match(rb"[A-Z]+ http://([\w.-]{1,253})(?::([0-9]{1,5}))?/", data)
+    return (match[1].decode().lower(), int(match[2] or 80)) if match else None
+
+
 @dataclass(frozen=True)
 class ClientHello:
     server_name: str | None

@@ -13,6 +13,7 @@ class GatewayState(BaseModel):
     names: list[tuple[str, str]] = []  # each with its synthetic address
     cursor: int = 0
     connections: list[tuple[str, int, int]] = []  # the address and port connected to, and the guest's port
+    setup: str = ""  # the digest of the files that the guest was given
     job: str = ""
     report: NetworkReport | None = None  # that job's so far, which goes on if the same job resumes
 

@@ -64,6 +64,13 @@ class SocketStream:
                 self._incoming.count(len(data))
                 return data
 
+    async def peek(self) -> bytes:
+        """The start of what has arrived, which stays to be received."""
+        while True:
+            await readable(self._socket)
+            with suppress(BlockingIOError):
+                return self._socket.recv(1024, socket.MSG_PEEK)
+
     async def send(self, data: bytes) -> None:
         for start in range(0, len(data), self._outgoing.chunk):
             part = memoryview(data)[start : start + self._outgoing.chunk]

@@ -17,14 +17,15 @@ from sandfleet.models.units import MIB
 from sandfleet_store.runtime.settings import Settings
 
 from ..address_discovery import AddressDiscovery
+from .directory import SiteDirectory
 from .downloads import Download, RemoteFile, SizeLimit
 from .errors import PackageDenied, PackageError, PackageMissing, PackageUnavailable
 from .file_cache import CHUNK, FileCache
-from .guest_config import APT, PYPI
 from .guest_http import GuestDisconnected, GuestHttp, HttpRequest
-from .registries import apt, npm, pypi
+from .registries import apt, npm, plain, pypi, yarn
 from .registries.common import IndexPage, PackageRequest, SharedCache
 from .rules import VersionRules
+from .sites import Site, Sites
 from .tasks import off_loop
 
 log = structlog.get_logger()
@@ -38,32 +39,37 @@ class PackageAccess:
     """What one guest may fetch, and who is told of it."""
 
     registries: Collection[str]
+    sites: Sites
     rules: PackageRules
     record: Callable[[Package], None]
     private: Collection[str] = ()  # the registries that it may read with this host's login
 
 
 class PackageCache:
-    """One for each worker. It touches neither disk nor network before the first request."""
+    """One for each worker. It touches neither disk nor network before the first VM that has packages."""
 
     def __init__(self, settings: Settings, folder: Path, discovery: AddressDiscovery) -> None:
         self._shared = SharedCache(settings, FileCache(folder, settings.package_cache * MIB), discovery)
-        self._loaded = False
+        self._directory = SiteDirectory(settings, self._shared)
 
-    async def serve(self, reader: StreamReader, writer: StreamWriter, access: PackageAccess) -> None:
+    async def sites(self, registries: Collection[str]) -> Sites:
+        return await self._directory.sites(registries)
+
+    async def serve(
+        self, reader: StreamReader, writer: StreamWriter, access: PackageAccess, scheme: str = "http"
+    ) -> None:
         """Answer one guest connection to its end, and close it."""
         connection = GuestHttp(reader, writer)
         with closing(writer), suppress(GuestDisconnected, ConnectionError):
             while request := await connection.next_request():
-                await self._answer(_Exchange(self._shared, connection, request, access))
+                await self._answer(_Exchange(self._shared, connection, request, access, scheme))
 
     async def close(self) -> None:
         await self._shared.close()
 
     async def _answer(self, exchange: "_Exchange") -> None:
         try:
-            if not self._loaded:
-                await self._shared.flights.join("load", self._load)
+            await self._shared.load()
             await exchange.run()
         except PackageError as error:
             await exchange.refuse(error)
@@ -72,18 +78,20 @@ class PackageCache:
             cause = f"the worker's cache cannot use its disk: {error.strerror}"
             await exchange.refuse(PackageUnavailable(cause))
 
-    async def _load(self) -> None:
-        await off_loop(self._shared.store.load)
-        self._loaded = True
-
 
 class _Exchange:
     """One request and its answer."""
 
     def __init__(
-        self, shared: SharedCache, connection: GuestHttp, request: HttpRequest, access: PackageAccess
+        self,
+        shared: SharedCache,
+        connection: GuestHttp,
+        request: HttpRequest,
+        access: PackageAccess,
+        scheme: str,
     ) -> None:
         self._shared, self._connection, self._request, self._access = shared, connection, request, access
+        self._origin = f"{scheme}://{request.authority}"
         self._registry = ""
         self._wanted = PackageRequest(None)
 
@@ -91,10 +99,7 @@ class _Exchange:
         if self._request.method not in ("GET", "HEAD"):
             await self._connection.refuse(405, "the package cache is read-only")
             return
-        self._registry, self._wanted = route(self._request.path)
-        if self._registry not in self._access.registries:
-            raise PackageDenied(f"{self._registry} is not among this VM's network.packages")
-        found = await self._find()
+        found = await self._find_first()
         await (self._send_page(found) if isinstance(found, IndexPage) else self._send_file(found))
 
     async def refuse(self, error: PackageError) -> None:
@@ -102,33 +107,76 @@ class _Exchange:
             self._note(denied=str(error))
         if self._connection.answering:
             raise GuestDisconnected  # all that can be done is to leave the answer unfinished
-        is_index = self._registry == "pypi" and not self._wanted.file
+        is_index = self._registry == "pypi" and self._wanted.path == pypi.SIMPLE
         if is_index and self._request.from_pip and not isinstance(error, PackageMissing):
             await self._connection.refuse_index_to_pip(str(error))
         else:
             await self._connection.refuse(error.status, str(error))
 
-    async def _find(self) -> IndexPage | RemoteFile:
-        wanted, granted = self._wanted, self._registry in self._access.private
-        if wanted.name is None:
-            return await apt.answer(self._shared, wanted, granted=granted)
-        rules = VersionRules.of(self._access.rules, self._registry, wanted.name)
-        rules.check(wanted.version)  # first, so that the upstream never hears of a refused name
-        if self._registry == "pypi":
-            return await pypi.answer(self._shared, wanted, rules, granted=granted)
-        if self._registry == "npm":
-            return await npm.answer(self._shared, wanted, rules, self._request.origin, granted=granted)
-        found = await apt.answer(self._shared, wanted, granted=granted)
-        assert isinstance(found, RemoteFile)
-        self._wanted = wanted._replace(version=found.version)  # a file's name lacks the epoch
-        rules.check(found.version)
+    async def _find_first(self) -> IndexPage | RemoteFile:
+        """The answer to the first reading of the request that has one. A refusal outweighs an absence."""
+        failure: tuple[PackageError, str, PackageRequest] | None = None
+        for site, wanted in self._readings():
+            self._registry, self._wanted = site.registry, wanted
+            try:
+                return await self._find(site)
+            except (PackageMissing, PackageDenied) as error:
+                if not failure or isinstance(failure[0], PackageMissing):
+                    failure = error, self._registry, self._wanted
+        assert failure
+        final, self._registry, self._wanted = failure
+        raise final
+
+    def _readings(self) -> list[tuple[Site, PackageRequest]]:
+        """Those of the first site at whose address the path means anything."""
+        request = self._request
+        sites = self._access.sites.find(request.host, request.path)
+        if request.proxied and "apt" in self._access.registries:  # whichever mirror it names
+            sites.append(Site("apt", request.host))
+        missing = PackageMissing("none of this VM's network.packages is at this address")
+        for site in sites:
+            try:
+                return [(site, wanted) for wanted in self._parse(site, request.path.removeprefix(site.path))]
+            except PackageMissing as error:
+                missing = error
+        raise missing
+
+    def _parse(self, site: Site, path: str) -> list[PackageRequest]:
+        if site.registry == "pypi":
+            return pypi.parse(path)
+        if site.registry == "npm":
+            return [yarn.parse(path) if site.part == yarn.RELEASES else npm.parse(path)]
+        if site.registry == "apt":
+            return [apt.parse(path)]
+        return [plain.parse(self._shared.added[site.registry], site.part, path)]
+
+    async def _find(self, site: Site) -> IndexPage | RemoteFile:
+        shared, wanted, granted = self._shared, self._wanted, site.registry in self._access.private
+        rules = VersionRules.of(self._access.rules, site.registry, wanted.name) if wanted.name else None
+        if rules:
+            rules.check(wanted.version)  # first, so that the upstream never hears of a refused name
+        base = site.links or self._origin + site.path
+        if site.registry == "pypi" and rules:
+            return await pypi.answer(shared, wanted, rules, base, self._request.accept, granted=granted)
+        if site.registry == "npm":
+            if not rules:
+                return await npm.keys(shared, granted=granted)
+            if site.part == yarn.RELEASES:
+                return await yarn.answer(shared, wanted, rules, granted=granted)
+            return await npm.answer(shared, wanted, rules, base, granted=granted)
+        if site.registry != "apt":
+            return await plain.answer(shared, site.registry, wanted, granted=granted)
+        found = await apt.answer(shared, wanted, granted=granted)
+        if rules and isinstance(found, RemoteFile):
+            self._wanted = wanted._replace(version=found.version)  # a file's name lacks the epoch
+            rules.check(found.version)
         return found
 
     async def _send_page(self, page: IndexPage) -> None:
-        with page.source:
+        with closing(page):
             batch = await off_loop(partial(_batch, page.pieces))
             # What the guest keeps could outlive the tenant's rules in a snapshot.
-            headers = {"content-type": page.content_type, "cache-control": "no-cache"}
+            headers = {"content-type": page.content_type, "cache-control": "no-cache", "vary": "accept"}
             if len(batch) < CHUNK:
                 headers["content-length"] = str(len(batch))
             await self._connection.start(200, headers)
@@ -143,23 +191,37 @@ class _Exchange:
         if is_package and max_size and max_size * MIB < limit.size:
             limit = SizeLimit(max_size * MIB, "the tenant's max_size")
         limit.check(file.size)
-        headers = {"content-type": "application/octet-stream"}
         async with self._shared.downloads.open(file) as download:
             with suppress(TimeoutError):
                 async with asyncio.timeout(HOLD_STATUS):
                     await download.wait(limit, whole=True)
             await download.wait(limit, whole=False)
-            if download.total is not None:
-                headers["content-length"] = str(download.total)
-            await self._connection.start(200, headers)
-            if self._request.method == "GET":
-                await self._stream(download, limit, noted=not is_package)
+            part = await self._start_file(download)
+            if self._request.method == "GET" and (part is None or part):
+                await self._stream(download, limit, part, noted=not is_package)
         await self._connection.end()
 
-    async def _stream(self, download: Download, limit: SizeLimit, *, noted: bool) -> None:
+    async def _start_file(self, download: Download) -> range | None:
+        """Send the status, and return the range that it promises. Only a verified file is served in parts."""
+        headers, size = {"content-type": "application/octet-stream"}, download.total
+        if size is not None:
+            headers["content-length"] = str(size)
+        if download.sha256:
+            headers["accept-ranges"] = "bytes"
+        if not download.sha256 or (part := self._request.part_of(download.size)) is None:
+            await self._connection.start(200, headers)
+            return None
+        headers["content-length"] = str(len(part))
+        headers["content-range"] = f"bytes {part.start}-{part.stop - 1}/{size}" if part else f"bytes */{size}"
+        await self._connection.start(
+            206 if part else 416, headers, "Partial Content" if part else "No Such Range"
+        )
+        return part
+
+    async def _stream(self, download: Download, limit: SizeLimit, part: range | None, *, noted: bool) -> None:
         """The record comes before the last byte, and also where the guest leaves with a part."""
         try:
-            async for chunk in download.chunks(limit):
+            async for chunk in download.chunks(limit, part):
                 if download.sha256 and not noted:
                     noted = True
                     self._note(sha256=download.sha256, size=download.size)
@@ -172,16 +234,8 @@ class _Exchange:
                 self._note(sha256=download.sha256, size=download.total)
 
     def _note(self, **outcome: Any) -> None:
-        name, version = self._wanted.name or self._wanted.archive, self._wanted.version
+        name, version = self._wanted.name or self._wanted.path or self._wanted.archive, self._wanted.version
         self._access.record(Package(registry=self._registry, name=name, version=version, **outcome))
-
-
-def route(path: str) -> tuple[str, PackageRequest]:
-    if path.startswith(PYPI):
-        return "pypi", pypi.parse(path.removeprefix(PYPI))
-    if path.startswith(APT):
-        return "apt", apt.parse(path.removeprefix(APT))
-    return "npm", npm.parse(path)
 
 
 def _batch(pieces: Iterator[bytes]) -> bytes:

@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 import os
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass
 from functools import partial
 from typing import BinaryIO
@@ -79,11 +79,12 @@ class Download:
             await self._changed.wait()
             self._check(limit)
 
-    async def chunks(self, limit: SizeLimit) -> AsyncIterator[bytes]:
-        offset = 0
+    async def chunks(self, limit: SizeLimit, part: range | None = None) -> AsyncIterator[bytes]:
+        """Only a whole file has parts."""
+        offset = part.start if part else 0
         while True:
             self._check(limit)
-            ready = self.size if self.sha256 else self.size - _HELD_BACK
+            ready = part.stop if part else self.size if self.sha256 else self.size - _HELD_BACK
             if offset < ready:
                 length = min(CHUNK, ready - offset)
                 yield await off_loop(partial(os.pread, self.file.fileno(), length, offset))
@@ -127,6 +128,19 @@ class Downloads:
                 self._forget(key, running)
                 with running.file:
                     await stop(running.task)
+
+    @asynccontextmanager
+    async def whole(self, file: RemoteFile) -> AsyncIterator[Download]:
+        """For a file that the cache reads itself."""
+        async with self.open(file) as download:
+            await download.wait(self.limit, whole=True)
+            yield download
+
+    def add(self, file: RemoteFile, content: bytes) -> None:
+        """Store one that was made from another. It waits on the disk."""
+        with closing(self._store.draft()) as draft:
+            draft.write(content)
+            draft.keep(file.key, {"sha256": hashlib.sha256(content).hexdigest()})
 
     async def close(self) -> None:
         await asyncio.gather(*(stop(each.task) for each in list(self._running.values()) if each.task))

@@ -13,6 +13,7 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from io import BufferedIOBase
 from pathlib import Path
 from typing import BinaryIO, Self
 
@@ -47,6 +48,26 @@ class CachedFile:
         while left > 0 and (line := self.file.readline(left)):
             left -= len(line)
             yield line
+
+
+class CachedContent(BufferedIOBase):
+    """The content of a stored file, without what follows it, and at a position of its own."""
+
+    def __init__(self, file: BinaryIO, size: int) -> None:
+        self._descriptor, self._size, self._offset = file.fileno(), size, 0
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        left = max(self._size - self._offset, 0)
+        data = os.pread(self._descriptor, left if size is None or size < 0 else min(size, left), self._offset)
+        self._offset += len(data)
+        return data
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
+        self._offset = max((0, self._offset, self._size)[whence] + offset, 0)
+        return self._offset
 
 
 class FileCache:

@@ -8,8 +8,6 @@ from urllib.parse import unquote
 
 import h11
 
-from .guest_config import APT, HOST
-
 _LONGEST_HEAD = 16 * 1024
 _LONGEST_PATH = 1024
 _IDLE = 120.0
@@ -25,8 +23,24 @@ class GuestDisconnected(Exception):
 class HttpRequest:
     method: str
     path: str
-    origin: str  # as the guest calls the cache; it only goes back to the guest
+    authority: str  # as the guest calls the site; it only goes back to the guest
+    proxied: bool  # only apt uses the cache as a proxy
+    accept: str
+    ranges: str
     from_pip: bool
+
+    @property
+    def host(self) -> str:
+        return self.authority.partition(":")[0].removesuffix(".")
+
+    def part_of(self, size: int) -> range | None:
+        """The one range that it asks for, which is empty if a file of that size has none of it."""
+        match = re.fullmatch(r"bytes=([0-9]{0,18})-([0-9]{0,18})", self.ranges)
+        if not match or not (match[1] or match[2]) or self.method != "GET":
+            return None
+        if not match[1]:
+            return range(max(size - int(match[2]), 0), size)
+        return range(int(match[1]), min(int(match[2] or size) + 1, size))
 
 
 class GuestHttp:
@@ -109,13 +123,15 @@ class GuestHttp:
 def _request(head: h11.Request) -> HttpRequest:
     headers = {name: value.decode("latin-1") for name, value in head.headers}
     target = head.target.decode("latin-1").partition("?")[0]
-    # Only apt uses the cache as a proxy. The mirror that it names does not matter.
-    target = re.sub(r"\Ahttp://[^/]*/+", APT, target)
-    host = headers.get(b"host", "")
+    target, proxied = re.subn(r"\Ahttp://[^/]*/+", "/", target)
+    authority = headers.get(b"host", "").lower()
     return HttpRequest(
         head.method.decode(),
         unquote(target) if len(target) <= _LONGEST_PATH else "",
-        f"http://{host if re.fullmatch(r'[A-Za-z0-9.:-]{1,260}', host) else HOST}",
+        authority if re.fullmatch(r"[a-z0-9_.-]{1,254}(:[0-9]{1,5})?", authority) else "",
+        bool(proxied),
+        headers.get(b"accept", ""),
+        "" if b"if-range" in headers else headers.get(b"range", ""),
         headers.get(b"user-agent", "").startswith("pip/"),
     )
 

@@ -9,18 +9,14 @@ import pytest
 from sandfleet.models.network import PackageRules
 from sandfleet_store.runtime.settings import Settings
 from sandfleet_workers.network.address_discovery import AddressDiscovery
-from sandfleet_workers.network.packages import PackageAccess, PackageCache
 from sandfleet_workers.network.packages.errors import PackageDenied
 from sandfleet_workers.network.packages.rules import VersionRules
 from sandfleet_workers.network.packages.upstreams.client import EgressGuard
 from sandfleet_workers.vm.disk_space import OldestFirst
+from tests.support.package_cache import LocalCache, workers
 from tests.support.registries import SUITE, Registries, sha256
 
-WHEEL = "/_pypi/files/tiny/tiny-1.0-py3-none-any.whl"
-
-
-async def workers():
-    return ["10.0.0.7:8701"]
+WHEEL = "/pypi/packages/tiny/tiny-1.0-py3-none-any.whl"
 
 
 @pytest.fixture
@@ -34,21 +30,10 @@ async def connect(registries, tmp_path):
     async with AsyncExitStack() as stack:
 
         async def connect(rules=None, enabled=("pypi", "npm", "apt"), private=(), **settings):
-            loaded = Settings.load(**{**registries.settings, **settings})
-            cache = PackageCache(loaded, tmp_path / "cache", AddressDiscovery(loaded, workers))
-            stack.push_async_callback(cache.close)
-            records, rules = [], PackageRules.parse(rules or {})
-            server = await asyncio.start_server(
-                lambda *ends: cache.serve(*ends, PackageAccess(enabled, rules, records.append, private)),
-                "127.0.0.1",
+            cache = await stack.enter_async_context(
+                LocalCache(tmp_path, **{**registries.settings, **settings})
             )
-            stack.callback(server.close)
-            url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
-            client = await stack.enter_async_context(
-                httpx.AsyncClient(base_url=url, trust_env=False, timeout=60)
-            )
-            client.records = records
-            return client
+            return await cache.guest(rules, enabled, private)
 
         yield connect
 
@@ -68,13 +53,13 @@ async def test_nothing_of_a_guests_request_but_a_packages_name_reaches_the_upstr
     guest = await connect(
         pypi_url=registries.url.replace("//", "//me:hunter2@") + "/simple", enabled=["pypi"], private=["pypi"]
     )
-    page = await guest.get("/_pypi/simple/tiny/?leak=1", headers={"x-leak": "1", "cookie": "leak"})
+    page = await guest.get("/pypi/simple/tiny/?leak=1", headers={"x-leak": "1", "cookie": "leak"})
     assert (page.status_code, str(registries.port) in page.text) == (200, False)
     for method, path, status in [
         ("PUT", WHEEL, 405),
-        ("GET", "/_pypi/files/tiny/leak", 404),
-        ("GET", "/_pypi/simple/%2e%2e/leak", 404),
-        ("GET", "/leak", 403),
+        ("GET", "/pypi/packages/tiny/leak", 404),
+        ("GET", "/pypi/simple/%2e%2e/leak", 404),
+        ("GET", "/npm/leak", 404),
     ]:
         assert (await guest.request(method, path)).status_code == status, path
     [(path, headers)] = registries.requests
@@ -112,8 +97,8 @@ async def test_npm_and_apt_files_are_ruled_by_their_true_version(connect, regist
     registries.add_npm("tiny", "1.0.0")
     registries.add_deb("tiny", "1.0")
     guest = await connect({"deny": ["npm:tiny==1.*", "apt:tiny==1.0"]})
-    assert (await guest.get(f"/_apt/debian/dists/{SUITE}/Release")).is_success
-    for path in ("/tiny/-/tiny-1.0.0.tgz", "/_apt/debian/pool/main/tiny_1.0_all.deb"):
+    assert (await guest.get(f"/apt/debian/dists/{SUITE}/Release")).is_success
+    for path in ("/npm/tiny/-/tiny-1.0.0.tgz", "/apt/debian/pool/main/tiny_1.0_all.deb"):
         assert (await guest.get(path)).status_code == 403
     assert not any(path.endswith((".tgz", ".deb")) for path, _ in registries.requests)
 
@@ -123,9 +108,9 @@ async def test_apt_installs_though_the_cache_has_yielded_its_files_since_the_upd
 ):
     registries.add_deb("tiny", "1.0")
     guest = await connect()
-    assert (await guest.get(f"/_apt/debian/dists/{SUITE}/Release")).is_success
+    assert (await guest.get(f"/apt/debian/dists/{SUITE}/Release")).is_success
     assert OldestFirst(tmp_path / "cache").delete(1 << 30)
-    assert (await guest.get("/_apt/debian/pool/main/tiny_1.0_all.deb")).status_code == 200
+    assert (await guest.get("/apt/debian/pool/main/tiny_1.0_all.deb")).status_code == 200
 
 
 async def test_the_cache_stays_within_its_size(connect, registries, tmp_path):

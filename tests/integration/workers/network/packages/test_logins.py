@@ -1,25 +1,20 @@
 """Who may read through the login that a worker's host has for a registry."""
 
-import asyncio
 import os
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import asynccontextmanager
 
-import httpx
 import pytest
 
-from sandfleet.models.network import PackageRules
-from sandfleet_store.runtime.settings import Settings
-from sandfleet_workers.network.address_discovery import AddressDiscovery
-from sandfleet_workers.network.packages import PackageAccess, PackageCache
+from tests.support.package_cache import LocalCache
 from tests.support.registries import SUITE, Registries
 from tests.support.tls import make_certificates
 
 LOGIN = "Basic bWU6aHVudGVyMg=="
 ALL = ("pypi", "npm", "apt")
 PATHS = {
-    "pypi": ["/_pypi/simple/ours/", "/_pypi/files/ours/ours-1.0-py3-none-any.whl"],
-    "npm": ["/ours", "/ours/-/ours-1.0.0.tgz"],
-    "apt": [f"/_apt/debian/dists/{SUITE}/Release", "/_apt/debian/pool/main/ours_1.0_all.deb"],
+    "pypi": ["/pypi/simple/ours/", "/pypi/packages/ours/ours-1.0-py3-none-any.whl"],
+    "npm": ["/npm/ours", "/npm/ours/-/ours-1.0.0.tgz"],
+    "apt": [f"/apt/debian/dists/{SUITE}/Release", "/apt/debian/pool/main/ours_1.0_all.deb"],
 }
 
 
@@ -51,27 +46,8 @@ def host_npm(tmp_path, monkeypatch, registries):
 @asynccontextmanager
 async def guests(folder, *grants, **settings):
     """A guest of one worker for each list of granted registries."""
-
-    async def nobody():
-        return []
-
-    loaded = Settings.load(**{"egress_proxy": "none", **settings})
-    cache = PackageCache(loaded, folder / "cache", AddressDiscovery(loaded, nobody))
-    async with AsyncExitStack() as stack:
-        stack.push_async_callback(cache.close)
-
-        async def guest(private):
-            server = await asyncio.start_server(
-                lambda *ends: cache.serve(*ends, PackageAccess(ALL, PackageRules(), lambda _: None, private)),
-                "127.0.0.1",
-            )
-            stack.callback(server.close)
-            url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
-            return await stack.enter_async_context(
-                httpx.AsyncClient(base_url=url, trust_env=False, timeout=60)
-            )
-
-        yield [await guest(private) for private in grants]
+    async with LocalCache(folder, **settings) as cache:
+        yield [await cache.guest(private=private) for private in grants]
 
 
 async def statuses(guest, paths):
@@ -131,13 +107,13 @@ async def test_the_public_registry_is_read_without_the_hosts_login_for_it(regist
     async with guests(tmp_path, ["npm"], []) as (granted, other):
         assert await statuses(granted, PATHS["npm"]) == [200, 200]
         registries.requests.clear()
-        assert await statuses(other, [*PATHS["npm"], "/open", "/open/-/open-1.0.0.tgz"]) == [
+        assert await statuses(other, [*PATHS["npm"], "/npm/open", "/npm/open/-/open-1.0.0.tgz"]) == [
             404,
             404,
             200,
             200,
         ]
-        assert "private_packages has npm" in (await other.get("/ours")).text
+        assert "private_packages has npm" in (await other.get("/npm/ours")).text
     assert not any(headers["authorization"] for _, headers in registries.requests)
 
 
@@ -147,6 +123,6 @@ async def test_a_private_scope_is_never_served_from_the_public_registry(registri
     private = f"//127.0.0.1:{registries.port}/private/"
     host_npm(f"@acme:registry=http:{private}", f"{private}:_authToken=secret")
     async with guests(tmp_path, []) as [other]:
-        await assert_refused(other, "npm", ["/@acme/ours", "/@acme/ours/-/ours-1.0.0.tgz"])
+        await assert_refused(other, "npm", ["/npm/@acme/ours", "/npm/@acme/ours/-/ours-1.0.0.tgz"])
         assert not registries.requests
         assert await statuses(other, PATHS["npm"]) == [200, 200]

@@ -1,1 +1,1 @@
-"""The protocols of PyPI, npm and apt."""
+"""The protocols of PyPI, npm and apt, and of the registries that an operator adds."""

@@ -6,7 +6,6 @@ Signatures pass through untouched, and the guest's apt checks them.
 import gzip
 import lzma
 import mmap
-import os
 import re
 import zlib
 from collections.abc import Iterator
@@ -20,7 +19,7 @@ from sandfleet.models.units import MIB
 
 from ..downloads import RemoteFile
 from ..errors import PackageError, PackageMissing, PackageUnavailable
-from ..file_cache import CHUNK, CachedFile, FileCache
+from ..file_cache import CHUNK, CachedContent, CachedFile, FileCache
 from ..indexes import IndexFormat
 from ..tasks import off_loop
 from ..upstreams.client import Upstream, UpstreamResponse
@@ -160,9 +159,8 @@ class _Archive:
         key = f"catalogue {listing.key}"
 
         async def make() -> None:
-            async with self.shared.downloads.open(listing) as download:
-                await download.wait(self.shared.downloads.limit, whole=True)
-                packed = _CachedContent(download.file.fileno(), download.size)
+            async with self.shared.downloads.whole(listing) as download:
+                packed = CachedContent(download.file, download.size)
                 try:
                     await off_loop(partial(_write_catalogue, self.shared.store, key, packed), download.size)
                 except (ValueError, EOFError, lzma.LZMAError, gzip.BadGzipFile, zlib.error):
@@ -186,30 +184,19 @@ def _packages_for(path: str, lists: dict[str, RemoteFile]) -> Iterator[RemoteFil
                 yield next(lists[name] for name in names if name in lists)
 
 
-class _CachedContent(BufferedIOBase):
-    """The content of a stored file, without what follows it."""
-
-    def __init__(self, descriptor: int, size: int) -> None:
-        self._descriptor, self._size, self._offset = descriptor, size, 0
-
-    def read(self, size: int | None = -1, /) -> bytes:
-        left = self._size - self._offset
-        data = os.pread(self._descriptor, left if size is None or size < 0 else min(size, left), self._offset)
-        self._offset += len(data)
-        return data
-
-    def unpacked(self) -> BufferedIOBase:
-        magic = os.pread(self._descriptor, 2, 0)
-        if magic == b"\x1f\x8b":
-            return gzip.GzipFile(fileobj=self)
-        return lzma.LZMAFile(self) if magic == b"\xfd7" else self  # type: ignore[arg-type]
+def _unpacked(packed: CachedContent) -> BufferedIOBase:
+    magic = packed.read(2)
+    packed.seek(0)
+    if magic == b"\x1f\x8b":
+        return gzip.GzipFile(fileobj=packed)
+    return lzma.LZMAFile(packed) if magic == b"\xfd7" else packed  # type: ignore[arg-type]
 
 
-def _write_catalogue(store: FileCache, key: str, packed: _CachedContent) -> None:
+def _write_catalogue(store: FileCache, key: str, packed: CachedContent) -> None:
     """A line for each package: its file, name, version, SHA-256 and size."""
     with closing(store.draft()) as draft:
         draft.write(b"\n")
-        for stanza in _stanzas(packed.unpacked()):
+        for stanza in _stanzas(_unpacked(packed)):
             fields = dict(_FIELD.findall(b"\n" + stanza))
             if len(fields) == 5 and fields[b"Size"].isdigit():
                 names = (b"Filename", b"Package", b"Version", b"SHA256", b"Size")

@@ -1,4 +1,4 @@
-"""What the three registries have in common."""
+"""What all registries have in common."""
 
 import time
 from collections.abc import Iterator
@@ -29,16 +29,21 @@ class PackageRequest(NamedTuple):
     name: str | None  # None for apt's own lists
     version: str | None = None
     file: str | None = None  # None for the package's index
-    archive: str = ""
+    archive: str = ""  # apt's, or the site of an added registry
+    path: str = ""  # which document, where the above does not say
 
 
 @dataclass
 class IndexPage:
-    """An index as one guest sees it. Whoever gets it closes `source`."""
+    """An index as one guest sees it. Whoever gets it closes it."""
 
     content_type: str
-    source: CachedFile
+    source: CachedFile | None
     pieces: Iterator[bytes]
+
+    def close(self) -> None:
+        if self.source:
+            self.source.file.close()
 
 
 class SharedCache:
@@ -52,19 +57,24 @@ class SharedCache:
         if settings.package_cache <= settings.max_package:
             limit = SizeLimit(settings.package_cache * MIB, "the worker's package_cache")
         self.downloads = Downloads(store, limit)
+        self.added = settings.registries
         self.apt_suites: dict[str, list[str]] = {}  # by upstream, those that guests have asked for
         self._settings, self._discovery = settings, discovery
         self._upstreams: dict[str, dict[str, _Upstreams]] = {}
         self._failures: dict[str, tuple[float, str]] = {}
+        self._loaded = False
+
+    async def load(self) -> None:
+        """Comes before any use of the disk."""
+        if not self._loaded:
+            await self.flights.join("load", self._load)
+
+    async def upstream_urls(self, registry: str) -> dict[str, str]:
+        return {part: both[True].url for part, both in (await self._known(registry)).items()}
 
     async def upstream(self, registry: str, part: str = "", *, granted: bool) -> Upstream:
         """`part` is an apt archive or an npm scope. `granted`: the tenant may use this host's login."""
-        if registry not in self._upstreams:
-            until, reason = self._failures.get(registry, (0.0, ""))
-            if time.monotonic() < until:
-                raise PackageError(reason)
-            await self.flights.join(f"sources {registry}", partial(self._find, registry))
-        known = self._upstreams[registry]
+        known = await self._known(registry)
         if found := known.get(part) or known.get(""):
             if upstream := found.get(granted):
                 return upstream
@@ -80,6 +90,18 @@ class SharedCache:
         for known in self._upstreams.values():
             for upstream in {each for both in known.values() for each in both.values()}:
                 await upstream.close()
+
+    async def _load(self) -> None:
+        await off_loop(self.store.load)
+        self._loaded = True
+
+    async def _known(self, registry: str) -> dict[str, _Upstreams]:
+        if registry not in self._upstreams:
+            until, reason = self._failures.get(registry, (0.0, ""))
+            if time.monotonic() < until:
+                raise PackageError(reason)
+            await self.flights.join(f"sources {registry}", partial(self._find, registry))
+        return self._upstreams[registry]
 
     async def _find(self, registry: str) -> None:
         def find() -> dict[str, _Upstreams]:

@@ -23,9 +23,10 @@ from .common import IndexPage, PackageRequest, SharedCache
 _PART = r"[A-Za-z0-9~-][\w.~-]{0,213}"
 _SCOPE = r"@[A-Za-z0-9_~-][\w.~-]{0,213}/"
 _VERSION = re.compile(r"[0-9]{1,20}\.[0-9]{1,20}\.[0-9]{1,20}[0-9A-Za-z.+-]{0,190}")
-_DOCUMENT = re.compile(rf"/({_SCOPE}_*{_PART}|{_PART})/?", re.ASCII)
+_DOCUMENT = re.compile(rf"({_SCOPE}_*{_PART}|{_PART})(?:/([\w.+-]{{1,250}}))?/?", re.ASCII)
 # A lock file's address may begin with the path of the registry that it was made with.
-_TARBALL = re.compile(rf"/(?:({_SCOPE})(_*{_PART})|({_PART}))/-/(?:{_SCOPE})?([^/]+)\.tgz\Z", re.ASCII)
+_TARBALL = re.compile(rf"(?:\A|/)(?:({_SCOPE})(_*{_PART})|({_PART}))/-/(?:{_SCOPE})?([^/]+)\.tgz\Z", re.ASCII)
+_KEYS = "-/npm/v1/keys"
 _ALGORITHMS = ("sha512", "sha384", "sha256", "sha1")
 _OF_DIST = ("integrity", "shasum", "fileCount", "unpackedSize", "signatures")
 _OF_PACKAGE = ("dist-tags", "time", "description", "license", "homepage", "repository")
@@ -33,9 +34,16 @@ _OF_PACKAGE = ("dist-tags", "time", "description", "license", "homepage", "repos
 _DROPPED = ("readme", "maintainers", "contributors", "_resolved", "_from", "_npmOperationalInternal")
 
 
+def is_version(text: str) -> bool:
+    return bool(_VERSION.fullmatch(text))
+
+
 def parse(path: str) -> PackageRequest:
+    if path == _KEYS:
+        return PackageRequest(None, path=_KEYS)
     if match := _DOCUMENT.fullmatch(path):
-        return PackageRequest(match[1])
+        # What follows the name is a version or a tag, so the rules are checked once that is resolved.
+        return PackageRequest(match[1], path=match[2] or "")
     if match := _TARBALL.search(path):
         base = match[2] or match[3]
         version = match[4].removeprefix(f"{base}-")
@@ -44,14 +52,21 @@ def parse(path: str) -> PackageRequest:
     raise PackageMissing("this is neither the document nor a tarball of an npm package")
 
 
+async def keys(shared: SharedCache, *, granted: bool) -> IndexPage:
+    """Those with which the registry signs."""
+    index = await shared.indexes.open(await shared.upstream("npm", granted=granted), _KEYS, _KEYS_KIND)
+    return IndexPage("application/json", index, index.lines())
+
+
 async def answer(
-    shared: SharedCache, wanted: PackageRequest, rules: VersionRules, origin: str, *, granted: bool
+    shared: SharedCache, wanted: PackageRequest, rules: VersionRules, base: str, *, granted: bool
 ) -> IndexPage | RemoteFile:
     name = rules.name
     upstream = await shared.upstream("npm", name.rpartition("/")[0], granted=granted)
     index = await shared.indexes.open(upstream, name.replace("/", "%2f"), _KIND)
     if wanted.version is None:
-        return IndexPage("application/json", index, _render(index, rules, origin))
+        pieces = _render_one(index, rules, base, wanted.path) if wanted.path else _render(index, rules, base)
+        return IndexPage("application/json", index, pieces)
     with index:
         found = await off_loop(partial(_find, index, wanted.version))
     if not found:
@@ -76,6 +91,9 @@ def _condense(raw: BinaryIO, answer: UpstreamResponse) -> Iterator[bytes]:
 
 
 _KIND = IndexFormat("application/json", 128 * MIB, _condense)
+_KEYS_KIND = IndexFormat(
+    "application/json", MIB, lambda raw, _: [dump_json({"keys": load_json(raw)["keys"]}), b"\n"]
+)
 
 
 def _slim(found: dict[str, Any]) -> dict[str, Any]:
@@ -107,7 +125,8 @@ def _rank(version: str) -> tuple[bool, list[int]]:
     return "-" not in version.partition("+")[0], [int(number) for number in re.findall(r"\d+", version)]
 
 
-def _render(index: CachedFile, rules: VersionRules, origin: str) -> Iterator[bytes]:
+def _head(index: CachedFile, rules: VersionRules) -> tuple[dict[str, Any], dict[str, str]]:
+    """What the document says of the package, and why each refused version is."""
     head = json.loads(next(index.lines())) | {"name": rules.name}
     refusals = {version: rules.refusal(version) for version, *_ in _versions(index)}
     refused = {version: reason for version, reason in refusals.items() if reason}
@@ -122,12 +141,34 @@ def _render(index: CachedFile, rules: VersionRules, origin: str) -> Iterator[byt
             "message": "; ".join(islice(dict.fromkeys(refused.values()), 3)),
             "versions": {version: {"name": rules.name, "version": version} for version in refused},
         }
+    return head, refused
+
+
+def _render(index: CachedFile, rules: VersionRules, base: str) -> Iterator[bytes]:
+    head, refused = _head(index, rules)
     yield dump_json(head)[:-1] + b',"versions":{'
     comma = b""
     for version, _, dist, manifest in _versions(index):
         if version not in refused:
-            tarball = f"{origin}/{rules.name}/-/{rules.name.rpartition('/')[2]}-{version}.tgz"
-            ours = dump_json(json.loads(dist) | {"tarball": tarball})
-            yield b'%s"%s":{"dist":%s,%s' % (comma, version.encode(), ours, manifest[1:])
+            yield b'%s"%s":%s' % (
+                comma,
+                version.encode(),
+                _manifest(rules.name, version, dist, manifest, base),
+            )
             comma = b","
     yield b"}}"
+
+
+def _render_one(index: CachedFile, rules: VersionRules, base: str, version_or_tag: str) -> Iterator[bytes]:
+    wanted = _head(index, rules)[0]["dist-tags"].get(version_or_tag, version_or_tag)
+    for version, _, dist, manifest in _versions(index):
+        if version == wanted:
+            rules.check(version)
+            yield _manifest(rules.name, version, dist, manifest, base)
+            return
+    raise PackageMissing(f"the npm upstream lists no such version or tag of {rules.name}")
+
+
+def _manifest(name: str, version: str, dist: bytes, rest: bytes, base: str) -> bytes:
+    tarball = f"{base}{name}/-/{name.rpartition('/')[2]}-{version}.tgz"
+    return b'{"dist":%s,%s' % (dump_json(json.loads(dist) | {"tarball": tarball}), rest[1:])

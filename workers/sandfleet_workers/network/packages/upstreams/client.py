@@ -138,6 +138,7 @@ class Upstream:
         """`withheld` says that the host has a login, which `source` lacks."""
         # What is fetched with a login is cached apart, where no request without it can find it.
         self.key = f"{'with' if source.has_login else 'without'} login {source.url}"
+        self.url = source.url
         self.title = f"the {source.registry} upstream"
         self._withheld = withheld
         self._settings = settings

@@ -12,7 +12,10 @@ _HOSTS_OWN = {"pypi": host_clients.pip, "npm": host_clients.npm, "apt": host_apt
 
 
 def find_sources(settings: Settings, registry: str) -> dict[str, UpstreamSource]:
-    """By apt archive or npm scope, where "" stands for the rest. It may run the host's clients."""
+    """By apt archive, npm scope or added site, where "" stands for the rest. It may run programs."""
+    if sites := settings.registries.get(registry):
+        urls = {site.url: site.upstream.get_secret_value() if site.upstream else site.url for site in sites}
+        return {url: UpstreamSource.parse(registry, upstream) for url, upstream in urls.items()}
     if given := getattr(settings, f"{registry}_url"):
         text = given.get_secret_value().strip()
         return _archives(text) if registry == "apt" else {"": UpstreamSource.parse(registry, text)}

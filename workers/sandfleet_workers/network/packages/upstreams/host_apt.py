@@ -12,7 +12,7 @@ from sandfleet_store.runtime.settings import Settings
 from sandfleet_templates import system
 
 from ...outbound import basic_login
-from .host_clients import ask, read
+from .host_programs import ask, read
 from .source import DIRECT, UpstreamSource
 
 # The host's other sources may be private, so guests get only these.
@@ -20,7 +20,7 @@ ARCHIVES = ("debian", "debian-security", "ubuntu", "ubuntu-ports")
 
 
 def archives(settings: Settings) -> dict[str, UpstreamSource]:
-    found = _built_in() | _configured()
+    found = dict(reversed(built_in())) | _configured()
     if settings.mirror and settings.mirror.startswith("http"):
         found["debian"] = settings.mirror
     dump = ask("apt-config", "dump", "--format", "%f=%v%n") or ""
@@ -28,10 +28,11 @@ def archives(settings: Settings) -> dict[str, UpstreamSource]:
     return {name: _with_options(UpstreamSource.parse("apt", url), config) for name, url in found.items()}
 
 
-def _built_in() -> dict[str, str]:
+def built_in() -> list[tuple[str, str]]:
+    """Each of mmdebstrap's default mirrors, after the name of its archive."""
     script = read(shutil.which("mmdebstrap", path=system.search_path()) or os.devnull)
     defaults = re.findall(r"\$\w*mirror\s*=\s*'(https?://[^'/]+/([\w-]+))'", script)
-    return {name: url for url, name in reversed(defaults) if name in ARCHIVES}
+    return [(name, url) for url, name in defaults if name in ARCHIVES]
 
 
 def _configured() -> dict[str, str]:

@@ -5,48 +5,23 @@ import base64
 import netrc
 import os
 import re
-import subprocess
 import sys
-import sysconfig
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 import httpx
 
-from sandfleet.errors import SandfleetError
 from sandfleet_store.runtime.settings import Settings
-from sandfleet_templates import system
-from sandfleet_templates.stock import cached_stock
 
 from ...outbound import basic_login
+from . import tool_defaults
+from .host_programs import ask, read
 from .source import UpstreamSource
-
-_URL = r"https?://[^\s'\")]+"
-
-
-def ask(*argv: str | Path, env: dict[str, str] | None = None) -> str | None:
-    """A program's output, or None where it is absent or fails. It runs where no project's settings apply."""
-    try:
-        done = subprocess.run(
-            argv, env=env, cwd="/", stdin=subprocess.DEVNULL, capture_output=True, timeout=60, check=True
-        )
-    except (OSError, subprocess.SubprocessError):
-        return None
-    return done.stdout.decode(errors="replace")
-
-
-def read(path: str | Path) -> str:
-    try:
-        return Path(path).expanduser().read_text(errors="replace")
-    except OSError:
-        return ""
 
 
 def pip(settings: Settings) -> dict[str, UpstreamSource]:
-    command, listing = next(
-        ((each, text) for each in _pips() if (text := ask(*each, "config", "list")) is not None), ([], "")
-    )
+    listing = next((text for each in _pips() if (text := ask(*each, "config", "list")) is not None), "")
     config = {key: ast.literal_eval(value) for key, value in re.findall(r"(?m)^(\S+?)=(['\"].*)$", listing)}
 
     def option(name: str) -> str | None:
@@ -54,9 +29,8 @@ def pip(settings: Settings) -> dict[str, UpstreamSource]:
         return variable or config.get(f"install.{name}") or config.get(f"global.{name}")
 
     url = configured = option("index-url")
-    if not url and command:
-        usage = ask(*command, "install", "--help", env={**os.environ, "COLUMNS": "1000", "NO_COLOR": "1"})
-        url = _first(rf"--index-url .*\(default:? ({_URL})", usage)
+    if not url and (defaults := tool_defaults.pip(settings)):
+        url = f"{defaults.site}simple"
     if not url:
         return {}
     source = UpstreamSource.parse("pypi", url)
@@ -75,11 +49,7 @@ def pip(settings: Settings) -> dict[str, UpstreamSource]:
 
 def _pips() -> list[list[str]]:
     """Ours, the host's, and the wheel from which `ensurepip` would install one."""
-    folders = (
-        sysconfig.get_config_var("WHEEL_PKG_DIR"),
-        f"{sysconfig.get_path('stdlib')}/ensurepip/_bundled",
-    )
-    wheels = [wheel for folder in folders if folder for wheel in Path(folder).glob("pip-*.whl")]
+    wheels = tool_defaults.pip_wheels()
     return [[sys.executable, "-m", "pip"], ["pip3"], *([sys.executable, f"{wheel}/pip"] for wheel in wheels)]
 
 
@@ -103,7 +73,7 @@ def npm(settings: Settings) -> dict[str, UpstreamSource]:
     urls = {
         key.removesuffix(":registry"): url for key, url in config.items() if re.match("@.*:registry$", key)
     }
-    if default := config.get("registry") or told.get("registry") or _stock_npm_registry(settings):
+    if default := config.get("registry") or told.get("registry") or tool_defaults.npm(settings):
         urls[""] = default
     built_in = None if config.get("registry") else default
     return {scope: replace(_npm_source(url, config), public=url == built_in) for scope, url in urls.items()}
@@ -141,16 +111,3 @@ def _npm_source(url: str, config: dict[str, str]) -> UpstreamSource:
         authorities=tuple(each for each in authorities if each),
         client_cert=(own["certfile"], own.get("keyfile")) if "certfile" in own else None,
     )
-
-
-def _stock_npm_registry(settings: Settings) -> str | None:
-    """Many hosts have no npm, but the `code` template has one. That image is the worker's own work."""
-    with suppress(SandfleetError):
-        if image := cached_stock("code", settings.cache):
-            request = "cat /usr/share/nodejs/npm-registry-fetch/lib/default-opts.js"
-            return _first(rf"registry: '({_URL})", ask(system.program("debugfs"), "-R", request, image.path))
-    return None
-
-
-def _first(pattern: str, text: str | None) -> str | None:
-    return match[1] if (match := re.search(pattern, text or "")) else None

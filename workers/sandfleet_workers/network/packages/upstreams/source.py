@@ -5,6 +5,8 @@ from typing import Self
 
 import httpx
 
+from sandfleet.models.network import BUILT_IN_REGISTRIES
+
 from ...outbound import basic_login
 from ..errors import PackageError
 
@@ -12,7 +14,7 @@ DIRECT = "none"
 
 
 def setting_of(registry: str) -> str:
-    return f"SANDFLEET_{registry.upper()}_URL"
+    return f"SANDFLEET_{registry.upper()}_URL" if registry in BUILT_IN_REGISTRIES else "SANDFLEET_REGISTRIES"
 
 
 def how_to_grant(registry: str) -> str:

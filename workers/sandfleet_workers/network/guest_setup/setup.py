@@ -1,0 +1,153 @@
+"""Writes a guest's files, with only such calls as the agent in any stored snapshot knows."""
+
+import asyncio
+import hashlib
+import io
+import tarfile
+import time
+from collections.abc import Iterable, Mapping
+from contextlib import aclosing, closing, suppress
+from functools import partial
+from pathlib import Path
+
+import certifi
+
+from sandfleet.models.network import Network
+
+from ...guest import Guest, GuestContext, GuestError, once
+from . import tools
+from .certificates import bundle_with, hashed_name, keystore_with
+
+_ROOT = GuestContext("/", "0:0")
+_USUAL_BUNDLE = "/etc/ssl/certs/ca-certificates.crt"
+_RED_HAT_BUNDLE = "/etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem"
+_BUNDLES = (_USUAL_BUNDLE, _RED_HAT_BUNDLE, "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/cert.pem")
+_KEYSTORES = ("/etc/ssl/certs/java/cacerts", "/etc/pki/ca-trust/extracted/java/cacerts")
+# The system's own tools make the bundles anew from these.
+_ANCHOR = "/usr/local/share/ca-certificates/sandfleet.crt"
+_RED_HAT_ANCHOR = "/etc/pki/ca-trust/source/anchors/sandfleet.crt"
+_LINK, _ALPINE_LINK = "/etc/ssl/certs/sandfleet.pem", "/etc/ssl/certs/ca-cert-sandfleet.pem"
+_FORGET = 'rm -f "$@"; if command -v update-ca-trust; then update-ca-trust; fi'
+_LARGEST = 2 * 2**20
+
+
+class GuestSetup:
+    """`authority` is the tenant's, if the gateway ends any TLS. `others` are the operator's certificates."""
+
+    def __init__(self, network: Network, authority: bytes, others: bytes) -> None:
+        self._network, self._authority, self._added = network, authority, others + authority
+        self._lines = {
+            path: line for each in network.packages for path, line in tools.LINES.get(each, {}).items()
+        }
+        self._own: list[str] = []
+        self._edited: dict[str, bytes] = {}
+
+    @property
+    def digest(self) -> str:
+        """Of all that decides its files. It is empty if there are none."""
+        facts = repr((self._added, sorted(self._network.packages), bool(self._network.allow)))
+        return hashlib.sha256(facts.encode()).hexdigest() if self._added else ""
+
+    def variables(self) -> dict[str, str]:
+        env = dict(tools.TRUST_VARIABLES) if self._added else {}
+        for registry in self._network.packages:
+            env |= tools.VARIABLES.get(registry, {})
+        return env
+
+    async def apply(self, guest: Guest) -> None:
+        if not self._added:
+            return
+        found = await _read_all(guest, [*_BUNDLES, *_KEYSTORES, *self._lines])
+        bundles = {path: found[path] for path in _BUNDLES if path in found} or {_USUAL_BUNDLE: b""}
+        edited = {path: bundle_with(self._added, text) for path, text in bundles.items() if text is not None}
+        edited |= {
+            path: keystore_with(self._authority, jks) for path in _KEYSTORES if (jks := found.get(path))
+        }
+        for path, line in self._lines.items():
+            if (config := found.get(path, b"")) is not None:
+                edited[path] = line.added_to(config)
+        own = self._own_files(next(filter(None, bundles.values()), b""), red_hat=_RED_HAT_BUNDLE in found)
+        self._own, self._edited = list(own), edited
+        await guest.unpack(_ROOT, "/", once(_archive(own)))
+        await _write_changed(guest, edited, found)
+
+    async def withdraw(self, guest: Guest) -> list[str]:
+        """Undo `apply` for a VM whose changes become a layer, and return the paths to leave out of that."""
+        if not self._added:
+            return []
+        undo = {path: line.removed_from for path, line in self._lines.items()}
+        undo |= dict.fromkeys(_BUNDLES, partial(bundle_with, b""))
+        undo |= dict.fromkeys(_KEYSTORES, partial(keystore_with, b""))
+        found = await _read_all(guest, undo)
+        untouched = [path for path, content in self._edited.items() if found.get(path) == content]
+        if any(path in found and path not in untouched for path in _BUNDLES):
+            await self._forget_anchor(guest)
+            found = await _read_all(guest, undo)
+        # Also those that are left out, since one may be a link to a file that is not.
+        await _write_changed(guest, {path: undo[path](text) for path, text in found.items() if text}, found)
+        return [*self._own, *untouched, _ALPINE_LINK]
+
+    def _own_files(self, image_bundle: bytes, *, red_hat: bool) -> dict[str, bytes | Path]:
+        """A `Path` is the target of a link."""
+        bundle = self._added
+        # Most programs take one bundle in place of their own. They parse it at each start, so it has the
+        # image's authorities only where there is somebody besides the gateway to talk to.
+        if self._network.allow:
+            bundle += bundle_with(b"", image_bundle) or Path(certifi.where()).read_bytes()
+        texts = dict([tools.SUDOERS])
+        for registry in self._network.packages:
+            texts |= tools.FILES.get(registry, {})
+        files: dict[str, bytes | Path] = {path: text.encode() for path, text in texts.items()}
+        files |= {tools.ADDED: self._added, tools.BUNDLE: bundle}
+        if self._authority and red_hat:
+            files[_RED_HAT_ANCHOR] = self._authority
+        elif self._authority:
+            files |= {_ANCHOR: self._authority, _LINK: Path(_ANCHOR)}
+            files[f"/etc/ssl/certs/{hashed_name(self._authority)}"] = Path(Path(_LINK).name)
+        return files
+
+    async def _forget_anchor(self, guest: Guest) -> None:
+        """The system's tools have run, and Red Hat's copy an anchor into many files."""
+        argv = ["/bin/sh", "-c", _FORGET, "sh", _ANCHOR, _RED_HAT_ANCHOR, _LINK, _ALPINE_LINK]
+        process = await guest.spawn(_ROOT, argv, env={"PATH": "/usr/bin:/bin"}, pids=256)
+        with closing(process), suppress(GuestError):  # an image without a shell has no such tools
+            async for _ in process.output():
+                pass
+
+
+def _archive(files: Mapping[str, bytes | Path]) -> bytes:
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w") as archive:
+        for path, content in files.items():
+            member = tarfile.TarInfo(path.lstrip("/"))
+            member.mtime, member.mode = int(time.time()), 0o440 if path == tools.SUDOERS[0] else 0o644
+            if isinstance(content, Path):
+                member.type, member.linkname, content = tarfile.SYMTYPE, str(content), b""
+            member.size = len(content)
+            archive.addfile(member, io.BytesIO(content))
+    return buffer.getvalue()
+
+
+async def _read_all(guest: Guest, paths: Iterable[str]) -> dict[str, bytes | None]:
+    """Those that exist. One that is too large to be what its name says is None."""
+    found: dict[str, bytes | None] = {}
+
+    async def read(path: str) -> None:
+        content = bytearray()
+        with suppress(GuestError):
+            async with aclosing(guest.read_file(_ROOT, path)) as chunks:
+                async for chunk in chunks:
+                    content += chunk
+                    if len(content) > _LARGEST:
+                        break
+            found[path] = bytes(content) if len(content) <= _LARGEST else None
+
+    await asyncio.gather(*map(read, paths))
+    return found
+
+
+async def _write_changed(guest: Guest, files: Mapping[str, bytes], found: Mapping[str, bytes | None]) -> None:
+    for path, content in files.items():
+        if content != found.get(path):
+            with suppress(GuestError):  # the image has something else in its place, and so no use for it
+                await guest.write_file(_ROOT, path, once(content), keep_mode=True)

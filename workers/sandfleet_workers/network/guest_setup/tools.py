@@ -1,0 +1,70 @@
+"""What each tool is told. None is given another address for a registry, which it might record."""
+
+import re
+from typing import NamedTuple
+
+from sandfleet_templates.agent.system.network import GATEWAY
+
+ADDED = "/etc/sandfleet/ca.pem"
+BUNDLE = "/etc/sandfleet/ca-bundle.pem"
+
+_BUNDLE_VARIABLES = (
+    "SSL_CERT_FILE",
+    "CURL_CA_BUNDLE",
+    "REQUESTS_CA_BUNDLE",
+    "PIP_CERT",
+    "GIT_SSL_CAINFO",
+    "AWS_CA_BUNDLE",
+)
+TRUST_VARIABLES = {**dict.fromkeys(_BUNDLE_VARIABLES, BUNDLE), "NODE_EXTRA_CA_CERTS": ADDED}
+SUDOERS = "/etc/sudoers.d/sandfleet-trust", f'Defaults env_keep += "{" ".join(TRUST_VARIABLES)}"\n'
+
+VARIABLES = {
+    "npm": {"npm_config_audit": "false", "npm_config_update_notifier": "false"},
+}
+# The timeouts are longer than the cache's, so that its error is the one shown.
+FILES = {
+    # pip reads it besides the image's own /etc/pip.conf.
+    "pypi": {
+        "/etc/xdg/pip/pip.conf": (
+            f"[global]\ncert = {BUNDLE}\ntimeout = 120\ndisable-pip-version-check = true\n"
+        )
+    },
+    # As a proxy, the cache serves an image's http:// sources whichever mirror they name.
+    "apt": {
+        "/etc/apt/apt.conf.d/99sandfleet": (
+            f'Acquire::http::Proxy "http://{GATEWAY}/";\n'
+            'Acquire::https::Proxy "DIRECT";\n'
+            f'Acquire::https::CaInfo "{BUNDLE}";\n'
+            'Acquire::http::Timeout "120";\n'
+            'Acquire::PDiffs "false";\n'  # a Release file does not list the patches
+            'Acquire::Languages "none";\n'
+        )
+    },
+}
+
+
+class ConfigLine(NamedTuple):
+    """A line for a file that the image may have too. Where that file has one of `keys`, it decides."""
+
+    text: bytes
+    keys: bytes
+
+    def added_to(self, config: bytes) -> bytes:
+        if re.search(rb"(?m)^[ \t]*(?:%s)[ \t]*=" % self.keys, config):
+            return config
+        rest = config.removeprefix(b"\xef\xbb\xbf")
+        return config[: len(config) - len(rest)] + self.text + rest  # in TOML, it must precede all tables
+
+    def removed_from(self, config: bytes) -> bytes:
+        return config.replace(self.text, b"")
+
+
+# For tools that have authorities built in. npm's file is beneath the prefix that Node was installed to.
+LINES = {
+    "pypi": {"/etc/uv/uv.toml": ConfigLine(b"native-tls = true  # Sandfleet\n", b"native-tls|system-certs")},
+    "npm": {
+        f"{prefix}/etc/npmrc": ConfigLine(f"cafile={BUNDLE}\n".encode(), b"cafile")
+        for prefix in ("", "/usr", "/usr/local")
+    },
+}
