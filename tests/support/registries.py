@@ -72,7 +72,7 @@ class Registries:
         self.url = f"http://127.0.0.1:{self.port}"
         self.settings = {"pypi_url": f"{self.url}/simple", "npm_url": f"{self.url}/npm"}
         self.settings |= {"apt_url": f"{self.url}/debian", "egress_proxy": "none"}
-        self._server, self._debs = None, ""
+        self._server, self._debs = None, {}
 
     def __enter__(self):
         self._server = Web("127.0.0.1", self.port, handler=_Files)
@@ -116,8 +116,8 @@ class Registries:
         control = f"Package: {name}\nVersion: {version}\nArchitecture: all\nMaintainer: n\nDescription: x\n"
         path = f"pool/main/{name}_{version}_all.deb"
         self.files[f"/debian/{path}"] = data = _deb(control, name, version)
-        self._debs += f"{control}Filename: {path}\nSize: {len(data)}\nSHA256: {sha256(data)}\n\n"
-        listed, index = self._debs.encode(), "main/binary-amd64/Packages"
+        self._debs[path] = f"{control}Filename: {path}\nSize: {len(data)}\nSHA256: {sha256(data)}\n\n"
+        listed, index = "".join(self._debs.values()).encode(), "main/binary-amd64/Packages"
         self.files[f"/debian/dists/{SUITE}/{index}"] = listed
         self.files[f"/debian/dists/{SUITE}/Release"] = (
             f"Suite: {SUITE}\nDate: Sat, 01 Jan 2022 00:00:00 UTC\nArchitectures: amd64\nComponents: main\n"
