@@ -5,7 +5,7 @@ import hashlib
 import io
 import tarfile
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import aclosing, closing, suppress
 from functools import partial
 from pathlib import Path
@@ -36,9 +36,7 @@ class GuestSetup:
 
     def __init__(self, network: Network, authority: bytes, others: bytes) -> None:
         self._network, self._authority, self._added = network, authority, others + authority
-        self._lines = {
-            path: line for each in network.packages for path, line in tools.LINES.get(each, {}).items()
-        }
+        self._npmrc = tools.NPMRC if "npm" in network.packages else ()
         self._own: list[str] = []
         self._edited: dict[str, bytes] = {}
 
@@ -57,15 +55,15 @@ class GuestSetup:
     async def apply(self, guest: Guest) -> None:
         if not self._added:
             return
-        found = await _read_all(guest, [*_BUNDLES, *_KEYSTORES, *self._lines])
+        found = await _read_all(guest, [*_BUNDLES, *_KEYSTORES, *self._npmrc])
         bundles = {path: found[path] for path in _BUNDLES if path in found} or {_USUAL_BUNDLE: b""}
         edited = {path: bundle_with(self._added, text) for path, text in bundles.items() if text is not None}
         edited |= {
             path: keystore_with(self._authority, jks) for path in _KEYSTORES if (jks := found.get(path))
         }
-        for path, line in self._lines.items():
+        for path in self._npmrc:
             if (config := found.get(path, b"")) is not None:
-                edited[path] = line.added_to(config)
+                edited[path] = tools.npmrc_with_trust(config)
         own = self._own_files(next(filter(None, bundles.values()), b""), red_hat=_RED_HAT_BUNDLE in found)
         self._own, self._edited = list(own), edited
         await guest.unpack(_ROOT, "/", once(_archive(own)))
@@ -75,7 +73,7 @@ class GuestSetup:
         """Undo `apply` for a VM whose changes become a layer, and return the paths to leave out of that."""
         if not self._added:
             return []
-        undo = {path: line.removed_from for path, line in self._lines.items()}
+        undo: dict[str, Callable[[bytes], bytes]] = dict.fromkeys(self._npmrc, tools.npmrc_without_trust)
         undo |= dict.fromkeys(_BUNDLES, partial(bundle_with, b""))
         undo |= dict.fromkeys(_KEYSTORES, partial(keystore_with, b""))
         found = await _read_all(guest, undo)

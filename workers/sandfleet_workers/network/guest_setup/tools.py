@@ -1,7 +1,6 @@
 """What each tool is told. None is given another address for a registry, which it might record."""
 
-import re
-from typing import NamedTuple
+import codecs
 
 from sandfleet_templates.agent.system.network import GATEWAY
 
@@ -44,27 +43,16 @@ FILES = {
 }
 
 
-class ConfigLine(NamedTuple):
-    """A line for a file that the image may have too. Where that file has one of `keys`, it decides."""
-
-    text: bytes
-    keys: bytes
-
-    def added_to(self, config: bytes) -> bytes:
-        if re.search(rb"(?m)^[ \t]*(?:%s)[ \t]*=" % self.keys, config):
-            return config
-        rest = config.removeprefix(b"\xef\xbb\xbf")
-        return config[: len(config) - len(rest)] + self.text + rest  # in TOML, it must precede all tables
-
-    def removed_from(self, config: bytes) -> bytes:
-        return config.replace(self.text, b"")
+# Most builds of Node have authorities built in. npm's file is beneath the prefix that Node was installed to.
+NPMRC = ("/etc/npmrc", "/usr/etc/npmrc", "/usr/local/etc/npmrc")
+_CAFILE = f"cafile={BUNDLE}\n".encode()
 
 
-# For tools that have authorities built in. npm's file is beneath the prefix that Node was installed to.
-LINES = {
-    "pypi": {"/etc/uv/uv.toml": ConfigLine(b"native-tls = true  # Sandfleet\n", b"native-tls|system-certs")},
-    "npm": {
-        f"{prefix}/etc/npmrc": ConfigLine(f"cafile={BUNDLE}\n".encode(), b"cafile")
-        for prefix in ("", "/usr", "/usr/local")
-    },
-}
+def npmrc_with_trust(config: bytes) -> bytes:
+    """The image may have this file too. Of two lines for one key, npm heeds the later."""
+    rest = config.removeprefix(codecs.BOM_UTF8)
+    return config[: len(config) - len(rest)] + _CAFILE + npmrc_without_trust(rest)
+
+
+def npmrc_without_trust(config: bytes) -> bytes:
+    return config.replace(_CAFILE, b"")

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from sandfleet.errors import SandfleetError
 from sandfleet_store.runtime.settings import Settings
 from sandfleet_templates import system
-from sandfleet_templates.stock import cached_stock
+from sandfleet_templates.stock import STOCK, cached_stock
 
 from .host_programs import ask, read
 
@@ -59,7 +59,7 @@ def read_corepack(text: str) -> CorepackDefaults | None:
 def npm(settings: Settings) -> str | None:
     if found := corepack(settings):
         return found.npm
-    source = _in_stock(settings, "/usr/share/nodejs/npm-registry-fetch/lib/default-opts.js")
+    source = _in_stock(settings, "/usr/share/nodejs/npm/node_modules/npm-registry-fetch/lib/default-opts.js")
     return f"{match[1]}/" if (match := re.search(f"registry: '{_ORIGIN}", source)) else None
 
 
@@ -85,6 +85,8 @@ def _pip_sources(settings: Settings) -> Iterator[str]:
 
 def _in_stock(settings: Settings, path: str) -> str:
     with suppress(SandfleetError):
-        if image := cached_stock("code", settings.cache):
-            return ask(system.program("debugfs"), "-R", f"cat {path}", image.path) or ""
+        for version in range(STOCK["code"], 0, -1):
+            image = cached_stock("code", settings.cache, version=version)
+            if image and (text := ask(system.program("debugfs"), "-R", f"cat {path}", image.path)):
+                return text
     return ""
