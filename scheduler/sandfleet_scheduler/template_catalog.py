@@ -23,7 +23,7 @@ class TemplateCatalog:
     async def numbers(self, name: str) -> list[int]:
         """Of its versions, newest first."""
         if name in stock.STOCK:
-            return [stock.STOCK[name]]
+            return stock.versions(name)
         if not (numbers := await self._templates.numbers(self._tenant, name)):
             raise NotFound(f"tenant {self._tenant} has no template {name}")
         return numbers
@@ -37,15 +37,15 @@ class TemplateCatalog:
 
     async def report(self, name: str, number: int | None = None) -> TemplateVersion | None:
         if name in stock.STOCK:
-            return await self.details(name)
+            return await self.details(name, number)
         found = await self._templates.find(self._tenant, name, number)
         return found.report() if found else None
 
     async def details(self, name: str, number: int | None = None) -> TemplateDetails:
         if name not in stock.STOCK:
             return await self._templates.details(await self.version(name, number))
-        stock.resolve(f"{name}@{number}" if number else name)
-        return TemplateDetails(name=name, version=stock.STOCK[name], stock=True)
+        _, number = stock.resolve(f"{name}@{number}" if number else name)
+        return TemplateDetails(name=name, version=number, current=number == stock.STOCK[name], stock=True)
 
     async def with_warmth(self, *versions: V) -> list[V]:
         """Only a template's current version is kept warm."""

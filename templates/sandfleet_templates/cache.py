@@ -92,7 +92,9 @@ class CacheSlot:
             out, work = scratch / "out", scratch / "work"
             out.mkdir()
             work.mkdir()
-            _write_manifest(out, build(out, work, report))
+            facts = build(out, work, report)
+            shutil.rmtree(work, ignore_errors=True)  # now, so that the disk need not take it along with `out`
+            _write_manifest(out, facts)
             with suppress(FileNotFoundError):
                 self.path.rename(scratch / "damaged")
             out.rename(self.path)

@@ -15,6 +15,7 @@ from sandfleet_templates.progress import PackageCounter
 from sandfleet_templates.tree import Tree
 
 SUITE = "bookworm"
+TRIXIE = "trixie"
 
 # The public archive keys of Debian 12 and 13, from the package debian-archive-keyring.
 # Ubuntu hosts lack them: 22.04's version of that package is older than Debian 12.
@@ -28,10 +29,14 @@ _DPKG_OPTIONS = (
     "path-exclude=/usr/share/man/*/*",
 )
 
-# mmdebstrap writes its default sources, perhaps tied to the host's keyring. A mirror stands in for them
-# only during the build, and comes in a variable: its address and password belong in no image or process list.
+# mmdebstrap writes its default sources, perhaps tied to the host's keyring, and without updates if the host
+# is older than the suite. A mirror stands in for them only during the build, and comes in a variable:
+# its address and password belong in no image or process list.
 _SOURCES_HOOK = r"""
 cd "$1/etc/apt" && sed -i 's/ \[signed-by=[^]]*\]//' sources.list || exit
+read -r _ url suite _ < sources.list
+grep -q " $suite-updates " sources.list || echo "deb $url $suite-updates main" >> sources.list
+grep -q " $suite-security " sources.list || echo "deb ${url%/}-security $suite-security main" >> sources.list
 [ -z "$MIRROR_SOURCE" ] && exit
 mv sources.list sources.default && (umask 077 && printf '%s\n' "$MIRROR_SOURCE" > sources.list)
 """
@@ -44,6 +49,8 @@ class Selection:
     packages: Sequence[str]
     mirror: str | None = None
     suite: str = SUITE
+    dpkg_options: Sequence[str] = ()  # they stay in the system
+    script: str = ""  # for `sh -e`, as root in the system once it is installed
 
 
 def extract(selection: Selection, work: Path, progress: Progress, *, keep_archives: bool = False) -> Tree:
@@ -67,7 +74,7 @@ def mmdebstrap(selection: Selection, options: Sequence[str], target: Path, progr
         f"--setup-hook={_SOURCES_HOOK}",
         *(f"--include={package}" for package in selection.packages),
         *(f"--aptopt={option}" for option in _apt_options()),
-        *(f"--dpkgopt={option}" for option in _DPKG_OPTIONS),
+        *(f"--dpkgopt={option}" for option in (*_DPKG_OPTIONS, *selection.dpkg_options)),
     ]
     progress("Reading Debian's package lists")
     try:
@@ -75,7 +82,7 @@ def mmdebstrap(selection: Selection, options: Sequence[str], target: Path, progr
             [*argv, *options, selection.suite, target], env=env, on_line=PackageCounter(progress).feed
         )
     except process.ProgramFailed as error:
-        raise HostError(_without_passwords(_explain(error, selection))) from None
+        raise HostError(without_passwords(_explain(error, selection))) from None
 
 
 def remove_host_traces(tree: Tree) -> None:
@@ -104,7 +111,7 @@ def _source_line(selection: Selection) -> str:
         return ""
     if not re.fullmatch(r"[a-z+]+://\S+", selection.mirror):
         raise InvalidRequest(
-            f"The Debian mirror {_without_passwords(selection.mirror)!r} is not a URL. "
+            f"The Debian mirror {without_passwords(selection.mirror)!r} is not a URL. "
             "Give one such as http://mirror.example.test/debian."
         )
     return f"deb {selection.mirror} {selection.suite} main"
@@ -127,7 +134,9 @@ def _apt_options() -> list[str]:
     options = {"Acquire::Retries": "2", "Acquire::http::Timeout": "30"}
     # A host that lives on a snapshot of the archive has turned these off.
     options |= {name: _host_setting(name) for name in ("Acquire::Check-Valid-Until", "Acquire::Check-Date")}
-    return [f'{name} "{value}"' for name, value in options.items() if value]
+    # debconf would open every package beforehand, for questions that nobody is asked.
+    no_questions = "#clear DPkg::Pre-Install-Pkgs"
+    return [*(f'{name} "{value}"' for name, value in options.items() if value), no_questions]
 
 
 def _explain(error: process.ProgramFailed, selection: Selection) -> str:
@@ -141,5 +150,5 @@ def _explain(error: process.ProgramFailed, selection: Selection) -> str:
     return f"Cannot get Debian's packages: {error}"
 
 
-def _without_passwords(text: str) -> str:
+def without_passwords(text: str) -> str:
     return re.sub(r"(?<=://)[^/\s]*@", "", text)

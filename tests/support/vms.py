@@ -31,8 +31,8 @@ class Outcome:
     exit: Exit
 
 
-def stock(name):
-    return ensure_stock(name, cache())
+def stock(name, version=None):
+    return ensure_stock(name, cache(), version=version)
 
 
 async def open_machines(folder, vmm="qemu", accel=None, **options):

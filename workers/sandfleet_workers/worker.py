@@ -97,6 +97,7 @@ async def _open(settings: Settings, name: str, stack: AsyncExitStack) -> "Worker
         network=not machines.no_network,
         jail=machines.jail.layers,
         max_cpus=driver.max_cpus,
+        templates=stock.STOCK,
     )
     worker = Worker(registration, backends, home, machines, snapshotter, listener)
     stack.push_async_callback(worker.attempts.gateways.aclose)

@@ -1,10 +1,13 @@
 """`setup` and `doctor`."""
 
+import asyncio
 import os
 import shutil
 import subprocess
 import sys
-from typing import Annotated
+from collections.abc import Callable
+from functools import partial
+from typing import Annotated, TypeVar
 
 import typer
 
@@ -14,6 +17,9 @@ from ..console.output import Json, notice, print_json, print_table, report
 from ..installation import require_whole_product
 
 commands = typer.Typer()
+
+A = TypeVar("A")
+B = TypeVar("B")
 
 
 @commands.command(epilog="Example: sandfleet setup --yes")
@@ -33,11 +39,28 @@ def setup(
     check_platform()
     if missing := system.missing_packages():
         _install(missing, yes)
-    kit = ensure_kit(settings.cache, mirror=settings.mirror, progress=notice)
-    image = stock.ensure_stock("code", settings.cache, mirror=settings.mirror, progress=notice)
+    index = settings.pypi_url.get_secret_value() if settings.pypi_url else None
+    kit, image = _run_both(
+        partial(ensure_kit, settings.cache, mirror=settings.mirror, progress=notice),
+        partial(
+            stock.ensure_stock, "code", settings.cache, mirror=settings.mirror, index=index, progress=notice
+        ),
+    )
     notice("ready; try: sandfleet run -- python3 -c 'print(6 * 7)'")
     made = {"installed": missing, "kit": kit.digest, "template": image.ref, "cache": str(settings.cache)}
     report(made, None, json)
+
+
+def _run_both(first: Callable[[], A], second: Callable[[], B]) -> tuple[A, B]:
+    """A build keeps about one core busy. If one fails, the other still ends and cleans up."""
+    from sandfleet_store.runtime.aio import in_own_thread
+
+    async def run() -> tuple[A, B]:
+        one, other = in_own_thread(first), in_own_thread(second)
+        await asyncio.gather(one, other, return_exceptions=True)
+        return one.result(), other.result()
+
+    return asyncio.run(run())
 
 
 def _install(packages: list[str], yes: bool) -> None:

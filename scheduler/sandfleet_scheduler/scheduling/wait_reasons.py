@@ -135,6 +135,8 @@ def _able(key: LaneKey, hosts: Sequence[WorkerRecord]) -> list[WorkerRecord] | s
         return "no worker that is online has the VMM, accelerator and CPU model of its snapshot"
     if not (able := [host for host in able if key.cpus <= host.max_cpus]):
         return f"no worker that is online has a VMM that gives one guest {key.cpus} CPUs"
+    if not (able := [host for host in able if host.knows(key.template)]):
+        return f"no worker that could run it has been upgraded to a release with {key.template}"
     if not (able := [host for host in able if host.suits(key)]):
         return "no worker that could run it can give guests a network"
     if not any(host.state == "ready" for host in able):

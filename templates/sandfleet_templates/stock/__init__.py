@@ -10,8 +10,8 @@ from sandfleet_templates.cache import CacheEntry, CacheSlot, fingerprint, stamp
 from sandfleet_templates.models import PATH, Image, Progress, Startup
 from sandfleet_templates.progress import silent
 
-STOCK: Mapping[str, int] = {"base": 1, "code": 1, "desktop": 1}
-"""The current version of each. Raise it with any change to the template's recipe."""
+STOCK: Mapping[str, int] = {"base": 1, "code": 2, "desktop": 1}
+"""The current version of each. Every earlier one still runs, so a changed recipe is a new version."""
 
 STARTUPS: Mapping[str, Startup] = {
     "desktop": Startup(
@@ -31,11 +31,17 @@ def resolve(ref: str) -> tuple[str, int]:
         nearest = difflib.get_close_matches(name.lower(), STOCK, n=1)
         hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
         raise InvalidRequest(f"There is no template {name!r}.{hint} The templates are: {', '.join(STOCK)}.")
-    if pinned and version != str(STOCK[name]):
-        raise InvalidRequest(
-            f"The template {name!r} has no version {version!r}. Use {name} or {name}@{STOCK[name]}."
-        )
-    return name, STOCK[name]
+    if not pinned:
+        return name, STOCK[name]
+    if version not in map(str, versions(name)):
+        known = " or ".join(f"{name}@{each}" for each in versions(name))
+        raise InvalidRequest(f"The template {name!r} has no version {version!r}. Use {name} or {known}.")
+    return name, int(version)
+
+
+def versions(name: str) -> list[int]:
+    """Newest first."""
+    return list(range(STOCK[name], 0, -1))
 
 
 def cached_stock(name: str, cache: Path, *, version: int | None = None) -> Image | None:
@@ -51,11 +57,15 @@ def ensure_stock(
     *,
     version: int | None = None,
     mirror: str | None = None,
+    index: str | None = None,
     progress: Progress = silent,
 ) -> Image:
-    """The image of a stock template, built first if need be. It stays for as long as this process lives."""
+    """The image of a stock template, built first if need be. It stays for as long as this process lives.
+
+    `mirror` is Debian's, and `index` is where pip should look.
+    """
     name, version = _pin(name, version)
-    entry = _slot(cache, name, version).ensure(partial(_build, name, cache, mirror), progress)
+    entry = _slot(cache, name, version).ensure(partial(_build, name, version, cache, mirror, index), progress)
     return _image(name, version, entry)
 
 
@@ -64,9 +74,8 @@ def _pin(name: str, version: int | None) -> tuple[str, int]:
 
 
 def _slot(cache: Path, name: str, version: int) -> CacheSlot:
-    return CacheSlot(
-        cache / "stock" / name, fingerprint(name, version, _FILE), f"the template {name}@{version}"
-    )
+    key, title = fingerprint(name, version, _FILE), f"the template {name}@{version}"
+    return CacheSlot(cache / "stock" / name, key, title, keep=len(versions(name)))
 
 
 def _image(name: str, version: int, entry: CacheEntry) -> Image:
@@ -76,12 +85,19 @@ def _image(name: str, version: int, entry: CacheEntry) -> Image:
 
 
 def _build(
-    name: str, cache: Path, mirror: str | None, out: Path, work: Path, progress: Progress
+    name: str,
+    version: int,
+    cache: Path,
+    mirror: str | None,
+    index: str | None,
+    out: Path,
+    work: Path,
+    progress: Progress,
 ) -> dict[str, str]:
     from sandfleet_templates import ext4
     from sandfleet_templates.stock import recipes
 
-    tree = recipes.RECIPES[name](work, cache, mirror, progress)
+    tree = recipes.RECIPES[name, version](work, recipes.Sources(cache, mirror, index), progress)
     progress("Writing the image")
     ext4.write_image(tree, out / _FILE)
     return stamp(out / _FILE)

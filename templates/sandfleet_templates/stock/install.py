@@ -6,6 +6,7 @@ with subordinate ids, and otherwise in a VM, which works everywhere but is slow 
 
 import errno
 import os
+import shlex
 import shutil
 import tarfile
 import tempfile
@@ -42,7 +43,8 @@ dpkg --force-depends --install base-passwd_*.deb base-files_*.deb 2> /dev/null
 rm /usr/bin/awk base-passwd_*.deb base-files_*.deb
 dpkg --force-depends --force-unsafe-io --unpack *.deb 2> /tmp/errors || {{ tail /tmp/errors; exit 1; }}
 dpkg --force-unsafe-io --configure --pending
-rm *.deb /usr/sbin/policy-rc.d /install
+sh -e /customize
+rm *.deb /usr/sbin/policy-rc.d /install /customize
 echo 'I: creating tarball...'
 tar --create --one-file-system --numeric-owner --file /dev/vdb --directory / .
 echo {_VM_DONE}
@@ -54,10 +56,10 @@ def install(selection: debian.Selection, work: Path, cache: Path, progress: Prog
     if os.geteuid() == 0:
         # With a mount namespace, no mount can outlive a killed build. Without one, there are no mounts.
         mode = "unshare" if _succeeds(["unshare", "--mount", "true"]) else "root"
-        tree = _install_in_chroot(selection, mode, work, work, progress)
+        tree = _install_as_root(selection, mode, work, progress)
     elif _succeeds(_as_subordinate_root("true")):
         with _stage() as stage:
-            tree = _install_in_chroot(selection, "unshare", stage, work, progress)
+            tree = _install_in_user_namespace(selection, stage, work, progress)
     else:
         progress("This user cannot have a user namespace with subordinate ids, so a VM installs the packages")
         tree = install_in_vm(selection, work, cache, progress)
@@ -75,6 +77,7 @@ def install_in_vm(selection: debian.Selection, work: Path, cache: Path, progress
     for name in ("usr/share/doc/*", "usr/share/info/*", "usr/share/locale/*", "usr/share/man/*"):
         tree.remove(name)
     tree.write("install", _VM_SCRIPT, 0o755)
+    tree.write("customize", selection.script)
     progress("Starting the VM")
     ext4.write_image(tree, disk, spare=_VM_SPARE)
     shutil.rmtree(tree.path)
@@ -99,19 +102,35 @@ def install_in_vm(selection: debian.Selection, work: Path, cache: Path, progress
     return _unpack(archive, work, progress)
 
 
-def _install_in_chroot(
-    selection: debian.Selection, mode: str, stage: Path, work: Path, progress: Progress
+def _install_as_root(selection: debian.Selection, mode: str, work: Path, progress: Progress) -> Tree:
+    """Root can read and remove what other users own, so it needs no archive."""
+    root = work / "system"
+    _install_in_chroot(selection, mode, root, progress)
+    found = ((path, path.lstat()) for path in root.rglob("*"))
+    owned = ((path, Owner(status.st_uid, status.st_gid)) for path, status in found)
+    return Tree(root, {str(path.relative_to(root)): owner for path, owner in owned if owner != Owner()})
+
+
+def _install_in_user_namespace(
+    selection: debian.Selection, stage: Path, work: Path, progress: Progress
 ) -> Tree:
     archive = stage / "system.tar"
     try:
-        debian.mmdebstrap(selection, [f"--mode={mode}", "--variant=apt"], archive, progress)
+        _install_in_chroot(selection, "unshare", archive, progress)
     except OSError as error:
-        if error.errno == errno.ENOSPC and stage != work:
+        if error.errno == errno.ENOSPC:
             raise HostError(
                 f"Cannot install Debian's packages: the disk that holds {_STAGES} is full. Free some space."
             ) from error
         raise
     return _unpack(archive, work, progress)
+
+
+def _install_in_chroot(selection: debian.Selection, mode: str, target: Path, progress: Progress) -> None:
+    options = [f"--mode={mode}", "--variant=apt"]
+    if selection.script:
+        options.append(f'--customize-hook=chroot "$1" sh -ec {shlex.quote(selection.script)}')
+    debian.mmdebstrap(selection, options, target, progress)
 
 
 def _unpack(archive: Path, work: Path, progress: Progress) -> Tree:

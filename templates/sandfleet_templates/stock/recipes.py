@@ -1,21 +1,33 @@
-"""What is in each stock template."""
+"""What is in each version of each stock template. A recipe that has been released never changes."""
 
 import json
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 from sandfleet_templates import debian, process
 from sandfleet_templates.kit.layer import ensure_layer
 from sandfleet_templates.models import Progress
+from sandfleet_templates.stock import uv
 from sandfleet_templates.stock.install import install
 from sandfleet_templates.tree import Tree
 
-StockRecipe = Callable[[Path, Path, str | None, Progress], Tree]
-"""Takes a folder to work in, the cache, the mirror and where to report."""
+
+@dataclass(frozen=True)
+class Sources:
+    """Where a build gets its parts."""
+
+    cache: Path
+    mirror: str | None = None  # of Debian
+    index: str | None = None  # of Python's packages
+
+
+StockRecipe = Callable[[Path, Sources, Progress], Tree]
+"""Takes a folder to work in, the sources and where to report."""
 
 _HOSTS = "127.0.0.1 localhost\n::1 localhost\n"
 _PASSWD = "root:x:0:0:root:/root:/bin/sh\nnobody:x:65534:65534:nobody:/nonexistent:/bin/false\n"
-_CODE_PACKAGES = (
+_CODE_1_PACKAGES = (
     "ca-certificates",
     "curl",
     "git",
@@ -27,6 +39,41 @@ _CODE_PACKAGES = (
     "python3-pip",
     "python3-venv",
 )
+_CODE_2_PACKAGES = (
+    *("python-is-python3", "python3", "python3-dev", "python3-pip", "python3-venv"),
+    *("nodejs", "node-corepack", "npm", "build-essential", "pkg-config"),
+    *("ca-certificates", "curl", "git", "iproute2", "netbase", "openssh-client", "rsync", "wget"),
+    *("bzip2", "unzip", "xz-utils", "zip", "zstd"),
+    *("file", "jq", "less", "locales", "patch", "procps", "psmisc", "ripgrep", "sudo", "tzdata"),
+)
+# A guest's disk does not outlive a power cut. uv ignores pip's settings, but not the lack of that file.
+_CODE_2_DPKG_OPTIONS = ("force-unsafe-io", "path-exclude=/usr/lib/python3*/EXTERNALLY-MANAGED")
+# Only `user` gets sudo: a job that runs as `nobody`, or as a user of its own, means to give up root.
+_CODE_2_SCRIPT = r"""
+useradd --create-home --uid 1000 --shell /bin/bash --groups sudo user
+printf '%s\n' 'Defaults !fqdn' 'user ALL=(ALL:ALL) NOPASSWD: ALL' > /etc/sudoers.d/user
+chmod 440 /etc/sudoers.d/user
+sed -i 's/^# \(en_US.UTF-8 \)/\1/' /etc/locale.gen
+locale-gen
+rm -f /usr/lib/python3*/EXTERNALLY-MANAGED
+
+# pip refuses to upgrade a package that has no list of files, and Debian's have none. Given an empty list, it
+# leaves Debian's files alone, and installs into /usr/local, which comes first on Python's path.
+cat > /usr/local/sbin/update-python-records <<'END'
+#!/bin/sh
+# Lets pip install newer versions over Debian's Python packages. apt runs this.
+for info in /usr/lib/python3/dist-packages/*.dist-info; do
+    if [ -e "$info/METADATA" ]; then
+        [ -e "$info/RECORD" ] || : > "$info/RECORD"
+    elif [ -e "$info/RECORD" ]; then
+        rm -r "$info"
+    fi
+done
+END
+chmod 755 /usr/local/sbin/update-python-records
+/usr/local/sbin/update-python-records
+"""
+_CODE_2_APT_HOOK = 'DPkg::Post-Invoke { "/usr/local/sbin/update-python-records || true"; };\n'
 _DESKTOP_PACKAGES = (
     *("ca-certificates", "curl", "procps", "python-is-python3", "python3", "python3-pip"),
     *("firefox-esr", "fonts-dejavu-core", "fonts-liberation", "fonts-noto-color-emoji"),
@@ -61,9 +108,9 @@ _FIREFOX = {
 }
 
 
-def base(work: Path, cache: Path, mirror: str | None, progress: Progress) -> Tree:
+def base(work: Path, sources: Sources, progress: Progress) -> Tree:
     """The kit's BusyBox, and little else."""
-    busybox = ensure_layer(cache, mirror, progress).busybox
+    busybox = ensure_layer(sources.cache, sources.mirror, progress).busybox
     tree = Tree(work / "base")
     tree.write("bin/busybox", busybox.read_bytes(), 0o755)
     applets: set[str] = set()
@@ -82,14 +129,30 @@ def base(work: Path, cache: Path, mirror: str | None, progress: Progress) -> Tre
     return tree
 
 
-def code(work: Path, cache: Path, mirror: str | None, progress: Progress) -> Tree:
-    """Debian with Python and Node.js."""
-    return _adapted(install(debian.Selection(_CODE_PACKAGES, mirror), work, cache, progress))
+def code_1(work: Path, sources: Sources, progress: Progress) -> Tree:
+    """Debian 12 with Python and Node.js."""
+    selection = debian.Selection(_CODE_1_PACKAGES, sources.mirror)
+    return _adapted(install(selection, work, sources.cache, progress))
 
 
-def desktop(work: Path, cache: Path, mirror: str | None, progress: Progress) -> Tree:
+def code_2(work: Path, sources: Sources, progress: Progress) -> Tree:
+    """Debian 13 with Python, Node.js, compilers, uv and a plain user."""
+    wheel = uv.download(
+        work, sources.index, sources.mirror, progress
+    )  # first, so that a failure costs little
+    selection = debian.Selection(
+        _CODE_2_PACKAGES, sources.mirror, debian.TRIXIE, _CODE_2_DPKG_OPTIONS, _CODE_2_SCRIPT
+    )
+    tree = _adapted(install(selection, work, sources.cache, progress))
+    tree.write("etc/apt/apt.conf.d/80python-records", _CODE_2_APT_HOOK)
+    uv.install(wheel, tree)
+    return tree
+
+
+def desktop(work: Path, sources: Sources, progress: Progress) -> Tree:
     """Debian with X11, Openbox and Firefox, seen through VNC on the guest's loopback."""
-    tree = _adapted(install(debian.Selection(_DESKTOP_PACKAGES, mirror), work, cache, progress))
+    selection = debian.Selection(_DESKTOP_PACKAGES, sources.mirror)
+    tree = _adapted(install(selection, work, sources.cache, progress))
     tree.write("usr/local/bin/start-desktop", _START_DESKTOP, 0o755)
     tree.write("etc/firefox/policies/policies.json", json.dumps({"policies": _FIREFOX}))
     return tree
@@ -103,4 +166,9 @@ def _adapted(tree: Tree) -> Tree:
     return tree
 
 
-RECIPES: Mapping[str, StockRecipe] = {"base": base, "code": code, "desktop": desktop}
+RECIPES: Mapping[tuple[str, int], StockRecipe] = {
+    ("base", 1): base,
+    ("code", 1): code_1,
+    ("code", 2): code_2,
+    ("desktop", 1): desktop,
+}

@@ -120,10 +120,27 @@ def test_base_is_the_same_whatever_the_umask(cache):
     assert image.env.keys() == {"PATH", "LANG"}
 
 
-def test_code_has_its_tools_and_nothing_of_the_host():
-    image = stock.ensure_stock("code", config.cache()).path
-    assert {"python", "pip", "node", "npm", "git", "curl", "ps"} <= listing(image, "/usr/bin").keys()
-    assert "__init__.cpython-311.pyc" in listing(image, "/usr/lib/python3.11/ensurepip/__pycache__")
+FIRST_TOOLS = "python pip node npm npx git curl ps"
+MORE_TOOLS = "corepack cc c++ make pkg-config sudo jq rg unzip zip xz zstd patch less file wget ssh rsync ip"
+
+
+@pytest.mark.parametrize(
+    ("version", "suite", "minor", "tools"),
+    [
+        pytest.param(
+            1, "bookworm", 11, FIRST_TOOLS, marks=[pytest.mark.full, pytest.mark.timeout(1800)], id="1"
+        ),
+        pytest.param(2, "trixie", 13, f"{FIRST_TOOLS} {MORE_TOOLS}", id="2"),
+    ],
+)
+def test_code_has_its_tools_and_nothing_of_the_host(version, suite, minor, tools):
+    image = stock.ensure_stock("code", config.cache(), version=version).path
+    assert set(tools.split()) <= listing(image, "/usr/bin").keys()
+    assert f"__init__.cpython-3{minor}.pyc" in listing(
+        image, f"/usr/lib/python3.{minor}/ensurepip/__pycache__"
+    )
+    sources = [line.split()[2:] for line in debugfs(image, "cat /etc/apt/sources.list").splitlines()]
+    assert sources == [[suite + kind, "main"] for kind in ("", "-updates", "-security")]
     assert "BEGIN CERTIFICATE" in debugfs(image, "cat /etc/ssl/certs/ca-certificates.crt")
     assert listing(image, "/etc")["shadow"] == (0o640, 0, 42)
     assert listing(image, "/usr/bin")["passwd"] == (0o4755, 0, 0)
@@ -131,6 +148,20 @@ def test_code_has_its_tools_and_nothing_of_the_host():
     assert debugfs(image, "cat /etc/resolv.conf") == ""
     assert debugfs(image, "cat /etc/hostname") == "sandfleet\n"
     assert not [name for name in listing(image, "/etc/apt/apt.conf.d") if "mmdebstrap" in name]
+
+
+@pytest.mark.parametrize("mirror", ["", "deb http://mirror.test/debian trixie main"])
+def test_a_host_that_is_older_than_the_suite_still_gives_it_updates(tmp_path, mirror):
+    tree = Tree(tmp_path)
+    tree.write("etc/apt/sources.list", "deb [signed-by=/of/the/host] http://debian.test/debian trixie main\n")
+    hook = ["sh", "-c", debian._SOURCES_HOOK, "sh", tmp_path]
+    subprocess.run(hook, env={**os.environ, "MIRROR_SOURCE": mirror}, check=True)
+    debian.remove_host_traces(tree)
+    assert (tmp_path / "etc/apt/sources.list").read_text().splitlines() == [
+        "deb http://debian.test/debian trixie main",
+        "deb http://debian.test/debian trixie-updates main",
+        "deb http://debian.test/debian-security trixie-security main",
+    ]
 
 
 def test_an_unreachable_mirror_is_named_without_its_password(tmp_path, dead_mirror):
@@ -171,8 +202,13 @@ except Exception as error:
 
 @pytest.mark.full
 @pytest.mark.timeout(1800)
-def test_a_vm_installs_packages_where_no_chroot_is_allowed(tmp_path):
-    tree = install.install_in_vm(debian.Selection(["procps"]), tmp_path, config.cache(), silent)
+@pytest.mark.parametrize("suite", [debian.SUITE, debian.TRIXIE])
+def test_a_vm_installs_packages_where_no_chroot_is_allowed(tmp_path, suite):
+    selection = debian.Selection(
+        ["procps", "passwd"], suite=suite, script="useradd --create-home --uid 1234 some"
+    )
+    tree = install.install_in_vm(selection, tmp_path, config.cache(), silent)
+    assert tree.owners["home/some"].uid == 1234
     status = (tree.path / "var/lib/dpkg/status").read_text()
     assert "Package: procps\n" in status
     assert set(re.findall(r"^Status: (.*)", status, re.MULTILINE)) == {"install ok installed"}

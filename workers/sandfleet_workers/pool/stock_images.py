@@ -49,7 +49,10 @@ class StockImages:
             for watcher in build.watchers:
                 watcher(line)
 
-        ensure = partial(stock.ensure_stock, name, settings.cache, version=version, mirror=settings.mirror)
+        index = settings.pypi_url.get_secret_value() if settings.pypi_url else None
+        ensure = partial(
+            stock.ensure_stock, name, settings.cache, version=version, mirror=settings.mirror, index=index
+        )
         build = _Build(in_own_thread(partial(ensure, progress=threadsafe_callback(tell))))
         return build
 

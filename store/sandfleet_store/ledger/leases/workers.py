@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..connection import LedgerSection, key, ms
@@ -29,6 +29,7 @@ class WorkerRegistration:
     network: bool = False  # its guests have a NIC
     jail: tuple[str, ...] = ()  # the layers that confine its VMMs
     max_cpus: int = 255  # of one guest
+    templates: Mapping[str, int] = field(default_factory=dict)  # the newest version of each stock one
 
 
 class OwnedAttempt(NamedTuple):
@@ -47,6 +48,7 @@ class Workers(LedgerSection):
         """False while another worker holds the name."""
         fields = vars(worker) | {"network": int(worker.network), "jail": ",".join(worker.jail)}
         fields |= {"lease_time": ms(worker.lease_time), "quarantine_time": ms(worker.quarantine_time)}
+        fields["templates"] = json.dumps(dict(worker.templates))
         del fields["capacity"]
         return bool(await self._run("leases/register", **fields, **worker.capacity._asdict(), lease=lease))
 

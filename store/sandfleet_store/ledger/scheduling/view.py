@@ -14,6 +14,7 @@ from sandfleet.models.fleet import Resources, WorkerStatus
 from ..connection import datetime_of
 
 _WORKER_TEXTS = ("compat", "platform", "vmm", "vmm_version", "accel", "address", "last_fault")
+_TEMPLATES_OF_0_1_0 = '{"base": 1, "code": 1, "desktop": 1}'  # whose workers did not list theirs
 
 
 class ResourceVector(NamedTuple):
@@ -161,6 +162,7 @@ class WorkerRecord:
     last_fault: str | None = None
     seen: int = 0  # when it last renewed its lease
     quarantined_until: int = 0
+    templates: dict[str, int] = field(default_factory=dict)  # the newest version of each stock one
 
     @classmethod
     def read(cls, fields: dict[str, str], now: int) -> Self:
@@ -176,6 +178,7 @@ class WorkerRecord:
             max_cpus=int(fields.get("max_cpus", cls.max_cpus)),
             jail=tuple(filter(None, fields.get("jail", "").split(","))),
             seen=int(fields["seen"]),
+            templates=json.loads(fields.get("templates", _TEMPLATES_OF_0_1_0)),
             quarantined_until=int(fields.get("quarantined", 0)),
             **{name: fields[name] for name in _WORKER_TEXTS if name in fields},
         )
@@ -192,8 +195,14 @@ class WorkerRecord:
     def resumes(self, compat: str) -> bool:
         return not compat or compat == self.compat
 
+    def knows(self, template: str) -> bool:
+        """During an upgrade, a server may pin a version of a stock template that this worker cannot build."""
+        name, _, version = template.partition("@")
+        return name not in self.templates or int(version or 0) <= self.templates[name]
+
     def suits(self, key: LaneKey) -> bool:
-        return self.resumes(key.compat) and key.cpus <= self.max_cpus and (self.network or not key.network)
+        equipped = key.cpus <= self.max_cpus and (self.network or not key.network)
+        return equipped and self.resumes(key.compat) and self.knows(key.template)
 
     def report(self) -> WorkerStatus:
         warm = Counter[str]()

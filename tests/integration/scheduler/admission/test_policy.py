@@ -177,7 +177,7 @@ async def test_a_build_meets_the_policy_and_no_stock_template_can_be_changed(con
     assert (spec["network"]["packages"], spec["memory"], spec["bases"]) == (["pypi"], 512, {"base": "base@1"})
     for (to, request), status, cause in [
         (build("other"), 403, "the template other"),
-        (build("app", "FROM code"), 403, "the template code@1"),
+        (build("app", "FROM code"), 403, "the template code@2"),
         (build("app", network={"packages": ["npm"]}), 403, "the registry npm"),
         (build("base"), 403, "stock template"),
         (build("app", "FROM base\nVOLUME /x"), 422, "line 2, VOLUME"),
