@@ -7,6 +7,7 @@ from functools import partial
 from . import messages, ports
 from .commands.calls import Disown, Kill, Resize, SendSignal, Spawn
 from .commands.cgroups import CommandCgroups
+from .commands.launch import AuditLogin
 from .commands.thrashing import ThrashGuard
 from .connections import Connect
 from .files.artifacts import Collect
@@ -18,7 +19,7 @@ from .files.writing import WriteFile
 from .loop import Loop
 from .server import Server
 from .system import boot
-from .system.calls import MountSpare, SetClockAndIdentity, Unmount
+from .system.calls import MountSpare, PrepareBuildStep, SetClockAndIdentity, Unmount
 from .system.sync import Sync
 
 
@@ -30,14 +31,15 @@ def main() -> None:
     loop = Loop()
     cgroups = CommandCgroups()
     ThrashGuard(cgroups.folder, loop)
-    init, identity, upper = boot.enter_image()
+    login = AuditLogin()
+    init, identity, layer, upper = boot.enter_image()
     cgroups.tidy()
     server = Server(
         loop,
         port,
         {
             "settle": partial(SetClockAndIdentity, random, identity),
-            "spawn": partial(Spawn, cgroups, init),
+            "spawn": partial(Spawn, cgroups, init, login),
             "kill": partial(Kill, cgroups),
             "disown": Disown,
             "changes": partial(Changes, upper),
@@ -54,6 +56,7 @@ def main() -> None:
             "collect": Collect,
             "mount": MountSpare,
             "unmount": Unmount,
+            "build": partial(PrepareBuildStep, layer),
         },
     )
 

@@ -10,9 +10,10 @@ from functools import partial
 from . import messages
 from .server import AgentCall, Request
 from .streams import InputForwarder
+from .system.identity import OWN_ADDRESS
 
-# A server that listens on "localhost" may have picked either.
-_LOOPBACKS = ((socket.AF_INET, "127.0.0.1"), (socket.AF_INET6, "::1"))
+# The last is for a server that listens on $HOSTNAME, as that of Next.js does.
+_LOOPBACKS = ((socket.AF_INET, "127.0.0.1"), (socket.AF_INET6, "::1"), (socket.AF_INET, OWN_ADDRESS))
 _LINGER = 30.0
 
 

@@ -22,13 +22,14 @@ LOST = 11  # text, outside any call: the image has gone down
 OPENED = 12  # a connection has been accepted
 CLOSED = 13  # a connection's peer sends no more, though it may still read
 
-REVISION = 1  # of the agent: it rises with each request or field that earlier ones do not know
+REVISION = 2  # of the agent: it rises with each request or field that earlier ones do not know
 NOTICE = 0  # the number of a call that gets no answer
 
 MAX_CHUNK = 60 * 1024  # the longest body, except that of a request
 MAX_REQUEST = 4 * 1024 * 1024
 SYSTEMD = "/.sandfleet/systemd"  # in an image: the path of the systemd to boot
 PLACES = ".places"  # on the spare drive: a JSON list of its names, each with the path at which to show it
+REPOSITORY_MARKERS = ".repositories"  # likewise: the paths at which it shows signs of a git repository
 MAX_PATH = 4096
 MAX_SKIPPED = 100  # artifacts that one collection lists as skipped
 

@@ -1,5 +1,4 @@
 import json
-import os
 import random
 import shutil
 import subprocess
@@ -29,7 +28,7 @@ EOF
 FROM base
 COPY --from=first /tree /tree
 ARG LAST
-RUN echo ran last; echo $LAST > /last; rm /etc/machine-id
+RUN echo ran last; echo $LAST > /last; rm /etc/machine-id; rm -rf /lib/modules
 """
 
 
@@ -51,7 +50,7 @@ def test_each_kind_of_change_is_kept_and_a_rebuild_runs_only_what_changed(cluste
         "device fifo hard kept kept/0 kept/old link remade remade/new "
         "renamed renamed/inner renamed/inner/file",
         *("70000:7 4750 2", "fifo", "character special file", "151", "2", "data"),
-        *sorted(["group", "hosts", "machine-id", "passwd", *["resolv.conf"] * (os.geteuid() == 0)]),
+        *("group", "hostname", "hosts", "machine-id", "mtab", "passwd", "resolv.conf"),
     ]
 
 

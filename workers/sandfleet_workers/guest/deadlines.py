@@ -7,7 +7,19 @@ from sandfleet_workers.guest.call import GuestCall
 from sandfleet_workers.guest.errors import GuestError
 
 # The others take as long as a command or a whole tree does, and their callers limit them.
-QUICK_OPS = {"write", "unpack", "place", "stat", "read", "mount", "unmount", "settle", "kill", "disown"}
+QUICK_OPS = {
+    "write",
+    "unpack",
+    "place",
+    "stat",
+    "read",
+    "mount",
+    "unmount",
+    "build",
+    "settle",
+    "kill",
+    "disown",
+}
 
 
 class Deadlines:

@@ -25,9 +25,18 @@ class Guest:
     """Any number of calls may run at once. Once the guest has failed, each raises that failure."""
 
     def __init__(
-        self, sock: socket.socket, state: ChannelState | None = None, policy: HeartbeatPolicy | None = None
+        self,
+        sock: socket.socket,
+        state: ChannelState | None = None,
+        policy: HeartbeatPolicy | None = None,
+        *,
+        login: bool = False,
     ) -> None:
-        """Take over a socket to a booting guest, or to one restored to the moment when `state` was saved."""
+        """Take over a socket to a booting guest, or to one restored to the moment when `state` was saved.
+
+        With `login`, commands get USER and LOGNAME. A container's image expects neither.
+        """
+        self._login = login
         self.channel = Channel(sock, state, policy or HeartbeatPolicy())
 
     @property
@@ -133,6 +142,8 @@ class Guest:
         if terminal:
             fields = {"terminal": terminal}
             env = {"TERM": "xterm", **env}
+        if self._login:
+            fields["login"] = True
         call = self._open("spawn", context, argv=argv, env=dict(env), pids=pids, **fields)
         call.state.input_ended = not (interactive or terminal or stdin is not None)
         return GuestProcess(call, stdin)
@@ -161,6 +172,11 @@ class Guest:
     async def unmount_machine_id(self) -> None:
         """Let a build's step remove the file, as it can under Docker."""
         await self.channel.request({"op": "unmount", "path": "/etc/machine-id"})
+
+    async def prepare_build_step(self) -> None:
+        """Leave a newly booted guest only with what a build's step finds under Docker."""
+        await self.unmount_machine_id()
+        await self.channel.request({"op": "build"})
 
     async def sync(self) -> None:
         """Wait until all that was written so far is on the guest's disk."""

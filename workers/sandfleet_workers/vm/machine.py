@@ -40,7 +40,7 @@ class Machine:
         policy = HeartbeatPolicy(
             _SILENCE * spec.deadline_scale, chance=self._meter.chance, starved=self._seconds_stalled
         )
-        self.guest = Guest(vm.channel, state, policy)
+        self.guest = Guest(vm.channel, state, policy, login=not image.identity)
         self._switch = asyncio.Lock()
         self._watcher = asyncio.create_task(self._watch())
         self._destruction: asyncio.Task[None] | None = None

@@ -14,17 +14,20 @@ from ..streams import InputForwarder
 from ..system.boot import Init
 from ..system.users import GuestUser
 from .cgroups import CommandCgroups
-from .launch import launch, launch_error
+from .launch import AuditLogin, default_environment, launch, launch_error
 from .terminal import MAX_BUFFERED, PseudoTerminal
 
 _FULL_BELOW = 1 << 20
 
 
 class Spawn(AgentCall):
-    def __init__(self, cgroups: CommandCgroups, init: Init, server: Server, number: int) -> None:
+    def __init__(
+        self, cgroups: CommandCgroups, init: Init, login: AuditLogin, server: Server, number: int
+    ) -> None:
         super().__init__(server, number)
         self._cgroups = cgroups
         self._init = init
+        self._login = login
         self._loop = server.loop
         self._pids = 0
         self._pid: int | None = None  # until it has been reaped
@@ -43,8 +46,9 @@ class Spawn(AgentCall):
                 device = self._open_terminal(account, *size)
             else:
                 device = None
-                self._open_pipes(stdio, request["stdin"], account)
-            env = {"HOME": account.home, **request["env"]}
+                self._open_pipes(stdio, request["stdin"])
+            env = default_environment(account, login=request.get("login", False)) | request["env"]
+            self._login.set(account.uid)
             self._cgroups.enter(self.number, self._pids)
             try:
                 pid = launch(request["argv"], env, account, device or stdio)
@@ -70,12 +74,12 @@ class Spawn(AgentCall):
         self._outputs[terminal.descriptor()] = messages.DATA
         return device
 
-    def _open_pipes(self, stdio: list[int], with_input: bool, account: GuestUser) -> None:
+    def _open_pipes(self, stdio: list[int], with_input: bool) -> None:
         def keep(ours: int, theirs: int) -> int:
             stdio.append(theirs)
             os.set_blocking(ours, False)
-            if account.uid:  # opening /dev/stdout checks the pipe's owner
-                os.fchown(theirs, account.uid, account.gid)
+            # Opening /dev/stdout checks this, also after `su`. Only a process that has the pipe can reach it.
+            os.fchmod(theirs, 0o666)
             return ours
 
         if with_input:

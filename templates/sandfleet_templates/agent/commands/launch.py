@@ -1,5 +1,6 @@
 """Starts a program as a user. posix_spawn, since copying the agent for a fork is slow."""
 
+import contextlib
 import errno
 import os
 import signal
@@ -8,6 +9,28 @@ from ..system.users import GuestUser
 
 _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
+
+
+class AuditLogin:
+    """The kernel's record of who has logged in, which commands inherit. getlogin(3) fails without it."""
+
+    def __init__(self) -> None:
+        self._fd = os.open("/proc/self/loginuid", os.O_WRONLY)  # the image's /proc does not show the agent
+        self._uid: int | None = None
+
+    def set(self, uid: int) -> None:
+        if uid != self._uid:
+            with contextlib.suppress(PermissionError):  # auditctl can make it immutable
+                os.pwrite(self._fd, b"%d" % uid, 0)
+            self._uid = uid
+
+
+def default_environment(account: GuestUser, *, login: bool) -> dict[str, str]:
+    """Docker's variables, and for a `login` those that a login adds."""
+    env = {"HOME": account.home, "HOSTNAME": os.uname().nodename}
+    if login:
+        env["USER"] = env["LOGNAME"] = account.name or str(account.uid)
+    return env
 
 
 def launch(argv: list[str], env: dict[str, str], account: GuestUser, stdio: list[int] | str) -> int:

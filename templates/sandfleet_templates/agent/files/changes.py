@@ -7,7 +7,6 @@ from contextlib import suppress
 
 from ..server import Request, Server
 from ..streams import Producer
-from ..system.boot import MODULES
 from .reading import chunked, content, header
 
 _MOUNTED_BY_AGENT = ("/proc", "/sys", "/dev", "/etc/hosts", "/etc/resolv.conf", "/etc/machine-id")
@@ -33,7 +32,7 @@ class Changes(Producer):
 
     def start(self, request: Request) -> None:
         self.subject = "send what has changed"
-        for path in (*_MOUNTED_BY_AGENT, MODULES, *request["without"]):
+        for path in (*_MOUNTED_BY_AGENT, *request["without"]):
             folder, name = os.path.split(path)
             if os.path.lexists(path):
                 self._left_out.add(os.path.join(os.path.realpath(folder), name))

@@ -8,7 +8,7 @@ from typing import IO
 from .. import messages
 from ..server import AgentCall, CallRefused, Request
 from ..system.users import GuestUser
-from . import tar
+from . import repositories, tar
 from .checkouts import InputPlacement, current_placement
 from .tar import Member, Steps
 from .writing import enter_context, make_folders, write_all
@@ -54,6 +54,7 @@ class Extractor:
 
     def _extract(self) -> Steps[None]:
         folders = {}
+        markers: list[str] = []
         while member := (yield from self._reader.next_member()):
             path = self._place(member.name)
             member = member._replace(mtime=self._now) if self._now else member
@@ -63,10 +64,14 @@ class Extractor:
                 raise CallRefused(f"{member.name[:1000]}: {error.strerror}") from None
             if member.kind == tar.FOLDER:
                 folders[path] = member
+            if os.path.basename(path) in repositories.MARKERS and len(markers) < repositories.MAX_MARKERS:
+                markers.append(path)
         for path, member in folders.items():  # last, since filling a folder changes its time
             if path in self._made:
                 os.chmod(path, member.mode)
                 os.utime(path, (member.mtime, member.mtime))
+        if not self._owner.uid:
+            repositories.trust(filter(_is_roots, repositories.find(markers)))
         self._complete = True
 
     def _place(self, name: str) -> str:
@@ -135,6 +140,10 @@ class Extractor:
             os.close(fd)
         yield from self._reader.take(-size % tar.BLOCK)
         return old is not None
+
+
+def _is_roots(folder: str) -> bool:
+    return os.path.isdir(folder) and not os.stat(folder).st_uid
 
 
 def _may_be_same(found: os.stat_result, member: Member) -> bool:

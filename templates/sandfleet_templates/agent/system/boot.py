@@ -6,32 +6,21 @@ mount namespace for good, so that paths mean the same to it as to a command.
 
 import contextlib
 import os
-import resource
 import signal
-import stat
 import sys
 from typing import NamedTuple
 
 from .. import messages
-from . import kernel, network, workspace
+from . import devices, kernel, limits, network, workspace
+from .devices import MODULES
+from .identity import Identity
+from .init_layer import KERNEL_FOLDERS, InitLayer, resolve
 
 IMAGE_DRIVE, WRITABLE_DRIVE, SPARE_DRIVE = "/dev/vdb", "/dev/vdc", "/dev/vdd"
 
-MODULES = f"/lib/modules/{os.uname().release}"
-
-_ROOT = "/run/root"
-_MODULES_STAGING = "/dev/.modules"
-# Opening one of these loads its module. udev would make them.
-_ON_DEMAND = {"loop-control": 237, "net/tun": 200, "fuse": 229}
+_IMAGE, _LAYER, _UPPER, _ROOT = "/run/image", "/run/layer", "/run/disk/upper", "/run/root"
+_MOUNT_TABLE = "/proc/mounts"
 _PF_DYING = 0x404  # PF_EXITING and PF_SIGNALED
-_LOCALHOST = b"127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n"
-
-
-class IdentityFiles(NamedTuple):
-    """Descriptors of the image's files that tell one machine from another."""
-
-    hosts: int  # appends
-    machine_id: int
 
 
 class Init:
@@ -98,98 +87,105 @@ def prepare() -> None:
     """Do what needs no image."""
     os.umask(0o022)
     kernel.mount("tmpfs", "/run", "tmpfs", options="mode=755")
-    # A command's cgroup limits its processes. The defaults follow the memory size, and would come first.
-    kernel.write("/proc/sys/kernel/threads-max", b"1000000")
-    resource.setrlimit(resource.RLIMIT_NPROC, (resource.RLIM_INFINITY, resource.RLIM_INFINITY))
-    resource.setrlimit(resource.RLIMIT_NOFILE, (65536, 1048576))
+    limits.apply()
     network.bring_up()
 
 
-def enter_image() -> tuple[Init, IdentityFiles, int]:
-    """The last is a descriptor of the folder that has all changes to the image."""
+class BootedImage(NamedTuple):
+    init: Init
+    identity: Identity
+    layer: InitLayer
+    upper: int  # a descriptor of the folder that has all changes to the image
+
+
+def enter_image() -> BootedImage:
     kernel.unshare(kernel.CLONE_NEWNS | kernel.CLONE_NEWPID)
     kernel.mount("", "/", flags=kernel.MS_REC | kernel.MS_PRIVATE)
+    _mount_drives()
+    is_kept_disk, module_links = bool(os.listdir(_UPPER)), devices.module_links()
+    layer, etc = InitLayer(_IMAGE, _LAYER), resolve(_IMAGE, "/etc") or "/etc"
+    identity = Identity(layer, _IMAGE, etc)
+    _fill(layer, etc, module_links)
     _mount_root()
-    _mount_devices()
-    systemd = kernel.read(marker) if os.path.isfile(marker := f"/run/image{messages.SYSTEMD}") else None
-    identity = _mount_identity()
-    if systemd:  # its journal is found by the machine id that it booted with, so clones keep that
-        identity = identity._replace(machine_id=os.memfd_create("machine-id"))
-    else:
+    devices.mount_under(_ROOT)
+    systemd = kernel.read(marker) if os.path.isfile(marker := _IMAGE + messages.SYSTEMD) else None
+    resolver = _mount_from_memory("resolv.conf")
+    os.write(resolver, f"nameserver {network.GATEWAY}\n".encode() * network.has_nic())
+    os.close(resolver)
+    machine_id = _mount_from_memory("machine-id")
+    if not systemd:  # whose journal is found by the machine id that it booted with, so clones keep that
+        os.dup2(machine_id, identity.machine_id, inheritable=False)
         kernel.mount("/sys/fs/cgroup", f"{_ROOT}/sys/fs/cgroup", flags=kernel.MS_BIND)
-    if network.has_nic():
-        resolver = _mount_from_memory("resolv.conf", 0)[0]
-        os.write(resolver, f"nameserver {network.GATEWAY}\n".encode())
-        os.close(resolver)
-    workspace.inspect_image("/run/image")
-    upper = os.open("/run/disk/upper", os.O_RDONLY)
-    os.mkdir(_ROOT + _MODULES_STAGING)
-    kernel.mount(MODULES, _ROOT + _MODULES_STAGING, flags=kernel.MS_BIND)
+    os.close(machine_id)
+    workspace.inspect_image(_IMAGE)
+    upper = os.open(_UPPER, os.O_RDONLY)
     init = Init(systemd)
     kernel.replace_root(_ROOT)
     # From here on Python's own paths lead into the image, from which nothing may ever be imported.
     sys.meta_path.clear()
-    if not os.path.lexists("/tmp"):
-        os.mkdir("/tmp")
-    if os.path.isdir("/tmp") and os.stat("/tmp").st_mode & 0o7777 != 0o1777:
-        os.chmod("/tmp", 0o1777)
-    # Only now do the image's links, such as /lib, lead where they should.
-    with contextlib.suppress(OSError):
-        os.makedirs(MODULES, exist_ok=True)
-        kernel.mount(_MODULES_STAGING, MODULES, flags=kernel.MS_MOVE)
-        os.rmdir(_MODULES_STAGING)
+    if is_kept_disk:
+        _replace_hidden(module_links)
     init.release()
-    return init, identity, upper
+    return BootedImage(init, identity, layer, upper)
+
+
+def _mount_drives() -> None:
+    for folder in (_IMAGE, _LAYER, "/run/disk", _ROOT):
+        os.mkdir(folder)
+    kernel.mount(IMAGE_DRIVE, _IMAGE, "ext4", kernel.MS_RDONLY)
+    # The drive is sparse and reads as zeros, so its inode tables need no clearing.
+    kernel.mount(WRITABLE_DRIVE, "/run/disk", "ext4", kernel.MS_NOATIME, "noinit_itable")
+    for folder in (_UPPER, "/run/disk/work"):
+        os.makedirs(folder, exist_ok=True)
+
+
+def _fill(layer: InitLayer, etc: str, module_links: dict[str, str]) -> None:
+    """Add the mount points, and what a running machine has but a build's step under Docker has not."""
+    for folder in KERNEL_FOLDERS:
+        layer.add_folder(folder)
+    for name in ("resolv.conf", "machine-id"):
+        os.close(layer.add_file(f"{etc}/{name}"))
+    if not os.path.islink(f"{_IMAGE}{etc}/mtab"):  # a file would list the mounts of the image's builder
+        layer.add_optional_link(f"{etc}/mtab", _MOUNT_TABLE)
+    if tmp := resolve(_IMAGE, "/tmp"):
+        layer.add_folder(tmp, optional=True)
+        layer.set_mode(tmp, 0o1777)
+    if (modules := resolve(_IMAGE, MODULES)) and not os.path.exists(f"{_IMAGE}{modules}/kernel"):
+        for name, target in module_links.items():
+            layer.add_optional_link(f"{modules}/{name}", target)
+    layer.restore_times()
 
 
 def _mount_root() -> None:
-    for folder in ("/run/image", "/run/disk", _ROOT):
-        os.mkdir(folder)
-    kernel.mount(IMAGE_DRIVE, "/run/image", "ext4", kernel.MS_RDONLY)
-    # The drive is sparse and reads as zeros, so its inode tables need no clearing.
-    kernel.mount(WRITABLE_DRIVE, "/run/disk", "ext4", kernel.MS_NOATIME, "noinit_itable")
-    for folder in ("/run/disk/upper", "/run/disk/work"):
-        os.makedirs(folder, exist_ok=True)
-    # Without redirect_dir, renaming one of the image's folders fails with EXDEV.
-    layers = "lowerdir=/run/image,upperdir=/run/disk/upper,workdir=/run/disk/work,redirect_dir=on"
-    kernel.mount("overlay", _ROOT, "overlay", kernel.MS_NOATIME, layers)
-    for name in ("proc", "sys", "dev", "etc"):
-        os.makedirs(f"{_ROOT}/{name}", exist_ok=True)
+    layers = f"lowerdir={_LAYER}:{_IMAGE},upperdir={_UPPER},workdir=/run/disk/work"
+    # Without redirect_dir, renaming one of the image's folders fails with EXDEV. Without xino, each file
+    # shows the device of its layer, and `du -x` takes it for another file system's.
+    kernel.mount("overlay", _ROOT, "overlay", kernel.MS_NOATIME, f"{layers},redirect_dir=on,xino=on")
+    os.makedirs(f"{_ROOT}/proc", exist_ok=True)
 
 
-def _mount_devices() -> None:
-    for path, kind, options in (
-        ("sys", "sysfs", ""),
-        ("dev", "devtmpfs", ""),
-        ("dev/pts", "devpts", "gid=5,mode=620,ptmxmode=666"),
-        ("dev/shm", "tmpfs", "mode=1777"),
-        ("dev/mqueue", "mqueue", ""),
-    ):
-        os.makedirs(f"{_ROOT}/{path}", exist_ok=True)
-        kernel.mount(kind, f"{_ROOT}/{path}", kind, kernel.MS_NOSUID, options)
-    os.makedirs(f"{_ROOT}/dev/net", exist_ok=True)
-    for name, minor in _ON_DEMAND.items():
-        with contextlib.suppress(FileExistsError):
-            os.mknod(f"{_ROOT}/dev/{name}", stat.S_IFCHR | 0o600, os.makedev(10, minor))
-    for name, target in (("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")):
-        with contextlib.suppress(FileExistsError):
-            os.symlink(f"/proc/self/fd{target}", f"{_ROOT}/dev/{name}")
+def _mount_from_memory(name: str) -> int:
+    """Cover a file in /etc with an empty one, which no package's script can replace. Return that."""
+    fd = os.open(f"/run/{name}", os.O_WRONLY | os.O_CREAT, 0o644)
+    if etc := resolve(_ROOT, "/etc"):  # on a kept disk, a command may have removed or replaced anything
+        with contextlib.suppress(OSError):
+            if os.path.islink(path := f"{_ROOT}{etc}/{name}"):
+                os.unlink(path)
+            if not os.path.exists(path):
+                os.makedirs(_ROOT + etc, exist_ok=True)
+                os.mknod(path, 0o644)
+            kernel.mount(f"/run/{name}", path, flags=kernel.MS_BIND)
+    return fd
 
 
-def _mount_identity() -> IdentityFiles:
-    """Keep these files in memory, so that naming a clone neither needs its disk nor ends up on it."""
-    hosts, own = _mount_from_memory("hosts", os.O_APPEND)
-    os.write(hosts, _LOCALHOST + own + b"\n")
-    return IdentityFiles(hosts, _mount_from_memory("machine-id", 0)[0])
-
-
-def _mount_from_memory(name: str, flags: int) -> tuple[int, bytes]:
-    """Cover a file in /etc with an empty one. Return a descriptor of that, and the content that it hides."""
-    path = f"{_ROOT}/etc/{name}"
-    if os.path.islink(path):
-        os.unlink(path)
-    with open(os.open(path, os.O_RDONLY | os.O_CREAT, 0o644), "rb") as file:
-        hidden = file.read(1 << 20)
-    fd = os.open(f"/run/{name}", os.O_WRONLY | os.O_CREAT | flags, 0o644)
-    kernel.mount(f"/run/{name}", path, flags=kernel.MS_BIND)
-    return fd, hidden
+def _replace_hidden(module_links: dict[str, str]) -> None:
+    """A folder that was made in an earlier boot hides what the layer now has at its path."""
+    links = {f"{MODULES}/{name}": target for name, target in module_links.items()}
+    for path, target in (links | {"/etc/mtab": _MOUNT_TABLE}).items():
+        with contextlib.suppress(OSError):
+            if not os.path.lexists(path):
+                os.makedirs(os.path.dirname(path), exist_ok=True)
+                os.symlink(target, path)
+    with contextlib.suppress(OSError):
+        os.mkdir("/tmp")
+        os.chmod("/tmp", 0o1777)

@@ -3,15 +3,17 @@
 import fcntl
 import json
 import os
-import socket
 import struct
 import time
 
 from .. import messages
+from ..files import repositories
 from ..files.writing import make_folders
 from ..server import AgentCall, Request, Server
 from . import kernel
-from .boot import SPARE_DRIVE, IdentityFiles
+from .boot import SPARE_DRIVE
+from .identity import Identity
+from .init_layer import InitLayer
 from .users import ROOT
 
 _RNDADDENTROPY = 0x40085203
@@ -21,7 +23,7 @@ _RNDRESEEDCRNG = 0x5207
 class SetClockAndIdentity(AgentCall):
     """Sets the clock, and where given the entropy and identity that tell one clone from another."""
 
-    def __init__(self, random: int, identity: IdentityFiles, server: Server, number: int) -> None:
+    def __init__(self, random: int, identity: Identity, server: Server, number: int) -> None:
         super().__init__(server, number)
         self._random = random
         self._identity = identity
@@ -35,11 +37,22 @@ class SetClockAndIdentity(AgentCall):
             fcntl.ioctl(self._random, _RNDADDENTROPY, struct.pack("ii", 8 * len(seed), len(seed)) + seed)
             fcntl.ioctl(self._random, _RNDRESEEDCRNG)
         if "name" in request:
-            name = request["name"].encode()
-            socket.sethostname(name)
-            os.write(self._identity.hosts, b"127.0.1.1\t%s\n" % name)
-            size = os.pwrite(self._identity.machine_id, f"{request['machine_id']}\n".encode(), 0)
-            os.ftruncate(self._identity.machine_id, size)
+            self._identity.rename(request["name"].encode(), request["machine_id"].encode())
+        self.finish()
+
+
+class PrepareBuildStep(AgentCall):
+    """Takes away what a step does not find under Docker, and so might trip over or copy into its layer."""
+
+    def __init__(self, layer: InitLayer, server: Server, number: int) -> None:
+        super().__init__(server, number)
+        self._layer = layer
+
+    def start(self, request: Request) -> None:
+        self.subject = "prepare the guest for a build"
+        repositories.switch_off()
+        self._layer.remove_optional()
+        kernel.write("/proc/sys/vm/drop_caches", b"2")
         self.finish()
 
 
@@ -60,6 +73,9 @@ class MountSpare(AgentCall):
                 for name, place in json.load(file):
                     self.subject = f"show a read-only input at {place}"
                     _bind_mount(f"{request['path']}/{name}", place)
+        if os.path.exists(markers := f"{request['path']}/{messages.REPOSITORY_MARKERS}"):
+            with open(markers, "rb") as file:
+                repositories.trust(repositories.find(json.load(file)))
         self.finish()
 
 

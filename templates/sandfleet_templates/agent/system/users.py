@@ -16,9 +16,10 @@ class GuestUser(NamedTuple):
     gid: int
     groups: tuple[int, ...]
     home: str
+    name: str | None = None  # if the image has one for it
 
 
-ROOT = GuestUser(0, 0, (0,), "/root")
+ROOT = GuestUser(0, 0, (0,), "/root", "root")
 
 
 def find_user(user: str) -> GuestUser:
@@ -39,7 +40,7 @@ def resolve(user: str, passwd: Table, groups: Table) -> GuestUser:
         gid = int(row[2]) if row else 0 if group == "root" else _number(group, "group")
     # As in a container, one who names a group has no other.
     others = {int(row[2]) for row in groups if not group and login in row[3].split(",")}
-    return GuestUser(uid, gid, tuple(sorted({gid} | others)), home)
+    return GuestUser(uid, gid, tuple(sorted({gid} | others)), home, login)
 
 
 def parse(text: str, width: int, numeric: slice) -> Table:

@@ -154,7 +154,7 @@ class BuildRunner:
 
     async def _run_step(self, step: RunStep, vm: AttemptVm, folder: BuildFolder) -> Path:
         guest, spec = vm.machine.guest, self._spec
-        await guest.unmount_machine_id()
+        await guest.prepare_build_step()
         if step.script:
             await guest.write_file(GuestContext("/", "0"), SCRIPT, once(step.script), mode=0o755)
         await self._gate.wait_open()

@@ -1,6 +1,8 @@
 """A job's read-only inputs, as one file system for the drive that the host opens only to read."""
 
 import json
+import os
+import posixpath
 import shutil
 import stat
 import threading
@@ -14,6 +16,7 @@ from sandfleet.models.spec import Input
 from sandfleet.models.units import MIB, format_size
 from sandfleet_store.runtime.aio import in_bulk_thread, in_cancellable_thread
 from sandfleet_templates.agent import messages
+from sandfleet_templates.agent.files import repositories
 from sandfleet_templates.rootfs import ImageBuilder, ImageLimits
 from sandfleet_templates.rootfs.budget import MAX_SIZE
 from sandfleet_templates.rootfs.nodes import walk
@@ -51,10 +54,18 @@ class ReadOnlyDrive:
         await self._build(self._finish)
 
     def _finish(self) -> None:
-        for _, node in walk(self._builder.names.root):  # they are root's, and the command may be anybody's
+        places, markers = {name: place for place, name in self._places.items()}, []
+        for parts, node in walk(
+            self._builder.names.root
+        ):  # they are root's, and the command may be anybody's
             runs = stat.S_ISDIR(node.mode) or node.mode & stat.S_IXUSR
             node.mode = node.mode & ~(stat.S_ISUID | stat.S_ISGID) | (0o555 if runs else 0o444)
             node.uid = node.gid = 0
+            name, *rest = map(os.fsdecode, parts)
+            if posixpath.basename(path := posixpath.join(places[name], *rest)) in repositories.MARKERS:
+                markers.append(path)
+        listed = json.dumps(markers[: repositories.MAX_MARKERS]).encode()
+        self._builder.add_file(messages.REPOSITORY_MARKERS, BytesIO(listed))
         outermost_first = [[name, place] for place, name in sorted(self._places.items())]
         self._builder.add_file(messages.PLACES, BytesIO(json.dumps(outermost_first).encode()))
         self._builder.finish()

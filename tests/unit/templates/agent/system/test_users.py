@@ -10,13 +10,13 @@ GROUPS = parse("users:x:100:\nops:x:9:bob,ada\nadams:x:8:adam\n", 4, slice(2, 3)
 @pytest.mark.parametrize(
     ("user", "account"),
     [
-        ("ada", GuestUser(1000, 100, (9, 100), "/home/ada")),
-        ("1000", GuestUser(1000, 100, (9, 100), "/home/ada")),
-        ("ada:ops", GuestUser(1000, 9, (9,), "/home/ada")),
-        ("ada:users", GuestUser(1000, 100, (100,), "/home/ada")),
+        ("ada", GuestUser(1000, 100, (9, 100), "/home/ada", "ada")),
+        ("1000", GuestUser(1000, 100, (9, 100), "/home/ada", "ada")),
+        ("ada:ops", GuestUser(1000, 9, (9,), "/home/ada", "ada")),
+        ("ada:users", GuestUser(1000, 100, (100,), "/home/ada", "ada")),
         ("7:8", GuestUser(7, 8, (8,), "/")),
         ("7", GuestUser(7, 0, (0,), "/")),
-        ("root", GuestUser(0, 0, (0,), "/root")),
+        ("root", GuestUser(0, 0, (0,), "/root", "root")),
     ],
 )
 def test_a_user_is_a_name_or_a_number_with_an_optional_group(user, account):
