@@ -157,7 +157,12 @@ def _fill(layer: InitLayer, etc: str, module_links: dict[str, str]) -> None:
 
 
 def _mount_root() -> None:
-    layers = f"lowerdir={_LAYER}:{_IMAGE},upperdir={_UPPER},workdir=/run/disk/work"
+    # xino puts a layer's number in the top bits of its inode numbers. Two more layers make it use three bits,
+    # which keeps the image's numbers below 2**63. Bun, SQLite and others take them for signed.
+    for folder in (empty := ("/run/empty1", "/run/empty2")):
+        os.mkdir(folder)
+        kernel.mount("tmpfs", folder, "tmpfs")
+    layers = f"lowerdir={':'.join([_LAYER, _IMAGE, *empty])},upperdir={_UPPER},workdir=/run/disk/work"
     # Without redirect_dir, renaming one of the image's folders fails with EXDEV. Without xino, each file
     # shows the device of its layer, and `du -x` takes it for another file system's.
     kernel.mount("overlay", _ROOT, "overlay", kernel.MS_NOATIME, f"{layers},redirect_dir=on,xino=on")

@@ -42,7 +42,7 @@ async def changed(machine):
 
 
 @pytest.mark.parametrize(
-    "layout", ["no folders", "links", pytest.param("files for folders", marks=pytest.mark.full)]
+    "layout", [pytest.param(name, marks=[] if name == "links" else pytest.mark.full) for name in LAYOUTS]
 )
 async def test_a_machine_has_its_files_and_a_builds_step_only_dockers(machines, image, tmp_path, layout):
     programs = ("sh", "cat", "cmp", "grep", "hostname", "ln", "ls", "mkdir", "modprobe", "rm", "stat", "wc")

@@ -31,6 +31,7 @@ FOR_ALL = {
     "modules on demand": (": <> /dev/fuse; : <> /dev/net/tun; grep -cE '^(fuse|tun) ' /proc/modules", "2"),
     "terminal": ("SHELL=/bin/sh script -qc tty /dev/null | cut -c-9", "/dev/pts/"),
     "limits": ("bash -c 'ulimit -Sn; ulimit -Hn; ulimit -u; ulimit -i'", "65536\n1048576\nunlimited\n65536"),
+    "inotify": ("cd /proc/sys/fs/inotify; cat max_user_watches max_user_instances", "1048576\n8192"),
     "namespaces": ("unshare --map-root-user --mount --net --pid --fork id -u", "0"),
     "size": ("nproc; lscpu | grep -c '^CPU(s): *1$'; free -m | awk '/Mem/ { print ($2 > 200) }'", "1\n1\n1"),
     "processes": ("ps -o comm= -p $$", "sh"),
@@ -45,6 +46,7 @@ FOR_ROOT = {
         "f=/etc/issue; (stat -c %d:%i $f; touch $f; stat -c %d:%i $f) | uniq | wc -l",
         "1",
     ),
+    "signed inodes": ("for f in /etc/hosts /usr/bin/env; do test $(stat -c %i $f) -gt 0; done", ""),
     "hard link": ("ln /etc/debian_version v; stat -c %h v; test v -ef /etc/debian_version", "2"),
     "static nodes": ("cd /dev; stat -c %t:%T loop-control mapper/control", "a:ed\na:ec"),
     "cgroups": ("cd /sys/fs/cgroup; mkdir own; cat own/memory.max; rmdir own", "max"),
@@ -106,6 +108,12 @@ async def test_a_plain_user_has_a_name_low_ports_ping_and_attributes(shared):
     assert output == f"nobody nobody {shared.name} b'b'"
 
 
+async def test_sudo_knows_the_host_and_the_streams(shared):
+    script = "sudo sh -c 'logname > /dev/stdout' && sudo -u nobody sh -c 'id -un > /dev/stdout'"
+    outcome = await run(shared, script, context=GuestContext("/tmp", "user"))
+    assert (outcome.stdout, outcome.stderr) == (b"user\nnobody\n", b"")
+
+
 async def test_a_job_can_set_its_own_variables(shared):
     env = ENV | {"HOSTNAME": "0.0.0.0", "USER": "me"}
     assert (
@@ -113,6 +121,7 @@ async def test_a_job_can_set_its_own_variables(shared):
     )
 
 
+@pytest.mark.full
 async def test_du_finds_one_file_system(shared):
     sizes = (await shell(shared, "du -sx /usr | cut -f1; du -s /usr | cut -f1")).split()
     assert sizes[0] == sizes[1]
@@ -123,6 +132,7 @@ async def test_localhost_and_its_addresses_connect_in_node(shared):
     assert await shell(shared, ["node", "-e", NODE], context=PLAIN) == "ok ok ok ok"
 
 
+@pytest.mark.full
 async def test_a_small_guest_watches_20_000_folders(shared):
     assert await shell(shared, ["python3", "-c", WATCHER], context=PLAIN) == "20000 1 True"
 
