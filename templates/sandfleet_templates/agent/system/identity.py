@@ -54,12 +54,12 @@ class Identity:
         self._hosts = layer.add_file(f"{etc}/hosts", hosts)
         self._hostname = layer.add_file(f"{etc}/hostname", _FIRST_NAME + b"\n")
         self.machine_id = os.memfd_create("machine-id")  # unless a file is mounted for it
-        socket.sethostname(_FIRST_NAME)
+        socket.sethostname(_FIRST_NAME.decode())
 
     def rename(self, name: bytes, machine_id: bytes) -> None:
         _update("/etc/hostname", self._hostname, lambda _: name + b"\n")
         _update("/etc/hosts", self._hosts, lambda hosts: renamed_hosts(hosts, name))
-        socket.sethostname(name)
+        socket.sethostname(name.decode())
         _overwrite(self.machine_id, machine_id + b"\n")
 
 
