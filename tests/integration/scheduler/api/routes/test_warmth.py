@@ -7,13 +7,13 @@ import pytest
 
 from sandfleet_store.runtime.aio import background
 from sandfleet_templates.models import Image
-from sandfleet_templates.stock import STARTUPS
+from sandfleet_templates.stock import STARTUPS, resolve
 from sandfleet_workers.pool.warmer import PoolWarmer
 
 
 async def told_to_keep(fleet, image, prewarm):
     async def get(ref, progress):
-        return image
+        return image or Image(*resolve(ref), "digest", None)
 
     told = asyncio.Queue()
     images = SimpleNamespace(stock=SimpleNamespace(is_built=lambda name: True, get=get))
@@ -40,6 +40,12 @@ async def test_a_count_overrules_the_workers_prewarm_even_if_it_is_0(operator, f
     if count is not None:
         await operator.json("PUT", "/v1/templates/code/warm", json={"count": count})
     assert list((await told_to_keep(fleet, Image("code", 1, "digest", None), ["code"])).values()) == kept
+
+
+async def test_a_count_follows_the_newest_version_and_prewarm_can_name_another(operator, fleet):
+    await operator.json("PUT", "/v1/templates/code/warm", json={"count": 2})
+    kept = await told_to_keep(fleet, None, ["code@1"])
+    assert {kind.image.ref: count for kind, count in kept.items()} == {"code@2": 2, "code@1": 1}
 
 
 async def test_a_tenant_keeps_no_more_templates_warm_than_its_limit(connect, worker):
