@@ -43,6 +43,14 @@ with zipfile.ZipFile(f"{name}-{version}-py3-none-any.whl", "w") as wheel:
     wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\\nRoot-Is-Purelib: true\\nTag: py3-none-any\\n")
     wheel.writestr(f"{info}/RECORD", "")
 """
+SERVE_HTTPS = """
+import http.server, ssl
+context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+context.load_cert_chain("cert.pem", "key.pem")
+server = http.server.ThreadingHTTPServer(("127.0.0.1", 8443), http.server.SimpleHTTPRequestHandler)
+server.socket = context.wrap_socket(server.socket, server_side=True)
+server.serve_forever()
+"""
 VERSIONS = ". /etc/os-release; echo $VERSION_ID $(python3 -V | cut -d. -f1,2) $(node -v | cut -d. -f1)"
 
 
@@ -136,14 +144,15 @@ def test_uv_trusts_the_machines_authorities_with_no_variable(box):
         openssl req -x509 $key -subj /CN=authority.test -keyout ca.key -out ca.pem
         openssl req -x509 $key -subj /CN=server.test -keyout key.pem -out cert.pem -CA ca.pem -CAkey ca.key \\
             -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE
-        openssl s_server -quiet -WWW -accept 127.0.0.1:8443 -cert cert.pem -key key.pem > /dev/null 2>&1 &
+        python serve.py > /dev/null 2>&1 &
         trap "kill $!" EXIT
         url=https://127.0.0.1:8443/tiny-1-py3-none-any.whl
         curl -fsk --retry 30 --retry-connrefused -o /dev/null $url
         fetch() { env -i PATH=$PATH uv pip install -q --no-index --no-cache --target got $url; }
         fetch 2>&1 | grep -o UnknownIssuer | head -1
         cat ca.pem >> /etc/ssl/certs/ca-certificates.crt; fetch; ls got/tiny"""
-    assert shell(box, command, {"pack.py": MAKE_WHEEL}).split() == ["UnknownIssuer", "__init__.py"]
+    files = {"pack.py": MAKE_WHEEL, "serve.py": SERVE_HTTPS}
+    assert shell(box, command, files).split() == ["UnknownIssuer", "__init__.py"]
 
 
 def test_locales_and_time_zones_work(box):
