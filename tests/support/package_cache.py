@@ -36,15 +36,15 @@ class LocalCache(AsyncExitStack):
         self.cache = PackageCache(self.settings, folder / "cache", AddressDiscovery(self.settings, workers))
         self.push_async_callback(self.cache.close)
 
-    async def guest(self, rules=None, enabled=BUILT_IN_REGISTRIES, private=()):
+    async def guest(self, rules=None, enabled=BUILT_IN_REGISTRIES, private=(), scheme="https"):
         """An HTTP client, with the `records` of what it was served and denied."""
         records, sites = [], await self.cache.sites(enabled)
         access = PackageAccess(enabled, sites, PackageRules.parse(rules or {}), records.append, private)
         server = await asyncio.start_server(
-            lambda *ends: self.cache.serve(*ends, access, "https"), "127.0.0.1"
+            lambda *ends: self.cache.serve(*ends, access, scheme), "127.0.0.1"
         )
         self.callback(server.close)
-        transport = _ToPort(server.sockets[0].getsockname()[1])
+        transport = _ToPort(port := server.sockets[0].getsockname()[1])
         client = httpx.AsyncClient(base_url="https://registry.test", transport=transport, timeout=60)
-        client.records, client.sites = records, sites
+        client.records, client.sites, client.address = records, sites, f"http://127.0.0.1:{port}"
         return await self.enter_async_context(client)
