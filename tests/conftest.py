@@ -14,6 +14,7 @@ FOLDER_GROUPS = [
     "integration/workers",
     "acceptance/templates",
     "acceptance/inspect",
+    "acceptance/packages",
     "conformance",
 ]
 

@@ -95,7 +95,7 @@ def test_apt_reads_an_https_source_and_an_allowed_host_is_its_own(fleet, world):
     script = f"""
         rm -f /etc/apt/sources.list.d/*
         echo 'deb [trusted=yes] https://{world.debian}/debian {SUITE} main' > /etc/apt/sources.list
-        apt-get update >&2 && apt-get download secure >&2 && sha256sum < secure*.deb
+        apt-get update >&2 && apt-get download secure >&2 && cat secure*.deb | sha256sum
         /usr/lib/apt/apt-helper download-file http://downloads.test/debian/dists/{SUITE}/Release direct >&2
         cat direct
     """
@@ -106,8 +106,8 @@ def test_apt_reads_an_https_source_and_an_allowed_host_is_its_own(fleet, world):
 
 
 def test_a_registry_that_the_fleet_lacks_is_refused_in_a_job_and_in_a_rule(cluster, fleet):
-    with pytest.raises(InvalidRequest, match="no registry 'pipy'; did you mean 'pypi'"):
-        fleet.submit("true", network={"packages": ["pipy"]})
+    with pytest.raises(InvalidRequest, match="no registry 'pypy'; did you mean 'pypi'"):
+        fleet.submit("true", network={"packages": ["pypy"]})
     with cluster.servers[0].http(cluster.token) as http:
         answer = http.patch("/v1/tenants/typo", json={"policy": {"packages": {"deny": ["crago:evil"]}}})
     assert (answer.is_client_error, "did you mean 'cargo'" in answer.text) == (True, True)

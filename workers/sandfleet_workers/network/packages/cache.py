@@ -65,6 +65,7 @@ class PackageCache:
                 await self._answer(_Exchange(self._shared, connection, request, access, scheme))
 
     async def close(self) -> None:
+        await self._directory.close()
         await self._shared.close()
 
     async def _answer(self, exchange: "_Exchange") -> None:
@@ -163,7 +164,7 @@ class _Exchange:
                 return await npm.keys(shared, granted=granted)
             if site.part == yarn.RELEASES:
                 return await yarn.answer(shared, wanted, rules, granted=granted)
-            return await npm.answer(shared, wanted, rules, base, granted=granted)
+            return await npm.answer(shared, wanted, rules, base, self._request.accept, granted=granted)
         if site.registry != "apt":
             return await plain.answer(shared, site.registry, wanted, granted=granted)
         found = await apt.answer(shared, wanted, granted=granted)

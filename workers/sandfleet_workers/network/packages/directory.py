@@ -19,7 +19,7 @@ from .errors import PackageError
 from .registries import yarn
 from .registries.common import SharedCache
 from .sites import Site, Sites
-from .tasks import off_loop
+from .tasks import SingleFlight, off_loop
 from .upstreams import host_apt, tool_defaults
 
 log = structlog.get_logger()
@@ -34,6 +34,7 @@ _ASK_UPSTREAM_WITHIN = 15.0
 class SiteDirectory:
     def __init__(self, settings: Settings, shared: SharedCache) -> None:
         self._settings, self._shared = settings, shared
+        self._flights = SingleFlight()  # not the shared one, which a guest can fill
         self._found: dict[str, list[Site]] = {}
         self._good_until: dict[str, float] = {}
 
@@ -41,13 +42,16 @@ class SiteDirectory:
         found = await asyncio.gather(*map(self._sites_of, registries))
         return Sites(site for each in found for site in each)
 
+    async def close(self) -> None:
+        await self._flights.close()
+
     async def _sites_of(self, registry: str) -> list[Site]:
         if added := self._settings.registries.get(registry):
             return [Site.at(registry, each.url, part=each.url) for each in added]
         if registry not in BUILT_IN_REGISTRIES:
             raise HostError(f"The registry {registry} is not among this worker's `registries`.")
         if time.monotonic() >= self._good_until.get(registry, 0):
-            await self._shared.flights.join(f"sites {registry}", partial(self._find, registry))
+            await self._flights.join(registry, partial(self._find, registry))
         return self._found[registry]
 
     async def _find(self, registry: str) -> None:
@@ -56,9 +60,11 @@ class SiteDirectory:
         given = [Site.at(registry, address) for address in self._settings.package_hosts.get(registry, ())]
         old = Site(registry, _OLD_HOST, _OLD_PATHS[registry], frozenset({80}))
         self._found[registry] = [*public, *given, *own, old]
-        self._good_until[registry] = math.inf if public else time.monotonic() + _RETRY_AFTER
-        if not public:
-            log.warning("a registry's public names are unknown; set package_hosts", registry=registry)
+        # An old template knows npm's own name, but not Yarn's.
+        complete = any(site.part == yarn.RELEASES for site in public) if registry == "npm" else bool(public)
+        self._good_until[registry] = math.inf if complete else time.monotonic() + _RETRY_AFTER
+        if not complete:
+            log.warning("a registry's public names are not all known; set package_hosts", registry=registry)
 
     async def _pypi(self) -> list[Site]:
         if not (found := await off_loop(partial(tool_defaults.pip, self._settings))):

@@ -31,7 +31,8 @@ class Sites:
     """Those of one VM. Of several at the same address, the first counts."""
 
     def __init__(self, sites: Iterable[Site] = ()) -> None:
-        self._sites = sorted(sites, key=lambda site: -len(site.path))
+        # Most paths could be npm's, so it comes last where registries share an address.
+        self._sites = sorted(sites, key=lambda site: (-len(site.path), site.registry == "npm"))
         self.hosts = {site.host for site in self._sites}
         self.all_ports = {port for site in self._sites for port in site.ports}
 

@@ -159,6 +159,19 @@ async def test_a_host_without_node_learns_npms_and_yarns_names_from_its_upstream
     ).status_code == 405
 
 
+async def test_an_installer_gets_the_short_form_of_a_document(cache, mirror):
+    mirror.add_npm("tiny", "1.0.0")
+    document, guest = json.loads(mirror.files["/npm/tiny"]), await cache.guest()
+    document["versions"]["1.0.0"] |= {"scripts": {"postinstall": "make"}, "dependencies": {"a": "1"}}
+    mirror.files["/npm/tiny"] = json.dumps(document).encode()
+    for accept, keys in {
+        "application/vnd.npm.install-v1+json; q=1.0, application/json; q=0.8": {"hasInstallScript"},
+        "application/json": {"scripts"},
+    }.items():
+        found = (await guest.get("/npm/tiny", headers={"accept": accept})).json()["versions"]["1.0.0"]
+        assert found.keys() == {"name", "version", "dist", "dependencies", *keys}
+
+
 async def test_yarns_releases_come_from_its_npm_package_under_the_same_rules(without_node, mirror):
     for version in ("4.0.0", "4.1.0"):
         mirror.add_npm("@yarnpkg/cli-dist", version, {"bin/yarn.js": f"yarn {version}"})

@@ -30,6 +30,16 @@ _KEYS = "-/npm/v1/keys"
 _ALGORITHMS = ("sha512", "sha384", "sha256", "sha1")
 _OF_DIST = ("integrity", "shasum", "fileCount", "unpackedSize", "signatures")
 _OF_PACKAGE = ("dist-tags", "time", "description", "license", "homepage", "repository")
+# What the registry's short form of a document, which installers ask for, says of a version.
+_SHORT = "application/vnd.npm.install-v1+json"
+_IN_SHORT = frozenset(
+    {
+        *("name", "version", "deprecated", "bin", "directories", "engines", "funding", "cpu", "os"),
+        *("dependencies", "optionalDependencies", "devDependencies", "acceptDependencies"),
+        *("bundleDependencies", "bundledDependencies", "peerDependencies", "peerDependenciesMeta"),
+        *("hasInstallScript", "_hasShrinkwrap"),
+    }
+)
 # Bulk that no install reads, and notes of the upstream's that may hold its addresses.
 _DROPPED = ("readme", "maintainers", "contributors", "_resolved", "_from", "_npmOperationalInternal")
 
@@ -59,14 +69,24 @@ async def keys(shared: SharedCache, *, granted: bool) -> IndexPage:
 
 
 async def answer(
-    shared: SharedCache, wanted: PackageRequest, rules: VersionRules, base: str, *, granted: bool
+    shared: SharedCache,
+    wanted: PackageRequest,
+    rules: VersionRules,
+    base: str,
+    accept: str = "",
+    *,
+    granted: bool,
 ) -> IndexPage | RemoteFile:
     name = rules.name
     upstream = await shared.upstream("npm", name.rpartition("/")[0], granted=granted)
     index = await shared.indexes.open(upstream, name.replace("/", "%2f"), _KIND)
+    if wanted.path:
+        return IndexPage("application/json", index, _render_one(index, rules, base, wanted.path))
     if wanted.version is None:
-        pieces = _render_one(index, rules, base, wanted.path) if wanted.path else _render(index, rules, base)
-        return IndexPage("application/json", index, pieces)
+        short = _SHORT in accept
+        return IndexPage(
+            _SHORT if short else "application/json", index, _render(index, rules, base, short=short)
+        )
     with index:
         found = await off_loop(partial(_find, index, wanted.version))
     if not found:
@@ -144,17 +164,18 @@ def _head(index: CachedFile, rules: VersionRules) -> tuple[dict[str, Any], dict[
     return head, refused
 
 
-def _render(index: CachedFile, rules: VersionRules, base: str) -> Iterator[bytes]:
+def _render(index: CachedFile, rules: VersionRules, base: str, *, short: bool) -> Iterator[bytes]:
     head, refused = _head(index, rules)
+    if short:
+        modified = times.get("modified") if isinstance(times := head.get("time"), dict) else None
+        head = {key: head[key] for key in ("name", "dist-tags", "policyRestrictions") if key in head}
+        head |= {"modified": modified} if modified else {}
     yield dump_json(head)[:-1] + b',"versions":{'
     comma = b""
     for version, _, dist, manifest in _versions(index):
         if version not in refused:
-            yield b'%s"%s":%s' % (
-                comma,
-                version.encode(),
-                _manifest(rules.name, version, dist, manifest, base),
-            )
+            text = _manifest(rules.name, version, dist, _shortened(manifest) if short else manifest, base)
+            yield b'%s"%s":%s' % (comma, version.encode(), text)
             comma = b","
     yield b"}}"
 
@@ -167,6 +188,15 @@ def _render_one(index: CachedFile, rules: VersionRules, base: str, version_or_ta
             yield _manifest(rules.name, version, dist, manifest, base)
             return
     raise PackageMissing(f"the npm upstream lists no such version or tag of {rules.name}")
+
+
+def _shortened(manifest: bytes) -> bytes:
+    full = json.loads(manifest)
+    short = {key: value for key, value in full.items() if key in _IN_SHORT}
+    scripts = full.get("scripts")
+    if isinstance(scripts, dict) and any(map(scripts.get, ("preinstall", "install", "postinstall"))):
+        short["hasInstallScript"] = True
+    return dump_json(short)
 
 
 def _manifest(name: str, version: str, dist: bytes, rest: bytes, base: str) -> bytes:
