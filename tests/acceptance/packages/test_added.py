@@ -55,7 +55,7 @@ def test_cargo_reads_a_sparse_index_and_downloads_a_crate(fleet, world, tmp_path
     )
     script = """env -i PATH=$PWD HOME=/root CARGO_REGISTRIES_TEST_INDEX=sparse+https://index.crates.test/ \
         ./cargo vendor && test -f vendor/tiny/src/lib.rs"""
-    result = fleet.run(script, inputs=[f"{tmp_path}:."], network={"packages": ["cargo"]})
+    result = fleet.run(script, inputs=list(tmp_path.iterdir()), network={"packages": ["cargo"]})
     assert served(result) == {("cargo", "tiny", "1.0.0", sha256(crate))}
 
 
@@ -98,7 +98,7 @@ def test_go_downloads_a_module_and_checks_it_in_the_checksum_database(fleet, wor
     shutil.copy(Path(output("go", "env", "GOROOT"), "bin/go"), tmp_path)
     env = f"HOME=/root GOROOT=$PWD GOPROXY=https://proxy.go.test GOSUMDB={key}"
     script = f"env -i {env} ./go mod download -json {name}@latest"
-    result = fleet.run(script, inputs=[f"{tmp_path}:."], network={"packages": ["go"]})
+    result = fleet.run(script, inputs=list(tmp_path.iterdir()), network={"packages": ["go"]})
     assert served(result) == {("go", name, "v1.0.0", sha256(data)) for data in (mod, buffer.getvalue())}
     assert json.loads(result.stdout)["Sum"] == module_hash(members)
     assert "/sum.go.test/tile/8/0/000.p/1" in [path for path, _ in world.mirror.requests]
