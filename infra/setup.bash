@@ -89,6 +89,7 @@ install_test_packages() {
     have skopeo || packages+=(skopeo)
     have musl-gcc || packages+=(musl-tools)
     have umoci || packages+=(umoci)
+    [[ -x /usr/lib/podman/netavark ]] || packages+=(netavark) # buildah does not start without it
     have systemd-analyze || packages+=(systemd)
     # Ubuntu has it only as a snap. Without it, the dashboard's tests skip.
     have chromium || ! grep -qsx ID=debian /etc/os-release || packages+=(chromium)

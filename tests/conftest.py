@@ -13,6 +13,7 @@ FOLDER_GROUPS = [
     "acceptance/policy",
     "integration/workers",
     "acceptance/templates",
+    "acceptance/dockerfiles",
     "acceptance/inspect",
     "acceptance/packages",
     "conformance",

@@ -55,6 +55,8 @@ from .models.sandboxes import Snapshot as Snapshot
 from .models.secrets import Closed as Closed
 from .models.secrets import Secret as Secret
 from .models.spec import JobSpec as JobSpec
+from .models.templates import BuildCheck as BuildCheck
+from .models.templates import BuildProblem as BuildProblem
 from .models.templates import ImageAlias as ImageAlias
 from .models.templates import TemplateDetails as TemplateDetails
 from .models.templates import TemplateVersion as TemplateVersion
@@ -64,6 +66,7 @@ from .models.webhooks import verify_webhook as verify_webhook
 from .processes import AsyncProcess as AsyncProcess
 from .processes import Process as Process
 from .sandboxes import Sandbox as Sandbox
+from .transfer.build_options import check_build as check_build
 from .transfer.inputs import check_job as check_job
 from .transfer.shared_inputs import SharedInputs as SharedInputs
 from .transport.forward import Forward as Forward

@@ -93,6 +93,7 @@ class BuildOptions(ImportOptions, total=False):
     args: _Texts | None
     target: str | None
     cache: bool | None
+    secrets: str | Sequence[str] | Mapping[str, str] | None
     network: _Network | None
     timeout: Amount | None
 

@@ -1,5 +1,6 @@
 """Real container images, made with umoci and skopeo, and a real registry on loopback."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -56,6 +57,19 @@ class Layout:
         options = [f"--config.{key}={value}" for key, values in lists.items() for value in values]
         tool("umoci", "config", "--image", self.name, *options)
         return self
+
+    def replace_configuration(self, configuration):
+        """For Docker's own fields, which umoci does not know. The layout must hold no other image."""
+
+        def stored(document):
+            data = json.dumps(document).encode()
+            (self.folder / "blobs/sha256" / (digest := hashlib.sha256(data).hexdigest())).write_bytes(data)
+            return {"digest": f"sha256:{digest}", "size": len(data)}
+
+        manifest = json.loads(tool("skopeo", "inspect", "--raw", f"oci:{self.name}"))
+        manifest["config"] |= stored(configuration)
+        index = {"schemaVersion": 2, "manifests": [self.descriptor | stored(manifest)]}
+        (self.folder / "index.json").write_text(json.dumps(index))
 
     @property
     def descriptor(self):

@@ -17,3 +17,9 @@ def built(cluster, name, folder, dockerfile, *arguments, **options):
     folder.mkdir(exist_ok=True)
     (folder / "Dockerfile").write_text(dockerfile)
     return template(cluster, "build", name, folder, *arguments, **options)
+
+
+def image_of(cluster, name):
+    """The ext4 file of a template that the cluster's first worker has built, and its configuration."""
+    shown = cluster.call("GET", f"/v1/templates/{name}")
+    return next(cluster.workers[0].home.rglob(f"parts/**/{shown['digest']}*")), shown["config"]

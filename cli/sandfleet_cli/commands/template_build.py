@@ -8,11 +8,12 @@ from typing import Annotated, Any
 
 import typer
 
-from sandfleet import Client, InvalidRequest, Job
+from sandfleet import Client, InvalidRequest, Job, check_build
+from sandfleet.models.templates import TEMPLATE_NAME
 
 from ..connect import client_for_new_work
 from ..console.follow import OutputPrinter, exit_code, follow, report_end
-from ..console.output import Json, notice, report
+from ..console.output import FLEET_FAILED, Json, notice, print_json, report
 from ..options.common import option, with_flags
 from ..options.job import Allow, Packages, network, variables
 from .template import Name
@@ -82,7 +83,9 @@ def import_template(
 @with_flags(_build_flags)
 def build(
     options: dict[str, Any],
-    name: Name,
+    name: Annotated[
+        str | None, typer.Argument(metavar="NAME", help="The template. With --check it may be left out.")
+    ] = None,
     context: Annotated[
         Path | None, typer.Argument(metavar="[CONTEXT]", help="For COPY. Default: the Dockerfile's folder.")
     ] = None,
@@ -91,6 +94,12 @@ def build(
     run: Annotated[list[str] | None, option("CMD", "With --base: a step.")] = None,
     args: Annotated[list[str] | None, option("K=V", "For ARG.", "--build-arg")] = None,
     target: Annotated[str | None, option("STAGE", "Default: the last.")] = None,
+    secrets: Annotated[
+        list[str] | None, option("[ID=]NAME", "A stored secret, for RUN --mount=type=secret.", "--secret")
+    ] = None,
+    check: Annotated[
+        bool, typer.Option("--check", help="Report all that it would refuse, and build nothing.")
+    ] = False,
     cache: Annotated[
         bool, typer.Option("--cache/--no-cache", help="Skip steps that have run before.")
     ] = True,
@@ -107,7 +116,50 @@ def build(
         raise InvalidRequest("give either a Dockerfile, or --base with any number of --run")
     if offline and (allow or packages):
         raise InvalidRequest("--offline goes with neither --allow nor --packages")
-    options |= {"name": name, "dockerfile": dockerfile, "context": context, "base": base, "run": run}
+    if check and name and not (context or base) and _is_context(name):
+        context = Path(name)
+    options |= {
+        "secrets": dict(map(_secret, secrets or ())),
+        "dockerfile": dockerfile,
+        "context": context,
+        "base": base,
+        "run": run,
+    }
     options |= {"args": variables(args), "target": target, "cache": cache, "timeout": timeout}
     options["network"] = {} if offline else network({"allow": allow, "packages": packages})
-    return _build(Client.build_template, options)
+    if check:
+        return _check(options)
+    if not name:
+        raise InvalidRequest("give the NAME of the template to build")
+    return _build(Client.build_template, options | {"name": name})
+
+
+def _is_context(argument: str) -> bool:
+    """Whether the only argument of a check is its context, and not a template's name."""
+    is_name = re.fullmatch(TEMPLATE_NAME, argument)
+    return not is_name or (Path(argument, "Dockerfile").is_file() and not Path("Dockerfile").exists())
+
+
+def _secret(text: str) -> tuple[str, str]:
+    if re.search(r"(^|,)(src|source|env|type)=", text) and "," in text:
+        raise InvalidRequest(
+            "--secret takes [ID=]NAME, where NAME is a secret that `sandfleet secret set` has stored"
+        )
+    mount, _, name = text.removeprefix("id=").rpartition("=")
+    return mount or name, name
+
+
+def _check(options: dict[str, Any]) -> int:
+    json = options.pop("json")
+    found = check_build(**options)
+    if json:
+        print_json(found)
+    else:
+        for problem in found.refusals:
+            notice(str(problem))
+        for problem in found.missing_files:
+            notice(f"before it is built: {problem}")
+        if found.hosts:
+            notice(f"ADD needs --allow for {', '.join(found.hosts)}")
+        print("accepted" if found.accepted else f"refused: {len(found.refusals)} to mend")
+    return 0 if found.accepted else FLEET_FAILED

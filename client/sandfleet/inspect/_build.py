@@ -15,6 +15,7 @@ from pathlib import Path
 from .. import AsyncClient, HostError, InvalidRequest, SandfleetError
 from ..models.dockerfile.plan import parse
 from ..models.local.textfile import read_text
+from ..models.templates import Recipe
 from ._config import SandfleetConfig
 
 _LINES_SHOWN = 20
@@ -42,7 +43,7 @@ async def template_for(fleet: AsyncClient, config: SandfleetConfig) -> str:
 
 async def _aliased_versions(fleet: AsyncClient, dockerfile: str) -> list[str]:
     try:
-        names = parse(dockerfile).outside
+        names = parse(Recipe.parse({"dockerfile": dockerfile})).outside
     except InvalidRequest:  # the build reports it, with the file's name
         return []
     return [f"{name}={alias.require()}" for name in names for alias in await fleet.template_aliases(name)]
@@ -52,12 +53,14 @@ def fingerprint(
     dockerfile: str, context: Path | None, templates: dict[str, str], aliased: Sequence[str] = ()
 ) -> str:
     """Covers the templates that it may start from, and the context if it may be read."""
-    lines = re.findall(r"^\s*(?:FROM|ARG|COPY)\s.*", dockerfile, re.MULTILINE | re.IGNORECASE)
+    lines = re.findall(r"^\s*(?:FROM|ARG|COPY)\s.*|--mount=\S*", dockerfile, re.MULTILINE | re.IGNORECASE)
     words = set(re.findall(r"[\w.-]+", " ".join(lines)))
     digest = hashlib.sha256(
         repr((dockerfile, sorted(templates[w] for w in words & templates.keys()), *aliased)).encode()
     )
-    if context and re.search(r"^\s*(COPY|ADD)\s", dockerfile, re.MULTILINE | re.IGNORECASE):
+    if context and re.search(
+        r"^\s*(ONBUILD\s+)?(COPY|ADD)\s|--mount=", dockerfile, re.MULTILINE | re.IGNORECASE
+    ):
         for folder, folders, files in os.walk(context):
             # What each evaluation leaves beside its task must not make the next one build again.
             folders[:] = sorted(set(folders) - {"__pycache__"})

@@ -8,7 +8,7 @@ from pydantic import Field
 from ..errors import InvalidRequest
 from .network import Network
 from .results import ResponseModel
-from .spec import UPLOAD, Argument, Disk, JobSpec, Memory, Short, Timeout, Upload
+from .spec import UPLOAD, Argument, Disk, JobSpec, Memory, SecretName, Short, Timeout, Upload
 from .validation import Count, CString, Duration, Priority, RequestModel, SchemaHints, Size, Text
 
 TEMPLATE_NAME = r"^[a-z0-9][a-z0-9._-]{0,62}$"
@@ -31,6 +31,17 @@ class Recipe(RequestModel):
     images: dict[Annotated[CString, Field(max_length=1024)], ImageUpload] = Field(
         {}, max_length=32, description="Archives for the names in FROM; all other names are templates"
     )
+    onbuild: dict[
+        Annotated[CString, Field(max_length=1024)], Annotated[list[Argument], Field(max_length=1000)]
+    ] = Field(
+        {},
+        max_length=32,
+        description="The ONBUILD instructions of the names in FROM, from which the server learns what else "
+        "the build needs: a network, or further templates",
+    )
+    keep_onbuild: bool = Field(
+        False, description="As in an import: leave the base's ONBUILD instructions to later builds"
+    )
     args: dict[Short, Argument] = Field({}, max_length=256)
     target: Short | None = Field(None, description="A stage; default: the last")
     systemd: bool | None = None
@@ -48,12 +59,16 @@ class Recipe(RequestModel):
         )
 
 
+_SecretIds = Annotated[dict[Short, SecretName], Field(max_length=64)]
+
+
 class BuildRequest(RequestModel):
     recipe: Recipe
     cache: bool = Field(True, description="False runs every step again")
     network: Network | None = Field(
         None, description="For RUN; default: the registries that the policy allows"
     )
+    secrets: _SecretIds = Field({}, description="For each id in a secret's mount, a stored secret's name")
     cpus: Annotated[Count, SchemaHints(minimum=1, maximum=255)] | None = None
     memory: Memory | None = Field(None, description="Default: 1G")
     disk: Disk | None = Field(None, description="For what one RUN writes; default: 8G")
@@ -66,11 +81,29 @@ class BuildSpec(JobSpec):
 
     recipe: Recipe
     cache: bool = True
+    secret_ids: _SecretIds = Field({}, description="For each id in a secret's mount, one of `secrets`")
     bases: dict[str, str] = Field({}, description="The pinned template for each such name in FROM")
 
     @property
     def uploads(self) -> list[str]:
         return self.recipe.uploads
+
+
+class BuildProblem(ResponseModel):
+    line: int | None = Field(None, description="Null for one of the whole Dockerfile")
+    instruction: str | None = None
+    message: str
+
+    def __str__(self) -> str:
+        return f"line {self.line}, {self.instruction}: {self.message}" if self.line else self.message
+
+
+class BuildCheck(ResponseModel):
+    accepted: bool = Field(description="Whether there are no refusals")
+    refusals: list[BuildProblem] = Field(description="What is wrong with the Dockerfile, or cannot be done")
+    missing_files: list[BuildProblem] = Field(description="What the context must have before it is built")
+    images: list[str] = Field(description="The templates and images that the build needs")
+    hosts: list[str] = Field(description="Those that ADD fetches from, which `network` must allow")
 
 
 class Warmth(RequestModel):
@@ -96,7 +129,7 @@ class TemplateVersion(ResponseModel):
     build: str | None = Field(None, description="The job that made it")
     created_at: datetime | None = None
     config: dict[str, Any] = Field(
-        {}, description="ENV, WORKDIR, USER, ENTRYPOINT, CMD, LABEL, EXPOSE, SHELL"
+        {}, description="What ENV, WORKDIR, USER, CMD, VOLUME and the other such instructions have set"
     )
     startup: dict[str, Any] = Field({})
     warm: int = 0

@@ -1,70 +1,77 @@
-"""Pack a build's folder as a tar, less what .dockerignore excludes."""
+"""A build's folder, less what .dockerignore excludes."""
 
+import os
 import posixpath
-import re
 import tarfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 from ..errors import InvalidRequest
+from ..models.dockerfile.patterns import PathRule, PathRules, has_wildcards
+from ..models.dockerfile.plan import BuildPlan
 from ..models.local.textfile import read_text
+from ..models.templates import BuildProblem
 from .packing import add_entry
 
-_TOKEN = re.compile(r"\*\*/?|\*|\?|\[\^?(?:\\.|[^\]\\])+\]|\\.|.", re.DOTALL)
-_WILDCARDS = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
+
+class BuildContext:
+    """A Dockerfile's own NAME.dockerignore goes before the folder's."""
+
+    def __init__(self, folder: Path, dockerfile: Path | None) -> None:
+        if not folder.is_dir():
+            raise InvalidRequest(f"the context {folder} is not a folder")
+        self.folder = folder
+        files = [*([Path(f"{dockerfile}.dockerignore")] if dockerfile else []), folder / ".dockerignore"]
+        self._ignored = PathRules(next((_rules(file) for file in files if file.is_file()), []))
+
+    def pack(self, out: Path) -> None:
+        with tarfile.open(out, "w") as tar:
+            for name in self._kept("", PathRules.NONE):
+                add_entry(tar, self.folder / name, name)
+
+    def missing_sources(self, plan: BuildPlan) -> list[BuildProblem]:
+        """The paths that its steps name outright and would not find."""
+        return [
+            BuildProblem(line=step.line, instruction=step.label, message=cause)
+            for step, action, is_guess in plan.steps
+            for path in (action.context_paths if action and not is_guess else ())
+            if not has_wildcards(path) and (cause := self._absence(path))
+        ]
+
+    def _absence(self, path: str) -> str | None:
+        name, rule = "", PathRules.NONE
+        for part in filter(None, posixpath.normpath(f"/{os.fsdecode(path.encode())}").split("/")):
+            rule = self._deciding(name := posixpath.join(name, part), rule)
+            if os.path.islink(self.folder / name):  # it is followed within the context, not on this machine
+                break
+            if not os.path.exists(self.folder / name):
+                return f"there is no {path!r:.200} in the context"
+        if self._ignored.selects(rule) and not any(self._beneath(name, rule)):
+            return f".dockerignore excludes {path!r:.200}"
+        return None
+
+    def _deciding(self, name: str, above: int) -> int:
+        """Patterns are in UTF-8, whatever the locale makes of a file's name."""
+        return self._ignored.deciding(os.fsencode(name).decode(errors="surrogateescape"), above)
+
+    def _kept(self, inside: str, above: int) -> Iterator[str]:
+        for child in sorted((self.folder / inside).iterdir()):
+            rule = self._deciding(name := inside + child.name, above)
+            beneath = list(self._beneath(name, rule))
+            if beneath or not self._ignored.selects(rule):
+                yield name
+                yield from beneath
+
+    def _beneath(self, name: str, rule: int) -> Iterator[str]:
+        path = self.folder / name
+        if path.is_dir() and not path.is_symlink() and not self._ignored.selects_all_beneath(rule):
+            yield from self._kept(f"{name}/", rule)
 
 
-def _glob(pattern: str) -> re.Pattern[str]:
-    """As Go's filepath.Match reads it, with ** for any number of folders."""
-    parts = [
-        _WILDCARDS.get(token) or (token if token[0] == "[" and len(token) > 1 else re.escape(token[-1]))
-        for token in _TOKEN.findall(pattern)
-    ]
-    if sum(part.endswith(("*", ")?")) for part in parts) > 8:
-        raise InvalidRequest(f"the pattern {pattern!r:.100} has more than 8 wildcards")
-    try:
-        return re.compile("".join(parts), re.DOTALL)
-    except re.error:
-        raise InvalidRequest(f"the pattern {pattern!r:.100} has a wrong [range]") from None
-
-
-class _Rule(NamedTuple):
-    pattern: re.Pattern[str]
-    keeps: bool
-
-
-def _rules(file: Path) -> list[_Rule]:
-    rules = []
+def _rules(file: Path) -> Iterator[PathRule]:
     for number, line in enumerate(read_text(file).split("\n"), 1):
-        if not line.startswith("#") and (text := line.strip().removeprefix("!").strip()):
+        if line.strip() and not line.startswith("#"):
             try:
-                pattern = _glob(posixpath.normpath(text).lstrip("/"))
+                yield PathRule.parse(line)
             except InvalidRequest as error:
                 raise InvalidRequest(f"{file}, line {number}: {error}") from None
-            rules.append(_Rule(pattern, line.strip().startswith("!")))
-    return rules
-
-
-def _kept(folder: Path, inside: str, rules: list[_Rule], above: int) -> Iterator[str]:
-    """The last rule that matches a path or a folder above it decides. `above` is the latter's number."""
-    for child in sorted((folder / inside).iterdir()):
-        name = inside + child.name
-        last = max([above, *(number for number, rule in enumerate(rules) if rule.pattern.fullmatch(name))])
-        keep, is_folder = last < 0 or rules[last].keeps, child.is_dir() and not child.is_symlink()
-        searched = is_folder and (keep or any(rule.keeps for rule in rules[last:]))
-        beneath = list(_kept(folder, f"{name}/", rules, last)) if searched else []
-        if keep or beneath:
-            yield name
-            yield from beneath
-
-
-def pack_context(folder: Path, dockerfile: Path | None, out: Path) -> None:
-    """A Dockerfile's own NAME.dockerignore goes before the folder's."""
-    if not folder.is_dir():
-        raise InvalidRequest(f"the context {folder} is not a folder")
-    files = [*([Path(f"{dockerfile}.dockerignore")] if dockerfile else []), folder / ".dockerignore"]
-    rules = next((_rules(file) for file in files if file.is_file()), [])
-    with tarfile.open(out, "w") as tar:
-        for name in _kept(folder, "", rules, -1):
-            add_entry(tar, folder / name, name)

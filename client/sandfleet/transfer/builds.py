@@ -1,25 +1,21 @@
 """Turn a Dockerfile or a container image into a build request, and upload what it reads."""
 
-import json
 import os
 import re
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..errors import InvalidRequest
 from ..keywords import Pathlike
-from ..models.dockerfile.plan import parse
-from ..models.local.textfile import read_text
-from ..models.templates import BuildRequest, Recipe
-from ..models.validation import suggest
+from ..models.dockerfile.plan import BuildPlan, examine, refuse
 from ..transport.session import ApiSession
-from .build_context import pack_context
-from .image_names import TemplateNames, as_template, to_pull
-from .images import packed
+from .build_context import BuildContext
+from .build_options import DockerfileSource, build_request, given_options
+from .image_names import TemplateNames, as_template, template_onbuild, to_pull
+from .images import onbuild_of, packed
 from .packing import LocalInput
 from .uploads import upload
 
@@ -30,66 +26,74 @@ class BuildSubmission:
     def __init__(
         self, session: ApiSession, route: str, options: Mapping[str, Any], known: frozenset[str]
     ) -> None:
-        if unknown := sorted(options.keys() - known):
-            raise InvalidRequest(f"unknown field {unknown[0]!r:.70}; {suggest(unknown[0], known)}")
-        self._session, self._route = session, route
-        self._options = {name: value for name, value in options.items() if value is not None}
-        self._progress = self._options.pop("on_progress", lambda line: None)
-        self._on_uploaded = self._options.pop("on_uploaded", lambda: None)
+        self._session, self._route, self._options = session, route, given_options(options, known)
+        self._progress = self._options.get("on_progress", lambda line: None)
+        self._images: dict[str, dict[str, str | None]] = {}
+        self._onbuild: dict[str, list[str]] = {}
 
     async def from_image(self, source: Pathlike, image: str | None) -> str:
         """Return the id of the build's job."""
         source = os.fspath(source)
         name = Path(source).name if os.path.exists(source) else source
         label = "image:" + re.sub(r"[^\w.:/@-]", "_", name)[:500]
-        self._request(text := f"FROM {label}\n")
-        return await self._queue(text, images={label: await self._upload_image(source, image)})
+        build_request(self._options, text := f"FROM {label}\n")
+        with ExitStack() as stack:
+            await self._upload_image(label, source, await self._pack_image(source, image, stack), image)
+        return await self._queue(text, keep_onbuild=True)
 
     async def from_dockerfile(self, fleet: TemplateNames) -> str:
         """Return the id of the build's job."""
-        dockerfile, context, base, run = (
-            self._options.pop(name, "") for name in ("dockerfile", "context", "base", "run")
-        )
-        if (base or run) and (dockerfile or context or not base):
-            raise InvalidRequest("give either a Dockerfile, or a `base` with any number of commands to `run`")
-        file = None if base else Path(dockerfile or Path(context, "Dockerfile"))
-        commands = [run] if run and isinstance(run, str) else run
-        steps = "".join(f"RUN {json.dumps(['/bin/sh', '-c', command])}\n" for command in commands)
-        text = read_text(file) if file else f"FROM {base}\n{steps}"
-        recipe = self._request(text).recipe
-        try:
-            plan = parse(text, recipe.args, recipe.target)
-        except InvalidRequest as error:
-            raise InvalidRequest(f"{file}: {error}" if file else str(error)) from None
-        if not file:
-            return await self._queue(f"FROM {await as_template(fleet, base)}\n{steps}")
-        tar = await self._upload_context(Path(context or file.parent), file) if plan.reads_context else None
-        pulled = await to_pull(fleet, plan.outside)
-        images = {name: await self._upload_image(f"docker://{name}", None) for name in pulled}
-        return await self._queue(text, context=tar, images=images)
+        source = DockerfileSource.read(self._options)
+        plan = await self._checked_plan(source)
+        if base := self._options.get("base"):
+            source = DockerfileSource.read(self._options | {"base": await as_template(fleet, base)})
+            plan = await self._checked_plan(source)
+        seen: set[str] = set()
+        # A base's ONBUILD instructions may name further images, and may read the context.
+        while names := [name for name in plan.outside if name not in seen]:
+            pulled = await to_pull(fleet, names) if source.file else []
+            for name in names:
+                if name in pulled:
+                    await self._pull(name)
+                else:
+                    self._note_onbuild(name, await template_onbuild(fleet, name))
+            seen.update(names)
+            plan = await self._checked_plan(source) if self._onbuild else plan
+        context = source.context(plan)
+        return await self._queue(source.text, context=context and await self._upload_context(context))
 
-    def _request(self, dockerfile: str, **uploads: Any) -> BuildRequest:
-        """Callers give all options side by side, and the request has some of them in its recipe."""
-        given = dict(self._options)
-        if given.get("network") == "none":
-            given["network"] = {}
-        recipe = {name: given.pop(name) for name in Recipe.names() if name in given}
-        return BuildRequest.parse({**given, "recipe": {**recipe, **uploads, "dockerfile": dockerfile}})
+    async def _checked_plan(self, source: DockerfileSource) -> BuildPlan:
+        plan = examine(build_request(self._options, source.text, onbuild=self._onbuild).recipe)
+        missing = await self._session.transport.blocking(partial(source.missing_sources, plan))
+        refuse([*plan.refusals, *missing], str(source.file or ""))
+        return plan
 
-    async def _queue(self, dockerfile: str, **uploads: Any) -> str:
-        request = self._request(dockerfile, **uploads)
-        self._on_uploaded()
+    def _note_onbuild(self, name: str, instructions: Sequence[str]) -> None:
+        if instructions:
+            self._onbuild[name] = list(instructions)
+
+    async def _pull(self, name: str) -> None:
+        with ExitStack() as stack:
+            file = await self._pack_image(f"docker://{name}", None, stack)
+            self._note_onbuild(name, await self._session.transport.blocking(partial(onbuild_of, file)))
+            await self._upload_image(name, f"docker://{name}", file, None)
+
+    async def _queue(self, dockerfile: str, **more: Any) -> str:
+        request = build_request(self._options, dockerfile, images=self._images, onbuild=self._onbuild, **more)
+        self._options.get("on_uploaded", lambda: None)()
         return await self._session.submit(self._route, request)
 
-    async def _upload_context(self, folder: Path, dockerfile: Path) -> dict[str, str]:
+    async def _upload_context(self, context: BuildContext) -> dict[str, str]:
         with tempfile.TemporaryDirectory(prefix="sandfleet-context-") as scratch:
-            tar = Path(scratch, "context.tar")
-            await self._session.transport.blocking(partial(pack_context, folder, dockerfile, tar))
-            return {"source": await upload(self._session, LocalInput(f"the context {folder}", tar, {}))}
+            await self._session.transport.blocking(partial(context.pack, tar := Path(scratch, "context.tar")))
+            described = LocalInput(f"the context {context.folder}", tar, {})
+            return {"source": await upload(self._session, described)}
 
-    async def _upload_image(self, source: str, image: str | None) -> dict[str, str | None]:
-        with ExitStack() as stack:
-            packing = packed(source, image=image, progress=self._progress)
-            file = await self._session.transport.blocking(lambda: stack.enter_context(packing))
-            self._progress(f"Uploading {source.removeprefix('docker://')}")
-            return {"source": await upload(self._session, LocalInput(source, file, {})), "image": image}
+    async def _pack_image(self, source: str, image: str | None, stack: ExitStack) -> Path:
+        packing = packed(source, image=image, progress=self._progress)
+        return await self._session.transport.blocking(lambda: stack.enter_context(packing))
+
+    async def _upload_image(self, name: str, source: str, file: Path, image: str | None) -> None:
+        self._progress(f"Uploading {source.removeprefix('docker://')}")
+        uploaded = await upload(self._session, LocalInput(source, file, {}))
+        self._images[name] = {"source": uploaded, "image": image}

@@ -2,8 +2,10 @@
 
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Protocol
 
+from ..errors import InvalidRequest, NotFound
 from ..models.templates import ImageAlias, TemplateVersion
 
 
@@ -18,6 +20,16 @@ async def to_pull(fleet: TemplateNames, names: Iterable[str]) -> list[str]:
     templates = {each.name for each in await fleet.templates()}
     images = [name for name in names if re.sub(r"@\d+$", "", name) not in templates]
     return [name for name in images if not await fleet.template_aliases(name)]
+
+
+async def template_onbuild(fleet: TemplateNames, name: str) -> list[str]:
+    """The ONBUILD instructions of the template that a name stands for."""
+    with suppress(InvalidRequest, NotFound):  # the server says what is wrong with the name
+        aliases = await fleet.template_aliases(name)
+        return list(
+            (await fleet.template(aliases[0].require() if aliases else name)).config.get("onbuild", ())
+        )
+    return []
 
 
 async def as_template(fleet: TemplateNames, base: str) -> str:

@@ -11,10 +11,12 @@ import tarfile
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
+from typing import IO, cast
 
 from ..errors import HostError, InvalidRequest, SandfleetError, Unavailable
-from ..models.oci.files import blob_name, in_folder, require
+from ..models.oci.files import ImageFile, blob_name, in_folder, require
 from ..models.oci.selection import select_image
 
 _LONGEST_PULL = "2h"
@@ -74,6 +76,27 @@ def packed(
         except OSError as error:
             raise HostError(f"Cannot pack {source} in {name}: {error}.") from None
         yield out
+
+
+def onbuild_of(pulled: Path) -> tuple[str, ...]:
+    """The ONBUILD instructions of an image that `packed` has taken from a registry."""
+    with tarfile.TarFile(pulled) as archive:
+        members = {member.name: member for member in archive}
+
+        def files(name: str) -> ImageFile | None:
+            member = members.get(name)
+            return _Member(member.size, cast(IO[bytes], archive.extractfile(member)).read) if member else None
+
+        return select_image(files, None)[1].defaults().onbuild
+
+
+@dataclass
+class _Member:
+    size: int
+    _read: Callable[[int], bytes]
+
+    def read(self, size: int = -1, /) -> bytes:
+        return self._read(size)
 
 
 def _pull(reference: str, folder: Path, progress: Callable[[str], object]) -> Path:

@@ -3,7 +3,7 @@
 import asyncio
 from functools import partial
 
-from sandfleet.errors import Forbidden, InvalidRequest
+from sandfleet.errors import Forbidden
 from sandfleet.models.dockerfile.plan import SCRATCH, parse
 from sandfleet.models.network import Network
 from sandfleet.models.policy import Policy
@@ -14,7 +14,6 @@ from sandfleet_templates import stock
 from ..scheduling.fleet_view import FleetView
 from ..scheduling.wait_reasons import networkless
 
-_MOST_BASES = 32
 _DEFAULTS = {"memory": 1024, "disk": 8192, "timeout": 3600.0}
 
 
@@ -28,12 +27,11 @@ async def build_spec(
 ) -> BuildSpec:
     check_not_stock(template)
     recipe = request.recipe
-    plan = await asyncio.to_thread(measured(partial(parse, recipe.dockerfile, recipe.args, recipe.target)))
-    if len(plan.outside) > _MOST_BASES:
-        raise InvalidRequest(f"a Dockerfile may name {_MOST_BASES} templates and images")
+    plan = await asyncio.to_thread(measured(partial(parse, recipe)))
     fields = {name: min(usual, getattr(policy, name) or usual) for name, usual in _DEFAULTS.items()}
     fields |= {name: value for name, value in request if value is not None}
-    if request.network is None and any(step.name == "RUN" for step in plan.steps):
+    fields |= {"secrets": sorted(set(request.secrets.values())), "secret_ids": request.secrets}
+    if request.network is None and plan.uses_network:
         registries = known if policy.registries is None else policy.registries
         # A fleet whose workers can give no network can still build what needs none.
         offline = networkless((await view.read()).hosts)

@@ -5,6 +5,7 @@ import os
 from functools import partial
 
 from . import messages, ports
+from .builds.mounts import BeginStep, EndStep, StepMounts
 from .commands.calls import Disown, Kill, Resize, SendSignal, Spawn
 from .commands.cgroups import CommandCgroups
 from .commands.launch import AuditLogin
@@ -34,6 +35,7 @@ def main() -> None:
     login = AuditLogin()
     init, identity, layer, upper = boot.enter_image()
     cgroups.tidy()
+    step_mounts = StepMounts()
     server = Server(
         loop,
         port,
@@ -43,6 +45,8 @@ def main() -> None:
             "kill": partial(Kill, cgroups),
             "disown": Disown,
             "changes": partial(Changes, upper),
+            "begin_step": partial(BeginStep, step_mounts),
+            "end_step": partial(EndStep, step_mounts),
             "signal": SendSignal,
             "resize": Resize,
             "connect": Connect,

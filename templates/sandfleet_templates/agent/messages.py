@@ -68,3 +68,7 @@ class MessageDecoder:
             body = bytes(pending[_HEADER.size : end])
             del pending[:end]
             yield kind, call, body
+
+
+# Of a build's step: where the agent keeps its mounts, and what each one's content is called in its folder.
+BUILD_AREA, MOUNTED_ITEM = "/dev/.build", "item"

@@ -1,51 +1,29 @@
 """COPY, ADD and WORKDIR, which need no VM."""
 
-import fnmatch
-import hashlib
 import posixpath
 import re
 import stat
+import tarfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from io import BytesIO
+from itertools import zip_longest
 
 from sandfleet.errors import InvalidRequest
+from sandfleet.models.dockerfile.actions import CopyAction, FolderAction, InlineFile
+from sandfleet_templates.dockerfile.selection import Selection
 from sandfleet_templates.rootfs import ImageBuilder
+from sandfleet_templates.rootfs.budget import Budget
 from sandfleet_templates.rootfs.compression import Decompressed
-from sandfleet_templates.rootfs.nodes import Node, Parts, decode, split, walk
+from sandfleet_templates.rootfs.nodes import Names, Node, Parts, decode, encode, show, split
 from sandfleet_templates.rootfs.tar import read_fully
-from sandfleet_templates.rootfs.trees import ReadableTree, copy_tree, head
+from sandfleet_templates.rootfs.trees import ReadableTree, head
 
-_WILD = re.compile(r"[*?\[]")
-_MAX_MATCHES = 100_000
 _LARGEST_TABLE = 1 << 20
 _TAR_PROBE_SIZE = 4 << 20  # bzip2 gives nothing before the end of its first block
 
-
-def matches(tree: ReadableTree, pattern: str) -> list[tuple[bytes, Node]]:
-    """Each with its own name. A link that is named is followed, within the tree."""
-    paths: list[list[bytes]] = [[]]
-    for part in split(pattern):
-        if _WILD.search(text := decode(part)):
-            fits = re.compile(fnmatch.translate(text.replace("[^", "[!"))).match  # which never backtracks far
-            folders = [(path, tree.names.find(path)) for path in paths]
-            paths = [
-                [*path, name]
-                for path, folder in folders
-                for name in sorted(folder.children or () if folder else ())
-                if fits(decode(name))
-            ]
-        else:
-            paths = [[*path, part] for path in paths]
-        if len(paths) > _MAX_MATCHES:
-            raise InvalidRequest(
-                f"{pattern!r:.200} matches more than {_MAX_MATCHES} paths; copy their folder"
-            )
-    nodes = [(path, tree.names.find(path) or tree.names.find(path, follow=False)) for path in paths]
-    found = [(path[-1] if path else b"", node) for path, node in nodes if node]
-    if not found and not _WILD.search(pattern):
-        raise InvalidRequest(f"there is no {pattern!r:.200} to copy, or .dockerignore excludes it")
-    return found
+FileOwner = tuple[int, int]
 
 
 class _Stream:
@@ -59,89 +37,149 @@ class _Stream:
         return self._chunk.read(size)
 
 
-@dataclass(frozen=True)
-class CopyStep:
-    tree: ReadableTree | None
-    sources: Sequence[tuple[bytes, Node]]
-    documents: Sequence[tuple[bytes, bytes]]  # names and contents
-    target: str  # absolute
-    into_folder: bool
-    owner: str | None
-    mode: int | None
-    unpacks: bool
+@dataclass
+class _InlineTree:
+    names: Names
+    data: bytes
 
-    def identity(self) -> str:
-        """A hash of all that it copies, except the times."""
-        total = hashlib.sha256(repr([self.documents, self.target, self.into_folder]).encode())
-        total.update(repr([self.owner, self.mode, self.unpacks]).encode())
-        for name, top in self.sources:
-            assert self.tree
-            for parts, node in ((), top), *walk(top):
-                device = node.start * (stat.S_ISCHR(node.mode) or stat.S_ISBLK(node.mode))
-                inode = node.mode, node.uid, node.gid, node.size, node.target, node.xattrs, device
-                total.update(repr((name, parts, *inode)).encode())
-                for chunk in self.tree.content(node) if node.size else ():
-                    total.update(chunk)
-        return total.hexdigest()
+    def content(self, node: Node) -> Iterator[bytes]:
+        yield self.data
 
-    def apply(self, builder: ImageBuilder) -> None:
-        target, owner = split(self.target), find_owner(builder, self.owner) if self.owner else None
-        into_folder = self.into_folder or ((old := builder.names.find(target)) and old.children is not None)
-        if len(self.sources) + len(self.documents) > 1 and not into_folder:
-            raise InvalidRequest("with several sources, the target must be a folder: end it with /")
 
-        def adjust(node: Node) -> None:
-            node.uid, node.gid = owner or (node.uid, node.gid)
-            if self.mode is not None and not node.target:
-                node.mode = stat.S_IFMT(node.mode) | self.mode
+def inline_selection(file: InlineFile, budget: Budget, now: int) -> Selection:
+    tree = _InlineTree(Names(budget), encode(file.text))
+    name = b"".join(split(file.name)[-1:])
+    return Selection(tree, name, Node(stat.S_IFREG | 0o644, mtime=now, size=len(tree.data)))
 
-        for name, node in self.sources:
-            assert self.tree
-            unpacks = self.unpacks and _is_tar(self.tree, node)
-            fills = unpacks or node.children is not None
-            place = [*target, name] if into_folder and not fills else target
-            make_folder(builder, place if fills else place[:-1], owner)
-            if unpacks:
-                what = f"{decode(name)!r:.200}"
-                builder.add_tar(
-                    Decompressed(_Stream(self.tree.content(node)), what), beneath=self.target, what=what
-                )
+
+def copy(action: CopyAction, selections: Sequence[Selection], builder: ImageBuilder) -> None:
+    owner = find_owner(builder, action.owner) if action.owner else None
+    with builder.separate_layer() if action.link else nullcontext():
+        for selection in selections:
+            _Copier(builder, action, owner, selection).copy()
+
+
+class _Copier:
+    """Copies one source."""
+
+    def __init__(
+        self, builder: ImageBuilder, action: CopyAction, owner: FileOwner | None, selection: Selection
+    ) -> None:
+        self._builder, self._action, self._owner, self._selection = builder, action, owner, selection
+        self._names, self._tree = builder.names, selection.tree
+        self._copies: dict[Node, Node] = {}  # so that hard links stay such
+
+    def copy(self) -> None:
+        selection, action = self._selection, self._action
+        self._names.begin_layer(whiteouts=False)
+        target = self._names.real_path(split(action.target))
+        if selection.may_unpack and _is_tar(self._tree, selection.top):
+            self._unpack(target)
+            return
+        # BuildKit gives an octal --chmod to the folders that it makes, too.
+        mode = 0o755 if not action.mode or action.mode.octal is None else action.mode.octal & 0o777
+        if selection.top.children is None:
+            if action.into_folder or ((old := self._names.find(target)) and old.children is not None):
+                target.append(selection.name)
+            make_folders(self._builder, target[:-1], self._owner, mode)
+            self._put_file(target, selection.top)
+            return
+        make_folders(self._builder, target, self._owner, mode)
+        for parts, node, is_wanted in selection.entries:
+            if node.children is None:
+                self._put_file([*target, *parts], node)
             else:
-                copy_tree(builder, place, self.tree, node, adjust)
-        for name, content in self.documents:
-            place = [*target, name] if into_folder else target
-            make_folder(builder, place[:-1], owner)
-            builder.fill(node := Node(stat.S_IFREG | 0o644), [content])
-            adjust(node)
-            builder.put(place, node)
+                self._put_folder([*target, *parts], node, is_wanted)
+
+    def _unpack(self, target: Parts) -> None:
+        make_folders(self._builder, target, self._owner)
+        folder, what = self._names.find(target), f"{decode(self._selection.name)!r:.200}"
+        assert folder
+        before = replace(folder)
+        content = Decompressed(_Stream(self._tree.content(self._selection.top)), what)
+        beneath = decode(b"/".join(target))
+        self._builder.add_tar(content, beneath=beneath, what=what, needs_end=False, owner=self._owner)
+        folder.mode, folder.uid, folder.gid = before.mode, before.uid, before.gid  # whatever its `./` says
+
+    def _adjusted(self, node: Node) -> Node:
+        uid, gid = self._owner or (node.uid, node.gid)
+        mode = self._action.mode.apply(node.mode) if self._action.mode and not node.target else node.mode
+        return replace(node, mode=mode, uid=uid, gid=gid, children=None if node.children is None else {})
+
+    def _put_folder(self, path: Parts, node: Node, is_wanted: bool) -> None:
+        if (old := self._names.find(path, follow=False)) and old.children is None:
+            # BuildKit refuses a link here too, though it can only mean the folder that it leads to.
+            if not ((linked := self._names.find(path)) and linked.children is not None):
+                raise InvalidRequest(f"cannot copy a folder over the file {show(path)}")
+        elif old and not is_wanted:
+            old.mode = node.mode
+        else:
+            self._builder.put(path, self._adjusted(node))
+
+    def _put_file(self, path: Parts, node: Node) -> None:
+        if (old := self._names.find(path, follow=False)) and old.children is not None:
+            raise InvalidRequest(f"cannot copy a file over the folder {show(path)}")
+        if node not in self._copies:
+            self._copies[node] = made = self._adjusted(node)
+            if stat.S_ISREG(node.mode):
+                self._builder.fill(made, self._tree.content(node))
+                # What an earlier, perhaps cached, RUN has made from this file is still up to date.
+                if old and old.mtime < made.mtime and self._is_same(old, made):
+                    made.mtime = old.mtime
+        self._builder.put(path, self._copies[node])
+
+    def _is_same(self, old: Node, new: Node) -> bool:
+        if not stat.S_ISREG(old.mode) or old.size != new.size:
+            return False
+        pairs = zip_longest(self._builder.content(old), self._builder.content(new))
+        return all(one == other for one, other in pairs)
 
 
 def _is_tar(tree: ReadableTree, node: Node) -> bool:
     try:
-        return read_fully(Decompressed(BytesIO(head(tree, node, _TAR_PROBE_SIZE)), ""), 262)[257:] == b"ustar"
-    except InvalidRequest:
+        block = read_fully(Decompressed(BytesIO(head(tree, node, _TAR_PROBE_SIZE)), ""), tarfile.BLOCKSIZE)
+        tarfile.TarInfo.frombuf(block, "utf-8", "surrogateescape")
+    except (InvalidRequest, tarfile.TarError):
         return False
+    return True
 
 
-def make_folder(builder: ImageBuilder, parts: Parts, owner: tuple[int, int] | None) -> None:
+def make_workdir(action: FolderAction, epoch: int | None, builder: ImageBuilder) -> None:
+    path = builder.names.real_path(split(action.path))
+    if (found := builder.names.find(path)) is None or found.children is None:
+        try:
+            owner = find_owner(builder, action.owner or "0")
+        except InvalidRequest:  # USER may name someone whom a later step adds
+            owner = None
+        for folder in make_folders(builder, path, owner):
+            folder.mtime = folder.mtime if epoch is None else epoch * 10**9
+
+
+def make_folders(
+    builder: ImageBuilder, parts: Parts, owner: FileOwner | None, mode: int = 0o755
+) -> list[Node]:
+    """Return those that were missing."""
+    made = []
     for depth in range(1, len(parts) + 1):
         if (found := builder.names.find(parts[:depth])) is None:
-            builder.put(parts[:depth], Node(stat.S_IFDIR | 0o755, *owner or (0, 0), children={}))
+            made.append(Node(stat.S_IFDIR | mode, *owner or (0, 0), mtime=builder.names.now, children={}))
+            builder.put(parts[:depth], made[-1])
         elif found.children is None:
             raise InvalidRequest(f"/{decode(b'/'.join(parts[:depth])):.200} is a file, and not a folder")
+    return made
 
 
-def find_owner(builder: ImageBuilder, text: str) -> tuple[int, int]:
+def find_owner(builder: ImageBuilder, text: str) -> FileOwner:
     """`USER[:GROUP]` by the image's own tables."""
 
-    def look_up(name: str, table: str) -> tuple[int, int]:
-        if re.fullmatch(r"[0-9]{1,9}", name):
+    def look_up(name: str, table: str) -> FileOwner:
+        if re.fullmatch(r"[0-9]{1,10}", name) and int(name) < 2**32:
             return int(name), int(name)
         rows = builder.read(builder.names.find(split(posixpath.join("etc", table))), _LARGEST_TABLE)
-        entry = re.escape(name.encode()) + rb":[^:\n]*:([0-9]{1,9}):([0-9]{1,9}(?=:))?"
+        entry = re.escape(name.encode()) + rb":[^:\n]*:([0-3]?[0-9]{1,9}):([0-3]?[0-9]{1,9}(?=:))?"
         if row := re.search(rb"(?m)^" + entry, rows):
             return int(row[1]), int(row[2] or row[1])
-        if name == "root":
+        if name in ("root", ""):  # the latter is a variable that was not set
             return 0, 0
         raise InvalidRequest(f"the image's /etc/{table} has no {name!r:.70}")
 

@@ -3,9 +3,10 @@
 import hashlib
 import secrets
 import threading
+import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from sandfleet.errors import TooLarge
@@ -15,6 +16,7 @@ from sandfleet_templates.rootfs.reader import Ext4Reader
 from sandfleet_templates.rootfs.trees import copy_tree
 
 _IMAGES = 3  # of the largest size, in one build's folder
+_MEANING = 2  # raise it when equal steps no longer give equal files, so that no cached one is reused
 
 Change = Callable[[ImageBuilder], None]
 
@@ -27,6 +29,8 @@ class BuildFolder:
     limits: ImageLimits
     cancel: threading.Event
     stack: ExitStack
+    # Whole seconds, as in the layers of RUN, whose files must not seem older than what they are made from.
+    now: int = field(default_factory=lambda: int(time.time()) * 10**9)
 
     def new_file(self) -> Path:
         if sum(path.stat().st_size for path in self.folder.iterdir()) > (most := _IMAGES * self.limits.size):
@@ -38,12 +42,15 @@ class BuildFolder:
     def budget(self) -> Budget:
         return Budget(self.limits, self.cancel)
 
+    def builder(self, path: Path) -> ImageBuilder:
+        return ImageBuilder(path, self.limits, cancel=self.cancel, now=self.now)
+
     def read(self, image: Path) -> Ext4Reader:
         return Ext4Reader(self.stack.enter_context(image.open("rb")), self.budget())
 
 
 def chain_key(*parts: object) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()
+    return hashlib.sha256(repr((_MEANING, parts)).encode()).hexdigest()
 
 
 class StageFiles:
@@ -51,11 +58,18 @@ class StageFiles:
 
     def __init__(self, work: BuildFolder, base: Callable[[], Path] | None, key: str) -> None:
         self.key = key
+        self.has_copied = False  # since the last RUN
         self._work, self._base = work, base
         self._own: Path | None = None
         self._pending: list[Change] = []
 
-    def change(self, change: Change, *identity: object) -> None:
+    def next_stage(self) -> "StageFiles":
+        files = StageFiles(self._work, self.image, self.key)
+        files.has_copied = self.has_copied
+        return files
+
+    def change(self, change: Change, *identity: object, copies: bool = True) -> None:
+        self.has_copied = copies
         self._pending.append(change)
         self.key = chain_key(self.key, *identity)
 
@@ -64,7 +78,7 @@ class StageFiles:
         if old and not self._pending:
             return old
         work, new = self._work, self._work.new_file()
-        with ImageBuilder(new, work.limits, cancel=work.cancel) as builder:
+        with work.builder(new) as builder:
             if old:
                 with old.open("rb") as file:
                     reader = Ext4Reader(file, work.budget())

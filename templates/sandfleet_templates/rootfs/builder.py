@@ -5,12 +5,13 @@ import stat
 import tempfile
 import threading
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
 from sandfleet_templates.rootfs.budget import Budget, ImageLimits
-from sandfleet_templates.rootfs.nodes import Names, Node, Parts, split
+from sandfleet_templates.rootfs.nodes import Names, Node, Parts, split, walk
 from sandfleet_templates.rootfs.tar import CHUNK, Readable, chunks, members
 from sandfleet_templates.rootfs.unpack import unpack
 from sandfleet_templates.rootfs.writer import Ext4Writer
@@ -20,11 +21,17 @@ class ImageBuilder:
     """A context manager. Paths start at the image's top, and missing parents are made as root's, 0755."""
 
     def __init__(
-        self, path: Path, limits: ImageLimits | None = None, *, cancel: threading.Event | None = None
+        self,
+        path: Path,
+        limits: ImageLimits | None = None,
+        *,
+        cancel: threading.Event | None = None,
+        now: int = 0,
     ) -> None:
+        """`now` is the time, in nanoseconds, of what has none of its own."""
         self._path = path
         self._budget = Budget(limits or ImageLimits(), cancel)
-        self.names = Names(self._budget)
+        self.names = Names(self._budget, now)
 
     def __enter__(self) -> Self:
         descriptor, self._temporary = tempfile.mkstemp(dir=self._path.parent, prefix=".rootfs-")
@@ -44,10 +51,12 @@ class ImageBuilder:
         whiteouts: bool = False,
         what: str = "The archive",
         needs_end: bool = True,
+        owner: tuple[int, int] | None = None,
     ) -> None:
         """Lay an uncompressed tar over what is there. Errors call it `what`.
 
-        It is read up to its end mark, which may be missing only without `needs_end`.
+        It is read up to its end mark, which may be missing only without `needs_end`. `owner` replaces
+        those of its entries.
         """
         if (top := split(beneath)) and self.names.find(top) is None:
             self.add_folder(beneath)
@@ -58,11 +67,12 @@ class ImageBuilder:
             self._budget,
             beneath=top,
             whiteouts=whiteouts,
+            owner=owner,
         )
 
     def add_file(self, path: str, stream: Readable, *, mode: int = 0o644, uid: int = 0) -> None:
         """Add all that the stream holds as one file."""
-        self.fill(node := Node(stat.S_IFREG | mode & 0o7777, uid), chunks(stream))
+        self.fill(node := Node(stat.S_IFREG | mode & 0o7777, uid, mtime=self.names.now), chunks(stream))
         self.put(split(path), node)
 
     def fill(self, node: Node, content: Iterable[bytes]) -> None:
@@ -83,11 +93,27 @@ class ImageBuilder:
         self.names.put(parts, node)
 
     def add_folder(self, path: str) -> None:
-        self.put(split(path), Node(stat.S_IFDIR | 0o755, children={}))
+        self.put(split(path), Node(stat.S_IFDIR | 0o755, mtime=self.names.now, children={}))
 
     def read(self, node: Node | None, limit: int) -> bytes:
         """The start of a file found in `names`, or nothing if it is no file. Only before `finish`."""
         return b"".join(self._writer.read(node.start, min(node.size, limit))) if node else b""
+
+    def content(self, node: Node) -> Iterator[bytes]:
+        """Of a file found in `names`. Only before `finish`."""
+        return self._writer.read(node.start, node.size)
+
+    @contextmanager
+    def separate_layer(self) -> Iterator[None]:
+        """What is added within starts from an empty tree, and is laid over the image at the end."""
+        image, self.names = self.names, Names(self._budget, self.names.now)
+        try:
+            yield
+        finally:
+            layer, self.names = self.names, image
+        image.begin_layer(whiteouts=False)
+        for parts, node in list(walk(layer.root)):
+            image.put(parts, node if node.children is None else replace(node, children={}))
 
     def finish(self) -> int:
         """Return the number of files, folders and links in the image."""

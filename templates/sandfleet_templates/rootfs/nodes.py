@@ -71,9 +71,10 @@ def walk(top: Node) -> Iterator[tuple[tuple[bytes, ...], Node]]:
 
 
 class Names:
-    def __init__(self, budget: Budget) -> None:
-        self.root = Node(stat.S_IFDIR | 0o755, children={})
-        self._budget = budget
+    def __init__(self, budget: Budget, now: int = 0) -> None:
+        """`now` is the time of the folders that it makes of its own accord."""
+        self.root = Node(stat.S_IFDIR | 0o755, mtime=now, children={})
+        self._budget, self.now = budget, now
         # A whiteout hides only what earlier layers made, wherever in its own layer it stands.
         self._fresh: dict[Node, set[bytes]] | None = None
         self._opaque: set[Node] = set()
@@ -86,6 +87,26 @@ class Names:
             return self._resolve(parts, make=False)
         folder = self._resolve(parts[:-1], make=False)
         return (folder.children or {}).get(parts[-1]) if folder else None
+
+    def real_path(self, parts: Parts) -> list[bytes]:
+        """The same place by a path with no link in it. Its end need not exist."""
+        path, trail, pending, links = list[bytes](), list[Node | None]([self.root]), list(reversed(parts)), 0
+        while pending:
+            if (name := pending.pop()) == b"..":
+                del path[-1:], trail[max(1, len(trail) - 1) :]
+                continue
+            node = (folder.children or {}).get(name) if (folder := trail[-1]) else None
+            if not (node and node.target):
+                path.append(name)
+                trail.append(node)
+                continue
+            if (links := links + 1) > _MAX_LINKS:
+                raise InvalidRequest(f"{show(parts)} leads through a loop of links.")
+            self._budget.work(len(node.target))
+            if node.target.startswith(b"/"):
+                del path[:], trail[1:]
+            pending += [part for part in reversed(node.target.split(b"/")) if part not in (b"", b".")]
+        return path
 
     def put(self, parts: Parts, node: Node) -> None:
         """A folder over a folder keeps the content. Anything else replaces what was there."""
@@ -145,7 +166,7 @@ class Names:
                 if not make:
                     return None
                 self._budget.entry()
-                node = Node(stat.S_IFDIR | 0o755, children={})
+                node = Node(stat.S_IFDIR | 0o755, mtime=self.now, children={})
             if node.target:
                 if (links := links + 1) > _MAX_LINKS:
                     return None

@@ -3,7 +3,7 @@
 import os
 import stat
 import tarfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import IO, Protocol
 
@@ -31,10 +31,10 @@ def _offset(info: tarfile.TarInfo, content: Iterator[bytes]) -> int:
 class Listing:
     """The files of an uncompressed tar, by name. It reads the file once, which must then stay open."""
 
-    def __init__(self, file: IO[bytes], budget: Budget, what: str) -> None:
+    def __init__(self, file: IO[bytes], budget: Budget, what: str, now: int = 0) -> None:
         file.flush()
         self._file = file
-        self.names = Names(budget)
+        self.names = Names(budget, now)
         whole = Section(file, 0, os.fstat(file.fileno()).st_size)
         unpack(members(whole, budget, what), self.names, _offset, budget)
 
@@ -42,27 +42,16 @@ class Listing:
         return chunks(Section(self._file, node.start, node.size))
 
 
-def copy_tree(
-    builder: ImageBuilder,
-    place: Parts,
-    tree: ReadableTree,
-    top: Node,
-    adjust: Callable[[Node], None] = lambda node: None,
-) -> None:
-    """Lay `top` and all beneath it over `place`. A folder at `place`, and any link to one, stays."""
+def copy_tree(builder: ImageBuilder, place: Parts, tree: ReadableTree, top: Node) -> None:
+    """Put `top` and all beneath it at `place`, as they are."""
     builder.names.begin_layer(whiteouts=False)
     copies: dict[Node, Node] = {}  # so that hard links stay such
     for parts, node in ((), top), *walk(top):
-        path = [*place, *parts]
-        old = builder.names.find(path) if node.children is not None else None
-        if old and old.children is not None and not (parts and old is builder.names.find(path, follow=False)):
-            continue
         if node not in copies:
             copies[node] = copy = replace(node, children=None if node.children is None else {})
             if stat.S_ISREG(node.mode):
                 builder.fill(copy, tree.content(node))
-            adjust(copy)
-        builder.put(path, copies[node])
+        builder.put([*place, *parts], copies[node])
 
 
 def head(tree: ReadableTree, node: Node | None, limit: int) -> bytes:

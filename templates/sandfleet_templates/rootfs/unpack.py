@@ -32,6 +32,7 @@ def unpack(
     *,
     beneath: Parts = (),
     whiteouts: bool = False,
+    owner: tuple[int, int] | None = None,
 ) -> None:
     names.begin_layer(whiteouts=whiteouts)
     for info, content in entries:
@@ -46,6 +47,7 @@ def unpack(
             names.put(parts, node)
         elif info.type != b"V":  # GNU's volume label
             node = _node(info)
+            node.uid, node.gid = owner or (node.uid, node.gid)
             budget.text(len(node.target) + sum(len(key) + len(value) + 64 for key, value in node.xattrs))
             if info.isreg():
                 node.size, node.start = info.size, store(info, content)

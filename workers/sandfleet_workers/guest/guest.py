@@ -119,6 +119,18 @@ class Guest:
         """All that differs from its image, as a container's layer. It is untrusted."""
         return self._read("changes", without=list(without))
 
+    def mount_changes(self, folder: int) -> AsyncGenerator[bytes, None]:
+        """As `changes`, for that folder of a build step's drive."""
+        return self._read("changes", mount=folder)
+
+    async def begin_step(self, mounts: Sequence[Mapping[str, object]], *, offline: bool) -> None:
+        """Give a build's step its mounts. An `offline` one loses its network device."""
+        await self.channel.request({"op": "begin_step", "mounts": list(mounts), "offline": offline})
+
+    async def end_step(self) -> None:
+        """Remove the mounts, and the mount points that were made for them."""
+        await self.channel.request({"op": "end_step"})
+
     async def connect(self, port: int) -> GuestConnection:
         """Raise GuestError if nothing listens at that port of the guest's loopback."""
         return await GuestConnection.opened(self.channel.open({"op": "connect", "port": port}))

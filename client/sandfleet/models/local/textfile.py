@@ -14,21 +14,24 @@ _LIMIT = 64 * 1024 * 1024
 codecs.register_error("sandfleet-nul", lambda error: ("\0", getattr(error, "end", 0)))
 
 
-def read_text(path: Path) -> str:
-    """All line endings become newlines."""
+def read_text(path: Path, *, keep_line_endings: bool = False) -> str:
+    """Unless they are kept, all line endings become newlines."""
     text = io.StringIO()
-    for line in read_lines(path):
+    for line in read_lines(path, keep_line_endings=keep_line_endings):
         text.write(line)
         if text.tell() > _LIMIT:
             raise InvalidRequest(f"{path} is larger than {_LIMIT >> 20} MiB")
     return text.getvalue()
 
 
-def read_lines(path: Path, opened: io.BufferedReader | None = None) -> Iterator[str]:
+def read_lines(
+    path: Path, opened: io.BufferedReader | None = None, *, keep_line_endings: bool = False
+) -> Iterator[str]:
     """One line at a time, from `opened` if it is given."""
     try:
         with opened or path.open("rb") as file:
-            text = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), "sandfleet-nul")
+            newline = "" if keep_line_endings else None
+            text = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), "sandfleet-nul", newline)
             for number, line in enumerate(iter(partial(text.readline, _LIMIT + 1), ""), 1):
                 if len(line) > _LIMIT:
                     raise InvalidRequest(f"{path}, line {number}: is longer than {_LIMIT >> 20} MiB")

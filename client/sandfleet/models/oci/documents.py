@@ -5,7 +5,7 @@ from typing import Annotated, Any, TypeVar
 from pydantic import BaseModel, Field, RootModel, ValidationError, model_validator
 
 from ...errors import InvalidRequest
-from .config import ImageConfig
+from .config import Healthcheck, ImageConfig
 
 Digest = Annotated[str, Field(pattern=r"^(sha256:[0-9a-f]{64}|sha512:[0-9a-f]{128})$")]
 Text = Annotated[str, Field(pattern=r"^[^\x00]*$")]
@@ -60,6 +60,28 @@ class DockerSaveManifest(RootModel[list[SavedImage]]):
     """The manifest.json of `docker save`."""
 
 
+_Nanoseconds = Annotated[int, Field(ge=-(2**63), lt=2**63)]
+
+
+class _Healthcheck(_Document):
+    Test: list[Text] = []
+    Interval: _Nanoseconds = 0
+    Timeout: _Nanoseconds = 0
+    StartPeriod: _Nanoseconds = 0
+    StartInterval: _Nanoseconds = 0
+    Retries: int = 0
+
+    def in_seconds(self) -> Healthcheck:
+        return Healthcheck(
+            test=tuple(self.Test),
+            interval=self.Interval / 1e9,
+            timeout=self.Timeout / 1e9,
+            start_period=self.StartPeriod / 1e9,
+            start_interval=self.StartInterval / 1e9,
+            retries=self.Retries,
+        )
+
+
 class _Defaults(_Document):
     Env: list[Text] = []
     WorkingDir: Text = ""
@@ -70,6 +92,9 @@ class _Defaults(_Document):
     ExposedPorts: dict[str, Any] = {}
     Shell: list[Text] = []
     OnBuild: list[str] = []
+    Volumes: dict[str, Any] = {}
+    StopSignal: Text = ""
+    Healthcheck: _Healthcheck | None = None
 
 
 class _RootFs(_Document):
@@ -77,6 +102,7 @@ class _RootFs(_Document):
 
 
 class Configuration(OciPlatform):
+    author: str = ""
     config: _Defaults = _Defaults()
     rootfs: _RootFs = _RootFs()
 
@@ -93,6 +119,10 @@ class Configuration(OciPlatform):
             ports=tuple(sorted(port if "/" in port else f"{port}/tcp" for port in given.ExposedPorts)),
             shell=tuple(given.Shell),
             onbuild=tuple(given.OnBuild),
+            volumes=tuple(sorted(given.Volumes)),
+            stop_signal=given.StopSignal,
+            healthcheck=given.Healthcheck.in_seconds() if given.Healthcheck else None,
+            author=self.author,
         )
 
 

@@ -5,6 +5,7 @@ import stat
 from collections.abc import Generator, Iterator
 from contextlib import suppress
 
+from ..builds.mounts import overlay_folders
 from ..server import Request, Server
 from ..streams import Producer
 from .reading import chunked, content, header
@@ -26,17 +27,24 @@ class Changes(Producer):
     def __init__(self, upper: int, server: Server, number: int) -> None:
         super().__init__(server, number)
         self._upper = upper
+        self._root = ""  # where the changed files are seen
         self._left_out: set[str] = set()
         self._linked: dict[tuple[int, int], str] = {}
         self._unsent: list[bytes] = []
 
     def start(self, request: Request) -> None:
         self.subject = "send what has changed"
-        for path in (*_MOUNTED_BY_AGENT, *request["without"]):
-            folder, name = os.path.split(path)
-            if os.path.lexists(path):
-                self._left_out.add(os.path.join(os.path.realpath(folder), name))
+        if "mount" in request:
+            self._root, upper = overlay_folders(request["mount"])
+            self._upper = os.open(upper, os.O_RDONLY)
+        else:
+            self._leave_out(*_MOUNTED_BY_AGENT, *request["without"])
         self.produce(chunked(self._layer()))
+
+    def _leave_out(self, *paths: str) -> None:
+        for path in filter(os.path.lexists, paths):
+            folder, name = os.path.split(path)
+            self._left_out.add(os.path.join(os.path.realpath(folder), name))
 
     def _layer(self) -> Generator[bytes, None, None]:
         yield from self._changed_in("")
@@ -65,16 +73,16 @@ class Changes(Producer):
             os.close(fd)
 
     def _all_in(self, folder: str) -> Iterator[bytes]:
-        for name in sorted(os.listdir(folder)):
+        for name in sorted(os.listdir(self._root + folder)):
             if f"{folder}/{name}" not in self._left_out:
                 yield from self._member(f"{folder}/{name}", whole=True)
 
     def _member(self, path: str, *, whole: bool) -> Iterator[bytes]:
-        status = os.lstat(path)
+        status = os.lstat(seen := self._root + path)
         if (kind := _KINDS.get(stat.S_IFMT(status.st_mode))) is None:  # a socket
             return
         if kind == b"5":
-            self._unsent.append(_entry(kind, path, status))
+            self._unsent.append(_entry(kind, path, seen, status))
             # One that may be there only for what is left out goes only with something else in it.
             if not any(each.startswith(f"{path}/") for each in self._left_out):
                 yield from self._send(b"")
@@ -86,9 +94,9 @@ class Changes(Producer):
         ):
             yield from self._send(_entry(b"1", path, target=first))
         else:
-            yield from self._send(_entry(kind, path, status, os.readlink(path) if kind == b"2" else ""))
+            yield from self._send(_entry(kind, path, seen, status, os.readlink(seen) if kind == b"2" else ""))
             if kind == b"0":
-                with open(path, "rb", buffering=0) as file:
+                with open(seen, "rb", buffering=0) as file:
                     yield from content(file.fileno(), status.st_size)
 
     def _send(self, entry: bytes) -> Iterator[bytes]:
@@ -96,7 +104,9 @@ class Changes(Producer):
         yield b"".join([*folders, entry])
 
 
-def _entry(kind: bytes, path: str, status: os.stat_result | None = None, target: str = "") -> bytes:
+def _entry(
+    kind: bytes, path: str, seen: str = "", status: os.stat_result | None = None, target: str = ""
+) -> bytes:
     name, link = os.fsencode(path), os.fsencode(target)
     fields = {key: text for key, text in ((b"path", name), (b"linkpath", link)) if len(text) > 100}
     if status is None:
@@ -105,8 +115,8 @@ def _entry(kind: bytes, path: str, status: os.stat_result | None = None, target:
         key: b"%d" % number for key, number in ((b"uid", status.st_uid), (b"gid", status.st_gid)) if number
     }
     with suppress(OSError):
-        for key in os.listxattr(path, follow_symlinks=False):
-            fields[b"SCHILY.xattr." + os.fsencode(key)] = os.getxattr(path, key, follow_symlinks=False)
+        for key in os.listxattr(seen, follow_symlinks=False):
+            fields[b"SCHILY.xattr." + os.fsencode(key)] = os.getxattr(seen, key, follow_symlinks=False)
     size, mode = status.st_size * (kind == b"0"), stat.S_IMODE(status.st_mode)
     return _extended(fields) + header(kind, name, link, mode, size, int(status.st_mtime), status.st_rdev)
 

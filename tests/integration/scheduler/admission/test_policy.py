@@ -180,6 +180,6 @@ async def test_a_build_meets_the_policy_and_no_stock_template_can_be_changed(con
         (build("app", "FROM code"), 403, "the template code@2"),
         (build("app", network={"packages": ["npm"]}), 403, "the registry npm"),
         (build("base"), 403, "stock template"),
-        (build("app", "FROM base\nVOLUME /x"), 422, "line 2, VOLUME"),
+        (build("app", "FROM base\nEXPOSE x"), 422, "line 2, EXPOSE"),
     ]:
         assert cause in await api.refusal(status, *to, **request)

@@ -103,6 +103,8 @@ async def test_a_name_follows_the_current_version_and_a_version_stays(sdk, bases
     await sdk.alias_template("python", "app@2")
     dockerfile = f"FROM {IMAGE}\nCOPY --from=library/python:latest /a /a\n"
     assert await bases(dockerfile) == {IMAGE: "app@2", "library/python:latest": "app@2"}
+    mounting = "FROM scratch\nRUN --mount=from=python,target=/a true"
+    assert await bases(mounting) == {"python": "app@2"}
     await sdk.rollback_template("app")
     assert await bases(dockerfile) == {IMAGE: "app@1", "library/python:latest": "app@2"}
     with pytest.raises(Pulled):

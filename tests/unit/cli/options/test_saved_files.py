@@ -11,7 +11,7 @@ from sandfleet.models.local import config
 from sandfleet.models.local.env_file import read_env_file
 from sandfleet.models.local.textfile import read_text
 from sandfleet.models.spec import JobSpec
-from sandfleet.transfer.build_context import pack_context
+from sandfleet.transfer.build_context import BuildContext
 from sandfleet_cli.options.job import variables
 from sandfleet_cli.options.job_file import load_job, load_mapping
 
@@ -33,7 +33,7 @@ def settings(path):
 def context(path):
     for name in ("kept", "a.pyc", "naïve"):
         path.with_name(name).touch()
-    pack_context(path.parent, None, out := path.with_name("out.pyc"))
+    BuildContext(path.parent, None).pack(out := path.with_name("out.pyc"))
     with tarfile.open(out) as tar:
         return tar.getnames()
 
@@ -45,7 +45,7 @@ FORMATS = {
     "config.toml": (settings, 'home = "/é"\nslots = 4\n', {"home": "/é", "slots": 4}),
     ".env": (read_env_file, "".join(f"{name}={value}\n" for name, value in TYPED.items()), TYPED),
     "Dockerfile": (
-        lambda path: [str(each) for each in instructions(read_text(path))],
+        lambda path: [str(each) for each in instructions(read_text(path, keep_line_endings=True))],
         "FROM code\nRUN echo é \\\n  && ls\n",
         ["FROM code", "RUN echo é && ls"],
     ),

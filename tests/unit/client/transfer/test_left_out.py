@@ -9,7 +9,7 @@ from contextlib import ExitStack
 import pytest
 
 from sandfleet import InvalidRequest
-from sandfleet.transfer.build_context import pack_context
+from sandfleet.transfer.build_context import BuildContext
 from sandfleet.transfer.git_config import without_credentials
 from sandfleet.transfer.inputs import draft
 from sandfleet.transfer.packing import pack
@@ -48,7 +48,7 @@ def test_a_repository_goes_in_without_its_credentials_and_still_works(tmp_path, 
         assert url == b"https://git.test/a.git\n"
     assert (guest / "config").read_text() == "password = stays\n"
     assert f"did not send the credentials in {project / '.git/config'}" in caplog.messages
-    pack_context(project, None, tmp_path / "context.tar")
+    BuildContext(project, None).pack(tmp_path / "context.tar")
     context = (tmp_path / "context.tar").read_bytes()
     assert (b"HUNTER2" in context, b"https://git.test/a.git" in context) == (False, True)
 

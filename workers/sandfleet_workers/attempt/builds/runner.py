@@ -4,14 +4,15 @@ import asyncio
 import json
 import shutil
 import threading
-from collections.abc import AsyncGenerator, Callable, Generator
-from contextlib import AsyncExitStack, ExitStack, aclosing
+from collections.abc import Callable, Generator
+from contextlib import AsyncExitStack, ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 from sandfleet.errors import InvalidRequest, TooLarge
+from sandfleet.models.dockerfile.plan import PROXY_ARGUMENTS
 from sandfleet.models.spec import Upload
 from sandfleet.models.templates import BuildSpec, Recipe
 from sandfleet.models.units import MIB, format_size
@@ -20,36 +21,37 @@ from sandfleet_store.objects import ObjectStore
 from sandfleet_store.runtime.aio import in_bulk_thread, in_cancellable_thread, stop, threadsafe_callback
 from sandfleet_store.runtime.settings import Settings
 from sandfleet_templates import dockerfile
-from sandfleet_templates.dockerfile import BaseImage, BuildFolder, BuiltImage, RunStep
-from sandfleet_templates.dockerfile.build import SCRIPT
-from sandfleet_templates.models import Image, Startup
+from sandfleet_templates.dockerfile import (
+    BaseImage,
+    BuildFolder,
+    BuildPlan,
+    BuiltImage,
+    FetchStep,
+    RunLayer,
+    RunStep,
+)
+from sandfleet_templates.models import Startup
 from sandfleet_templates.oci import ImageConfig, import_image
 from sandfleet_templates.rootfs import ImageLimits
 
-from ...guest import GuestContext, GuestError, GuestLost, once
+from ...guest import GuestContext
 from ...host.lease_gate import LeaseGate
 from ...pool.template_versions import TemplateImages, VersionDocument
-from ...snapshots.manifest import Part
 from ...snapshots.part_cache import Pins
-from ..jobs.command import JobCommand
 from ..jobs.inputs import read_upload
 from ..jobs.reporter import JobReporter
 from ..launcher import VmLauncher
 from ..lifecycle import Attempt
 from ..publisher import SnapshotPublisher
-from ..vm import AttemptVm
+from .downloads import Downloads
 from .layer_cache import LayerCache
+from .run_steps import RunSteps
 from .space import BuildSpace
+from .step_vms import StepFailed, StepVms, spool
 
 T = TypeVar("T")
 
 _MAX_PACKAGES = 5000
-
-
-class _StepFailed(Exception):
-    def __init__(self, run: RunStep, outcome: Outcome) -> None:
-        cause = outcome.reason or f"it exited with {outcome.exit_code}"
-        self.outcome = replace(outcome, reason=f"line {run.step.line}, {str(run.step)[:80]}: {cause}")
 
 
 class BuildRunner:
@@ -90,7 +92,7 @@ class BuildRunner:
                 await self._make_version(building.result())
             except (InvalidRequest, TooLarge) as error:
                 return Outcome("failed", str(error))
-            except _StepFailed as error:
+            except StepFailed as error:
                 return error.outcome
             finally:
                 await stop(building)
@@ -103,17 +105,30 @@ class BuildRunner:
         return await in_cancellable_thread(work, self._cancel)
 
     async def _build(self, folder: BuildFolder, stack: AsyncExitStack) -> BuiltImage:
-        recipe = self._spec.recipe
-        plan = await self._in_thread(partial(dockerfile.parse, recipe.dockerfile, recipe.args, recipe.target))
-        bases = {name: await self._base(name, folder, stack) for name in plan.outside}
+        recipe, notice = self._spec.recipe, threadsafe_callback(self._notice)
+        plan, bases = await self._plan(folder, stack)
         context = await self._download(recipe.context, folder) if recipe.context else None
+        vms = StepVms(self._attempt, folder, self._reporter.output, self._launcher, self._gate, self._scale)
+        runs = RunSteps(vms, self._layers, self._pins, plan.proxies)
+        downloads = Downloads(vms, self._images.stock, self._layers, self._pins)
         startup = partial(_startup_of, recipe)
-        steps = dockerfile.build(plan, folder, bases, context, startup, threadsafe_callback(self._notice))
-        layer = None
-        while isinstance(step := await self._in_thread(partial(_advance, steps, layer)), RunStep):
-            part = await self._layer(step, folder)
-            layer = self._pins.path(part.sha256), part.sha256
+        steps = dockerfile.build(plan, folder, bases, context, self._spec.secret_ids, startup, notice)
+        answer: RunLayer | Path | None = None
+        while not isinstance(step := await self._in_thread(partial(_advance, steps, answer)), BuiltImage):
+            answer = await (runs.layer(step) if isinstance(step, RunStep) else downloads.fetch(step))
         return step
+
+    async def _plan(
+        self, folder: BuildFolder, stack: AsyncExitStack
+    ) -> tuple[BuildPlan, dict[str, BaseImage]]:
+        """A base's variables and ONBUILD instructions change the plan, which may then need further bases."""
+        bases: dict[str, BaseImage] = {}
+        while True:
+            configs = {name: base.config for name, base in bases.items()}
+            plan = await self._in_thread(partial(dockerfile.parse, self._spec.recipe, configs))
+            if not (missing := [name for name in plan.outside if name not in bases]):
+                return plan, bases
+            bases |= {name: await self._base(name, folder, stack) for name in missing}
 
     async def _base(self, name: str, folder: BuildFolder, stack: AsyncExitStack) -> BaseImage:
         if ref := self._spec.bases.get(name):
@@ -123,8 +138,9 @@ class BuildRunner:
                 VersionDocument.parse(ref, own.document).config if own else ImageConfig(env=dict(image.env))
             )
             return BaseImage(image.path, image.digest, config, image.startup)
-        upload, path = self._spec.recipe.images[name], folder.new_file()
-        archive = await self._download(upload, folder)
+        if not (upload := self._spec.recipe.images.get(name)):
+            raise InvalidRequest(f"a base's ONBUILD needs {name!r:.100}; list it in the recipe's `onbuild`")
+        path, archive = folder.new_file(), await self._download(upload, folder)
         load = partial(
             import_image, limits=self._limits, cancel=self._cancel, progress=threadsafe_callback(self._notice)
         )
@@ -134,38 +150,7 @@ class BuildRunner:
         return BaseImage(path, imported.digest, imported.config, Startup())
 
     async def _download(self, upload: Upload, folder: BuildFolder) -> Path:
-        return await _spool(read_upload(self._uploads, self._claim, upload.source), folder)
-
-    async def _layer(self, step: RunStep, folder: BuildFolder) -> Part:
-        if self._spec.cache and (part := await self._layers.fetch(step.key, self._pins)):
-            self._notice("cached")
-            return part
-        path = await self._in_thread(step.image)
-        image = Image(self._spec.template, 0, step.key, path, identity=self._claim.job)
-        async with self._launcher.boot(self._attempt, image) as vm:
-            try:
-                changes = await self._run_step(step, vm, folder)
-            except (GuestError, GuestLost, TooLarge) as error:
-                raise _StepFailed(step, Outcome("failed", str(error))) from None
-        part = await self._pins.add(changes, shared=True)
-        if not await self._layers.add(step.key, self._pins, part):
-            self._notice("not cached: the tenant has used up its `build_cache`")
-        return part
-
-    async def _run_step(self, step: RunStep, vm: AttemptVm, folder: BuildFolder) -> Path:
-        guest, spec = vm.machine.guest, self._spec
-        await guest.prepare_build_step()
-        if step.script:
-            await guest.write_file(GuestContext("/", "0"), SCRIPT, once(step.script), mode=0o755)
-        await self._gate.wait_open()
-        env = vm.granted_env | step.env
-        process = await guest.spawn(GuestContext(step.cwd, step.user), step.argv, env=env, pids=spec.pids)
-        outcome = await JobCommand(process, spec, self._reporter.output, self._gate, self._scale).watch(None)
-        assert outcome
-        if outcome.state != "succeeded":
-            raise _StepFailed(step, outcome)
-        await process.kill()
-        return await _spool(guest.changes(await vm.egress.withdraw(guest)), folder)
+        return await spool(read_upload(self._uploads, self._claim, upload.source), folder)
 
     async def _make_version(self, built: BuiltImage) -> None:
         name, part = self._spec.template, await self._pins.add(built.path)
@@ -180,7 +165,7 @@ class BuildRunner:
         self._notice(f"Storing {format_size(-(-part.size // MIB))}")
         await self._publisher.publish_image(self._pins, part)
         details = {
-            "recipe": self._spec.recipe.model_dump(exclude_defaults=True),
+            "recipe": _stored(self._spec.recipe),
             "sources": self._sources,
             "packages": [package.model_dump() for package in built.packages[:_MAX_PACKAGES]],
         }
@@ -199,21 +184,17 @@ def _startup_of(recipe: Recipe, inherited: Startup) -> Startup:
     return replace(inherited, **given)
 
 
+def _stored(recipe: Recipe) -> dict[str, Any]:
+    """As in Docker's history, a proxy's address, which may hold a password, is not kept."""
+    args = {name: value for name, value in recipe.args.items() if name.upper() not in PROXY_ARGUMENTS}
+    return recipe.model_copy(update={"args": args}).model_dump(exclude_defaults=True)
+
+
 def _advance(
-    steps: Generator[RunStep, Any, BuiltImage], layer: tuple[Path, str] | None
-) -> RunStep | BuiltImage:
+    steps: Generator[RunStep | FetchStep, Any, BuiltImage], answer: RunLayer | Path | None
+) -> RunStep | FetchStep | BuiltImage:
     try:
-        return steps.send(layer)
+        return steps.send(answer)
     except StopIteration as end:
         built: BuiltImage = end.value
         return built
-
-
-async def _spool(chunks: AsyncGenerator[bytes, None], folder: BuildFolder) -> Path:
-    with (path := folder.new_file()).open("wb") as file:
-        async with aclosing(chunks):
-            async for chunk in chunks:
-                await in_bulk_thread(file.write, chunk)
-                if file.tell() > (most := folder.limits.size):
-                    raise TooLarge(f"it is larger than the limit of {format_size(most // MIB)} for an image")
-    return path

@@ -4,23 +4,16 @@ import gzip
 import os
 import stat
 import tarfile
-import threading
-from contextlib import ExitStack, suppress
-from types import SimpleNamespace
+import time
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from sandfleet import InvalidRequest
-from sandfleet.models.dockerfile import words
-from sandfleet.transfer.build_context import pack_context
-from sandfleet_templates.dockerfile import BaseImage, BuildFolder, build, parse
+from sandfleet_templates.dockerfile import BaseImage
 from sandfleet_templates.models import Startup
 from sandfleet_templates.oci import ImageConfig
-from sandfleet_templates.rootfs import ImageBuilder, ImageLimits
-from sandfleet_templates.rootfs.nodes import split, walk
-from sandfleet_templates.rootfs.trees import head
+from sandfleet_templates.rootfs import ImageBuilder
+from tests.support.builds import build_without_vm
 from tests.support.tars import assert_sound, file, folder, link, tar
 
 ACL = bytes.fromhex(
@@ -49,32 +42,18 @@ def make(tmp_path):
     with ImageBuilder(tmp_path / "base") as builder:
         builder.add_tar(tar(*ODD))
         builder.finish()
-    config = ImageConfig(env={"OLD": "1"}, cmd=("old",))
-    with ExitStack() as stack:
 
-        def make(text, context=(), changes=(), **options):
-            site, runs = BuildFolder(tmp_path, ImageLimits(), threading.Event(), stack), []
-            (packed := site.new_file()).write_bytes(tar(*context).getvalue())
-            (layer := site.new_file()).write_bytes(tar(*changes).getvalue())
-            bases = {"odd": BaseImage(tmp_path / "base", "digest", config, Startup())}
-            steps = build(
-                parse(text, **options), site, bases, packed, lambda startup: startup, lambda _: None
-            )
-            try:
-                runs.append(next(steps))
-                while True:
-                    runs.append(steps.send((layer, "its hash")))
-            except StopIteration as end:
-                built = end.value
-            reader = site.read(built.path)
-            nodes = {b"/".join(parts).decode(): node for parts, node in walk(reader.names.root)}
+    def make(text, context=(), changes=(), onbuild=(), **options):
+        config = ImageConfig(env={"OLD": "1"}, cmd=("old",), onbuild=onbuild)
+        bases = {"odd": BaseImage(tmp_path / "base", "digest", config, Startup())}
+        (packed := tmp_path / "context").write_bytes(tar(*context).getvalue())
+        return build_without_vm(tmp_path, text, bases, packed, tar(*changes).getvalue(), **options)
 
-            def read(path):
-                return head(reader, reader.names.find(split(path)), 1 << 30)
+    return make
 
-            return SimpleNamespace(**vars(built), runs=runs, nodes=nodes, read=read)
 
-        yield make
+def commands(built):
+    return [run.action.argv[-1] for run in built.runs]
 
 
 def test_an_image_that_is_read_and_written_again_keeps_all_that_it_had(make):
@@ -87,7 +66,7 @@ def test_an_image_that_is_read_and_written_again_keeps_all_that_it_had(make):
         }
 
     before, after = make("FROM odd"), make("FROM odd\nWORKDIR /new")
-    assert_sound(after.path)
+    assert_sound(after.image.path)
     assert (facts(after), after.read("big")) == (facts(before), ODD[5][1])
     big = after.nodes["big"]
     assert (big.uid, big.mode, big.mtime, big is after.nodes["hard"]) == (
@@ -123,9 +102,9 @@ def test_settings_are_recorded_and_reach_run(make):
         EXPOSE 80 53/UDP
         ENTRYPOINT serve
     """
-    built = make(text.replace("\n", "\r\n"), arguments={"V": "given"})
+    built = make(text.replace("\n", "\r\n"), args={"V": "given"})
     env = {"OLD": "1", "A": "x y", "B": "1-given!", "C": "$OLD", "SPACED": "a  b"}
-    config, (first, second) = built.config, built.runs
+    config, (first, second) = built.image.config, (run.action for run in built.runs)
     assert config.env == {"PATH": config.env["PATH"], **env}
     assert (config.labels, config.ports) == ({"a b": "c"}, ("53/udp", "80/tcp"))
     assert (config.entrypoint, config.cmd) == (("/bin/bash", "-ec", "serve"), ())
@@ -153,12 +132,12 @@ $OLD
 two
 """
     built = make(text)
-    assert [run.argv[-1] for run in built.runs] == [
+    assert commands(built) == [
         '# kept\n\necho "a"\n',
-        "/dev/sandfleet-script",
-        """cat <<'A' > x && echo "<<NOT" $((1 << 2))\n$OLD\nA\n""",
+        "/dev/pipes/END",
+        """cat <<'A' > x && echo "<<NOT" $((1 << 2))\n$OLD\nA""",
     ]
-    assert built.runs[1].script == b"#!/usr/bin/python3\n"
+    assert built.runs[1].action.script == "#!/usr/bin/python3\n"
     assert (built.read("notes/one"), built.read("notes/two")) == (b'"1" $OLD\n', b"$OLD\n")
 
 
@@ -204,9 +183,8 @@ def test_only_the_stages_that_the_target_needs_are_built_and_copied_from(make):
         COPY --from=tools /out /
         COPY --from=0 /big /big
     """
-    assert (parse(text).outside, parse(text, target="unused").outside) == (["odd"], ["missing"])
     built = make(text, changes=[file("out/tool", b"made")])
-    assert ([run.argv[-1] for run in built.runs], built.nodes.keys()) == (["make"], {"tool", "big"})
+    assert (commands(built), built.nodes.keys()) == (["make"], {"tool", "big"})
     assert (built.read("tool"), built.nodes["big"].uid) == (b"made", 70000)
 
 
@@ -222,75 +200,103 @@ def test_a_steps_key_follows_what_comes_before_it_and_no_times_or_other_files(ma
     assert same(app=b"2") == same(last="other") == [True, False]
 
 
+def test_a_steps_key_follows_what_it_mounts_and_not_a_proxy(make):
+    def key(mounted=b"1", other=b"1", flag="", **args):
+        text = f"FROM odd\nARG DECLARED\nRUN {flag} --mount=source=in,target=/in make"
+        return make(text, [file("in/a", mounted), file("other", other)], args=args).runs[0].key
+
+    assert key() == key(other=b"2") == key(HTTP_PROXY="http://proxy.test")
+    assert len({key(), key(mounted=b"2"), key(flag="--network=none"), key(DECLARED="1")}) == 4
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "FROM odd\nCOPY main.c /\nRUN make",
+        "FROM odd\nCOPY main.c /\nRUN make\nCOPY . /",
+        "FROM odd AS a\nCOPY main.c /\nFROM a AS b\nRUN make\nFROM scratch\nCOPY --from=b main.* /",
+    ],
+)
+def test_what_a_cached_step_made_is_not_older_than_its_sources(make, text):
+    layers = {}
+    for copied in (1000, 3000):
+        built = make(text, [file("main.c", b"x", mtime=copied)], [file("main.o", mtime=2000)], layers=layers)
+    assert len(layers) == 1
+    assert [built.nodes[name].mtime // 10**9 for name in ("main.c", "main.o")] == [1000, 2000]
+
+
+def test_a_source_that_has_changed_since_is_newer_than_what_a_cached_step_made(make):
+    context = [file("main.c", b"x", mtime=1000), file("changed.c", b"y", mtime=3000)]
+    built = make("FROM odd\nCOPY main.c /\nRUN make\nCOPY changed.c /main.c", context)
+    assert built.nodes["main.c"].mtime == 3000 * 10**9
+
+
+def test_here_documents_and_made_folders_have_the_present_time(make):
+    text = "FROM scratch\nWORKDIR /w/x\nCOPY <<E /h/doc\nE\nCOPY a /c/d/\nADD t.tar /u\nCOPY --link a /l/"
+    context = [file("a", mtime=5), file("t.tar", tar(file("implied/a", mtime=5)).getvalue())]
+    start = int(time.time())
+    made = [node for path, node in make(text, context).nodes.items() if not path.endswith("/a")]
+    assert [start <= node.mtime // 10**9 <= time.time() for node in made] == [True] * 9
+    assert make(text, context, args={"SOURCE_DATE_EPOCH": "7"}).nodes["w/x"].mtime == 7 * 10**9
+
+
+def test_a_target_is_reached_through_links_unless_the_copy_is_a_layer_of_its_own(make):
+    context, changes = [file("a", b"a")], [link("pointer", "/not/yet")]
+    built = make("FROM odd\nRUN x\nCOPY a /pointer\nCOPY a /bin/", context, changes)
+    assert (built.read("not/yet"), built.read("usr/bin/a"), built.nodes["bin"].target) == (
+        b"a",
+        b"a",
+        b"usr/bin",
+    )
+    linked = make("FROM odd\nCOPY --link a /bin/", context)
+    assert (linked.read("bin/a"), "usr/bin/a" in linked.nodes) == (b"a", False)
+
+
+def test_the_last_of_several_files_wins_and_a_match_may_be_excluded(make):
+    context = [file("home.md", b"1"), file("home.txt", b"2")]
+    built = make("FROM scratch\nCOPY hom* /one\nCOPY --exclude=*.txt hom* /some/", context)
+    assert (built.read("one"), built.nodes.keys()) == (b"2", {"one", "some", "some/home.md"})
+
+
+def test_an_archive_is_known_by_its_content_and_leaves_its_folder_as_it_is(make):
+    packed = tar(folder(".", mode=0o700, uid=5), file("inside")).getvalue()
+    built = make("FROM odd\nADD data /usr\nADD --unpack=false data /kept", [file("data", packed)])
+    assert ("usr/inside" in built.nodes, built.read("kept")) == (True, packed)
+    assert (built.nodes["usr"].mode, built.nodes["usr"].uid) == (0o40755, 0)
+
+
+def test_a_bases_onbuild_runs_first_and_is_not_handed_on(make):
+    triggers = ("COPY a /", "RUN <<E\nfrom $OLD\nE")
+    built = make("FROM odd\nRUN own", [file("a")], onbuild=triggers)
+    assert (commands(built), "a" in built.nodes, built.image.config.onbuild) == (
+        ["from $OLD\n", "own"],
+        True,
+        (),
+    )
+    imported = make("FROM odd", onbuild=triggers, keep_onbuild=True)
+    assert (imported.runs, imported.image.config.onbuild) == ([], triggers)
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("", "has no FROM"),
-        ("RUN x", "line 1, RUN: only ARG"),
-        ("FROM odd\n\nHEALTHCHECK NONE", "line 3, HEALTHCHECK: this instruction is not supported"),
-        ("FROM odd\nRUN \\\n --mount=type=cache,target=/x y", "line 2, RUN: the flag --mount"),
-        ("FROM odd\nADD https://a.test/x /", "line 2, ADD: only local files"),
-        ("FROM --platform=linux/arm64 odd", "linux/amd64, not 'linux/arm64'"),
-        ('FROM odd\nCMD ["\\ud800"]', "line 2, CMD: it has a NUL character, or half"),
-        ("FROM odd\n" * 65, "64 stages"),
-        ("FROM $UNSET", "must not be empty"),
-        ("FROM odd\nRUN <<EOF\nx", "line 2: the here-document has no line 'EOF'"),
-        ("FROM odd\nCOPY --from=0 a b", "earlier stage"),
-        ("FROM odd\nCOPY missing /", "line 2, COPY: there is no 'missing'"),
-        ("FROM odd\nCOPY a a /file", "line 2, COPY: with several sources"),
-        ("FROM odd\nCOPY --chown=nobody a /", "line 2, COPY: the image's /etc/passwd has no 'nobody'"),
-        ("FROM odd\nWORKDIR /big/x", "line 2, WORKDIR: /big is a file"),
-        ("FROM odd\nENV A=${OLD#x}", "line 2, ENV: a variable must be like"),
-        ('FROM odd\nENV A="x', "not closed"),
-        ("FROM odd\nENV A=1\n" + "ENV A=$A$A\n" * 40, "KiB"),
+        ("COPY missing /", "line 2, COPY: there is no 'missing'"),
+        ("COPY --parents in/missing /", "line 2, COPY: there is no 'in/missing'"),
+        ("RUN --mount=source=missing,target=/a x", "line 2, RUN: there is no '/missing' to mount"),
+        ("COPY --chown=nobody a /", "line 2, COPY: the image's /etc/passwd has no 'nobody'"),
+        ("COPY in /", "line 2, COPY: cannot copy a file over the folder 'usr'"),
+        ("COPY out /", "line 2, COPY: cannot copy a folder over the file 'big'"),
+        ("WORKDIR /big/x", "line 2, WORKDIR: /big is a file"),
+        ("EXPOSE $OLD/x", "line 2, EXPOSE: '1/x' is not like 80"),
     ],
-    ids=lambda value: value[:40],
 )
-def test_what_is_wrong_or_not_supported_is_refused_by_name_and_line(make, text, cause):
+def test_what_only_the_files_can_show_is_refused_by_name_and_line(make, text, cause):
     with pytest.raises(InvalidRequest) as caught:
-        make(text, [file("a")])
+        make(f"FROM odd\n{text}", [file("a"), file("in/usr"), file("out/big/x")])
     assert cause in str(caught.value)
 
 
-@given(
-    st.lists(st.sampled_from([*"$\\\"'{}:-+?=[]# \n\ta", "<<", "FROM a", "ARG ", "COPY ", "--from="])).map(
-        "".join
-    )
-)
-def test_any_text_is_read_or_refused_with_a_message(text):
-    with suppress(InvalidRequest):
-        assert parse(text).stages
-    with suppress(InvalidRequest):
-        assert isinstance(words.split(text, {"a": "$a"}), list)
-
-
-def test_dockerignore_has_wildcards_and_exceptions(tmp_path):
-    names = [
-        "a.log",
-        "keep.log",
-        "deep/b.log",
-        "deep/c.pyc",
-        "node_modules/x",
-        "node_modules/kept/y",
-        "main.py",
-    ]
-    for name in names:
-        (tmp_path / "in" / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / "in" / name).touch()
-    rules = "# comment\r\n*.log\r\n!keep.log\r\n**/*.py[co]\r\n"
-    rules += "/node_modules/\r\n!node_modules/kept\r\n.docker*\r\n"
-    (tmp_path / "in/.dockerignore").write_bytes(b"\xef\xbb\xbf" + rules.encode())
-    pack_context(tmp_path / "in", None, tmp_path / "tar")
-    with tarfile.open(tmp_path / "tar") as packed:
-        found = {member.name for member in packed if member.isfile()}
-    assert found == {"keep.log", "deep/b.log", "node_modules/kept/y", "main.py"}
-
-
-@pytest.mark.parametrize("line", ["cat << EOF > a", "cat<<EOF>a", "cat 3<<'EOF'"])
-def test_a_here_document_may_be_written_as_a_shell_takes_it(make, line):
-    assert make(f"FROM odd\nRUN {line}\nhi\nEOF\n").runs[0].argv[-1] == f"{line}\nhi\nEOF\n"
-
-
 def test_patterns_and_directives_that_would_backtrack_for_days_end(make):
-    text = "#syntax=a" + " " * 200_000 + "b\nFROM scratch\nCOPY " + "*a" * 20 + "*b /x/"
-    assert make(text, [file("a" * 255)]).nodes == {}
+    text = "#syntax=a" + " " * 200_000 + "b\nFROM scratch\nCOPY " + "*a" * 20 + "*b /x/\n"
+    text += f"COPY --parents {'**/a*/' * 20}b /x/\nENV A={'a' * 200} \nENV B=${{A##{'*a' * 20}*b}}"
+    assert make(text, [file("a" * 255), file("aa/" * 60 + "c")]).nodes.keys() == {"x"}

@@ -1,0 +1,1 @@
+"""What only the VM of a build's step is asked to do."""
