@@ -100,7 +100,9 @@ def select_image(files: ImageFiles, wanted: str | None) -> tuple[SelectedImage, 
     offers = _offers(search)
     if wanted:
         known = [names[0] for names, _ in offers]
-        if not (offers := [offer for offer in offers if _is_named(offer[0], wanted)]):
+        named = [offer for offer in offers if any(_is_named(name, wanted) for name in offer[0])]
+        alike = [offer for offer in offers if any(_is_short_for(name, wanted) for name in offer[0])]
+        if not (offers := named or alike):
             raise InvalidRequest(f"The source has no image {wanted!r}. It has: {_list(known)}.")
     found: dict[str | None, tuple[str, SelectedImage]] = {}
     for names, images in offers:
@@ -146,11 +148,21 @@ def _offers(search: _Search) -> list[tuple[list[str], Iterator[SelectedImage]]]:
     return offers
 
 
-def _is_named(names: Sequence[str], wanted: str) -> bool:
-    def short(name: str) -> str:
-        return re.sub(r"^(docker\.io/(library/)?|localhost/)", "", name).removesuffix(":latest")
+def _is_named(name: str, wanted: str) -> bool:
+    return name.removesuffix(":latest") == wanted.removesuffix(":latest") or name.endswith(f":{wanted}")
 
-    return any(short(name) == short(wanted) or name.endswith(f":{wanted}") for name in names)
+
+def _is_short_for(name: str, wanted: str) -> bool:
+    """Whether one is the other without its registry. Tools differ in whether they write the default one."""
+
+    def shortened(full: str) -> str:
+        host, slash, path = full.partition("/")
+        if not slash or not (host == "localhost" or "." in host or ":" in host):
+            return full
+        return re.sub(r"\Alibrary/(?=[^/]+\Z)", "", path)
+
+    name, wanted = name.removesuffix(":latest"), wanted.removesuffix(":latest")
+    return shortened(name) == wanted or shortened(wanted) == name
 
 
 def _list(names: Sequence[str]) -> str:
