@@ -1,16 +1,18 @@
 """How long a warm install through the package cache takes.
 
-    python -m benchmarks.packages [--template code] [--runs 5] [--only pip]
+    python -m benchmarks.packages [--template code] [--seconds 210] [--only pip]
 
 An embedded fleet with this host's upstreams runs each install once to fill its cache, and then again in new
 VMs. A time is a whole job's, from submit to result, so it includes setting the guest up. `none` installs
-nothing, and `offline` has no network either.
+nothing, and `offline` has no network either. The installs take turns, for as many rounds as fit in
+`--seconds` and at least one. To compare two releases, give both the same version of a template.
 """
 
 import argparse
 import statistics
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 from tests.support.cluster import Embedded
 
@@ -35,17 +37,22 @@ def timed(fleet, template, registries, command):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--template", default="code")
-    parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=210)
     parser.add_argument("--only", action="append", choices=INSTALLS)
     given = parser.parse_args()
-    print("| install | median seconds | least | most |\n|---|---|---|---|")
+    ends, times = time.monotonic() + given.seconds, {name: [] for name in given.only or INSTALLS}
     with tempfile.TemporaryDirectory() as home, Embedded(home) as embedded, embedded.client() as fleet:
-        for name in given.only or INSTALLS:
-            _, *times = (timed(fleet, given.template, *INSTALLS[name]) for _ in range(given.runs + 1))
-            print(
-                f"| {name} | {statistics.median(times):.2f} | {min(times):.2f} | {max(times):.2f} |",
-                flush=True,
-            )
+        with ThreadPoolExecutor(2) as threads:
+            list(threads.map(lambda name: timed(fleet, given.template, *INSTALLS[name]), reversed(times)))
+        while True:
+            for name, taken in times.items():
+                taken.append(timed(fleet, given.template, *INSTALLS[name]))
+            if time.monotonic() + sum(taken[-1] for taken in times.values()) > ends:
+                break
+    print("| install | runs | median seconds | least | most |\n|---|---|---|---|---|")
+    for name, taken in times.items():
+        figures = " | ".join(f"{figure(taken):.2f}" for figure in (statistics.median, min, max))
+        print(f"| {name} | {len(taken)} | {figures} |")
 
 
 if __name__ == "__main__":
