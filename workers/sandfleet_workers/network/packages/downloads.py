@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import BinaryIO
 
+import structlog
+
 from sandfleet.models.units import MIB, format_size
 from sandfleet_store.runtime.aio import stop
 
@@ -16,6 +18,8 @@ from .errors import PackageDenied, PackageMissing, PackageUnavailable
 from .file_cache import CHUNK, Draft, FileCache
 from .tasks import off_loop
 from .upstreams.client import Upstream, UpstreamResponse
+
+log = structlog.get_logger()
 
 _AT_ONCE = 512
 _HEADERS = {"accept": "*/*", "accept-encoding": "identity"}
@@ -33,6 +37,7 @@ class RemoteFile:
     digest: tuple[str, str] | None  # hashlib's name of an algorithm, and hex
     size: int | None = None
     version: str | None = None
+    title: str = ""  # for messages, where its name says too little
 
     @property
     def key(self) -> str:
@@ -187,9 +192,13 @@ class Downloads:
             await off_loop(partial(take, chunk))
             download.size = draft.size
             download.announce()
-        if expected and hashes[algorithm].hexdigest() != expected:
+        if expected and (found := hashes[algorithm].hexdigest()) != expected:
+            title = file.title or file.name
+            log.warning(
+                "package has the wrong hash", file=title, host=answer.url.host, expected=expected, found=found
+            )
             raise PackageDenied(
-                f"the file from {file.upstream.title} does not have the {algorithm} in its index"
+                f"{title} from {file.upstream.title} does not have the {algorithm} in its index"
             )
         sha256 = hashes["sha256"].hexdigest()
         await off_loop(partial(draft.keep, file.key, {"sha256": sha256}))

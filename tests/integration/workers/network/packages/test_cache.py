@@ -5,6 +5,7 @@ from contextlib import AsyncExitStack
 
 import httpx
 import pytest
+from structlog.testing import capture_logs
 
 from sandfleet.models.network import PackageRules
 from sandfleet_store.runtime.settings import Settings
@@ -111,6 +112,22 @@ async def test_apt_installs_though_the_cache_has_yielded_its_files_since_the_upd
     assert (await guest.get(f"/apt/debian/dists/{SUITE}/Release")).is_success
     assert OldestFirst(tmp_path / "cache").delete(1 << 30)
     assert (await guest.get("/apt/debian/pool/main/tiny_1.0_all.deb")).status_code == 200
+
+
+async def test_a_list_is_fetched_from_the_folder_that_apt_asks_for(connect, registries):
+    """Though another has the same hash, and the mirror has only an old copy of that."""
+    folder, new = f"/debian/dists/{SUITE}", b"the same for all architectures"
+    listed = "".join(f" {sha256(new)} {len(new)} main/binary-{each}/Packages\n" for each in ("all", "amd64"))
+    registries.files[f"{folder}/InRelease"] = f"Suite: a\nAcquire-By-Hash: yes\nSHA256:\n{listed}".encode()
+    registries.files[f"{folder}/main/binary-all/Packages"] = b"old"
+    registries.files[f"{folder}/main/binary-amd64/Packages"] = new
+    guest, path = await connect(), f"/apt{folder}/main/binary-{{}}/by-hash/SHA256/{sha256(new)}"
+    with capture_logs() as logged:
+        assert (await guest.get(path.format("all"))).status_code == 403
+    stale = f"dists/{SUITE}/main/binary-all/Packages"
+    assert guest.records[0].denied.startswith(f"{stale} from the apt upstream does not have the sha256")
+    assert [(each["file"], each["found"]) for each in logged] == [(stale, sha256(b"old"))]
+    assert (await guest.get(path.format("amd64"))).content == new
 
 
 async def test_the_cache_stays_within_its_size(connect, registries, tmp_path):

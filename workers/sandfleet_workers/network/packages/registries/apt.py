@@ -6,11 +6,12 @@ Signatures pass through untouched, and the guest's apt checks them.
 import gzip
 import lzma
 import mmap
+import posixpath
 import re
 import zlib
 from collections.abc import Iterator
 from contextlib import closing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from io import BufferedIOBase
 from typing import BinaryIO
@@ -80,7 +81,8 @@ class _Archive:
                 with found:
                     return earlier
         for name, file in (await self._lists(suite)).items():
-            if file.digest == ("sha256", by_hash[1]) if by_hash else name == path:
+            # Equal lists have one hash, but a mirror that fills on demand may be current only in this folder.
+            if path in (name, _by_hash(name, file.digest[1] if file.digest else "")):
                 return file
         raise PackageMissing(f"the Release file of {suite} does not list it")
 
@@ -148,11 +150,10 @@ class _Archive:
     def _read_release(self, suite: str, text: str) -> dict[str, RemoteFile]:
         by_hash, lists = "\nAcquire-By-Hash: yes" in text, {}
         for sha256, size, name in re.findall(r"\n ([0-9a-f]{64}) +([0-9]{1,15}) (\w[\w./+@-]*)", text):
-            link = f"./dists/{suite}/{name}"
-            file = RemoteFile(self.upstream, "list", (link,), ("sha256", sha256), int(size))
             # By its hash, a list is the same one even while the mirror is being updated.
-            by_hash_link = f"{link.rpartition('/')[0]}/by-hash/SHA256/{sha256}"
-            lists[name] = replace(file, links=(by_hash_link, link)) if by_hash else file
+            paths = (_by_hash(name, sha256), name) if by_hash else (name,)
+            links, title = tuple(f"./dists/{suite}/{path}" for path in paths), f"dists/{suite}/{name}"
+            lists[name] = RemoteFile(self.upstream, "list", links, ("sha256", sha256), int(size), title=title)
         return lists
 
     async def _catalogue(self, listing: RemoteFile) -> CachedFile:
@@ -170,6 +171,10 @@ class _Archive:
             return stored
         await self.shared.flights.join(key, make)
         return self.shared.store.require(key)
+
+
+def _by_hash(name: str, sha256: str) -> str:
+    return posixpath.join(posixpath.dirname(name), "by-hash/SHA256", sha256)
 
 
 def _packages_for(path: str, lists: dict[str, RemoteFile]) -> Iterator[RemoteFile]:
