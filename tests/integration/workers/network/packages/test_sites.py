@@ -14,6 +14,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from sandfleet.errors import HostError
 from sandfleet_store.runtime.settings import Settings
+from sandfleet_workers.network.packages.registries import plain
 from sandfleet_workers.network.packages.upstreams import host_apt, tool_defaults
 from tests.support.package_cache import LocalCache
 from tests.support.registries import (
@@ -148,6 +149,19 @@ async def test_the_json_api_is_made_from_a_mirror_that_has_only_an_index(cache, 
     assert (await guest.get(f"{pypi.site}pypi/tiny/2.0/json")).status_code == 403
 
 
+async def test_the_json_api_groups_files_that_the_index_lists_apart(cache, mirror, pypi):
+    for file in ("tiny-1.0.tar.gz", "tiny-2.0.tar.gz", "tiny-1.0.zip"):
+        publish(mirror, file=file)
+    found = (await (await cache.guest()).get(f"{pypi.site}pypi/tiny/json")).json()
+    assert found["info"]["version"] == "2.0"
+    assert {
+        version: [each["filename"] for each in files] for version, files in found["releases"].items()
+    } == {
+        "1.0": ["tiny-1.0.tar.gz", "tiny-1.0.zip"],
+        "2.0": ["tiny-2.0.tar.gz"],
+    }
+
+
 async def test_a_host_without_node_learns_npms_and_yarns_names_from_its_upstream(without_node, mirror):
     data, guest = mirror.add_npm("@acme/tiny", "1.0.0"), await without_node.guest()
     for path in ("@acme%2ftiny/1.0.0", "@acme/tiny/latest"):
@@ -248,6 +262,19 @@ async def test_the_addresses_in_a_snapshot_of_the_last_release_still_answer(cach
     assert f'href="{old}/_pypi/' in (await guest.get(f"{old}/_pypi/simple/tiny/")).text
     assert (await guest.get(f"{old}/_pypi/files/tiny/{FILE}")).content == python
     assert (await guest.get(f"{old}/tiny/-/tiny-1.0.0.tgz")).content == node
+
+
+@pytest.mark.parametrize("chunk", [1, 7, 64])
+async def test_an_added_registrys_index_names_its_url_wherever_a_chunk_ends(
+    mirror, tmp_path, monkeypatch, chunk
+):
+    monkeypatch.setattr(plain, "CHUNK", chunk)
+    text = "".join(f"{'.' * gap}{{0}}/a {mirror.url}/more " for gap in range(20)) + "{0}"
+    mirror.files["/m/list"] = text.format(f"{mirror.url}/m").encode()
+    sites = [{"url": "https://index.test", "upstream": f"{mirror.url}/m", "indexes": ["list"]}]
+    async with LocalCache(tmp_path, registries={"mods": sites}) as cache:
+        guest = await cache.guest(enabled=["mods"])
+        assert (await guest.get("https://index.test/list")).text == text.format("https://index.test")
 
 
 async def test_an_added_registry_serves_its_paths_alone_with_rules_and_records(mirror, tmp_path):

@@ -11,7 +11,7 @@ from sandfleet_store.runtime.registries import RegistrySite, path_pattern
 
 from ..downloads import RemoteFile
 from ..errors import PackageMissing
-from ..file_cache import CachedFile
+from ..file_cache import CHUNK, CachedContent, CachedFile
 from ..indexes import IndexFormat
 from ..upstreams.client import UpstreamResponse
 from .common import IndexPage, PackageRequest, SharedCache
@@ -55,5 +55,16 @@ def _as_it_is(raw: BinaryIO, _: UpstreamResponse) -> Iterator[bytes]:
 
 def _with_addresses(addresses: dict[str, str], index: CachedFile) -> Iterator[bytes]:
     """Where a mirror names itself, guests read the address at which they find it."""
-    found = "|".join(map(re.escape, sorted(addresses, key=len, reverse=True)))
-    yield re.sub(found.encode(), lambda match: addresses[match[0].decode()].encode(), index.read())
+    names = "|".join(map(re.escape, sorted(addresses, key=len, reverse=True)))
+    pattern, longest = re.compile(rf"(?:{names})(?![\w-])".encode()), max(map(len, addresses))
+    content, rest = CachedContent(index.file, index.size), b""
+    while text := rest + (chunk := content.read(CHUNK)):
+        # An address that begins near the end may go on in the next chunk.
+        decided, at = len(text) - longest if chunk else len(text), 0
+        for match in pattern.finditer(text):
+            if match.start() >= decided:
+                break
+            yield text[at : match.start()] + addresses[match[0].decode()].encode()
+            at = match.end()
+        yield text[at : max(at, decided)]
+        rest = text[max(at, decided) :]

@@ -49,10 +49,13 @@ async def answer(
         if JSON in accept:
             return IndexPage(JSON, index, _as_json(index, rules, base))
         return IndexPage("text/html; charset=utf-8", index, _as_html(index, rules, base))
+    if wanted.file is None:
+        try:
+            return await pypi_json.answer(shared, upstream, index, wanted.version, rules, base)
+        except BaseException:
+            index.file.close()
+            raise
     with index:
-        if wanted.file is None:
-            links = await off_loop(lambda: list(links_in(index)), index.size)
-            return await pypi_json.answer(shared, upstream, links, wanted.version, rules, base)
         link = await off_loop(partial(find_link, index, wanted.file.removesuffix(METADATA)))
     if link and (link.file == wanted.file or link.metadata):
         return link.remote(upstream, metadata=link.file != wanted.file)

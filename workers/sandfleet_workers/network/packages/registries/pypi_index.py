@@ -3,6 +3,7 @@
 import codecs
 import json
 import re
+from array import array
 from collections.abc import Iterator
 from functools import partial
 from html.parser import HTMLParser
@@ -72,6 +73,22 @@ def index_format(project: str) -> IndexFormat:
 
 def links_in(index: CachedFile) -> Iterator[Link]:
     return (Link(*json.loads(line)) for line in index.lines())
+
+
+def links_by_version(index: CachedFile) -> Iterator[Link]:
+    """Those of a version together. Only their places stay in memory, however slowly they are taken."""
+    for place in _places_by_version(index):
+        index.file.seek(place)
+        yield Link(*json.loads(index.file.readline()))
+
+
+def _places_by_version(index: CachedFile) -> "array[int]":
+    places: dict[str, list[int]] = {}
+    place = 0
+    for line in index.lines():
+        places.setdefault(Link(*json.loads(line)).version, []).append(place)
+        place += len(line)
+    return array("Q", (each for found in places.values() for each in found))
 
 
 def find_link(index: CachedFile, file: str) -> Link | None:

@@ -2,9 +2,10 @@
 
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from email.parser import HeaderParser
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 from packaging.version import InvalidVersion, Version
@@ -13,13 +14,13 @@ from sandfleet.models.units import MIB
 
 from ..downloads import Download
 from ..errors import PackageDenied, PackageMissing
-from ..file_cache import CachedContent
+from ..file_cache import CachedContent, CachedFile
 from ..indexes import dump_json
 from ..rules import VersionRules
 from ..tasks import off_loop
 from ..upstreams.client import Upstream
 from .common import IndexPage, SharedCache
-from .pypi_index import Link
+from .pypi_index import Link, links_by_version, links_in
 
 _LARGEST_WHEEL = 64 * MIB  # that is fetched only for its metadata
 _LARGEST_METADATA = 8 * MIB
@@ -29,23 +30,13 @@ _FIELDS = ("name", "summary", "license", "author", "home-page", "requires-python
 async def answer(
     shared: SharedCache,
     upstream: Upstream,
-    links: Sequence[Link],
+    index: CachedFile,
     version: str | None,
     rules: VersionRules,
     base: str,
 ) -> IndexPage:
     """About one release, or about the project and its latest."""
-    releases: dict[str, list[Link]] = {}
-    for link in links:
-        releases.setdefault(link.version, []).append(link)
-    allowed = {each: files for each, files in releases.items() if not rules.refusal(each)}
-    if releases and not allowed:
-        raise PackageDenied(
-            f"{rules.refusal(links[0].version)}, and the index has no version that is allowed"
-        )
-    chosen = _order(version) if version else max(map(_order, allowed), default=None)
-    if not (files := [link for each, found in allowed.items() if _order(each) == chosen for link in found]):
-        raise PackageMissing(f"the index of {rules.name} does not list this version")
+    files = await off_loop(partial(_release, index, version, rules), index.size)
     yanked = all(link.yanked for link in files) and files[0].yanked
     info = {
         "name": rules.name,
@@ -56,11 +47,30 @@ async def answer(
     info |= await _metadata(shared, upstream, files)
     about = {"version": files[0].version, "yanked": bool(yanked), "yanked_reason": yanked or None}
     document = {"info": info | about, "urls": [_file(link, rules.name, base) for link in files]}
-    if not version:
-        document["releases"] = {
-            each: [_file(link, rules.name, base) for link in found] for each, found in allowed.items()
-        }
-    return IndexPage("application/json", None, iter([dump_json(document)]))
+    pieces = iter([dump_json(document)]) if version else _with_releases(document, index, rules, base)
+    return IndexPage("application/json", index, pieces)
+
+
+def _release(index: CachedFile, version: str | None, rules: VersionRules) -> list[Link]:
+    """The files of that version, or else of the latest that is allowed."""
+    refusals = {each: rules.refusal(each) for each in dict.fromkeys(link.version for link in links_in(index))}
+    allowed = {each: _order(each) for each, refusal in refusals.items() if not refusal}
+    if refusals and not allowed:
+        raise PackageDenied(f"{next(iter(refusals.values()))}, and the index has no version that is allowed")
+    chosen = _order(version) if version else max(allowed.values(), default=None)
+    if not (files := [link for link in links_in(index) if allowed.get(link.version, ()) == chosen]):
+        raise PackageMissing(f"the index of {rules.name} does not list this version")
+    return files
+
+
+def _with_releases(document: object, index: CachedFile, rules: VersionRules, base: str) -> Iterator[bytes]:
+    yield dump_json(document)[:-1] + b',"releases":{'
+    comma = b""
+    for version, links in groupby(links_by_version(index), lambda link: link.version):
+        if not rules.refusal(version):
+            yield comma + dump_json({version: [_file(link, rules.name, base) for link in links]})[1:-1]
+            comma = b","
+    yield b"}}"
 
 
 def _order(version: str) -> tuple[bool, Version, str]:
