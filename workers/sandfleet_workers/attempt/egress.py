@@ -35,6 +35,7 @@ class Egress:
         audit: AuditBuffer,
     ) -> None:
         self._gateways, self._masks, self._audit, self._scale = gateways, masks, audit, scale
+        self._from_snapshot = claim.origin is not None
         self._access = NetworkAccess(
             network=claim.spec.network,
             rate=claim.spec.network_rate,
@@ -71,7 +72,7 @@ class Egress:
         assert self._gateway
         try:
             with guest.deadline(_CONFIGURE_WITHIN * self._scale):
-                await self._gateway.configure_guest(guest)
+                await self._gateway.configure_guest(guest, from_snapshot=self._from_snapshot)
         except GuestError:
             if not again:
                 raise

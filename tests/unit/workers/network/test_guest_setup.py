@@ -143,3 +143,14 @@ def test_java_reads_the_keystore_with_the_authority_and_it_can_be_taken_out(tmp_
     assert [each in listed for each in (OURS, EARLIER, THEIRS)] == [True, False, True]
     assert keystore_with(b"", store.read_bytes()) == original
     assert keystore_with(OURS, original[:-1]) == original[:-1]
+
+
+async def test_a_later_stage_that_goes_to_the_registries_itself_loses_the_caches_settings(guest):
+    guest.put("etc/npmrc", b"fund=false\n")
+    await setup().apply(guest)
+    await GuestSetup(Network(allow=["*"]), b"", b"").apply(guest, from_snapshot=True)
+    paths = ("etc/xdg/pip/pip.conf", "etc/apt/apt.conf.d/99sandfleet", "etc/npmrc")
+    assert [guest.get(path) for path in paths] == [b"", b"", b"fund=false\n"]
+    guest.put(paths[0], own := b"[global]\nretries = 1\n")
+    await GuestSetup(Network(allow=["*"]), b"", b"").apply(guest, from_snapshot=True)
+    assert guest.get(paths[0]) == own

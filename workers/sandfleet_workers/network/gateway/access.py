@@ -53,6 +53,10 @@ class NetworkAccess:
     def ports(self, host: str) -> set[int]:
         return {port for each in self.destinations if each.names(host) for port in each.ports}
 
+    def names(self, host: str, port: int) -> bool:
+        """Whether it is granted by its own name, and not only by a wildcard."""
+        return any(each.host == host and port in each.ports for each in self.destinations)
+
     def refusal(self, host: str, port: int | None) -> str | None:
         """Why `host` may not be reached at that port or, with no port, be looked up."""
         if not (ports := self.ports(host)):

@@ -4,17 +4,19 @@ import asyncio
 import ssl
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import partial
 
 from sandfleet.models.network import WEB_PORTS
 from sandfleet_store.runtime.aio import racing, stop
 
 from .access import EgressDenied, EgressError, EgressFailed, NetworkAccess
 from .authority import TenantAuthority
-from .http_relay import HttpRelay
+from .http_relay import GuestPeer, HttpRelay
 from .sniff import ClientHello, TrafficKind, classify, read_hello
-from .streams import SocketStream, TlsStream, both_ways, pump
+from .streams import SocketStream, Stream, TlsStream, both_ways, pump
 
 _HANDSHAKE = 30.0
+NOT_TRUSTED = "the program did not accept the gateway's certificate; see SSL_CERT_FILE"
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,41 @@ class ConnectionContext:
     trust: Callable[[], Awaitable[ssl.SSLContext]]
     turn: asyncio.Lock  # held for costly steps, so that the loop does one of them per VM at a time
 
+    async def as_server(self, guest: SocketStream, host: str, hello: bytes = b"") -> TlsStream:
+        """End the guest's TLS under the name `host`."""
+        async with self.turn:
+            await asyncio.sleep(0)
+            secured = TlsStream(guest, self.authority().context(host), hello=hello)
+        await secured.handshake()
+        return secured
+
+    async def as_client(self, server: SocketStream, host: str) -> TlsStream:
+        secured = TlsStream(server, await self.trust(), name=host)
+        try:
+            async with asyncio.timeout(_HANDSHAKE):
+                await secured.handshake()
+        except ssl.SSLCertVerificationError as error:
+            raise EgressFailed(f"the server's certificate is not trusted: {error.verify_message}") from None
+        except OSError:
+            raise EgressFailed("the TLS handshake with the server failed") from None
+        return secured
+
+    def check(self, host: str, port: int, asked: str) -> None:
+        """Whether a guest may ask for another host on its connection to this one."""
+        if self.access.refusal(asked, port):
+            raise EgressDenied(f"not in network.allow, but asked for on a connection to {host}", asked)
+
+    def relay(self, guest: GuestPeer, server: Stream, host: str, port: int) -> HttpRelay:
+        """It carries the host's secrets if the server has proved its name."""
+        secrets = self.access.secrets_for(host, port) if isinstance(server, TlsStream) else []
+
+        def check_brokered(asked: str) -> None:
+            if asked != host:  # a server that hosts both would hand the secret to the other
+                raise EgressDenied(f"asked for on a connection to {host}, which carries a secret", asked)
+
+        check = check_brokered if secrets else partial(self.check, host, port)
+        return HttpRelay(guest, server, host, check, secrets)
+
 
 class ProxiedConnection:
     def __init__(
@@ -33,7 +70,7 @@ class ProxiedConnection:
     ) -> None:
         self._vm, self._guest, self._upstream = vm, guest, upstream
         self._host, self._port = host, port
-        self._relay: HttpRelay | None = None
+        self._http: GuestPeer | None = None
         self._first = b""
         self._passed = 0  # how much of `_first` has gone upstream
 
@@ -45,8 +82,9 @@ class ProxiedConnection:
             found = await sniffing
             if found is TrafficKind.HTTP:
                 await stop(down)
-                self._relay = HttpRelay(self._guest, self._upstream, self._vm.turn, self._host, self._check)
-                await self._relay.run(self._first, self._passed)
+                self._http = GuestPeer(self._guest, self._vm.turn)
+                relay = self._vm.relay(self._http, self._upstream, self._host, self._port)
+                await relay.run(self._first, self._passed)
             elif isinstance(found, ClientHello) and self._is_brokered(found):
                 await stop(down)
                 await self._broker()
@@ -55,7 +93,7 @@ class ProxiedConnection:
 
     async def explain(self, error: EgressError) -> bool:
         """Tell the guest the cause, if its protocol has a way to."""
-        return self._relay is not None and await self._relay.explain(error)
+        return self._http is not None and await self._http.explain(self._host, error)
 
     async def _sniff(self) -> TrafficKind | ClientHello:
         while data := await self._guest.receive():
@@ -67,19 +105,11 @@ class ProxiedConnection:
                 self._passed = len(self._first)
             elif kind is TrafficKind.TLS:
                 if hello := read_hello(self._first):
-                    self._check(hello.server_name or self._host)
+                    self._vm.check(self._host, self._port, hello.server_name or self._host)
                     return hello
             elif kind is not TrafficKind.MAYBE_TLS:
                 return kind
         return TrafficKind.OTHER
-
-    def _check(self, host: str) -> None:
-        if self._vm.access.refusal(host, self._port):
-            raise EgressDenied(f"not in network.allow, but asked for on a connection to {self._host}", host)
-
-    def _check_brokered(self, host: str) -> None:
-        if host != self._host:  # a server that hosts both would hand the secret to the other
-            raise EgressDenied(f"asked for on a connection to {self._host}, which carries a secret", host)
 
     def _is_brokered(self, hello: ClientHello) -> bool:
         return (
@@ -90,23 +120,8 @@ class ProxiedConnection:
 
     async def _broker(self) -> None:
         vm, host = self._vm, self._host
-        upstream = TlsStream(self._upstream, await vm.trust(), name=host)
-        async with vm.turn:
-            await asyncio.sleep(0)
-            guest = TlsStream(self._guest, vm.authority().context(host), hello=self._first)
         try:
-            await guest.handshake()
+            self._http = GuestPeer(await vm.as_server(self._guest, host, self._first), vm.turn)
         except OSError:
-            raise EgressFailed(
-                "the program did not accept the gateway's certificate; see SSL_CERT_FILE"
-            ) from None
-        secrets = vm.access.secrets_for(host, self._port)
-        self._relay = HttpRelay(guest, upstream, vm.turn, host, self._check_brokered, secrets)
-        try:
-            async with asyncio.timeout(_HANDSHAKE):
-                await upstream.handshake()
-        except ssl.SSLCertVerificationError as error:
-            raise EgressFailed(f"the server's certificate is not trusted: {error.verify_message}") from None
-        except OSError:
-            raise EgressFailed("the TLS handshake with the server failed") from None
-        await self._relay.run()
+            raise EgressFailed(NOT_TRUSTED) from None
+        await vm.relay(self._http, await vm.as_client(self._upstream, host), host, self._port).run()

@@ -22,16 +22,17 @@ from .. import outbound, packages
 from ..address_discovery import AddressDiscovery
 from ..guest_setup import GuestSetup, certificates_in
 from ..namespace import GuestNetwork
-from .access import EgressDenied, EgressError, EgressFailed, NetworkAccess
+from .access import EgressError, EgressFailed, NetworkAccess
 from .authority import TenantAuthority
 from .connection import ConnectionContext, ProxiedConnection
 from .dialer import Dialer, resolver_for
 from .guest_sockets import ANYWHERE, DNS_PORT, GuestSockets
 from .name_service import LONGEST_QUERY, SYNTHETIC, AddressBook, answer, is_name
 from .network_log import NetworkLog
-from .sniff import proxied_to, starts_tls
+from .registry_connection import RegistryConnection
+from .sniff import proxied_to
 from .state import GatewayState
-from .streams import RateMeter, SocketStream, Stream, TlsStream, both_ways, splice
+from .streams import RateMeter, SocketStream
 
 log = structlog.get_logger()
 
@@ -113,12 +114,12 @@ class Gateway:
         self._lookups, self._querying = asyncio.Semaphore(_LOOKUPS_AT_ONCE), asyncio.Lock()
         self._connections: dict[asyncio.Task[None], tuple[str, int, int]] = {}
 
-    async def configure_guest(self, guest: Guest) -> None:
+    async def configure_guest(self, guest: Guest, *, from_snapshot: bool) -> None:
         """Once the guest runs: end the connections that it had in its snapshot, and write its files."""
         if self._sockets:
             self._sockets.reset(self._stale_connections)
         if self._applied != self.setup.digest:
-            await self.setup.apply(guest)
+            await self.setup.apply(guest, from_snapshot=from_snapshot)
             self._applied = self.setup.digest
 
     def save(self, report: NetworkReport | None = None) -> bytes:
@@ -174,10 +175,6 @@ class Gateway:
         for task in tasks:
             await stop(task)
 
-    def _is_registry(self, host: str, port: int) -> bool:
-        """What `allow` grants is always reached directly."""
-        return port in self._sites.ports(host) and port not in self._access.ports(host)
-
     def _refusal(self, host: str, port: int | None) -> str | None:
         if (ports := self._sites.ports(host)) and (port is None or port in ports):
             return None
@@ -227,39 +224,64 @@ class Gateway:
 
     async def _serve(self, guest: SocketStream, host: str, port: int) -> None:
         assert self._network
-        if (host, port) == (
-            self._network.gateway,
-            _APT_PROXY_PORT,
-        ) and "apt" in self._access.network.packages:
-            meant = proxied_to(await guest.peek())
-            if not meant or self._access.refusal(*meant) or not is_name(meant[0]):
-                return await self._serve_packages(guest)
-            host, port = meant
+        access, gateway = self._access, self._network.gateway
+        if (host, port) == (gateway, _APT_PROXY_PORT) and "apt" in access.network.packages:
+            return await self._serve_apt_proxy(guest, host, port)
         reason = self._refusal(host, port)
-        if not is_name(host) and (host == self._network.gateway or IPv4Address(host) in SYNTHETIC):
+        if not is_name(host) and (host == gateway or IPv4Address(host) in SYNTHETIC):
             reason = reason or "no name has this address; look the name up again"
         if reason and port == DNS_PORT:
             return await self._answer_queries(guest)
-        if not reason and self._is_registry(host, port):
-            return await self._serve_registry(guest, host, port)
+        if reason:
+            self._log.deny(host, port, reason)
+            return guest.abort()
+        is_registry = port in self._sites.ports(host)
+        return await (self._serve_registry if is_registry else self._serve_host)(guest, host, port)
+
+    async def _serve_apt_proxy(self, guest: SocketStream, host: str, port: int) -> None:
+        """The cache stands for any mirror, except an unknown one that the job has named."""
+        if (meant := proxied_to(await guest.peek())) and is_name(meant[0]):
+            host, port = meant
+            if self._access.names(host, port) and port not in self._sites.ports(host):
+                return await self._serve_host(guest, host, port)
+        return await self._serve_registry(guest, host, port)
+
+    async def _serve_host(self, guest: SocketStream, host: str, port: int) -> None:
         connection = None
         try:
-            if reason:
-                raise EgressDenied(reason)
-            with closing(await self._shared.dialer.dial(host, port, self._lookups)) as server:
-                self._log.decide(host, port, allowed=True)
+            async with self._dial(host, port) as server:
                 connection = ProxiedConnection(self._context, guest, server, host, port)
-                try:
-                    await connection.run()
-                except BaseException:
-                    server.abort()
-                    raise
+                await connection.run()
         except EgressError as error:
-            allowed = isinstance(error, EgressFailed)
-            self._log.decide(error.host or host, port, allowed=allowed, reason=str(error))
+            self._note(error, host, port)
             if not (connection and await connection.explain(error)):
                 guest.abort()
-        return None
+
+    async def _serve_registry(self, guest: SocketStream, host: str, port: int) -> None:
+        assert self._network
+        granted = host != self._network.gateway and not self._access.refusal(host, port)
+        cache, dial = self._shared.cache, partial(self._dial, host, port) if granted else None
+        connection = RegistryConnection(self._context, cache, self._package_access, dial, guest, host, port)
+        try:
+            await connection.run()
+        except EgressError as error:
+            self._note(error, host, port)
+            if not await connection.explain(error):
+                guest.abort()
+
+    @asynccontextmanager
+    async def _dial(self, host: str, port: int) -> AsyncIterator[SocketStream]:
+        with closing(await self._shared.dialer.dial(host, port, self._lookups)) as server:
+            self._log.decide(host, port, allowed=True)
+            try:
+                yield server
+            except BaseException:
+                server.abort()
+                raise
+
+    def _note(self, error: EgressError, host: str, port: int) -> None:
+        allowed = isinstance(error, EgressFailed)
+        self._log.decide(error.host or host, port, allowed=allowed, reason=str(error))
 
     async def _answer_queries(self, guest: SocketStream) -> None:
         data = b""
@@ -274,28 +296,3 @@ class Gateway:
                 return
             await guest.send(len(reply).to_bytes(2) + reply)
             data = data[end:]
-
-    async def _serve_registry(self, guest: SocketStream, host: str, port: int) -> None:
-        if not starts_tls(await guest.peek()):
-            return await self._serve_packages(guest)
-        async with self._context.turn:
-            await asyncio.sleep(0)
-            secured = TlsStream(guest, self._context.authority().context(host))
-        try:
-            await secured.handshake()
-        except ssl.SSLError:
-            cause = "the program did not accept the gateway's certificate; see SSL_CERT_FILE"
-            return self._log.decide(host, port, allowed=True, reason=cause)
-        return await self._serve_packages(secured)
-
-    async def _serve_packages(self, guest: Stream) -> None:
-        """By way of a socket pair, so that packages count towards the rate like all else."""
-        ours, theirs = socket.socketpair()
-        with ours, theirs:
-            reader, writer = await asyncio.open_unix_connection(sock=theirs)
-            try:
-                scheme = "https" if isinstance(guest, TlsStream) else "http"
-                serving = self._shared.cache.serve(reader, writer, self._package_access, scheme)
-                await both_ways(serving, splice(guest, SocketStream(ours)))
-            finally:
-                writer.transport.abort()

@@ -53,15 +53,17 @@ def _without(headers: Headers, name: bytes) -> Headers:
     return [header for header in headers if header[0].lower() != name]
 
 
-class _HttpPeer:
+class HttpPeer:
+    """One end of a relay. A VM's peers take turns to parse."""
+
     def __init__(self, role: type[h11.CLIENT | h11.SERVER], stream: Stream, turn: asyncio.Lock) -> None:
         self.http = h11.Connection(role, LONGEST_HEAD)
-        self.stream, self._turn = stream, turn
+        self.stream, self.turn = stream, turn
         self.unread = b""
 
     async def next(self) -> object:
         while True:
-            async with self._turn:
+            async with self.turn:
                 await asyncio.sleep(0)
                 event = self.http.next_event()
             if event is not h11.NEED_DATA:
@@ -79,19 +81,53 @@ class _HttpPeer:
         return self.http.trailing_data[0] + self.unread
 
 
+class GuestPeer(HttpPeer):
+    def __init__(self, stream: Stream, turn: asyncio.Lock) -> None:
+        super().__init__(h11.SERVER, stream, turn)
+
+    async def next(self) -> object:
+        try:
+            return await super().next()
+        except h11.ProtocolError:
+            if self.http.trailing_data[1]:
+                raise ConnectionResetError from None
+            raise _malformed() from None
+
+    async def explain(self, host: str, error: EgressError) -> bool:
+        """Give the guest the cause as a response, unless another has begun."""
+        if self.http.our_state not in (h11.IDLE, h11.SEND_RESPONSE):
+            return False
+        status = HTTPStatus.FORBIDDEN if isinstance(error, EgressDenied) else HTTPStatus.BAD_GATEWAY
+        body = f"Sandfleet's gateway: {error.host or host}: {error}\n".encode()
+        head = (
+            f"HTTP/1.1 {status.value} {status.phrase}\r\nContent-Type: text/plain\r\n"
+            f"Content-Length: {len(body)}\r\nConnection: close\r\n\r\n"
+        )
+        await self.stream.send(head.encode() + body)
+        await self.close()
+        return True
+
+    async def close(self) -> None:
+        """Closing with data unread would reset the connection, and the guest could lose the response."""
+        await self.stream.end()
+        with suppress(OSError):
+            async with asyncio.timeout(_LINGER):
+                while await self.stream.receive():
+                    pass
+
+
 class HttpRelay:
-    """`check` raises for a host that may not be asked for. A VM's relays take turns to parse."""
+    """`check` raises for a host that may not be asked for."""
 
     def __init__(
         self,
-        guest: Stream,
+        guest: GuestPeer,
         upstream: Stream,
-        turn: asyncio.Lock,
         host: str,
         check: Callable[[str], None],
         secrets: Sequence[BrokeredSecret] = (),
     ) -> None:
-        self._guest, self._server = _HttpPeer(h11.SERVER, guest, turn), _HttpPeer(h11.CLIENT, upstream, turn)
+        self._guest, self._server = guest, HttpPeer(h11.CLIENT, upstream, guest.turn)
         self._host, self._check, self._secrets = host, check, secrets
         self._masker = insert_secrets([], secrets)[1]
         self._passed = b""
@@ -100,40 +136,25 @@ class HttpRelay:
 
     async def run(self, first: bytes = b"", passed: int = 0) -> None:
         """`first` was read from the guest already, and `passed` bytes of that have gone upstream."""
-        guest, server = self._guest, self._server
-        guest.unread, self._passed = first, first[:passed]
-        while True:
-            await self._exchange()
-            if guest.http.our_state is h11.SWITCHED_PROTOCOL:
-                return await splice(guest.stream, server.stream, guest.rest(), server.rest())
-            if {*guest.http.states.values(), *server.http.states.values()} != {h11.DONE}:
-                return await self._close_guest()
-            guest.http.start_next_cycle()
-            server.http.start_next_cycle()
+        self._guest.unread, self._passed = first, first[:passed]
+        while await self.relay_one():
+            pass
 
-    async def explain(self, error: EgressError) -> bool:
-        """Give the guest the cause as a response, unless another has begun."""
-        if self._guest.http.our_state not in (h11.IDLE, h11.SEND_RESPONSE):
+    async def relay_one(self, head: h11.Request | None = None) -> bool:
+        """A request, whose `head` may have been read, and its response. Return whether another may follow."""
+        guest, server = self._guest, self._server
+        await self._exchange(head)
+        if guest.http.our_state is h11.SWITCHED_PROTOCOL:
+            await splice(guest.stream, server.stream, guest.rest(), server.rest())
             return False
-        status = HTTPStatus.FORBIDDEN if isinstance(error, EgressDenied) else HTTPStatus.BAD_GATEWAY
-        body = f"Sandfleet's gateway: {error.host or self._host}: {error}\n".encode()
-        head = (
-            f"HTTP/1.1 {status.value} {status.phrase}\r\nContent-Type: text/plain\r\n"
-            f"Content-Length: {len(body)}\r\nConnection: close\r\n\r\n"
-        )
-        await self._guest.stream.send(head.encode() + body)
-        await self._close_guest()
+        if {*guest.http.states.values(), *server.http.states.values()} != {h11.DONE}:
+            await guest.close()
+            return False
+        guest.http.start_next_cycle()
+        server.http.start_next_cycle()
         return True
 
-    async def _close_guest(self) -> None:
-        """Closing with data unread would reset the connection, and the guest could lose the response."""
-        await self._guest.stream.end()
-        with suppress(OSError):
-            async with asyncio.timeout(_LINGER):
-                while await self._guest.stream.receive():
-                    pass
-
-    async def _exchange(self) -> None:
+    async def _exchange(self, head: h11.Request | None) -> None:
         """Both directions run at once, as a server may answer before it has the whole request."""
         asked = asyncio.Event()
 
@@ -142,19 +163,19 @@ class HttpRelay:
             if self._guest.http.our_state in (h11.DONE, h11.SWITCHED_PROTOCOL):
                 await asked.wait()
 
-        async with racing(answer(), self._relay_request(asked)) as (answering, asking):
+        async with racing(answer(), self._relay_request(head, asked)) as (answering, asking):
             if asking.done():
                 asking.result()
             await answering
 
-    async def _relay_request(self, asked: asyncio.Event) -> None:
+    async def _relay_request(self, head: h11.Request | None, asked: asyncio.Event) -> None:
         guest = self._guest
+        event = head or await guest.next()
         try:
-            while isinstance(event := await guest.next(), h11.Request | h11.Data):
+            while isinstance(event, h11.Request | h11.Data):
                 await self._pass_on(self._checked(event) if isinstance(event, h11.Request) else event)
+                event = await guest.next()
         except h11.ProtocolError:
-            if guest.http.trailing_data[1]:
-                raise ConnectionResetError from None
             raise _malformed() from None
         if isinstance(event, h11.EndOfMessage):
             await self._pass_on(h11.EndOfMessage())  # without trailers, where a second Host could hide

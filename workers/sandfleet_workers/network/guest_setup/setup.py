@@ -42,9 +42,9 @@ class GuestSetup:
 
     @property
     def digest(self) -> str:
-        """Of all that decides its files. It is empty if there are none."""
+        """Of all that decides its files."""
         facts = repr((self._added, sorted(self._network.packages), bool(self._network.allow)))
-        return hashlib.sha256(facts.encode()).hexdigest() if self._added else ""
+        return hashlib.sha256(facts.encode()).hexdigest()
 
     def variables(self) -> dict[str, str]:
         env = dict(tools.TRUST_VARIABLES) if self._added else {}
@@ -52,7 +52,9 @@ class GuestSetup:
             env |= tools.VARIABLES.get(registry, {})
         return env
 
-    async def apply(self, guest: Guest) -> None:
+    async def apply(self, guest: Guest, *, from_snapshot: bool = False) -> None:
+        if from_snapshot and self._network.allow:
+            await self._release_other_tools(guest)
         if not self._added:
             return
         found = await _read_all(guest, [*_BUNDLES, *_KEYSTORES, *self._npmrc])
@@ -84,6 +86,16 @@ class GuestSetup:
         # Also those that are left out, since one may be a link to a file that is not.
         await _write_changed(guest, {path: undo[path](text) for path, text in found.items() if text}, found)
         return [*self._own, *untouched, _ALPINE_LINK]
+
+    async def _release_other_tools(self, guest: Guest) -> None:
+        """One that was set up for the cache, and now goes to its registry, would trust only the gateway."""
+        others = [registry for registry in tools.FILES if registry not in self._network.packages]
+        files = [path for registry in others for path in tools.FILES[registry]]
+        npmrc = () if self._npmrc else tools.NPMRC
+        found = await _read_all(guest, [*files, *npmrc])
+        released = {path: b"" for path in files if b"sandfleet" in (found.get(path) or b"")}
+        released |= {path: tools.npmrc_without_trust(text) for path in npmrc if (text := found.get(path))}
+        await _write_changed(guest, released, found)
 
     def _own_files(self, image_bundle: bytes, *, red_hat: bool) -> dict[str, bytes | Path]:
         """A `Path` is the target of a link."""

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import h11
 import structlog
 
 from sandfleet.models.network import PackageRules
@@ -21,7 +22,8 @@ from .directory import SiteDirectory
 from .downloads import Download, RemoteFile, SizeLimit
 from .errors import PackageDenied, PackageError, PackageMissing, PackageUnavailable
 from .file_cache import CHUNK, FileCache
-from .guest_http import GuestDisconnected, GuestHttp, HttpRequest
+from .guest_http import GuestDisconnected, GuestHttp, HttpRequest, read_request
+from .readings import readings
 from .registries import apt, npm, plain, pypi, yarn
 from .registries.common import IndexPage, PackageRequest, SharedCache
 from .rules import VersionRules
@@ -54,6 +56,25 @@ class PackageCache:
 
     async def sites(self, registries: Collection[str]) -> Sites:
         return await self._directory.sites(registries)
+
+    async def answers(self, head: h11.Request, access: PackageAccess, *, named: bool) -> bool:
+        """Whether a request to a host that the guest may also reach directly is a read of a package.
+
+        `named`: the job has named that host, and so may use a login of its own at an operator's mirror.
+        """
+        request = read_request(head)
+        # npm reads a document with this query in order to change it and send it back.
+        if request.method not in ("GET", "HEAD") or request.query == "write=true":
+            return False
+        try:
+            [(site, wanted), *_] = readings(request, access.sites, access.registries, self._shared.added)
+        except PackageMissing:
+            return False
+        if site.mirror and named and request.has_login:
+            return False
+        with suppress(PackageError):  # the answer will say why
+            return site.registry != "apt" or wanted.archive in await self._shared.upstream_urls("apt")
+        return True
 
     async def serve(
         self, reader: StreamReader, writer: StreamWriter, access: PackageAccess, scheme: str = "http"
@@ -117,7 +138,8 @@ class _Exchange:
     async def _find_first(self) -> IndexPage | RemoteFile:
         """The answer to the first reading of the request that has one. A refusal outweighs an absence."""
         failure: tuple[PackageError, str, PackageRequest] | None = None
-        for site, wanted in self._readings():
+        access = self._access
+        for site, wanted in readings(self._request, access.sites, access.registries, self._shared.added):
             self._registry, self._wanted = site.registry, wanted
             try:
                 return await self._find(site)
@@ -127,29 +149,6 @@ class _Exchange:
         assert failure
         final, self._registry, self._wanted = failure
         raise final
-
-    def _readings(self) -> list[tuple[Site, PackageRequest]]:
-        """Those of the first site at whose address the path means anything."""
-        request = self._request
-        sites = self._access.sites.find(request.host, request.path)
-        if request.proxied and "apt" in self._access.registries:  # whichever mirror it names
-            sites.append(Site("apt", request.host))
-        missing = PackageMissing("none of this VM's network.packages is at this address")
-        for site in sites:
-            try:
-                return [(site, wanted) for wanted in self._parse(site, request.path.removeprefix(site.path))]
-            except PackageMissing as error:
-                missing = error
-        raise missing
-
-    def _parse(self, site: Site, path: str) -> list[PackageRequest]:
-        if site.registry == "pypi":
-            return pypi.parse(path)
-        if site.registry == "npm":
-            return [yarn.parse(path) if site.part == yarn.RELEASES else npm.parse(path)]
-        if site.registry == "apt":
-            return [apt.parse(path)]
-        return [plain.parse(self._shared.added[site.registry], site.part, path)]
 
     async def _find(self, site: Site) -> IndexPage | RemoteFile:
         shared, wanted, granted = self._shared, self._wanted, site.registry in self._access.private

@@ -57,7 +57,8 @@ class SiteDirectory:
     async def _find(self, registry: str) -> None:
         finding = {"pypi": self._pypi, "npm": self._npm, "apt": self._apt}[registry]()
         public, own = await asyncio.gather(finding, self._of_upstreams(registry))
-        given = [Site.at(registry, address) for address in self._settings.package_hosts.get(registry, ())]
+        listed = self._settings.package_hosts.get(registry, ())
+        given = [Site.at(registry, address, mirror=True) for address in listed]
         old = Site(registry, _OLD_HOST, _OLD_PATHS[registry], frozenset({80}))
         self._found[registry] = [*public, *given, *own, old]
         # An old template knows npm's own name, but not Yarn's.
@@ -104,5 +105,5 @@ class SiteDirectory:
             # PyPI's paths begin above its index, and apt's above the archive.
             tail = {"pypi": r"\+?simple/", "apt": re.escape(part) + "/"}.get(registry, "")
             if match := re.fullmatch(f"(.*/){tail}", url):
-                sites.append(Site.at(registry, match[1]))
+                sites.append(Site.at(registry, match[1], mirror=True))
         return [site for site in sites if not re.fullmatch(r"[0-9.]+|.*:.*", site.host)]

@@ -28,6 +28,8 @@ class HttpRequest:
     accept: str
     ranges: str
     from_pip: bool
+    query: str
+    has_login: bool
 
     @property
     def host(self) -> str:
@@ -72,7 +74,7 @@ class GuestHttp:
             return None
         except OSError:
             return None
-        return _request(head)
+        return read_request(head)
 
     async def start(self, status: int, headers: dict[str, str], reason: str = "OK") -> None:
         await self._send(h11.Response(status_code=status, headers=list(headers.items()), reason=reason))
@@ -120,9 +122,9 @@ class GuestHttp:
             raise GuestDisconnected from None
 
 
-def _request(head: h11.Request) -> HttpRequest:
+def read_request(head: h11.Request) -> HttpRequest:
     headers = {name: value.decode("latin-1") for name, value in head.headers}
-    target = head.target.decode("latin-1").partition("?")[0]
+    target, _, query = head.target.decode("latin-1").partition("?")
     target, proxied = re.subn(r"\Ahttp://[^/]*/+", "/", target)
     authority = headers.get(b"host", "").lower()
     return HttpRequest(
@@ -133,6 +135,8 @@ def _request(head: h11.Request) -> HttpRequest:
         headers.get(b"accept", ""),
         "" if b"if-range" in headers else headers.get(b"range", ""),
         headers.get(b"user-agent", "").startswith("pip/"),
+        query,
+        b"authorization" in headers,
     )
 
 

@@ -18,13 +18,16 @@ class Site:
     ports: frozenset[int] = WEB_PORTS
     links: str | None = None  # the address that its answers point to, unless that is its own
     part: str = ""  # which of a registry's sites, where they serve different things
+    mirror: bool = False  # an operator's name for it, and not a public one
 
     @classmethod
-    def at(cls, registry: str, address: str, *, links: str | None = None, part: str = "") -> Self:
+    def at(
+        cls, registry: str, address: str, *, links: str | None = None, part: str = "", mirror: bool = False
+    ) -> Self:
         """`address` is a URL, with or without its scheme."""
         url = httpx.URL(address if "://" in address else f"https://{address}")
         ports = frozenset({url.port}) if url.port and url.port not in WEB_PORTS else WEB_PORTS
-        return cls(registry, url.raw_host.decode(), url.path.rstrip("/") + "/", ports, links, part)
+        return cls(registry, url.raw_host.decode(), url.path.rstrip("/") + "/", ports, links, part, mirror)
 
 
 class Sites:

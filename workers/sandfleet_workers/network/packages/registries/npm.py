@@ -51,7 +51,8 @@ def is_version(text: str) -> bool:
 def parse(path: str) -> PackageRequest:
     if path == _KEYS:
         return PackageRequest(None, path=_KEYS)
-    if match := _DOCUMENT.fullmatch(path):
+    # Beneath `-/` are the registry's other calls, such as `whoami`.
+    if (match := _DOCUMENT.fullmatch(path)) and not (match[1] == "-" and match[2]):
         # What follows the name is a version or a tag, so the rules are checked once that is resolved.
         return PackageRequest(match[1], path=match[2] or "")
     if match := _TARBALL.search(path):
