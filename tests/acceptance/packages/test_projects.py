@@ -77,7 +77,7 @@ def test_npm_fetches_a_url_from_its_allowed_host_and_its_lock_file_works_on_a_la
 
 
 @pytest.mark.full
-def test_pip_checks_hashes_and_reads_an_extra_index_on_an_allowed_host(fleet, world):
+def test_pip_checks_hashes_and_uses_the_cache_beside_an_extra_index_that_a_wildcard_allows(fleet, world):
     usual, extra = world.add_wheel("usual", "1.0"), wheel("extra", "1.0")
     file = "extra-1.0-py3-none-any.whl"
     publish_python(world.public.files, "/own/simple", "https://downloads.test/own", "extra", file, extra)
@@ -86,7 +86,7 @@ def test_pip_checks_hashes_and_reads_an_extra_index_on_an_allowed_host(fleet, wo
     ]
     files = {"requirements.txt": "\n".join(["--extra-index-url https://downloads.test/own/simple", *lines])}
     script = "env -i PATH=$PATH pip install -q -r requirements.txt && python -c 'import usual, extra'"
-    job = run(fleet, script, {"packages": ["pypi"], "allow": ["downloads.test"]}, files)
+    job = run(fleet, script, {"packages": ["pypi"], "allow": ["*"]}, files)
     assert (job.stdout.count(b"from pypi"), served(job)) == (2, {("usual", sha256(usual))})
 
 
