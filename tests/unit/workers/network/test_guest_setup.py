@@ -146,11 +146,10 @@ def test_java_reads_the_keystore_with_the_authority_and_it_can_be_taken_out(tmp_
 
 
 async def test_a_later_stage_that_goes_to_the_registries_itself_loses_the_caches_settings(guest):
-    guest.put("etc/npmrc", b"fund=false\n")
     await setup().apply(guest)
     await GuestSetup(Network(allow=["*"]), b"", b"").apply(guest, from_snapshot=True)
-    paths = ("etc/xdg/pip/pip.conf", "etc/apt/apt.conf.d/99sandfleet", "etc/npmrc")
-    assert [guest.get(path) for path in paths] == [b"", b"", b"fund=false\n"]
+    paths = ("etc/xdg/pip/pip.conf", "etc/apt/apt.conf.d/99sandfleet")
+    assert [guest.get(path) for path in paths] == [b"", b""]
     guest.put(paths[0], own := b"[global]\nretries = 1\n")
     await GuestSetup(Network(allow=["*"]), b"", b"").apply(guest, from_snapshot=True)
     assert guest.get(paths[0]) == own

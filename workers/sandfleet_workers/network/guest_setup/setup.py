@@ -88,14 +88,11 @@ class GuestSetup:
         return [*self._own, *untouched, _ALPINE_LINK]
 
     async def _release_other_tools(self, guest: Guest) -> None:
-        """One that was set up for the cache, and now goes to its registry, would trust only the gateway."""
+        """The snapshot may have had more registries, and apt would go on asking a proxy that is gone."""
         others = [registry for registry in tools.FILES if registry not in self._network.packages]
-        files = [path for registry in others for path in tools.FILES[registry]]
-        npmrc = () if self._npmrc else tools.NPMRC
-        found = await _read_all(guest, [*files, *npmrc])
-        released = {path: b"" for path in files if b"sandfleet" in (found.get(path) or b"")}
-        released |= {path: tools.npmrc_without_trust(text) for path in npmrc if (text := found.get(path))}
-        await _write_changed(guest, released, found)
+        found = await _read_all(guest, [path for registry in others for path in tools.FILES[registry]])
+        ours = [path for path, content in found.items() if content and b"sandfleet" in content]
+        await _write_changed(guest, dict.fromkeys(ours, b""), found)
 
     def _own_files(self, image_bundle: bytes, *, red_hat: bool) -> dict[str, bytes | Path]:
         """A `Path` is the target of a link."""
