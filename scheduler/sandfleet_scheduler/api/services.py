@@ -21,7 +21,8 @@ class Services:
         self.backends, self.settings = backends, backends.settings
         self.ledger, self.records = backends.ledger, backends.records
         self.view, self.polls = FleetView(backends.ledger), LongPolls(notifications)
-        self.workers, self.limits = WorkerClient(backends.keys), TenantLimits(backends.ledger.tenants)
+        self.workers = WorkerClient(backends.keys, self.settings.deadline_scale)
+        self.limits = TenantLimits(backends.ledger.tenants)
 
     def sandbox(self, tenant: str, sandbox_id: str) -> SandboxControl:
         return SandboxControl(self.backends, self.view, self.workers, self.polls.poll, tenant, sandbox_id)

@@ -110,7 +110,7 @@ class SandboxControl:
     async def _probe(self, location: SandboxLocation) -> Exception | None:
         """Why its worker does not answer for it. A dead worker's sandbox counts as running for a lease."""
         try:
-            async with asyncio.timeout(_ANSWER_WITHIN):
+            async with asyncio.timeout(_ANSWER_WITHIN * self.backends.settings.deadline_scale):
                 await self.workers.control(location, "resume", {})
         except (SandboxNotOnWorker, WorkerConnectionBroken, TimeoutError) as error:
             return error

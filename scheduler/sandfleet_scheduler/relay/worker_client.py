@@ -16,9 +16,11 @@ from sandfleet_store.secrets.keys import KeyStore
 
 from .connections import WorkerConnections
 
+_CONNECT_WITHIN = 3.0
 # A worker speaks every few seconds in a stream of events, and no action waits for longer than this.
-_TRAFFIC = httpx.Timeout(45.0, connect=3.0, write=120.0)
-_CONTROL = httpx.Timeout(3600.0, connect=3.0)
+_READ_WITHIN = 45.0
+_WRITE_WITHIN = 120.0
+_CONTROL_WITHIN = 3600.0
 
 
 class SandboxNotOnWorker(Exception):
@@ -38,8 +40,11 @@ _ERRORS["not_here"] = SandboxNotOnWorker
 
 
 class WorkerClient:
-    def __init__(self, keys: KeyStore) -> None:
+    def __init__(self, keys: KeyStore, deadline_scale: float = 1.0) -> None:
         self._connections = WorkerConnections(keys)
+        connect, write = _CONNECT_WITHIN * deadline_scale, _WRITE_WITHIN * deadline_scale
+        self._traffic = httpx.Timeout(_READ_WITHIN * deadline_scale, connect=connect, write=write)
+        self._control = httpx.Timeout(_CONTROL_WITHIN * deadline_scale, connect=connect)
 
     async def close(self) -> None:
         await self._connections.close()
@@ -48,7 +53,8 @@ class WorkerClient:
         self, location: SandboxLocation, action: str, body: Mapping[str, Any]
     ) -> dict[str, Any]:
         """Ask for a step in the sandbox's life cycle."""
-        chunks = self.stream(location, f"control/{action}", {}, json.dumps(body).encode(), timeout=_CONTROL)
+        content = json.dumps(body).encode()
+        chunks = self.stream(location, f"control/{action}", {}, content, timeout=self._control)
         answer: dict[str, Any] = json.loads(b"".join([chunk async for chunk in chunks]))
         return answer
 
@@ -59,18 +65,22 @@ class WorkerClient:
         query: Mapping[str, Any],
         body: bytes | AsyncIterable[bytes] = b"",
         *,
-        timeout: httpx.Timeout = _TRAFFIC,
+        timeout: httpx.Timeout | None = None,
     ) -> AsyncGenerator[bytes, None]:
         """Make one request, and yield the body of its answer."""
         # An address's scheme is that of the worker's probes. This traffic is never in the clear.
         host = "worker" if location.address.startswith(UNIX) else location.address.partition("://")[2]
+        timeout = timeout or self._traffic
         request = httpx.Request(
             "POST",
             f"https://{host}/sandboxes/{location.sandbox}/{action}",
             params=query or None,
             headers={TOKEN_HEADER: location.token},
             content=body,
-            extensions={"timeout": timeout.as_dict(), "sni_hostname": worker_host(location.worker)},
+            extensions={
+                "timeout": timeout.as_dict(),
+                "sni_hostname": worker_host(location.worker),
+            },
         )
         with _translated(location):
             async with self._connections.send(location, request) as response:

@@ -10,6 +10,7 @@ import pytest
 from starlette.responses import JSONResponse
 
 from sandfleet import Conflict
+from sandfleet_scheduler.relay import worker_client
 from sandfleet_scheduler.relay.worker_client import SandboxNotOnWorker, WorkerClient
 from sandfleet_store.ledger.jobs.record import SandboxLocation
 from sandfleet_store.runtime import peer_auth
@@ -127,6 +128,16 @@ async def test_a_server_sends_nothing_to_a_worker_of_another_fleet_or_name(place
         await relay.control(place._replace(worker="worker-2"), "freeze", {})
     await relay.close()
     assert hosted.lookups == 1
+
+
+async def test_a_slow_host_may_give_its_workers_longer_to_answer(place, monkeypatch):
+    monkeypatch.setattr(worker_client, "_CONNECT_WITHIN", 1e-6)
+    strict, lenient = WorkerClient(Keys()), WorkerClient(Keys(), deadline_scale=1e8)
+    with pytest.raises(SandboxNotOnWorker, match="cannot reach"):
+        await strict.control(place, "freeze", {})
+    assert await lenient.control(place, "freeze", {}) == {"freeze": {}}
+    await strict.close()
+    await lenient.close()
 
 
 async def test_an_endpoint_without_tls_is_not_believed():
