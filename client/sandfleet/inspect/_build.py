@@ -5,14 +5,13 @@ import hashlib
 import os
 import re
 import sys
-import tempfile
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from .. import AsyncClient, HostError, InvalidRequest, SandfleetError
+from .. import AsyncClient, AsyncJob, HostError, InvalidRequest, SandfleetError
 from ..models.dockerfile.plan import parse
 from ..models.local.textfile import read_text
 from ..models.templates import Recipe
@@ -26,41 +25,58 @@ async def template_for(fleet: AsyncClient, config: SandfleetConfig) -> str:
     if config.image and (aliases := await fleet.template_aliases(config.image)):
         return aliases[0].require()
     current = {each.name: f"{each.name}@{each.version}" for each in await fleet.templates()}
-    if config.image in current:
-        return current[config.image]
-    text = read_text(config.dockerfile) if config.dockerfile else f"FROM {config.image}\n"
-    context = config.context or (config.dockerfile and config.dockerfile.parent)
-    aliased = await _aliased_versions(fleet, text)
-    name = f"inspect-{await asyncio.to_thread(fingerprint, text, context, current, aliased)}"
-    if name in current:
-        return current[name]
     if config.dockerfile:
-        return await _build(fleet, name, config.dockerfile, str(config.dockerfile), context)
-    with tempfile.TemporaryDirectory(prefix="sandfleet-image-") as folder:
-        (dockerfile := Path(folder) / "Dockerfile").write_text(text)
-        return await _build(fleet, name, dockerfile, str(config.image), None)
+        return await _built(fleet, config.dockerfile, config.context or config.dockerfile.parent, current)
+    image = str(config.image)
+    if re.sub(r"@\d+$", "", image) in current:
+        return current.get(image, image)
+    name = "inspect-" + fingerprint(f"FROM {image}\n", None, current)
+    # Unlike a build on the image, an import does not run its ONBUILD instructions.
+    start = partial(fleet.import_template, name, f"docker://{image}")
+    return current.get(name) or await _build(name, image, start)
 
 
-async def _aliased_versions(fleet: AsyncClient, dockerfile: str) -> list[str]:
+async def _built(fleet: AsyncClient, dockerfile: Path, context: Path, current: dict[str, str]) -> str:
+    """Only a build finds out the ONBUILD instructions of its bases. What they read may give another name."""
+    text, known = read_text(dockerfile), dict(current)
+
+    async def version(onbuild: dict[str, list[str]]) -> str:
+        aliased = await _aliased_versions(fleet, text, onbuild)
+        triggers = [each for base in onbuild.values() for each in base]
+        name = f"inspect-{await asyncio.to_thread(fingerprint, text, context, current, aliased, triggers)}"
+        if name not in known:
+            start = partial(fleet.build_template, name, dockerfile=dockerfile, context=context)
+            known[name] = await _build(name, str(dockerfile), start)
+        return known[name]
+
+    first = await version({})
+    onbuild = (await fleet.template(first)).recipe.get("onbuild")
+    return await version(onbuild) if onbuild else first
+
+
+async def _aliased_versions(fleet: AsyncClient, dockerfile: str, onbuild: dict[str, list[str]]) -> list[str]:
     try:
-        names = parse(Recipe.parse({"dockerfile": dockerfile})).outside
+        names = parse(Recipe.parse({"dockerfile": dockerfile, "onbuild": onbuild})).outside
     except InvalidRequest:  # the build reports it, with the file's name
         return []
     return [f"{name}={alias.require()}" for name in names for alias in await fleet.template_aliases(name)]
 
 
 def fingerprint(
-    dockerfile: str, context: Path | None, templates: dict[str, str], aliased: Sequence[str] = ()
+    dockerfile: str,
+    context: Path | None,
+    templates: dict[str, str],
+    aliased: Sequence[str] = (),
+    triggers: Sequence[str] = (),
 ) -> str:
     """Covers the templates that it may start from, and the context if it may be read."""
-    lines = re.findall(r"^\s*(?:FROM|ARG|COPY)\s.*|--mount=\S*", dockerfile, re.MULTILINE | re.IGNORECASE)
+    text, flags = "\n".join([dockerfile, *triggers]), re.MULTILINE | re.IGNORECASE
+    lines = re.findall(r"^\s*(?:ONBUILD\s+)?(?:FROM|ARG|COPY)\s.*|--mount=\S*", text, flags)
     words = set(re.findall(r"[\w.-]+", " ".join(lines)))
     digest = hashlib.sha256(
         repr((dockerfile, sorted(templates[w] for w in words & templates.keys()), *aliased)).encode()
     )
-    if context and re.search(
-        r"^\s*(ONBUILD\s+)?(COPY|ADD)\s|--mount=", dockerfile, re.MULTILINE | re.IGNORECASE
-    ):
+    if context and re.search(r"^\s*(ONBUILD\s+)?(COPY|ADD)\s|--mount=", text, flags):
         for folder, folders, files in os.walk(context):
             # What each evaluation leaves beside its task must not make the next one build again.
             folders[:] = sorted(set(folders) - {"__pycache__"})
@@ -80,10 +96,10 @@ def _content(path: Path) -> object:
     return None
 
 
-async def _build(fleet: AsyncClient, name: str, dockerfile: Path, source: str, context: Path | None) -> str:
+async def _build(name: str, source: str, start: Callable[..., Awaitable[AsyncJob]]) -> str:
     show, log = partial(print, file=sys.stderr), deque[str](maxlen=_LINES_SHOWN)
     show(f"Building the template {name} from {source}")
-    job = await fleet.build_template(name, dockerfile=dockerfile, context=context, on_progress=show)
+    job = await start(on_progress=show)
     try:
         async for chunk in job.logs(follow=True, notices=True, all_attempts=True):
             log.append(chunk.data.decode(errors="replace") + "\n" * (chunk.stream == "notice"))

@@ -103,9 +103,10 @@ async def test_a_name_follows_the_current_version_and_a_version_stays(sdk, bases
     await sdk.alias_template("python", "app@2")
     dockerfile = f"FROM {IMAGE}\nCOPY --from=library/python:latest /a /a\n"
     assert await bases(dockerfile) == {IMAGE: "app@2", "library/python:latest": "app@2"}
-    mounting = "FROM scratch\nRUN --mount=from=python,target=/a true"
-    assert await bases(mounting) == {"python": "app@2"}
+    mounts = f"--mount=from=python,target=/a --mount=type=cache,from={IMAGE},target=/b"
+    assert await bases(mounting := f"FROM scratch\nRUN {mounts} true") == {"python": "app@2", IMAGE: "app@2"}
     await sdk.rollback_template("app")
+    assert await bases(mounting) == {"python": "app@2", IMAGE: "app@1"}
     assert await bases(dockerfile) == {IMAGE: "app@1", "library/python:latest": "app@2"}
     with pytest.raises(Pulled):
         await bases("FROM registry.test/team/app:2")
@@ -177,10 +178,11 @@ async def test_a_long_listing_comes_in_pages(cluster, admin, sdk):
 
 
 async def test_inspect_runs_an_aliased_image_and_builds_again_when_its_version_changes(
-    sdk, tmp_path, monkeypatch
+    sdk, admin, worker, tmp_path, monkeypatch
 ):
-    async def build(fleet, name, *_):
-        return name
+    async def build(name, *_):
+        await worker.build(admin, name)
+        return f"{name}@1"
 
     monkeypatch.setattr(_build, "_build", build)
     (compose := tmp_path / "compose.yaml").write_text(

@@ -1,0 +1,65 @@
+"""When a task's Dockerfile or image is built, on a fleet whose builds end at once."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from sandfleet.inspect import _build
+from sandfleet.inspect._config import SandfleetConfig
+
+
+class FakeFleet:
+    def __init__(self):
+        self.versions, self.onbuild, self.started = {"tools": 1}, [], []
+
+    async def templates(self):
+        return [SimpleNamespace(name=name, version=version) for name, version in self.versions.items()]
+
+    async def template(self, ref):
+        return SimpleNamespace(recipe={"onbuild": {"parent": self.onbuild}} if self.onbuild else {})
+
+    async def template_aliases(self, image):
+        return []
+
+    async def build_template(self, name, dockerfile, context):
+        self.started.append("build")
+
+    async def import_template(self, name, source):
+        self.started.append(source)
+
+
+@pytest.fixture
+def fleet(monkeypatch):
+    async def build(name, source, start):
+        await start()
+        fleet.versions[name] = 1
+        return f"{name}@1"
+
+    monkeypatch.setattr(_build, "_build", build)
+    return (fleet := FakeFleet())
+
+
+@pytest.mark.parametrize(
+    ("trigger", "follows"),
+    [
+        ("RUN make", (False, False)),
+        ("COPY . /app", (True, False)),
+        ("RUN --mount=target=/app make", (True, False)),
+        ("COPY --from=tools /a /a", (True, True)),
+    ],
+)
+async def test_the_name_follows_what_a_bases_onbuild_reads(fleet, tmp_path, trigger, follows):
+    (dockerfile := tmp_path / "Dockerfile").write_text("FROM parent\n")
+    fleet.onbuild, config = [trigger], SandfleetConfig(dockerfile=dockerfile)
+    first, builds = await _build.template_for(fleet, config), len(fleet.started)
+    assert (await _build.template_for(fleet, config), len(fleet.started)) == (first, builds)
+    (tmp_path / "data").touch()
+    second = await _build.template_for(fleet, config)
+    fleet.versions["tools"] = 2
+    assert (second != first, await _build.template_for(fleet, config) != second) == follows
+
+
+async def test_an_image_is_imported_once_unless_it_is_a_template(fleet):
+    images = ["registry.test/app:onbuild"] * 2 + ["tools", "tools@7"]
+    found = [await _build.template_for(fleet, SandfleetConfig(image=each)) for each in images]
+    assert (fleet.started, found[1:]) == ([f"docker://{images[0]}"], [found[0], "tools@1", "tools@7"])
