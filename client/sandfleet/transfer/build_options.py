@@ -53,7 +53,7 @@ class DockerfileSource:
         return cls(read_text(file, keep_line_endings=True), file, Path(context or file.parent))
 
     def context(self, plan: BuildPlan) -> BuildContext | None:
-        return BuildContext(self.folder, self.file) if self.folder and plan.reads_context else None
+        return BuildContext(self.folder, self.file) if self.folder and plan.context_paths else None
 
     def missing_sources(self, plan: BuildPlan) -> list[BuildProblem]:
         return context.missing_sources(plan) if (context := self.context(plan)) else []

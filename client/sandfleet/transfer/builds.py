@@ -60,7 +60,8 @@ class BuildSubmission:
             seen.update(names)
             plan = await self._checked_plan(source) if self._onbuild else plan
         context = source.context(plan)
-        return await self._queue(source.text, context=context and await self._upload_context(context))
+        uploaded = context and await self._upload_context(context, plan.context_paths)
+        return await self._queue(source.text, context=uploaded)
 
     async def _checked_plan(self, source: DockerfileSource) -> BuildPlan:
         plan = examine(build_request(self._options, source.text, onbuild=self._onbuild).recipe)
@@ -83,9 +84,10 @@ class BuildSubmission:
         self._options.get("on_uploaded", lambda: None)()
         return await self._session.submit(self._route, request)
 
-    async def _upload_context(self, context: BuildContext) -> dict[str, str]:
+    async def _upload_context(self, context: BuildContext, sources: Sequence[str]) -> dict[str, str]:
         with tempfile.TemporaryDirectory(prefix="sandfleet-context-") as scratch:
-            await self._session.transport.blocking(partial(context.pack, tar := Path(scratch, "context.tar")))
+            tar = Path(scratch, "context.tar")
+            await self._session.transport.blocking(partial(context.pack, tar, sources))
             described = LocalInput(f"the context {context.folder}", tar, {})
             return {"source": await upload(self._session, described)}
 

@@ -68,13 +68,16 @@ class BuildPlan:
         return [each for copy in copies for each in copy.sources if isinstance(each, RemoteSource)]
 
     @property
-    def reads_context(self) -> bool:
-        return any(
-            action.context_paths or (is_guess and step.name == "ADD")
-            if action
-            else step.name in ("COPY", "ADD", "RUN")
-            for step, action, is_guess in self.steps
-        )
+    def context_paths(self) -> list[str]:
+        """The paths and patterns that it reads in the context. All of it, where only the image can tell."""
+        paths: list[str] = []
+        for step, action, is_guess in self.steps:
+            if action and is_guess and (action.context_paths or step.name == "ADD"):
+                return ["/"]
+            if not action and step.name in ("COPY", "ADD", "RUN"):
+                return ["/"]
+            paths += action.context_paths if action else ()
+        return paths
 
     @property
     def uses_network(self) -> bool:

@@ -3,7 +3,9 @@
 import pytest
 
 from sandfleet.models.dockerfile.mounts import MOUNT_TYPES, fields
+from sandfleet.models.dockerfile.plan import parse
 from sandfleet.models.dockerfile.syntax import FLAGS, instructions
+from sandfleet.models.templates import Recipe
 from sandfleet.transfer.build_context import BuildContext
 from sandfleet_templates.dockerfile import BaseImage
 from sandfleet_templates.models import Startup
@@ -27,7 +29,8 @@ def builders(tmp_path_factory):
 def test_both_builders_give_the_same_image(builders, tmp_path, name):
     (buildah, bases), case = builders, WITHOUT_VM[name]
     context = case.write(tmp_path / "context")
-    BuildContext(context, context / "Dockerfile").pack(packed := tmp_path / "context.tar")
+    sources = parse(Recipe(dockerfile=case.text, args=case.args, target=case.target)).context_paths
+    BuildContext(context, context / "Dockerfile").pack(packed := tmp_path / "context.tar", sources)
     ours = build_without_vm(tmp_path, case.text, bases, packed, args=case.args, target=case.target).image
     assert_same(case, buildah.build(context, *case.flags), ours.path, ours.config.model_dump(mode="json"))
 

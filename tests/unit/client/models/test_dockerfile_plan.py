@@ -130,14 +130,14 @@ def test_only_what_the_target_needs_is_planned_or_judged():
         plan(text),
         plan(text, onbuild={"parent": ["COPY --from=tools a b", "ADD a b", "RUN y"]}),
     )
-    assert (alone.outside, alone.reads_context, alone.uses_network) == (["mounted", "parent"], False, False)
-    assert (triggered.outside[0], triggered.reads_context, triggered.uses_network) == ("tools", True, True)
+    assert (alone.outside, alone.context_paths, alone.uses_network) == (["mounted", "parent"], [], False)
+    assert (triggered.outside[0], triggered.context_paths, triggered.uses_network) == ("tools", ["a"], True)
     assert [each.line for each in examine(Recipe(dockerfile=text, target="arm")).refusals] == [1, 2]
 
 
 def test_what_depends_on_the_image_is_judged_only_once_that_is_at_hand():
     text = "FROM image\nENV COPIED=$SIGNAL\nSTOPSIGNAL $COPIED\nENV A=${NEEDED:?}\nRUN --mount=target=. x"
-    assert plan(text).reads_context
+    assert plan(text).context_paths == plan("FROM image\nCOPY a/$UNKNOWN /").context_paths == ["/"]
     assert plan(text, {"image": ImageConfig(env={"SIGNAL": "INT", "NEEDED": "1"}, workdir="/w")})
     assert [each.line for each in examine(Recipe(dockerfile=text), {"image": ImageConfig()}).refusals] == [
         3,

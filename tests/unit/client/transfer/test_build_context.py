@@ -41,6 +41,30 @@ def test_dockerignore_has_wildcards_and_exceptions(folder, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("sources", "sent"),
+    [
+        (["main.py", "../deep/./b.log"], "deep deep/b.log main.py"),
+        (["*.log", "n*/k*"], "keep.log node_modules node_modules/kept node_modules/kept/y"),
+        (["deep/*.absent"], "deep"),
+        (["deep/**/x", "deep/absent"], "deep deep/b.log"),
+        (["[id]"], "[id]"),
+        (["linked/b.log"], None),
+        (["link*"], None),
+        (["main.py", "."], None),
+    ],
+)
+def test_only_what_the_sources_name_is_sent_unless_a_link_is_on_their_way(folder, tmp_path, sources, sent):
+    def names(*sources):
+        BuildContext(folder, None).pack(tmp_path / "tar", *sources)
+        with tarfile.open(tmp_path / "tar") as packed:
+            return " ".join(packed.getnames())
+
+    (folder / "linked").symlink_to("deep")
+    (folder / "[id]").touch()
+    assert names(sources) == (sent or names())
+
+
+@pytest.mark.parametrize(
     ("pattern", "matched", "unmatched"),
     [
         ("**.log", "a/b/c.log", "a.log/b"),
