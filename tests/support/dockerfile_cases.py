@@ -339,6 +339,7 @@ WORKDIR /opt
 RUN --mount=type=bind,target=/context --mount=source=other,target=one,rw \\
     --mount=from=tools,source=/out/lib,target=/mnt/lib \\
     --mount=type=cache,target=/var/cache/made --mount=type=tmpfs,target=/scratch \\
+    --mount=type=tmpfs,target=/context/src/empty \\
     --mount=type=secret,id=token --mount=type=secret,id=absent --mount=type=ssh <<EOF
 set -e
 cat /context/src/main.c /mnt/lib/util.c > seen
@@ -350,7 +351,7 @@ sha256sum < /run/secrets/token >> seen
 ls /run/secrets >> seen; echo "agent: $SSH_AUTH_SOCK" >> seen
 EOF
 RUN --mount=type=cache,id=/var/cache/made,target=/elsewhere,sharing=locked \\
-    cat /elsewhere/file > second
+    --mount=source=a.txt,target=a.txt cat /elsewhere/file a.txt | tee second > /elsewhere/again
 """),
     "run": Case(
         rf"""FROM {BASE}
@@ -361,10 +362,11 @@ COPY src/lib /tree/lib
 COPY c.md /tree/
 RUN cd /tree; rm c.md; mv lib moved; ln main.c twin.c; ln -s main.c link; mkfifo pipe; chmod 2755 .; \
     chown 70000:7 main.c; echo $A $B $INHERITED $HTTP_PROXY $HOME $PWD $(umask) > /tmp/variables
+WORKDIR /workspace
 USER app
+RUN ["sh", "-c", "echo $(id) $HOME $PWD > /tmp/exec-form"]
 WORKDIR /home/app
 SHELL ["/bin/sh", "-exc"]
-RUN ["sh", "-c", "echo $(id) $HOME $PWD > exec-form"]
 RUN > slashes echo two backslashes \\
 ENV AFTER=backslashes
 """,

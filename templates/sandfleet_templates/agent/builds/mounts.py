@@ -13,6 +13,8 @@ _DRIVE, _DISK, _MEMORY = (f"{BUILD_AREA}/{name}" for name in ("drive", "disk", "
 _MS_REMOUNT = 32
 _NIC = "/sys/class/net/eth0/device"
 
+_MadePaths = list[tuple[str, os.stat_result]]  # outer ones first, each with its folder as that was before
+
 
 def overlay_folders(number: int) -> tuple[str, str]:
     """Where the drive's folder of that number is shown writable, and where the changes to it are."""
@@ -21,8 +23,7 @@ def overlay_folders(number: int) -> tuple[str, str]:
 
 class StepMounts:
     def __init__(self) -> None:
-        self._targets: list[str] = []
-        self._made: list[tuple[str, os.stat_result]] = []  # each with its folder as that was before
+        self._mounted: list[tuple[str, _MadePaths]] = []
 
     def add(self, mounts: list[dict[str, Any]]) -> None:
         """Outer ones come first. Each is writable until all have their mount points."""
@@ -41,40 +42,39 @@ class StepMounts:
             size = f"size={mount['size']}" if mount["size"] else ""
             kernel.mount("tmpfs", source, "tmpfs", kernel.MS_NOSUID, size)
         target: str = os.path.realpath(mount["target"])
-        self._make_mount_point(target, is_folder=os.path.isdir(source))
+        made = _make_mount_point(target, is_folder=os.path.isdir(source))
         kernel.mount(source, target, flags=kernel.MS_BIND)
-        self._targets.append(target)
+        self._mounted.append((target, made))
         return target
 
-    def _make_mount_point(self, path: str, *, is_folder: bool) -> None:
-        if os.path.lexists(path):
-            return
-        self._make_mount_point(folder := os.path.dirname(path), is_folder=True)
-        self._made.append((path, os.stat(folder)))
-        if is_folder:
-            os.mkdir(path)
-        else:
-            os.mknod(path, 0o644)
-
     def remove(self) -> None:
-        """A mount point that the command has put something in stays."""
-        for target in reversed(self._targets):
+        for target, made in reversed(self._mounted):
             with suppress(OSError):  # the command may have done so
                 kernel.unmount(target)
-            self._remove_mount_points(target)
-        self._remove_mount_points("")
+            _remove_mount_point(made)
 
-    def _remove_mount_points(self, target: str) -> None:
-        """Those made for `target`, while the mounts that they may lie in are still there."""
-        while self._made and (not target or f"{target}/".startswith(f"{self._made[-1][0]}/")):
-            path, before = self._made.pop()
-            folder = os.path.dirname(path)
-            with suppress(OSError):
-                if os.path.isdir(path):
-                    os.rmdir(path)
-                elif not os.lstat(path).st_size:
-                    os.unlink(path)
-                os.utime(folder, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+def _make_mount_point(path: str, *, is_folder: bool) -> _MadePaths:
+    if os.path.lexists(path):
+        return []
+    made = _make_mount_point(folder := os.path.dirname(path), is_folder=True)
+    made.append((path, os.stat(folder)))
+    if is_folder:
+        os.mkdir(path)
+    else:
+        os.mknod(path, 0o644)
+    return made
+
+
+def _remove_mount_point(made: _MadePaths) -> None:
+    """What the command has put something in stays."""
+    for path, before in reversed(made):
+        with suppress(OSError):
+            if os.path.isdir(path):
+                os.rmdir(path)
+            elif not os.lstat(path).st_size:
+                os.unlink(path)
+            os.utime(os.path.dirname(path), ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
 def _overlay(number: int) -> str:

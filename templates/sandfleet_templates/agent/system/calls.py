@@ -10,7 +10,7 @@ from .. import messages
 from ..files import repositories
 from ..files.writing import make_folders
 from ..server import AgentCall, Request, Server
-from . import kernel
+from . import kernel, workspace
 from .boot import SPARE_DRIVE
 from .identity import Identity
 from .init_layer import InitLayer
@@ -51,6 +51,7 @@ class PrepareBuildStep(AgentCall):
     def start(self, request: Request) -> None:
         self.subject = "prepare the guest for a build"
         repositories.switch_off()
+        workspace.switch_off()
         self._layer.remove_optional()
         kernel.write("/proc/sys/vm/drop_caches", b"2")
         self.finish()

@@ -15,6 +15,12 @@ def inspect_image(image: str) -> None:
     _is_empty = os.path.isdir(folder) and not os.path.islink(folder) and not os.listdir(folder)
 
 
+def switch_off() -> None:
+    """For a build's step, whose layer would otherwise keep the new owner."""
+    global _is_empty
+    _is_empty = False
+
+
 def grant_access(user: GuestUser, cwd: str) -> None:
     """Its first user owns it, as git requires. If root has put files there, it is shared like /tmp."""
     if _is_empty and user.uid and f"{cwd}/".startswith(f"{_PATH}/") and os.path.isdir(_PATH):
