@@ -28,6 +28,7 @@ class Built:
     image: BuiltImage
     runs: list
     files: dict
+    log: list
 
     @property
     def nodes(self):
@@ -40,10 +41,10 @@ class Built:
 def build_without_vm(folder, text, bases, context=None, changes=bytes(1024), layers=None, **recipe):
     """`context` is a tar's path, and `changes` the tar of every RUN. `layers` stands for the cache."""
     plan = parse(Recipe(dockerfile=text, **recipe), {name: base.config for name, base in bases.items()})
-    layers, runs = {} if layers is None else layers, []
+    layers, runs, log = {} if layers is None else layers, [], []
     with ExitStack() as stack:
         work = BuildFolder(folder, ImageLimits(), threading.Event(), stack)
-        steps = build(plan, work, bases, context, {}, lambda startup: startup, lambda _: None)
+        steps = build(plan, work, bases, context, {}, lambda startup: startup, log.append)
         try:
             while True:
                 runs.append(run := steps.send(layers[runs[-1].key] if runs else None))
@@ -51,4 +52,4 @@ def build_without_vm(folder, text, bases, context=None, changes=bytes(1024), lay
                     (path := work.new_file()).write_bytes(run.layer_start() + changes)
                     layers[run.key] = RunLayer(path, hashlib.sha256(changes).hexdigest())
         except StopIteration as end:
-            return Built(end.value, runs, files_of(end.value.path))
+            return Built(end.value, runs, files_of(end.value.path), log)

@@ -64,7 +64,7 @@ def build(
     progress: Progress,
 ) -> Generator[RunStep | FetchStep, Any, BuiltImage]:
     """`secret_names` are by the ids of mounts. `startup` gives the template's, from that of its base."""
-    steps = _StepRunner(work, context, secret_names)
+    steps = _StepRunner(work, context, secret_names, progress)
     startups: dict[StageSource, Startup] = {SCRATCH: Startup()}
     for name, base in bases.items():
         steps.stages[name] = StageFiles(work, partial(Path, base.path), base.digest)
@@ -114,9 +114,12 @@ def _located(step: Instruction, change: Change) -> Change:
 
 
 class _StepRunner:
-    def __init__(self, work: BuildFolder, context: Path | None, secret_names: Mapping[str, str]) -> None:
+    def __init__(
+        self, work: BuildFolder, context: Path | None, secret_names: Mapping[str, str], progress: Progress
+    ) -> None:
         self.stages: dict[StageSource, StageFiles] = {SCRATCH: StageFiles(work, None, SCRATCH)}
         self._work, self._context, self._secret_names = work, context, secret_names
+        self._progress = progress
         self._trees: dict[StageSource | None, ReadableTree] = {}
 
     def _tree(self, origin: StageSource | None) -> ReadableTree:
@@ -174,7 +177,10 @@ class _StepRunner:
                 if isinstance(source, UrlSource):
                     fetched = replace(fetched, name=encode(source.name), may_unpack=action.unpacks_remote)
                 selections.append(fetched)
-        change = _located(step, partial(copying.copy, action, selections))
+        change = _located(step, partial(copying.copy, action, selections, partial(self._warn, step)))
         files.change(
             change, replace(action, origin=None, sources=()), [each.identity() for each in selections]
         )
+
+    def _warn(self, step: Instruction, text: str) -> None:
+        self._progress(f"line {step.line}, {step.label}: {text}")

@@ -13,6 +13,8 @@ from itertools import zip_longest
 from sandfleet.errors import InvalidRequest
 from sandfleet.models.dockerfile.actions import CopyAction, FolderAction, InlineFile
 from sandfleet_templates.dockerfile.selection import Selection
+from sandfleet_templates.models import Progress
+from sandfleet_templates.progress import silent
 from sandfleet_templates.rootfs import ImageBuilder
 from sandfleet_templates.rootfs.budget import Budget
 from sandfleet_templates.rootfs.compression import Decompressed
@@ -52,8 +54,8 @@ def inline_selection(file: InlineFile, budget: Budget, now: int) -> Selection:
     return Selection(tree, name, Node(stat.S_IFREG | 0o644, mtime=now, size=len(tree.data)))
 
 
-def copy(action: CopyAction, selections: Sequence[Selection], builder: ImageBuilder) -> None:
-    owner = find_owner(builder, action.owner) if action.owner else None
+def copy(action: CopyAction, selections: Sequence[Selection], warn: Progress, builder: ImageBuilder) -> None:
+    owner = find_owner(builder, action.owner, warn) if action.owner else None
     with builder.separate_layer() if action.link else nullcontext():
         for selection in selections:
             _Copier(builder, action, owner, selection).copy()
@@ -147,10 +149,7 @@ def _is_tar(tree: ReadableTree, node: Node) -> bool:
 def make_workdir(action: FolderAction, epoch: int | None, builder: ImageBuilder) -> None:
     path = builder.names.real_path(split(action.path))
     if (found := builder.names.find(path)) is None or found.children is None:
-        try:
-            owner = find_owner(builder, action.owner or "0")
-        except InvalidRequest:  # USER may name someone whom a later step adds
-            owner = None
+        owner = find_owner(builder, action.owner, silent)  # USER may name someone whom a later step adds
         for folder in make_folders(builder, path, owner):
             folder.mtime = folder.mtime if epoch is None else epoch * 10**9
 
@@ -169,10 +168,10 @@ def make_folders(
     return made
 
 
-def find_owner(builder: ImageBuilder, text: str) -> FileOwner:
-    """`USER[:GROUP]` by the image's own tables."""
+def find_owner(builder: ImageBuilder, text: str, warn: Progress) -> FileOwner:
+    """`USER[:GROUP]` by the image's own tables. As in BuildKit, a name that they lack counts as not given."""
 
-    def look_up(name: str, table: str) -> FileOwner:
+    def look_up(name: str, table: str, default: int) -> FileOwner:
         if re.fullmatch(r"[0-9]{1,10}", name) and int(name) < 2**32:
             return int(name), int(name)
         rows = builder.read(builder.names.find(split(posixpath.join("etc", table))), _LARGEST_TABLE)
@@ -181,8 +180,9 @@ def find_owner(builder: ImageBuilder, text: str) -> FileOwner:
             return int(row[1]), int(row[2] or row[1])
         if name in ("root", ""):  # the latter is a variable that was not set
             return 0, 0
-        raise InvalidRequest(f"the image's /etc/{table} has no {name!r:.70}")
+        warn(f"the image's /etc/{table} has no {name!r:.70}, so the id is {default}")
+        return default, default
 
     user, _, group = text.partition(":")
-    uid, gid = look_up(user, "passwd")
-    return uid, look_up(group, "group")[0] if group else gid
+    uid, gid = look_up(user, "passwd", 0)
+    return uid, look_up(group, "group", gid)[0] if group else gid

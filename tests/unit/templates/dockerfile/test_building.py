@@ -265,6 +265,20 @@ def test_an_archive_is_known_by_its_content_and_leaves_its_folder_as_it_is(make)
     assert (built.nodes["usr"].mode, built.nodes["usr"].uid) == (0o40755, 0)
 
 
+@pytest.mark.parametrize(
+    ("owner", "ids", "warning"),
+    [
+        ("app:app", (70000, 71), "/etc/group has no 'app', so the id is 71"),
+        ("5:absent", (5, 5), "/etc/group has no 'absent', so the id is 5"),
+        ("absent:staff", (0, 50), "/etc/passwd has no 'absent', so the id is 0"),
+    ],
+)
+def test_an_owner_that_the_image_lacks_is_passed_over_with_a_warning(make, owner, ids, warning):
+    built = make(f"FROM odd\nCOPY --chown={owner} a /\nUSER {owner}\nWORKDIR /w", [file("a")])
+    assert [(built.nodes[path].uid, built.nodes[path].gid) for path in "aw"] == [ids] * 2
+    assert [line for line in built.log if " has no " in line] == [f"line 2, COPY: the image's {warning}"]
+
+
 def test_a_bases_onbuild_runs_first_and_is_not_handed_on(make):
     triggers = ("COPY a /", "RUN <<E\nfrom $OLD\nE")
     built = make("FROM odd\nRUN own", [file("a")], onbuild=triggers)
@@ -283,7 +297,6 @@ def test_a_bases_onbuild_runs_first_and_is_not_handed_on(make):
         ("COPY missing /", "line 2, COPY: there is no 'missing'"),
         ("COPY --parents in/missing /", "line 2, COPY: there is no 'in/missing'"),
         ("RUN --mount=source=missing,target=/a x", "line 2, RUN: there is no '/missing' to mount"),
-        ("COPY --chown=nobody a /", "line 2, COPY: the image's /etc/passwd has no 'nobody'"),
         ("COPY in /", "line 2, COPY: cannot copy a file over the folder 'usr'"),
         ("COPY out /", "line 2, COPY: cannot copy a folder over the file 'big'"),
         ("WORKDIR /big/x", "line 2, WORKDIR: /big is a file"),
