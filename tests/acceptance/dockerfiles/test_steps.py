@@ -1,5 +1,6 @@
 """What a build does with secrets, caches, the network and ONBUILD, which no other builder can vouch for."""
 
+import base64
 import json
 import os
 import time
@@ -97,7 +98,8 @@ def test_add_fetches_through_the_gateway_and_only_what_the_build_may_reach(clust
     text = f"FROM {BASE}\nADD --unpack {web}/t.tgz /unpacked\nADD {web}/file.txt /opt/\n"
     secure_site.requests.clear()
     denied = built(cluster, "fetched", tmp_path, text, "--allow=b.test", check=False)
-    assert (b"the network denied a.test" in denied.stderr, secure_site.requests) == (True, [])
+    advice = f"the build may not reach a.test; pass --allow a.test:{secure_site.port},".encode()
+    assert (advice in denied.stderr, secure_site.requests) == (True, []), denied.stderr
 
     built(cluster, "fetched", tmp_path, text, allow, "--secret=HTTP_AUTH_TOKEN_a.test=STORED")
     files = files_of(image_of(cluster, "fetched")[0])
@@ -116,7 +118,7 @@ def test_add_clones_a_repository(cluster, repositories, secure_site, tmp_path):
     first = tool("git", "-C", repositories / "repository.git", "rev-parse", "HEAD~").strip()
     text = f"""FROM {BASE}
 ADD {url} /newest
-ADD --keep-git-dir --checksum={first} {url}?tag=v1 /tagged
+ADD --keep-git-dir --checksum={first} {url.replace("//", "//me:pass%40word@")}?tag=v1 /tagged
 ADD {url}#{first}:docs /by-commit
 """
     built(cluster, "cloned", tmp_path, text, allow)
@@ -128,6 +130,8 @@ ADD {url}#{first}:docs /by-commit
     ]
     assert (files["tagged/.git/HEAD"].decode().strip(), "newest/.git" in files) == (first, False)
     assert "tagged/.git/refs/tags/v1" in files
+    assert f"url = {url}\n".encode() in files["tagged/.git/config"]
+    assert "Basic " + base64.b64encode(b"me:pass@word").decode() in {sent for _, sent in secure_site.requests}
     wrong = built(
         cluster, "cloned", tmp_path, f"FROM {BASE}\nADD --checksum={first} {url} /", allow, check=False
     )

@@ -6,10 +6,13 @@ import re
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from urllib.parse import urlsplit
+from typing import Any
+from urllib.parse import unquote, urlsplit
 
 from sandfleet.errors import InvalidRequest
 from sandfleet.models.dockerfile.remote import GitSource, UrlSource
+from sandfleet.models.network import WEB_PORTS
+from sandfleet.models.results import NetworkReport
 from sandfleet_templates import stock
 from sandfleet_templates.dockerfile import FetchStep
 from sandfleet_templates.dockerfile.build import FETCHED
@@ -25,6 +28,7 @@ from .layer_cache import LayerCache
 from .step_vms import StepFailed, StepVms, spool
 
 _FOLDER = "/var/tmp/download"
+_GIT_PORT = 9418
 _TEMPLATE = "code"  # which has curl, git and the public authorities
 
 # The user's text reaches these only through variables.
@@ -102,10 +106,8 @@ class Downloads:
         async with vms.boot(fetch.step, image) as vm:
             outcome = await vms.run(vm, context := GuestContext(_FOLDER, "0"), ["/bin/sh", "-c", script], env)
             if outcome.state != "succeeded":
-                cause = (
-                    f"cannot fetch it; the build's network must allow {source.host} and where it redirects to"
-                )
-                raise StepFailed(fetch.step, replace(outcome, reason=outcome.reason or cause))
+                cause = outcome.reason or _advice(source, vm.egress.report())
+                raise StepFailed(fetch.step, replace(outcome, reason=cause))
             tar = await spool(vm.machine.guest.pack(context, _FOLDER), vms.folder)
         if isinstance(source, UrlSource) and source.sha256:
             with fetch.step.located_errors():
@@ -127,10 +129,32 @@ class Downloads:
             if token and isinstance(source, UrlSource):
                 return f"Bearer {token.in_guest.strip()}"
             if token:
-                return (
-                    "Basic " + base64.b64encode(f"x-access-token:{token.in_guest.strip()}".encode()).decode()
-                )
+                return _basic("x-access-token", token.in_guest.strip())
+        if isinstance(source, GitSource) and (url := urlsplit(source.url)).username:
+            return _basic(unquote(url.username), unquote(url.password or ""))
         return ""
+
+
+def _basic(user: str, password: str) -> str:
+    return "Basic " + base64.b64encode(f"{user}:{password}".encode()).decode()
+
+
+def _advice(source: UrlSource | GitSource, report: dict[str, Any] | None) -> str:
+    """A name whose lookup was denied comes with no port. With no network, there is no report."""
+    url = urlsplit(source.url)
+    own_port = url.port or (_GIT_PORT if url.scheme == "git" else None)
+    denied = [(source.host, own_port)]
+    if report:
+        decisions = NetworkReport.model_validate(report).denied
+        denied = [(d.host, d.port or (own_port if d.host == source.host else None)) for d in decisions]
+    if not denied:
+        return "cannot fetch it; the log says why"
+    host, port = denied[0]
+    destination = host if not port or port in WEB_PORTS else f"{host}:{port}"
+    return (
+        f"the build may not reach {host}; pass --allow {destination}, "
+        "and --packages for the registries that its other steps need"
+    )
 
 
 def _is_fixed(source: UrlSource | GitSource) -> bool:
@@ -141,12 +165,14 @@ def _is_fixed(source: UrlSource | GitSource) -> bool:
 
 def _git_variables(source: GitSource) -> dict[str, str]:
     switches = {"KEEP": "1" * source.keeps_git_dir, "SUBMODULES": "1" * source.submodules}
-    scope = urlsplit(source.url)._replace(path="/").geturl()
+    url = urlsplit(source.url)
+    url = url._replace(netloc=url.netloc.rpartition("@")[2])  # or .git/config would keep its password
     return {
+        "URL": url.geturl(),
         "REF": source.ref,
         "SUBFOLDER": source.folder,
         "COMMIT": source.commit,
-        "SCOPE": scope,
+        "SCOPE": url._replace(path="/").geturl(),
         **switches,
     }
 

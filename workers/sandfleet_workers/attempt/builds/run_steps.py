@@ -124,17 +124,23 @@ class RunSteps:
         if changes.stat().st_size > _EMPTY_TAR:
             with run.step.located_errors():
                 content = await self._vms.in_thread(partial(run.updated_cache, folder, self._caches, changes))
-            part = await self._pins.add(content)
-            await in_bulk_thread(content.unlink)
-            self._caches[folder.cache_key] = self._pins.path(part.sha256)
-            if part.size > _LARGEST_CACHE:
-                limit = format_size(_LARGEST_CACHE // MIB)
-                self._notice(
-                    f"{folder.mount.target} is larger than {limit}, so it is empty in the next build"
-                )
-            if not await self._layers.add(self._stored_key(folder.cache_key), self._pins, part):
-                self._notice(f"{folder.mount.target} is {_NOT_CACHED}")
+            # Only the newest state stays, in the build's folder, where it counts as the build's space.
+            old, self._caches[folder.cache_key] = self._caches.get(folder.cache_key), content
+            if old and old.parent == content.parent:
+                await in_bulk_thread(old.unlink)
+            await self._save_cache(folder.cache_key, content, folder.mount.target)
         await in_bulk_thread(changes.unlink)
+
+    async def _save_cache(self, key: str, content: Path, target: str) -> None:
+        pins = Pins(self._pins.parts, self._claim.tenant)
+        try:
+            if (part := await pins.add(content)).size > _LARGEST_CACHE:
+                limit = format_size(_LARGEST_CACHE // MIB)
+                self._notice(f"{target} is larger than {limit}, so it is empty in the next build")
+            if not await self._layers.add(self._stored_key(key), pins, part):
+                self._notice(f"{target} is {_NOT_CACHED}")
+        finally:
+            pins.release()
 
 
 def _mounts(
