@@ -41,7 +41,7 @@ _CODE_1_PACKAGES = (
 )
 _CODE_2_PACKAGES = (
     *("python-is-python3", "python3", "python3-dev", "python3-pip", "python3-venv"),
-    *("nodejs", "node-corepack", "npm", "build-essential", "pkg-config"),
+    *("nodejs", "node-corepack", "npm", "build-essential", "libffi-dev", "libssl-dev", "pkg-config"),
     *("ca-certificates", "curl", "git", "iproute2", "netbase", "openssh-client", "rsync", "wget"),
     *("bzip2", "unzip", "xz-utils", "zip", "zstd"),
     *("file", "jq", "less", "locales", "patch", "procps", "psmisc", "ripgrep", "sudo", "tzdata"),

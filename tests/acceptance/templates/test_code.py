@@ -70,6 +70,10 @@ def shell(box, command, files=None, **options):
     return done.stdout.decode().strip()
 
 
+def test_the_libraries_that_source_packages_most_often_need_have_their_headers(box):
+    assert shell(box, "pkg-config --libs libffi libssl zlib").split() == ["-lffi", "-lssl", "-lz"]
+
+
 def test_the_default_is_debian_13_with_its_python_and_node(box):
     assert box.status().template == "code@2"
     assert shell(box, VERSIONS) == "13 Python 3.13 v20"
