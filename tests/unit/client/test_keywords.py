@@ -11,7 +11,8 @@ from sandfleet.models.sandboxes import SandboxSpec
 from sandfleet.models.templates import BuildRequest, Recipe
 from tests.support.guides import CHECKOUT
 
-BUILD_FIELDS = (BuildRequest.model_fields.keys() | Recipe.model_fields.keys()) - {"recipe", "images"}
+FILLED_BY_THE_SDK = {"recipe", "images", "onbuild", "keep_onbuild"}
+BUILD_FIELDS = (BuildRequest.model_fields.keys() | Recipe.model_fields.keys()) - FILLED_BY_THE_SDK
 
 
 @pytest.mark.parametrize(
