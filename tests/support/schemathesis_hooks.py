@@ -102,6 +102,7 @@ _ABOUT_THE_WHOLE = [
     r"there is no upload ",
     r"tenant \S+ has no secret ",
     r"the job is too large for this fleet",
+    r"this fleet has no registry ",
     r"\w+: (snap|job)_\w+ has .*; leave it out to inherit it",
     # It depends on a guest's files, users or processes.
     r"cannot .*: the image has no (user|group) ",
@@ -111,6 +112,7 @@ _ABOUT_THE_WHOLE = [
     # It is in a language of its own, or it is a hash.
     r"cannot unpack into .*: .*archive",
     r"the Dockerfile |line \d+[,:] ",
+    r".* is not the name of an image, ",
     r"the upload's SHA-256 is ",
     # Two fields do not go together.
     r"`wait` needs `follow`",

@@ -97,14 +97,14 @@ def test_a_bad_image_gets_a_clear_error_and_leaves_nothing(cluster, layout, tmp_
     with open(tmp_path / "huge", "wb") as huge:
         huge.truncate(33 << 30)
     tool("tar", "--sparse", "-cf", tmp_path / "huge.tar", "-C", tmp_path, "huge")
-    (tmp_path / "broken").write_bytes(tar(file("proc", b"not a folder")).getvalue())
-    for source, cause in [
+    (tmp_path / "broken").write_bytes(tar(file("a")).getvalue())
+    for source, cause, *flags in [
         ("cut", "truncated"),
         ("arm.tar", "arm64"),
         ("huge.tar", "limit of 32768 MiB"),
-        ("broken", "did not start"),
+        ("broken", "did not start", "--start", '["/missing"]'),
     ]:
-        done = template(cluster, "import", "bad", tmp_path / source, token=token, check=False)
+        done = template(cluster, "import", "bad", tmp_path / source, *flags, token=token, check=False)
         assert (done.returncode, cause in done.stderr.decode().splitlines()[-1]) == (1, True), done.stderr
     assert b"bad" not in template(cluster, "list", token=token).stdout
     assert cluster.call("GET", "/v1/tenants/careless")["snapshot_bytes"] == 0
