@@ -17,8 +17,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sandfleet_store.objects import open_store
-from sandfleet_workers.snapshots.store import SnapshotStore
-from tests.support.snapshots import Catalog, keyring, recorder, snapshotter
+from tests.support.snapshots import (
+    fake_catalog,
+    keyring,
+    recorder,
+    snapshot_store,
+    snapshotter,
+    stored_size,
+)
 from tests.support.vms import USUAL, holding, open_machines, shell, stock
 
 MIB = 1 << 20
@@ -67,15 +73,15 @@ async def measure(machines, snapshots, catalog, folder, case):
     await snapshots.upload(snapshot)
     snapshot.release()
     manifest = snapshot.manifest
-    own = {part.sha256 for part in manifest.parts().values() if not part.shared and part not in manifest.disk}
-    stored = sum(catalog.sizes[sha256] for sha256 in (*own, snapshot.sha256))
+    own = {part for part in manifest.parts().values() if not part.shared and part not in manifest.disk}
+    stored = sum([await stored_size(catalog, part) for part in own])
     return Figures(snapshot.paused * 1000, full_save, manifest.memory[-1].size / MIB, stored / MIB)
 
 
 async def run(folder, rounds):
-    machines, catalog = await open_machines(folder / "machines"), Catalog()
+    machines, catalog = await open_machines(folder / "machines"), fake_catalog()
     store = open_store(f"file://{folder}/store")
-    snapshots = SnapshotStore(snapshotter(machines).parts, store, catalog, keyring, cache_size=1024)
+    snapshots = snapshot_store(snapshotter(machines).parts, store, catalog, keyring, cache_size=1024)
     print(f"{machines.platform}; {os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}; medians of {rounds}")
     samples = {case: [] for case in CASES}
     try:

@@ -18,10 +18,16 @@ from pathlib import Path
 
 from sandfleet import HostError
 from sandfleet_store.objects import open_store
-from sandfleet_workers.snapshots.store import SnapshotStore
 from sandfleet_workers.vm.driver import Shape
 from sandfleet_workers.vm.kvm import kvm_obstacle
-from tests.support.snapshots import Catalog, captured, keyring, snapshotter
+from tests.support.snapshots import (
+    captured,
+    fake_catalog,
+    keyring,
+    snapshot_store,
+    snapshotter,
+    stored_size,
+)
 from tests.support.vms import holding, open_machines, shell, stock
 
 SHAPE = Shape(1, 256, 4096)
@@ -39,28 +45,33 @@ SERIES = [
 async def measure(machines, snapshots, catalog, start, steps):
     """Yield each step's name, the pause in milliseconds, and the MiB that were newly stored."""
     async with holding(getattr(machines, start)(stock("base"), SHAPE)) as machine:
+        known = set()
         for name, command in steps.items():
             await shell(machine, command)
-            known = set(catalog.sizes)
             async with captured(machines, machine) as snapshot:
                 await machine.pause()  # so that only one thing at a time needs a CPU
                 await snapshots.upload(snapshot)
                 await machine.resume()
-            new = catalog.sizes.keys() - known - catalog.shared
-            yield name, snapshot.paused * 1000, sum(catalog.sizes[part] for part in new) / (1 << 20)
+            new = {part for part in snapshot.manifest.parts().values() if not part.shared} - known
+            known |= new
+            yield (
+                name,
+                snapshot.paused * 1000,
+                sum([await stored_size(catalog, part) for part in new]) / (1 << 20),
+            )
 
 
 async def run(folder, rounds):
     samples, hosts = defaultdict(lambda: defaultdict(list)), {}
     async with contextlib.AsyncExitStack() as stack:
-        store, catalog = open_store(f"file://{folder}/store"), Catalog()
+        store, catalog = open_store(f"file://{folder}/store"), fake_catalog()
         stack.push_async_callback(store.close)
         for vmm in VMMS:
             machines = await open_machines(folder / vmm, vmm, "kvm")
             stack.push_async_callback(machines.close)
             hosts[vmm] = (
                 machines,
-                SnapshotStore(snapshotter(machines).parts, store, catalog, keyring, cache_size=512),
+                snapshot_store(snapshotter(machines).parts, store, catalog, keyring, cache_size=512),
                 catalog,
             )
             print(machines.platform)

@@ -79,10 +79,10 @@ class Bare:
             argv = [
                 driver.program,
                 *args.machine(driver.accel, driver.cpu_model, SHAPE),
-                *args.disk([f"{BASE}/{DISK}"]),
+                *args.disk([f"{BASE}/{DISK}"], {}),
                 *args.restore(SHAPE, read_only=driver.release >= (8, 2)),
                 *args.control(control.fileno()),
-                *args.devices(channel.fileno()),
+                *args.devices(channel.fileno(), {}),
             ]
             if not driver.no_network:
                 fds.append(stack.enter_context(closing(GuestNetwork())).tap)

@@ -1,13 +1,28 @@
 """The kit and the image that a VM starts from. Their files never change once they have a digest."""
 
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Protocol
 
 PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 Progress = Callable[[str], None]
 """Receives one short line for each step of a build. May be called from any thread."""
+
+
+class LazyDrive(Protocol):
+    """A read-only file whose bytes are fetched when they are read."""
+
+    size: int
+
+    def read(self, offset: int, size: int) -> Future[bytearray]:
+        """Call it in a thread. It waits through an outage, and fails only for damage."""
+
+    def in_use(self) -> AbstractContextManager[None]:
+        """Around the life of a VM that has it."""
 
 
 @dataclass(frozen=True)
@@ -37,14 +52,20 @@ class Image:
 
     name: str
     version: int
-    digest: str  # SHA-256 of the bytes of `path`
-    path: Path  # raw, read-only ext4
+    digest: str  # a SHA-256 of its content
+    source: Path | LazyDrive  # raw, read-only ext4
     env: Mapping[str, str] = field(default_factory=dict, compare=False)
     cwd: str = "/workspace"
     user: str = "root"
     startup: Startup = Startup()
     identity: str = ""  # tells a tenant's version from all others; empty for a stock one
     tenant: str = ""  # for whom it is started, where that matters: see `for_tenant`
+
+    @property
+    def path(self) -> Path:
+        """Of one that is a plain file on this host."""
+        assert isinstance(self.source, Path)
+        return self.source
 
     @property
     def starts_up(self) -> bool:

@@ -2,15 +2,15 @@
 
 from sandfleet_store.objects import open_store
 from sandfleet_store.secrets.keys import Keyring
+from sandfleet_workers.parts.cache import PartCache
+from sandfleet_workers.parts.pins import Pins
 from sandfleet_workers.snapshots.local import LocalSnapshot
 from sandfleet_workers.snapshots.manifest import FORMAT, SnapshotHost, SnapshotManifest, SnapshotTemplate
-from sandfleet_workers.snapshots.part_cache import PartCache, Pins
-from sandfleet_workers.snapshots.store import SnapshotStore
 from sandfleet_workers.vm.driver import Shape
 from sandfleet_workers.vm.formats import pages, qcow2
 from sandfleet_workers.vm.formats.sparse import PAGE
 from tests.compatibility.samples import to_json, write_table
-from tests.support.snapshots import Catalog
+from tests.support.snapshots import TENANT, fake_catalog, snapshot_store
 
 MIB = 1 << 20
 SHAPE = Shape(cpus=1, memory=1, disk=1)
@@ -42,15 +42,15 @@ async def keyring():
 
 
 def shelf(parts, store, catalog):
-    return SnapshotStore(parts, store, catalog, keyring, cache_size=64)
+    return snapshot_store(parts, store, catalog, keyring, cache_size=64)
 
 
 async def freeze(folder, scratch):
     scratch.mkdir()
     pins, store, catalog = (
-        Pins(PartCache(scratch / "parts")),
+        Pins(PartCache(scratch / "parts"), TENANT),
         open_store((scratch / "store").as_uri()),
-        Catalog(),
+        fake_catalog(),
     )
 
     def file(name, content):
@@ -77,6 +77,9 @@ async def freeze(folder, scratch):
     )
     own = await pins.add(file("manifest", manifest.model_dump_json().encode()))
     await shelf(pins.parts, store, catalog).upload(LocalSnapshot(own.sha256, manifest, pins))
-    parts = {sha256: to_json(await store.get_bytes(key)) for sha256, key in sorted(catalog.keys.items())}
+    parts = {
+        each.key[6:].partition("-")[0]: to_json(await store.get_bytes(each.key))
+        async for each in store.list()
+    }
     await store.close()
     write_table(folder / "snapshot.json", {"manifest": own.sha256, **parts})

@@ -19,11 +19,12 @@ from sandfleet_workers.attempt.host_state import HostState
 from sandfleet_workers.attempt.jobs.inputs import read_upload
 from sandfleet_workers.guest import ChannelState
 from sandfleet_workers.network.gateway.state import GatewayState
+from sandfleet_workers.parts.cache import PartCache
+from sandfleet_workers.parts.part import Part
+from sandfleet_workers.parts.pins import Pins
 from sandfleet_workers.pool.template_versions import VersionDocument
 from sandfleet_workers.sandbox.state import SessionState
-from sandfleet_workers.snapshots.manifest import Part, SnapshotManifest
-from sandfleet_workers.snapshots.part_cache import PartCache, Pins
-from sandfleet_workers.snapshots.store import SnapshotStore
+from sandfleet_workers.snapshots.manifest import SnapshotManifest
 from tests.compatibility.freeze_fleet import OWN, SECRET, TENANT
 from tests.compatibility.samples import (
     FOR_EVER,
@@ -39,6 +40,7 @@ from tests.compatibility.samples import (
 from tests.support.cluster import Cluster
 from tests.support.ledger import fall_silent
 from tests.support.redis import RedisServer
+from tests.support.snapshots import part_store
 from tests.support.stand_in import StandIn, eventually, fleet_of
 
 
@@ -154,12 +156,11 @@ async def test_a_batch_continues_from_its_results_file(old, tmp_path):
 
 async def _states(old, manifest, folder):
     """The samples hold a real snapshot's small parts only. Nothing in them may be lost by reading."""
-    pins, fleet = Pins(PartCache(folder)), old.fleet
-    shelf = SnapshotStore(pins.parts, fleet.store, fleet.ledger.parts, fleet.keys.load, cache_size=1)
+    pins, fleet = Pins(PartCache(folder), TENANT), old.fleet
+    parts = part_store(pins.parts, fleet.store, fleet.ledger.parts, fleet.keys.load)
 
     async def fetch(part):
-        await shelf.fetch_part(pins, "sample", part)
-        return pins.path(part.sha256).read_bytes()
+        return (await parts.fetch(pins, "sample", part)).read_bytes()
 
     content = SnapshotManifest.parse(await fetch(Part(sha256=manifest, size=1 << 20)), manifest)
     for part in content.parts().values():

@@ -3,22 +3,27 @@ import os
 
 import pytest
 
+from sandfleet_store.ledger.storage.parts import NewPart
 from sandfleet_store.objects import open_store
-from sandfleet_workers.snapshots.part_cache import PartCache
+from sandfleet_workers.parts.cache import PartCache
 from sandfleet_workers.vm.formats import qcow2
 from tests.compatibility.samples import RELEASES, known_part, read, to_bytes
 from tests.compatibility.small_snapshot import DISK, MEMORY, PLAIN, shelf
-from tests.support.snapshots import Catalog
+from tests.support.snapshots import TENANT, fake_catalog
 
 
 @pytest.fixture(params=RELEASES)
 async def snapshot(request, tmp_path):
     parts = read(request.param, "snapshot.json")
-    manifest, store, catalog = parts.pop("manifest"), open_store((tmp_path / "store").as_uri()), Catalog()
-    for sha256, stored in parts.items():
-        catalog.keys[sha256] = f"parts/{sha256}"
-        await store.put_bytes(catalog.keys[sha256], to_bytes(stored))
-    yield await shelf(PartCache(tmp_path / "parts"), store, catalog).fetch(manifest)
+    manifest, store, catalog = (
+        parts.pop("manifest"),
+        open_store((tmp_path / "store").as_uri()),
+        fake_catalog(),
+    )
+    for name, stored in parts.items():
+        await store.put_bytes(key := f"parts/{name}", to_bytes(stored))
+        await catalog.complete(NewPart(name, TENANT), key, 1)
+    yield await shelf(PartCache(tmp_path / "parts"), store, catalog).fetch(TENANT, manifest)
     await store.close()
 
 

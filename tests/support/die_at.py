@@ -14,7 +14,7 @@ _LEDGER = "sandfleet_store.ledger"
 STEPS = {
     "the VM is stopped": ("sandfleet_workers.vm.qemu.vm:QemuVm.pause", "after"),
     "it is saved locally": ("sandfleet_workers.snapshots.store:SnapshotStore.upload", "before"),
-    "a part is written": (f"{_LEDGER}.storage.snapshots:PartCatalog.complete", "before"),
+    "a part is written": (f"{_LEDGER}.storage.parts:PartCatalog.complete", "before"),
     "all parts are stored": (f"{_LEDGER}.storage.snapshots:Snapshots.publish", "before"),
     "the snapshot is published": (f"{_LEDGER}.jobs.sandboxes:Sandboxes.mark_frozen", "before"),
     "the sandbox is frozen": (f"{_LEDGER}.jobs.sandboxes:Sandboxes.mark_frozen", "after"),

@@ -5,6 +5,7 @@ import hashlib
 from sandfleet.models.sandboxes import SandboxSpec
 from sandfleet.models.spec import JobSpec
 from sandfleet_store.ledger.jobs.submission import StartSource, Submission, SubmitSettings
+from sandfleet_store.ledger.storage.parts import NewPart
 from tests.support.ledger import record, start
 
 
@@ -33,7 +34,7 @@ class Bench:
         for sha256 in hashes:
             if not await self.ledger.parts.find(sha256):
                 await self.ledger.parts.complete(
-                    sha256, await self.ledger.parts.begin(sha256), 100, shared=False
+                    NewPart(sha256, "default"), await self.ledger.parts.begin(sha256), 100
                 )
         name = self.ledger.snapshots.new_id()
         assert await self.ledger.snapshots.publish(job, token, name, hashes[-1], hashes) == "published"

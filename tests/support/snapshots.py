@@ -1,36 +1,55 @@
-"""Snapshots without a ledger."""
+"""Snapshots and parts without a fleet."""
 
 import contextlib
 import functools
-import secrets
+from unittest.mock import patch
 
+from sandfleet_store.chunks.names import Namespace
+from sandfleet_store.chunks.store import ChunkStore
+from sandfleet_store.ledger import Ledger
+from sandfleet_store.runtime import redis_url
 from sandfleet_store.secrets.keys import Keyring
+from sandfleet_workers.parts.store import PartStore
 from sandfleet_workers.snapshots.snapshotter import Snapshotter
+from sandfleet_workers.snapshots.store import SnapshotStore
+from tests.support.ledger_fake import FakeRedisServer
+
+TENANT = "default"
 
 
-class Catalog:
-    """Keeps in a dict what the fleet keeps in Redis."""
+def fake_ledger():
+    server = FakeRedisServer()
+    with patch.object(redis_url, "connect", server.connect):
+        return Ledger(server.url)
 
-    def __init__(self):
-        self.keys = {}
-        self.sizes = {}
-        self.shared = set()
 
-    async def find(self, sha256):
-        return self.keys.get(sha256)
-
-    async def begin(self, sha256):
-        return f"parts/{sha256}-{secrets.token_hex(4)}"
-
-    async def complete(self, sha256, key, size, *, shared, generation):
-        self.keys[sha256], self.sizes[sha256] = key, size
-        if shared:
-            self.shared.add(sha256)
-        return True
+def fake_catalog():
+    return fake_ledger().parts
 
 
 async def keyring():
     return Keyring((bytes(32),))
+
+
+def part_store(cache, store, catalog, keyring=keyring, *, cache_size=4096, **options):
+    cache.limit(cache_size << 20)
+    return PartStore(cache, ChunkStore(store, catalog, keyring, 600, cache.space.make_room), **options)
+
+
+def snapshot_store(*arguments, **options):
+    return SnapshotStore(part_store(*arguments, **options))
+
+
+async def record_of(catalog, part, keyring=keyring, tenant=TENANT):
+    return await catalog.find(Namespace(await keyring(), "" if part.shared else tenant).part(part.sha256))
+
+
+async def stored_size(catalog, part):
+    """With all the packs of its tenant's that it needs."""
+    own, total = await catalog._call(
+        "HMGET", f"sf:part:{(await record_of(catalog, part)).name}", "size", "total"
+    )
+    return int(total or own)
 
 
 @functools.cache
@@ -39,7 +58,7 @@ def snapshotter(machines):
 
 
 def recorder(machines, machine):
-    return snapshotter(machines).recorder(machine)
+    return snapshotter(machines).recorder(machine, TENANT)
 
 
 @contextlib.asynccontextmanager

@@ -1,6 +1,13 @@
 """Making templates through the command line."""
 
+import asyncio
+
+from sandfleet_workers.parts.cache import PartCache
+from sandfleet_workers.parts.part import Part
+from sandfleet_workers.parts.pins import Pins
 from tests.support.cluster import SMALL
+from tests.support.snapshots import TENANT, part_store
+from tests.support.stand_in import fleet_of
 
 SHAPE = {name: SMALL[name] for name in ("memory", "disk")}
 
@@ -20,6 +27,13 @@ def built(cluster, name, folder, dockerfile, *arguments, **options):
 
 
 def image_of(cluster, name):
-    """The ext4 file of a template that the cluster's first worker has built, and its configuration."""
+    """The ext4 file of a template, from the store, and its configuration."""
     shown = cluster.call("GET", f"/v1/templates/{name}")
-    return next(cluster.workers[0].home.rglob(f"parts/**/{shown['digest']}*")), shown["config"]
+
+    async def fetch():
+        async with fleet_of(cluster) as fleet:
+            pins = Pins(PartCache(cluster.folder / "fetched"), TENANT)
+            parts = part_store(pins.parts, fleet.store, fleet.ledger.parts, fleet.keys.load)
+            return await parts.fetch(pins, "image", Part(sha256=shown["digest"], size=shown["size"]))
+
+    return asyncio.run(fetch()), shown["config"]

@@ -7,6 +7,7 @@ from sandfleet.models.sandboxes import SandboxSpec
 from sandfleet.models.templates import BuildSpec
 from sandfleet.models.units import MIB
 from sandfleet_store.backends import Backends
+from sandfleet_store.chunks.store import ChunkStore
 from sandfleet_store.ledger.leases.attempts import Claim
 
 from .attempt.audit import AuditBuffer
@@ -30,6 +31,7 @@ from .host.home import WorkerHome
 from .host.lease_gate import LeaseGate
 from .network.address_discovery import fleet_hosts
 from .network.gateway import GatewayFactory
+from .parts.store import PartStore
 from .pool.stock_images import StockImages
 from .pool.template_versions import TemplateImages
 from .pool.warm_pool import WarmPool
@@ -47,14 +49,17 @@ class AttemptFactory:
         self, backends: Backends, home: WorkerHome, snapshotter: Snapshotter, pool: WarmPool, gate: LeaseGate
     ) -> None:
         settings, ledger, keys, parts = backends.settings, backends.ledger, backends.keys, snapshotter.parts
-        self._backends, self._home, self._parts, self._pool, self._gate = backends, home, parts, pool, gate
+        self._backends, self._home, self._pool, self._gate = backends, home, pool, gate
         self._host = snapshotter.host
-        self._snapshots = snapshots = SnapshotStore(
-            parts, backends.store, ledger.parts, keys.load, cache_size=settings.snapshot_cache
+        parts.limit(settings.snapshot_cache * MIB)
+        chunks = ChunkStore(
+            backends.store, ledger.parts, keys.load, settings.keep_parts, parts.space.make_room
         )
-        self.images = TemplateImages(StockImages(settings), snapshots, parts)
+        self.parts = PartStore(parts, chunks, lazy=snapshotter.has_lazy_drives)
+        self._snapshots = snapshots = SnapshotStore(self.parts)
+        self.images = TemplateImages(StockImages(settings), self.parts)
         self.gateways = GatewayFactory(settings, home.packages, partial(fleet_hosts, ledger))
-        self.rescuer = Rescuer(backends, snapshots, parts, home.disks)
+        self.rescuer = Rescuer(backends, snapshots, home.disks)
         self.sandboxes: dict[tuple[str, str], SandboxFreezer] = {}  # that take calls, by id and token
         self._authorizer = Authorizer(ledger, keys, backends.values, snapshots, settings)
         egress = partial(Egress, self.gateways, backends.vault, keys, settings.deadline_scale)
@@ -78,8 +83,8 @@ class AttemptFactory:
         artifacts = Artifacts(claim, store, ledger.accounts, spool, settings)
         reporter = JobReporter(attempt, output, artifacts, ledger.attempts)
         if isinstance(claim.spec, BuildSpec):
-            layers = LayerCache(claim.tenant, ledger.templates, self._snapshots, settings)
-            space = BuildSpace(attempt, self._parts, self._pool)
+            layers = LayerCache(claim.tenant, ledger.templates, self.parts, settings)
+            space = BuildSpace(attempt, self.parts.cache, self._pool)
             build = BuildRunner(
                 attempt, reporter, launcher, self.images, layers, space, publisher, store, gate, settings
             )

@@ -117,12 +117,12 @@ class Worker:
         snapshotter: Snapshotter,
         listener: socket.socket,
     ) -> None:
-        settings, ledger, keys, parts = backends.settings, backends.ledger, backends.keys, snapshotter.parts
+        settings, ledger, keys = backends.settings, backends.ledger, backends.keys
         self._registration = registration
         self._pool = pool = WarmPool(machines, settings, registration.capacity.memory)
         self._gate = gate = LeaseGate()
         self.attempts = AttemptFactory(backends, home, snapshotter, pool, gate)
-        images, sandboxes = self.attempts.images, self.attempts.sandboxes
+        parts, images, sandboxes = self.attempts.parts, self.attempts.images, self.attempts.sandboxes
         self._running = RunningAttempts(ledger.attempts, settings.replicas, self.attempts.run)
         self._webhooks, self._consumer = WebhookSender(backends), QueueConsumer(backends, registration.name)
         self.lease = lease = Lease(registration, ledger, pool, gate, self._running, self._consumer.consuming)

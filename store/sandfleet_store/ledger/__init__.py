@@ -26,7 +26,8 @@ from .requirements import check_server
 from .scheduling.backlog import Backlog
 from .servers import Servers
 from .storage.aliases import Aliases
-from .storage.snapshots import PartCatalog, Snapshots
+from .storage.parts import PartCatalog
+from .storage.snapshots import Snapshots
 from .storage.templates import Templates
 from .storage.uploads import Uploads
 

@@ -6,7 +6,9 @@ import re
 from importlib.resources import files
 
 # The files of `lua/lib/`. Each may use only those before it.
-_LIBRARIES = "base events charges quotas records holds lanes batches assignments endings attempts leases"
+_LIBRARIES = (
+    "base events charges parts quotas records holds lanes batches assignments endings attempts leases"
+)
 _COMMENT_OR_STRING = re.compile(r"--.*|'[^'\n]*'")
 _NAME = re.compile(r"(?<!\w\.)\b\w+")  # not a field
 _DEFINITION = re.compile(r"^local (?:function )?(\w+)", re.MULTILINE)

@@ -39,6 +39,9 @@ class ObjectBackend(Protocol):
     def read(self, key: str, offset: int, sha256: str | None) -> Generator[bytes, None, None]:
         """Yield the bytes from `offset` on. `sha256` comes only with offset 0."""
 
+    def read_range(self, key: str, offset: int, size: int) -> bytes:
+        """Fewer bytes where the object ends."""
+
     def stat(self, key: str) -> ObjectInfo | None: ...
 
     def scan(self, prefix: str) -> Generator[list[ObjectInfo], None, None]:

@@ -44,15 +44,14 @@ class FolderBackend:
                 raise
 
     def read(self, key: str, offset: int, sha256: str | None) -> Generator[bytes, None, None]:
-        path = self._root / key
-        with self._translated_errors():
-            try:
-                file = path.open("rb", buffering=0)
-            except _MISSING:
-                raise NotFound(f"There is no object {key} in {self._root}.") from None
-            with file:
-                file.seek(min(offset, os.fstat(file.fileno()).st_size))
-                yield from verified(iter(lambda: file.read(CHUNK), b""), str(path), sha256)
+        with self._translated_errors(), self._open(key) as file:
+            file.seek(min(offset, os.fstat(file.fileno()).st_size))
+            yield from verified(iter(lambda: file.read(CHUNK), b""), str(self._root / key), sha256)
+
+    def read_range(self, key: str, offset: int, size: int) -> bytes:
+        with self._translated_errors(), self._open(key) as file:
+            left = max(os.fstat(file.fileno()).st_size - offset, 0)
+            return os.pread(file.fileno(), min(size, left), offset)
 
     def stat(self, key: str) -> ObjectInfo | None:
         with self._translated_errors(), suppress(*_MISSING):
@@ -94,6 +93,12 @@ class FolderBackend:
                         os.unlink(temporary)
                         removed += 1
         return removed
+
+    def _open(self, key: str) -> BinaryIO:
+        try:
+            return (self._root / key).open("rb", buffering=0)
+        except _MISSING:
+            raise NotFound(f"There is no object {key} in {self._root}.") from None
 
     def _publish(self, temporary: str, key: str) -> None:
         path = self._root / key

@@ -56,6 +56,18 @@ class S3Backend:
             with closing(self._resuming(key, offset, reply)) as chunks:
                 yield from verified(chunks, self._uri(key), sha256)
 
+    def read_range(self, key: str, offset: int, size: int) -> bytes:
+        with self._translated_errors(key):
+            try:
+                with closing(self._get(key, offset, last=offset + size - 1)["Body"]) as body:
+                    return body.read()[:size]
+            except ClientError as error:
+                if error_status(error) == 416:
+                    return b""
+                raise
+            except (BotoCoreError, HTTPError) as error:
+                raise Unavailable(f"The download of {self._uri(key)} broke off: {error}") from error
+
     def stat(self, key: str) -> ObjectInfo | None:
         with self._translated_errors(key):
             try:
@@ -121,10 +133,12 @@ class S3Backend:
             raise
         return True
 
-    def _get(self, key: str, offset: int, etag: str | None = None) -> "GetObjectOutputTypeDef":
+    def _get(
+        self, key: str, offset: int, etag: str | None = None, last: int | None = None
+    ) -> "GetObjectOutputTypeDef":
         conditions: dict[str, Any] = {"IfMatch": etag} if etag else {}
-        if offset:
-            conditions["Range"] = f"bytes={offset}-"
+        if offset or last is not None:
+            conditions["Range"] = f"bytes={offset}-{'' if last is None else last}"
         reply = self._client.get_object(Bucket=self._bucket, Key=self._prefix + key, **conditions)
         if offset and not reply.get("ContentRange", "").startswith(f"bytes {offset}-"):
             reply["Body"].close()

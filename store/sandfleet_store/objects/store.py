@@ -78,6 +78,13 @@ class ObjectStore:
 
         return self._threads.iterate(chunks())
 
+    async def read_range(self, key: str, offset: int, size: int) -> bytes:
+        """Up to `size` bytes from `offset` on. Nothing here verifies them."""
+        self._check_key(key)
+        return (
+            await self._threads.call(lambda: self._backend().read_range(key, offset, size)) if size else b""
+        )
+
     async def stat(self, key: str) -> ObjectInfo | None:
         self._check_key(key)
         return await self._threads.call(lambda: self._backend().stat(key))

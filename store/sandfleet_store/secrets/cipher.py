@@ -8,7 +8,7 @@ import io
 import secrets
 import struct
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
@@ -21,16 +21,29 @@ _MAGIC = b"SFENC001"
 _PIECE, _TAG = 1 << 20, 16
 
 
-def _cipher(keyring: Keyring, generation: int, salt: bytes, name: str) -> AESGCM:
-    return AESGCM(keyring.derive(f"part:{name}:{salt.hex()}", generation))
+class Header(NamedTuple):
+    magic: bytes
+    generation: int
+    salt: bytes
 
 
-def read_header(start: bytes) -> tuple[int, bytes]:
-    """The key's generation, and the salt."""
-    if len(start) < HEADER_SIZE or not start.startswith(_MAGIC):
+def read_header(start: bytes) -> Header:
+    """Of a stream or of a pack."""
+    if len(start) < HEADER_SIZE or not start.startswith(b"SF"):
         raise ValueError("its header is wrong")
-    _, generation, salt = _HEADER.unpack_from(start)
-    return generation, salt
+    return Header(*_HEADER.unpack_from(start))
+
+
+def begin(magic: bytes, keyring: Keyring, name: str) -> tuple[bytes, AESGCM]:
+    """The header of a new object, and the key that only this object has."""
+    header = _HEADER.pack(magic, keyring.newest, secrets.token_bytes(32))
+    return header, key_of(header, magic, keyring, name)
+
+
+def key_of(start: bytes, magic: bytes, keyring: Keyring, name: str) -> AESGCM:
+    if (header := read_header(start)).magic != magic:
+        raise ValueError("its header is wrong")
+    return AESGCM(keyring.derive(f"part:{name}:{header.salt.hex()}", header.generation))
 
 
 def encrypt_again(source: Path, target: Path, keyring: Keyring, name: str) -> None:
@@ -44,10 +57,9 @@ def encrypt_again(source: Path, target: Path, keyring: Keyring, name: str) -> No
 
 class Encrypting:
     def __init__(self, file: IO[bytes], keyring: Keyring, name: str) -> None:
-        salt = secrets.token_bytes(32)
-        self._file, self._cipher = file, _cipher(keyring, keyring.newest, salt, name)
-        self._pending, self._number = bytearray(), 0
-        file.write(_HEADER.pack(_MAGIC, keyring.newest, salt))
+        header, self._cipher = begin(_MAGIC, keyring, name)
+        self._file, self._pending, self._number = file, bytearray(), 0
+        file.write(header)
 
     def write(self, data: bytes) -> None:
         self._pending += data
@@ -66,8 +78,7 @@ class Decrypting:
     """Raises ValueError for a stream that was tampered with or damaged."""
 
     def __init__(self, file: IO[bytes], keyring: Keyring, name: str) -> None:
-        generation, salt = read_header(file.read(HEADER_SIZE))
-        self._file, self._cipher = file, _cipher(keyring, generation, salt, name)
+        self._file, self._cipher = file, key_of(file.read(HEADER_SIZE), _MAGIC, keyring, name)
         self._piece, self._number, self._last = io.BytesIO(), 0, False
 
     def read(self, size: int = -1) -> bytes:

@@ -15,6 +15,7 @@ from pathlib import Path
 from sandfleet.errors import HostError, NotFound
 
 from ..backends import Backends
+from ..chunks import pack
 from ..ledger import Ledger
 from ..objects import Corrupt, ObjectStore
 from ..runtime.aio import for_each_concurrently
@@ -72,35 +73,32 @@ class _PartReencrypter:
         await for_each_concurrently(_AT_ONCE, self._reencrypt, page)
 
     async def _reencrypt(self, name: str) -> None:
-        sha256 = name.removeprefix("parts/").partition("-")[0]
+        part = name.removeprefix("parts/").partition("-")[0]
         try:
-            if await self._generation(name) >= self._keyring.newest:
+            if (header := await self._header(name)).generation >= self._keyring.newest:
                 return
-            status = await self._ledger.parts.status_of(sha256, name)
+            status = await self._ledger.parts.status_of(part, name)
             if status == "current":
-                for unused in await self._replace(sha256, name):
+                for unused in await self._replace(part, name, header):
                     await self._delete(unused)
                 self._done.parts += 1
                 self._progress(self._done)
             elif status == "garbage":
                 await self._delete(name)
             else:  # it may be all that is left of a snapshot, if Redis is not the one of this store
-                await self._generation(name)  # the collector may just have deleted it
+                await self._header(name)  # the collector may just have deleted it
                 raise ValueError("the ledger has no record of it")
         except NotFound:
             pass  # collected meanwhile
         except (ValueError, Corrupt) as error:
             self._done.damaged.append(f"{self._store.uri(name)}: {error}")
 
-    async def _generation(self, name: str) -> int:
-        async with aclosing(self._store.read(name)) as chunks:
-            start = b""
-            while len(start) < cipher.HEADER_SIZE and (chunk := await anext(chunks, b"")):
-                start += chunk
-        return cipher.read_header(start)[0]
+    async def _header(self, name: str) -> cipher.Header:
+        return cipher.read_header(await self._store.read_range(name, 0, cipher.HEADER_SIZE))
 
-    async def _replace(self, sha256: str, old: str) -> list[str]:
+    async def _replace(self, part: str, old: str, header: cipher.Header) -> list[str]:
         """Return the objects that are no longer needed."""
+        encrypt_again = pack.encrypt_again if header.magic == pack.MAGIC else cipher.encrypt_again
         with tempfile.TemporaryDirectory(prefix="sandfleet-rotation-") as folder:
             source, target = Path(folder, "old"), Path(folder, "new")
             try:
@@ -108,16 +106,16 @@ class _PartReencrypter:
                     async with aclosing(self._store.read(old)) as chunks:
                         async for chunk in chunks:
                             await asyncio.to_thread(file.write, chunk)
-                await asyncio.to_thread(cipher.encrypt_again, source, target, self._keyring, sha256)
+                await asyncio.to_thread(encrypt_again, source, target, self._keyring, part)
             except OSError as error:
                 raise HostError(
                     f"cannot copy a part in {tempfile.gettempdir()}: {error.strerror}; "
                     "set TMPDIR to a folder with more room, and run this again"
                 ) from None
-            new = await self._ledger.parts.begin(sha256)
+            new = await self._ledger.parts.begin(part)
             await self._store.put_file(new, target)
         # The old object goes at once, so a failover must not bring its name back.
-        return await self._ledger.parts.replace(sha256, old, new, self._replicas)
+        return await self._ledger.parts.replace(part, old, new, self._replicas)
 
     async def _delete(self, name: str) -> None:
         await self._store.delete(name)

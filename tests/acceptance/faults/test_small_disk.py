@@ -133,7 +133,7 @@ def test_a_fleet_stops_on_a_disk_that_stays_full_and_resumes_its_jobs_later(disk
 
 def test_a_fleet_starts_on_a_disk_that_its_caches_have_filled(disk):
     worker = disk.seen_from_here / "home/worker"
-    for name in (f"machines/parts/{'0' * 64}.0", "packages/v1/wheel", "machines/bases/old/memory"):
+    for name in (f"machines/parts/{'0' * 64}.default.0", "packages/v1/wheel", "machines/bases/old/memory"):
         (worker / name).parent.mkdir(mode=0o700, parents=True)
         (worker / name).write_bytes(bytes(50 << 20))
     for folder in (worker, worker.parent):

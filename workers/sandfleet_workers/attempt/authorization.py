@@ -102,7 +102,9 @@ class Authorizer:
         if not (origin and grant and grant.secrets) or origin.disk_only or _is_suspended(claim):
             return []
         if grant.in_memory is None:
-            names, cause = _recognise(await self._values_in(origin.manifest), grant.secrets, now)
+            names, cause = _recognise(
+                await self._values_in(claim.tenant, origin.manifest), grant.secrets, now
+            )
             grant = grant.model_copy(update={"in_memory": {name: now.digest(name) for name in names}})
         else:
             names, cause = list(grant.in_memory), None
@@ -115,8 +117,8 @@ class Authorizer:
             "without its processes, and setting the secret as it was lets it resume whole"
         )
 
-    async def _values_in(self, manifest: str) -> list[str]:
-        fetch = partial(self._snapshots.fetch, manifest, disk_only=True)
+    async def _values_in(self, tenant: str, manifest: str) -> list[str]:
+        fetch = partial(self._snapshots.fetch, tenant, manifest, disk_only=True)
         with await retry_while_unavailable("fetching a snapshot", fetch) as snapshot:
             return HostState.model_validate_json(await snapshot.host_state()).masked
 

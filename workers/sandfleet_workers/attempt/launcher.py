@@ -75,7 +75,9 @@ class VmLauncher:
         claim, stats, state = attempt.claim, attempt.stats, HostState()
         egress = self._prepare_egress(attempt, state, stack)
         with stats.phase("template"):
-            using = self._images.use(claim.template, claim.templates.get(claim.template), progress)
+            using = self._images.use(
+                claim.tenant, claim.template, claim.templates.get(claim.template), progress
+            )
             kind = _kind(await stack.enter_async_context(using), claim.spec)
         with stats.phase("start"):
             machine, stats.start = await self._pool.take(kind, claim.tenant, claim.rules.max_warm_shapes)
@@ -91,7 +93,9 @@ class VmLauncher:
             await self._gate.wait_open()
 
         with attempt.stats.phase("fetch"):
-            fetch = partial(self._snapshots.fetch, origin.manifest, disk_only=origin.disk_only)
+            fetch = partial(
+                self._snapshots.fetch, attempt.claim.tenant, origin.manifest, disk_only=origin.disk_only
+            )
             snapshot = await retry_while_unavailable("fetching a snapshot", fetch)
         with snapshot:
             state = HostState.model_validate_json(await snapshot.host_state())
@@ -127,9 +131,8 @@ class VmLauncher:
         stack: AsyncExitStack,
     ) -> AttemptVm:
         destroy, stats, audit = partial(self._pool.destroy, machine, kind), attempt.stats, attempt.audit
-        attempt.vm = vm = AttemptVm(
-            machine, kind.image, state, egress, destroy, self._snapshotter, stats, audit
-        )
+        recorder = partial(self._snapshotter.recorder, tenant=attempt.claim.tenant)
+        attempt.vm = vm = AttemptVm(machine, kind.image, state, egress, destroy, recorder, stats, audit)
         stack.callback(vm.retire)
         return vm
 

@@ -12,7 +12,7 @@ from sandfleet.models.units import MIB
 from sandfleet_store.ledger.leases.attempts import FAULT, Claim, Outcome
 
 from ..guest import GuestError, GuestLost
-from ..snapshots.errors import SnapshotDamaged
+from ..parts.part import PartDamaged
 from ..vm.driver import DiskFull, VmFault
 from ..vm.startup import Unstartable
 from .secrets import StartRefused
@@ -54,7 +54,7 @@ def blame(
         FAULT,
         str(error),
         lasting=would_recur(error, stats.usage.disk_used_bytes if stats.usage else 0),
-        anywhere=isinstance(error, SnapshotDamaged),
+        anywhere=isinstance(error, PartDamaged),
         by_tenant=not _is_host_fault(error, claim, vm_started=bool(stats.start)),
     )
     if command_started and isinstance(error, VmFault) and error.crashed:

@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import structlog
@@ -11,10 +12,8 @@ from sandfleet_store.ledger.leases.attempts import Claim
 from sandfleet_store.ledger.storage.snapshots import Snapshots
 from sandfleet_store.runtime.retries import RetryBackoff
 
-from ..snapshots.errors import SnapshotDamaged
+from ..parts.part import Part, PartDamaged
 from ..snapshots.local import LocalSnapshot
-from ..snapshots.manifest import Part
-from ..snapshots.part_cache import Pins
 from ..snapshots.store import SnapshotStore, StoredSnapshot
 from ..vm.driver import VmFault
 from .stats import AttemptStats
@@ -48,12 +47,12 @@ class SnapshotPublisher:
         log.info("snapshot stored", snapshot=name, paused=round(snapshot.paused, 4))
         return name
 
-    async def publish_image(self, pins: Pins, part: Part) -> None:
+    async def publish_image(self, part: Part, path: Path) -> None:
         """A template's version is a snapshot whose one part is its image."""
 
         async def upload() -> StoredSnapshot:
-            await self._store.upload_part(pins, "image", part)
-            return StoredSnapshot(part.sha256, [part.sha256])
+            name = await self._store.parts.upload_file(self._claim.tenant, "image", part, path)
+            return StoredSnapshot(part.sha256, [name])
 
         await self._publish(upload)
 
@@ -68,7 +67,7 @@ class SnapshotPublisher:
                     reply = await self._ledger.publish(job, token, name, stored.manifest, stored.parts)
                     if reply != "missing":
                         return name
-                except SnapshotDamaged:
+                except PartDamaged:
                     raise
                 except (SandfleetError, VmFault) as error:
                     await backoff.wait(error)

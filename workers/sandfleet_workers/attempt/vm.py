@@ -15,7 +15,6 @@ from ..masking import Masks
 from ..sandbox.session import CommandDefaults, SandboxSession
 from ..snapshots.local import LocalSnapshot
 from ..snapshots.recorder import Recorder
-from ..snapshots.snapshotter import Snapshotter
 from ..vm.machine import Machine
 from .audit import AuditBuffer
 from .egress import Egress
@@ -30,7 +29,7 @@ class AttemptVm:
     state: HostState
     egress: Egress
     _destroy: Callable[[], Awaitable[None]]
-    _snapshotter: Snapshotter
+    _recorder: Callable[[Machine], Recorder]
     _stats: AttemptStats
     _audit: AuditBuffer
     granted_env: dict[str, str] = field(default_factory=dict)  # for its network and its secrets
@@ -40,7 +39,7 @@ class AttemptVm:
 
     @property
     def recorder(self) -> Recorder:
-        return self._snapshotter.recorder(self.machine)
+        return self._recorder(self.machine)
 
     def restore_processes(self, claim: Claim[Any], gate: LeaseGate, masks: Masks) -> None:
         """Set the defaults of new commands, and attach to those that were running in its snapshot."""

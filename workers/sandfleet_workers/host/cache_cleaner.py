@@ -4,15 +4,15 @@ import asyncio
 import time
 from collections import deque
 from dataclasses import dataclass, field
-from itertools import islice
 
 from sandfleet_store.ledger import Ledger
 from sandfleet_store.runtime.aio import background
 from sandfleet_store.runtime.retries import repeat_forever
 
+from ..parts.cache import CachedFile
+from ..parts.store import PartStore
 from ..pool.template_versions import TemplateImages
 from ..pool.warm_pool import WarmPool
-from ..snapshots.part_cache import PartCache
 from ..vm.bases import BaseSnapshots
 
 _EVERY = 1.0
@@ -23,13 +23,13 @@ _AT_ONCE = 500  # files, so that a large cache costs Redis no more in a second t
 class CacheCleaner:
     """Asks the ledger about what is here, so it needs no message, and misses nothing while it is down."""
 
-    _parts: PartCache
+    _parts: PartStore
     _bases: BaseSnapshots
     _images: TemplateImages
     _pool: WarmPool
     _ledger: Ledger
     _period: float
-    _unchecked: deque[tuple[str, tuple[str, ...]]] = field(default_factory=deque)
+    _unchecked: deque[CachedFile] = field(default_factory=deque)
     _next_pass: float = 0.0
 
     async def run(self) -> None:
@@ -37,17 +37,15 @@ class CacheCleaner:
             repeat_forever("deleting removed snapshots", self._check_parts, longest_pause=self._period),
             repeat_forever("deleting removed templates", self._check_versions, longest_pause=self._period),
         ):
-            await repeat_forever("keeping the disk free", self._parts.space.watch, longest_pause=_EVERY)
+            await repeat_forever("keeping the disk free", self._parts.cache.space.watch, longest_pause=_EVERY)
 
     async def _check_parts(self) -> None:
         if not self._unchecked and time.monotonic() >= self._next_pass:
-            self._unchecked.extend(self._parts.idle().items())
+            self._unchecked.extend(self._parts.cache.idle())
             self._next_pass = time.monotonic() + self._period
-        files = dict(islice(self._parts.idle(unattributed=True).items(), _AT_ONCE))
-        files.update(self._unchecked.popleft() for _ in range(min(len(self._unchecked), _AT_ONCE)))
-        if files:
-            parts = {part for made_of in files.values() for part in made_of}
-            self._parts.reconcile(files, await self._ledger.parts.needed(parts))
+        if files := [self._unchecked.popleft() for _ in range(min(len(self._unchecked), _AT_ONCE))]:
+            needed = await self._parts.needed({key for file in files for key in file.made_of})
+            self._parts.cache.reconcile(files, needed)
         await asyncio.sleep(min(_EVERY, self._period))
 
     async def _check_versions(self) -> None:

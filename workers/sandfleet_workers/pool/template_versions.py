@@ -1,4 +1,4 @@
-"""The images of templates. A tenant's is fetched once, and pinned in the cache while it is in use."""
+"""The images of templates. A tenant's is opened once, and stays open while it is in use."""
 
 from collections.abc import AsyncIterator, Container
 from contextlib import asynccontextmanager
@@ -12,12 +12,12 @@ from pydantic import BaseModel, ValidationError
 from sandfleet.errors import HostError
 from sandfleet_store.ledger.leases.attempts import HeldVersion
 from sandfleet_store.runtime.retries import retry_while_unavailable
-from sandfleet_templates.models import PATH, Image, Progress, Startup
+from sandfleet_templates.models import PATH, Image, LazyDrive, Progress, Startup
 from sandfleet_templates.oci import ImageConfig
 
-from ..snapshots.manifest import Part
-from ..snapshots.part_cache import PartCache, Pins
-from ..snapshots.store import SnapshotStore
+from ..parts.part import Part
+from ..parts.pins import Pins
+from ..parts.store import PartStore
 from .stock_images import StockImages
 
 
@@ -37,10 +37,10 @@ class VersionDocument(BaseModel):
         except ValidationError:
             raise HostError(f"{ref} was built by a newer version of Sandfleet; upgrade this worker") from None
 
-    def image(self, ref: str, identity: str, path: Path) -> Image:
+    def image(self, ref: str, identity: str, source: Path | LazyDrive) -> Image:
         (name, _, version), config = ref.partition("@"), self.config
         env, cwd, user = {"PATH": PATH, **config.env}, config.workdir or Image.cwd, config.user or Image.user
-        return Image(name, int(version), self.digest, path, env, cwd, user, self.startup, identity)
+        return Image(name, int(version), self.digest, source, env, cwd, user, self.startup, identity)
 
 
 @dataclass
@@ -50,24 +50,27 @@ class _PinnedImage:
 
 
 class TemplateImages:
-    def __init__(self, stock: StockImages, snapshots: SnapshotStore, parts: PartCache) -> None:
-        self.stock, self._snapshots, self._parts = stock, snapshots, parts
+    def __init__(self, stock: StockImages, parts: PartStore) -> None:
+        self.stock, self._parts = stock, parts
         self._held: dict[str, _PinnedImage] = {}
 
     @asynccontextmanager
-    async def use(self, ref: str, version: HeldVersion | None, progress: Progress) -> AsyncIterator[Image]:
+    async def use(
+        self, tenant: str, ref: str, version: HeldVersion | None, progress: Progress
+    ) -> AsyncIterator[Image]:
         """Without `version`, it is a stock template."""
         if version is None:
             yield await self.stock.get(ref, progress)
             return
         document = VersionDocument.parse(ref, version.document)
-        held = self._held.setdefault(version.id, _PinnedImage(Pins(self._parts)))
+        held = self._held.setdefault(version.id, _PinnedImage(Pins(self._parts.cache, tenant)))
         held.users += 1
         try:
             part = Part(sha256=document.digest, size=document.size)
-            fetch = partial(self._snapshots.fetch_part, held.pins, "image", part)
-            await retry_while_unavailable("fetching a template", fetch)
-            yield document.image(ref, version.id, held.pins.path(part.sha256))
+            if part.sha256 not in held.pins or not await held.pins.is_unchanged(part.sha256):
+                open_image = partial(self._parts.open, held.pins, "image", part)
+                await retry_while_unavailable("fetching a template", open_image)
+            yield document.image(ref, version.id, held.pins.source(part.sha256))
         finally:
             held.users -= 1
 

@@ -67,7 +67,7 @@ class PoolWarmer:
             return await self._images.stock.get("{}@{}".format(*stock.resolve(name)), silent)
         if not (version := await self._ledger.templates.find(tenant, name)):
             return None
-        using = self._images.use(version.ref, HeldVersion(version.id, version.document), silent)
+        using = self._images.use(tenant, version.ref, HeldVersion(version.id, version.document), silent)
         return await stack.enter_async_context(using)
 
     async def _release(self) -> None:

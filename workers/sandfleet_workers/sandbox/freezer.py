@@ -19,7 +19,7 @@ from ..attempt.lifecycle import Attempt
 from ..attempt.publisher import SnapshotPublisher
 from ..attempt.vm import AttemptVm
 from ..guest import GuestLost
-from ..snapshots.errors import SnapshotDamaged
+from ..parts.part import PartDamaged
 from ..vm.driver import VmFault
 from .activity import Activity
 
@@ -147,7 +147,7 @@ class SandboxFreezer:
             await self._tick()
         try:
             storing.result()
-        except SnapshotDamaged as error:
+        except PartDamaged as error:
             raise _NotFrozen(error) from None
         await self._mark_saved(0)
 

@@ -17,10 +17,9 @@ from sandfleet_store.ledger.leases.rescues import SandboxRun
 from sandfleet_store.runtime.aio import background, in_bulk_thread, in_thread, stop
 from sandfleet_store.runtime.retries import RetryBackoff, repeat_forever
 
-from ..snapshots.errors import SnapshotDamaged
+from ..parts.part import PartDamaged
 from ..snapshots.kept_disk import KeptDisk
 from ..snapshots.local import LocalSnapshot
-from ..snapshots.part_cache import PartCache
 from ..snapshots.salvage import snapshot_of
 from ..snapshots.store import SnapshotStore
 from ..vm.driver import VmFault, as_fault
@@ -37,9 +36,9 @@ _FINISH_WITHIN = 10.0  # when the worker must stop at once. What is left waits f
 
 
 class Rescuer:
-    def __init__(self, backends: Backends, snapshots: SnapshotStore, parts: PartCache, folder: Path) -> None:
+    def __init__(self, backends: Backends, snapshots: SnapshotStore, folder: Path) -> None:
         self._ledger, self._records, self._settings = backends.ledger, backends.records, backends.settings
-        self._snapshots, self._parts, self._folder = snapshots, parts, folder
+        self._snapshots, self._folder = snapshots, folder
         self._tasks: set[asyncio.Task[None]] = set()
         self._slots = asyncio.Semaphore(_AT_ONCE)
         self._leaving = False
@@ -120,7 +119,8 @@ class Rescuer:
                     )
                     async with background(reporting), self._slots:
                         if not snapshot:
-                            snapshot = await snapshot_of(kept, kept.folder / _HOST_STATE, self._parts)
+                            state = kept.folder / _HOST_STATE
+                            snapshot = await snapshot_of(kept, state, self._snapshots.parts, run.tenant)
                             stack.callback(snapshot.release)
                         await self._publish(run, snapshot)
                     if await report(stored=True) == "done":
@@ -152,4 +152,4 @@ def _is_transient(error: Exception) -> bool:
     """An outage or a full disk is, and damage to the files is not."""
     if isinstance(error, OSError):
         return error.errno not in (errno.ENOENT, errno.EINVAL, errno.EIO)
-    return not isinstance(error, SnapshotDamaged)
+    return not isinstance(error, PartDamaged)

@@ -9,11 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from sandfleet_store.runtime.aio import in_bulk_thread, in_thread, uncancellable
+from sandfleet_store.runtime.retries import retry_while_unavailable
 from sandfleet_workers.guest import ChannelState
+from sandfleet_workers.parts.lazy_file import LazyFile
+from sandfleet_workers.parts.part import Part
+from sandfleet_workers.parts.pins import Pins
 from sandfleet_workers.snapshots.kept_disk import DiskFile, DiskRecord, KeptDisk
 from sandfleet_workers.snapshots.local import LocalSnapshot
-from sandfleet_workers.snapshots.manifest import Part, SnapshotHost, SnapshotManifest, SnapshotTemplate
-from sandfleet_workers.snapshots.part_cache import Pins
+from sandfleet_workers.snapshots.manifest import SnapshotHost, SnapshotManifest, SnapshotTemplate
 from sandfleet_workers.vm.formats import pages
 from sandfleet_workers.vm.layout import BASE, BASE_DISK, BASE_MEMORY, IMAGE, INSERTED, MEMORY, STATE, TOOLS
 from sandfleet_workers.vm.machine import Machine
@@ -35,6 +38,12 @@ class SnapshotBuilder:
         self._mapped: list[str] = []
         self._has_base_memory = BASE_DISK in machine.spec.disk
         self._captured = False
+        self._template = SnapshotTemplate.model_validate(machine.image)
+        self._lazy = {name: file for name, file in self._spec.lazy.items() if isinstance(file, LazyFile)}
+        for name, file in self._lazy.items():
+            self._known[name] = file.part
+            pins.hold_lazy(file)
+        self._kept: DiskRecord | None = None
 
     def start_from(self, manifest: SnapshotManifest, memory: str | None) -> None:
         """Without `memory`, the name of the file that it maps, the machine has the snapshot's disk only."""
@@ -72,10 +81,10 @@ class SnapshotBuilder:
             format=1,
             **self._description(),
             synced=synced,
-            tools=await self._part(TOOLS, shared=True),
-            image=await self._part(IMAGE, shared=True),
+            tools=await self._part(TOOLS),
+            image=await self._part(IMAGE),
             disk=await self._seal_disk(),
-            base_memory=await self._part(BASE_MEMORY, shared=True) if self._has_base_memory else None,
+            base_memory=await self._part(BASE_MEMORY) if self._has_base_memory else None,
             memory=await self._seal_memory(folder),
             devices=await self.pins.add(folder / STATE),
             channel=await self._add_bytes(folder / "channel", channel_json),
@@ -88,41 +97,55 @@ class SnapshotBuilder:
     async def keep(self, kept: KeptDisk) -> None:
         """Have `kept` hold the files that the disk consists of now."""
 
-        async def link(name: str, *, shared: bool = False) -> DiskFile:
-            shared = self._known[name].shared if name in self._known else shared
-            file = DiskFile(name=name.replace("/", "-"), shared=shared)
+        async def link(name: str) -> DiskFile:
+            stored = self._lazy[name].part if name in self._lazy else None
+            file = DiskFile(name=name.replace("/", "-"), shared=self._is_shared(name), stored=stored)
             try:
-                await in_bulk_thread(kept.link, file, await self._path(name))
+                if not stored:
+                    await in_bulk_thread(kept.link, file, await self._path(name))
             except OSError:
                 if name != IMAGE:
                     raise
                 # It is on another file system, or was deleted. As a part, it is copied once for all VMs.
-                part = await self._part(IMAGE, shared=shared)
-                await in_bulk_thread(kept.link, file, self.pins.path(part.sha256))
+                await in_bulk_thread(kept.link, file, self.pins.path((await self._part(IMAGE)).sha256))
             return file
 
-        files = self._vm.disk_files
         record = DiskRecord(
             **self._description(),
-            image=await link(IMAGE, shared=True),
-            disk=tuple([await link(name, shared=name.startswith(f"{BASE}/")) for name in files]),
+            image=await link(IMAGE),
+            disk=tuple([await link(name) for name in self._vm.disk_files]),
             spare=await link(INSERTED) if self._machine.spare_path else None,
         )
-        await in_thread(kept.describe, record)
+        if record != self._kept:
+            await in_thread(kept.describe, record)
+            self._kept = record
 
     def _description(self) -> dict[str, Any]:
         """The fields that a manifest and a kept disk's record have in common."""
-        machine, template = self._machine, SnapshotTemplate.model_validate(self._machine.image)
+        machine, template = self._machine, self._template
         names = {"hostname": machine.name, "kit": self._kit, "spare_path": machine.spare_path}
         return {"host": self._host, "shape": self._spec.shape, "template": template, **names}
 
     async def _seal_disk(self) -> tuple[Part, ...]:
-        root, *layers = self._vm.sealed
-        if len(layers) > MAX_LAYERS:
-            sizes = await in_thread(lambda: [(self._spec.folder / name).stat().st_size for name in layers])
-            await uncancellable(self._merge_disk(layers[first_to_merge(sizes) :]))
-        base = await self._part(root, shared=root.startswith(f"{BASE}/"))
-        return (base, *[await self._part(name) for name in self._vm.sealed[1:]])
+        if len(layers := self._vm.sealed[1:]) > MAX_LAYERS:
+            merged = layers[first_to_merge(await in_thread(lambda: list(map(self._size, layers)))) :]
+            for name in self._lazy.keys() & set(merged):
+                await self._copy_layer(name)
+            await uncancellable(self._merge_disk(merged))
+        return tuple([await self._part(name) for name in self._vm.sealed])
+
+    def _size(self, name: str) -> int:
+        return self._lazy[name].size if name in self._lazy else (self._spec.folder / name).stat().st_size
+
+    async def _copy_layer(self, name: str) -> None:
+        """Put a lazy layer in the machine's folder, where a merge looks for it."""
+
+        async def copy() -> None:
+            async with self.pins.parts.draft(self._lazy[name].size) as draft:
+                await self._lazy[name].copy_to(draft)
+                await in_thread(draft.rename, self._spec.folder / name)
+
+        await retry_while_unavailable("fetching a layer to merge it", copy)
 
     async def _merge_disk(self, names: Sequence[str]) -> None:
         await self._vm.merge_newest(len(names))
@@ -142,10 +165,18 @@ class SnapshotBuilder:
         self._memory, self._captured = [*kept, await self.pins.add(layer)], True
         return tuple(self._memory)
 
-    async def _part(self, name: str, *, shared: bool = False) -> Part:
+    async def _part(self, name: str) -> Part:
         if name not in self._known:
-            self._known[name] = await self.pins.add(await self._path(name), shared=shared)
+            path, lasting = await self._path(name), name == IMAGE or name.startswith(f"{BASE}/")
+            self._known[name] = await self.pins.add(path, shared=self._is_shared(name), lasting=lasting)
         return self._known[name]
+
+    def _is_shared(self, name: str) -> bool:
+        if name in self._known:
+            return self._known[name].shared
+        if name.startswith(f"{BASE}/"):
+            return self._template.shares_base
+        return name == TOOLS or (name == IMAGE and self._template.shares_image)
 
     async def _path(self, name: str) -> Path:
         path, original = self._spec.folder / name, self._spec.borrowed.get(name)

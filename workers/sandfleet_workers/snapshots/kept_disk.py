@@ -1,7 +1,7 @@
 """A VM's disk, kept apart from the VM so that it outlives both the VM and this process.
 
-The folder has a hard link to every file that the disk needs, so no sweep or eviction can take one away, and a
-record of what they are. Each change is flushed before the guest can depend on it.
+The folder has a hard link to every file of the disk that is on this host, so no sweep or eviction can take
+one away, and a record of what they are. Each change is flushed before the guest can depend on it.
 """
 
 import contextlib
@@ -13,6 +13,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from sandfleet_store.objects.folder import flush
+from sandfleet_workers.parts.part import Part
 from sandfleet_workers.snapshots.manifest import SnapshotHost, SnapshotTemplate
 from sandfleet_workers.vm.driver import Shape
 from sandfleet_workers.vm.formats import sparse
@@ -26,6 +27,7 @@ _CAPTURED = "captured"  # a link to the manifest among the capture's parts
 class DiskFile(BaseModel, frozen=True):
     name: str
     shared: bool = False
+    stored: Part | None = None  # instead of a link, for one that is read lazily and that the ledger keeps
 
 
 class DiskRecord(BaseModel, frozen=True):

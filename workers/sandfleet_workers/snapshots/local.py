@@ -1,5 +1,6 @@
-"""A snapshot whose files are on this host."""
+"""A snapshot that is ready for use on this host."""
 
+import asyncio
 import hashlib
 import os
 from pathlib import Path
@@ -8,9 +9,10 @@ from typing import Self
 from sandfleet_store.runtime.aio import in_bulk_thread, in_thread
 from sandfleet_templates.models import Image
 from sandfleet_workers.guest import ChannelState
-from sandfleet_workers.snapshots.errors import SnapshotDamaged
-from sandfleet_workers.snapshots.manifest import Part, SnapshotManifest
-from sandfleet_workers.snapshots.part_cache import Pins
+from sandfleet_workers.parts.lazy_file import LazyFile
+from sandfleet_workers.parts.part import Part, PartDamaged
+from sandfleet_workers.parts.pins import Pins
+from sandfleet_workers.snapshots.manifest import SnapshotManifest
 from sandfleet_workers.vm.driver import Shape, VmFault
 from sandfleet_workers.vm.formats import pages, qcow2, sparse
 
@@ -36,7 +38,7 @@ class LocalSnapshot:
 
     @property
     def image(self) -> Image:
-        return Image(path=self.path(self.manifest.image), **dict(self.manifest.template))
+        return Image(source=self.source(self.manifest.image), **dict(self.manifest.template))
 
     async def host_state(self) -> bytes:
         return await in_thread(self.path(self.manifest.host_state).read_bytes)
@@ -46,11 +48,11 @@ class LocalSnapshot:
         path = self.path(self.manifest.channel)
         return await in_thread(lambda: ChannelState.model_validate_json(path.read_bytes()))
 
-    def check_layers(self) -> None:
-        """Raise if a layer of the disk is not safe to give to a VMM. Blocks."""
+    async def check_layers(self) -> None:
+        """Raise if a layer of the disk is not safe to give to a VMM."""
         for number, part in enumerate(self.manifest.disk[1:], 1):
-            if flaw := qcow2.flaw(self.path(part)):
-                raise SnapshotDamaged(f"disk layer {number}", part.sha256, flaw)
+            if flaw := qcow2.flaw(await _start_of(self.source(part), qcow2.HEADER_SIZE)):
+                raise PartDamaged(f"disk layer {number}", part.sha256, flaw)
 
     def release(self) -> None:
         self.pins.release()
@@ -59,10 +61,15 @@ class LocalSnapshot:
         self._require(part.sha256)
         return self.pins.path(part.sha256)
 
+    def source(self, part: Part) -> Path | LazyFile:
+        self._require(part.sha256)
+        return self.pins.source(part.sha256)
+
     def files(self) -> list[tuple[str, Path]]:
-        """Its manifest and all its parts, each with its hash."""
-        parts = [(part.sha256, self.path(part)) for part in self.manifest.parts().values()]
-        return [(self.sha256, self.pins.path(self.sha256)), *parts]
+        """Its manifest and those of its parts that are whole on this host, each with its hash."""
+        sources = [(part.sha256, self.source(part)) for part in self.manifest.parts().values()]
+        whole = [(sha256, source) for sha256, source in sources if isinstance(source, Path)]
+        return [(self.sha256, self.pins.path(self.sha256)), *whole]
 
     def share(self, *, disk_only: bool = False) -> "LocalSnapshot":
         """The same snapshot with pins of its own."""
@@ -73,7 +80,7 @@ class LocalSnapshot:
     async def lay_out_memory(self) -> str:
         """Pin one plain file of the guest's memory, which all clones map, and return its name."""
         name = self._memory_name(len(self.manifest.memory))
-        async with self.pins.parts.lock(name):
+        async with self.pins.parts.lock(self.pins.key(name)):
             if not await self.pins.find(name):
                 async with self.pins.parts.draft(self.shape.memory << 20) as draft:
                     done = await self._start_memory(draft)
@@ -86,7 +93,7 @@ class LocalSnapshot:
         """Return how many layers the new file already holds."""
         # After a freeze nobody maps the parent's file, so only the new pages need to be written.
         for depth in reversed(range(1, len(self.manifest.memory))):
-            if await self.pins.parts.withdraw(self._memory_name(depth), draft):
+            if await self.pins.parts.withdraw(self.pins.key(self._memory_name(depth)), draft):
                 return depth
         if base := self.manifest.base_memory:
             await in_bulk_thread(sparse.copy, self.path(base), draft)
@@ -103,3 +110,11 @@ class LocalSnapshot:
     def _require(self, *names: str) -> None:
         if not all(name in self.pins for name in names):
             raise VmFault("the snapshot was released, or only its disk was fetched; fetch it again")
+
+
+async def _start_of(source: Path | LazyFile, size: int) -> bytes:
+    if isinstance(source, LazyFile):
+        reading = await in_thread(source.read, 0, size)
+        return bytes(await asyncio.wrap_future(reading))
+    with await in_thread(lambda: source.open("rb")) as file:
+        return await in_thread(file.read, size)

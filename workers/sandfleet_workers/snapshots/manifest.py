@@ -6,18 +6,11 @@ from typing import Annotated, Literal, Self
 from pydantic import BaseModel, Field
 
 from sandfleet_templates.models import Startup
-from sandfleet_workers.snapshots.errors import SnapshotDamaged, SnapshotIncompatible
+from sandfleet_workers.parts.part import Part, PartDamaged
+from sandfleet_workers.snapshots.errors import SnapshotIncompatible
 from sandfleet_workers.vm.driver import PLATFORM, Shape
 
 FORMAT = 1
-
-
-class Part(BaseModel, frozen=True):
-    """A file, named by the SHA-256 of its packed form."""
-
-    sha256: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
-    size: int
-    shared: bool = False  # it belongs to a kit, an image or a base, and holds nothing of a tenant's
 
 
 class SnapshotHost(BaseModel, frozen=True, from_attributes=True):
@@ -42,6 +35,15 @@ class SnapshotTemplate(BaseModel, frozen=True, from_attributes=True):
     user: str
     startup: Startup = Startup()
     identity: str = ""
+
+    @property
+    def shares_image(self) -> bool:
+        return not self.identity
+
+    @property
+    def shares_base(self) -> bool:
+        """A base snapshot in which a template's code has run is its tenant's alone."""
+        return not (self.identity or self.startup.start)
 
 
 class SnapshotManifest(BaseModel, frozen=True):
@@ -73,9 +75,23 @@ class SnapshotManifest(BaseModel, frozen=True):
                     f"the snapshot has format {version}, and this worker reads up to format {FORMAT}; "
                     "upgrade Sandfleet on the worker"
                 )
-            return cls.model_validate_json(text)
+            return cls.model_validate_json(text).with_owners()
         except (ValueError, LookupError, TypeError) as error:
-            raise SnapshotDamaged("manifest", sha256, "it does not describe a snapshot") from error
+            raise PartDamaged("manifest", sha256, "it does not describe a snapshot") from error
+
+    def with_owners(self) -> Self:
+        """With `shared` only on what is the fleet's. Release 0.1.0 marked every image and every base so."""
+
+        def owned(part: Part | None, may_share: bool) -> Part | None:
+            return part and part.model_copy(update={"shared": part.shared and may_share})
+
+        template = self.template
+        disk = tuple(owned(part, template.shares_base) for part in self.disk)
+        image, memory = (
+            owned(self.image, template.shares_image),
+            owned(self.base_memory, template.shares_base),
+        )
+        return self.model_copy(update={"image": image, "disk": disk, "base_memory": memory})
 
     @property
     def has_memory(self) -> bool:

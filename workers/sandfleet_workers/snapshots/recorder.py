@@ -49,6 +49,8 @@ class Recorder:
                         if self._kept:  # the file that takes the guest's next writes is there now
                             await self._builder.keep(self._kept)
                         snapshot = await self._capture(folder, host_state, keep_running)
+                    if self._kept:  # the layers that it has merged are no longer the ledger's to keep
+                        await self._builder.keep(self._kept)
                     if self._kept and not keep_running:
                         await in_thread(self._kept.keep_capture, snapshot.sha256, snapshot.files())
             except BaseException:

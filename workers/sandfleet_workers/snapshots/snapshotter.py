@@ -2,13 +2,13 @@
 
 from contextlib import AsyncExitStack, suppress
 
-from sandfleet_store.runtime.aio import in_thread
 from sandfleet_workers.guest import GuestError
+from sandfleet_workers.parts.cache import PartCache
+from sandfleet_workers.parts.pins import Pins
 from sandfleet_workers.snapshots.builder import SnapshotBuilder
-from sandfleet_workers.snapshots.errors import SnapshotDamaged, SnapshotIncompatible
+from sandfleet_workers.snapshots.errors import SnapshotIncompatible
 from sandfleet_workers.snapshots.local import LocalSnapshot
 from sandfleet_workers.snapshots.manifest import SnapshotHost
-from sandfleet_workers.snapshots.part_cache import PartCache, Pins
 from sandfleet_workers.snapshots.recorder import Recorder
 from sandfleet_workers.vm.factory import Connect, MachineFactory, blamed_on, destroyed_on_failure
 from sandfleet_workers.vm.layout import BASE_MEMORY, BASE_STATE, INSERTED, TOOLS
@@ -22,12 +22,13 @@ class Snapshotter:
     def __init__(self, machines: MachineFactory) -> None:
         self.parts = PartCache(machines.folder / "parts", machines.space)
         self._machines, self.host = machines, SnapshotHost.model_validate(machines.driver)
+        self.has_lazy_drives = machines.driver.has_lazy_drives
         self._recorders: dict[Machine, Recorder] = {}
 
-    def recorder(self, machine: Machine) -> Recorder:
+    def recorder(self, machine: Machine, tenant: str) -> Recorder:
         """The same one each time, since a capture builds on the machine's earlier snapshots."""
         if machine not in self._recorders:
-            builder = SnapshotBuilder(machine, self.host, self._machines.kit.digest, Pins(self.parts))
+            builder = SnapshotBuilder(machine, self.host, self._machines.kit.digest, Pins(self.parts, tenant))
             if not machine.alive:  # it refuses every capture, and its resources may be released already
                 return Recorder(machine, builder)
             self._register(machine, builder)
@@ -53,7 +54,7 @@ class Snapshotter:
                 f"has {self.host} (platform {self.host.compat}); "
                 "resume it with --disk-only to keep its files"
             )
-        with self._machines.as_start_fault(SnapshotDamaged):
+        with self._machines.as_start_fault():
             machine = await self._launch(snapshot.share(disk_only=disk_only), disk_only, connect)
             async with destroyed_on_failure(machine), blamed_on(machine.image):
                 if not fresh_identity:
@@ -78,8 +79,8 @@ class Snapshotter:
         manifest, pins = snapshot.manifest, snapshot.pins
         async with AsyncExitStack() as stack:
             stack.callback(pins.release)
-            await in_thread(snapshot.check_layers)
-            disk = {f"layer-{number}": snapshot.path(part) for number, part in enumerate(manifest.disk)}
+            await snapshot.check_layers()
+            disk = {f"layer-{number}": snapshot.source(part) for number, part in enumerate(manifest.disk)}
             links = disk | ({INSERTED: snapshot.path(manifest.spare)} if manifest.spare else {})
             channel = memory = None
             if not disk_only:

@@ -6,13 +6,14 @@ import math
 import os
 import socket
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, ClassVar, Literal, Protocol
 
 from sandfleet_store.runtime.aio import uncancellable
+from sandfleet_templates.models import LazyDrive
 from sandfleet_workers.jail.jail import Jail
 from sandfleet_workers.network.namespace import GuestNetwork
 
@@ -40,6 +41,10 @@ class DiskFull(VmFault):
 
     def __init__(self, folder: Path) -> None:
         super().__init__(f"the host's disk is full under {folder}; free some space there")
+
+
+class DataDamaged(VmFault):
+    """What the fleet has stored cannot be read, on this host or any other."""
 
 
 class AccelFault(VmFault):
@@ -75,6 +80,7 @@ class VmSpec:
     jail: Jail = field(default_factory=lambda: Jail.absent("none was given"))
     # Files as they were at the start, which their owner may delete or replace while the VMM has them open.
     borrowed: Mapping[str, os.stat_result] = field(default_factory=dict)
+    lazy: Mapping[str, LazyDrive] = field(default_factory=dict)  # read-only drives that are no files there
 
 
 class Vm(Protocol):
@@ -106,6 +112,9 @@ class Vm(Protocol):
     def disk_traffic(self) -> tuple[int, int]:
         """The bytes read and written so far, for all drives."""
 
+    def seconds_stalled(self) -> float:
+        """For how long in all it has waited for the bytes of a lazy drive."""
+
     async def save(self, target: Path) -> None:
         """End a VM that was booted as `savable`, and move all that a restore needs into `target`."""
 
@@ -132,12 +141,19 @@ class Vm(Protocol):
         """End the process and release its descriptors. The caller must not cancel this."""
 
 
-async def wait_for_vmm(future: "asyncio.Future[Any]", failure: str, deadline_scale: float) -> None:
-    """For a driver: wait for what a VMM has to do, or raise a fault that begins with `failure`."""
-    for _ in range(seconds := math.ceil(_VMM_TIMEOUT * deadline_scale)):
+async def wait_for_vmm(
+    future: "asyncio.Future[Any]", failure: str, deadline_scale: float, stalled: Callable[[], float] = float
+) -> None:
+    """For a driver: wait for what a VMM has to do, or raise a fault that begins with `failure`.
+
+    A VMM finishes its reads before it pauses, so the seconds for which those are `stalled` do not count.
+    """
+    seconds, waited, before = math.ceil(_VMM_TIMEOUT * deadline_scale), 0, stalled()
+    while waited - (stalled() - before) < seconds:
         await asyncio.wait([future], timeout=1)
         if future.done():
             return
+        waited += 1
     raise VmFault(f"{failure} within {seconds} s")
 
 
@@ -164,6 +180,8 @@ class Driver(ABC):
     compat: str  # equal on hosts that can resume one another's guests
     no_network: str | None  # why its guests have no NIC; otherwise each needs a network in its `VmSpec`
     jail: Jail  # with the layers that work on this host
+
+    has_lazy_drives: ClassVar[bool] = False
 
     @abstractmethod
     async def boot(self, spec: VmSpec, *, savable: bool) -> Vm:

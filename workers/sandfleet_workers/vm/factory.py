@@ -12,14 +12,23 @@ import structlog
 
 from sandfleet_store.runtime.aio import in_thread, uncancellable
 from sandfleet_templates import system
-from sandfleet_templates.models import Image, Kit
+from sandfleet_templates.models import Image, Kit, LazyDrive
 from sandfleet_workers.guest import ChannelState, GuestError, GuestLost
 from sandfleet_workers.jail import cgroups
 from sandfleet_workers.network.namespace import GuestNetwork
 from sandfleet_workers.vm import layout
 from sandfleet_workers.vm.bases import BasePlatform, BaseSnapshot, BaseSnapshots, remove_folders
 from sandfleet_workers.vm.disk_space import DiskSpace
-from sandfleet_workers.vm.driver import PLATFORM, AccelFault, DiskFull, Driver, Shape, VmFault, VmSpec
+from sandfleet_workers.vm.driver import (
+    PLATFORM,
+    AccelFault,
+    DataDamaged,
+    DiskFull,
+    Driver,
+    Shape,
+    VmFault,
+    VmSpec,
+)
 from sandfleet_workers.vm.machine import Machine
 from sandfleet_workers.vm.process.child import kill_leftovers, run_tool
 from sandfleet_workers.vm.process.usage import is_full
@@ -31,7 +40,7 @@ log = structlog.get_logger()
 Connect = Callable[[GuestNetwork | None], Awaitable[None]]
 
 _BOOT_WEIGHT = 0.25  # a boot takes seconds of CPU, so on a busy host it yields to the jobs that run
-_BORROWED = (layout.TOOLS, layout.IMAGE)
+_BORROWED = {layout.TOOLS, layout.IMAGE}
 _LEFTOVER_EXIT = 10.0
 # The features are spelled out, since the host's mke2fs.conf may ask for some that the guest lacks. The
 # journal lets the disk of a snapshot open without its memory. Nothing is zeroed, so the file stays sparse.
@@ -90,7 +99,7 @@ class MachineFactory:
                 try:
                     return await self._restore(image, shape)
                 except (VmFault, GuestLost, FileNotFoundError) as error:
-                    if not had_base or isinstance(error, DiskFull):
+                    if not had_base or isinstance(error, DiskFull | DataDamaged):
                         raise
                     log.warning("base snapshot did not load", template=image.ref, cause=str(error))
                 return await self._restore(image, shape)
@@ -100,7 +109,7 @@ class MachineFactory:
         image: Image,
         shape: Shape,
         stack: contextlib.AsyncExitStack,
-        links: Mapping[str, Path],
+        links: Mapping[str, Path | LazyDrive],
         disk: Sequence[str] = (),
         channel: ChannelState | None = None,
         *,
@@ -112,7 +121,7 @@ class MachineFactory:
         With the `channel` state of a saved guest it restores that guest, and otherwise it boots the kit.
         Without the files of a `disk` it gets an empty one. `connect` gets its network before the guest runs.
         """
-        links = {layout.TOOLS: self.kit.tools, layout.IMAGE: image.path, **links}
+        links = {layout.TOOLS: self.kit.tools, layout.IMAGE: image.source, **links}
         if not channel:
             links |= {layout.KERNEL: self.kit.kernel, layout.INITRAMFS: self.kit.initramfs}
         spec = await stack.enter_async_context(self._allocate(shape, links, disk))
@@ -142,7 +151,7 @@ class MachineFactory:
         try:
             return await self._clone(image, shape, base)
         except (VmFault, GuestLost, FileNotFoundError) as error:
-            if not isinstance(error, DiskFull):
+            if not isinstance(error, DiskFull | DataDamaged):
                 self.bases.retire(base)
                 await self.bases.trim()
             raise
@@ -175,19 +184,25 @@ class MachineFactory:
 
     @contextlib.asynccontextmanager
     async def _allocate(
-        self, shape: Shape, links: Mapping[str, Path], disk: Sequence[str]
+        self, shape: Shape, sources: Mapping[str, Path | LazyDrive], disk: Sequence[str]
     ) -> AsyncIterator[VmSpec]:
         """A VM's folder and network."""
         folder = self.folder / "vms" / secrets.token_hex(8)
         self._in_use.add(folder)
         networks: list[GuestNetwork] = []
+        links = {name: source for name, source in sources.items() if isinstance(source, Path)}
+        lazy = {name: source for name, source in sources.items() if not isinstance(source, Path)}
         try:
             await in_thread(_make_folder, folder, links)
-            borrowed = await in_thread(lambda: {name: (folder / name).stat() for name in _BORROWED})
+            borrowed = await in_thread(
+                lambda: {name: (folder / name).stat() for name in _BORROWED & links.keys()}
+            )
             if not self.no_network:
                 await in_thread(lambda: networks.append(GuestNetwork()))
             network, inserted = next(iter(networks), None), layout.INSERTED in links
-            yield VmSpec(folder, shape, self._scale, tuple(disk), inserted, network, self.jail, borrowed)
+            yield VmSpec(
+                folder, shape, self._scale, tuple(disk), inserted, network, self.jail, borrowed, lazy
+            )
         except VmFault as error:
             if is_full(self.folder):  # ask now, before the clean-up makes room
                 raise DiskFull(self.folder) from error
@@ -199,12 +214,11 @@ class MachineFactory:
             self._in_use.remove(folder)
 
     @contextlib.contextmanager
-    def as_start_fault(self, *exempt: type[VmFault]) -> Iterator[None]:
+    def as_start_fault(self) -> Iterator[None]:
         """No job has run yet, so even a guest's failure is the fleet's."""
-        unchanged: tuple[type[VmFault], ...] = (DiskFull, *exempt)
         try:
             yield
-        except unchanged:
+        except (DiskFull, DataDamaged):
             raise
         except (OSError, VmFault, GuestLost, GuestError) as error:
             if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or is_full(self.folder):

@@ -56,7 +56,7 @@ class Machine:
     def _seconds_stalled(self) -> float:
         """The seconds in all that count against no command's timeout."""
         frozen_now = 0.0 if self._frozen_at is None else time.monotonic() - self._frozen_at
-        return self._starvation.seconds() + self._frozen_for + frozen_now
+        return self._starvation.seconds() + self.vm.seconds_stalled() + self._frozen_for + frozen_now
 
     def usage(self) -> VmUsage:
         """Once the VMM has ended, the last reading."""

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import Literal
 
+from sandfleet_store.runtime.aio import background
 from sandfleet_templates import restore_hooks
 from sandfleet_templates.models import Image
 from sandfleet_workers.guest import Exit, Guest, GuestContext, GuestError, GuestProcess
@@ -116,8 +117,16 @@ async def renew(guest: Guest, image: Image, origin: StartKind) -> None:
 @asynccontextmanager
 async def _in_time(guest: Guest, image: Image) -> AsyncIterator[_StartupRun]:
     start, limit = _StartupRun(guest, image), image.startup.ready_timeout
+    loop, starved = asyncio.get_running_loop(), guest.channel.starved
+    end = loop.time() - starved() + limit
+
+    async def expire(deadline: asyncio.Timeout) -> None:
+        while (left := end + starved() - loop.time()) > 0:
+            await asyncio.sleep(max(left, _PAUSE))
+        deadline.reschedule(loop.time())
+
     try:
-        async with asyncio.timeout(limit):
+        async with asyncio.timeout(None) as deadline, background(expire(deadline)):
             yield start
     except TimeoutError:
         raise GuestError(f"it waited {limit:g} s for {start.waiting_for}") from None

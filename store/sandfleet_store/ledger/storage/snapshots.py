@@ -1,8 +1,7 @@
-"""Snapshots, and the parts in the object store that they share."""
+"""Snapshots. Each lists the parts that it needs."""
 
-import secrets
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Literal
 
 from pydantic import BaseModel, Field, Json
@@ -15,7 +14,6 @@ from ...policy import Grant
 from ..accounts.tenants import Tenant
 from ..connection import FORMAT, LedgerSection, datetime_of, key, ms, new_id
 from ..scheduling.view import StoredLane
-from .uploads import COMPLETE_WITHIN
 
 PublishReply = Literal["published", "fenced", "missing"]
 
@@ -108,42 +106,3 @@ class Snapshots(LedgerSection):
     async def collect(self, keep_parts: float, keep_shared: float) -> None:
         """What is to be deleted from the store joins the garbage of uploads."""
         await self._repeat("snapshots/collect", keep_parts=ms(keep_parts), keep_shared=ms(keep_shared))
-
-
-class PartCatalog(LedgerSection):
-    """Which object holds each part of a snapshot."""
-
-    async def find(self, sha256: str) -> str | None:
-        found: str | None = await self._run("snapshots/keep_part", sha256=sha256)
-        return found
-
-    async def begin(self, sha256: str) -> str:
-        name = f"parts/{sha256}-{secrets.token_hex(6)}"
-        await self._run("uploads/begin", object=name, complete_within=ms(COMPLETE_WITHIN))
-        return name
-
-    async def complete(
-        self, sha256: str, key: str, size: int, *, shared: bool, generation: int | None = None
-    ) -> bool:
-        """False if the part is not stored with this object: another came first, or its key is retired."""
-        stored = {"object": key, "size": str(size), "shared": shared, "generation": generation}
-        return bool(key == await self._run("snapshots/keep_part", sha256=sha256, **stored))
-
-    async def status_of(self, sha256: str, name: str) -> Literal["current", "garbage", "unknown"]:
-        """What the object `name`, a copy of that part, is to the ledger."""
-        with self._connection.redis() as redis:
-            both = redis.pipeline(transaction=True).hget(key("part", sha256), "object")
-            current, discarded = await both.zscore(key("garbage"), name).execute()
-        return "current" if current == name.encode() else "unknown" if discarded is None else "garbage"
-
-    async def replace(self, sha256: str, old: str, new: str, replicas: int | None) -> list[str]:
-        """Point a part at another copy, and return those of the two objects that are now garbage."""
-        return list(
-            await self._connection.run_replicated(
-                replicas, "snapshots/replace_part", sha256=sha256, old=old, object=new
-            )
-        )
-
-    async def needed(self, sha256s: Iterable[str]) -> dict[str, str]:
-        """Those that a snapshot lists, each with its tenant, and the shared ones, with an empty string."""
-        return dict(await self._run("snapshots/read_parts", parts=sorted(sha256s)))

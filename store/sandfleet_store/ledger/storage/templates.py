@@ -35,7 +35,7 @@ class StepLayer(NamedTuple):
 
     sha256: str
     size: int = 0
-    shared: bool = True
+    name: str | None = None  # of its record, if that is not `sha256`
 
 
 class Templates(LedgerSection):
@@ -85,7 +85,8 @@ class Templates(LedgerSection):
     async def step(self, tenant: str, step: str) -> StepLayer | None:
         """None unless that step of a build has run before."""
         found = await self._call("GET", key("step", tenant, step))
-        return StepLayer(**json.loads(found)) if found else None
+        layer = json.loads(found or "{}")
+        return StepLayer(layer["sha256"], layer["size"], layer.get("name")) if layer else None
 
     async def charge(self, tenant: str, size: int, period: float) -> int:
         """Add to the bytes of steps that it has had cached in this period, and return the sum."""
@@ -95,7 +96,8 @@ class Templates(LedgerSection):
             return int((await both.pexpire(name, max(ms(period), 1), nx=True).execute())[0])
 
     async def keep_step(self, tenant: str, step: str, layer: StepLayer, keep: float) -> None:
-        asked = {"step": step, "part": json.dumps(layer._asdict()), "keep": str(max(ms(keep), 1))}
+        fields = {name: value for name, value in layer._asdict().items() if value is not None}
+        asked = {"step": step, "part": json.dumps(fields), "keep": str(max(ms(keep), 1))}
         await self._run("templates/keep_step", tenant=tenant, **asked)
 
     async def existing(self, ids: Iterable[str]) -> set[str]:

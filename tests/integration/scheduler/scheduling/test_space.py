@@ -12,6 +12,7 @@ from sandfleet.models.fleet import TenantRules
 from sandfleet.models.units import MIB
 from sandfleet_scheduler.scheduling.recount import recount
 from sandfleet_store.ledger.leases.attempts import Outcome
+from sandfleet_store.ledger.storage.parts import NewPart
 from sandfleet_store.ledger.storage.templates import StepLayer
 from sandfleet_store.log_format import SEGMENT
 from tests.integration.scheduler.with_clients.test_sdk import call
@@ -148,7 +149,7 @@ async def test_pruning_takes_only_the_tenants_own_that_is_old_and_unused(
     await admin.json("POST", "/v1/batches", json={"name": "idle"})
     layer = await fleet.ledger.parts.begin("1" * 64)
     await fleet.store.put_bytes(layer, b"layer")
-    await fleet.ledger.parts.complete("1" * 64, layer, 5, shared=True)
+    await fleet.ledger.parts.complete(NewPart("1" * 64, "acme", cached=True), layer, 5)
     before, _ = await used(admin)
     await fleet.ledger.templates.keep_step("acme", "step", StepLayer("1" * 64), 3600)
     assert (await used(admin))[0] == before + 5
@@ -237,7 +238,7 @@ async def test_a_sandbox_freezes_and_wakes_past_max_stored_but_takes_no_snapshot
     await connect("acme", max_stored=0, max_ledger=0)
     assert "`max_stored`" in await api.refusal(413, "POST", f"/v1/sandboxes/{box}/snapshot")
 
-    await ledger.parts.complete("1" * 64, "a part", 700, shared=False)
+    await ledger.parts.complete(NewPart("1" * 64, "acme"), "a part", 700)
     assert (
         await ledger.snapshots.publish(box, token, ledger.snapshots.new_id(), "1" * 64, ["1" * 64])
         == "published"

@@ -9,7 +9,7 @@ import pytest
 from sandfleet_workers.snapshots.builder import MAX_LAYERS
 from sandfleet_workers.snapshots.kept_disk import KeptDisk
 from sandfleet_workers.snapshots.salvage import snapshot_of
-from tests.support.snapshots import captured, recorder, snapshotter
+from tests.support.snapshots import TENANT, captured, fake_catalog, part_store, recorder, snapshotter
 from tests.support.vms import SMALL, holding, shell
 
 
@@ -23,7 +23,8 @@ def kept(tmp_path):
 
 async def salvaged(machines, kept, command):
     """The manifest of what is kept, and the output of a command in a VM that starts from it."""
-    snapshot = await snapshot_of(kept, kept.folder / "host", snapshotter(machines).parts)
+    parts = part_store(snapshotter(machines).parts, None, fake_catalog())  # all is on this host
+    snapshot = await snapshot_of(kept, kept.folder / "host", parts, TENANT)
     try:
         async with holding(snapshotter(machines).resume(snapshot)) as machine:
             return snapshot.manifest, await shell(machine, command)
@@ -93,7 +94,7 @@ async def test_a_capture_that_a_power_cut_has_torn_gives_way_to_the_disk(machine
 
 
 async def test_an_image_that_cannot_be_linked_is_copied(machines, image, kept, tmp_path):
-    gone = dataclasses.replace(image, path=shutil.copyfile(image.path, tmp_path / "image"))
+    gone = dataclasses.replace(image, source=shutil.copyfile(image.path, tmp_path / "image"))
     async with holding(machines.restore(gone, SMALL)) as machine:
         gone.path.unlink()
         await recorder(machines, machine).keep_disk(kept)

@@ -15,12 +15,21 @@ from sandfleet.models.local.config import cache
 from sandfleet_store.objects import open_store
 from sandfleet_templates import system
 from sandfleet_templates.kit import ensure_kit
+from sandfleet_workers.parts.part import PartDamaged
 from sandfleet_workers.snapshots.builder import MAX_LAYERS
-from sandfleet_workers.snapshots.errors import SnapshotDamaged, SnapshotIncompatible
-from sandfleet_workers.snapshots.store import SnapshotStore
+from sandfleet_workers.snapshots.errors import SnapshotIncompatible
 from sandfleet_workers.vm.driver import Shape, VmFault
 from sandfleet_workers.vm.factory import MachineFactory
-from tests.support.snapshots import Catalog, captured, keyring, recorder, snapshotter
+from tests.support.snapshots import (
+    TENANT,
+    captured,
+    fake_catalog,
+    keyring,
+    record_of,
+    recorder,
+    snapshot_store,
+    snapshotter,
+)
 from tests.support.vms import DEADLINE_SCALE, SMALL, finish, holding, shell, spawn, started, stock
 
 # Each round checks memory and a file, read past the page cache, against a hash from the round before.
@@ -56,15 +65,15 @@ async def store(tmp_path):
 @pytest.fixture(scope="module")
 async def stored(machines, image, tmp_path_factory):
     """A frozen machine in a store of its own."""
-    folder, catalog = tmp_path_factory.mktemp("store"), Catalog()
+    folder, catalog = tmp_path_factory.mktemp("store"), fake_catalog()
     store = open_store(f"file://{folder}")
     async with holding(machines.restore(image, SMALL)) as machine:
         await shell(machine, "echo on-disk > a; echo in-memory > /dev/shm/a")
         snapshot = await recorder(machines, machine).capture(lambda: b"the host's", keep_running=False)
-    uploaded = await SnapshotStore(
+    uploaded = await snapshot_store(
         snapshotter(machines).parts, store, catalog, keyring, cache_size=4096
     ).upload(snapshot)
-    assert set(uploaded.parts) == set(catalog.keys)
+    assert set(uploaded.parts) == set(await catalog.keep(uploaded.parts))
     snapshot.release()
     yield folder, store, catalog, snapshot
     await store.close()
@@ -221,15 +230,15 @@ async def test_a_machine_moves_to_a_host_with_other_parts_after_all_of_its_own_a
     first_cache.mkdir()
     subprocess.run(["cp", "--sparse=always", kit.tools, image.path, first_cache], check=True)
     own_kit = dataclasses.replace(kit, tools=first_cache / kit.tools.name)
-    own_image = dataclasses.replace(image, path=first_cache / image.path.name, env={"A": "1"}, cwd="/app")
-    first, catalog = another(machines, tmp_path / "first", kit=own_kit), Catalog()
+    own_image = dataclasses.replace(image, source=first_cache / image.path.name, env={"A": "1"}, cwd="/app")
+    first, catalog = another(machines, tmp_path / "first", kit=own_kit), fake_catalog()
     async with holding(first.boot(own_image, SMALL)) as machine:
         process = await started(machine, "echo kept > a; until test -e go; do sleep 0.2; done; cat a")
         own_kit.tools.unlink()
         own_image.path.unlink()
         own_image.path.write_bytes(b"rebuilt")
         async with captured(first, machine, lambda: b"state", keep_running=False) as snapshot:
-            uploaded = await SnapshotStore(
+            uploaded = await snapshot_store(
                 snapshotter(first).parts, store, catalog, keyring, cache_size=0
             ).upload(snapshot)
     await snapshotter(first).parts.settle()
@@ -239,8 +248,8 @@ async def test_a_machine_moves_to_a_host_with_other_parts_after_all_of_its_own_a
 
     unusable = dataclasses.replace(kit, digest="other", kernel=tmp_path / "no", tools=tmp_path / "no")
     second = another(machines, tmp_path / "second", kit=unusable)
-    snapshots = SnapshotStore(snapshotter(second).parts, store, catalog, keyring, cache_size=0)
-    snapshot = await snapshots.fetch(uploaded.manifest)
+    snapshots = snapshot_store(snapshotter(second).parts, store, catalog, keyring, cache_size=0)
+    snapshot = await snapshots.fetch(TENANT, uploaded.manifest)
     assert await snapshot.host_state() == b"state"
     assert (snapshot.image.ref, snapshot.image.env, snapshot.image.cwd) == (image.ref, {"A": "1"}, "/app")
     before = time.time()
@@ -254,17 +263,22 @@ async def test_a_machine_moves_to_a_host_with_other_parts_after_all_of_its_own_a
         assert (await finish(moved.guest.process(process.number))).stdout == b"kept\n"
         async with captured(second, moved) as again:
             assert again.manifest.kit == kit.digest
-            news = set((await snapshots.upload(again)).parts) - set(uploaded.parts)
-        assert catalog.shared == {snapshot.manifest.tools.sha256, snapshot.manifest.image.sha256}
-        assert sum(catalog.sizes[part] for part in news) < catalog.sizes[snapshot.manifest.memory[0].sha256]
+            before = await stored_bytes(store)
+            await snapshots.upload(again)
+        assert {role for role, part in again.manifest.parts().items() if part.shared} == {"kit", "image"}
+        assert await stored_bytes(store) - before < again.manifest.memory[0].size / 4
+
+
+async def stored_bytes(store):
+    return sum([each.size async for each in store.list()])
 
 
 async def test_another_platform_is_named_and_still_opens_the_disk(machines, stored, tmp_path):
     _, store, catalog, frozen = stored
     driver = dataclasses.replace(machines.driver, cpu_model="qemu64", compat="0123")
     other = another(machines, tmp_path, driver=driver)
-    snapshot = await SnapshotStore(snapshotter(other).parts, store, catalog, keyring, cache_size=0).fetch(
-        frozen.sha256, disk_only=True
+    snapshot = await snapshot_store(snapshotter(other).parts, store, catalog, keyring, cache_size=0).fetch(
+        TENANT, frozen.sha256, disk_only=True
     )
     with pytest.raises(SnapshotIncompatible) as refusal:
         await snapshotter(other).resume(snapshot)
@@ -283,14 +297,14 @@ async def test_another_platform_is_named_and_still_opens_the_disk(machines, stor
 @pytest.mark.parametrize("role", ["memory layer 1", "disk layer 1", "device state"])
 async def test_a_damaged_part_is_named(stored, elsewhere, role):
     folder, store, catalog, frozen = stored
-    part = frozen.manifest.parts()[role].sha256
-    path = folder / catalog.keys[part]
+    part = frozen.manifest.parts()[role]
+    path = folder / (await record_of(catalog, part)).object
     sound, middle = path.read_bytes(), path.stat().st_size // 2
-    snapshots = SnapshotStore(snapshotter(elsewhere).parts, store, catalog, keyring, cache_size=4096)
+    snapshots = snapshot_store(snapshotter(elsewhere).parts, store, catalog, keyring, cache_size=4096)
     path.write_bytes(sound[:middle] + bytes([sound[middle] ^ 1]) + sound[middle + 1 :])
     try:
-        with pytest.raises(SnapshotDamaged, match=f"{role} .part {part}"):
-            await snapshots.fetch(frozen.sha256)
+        with pytest.raises(PartDamaged, match=f"{role} .part {part.sha256}"):
+            await snapshots.fetch(TENANT, frozen.sha256)
     finally:
         path.write_bytes(sound)
     assert not list(snapshotter(elsewhere).parts.folder.glob("draft*"))

@@ -251,7 +251,7 @@ async def test_a_full_host_disk_is_never_blamed_on_the_job(small_disk, image):
 async def test_an_image_that_does_not_mount_is_a_fault_with_the_cause(machines, image, tmp_path):
     (tmp_path / "junk").write_bytes(bytes(1 << 20))
     with pytest.raises(VmFault, match=r"did not start.*Invalid argument: '/run/image'"):
-        await machines.boot(dataclasses.replace(image, path=tmp_path / "junk"), SMALL)
+        await machines.boot(dataclasses.replace(image, source=tmp_path / "junk"), SMALL)
 
 
 async def test_a_missing_program_or_cpu_model_is_named(monkeypatch):

@@ -10,6 +10,7 @@ from sandfleet_store.ledger.leases.attempts import FAULT, Outcome
 from sandfleet_store.ledger.leases.rescues import SandboxRun
 from sandfleet_store.ledger.scheduling.backlog import Choice
 from sandfleet_store.ledger.scheduling.view import ResourceVector
+from sandfleet_store.ledger.storage.parts import NewPart
 from sandfleet_store.policy import Grant
 from tests.support.ledger import HOUR
 
@@ -48,7 +49,9 @@ class Box:
 
     async def rescue(self, run, compat=""):
         sha256 = run.token * 4
-        await self.ledger.parts.complete(sha256, await self.ledger.parts.begin(sha256), 100, shared=False)
+        await self.ledger.parts.complete(
+            NewPart(sha256, "default"), await self.ledger.parts.begin(sha256), 100
+        )
         for _ in range(2):  # as after a lost reply
             await self.ledger.rescues.publish(run, sha256, [sha256], compat, "any")
             assert await self.ledger.rescues.report(run, was_live=True, stored=True) == "done"

@@ -22,8 +22,8 @@ from sandfleet_templates.rootfs.nodes import split
 from sandfleet_templates.rootfs.trees import Listing
 
 from ...guest import GuestContext
+from ...parts.pins import Pins
 from ...pool.stock_images import StockImages
-from ...snapshots.part_cache import Pins
 from .layer_cache import LayerCache
 from .step_vms import StepFailed, StepVms, spool
 
@@ -94,7 +94,7 @@ class Downloads:
             return self._pins.path(part.sha256)
         tar = await self._download(fetch, authorization)
         if is_kept:
-            await self._layers.add(key, self._pins, await self._pins.add(tar, shared=True))
+            await self._layers.add(key, self._pins, await self._pins.add(tar))
         return tar
 
     async def _download(self, fetch: FetchStep, authorization: str) -> Path:

@@ -17,7 +17,7 @@ from sandfleet_templates.dockerfile.files import chain_key
 from sandfleet_templates.models import Image
 
 from ...guest import GuestContext, once
-from ...snapshots.part_cache import Pins
+from ...parts.pins import Pins
 from ..secrets import OpenedSecret
 from ..vm import AttemptVm
 from .layer_cache import LayerCache
@@ -43,7 +43,7 @@ class RunSteps:
             # A later build that skips this step must find what it has put in its caches.
             for number, tar in in_caches.items():
                 await self._update_cache(run, number, tar)
-            part = await self._pins.add(changes, shared=True)
+            part = await self._pins.add(changes)
             if not await self._layers.add(run.key, self._pins, part):
                 self._notice(_NOT_CACHED)
         return RunLayer(self._pins.path(part.sha256), part.sha256)

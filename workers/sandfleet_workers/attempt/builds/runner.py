@@ -19,6 +19,7 @@ from sandfleet.models.units import MIB, format_size
 from sandfleet_store.ledger.leases.attempts import Outcome
 from sandfleet_store.objects import ObjectStore
 from sandfleet_store.runtime.aio import in_bulk_thread, in_cancellable_thread, stop, threadsafe_callback
+from sandfleet_store.runtime.retries import retry_while_unavailable
 from sandfleet_store.runtime.settings import Settings
 from sandfleet_templates import dockerfile
 from sandfleet_templates.dockerfile import (
@@ -30,14 +31,17 @@ from sandfleet_templates.dockerfile import (
     RunLayer,
     RunStep,
 )
-from sandfleet_templates.models import Startup
+from sandfleet_templates.models import Image, Startup
 from sandfleet_templates.oci import ImageConfig, import_image
 from sandfleet_templates.rootfs import ImageLimits
 
 from ...guest import GuestContext
 from ...host.lease_gate import LeaseGate
+from ...parts.lazy_file import LazyFile
+from ...parts.part import Part
+from ...parts.pins import Pins
 from ...pool.template_versions import TemplateImages, VersionDocument
-from ...snapshots.part_cache import Pins
+from ...vm.formats import sparse
 from ..jobs.inputs import read_upload
 from ..jobs.reporter import JobReporter
 from ..launcher import VmLauncher
@@ -133,11 +137,13 @@ class BuildRunner:
     async def _base(self, name: str, folder: BuildFolder, stack: AsyncExitStack) -> BaseImage:
         if ref := self._spec.bases.get(name):
             own = self._claim.templates.get(ref)
-            image = await stack.enter_async_context(self._images.use(ref, own, self._notice))
+            image = await stack.enter_async_context(
+                self._images.use(self._claim.tenant, ref, own, self._notice)
+            )
             config = (
                 VersionDocument.parse(ref, own.document).config if own else ImageConfig(env=dict(image.env))
             )
-            return BaseImage(image.path, image.digest, config, image.startup)
+            return BaseImage(await _as_file(image, folder), image.digest, config, image.startup)
         if not (upload := self._spec.recipe.images.get(name)):
             raise InvalidRequest(f"a base's ONBUILD needs {name!r:.100}; list it in the recipe's `onbuild`")
         path, archive = folder.new_file(), await self._download(upload, folder)
@@ -153,17 +159,18 @@ class BuildRunner:
         return await spool(read_upload(self._uploads, self._claim, upload.source), folder)
 
     async def _make_version(self, built: BuiltImage) -> None:
-        name, part = self._spec.template, await self._pins.add(built.path)
+        name, size = self._spec.template, built.path.stat().st_size
+        part = Part(sha256=await in_bulk_thread(sparse.digest, built.path), size=size)
         version = VersionDocument(
             digest=part.sha256, size=part.size, config=built.config, startup=built.startup
         )
         self._notice("Trying it in a VM")
         with self._attempt.stats.phase("start"):
-            image = version.image(f"{name}@0", self._claim.job, self._pins.path(part.sha256))
+            image = version.image(f"{name}@0", self._claim.job, built.path)
             async with self._launcher.boot(self._attempt, image) as vm:
                 await vm.machine.guest.stat(GuestContext("/", image.user), "/")  # fails for an unknown USER
         self._notice(f"Storing {format_size(-(-part.size // MIB))}")
-        await self._publisher.publish_image(self._pins, part)
+        await self._publisher.publish_image(part, built.path)
         details = {
             "recipe": _stored(self._spec.recipe),
             "sources": self._sources,
@@ -174,6 +181,19 @@ class BuildRunner:
             "document": version.model_dump_json(),
             "details": json.dumps(details),
         }
+
+
+async def _as_file(image: Image, folder: BuildFolder) -> Path:
+    if not isinstance(lazy := image.source, LazyFile):
+        return image.path
+    path = folder.new_file()
+
+    async def copy() -> None:
+        path.unlink(missing_ok=True)
+        await lazy.copy_to(path, keep_chunks=True)
+
+    await retry_while_unavailable("fetching a template", copy)
+    return path
 
 
 def _startup_of(recipe: Recipe, inherited: Startup) -> Startup:

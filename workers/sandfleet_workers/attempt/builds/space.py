@@ -12,8 +12,8 @@ from sandfleet.models.templates import BuildSpec
 from sandfleet.models.units import MIB, format_size
 from sandfleet_store.runtime.aio import in_thread, stop
 
+from ...parts.cache import PartCache
 from ...pool.warm_pool import WarmPool
-from ...snapshots.part_cache import PartCache
 from ..lifecycle import Attempt
 
 T = TypeVar("T")

@@ -29,6 +29,8 @@ FILES = {
             f"[global]\ncert = {BUNDLE}\ntimeout = 120\ndisable-pip-version-check = true\n"
         )
     },
+    # Yarn 1 also counts the time that it spends unpacking. Later ones would refuse a variable for this.
+    "npm": {"/etc/yarn/config": "# Added by sandfleet\n--network-timeout 600000\n"},
     # As a proxy, the cache serves an image's http:// sources whichever mirror they name.
     "apt": {
         "/etc/apt/apt.conf.d/99sandfleet": (

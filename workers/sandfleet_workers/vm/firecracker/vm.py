@@ -125,6 +125,9 @@ class FirecrackerVm:
         written = total[1] - self._before_guest[1] - from_guest - self._relay.from_guest - self._memory.dumped
         return max(read, 0), max(written, 0)
 
+    def seconds_stalled(self) -> float:
+        return 0.0
+
     async def save(self, target: Path) -> None:
         await in_thread(self._memory.prepare, target)
         await self._save()

@@ -17,6 +17,7 @@ _MAGIC, _VERSION, _CLUSTER_BITS, _REFCOUNT_ORDER = b"QFI\xfb", 3, 16, 4
 # Magic, version, the backing file's name, cluster bits, size, encryption, the first-level table's entries and
 # place, the refcount table's place and clusters, required features, refcount order, the header's length.
 _HEADER = struct.Struct(">4sIQ4xIQIIQQI12xQ16xII")
+HEADER_SIZE = _HEADER.size
 _ENTRIES = CLUSTER // 8  # of a second-level table
 _COUNTS = CLUSTER // 2  # of a refcount block
 _ZEROS, _COMPRESSED, _SOLE_USE = 1, 1 << 62, 1 << 63
@@ -24,12 +25,10 @@ _PLACE = (1 << 56) - 512
 _NOT_PLAIN = "it is not a plain qcow2 file that stands alone"
 
 
-def flaw(layer: Path) -> str | None:
-    """Why no VMM must be given this layer. One of the features would let it name a file for its data."""
-    with open(layer, "rb") as file:
-        header = file.read(_HEADER.size)
-    if len(header) == _HEADER.size:
-        magic, version, backing, *_, features, _, _ = _HEADER.unpack(header)
+def flaw(header: bytes) -> str | None:
+    """Why no VMM must be given a layer that begins so. A feature would let it name a file for its data."""
+    if len(header) >= _HEADER.size:
+        magic, version, backing, *_, features, _, _ = _HEADER.unpack_from(header)
         if (magic, version, backing, features) == (_MAGIC, _VERSION, 0, 0):
             return None
     return _NOT_PLAIN

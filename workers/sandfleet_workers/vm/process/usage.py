@@ -60,7 +60,8 @@ class UsageMeter:
         self._last = replace(self._last, disk_read_bytes=read, disk_written_bytes=written)
 
     def _read_disk(self) -> None:
-        used = sum((self._folder / name).stat().st_blocks * 512 for name in self._vm.disk_files)
+        paths = (self._folder / name for name in self._vm.disk_files)
+        used = sum(path.stat().st_blocks * 512 for path in paths if path.exists())  # a lazy layer is no file
         self._last = replace(self._last, disk_used_bytes=used)
 
     def chance(self, seconds: float) -> float:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from sandfleet_templates.agent.system.network import GUEST_MAC
 from sandfleet_workers.vm.driver import Accel, Shape
@@ -13,6 +13,9 @@ CONSOLE = "console"
 SPARE = "spare"
 # Where the host merges equal pages, a guest can time its writes to learn what other guests have in memory.
 NO_PAGE_MERGING = ("-machine", "mem-merge=off")
+
+Served = Mapping[str, int]
+"""For each lazy drive, the descriptor on which QEMU reaches its server."""
 
 # The guest learns a drive's size at boot. So the spare is as large as anything it may show later.
 _SPARE_SIZE = 1 << 40
@@ -49,10 +52,10 @@ def without_nesting(cpu_model: str) -> str:
     return ",".join([cpu_model, *(f"{feature}=off" for feature in ("vmx", "svm") if feature not in named)])
 
 
-def devices(channel_fd: int, *, inserted: bool = False) -> list[str]:
+def devices(channel_fd: int, served: Served, *, inserted: bool = False) -> list[str]:
     arguments = [
         *_blockdev(read_only(TOOLS, _file(TOOLS))),
-        *_blockdev(read_only(IMAGE, _file(IMAGE))),
+        *_blockdev(read_only(IMAGE, _file(IMAGE, served))),
         *_blockdev({"driver": "null-co", "node-name": "blank", "size": _SPARE_SIZE, "read-zeroes": True}),
         *_blockdev(read_only(SPARE, _file(INSERTED) if inserted else "blank")),
     ]
@@ -92,12 +95,12 @@ def restore(shape: Shape, *, read_only: bool) -> list[str]:
     ]
 
 
-def disk(sealed: Sequence[str]) -> list[str]:
+def disk(sealed: Sequence[str], served: Served) -> list[str]:
     if not sealed:
         return _blockdev(raw_disk() | {"cache": _UNSAFE})
     arguments = _blockdev(read_only(sealed_node(0), _file(sealed[0])))
     for index, name in enumerate(sealed[1:], 1):
-        arguments += _blockdev(layer(sealed_node(index), name, sealed_node(index - 1)))
+        arguments += _blockdev(layer(sealed_node(index), name, sealed_node(index - 1), served))
     return arguments + _blockdev(overlay(DISK, OVERLAY, sealed_node(len(sealed) - 1)))
 
 
@@ -109,8 +112,9 @@ def sealed_node(index: int) -> str:
     return f"sealed-{index}"
 
 
-def layer(node: str, name: str, backing: object) -> dict[str, object]:
-    return {"driver": "qcow2", "node-name": node, "read-only": True, "file": _file(name), "backing": backing}
+def layer(node: str, name: str, backing: object, served: Served | None = None) -> dict[str, object]:
+    file = _file(name, served)
+    return {"driver": "qcow2", "node-name": node, "read-only": True, "file": file, "backing": backing}
 
 
 def overlay(node: str, name: str, backing: str | None) -> dict[str, object]:
@@ -141,7 +145,9 @@ def spare_content(name: str) -> dict[str, object]:
     return {**_file(name), "node-name": name, "read-only": True}
 
 
-def _file(name: str) -> dict[str, object]:
+def _file(name: str, served: Served | None = None) -> dict[str, object]:
+    if served and name in served:
+        return {"driver": "nbd", "server": {"type": "fd", "str": str(served[name])}}
     return {"driver": "file", "filename": name, "locking": "off"}
 
 

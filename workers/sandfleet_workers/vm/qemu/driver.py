@@ -32,6 +32,8 @@ class QemuDriver(Driver):
     release: tuple[int, int, int]
     command_line: str
 
+    has_lazy_drives = True
+
     @classmethod
     async def open(cls, accel: Accel, cpu_model: str | None, first_user: int) -> Self:
         program = system.program("qemu-system-x86_64")
@@ -51,7 +53,7 @@ class QemuDriver(Driver):
         # With KVM, these two models stand for whatever CPU the host has today.
         own_cpu = accel == "kvm" and cpu_model.partition(",")[0] in ("host", "max")
         flags = re.findall(r"^flags.*", cpuinfo, re.MULTILINE)[:1] if own_cpu else []
-        layout = args.machine(accel, cpu_model, Shape(1, 1, 1)) + args.devices(0)
+        layout = args.machine(accel, cpu_model, Shape(1, 1, 1)) + args.devices(0, {})
         if not (no_network := await in_thread(network_obstacle)):
             layout += args.nic(0)
         booted = (build, command_line, flags, layout, args.without_nesting(cpu_model))
@@ -88,7 +90,7 @@ class QemuDriver(Driver):
     def _argv(self, spec: VmSpec) -> list[str]:
         name = ("-name", name_of(spec.folder))
         machine = args.machine(self.accel, args.without_nesting(self.cpu_model), spec.shape)
-        return [self.program, *name, *machine, *args.NO_PAGE_MERGING, *args.disk(spec.disk)]
+        return [self.program, *name, *machine, *args.NO_PAGE_MERGING]
 
 
 async def _query_features(program: str) -> tuple[dict[str, Any], set[str], set[str]]:

@@ -21,12 +21,16 @@ class Qmp:
     """QEMU answers in order, so commands need no ids, and may be sent without waiting for earlier ones."""
 
     def __init__(
-        self, sock: socket.socket, on_event: Callable[[str, dict[str, Any]], None], deadline_scale: float
+        self,
+        sock: socket.socket,
+        on_event: Callable[[str, dict[str, Any]], None],
+        deadline_scale: float,
+        stalled: Callable[[], float] = float,
     ) -> None:
         self._loop = asyncio.get_running_loop()
         self._socket = sock
         self._on_event = on_event
-        self._scale = deadline_scale
+        self._scale, self._stalled = deadline_scale, stalled
         self._answers: deque[asyncio.Future[dict[str, Any] | None]] = deque()
         self._partial = b""
         self._closed = False
@@ -47,7 +51,7 @@ class Qmp:
 
     async def call(self, command: str, arguments: object = None) -> Any:
         pending = self.send(command, arguments)
-        await wait_for_vmm(pending, f"QEMU did not answer {command}", self._scale)
+        await wait_for_vmm(pending, f"QEMU did not answer {command}", self._scale, self._stalled)
         if (answer := pending.result()) is None:
             raise QmpClosed(f"QEMU ended before it answered {command}")
         if "error" in answer:

@@ -6,6 +6,7 @@ import contextlib
 import re
 import signal
 import socket
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -19,6 +20,7 @@ from sandfleet_workers.vm.process.usage import is_full, traffic
 from sandfleet_workers.vm.qemu import args
 from sandfleet_workers.vm.qemu.args import SPARE
 from sandfleet_workers.vm.qemu.disk import DiskChain
+from sandfleet_workers.vm.qemu.nbd import NbdServer
 from sandfleet_workers.vm.qemu.qmp import Qmp, QmpClosed
 
 _CAPTURE_TRIES = 20
@@ -30,13 +32,20 @@ _PLAIN_RAM = 1 << 20  # a guest address above all that the firmware maps over RA
 
 class QemuVm:
     def __init__(
-        self, spec: VmSpec, child: ChildProcess, control: socket.socket, channel: socket.socket
+        self,
+        spec: VmSpec,
+        child: ChildProcess,
+        control: socket.socket,
+        channel: socket.socket,
+        drives: Mapping[str, socket.socket],
     ) -> None:
         self._spec = spec
         self._child = child
         self.channel = channel
         self.pid = self._child.pid
-        self._qmp = Qmp(control, self._on_event, spec.deadline_scale)
+        self._drive_failure: Exception | None = None
+        self._servers = [NbdServer(spec.lazy[name], ours, self._fail) for name, ours in drives.items()]
+        self._qmp = Qmp(control, self._on_event, spec.deadline_scale, self.seconds_stalled)
         self._loaded = asyncio.get_running_loop().create_future()
         self._changed = asyncio.Event()  # the guest has stopped, or QEMU has exited
         self._disk_error: dict[str, Any] = {}
@@ -55,12 +64,15 @@ class QemuVm:
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
             control, control_fd = _socket_pair(ours, theirs)
             channel, channel_fd = _socket_pair(ours, theirs)
-            argv = argv + args.control(control_fd) + args.devices(channel_fd, inserted=spec.inserted)
+            pairs = {name: _socket_pair(ours, theirs) for name in spec.lazy}
+            served = {name: fd for name, (_, fd) in pairs.items()}
+            argv, fds = argv + args.disk(spec.disk, served), (*fds, *served.values())
+            argv = argv + args.control(control_fd) + args.devices(channel_fd, served, inserted=spec.inserted)
             if spec.network:
                 argv, fds = argv + args.nic(spec.network.tap), (*fds, spec.network.tap)
             child = await ChildProcess.start(argv, spec.folder, (control_fd, channel_fd, *fds), jailed)
             ours.pop_all()
-        return cls(spec, child, control, channel)
+        return cls(spec, child, control, channel, {name: each for name, (each, _) in pairs.items()})
 
     async def started(self) -> None:
         await self._call("query-status")
@@ -71,7 +83,8 @@ class QemuVm:
             "migrate-set-capabilities", {"capabilities": [{"capability": "events", "state": True}]}
         )
         await self._call("migrate-incoming", {"uri": address})
-        await wait_for_vmm(self._loaded, "QEMU did not load the snapshot", self._spec.deadline_scale)
+        failure, scale = "QEMU did not load the snapshot", self._spec.deadline_scale
+        await wait_for_vmm(self._loaded, failure, scale, self.seconds_stalled)
         self._guest_runs = True
         await self.resume()
 
@@ -105,7 +118,10 @@ class QemuVm:
     def disk_traffic(self) -> tuple[int, int]:
         # The first thread serves the NIC and the channel, and leaves files to the others.
         first, total = traffic(self.pid, self.pid), traffic(self.pid)
-        return total[0] - first[0], total[1] - first[1]
+        return total[0] - first[0] + sum(server.sent for server in self._servers), total[1] - first[1]
+
+    def seconds_stalled(self) -> float:
+        return sum(server.seconds_stalled() for server in self._servers)
 
     async def save(self, target: Path) -> None:
         await self.pause()
@@ -170,6 +186,12 @@ class QemuVm:
         await self._child.kill()
         self._qmp.close()
         await self._ending
+        await asyncio.gather(*(server.close() for server in self._servers))
+
+    def _fail(self, error: Exception) -> None:
+        """A drive cannot be read. QEMU would wait for it for ever, and answer nothing meanwhile."""
+        self._drive_failure = self._drive_failure or error
+        self._child.send_signal(signal.SIGKILL)
 
     async def _call(self, command: str, arguments: object = None) -> Any:
         try:
@@ -199,6 +221,8 @@ class QemuVm:
                     return cause
         self._loaded.cancel()
         self._qmp.close()
+        if self._drive_failure:
+            return self._drive_failure
         # Its memory is a sparse file. As PID 1 of a jail it cannot raise SIGBUS again, and crashes instead.
         if self._child.code in (-signal.SIGBUS, -signal.SIGSEGV) and is_full(self._spec.folder):
             return DiskFull(self._spec.folder.parent)

@@ -87,12 +87,18 @@ local function delete_expiring(name)
   refund(name)
 end
 
+-- The name of the part that has a cached step's layer, if the step is still there.
+local function layer_of(step)
+  local layer = cjson.decode(call('GET', step) or '{}')
+  return layer.name or layer.sha256
+end
+
 -- A cached step of a build, with its layer.
 local function count_step(tenant, name)
   count_expiring(tenant, name)
-  local part = key('part', cjson.decode(call('GET', name)).sha256)
-  local size = call('HGET', part, 'size')
-  if size then set_charge(part, tenant, INDEX_BYTES, tonumber(size)) end
+  local part = key('part', layer_of(name))
+  local size, total = unpack(call('HMGET', part, 'size', 'total'))
+  if size then set_charge(part, tenant, math.max((select(2, charge_of(part))), INDEX_BYTES), tonumber(total or size)) end
 end
 
 -- Archived jobs are counted together, by the list in the store that names them, so that Redis keeps nothing of each.

@@ -23,10 +23,14 @@ local function hold_snapshot(job, field, id)
   job[field] = id
 end
 
-local function keep_snapshot(id, time)
+local function postpone_expiry(id, time)
   local expires = math.max(now + time, tonumber(call('HGET', key('snapshot', id), 'expires')))
   call('HSET', key('snapshot', id), 'expires', expires)
-  call('HDEL', key('snapshot', id), 'hidden')
   call('ZADD', key('snapshot_expiry'), expires, id)
+end
+
+local function keep_snapshot(id, time)
+  postpone_expiry(id, time)
+  call('HDEL', key('snapshot', id), 'hidden')
   count_snapshot(id)
 end

@@ -7,6 +7,7 @@ if call('HDEL', job.key, 'awaited') == 1 then  -- it goes on without the disk th
     at = now, cause = call('HGET', job.key, 'lost_cause'),
     snapshot = job.source, snapshot_at = call('HGET', key('snapshot', job.source), 'created'),
   }))
+  postpone_expiry(job.source, job.keep)  -- that disk may yet turn up, with only its newest layers
   audit(job.tenant, {event = 'sandbox.rolled_back', subject = job.id, snapshot = job.source})
 end
 call('HSET', job.key, 'live', 1, 'last_run', job.token, 'faults', 0, 'address', worker.address,

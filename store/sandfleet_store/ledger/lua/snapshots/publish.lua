@@ -6,20 +6,14 @@ local job = args.rescue or fenced_job()
 if not job then return '"fenced"' end
 local name, size = key('snapshot', args.snapshot), 0
 if call('EXISTS', name) == 1 then return '"published"' end
-for _, sha256 in ipairs(args.parts) do
-  if call('EXISTS', key('part', sha256)) == 0 then return '"missing"' end
+for _, each in ipairs(args.parts) do
+  if call('EXISTS', key('part', each)) == 0 then return '"missing"' end
 end
 
-for _, sha256 in ipairs(args.parts) do
-  local part = hash(key('part', sha256))
-  local first = call('HINCRBY', key('part', sha256), 'users', 1) == 1
-  if not part.shared then
-    size = size + part.size
-    if first then
-      call('HSET', key('part', sha256), 'payer', job.tenant)
-      call('HINCRBY', key('tenant', job.tenant), 'snapshot_bytes', part.size)
-    end
-  end
+for _, each in ipairs(args.parts) do
+  local part = load_part(each)
+  use_part(part, job.tenant, 1)
+  if not part.shared then size = size + (part.total or part.size) end
 end
 local worker = args.rescue or hash(key('worker', job.worker))
 call('HSET', name, 'format', args.format, 'id', args.snapshot, 'tenant', job.tenant, 'source', job.id,

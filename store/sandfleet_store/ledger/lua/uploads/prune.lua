@@ -1,19 +1,15 @@
 -- One step through a tenant's `uploads`, `batches` or cached `steps`, removing those unused since `before`.
 -- Returns the next cursor, how many it removed, and the objects that are now garbage.
 local garbage = {}
-local function drop(name)
-  garbage[#garbage + 1] = call('HGET', name, 'object')
-  discard(name, garbage[#garbage])
-  return true
-end
-
 local function unused(index, member) return tonumber(call('ZSCORE', key(index), member) or now + 1) <= args.before end
 
 local KINDS = {
   uploads = {key('uploads'), args.tenant .. ':*', function(upload)
     if not unused('uploads', upload) or call('HGET', key('upload', upload), 'users') ~= '0' then return false end
     call('ZREM', key('uploads'), upload)
-    return drop(key('upload', upload))
+    garbage[#garbage + 1] = call('HGET', key('upload', upload), 'object')
+    discard(key('upload', upload), garbage[#garbage])
+    return true
   end},
   batches = {key('batches', args.tenant), '*', function(id)
     if not unused('idle_batches', id) then return false end
@@ -21,13 +17,14 @@ local KINDS = {
     return true
   end},
   steps = {key('expiring'), key('step', args.tenant, '*'), function(step)
-    local sha256 = cjson.decode(call('GET', step) or '{}').sha256
-    if not sha256 or not unused('shared_parts', sha256) then return false end
+    local name = layer_of(step)
+    if not name or not unused('shared_parts', name) then return false end
     delete_expiring(step)
-    local part = key('part', sha256)
-    if charge_of(part) ~= args.tenant or call('HGET', part, 'users') ~= '0' then return true end
-    call('ZREM', key('shared_parts'), sha256)
-    return drop(part)
+    local part = load_part(name)
+    if charge_of(part.key) ~= args.tenant or part.users ~= '0' then return true end
+    call('ZREM', key('shared_parts'), name)
+    garbage[#garbage + 1] = part.object
+    return discard_part(part)
   end},
 }
 

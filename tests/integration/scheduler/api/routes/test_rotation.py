@@ -11,31 +11,36 @@ import pytest
 
 from sandfleet.errors import Unavailable
 from sandfleet.models.secrets import SecretSpec
+from sandfleet_store.chunks import pack
+from sandfleet_store.chunks.reader import ChunkReader
+from sandfleet_store.chunks.store import ChunkStore
 from sandfleet_store.ledger.leases.rescues import SandboxRun
 from sandfleet_store.objects import open_store
 from sandfleet_store.secrets.cipher import Decrypting
 from sandfleet_store.secrets.rotation import rotate
-from sandfleet_workers.snapshots.part_cache import PartCache, Pins
-from sandfleet_workers.snapshots.store import SnapshotStore
+from sandfleet_workers.parts.cache import PartCache
+from sandfleet_workers.parts.pins import Pins
+from sandfleet_workers.parts.store import PartStore
 from tests.support.s3 import S3Server
+from tests.support.snapshots import TENANT, part_store, record_of
 
 
 class Host:
     def __init__(self, fleet, folder):
         folder.mkdir()
-        self.folder, self.pins = folder, Pins(PartCache(folder))
-        self.shelf = SnapshotStore(
-            self.pins.parts, fleet.store, fleet.ledger.parts, fleet.keys.load, cache_size=64
-        )
+        self.folder, self.pins, self._fleet = folder, Pins(PartCache(folder), TENANT), fleet
+        self.parts = part_store(self.pins.parts, fleet.store, fleet.ledger.parts, fleet.keys.load)
 
     async def upload(self, content):
         (path := self.folder / hashlib.sha256(content).hexdigest()[:8]).write_bytes(content)
-        await self.shelf.upload_part(self.pins, "part", part := await self.pins.add(path))
+        await self.parts.upload(self.pins, "part", part := await self.pins.add(path))
         return part
 
     async def fetch(self, part):
-        await self.shelf.fetch_part(self.pins, "part", part)
-        return self.pins.path(part.sha256).read_bytes()
+        return (await self.parts.fetch(self.pins, "part", part)).read_bytes()
+
+    async def record(self, part):
+        return await record_of(self._fleet.ledger.parts, part, self._fleet.keys.load)
 
 
 @pytest.fixture
@@ -48,8 +53,11 @@ async def opened_by(keyring, store):
     found = []
     async for each in store.list("parts/"):
         try:
-            stored = io.BytesIO(await store.get_bytes(each.key))
-            found.append(bool(Decrypting(stored, keyring, each.key[6:70]).read()))
+            stored, name = await store.get_bytes(each.key), each.key[6:].partition("-")[0]
+            if stored.startswith(pack.MAGIC):
+                found.append(bool(pack.PackHead(stored, keyring, name).slots))
+            else:
+                found.append(bool(Decrypting(io.BytesIO(stored), keyring, name).read()))
         except ValueError:
             found.append(False)
     return found
@@ -97,34 +105,40 @@ async def test_parts_in_a_bucket_are_encrypted_anew(fleet, tmp_path, monkeypatch
             fleet = replace(fleet, store=(store := open_store(s3.url("fleet"))))
             stack.push_async_callback(store.close)
             part = await Host(fleet, tmp_path / "writer").upload(content)
-            assert (await rotate(fleet)).parts == 1
-            assert await opened_by(old, store) == [False]
+            assert (count := (await rotate(fleet)).parts) > 2
+            assert await opened_by(old, store) == [False] * count
             assert await Host(fleet, tmp_path / "reader").fetch(part) == content
 
 
 async def test_a_tenant_past_its_quota_is_rotated_and_charged_no_more(fleet, hosts, operator):
     part, old = await hosts[0].upload(random.Random(1).randbytes(2 << 20)), await fleet.keys.load()
     run = SandboxRun("sbx_1", "token", "default", "worker", "", "lane", "{}", 0, "snap_1")
-    await fleet.ledger.rescues.publish(run, part.sha256, [part.sha256], "", "any")
+    await fleet.ledger.rescues.publish(run, part.sha256, [(await hosts[0].record(part)).name], "", "any")
     await operator.json("PATCH", "/v1/tenants/default", json={"max_stored": 1})
     before = await fleet.ledger.accounts.usage("default")
     assert await fleet.ledger.accounts.stored_quota_error("default")
-    assert ((await rotate(fleet)).parts, await opened_by(old, fleet.store)) == (1, [False])
+    assert (count := (await rotate(fleet)).parts) > 1
+    assert await opened_by(old, fleet.store) == [False] * count
     assert (await fleet.ledger.accounts.usage("default")).stored == before.stored
 
 
-async def test_a_reader_follows_a_part_that_is_replaced_under_it(fleet, hosts, monkeypatch):
-    writer, reader = hosts
-    part = await writer.upload(b"content")
-    once_before(monkeypatch, reader.shelf, "_download", lambda: rotate(fleet))
-    assert await reader.fetch(part) == b"content"
+@pytest.mark.parametrize(
+    ("size", "step"),
+    [(7, (PartStore, "_expand")), (3 << 20, (ChunkStore, "open")), (3 << 20, (ChunkReader, "read"))],
+)
+async def test_a_reader_follows_a_part_that_is_replaced_under_it(fleet, hosts, monkeypatch, size, step):
+    (writer, reader), content = hosts, random.Random(1).randbytes(size)
+    part = await writer.upload(content)
+    once_before(monkeypatch, *step, lambda: rotate(fleet))
+    assert await reader.fetch(part) == content
+    assert (await fleet.keys.load()).newest == 1
 
 
-@pytest.mark.parametrize("step", ["put_file", "complete"])
+@pytest.mark.parametrize("step", ["put_bytes", "complete"])
 async def test_an_upload_that_began_with_the_old_key_is_made_again(fleet, hosts, monkeypatch, step):
     (writer, reader), old = hosts, await fleet.keys.load()
     once_before(
-        monkeypatch, fleet.store if step == "put_file" else fleet.ledger.parts, step, lambda: rotate(fleet)
+        monkeypatch, fleet.store if step == "put_bytes" else fleet.ledger.parts, step, lambda: rotate(fleet)
     )
     part = await writer.upload(b"content")
     assert (await opened_by(old, fleet.store), await reader.fetch(part)) == ([False], b"content")
@@ -134,16 +148,16 @@ async def test_a_part_that_is_collected_meanwhile_does_not_come_back(fleet, host
     part = await hosts[0].upload(b"content")
     once_before(monkeypatch, fleet.ledger.parts, "begin", lambda: fleet.ledger.snapshots.collect(0, 0))
     await rotate(fleet)
-    assert await fleet.ledger.parts.find(part.sha256) is None
+    assert await hosts[0].record(part) is None
     assert await opened_by(await fleet.keys.load(), fleet.store) == []
 
 
 async def test_an_object_that_the_ledger_does_not_know_is_reported_and_kept(fleet, hosts):
-    part = await hosts[0].upload(b"content")
+    name = (await hosts[0].record(await hosts[0].upload(b"content"))).name
     with fleet.ledger.connection.redis() as redis:
-        await redis.delete(f"sf:part:{part.sha256}")
+        await redis.delete(f"sf:part:{name}")
     [report] = (await rotate(fleet)).damaged
-    assert part.sha256 in report
+    assert name in report
     assert await opened_by(await fleet.keys.load(), fleet.store) == [True]
 
 

@@ -38,14 +38,14 @@ async def test_a_merged_layer_keeps_data_zeros_and_what_shows_through(tmp_path):
     qemu_img(tmp_path, "convert", chain("merged"), "flat")
     assert (tmp_path / "flat").read_bytes()[::65536] == b"\1\2\0\0bbbb\0b\0b\0bbb"
     qemu_img(tmp_path, "compare", chain("old", "new"), chain("merged"))
-    assert qcow2.flaw(tmp_path / "merged") is None
+    assert qcow2.flaw((tmp_path / "merged").read_bytes()) is None
 
 
 @pytest.mark.parametrize("option", ["backing_file=base,backing_fmt=raw", "data_file=data"])
 def test_a_layer_that_names_another_file_is_refused(tmp_path, option):
     (tmp_path / "base").write_bytes(bytes(512))
     qemu_img(tmp_path, "create", "-f", "qcow2", "-o", option, "layer", "1M")
-    assert qcow2.flaw(tmp_path / "layer")
+    assert qcow2.flaw((tmp_path / "layer").read_bytes())
 
 
 def qemu_io(folder, name, *commands):
@@ -72,7 +72,7 @@ async def test_firecracker_and_qemu_read_each_others_layers(tmp_path, monkeypatc
     def assert_sealed():
         qemu_img(tmp_path, "compare", "-f", "raw", "disk", chain(*disk.sealed[1:]))
         qemu_img(tmp_path, "check", disk.sealed[-1])
-        assert qcow2.flaw(tmp_path / disk.sealed[-1]) is None
+        assert qcow2.flaw((tmp_path / disk.sealed[-1]).read_bytes()) is None
 
     assert_sealed()
     for data in (chance.randbytes(70_000), bytes(70_000), b"b" * 70_000, b""):

@@ -1,6 +1,6 @@
 -- Point a part at `object`, its copy under a newer key, unless it was collected or replaced meanwhile.
 -- Returns those of the two objects that are now garbage.
-local name, unused = key('part', args.sha256), {args.old}
+local name, unused = key('part', args.name), {args.old}
 if call('HGET', name, 'object') == args.old then
   call('HSET', name, 'object', args.object)
   call('ZREM', key('garbage'), args.object)

@@ -1,0 +1,58 @@
+-- The records of stored parts and packs. `users` counts the snapshots that list a part, and for a pack the
+-- parts with users that need it. Whatever has users counts against its tenant. A pack's `lists` counts all the
+-- parts that need it. A record with neither is collected some time after its last use.
+local CHUNK_NAME = 20  -- characters
+local CHUNK_BYTES = 150  -- of Redis, for a chunk's entry in the index and in its pack's record
+
+local PART_FIELDS = {'object', 'size', 'total', 'users', 'lists', 'shared', 'cached', 'payer', 'damaged'}
+local function load_part(name)
+  local values, part = call('HMGET', key('part', name), unpack(PART_FIELDS)), {name = name, key = key('part', name)}
+  for i, field in ipairs(PART_FIELDS) do part[field] = values[i] or nil end
+  return part.object and part or nil
+end
+
+local function packs_of(part) return cjson.decode(call('HGET', part.key, 'packs') or '[]') end
+
+local function touch_part(part)
+  local stays_long = not part.lists and (part.shared or part.cached)
+  call('ZADD', key(stays_long and 'shared_parts' or 'parts'), now, part.name)
+end
+
+-- Add 1 or -1 to its users, and return how many records that took.
+local function use_part(part, tenant, by)
+  local users, work = call('HINCRBY', part.key, 'users', by), 1
+  if users == 0 and not part.lists then touch_part(part) end
+  if users ~= math.max(by, 0) or part.shared then return work end
+  if by > 0 then call('HSET', part.key, 'payer', tenant) end
+  add_bytes(by > 0 and tenant or part.payer, 'snapshot_bytes', by * part.size)
+  for _, name in ipairs(packs_of(part)) do work = work + use_part(load_part(name), tenant, by) end
+  return work
+end
+
+local function each_chunk(pack, visit)
+  local names = call('HGET', pack.key, 'chunks') or ''
+  local slots = math.floor(#names / CHUNK_NAME)
+  for slot = 0, slots - 1 do
+    local name = string.sub(names, slot * CHUNK_NAME + 1, (slot + 1) * CHUNK_NAME)
+    visit(name, string.format('%s %d %d', pack.name, slot, slots))
+  end
+  return slots
+end
+
+-- The index has one place for a chunk, though several packs may hold it.
+local function unindex(pack)
+  return each_chunk(pack, function(chunk, place)
+    if call('HGET', key('chunks'), chunk) == place then call('HDEL', key('chunks'), chunk) end
+  end)
+end
+
+-- Returns how many records that took.
+local function discard_part(part)
+  local packs = packs_of(part)
+  for _, name in ipairs(packs) do
+    if call('HINCRBY', key('part', name), 'lists', -1) == 0 then call('ZADD', key('parts'), 'NX', 0, name) end
+  end
+  local chunks = unindex(part)
+  discard(part.key, part.object)
+  return 1 + #packs + chunks
+end

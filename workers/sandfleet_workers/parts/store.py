@@ -1,0 +1,183 @@
+"""Uploads parts and fetches them, moving only the chunks that the other side lacks."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection
+from contextlib import aclosing, asynccontextmanager
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+from weakref import WeakValueDictionary
+
+from sandfleet.errors import NotFound
+from sandfleet_store.chunks.cutting import LARGEST
+from sandfleet_store.chunks.store import ChunkStore
+from sandfleet_store.ledger.storage.parts import NewPart, PartRecord
+from sandfleet_store.objects import Corrupt
+from sandfleet_store.runtime.aio import in_bulk_thread, in_thread
+from sandfleet_workers.parts import codec
+from sandfleet_workers.parts.cache import CacheKey, PartCache
+from sandfleet_workers.parts.lazy_file import LazyFile
+from sandfleet_workers.parts.local_chunks import LocalChunks
+from sandfleet_workers.parts.part import Part, PartDamaged
+from sandfleet_workers.parts.pins import Pins
+
+T = TypeVar("T")
+
+
+class PartStore:
+    """An outage of the store or the ledger comes through as it is, and the call can be made again.
+
+    A part's record has a name in its owner's namespace. One from release 0.1.0 has the part's own hash.
+    `role` is what errors call the part.
+    """
+
+    def __init__(self, cache: PartCache, chunks: ChunkStore, *, lazy: bool = True) -> None:
+        """Without `lazy`, for a VMM that needs plain files, `open` fetches them whole."""
+        self.cache, self._chunks, self._catalog, self._lazy = cache, chunks, chunks.catalog, lazy
+        self._local = LocalChunks(cache)
+        self._open: WeakValueDictionary[tuple[str, str], LazyFile] = WeakValueDictionary()
+
+    async def upload(self, pins: Pins, role: str, part: Part, *, cached: bool = False) -> str:
+        """Store a part that `pins` has, and return the name of its record. `cached` is for a build's step."""
+        async with self._whole_on_demand(pins, role, part) as source:
+            return await self._upload(pins, role, part, source, cached)
+
+    async def upload_file(self, tenant: str, role: str, part: Part, path: Path) -> str:
+        """Like `upload`, for a file that is not to stay in the cache."""
+
+        async def source() -> Path:
+            return path
+
+        return await self._upload(Pins(self.cache, tenant), role, part, source, False)
+
+    async def fetch(self, pins: Pins, role: str, part: Part) -> Path:
+        """Pin the whole of a part."""
+        async with self.cache.lock(("fetch", pins.key(part.sha256, shared=part.shared))):
+            if not await pins.find(part.sha256, shared=part.shared):
+                await self._read_object(pins, role, part, partial(self._fetch, pins, role, part))
+        return pins.path(part.sha256)
+
+    async def open(self, pins: Pins, role: str, part: Part) -> Path | LazyFile:
+        """Pin a part that a VM will read as a drive. Its bytes may then still be in the store."""
+
+        async def open_lazily(record: PartRecord) -> LazyFile | None:
+            return await self._lazy_file(pins, role, part, record) if record.is_list else None
+
+        is_wanted = self._lazy and not await pins.find(part.sha256, shared=part.shared)
+        if is_wanted and (file := await self._read_object(pins, role, part, open_lazily)):
+            pins.hold_lazy(file)
+            return file
+        return await self.fetch(pins, role, part)
+
+    async def lend(self, pins: Pins, role: str, part: Part) -> None:
+        """Take the chunks of a shared part, which is stored and which `pins` keeps whole, from its file."""
+
+        async def lend(record: PartRecord) -> None:
+            if record.is_list:
+                self._local.lend(pins.path(part.sha256), (await self._chunks.open(record)).chunks)
+
+        await self._read_object(pins, role, part, lend)
+
+    async def needed(self, keys: Collection[CacheKey]) -> set[CacheKey]:
+        """Those of these parts and packs that the fleet still keeps."""
+        names = {key: await self._names(key) for key in keys}
+        kept = await self._catalog.needed({name for both in names.values() for name in both})
+        return {key for key, both in names.items() if not kept.isdisjoint(both)}
+
+    async def _names(self, key: CacheKey) -> tuple[str, str]:
+        """What release 0.1.0 called a part, or the name of a pack, and then the name of a new part."""
+        return key.name, (await self._chunks.namespace(key.owner)).part(key.name)
+
+    async def _upload(
+        self, pins: Pins, role: str, part: Part, source: Callable[[], Awaitable[Path]], cached: bool
+    ) -> str:
+        key = pins.key(part.sha256, shared=part.shared)
+        old_name, name = await self._names(key)
+        new = NewPart(name, key.owner, cached)
+        async with self.cache.lock(("upload", key)):
+            while True:
+                found = await self._catalog.find(name, *[] if cached else [old_name], cached=cached)
+                if found and (found.name == name or _is_owned(found, key.owner)):
+                    return found.name
+                try:
+                    if await self._put(pins, part, await source(), new):
+                        return name
+                except ValueError as error:
+                    raise PartDamaged(role, part.sha256, error) from error
+
+    async def _put(self, pins: Pins, part: Part, path: Path, new: NewPart) -> bool:
+        if part.size <= LARGEST:  # a list and a pack would double the requests, and share nothing
+            return await self._chunks.put(new, partial(codec.compress, path, part.sha256, new.name))
+        chunks = await self._chunks.upload_chunks(path, new.tenant)
+        if part.sha256 in pins and not await pins.is_unchanged(part.sha256):
+            raise ValueError("its file on this host has changed")
+        return await self._chunks.put_list(new, chunks)
+
+    @asynccontextmanager
+    async def _whole_on_demand(
+        self, pins: Pins, role: str, part: Part
+    ) -> AsyncIterator[Callable[[], Awaitable[Path]]]:
+        """A lazy part that the fleet has dropped can be stored again, if all its chunks are still here."""
+        if isinstance(source := pins.source(part.sha256), Path):
+
+            async def path() -> Path:
+                return source
+
+            yield path
+            return
+        async with self.cache.draft() as draft:
+
+            async def copy() -> Path:
+                await in_thread(draft.unlink, True)
+                await source.copy_to(draft)
+                return draft
+
+            yield copy
+
+    async def _read_object(
+        self, pins: Pins, role: str, part: Part, read: Callable[[PartRecord], Awaitable[T]]
+    ) -> T:
+        names = await self._names(pins.key(part.sha256, shared=part.shared))
+        record = await self._catalog.find(*names)
+        while record:
+            try:
+                return await read(record)
+            except NotFound as error:
+                key, record = record.object, await self._catalog.find(*names)
+                if record and record.object == key:  # or a key rotation has moved it
+                    raise PartDamaged(role, part.sha256, f"{self._uri(record)} is missing") from error
+            except (ValueError, Corrupt) as error:
+                raise PartDamaged(role, part.sha256, f"{self._uri(record)}: {error}") from error
+        raise PartDamaged(role, part.sha256, "the fleet has no record of it")
+
+    def _uri(self, record: PartRecord) -> str:
+        return self._chunks.objects.uri(record.object)
+
+    async def _lazy_file(self, pins: Pins, role: str, part: Part, record: PartRecord) -> LazyFile:
+        """One for all who read it at the same time."""
+        key = pins.key(part.sha256, shared=part.shared).owner, record.object
+        async with self.cache.lock(("open", key)):
+            if (file := self._open.get(key)) is None:
+                reader = await self._chunks.open(record)
+                file = LazyFile(part, role, record.name, key[0], reader, self._local, self._chunks)
+                self._open[key] = file
+        return file
+
+    async def _fetch(self, pins: Pins, role: str, part: Part, record: PartRecord) -> None:
+        file = await self._lazy_file(pins, role, part, record) if record.is_list else None
+        async with self.cache.draft(file.chunks.data_size if file else 0) as draft:
+            await (file.copy_to(draft) if file else self._expand(part, record, draft))
+            await pins.put(part.sha256, draft, shared=part.shared)
+
+    async def _expand(self, part: Part, record: PartRecord, target: Path) -> None:
+        async with self.cache.draft() as stored:
+            with await in_thread(stored.open, "xb") as file:
+                async with aclosing(self._chunks.objects.read(record.object)) as chunks:
+                    async for chunk in chunks:
+                        await in_thread(file.write, chunk)
+            keyring = await self._chunks.keyring()
+            await in_bulk_thread(codec.expand, stored, target, part.sha256, part.size, record.name, keyring)
+
+
+def _is_owned(old: PartRecord, owner: str) -> bool:
+    """Whether a part that release 0.1.0 stored may stand for a new one with the same content."""
+    return old.payer == owner if owner else old.shared
