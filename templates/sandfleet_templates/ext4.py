@@ -1,12 +1,16 @@
 """Turns a folder into an ext4 image, with any owners, and without privileges or mounts."""
 
 import os
+import stat
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from sandfleet.errors import HostError
 from sandfleet_templates import process, system
+from sandfleet_templates.rootfs import ImageBuilder
+from sandfleet_templates.rootfs.nodes import Node
+from sandfleet_templates.rootfs.tar import chunks
 from sandfleet_templates.tree import Owner, Tree
 
 _BLOCK = 4096
@@ -15,8 +19,40 @@ _INODE = 256
 _FEATURES = "none,ext_attr,dir_index,filetype,extent,flex_bg,sparse_super,large_file,huge_file,dir_nlink"
 
 
+def write_template_image(tree: Tree, image: Path) -> None:
+    """Write a read-only image in the layout of `rootfs`, which the templates that are built on it keep."""
+    linked: dict[tuple[int, int], Node] = {}
+    with ImageBuilder(image, now=int(tree.path.stat().st_mtime) * 10**9) as builder:
+        for name, status in _entries(tree.path):
+            if (node := linked.get(inode := (status.st_dev, status.st_ino))) is None:
+                node = Node(status.st_mode, *tree.owners.get(name, Owner()), int(status.st_mtime) * 10**9)
+                if stat.S_ISDIR(node.mode):
+                    node.children = {}
+                elif stat.S_ISLNK(node.mode):
+                    node.target = os.fsencode(os.readlink(tree.path / name))
+                elif stat.S_ISREG(node.mode):
+                    with open(tree.path / name, "rb", buffering=0) as file:
+                        builder.fill(node, chunks(file))
+                else:
+                    node.start = os.major(status.st_rdev) << 20 | os.minor(status.st_rdev)
+                if node.children is None:
+                    linked[inode] = node
+            builder.put(os.fsencode(name).split(b"/"), node)
+        builder.finish()
+
+
+def _entries(top: Path) -> Iterator[tuple[str, os.stat_result]]:
+    """Sorted and depth first, with each folder's own entries together, as a guest tends to read them."""
+    pending = [""]
+    while pending:
+        folder = pending.pop()
+        found = [(folder + name, (top / folder / name).lstat()) for name in sorted(os.listdir(top / folder))]
+        yield from found
+        pending += [f"{name}/" for name, status in reversed(found) if stat.S_ISDIR(status.st_mode)]
+
+
 def write_image(tree: Tree, image: Path, *, spare: int = 0) -> None:
-    """Write a sparse image with no journal and about `spare` free bytes."""
+    """Have mke2fs write a sparse image with no journal and about `spare` free bytes."""
     files = {str(path.relative_to(tree.path)): path.lstat() for path in tree.path.rglob("*")}
     inodes = len(files) + 256 + spare // 16384
     blocks = sum(status.st_size // _BLOCK + 1 for status in files.values()) + inodes * _INODE // _BLOCK

@@ -33,7 +33,8 @@ class BuildFolder:
     now: int = field(default_factory=lambda: int(time.time()) * 10**9)
 
     def new_file(self) -> Path:
-        if sum(path.stat().st_size for path in self.folder.iterdir()) > (most := _IMAGES * self.limits.size):
+        sizes = (min(found.st_size, found.st_blocks * 512) for found in map(Path.stat, self.folder.iterdir()))
+        if sum(sizes) > (most := _IMAGES * self.limits.size):
             raise TooLarge(
                 f"its images and layers together take more than {most >> 20} MiB; use fewer stages"
             )
@@ -82,7 +83,10 @@ class StageFiles:
             if old:
                 with old.open("rb") as file:
                     reader = Ext4Reader(file, work.budget())
-                    copy_tree(builder, [], reader, reader.names.root)
+                    if reader.is_own:
+                        builder.start_from(reader)
+                    else:
+                        copy_tree(builder, [], reader, reader.names.root)
             for change in self._pending:
                 change(builder)
             builder.finish()

@@ -100,6 +100,7 @@ def _add_image(
     for number, (layer, plain_digest) in enumerate(zip(chosen.layers, plain_digests, strict=True), 1):
         progress(f"Unpacking layer {number} of {count}")
         _add_layer(builder, files, layer, plain_digest, f"Layer {number} of {count}", budget)
+        builder.end_layer()
     digest = chosen.manifest.digest if chosen.manifest else chosen.config.digest
     assert digest
     return digest, configuration.defaults()

@@ -9,7 +9,8 @@
 Nothing is unpacked on the host. Names live in a tree in memory (`nodes`), contents go straight into the
 one output file, and the file system's tables are written behind them (`writer`). So no privilege is
 needed, and no name in an archive is ever a path of the host. `mke2fs -d` could offer neither: before
-1.47.1 it reads only folders. The same input gives the same bytes.
+1.47.1 it reads only folders. The same input gives the same bytes, and images with the same base
+(`start_from`) or the same first layers (`end_layer`) differ in few blocks.
 
 Calls block, so run them in a thread, and set `cancel` to end them with `Cancelled`. Bad archives raise
 `InvalidRequest`, limits `TooLarge`, and a full disk `OSError`. Without `finish`, no file is left.

@@ -31,6 +31,10 @@ class Budget:
         self._cancel = cancel
         self._size = self._entries = self._text = self._work = 0
 
+    @property
+    def entries(self) -> int:
+        return self._entries
+
     def check(self) -> None:
         if self._cancel and self._cancel.is_set():
             raise Cancelled("Unpacking was cancelled.")

@@ -10,11 +10,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
+from sandfleet_templates.rootfs.blocks import BlockFile
 from sandfleet_templates.rootfs.budget import Budget, ImageLimits
 from sandfleet_templates.rootfs.nodes import Names, Node, Parts, split, walk
+from sandfleet_templates.rootfs.reader import Ext4Reader
 from sandfleet_templates.rootfs.tar import CHUNK, Readable, chunks, members
 from sandfleet_templates.rootfs.unpack import unpack
 from sandfleet_templates.rootfs.writer import Ext4Writer
+
+_SMALL_LAYER = 32  # a layer is small if the image has over this many times its entries
 
 
 class ImageBuilder:
@@ -32,16 +36,39 @@ class ImageBuilder:
         self._path = path
         self._budget = Budget(limits or ImageLimits(), cancel)
         self.names = Names(self._budget, now)
+        self._placed_entries = 0
 
     def __enter__(self) -> Self:
         descriptor, self._temporary = tempfile.mkstemp(dir=self._path.parent, prefix=".rootfs-")
         self._cleanup = ExitStack()
         self._cleanup.callback(Path(self._temporary).unlink, missing_ok=True)
-        self._writer = Ext4Writer(self._cleanup.enter_context(open(descriptor, "r+b", CHUNK)), self._budget)
+        self._blocks = BlockFile(self._cleanup.enter_context(open(descriptor, "r+b", CHUNK)), self._budget)
+        self._writer = Ext4Writer(self._blocks, self._budget)
         return self
 
     def __exit__(self, *error: object) -> None:
         self._cleanup.close()
+
+    def start_from(self, base: Ext4Reader) -> None:
+        """Begin with all of an image that `is_own`, and use up its reader. Only before anything is added.
+
+        What does not change keeps its blocks and its inode. The base's files count against the limits.
+        """
+        self.names.root = base.names.root
+        files = set[Node]()
+        for parts, node in walk(self.names.root):
+            self._budget.entry()
+            self._budget.text(len(parts[-1]))
+            files.add(node)
+        self._budget.content(sum(node.size for node in files))
+        self._writer.start_from(base)
+
+    def end_layer(self) -> None:
+        """Lay out what is there now, so that all images which begin like this one share those blocks."""
+        # It visits every node. Small layers wait for the next, so that many of them cost no quadratic time.
+        if (self._budget.entries - self._placed_entries) * _SMALL_LAYER >= self._budget.entries:
+            self._placed_entries = self._budget.entries
+            self._writer.place(self.names.root)
 
     def add_tar(
         self,
@@ -63,7 +90,7 @@ class ImageBuilder:
         unpack(
             members(stream, self._budget, what, needs_end=needs_end),
             self.names,
-            lambda info, content: self._writer.append(content),
+            lambda info, content: self._blocks.append(content),
             self._budget,
             beneath=top,
             whiteouts=whiteouts,
@@ -86,7 +113,7 @@ class ImageBuilder:
                 yield chunk
 
         node.size = 0
-        node.start = self._writer.append(counted())
+        node.start = self._blocks.append(counted())
 
     def put(self, parts: Parts, node: Node) -> None:
         self._budget.entry()
@@ -97,11 +124,11 @@ class ImageBuilder:
 
     def read(self, node: Node | None, limit: int) -> bytes:
         """The start of a file found in `names`, or nothing if it is no file. Only before `finish`."""
-        return b"".join(self._writer.read(node.start, min(node.size, limit))) if node else b""
+        return b"".join(self._blocks.read(node.start, min(node.size, limit))) if node else b""
 
     def content(self, node: Node) -> Iterator[bytes]:
         """Of a file found in `names`. Only before `finish`."""
-        return self._writer.read(node.start, node.size)
+        return self._blocks.read(node.start, node.size)
 
     @contextmanager
     def separate_layer(self) -> Iterator[None]:

@@ -18,7 +18,7 @@ def pack(folder: Node, parent: Node) -> list[bytes]:
     """The folder's blocks. If there are several, the first is an index."""
     dots = [(b".", folder), (b"..", parent)]
     entries = sorted((folder.children or {}).items())
-    if sum(_length(name) for name, _ in entries) <= BLOCK - 24:
+    if _fits_one_block(folder):
         return [_block(dots + entries)]
     entries.sort(key=lambda entry: _hash(entry[0]))
     blocks: list[bytes] = []
@@ -36,6 +36,15 @@ def pack(folder: Node, parent: Node) -> list[bytes]:
     if len(index) > _IN_ROOT:
         raise ValueError("it holds too many names")
     return [_block(dots)[:24] + struct.pack("<IBBBB", 0, 0, 8, deep, 0) + _index(index, _IN_ROOT), *blocks]
+
+
+def length(folder: Node) -> int:
+    """How many blocks `pack` gives."""
+    return 1 if _fits_one_block(folder) else len(pack(folder, folder))
+
+
+def _fits_one_block(folder: Node) -> bool:
+    return sum(map(_length, folder.children or ())) <= BLOCK - 24
 
 
 def _length(name: bytes) -> int:
@@ -57,9 +66,9 @@ def _leaves(entries: Iterable[Entry]) -> Iterator[list[Entry]]:
 def _block(entries: list[Entry]) -> bytes:
     block = bytearray()
     for count, (name, node) in enumerate(entries, 1):
-        length = _length(name) if count < len(entries) else BLOCK - len(block)
-        head = struct.pack("<IHBB", node.number, length, len(name), _TYPES[stat.S_IFMT(node.mode)])
-        block += (head + name).ljust(length, b"\0")
+        size = _length(name) if count < len(entries) else BLOCK - len(block)
+        head = struct.pack("<IHBB", node.number, size, len(name), _TYPES[stat.S_IFMT(node.mode)])
+        block += (head + name).ljust(size, b"\0")
     return bytes(block)
 
 

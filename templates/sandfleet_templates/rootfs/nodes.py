@@ -26,6 +26,7 @@ class Node:
     children: "dict[bytes, Node] | None" = None
     number: int = 0  # this and `links` are counted when the image is written
     links: int = 0
+    replaces: int = 0  # the number of what had its name before
 
 
 def encode(name: str) -> bytes:
@@ -147,8 +148,10 @@ class Names:
         assert folder.children is not None
         if len(name) > 255:
             raise InvalidRequest(f"The name {show([name])} is longer than 255 bytes.")
-        if name not in folder.children:
+        if (old := folder.children.get(name)) is None:
             self._budget.text(len(name))
+        elif old is not node:
+            node.replaces = old.number or old.replaces
         folder.children[name] = node
         if self._fresh is not None:
             self._fresh.setdefault(folder, set()).add(name)

@@ -7,21 +7,23 @@ from collections.abc import Iterator
 from typing import IO
 
 from sandfleet_templates.rootfs import xattrs
+from sandfleet_templates.rootfs.blocks import BlockRun
 from sandfleet_templates.rootfs.budget import Budget
 from sandfleet_templates.rootfs.nodes import Names, Node
 from sandfleet_templates.rootfs.tar import CHUNK
 from sandfleet_templates.rootfs.xattrs import BLOCK
 
+UUID = b"sandfleet rootfs"  # of all that this package has ever written
 _INODE, _ROOT = 256, 2
 _UNWRITTEN = 1 << 15  # an extent longer than this is that much shorter, and reads as zeros
 _FIELDS = struct.Struct("<HHI8xI4xH14x60s4xII8xHH4xH6xI")
 
 
 class Ext4Reader:
-    """The file must stay open while it is used. A file's `start` is its inode's number."""
+    """The file must stay open while it is used."""
 
     def __init__(self, file: IO[bytes], budget: Budget) -> None:
-        self._file, self._budget = file, budget
+        self.file, self._budget = file, budget
         (self._group_inodes,) = struct.unpack("<I", self._read(1024 + 0x28, 4))
         self._tables: dict[int, int] = {}
         self.names = Names(budget)
@@ -38,8 +40,32 @@ class Ext4Reader:
                 else:
                     pending.append(node)
 
+    @property
+    def is_own(self) -> bool:
+        """Whether `Ext4Writer` laid it out."""
+        return self._read(1024 + 0x68, len(UUID)) == UUID
+
+    @property
+    def tables_start(self) -> int:
+        """The first block of the inodes. If it `is_own`, all nodes' blocks lie before it."""
+        return self._tables[0]
+
+    def placement(self, node: Node) -> tuple[int, BlockRun]:
+        """The first block of a file's content, and a node's metadata. Only if it `is_own`."""
+        inode = self._inode(node.number)
+        sectors, body, attribute_block = struct.unpack_from("<28xI8x60s4xI", inode)
+        content_blocks = -(-node.size // BLOCK)
+        length = sectors // (BLOCK // 512) - content_blocks
+        if content_blocks + length == bool(attribute_block):  # it has no extents
+            return 0, BlockRun(attribute_block, length)
+        _, _, start = next(self._extents(body))
+        if not node.size:
+            return 0, BlockRun(start, length)
+        depth, first_leaf = struct.unpack_from("<6xH8xI", body)
+        return start, BlockRun(first_leaf if depth else attribute_block, length)
+
     def content(self, node: Node) -> Iterator[bytes]:
-        _, _, low, _, _, body, _, high, *_ = _FIELDS.unpack_from(self._inode(node.start))
+        _, _, low, _, _, body, _, high, *_ = _FIELDS.unpack_from(self._inode(node.number))
         size, done = low | high << 32, 0
         for first, count, block in (*self._extents(body), (-(-size // BLOCK), 0, 0)):
             start, end = min(first * BLOCK, size), min((first + count) * BLOCK, size)
@@ -50,7 +76,7 @@ class Ext4Reader:
             done = end
 
     def _read(self, offset: int, size: int) -> bytes:
-        return os.pread(self._file.fileno(), size, offset)
+        return os.pread(self.file.fileno(), size, offset)
 
     def _inode(self, number: int) -> bytes:
         group, index = divmod(number - 1, self._group_inodes)
@@ -65,7 +91,7 @@ class Ext4Reader:
         )
         seconds = (time ^ 1 << 31) - (1 << 31) + ((fine & 3) << 32)
         node = Node(
-            mode, uid | more_uid << 16, gid | more_gid << 16, seconds * 10**9 + (fine >> 2), start=number
+            mode, uid | more_uid << 16, gid | more_gid << 16, seconds * 10**9 + (fine >> 2), number=number
         )
         node.xattrs = xattrs.unpack(inode[128 + extra :], self._read(block * BLOCK, BLOCK) if block else b"")
         if stat.S_ISREG(mode):

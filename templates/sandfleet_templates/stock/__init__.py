@@ -22,6 +22,7 @@ STARTUPS: Mapping[str, Startup] = {
 
 _ENV = {"PATH": PATH, "LANG": "C.UTF-8"}
 _FILE = "image.ext4"
+_LAYOUT = 2  # raise it when cached images must be written again
 
 
 def resolve(ref: str) -> tuple[str, int]:
@@ -74,7 +75,7 @@ def _pin(name: str, version: int | None) -> tuple[str, int]:
 
 
 def _slot(cache: Path, name: str, version: int) -> CacheSlot:
-    key, title = fingerprint(name, version, _FILE), f"the template {name}@{version}"
+    key, title = fingerprint(name, version, _FILE, _LAYOUT), f"the template {name}@{version}"
     return CacheSlot(cache / "stock" / name, key, title, keep=len(versions(name)))
 
 
@@ -99,5 +100,5 @@ def _build(
 
     tree = recipes.RECIPES[name, version](work, recipes.Sources(cache, mirror, index), progress)
     progress("Writing the image")
-    ext4.write_image(tree, out / _FILE)
+    ext4.write_template_image(tree, out / _FILE)
     return stamp(out / _FILE)

@@ -26,7 +26,7 @@ def test_a_wrong_version_gets_all_that_exist(ref):
         stock.resolve(ref)
 
 
-def test_the_cache_keeps_all_versions_and_finds_what_an_earlier_release_built(tmp_path):
+def test_the_cache_keeps_all_versions_but_none_in_an_earlier_layout(tmp_path):
     """Each build has a process of its own, since a live one holds what it was given."""
     code = """
 import pathlib, sys
@@ -45,7 +45,8 @@ stock.ensure_stock("code", pathlib.Path(sys.argv[1]))
         ("code@1", "1"),
         ("code@2", "2"),
     ]
-    assert first.path.parent == tmp_path / "stock/code/a100c46ab535ca4e"  # as in 0.1.0
+    first.path.parent.rename(tmp_path / "stock/code/a100c46ab535ca4e")  # where 0.1.0 kept it
+    assert stock.cached_stock("code", tmp_path, version=1) is None
 
 
 def test_a_misspelt_name_gets_the_nearest_and_the_list():
