@@ -45,7 +45,7 @@ async def _make_noise(vms, limit, enough, report):
         async with flood.no_waits:  # or its own waiting calls would keep these from starting
             for row in (vms.freezes, vms.fork):
                 await step(row)
-        for row in (vms.many_disks, vms.lanes, vms.fill_redis, vms.fill_store):
+        for row in (vms.many_sizes, vms.lanes, vms.fill_redis, vms.fill_store):
             await step(row)
         while not enough.is_set():
             await asyncio.sleep(0.1)

@@ -104,20 +104,20 @@ class Work:
             ids += receipt.ids
         return batch, tuple(ids), receipt.refusal.detail if receipt.refusal else ""
 
-    def _run_with_disk(self, size):
-        return _ended(self._client.submit("true", **SMALL | {"disk": size}))
+    def _run_with_memory(self, size):
+        return _ended(self._client.submit("true", **SMALL | {"memory": size}))
 
     def take_warm_shapes(self):
         """All but a few of its `max_warm_shapes`. Their boots would take minutes beside the floods."""
         most = self.target.as_operator("GET", "/tenants/noisy")["max_warm_shapes"]
         with ThreadPoolExecutor(2) as threads:
-            list(threads.map(self._run_with_disk, range(100, 100 + most - _SHAPES_LEFT)))
+            list(threads.map(self._run_with_memory, range(130, 130 + most - _SHAPES_LEFT)))
 
-    def many_disks(self):
-        """Jobs that each ask for another disk."""
+    def many_sizes(self):
+        """Jobs that each ask for another size of memory."""
         ended = []
         while len(ended) <= _SHAPES_LEFT and not (ended and ended[-1].start == "boot"):
-            ended.append(self._run_with_disk(1000 + len(ended)))
+            ended.append(self._run_with_memory(200 + len(ended)))
         right = {status.state for status in ended} == {"succeeded"} and ended[-1].start == "boot"
         return (
             right,

@@ -179,7 +179,7 @@ class _Placement:
             fitting = [host for host in fitting if leaves_room(free, host.name, need)]
             free = free if fitting else without_spare_room(free)
         if fitting:
-            best = max(fitting, key=lambda host: self._fitness(host, host.kind_of(key), head))
+            best = max(fitting, key=lambda host: self._fitness(host, key, head))
             worker = best.name
             self._sent[worker, best.kind_of(key)] += 1
             self._floor = self._turn(key.tenant)
@@ -210,10 +210,11 @@ class _Placement:
         if not (self._roomy or self._preemption):
             raise _Finished
 
-    def _fitness(self, host: WorkerRecord, kind: str, head: LaneHead) -> tuple[float, ...]:
+    def _fitness(self, host: WorkerRecord, key: LaneKey, head: LaneHead) -> tuple[float, ...]:
+        kind = host.kind_of(key)
         idle = self._free[host.name].cpus / host.capacity.cpus
         warm = host.warm.get(kind, 0) > self._sent.get((host.name, kind), 0)
-        return host.name != head.avoid, host.name == head.prefer, warm, kind in host.bases, idle
+        return host.name != head.avoid, host.name == head.prefer, warm, host.has_base(key), idle
 
     def _hold_room(self, cursor: _LaneCursor) -> None:
         """Keep later jobs out of the room that this lane waits for, on the hosts nearest to having it."""

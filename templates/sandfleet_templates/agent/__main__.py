@@ -21,6 +21,7 @@ from .loop import Loop
 from .server import Server
 from .system import boot
 from .system.calls import MountSpare, PrepareBuildStep, SetClockAndIdentity, Unmount
+from .system.disk import GrowDisk, open_drive_size
 from .system.sync import Sync
 
 
@@ -33,6 +34,7 @@ def main() -> None:
     cgroups = CommandCgroups()
     ThrashGuard(cgroups.folder, loop)
     login = AuditLogin()
+    drive_size = open_drive_size()
     init, identity, layer, upper = boot.enter_image()
     cgroups.tidy()
     step_mounts = StepMounts()
@@ -54,6 +56,7 @@ def main() -> None:
             "read": ReadFile,
             "pack": Pack,
             "sync": Sync,
+            "grow": partial(GrowDisk, drive_size, upper),
             "write": WriteFile,
             "unpack": Unpack,
             "place": partial(PlaceInputs, upper),

@@ -10,6 +10,7 @@ from tests.support.processes import wait_until
 from tests.support.templates import SHAPE, template
 
 RANDOM = "cat /proc/sys/kernel/random/uuid"
+DISK_SIZE = "df -Pm / | awk 'END { print $2 }'"
 SERVICE = ["--start", f"{RANDOM} > /tmp/started", "--on-restore", f"{RANDOM} > /tmp/$SANDFLEET_RESTORE"]
 
 
@@ -40,6 +41,28 @@ def test_each_copy_of_a_vm_runs_the_on_restore_command_and_a_removed_template_le
     wait_until(lambda: not base.exists(), "its base to go")
 
 
+def test_jobs_with_three_different_disks_are_clones_of_one_base(cluster):
+    [worker] = cluster.workers
+    with cluster.client(token=cluster.add_tenant("growing", max_warm_shapes=1)) as fleet:
+        after_each = []
+        for disk in (3000, 256, 700):
+            result = fleet.run(DISK_SIZE, **SMALL | {"disk": disk})
+            assert (result.start, 0.9 * disk < int(result.stdout) <= disk) == ("restore", True)
+            after_each.append(files_of(worker, "bases"))
+    assert after_each == [after_each[0]] * 3
+
+
+@pytest.mark.full
+def test_services_that_write_much_start_and_their_base_serves_a_larger_disk(cluster, fleet):
+    start = f"head -c 300m /dev/zero > /big && {RANDOM} > /tmp/started"
+    template(cluster, "build", "bulky", "--base", "base", "--start", start, "--disk", "1G")
+    look = f"cat /tmp/started; {DISK_SIZE}"
+    first, second = (
+        fleet.run(look, template="bulky", **SHAPE | {"disk": disk}).stdout.split() for disk in ("1G", "2G")
+    )
+    assert (first[0] == second[0], 900 < int(first[1]) <= 1024, 1900 < int(second[1]) <= 2048) == (True,) * 3
+
+
 @pytest.mark.full
 def test_on_restore_is_inherited_and_a_build_fails_with_it(cluster, fleet):
     template(cluster, "build", "parent", "--base", "base", "--on-restore", "! ls /broken")
@@ -65,7 +88,7 @@ def test_jobs_past_a_tenants_warm_shapes_boot_and_cost_nobody_a_base(cluster, fl
     assert fleet.run("true", **SMALL).start == "restore"
     before = files_of(worker, "bases")
     with cluster.client(token=cluster.add_tenant("restless", max_warm_shapes=1)) as restless:
-        results = [restless.run("true", **SMALL | {"disk": disk}) for disk in (SMALL["disk"], "101M")]
+        results = [restless.run("true", **SMALL | {"memory": size}) for size in (SMALL["memory"], "129M")]
     assert [(each.state, each.start) for each in results] == [("succeeded", "restore"), ("succeeded", "boot")]
     assert files_of(worker, "bases") == before
 

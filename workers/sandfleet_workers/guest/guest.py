@@ -190,6 +190,10 @@ class Guest:
         await self.unmount_machine_id()
         await self.channel.request({"op": "build"})
 
+    async def grow_disk(self, size: int) -> None:
+        """Grow its writable file system to `size` MiB. Only for a guest that booted this release's kit."""
+        await self.channel.request({"op": "grow", "size": size << 20})
+
     async def sync(self) -> None:
         """Wait until all that was written so far is on the guest's disk."""
         await self.channel.request({"op": "sync"})

@@ -54,6 +54,16 @@ class Demand(Generic[Kind]):
     def forget(self, fits: Callable[[str, Kind], bool]) -> None:
         self._kinds = {whose: history for whose, history in self._kinds.items() if not fits(*whose)}
 
+    def limit(self, tenant: str, fits: Callable[[Kind], bool], most: int) -> None:
+        """Of a tenant's kinds that fit, forget all but the kept ones and the `most` that it started last."""
+        started = {
+            whose: history.starts[-1]
+            for whose, history in self._kinds.items()
+            if whose[0] == tenant and history.starts and whose not in self._kept and fits(whose[1])
+        }
+        for whose in sorted(started, key=started.__getitem__)[:-most]:
+            del self._kinds[whose]
+
     def grant(self, budget: int, now: float) -> list[WantedVm[Kind]]:
         """Share `budget` MiB: the next VM is for the tenant that has least with it.
 

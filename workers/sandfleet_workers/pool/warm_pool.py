@@ -30,6 +30,7 @@ StartMethod = Literal["pool", "restore", "boot"]
 _AFTER_A_START = 0.1
 _CHECK_EVERY = 1.0
 _BROKEN_FOR = 600.0
+_DISKS_PER_SHAPE = 4  # the sizes that a tenant has pooled VMs of, besides those that it keeps warm
 _LARGE_BASE = 1024  # MiB: its file is sparse, and has only the memory that the guest has used
 
 
@@ -40,6 +41,10 @@ class VmKind(NamedTuple):
     @property
     def resources(self) -> ResourceVector:
         return ResourceVector(1, self.shape.cpus, self.shape.memory, self.shape.disk)
+
+    def is_alike(self, other: "VmKind") -> bool:
+        """Of one warm shape."""
+        return BaseKey.of(*self) == BaseKey.of(*other)
 
 
 def _name(key: BaseKey) -> str:
@@ -64,10 +69,14 @@ class WarmPool:
         self._changed = asyncio.Event()
 
     def warm(self) -> dict[str, int]:
-        return {_name(BaseKey.of(*kind)): len(ready) for kind, ready in self._ready.items() if ready}
+        return {
+            _name(BaseKey.of(*kind).with_disk(kind.shape.disk)): len(ready)
+            for kind, ready in self._ready.items()
+            if ready
+        }
 
     def bases(self) -> list[str]:
-        return list(dict.fromkeys(map(_name, self._machines.bases.ready())))
+        return list(dict.fromkeys(_name(key.warm_shape()) for key in self._machines.bases.ready()))
 
     def keep(self, counts: Mapping[VmKind, int], limits: Mapping[str, int | None] | None = None) -> None:
         """From now on, hold so many of just these whatever the demand. `limits` are tenants' on shapes."""
@@ -99,6 +108,7 @@ class WarmPool:
         self._refills.limit(tenant, most_shapes is not None)
         if warm and kind not in self._broken:
             self._demand.note_start(tenant, kind, kind.shape.memory, time.monotonic())
+            self._demand.limit(tenant, kind.is_alike, _DISKS_PER_SHAPE)
             self._refills.note_job(tenant)
         with self._counted(kind):
             if warm and (machine := await self._pooled(kind)):

@@ -15,7 +15,11 @@ from pydantic import BaseModel, ValidationError
 
 from sandfleet_store.objects.folder import flush
 from sandfleet_store.runtime.aio import in_thread, uncancellable
+from sandfleet_templates.models import Image
 from sandfleet_workers.guest import ChannelState
+from sandfleet_workers.vm.driver import Shape
+from sandfleet_workers.vm.formats import sparse
+from sandfleet_workers.vm.layout import DISK
 from sandfleet_workers.vm.warm_shapes import BaseKey, WarmShapes
 
 _MANIFEST = "manifest.json"
@@ -37,6 +41,7 @@ class BaseManifest(BaseModel):
     platform: BasePlatform
     key: BaseKey
     channel: ChannelState
+    serves_larger: bool = False
 
 
 Make = Callable[[Path], Awaitable[ChannelState]]
@@ -50,12 +55,13 @@ class BaseSnapshot:
     key: BaseKey
     folder: Path
     channel: ChannelState | None = None  # known once it is made
+    serves_larger: bool = False  # clones with a larger disk; likewise
     users: int = 0
     making: asyncio.Task[None] | None = field(default=None, repr=False)
 
 
 class BaseSnapshots:
-    """Keeps those of tenants' warm shapes, and up to `limit` others."""
+    """Keeps one for each of tenants' warm shapes, and up to `limit` others."""
 
     def __init__(self, folder: Path, platform: BasePlatform, limit: int) -> None:
         self._folder = folder
@@ -68,7 +74,23 @@ class BaseSnapshots:
             with contextlib.suppress(OSError, ValidationError):
                 manifest = BaseManifest.model_validate_json(path.read_bytes())
                 if manifest.platform == platform:
-                    self._current[manifest.key] = BaseSnapshot(manifest.key, path.parent, manifest.channel)
+                    self._current[manifest.key] = BaseSnapshot(
+                        manifest.key, path.parent, manifest.channel, manifest.serves_larger
+                    )
+
+    def key_for(self, image: Image, shape: Shape) -> BaseKey:
+        """Of the base to clone for such a VM, which may have to be made."""
+        least = BaseKey.of(image, shape)
+        if not (image.startup.start or image.startup.ready or image.startup.systemd):
+            return least
+        # What its services need is not known, so they start on no smaller disk than some job has asked for.
+        own = least.with_disk(shape.disk)
+        smaller = [
+            key
+            for key, base in self._current.items()
+            if base.serves_larger and key.shape.disk < shape.disk and key.warm_shape() == least
+        ]
+        return own if self.has(own) else max(smaller, key=lambda key: key.shape.disk, default=own)
 
     def has(self, key: BaseKey) -> bool:
         return key in self._current and self._current[key].channel is not None
@@ -110,7 +132,10 @@ class BaseSnapshots:
             self._retired.add(self._current.pop(base.key))
 
     async def trim(self) -> None:
-        ready = [base for key, base in self._current.items() if base.channel and key not in self.shapes]
+        made = [base for base in self._current.values() if base.channel]
+        latest = {base.key.warm_shape(): base for base in made}
+        kept = {base for shape, base in latest.items() if shape in self.shapes}
+        ready = [base for base in made if base not in kept]
         idle = [base for base in ready if not base.users]
         for base in idle[: max(0, len(ready) - self._limit)]:
             self.retire(base)
@@ -128,11 +153,12 @@ class BaseSnapshots:
     async def shrink(self, size: int) -> bool:
         """Remove an idle one: nobody's, or else the least recently used of the tenant that has most."""
         shares: dict[BaseKey, int] = {}
+        made = {key.warm_shape() for key in self.ready()}
         for keys in self.shapes.of_tenants():
-            share = sum(map(self.has, keys))
+            share = len(made.intersection(keys))
             shares |= {key: min(share, shares.get(key, share)) for key in keys}
         if idle := [base for base in self._current.values() if base.channel and not base.users]:
-            self.retire(max(idle, key=lambda base: shares.get(base.key, math.inf)))
+            self.retire(max(idle, key=lambda base: shares.get(base.key.warm_shape(), math.inf)))
             await self.trim()
         return bool(idle)
 
@@ -146,9 +172,12 @@ class BaseSnapshots:
     async def _make(self, base: BaseSnapshot, make: Make) -> None:
         try:
             channel = await make(base.folder)
-            manifest = BaseManifest(format=1, platform=self._platform, key=base.key, channel=channel)
+            roomy = await in_thread(_is_mostly_unwritten, base.folder / DISK)
+            manifest = BaseManifest(
+                format=1, platform=self._platform, key=base.key, channel=channel, serves_larger=roomy
+            )
             await in_thread(_publish, base.folder, manifest)
-            base.channel = channel
+            base.channel, base.serves_larger = channel, roomy
         except BaseException:
             self.retire(base)
             raise
@@ -162,6 +191,13 @@ def remove_folders(*folders: Path) -> None:
         with contextlib.suppress(OSError):
             (folder / _MANIFEST).unlink()  # first, so that half a base is never taken for a whole one
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def _is_mostly_unwritten(disk: Path) -> bool:
+    """Otherwise its services may have run out of space and carried on, which a larger disk must mend."""
+    with open(disk, "rb") as file:
+        written = sum(end - start for start, end in sparse.extents(file.fileno(), sparse.PAGE))
+    return 2 * written <= disk.stat().st_size
 
 
 def _publish(folder: Path, manifest: BaseManifest) -> None:

@@ -74,7 +74,8 @@ class VmSpec:
     folder: Path
     shape: Shape
     deadline_scale: float = 1.0
-    disk: tuple[str, ...] = ()  # files that the disk starts from and leaves unchanged: raw, then layers
+    # Files that the disk starts from and leaves unchanged: raw, then layers. The raw one may be shorter.
+    disk: tuple[str, ...] = ()
     inserted: bool = False  # the spare drive shows its file from the start
     network: GuestNetwork | None = None
     jail: Jail = field(default_factory=lambda: Jail.absent("none was given"))
@@ -98,6 +99,9 @@ class Vm(Protocol):
 
     async def insert_spare(self) -> None:
         """Let the spare drive show the raw file `INSERTED` in the VM's folder."""
+
+    async def announce_disk_size(self) -> None:
+        """Have a running clone read the size of its writable disk again, which may exceed its base's."""
 
     async def throttle_disk(self, bytes_per_second: int | None) -> None:
         """Limit reads and writes together, on the writable disk and on the spare. No snapshot keeps this."""

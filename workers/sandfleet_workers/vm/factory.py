@@ -29,11 +29,11 @@ from sandfleet_workers.vm.driver import (
     VmFault,
     VmSpec,
 )
+from sandfleet_workers.vm.formats.ext4 import mke2fs_arguments
 from sandfleet_workers.vm.machine import Machine
 from sandfleet_workers.vm.process.child import kill_leftovers, run_tool
 from sandfleet_workers.vm.process.usage import is_full
 from sandfleet_workers.vm.startup import Unstartable, renew, start_up
-from sandfleet_workers.vm.warm_shapes import BaseKey
 
 log = structlog.get_logger()
 
@@ -42,14 +42,6 @@ Connect = Callable[[GuestNetwork | None], Awaitable[None]]
 _BOOT_WEIGHT = 0.25  # a boot takes seconds of CPU, so on a busy host it yields to the jobs that run
 _BORROWED = {layout.TOOLS, layout.IMAGE}
 _LEFTOVER_EXIT = 10.0
-# The features are spelled out, since the host's mke2fs.conf may ask for some that the guest lacks. The
-# journal lets the disk of a snapshot open without its memory. Nothing is zeroed, so the file stays sparse.
-_MKE2FS = (
-    *("-q", "-F", "-t", "ext4", "-b", "4096", "-I", "256", "-i", "8192", "-m", "0"),
-    *("-O", "none,has_journal,ext_attr,dir_index,filetype,extent,flex_bg,sparse_super2,large_file"),
-    *("-O", "huge_file,dir_nlink,extra_isize,uninit_bg"),
-    *("-E", "lazy_itable_init=1,lazy_journal_init=1,nodiscard,num_backup_sb=0,root_owner=0:0"),
-)
 
 
 class MachineFactory:
@@ -69,7 +61,7 @@ class MachineFactory:
         self.space.add(self.bases.shrink, last_resort=True)
 
     def has_base(self, image: Image, shape: Shape) -> bool:
-        return self.bases.has(BaseKey.of(image, shape))
+        return self.bases.has(self.bases.key_for(image, shape))
 
     async def sweep(self) -> None:
         """End and remove what an earlier worker left in the folder, except the bases that still fit."""
@@ -126,7 +118,9 @@ class MachineFactory:
             links |= {layout.KERNEL: self.kit.kernel, layout.INITRAMFS: self.kit.initramfs}
         spec = await stack.enter_async_context(self._allocate(shape, links, disk))
         if not disk:
-            await run_tool([system.program("mke2fs"), *_MKE2FS, layout.DISK, f"{shape.disk}M"], spec.folder)
+            await run_tool(
+                [system.program("mke2fs"), *mke2fs_arguments(layout.DISK, shape.disk)], spec.folder
+            )
         if connect:
             await connect(spec.network)
         vm = await (self.driver.restore(spec) if channel else self.driver.boot(spec, savable=savable))
@@ -147,7 +141,8 @@ class MachineFactory:
         return machine
 
     async def _restore(self, image: Image, shape: Shape) -> Machine:
-        base = await self.bases.acquire(BaseKey.of(image, shape), partial(self._make_base, image, shape))
+        key = self.bases.key_for(image, shape)
+        base = await self.bases.acquire(key, partial(self._make_base, image, key.shape))
         try:
             return await self._clone(image, shape, base)
         except (VmFault, GuestLost, FileNotFoundError) as error:
@@ -164,6 +159,9 @@ class MachineFactory:
             )
         async with destroyed_on_failure(machine):
             machine.guest.settle(machine.name)
+            if shape.disk > base.key.shape.disk:
+                await machine.vm.announce_disk_size()
+                await machine.guest.grow_disk(shape.disk)
             await machine.guest.ping()
             await renew(machine.guest, image, "clone")
         return machine

@@ -4,11 +4,13 @@ import contextlib
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal, Self
 
 from pydantic import BaseModel, ValidationError
 
+from sandfleet_store.ledger.scheduling.view import disk_class
 from sandfleet_store.runtime.aio import in_thread
 from sandfleet_templates.models import Image
 from sandfleet_workers.vm.driver import Shape
@@ -17,7 +19,7 @@ _WITHOUT_A_LIMIT = 64  # each takes about 100 MiB of the disk
 
 
 class BaseKey(BaseModel, frozen=True):
-    """Equal for the VMs that may be clones of one base."""
+    """Names a base, or the warm shape that it serves."""
 
     template: str
     image: str  # its digest
@@ -27,9 +29,17 @@ class BaseKey(BaseModel, frozen=True):
 
     @classmethod
     def of(cls, image: Image, shape: Shape) -> Self:
+        """Of the warm shape that such a VM belongs to."""
         return cls(
             template=image.ref, image=image.digest, shape=shape, identity=image.identity, tenant=image.tenant
-        )
+        ).warm_shape()
+
+    def warm_shape(self) -> Self:
+        """The same for all disks of one class."""
+        return self.with_disk(disk_class(self.shape.disk))
+
+    def with_disk(self, disk: int) -> Self:
+        return self.model_copy(update={"shape": replace(self.shape, disk=disk)})
 
 
 class _SavedShapes(BaseModel):

@@ -47,8 +47,20 @@ class ResourceVector(NamedTuple):
         return Resources(**self._asdict())
 
 
+# MiB. A file system keeps its journal when it grows, and growing takes time, so no base serves all sizes.
+_DISK_CLASSES = (64, 256, 4096)
+_MOST_GROWTH = 128 << 10
+
+
+def disk_class(disk: int) -> int:
+    """The least of the sizes that share a base snapshot with this one."""
+    if disk >= _MOST_GROWTH:
+        return disk - disk % _MOST_GROWTH
+    return max((least for least in _DISK_CLASSES if least <= disk), default=disk)
+
+
 def machine_kind(template: str, cpus: int, memory: int, disk: int, tenant: str = "") -> str:
-    """Names the VMs that can stand in for each other: those of one base snapshot, which may be a tenant's."""
+    """Names VMs that can stand in for each other. A base snapshot goes by the name of its `disk_class`."""
     return f"{tenant and f'{tenant}:'}{template}/{cpus}/{memory}/{disk}"
 
 
@@ -78,11 +90,11 @@ class LaneKey(NamedTuple):
 StoredLane = Annotated[LaneKey, PlainValidator(LaneKey.decode)]
 
 
-@lru_cache(1024)
-def _kinds(key: LaneKey) -> tuple[str, str]:
-    """Placement asks for each host that fits."""
-    shape = key.template, key.cpus, key.memory, key.disk
-    return machine_kind(*shape, key.tenant), machine_kind(*shape)
+@lru_cache(2048)
+def _kinds(key: LaneKey, tenant: str) -> tuple[str, str]:
+    """Of its VMs and of their base. Placement asks for each host that fits."""
+    shape = key.template, key.cpus, key.memory
+    return machine_kind(*shape, key.disk, tenant), machine_kind(*shape, disk_class(key.disk), tenant)
 
 
 class LaneHead(NamedTuple):
@@ -189,8 +201,11 @@ class WorkerRecord:
 
     def kind_of(self, key: LaneKey) -> str:
         """Of the VMs that would serve this lane here."""
-        own, shared = _kinds(key)
-        return own if own in self.bases else shared
+        own, base = _kinds(key, key.tenant)
+        return own if base in self.bases else _kinds(key, "")[0]
+
+    def has_base(self, key: LaneKey) -> bool:
+        return _kinds(key, key.tenant)[1] in self.bases or _kinds(key, "")[1] in self.bases
 
     def resumes(self, compat: str) -> bool:
         return not compat or compat == self.compat

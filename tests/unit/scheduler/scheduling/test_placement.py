@@ -175,6 +175,18 @@ def test_a_warm_vm_is_preferred_then_a_snapshot_then_idleness():
     assert [job.worker for job in fleet.schedule()] == ["warm", "snapshot", "idle", "busy", "warm"]
 
 
+@pytest.mark.parametrize(("disk", "chosen"), [(100, "warm"), (101, "snapshot"), (256, "idle")])
+def test_a_snapshot_draws_every_disk_of_its_class_and_a_warm_vm_only_its_own(disk, chosen):
+    busy = ResourceVector(1, 1, 0, 0)
+    fleet = Simulation(
+        host("idle", 4),
+        host("snapshot", 4, used=busy, bases=frozenset({KIND})),
+        host("warm", 2, used=busy, bases=frozenset({KIND}), warm={machine_kind("base@1", 1, 128, 100): 1}),
+    )
+    fleet.submit(disk=disk)
+    assert [job.worker for job in fleet.schedule()] == [chosen]
+
+
 def test_a_warm_vm_that_is_one_tenants_own_draws_only_that_tenants_jobs():
     kinds = {tenant: machine_kind("base@1", 1, 128, 64, tenant) for tenant in "ab"}
     fleet = Simulation(

@@ -13,7 +13,6 @@ from sandfleet_workers.pool.refill import Refill, Refills
 from sandfleet_workers.pool.warm_pool import VmKind, WarmPool
 from sandfleet_workers.vm.bases import BasePlatform, BaseSnapshots
 from sandfleet_workers.vm.driver import Shape, VmFault
-from sandfleet_workers.vm.warm_shapes import BaseKey
 
 PLATFORM = BasePlatform(**dict.fromkeys(BasePlatform.model_fields, "any"))
 IMAGE, OWN = Image("base", 1, "digest", None), Image("app", 1, "digest", None, identity="a tenant's")
@@ -35,7 +34,7 @@ class FakeMachine:
 
 
 class FakeMachines:
-    """With real bases, whose folders are empty."""
+    """With real bases, whose files are empty."""
 
     def __init__(self, folder):
         self.live, self.peak, self.failures, self.made = [], 0, [], []
@@ -44,7 +43,7 @@ class FakeMachines:
         self.space = SimpleNamespace(is_almost_full=lambda: False, spare=lambda: 2**40)
 
     def has_base(self, image, shape):
-        return self.bases.has(BaseKey.of(image, shape))
+        return self.bases.has(self.bases.key_for(image, shape))
 
     async def restore(self, image, shape):
         async def make(folder):
@@ -52,10 +51,11 @@ class FakeMachines:
                 self.hanging.set()
                 await asyncio.Future()
             folder.mkdir(parents=True)
+            (folder / "disk").touch()
             self.made.append((image.tenant, shape))
             return ChannelState()
 
-        await self.bases.release(await self.bases.acquire(BaseKey.of(image, shape), make))
+        await self.bases.release(await self.bases.acquire(self.bases.key_for(image, shape), make))
         return await self.boot(image, shape)
 
     async def boot(self, image, shape):
@@ -161,8 +161,16 @@ async def test_tenants_share_a_base_without_services(machines):
     assert machines.made == [("", SMALL.shape)]
 
 
-def with_disk(disk):
-    return VmKind(IMAGE, Shape(1, 128, disk))
+def with_cpus(cpus):
+    return VmKind(IMAGE, Shape(cpus, 128, 64))
+
+
+async def test_many_disks_are_one_warm_shape_and_only_the_latest_have_pooled_vms(machines):
+    async with running(machines, budget=1024) as pool:
+        starts = [await run_job(pool, VmKind(IMAGE, Shape(1, 1, disk)), "t", 1) for disk in range(100, 120)]
+        assert (set(starts), len(machines.made), pool.bases()) == ({"restore"}, 1, ["base@1/1/1/64"])
+        await holds(pool, 8)
+        assert pool.warm() == {f"base@1/1/1/{disk}": 2 for disk in range(116, 120)}
 
 
 async def test_shapes_past_the_limit_boot_and_leave_others_bases_and_vms_alone(machines):
@@ -170,7 +178,7 @@ async def test_shapes_past_the_limit_boot_and_leave_others_bases_and_vms_alone(m
         await run_job(pool, SMALL, "quiet", 2)
         await holds(pool, 2)
         pooled = list(machines.live)
-        starts = [await run_job(pool, with_disk(100 + n), "noisy", 2) for n in range(20)]
+        starts = [await run_job(pool, with_cpus(2 + n), "noisy", 2) for n in range(20)]
         assert (starts, len(machines.made)) == (["restore"] * 2 + ["boot"] * 18, 3)
         await holds(pool, 4)
         assert (machines.live[:2], machines.has_base(*SMALL)) == (pooled, True)
@@ -180,9 +188,9 @@ async def test_a_shape_that_comes_again_replaces_its_tenants_oldest_but_no_kept_
     pool = new_pool(machines, budget=0)
     kept = VmKind(Image("app", 1, "digest", None, identity="v1", tenant="t"), SMALL.shape)
     pool.keep({kept: 1}, {"t": 2})
-    starts = [await run_job(pool, kind, "t", 2) for kind in (kept, *map(with_disk, (100, 101, 101)))]
+    starts = [await run_job(pool, kind, "t", 2) for kind in (kept, *map(with_cpus, (2, 3, 3)))]
     assert starts == ["restore", "restore", "boot", "restore"]
-    assert [key.shape.disk for key in machines.bases.ready()] == [64, 101]
+    assert [key.shape.cpus for key in machines.bases.ready()] == [1, 3]
 
 
 async def test_a_tenant_with_a_limit_of_0_always_boots(machines):
@@ -192,7 +200,7 @@ async def test_a_tenant_with_a_limit_of_0_always_boots(machines):
 
 async def test_a_tenant_whose_jobs_are_always_starting_does_not_stop_anothers_refills(machines):
     async with running(machines, budget=256) as pool:
-        jobs = (run_job(pool, VmKind(OWN, Shape(1, 1, 64 + n)), "noisy", 64) for n in range(64))
+        jobs = (run_job(pool, VmKind(OWN, Shape(1 + n, 1, 64)), "noisy", 64) for n in range(64))
         async with background(*jobs):
             await machines.hanging.wait()
             await run_job(pool, SMALL, "quiet")

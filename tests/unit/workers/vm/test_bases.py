@@ -1,7 +1,9 @@
 import asyncio
+from functools import partial
 
 import pytest
 
+from sandfleet_templates.models import Image, Startup
 from sandfleet_workers.guest import ChannelState
 from sandfleet_workers.vm.bases import BasePlatform, BaseSnapshots
 from sandfleet_workers.vm.driver import Shape, VmFault
@@ -9,6 +11,9 @@ from sandfleet_workers.vm.warm_shapes import BaseKey
 
 PLATFORM = BasePlatform(vmm="qemu", version="7.2.0", accel="tcg", cpu_model="max", fingerprint="f", kit="k")
 A, B, C = (BaseKey(template=name, image=name, shape=Shape(1, 128, 64)) for name in "abc")
+PLAIN = Image("app", 1, "digest", None, identity="v1", tenant="t")
+SERVICE = Image("db", 1, "digest", None, identity="v2", tenant="t", startup=Startup(start=("serve",)))
+MIB = 1 << 20
 
 
 class Maker:
@@ -20,7 +25,7 @@ class Maker:
 
     async def __call__(self, folder):
         self.calls += 1
-        folder.mkdir()
+        await make(folder)
         self.begun.set()
         await self.gate.wait()
         if self.error:
@@ -28,8 +33,11 @@ class Maker:
         return ChannelState(received=7)
 
 
-async def make(folder):
-    folder.mkdir()
+async def make(folder, written=0):
+    folder.mkdir(parents=True)
+    with open(folder / "disk", "wb") as disk:
+        disk.write(b"x" * written)
+        disk.truncate(MIB)
     return ChannelState(received=7)
 
 
@@ -130,3 +138,37 @@ async def test_a_base_with_another_format_or_image_or_a_broken_manifest_is_not_u
     (manifest,) = tmp_path.glob("*/manifest.json")
     manifest.write_text(manifest.read_text().replace(old, new))
     assert not BaseSnapshots(tmp_path, PLATFORM, 1).has(A)
+
+
+async def disks_cloned(bases, image, *disks, written=0):
+    """The disk of the base that serves each of these in turn."""
+    found = []
+    for disk in disks:
+        key = bases.key_for(image, Shape(1, 128, disk))
+        await bases.release(await bases.acquire(key, partial(make, written=written)))
+        found.append(key.shape.disk)
+    return found
+
+
+async def test_without_services_a_base_has_the_least_disk_of_its_class(tmp_path):
+    served = {255: 64, 64: 64, 4095: 256, 131071: 4096, 4096: 4096, 262143: 131072, 262144: 262144}
+    assert await disks_cloned(BaseSnapshots(tmp_path, PLATFORM, 8), PLAIN, *served) == [*served.values()]
+
+
+async def test_services_start_on_a_disk_that_was_asked_for_and_then_serve_larger_ones(tmp_path):
+    bases = BaseSnapshots(tmp_path, PLATFORM, 8)
+    assert await disks_cloned(bases, SERVICE, 300, 9000, 20000, 5000, 6000) == [300, 9000, 9000, 5000, 5000]
+    assert await disks_cloned(BaseSnapshots(tmp_path, PLATFORM, 8), SERVICE, 400, 9001) == [300, 9000]
+
+
+async def test_a_base_whose_services_filled_most_of_its_disk_serves_no_larger_one(tmp_path):
+    bases = BaseSnapshots(tmp_path, PLATFORM, 8)
+    assert await disks_cloned(bases, SERVICE, 5000, 6000, written=MIB * 3 // 4) == [5000, 6000]
+    assert await disks_cloned(BaseSnapshots(tmp_path, PLATFORM, 8), SERVICE, 7000) == [7000]
+
+
+async def test_a_warm_shape_keeps_only_the_base_that_it_used_last(tmp_path):
+    bases = BaseSnapshots(tmp_path / "bases", PLATFORM, 0)
+    bases.shapes.admit("t", BaseKey.of(SERVICE, Shape(1, 128, 9000)), 1, idle=600)
+    await disks_cloned(bases, SERVICE, 9000, 8000, 7000)
+    assert [key.shape.disk for key in bases.ready()] == [7000]

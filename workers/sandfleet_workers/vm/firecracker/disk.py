@@ -37,6 +37,7 @@ class RawDisk:
             self.sealed = [_EMPTY]
             return
         sparse.copy(self._folder / self.sealed[0], self._folder / DISK)
+        os.truncate(self._folder / DISK, self._size)  # a base's disk may be smaller
         with self._layers(self.sealed[1:]) as layers, open(self._folder / DISK, "r+b", buffering=0) as disk:
             for number in sorted(layers.places):
                 # Zeros over a hole stay a hole, or a small layer could fill the host's disk.

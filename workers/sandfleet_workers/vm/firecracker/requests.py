@@ -115,6 +115,8 @@ class ApiRequest(Enum):
     PAUSE = "PATCH", "/vm", {"state": "Paused"}
     RESUME = "PATCH", "/vm", {"state": "Resumed"}
     INSERT_SPARE = "PATCH", f"/drives/{_SPARE}", {"drive_id": _SPARE, "path_on_host": _own(INSERTED)}
+    # Loading a snapshot takes the size from the file too, but only this interrupts the guest.
+    REOPEN_DISK = "PATCH", f"/drives/{DISK}", {"drive_id": DISK, "path_on_host": _own(DISK)}
     THROTTLE_DISK = _throttle(DISK)
     THROTTLE_SPARE = _throttle(_SPARE)
     SAVE_ALL = _snapshot(MEMORY)

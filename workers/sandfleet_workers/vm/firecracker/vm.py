@@ -102,6 +102,10 @@ class FirecrackerVm:
         async with self._responsive():
             await self._process.call(ApiRequest.INSERT_SPARE)
 
+    async def announce_disk_size(self) -> None:
+        async with self._responsive():
+            await self._process.call(ApiRequest.REOPEN_DISK)
+
     async def throttle_disk(self, bytes_per_second: int | None) -> None:
         async with self._responsive():
             self._rate = min(bytes_per_second or 0, MAX_RATE)

@@ -101,6 +101,10 @@ class QemuVm:
         await self._call("blockdev-add", args.spare_content(INSERTED))
         await self._call("blockdev-reopen", {"options": [args.read_only(SPARE, INSERTED)]})
 
+    async def announce_disk_size(self) -> None:
+        # The overlay has this size already, but only a resize interrupts the guest.
+        await self._call("block_resize", {"node-name": DISK, "size": self._spec.shape.disk << 20})
+
     async def throttle_disk(self, bytes_per_second: int | None) -> None:
         # The limit belongs to the devices, and so outlasts any change of the files behind them.
         limits = dict.fromkeys(("bps_rd", "bps_wr", "iops", "iops_rd", "iops_wr"), 0)

@@ -53,20 +53,21 @@ def qemu_io(folder, name, *commands):
     subprocess.run(["qemu-io", *options, name], cwd=folder, check=True, capture_output=True)
 
 
-@pytest.mark.parametrize("shares_blocks", [False, True])
-async def test_firecracker_and_qemu_read_each_others_layers(tmp_path, monkeypatch, shares_blocks):
+@pytest.mark.parametrize(("shares_blocks", "base_size"), [(False, 1100), (True, 1100), (False, 64)])
+async def test_firecracker_and_qemu_read_each_others_layers(tmp_path, monkeypatch, shares_blocks, base_size):
     if shares_blocks:
         monkeypatch.setattr(raw, "_share_blocks", lambda old, new: raw.sparse.copy(old, new) or True)
     spec, chance = VmSpec(tmp_path, Shape(1, 128, 1100), disk=("base", "qemu")), random.Random(0)
     with open(tmp_path / "base", "wb") as base:
         base.write(b"b" * (1 << 20))
-        base.truncate(1100 << 20)
+        base.truncate(base_size << 20)
     await qemu_disk.make_blank(spec, "qemu")
     qemu_io(
         tmp_path, "qemu", "write -P 1 0 128k", "write -z 64k 128k", "write -P 2 1099M 1M", "write -z 9M 64M"
     )
     disk = raw.RawDisk(spec)
     disk.lay_out()
+    assert (tmp_path / "disk").stat().st_size == 1100 << 20
     assert (tmp_path / "disk").stat().st_blocks * 512 < 3 << 20
 
     def assert_sealed():
