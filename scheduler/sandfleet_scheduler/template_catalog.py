@@ -6,6 +6,7 @@ from sandfleet.errors import Conflict, Forbidden, NotFound, QuotaExceeded
 from sandfleet.models.spec import MachineSpec
 from sandfleet.models.templates import TemplateDetails, TemplateVersion, Warmth
 from sandfleet_store.ledger.accounts.tenants import DEFAULT, Tenant
+from sandfleet_store.ledger.storage.costs import CostReader
 from sandfleet_store.ledger.storage.templates import Templates, VersionRecord
 from sandfleet_store.policy import violation
 from sandfleet_templates import stock
@@ -17,8 +18,8 @@ V = TypeVar("V", bound=TemplateVersion)
 
 
 class TemplateCatalog:
-    def __init__(self, templates: Templates, tenant: str) -> None:
-        self._templates, self._tenant = templates, tenant
+    def __init__(self, templates: Templates, costs: CostReader, tenant: str) -> None:
+        self._templates, self._costs, self._tenant = templates, costs, tenant
 
     async def numbers(self, name: str) -> list[int]:
         """Of its versions, newest first."""
@@ -39,11 +40,15 @@ class TemplateCatalog:
         if name in stock.STOCK:
             return await self.details(name, number)
         found = await self._templates.find(self._tenant, name, number)
-        return found.report() if found else None
+        return await self.describe(found) if found else None
+
+    async def describe(self, version: VersionRecord) -> TemplateVersion:
+        return version.report(await self._costs.of(version.id))
 
     async def details(self, name: str, number: int | None = None) -> TemplateDetails:
         if name not in stock.STOCK:
-            return await self._templates.details(await self.version(name, number))
+            version = await self.version(name, number)
+            return await self._templates.details(version, await self._costs.of(version.id))
         _, number = stock.resolve(f"{name}@{number}" if number else name)
         return TemplateDetails(name=name, version=number, current=number == stock.STOCK[name], stock=True)
 
@@ -84,7 +89,8 @@ class TemplateCatalog:
         chosen = await self.version(name, number)
         if not await self._templates.choose(self._tenant, chosen, actor):
             raise NotFound(f"{chosen.ref} has just been removed")
-        return (await self.with_warmth(chosen.report().model_copy(update={"current": True})))[0]
+        current_now = (await self.describe(chosen)).model_copy(update={"current": True})
+        return (await self.with_warmth(current_now))[0]
 
     async def remove(self, name: str, number: int | None, actor: str) -> None:
         if not await self._templates.remove(self._tenant, name, number, actor):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 from unittest.mock import patch
 
 from sandfleet_store.chunks.names import Namespace
@@ -46,10 +47,13 @@ async def record_of(catalog, part, keyring=keyring, tenant=TENANT):
 
 async def stored_size(catalog, part):
     """With all the packs of its tenant's that it needs."""
-    own, total = await catalog._call(
-        "HMGET", f"sf:part:{(await record_of(catalog, part)).name}", "size", "total"
-    )
-    return int(total or own)
+    name = f"sf:part:{(await record_of(catalog, part)).name}"
+    size, packs = await catalog._call("HMGET", name, "size", "packs")
+    found = [
+        await catalog._call("HMGET", f"sf:part:{pack}", "size", "shared")
+        for pack in json.loads(packs or "[]")
+    ]
+    return int(size) + sum(int(size) for size, shared in found if not shared)
 
 
 @functools.cache

@@ -26,6 +26,7 @@ from .attempt.audit import send_unsent_events
 from .consumer import QueueConsumer
 from .host.accel import choose_accel
 from .host.cache_cleaner import CacheCleaner
+from .host.cache_reporter import CacheReporter
 from .host.capacity import capacity
 from .host.health import health_app
 from .host.heap import trim_heap
@@ -133,6 +134,7 @@ class Worker:
             *(lease.keep, lease.guard, lease.nudges.listen, pool.run, trim_heap),
             PoolWarmer(pool, images, ledger, settings.prewarm).run,
             CacheCleaner(parts, machines.bases, images, pool, ledger, settings.retention_every).run,
+            CacheReporter(parts, ledger.workers, registration.name, lambda: lease.id).run,
             partial(send_unsent_events, ledger.audit, home.audit),
         ]
 

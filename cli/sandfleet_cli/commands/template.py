@@ -7,7 +7,7 @@ import typer
 
 from sandfleet import Client, ImageAlias
 from sandfleet.models.templates import TemplateVersion
-from sandfleet.models.units import MIB, format_size
+from sandfleet.models.units import MIB, format_bytes, format_size
 
 from ..console.output import Columns, Json, print_fields, print_listing, report
 from ..options.common import group
@@ -24,13 +24,27 @@ def _size(version: TemplateVersion) -> str | None:
     return None if version.size is None else format_size(math.ceil(version.size / MIB))
 
 
+def _bytes(size: int | None) -> str | None:
+    return None if size is None else format_bytes(size)
+
+
+_SIZES: Columns[TemplateVersion] = {
+    "SIZE": _size,
+    "EXCLUSIVE": lambda t: _bytes(t.exclusive_bytes),
+    "SHARED": lambda t: _bytes(t.shared_bytes),
+}
+
+
 @commands.command("list", epilog="Example: sandfleet template list")
 def list_templates(json: Json = False) -> None:
-    """List the stock templates and yours, each with its current version."""
+    """List the stock templates and yours, each with its current version.
+
+    Of its stored bytes, removing that version would free EXCLUSIVE. Something else needs SHARED too.
+    """
     columns: Columns[TemplateVersion] = {
         "NAME": lambda t: t.name,
         "VERSION": lambda t: t.version,
-        "SIZE": lambda t: _size(t),
+        **_SIZES,
         "WARM": lambda t: t.warm or None,
         "BUILT": lambda t: t.created_at or "stock",
     }
@@ -43,7 +57,7 @@ def history(name: Name, json: Json = False) -> None:
     columns: Columns[TemplateVersion] = {
         "VERSION": lambda t: t.version,
         "CURRENT": lambda t: "yes" if t.current else None,
-        "SIZE": lambda t: _size(t),
+        **_SIZES,
         "DIGEST": lambda t: t.digest and t.digest[:12],
         "BUILT": lambda t: t.created_at,
         "BY JOB": lambda t: t.build,
@@ -59,7 +73,7 @@ def show(ref: Ref, json: Json = False) -> None:
     fields = {
         "template": f"{found.name}@{found.version}",
         "digest": found.digest,
-        "size": _size(found),
+        **{heading.lower(): cell(found) for heading, cell in _SIZES.items()},
         "built": found.created_at or "stock",
         "warm": found.warm or None,
         "packages": len(found.packages) or None,

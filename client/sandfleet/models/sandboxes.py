@@ -114,6 +114,10 @@ class Snapshot(ResponseModel):
     size: int = Field(
         description="Stored bytes beyond its template's, some perhaps shared with other snapshots"
     )
+    exclusive_bytes: int | None = Field(None, description="Stored bytes that removing it alone would free")
+    shared_bytes: int | None = Field(
+        None, description="Stored bytes that it shares with stock, or with other things of its tenant's"
+    )
     platform: str = Field(description="What a worker must run to resume its memory")
     disk_only: bool = Field(False, description="It is a rescued disk with no memory, so `from` boots it")
     in_use: bool = Field(description="A job or sandbox needs it, and it stays until none does")

@@ -126,6 +126,10 @@ class TemplateVersion(ResponseModel):
     stock: bool = False
     digest: str | None = Field(None, description="Of its file system; each worker builds a stock one itself")
     size: int | None = Field(None, description="Bytes of its file system")
+    exclusive_bytes: int | None = Field(None, description="Stored bytes that removing it alone would free")
+    shared_bytes: int | None = Field(
+        None, description="Stored bytes that it shares with stock, or with other things of its tenant's"
+    )
     build: str | None = Field(None, description="The job that made it")
     created_at: datetime | None = None
     config: dict[str, Any] = Field(

@@ -18,12 +18,16 @@ from functools import cached_property
 from itertools import groupby
 
 from sandfleet_store.ledger.scheduling.backlog import Choice
+from sandfleet_store.ledger.scheduling.sketch import matches
 from sandfleet_store.ledger.scheduling.view import Lane, LaneHead, LaneKey, ResourceVector, View, WorkerRecord
 
 from .fairness import leaves_room, must_leave_room, shut_out, without_spare_room
 from .preemption import Preemption
 
 _STARVING = 6  # times `overtake_for`
+# The worker that has most of a job's chunks is preferred until it is busier by this share of its CPUs.
+_CACHE_WORTH = 0.5
+_SURE_MATCHES = 4  # fewer may be chance, and count for less
 
 
 class _Finished(Exception):
@@ -118,6 +122,7 @@ class _Placement:
         ]
         self._free = {host.name: host.free for host in self._hosts}
         self._sent = Counter[tuple[str, str]]()  # jobs by worker and kind, each of which takes a warm VM
+        self._matches: dict[str, dict[str, int]] = defaultdict(dict)  # by sample and worker
         self._shares = view.shares
         self._used = {name: share.used for name, share in view.shares.items()}
         self._loads = {name: self._load(name) for name in view.shares}
@@ -179,7 +184,8 @@ class _Placement:
             fitting = [host for host in fitting if leaves_room(free, host.name, need)]
             free = free if fitting else without_spare_room(free)
         if fitting:
-            best = max(fitting, key=lambda host: self._fitness(host, key, head))
+            bonus = self._cache_bonus(fitting, head.sample)
+            best = max(fitting, key=lambda host: self._fitness(host, key, head, bonus))
             worker = best.name
             self._sent[worker, best.kind_of(key)] += 1
             self._floor = self._turn(key.tenant)
@@ -210,9 +216,23 @@ class _Placement:
         if not (self._roomy or self._preemption):
             raise _Finished
 
-    def _fitness(self, host: WorkerRecord, key: LaneKey, head: LaneHead) -> tuple[float, ...]:
+    def _cache_bonus(self, hosts: list[WorkerRecord], sample: str) -> dict[str, float]:
+        """Measured against the best of them, as a worker has only those chunks of an image that jobs read."""
+        if not sample or len(hosts) == 1:
+            return {}
+        sketches, known, found = self._view.sketches, self._matches[sample], {}
+        for name in (host.name for host in hosts if host.name in sketches):
+            if name not in known:
+                known[name] = matches(sample, sketches[name])
+            found[name] = known[name]
+        most = max([_SURE_MATCHES, *found.values()])
+        return {name: _CACHE_WORTH * count / most for name, count in found.items()}
+
+    def _fitness(
+        self, host: WorkerRecord, key: LaneKey, head: LaneHead, bonus: dict[str, float]
+    ) -> tuple[float, ...]:
         kind = host.kind_of(key)
-        idle = self._free[host.name].cpus / host.capacity.cpus
+        idle = self._free[host.name].cpus / host.capacity.cpus + bonus.get(host.name, 0.0)
         warm = host.warm.get(kind, 0) > self._sent.get((host.name, kind), 0)
         return host.name != head.avoid, host.name == head.prefer, warm, host.has_base(key), idle
 

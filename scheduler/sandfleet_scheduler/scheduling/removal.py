@@ -52,7 +52,7 @@ class Pruner:
     async def prune(self, older_than: float) -> Pruned:
         before = await self._ledger.connection.now() - ms(older_than)
         done = await self._prune_ledger(before) and await self._prune_archive(before)
-        kinds: tuple[PruneKind, ...] = ("uploads", "batches", "steps")
+        kinds: tuple[PruneKind, ...] = ("uploads", "batches", "steps", "layers")
         for kind in kinds:
             done = done and await self._prune_unused(kind, before)
         pruned = Pruned.model_validate({**self._removed, "more": not done})

@@ -193,8 +193,8 @@ class LedgerSection:
             steps -= 1
 
     async def _scan(self, script: str, /, **arguments: Any) -> AsyncGenerator[dict[str, Any], None]:
-        """Yield each reply of a script that takes and returns the `cursor` of a scan."""
+        """Yield each reply of a script that takes and returns the `cursor` of a scan, or false to stay."""
         cursor = None
         while cursor != "0":
             yield (step := await self._run(script, cursor=cursor or "0", **arguments))
-            cursor = step["cursor"]
+            cursor = step["cursor"] or cursor

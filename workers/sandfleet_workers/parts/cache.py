@@ -8,6 +8,7 @@ import secrets
 from collections import Counter
 from collections.abc import AsyncIterator, Collection, Hashable, Iterable
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 from weakref import WeakValueDictionary
@@ -27,6 +28,10 @@ class CacheKey(NamedTuple):
 
     owner: str  # a tenant, or FLEET
     name: str
+
+    @property
+    def is_pack(self) -> bool:
+        return len(self.name) == 32
 
 
 @dataclass(eq=False)
@@ -51,6 +56,7 @@ class PartCache:
         self.space = space or DiskSpace(folder)
         self.space.add(self._shrink)
         self.capacity: int | None = None
+        self.changes = 0  # files that have come or gone
         self.hashed: dict[Stamp, str] = {}  # the files outside from which shared parts were made
         self._files: dict[CacheKey, CachedFile] = {}
         self._idle: dict[str, dict[CachedFile, None]] = {}  # by owner, the least recently used first
@@ -79,6 +85,10 @@ class PartCache:
     def idle(self) -> list[CachedFile]:
         """The files that nobody uses."""
         return [file for group in self._idle.values() for file in group]
+
+    def newest(self, most: int) -> list[CachedFile]:
+        """The files that came last, in the order in which they did."""
+        return list(islice(reversed(self._files.values()), most))[::-1]
 
     def get(self, key: CacheKey) -> CachedFile | None:
         """Any thread may call this. Unless it is pinned, the file may go at any time."""
@@ -196,6 +206,7 @@ class PartCache:
 
     def _enter(self, file: CachedFile) -> None:
         self._files[file.key] = file
+        self.changes += 1
         self._mark_idle(file)
 
     def _mark_idle(self, file: CachedFile) -> None:
@@ -210,6 +221,7 @@ class PartCache:
 
     def _forget(self, file: CachedFile) -> None:
         del self._files[file.key]
+        self.changes += 1
         self._mark_used(file)
         for source in file.sources:
             self.hashed.pop(source, None)

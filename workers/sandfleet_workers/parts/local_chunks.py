@@ -24,6 +24,8 @@ class LocalChunks:
     def __init__(self, cache: PartCache) -> None:
         self.cache = cache
         self._lent: dict[bytes, tuple[Path, int]] = {}
+        self._lent_packs: dict[Path, list[Pack]] = {}
+        self.loans = 0  # so far
 
     def lend(self, path: Path, chunks: ChunkList) -> None:
         """Read the chunks of a shared file from there for as long as it exists."""
@@ -31,6 +33,12 @@ class LocalChunks:
         self._lent |= {
             (chunk := chunks[number]).digest: (path, chunk.offset) for number in range(len(chunks))
         }
+        kept = {each: packs for each, packs in self._lent_packs.items() if each.exists()}
+        self._lent_packs, self.loans = kept | {path: chunks.packs}, self.loans + 1
+
+    def lent_packs(self) -> list[str]:
+        """The names of the packs whose chunks are read from shared files. Blocks."""
+        return [pack.name for path, packs in self._lent_packs.items() if path.exists() for pack in packs]
 
     def read(self, tenant: str, chunk: Chunk, wanted: range, verified: int) -> tuple[bytes, int] | None:
         """The `wanted` bytes of a chunk that is here and sound, and what to pass as `verified` next time.

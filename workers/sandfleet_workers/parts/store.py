@@ -83,6 +83,25 @@ class PartStore:
         kept = await self._catalog.needed({name for both in names.values() for name in both})
         return {key for key, both in names.items() if not kept.isdisjoint(both)}
 
+    @property
+    def changes(self) -> int:
+        """It grows whenever `local_records` may have changed."""
+        return self.cache.changes + self._local.loans
+
+    async def local_records(self, most: int) -> list[str]:
+        """The names of the whole parts that are here, and of the packs of which any chunk is.
+
+        Those of the `most` newest files, and then stock. No name is one that two tenants could both have.
+        """
+        keys = [file.key for file in self.cache.newest(most)]
+        namespaces = {owner: await self._chunks.namespace(owner) for owner in {key.owner for key in keys}}
+
+        def names() -> list[str]:
+            own = [key.name if key.is_pack else namespaces[key.owner].part(key.name) for key in keys]
+            return own + self._local.lent_packs()
+
+        return await in_thread(names)
+
     async def _names(self, key: CacheKey) -> tuple[str, str]:
         """What release 0.1.0 called a part, or the name of a pack, and then the name of a new part."""
         return key.name, (await self._chunks.namespace(key.owner)).part(key.name)

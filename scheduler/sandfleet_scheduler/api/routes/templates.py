@@ -20,6 +20,7 @@ from sandfleet_templates import stock
 from ...admission.builds import check_not_stock
 from ...template_catalog import TemplateCatalog
 from ..auth import Admin, Member, Submitter
+from ..costs import Costs
 from ..headers import RequestId, creates
 from ..paging import Cursor, NameCursor, page_of
 from ..services import Admission, Shared
@@ -30,8 +31,8 @@ Name = Annotated[str, Path(pattern=TEMPLATE_NAME)]
 Number = Annotated[int | None, Query(ge=1, lt=10**9)]
 
 
-async def _catalog(caller: Member, services: Shared) -> TemplateCatalog:
-    return TemplateCatalog(services.ledger.templates, caller.tenant)
+async def _catalog(caller: Member, services: Shared, costs: Costs) -> TemplateCatalog:
+    return TemplateCatalog(services.ledger.templates, costs, caller.tenant)
 
 
 Catalog = Annotated[TemplateCatalog, Depends(_catalog)]
@@ -104,7 +105,7 @@ async def remove_template(
     """
     check_not_stock(template)
     if version:
-        removed = [(await catalog.version(template, version)).report()]
+        removed = [await catalog.describe(await catalog.version(template, version))]
     else:
         removed, _ = await page_of(await catalog.numbers(template), partial(catalog.report, template))
     await catalog.remove(template, version, caller.name)

@@ -7,7 +7,7 @@ from typing import Literal
 from ..connection import LedgerSection, ms
 from .record import JobRecord, job_prefix
 
-PruneKind = Literal["uploads", "batches", "steps"]
+PruneKind = Literal["uploads", "batches", "steps", "layers"]
 
 
 class RecordRemoval(LedgerSection):

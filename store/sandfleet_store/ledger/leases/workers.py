@@ -1,6 +1,7 @@
 """Workers and their leases."""
 
 import json
+import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -71,6 +72,11 @@ class Workers(LedgerSection):
             return None
         owned = {token: OwnedAttempt(**job) for token, job in found["attempts"].items()}
         return Renewal(owned, found["draining"])
+
+    async def report_cache(self, name: str, lease: str, sketch: str) -> bool:
+        """Replace the sketch of what it has cached. False if the lease is lost."""
+        asked = {"sketch": sketch, "sketch_id": secrets.token_hex(4)}
+        return bool(await self._run("leases/report_cache", name=name, lease=lease, **asked))
 
     async def assigned(self, name: str) -> list[str]:
         """The ids of the jobs and sandboxes that it has."""

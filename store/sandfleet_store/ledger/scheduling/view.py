@@ -13,7 +13,7 @@ from sandfleet.models.fleet import Resources, WorkerStatus
 
 from ..connection import datetime_of
 
-_WORKER_TEXTS = ("compat", "platform", "vmm", "vmm_version", "accel", "address", "last_fault")
+_WORKER_TEXTS = ("compat", "platform", "vmm", "vmm_version", "accel", "address", "last_fault", "sketch_id")
 _TEMPLATES_OF_0_1_0 = '{"base": 1, "code": 1, "desktop": 1}'  # whose workers did not list theirs
 
 
@@ -105,6 +105,7 @@ class LaneHead(NamedTuple):
     waited: float  # when its lane was read
     avoid: str | None = None  # the worker on which it last met a fault
     prefer: str | None = None  # the worker that made its snapshot
+    sample: str = ""  # of the parts and packs that it starts from
 
 
 class Preemptible(NamedTuple):
@@ -172,6 +173,7 @@ class WorkerRecord:
     address: str = ""
     jail: tuple[str, ...] = ()
     last_fault: str | None = None
+    sketch_id: str = ""  # changes with the sketch of its cache
     seen: int = 0  # when it last renewed its lease
     quarantined_until: int = 0
     templates: dict[str, int] = field(default_factory=dict)  # the newest version of each stock one
@@ -253,16 +255,22 @@ class View:
     now: int = 0
     preemptible: list[Preemptible] = field(default_factory=list)  # less urgent than some queued job
     shared: bool = False  # the fleet has more than one tenant
+    sketches: dict[str, bytes] = field(default_factory=dict)  # of the workers' caches
 
     @classmethod
     def read(cls, reply: dict[str, Any]) -> Self:
-        now = reply["now"]
+        now, samples = reply["now"], dict(reply["samples"])
         return cls(
             hosts=[
                 WorkerRecord.read(fields, now) for _, fields in sorted(reply["workers"].items()) if fields
             ],
             lanes=[
-                Lane(LaneKey.decode(text), lane["length"], [_head(now, *head) for head in lane["heads"]], now)
+                Lane(
+                    LaneKey.decode(text),
+                    lane["length"],
+                    [_head(now, samples, head) for head in lane["heads"]],
+                    now,
+                )
                 for text, lane in reply["lanes"].items()
             ],
             shares={name: Share.read(fields) for name, fields in reply["tenants"].items()},
@@ -278,5 +286,7 @@ class View:
         )
 
 
-def _head(now: int, job_id: str, seq: str, queued: str, avoid: str | None, prefer: str | None) -> LaneHead:
-    return LaneHead(job_id, int(seq), (now - int(queued)) / 1000, avoid or None, prefer or None)
+def _head(now: int, samples: dict[str, str], fields: list[str]) -> LaneHead:
+    job_id, seq, queued, avoid, prefer, origin = fields
+    waited = (now - int(queued)) / 1000
+    return LaneHead(job_id, int(seq), waited, avoid or None, prefer or None, samples.get(origin, ""))

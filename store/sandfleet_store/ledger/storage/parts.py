@@ -16,7 +16,7 @@ class NewPart:
     name: str
     tenant: str  # empty for what all tenants share
     cached: bool = False  # it is a build's step, which stays for `keep_uploads` though no snapshot lists it
-    packs: Sequence[str] = ()  # for a list of chunks, those that it needs
+    packs: Sequence[str] | None = None  # for a list of chunks, those that it needs: none for only zeros
     chunks: Sequence[str] = ()  # for a pack, by slot
 
 

@@ -14,6 +14,7 @@ from ...policy import Grant
 from ..accounts.tenants import Tenant
 from ..connection import FORMAT, LedgerSection, datetime_of, key, ms, new_id
 from ..scheduling.view import StoredLane
+from .costs import StorageCost
 
 PublishReply = Literal["published", "fenced", "missing"]
 
@@ -41,11 +42,12 @@ class SnapshotRecord(BaseModel, frozen=True):
     def visible(self) -> bool:
         return not self.hidden and (not self.expired or self.holds > 0)
 
-    def report(self) -> Snapshot:
+    def report(self, cost: StorageCost) -> Snapshot:
         return Snapshot.model_validate(
             {
                 **self.shape._asdict(),
                 **vars(self),
+                **cost._asdict(),
                 "in_use": self.holds > 0,
                 "created_at": datetime_of(self.created),
                 "expires_at": None if self.expired else datetime_of(self.expires),

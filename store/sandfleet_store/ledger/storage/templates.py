@@ -9,6 +9,7 @@ from typing import NamedTuple
 from sandfleet.models.templates import TemplateDetails, TemplateVersion, Warmth
 
 from ..connection import LedgerSection, datetime_of, key, ms
+from .costs import StorageCost
 
 
 @dataclass(frozen=True)
@@ -25,8 +26,8 @@ class VersionRecord:
     def ref(self) -> str:
         return f"{self.name}@{self.version}"
 
-    def report(self) -> TemplateVersion:
-        own = {"created_at": datetime_of(self.created)}
+    def report(self, cost: StorageCost) -> TemplateVersion:
+        own = {"created_at": datetime_of(self.created), **cost._asdict()}
         return TemplateVersion.model_validate({**vars(self), **json.loads(self.document), **own})
 
 
@@ -52,9 +53,9 @@ class Templates(LedgerSection):
         """Of a template's versions, newest first."""
         return sorted(map(int, await self._connection.hash("versions", tenant, name)), reverse=True)
 
-    async def details(self, version: VersionRecord) -> TemplateDetails:
+    async def details(self, version: VersionRecord, cost: StorageCost) -> TemplateDetails:
         more = json.loads(await self._call("HGET", key("snapshot", version.id), "details") or "{}")
-        return TemplateDetails.model_validate({**version.report().model_dump(), **more})
+        return TemplateDetails.model_validate({**version.report(cost).model_dump(), **more})
 
     async def choose(self, tenant: str, version: VersionRecord, actor: str) -> bool:
         """Make it the current one. False if it has been removed."""

@@ -10,6 +10,7 @@ from sandfleet_store.ledger.leases.attempts import FAULT, Outcome
 from sandfleet_store.ledger.leases.rescues import SandboxRun
 from sandfleet_store.ledger.scheduling.backlog import Choice
 from sandfleet_store.ledger.scheduling.view import ResourceVector
+from sandfleet_store.ledger.storage.costs import StorageCost
 from sandfleet_store.ledger.storage.parts import NewPart
 from sandfleet_store.policy import Grant
 from tests.support.ledger import HOUR
@@ -57,7 +58,7 @@ class Box:
             assert await self.ledger.rescues.report(run, was_live=True, stored=True) == "done"
 
     async def listed(self, run):
-        return (await self.ledger.snapshots.get("default", run.snapshot)).report()
+        return (await self.ledger.snapshots.get("default", run.snapshot)).report(StorageCost(0, 0))
 
     async def fields(self, fields=None):
         """Read its record, or put an earlier one back as a failover of Redis does."""

@@ -130,6 +130,11 @@ async def test_any_range_reads_as_the_file_has_it_and_only_that_is_fetched(fleet
     assert await fleet.fetch(part) == await fleet.fetch(part, host="other") == content
 
 
+async def test_a_file_of_zeros_has_no_chunks_and_reads_back(fleet):
+    part = await fleet.upload(zeros := bytes(2 * MIB))
+    assert await read(await fleet.open(part), 0, len(zeros)) == await fleet.fetch(part) == zeros
+
+
 async def test_a_stock_image_on_this_host_stands_in_for_its_chunks_while_it_is_sound(fleet):
     parts, content = fleet.host("reader"), BASE + OWN
     stock = await add(pins := Pins(parts.cache, ""), fleet.folder / "stock", BASE, shared=True)

@@ -18,6 +18,7 @@ from sandfleet.models.sandboxes import (
 
 from ....relay.forks import fork
 from ...auth import Member, Submitter
+from ...costs import Costs
 from ...headers import RequestId
 from ...paging import Cursor, Labels, Limit, labelled, page
 from ...services import Admission, Sandbox, Shared
@@ -88,12 +89,15 @@ async def freeze_sandbox(sandbox: Sandbox) -> SandboxStatus:
 
 @router.post("/sandboxes/{sandbox_id}/snapshot", status_code=201)
 async def snapshot_sandbox(
-    sandbox: Sandbox, request: TakeSnapshot | None = None, sandfleet_request_id: RequestId = None
+    sandbox: Sandbox,
+    costs: Costs,
+    request: TakeSnapshot | None = None,
+    sandfleet_request_id: RequestId = None,
 ) -> Snapshot:
     """Store it as it is now, for jobs and sandboxes to start `from`. It runs on, or stays frozen."""
     keep = (request and request.expires) or sandbox.backends.settings.keep_snapshots
     taken = await sandbox.snapshot(keep, sandfleet_request_id)
-    return (await sandbox.backends.ledger.snapshots.get(sandbox.tenant, taken)).report()
+    return (await sandbox.backends.ledger.snapshots.get(sandbox.tenant, taken)).report(await costs.of(taken))
 
 
 @router.post("/sandboxes/{sandbox_id}/fork", status_code=201)

@@ -95,7 +95,8 @@ local function end_lease(name, reason)
     local job = load_job(id)
     if job.token then end_attempt(job, 'fault', reason) else take_back(job) end
   end
-  call('HDEL', key('worker', name), 'lease')
+  call('HDEL', key('worker', name), 'lease', 'sketch_id')
+  call('DEL', key('sketch', name))
   mark('worker', name)
   call('ZREM', key('leases'), name)
   call('ZADD', key('offline'), now, name)

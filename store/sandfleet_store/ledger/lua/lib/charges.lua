@@ -93,14 +93,6 @@ local function layer_of(step)
   return layer.name or layer.sha256
 end
 
--- A cached step of a build, with its layer.
-local function count_step(tenant, name)
-  count_expiring(tenant, name)
-  local part = key('part', layer_of(name))
-  local size, total = unpack(call('HMGET', part, 'size', 'total'))
-  if size then set_charge(part, tenant, math.max((select(2, charge_of(part))), INDEX_BYTES), tonumber(total or size)) end
-end
-
 -- Archived jobs are counted together, by the list in the store that names them, so that Redis keeps nothing of each.
 local function add_to_archive(tenant, list, last, by)
   local lists, sizes = key('archives', tenant), key('archive_bytes', tenant)

@@ -7,11 +7,9 @@ if args.generation and args.generation < tonumber(call('HGET', key('rotation'), 
   return 'false'
 end
 
-local name, total = key('part', args.name), tonumber(args.size)
-for _, pack in ipairs(args.packs) do
-  local size, shared = unpack(call('HMGET', key('part', pack), 'size', 'shared'))
-  if not size then return 'false' end
-  total = total + (shared and 0 or size)
+local name = key('part', args.name)
+for _, pack in ipairs(args.packs or {}) do
+  if call('EXISTS', key('part', pack)) == 0 then return 'false' end
 end
 
 call('HSET', name, 'object', args.object)
@@ -24,9 +22,9 @@ else
   if args.tenant == '' then call('HSET', name, 'shared', 1) end
   if args.cached then call('HSET', name, 'cached', 1) end
   if #args.chunks > 0 then call('HSET', name, 'chunks', table.concat(args.chunks), 'lists', 0) end
-  if #args.packs > 0 then call('HSET', name, 'packs', cjson.encode(args.packs), 'total', string.format('%d', total)) end
-  for _, pack in ipairs(args.packs) do call('HINCRBY', key('part', pack), 'lists', 1) end
-  if args.tenant ~= '' and #args.chunks + #args.packs > 0 then
+  if args.packs then call('HSET', name, 'packs', cjson.encode(args.packs)) end
+  for _, pack in ipairs(args.packs or {}) do call('HINCRBY', key('part', pack), 'lists', 1) end
+  if args.tenant ~= '' and (args.packs or #args.chunks > 0) then
     set_charge(name, args.tenant, INDEX_BYTES + CHUNK_BYTES * #args.chunks + call('HSTRLEN', name, 'packs'), 0)
   end
 end

@@ -5,7 +5,7 @@ local SHARE = {'rules', 'turn', 'used_slots', 'used_cpus', 'used_memory', 'used_
 
 local view = {
   now = now, floor = tonumber(call('GET', key('turn')) or 0), stamp = tonumber(call('GET', key('stamp')) or 0),
-  shared = call('SCARD', key('tenants')) > 1, workers = {}, tenants = {}, lanes = {}, preemptible = {},
+  shared = call('SCARD', key('tenants')) > 1, workers = {}, tenants = {}, lanes = {}, preemptible = {}, samples = {},
 }
 -- A stamp from the future means that Redis has lost writes.
 local marked = args.since and args.since <= view.stamp
@@ -24,12 +24,20 @@ end
 
 for _, name in ipairs(names.worker) do view.workers[name] = hash(key('worker', name)) end
 
+-- With the snapshot or the template version that the job starts from. Each one's sample is sent once.
+local function read_head(id)
+  local job = call('HMGET', key('job', id), 'seq', 'queued', 'avoid', 'prefer', 'resume', 'source', 'versions')
+  local origin = job[5] or job[6] or job[7] and select(2, next(cjson.decode(job[7]))) or false
+  if origin and not view.samples[origin] then view.samples[origin] = call('HGET', key('snapshot', origin), 'sample') or '' end
+  return {id, job[1], job[2], job[3], job[4], origin}
+end
+
 local depth = math.min(args.depth, math.ceil(MOST_HEADS / math.max(#names.lane, 1)))
 for _, lane in ipairs(names.lane) do
   table.insert(names.tenant, cjson.decode(lane)[2])
   local heads = {}
   for i, id in ipairs(depth > 0 and call('ZRANGE', key('lane', lane), 0, depth - 1) or {}) do
-    heads[i] = {id, unpack(call('HMGET', key('job', id), 'seq', 'queued', 'avoid', 'prefer'))}
+    heads[i] = read_head(id)
   end
   view.lanes[lane] = {length = call('ZCARD', key('lane', lane)), heads = heads}
 end

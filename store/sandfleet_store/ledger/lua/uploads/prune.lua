@@ -1,6 +1,8 @@
--- One step through a tenant's `uploads`, `batches` or cached `steps`, removing those unused since `before`.
--- Returns the next cursor, how many it removed, and the objects that are now garbage.
-local garbage = {}
+-- One step through a tenant's `uploads`, `batches`, cached `steps` or their `layers`, removing those unused since
+-- `before`. Returns the next cursor, or false to be given the same one again; how many it removed; and the objects
+-- that are now garbage.
+local MOST_WORK = 5000
+local garbage, work = {}, 0
 local function unused(index, member) return tonumber(call('ZSCORE', key(index), member) or now + 1) <= args.before end
 
 local KINDS = {
@@ -18,13 +20,22 @@ local KINDS = {
   end},
   steps = {key('expiring'), key('step', args.tenant, '*'), function(step)
     local name = layer_of(step)
-    if not name or not unused('shared_parts', name) then return false end
+    if not name or tonumber(call('ZSCORE', key('shared_parts'), name) or 0) > args.before then return false end
     delete_expiring(step)
+    return true
+  end},
+  -- A layer outlives its step if builds have gone on using it. Its packs are left to the collector.
+  layers = {key('shared_parts'), '*', function(name)
+    if charge_of(key('part', name)) ~= args.tenant or not unused('shared_parts', name) then return false end
     local part = load_part(name)
-    if charge_of(part.key) ~= args.tenant or part.users ~= '0' then return true end
-    call('ZREM', key('shared_parts'), name)
-    garbage[#garbage + 1] = part.object
-    return discard_part(part)
+    if part.users == '0' then
+      garbage[#garbage + 1] = part.object
+      work = work + discard_part(part)
+    elseif not part.shared then  -- it goes with the snapshots that list it
+      work = work + keep_for_steps(part, args.tenant, -1)
+      call('HDEL', part.key, 'cached')
+    end
+    return call('ZREM', key('shared_parts'), name)
   end},
 }
 
@@ -33,5 +44,9 @@ local cursor, found = unpack(call('ZSCAN', index, args.cursor, 'MATCH', pattern,
 local removed = 0
 for i = 1, #found, 2 do
   if remove(found[i]) then removed = removed + 1 end
+  if work > MOST_WORK then
+    cursor = false
+    break
+  end
 end
 return cjson.encode({cursor = cursor, removed = removed, garbage = garbage})
