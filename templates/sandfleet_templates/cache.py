@@ -1,8 +1,10 @@
 """The cache of built kits and images, which many processes share.
 
     FAMILY/KEY/        a finished entry; it appears by one rename, and never changes
+    FAMILY/KEY.N/      the Nth refresh of it. The newest counts, and the others go once nobody holds them
     FAMILY/.lock       held by whoever builds in that family
     FAMILY/.scratch-*  a build under way, or leftovers if nobody holds the lock
+    .refresh/          a cache of its own, in which a refresh builds
 
 All locks are flocks, which the kernel drops when their holder dies.
 """
@@ -15,14 +17,14 @@ import os
 import shutil
 import tempfile
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from sandfleet.errors import HostError
 from sandfleet_templates.models import Progress
-from sandfleet_templates.progress import heartbeat
+from sandfleet_templates.progress import heartbeat, silent
 
 FORMAT = 1
 _MANIFEST = "manifest.json"
@@ -56,18 +58,33 @@ class CacheSlot:
 
     @property
     def path(self) -> Path:
-        return self.family.absolute() / self.key
+        return self._generation(max(self._generations(), default=0))
+
+    def _generation(self, number: int) -> Path:
+        return self.family.absolute() / (f"{self.key}.{number}" if number else self.key)
+
+    def _generations(self) -> list[int]:
+        suffixes = (
+            path.suffix[1:] or "0" for path in self.family.glob(f"{self.key}*") if path.stem == self.key
+        )
+        return [int(suffix) for suffix in suffixes if suffix.isdecimal()]
+
+    def remove_replaced(self) -> None:
+        """Remove what a refresh has replaced, unless a process holds it or the family is busy."""
+        with suppress(OSError), _opened(self.family / ".lock", os.O_RDWR | os.O_CREAT) as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._remove(map(self._generation, sorted(self._generations())[:-1]))
 
     def find(self) -> CacheEntry | None:
         """The entry, if it is there and whole."""
         try:
-            _hold(self.path)
-            manifest = json.loads((self.path / _MANIFEST).read_bytes())
+            _hold(path := self.path)
+            manifest = json.loads((path / _MANIFEST).read_bytes())
             if manifest["format"] != FORMAT:
                 return None
-            if any(os.lstat(self.path / name).st_size != size for name, size in manifest["sizes"].items()):
+            if any(os.lstat(path / name).st_size != size for name, size in manifest["sizes"].items()):
                 return None
-            return CacheEntry(self.path, dict(manifest["facts"]))
+            return CacheEntry(path, dict(manifest["facts"]))
         except (OSError, ValueError, LookupError, TypeError, AttributeError):
             return None
 
@@ -106,9 +123,12 @@ class CacheSlot:
             shutil.rmtree(leftover, ignore_errors=True)
 
     def _prune(self) -> None:
-        others = [path for path in self.family.iterdir() if path.name != self.key and path.name[0] != "."]
+        others = [path for path in self.family.iterdir() if path != self.path and path.name[0] != "."]
         others.sort(key=lambda path: path.stat().st_mtime, reverse=True)
-        for path in others[self.keep :]:
+        self._remove(others[self.keep :])
+
+    def _remove(self, paths: Iterable[Path]) -> None:
+        for path in paths:
             with suppress(OSError), locked(path):
                 path.rename(self.family / f"{_SCRATCH}{path.name}")
         self._remove_leftovers()
@@ -136,6 +156,43 @@ class CacheSlot:
             raise HostError(
                 f"Cannot build {self.title}: {cause}, or set SANDFLEET_CACHE to another folder."
             ) from error
+
+
+def release(entry: Path) -> None:
+    """This process needs that entry no more. It goes if a refresh has replaced it."""
+    _let_go(entry)
+    CacheSlot(entry.parent, entry.stem, entry.name).remove_replaced()
+
+
+@contextmanager
+def staging(cache: Path) -> Iterator[Path]:
+    """An empty cache on the same file system, for builds that are to be `installed`."""
+    slot = CacheSlot(cache / ".refresh", "", "a refresh")
+    with slot._translated_errors(), slot._build_lock(silent):
+        try:
+            slot._remove_leftovers()
+            (folder := slot.family.absolute() / f"{_SCRATCH}cache").mkdir()
+            yield folder
+        finally:
+            slot._remove_leftovers()
+
+
+@contextmanager
+def installed(staged: Path, cache: Path) -> Iterator[None]:
+    """Have the entries of `staged` replace those of `cache`, unless the block raises."""
+    entries = [path.parent for depth in ("*/*", "stock/*/*") for path in staged.glob(f"{depth}/{_MANIFEST}")]
+    slots = [CacheSlot(cache / entry.parent.relative_to(staged), entry.name, entry.name) for entry in entries]
+    with ExitStack() as undo:
+        for entry, slot in zip(entries, slots, strict=True):
+            with slot._build_lock(silent):
+                _let_go(slot.path)
+                target = entry.rename(slot._generation(max(slot._generations(), default=-1) + 1))
+            undo.callback(target.rename, entry)
+            _let_go(entry)
+        yield
+        undo.pop_all()
+    for slot in slots:
+        slot.remove_replaced()
 
 
 def fingerprint(*inputs: object) -> str:
@@ -171,6 +228,12 @@ def _hold(path: Path) -> None:
         _held[path] = os.dup(folder)
         with suppress(OSError):  # the time of last use orders pruning, but a read-only cache must work
             os.utime(folder)
+
+
+def _let_go(path: Path) -> None:
+    with _held_guard:
+        if path in _held:
+            os.close(_held.pop(path))
 
 
 def _write_manifest(folder: Path, facts: Mapping[str, str]) -> None:

@@ -7,7 +7,6 @@ from sandfleet.models.sandboxes import SandboxSpec
 from sandfleet.models.templates import BuildSpec
 from sandfleet.models.units import MIB
 from sandfleet_store.backends import Backends
-from sandfleet_store.chunks.store import ChunkStore
 from sandfleet_store.ledger.leases.attempts import Claim
 
 from .attempt.audit import AuditBuffer
@@ -27,11 +26,12 @@ from .attempt.launcher import VmLauncher
 from .attempt.lifecycle import Attempt, AttemptSignals, run_attempt
 from .attempt.publisher import SnapshotPublisher
 from .attempt.stats import AttemptStats
+from .fleet_builds.publisher import BuildPublisher
 from .host.home import WorkerHome
 from .host.lease_gate import LeaseGate
 from .network.address_discovery import fleet_hosts
 from .network.gateway import GatewayFactory
-from .parts.store import PartStore
+from .pool.base_uploader import BaseUploader
 from .pool.stock_images import StockImages
 from .pool.template_versions import TemplateImages
 from .pool.warm_pool import WarmPool
@@ -46,25 +46,29 @@ class AttemptFactory:
     """Makes the services that a worker's attempts share."""
 
     def __init__(
-        self, backends: Backends, home: WorkerHome, snapshotter: Snapshotter, pool: WarmPool, gate: LeaseGate
+        self,
+        backends: Backends,
+        home: WorkerHome,
+        snapshotter: Snapshotter,
+        builds: BuildPublisher,
+        pool: WarmPool,
+        gate: LeaseGate,
     ) -> None:
-        settings, ledger, keys, parts = backends.settings, backends.ledger, backends.keys, snapshotter.parts
+        settings, ledger, keys = backends.settings, backends.ledger, backends.keys
         self._backends, self._home, self._pool, self._gate = backends, home, pool, gate
         self._host = snapshotter.host
-        parts.limit(settings.snapshot_cache * MIB)
-        chunks = ChunkStore(
-            backends.store, ledger.parts, keys.load, settings.keep_parts, parts.space.make_room
-        )
-        self.parts = PartStore(parts, chunks, lazy=snapshotter.has_lazy_drives)
+        self.parts, self.bases = builds.parts, BaseUploader(builds)
         self._snapshots = snapshots = SnapshotStore(self.parts)
-        self.images = TemplateImages(StockImages(settings), self.parts)
+        self.images = TemplateImages(StockImages(builds), self.parts)
         self.gateways = GatewayFactory(settings, home.packages, partial(fleet_hosts, ledger))
         self.rescuer = Rescuer(backends, snapshots, home.disks)
         self.sandboxes: dict[tuple[str, str], SandboxFreezer] = {}  # that take calls, by id and token
         self._authorizer = Authorizer(ledger, keys, backends.values, snapshots, settings)
         egress = partial(Egress, self.gateways, backends.vault, keys, settings.deadline_scale)
         confirm_resume = self._authorizer.confirm_resume
-        self._launcher = VmLauncher(pool, self.images, snapshots, snapshotter, gate, egress, confirm_resume)
+        self._launcher = VmLauncher(
+            pool, self.images, snapshots, snapshotter, self.bases, gate, egress, confirm_resume
+        )
 
     async def run(self, claim: Claim[Any], signals: AttemptSignals) -> None:
         ledger, store, settings = self._backends.ledger, self._backends.store, self._backends.settings

@@ -14,16 +14,21 @@ from starlette.applications import Starlette
 
 from sandfleet.errors import HostError
 from sandfleet_store.backends import Backends, open_backends
+from sandfleet_store.chunks.names import FLEET
 from sandfleet_store.ledger.leases.workers import WorkerRegistration
 from sandfleet_store.runtime import celery_tasks
-from sandfleet_store.runtime.aio import background, in_own_thread, racing
+from sandfleet_store.runtime.aio import background, in_thread, racing
 from sandfleet_store.runtime.http_server import advertised, listen
 from sandfleet_store.runtime.settings import Settings
 from sandfleet_templates import stock
-from sandfleet_templates.kit import ensure_kit
+from sandfleet_templates.kit import cached_kit
+from sandfleet_templates.models import Kit
 
 from .attempt.audit import send_unsent_events
 from .consumer import QueueConsumer
+from .fleet_builds.kit import obtain_kit
+from .fleet_builds.local import buildables
+from .fleet_builds.publisher import BuildPublisher
 from .host.accel import choose_accel
 from .host.cache_cleaner import CacheCleaner
 from .host.cache_reporter import CacheReporter
@@ -34,14 +39,18 @@ from .host.home import WorkerHome, locked_home
 from .host.lease import Lease
 from .host.lease_gate import LeaseGate
 from .listener import serving_worker
+from .parts.cache import PartCache
+from .parts.pins import Pins
+from .parts.store import open_part_store
 from .pool.warm_pool import WarmPool
 from .pool.warmer import PoolWarmer
 from .running import RunningAttempts
 from .sandbox.endpoint import sandbox_app
 from .snapshots.snapshotter import Snapshotter
-from .vm.disk_space import OldestFirst
+from .vm.disk_space import DiskSpace, OldestFirst
+from .vm.driver import Driver
 from .vm.drivers import driver_for
-from .vm.factory import MachineFactory
+from .vm.factory import MachineFactory, end_leftover_vms
 from .webhooks import WebhookSender
 from .wiring import AttemptFactory
 
@@ -63,23 +72,29 @@ async def _open(settings: Settings, name: str, stack: AsyncExitStack) -> "Worker
     for template in settings.prewarm:
         stock.resolve(template)
     home = stack.enter_context(locked_home(settings.home))
-    progress = lambda line: log.info("building", step=line)  # noqa: E731
-    kit = await in_own_thread(partial(ensure_kit, settings.cache, mirror=settings.mirror, progress=progress))
-    driver = await driver_for(settings, await choose_accel(settings, kit))
-    if shortfall := driver.jail.shortfall:
-        if settings.require_jail:
-            raise HostError(f"{shortfall}. For trusted jobs only, `--without-jail` runs them all the same")
-        log.warning("VMMs are not fully jailed", cause=shortfall)
-    if driver.accel == "tcg":
-        log.warning("guests run under emulation, which is not a security boundary")
-    machines = MachineFactory(driver, kit, home.machines, deadline_scale=settings.deadline_scale)
+    # This host's faults are told without waiting for the fleet, if there is a kit to find them with.
+    own_kit = await in_thread(cached_kit, settings.cache)
+    driver = await _driver(settings, own_kit) if own_kit else None
+    await end_leftover_vms(home.machines, settings.deadline_scale)
+    cache = PartCache(home.machines / "parts", DiskSpace(home.machines))
+    await cache.sweep()
+    stack.push_async_callback(cache.settle)
+    cache.space.add(OldestFirst(home.packages).shrink)
+    backends = await stack.enter_async_context(open_backends(settings))
+    parts, known = open_part_store(cache, backends), await in_thread(buildables, settings)
+    builds = BuildPublisher(
+        f"worker {name}", known, backends.ledger.shared_builds, parts, backends.store, settings
+    )
+    await stack.enter_async_context(builds.running())
+    kit = await obtain_kit(builds, stack.enter_context(Pins(cache, FLEET)))
+    driver = driver or await _driver(settings, kit)
+    parts.lazy = driver.has_lazy_drives
+    machines = MachineFactory(
+        driver, kit, home.machines, deadline_scale=settings.deadline_scale, space=cache.space
+    )
     await machines.sweep()
     stack.push_async_callback(machines.close)
-    snapshotter = Snapshotter(machines)
-    await snapshotter.parts.sweep()
-    stack.push_async_callback(snapshotter.parts.settle)
-    machines.space.add(OldestFirst(home.packages).shrink)
-    backends = await stack.enter_async_context(open_backends(settings))
+    snapshotter = Snapshotter(machines, cache)
     listener = stack.enter_context(listen(settings.worker_listen))
     registration = WorkerRegistration(
         name=name,
@@ -100,12 +115,23 @@ async def _open(settings: Settings, name: str, stack: AsyncExitStack) -> "Worker
         max_cpus=driver.max_cpus,
         templates=stock.STOCK,
     )
-    worker = Worker(registration, backends, home, machines, snapshotter, listener)
+    worker = Worker(registration, backends, home, machines, snapshotter, builds, listener)
     stack.push_async_callback(worker.attempts.gateways.aclose)
     await stack.enter_async_context(worker.attempts.rescuer.running())
     await worker.lease.acquire()
     stack.push_async_callback(worker.lease.resign)
     return worker
+
+
+async def _driver(settings: Settings, kit: Kit) -> Driver:
+    driver = await driver_for(settings, await choose_accel(settings, kit))
+    if shortfall := driver.jail.shortfall:
+        if settings.require_jail:
+            raise HostError(f"{shortfall}. For trusted jobs only, `--without-jail` runs them all the same")
+        log.warning("VMMs are not fully jailed", cause=shortfall)
+    if driver.accel == "tcg":
+        log.warning("guests run under emulation, which is not a security boundary")
+    return driver
 
 
 class Worker:
@@ -116,13 +142,14 @@ class Worker:
         home: WorkerHome,
         machines: MachineFactory,
         snapshotter: Snapshotter,
+        builds: BuildPublisher,
         listener: socket.socket,
     ) -> None:
         settings, ledger, keys = backends.settings, backends.ledger, backends.keys
         self._registration = registration
         self._pool = pool = WarmPool(machines, settings, registration.capacity.memory)
         self._gate = gate = LeaseGate()
-        self.attempts = AttemptFactory(backends, home, snapshotter, pool, gate)
+        self.attempts = AttemptFactory(backends, home, snapshotter, builds, pool, gate)
         parts, images, sandboxes = self.attempts.parts, self.attempts.images, self.attempts.sandboxes
         self._running = RunningAttempts(ledger.attempts, settings.replicas, self.attempts.run)
         self._webhooks, self._consumer = WebhookSender(backends), QueueConsumer(backends, registration.name)
@@ -135,6 +162,7 @@ class Worker:
             PoolWarmer(pool, images, ledger, settings.prewarm).run,
             CacheCleaner(parts, machines.bases, images, pool, ledger, settings.retention_every).run,
             CacheReporter(parts, ledger.workers, registration.name, lambda: lease.id).run,
+            partial(self.attempts.bases.run, pool.kept_machines),
             partial(send_unsent_events, ledger.audit, home.audit),
         ]
 

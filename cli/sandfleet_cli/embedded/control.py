@@ -21,6 +21,7 @@ from . import layout
 
 _SETTLE_WITHIN = layout.FREEZE_WITHIN + 240.0  # a fleet that stops freezes its sandboxes first
 _POLL = 0.05
+_PR_SET_PDEATHSIG = 1
 
 
 @contextmanager
@@ -67,6 +68,34 @@ def stop_fleet(home: Path) -> None:
             _stop(home, alive)
             layout.end_stray_vms(home)
             (home / layout.FLAGS).unlink(missing_ok=True)
+
+
+@contextmanager
+def ledger_up(home: Path) -> Iterator[None]:
+    """Have the fleet's Redis run. If the fleet is down, it runs alone, and the fleet must wait."""
+    from . import processes
+
+    make_private_folder(socket_folder(home))
+    with _locked_for_change(home) as alive:
+        if not _wait_until_settled(home, alive):
+            with subprocess.Popen(
+                processes.redis_command(home),
+                stdout=subprocess.DEVNULL,
+                pass_fds=[alive.fileno()],
+                preexec_fn=_end_with_parent,
+            ) as redis:
+                try:
+                    yield
+                finally:
+                    redis.terminate()
+            return
+    yield
+
+
+def _end_with_parent() -> None:
+    import ctypes
+
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
 
 
 def _stored_flags(home: Path) -> dict[str, Any]:

@@ -59,13 +59,19 @@ def _fleet_key(home: Path) -> str:
     return path.read_text()
 
 
+def backend_settings(home: Path) -> dict[str, str]:
+    return {
+        "redis_url": redis_url(home),
+        "store_url": (home / "objects").as_uri(),
+        "fleet_key": _fleet_key(home),
+    }
+
+
 def environment(settings: Settings) -> dict[str, str]:
     """These replace the user's own, which may describe a real fleet."""
     home = settings.home
     values = {
-        "redis_url": redis_url(home),
-        "store_url": (home / "objects").as_uri(),
-        "fleet_key": _fleet_key(home),
+        **backend_settings(home),
         "listen": f"unix:{staging_socket(home)}",
         "worker_listen": f"unix:{socket_folder(home) / 'worker.sock'}",
         "name": WORKER,

@@ -88,7 +88,7 @@ def _vmm(settings: Settings, driver: Driver) -> CheckResult:
 def _kvm(settings: Settings) -> CheckResult:
     if not (reason := kvm_obstacle()):
         if not (kit := cached_kit(settings.cache)):
-            return "note", "looks usable; a boot will prove it once `sandfleet setup` has built the guest kit"
+            return "note", "looks usable; a boot will prove it once this host has a guest kit"
         probe = asyncio.run(try_kvm(settings, kit))
         if probe.usable:
             return "ok", probe.reason
@@ -101,7 +101,7 @@ def _kvm(settings: Settings) -> CheckResult:
 
 
 def _built(found: object) -> CheckResult:
-    return ("ok", "built") if found else ("note", "will be built on first use")
+    return ("ok", "built") if found else ("note", "will be fetched from the fleet, or built, on first use")
 
 
 def _fleet(home: Path) -> CheckResult:

@@ -5,9 +5,11 @@ import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Annotated, TypeVar
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -16,22 +18,28 @@ from sandfleet import HostError
 from ..console.output import Json, notice, print_json, print_table, report
 from ..installation import require_whole_product
 
-commands = typer.Typer()
+if TYPE_CHECKING:
+    from sandfleet_store.runtime.settings import Settings
 
-A = TypeVar("A")
-B = TypeVar("B")
+commands = typer.Typer()
 
 
 @commands.command(epilog="Example: sandfleet setup --yes")
 def setup(
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Install system packages without asking.")] = False,
+    refresh: Annotated[
+        bool, typer.Option("--refresh", help="Build the kit and stock templates anew, with Debian's updates.")
+    ] = False,
     json: Json = False,
 ) -> None:
-    """Prepare this host. Installs system packages, and builds the guest kit and the default template."""
+    """Prepare this host. Installs system packages, and builds the guest kit and the default template.
+
+    With a worker's settings, it builds only what its fleet lacks, and publishes that.
+    """
     require_whole_product("`sandfleet setup`")
     from sandfleet_store.runtime.settings import Settings
-    from sandfleet_templates import stock, system
-    from sandfleet_templates.kit import ensure_kit
+    from sandfleet_templates import system
+    from sandfleet_workers.fleet_builds import host_setup
 
     from .doctor import check_platform
 
@@ -39,28 +47,34 @@ def setup(
     check_platform()
     if missing := system.missing_packages():
         _install(missing, yes)
-    index = settings.pypi_url.get_secret_value() if settings.pypi_url else None
-    kit, image = _run_both(
-        partial(ensure_kit, settings.cache, mirror=settings.mirror, progress=notice),
-        partial(
-            stock.ensure_stock, "code", settings.cache, mirror=settings.mirror, index=index, progress=notice
-        ),
-    )
-    notice("ready; try: sandfleet run -- python3 -c 'print(6 * 7)'")
-    made = {"installed": missing, "kit": kit.digest, "template": image.ref, "cache": str(settings.cache)}
-    report(made, None, json)
+    fleet: host_setup.Fleet | None = None
+    if settings.redis_url and settings.store_url and settings.fleet_key:
+        fleet = partial(nullcontext, settings)
+    elif refresh and (settings.home / "redis").is_dir():
+        fleet = partial(_embedded_fleet, settings.home)
+    digests = asyncio.run((host_setup.refresh if refresh else host_setup.prepare)(settings, fleet, notice))
+    kit, *templates = digests
+    if not refresh:
+        notice("ready; try: sandfleet run -- python3 -c 'print(6 * 7)'")
+    elif fleet:
+        notice(
+            f"refreshed {', '.join(templates)} for the jobs that are submitted from now on. A worker boots "
+            "the new guest kit once it is restarted (for the embedded fleet: sandfleet down)"
+        )
+    else:
+        notice(f"refreshed the guest kit and {', '.join(templates)} in this host's cache, and in no fleet")
+    made = {"installed": missing, "kit": digests[kit], "template": host_setup.DEFAULT}
+    report(made | {"cache": str(settings.cache), "refreshed": templates if refresh else []}, None, json)
 
 
-def _run_both(first: Callable[[], A], second: Callable[[], B]) -> tuple[A, B]:
-    """A build keeps about one core busy. If one fails, the other still ends and cleans up."""
-    from sandfleet_store.runtime.aio import in_own_thread
+@contextmanager
+def _embedded_fleet(home: Path) -> Iterator["Settings"]:
+    from sandfleet_store.runtime.settings import Settings
 
-    async def run() -> tuple[A, B]:
-        one, other = in_own_thread(first), in_own_thread(second)
-        await asyncio.gather(one, other, return_exceptions=True)
-        return one.result(), other.result()
+    from ..embedded import control, processes
 
-    return asyncio.run(run())
+    with control.ledger_up(home):
+        yield Settings.load(**processes.backend_settings(home))
 
 
 def _install(packages: list[str], yes: bool) -> None:

@@ -54,6 +54,8 @@ class Retention:
         tenants, caught_up = await ledger.tenants.all(), True
         with log_and_continue("archiving"):
             caught_up = await self._archive_for(settings.retention_every)
+        with log_and_continue("collecting old kits and stock images"):
+            await ledger.shared_builds.collect([each.name for each in tenants], settings.keep_uploads)
         with log_and_continue("collecting snapshots"):
             await ledger.snapshots.collect(settings.keep_parts, settings.keep_uploads)
         with log_and_continue("collecting batches"):

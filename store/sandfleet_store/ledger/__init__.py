@@ -27,6 +27,7 @@ from .scheduling.backlog import Backlog
 from .servers import Servers
 from .storage.aliases import Aliases
 from .storage.parts import PartCatalog
+from .storage.shared_builds import SharedBuilds
 from .storage.snapshots import Snapshots
 from .storage.templates import Templates
 from .storage.uploads import Uploads
@@ -51,6 +52,7 @@ class Ledger:
         self.removal = RecordRemoval(connection)
         self.sandboxes = Sandboxes(connection)
         self.servers = Servers(connection)
+        self.shared_builds = SharedBuilds(connection)
         self.snapshots = Snapshots(connection)
         self.templates = Templates(connection)
         self.tenants = Tenants(connection)

@@ -42,15 +42,22 @@ def ensure_kit(cache: Path, *, mirror: str | None = None, progress: Progress = s
     return _kit(_slot(cache, agent).ensure(partial(_build, cache, mirror, agent), progress))
 
 
+def source_fingerprint() -> str:
+    """Equal for the releases whose kits can stand for each other."""
+    return _key(_agent_source())
+
+
 def _agent_source() -> dict[str, bytes]:
     # Read once, so that the key describes what is built even if the files change meanwhile.
     return {str(path.relative_to(AGENT)): path.read_bytes() for path in sorted(AGENT.rglob("*.py"))}
 
 
 def _slot(cache: Path, agent: Mapping[str, bytes]) -> CacheSlot:
-    return CacheSlot(
-        cache / "kit", fingerprint(layer.KEY, _MODULES, _COMMAND, _REVISION, agent), "the guest kit"
-    )
+    return CacheSlot(cache / "kit", _key(agent), "the guest kit")
+
+
+def _key(agent: Mapping[str, bytes]) -> str:
+    return fingerprint(layer.KEY, _MODULES, _COMMAND, _REVISION, agent)
 
 
 def _kit(entry: CacheEntry) -> Kit:

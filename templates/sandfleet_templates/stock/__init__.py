@@ -7,7 +7,7 @@ from pathlib import Path
 
 from sandfleet.errors import InvalidRequest
 from sandfleet_templates.cache import CacheEntry, CacheSlot, fingerprint, stamp
-from sandfleet_templates.models import PATH, Image, Progress, Startup
+from sandfleet_templates.models import PATH, Image, LazyDrive, Progress, Startup
 from sandfleet_templates.progress import silent
 
 STOCK: Mapping[str, int] = {"base": 1, "code": 2, "desktop": 1}
@@ -70,6 +70,13 @@ def ensure_stock(
     return _image(name, version, entry)
 
 
+def image_of(ref: str, digest: str, source: Path | LazyDrive) -> Image:
+    """Of a build that may have been made elsewhere."""
+    name, version = resolve(ref)
+    env = _ENV | ({"DISPLAY": ":0"} if name == "desktop" else {})
+    return Image(name, version, digest, source, env=env, startup=STARTUPS.get(name, Startup()))
+
+
 def _pin(name: str, version: int | None) -> tuple[str, int]:
     return resolve(name if version is None else f"{name}@{version}")
 
@@ -80,9 +87,7 @@ def _slot(cache: Path, name: str, version: int) -> CacheSlot:
 
 
 def _image(name: str, version: int, entry: CacheEntry) -> Image:
-    env = _ENV | ({"DISPLAY": ":0"} if name == "desktop" else {})
-    startup = STARTUPS.get(name, Startup())
-    return Image(name, version, entry.facts["digest"], entry.file(_FILE), env=env, startup=startup)
+    return image_of(f"{name}@{version}", entry.facts["digest"], entry.file(_FILE))
 
 
 def _build(

@@ -8,6 +8,7 @@ from functools import partial
 from secrets import token_hex
 from typing import Any
 
+from sandfleet.models.sandboxes import SandboxSpec
 from sandfleet.models.spec import MachineSpec
 from sandfleet_store.ledger.leases.attempts import Claim, Origin
 from sandfleet_store.runtime.aio import stop
@@ -19,6 +20,7 @@ from ..host.cores import CoreAllocator, CpuClaim
 from ..host.lease_gate import LeaseGate
 from ..masking import Masks
 from ..network.namespace import GuestNetwork
+from ..pool.base_uploader import BaseUploader
 from ..pool.template_versions import TemplateImages
 from ..pool.warm_pool import VmKind, WarmPool
 from ..snapshots.snapshotter import Snapshotter
@@ -41,6 +43,7 @@ class VmLauncher:
     _images: TemplateImages
     _snapshots: SnapshotStore
     _snapshotter: Snapshotter
+    _bases: BaseUploader
     _gate: LeaseGate
     _make_egress: Callable[[Claim[Any], AttemptSecrets, Masks, AuditBuffer], Egress]
     _confirm_resume: Callable[[Claim[Any]], Awaitable[None]]
@@ -76,13 +79,17 @@ class VmLauncher:
         egress = self._prepare_egress(attempt, state, stack)
         with stats.phase("template"):
             using = self._images.use(
-                claim.tenant, claim.template, claim.templates.get(claim.template), progress
+                claim.tenant, claim.template, claim.templates.get(claim.template), progress, claim.stock
             )
             kind = _kind(await stack.enter_async_context(using), claim.spec)
+        if will_freeze := isinstance(claim.spec, SandboxSpec) or claim.spec.after != "destroy":
+            self._bases.expect(claim.template)
         with stats.phase("start"):
             machine, stats.start = await self._pool.take(kind, claim.tenant, claim.rules.max_warm_shapes)
             vm = self._adopt(attempt, machine, kind, state, egress, stack)
             await egress.open(machine.network, None)
+        if will_freeze:
+            stack.enter_context(self._bases.storing(machine, claim.tenant))
         return vm
 
     async def _resume(self, attempt: Attempt[Any], origin: Origin, stack: AsyncExitStack) -> AttemptVm:

@@ -36,6 +36,7 @@ class CacheCleaner:
         async with background(
             repeat_forever("deleting removed snapshots", self._check_parts, longest_pause=self._period),
             repeat_forever("deleting removed templates", self._check_versions, longest_pause=self._period),
+            repeat_forever("deleting replaced stock images", self._check_stock, longest_pause=self._period),
         ):
             await repeat_forever("keeping the disk free", self._parts.cache.space.watch, longest_pause=_EVERY)
 
@@ -46,6 +47,14 @@ class CacheCleaner:
         if files := [self._unchecked.popleft() for _ in range(min(len(self._unchecked), _AT_ONCE))]:
             needed = await self._parts.needed({key for file in files for key in file.made_of})
             self._parts.cache.reconcile(files, needed)
+        await asyncio.sleep(min(_EVERY, self._period))
+
+    async def _check_stock(self) -> None:
+        stock, bases = self._images.stock, self._bases.ready()
+        gone = {key.image for key in bases if not key.identity and stock.is_outdated(key.template, key.image)}
+        if gone := gone | await stock.tidy():
+            self._pool.forget(gone)
+            await self._bases.forget(gone)
         await asyncio.sleep(min(_EVERY, self._period))
 
     async def _check_versions(self) -> None:

@@ -52,6 +52,7 @@ class LazyFile:
         self._read_order: dict[int, None] = {}
         self._saved = 0  # of that
         self._users = 0
+        self.is_damaged = False  # one of its chunks could not be read
         self._upkeep: asyncio.Task[None] | None = None
         self._ending: set[asyncio.Task[None]] = set()
 
@@ -174,6 +175,7 @@ class LazyFile:
         try:
             contents = await self._reader.read(chunks)
         except ChunkDamaged as error:
+            self.is_damaged = True
             raise PartDamaged(self._role, self.part.sha256, error) from error
         if keep:
             await self._local.keep(self._tenant, chunks, contents)

@@ -93,6 +93,18 @@ class Pins:
                 held.sources.add(stamp)
         return Part(sha256=name, size=stamp[2], shared=shared)
 
+    async def identify(self, source: Path, *, shared: bool = False) -> Part:
+        """Hash a file that will never change, once for this and for `add`, and leave it where it is."""
+        stamp = stamp_of(await in_thread(source.stat))
+        async with self.parts.lock(stamp):
+            name = self.parts.hashed.get(stamp) or await in_bulk_thread(sparse.digest, source)
+            self.parts.hashed[stamp] = name
+        return Part(sha256=name, size=stamp[2], shared=shared)
+
+    async def recognize(self, source: Path, part: Part) -> None:
+        """Spare `add` the hashing of a file that is known to be that part."""
+        self.parts.hashed[stamp_of(await in_thread(source.stat))] = part.sha256
+
     def _hold(self, pinned: CachedFile) -> None:
         old, self._held[pinned.key.name] = self._held.get(pinned.key.name), pinned
         self._let_go(old)

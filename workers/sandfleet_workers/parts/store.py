@@ -8,11 +8,15 @@ from typing import TypeVar
 from weakref import WeakValueDictionary
 
 from sandfleet.errors import NotFound
+from sandfleet.models.units import MIB
+from sandfleet_store.backends import Backends
 from sandfleet_store.chunks.cutting import LARGEST
-from sandfleet_store.chunks.store import ChunkStore
+from sandfleet_store.chunks.names import FLEET
+from sandfleet_store.chunks.reader import ChunkDamaged
+from sandfleet_store.chunks.store import AT_ONCE, ChunkStore
 from sandfleet_store.ledger.storage.parts import NewPart, PartRecord
 from sandfleet_store.objects import Corrupt
-from sandfleet_store.runtime.aio import in_bulk_thread, in_thread
+from sandfleet_store.runtime.aio import for_each_concurrently, in_bulk_thread, in_thread
 from sandfleet_workers.parts import codec
 from sandfleet_workers.parts.cache import CacheKey, PartCache
 from sandfleet_workers.parts.lazy_file import LazyFile
@@ -21,6 +25,8 @@ from sandfleet_workers.parts.part import Part, PartDamaged
 from sandfleet_workers.parts.pins import Pins
 
 T = TypeVar("T")
+
+_REPAIRS = 3  # the list, then the packs that it names, then the check
 
 
 class PartStore:
@@ -32,7 +38,8 @@ class PartStore:
 
     def __init__(self, cache: PartCache, chunks: ChunkStore, *, lazy: bool = True) -> None:
         """Without `lazy`, for a VMM that needs plain files, `open` fetches them whole."""
-        self.cache, self._chunks, self._catalog, self._lazy = cache, chunks, chunks.catalog, lazy
+        self.cache, self._chunks, self._catalog, self.lazy = cache, chunks, chunks.catalog, lazy
+        self.renew_every = chunks.renew_every  # a part that no snapshot lists must be uploaded so often
         self._local = LocalChunks(cache)
         self._open: WeakValueDictionary[tuple[str, str], LazyFile] = WeakValueDictionary()
 
@@ -62,20 +69,51 @@ class PartStore:
         async def open_lazily(record: PartRecord) -> LazyFile | None:
             return await self._lazy_file(pins, role, part, record) if record.is_list else None
 
-        is_wanted = self._lazy and not await pins.find(part.sha256, shared=part.shared)
+        is_wanted = self.lazy and not await pins.find(part.sha256, shared=part.shared)
         if is_wanted and (file := await self._read_object(pins, role, part, open_lazily)):
             pins.hold_lazy(file)
             return file
         return await self.fetch(pins, role, part)
 
-    async def lend(self, pins: Pins, role: str, part: Part) -> None:
-        """Take the chunks of a shared part, which is stored and which `pins` keeps whole, from its file."""
+    async def lend(self, role: str, part: Part, path: Path) -> None:
+        """Take the chunks of a shared part, which is stored, from this file for as long as it exists."""
 
         async def lend(record: PartRecord) -> None:
             if record.is_list:
-                self._local.lend(pins.path(part.sha256), (await self._chunks.open(record)).chunks)
+                self._local.lend(path, (await self._chunks.open(record)).chunks)
 
-        await self._read_object(pins, role, part, lend)
+        await self._read_object(Pins(self.cache, FLEET), role, part, lend)
+
+    async def repair(self, part: Part, path: Path) -> None:
+        """Read all of a shared part from the store, and upload from this file whatever cannot be read."""
+        pins, (_, name) = Pins(self.cache, FLEET), await self._names(CacheKey(FLEET, part.sha256))
+        for _ in range(_REPAIRS):
+            if not (record := await self._catalog.find(name)) or await self._is_readable(part, record):
+                return
+            await self._catalog.report_damage(name, record.object)
+            await self._put(pins, part, path, NewPart(name, FLEET))
+        raise Corrupt(f"the object store does not give back part {part.sha256} as it was written")
+
+    async def _is_readable(self, part: Part, record: PartRecord) -> bool:
+        """Every pack is tried, so that all the damaged ones are reported."""
+        damage = []
+
+        async def read(numbers: list[int]) -> None:
+            try:
+                await reader.read([reader.chunks[number] for number in numbers])
+            except ChunkDamaged as error:
+                damage.append(error)
+
+        try:
+            if record.is_list:
+                reader = await self._chunks.open(record)
+                await for_each_concurrently(AT_ONCE, read, reader.chunks.by_pack(range(len(reader.chunks))))
+            else:
+                async with self.cache.draft() as draft:
+                    await self._expand(part, record, draft)
+        except (NotFound, Corrupt, ValueError):
+            return False
+        return not damage
 
     async def needed(self, keys: Collection[CacheKey]) -> set[CacheKey]:
         """Those of these parts and packs that the fleet still keeps."""
@@ -175,7 +213,7 @@ class PartStore:
         """One for all who read it at the same time."""
         key = pins.key(part.sha256, shared=part.shared).owner, record.object
         async with self.cache.lock(("open", key)):
-            if (file := self._open.get(key)) is None:
+            if (file := self._open.get(key)) is None or file.is_damaged:
                 reader = await self._chunks.open(record)
                 file = LazyFile(part, role, record.name, key[0], reader, self._local, self._chunks)
                 self._open[key] = file
@@ -195,6 +233,15 @@ class PartStore:
                         await in_thread(file.write, chunk)
             keyring = await self._chunks.keyring()
             await in_bulk_thread(codec.expand, stored, target, part.sha256, part.size, record.name, keyring)
+
+
+def open_part_store(cache: PartCache, backends: Backends) -> PartStore:
+    settings, catalog = backends.settings, backends.ledger.parts
+    cache.limit(settings.snapshot_cache * MIB)
+    chunks = ChunkStore(
+        backends.store, catalog, backends.keys.load, settings.keep_parts, cache.space.make_room
+    )
+    return PartStore(cache, chunks)
 
 
 def _is_owned(old: PartRecord, owner: str) -> bool:

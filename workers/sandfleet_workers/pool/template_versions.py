@@ -11,6 +11,7 @@ from pydantic import BaseModel, ValidationError
 
 from sandfleet.errors import HostError
 from sandfleet_store.ledger.leases.attempts import HeldVersion
+from sandfleet_store.ledger.storage.shared_builds import StockPin
 from sandfleet_store.runtime.retries import retry_while_unavailable
 from sandfleet_templates.models import PATH, Image, LazyDrive, Progress, Startup
 from sandfleet_templates.oci import ImageConfig
@@ -56,11 +57,17 @@ class TemplateImages:
 
     @asynccontextmanager
     async def use(
-        self, tenant: str, ref: str, version: HeldVersion | None, progress: Progress
+        self,
+        tenant: str,
+        ref: str,
+        version: HeldVersion | None,
+        progress: Progress,
+        pin: StockPin | None = None,
     ) -> AsyncIterator[Image]:
-        """Without `version`, it is a stock template."""
+        """Without `version`, it is a stock template, of which `pin` chooses the build."""
         if version is None:
-            yield await self.stock.get(ref, progress)
+            async with self.stock.use(ref, progress, pin) as image:
+                yield image
             return
         document = VersionDocument.parse(ref, version.document)
         held = self._held.setdefault(version.id, _PinnedImage(Pins(self._parts.cache, tenant)))

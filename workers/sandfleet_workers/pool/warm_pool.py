@@ -97,9 +97,13 @@ class WarmPool:
         filling = (refill.kind for refill in self._refills)
         return {kind.image for kind in (*self._ready, *self._kept, *self._targets(), *filling)}
 
+    def kept_machines(self) -> list[Machine]:
+        """A ready VM of each kind that is kept whatever the demand."""
+        return [machine for kind in self._kept for machine in self._ready.get(kind, [])[:1]]
+
     def forget(self, identities: Container[str]) -> None:
-        """Warm these versions of templates no more. Their files may go."""
-        self._demand.forget(lambda _, kind: kind.image.identity in identities)
+        """Warm these versions of templates, or stock images by digest, no more. Their files may go."""
+        self._demand.forget(lambda _, kind: (kind.image.identity or kind.image.digest) in identities)
 
     async def take(self, kind: VmKind, tenant: str, most_shapes: int | None) -> tuple[Machine, StartMethod]:
         """A running VM for one job, which must `destroy` it through this pool."""

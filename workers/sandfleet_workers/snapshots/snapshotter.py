@@ -19,10 +19,9 @@ from sandfleet_workers.vm.startup import renew, start_up
 class Snapshotter:
     """Make only one for `machines`, as it owns the parts in their folder."""
 
-    def __init__(self, machines: MachineFactory) -> None:
-        self.parts = PartCache(machines.folder / "parts", machines.space)
+    def __init__(self, machines: MachineFactory, parts: PartCache | None = None) -> None:
+        self.parts = parts or PartCache(machines.folder / "parts", machines.space)
         self._machines, self.host = machines, SnapshotHost.model_validate(machines.driver)
-        self.has_lazy_drives = machines.driver.has_lazy_drives
         self._recorders: dict[Machine, Recorder] = {}
 
     def recorder(self, machine: Machine, tenant: str) -> Recorder:

@@ -144,9 +144,11 @@ class BaseSnapshots:
             await in_thread(remove_folders, *(base.folder for base in unused))
 
     async def forget(self, identities: Container[str]) -> None:
-        """Remove those of these versions of templates, each once its last clone has ended."""
-        self.shapes.forget(lambda key: key.identity in identities)
-        for base in [base for key, base in self._current.items() if key.identity in identities]:
+        """Remove those of these versions, or digests of stock, each once its last clone has ended."""
+        self.shapes.forget(lambda key: (key.identity or key.image) in identities)
+        for base in [
+            base for key, base in self._current.items() if (key.identity or key.image) in identities
+        ]:
             self.retire(base)
         await self.trim()
 

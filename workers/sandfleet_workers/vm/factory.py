@@ -48,7 +48,14 @@ class MachineFactory:
     """Nobody else may use `folder` meanwhile. Whatever goes wrong in starting a machine is a VmFault."""
 
     def __init__(
-        self, driver: Driver, kit: Kit, folder: Path, *, deadline_scale: float = 1.0, max_bases: int = 8
+        self,
+        driver: Driver,
+        kit: Kit,
+        folder: Path,
+        *,
+        deadline_scale: float = 1.0,
+        max_bases: int = 8,
+        space: DiskSpace | None = None,
     ) -> None:
         self.driver, self.kit, self.folder = driver, kit, folder.absolute()
         self.platform = PLATFORM.format(driver)
@@ -57,7 +64,7 @@ class MachineFactory:
         self._in_use: set[Path] = set()
         platform = BasePlatform.model_validate(vars(driver) | {"kit": kit.digest})
         self.bases = BaseSnapshots(self.folder / "bases", platform, max_bases)
-        self.space = DiskSpace(self.folder)
+        self.space = space or DiskSpace(self.folder)
         self.space.add(self.bases.shrink, last_resort=True)
 
     def has_base(self, image: Image, shape: Shape) -> bool:
@@ -223,6 +230,15 @@ class MachineFactory:
                 raise DiskFull(self.folder) from error
             fault = AccelFault if isinstance(error, AccelFault) else VmFault
             raise fault(f"a VM did not start: {error}") from error
+
+
+async def end_leftover_vms(folder: Path, deadline_scale: float) -> None:
+    """Those of an earlier worker, before there is a factory to `sweep` their files."""
+    if vms := await in_thread(lambda: list(folder.absolute().glob("vms/*/"))):
+        log.info(
+            "leftover VMs ended",
+            processes=await in_thread(kill_leftovers, vms, _LEFTOVER_EXIT * deadline_scale),
+        )
 
 
 @contextlib.asynccontextmanager

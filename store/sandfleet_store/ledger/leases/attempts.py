@@ -13,6 +13,7 @@ from sandfleet.models.templates import BuildSpec
 from ..accounts.tenants import read_rules
 from ..connection import LedgerSection
 from ..jobs.record import attempt_prefix
+from ..storage.shared_builds import StockPin
 
 FAULT = "fault"
 
@@ -53,6 +54,7 @@ class Claim(Generic[Spec]):
     log_size: int = 0  # stored before a suspension
     templates: Mapping[str, HeldVersion] = field(default_factory=dict)  # by NAME@VERSION
     rules: TenantRules = field(default_factory=TenantRules)  # the tenant's, as they are now
+    stock: StockPin | None = None
 
     @property
     def resumes(self) -> bool:
@@ -114,6 +116,7 @@ class Attempts(LedgerSection):
             last_try=found["last_try"],
             first_token=first_token,
             log_size=int(log_size),
+            stock=StockPin(*found["stock"]),
             rules=read_rules(found["rules"]),
             templates={ref: HeldVersion(*held) for ref, held in dict(found["templates"]).items()},
         )

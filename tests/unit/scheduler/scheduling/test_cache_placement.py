@@ -100,8 +100,7 @@ async def test_a_snapshots_memory_that_is_whole_on_a_worker_attracts_its_jobs(fl
 
 async def test_a_workers_stock_image_attracts_what_was_built_on_it(fleet):
     stock, parts = await fleet.store_stock("first", BASE), fleet.hosts["third"]
-    await parts.fetch(pins := Pins(parts.cache, ""), "image", stock)
-    await parts.lend(pins, "image", stock)
+    await parts.lend("image", stock, await parts.fetch(Pins(parts.cache, ""), "image", stock))
     assert await chosen_for(fleet, await fleet.version("b", BASE + b"own")) == "third"
 
 

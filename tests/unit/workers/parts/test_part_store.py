@@ -139,7 +139,7 @@ async def test_a_stock_image_on_this_host_stands_in_for_its_chunks_while_it_is_s
     parts, content = fleet.host("reader"), BASE + OWN
     stock = await add(pins := Pins(parts.cache, ""), fleet.folder / "stock", BASE, shared=True)
     await parts.upload(pins, "image", stock)
-    await parts.lend(pins, "image", stock)
+    await parts.lend("image", stock, pins.path(stock.sha256))
     file, before = await fleet.open(await fleet.upload(content)), fleet.cached()
     assert await read(file, 0, len(content)) == content
     assert fleet.cached() - before < len(OWN) + 2 * LARGEST

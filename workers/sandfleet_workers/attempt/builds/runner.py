@@ -138,7 +138,7 @@ class BuildRunner:
         if ref := self._spec.bases.get(name):
             own = self._claim.templates.get(ref)
             image = await stack.enter_async_context(
-                self._images.use(self._claim.tenant, ref, own, self._notice)
+                self._images.use(self._claim.tenant, ref, own, self._notice, self._claim.stock)
             )
             config = (
                 VersionDocument.parse(ref, own.document).config if own else ImageConfig(env=dict(image.env))
@@ -170,6 +170,9 @@ class BuildRunner:
             async with self._launcher.boot(self._attempt, image) as vm:
                 await vm.machine.guest.stat(GuestContext("/", image.user), "/")  # fails for an unknown USER
         self._notice(f"Storing {format_size(-(-part.size // MIB))}")
+        for ref in self._spec.bases.values():
+            if ref not in self._claim.templates:  # or a stock image's chunks would be stored as the tenant's
+                await self._images.stock.wait_until_published(ref)
         await self._publisher.publish_image(part, built.path)
         details = {
             "recipe": _stored(self._spec.recipe),

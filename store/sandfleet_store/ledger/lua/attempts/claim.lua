@@ -27,6 +27,7 @@ return cjson.encode({
   tenant = job.tenant, spec = spec, summary = summary, uploads = uploads, waited = claimed - job.queued,
   rules = {rules = rules, policy = policy, owner = owner},
   templates = templates, builds = call('HGET', job.key, 'builds'),
+  stock = {pinned_at(job), tonumber(call('GET', key('shared_builds_revision')) or 0)},
   sandbox = job.sandbox, log = log, last_try = tonumber(job.retried) >= tonumber(job.retries),
   origin = snapshot and {
     manifest = call('HGET', key('snapshot', snapshot), 'manifest'),

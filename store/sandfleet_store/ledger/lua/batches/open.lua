@@ -17,7 +17,10 @@ call('HDEL', batch, 'stop', 'reason', 'swept', 'errors', 'concurrency', 'max_err
 for _, field in ipairs({'name', 'concurrency', 'max_errors'}) do
   if args[field] then call('HSET', batch, field, args[field]) end
 end
-if tonumber(unfinished or 0) == 0 then call('ZADD', key('idle_batches'), now, id) end
+if tonumber(unfinished or 0) == 0 then
+  call('ZADD', key('idle_batches'), now, id)
+  call('HSET', batch, 'began', now)
+end
 if call('EXISTS', key('parked', id)) == 1 then call('SADD', key('untended_batches'), id) end
 call('HSET', batch, 'opened', now)
 count_batch(id)

@@ -78,13 +78,18 @@ local function unindex(pack)
   end)
 end
 
--- Returns how many records that took.
-local function discard_part(part)
-  local packs, charged = packs_of(part), keep_for_steps(part, (charge_of(part.key)), -1)
+local function release_packs(part)
+  local packs = packs_of(part)
   for _, name in ipairs(packs) do
     if call('HINCRBY', key('part', name), 'lists', -1) == 0 then call('ZADD', key('parts'), 'NX', 0, name) end
   end
-  local chunks = unindex(part)
+  return #packs
+end
+
+-- Returns how many records that took.
+local function discard_part(part)
+  local charged = keep_for_steps(part, (charge_of(part.key)), -1)
+  local packs, chunks = release_packs(part), unindex(part)
   discard(part.key, part.object)
-  return 1 + #packs + charged + chunks
+  return 1 + charged + packs + chunks
 end

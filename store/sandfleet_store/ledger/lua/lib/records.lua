@@ -24,6 +24,12 @@ local function kind_of(job) return job.sandbox and 'sandbox' or 'job' end
 -- The versions of its tenant's templates that a job holds, as ids by NAME@VERSION.
 local function versions_of(job) return cjson.decode(call('HGET', job.key, 'versions') or '{}') end
 
+-- A job gets the builds of stock templates that were current at this time.
+local function pinned_at(job)
+  local created = tonumber(call('HGET', job.key, 'created'))
+  return math.min(created, tonumber(job.batch and call('HGET', key('batch', job.batch), 'began') or created))
+end
+
 -- A suspension is not a new attempt.
 local function next_attempt(job) return job.attempts + (job.resume and 0 or 1) end
 

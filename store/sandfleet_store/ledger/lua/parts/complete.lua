@@ -17,6 +17,11 @@ call('ZREM', key('garbage'), args.object)
 if old then
   call('HDEL', name, 'damaged')
   call('ZADD', key('garbage'), now, old.object)
+  if old.shared and args.packs then  -- a list that was made again, without the packs that are damaged
+    for _, pack in ipairs(args.packs) do call('HINCRBY', key('part', pack), 'lists', 1) end
+    release_packs(old)
+    call('HSET', name, 'packs', cjson.encode(args.packs))
+  end
 else
   call('HSET', name, 'size', args.size, 'users', 0)
   if args.tenant == '' then call('HSET', name, 'shared', 1) end

@@ -1,6 +1,7 @@
 """The public registries' addresses, read from the tools that have them built in.
 
-Many hosts have no Node, but the `code` template has. That image is the worker's own work.
+Many hosts have no Node, but the `code` template has. That image is the fleet's own work. A worker that reads
+it from the store gets `excerpts` of it with the published build.
 """
 
 import importlib.util
@@ -8,7 +9,7 @@ import re
 import shutil
 import sysconfig
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -23,6 +24,18 @@ from .host_programs import ask, read
 COREPACK_SOURCE = "dist/lib/corepack.cjs"
 _PIP_SOURCE = "_internal/models/index.py"
 _ORIGIN = r"(https://[a-z0-9.-]+)"
+_PIP = rf'\bPyPI = \w+\(\s*"{_ORIGIN}/",\s*file_storage_domain="([\w.-]+)"'
+_COREPACK = [
+    _ORIGIN + path for path in (r"/npm/-/npm-\{\}", r"/yarn/-/yarn-\{\}", r"/\{\}/packages/yarnpkg-cli/")
+]
+_NPM = f"registry: '{_ORIGIN}"
+_IN_STOCK = {
+    "pip": (f"/usr/lib/python3/dist-packages/pip/{_PIP_SOURCE}", [_PIP]),
+    "corepack": (f"/usr/share/nodejs/corepack/{COREPACK_SOURCE}", _COREPACK),
+    "npm": ("/usr/share/nodejs/npm/node_modules/npm-registry-fetch/lib/default-opts.js", [_NPM]),
+}
+
+_published: dict[str, str] = {}
 
 
 class PipDefaults(NamedTuple):
@@ -38,7 +51,7 @@ class CorepackDefaults(NamedTuple):
 
 def pip(settings: Settings) -> PipDefaults | None:
     for text in _pip_sources(settings):
-        if match := re.search(rf'\bPyPI = \w+\(\s*"{_ORIGIN}/",\s*file_storage_domain="([\w.-]+)"', text):
+        if match := re.search(_PIP, text):
             return PipDefaults(f"{match[1]}/", f"https://{match[2]}/")
     return None
 
@@ -47,20 +60,18 @@ def corepack(settings: Settings) -> CorepackDefaults | None:
     program = shutil.which("corepack")
     if program and (found := read_corepack(read(Path(program).resolve().parent.parent / COREPACK_SOURCE))):
         return found
-    return read_corepack(_in_stock(settings, f"/usr/share/nodejs/corepack/{COREPACK_SOURCE}"))
+    return read_corepack(_in_stock(settings, "corepack"))
 
 
 def read_corepack(text: str) -> CorepackDefaults | None:
-    paths = (r"/npm/-/npm-\{\}", r"/yarn/-/yarn-\{\}", r"/\{\}/packages/yarnpkg-cli/")
-    found = [f"{match[1]}/" for path in paths if (match := re.search(_ORIGIN + path, text))]
-    return CorepackDefaults(*found) if len(found) == len(paths) else None
+    found = [f"{match[1]}/" for pattern in _COREPACK if (match := re.search(pattern, text))]
+    return CorepackDefaults(*found) if len(found) == len(_COREPACK) else None
 
 
 def npm(settings: Settings) -> str | None:
     if found := corepack(settings):
         return found.npm
-    source = _in_stock(settings, "/usr/share/nodejs/npm/node_modules/npm-registry-fetch/lib/default-opts.js")
-    return f"{match[1]}/" if (match := re.search(f"registry: '{_ORIGIN}", source)) else None
+    return f"{match[1]}/" if (match := re.search(_NPM, _in_stock(settings, "npm"))) else None
 
 
 def pip_wheels() -> list[Path]:
@@ -80,13 +91,29 @@ def _pip_sources(settings: Settings) -> Iterator[str]:
             yield files.read(f"pip/{_PIP_SOURCE}").decode()
     if match := re.search(r" from (.+) \(python", ask("pip3", "--version") or ""):
         yield read(Path(match[1], _PIP_SOURCE))
-    yield _in_stock(settings, f"/usr/lib/python3/dist-packages/pip/{_PIP_SOURCE}")
+    yield _in_stock(settings, "pip")
 
 
-def _in_stock(settings: Settings, path: str) -> str:
+def excerpts(image: Path) -> dict[str, str]:
+    """By tool, the pieces of its source in a stock image that name its registries. Blocks."""
+    return {tool: text for tool in _IN_STOCK if (text := _excerpt(image, tool))}
+
+
+def add_published(found: Mapping[str, str]) -> None:
+    """The `excerpts` of one of the fleet's images, for when this host has none."""
+    _published.update(found)
+
+
+def _excerpt(image: Path, tool: str) -> str:
+    path, patterns = _IN_STOCK[tool]
+    text = ask(system.program("debugfs"), "-R", f"cat {path}", image) or ""
+    return "\n".join(match[0] for pattern in patterns if (match := re.search(pattern, text)))
+
+
+def _in_stock(settings: Settings, tool: str) -> str:
     with suppress(SandfleetError):
         for version in range(STOCK["code"], 0, -1):
             image = cached_stock("code", settings.cache, version=version)
-            if image and (text := ask(system.program("debugfs"), "-R", f"cat {path}", image.path)):
+            if image and (text := _excerpt(image.path, tool)):
                 return text
-    return ""
+    return _published.get(tool, "")

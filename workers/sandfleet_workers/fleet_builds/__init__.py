@@ -1,0 +1,1 @@
+"""The one build of the kit and of each stock template that all workers of a fleet use."""
