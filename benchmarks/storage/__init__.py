@@ -1,0 +1,1 @@
+"""`python -m benchmarks.storage`. docs/reference/performance.md has each figure's method."""
