@@ -93,7 +93,7 @@ async def _keep_for_pinned_jobs(
     if not await ledger.shared_builds.has_pinned_jobs([each.name for each in await ledger.tenants.all()]):
         return
     for what in (builds.known[key] for key in keys):
-        if not (what.is_kit or builds.view.find(what.key)) and await in_thread(what.find):
+        if not (what.is_kit or builds.view.find(what.key)) and await in_thread(what.find) is not None:
             await builds.get(what.key, progress)
             await builds.wait_until_published(what.key)
 

@@ -164,7 +164,7 @@ class BuildPublisher:
         for key in self.known.keys() & {*self.view.wanted, *self._used}:
             if self.view.find(key):
                 continue
-            if key in self._publications or await in_thread(self.known[key].find):
+            if key in self._publications or await in_thread(self.known[key].find) is not None:
                 self._begin(key)
             if key in self.view.wanted:
                 self.hurry(key)

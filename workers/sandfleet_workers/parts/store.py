@@ -96,7 +96,7 @@ class PartStore:
 
     async def _is_readable(self, part: Part, record: PartRecord) -> bool:
         """Every pack is tried, so that all the damaged ones are reported."""
-        damage = []
+        damage: list[ChunkDamaged] = []
 
         async def read(numbers: list[int]) -> None:
             try:
