@@ -49,7 +49,7 @@ def setup(
         _install(missing, yes)
     fleet: host_setup.Fleet | None = None
     if settings.redis_url and settings.store_url and settings.fleet_key:
-        fleet = partial(nullcontext[Settings], settings)
+        fleet = lambda: nullcontext(settings)  # noqa: E731
     elif refresh and (settings.home / "redis").is_dir():
         fleet = partial(_embedded_fleet, settings.home)
     digests = asyncio.run((host_setup.refresh if refresh else host_setup.prepare)(settings, fleet, notice))

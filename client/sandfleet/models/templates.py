@@ -124,7 +124,7 @@ class TemplateVersion(ResponseModel):
     version: int
     current: bool = True
     stock: bool = False
-    digest: str | None = Field(None, description="Of its file system; each worker builds a stock one itself")
+    digest: str | None = Field(None, description="Of its file system; none for a stock one")
     size: int | None = Field(None, description="Bytes of its file system")
     exclusive_bytes: int | None = Field(None, description="Stored bytes that removing it alone would free")
     shared_bytes: int | None = Field(

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from sandfleet.errors import HostError
-from sandfleet_templates.cache import CacheSlot, stamp
+from sandfleet_templates.cache import CacheSlot, installed, staging, stamp
 from sandfleet_templates.progress import silent
 
 
@@ -140,3 +140,25 @@ def test_superseded_entries_go_unless_a_live_process_was_given_them(tmp_path):
         assert names(tmp_path) == {"used", "new"}
     CacheSlot(tmp_path, "newer", "it", keep=0).ensure(writing(b""), silent)
     assert names(tmp_path) == {"new", "newer"}
+
+
+def refresh(cache, content, during=lambda: None):
+    with staging(cache) as staged:
+        CacheSlot(staged / "things", "key", "the thing").ensure(writing(content), silent)
+        with installed(staged, cache):
+            during()
+
+
+def test_a_refresh_replaces_an_entry_unless_it_fails(slot, tmp_path):
+    def fail():
+        assert slot.find().file("file").read_bytes() == b"lost"
+        raise HostError("the store is away")
+
+    slot.ensure(writing(b"old"), silent)
+    with pytest.raises(HostError, match="the store is away"):
+        refresh(tmp_path, b"lost", fail)
+    assert slot.find().file("file").read_bytes() == b"old"
+    for content in (b"new", b"newer"):
+        refresh(tmp_path, content)
+        assert (slot.find().file("file").read_bytes(), len(names(slot.family))) == (content, 1)
+    assert names(tmp_path / ".refresh") == set()

@@ -6,6 +6,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import structlog
+
 from sandfleet_store.chunks.names import FLEET
 from sandfleet_store.runtime.aio import stop
 from sandfleet_store.runtime.retries import log_and_continue
@@ -16,6 +18,8 @@ from ..parts.pins import Pins
 from ..snapshots.manifest import SnapshotTemplate
 from ..vm.layout import BASE, BASE_DISK, BASE_MEMORY, IMAGE, TOOLS
 from ..vm.machine import Machine
+
+log = structlog.get_logger()
 
 _LOOK_EVERY = 1.0
 _AFTER_A_FAILURE = 5.0
@@ -87,6 +91,7 @@ class BaseUploader:
                                 part = await pins.add(path, shared=is_shared, lasting=True)
                                 await self._parts.upload(pins, role, part)
                             due = loop.time() + self._parts.renew_every
+                            log.info("base snapshot stored", folder=key[1].name)
                     with suppress(TimeoutError):
                         async with asyncio.timeout_at(due):
                             await upload.is_unused.wait()

@@ -29,7 +29,6 @@ from sandfleet_workers.parts.pins import Pins
 from sandfleet_workers.pool import stock_images
 from tests.support.redis import RedisServer
 from tests.support.snapshots import part_store
-from tests.support.stand_in import eventually
 
 BASE, KIT, SIZE = "base@1", "kit-0", 3 << 20
 _STUCK_BUILDER = """
@@ -136,15 +135,14 @@ async def test_of_workers_that_race_one_builds_and_the_others_read_its_bytes(hos
 
 
 async def test_a_waiting_worker_says_so_and_takes_over_from_a_builder_that_is_killed(host, redis):
-    worker, lines = await host("a"), []
+    worker, lines = await host("a"), asyncio.Queue()
     doomed = await asyncio.create_subprocess_exec(
         sys.executable, "-c", _STUCK_BUILDER, redis.url, stdout=asyncio.subprocess.PIPE
     )
     try:
         await doomed.stdout.readline()
-        getting = asyncio.create_task(worker.images.get("base", lines.append))
-        await eventually(lambda: lines)
-        assert (lines[0], worker.built) == ("Waiting for worker doomed to build base@1", [])
+        getting = asyncio.create_task(worker.images.get("base", lines.put_nowait))
+        assert (await lines.get(), worker.built) == ("Waiting for worker doomed to build base@1", [])
     finally:
         doomed.send_signal(signal.SIGKILL)
         await doomed.communicate()
@@ -223,7 +221,7 @@ async def test_what_is_replaced_or_unused_goes_and_a_current_template_stays(host
     old = await second.images.get("base", silent)
     new = await upload(first.parts, first.known[BASE], first.fill(), repair=False)
     assert await ledger.shared_builds.publish([new], replace=True)
-    await eventually(lambda: second.builds.view.find(BASE).digest == new.digest)
+    await second.builds.read()
     assert (await second.images.get("base", silent)).digest == new.digest
     assert await second.images.tidy() == set()
     monkeypatch.setattr(stock_images, "_OUTDATED_AFTER", 0)
