@@ -95,9 +95,8 @@ def test_no_record_log_message_argument_webhook_or_stored_object_has_it(cluster,
         assert files_with(place, key) == []
     assert key not in cluster.workers[0].log.read_text()
     assert files_with(cluster.folder / "redis", result.id), "the search finds what is there"
-    assert {part.read_bytes()[:8] for part in Path(store, "parts").rglob("*") if part.is_file()} == {
-        b"SFENC001"
-    }
+    headers = {part.read_bytes()[:8] for part in Path(store, "parts").rglob("*") if part.is_file()}
+    assert headers == {b"SFENC001", b"SFPACK01"}  # both are encrypted
 
 
 def test_a_sandbox_masks_results_terminals_and_errors_also_after_a_fork(fleet, key):
