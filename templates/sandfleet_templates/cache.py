@@ -164,6 +164,18 @@ def release(entry: Path) -> None:
     CacheSlot(entry.parent, entry.stem, entry.name).remove_replaced()
 
 
+def remove_replaced(cache: Path) -> None:
+    """Remove the entries that were still held when a refresh replaced them, and no longer are."""
+    for entry in _entries(cache):
+        if entry.suffix:
+            CacheSlot(entry.parent, entry.stem, entry.name).remove_replaced()
+
+
+def _entries(cache: Path) -> list[Path]:
+    found = (path.parent for depth in ("*/*", "stock/*/*") for path in cache.glob(f"{depth}/{_MANIFEST}"))
+    return [path for path in found if not path.name.startswith(_SCRATCH)]
+
+
 @contextmanager
 def staging(cache: Path) -> Iterator[Path]:
     """An empty cache on the same file system, for builds that are to be `installed`."""
@@ -180,12 +192,14 @@ def staging(cache: Path) -> Iterator[Path]:
 @contextmanager
 def installed(staged: Path, cache: Path) -> Iterator[None]:
     """Have the entries of `staged` replace those of `cache`, unless the block raises."""
-    entries = [path.parent for depth in ("*/*", "stock/*/*") for path in staged.glob(f"{depth}/{_MANIFEST}")]
+    entries = _entries(staged)
     slots = [CacheSlot(cache / entry.parent.relative_to(staged), entry.name, entry.name) for entry in entries]
-    with ExitStack() as undo:
+    with ExitStack() as held, ExitStack() as undo:
         for entry, slot in zip(entries, slots, strict=True):
             with slot._build_lock(silent):
-                _let_go(slot.path)
+                with suppress(FileNotFoundError):
+                    _hold(old := slot.path)  # so that it is still there if this is undone
+                    held.callback(_let_go, old)
                 target = entry.rename(slot._generation(max(slot._generations(), default=-1) + 1))
             undo.callback(target.rename, entry)
             _let_go(entry)

@@ -21,6 +21,7 @@ from sandfleet_store.runtime.aio import background, in_thread, racing
 from sandfleet_store.runtime.http_server import advertised, listen
 from sandfleet_store.runtime.settings import Settings
 from sandfleet_templates import stock
+from sandfleet_templates.cache import remove_replaced
 from sandfleet_templates.kit import cached_kit
 from sandfleet_templates.models import Kit
 
@@ -78,6 +79,7 @@ async def _open(settings: Settings, name: str, stack: AsyncExitStack) -> "Worker
     await end_leftover_vms(home.machines, settings.deadline_scale)
     cache = PartCache(home.machines / "parts", DiskSpace(home.machines))
     await cache.sweep()
+    await in_thread(remove_replaced, settings.cache)
     stack.push_async_callback(cache.settle)
     cache.space.add(OldestFirst(home.packages).shrink)
     backends = await stack.enter_async_context(open_backends(settings))

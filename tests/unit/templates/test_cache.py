@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from sandfleet.errors import HostError
-from sandfleet_templates.cache import CacheSlot, installed, staging, stamp
+from sandfleet_templates.cache import CacheSlot, installed, remove_replaced, staging, stamp
 from sandfleet_templates.progress import silent
 
 
@@ -162,3 +162,23 @@ def test_a_refresh_replaces_an_entry_unless_it_fails(slot, tmp_path):
         refresh(tmp_path, content)
         assert (slot.find().file("file").read_bytes(), len(names(slot.family))) == (content, 1)
     assert names(tmp_path / ".refresh") == set()
+
+
+def test_an_entry_that_was_in_use_during_a_refresh_goes_later(slot, tmp_path):
+    with other_process(slot.family, slot.key, "lambda *folders: {}"):
+        refresh(tmp_path, b"new")
+        remove_replaced(tmp_path)
+        assert names(slot.family) == {"key", "key.1"}
+    remove_replaced(tmp_path)
+    assert names(slot.family) == {"key.1"}
+
+
+def test_nobody_removes_an_entry_before_its_refresh_has_succeeded(slot, tmp_path):
+    def fail():
+        slot.remove_replaced()
+        raise HostError("the store is away")
+
+    slot.ensure(writing(b"old"), silent)
+    with pytest.raises(HostError, match="the store is away"):
+        refresh(tmp_path, b"lost", fail)
+    assert slot.find().file("file").read_bytes() == b"old"
