@@ -6,8 +6,10 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
@@ -72,30 +74,36 @@ def stop_fleet(home: Path) -> None:
 
 @contextmanager
 def ledger_up(home: Path) -> Iterator[None]:
-    """Have the fleet's Redis run. If the fleet is down, it runs alone, and the fleet must wait."""
+    """Have the fleet's Redis run: alone, if the fleet is down or stops by itself. `up` and `down` wait."""
     from . import processes
 
     make_private_folder(socket_folder(home))
-    with _locked_for_change(home) as alive:
-        if not _wait_until_settled(home, alive):
-            with subprocess.Popen(
-                processes.redis_command(home),
-                stdout=subprocess.DEVNULL,
-                pass_fds=[alive.fileno()],
-                preexec_fn=_end_with_parent,
-            ) as redis:
-                try:
-                    yield
-                finally:
-                    redis.terminate()
-            return
-    yield
+    command, is_over = processes.redis_command(home), threading.Event()
+    with _locked_for_change(home) as alive, ThreadPoolExecutor(1) as thread:
+        _wait_until_settled(home, alive)
+        running = thread.submit(_run_while_down, command, alive, is_over)
+        try:
+            yield
+        finally:
+            is_over.set()
+            running.result()
 
 
-def _end_with_parent() -> None:
+def _run_while_down(command: list[str], alive: IO[str], is_over: threading.Event) -> None:
     import ctypes
 
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+    while not layout.try_lock(alive):
+        if is_over.wait(_POLL):
+            return
+    prctl, signal_number = ctypes.CDLL(None).prctl, int(signal.SIGTERM)
+    with subprocess.Popen(
+        command,
+        stdout=subprocess.DEVNULL,
+        pass_fds=[alive.fileno()],
+        preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal_number),
+    ) as redis:
+        is_over.wait()
+        redis.terminate()
 
 
 def _stored_flags(home: Path) -> dict[str, Any]:
