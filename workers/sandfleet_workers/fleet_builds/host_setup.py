@@ -3,14 +3,16 @@
 import asyncio
 import socket
 import tempfile
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, AsyncExitStack, asynccontextmanager
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from sandfleet.errors import Unavailable
 from sandfleet_store.backends import Backends, open_backends
 from sandfleet_store.runtime.aio import in_own_thread, in_thread
+from sandfleet_store.runtime.retries import retry_while_unavailable
 from sandfleet_store.runtime.settings import Settings
 from sandfleet_templates import cache, stock
 from sandfleet_templates.models import Progress
@@ -20,6 +22,8 @@ from ..parts.store import open_part_store
 from .local import Buildable, LocalBuild, buildables
 from .publisher import BuildPublisher
 from .transfer import upload
+
+T = TypeVar("T")
 
 DEFAULT = "{}@{}".format(*stock.resolve("code"))
 
@@ -43,14 +47,14 @@ async def prepare(settings: Settings, fleet: Fleet | None, progress: Progress) -
         if not opened:
             return {key: each.digest for key, each in (await _build(needed, progress)).items()}
         _, builds = opened
-        found = await asyncio.gather(*(builds.get(each.key, progress) for each in needed))
-        for what, build in zip(needed, found, strict=True):
-            if not isinstance(build, LocalBuild):
+        found = await _all_to_their_end({each.key: builds.get(each.key, progress) for each in needed})
+        for what in needed:
+            if not isinstance(found[what.key], LocalBuild):
                 progress(f"The fleet has {what.title}")
             elif await builds.store_answers():  # otherwise a worker will
                 progress(f"Publishing {what.title}")
-                await builds.wait_until_published(what.key)
-        return {what.key: build.digest for what, build in zip(needed, found, strict=True)}
+                await builds.publish_now(what.key)
+        return {key: each.digest for key, each in found.items()}
 
 
 async def refresh(settings: Settings, fleet: Fleet | None, progress: Progress) -> dict[str, str]:
@@ -66,7 +70,8 @@ async def refresh(settings: Settings, fleet: Fleet | None, progress: Progress) -
         made = await _build([anew[key] for key in keys], progress)
         if fleet:
             async with _connect(fleet) as (backends, builds):
-                await _keep_for_pinned_jobs(backends, builds, keys, progress)
+                keep = partial(_keep_for_pinned_jobs, backends, builds, keys, progress)
+                await retry_while_unavailable("publishing what queued jobs need", keep)
                 await _replace(backends, builds, made, staged, settings.cache, progress)
         else:
             with cache.installed(staged, settings.cache):
@@ -79,8 +84,14 @@ def _is_needed(what: Buildable) -> bool:
 
 
 async def _build(wanted: Iterable[Buildable], progress: Progress) -> dict[str, LocalBuild]:
+    return await _all_to_their_end(
+        {each.key: in_own_thread(partial(each.build, progress)) for each in wanted}
+    )
+
+
+async def _all_to_their_end(builds: Mapping[str, Awaitable[T]]) -> dict[str, T]:
     """A build keeps about one core busy. If one fails, the others still end and clean up."""
-    running = {each.key: in_own_thread(partial(each.build, progress)) for each in wanted}
+    running = {key: asyncio.ensure_future(each) for key, each in builds.items()}
     await asyncio.gather(*running.values(), return_exceptions=True)
     return {key: each.result() for key, each in running.items()}
 
@@ -95,7 +106,7 @@ async def _keep_for_pinned_jobs(
     for what in (builds.known[key] for key in keys):
         if not (what.is_kit or builds.view.find(what.key)) and await in_thread(what.find) is not None:
             await builds.get(what.key, progress)
-            await builds.wait_until_published(what.key)
+            await builds.publish_now(what.key)
 
 
 async def _replace(
@@ -106,12 +117,15 @@ async def _replace(
     local_cache: Path,
     progress: Progress,
 ) -> None:
+    """An outage is waited out, since the builds took minutes, and go if this fails."""
     new, damaged = [], {each.key for each in builds.view.builds if each.damaged}
     for key, local in made.items():
         progress(f"Publishing {builds.known[key].title}")
-        new.append(await upload(builds.parts, builds.known[key], local, repair=key in damaged))
+        store = partial(upload, builds.parts, builds.known[key], local, repair=key in damaged)
+        new.append(await retry_while_unavailable("storing a build", store))
+    publish = partial(backends.ledger.shared_builds.publish, new, replace=True)
     with cache.installed(staged, local_cache):  # first, so that this host's workers find the plain files
-        if not await backends.ledger.shared_builds.publish(new, replace=True):
+        if not await retry_while_unavailable("publishing the builds", publish):
             raise Unavailable("the fleet collected a part before all were stored; raise `keep_uploads`")
 
 

@@ -13,7 +13,7 @@ from functools import partial
 
 import structlog
 
-from sandfleet.errors import HostError, SandfleetError
+from sandfleet.errors import HostError, SandfleetError, Unavailable
 from sandfleet_store.ledger.storage.shared_builds import (
     BuildLeaseHolder,
     SharedBuild,
@@ -22,7 +22,14 @@ from sandfleet_store.ledger.storage.shared_builds import (
     StockPin,
 )
 from sandfleet_store.objects import ObjectStore
-from sandfleet_store.runtime.aio import background, in_own_thread, in_thread, stop, threadsafe_callback
+from sandfleet_store.runtime.aio import (
+    background,
+    in_own_thread,
+    in_thread,
+    racing,
+    stop,
+    threadsafe_callback,
+)
 from sandfleet_store.runtime.retries import RetryBackoff, repeat_forever, retry_while_unavailable
 from sandfleet_store.runtime.settings import Settings
 from sandfleet_templates.models import Progress
@@ -56,10 +63,15 @@ class _Publication:
     is_urgent: asyncio.Event = field(default_factory=asyncio.Event)
     may_build: bool = False
     watchers: list[Progress] = field(default_factory=list)
+    refusals: "asyncio.Queue[SandfleetError] | None" = None  # of the store, for whoever must know
 
     def offer(self, local: LocalBuild) -> None:
         self.local = local
         self.is_usable.set()
+
+    def note_failure(self, error: Exception) -> None:
+        if self.refusals and isinstance(error, SandfleetError) and not isinstance(error, Unavailable):
+            self.refusals.put_nowait(error)
 
     def tell(self, line: str) -> None:
         log.info("building", what=self.what.key, step=line)
@@ -138,6 +150,14 @@ class BuildPublisher:
         if publication := self._publications.get(key):
             await asyncio.wait([publication.task])
 
+    async def publish_now(self, key: str) -> None:
+        """Like `wait_until_published`, for a command: of the store's failures it waits out only an outage."""
+        if publication := self._publications.get(key):
+            publication.refusals = asyncio.Queue()
+            async with racing(self.wait_until_published(key), publication.refusals.get()) as (_, refusal):
+                if refusal.done():
+                    raise refusal.result()
+
     def hold(self, build: SharedBuild) -> None:
         """Keep it in the fleet until it is `release`d, though it is a kit or has been replaced."""
         self._in_use.add(build)
@@ -176,12 +196,13 @@ class BuildPublisher:
         await asyncio.sleep(min(self._settings.keep_uploads / 3, 60) if builds else POLL)
 
     def _begin(self, key: str) -> _Publication:
-        if not (publication := self._publications.get(key)):
+        if not (publication := self._publications.get(key)) or publication.task.done():
             publication = self._publications[key] = _Publication(self.known[key])
             publication.task = asyncio.create_task(self._publish(publication))
 
             def ended(task: "asyncio.Task[None]") -> None:
-                del self._publications[key]
+                if self._publications.get(key) is publication:
+                    del self._publications[key]
                 publication.is_usable.set()
                 if not task.cancelled() and task.exception():
                     log.warning("a build failed", what=key, cause=str(task.exception()))
@@ -220,6 +241,7 @@ class BuildPublisher:
             except _BuildFailed as error:
                 raise error.cause from None
             except (SandfleetError, VmFault, OSError) as error:
+                publication.note_failure(error)
                 await backoff.wait(error)
 
     async def _lead(self, publication: _Publication, me: BuildLeaseHolder, local: LocalBuild | None) -> None:

@@ -6,19 +6,21 @@ import os
 import shutil
 import signal
 import sys
-from contextlib import AsyncExitStack
+import threading
+from contextlib import AsyncExitStack, nullcontext
+from dataclasses import replace
 from unittest.mock import patch
 
 import pytest
 
-from sandfleet.errors import HostError, Unavailable
+from sandfleet.errors import Forbidden, HostError, Unavailable
 from sandfleet_store.chunks.names import FLEET
 from sandfleet_store.ledger import Ledger
 from sandfleet_store.ledger.storage.shared_builds import SharedBuildsView
 from sandfleet_store.objects import open_store
 from sandfleet_store.runtime.settings import Settings
 from sandfleet_templates.progress import silent
-from sandfleet_workers.fleet_builds import publisher
+from sandfleet_workers.fleet_builds import host_setup, publisher
 from sandfleet_workers.fleet_builds.kit import obtain_kit
 from sandfleet_workers.fleet_builds.local import IMAGE, Buildable, LocalBuild
 from sandfleet_workers.fleet_builds.transfer import upload
@@ -237,3 +239,71 @@ async def test_what_is_replaced_or_unused_goes_and_a_current_template_stays(host
     shutil.rmtree(first.folder)
     image = await (await host("c")).images.get("base", silent)
     assert hashlib.sha256(await content_of(image)).hexdigest() == new.digest
+
+
+@pytest.mark.parametrize("refusal", [Forbidden("access is denied"), HostError("the disk is full")])
+async def test_setup_ends_with_the_cause_if_the_store_refuses_an_upload(setup, ledger, refusal):
+    with patch.object(publisher, "upload", side_effect=refusal), pytest.raises(type(refusal)):
+        await host_setup.prepare(*setup[1])
+    digests = await host_setup.prepare(*setup[1])
+    assert {each.key: each.digest for each in await published(ledger)} == digests
+
+
+async def test_a_job_that_arrives_just_as_a_publication_ends_begins_another(host):
+    worker = await host("a")
+    await worker.builds.get(BASE, silent)
+    ending = worker.builds._publications[BASE].task
+    ending.cancel()
+    while not ending.done():
+        await asyncio.sleep(0)
+    assert worker.builds._begin(BASE).task is not ending  # or `get` would spin, and block the loop
+    await worker.publish()
+    assert worker.builds.view.find(BASE)
+
+
+@pytest.fixture
+async def setup(tmp_path, ledger, redis, monkeypatch):
+    """A host, and the arguments with which `sandfleet setup` runs on it."""
+    store = open_store(url := f"file://{tmp_path}/store")
+    settings = Settings.load(
+        redis_url=redis.url, store_url=url, fleet_key="k" * 64, cache=tmp_path, allow_lossy_redis=True
+    )
+    new = Host(tmp_path / "a", ledger, store)
+    monkeypatch.setattr(host_setup, "buildables", lambda _: new.known)
+    monkeypatch.setattr(host_setup, "DEFAULT", BASE)
+    monkeypatch.setattr(publisher, "POLL", 0.1)
+    yield new, (settings, lambda: nullcontext(settings), silent)
+    await store.close()
+
+
+async def test_a_refresh_keeps_its_builds_through_an_outage(setup, ledger, monkeypatch):
+    outages = [Unavailable("Redis is away")]
+
+    async def flaky(*arguments, **keywords):
+        if outages:
+            raise outages.pop()
+        return await upload(*arguments, **keywords)
+
+    monkeypatch.setattr(host_setup, "upload", flaky)
+    digests = await host_setup.refresh(*setup[1])
+    assert {each.key: each.digest for each in await published(ledger)} == digests
+
+
+async def test_setup_lets_one_build_end_though_the_other_has_failed(setup):
+    (host, arguments), has_failed = setup, threading.Event()
+
+    def fail(progress):
+        has_failed.set()
+        raise HostError("the mirror is away")
+
+    def build(progress):
+        has_failed.wait()
+        for _ in range(200):  # turns of the loop, in which the failure gets through
+            asyncio.run_coroutine_threadsafe(asyncio.sleep(0.001), loop).result()
+        return host.fill(KIT)
+
+    loop = asyncio.get_running_loop()
+    host.known |= {BASE: replace(host.known[BASE], build=fail), KIT: replace(host.known[KIT], build=build)}
+    with pytest.raises(HostError, match="the mirror is away"):
+        await host_setup.prepare(*arguments)
+    assert KIT in host.cached
