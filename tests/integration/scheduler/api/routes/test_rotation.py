@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import json
 import random
 from contextlib import AsyncExitStack
 from dataclasses import replace
@@ -112,7 +113,8 @@ async def test_parts_in_a_bucket_are_encrypted_anew(fleet, tmp_path, monkeypatch
 
 async def test_a_tenant_past_its_quota_is_rotated_and_charged_no_more(fleet, hosts, operator):
     part, old = await hosts[0].upload(random.Random(1).randbytes(2 << 20)), await fleet.keys.load()
-    run = SandboxRun("sbx_1", "token", "default", "worker", "", "lane", "{}", 0, "snap_1")
+    lane = json.dumps([50, "default", "base@1", 1, 128, 64])
+    run = SandboxRun("sbx_1", "token", "default", "worker", "", lane, "{}", 0, "snap_1")
     await fleet.ledger.rescues.publish(run, part.sha256, [(await hosts[0].record(part)).name], "", "any")
     await operator.json("PATCH", "/v1/tenants/default", json={"max_stored": 1})
     before = await fleet.ledger.accounts.usage("default")
