@@ -47,7 +47,8 @@ class LocalChunks:
         """
         for path, offset in self._places(tenant, chunk):
             with contextlib.suppress(OSError), open(path, "rb", buffering=0) as file:
-                if (stamp := hash(stamp_of(os.fstat(file.fileno())))) == verified:
+                # With its name: a newer file can have the same inode and, by a coarse clock, the same time.
+                if (stamp := hash((path.name, stamp_of(os.fstat(file.fileno()))))) == verified:
                     if len(data := os.pread(file.fileno(), len(wanted), offset + wanted.start)) == len(
                         wanted
                     ):

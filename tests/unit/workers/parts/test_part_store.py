@@ -9,7 +9,7 @@ import pytest
 from sandfleet.errors import Forbidden, Unavailable
 from sandfleet_store.chunks.cutting import LARGEST
 from sandfleet_store.objects import open_store
-from sandfleet_workers.parts import lazy_file
+from sandfleet_workers.parts import lazy_file, local_chunks
 from sandfleet_workers.parts.cache import PartCache
 from sandfleet_workers.parts.part import PartDamaged
 from sandfleet_workers.parts.pins import Pins
@@ -248,3 +248,14 @@ async def test_an_upload_whose_packs_are_collected_meanwhile_stores_them_again(f
     for garbage in await fleet.ledger.uploads.collect(0, 0):
         await fleet.store.delete(garbage)
     assert (len(collected), await fleet.fetch(part)) == (1, BASE)
+
+
+async def test_a_new_file_in_the_cache_is_not_taken_for_the_one_that_was_verified(fleet, monkeypatch):
+    """A file system reuses inodes, and its clock is coarse."""
+    monkeypatch.setattr(local_chunks, "stamp_of", lambda _: (1, 1, 1, 1))
+    file, cache = await fleet.open(await fleet.upload(BASE)), fleet.host("reader").cache
+    for _ in range(2):
+        await read(file, 0, 10)
+    cache.evict(*cache.idle())
+    await read(file, file.chunks[2].offset, 10)
+    assert await read(file, 0, 10) == BASE[:10]
