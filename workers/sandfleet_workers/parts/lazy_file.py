@@ -42,7 +42,7 @@ class LazyFile:
         store: ChunkStore,
     ) -> None:
         """`name` is that of its record."""
-        self.part, self.name, self.size, self.chunks = part, name, part.size, reader.chunks
+        self.part, self.name, self.size, self.chunks = part, name, reader.chunks.size, reader.chunks
         self._role, self._tenant, self._reader, self._local, self._store = role, tenant, reader, local, store
         self._loop = asyncio.get_running_loop()
         self._verified = array("q", [UNVERIFIED]) * len(self.chunks)

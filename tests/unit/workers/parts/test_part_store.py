@@ -250,6 +250,11 @@ async def test_an_upload_whose_packs_are_collected_meanwhile_stores_them_again(f
     assert (len(collected), await fleet.fetch(part)) == (1, BASE)
 
 
+async def test_a_part_of_which_only_a_limit_is_known_comes_with_its_own_size(fleet):
+    part = await fleet.upload(content := BASE[: 2 * MIB])
+    assert await fleet.fetch(part.model_copy(update={"size": 16 * MIB})) == content
+
+
 async def test_a_new_file_in_the_cache_is_not_taken_for_the_one_that_was_verified(fleet, monkeypatch):
     """A file system reuses inodes, and its clock is coarse."""
     monkeypatch.setattr(local_chunks, "stamp_of", lambda _: (1, 1, 1, 1))
