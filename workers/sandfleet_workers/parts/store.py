@@ -86,7 +86,7 @@ class PartStore:
 
     async def repair(self, part: Part, path: Path) -> None:
         """Read all of a shared part from the store, and upload from this file whatever cannot be read."""
-        pins, (_, name) = Pins(self.cache, FLEET), await self._names(CacheKey(FLEET, part.sha256))
+        pins, (name, _) = Pins(self.cache, FLEET), await self._names(CacheKey(FLEET, part.sha256))
         for _ in range(_REPAIRS):
             if not (record := await self._catalog.find(name)) or await self._is_readable(part, record):
                 return
@@ -141,14 +141,14 @@ class PartStore:
         return await in_thread(names)
 
     async def _names(self, key: CacheKey) -> tuple[str, str]:
-        """What release 0.1.0 called a part, or the name of a pack, and then the name of a new part."""
-        return key.name, (await self._chunks.namespace(key.owner)).part(key.name)
+        """The name of a new part, and then what release 0.1.0 called it, or the name of a pack."""
+        return (await self._chunks.namespace(key.owner)).part(key.name), key.name
 
     async def _upload(
         self, pins: Pins, role: str, part: Part, source: Callable[[], Awaitable[Path]], cached: bool
     ) -> str:
         key = pins.key(part.sha256, shared=part.shared)
-        old_name, name = await self._names(key)
+        name, old_name = await self._names(key)
         new = NewPart(name, key.owner, cached)
         async with self.cache.lock(("upload", key)):
             while True:

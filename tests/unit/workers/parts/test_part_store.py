@@ -8,6 +8,7 @@ import pytest
 
 from sandfleet.errors import Forbidden, Unavailable
 from sandfleet_store.chunks.cutting import LARGEST
+from sandfleet_store.ledger.storage.parts import NewPart
 from sandfleet_store.objects import open_store
 from sandfleet_workers.parts import lazy_file, local_chunks
 from sandfleet_workers.parts.cache import PartCache
@@ -248,6 +249,12 @@ async def test_an_upload_whose_packs_are_collected_meanwhile_stores_them_again(f
     for garbage in await fleet.ledger.uploads.collect(0, 0):
         await fleet.store.delete(garbage)
     assert (len(collected), await fleet.fetch(part)) == (1, BASE)
+
+
+async def test_another_tenants_part_from_the_first_release_does_not_stand_in_for_ones_own(fleet):
+    part, catalog = await fleet.upload(BASE), fleet.ledger.parts
+    await catalog.complete(NewPart(part.sha256, "b"), await catalog.begin(part.sha256), 1)
+    assert await read(await fleet.open(part), 0, 10) == BASE[:10]
 
 
 async def test_a_part_of_which_only_a_limit_is_known_comes_with_its_own_size(fleet):
