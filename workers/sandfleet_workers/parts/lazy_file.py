@@ -201,7 +201,8 @@ class LazyFile:
 
     async def _renew(self) -> None:
         self._local.touch(self._tenant, self.chunks.packs)
-        await self._store.catalog.keep([self.name])
+        # Its packs too: a list that takes the place of this one, after damage, may need others.
+        await self._store.catalog.keep([self.name, *(pack.name for pack in self.chunks.packs)])
         await asyncio.sleep(self._store.renew_every)
 
     async def _fill(self) -> None:

@@ -65,7 +65,9 @@ class Pins:
         return bool(file)
 
     async def is_unchanged(self, name: str) -> bool:
-        return isinstance(held := self._held[name], LazyFile) or await self.parts.verify(held)
+        """False also for a lazy file that has met damage, as the part may have been stored anew since."""
+        held = self._held[name]
+        return not held.is_damaged if isinstance(held, LazyFile) else await self.parts.verify(held)
 
     async def put(
         self, name: str, draft: Path, *, shared: bool = False, made_of: Iterable[Part] = ()

@@ -46,7 +46,8 @@ class PartStore:
     async def upload(self, pins: Pins, role: str, part: Part, *, cached: bool = False) -> str:
         """Store a part that `pins` has, and return the name of its record. `cached` is for a build's step."""
         async with self._whole_on_demand(pins, role, part) as source:
-            return await self._upload(pins, role, part, source, cached)
+            is_here = isinstance(pins.source(part.sha256), Path)
+            return await self._upload(pins, role, part, source, cached=cached, mend=is_here)
 
     async def upload_file(self, tenant: str, role: str, part: Part, path: Path) -> str:
         """Like `upload`, for a file that is not to stay in the cache."""
@@ -54,7 +55,7 @@ class PartStore:
         async def source() -> Path:
             return path
 
-        return await self._upload(Pins(self.cache, tenant), role, part, source, False)
+        return await self._upload(Pins(self.cache, tenant), role, part, source, cached=False, mend=True)
 
     async def fetch(self, pins: Pins, role: str, part: Part) -> Path:
         """Pin the whole of a part."""
@@ -145,15 +146,26 @@ class PartStore:
         return (await self._chunks.namespace(key.owner)).part(key.name), key.name
 
     async def _upload(
-        self, pins: Pins, role: str, part: Part, source: Callable[[], Awaitable[Path]], cached: bool
+        self,
+        pins: Pins,
+        role: str,
+        part: Part,
+        source: Callable[[], Awaitable[Path]],
+        *,
+        cached: bool,
+        mend: bool,
     ) -> str:
+        """With `mend`, a stored copy that is known to be damaged is replaced."""
         key = pins.key(part.sha256, shared=part.shared)
         name, old_name = await self._names(key)
         new = NewPart(name, key.owner, cached)
         async with self.cache.lock(("upload", key)):
             while True:
-                found = await self._catalog.find(name, *[] if cached else [old_name], cached=cached)
-                if found and (found.name == name or _is_owned(found, key.owner)):
+                found = await self._catalog.find(
+                    name, *[] if cached else [old_name], cached=cached, check_packs=mend
+                )
+                is_own = found and (found.name == name or _is_owned(found, key.owner))
+                if found and is_own and not (mend and found.damaged):
                     return found.name
                 try:
                     if await self._put(pins, part, await source(), new):
@@ -165,7 +177,11 @@ class PartStore:
         if part.size <= LARGEST:  # a list and a pack would double the requests, and share nothing
             return await self._chunks.put(new, partial(codec.compress, path, part.sha256, new.name))
         chunks = await self._chunks.upload_chunks(path, new.tenant)
-        if part.sha256 in pins and not await pins.is_unchanged(part.sha256):
+        if (
+            part.sha256 in pins
+            and pins.source(part.sha256) == path
+            and not await pins.is_unchanged(part.sha256)
+        ):
             raise ValueError("its file on this host has changed")
         return await self._chunks.put_list(new, chunks)
 
@@ -201,8 +217,10 @@ class PartStore:
             except NotFound as error:
                 key, record = record.object, await self._catalog.find(*names)
                 if record and record.object == key:  # or a key rotation has moved it
+                    await self._catalog.report_damage(record.name, key)
                     raise PartDamaged(role, part.sha256, f"{self._uri(record)} is missing") from error
             except (ValueError, Corrupt) as error:
+                await self._catalog.report_damage(record.name, record.object)
                 raise PartDamaged(role, part.sha256, f"{self._uri(record)}: {error}") from error
         raise PartDamaged(role, part.sha256, "the fleet has no record of it")
 

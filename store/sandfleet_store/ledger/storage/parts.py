@@ -39,9 +39,9 @@ class ChunkPlace(NamedTuple):
 class PartCatalog(LedgerSection):
     """Whatever a call returns is kept long enough to be used."""
 
-    async def find(self, *names: str, cached: bool = False) -> PartRecord | None:
-        """The first of these that is stored."""
-        found = await self._run("parts/find", names=names, cached=cached)
+    async def find(self, *names: str, cached: bool = False, check_packs: bool = False) -> PartRecord | None:
+        """The first of these that is stored. With `check_packs`, a damaged pack makes its list damaged."""
+        found = await self._run("parts/find", names=names, cached=cached, check_packs=check_packs)
         return PartRecord(**found) if found else None
 
     async def keep(self, names: Collection[str]) -> dict[str, str]:
@@ -69,9 +69,9 @@ class PartCatalog(LedgerSection):
         stored = {"object": key, "size": str(size), "generation": generation}
         return bool(await self._run("parts/complete", **vars(part), **stored))
 
-    async def report_damage(self, pack: str, key: str) -> None:
-        """No new file will rely on that pack, and a new copy of it may take its place."""
-        await self._run("parts/report_damage", name=pack, object=key)
+    async def report_damage(self, name: str, key: str) -> None:
+        """A new copy of that part or pack may take its place, and no new file will rely on the pack."""
+        await self._run("parts/report_damage", name=name, object=key)
 
     async def read_order(self, name: str) -> list[int]:
         """The numbers of the chunks that guests have read, in the order in which they first did."""

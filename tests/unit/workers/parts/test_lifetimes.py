@@ -216,6 +216,25 @@ async def test_nothing_live_is_lost_and_nothing_is_left(explore):
     await explore(seed=0, rounds=8)
 
 
+async def test_a_mended_part_is_counted_with_its_new_packs(server, redis, tmp_path, monkeypatch):  # noqa: F811
+    use_small_chunks(monkeypatch)
+    async with StorageFleet(tmp_path, server.url) as fleet:
+        exploration, tenant = Exploration(fleet, redis, 0), TENANTS[0]
+        first = exploration.sources[1]
+        await fleet.version(tenant, first[: 30 * BLOCK])
+        exploration.live = [await fleet.version(tenant, first) for _ in range(2)]
+        await fleet.cache_step(tenant, "first", "step", first)
+        for name, fields in exploration.records().items():
+            if "chunks" in fields:
+                await fleet.ledger.parts.report_damage(name, fields["object"])
+        exploration.live.append(await fleet.version(tenant, first))
+        [listed] = json.loads(exploration.records("snapshot")[exploration.live[0].id]["parts"])
+        records = exploration.records()
+        assert not any("damaged" in records[pack] for pack in json.loads(records[listed]["packs"]))
+        await exploration.check_counters()
+        await exploration.check_contents("fresh")
+
+
 @pytest.mark.parametrize(
     ("right", "wrong"),
     [

@@ -16,7 +16,7 @@ from sandfleet_workers.parts.part import PartDamaged
 from sandfleet_workers.parts.pins import Pins
 from sandfleet_workers.vm import disk_space
 from tests.support.parts import MIB, add, count_calls
-from tests.support.snapshots import fake_ledger, part_store
+from tests.support.snapshots import fake_ledger, part_store, record_of
 from tests.support.stand_in import eventually
 
 BASE = random.Random(0).randbytes(24 * MIB)
@@ -249,6 +249,43 @@ async def test_an_upload_whose_packs_are_collected_meanwhile_stores_them_again(f
     for garbage in await fleet.ledger.uploads.collect(0, 0):
         await fleet.store.delete(garbage)
     assert (len(collected), await fleet.fetch(part)) == (1, BASE)
+
+
+@pytest.mark.parametrize("harmed", ["pack", "list", "whole part"])
+async def test_storing_the_very_same_file_again_mends_it(fleet, harmed):
+    await fleet.upload(BASE[: 6 * MIB])  # so that the damaged pack cannot be made again from this file alone
+    part = await fleet.upload(content := OWN if harmed == "whole part" else BASE[MIB : 6 * MIB] + OWN)
+    if harmed == "pack":
+        path, _ = fleet.pack_of(await fleet.open(part, host="other"), 2 * MIB)
+    else:
+        path = fleet.folder / "store" / (await record_of(fleet.ledger.parts, part, tenant="a")).object
+    damage(path)
+    with pytest.raises(PartDamaged):
+        await fleet.fetch(part)
+    await fleet.upload(content)
+    assert await fleet.fetch(part) == content
+
+
+async def test_a_damaged_drive_can_still_be_listed_and_is_opened_anew(fleet):
+    pins = Pins((parts := fleet.host("reader")).cache, "a")
+    file = await parts.open(pins, "image", part := await fleet.upload(BASE))
+    damage(fleet.pack_of(file, 0)[0])
+    with pytest.raises(PartDamaged):
+        await read(file, 0, 10)
+    assert await parts.upload(pins, "image", part) == file.name
+    assert not await pins.is_unchanged(part.sha256)
+
+
+async def test_a_drive_in_use_keeps_its_packs_though_a_mended_list_needs_others(fleet, monkeypatch):
+    file = await fleet.open(await fleet.upload(BASE))
+    kept = count_calls(monkeypatch, fleet.ledger.parts, "keep")
+
+    async def renewed():
+        return kept
+
+    with file.in_use():
+        await eventually(renewed)
+    assert set(kept[0][0]) == {file.name, *(pack.name for pack in file.chunks.packs)}
 
 
 async def test_another_tenants_part_from_the_first_release_does_not_stand_in_for_ones_own(fleet):

@@ -12,16 +12,32 @@ for _, pack in ipairs(args.packs or {}) do
   if call('EXISTS', key('part', pack)) == 0 then return 'false' end
 end
 
+-- For a list that was made again, without the packs that are damaged. Its snapshots and its step let go of it
+-- meanwhile, so that they are refunded the old packs and charged the new.
+local function replace_packs(list)
+  local users, is_step = tonumber(list.users), tonumber(list.steps or 0) > 0
+  local function hold(by)
+    if is_step then keep_for_steps(load_part(list.name), (charge_of(name)), by) end
+    if users == 0 then return end
+    call('HSET', name, 'users', by > 0 and 0 or 1)
+    use_part(load_part(list.name), list.payer, by)
+  end
+  hold(-1)
+  for _, pack in ipairs(args.packs) do call('HINCRBY', key('part', pack), 'lists', 1) end
+  release_packs(list)
+  local packs, tenant, ledger, stored = cjson.encode(args.packs), charge_of(name)
+  if tenant then set_charge(name, tenant, ledger + #packs - call('HSTRLEN', name, 'packs'), stored) end
+  call('HSET', name, 'packs', packs, 'size', args.size)
+  hold(1)
+  call('HSET', name, 'users', users)
+end
+
 call('HSET', name, 'object', args.object)
 call('ZREM', key('garbage'), args.object)
 if old then
   call('HDEL', name, 'damaged')
   call('ZADD', key('garbage'), now, old.object)
-  if old.shared and args.packs then  -- a list that was made again, without the packs that are damaged
-    for _, pack in ipairs(args.packs) do call('HINCRBY', key('part', pack), 'lists', 1) end
-    release_packs(old)
-    call('HSET', name, 'packs', cjson.encode(args.packs))
-  end
+  if args.packs then replace_packs(old) end
 else
   call('HSET', name, 'size', args.size, 'users', 0)
   if args.tenant == '' then call('HSET', name, 'shared', 1) end

@@ -6,6 +6,9 @@ for _, name in ipairs(args.names) do
       part.cached = call('HSET', part.key, 'cached', 1)
       call('ZREM', key('parts'), name)
     end
+    for _, pack in ipairs(args.check_packs and packs_of(part) or {}) do
+      if call('HEXISTS', key('part', pack), 'damaged') == 1 then part.damaged = call('HSET', part.key, 'damaged', 1) end
+    end
     touch_part(part)
     return cjson.encode({
       name = name, object = part.object, is_list = call('HEXISTS', part.key, 'packs') == 1,
