@@ -29,28 +29,50 @@ _SECTOR, _LONGEST_OPTION = 512, 4096
 _LONGEST_READ, _MOST_WAITING = 2 << 20, 16
 
 
+class StallClock:
+    """The time for which any of a VM's drives has been waiting for the store. Any thread may use it."""
+
+    def __init__(self) -> None:
+        self._lock, self._waiting = threading.Lock(), set[object]()
+        self._seconds, self._read_at = 0.0, 0.0
+
+    def seconds(self) -> float:
+        with self._lock:
+            return self._advance()
+
+    def note(self, drive: object, *, waits: bool) -> None:
+        with self._lock:
+            self._advance()
+            (self._waiting.add if waits else self._waiting.discard)(drive)
+
+    def _advance(self) -> float:
+        before, self._read_at = self._read_at, time.monotonic()
+        if self._waiting:
+            self._seconds += self._read_at - before
+        return self._seconds
+
+
 class NbdServer:
     """Has a thread of its own, so that a guest's reads never queue behind the worker's other work."""
 
     def __init__(
-        self, drive: LazyDrive, ours: socket.socket, on_failure: Callable[[Exception], None]
+        self,
+        drive: LazyDrive,
+        ours: socket.socket,
+        stall: StallClock,
+        on_failure: Callable[[Exception], None],
     ) -> None:
         self.sent = 0  # bytes of the drive
         self._drive, self._socket, self._on_failure = drive, ours, on_failure
         self._size = drive.size + -drive.size % _SECTOR
         self._loop = asyncio.get_running_loop()
         self._waiting: list[tuple[bytes, Future[bytearray]]] = []
-        self._stall: tuple[float, float | None] = 0.0, None  # the seconds so far, and since when it lasts
+        self._stall = stall
         self._wake = os.eventfd(0)
         self._ended = self._loop.create_future()
         self._use = contextlib.ExitStack()
         self._use.enter_context(drive.in_use())
         threading.Thread(target=self._run, name="nbd", daemon=True).start()
-
-    def seconds_stalled(self) -> float:
-        """For how long in all a read has been waiting for the store."""
-        before, since = self._stall
-        return before + (time.monotonic() - since if since else 0.0)
 
     async def close(self) -> None:
         with self._use, self._socket:
@@ -72,7 +94,7 @@ class NbdServer:
         finally:
             for _, read in self._waiting:
                 read.cancel()
-            self._stall = self.seconds_stalled(), None
+            self._stall.note(self, waits=False)
             self._loop.call_soon_threadsafe(self._ended.set_result, None)
 
     def _negotiate(self) -> None:
@@ -111,6 +133,8 @@ class NbdServer:
         events.register(self._wake, select.POLLIN)
         events.register(self._socket, select.POLLIN if len(self._waiting) < _MOST_WAITING else 0)
         ready = dict(events.poll())
+        if ready.get(self._socket.fileno(), 0) & ~select.POLLIN:  # hung up: nobody wants what it still holds
+            raise EOFError
         if self._wake in ready:
             os.eventfd_read(self._wake)
         return self._socket.fileno() in ready
@@ -122,8 +146,7 @@ class NbdServer:
     def _answer(self) -> None:
         done = [each for each in self._waiting if each[1].done()]
         self._waiting = [each for each in self._waiting if each not in done]
-        if bool(self._waiting) != bool(self._stall[1]):
-            self._stall = self.seconds_stalled(), time.monotonic() if self._waiting else None
+        self._stall.note(self, waits=bool(self._waiting))
         for cookie, read in done:
             self._socket.sendall(_REPLY.pack(_REPLY_MAGIC, 0, cookie) + (data := read.result()))
             self.sent += len(data)

@@ -20,7 +20,7 @@ from sandfleet_workers.vm.process.usage import is_full, traffic
 from sandfleet_workers.vm.qemu import args
 from sandfleet_workers.vm.qemu.args import SPARE
 from sandfleet_workers.vm.qemu.disk import DiskChain
-from sandfleet_workers.vm.qemu.nbd import NbdServer
+from sandfleet_workers.vm.qemu.nbd import NbdServer, StallClock
 from sandfleet_workers.vm.qemu.qmp import Qmp, QmpClosed
 
 _CAPTURE_TRIES = 20
@@ -44,7 +44,10 @@ class QemuVm:
         self.channel = channel
         self.pid = self._child.pid
         self._drive_failure: Exception | None = None
-        self._servers = [NbdServer(spec.lazy[name], ours, self._fail) for name, ours in drives.items()]
+        self._stall = StallClock()
+        self._servers = [
+            NbdServer(spec.lazy[name], ours, self._stall, self._fail) for name, ours in drives.items()
+        ]
         self._qmp = Qmp(control, self._on_event, spec.deadline_scale, self.seconds_stalled)
         self._loaded = asyncio.get_running_loop().create_future()
         self._changed = asyncio.Event()  # the guest has stopped, or QEMU has exited
@@ -125,7 +128,7 @@ class QemuVm:
         return total[0] - first[0] + sum(server.sent for server in self._servers), total[1] - first[1]
 
     def seconds_stalled(self) -> float:
-        return sum(server.seconds_stalled() for server in self._servers)
+        return self._stall.seconds()
 
     async def save(self, target: Path) -> None:
         await self.pause()
