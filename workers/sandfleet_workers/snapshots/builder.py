@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from sandfleet_store.runtime.aio import in_bulk_thread, in_thread, uncancellable
+from sandfleet_store.runtime.aio import in_bulk_thread, in_thread
 from sandfleet_store.runtime.retries import retry_while_unavailable
 from sandfleet_workers.guest import ChannelState
 from sandfleet_workers.parts.lazy_file import LazyFile
@@ -17,6 +17,7 @@ from sandfleet_workers.parts.pins import Pins
 from sandfleet_workers.snapshots.kept_disk import DiskFile, DiskRecord, KeptDisk
 from sandfleet_workers.snapshots.local import LocalSnapshot
 from sandfleet_workers.snapshots.manifest import SnapshotHost, SnapshotManifest, SnapshotTemplate
+from sandfleet_workers.vm.driver import finish_step
 from sandfleet_workers.vm.formats import pages
 from sandfleet_workers.vm.layout import BASE, BASE_DISK, BASE_MEMORY, IMAGE, INSERTED, MEMORY, STATE, TOOLS
 from sandfleet_workers.vm.machine import Machine
@@ -131,7 +132,7 @@ class SnapshotBuilder:
             merged = layers[first_to_merge(await in_thread(lambda: list(map(self._size, layers)))) :]
             for name in self._lazy.keys() & set(merged):
                 await self._copy_layer(name)
-            await uncancellable(self._merge_disk(merged))
+            await finish_step(self._vm, self._merge_disk(merged))
         return tuple([await self._part(name) for name in self._vm.sealed])
 
     def _size(self, name: str) -> int:

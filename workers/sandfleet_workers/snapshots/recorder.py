@@ -11,7 +11,7 @@ from sandfleet_workers.guest import GuestError
 from sandfleet_workers.snapshots.builder import SnapshotBuilder
 from sandfleet_workers.snapshots.kept_disk import KeptDisk
 from sandfleet_workers.snapshots.local import LocalSnapshot
-from sandfleet_workers.vm.driver import as_fault
+from sandfleet_workers.vm.driver import as_fault, finish_step
 from sandfleet_workers.vm.machine import Machine
 
 _SYNCING = 10.0  # with no write to the disk
@@ -45,7 +45,7 @@ class Recorder:
             try:
                 with as_fault("the VM could not be captured", machine.spec.folder.parent):
                     async with self._builder.workspace() as folder:
-                        await uncancellable(machine.vm.prepare_capture(folder))
+                        await finish_step(machine.vm, machine.vm.prepare_capture(folder))
                         if self._kept:  # the file that takes the guest's next writes is there now
                             await self._builder.keep(self._kept)
                         snapshot = await self._capture(folder, host_state, keep_running)
@@ -80,7 +80,7 @@ class Recorder:
         synced = await self._sync()
         async with self._machine.held() as channel:
             started, state = time.monotonic(), host_state()
-            await uncancellable(self._machine.vm.capture(folder))
+            await finish_step(self._machine.vm, self._machine.vm.capture(folder))
             if not keep_running:
                 snapshot = await self._builder.build(folder, channel, state, started, synced=synced)
                 self._machine.freeze()

@@ -22,6 +22,7 @@ Accel = Literal["kvm", "tcg"]
 PLATFORM = "{0.vmm} {0.version}, {0.accel}, CPU {0.cpu_model}"
 """Describes a driver, or the host of a snapshot."""
 
+_STALL_AFTER_CANCEL = 5.0
 _VMM_TIMEOUT = 120  # seconds, counted one by one, so that a stall of the worker itself counts as one
 
 
@@ -159,6 +160,28 @@ async def wait_for_vmm(
             return
         waited += 1
     raise VmFault(f"{failure} within {seconds} s")
+
+
+async def finish_step(vm: Vm, step: Awaitable[None]) -> None:
+    """Like `uncancellable`. But a cancellation ends a VM that keeps waiting for the store instead.
+
+    That wait has no limit, and would hold up a kill, or the worker's exit, for as long as an outage lasts.
+    """
+
+    async def wait_or_kill() -> None:
+        before = vm.seconds_stalled()
+        while not task.done() and vm.seconds_stalled() - before < _STALL_AFTER_CANCEL:
+            await asyncio.wait([task], timeout=1)
+        if not task.done():
+            await vm.kill()
+        await asyncio.gather(task, return_exceptions=True)
+
+    try:
+        await asyncio.wait([task := asyncio.ensure_future(step)])
+    except asyncio.CancelledError:
+        await uncancellable(wait_or_kill())
+        raise
+    task.result()
 
 
 async def killed_on_failure(vm: Vm, start: Awaitable[None]) -> Vm:
