@@ -6,6 +6,7 @@ descriptor. A read is answered with its bytes or not at all: a guest never gets 
 
 import asyncio
 import contextlib
+import math
 import os
 import select
 import socket
@@ -14,6 +15,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from typing import NamedTuple
 
 from sandfleet_templates.models import LazyDrive
 from sandfleet_workers.vm.driver import VmFault
@@ -27,28 +29,38 @@ _OF_EXPORT, _OF_BLOCKS, _READ_ONLY = 0, 3, 3
 _READ, _DISCONNECT = 0, 2
 _SECTOR, _LONGEST_OPTION = 512, 4096
 _LONGEST_READ, _MOST_WAITING = 2 << 20, 16
+# A guest could stop its timeout for good by reading round and round a drive that the cache cannot hold. So
+# once it has waited twice for a region, a wait for it is a stall only from when the store is plainly at fault.
+_REGION, _EXCUSED_WAITS, _USUAL_WAIT = 128 << 10, 2, 5.0
+
+
+class _PendingRead(NamedTuple):
+    cookie: bytes
+    data: Future[bytearray]
+    stalls_from: float
 
 
 class StallClock:
     """The time for which any of a VM's drives has been waiting for the store. Any thread may use it."""
 
     def __init__(self) -> None:
-        self._lock, self._waiting = threading.Lock(), set[object]()
+        self._lock, self._stalls_from = threading.Lock(), dict[object, float]()
         self._seconds, self._read_at = 0.0, 0.0
 
     def seconds(self) -> float:
         with self._lock:
             return self._advance()
 
-    def note(self, drive: object, *, waits: bool) -> None:
+    def note(self, drive: object, stalls_from: float = math.inf) -> None:
         with self._lock:
             self._advance()
-            (self._waiting.add if waits else self._waiting.discard)(drive)
+            self._stalls_from[drive] = stalls_from
 
     def _advance(self) -> float:
         before, self._read_at = self._read_at, time.monotonic()
-        if self._waiting:
-            self._seconds += self._read_at - before
+        self._seconds += max(
+            self._read_at - max(before, min(self._stalls_from.values(), default=math.inf)), 0
+        )
         return self._seconds
 
 
@@ -66,8 +78,8 @@ class NbdServer:
         self._drive, self._socket, self._on_failure = drive, ours, on_failure
         self._size = drive.size + -drive.size % _SECTOR
         self._loop = asyncio.get_running_loop()
-        self._waiting: list[tuple[bytes, Future[bytearray]]] = []
-        self._stall = stall
+        self._waiting: list[_PendingRead] = []
+        self._stall, self._waits = stall, bytearray(self._size // _REGION + 1)
         self._wake = os.eventfd(0)
         self._ended = self._loop.create_future()
         self._use = contextlib.ExitStack()
@@ -92,9 +104,9 @@ class NbdServer:
         except Exception as error:
             self._loop.call_soon_threadsafe(self._on_failure, error)
         finally:
-            for _, read in self._waiting:
-                read.cancel()
-            self._stall.note(self, waits=False)
+            for read in self._waiting:
+                read.data.cancel()
+            self._stall.note(self)
             self._loop.call_soon_threadsafe(self._ended.set_result, None)
 
     def _negotiate(self) -> None:
@@ -122,10 +134,19 @@ class NbdServer:
                     return
                 if (magic, kind) != (_REQUEST_MAGIC, _READ) or size > min(_LONGEST_READ, self._size - offset):
                     raise _violation()
-                self._waiting.append((cookie, read := self._drive.read(offset, size)))
-                if not read.done():
-                    read.add_done_callback(lambda _: self._loop.call_soon_threadsafe(self._wake_up))
+                data, stalls_from = self._drive.read(offset, size), math.inf
+                if not data.done():
+                    data.add_done_callback(lambda _: self._loop.call_soon_threadsafe(self._wake_up))
+                    stalls_from = time.monotonic() + (0 if self._excuse_wait(offset, size) else _USUAL_WAIT)
+                self._waiting.append(_PendingRead(cookie, data, stalls_from))
             self._answer()
+
+    def _excuse_wait(self, offset: int, size: int) -> bool:
+        regions = range(offset // _REGION, (offset + size - 1) // _REGION + 1)
+        excused = [region for region in regions if self._waits[region] < _EXCUSED_WAITS]
+        for region in excused:
+            self._waits[region] += 1
+        return bool(excused)
 
     def _has_request(self) -> bool:
         """Wait for one, or for a read to end."""
@@ -144,10 +165,10 @@ class NbdServer:
             os.eventfd_write(self._wake, 1)
 
     def _answer(self) -> None:
-        done = [each for each in self._waiting if each[1].done()]
+        done = [each for each in self._waiting if each.data.done()]
         self._waiting = [each for each in self._waiting if each not in done]
-        self._stall.note(self, waits=bool(self._waiting))
-        for cookie, read in done:
+        self._stall.note(self, min((each.stalls_from for each in self._waiting), default=math.inf))
+        for cookie, read, _ in done:
             self._socket.sendall(_REPLY.pack(_REPLY_MAGIC, 0, cookie) + (data := read.result()))
             self.sent += len(data)
 

@@ -33,6 +33,7 @@ async def serving(reads, stall):
 
         try:
             await eventually(is_waiting)
+            drive.server = server
             yield drive
         finally:
             await server.close()
@@ -56,3 +57,19 @@ async def test_drives_that_wait_at_the_same_time_stall_their_vm_once(monkeypatch
         now[0] += 5
     now[0] += 100
     assert stall.seconds() == 15
+
+
+async def test_a_guest_cannot_stop_its_clock_by_reading_the_same_again_and_again(monkeypatch):
+    async def only_the_third_is_left():
+        return len(drive.server._waiting) == 1 and stall._stalls_from[drive.server] > 1
+
+    now = [1.0]
+    monkeypatch.setattr(nbd, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    async with serving(3, stall := nbd.StallClock()) as drive:
+        for read in drive.reads[:2]:
+            read.set_result(bytearray(512))
+        await eventually(only_the_third_is_left)
+        now[0] += 4
+        assert stall.seconds() == 0
+        now[0] += 60  # the store is away
+        assert stall.seconds() == 59
