@@ -30,7 +30,7 @@ _READ, _DISCONNECT = 0, 2
 _SECTOR, _LONGEST_OPTION = 512, 4096
 _LONGEST_READ, _MOST_WAITING = 2 << 20, 16
 # A guest could stop its timeout for good by reading round and round a drive that the cache cannot hold. So
-# once it has waited twice for a region, a wait for it is a stall only from when the store is plainly at fault.
+# after two waits for a region, another is a stall only once the store is plainly at fault.
 _REGION, _EXCUSED_WAITS, _USUAL_WAIT = 128 << 10, 2, 5.0
 
 
