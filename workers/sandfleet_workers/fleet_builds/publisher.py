@@ -254,6 +254,9 @@ class BuildPublisher:
 
         try:
             async with background(repeat_forever("renewing a build's lease", renew, longest_pause=POLL)):
+                await self.read()  # the last holder may have published it just before letting go
+                if self.view.find(what.key):
+                    return
                 local = local or await _build(publication)
                 me = replace(me, digest=local.digest)
                 publication.offer(local)

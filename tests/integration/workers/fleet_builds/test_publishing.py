@@ -136,6 +136,20 @@ async def test_of_workers_that_race_one_builds_and_the_others_read_its_bytes(hos
     assert sum(isinstance(image.source, LazyFile) for image in images) == 3
 
 
+async def test_a_worker_that_gets_the_lease_just_after_a_publication_builds_nothing(
+    host, ledger, monkeypatch
+):
+    first, late, lease = await host("a"), await host("b"), ledger.shared_builds.lease
+
+    async def overtaken(key, holder, seconds):
+        monkeypatch.setattr(ledger.shared_builds, "lease", lease)
+        await first.publish()
+        return await lease(key, holder, seconds)
+
+    monkeypatch.setattr(ledger.shared_builds, "lease", overtaken)
+    assert ((await late.images.get("base", silent)).digest, late.built) == (first.cached[BASE].digest, [])
+
+
 async def test_a_waiting_worker_says_so_and_takes_over_from_a_builder_that_is_killed(host, redis):
     worker, lines = await host("a"), asyncio.Queue()
     doomed = await asyncio.create_subprocess_exec(
