@@ -15,15 +15,16 @@ def template(plan, fleets):
     fleet = fleets("template")
     fleet.only_worker(stock=True)
     stored_base, raw_base = compressed_size(code_image()), code_image().stat().st_blocks * 512
+    with fleet.client.sandbox(template="code") as sandbox:  # stores what a fleet needs only once
+        sandbox.freeze()
     fleet.settle()
+    yield Figure("the kit, `code` and its base snapshot: in the store", fleet.stored() / MB, "MB")
     at_start, (bases_at_start, local_at_start) = fleet.stored(), fleet.on_worker()
 
     succeeded(fleet.client.build_template("line", base="code", run="echo hello > /etc/greeting").wait())
     fleet.settle()
     growth = (built := fleet.stored()) - at_start
-    note = (
-        f"{growth / MB:.2f} MB of {stored_base / MB:.0f}; the store had {at_start / MB:.0f} MB at the start"
-    )
+    note = f"{growth / MB:.2f} MB of {stored_base / MB:.0f}"
     yield Figure("one-line template: new in the store", 100 * growth / stored_base, "%", note, at_most=2)
 
     succeeded(fleet.client.run(f"{READ_DRIVE} && grep -q hello /etc/greeting", template="line", timeout="1h"))
