@@ -62,7 +62,7 @@ class Fleet:
         """A way to the store that counts bytes."""
         return self._stack.enter_context(Relay(self._s3.port, rate=rate))
 
-    def only_worker(self, *, stock=False, link=None):
+    def only_worker(self, *, stock=False, link=None, **settings):
         """End the other workers, and start one with an empty home. Its cache has the kit, and `stock`."""
         for worker in self.cluster.workers:
             if worker.running:
@@ -73,7 +73,7 @@ class Fleet:
             shutil.copytree(entry, cache / entry.relative_to(config.cache()), copy_function=_link_or_copy)
         names = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3") if link else ()
         prefix = ["env", *(f"{name}=http://127.0.0.1:{link.port}" for name in names)]
-        self.worker = self.cluster.add_worker(prefix=prefix, cache=cache)
+        self.worker = self.cluster.add_worker(prefix=prefix, cache=cache, **settings)
         wait_until(lambda: self._state(self.worker) == "ready", "the worker to be ready")
         return self.worker
 

@@ -1,14 +1,19 @@
 """The cases in which sandboxes on `code` are frozen and resumed."""
 
 import operator
+import os
 import statistics
 from functools import cache
 
+from sandfleet_store.runtime.settings import Settings
+
 from .figures import Figure
 from .fleet import succeeded, timed
-from .meters import PAGE, guest_page_sums, page_sums
+from .meters import PAGE, allocated, guest_page_sums, page_sums
 from .plan import MB, MIB
 
+_DEFAULT_POOL = {"prewarm": "code", "pool_size": Settings.model_fields["pool_size"].default}
+_MAPPED = "memory-*"
 _SECTORS_WRITTEN = 6  # the column of a block device's `stat`
 _SMALL_CHANGE = "cat /sys/block/vdc/stat && echo {} > note && sync && cat /sys/block/vdc/stat"
 # Substituting bytes is many times quicker under emulation than drawing them, and as hard to compress.
@@ -60,11 +65,13 @@ def first_freeze(plan, fleets):
         note = f"{first:.2f} s against {later:.2f}"
         return Figure(f"first freeze to later ones, {when}", first / later, "times", note, at_most=2)
 
-    fleet = fleets("new")
-    fleet.only_worker(stock=True)
-    yield figure("as soon as the worker is up", fleet)
-    fleet.worker.stop()
-    yield figure("once the worker is idle", _settled_fleet(fleets))
+    for when in ("as soon as the worker is up", "once the worker is idle"):
+        fleet = fleets("new")
+        fleet.only_worker(stock=True, **_DEFAULT_POOL)
+        if "idle" in when:
+            fleet.settle()
+        yield figure(when, fleet)
+        fleet.worker.stop()
 
 
 def small_freeze(plan, fleets):
@@ -74,7 +81,7 @@ def small_freeze(plan, fleets):
         _freeze(sandbox)
     fleet.settle()
     [base] = [path for path in fleet.bases.glob("*/memory") if path.stat().st_size == size]
-    pages, local, samples = page_sums(base, 0, size), sum(fleet.on_worker()), []
+    pages, local, samples = page_sums(base, 0, size), _local_files(fleet), []
     with fleet.client.sandbox(template="code") as sandbox:
         for turn in range(1 + plan.scaled(3)):
             stats = succeeded(sandbox.exec(_SMALL_CHANGE.format(turn))).stdout.splitlines()
@@ -84,12 +91,21 @@ def small_freeze(plan, fleets):
             changed = PAGE * sum(map(operator.ne, old_pages, pages)) + 512 * (sectors[1] - sectors[0])
             _freeze(sandbox)
             fleet.settle()
-            old_local, local = local, sum(fleet.on_worker())
-            samples.append((local - old_local, changed))
+            old_local, local = local, _local_files(fleet)
+            growth = sum(max(taken - old_local.get(file, 0), 0) for file, taken in local.items())
+            samples.append((growth, changed))
     for which, taken in (("a new sandbox", samples[:1]), ("a resumed sandbox", samples[1:])):
         ratio = statistics.median(growth / changed for growth, changed in taken)
         note = "; ".join(f"{growth / MB:.2f} MB for {changed / MB:.2f}" for growth, changed in taken)
         yield Figure(f"small freeze of {which}: local bytes to changed", ratio, "times", note, at_most=2)
+    mapped = sum(path.stat().st_blocks * 512 for path in fleet.worker.home.rglob(_MAPPED))
+    yield Figure("a resumed sandbox: its memory file in the cache", mapped / MB, "MB")
+
+
+def _local_files(fleet):
+    """The bytes of each, without the one file of memory that a resume makes and later resumes update."""
+    mapped = {(each.st_dev, each.st_ino) for each in map(os.stat, fleet.worker.home.rglob(_MAPPED))}
+    return {inode: size for inode, size in allocated(fleet.worker.home).items() if inode not in mapped}
 
 
 def resume(plan, fleets):
