@@ -89,9 +89,9 @@ class Fleet:
         return self.worker.home / "worker/machines/bases"
 
     def on_worker(self):
-        """The bytes of its home and cache: of base snapshots, and of all else."""
+        """The bytes of each file in its home and cache: of base snapshots, and of all else."""
         everything, bases = allocated(self.worker.home, self.worker.settings["cache"]), allocated(self.bases)
-        return sum(bases.values()), sum(size for inode, size in everything.items() if inode not in bases)
+        return bases, {inode: size for inode, size in everything.items() if inode not in bases}
 
     def settle(self):
         """Wait until neither the store nor the worker's disk changes, and the worker and its VMs are idle."""
@@ -108,7 +108,7 @@ class Fleet:
         for pid in (self.worker.pid, *self.worker.vms()):
             with suppress(OSError):
                 seconds += cpu_ms(pid) / 1000
-        return (self.stored(), self.on_worker()), seconds
+        return (self.stored(), [sum(files.values()) for files in self.on_worker()]), seconds
 
     def _state(self, worker):
         return (self.cluster.worker_status(worker.name) or {"state": "offline"})["state"]

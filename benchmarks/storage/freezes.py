@@ -1,7 +1,6 @@
 """The cases in which sandboxes on `code` are frozen and resumed."""
 
 import operator
-import os
 import statistics
 from functools import cache
 
@@ -9,7 +8,7 @@ from sandfleet_store.runtime.settings import Settings
 
 from .figures import Figure
 from .fleet import succeeded, timed
-from .meters import PAGE, allocated, guest_page_sums, page_sums
+from .meters import PAGE, allocated, grown, guest_page_sums, identity, page_sums
 from .plan import MB, MIB
 
 _DEFAULT_POOL = {"prewarm": "code", "pool_size": Settings.model_fields["pool_size"].default}
@@ -92,8 +91,7 @@ def small_freeze(plan, fleets):
             _freeze(sandbox)
             fleet.settle()
             old_local, local = local, _local_files(fleet)
-            growth = sum(max(taken - old_local.get(file, 0), 0) for file, taken in local.items())
-            samples.append((growth, changed))
+            samples.append((grown(old_local, local), changed))
     for which, taken in (("a new sandbox", samples[:1]), ("a resumed sandbox", samples[1:])):
         ratio = statistics.median(growth / changed for growth, changed in taken)
         note = "; ".join(f"{growth / MB:.2f} MB for {changed / MB:.2f}" for growth, changed in taken)
@@ -104,7 +102,7 @@ def small_freeze(plan, fleets):
 
 def _local_files(fleet):
     """The bytes of each, without the one file of memory that a resume makes and later resumes update."""
-    mapped = {(each.st_dev, each.st_ino) for each in map(os.stat, fleet.worker.home.rglob(_MAPPED))}
+    mapped = {identity(path.stat()) for path in fleet.worker.home.rglob(_MAPPED)}
     return {inode: size for inode, size in allocated(fleet.worker.home).items() if inode not in mapped}
 
 

@@ -1,6 +1,7 @@
 """What a worker costs its host, as the kernel sees it."""
 
 import os
+import stat
 import threading
 import zlib
 from contextlib import suppress
@@ -15,14 +16,24 @@ from .plan import MIB
 PAGE = 4096
 
 
+def identity(status):
+    """With the time, as a new file may get a deleted one's inode."""
+    return status.st_dev, status.st_ino, status.st_mtime_ns if stat.S_ISREG(status.st_mode) else 0
+
+
 def allocated(*folders):
     """The bytes of disk under these folders, by inode, so that hard links count once."""
     found = {}
     for path in (path for folder in folders for path in folder.rglob("*")):
         with suppress(FileNotFoundError):
             status = path.lstat()
-            found[status.st_dev, status.st_ino] = status.st_blocks * 512
+            found[identity(status)] = status.st_blocks * 512
     return found
+
+
+def grown(before, after):
+    """Between two results of `allocated`. What was deleted meanwhile hides nothing."""
+    return sum(max(size - before.get(file, 0), 0) for file, size in after.items())
 
 
 def compressed_size(path):

@@ -5,7 +5,7 @@ import statistics
 
 from .figures import Figure
 from .fleet import code_image, succeeded
-from .meters import compressed_size
+from .meters import compressed_size, grown
 from .plan import MB
 
 READ_DRIVE = "dd if=/dev/vdb of=/dev/null bs=4M iflag=direct"
@@ -30,11 +30,11 @@ def template(plan, fleets):
     succeeded(fleet.client.run(f"{READ_DRIVE} && grep -q hello /etc/greeting", template="line", timeout="1h"))
     fleet.settle()
     bases, local = fleet.on_worker()
-    growth = local - local_at_start
+    growth = grown(local_at_start, local)
     note = f"{growth / MB:.2f} MB of {raw_base / MB:.0f}"
     yield Figure("one-line template: new on a worker", 100 * growth / raw_base, "%", note, at_most=2)
     yield Figure("its base snapshot: new in the store", (fleet.stored() - built) / MB, "MB")
-    yield Figure("its base snapshot: new on a worker", (bases - bases_at_start) / MB, "MB")
+    yield Figure("its base snapshot: new on a worker", grown(bases_at_start, bases) / MB, "MB")
 
 
 def images(plan, fleets):

@@ -26,6 +26,7 @@ MAX_LAYERS = 8
 """Over the base, of memory and of disk each."""
 
 _CAPTURE = "capture"
+_SMALL_LAYER = 32 << 20
 
 
 class SnapshotBuilder:
@@ -155,7 +156,10 @@ class SnapshotBuilder:
 
     async def _seal_memory(self, folder: Path) -> tuple[Part, ...]:
         count, layer = pages.count(self._spec.shape.memory), folder / MEMORY
-        if self._captured:  # a page stays private once written, so the last capture has most of these
+        is_small = (await in_thread(layer.stat)).st_size <= _SMALL_LAYER
+        # A page stays private once written, so the last capture has most of these. And every resume writes
+        # some pages with the bytes that they had.
+        if self._captured or (self._memory and is_small):
             await in_bulk_thread(pages.subtract, layer, self._paths(self._memory), count, folder / "new")
             layer = folder / "new"
         kept = self._memory
