@@ -20,6 +20,7 @@ from sandfleet_workers.snapshots.builder import MAX_LAYERS
 from sandfleet_workers.snapshots.errors import SnapshotIncompatible
 from sandfleet_workers.vm.driver import Shape, VmFault
 from sandfleet_workers.vm.factory import MachineFactory
+from sandfleet_workers.vm.formats import pages
 from tests.support.snapshots import (
     TENANT,
     captured,
@@ -117,6 +118,22 @@ def assert_flattened(manifests):
     for depths in ([len(m.memory) for m in manifests], [len(m.disk) - 1 for m in manifests]):
         assert max(depths) == MAX_LAYERS
         assert depths.index(MAX_LAYERS) < len(depths) - 1
+
+
+async def test_a_resumed_machine_stores_no_page_that_its_snapshot_has_already(machines, image, tmp_path):
+    async with holding(machines.restore(image, SMALL)) as first:
+        await shell(first, "echo one > /dev/shm/a")
+        resumed, _ = await freeze_and_resume(machines, first)
+    try:
+        await shell(resumed, "echo two >> /dev/shm/a")
+        async with captured(machines, resumed) as snapshot:
+            old, new = map(snapshot.path, snapshot.manifest.memory)
+            pages.subtract(new, [old], pages.count(SMALL.memory), tmp_path / "rest")
+            assert (tmp_path / "rest").stat().st_size == new.stat().st_size
+            async with holding(snapshotter(machines).resume(snapshot)) as again:
+                assert await shell(again, "cat /dev/shm/a") == "one\ntwo"
+    finally:
+        await resumed.destroy()
 
 
 @pytest.mark.full
