@@ -106,7 +106,6 @@ def unfinished(aws, prefix):
     return aws.list_multipart_uploads(Bucket=S3Server.bucket, Prefix=prefix).get("Uploads", [])
 
 
-@pytest.mark.parametrize("data", [b"", b"hello", MEDIUM], ids=len)
 async def test_a_range_ends_where_its_object_does(store):
     await store.put_bytes("a", b"0123456789")
     ranges = {(0, 3): b"012", (4, 1): b"4", (8, 5): b"89", (10, 1): b"", (99, 1): b"", (2, 0): b""}
@@ -115,6 +114,7 @@ async def test_a_range_ends_where_its_object_does(store):
         await store.read_range("b", 0, 1)
 
 
+@pytest.mark.parametrize("data", [b"", b"hello", MEDIUM], ids=len)
 async def test_bytes_come_back_the_same(store, data):
     await store.put_bytes("a/b", data)
     assert await store.get_bytes("a/b") == data
