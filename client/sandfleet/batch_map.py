@@ -141,17 +141,20 @@ class _MapWindow:
             return
         wait = 0 if self._room and not self._over_quota else LONG_POLL
         ended = await self._client.wait_any(self.running.values(), wait)
-        if wait and not ended and self._batch:
-            await self._check_space(self._batch)
+        if wait and not ended and (cause := await self._blocked_by()):
+            # The job that filled the quota may have ended since the wait did.
+            ended = await self._client.wait_any(self.running.values(), 0)
+            if not ended:
+                raise TooLarge(f"the remaining jobs cannot start: {cause}")
         for position, job_id in list(self.running.items()):
             if job_id in ended:
                 self.ended[position] = ended[job_id]
                 del self.running[position]
 
-    async def _check_space(self, batch_id: str) -> None:
+    async def _blocked_by(self) -> str | None:
         with suppress(NotFound):
-            if cause := (await self._client.batch(batch_id)).blocked:
-                raise TooLarge(f"the remaining jobs cannot start: {cause}")
+            return (await self._client.batch(self._batch)).blocked if self._batch else None
+        return None
 
     async def abandon(self) -> None:
         """A request that was cut short may have queued jobs whose ids never arrived."""

@@ -369,9 +369,15 @@ async def test_map_yields_what_ran_and_raises_when_the_rest_cannot_start(
 
     async with cluster.client(token=api.token.token, kind=AsyncClient) as client:
         results = client.map([{"command": "fills"}, {"command": "waits"}], concurrency=1)
-        first = asyncio.ensure_future(anext(results))
-        await worker.run(await eventually(both), artifacts={"out": bytes(MIB)})
-        assert (await first).state == "succeeded"
+        read_batch = client.batch
+
+        async def end_the_first_just_before(batch_id):
+            monkeypatch.setattr(client, "batch", read_batch)
+            await worker.run(await eventually(both), artifacts={"out": bytes(MIB)})
+            return await read_batch(batch_id)
+
+        monkeypatch.setattr(client, "batch", end_the_first_just_before)
+        assert (await anext(results)).state == "succeeded"
         with pytest.raises(TooLarge, match=r"cannot start.*max_stored"):
             await anext(results)
 
