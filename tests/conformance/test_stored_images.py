@@ -1,8 +1,8 @@
 """A tenant's image comes from the store's chunks: as it is read, or whole where the VMM needs a file."""
 
 from tests.support.processes import scaled
-from tests.support.templates import SHAPE
 
+SHAPE = {"memory": "128M", "disk": "256M"}
 WRITE = "head -c 3m /dev/urandom > /data && md5sum /data > /sum"
 CHECK = "echo 3 > /proc/sys/vm/drop_caches; md5sum -c /sum"
 

@@ -13,12 +13,13 @@ from sandfleet_store.secrets.keys import Keyring
 from sandfleet_workers.parts.store import PartStore
 from sandfleet_workers.snapshots.snapshotter import Snapshotter
 from sandfleet_workers.snapshots.store import SnapshotStore
-from tests.support.ledger_fake import FakeRedisServer
 
 TENANT = "default"
 
 
 def fake_ledger():
+    from tests.support.ledger_fake import FakeRedisServer  # the test host lacks fakeredis
+
     server = FakeRedisServer()
     with patch.object(redis_url, "connect", server.connect):
         return Ledger(server.url)
