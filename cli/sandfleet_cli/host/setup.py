@@ -37,6 +37,7 @@ def setup(
     With a worker's settings, it builds only what its fleet lacks, and publishes that.
     """
     require_whole_product("`sandfleet setup`")
+    from sandfleet_store.runtime import log_setup
     from sandfleet_store.runtime.settings import Settings
     from sandfleet_templates import system
     from sandfleet_workers.fleet_builds import host_setup
@@ -50,8 +51,10 @@ def setup(
     fleet: host_setup.Fleet | None = None
     if settings.redis_url and settings.store_url and settings.fleet_key:
         fleet = lambda: nullcontext(settings)  # noqa: E731
+        log_setup.configure("warning", "text")
     elif refresh and (settings.home / "redis").is_dir():
         fleet = partial(_embedded_fleet, settings.home)
+        log_setup.configure("error", "text")  # its Redis may only be starting, which is no outage
     digests = asyncio.run((host_setup.refresh if refresh else host_setup.prepare)(settings, fleet, notice))
     kit, *templates = digests
     if not refresh:
