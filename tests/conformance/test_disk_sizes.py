@@ -7,7 +7,7 @@ import pytest
 from sandfleet_workers.snapshots.builder import MAX_LAYERS
 from sandfleet_workers.snapshots.kept_disk import KeptDisk
 from sandfleet_workers.snapshots.salvage import snapshot_of
-from tests.support.snapshots import TENANT, captured, recorder, snapshotter
+from tests.support.snapshots import TENANT, captured, part_store, recorder, snapshotter
 from tests.support.vms import SMALL, holding, run, shell, stock
 
 MIB = 1 << 20
@@ -66,6 +66,7 @@ async def test_a_grown_disk_is_merged_resumed_booted_and_rescued(machines, tmp_p
                     assert await shell(clone, LOOK) == expected
                     await shell(clone, "fallocate -l 60m more && echo last > last && sync")
         expected = await shell(machine, f"echo more >> far; sync; {LOOK}")
-    with await snapshot_of(kept, kept.folder / "host", snapshotter(machines).parts, TENANT) as rescued:
+    parts = part_store(snapshotter(machines).parts, None, None)  # all its files are on this host
+    with await snapshot_of(kept, kept.folder / "host", parts, TENANT) as rescued:
         async with holding(snapshotter(machines).resume(rescued)) as clone:
             assert await shell(clone, LOOK) == expected
