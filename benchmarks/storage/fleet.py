@@ -12,6 +12,7 @@ from benchmarks.suite.meters import cpu_ms
 from sandfleet.models.local import config
 from sandfleet_templates.kit import ensure_kit
 from sandfleet_templates.stock import ensure_stock
+from sandfleet_workers.vm.formats.sparse import link_or_copy
 from tests.support.cluster import Cluster
 from tests.support.processes import scaled, wait_until
 from tests.support.relay import Relay
@@ -70,7 +71,9 @@ class Fleet:
         cache = Path(mkdtemp(prefix="cache-", dir=self.cluster.folder))
         files = [ensure_kit(config.cache()).tools, *([code_image()] if stock else [])]
         for entry in (file.parent for file in files):
-            shutil.copytree(entry, cache / entry.relative_to(config.cache()), copy_function=_link_or_copy)
+            (copy := cache / entry.relative_to(config.cache())).mkdir(parents=True)
+            for file in entry.iterdir():
+                link_or_copy(file, copy / file.name)
         names = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3") if link else ()
         prefix = ["env", *(f"{name}=http://127.0.0.1:{link.port}" for name in names)]
         self.worker = self.cluster.add_worker(prefix=prefix, cache=cache, **settings)
@@ -119,13 +122,6 @@ class Fleet:
         wait_until(lambda: self._state(worker) == "offline", f"{worker.name} to go offline", 60)
         shutil.rmtree(worker.home, ignore_errors=True)
         os.sync()  # or its writes would slow what is timed next
-
-
-def _link_or_copy(source, target):
-    try:
-        os.link(source, target)
-    except OSError:
-        shutil.copy2(source, target)
 
 
 def _keep_logs(folder, target):
