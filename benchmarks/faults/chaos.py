@@ -8,8 +8,9 @@ from collections import Counter, defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
 
-from tests.support.processes import wait_until
+from tests.support.processes import scaled, wait_until
 
+_WAIT_FOR_A_JOB = 10
 _PARTS = ("worker", "server", "vmm", "redis", "s3")
 KINDS = [*(f"{verb} {part}" for part in _PARTS for verb in ("kill", "stall")), "cut-off worker"]
 
@@ -55,7 +56,10 @@ class Chaos:
         if verb == "cut-off":
             self._cut_off(fault.seconds)
         elif name == "vmm":
-            vmms = wait_until(lambda: self._vmms(fault.victim), "a VM to hit", 300)
+            patience = time.monotonic() + scaled(_WAIT_FOR_A_JOB)
+            vmms = wait_until(
+                lambda: self._vmms(fault.victim, time.monotonic() < patience), "a VM to hit", 300
+            )
             _interrupt(vmms, signal.SIGKILL if verb == "kill" else signal.SIGSTOP, fault.seconds)
         else:
             part = parts[fault.victim % len(parts)]
@@ -73,15 +77,23 @@ class Chaos:
             time.sleep(seconds)
             self._island.connect()
 
-    def _vmms(self, victim):
+    def _vmms(self, victim, with_a_job):
         """All those of one worker, running and pooled."""
-        found = [vmms for worker in _hosting_sandboxes(self._parts["vmm"]) if (vmms := worker.vms())]
+        workers = self._parts["vmm"]
+        if with_a_job:
+            workers = [worker for worker in workers if _runs_a_job(worker)]
+        found = [vmms for worker in _hosting_sandboxes(workers) if (vmms := worker.vms())]
         return found and found[victim % len(found)]
 
 
 def _hosting_sandboxes(workers):
     """Those with most to lose, or all of them while no sandbox runs. Jobs run on any."""
     return [worker for worker in workers if any(worker.home.glob("worker/disks/*"))] or workers
+
+
+def _runs_a_job(worker):
+    """It has more VMs than its sandboxes and its pool of one."""
+    return len(worker.vms()) > len(list(worker.home.glob("worker/disks/*"))) + 1
 
 
 def _kill(part, seconds):

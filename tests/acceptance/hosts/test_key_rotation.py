@@ -9,6 +9,7 @@ import httpx
 import pytest
 from cryptography import x509
 
+from sandfleet_store.chunks import pack
 from sandfleet_store.secrets.cipher import Decrypting
 from sandfleet_store.secrets.keys import Keyring, derive
 from tests.support.cluster import SMALL, Cluster, sandfleet
@@ -55,11 +56,15 @@ def restart(parts, **keys):
 
 
 def opened_by(fleet_key, cluster):
-    """For each part in the store, whether this key opens it without Redis."""
+    """For each part and pack in the store, whether this key opens it without Redis."""
     keyring, found = Keyring((derive(fleet_key.encode(), "first generation"),)), []
     for part in (cluster.folder / "objects/parts").glob("[0-9a-f]*"):
+        stored, name = part.read_bytes(), part.name.partition("-")[0]
         try:
-            found.append(bool(Decrypting(io.BytesIO(part.read_bytes()), keyring, part.name[:64]).read(1)))
+            if stored.startswith(pack.MAGIC):
+                found.append(bool(pack.PackHead(stored, keyring, name).slots))
+            else:
+                found.append(bool(Decrypting(io.BytesIO(stored), keyring, name).read(1)))
         except ValueError:
             found.append(False)
     return found
