@@ -12,7 +12,7 @@ from typing import NamedTuple
 from sandfleet_workers.jail.jail import LAYERS, Jail
 from sandfleet_workers.network.namespace import GuestNetwork
 from sandfleet_workers.vm.factory import MachineFactory
-from sandfleet_workers.vm.layout import BASE, DISK, IMAGE, STATE, TOOLS
+from sandfleet_workers.vm.layout import BASE, BASE_MEMORY, DISK, IMAGE, STATE, TOOLS
 from sandfleet_workers.vm.qemu import args
 from tests.support import vms
 
@@ -78,15 +78,16 @@ class Bare:
             fds = [control.fileno(), channel.fileno(), state.fileno()]
             argv = [
                 driver.program,
-                *args.machine(driver.accel, driver.cpu_model, SHAPE),
+                *args.machine(driver.accel, driver.cpu_model, SHAPE, args.TRANSLATED_CODE),
                 *args.disk([f"{BASE}/{DISK}"], {}),
-                *args.restore(SHAPE, read_only=driver.release >= (8, 2)),
+                *args.restore(SHAPE, BASE_MEMORY),
                 *args.control(control.fileno()),
                 *args.devices(channel.fileno(), {}),
             ]
             if not driver.no_network:
                 fds.append(stack.enter_context(closing(GuestNetwork())).tap)
                 argv += args.nic(fds[-1])
+            argv += args.balloon()  # its guest never runs, and so frees nothing
             address = f"file:{BASE}/{STATE}" if driver.release >= (8, 2) else f"fd:{state.fileno()}"
             began = time.perf_counter()
             process = stack.enter_context(subprocess.Popen(argv, cwd=folder, pass_fds=fds))

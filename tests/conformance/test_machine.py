@@ -14,7 +14,7 @@ from sandfleet_templates import system
 from sandfleet_templates.kit import ensure_kit
 from sandfleet_workers.guest import Exit, GuestLost
 from sandfleet_workers.jail.jail import Jail
-from sandfleet_workers.snapshots.builder import MAX_LAYERS
+from sandfleet_workers.snapshots.merging import MAX_LAYERS
 from sandfleet_workers.vm.driver import Shape, VmFault
 from sandfleet_workers.vm.factory import MachineFactory
 from sandfleet_workers.vm.process.child import kill_leftovers

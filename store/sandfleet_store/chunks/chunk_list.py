@@ -2,7 +2,7 @@
 
 import struct
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Self
 
 _MAGIC = b"SFLIST01"
@@ -70,6 +70,14 @@ class ChunkList:
     def data_size(self) -> int:
         """Without its holes."""
         return sum(fields[1] for fields in _CHUNK.iter_unpack(self.stored[self._first :]))
+
+    def gaps(self) -> Iterator[range]:
+        """The bytes that are zeros, as no chunk has them."""
+        end = 0
+        for offset, size, *_ in (*_CHUNK.iter_unpack(self.stored[self._first :]), (self.size, 0)):
+            if offset > end:
+                yield range(end, offset)
+            end = offset + size
 
     def overlapping(self, start: int, end: int) -> range:
         """The numbers of the chunks that have any of these bytes."""

@@ -19,6 +19,7 @@ AGENT = Path(__file__).parents[1] / "agent"
 _FILES = ("vmlinux", "initramfs", "tools.ext4")
 _MODULES = (
     "virtio_mmio",
+    "virtio_balloon",
     "virtio_blk",
     "virtio_console",
     "virtio_net",

@@ -6,8 +6,9 @@ import os
 import re
 import secrets
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -119,13 +120,23 @@ class ProcessCgroups:
                 raise
 
 
-def scale_weight(pid: int, factor: float) -> None:
-    """A thread's own priority counts only within its cgroup. This sets that of a jailed program's cgroup."""
+def scale_weight(pid: int, factor: float) -> Callable[[], None]:
+    """A thread's own priority counts only within its cgroup. This sets that of a jailed program's cgroup.
+
+    Returns a function that undoes it.
+    """
     with contextlib.suppress(OSError):
         found = ProcessCgroups.of(pid)
         if _GROUP.fullmatch((folder := found.folders["cpu"]).name):
             file = folder / ("cpu.weight" if found.version == 2 else "cpu.shares")
-            file.write_text(str(round(int(file.read_text()) * factor)))
+            _set_weight(file, round((before := int(file.read_text())) * factor))
+            return partial(_set_weight, file, before)
+    return lambda: None
+
+
+def _set_weight(file: Path, weight: int) -> None:
+    with contextlib.suppress(OSError):  # the program has ended
+        file.write_text(str(weight))
 
 
 def remove_recorded(folder: Path) -> None:

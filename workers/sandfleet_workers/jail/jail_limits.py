@@ -7,7 +7,7 @@ from pathlib import Path
 from sandfleet_workers.jail.cgroups import JailLimits
 
 _DEVICE_CPUS = 0.5  # for the threads that serve the guest's disks, channel and NIC
-_OWN_MEMORY = 256  # MiB: the VMM's heap, translated code, and some page cache
+_OWN_MEMORY = 384  # MiB: the VMM's heap, translated code, and some page cache
 _PAGE_TABLES = 32  # at most this part of the guest's memory
 _OWN_THREADS = 256
 _TMPFS = 0x01021994

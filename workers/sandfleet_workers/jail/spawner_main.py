@@ -179,8 +179,12 @@ def _drop_privileges(request: Request, user: int) -> None:
         os.setresgid(user, user, user)
         os.setresuid(user, user, user)
         _call("capset", struct.pack("Ii", _CAPABILITIES_V3, 0), bytes(24))
+    install_filter(bytes.fromhex(request["seccomp"]))
+
+
+def install_filter(program: bytes) -> None:
     _call("prctl", _NO_NEW_PRIVILEGES, 1, 0, 0, 0)
-    rules = ctypes.create_string_buffer(bytes.fromhex(request["seccomp"]))
+    rules = ctypes.create_string_buffer(program)
     _call("prctl", _SET_SECCOMP, _FILTER, struct.pack("HP", len(rules) // 8, ctypes.addressof(rules)))
 
 

@@ -4,8 +4,9 @@ import asyncio
 import contextlib
 import os
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
 
 from sandfleet.errors import SandfleetError
@@ -67,10 +68,12 @@ class LazyFile:
         return done
 
     @contextlib.contextmanager
-    def in_use(self) -> Iterator[None]:
-        """While a VM has it, it is kept in the store, and filled in the background."""
+    def in_use(self, *, as_drive: bool = True) -> Iterator[None]:
+        """While a VM has it, it is kept in the store. A drive is also filled in the background."""
         self._users += 1
-        self._upkeep = self._upkeep or asyncio.create_task(self._keep_up())
+        self._upkeep = self._upkeep or asyncio.create_task(
+            self._keep_up() if as_drive else self._keep_stored()
+        )
         try:
             yield
         finally:
@@ -83,29 +86,36 @@ class LazyFile:
 
     async def copy_to(self, target: Path, *, keep_chunks: bool = False) -> None:
         """Make a plain file of it. An outage comes through as it is."""
+        with await in_thread(open, target, "wb") as file:
+            os.truncate(file.fileno(), self.size)
+            await self.deliver(partial(sparse.write_at, file.fileno()), keep_chunks=keep_chunks)
+
+    async def deliver(
+        self, write: Callable[[bytes, int], None], *, end: int | None = None, keep_chunks: bool = False
+    ) -> None:
+        """Give `write` each chunk that begins before `end`, with its offset: in threads, and in any order."""
 
         def copy_here(numbers: list[int]) -> list[int]:
             missing = []
             for number in numbers:
                 chunk = self.chunks[number]
                 if found := self._local.read(self._tenant, chunk, range(chunk.size), self._verified[number]):
-                    sparse.write_at(file.fileno(), found[0], chunk.offset)
+                    write(found[0], chunk.offset)
                 else:
                     missing.append(number)
             return missing
 
-        def write(contents: dict[int, bytes]) -> None:
+        def write_all(contents: dict[int, bytes]) -> None:
             for number, content in contents.items():
-                sparse.write_at(file.fileno(), content, self.chunks[number].offset)
+                write(content, self.chunks[number].offset)
 
         async def copy(numbers: list[int]) -> None:
             if missing := await in_bulk_thread(copy_here, numbers):
                 async with self._store.transfers:
-                    await in_bulk_thread(write, await self._download(missing, keep=keep_chunks))
+                    await in_bulk_thread(write_all, await self._download(missing, keep=keep_chunks))
 
-        with await in_thread(open, target, "xb") as file:
-            os.truncate(file.fileno(), self.size)
-            await for_each_concurrently(AT_ONCE, copy, self.chunks.by_pack(range(len(self.chunks))))
+        wanted = self.chunks.overlapping(0, end or self.size)
+        await for_each_concurrently(AT_ONCE, copy, self.chunks.by_pack(wanted))
 
     def _read_here(self, number: int, offset: int, data: bytearray) -> bool:
         wanted, at = self._overlap(number, offset, len(data))
@@ -190,7 +200,7 @@ class LazyFile:
     async def _keep_up(self) -> None:
         try:
             async with background(
-                repeat_forever("keeping a part", self._renew, longest_pause=self._store.renew_every),
+                self._keep_stored(),
                 repeat_forever("fetching ahead", self._fill, longest_pause=FILL_AFTER),
             ):
                 while True:
@@ -198,6 +208,9 @@ class LazyFile:
                     await self._save_order()
         finally:
             await self._save_order()
+
+    async def _keep_stored(self) -> None:
+        await repeat_forever("keeping a part", self._renew, longest_pause=self._store.renew_every)
 
     async def _renew(self) -> None:
         self._local.touch(self._tenant, self.chunks.packs)

@@ -200,7 +200,6 @@ class PartStore:
         async with self.cache.draft() as draft:
 
             async def copy() -> Path:
-                await in_thread(draft.unlink, True)
                 await source.copy_to(draft)
                 return draft
 

@@ -17,16 +17,13 @@ from sandfleet_workers.parts.pins import Pins
 from sandfleet_workers.snapshots.kept_disk import DiskFile, DiskRecord, KeptDisk
 from sandfleet_workers.snapshots.local import LocalSnapshot
 from sandfleet_workers.snapshots.manifest import SnapshotHost, SnapshotManifest, SnapshotTemplate
+from sandfleet_workers.snapshots.memory_stack import MemoryStack
+from sandfleet_workers.snapshots.merging import MAX_LAYERS, first_to_merge
 from sandfleet_workers.vm.driver import finish_step
-from sandfleet_workers.vm.formats import pages
-from sandfleet_workers.vm.layout import BASE, BASE_DISK, BASE_MEMORY, IMAGE, INSERTED, MEMORY, STATE, TOOLS
+from sandfleet_workers.vm.layout import BASE, BASE_DISK, BASE_MEMORY, IMAGE, INSERTED, STATE, TOOLS
 from sandfleet_workers.vm.machine import Machine
 
-MAX_LAYERS = 8
-"""Over the base, of memory and of disk each."""
-
 _CAPTURE = "capture"
-_SMALL_LAYER = 32 << 20
 
 
 class SnapshotBuilder:
@@ -36,10 +33,8 @@ class SnapshotBuilder:
         self._machine, self._vm, self._spec = machine, machine.vm, machine.spec
         self._host, self._kit, self.pins = host, kit, pins
         self._known: dict[str, Part] = {}
-        self._memory: list[Part] = []
-        self._mapped: list[str] = []
+        self._memory = MemoryStack(pins, self._spec.shape.memory)
         self._has_base_memory = BASE_DISK in machine.spec.disk
-        self._captured = False
         self._template = SnapshotTemplate.model_validate(machine.image)
         self._lazy = {name: file for name, file in self._spec.lazy.items() if isinstance(file, LazyFile)}
         for name, file in self._lazy.items():
@@ -55,7 +50,7 @@ class SnapshotBuilder:
         if memory:
             assert manifest.tools
             self._kit, self._known[TOOLS] = manifest.kit, manifest.tools
-            self._memory, self._mapped = list(manifest.memory), [memory]
+            self._memory.start_from(manifest.memory, memory)
             if manifest.base_memory:
                 self._has_base_memory, self._known[BASE_MEMORY] = True, manifest.base_memory
 
@@ -68,16 +63,23 @@ class SnapshotBuilder:
             await in_thread(folder.mkdir)
             yield folder
         finally:
-            parts = (*self._known.values(), *self._memory)
-            self.pins.release(keep=[*self._mapped, *(part.sha256 for part in parts)])
+            self.pins.release(keep=[*self._memory.files, *(part.sha256 for part in self._known.values())])
             await in_thread(shutil.rmtree, folder, True)
+
+    def close(self) -> None:
+        self._memory.close()
+        self.pins.release()
+
+    async def prepare(self, folder: Path) -> None:
+        follows_last, self._memory.is_current = self._memory.is_current, False
+        await self._vm.prepare_capture(folder, follows_last=follows_last)
 
     async def build(
         self, folder: Path, channel: ChannelState, host_state: bytes, paused_at: float, *, synced: bool
     ) -> LocalSnapshot:
         """Make a snapshot of what `vm.capture` left in `folder`. The guest may be running again."""
         paused = time.monotonic() - paused_at
-        await self._vm.finish_capture()
+        changed_pages = await self._vm.finish_capture()
         channel_json = await in_thread(lambda: channel.model_dump_json().encode())
         manifest = SnapshotManifest(
             format=1,
@@ -87,7 +89,7 @@ class SnapshotBuilder:
             image=await self._part(IMAGE),
             disk=await self._seal_disk(),
             base_memory=await self._part(BASE_MEMORY) if self._has_base_memory else None,
-            memory=await self._seal_memory(folder),
+            memory=await self._memory.add(changed_pages),
             devices=await self.pins.add(folder / STATE),
             channel=await self._add_bytes(folder / "channel", channel_json),
             host_state=await self._add_bytes(folder / "host", host_state),
@@ -154,22 +156,6 @@ class SnapshotBuilder:
         for name in names:
             self._known.pop(name, None)
 
-    async def _seal_memory(self, folder: Path) -> tuple[Part, ...]:
-        count, layer = pages.count(self._spec.shape.memory), folder / MEMORY
-        is_small = (await in_thread(layer.stat)).st_size <= _SMALL_LAYER
-        # A page stays private once written, so the last capture has most of these. And every resume writes
-        # some pages with the bytes that they had.
-        if self._captured or (self._memory and is_small):
-            await in_bulk_thread(pages.subtract, layer, self._paths(self._memory), count, folder / "new")
-            layer = folder / "new"
-        kept = self._memory
-        if len(kept) >= MAX_LAYERS:
-            first = first_to_merge([*(part.size for part in kept), (await in_thread(layer.stat)).st_size])
-            await in_bulk_thread(pages.merge, [*self._paths(kept[first:]), layer], count, folder / "merged")
-            kept, layer = kept[:first], folder / "merged"
-        self._memory, self._captured = [*kept, await self.pins.add(layer)], True
-        return tuple(self._memory)
-
     async def _part(self, name: str) -> Part:
         if name not in self._known:
             path, lasting = await self._path(name), name == IMAGE or name.startswith(f"{BASE}/")
@@ -190,20 +176,6 @@ class SnapshotBuilder:
     async def _add_bytes(self, path: Path, data: bytes) -> Part:
         await in_thread(path.write_bytes, data)
         return await self.pins.add(path)
-
-    def _paths(self, parts: Sequence[Part]) -> list[Path]:
-        return [self.pins.path(part.sha256) for part in parts]
-
-
-def first_to_merge(sizes: Sequence[int]) -> int:
-    """Where the newest layers begin that are worth making one: at least two, and none far above the rest.
-
-    So a large old layer is not written and uploaded again for the sake of a few small ones.
-    """
-    first = len(sizes) - 2
-    while first > 0 and sizes[first - 1] <= 2 * sum(sizes[first:]):
-        first -= 1
-    return first
 
 
 def _as_opened_by(pid: int, wanted: os.stat_result, name: Path) -> Path:

@@ -3,8 +3,10 @@
 import asyncio
 import hashlib
 import os
+from collections.abc import Sequence
+from itertools import groupby
 from pathlib import Path
-from typing import Self
+from typing import Self, cast
 
 from sandfleet_store.runtime.aio import in_bulk_thread, in_thread
 from sandfleet_templates.models import Image
@@ -84,17 +86,29 @@ class LocalSnapshot:
             if not await self.pins.find(name):
                 async with self.pins.parts.draft(self.shape.memory << 20) as draft:
                     done = await self._start_memory(draft)
-                    layers = [self.path(part) for part in self.manifest.memory[done:]]
-                    await in_bulk_thread(pages.apply, layers, pages.count(self.shape.memory), draft)
+                    await self._apply(self.manifest.memory[done:], draft)
                     await self.pins.put(name, draft, made_of=self.manifest.memory)
         return name
 
+    async def _apply(self, layers: Sequence[Part], memory: Path) -> None:
+        count = pages.count(self.shape.memory)
+        for is_here, group in groupby(layers, lambda part: isinstance(self.source(part), Path)):
+            if is_here:
+                await in_bulk_thread(pages.apply, list(map(self.path, group)), count, memory)
+                continue
+            for part in group:
+                await _apply_stored(cast(LazyFile, self.source(part)), count, memory)
+
     async def _start_memory(self, draft: Path) -> int:
         """Return how many layers the new file already holds."""
-        # After a freeze nobody maps the parent's file, so only the new pages need to be written.
         for depth in reversed(range(1, len(self.manifest.memory))):
-            if await self.pins.parts.withdraw(self.pins.key(self._memory_name(depth)), draft):
+            # After a freeze nobody maps the parent's file, so only the new pages need to be written.
+            if await self.pins.parts.withdraw(self.pins.key(name := self._memory_name(depth)), draft):
                 return depth
+            with Pins(self.pins.parts, self.pins.tenant) as pins:
+                if await pins.find(name):
+                    await in_bulk_thread(sparse.copy, pins.path(name), draft)
+                    return depth
         if base := self.manifest.base_memory:
             await in_bulk_thread(sparse.copy, self.path(base), draft)
         else:
@@ -110,6 +124,21 @@ class LocalSnapshot:
     def _require(self, *names: str) -> None:
         if not all(name in self.pins for name in names):
             raise VmFault("the snapshot was released, or only its disk was fetched; fetch it again")
+
+
+async def _apply_stored(layer: LazyFile, count: int, memory: Path) -> None:
+    """Straight from the store. A file of the layer would double what has to be written."""
+    layer_map = bytearray(count)
+
+    def keep_map(data: bytes, offset: int) -> None:
+        piece = data[: count - offset]
+        layer_map[offset : offset + len(piece)] = piece
+
+    await layer.deliver(keep_map, end=count)
+    with await in_thread(open, memory, "r+b") as file:
+        scatterer = await in_bulk_thread(pages.Scatterer, layer_map, file.fileno())
+        await layer.deliver(scatterer.write)
+        await in_bulk_thread(scatterer.write_zeros, layer.chunks.gaps())
 
 
 async def _start_of(source: Path | LazyFile, size: int) -> bytes:

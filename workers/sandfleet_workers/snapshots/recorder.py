@@ -45,7 +45,7 @@ class Recorder:
             try:
                 with as_fault("the VM could not be captured", machine.spec.folder.parent):
                     async with self._builder.workspace() as folder:
-                        await finish_step(machine.vm, machine.vm.prepare_capture(folder))
+                        await finish_step(machine.vm, self._builder.prepare(folder))
                         if self._kept:  # the file that takes the guest's next writes is there now
                             await self._builder.keep(self._kept)
                         snapshot = await self._capture(folder, host_state, keep_running)
@@ -67,7 +67,7 @@ class Recorder:
 
     async def close(self) -> None:
         async with self._capturing:  # a capture that is under way still reads the machine's files
-            self._builder.pins.release()
+            self._builder.close()
 
     async def _thaw(self) -> None:
         if self._kept:
@@ -78,6 +78,8 @@ class Recorder:
         self, folder: Path, host_state: Callable[[], bytes], keep_running: bool
     ) -> LocalSnapshot:
         synced = await self._sync()
+        if keep_running and not (self._machine.paused or self._machine.frozen):
+            await finish_step(self._machine.vm, self._machine.vm.copy_ahead())
         async with self._machine.held() as channel:
             started, state = time.monotonic(), host_state()
             await finish_step(self._machine.vm, self._machine.vm.capture(folder))

@@ -8,10 +8,10 @@ from sandfleet_store.runtime.aio import in_bulk_thread, in_thread
 from sandfleet_workers.parts.part import Part, PartDamaged
 from sandfleet_workers.parts.pins import Pins
 from sandfleet_workers.parts.store import PartStore
-from sandfleet_workers.snapshots.builder import MAX_LAYERS, first_to_merge
 from sandfleet_workers.snapshots.kept_disk import DiskFile, DiskRecord, KeptDisk
 from sandfleet_workers.snapshots.local import LocalSnapshot
 from sandfleet_workers.snapshots.manifest import SnapshotManifest
+from sandfleet_workers.snapshots.merging import MAX_LAYERS, first_to_merge
 from sandfleet_workers.vm.formats import qcow2
 
 log = structlog.get_logger()

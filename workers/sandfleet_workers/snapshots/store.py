@@ -1,6 +1,7 @@
 """Uploads snapshots and fetches them."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from sandfleet_store.runtime.aio import for_each_concurrently, in_thread
 from sandfleet_workers.parts.part import Part
@@ -42,13 +43,16 @@ class SnapshotStore:
     async def fetch(self, tenant: str, manifest: str, *, disk_only: bool = False) -> LocalSnapshot:
         """With `disk_only`, leave out the memory and the kit, which then need not even be sound.
 
-        Of its image and of large layers of its disk, only the lists of chunks are fetched.
+        Of its image and of large layers, only the lists of chunks are kept. Those of its memory go straight
+        into the file that a VMM maps.
         """
 
         async def fetch(role: str) -> None:
             part = parts[role]
-            is_drive = part == content.image or (part in content.disk[1:] and part.size >= _LAZY_FROM)
-            await (self.parts.open if is_drive else self.parts.fetch)(pins, role, part)
+            is_large_layer = part in (*content.disk[1:], *content.memory) and part.size >= _LAZY_FROM
+            await (self.parts.open if is_large_layer or part == content.image else self.parts.fetch)(
+                pins, role, part
+            )
 
         pins = Pins(self.parts.cache, tenant)
         try:
@@ -57,7 +61,10 @@ class SnapshotStore:
                 path = await self.parts.fetch(pins, "manifest", Part(sha256=manifest, size=_MAX_MANIFEST))
                 content = SnapshotManifest.parse(await in_thread(path.read_bytes), manifest)
                 await for_each_concurrently(_AT_ONCE, fetch, parts := content.parts(disk_only=disk_only))
+                snapshot = LocalSnapshot(manifest, content, pins)
+                if not (disk_only or all(isinstance(snapshot.source(each), Path) for each in content.memory)):
+                    await snapshot.lay_out_memory()
         except BaseException:
             pins.release()
             raise
-        return LocalSnapshot(manifest, content, pins)
+        return snapshot

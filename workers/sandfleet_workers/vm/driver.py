@@ -127,17 +127,20 @@ class Vm(Protocol):
     def sealed(self) -> Sequence[str]:
         """The files that held the disk at the last capture, and change no more: raw, then layers."""
 
-    async def prepare_capture(self, target: Path) -> None:
-        """Do all that needs no pause."""
+    async def prepare_capture(self, target: Path, *, follows_last: bool) -> None:
+        """Do what needs no pause. With `follows_last`, pages that the last capture has may be left out."""
+
+    async def copy_ahead(self) -> None:
+        """Shorten the pause of the prepared capture, by copying memory while the guest runs."""
 
     async def capture(self, target: Path) -> None:
-        """Pause, seal the disk, and write the devices and a layer of all changed pages into `target`.
+        """Pause, seal the disk, and write the devices and the changed pages into `target`.
 
         Nothing may use the channel meanwhile. Even after a failure the VM can resume.
         """
 
-    async def finish_capture(self) -> None:
-        """Write what `capture` has left in memory. The guest may be running again."""
+    async def finish_capture(self) -> list[Path]:
+        """Return the layers of the changed pages, oldest first. The guest may be running again."""
 
     async def merge_newest(self, count: int) -> None:
         """Replace that many sealed layers by one, without a pause."""

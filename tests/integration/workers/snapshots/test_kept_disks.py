@@ -6,8 +6,8 @@ import shutil
 
 import pytest
 
-from sandfleet_workers.snapshots.builder import MAX_LAYERS
 from sandfleet_workers.snapshots.kept_disk import KeptDisk
+from sandfleet_workers.snapshots.merging import MAX_LAYERS
 from sandfleet_workers.snapshots.salvage import snapshot_of
 from tests.support.snapshots import TENANT, captured, fake_catalog, part_store, recorder, snapshotter
 from tests.support.vms import SMALL, holding, shell

@@ -13,11 +13,12 @@ from sandfleet_workers.parts.cache import PartCache
 from sandfleet_workers.parts.lazy_file import LazyFile
 from sandfleet_workers.parts.part import PartDamaged
 from sandfleet_workers.parts.pins import Pins
-from sandfleet_workers.snapshots import builder
+from sandfleet_workers.snapshots import builder, memory_stack
 from sandfleet_workers.snapshots.kept_disk import KeptDisk
 from sandfleet_workers.snapshots.salvage import snapshot_of
 from sandfleet_workers.snapshots.store import SnapshotStore
 from sandfleet_workers.vm import driver
+from sandfleet_workers.vm.formats import sparse
 from tests.support.snapshots import TENANT, captured, fake_catalog, part_store, recorder, snapshotter
 from tests.support.stand_in import eventually
 from tests.support.vms import SMALL, finish, holding, shell, spawn
@@ -127,3 +128,42 @@ async def test_a_base_snapshot_serves_an_image_whether_it_is_a_file_or_lazy(mach
     assert machines.has_base(own, SMALL)
     async with holding(machines.restore(own, SMALL)) as machine:
         assert await shell(machine, READ.replace("big", "")) == frozen.output.splitlines()[1]
+
+
+async def test_a_large_layer_of_memory_goes_from_the_store_into_the_mapped_file_once(
+    machines, image, frozen, parts, monkeypatch
+):
+    check = "md5sum /dev/shm/*"
+    async with holding(machines.restore(image, SMALL)) as first:
+        # Dropping the cache frees pages that are not zeros in the base. No chunk holds the zeros over them.
+        fill = "head -c 12000000 /dev/zero > zeros; head -c 12000000 /dev/urandom > random"
+        expected = await shell(first, f"echo 3 > /proc/sys/vm/drop_caches; cd /dev/shm; {fill}; {check}")
+        async with captured(machines, first, keep_running=False) as original:
+            await SnapshotStore(part_store(snapshotter(machines).parts, frozen.store, frozen.catalog)).upload(
+                original
+            )
+            digest = sparse.digest(original.pins.path(await original.lay_out_memory()))
+    with await SnapshotStore(parts).fetch(TENANT, original.sha256) as snapshot:
+        assert isinstance(snapshot.source(snapshot.manifest.memory[0]), LazyFile)
+        assert sparse.digest(snapshot.pins.path(await snapshot.lay_out_memory())) == digest
+        resumed = await snapshotter(machines).resume(snapshot)
+
+    async def fork(layers):
+        async with (
+            captured(machines, resumed) as later,
+            holding(snapshotter(machines).resume(later)) as child,
+        ):
+            assert (await shell(child, check), len(later.manifest.memory)) == (expected, layers)
+
+    try:
+        with monkeypatch.context() as patch:
+            patch.setattr(LazyFile, "deliver", lambda *_, **__: pytest.fail("it was fetched again"))
+            async with captured(machines, resumed) as later:
+                await later.lay_out_memory()
+        await fork(layers=3)
+        monkeypatch.setattr(memory_stack, "MAX_LAYERS", 1)
+        monkeypatch.setattr(memory_stack, "first_to_merge", lambda _: 0)
+        await fork(layers=1)
+        await fork(layers=1)
+    finally:
+        await resumed.destroy()

@@ -16,8 +16,8 @@ from sandfleet_store.objects import open_store
 from sandfleet_templates import system
 from sandfleet_templates.kit import ensure_kit
 from sandfleet_workers.parts.part import PartDamaged
-from sandfleet_workers.snapshots.builder import MAX_LAYERS
 from sandfleet_workers.snapshots.errors import SnapshotIncompatible
+from sandfleet_workers.snapshots.merging import MAX_LAYERS
 from sandfleet_workers.vm.driver import Shape, VmFault
 from sandfleet_workers.vm.factory import MachineFactory
 from sandfleet_workers.vm.formats import pages
@@ -128,7 +128,7 @@ async def test_a_resumed_machine_stores_no_page_that_its_snapshot_has_already(ma
         await shell(resumed, "echo two >> /dev/shm/a")
         async with captured(machines, resumed) as snapshot:
             old, new = map(snapshot.path, snapshot.manifest.memory)
-            pages.subtract(new, [old], pages.count(SMALL.memory), tmp_path / "rest")
+            pages.subtract(new, None, [old], pages.count(SMALL.memory), tmp_path / "rest")
             assert (tmp_path / "rest").stat().st_size == new.stat().st_size
             async with holding(snapshotter(machines).resume(snapshot)) as again:
                 assert await shell(again, "cat /dev/shm/a") == "one\ntwo"

@@ -35,7 +35,7 @@ async def cancelled_capture(vm, folder):
 
     spec = SimpleNamespace(folder=folder, deadline_scale=1)
     machine = SimpleNamespace(vm=vm, spec=spec, check=bool, frozen=False, paused=True, held=block)
-    recorder = Recorder(machine, SimpleNamespace(workspace=block))
+    recorder = Recorder(machine, SimpleNamespace(workspace=block, prepare=vm.prepare_capture))
     capturing = asyncio.create_task(recorder.capture(bytes, keep_running=False))
     await vm.busy.wait()
     capturing.cancel()

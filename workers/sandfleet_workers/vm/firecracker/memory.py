@@ -10,6 +10,7 @@ from sandfleet_workers.vm.firecracker.api import ApiRefused
 from sandfleet_workers.vm.firecracker.requests import ApiRequest
 from sandfleet_workers.vm.formats import pages, sparse
 from sandfleet_workers.vm.layout import BASE, MEMORY, STATE
+from sandfleet_workers.vm.process.page_copier import Mapping, PageCopier, private_pages
 from sandfleet_workers.vm.process.usage import need_room
 
 _NO_MEMORY_FILE = "open on the memory backing file"
@@ -36,7 +37,8 @@ class MemoryCapture:
         self._start: Path | None = None
         self._changed = bytearray(pages.count(spec.shape.memory))
         self._target = spec.folder
-        self._copy: pages.PageCopier | None = None
+        self._copy: PageCopier | None = None
+        self._mappings: list[Mapping] = []
         self._maps_start = False
 
     def start_from_base(self) -> None:
@@ -48,14 +50,14 @@ class MemoryCapture:
         self.discard()
         self._allow_write(self._folder / STATE)
         if self._start and self._maps_start and (found := mappings(self._pid, self._start, self._size)):
-            self._copy = pages.PageCopier(self._pid, found, target / MEMORY)
+            self._copy, self._mappings = PageCopier(self._pid, found), found
         else:
             self._allow_dump()
 
     async def take(self) -> None:
         if self._copy and await self._save_devices():
-            await in_thread(self._copy.take)
-            self._changed = bytearray(self._copy.map)
+            self._changed = await in_thread(private_pages, self._pid, self._mappings)
+            await in_thread(self._copy.take, self._changed, self._target / MEMORY)
             return
         if self._copy:
             self._copy, self._maps_start = None, False
@@ -63,18 +65,18 @@ class MemoryCapture:
         await self._ask(ApiRequest.SAVE_ALL)
         self.dumped += self._size
 
-    async def finish(self) -> None:
-        """Leave the devices and a layer in the target."""
-        copy, self._copy = self._copy, None
+    async def finish(self) -> Path:
+        """Leave the devices and a layer in the target, and return that."""
+        copy, self._copy, layer = self._copy, None, self._target / MEMORY
         try:
             await in_thread(self._keep_state)
             if copy:
-                await in_thread(copy.write)
+                await in_thread(copy.finish)
             else:
-                dump, layer = self._folder / MEMORY, self._target / MEMORY
-                await in_bulk_thread(pages.extract, dump, self._start, self._changed, layer)
+                await in_bulk_thread(pages.extract, self._folder / MEMORY, self._start, self._changed, layer)
         finally:
             await in_thread(self.discard)
+        return layer
 
     def keep_whole(self) -> None:
         """Leave the devices and a plain file of the memory in the target. Blocks."""
@@ -102,7 +104,7 @@ class MemoryCapture:
         return False
 
 
-def mappings(pid: int, file: Path, size: int) -> list[tuple[int, int]]:
+def mappings(pid: int, file: Path, size: int) -> list[Mapping]:
     """The addresses and pages of a process's private mappings of a file, if they cover it exactly. Blocks.
 
     A guest of over 3 GiB has more than one.

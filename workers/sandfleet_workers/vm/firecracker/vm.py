@@ -143,8 +143,11 @@ class FirecrackerVm:
     def sealed(self) -> list[str]:
         return self._disk.sealed
 
-    async def prepare_capture(self, target: Path) -> None:
+    async def prepare_capture(self, target: Path, *, follows_last: bool) -> None:
         await in_thread(self._memory.prepare, target)
+
+    async def copy_ahead(self) -> None:
+        """Firecracker's own seccomp filter lets no write tracker in."""
 
     async def capture(self, target: Path) -> None:
         try:
@@ -166,9 +169,10 @@ class FirecrackerVm:
                 await self._process.call(*_THROTTLES, rate=0)
             await self._memory.take()
 
-    async def finish_capture(self) -> None:
-        await self._memory.finish()
+    async def finish_capture(self) -> list[Path]:
+        layer = await self._memory.finish()
         await in_bulk_thread(self._disk.seal)
+        return [layer]
 
     async def merge_newest(self, count: int) -> None:
         await in_bulk_thread(self._disk.merge_newest, count)

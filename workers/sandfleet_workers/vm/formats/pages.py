@@ -4,77 +4,50 @@ A layer is a map with one byte for each page of the guest, 1 where the layer has
 those pages in order.
 """
 
-import ctypes
 import errno
 import os
 import re
 from array import array
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import accumulate
 from pathlib import Path
 
 from sandfleet_workers.vm.formats.sparse import PAGE, write_at
-from sandfleet_workers.vm.process.usage import need_room
 
-_BATCH = 256  # pages that are held in memory at once
-_HELD = 4096  # pages that a copy keeps until the guest runs again
-_SCAN = 1 << 13  # entries of the page table that are read at once
-_PRESENT, _SWAPPED, _OF_FILE = 0x80, 0x40, 0x20  # in the top byte of an entry of /proc/PID/pagemap
-_IS_PRIVATE = bytes(bool(top & _SWAPPED or top & (_PRESENT | _OF_FILE) == _PRESENT) for top in range(256))
-_RUN = re.compile(rb"([^\0])\1{0,%d}" % (_BATCH - 1))
-_RUN_OF_ONES = re.compile(rb"\x01\x01{0,%d}" % (_BATCH - 1))  # the literal start makes the search quick
+BATCH = 256  # pages that are held in memory at once
+RUN_OF_ONES = re.compile(rb"\x01\x01{0,%d}" % (BATCH - 1))  # the literal start makes the search quick
 
-_read_process = ctypes.CDLL(None, use_errno=True).process_vm_readv
-_read_process.restype = ctypes.c_ssize_t
-_read_process.argtypes = (ctypes.c_int, *(ctypes.c_void_p, ctypes.c_ulong) * 2, ctypes.c_ulong)
+_RUN = re.compile(rb"([^\0])\1{0,%d}" % (BATCH - 1))
 
 
 def count(mebibytes: int) -> int:
     return (mebibytes << 20) // PAGE
 
 
-class PageCopier:
-    """Makes a layer of the pages that a process has written in private mappings: addresses, with their pages.
+class Scatterer:
+    """Writes any bytes of a layer to their places in a plain file of memory. Any thread may use it."""
 
-    Only `take` needs the process to stand still. It keeps the last pages in memory that is ready
-    beforehand, so that a small change costs the pause no write at all.
-    """
+    def __init__(self, layer_map: bytes | bytearray, memory: int) -> None:
+        self._memory = memory
+        self._places = array("Q", (run.start() * PAGE for run in RUN_OF_ONES.finditer(layer_map)))
+        sizes = (len(run[0]) * PAGE for run in RUN_OF_ONES.finditer(layer_map))
+        self._offsets = array("Q", accumulate(sizes, initial=len(layer_map)))
 
-    def __init__(self, pid: int, mappings: Sequence[tuple[int, int]], target: Path) -> None:
-        self._pid, self._mappings, self._target = pid, mappings, target
-        self._buffer = array("B", b"\1") * (_HELD * PAGE)  # not zeros, which the kernel would map only later
-        self.map, self._held, self._written = bytearray(), 0, 0
+    def write(self, data: bytes, offset: int) -> None:
+        end = offset + len(data)
+        for run in range(max(bisect_right(self._offsets, offset) - 1, 0), len(self._places)):
+            start, stop = max(self._offsets[run], offset), min(self._offsets[run + 1], end)
+            if start >= end:
+                return
+            piece = memoryview(data)[start - offset : stop - offset]
+            write_at(self._memory, piece, self._places[run] + start - self._offsets[run])
 
-    def take(self) -> None:
-        maps = {address: self._changed(address, pages) for address, pages in self._mappings}
-        self.map, self._held, self._written = bytearray().join(maps.values()), 0, 0
-        need_room(self._target.parent, self.map.count(1) * PAGE)
-        for ranges in (each for address, changed in maps.items() for each in _batches(changed, address)):
-            size = sum(ranges[1::2])
-            if self._held + size > len(self._buffer):
-                self.write()
-            local = array("Q", (self._buffer.buffer_info()[0] + self._held, size))
-            vectors = local.buffer_info()[0], 1, ranges.buffer_info()[0], len(ranges) // 2
-            if (got := _read_process(self._pid, *vectors, 0)) != size:
-                code = ctypes.get_errno() if got < 0 else errno.EIO
-                raise OSError(code, f"the VMM's memory cannot be read ({os.strerror(code)})")
-            self._held += size
-
-    def write(self) -> None:
-        if not self._written:
-            self._target.unlink(missing_ok=True)
-        with open(self._target, "ab") as file:
-            file.write(b"" if self._written else self.map)
-            file.write(memoryview(self._buffer)[: self._held])
-            self._held, self._written = 0, file.tell()
-
-    def _changed(self, address: int, pages: int) -> bytearray:
-        changed, start = bytearray(), address // PAGE
-        with open(f"/proc/{self._pid}/pagemap", "rb", buffering=0) as table:
-            for first in range(0, pages, _SCAN):
-                entries = _read(table.fileno(), 8 * min(_SCAN, pages - first), 8 * (start + first))
-                changed += entries[7::8].translate(_IS_PRIVATE)
-        return changed
+    def write_zeros(self, spans: Iterable[range]) -> None:
+        for span in spans:
+            for offset in span[:: BATCH * PAGE]:
+                self.write(bytes(min(BATCH * PAGE, span.stop - offset)), offset)
 
 
 def extract(memory: Path, start: Path | None, changed: bytearray, target: Path) -> None:
@@ -85,11 +58,11 @@ def extract(memory: Path, start: Path | None, changed: bytearray, target: Path) 
     """
 
     def differing() -> Iterator[tuple[int, bytes]]:
-        for first in range(0, len(changed), _BATCH):
-            size = min(_BATCH, len(changed) - first) * PAGE
+        for first in range(0, len(changed), BATCH):
+            size = min(BATCH, len(changed) - first) * PAGE
             now = _read(new.fileno(), size, first * PAGE)
             then = _read(old.fileno(), size, first * PAGE)
-            if now != then or changed.count(1, first, first + _BATCH):
+            if now != then or changed.count(1, first, first + BATCH):
                 for page, data in _singly([(first, now)]):
                     if changed[page] or not then.startswith(data, (page - first) * PAGE):
                         changed[page] = 1
@@ -111,15 +84,17 @@ def merge(layers: Sequence[Path], pages: int, target: Path) -> None:
         _write(stack.read(0, pages), pages, target)
 
 
-def subtract(layer: Path, older: Sequence[Path], pages: int, target: Path) -> None:
-    """Make a layer of those pages that the older layers do not already show."""
+def subtract(layer: Path, start: Path | None, older: Sequence[Path], pages: int, target: Path) -> None:
+    """Make a layer of those pages that the older layers, over the plain file `start`, do not already show."""
 
     def changed() -> Iterator[tuple[int, bytes]]:
         for first, data in new.read(0, pages):
-            known = dict(_singly(old.read(first, first + len(data) // PAGE)))
+            plain = [(first, _read(file.fileno(), len(data), first * PAGE))] if file else []
+            known = dict(_singly([*plain, *old.read(first, first + len(data) // PAGE)]))
             yield from (entry for entry in _singly([(first, data)]) if known.get(entry[0]) != entry[1])
 
-    with _stack([layer], pages) as new, _stack(older, pages) as old:
+    with ExitStack() as files, _stack([layer], pages) as new, _stack(older, pages) as old:
+        file = files.enter_context(open(start, "rb")) if start else None
         _write(changed(), pages, target)
 
 
@@ -142,7 +117,7 @@ class _Stack:
         self._layers = layers
         self._newest = bytearray(pages)  # for each page, the number of the last layer that has it
         for number, layer in enumerate(layers, 1):
-            for run in _RUN_OF_ONES.finditer(layer.map):
+            for run in RUN_OF_ONES.finditer(layer.map):
                 self._newest[run.start() : run.end()] = bytes([number]) * len(run[0])
 
     def read(self, start: int, end: int) -> Iterator[tuple[int, bytes]]:
@@ -159,7 +134,7 @@ def _stack(paths: Sequence[Path], pages: int) -> Iterator[_Stack]:
 
 def _write(runs: Iterable[tuple[int, bytes]], pages: int, target: Path) -> None:
     present = bytearray(pages)
-    with open(target, "xb", buffering=_BATCH * PAGE) as file:
+    with open(target, "xb", buffering=BATCH * PAGE) as file:
         file.seek(pages)
         for first, data in runs:
             length = len(data) // PAGE
@@ -173,20 +148,6 @@ def _singly(runs: Iterable[tuple[int, bytes]]) -> Iterator[tuple[int, bytes]]:
     for first, data in runs:
         for at in range(0, len(data), PAGE):
             yield first + at // PAGE, data[at : at + PAGE]
-
-
-def _batches(changed: bytearray, address: int) -> Iterator["array[int]"]:
-    """Addresses and lengths by turns, as in an array of iovec, for fewer than two batches of pages."""
-    ranges, pages = array("Q"), 0
-    for run in _RUN_OF_ONES.finditer(changed):
-        start, end = run.span()
-        ranges.extend((address + start * PAGE, (end - start) * PAGE))
-        pages += end - start
-        if pages >= _BATCH:
-            yield ranges
-            ranges, pages = array("Q"), 0
-    if ranges:
-        yield ranges
 
 
 def _read(descriptor: int, size: int, offset: int) -> bytes:

@@ -8,13 +8,14 @@ import select
 import signal
 import subprocess
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple, Self
 
 from sandfleet_store.runtime.aio import in_thread, uncancellable
 from sandfleet_workers.guest.errors import printable
-from sandfleet_workers.jail import cgroups
+from sandfleet_workers.jail import cgroups, seccomp
 from sandfleet_workers.jail.jail import Jail, JailedProcess, JailSpec, name_of
 from sandfleet_workers.jail.jail_limits import vmm_limits
 from sandfleet_workers.jail.spawner_main import OWN_FOLDER
@@ -26,6 +27,7 @@ _PR_SET_THP_DISABLE = 41
 _KEPT_ERRORS = 2000
 
 _Process = subprocess.Popen[bytes] | JailedProcess
+_redirecting = ThreadPoolExecutor(1, "redirecting", seccomp.redirect_this_thread)
 
 
 class Confinement(NamedTuple):
@@ -126,18 +128,24 @@ def _start(
     env = {_MARK: folder.name, "G_SLICE": "always-malloc"}  # the slabs of an older GLib waste memory in QEMU
     if jailed and jailed.jail.usable:
         return jailed.jail.start(argv, jailed.spec, env, outputs | {fd: fd for fd in fds})
-    # Its own process group keeps a terminal's Ctrl-C away. Its own session would also give it a
-    # scheduling group of its own, in which a low priority means nothing.
-    return subprocess.Popen(
-        argv,
-        cwd=folder,
-        env=env,
-        stdin=subprocess.DEVNULL,
-        stdout=outputs.get(1, subprocess.DEVNULL),
-        stderr=outputs[2],
-        pass_fds=fds,
-        process_group=0,
-    )
+    shared = jailed.spec.opened_read_only if jailed else None
+
+    def start() -> _Process:
+        # Its own process group keeps a terminal's Ctrl-C away. Its own session would also give it a
+        # scheduling group of its own, in which a low priority means nothing.
+        with open(folder / (shared or os.devnull), "rb") as stdin:
+            return subprocess.Popen(
+                argv,
+                cwd=folder,
+                env=env,
+                stdin=stdin,
+                stdout=outputs.get(1, subprocess.DEVNULL),
+                stderr=outputs[2],
+                pass_fds=fds,
+                process_group=0,
+            )
+
+    return _redirecting.submit(start).result() if shared else start()
 
 
 def _wait(process: _Process) -> int:

@@ -11,6 +11,7 @@ from sandfleet_workers.vm.driver import Vm
 
 _FULL_BELOW = 4 << 20
 _HEADROOM = 64 << 20  # left free, since a full disk stops every guest that writes
+_PAGE = os.sysconf("SC_PAGE_SIZE")
 _TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 
 
@@ -83,6 +84,12 @@ def traffic(pid: int, thread: int | None = None) -> tuple[int, int]:
     file = Path(f"/proc/{pid}/task/{thread}/io" if thread else f"/proc/{pid}/io")
     read, written = _counters(file, b"rchar:", b"wchar:")
     return read, written
+
+
+def private_mebibytes(pid: int) -> int:
+    """What the host cannot take back from a process. Quick enough to be asked all the time."""
+    _, resident, of_files, *_ = map(int, Path(f"/proc/{pid}/statm").read_bytes().split())
+    return (resident - of_files) * _PAGE >> 20
 
 
 def is_stopped(pid: int) -> bool:

@@ -6,19 +6,23 @@ from collections.abc import Mapping, Sequence
 
 from sandfleet_templates.agent.system.network import GUEST_MAC
 from sandfleet_workers.vm.driver import Accel, Shape
-from sandfleet_workers.vm.layout import BASE, DISK, IMAGE, INITRAMFS, INSERTED, KERNEL, MEMORY, TOOLS
+from sandfleet_workers.vm.layout import DISK, IMAGE, INITRAMFS, INSERTED, KERNEL, MEMORY, TOOLS
 
 OVERLAY = "overlay"
 CONSOLE = "console"
 SPARE = "spare"
 # Where the host merges equal pages, a guest can time its writes to learn what other guests have in memory.
 NO_PAGE_MERGING = ("-machine", "mem-merge=off")
+# MiB. Node.js alone needs more than 64, and would otherwise be translated anew at each start.
+TRANSLATED_CODE = 192
 
 Served = Mapping[str, int]
 """For each lazy drive, the descriptor on which QEMU reaches its server."""
 
 # The guest learns a drive's size at boot. So the spare is as large as anything it may show later.
 _SPARE_SIZE = 1 << 40
+# No file can have this name. So QEMU gets the read-only descriptor that seccomp gives it, or nothing.
+_ON_STDIN = "/dev/null/stdin"
 _UNSAFE = {"no-flush": True}  # until the VM becomes a sandbox: a job's disk need not outlive the host
 
 
@@ -29,7 +33,8 @@ def control(fd: int) -> list[str]:
     ]
 
 
-def machine(accel: Accel, cpu_model: str, shape: Shape) -> list[str]:
+def machine(accel: Accel, cpu_model: str, shape: Shape, translated: int = 64) -> list[str]:
+    """Snapshots name their platform by a hash of this, with the default for `translated`."""
     return [
         # The default firmware of QEMU 10 often crashes the kernel. The two migration settings let the
         # output of xen-save-devices-state load as an incoming migration.
@@ -37,7 +42,7 @@ def machine(accel: Accel, cpu_model: str, shape: Shape) -> list[str]:
         *("-global", "migration.send-configuration=off"),
         # The devices of a stopped guest must stand still, for a capture to see that nothing has moved.
         *("-rtc", "clock=vm"),
-        *("-accel", "tcg,tb-size=64" if accel == "tcg" else "kvm"),
+        *("-accel", f"tcg,tb-size={translated}" if accel == "tcg" else "kvm"),
         *("-cpu", cpu_model, "-smp", str(shape.cpus), "-m", f"{shape.memory}M"),
         *("-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny"),
         # QEMU outlives its guest, so that the console can still be asked why the guest went down.
@@ -87,10 +92,14 @@ def boot(shape: Shape, command_line: str, *, savable: bool) -> list[str]:
     ]
 
 
-def restore(shape: Shape, *, read_only: bool) -> list[str]:
-    file = f"mem-path={BASE}/{MEMORY},share=off{',readonly=on,rom=off' if read_only else ''}"
+def balloon() -> list[str]:
+    """Takes back what the guest frees. It comes last, so that a snapshot without one still loads."""
+    return ["-device", "virtio-balloon-device,free-page-reporting=on"]
+
+
+def restore(shape: Shape, memory: str = _ON_STDIN) -> list[str]:
     return [
-        *("-object", f"memory-backend-file,{file},id=ram,size={shape.memory}M"),
+        *("-object", f"memory-backend-file,mem-path={memory},share=off,id=ram,size={shape.memory}M"),
         *("-S", "-incoming", "defer"),
     ]
 

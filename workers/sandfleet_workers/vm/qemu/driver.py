@@ -24,7 +24,6 @@ from sandfleet_workers.vm.qemu.vm import QemuVm
 _MAX_CPUS = 255
 _OLDEST = (7, 2)
 _FILE_ADDRESSES = (8, 2)  # earlier versions load a file only by descriptor, later ones deprecate that
-_READ_ONLY_MEMORY = (8, 2)  # earlier versions open even a file that they map privately for writing
 
 
 @dataclass(frozen=True)
@@ -56,7 +55,7 @@ class QemuDriver(Driver):
         layout = args.machine(accel, cpu_model, Shape(1, 1, 1)) + args.devices(0, {})
         if not (no_network := await in_thread(network_obstacle)):
             layout += args.nic(0)
-        booted = (build, command_line, flags, layout, args.without_nesting(cpu_model))
+        booted = (build, command_line, flags, layout, args.without_nesting(cpu_model), args.balloon())
         fingerprint = hashlib.sha256(repr(booted).encode()).hexdigest()
         # A running guest no longer needs its kernel's command line, and needs nesting only if it uses it.
         compat = hashlib.sha256(repr((release, flags, layout)).encode()).hexdigest()[:16]
@@ -75,10 +74,8 @@ class QemuDriver(Driver):
 
     async def restore(self, spec: VmSpec) -> Vm:
         await disk.make_blank(spec, OVERLAY)
-        read_only = self.release >= _READ_ONLY_MEMORY
-        argv = self._argv(spec) + args.restore(spec.shape, read_only=read_only)
-        memory = None if read_only else BASE_MEMORY
-        jailed = Confinement.of(spec, OVERLAY, kvm=self.accel == "kvm", opened_read_only=memory)
+        argv = self._argv(spec) + args.restore(spec.shape)
+        jailed = Confinement.of(spec, OVERLAY, kvm=self.accel == "kvm", opened_read_only=BASE_MEMORY)
         if self.release >= _FILE_ADDRESSES:
             vm, address = await QemuVm.start(spec, argv, jailed), f"file:{BASE_STATE}"
         else:
@@ -89,7 +86,9 @@ class QemuDriver(Driver):
 
     def _argv(self, spec: VmSpec) -> list[str]:
         name = ("-name", name_of(spec.folder))
-        machine = args.machine(self.accel, args.without_nesting(self.cpu_model), spec.shape)
+        machine = args.machine(
+            self.accel, args.without_nesting(self.cpu_model), spec.shape, args.TRANSLATED_CODE
+        )
         return [self.program, *name, *machine, *args.NO_PAGE_MERGING]
 
 

@@ -7,10 +7,11 @@ import re
 import signal
 import socket
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-from sandfleet_store.runtime.aio import in_thread
+from sandfleet_store.runtime.aio import in_bulk_thread, in_thread, start_in_bulk_thread
 from sandfleet_workers.vm.driver import AccelFault, DiskFailed, DiskFull, VmFault, VmSpec, wait_for_vmm
 from sandfleet_workers.vm.formats import pages
 from sandfleet_workers.vm.layout import DISK, INSERTED, MEMORY, STATE
@@ -20,6 +21,7 @@ from sandfleet_workers.vm.process.usage import is_full, traffic
 from sandfleet_workers.vm.qemu import args
 from sandfleet_workers.vm.qemu.args import SPARE
 from sandfleet_workers.vm.qemu.disk import DiskChain
+from sandfleet_workers.vm.qemu.memory import GuestMemory
 from sandfleet_workers.vm.qemu.nbd import NbdServer, StallClock
 from sandfleet_workers.vm.qemu.qmp import Qmp, QmpClosed
 
@@ -55,8 +57,7 @@ class QemuVm:
         self._shutdown = ""
         self._guest_runs = False
         self._chain = DiskChain(spec, self._call, child.allow_write)
-        self._ram = 0  # where QEMU has mapped the guest's memory
-        self._copy: pages.PageCopier | None = None
+        self._memory: GuestMemory | None = None
         self._ending = asyncio.create_task(self._watch())
 
     @classmethod
@@ -73,6 +74,7 @@ class QemuVm:
             argv = argv + args.control(control_fd) + args.devices(channel_fd, served, inserted=spec.inserted)
             if spec.network:
                 argv, fds = argv + args.nic(spec.network.tap), (*fds, spec.network.tap)
+            argv = argv + args.balloon()
             child = await ChildProcess.start(argv, spec.folder, (control_fd, channel_fd, *fds), jailed)
             ours.pop_all()
         return cls(spec, child, control, channel, {name: each for name, (each, _) in pairs.items()})
@@ -143,37 +145,47 @@ class QemuVm:
     def sealed(self) -> list[str]:
         return self._chain.sealed
 
-    async def prepare_capture(self, target: Path) -> None:
+    async def prepare_capture(self, target: Path, *, follows_last: bool) -> None:
         await self._chain.prepare()
         await in_thread(self._reset_state_files, target)
-        if not self._ram:
+        if not self._memory:
             answer = await self._call("human-monitor-command", {"command-line": f"gpa2hva {_PLAIN_RAM:#x}"})
             if not (match := re.search(r"\(ram\) is (0x[0-9a-f]+)", answer)):
                 raise VmFault(f"QEMU does not say where the guest's memory is: {answer.strip()}")
-            self._ram = int(match[1], 16) - _PLAIN_RAM
-        count = pages.count(self._spec.shape.memory)
-        self._copy = await in_thread(pages.PageCopier, self.pid, [(self._ram, count)], target / MEMORY)
+            mapping = int(match[1], 16) - _PLAIN_RAM, pages.count(self._spec.shape.memory)
+            self._memory = GuestMemory(self.pid, mapping)
+        await in_thread(partial(self._memory.begin, target, follows_last=follows_last))
+
+    async def copy_ahead(self) -> None:
+        assert self._memory
+        if self._memory.may_track:
+            attaching = start_in_bulk_thread(self._memory.start_tracking)
+            try:
+                await wait_for_vmm(attaching, "QEMU did not answer", self._spec.deadline_scale)
+            except VmFault:
+                await self._child.kill()  # nothing else frees that thread
+                raise
+        await in_bulk_thread(self._memory.copy_ahead)
 
     async def capture(self, target: Path) -> None:
         await self.pause()
         if self._shutdown or self._disk_error:
             raise await self.ended()
         await self._chain.switch()
-        assert self._copy
+        assert self._memory
         for _ in range(_CAPTURE_TRIES):
             # Even a stopped QEMU moves what is left in the channel's socket, and so changes the memory.
             # The devices show whether it did.
             before = await self._devices(target / _EARLIER_STATE)
-            await in_thread(self._copy.take)
+            await in_thread(self._memory.take)
             if await self._devices(target / STATE) == before:
                 return
             await in_thread(self._reset_state_files, target)
         raise VmFault("the devices of a paused VM kept changing, so it could not be captured")
 
-    async def finish_capture(self) -> None:
-        copy, self._copy = self._copy, None
-        assert copy
-        await in_thread(copy.write)
+    async def finish_capture(self) -> list[Path]:
+        assert self._memory
+        return await in_thread(self._memory.finish)
 
     async def merge_newest(self, count: int) -> None:
         await self._chain.merge_newest(count)
@@ -193,6 +205,8 @@ class QemuVm:
         await self._child.kill()
         self._qmp.close()
         await self._ending
+        if self._memory:
+            await in_thread(self._memory.close)
         await asyncio.gather(*(server.close() for server in self._servers))
 
     def _fail(self, error: Exception) -> None:

@@ -5,9 +5,10 @@ import random
 
 import pytest
 
-from sandfleet_workers.snapshots.builder import first_to_merge
+from sandfleet_workers.snapshots.merging import first_to_merge
 from sandfleet_workers.vm.formats import pages
 from sandfleet_workers.vm.formats.sparse import PAGE
+from sandfleet_workers.vm.process import page_copier
 
 COUNT = 1500
 
@@ -18,7 +19,7 @@ def page_of(memory, page):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_layers_of_a_private_mapping_rebuild_it_whether_subtracted_or_merged(tmp_path, monkeypatch, seed):
-    monkeypatch.setattr(pages, "_HELD", 512 << seed)  # less and more than what changes
+    monkeypatch.setattr(page_copier, "_HELD", 512 << seed)  # less and more than what changes
     chance = random.Random(seed)
     base, layers, written = chance.randbytes(COUNT * PAGE), [], set()
     (tmp_path / "base").write_bytes(base)
@@ -41,11 +42,12 @@ def test_layers_of_a_private_mapping_rebuild_it_whether_subtracted_or_merged(tmp
             changed = [p for p in touched if page_of(before, p) != page_of(memory, p)]
             written |= touched
             whole, news = tmp_path / f"whole{step}", tmp_path / f"news{step}"
-            copy = pages.PageCopier(os.getpid(), [(address, 700), (address + 700 * PAGE, COUNT - 700)], whole)
+            mappings = [(address, 700), (address + 700 * PAGE, COUNT - 700)]
+            copy = page_copier.PageCopier(os.getpid(), mappings)
             for _ in range(2):  # as when the devices had not come to rest
-                copy.take()
-            copy.write()
-            pages.subtract(whole, layers, COUNT, news)
+                copy.take(page_copier.private_pages(os.getpid(), mappings), whole)
+            copy.finish()
+            pages.subtract(whole, tmp_path / "base", layers, COUNT, news)
             layers.append(news)
             assert whole.stat().st_size == COUNT + len(written) * PAGE
             assert news.stat().st_size == COUNT + len(changed) * PAGE
