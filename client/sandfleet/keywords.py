@@ -74,6 +74,7 @@ class ImportOptions(TypedDict, total=False):
     ready: _Command | None
     ready_timeout: Amount | None
     on_restore: _Command | None
+    prime: _Command | None
     systemd: bool | None
     cpus: int | None
     memory: Amount | None

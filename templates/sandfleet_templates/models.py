@@ -44,6 +44,7 @@ class Startup:
     ready: tuple[str, ...] = ()  # tried until it succeeds; without it, `start` must end
     ready_timeout: float = 300.0
     on_restore: tuple[str, ...] = ()  # runs in each VM after that snapshot, to renew what clones would share
+    prime: tuple[str, ...] = ()  # warms that snapshot and pooled clones, when no job is waiting
 
 
 @dataclass(frozen=True)

@@ -207,6 +207,7 @@ class Cluster:
         self.redis = redis or RedisServer(self.folder / "redis")
         self.store_url = s3.url(secrets.token_hex(4)) if s3 else (self.folder / "objects").as_uri()
         defaults = {"accel": "tcg", "pool_size": 0, "retry_backoff": 0.1, "log_format": "json", "disk": "64G"}
+        defaults["priming"] = False
         defaults["require_jail"] = False  # workers still use every layer that works
         shared = {
             "redis_url": self.redis.url,

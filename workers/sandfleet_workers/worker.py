@@ -47,6 +47,7 @@ from .pool.warm_pool import WarmPool
 from .pool.warmer import PoolWarmer
 from .running import RunningAttempts
 from .sandbox.endpoint import sandbox_app
+from .sandbox.memory_guard import MemoryGuard
 from .snapshots.snapshotter import Snapshotter
 from .vm.disk_space import DiskSpace, OldestFirst
 from .vm.driver import Driver
@@ -155,8 +156,10 @@ class Worker:
         parts, images, sandboxes = self.attempts.parts, self.attempts.images, self.attempts.sandboxes
         self._running = RunningAttempts(ledger.attempts, settings.replicas, self.attempts.run)
         self._webhooks, self._consumer = WebhookSender(backends), QueueConsumer(backends, registration.name)
-        self.lease = lease = Lease(registration, ledger, pool, gate, self._running, self._consumer.consuming)
-        self._consumer.on_consuming = pool.on_change = lease.renew_now
+        memory = MemoryGuard(sandboxes, pool, registration.capacity.memory)
+        reports = self._consumer.consuming, lambda: memory.unused
+        self.lease = lease = Lease(registration, ledger, pool, gate, self._running, *reports)
+        self._consumer.on_consuming = pool.on_change = memory.on_change = lease.renew_now
         apps = self._health_app(), sandbox_app(lambda sandbox, token: sandboxes.get((sandbox, token)))
         self._serving = partial(serving_worker, listener, registration.name, keys, settings, *apps)
         self._duties: list[Callable[[], Coroutine[Any, Any, object]]] = [
@@ -166,6 +169,7 @@ class Worker:
             CacheReporter(parts, ledger.workers, registration.name, lambda: lease.id).run,
             partial(self.attempts.bases.run, pool.kept_machines),
             partial(send_unsent_events, ledger.audit, home.audit),
+            *([memory.run] if settings.overcommit else []),
         ]
 
     async def run(self, leave: asyncio.Event) -> None:
@@ -207,5 +211,9 @@ class Worker:
             "attempts": ("Attempts under way", lambda: len(self._running)),
             "unstored_disks": ("Sandboxes' disks that it has yet to store", lambda: len(rescuer)),
             "pooled_vms": ("VMs in its warm pool", lambda: sum(self._pool.warm().values())),
+            "unprimed_vms": (
+                "Pooled VMs and base snapshots that it has yet to prime",
+                lambda: self._pool.priming,
+            ),
         }
         return health_app(self._unhealthy, self._unready, gauges)

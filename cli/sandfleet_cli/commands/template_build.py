@@ -28,6 +28,7 @@ def _build_flags(
     on_restore: Annotated[
         str | None, option("CMD", "Runs in each new VM, to renew its keys and seeds.")
     ] = None,
+    prime: Annotated[str | None, option("CMD", "Warms VMs that wait for a job, and leaves no trace.")] = None,
     systemd: Annotated[bool | None, typer.Option(help="Boot the image's systemd.")] = None,
     cpus: Annotated[str | None, option("N", "Of the build's VMs. Default: 1.")] = None,
     memory: Annotated[str | None, option("SIZE", "Of the build's VMs. Default: 1G.")] = None,
@@ -35,7 +36,8 @@ def _build_flags(
     priority: Annotated[str | None, option("LEVEL", "As for a job.")] = None,
     json: Json = False,
 ) -> dict[str, Any]:
-    return locals() | {"start": _command(start), "ready": _command(ready), "on_restore": _command(on_restore)}
+    flags = locals()
+    return flags | {name: _command(flags[name]) for name in ("start", "ready", "on_restore", "prime")}
 
 
 def _command(text: str | None) -> str | list[str] | None:

@@ -24,7 +24,7 @@ class ImageUpload(Upload):
 
 
 class Recipe(RequestModel):
-    """Where `systemd`, `start`, `ready` or `on_restore` is null, the template has that of its base."""
+    """Where `systemd`, `start`, `ready`, `on_restore` or `prime` is null, the template has its base's."""
 
     dockerfile: Annotated[Text, Field(max_length=256 * 1024, examples=["FROM base"])]
     context: Upload | None = Field(None, description="A plain tar")
@@ -50,6 +50,9 @@ class Recipe(RequestModel):
     ready_timeout: Annotated[Duration, Field(gt=0, le=3600)] | None = None
     on_restore: _Command | None = Field(
         None, description="Runs in each new VM, once its services are up; empty for none"
+    )
+    prime: _Command | None = Field(
+        None, description="Warms VMs that wait for a job, and leaves nothing behind; empty for none"
     )
 
     @property

@@ -92,6 +92,7 @@ class Settings(BaseSettings):
     slots: Positive | None = None
     cpus: Positive | None = None
     memory: Annotated[Size, Field(ge=128)] | None = None
+    overcommit: bool = False
     disk: Annotated[Size, Field(ge=64)] | None = None
     vmm: Literal["qemu", "firecracker"] = "qemu"
     firecracker: File | None = None
@@ -103,6 +104,7 @@ class Settings(BaseSettings):
     pool_size: Annotated[Count, Field(ge=0)] = 8
     prewarm: Annotated[list[str], NoDecode, BeforeValidator(_split)] = ["code"]
     pool_idle: Period = 600.0
+    priming: bool = True
     max_log: Limit = 32
     max_artifacts: Limit = 4096
     build_cache: Size = 128 * 1024

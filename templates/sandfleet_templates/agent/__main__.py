@@ -6,7 +6,7 @@ from functools import partial
 
 from . import messages, ports
 from .builds.mounts import BeginStep, EndStep, StepMounts
-from .commands.calls import Disown, Kill, Resize, SendSignal, Spawn
+from .commands.calls import Disown, Kill, Prime, Resize, SendSignal, Spawn
 from .commands.cgroups import CommandCgroups
 from .commands.launch import AuditLogin
 from .commands.thrashing import ThrashGuard
@@ -35,7 +35,7 @@ def main() -> None:
     ThrashGuard(cgroups.folder, loop)
     login = AuditLogin()
     drive_size = open_drive_size()
-    init, identity, layer, upper = boot.enter_image()
+    init, identity, layer, upper, scratch = boot.enter_image()
     cgroups.tidy()
     step_mounts = StepMounts()
     server = Server(
@@ -44,6 +44,7 @@ def main() -> None:
         {
             "settle": partial(SetClockAndIdentity, random, identity),
             "spawn": partial(Spawn, cgroups, init, login),
+            "prime": partial(Prime, scratch, cgroups, init, login),
             "kill": partial(Kill, cgroups),
             "disown": Disown,
             "changes": partial(Changes, upper),

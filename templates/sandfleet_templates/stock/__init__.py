@@ -9,6 +9,7 @@ from sandfleet.errors import InvalidRequest
 from sandfleet_templates.cache import CacheEntry, CacheSlot, fingerprint, stamp
 from sandfleet_templates.models import PATH, Image, LazyDrive, Progress, Startup
 from sandfleet_templates.progress import silent
+from sandfleet_templates.stock import priming
 
 STOCK: Mapping[str, int] = {"base": 1, "code": 2, "desktop": 1}
 """The current version of each. Every earlier one still runs, so a changed recipe is a new version."""
@@ -74,7 +75,8 @@ def image_of(ref: str, digest: str, source: Path | LazyDrive) -> Image:
     """Of a build that may have been made elsewhere."""
     name, version = resolve(ref)
     env = _ENV | ({"DISPLAY": ":0"} if name == "desktop" else {})
-    return Image(name, version, digest, source, env=env, startup=STARTUPS.get(name, Startup()))
+    startup = Startup(prime=priming.CODE) if name == "code" else STARTUPS.get(name, Startup())
+    return Image(name, version, digest, source, env=env, startup=startup)
 
 
 def _pin(name: str, version: int | None) -> tuple[str, int]:

@@ -72,6 +72,29 @@ def test_on_restore_is_inherited_and_a_build_fails_with_it(cluster, fleet):
 
 
 @pytest.mark.full
+def test_a_prime_command_is_tried_by_its_build_and_warms_its_heirs_without_a_trace(tmp_path):
+    prime = "touch /tmp/primed; cat /large > /dev/null"
+    look = "grep -w Cached /proc/meminfo; ls /tmp"
+    with Cluster(tmp_path, priming=True) as cluster:
+        cluster.add_server()
+        worker = cluster.add_worker()
+        failed = template(cluster, "build", "parent", "--base", "base", "--prime", prime, check=False)
+        assert b"its prime command exited with 1, and said: cat: can't open '/large'" in failed.stderr
+        large = "head -c 20m /dev/urandom > /large"
+        template(cluster, "build", "parent", "--base", "base", "--run", large, "--prime", prime)
+        template(cluster, "build", "heir", "--base", "parent", "--run", "true")
+        with cluster.client() as fleet:
+
+            def cached_mebibytes():
+                _, kibibytes, _ = fleet.run(look, template="heir", **SHAPE).stdout.split()
+                return int(kibibytes) >> 10
+
+            cold = min(cached_mebibytes() for _ in range(2))
+            wait_until(lambda: '"primed": true' in worker.log.read_text(), "a primed base")
+            wait_until(lambda: cached_mebibytes() >= cold + 19, "a job to start from it")
+
+
+@pytest.mark.full
 def test_tenants_whose_templates_are_equal_share_no_memory(cluster):
     seen = []
     for tenant in ("first", "second"):

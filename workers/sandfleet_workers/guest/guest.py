@@ -160,6 +160,15 @@ class Guest:
         call.state.input_ended = not (interactive or terminal or stdin is not None)
         return GuestProcess(call, stdin)
 
+    def prime(
+        self, context: GuestContext, argv: list[str], *, env: Mapping[str, str], pids: int
+    ) -> GuestProcess:
+        """Start a command whose writes nothing else sees. Only in a guest that booted this release's kit."""
+        fields = {"argv": argv, "env": dict(env), "pids": pids, "stdin": False, "login": self._login}
+        call = self._open("prime", context, **fields)
+        call.state.input_ended = True
+        return GuestProcess(call, None)
+
     def process(self, number: int, *, stdin: AsyncIterable[bytes] | None = None) -> GuestProcess:
         """Reattach to a command of the saved state. `stdin` is its input from `input_offset` on."""
         return GuestProcess(self.channel.calls[number], stdin)

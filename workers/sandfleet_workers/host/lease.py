@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import structlog
@@ -32,9 +32,11 @@ class Lease:
         gate: LeaseGate,
         running: RunningAttempts,
         consuming: Callable[[], bool],
+        unused_memory: Callable[[], Mapping[str, int]],
     ) -> None:
         self._registration, self._workers, self._pool = registration, ledger.workers, pool
         self._gate, self._running, self._consuming = gate, running, consuming
+        self._unused_memory = unused_memory
         self._name, self._lease_time = registration.name, registration.lease_time
         self.nudges = ledger.nudges(registration.name)
         self.id = secrets.token_hex(8)
@@ -78,6 +80,7 @@ class Lease:
                     draining=self.leaving,
                     warm=self._pool.warm(),
                     bases=self._pool.bases(),
+                    unused=self._unused_memory(),
                 )
         except TimeoutError:
             raise Unavailable("Redis did not answer in time") from None

@@ -27,6 +27,7 @@ class Refill(Generic[Kind]):
     kind: Kind
     makes_base: bool
     cpus: int  # that it can keep busy
+    primes_base: bool = False  # it makes a base again, and no VM
 
 
 class Refills(Generic[Kind]):

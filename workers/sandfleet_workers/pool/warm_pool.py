@@ -5,6 +5,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Callable, Container, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager, suppress
+from itertools import chain
 from typing import Literal, NamedTuple
 
 import structlog
@@ -21,6 +22,7 @@ from ..vm.factory import MachineFactory, destroyed_on_failure
 from ..vm.machine import Machine
 from ..vm.warm_shapes import BaseKey
 from .demand import Demand
+from .primer import Primer
 from .refill import Refill, Refills
 
 log = structlog.get_logger()
@@ -57,13 +59,17 @@ class WarmPool:
         self.jobs = ResourceVector()  # what the VMs of jobs may take
         self._machines, self._snapshots, self._idle = machines, settings.snapshots, settings.pool_idle
         self._shapes, self._space = machines.bases.shapes, machines.space
-        self._memory = memory
+        self._memory, self._priming = memory, settings.priming
+        self._unused_memory = 0
         self._budget = memory // 2 if settings.pool_memory is None else settings.pool_memory
         self._demand = Demand[VmKind](settings.pool_size if settings.snapshots else 0, settings.pool_idle)
         self._refills = Refills[VmKind](settings.deadline_scale, self._refill)
         self._ready: dict[VmKind, list[Machine]] = defaultdict(list)
+        self._primer = Primer(settings.deadline_scale)
+        self._unprimed: dict[VmKind, str] = {}  # whose bases are worth making again, each with a tenant
         self._kept: dict[VmKind, int] = {}
         self._broken: dict[VmKind, float] = {}  # until when none is kept warm
+        self._unprimable: dict[VmKind, float] = {}  # likewise
         self._backoff = RetryBackoff("filling the warm pool", longest_pause=30)
         self._reported: dict[str, int] = {}
         self._changed = asyncio.Event()
@@ -75,12 +81,18 @@ class WarmPool:
             if ready
         }
 
+    @property
+    def priming(self) -> int:
+        """How many VMs and bases are still to be primed."""
+        return len(self._primer) + len(self._unprimed)
+
     def bases(self) -> list[str]:
         return list(dict.fromkeys(_name(key.warm_shape()) for key in self._machines.bases.ready()))
 
     def keep(self, counts: Mapping[VmKind, int], limits: Mapping[str, int | None] | None = None) -> None:
         """From now on, hold so many of just these whatever the demand. `limits` are tenants' on shapes."""
         self._broken = {kind: until for kind, until in self._broken.items() if time.monotonic() < until}
+        self._unprimable = {kind: end for kind, end in self._unprimable.items() if time.monotonic() < end}
         self._kept = {kind: count for kind, count in counts.items() if kind not in self._broken}
         self._demand.keep(
             {(kind.image.tenant, kind): (kind.shape.memory, count) for kind, count in self._kept.items()}
@@ -95,7 +107,9 @@ class WarmPool:
     def images(self) -> set[Image]:
         """Those that it holds VMs of, or is about to."""
         filling = (refill.kind for refill in self._refills)
-        return {kind.image for kind in (*self._ready, *self._kept, *self._targets(), *filling)}
+        return {
+            kind.image for kind in (*self._ready, *self._kept, *self._targets(), *self._unprimed, *filling)
+        }
 
     def kept_machines(self) -> list[Machine]:
         """A ready VM of each kind that is kept whatever the demand."""
@@ -103,7 +117,14 @@ class WarmPool:
 
     def forget(self, identities: Container[str]) -> None:
         """Warm these versions of templates, or stock images by digest, no more. Their files may go."""
-        self._demand.forget(lambda _, kind: (kind.image.identity or kind.image.digest) in identities)
+
+        def is_gone(_: str, kind: VmKind) -> bool:
+            return (kind.image.identity or kind.image.digest) in identities
+
+        self._demand.forget(is_gone)
+        self._unprimed = {
+            kind: tenant for kind, tenant in self._unprimed.items() if not is_gone(tenant, kind)
+        }
 
     async def take(self, kind: VmKind, tenant: str, most_shapes: int | None) -> tuple[Machine, StartMethod]:
         """A running VM for one job, which must `destroy` it through this pool."""
@@ -114,6 +135,8 @@ class WarmPool:
             self._demand.note_start(tenant, kind, kind.shape.memory, time.monotonic())
             self._demand.limit(tenant, kind.is_alike, _DISKS_PER_SHAPE)
             self._refills.note_job(tenant)
+            if self._machines.lacks_priming(*kind):  # not for its first job, which may be the only one
+                self._note_unprimed(kind, tenant)
         with self._counted(kind):
             if warm and (machine := await self._pooled(kind)):
                 return machine, "pool"
@@ -137,6 +160,7 @@ class WarmPool:
     @contextmanager
     def _counted(self, kind: VmKind) -> Iterator[None]:
         self.jobs = self.jobs.plus(kind.resources)
+        self._primer.give_way()
         try:
             yield
         except BaseException:
@@ -157,16 +181,26 @@ class WarmPool:
             machine = self._ready[kind].pop(0)
             try:
                 async with destroyed_on_failure(machine):
+                    await self._primer.remove(machine)
                     await machine.resume()
                 return machine
             except (VmFault, GuestLost) as error:
                 log.warning("a pooled VM had died", cause=str(error))
         return None
 
+    def set_unused_memory(self, mebibytes: int) -> None:
+        """Of what `jobs` may take, so much is free for others at present."""
+        self._unused_memory = mebibytes
+        self._changed.set()
+
+    @property
+    def _free_memory(self) -> int:
+        return self._memory - self.jobs.memory + self._unused_memory
+
     @property
     def _memory_left(self) -> int:
         """No pooled VM may keep its base on a disk that is almost full."""
-        return 0 if self._space.is_almost_full() else min(self._budget, self._memory - self.jobs.memory)
+        return 0 if self._space.is_almost_full() else min(self._budget, self._free_memory)
 
     def _targets(self) -> dict[VmKind, int]:
         return self._demand.targets(self._memory_left, time.monotonic())
@@ -174,14 +208,25 @@ class WarmPool:
     async def _shrink(self) -> None:
         self._demand.forget(lambda tenant, kind: not self._shapes.holds(tenant, BaseKey.of(*kind)))
         targets, spare = self._targets(), []
-        self._refills.cancel(lambda refill: refill.kind not in targets)
+        self._unprimed = {
+            kind: tenant
+            for kind, tenant in self._unprimed.items()
+            if self._machines.lacks_priming(*kind) and self._has_room_for_base(kind)
+        }
+        self._refills.cancel(lambda refill: refill.kind not in targets and refill.kind not in self._unprimed)
         for kind, ready in list(self._ready.items()):
             kept = [machine for machine in ready if machine.alive][: targets.get(kind, 0)]
             spare += [machine for machine in ready if machine not in kept]
             ready[:] = kept
             if not kept:
                 del self._ready[kind]
-        await asyncio.gather(*(machine.destroy() for machine in spare))
+        await asyncio.gather(*map(self._discard, spare))
+
+    async def _discard(self, machine: Machine) -> None:
+        try:
+            await machine.destroy()
+        finally:
+            await self._primer.remove(machine)
 
     async def run(self) -> None:
         """Follow the demand until cancelled, then empty the pool."""
@@ -192,7 +237,7 @@ class WarmPool:
                 await self._refills.close()
             finally:
                 ready, self._ready = self._ready, defaultdict(list)
-                await asyncio.gather(*(each.destroy() for machines in ready.values() for each in machines))
+                await asyncio.gather(*map(self._discard, chain(*ready.values())))
                 await self._shapes.save()
 
     async def _adjust(self) -> None:
@@ -211,7 +256,7 @@ class WarmPool:
         if (warm := self.warm()) != self._reported:  # before a refill hides that a VM was taken
             self._reported = warm
             self.on_change()
-        coming = Counter(refill.kind for refill in self._refills)
+        coming = Counter(refill.kind for refill in self._refills if not refill.primes_base)
         for size, _, _, tenant, kind in self._demand.grant(self._memory_left, time.monotonic()):
             if size <= len(self._ready.get(kind, ())) + coming[kind]:
                 continue
@@ -222,21 +267,50 @@ class WarmPool:
             if self._refills.may_start(refill):
                 self._refills.start(refill, self._add(refill))
                 coming[kind] += 1
+        for kind in self._kept:
+            if self._machines.lacks_priming(*kind):
+                self._note_unprimed(kind, kind.image.tenant)
+        for kind, tenant in self._unprimed.items():
+            refill = Refill(tenant, kind, True, kind.shape.cpus, primes_base=True)
+            if refill not in self._refills and self._refills.may_start(refill):
+                self._refills.start(refill, self._prime_base(refill))
+
+    def _note_unprimed(self, kind: VmKind, tenant: str) -> None:
+        is_known = any(map(kind.is_alike, (*self._unprimed, *self._unprimable)))
+        if self._priming and not is_known and self._has_room_for_base(kind):
+            self._unprimed[kind] = tenant
+
+    def _has_room_for_base(self, kind: VmKind) -> bool:
+        return self._has_disk_for_base(kind) and kind.shape.memory <= self._free_memory
+
+    def _has_disk_for_base(self, kind: VmKind) -> bool:
+        return self._space.spare() > min(kind.shape.memory, _LARGE_BASE) * MIB
+
+    async def _prime_base(self, refill: Refill[VmKind]) -> None:
+        try:
+            async with asyncio.timeout(self._refills.deadline(refill)):
+                await self._machines.prime_base(*refill.kind)
+        except Exception as error:  # the base that is there serves on
+            log.warning("cannot prime a base snapshot", template=refill.kind.image.ref, cause=str(error))
+            self._unprimable[refill.kind] = time.monotonic() + _BROKEN_FOR
+        self._unprimed.pop(refill.kind, None)
 
     def _may_make_base(self, tenant: str, kind: VmKind) -> bool:
         """Only for one that is kept warm. Any other is made by a job, in its own slot."""
         is_kept = kind in self._kept and tenant == kind.image.tenant
-        return is_kept and self._space.spare() > min(kind.shape.memory, _LARGE_BASE) * MIB
+        return is_kept and self._has_disk_for_base(kind)
 
     async def _add(self, refill: Refill[VmKind]) -> None:
         kind = refill.kind
         try:
             async with asyncio.timeout(self._refills.deadline(refill)):
-                machine = await self._machines.restore(*kind)
+                machine = await self._machines.restore(*kind, may_prime=self._priming)
                 async with destroyed_on_failure(machine):
                     await machine.prime()
                     await machine.pause()
                 self._ready[kind].append(machine)
+                if self._priming:
+                    self._primer.add(machine)
             self._backoff.reset()
         except Exception as error:  # whatever it was, the pool must fill again once it is over
             if not kind.image.starts_up:

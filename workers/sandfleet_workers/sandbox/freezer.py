@@ -51,7 +51,7 @@ class SandboxFreezer:
     ) -> None:
         assert vm.session
         self.session, self.activity = vm.session, Activity(vm.session, lambda: vm.egress.traffic)
-        self._attempt, self._id, self._vm = attempt, attempt.claim.job, vm
+        self.id, self.machine, self._attempt, self._vm = attempt.claim.job, vm.machine, attempt, vm
         self._publisher, self._ledger, self._scale = publisher, ledger, scale
         self._saving = asyncio.Lock()  # one snapshot at a time, so that the last stored is the newest
         self._snapshot_requests: dict[str, asyncio.Task[str]] = {}
@@ -60,11 +60,20 @@ class SandboxFreezer:
         self._freeze_tried: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
         self._calls_wait = _CALLS_WAIT * scale
 
+    @property
+    def is_vacating(self) -> bool:
+        return self._attempt.signals.vacate.is_set()
+
+    def vacate(self) -> None:
+        """As in a drain: if a command runs, the sandbox goes on where there is room."""
+        self._attempt.signals.vacate.set()
+        self._wake.set()
+
     async def mark_used(self) -> None:
-        await retry_while_unavailable("recording a use", lambda: self._ledger.mark_used(self._id))
+        await retry_while_unavailable("recording a use", lambda: self._ledger.mark_used(self.id))
 
     async def _mark_saved(self, keep: float) -> bool:
-        mark = partial(self._ledger.mark_saved, self._id, self._attempt.claim.token, keep)
+        mark = partial(self._ledger.mark_saved, self.id, self._attempt.claim.token, keep)
         return await retry_while_unavailable("keeping a snapshot", mark)
 
     async def run_until_frozen(self) -> Outcome:
@@ -101,7 +110,7 @@ class SandboxFreezer:
     def _freeze_is_due(self, not_before: float) -> bool:
         saving = not all(task.done() for task in self._snapshot_requests.values())
         idle = 0 < self._attempt.claim.spec.idle_timeout <= self.activity.idle_for() and not saving
-        unasked = (idle or self._attempt.signals.vacate.is_set()) and time.monotonic() >= not_before
+        unasked = (idle or self.is_vacating) and time.monotonic() >= not_before
         return self._freeze_requests > 0 or unasked
 
     async def _freeze(self) -> Outcome | None:
@@ -186,7 +195,7 @@ class SandboxFreezer:
         self._wake.set()
         try:
             if failure := await self._answer(self._freeze_tried):
-                raise HostError(f"sandbox {self._id} could not be frozen, and runs on: {failure}")
+                raise HostError(f"sandbox {self.id} could not be frozen, and runs on: {failure}")
         finally:
             self._freeze_requests -= 1
         return {}
@@ -195,7 +204,7 @@ class SandboxFreezer:
         await asyncio.wait([work], timeout=_ANSWER_WITHIN)
         if not work.done() or work.cancelled():
             cause = f", which waits as {self._publisher.failure}" if self._publisher.failure else ""
-            raise Pending(f"sandbox {self._id} is being saved{cause}")
+            raise Pending(f"sandbox {self.id} is being saved{cause}")
         return work.result()
 
     def _snapshot_once(self, request: str, keep: float) -> "asyncio.Task[str]":
@@ -204,21 +213,21 @@ class SandboxFreezer:
             for old in [name for name, task in requests.items() if task.done()][:-_REMEMBERED_REQUESTS]:
                 del requests[old]
             if sum(not task.done() for task in requests.values()) >= _REMEMBERED_REQUESTS:
-                raise Pending(f"sandbox {self._id} has many snapshots under way")
+                raise Pending(f"sandbox {self.id} has many snapshots under way")
             requests[request] = asyncio.create_task(self._snapshot(keep))
         return requests[request]
 
     async def _snapshot(self, keep: float) -> str:
         async with self._saving:
             if self._vm.teardown:  # a freeze came first, and its snapshot will serve
-                raise Pending(f"sandbox {self._id} is being frozen")
+                raise Pending(f"sandbox {self.id} is being frozen")
             try:
                 snapshot = await self._vm.capture(keep_running=True)
             except (VmFault, GuestLost) as error:
                 cause = self._attempt.masks.text(str(error))
-                raise HostError(f"no snapshot could be taken of sandbox {self._id}: {cause}") from None
+                raise HostError(f"no snapshot could be taken of sandbox {self.id}: {cause}") from None
             with snapshot:
                 name = await self._publisher.publish(snapshot)
             if not await self._mark_saved(keep):
-                raise Pending(f"sandbox {self._id} has left this worker")
+                raise Pending(f"sandbox {self.id} has left this worker")
         return name

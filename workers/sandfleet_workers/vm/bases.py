@@ -42,10 +42,11 @@ class BaseManifest(BaseModel):
     key: BaseKey
     channel: ChannelState
     serves_larger: bool = False
+    primed: tuple[str, ...] = ()
 
 
-Make = Callable[[Path], Awaitable[ChannelState]]
-"""Fills a folder with a snapshot."""
+Make = Callable[["BaseSnapshot"], Awaitable[ChannelState]]
+"""Fills a base's folder with a snapshot."""
 
 
 @dataclass(eq=False)
@@ -56,6 +57,8 @@ class BaseSnapshot:
     folder: Path
     channel: ChannelState | None = None  # known once it is made
     serves_larger: bool = False  # clones with a larger disk; likewise
+    primed: tuple[str, ...] = ()  # the command that has warmed it
+    hurry: asyncio.Event = field(default_factory=asyncio.Event)  # a job waits for it
     users: int = 0
     making: asyncio.Task[None] | None = field(default=None, repr=False)
 
@@ -75,7 +78,7 @@ class BaseSnapshots:
                 manifest = BaseManifest.model_validate_json(path.read_bytes())
                 if manifest.platform == platform:
                     self._current[manifest.key] = BaseSnapshot(
-                        manifest.key, path.parent, manifest.channel, manifest.serves_larger
+                        manifest.key, path.parent, manifest.channel, manifest.serves_larger, manifest.primed
                     )
 
     def key_for(self, image: Image, shape: Shape) -> BaseKey:
@@ -95,13 +98,16 @@ class BaseSnapshots:
     def has(self, key: BaseKey) -> bool:
         return key in self._current and self._current[key].channel is not None
 
+    def lacks_priming(self, key: BaseKey, command: tuple[str, ...]) -> bool:
+        return self.has(key) and self._current[key].primed != command
+
     def ready(self) -> list[BaseKey]:
         return [key for key, base in self._current.items() if base.channel]
 
     def owns(self, folder: Path) -> bool:
         return any(base.folder == folder for base in (*self._current.values(), *self._retired))
 
-    async def acquire(self, key: BaseKey, make: Make) -> BaseSnapshot:
+    async def acquire(self, key: BaseKey, make: Make, *, in_a_hurry: bool = True) -> BaseSnapshot:
         """Return a base that stays until it is released."""
         base = self._current.pop(key, None) or BaseSnapshot(key, self._folder / secrets.token_hex(8))
         self._current[key] = base
@@ -109,6 +115,8 @@ class BaseSnapshots:
             # A task of its own, so that it belongs to none of the callers who wait for it.
             base.making = asyncio.create_task(self._make(base, make))
             base.making.add_done_callback(lambda task: task.cancelled() or task.exception())
+        if in_a_hurry:
+            base.hurry.set()
         base.users += 1
         try:
             if base.making:
@@ -121,6 +129,18 @@ class BaseSnapshots:
             await self.release(base)
             raise
         return base
+
+    async def replace(self, key: BaseKey, make: Make) -> None:
+        """Make a base again. The old one is handed out until then."""
+        old, new = self._current.get(key), BaseSnapshot(key, self._folder / secrets.token_hex(8), users=1)
+        self._retired.add(new)
+        try:
+            await self._make(new, make)
+            if old and self._current.get(key) is old:
+                self._retired ^= {old, new}
+                self._current[key] = new
+        finally:
+            await uncancellable(self.release(new))
 
     async def release(self, base: BaseSnapshot) -> None:
         base.users -= 1
@@ -173,10 +193,15 @@ class BaseSnapshots:
 
     async def _make(self, base: BaseSnapshot, make: Make) -> None:
         try:
-            channel = await make(base.folder)
+            channel = await make(base)
             roomy = await in_thread(_is_mostly_unwritten, base.folder / DISK)
             manifest = BaseManifest(
-                format=1, platform=self._platform, key=base.key, channel=channel, serves_larger=roomy
+                format=1,
+                platform=self._platform,
+                key=base.key,
+                channel=channel,
+                serves_larger=roomy,
+                primed=base.primed,
             )
             await in_thread(_publish, base.folder, manifest)
             base.channel, base.serves_larger = channel, roomy

@@ -1,5 +1,6 @@
 """Starts the machines of one worker, and keeps all their files in one folder."""
 
+import asyncio
 import contextlib
 import errno
 import secrets
@@ -10,7 +11,7 @@ from pathlib import Path
 
 import structlog
 
-from sandfleet_store.runtime.aio import in_thread, uncancellable
+from sandfleet_store.runtime.aio import in_thread, racing, uncancellable
 from sandfleet_templates import system
 from sandfleet_templates.models import Image, Kit, LazyDrive
 from sandfleet_workers.guest import ChannelState, GuestError, GuestLost
@@ -33,7 +34,7 @@ from sandfleet_workers.vm.formats.ext4 import mke2fs_arguments
 from sandfleet_workers.vm.machine import Machine
 from sandfleet_workers.vm.process.child import kill_leftovers, run_tool
 from sandfleet_workers.vm.process.usage import is_full
-from sandfleet_workers.vm.startup import Unstartable, renew, start_up
+from sandfleet_workers.vm.startup import Unstartable, prime_in_time, renew, start_up
 
 log = structlog.get_logger()
 
@@ -70,6 +71,15 @@ class MachineFactory:
     def has_base(self, image: Image, shape: Shape) -> bool:
         return self.bases.has(self.bases.key_for(image, shape))
 
+    def lacks_priming(self, image: Image, shape: Shape) -> bool:
+        """Its base was made in a hurry, as a job was waiting."""
+        return self.bases.lacks_priming(self.bases.key_for(image, shape), image.startup.prime)
+
+    async def prime_base(self, image: Image, shape: Shape) -> None:
+        key = self.bases.key_for(image, shape)
+        with self.as_start_fault():
+            await self.bases.replace(key, partial(self._make_base, image))
+
     async def sweep(self) -> None:
         """End and remove what an earlier worker left in the folder, except the bases that still fit."""
         found = await in_thread(lambda: list(self.folder.glob("*/*/")))
@@ -90,18 +100,21 @@ class MachineFactory:
         with self.as_start_fault():
             return await self._boot(image, shape, savable=False)
 
-    async def restore(self, image: Image, shape: Shape) -> Machine:
-        """Clone a machine from its base, which is made first if it is missing or does not load."""
+    async def restore(self, image: Image, shape: Shape, *, may_prime: bool = False) -> Machine:
+        """Clone a machine from its base, which is made first if it is missing or does not load.
+
+        A new base is primed only if all who wait for it `may_prime`.
+        """
         with self.as_start_fault():
             async with blamed_on(image):
                 had_base = self.has_base(image, shape)
                 try:
-                    return await self._restore(image, shape)
+                    return await self._restore(image, shape, may_prime)
                 except (VmFault, GuestLost, FileNotFoundError) as error:
                     if not had_base or isinstance(error, DiskFull | DataDamaged):
                         raise
                     log.warning("base snapshot did not load", template=image.ref, cause=str(error))
-                return await self._restore(image, shape)
+                return await self._restore(image, shape, may_prime)
 
     async def launch(
         self,
@@ -137,9 +150,9 @@ class MachineFactory:
         async with contextlib.AsyncExitStack() as stack:
             machine = await self.launch(image, shape, stack, {}, savable=savable)
         async with destroyed_on_failure(machine), blamed_on(image):
-            cgroups.scale_weight(machine.pid, _BOOT_WEIGHT)
+            restore_weight = cgroups.scale_weight(machine.pid, _BOOT_WEIGHT)
             await machine.guest.ping()  # a time sent before the agent is up would be seconds late
-            cgroups.scale_weight(machine.pid, 1 / _BOOT_WEIGHT)
+            restore_weight()
             machine.guest.settle(None if savable else machine.name)
             await machine.guest.ping()
             await start_up(machine.guest, image)
@@ -147,9 +160,9 @@ class MachineFactory:
                 await renew(machine.guest, image, "boot")
         return machine
 
-    async def _restore(self, image: Image, shape: Shape) -> Machine:
+    async def _restore(self, image: Image, shape: Shape, may_prime: bool) -> Machine:
         key = self.bases.key_for(image, shape)
-        base = await self.bases.acquire(key, partial(self._make_base, image, key.shape))
+        base = await self.bases.acquire(key, partial(self._make_base, image), in_a_hurry=not may_prime)
         try:
             return await self._clone(image, shape, base)
         except (VmFault, GuestLost, FileNotFoundError) as error:
@@ -173,18 +186,22 @@ class MachineFactory:
             await renew(machine.guest, image, "clone")
         return machine
 
-    async def _make_base(self, image: Image, shape: Shape, target: Path) -> ChannelState:
-        started = time.monotonic()
+    async def _make_base(self, image: Image, base: BaseSnapshot) -> ChannelState:
+        started, shape, target = time.monotonic(), base.key.shape, base.folder
         await in_thread(_make_folder, target, {})
         machine = await self._boot(image, shape, savable=True)
         try:
-            # What this reads from the drives is then in the memory that all clones share.
+            # What these read from the drives is then in the memory that all clones share.
+            if image.startup.prime and not base.hurry.is_set():
+                base.primed = await _prime_until(base.hurry, machine)
             await machine.prime()
             channel = await machine.save(target)
         finally:
             await machine.destroy()
         seconds = round(time.monotonic() - started, 2)
-        log.info("base snapshot made", template=image.ref, shape=shape, seconds=seconds)
+        log.info(
+            "base snapshot made", template=image.ref, shape=shape, primed=bool(base.primed), seconds=seconds
+        )
         return channel
 
     @contextlib.asynccontextmanager
@@ -230,6 +247,16 @@ class MachineFactory:
                 raise DiskFull(self.folder) from error
             fault = AccelFault if isinstance(error, AccelFault) else VmFault
             raise fault(f"a VM did not start: {error}") from error
+
+
+async def _prime_until(interrupted: asyncio.Event, machine: Machine) -> tuple[str, ...]:
+    """Return the command if it has had its chance. One that fails would fail again."""
+    image, restore_weight = machine.image, cgroups.scale_weight(machine.pid, _BOOT_WEIGHT)
+    async with racing(prime_in_time(machine.guest, image), interrupted.wait()) as (priming, _):
+        restore_weight()
+        if priming.done() and (error := priming.exception()):
+            log.warning("a base snapshot was not fully primed", template=image.ref, cause=str(error))
+        return image.startup.prime if priming.done() else ()
 
 
 async def end_leftover_vms(folder: Path, deadline_scale: float) -> None:

@@ -31,12 +31,13 @@ class Machine:
         self.pid, self.network = vm.pid, spec.network
         self.name = f"sandfleet-{spec.folder.name[:8]}"
         self.spare_path: str | None = None
-        self.paused = False  # by its owner
+        self._paused = False  # by its owner
+        self._withheld_at: float | None = None
         self.resources = resources  # released once the VMM has ended
         self._meter = UsageMeter(vm, spec.folder)
         self._starvation = StarvationMeter(vm.pid, spec.shape.cpus)
         self._frozen_at: float | None = None
-        self._frozen_for = 0.0  # before that
+        self._stopped_for = 0.0  # while it was frozen or withheld before
         policy = HeartbeatPolicy(
             _SILENCE * spec.deadline_scale, chance=self._meter.chance, starved=self._seconds_stalled
         )
@@ -50,13 +51,18 @@ class Machine:
         return self.guest.channel.failure is None
 
     @property
+    def paused(self) -> bool:
+        return self._paused or self._withheld_at is not None
+
+    @property
     def frozen(self) -> bool:
         return self._frozen_at is not None
 
     def _seconds_stalled(self) -> float:
         """The seconds in all that count against no command's timeout."""
-        frozen_now = 0.0 if self._frozen_at is None else time.monotonic() - self._frozen_at
-        return self._starvation.seconds() + self.vm.seconds_stalled() + self._frozen_for + frozen_now
+        now = time.monotonic()
+        stopped = self._stopped_for + sum(now - at for at in (self._frozen_at, self._withheld_at) if at)
+        return self._starvation.seconds() + self.vm.seconds_stalled() + stopped
 
     def usage(self) -> VmUsage:
         """Once the VMM has ended, the last reading."""
@@ -78,15 +84,28 @@ class Machine:
     async def pause(self) -> None:
         async with self._switch:
             self.check()
-            self.paused = True
+            self._paused = True
             self.guest.channel.stop_heartbeat()
             await self.vm.pause()
 
     async def resume(self) -> None:
         async with self._switch:
             self.check()
-            self.paused = False
+            self._paused = False
             await self._run_unless_stopped()
+
+    async def withhold(self, is_withheld: bool) -> None:
+        """Stop the guest for the host's sake, whatever its owner does. No timeout counts that time."""
+        async with self._switch:
+            self.check()
+            if is_withheld and self._withheld_at is None:
+                self._withheld_at = time.monotonic()
+                self.guest.channel.stop_heartbeat()
+                await self.vm.pause()
+            elif not is_withheld and self._withheld_at is not None:
+                self._stopped_for += time.monotonic() - self._withheld_at
+                self._withheld_at = None
+                await self._run_unless_stopped()
 
     async def throttle_disk(self, mib_per_second: float | None) -> None:
         """Limit reads and writes together. It outlasts a capture, but a resumed machine starts without."""
@@ -113,7 +132,7 @@ class Machine:
     async def unfreeze(self) -> None:
         async with self._switch:
             if self._frozen_at is not None:
-                self._frozen_for += time.monotonic() - self._frozen_at
+                self._stopped_for += time.monotonic() - self._frozen_at
                 self._frozen_at = None
             self.guest.channel.attach()
             await self._run_unless_stopped()

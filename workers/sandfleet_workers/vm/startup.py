@@ -1,19 +1,20 @@
-"""What a template runs after a VM's boot, and in each copy of a VM."""
+"""What a template runs after a VM's boot, in each copy of a VM, and to warm a VM that waits for a job."""
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import Literal
 
-from sandfleet_store.runtime.aio import background
+from sandfleet_store.runtime.aio import background, stop, uncancellable
 from sandfleet_templates import restore_hooks
 from sandfleet_templates.models import Image
-from sandfleet_workers.guest import Exit, Guest, GuestContext, GuestError, GuestProcess
+from sandfleet_workers.guest import Exit, Guest, GuestContext, GuestError, GuestLost, GuestProcess
 from sandfleet_workers.guest.errors import printable
 
 _PIDS = 32768
 _PAUSE = 0.2
 _TAIL = 600
+_KILL_WITHIN = 10.0
 _SYSTEMD_IS_UP = ("systemctl", "is-active", "--quiet", "multi-user.target")
 _START = "its start command"
 _ROOT = GuestContext("/", "0")
@@ -75,6 +76,28 @@ class _StartupRun:
                 "its on-restore command", startup.on_restore, context, SANDFLEET_RESTORE=origin
             )
 
+    async def prime(self) -> None:
+        image, name = self._image, "its prime command"
+        context, self.waiting_for = GuestContext(image.cwd, image.user), f"{name} to end"
+        process = self._guest.prime(context, list(self._startup.prime), env=image.env, pids=_PIDS)
+        command = self.commands[name] = _StartupCommand(process)
+        try:
+            await asyncio.shield(command.ending)
+        finally:
+            await uncancellable(self._end(command))
+        self._check(name)
+
+    async def _end(self, command: _StartupCommand) -> None:
+        """With all that it has started."""
+        try:
+            async with _deadline(self._guest, _KILL_WITHIN):
+                await command.process.kill()
+        except TimeoutError:
+            self._guest.channel.abort(GuestLost("the prime command could not be killed"))
+        finally:
+            await stop(command.ending)
+            command.process.close()
+
     async def _complete(self, name: str, argv: Sequence[str], context: GuestContext, **env: str) -> None:
         self.waiting_for = f"{name} to end"
         await (await self._spawn(name, argv, context, **env)).ending
@@ -114,9 +137,33 @@ async def renew(guest: Guest, image: Image, origin: StartKind) -> None:
         await start.renew(origin)
 
 
+async def prime(guest: Guest, image: Image) -> None:
+    """Raises GuestError if its prime command fails. Even on cancel, nothing is left of that afterwards."""
+    await _StartupRun(guest, image).prime()
+
+
+async def prime_in_time(guest: Guest, image: Image) -> None:
+    async with _in_time(guest, image) as start:
+        await start.prime()
+
+
 @asynccontextmanager
 async def _in_time(guest: Guest, image: Image) -> AsyncIterator[_StartupRun]:
     start, limit = _StartupRun(guest, image), image.startup.ready_timeout
+    try:
+        async with _deadline(guest, limit):
+            yield start
+    except TimeoutError:
+        raise GuestError(f"it waited {limit:g} s for {start.waiting_for}") from None
+    finally:
+        for command in start.commands.values():
+            command.ending.cancel()
+        await asyncio.gather(*(each.ending for each in start.commands.values()), return_exceptions=True)
+
+
+@asynccontextmanager
+async def _deadline(guest: Guest, limit: float) -> AsyncIterator[None]:
+    """Time in which the guest could not run does not count."""
     loop, starved = asyncio.get_running_loop(), guest.channel.starved
     end = loop.time() - starved() + limit
 
@@ -125,12 +172,5 @@ async def _in_time(guest: Guest, image: Image) -> AsyncIterator[_StartupRun]:
             await asyncio.sleep(max(left, _PAUSE))
         deadline.reschedule(loop.time())
 
-    try:
-        async with asyncio.timeout(None) as deadline, background(expire(deadline)):
-            yield start
-    except TimeoutError:
-        raise GuestError(f"it waited {limit:g} s for {start.waiting_for}") from None
-    finally:
-        for command in start.commands.values():
-            command.ending.cancel()
-        await asyncio.gather(*(each.ending for each in start.commands.values()), return_exceptions=True)
+    async with asyncio.timeout(None) as deadline, background(expire(deadline)):
+        yield

@@ -62,12 +62,12 @@ class Workers(LedgerSection):
         draining: bool = False,
         warm: Mapping[str, int] | None = None,
         bases: Sequence[str] = (),
+        unused: Mapping[str, int] | None = None,
     ) -> Renewal | None:
-        """None once the lease is lost."""
+        """`unused` has the MiB that attempts leave to others, by token. None once the lease is lost."""
         stock = json.dumps({"warm": warm or {}, "bases": bases})
-        found = await self._run(
-            "leases/renew", name=name, lease=lease, consuming=consuming, draining=draining, stock=stock
-        )
+        report = {"consuming": consuming, "draining": draining, "stock": stock, "unused": dict(unused or {})}
+        found = await self._run("leases/renew", name=name, lease=lease, **report)
         if found is None:
             return None
         owned = {token: OwnedAttempt(**job) for token, job in found["attempts"].items()}

@@ -12,6 +12,7 @@ from ..files.writing import enter_context
 from ..server import AgentCall, CallRefused, Request, Server
 from ..streams import InputForwarder
 from ..system.boot import Init
+from ..system.scratch import Scratch
 from ..system.users import GuestUser
 from .cgroups import CommandCgroups
 from .launch import AuditLogin, default_environment, launch, launch_error
@@ -225,6 +226,26 @@ class Spawn(AgentCall):
     def _close(self, fd: int) -> None:
         self._loop.unwatch(fd)
         os.close(fd)
+
+
+class Prime(Spawn):
+    """A command that runs only to warm the guest. Its files and its processes end with it."""
+
+    def __init__(
+        self,
+        scratch: Scratch,
+        cgroups: CommandCgroups,
+        init: Init,
+        login: AuditLogin,
+        server: Server,
+        number: int,
+    ) -> None:
+        super().__init__(cgroups, init, login, server, number)
+        self._scratch = scratch
+
+    def start(self, request: Request) -> None:
+        with self._scratch.entered():
+            super().start(request)
 
 
 def _unread(pipe: int) -> int:

@@ -15,6 +15,7 @@ from . import devices, kernel, limits, network, workspace
 from .devices import MODULES
 from .identity import Identity
 from .init_layer import KERNEL_FOLDERS, InitLayer, resolve
+from .scratch import Scratch
 
 IMAGE_DRIVE, WRITABLE_DRIVE, SPARE_DRIVE = "/dev/vdb", "/dev/vdc", "/dev/vdd"
 
@@ -96,6 +97,7 @@ class BootedImage(NamedTuple):
     identity: Identity
     layer: InitLayer
     upper: int  # a descriptor of the folder that has all changes to the image
+    scratch: Scratch
 
 
 def enter_image() -> BootedImage:
@@ -119,14 +121,14 @@ def enter_image() -> BootedImage:
     os.close(machine_id)
     workspace.inspect_image(_IMAGE)
     upper = os.open(_UPPER, os.O_RDONLY)
-    init = Init(systemd)
+    init, scratch = Init(systemd), Scratch()
     kernel.replace_root(_ROOT)
     # From here on Python's own paths lead into the image, from which nothing may ever be imported.
     sys.meta_path.clear()
     if is_kept_disk:
         _replace_hidden(module_links)
     init.release()
-    return BootedImage(init, identity, layer, upper)
+    return BootedImage(init, identity, layer, upper, scratch)
 
 
 def _mount_drives() -> None:

@@ -5,6 +5,8 @@ import os
 
 CLONE_NEWNS = 0x00020000
 CLONE_NEWCGROUP = 0x02000000
+CLONE_NEWUTS = 0x04000000
+CLONE_NEWIPC = 0x08000000
 CLONE_NEWPID = 0x20000000
 MS_RDONLY = 1
 MS_NOSUID = 2
@@ -36,6 +38,10 @@ def unmount(target: str) -> None:
 
 def unshare(flags: int) -> None:
     _check(_libc.unshare(flags), "unshare")
+
+
+def setns(namespace: int) -> None:
+    _check(_libc.setns(namespace, 0), "setns")
 
 
 def replace_root(folder: str) -> None:

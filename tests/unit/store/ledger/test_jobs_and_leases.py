@@ -222,3 +222,24 @@ async def test_a_tethers_countdown_starts_again_after_an_outage(ledger, redis):
     assert await state_once_due() == "queued"
     redis.hset("sf:pulse", "back", 0)
     assert await state_once_due() == "cancelled"
+
+
+@pytest.mark.parametrize("end", ["commit", "restart", "growth"])
+async def test_memory_that_an_attempt_leaves_unused_is_free_on_its_worker_until_it_ends_or_grows(
+    ledger, lease, end
+):
+    job = await submit(ledger)
+    token, whole = await start(ledger, job, "host", lease), (await host(ledger)).used.memory
+    for _ in range(2):
+        await ledger.workers.renew("host", lease, unused={token: 100, "an earlier one": 50})
+        assert (await host(ledger)).used.memory == whole - 100
+    assert (await ledger.tenants.known((await record(ledger, job)).tenant)).used.memory == whole
+    if end == "commit":
+        await ledger.attempts.commit(job, token, EXIT_0)
+        await ledger.workers.renew("host", lease, unused={token: 100})
+    elif end == "restart":
+        await ledger.workers.resign("host", lease)
+        await start(ledger, job, "host", await join(ledger, "host"))
+    else:
+        await ledger.workers.renew("host", lease)
+    assert (await host(ledger)).used.memory == (0 if end == "commit" else whole)

@@ -1,5 +1,6 @@
 import asyncio
 from contextlib import asynccontextmanager
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -45,18 +46,26 @@ class FakeMachines:
     def has_base(self, image, shape):
         return self.bases.has(self.bases.key_for(image, shape))
 
-    async def restore(self, image, shape):
-        async def make(folder):
-            if image.identity == OWN.identity:  # its start command hangs
-                self.hanging.set()
-                await asyncio.Future()
-            folder.mkdir(parents=True)
-            (folder / "disk").touch()
-            self.made.append((image.tenant, shape))
-            return ChannelState()
+    def lacks_priming(self, image, shape):
+        return self.bases.lacks_priming(self.bases.key_for(image, shape), image.startup.prime)
 
-        await self.bases.release(await self.bases.acquire(self.bases.key_for(image, shape), make))
+    async def prime_base(self, image, shape):
+        await self.bases.replace(self.bases.key_for(image, shape), partial(self._make, image, shape))
+
+    async def restore(self, image, shape, may_prime=False):
+        key, make = self.bases.key_for(image, shape), partial(self._make, image, shape)
+        await self.bases.release(await self.bases.acquire(key, make, in_a_hurry=not may_prime))
         return await self.boot(image, shape)
+
+    async def _make(self, image, shape, base):
+        if image.identity == OWN.identity:  # its start command hangs
+            self.hanging.set()
+            await asyncio.Future()
+        base.folder.mkdir(parents=True)
+        (base.folder / "disk").touch()
+        self.made.append((image.tenant, shape))
+        base.primed = () if base.hurry.is_set() else image.startup.prime
+        return ChannelState()
 
     async def boot(self, image, shape):
         if self.failures:
@@ -72,14 +81,14 @@ def machines(monkeypatch, tmp_path):
     return FakeMachines(tmp_path)
 
 
-def new_pool(machines, budget):
-    limits = {"pool_memory": budget, "pool_size": 8, "pool_idle": 600, "deadline_scale": 1}
-    return WarmPool(machines, SimpleNamespace(snapshots=True, **limits), memory=1024)
+def new_pool(machines, budget, **settings):
+    limits = {"pool_memory": budget, "pool_size": 8, "pool_idle": 600, "deadline_scale": 1, "priming": True}
+    return WarmPool(machines, SimpleNamespace(snapshots=True, **limits | settings), memory=1024)
 
 
 @asynccontextmanager
-async def running(machines, budget):
-    pool = new_pool(machines, budget)
+async def running(machines, budget, **settings):
+    pool = new_pool(machines, budget, **settings)
     async with background(pool.run()):
         yield pool
 
@@ -228,3 +237,38 @@ async def test_a_tenant_that_has_spent_its_allowance_gets_no_refill_and_others_d
     assert (refills.may_start(noisy), refills.may_start(quiet)) == (False, True)
     refills.limit("noisy", False)
     assert refills.may_start(noisy)
+
+
+PRIMED = VmKind(Image("code", 1, "digest", None, startup=Startup(prime=("python3",))), SMALL.shape)
+
+
+async def priming_ends(pool):
+    async with asyncio.timeout(30):
+        while pool.priming:
+            await asyncio.sleep(0)
+
+
+@pytest.mark.parametrize(("priming", "jobs", "bases"), [(True, 1, 1), (True, 2, 2), (False, 2, 1)])
+async def test_a_base_that_a_job_waited_for_is_made_again_and_primed_once_a_second_job_comes(
+    machines, priming, jobs, bases
+):
+    async with running(machines, budget=0, priming=priming) as pool:
+        for _ in range(jobs):
+            await run_job(pool, PRIMED)
+        await priming_ends(pool)
+        assert (len(machines.made), machines.lacks_priming(*PRIMED)) == (bases, bases == 1)
+
+
+async def test_a_base_that_cannot_be_primed_serves_on_and_is_not_tried_for_each_job(machines):
+    tries = []
+
+    async def fail(*_):
+        tries.append(1)
+        raise VmFault("it does not boot")
+
+    machines.prime_base = fail
+    async with running(machines, budget=0) as pool:
+        for _ in range(4):
+            assert await run_job(pool, PRIMED) == "restore"
+            await priming_ends(pool)
+    assert (len(tries), len(machines.made)) == (1, 1)

@@ -23,9 +23,9 @@ class Maker:
         self.gate = asyncio.Event()
         self.error = None
 
-    async def __call__(self, folder):
+    async def __call__(self, base):
         self.calls += 1
-        await make(folder)
+        await make(base)
         self.begun.set()
         await self.gate.wait()
         if self.error:
@@ -33,9 +33,9 @@ class Maker:
         return ChannelState(received=7)
 
 
-async def make(folder, written=0):
-    folder.mkdir(parents=True)
-    with open(folder / "disk", "wb") as disk:
+async def make(base, written=0):
+    base.folder.mkdir(parents=True)
+    with open(base.folder / "disk", "wb") as disk:
         disk.write(b"x" * written)
         disk.truncate(MIB)
     return ChannelState(received=7)
@@ -172,3 +172,28 @@ async def test_a_warm_shape_keeps_only_the_base_that_it_used_last(tmp_path):
     bases.shapes.admit("t", BaseKey.of(SERVICE, Shape(1, 128, 9000)), 1, idle=600)
     await disks_cloned(bases, SERVICE, 9000, 8000, 7000)
     assert [key.shape.disk for key in bases.ready()] == [7000]
+
+
+@pytest.mark.parametrize("end", ["made", "failed", "cancelled", "forgotten"])
+async def test_a_base_serves_until_its_replacement_is_whole_and_only_one_of_them_stays(tmp_path, end):
+    async def primed(base):
+        base.primed = ("python3",)
+        return await maker(base)
+
+    bases, maker = BaseSnapshots(tmp_path, PLATFORM, 1), Maker()
+    await use(bases, A)
+    replacing = asyncio.create_task(bases.replace(A, primed))
+    await maker.begun.wait()
+    old = await bases.acquire(A, None)
+    maker.error = OSError("full") if end == "failed" else None
+    if end == "cancelled":
+        replacing.cancel()
+    if end == "forgotten":
+        await bases.forget({A.image})
+    maker.gate.set()
+    await asyncio.gather(replacing, return_exceptions=True)
+    assert old.folder.exists()
+    await bases.release(old)
+    assert len(list(tmp_path.glob("*/"))) == (end != "forgotten")
+    for each in (bases, BaseSnapshots(tmp_path, PLATFORM, 1)):
+        assert each.lacks_priming(A, ("python3",)) == (end in ("failed", "cancelled"))

@@ -42,6 +42,7 @@ from ...parts.part import Part
 from ...parts.pins import Pins
 from ...pool.template_versions import TemplateImages, VersionDocument
 from ...vm.formats import sparse
+from ...vm.startup import prime_in_time
 from ..jobs.inputs import read_upload
 from ..jobs.reporter import JobReporter
 from ..launcher import VmLauncher
@@ -169,6 +170,8 @@ class BuildRunner:
             image = version.image(f"{name}@0", self._claim.job, built.path)
             async with self._launcher.boot(self._attempt, image) as vm:
                 await vm.machine.guest.stat(GuestContext("/", image.user), "/")  # fails for an unknown USER
+                if self._spec.recipe.prime:  # one that is inherited may find its programs gone
+                    await prime_in_time(vm.machine.guest, image)
         self._notice(f"Storing {format_size(-(-part.size // MIB))}")
         for ref in self._spec.bases.values():
             if ref not in self._claim.templates:  # or a stock image's chunks would be stored as the tenant's
@@ -190,18 +193,13 @@ async def _as_file(image: Image, folder: BuildFolder) -> Path:
     if not isinstance(lazy := image.source, LazyFile):
         return image.path
     path = folder.new_file()
-
-    async def copy() -> None:
-        path.unlink(missing_ok=True)
-        await lazy.copy_to(path, keep_chunks=True)
-
-    await retry_while_unavailable("fetching a template", copy)
+    await retry_while_unavailable("fetching a template", partial(lazy.copy_to, path, keep_chunks=True))
     return path
 
 
 def _startup_of(recipe: Recipe, inherited: Startup) -> Startup:
     given = recipe.model_dump(include=set(vars(inherited)), exclude_none=True)
-    for name in given.keys() & {"start", "ready", "on_restore"}:
+    for name in given.keys() & {"start", "ready", "on_restore", "prime"}:
         command = given[name]
         given[name] = ("/bin/sh", "-c", command) if command and isinstance(command, str) else tuple(command)
     return replace(inherited, **given)

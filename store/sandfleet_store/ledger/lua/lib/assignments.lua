@@ -1,6 +1,17 @@
 -- The resources that a job takes on its worker.
 
+-- A worker that overcommits lets others have what a sandbox does not use. Its tenant still pays for all.
+local function set_unused_memory(job, unused)
+  local before = tonumber(job.unused_memory or 0)
+  if unused == before then return end
+  call('HINCRBY', key('worker', job.worker), 'used_memory', before - unused)
+  if unused > 0 then call('HSET', job.key, 'unused_memory', unused) else call('HDEL', job.key, 'unused_memory') end
+  job.unused_memory = unused
+  if unused > before then wake_scheduler() end
+end
+
 local function use_resources(job, sign)
+  set_unused_memory(job, 0)
   mark('worker', job.worker)
   mark('tenant', job.tenant)
   for _, resource in ipairs(RESOURCES) do
