@@ -78,7 +78,9 @@ class Bare:
             fds = [control.fileno(), channel.fileno(), state.fileno()]
             argv = [
                 driver.program,
-                *args.machine(driver.accel, driver.cpu_model, SHAPE, args.TRANSLATED_CODE),
+                *args.machine(
+                    driver.accel, args.cpu(driver.accel, driver.cpu_model), SHAPE, args.TRANSLATED_CODE
+                ),
                 *args.disk([f"{BASE}/{DISK}"], {}),
                 *args.restore(SHAPE, BASE_MEMORY),
                 *args.control(control.fileno()),

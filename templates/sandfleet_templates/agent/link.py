@@ -61,7 +61,7 @@ class Link:
             return self._frame(DATA, b"")
         return b""
 
-    def receive(self, data: bytes) -> bytes:
+    def receive(self, data: bytes | memoryview) -> bytes:
         """Take bytes off the wire, and return those of the peer's stream that they complete."""
         wire = self._wire
         wire += data

@@ -65,7 +65,7 @@ class MessageDecoder:
             end = _HEADER.size + length
             if len(pending) < end:
                 return
-            body = bytes(pending[_HEADER.size : end])
+            body = bytes(memoryview(pending)[_HEADER.size : end])
             del pending[:end]
             yield kind, call, body
 

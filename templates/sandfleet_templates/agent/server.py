@@ -152,7 +152,7 @@ class Server:
             self._disconnect()
         elif not size:
             time.sleep(0.05)  # no host is attached, and the port would report that without pause
-        for kind, number, body in self._decoder.feed(self._link.receive(bytes(self._buffer[:size]))):
+        for kind, number, body in self._decoder.feed(self._link.receive(self._buffer[:size])):
             self._dispatch(kind, number, body)
 
     def _dispatch(self, kind: int, number: int, body: bytes) -> None:

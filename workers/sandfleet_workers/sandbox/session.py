@@ -71,12 +71,17 @@ class SandboxSession:
         self._starting, self._connecting = asyncio.Lock(), asyncio.Lock()
         self._shut = self._closed = False
         self._touch()
+        # Each call would otherwise look at all the commands that are remembered.
+        self._unfinished = {id: each for id, each in self.commands.items() if not each.outbox.over}
+        finished = [each for each in self.commands.values() if each.outbox.over]
+        finished.sort(key=lambda each: each.facts.finished_at or each.facts.started_at)
+        self._output_sizes = {each.facts.id: each.outbox.size for each in finished}  # the oldest first
         for command in self._live:
-            self._launch(command.run, self._forget_oldest)
+            self._launch(command.run, partial(self._note_end, command))
 
     @property
     def _live(self) -> list[SessionCommand]:
-        return [command for command in self.commands.values() if not command.outbox.over]
+        return [command for command in self._unfinished.values() if not command.outbox.over]
 
     @property
     def numbers(self) -> set[int]:
@@ -85,7 +90,7 @@ class SandboxSession:
 
     @property
     def busy(self) -> bool:
-        return any(command.running for command in self.commands.values())
+        return any(command.running for command in self._unfinished.values())
 
     @property
     def is_open(self) -> bool:
@@ -145,8 +150,9 @@ class SandboxSession:
         fingerprint = hashlib.sha256(spec.model_dump_json(exclude_defaults=True).encode()).hexdigest()[:32]
         async with self._starting:
             if spec.id not in self.commands and spec.id not in self._forgotten:
-                self.commands[spec.id] = command = await self._spawn(spec, fingerprint)
-                self._launch(command.run, self._forget_oldest)
+                command = await self._spawn(spec, fingerprint)
+                self.commands[spec.id] = self._unfinished[spec.id] = command
+                self._launch(command.run, partial(self._note_end, command))
         command = self.command(spec.id)
         if command.facts.fingerprint != fingerprint:
             raise Conflict(f"the id {spec.id} belongs to another process of this sandbox")
@@ -181,16 +187,15 @@ class SandboxSession:
             CommandState(facts=facts, inbox=inbox), self.guest, self.gate, self.masks, process
         )
 
-    def _forget_oldest(self) -> None:
+    def _note_end(self, command: SessionCommand) -> None:
         """Results that a client has been sent go first. Their ids stay, so that a repeat starts nothing."""
-        finished = [command for command in self.commands.values() if command.outbox.over]
-        finished.sort(key=lambda command: (not command.facts.delivered, command.facts.finished_at))
-        size = sum(command.outbox.size for command in finished)
-        while len(finished) > MOST_FINISHED or size > _FINISHED_OUTPUT:
-            oldest = finished.pop(0)
-            size -= oldest.outbox.size
-            del self.commands[oldest.facts.id]
-            self._forgotten.append(oldest.facts.id)
+        sizes = self._output_sizes
+        if command.outbox.over:
+            sizes[command.facts.id] = self._unfinished.pop(command.facts.id).outbox.size
+        while len(sizes) > MOST_FINISHED or sum(sizes.values()) > _FINISHED_OUTPUT:
+            oldest = next((id for id in sizes if self.commands[id].facts.delivered), next(iter(sizes)))
+            del self.commands[oldest], sizes[oldest]
+            self._forgotten.append(oldest)
 
     def tunnel(self, id: str) -> Tunnel:
         if id not in self._tunnels:

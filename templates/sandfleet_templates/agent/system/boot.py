@@ -87,6 +87,7 @@ def _exec_systemd(path: bytes, started: int, release_fd: int) -> None:
 def prepare() -> None:
     """Do what needs no image."""
     os.umask(0o022)
+    kernel.keep_heap(4 * messages.WINDOW)
     kernel.mount("tmpfs", "/run", "tmpfs", options="mode=755")
     limits.apply()
     network.bring_up()

@@ -17,6 +17,7 @@ MS_MOVE = 1 << 13
 MS_REC = 1 << 14
 MS_PRIVATE = 1 << 18
 _MNT_DETACH = 2
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -50,6 +51,12 @@ def replace_root(folder: str) -> None:
     _check(_libc.pivot_root(b".", b"."), folder)
     _check(_libc.umount2(b".", _MNT_DETACH), folder)
     os.chdir("/")
+
+
+def keep_heap(size: int) -> None:
+    """Or malloc would give each large buffer back to the kernel, and fault its pages in again for the next."""
+    for option in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
+        _libc.mallopt(option, size)
 
 
 def read(path: str, folder: int | None = None) -> bytes:

@@ -51,10 +51,15 @@ def machine(accel: Accel, cpu_model: str, shape: Shape, translated: int = 64) ->
     ]
 
 
-def without_nesting(cpu_model: str) -> str:
-    """Nested virtualisation lets a guest reach far more of the host's kernel. An operator can ask for it."""
+def cpu(accel: Accel, cpu_model: str) -> str:
+    """Without features that an operator has not named, and that no snapshot needs.
+
+    Nested virtualisation lets a guest reach far more of the host's kernel. And told that `rep movsb` is
+    fast, a guest copies with it, which emulation does byte by byte.
+    """
     named = {re.sub(r"^[+-]|=.*", "", feature) for feature in cpu_model.split(",")[1:]}
-    return ",".join([cpu_model, *(f"{feature}=off" for feature in ("vmx", "svm") if feature not in named)])
+    unwanted = ("vmx", "svm", *(("erms", "fsrm") if accel == "tcg" else ()))
+    return ",".join([cpu_model, *(f"{feature}=off" for feature in unwanted if feature not in named)])
 
 
 def devices(channel_fd: int, served: Served, *, inserted: bool = False) -> list[str]:

@@ -55,7 +55,7 @@ class QemuDriver(Driver):
         layout = args.machine(accel, cpu_model, Shape(1, 1, 1)) + args.devices(0, {})
         if not (no_network := await in_thread(network_obstacle)):
             layout += args.nic(0)
-        booted = (build, command_line, flags, layout, args.without_nesting(cpu_model), args.balloon())
+        booted = (build, command_line, flags, layout, args.cpu(accel, cpu_model), args.balloon())
         fingerprint = hashlib.sha256(repr(booted).encode()).hexdigest()
         # A running guest no longer needs its kernel's command line, and needs nesting only if it uses it.
         compat = hashlib.sha256(repr((release, flags, layout)).encode()).hexdigest()[:16]
@@ -87,7 +87,7 @@ class QemuDriver(Driver):
     def _argv(self, spec: VmSpec) -> list[str]:
         name = ("-name", name_of(spec.folder))
         machine = args.machine(
-            self.accel, args.without_nesting(self.cpu_model), spec.shape, args.TRANSLATED_CODE
+            self.accel, args.cpu(self.accel, self.cpu_model), spec.shape, args.TRANSLATED_CODE
         )
         return [self.program, *name, *machine, *args.NO_PAGE_MERGING]
 

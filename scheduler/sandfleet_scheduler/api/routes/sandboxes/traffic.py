@@ -34,6 +34,7 @@ Hold = Annotated[
     float, Query(ge=0, le=LONGEST_HOLD, description="Seconds for which to keep all output for that reader")
 ]
 
+_SMALL_FILE = 64 * 1024  # it can wait in memory and be sent again, which spares a connection to the worker
 _BYTES_IN = {"requestBody": {"content": {BYTES: {"schema": {"type": "string", "format": "binary"}}}}}
 
 
@@ -128,7 +129,10 @@ async def write_file(what: Annotated[UploadQuery, Query()], request: Request, sa
     """Replace a file once the whole body has arrived, or unpack a tar. Missing folders are made."""
     sandbox.hold_open()
     await sandbox.audit("sandbox.write", path=what.path)
-    await sandbox.upload("write", what, request.stream())
+    if int(request.headers.get("content-length", _SMALL_FILE)) < _SMALL_FILE:
+        await sandbox.call("write", options=what, body=await request.body())
+    else:
+        await sandbox.upload("write", what, request.stream())
 
 
 @router.post("/connections", response_model=ConnectionSpec)
