@@ -19,19 +19,43 @@ from pathlib import Path
 
 import structlog
 
-from .suite import artifact, control, density, latency, placement, report, soak, urgent
+from .suite import (
+    artifact,
+    control,
+    density,
+    forks,
+    latency,
+    memory,
+    peers,
+    placement,
+    programs,
+    report,
+    soak,
+    urgent,
+)
 from .suite.bench import Bench
+from .suite.row import Skipped
 
 ROWS = {
+    "python": programs.python,
+    "python-miss": programs.python_miss,
+    "humaneval": programs.humaneval,
     "floor": latency.floor,
     "restore": latency.restore,
     "hit": latency.hit,
+    "hit-before": latency.hit_before,
     "tail": latency.tail,
     "miss": latency.miss,
     "rate": density.rate,
     "urgent": urgent.urgent,
     "clones": density.clones,
+    "idle": memory.idle,
+    "freed": memory.freed,
     "exec": latency.exec_,
+    "pause": forks.pause,
+    "fork": forks.fork,
+    "thaw": forks.thaw,
+    "quicksand": peers.quicksand,
     "placement": placement.placement,
     "control": control.control,
     "cli": latency.cli,
@@ -46,11 +70,14 @@ def _options():
     parser = argparse.ArgumentParser(
         "python -m benchmarks",
         description=__doc__,
-        epilog="rows:\n" + "\n".join(f"  {name:10} {row.__doc__}" for name, row in ROWS.items()),
+        epilog="rows:\n" + "\n".join(f"  {name:12} {row.__doc__}" for name, row in ROWS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("rows", nargs="*", metavar="ROW", help="by default all but soak; `all` includes it")
     parser.add_argument("--quick", action="store_true", help="a smoke run, whose figures mean nothing")
+    parser.add_argument("--before", type=Path, metavar="CHECKOUT", help="another one, with its own .venv")
+    parser.add_argument("--humaneval", type=Path, metavar="FILE", help="HumanEval.jsonl.gz")
+    parser.add_argument("--quicksand", type=Path, metavar="PYTHON", help="one that has quick-sandbox[alpine]")
     parser.add_argument("--out", type=Path, default=_ROOT / "dist/benchmarks", metavar="FOLDER")
     parser.add_argument("--publish", type=Path, metavar="JSON", help="only put a run's results into the docs")
     options = parser.parse_args()
@@ -68,6 +95,9 @@ def measure(bench, rows, results, folder):
         load, began = os.getloadavg()[0], time.monotonic()
         try:
             found = asdict(row(bench))
+        except Skipped as option:
+            print(f"skipped, as it needs {option}", file=sys.stderr)
+            continue
         except Exception as error:
             traceback.print_exc()
             found = {"error": repr(error)}
@@ -93,7 +123,7 @@ def main():
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that fleets are stopped
     structlog.configure(wrapper_class=structlog.make_filtering_bound_logger("error"))
     with tempfile.TemporaryDirectory(prefix="sandfleet-bench-") as folder, asyncio.Runner() as runner:
-        bench = Bench(Path(folder), runner, quick=options.quick)
+        bench = Bench(Path(folder), runner, options)
         results = {"format": 1, "quick": options.quick, "host": bench.host(), "rows": {}}
         measure(bench, {name: ROWS[name] for name in options.rows}, results, options.out)
     print(report.markdown(results), end="")

@@ -1,6 +1,7 @@
 """What the rows share: the accelerator, the floor, and fleets that start from the floor's own snapshot."""
 
 import asyncio
+import math
 import os
 import platform
 import re
@@ -8,7 +9,7 @@ import shutil
 import subprocess
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 
@@ -23,24 +24,27 @@ from sandfleet_templates.kit import ensure_kit
 from sandfleet_workers.host.capacity import host_cpus, host_memory
 from sandfleet_workers.vm.drivers import open_driver
 from sandfleet_workers.vm.kvm import probe_kvm
-from tests.support.cluster import Embedded, processes_in
+from tests.support.cluster import Embedded, processes_in, vms_in
 from tests.support.processes import wait_until
 
 from .bare import COMMAND, TEMPLATE, Bare
-from .row import timed
+from .meters import cpu_ms
+from .row import Skipped, timed
 
 JOB = {"command": COMMAND, "template": TEMPLATE}
 
+_QUIET_FOR, _IDLE_MS = 0.6, 30
+
 
 class Bench:
-    def __init__(self, folder, runner: asyncio.Runner, *, quick):
-        self._folder, self.run, self._quick = folder, runner.run, quick
+    def __init__(self, folder, runner: asyncio.Runner, options):
+        self._folder, self.run, self.options = folder, runner.run, options
         self.kit = ensure_kit(cache())
         probe = self.run(probe_kvm(self.kit, cache()))
         self.driver = self.run(open_driver(accel="kvm" if probe.usable else "tcg"))
 
     def size(self, full, quick):
-        return quick if self._quick else full
+        return quick if self.options.quick else full
 
     def host(self):
         version = subprocess.run(["redis-server", "--version"], capture_output=True, text=True).stdout
@@ -74,9 +78,15 @@ class Bench:
         shutil.copytree(self.bare.bases, machines / "bases", copy_function=os.link)
 
     @contextmanager
-    def fleet(self, **settings):
+    def fleet(self, *, before=False, **settings):
+        """With `before`, of the product in that other checkout."""
+        if before and not self.options.before:
+            raise Skipped("--before")
         with self.folder() as home:
-            self.lend_snapshot(home / "worker/machines")
+            if before:
+                settings["python"] = self.options.before.absolute() / ".venv/bin/python"
+            else:
+                self.lend_snapshot(home / "worker/machines")
             with Embedded(home, accel=self.driver.accel, **settings) as embedded, embedded.client() as client:
                 yield Fleet(embedded, client)
 
@@ -126,6 +136,21 @@ class Fleet:
         self._taken = self.vms()
         time.sleep(0.05)  # for the server to digest these questions
 
+    def settle(self):
+        """Wait until its worker and its VMs are idle."""
+
+        def is_idle():
+            before, _ = busy(), time.sleep(_QUIET_FOR)
+            return 0 <= busy() - before < _IDLE_MS
+
+        def busy():
+            with suppress(OSError):
+                return sum(map(cpu_ms, (worker, *vms_in(self.home))))
+            return math.nan
+
+        worker = self.pid("worker")
+        wait_until(is_idle, "the worker to be idle", 600)
+
     def cold(self, start):
         """Time a job on a fleet without a pool. Return once its VM is gone."""
         milliseconds = self.time_job(start)
@@ -138,6 +163,11 @@ def check(result, start=None):
         raise RuntimeError(
             f"a job did not succeed at its first attempt, from {start or 'any VM'}: {result!r}"
         )
+
+
+def exec_in(sandbox, command=COMMAND):
+    if (result := sandbox.exec(command)).exit_code != 0:
+        raise RuntimeError(f"a command failed: {result!r}")
 
 
 def submit_batch(client, count):

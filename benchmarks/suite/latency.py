@@ -6,10 +6,11 @@ import sys
 import time
 
 from tests.support import vms
-from tests.support.cluster import SANDFLEET
+from tests.support.cluster import SANDFLEET, vms_in
 
 from .bare import COMMAND, TEMPLATE, Floor
-from .meters import cpu_ms
+from .bench import exec_in
+from .meters import cpu_ms, mib
 from .row import Figure, Row, take_turns, timed
 
 
@@ -38,6 +39,19 @@ def hit(bench):
         [
             Figure("pool hit", first, "the floor", lowest, "ms", at_most=0.4),
             Figure("cold boot per job", boot, "pool hit", second, "ms", at_least=20),
+        ]
+    )
+
+
+def hit_before(bench):
+    """That pool hit, against one with the product of `--before`."""
+    with bench.fleet(pool_size=1, before=True) as old, bench.fleet(pool_size=1) as new:
+        now, before = take_turns(bench.size(40, 2), new.hit, old.hit)
+        sizes = [mib(pid, "status", "RssAnon") for fleet in (new, old) for pid in vms_in(fleet.home)]
+    return Row(
+        [
+            Figure("pool hit of `true`", now, "before", before, "ms", at_most=1),
+            Figure("private memory of a `base` clone", sizes[0], "before", sizes[1], "MiB", at_most=1),
         ]
     )
 
@@ -72,13 +86,9 @@ def exec_(bench):
         await vms.shell(machine, COMMAND)
         return (time.perf_counter() - began) * 1000
 
-    def through(box):
-        if (result := box.exec(COMMAND)).exit_code != 0:
-            raise RuntimeError(f"a command failed: {result!r}")
-
     try:
         with bench.fleet(pool_size=0) as fleet, fleet.client.sandbox(template=TEMPLATE) as box:
-            sides = lambda: timed(lambda: through(box)), lambda: bench.run(directly())
+            sides = lambda: timed(lambda: exec_in(box)), lambda: bench.run(directly())
             pids, rounds = {part: fleet.pid(part) for part in ("server", "worker")}, bench.size(200, 5)
             before = {part: cpu_ms(pid) for part, pid in pids.items()}
             ours, bare = take_turns(rounds, *sides)
@@ -87,7 +97,7 @@ def exec_(bench):
             }
     finally:
         bench.run(machine.destroy())
-    return Row([Figure("`sandbox.exec`", ours, "the bare driver", bare, "ms", at_most=1.5)], facts)
+    return Row([Figure("`sandbox.exec`", ours, "the bare driver", bare, "ms", at_most=1.4)], facts)
 
 
 def cli(bench):

@@ -46,21 +46,19 @@ def _table(results):
     lines = ["| row | figure | value | baseline | ratio | target | |", "|---|---|---|---|---|---|---|"]
     for name, figure in _figures(results):
         value, baseline = (f"{_number(n)} {figure.unit}".strip() for n in (figure.value, figure.baseline))
-        target = f"≤ {figure.at_most:g}" if figure.at_most else f"≥ {figure.at_least:g}"
-        target += f" {figure.unit}" * figure.absolute
-        cells = [
-            f"`{name}`",
-            figure.what,
-            value,
-            f"{figure.against}: {baseline}",
-            f"{figure.ratio:.2f}",
-            target,
-        ]
-        lines.append(f"| {' | '.join(cells)} | {'met' if figure.strain <= 1 else '**missed**'} |")
+        cells = [f"`{name}`", figure.what, value, f"{figure.against}: {baseline}", f"{figure.ratio:.2f}"]
+        lines.append(f"| {' | '.join(cells)} | {_verdict(figure)} |")
     lines += [
         f"| `{name}` | **failed** | | | | | |" for name, row in results["rows"].items() if "error" in row
     ]
     return "\n".join(lines)
+
+
+def _verdict(figure):
+    if not figure.has_target:
+        return "|"
+    target = f"≤ {figure.at_most:g}" if figure.at_most else f"≥ {figure.at_least:g}"
+    return f"{target}{f' {figure.unit}' * figure.absolute} | {'met' if figure.strain <= 1 else '**missed**'}"
 
 
 def _wrapped(text):
@@ -82,7 +80,7 @@ def markdown(results):
 
 def plot(results):
     """One bar for each figure, as long as the part of its target that it uses."""
-    figures = [figure for _, figure in _figures(results)]
+    figures = [figure for _, figure in _figures(results) if figure.has_target]
     left, width, step = 340, 340, 20
     scale = width / max(1.25, math.ceil(max((figure.strain for figure in figures), default=1) * 4) / 4)
     bottom, goal = step * len(figures) + 26, left + scale

@@ -5,9 +5,13 @@ import time
 from dataclasses import dataclass, field
 
 
+class Skipped(Exception):
+    """A row lacks the option that this names."""
+
+
 @dataclass
 class Figure:
-    """A value against a baseline of the same run and unit. The target bounds their ratio."""
+    """A value against a baseline of the same run and unit. A target bounds their ratio."""
 
     what: str
     value: float
@@ -21,6 +25,10 @@ class Figure:
     @property
     def ratio(self):
         return self.value / self.baseline
+
+    @property
+    def has_target(self):
+        return bool(self.at_most or self.at_least)
 
     @property
     def strain(self):

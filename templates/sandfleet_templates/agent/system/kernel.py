@@ -54,7 +54,7 @@ def replace_root(folder: str) -> None:
 
 
 def keep_heap(size: int) -> None:
-    """Or malloc would give each large buffer back to the kernel, and fault its pages in again for the next."""
+    """Or malloc would give each large buffer back to the kernel, and the next would fault it in again."""
     for option in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
         _libc.mallopt(option, size)
 
