@@ -19,6 +19,7 @@ from tests.support.relay import Relay
 
 from .meters import allocated
 
+_KIT_PUBLISHED_AFTER = 32
 _IDLE_SHARE = 0.08  # of a core
 
 
@@ -105,6 +106,11 @@ class Fleet:
             if sizes == earlier and 0 <= busy - was_busy <= _IDLE_SHARE * self._quiet_for:
                 return
         raise TimeoutError("the worker and the store never became quiet")
+
+    def settle_first_worker(self):
+        """It publishes its kit after half a minute, which must count for nothing else."""
+        time.sleep(_KIT_PUBLISHED_AFTER)
+        self.settle()
 
     def _activity(self):
         seconds = 0.0

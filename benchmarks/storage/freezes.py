@@ -4,14 +4,12 @@ import operator
 import statistics
 from functools import cache
 
-from sandfleet_store.runtime.settings import Settings
-
 from .figures import Figure
 from .fleet import succeeded, timed
 from .meters import PAGE, allocated, grown, guest_page_sums, identity, page_sums
 from .plan import MB, MIB
 
-_DEFAULT_POOL = {"prewarm": "code", "pool_size": Settings.model_fields["pool_size"].default}
+_DEFAULT_POOL = {"prewarm": "code", "pool_size": 8, "priming": True}
 _MAPPED = "memory-*"
 _SECTORS_WRITTEN = 6  # the column of a block device's `stat`
 _SMALL_CHANGE = "cat /sys/block/vdc/stat && echo {} > note && sync && cat /sys/block/vdc/stat"

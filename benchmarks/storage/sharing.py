@@ -45,7 +45,7 @@ def images(plan, fleets):
         return fleet.client.import_template(f"image{number}", plan.input("family"), image=str(number))
 
     fleet.only_worker()
-    fleet.settle()
+    fleet.settle_first_worker()
     at_start = fleet.stored()
     succeeded(start(0).wait())
     fleet.settle()

@@ -25,7 +25,7 @@ class StoredImage:
         self.name, self.fleet = name, (fleet := fleets(name))
         self.facts = json.loads(plan.input(f"{name}.json").read_text())
         worker = fleet.only_worker()
-        fleet.settle()
+        fleet.settle_first_worker()
         at_start = fleet.stored()
         with PeakMemory(worker.pid) as memory:
             result = succeeded(fleet.client.import_template(name, plan.input(name)).wait())

@@ -101,6 +101,7 @@ def fork(bench):
         fleet.client.sandbox(template=TEMPLATE) as parent,
         ThreadPoolExecutor(8) as threads,
     ):
+        fleet.settle()
         eight, one = take_turns(bench.size(9, 1), lambda: forking(8), lambda: forking(1))
     return Row([Figure("`fork(8)` until all answer", eight, "`fork(1)`", one, "ms", at_most=3)])
 
@@ -115,5 +116,6 @@ def thaw(bench):
         return milliseconds
 
     with bench.fleet(pool_size=0) as fleet, fleet.client.sandbox(template=TEMPLATE) as box:
+        fleet.settle()
         woken, missed = take_turns(bench.size(15, 1), wake, lambda: fleet.cold("restore"))
     return Row([Figure("a frozen sandbox's next command", woken, "a pool miss", missed, "ms", at_most=1.2)])

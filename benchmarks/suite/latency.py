@@ -88,6 +88,7 @@ def exec_(bench):
 
     try:
         with bench.fleet(pool_size=0) as fleet, fleet.client.sandbox(template=TEMPLATE) as box:
+            fleet.settle()  # it stores the base snapshot for a freeze
             sides = lambda: timed(lambda: exec_in(box)), lambda: bench.run(directly())
             pids, rounds = {part: fleet.pid(part) for part in ("server", "worker")}, bench.size(200, 5)
             before = {part: cpu_ms(pid) for part, pid in pids.items()}

@@ -189,6 +189,9 @@ def main() -> None:
     transfers.propagate = False
     # httpx loads its own command line, with rich, click and pygments, unless that import fails.
     sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
+    os.environ.setdefault(
+        "PYDANTIC_DISABLE_PLUGINS", "1"
+    )  # or it reads the metadata of all that is installed
     with _guarded_output():
         code = invoke(sys.argv[1:])
     gc.freeze()  # so that the collector does not visit every object at exit
