@@ -30,6 +30,8 @@ def pytest_generate_tests(metafunc):
 
 def pytest_collection_modifyitems(items):
     def applies(item):
+        if item.get_closest_marker("qemu_only"):
+            return item.callspec.params["platform"][0] == "qemu"
         return not item.get_closest_marker("second_vmm") or item.callspec.params["platform"][0] != "qemu"
 
     items[:] = filter(applies, items)

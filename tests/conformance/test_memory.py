@@ -73,13 +73,8 @@ async def test_forks_of_a_guest_that_rewrites_and_checks_its_memory_and_disk_sta
             await read_on(parent, outputs, 8)
 
 
-@pytest.fixture
-def qemu(machines):
-    if machines.driver.vmm != "qemu":
-        pytest.skip("only the QEMU driver does this")
-
-
-async def test_a_fork_copies_next_to_nothing_in_its_pause(machines, image, qemu, monkeypatch):
+@pytest.mark.qemu_only
+async def test_a_fork_copies_next_to_nothing_in_its_pause(machines, image, monkeypatch):
     if not write_tracker.is_supported():
         pytest.skip("needs userfaultfd of Linux 6.7")
     async with holding(machines.restore(image, ROOMY)) as machine:
@@ -100,9 +95,10 @@ async def test_a_fork_copies_next_to_nothing_in_its_pause(machines, image, qemu,
     assert rounds[0] > 40_000_000 > 10 * rounds[-1]
 
 
+@pytest.mark.qemu_only
 @pytest.mark.parametrize("is_jailed", [True, pytest.param(False, marks=pytest.mark.full)])
 async def test_memory_that_a_guest_frees_returns_to_the_host_and_its_base_stays_as_it_is(
-    machines, image, qemu, is_jailed, tmp_path
+    machines, image, is_jailed, tmp_path
 ):
     if not is_jailed:
         driver = replace(machines.driver, jail=Jail.absent("this test has none"))
