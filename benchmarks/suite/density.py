@@ -7,7 +7,8 @@ import time
 from sandfleet_store.runtime.aio import background, for_each_concurrently
 from sandfleet_store.runtime.settings import Settings
 from sandfleet_workers.host.capacity import host_cpus
-from sandfleet_workers.pool.warm_pool import VmKind, WarmPool
+from sandfleet_workers.pool.vm_kind import VmKind
+from sandfleet_workers.pool.warm_pool import WarmPool
 from sandfleet_workers.vm.factory import MachineFactory
 from tests.support import vms
 from tests.support.cluster import processes_in

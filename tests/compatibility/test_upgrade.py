@@ -58,7 +58,9 @@ def test_a_sandbox_that_the_first_release_froze_runs_on_with_its_memory_and_can_
         box = fleet.get_sandbox(name)
         seen = box.exec(look, timeout="2m").stdout
         assert seen.startswith(b"on disk\nin memory\n")
-        assert (b"virtio_blk" in seen, b"virtio_balloon" in seen) == (True, False), "it is that release's guest"
+        assert (b"virtio_blk" in seen, b"virtio_balloon" in seen) == (True, False), (
+            "it is that release's guest"
+        )
         box.freeze()
         [child] = box.fork(1)
         assert [each.exec(look, timeout="2m").stdout for each in (box, child)] == [seen, seen]

@@ -74,7 +74,7 @@ async def in_cancellable_thread(step: Callable[[], T], cancel: threading.Event) 
 
 
 def in_own_thread(work: Callable[[], T]) -> "asyncio.Future[T]":
-    """For builds, which take minutes and must not hold up the worker's exit as an executor's thread would."""
+    """For work that may take minutes, and must neither wait for a thread nor hold up the worker's exit."""
     done: Future[T] = Future()
     done.set_running_or_notify_cancel()
 
@@ -84,7 +84,7 @@ def in_own_thread(work: Callable[[], T]) -> "asyncio.Future[T]":
         except Exception as error:
             done.set_exception(error)
 
-    threading.Thread(target=run, name="build", daemon=True).start()
+    threading.Thread(target=run, name="own", daemon=True).start()
     return asyncio.wrap_future(done)
 
 

@@ -22,7 +22,8 @@ from ..masking import Masks
 from ..network.namespace import GuestNetwork
 from ..pool.base_uploader import BaseUploader
 from ..pool.template_versions import TemplateImages
-from ..pool.warm_pool import VmKind, WarmPool
+from ..pool.vm_kind import VmKind
+from ..pool.warm_pool import WarmPool
 from ..snapshots.snapshotter import Snapshotter
 from ..snapshots.store import SnapshotStore
 from ..vm.driver import Shape

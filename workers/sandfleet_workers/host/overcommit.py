@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 _MARGIN_FOR_A_CPU = 256  # twice what a guest can fill between two readings and the pause that follows
+_FREEZE_WITHIN = 10.0  # after that, nobody counts on it, and others go in its place
 _STEP = 8  # so that small changes need no report
 
 
@@ -16,7 +17,7 @@ class SandboxUse(NamedTuple):
     reserved: int
     used: int
     idle_for: float = 0.0
-    is_leaving: bool = False  # it has been asked to freeze
+    leaving_for: float | None = None  # seconds since it was asked to freeze
 
     @property
     def unused(self) -> int:
@@ -54,13 +55,13 @@ class Overcommit:
         """The longest idle first, and of busy ones the largest."""
 
         def order(name: str) -> tuple[bool, float, int]:
-            return not sandboxes[name].is_leaving, -sandboxes[name].idle_for, -sandboxes[name].used
+            return sandboxes[name].leaving_for is None, -sandboxes[name].idle_for, -sandboxes[name].used
 
         chosen = []
         for name in sorted(sandboxes, key=order):
             if reserved <= self._capacity or free >= 2 * self.margin:
                 break
-            each = sandboxes[name]
-            reserved, free = reserved - each.reserved, free + each.reserved - each.unused
-            chosen.append(name)
-        return [name for name in chosen if not sandboxes[name].is_leaving]
+            if ((each := sandboxes[name]).leaving_for or 0) < _FREEZE_WITHIN:
+                reserved, free = reserved - each.reserved, free + each.reserved - each.unused
+                chosen.append(name)
+        return [name for name in chosen if sandboxes[name].leaving_for is None]

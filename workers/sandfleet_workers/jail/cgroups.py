@@ -13,6 +13,8 @@ from pathlib import Path
 from typing import Self
 
 CONTROLLERS = ("cpu", "memory", "pids")
+BACKGROUND = 0.02
+"""The factor for the weight of a VM whose work nobody waits for."""
 
 _GROUP = re.compile(r"sandfleet-vm-[0-9a-f]{16}")
 _LEAF = "sandfleet-worker"

@@ -25,11 +25,11 @@ _ABSENT = {"io_uring_setup": 425, "clone3": 435}  # programs then fall back on c
 # The first five are of no use once the jailer has given up root. Its VMM listens, but connects to nothing.
 _FOR_JAILER = {"mount", "umount2", "pivot_root", "mknod", "mknodat", "unshare", "socket", "bind", "listen"}
 _CLONE, _OPENAT, _IOCTL, _FALLOCATE, _USERFAULTFD = 56, 257, 16, 285, 323
-_NEW_MOUNTS, _NEW_USERFAULTFD = 0x20000, 0xAA00
+_NEW_MOUNTS, _IOCTL_TYPE, _OF_USERFAULTFD = 0x20000, 0xFF00, 0xAA00
 _NEW_NAMESPACES = 0x7E020000
 _X86_64, _X32_CALLS = 0xC000003E, 0x40000000
 
-_LOAD, _IF_EQUAL, _IF_AT_LEAST, _IF_ANY_OF, _RETURN = 0x20, 0x15, 0x35, 0x45, 0x06
+_LOAD, _AND, _IF_EQUAL, _IF_AT_LEAST, _IF_ANY_OF, _RETURN = 0x20, 0x54, 0x15, 0x35, 0x45, 0x06
 _NUMBER, _ARCHITECTURE, _ARGUMENTS = 0, 4, 16
 _KILL, _ERRNO, _ONLY_IF_TRACED, _ALLOW = 0x80000000, 0x00050000, 0x7FF00000, 0x7FFF0000
 
@@ -54,7 +54,9 @@ def program(*, read_write_is_stdin: bool, for_jailer: bool = False) -> bytes:
     if for_jailer:
         steps += _by_argument(_REFUSED["unshare"], 0, _only(_NEW_MOUNTS))
         steps += _by_argument(_REFUSED["socket"], 0, _only(socket.AF_UNIX))
-        steps += _by_argument(_IOCTL, 1, _answer(_IF_EQUAL, _NEW_USERFAULTFD, errno.EPERM))
+    # Through /dev/userfaultfd, or on a copy of the descriptor that the worker has had it make.
+    refusal = _answer(_IF_EQUAL, _OF_USERFAULTFD, errno.EPERM)
+    steps += _by_argument(_IOCTL, 1, [_step(_AND, _IOCTL_TYPE), *refusal])
     steps += _by_argument(_CLONE, 0, _answer(_IF_ANY_OF, _NEW_NAMESPACES, errno.EPERM))
     if read_write_is_stdin:
         steps += _read_write_is_stdin()

@@ -1,16 +1,15 @@
 """Runs templates' prime commands in pooled VMs, with CPU time that nothing else wants."""
 
 import asyncio
-import os
 import time
 from contextlib import suppress
-from pathlib import Path
 
 import structlog
 
 from sandfleet_store.runtime.aio import racing, stop, uncancellable
 
 from ..guest import GuestError, GuestLost
+from ..host.idle_cpus import IdleCpus
 from ..jail import cgroups
 from ..vm import startup
 from ..vm.driver import VmFault
@@ -19,9 +18,7 @@ from ..vm.machine import Machine
 log = structlog.get_logger()
 
 _LONGEST = 30.0  # seconds for one VM
-_WEIGHT = 0.02
 _LOOK_FOR = 0.1
-_SPARE_CPUS = 0.6
 
 
 class Primer:
@@ -54,7 +51,7 @@ class Primer:
 
     async def _prime(self, machine: Machine) -> None:
         await self._spare_cpu()
-        restore_weight = cgroups.scale_weight(machine.pid, _WEIGHT)
+        restore_weight = cgroups.scale_weight(machine.pid, cgroups.BACKGROUND)
         with suppress(VmFault, GuestLost):  # the pool finds it dead
             priming = asyncio.create_task(startup.prime(machine.guest, machine.image))
             try:
@@ -87,17 +84,8 @@ class Primer:
 
     async def _spare_cpu(self) -> None:
         async with self._looking:
+            idle = IdleCpus()
             while True:
-                before, began = _idle_seconds(), time.monotonic()
                 await asyncio.sleep(_LOOK_FOR)
-                if _idle_seconds() - before >= _SPARE_CPUS * (time.monotonic() - began):
+                if idle.has_spare():
                     return
-
-
-def _idle_seconds() -> float:
-    """Of the CPUs that this process may use, together."""
-    ours = {f"cpu{number}" for number in os.sched_getaffinity(0)}
-    lines = (line.split(maxsplit=6) for line in Path("/proc/stat").read_text().splitlines())
-    return sum(int(words[4]) + int(words[5]) for words in lines if words[0] in ours) / os.sysconf(
-        "SC_CLK_TCK"
-    )

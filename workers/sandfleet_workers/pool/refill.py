@@ -63,7 +63,11 @@ class Refills(Generic[Kind]):
     def may_start(self, refill: Refill[Kind]) -> bool:
         """A tenant gets half of the CPUs, and all get one more: so there is always room for another's."""
         tenant, half = refill.tenant, max(host_cpus() // 2, 1)
-        alike = [each for each in self if each.makes_base == refill.makes_base]
+        alike = [
+            each
+            for each in self
+            if (each.makes_base, each.primes_base) == (refill.makes_base, refill.primes_base)
+        ]
         starting = self._starting[tenant] if tenant else self._starting.total()
         most = 1 if refill.makes_base else half - starting
         if self._closed or len(alike) > half or sum(each.tenant == tenant for each in alike) >= most:

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Callable, Container, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager, suppress
 from itertools import chain
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import structlog
 
@@ -17,13 +17,15 @@ from sandfleet_store.runtime.settings import Settings
 from sandfleet_templates.models import Image
 
 from ..guest import GuestLost
-from ..vm.driver import Shape, VmFault
+from ..vm.driver import VmFault
 from ..vm.factory import MachineFactory, destroyed_on_failure
 from ..vm.machine import Machine
 from ..vm.warm_shapes import BaseKey
+from .base_primer import BasePrimer
 from .demand import Demand
 from .primer import Primer
 from .refill import Refill, Refills
+from .vm_kind import VmKind
 
 log = structlog.get_logger()
 
@@ -34,19 +36,6 @@ _CHECK_EVERY = 1.0
 _BROKEN_FOR = 600.0
 _DISKS_PER_SHAPE = 4  # the sizes that a tenant has pooled VMs of, besides those that it keeps warm
 _LARGE_BASE = 1024  # MiB: its file is sparse, and has only the memory that the guest has used
-
-
-class VmKind(NamedTuple):
-    image: Image
-    shape: Shape
-
-    @property
-    def resources(self) -> ResourceVector:
-        return ResourceVector(1, self.shape.cpus, self.shape.memory, self.shape.disk)
-
-    def is_alike(self, other: "VmKind") -> bool:
-        """Of one warm shape."""
-        return BaseKey.of(*self) == BaseKey.of(*other)
 
 
 def _name(key: BaseKey) -> str:
@@ -60,16 +49,15 @@ class WarmPool:
         self._machines, self._snapshots, self._idle = machines, settings.snapshots, settings.pool_idle
         self._shapes, self._space = machines.bases.shapes, machines.space
         self._memory, self._priming = memory, settings.priming
-        self._unused_memory = 0
+        self._unused_memory = self._ending_memory = 0
         self._budget = memory // 2 if settings.pool_memory is None else settings.pool_memory
         self._demand = Demand[VmKind](settings.pool_size if settings.snapshots else 0, settings.pool_idle)
         self._refills = Refills[VmKind](settings.deadline_scale, self._refill)
         self._ready: dict[VmKind, list[Machine]] = defaultdict(list)
         self._primer = Primer(settings.deadline_scale)
-        self._unprimed: dict[VmKind, str] = {}  # whose bases are worth making again, each with a tenant
+        self._bases = BasePrimer(machines, self._refills, self._has_room_for_base)
         self._kept: dict[VmKind, int] = {}
         self._broken: dict[VmKind, float] = {}  # until when none is kept warm
-        self._unprimable: dict[VmKind, float] = {}  # likewise
         self._backoff = RetryBackoff("filling the warm pool", longest_pause=30)
         self._reported: dict[str, int] = {}
         self._changed = asyncio.Event()
@@ -84,7 +72,7 @@ class WarmPool:
     @property
     def priming(self) -> int:
         """How many VMs and bases are still to be primed."""
-        return len(self._primer) + len(self._unprimed)
+        return len(self._primer) + len(self._bases.wanted)
 
     def bases(self) -> list[str]:
         return list(dict.fromkeys(_name(key.warm_shape()) for key in self._machines.bases.ready()))
@@ -92,7 +80,6 @@ class WarmPool:
     def keep(self, counts: Mapping[VmKind, int], limits: Mapping[str, int | None] | None = None) -> None:
         """From now on, hold so many of just these whatever the demand. `limits` are tenants' on shapes."""
         self._broken = {kind: until for kind, until in self._broken.items() if time.monotonic() < until}
-        self._unprimable = {kind: end for kind, end in self._unprimable.items() if time.monotonic() < end}
         self._kept = {kind: count for kind, count in counts.items() if kind not in self._broken}
         self._demand.keep(
             {(kind.image.tenant, kind): (kind.shape.memory, count) for kind, count in self._kept.items()}
@@ -108,7 +95,8 @@ class WarmPool:
         """Those that it holds VMs of, or is about to."""
         filling = (refill.kind for refill in self._refills)
         return {
-            kind.image for kind in (*self._ready, *self._kept, *self._targets(), *self._unprimed, *filling)
+            kind.image
+            for kind in (*self._ready, *self._kept, *self._targets(), *self._bases.wanted, *filling)
         }
 
     def kept_machines(self) -> list[Machine]:
@@ -122,9 +110,7 @@ class WarmPool:
             return (kind.image.identity or kind.image.digest) in identities
 
         self._demand.forget(is_gone)
-        self._unprimed = {
-            kind: tenant for kind, tenant in self._unprimed.items() if not is_gone(tenant, kind)
-        }
+        self._bases.forget(is_gone)
 
     async def take(self, kind: VmKind, tenant: str, most_shapes: int | None) -> tuple[Machine, StartMethod]:
         """A running VM for one job, which must `destroy` it through this pool."""
@@ -135,8 +121,8 @@ class WarmPool:
             self._demand.note_start(tenant, kind, kind.shape.memory, time.monotonic())
             self._demand.limit(tenant, kind.is_alike, _DISKS_PER_SHAPE)
             self._refills.note_job(tenant)
-            if self._machines.lacks_priming(*kind):  # not for its first job, which may be the only one
-                self._note_unprimed(kind, tenant)
+            if self._priming:  # before its base is made: a first job may be the only one
+                self._bases.note_use(tenant, kind)
         with self._counted(kind):
             if warm and (machine := await self._pooled(kind)):
                 return machine, "pool"
@@ -170,9 +156,11 @@ class WarmPool:
             self._changed.set()
 
     async def destroy(self, machine: Machine, kind: VmKind) -> None:
+        self._ending_memory += kind.shape.memory
         try:
             await machine.destroy()
         finally:
+            self._ending_memory -= kind.shape.memory
             self.jobs = self.jobs.minus(kind.resources)
             self._changed.set()
 
@@ -187,6 +175,11 @@ class WarmPool:
             except (VmFault, GuestLost) as error:
                 log.warning("a pooled VM had died", cause=str(error))
         return None
+
+    @property
+    def reserved_memory(self) -> int:
+        """By the VMs of jobs and sandboxes, without those that are being destroyed."""
+        return self.jobs.memory - self._ending_memory
 
     def set_unused_memory(self, mebibytes: int) -> None:
         """Of what `jobs` may take, so much is free for others at present."""
@@ -208,12 +201,10 @@ class WarmPool:
     async def _shrink(self) -> None:
         self._demand.forget(lambda tenant, kind: not self._shapes.holds(tenant, BaseKey.of(*kind)))
         targets, spare = self._targets(), []
-        self._unprimed = {
-            kind: tenant
-            for kind, tenant in self._unprimed.items()
-            if self._machines.lacks_priming(*kind) and self._has_room_for_base(kind)
-        }
-        self._refills.cancel(lambda refill: refill.kind not in targets and refill.kind not in self._unprimed)
+        self._bases.trim()
+        self._refills.cancel(
+            lambda refill: refill.kind not in (self._bases.wanted if refill.primes_base else targets)
+        )
         for kind, ready in list(self._ready.items()):
             kept = [machine for machine in ready if machine.alive][: targets.get(kind, 0)]
             spare += [machine for machine in ready if machine not in kept]
@@ -267,33 +258,15 @@ class WarmPool:
             if self._refills.may_start(refill):
                 self._refills.start(refill, self._add(refill))
                 coming[kind] += 1
-        for kind in self._kept:
-            if self._machines.lacks_priming(*kind):
-                self._note_unprimed(kind, kind.image.tenant)
-        for kind, tenant in self._unprimed.items():
-            refill = Refill(tenant, kind, True, kind.shape.cpus, primes_base=True)
-            if refill not in self._refills and self._refills.may_start(refill):
-                self._refills.start(refill, self._prime_base(refill))
-
-    def _note_unprimed(self, kind: VmKind, tenant: str) -> None:
-        is_known = any(map(kind.is_alike, (*self._unprimed, *self._unprimable)))
-        if self._priming and not is_known and self._has_room_for_base(kind):
-            self._unprimed[kind] = tenant
+        for kind in self._kept if self._priming else ():
+            self._bases.note_use(kind.image.tenant, kind)
+        self._bases.start()
 
     def _has_room_for_base(self, kind: VmKind) -> bool:
         return self._has_disk_for_base(kind) and kind.shape.memory <= self._free_memory
 
     def _has_disk_for_base(self, kind: VmKind) -> bool:
         return self._space.spare() > min(kind.shape.memory, _LARGE_BASE) * MIB
-
-    async def _prime_base(self, refill: Refill[VmKind]) -> None:
-        try:
-            async with asyncio.timeout(self._refills.deadline(refill)):
-                await self._machines.prime_base(*refill.kind)
-        except Exception as error:  # the base that is there serves on
-            log.warning("cannot prime a base snapshot", template=refill.kind.image.ref, cause=str(error))
-            self._unprimable[refill.kind] = time.monotonic() + _BROKEN_FOR
-        self._unprimed.pop(refill.kind, None)
 
     def _may_make_base(self, tenant: str, kind: VmKind) -> bool:
         """Only for one that is kept warm. Any other is made by a job, in its own slot."""

@@ -20,7 +20,8 @@ from sandfleet_templates.progress import silent
 
 from ..vm.driver import Shape, VmFault
 from .template_versions import TemplateImages
-from .warm_pool import VmKind, WarmPool
+from .vm_kind import VmKind
+from .warm_pool import WarmPool
 
 log = structlog.get_logger()
 

@@ -1,6 +1,7 @@
 """Watches what sandboxes really use of their memory, on a worker that overcommits it."""
 
 import asyncio
+import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 
@@ -31,6 +32,8 @@ class MemoryGuard:
         self.unused: dict[str, int] = {}  # MiB that others may have, by token
         self._sandboxes, self._pool = sandboxes, pool
         self._policy = Overcommit(capacity, host_cpus())
+        self._hosted: dict[str, SandboxFreezer] = {}
+        self._leaving_since: dict[str, float] = {}
         self._announced = 0
         self._withheld: set[Machine] = set()
         self._switching: set[asyncio.Task[None]] = set()
@@ -46,9 +49,15 @@ class MemoryGuard:
             await wait_cancelled(self._switching)
 
     def _check(self) -> None:
-        hosted = {token: each for (_, token), each in self._sandboxes.items() if each.machine.alive}
-        uses = {token: _use_of(each) for token, each in hosted.items()}
-        self.unused, freeze, stop = self._policy.judge(self._pool.jobs.memory, uses)
+        # One that takes calls no more has its VM for a moment yet, and has not grown by closing.
+        seen = self._hosted | {token: each for (_, token), each in self._sandboxes.items()}
+        hosted = self._hosted = {token: each for token, each in seen.items() if not each.machine.is_destroyed}
+        now, since = time.monotonic(), self._leaving_since
+        self._leaving_since = {
+            token: since.get(token, now) for token, each in hosted.items() if each.is_vacating
+        }
+        uses = {token: _use_of(each, now, self._leaving_since.get(token)) for token, each in hosted.items()}
+        self.unused, freeze, stop = self._policy.judge(self._pool.reserved_memory, uses)
         for token in freeze:
             log.warning("memory is short; a sandbox is frozen", job=hosted[token].id, used=uses[token].used)
             hosted[token].vacate()
@@ -63,11 +72,13 @@ class MemoryGuard:
             self.on_change()
 
 
-def _use_of(sandbox: SandboxFreezer) -> SandboxUse:
+def _use_of(sandbox: SandboxFreezer, now: float, leaving_since: float | None) -> SandboxUse:
     machine, used = sandbox.machine, 0
-    with suppress(OSError):  # it has just ended
-        used = private_mebibytes(machine.pid)
-    return SandboxUse(machine.spec.shape.memory, used, sandbox.activity.idle_for(), sandbox.is_vacating)
+    if machine.alive:
+        with suppress(OSError):  # it has just ended
+            used = private_mebibytes(machine.pid)
+    leaving_for = None if leaving_since is None else now - leaving_since
+    return SandboxUse(machine.spec.shape.memory, used, sandbox.activity.idle_for(), leaving_for)
 
 
 async def _withhold(machine: Machine, is_withheld: bool) -> None:

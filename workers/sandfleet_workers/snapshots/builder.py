@@ -8,11 +8,11 @@ from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from sandfleet.errors import Unavailable
 from sandfleet_store.runtime.aio import in_bulk_thread, in_thread
-from sandfleet_store.runtime.retries import retry_while_unavailable
 from sandfleet_workers.guest import ChannelState
 from sandfleet_workers.parts.lazy_file import LazyFile
-from sandfleet_workers.parts.part import Part
+from sandfleet_workers.parts.part import Part, PartDamaged
 from sandfleet_workers.parts.pins import Pins
 from sandfleet_workers.snapshots.kept_disk import DiskFile, DiskRecord, KeptDisk
 from sandfleet_workers.snapshots.local import LocalSnapshot
@@ -50,7 +50,7 @@ class SnapshotBuilder:
         if memory:
             assert manifest.tools
             self._kit, self._known[TOOLS] = manifest.kit, manifest.tools
-            self._memory.start_from(manifest.memory, memory)
+            self._memory.start_from(manifest.base_memory, manifest.memory, memory)
             if manifest.base_memory:
                 self._has_base_memory, self._known[BASE_MEMORY] = True, manifest.base_memory
 
@@ -133,23 +133,27 @@ class SnapshotBuilder:
     async def _seal_disk(self) -> tuple[Part, ...]:
         if len(layers := self._vm.sealed[1:]) > MAX_LAYERS:
             merged = layers[first_to_merge(await in_thread(lambda: list(map(self._size, layers)))) :]
-            for name in self._lazy.keys() & set(merged):
-                await self._copy_layer(name)
-            await finish_step(self._vm, self._merge_disk(merged))
+            if len(merged := await self._made_local(merged)) > 1:
+                await finish_step(self._vm, self._merge_disk(merged))
         return tuple([await self._part(name) for name in self._vm.sealed])
 
     def _size(self, name: str) -> int:
         return self._lazy[name].size if name in self._lazy else (self._spec.folder / name).stat().st_size
 
-    async def _copy_layer(self, name: str) -> None:
-        """Put a lazy layer in the machine's folder, where a merge looks for it."""
+    async def _made_local(self, layers: Sequence[str]) -> Sequence[str]:
+        """Put lazy layers in the machine's folder, where a merge looks for them.
 
-        async def copy() -> None:
-            async with self.pins.parts.draft(self._lazy[name].size) as draft:
-                await self._lazy[name].copy_to(draft)
-                await in_thread(draft.rename, self._spec.folder / name)
-
-        await retry_while_unavailable("fetching a layer to merge it", copy)
+        Return those above any that cannot be fetched. A later capture tries again, so none has to wait.
+        """
+        for index, name in reversed(list(enumerate(layers))):
+            if name in self._lazy:
+                try:
+                    async with self.pins.parts.draft(self._lazy[name].size) as draft:
+                        await self._lazy[name].copy_to(draft)
+                        await in_thread(draft.rename, self._spec.folder / name)
+                except (Unavailable, PartDamaged):
+                    return layers[index + 1 :]
+        return layers
 
     async def _merge_disk(self, names: Sequence[str]) -> None:
         await self._vm.merge_newest(len(names))

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from sandfleet_store.runtime.aio import in_thread, stop, uncancellable
+from sandfleet_store.runtime.aio import in_thread, racing, stop, uncancellable
 from sandfleet_workers.guest import GuestError
 from sandfleet_workers.snapshots.builder import SnapshotBuilder
 from sandfleet_workers.snapshots.kept_disk import KeptDisk
@@ -98,7 +98,10 @@ class Recorder:
         try:
             for _ in range(_SYNC_STEPS):
                 written = machine.usage().disk_written_bytes
-                await asyncio.wait([syncing], timeout=_SYNCING * machine.spec.deadline_scale)
+                waiting = asyncio.wait([syncing], timeout=_SYNCING * machine.spec.deadline_scale)
+                async with racing(waiting, machine.is_withheld.wait()) as (_, withheld):
+                    if withheld.done():  # others may be waiting for its memory
+                        break
                 if syncing.done():
                     with contextlib.suppress(GuestError):
                         syncing.result()

@@ -43,6 +43,7 @@ Connect = Callable[[GuestNetwork | None], Awaitable[None]]
 _BOOT_WEIGHT = 0.25  # a boot takes seconds of CPU, so on a busy host it yields to the jobs that run
 _BORROWED = {layout.TOOLS, layout.IMAGE}
 _LEFTOVER_EXIT = 10.0
+_PRIMING_CPU_SECONDS = 300.0  # well within what the pool allows for a base
 
 
 class MachineFactory:
@@ -78,7 +79,7 @@ class MachineFactory:
     async def prime_base(self, image: Image, shape: Shape) -> None:
         key = self.bases.key_for(image, shape)
         with self.as_start_fault():
-            await self.bases.replace(key, partial(self._make_base, image))
+            await self.bases.replace(key, partial(self._make_base, image, weight=cgroups.BACKGROUND))
 
     async def sweep(self) -> None:
         """End and remove what an earlier worker left in the folder, except the bases that still fit."""
@@ -146,10 +147,11 @@ class MachineFactory:
         vm = await (self.driver.restore(spec) if channel else self.driver.boot(spec, savable=savable))
         return Machine(vm, spec, image, channel, stack.pop_all())
 
-    async def _boot(self, image: Image, shape: Shape, *, savable: bool) -> Machine:
+    async def _boot(self, image: Image, shape: Shape, *, savable: bool, weight: float = 1.0) -> Machine:
         async with contextlib.AsyncExitStack() as stack:
             machine = await self.launch(image, shape, stack, {}, savable=savable)
         async with destroyed_on_failure(machine), blamed_on(image):
+            cgroups.scale_weight(machine.pid, weight)
             restore_weight = cgroups.scale_weight(machine.pid, _BOOT_WEIGHT)
             await machine.guest.ping()  # a time sent before the agent is up would be seconds late
             restore_weight()
@@ -186,10 +188,10 @@ class MachineFactory:
             await renew(machine.guest, image, "clone")
         return machine
 
-    async def _make_base(self, image: Image, base: BaseSnapshot) -> ChannelState:
+    async def _make_base(self, image: Image, base: BaseSnapshot, weight: float = 1.0) -> ChannelState:
         started, shape, target = time.monotonic(), base.key.shape, base.folder
         await in_thread(_make_folder, target, {})
-        machine = await self._boot(image, shape, savable=True)
+        machine = await self._boot(image, shape, savable=True, weight=weight)
         try:
             # What these read from the drives is then in the memory that all clones share.
             if image.startup.prime and not base.hurry.is_set():
@@ -252,7 +254,8 @@ class MachineFactory:
 async def _prime_until(interrupted: asyncio.Event, machine: Machine) -> tuple[str, ...]:
     """Return the command if it has had its chance. One that fails would fail again."""
     image, restore_weight = machine.image, cgroups.scale_weight(machine.pid, _BOOT_WEIGHT)
-    async with racing(prime_in_time(machine.guest, image), interrupted.wait()) as (priming, _):
+    longest = _PRIMING_CPU_SECONDS / machine.spec.shape.cpus
+    async with racing(prime_in_time(machine.guest, image, longest), interrupted.wait()) as (priming, _):
         restore_weight()
         if priming.done() and (error := priming.exception()):
             log.warning("a base snapshot was not fully primed", template=image.ref, cause=str(error))

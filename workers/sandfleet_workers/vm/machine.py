@@ -33,6 +33,7 @@ class Machine:
         self.spare_path: str | None = None
         self._paused = False  # by its owner
         self._withheld_at: float | None = None
+        self.is_withheld = asyncio.Event()
         self.resources = resources  # released once the VMM has ended
         self._meter = UsageMeter(vm, spec.folder)
         self._starvation = StarvationMeter(vm.pid, spec.shape.cpus)
@@ -49,6 +50,11 @@ class Machine:
     @property
     def alive(self) -> bool:
         return self.guest.channel.failure is None
+
+    @property
+    def is_destroyed(self) -> bool:
+        """Or about to be."""
+        return self._destruction is not None
 
     @property
     def paused(self) -> bool:
@@ -94,17 +100,19 @@ class Machine:
             self._paused = False
             await self._run_unless_stopped()
 
-    async def withhold(self, is_withheld: bool) -> None:
+    async def withhold(self, wanted: bool) -> None:
         """Stop the guest for the host's sake, whatever its owner does. No timeout counts that time."""
         async with self._switch:
             self.check()
-            if is_withheld and self._withheld_at is None:
+            if wanted and self._withheld_at is None:
                 self._withheld_at = time.monotonic()
+                self.is_withheld.set()
                 self.guest.channel.stop_heartbeat()
                 await self.vm.pause()
-            elif not is_withheld and self._withheld_at is not None:
+            elif not wanted and self._withheld_at is not None:
                 self._stopped_for += time.monotonic() - self._withheld_at
                 self._withheld_at = None
+                self.is_withheld.clear()
                 await self._run_unless_stopped()
 
     async def throttle_disk(self, mib_per_second: float | None) -> None:

@@ -1,6 +1,7 @@
 """What a template runs after a VM's boot, in each copy of a VM, and to warm a VM that waits for a job."""
 
 import asyncio
+import math
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import Literal
@@ -142,14 +143,14 @@ async def prime(guest: Guest, image: Image) -> None:
     await _StartupRun(guest, image).prime()
 
 
-async def prime_in_time(guest: Guest, image: Image) -> None:
-    async with _in_time(guest, image) as start:
+async def prime_in_time(guest: Guest, image: Image, longest: float = math.inf) -> None:
+    async with _in_time(guest, image, longest) as start:
         await start.prime()
 
 
 @asynccontextmanager
-async def _in_time(guest: Guest, image: Image) -> AsyncIterator[_StartupRun]:
-    start, limit = _StartupRun(guest, image), image.startup.ready_timeout
+async def _in_time(guest: Guest, image: Image, longest: float = math.inf) -> AsyncIterator[_StartupRun]:
+    start, limit = _StartupRun(guest, image), min(image.startup.ready_timeout, longest)
     try:
         async with _deadline(guest, limit):
             yield start

@@ -246,6 +246,7 @@ class Prime(Spawn):
     def start(self, request: Request) -> None:
         with self._scratch.entered():
             super().start(request)
+        self._cgroups.keep_to_spare_memory(self.number)
 
 
 def _unread(pipe: int) -> int:

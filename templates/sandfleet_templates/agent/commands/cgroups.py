@@ -29,8 +29,7 @@ class CommandCgroups:
         os.mkdir(f"{_MOUNT}/commands")
         kernel.write(f"{_MOUNT}/commands/cgroup.subtree_control", b"+memory +pids")
         # Were memory to run out as a whole, the agent's code would be evicted long before any OOM kill.
-        available = kernel.counter(kernel.read("/proc/meminfo"), b"MemAvailable:") * 1024
-        kernel.write(f"{_MOUNT}/commands/memory.max", b"%d" % (available - _RESERVE))
+        kernel.write(f"{_MOUNT}/commands/memory.max", b"%d" % (_available_memory() - _RESERVE))
         self.folder = os.open(f"{_MOUNT}/commands", os.O_RDONLY)
         self._home = os.open(f"{_MOUNT}/cgroup.procs", os.O_WRONLY)
         self._names = map(str, itertools.count())
@@ -47,6 +46,10 @@ class CommandCgroups:
     def leave(self, command: int, pids: int) -> None:
         os.write(self._home, b"0")
         self._write(command, "pids.max", b"%d" % pids)
+
+    def keep_to_spare_memory(self, command: int) -> None:
+        """Then only its own processes are killed when it runs out, though its files stay a while."""
+        self._write(command, "memory.max", b"%d" % max(_available_memory() - 2 * _RESERVE, 0))
 
     def kill(self, command: int) -> None:
         with contextlib.suppress(KeyError, OSError):
@@ -104,3 +107,7 @@ class CommandCgroups:
 
     def _write(self, command: int, file: str, value: bytes) -> None:
         kernel.write(f"{self._used[command]}/{file}", value, self.folder)
+
+
+def _available_memory() -> int:
+    return kernel.counter(kernel.read("/proc/meminfo"), b"MemAvailable:") * 1024

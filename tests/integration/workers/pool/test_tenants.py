@@ -4,7 +4,8 @@ from dataclasses import replace
 from sandfleet_store.runtime.aio import background
 from sandfleet_store.runtime.settings import Settings
 from sandfleet_templates.models import Startup
-from sandfleet_workers.pool.warm_pool import VmKind, WarmPool
+from sandfleet_workers.pool.vm_kind import VmKind
+from sandfleet_workers.pool.warm_pool import WarmPool
 from tests.support.processes import scaled
 from tests.support.vms import SMALL, open_machines, shell
 

@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import shutil
 from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import pytest
 
@@ -114,6 +115,10 @@ async def test_lazy_layers_are_captured_merged_and_rescued(
     monkeypatch.setattr(builder, "MAX_LAYERS", 1)
     monkeypatch.setattr(builder, "first_to_merge", lambda _: 0)
     await shell(resumed, "echo two >> log")
+    with monkeypatch.context() as patch:
+        patch.setattr(LazyFile, "deliver", AsyncMock(side_effect=Unavailable("no store")))
+        async with captured(machines, resumed) as without_the_store:
+            assert len(without_the_store.manifest.disk) == 3
     async with captured(machines, resumed) as merged, holding(snapshotter(machines).resume(merged)) as child:
         assert len(merged.manifest.disk) == 2
         assert not any(file.stored for file in kept.record().disk)
@@ -156,11 +161,8 @@ async def test_a_large_layer_of_memory_goes_from_the_store_into_the_mapped_file_
             assert (await shell(child, check), len(later.manifest.memory)) == (expected, layers)
 
     try:
-        with monkeypatch.context() as patch:
-            patch.setattr(LazyFile, "deliver", lambda *_, **__: pytest.fail("it was fetched again"))
-            async with captured(machines, resumed) as later:
-                await later.lay_out_memory()
-        await fork(layers=3)
+        monkeypatch.setattr(LazyFile, "deliver", lambda *_, **__: pytest.fail("it was fetched again"))
+        await fork(layers=2)
         monkeypatch.setattr(memory_stack, "MAX_LAYERS", 1)
         monkeypatch.setattr(memory_stack, "first_to_merge", lambda _: 0)
         await fork(layers=1)

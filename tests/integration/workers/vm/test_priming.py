@@ -7,18 +7,24 @@ from sandfleet_store.runtime.aio import background
 from sandfleet_store.runtime.settings import Settings
 from sandfleet_templates.models import Startup
 from sandfleet_workers.guest import GuestError
-from sandfleet_workers.pool import primer
-from sandfleet_workers.pool.warm_pool import VmKind, WarmPool
+from sandfleet_workers.host import idle_cpus
+from sandfleet_workers.jail import cgroups
+from sandfleet_workers.pool.vm_kind import VmKind
+from sandfleet_workers.pool.warm_pool import WarmPool
 from sandfleet_workers.vm import startup
 from tests.support.processes import scaled
-from tests.support.vms import SMALL, USUAL, holding, shell, stock
+from tests.support.vms import SMALL, USUAL, holding, shell, started, stock
 
 LITTER = """
 set -e
 for folder in . /tmp /etc /dev/shm /dev/mqueue; do touch $folder/litter; done
 rm /bin/ls; hostname litter; setsid sleep 1000 &
+nc -l -p 8000 -e true & until nc 127.0.0.1 8000 < /dev/null; do sleep 0.1; done
 """
-STATE = "hostname; ls -A . /tmp /etc /dev/shm /dev/mqueue; ps -o args | grep -c '^sleep'; md5sum /proc/mounts"
+STATE = """
+hostname; ls -A . /tmp /etc /dev/shm /dev/mqueue; ps -o args | grep -c '^sleep'
+cat /proc/net/tcp /proc/net/tcp6 /proc/self/oom_score_adj; md5sum /proc/mounts
+"""
 
 
 def priming(image, command, **options):
@@ -37,7 +43,7 @@ async def until(condition):
 )
 async def test_priming_leaves_nothing_however_it_ends(machine, ending, error):
     before = await shell(machine, STATE)
-    image = priming(machine.image, LITTER + ending, ready_timeout=2 if error == "waited" else 300)
+    image = priming(machine.image, LITTER + ending, ready_timeout=5 if error == "waited" else 300)
     if error:
         with pytest.raises(GuestError, match=error):
             await startup.prime_in_time(machine.guest, image)
@@ -46,9 +52,20 @@ async def test_priming_leaves_nothing_however_it_ends(machine, ending, error):
     assert await shell(machine, STATE) == before
 
 
+@pytest.mark.parametrize("greed", ["cat /dev/zero > /dev/shm/a; cat /dev/zero > b", "tail /dev/zero"])
+async def test_a_prime_command_that_runs_out_of_memory_costs_no_service_its_life(machine, greed):
+    service = await started(
+        machine, 'awk \'BEGIN { s = sprintf("%25000000s", 1); system("echo; sleep 999") }\''
+    )
+    await anext(service.output())
+    with pytest.raises(GuestError, match="out of memory"):
+        await startup.prime_in_time(machine.guest, priming(machine.image, greed))
+    await shell(machine, "pidof awk")
+
+
 async def test_a_job_takes_a_pooled_vm_in_the_middle_of_its_priming(machines, machine, monkeypatch):
-    monkeypatch.setattr(primer, "_SPARE_CPUS", 0)
-    monkeypatch.setattr(primer, "_WEIGHT", 1)
+    monkeypatch.setattr(idle_cpus, "_SPARE", 0)
+    monkeypatch.setattr(cgroups, "BACKGROUND", 1)
     monkeypatch.setattr(machines, "lacks_priming", lambda *_: False)
     kind = VmKind(priming(machine.image, LITTER + "while :; do :; done"), SMALL)
     pool = WarmPool(machines, Settings(pool_size=1), memory=4096)

@@ -30,11 +30,17 @@ def test_nothing_is_frozen_while_all_that_is_reserved_fits(judge):
 def test_under_pressure_the_longest_idle_go_and_only_those_that_grow_on_are_stopped(judge):
     uses = sandboxes(20, 390)
     assert judge(uses)[1:] == (["19", "18"], set())
-    uses |= {name: uses[name]._replace(is_leaving=True) for name in ("19", "18")}
+    uses |= {name: uses[name]._replace(leaving_for=0.0) for name in ("19", "18")}
     uses["0"] = SandboxUse(1024, 450)
     assert judge(uses)[1:] == ([], {"0"})
     del uses["19"], uses["18"]
     assert judge(uses)[1:] == ([], set())
+
+
+def test_others_go_in_place_of_one_whose_freeze_does_not_end(judge):
+    uses = sandboxes(10, 400) | {"stuck": SandboxUse(4096, 4000, leaving_for=1.0)}
+    assert judge(uses).freeze == []
+    assert judge(uses | {"stuck": SandboxUse(4096, 4000, leaving_for=11.0)}).freeze == ["9", "8", "7"]
 
 
 def test_of_busy_sandboxes_the_largest_goes(judge):
@@ -47,7 +53,7 @@ def test_real_use_stays_within_the_capacity_though_no_freeze_ever_ends(judge, se
     dice, uses, jobs = random.Random(seed), {}, 0
     for step in range(300):
         offered, freeze, stop = judge(uses, jobs)
-        uses |= {name: uses[name]._replace(is_leaving=True) for name in freeze}
+        uses |= {name: uses[name]._replace(leaving_for=0.0) for name in freeze}
         room = CAPACITY - jobs - sum(each.reserved - offered[name] for name, each in uses.items())
         running = sorted(uses.keys() - stop)
         for name in dice.sample(running, min(2, len(running))) * (step > 30):  # one for each CPU

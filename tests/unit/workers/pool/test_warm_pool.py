@@ -9,9 +9,11 @@ from sandfleet import HostError
 from sandfleet_store.runtime.aio import background
 from sandfleet_templates.models import Image, Startup
 from sandfleet_workers.guest import ChannelState
+from sandfleet_workers.host import idle_cpus
 from sandfleet_workers.pool import warm_pool as pool_module
 from sandfleet_workers.pool.refill import Refill, Refills
-from sandfleet_workers.pool.warm_pool import VmKind, WarmPool
+from sandfleet_workers.pool.vm_kind import VmKind
+from sandfleet_workers.pool.warm_pool import WarmPool
 from sandfleet_workers.vm.bases import BasePlatform, BaseSnapshots
 from sandfleet_workers.vm.driver import Shape, VmFault
 
@@ -78,6 +80,7 @@ class FakeMachines:
 @pytest.fixture
 def machines(monkeypatch, tmp_path):
     monkeypatch.setattr(pool_module, "_AFTER_A_START", 0)
+    monkeypatch.setattr(idle_cpus, "_SPARE", 0)
     return FakeMachines(tmp_path)
 
 
@@ -272,3 +275,14 @@ async def test_a_base_that_cannot_be_primed_serves_on_and_is_not_tried_for_each_
             assert await run_job(pool, PRIMED) == "restore"
             await priming_ends(pool)
     assert (len(tries), len(machines.made)) == (1, 1)
+
+
+async def test_a_base_is_primed_only_once_a_cpu_is_idle(machines, monkeypatch):
+    asked = asyncio.Event()
+    monkeypatch.setattr(idle_cpus.IdleCpus, "has_spare", lambda _: asked.set())
+    async with running(machines, budget=0) as pool:
+        for _ in range(2):
+            await run_job(pool, PRIMED)
+        await asyncio.wait_for(asked.wait(), 30)
+        await run_job(pool, PRIMED)
+        assert (pool.priming, len(machines.made)) == (1, 1)

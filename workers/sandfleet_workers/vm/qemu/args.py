@@ -138,6 +138,7 @@ def overlay(node: str, name: str, backing: str | None) -> dict[str, object]:
 
 def kernel_command_line(accel: Accel, cpuinfo: str) -> str:
     words = ["console=ttyS0", "loglevel=1", "panic=-1", "reboot=t", "pci=off", "cryptomgr.notests"]
+    words.append("init_on_free=0")  # or it would take the pages that it has reported free for zeros
     if accel == "tcg":
         # Emulation is no security boundary, so hardening only costs time. Translated code is found by
         # its virtual address: with random addresses each command would translate its libraries anew.

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-from sandfleet_store.runtime.aio import in_bulk_thread, in_thread, start_in_bulk_thread
+from sandfleet_store.runtime.aio import in_bulk_thread, in_own_thread, in_thread
 from sandfleet_workers.vm.driver import AccelFault, DiskFailed, DiskFull, VmFault, VmSpec, wait_for_vmm
 from sandfleet_workers.vm.formats import pages
 from sandfleet_workers.vm.layout import DISK, INSERTED, MEMORY, STATE
@@ -159,7 +159,7 @@ class QemuVm:
     async def copy_ahead(self) -> None:
         assert self._memory
         if self._memory.may_track:
-            attaching = start_in_bulk_thread(self._memory.start_tracking)
+            attaching = in_own_thread(self._memory.start_tracking)
             try:
                 await wait_for_vmm(attaching, "QEMU did not answer", self._spec.deadline_scale)
             except VmFault:

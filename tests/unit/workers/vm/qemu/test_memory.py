@@ -32,7 +32,8 @@ while line := os.read(0, 100).split():
             source.readinto(memoryview(memory)[(at := dice.randrange(busy << 12)) : at + 1])  # by the kernel
     elif line[0] == b"track":
         libc = ctypes.CDLL(None, use_errno=True)
-        print(libc.syscall(323, 1), errno.errorcode[ctypes.get_errno()], flush=True)
+        print(libc.syscall(323, 1), errno.errorcode[ctypes.get_errno()], end=" ")
+        print(libc.ioctl(0, ctypes.c_ulong(0xC018AA3F), 0), errno.errorcode[ctypes.get_errno()], flush=True)
     else:
         print(flush=True)
 """
@@ -108,11 +109,11 @@ def test_what_a_failed_capture_took_is_in_the_next_one(writer):
 
 
 @tracking
-def test_the_jailed_process_keeps_no_userfaultfd_and_can_make_none(writer):
+def test_the_jailed_process_keeps_no_userfaultfd_and_can_neither_make_nor_use_one(writer):
     before = os.listdir(f"/proc/{writer.child.pid}/fd")
     writer.capture()
     assert os.listdir(f"/proc/{writer.child.pid}/fd") == before
-    assert writer.ask("track") == [b"-1", b"ENOSYS"]
+    assert writer.ask("track") == [b"-1", b"ENOSYS", b"-1", b"EPERM"]
 
 
 @tracking
