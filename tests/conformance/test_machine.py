@@ -221,7 +221,7 @@ async def test_a_full_host_disk_is_never_blamed_on_the_job(machines, tmp_path):
 async def test_an_image_that_does_not_mount_is_a_fault_with_the_cause(machines, tmp_path):
     (tmp_path / "junk").write_bytes(bytes(MIB))
     with pytest.raises(VmFault, match=r"did not start.*Invalid argument: '/run/image'"):
-        await machines.boot(dataclasses.replace(stock("base"), path=tmp_path / "junk"), SMALL)
+        await machines.boot(dataclasses.replace(stock("base"), source=tmp_path / "junk"), SMALL)
 
 
 async def test_a_guest_runs_and_forks_without_the_jail(machines, tmp_path):

@@ -1,5 +1,6 @@
-"""The test host's two cached disks: Debian, and a virtual environment that changes more often."""
+"""The test host's cached kernel and disks: Debian, and a virtual environment that changes more often."""
 
+import lzma
 import tomllib
 from functools import partial
 from pathlib import Path
@@ -24,6 +25,15 @@ _TEST_TOOLS = ("hypothesis", "pytest", "pytest-asyncio", "pytest-timeout", "trus
 _REVISION = 1  # raise it with any change to what this module builds
 
 
+def ensure_kernel(cache, layer, progress):
+    """Debian 13's image and modules. The kernel of the kit's `layer` is too old to track a VMM's writes."""
+    slot = CacheSlot(
+        cache / "testhost/kernel", fingerprint(_SUITE, _REVISION), "the test host's kernel", keep=0
+    )
+    folder = slot.ensure(partial(_build_kernel, layer), progress).path
+    return folder / "vmlinuz", next(folder.glob("lib/modules/*"))
+
+
 def ensure_debian(cache, modules, progress):
     """A folder with `root.ext4` and the tree `python`. `modules` are those of the kernel that it boots."""
     key = fingerprint(_SUITE, _PACKAGES, modules.name, _REVISION)
@@ -43,6 +53,20 @@ def ensure_venv(cache, python, progress):
 
 def read_pyproject():
     return tomllib.loads((PROJECT / "pyproject.toml").read_text())
+
+
+def _build_kernel(layer, out, work, progress):
+    extracted = debian.extract(
+        debian.Selection(("linux-image-cloud-amd64",), suite=_SUITE), work, progress
+    ).path
+    next(extracted.glob("boot/vmlinuz-*")).rename(out / "vmlinuz")
+    (out / "lib").mkdir()
+    [modules] = (extracted / "usr/lib/modules").rename(out / "lib/modules").iterdir()
+    for packed in list(modules.rglob("*.ko.xz")):
+        packed.with_suffix("").write_bytes(lzma.decompress(packed.read_bytes()))
+        packed.unlink()
+    layer.tree.run("bin/depmod", "--basedir", out, "--config", layer.tree.path / "etc", modules.name)
+    return {}
 
 
 def _build_debian(cache, modules, out, work, progress):

@@ -19,7 +19,8 @@ from tests.testhost import build
 def qemu_10_folder(progress=silent):
     """A folder to put first on PATH, with `qemu-system-x86_64` and `qemu-img`."""
     cache = config.cache().absolute()
-    debian = build.ensure_debian(cache, ensure_layer(cache, None, progress).modules, progress)
+    _, modules = build.ensure_kernel(cache, ensure_layer(cache, None, progress), progress)
+    debian = build.ensure_debian(cache, modules, progress)
     slot = CacheSlot(cache / "testhost/qemu", fingerprint(str(debian)), "QEMU 10", keep=0)
     return slot.ensure(partial(_build, debian, slot.path), progress).path / "bin"
 

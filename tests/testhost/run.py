@@ -14,6 +14,7 @@ from pathlib import Path
 from sandfleet.errors import HostError
 from sandfleet.models.local import config
 from sandfleet_templates import ext4, kit, process, stock
+from sandfleet_templates.kit import kernel
 from sandfleet_templates.kit.layer import ensure_layer
 from sandfleet_templates.progress import silent
 from sandfleet_templates.stock import build_vm
@@ -46,7 +47,8 @@ def run_in_test_host(
     """
     cache = config.cache().absolute()
     layer = ensure_layer(cache, None, progress)
-    debian = build.ensure_debian(cache, layer.modules, progress)
+    image, modules = build.ensure_kernel(cache, layer, progress)
+    debian = build.ensure_debian(cache, modules, progress)
     python = Tree(debian / "python")
     venv = build.ensure_venv(cache, python, progress)
     built = [kit.ensure_kit(cache, progress=progress).tools]
@@ -63,8 +65,11 @@ def run_in_test_host(
                 entry, work.path / "cache" / entry.relative_to(cache), copy_function=_link_or_copy
             )
         ext4.write_image(work, folder / "work.ext4", spare=2**30)
-        (folder / "initramfs").write_bytes(layer.initramfs(_MODULES, _START, writable=True))
-        qemu = build_vm.command(layer.kernel, folder / "initramfs", cpu=_CPU, cpus=3, memory_mib=4096)
+        initramfs = kernel.initramfs(
+            layer.busybox, kernel.load_order(modules, _MODULES), _START, writable=True
+        )
+        (folder / "initramfs").write_bytes(initramfs)
+        qemu = build_vm.command(image, folder / "initramfs", cpu=_CPU, cpus=3, memory_mib=4096)
         qemu += build_vm.disks(debian / "root.ext4", venv, folder / "work.ext4", discard_writes=True)
         return _boot(qemu, folder, timeout, on_output)
 

@@ -110,7 +110,8 @@ async def test_a_command_outlives_a_snapshot_taken_in_full_flow(machines, image,
         state = await first.save(tmp_path)
     state = type(state).model_validate_json(state.model_dump_json())
     rest = chunks(data[state.calls[process.number].input_offset :])
-    async with holding(machines._clone(image, SMALL, BaseSnapshot(None, tmp_path, state, users=1))) as second:
+    base = BaseSnapshot(machines.bases.key_for(image, SMALL), tmp_path, state, users=1)
+    async with holding(machines._clone(image, SMALL, base)) as second:
         outcome = await finish(second.guest.process(process.number, stdin=rest))
     assert (output + outcome.stdout == data, outcome.exit) == (True, Exit(0))
 
