@@ -6,7 +6,6 @@ from contextlib import contextmanager, suppress
 
 import pytest
 
-from sandfleet_workers.network import packages
 from tests.support.cluster import SMALL, Cluster, wait_for_output
 from tests.support.internet import need_network
 from tests.support.processes import scaled, wait_until
@@ -99,7 +98,7 @@ def drained(cluster):
 def test_a_command_that_fails_after_a_drain_cut_its_connection_is_not_blamed(cluster, fleet):
     need_network()
     request = r"printf 'GET /nothing HTTP/1.1\r\nHost: x\r\n\r\n'; sleep 6000"
-    connected = f"mkfifo in; ({request}) > in & nc {packages.HOST} 80 < in"
+    connected = f"mkfifo in; ({request}) > in & nc packages.sandfleet.internal 80 < in"
     command = f"[ $SANDFLEET_ATTEMPT = 2 ] && exit; {connected}; exit 3"
     job = fleet.submit(command, network={"packages": ["pypi"]}, **SMALL)
     wait_for_output(job, b"HTTP/1.1")

@@ -156,9 +156,11 @@ def test_memory_that_no_worker_can_resume_is_explained_and_its_disk_opens(cluste
 
 
 @pytest.mark.full
-def test_a_sandbox_keeps_its_own_image_when_the_template_is_rebuilt(cluster, tmp_path):
+def test_a_worker_that_has_lost_a_stock_image_gets_the_same_one_for_sandboxes_and_new_jobs(cluster, tmp_path):
     cache = tmp_path / "cache"
-    shutil.copytree(config.cache(), cache, symlinks=True, ignore=shutil.ignore_patterns("code", "testhost*"))
+    shutil.copytree(
+        config.cache(), cache, symlinks=True, ignore=shutil.ignore_patterns("code", "testhost*", "release-*")
+    )
     worker = cluster.add_worker(cache=cache)
     image = "echo 3 > /proc/sys/vm/drop_caches; md5sum /dev/vdb"
     with cluster.client() as fleet, fleet.sandbox(**SMALL) as box:
@@ -169,8 +171,7 @@ def test_a_sandbox_keeps_its_own_image_when_the_template_is_rebuilt(cluster, tmp
         shutil.rmtree(cache / "stock" / "base")
         shutil.rmtree(worker.home)
         worker.start()
-        rebuilt = fleet.run(image, **SMALL)
-        assert (rebuilt.exit_code, rebuilt.stdout != original.stdout) == (0, True)
+        assert fleet.run(image, **SMALL).stdout == original.stdout
         assert box.exec(image).stdout == original.stdout
 
 
