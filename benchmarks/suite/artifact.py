@@ -4,10 +4,11 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from tests.support.cluster import Cluster
+from tests.support.processes import wait_until
 from tests.support.s3 import S3Server
 
 from .bare import TEMPLATE
-from .bench import check
+from .bench import JOB, check
 from .meters import mib
 from .row import Figure, Row
 
@@ -20,9 +21,12 @@ def artifact(bench):
         s3 = stack.enter_context(S3Server(folder / "s3"))
         cluster = stack.enter_context(Cluster(folder, s3=s3, share_bases=False, accel=bench.driver.accel))
         bench.lend_snapshot(folder / "worker-1/home/worker/machines")
-        parts = {"server": cluster.add_server().pid, "worker": cluster.add_worker().pid}
+        parts = {"server": cluster.add_server().pid, "worker": (worker := cluster.add_worker()).pid}
         client = stack.enter_context(cluster.client())
         s3.wait_until_warm()
+        check(client.run(**JOB))
+        # It publishes the kit and the template after half a minute, which takes memory of its own.
+        wait_until(lambda: worker.log.read_text().count("build published") == 2, "its two builds", 120)
         before, after = (_peaks(client, parts, size, folder / "download") for size in (small, large))
     return Row(
         [
