@@ -13,6 +13,7 @@ from sandfleet_workers.vm.formats import sparse
 from sandfleet_workers.vm.layout import BASE_MEMORY
 from sandfleet_workers.vm.process import write_tracker
 from sandfleet_workers.vm.process.usage import private_mebibytes
+from tests.support.counting import assert_counts, read_more
 from tests.support.processes import scaled
 from tests.support.snapshots import captured, snapshotter
 from tests.support.vms import DEADLINE_SCALE, holding, shell, spawn, stock
@@ -43,14 +44,8 @@ def image():
 
 async def read_on(machine, outputs, lines):
     for number, output in outputs.items():
-        wanted = output.count(b"\n") + lines
-        async for stream, data in machine.guest.process(number).output():
-            assert stream == 1, data
-            output += data
-            if output.count(b"\n") >= wanted:
-                break
-        counts = bytes(output).split(b"\n")[:-1]
-        assert counts == [b"%d" % count for count in range(1, max(len(counts), wanted) + 1)]
+        await read_more(machine, number, output, lines=lines)
+        assert_counts(output)
 
 
 @pytest.mark.parametrize("depth", [2, pytest.param(10, marks=pytest.mark.full)])

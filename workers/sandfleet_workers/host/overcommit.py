@@ -1,6 +1,6 @@
 """How much of their memory sandboxes can leave to others, and what to do when they grow. No I/O here.
 
-Sizes are MiB. The *load* is all that VMs have reserved, less what sandboxes do not use. Placement may fill
+Sizes are MiB. A job counts with all that it has reserved, and a sandbox with what it uses. Placement may fill
 the capacity but for two margins. Sandboxes grow into the first one freely. In the second one, those that go
 on growing are stopped, and sandboxes are frozen until both margins are free again.
 """
@@ -34,7 +34,7 @@ class Overcommit:
     def __init__(self, capacity: int, host_cpus: int) -> None:
         self._capacity = capacity
         self.margin = _MARGIN_FOR_A_CPU * host_cpus
-        self._limits: dict[str, int] | None = None  # under pressure, up to where each may grow
+        self._limits: dict[str, int] = {}  # under pressure, up to where each may grow
 
     def judge(self, reserved: int, sandboxes: Mapping[str, SandboxUse]) -> Verdict:
         """`reserved` is by all VMs of jobs and sandboxes together."""
@@ -43,10 +43,10 @@ class Overcommit:
         offered = {name: int(each.unused * share) // _STEP * _STEP for name, each in sandboxes.items()}
         free = self._capacity - (reserved - unused)
         if reserved <= self._capacity or free >= self.margin:
-            self._limits = None
+            self._limits = {}
             return Verdict(offered, [], set())
         room = free - self.margin // 2
-        known, growth = self._limits or {}, room // (2 * max(len(sandboxes), 1))
+        known, growth = self._limits, room // (2 * max(len(sandboxes), 1))
         self._limits = {name: known.get(name, each.used + max(growth, 0)) for name, each in sandboxes.items()}
         growing = {name for name, each in sandboxes.items() if room <= 0 or each.used > self._limits[name]}
         return Verdict(offered, self._to_freeze(reserved, free, sandboxes), growing)

@@ -21,6 +21,7 @@ from sandfleet_workers.snapshots.merging import MAX_LAYERS
 from sandfleet_workers.vm.driver import Shape, VmFault
 from sandfleet_workers.vm.factory import MachineFactory
 from sandfleet_workers.vm.formats import pages
+from tests.support.counting import assert_counts, read_more
 from tests.support.snapshots import (
     TENANT,
     captured,
@@ -97,21 +98,6 @@ async def freeze_and_resume(machines, machine, **options):
     async with captured(machines, machine, keep_running=False) as snapshot:
         await machine.destroy()
         return await snapshotter(machines).resume(snapshot, **options), snapshot.manifest
-
-
-async def read_more(machine, number, output, *, lines):
-    wanted = output.count(b"\n") + lines
-    async for stream, data in machine.guest.process(number).output():
-        assert stream == 1, data
-        output += data
-        if output.count(b"\n") >= wanted:
-            return
-    pytest.fail("the process has ended")
-
-
-def assert_counts(output):
-    lines = bytes(output).split(b"\n")[:-1]
-    assert lines == [b"%d" % number for number in range(1, len(lines) + 1)]
 
 
 def assert_flattened(manifests):
