@@ -2,6 +2,7 @@
 
 import itertools
 import secrets
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -15,6 +16,7 @@ from sandfleet_scheduler.api.routes.workers import get_status
 from sandfleet_scheduler.api.services import Services
 from sandfleet_scheduler.scheduling.scheduler import Scheduler
 from sandfleet_store.backends import open_backends
+from sandfleet_store.ledger import connection
 from sandfleet_store.ledger.scheduling import mirror
 from sandfleet_store.ledger.scheduling.view import ResourceVector
 from sandfleet_store.runtime.settings import Settings
@@ -32,8 +34,9 @@ def redis(tmp_path):
 
 @pytest.fixture
 async def fleet(redis, tmp_path, monkeypatch):
-    # The clock stands still, as the periodic reading of everything does not depend on requests.
-    monkeypatch.setattr(mirror, "time", SimpleNamespace(monotonic=lambda: 1.0))
+    # The clocks stand still: reading everything, and counting the replicas, go by time and not by requests.
+    for module in (mirror, connection):
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: 1.0, time=time.time))
     given = {
         "redis_url": redis.url,
         "store_url": (tmp_path / "store").as_uri(),
