@@ -35,6 +35,7 @@ class MachineOptions(TypedDict, total=False):
     secrets: str | Sequence[str] | None
     priority: int | str | None
     labels: _Texts | None
+    volumes: Sequence[Mapping[str, Any]] | None
 
 
 class JobOptions(MachineOptions, total=False):
@@ -49,7 +50,13 @@ class JobOptions(MachineOptions, total=False):
     max_faults: int | None
     preemptible: bool | None
     after: Literal["destroy", "freeze", "freeze-on-failure"] | None
+    name: str | None
+    needs: str | Sequence[str] | None
     when: Literal["success", "failure", "always"] | None
+    group: str | None
+    supersede: bool | None
+    delay: Amount | None
+    queue_timeout: Amount | None
     idempotency_key: str | None
     webhook: str | None
 

@@ -106,6 +106,9 @@ class _Job(ResponseModel):
     disk: int = Field(description="MiB")
     labels: dict[str, str] = {}
     batch: str | None = Field(None, description="The id of the batch that it belongs to")
+    name: str | None = Field(None, description="What the other jobs of that batch call it")
+    needs: list[str] = Field([], description="The ids of all its parents, also by `from` and `job://`")
+    group: str | None = None
     waiting: str | None = Field(None, description="Why a queued job has not started")
     exit_code: int | None = Field(None, description="128+N after signal N; null if the command never exited")
     reason: str | None = None

@@ -3,7 +3,9 @@
 import hashlib
 import json
 import re
+from collections.abc import Mapping
 from pathlib import Path
+from posixpath import normpath
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
@@ -12,9 +14,12 @@ from pydantic import AfterValidator, ConfigDict, Discriminator, Field, Tag, fiel
 from .network import Network
 from .units import PRIORITIES, format_size
 from .validation import Count, CString, Duration, Priority, Rate, RequestModel, SchemaHints, Size, Text
+from .volumes import MAX_VOLUMES, VolumeMount
 
 UPLOAD = "upload:"
 S3 = "s3://"
+JOB = "job://"
+MAX_NEEDS = 10_000
 SECRET_NAME = r"^[A-Za-z_][A-Za-z0-9_]{0,127}$"
 SHA256 = r"[0-9a-f]{64}"
 
@@ -23,8 +28,9 @@ _LONGEST_ARGUMENT = 128 * 1024 - 1
 _SMALLEST = {"memory": 128, "disk": 64}
 _LARGEST_MIB = 2**31
 _LONGEST_TIMEOUT = 30 * 86400
-_SOURCE = rf"^({UPLOAD}{SHA256}|{S3}[a-z0-9][a-z0-9.-]{{1,62}}/[^\x00]*)$"
-_ORIGIN = r"^(snap|job)_[0-9a-f]{25}$"
+_NAME = r"[A-Za-z0-9_][A-Za-z0-9._-]{0,99}"  # the id of a job or a snapshot is of this form too
+_ID = r"(snap|job|sbx)_[0-9a-f]{25}"
+_SOURCE = rf"^({UPLOAD}{SHA256}|{S3}[a-z0-9][a-z0-9.-]{{1,62}}/[^\x00]*|{JOB}{_NAME}(/[^\x00]*)?)$"
 _BLANK = r"\s\x1c-\x1f\x85"  # what `strip` removes, which is more than JSON Schema's \s
 _NOT_BLANK = rf"^[{_BLANK}]*[^{_BLANK}\x00][^\x00]*$"
 _WEBHOOK = r"^https?://[A-Za-z0-9._:\[\]-]+([/?#][!-~]*)?$"
@@ -56,10 +62,34 @@ def _command(command: str | list[str]) -> str | list[str]:
     return command
 
 
-def _origin(id: str) -> str:
-    if not re.fullmatch(_ORIGIN, id):
-        raise ValueError(f"{id!r:.70} is not the id of a job or a snapshot")
-    return id
+def is_id(text: str) -> bool:
+    """Otherwise a reference to a job is its `name` in the same batch."""
+    return bool(re.fullmatch(_ID, text))
+
+
+def _origin(text: str) -> str:
+    if not re.fullmatch(_NAME, text) or (is_id(text) and text.startswith("sbx_")):
+        raise ValueError(f"{text!r:.70} is not the id of a job or a snapshot, nor a job's name in a batch")
+    return text
+
+
+def _parent(text: str) -> str:
+    if not re.fullmatch(_NAME, text) or (is_id(text) and not text.startswith("job_")):
+        raise ValueError(f"{text!r:.70} is not the id of a job, nor a job's name in a batch")
+    return text
+
+
+def _name(text: str) -> str:
+    if not re.fullmatch(_NAME, text):
+        raise ValueError(
+            f"{text!r:.70} must be 1 to 100 letters, digits and `._-`, and not start with `.` or `-`"
+        )
+    if is_id(text):
+        raise ValueError(f"{text!r} would be taken for an id")
+    return text
+
+
+_NAME_HINT = SchemaHints(pattern=f"^{_NAME}$")
 
 
 def _environment(env: dict[str, str]) -> dict[str, str]:
@@ -88,8 +118,16 @@ Environment = Annotated[
 ]
 
 
+def split_job_source(source: str) -> tuple[str, str]:
+    """The job in `job://JOB/PATH`, and the path among its artifacts, which is empty for all of them."""
+    job, _, path = source.removeprefix(JOB).partition("/")
+    return job, path.removesuffix("/")
+
+
 def default_path(source: str) -> str:
-    """A local source keeps its name. One that has none, such as `.`, fills the working folder."""
+    """An artifact keeps its path, and another source its name. With none, it fills the working folder."""
+    if source.startswith(JOB):
+        return split_job_source(source)[1] or "."
     name = Path(source).name
     return "." if name in ("", "..") else name
 
@@ -106,7 +144,9 @@ class Upload(RequestModel):
 
 class Input(RequestModel):
     source: Annotated[CString, SchemaHints(pattern=_SOURCE)] = Field(
-        max_length=1200, description="`upload:SHA256`, `s3://bucket/key`, or `s3://bucket/folder/`"
+        max_length=1200,
+        description="`upload:SHA256`, `s3://bucket/key`, `s3://bucket/folder/`, "
+        "or `job://ID/PATH` for a file or folder among another job's artifacts",
     )
     path: GuestPath = Field(description="Where it appears in the guest; a relative path starts at `cwd`")
     archive: bool = Field(False, description="The source is a plain tar, to be unpacked in the folder `path`")
@@ -130,9 +170,14 @@ class Input(RequestModel):
                 raise ValueError(f"{source!r} is not like s3://bucket/key or s3://bucket/folder/")
             if key and {"", ".", ".."} & set(key.removesuffix("/").split("/")):
                 raise ValueError(f"{source!r} has an empty, `.` or `..` part")
+        elif source.startswith(JOB):
+            job, path = split_job_source(source)
+            _parent(job)
+            if path and {"", ".", ".."} & set(path.split("/")):
+                raise ValueError(f"{source!r} has an empty, `.` or `..` part")
         elif not re.fullmatch(UPLOAD + SHA256, source):
             raise ValueError(
-                f"{source!r} is neither upload:SHA256 nor s3://; the server cannot read your files, "
+                f"{source!r} is not upload:SHA256, s3:// or job://; the server cannot read your files, "
                 "so send them to PUT /v1/uploads/{sha256} first"
             )
         return source
@@ -156,7 +201,7 @@ class MachineSpec(RequestModel):
     env: Environment = Field({})
     cwd: GuestPath | None = None
     user: Short | None = None
-    from_: Annotated[str, AfterValidator(_origin), SchemaHints(pattern=_ORIGIN)] | None = Field(
+    from_: Annotated[str, AfterValidator(_origin), _NAME_HINT] | None = Field(
         None, alias="from", description="A snapshot, or a job that ends frozen; template and size are its"
     )
     disk_only: bool = Field(False, description="With `from`: boot its files afresh, on any worker")
@@ -170,6 +215,7 @@ class MachineSpec(RequestModel):
     secrets: list[SecretName] = Field([], max_length=64, description="Each becomes a variable of that name")
     priority: Priority = Field(50, description="0 to 100, or `low`, `normal`, `high`")
     labels: dict[Short, Annotated[CString, Field(max_length=1024)]] = Field({}, max_length=64)
+    volumes: list[VolumeMount] = Field([], max_length=MAX_VOLUMES)
 
     @classmethod
     def _prepare(cls, fields: dict[str, Any]) -> dict[str, Any]:
@@ -193,6 +239,23 @@ class MachineSpec(RequestModel):
         if both := sorted(self.env.keys() & set(self.secrets)):
             raise ValueError(f"{both[0]} is in both `env` and `secrets`")
         return self
+
+    @model_validator(mode="after")
+    def _check_volumes(self) -> Self:
+        names, paths = [each.name for each in self.volumes], [normpath(each.path) for each in self.volumes]
+        for what, given in (("name", names), ("path", paths)):
+            if twice := [each for each in given if given.count(each) > 1]:
+                raise ValueError(f"two volumes have the {what} {twice[0]!r:.70}")
+        if any(not path.strip("/") for path in paths):
+            raise ValueError("a volume cannot be placed at /")
+        return self
+
+    @property
+    def parents(self) -> list[str]:
+        """The jobs that must end before it starts."""
+        return (
+            [self.from_] if self.from_ and not (is_id(self.from_) and self.from_.startswith("snap_")) else []
+        )
 
     @field_validator("memory", "disk")
     @classmethod
@@ -232,10 +295,22 @@ class JobSpec(MachineSpec):
         "Default: at priority 10 and below, unless it has `network` or `secrets`",
     )
     after: Literal["destroy", "freeze", "freeze-on-failure"] = "destroy"
+    name: Annotated[str, AfterValidator(_name), _NAME_HINT] | None = Field(
+        None, description="What later jobs of its batch call it in `needs`, `from` and `job://`"
+    )
+    needs: list[Annotated[str, AfterValidator(_parent), _NAME_HINT]] = Field(
+        [], max_length=MAX_NEEDS, description="Jobs that must end first; `from` and `job://` inputs imply it"
+    )
     when: Literal["success", "failure", "always"] | None = Field(
         None,
-        description="How the job that it starts `from` must have ended, or this one is cancelled. "
-        "Default: `success`, or `failure` if that job has `after: freeze-on-failure`",
+        description="How the jobs that it needs must have ended, or this one is cancelled. "
+        "Default: `success`, or `failure` if it starts `from` a job with `after: freeze-on-failure`",
+    )
+    group: Short | None = Field(None, description="One job of a group runs at a time, in order")
+    supersede: bool = Field(False, description="Cancel the older jobs of its `group`")
+    delay: Annotated[Duration, Field(le=_LONGEST_TIMEOUT)] = Field(0, description="It starts no sooner")
+    queue_timeout: Timeout | None = Field(
+        None, description="It is cancelled unless it has started this long after its `delay`"
     )
     idempotency_key: Short | None = None
     webhook: (
@@ -248,20 +323,24 @@ class JobSpec(MachineSpec):
     ) = None
 
     @model_validator(mode="after")
-    def _check_when(self) -> Self:
-        if self.when in ("failure", "always") and not (self.from_ or "").startswith("job_"):
-            raise ValueError(f"`when: {self.when}` needs `from` with the id of a job")
+    def _check_waiting(self) -> Self:
+        if self.when in ("failure", "always") and not self.parents:
+            raise ValueError(
+                f"`when: {self.when}` needs `needs`, a `job://` input, or `from` with the id of a job"
+            )
+        if self.supersede and not self.group:
+            raise ValueError("`supersede` needs `group`")
         return self
 
-    @field_validator("artifacts", mode="before")
+    @field_validator("artifacts", "needs", mode="before")
     @classmethod
-    def _one_pattern_is_a_list(cls, patterns: object) -> object:
-        return [patterns] if isinstance(patterns, str) else patterns
+    def _one_is_a_list(cls, given: object) -> object:
+        return [given] if isinstance(given, str) else given
 
-    @field_validator("timeout")
+    @field_validator("timeout", "queue_timeout")
     @classmethod
-    def _check_timeout(cls, seconds: float) -> float:
-        if not 0.001 <= seconds <= _LONGEST_TIMEOUT:
+    def _check_timeout(cls, seconds: float | None) -> float | None:
+        if seconds is not None and not 0.001 <= seconds <= _LONGEST_TIMEOUT:
             raise ValueError("must be more than 0 and at most 30d")
         return seconds
 
@@ -283,6 +362,29 @@ class JobSpec(MachineSpec):
     @property
     def argv(self) -> list[str]:
         return argv_of(self.command)
+
+    @property
+    def sources(self) -> list[str]:
+        """The jobs whose artifacts it takes."""
+        taken = (item.source for item in self.inputs if item.source.startswith(JOB))
+        return list(dict.fromkeys(split_job_source(source)[0] for source in taken))
+
+    @property
+    def parents(self) -> list[str]:
+        return list(dict.fromkeys([*super().parents, *self.needs, *self.sources]))
+
+    def with_parents(self, ids: Mapping[str, str]) -> Self:
+        """With these names of jobs replaced."""
+
+        def renamed(item: Input) -> Input:
+            job, slash, path = item.source.removeprefix(JOB).partition("/")
+            if not (item.source.startswith(JOB) and job in ids):
+                return item
+            return item.model_copy(update={"source": f"{JOB}{ids[job]}{slash}{path}"})
+
+        needs, inputs = [ids.get(job, job) for job in self.needs], list(map(renamed, self.inputs))
+        origin = self.from_ and ids.get(self.from_, self.from_)
+        return self.model_copy(update={"from_": origin, "needs": needs, "inputs": inputs})
 
     @property
     def may_be_preempted(self) -> bool:
