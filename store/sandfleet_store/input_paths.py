@@ -17,8 +17,9 @@ def absolute_path(path: str, cwd: str) -> str:
 def path_conflict(spec: JobSpec, cwd: str | None = None) -> str | None:
     """The cause if they cannot. `cwd` is the absolute working folder, where that is known."""
     cwd = cwd or posixpath.join(_UNKNOWN, spec.cwd or ".")
-    folders = [item.path for item in spec.inputs if item.archive or item.source.endswith("/")]
-    files = [item.path for item in spec.inputs if not (item.archive or item.source.endswith("/"))]
+    known = [item for item in spec.inputs if not item.job]  # an artifact may be a file or a folder
+    folders = [item.path for item in known if item.archive or item.source.endswith("/")]
+    files = [item.path for item in known if not (item.archive or item.source.endswith("/"))]
     files += spec.files
     fixed = [item.path for item in spec.inputs if item.read_only]
     writable = [*(item.path for item in spec.inputs if not item.read_only), *spec.files]

@@ -119,8 +119,11 @@ def holds(
     inherited = f"it starts from job {held_by}, whose export is held" if held_by else None
     held = hold_reason(policy, "run", spec, template, grant) or inherited  # its log could show files
     export = hold_reason(policy, "artifacts", spec, template, grant) or inherited
-    if not isinstance(spec, JobSpec):  # files leave a sandbox at any time
+    # Files leave a sandbox at any time, and whoever mounts a volume can read it.
+    if not isinstance(spec, JobSpec):
         return held or export, None
+    if any(mount.is_saved for mount in spec.volumes):
+        held = held or export
     return held, export if spec.artifacts or spec.after != "destroy" else None
 
 

@@ -94,8 +94,9 @@ class AttemptFactory:
             )
             return await run(build.run, reporter)
 
-        refuse_checkout = partial(refuse_unlisted_checkout, ledger, self._backends.records)
-        inputs_for = partial(InputCopier, claim, store, refuse_checkout, spool, scale)
+        records = self._backends.records
+        refuse_checkout = partial(refuse_unlisted_checkout, ledger, records)
+        inputs_for = partial(InputCopier, claim, store, refuse_checkout, records, output.notice, spool, scale)
         may_suspend = claim.spec.may_be_preempted or suspends_all
         freezer = JobFreezer(claim, output, publisher, ledger, gate, may_suspend)
         job = JobRunner(attempt, launcher, inputs_for, output, artifacts, freezer, gate, scale)

@@ -112,6 +112,9 @@ class _Job(ResponseModel):
     waiting: str | None = Field(None, description="Why a queued job has not started")
     exit_code: int | None = Field(None, description="128+N after signal N; null if the command never exited")
     reason: str | None = None
+    skipped: bool = Field(
+        False, description="It is `cancelled` only because its parents did not meet its `when`"
+    )
     stdout_size: int | None = Field(0, description="Bytes stored; null while that is unknown")
     stderr_size: int | None = Field(0, description="Bytes stored; null while that is unknown")
     truncated: bool = Field(False, description="Output went past the log limit, and the rest was dropped")

@@ -190,6 +190,11 @@ class Input(RequestModel):
             raise ValueError("a `checkout` needs `archive` and `touch`")
         return self
 
+    @property
+    def job(self) -> str | None:
+        """The one whose artifacts it is."""
+        return split_job_source(self.source)[0] if self.source.startswith(JOB) else None
+
 
 class MachineSpec(RequestModel):
     """What jobs and sandboxes have in common."""
@@ -326,7 +331,7 @@ class JobSpec(MachineSpec):
     def _check_waiting(self) -> Self:
         if self.when in ("failure", "always") and not self.parents:
             raise ValueError(
-                f"`when: {self.when}` needs `needs`, a `job://` input, or `from` with the id of a job"
+                f"`when: {self.when}` needs `from` with the id of a job, `needs` or a `job://` input"
             )
         if self.supersede and not self.group:
             raise ValueError("`supersede` needs `group`")
@@ -366,8 +371,7 @@ class JobSpec(MachineSpec):
     @property
     def sources(self) -> list[str]:
         """The jobs whose artifacts it takes."""
-        taken = (item.source for item in self.inputs if item.source.startswith(JOB))
-        return list(dict.fromkeys(split_job_source(source)[0] for source in taken))
+        return list(dict.fromkeys(job for item in self.inputs if (job := item.job)))
 
     @property
     def parents(self) -> list[str]:
@@ -377,10 +381,9 @@ class JobSpec(MachineSpec):
         """With these names of jobs replaced."""
 
         def renamed(item: Input) -> Input:
-            job, slash, path = item.source.removeprefix(JOB).partition("/")
-            if not (item.source.startswith(JOB) and job in ids):
+            if not (job := item.job) or job not in ids:
                 return item
-            return item.model_copy(update={"source": f"{JOB}{ids[job]}{slash}{path}"})
+            return item.model_copy(update={"source": item.source.replace(JOB + job, JOB + ids[job], 1)})
 
         needs, inputs = [ids.get(job, job) for job in self.needs], list(map(renamed, self.inputs))
         origin = self.from_ and ids.get(self.from_, self.from_)

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
+from itertools import takewhile
 
 import structlog
 
 from sandfleet.errors import Conflict, Forbidden, InvalidRequest, NotFound, SandfleetError
-from sandfleet.models.batches import Item, Receipt, Refusal
+from sandfleet.models.batches import BatchStatus, Item, Receipt, Refusal
 from sandfleet.models.spec import JobSpec, MachineSpec
 from sandfleet.models.templates import BuildRequest
 from sandfleet_store.backends import Backends
@@ -22,6 +23,7 @@ from ..scheduling.fleet_view import FleetView
 from ..scheduling.wait_reasons import networkless, online, too_large
 from .builds import build_spec
 from .input_versions import with_input_versions
+from .parents import archived_endings, names_in, refuse_names, with_ids, without_names
 from .pin import TemplatePins
 from .policy import check_policy
 from .resolve import resolve
@@ -31,6 +33,7 @@ log = structlog.get_logger()
 _REFUSALS = Conflict, Forbidden, InvalidRequest, NotFound
 # Awaited before each item: most need no I/O, and hundreds of them would hold up other requests.
 TakeTurn = Callable[[], Awaitable[None]]
+_Checked = Submission | Accepted | SandfleetError
 
 
 class Admitter:
@@ -75,38 +78,62 @@ class Admitter:
         self, batch_id: str, items: Sequence[Item], traceparent: str | None, take_turn: TakeTurn
     ) -> Receipt:
         """Queue them in order, up to the first that is refused."""
-        tenant, checked = self._tenant.name, list[Submission | Accepted | SandfleetError]()
-        batch = await self._backends.ledger.batches.get(tenant, batch_id)
+        batch = await self._backends.ledger.batches.get(self._tenant.name, batch_id)
+        outcomes: list[Accepted | SandfleetError] = []
+        while len(outcomes) < len(items) and not (outcomes and isinstance(outcomes[-1], SandfleetError)):
+            checked = await self._check_items(batch.id, items[len(outcomes) :], traceparent, take_turn)
+            outcomes += await self._enter_items(batch, checked)
+        accepted = [each for each in outcomes if isinstance(each, Accepted)]
+        new = sum(each.created is not None for each in accepted)
+        log.info("jobs accepted", batch=batch.id, jobs=new, tenant=self._tenant.name, traceparent=traceparent)
+        refusal = _refusal(len(accepted), last) if isinstance(last := outcomes[-1], SandfleetError) else None
+        return Receipt(ids=[each.id for each in accepted], refusal=refusal)
+
+    async def _check_items(
+        self, batch_id: str, items: Sequence[Item], traceparent: str | None, take_turn: TakeTurn
+    ) -> list[_Checked]:
+        """Up to the first that is refused, or that needs one of the others, which has no id yet."""
+        checked, names = list[_Checked](), set[str | None]()
         try:
-            for item in items:
+            for item in takewhile(lambda item: names.isdisjoint(names_in(item.job)), items):
                 await take_turn()
-                if isinstance(each := await self._check(item.job), Submission):
+                job = await with_ids(item.job, batch_id, self._backends.ledger.waiting)
+                if isinstance(each := await self._check(job), Submission):
                     each = replace(each, occurrence=item.occurrence, traceparent=traceparent)
                 checked.append(each)
+                names.add(job.name)
         except _REFUSALS as error:
             checked.append(error)
+        return checked
+
+    async def _enter_items(
+        self, batch: BatchStatus, checked: list[_Checked]
+    ) -> list[Accepted | SandfleetError]:
+        """Up to the first that is refused."""
         submissions = [each for each in checked if isinstance(each, Submission)]
         if batch.name:  # only then can it be continued
             submissions = await with_input_versions(self._backends.store, submissions)
-        replies = await self._jobs.submit_all(tenant, submissions, self._settings, batch.id)
-        new = sum(isinstance(reply, Accepted) and reply.created is not None for reply in replies)
-        log.info("jobs accepted", batch=batch.id, jobs=new, tenant=tenant, traceparent=traceparent)
-        ids: list[str] = []
-        for outcome in (replies.pop(0) if isinstance(each, Submission) else each for each in checked):
-            if isinstance(outcome, SandfleetError):
-                return Receipt(ids=ids, refusal=_refusal(len(ids), outcome))
-            ids.append(outcome.id)
-        return Receipt(ids=ids)
+        replies = await self._jobs.submit_all(self._tenant.name, submissions, self._settings, batch.id)
+        outcomes = []
+        for each in checked:
+            outcomes.append(replies.pop(0) if isinstance(each, Submission) else each)
+            if isinstance(outcomes[-1], SandfleetError):
+                break
+        return outcomes
 
     async def first_refusal(self, items: Sequence[Item], take_turn: TakeTurn) -> Refusal | None:
         """Nothing is queued."""
+        named: dict[str, JobSpec] = {}
         for index, item in enumerate(items):
             await take_turn()
+            job = without_names(item.job, named)
+            if job.name:
+                named[job.name] = job
             try:
-                await self._check(item.job)
+                await self._check(job)
             except _REFUSALS as error:
                 return _refusal(index, error)
-            if conflict := await self._jobs.conflict(self._tenant.name, item.job):
+            if job is item.job and (conflict := await self._jobs.conflict(self._tenant.name, job)):
                 return _refusal(index, conflict)
         return None
 
@@ -114,16 +141,20 @@ class Admitter:
         """All the steps before the queue. A repeat of what was accepted once is never refused."""
         backends, tenant, snapshots = self._backends, self._tenant, self._backends.ledger.snapshots
         try:
+            refuse_names(given)
             check_registries(given.network.packages, backends.settings.registries)
             resolved = await resolve(given, tenant.name, backends.records, snapshots, self._view)
             pinned = await self._pins.pin(resolved.spec)
             decision = await check_policy(backends, tenant, self._actor, resolved, pinned)
             await self._check_workers(pinned.spec)
+            endings = await archived_endings(given, tenant.name, backends.ledger.waiting, backends.records)
         except _REFUSALS:
             if repeated := await self._jobs.repeated_by(tenant.name, given, request_id):
                 return Accepted(repeated)
             raise
-        return Submission(pinned.spec, pinned.template, resolved.source, decision, pinned.versions, given)
+        return Submission(
+            pinned.spec, pinned.template, resolved.source, decision, pinned.versions, given, endings=endings
+        )
 
     async def _check_workers(self, spec: MachineSpec) -> None:
         """A refusal rests on a new reading of the fleet, since a worker may just have joined."""

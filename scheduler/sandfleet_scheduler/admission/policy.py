@@ -116,6 +116,8 @@ def describe_command(argv: list[str]) -> dict[str, str]:
 
 def _describe(spec: MachineSpec) -> dict[str, Any]:
     noted = spec.model_dump(include={"from_", "cpus", "memory", "disk", "secrets"})
+    if spec.volumes:
+        noted["volumes"] = {mount.name: mount.mode for mount in spec.volumes}
     noted["network"] = spec.network.model_dump(exclude_defaults=True)
     if isinstance(spec, BuildSpec):
         recipe = _sha256(spec.recipe.dockerfile)

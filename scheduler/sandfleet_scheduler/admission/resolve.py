@@ -30,7 +30,7 @@ async def resolve(
     if spec.from_.startswith("job_"):
         parent = await records.get(tenant, spec.from_)
         shape, grant = parent.lane, parent.grant
-        source = StartSource(parent.snapshot, parent.id, parent.state if parent.done else None, parent.after)
+        source = StartSource(parent.snapshot, parent.id)
     if source.snapshot:
         snapshot = await snapshots.get(tenant, source.snapshot)
         shape, grant = snapshot.shape, snapshot.grant

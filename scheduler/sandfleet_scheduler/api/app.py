@@ -24,6 +24,7 @@ from .routes import (
     templates,
     tenants,
     uploads,
+    volumes,
     workers,
 )
 from .routes.jobs import history, output, tether
@@ -47,7 +48,7 @@ def make_app(services: Services) -> FastAPI:
     )
     app.state.services = services
     for resource in (
-        *(jobs, tether, batches, output, uploads, sandboxes, traffic, snapshots),
+        *(jobs, tether, batches, output, uploads, sandboxes, traffic, snapshots, volumes),
         *(templates, aliases, secrets, approvals, audit, workers, tenants, history),
     ):
         app.include_router(resource.router, prefix="/v1")

@@ -47,7 +47,7 @@ async def _admit_children(
     if (record := await jobs.find(parent.tenant, parent.id, whole=True)) is None:
         raise NotFound(f"sandbox {parent.id} is gone")
     spec = SandboxSpec.model_validate_json(record.spec).model_copy(
-        update={"from_": snapshot, "disk_only": False}
+        update={"from_": snapshot, "disk_only": False, "volumes": []}  # it has copies of its own
     )
     # Read only now, since the snapshot counts against the tenant's quota.
     tenant = await parent.backends.ledger.tenants.known(parent.tenant)

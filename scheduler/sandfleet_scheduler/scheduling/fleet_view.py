@@ -8,7 +8,7 @@ from sandfleet_store.ledger import Ledger
 from sandfleet_store.ledger.jobs.record import JobRecord
 from sandfleet_store.ledger.scheduling.view import LaneKey, View
 
-from .wait_reasons import Obstacle, explain, obstacle
+from .wait_reasons import Obstacle, explain, explain_wait, obstacle
 
 # Up to so many workers and lanes, reading all costs little more than reading what has changed.
 _SMALL = 16
@@ -55,6 +55,10 @@ class FleetView:
         starting = record.sandbox and record.state == "running" and not record.live
         if record.state not in ("queued", "suspended") and not starting:
             return None
+        if record.waits or record.parent:
+            return explain_wait(
+                record, await self._ledger.waiting.of(record.id), await self._ledger.connection.now()
+            )
         place = await self._ledger.backlog.position_in_lane(record)
         return explain(record, place, await self.read(max_age), self._obstacle)
 

@@ -68,10 +68,15 @@ class Pruner:
     async def _prune_ledger(self, before: int) -> bool:
         ended = await self._ledger.removal.ended(self._tenant)
         ids = [id for id in ended if ended[id] <= before]
+
+        async def remove(job_id: str) -> None:
+            with suppress(Conflict):  # a job still takes its artifacts
+                await self._remove_from_ledger(job_id)
+
         for start in range(0, len(ids), _STEP):
             if self._late:
                 return False
-            await for_each_concurrently(AT_ONCE, self._remove_from_ledger, ids[start : start + _STEP])
+            await for_each_concurrently(AT_ONCE, remove, ids[start : start + _STEP])
         return True
 
     async def _prune_archive(self, before: int) -> bool:
@@ -88,7 +93,7 @@ class Pruner:
 
     async def _prune_list(self, name: str, before: int) -> None:
         async def remove(job_id: str) -> None:
-            with suppress(NotFound):
+            with suppress(NotFound, Conflict):
                 kind = "job" if job_id.startswith("job_") else "sandbox"
                 record = await self._backends.records.get(self._tenant, job_id, kind)
                 if record.archived and (record.finished or 0) <= before:

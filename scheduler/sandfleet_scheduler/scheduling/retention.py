@@ -58,6 +58,7 @@ class Retention:
             await ledger.shared_builds.collect([each.name for each in tenants], settings.keep_uploads)
         with log_and_continue("collecting snapshots"):
             await ledger.snapshots.collect(settings.keep_parts, settings.keep_uploads)
+        await _each(tenants, "evicting caches", self._evict_caches)
         with log_and_continue("collecting batches"):
             await ledger.batches.collect(settings.keep_jobs, settings.ledger_items)
         with log_and_continue("refunding expired keys"):
@@ -70,6 +71,11 @@ class Retention:
             await self._deep_clean(tenants)
         self._rounds += 1
         return caught_up
+
+    async def _evict_caches(self, tenant: Tenant) -> None:
+        settings, ledger = self._settings, self._ledger
+        while await ledger.volumes.evict(tenant.name, settings.keep_caches):
+            await ledger.snapshots.collect(settings.keep_parts, settings.keep_uploads)
 
     async def _deep_clean(self, tenants: list[Tenant]) -> None:
         trail, vault, keep_audit = self._backends.trail, self._backends.vault, self._settings.keep_audit
@@ -143,7 +149,9 @@ class Retention:
                 await self._store.delete_prefix(prefix)
                 left.remove(prefix)
 
-        await for_each_concurrently(AT_ONCE, delete, sorted(left))
+        jobs = {prefix.split("/")[2]: prefix for prefix in sorted(left)}
+        needed = await self._ledger.waiting.with_readers(list(jobs))
+        await for_each_concurrently(AT_ONCE, delete, [jobs[job] for job in jobs if job not in needed])
         if not left:
             await self._store.delete(name)
         return not left

@@ -74,7 +74,7 @@ class Scheduler:
         for worker in await self._ledger.workers.expire(_OUTAGE):
             log.warning("lease expired", worker=worker)
         await self._ledger.backlog.end_backoff()
-        await self._ledger.backlog.release_dependants()
+        await self._ledger.waiting.advance()
         await self._ledger.sandboxes.end_lifetimes()
         await asyncio.sleep(_TICK)
 

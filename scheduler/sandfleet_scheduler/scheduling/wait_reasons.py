@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from sandfleet.models.units import format_size
 from sandfleet_store.ledger.jobs.record import JobRecord
+from sandfleet_store.ledger.jobs.waiting import Wait
 from sandfleet_store.ledger.scheduling.view import LaneKey, ResourceVector, Share, View, WorkerRecord
 from sandfleet_store.ledger.storage.snapshots import SnapshotRecord
 
@@ -74,12 +75,30 @@ class Obstacle(NamedTuple):
     ahead: int | None = None  # its tenant's more urgent jobs, where waiting in line will help
 
 
+def explain_wait(record: JobRecord, wait: Wait | None, now: int) -> str:
+    """For one that has not entered its lane yet."""
+    if wait and wait.line:
+        others = f", and {wait.count - 1} more ahead of it" * (wait.count > 1)
+        return f"waiting for the {wait.line} {wait.name}, which {wait.first} has{others}"
+    if record.parent and not record.source and not (wait and wait.count > 1):
+        return f"waiting for job {record.parent}, whose frozen VM it starts from"
+    if wait and (held := [each.removeprefix("export:") for each in wait.parents if ":" in each]):
+        return (
+            f"waiting for the artifacts of job {held[0]}, which are held; "
+            f"someone else must run `sandfleet approve --artifacts {held[0]}`"
+        )
+    if wait:
+        more = [f"{wait.count - len(wait.parents):,} more"] * (wait.count > len(wait.parents))
+        return f"waiting for job{'s' * (wait.count > 1)} {_listed([*sorted(wait.parents), *more])}"
+    if record.not_before:
+        return f"waiting for its delay, which ends in {max(record.not_before - now, 0) / 1000:.0f} s"
+    return "its wait is over, and it is about to be queued"
+
+
 def explain(
     record: JobRecord, position_in_lane: int, view: View, find: Callable[[LaneKey], Obstacle] | None = None
 ) -> str:
     """`find` may remember what `obstacle` gives."""
-    if record.parent:
-        return f"waiting for job {record.parent}, whose frozen VM it starts from"
     if record.batch and not record.let_in:
         return f"waiting for its turn, as batch {record.batch} limits how many jobs run at once"
     if record.token:

@@ -17,6 +17,7 @@ from .jobs.batches import Batches
 from .jobs.jobs import Jobs
 from .jobs.removal import RecordRemoval
 from .jobs.sandboxes import Sandboxes
+from .jobs.waiting import Waiting
 from .jobs.webhooks import WebhookOutbox
 from .leases.attempts import Attempts
 from .leases.grants import Grants
@@ -31,6 +32,7 @@ from .storage.shared_builds import SharedBuilds
 from .storage.snapshots import Snapshots
 from .storage.templates import Templates
 from .storage.uploads import Uploads
+from .storage.volumes import Volumes
 
 
 class Ledger:
@@ -58,6 +60,8 @@ class Ledger:
         self.tenants = Tenants(connection)
         self.tokens = Tokens(connection)
         self.uploads = Uploads(connection)
+        self.volumes = Volumes(connection)
+        self.waiting = Waiting(connection)
         self.webhooks = WebhookOutbox(connection)
         self.workers = Workers(connection)
 

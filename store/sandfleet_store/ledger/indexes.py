@@ -1,10 +1,17 @@
-"""The indexes of a tenant's jobs, sandboxes, batches and snapshots, and of a batch's `members`."""
+"""The indexes of a tenant's jobs, sandboxes, batches, snapshots and volumes, and of a batch's `members`."""
 
 from typing import NamedTuple
 
 from .connection import LedgerSection
 
-_KINDS = {"jobs": "job", "members": "job", "sandboxes": "job", "batches": "batch", "snapshots": "snapshot"}
+_KINDS = {
+    "jobs": "job",
+    "members": "job",
+    "sandboxes": "job",
+    "batches": "batch",
+    "snapshots": "snapshot",
+    "volumes": "volume",
+}
 
 
 class IndexEntry(NamedTuple):

@@ -7,8 +7,11 @@ from importlib.resources import files
 
 # The files of `lua/lib/`. Each may use only those before it.
 _LIBRARIES = (
-    "base events charges parts quotas records holds lanes batches assignments endings attempts leases"
+    "base events charges parts quotas records holds lanes batches assignments volumes lines endings waiting "
+    "attempts leases"
 )
+# The end of a job releases those that wait for it, in the same script but after that has made its own change.
+_WITH_FOLLOW_UP = "local reply = (function()\n{}end)()\nfollow_up()\nreturn reply\n"
 _COMMENT_OR_STRING = re.compile(r"--.*|'[^'\n]*'")
 _NAME = re.compile(r"(?<!\w\.)\b\w+")  # not a field
 _DEFINITION = re.compile(r"^local (?:function )?(\w+)", re.MULTILINE)
@@ -21,8 +24,13 @@ def _read(name: str) -> str:
 @functools.cache
 def build(name: str) -> tuple[str, str]:
     """The script, after each library that defines a name which it needs; and the SHA-1 of all that."""
-    text = _read(name)
+    if _read("lib/endings") in (text := _with_libraries(_read(name))):
+        text = _with_libraries(_WITH_FOLLOW_UP.format(_read(name)))
+    return text, hashlib.sha1(text.encode(), usedforsecurity=False).hexdigest()
+
+
+def _with_libraries(text: str) -> str:
     for library in (_read(f"lib/{each}") for each in reversed(_LIBRARIES.split())):
         if set(_DEFINITION.findall(library)).intersection(_NAME.findall(_COMMENT_OR_STRING.sub("", text))):
             text = library + text
-    return text, hashlib.sha1(text.encode(), usedforsecurity=False).hexdigest()
+    return text

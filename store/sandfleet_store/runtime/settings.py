@@ -79,6 +79,7 @@ class Settings(BaseSettings):
     keep_uploads: Period = 7 * _DAY
     keep_sandboxes: Period = 30 * _DAY
     keep_snapshots: Period = 7 * _DAY
+    keep_caches: Period = 7 * _DAY
     keep_parts: Period = 600.0
     keep_audit: Period = 400 * _DAY
     keep_workers: Period = _DAY

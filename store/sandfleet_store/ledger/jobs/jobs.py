@@ -1,11 +1,19 @@
 """Jobs as their owners see them: submit, read, list, cancel."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from sandfleet.errors import Conflict, InvalidRequest, NotFound, QuotaExceeded, SandfleetError, TooLarge
+from sandfleet.errors import (
+    Conflict,
+    InvalidRequest,
+    NotFound,
+    QuotaExceeded,
+    SandfleetError,
+    TooLarge,
+    Unavailable,
+)
 from sandfleet.models.batches import MAX_ITEMS
-from sandfleet.models.spec import JobSpec, MachineSpec
+from sandfleet.models.spec import MAX_NEEDS, JobSpec, MachineSpec
 
 from ..accounts.usage import quota_error
 from ..connection import LedgerSection, key, ms
@@ -57,8 +65,7 @@ class Jobs(LedgerSection):
     ) -> list[Accepted | SandfleetError]:
         """A reply for each, up to the first that is refused."""
         replies: list[dict[str, Any]] = []
-        for start in range(0, len(submissions), _AT_ONCE):
-            some = submissions[start : start + _AT_ONCE]
+        for some in _in_scripts(submissions):
             replies += await self._connection.run_replicated(
                 settings.replicas,
                 "jobs/submit",
@@ -136,6 +143,19 @@ class Jobs(LedgerSection):
         await self._run("jobs/drop_archived", ids=ids, **(archived._asdict() if archived else {}))
 
 
+def _in_scripts(submissions: Sequence[Submission]) -> Iterator[list[Submission]]:
+    some: list[Submission] = []
+    links = 0
+    for each in submissions:
+        if some and (len(some) == _AT_ONCE or links + len(each.parents) > MAX_NEEDS):
+            yield some
+            some, links = [], 0
+        some.append(each)
+        links += len(each.parents)
+    if some:
+        yield some
+
+
 def _conflict(job: str) -> Conflict:
     return Conflict(f"this idempotency key belongs to job {job}, whose content is different")
 
@@ -150,6 +170,19 @@ def _refusal(reply: Mapping[str, Any], tenant: str) -> SandfleetError:
             )
         case "template":
             return InvalidRequest(f"the template {reply['ref']} has just been removed")
+        case "parent":
+            return Unavailable(f"job {reply['id']} has just left the ledger; ask again", retry_after=0.1)
+        case "expired":
+            return NotFound(f"the artifacts of job {reply['id']} have expired or been removed")
+        case "no_volume":
+            return NotFound(f"there is no volume {reply['name']} to read; an `exclusive` mount makes it")
+        case "is_cache":
+            return Conflict(f"the volume {reply['name']} is a cache, so it cannot be held `exclusive`")
+        case "is_no_cache":
+            return Conflict(
+                f"the volume {reply['name']} is no cache, so only an `exclusive` holder may save it; "
+                "`save: false` gives a copy"
+            )
         case "max_stored" | "max_ledger":
             return quota_error(reply, tenant)
         case "queued" if not reply["quota"]:  # no wait would help

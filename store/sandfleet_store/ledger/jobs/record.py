@@ -59,7 +59,7 @@ class JobRecord(BaseModel, frozen=True):
     created: int
     queued: int
     finished: int | None = None
-    not_before: int | None = None  # the end of its pause between two attempts
+    not_before: int | None = None  # the end of its delay, or of its pause between two attempts
     attempts: int = 0
     spec: str = Field("", repr=False)  # JSON; empty unless the whole record was read
     actor: str | None = None  # who submitted it
@@ -77,7 +77,10 @@ class JobRecord(BaseModel, frozen=True):
     cancel: str | None = None  # why its worker must end that attempt
     live: bool = False  # a sandbox's VM takes calls, or a suspended job's VM runs again
     resources_freed: bool = Field(False, validation_alias="roomless")  # though its worker still stores it
-    parent: str | None = None  # the job that must end before it starts
+    waits: bool = False  # for its parents, its delay, its group or its volumes
+    parent: str | None = None  # the job whose VM it is to start from
+    skipped: bool = False
+    counts_as_failed: bool = False  # it was cancelled though nobody asked for that
     origin: str | None = None  # the snapshot that it first started from
     source: str | None = None  # the one that it starts from next
     snapshot: str | None = None  # the one that it left
@@ -181,7 +184,10 @@ class JobRecord(BaseModel, frozen=True):
         size = None if self.attempts else 0
         return JobStatus.model_validate(
             {
-                **{name: getattr(self, name) for name in ("id", "tenant", "state", "batch", "snapshot")},
+                **{
+                    name: getattr(self, name)
+                    for name in ("id", "tenant", "state", "batch", "snapshot", "skipped")
+                },
                 "built": stored.get("built"),
                 **_times(stored, "created", "started", "finished"),
                 "attempts": self.attempts,

@@ -4,6 +4,8 @@ import json
 from collections.abc import AsyncGenerator
 from typing import Literal
 
+from sandfleet.errors import Conflict
+
 from ..connection import LedgerSection, ms
 from .record import JobRecord, job_prefix
 
@@ -28,20 +30,23 @@ class RecordRemoval(LedgerSection):
     ) -> bool:
         """`record` has its spec. An archived one has a `size`. False if it has been archived meanwhile."""
         once = json.loads(record.spec).get("idempotency_key")
-        return bool(
-            await self._run(
-                "jobs/remove",
-                **{name: getattr(record, name) for name in ("id", "tenant", "state", "batch", "item")},
-                kind="sandbox" if record.sandbox else "job",
-                prefix=job_prefix(record.tenant, record.id),
-                once=once and f"key:{once}",
-                actor=actor,
-                size=size,
-                list=listed,
-                # Or a worker that comes back with its disk would take it for one that Redis has lost.
-                remember=None if record.awaited_since is None else ms(keep_jobs),
-            )
+        reply = await self._run(
+            "jobs/remove",
+            **{name: getattr(record, name) for name in ("id", "tenant", "state", "batch", "item")},
+            kind="sandbox" if record.sandbox else "job",
+            prefix=job_prefix(record.tenant, record.id),
+            once=once and f"key:{once}",
+            actor=actor,
+            size=size,
+            list=listed,
+            # Or a worker that comes back with its disk would take it for one that Redis has lost.
+            remember=None if record.awaited_since is None else ms(keep_jobs),
         )
+        if reply == "needed":
+            raise Conflict(
+                f"an unfinished job takes the artifacts of job {record.id}; wait for it or cancel it"
+            )
+        return bool(reply)
 
     async def prune(
         self, tenant: str, kind: PruneKind, before: int

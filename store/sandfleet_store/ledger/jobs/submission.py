@@ -5,7 +5,7 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 from sandfleet.models.sandboxes import SandboxSpec
 from sandfleet.models.spec import JobSpec, MachineSpec
@@ -15,10 +15,13 @@ from ...policy import Grant
 from ..accounts.audit import details
 from ..connection import FORMAT, ms, new_id
 from ..scheduling.view import LaneKey
+from .record import JobRecord
 
 _REQUEST_MEMORY = 15 * 60.0
 _SANDBOX_FAULTS = 2  # further tries to start or resume one
-_SHOWN = {"command", "priority", "cpus", "memory", "disk", "labels", "idle_timeout"}
+_SHOWN = {"command", "priority", "cpus", "memory", "disk", "labels", "idle_timeout", "name", "group"}
+# During an upgrade, older workers refuse a field that is new to them. So these are stored only if used.
+_STORED_IF_USED = ("when", "name", "needs", "group", "supersede", "delay", "queue_timeout", "volumes")
 
 
 @dataclass(frozen=True)
@@ -39,8 +42,22 @@ class StartSource:
 
     snapshot: str | None = None
     parent: str | None = None
-    parent_state: str | None = None  # once it has ended, since its record may have left the ledger
-    parent_after: str | None = None
+
+
+class Ending(NamedTuple):
+    """How a parent has ended, for one whose record has left the ledger. `ending_of` reads the others'."""
+
+    state: str
+    finished: int | None
+    snapshot: str | None
+    after: str | None
+    counts_as_failed: bool
+    export: bool
+
+    @classmethod
+    def of(cls, job: JobRecord) -> Self:
+        export = bool(job.export) and job.has_result
+        return cls(job.state, job.finished, job.snapshot, job.after, job.counts_as_failed, export)
 
 
 @dataclass(frozen=True)
@@ -60,7 +77,12 @@ def _kind_fields(spec: MachineSpec, settings: SubmitSettings) -> dict[str, Any]:
         own["lifetime" if spec.lifetime else "keep_unused"] = ms(spec.lifetime or settings.keep_sandboxes)
         return {"id": new_id("sbx"), "uploads": [], "lifetime": ms(settings.keep_sandboxes), **own}
     assert isinstance(spec, JobSpec)
-    own = spec.model_dump(include={"retries", "max_faults", "webhook", "after", "when"})
+    own = spec.model_dump(include={"retries", "max_faults", "webhook", "after", "when", "name", "group"})
+    own |= {name: ms(seconds) for name in ("delay", "queue_timeout") if (seconds := getattr(spec, name))}
+    own |= {
+        "supersede": spec.supersede or None,
+        "sources": json.dumps(spec.sources) if spec.sources else None,
+    }
     builds = 1 if isinstance(spec, BuildSpec) else None
     return {"id": new_id("job"), "uploads": spec.uploads, "builds": builds, **own}
 
@@ -83,16 +105,23 @@ class Submission:
     traceparent: str | None = None
     occurrence: int | None = None  # tells it from the equal jobs of its batch
     input_versions: Sequence[str | None] = ()  # of its `s3://` inputs; None where that is not known
+    endings: Mapping[str, Ending] = field(default_factory=dict)  # of its archived parents
+
+    @cached_property
+    def parents(self) -> list[str]:
+        return list(dict.fromkeys(filter(None, (self.source.parent, *self.spec.parents))))
 
     @property
     def text(self) -> str:
-        """The spec as it is stored. During an upgrade, older workers refuse a field that they do not know."""
-        return self.spec.model_dump_json(exclude=None if getattr(self.spec, "when", None) else {"when"})
+        """The spec as it is stored."""
+        unused = {name for name in _STORED_IF_USED if not getattr(self.spec, name, None)}
+        return self.spec.model_dump_json(exclude=unused)
 
     @cached_property
     def summary(self) -> str:
         """The part of it that listings show."""
-        shown = self.spec.model_dump(include=_SHOWN)
+        shown = self.spec.model_dump(include=_SHOWN, exclude_none=True)
+        shown |= {"needs": self.parents} if self.parents else {}
         return json.dumps({**shown, "template": self.template, "traceparent": self.traceparent})
 
     def lane(self, tenant: str) -> str:
@@ -118,6 +147,7 @@ class Submission:
             "export": admission.export,
             "noted": details(admission.noted),
             **vars(self.source),
+            **self._waiting_fields(),
             "lane": self.lane(tenant),
             **{name: getattr(spec, name) for name in ("cpus", "memory", "disk")},
             "disk_only": 1 if spec.disk_only else None,
@@ -130,6 +160,28 @@ class Submission:
             "unchecked": None in self.input_versions or None,
         }
         return {name: value for name, value in arguments.items() if value is not None}
+
+    def _waiting_fields(self) -> dict[str, Any]:
+        spec, parents = self.spec, self.parents
+        mounts = [each.model_dump(exclude={"path"}, exclude_none=True) for each in spec.volumes]
+        waits = (
+            parents
+            or mounts
+            or self.source.snapshot
+            or getattr(spec, "group", None)
+            or getattr(spec, "delay", None)
+        )
+        endings = {
+            job: {name: value for name, value in ending._asdict().items() if value}
+            for job, ending in self.endings.items()
+        }
+        return {
+            "waits": 1 if waits else None,
+            "parents": parents or None,
+            "first_parent": parents[0] if parents else None,
+            "endings": endings or None,
+            "volumes": json.dumps(mounts) if mounts else None,
+        }
 
     def _item(self, content: str) -> str:
         facts = " ".join(map(str, (content, self.template, self.occurrence, *self.input_versions)))

@@ -34,6 +34,13 @@ class HeldVersion(NamedTuple):
     document: str
 
 
+class MountedVersion(NamedTuple):
+    """The version of a volume that an attempt starts with."""
+
+    volume: str  # another's, for the `fallback` of a cache
+    document: str
+
+
 Spec = TypeVar("Spec", bound=MachineSpec, covariant=True)
 
 
@@ -55,6 +62,8 @@ class Claim(Generic[Spec]):
     templates: Mapping[str, HeldVersion] = field(default_factory=dict)  # by NAME@VERSION
     rules: TenantRules = field(default_factory=TenantRules)  # the tenant's, as they are now
     stock: StockPin | None = None
+    # By name, of those of its volumes that exist. None for one that has never been saved.
+    volumes: Mapping[str, MountedVersion | None] = field(default_factory=dict)
 
     @property
     def resumes(self) -> bool:
@@ -119,6 +128,9 @@ class Attempts(LedgerSection):
             stock=StockPin(*found["stock"]),
             rules=read_rules(found["rules"]),
             templates={ref: HeldVersion(*held) for ref, held in dict(found["templates"]).items()},
+            volumes={
+                name: MountedVersion(*held) if held else None for name, held in dict(found["volumes"]).items()
+            },
         )
 
     async def append_log(self, job: str, token: str, stored: int, offset: int, data: bytes) -> int | None:

@@ -49,9 +49,6 @@ class Backlog(LedgerSection):
     async def preempt(self, jobs: Sequence[str]) -> None:
         await self._run("scheduling/preempt", ids=jobs)
 
-    async def release_dependants(self) -> None:
-        await self._repeat("jobs/release_dependants")
-
     async def end_stranded(self, grace: float) -> None:
         await self._run("scheduling/end_stranded", grace=ms(grace))
 

@@ -132,7 +132,7 @@ async def test_dependants_start_from_the_frozen_vm_whether_they_came_before_or_a
     assert await ledger.backlog.assign([Choice(early, "w")], HOUR) == []
     frozen = await bench.publish(parent, token, "one")
     await ledger.attempts.commit(parent, token, Outcome("succeeded", exit_code=0))
-    await ledger.backlog.release_dependants()
+    await ledger.waiting.advance()
     for job in (early, await bench.after(parent)):
         assert (await bench.get(job)).source == frozen
         await bench.start(job)
@@ -144,7 +144,7 @@ async def test_a_chain_is_cancelled_when_its_first_job_freezes_nothing(bench):
     for _ in range(3):
         chain.append(await bench.after(chain[-1]))
     await ledger.jobs.cancel("default", chain[0])
-    await ledger.backlog.release_dependants()
+    await ledger.waiting.advance()
     for parent, job in [*itertools.pairwise(chain), (chain[0], await bench.after(chain[0]))]:
         status = (await bench.get(job)).status()
         assert status.state == "cancelled"

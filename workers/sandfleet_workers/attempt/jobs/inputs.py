@@ -4,6 +4,7 @@ import hashlib
 import posixpath
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import AsyncExitStack, aclosing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,13 @@ from sandfleet.models.spec import S3, UPLOAD, Input, JobSpec
 from sandfleet_store.input_paths import absolute_path, path_conflict
 from sandfleet_store.ledger.leases.attempts import Claim
 from sandfleet_store.objects import Corrupt, ObjectStore
+from sandfleet_store.records import Records
 from sandfleet_store.runtime.retries import RetryBackoff, retry_while_unavailable
 
 from ...guest import GuestError, once
 from ..vm import AttemptVm
 from . import read_only
+from .parent_artifacts import ParentArtifacts
 
 _MOST_OBJECTS = 10_000
 _COPY_WITHIN = 3600.0  # or its timeout: a guest that trickles its inputs must not keep its VM for ever
@@ -62,6 +65,8 @@ class InputCopier:
         claim: Claim[JobSpec],
         store: ObjectStore,
         refuse_unlisted_checkout: Callable[[str, str | None], Awaitable[None]],
+        records: Records,
+        notice: Callable[[str], None],
         spool: Path,
         scale: float,
         vm: AttemptVm,
@@ -69,6 +74,7 @@ class InputCopier:
         self._claim, self._store, self._spool, self._scale = claim, store, spool, scale
         self._refuse_unlisted_checkout, self._state = refuse_unlisted_checkout, vm.state
         self._machine, self._guest, self._context = vm.machine, vm.machine.guest, vm.defaults.context()
+        self._parents = ParentArtifacts(claim.tenant, records, partial(_read, store), notice)
         self._keep_owner = not claim.spec.user
         self._touched: float | None = None  # one time for all, or make would take some files for outdated
 
@@ -116,6 +122,9 @@ class InputCopier:
     async def _copy(self, item: Input, path: str, write: _Write) -> None:
         if item.source.startswith(UPLOAD):
             await write(item, path, self._upload(item.source))
+        elif item.job:
+            if opened := await self._parents.open(item):
+                await write(opened[0], path, opened[1])
         else:
             await self._copy_from_s3(item, path, write)
 

@@ -11,6 +11,7 @@ if job.token ~= args.token then
   if not (job.resume or job.sandbox) then
     call('HSET', job.key, 'started', now, 'log:' .. args.attempt, args.token .. ' 0')
   end
+  if job.volumes then mount_volumes(job) end
   audit(job.tenant, {event = job.resume and 'attempt.resumed' or 'attempt.started', subject = job.id,
                      attempt = args.attempt, worker = job.worker})
   announce('log:' .. job.id)
@@ -22,11 +23,15 @@ local spec, summary, uploads, claimed, log, disk_only = unpack(
 local rules, policy, owner = unpack(call('HMGET', key('tenant', job.tenant), 'rules', 'policy', 'owner'))
 local templates = {}
 for ref, id in pairs(versions_of(job)) do templates[ref] = {id, call('HGET', key('snapshot', id), 'document')} end
+local volumes = {}
+for name, id in pairs(cjson.decode(job.volumes and call('HGET', job.key, 'mounted') or '{}')) do
+  volumes[name] = id ~= '' and call('HMGET', key('snapshot', id), 'volume', 'document')
+end
 local snapshot = job.resume or job.source
 return cjson.encode({
   tenant = job.tenant, spec = spec, summary = summary, uploads = uploads, waited = claimed - job.queued,
   rules = {rules = rules, policy = policy, owner = owner},
-  templates = templates, builds = call('HGET', job.key, 'builds'),
+  templates = templates, volumes = volumes, builds = call('HGET', job.key, 'builds'),
   stock = {pinned_at(job), tonumber(call('GET', key('shared_builds_revision')) or 0)},
   sandbox = job.sandbox, log = log, last_try = tonumber(job.retried) >= tonumber(job.retries),
   origin = snapshot and {

@@ -5,6 +5,7 @@ unassign(job)
 call('HDEL', job.key, 'log:' .. job.attempts)
 if call('HINCRBY', job.key, 'attempts', -1) == 0 then call('HDEL', job.key, 'started') end
 if job.cancel then return finish(job, 'cancelled', job.cancel) end
+if job.start_by then call('ZADD', key('start_by'), job.start_by, job.id) end
 set_state(job, 'held')
 call('HSET', job.key, 'held', args.reason)
 audit(job.tenant, {event = kind_of(job) .. '.held', subject = job.id, held = args.reason})

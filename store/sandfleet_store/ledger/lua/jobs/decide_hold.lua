@@ -5,11 +5,11 @@ if job.state == 'held' then
   call('HSET', job.key, 'verdict', args.verdict)
   audit(job.tenant, {event = kind_of(job) .. '.' .. args.verdict, subject = job.id, actor = args.actor, note = args.note})
   if args.verdict == 'rejected' then
-    finish(job, 'cancelled', args.reason)
+    cancel_job(job, args.reason)
   else
     set_state(job, 'queued')
     call('HSET', job.key, 'queued', now)
-    if not job.parent then enter_lane(job) end
+    admit(job)
     announce('log:' .. job.id)
   end
 end

@@ -1,9 +1,11 @@
 -- Remove an ended job at its tenant's request, and make its objects garbage. An archived one comes with `size`,
--- and with the `list` that it counts under. Returns false for one that has moved to the archive meanwhile.
+-- and with the `list` that it counts under. Returns false for one that has moved to the archive meanwhile,
+-- and 'needed' while an unfinished job takes its artifacts.
 -- The verdict on its export stays, since that also decides who may start from its snapshot.
 local REMEMBER = 600000  -- for those who have read its record already
 local job, removed = load_job(args.id), key('removed', args.id)
 if call('EXISTS', removed) == 1 or call('ZSCORE', key('garbage'), args.prefix) then return 'true' end
+if call('HEXISTS', key('readers'), args.id) == 1 then return '"needed"' end
 local size = args.size
 if job then
   size = select(3, charge_of(job.key))

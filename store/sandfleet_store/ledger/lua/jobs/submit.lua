@@ -16,17 +16,46 @@ local function repeated(new, once)
 end
 
 -- The job that stands for an item of the batch. Otherwise nil, and the state of the job to be replaced.
-local function recognised(item)
+local function recognised(new)
+  local item = new.item
   local entry = item and call('HGET', key('items', batch.id), item)
   if not entry then return nil end
   local id, state, ended = string.match(entry, '(%S+) ?(%S*) ?(%S*)')
-  if ended ~= '' and tonumber(ended) <= math.max(now - args.keep_jobs, 0) then return nil, state end
+  -- A later item may start from its VM, which is not kept as long as its result.
+  local keep = new.name and new.after ~= 'destroy' and math.min(args.keep_jobs, new.keep) or args.keep_jobs
+  if ended ~= '' and tonumber(ended) <= math.max(now - keep, 0) then return nil, state end
   call('HSET', key('items', batch.id), item, entry)
   return {id = id}
 end
 
+-- Fills `endings` with those of its parents that have ended.
+local function parent_refusal(new, endings)
+  for _, id in ipairs(new.parents or {}) do
+    local tenant, finished = unpack(call('HMGET', key('job', id), 'tenant', 'finished'))
+    endings[id] = finished and ending_of(id) or new.endings and new.endings[id]
+    if tenant ~= args.tenant and not endings[id] then return {refused = 'parent', id = id} end
+  end
+  for _, id in ipairs(cjson.decode(new.sources or '[]')) do  -- retention may be deleting an archived one
+    local finished = endings[id] and endings[id].finished
+    if finished and call('HEXISTS', key('readers'), id) == 0
+        and (finished <= now - args.keep_jobs or call('EXISTS', key('removed', id)) == 1) then
+      return {refused = 'expired', id = id}
+    end
+  end
+end
+
+local function volume_refusal(new)
+  for _, mount in ipairs(mounts_of(new)) do
+    local exists, cached = call('EXISTS', volume_key(args.tenant, mount.name)) == 1, is_cache(args.tenant, mount.name)
+    local refused = mount.mode == 'read_only' and not (exists or new.parents or new.delay or new.group) and 'no_volume'
+      or mount.mode == 'exclusive' and cached and 'is_cache'
+      or mount.mode == 'cache' and mount.save and exists and not cached and 'is_no_cache'
+    if refused then return {refused = refused, name = mount.name} end
+  end
+end
+
 local function refusal(new, size, uploads, versions)
-  local full = stored_refusal(args.tenant, 0) or ledger_refusal(args.tenant, size + 3 * INDEX_BYTES)
+  local full = stored_refusal(args.tenant, 0) or ledger_refusal(args.tenant, size + 3 * INDEX_BYTES + ITEM_BYTES * #(new.parents or {}))
   if full then return full end
   local queued, lanes = call('HGET', key('tenant', args.tenant), 'queued'), key('waiting_lanes', args.tenant)
   if tonumber(queued or 0) >= max_queued then return {refused = 'queued', count = tonumber(queued or 0), quota = max_queued} end
@@ -50,7 +79,7 @@ end
 local STORED = {
   'format', 'id', 'lane', 'cpus', 'memory', 'disk', 'retries', 'max_faults', 'backoff', 'webhook', 'keep', 'sandbox',
   'parent', 'disk_only', 'actor', 'grant', 'held', 'export', 'versions', 'builds', 'batch', 'item', 'after', 'when',
-  'keep_unused',
+  'keep_unused', 'waits', 'group', 'sources', 'volumes', 'first_parent',
 }
 local function store(new, spec, summary, uploads)
   local fields = {
@@ -64,6 +93,39 @@ local function store(new, spec, summary, uploads)
   return load_job(new.id)
 end
 
+-- Note all that it waits for, and queue or cancel it if that is settled already.
+local function start_waiting(job, new, endings)
+  local not_before = now + (new.delay or 0)
+  if new.delay then
+    job.not_before = not_before
+    call('HSET', job.key, 'not_before', not_before)
+    call('ZADD', key('backoff'), not_before, job.id)
+  end
+  if new.queue_timeout then
+    job.start_by = not_before + new.queue_timeout
+    call('HSET', job.key, 'start_by', job.start_by)
+    call('ZADD', key('start_by'), job.start_by, job.id)
+  end
+  if job.group then call('ZADD', group_line(job), job.seq, job.id) end
+  if new.supersede then
+    call('HSET', key('superseding'), group_line(job), job.id .. ' ' .. job.seq .. ' 0')
+    pending.follow_ups = true
+  end
+  for _, mount in ipairs(mounts_of(job)) do
+    if mount.mode == 'exclusive' then make_volume(job.tenant, mount.name) end
+  end
+  for _, id in ipairs(cjson.decode(job.sources or '[]')) do call('HINCRBY', key('readers'), id, 1) end
+  if new.snapshot and not new.parent and not start_from(job, new.snapshot) then
+    return cancel_job(job, gone(new.snapshot), true)
+  end
+  if not new.parents then return admit(job) end
+  for _, id in ipairs(new.parents) do
+    if endings[id] then note_parent(job, id, endings[id]) else wait_for(job, id) end
+  end
+  count_job(job)
+  follow_parents(job)
+end
+
 local function submit(new, spec, summary)
   new.batch = args.batch
   -- Nothing says that its inputs are as they were, so it is known only until the batch is continued.
@@ -72,9 +134,10 @@ local function submit(new, spec, summary)
     new.once, new.item = new.once or 'request:' .. batch.id .. ':' .. new.item, nil
   end
   local once = new.once and key('once', args.tenant, new.once)
-  local uploads, versions = {}, cjson.decode(new.versions or '{}')
-  local reply, replaced = recognised(new.item)
+  local uploads, endings, versions = {}, {}, cjson.decode(new.versions or '{}')
+  local reply, replaced = recognised(new)
   reply = reply or repeated(new, once) or refusal(new, #spec + #summary, uploads, versions)
+    or volume_refusal(new) or parent_refusal(new, endings)
   if reply then return reply end
   if new.item and not replaced and call('HLEN', key('items', batch.id)) >= args.max_items then
     return {refused = 'full', batch = batch.id}
@@ -91,28 +154,20 @@ local function submit(new, spec, summary)
     call('HSET', job.key, 'expires', now + new.lifetime)
     call('ZADD', key('deadlines'), now + new.lifetime, job.id)
   end
-  local parent = new.parent and load_job(new.parent)
-  if parent and not parent.finished then
-    call('SADD', key('dependants', parent.id), job.id)
-  elseif new.parent then
-    follow_parent(job, ending_of(new.parent) or {state = new.parent_state, snapshot = new.snapshot, after = new.parent_after})
-  elseif new.snapshot then
-    start_from(job, new.snapshot)
-  else
-    enter_lane(job)
-  end
+  start_waiting(job, new, endings)
   if once then
     call('SET', once, job.id .. ' ' .. new.content, 'PX', new.remember)
     count_expiring(args.tenant, once)
   end
   if not job.sandbox then add_to_counter('submitted', 1) end
-  return {id = job.id, created = now, plain = job.state == 'queued' and not (job.sandbox or new.export)}
+  return {id = job.id, created = now, plain = job.state == 'queued' and not (job.sandbox or new.export or new.waits)}
 end
 
 local replies = {}
 for i, new in ipairs(args.jobs) do
   replies[i] = submit(new, ARGV[2 * i], ARGV[2 * i + 1])
   if replies[i].refused then break end
+  if batch and new.name then call('HSET', key('names', batch.id), new.name, replies[i].id) end
 end
 if batch then count_batch(batch.id) end
 return cjson.encode(replies)

@@ -24,6 +24,7 @@ end
 local function unassign(job)
   if not job.roomless then use_resources(job, -1) end
   release_field(job, 'pending')
+  release_versions(job, 'staged')
   call('ZREM', key('preemptible'), job.id)
   call('SREM', key('assigned', job.worker), job.id)
   call('ZREM', key('unclaimed'), job.id)

@@ -13,6 +13,7 @@ end
 
 -- A sandbox has left its worker without freezing. One that never came to life has lost nothing.
 local function end_sandbox_run(job, outcome, reason)
+  if job.cancel and outcome ~= 'fault' and save_volumes(job) then call('HDEL', job.key, 'unsaved') end
   unassign(job)
   if outcome == 'fault' then add_to_counter('faults', 1) end
   if job.cancel then
@@ -78,15 +79,15 @@ local function end_attempt(job, outcome, reason, exit_code)
     call('HSET', job.key, 'snapshot', job.pending)
   end
   note_ending(job, job.worker, outcome, reason, exit_code)
+  local retries = outcome == 'failed' and exit_code and not job.cancel and tonumber(job.retried) < tonumber(job.retries)
+  if outcome ~= 'fault' and not retries then save_volumes(job, outcome == 'succeeded') end
   unassign(job)
   if outcome == 'fault' then
     call('HSET', job.key, 'avoid', job.worker)
     return after_fault(job, reason)
   end
-  if outcome == 'failed' and exit_code and not job.cancel and tonumber(job.retried) < tonumber(job.retries) then
-    return run_again(job, 'retried', reason or ('exit code ' .. exit_code))
-  end
-  finish(job, outcome, reason)
+  if retries then return run_again(job, 'retried', reason or ('exit code ' .. exit_code)) end
+  finish(job, outcome, reason, outcome == 'cancelled' and not job.cancel)
 end
 
 -- End a worker's lease, and with it all that the worker holds.

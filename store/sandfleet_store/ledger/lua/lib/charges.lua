@@ -2,7 +2,7 @@
 -- The hash `charges` has what each key or object was last counted as, and a tenant's counters are the sum of its
 -- charges. So counting a thing again changes nothing, and one that was never counted gives nothing back.
 local INDEX_BYTES = 512  -- a record's entries in indexes, and its charge
-local ITEM_BYTES = 128  -- an item of a batch
+local ITEM_BYTES = 128  -- an item or a name of a batch, or the link between a job and a parent
 
 local function add_bytes(tenant, counter, by)
   if by ~= 0 then call('HINCRBY', key('tenant', tenant), counter, by) end
@@ -50,6 +50,7 @@ local function memory_of(name) return call('MEMORY', 'USAGE', name, 'SAMPLES', 0
 -- With its live logs, and the logs and artifacts of all its attempts.
 local function count_job(job)
   local ledger, stored = INDEX_BYTES + memory_of(job.key), 0
+  if job.waits and job.state ~= 'cancelled' then ledger = ledger + ITEM_BYTES * call('SCARD', key('parents', job.id)) end
   for attempt = 1, job.sandbox and 0 or tonumber(job.attempts) do
     local log, artifacts = unpack(call('HMGET', job.key, 'log:' .. attempt, 'artifacts:' .. attempt))
     ledger = ledger + memory_of(key('tail', job.id, attempt))
@@ -67,7 +68,7 @@ end
 
 local function count_batch(id)
   local name = key('batch', id)
-  local ledger = INDEX_BYTES + memory_of(name) + ITEM_BYTES * call('HLEN', key('items', id))
+  local ledger = INDEX_BYTES + memory_of(name) + ITEM_BYTES * (call('HLEN', key('items', id)) + 2 * call('HLEN', key('names', id)))
   set_charge(name, call('HGET', name, 'tenant'), ledger, 0)
 end
 

@@ -1,18 +1,56 @@
--- Final states, and what they mean for the jobs that start from an ended one.
+-- Final states. What one means for other jobs is only noted here, and `waiting.lua` follows it up.
+local pending = {follow_ups = false}
 
--- What the jobs that start from an ended one need to know of it.
+-- What the jobs that wait for an ended one need to know of it. Nil if it is unfinished, or not in the ledger.
 local function ending_of(id)
-  local state, snapshot, after = unpack(call('HMGET', key('job', id), 'state', 'snapshot', 'after'))
-  if not state then return nil end
-  after = after or cjson.decode(call('HGET', key('job', id), 'spec')).after  -- as 0.1.0 stored it
-  return {state = state, snapshot = snapshot or nil, after = after}
+  local name = key('job', id)
+  local finished, state, snapshot, after, failed, export = unpack(
+    call('HMGET', name, 'finished', 'state', 'snapshot', 'after', 'counts_as_failed', 'export'))
+  if not finished then return nil end
+  after = after or cjson.decode(call('HGET', name, 'spec')).after  -- as 0.1.0 stored it
+  return {
+    state = state, snapshot = snapshot or nil, after = after, counts_as_failed = failed or nil,
+    export = export and call('HEXISTS', name, 'result') == 1 or nil,
+  }
 end
 
--- The one way into a final state.
-local function finish(job, state, reason)
+-- `id` is a job, or `export:` and a job for the verdict on its artifacts.
+local function tell_dependants(id, read_ending)
+  if call('EXISTS', key('dependants', id)) == 0 then return end
+  call('HSET', key('ended_parents'), id, cjson.encode(read_ending(id)))
+  pending.follow_ups = true
+end
+
+local function stop_waiting(job)
+  if job.parent then call('SREM', key('dependants', job.parent), job.id) end
+  if job.waits and call('EXISTS', key('parents', job.id)) == 1 then
+    call('SADD', key('unlinking'), job.id)
+    pending.follow_ups = true
+  end
+  if job.start_by then call('ZREM', key('start_by'), job.id) end
+  if leave_lines(job) then pending.follow_ups = true end
+  for _, id in ipairs(cjson.decode(job.sources or '[]')) do
+    if call('HINCRBY', key('readers'), id, -1) <= 0 then call('HDEL', key('readers'), id) end
+  end
+end
+
+-- A sandbox ends, and its volumes lack what it last wrote. Its snapshot may be the only copy of that.
+local function with_unsaved_volumes(job, reason)
+  local cause = job.sandbox and job.volumes and call('HGET', job.key, 'unsaved')
+  if not cause then return reason end
+  local kept = ''
+  if job.source and call('HGET', key('snapshot', job.source), 'source') == job.id then
+    keep_snapshot(job.source, job.keep)
+    kept = ', and its last snapshot ' .. job.source .. ' is kept'
+  end
+  return reason .. '; what it last wrote to its volumes was not saved' .. (cause == '' and '' or ' (' .. cause .. ')') .. kept
+end
+
+-- The one way into a final state. `counts_as_failed` is for a job that is cancelled though nobody asked for that.
+local function finish(job, state, reason, counts_as_failed)
   set_state(job, state)
-  call('HSET', job.key, 'finished', now, 'reason', reason or '')
-  count_job(job)
+  call('HSET', job.key, 'finished', now, 'reason', with_unsaved_volumes(job, reason or ''))
+  if counts_as_failed then call('HSET', job.key, 'counts_as_failed', 1) end
   call('ZADD', key('finished'), now, job.id)
   for sha256 in pairs(cjson.decode(call('HGET', job.key, 'uploads'))) do
     call('HINCRBY', key('upload', job.tenant, sha256), 'users', -1)
@@ -22,11 +60,11 @@ local function finish(job, state, reason)
   for _, id in pairs(versions_of(job)) do release_snapshot(id) end
   release_field(job, 'source')
   release_field(job, 'resume')
+  release_versions(job, 'mounted')
   call('ZREM', key('deadlines'), job.id)
-  if job.parent then call('SREM', key('dependants', job.parent), job.id) end
-  if call('EXISTS', key('dependants', job.id)) == 1 then
-    call('HSET', key('ended_parents'), job.id, cjson.encode(ending_of(job.id)))
-  end
+  stop_waiting(job)
+  count_job(job)
+  tell_dependants(job.id, ending_of)
   if job.batch then leave_batch(job) end
   if not job.sandbox then add_to_counter('jobs|' .. state, 1) end
   audit(job.tenant, {event = kind_of(job) .. '.ended', subject = job.id, state = state})
@@ -34,7 +72,7 @@ local function finish(job, state, reason)
 end
 
 -- End a job that is not running. A running one is marked, and its worker ends it with its logs.
-local function cancel_job(job, reason)
+local function cancel_job(job, reason, counts_as_failed)
   if job.token then
     call('HSET', job.key, 'cancel', reason)
     return request_renewal(job.worker)
@@ -42,33 +80,6 @@ local function cancel_job(job, reason)
   if job.worker then unassign(job) end
   leave_lane(job)
   call('ZREM', key('backoff'), job.id)
-  finish(job, 'cancelled', reason)
+  finish(job, 'cancelled', reason, counts_as_failed)
   wake_scheduler()  -- room may have been held for it
-end
-
--- Queue a job to start from a snapshot, or cancel it if that is gone.
-local function start_from(job, snapshot)
-  if call('EXISTS', key('snapshot', snapshot)) == 0 then
-    return finish(job, 'cancelled', 'snapshot ' .. snapshot .. ', which it starts from, is gone')
-  end
-  hold_snapshot(job, 'source', snapshot)
-  call('HDEL', job.key, 'parent')
-  call('HSET', job.key, 'queued', now, 'origin', snapshot)
-  choose_lane(job)
-  enter_lane(job)
-end
-
--- Queue a job whose parent has ended, or cancel it. A sandbox is for looking, so any ending will do.
-local function follow_parent(job, ending)
-  local when = job.sandbox and 'always' or call('HGET', job.key, 'when')
-    or (ending.after == 'freeze-on-failure' and 'failure' or 'success')
-  local parent = 'job ' .. job.parent .. ', which it starts from, '
-  if not ending.snapshot then
-    finish(job, 'cancelled', parent .. 'ended with nothing frozen')
-  elseif ending.state and when ~= 'always' and (when == 'success') ~= (ending.state == 'succeeded') then
-    finish(job, 'cancelled', parent .. string.gsub(ending.state, '_', ' ') .. ', and `when` is ' .. when
-      .. '; `when: always` starts it either way')
-  else
-    start_from(job, ending.snapshot)
-  end
 end

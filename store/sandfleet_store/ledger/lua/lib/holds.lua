@@ -15,6 +15,16 @@ local function release_field(job, field)
   job[field] = nil
 end
 
+-- It holds versions of its volumes through `mounted` and `staged`, which have their ids by name.
+local function release_versions(job, field)
+  local held = job.volumes and call('HGET', job.key, field)
+  if not held then return end
+  for _, id in pairs(cjson.decode(held)) do
+    if id ~= '' then release_snapshot(id) end
+  end
+  call('HDEL', job.key, field)
+end
+
 local function hold_snapshot(job, field, id)
   call('HINCRBY', key('snapshot', id), 'holds', 1)
   count_snapshot(id)

@@ -6,8 +6,16 @@ if not job.pending then return 'true' end  -- a repeat
 hold_snapshot(job, 'source', job.pending)
 keep_snapshot(job.source, args.keep or 0)
 release_field(job, 'pending')
+local has_saved_volumes = save_volumes(job)
 if args.keep then return 'true' end
 
+local unsaved = job.volumes and call('HGET', job.key, 'unsaved')
+if has_saved_volumes then
+  call('HDEL', job.key, 'unsaved')
+elseif unsaved then
+  call('HSET', job.key, 'reason', 'what it last wrote to its volumes was not saved: ' .. unsaved)
+end
+release_versions(job, 'mounted')  -- its snapshot lists them
 call('HSET', job.key, 'saved_run', job.token)
 unassign(job)
 add_to_counter('freezes', 1)

@@ -1,7 +1,7 @@
 -- Queue a sandbox that is in the state `state`, to go on from its last snapshot. Returns false for a lost one
 -- whose disk may yet be rescued: its worker has `rescue_within` from its last word, or from the fleet's return.
 local job = load_job(args.id)
-if not job or job.state ~= args.state or job.worker then return 'true' end
+if not job or job.state ~= args.state or job.worker or job.waits then return 'true' end
 if job.state == 'lost' then
   local awaited, last_run, last_worker, reason = unpack(
     call('HMGET', job.key, 'awaited', 'last_run', 'last_worker', 'reason'))

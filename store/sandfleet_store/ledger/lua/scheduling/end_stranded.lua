@@ -18,7 +18,7 @@ for _, lane in ipairs(online and call('SMEMBERS', key('lanes')) or {}) do
         note_ending(job, worker, 'fault', reason)
         after_fault(job, reason)
       else
-        finish(job, 'cancelled', reason .. '; `disk_only` boots its files afresh')
+        finish(job, 'cancelled', reason .. '; `disk_only` boots its files afresh', true)
       end
     end
   end
