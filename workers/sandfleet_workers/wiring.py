@@ -26,6 +26,7 @@ from .attempt.launcher import VmLauncher
 from .attempt.lifecycle import Attempt, AttemptSignals, run_attempt
 from .attempt.publisher import SnapshotPublisher
 from .attempt.stats import AttemptStats
+from .attempt.volumes import AttemptVolumes
 from .fleet_builds.publisher import BuildPublisher
 from .host.home import WorkerHome
 from .host.lease_gate import LeaseGate
@@ -75,7 +76,10 @@ class AttemptFactory:
         launcher, gate, spool = self._launcher, self._gate, self._home.spool
         scale, suspends_all = settings.deadline_scale, settings.drain_suspends_all
         stats = AttemptStats(self._host.vmm, self._host.accel, {"queued": claim.waited})
-        attempt = Attempt(claim, signals, AuditBuffer(claim, ledger.audit, self._home.audit), stats, spool)
+        volumes = AttemptVolumes(claim, ledger, self.parts, spool, gate, scale)
+        attempt = Attempt(
+            claim, signals, AuditBuffer(claim, ledger.audit, self._home.audit), stats, spool, volumes
+        )
         publisher = SnapshotPublisher(claim, stats, self._snapshots, ledger.snapshots)
         run = partial(run_attempt, attempt, self._authorizer.authorize, return_on_drain=suspends_all)
 
@@ -84,6 +88,7 @@ class AttemptFactory:
             return await run(sandbox.run, sandbox)
 
         output = JobOutput(claim, store, ledger.attempts, spool, settings.max_log * MIB)
+        volumes.notice = output.notice
         artifacts = Artifacts(claim, store, ledger.accounts, spool, settings)
         reporter = JobReporter(attempt, output, artifacts, ledger.attempts)
         if isinstance(claim.spec, BuildSpec):

@@ -78,9 +78,9 @@ class Obstacle(NamedTuple):
 def explain_wait(record: JobRecord, wait: Wait | None, now: int) -> str:
     """For one that has not entered its lane yet."""
     if wait and wait.line:
-        others = f", and {wait.count - 1} more ahead of it" * (wait.count > 1)
+        others = f", and {wait.jobs - 1} more ahead of it" * (wait.jobs > 1)
         return f"waiting for the {wait.line} {wait.name}, which {wait.first} has{others}"
-    if record.parent and not record.source and not (wait and wait.count > 1):
+    if record.parent and not record.source and not (wait and wait.jobs > 1):
         return f"waiting for job {record.parent}, whose frozen VM it starts from"
     if wait and (held := [each.removeprefix("export:") for each in wait.parents if ":" in each]):
         return (
@@ -88,8 +88,8 @@ def explain_wait(record: JobRecord, wait: Wait | None, now: int) -> str:
             f"someone else must run `sandfleet approve --artifacts {held[0]}`"
         )
     if wait:
-        more = [f"{wait.count - len(wait.parents):,} more"] * (wait.count > len(wait.parents))
-        return f"waiting for job{'s' * (wait.count > 1)} {_listed([*sorted(wait.parents), *more])}"
+        more = [f"{wait.jobs - len(wait.parents):,} more"] * (wait.jobs > len(wait.parents))
+        return f"waiting for job{'s' * (wait.jobs > 1)} {_listed([*sorted(wait.parents), *more])}"
     if record.not_before:
         return f"waiting for its delay, which ends in {max(record.not_before - now, 0) / 1000:.0f} s"
     return "its wait is over, and it is about to be queued"

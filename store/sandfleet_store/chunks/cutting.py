@@ -21,9 +21,9 @@ _OF_ZEROS = zlib.crc32(bytes(_SAMPLE))
 _WINDOW = 8 * LARGEST
 
 
-def cut(descriptor: int) -> Iterator[tuple[int, memoryview]]:
+def cut(descriptor: int, offset: int = 0, end: int | None = None) -> Iterator[tuple[int, memoryview]]:
     """Yield the offset and bytes of each chunk. What lies between them is zeros, in a hole or not. Blocks."""
-    size, offset = os.fstat(descriptor).st_size, 0
+    size = os.fstat(descriptor).st_size if end is None else end
     while (offset := _next_data(descriptor, offset, size)) < size:
         if not (window := os.pread(descriptor, min(_WINDOW, size - offset), offset)):
             raise OSError(errno.EIO, "the file has shrunk")
@@ -32,9 +32,9 @@ def cut(descriptor: int) -> Iterator[tuple[int, memoryview]]:
             if window.startswith(_ZERO_BLOCK, at):
                 at += BLOCK
                 continue
-            end = _end_of_chunk(window, at)
-            yield offset + at, memoryview(window)[at:end]
-            at = end
+            stop = _end_of_chunk(window, at)
+            yield offset + at, memoryview(window)[at:stop]
+            at = stop
         offset += at
 
 

@@ -32,6 +32,7 @@ _AT_ONCE_IN_ALL = 8  # each is in memory
 _LEAST_SHARE = 1 / 4
 
 _Places = dict[bytes, tuple[Pack, int]]
+Fill = Callable[[Sequence[Piece]], Awaitable[None]]
 
 
 class ChunkStore:
@@ -58,22 +59,31 @@ class ChunkStore:
 
     async def upload_chunks(self, path: Path, owner: str) -> ChunkList:
         """Raises ValueError if the file changes meanwhile. `put_list` must follow soon."""
+        with path.open("rb", buffering=0) as file:
+            return await self.upload_pieces(
+                file.fileno(), await in_bulk_thread(pieces_of, file.fileno()), owner
+            )
+
+    async def upload_pieces(
+        self, descriptor: int, pieces: Sequence[Piece], owner: str, fill: Fill | None = None
+    ) -> ChunkList:
+        """For a file that is cut already. It may lack the bytes of pieces, if `fill` can write those."""
         places: _Places = {}
 
         async def renew() -> None:
             await asyncio.sleep(self.renew_every)
             await self.catalog.keep({each.name for each, _ in places.values()})
 
-        with path.open("rb", buffering=0) as file:
-            pieces = await in_bulk_thread(_pieces, file.fileno())
-            missing = {piece.digest: piece for piece in pieces}
-            for each in dict.fromkeys((FLEET, owner)):
-                places |= await self._locate(missing, each)
-                missing = {digest: piece for digest, piece in missing.items() if digest not in places}
-            async with background(repeat_forever("keeping packs", renew, longest_pause=self.renew_every)):
-                upload = partial(self._upload_pack, file.fileno(), owner, places)
-                await for_each_concurrently(AT_ONCE, upload, pack.group(missing.values()))
-            return ChunkList.of(os.fstat(file.fileno()).st_size, pieces, places)
+        missing = {piece.digest: piece for piece in pieces}
+        for each in dict.fromkeys((FLEET, owner)):
+            places |= await self._locate(missing, each)
+            missing = {digest: piece for digest, piece in missing.items() if digest not in places}
+        async with background(repeat_forever("keeping packs", renew, longest_pause=self.renew_every)):
+            if fill:
+                await fill(list(missing.values()))
+            upload = partial(self._upload_pack, descriptor, owner, places)
+            await for_each_concurrently(AT_ONCE, upload, pack.group(missing.values()))
+        return ChunkList.of(os.fstat(descriptor).st_size, pieces, places)
 
     async def put_list(self, part: NewPart, chunks: ChunkList) -> bool:
         """False if one of its packs has been collected since, or as for `put`."""
@@ -127,8 +137,11 @@ class ChunkStore:
         places |= {digest: (stored, slot) for slot, digest in enumerate(digests)}
 
 
-def _pieces(descriptor: int) -> list[Piece]:
-    return [Piece(offset, len(data), hashlib.sha256(data).digest()) for offset, data in cut(descriptor)]
+def pieces_of(descriptor: int, start: int = 0, end: int | None = None) -> list[Piece]:
+    return [
+        Piece(offset, len(data), hashlib.sha256(data).digest())
+        for offset, data in cut(descriptor, start, end)
+    ]
 
 
 def _verified(descriptor: int, pieces: Sequence[Piece]) -> Iterator[bytes]:

@@ -8,6 +8,7 @@ from . import messages, ports
 from .builds.mounts import BeginStep, EndStep, StepMounts
 from .commands.calls import Disown, Kill, Prime, Resize, SendSignal, Spawn
 from .commands.cgroups import CommandCgroups
+from .commands.holding import HoldCommands
 from .commands.launch import AuditLogin
 from .commands.thrashing import ThrashGuard
 from .connections import Connect
@@ -23,6 +24,8 @@ from .system import boot
 from .system.calls import MountSpare, PrepareBuildStep, SetClockAndIdentity, Unmount
 from .system.disk import GrowDisk, open_drive_size
 from .system.sync import Sync
+from .volumes.changes import VolumeChanges
+from .volumes.mounts import MountVolumes, WritableVolume
 
 
 def main() -> None:
@@ -38,6 +41,7 @@ def main() -> None:
     init, identity, layer, upper, scratch = boot.enter_image()
     cgroups.tidy()
     step_mounts = StepMounts()
+    volumes: dict[str, WritableVolume] = {}
     server = Server(
         loop,
         port,
@@ -56,7 +60,10 @@ def main() -> None:
             "stat": StatFile,
             "read": ReadFile,
             "pack": Pack,
-            "sync": Sync,
+            "sync": partial(Sync, upper),
+            "hold": partial(HoldCommands, cgroups.folder),
+            "volumes": partial(MountVolumes, volumes),
+            "volume_changes": partial(VolumeChanges, volumes),
             "grow": partial(GrowDisk, drive_size, upper),
             "write": WriteFile,
             "unpack": Unpack,

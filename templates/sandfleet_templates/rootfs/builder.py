@@ -12,11 +12,12 @@ from typing import Self
 
 from sandfleet_templates.rootfs.blocks import BlockFile
 from sandfleet_templates.rootfs.budget import Budget, ImageLimits
+from sandfleet_templates.rootfs.incremental import pruning
 from sandfleet_templates.rootfs.nodes import Names, Node, Parts, split, walk
 from sandfleet_templates.rootfs.reader import Ext4Reader
 from sandfleet_templates.rootfs.tar import CHUNK, Readable, chunks, members
 from sandfleet_templates.rootfs.unpack import unpack
-from sandfleet_templates.rootfs.writer import Ext4Writer
+from sandfleet_templates.rootfs.writer import Ext4Writer, Reuse
 
 _SMALL_LAYER = 32  # a layer is small if the image has over this many times its entries
 
@@ -53,6 +54,7 @@ class ImageBuilder:
         """Begin with all of an image that `is_own`, and use up its reader. Only before anything is added.
 
         What does not change keeps its blocks and its inode. The base's files count against the limits.
+        If the reader has no file, their content is left out, and `reuse` says where it belongs.
         """
         self.names.root = base.names.root
         files = set[Node]()
@@ -96,6 +98,15 @@ class ImageBuilder:
             whiteouts=whiteouts,
             owner=owner,
         )
+
+    def add_changes(self, stream: Readable) -> None:
+        """Apply an incremental archive, in which no name has a special meaning."""
+        entries = pruning(members(stream, self._budget, "The archive of changes"), self.names, self._budget)
+        unpack(entries, self.names, lambda info, content: self._blocks.append(content), self._budget)
+
+    def reuse(self) -> Reuse:
+        """Only after `finish`."""
+        return self._writer.reuse(self.names.root)
 
     def add_file(self, path: str, stream: Readable, *, mode: int = 0o644, uid: int = 0) -> None:
         """Add all that the stream holds as one file."""

@@ -3,7 +3,7 @@
 import os
 import stat
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import IO
 
 from sandfleet_templates.rootfs import xattrs
@@ -20,10 +20,11 @@ _FIELDS = struct.Struct("<HHI8xI4xH14x60s4xII8xHH4xH6xI")
 
 
 class Ext4Reader:
-    """The file must stay open while it is used."""
+    """Of a file that stays open while it is used, or of what a function of offset and size reads."""
 
-    def __init__(self, file: IO[bytes], budget: Budget) -> None:
-        self.file, self._budget = file, budget
+    def __init__(self, source: IO[bytes] | Callable[[int, int], bytes], budget: Budget) -> None:
+        self.file, self._budget = None if callable(source) else source, budget
+        self._read = source if callable(source) else lambda at, size: os.pread(source.fileno(), size, at)
         (self._group_inodes,) = struct.unpack("<I", self._read(1024 + 0x28, 4))
         self._tables: dict[int, int] = {}
         self.names = Names(budget)
@@ -74,9 +75,6 @@ class Ext4Reader:
                 self._budget.check()
                 yield self._read(block * BLOCK + at - start, min(CHUNK, end - at))
             done = end
-
-    def _read(self, offset: int, size: int) -> bytes:
-        return os.pread(self.file.fileno(), size, offset)
 
     def _inode(self, number: int) -> bytes:
         group, index = divmod(number - 1, self._group_inodes)

@@ -9,13 +9,15 @@ The format is in the kernel's Documentation/filesystems/ext4.
 
 import stat
 import struct
+from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from sandfleet.errors import InvalidRequest
 from sandfleet_templates.rootfs import folders, xattrs
-from sandfleet_templates.rootfs.blocks import BlockFile, BlockRun
-from sandfleet_templates.rootfs.budget import Budget
+from sandfleet_templates.rootfs.blocks import FIRST_BLOCK, BlockFile, BlockRun
+from sandfleet_templates.rootfs.budget import MAX_SIZE, Budget
 from sandfleet_templates.rootfs.nodes import Node, show, walk
 from sandfleet_templates.rootfs.numbering import FIRST_INODE, Numbering
 from sandfleet_templates.rootfs.reader import UUID, Ext4Reader
@@ -36,11 +38,28 @@ def _ceil(amount: int, unit: int) -> int:
     return -(-amount // unit)
 
 
+class Reuse(NamedTuple):
+    """How an image relates to a base whose files' content it has borrowed and not copied. All in bytes."""
+
+    borrowed: list[tuple[int, int, int]]  # sorted: where each belongs, where it is in the base, and its size
+    changed: list[tuple[int, int]]  # start and end. Elsewhere, the base's bytes are also the image's
+
+    def borrowed_within(self, start: int, end: int) -> Iterator[tuple[int, int, int]]:
+        """The source, target and size of what has to be copied for the image to be whole there."""
+        first = max(bisect_left(self.borrowed, (start,)) - 1, 0)
+        for target, source, size in self.borrowed[first : bisect_left(self.borrowed, (end,))]:
+            if (length := min(target + size, end) - (at := max(target, start))) > 0:
+                yield source + at - target, at, length
+
+
 class Ext4Writer:
     def __init__(self, blocks: BlockFile, budget: Budget) -> None:
         self._blocks, self._budget = blocks, budget
         self._numbering = Numbering()
         self._metadata: dict[Node, BlockRun] = {}
+        self._borrowed: dict[Node, int] = {}  # where its content starts in the base
+        self._base_runs: list[BlockRun] = []
+        self._tables = 0  # the first block of the inodes, here or in the base
 
     def start_from(self, base: Ext4Reader) -> None:
         """Take over the blocks and the nodes of an image that `is_own`. The reader is of no use after it."""
@@ -53,7 +72,30 @@ class Ext4Writer:
             if metadata.length:
                 self._metadata[node] = metadata
         self._numbering = Numbering(nodes)
-        self._blocks.copy_from(base.file, base.tables_start)
+        if base.file:
+            self._blocks.copy_from(base.file, base.tables_start)
+        else:
+            self._blocks.resize(base.tables_start)
+            self._borrowed = {node: node.start for node in nodes if node.size}
+            self._base_runs, self._tables = self._runs(nodes), base.tables_start
+
+    def reuse(self, root: Node) -> Reuse:
+        """After `finish`."""
+        nodes = {root} | {node for _, node in walk(root)}
+        borrowed = {node: start for node, start in self._borrowed.items() if node in nodes}
+        same = {
+            BlockRun(start, _ceil(node.size, BLOCK))
+            for node, start in borrowed.items()
+            if node.start == start
+        }
+        changed = [BlockRun(0, FIRST_BLOCK), *{*self._base_runs, *self._runs(nodes)} - same]
+        return Reuse(
+            sorted((node.start * BLOCK, start * BLOCK, node.size) for node, start in borrowed.items()),
+            [
+                *((run.start * BLOCK, run.end * BLOCK) for run in changed),
+                (self._tables * BLOCK, 2 * MAX_SIZE),
+            ],
+        )
 
     def place(self, root: Node) -> tuple[list[Node], dict[Node, Node]]:
         """Give numbers and blocks to what lacks them. Returns all nodes, and the parent of each folder."""
@@ -135,7 +177,7 @@ class Ext4Writer:
     def _write_tables(self, table: bytearray, runs: Iterable[BlockRun], nodes: Sequence[Node]) -> None:
         """The groups' inode tables lie end to end, so their blocks do not depend on the number of groups."""
         inodes, tables = len(table) // _INODE, self._blocks.end
-        groups = _ceil(inodes, _BITS)
+        groups, self._tables = _ceil(inodes, _BITS), min(self._tables, tables)
         while True:
             group_inodes = _ceil(inodes, groups * 16) * 16
             table_blocks = group_inodes * _INODE // BLOCK

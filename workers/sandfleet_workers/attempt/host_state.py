@@ -5,6 +5,7 @@ from typing import Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, model_validator
 
 from ..masking import MaskerState
+from ..volumes.version import VolumeVersion
 from .secrets import AttemptSecrets, StartRefused
 
 _MOST_MASKED, _MOST_MASKED_SIZE = 4096, 2 * 1024 * 1024
@@ -31,6 +32,11 @@ class SuspendedCommand(_HostStateModel):
     disturbed: bool = False  # a suspension that it had not agreed to may be why it fails
 
 
+class MountedVolume(_HostStateModel):
+    id: str  # by which the agent knows it
+    version: VolumeVersion | None  # that it was mounted with
+
+
 class HostState(_HostStateModel):
     format: Literal[1] = 1
     env: dict[str, str] = {}  # the user's own, without the image's
@@ -42,6 +48,7 @@ class HostState(_HostStateModel):
     masked: list[str] = Field([], repr=False)  # given to this VM or an ancestor, oldest first
     minted: list[str] = Field([], repr=False)  # those of them that were short-lived
     lists_checkouts: bool = True  # its disk has a list of all that checkouts ever brought to it
+    volumes: dict[str, MountedVolume] = {}  # its own, by name, and not those of what it started from
     salt: str = ""  # a part is named by its hash, against which a weak secret could otherwise be guessed
 
     @model_validator(mode="after")

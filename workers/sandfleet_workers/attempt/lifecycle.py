@@ -18,6 +18,7 @@ from .audit import AuditBuffer
 from .secrets import AttemptSecrets
 from .stats import AttemptStats
 from .vm import AttemptVm
+from .volumes import AttemptVolumes
 
 log = structlog.get_logger()
 
@@ -41,10 +42,15 @@ class Attempt(Generic[Spec]):
     audit: AuditBuffer
     stats: AttemptStats
     spool: Path  # the worker's folder for files on their way in or out
+    volumes: AttemptVolumes
     secrets: AttemptSecrets = field(default_factory=AttemptSecrets)
     masks: Masks = field(default_factory=Masks)
     vm: AttemptVm | None = None  # the latest: a build has one for each step
     command_started: bool = False
+    ends_itself: bool = False  # once it is cancelled, as it has something to save first
+    volume_secrets: list[str] = field(
+        default_factory=list, repr=False
+    )  # the values that its volumes may hold
 
     def blame(self, error: Exception) -> Outcome:
         if outcomes.is_bug(error):
@@ -81,6 +87,7 @@ async def run_attempt(
 
     async with AsyncExitStack() as stack:
         stack.push_async_callback(reporter.close)
+        stack.callback(attempt.volumes.close)
         shipping = asyncio.create_task(attempt.audit.ship())
         stack.push_async_callback(lambda: uncancellable(_clean_up(attempt, shipping)))
         try:
@@ -100,6 +107,8 @@ async def _unless_interrupted(work: Awaitable[Outcome], attempt: Attempt[Any], m
             if may_return and outcomes.can_be_returned(attempt.claim.spec, attempt.command_started):
                 return outcomes.RETURNED
             await asyncio.wait([working, cancelled], return_when=asyncio.FIRST_COMPLETED)
+        if attempt.ends_itself:
+            await asyncio.wait([working])
         return working.result() if working.done() else outcomes.CANCELLED
 
 

@@ -86,9 +86,13 @@ def can_be_returned(spec: MachineSpec, command_started: bool) -> bool:
     return isinstance(spec, JobSpec) and not command_started
 
 
-def keeps_vm(outcome: Outcome, claim: Claim[JobSpec]) -> bool:
+def is_final(outcome: Outcome, claim: Claim[JobSpec]) -> bool:
     retried = outcome.state == "failed" and outcome.exit_code and not claim.last_try
-    if retried or outcome.state == FAULT:
+    return not retried and outcome.state != FAULT
+
+
+def keeps_vm(outcome: Outcome, claim: Claim[JobSpec]) -> bool:
+    if not is_final(outcome, claim):
         return False
     after = claim.spec.after
     return after == "freeze" or (after == "freeze-on-failure" and outcome.state != "succeeded")
@@ -107,8 +111,12 @@ def after_disturbance(outcome: Outcome) -> Outcome:
     return with_reason(fault, f"it exited with {outcome.exit_code} after {event}")
 
 
-def without_artifacts(outcome: Outcome, problem: str) -> Outcome:
+def undelivered(outcome: Outcome, problem: str) -> Outcome:
     """A success becomes a failure, and a fault of the fleet stays one."""
     if outcome.state == "succeeded":
         outcome = Outcome("failed", outcome.reason)
-    return with_reason(outcome, f"its artifacts were not all collected: {problem}")
+    return with_reason(outcome, problem)
+
+
+def without_artifacts(outcome: Outcome, problem: str) -> Outcome:
+    return undelivered(outcome, f"its artifacts were not all collected: {problem}")

@@ -15,6 +15,8 @@ QUICK_OPS = {
     "read",
     "mount",
     "unmount",
+    "volumes",
+    "hold",
     "build",
     "settle",
     "kill",

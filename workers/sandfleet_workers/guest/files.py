@@ -34,6 +34,13 @@ async def receive_content(call: GuestCall) -> AsyncIterator[bytes]:
         yield data
 
 
+async def receive_opening(call: GuestCall) -> bytes:
+    kind, body = await call.receive() or (None, b"")
+    if kind != messages.OPENED:
+        raise call.violated("it neither began nor refused a request")
+    return body
+
+
 async def receive_time(call: GuestCall) -> float:
     kind, text = await call.receive() or (None, b"")
     if kind != messages.DATA or not re.fullmatch(rb"\d{1,12}\.\d{1,20}", text) or await call.receive():

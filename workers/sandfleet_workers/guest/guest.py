@@ -15,10 +15,19 @@ from sandfleet_workers.guest.call import GuestCall
 from sandfleet_workers.guest.channel import Channel
 from sandfleet_workers.guest.connection import GuestConnection
 from sandfleet_workers.guest.context import GuestContext
-from sandfleet_workers.guest.files import GuestStat, receive_content, receive_stat, receive_time
+from sandfleet_workers.guest.errors import GuestError
+from sandfleet_workers.guest.files import (
+    GuestStat,
+    receive_content,
+    receive_opening,
+    receive_stat,
+    receive_time,
+)
 from sandfleet_workers.guest.heartbeat import HeartbeatPolicy
 from sandfleet_workers.guest.process import GuestProcess
 from sandfleet_workers.guest.state import ChannelState
+
+_HAS_VOLUMES = 5  # the first revision of the agent that has
 
 
 class Guest:
@@ -190,6 +199,36 @@ class Guest:
     async def mount_spare(self, path: str) -> None:
         await self.channel.request({"op": "mount", "path": path})
 
+    async def mount_volumes(
+        self, context: GuestContext, home: str | None, mounts: Sequence[Mapping[str, object]]
+    ) -> None:
+        if self.channel.revision < _HAS_VOLUMES:
+            raise GuestError(
+                "the VM that it starts from is too old for volumes; `disk_only` boots its files afresh"
+            )
+        await self.channel.request({"op": "volumes", **asdict(context), "home": home, "mounts": list(mounts)})
+
+    async def remount_volumes(self) -> None:
+        """Those that a kept disk had. Only for a guest that booted this release's kit."""
+        await self.channel.request({"op": "volumes"})
+
+    @asynccontextmanager
+    async def commands_held(self) -> AsyncIterator[None]:
+        """No command runs within. Only for a guest that has mounted volumes."""
+        with closing(self.channel.open({"op": "hold"})) as call:
+            await receive_opening(call)
+            yield
+
+    @asynccontextmanager
+    async def volume_changes(
+        self, id: str, since: str | None, mark: str | None
+    ) -> AsyncIterator[tuple[bool, AsyncIterator[bytes]]]:
+        """Whether it knows the mark `since`, and an untrusted archive of all since that or the mount."""
+        with closing(
+            self.channel.open({"op": "volume_changes", "id": id, "since": since, "mark": mark})
+        ) as call:
+            yield await receive_opening(call) == b"1", receive_content(call)
+
     async def unmount_machine_id(self) -> None:
         """Let a build's step remove the file, as it can under Docker."""
         await self.channel.request({"op": "unmount", "path": "/etc/machine-id"})
@@ -203,9 +242,9 @@ class Guest:
         """Grow its writable file system to `size` MiB. Only for a guest that booted this release's kit."""
         await self.channel.request({"op": "grow", "size": size << 20})
 
-    async def sync(self) -> None:
+    async def sync(self, *, own_disk: bool = False) -> None:
         """Wait until all that was written so far is on the guest's disk."""
-        await self.channel.request({"op": "sync"})
+        await self.channel.request({"op": "sync"} | ({"own_disk": True} if own_disk else {}))
 
     async def ping(self) -> None:
         """Wait until the agent answers."""

@@ -13,7 +13,7 @@ from sandfleet.errors import SandfleetError
 from sandfleet_store.chunks.reader import ChunkDamaged, ChunkReader
 from sandfleet_store.chunks.store import AT_ONCE, ChunkStore
 from sandfleet_store.runtime.aio import background, for_each_concurrently, in_bulk_thread, in_thread
-from sandfleet_store.runtime.retries import RetryBackoff, repeat_forever
+from sandfleet_store.runtime.retries import RetryBackoff, repeat_forever, retry_while_unavailable
 from sandfleet_workers.parts.local_chunks import UNVERIFIED, LocalChunks
 from sandfleet_workers.parts.part import Part, PartDamaged
 from sandfleet_workers.vm.formats import sparse
@@ -89,6 +89,13 @@ class LazyFile:
         with await in_thread(open, target, "wb") as file:
             os.truncate(file.fileno(), self.size)
             await self.deliver(partial(sparse.write_at, file.fileno()), keep_chunks=keep_chunks)
+
+    async def write_into(self, descriptor: int, offset: int) -> None:
+        """Through an outage too. Its chunks are kept for the next VM."""
+        deliver = partial(
+            self.deliver, lambda data, at: sparse.write_at(descriptor, data, offset + at), keep_chunks=True
+        )
+        await retry_while_unavailable(f"fetching a {self._role}", deliver)
 
     async def deliver(
         self, write: Callable[[bytes, int], None], *, end: int | None = None, keep_chunks: bool = False

@@ -13,6 +13,7 @@ class Part(BaseModel, frozen=True):
     sha256: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
     size: int
     shared: bool = False  # it is the fleet's, and holds nothing of a tenant's
+    listed: bool = False  # it is named by the hashes of its chunks instead, and only ever read lazily
 
 
 class PartDamaged(DataDamaged):

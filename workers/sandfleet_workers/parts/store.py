@@ -1,6 +1,8 @@
 """Uploads parts and fetches them, moving only the chunks that the other side lacks."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection
+import hashlib
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
 from contextlib import aclosing, asynccontextmanager
 from functools import partial
 from pathlib import Path
@@ -10,10 +12,11 @@ from weakref import WeakValueDictionary
 from sandfleet.errors import NotFound
 from sandfleet.models.units import MIB
 from sandfleet_store.backends import Backends
+from sandfleet_store.chunks.chunk_list import Piece
 from sandfleet_store.chunks.cutting import LARGEST
 from sandfleet_store.chunks.names import FLEET
 from sandfleet_store.chunks.reader import ChunkDamaged
-from sandfleet_store.chunks.store import AT_ONCE, ChunkStore
+from sandfleet_store.chunks.store import AT_ONCE, ChunkStore, Fill
 from sandfleet_store.ledger.storage.parts import NewPart, PartRecord
 from sandfleet_store.objects import Corrupt
 from sandfleet_store.runtime.aio import for_each_concurrently, in_bulk_thread, in_thread
@@ -57,6 +60,31 @@ class PartStore:
 
         return await self._upload(Pins(self.cache, tenant), role, part, source, cached=False, mend=True)
 
+    async def upload_pieces(
+        self, tenant: str, descriptor: int, pieces: Sequence[Piece], here: Collection[Piece], fill: Fill
+    ) -> tuple[Part, str]:
+        """Store a file that is whole only in the pieces that are `here`. Those stay in the cache.
+
+        Returns the part, and the name of its record.
+        """
+        size = os.fstat(descriptor).st_size
+        part = Part(
+            sha256=hashlib.sha256(repr((size, *map(tuple, pieces))).encode()).hexdigest(),
+            size=size,
+            listed=True,
+        )
+        name, _ = await self._names(CacheKey(tenant, part.sha256))
+        while True:
+            chunks = await self._chunks.upload_pieces(descriptor, pieces, tenant, fill)
+            found = await self._catalog.find(name, check_packs=True)
+            if (found and not found.damaged) or await self._chunks.put_list(NewPart(name, tenant), chunks):
+                break
+        for numbers in chunks.by_pack(number for number, piece in enumerate(pieces) if piece in here):
+            some = [chunks[number] for number in numbers]
+            contents = [await in_bulk_thread(os.pread, descriptor, each.size, each.offset) for each in some]
+            await self._local.keep(tenant, some, contents)
+        return part, name
+
     async def fetch(self, pins: Pins, role: str, part: Part) -> Path:
         """Pin the whole of a part."""
         async with self.cache.lock(("fetch", pins.key(part.sha256, shared=part.shared))):
@@ -70,7 +98,7 @@ class PartStore:
         async def open_lazily(record: PartRecord) -> LazyFile | None:
             return await self._lazy_file(pins, role, part, record) if record.is_list else None
 
-        is_wanted = self.lazy and not await pins.find(part.sha256, shared=part.shared)
+        is_wanted = part.listed or (self.lazy and not await pins.find(part.sha256, shared=part.shared))
         if is_wanted and (file := await self._read_object(pins, role, part, open_lazily)):
             pins.hold_lazy(file)
             return file

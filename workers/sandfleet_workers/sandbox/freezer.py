@@ -4,22 +4,25 @@ import asyncio
 import time
 from contextlib import AsyncExitStack, suppress
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import structlog
 
-from sandfleet.errors import HostError, Pending
+from sandfleet.errors import HostError, Pending, SandfleetError
 from sandfleet.models.sandboxes import SandboxSpec
 from sandfleet_store.ledger.jobs.sandboxes import Sandboxes
 from sandfleet_store.ledger.leases.attempts import Outcome
-from sandfleet_store.runtime.aio import stop
+from sandfleet_store.runtime.aio import racing, stop
 from sandfleet_store.runtime.retries import retry_while_unavailable
 
 from ..attempt.lifecycle import Attempt
+from ..attempt.outcomes import CANCELLED
 from ..attempt.publisher import SnapshotPublisher
 from ..attempt.vm import AttemptVm
+from ..attempt.volumes import VolumesNotSaved
 from ..guest import GuestLost
 from ..parts.part import PartDamaged
+from ..snapshots.local import LocalSnapshot
 from ..vm.driver import VmFault
 from .activity import Activity
 
@@ -98,6 +101,53 @@ class SandboxFreezer:
                         not_before = time.monotonic() + _AFTER_A_FAILED_FREEZE
                         await self._tick()  # so that waiting requests see the failure
 
+    async def run_until_saved(self) -> Outcome:
+        """Like `run_until_frozen`. But if it is destroyed first, its volumes are saved before that."""
+        async with racing(self.run_until_frozen(), self._attempt.signals.cancel.wait()) as (running, _):
+            if running.done():
+                return cast(Outcome, running.result())
+        self.session.shut()
+        await self.end_requests()
+        if self._vm.teardown:  # a freeze has just saved them
+            return CANCELLED
+        await self._vm.recorder.thaw()
+        if not (await self._read_volumes() and await self._stage_volumes()):
+            with suppress(HostError, Pending):  # a snapshot may yet keep what they lack
+                await self._snapshot(0)
+        return CANCELLED
+
+    async def _read_volumes(self) -> bool:
+        attempt, machine = self._attempt, self._vm.machine
+        if not attempt.volumes.are_exclusive:
+            return False
+        async with racing(
+            attempt.volumes.read_changes(self._vm, attempt.masks), machine.is_withheld.wait()
+        ) as (reading, _):
+            failure = (
+                reading.exception() if reading.done() else VolumesNotSaved("its worker was short of memory")
+            )
+        if failure:
+            await self._note_unsaved(failure)
+        return not failure
+
+    async def _stage_volumes(self) -> bool:
+        try:
+            await self._attempt.volumes.stage()
+        except (VolumesNotSaved, VmFault, OSError, SandfleetError) as error:
+            await self._note_unsaved(error)
+            return False
+        return True
+
+    async def _note_unsaved(self, error: BaseException) -> None:
+        """Its disk still has the changes, so it freezes or ends all the same."""
+        log.warning("its volumes were not saved", cause=(cause := self._attempt.masks.text(str(error))))
+        await self._attempt.volumes.note_failure(cause)
+
+    async def _store(self, snapshot: LocalSnapshot, with_volumes: bool) -> str:
+        if with_volumes:
+            await self._stage_volumes()
+        return await self._publisher.publish(snapshot)
+
     async def _tick(self) -> None:
         """Wait until it is time to check again. Raises the VM's failure."""
         with suppress(TimeoutError):
@@ -120,6 +170,7 @@ class SandboxFreezer:
         moving, calls = self.session.busy and not self._freeze_requests, self.activity.calls
         self._publisher.failure = None
         log.debug("freezing")
+        with_volumes = await self._read_volumes()
         try:
             snapshot = await self._vm.capture()
         except VmFault as error:
@@ -128,7 +179,7 @@ class SandboxFreezer:
         log.debug("saved locally")
         async with AsyncExitStack() as stack:
             stack.enter_context(snapshot)
-            storing = asyncio.create_task(self._publisher.publish(snapshot))
+            storing = asyncio.create_task(self._store(snapshot, with_volumes))
             storing.add_done_callback(lambda _: self._wake.set())
             stack.push_async_callback(stop, storing)
             deadline = time.monotonic() + self._calls_wait

@@ -62,7 +62,10 @@ class SandboxRunner:
             reporting = freezer.activity.report(freezer.mark_used, keep_unused)
             await stack.enter_async_context(background(reporting, freezer.activity.flush_when_quiet()))
             try:
-                return await freezer.run_until_frozen()
+                attempt.ends_itself = attempt.volumes.are_exclusive
+                return await (
+                    freezer.run_until_saved() if attempt.ends_itself else freezer.run_until_frozen()
+                )
             except asyncio.CancelledError:
                 if not attempt.signals.cancel.is_set():
                     await uncancellable(freezer.capture_for_rescue())

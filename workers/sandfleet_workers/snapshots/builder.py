@@ -6,7 +6,7 @@ import shutil
 import time
 from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from sandfleet.errors import Unavailable
 from sandfleet_store.runtime.aio import in_bulk_thread, in_thread
@@ -128,7 +128,20 @@ class SnapshotBuilder:
         """The fields that a manifest and a kept disk's record have in common."""
         machine, template = self._machine, self._template
         names = {"hostname": machine.name, "kit": self._kit, "spare_path": machine.spare_path}
-        return {"host": self._host, "shape": self._spec.shape, "template": template, **names}
+        return {
+            "host": self._host,
+            "shape": self._spec.shape,
+            "template": template,
+            "volumes": self._volumes(),
+            **names,
+        }
+
+    def _volumes(self) -> dict[int, Part]:
+        files = cast(dict[int, LazyFile], self._machine.spare.volumes)
+        for offset, file in files.items():
+            self._known[f"volume-{offset}"] = file.part
+            self.pins.hold_lazy(file)
+        return {offset: file.part for offset, file in files.items()}
 
     async def _seal_disk(self) -> tuple[Part, ...]:
         if len(layers := self._vm.sealed[1:]) > MAX_LAYERS:

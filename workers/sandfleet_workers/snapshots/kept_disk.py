@@ -43,6 +43,7 @@ class DiskRecord(BaseModel, frozen=True):
     disk: tuple[DiskFile, ...]  # a raw file, then layers, oldest first
     spare: DiskFile | None
     spare_path: str | None
+    volumes: dict[int, Part] = {}  # which the ledger keeps
 
 
 class KeptDisk:

@@ -66,6 +66,9 @@ class SnapshotManifest(BaseModel, frozen=True):
     host_state: Part
     spare: Part | None = None
     spare_path: str | None = None  # where the guest has mounted it
+    volumes: dict[
+        int, Part
+    ] = {}  # the stored files of each that it has mounted, by offset on the spare drive
 
     @classmethod
     def parse(cls, text: bytes, sha256: str) -> Self:
@@ -101,6 +104,7 @@ class SnapshotManifest(BaseModel, frozen=True):
         """By their role, as error messages name it."""
         parts = {"image": self.image, "read-only input": self.spare, "host state": self.host_state}
         parts |= {f"disk layer {number}": part for number, part in enumerate(self.disk)}
+        parts |= {f"volume {number}": part for number, part in enumerate(self.volumes.values())}
         if not disk_only:
             parts |= {"kit": self.tools, "device state": self.devices, "channel state": self.channel}
             layers = enumerate((self.base_memory, *self.memory))

@@ -70,9 +70,14 @@ async def _disk_only(kept: KeptDisk, host_state: Path, pins: Pins, store: PartSt
             await in_bulk_thread(_merge, paths, record.shape.disk << 20, merged)
             return [*[await part(file) for file in files[:first]], await pins.add(merged)]
 
+    for volume in record.volumes.values():
+        await store.open(pins, "volume", volume)
     manifest = SnapshotManifest(
         format=1,
-        **{name: getattr(record, name) for name in ("host", "shape", "hostname", "kit", "template")},
+        **{
+            name: getattr(record, name)
+            for name in ("host", "shape", "hostname", "kit", "template", "volumes")
+        },
         synced=False,
         image=await part(record.image, record.template.shares_image),
         disk=(await part(record.disk[0], record.template.shares_base), *await layers()),

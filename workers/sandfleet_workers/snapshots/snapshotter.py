@@ -1,9 +1,13 @@
 """Where a worker captures its machines, and resumes snapshots as new ones."""
 
 from contextlib import AsyncExitStack, suppress
+from pathlib import Path
+from typing import cast
 
+from sandfleet_templates.models import LazyDrive
 from sandfleet_workers.guest import GuestError
 from sandfleet_workers.parts.cache import PartCache
+from sandfleet_workers.parts.lazy_file import LazyFile
 from sandfleet_workers.parts.pins import Pins
 from sandfleet_workers.snapshots.builder import SnapshotBuilder
 from sandfleet_workers.snapshots.errors import SnapshotIncompatible
@@ -11,8 +15,9 @@ from sandfleet_workers.snapshots.local import LocalSnapshot
 from sandfleet_workers.snapshots.manifest import SnapshotHost
 from sandfleet_workers.snapshots.recorder import Recorder
 from sandfleet_workers.vm.factory import Connect, MachineFactory, blamed_on, destroyed_on_failure
-from sandfleet_workers.vm.layout import BASE_MEMORY, BASE_STATE, INSERTED, TOOLS
+from sandfleet_workers.vm.layout import BASE_MEMORY, BASE_STATE, INSERTED, TOOLS, VOLUMES
 from sandfleet_workers.vm.machine import Machine
+from sandfleet_workers.vm.spare import SpareDrive
 from sandfleet_workers.vm.startup import renew, start_up
 
 
@@ -62,6 +67,9 @@ class Snapshotter:
                     await machine.guest.ping()
                 machine.guest.settle(machine.name if disk_only or fresh_identity else None)
                 machine.spare_path = manifest.spare_path
+                if disk_only:
+                    with suppress(GuestError):  # as on a full disk
+                        await machine.guest.remount_volumes()
                 if disk_only and machine.spare_path:
                     await machine.guest.mount_spare(machine.spare_path)
                 await machine.guest.ping()
@@ -80,7 +88,11 @@ class Snapshotter:
             stack.callback(pins.release)
             await snapshot.check_layers()
             disk = {f"layer-{number}": snapshot.source(part) for number, part in enumerate(manifest.disk)}
-            links = disk | ({INSERTED: snapshot.path(manifest.spare)} if manifest.spare else {})
+            inputs = snapshot.path(manifest.spare) if manifest.spare else None
+            links: dict[str, Path | LazyDrive] = {**disk, **({INSERTED: inputs} if inputs else {})}
+            if manifest.volumes:
+                volumes = {at: cast(LazyFile, snapshot.source(part)) for at, part in manifest.volumes.items()}
+                links[VOLUMES] = SpareDrive(inputs, volumes)
             channel = memory = None
             if not disk_only:
                 assert manifest.tools

@@ -50,9 +50,8 @@ class SnapshotStore:
         async def fetch(role: str) -> None:
             part = parts[role]
             is_large_layer = part in (*content.disk[1:], *content.memory) and part.size >= _LAZY_FROM
-            await (self.parts.open if is_large_layer or part == content.image else self.parts.fetch)(
-                pins, role, part
-            )
+            is_lazy = is_large_layer or part == content.image or part.listed
+            await (self.parts.open if is_lazy else self.parts.fetch)(pins, role, part)
 
         pins = Pins(self.parts.cache, tenant)
         try:

@@ -16,6 +16,8 @@ from sandfleet_store.runtime.aio import uncancellable
 from sandfleet_templates.models import LazyDrive
 from sandfleet_workers.jail.jail import Jail
 from sandfleet_workers.network.namespace import GuestNetwork
+from sandfleet_workers.vm.layout import VOLUMES
+from sandfleet_workers.vm.spare import SpareDrive
 
 Accel = Literal["kvm", "tcg"]
 
@@ -84,6 +86,10 @@ class VmSpec:
     borrowed: Mapping[str, os.stat_result] = field(default_factory=dict)
     lazy: Mapping[str, LazyDrive] = field(default_factory=dict)  # read-only drives that are no files there
 
+    @property
+    def spare(self) -> SpareDrive | None:
+        return drive if isinstance(drive := self.lazy.get(VOLUMES), SpareDrive) else None
+
 
 class Vm(Protocol):
     """A VMM's process. Its drives are, in order: tools, image, writable disk, spare."""
@@ -100,6 +106,9 @@ class Vm(Protocol):
 
     async def insert_spare(self) -> None:
         """Let the spare drive show the raw file `INSERTED` in the VM's folder."""
+
+    async def show_volumes(self, drive: SpareDrive) -> None:
+        """Let the spare drive show all that `drive` has now. It is the same each time, and its spec's."""
 
     async def announce_disk_size(self) -> None:
         """Have a running clone read the size of its writable disk again, which may exceed its base's."""

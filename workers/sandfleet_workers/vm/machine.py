@@ -2,9 +2,10 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from sandfleet_store.runtime.aio import in_bulk_thread, in_thread, uncancellable
 from sandfleet_templates.models import Image
@@ -15,6 +16,7 @@ from sandfleet_workers.vm.formats import sparse
 from sandfleet_workers.vm.layout import INSERTED
 from sandfleet_workers.vm.process.starvation import StarvationMeter
 from sandfleet_workers.vm.process.usage import UsageMeter, VmUsage
+from sandfleet_workers.vm.spare import SpareDrive, VolumeImage
 
 _SILENCE = 30.0
 _PRIMING = 10.0
@@ -31,6 +33,7 @@ class Machine:
         self.pid, self.network = vm.pid, spec.network
         self.name = f"sandfleet-{spec.folder.name[:8]}"
         self.spare_path: str | None = None
+        self.spare = spec.spare or SpareDrive()
         self._paused = False  # by its owner
         self._withheld_at: float | None = None
         self.is_withheld = asyncio.Event()
@@ -151,9 +154,28 @@ class Machine:
         inserted = self.spec.folder / INSERTED  # a running VMM sees new files only in its own folder
         await in_bulk_thread(sparse.link_or_copy, filesystem, inserted)
         await in_thread(inserted.chmod, 0o444)
-        await self.vm.insert_spare()
+        self.spare.inputs = inserted
+        await (self.vm.show_volumes(self.spare) if self.spare.volumes else self.vm.insert_spare())
         self.spare_path = path
         await self.guest.mount_spare(path)
+
+    async def mount_volumes(
+        self,
+        context: GuestContext,
+        home: str | None,
+        mounts: Sequence[tuple[dict[str, Any], VolumeImage | None]],
+    ) -> None:
+        """Each is a request to the agent, and the volume's stored files if it has any."""
+        self.check()
+        placed = [
+            mount | ({"offset": self.spare.add(image), "size": image.size} if image else {})
+            for mount, image in mounts
+        ]
+        if self.spare_path:
+            self.spare.inputs = self.spec.folder / INSERTED
+        if self.spare.volumes:
+            await self.vm.show_volumes(self.spare)
+        await self.guest.mount_volumes(context, home, placed)
 
     async def save(self, target: Path) -> ChannelState:
         """End a machine that was booted to become a base, leaving its snapshot in `target`."""

@@ -73,7 +73,7 @@ class PolicyDecision:
 
 def _kind_fields(spec: MachineSpec, settings: SubmitSettings) -> dict[str, Any]:
     if isinstance(spec, SandboxSpec):
-        own = {"sandbox": 1, "retries": 0, "max_faults": _SANDBOX_FAULTS}
+        own: dict[str, Any] = {"sandbox": 1, "retries": 0, "max_faults": _SANDBOX_FAULTS}
         own["lifetime" if spec.lifetime else "keep_unused"] = ms(spec.lifetime or settings.keep_sandboxes)
         return {"id": new_id("sbx"), "uploads": [], "lifetime": ms(settings.keep_sandboxes), **own}
     assert isinstance(spec, JobSpec)

@@ -9,7 +9,7 @@ _AT_ONCE = 1000
 
 
 class Wait(NamedTuple):
-    count: int  # its unfinished parents, or the jobs ahead of it in a line
+    jobs: int  # its unfinished parents, or the jobs ahead of it in a line
     parents: Sequence[str] = ()  # some of them. `export:ID` stands for the verdict on that job's artifacts
     line: Literal["group", "volume"] | None = None
     name: str = ""

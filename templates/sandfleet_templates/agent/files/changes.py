@@ -11,7 +11,7 @@ from ..streams import Producer
 from .reading import chunked, content, header
 
 _MOUNTED_BY_AGENT = ("/proc", "/sys", "/dev", "/etc/hosts", "/etc/resolv.conf", "/etc/machine-id")
-_KINDS = {
+KINDS = {
     stat.S_IFREG: b"0",
     stat.S_IFLNK: b"2",
     stat.S_IFCHR: b"3",
@@ -54,7 +54,7 @@ class Changes(Producer):
         fd = os.open(f".{folder}", os.O_RDONLY, dir_fd=self._upper)
         try:
             if _REPLACES.intersection(os.listxattr(fd)):
-                marker = _entry(b"0", f"{folder}/.wh..wh..opq")
+                marker = tar_entry(b"0", f"{folder}/.wh..wh..opq")
                 if self._unsent:  # it goes when its folder does
                     self._unsent[-1] += marker
                 else:
@@ -66,7 +66,7 @@ class Changes(Producer):
                 if f"{folder}/{name}" in self._left_out:
                     continue
                 if stat.S_ISCHR(status.st_mode) and not status.st_rdev:
-                    yield from self._send(_entry(b"0", f"{folder}/.wh.{name}"))
+                    yield from self._send(tar_entry(b"0", f"{folder}/.wh.{name}"))
                 else:
                     yield from self._member(f"{folder}/{name}", whole=False)
         finally:
@@ -79,10 +79,10 @@ class Changes(Producer):
 
     def _member(self, path: str, *, whole: bool) -> Iterator[bytes]:
         status = os.lstat(seen := self._root + path)
-        if (kind := _KINDS.get(stat.S_IFMT(status.st_mode))) is None:  # a socket
+        if (kind := KINDS.get(stat.S_IFMT(status.st_mode))) is None:  # a socket
             return
         if kind == b"5":
-            self._unsent.append(_entry(kind, path, seen, status))
+            self._unsent.append(tar_entry(kind, path, seen, status))
             # One that may be there only for what is left out goes only with something else in it.
             if not any(each.startswith(f"{path}/") for each in self._left_out):
                 yield from self._send(b"")
@@ -92,9 +92,11 @@ class Changes(Producer):
             status.st_nlink > 1
             and (first := self._linked.setdefault((status.st_dev, status.st_ino), path)) != path
         ):
-            yield from self._send(_entry(b"1", path, target=first))
+            yield from self._send(tar_entry(b"1", path, target=first))
         else:
-            yield from self._send(_entry(kind, path, seen, status, os.readlink(seen) if kind == b"2" else ""))
+            yield from self._send(
+                tar_entry(kind, path, seen, status, os.readlink(seen) if kind == b"2" else "")
+            )
             if kind == b"0":
                 with open(seen, "rb", buffering=0) as file:
                     yield from content(file.fileno(), status.st_size)
@@ -104,8 +106,15 @@ class Changes(Producer):
         yield b"".join([*folders, entry])
 
 
-def _entry(
-    kind: bytes, path: str, seen: str = "", status: os.stat_result | None = None, target: str = ""
+def tar_entry(
+    kind: bytes,
+    path: str,
+    seen: str = "",
+    status: os.stat_result | None = None,
+    target: str = "",
+    *,
+    size: int = 0,
+    exact_time: bool = False,
 ) -> bytes:
     name, link = os.fsencode(path), os.fsencode(target)
     fields = {key: text for key, text in ((b"path", name), (b"linkpath", link)) if len(text) > 100}
@@ -114,10 +123,12 @@ def _entry(
     fields |= {
         key: b"%d" % number for key, number in ((b"uid", status.st_uid), (b"gid", status.st_gid)) if number
     }
+    if exact_time and status.st_mtime_ns > 0:
+        fields[b"mtime"] = b"%d.%09d" % divmod(status.st_mtime_ns, 10**9)
     with suppress(OSError):
         for key in os.listxattr(seen, follow_symlinks=False):
             fields[b"SCHILY.xattr." + os.fsencode(key)] = os.getxattr(seen, key, follow_symlinks=False)
-    size, mode = status.st_size * (kind == b"0"), stat.S_IMODE(status.st_mode)
+    size, mode = status.st_size if kind == b"0" else size, stat.S_IMODE(status.st_mode)
     return _extended(fields) + header(kind, name, link, mode, size, int(status.st_mtime), status.st_rdev)
 
 

@@ -10,8 +10,7 @@ from .. import messages
 from ..files import repositories
 from ..files.writing import make_folders
 from ..server import AgentCall, Request, Server
-from . import kernel, workspace
-from .boot import SPARE_DRIVE
+from . import kernel, spare, workspace
 from .identity import Identity
 from .init_layer import InitLayer
 from .users import ROOT
@@ -68,7 +67,7 @@ class MountSpare(AgentCall):
     def start(self, request: Request) -> None:
         self.subject = f"mount the read-only drive at {request['path']}"
         make_folders(request["path"], ROOT)
-        kernel.mount(SPARE_DRIVE, request["path"], "ext4", kernel.MS_RDONLY | kernel.MS_NODEV)
+        kernel.mount(spare.inputs_device(), request["path"], "ext4", kernel.MS_RDONLY | kernel.MS_NODEV)
         if os.path.exists(places := f"{request['path']}/{messages.PLACES}"):
             with open(places, "rb") as file:
                 for name, place in json.load(file):

@@ -46,6 +46,10 @@ def setns(namespace: int) -> None:
     _check(_libc.setns(namespace, 0), "setns")
 
 
+def sync_file_system(fd: int) -> None:
+    _check(_libc.syncfs(fd), "syncfs")
+
+
 def replace_root(folder: str) -> None:
     """Make a mount the root of this mount namespace, and drop the old root from it."""
     os.chdir(folder)

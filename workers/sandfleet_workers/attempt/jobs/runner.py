@@ -15,6 +15,7 @@ from .. import outcomes
 from ..launcher import VmLauncher
 from ..lifecycle import Attempt
 from ..vm import AttemptVm
+from ..volumes import VolumesNotSaved
 from .artifacts import Artifacts
 from .command import KILL_GRACE, JobCommand
 from .freezer import JobFreezer
@@ -61,6 +62,8 @@ class JobRunner:
                     await vm.machine.resume()
             if self._spec.artifacts:
                 outcome = await self._collect(vm, command.process, outcome)
+            if self._spec.volumes and outcomes.is_final(outcome, attempt.claim):
+                outcome = await self._save_volumes(vm, outcome)
             if outcomes.keeps_vm(outcome, attempt.claim) and (cause := await self._freezer.keep(vm)):
                 outcome = outcomes.with_reason(outcome, f"its VM was not kept: {cause}")
             return outcome
@@ -99,6 +102,18 @@ class JobRunner:
         except GuestError:  # the guest could not set it up
             self._attempt.command_started = command.has_written
             raise
+
+    async def _save_volumes(self, vm: AttemptVm, outcome: Outcome) -> Outcome:
+        attempt = self._attempt
+        with attempt.stats.phase("volumes"):
+            try:
+                await attempt.volumes.read_changes(
+                    vm, attempt.masks, with_caches=outcome.state == "succeeded"
+                )
+                await attempt.volumes.stage()
+            except VolumesNotSaved as error:
+                return outcomes.undelivered(outcome, str(error))
+        return outcome
 
     async def _collect(self, vm: AttemptVm, process: GuestProcess, outcome: Outcome) -> Outcome:
         attempt, guest = self._attempt, vm.machine.guest

@@ -19,11 +19,10 @@ from sandfleet_workers.vm.firecracker.process import FirecrackerProcess
 from sandfleet_workers.vm.firecracker.programs import Program
 from sandfleet_workers.vm.firecracker.requests import BLANK, CONSOLE, MAX_CPUS, ApiRequest
 from sandfleet_workers.vm.firecracker.vm import FirecrackerVm
-from sandfleet_workers.vm.layout import DISK
+from sandfleet_workers.vm.layout import DISK, VOLUMES
 from sandfleet_workers.vm.process.child import Confinement
+from sandfleet_workers.vm.spare import SPARE_SIZE
 
-# The guest learns of a new size only some time after a change. So the spare starts larger than any content.
-_BLANK_SIZE = 1 << 40
 _DEVICES = 1  # raise it with any change to the devices that a guest gets
 _CPU = re.compile(r"^(?:vendor_id|cpu family|model|flags)\s*:.*", re.MULTILINE)
 
@@ -64,7 +63,9 @@ class FirecrackerDriver(Driver):
     async def _start(self, spec: VmSpec, launch: Callable[[FirecrackerVm], Awaitable[None]]) -> Vm:
         disk = RawDisk(spec)
         await in_bulk_thread(disk.lay_out)
-        await in_thread(make_hole, spec.folder / BLANK, _BLANK_SIZE)
+        await in_thread(make_hole, spec.folder / BLANK, SPARE_SIZE)
+        if spec.spare:
+            await spec.spare.write_to(spec.folder / VOLUMES)
         process = await FirecrackerProcess.start(spec, self.program, Confinement.of(spec, DISK, CONSOLE))
         try:
             vm = FirecrackerVm(spec, process, disk)

@@ -11,7 +11,18 @@ from enum import Enum, unique
 from sandfleet_templates.agent.system.network import GUEST_MAC
 from sandfleet_workers.jail.spawner_main import OWN_FOLDER
 from sandfleet_workers.network.namespace import TAP
-from sandfleet_workers.vm.layout import BASE, DISK, IMAGE, INITRAMFS, INSERTED, KERNEL, MEMORY, STATE, TOOLS
+from sandfleet_workers.vm.layout import (
+    BASE,
+    DISK,
+    IMAGE,
+    INITRAMFS,
+    INSERTED,
+    KERNEL,
+    MEMORY,
+    STATE,
+    TOOLS,
+    VOLUMES,
+)
 
 MAX_CPUS = 32
 MAX_RATE = 1 << 40
@@ -96,6 +107,7 @@ class ApiRequest(Enum):
     ADD_DISK = _drive(DISK, DISK)
     ADD_BLANK_SPARE = _drive(_SPARE, BLANK)
     ADD_INSERTED_SPARE = _drive(_SPARE, INSERTED)
+    ADD_VOLUMES_SPARE = _drive(_SPARE, VOLUMES)
     ADD_VSOCK = "PUT", "/vsock", {"guest_cid": 3, "uds_path": VSOCK_SOCKET}
     ADD_NIC = (
         "PUT",
@@ -115,6 +127,7 @@ class ApiRequest(Enum):
     PAUSE = "PATCH", "/vm", {"state": "Paused"}
     RESUME = "PATCH", "/vm", {"state": "Resumed"}
     INSERT_SPARE = "PATCH", f"/drives/{_SPARE}", {"drive_id": _SPARE, "path_on_host": _own(INSERTED)}
+    SHOW_VOLUMES = "PATCH", f"/drives/{_SPARE}", {"drive_id": _SPARE, "path_on_host": _own(VOLUMES)}
     # Loading a snapshot takes the size from the file too, but only this interrupts the guest.
     REOPEN_DISK = "PATCH", f"/drives/{DISK}", {"drive_id": DISK, "path_on_host": _own(DISK)}
     THROTTLE_DISK = _throttle(DISK)

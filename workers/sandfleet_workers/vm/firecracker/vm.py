@@ -16,8 +16,9 @@ from sandfleet_workers.vm.firecracker.pinned_socket import PinnedSocket
 from sandfleet_workers.vm.firecracker.process import FirecrackerProcess
 from sandfleet_workers.vm.firecracker.requests import MAX_RATE, VSOCK_SOCKET, ApiRequest
 from sandfleet_workers.vm.firecracker.vsock import VsockRelay
-from sandfleet_workers.vm.layout import DISK
+from sandfleet_workers.vm.layout import DISK, VOLUMES
 from sandfleet_workers.vm.process.usage import is_stopped, traffic
+from sandfleet_workers.vm.spare import SpareDrive
 
 _THROTTLES = (ApiRequest.THROTTLE_DISK, ApiRequest.THROTTLE_SPARE)
 _STOPPING = 1000  # checks, a millisecond apart
@@ -47,12 +48,13 @@ class FirecrackerVm:
 
     async def boot(self) -> None:
         spec = self._spec
+        spare = ApiRequest.ADD_INSERTED_SPARE if spec.inserted else ApiRequest.ADD_BLANK_SPARE
         await self._connect()
         await self._process.call(ApiRequest.SET_MACHINE, cpus=spec.shape.cpus, memory=spec.shape.memory)
         await self._process.call(
             *(ApiRequest.HIDE_NESTING, ApiRequest.SET_CONSOLE, ApiRequest.SET_KERNEL, ApiRequest.ADD_VSOCK),
             *(ApiRequest.ADD_TOOLS, ApiRequest.ADD_IMAGE, ApiRequest.ADD_DISK),
-            ApiRequest.ADD_INSERTED_SPARE if spec.inserted else ApiRequest.ADD_BLANK_SPARE,
+            ApiRequest.ADD_VOLUMES_SPARE if spec.spare else spare,
             *([ApiRequest.ADD_NIC] if spec.network else []),
         )
         await self._launch(ApiRequest.START)
@@ -101,6 +103,11 @@ class FirecrackerVm:
     async def insert_spare(self) -> None:
         async with self._responsive():
             await self._process.call(ApiRequest.INSERT_SPARE)
+
+    async def show_volumes(self, drive: SpareDrive) -> None:
+        await drive.write_to(self._spec.folder / VOLUMES)
+        async with self._responsive():
+            await self._process.call(ApiRequest.SHOW_VOLUMES)
 
     async def announce_disk_size(self) -> None:
         async with self._responsive():

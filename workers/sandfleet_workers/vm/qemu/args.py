@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 
 from sandfleet_templates.agent.system.network import GUEST_MAC
 from sandfleet_workers.vm.driver import Accel, Shape
-from sandfleet_workers.vm.layout import DISK, IMAGE, INITRAMFS, INSERTED, KERNEL, MEMORY, TOOLS
+from sandfleet_workers.vm.layout import DISK, IMAGE, INITRAMFS, INSERTED, KERNEL, MEMORY, TOOLS, VOLUMES
+from sandfleet_workers.vm.spare import SPARE_SIZE
 
 OVERLAY = "overlay"
 CONSOLE = "console"
@@ -19,8 +20,6 @@ TRANSLATED_CODE = 192
 Served = Mapping[str, int]
 """For each lazy drive, the descriptor on which QEMU reaches its server."""
 
-# The guest learns a drive's size at boot. So the spare is as large as anything it may show later.
-_SPARE_SIZE = 1 << 40
 # No file can have this name. So QEMU gets the read-only descriptor that seccomp gives it, or nothing.
 _ON_STDIN = "/dev/null/stdin"
 _UNSAFE = {"no-flush": True}  # until the VM becomes a sandbox: a job's disk need not outlive the host
@@ -66,8 +65,13 @@ def devices(channel_fd: int, served: Served, *, inserted: bool = False) -> list[
     arguments = [
         *_blockdev(read_only(TOOLS, _file(TOOLS))),
         *_blockdev(read_only(IMAGE, _file(IMAGE, served))),
-        *_blockdev({"driver": "null-co", "node-name": "blank", "size": _SPARE_SIZE, "read-zeroes": True}),
-        *_blockdev(read_only(SPARE, _file(INSERTED) if inserted else "blank")),
+        *_blockdev({"driver": "null-co", "node-name": "blank", "size": SPARE_SIZE, "read-zeroes": True}),
+        *_blockdev(
+            read_only(
+                SPARE,
+                _file(VOLUMES, served) if VOLUMES in served else _file(INSERTED) if inserted else "blank",
+            )
+        ),
     ]
     for drive in (TOOLS, IMAGE, DISK, SPARE):
         # An error on the host's side stops the VM, and never reaches the job. Only the guest is to blame
@@ -158,6 +162,16 @@ def read_only(node: str, file: object) -> dict[str, object]:
 
 def spare_content(name: str) -> dict[str, object]:
     return {**_file(name), "node-name": name, "read-only": True}
+
+
+def served_volumes() -> dict[str, object]:
+    """On the descriptor that QEMU has been given under this name."""
+    return {
+        "driver": "nbd",
+        "server": {"type": "fd", "str": VOLUMES},
+        "node-name": VOLUMES,
+        "read-only": True,
+    }
 
 
 def _file(name: str, served: Served | None = None) -> dict[str, object]:

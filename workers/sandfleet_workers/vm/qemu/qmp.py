@@ -38,13 +38,18 @@ class Qmp:
         self._loop.add_reader(sock, self._read)
         self.send("qmp_capabilities")
 
-    def send(self, command: str, arguments: object = None) -> asyncio.Future[dict[str, Any] | None]:
+    def send(
+        self, command: str, arguments: object = None, fd: int | None = None
+    ) -> asyncio.Future[dict[str, Any] | None]:
         """Return a future for the answer, which is None if QEMU closes the socket first."""
         answer = self._loop.create_future()
         self._answers.append(answer)
         line = json.dumps({"execute": command, "arguments": arguments or {}}).encode()
         try:
-            self._socket.sendall(line, socket.MSG_NOSIGNAL)  # a few short commands never fill the buffer
+            if fd is None:
+                self._socket.sendall(line, socket.MSG_NOSIGNAL)  # a few short commands never fill the buffer
+            else:
+                socket.send_fds(self._socket, [line], [fd], socket.MSG_NOSIGNAL)
         except OSError:
             self.close()
         return answer

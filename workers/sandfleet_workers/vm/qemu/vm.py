@@ -14,7 +14,7 @@ from typing import Any, Self
 from sandfleet_store.runtime.aio import in_bulk_thread, in_own_thread, in_thread
 from sandfleet_workers.vm.driver import AccelFault, DiskFailed, DiskFull, VmFault, VmSpec, wait_for_vmm
 from sandfleet_workers.vm.formats import pages
-from sandfleet_workers.vm.layout import DISK, INSERTED, MEMORY, STATE
+from sandfleet_workers.vm.layout import DISK, INSERTED, MEMORY, STATE, VOLUMES
 from sandfleet_workers.vm.process.child import ChildProcess, Confinement
 from sandfleet_workers.vm.process.exit_reason import guest_exit_reason, with_blame
 from sandfleet_workers.vm.process.usage import is_full, traffic
@@ -24,6 +24,7 @@ from sandfleet_workers.vm.qemu.disk import DiskChain
 from sandfleet_workers.vm.qemu.memory import GuestMemory
 from sandfleet_workers.vm.qemu.nbd import NbdServer, StallClock
 from sandfleet_workers.vm.qemu.qmp import Qmp, QmpClosed
+from sandfleet_workers.vm.spare import SpareDrive
 
 _CAPTURE_TRIES = 20
 _EARLIER_STATE = "earlier-state"
@@ -50,6 +51,7 @@ class QemuVm:
         self._servers = [
             NbdServer(spec.lazy[name], ours, self._stall, self._fail) for name, ours in drives.items()
         ]
+        self._serves_volumes = VOLUMES in drives
         self._qmp = Qmp(control, self._on_event, spec.deadline_scale, self.seconds_stalled)
         self._loaded = asyncio.get_running_loop().create_future()
         self._changed = asyncio.Event()  # the guest has stopped, or QEMU has exited
@@ -105,6 +107,17 @@ class QemuVm:
     async def insert_spare(self) -> None:
         await self._call("blockdev-add", args.spare_content(INSERTED))
         await self._call("blockdev-reopen", {"options": [args.read_only(SPARE, INSERTED)]})
+
+    async def show_volumes(self, drive: SpareDrive) -> None:
+        if self._serves_volumes:
+            return
+        self._serves_volumes = True
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._servers.append(NbdServer(drive, ours, self._stall, self._fail))
+            self._qmp.send("getfd", {"fdname": VOLUMES}, theirs.fileno())
+        await self._call("blockdev-add", args.served_volumes())
+        await self._call("blockdev-reopen", {"options": [args.read_only(SPARE, VOLUMES)]})
 
     async def announce_disk_size(self) -> None:
         # The overlay has this size already, but only a resize interrupts the guest.

@@ -2,10 +2,10 @@
 local job = load_job(args.id)
 if not job then return end
 local count = call('SCARD', key('parents', job.id))
-if count > 0 then return cjson.encode({parents = call('SRANDMEMBER', key('parents', job.id), 3), count = count}) end
+if count > 0 then return cjson.encode({parents = call('SRANDMEMBER', key('parents', job.id), 3), jobs = count}) end
 local function behind(kind, name, line)
   local ahead = call('ZRANK', line, job.id)
-  return ahead and ahead > 0 and cjson.encode({line = kind, name = name, first = first_in(line), count = ahead})
+  return ahead and ahead > 0 and cjson.encode({line = kind, name = name, first = first_in(line), jobs = ahead})
 end
 local found = job.group and behind('group', job.group, group_line(job))
 for _, mount in ipairs(mounts_of(job)) do

@@ -13,7 +13,7 @@ end
 
 -- A sandbox has left its worker without freezing. One that never came to life has lost nothing.
 local function end_sandbox_run(job, outcome, reason)
-  if job.cancel and outcome ~= 'fault' and save_volumes(job) then call('HDEL', job.key, 'unsaved') end
+  if job.cancel and outcome == 'cancelled' and save_volumes(job) then call('HDEL', job.key, 'unsaved') end
   unassign(job)
   if outcome == 'fault' then add_to_counter('faults', 1) end
   if job.cancel then

@@ -75,7 +75,7 @@ local function mount_volumes(job)
   call('HSET', job.key, 'mounted', cjson.encode(mounted))
 end
 
--- Make the versions that its attempt has staged the present ones. Returns whether it had staged any, or none on purpose.
+-- Make the versions that its attempt has staged the present ones. Returns whether they have all of a sandbox's changes.
 local function save_volumes(job, with_caches)
   local staged = job.volumes and call('HGET', job.key, 'staged')
   if not staged then return false end
@@ -96,5 +96,5 @@ local function save_volumes(job, with_caches)
       end
     end
   end
-  return true
+  return call('HGET', job.key, 'unsaved') == ''
 end

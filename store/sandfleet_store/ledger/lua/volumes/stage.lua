@@ -1,9 +1,8 @@
 -- Record the new versions of an attempt's volumes, whose parts are all stored. They become the present ones together with
--- its result or its freeze. Returns 'missing' if a part was collected meanwhile. With `failure`, note why there are none.
+-- its result or its freeze. Returns 'missing' if a part was collected meanwhile. With `failure`, note why there are no newer ones.
 local job = fenced_job()
 if not job then return '"fenced"' end
 if args.failure then
-  release_versions(job, 'staged')
   call('HSET', job.key, 'unsaved', args.failure)
   return '"staged"'
 end
@@ -27,4 +26,5 @@ for name, version in pairs(args.versions) do
 end
 release_versions(job, 'staged')
 call('HSET', job.key, 'staged', cjson.encode(staged))
+if call('HEXISTS', job.key, 'unsaved') == 1 then call('HSET', job.key, 'unsaved', '') end
 return '"staged"'

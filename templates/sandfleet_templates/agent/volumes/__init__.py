@@ -1,0 +1,1 @@
+"""Volumes: their mounts, and what has changed in them."""

@@ -1,0 +1,260 @@
+"""An attempt's volumes: mounts them in its VM, and stages their new versions for its commit or its freeze."""
+
+import secrets
+import tempfile
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+
+from sandfleet.errors import InvalidRequest, TooLarge
+from sandfleet.models.sandboxes import SandboxSpec
+from sandfleet.models.units import MIB
+from sandfleet.models.volumes import VolumeMount
+from sandfleet_store.ledger import Ledger
+from sandfleet_store.ledger.connection import new_id
+from sandfleet_store.ledger.leases.attempts import Claim
+from sandfleet_store.ledger.storage.volumes import NewVersion
+from sandfleet_store.runtime.aio import in_bulk_thread, in_thread
+from sandfleet_store.runtime.retries import retry_while_unavailable
+
+from ..guest import GuestError, GuestLost
+from ..host.lease_gate import LeaseGate
+from ..masking import Masker, Masks
+from ..parts.lazy_file import LazyFile
+from ..parts.pins import Pins
+from ..parts.store import PartStore
+from ..vm.machine import Machine
+from ..volumes.images import next_image
+from ..volumes.version import VolumeSecrets, VolumeVersion
+from .host_state import HostState, MountedVolume
+from .vm import AttemptVm
+
+_READ_WITHIN = 3600.0  # a guest that trickles its changes must not keep its VM for ever
+_END_OF_ARCHIVE = 1024  # bytes
+
+
+class VolumesNotSaved(Exception):
+    """By the guest's doing. None of its exclusive volumes has a new version."""
+
+
+@dataclass
+class _Changes:
+    mount: VolumeMount
+    last: VolumeVersion | None  # that they are laid over
+    mark: str | None
+    archive: IO[bytes]
+    has_secret: bool = False
+
+
+@dataclass
+class AttemptVolumes:
+    _claim: Claim[Any]
+    _ledger: Ledger
+    _parts: PartStore
+    _spool: Path
+    _gate: LeaseGate
+    _scale: float
+    notice: Callable[[str], None] = field(default=lambda text: None)
+    _latest: dict[str, VolumeVersion] = field(default_factory=dict)  # at its start, or as it has staged them
+    _staged: dict[str, NewVersion] = field(default_factory=dict)
+    _read: list[_Changes] = field(default_factory=list)
+    _masked: list[str] = field(default_factory=list)
+
+    @property
+    def are_exclusive(self) -> bool:
+        return any(mount.mode == "exclusive" for mount in self._claim.spec.volumes)
+
+    async def open(self) -> list[str]:
+        """Return the values of the secrets that their files may hold."""
+        claim, values = self._claim, []
+        for mount in claim.spec.volumes:
+            if found := claim.volumes.get(mount.name):
+                self._latest[mount.name] = version = VolumeVersion.parse(mount.name, found.document)
+                if not claim.resumes:  # or its host state has them
+                    values += await retry_while_unavailable(
+                        "opening a volume", partial(self._secrets_in, version)
+                    )
+            elif mount.mode == "read_only" and mount.name not in claim.volumes and not claim.resumes:
+                raise GuestError(f"there is no volume {mount.name} to read")
+        return values
+
+    async def mount(self, vm: AttemptVm) -> None:
+        """What a VM has from its snapshot stays mounted. Unless that is its own, none of it is saved."""
+        if self._claim.resumes:
+            return
+        vm.state.volumes, mounts = {}, []
+        for mount in self._claim.spec.volumes:
+            version = self._latest.get(mount.name)
+            vm.state.volumes[mount.name] = own = MountedVolume(id=secrets.token_hex(8), version=version)
+            request = {"id": own.id, "path": mount.path, "writable": mount.mode != "read_only"}
+            mounts.append((request, await self._open_image(version) if version else None))
+            if mount.mode == "cache":
+                found = self._claim.volumes.get(mount.name)
+                start = (
+                    "empty"
+                    if not found
+                    else "as it was saved"
+                    if found.volume == mount.name
+                    else f"from {found.volume}"
+                )
+                self.notice(f"the cache {mount.name} starts {start}")
+        if mounts:
+            await vm.machine.mount_volumes(vm.defaults.context(), vm.defaults.env.get("HOME"), mounts)
+
+    async def read_changes(self, vm: AttemptVm, masks: Masks, *, with_caches: bool = False) -> None:
+        """Take from the guest all that `stage` needs, as it is at one instant."""
+        self.close()
+        saved = [
+            each
+            for each in self._claim.spec.volumes
+            if each.is_saved and (with_caches or each.mode != "cache")
+        ]
+        if not saved:
+            return
+        self._masked, guest = list(vm.state.masked), vm.machine.guest
+
+        async def read_all() -> None:
+            async with guest.commands_held():
+                if isinstance(self._claim.spec, SandboxSpec):  # a mark must not be ahead of the disk
+                    await guest.sync(own_disk=True)
+                for mount in saved:
+                    await self._unless_refused(mount, self._read_one(vm.machine, vm.state, mount, masks))
+
+        try:
+            if not await self._gate.limit(
+                _READ_WITHIN * self._scale, read_all(), starved=guest.channel.starved
+            ):
+                raise GuestError("the guest took too long")
+        except (GuestError, GuestLost) as error:
+            self.close()
+            for mount in saved:
+                self._give_up(mount, error)
+
+    async def stage(self) -> None:
+        """Store what `read_changes` has read. It takes effect with the next commit or freeze."""
+        claim = self._claim
+        if not any(mount.is_saved for mount in claim.spec.volumes):
+            return
+        try:
+            while True:
+                versions: dict[str, tuple[VolumeVersion, list[str]]] = {}
+                for changes in self._read:
+                    await self._unless_refused(changes.mount, self._store(changes, versions))
+                staged = self._staged | {
+                    name: NewVersion(new_id("ver"), version.model_dump_json(), parts)
+                    for name, (version, parts) in versions.items()
+                }
+                stage = partial(self._ledger.volumes.stage, claim.job, claim.token, staged)
+                if await retry_while_unavailable("saving volumes", stage) != "missing":
+                    break
+            self._staged = staged
+            self._latest |= {name: version for name, (version, _) in versions.items()}
+        finally:
+            self.close()
+
+    async def note_failure(self, cause: str) -> None:
+        """For a sandbox, which goes on without saving."""
+        note = partial(self._ledger.volumes.note_failure, self._claim.job, self._claim.token, cause)
+        await retry_while_unavailable("saving volumes", note)
+
+    def close(self) -> None:
+        while self._read:
+            self._read.pop().archive.close()
+
+    async def _unless_refused(self, mount: VolumeMount, step: Awaitable[None]) -> None:
+        try:
+            await step
+        except (GuestError, InvalidRequest, TooLarge) as error:
+            self._give_up(mount, error)
+
+    def _give_up(self, mount: VolumeMount, cause: object) -> None:
+        if mount.mode != "cache":
+            raise VolumesNotSaved(f"the volume {mount.name} was not saved: {cause}")
+        self.notice(f"the cache {mount.name} was not saved: {cause}")
+
+    async def _read_one(self, machine: Machine, state: HostState, mount: VolumeMount, masks: Masks) -> None:
+        own, latest = state.volumes[mount.name], self._latest.get(mount.name)
+        mark = secrets.token_hex(8) if isinstance(self._claim.spec, SandboxSpec) else None
+        # With room for the headers, and for a renamed folder, which comes again with all its stored files.
+        most = 2 * self._claim.spec.disk * MIB + (own.version.image.size if own.version else 0)
+        archive, masker, batch = tempfile.TemporaryFile(dir=self._spool), Masker(masks), bytearray()  # noqa: SIM115
+
+        def write() -> None:
+            archive.write(batch)
+            masker.feed(bytes(batch))
+            batch.clear()
+
+        try:
+            async with machine.guest.volume_changes(own.id, latest.mark if latest else None, mark) as (
+                has_mark,
+                chunks,
+            ):
+                async for chunk in chunks:
+                    batch += chunk
+                    if archive.tell() + len(batch) > most:
+                        raise TooLarge("its changes are larger than the VM's `disk`, as a sparse file can be")
+                    if len(batch) >= MIB:
+                        await in_bulk_thread(write)
+            await in_bulk_thread(write)
+            masker.flush()
+        except BaseException:
+            archive.close()
+            raise
+        self._read.append(_Changes(mount, latest if has_mark else own.version, mark, archive, masker.found))
+
+    async def _store(self, changes: _Changes, versions: dict[str, tuple[VolumeVersion, list[str]]]) -> None:
+        mount, last, tenant = changes.mount, changes.last, self._claim.tenant
+        found = self._claim.volumes.get(mount.name)
+        if changes.archive.seek(0, 2) == _END_OF_ARCHIVE:
+            is_new_cache = last and found and found.volume != mount.name
+            if not (is_new_cache or (mount.mode != "cache" and last != self._latest.get(mount.name))):
+                return
+        if mount.mode == "cache" and changes.has_secret:
+            raise InvalidRequest("it contains a secret")
+        if mount.mode == "cache":
+            ask = partial(self._ledger.accounts.stored_quota_error, tenant, changes.archive.tell())
+            if full := await retry_while_unavailable("reading a quota", ask):
+                raise TooLarge(str(full))
+
+        async def store() -> None:
+            image = await next_image(
+                self._parts, tenant, await self._open_image(last) if last else None, changes.archive
+            )
+            version = VolumeVersion(image=image.part, size=image.size, files=image.files, mark=changes.mark)
+            values = [
+                *(await self._secrets_in(last) if last else ()),
+                *(self._masked if changes.has_secret else ()),
+            ]
+            versions[mount.name] = await self._with_secrets(version, [image.record], values)
+
+        await retry_while_unavailable("saving a volume", store)
+
+    async def _open_image(self, version: VolumeVersion) -> LazyFile:
+        with Pins(self._parts.cache, self._claim.tenant) as pins:
+            file = await retry_while_unavailable(
+                "opening a volume", lambda: self._parts.open(pins, "volume", version.image)
+            )
+        assert isinstance(file, LazyFile)
+        return file
+
+    async def _secrets_in(self, version: VolumeVersion) -> list[str]:
+        if not version.secrets:
+            return []
+        with Pins(self._parts.cache, self._claim.tenant) as pins:
+            path = await self._parts.fetch(pins, "volume's secrets", version.secrets)
+            return VolumeSecrets.model_validate_json(await in_thread(path.read_bytes)).values
+
+    async def _with_secrets(
+        self, version: VolumeVersion, records: list[str], values: list[str]
+    ) -> tuple[VolumeVersion, list[str]]:
+        if not values:
+            return version, records
+        text = VolumeSecrets(values=list(dict.fromkeys(values)), salt=secrets.token_hex(16)).model_dump_json()
+        with Pins(self._parts.cache, self._claim.tenant) as pins:
+            async with self._parts.cache.draft() as draft:
+                await in_thread(draft.write_text, text, "utf-8")
+                part = await pins.add(draft)
+            record = await self._parts.upload(pins, "volume's secrets", part)
+        return version.model_copy(update={"secrets": part}), [*records, record]
