@@ -19,6 +19,7 @@ from .models.sandboxes import (
     Snapshot,
     TakeSnapshot,
 )
+from .models.volumes import with_mounts
 from .processes import AsyncProcess, OnOutput, draft_process
 from .transfer.sandbox_files import SandboxFiles
 from .transport.forward import Forward, OnError, forwarding
@@ -214,7 +215,8 @@ async def create_sandbox(
     session: ApiSession, fields: Mapping[str, Any], on_waiting: Callable[[str], object] | None
 ) -> AsyncSandbox:
     """Return when it runs. If the wait fails or is interrupted, no sandbox is left."""
-    box = AsyncSandbox(session, (await session.create("/v1/sandboxes", SandboxSpec.parse(fields)))["id"])
+    spec = SandboxSpec.parse(with_mounts(fields))
+    box = AsyncSandbox(session, (await session.create("/v1/sandboxes", spec))["id"])
     try:
         if on_waiting:
             try:

@@ -13,6 +13,7 @@ Amount = float | str
 _Texts = Mapping[str, str | float]
 _Command = str | Sequence[str]
 _Input = Pathlike | Mapping[str, Any]
+_Volume = str | Mapping[str, Any]
 _Network = Mapping[str, str | Sequence[str] | None] | Network | Literal["none"]
 
 
@@ -35,7 +36,7 @@ class MachineOptions(TypedDict, total=False):
     secrets: str | Sequence[str] | None
     priority: int | str | None
     labels: _Texts | None
-    volumes: Sequence[Mapping[str, Any]] | None
+    volumes: _Volume | Sequence[_Volume] | None
 
 
 class JobOptions(MachineOptions, total=False):

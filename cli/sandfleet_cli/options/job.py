@@ -9,7 +9,8 @@ from typing import Annotated, Any
 import typer
 
 from sandfleet.errors import InvalidRequest
-from sandfleet.models.spec import S3, UPLOAD, MachineSpec
+from sandfleet.models.spec import JOB, S3, UPLOAD, MachineSpec
+from sandfleet.models.volumes import parse_mount
 
 from .common import option, with_flags
 
@@ -58,7 +59,8 @@ def _job(
     env: Env = None,
     env_files: EnvFiles = None,
     inputs: Annotated[
-        list[str] | None, option("SRC[:PATH]", "A file, folder or s3:// address to copy in.", "--input")
+        list[str] | None,
+        option("SRC[:PATH]", "A file, folder, s3:// address or job://ID/PATH to copy in.", "--input"),
     ] = None,
     read_only: Annotated[
         list[str] | None, option("SRC[:PATH]", "An input that not even root can change.", "--input-ro")
@@ -69,6 +71,19 @@ def _job(
     ] = None,
     files: Annotated[list[str] | None, option("PATH=TEXT", "A file to create.", "--write")] = None,
     artifacts: Annotated[list[str] | None, option("GLOB", "Files or a folder to keep.", "--artifact")] = None,
+    volumes: Annotated[
+        list[str] | None,
+        option("NAME:PATH[:MODE]", "A folder that lasts: exclusive (default) or read_only.", "--volume"),
+    ] = None,
+    caches: Annotated[
+        list[str] | None,
+        option(
+            "KEY:PATH",
+            "A folder that is saved when a job succeeds. Append :fallback=PREFIX to start a new KEY "
+            "from the newest such cache, or :save=false to only read it.",
+            "--cache",
+        ),
+    ] = None,
     cwd: Cwd = None,
     user: User = None,
     cpus: Cpus = None,
@@ -95,8 +110,17 @@ def _job(
     disk_only: Annotated[
         bool | None, typer.Option("--disk-only", help="With --from: boot its files afresh, on any worker.")
     ] = None,
+    needs: Annotated[list[str] | None, option("ID", "A job that must end first.", "--needs")] = None,
     when: Annotated[
-        str | None, option("ENDING", "How --from must end: success (default), failure or always.")
+        str | None, option("ENDING", "How the jobs it needs must end: success (default), failure or always.")
+    ] = None,
+    group: Annotated[str | None, option("NAME", "One job of a group runs at a time, in order.")] = None,
+    supersede: Annotated[
+        bool | None, typer.Option("--supersede", help="Cancel the older jobs of its group.")
+    ] = None,
+    delay: Annotated[str | None, option("TIME", "Start no sooner than this from now.")] = None,
+    queue_timeout: Annotated[
+        str | None, option("TIME", "Cancel it unless it has started this long after its delay.")
     ] = None,
     after: Annotated[
         str | None, option("WHAT", "For its VM: destroy (default), freeze or freeze-on-failure.")
@@ -131,6 +155,11 @@ def _job(
         "env": variables(env, flags.pop("env_files")) or None,
         "files": files and pairs("--write", files),
         "labels": labels and pairs("--label", labels),
+        "volumes": [
+            *map(parse_mount, volumes or ()),
+            *(parse_mount(text, mode="cache") for text in flags.pop("caches") or ()),
+        ]
+        or None,
         "inputs": [
             *({**_input(text), "checkout": True} for text in checkouts or ()),
             *map(_input, inputs or ()),
@@ -180,7 +209,7 @@ def _from_environment(pair: str) -> str:
 
 
 def _input(text: str) -> dict[str, str]:
-    scheme = next((prefix for prefix in (S3, UPLOAD) if text.startswith(prefix)), "")
+    scheme = next((prefix for prefix in (S3, UPLOAD, JOB) if text.startswith(prefix)), "")
     scheme = scheme or os.path.splitdrive(text)[0]  # the colon of C:\data does not start a path
     source, colon, path = text.removeprefix(scheme).rpartition(":")
     if not colon or os.path.lexists(text):
@@ -206,5 +235,5 @@ def _job_with_command(**flags: Any) -> dict[str, Any]:
 
 takes_a_job = with_flags(_job_with_command, first=True)
 takes_job_defaults = with_flags(_job, lambda flag: flag not in ("command", "interactive", "idempotency_key"))
-_OF_A_MACHINE = {*MachineSpec.model_fields, "env_files", "allow", "packages"}
+_OF_A_MACHINE = {*MachineSpec.model_fields, "env_files", "allow", "packages", "caches"}
 takes_a_machine = with_flags(_job, _OF_A_MACHINE.__contains__, first=True)

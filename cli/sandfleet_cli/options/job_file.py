@@ -13,7 +13,7 @@ from typing import Any, cast
 from sandfleet.errors import InvalidRequest
 from sandfleet.models.local import textfile
 from sandfleet.models.local.yaml_file import parse_yaml
-from sandfleet.models.spec import S3, UPLOAD, default_path
+from sandfleet.models.spec import JOB, S3, UPLOAD, default_path
 
 STDIN = Path("-")
 
@@ -109,7 +109,7 @@ def _beside(file: Path, item: object) -> object:
     entry = {"source": item} if isinstance(item, str) else item
     if not isinstance(entry, dict) or not isinstance(source := entry.get("source"), str):
         return item
-    if not source or source.startswith((S3, UPLOAD)):
+    if not source or source.startswith((S3, UPLOAD, JOB)):
         return item
     path = entry.get("path") or default_path(source)
     return {**entry, "source": str(file.parent / os.path.expanduser(source)), "path": path}

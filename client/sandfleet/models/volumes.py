@@ -1,11 +1,13 @@
 """Volumes: named folders that outlive a VM."""
 
 import re
+from collections.abc import Mapping
 from datetime import datetime
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
+from ..errors import InvalidRequest
 from .results import ResponseModel
 from .validation import CString, RequestModel, SchemaHints
 
@@ -51,6 +53,31 @@ class VolumeMount(RequestModel):
     @property
     def is_saved(self) -> bool:
         return self.mode != "read_only" and self.save
+
+
+def parse_mount(text: str, **fixed: str) -> dict[str, str]:
+    """The fields in `NAME:PATH[:MODE][:fallback=PREFIX][:save=false]`. `VolumeMount` checks their values."""
+    name, _, rest = text.partition(":")
+    path, *options = rest.split(":")
+    if not (name and path):
+        raise InvalidRequest(f"the volume {text!r:.70} needs a name and a path, as in data:/data")
+    fields = {"name": name, "path": path, **fixed}
+    for option in options:
+        field, value = option.split("=", 1) if "=" in option else ("mode", option)
+        if field in fields:
+            raise InvalidRequest(f"the volume {text!r:.70} has a `{field}` already, so remove {option!r:.70}")
+        fields[field] = value
+    return fields
+
+
+def with_mounts(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """A job's or a sandbox's fields, with its `volumes` as the list of mappings that the server takes."""
+    given = fields.get("volumes")
+    if isinstance(given, str | Mapping):
+        given = [given]
+    if not isinstance(given, list | tuple):
+        return dict(fields)
+    return {**fields, "volumes": [parse_mount(each) if isinstance(each, str) else each for each in given]}
 
 
 class Volume(ResponseModel):

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 from pydantic import TypeAdapter, ValidationError
 
 from ..errors import InvalidRequest
-from ..models.spec import S3, UPLOAD, JobSpec, default_path
+from ..models.spec import JOB, S3, UPLOAD, JobSpec, default_path
+from ..models.volumes import with_mounts
 from . import checkout
 from .packing import LocalInput
 
@@ -34,7 +35,7 @@ def draft(
     """Check the job before anything is read or sent. Each `LocalInput` must then get its entry's `source`."""
     if not isinstance(fields, Mapping):
         raise InvalidRequest(f"a job is a mapping of fields, not {type(fields).__name__}")
-    job = dict(fields)
+    job = with_mounts(fields)
     uploads: list[LocalInput] = []
     inputs = job.get("inputs") or []
     if isinstance(inputs, str | os.PathLike | Mapping):
@@ -102,9 +103,17 @@ def _take_flag(entry: dict[str, Any], name: str, default: bool) -> bool:
         raise InvalidRequest(f"inputs: `{name}` must be true or false") from None
 
 
+def _as_entry(source: object) -> dict[str, Any]:
+    """Text such as `job://ID/PATH:DEST` says where it goes. In a mapping, PATH may hold a colon."""
+    if isinstance(source, str) and source.startswith(JOB) and ":" in source.removeprefix(JOB):
+        source, _, path = source.rpartition(":")
+        return {"source": source, "path": path}
+    return {"source": source}
+
+
 def _entries(item: object, uploads: list[LocalInput], folders: FolderOptions) -> list[dict[str, Any]]:
     """A checkout becomes several archives, so that a small change is a small upload."""
-    entry: dict[str, Any] = dict(item) if isinstance(item, Mapping) else {"source": item}
+    entry: dict[str, Any] = dict(item) if isinstance(item, Mapping) else _as_entry(item)
     if str(entry.get("source")).startswith(UPLOAD) or not _take_flag(entry, "checkout", False):
         return [_input(entry, uploads, folders)]
     whole: list[LocalInput] = []
@@ -124,9 +133,14 @@ def _entries(item: object, uploads: list[LocalInput], folders: FolderOptions) ->
 
 def _input(entry: dict[str, Any], uploads: list[LocalInput], folders: FolderOptions) -> dict[str, Any]:
     if not isinstance(entry.get("source"), str | os.PathLike) or not entry["source"]:
-        raise InvalidRequest("inputs: each needs a `source`, which is a file, a folder or an s3:// address")
+        raise InvalidRequest(
+            "inputs: each needs a `source`, which is a file, a folder, or an s3:// or job:// address"
+        )
     source = entry["source"] = os.fspath(entry["source"])
     if source.startswith(UPLOAD):
+        return entry
+    if source.startswith(JOB):  # only the fleet will know whether it is a file
+        _place(entry, default_path(source), single_file=False)
         return entry
     if source.startswith(S3):
         _place(entry, posixpath.basename(source.rstrip("/")), single_file=not source.endswith("/"))
