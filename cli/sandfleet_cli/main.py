@@ -27,6 +27,7 @@ _MODULES = {
     "commands.batch": ["batch", "batches"],
     "commands.sandbox": ["sandbox"],
     "commands.snapshot": ["snapshot"],
+    "commands.volume": ["volume"],
     "commands.template": ["template"],
     "commands.secret": ["secret"],
     "host.key": ["key"],

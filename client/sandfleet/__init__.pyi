@@ -61,6 +61,7 @@ from .models.templates import ImageAlias as ImageAlias
 from .models.templates import TemplateDetails as TemplateDetails
 from .models.templates import TemplateVersion as TemplateVersion
 from .models.templates import Warmth as Warmth
+from .models.volumes import Volume as Volume
 from .models.webhooks import WebhookEvent as WebhookEvent
 from .models.webhooks import verify_webhook as verify_webhook
 from .processes import AsyncProcess as AsyncProcess

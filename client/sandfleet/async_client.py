@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, Unpack
@@ -13,23 +14,29 @@ import sandfleet
 from . import models
 from .admin import AsyncAdminCalls
 from .batches import AsyncBatchCalls
+from .errors import InvalidRequest, NotFound, WaitTimeout
 from .governance import AsyncGovernanceCalls
-from .jobs import AsyncJob
+from .jobs import AsyncJob, still_waiting
 from .keywords import JobOptions, SandboxOptions
-from .models.results import JobStatus, Result, State
+from .models.results import CancelledPage, JobStatus, Result, State
 from .models.spec import JobSpec
 from .templates import AsyncTemplateCalls
 from .transfer.shared_inputs import SharedInputs
 from .transfer.uploads import upload_inputs
 from .transport.connections import AsyncTransport, MakeTransport
-from .transport.session import ApiSession, route_of
+from .transport.session import ApiSession, deadline_after, route_of
+from .volumes import AsyncVolumeCalls
+
+_IDS_AT_ONCE = 1000
 
 
 def _filters(state: str | None, labels: Mapping[str, str] | None) -> dict[str, Any]:
     return {"state": state, "label": [f"{name}={value}" for name, value in (labels or {}).items()]}
 
 
-class AsyncClient(AsyncBatchCalls, AsyncTemplateCalls, AsyncGovernanceCalls, AsyncAdminCalls):
+class AsyncClient(
+    AsyncBatchCalls, AsyncTemplateCalls, AsyncVolumeCalls, AsyncGovernanceCalls, AsyncAdminCalls
+):
     """`Client` for asyncio: await its calls, and read `map`, `jobs` and `logs` with `async for`."""
 
     _transport: MakeTransport = AsyncTransport
@@ -41,8 +48,9 @@ class AsyncClient(AsyncBatchCalls, AsyncTemplateCalls, AsyncGovernanceCalls, Asy
         token: str | None = None,
         ca_file: str | Path | None = None,
         patience: float = 120.0,
+        untrusted: str | None = None,
     ) -> None:
-        self._session = ApiSession(self._transport, url, token, ca_file, patience)
+        self._session = ApiSession(self._transport, url, token, ca_file, patience, untrusted)
 
     async def __aenter__(self) -> Self:
         return self
@@ -113,6 +121,37 @@ class AsyncClient(AsyncBatchCalls, AsyncTemplateCalls, AsyncGovernanceCalls, Asy
     ) -> AsyncGenerator[JobStatus, None]:
         """The tenant's recent jobs, newest first, without their output and artifacts."""
         return self._session.pages("jobs", JobStatus, limit, **_filters(state, labels), batch=batch)
+
+    async def wait_all(self, ids: Iterable[str], timeout: float | None = None) -> dict[str, JobStatus]:
+        """The final status of each job, by id and in the order given. After `timeout` it raises."""
+        if isinstance(ids, str):
+            raise InvalidRequest("ids: must be a list of ids, not one text")
+        wanted, deadline, ended = list(dict.fromkeys(ids)), deadline_after(timeout), {}
+        for id in wanted:
+            if not route_of("job", "jobs", id).startswith("/v1/jobs/job_"):
+                raise NotFound(f"no job has the id {id!r}")
+        for start in range(0, len(wanted), _IDS_AT_ONCE):  # this also finds a wrong id before any wait
+            ended |= await self.wait_any(wanted[start : start + _IDS_AT_ONCE], 0)
+        for job in (self.job(id) for id in wanted if id not in ended):
+            try:
+                ended[job.id] = await job.wait_status(
+                    None if timeout is None else deadline - time.monotonic()
+                )
+            except WaitTimeout:
+                if not (status := await job.status()).done:
+                    raise still_waiting(status, timeout or 0) from None
+                ended[job.id] = status
+        return {id: ended[id] for id in wanted}
+
+    async def cancel_jobs(self, *, labels: Mapping[str, str]) -> list[str]:
+        """Ask every unfinished job that has all these labels to stop, and return their ids, newest first."""
+        ids, cursor = [], None
+        while True:
+            body = {"labels": dict(labels), "cursor": cursor}
+            page = await self._session.fetch(CancelledPage, "POST", "/v1/jobs/cancel", body=body)
+            ids += page.ids
+            if (cursor := page.next) is None:
+                return ids
 
     def sandbox(
         self, *, on_waiting: Callable[[str], object] | None = None, **fields: Unpack[SandboxOptions]

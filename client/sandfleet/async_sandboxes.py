@@ -22,6 +22,7 @@ from .models.sandboxes import (
 from .models.volumes import with_mounts
 from .processes import AsyncProcess, OnOutput, draft_process
 from .transfer.sandbox_files import SandboxFiles
+from .transfer.untrusted import confine
 from .transport.forward import Forward, OnError, forwarding
 from .transport.session import ApiSession, route_of
 
@@ -211,20 +212,30 @@ class AsyncSandbox:
         return await self._request("DELETE")
 
 
+async def queue_sandbox(session: ApiSession, fields: Mapping[str, Any]) -> AsyncSandbox:
+    spec = SandboxSpec.parse(with_mounts(fields))
+    if session.untrusted:
+        spec = confine(session.untrusted, spec)
+    return AsyncSandbox(session, (await session.create("/v1/sandboxes", spec))["id"])
+
+
+async def wait_until_running(box: AsyncSandbox, on_waiting: Callable[[str], object] | None) -> None:
+    if on_waiting:
+        try:
+            await box._request("POST", "/resume", deadline=0)
+            return
+        except (Pending, Unavailable) as why:
+            on_waiting(str(why))
+    await box.resume()
+
+
 async def create_sandbox(
     session: ApiSession, fields: Mapping[str, Any], on_waiting: Callable[[str], object] | None
 ) -> AsyncSandbox:
     """Return when it runs. If the wait fails or is interrupted, no sandbox is left."""
-    spec = SandboxSpec.parse(with_mounts(fields))
-    box = AsyncSandbox(session, (await session.create("/v1/sandboxes", spec))["id"])
+    box = await queue_sandbox(session, fields)
     try:
-        if on_waiting:
-            try:
-                await box._request("POST", "/resume", deadline=0)
-                return box
-            except (Pending, Unavailable) as why:
-                on_waiting(str(why))
-        await box.resume()
+        await wait_until_running(box, on_waiting)
         return box
     except (Exception, KeyboardInterrupt, asyncio.CancelledError):
         with suppress(SandfleetError):

@@ -10,6 +10,7 @@ import sandfleet
 from . import models
 from .errors import SandfleetError
 from .models.results import JobStatus
+from .transfer.untrusted import scoped
 from .transport.connections import iter_sync, run_sync
 from .transport.session import LONG_POLL, ApiSession, deadline_after, route_of, tracing
 
@@ -33,6 +34,8 @@ class AsyncBatchCalls:
         self, *, name: str | None = None, concurrency: int | None = None, max_errors: int | None = None
     ) -> sandfleet.BatchStatus:
         """Make an empty batch, or continue the one with this `name`."""
+        if name and self._session.untrusted:
+            name = scoped(self._session.untrusted, name)
         spec = models.batches.BatchSpec.parse(
             {"name": name, "concurrency": concurrency, "max_errors": max_errors}
         )

@@ -22,18 +22,22 @@ from .models.spec import JobSpec
 from .templates import TemplateCalls
 from .transfer.shared_inputs import SharedInputs
 from .transport.connections import BlockingTransport, iter_sync, run_sync
+from .volumes import VolumeCalls
 
 
 class _OverBlockingTransport(AsyncClient):
     _transport = BlockingTransport
 
 
-class Client(BatchCalls, TemplateCalls, GovernanceCalls, AdminCalls):
+class Client(BatchCalls, TemplateCalls, VolumeCalls, GovernanceCalls, AdminCalls):
     """A connection to a fleet, safe to share between threads.
 
     With no `url` and no SANDFLEET_URL it uses the embedded fleet, which starts on demand. `ca_file` names
     the certificates to trust for an https server. Calls retry for `patience` seconds while the server is
     unreachable.
+
+    `untrusted` names a stranger, such as a pull request, whose jobs this client submits. They then save no
+    volume, have groups of their own, and get no local file from outside the working folder.
     """
 
     _async: AsyncClient
@@ -45,8 +49,11 @@ class Client(BatchCalls, TemplateCalls, GovernanceCalls, AdminCalls):
         token: str | None = None,
         ca_file: str | Path | None = None,
         patience: float = 120.0,
+        untrusted: str | None = None,
     ) -> None:
-        self._async = _OverBlockingTransport(url, token=token, ca_file=ca_file, patience=patience)
+        self._async = _OverBlockingTransport(
+            url, token=token, ca_file=ca_file, patience=patience, untrusted=untrusted
+        )
 
     def __enter__(self) -> Self:
         return self
@@ -129,6 +136,20 @@ class Client(BatchCalls, TemplateCalls, GovernanceCalls, AdminCalls):
     ) -> Generator[JobStatus, None, None]:
         """The tenant's recent jobs, newest first, without their output and artifacts."""
         return iter_sync(self._async.jobs(state=state, labels=labels, limit=limit, batch=batch))
+
+    def wait_all(self, ids: Iterable[str], timeout: float | None = None) -> dict[str, JobStatus]:
+        """The final status of each job, by id and in the order given.
+
+        A failed job is a result. After `timeout` seconds in all it raises `WaitTimeout`, and the jobs go on.
+        """
+        return run_sync(self._async.wait_all(ids, timeout))
+
+    def cancel_jobs(self, *, labels: Mapping[str, str]) -> list[str]:
+        """Ask every unfinished job that has all these labels to stop, and return their ids, newest first.
+
+        It does not wait for them to end. Giving no label is an error.
+        """
+        return run_sync(self._async.cancel_jobs(labels=labels))
 
     def sandbox(
         self, *, on_waiting: Callable[[str], object] | None = None, **fields: Unpack[SandboxOptions]

@@ -15,6 +15,7 @@ from urllib.parse import quote
 from .errors import InvalidRequest, NotFound, Unavailable, Undelivered, WaitTimeout
 from .models.results import Artifact, JobStatus, LogChunk, Result, missing_artifacts
 from .transfer.download_folder import DownloadFolder
+from .transfer.untrusted import check_target
 from .transport.connections import iter_sync, run_sync
 from .transport.session import LONG_POLL, ApiSession, Retries, deadline_after, route_of
 
@@ -52,8 +53,7 @@ class AsyncJob:
             if status.done:
                 return status
             if time.monotonic() >= deadline:
-                why = f" ({status.waiting})" if status.waiting else ""
-                raise WaitTimeout(f"job {self.id} is still {status.state} after {timeout:g} s{why}")
+                raise still_waiting(status, timeout or 0)
 
     async def tether(self, grace: float) -> None:
         """Wait for the end, and have the job cancelled if this call goes away for `grace` seconds."""
@@ -100,6 +100,8 @@ class AsyncJob:
 
     async def download(self, folder: str | os.PathLike[str], *, outside_links: bool = False) -> list[Path]:
         """Write the artifacts of an ended job into `folder`. If one is missing, it raises `Undelivered`."""
+        if self._session.untrusted:
+            check_target(self._session.untrusted, Path(folder))
         status, target = await self.status(), DownloadFolder(Path(folder), outside_links=outside_links)
         if not status.done:
             raise InvalidRequest(f"job {self.id} is still {status.state}; wait for it before you download")
@@ -152,6 +154,11 @@ class AsyncJob:
                 return
             except Unavailable as error:
                 await retries.after(error)
+
+
+def still_waiting(status: JobStatus, timeout: float) -> WaitTimeout:
+    why = f" ({status.waiting})" if status.waiting else ""
+    return WaitTimeout(f"job {status.id} is still {status.state} after {timeout:g} s{why}")
 
 
 def _log_start(follow: bool, attempt: int | None, all_attempts: bool) -> str | None:

@@ -1,5 +1,6 @@
 """How GitHub's runner reads a step's output, and runs the steps of our Action."""
 
+import json
 import re
 import tempfile
 from pathlib import Path
@@ -40,3 +41,23 @@ def run_action(inputs, env, temp, execute):
                 name, _, value = line.partition("=")
                 values[f"steps.{step['id']}.outputs.{name}"] = value
     return steps, {name: expand(about["value"], values) for name, about in ACTION["outputs"].items()}
+
+
+OURS, FORK = {"id": 1, "full_name": "acme/app"}, {"id": 2, "full_name": "stranger/app"}
+
+
+def pull_request(head, number=12):
+    return {"pull_request": {"number": number, "head": {"ref": "main", "repo": head}, "base": {"repo": OURS}}}
+
+
+def workflow_run(head, started_by, pull_requests=()):
+    about = {"id": 5, "event": started_by, "head_branch": "main", "pull_requests": list(pull_requests)}
+    return {"workflow_run": {**about, "head_repository": head, "repository": OURS}}
+
+
+def event(folder, name, payload):
+    """The variables by which a runner tells its steps what started the run."""
+    with tempfile.NamedTemporaryFile("w", dir=folder, delete=False) as file:
+        json.dump({"repository": OURS, **payload}, file)
+    run = {"GITHUB_REPOSITORY": OURS["full_name"], "GITHUB_RUN_ID": "7"}
+    return {"GITHUB_EVENT_NAME": name, "GITHUB_EVENT_PATH": file.name, **run}

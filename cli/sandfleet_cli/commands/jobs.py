@@ -10,7 +10,7 @@ from sandfleet import Client, InvalidRequest, JobStatus, Undelivered, WaitTimeou
 from sandfleet.models.results import missing_artifacts
 from sandfleet.models.units import format_size
 
-from ..console.follow import denials, exit_code, print_logs, report_end, report_skipped
+from ..console.follow import denials, exit_code_of_all, print_logs, report_end, report_skipped
 from ..console.output import (
     FLEET_FAILED,
     TIMED_OUT,
@@ -29,6 +29,8 @@ from ..options.common import Limit, duration, option
 from ..options.job import OutsideLinks, pairs
 
 commands = typer.Typer()
+
+_CANCEL_WAIT = 30.0
 
 Id = Annotated[str, typer.Argument(metavar="ID", help="The job's id.")]
 
@@ -75,6 +77,9 @@ def show(job_id: Id, json: Json = False) -> None:
         "priority": job.priority,
         "labels": " ".join(f"{name}={value}" for name, value in job.labels.items()),
         "batch": job.batch,
+        "name": job.name,
+        "needs": " ".join(job.needs),
+        "group": job.group,
         "attempts": job.attempts,
         **{
             f"attempt {ended.attempt}": f"{ended.outcome} on {ended.worker}: "
@@ -97,22 +102,37 @@ def show(job_id: Id, json: Json = False) -> None:
     print_fields(job, json, fields)
 
 
-@commands.command(epilog="Example: sandfleet wait $id --timeout 5m")
+def _state(status: JobStatus) -> str:
+    return "skipped" if status.skipped else status.state
+
+
+def _print_states(statuses: list[JobStatus], json: bool) -> None:
+    report(statuses, "\n".join(f"{each.id} {_state(each)}" for each in statuses) or None, json)
+
+
+@commands.command(epilog="Example: sandfleet wait $lint $test --timeout 5m")
 def wait(
-    job_id: Id,
-    timeout: Annotated[str | None, option("TIME", "Give up with 124, and leave the job running.")] = None,
+    job_ids: Annotated[list[str], typer.Argument(metavar="ID...", help="The jobs' ids.")],
+    timeout: Annotated[str | None, option("TIME", "Give up with 124, and leave the jobs running.")] = None,
     json: Json = False,
 ) -> int:
-    """Wait for a job to end, and exit as `run` would."""
-    seconds = None if timeout is None else duration("--timeout", timeout)
+    """Wait for all the jobs to end, and exit as `run` would for the first that failed.
+
+    If none failed but one was cancelled, it exits 130. For several ids, --json prints a list.
+    """
+    fleet, seconds = Client(), None if timeout is None else duration("--timeout", timeout)
     try:
-        status = Client().job(job_id).wait_status(seconds)
+        ended = list(fleet.wait_all(job_ids, seconds).values())
     except WaitTimeout as error:
         notice(str(error))
         return TIMED_OUT
-    report_end(status)
-    report(status, status.state, json)
-    return exit_code(status)
+    for status in ended:
+        report_end(status)
+    if len(job_ids) == 1:
+        report(ended[0], ended[0].state, json)
+    else:
+        _print_states(ended, json)
+    return exit_code_of_all(fleet, ended)
 
 
 @commands.command(epilog="Example: sandfleet logs -f $id")
@@ -126,21 +146,40 @@ def logs(
     return print_logs(job_id, Client().job(job_id).logs(follow, attempt=attempt, notices=True), json)
 
 
-@commands.command(epilog="Example: sandfleet cancel $id")
+@commands.command(epilog="Example: sandfleet cancel --label branch=topic")
 def cancel(
-    job_id: Annotated[str, typer.Argument(metavar="ID", help="Of a job or a batch.")], json: Json = False
+    job_id: Annotated[str | None, typer.Argument(metavar="[ID]", help="Of a job or a batch.")] = None,
+    label: Annotated[
+        list[str] | None, option("K=V", "Every unfinished job that has all of these.", "-l", "--label")
+    ] = None,
+    json: Json = False,
 ) -> None:
-    """Cancel a job and print the state in which it ended, or cancel what is left of a batch."""
+    """Cancel a job, what is left of a batch, or jobs by label, and print the state in which each ended."""
+    if label and job_id is None:
+        return _print_states(_cancel_labelled(pairs("--label", label)), json)
+    if label or job_id is None:
+        raise InvalidRequest("give either an id or --label, as in: sandfleet cancel --label branch=topic")
     if job_id.startswith("bat_"):
         batch = Client().cancel_batch(job_id)
         return report(batch, batch.state, json)
     job = Client().job(job_id)
     status = job.cancel()
     try:
-        status = job.wait_status(30)
+        status = job.wait_status(_CANCEL_WAIT)
     except WaitTimeout:
         notice("the job will end as soon as its worker answers, or loses its lease")
     return report(status, status.state, json)
+
+
+def _cancel_labelled(labels: dict[str, str]) -> list[JobStatus]:
+    fleet = Client()
+    if not (ids := fleet.cancel_jobs(labels=labels)):
+        notice("no unfinished job has these labels")
+    try:
+        return list(fleet.wait_all(ids, _CANCEL_WAIT).values())
+    except WaitTimeout:
+        notice("the rest will end as soon as their workers answer, or lose their leases")
+        return [fleet.job(job_id).status() for job_id in ids]
 
 
 @commands.command(epilog="Example: sandfleet artifacts $id --out out")

@@ -12,7 +12,7 @@ from sandfleet import HostError, InvalidRequest, Job, JobStatus, SandfleetError,
 
 from ..connect import client_for_new_work
 from ..console.attempt_output import in_ci
-from ..console.follow import OutputPrinter, exit_code, follow, report_end
+from ..console.follow import OutputPrinter, exit_code_of_all, follow, report_end
 from ..console.output import FLEET_FAILED, Json, notice, report
 from ..options.common import duration, option
 from ..options.job import OutsideLinks, takes_a_job
@@ -48,7 +48,8 @@ def run(
 
     Shows its output live, and exits with its exit code. Exits 124 on a timeout, 130 if it is cancelled,
     and 125 if the job is invalid, the fleet failed, or the command succeeded but its output, an artifact or
-    its frozen VM was not delivered. Ctrl-C and SIGTERM cancel the job.
+    its frozen VM was not delivered. A job that is skipped although all before it went well, as with
+    --when failure, exits 0. Ctrl-C and SIGTERM cancel the job.
     """
     grace, fleet = _grace(tether), client_for_new_work()
 
@@ -74,7 +75,7 @@ def run(
     downloaded = not (out and status.artifacts) or _download(fleet.job(status.id), status, out, outside_links)
     mixed = status.state == "succeeded" and printer.mixed_attempts(status.id)
     report(status, None, json)
-    return exit_code(status) or (FLEET_FAILED if mixed or not downloaded else 0)
+    return exit_code_of_all(fleet, [status]) or (FLEET_FAILED if mixed or not downloaded else 0)
 
 
 def _grace(tether: str | None) -> float | None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Literal
 
-from sandfleet import Client, Job, JobStatus, LogChunk, SandfleetError
+from sandfleet import Client, Job, JobStatus, LogChunk, NotFound, SandfleetError, WaitTimeout
 from sandfleet.models.results import PAST_THE_LOG_LIMIT
 
 from .attempt_output import MIXED, AttemptOutput
@@ -25,6 +25,28 @@ def exit_code(status: JobStatus) -> int:
     success = FLEET_FAILED if status.undelivered else 0
     fixed = {"succeeded": success, "timed_out": TIMED_OUT, "cancelled": CANCELLED, "errored": FLEET_FAILED}
     return fixed.get(status.state, status.exit_code or 1)
+
+
+def exit_code_of_all(fleet: Client, ended: list[JobStatus]) -> int:
+    """That of the first job that failed, else of a cancelled one.
+
+    A skipped job counts as cancelled if a job before it went wrong, and as a success if it was not needed.
+    """
+    codes = (exit_code(status) for status in ended if status.state != "cancelled")
+    return next(filter(None, codes), 0) or (0 if _all_went_well(fleet, ended) else CANCELLED)
+
+
+def _all_went_well(fleet: Client, jobs: list[JobStatus]) -> bool:
+    seen = {job.id for job in jobs}
+    while all(job.state == "succeeded" or job.skipped for job in jobs):
+        if not (parents := {parent for job in jobs if job.skipped for parent in job.needs} - seen):
+            return True
+        seen |= parents
+        try:
+            jobs = list(fleet.wait_all(parents, 0).values())
+        except (NotFound, WaitTimeout):  # one is removed or still runs, so it is not known to be a success
+            break
+    return False
 
 
 class OutputPrinter:

@@ -187,6 +187,11 @@ class JobPage(ResponseModel):
     next: str | None = Field(None, description="Pass as `cursor` for older jobs; null on the last page")
 
 
+class CancelledPage(ResponseModel):
+    ids: list[str] = Field(description="The jobs that were asked to stop, newest first")
+    next: str | None = Field(None, description="Pass as `cursor` to go on; null once all have been seen")
+
+
 @dataclass(frozen=True, slots=True)
 class LogChunk:
     """A piece of output. A `notice` is a line from the fleet, such as a build step or a restart."""

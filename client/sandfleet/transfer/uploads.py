@@ -3,12 +3,13 @@
 from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from ..errors import NotFound
 from ..models.spec import UPLOAD, JobSpec
 from ..transport.session import ApiSession
-from . import inputs, packing
+from . import inputs, packing, untrusted
 from .packing import LocalInput
 from .shared_inputs import SharedInputs
 
@@ -16,12 +17,16 @@ from .shared_inputs import SharedInputs
 async def upload_inputs(
     session: ApiSession, fields: Mapping[str, Any], shared: SharedInputs | None
 ) -> JobSpec:
-    job, uploads = inputs.draft(fields, shared.folders if shared else None)
+    origin, folders = session.untrusted, shared.folders if shared else inputs.FolderOptions()
+    job, uploads = inputs.draft(fields, untrusted.checking_checkouts(origin, folders) if origin else folders)
     for local in uploads:
+        if origin and isinstance(local.content, Path):
+            untrusted.check_source(origin, local.content)
         local.entry["source"] = await (
             _upload_once(session, local, shared) if shared else upload(session, local)
         )
-    return JobSpec.parse(job)
+    spec = JobSpec.parse(job)
+    return untrusted.confine(origin, spec) if origin else spec
 
 
 async def _upload_once(session: ApiSession, local: LocalInput, shared: SharedInputs) -> str:

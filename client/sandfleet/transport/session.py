@@ -91,7 +91,9 @@ class ApiSession:
         token: str | None,
         ca_file: str | Path | None,
         patience: float,
+        untrusted: str | None = None,
     ) -> None:
+        self.untrusted = untrusted
         url = url or config.setting("url")
         self._home = None if url else config.home()
         self._base = _base_url(url) if url else "http://embedded"
@@ -165,7 +167,7 @@ class ApiSession:
     async def pages(
         self, kind: str, model: type[Model], limit: int | None, **params: Any
     ) -> AsyncGenerator[Model, None]:
-        """The entries of the listing of `jobs`, `batches`, `sandboxes` or `snapshots`."""
+        """The entries of the listing of `jobs`, `batches`, `sandboxes`, `snapshots` or `volumes`."""
         cursor, left = None, math.inf if limit is None else limit
         while left > 0:
             paging = {"limit": min(left, 100), "cursor": cursor}

@@ -1,5 +1,6 @@
 """The GitHub Action, with its steps run as the runner would."""
 
+import json
 import os
 import shutil
 import signal
@@ -10,9 +11,18 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.support.checkouts import repository
+from tests.support.checkouts import repository, write
 from tests.support.cluster import Cluster, clean_environment
-from tests.support.github import ACTION, commands_in, run_action
+from tests.support.github import (
+    ACTION,
+    FORK,
+    OURS,
+    commands_in,
+    event,
+    pull_request,
+    run_action,
+    workflow_run,
+)
 from tests.support.guides import CHECKOUT, blocks, run_script
 
 SMALL = {"template": "base", "flags": "--memory=128M\r\n\n  --disk=256M\n"}
@@ -28,9 +38,10 @@ def action(embedded, project, tmp_path):
     def execute(script, env):
         return run_script(script, env=env, cwd=project, check=False)
 
-    def action(inputs, execute=execute):
-        (_, stage, _), outputs = run_action(inputs, embedded.env | {"GITHUB_RUN_ID": "7"}, tmp_path, execute)
-        return stage, outputs["id"]
+    def action(inputs, execute=execute, *, on=None, output="id"):
+        env = embedded.env | (on or {"GITHUB_RUN_ID": "7"})
+        (_, stage, _), outputs = run_action(inputs, env, tmp_path, execute)
+        return stage, outputs[output]
 
     return action
 
@@ -43,7 +54,7 @@ def test_actionlint_accepts_the_action_and_its_uses(project):
     inputs = {name: {"type": "string"} for name in ACTION["inputs"]}
     steps = {
         "action": ACTION["runs"]["steps"],
-        "guide": yaml.safe_load(blocks("docs/guides/ci.md", "yaml")[0]),
+        "guide": yaml.safe_load(blocks("docs/guides/ci.md", "yaml")[-1]),
     }
     jobs = {name: {"runs-on": "ubuntu-latest", "steps": each} for name, each in steps.items()}
     wrapped = yaml.safe_dump({"on": {"workflow_call": {"inputs": inputs}}, "jobs": jobs})
@@ -84,6 +95,8 @@ def test_artifacts_named_in_flags_are_downloaded_and_a_missing_one_fails_the_ste
     ("inputs", "says"),
     [
         ({"run": " \n"}, "'run' is empty"),
+        ({"run": "true", "pipeline": "a.yaml"}, "not both"),
+        ({"run": "true", "supersede": "maybe"}, "true or false"),
         ({"run": "true", "flags": "true"}, "--name=value"),
         ({"run": "true", "timeout": "1m", "flags": "--timeout=2m"}, "--timeout is given 2 times"),
         ({"run": "true", "url": "fleet.test"}, "must start with http"),
@@ -92,6 +105,65 @@ def test_artifacts_named_in_flags_are_downloaded_and_a_missing_one_fails_the_ste
 def test_wrong_inputs_fail_the_step(action, inputs, says):
     stage, job = action(inputs)
     assert (stage.returncode, says in stage.stderr, job) == (125, True, "")
+
+
+def test_a_fork_reads_a_cache_but_saves_none_and_supersedes_only_its_own_jobs(action, project, sdk, tmp_path):
+    def stage(on, script, **inputs):
+        done, _ = action({**SMALL, "run": script, "cache": "deps:/deps", **inputs}, on=on)
+        assert done.returncode == 0, done.stderr
+        return done
+
+    def waiting_in(group):
+        return sdk.submit("true", template="base", group=group, delay="1h")
+
+    stage(event(tmp_path, "pull_request", pull_request(OURS)), "echo good > /deps/lib")
+    trusted, own, other = map(
+        waiting_in, ["main", "untrusted:acme/app#12:main", "untrusted:acme/app#13:main"]
+    )
+    forks = event(tmp_path, "pull_request_target", pull_request(FORK))
+    done = stage(forks, "cat /deps/lib; echo bad > /deps/lib", group="main", supersede="true")
+    assert (done.stdout, "the cache deps is read and not saved" in done.stderr) == ("good\n", True)
+
+    job = {"name": "a", "command": "cp /deps/lib .; echo bad > /deps/lib", "artifacts": "lib"}
+    job |= {"volumes": "deps:/deps:cache:save=true", "group": "main", "supersede": True}
+    write(project, {"pipeline.yaml": yaml.safe_dump([job])})
+    forks = event(tmp_path, "workflow_run", workflow_run(FORK, "pull_request"))
+    done, results = action({**SMALL, "pipeline": "pipeline.yaml"}, on=forks, output="results")
+    assert (done.returncode, (project / "out/a/lib").read_text()) == (0, "good\n"), done.stderr
+    assert json.loads(Path(results).read_text())["state"] == "succeeded"
+
+    assert sdk.volume("deps").version == 1
+    assert [job.status().state for job in (trusted, own, other)] == ["queued", "cancelled", "queued"]
+    trusted.cancel(), other.cancel()
+
+
+@pytest.mark.parametrize(
+    ("inputs", "says"),
+    [
+        ({"run": "true", "volumes": "releases:/r"}, "cannot write the volume releases"),
+        ({"run": "true", "flags": "--file=job.yaml"}, "cannot write the volume releases"),
+        ({"pipeline": "jobs.jsonl"}, "outside the working folder"),
+    ],
+)
+def test_a_fork_gets_no_exclusive_volume_and_none_of_the_runners_files(
+    action, project, tmp_path, inputs, says
+):
+    write(tmp_path, {"token": "the runner's"})
+    line = json.dumps({"command": "cat token", "inputs": ["../token"]})
+    write(project, {"job.yaml": "volumes: [{name: releases, path: /r}]", "jobs.jsonl": line})
+    stage, job = action(inputs, on=event(tmp_path, "pull_request_target", pull_request(FORK)))
+    assert (stage.returncode, says in stage.stderr, job) == (125, True, ""), stage.stderr
+
+
+@pytest.mark.full
+def test_it_runs_the_guides_pipeline_and_gives_a_job_the_history(action, project):
+    test = "import unittest\nclass It(unittest.TestCase):\n    def test_it(self): pass\n"
+    write(project, {"pipeline.yaml": blocks("docs/guides/ci.md", "yaml")[0], "test_it.py": test})
+    stage, _ = action({"pipeline": "pipeline.yaml", "group": "guide", "supersede": "true"})
+    assert stage.returncode == 0, stage.stderr
+    assert "Ran 1 test" in (project / "out/test/report.txt").read_text()
+    stage, _ = action({"run": "git rev-list --count HEAD", "git-history": "all"})
+    assert stage.stdout == "1\n", stage.stderr
 
 
 def test_the_runners_sigint_to_the_steps_shell_cancels_the_job(action, project, sdk):

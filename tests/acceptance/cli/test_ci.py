@@ -11,7 +11,7 @@ from tests.support.checkouts import git, repository, write
 from tests.support.cluster import SMALL_FLAGS
 from tests.support.embedded import assert_one_message, running
 from tests.support.github import commands_in
-from tests.support.guides import CHECKOUT, run_guide, run_script
+from tests.support.guides import CHECKOUT, blocks, run_guide, run_script
 
 WAITS = "echo $SANDFLEET_JOB_ID; sleep 6000"
 PROJECT = {
@@ -29,15 +29,26 @@ def test_the_guide_runs(embedded, tmp_path):
 @pytest.mark.full
 def test_the_scripts_of_the_gitlab_example_run_each_in_a_folder_of_its_own(embedded, tmp_path):
     pipeline = yaml.safe_load((CHECKOUT / "examples/ci/gitlab.yml").read_text())
-    folder = repository(tmp_path / "0", PROJECT)
-    for number, job in enumerate(map(pipeline.get, pipeline["stages"]), 1):
-        script = "\n".join(pipeline["default"]["before_script"] + job["script"])
-        run_script(script, env=embedded.env | {"CI": "true"}, cwd=folder)
-        (following := tmp_path / str(number)).mkdir()
-        for path in job["artifacts"]["paths"]:
-            (folder / path).rename(following / path)
-        folder = following
-    assert "Ran 1 test" in (folder / "out/report.txt").read_text()
+    files = {"requirements.txt": "", "pipeline.yaml": blocks("docs/guides/ci.md", "yaml")[0]}
+    env = embedded.env | {"CI": "true", "GROUP": "acme/app/main"}
+    for name in pipeline["stages"]:
+        if pipeline[name].get("variables", {}).get("GIT_STRATEGY") != "none":
+            repository(tmp_path / name, PROJECT | files)
+        else:
+            write(tmp_path / name, {"build.id": (tmp_path / "build/build.id").read_text()})
+        script = "\n".join(pipeline["default"]["before_script"] + pipeline[name]["script"])
+        run_script(script, env=env, cwd=tmp_path / name)
+        assert all((tmp_path / name / path).exists() for path in pipeline[name]["artifacts"]["paths"])
+    for report in ("test/out/report.txt", "pipeline/out/test/report.txt"):
+        assert "Ran 1 test" in (tmp_path / report).read_text()
+
+
+def test_a_merge_request_from_a_fork_cannot_write_a_volume(embedded, tmp_path):
+    fork = {"CI_MERGE_REQUEST_IID": "3", "CI_MERGE_REQUEST_PROJECT_ID": "1"}
+    fork["CI_MERGE_REQUEST_SOURCE_PROJECT_ID"] = "2"
+    for command in ("submit --volume v:/v true", "sandbox create --volume v:/v", "volume cp . v:"):
+        done = run_script(f"sandfleet {command}", env=embedded.env | fork, cwd=tmp_path, check=False)
+        assert (done.returncode, "cannot write the volume v" in done.stderr) == (125, True), done.stderr
 
 
 def test_a_checkout_arrives_as_make_needs_it_and_a_fresh_clone_is_not_sent_again(embedded, tmp_path):

@@ -31,6 +31,7 @@ ROUTES = {
     ("POST", "/v1/jobs"): Case("submit", 422),
     ("GET", "/v1/jobs"): Case("member", 200),
     ("POST", "/v1/jobs/wait"): Case("member", 404),
+    ("POST", "/v1/jobs/cancel"): Case("submit", 200, {"json": {"labels": {"run": "7"}}}),
     ("GET", "/v1/jobs/{job_id}"): Case("member", 404, {"params": {"wait": 1}}),
     ("POST", "/v1/jobs/{job_id}/cancel"): Case("submit", 404),
     ("POST", "/v1/jobs/{job_id}/tether"): Case("submit", 404, {"params": {"grace": 1}}),

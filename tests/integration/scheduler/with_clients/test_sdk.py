@@ -218,3 +218,36 @@ async def test_a_map_reads_a_shared_input_once_and_a_changed_one_again(sdk, pupp
 
     assert len(await rest(sdk.map(jobs()))) == 10
     assert len(packed) == 2
+
+
+async def test_wait_all_gives_every_job_in_the_order_asked(sdk, api, worker):
+    first, second = await api.submit(), await api.submit()
+    await worker.run(second, outcome=Outcome("failed", exit_code=3))
+    with pytest.raises(WaitTimeout, match=f"job {first} is still queued after 0.05 s"):
+        await call(sdk.wait_all, [second, first], 0.05)
+    for wrong in ("job_" + "0" * 25, "sbx_1", "../x"):
+        with pytest.raises(NotFound):
+            await call(sdk.wait_all, [first, wrong])
+    waiting = asyncio.ensure_future(call(sdk.wait_all, [first, second, first]))
+    await worker.run(first)
+    assert [(id, job.state) for id, job in (await waiting).items()] == [
+        (first, "succeeded"),
+        (second, "failed"),
+    ]
+
+
+async def test_cancel_jobs_takes_all_that_have_every_label_and_no_others(sdk, api, connect):
+    labels = {"run": "7", "a=b": "c=d"}
+    other = await connect("other")
+    foreign, partly = await other.submit(labels=labels), await api.submit(labels={"run": "7"})
+    batch = (await api.json("POST", "/v1/batches", json={}))["id"]
+    items = [{"job": job} for job in numbered(205, labels=labels)]
+    ids = (await api.json("POST", f"/v1/batches/{batch}/jobs", json={"items": items}))["ids"]
+    await api.json("POST", f"/v1/jobs/{ids.pop()}/cancel")
+    with pytest.raises(InvalidRequest, match="labels"):
+        await call(sdk.cancel_jobs, labels={})
+
+    assert await call(sdk.cancel_jobs, labels=labels) == ids[::-1]
+    assert {job.state for job in (await call(sdk.wait_all, ids, 0)).values()} == {"cancelled"}
+    assert [(await other.job(foreign))["state"], (await api.job(partly))["state"]] == ["queued"] * 2
+    assert await call(sdk.cancel_jobs, labels=labels) == []

@@ -8,9 +8,9 @@ from pydantic import Field
 from starlette.convertors import StringConvertor, register_url_convertor
 
 from sandfleet.models.fleet import Prune, Pruned
-from sandfleet.models.results import JobPage, JobStatus, ResponseModel, State
-from sandfleet.models.spec import JobSpec
-from sandfleet.models.validation import RequestModel
+from sandfleet.models.results import CancelledPage, JobPage, JobStatus, ResponseModel, State
+from sandfleet.models.spec import JobSpec, Short
+from sandfleet.models.validation import CString, RequestModel
 
 from ....scheduling.removal import Pruner
 from ...auth import Admin, Member, Submitter
@@ -22,7 +22,7 @@ from ...services import Admission, Shared
 
 
 class _JobId(StringConvertor):
-    regex = "(?!(?:wait|check)$)[^/]+"  # those paths are other routes'
+    regex = "(?!(?:wait|check|cancel)$)[^/]+"  # those paths are other routes'
 
 
 register_url_convertor("job_id", _JobId())
@@ -30,11 +30,17 @@ router = APIRouter(tags=["jobs"])
 log = structlog.get_logger()
 
 _LONGEST_WAIT = 300
+_CANCELLED_AT_ONCE = 200
 
 
 class WaitFor(RequestModel):
     ids: list[Annotated[str, Field(pattern=r"^job_[a-z0-9_]{1,60}$")]] = Field(min_length=1, max_length=1000)
     wait: float = Field(0, ge=0, le=_LONGEST_WAIT, description="Seconds to wait for the first to end")
+
+
+class CancelByLabel(RequestModel):
+    labels: dict[Short, CString] = Field(min_length=1, max_length=64, description="All must match")
+    cursor: str | None = Field(None, pattern=r"^[0-9]{1,15}$", description="The `next` of the answer before")
 
 
 class Ended(ResponseModel):
@@ -73,6 +79,26 @@ async def wait_for_jobs(request: WaitFor, caller: Member, services: Shared) -> E
         if (size := size + len(status.model_dump_json())) >= PAGE_BYTES:
             break
     return Ended(jobs=jobs, more=max(size, sum(record.size for record in records)) >= PAGE_BYTES)
+
+
+@router.post("/jobs/cancel")
+async def cancel_jobs(request: CancelByLabel, caller: Submitter, services: Shared) -> CancelledPage:
+    """Cancel the unfinished jobs that have all these labels. Ask again while `next` is set.
+
+    The newest go first, so none starts because a job that it waits for has just been cancelled.
+    """
+    jobs, wanted = services.ledger.jobs, request.labels.items()
+
+    async def read(ids: list[str]) -> dict[str, str]:
+        found = filter(None, (await jobs.read(caller.tenant, ids)).values())
+        return {each.id: each.id for each in found if not each.done and wanted <= each.labels.items()}
+
+    indexes = services.ledger.indexes
+    ids, cursor = await page(indexes, caller.tenant, "jobs", read, _CANCELLED_AT_ONCE, request.cursor)
+    for job_id in ids:
+        await take_turn()
+        await jobs.cancel(caller.tenant, job_id, actor=caller.name)
+    return CancelledPage(ids=ids, next=cursor)
 
 
 @router.get("/jobs/{job_id:job_id}")
