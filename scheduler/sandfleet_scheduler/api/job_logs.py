@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -80,9 +81,10 @@ class JobLogReader:
             self._checked = now
             await self.caller.recheck(self.services.ledger.tokens)
             yield self._event("alive")
-        if now - self._opened >= _EXPLAIN_AFTER and not (record.not_before or record.worker):
+        between_attempts = record.not_before and record.attempts
+        if now - self._opened >= _EXPLAIN_AFTER and not (between_attempts or record.worker):
             why = await self.services.view.why_waiting(record, max_age=1.0)
-            cause = why and why.partition(", behind")[0]  # the place in the queue changes too often
+            cause = why and re.split(", behind|, which ends in", why)[0]  # the rest changes too often
             if why and cause != self._waiting:
                 self._waiting = cause
                 yield self._event("notice", f"{'held' if record.state == 'held' else 'queued'}: {why}")
