@@ -16,8 +16,10 @@ from .models.batches import (
     error_of,
     in_requests,
     job_json,
+    unknown_name,
 )
 from .models.results import JobStatus, Result
+from .models.spec import JobSpec, is_id
 from .transfer.shared_inputs import SharedInputs
 from .transport.session import LONG_POLL
 
@@ -40,6 +42,7 @@ class _JobSource:
         self._shared = SharedInputs(watch=True)
         self._occurrences: Counter[str] | None = Counter() if named else None
         self._read, self._stride = 0, 1
+        self._names: dict[str, int] = {}
         self.ready: deque[BatchEntry] = deque()  # kept over a refusal, as a stream can be read only once
         self.drained = False
 
@@ -60,6 +63,7 @@ class _JobSource:
         try:
             spec = await self._client.prepare(fields, shared=self._shared)
             check_repeatable(spec, self._repeat)
+            self._check_names(spec)
         except (InvalidRequest, Forbidden, Conflict, TooLarge) as error:
             raise _with_index(self._read, error) from None
         first = occurrence = self._read * self._repeat
@@ -69,6 +73,16 @@ class _JobSource:
         job = job_json(spec)
         self.ready.extend(BatchEntry(first + n, job, occurrence + n) for n in range(self._repeat))
         self._read += 1
+
+    def _check_names(self, spec: JobSpec) -> None:
+        """In a continued batch, the server would take a name that comes later for a job of the last run."""
+        for parent in spec.parents:
+            if not is_id(parent) and parent not in self._names:
+                raise InvalidRequest(
+                    f"parents must come first, and so far {unknown_name(parent, self._names)}"
+                )
+        if spec.name and (first := self._names.setdefault(spec.name, self._read)) != self._read:
+            raise InvalidRequest(f"the job at index {first} has the name {spec.name!r} too")
 
 
 def _with_index(index: int, error: SandfleetError) -> SandfleetError:

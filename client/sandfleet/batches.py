@@ -39,7 +39,7 @@ class AsyncBatchCalls:
         return await self._session.fetch(sandfleet.BatchStatus, "POST", "/v1/batches", body=spec.model_dump())
 
     async def add_to_batch(self, id: str, entries: Sequence[sandfleet.BatchEntry]) -> sandfleet.Receipt:
-        """Queue the entries in one request, up to the first that is refused."""
+        """Queue the entries in one request, up to the first that is refused. Send parents first."""
         return sandfleet.Receipt.model_validate(await self._send_entries(_route(id, "/jobs"), entries))
 
     async def check_jobs(self, entries: Sequence[sandfleet.BatchEntry]) -> sandfleet.Refusal | None:
@@ -94,7 +94,7 @@ class BatchCalls:
         return run_sync(self._async.open_batch(name=name, concurrency=concurrency, max_errors=max_errors))
 
     def add_to_batch(self, id: str, entries: Sequence[sandfleet.BatchEntry]) -> sandfleet.Receipt:
-        """Queue the entries in one request, up to the first that is refused."""
+        """Queue the entries in one request, up to the first that is refused. Send parents first."""
         return run_sync(self._async.add_to_batch(id, entries))
 
     def check_jobs(self, entries: Sequence[sandfleet.BatchEntry]) -> sandfleet.Refusal | None:

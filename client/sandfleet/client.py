@@ -110,7 +110,7 @@ class Client(BatchCalls, TemplateCalls, GovernanceCalls, AdminCalls):
 
         Each job is a mapping like `JobFields`. At most `window` jobs are submitted and not yet yielded, and
         closing the iterator cancels those. A batch with a `name` continues: what has finished under that
-        name does not run again.
+        name does not run again. A job can refer to one before it by that job's `name`.
         """
         batch: dict[str, Any] = {"name": name, "concurrency": concurrency, "max_errors": max_errors}
         return iter_sync(self._async.map(jobs, ordered=ordered, window=window, repeat=repeat, **batch))

@@ -11,7 +11,9 @@ from sandfleet.models.spec import JobSpec
 
 _SCHEMA = """
 PRAGMA journal_mode = OFF;
-CREATE TABLE lines (ordinal INTEGER PRIMARY KEY, number INTEGER, occurrence INTEGER, job TEXT);
+CREATE TABLE lines (
+    ordinal INTEGER PRIMARY KEY, place INTEGER UNIQUE, number INTEGER, occurrence INTEGER, job TEXT
+);
 CREATE TABLE contents (content TEXT PRIMARY KEY, lines INTEGER) WITHOUT ROWID;
 CREATE TABLE keys (key TEXT PRIMARY KEY, content TEXT, number INTEGER) WITHOUT ROWID;
 CREATE TABLE items (position INTEGER PRIMARY KEY, id TEXT, waiting INTEGER);
@@ -27,10 +29,16 @@ def scratch_database(schema: str) -> sqlite3.Connection:
     return database
 
 
+def job_label(place: int, name: str | None) -> str:
+    """For a job's group and folder. No name has a `#`."""
+    return name or f"#{place + 1}"
+
+
 class PlannedRun(NamedTuple):
     """One run of one line."""
 
-    position: int
+    position: int  # in the order of submission
+    place: int  # of its job among those of the file, from 0
     line: int
     repeat: int  # from 1
     job_id: str  # empty until it is submitted
@@ -53,7 +61,8 @@ class BatchPlan:
     def digest(self) -> str:
         return self._digest.hexdigest()
 
-    def add(self, number: int, spec: JobSpec) -> None:
+    def add(self, place: int, number: int, spec: JobSpec) -> None:
+        """Jobs are submitted in the order in which they are added."""
         run, content = self._database.execute, spec.content
         check_repeatable(spec, self.repeat)
         if key := spec.idempotency_key:
@@ -63,9 +72,8 @@ class BatchPlan:
                 raise InvalidRequest(f"line {line} has the same idempotency key, and other content")
         [equal] = run("SELECT lines FROM contents WHERE content = ?", (content,)).fetchone() or [0]
         run("REPLACE INTO contents VALUES (?, ?)", (content, equal + 1))
-        run(
-            "INSERT INTO lines VALUES (?, ?, ?, ?)", (self.lines, number, equal * self.repeat, job_json(spec))
-        )
+        row = self.lines, place, number, equal * self.repeat, job_json(spec)
+        run("INSERT INTO lines VALUES (?, ?, ?, ?, ?)", row)
         self._digest.update(content.encode())
         self.lines += 1
 
@@ -80,8 +88,13 @@ class BatchPlan:
         query = "SELECT number FROM lines WHERE ordinal = ?"
         return int(self._database.execute(query, (position // self.repeat,)).fetchone()[0])
 
-    def submitted(self, position: int, job_id: str, *, waiting: bool) -> None:
+    def submitted(self, position: int, job_id: str, *, waiting: bool) -> PlannedRun:
         self._database.execute("INSERT INTO items VALUES (?, ?, ?)", (position, job_id, waiting))
+        [item] = self._items("WHERE position = ?", (position,))
+        return item
+
+    def has_job(self, job_id: str) -> bool:
+        return bool(self._database.execute("SELECT 1 FROM items WHERE id = ?", (job_id,)).fetchone())
 
     def ended(self, job_id: str) -> list[PlannedRun]:
         """The items that waited for this job. There are several where lines share an idempotency key."""
@@ -93,15 +106,15 @@ class BatchPlan:
         return list(self._items("WHERE waiting AND position > ? ORDER BY position LIMIT ?", (after, most)))
 
     def in_order(self) -> Iterator[PlannedRun]:
-        """Every item. They are submitted in order, so those without a job come last."""
-        last = -1
-        for item in self._items("ORDER BY position", ()):
-            last = item.position
-            yield item
-        for position in range(last + 1, self.total):
-            yield PlannedRun(position, self.line_of(position), position % self.repeat + 1, "")
+        """Every item, in the order of the file."""
+        run = self._database.execute
+        for ordinal, place, number in run("SELECT ordinal, place, number FROM lines ORDER BY place"):
+            first, last = ordinal * self.repeat, (ordinal + 1) * self.repeat - 1
+            ids = dict(run("SELECT position, id FROM items WHERE position BETWEEN ? AND ?", (first, last)))
+            for n in range(self.repeat):
+                yield PlannedRun(first + n, place, number, n + 1, ids.get(first + n, ""))
 
     def _items(self, clause: str, values: Sequence[object]) -> Iterator[PlannedRun]:
-        query = f"SELECT position, number, id FROM items CROSS JOIN lines ON ordinal = position / ? {clause}"
-        for position, number, job_id in self._database.execute(query, (self.repeat, *values)):
-            yield PlannedRun(position, number, position % self.repeat + 1, job_id)
+        query = "SELECT position, place, number, id FROM items CROSS JOIN lines ON ordinal = position / ? "
+        for position, place, number, job_id in self._database.execute(query + clause, (self.repeat, *values)):
+            yield PlannedRun(position, place, number, position % self.repeat + 1, job_id)

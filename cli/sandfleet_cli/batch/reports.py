@@ -13,6 +13,7 @@ from xml.sax.saxutils import quoteattr
 from sandfleet import Undelivered
 from sandfleet.models.results import FINAL_STATES
 
+from .graph import JobGraph
 from .plan import BatchPlan, PlannedRun
 from .results import ResultsFile, replacing, undelivered
 from .runner import BatchRunner
@@ -32,10 +33,13 @@ def _text(value: object) -> str:
     return _ILLEGAL.sub(lambda found: ascii(found[0])[1:-1], str(value))
 
 
-def _case(suite: str, item: PlannedRun, result: Mapping[str, Any] | None, repeated: bool) -> Element:
+def _case(
+    suite: str, item: PlannedRun, title: str | None, result: Mapping[str, Any] | None, repeated: bool
+) -> Element:
     labels = " ".join(f"{name}={value}" for name, value in (result or {}).get("labels", {}).items())
     name = f"{labels} (line {item.line})" if labels else f"line {item.line}"
-    case = Element("testcase", classname=suite, name=_text(name + f" #{item.repeat}" * repeated))
+    name = title or name + f" #{item.repeat}" * repeated
+    case = Element("testcase", classname=suite, name=_text(name))
     if result is None:
         SubElement(case, "skipped", message="the batch ended before this job did")
         return case
@@ -51,7 +55,7 @@ def _case(suite: str, item: PlannedRun, result: Mapping[str, Any] | None, repeat
 
 
 def write_junit(
-    path: Path, suite: str, plan: BatchPlan, results: ResultsFile, counts: Mapping[str, int]
+    path: Path, suite: str, plan: BatchPlan, graph: JobGraph, results: ResultsFile, counts: Mapping[str, int]
 ) -> None:
     """The counts come first in the file, so they are given, and the cases can stream."""
     suite = _text(suite)
@@ -63,7 +67,9 @@ def write_junit(
         file.write(f'<?xml version="1.0" encoding="UTF-8"?>\n<testsuites {head}>\n'.encode())
         file.write(f'<testsuite name={quoteattr(suite)} {head} skipped="{tagged["skipped"]}">\n'.encode())
         for item, result in results.read(plan.in_order()):
-            file.write(tostring(_case(suite, item, result, plan.repeat > 1), "unicode").encode() + b"\n")
+            step = graph.steps.get(item.place)
+            case = _case(suite, item, step.name if step else None, result, plan.repeat > 1)
+            file.write(tostring(case, "unicode").encode() + b"\n")
         file.write(b"</testsuite>\n</testsuites>\n")
 
 
@@ -81,6 +87,7 @@ def summary(plan: BatchPlan, results: ResultsFile, runner: BatchRunner, seconds:
         "total": plan.total,
         "counts": {state: runner.counts[state] for state in sorted(FINAL_STATES)},
         "undelivered": runner.undelivered,
+        "skipped": runner.skipped,
         "reused": runner.reused,
         "pass_at": pass_rates(passed, plan.repeat) if graded else None,
         "seconds": round(seconds, 3),

@@ -15,9 +15,7 @@ from .plan import PlannedRun, scratch_database
 
 _SCHEMA = """
 PRAGMA journal_mode = OFF;
-CREATE TABLE results (
-    id TEXT PRIMARY KEY, state TEXT, undelivered INTEGER, start INTEGER, length INTEGER
-) WITHOUT ROWID;
+CREATE TABLE results (id TEXT PRIMARY KEY, outcome TEXT, start INTEGER, length INTEGER) WITHOUT ROWID;
 """
 _OPENING = b'{"line": '
 _MARKER_FORMAT = 1
@@ -60,8 +58,10 @@ def undelivered(fields: Mapping[str, Any]) -> list[str]:
 
 
 def _index_result(index: sqlite3.Connection, fields: Mapping[str, Any], start: int, length: int) -> None:
-    row = fields["id"], fields["state"], bool(undelivered(fields)), start, length
-    index.execute("REPLACE INTO results VALUES (?, ?, ?, ?, ?)", row)
+    outcome = (
+        "undelivered" if undelivered(fields) else "skipped" if fields.get("skipped") else fields["state"]
+    )
+    index.execute("REPLACE INTO results VALUES (?, ?, ?, ?)", (fields["id"], outcome, start, length))
 
 
 class ResultsFile:
@@ -139,9 +139,8 @@ class ResultsFile:
         return start
 
     def outcome_of(self, job_id: str) -> str | None:
-        """Its state, or `undelivered` for a success that lacks something."""
-        query = "SELECT CASE WHEN undelivered THEN 'undelivered' ELSE state END FROM results WHERE id = ?"
-        found = self._index.execute(query, (job_id,)).fetchone()
+        """Its state, or `skipped`, or `undelivered` for a success that lacks something."""
+        found = self._index.execute("SELECT outcome FROM results WHERE id = ?", (job_id,)).fetchone()
         return str(found[0]) if found else None
 
     def append(self, item: PlannedRun, status: JobStatus) -> None:

@@ -13,10 +13,12 @@ from ..console.output import notice
 from ..options.job_file import STDIN
 from .plan import BatchPlan, PlannedRun
 from .results import EarlierBatch, ResultsFile
+from .steps import StepTracker
 
 _PAGE = 256  # jobs asked about at once
 _REFRESH_EVERY = 1.0
 _CANCEL_WAIT = 10.0
+_STATE_OF = {"undelivered": "succeeded", "skipped": "cancelled"}
 
 
 def earlier_batch(
@@ -45,13 +47,21 @@ def name_for(path: Path) -> str:
 
 class BatchRunner:
     def __init__(
-        self, fleet: Client, path: Path, plan: BatchPlan, results: ResultsFile, spec: BatchSpec
+        self,
+        fleet: Client,
+        path: Path,
+        plan: BatchPlan,
+        results: ResultsFile,
+        spec: BatchSpec,
+        steps: StepTracker,
     ) -> None:
         self._fleet, self._path, self._plan, self._results = fleet, path, plan, results
+        self._steps = steps
         self.batch = fleet.open_batch(**spec.model_dump())
         self.counts: Counter[str] = Counter()  # of the items that have a result, by state
         self.reused = 0  # of those, the ones that the file held already
         self.undelivered = 0  # the ones that succeeded, but lack output, an artifact or their VM
+        self.skipped = 0  # the ones that were cancelled only because of their `when`
         self._refreshed_at = time.monotonic()
         self._submitted = 0
         self._pause_until = 0.0
@@ -66,6 +76,11 @@ class BatchRunner:
     def complete(self) -> bool:
         return self.counts.total() == self._plan.total
 
+    @property
+    def outcomes(self) -> dict[str, int]:
+        """Like `counts`, with the skipped jobs apart from the cancelled ones."""
+        return {**self.counts, "cancelled": self.counts["cancelled"] - self.skipped, "skipped": self.skipped}
+
     def run(self, show: Callable[[], None]) -> None:
         """Return when every item has a result, or when the batch has been stopped."""
         while not self.complete and not self.batch.reason:
@@ -73,6 +88,7 @@ class BatchRunner:
             self._collect(0 if busy else _REFRESH_EVERY)
             if time.monotonic() - self._refreshed_at >= _REFRESH_EVERY:
                 self._refresh_status()
+            self._steps.poll()
             show()
             self._check_space()
         self._refresh_status()
@@ -82,6 +98,20 @@ class BatchRunner:
     def cancel(self) -> None:
         self.batch = self._fleet.cancel_batch(self.batch.id, patience=5)
         self._collect_after_stop()
+
+    def failed_outsiders(self) -> list[str]:
+        """The parents of skipped jobs that are not in the file, and are not known to have succeeded."""
+        if not self.skipped:
+            return []
+        results = (result for _, result in self._results.read(self._plan.in_order()) if result)
+        parents = {parent for result in results if result.get("skipped") for parent in result["needs"]}
+        return [job for job in sorted(parents) if not (self._plan.has_job(job) or self._succeeded(job))]
+
+    def _succeeded(self, job_id: str) -> bool:
+        try:
+            return self._fleet.job(job_id).status().state == "succeeded"
+        except NotFound:
+            return False
 
     def _check_space(self) -> None:
         """No wait frees space. What is queued stays so, and the same command continues the batch."""
@@ -101,19 +131,29 @@ class BatchRunner:
         receipt = self._fleet.add_to_batch(self.batch.id, entries)
         for job_id in receipt.ids:
             outcome = self._results.outcome_of(job_id)
-            self._plan.submitted(self._submitted, job_id, waiting=outcome is None)
+            item = self._plan.submitted(self._submitted, job_id, waiting=outcome is None)
             self._submitted += 1
             if outcome:
                 self._count(outcome, 1)
                 self.reused += 1
+                self._tell_ended([item], reused=True)
+            elif self._steps.follows(item.place):
+                self._steps.submitted(item.place, job_id)
         if receipt.refusal:
             self._handle_refusal(receipt.refusal)
         return True
 
     def _count(self, outcome: str, items: int) -> None:
-        self.counts["succeeded" if outcome == "undelivered" else outcome] += items
+        self.counts[_STATE_OF.get(outcome, outcome)] += items
         if outcome == "undelivered":
             self.undelivered += items
+        elif outcome == "skipped":
+            self.skipped += items
+
+    def _tell_ended(self, items: list[PlannedRun], *, reused: bool) -> None:
+        for item, result in self._results.read(item for item in items if self._steps.follows(item.place)):
+            if result:
+                self._steps.ended(item.place, result, reused=reused)
 
     def _handle_refusal(self, refusal: Refusal) -> None:
         self._refresh_status()
@@ -153,6 +193,7 @@ class BatchRunner:
                 continue  # a line on another page has the same idempotency key, and was answered first
             self._results.append(same[0], status)
             self._count(self._results.outcome_of(status.id) or status.state, len(same))
+            self._tell_ended(same, reused=False)
             written += 1
         return written
 

@@ -4,7 +4,6 @@ import json as json_text
 import os
 import time
 from contextlib import ExitStack, closing, suppress
-from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,15 +14,17 @@ from sandfleet.models.batches import MAX_REPEAT, BatchSpec
 
 from ..batch import reports
 from ..batch.checks import check_defaults, check_plan, read_plan
+from ..batch.downloads import download_artifacts
 from ..batch.plan import BatchPlan
-from ..batch.progress import ProgressDisplay, in_words
+from ..batch.progress import ProgressDisplay, can_redraw, in_words
 from ..batch.results import EarlierBatch, ResultsFile, replacing
 from ..batch.runner import BatchRunner, earlier_batch, name_for
+from ..batch.steps import StepTracker
 from ..connect import client_for_new_work
 from ..console.interrupts import stop_on_signals
 from ..console.output import CANCELLED, FLEET_FAILED, Columns, Json, newest, notice, print_json, print_listing
 from ..options.common import Limit, option
-from ..options.job import over_defaults, takes_job_defaults
+from ..options.job import takes_job_defaults
 from ..options.job_file import STDIN
 
 commands = typer.Typer()
@@ -33,7 +34,7 @@ commands = typer.Typer()
 @takes_job_defaults
 def batch(
     defaults: dict[str, Any],
-    jobs: Annotated[Path, typer.Argument(metavar="JOBS", help="JSON Lines, a job a line; - reads a pipe.")],
+    jobs: Annotated[Path, typer.Argument(metavar="JOBS", help="JSON Lines or a YAML list; - reads a pipe.")],
     out: Annotated[Path, typer.Option(metavar="FILE", help="For the results, one JSON line each.")],
     repeat: Annotated[int, typer.Option(min=1, max=MAX_REPEAT, metavar="N", help="Runs of each line.")] = 1,
     concurrency: Annotated[
@@ -47,49 +48,72 @@ def batch(
     ] = None,
     junit: Annotated[Path | None, option("FILE", "Write a JUnit report.")] = None,
     summary: Annotated[Path | None, option("FILE", "Write the summary as JSON.")] = None,
+    download_to: Annotated[
+        Path | None, option("DIR", "Download each job's artifacts into DIR/NAME.", "--artifacts")
+    ] = None,
     json: Json = False,
 ) -> int:
     """Run a file of jobs. After Ctrl-C or a crash, the same command continues.
 
-    A job's flags apply to every line, and the line's own fields win. Exits 0 if all jobs succeeded, 1 if
-    one did not, 130 on Ctrl-C, and 125 for a bad line, a failure of the fleet, or a success whose output or
-    artifacts were not delivered.
+    A job's flags apply to every line, and the line's own fields win. Jobs refer to each other by `name` in
+    `needs`, `from` and `job://`. --group G puts each job in the group G/NAME.
+
+    Exits 0 if all jobs succeeded or were skipped as nothing failed, 1 if one did not succeed, 130 on Ctrl-C,
+    and 125 for a bad line, a failure of the fleet, or a success whose output or artifacts were not delivered.
     """
     began = time.monotonic()
     _check_paths(jobs, out=out, junit=junit, summary=summary)
-    check_defaults(defaults)
+    if download_to:
+        _check_folder(download_to)
+    check_defaults(defaults, repeat)
     spec = BatchSpec.parse({"name": name, "concurrency": concurrency, "max_errors": max_errors or None})
     stop_on_signals()
     with ExitStack() as stack:
         plan = stack.enter_context(closing(BatchPlan(repeat)))
         results = stack.enter_context(closing(ResultsFile(out)))
         fleet, earlier = client_for_new_work(), results.recover()
-        outputs = [path for path in (out, results.marker, results.lock, junit, summary) if path]
-        read_plan(fleet, jobs, plan, partial(over_defaults, defaults), outputs)
+        outputs = [path for path in (out, results.marker, results.lock, junit, summary, download_to) if path]
+        graph = read_plan(fleet, jobs, plan, defaults, outputs)
         check_plan(fleet, jobs, plan)
-        runner = _start(fleet, jobs, plan, results, earlier, spec)
-        interrupted = _follow(runner, plan)
+        steps = StepTracker(graph, lambda job_id: fleet.job(job_id).status(), redrawn=can_redraw())
+        runner = _start(fleet, jobs, plan, results, earlier, spec, steps)
+        interrupted = _follow(runner, plan, steps)
         if runner.all_submitted:
             results.put_in_order(plan.in_order())
         if runner.complete:
             results.complete()
         if junit:
             counts = {**runner.counts, "undelivered": runner.undelivered}
-            reports.write_junit(junit, jobs.name, plan, results, counts)
+            reports.write_junit(junit, jobs.name, plan, graph, results, counts)
         report = reports.summary(plan, results, runner, time.monotonic() - began)
-    if summary:
-        with replacing(summary) as file:
-            file.write(json_text.dumps(report, indent=2).encode() + b"\n")
-    if json:
-        print_json(report)
-    _report_end(runner, report)
-    if interrupted:
-        return CANCELLED
+        if summary:
+            with replacing(summary) as file:
+                file.write(json_text.dumps(report, indent=2).encode() + b"\n")
+        if json:
+            print_json(report)
+        _report_end(runner, report)
+        if interrupted:
+            return CANCELLED
+        downloaded = not download_to or download_artifacts(fleet, plan, results, download_to)
+        return _exit_code(runner, plan.total, downloaded)
+
+
+def _exit_code(runner: BatchRunner, total: int, downloaded: bool) -> int:
+    """A skipped job is no failure in itself. If a failure is why it was skipped, that one counts."""
     if runner.counts["errored"] or runner.batch.state == "stopped":
         return FLEET_FAILED
-    if runner.counts["succeeded"] < plan.total:
+    if runner.counts["succeeded"] + runner.skipped < total:
         return 1
-    return FLEET_FAILED if runner.undelivered else 0
+    if outsiders := runner.failed_outsiders():
+        notice(f"a skipped job needs {outsiders[0]}, which is not in this file and did not succeed")
+        return 1
+    return 0 if downloaded and not runner.undelivered else FLEET_FAILED
+
+
+def _check_folder(folder: Path) -> None:
+    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+        raise InvalidRequest(f"--artifacts {folder}: {nearest} is not a folder that you can write to")
 
 
 def _check_paths(jobs: Path, **outputs: Path | None) -> None:
@@ -118,6 +142,7 @@ def _start(
     results: ResultsFile,
     earlier: EarlierBatch | None,
     spec: BatchSpec,
+    steps: StepTracker,
 ) -> BatchRunner:
     name = spec.name
     if earlier and (found := earlier_batch(fleet, results, earlier, name)):
@@ -125,18 +150,21 @@ def _start(
         if found.unfinished and earlier.digest not in (None, plan.digest):
             notice(f"the jobs have changed, so the {found.unfinished:,} unfinished ones are queued afresh")
             fleet.cancel_batch(found.id)
-    runner = BatchRunner(fleet, jobs, plan, results, spec.model_copy(update={"name": name or name_for(jobs)}))
+    spec = spec.model_copy(update={"name": name or name_for(jobs)})
+    runner = BatchRunner(fleet, jobs, plan, results, spec, steps)
     results.begin(runner.batch.id, plan.digest)
     verb = "continuing" if runner.batch.total else "starting"
     notice(f"{verb} batch {runner.batch.id}: {_jobs(plan.total)}")
     return runner
 
 
-def _follow(runner: BatchRunner, plan: BatchPlan) -> bool:
+def _follow(runner: BatchRunner, plan: BatchPlan, steps: StepTracker) -> bool:
     """Returns whether it was interrupted."""
     try:
-        with ProgressDisplay(plan.total) as display:
-            runner.run(lambda: display.show(runner.counts, runner.reused, dict(runner.batch.counts.items())))
+        with ProgressDisplay(plan.total, steps) as display:
+            runner.run(
+                lambda: display.show(runner.outcomes, runner.reused, dict(runner.batch.counts.items()))
+            )
     except KeyboardInterrupt:
         with suppress(KeyboardInterrupt):
             try:
@@ -154,7 +182,7 @@ def _follow(runner: BatchRunner, plan: BatchPlan) -> bool:
 def _report_end(runner: BatchRunner, report: dict[str, Any]) -> None:
     reused = f"; {runner.reused:,} from earlier runs" if runner.reused else ""
     done, total = runner.counts.total(), report["total"]
-    notice(f"{in_words(runner.counts) or 'no results'} of {total:,} in {report['seconds']:.0f} s{reused}")
+    notice(f"{in_words(runner.outcomes) or 'no results'} of {total:,} in {report['seconds']:.0f} s{reused}")
     if runner.undelivered:
         notice(
             f"{_jobs(runner.undelivered)} succeeded but did not deliver all; see `undelivered` in the results"

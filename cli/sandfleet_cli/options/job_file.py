@@ -1,21 +1,24 @@
-"""Read a job or a policy from a YAML or JSON file, and jobs from JSON Lines."""
+"""Read a job or a policy from a YAML or JSON file, and a batch's jobs from JSON Lines or a YAML list."""
 
 import io
+import itertools
 import json
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from decimal import Decimal
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
 from sandfleet.errors import InvalidRequest
 from sandfleet.models.local import textfile
-from sandfleet.models.local.yaml_file import parse_yaml
-from sandfleet.models.spec import S3, UPLOAD, default_path
+from sandfleet.models.local.yaml_file import parse_yaml, parse_yaml_list
+from sandfleet.models.spec import JOB, S3, UPLOAD, default_path
 
 STDIN = Path("-")
+_JOBS = "a JSON object on each line, or a YAML list of jobs such as `- command: echo hi`"
 
 
 def load_mapping(path: Path, what: str) -> dict[str, Any]:
@@ -34,11 +37,22 @@ def load_job(path: Path) -> dict[str, Any]:
     return _located(load_mapping(path, "the fields of one job, such as `command: echo hi`"), path)
 
 
-def read_lines(path: Path) -> Iterator[tuple[int, str]]:
-    """The lines that are not blank, with their numbers."""
+def read_jobs(path: Path) -> Iterator[tuple[int, Callable[[], dict[str, Any]]]]:
+    """The line of each job, and a function that gives its fields or says what is wrong with them."""
     opened = cast(io.BufferedReader, sys.stdin.buffer) if path == STDIN else None
-    lines = map(str.strip, textfile.read_lines(path, opened))
-    return ((number, line) for number, line in enumerate(lines, 1) if line)
+    lines = enumerate(textfile.read_lines(path, opened), 1)
+    start, first = next(((number, line) for number, line in lines if line.strip()), (1, ""))
+    lines = itertools.chain([(start, first)], lines)
+    if first.lstrip().startswith("{") or path.suffix.lower() in (".jsonl", ".ndjson"):
+        return ((number, partial(parse_line, line.strip(), path)) for number, line in lines if line.strip())
+    text = "\n" * (start - 1) + textfile.join_lines((line for _, line in lines), path)
+    return ((number, partial(_entry, entry, path)) for number, entry in parse_yaml_list(text, path, _JOBS))
+
+
+def _entry(entry: object, path: Path) -> dict[str, Any]:
+    if not isinstance(entry, dict):
+        raise InvalidRequest("each entry must hold the fields of one job, such as `- command: echo hi`")
+    return _located(entry, path)
 
 
 def parse_line(line: str, path: Path) -> dict[str, Any]:
@@ -109,7 +123,7 @@ def _beside(file: Path, item: object) -> object:
     entry = {"source": item} if isinstance(item, str) else item
     if not isinstance(entry, dict) or not isinstance(source := entry.get("source"), str):
         return item
-    if not source or source.startswith((S3, UPLOAD)):
+    if not source or source.startswith((S3, UPLOAD, JOB)):
         return item
     path = entry.get("path") or default_path(source)
     return {**entry, "source": str(file.parent / os.path.expanduser(source)), "path": path}

@@ -1,5 +1,6 @@
 """Batches as they travel between clients and the server."""
 
+import difflib
 from collections.abc import Iterable, Iterator
 from datetime import datetime
 from typing import Annotated, Literal, NamedTuple
@@ -94,6 +95,17 @@ def job_json(spec: JobSpec) -> str:
 def check_repeatable(spec: JobSpec, repeat: int) -> None:
     if spec.idempotency_key and repeat > 1:
         raise InvalidRequest("a job with an `idempotency_key` runs only once, so it cannot be repeated")
+    if spec.name and repeat > 1:
+        raise InvalidRequest("a `name` stands for one job, so a job that has one cannot be repeated")
+    if spec.supersede and repeat > 1:
+        raise InvalidRequest("a job with `supersede` cannot be repeated, as each run would cancel the last")
+
+
+def unknown_name(name: str, known: Iterable[str]) -> str:
+    """The message for a parent that is not in the batch."""
+    names = {each.lower(): each for each in known}
+    nearest = difflib.get_close_matches(name[:100].lower(), names, n=1)
+    return f"no job is named {name!r:.110}" + (f"; did you mean {names[nearest[0]]!r}?" if nearest else "")
 
 
 def in_requests(entries: Iterable[BatchEntry]) -> Iterator[list[BatchEntry]]:

@@ -3,7 +3,7 @@
 import codecs
 import io
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -16,8 +16,12 @@ codecs.register_error("sandfleet-nul", lambda error: ("\0", getattr(error, "end"
 
 def read_text(path: Path, *, keep_line_endings: bool = False) -> str:
     """Unless they are kept, all line endings become newlines."""
+    return join_lines(read_lines(path, keep_line_endings=keep_line_endings), path)
+
+
+def join_lines(lines: Iterable[str], path: Path) -> str:
     text = io.StringIO()
-    for line in read_lines(path, keep_line_endings=keep_line_endings):
+    for line in lines:
         text.write(line)
         if text.tell() > _LIMIT:
             raise InvalidRequest(f"{path} is larger than {_LIMIT >> 20} MiB")

@@ -33,6 +33,20 @@ class _Loader(yaml.BaseLoader):
 
 
 def parse_yaml(text: str, path: Path) -> object:
+    return _parse(text, path)[1]
+
+
+def parse_yaml_list(text: str, path: Path, what: str) -> list[tuple[int, object]]:
+    """The entries of a list, each with the line on which it starts."""
+    root, entries = _parse(text, path)
+    if root is None or entries is None:
+        return []
+    if not isinstance(entries, list):
+        raise InvalidRequest(f"{path}, line {root.start_mark.line + 1}: expected {what}")
+    return [(node.start_mark.line + 1, entry) for node, entry in zip(root.value, entries, strict=True)]
+
+
+def _parse(text: str, path: Path) -> tuple[yaml.Node | None, object]:
     left = _MOST_VALUES
 
     def value(node: yaml.Node, all_text: bool) -> object:
@@ -62,7 +76,7 @@ def parse_yaml(text: str, path: Path) -> object:
     try:
         # A last line without its newline must not change the value of a block of text.
         root = yaml.compose(text.removesuffix("\n") + "\n", _Loader)
-        return root and value(root, False)
+        return root, root and value(root, False)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         cause = ", ".join(filter(None, [error.context, error.problem]))

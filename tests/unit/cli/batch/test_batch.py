@@ -12,7 +12,7 @@ from sandfleet_cli.batch.plan import BatchPlan
 from sandfleet_cli.batch.progress import RateEstimate
 from sandfleet_cli.batch.reports import pass_rates
 from sandfleet_cli.options.job import over_defaults
-from sandfleet_cli.options.job_file import parse_line, read_lines
+from sandfleet_cli.options.job_file import parse_line, read_jobs
 
 TEXT = '{"command": "é\u2028", "env": {"PORT": 8080, "V": 1.10, "ON": true}}\n\n  \n{"command": "b"}\n'
 JOBS = [
@@ -22,7 +22,7 @@ JOBS = [
 
 
 def jobs_in(path):
-    return [(number, parse_line(line, path)) for number, line in read_lines(path)]
+    return [(number, parse()) for number, parse in read_jobs(path)]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
@@ -79,7 +79,7 @@ def test_a_line_wins_over_the_flags_and_adds_to_their_lists():
 def test_equal_lines_and_repeats_each_get_an_occurrence_of_their_own():
     with closing(BatchPlan(repeat=2)) as plan:
         for number, command in enumerate("aba", 10):
-            plan.add(number, JobSpec(command=command))
+            plan.add(number - 10, number, JobSpec(command=command))
         entries = list(plan.entries())
         assert [entry.occurrence for entry in entries] == [0, 1, 0, 1, 2, 3]
         assert list(plan.entries(3)) == entries[3:]

@@ -6,6 +6,7 @@ import { count, moment, plain, words } from "../format.js";
 import { live } from "../live.js";
 import { badge, card, heading, headingOf, meter, note, rowLink, when } from "../parts/basics.js";
 import { action } from "../parts/dialog.js";
+import { graph } from "../parts/graph.js";
 import { listing } from "../parts/listing.js";
 import { FINAL_STATES, jobList, OPEN_STATES } from "./jobs.js";
 
@@ -56,6 +57,6 @@ function summary(batch) {
 export function batch(page) {
   const { id, signal } = page;
   const hint = () => "Jobs leave this list once they are archived.";
-  const list = h("div.stack.after-found", jobList(page, hint, { batch: id }));
+  const list = h("div.stack.after-found", graph(id, signal), jobList(page, hint, { batch: id }));
   return [live(signal, () => call(`batches/${id}`, { signal }), summary), list];
 }

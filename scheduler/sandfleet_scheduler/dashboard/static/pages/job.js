@@ -2,15 +2,16 @@
 
 import { call } from "../api.js";
 import { h, patch } from "../dom.js";
-import { bytes, command, duration, moment, plain, shape } from "../format.js";
+import { bytes, command, count, duration, moment, plain, shape } from "../format.js";
 import { live } from "../live.js";
-import { card, facts, headingOf, idLink, labels, note } from "../parts/basics.js";
+import { card, facts, headingOf, idLink, labels, note, stateOf } from "../parts/basics.js";
 import { action, verdicts } from "../parts/dialog.js";
 import { log } from "../parts/log.js";
 import { events, submitted } from "../parts/records.js";
 import { artifacts, attempts, network } from "../parts/results.js";
 import { timeline } from "../parts/timeline.js";
 
+const MOST_PARENTS = 20;
 const STARTS = { pool: "from the warm pool", restore: "restored", boot: "booted" };
 
 /** What is told of a job and of a sandbox alike. */
@@ -25,11 +26,19 @@ export const machineFacts = (work) => [
   ["Ended", work.finished_at && moment(work.finished_at)],
 ];
 
+function parents({ needs }) {
+  const more = needs.length > MOST_PARENTS && h("li.faint", `and ${count(needs.length - MOST_PARENTS)} more`);
+  return needs.length > 0 && h("ul", needs.slice(0, MOST_PARENTS).map((id) => h("li", idLink(id))), more);
+}
+
 function details(job) {
   const { cpu_seconds, peak_memory_bytes, disk_written_bytes } = job.usage;
   const pairs = [
     ["Exit code", job.exit_code],
+    ["Name", job.name && plain(job.name)],
     ["Batch", idLink(job.batch)],
+    ["Needs", parents(job)],
+    ["Group", job.group && plain(job.group)],
     ["Labels", labels("jobs", job.labels)],
     ["Built", job.built],
     ...machineFacts(job),
@@ -46,7 +55,7 @@ function head(job) {
   const path = `jobs/${job.id}`;
   const cancel = { title: "Cancel job", effect: "It will stop, and not run again. Its log is kept.", path: `${path}/cancel` };
   return [
-    headingOf("jobs", h("span.mono", job.id), job.state, [
+    headingOf("jobs", h("span.mono", job.id), stateOf(job), [
       job.state === "held" && verdicts(path, "job"),
       !job.finished_at && action("submit", cancel),
     ]),

@@ -1,8 +1,8 @@
 // The list of jobs.
 
 import { h } from "../dom.js";
-import { command, duration, secondsBetween } from "../format.js";
-import { badge, heading, labels, rowLink, when } from "../parts/basics.js";
+import { command, duration, plain, secondsBetween } from "../format.js";
+import { badge, heading, labels, rowLink, stateOf, when } from "../parts/basics.js";
 import { filters, listing } from "../parts/listing.js";
 
 export const FINAL_STATES = ["succeeded", "failed", "timed_out", "cancelled", "errored"];
@@ -11,8 +11,8 @@ export const OPEN_STATES = ["held", "queued", "running", "suspended"];
 const aside = (job) => (job.export === "held" ? "artifacts held" : job.exit_code > 0 && `exit ${job.exit_code}`);
 
 export const JOB_COLUMNS = [
-  ["Job", (job) => rowLink(job.id)],
-  ["State", (job) => [badge(job.state), aside(job) && h("span.faint", " ", aside(job))]],
+  ["Job", (job) => h("div.clip", rowLink(job.id, job.name && plain(job.name)))],
+  ["State", (job) => [badge(stateOf(job)), aside(job) && h("span.faint", " ", aside(job))]],
   ["Command", (job) => command(job.command).slice(0, 300), "mono fill"],
   ["Labels", (job) => labels("jobs", job.labels, 2)],
   ["Template", (job) => h("span", { title: job.template }, job.template.split("@")[0])],

@@ -5,14 +5,17 @@ import { moment, plain, relative, sentence, words } from "../format.js";
 import { link, linkTo } from "../router.js";
 
 export const badge = (state) => h("span.badge", { "data-state": state }, words(state));
+export const stateOf = (job) => (job.skipped ? "skipped" : job.state);
 export const when = (time) => time && h("time", { datetime: time, title: moment(time) }, relative(time));
 export const empty = (title, ...more) => h("div.empty", h("h3", title), more.length > 0 && h("p", more));
 export const note = (tone, text) => text && h(`p.note.${tone}`, { "data-key": tone }, sentence(plain(text)));
 export const idLink = (id) => id && h("a.mono", { href: linkTo(id) }, id);
 
-/** The link by which a row of a table opens. Ids begin with a time, so their ends tell them apart. */
-export const rowLink = (id, text) =>
-  h(`a.row-link${text ? "" : ".mono"}`, { href: linkTo(id), title: id }, text || `${id.slice(0, 4)}…${id.slice(-8)}`);
+/** Ids begin with a time, so their ends tell them apart. */
+export const shortId = (id) => `${id.slice(0, 4)}…${id.slice(-8)}`;
+
+/** The link by which a row of a table opens. */
+export const rowLink = (id, text) => h(`a.row-link${text ? "" : ".mono"}`, { href: linkTo(id), title: id }, text || shortId(id));
 
 export function heading(title, ...beside) {
   return h("div.heading", h("h1", title), beside);
