@@ -50,8 +50,7 @@ def _ending(result: dict[str, Any]) -> str:
 
 def _tail(output: str) -> list[str]:
     lines = Text.from_ansi("\n".join(output.replace("\r\n", "\n").rstrip().split("\n")[-_TAIL_LINES:]))
-    # GitHub's runner obeys `##[` anywhere in a line.
-    return lines.plain.expandtabs().replace("##[", "## [").splitlines()
+    return lines.plain.expandtabs().splitlines()
 
 
 class StepTracker:

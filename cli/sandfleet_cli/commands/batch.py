@@ -64,7 +64,7 @@ def batch(
     began = time.monotonic()
     _check_paths(jobs, out=out, junit=junit, summary=summary)
     if download_to:
-        _check_folder(download_to)
+        _make_folder(download_to)
     check_defaults(defaults, repeat)
     spec = BatchSpec.parse({"name": name, "concurrency": concurrency, "max_errors": max_errors or None})
     stop_on_signals()
@@ -110,10 +110,12 @@ def _exit_code(runner: BatchRunner, total: int, downloaded: bool) -> int:
     return 0 if downloaded and not runner.undelivered else FLEET_FAILED
 
 
-def _check_folder(folder: Path) -> None:
-    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
-    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
-        raise InvalidRequest(f"--artifacts {folder}: {nearest} is not a folder that you can write to")
+def _make_folder(folder: Path) -> None:
+    """Before anything runs, so that a mistake shows early, and an input around it is the same in each run."""
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    if not (folder.is_dir() and os.access(folder, os.W_OK | os.X_OK)):
+        raise InvalidRequest(f"--artifacts {folder}: is not a folder that you can write to")
 
 
 def _check_paths(jobs: Path, **outputs: Path | None) -> None:

@@ -108,7 +108,8 @@ def parts(sizes: Mapping[str, int]) -> Iterator[tuple[str, ...]]:
 
 
 def split(folder: Path, without: frozenset[Path]) -> list[tuple[str, ...]]:
-    """The parts of a working tree, less the files at these real paths."""
+    """The parts of a working tree, less the files and folders at these real paths."""
     top = folder.resolve()
-    unwanted = {path.relative_to(top).as_posix() for path in without if path.is_relative_to(top)}
-    return list(parts({name: size for name, size in files(folder).items() if name not in unwanted}))
+    unwanted = tuple(f"{path.relative_to(top).as_posix()}/" for path in without if path.is_relative_to(top))
+    kept = {name: size for name, size in files(folder).items() if not f"{name}/".startswith(unwanted)}
+    return list(parts(kept))

@@ -91,19 +91,17 @@ class _Spool:
             self.write(chunk)
 
 
-def _walk(folder: Path) -> Iterator[Path]:
-    for path in sorted(folder.iterdir()):
+def _walk(folder: Path, without: frozenset[Path]) -> Iterator[Path]:
+    for path in sorted(set(folder.iterdir()) - without):
         yield path
         if path.is_dir() and not path.is_symlink():
-            yield from _walk(path)
+            yield from _walk(path, without)
 
 
 def _write_folder(folder: Path, local: LocalInput, spool: Any) -> None:
     """The same tree gives the same bytes, so an unchanged folder is not sent again."""
     with tarfile.open(fileobj=spool, mode="w|", bufsize=256 * 1024) as tar:
-        for path in _walk(folder):
-            if path in local.without:
-                continue
+        for path in _walk(folder, local.without):
             add_entry(tar, path, path.relative_to(folder).as_posix(), dated=local.dated)
 
 

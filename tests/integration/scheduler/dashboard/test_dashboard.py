@@ -249,9 +249,64 @@ async def test_a_batch_shows_its_progress_and_its_own_jobs_and_can_be_cancelled(
     await expect(rows(page)).to_contain_text("1 of 3")
     await page.get_by_role("link", name=MARKUP).click()
     await expect(rows(page).locator(".badge")).to_have_text(["Queued", "Queued", "Succeeded"])
+    await expect(page.get_by_role("region", name="Graph")).to_have_count(0)
     await confirm(page, "Cancel batch")
     await expect(rows(page).locator(".badge")).to_have_text(["Cancelled", "Cancelled", "Succeeded"])
     await expect(state(page)).to_have_text("Cancelled")
+
+
+async def add_jobs(api, batch, *jobs):
+    items = [{"job": {"command": "true", **job}} for job in jobs]
+    receipt = await api.json("POST", f"/v1/batches/{batch}/jobs", json={"items": items})
+    assert not receipt["refusal"]
+    return receipt["ids"]
+
+
+async def test_a_pipeline_shows_its_graph_and_each_job_its_parents(page, visit, api, worker):
+    batch = (await api.json("POST", "/v1/batches", json={"name": "ci"}))["id"]
+    for job in await add_jobs(api, batch, {"name": "build"}, {"name": "test", "needs": "build"}):
+        await api.json("POST", f"/v1/jobs/{job}/cancel")
+    build, test, _ = await add_jobs(
+        api,
+        batch,
+        {"name": "build"},
+        {"name": "test", "needs": "build"},
+        {"name": "diagnose", "needs": ["build", "test"], "when": "failure", "group": MARKUP},
+    )
+    await visit(api, f"batches/{batch}")
+    graph = page.get_by_role("region", name="Graph")
+    nodes = graph.get_by_role("link")
+    await expect(nodes).to_have_text(["build Queued", "test Queued", "diagnose Queued"])
+    await expect(graph.locator("path")).to_have_count(3)
+    await worker.run(build)
+    await worker.run(test)
+    await expect(nodes).to_have_text(["build Succeeded", "test Succeeded", "diagnose Skipped"])
+    await nodes.last.click()
+    await expect(state(page)).to_have_text("Skipped")
+    await expect(page.locator("[data-key=Name] dd")).to_have_text("diagnose")
+    await expect(page.locator("[data-key=Group] dd")).to_have_text(MARKUP)
+    await expect(page.locator("[data-key=Needs] a")).to_have_text([build, test])
+    await page.get_by_role("link", name=build).click()
+    await expect(page.locator("[data-key=Name] dd")).to_have_text("build")
+
+
+async def test_the_graph_of_a_wide_pipeline_is_bounded_and_shows_what_failed(page, visit, api, worker):
+    batch = (await api.json("POST", "/v1/batches", json={"name": "ci"}))["id"]
+    shards = [f"shard-{n}" for n in range(30)]
+    build, *jobs = await add_jobs(
+        api,
+        batch,
+        {"name": "build"},
+        *({"name": name, "needs": "build", "delay": 0 if name == "shard-29" else "1h"} for name in shards),
+        {"name": "report", "needs": ["build", *shards], "when": "always"},
+    )
+    await worker.run(build)
+    await worker.run(jobs[29], outcome=Outcome("failed", exit_code=1))
+    await visit(api, f"batches/{batch}")
+    graph = page.get_by_role("region", name="Graph")
+    await expect(graph.get_by_role("link")).to_have_count(13)
+    await expect(graph.get_by_role("link", name="shard-29 Failed")).to_be_visible()
+    await expect(graph).to_contain_text("19 more")
 
 
 async def test_only_an_operator_sees_workers_and_nobody_another_tenants_job(

@@ -88,11 +88,11 @@ def test_equal_lines_and_repeats_each_get_an_occurrence_of_their_own():
 
 def test_an_idempotency_key_cannot_stand_for_two_jobs():
     with closing(BatchPlan(repeat=1)) as plan, closing(BatchPlan(repeat=2)) as repeated:
-        plan.add(7, JobSpec(command="a", idempotency_key="k"))
+        plan.add(0, 7, JobSpec(command="a", idempotency_key="k"))
         with pytest.raises(InvalidRequest, match="line 7 has the same"):
-            plan.add(8, JobSpec(command="b", idempotency_key="k"))
+            plan.add(1, 8, JobSpec(command="b", idempotency_key="k"))
         with pytest.raises(InvalidRequest, match="cannot be repeated"):
-            repeated.add(1, JobSpec(command="a", idempotency_key="k"))
+            repeated.add(0, 1, JobSpec(command="a", idempotency_key="k"))
 
 
 def test_requests_are_bounded_by_count_and_by_bytes():
