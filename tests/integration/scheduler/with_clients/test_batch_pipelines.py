@@ -41,7 +41,8 @@ def cases(desk):
 async def read_until(process, words):
     said = ""
     while words not in said:
-        assert (line := await process.stderr.readline()), said
+        line = await process.stderr.readline()
+        assert line, said
         said += line.decode()
     return said
 

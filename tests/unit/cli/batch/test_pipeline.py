@@ -108,12 +108,12 @@ def test_a_file_without_names_keeps_nothing_in_the_graph(read):
 
 
 def test_names_and_groups_cannot_be_repeated(read, fleet):
-    with pytest.raises(InvalidRequest, match="line 2: .* cannot be used with --repeat"):
+    with pytest.raises(InvalidRequest, match=r"line 2: .* cannot be used with --repeat"):
         read("- command: a\n- name: b", repeat=2)
     assert fleet.prepared == []
     with pytest.raises(InvalidRequest, match="either --group or --repeat"):
         check_defaults({"group": "ci"}, 2)
-    with pytest.raises(InvalidRequest, match="line 1: .* each run would cancel the last"):
+    with pytest.raises(InvalidRequest, match=r"line 1: .* each run would cancel the last"):
         read("- {group: a, supersede: true}", repeat=2)
 
 
