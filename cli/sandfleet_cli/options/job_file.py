@@ -40,7 +40,7 @@ def load_job(path: Path) -> dict[str, Any]:
 def read_jobs(path: Path) -> Iterator[tuple[int, Callable[[], dict[str, Any]]]]:
     """The line of each job, and a function that gives its fields or says what is wrong with them."""
     opened = cast(io.BufferedReader, sys.stdin.buffer) if path == STDIN else None
-    lines = enumerate(textfile.read_lines(path, opened), 1)
+    lines: Iterator[tuple[int, str]] = enumerate(textfile.read_lines(path, opened), 1)
     start, first = next(((number, line) for number, line in lines if line.strip()), (1, ""))
     lines = itertools.chain([(start, first)], lines)
     if first.lstrip().startswith("{") or path.suffix.lower() in (".jsonl", ".ndjson"):
