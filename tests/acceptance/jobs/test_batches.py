@@ -8,7 +8,7 @@ from collections import Counter
 import pytest
 
 from tests.support.embedded import running
-from tests.support.guides import CHECKOUT, blocks, run_guide
+from tests.support.guides import CHECKOUT, blocks, run_guide, run_script
 from tests.support.processes import wait_until
 
 HUMANEVAL = CHECKOUT.parent / "shared/data/HumanEval.jsonl.gz"
@@ -36,6 +36,14 @@ def test_the_guide_runs(embedded, tmp_path):
     [script] = blocks("docs/guides/evaluations.md", "python")
     printed = subprocess.check_output([sys.executable, "-c", script], env=embedded.env, text=True)
     assert printed == "1 succeeded\n2 succeeded\n3 failed\n"
+
+
+@pytest.mark.full
+def test_the_pipeline_in_the_reference_runs(embedded, tmp_path):
+    [script] = (code for code in blocks("docs/reference/cli.md", "sh") if "pipeline.yaml" in code)
+    done = run_script(script, env=embedded.env, cwd=tmp_path)
+    assert done.stdout == "42\n"
+    assert "2 succeeded, 1 skipped of 3" in done.stderr
 
 
 @needs_humaneval

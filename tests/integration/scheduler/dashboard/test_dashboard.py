@@ -290,6 +290,7 @@ async def test_a_pipeline_shows_its_graph_and_each_job_its_parents(page, visit, 
     await expect(page.locator("[data-key=Name] dd")).to_have_text("build")
 
 
+@pytest.mark.full
 async def test_the_graph_of_a_wide_pipeline_is_bounded_and_shows_what_failed(page, visit, api, worker):
     batch = (await api.json("POST", "/v1/batches", json={"name": "ci"}))["id"]
     shards = [f"shard-{n}" for n in range(30)]

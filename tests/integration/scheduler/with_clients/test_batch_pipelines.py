@@ -86,6 +86,7 @@ async def test_a_failure_fails_the_run_and_a_change_repeats_only_what_depends_on
     assert [puppet.started[name] for name in ("build", "lint", "cleanup", "diagnose")] == [1, 1, 4, 2]
 
 
+@pytest.mark.full
 async def test_a_crashed_run_whose_parent_then_changes_keeps_no_old_result(desk, puppet):
     child, last = {"name": "b", "command": "b", "needs": "a"}, {"command": "hang", "needs": "b"}
     desk.write({"name": "a", "command": "old"}, child, last)
@@ -120,7 +121,7 @@ async def test_a_new_run_supersedes_the_old_one_whose_jobs_ran_side_by_side(desk
     assert "2 cancelled of 2" in await desk.ends(old, 1)
 
 
-@pytest.mark.parametrize("flag", ["--input", "--checkout"])
+@pytest.mark.parametrize("flag", [pytest.param("--input", marks=pytest.mark.full), "--checkout"])
 async def test_artifacts_go_into_a_folder_for_each_job_and_make_no_job_new(desk, api, worker, flag):
     subprocess.run(["git", "init", "-q"], cwd=desk.folder, check=True)
     desk.write({"name": "report", "command": "a", "artifacts": "*"}, {"command": "b", "artifacts": "*"})
