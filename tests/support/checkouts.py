@@ -16,9 +16,10 @@ def git(folder, *arguments):
         "protocol.file.allow=always",
     ]
     env = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}
-    subprocess.run(
+    done = subprocess.run(
         ["git", *settings, "-C", folder, *arguments], env=env | ISOLATED, check=True, capture_output=True
     )
+    return os.fsdecode(done.stdout)
 
 
 def write(folder, files):

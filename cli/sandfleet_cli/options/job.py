@@ -12,6 +12,7 @@ from sandfleet.errors import InvalidRequest
 from sandfleet.models.spec import S3, UPLOAD, MachineSpec
 
 from .common import option, with_flags
+from .git_history import GitHistory, with_history
 
 Command = Annotated[list[str] | None, typer.Argument(metavar="[--] COMMAND...", show_default=False)]
 Script = Annotated[str | None, option("SCRIPT", "Run this in /bin/sh.", "-c", "--shell")]
@@ -67,6 +68,7 @@ def _job(
         list[str] | None,
         option("DIR[:PATH]", "A git working tree, less .git and what git ignores.", "--checkout"),
     ] = None,
+    git_history: GitHistory = None,
     files: Annotated[list[str] | None, option("PATH=TEXT", "A file to create.", "--write")] = None,
     artifacts: Annotated[list[str] | None, option("GLOB", "Files or a folder to keep.", "--artifact")] = None,
     cwd: Cwd = None,
@@ -138,7 +140,8 @@ def _job(
         ]
         or None,
     }
-    return over_defaults(fields, flags)
+    del flags["git_history"]
+    return with_history(over_defaults(fields, flags), git_history)
 
 
 def _added(old: object, new: object) -> object:

@@ -158,6 +158,10 @@ class Input(RequestModel):
         False,
         description="With `touch`: what an earlier checkout brought to `path` and these lack is removed",
     )
+    repository: bool = Field(
+        False,
+        description="With `checkout`: it is a part of `.git`, and what `path` has of that name is removed",
+    )
     executable: bool = False
     read_only: bool = Field(False, description="Not even the guest's root can change it")
 
@@ -188,6 +192,8 @@ class Input(RequestModel):
             raise ValueError(f"{self.source!r} is a folder, so it cannot be an archive")
         if self.checkout and not (self.archive and self.touch):
             raise ValueError("a `checkout` needs `archive` and `touch`")
+        if self.repository and not self.checkout:
+            raise ValueError("a `repository` needs `checkout`")
         return self
 
     @property

@@ -13,6 +13,7 @@ from pydantic import TypeAdapter, ValidationError
 from ..errors import InvalidRequest
 from ..models.spec import S3, UPLOAD, JobSpec, default_path
 from . import checkout
+from .history import Pack, archives, parse_depth
 from .packing import LocalInput
 
 # Text up to this many characters in all travels inside the job, and so through Redis. More is uploaded.
@@ -26,6 +27,7 @@ class FolderOptions(NamedTuple):
     touch: bool = False  # for the inputs that do not say
     without: frozenset[Path] = frozenset()
     split: Callable[[Path, frozenset[Path]], list[tuple[str, ...]]] = checkout.split
+    history: Callable[[Path, float], tuple[bytes | Pack, ...]] = archives
 
 
 def draft(
@@ -105,7 +107,10 @@ def _take_flag(entry: dict[str, Any], name: str, default: bool) -> bool:
 def _entries(item: object, uploads: list[LocalInput], folders: FolderOptions) -> list[dict[str, Any]]:
     """A checkout becomes several archives, so that a small change is a small upload."""
     entry: dict[str, Any] = dict(item) if isinstance(item, Mapping) else {"source": item}
+    depth = entry.pop("history", None)
     if str(entry.get("source")).startswith(UPLOAD) or not _take_flag(entry, "checkout", False):
+        if depth is not None:
+            raise InvalidRequest("inputs: `history` needs a local folder with `checkout: true`")
         return [_input(entry, uploads, folders)]
     whole: list[LocalInput] = []
     source = entry.get("source")
@@ -118,6 +123,11 @@ def _entries(item: object, uploads: list[LocalInput], folders: FolderOptions) ->
     ]
     if not parts:
         raise InvalidRequest(f"checkout {source} is empty, or git ignores all that is in it")
+    if depth is not None:
+        parts += [
+            LocalInput(f"the history of {source}", archive, {**parts[0].entry, "repository": True})
+            for archive in folders.history(folder, parse_depth(depth))
+        ]
     uploads += parts
     return [part.entry for part in parts]
 

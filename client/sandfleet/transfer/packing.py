@@ -15,10 +15,8 @@ from typing import IO, Any
 
 from ..errors import HostError, InvalidRequest, TooLarge
 from . import checkout, git_config
+from .history import Pack
 from .notices import left_out_once
-
-# The time of every file of an undated archive, until the guest replaces it. It is late enough for zip.
-_NO_TIME = 946_684_800
 
 
 @dataclass(frozen=True)
@@ -26,7 +24,7 @@ class LocalInput:
     """Bytes, a file or a folder on the caller's side, and the entry of the job that will name its upload."""
 
     name: str
-    content: bytes | Path | IO[bytes]
+    content: bytes | Path | IO[bytes] | Pack
     entry: dict[str, Any]
     names: tuple[str, ...] | None = None  # a part of a checkout has only these of the folder's files
     dated: bool = True  # a folder's files keep their times
@@ -48,7 +46,9 @@ def pack(local: LocalInput, limit: int, stack: ExitStack) -> Packed:
         return Packed(io.BytesIO(local.content), len(local.content), digest)
     try:
         spool = _Spool(local, limit, stack.enter_context(tempfile.TemporaryFile(buffering=0)))  # noqa: SIM115
-        if not isinstance(local.content, Path):
+        if isinstance(local.content, Pack):
+            local.content.write(spool)
+        elif not isinstance(local.content, Path):
             spool.copy(local.content)
         elif local.names:
             _write_checkout(local.content, local.names, spool)
@@ -115,7 +115,7 @@ def add_entry(tar: tarfile.TarFile, path: Path, name: str, *, dated: bool = True
         return
     member.uid = member.gid = 0
     member.uname = member.gname = ""
-    member.mtime = int(member.mtime) if dated else _NO_TIME
+    member.mtime = int(member.mtime) if dated else checkout.NO_TIME
     member.linkname = member.linkname.replace(os.sep, "/")
     if not member.isreg():
         tar.addfile(member)
@@ -137,7 +137,7 @@ def _write_checkout(folder: Path, names: tuple[str, ...], spool: Any) -> None:
         for name in names:
             about, member = (path := folder / name).lstat(), tarfile.TarInfo(name)
             executable = about.st_mode & stat.S_IXUSR if indexed is None else name in indexed
-            member.mtime, member.mode = _NO_TIME, 0o755 if executable else 0o644
+            member.mtime, member.mode = checkout.NO_TIME, 0o755 if executable else 0o644
             if stat.S_ISREG(about.st_mode):
                 member.size = about.st_size
                 with path.open("rb") as file:

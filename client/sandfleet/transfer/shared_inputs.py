@@ -8,7 +8,7 @@ import time
 from collections.abc import Hashable, Iterable
 from pathlib import Path
 
-from . import checkout
+from . import checkout, history
 from .inputs import FolderOptions
 from .packing import LocalInput
 
@@ -27,8 +27,9 @@ class SharedInputs:
 
     def __init__(self, *, watch: bool, without: Iterable[Path] = ()) -> None:
         split = checkout.split if watch else functools.lru_cache(_CHECKOUTS_REMEMBERED)(checkout.split)
+        archives = history.archives if watch else functools.lru_cache(_CHECKOUTS_REMEMBERED)(history.archives)
         self.folders = FolderOptions(
-            touch=True, without=frozenset(path.resolve() for path in without), split=split
+            touch=True, without=frozenset(path.resolve() for path in without), split=split, history=archives
         )
         self._watch = watch
         self._known: dict[Hashable, tuple[str, float]] = {}
@@ -37,6 +38,8 @@ class SharedInputs:
         """None for what must be read every time."""
         if isinstance(local.content, bytes):
             return hashlib.sha256(local.content).digest()
+        if isinstance(local.content, history.Pack):
+            return local.content.key
         if not isinstance(local.content, Path):
             return None
         source = local.content.absolute(), local.names, local.dated

@@ -19,6 +19,7 @@ from sandfleet_store.runtime.retries import RetryBackoff, retry_while_unavailabl
 from ...guest import GuestError, once
 from ..vm import AttemptVm
 from . import read_only
+from .earlier_repositories import remove_earlier_repositories
 from .parent_artifacts import ParentArtifacts
 
 _MOST_OBJECTS = 10_000
@@ -100,6 +101,7 @@ class InputCopier:
             raise GuestError(cause)
         async with AsyncExitStack() as stack:
             stack.enter_context(self._guest.deadline(max(spec.timeout, _COPY_WITHIN * self._scale)))
+            await remove_earlier_repositories(self._guest, spec.inputs, self._context.cwd)
             if has_checkout and self._guest.replaces_checkouts:
                 await stack.enter_async_context(self._guest.placing())
             for item in spec.inputs:
