@@ -44,27 +44,30 @@ end
 
 local function takes_artifacts(job, id) return job.sources and string.find(job.sources, id, 1, true) end
 
-local function parent_text(job, id) return 'job ' .. id .. (id == job.parent and ', which it starts from, ' or ', which it needs, ') end
+local function parent_text(job, id)
+  local name = call('HGET', key('job', id), 'name')
+  return 'job ' .. id .. (name and ' (' .. name .. ')' or '') .. (id == job.parent and ', which it starts from, ' or ', which it needs, ')
+end
 
 local function note_parent(job, id, ending)
   if string.find(id, '^export:') then return note_verdict(job, string.sub(id, 8), ending.verdict) end
-  local parent = parent_text(job, id)
+  local function parent() return parent_text(job, id) end
   if id == job.parent then
     if ending.after == 'freeze-on-failure' and not job.when then
       job.when = 'failure'
       call('HSET', job.key, 'when', job.when)
     end
     if not ending.snapshot then
-      note_cause(job, 'unusable', parent .. 'ended with nothing frozen')
+      note_cause(job, 'unusable', parent() .. 'ended with nothing frozen')
     elseif not start_from(job, ending.snapshot) then
       note_cause(job, 'unusable', gone(ending.snapshot))
     end
   end
   local state = ending.state or 'succeeded'  -- 0.1.0 noted only the snapshot
   if state == 'cancelled' and not ending.counts_as_failed then
-    note_cause(job, 'cancelled_parent', parent .. 'was cancelled')
+    note_cause(job, 'cancelled_parent', parent() .. 'was cancelled')
   elseif state ~= 'succeeded' then
-    note_cause(job, 'failed_parent', parent .. (state == 'cancelled' and 'could not run' or string.gsub(state, '_', ' ')))
+    note_cause(job, 'failed_parent', parent() .. (state == 'cancelled' and 'could not run' or string.gsub(state, '_', ' ')))
   end
   if ending.export and takes_artifacts(job, id) and (state == 'succeeded' or when_of(job) ~= 'success') then
     note_verdict(job, id, call('GET', key('export', id)))
@@ -79,7 +82,7 @@ local function follow_parents(job)
   if when == 'success' then
     unmet = failed or cancelled
   elseif when == 'failure' and not failed then
-    unmet = cancelled or parent_text(job, job.parent or call('HGET', job.key, 'first_parent')) .. 'succeeded, none failed'
+    unmet = cancelled or parent_text(job, job.parent or call('HGET', job.key, 'first_parent')) .. 'succeeded'
   end
   if unmet then
     call('HSET', job.key, 'skipped', 1)
