@@ -9,19 +9,21 @@ from sandfleet.errors import InvalidRequest
 from sandfleet_templates.cache import CacheEntry, CacheSlot, fingerprint, stamp
 from sandfleet_templates.models import PATH, Image, LazyDrive, Progress, Startup
 from sandfleet_templates.progress import silent
-from sandfleet_templates.stock import priming
+from sandfleet_templates.stock import docker, priming
 
-STOCK: Mapping[str, int] = {"base": 1, "code": 2, "desktop": 1}
+STOCK: Mapping[str, int] = {"base": 1, "code": 2, "desktop": 1, "docker": 1}
 """The current version of each. Every earlier one still runs, so a changed recipe is a new version."""
 
 STARTUPS: Mapping[str, Startup] = {
     "desktop": Startup(
         start=("start-desktop",), ready=("test", "-e", "/tmp/.desktop-ready"), ready_timeout=900
-    )
+    ),
+    "docker": Startup(start=(docker.START,), ready_timeout=900),
 }
 """Of those that have services, and whose memory is therefore each tenant's own."""
 
 _ENV = {"PATH": PATH, "LANG": "C.UTF-8"}
+_OWN_ENV = {"desktop": {"DISPLAY": ":0"}, "docker": {docker.MARKER: "1"}}
 _FILE = "image.ext4"
 _LAYOUT = 2  # raise it when cached images must be written again
 
@@ -74,7 +76,7 @@ def ensure_stock(
 def image_of(ref: str, digest: str, source: Path | LazyDrive) -> Image:
     """Of a build that may have been made elsewhere."""
     name, version = resolve(ref)
-    env = _ENV | ({"DISPLAY": ":0"} if name == "desktop" else {})
+    env = _ENV | _OWN_ENV.get(name, {})
     startup = Startup(prime=priming.CODE) if name == "code" else STARTUPS.get(name, Startup())
     return Image(name, version, digest, source, env=env, startup=startup)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from sandfleet_templates import debian, process
 from sandfleet_templates.kit.layer import ensure_layer
 from sandfleet_templates.models import Progress
-from sandfleet_templates.stock import uv
+from sandfleet_templates.stock import docker, uv
 from sandfleet_templates.stock.install import install
 from sandfleet_templates.tree import Tree
 
@@ -158,6 +158,16 @@ def desktop(work: Path, sources: Sources, progress: Progress) -> Tree:
     return tree
 
 
+def docker_1(work: Path, sources: Sources, progress: Progress) -> Tree:
+    """Debian 13 with Docker, Compose and buildx."""
+    selection = debian.Selection(docker.PACKAGES, sources.mirror, debian.TRIXIE, script=docker.SCRIPT)
+    tree = _adapted(install(selection, work, sources.cache, progress))
+    tree.write("etc/docker/daemon.json", json.dumps(docker.DAEMON, indent=2) + "\n")
+    for path, text in docker.PROGRAMS.items():
+        tree.write(path.lstrip("/"), text, 0o755)
+    return tree
+
+
 def _adapted(tree: Tree) -> Tree:
     tree.mkdir("workspace")
     tree.write("etc/hosts", _HOSTS)
@@ -171,4 +181,5 @@ RECIPES: Mapping[tuple[str, int], StockRecipe] = {
     ("code", 1): code_1,
     ("code", 2): code_2,
     ("desktop", 1): desktop,
+    ("docker", 1): docker_1,
 }

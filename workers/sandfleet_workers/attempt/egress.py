@@ -1,6 +1,7 @@
 """An attempt's gateway: what it lets through, and what the audit trail and the result learn of it."""
 
-from contextlib import AsyncExitStack
+from collections.abc import Mapping
+from contextlib import AsyncExitStack, nullcontext, suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -77,6 +78,14 @@ class Egress:
             if not again:
                 raise
         return self._gateway.setup.variables()
+
+    async def configure_containers(self, guest: Guest, secrets: Mapping[str, str], *, again: bool) -> None:
+        assert self._gateway
+        with (
+            suppress(GuestError) if again else nullcontext(),
+            guest.deadline(_CONFIGURE_WITHIN * self._scale),
+        ):
+            await self._gateway.setup.apply_to_containers(guest, secrets, from_snapshot=self._from_snapshot)
 
     async def withdraw(self, guest: Guest) -> list[str]:
         """Take the gateway's trust out of a build's VM, and return the paths to leave out of its layer."""

@@ -15,6 +15,7 @@ from sandfleet_store.runtime.aio import stop
 from sandfleet_store.runtime.retries import retry_while_unavailable
 from sandfleet_templates.models import Image, Progress
 from sandfleet_templates.progress import silent
+from sandfleet_templates.stock import docker
 
 from ..host.cores import CoreAllocator, CpuClaim
 from ..host.lease_gate import LeaseGate
@@ -151,7 +152,10 @@ class VmLauncher:
         if spec.disk_rate:
             await machine.throttle_disk(spec.disk_rate)
         env = await vm.egress.configure_guest(machine.guest, again=attempt.claim.resumes)
-        vm.granted_env = env | {each.secret.name: each.in_guest for each in attempt.secrets.opened}
+        secrets = {each.secret.name: each.in_guest for each in attempt.secrets.opened}
+        vm.granted_env = env | secrets
+        if docker.MARKER in vm.image.env:
+            await vm.egress.configure_containers(machine.guest, secrets, again=attempt.claim.resumes)
 
 
 def _kind(image: Image, spec: MachineSpec) -> VmKind:

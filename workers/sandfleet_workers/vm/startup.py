@@ -9,6 +9,7 @@ from typing import Literal
 from sandfleet_store.runtime.aio import background, stop, uncancellable
 from sandfleet_templates import restore_hooks
 from sandfleet_templates.models import Image
+from sandfleet_templates.stock import docker
 from sandfleet_workers.guest import Exit, Guest, GuestContext, GuestError, GuestLost, GuestProcess
 from sandfleet_workers.guest.errors import printable
 
@@ -54,6 +55,8 @@ class _StartupRun:
         startup, context = self._startup, GuestContext(self._image.cwd, self._image.user)
         if startup.systemd:
             await self._until("systemd's multi-user.target", _SYSTEMD_IS_UP, _ROOT)
+        if docker.MARKER in self._image.env:  # whatever user and start command a template on it has
+            await self._complete("the start of Docker", (f"/usr/local/bin/{docker.START}",), _ROOT)
         if startup.start:
             start = await self._spawn(_START, startup.start, context)
             if not startup.ready:

@@ -15,7 +15,7 @@ import certifi
 from sandfleet.models.network import Network
 
 from ...guest import Guest, GuestContext, GuestError, once
-from . import tools
+from . import containers, tools
 from .certificates import bundle_with, hashed_name, keystore_with
 
 _ROOT = GuestContext("/", "0:0")
@@ -70,6 +70,13 @@ class GuestSetup:
         self._own, self._edited = list(own), edited
         await guest.unpack(_ROOT, "/", once(_archive(own)))
         await _write_changed(guest, edited, found)
+
+    async def apply_to_containers(
+        self, guest: Guest, secrets: Mapping[str, str], *, from_snapshot: bool = False
+    ) -> None:
+        """For a guest that has the `docker` template's programs."""
+        if self._added or secrets or from_snapshot:
+            await containers.grant(guest, self._added, self._network.packages, secrets)
 
     async def withdraw(self, guest: Guest) -> list[str]:
         """Undo `apply` for a VM whose changes become a layer, and return the paths to leave out of that."""

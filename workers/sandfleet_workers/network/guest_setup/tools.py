@@ -21,6 +21,20 @@ SUDOERS = "/etc/sudoers.d/sandfleet-trust", f'Defaults env_keep += "{" ".join(TR
 VARIABLES = {
     "npm": {"npm_config_audit": "false", "npm_config_update_notifier": "false"},
 }
+
+
+def apt_config(bundle: str) -> str:
+    """As a proxy, the cache serves an image's http:// sources whichever mirror they name."""
+    return (
+        f'Acquire::http::Proxy "http://{GATEWAY}/";\n'
+        'Acquire::https::Proxy "DIRECT";\n'
+        f'Acquire::https::CaInfo "{bundle}";\n'
+        'Acquire::http::Timeout "120";\n'
+        'Acquire::PDiffs "false";\n'  # a Release file does not list the patches
+        'Acquire::Languages "none";\n'
+    )
+
+
 # The timeouts are longer than the cache's, so that its error is the one shown.
 FILES = {
     # pip reads it besides the image's own /etc/pip.conf.
@@ -31,17 +45,7 @@ FILES = {
     },
     # Yarn 1 also counts the time that it spends unpacking. Later ones would refuse a variable for this.
     "npm": {"/etc/yarn/config": "# Added by sandfleet\n--network-timeout 600000\n"},
-    # As a proxy, the cache serves an image's http:// sources whichever mirror they name.
-    "apt": {
-        "/etc/apt/apt.conf.d/99sandfleet": (
-            f'Acquire::http::Proxy "http://{GATEWAY}/";\n'
-            'Acquire::https::Proxy "DIRECT";\n'
-            f'Acquire::https::CaInfo "{BUNDLE}";\n'
-            'Acquire::http::Timeout "120";\n'
-            'Acquire::PDiffs "false";\n'  # a Release file does not list the patches
-            'Acquire::Languages "none";\n'
-        )
-    },
+    "apt": {"/etc/apt/apt.conf.d/99sandfleet": apt_config(BUNDLE)},
 }
 
 
