@@ -82,15 +82,18 @@ class Layout:
 
 
 class Registry(Service):
-    """docker-registry over plain HTTP. With `login`, it serves only `Registry.LOGIN`."""
+    """docker-registry over plain HTTP. With `login`, it serves only `Registry.LOGIN`.
+
+    `sections` go into its configuration.
+    """
 
     LOGIN = "tester:sesame"
     _HASHED = "tester:$2b$04$0WPwnVwjrkFEk8e3TE8xYOTBUkEeav0pX/YV3HtkuZ6oe76TAtlKu"
 
-    def __init__(self, folder, *, login=False):
+    def __init__(self, folder, *, login=False, **sections):
         super().__init__(folder)
         self.address = f"127.0.0.1:{free_port()}"
-        self.login = login
+        self.login, self._sections = login, sections
 
     def push(self, layout, name, *options):
         """Returns the reference."""
@@ -101,7 +104,7 @@ class Registry(Service):
     def _command(self):
         folder = self.folder.absolute()
         storage = {"filesystem": {"rootdirectory": str(folder / "data")}}
-        config = {"version": "0.1", "storage": storage, "http": {"addr": self.address}}
+        config = {"version": "0.1", "storage": storage, "http": {"addr": self.address}, **self._sections}
         if self.login:
             (folder / "htpasswd").write_text(self._HASHED + "\n")
             config["auth"] = {"htpasswd": {"realm": "test", "path": str(folder / "htpasswd")}}

@@ -77,17 +77,22 @@ class RegistrySite(BaseModel):
     upstream: SecretStr | None = None  # where the worker fetches from, if not there
     indexes: _Templates = ()  # these may change
     files: _Templates = ()  # these never do
+    images: bool = False  # it is a container registry, whose paths are known
 
     @model_validator(mode="after")
     def _has_paths(self) -> Self:
-        if not (self.indexes or self.files):
-            raise ValueError(f"{self.url} needs `indexes` or `files`")
+        if not (self.images or self.indexes or self.files):
+            raise ValueError(f"{self.url} needs `indexes` or `files`, or else `images`")
+        if self.images and (self.indexes or self.files or self.url.count("/") > 3):
+            raise ValueError(f"{self.url} has `images`, and so takes no path, `indexes` or `files`")
         return self
 
 
 def _distinct(sites: list[RegistrySite]) -> list[RegistrySite]:
     if len({site.url for site in sites}) < len(sites):
         raise ValueError("two entries of a registry have the same `url`")
+    if len(sites) > 1 and any(site.images for site in sites):  # rules and records name no host
+        raise ValueError("each `url` with `images` needs a registry name of its own")
     return sites
 
 
@@ -96,6 +101,10 @@ AddedRegistries = dict[
     Annotated[list[RegistrySite], Field(min_length=1), AfterValidator(_distinct)],
 ]
 PackageHosts = dict[Annotated[str, AfterValidator(_built_in)], list[Annotated[str, AfterValidator(_address)]]]
+
+
+def serves_images(added: AddedRegistries, registry: str) -> bool:
+    return any(site.images for site in added.get(registry, ()))
 
 
 def registry_names(added: Mapping[str, object]) -> list[str]:

@@ -4,7 +4,7 @@ import asyncio
 from asyncio import StreamReader, StreamWriter
 from collections.abc import Callable, Collection, Iterator
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ import structlog
 from sandfleet.models.network import PackageRules
 from sandfleet.models.results import Package
 from sandfleet.models.units import MIB
+from sandfleet_store.runtime.registries import serves_images
 from sandfleet_store.runtime.settings import Settings
 
 from ..address_discovery import AddressDiscovery
@@ -24,7 +25,7 @@ from .errors import PackageDenied, PackageError, PackageMissing, PackageUnavaila
 from .file_cache import CHUNK, FileCache
 from .guest_http import GuestDisconnected, GuestHttp, HttpRequest, read_request
 from .readings import readings
-from .registries import apt, npm, plain, pypi, yarn
+from .registries import apt, images, npm, plain, pypi, yarn
 from .registries.common import IndexPage, PackageRequest, SharedCache
 from .rules import VersionRules
 from .sites import Site, Sites
@@ -45,6 +46,7 @@ class PackageAccess:
     rules: PackageRules
     record: Callable[[Package], None]
     private: Collection[str] = ()  # the registries that it may read with this host's login
+    pulls: images.ImagePulls = field(default_factory=images.ImagePulls)
 
 
 class PackageCache:
@@ -119,7 +121,7 @@ class _Exchange:
 
     async def run(self) -> None:
         if self._request.method not in ("GET", "HEAD"):
-            await self._connection.refuse(405, "the package cache is read-only")
+            await self._refuse_with(405, "the package cache is read-only")
             return
         found = await self._find_first()
         await (self._send_page(found) if isinstance(found, IndexPage) else self._send_file(found))
@@ -133,7 +135,12 @@ class _Exchange:
         if is_index and self._request.from_pip and not isinstance(error, PackageMissing):
             await self._connection.refuse_index_to_pip(str(error))
         else:
-            await self._connection.refuse(error.status, str(error))
+            await self._refuse_with(error.status, str(error))
+
+    async def _refuse_with(self, status: int, reason: str) -> None:
+        sites = self._access.sites.find(self._request.host, self._request.path)
+        to_docker = bool(sites) and serves_images(self._shared.added, sites[0].registry)
+        await self._connection.refuse(status, reason, to_docker=to_docker)
 
     async def _find_first(self) -> IndexPage | RemoteFile:
         """The answer to the first reading of the request that has one. A refusal outweighs an absence."""
@@ -153,6 +160,8 @@ class _Exchange:
     async def _find(self, site: Site) -> IndexPage | RemoteFile:
         shared, wanted, granted = self._shared, self._wanted, site.registry in self._access.private
         rules = VersionRules.of(self._access.rules, site.registry, wanted.name) if wanted.name else None
+        if serves_images(shared.added, site.registry):
+            return await self._find_image(rules, granted=granted) if rules else images.greeting()
         if rules:
             rules.check(wanted.version)  # first, so that the upstream never hears of a refused name
         base = site.links or self._origin + site.path
@@ -172,6 +181,15 @@ class _Exchange:
             rules.check(found.version)
         return found
 
+    async def _find_image(self, rules: VersionRules, *, granted: bool) -> IndexPage | RemoteFile:
+        wanted, pulls = self._wanted, self._access.pulls
+        version = pulls.version(rules, wanted)
+        self._wanted = wanted._replace(version=version)
+        found = await images.answer(self._shared, wanted, rules, pulls, version, granted=granted)
+        if isinstance(found, images.ManifestPage):  # also at a HEAD, which is how a tag becomes a digest
+            self._note(sha256=found.sha256, size=found.size)
+        return found
+
     async def _send_page(self, page: IndexPage) -> None:
         with closing(page):
             batch = await off_loop(partial(_batch, page.pieces))
@@ -179,7 +197,7 @@ class _Exchange:
             headers = {"content-type": page.content_type, "cache-control": "no-cache", "vary": "accept"}
             if len(batch) < CHUNK:
                 headers["content-length"] = str(len(batch))
-            await self._connection.start(200, headers)
+            await self._connection.start(200, headers | page.headers)
             while batch and self._request.method == "GET":
                 await self._connection.write(batch)
                 batch = await off_loop(partial(_batch, page.pieces)) if len(batch) >= CHUNK else b""

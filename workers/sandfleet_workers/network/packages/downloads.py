@@ -22,7 +22,6 @@ from .upstreams.client import Upstream, UpstreamResponse
 log = structlog.get_logger()
 
 _AT_ONCE = 512
-_HEADERS = {"accept": "*/*", "accept-encoding": "identity"}
 # No reader gets the end of a file before it is verified, so a bad one arrives as a broken download.
 _HELD_BACK = 64 * 1024
 
@@ -38,6 +37,7 @@ class RemoteFile:
     size: int | None = None
     version: str | None = None
     title: str = ""  # for messages, where its name says too little
+    accept: str = "*/*"
 
     @property
     def key(self) -> str:
@@ -163,9 +163,10 @@ class Downloads:
 
     async def _fetch(self, file: RemoteFile, draft: Draft, download: Download) -> None:
         missing = PackageMissing("the index no longer lists it")
+        headers = {"accept": file.accept, "accept-encoding": "identity"}
         for link in file.links:
             try:
-                async with file.upstream.get(link, _HEADERS) as answer:
+                async with file.upstream.get(link, headers) as answer:
                     return await self._receive(file, answer, draft, download)
             except PackageMissing as error:
                 missing = error

@@ -13,6 +13,7 @@ _LONGEST_PATH = 1024
 _IDLE = 120.0
 _STALLED = 600.0  # a slow or rate-limited guest is busy, not gone
 _DISCARDED = 4 * 1024 * 1024
+_REGISTRY_CODES = {403: "DENIED", 404: "MANIFEST_UNKNOWN", 405: "UNSUPPORTED"}
 
 
 class GuestDisconnected(Exception):
@@ -86,11 +87,15 @@ class GuestHttp:
     async def end(self) -> None:
         await self._send(h11.EndOfMessage())
 
-    async def refuse(self, status: int, reason: str) -> None:
+    async def refuse(self, status: int, reason: str, *, to_docker: bool = False) -> None:
         """pip and apt show the status line, npm the body's `error`, and uv its `detail`."""
         text = _one_line(reason)
-        body = json.dumps({"status": status, "detail": text, "error": text}).encode()
-        headers = {"content-type": "application/problem+json", "content-length": str(len(body))}
+        kind, document = "application/problem+json", {"status": status, "detail": text, "error": text}
+        if to_docker:
+            error = {"code": _REGISTRY_CODES.get(status, "UNKNOWN"), "message": text}
+            kind, document = "application/json", {"errors": [error]}
+        body = json.dumps(document).encode()
+        headers = {"content-type": kind, "content-length": str(len(body))}
         await self.start(status, headers | ({"allow": "GET, HEAD"} if status == 405 else {}), text)
         await self.write(body)
         await self.end()

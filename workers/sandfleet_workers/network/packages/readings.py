@@ -2,11 +2,11 @@
 
 from collections.abc import Collection
 
-from sandfleet_store.runtime.registries import AddedRegistries
+from sandfleet_store.runtime.registries import AddedRegistries, serves_images
 
 from .errors import PackageMissing
 from .guest_http import HttpRequest
-from .registries import apt, npm, plain, pypi, yarn
+from .registries import apt, images, npm, plain, pypi, yarn
 from .registries.common import PackageRequest
 from .sites import Site, Sites
 
@@ -34,4 +34,6 @@ def _parse(site: Site, path: str, added: AddedRegistries) -> list[PackageRequest
         return [yarn.parse(path) if site.part == yarn.RELEASES else npm.parse(path)]
     if site.registry == "apt":
         return [apt.parse(path)]
+    if serves_images(added, site.registry):
+        return [images.parse(site.part, path)]
     return [plain.parse(added[site.registry], site.part, path)]

@@ -2,11 +2,12 @@
 
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
 from sandfleet.models.units import MIB
+from sandfleet_store.runtime.registries import serves_images
 from sandfleet_store.runtime.settings import Settings
 
 from ...address_discovery import AddressDiscovery
@@ -17,6 +18,7 @@ from ..indexes import IndexCache
 from ..tasks import SingleFlight, off_loop
 from ..upstreams.client import Upstream
 from ..upstreams.discovery import find_sources
+from ..upstreams.image_registry import ImageUpstream
 from ..upstreams.source import UpstreamSource, how_to_grant, setting_of
 
 _RETRY_AFTER = 30.0
@@ -40,6 +42,7 @@ class IndexPage:
     content_type: str
     source: CachedFile | None
     pieces: Iterator[bytes]
+    headers: dict[str, str] = field(default_factory=dict)
 
     def close(self) -> None:
         if self.source:
@@ -115,7 +118,8 @@ class SharedCache:
             raise
 
     def _upstreams_of(self, source: UpstreamSource) -> _Upstreams:
-        upstream = Upstream(self._settings, source, self._discovery)
+        kind = ImageUpstream if serves_images(self.added, source.registry) else Upstream
+        upstream = kind(self._settings, source, self._discovery)
         if not source.has_login:
             return {True: upstream, False: upstream}
         if source.public:

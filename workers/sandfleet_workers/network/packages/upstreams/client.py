@@ -3,8 +3,8 @@
 import os
 import ssl
 import zlib
-from collections.abc import AsyncIterator, Iterable, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from typing import Any
 
 import httpcore
@@ -36,6 +36,7 @@ _BROKEN = (
     ssl.SSLError,
     zlib.error,
 )
+_Send = Callable[[httpx.URL, dict[str, str]], Awaitable[httpcore.Response]]
 
 
 def _port(url: httpx.URL) -> int:
@@ -148,14 +149,19 @@ class Upstream:
         self._trust = _trust(settings, source)
         self._pools: dict[str | None, httpcore.AsyncConnectionPool] = {}
 
-    @asynccontextmanager
-    async def get(self, link: str, headers: dict[str, str]) -> AsyncIterator[UpstreamResponse]:
+    def get(self, link: str, headers: dict[str, str]) -> AbstractAsyncContextManager[UpstreamResponse]:
         """Its status is 200, or 304 if `headers` has a condition."""
+        return self._follow(link, headers, self._send)
+
+    @asynccontextmanager
+    async def _follow(
+        self, link: str, headers: dict[str, str], send: _Send
+    ) -> AsyncIterator[UpstreamResponse]:
         url = self._base_url
         try:
             for _ in range(_REDIRECTS + 1):
                 url = self._next(url, link)
-                response = await self._send(url, headers)
+                response = await send(url, headers)
                 try:
                     answer = UpstreamResponse(url, response)
                     if response.status in (301, 302, 303, 307, 308) and "location" in answer.headers:
@@ -184,11 +190,17 @@ class Upstream:
                 return found
         raise PackageDenied(f"{self.title} points to something that is not an HTTP address")
 
+    def _is_own(self, url: httpx.URL) -> bool:
+        return self._guard.is_upstream(url.raw_host.decode(), _port(url))
+
     async def _send(self, url: httpx.URL, headers: dict[str, str]) -> httpcore.Response:
+        if self._source.authorization and self._is_own(url):
+            headers = headers | {"authorization": self._source.authorization}
+        return await self._request(url, headers)
+
+    async def _request(self, url: httpx.URL, headers: dict[str, str]) -> httpcore.Response:
         host, port = url.raw_host.decode(), _port(url)
         headers = {"host": url.netloc.decode(), "user-agent": f"sandfleet/{__version__}", **headers}
-        if self._source.authorization and self._guard.is_upstream(host, port):
-            headers["authorization"] = self._source.authorization
         if proxy := self._proxy(host):
             with suppress(OSError, UnicodeError):  # behind a proxy, often only the proxy can resolve names
                 await self._guard.allowed_addresses(host, port, by_proxy=True)
