@@ -9,6 +9,8 @@ from sandfleet.models.templates import LONGEST_IMAGE, ImageAlias
 from sandfleet_store.ledger import Ledger
 from sandfleet_templates import stock
 
+from .stock_names import is_stock
+
 MAX_ALIASES = 10_000
 _REFERENCE = re.compile(r"([^@]+?)(?::(\w[\w.-]{0,127}))?(?:@(sha\d+:[0-9a-f]{64,128}))?", re.ASCII)
 _REGISTRY = re.compile(r"(?:[a-zA-Z0-9][a-zA-Z0-9.-]*|\[[0-9a-fA-F:]+\])(?::[0-9]+)?")
@@ -74,7 +76,7 @@ class AliasCatalog:
     async def _resolve(self, image: str, template: str) -> ImageAlias:
         name, _, number = template.partition("@")
         resolved = None
-        if name in stock.STOCK:
+        if await is_stock(self._templates, self._tenant, name):
             with suppress(InvalidRequest):
                 resolved = "{}@{}".format(*stock.resolve(template))
         elif found := await self._templates.find(self._tenant, name, int(number) if number else None):

@@ -11,8 +11,8 @@ from sandfleet_store.ledger.storage.templates import Templates, VersionRecord
 from sandfleet_store.policy import violation
 from sandfleet_templates import stock
 
-from .admission.builds import check_not_stock
 from .admission.policy import refuse_violation
+from .stock_names import check_not_stock, is_stock
 
 V = TypeVar("V", bound=TemplateVersion)
 
@@ -23,7 +23,7 @@ class TemplateCatalog:
 
     async def numbers(self, name: str) -> list[int]:
         """Of its versions, newest first."""
-        if name in stock.STOCK:
+        if await self._is_stock(name):
             return stock.versions(name)
         if not (numbers := await self._templates.numbers(self._tenant, name)):
             raise NotFound(f"tenant {self._tenant} has no template {name}")
@@ -37,7 +37,7 @@ class TemplateCatalog:
         raise NotFound(f"the template {name} has no version {number}")
 
     async def report(self, name: str, number: int | None = None) -> TemplateVersion | None:
-        if name in stock.STOCK:
+        if await self._is_stock(name):
             return await self.details(name, number)
         found = await self._templates.find(self._tenant, name, number)
         return await self.describe(found) if found else None
@@ -46,7 +46,7 @@ class TemplateCatalog:
         return version.report(await self._costs.of(version.id))
 
     async def details(self, name: str, number: int | None = None) -> TemplateDetails:
-        if name not in stock.STOCK:
+        if not await self._is_stock(name):
             version = await self.version(name, number)
             return await self._templates.details(version, await self._costs.of(version.id))
         _, number = stock.resolve(f"{name}@{number}" if number else name)
@@ -55,21 +55,24 @@ class TemplateCatalog:
     async def with_warmth(self, *versions: V) -> list[V]:
         """Only a template's current version is kept warm."""
         warm = await self._templates.warm()
-        found = [(each, warm.get((self._warm_owner(each.name), each.name))) for each in versions]
+        found = [(each, warm.get((self._warm_owner(each.name, each.stock), each.name))) for each in versions]
         return [
             each.model_copy(update={"warm": its.count}) if its and each.current else each
             for each, its in found
         ]
 
-    def _warm_owner(self, name: str) -> str:
+    async def _is_stock(self, name: str) -> bool:
+        return await is_stock(self._templates, self._tenant, name)
+
+    def _warm_owner(self, name: str, of_stock: bool) -> str:
         """Whose setting keeps a template warm for this tenant. Empty for the operator's."""
-        shared = name in stock.STOCK and (self._tenant == DEFAULT or name not in stock.STARTUPS)
+        shared = of_stock and (self._tenant == DEFAULT or name not in stock.STARTUPS)
         return "" if shared else self._tenant
 
     async def keep_warm(self, name: str, warmth: Warmth, tenant: Tenant, *, is_operator: bool) -> None:
         await self.numbers(name)
         most = None
-        if owner := self._warm_owner(name):
+        if owner := self._warm_owner(name, await self._is_stock(name)):
             like, most = MachineSpec(**warmth.model_dump(exclude={"count"})), tenant.rules.max_warm_shapes
             refuse_violation(tenant, violation(tenant.rules.policy, like, name) if warmth.count else None)
         elif not is_operator:
@@ -81,7 +84,7 @@ class TemplateCatalog:
             )
 
     async def roll_back(self, name: str, number: int | None, actor: str) -> TemplateVersion:
-        check_not_stock(name)
+        await check_not_stock(self._templates, self._tenant, name)
         current = (await self.version(name)).version
         earlier = (each for each in await self.numbers(name) if each < current)
         if (number := number or next(earlier, None)) is None:

@@ -76,7 +76,11 @@ class StandIn:
     async def build(self, api, name):
         """A new version, with no image behind it."""
         recipe = {"recipe": {"dockerfile": "FROM scratch"}}
-        job = (await api.json("POST", f"/v1/templates/{name}/builds", json=recipe))["id"]
+        await self.end_build(
+            (await api.json("POST", f"/v1/templates/{name}/builds", json=recipe))["id"], name
+        )
+
+    async def end_build(self, job, name):
         ledger, token = self.fleet.ledger, (await self.claim(job)).claim.token
         await ledger.snapshots.publish(job, token, ledger.snapshots.new_id(), "0" * 64, [])
         version = {"name": name, "document": "{}", "details": "{}"}

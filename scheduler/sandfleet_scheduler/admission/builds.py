@@ -3,13 +3,11 @@
 import asyncio
 from functools import partial
 
-from sandfleet.errors import Forbidden
-from sandfleet.models.dockerfile.plan import SCRATCH, parse
+from sandfleet.models.dockerfile.plan import parse
 from sandfleet.models.network import Network
 from sandfleet.models.policy import Policy
 from sandfleet.models.templates import BuildRequest, BuildSpec
 from sandfleet_store.runtime.thread_time import measured
-from sandfleet_templates import stock
 
 from ..scheduling.fleet_view import FleetView
 from ..scheduling.wait_reasons import networkless
@@ -17,15 +15,9 @@ from ..scheduling.wait_reasons import networkless
 _DEFAULTS = {"memory": 1024, "disk": 8192, "timeout": 3600.0}
 
 
-def check_not_stock(name: str) -> None:
-    if name in (*stock.STOCK, SCRATCH):
-        raise Forbidden(f"{name} is a stock template, which nobody can change; choose another name")
-
-
 async def build_spec(
     template: str, request: BuildRequest, policy: Policy, view: FleetView, known: list[str]
 ) -> BuildSpec:
-    check_not_stock(template)
     recipe = request.recipe
     plan = await asyncio.to_thread(measured(partial(parse, recipe)))
     fields = {name: min(usual, getattr(policy, name) or usual) for name, usual in _DEFAULTS.items()}

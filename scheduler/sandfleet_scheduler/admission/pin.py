@@ -11,6 +11,7 @@ from sandfleet_store.ledger import Ledger
 from sandfleet_templates import stock
 
 from ..image_aliases import AliasCatalog
+from ..stock_names import is_stock
 
 _NAMES_SHOWN = 20
 
@@ -51,7 +52,7 @@ class TemplatePins:
 
     async def _look_up(self, ref: str) -> str:
         name, _, number = ref.partition("@")
-        if name in stock.STOCK:
+        if await is_stock(self._templates, self._tenant, name):
             return "{}@{}".format(*stock.resolve(ref))
         valid = re.fullmatch(TEMPLATE_NAME[:-1] + "(@[1-9][0-9]{0,8})?", ref)
         if valid and (

@@ -20,6 +20,7 @@ from sandfleet_store.runtime.registries import check_registries, registry_names
 
 from ..scheduling.fleet_view import FleetView
 from ..scheduling.wait_reasons import networkless, online, too_large
+from ..stock_names import check_not_stock
 from .builds import build_spec
 from .input_versions import with_input_versions
 from .pin import TemplatePins
@@ -67,6 +68,7 @@ class Admitter:
     async def build(
         self, template: str, request: BuildRequest, request_id: str | None
     ) -> tuple[JobRecord, bool]:
+        await check_not_stock(self._backends.ledger.templates, self._tenant.name, template)
         known = registry_names(self._backends.settings.registries)
         spec = await build_spec(template, request, self._tenant.rules.policy, self._view, known)
         return await self.submit(spec, request_id)

@@ -64,9 +64,10 @@ class PoolWarmer:
         await asyncio.sleep(pause)
 
     async def _image(self, tenant: str, name: str, stack: AsyncExitStack) -> Image | None:
-        if name in stock.STOCK or not tenant:
+        version = await self._ledger.templates.find(tenant, name) if tenant else None
+        if not version and (name in stock.STOCK or not tenant):
             return await self._images.stock.get("{}@{}".format(*stock.resolve(name)), silent)
-        if not (version := await self._ledger.templates.find(tenant, name)):
+        if not version:
             return None
         using = self._images.use(tenant, version.ref, HeldVersion(version.id, version.document), silent)
         return await stack.enter_async_context(using)

@@ -17,7 +17,7 @@ from sandfleet.models.templates import (
 )
 from sandfleet_templates import stock
 
-from ...admission.builds import check_not_stock
+from ...stock_names import check_not_stock
 from ...template_catalog import TemplateCatalog
 from ..auth import Admin, Member, Submitter
 from ..costs import Costs
@@ -43,8 +43,9 @@ async def list_templates(
     caller: Member, catalog: Catalog, services: Shared, cursor: NameCursor = ""
 ) -> TemplateList:
     """The stock ones, and the current version of each of the tenant's. Read on while `next` is set."""
-    names = [name for name in await services.ledger.templates.names(caller.tenant) if name > cursor]
-    found, last = await page_of([*(() if cursor else stock.STOCK), *names], catalog.report)
+    own = await services.ledger.templates.names(caller.tenant)
+    first = [] if cursor else [name for name in stock.STOCK if name not in own]
+    found, last = await page_of([*first, *(name for name in own if name > cursor)], catalog.report)
     return TemplateList(templates=await catalog.with_warmth(*found), next=last)
 
 
@@ -97,13 +98,13 @@ async def keep_warm(
 
 @router.delete("/{template}")
 async def remove_template(
-    template: Name, caller: Submitter, catalog: Catalog, version: Number = None
+    template: Name, caller: Submitter, catalog: Catalog, services: Shared, version: Number = None
 ) -> TemplateList:
     """All versions, or one that is not current. Work that is pinned to them is not harmed.
 
     The answer lists what was removed, as far as it fits in a page.
     """
-    check_not_stock(template)
+    await check_not_stock(services.ledger.templates, caller.tenant, template)
     if version:
         removed = [await catalog.describe(await catalog.version(template, version))]
     else:

@@ -12,6 +12,7 @@ from pydantic import PlainValidator
 from sandfleet.models.fleet import Resources, WorkerStatus
 
 from ..connection import datetime_of
+from ..storage.templates import ONCE_FREE
 
 _WORKER_TEXTS = ("compat", "platform", "vmm", "vmm_version", "accel", "address", "last_fault", "sketch_id")
 _TEMPLATES_OF_0_1_0 = '{"base": 1, "code": 1, "desktop": 1}'  # whose workers did not list theirs
@@ -215,7 +216,7 @@ class WorkerRecord:
     def knows(self, template: str) -> bool:
         """During an upgrade, a server may pin a version of a stock template that this worker cannot build."""
         name, _, version = template.partition("@")
-        return name not in self.templates or int(version or 0) <= self.templates[name]
+        return name in ONCE_FREE or name not in self.templates or int(version or 0) <= self.templates[name]
 
     def suits(self, key: LaneKey) -> bool:
         equipped = key.cpus <= self.max_cpus and (self.network or not key.network)

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from sandfleet.models.spec import JobSpec
+from sandfleet.models.templates import BuildRequest
 from sandfleet_scheduler.admission.pipeline import Admitter
 from sandfleet_scheduler.scheduling.fleet_view import FleetView
 from sandfleet_templates import stock
@@ -73,3 +74,28 @@ async def test_reports_show_each_version_and_which_is_current_and_warm(cluster, 
     assert facts(*history) == facts(*shown) == [(2, True, 3, True), (1, False, 0, True)]
     assert facts(*listed) == facts(history[0])
     assert "code@2 or code@1" in await operator.refusal(422, "GET", "/v1/templates/code?version=3")
+
+
+async def test_a_template_from_before_a_stock_one_took_its_name_keeps_it(api, connect, fleet, monkeypatch):
+    worker = await StandIn(fleet, "upgraded").join(templates=stock.STOCK)
+    recipe = {"recipe": {"dockerfile": "FROM scratch"}}
+
+    async def listed(client):
+        found = (await client.json("GET", "/v1/templates"))["templates"]
+        return [(each["version"], each["stock"]) for each in found if each["name"] == "docker"]
+
+    async def is_own(job):
+        claim = (await worker.claim(job)).claim
+        return claim.template in claim.templates
+
+    with monkeypatch.context() as earlier:
+        earlier.delitem(stock.STOCK, "docker")
+        admitter = Admitter(fleet, FleetView(fleet.ledger), await fleet.ledger.tenants.known("acme"), "test")
+        job, _ = await admitter.build("docker", BuildRequest.parse(recipe), None)
+    await worker.end_build(job.id, "docker")
+    await worker.build(api, "docker")
+    assert (await listed(api), await listed(await connect("other"))) == ([(2, False)], [(1, True)])
+    assert await is_own(await api.submit(template="docker"))
+    await api.json("DELETE", "/v1/templates/docker")
+    assert not await is_own(await api.submit(template="docker"))
+    assert "stock template" in await api.refusal(403, "POST", "/v1/templates/docker/builds", json=recipe)

@@ -15,6 +15,12 @@ SITE = {"url": "https://a.test", "files": ["{name}"]}
         ({"registries": {"a": [{"url": "https://a.test"}]}}, "needs `indexes` or `files`"),
         ({"registries": {"a": [SITE | {"url": "https://me:hunter2@a.test"}]}}, "a login goes in `upstream`"),
         ({"registries": {"a": [SITE | {"files": ["{crate}"]}]}}, "{crate}"),
+        ({"registries": {"a": [SITE | {"images": True}]}}, "takes no path, `indexes` or `files`"),
+        ({"registries": {"a": [{"url": "https://a.test/v2", "images": True}]}}, "takes no path"),
+        (
+            {"registries": {"a": [SITE, {"url": "https://b.test", "images": True}]}},
+            "name of its own",
+        ),
         ({"package_hosts": {"pip": ["a.test"]}}, "not one of pypi"),
         ({"package_hosts": {"npm": ["*"]}}, "not like HOST"),
     ],
