@@ -13,6 +13,7 @@ START = "start-docker"
 # /dev is in memory, both in the guest and in a container. So nothing here reaches a disk or a layer.
 GRANT = "/dev/.containers"
 ENVIRONMENT, AUTHORITIES, APT_CONFIG = "environment.json", "ca.pem", "apt.conf"
+DAEMON_TRUST = "daemon"  # a folder of certificates
 MOUNT = "/dev/.sandfleet"
 BUNDLE = f"{MOUNT}/ca-bundle.pem"
 
@@ -33,7 +34,21 @@ PACKAGES = (
 )
 SCRIPT = "useradd --create-home --uid 1000 --shell /bin/bash --groups docker user"
 
-DAEMON = {
+_CONTAINERD_SOCKET = "/run/containerd/containerd.sock"
+_CONTAINERD = """\
+version = 2
+root = "/var/lib/docker/containerd"
+disabled_plugins = ["io.containerd.grpc.v1.cri"]
+
+# The defaults are a few seconds, for which a busy host can keep a VM waiting.
+[timeouts]
+"io.containerd.timeout.shim.cleanup" = "2m"
+"io.containerd.timeout.shim.load" = "2m"
+"io.containerd.timeout.shim.shutdown" = "2m"
+"io.containerd.timeout.task.state" = "2m"
+"""
+_DAEMON = {
+    "containerd": _CONTAINERD_SOCKET,
     "storage-driver": "overlay2",
     # The agent keeps memory and CPU for itself only from what is beneath this cgroup.
     "cgroup-parent": "/commands/docker",
@@ -57,17 +72,28 @@ if ! mountpoint -q /var/lib/docker; then
     for folder in /run/docker /run/containerd /run/runc; do mount -t tmpfs -o mode=711 tmpfs $folder; done
     mount --make-rshared /
 fi
-mkdir -p {GRANT} {MOUNT}
+mkdir -p {GRANT}/{DAEMON_TRUST} {MOUNT}
 cd {GRANT}
 touch {AUTHORITIES} {APT_CONFIG}
 [ -e {ENVIRONMENT} ] || echo '{{}}' > {ENVIRONMENT}
 
+await() {{  # until the check succeeds, while the last program lives
+    until "$@" > /dev/null 2>&1; do
+        if ! kill -0 $! 2> /dev/null; then tail -n 2 /var/log/docker.log >&2; exit 1; fi
+        sleep 0.5
+    done
+}}
 cd /
-PATH={_PROGRAMS}:$PATH setsid dockerd < /dev/null > /var/log/docker.log 2>&1 &
-until curl --silent --fail --output /dev/null --unix-socket /run/docker.sock http://localhost/_ping; do
-    if ! kill -0 $! 2> /dev/null; then tail -n 5 /var/log/docker.log >&2; exit 1; fi
-    sleep 0.5
-done
+export PATH={_PROGRAMS}:$PATH
+echo -500 > /proc/self/oom_score_adj
+# dockerd would give a containerd of its own 15 s to start, which is too little on a busy host.
+if ! pgrep -x containerd > /dev/null; then
+    rm -f {_CONTAINERD_SOCKET}
+    setsid containerd < /dev/null >> /var/log/docker.log 2>&1 &
+    await test -S {_CONTAINERD_SOCKET}
+fi
+SSL_CERT_DIR=/etc/ssl/certs:{GRANT}/{DAEMON_TRUST} setsid dockerd < /dev/null >> /var/log/docker.log 2>&1 &
+await curl --silent --fail --unix-socket /run/docker.sock http://localhost/_ping
 """
 
 _REFRESH_ONE = f"""\
@@ -127,7 +153,7 @@ create() (
     done
     head -c 2M "$own" > "$id/own.pem"
     refresh "$id"
-    edit '.process |= grant
+    edit '.process |= grant | .process.oomScoreAdj //= 0
         | .mounts += [{{destination: "{MOUNT}", type: "bind", source: $files, options: ["bind", "ro"]}}]
     ' "$bundle/config.json" > "$id/config.json"
     ln -sf "{GRANT}/$id/config.json" "$bundle/config.json"  # BuildKit keeps its bundles on the disk
@@ -154,4 +180,8 @@ fi
 exec /usr/sbin/runc "$@"
 """
 
+SETTINGS = {
+    "/etc/containerd/config.toml": _CONTAINERD,
+    "/etc/docker/daemon.json": json.dumps(_DAEMON, indent=2) + "\n",
+}
 PROGRAMS = {f"/usr/local/bin/{START}": _START, REFRESH: _REFRESH, f"{_PROGRAMS}/runc": _RUNC}

@@ -162,9 +162,9 @@ def docker_1(work: Path, sources: Sources, progress: Progress) -> Tree:
     """Debian 13 with Docker, Compose and buildx."""
     selection = debian.Selection(docker.PACKAGES, sources.mirror, debian.TRIXIE, script=docker.SCRIPT)
     tree = _adapted(install(selection, work, sources.cache, progress))
-    tree.write("etc/docker/daemon.json", json.dumps(docker.DAEMON, indent=2) + "\n")
-    for path, text in docker.PROGRAMS.items():
-        tree.write(path.lstrip("/"), text, 0o755)
+    for files, mode in ((docker.SETTINGS, 0o644), (docker.PROGRAMS, 0o755)):
+        for path, text in files.items():
+            tree.write(path.lstrip("/"), text, mode)
     return tree
 
 
