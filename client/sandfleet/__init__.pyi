@@ -57,6 +57,7 @@ from .models.secrets import Secret as Secret
 from .models.spec import JobSpec as JobSpec
 from .models.templates import BuildCheck as BuildCheck
 from .models.templates import BuildProblem as BuildProblem
+from .models.templates import ComposeCheck as ComposeCheck
 from .models.templates import ImageAlias as ImageAlias
 from .models.templates import TemplateDetails as TemplateDetails
 from .models.templates import TemplateVersion as TemplateVersion

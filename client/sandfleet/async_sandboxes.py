@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Generator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -37,7 +38,7 @@ class AsyncSandbox:
 
     def __init__(self, session: ApiSession, id: str, state: SandboxState | None = None) -> None:
         self._session, self._route = session, route_of("sandbox", "sandboxes", id)
-        self._files = SandboxFiles(session, self._route)
+        self._files = partial(SandboxFiles, session, self._route)
         self.id = id
         self.state = state
 
@@ -74,9 +75,12 @@ class AsyncSandbox:
         user: str | None = None,
         timeout: float | str | None = None,
         on_output: OnOutput | None = None,
+        service: str | None = None,
     ) -> ExecResult:
         """Run a command to its end. A failure or a timeout is a result, and a cancel kills it."""
-        spec, rest = draft_process(command, stdin, env=env, cwd=cwd, user=user, timeout=timeout)
+        spec, rest = draft_process(
+            command, stdin, env=env, cwd=cwd, user=user, timeout=timeout, service=service
+        )
         process = AsyncProcess(self._session, self._route, spec.id, followed=True)
         return await self._waking(process._run(spec, rest, on_output))
 
@@ -92,9 +96,10 @@ class AsyncSandbox:
         interactive: bool = False,
         terminal: tuple[int, int] | None = None,
         followed: bool = False,
+        service: str | None = None,
     ) -> AsyncProcess:
         """Start a command in the background. `interactive` or a `terminal` keeps its input open."""
-        options = {"env": env, "cwd": cwd, "user": user, "timeout": timeout}
+        options = {"env": env, "cwd": cwd, "user": user, "timeout": timeout, "service": service}
         spec, rest = draft_process(command, stdin, interactive=interactive, terminal=terminal, **options)
         process = AsyncProcess(self._session, self._route, spec.id, followed=followed)
         await self._waking(process._start(spec))
@@ -114,34 +119,53 @@ class AsyncSandbox:
         )
 
     async def write(
-        self, path: Pathlike, data: bytes | str, *, mode: int | None = None, user: str | None = None
+        self,
+        path: Pathlike,
+        data: bytes | str,
+        *,
+        mode: int | None = None,
+        user: str | None = None,
+        service: str | None = None,
     ) -> None:
         """Replace a file in one step, making its folders."""
-        await self._waking(self._files.write(path, data, mode, user))
+        await self._waking(self._files(service).write(path, data, mode, user))
 
-    async def read(self, path: Pathlike) -> bytes:
+    async def read(self, path: Pathlike, *, service: str | None = None) -> bytes:
         """A whole file. `download` streams a large one."""
-        return await self._waking(self._files.read(path))
+        return await self._waking(self._files(service).read(path))
 
-    async def stat(self, path: Pathlike) -> FileStatus:
+    async def stat(self, path: Pathlike, *, service: str | None = None) -> FileStatus:
         """What is at a path. Raises NotFound where nothing is."""
-        return await self._waking(self._files.stat(path))
+        return await self._waking(self._files(service).stat(path))
 
     async def upload(
-        self, source: Pathlike, path: Pathlike | None = None, *, user: str | None = None
+        self,
+        source: Pathlike,
+        path: Pathlike | None = None,
+        *,
+        user: str | None = None,
+        service: str | None = None,
     ) -> None:
         """Copy a local file, or a folder's content, to `path`. A file sent to a folder goes inside it."""
-        await self._waking(self._files.upload(source, path, user))
+        await self._waking(self._files(service).upload(source, path, user))
 
-    async def download(self, path: Pathlike, target: Pathlike, *, outside_links: bool = False) -> Path:
+    async def download(
+        self, path: Pathlike, target: Pathlike, *, outside_links: bool = False, service: str | None = None
+    ) -> Path:
         """Copy a file, or a folder's content, to the local `target`, and return where it is."""
-        return await self._waking(self._files.download(path, target, outside_links))
+        return await self._waking(self._files(service).download(path, target, outside_links))
 
     def forward(
-        self, port: int, local_port: int = 0, *, host: str = "127.0.0.1", on_error: OnError | None = None
+        self,
+        port: int,
+        local_port: int = 0,
+        *,
+        host: str = "127.0.0.1",
+        on_error: OnError | None = None,
+        service: str | None = None,
     ) -> AbstractAsyncContextManager[Forward]:
         """Within the block, connections to a local port lead to `port` on the guest's loopback."""
-        return forwarding(self._session, self._route, port, Forward(host, local_port), on_error)
+        return forwarding(self._session, self._route, port, service, Forward(host, local_port), on_error)
 
     async def _desktop_tool(self, argv: list[str], stdin: str | None = None) -> bytes:
         end = await self.exec(argv, stdin=stdin, timeout=_DESKTOP_TIMEOUT)

@@ -42,6 +42,7 @@ class MachineOptions(TypedDict, total=False):
 class JobOptions(MachineOptions, total=False):
     """The keywords of `submit` and `run`."""
 
+    service: str | None
     stdin: str | bytes | IO[bytes] | None
     files: Mapping[str, str | bytes] | None
     inputs: _Input | Sequence[_Input] | None
@@ -97,6 +98,8 @@ class BuildOptions(ImportOptions, total=False):
 
     dockerfile: Pathlike | None
     context: Pathlike | None
+    compose: Pathlike | Mapping[str, Any] | None
+    env: _Texts | None
     base: str | None
     run: _Command | None
     args: _Texts | None

@@ -17,7 +17,7 @@ from .transport.forward import Forward, OnError
 class Sandbox:
     """A handle on a long-lived VM. Commands, files and ports resume it if it is frozen.
 
-    Leaving a `with` block destroys it.
+    With `service`, they act in that container of its Compose stack. Leaving a `with` block destroys it.
     """
 
     def __init__(self, sandbox: AsyncSandbox) -> None:
@@ -52,13 +52,14 @@ class Sandbox:
         user: str | None = None,
         timeout: float | str | None = None,
         on_output: OnOutput | None = None,
+        service: str | None = None,
     ) -> ExecResult:
         """Run a command to its end. A failure or a timeout is a result, and an interrupt kills it.
 
         The result holds the first 64 MiB of output. `on_output` is given all of it, as it comes.
         """
         options: dict[str, Any] = {"stdin": stdin, "env": env, "cwd": cwd, "user": user, "timeout": timeout}
-        return run_sync(self._async.exec(command, on_output=on_output, **options))
+        return run_sync(self._async.exec(command, on_output=on_output, service=service, **options))
 
     def spawn(
         self,
@@ -72,6 +73,7 @@ class Sandbox:
         interactive: bool = False,
         terminal: tuple[int, int] | None = None,
         followed: bool = False,
+        service: str | None = None,
     ) -> Process:
         """Start a command in the background.
 
@@ -80,7 +82,7 @@ class Sandbox:
         """
         options: dict[str, Any] = {"stdin": stdin, "env": env, "cwd": cwd, "user": user, "timeout": timeout}
         options |= {"interactive": interactive, "terminal": terminal, "followed": followed}
-        return Process(run_sync(self._async.spawn(command, **options)))
+        return Process(run_sync(self._async.spawn(command, service=service, **options)))
 
     def process(self, id: str) -> Process:
         """A handle on a process that any client started. This makes no request."""
@@ -91,33 +93,54 @@ class Sandbox:
         return run_sync(self._async.processes())
 
     def write(
-        self, path: Pathlike, data: bytes | str, *, mode: int | None = None, user: str | None = None
+        self,
+        path: Pathlike,
+        data: bytes | str,
+        *,
+        mode: int | None = None,
+        user: str | None = None,
+        service: str | None = None,
     ) -> None:
         """Replace a file in one step, making its folders."""
-        run_sync(self._async.write(path, data, mode=mode, user=user))
+        run_sync(self._async.write(path, data, mode=mode, user=user, service=service))
 
-    def read(self, path: Pathlike) -> bytes:
+    def read(self, path: Pathlike, *, service: str | None = None) -> bytes:
         """A whole file. `download` streams a large one."""
-        return run_sync(self._async.read(path))
+        return run_sync(self._async.read(path, service=service))
 
-    def stat(self, path: Pathlike) -> FileStatus:
+    def stat(self, path: Pathlike, *, service: str | None = None) -> FileStatus:
         """What is at a path. Raises NotFound where nothing is."""
-        return run_sync(self._async.stat(path))
+        return run_sync(self._async.stat(path, service=service))
 
-    def upload(self, source: Pathlike, path: Pathlike | None = None, *, user: str | None = None) -> None:
+    def upload(
+        self,
+        source: Pathlike,
+        path: Pathlike | None = None,
+        *,
+        user: str | None = None,
+        service: str | None = None,
+    ) -> None:
         """Copy a local file, or a folder's content, to `path`. A file sent to a folder goes inside it."""
-        run_sync(self._async.upload(source, path, user=user))
+        run_sync(self._async.upload(source, path, user=user, service=service))
 
-    def download(self, path: Pathlike, target: Pathlike, *, outside_links: bool = False) -> Path:
+    def download(
+        self, path: Pathlike, target: Pathlike, *, outside_links: bool = False, service: str | None = None
+    ) -> Path:
         """Copy a file, or a folder's content, to the local `target`, and return where it is.
 
         Links and entries that cannot be written are treated as by `Job.download`.
         """
-        return run_sync(self._async.download(path, target, outside_links=outside_links))
+        return run_sync(self._async.download(path, target, outside_links=outside_links, service=service))
 
     @contextmanager
     def forward(
-        self, port: int, local_port: int = 0, *, host: str = "127.0.0.1", on_error: OnError | None = None
+        self,
+        port: int,
+        local_port: int = 0,
+        *,
+        host: str = "127.0.0.1",
+        on_error: OnError | None = None,
+        service: str | None = None,
     ) -> Iterator[Forward]:
         """Within the block, connections to a local port lead to `port` on the guest's loopback.
 
@@ -125,7 +148,7 @@ class Sandbox:
         """
         from anyio.from_thread import start_blocking_portal  # slow to load, and rarely needed
 
-        forwarding = self._async.forward(port, local_port, host=host, on_error=on_error)
+        forwarding = self._async.forward(port, local_port, host=host, on_error=on_error, service=service)
         with start_blocking_portal() as portal, portal.wrap_async_context_manager(forwarding) as local:
             yield local
 

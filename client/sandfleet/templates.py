@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, Unpack
 
 import sandfleet
@@ -25,15 +26,31 @@ def _route(name: str, tail: str = "") -> str:
 
 class AsyncTemplateCalls:
     _session: ApiSession
+    run: Callable[..., Awaitable[sandfleet.Result]]
 
     async def build_template(self, name: str, **options: Unpack[BuildOptions]) -> AsyncJob:
-        """Queue the build of a new version, from a Dockerfile or from a `base` and commands to `run`."""
+        """Queue the build of a new version, from a Dockerfile, a `compose` file, or a `base` and `run`."""
         from .transfer.builds import BuildSubmission
 
         build = BuildSubmission(
             self._session, _route(name, "/builds"), options, BuildOptions.__optional_keys__
         )
-        return AsyncJob(self._session, await build.from_dockerfile(self))
+        is_stack = options.get("compose") is not None
+        queued = build.from_compose(self, self.run) if is_stack else build.from_dockerfile(self)
+        return AsyncJob(self._session, await queued)
+
+    async def check_compose(
+        self,
+        compose: Pathlike | Mapping[str, Any],
+        *,
+        context: Pathlike | None = None,
+        env: Mapping[str, str] | None = None,
+    ) -> sandfleet.ComposeCheck:
+        """Have Compose read a file in a VM, and report what a build would need and refuse."""
+        from .transfer.builds import BuildSubmission
+
+        options = {"compose": compose, "context": context, "env": env}
+        return await BuildSubmission(self._session, "", options, frozenset(options)).check_compose(self.run)
 
     async def import_template(
         self, name: str, source: Pathlike, *, image: str | None = None, **options: Unpack[ImportOptions]
@@ -79,7 +96,7 @@ class AsyncTemplateCalls:
         """Have each worker keep `count` VMs of the current version ready, for jobs of this size."""
         wanted = sandfleet.Warmth.parse_given({"count": count, "cpus": cpus, "memory": memory, "disk": disk})
         return await self._session.fetch(
-            sandfleet.Warmth, "PUT", _route(name, "/warm"), body=wanted.model_dump()
+            sandfleet.Warmth, "PUT", _route(name, "/warm"), body=wanted.request_body()
         )
 
     async def remove_template(self, ref: str) -> list[sandfleet.TemplateVersion]:
@@ -113,13 +130,27 @@ class TemplateCalls:
     _async: AsyncTemplateCalls
 
     def build_template(self, name: str, **options: Unpack[BuildOptions]) -> Job:
-        """Queue the build of a new version, from a Dockerfile or from a `base` and commands to `run`.
+        """Queue the build of a new version, from a Dockerfile, a `compose` file, or a `base` and `run`.
 
+        With `compose`, `context` is the folder that it may read, and `env` adds to your variables. Otherwise
         `dockerfile` defaults to the one in `context`, and `context` to the Dockerfile's folder. The build is
         a job, whose result has the new `NAME@VERSION` in `built`. `on_progress` gets a line for each pull and
         upload of an image, and `on_uploaded` is called just before the build is queued.
         """
         return Job(run_sync(self._async.build_template(name, **options)))
+
+    def check_compose(
+        self,
+        compose: Pathlike | Mapping[str, Any],
+        *,
+        context: Pathlike | None = None,
+        env: Mapping[str, str] | None = None,
+    ) -> sandfleet.ComposeCheck:
+        """Have Compose read a file in a VM, and report what a build would need and refuse.
+
+        Nothing is pulled or built. The arguments are those of `build_template`.
+        """
+        return run_sync(self._async.check_compose(compose, context=context, env=env))
 
     def import_template(
         self, name: str, source: Pathlike, *, image: str | None = None, **options: Unpack[ImportOptions]

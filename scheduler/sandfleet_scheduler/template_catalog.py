@@ -11,6 +11,7 @@ from sandfleet_store.ledger.storage.templates import Templates, VersionRecord
 from sandfleet_store.policy import violation
 from sandfleet_templates import stock
 
+from .admission.pin import sized_for
 from .admission.policy import refuse_violation
 from .stock_names import check_not_stock, is_stock
 
@@ -69,8 +70,9 @@ class TemplateCatalog:
         shared = of_stock and (self._tenant == DEFAULT or name not in stock.STARTUPS)
         return "" if shared else self._tenant
 
-    async def keep_warm(self, name: str, warmth: Warmth, tenant: Tenant, *, is_operator: bool) -> None:
-        await self.numbers(name)
+    async def keep_warm(self, name: str, warmth: Warmth, tenant: Tenant, *, is_operator: bool) -> Warmth:
+        if not await self._is_stock(name):
+            warmth = sized_for((await self.version(name)).stack, warmth)
         most = None
         if owner := self._warm_owner(name, await self._is_stock(name)):
             like, most = MachineSpec(**warmth.model_dump(exclude={"count"})), tenant.rules.max_warm_shapes
@@ -82,6 +84,7 @@ class TemplateCatalog:
                 f"tenant {owner} keeps as many templates warm as its `max_warm_shapes` of {most} allows; "
                 "run `sandfleet template warm NAME 0` for another, or ask the operator to raise it"
             )
+        return warmth
 
     async def roll_back(self, name: str, number: int | None, actor: str) -> TemplateVersion:
         await check_not_stock(self._templates, self._tenant, name)

@@ -36,6 +36,16 @@ class Kit:
 
 
 @dataclass(frozen=True)
+class Stack:
+    """The services of a Compose project, and the size of their VM where a job gives none."""
+
+    services: tuple[str, ...]
+    cpus: int
+    memory: int
+    disk: int
+
+
+@dataclass(frozen=True)
 class Startup:
     """What happens in a VM after its boot, and so before the snapshot from which jobs start."""
 
@@ -45,6 +55,7 @@ class Startup:
     ready_timeout: float = 300.0
     on_restore: tuple[str, ...] = ()  # runs in each VM after that snapshot, to renew what clones would share
     prime: tuple[str, ...] = ()  # warms that snapshot and pooled clones, when no job is waiting
+    stack: Stack | None = None  # comes up before `start`
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import re
 import sys
 import time
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -30,7 +31,7 @@ from ..console.output import (
 )
 from ..console.terminal import terminal_size
 from ..options.common import option
-from ..options.job import Command, Cwd, Env, EnvFiles, OutsideLinks, Script, User, variables
+from ..options.job import Command, Cwd, Env, EnvFiles, OutsideLinks, Script, Service, User, variables
 from .sandbox import Id, handle
 
 commands = typer.Typer()
@@ -59,6 +60,7 @@ def exec_command(
     env_files: EnvFiles = None,
     cwd: Cwd = None,
     user: User = None,
+    service: Service = None,
     timeout: Annotated[str | None, option("TIME", "Running time. Default: none.")] = None,
     json: Json = False,
 ) -> int:
@@ -73,6 +75,7 @@ def exec_command(
         raise InvalidRequest("give either -i or --detach, not both")
     box = handle(sandbox_id)
     options: dict[str, Any] = {"env": variables(env, env_files), "cwd": cwd, "user": user, "timeout": timeout}
+    options["service"] = service
     if detach:
         process = box.spawn(what, **options)
         report(process.status(), process.id, json)
@@ -101,6 +104,7 @@ def shell(
     env_files: EnvFiles = None,
     cwd: Cwd = None,
     user: User = None,
+    service: Service = None,
 ) -> int:
     """Open a terminal in a sandbox.
 
@@ -120,6 +124,7 @@ def shell(
             env=own | variables(env, env_files),
             cwd=cwd,
             user=user,
+            service=service,
             interactive=True,
             terminal=size,
             followed=True,
@@ -168,6 +173,7 @@ def cp(
     source: Annotated[str, typer.Argument(metavar="SOURCE", help="A local path, or ID:PATH.")],
     target: Annotated[str, typer.Argument(metavar="TARGET", help="The other of the two.")],
     outside_links: OutsideLinks = False,
+    service: Service = None,
     json: Json = False,
 ) -> None:
     """Copy a file or a folder into or out of a sandbox.
@@ -176,9 +182,10 @@ def cp(
     """
     out_of, into = _IN_SANDBOX.fullmatch(source), _IN_SANDBOX.fullmatch(target)
     if into and not out_of:
-        handle(into[1]).upload(source, into[2] or None)
+        handle(into[1]).upload(source, into[2] or None, service=service)
     elif out_of and not into:
-        target = str(handle(out_of[1]).download(out_of[2] or ".", target, outside_links=outside_links))
+        box, path = handle(out_of[1]), out_of[2] or "."
+        target = str(box.download(path, target, outside_links=outside_links, service=service))
     else:
         raise InvalidRequest("exactly one of SOURCE and TARGET must be in a sandbox, written ID:PATH")
     report({"source": source, "target": target}, None, json)
@@ -194,6 +201,7 @@ def forward(
     bind: Annotated[
         str, typer.Option(metavar="HOST", help="Whoever can reach this address needs no token.")
     ] = "127.0.0.1",
+    service: Service = None,
     json: Json = False,
 ) -> None:
     """Forward local ports to a sandbox's, until Ctrl-C."""
@@ -202,13 +210,8 @@ def forward(
         raise InvalidRequest(f"sandbox {box.id} is {status.state}: {status.reason}")
     stop_on_signals()
     with suppress(KeyboardInterrupt), ExitStack() as stack:
-        opened = [
-            (
-                port,
-                stack.enter_context(box.forward(port, local, host=bind, on_error=lambda e: notice(str(e)))),
-            )
-            for local, port in wanted
-        ]
+        open_port = partial(box.forward, host=bind, on_error=lambda e: notice(str(e)), service=service)
+        opened = [(port, stack.enter_context(open_port(port, local))) for local, port in wanted]
         text = "\n".join(f"{plain(at.host)}:{at.port} -> {port}" for port, at in opened)
         report([{"host": at.host, "port": at.port, "guest_port": port} for port, at in opened], text, json)
         sys.stdout.flush()

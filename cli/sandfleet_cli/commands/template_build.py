@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from sandfleet import Client, InvalidRequest, Job, check_build
+from sandfleet import BuildCheck, Client, InvalidRequest, Job, check_build
 from sandfleet.models.templates import TEMPLATE_NAME
 
 from ..connect import client_for_new_work
@@ -92,6 +92,12 @@ def build(
         Path | None, typer.Argument(metavar="[CONTEXT]", help="For COPY. Default: the Dockerfile's folder.")
     ] = None,
     dockerfile: Annotated[Path | None, option("FILE", "Default: CONTEXT/Dockerfile.", "-f", "--file")] = None,
+    compose: Annotated[
+        Path | None, option("FILE", "A Compose file, whose stack is up in every VM. It may read CONTEXT.")
+    ] = None,
+    env: Annotated[
+        list[str] | None, option("K=V", "With --compose: adds to your variables.", "-e", "--env")
+    ] = None,
     base: Annotated[str | None, option("TEMPLATE", "In place of a Dockerfile.")] = None,
     run: Annotated[list[str] | None, option("CMD", "With --base: a step.")] = None,
     args: Annotated[list[str] | None, option("K=V", "For ARG.", "--build-arg")] = None,
@@ -110,7 +116,7 @@ def build(
     offline: Annotated[bool, typer.Option("--offline", help="Give RUN not even package registries.")] = False,
     timeout: Annotated[str | None, option("TIME", "For all steps. Default: 1h.")] = None,
 ) -> int:
-    """Make a version from a Dockerfile or from a template and commands, and print it.
+    """Make a version from a Dockerfile, a Compose file, or a template and commands, and print it.
 
     Every RUN happens in a VM that reaches only package registries, or else what --allow and --packages name.
     """
@@ -126,6 +132,8 @@ def build(
         "context": context,
         "base": base,
         "run": run,
+        "compose": compose,
+        "env": variables(env),
     }
     options |= {"args": variables(args), "target": target, "cache": cache, "timeout": timeout}
     options["network"] = {} if offline else network({"allow": allow, "packages": packages})
@@ -153,7 +161,12 @@ def _secret(text: str) -> tuple[str, str]:
 
 def _check(options: dict[str, Any]) -> int:
     json = options.pop("json")
-    found = check_build(**options)
+    if options["compose"]:
+        found: BuildCheck = client_for_new_work().check_compose(
+            options["compose"], context=options["context"], env=options["env"]
+        )
+    else:
+        found = check_build(**options)
     if json:
         print_json(found)
     else:

@@ -25,6 +25,7 @@ Packages = Annotated[
 Env = Annotated[list[str] | None, option("K=V", "A variable; K alone copies yours.", "-e", "--env")]
 Cwd = Annotated[str | None, option("PATH", "The working folder.")]
 User = Annotated[str | None, option("USER", "A name, UID or UID:GID.")]
+Service = Annotated[str | None, option("NAME", "A service of the Compose stack, to act in.")]
 Cpus = Annotated[str | None, option("N", "Default: 1.")]
 Memory = Annotated[str | None, option("SIZE", "Default: 512M.")]
 Disk = Annotated[str | None, option("SIZE", "Default: 4G.")]
@@ -88,6 +89,7 @@ def _job(
     ] = None,
     cwd: Cwd = None,
     user: User = None,
+    service: Service = None,
     cpus: Cpus = None,
     memory: Memory = None,
     disk: Disk = None,

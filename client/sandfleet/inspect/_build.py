@@ -1,17 +1,19 @@
-"""A task's Dockerfile or image as a template, named after what goes into it, and so built only once."""
+"""A task's Dockerfile, image or stack as a template, named after what goes into it, and so built once."""
 
 import asyncio
 import hashlib
+import json
 import os
 import re
 import sys
 from collections import deque
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-from .. import AsyncClient, AsyncJob, HostError, InvalidRequest, SandfleetError
+from .. import AsyncClient, AsyncJob, ComposeCheck, HostError, InvalidRequest, SandfleetError
 from ..models.dockerfile.plan import parse
 from ..models.local.textfile import read_text
 from ..models.templates import Recipe
@@ -24,7 +26,7 @@ async def template_for(fleet: AsyncClient, config: SandfleetConfig) -> str:
     """Return NAME@VERSION."""
     if config.image and (aliases := await fleet.template_aliases(config.image)):
         return aliases[0].require()
-    current = {each.name: f"{each.name}@{each.version}" for each in await fleet.templates()}
+    current = await _current_versions(fleet)
     if config.dockerfile:
         return await _built(fleet, config.dockerfile, config.context or config.dockerfile.parent, current)
     image = str(config.image)
@@ -36,17 +38,58 @@ async def template_for(fleet: AsyncClient, config: SandfleetConfig) -> str:
     return current.get(name) or await _build(name, image, start)
 
 
-async def _built(fleet: AsyncClient, dockerfile: Path, context: Path, current: dict[str, str]) -> str:
-    """Only a build finds out the ONBUILD instructions of its bases. What they read may give another name."""
-    text, known = read_text(dockerfile), dict(current)
+async def stack_template(
+    fleet: AsyncClient, found: ComposeCheck, source: str, options: dict[str, Any]
+) -> str:
+    """Return NAME@VERSION. `options` are those of its build."""
+    current = await _current_versions(fleet)
+    aliases = [alias.require() for image in found.images for alias in await fleet.template_aliases(image)]
+    bases = [current.get(name) for name in (*found.images, "docker")]
 
-    async def version(onbuild: dict[str, list[str]]) -> str:
+    def digest(onbuild: dict[str, list[str]]) -> str:
+        triggers = [each for base in onbuild.values() for each in base]
+        builds = [
+            fingerprint(each.dockerfile, Path(each.context), current, (), triggers)
+            for each in found.builds.values()
+        ]
+        copied = [each for path in found.copied for each in _contents(Path(path))]
+        whole = json.dumps(found.project, sort_keys=True), aliases, bases, builds, copied
+        return hashlib.sha256(repr(whole).encode()).hexdigest()[:16]
+
+    return await _built_once(
+        fleet, lambda onbuild: asyncio.to_thread(digest, onbuild), source, options, current
+    )
+
+
+async def _current_versions(fleet: AsyncClient) -> dict[str, str]:
+    return {each.name: f"{each.name}@{each.version}" for each in await fleet.templates()}
+
+
+async def _built(fleet: AsyncClient, dockerfile: Path, context: Path, current: dict[str, str]) -> str:
+    text = read_text(dockerfile)
+
+    async def digest(onbuild: dict[str, list[str]]) -> str:
         aliased = await _aliased_versions(fleet, text, onbuild)
         triggers = [each for base in onbuild.values() for each in base]
-        name = f"inspect-{await asyncio.to_thread(fingerprint, text, context, current, aliased, triggers)}"
-        if name not in known:
-            start = partial(fleet.build_template, name, dockerfile=dockerfile, context=context)
-            known[name] = await _build(name, str(dockerfile), start)
+        return await asyncio.to_thread(fingerprint, text, context, current, aliased, triggers)
+
+    options = {"dockerfile": dockerfile, "context": context}
+    return await _built_once(fleet, digest, str(dockerfile), options, current)
+
+
+async def _built_once(
+    fleet: AsyncClient,
+    digest: Callable[[dict[str, list[str]]], Awaitable[str]],
+    source: str,
+    options: dict[str, Any],
+    current: dict[str, str],
+) -> str:
+    """Only a build finds out the ONBUILD instructions of its bases. What they read may give another name."""
+    known = dict(current)
+
+    async def version(onbuild: dict[str, list[str]]) -> str:
+        if (name := f"inspect-{await digest(onbuild)}") not in known:
+            known[name] = await _build(name, source, partial(fleet.build_template, name, **options))
         return known[name]
 
     first = await version({})
@@ -77,13 +120,20 @@ def fingerprint(
         repr((dockerfile, sorted(templates[w] for w in words & templates.keys()), *aliased)).encode()
     )
     if context and re.search(r"^\s*(ONBUILD\s+)?(COPY|ADD)\s|--mount=", text, flags):
-        for folder, folders, files in os.walk(context):
-            # What each evaluation leaves beside its task must not make the next one build again.
-            folders[:] = sorted(set(folders) - {"__pycache__"})
-            links = [name for name in folders if Path(folder, name).is_symlink()]
-            for path in (Path(folder, name) for name in sorted(files + links) if not name.endswith(".eval")):
-                digest.update(repr((str(path.relative_to(context)), _content(path))).encode())
+        for each in _contents(context):
+            digest.update(repr(each).encode())
     return digest.hexdigest()[:16]
+
+
+def _contents(top: Path) -> Iterator[tuple[str, object]]:
+    if not top.is_dir():
+        yield top.name, _content(top)
+    for folder, folders, files in os.walk(top):
+        # What each evaluation leaves beside its task must not make the next one build again.
+        folders[:] = sorted(set(folders) - {"__pycache__"})
+        links = [name for name in folders if Path(folder, name).is_symlink()]
+        for path in (Path(folder, name) for name in sorted(files + links) if not name.endswith(".eval")):
+            yield str(path.relative_to(top)), _content(path)
 
 
 def _content(path: Path) -> object:

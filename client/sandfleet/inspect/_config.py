@@ -1,5 +1,6 @@
 """Every way in which a task can describe its sandbox, brought to one form."""
 
+import re
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -10,26 +11,29 @@ from ..errors import InvalidRequest
 from ..models.local.textfile import read_text
 from ..models.local.yaml_file import parse_yaml
 from ..models.sandboxes import SandboxSpec
-from ._compose import translate
 
 # A sample's background processes should run on while the model thinks. Yet the sandboxes of an evaluation
 # that was killed should not hold their workers' room for long.
 _IDLE_TIMEOUT = 600
+_COMPOSE_KEY = re.compile(r"""^(\{\s*)?["']?(services|include)["']?\s*:""", re.MULTILINE)
+
+SOURCES = {"template", "from_", "image", "dockerfile", "compose"}
 
 
 class SandfleetConfig(SandboxSpec):
-    """The fields of a sandbox. One of `template`, `from`, `image` and `dockerfile` says what it runs."""
+    """A sandbox's fields. One of `template`, `from`, `image`, `dockerfile` and `compose` says what runs."""
 
     image: str | None = Field(None, pattern=r"^\w[\w.:/@-]*$", description="A reference in a registry")
     dockerfile: Path | None = None
-    context: Path | None = Field(None, description="For COPY. Default: the Dockerfile's folder")
+    compose: Path | None = None
+    context: Path | None = Field(None, description="The folder that `dockerfile` or `compose` may read")
 
     @model_validator(mode="after")
     def _check_source(self) -> Self:
-        if len(self.model_fields_set & {"template", "from_", "image", "dockerfile"}) > 1:
-            raise ValueError("give only one of `template`, `from`, `image` and `dockerfile`")
-        if self.context and not self.dockerfile:
-            raise ValueError("`context` needs `dockerfile`")
+        if len(self.model_fields_set & SOURCES) > 1:
+            raise ValueError("give only one of `template`, `from`, `image`, `dockerfile` and `compose`")
+        if self.context and not (self.dockerfile or self.compose):
+            raise ValueError("`context` needs `dockerfile` or `compose`")
         return self
 
     @model_serializer(mode="wrap")
@@ -40,15 +44,19 @@ class SandfleetConfig(SandboxSpec):
 
     def __hash__(self) -> int:
         """Inspect keeps configurations in sets."""
-        return hash((self.template, self.from_, self.image, self.dockerfile))
+        return hash((self.template, self.from_, self.image, self.dockerfile, self.compose))
 
 
 class SandboxDescription(NamedTuple):
     config: SandfleetConfig
-    name: str = "default"  # by which a task asks for the sandbox
+    document: dict[str, Any] | None = None  # a Compose project that is in no file
+
+    @property
+    def compose(self) -> Path | dict[str, Any] | None:
+        return self.document or self.config.compose
 
     def sandbox_fields(self) -> dict[str, Any]:
-        fields = self.config.model_dump(mode="json", exclude={"image", "dockerfile", "context"})
+        fields = self.config.model_dump(mode="json", exclude={"image", "dockerfile", "compose", "context"})
         return {"idle_timeout": _IDLE_TIMEOUT, **fields}
 
 
@@ -58,16 +66,17 @@ def describe(config: SandboxEnvironmentConfigType | None) -> SandboxDescription:
     if isinstance(config, SandfleetConfig):
         return SandboxDescription(config)
     if isinstance(config, ComposeConfig):
-        return _from_document(
-            config.model_dump(by_alias=True, exclude_none=True), Path("ComposeConfig"), True
-        )
+        document = config.model_dump(mode="json", by_alias=True, exclude_none=True)
+        return SandboxDescription(SandfleetConfig.parse({}), document)
     if not isinstance(config, str):
         raise InvalidRequest(f"a {type(config).__name__} cannot configure Sandfleet; use a SandfleetConfig")
     path = Path(config)
     if is_dockerfile(config):
         return SandboxDescription(SandfleetConfig.parse({"dockerfile": path}))
     if path.suffix.lower() in (".yaml", ".yml"):
-        return _from_document(parse_yaml(read_text(path), path), path, is_compose_yaml(config))
+        if is_compose_yaml(config) or _COMPOSE_KEY.search(read_text(path)):
+            return SandboxDescription(SandfleetConfig.parse({"compose": path}))
+        return SandboxDescription(config_in(parse_yaml(read_text(path), path), path))
     # Inspect takes a template's name for a path if something beside the task has that name.
     template = path.name if path.is_absolute() and path.exists() else config
     if "/" in template or ":" in template:
@@ -78,18 +87,14 @@ def describe(config: SandboxEnvironmentConfigType | None) -> SandboxDescription:
     return SandboxDescription(SandfleetConfig.parse({"template": template}))
 
 
-def _from_document(document: object, path: Path, compose: bool) -> SandboxDescription:
-    """Its relative paths start at its own folder."""
-    if not isinstance(document, dict):
+def config_in(fields: object, path: Path) -> SandfleetConfig:
+    """Relative paths start at the file's own folder."""
+    if not isinstance(fields, dict):
         raise InvalidRequest(f"{path} must hold the fields of a sandbox, such as `memory: 1G`")
+    paths = {
+        key: fields[key] for key in ("dockerfile", "compose", "context") if isinstance(fields.get(key), str)
+    }
     try:
-        if compose or "services" in document:
-            name, fields = translate(document, path.parent)
-        else:
-            name, fields = "default", document
-        paths = {key: fields[key] for key in ("dockerfile", "context") if isinstance(fields.get(key), str)}
-        return SandboxDescription(
-            SandfleetConfig.parse(fields | {k: path.parent / v for k, v in paths.items()}), name
-        )
+        return SandfleetConfig.parse(fields | {key: path.parent / value for key, value in paths.items()})
     except InvalidRequest as error:
         raise InvalidRequest(f"{path}: {error}") from None

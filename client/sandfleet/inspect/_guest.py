@@ -8,7 +8,7 @@ import posixpath
 import secrets
 import shlex
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from inspect_ai.util import (
     ExecResult,
@@ -18,11 +18,21 @@ from inspect_ai.util import (
     SandboxUserUnsupportedError,
 )
 
-from .. import AsyncSandbox, FileStatus, Forbidden, InvalidRequest, LogChunk, NotFound, TooLarge, Undelivered
+from .. import (
+    AsyncSandbox,
+    Conflict,
+    FileStatus,
+    Forbidden,
+    InvalidRequest,
+    LogChunk,
+    NotFound,
+    TooLarge,
+    Undelivered,
+)
 from ..models import processes
 
 # Below the 128 commands that a sandbox runs at once.
-_MOST_COMMANDS = 100
+MOST_COMMANDS = 100
 # A longer command travels as a file, since the server limits the size of a request.
 _LONGEST_INLINE = 256 * 1024
 _FILE_TIMEOUT = 600
@@ -31,6 +41,14 @@ _SYSTEM = {"PATH": "/usr/sbin:/usr/bin:/sbin:/bin", "LC_ALL": "C"}
 _READ = 'exec cat -- "$1"'
 _WRITE = '[ -d "$2" ] || mkdir -p -- "$2" && exec tee -- "$1" > /dev/null'
 _ERRNO_OF = {os.strerror(number): number for number in errno.errorcode}
+
+
+class Place(NamedTuple):
+    """Where an environment's commands run. `cwd` and `user` replace those of the service's container."""
+
+    service: str | None = None
+    cwd: str = ""
+    user: str | None = None
 
 
 class _Tail:
@@ -67,9 +85,9 @@ def _refuse_nul(*texts: str) -> None:
 class InspectCommands:
     """Files are read and written by a command, so that the guest's kernel enforces the user's permissions."""
 
-    def __init__(self, box: AsyncSandbox) -> None:
-        self._box = box
-        self._turns = asyncio.Semaphore(_MOST_COMMANDS)
+    def __init__(self, box: AsyncSandbox, place: Place, turns: asyncio.Semaphore) -> None:
+        """All the environments of a sandbox share its `turns`."""
+        self._box, self._place, self._turns = box, place, turns
 
     async def exec(
         self,
@@ -123,7 +141,7 @@ class InspectCommands:
 
     async def _look(self, path: str) -> FileStatus | None:
         try:
-            return await self._box.stat(path)
+            return await self._box.stat(posixpath.join(self._place.cwd, path), service=self._place.service)
         except (NotFound, InvalidRequest):  # what is tried next gives the cause
             return None
 
@@ -166,7 +184,8 @@ class InspectCommands:
 
     async def _spill(self, argv: list[str], user: str | None) -> list[str]:
         script = f"/tmp/.sandfleet-command-{secrets.token_hex(16)}"
-        await self._box.write(script, f'/bin/rm -f "$0"\nexec {shlex.join(argv)}\n', mode=0o600, user=user)
+        text, place = f'/bin/rm -f "$0"\nexec {shlex.join(argv)}\n', self._place
+        await self._box.write(script, text, mode=0o600, user=user or place.user, service=place.service)
         return ["/bin/sh", script]
 
     async def _run(
@@ -177,8 +196,14 @@ class InspectCommands:
                 raise Undelivered(f"sandbox {self._box.id}: {chunk.data.decode()}")
             on_output(chunk)
 
+        place = self._place
+        options["cwd"] = posixpath.join(place.cwd, options.get("cwd") or "") or None
+        options["user"] = place.user if options["user"] is None else options["user"]
         try:
             async with self._turns:
-                return await self._box.exec(argv, on_output=output, **options)
+                end = await self._box.exec(argv, on_output=output, service=place.service, **options)
         except Forbidden as error:
             raise PermissionError(errno.EACCES, str(error)) from None
+        if end.reason and end.reason.startswith("cannot enter the service"):
+            raise Conflict(end.reason)
+        return end

@@ -8,7 +8,7 @@ import shlex
 import socket
 import sys
 from collections.abc import Coroutine, Iterator
-from contextlib import contextmanager
+from contextlib import AsyncExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self, TypeVar, overload
@@ -25,9 +25,9 @@ from inspect_ai.util import (
 
 from .. import AsyncClient, AsyncSandbox, Conflict, InvalidRequest, NotFound, QuotaExceeded, SandfleetError
 from ..models.sandboxes import SandboxState
-from ._build import template_for
-from ._config import SandfleetConfig, describe
-from ._guest import InspectCommands
+from ._config import SandboxDescription, SandfleetConfig, describe
+from ._guest import MOST_COMMANDS, InspectCommands, Place
+from ._plan import SamplePlan, metadata_variables, plan_sample, reads_metadata
 
 T = TypeVar("T")
 Config = SandboxEnvironmentConfigType | None
@@ -45,24 +45,30 @@ class _EvalRun:
     """What the samples of one configuration share."""
 
     config: Config
-    name: str
-    fields: dict[str, Any]
+    described: SandboxDescription
     id: str = field(default_factory=lambda: f"run_{secrets.token_hex(8)}")
     has_waited: bool = False
+    _plans: dict[str, SamplePlan] = field(default_factory=dict)  # by the variables from a sample's metadata
+    _planning: dict[str, asyncio.Lock] = field(default_factory=dict)
 
     @classmethod
     async def prepare(cls, config: Config) -> Self:
-        described = describe(config)
-        fields = described.sandbox_fields()
-        async with AsyncClient() as fleet:
-            if described.config.dockerfile or described.config.image:
-                fields["template"] = await template_for(fleet, described.config)
-            # A wrong template, address or token should end the evaluation, and not each of its samples.
-            elif template := fields.get("template"):
-                await fleet.template(template)
-            else:
+        """A wrong template, address or token should end the evaluation, and not each of its samples."""
+        run = cls(config, describe(config))
+        if reads_metadata(run.described):
+            async with AsyncClient() as fleet:
                 await fleet.ping()
-        return cls(config, described.name, fields)
+        else:
+            await run.plan({})
+        return run
+
+    async def plan(self, metadata: dict[str, str]) -> SamplePlan:
+        variables = metadata_variables(self.described, metadata)
+        async with self._planning.setdefault(key := repr(sorted(variables.items())), asyncio.Lock()):
+            if key not in self._plans:
+                async with AsyncClient() as fleet:
+                    self._plans[key] = await plan_sample(fleet, self.described, variables)
+        return self._plans[key]
 
     def waiting(self, why: object) -> None:
         if not self.has_waited:
@@ -122,14 +128,41 @@ async def _destroy(fleet: AsyncClient, ids: list[str]) -> None:
     await asyncio.gather(*(box.destroy() for box in boxes))
 
 
+async def _sandbox(fleet: AsyncClient, run: _EvalRun, fields: dict[str, Any]) -> AsyncSandbox:
+    while True:
+        try:
+            return await fleet.sandbox(on_waiting=run.waiting, **fields)
+        except QuotaExceeded as error:
+            run.waiting(error)
+            await asyncio.sleep(error.retry_after or 5)
+
+
+async def _running(box: AsyncSandbox, places: dict[str, Place]) -> dict[str, Place]:
+    """As under Docker, a service that has done its work is no environment. The first must be one."""
+    running: dict[str, Place] = {}
+    for name, place in places.items():
+        try:
+            if place.service:
+                await box.stat("/", service=place.service)
+            running[name] = place
+        except InvalidRequest as error:
+            if not running or "it is not running" not in str(error):
+                raise
+    return running
+
+
 @sandboxenv(name="sandfleet")
 class SandfleetEnvironment(SandboxEnvironment):
-    """One sample's VM. `box` is the SDK's handle of it, for snapshots, forks and ports."""
+    """A sample's VM, or a `service` in it. `box` is the SDK's handle of the VM, for snapshots and ports."""
 
-    def __init__(self, fleet: AsyncClient, box: AsyncSandbox) -> None:
+    def __init__(self, fleet: AsyncClient, box: AsyncSandbox, place: Place, turns: asyncio.Semaphore) -> None:
         super().__init__()
-        self.box = box
-        self._fleet, self._guest = fleet, InspectCommands(box)
+        self.box, self.service = box, place.service
+        self._fleet, self._guest = fleet, InspectCommands(box, place, turns)
+
+    @classmethod
+    def is_docker_compatible(cls) -> bool:
+        return True
 
     @classmethod
     def config_files(cls) -> list[str]:
@@ -152,34 +185,33 @@ class SandfleetEnvironment(SandboxEnvironment):
         run = _current_run.get()
         if not run or run.config != config:
             run = await _cancelled_once(_EvalRun.prepare(config))
+        plan = await _cancelled_once(run.plan(metadata))
         names = {"inspect-task": task_name, "inspect-sample": str(metadata.get("__sample_id__", ""))}
         labels = {
-            **run.fields.get("labels", {}),
+            **plan.fields.get("labels", {}),
             **{key: name.replace("\0", "")[:200] for key, name in names.items()},
             _OWNER: _owner(),
             _RUN: run.id,
         }
-        return {run.name: await _cancelled_once(cls._start(run, run.fields | {"labels": labels}))}
+        return await _cancelled_once(cls._start(run, plan.fields | {"labels": labels}, plan.places))
 
     @classmethod
-    async def _start(cls, run: _EvalRun, fields: dict[str, Any]) -> Self:
-        fleet = AsyncClient()
-        try:
-            while True:
-                try:
-                    return cls(fleet, await fleet.sandbox(on_waiting=run.waiting, **fields))
-                except QuotaExceeded as error:
-                    run.waiting(error)
-                    await asyncio.sleep(error.retry_after or 5)
-        except BaseException:
-            await fleet.close()
-            raise
+    async def _start(
+        cls, run: _EvalRun, fields: dict[str, Any], places: dict[str, Place]
+    ) -> dict[str, SandboxEnvironment]:
+        async with AsyncExitStack() as stack:
+            fleet, turns = await stack.enter_async_context(AsyncClient()), asyncio.Semaphore(MOST_COMMANDS)
+            box = await stack.enter_async_context(await _sandbox(fleet, run, fields))
+            running = await _running(box, places)
+            stack.pop_all()
+        return {name: cls(fleet, box, place, turns) for name, place in running.items()}
 
     @classmethod
     async def sample_cleanup(
         cls, task_name: str, config: Config, environments: dict[str, SandboxEnvironment], interrupted: bool
     ) -> None:
-        for each in (environment.as_type(cls) for environment in environments.values()):
+        by_box = {each.box.id: each for each in (one.as_type(cls) for one in environments.values())}
+        for each in by_box.values():
             with anyio.move_on_after(_GRACE, shield=True):
                 try:
                     async with each._fleet:
@@ -251,4 +283,5 @@ class SandfleetEnvironment(SandboxEnvironment):
 
     async def connection(self, *, user: str | None = None) -> SandboxConnection:
         argv = ["sandfleet", "sandbox", "shell", self.box.id, *(["--user", user] if user else [])]
+        argv += ["--service", self.service] if self.service else []
         return SandboxConnection(type="sandfleet", command=shlex.join(argv), container=self.box.id)

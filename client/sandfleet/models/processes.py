@@ -8,7 +8,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from .results import ResponseModel
-from .spec import Command, Environment, GuestPath, Short, argv_of
+from .spec import Command, Environment, GuestPath, ServiceName, Short, argv_of
 from .validation import Count, Duration, RequestModel, Text
 
 ID = r"^[A-Za-z0-9][A-Za-z0-9_-]{0,63}$"
@@ -30,6 +30,7 @@ class ProcessSpec(RequestModel):
 
     id: str = Field(default_factory=new_id, pattern=ID, description=_REPEATABLE)
     command: Command
+    service: ServiceName | None = None
     env: Environment = Field({})
     cwd: GuestPath | None = None
     user: Short | None = None
@@ -103,6 +104,7 @@ class ProcessList(ResponseModel):
 class ConnectionSpec(RequestModel):
     id: str = Field(default_factory=new_id, pattern=ID, description=_REPEATABLE)
     port: Count = Field(ge=1, le=65535, description="On the guest's loopback address")
+    service: ServiceName | None = None
 
 
 class PathQuery(RequestModel):
@@ -110,6 +112,7 @@ class PathQuery(RequestModel):
     user: Short | None = Field(
         None, description="Who owns what is written. Default: a file's owner, or the sandbox's user"
     )
+    service: ServiceName | None = None
 
 
 class DownloadQuery(PathQuery):

@@ -21,6 +21,7 @@ S3 = "s3://"
 JOB = "job://"
 MAX_NEEDS = 10_000
 SECRET_NAME = r"^[A-Za-z_][A-Za-z0-9_]{0,127}$"
+SERVICE_NAME = r"^[A-Za-z0-9._-]{1,128}$"
 SHA256 = r"[0-9a-f]{64}"
 
 # Linux's MAX_ARG_STRLEN, less the final NUL: a longer argument or variable cannot be passed to a program.
@@ -45,6 +46,7 @@ def _argument(text: str) -> str:
 Argument = Annotated[CString, AfterValidator(_argument)]
 GuestPath = Annotated[CString, Field(min_length=1, max_length=4096)]
 SecretName = Annotated[str, Field(pattern=SECRET_NAME)]
+ServiceName = Annotated[str, Field(pattern=SERVICE_NAME, description="A service of the Compose stack")]
 Short = Annotated[CString, Field(min_length=1, max_length=256)]
 Memory = Annotated[Size, SchemaHints(minimum=_SMALLEST["memory"], maximum=_LARGEST_MIB)]
 Disk = Annotated[Size, SchemaHints(minimum=_SMALLEST["disk"], maximum=_LARGEST_MIB)]
@@ -290,6 +292,7 @@ class MachineSpec(RequestModel):
 
 class JobSpec(MachineSpec):
     command: Command
+    service: ServiceName | None = None
     stdin: (
         Annotated[Annotated[Text, Tag("[text]")] | Annotated[Upload, Tag("[upload]")], _text_or("[upload]")]
         | None
@@ -354,6 +357,15 @@ class JobSpec(MachineSpec):
         if seconds is not None and not 0.001 <= seconds <= _LONGEST_TIMEOUT:
             raise ValueError("must be more than 0 and at most 30d")
         return seconds
+
+    @model_validator(mode="after")
+    def _check_service(self) -> Self:
+        if self.service and (self.volumes or any(item.read_only for item in self.inputs)):
+            raise ValueError(
+                "`service` goes with neither `volumes` nor read-only inputs: "
+                "a running container takes no new mounts"
+            )
+        return self
 
     @field_validator("webhook")
     @classmethod

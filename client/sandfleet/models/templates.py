@@ -8,7 +8,7 @@ from pydantic import Field
 from ..errors import InvalidRequest
 from .network import Network
 from .results import ResponseModel
-from .spec import UPLOAD, Argument, Disk, JobSpec, Memory, SecretName, Short, Timeout, Upload
+from .spec import UPLOAD, Argument, Disk, JobSpec, Memory, SecretName, ServiceName, Short, Timeout, Upload
 from .validation import Count, CString, Duration, Priority, RequestModel, SchemaHints, Size, Text
 
 TEMPLATE_NAME = r"^[a-z0-9][a-z0-9._-]{0,62}$"
@@ -23,10 +23,26 @@ class ImageUpload(Upload):
     image: Short | None = Field(None, description="Which of the archive's images, by name, tag or digest")
 
 
+_Dockerfile = Annotated[Text, Field(max_length=256 * 1024, examples=["FROM base"])]
+
+
+class ServiceBuild(RequestModel):
+    dockerfile: _Dockerfile
+    context: Upload | None = Field(None, description="A plain tar")
+
+
+class ComposeRecipe(RequestModel):
+    project: dict[str, Any] = Field(
+        description="What `docker compose config` prints in the folder /srv/stack"
+    )
+    builds: dict[ServiceName, ServiceBuild] = Field({}, max_length=32, description="For each `build`")
+    files: Upload | None = Field(None, description="A plain tar of what it mounts from that folder")
+
+
 class Recipe(RequestModel):
     """Where `systemd`, `start`, `ready`, `on_restore` or `prime` is null, the template has its base's."""
 
-    dockerfile: Annotated[Text, Field(max_length=256 * 1024, examples=["FROM base"])]
+    dockerfile: _Dockerfile
     context: Upload | None = Field(None, description="A plain tar")
     images: dict[Annotated[CString, Field(max_length=1024)], ImageUpload] = Field(
         {}, max_length=32, description="Archives for the names in FROM; all other names are templates"
@@ -54,12 +70,16 @@ class Recipe(RequestModel):
     prime: _Command | None = Field(
         None, description="Warms VMs that wait for a job, and leaves nothing behind; empty for none"
     )
+    compose: ComposeRecipe | None = Field(
+        None, description="A stack to run; `dockerfile` is then FROM docker"
+    )
 
     @property
     def uploads(self) -> list[str]:
-        return sorted(
-            {each.source.removeprefix(UPLOAD) for each in (self.context, *self.images.values()) if each}
-        )
+        found = [self.context, *self.images.values()]
+        if self.compose:
+            found += [self.compose.files, *(each.context for each in self.compose.builds.values())]
+        return sorted({each.source.removeprefix(UPLOAD) for each in found if each})
 
 
 _SecretIds = Annotated[dict[Short, SecretName], Field(max_length=64)]
@@ -107,6 +127,22 @@ class BuildCheck(ResponseModel):
     missing_files: list[BuildProblem] = Field(description="What the context must have before it is built")
     images: list[str] = Field(description="The templates and images that the build needs")
     hosts: list[str] = Field(description="Those that ADD fetches from, which `network` must allow")
+
+
+class ServiceSource(ResponseModel):
+    dockerfile: str = Field(description="Its text")
+    context: str = Field(description="A folder of the caller's")
+
+
+class ComposeCheck(BuildCheck):
+    """Where Compose itself refuses the file, `refusals` has its words and the rest is empty."""
+
+    project: dict[str, Any] = Field({}, description="As Compose prints it, with the paths of the VM")
+    builds: dict[str, ServiceSource] = Field({}, description="By service")
+    copied: list[str] = Field([], description="The caller's files and folders that it mounts")
+    expects_internet: bool = Field(False, description="Whether Docker would give that to any service")
+    cpus: int | None = None
+    memory: int | None = Field(None, description="MiB")
 
 
 class Warmth(RequestModel):

@@ -14,7 +14,7 @@ from ..models.templates import BuildCheck, BuildProblem, BuildRequest, Recipe
 from ..models.validation import suggest
 from .build_context import BuildContext
 
-_LOCAL = ("dockerfile", "context", "base", "run", "on_progress", "on_uploaded")
+_LOCAL = ("dockerfile", "context", "base", "run", "compose", "env", "on_progress", "on_uploaded")
 
 
 def given_options(options: Mapping[str, Any], known: frozenset[str]) -> dict[str, Any]:
@@ -43,6 +43,8 @@ class DockerfileSource:
     @classmethod
     def read(cls, options: Mapping[str, Any]) -> "DockerfileSource":
         dockerfile, context, base, run = (options.get(name, "") for name in _LOCAL[:4])
+        if options.get("env"):
+            raise InvalidRequest("`env` is for the variables of a Compose file; a Dockerfile takes `args`")
         if (base or run) and (dockerfile or context or not base):
             raise InvalidRequest("give either a Dockerfile, or a `base` with any number of commands to `run`")
         if base:
@@ -65,6 +67,8 @@ def check_build(**options: Unpack[BuildOptions]) -> BuildCheck:
     The images that it names are not read, so their ONBUILD instructions and their files are not checked.
     """
     given = given_options(options, BuildOptions.__optional_keys__)
+    if "compose" in given:
+        raise InvalidRequest("Compose reads its files in a VM, so call a client's `check_compose`")
     source = DockerfileSource.read(given)
     plan = examine(build_request(given, source.text).recipe)
     return BuildCheck(

@@ -105,13 +105,16 @@ def _write_folder(folder: Path, local: LocalInput, spool: Any) -> None:
             add_entry(tar, path, path.relative_to(folder).as_posix(), dated=local.dated)
 
 
-def add_entry(tar: tarfile.TarFile, path: Path, name: str, *, dated: bool = True) -> None:
-    """One entry of a folder that goes to a guest, without its owner or a repository's credentials."""
+def add_entry(
+    tar: tarfile.TarFile, path: Path, name: str, *, dated: bool = True, owned: bool = False
+) -> None:
+    """One entry of a folder that goes to a guest, without a repository's credentials."""
     member = tar.gettarinfo(path, name)
     if member is None or member.isdev():  # sockets, FIFOs and devices mean nothing in another machine
         left_out_once(f"did not send {path}: it is a socket, a FIFO or a device")
         return
-    member.uid = member.gid = 0
+    if not owned:
+        member.uid = member.gid = 0
     member.uname = member.gname = ""
     member.mtime = int(member.mtime) if dated else checkout.NO_TIME
     member.linkname = member.linkname.replace(os.sep, "/")

@@ -23,11 +23,11 @@ from .download_folder import DownloadFolder
 
 
 class SandboxFiles:
-    def __init__(self, session: ApiSession, sandbox_route: str) -> None:
-        self._session, self._route = session, sandbox_route
+    def __init__(self, session: ApiSession, sandbox_route: str, service: str | None = None) -> None:
+        self._session, self._route, self._where = session, sandbox_route, {"service": service}
 
     async def stat(self, path: Pathlike) -> FileStatus:
-        params = PathQuery.parse({"path": os.fspath(path)}).model_dump()
+        params = PathQuery.parse({"path": os.fspath(path), **self._where}).model_dump()
         return await self._session.fetch(FileStatus, "GET", f"{self._route}/stat", params=params)
 
     async def write(self, path: Pathlike, data: bytes | str, mode: int | None, user: str | None) -> None:
@@ -36,7 +36,7 @@ class SandboxFiles:
         await self._put(io.BytesIO(content), len(content), path=os.fspath(path), mode=octal, user=user)
 
     async def _put(self, file: IO[bytes], size: int | None, **fields: Any) -> None:
-        params = UploadQuery.parse(fields).model_dump()
+        params = UploadQuery.parse(fields | self._where).model_dump()
         headers = {} if size is None else {"content-length": str(size)}
         await self._session.call("PUT", f"{self._route}/files", params=params, file=file, headers=headers)
 
@@ -92,7 +92,7 @@ class SandboxFiles:
             raise HostError(f"cannot write in {root}: {error.strerror}") from None
 
     async def _get(self, path: str, sink: IO[bytes], *, archive: bool = False) -> None:
-        params = {**PathQuery.parse({"path": path}).model_dump(), "archive": archive}
+        params = {**PathQuery.parse({"path": path, **self._where}).model_dump(), "archive": archive}
         retries, limit = Retries(self._session), await self._session.upload_limit()
         while True:
             sink.seek(0)

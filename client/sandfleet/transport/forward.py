@@ -29,16 +29,22 @@ class Forward:
 
 @asynccontextmanager
 async def forwarding(
-    session: ApiSession, sandbox_route: str, port: int, local: Forward, on_error: OnError | None
+    session: ApiSession,
+    sandbox_route: str,
+    port: int,
+    service: str | None,
+    local: Forward,
+    on_error: OnError | None,
 ) -> AsyncIterator[Forward]:
     """It has connections of its own to the server, so that a blocking client can run it in a thread."""
-    ConnectionSpec.parse({"port": port})
+    ConnectionSpec.parse({"port": port, "service": service})
     if not 0 <= local.port <= 65535:
         raise InvalidRequest("the local port must be from 0, for any, to 65535")
     tasks: set[asyncio.Task[None]] = set()
 
     def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        connection = _ForwardedConnection(session, sandbox_route, ConnectionSpec(port=port), reader, writer)
+        spec = ConnectionSpec(port=port, service=service)
+        connection = _ForwardedConnection(session, sandbox_route, spec, reader, writer)
         task = asyncio.create_task(connection.serve(on_error))
         tasks.add(task)
         task.add_done_callback(tasks.discard)
@@ -73,7 +79,7 @@ class _ForwardedConnection:
 
     async def serve(self, on_error: OnError | None) -> None:
         try:
-            await self._session.call("POST", self._all, body=self._spec.model_dump())
+            await self._session.call("POST", self._all, body=self._spec.model_dump(exclude_none=True))
             async with asyncio.TaskGroup() as group:
                 group.create_task(self._inwards())
                 group.create_task(self._outwards())

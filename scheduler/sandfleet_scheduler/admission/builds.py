@@ -3,14 +3,16 @@
 import asyncio
 from functools import partial
 
+from sandfleet.models.compose.images import checked_images
+from sandfleet.models.compose.project import ComposeProject
 from sandfleet.models.dockerfile.plan import parse
 from sandfleet.models.network import Network
 from sandfleet.models.policy import Policy
-from sandfleet.models.templates import BuildRequest, BuildSpec
+from sandfleet.models.templates import BuildRequest, BuildSpec, Recipe
 from sandfleet_store.runtime.thread_time import measured
 
 from ..scheduling.fleet_view import FleetView
-from ..scheduling.wait_reasons import networkless
+from ..scheduling.wait_reasons import networkless, online
 
 _DEFAULTS = {"memory": 1024, "disk": 8192, "timeout": 3600.0}
 
@@ -19,15 +21,32 @@ async def build_spec(
     template: str, request: BuildRequest, policy: Policy, view: FleetView, known: list[str]
 ) -> BuildSpec:
     recipe = request.recipe
-    plan = await asyncio.to_thread(measured(partial(parse, recipe)))
+    outside, uses_network = await asyncio.to_thread(measured(partial(_needs, recipe)))
     fields = {name: min(usual, getattr(policy, name) or usual) for name, usual in _DEFAULTS.items()}
+    if recipe.compose:
+        fields |= await _stack_size(ComposeProject.parse(recipe.compose.project), policy, view)
     fields |= {name: value for name, value in request if value is not None}
     fields |= {"secrets": sorted(set(request.secrets.values())), "secret_ids": request.secrets}
-    if request.network is None and plan.uses_network:
+    if request.network is None and uses_network:
         registries = known if policy.registries is None else policy.registries
         # A fleet whose workers can give no network can still build what needs none.
         offline = networkless((await view.read()).hosts)
         fields["network"] = Network() if offline else Network(packages=registries)
-    bases = {name: name for name in plan.outside if name not in recipe.images}
+    bases = {name: name for name in outside if name not in recipe.images}
     own = {"command": f"sandfleet template build {template}", "template": template, "preemptible": False}
     return BuildSpec.parse({**fields, **own, "bases": bases})
+
+
+def _needs(recipe: Recipe) -> tuple[list[str], bool]:
+    """The templates and images that it names, and whether a step uses the network."""
+    plan, images = parse(recipe), checked_images(recipe).values() if recipe.compose else ()
+    outside = [*plan.outside, *(name for each in images for name in each.outside)]
+    return outside, plan.uses_network or any(each.plan.uses_network for each in images)
+
+
+async def _stack_size(project: ComposeProject, policy: Policy, view: FleetView) -> dict[str, int]:
+    """What is only generous yields to the policy and the largest worker. The limits on memory do not."""
+    size, sizes = project.size, [host.capacity for host in online((await view.read()).hosts)]
+    cpus = min(max((each.cpus for each in sizes), default=size.cpus), policy.cpus or size.cpus, size.cpus)
+    most = min(max((each.memory for each in sizes), default=size.memory), policy.memory or size.memory)
+    return {"cpus": cpus, "memory": max(min(size.memory, most), size.least_memory)}

@@ -2,10 +2,12 @@
 
 import difflib
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
+
+from pydantic import BaseModel
 
 from sandfleet.errors import InvalidRequest
-from sandfleet.models.spec import MachineSpec
+from sandfleet.models.spec import JobSpec, MachineSpec
 from sandfleet.models.templates import TEMPLATE_NAME, BuildSpec
 from sandfleet_store.ledger import Ledger
 from sandfleet_templates import stock
@@ -13,7 +15,15 @@ from sandfleet_templates import stock
 from ..image_aliases import AliasCatalog
 from ..stock_names import is_stock
 
+M = TypeVar("M", bound=BaseModel)
+
 _NAMES_SHOWN = 20
+
+
+def sized_for(stack: dict[str, Any], asked: M) -> M:
+    """With the size of a template's Compose stack, where it gives none."""
+    names = {"cpus", "memory", "disk"} & stack.keys() - asked.model_fields_set
+    return asked.model_copy(update={name: stack[name] for name in names}) if names else asked
 
 
 class PinnedSpec(NamedTuple):
@@ -30,6 +40,7 @@ class TemplatePins:
         self._aliases = AliasCatalog(ledger, tenant)
         self._pinned: dict[str, str] = {}
         self._ids: dict[str, str] = {}  # a stock template has none
+        self._stacks: dict[str, dict[str, Any]] = {}
 
     async def pin(self, spec: MachineSpec) -> PinnedSpec:
         template, used = spec.template, []
@@ -38,6 +49,12 @@ class TemplatePins:
             spec, used = spec.model_copy(update={"bases": bases}), list(bases.values())
         elif spec.from_ is None:  # otherwise it has inherited a pinned one
             used = [template := await self._pin(template)]
+            spec = sized_for(stack := self._stacks.get(template, {}), spec)
+            if stack and isinstance(spec, JobSpec) and spec.service not in (None, *stack["services"]):
+                names = ", ".join(stack["services"])
+                raise InvalidRequest(
+                    f"{template} has no service {spec.service!r}. Its services are: {names}."
+                )
         return PinnedSpec(spec, template, {ref: self._ids[ref] for ref in used if ref in self._ids})
 
     async def _pin_base(self, ref: str) -> str:
@@ -58,7 +75,7 @@ class TemplatePins:
         if valid and (
             found := await self._templates.find(self._tenant, name, int(number) if number else None)
         ):
-            self._ids[found.ref] = found.id
+            self._ids[found.ref], self._stacks[found.ref] = found.id, found.stack
             return found.ref
         names = [*stock.STOCK, *await self._templates.names(self._tenant)]
         if name in names:

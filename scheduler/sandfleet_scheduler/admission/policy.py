@@ -120,7 +120,9 @@ def _describe(spec: MachineSpec) -> dict[str, Any]:
         noted["volumes"] = {mount.name: mount.mode for mount in spec.volumes}
     noted["network"] = spec.network.model_dump(exclude_defaults=True)
     if isinstance(spec, BuildSpec):
-        recipe = _sha256(spec.recipe.dockerfile)
+        recipe = _sha256(
+            spec.recipe.compose.model_dump_json() if spec.recipe.compose else spec.recipe.dockerfile
+        )
         return noted | {"bases": spec.bases, "uploads": spec.uploads, "recipe_sha256": recipe}
     if not isinstance(spec, JobSpec):
         return noted
@@ -128,7 +130,7 @@ def _describe(spec: MachineSpec) -> dict[str, Any]:
     files += [{"path": path, "sha256": _sha256(text)} for path, text in spec.files.items()]
     stdin = spec.stdin.source if isinstance(spec.stdin, Upload) else spec.stdin and "text"
     more = max(len(files) - _FILES_NOTED, 0) or None
-    noted |= describe_command(spec.argv)
+    noted |= describe_command(spec.argv) | {"service": spec.service}
     return noted | {"files": files[:_FILES_NOTED], "more_files": more, "stdin": stdin}
 
 

@@ -65,7 +65,9 @@ class SandboxProxy:
     async def check_command(self, spec: ProcessSpec) -> None:
         tenant = await self.ledger.tenants.known(self.caller.tenant)
         refuse_violation(tenant, program_violation(tenant.rules.policy, spec.argv[0]))
-        await self.audit("sandbox.command", process=spec.id, **describe_command(spec.argv))
+        await self.audit(
+            "sandbox.command", process=spec.id, service=spec.service, **describe_command(spec.argv)
+        )
 
     async def call(self, action: str, **request: Unpack[_Request]) -> Response:
         _, first, rest = await self._open(action, request)

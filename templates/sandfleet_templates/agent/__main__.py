@@ -12,6 +12,7 @@ from .commands.holding import HoldCommands
 from .commands.launch import AuditLogin
 from .commands.thrashing import ThrashGuard
 from .connections import Connect
+from .containers.services import Services
 from .files.artifacts import Collect
 from .files.changes import Changes
 from .files.checkouts import PlaceInputs
@@ -36,7 +37,7 @@ def main() -> None:
     loop = Loop()
     cgroups = CommandCgroups()
     ThrashGuard(cgroups.folder, loop)
-    login = AuditLogin()
+    login, services = AuditLogin(), Services(cgroups.folder)
     drive_size = open_drive_size()
     init, identity, layer, upper, scratch = boot.enter_image()
     cgroups.tidy()
@@ -73,6 +74,7 @@ def main() -> None:
             "unmount": Unmount,
             "build": partial(PrepareBuildStep, layer),
         },
+        services,
     )
 
     def report_loss() -> None:

@@ -4,11 +4,11 @@ import errno
 import os
 import select
 import socket
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 
 from . import messages
-from .server import AgentCall, Request
+from .server import AgentCall, Request, View
 from .streams import InputForwarder
 from .system.identity import OWN_ADDRESS
 
@@ -28,13 +28,18 @@ class Connect(AgentCall):
         self._port = request["port"]
         self.subject = f"connect to port {self._port} of the guest"
         self._untried = list(_LOOPBACKS)
+        self._network: View = nullcontext
+        if self.container:
+            self.subject = f"connect to port {self._port} of the service {request['service']}"
+            self._untried += [(socket.AF_INET, address) for address in self.container.addresses]
+            self._network, self.view = self.container.view("net"), nullcontext
         self._try_next_address(errno.ECONNREFUSED)
 
     def _try_next_address(self, failure: int) -> None:
         while self._untried:
             self._close()
             family, host = self._untried.pop(0)
-            with suppress(OSError):  # the guest may have switched a family off
+            with suppress(OSError), self._network():  # the guest may have switched a family off
                 self._socket = sock = socket.socket(family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
                 if sock.connect_ex((host, self._port)) in (0, errno.EINPROGRESS):
                     check = partial(self.run_step, self._check, sock)

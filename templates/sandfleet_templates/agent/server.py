@@ -5,13 +5,18 @@ import os
 import select
 import time
 from collections.abc import Callable, Mapping
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Any
 
 from . import messages
 from .link import GuestLink
 from .loop import Loop
 
+if TYPE_CHECKING:
+    from .containers.services import Container, Services
+
 Request = dict[str, Any]
+View = Callable[[], AbstractContextManager[None]]
 
 _PAGE = 4096
 _CONGESTED_AT = 2 * messages.WINDOW  # unacknowledged bytes at which all output has to wait
@@ -24,6 +29,9 @@ class CallRefused(Exception):
 class AgentCall:
     """One request in progress. An exception in any of its steps refuses that request alone."""
 
+    container: "Container | None" = None  # of the service that the request names
+    view: View = nullcontext  # in which its steps see files
+
     def __init__(self, server: "Server", number: int) -> None:
         self.server = server
         self.number = number
@@ -35,6 +43,14 @@ class AgentCall:
     def may_send(self) -> bool:
         """If not, `on_credit` is called when that may have changed."""
         return self.credit > 0 and not self.server.congested
+
+    def begin(self, request: Request) -> None:
+        if name := request.get("service"):
+            assert self.server.services
+            self.subject = f"enter the service {name}"
+            self.container = self.server.services.find(name)
+            self.view, request = self.container.view("mnt"), self.container.with_defaults(request)
+        self.run_step(self.start, request)
 
     def start(self, request: Request) -> None:
         raise NotImplementedError
@@ -67,9 +83,11 @@ class AgentCall:
 
     def run_step(self, step: Callable[..., None], *arguments: object) -> None:
         try:
-            step(*arguments)
+            with self.view():
+                step(*arguments)
         except Exception as error:
-            self.abandon()
+            with self.view():
+                self.abandon()
             cause = error.strerror if isinstance(error, OSError) else str(error) or repr(error)
             reason = f"cannot {self.subject[:500]}: {cause}".encode(errors="backslashreplace")[:2000]
             if self.number == messages.NOTICE:
@@ -79,10 +97,14 @@ class AgentCall:
 
 class Server:
     def __init__(
-        self, loop: Loop, port: int | None, operations: Mapping[str, Callable[["Server", int], AgentCall]]
+        self,
+        loop: Loop,
+        port: int | None,
+        operations: Mapping[str, Callable[["Server", int], AgentCall]],
+        services: "Services | None" = None,
     ) -> None:
         """`port` is a serial port. With None, `attach` supplies one vsock connection after another."""
-        self.loop = loop
+        self.loop, self.services = loop, services
         self.calls: dict[int, AgentCall] = {}
         self.congested = False
         self._port = port
@@ -159,7 +181,7 @@ class Server:
         if kind == messages.REQUEST:
             request = json.loads(body.decode())
             opened = self.calls[number] = self._operations[request["op"]](self, number)
-            opened.run_step(opened.start, request)
+            opened.run_step(opened.begin, request)
         elif (call := self.calls.get(number)) is None:
             return  # it ended while the message was under way
         elif kind == messages.DATA:
@@ -171,4 +193,5 @@ class Server:
             call.run_step(call.on_credit)
         elif kind == messages.CANCEL:
             del self.calls[number]
-            call.abandon()
+            with call.view():
+                call.abandon()

@@ -117,7 +117,7 @@ def test_a_dockerfile_is_built_once_and_again_when_what_it_copies_changes(inspec
     (inspect.folder / "sandfleet_cli.py").write_text("raise SystemExit('imported from the working folder')")
     (inspect.folder / "task/Dockerfile").write_text("FROM base\nCOPY word /\nRUN rev /word > /drow\n")
     (inspect.folder / "task/compose.yaml").write_text(
-        "services:\n  default: {build: ., network_mode: none, environment: {N: 010}, command: sleep infinity}"
+        "services:\n  default: {build: ., network_mode: none, environment: {N: '010'}, cpus: 1}"
     )
     command = ["eval", f"{TASKS}@shell", "-T", "command=cat /drow; echo $N"]
     for word, builds in [("one", True), ("one", False), ("two", True)]:
@@ -131,7 +131,7 @@ def test_a_dockerfile_is_built_once_and_again_when_what_it_copies_changes(inspec
 @pytest.mark.parametrize(
     ("name", "text", "says"),
     [
-        ("compose.yaml", "services: {web: {image: a}, db: {image: b}}", "has 2 services (web, db)"),
+        ("compose.yaml", "services: {web: {image: a}, db: {image: b}}", "name one of its services `default`"),
         ("Dockerfile", "FROM base\nRUN echo no such luck; false\n", "no such luck"),
         ("sandfleet.yaml", "template: nonesuch", "nonesuch"),
     ],

@@ -20,6 +20,7 @@ from sandfleet_templates.stock import docker
 from ..host.cores import CoreAllocator, CpuClaim
 from ..host.lease_gate import LeaseGate
 from ..masking import Masks
+from ..network.guest_setup import containers
 from ..network.namespace import GuestNetwork
 from ..pool.base_uploader import BaseUploader
 from ..pool.template_versions import TemplateImages
@@ -158,6 +159,7 @@ class VmLauncher:
         vm.granted_env = env | secrets
         if docker.MARKER in vm.image.env:
             await vm.egress.configure_containers(machine.guest, secrets, again=attempt.claim.resumes)
+        vm.granted_to_containers = containers.variables(spec.network.packages) | secrets
 
 
 def _kind(image: Image, spec: MachineSpec) -> VmKind:

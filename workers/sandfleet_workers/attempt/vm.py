@@ -33,6 +33,7 @@ class AttemptVm:
     _stats: AttemptStats
     _audit: AuditBuffer
     granted_env: dict[str, str] = field(default_factory=dict)  # for its network and its secrets
+    granted_to_containers: dict[str, str] = field(default_factory=dict)
     defaults: CommandDefaults = field(init=False)
     session: SandboxSession | None = None
     teardown: "asyncio.Task[None] | None" = None
@@ -46,12 +47,16 @@ class AttemptVm:
         spec, state, image, guest = claim.spec, self.state, self.image, self.machine.guest
         is_sandbox = isinstance(spec, SandboxSpec)
         inherited = state if is_sandbox else HostState()
-        state.cwd = posixpath.join(image.cwd, spec.cwd) if spec.cwd else inherited.cwd or image.cwd
-        state.env, state.user = {**inherited.env, **spec.env}, spec.user or inherited.user or image.user
+        service = None if is_sandbox else spec.service
+        cwd, user = (None, None) if service else (spec.cwd, spec.user)  # which are then the container's
+        state.cwd = posixpath.join(image.cwd, cwd) if cwd else inherited.cwd or image.cwd
+        state.env, state.user = {**inherited.env, **spec.env}, user or inherited.user or image.user
         env = {**image.env, **_environment(claim, self.granted_env, state.env)}
-        self.defaults = CommandDefaults(env, state.cwd, state.user, spec.pids)
+        in_services = _environment(claim, self.granted_to_containers, state.env)
+        defaults = CommandDefaults(env, state.cwd, state.user, spec.pids, in_services)
+        self.defaults = defaults.in_service(service, spec.cwd, spec.user)
         if is_sandbox or state.session:  # also under a job: somebody has to read what these processes write
-            self.session = SandboxSession(guest, self.defaults, state=state.session, gate=gate, masks=masks)
+            self.session = SandboxSession(guest, defaults, state=state.session, gate=gate, masks=masks)
         if claim.origin:
             kept = {state.command.number} if state.command else set()
             guest.drop_calls(kept.union(self.session.numbers if self.session else ()))

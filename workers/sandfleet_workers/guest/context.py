@@ -9,3 +9,4 @@ class GuestContext:
 
     cwd: str
     user: str  # a name or uid, perhaps followed by `:` and a group or gid
+    service: str | None = None  # of Compose. There an empty `user` and a relative `cwd` are the container's

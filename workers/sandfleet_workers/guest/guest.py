@@ -7,7 +7,6 @@ import time
 import uuid
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterator, Mapping, Sequence, Set
 from contextlib import asynccontextmanager, closing, contextmanager
-from dataclasses import asdict
 
 from sandfleet_workers.guest import old_agent
 from sandfleet_workers.guest.artifacts import ArtifactChecker, GuestArtifact, receive_entries
@@ -28,6 +27,7 @@ from sandfleet_workers.guest.process import GuestProcess
 from sandfleet_workers.guest.state import ChannelState
 
 _HAS_VOLUMES = 5  # the first revision of the agent that has
+_HAS_SERVICES = 6
 
 
 class Guest:
@@ -99,9 +99,9 @@ class Guest:
             return await receive_time(call)
 
     @asynccontextmanager
-    async def placing(self) -> AsyncIterator[None]:
+    async def placing(self, service: str | None = None) -> AsyncIterator[None]:
         """At the end, what earlier checkouts brought and those within lack is removed."""
-        with closing(self.channel.open({"op": "place"})) as call:
+        with closing(self.channel.open({"op": "place", **self._in(service)})) as call:
             yield
             call.end_input()
             async for _ in receive_content(call):
@@ -113,11 +113,11 @@ class Guest:
             return await receive_stat(call)
 
     def read_file(self, context: GuestContext, path: str) -> AsyncGenerator[bytes, None]:
-        return self._read("read", **asdict(context), path=path)
+        return self._read("read", **self._fields(context), path=path)
 
     def pack(self, context: GuestContext, path: str) -> AsyncGenerator[bytes, None]:
         """A folder's content as a plain tar stream. The guest makes it, so it is untrusted."""
-        return self._read("pack", **asdict(context), path=path)
+        return self._read("pack", **self._fields(context), path=path)
 
     async def _read(self, op: str, **fields: object) -> AsyncGenerator[bytes, None]:
         with closing(self.channel.open({"op": op, **fields})) as call:
@@ -140,9 +140,10 @@ class Guest:
         """Remove the mounts, and the mount points that were made for them."""
         await self.channel.request({"op": "end_step"})
 
-    async def connect(self, port: int) -> GuestConnection:
-        """Raise GuestError if nothing listens at that port of the guest's loopback."""
-        return await GuestConnection.opened(self.channel.open({"op": "connect", "port": port}))
+    async def connect(self, port: int, service: str | None = None) -> GuestConnection:
+        """Raise GuestError if nothing listens at that port of the guest's loopback, or of the service."""
+        request = {"op": "connect", "port": port, **self._in(service)}
+        return await GuestConnection.opened(self.channel.open(request))
 
     async def spawn(
         self,
@@ -163,7 +164,7 @@ class Guest:
         if terminal:
             fields = {"terminal": terminal}
             env = {"TERM": "xterm", **env}
-        if self._login:
+        if self._login and not context.service:
             fields["login"] = True
         call = self._open("spawn", context, argv=argv, env=dict(env), pids=pids, **fields)
         call.state.input_ended = not (interactive or terminal or stdin is not None)
@@ -206,7 +207,9 @@ class Guest:
             raise GuestError(
                 "the VM that it starts from is too old for volumes; `disk_only` boots its files afresh"
             )
-        await self.channel.request({"op": "volumes", **asdict(context), "home": home, "mounts": list(mounts)})
+        await self.channel.request(
+            {"op": "volumes", **self._fields(context), "home": home, "mounts": list(mounts)}
+        )
 
     async def remount_volumes(self) -> None:
         """Those that a kept disk had. Only for a guest that booted this release's kit."""
@@ -282,4 +285,15 @@ class Guest:
             self.channel.deadlines.allowance = math.inf
 
     def _open(self, op: str, context: GuestContext, **fields: object) -> GuestCall:
-        return self.channel.open({"op": op, "cwd": context.cwd, "user": context.user, **fields})
+        return self.channel.open({"op": op, **self._fields(context), **fields})
+
+    def _fields(self, context: GuestContext) -> dict[str, str]:
+        return {"cwd": context.cwd, "user": context.user, **self._in(context.service)}
+
+    def _in(self, service: str | None) -> dict[str, str]:
+        if service and self.channel.revision < _HAS_SERVICES:  # it would serve the request in the VM itself
+            raise GuestError(
+                f"cannot enter the service {service}: this VM was saved by an earlier release; "
+                "start it with `disk_only`, or from a template"
+            )
+        return {"service": service} if service else {}

@@ -26,6 +26,7 @@ from sandfleet.models.processes import (
     UploadQuery,
 )
 
+from ..guest import GuestContext
 from ..masking import Masker, Masks
 from .command import SessionCommand
 from .outbox import Outbox
@@ -168,8 +169,12 @@ async def disconnect(asked: ActionRequest) -> Answer:
     return None
 
 
+def _context(session: SandboxSession, where: PathQuery) -> GuestContext:
+    return session.defaults.in_service(where.service).context(user=where.user)
+
+
 async def _stat(session: SandboxSession, where: PathQuery) -> FileStatus:
-    found = await session.guest.stat(session.defaults.context(user=where.user), where.path)
+    found = await session.guest.stat(_context(session, where), where.path)
     if found is None:
         raise NotFound(f"the sandbox has no file or folder {where.path!r:.200}")
     return FileStatus(kind=found.kind, size=found.size, mode=found.mode)
@@ -185,7 +190,7 @@ async def read(asked: ActionRequest) -> Answer:
     if (await _stat(session, what)).kind != wanted:
         raise InvalidRequest(f"{what.path!r:.200} in the sandbox is not a {wanted}")
     fetch = session.guest.pack if what.archive else session.guest.read_file
-    chunks = partial(fetch, session.defaults.context(user=what.user), what.path)
+    chunks = partial(fetch, _context(session, what), what.path)
     if not session.masks:
         return chunks()
     # Read twice: once an answer has begun, a refusal could only cut it off, with no word of the cause.
@@ -212,7 +217,7 @@ async def _without_secrets(
 
 async def write(asked: ActionRequest) -> Answer:
     guest, what = asked.session.guest, UploadQuery.parse(asked.query)
-    context = asked.session.defaults.context(user=what.user)
+    context = _context(asked.session, what)
     if what.archive:
         await guest.unpack(context, what.path, asked.chunks, keep_owner=not what.user)
     else:

@@ -8,7 +8,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any
@@ -43,9 +43,23 @@ class CommandDefaults:
     cwd: str
     user: str
     pids: int
+    service_env: Mapping[str, str] = field(default_factory=dict, repr=False)  # over a container's own
+    service: str | None = None
+
+    def in_service(
+        self, name: str | None, cwd: str | None = None, user: str | None = None
+    ) -> "CommandDefaults":
+        """A container has its own folder, user and variables in place of the template's."""
+        return (
+            replace(self, env=self.service_env, cwd=cwd or "", user=user or "", service=name)
+            if name
+            else self
+        )
 
     def context(self, cwd: str | None = None, user: str | None = None) -> GuestContext:
-        return GuestContext(posixpath.join(self.cwd, cwd) if cwd else self.cwd, user or self.user)
+        return GuestContext(
+            posixpath.join(self.cwd, cwd) if cwd else self.cwd, user or self.user, self.service
+        )
 
 
 class SandboxSession:
@@ -163,11 +177,12 @@ class SandboxSession:
             raise QuotaExceeded(f"the sandbox runs {MOST_RUNNING} commands already; wait for one, or kill it")
         stays_open = spec.interactive or spec.terminal is not None
         has_input = stays_open or spec.stdin is not None
+        defaults = self.defaults.in_service(spec.service)
         process = await self.guest.spawn(
-            self.defaults.context(spec.cwd, spec.user),
+            defaults.context(spec.cwd, spec.user),
             spec.argv,
-            env={**self.defaults.env, **spec.env},
-            pids=self.defaults.pids,
+            env={**defaults.env, **spec.env},
+            pids=defaults.pids,
             interactive=has_input,
             terminal=(spec.terminal.rows, spec.terminal.cols) if spec.terminal else None,
         )
@@ -209,7 +224,7 @@ class SandboxSession:
             if len(self._tunnels) >= MOST_CONNECTIONS:
                 raise QuotaExceeded(f"the sandbox has {MOST_CONNECTIONS} connections already")
             try:
-                self._tunnels[spec.id] = tunnel = Tunnel(await self.guest.connect(spec.port))
+                self._tunnels[spec.id] = tunnel = Tunnel(await self.guest.connect(spec.port, spec.service))
             except GuestError as error:
                 raise Conflict(self.masks.text(str(error))) from None
             self._launch(tunnel.run, partial(self._tunnels.pop, spec.id))

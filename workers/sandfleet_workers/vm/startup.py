@@ -3,11 +3,11 @@
 import asyncio
 import math
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Literal
 
 from sandfleet_store.runtime.aio import background, stop, uncancellable
-from sandfleet_templates import restore_hooks
+from sandfleet_templates import compose, restore_hooks
 from sandfleet_templates.models import Image
 from sandfleet_templates.stock import docker
 from sandfleet_workers.guest import Exit, Guest, GuestContext, GuestError, GuestLost, GuestProcess
@@ -16,9 +16,12 @@ from sandfleet_workers.guest.errors import printable
 _PIDS = 32768
 _PAUSE = 0.2
 _TAIL = 600
+_LOG = 64 * 1024
+_REPORT_WITHIN = 60.0
 _KILL_WITHIN = 10.0
 _SYSTEMD_IS_UP = ("systemctl", "is-active", "--quiet", "multi-user.target")
 _START = "its start command"
+_STACK = "the start of its Compose stack"
 _ROOT = GuestContext("/", "0")
 
 StartKind = Literal["boot", "clone", "fork"]
@@ -29,20 +32,26 @@ class Unstartable(Exception):
     """The template's own fault: its guest broke while it booted, or did not become ready."""
 
 
+class StartupFailed(GuestError):
+    def __init__(self, message: str, log: bytes) -> None:
+        super().__init__(message)
+        self.log = log  # the end of what the failing command wrote, of which the message has less
+
+
 class _StartupCommand:
     def __init__(self, process: GuestProcess) -> None:
-        self.process, self._tail = process, b""
+        self.process, self.log = process, b""
         self.ending = asyncio.create_task(self._drain())
 
     async def _drain(self) -> Exit:
         async for _, data in self.process.output():
-            self._tail = (self._tail + data)[-_TAIL:]
+            self.log = (self.log + data)[-_LOG:]
         return await self.process.wait()
 
     @property
     def quoted_output(self) -> str:
-        text = printable(self._tail.decode(errors="replace").strip(), _TAIL)
-        return f", and said: {text}" if self._tail else ""
+        text = printable(self.log.decode(errors="replace").strip(), _LOG * 4)[-_TAIL:]
+        return f", and said: {text}" if self.log else ""
 
 
 class _StartupRun:
@@ -57,6 +66,8 @@ class _StartupRun:
             await self._until("systemd's multi-user.target", _SYSTEMD_IS_UP, _ROOT)
         if docker.MARKER in self._image.env:  # whatever user and start command a template on it has
             await self._complete("the start of Docker", (f"/usr/local/bin/{docker.START}",), _ROOT)
+        if startup.stack:
+            await self._complete(_STACK, [compose.START], _ROOT)
         if startup.start:
             start = await self._spawn(_START, startup.start, context)
             if not startup.ready:
@@ -68,6 +79,15 @@ class _StartupRun:
             await start.process.disown()
             await start.ending
             self._check(_START)
+
+    async def timed_out(self, limit: float) -> GuestError:
+        message = f"it waited {limit:g} s for {self.waiting_for}"
+        if self.waiting_for.startswith(_STACK):
+            with suppress(TimeoutError):
+                async with _deadline(self._guest, _REPORT_WITHIN):
+                    await (report := await self._spawn("report", [compose.REPORT], _ROOT)).ending
+                return StartupFailed(message + report.quoted_output, report.log)
+        return GuestError(message)
 
     async def renew(self, origin: StartKind) -> None:
         startup, context = self._startup, GuestContext(self._image.cwd, self._image.user)
@@ -126,7 +146,7 @@ class _StartupRun:
         command = self.commands.get(name)
         if command and command.ending.done() and (end := command.ending.result()).code:
             why = f" ({end.reason})" if end.reason else ""
-            raise GuestError(f"{name} exited with {end.code}{why}{command.quoted_output}")
+            raise StartupFailed(f"{name} exited with {end.code}{why}{command.quoted_output}", command.log)
 
 
 async def start_up(guest: Guest, image: Image) -> None:
@@ -158,7 +178,7 @@ async def _in_time(guest: Guest, image: Image, longest: float = math.inf) -> Asy
         async with _deadline(guest, limit):
             yield start
     except TimeoutError:
-        raise GuestError(f"it waited {limit:g} s for {start.waiting_for}") from None
+        raise await start.timed_out(limit) from None
     finally:
         for command in start.commands.values():
             command.ending.cancel()

@@ -25,7 +25,7 @@ PROXY_ARGUMENTS = ("HTTP_PROXY", "HTTPS_PROXY", "FTP_PROXY", "NO_PROXY", "ALL_PR
 
 _OURS = {"PLATFORM": "linux/amd64", "OS": "linux", "OSVERSION": "", "ARCH": "amd64", "VARIANT": ""}
 _PREDEFINED = {f"{side}{name}": value for side in ("BUILD", "TARGET") for name, value in _OURS.items()}
-_PLATFORM = re.compile(r"linux|(linux/)?(amd64|x86[_-]64)(/(v[1-4])?)?", re.IGNORECASE)
+PLATFORM = re.compile(r"linux|(linux/)?(amd64|x86[_-]64)(/(v[1-4])?)?", re.IGNORECASE)
 _MOST_SHOWN = 50
 
 
@@ -255,7 +255,7 @@ class _Planner:
             )
         stage.base = name if (earlier := self._earlier(number, name)) is None else earlier
         platform = self._expand(step, step.value("platform") or "linux/amd64")
-        if earlier is None and name != SCRATCH and not _PLATFORM.fullmatch(platform):
+        if earlier is None and name != SCRATCH and not PLATFORM.fullmatch(platform):
             raise InvalidRequest(f"templates are for linux/amd64, not {platform!r:.70}")
 
     def _triggers(self, stage: Stage) -> list[Instruction]:

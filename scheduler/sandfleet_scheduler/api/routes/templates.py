@@ -92,8 +92,7 @@ async def keep_warm(
 ) -> Warmth:
     """Have every worker keep so many VMs of its current version ready."""
     tenant = await services.ledger.tenants.known(caller.tenant)
-    await catalog.keep_warm(template, request, tenant, is_operator=caller.is_operator)
-    return request
+    return await catalog.keep_warm(template, request, tenant, is_operator=caller.is_operator)
 
 
 @router.delete("/{template}")

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import compress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from sandfleet.models.templates import TemplateDetails, TemplateVersion, Warmth
 
@@ -28,6 +28,11 @@ class VersionRecord:
     @property
     def ref(self) -> str:
         return f"{self.name}@{self.version}"
+
+    @property
+    def stack(self) -> dict[str, Any]:
+        """The `services`, `cpus`, `memory` and `disk` of one that runs a Compose stack. Otherwise empty."""
+        return json.loads(self.document).get("startup", {}).get("stack") or {}
 
     def report(self, cost: StorageCost) -> TemplateVersion:
         own = {"created_at": datetime_of(self.created), **cost._asdict()}

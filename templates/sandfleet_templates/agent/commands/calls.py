@@ -4,7 +4,7 @@ import fcntl
 import json
 import os
 import termios
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 
 from .. import messages
@@ -30,7 +30,7 @@ class Spawn(AgentCall):
         self._init = init
         self._login = login
         self._loop = server.loop
-        self._pids = 0
+        self._pids = self._earlier_kills = 0
         self._pid: int | None = None  # until it has been reaped
         self._stdin: InputForwarder | None = None
         self._terminal: PseudoTerminal | None = None
@@ -50,9 +50,10 @@ class Spawn(AgentCall):
                 self._open_pipes(stdio, request["stdin"])
             env = default_environment(account, login=request.get("login", False)) | request["env"]
             self._login.set(account.uid)
-            self._cgroups.enter(self.number, self._pids)
+            self._enter_cgroup()
             try:
-                pid = launch(request["argv"], env, account, device or stdio)
+                start = partial(launch, request["argv"], env, account, device or stdio)
+                pid = self.container.confinement.launch(start) if self.container else start()
             except OSError as error:
                 code, line = launch_error(request["argv"][0], error)
                 self.send(messages.DATA if device else messages.STDERR, line)
@@ -67,6 +68,16 @@ class Spawn(AgentCall):
         pidfd = os.pidfd_open(pid)
         self._loop.watch(pidfd, partial(self.run_step, self._reap, pid, pidfd))
         self.on_credit()
+
+    def _enter_cgroup(self) -> None:
+        if not self.container:
+            self._cgroups.enter(self.number, self._pids)
+            return
+        if self.container.is_paused():  # the agent would be paused too
+            raise CallRefused("its service is paused")
+        self.view = nullcontext  # no later step needs the container's files
+        self._cgroups.enter_beneath(self.number, self.container.cgroup)
+        self._earlier_kills = self._cgroups.count(self.number, "../memory.events", b"oom_kill")
 
     def _open_terminal(self, account: GuestUser, rows: int, columns: int) -> str:
         self._terminal = terminal = PseudoTerminal()
@@ -203,6 +214,10 @@ class Spawn(AgentCall):
 
     def _diagnose(self) -> str | None:
         causes = []
+        if self.container and (
+            self._cgroups.count(self.number, "../memory.events", b"oom_kill") > self._earlier_kills
+        ):
+            causes.append("out of memory: the guest killed a process; raise the service's limit, or `memory`")
         if self._cgroups.count(self.number, "memory.events", b"oom_kill"):
             causes.append("out of memory: the guest killed a process; raise `memory`")
         if self._cgroups.count(self.number, "pids.events", b"max"):

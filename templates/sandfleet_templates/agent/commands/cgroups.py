@@ -43,9 +43,18 @@ class CommandCgroups:
         self._write(command, "pids.max", b"%d" % (pids + 1))
         self._write(command, "cgroup.procs", b"0")
 
+    def enter_beneath(self, command: int, parent: str) -> None:
+        """Likewise in a container's cgroup. One that has processes cannot give its children limits."""
+        names, taken = (f"{parent}/sandfleet-{each}" for each in itertools.count()), set(self._used.values())
+        self._used[command] = name = next(name for name in names if name not in taken)
+        if not os.access(name, os.F_OK, dir_fd=self.folder):
+            os.mkdir(name, dir_fd=self.folder)
+        self._write(command, "cgroup.procs", b"0")
+
     def leave(self, command: int, pids: int) -> None:
         os.write(self._home, b"0")
-        self._write(command, "pids.max", b"%d" % pids)
+        if "/" not in self._used[command]:
+            self._write(command, "pids.max", b"%d" % pids)
 
     def keep_to_spare_memory(self, command: int) -> None:
         """Then only its own processes are killed when it runs out, though its files stay a while."""
@@ -82,7 +91,9 @@ class CommandCgroups:
     def _recycle(self, command: int) -> None:
         """Prefer to use a cgroup again: a removed one stays in memory while its files are cached."""
         name = self._used[command]
-        if len(self._spares) < _MAX_SPARES and self._is_unused(command):
+        if "/" in name:
+            pass  # it stays for the container's next command, and Docker removes it
+        elif len(self._spares) < _MAX_SPARES and self._is_unused(command):
             self._spares.append(name)
         else:
             with contextlib.suppress(FileNotFoundError):

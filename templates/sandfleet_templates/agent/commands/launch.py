@@ -34,7 +34,7 @@ def default_environment(account: GuestUser, *, login: bool) -> dict[str, str]:
 
 
 def launch(argv: list[str], env: dict[str, str], account: GuestUser, stdio: list[int] | str) -> int:
-    """Return the new process's id. The agent has one thread, so it can lend the child its identity.
+    """Return the new process's id. Nothing else runs meanwhile, so the agent can lend the child its user.
 
     `stdio` is three descriptors, or the path of a terminal.
     """

@@ -149,8 +149,9 @@ class PlaceInputs(Producer):
 
     def start(self, request: Request) -> None:
         self.subject = "replace the earlier checkout"
+        self._list = f"{_LIST}.{request['service']}" if self.container else _LIST
         try:
-            with open(_LIST, "rb", opener=self._opener) as file:
+            with open(self._list, "rb", opener=self._opener) as file:
                 self.placement = InputPlacement(json.loads(file.read().decode()))
         except FileNotFoundError:
             self.placement = InputPlacement({})
@@ -161,9 +162,9 @@ class PlaceInputs(Producer):
     def _complete(self) -> Steps:
         for count, _ in enumerate(self.placement.remove_the_rest(), 1):
             yield None if count % _REPORT_EVERY else (messages.DATA, b".")  # shows that it is not stalled
-        with open(f"{_LIST}.new", "wb", opener=self._opener) as file:
+        with open(f"{_LIST}~", "wb", opener=self._opener) as file:
             file.write(json.dumps(self.placement.listing()).encode())
-        os.rename(f"{_LIST}.new", _LIST, src_dir_fd=self._upper, dst_dir_fd=self._upper)
+        os.rename(f"{_LIST}~", self._list, src_dir_fd=self._upper, dst_dir_fd=self._upper)
 
 
 def current_placement(server: Server) -> InputPlacement | None:

@@ -29,7 +29,10 @@ def make_folders(path: str, owner: GuestUser) -> list[str]:
 def enter_context(request: Request) -> GuestUser:
     """Change to the request's working folder, and return its user."""
     account = find_user(request["user"])
-    workspace.grant_access(account, request["cwd"])
+    if "service" in request:
+        account = account._replace(groups=tuple({*account.groups, *request["groups"]}))
+    else:
+        workspace.grant_access(account, request["cwd"])
     try:
         os.chdir(request["cwd"])
     except (FileNotFoundError, NotADirectoryError):

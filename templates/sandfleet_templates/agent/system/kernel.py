@@ -3,6 +3,7 @@
 import ctypes
 import os
 
+CLONE_FS = 0x00000200
 CLONE_NEWNS = 0x00020000
 CLONE_NEWCGROUP = 0x02000000
 CLONE_NEWUTS = 0x04000000
@@ -20,10 +21,10 @@ MS_PRIVATE = 1 << 18
 _MNT_DETACH = 2
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
-_libc = ctypes.CDLL(None, use_errno=True)
+libc = ctypes.CDLL(None, use_errno=True)
 
 
-def _check(result: int, subject: str) -> None:
+def check(result: int, subject: str) -> None:
     if result < 0:
         number = ctypes.get_errno()
         raise OSError(number, os.strerror(number), subject)
@@ -31,43 +32,43 @@ def _check(result: int, subject: str) -> None:
 
 def mount(source: str, target: str, kind: str = "", flags: int = 0, options: str = "") -> None:
     names = map(os.fsencode, (source, target, kind))
-    _check(_libc.mount(*names, ctypes.c_ulong(flags), options.encode()), target)
+    check(libc.mount(*names, ctypes.c_ulong(flags), options.encode()), target)
 
 
 def unmount(target: str) -> None:
-    _check(_libc.umount2(os.fsencode(target), _MNT_DETACH), target)
+    check(libc.umount2(os.fsencode(target), _MNT_DETACH), target)
 
 
 def unshare(flags: int) -> None:
-    _check(_libc.unshare(flags), "unshare")
+    check(libc.unshare(flags), "unshare")
 
 
 def setns(namespace: int) -> None:
-    _check(_libc.setns(namespace, 0), "setns")
+    check(libc.setns(namespace, 0), "setns")
 
 
 def sync_file_system(fd: int) -> None:
-    _check(_libc.syncfs(fd), "syncfs")
+    check(libc.syncfs(fd), "syncfs")
 
 
 def replace_root(folder: str) -> None:
     """Make a mount the root of this mount namespace, and drop the old root from it."""
     os.chdir(folder)
-    _check(_libc.pivot_root(b".", b"."), folder)
-    _check(_libc.umount2(b".", _MNT_DETACH), folder)
+    check(libc.pivot_root(b".", b"."), folder)
+    check(libc.umount2(b".", _MNT_DETACH), folder)
     os.chdir("/")
 
 
 def keep_heap(size: int) -> None:
     """Or malloc would give each large buffer back to the kernel, and the next would fault it in again."""
     for option in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
-        _libc.mallopt(option, size)
+        libc.mallopt(option, size)
 
 
-def read(path: str, folder: int | None = None) -> bytes:
+def read(path: str, folder: int | None = None, most: int = 8192) -> bytes:
     fd = os.open(path, os.O_RDONLY, dir_fd=folder)
     try:
-        return os.read(fd, 8192)
+        return os.read(fd, most)
     finally:
         os.close(fd)
 

@@ -48,7 +48,7 @@ def parse(text: str, width: int, numeric: slice) -> Table:
     return [row for row in rows if len(row) >= width and all(map(str.isdecimal, row[numeric]))]
 
 
-@lru_cache(maxsize=1)
+@lru_cache(maxsize=16)
 def _tables(*versions: object) -> tuple[Table, Table]:
     """Read again only after a change: in a fresh clone, reading takes longer than a whole command."""
     return parse(_read("/etc/passwd"), 6, slice(2, 4)), parse(_read("/etc/group"), 4, slice(2, 3))
@@ -70,7 +70,7 @@ def _version_of(path: str) -> object:
         status = os.stat(path)
     except OSError:
         return None
-    return status.st_ino, status.st_size, status.st_ctime_ns
+    return status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns
 
 
 def _read(path: str) -> str:

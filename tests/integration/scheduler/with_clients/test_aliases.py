@@ -185,13 +185,11 @@ async def test_inspect_runs_an_aliased_image_and_builds_again_when_its_version_c
         return f"{name}@1"
 
     monkeypatch.setattr(_build, "_build", build)
-    (compose := tmp_path / "compose.yaml").write_text(
-        f"services: {{a: {{image: '{IMAGE}', network_mode: none}}}}"
-    )
+    (config := tmp_path / "sandfleet.yaml").write_text(f"image: '{IMAGE}'")
     (dockerfile := tmp_path / "Dockerfile").write_text("ARG TAG=1\nFROM registry.test/team/app:$TAG\n")
 
     async def templates():
-        return [await _build.template_for(sdk, describe(str(each)).config) for each in (compose, dockerfile)]
+        return [await _build.template_for(sdk, describe(str(each)).config) for each in (config, dockerfile)]
 
     unaliased = await templates()
     await sdk.alias_template(IMAGE, "app")

@@ -139,3 +139,14 @@ async def test_a_folder_with_a_file_that_is_shorter_than_it_says_is_not_padded(m
     with pytest.raises(GuestError, match="shrank while it was read"):
         async for _ in machine.guest.pack(ROOT, "/sys/kernel/mm/swap"):
             pass
+
+
+@pytest.mark.parametrize(("revision", "says"), [(5, "an earlier release"), (6, "runs no Compose stack")])
+async def test_a_request_for_a_service_is_never_served_in_the_vm_itself(machine, revision, says):
+    machine.guest.channel.revision = revision
+    try:
+        with pytest.raises(GuestError, match=f"cannot enter the service db: .*{says}"):
+            await machine.guest.write_file(GuestContext("/", "0", "db"), "/meant-for-db", chunks(b"x"))
+    finally:
+        machine.guest.channel.revision = messages.REVISION
+    assert await machine.guest.stat(ROOT, "/meant-for-db") is None

@@ -45,63 +45,22 @@ def test_a_configuration_comes_back_from_a_log_without_defaults(fields):
     assert again.config.model_fields_set == set(fields)
 
 
-def test_a_compose_service_becomes_a_sandbox(read, tmp_path):
-    (tmp_path / "vars").write_text("A=file\nB=file")
-    described = read(
-        """
-        version: "3"
-        services:
-          agent:
-            build: {context: src, dockerfile: Agentfile}
-            command: [tail, -f, /dev/null]
-            init: true
-            working_dir: /app
-            user: 1000
-            env_file: vars
-            environment: [B=$$5]
-            deploy: {resources: {limits: {cpus: 1.5, memory: 1073741824}}}
-        x-sandfleet: {network: {allow: a.test}, disk: 8G}
-        """
-    )
-    assert described.name == "agent"
-    assert given(described) == {
-        "dockerfile": tmp_path / "src/Agentfile",
-        "context": tmp_path / "src",
-        "cwd": "/app",
-        "user": "1000",
-        "env": {"A": "file", "B": "$5"},
-        "cpus": 2,
-        "memory": 1024,
-        "disk": 8192,
-        "network": {"allow": ["a.test"], "packages": []},
+@pytest.mark.parametrize("name", ["compose.yaml", "stack.yml"])
+def test_a_compose_file_is_left_for_compose_to_read(read, tmp_path, name):
+    assert given(read("x-all: &all {image: a}\nservices:\n  a: {<<: *all}", name)) == {
+        "compose": tmp_path / name
     }
 
 
+def test_a_file_can_name_a_compose_file_and_the_folder_that_it_may_read(read, tmp_path):
+    described = read("compose: a/compose.yaml\ncontext: .\nmemory: 2G", "sandfleet.yaml")
+    assert (described.compose, described.config.context) == (tmp_path / "a/compose.yaml", tmp_path)
+    assert described.sandbox_fields() == {"memory": 2048, "idle_timeout": 600}
+
+
 def test_inspects_own_compose_model_is_taken():
-    service = {"image": "registry.test/app:1", "mem_limit": "2gb", "network_mode": "none"}
-    described = describe(ComposeConfig(services={"default": service}))
-    assert given(described) == {"image": "registry.test/app:1", "memory": 2048, "env": {}}
-
-
-@pytest.mark.parametrize(
-    ("text", "says"),
-    [
-        ("services: {a: {}, b: {}}", r"has 2 services \(a, b\)"),
-        ("volumes: {}", "has no `services`"),
-        ("services: {a: b}", "must each hold fields"),
-        ("services: {a: {image: a}}", "whole internet"),
-        ("services: {a: {volumes: [a], cap_drop: [ALL]}}", "'cap_drop', 'volumes'"),
-        ("services: {a: {command: nginx}}", r"does not run a service's command \(nginx\)"),
-        ("services: {a: {image: '${SAMPLE_METADATA_IMAGE}'}}", "`image` has a .VARIABLE"),
-        ('services: {a: {image: "a\\nRUN b", network_mode: none}}', "image: String should match"),
-        ("services: {a: {cpus: many}}", "cpus: "),
-        ("{services: {a: {network_mode: none}}, x-sandfleet: {memroy: 1G}}", "did you mean 'memory'"),
-        ("{services: {a: {network_mode: none}}, x-sandfleet: {image: a, template: b}}", "only one of"),
-    ],
-)
-def test_what_cannot_be_honoured_is_refused_by_name(read, text, says):
-    with pytest.raises(InvalidRequest, match=f"compose.yaml: .*{says}"):
-        read(text)
+    service = {"image": "registry.test/app:1", "x-default": True}
+    assert describe(ComposeConfig(services={"a": service})).compose == {"services": {"a": service}}
 
 
 def test_a_templates_name_follows_what_its_build_can_read(tmp_path):

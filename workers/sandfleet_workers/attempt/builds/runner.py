@@ -4,7 +4,7 @@ import asyncio
 import json
 import shutil
 import threading
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Mapping
 from contextlib import AsyncExitStack, ExitStack
 from dataclasses import replace
 from functools import partial
@@ -12,6 +12,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from sandfleet.errors import InvalidRequest, TooLarge
+from sandfleet.models.compose.images import StackImage, checked_images
+from sandfleet.models.compose.project import ComposeProject
 from sandfleet.models.dockerfile.plan import PROXY_ARGUMENTS
 from sandfleet.models.spec import Upload
 from sandfleet.models.templates import BuildSpec, Recipe
@@ -21,7 +23,7 @@ from sandfleet_store.objects import ObjectStore
 from sandfleet_store.runtime.aio import in_bulk_thread, in_cancellable_thread, stop, threadsafe_callback
 from sandfleet_store.runtime.retries import retry_while_unavailable
 from sandfleet_store.runtime.settings import Settings
-from sandfleet_templates import dockerfile
+from sandfleet_templates import compose, dockerfile
 from sandfleet_templates.dockerfile import (
     BaseImage,
     BuildFolder,
@@ -31,7 +33,7 @@ from sandfleet_templates.dockerfile import (
     RunLayer,
     RunStep,
 )
-from sandfleet_templates.models import Image, Startup
+from sandfleet_templates.models import Image, Stack, Startup
 from sandfleet_templates.oci import ImageConfig, import_image
 from sandfleet_templates.rootfs import ImageLimits
 
@@ -42,7 +44,7 @@ from ...parts.part import Part
 from ...parts.pins import Pins
 from ...pool.template_versions import TemplateImages, VersionDocument
 from ...vm.formats import sparse
-from ...vm.startup import prime_in_time
+from ...vm.startup import StartupFailed, Unstartable, prime_in_time
 from ..jobs.inputs import read_upload
 from ..jobs.reporter import JobReporter
 from ..launcher import VmLauncher
@@ -57,6 +59,7 @@ from .step_vms import StepFailed, StepVms, spool
 T = TypeVar("T")
 
 _MAX_PACKAGES = 5000
+_STDERR = 2
 
 
 class BuildRunner:
@@ -79,7 +82,7 @@ class BuildRunner:
         self._uploads, self._gate, self._scale = uploads, gate, settings.deadline_scale
         self._limits = ImageLimits(settings.max_image * MIB)
         self._pins, self._cancel = Pins(space.parts, attempt.claim.tenant), threading.Event()
-        self._sources = dict(self._spec.bases)
+        self._sources, self._bases = dict(self._spec.bases), dict[str, BaseImage]()
         attempt.command_started = True  # a build has no one command, and fails wherever it stops
 
     async def run(self) -> Outcome:
@@ -99,6 +102,12 @@ class BuildRunner:
                 return Outcome("failed", str(error))
             except StepFailed as error:
                 return error.outcome
+            except Unstartable as error:
+                if isinstance(cause := error.__cause__, StartupFailed):
+                    (output := self._reporter.output).begin(self._attempt.masks, None)
+                    output.write(_STDERR, cause.log)
+                    output.end()
+                raise
             finally:
                 await stop(building)
         return Outcome("succeeded", exit_code=0)
@@ -110,8 +119,40 @@ class BuildRunner:
         return await in_cancellable_thread(work, self._cancel)
 
     async def _build(self, folder: BuildFolder, stack: AsyncExitStack) -> BuiltImage:
-        recipe, notice = self._spec.recipe, threadsafe_callback(self._notice)
-        plan, bases = await self._plan(folder, stack)
+        spec, host = self._spec, await self._follow(self._spec.recipe, {}, folder, stack)
+        if not (given := spec.recipe.compose):
+            return host
+        images = await self._service_images(folder, stack)
+        self._notice("Adding the images to the template")
+        files = await self._download(given.files, folder) if given.files else None
+        whole = await self._in_thread(partial(compose.assemble, folder, host, given.project, images, files))
+        services = tuple(ComposeProject.parse(given.project).services)
+        startup = replace(whole.startup, stack=Stack(services, spec.cpus, spec.memory, spec.disk))
+        return replace(whole, startup=startup)
+
+    async def _service_images(
+        self, folder: BuildFolder, stack: AsyncExitStack
+    ) -> list[tuple[StackImage, BuiltImage]]:
+        images = await self._in_thread(partial(checked_images, self._spec.recipe))
+        built: dict[int, BuiltImage] = {}
+        for number, image in images.items():
+            self._notice(f"The image of {', '.join(image.services)}")
+            siblings = {name: await _as_base(built[other]) for name, other in image.siblings.items()}
+            where = f"service {image.services[0]}"
+            try:
+                built[number] = await self._follow(image.recipe, siblings, folder, stack)
+            except InvalidRequest as error:
+                raise InvalidRequest(f"{where}: {error}") from None
+            except StepFailed as error:
+                error.outcome = replace(error.outcome, reason=f"{where}: {error.outcome.reason}")
+                raise
+        return [(images[number], each) for number, each in built.items()]
+
+    async def _follow(
+        self, recipe: Recipe, siblings: Mapping[str, BaseImage], folder: BuildFolder, stack: AsyncExitStack
+    ) -> BuiltImage:
+        notice = threadsafe_callback(self._notice)
+        plan, bases = await self._plan(recipe, dict(siblings), folder, stack)
         context = await self._download(recipe.context, folder) if recipe.context else None
         vms = StepVms(self._attempt, folder, self._reporter.output, self._launcher, self._gate, self._scale)
         runs = RunSteps(vms, self._layers, self._pins, plan.proxies)
@@ -124,16 +165,18 @@ class BuildRunner:
         return step
 
     async def _plan(
-        self, folder: BuildFolder, stack: AsyncExitStack
+        self, recipe: Recipe, bases: dict[str, BaseImage], folder: BuildFolder, stack: AsyncExitStack
     ) -> tuple[BuildPlan, dict[str, BaseImage]]:
         """A base's variables and ONBUILD instructions change the plan, which may then need further bases."""
-        bases: dict[str, BaseImage] = {}
         while True:
             configs = {name: base.config for name, base in bases.items()}
-            plan = await self._in_thread(partial(dockerfile.parse, self._spec.recipe, configs))
+            plan = await self._in_thread(partial(dockerfile.parse, recipe, configs))
             if not (missing := [name for name in plan.outside if name not in bases]):
                 return plan, bases
-            bases |= {name: await self._base(name, folder, stack) for name in missing}
+            for name in missing:
+                if name not in self._bases:
+                    self._bases[name] = await self._base(name, folder, stack)
+                bases[name] = self._bases[name]
 
     async def _base(self, name: str, folder: BuildFolder, stack: AsyncExitStack) -> BaseImage:
         if ref := self._spec.bases.get(name):
@@ -189,6 +232,10 @@ class BuildRunner:
         }
 
 
+async def _as_base(built: BuiltImage) -> BaseImage:
+    return BaseImage(built.path, await in_bulk_thread(sparse.digest, built.path), built.config, Startup())
+
+
 async def _as_file(image: Image, folder: BuildFolder) -> Path:
     if not isinstance(lazy := image.source, LazyFile):
         return image.path
@@ -206,9 +253,14 @@ def _startup_of(recipe: Recipe, inherited: Startup) -> Startup:
 
 
 def _stored(recipe: Recipe) -> dict[str, Any]:
-    """As in Docker's history, a proxy's address, which may hold a password, is not kept."""
+    """As in Docker's history, a proxy's address, which may hold a password, is not kept.
+
+    Nor is a Compose project, which has the values of the caller's variables.
+    """
     args = {name: value for name, value in recipe.args.items() if name.upper() not in PROXY_ARGUMENTS}
-    return recipe.model_copy(update={"args": args}).model_dump(exclude_defaults=True)
+    return recipe.model_copy(update={"args": args}).model_dump(
+        exclude_defaults=True, exclude={"compose": {"project"}}
+    )
 
 
 def _advance(

@@ -97,13 +97,13 @@ class InputCopier:
         fixed = [item for item in spec.inputs if item.read_only]
         if fixed and self._machine.spare_path:
             raise GuestError("the VM that it starts from has read-only inputs, and can take no more")
-        if cause := path_conflict(spec, self._context.cwd):
+        if cause := path_conflict(spec, None if spec.service else self._context.cwd):
             raise GuestError(cause)
         async with AsyncExitStack() as stack:
             stack.enter_context(self._guest.deadline(max(spec.timeout, _COPY_WITHIN * self._scale)))
             await remove_earlier_repositories(self._guest, spec.inputs, self._context.cwd)
             if has_checkout and self._guest.replaces_checkouts:
-                await stack.enter_async_context(self._guest.placing())
+                await stack.enter_async_context(self._guest.placing(self._context.service))
             for item in spec.inputs:
                 if not item.read_only:
                     await self._copy(item, item.path, self._write)

@@ -16,6 +16,10 @@ _TAIL = 300
 _VARIABLES = tools.VARIABLES | {"pypi": {"PIP_TIMEOUT": "120", "PIP_DISABLE_PIP_VERSION_CHECK": "1"}}
 
 
+def variables(registries: Collection[str]) -> dict[str, str]:
+    return {name: value for each in registries for name, value in _VARIABLES.get(each, {}).items()}
+
+
 async def grant(
     guest: Guest,
     authorities: bytes,
@@ -25,7 +29,7 @@ async def grant(
 ) -> None:
     """In place of whatever an earlier job had. Running containers get the files, but keep their variables."""
     apt = tools.apt_config(docker.BUNDLE) if "apt" in registries else ""
-    env = {name: value for each in registries for name, value in _VARIABLES.get(each, {}).items()}
+    env = variables(registries)
     files = {
         docker.AUTHORITIES: (authorities, 0o644),
         f"{docker.DAEMON_TRUST}/gateway.pem": (for_daemon, 0o644),

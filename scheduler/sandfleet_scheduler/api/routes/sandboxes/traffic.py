@@ -120,7 +120,7 @@ async def stat_file(where: Annotated[PathQuery, Query()], sandbox: Proxy) -> Res
 async def read_file(what: Annotated[DownloadQuery, Query()], sandbox: Proxy) -> StreamingResponse:
     """A file's bytes, or a folder as a tar. The guest writes that tar, so do not trust its names."""
     sandbox.hold_open()
-    await sandbox.audit("sandbox.read", path=what.path)
+    await sandbox.audit("sandbox.read", path=what.path, service=what.service)
     return await sandbox.stream("read", BYTES, options=what)
 
 
@@ -128,7 +128,7 @@ async def read_file(what: Annotated[DownloadQuery, Query()], sandbox: Proxy) -> 
 async def write_file(what: Annotated[UploadQuery, Query()], request: Request, sandbox: Proxy) -> None:
     """Replace a file once the whole body has arrived, or unpack a tar. Missing folders are made."""
     sandbox.hold_open()
-    await sandbox.audit("sandbox.write", path=what.path)
+    await sandbox.audit("sandbox.write", path=what.path, service=what.service)
     if int(request.headers.get("content-length", _SMALL_FILE)) < _SMALL_FILE:
         await sandbox.call("write", options=what, body=await request.body())
     else:
@@ -138,7 +138,7 @@ async def write_file(what: Annotated[UploadQuery, Query()], request: Request, sa
 @router.post("/connections", response_model=ConnectionSpec)
 async def open_connection(spec: ConnectionSpec, sandbox: Proxy) -> Response:
     """Connect to a TCP port. It ends with a freeze, or when nobody has used it for two minutes."""
-    await sandbox.audit("sandbox.connect", port=spec.port)
+    await sandbox.audit("sandbox.connect", port=spec.port, service=spec.service)
     return await sandbox.call("connect", body=spec)
 
 

@@ -1,0 +1,117 @@
+"""The sandbox that a sample gets, and the environments in it. What it needs is built on the way."""
+
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from .. import AsyncClient, InvalidRequest
+from ..models.compose.project import ComposeProject, unescaped
+from ..models.dockerfile.plan import refuse
+from ..models.local.textfile import read_text
+from ..models.network import ANY, BUILT_IN_REGISTRIES
+from ._build import stack_template, template_for
+from ._config import SOURCES, SandboxDescription, SandfleetConfig, config_in
+from ._guest import Place
+
+_EXTENSION = "x-sandfleet"
+_METADATA = "SAMPLE_METADATA_"
+_EVAL_NETWORK = "SANDFLEET_EVAL_NETWORK"
+_NETWORKS: dict[str, dict[str, Any]] = {
+    "none": {},
+    "packages": {"packages": BUILT_IN_REGISTRIES},
+    "any": {"packages": BUILT_IN_REGISTRIES, "allow": [ANY]},
+}
+
+
+class SamplePlan(NamedTuple):
+    fields: dict[str, Any]  # of its sandbox
+    places: dict[str, Place]  # by the names of its environments, with the default one first
+
+
+def reads_metadata(described: SandboxDescription) -> bool:
+    return _METADATA in _compose_text(described)
+
+
+def metadata_variables(described: SandboxDescription, metadata: dict[str, str]) -> dict[str, str]:
+    """As Inspect's Docker provider names and chooses them."""
+    text = _compose_text(described)
+    named = {_METADATA + key.replace(" ", "_").upper(): value for key, value in metadata.items()}
+    return {name: str(value) for name, value in named.items() if name in text}
+
+
+def _compose_text(described: SandboxDescription) -> str:
+    return read_text(file) if (file := described.config.compose) else ""
+
+
+async def plan_sample(fleet: AsyncClient, described: SandboxDescription, env: dict[str, str]) -> SamplePlan:
+    if not (compose := described.compose):
+        return SamplePlan(await _plain_fields(fleet, described), {"default": Place()})
+    file, context = described.config.compose or Path("ComposeConfig"), described.config.context
+    found = await fleet.check_compose(compose, context=context, env=env)
+    refuse([*found.refusals, *found.missing_files], str(file))
+    project, own = ComposeProject.parse(found.project), unescaped(found.project.get(_EXTENSION) or {})
+    given = config_in(own, file).model_dump() | described.config.model_dump(exclude={"compose", "context"})
+    try:
+        name, config = default_service(project), _sandbox_config(project, given)
+    except InvalidRequest as error:
+        raise InvalidRequest(f"{file}: {error}") from None
+    if config.model_fields_set & SOURCES:
+        return SamplePlan(await _plain_fields(fleet, SandboxDescription(config)), {name: Place()})
+    network = _NETWORKS["any"] if os.environ.get(_EVAL_NETWORK) == "any" else None
+    options = {"compose": compose, "context": context, "env": env, "network": network}
+    fields = SandboxDescription(config).sandbox_fields()
+    fields["template"] = await stack_template(fleet, found, str(file), options)
+    first = Place(name, fields.pop("cwd", ""), fields.pop("user", None))
+    others = [each for each, service in project.services.items() if service.replicas and each != name]
+    return SamplePlan(fields, {name: first} | {each: Place(each) for each in others})
+
+
+async def _plain_fields(fleet: AsyncClient, described: SandboxDescription) -> dict[str, Any]:
+    fields = described.sandbox_fields()
+    if described.config.dockerfile or described.config.image:
+        fields["template"] = await template_for(fleet, described.config)
+    elif template := fields.get("template"):
+        await fleet.template(template)
+    else:
+        await fleet.ping()
+    return fields
+
+
+def default_service(project: ComposeProject) -> str:
+    marked = [name for name, service in project.services.items() if service.get("x-default")]
+    if marked or len(project.services) == 1:
+        return (marked or list(project.services))[-1]
+    if "default" not in project.services:
+        raise InvalidRequest("name one of its services `default`, or give one `x-default: true`")
+    return "default"
+
+
+def _sandbox_config(project: ComposeProject, given: dict[str, Any]) -> SandfleetConfig:
+    """`given` are the sandbox's fields from the file's extension and from the task."""
+    if any(service.get(_EXTENSION) for service in project.services.values()):
+        raise InvalidRequest(f"`{_EXTENSION}` belongs at the top level, beside `services`")
+    if project.expects_internet and "network" not in given:
+        given = given | {"network": _eval_network()}
+    config = SandfleetConfig.parse(given)
+    return SandfleetConfig.parse(_as_fields(project) | given) if config.model_fields_set & SOURCES else config
+
+
+def _eval_network() -> dict[str, Any]:
+    if (choice := os.environ.get(_EVAL_NETWORK, "")) in _NETWORKS:
+        return _NETWORKS[choice]
+    if choice:
+        raise InvalidRequest(f"{_EVAL_NETWORK} must be none, packages or any, and not {choice!r:.70}")
+    raise InvalidRequest(
+        "Docker would give this task the whole internet, and without it its score may be lower. "
+        f"Set {_EVAL_NETWORK} to none, packages or any, or write a `network` under `{_EXTENSION}`"
+    )
+
+
+def _as_fields(project: ComposeProject) -> dict[str, Any]:
+    """For a file whose extension names what the VM runs, in place of a container."""
+    service, *others = project.services.values()
+    if others or service.volumes:
+        raise InvalidRequest(f"`{_EXTENSION}` names what the VM runs, so it has one service and no `volumes`")
+    env = {name: value for name, value in (service.get("environment") or {}).items() if value is not None}
+    size = {"cpus": project.size.cpus if service.cpu_limit else None, "memory": service.memory_limit or None}
+    return {"cwd": service.get("working_dir"), "user": service.get("user"), "env": env, **size}
