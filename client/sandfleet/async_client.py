@@ -126,7 +126,8 @@ class AsyncClient(
         """The final status of each job, by id and in the order given. After `timeout` it raises."""
         if isinstance(ids, str):
             raise InvalidRequest("ids: must be a list of ids, not one text")
-        wanted, deadline, ended = list(dict.fromkeys(ids)), deadline_after(timeout), {}
+        wanted, deadline = list(dict.fromkeys(ids)), deadline_after(timeout)
+        ended: dict[str, JobStatus] = {}
         for id in wanted:
             if not route_of("job", "jobs", id).startswith("/v1/jobs/job_"):
                 raise NotFound(f"no job has the id {id!r}")
