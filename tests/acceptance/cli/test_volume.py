@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from sandfleet import AsyncClient, NotFound, Undelivered, volume_copy
+from sandfleet import AsyncClient, AsyncSandbox, NotFound, Undelivered, volume_copy
 from tests.support.checkouts import write
 from tests.support.cluster import SMALL, SMALL_FLAGS
 from tests.support.embedded import assert_one_message, running
@@ -85,3 +85,18 @@ async def test_a_copy_that_a_link_would_lead_out_of_the_volume_fails(embedded, s
             with pytest.raises(Undelivered, match="volume links"):
                 await fleet.upload_to_volume("links", tmp_path / source, path)
         assert (await fleet.volume("links")).holder is None
+
+
+@pytest.mark.full
+def test_a_copy_that_was_not_saved_fails(sdk, tmp_path, monkeypatch):
+    async def upload_and_nest_too_deeply(box, *arguments):
+        await upload(box, *arguments)
+        nest = "d=$(printf %0200d 0); mkdir t; for i in $(seq 21); do mkdir -p x/$d; mv t x/$d; mv x t; done"
+        await box.exec(nest, cwd="/mnt/deep")
+
+    upload = AsyncSandbox.upload
+    monkeypatch.setattr(AsyncSandbox, "upload", upload_and_nest_too_deeply)
+    write(tmp_path, {"a": "1"})
+    with pytest.raises(Undelivered, match=r"nothing was copied to volume deep: .*was not saved"):
+        sdk.upload_to_volume("deep", tmp_path / "a")
+    assert (sdk.volume("deep").version, sdk.volume("deep").holder) == (0, None)
