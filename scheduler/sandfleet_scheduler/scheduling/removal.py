@@ -81,17 +81,22 @@ class Pruner:
 
     async def _prune_archive(self, before: int) -> bool:
         accounts = self._ledger.accounts
-        while names := await accounts.archives(self._tenant, "-inf", before, _STEP):
+        kept = 0  # the first lists, which have jobs whose artifacts are still needed
+        while names := (await accounts.archives(self._tenant, "-inf", before, _STEP + kept))[kept:]:
             for name in names:
                 if self._late:
                     return False
-                await self._prune_list(name, before)
-                await accounts.refund_archives(self._tenant, [name])
+                if await self._prune_list(name, before):
+                    await accounts.refund_archives(self._tenant, [name])
+                else:
+                    kept += 1
         for name in await accounts.archives(self._tenant, before + 1, "+inf", 1):  # it may begin earlier
             await self._prune_list(name, before)
         return True
 
-    async def _prune_list(self, name: str, before: int) -> None:
+    async def _prune_list(self, name: str, before: int) -> bool:
+        """False if a job still takes the artifacts of one in it."""
+
         async def remove(job_id: str) -> None:
             with suppress(NotFound, Conflict):
                 kind = "job" if job_id.startswith("job_") else "sandbox"
@@ -100,7 +105,8 @@ class Pruner:
                     await self._remove_archived(record, name)
                     await delete_garbage(self._backends, job_prefix(self._tenant, job_id))
 
-        await for_each_concurrently(AT_ONCE, remove, await self._own_jobs(name))
+        await for_each_concurrently(AT_ONCE, remove, jobs := await self._own_jobs(name))
+        return not await self._ledger.waiting.with_readers(jobs)
 
     async def _prune_unused(self, kind: PruneKind, before: int) -> bool:
         async with aclosing(self._ledger.removal.prune(self._tenant, kind, before)) as steps:

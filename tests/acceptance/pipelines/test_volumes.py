@@ -64,6 +64,21 @@ def test_each_freeze_saves_the_files_exactly_as_the_sandbox_has_them(sdk, name):
     assert waiting.wait().stdout == b"at the end\n"
 
 
+def test_a_freeze_saves_the_last_write_of_a_command_that_runs_on_afterwards(sdk, name):
+    with sdk.sandbox(**AWAKE, volumes=mount(name)) as box:
+        count = "while :; do echo >> /data/lines; usleep 20000; done"
+        sh(box, f"echo > /data/lines; setsid sh -c '{count}' > /dev/null 2>&1 &")
+        snapshot = box.freeze().snapshot
+        lines = run(sdk, "wc -l < /data/lines", [], from_=snapshot, disk_only=True)
+        assert read(sdk, name, "wc -l < /data/lines") == lines
+        sh(box, f"until [ $(wc -l < /data/lines) -gt {lines.strip()} ]; do usleep 20000; done")
+
+
+def test_the_top_folder_keeps_its_mode(sdk, name):
+    run(sdk, "chmod 710 /data", mount(name))
+    assert run(sdk, "stat -c %a /data", mount(name)) == "710\n"
+
+
 def test_a_failed_job_saves_but_an_attempt_that_is_retried_and_a_cancelled_job_do_not(sdk, name):
     failed = sdk.run("echo $SANDFLEET_ATTEMPT >> /data/log; false", **SMALL, retries=1, volumes=mount(name))
     assert (failed.state, failed.attempts) == ("failed", 2)

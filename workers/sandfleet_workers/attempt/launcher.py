@@ -53,7 +53,8 @@ class VmLauncher:
     @asynccontextmanager
     async def start(self, attempt: Attempt[Any], progress: Progress = silent) -> AsyncIterator[AttemptVm]:
         """The VM that its spec asks for. `progress` hears of a stock template's first build."""
-        origin, attempt.volume_secrets = attempt.claim.origin, await attempt.volumes.open()
+        origin = attempt.claim.origin
+        await attempt.volumes.open()
         async with AsyncExitStack() as stack:
             get = self._resume(attempt, origin, stack) if origin else self._take(attempt, progress, stack)
             vm = await get
@@ -123,7 +124,7 @@ class VmLauncher:
     def _prepare_egress(self, attempt: Attempt[Any], state: HostState, stack: AsyncExitStack) -> Egress:
         """The secrets that the VM's ancestors were given may live on in it, so they are masked too."""
         secrets = attempt.secrets
-        state.masked += attempt.volume_secrets
+        attempt.volumes.add_secrets_to(state)
         state.remember(secrets)
         state.salt = token_hex(16)
         attempt.masks = Masks([*state.masked, *(each.value for each in secrets.opened if each.secret.hosts)])

@@ -48,9 +48,6 @@ class Attempt(Generic[Spec]):
     vm: AttemptVm | None = None  # the latest: a build has one for each step
     command_started: bool = False
     ends_itself: bool = False  # once it is cancelled, as it has something to save first
-    volume_secrets: list[str] = field(
-        default_factory=list, repr=False
-    )  # the values that its volumes may hold
 
     def blame(self, error: Exception) -> Outcome:
         if outcomes.is_bug(error):

@@ -2,7 +2,8 @@
 
 import secrets
 import tempfile
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -16,18 +17,19 @@ from sandfleet_store.ledger import Ledger
 from sandfleet_store.ledger.connection import new_id
 from sandfleet_store.ledger.leases.attempts import Claim
 from sandfleet_store.ledger.storage.volumes import NewVersion
-from sandfleet_store.runtime.aio import in_bulk_thread, in_thread
+from sandfleet_store.runtime.aio import in_bulk_thread
 from sandfleet_store.runtime.retries import retry_while_unavailable
 
-from ..guest import GuestError, GuestLost
+from ..guest import Guest, GuestError, GuestLost
 from ..host.lease_gate import LeaseGate
 from ..masking import Masker, Masks
 from ..parts.lazy_file import LazyFile
 from ..parts.pins import Pins
 from ..parts.store import PartStore
-from ..vm.machine import Machine
+from ..vm.driver import VmFault
 from ..volumes.images import next_image
-from ..volumes.version import VolumeSecrets, VolumeVersion
+from ..volumes.secrets import VolumeSecrets
+from ..volumes.version import VolumeVersion
 from .host_state import HostState, MountedVolume
 from .vm import AttemptVm
 
@@ -45,7 +47,7 @@ class _Changes:
     last: VolumeVersion | None  # that they are laid over
     mark: str | None
     archive: IO[bytes]
-    has_secret: bool = False
+    secrets: VolumeSecrets | None  # all that its VM was given, if they contain any of those
 
 
 @dataclass
@@ -60,25 +62,28 @@ class AttemptVolumes:
     _latest: dict[str, VolumeVersion] = field(default_factory=dict)  # at its start, or as it has staged them
     _staged: dict[str, NewVersion] = field(default_factory=dict)
     _read: list[_Changes] = field(default_factory=list)
-    _masked: list[str] = field(default_factory=list)
+    _secrets: dict[str, VolumeSecrets] = field(default_factory=dict)  # of `_latest`
 
     @property
     def are_exclusive(self) -> bool:
         return any(mount.mode == "exclusive" for mount in self._claim.spec.volumes)
 
-    async def open(self) -> list[str]:
-        """Return the values of the secrets that their files may hold."""
-        claim, values = self._claim, []
+    async def open(self) -> None:
+        claim = self._claim
         for mount in claim.spec.volumes:
             if found := claim.volumes.get(mount.name):
                 self._latest[mount.name] = version = VolumeVersion.parse(mount.name, found.document)
-                if not claim.resumes:  # or its host state has them
-                    values += await retry_while_unavailable(
-                        "opening a volume", partial(self._secrets_in, version)
-                    )
+                if version.secrets:
+                    fetch = partial(VolumeSecrets.fetch, self._parts, claim.tenant, version.secrets)
+                    self._secrets[mount.name] = await retry_while_unavailable("opening a volume", fetch)
             elif mount.mode == "read_only" and mount.name not in claim.volumes and not claim.resumes:
                 raise GuestError(f"there is no volume {mount.name} to read")
-        return values
+
+    def add_secrets_to(self, state: HostState) -> None:
+        """Those that their files may hold. A VM that goes on has them already."""
+        for each in () if self._claim.resumes else self._secrets.values():
+            state.masked += each.values
+            state.minted = list(dict.fromkeys([*each.minted, *state.minted]))
 
     async def mount(self, vm: AttemptVm) -> None:
         """What a VM has from its snapshot stays mounted. Unless that is its own, none of it is saved."""
@@ -92,39 +97,33 @@ class AttemptVolumes:
             mounts.append((request, await self._open_image(version) if version else None))
             if mount.mode == "cache":
                 found = self._claim.volumes.get(mount.name)
-                start = (
-                    "empty"
-                    if not found
-                    else "as it was saved"
-                    if found.volume == mount.name
-                    else f"from {found.volume}"
+                self.notice(
+                    f"the cache {mount.name} starts " + (f"from {found.volume}" if found else "empty")
                 )
-                self.notice(f"the cache {mount.name} starts {start}")
         if mounts:
             await vm.machine.mount_volumes(vm.defaults.context(), vm.defaults.env.get("HOME"), mounts)
 
-    async def read_changes(self, vm: AttemptVm, masks: Masks, *, with_caches: bool = False) -> None:
-        """Take from the guest all that `stage` needs, as it is at one instant."""
+    async def read_changes(
+        self, vm: AttemptVm, masks: Masks, still: AsyncExitStack, *, with_caches: bool = False
+    ) -> None:
+        """Take from the guest all that `stage` needs. Its commands stand still until `still` is closed."""
         self.close()
-        saved = [
-            each
-            for each in self._claim.spec.volumes
-            if each.is_saved and (with_caches or each.mode != "cache")
-        ]
-        if not saved:
-            return
-        self._masked, guest = list(vm.state.masked), vm.machine.guest
+        guest, spec = vm.machine.guest, self._claim.spec
+        modes = (
+            ("exclusive", "cache") if with_caches else ("exclusive",)
+        )  # no cache may use up the room first
+        saved = [each for mode in modes for each in spec.volumes if each.mode == mode and each.save]
 
         async def read_all() -> None:
-            async with guest.commands_held():
-                if isinstance(self._claim.spec, SandboxSpec):  # a mark must not be ahead of the disk
-                    await guest.sync(own_disk=True)
-                for mount in saved:
-                    await self._unless_refused(mount, self._read_one(vm.machine, vm.state, mount, masks))
+            await still.enter_async_context(guest.commands_held())
+            if isinstance(spec, SandboxSpec):  # a mark must not be ahead of the disk
+                await guest.sync(own_disk=True)
+            for mount in saved:
+                await self._unless_refused(mount, self._read_one(guest, vm.state, mount, masks))
 
         try:
-            if not await self._gate.limit(
-                _READ_WITHIN * self._scale, read_all(), starved=guest.channel.starved
+            if saved and not await self._gate.limit(
+                _READ_WITHIN * self._scale, read_all(), guest.channel.starved
             ):
                 raise GuestError("the guest took too long")
         except (GuestError, GuestLost) as error:
@@ -151,6 +150,7 @@ class AttemptVolumes:
                     break
             self._staged = staged
             self._latest |= {name: version for name, (version, _) in versions.items()}
+            self._secrets |= {each.mount.name: each.secrets for each in self._read if each.secrets}
         finally:
             self.close()
 
@@ -168,41 +168,56 @@ class AttemptVolumes:
             await step
         except (GuestError, InvalidRequest, TooLarge) as error:
             self._give_up(mount, error)
+        except (VmFault, OSError) as error:  # the fleet's fault, but no job runs again for a cache's sake
+            if mount.mode != "cache":
+                raise
+            self._give_up(mount, error)
 
     def _give_up(self, mount: VolumeMount, cause: object) -> None:
         if mount.mode != "cache":
             raise VolumesNotSaved(f"the volume {mount.name} was not saved: {cause}")
         self.notice(f"the cache {mount.name} was not saved: {cause}")
 
-    async def _read_one(self, machine: Machine, state: HostState, mount: VolumeMount, masks: Masks) -> None:
-        own, latest = state.volumes[mount.name], self._latest.get(mount.name)
-        mark = secrets.token_hex(8) if isinstance(self._claim.spec, SandboxSpec) else None
+    async def _read_one(self, guest: Guest, state: HostState, mount: VolumeMount, masks: Masks) -> None:
+        own, latest, spec = state.volumes[mount.name], self._latest.get(mount.name), self._claim.spec
+        since, mark = (
+            latest.mark if latest else None,
+            secrets.token_hex(8) if isinstance(spec, SandboxSpec) else None,
+        )
         # With room for the headers, and for a renamed folder, which comes again with all its stored files.
-        most = 2 * self._claim.spec.disk * MIB + (own.version.image.size if own.version else 0)
-        archive, masker, batch = tempfile.TemporaryFile(dir=self._spool), Masker(masks), bytearray()  # noqa: SIM115
+        room = 2 * spec.disk * MIB + sum(
+            each.version.image.size for each in state.volumes.values() if each.version
+        )
+        room -= sum(each.archive.tell() for each in self._read)
+        with ExitStack() as on_failure:
+            archive = on_failure.enter_context(tempfile.TemporaryFile(dir=self._spool))
+            async with guest.volume_changes(own.id, since, mark) as (has_mark, chunks):
+                has_secret = await self._spool_changes(chunks, archive, room, Masker(masks))
+            on_failure.pop_all()
+        given = VolumeSecrets(values=state.masked, minted=state.minted) if has_secret else None
+        self._read.append(_Changes(mount, latest if has_mark else own.version, mark, archive, given))
+
+    async def _spool_changes(
+        self, chunks: AsyncIterator[bytes], archive: IO[bytes], room: int, masker: Masker
+    ) -> bool:
+        """Return whether they contain a secret."""
+        batch = bytearray()
 
         def write() -> None:
             archive.write(batch)
             masker.feed(bytes(batch))
             batch.clear()
 
-        try:
-            async with machine.guest.volume_changes(own.id, latest.mark if latest else None, mark) as (
-                has_mark,
-                chunks,
-            ):
-                async for chunk in chunks:
-                    batch += chunk
-                    if archive.tell() + len(batch) > most:
-                        raise TooLarge("its changes are larger than the VM's `disk`, as a sparse file can be")
-                    if len(batch) >= MIB:
-                        await in_bulk_thread(write)
-            await in_bulk_thread(write)
-            masker.flush()
-        except BaseException:
-            archive.close()
-            raise
-        self._read.append(_Changes(mount, latest if has_mark else own.version, mark, archive, masker.found))
+        async for chunk in chunks:
+            batch += chunk
+            if archive.tell() + len(batch) > room:
+                raise TooLarge("its changes are larger than the VM's `disk`, as a sparse file can be")
+            if len(batch) >= MIB:
+                await self._parts.cache.space.make_room(len(batch))
+                await in_bulk_thread(write)
+        await in_bulk_thread(write)
+        masker.flush()
+        return masker.found
 
     async def _store(self, changes: _Changes, versions: dict[str, tuple[VolumeVersion, list[str]]]) -> None:
         mount, last, tenant = changes.mount, changes.last, self._claim.tenant
@@ -211,7 +226,7 @@ class AttemptVolumes:
             is_new_cache = last and found and found.volume != mount.name
             if not (is_new_cache or (mount.mode != "cache" and last != self._latest.get(mount.name))):
                 return
-        if mount.mode == "cache" and changes.has_secret:
+        if mount.mode == "cache" and changes.secrets:
             raise InvalidRequest("it contains a secret")
         if mount.mode == "cache":
             ask = partial(self._ledger.accounts.stored_quota_error, tenant, changes.archive.tell())
@@ -222,12 +237,16 @@ class AttemptVolumes:
             image = await next_image(
                 self._parts, tenant, await self._open_image(last) if last else None, changes.archive
             )
-            version = VolumeVersion(image=image.part, size=image.size, files=image.files, mark=changes.mark)
-            values = [
-                *(await self._secrets_in(last) if last else ()),
-                *(self._masked if changes.has_secret else ()),
-            ]
-            versions[mount.name] = await self._with_secrets(version, [image.record], values)
+            part, records = None, [image.record]
+            if held := changes.secrets or self._secrets.get(mount.name):
+                part, record = await held.store(self._parts, tenant)
+                records.append(record)
+            versions[mount.name] = (
+                VolumeVersion(
+                    image=image.part, mark=changes.mark, secrets=part, size=image.size, files=image.files
+                ),
+                records,
+            )
 
         await retry_while_unavailable("saving a volume", store)
 
@@ -238,23 +257,3 @@ class AttemptVolumes:
             )
         assert isinstance(file, LazyFile)
         return file
-
-    async def _secrets_in(self, version: VolumeVersion) -> list[str]:
-        if not version.secrets:
-            return []
-        with Pins(self._parts.cache, self._claim.tenant) as pins:
-            path = await self._parts.fetch(pins, "volume's secrets", version.secrets)
-            return VolumeSecrets.model_validate_json(await in_thread(path.read_bytes)).values
-
-    async def _with_secrets(
-        self, version: VolumeVersion, records: list[str], values: list[str]
-    ) -> tuple[VolumeVersion, list[str]]:
-        if not values:
-            return version, records
-        text = VolumeSecrets(values=list(dict.fromkeys(values)), salt=secrets.token_hex(16)).model_dump_json()
-        with Pins(self._parts.cache, self._claim.tenant) as pins:
-            async with self._parts.cache.draft() as draft:
-                await in_thread(draft.write_text, text, "utf-8")
-                part = await pins.add(draft)
-            record = await self._parts.upload(pins, "volume's secrets", part)
-        return version.model_copy(update={"secrets": part}), [*records, record]

@@ -216,8 +216,13 @@ class Guest:
     async def commands_held(self) -> AsyncIterator[None]:
         """No command runs within. Only for a guest that has mounted volumes."""
         with closing(self.channel.open({"op": "hold"})) as call:
+            call.state.is_hold = True
             await receive_opening(call)
             yield
+
+    def release_commands(self) -> None:
+        """For a guest that was saved within `commands_held`."""
+        self.drop_calls({number for number, call in self.channel.calls.items() if not call.state.is_hold})
 
     @asynccontextmanager
     async def volume_changes(

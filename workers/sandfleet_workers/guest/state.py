@@ -21,6 +21,7 @@ class CallState(_ChannelModel):
     exit: bytes | None = None
     done: bool = False
     refusal: str | None = None
+    is_hold: bool = False  # the commands stand still while it is open
 
 
 class ChannelState(_ChannelModel):

@@ -111,17 +111,19 @@ class SandboxFreezer:
         if self._vm.teardown:  # a freeze has just saved them
             return CANCELLED
         await self._vm.recorder.thaw()
-        if not (await self._read_volumes() and await self._stage_volumes()):
+        async with AsyncExitStack() as still:
+            is_saved = await self._read_volumes(still) and await self._stage_volumes()
+        if not is_saved:
             with suppress(HostError, Pending):  # a snapshot may yet keep what they lack
                 await self._snapshot(0)
         return CANCELLED
 
-    async def _read_volumes(self) -> bool:
+    async def _read_volumes(self, still: AsyncExitStack) -> bool:
         attempt, machine = self._attempt, self._vm.machine
         if not attempt.volumes.are_exclusive:
             return False
         async with racing(
-            attempt.volumes.read_changes(self._vm, attempt.masks), machine.is_withheld.wait()
+            attempt.volumes.read_changes(self._vm, attempt.masks, still), machine.is_withheld.wait()
         ) as (reading, _):
             failure = (
                 reading.exception() if reading.done() else VolumesNotSaved("its worker was short of memory")
@@ -170,9 +172,12 @@ class SandboxFreezer:
         moving, calls = self.session.busy and not self._freeze_requests, self.activity.calls
         self._publisher.failure = None
         log.debug("freezing")
-        with_volumes = await self._read_volumes()
         try:
-            snapshot = await self._vm.capture()
+            async with (
+                AsyncExitStack() as still
+            ):  # or its volumes would lack the last writes before the freeze
+                with_volumes = await self._read_volumes(still)
+                snapshot = await self._vm.capture()
         except VmFault as error:
             self.session.reopen()
             raise _NotFrozen(error) from None

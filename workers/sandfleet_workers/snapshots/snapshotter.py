@@ -61,6 +61,7 @@ class Snapshotter:
         with self._machines.as_start_fault():
             machine = await self._launch(snapshot.share(disk_only=disk_only), disk_only, connect)
             async with destroyed_on_failure(machine), blamed_on(machine.image):
+                machine.guest.release_commands()
                 if not fresh_identity:
                     machine.name = manifest.hostname
                 if disk_only:

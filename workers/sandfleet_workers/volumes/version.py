@@ -26,10 +26,3 @@ class VolumeVersion(BaseModel, frozen=True):
                 f"the volume {name} was saved by a newer version of Sandfleet; upgrade this worker"
             )
         return cls.model_validate_json(document)
-
-
-class VolumeSecrets(BaseModel, frozen=True, hide_input_in_errors=True):
-    """The values that are masked for whoever mounts the volume."""
-
-    values: list[str]
-    salt: str  # a part is named by its hash, against which a weak secret could otherwise be guessed

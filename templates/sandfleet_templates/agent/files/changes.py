@@ -123,8 +123,10 @@ def tar_entry(
     fields |= {
         key: b"%d" % number for key, number in ((b"uid", status.st_uid), (b"gid", status.st_gid)) if number
     }
-    if exact_time and status.st_mtime_ns > 0:
-        fields[b"mtime"] = b"%d.%09d" % divmod(status.st_mtime_ns, 10**9)
+    if exact_time:
+        fields[b"mtime"] = b"-" * (status.st_mtime_ns < 0) + b"%d.%09d" % divmod(
+            abs(status.st_mtime_ns), 10**9
+        )
     with suppress(OSError):
         for key in os.listxattr(seen, follow_symlinks=False):
             fields[b"SCHILY.xattr." + os.fsencode(key)] = os.getxattr(seen, key, follow_symlinks=False)

@@ -18,7 +18,7 @@ from ..files.reading import chunked, content
 from ..files.tar import BLOCK
 from ..server import CallRefused, Request, Server
 from ..streams import Producer, Steps
-from .mounts import WritableVolume, write_whole
+from .mounts import WritableVolume, untouched_marker, write_whole
 
 _LISTED_FOLDER = b"D"
 _MARK = "mark-"
@@ -49,7 +49,10 @@ class VolumeChanges(Producer):
             with open(f"{_MARK}{self._since}", "rb") as file:
                 self._before = _Fingerprints(file.read())
         self.send(messages.OPENED, b"%d" % has_mark)
-        self.produce(self._in_the_volume(chunked(self._archive(has_mark or bool(os.listdir(volume.upper))))))
+        is_untouched = os.path.exists(untouched_marker(os.fstat(volume.upper))) and not os.listdir(
+            volume.upper
+        )
+        self.produce(self._in_the_volume(chunked(self._archive(has_mark or not is_untouched))))
 
     def _in_the_volume(self, steps: Steps) -> Steps:
         """Other calls change the working folder between two steps."""
@@ -76,7 +79,7 @@ class VolumeChanges(Producer):
             is_new = self._note(path, status.st_ino, status.st_ctime_ns) or moved
             if stat.S_ISDIR(status.st_mode):
                 changed, was_moved = self._in_upper(path, status)
-                names = sorted(os.listdir(path)) if is_new or was_moved else None
+                names = _names_in(path) if is_new or was_moved else None
                 yield b"" if names is None else _folder(path, status, names)
                 moved = moved or was_moved
                 pending += [(f"{path}/{name}", moved) for name in reversed(names or []) if moved]
@@ -129,6 +132,17 @@ class VolumeChanges(Producer):
                 os.unlink(name)
         with suppress(OSError):  # on a full disk, the next save sends more
             write_whole(f"{_MARK}{self._mark}", b"".join(sorted(self._now)))
+
+
+def _names_in(folder: str) -> list[str]:
+    """Without sockets, which are not saved: a stored file of that name would stay."""
+    with os.scandir(folder) as entries:
+        return sorted(
+            each.name
+            for each in entries
+            if each.is_file(follow_symlinks=False)
+            or not stat.S_ISSOCK(each.stat(follow_symlinks=False).st_mode)
+        )
 
 
 def _folder(path: str, status: os.stat_result, names: list[str]) -> bytes:

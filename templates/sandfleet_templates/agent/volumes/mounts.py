@@ -76,16 +76,32 @@ class MountVolumes(AgentCall):
 
     def _overlay(self, id: str, lower: str, user: GuestUser) -> str:
         folder, shown = f"{_FOLDERS}/{id}", f"{lower}-writable"
-        if not os.path.exists(upper := f"{folder}/upper"):
+        if is_new := not os.path.exists(upper := f"{folder}/upper"):
             os.makedirs(upper)
             os.chown(upper, user.uid, user.gid)
-            os.chmod(upper, stat.S_IMODE(os.stat(lower).st_mode))
+            _copy_attributes(lower, upper)
         for each in (shown, f"{folder}/work"):
             os.makedirs(each, exist_ok=True)
         layers = f"lowerdir={lower},upperdir={upper},workdir={folder}/work"
         kernel.mount("overlay", shown, "overlay", kernel.MS_NOATIME, f"{layers},redirect_dir=on,xino=on")
+        if is_new:
+            os.mknod(f"{folder}/{untouched_marker(os.stat(upper))}")
         self._writable[id] = WritableVolume(*(os.open(each, os.O_RDONLY) for each in (shown, upper, folder)))
         return shown
+
+
+def untouched_marker(upper: os.stat_result) -> str:
+    """The name of a file that is beside `upper` if that folder itself has not changed since the mount."""
+    return f"untouched-{upper.st_ctime_ns}"
+
+
+def _copy_attributes(source: str, target: str) -> None:
+    """An overlay's top folder shows those of its upper layer alone."""
+    status = os.stat(source)
+    for name in os.listxattr(source):
+        os.setxattr(target, name, os.getxattr(source, name))
+    os.chmod(target, stat.S_IMODE(status.st_mode))
+    os.utime(target, ns=(status.st_atime_ns, status.st_mtime_ns))
 
 
 def _place(path: str, home: str) -> str:

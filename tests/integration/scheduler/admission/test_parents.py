@@ -2,6 +2,7 @@
 
 import pytest
 
+from sandfleet_scheduler.scheduling.removal import Pruner
 from sandfleet_store.ledger.leases.attempts import Outcome
 from tests.support.stand_in import retention
 
@@ -80,6 +81,8 @@ async def test_an_archived_parent_decides_and_outlasts_its_time_while_a_child_ne
     child = await api.submit(inputs=taking(parent), when="failure", delay="1h")
     await retention(fleet, keep_jobs=0.001).expire()
     assert "takes the artifacts" in await api.refusal(409, "DELETE", f"/v1/jobs/{parent}")
+    await Pruner(fleet, "acme", "somebody").prune(0)
+    assert await fleet.ledger.accounts.archives("acme", "-inf", "+inf"), "they still count"
     assert (await api.get(f"/v1/jobs/{parent}/artifacts/out")).content == b"kept"
     await api.json("POST", f"/v1/jobs/{child}/cancel")
     await retention(fleet, keep_jobs=0.001).expire()

@@ -15,7 +15,8 @@ from tests.support.ledger import HOUR, join
 JOBS = 14
 FAILURES = {"failed", "timed_out", "errored"}
 LEFTOVERS = (
-    "parents dependants group holders readers ended_parents unlinking next_in_line superseding start_by"
+    "parents dependants group holders readers read_sources "
+    "ended_parents unlinking next_in_line superseding start_by"
 )
 
 

@@ -41,6 +41,11 @@ async def test_only_the_attempt_that_gives_the_result_saves_and_not_before_that_
     assert await bench.stored("lost", "retried", "stale", "last") == ["last"]
 
 
+async def test_a_job_that_is_cancelled_after_staging_saves_nothing(bench):
+    await saved(bench, "staged", mount(), "cancelled")
+    assert await seen(bench, mount()) is None
+
+
 async def test_a_reader_keeps_its_version_while_the_volume_is_saved_and_removed(bench):
     ledger = bench.ledger
     await saved(bench, "one", mount())

@@ -3,6 +3,8 @@
 import pytest
 
 from sandfleet.errors import Conflict, NotFound, Unavailable
+from sandfleet.models.batches import BatchSpec
+from sandfleet.models.fleet import TenantRules
 from sandfleet.models.spec import JobSpec
 from sandfleet_store.ledger.jobs.submission import Ending, PolicyDecision, Submission, SubmitSettings
 from sandfleet_store.ledger.leases.attempts import FAULT, Outcome
@@ -129,7 +131,9 @@ async def test_a_job_that_takes_held_artifacts_waits_for_the_verdict(bench, verd
     )
     parent = (await ledger.jobs.enter("default", held, SubmitSettings())).id
     takers, other = [await submit(ledger, inputs=taking(parent))], await submit(ledger, needs=[parent])
+    on_failure = await submit(ledger, inputs=taking(parent), when="failure")
     await bench.end(parent, "succeeded")
+    assert (await bench.get(on_failure)).skipped
     takers.append(await submit(ledger, inputs=taking(parent), when="always"))
     assert await bench.ready(*takers, other) == [other]
     await ledger.approvals.decide_export("default", parent, verdict, "somebody", "", HOUR)
@@ -180,3 +184,34 @@ async def test_a_delay_comes_first_and_then_the_queue_timeout_counts(bench, redi
     assert (await bench.get(late)).reason == "it did not start within its `queue_timeout`"
     assert (await bench.get(started)).cancel is None
     assert await bench.ready(late, notify) == [notify]
+
+
+async def test_a_stage_on_failure_is_not_skipped_for_the_cancel_of_another_parent(bench):
+    build, other = await submit(bench.ledger, after="freeze-on-failure"), await submit(bench.ledger)
+    stage = await bench.after(build, needs=[other])
+    await bench.end(other, "cancelled")
+    assert not (await bench.get(stage)).done
+
+
+async def test_no_job_of_a_cancelled_batch_is_released_before_the_cancel_reaches_it(bench):
+    ledger = bench.ledger
+    batch, _ = await ledger.batches.open("default", BatchSpec())
+    parent = await submit(ledger)
+    cleanup = Submission(JobSpec(command="x", needs=[parent], when="always"), "base@1")
+    [job] = await ledger.jobs.submit_all("default", [cleanup], SubmitSettings(), batch.id)
+    await ledger.batches.cancel("default", batch.id)
+    await bench.end(parent, "cancelled")
+    assert await bench.ready(job.id) == []
+
+
+async def test_another_tenants_job_is_no_parent(bench):
+    await bench.end(parent := await submit(bench.ledger), "succeeded")
+    await bench.ledger.tenants.put("other", TenantRules())
+    with pytest.raises(Unavailable):
+        await submit(bench.ledger, "other", needs=[parent])
+
+
+@pytest.mark.parametrize("supersede", [False, True])
+async def test_a_job_that_an_earlier_release_left_in_a_line_blocks_nobody(bench, redis, supersede):
+    redis.zadd("sf:group:default:g", {"job_gone": 0.5})
+    assert await bench.ready(await submit(bench.ledger, group="g", supersede=supersede))

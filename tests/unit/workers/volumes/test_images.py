@@ -2,13 +2,12 @@
 
 import io
 import random
-import subprocess
 import tarfile
 
 import pytest
 
+from sandfleet.errors import InvalidRequest
 from sandfleet_store.objects import open_store
-from sandfleet_templates import system
 from sandfleet_templates.rootfs.budget import Budget, ImageLimits
 from sandfleet_templates.rootfs.nodes import walk
 from sandfleet_templates.rootfs.reader import Ext4Reader
@@ -18,6 +17,7 @@ from sandfleet_workers.volumes.images import next_image
 from tests.support.parts import MIB
 from tests.support.snapshots import fake_ledger, part_store
 from tests.support.storage_fleet import use_small_chunks
+from tests.support.tars import assert_sound
 
 
 class Volume:
@@ -46,12 +46,7 @@ class Volume:
 
     async def check(self):
         await (await self._open())[1].copy_to(path := self.folder / "whole")
-        assert (
-            subprocess.run(
-                [system.program("mke2fs").replace("mke2fs", "e2fsck"), "-fn", path], capture_output=True
-            ).returncode
-            == 0
-        )
+        assert_sound(path)
         with path.open("rb") as file:
             reader = Ext4Reader(file, Budget(ImageLimits()))
             found = {
@@ -88,3 +83,11 @@ async def test_a_small_change_moves_few_bytes_in_either_direction(tmp_path):
     assert volume.bytes_in("store/parts/*") - stored < 3 * MIB
     assert volume.bytes_in("host2/*") < 8 * MIB
     await volume.check()
+
+
+async def test_a_sparse_entry_is_refused_before_its_zeros_are_written(tmp_path):
+    info = tarfile.TarInfo("f")
+    info.pax_headers = {"GNU.sparse.map": "0,0", "GNU.sparse.size": str(32 * MIB)}
+    parts, _ = await Volume(tmp_path)._open()
+    with pytest.raises(InvalidRequest, match="sparse"):
+        await next_image(parts, "a", None, io.BytesIO(info.tobuf() + bytes(1024)))

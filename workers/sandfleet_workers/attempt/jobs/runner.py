@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from functools import partial
 
 from sandfleet.models.spec import JobSpec
@@ -107,9 +107,10 @@ class JobRunner:
         attempt = self._attempt
         with attempt.stats.phase("volumes"):
             try:
-                await attempt.volumes.read_changes(
-                    vm, attempt.masks, with_caches=outcome.state == "succeeded"
-                )
+                async with AsyncExitStack() as still:
+                    await attempt.volumes.read_changes(
+                        vm, attempt.masks, still, with_caches=outcome.state == "succeeded"
+                    )
                 await attempt.volumes.stage()
             except VolumesNotSaved as error:
                 return outcomes.undelivered(outcome, str(error))

@@ -32,7 +32,7 @@ end
 local function parent_refusal(new, endings)
   for _, id in ipairs(new.parents or {}) do
     local tenant, finished = unpack(call('HMGET', key('job', id), 'tenant', 'finished'))
-    endings[id] = finished and ending_of(id) or new.endings and new.endings[id]
+    endings[id] = tenant == args.tenant and finished and ending_of(id) or new.endings and new.endings[id]
     if tenant ~= args.tenant and not endings[id] then return {refused = 'parent', id = id} end
   end
   for _, id in ipairs(cjson.decode(new.sources or '[]')) do  -- retention may be deleting an archived one
@@ -119,6 +119,9 @@ local function start_waiting(job, new, endings)
     return cancel_job(job, gone(new.snapshot), true)
   end
   if not new.parents then return admit(job) end
+  if new.parent then
+    imply_when(job, endings[new.parent] and endings[new.parent].after or call('HGET', key('job', new.parent), 'after'))
+  end
   for _, id in ipairs(new.parents) do
     if endings[id] then note_parent(job, id, endings[id]) else wait_for(job, id) end
   end

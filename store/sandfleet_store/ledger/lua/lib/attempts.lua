@@ -80,7 +80,7 @@ local function end_attempt(job, outcome, reason, exit_code)
   end
   note_ending(job, job.worker, outcome, reason, exit_code)
   local retries = outcome == 'failed' and exit_code and not job.cancel and tonumber(job.retried) < tonumber(job.retries)
-  if outcome ~= 'fault' and not retries then save_volumes(job, outcome == 'succeeded') end
+  if outcome ~= 'fault' and outcome ~= 'cancelled' and not retries then save_volumes(job, outcome == 'succeeded') end
   unassign(job)
   if outcome == 'fault' then
     call('HSET', job.key, 'avoid', job.worker)

@@ -29,8 +29,9 @@ local function stop_waiting(job)
   end
   if job.start_by then call('ZREM', key('start_by'), job.id) end
   if leave_lines(job) then pending.follow_ups = true end
-  for _, id in ipairs(cjson.decode(job.sources or '[]')) do
-    if call('HINCRBY', key('readers'), id, -1) <= 0 then call('HDEL', key('readers'), id) end
+  if job.sources then
+    call('RPUSH', key('read_sources'), job.sources)
+    pending.follow_ups = true
   end
 end
 

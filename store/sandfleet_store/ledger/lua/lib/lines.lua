@@ -14,12 +14,23 @@ end
 
 local function first_in(line) return call('ZRANGE', line, 0, 0)[1] end
 
+-- A worker of an earlier release may have ended the first of a line, and left it there.
+local function has_turn(job, line)
+  local first = first_in(line)
+  if first == job.id then return true end
+  local id, finished = unpack(call('HMGET', key('job', first), 'id', 'finished'))
+  if id and not finished then return false end
+  call('ZREM', line, first)
+  call('SADD', key('next_in_line'), first_in(line))
+  return has_turn(job, line)
+end
+
 local function has_its_volumes(job)
   local lines, has_all = volume_lines(job), true
   local ticket = #lines > 0 and call('INCR', key('seq'))
   for _, line in ipairs(lines) do
     call('ZADD', line, 'NX', ticket, job.id)
-    has_all = has_all and first_in(line) == job.id
+    has_all = has_turn(job, line) and has_all
   end
   return has_all
 end

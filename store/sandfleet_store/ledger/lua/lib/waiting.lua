@@ -5,8 +5,9 @@
 local function admit(job)
   if not (job.waits or job.parent) then return enter_lane(job) end
   if job.state ~= 'queued' or job.not_before or (job.parent and not job.source) then return end
+  if job.batch and call('HEXISTS', key('batch', job.batch), 'stop') == 1 then return end  -- it is about to be cancelled
   if call('EXISTS', key('parents', job.id)) == 1 then return end
-  if job.group and first_in(group_line(job)) ~= job.id or not has_its_volumes(job) then return end
+  if job.group and not has_turn(job, group_line(job)) or not has_its_volumes(job) then return end
   call('HDEL', job.key, 'waits', 'parent')
   call('HSET', job.key, 'queued', now)
   if job.source then choose_lane(job) end
@@ -31,6 +32,13 @@ end
 -- A sandbox is for looking, so any ending will do.
 local function when_of(job) return job.sandbox and 'always' or job.when or 'success' end
 
+-- By the `after` of the job that it starts from.
+local function imply_when(job, after)
+  if after ~= 'freeze-on-failure' or job.when then return end
+  job.when = 'failure'
+  call('HSET', job.key, 'when', job.when)
+end
+
 -- Each of these fields keeps the first cause: `failed_parent`, `cancelled_parent`, and `unusable` for what it cannot start without.
 local function note_cause(job, field, cause) call('HSETNX', job.key, field, cause) end
 
@@ -53,10 +61,7 @@ local function note_parent(job, id, ending)
   if string.find(id, '^export:') then return note_verdict(job, string.sub(id, 8), ending.verdict) end
   local function parent() return parent_text(job, id) end
   if id == job.parent then
-    if ending.after == 'freeze-on-failure' and not job.when then
-      job.when = 'failure'
-      call('HSET', job.key, 'when', job.when)
-    end
+    imply_when(job, ending.after)
     if not ending.snapshot then
       note_cause(job, 'unusable', parent() .. 'ended with nothing frozen')
     elseif not start_from(job, ending.snapshot) then
@@ -69,14 +74,15 @@ local function note_parent(job, id, ending)
   elseif state ~= 'succeeded' then
     note_cause(job, 'failed_parent', parent() .. (state == 'cancelled' and 'could not run' or string.gsub(state, '_', ' ')))
   end
-  if ending.export and takes_artifacts(job, id) and (state == 'succeeded' or when_of(job) ~= 'success') then
-    note_verdict(job, id, call('GET', key('export', id)))
+  if ending.export and takes_artifacts(job, id) then
+    call('HSET', job.key, 'held_sources', (call('HGET', job.key, 'held_sources') or '') .. ' ' .. id)
   end
 end
 
 -- Once all its parents have ended, admit or cancel it. Only a cancel on request does not wait for the other parents.
 local function follow_parents(job)
-  local failed, cancelled, unusable = unpack(call('HMGET', job.key, 'failed_parent', 'cancelled_parent', 'unusable'))
+  local failed, cancelled, unusable, held = unpack(
+    call('HMGET', job.key, 'failed_parent', 'cancelled_parent', 'unusable', 'held_sources'))
   local when, unmet = when_of(job), nil
   if call('EXISTS', key('parents', job.id)) == 1 and not (cancelled and when == 'success') then return end
   if when == 'success' then
@@ -89,6 +95,10 @@ local function follow_parents(job)
     cancel_job(job, unusable or unmet .. ', and `when` is ' .. when .. '; `when: always` starts it either way', failed)
   elseif unusable then
     cancel_job(job, unusable, failed or not cancelled)
+  elseif held then  -- only a job that is to run waits for verdicts
+    call('HDEL', job.key, 'held_sources')
+    for id in string.gmatch(held, '%S+') do note_verdict(job, id, call('GET', key('export', id))) end
+    follow_parents(job)
   else
     admit(job)
   end
@@ -103,11 +113,11 @@ local function cancel_superseded(most)
   local older = call('ZRANGEBYSCORE', line, '(' .. after, '(' .. before, 'LIMIT', 0, most)
   for _, id in ipairs(older) do
     local job = load_job(id)
-    if not job.cancel then
+    after = call('ZSCORE', line, id) or after
+    if job and not (job.finished or job.cancel) then
       call('HSET', job.key, 'runs_again', 1)
       cancel_job(job, 'it was superseded by job ' .. newer)
     end
-    after = job.seq
   end
   if #older < most then
     call('HDEL', key('superseding'), line)
@@ -155,12 +165,23 @@ local function unlink_parents(most)
   return math.floor(#parents / 10) + 1
 end
 
+-- Of a job that has ended.
+local function release_sources()
+  local sources = call('LPOP', key('read_sources'))
+  if not sources then return 0 end
+  sources = cjson.decode(sources)
+  for _, id in ipairs(sources) do
+    if call('HINCRBY', key('readers'), id, -1) <= 0 then call('HDEL', key('readers'), id) end
+  end
+  return math.floor(#sources / 10) + 1
+end
+
 -- `scripts.py` ends each script that can end a job with this. Returns true if it has left some for `jobs/advance`.
 local function follow_up()
   local left = 200
   while pending.follow_ups and left > 0 do
     local done = 0
-    for _, step in ipairs({cancel_superseded, release_dependants, admit_next_in_line, unlink_parents}) do
+    for _, step in ipairs({cancel_superseded, release_dependants, admit_next_in_line, unlink_parents, release_sources}) do
       if done == 0 then done = step(left) end
     end
     pending.follow_ups, left = done > 0, left - done
