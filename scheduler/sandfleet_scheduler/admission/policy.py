@@ -36,7 +36,8 @@ async def check_policy(
 ) -> PolicyDecision:
     spec, template, parent, rules = pinned.spec, pinned.template, resolved.grant, tenant.rules.policy
     _check_rules(tenant, spec, backends.settings.need("store_url"))
-    if not isinstance(spec, JobSpec) or spec.after != "destroy" or isinstance(spec, BuildSpec):
+    saves = any(mount.mode == "exclusive" for mount in spec.volumes)
+    if saves or not isinstance(spec, JobSpec) or spec.after != "destroy" or isinstance(spec, BuildSpec):
         await check_snapshot_quota(backends.ledger.snapshots, tenant)
     refuse_violation(tenant, policy.violation(rules, spec, template))
     if parent and (cause := policy.wider_network_violation(spec, parent)):
@@ -79,9 +80,11 @@ def _check_rules(tenant: Tenant, spec: MachineSpec, store_url: str) -> None:
 
 
 async def check_snapshot_quota(snapshots: Snapshots, tenant: Tenant) -> None:
-    """For work that will make a snapshot. A sandbox's own freeze is never refused: that would lose work."""
+    """For work that will save a VM or a volume. A sandbox's freeze is never refused: that would lose work."""
     if cause := await snapshots.over_quota(tenant):
-        raise Forbidden(f"{cause}; remove some with `sandfleet snapshot remove`, or destroy sandboxes")
+        raise Forbidden(
+            f"{cause}; remove some with `sandfleet snapshot remove` or `volume remove`, or destroy sandboxes"
+        )
 
 
 async def _held_by(approvals: Approvals, spec: MachineSpec, parent: Grant | None) -> str | None:

@@ -21,9 +21,9 @@ def taking(job, path, dest, **more):
 def test_files_and_folders_arrive_with_their_modes_and_links(sdk, parent, read_only):
     inputs = [
         taking(parent, "out", "in", read_only=read_only),
-        taking(parent, "tool", "run", read_only=read_only),
+        taking(parent, "tool", "bin/", read_only=read_only),
     ]
-    result = sdk.run("./run; cat in/link; wc -c < in/sub/big; ls in", **SMALL, inputs=inputs)
+    result = sdk.run("bin/tool; cat in/link; wc -c < in/sub/big; ls in", **SMALL, inputs=inputs)
     assert result.stdout.split() == b"ran a 300000 a empty link sub".split(), result.reason
 
 

@@ -100,3 +100,13 @@ async def test_a_rule_on_artifacts_holds_a_job_that_could_pass_files_on_through_
         "queued",
         "queued",
     ]
+
+
+async def test_a_tenant_whose_volumes_fill_its_quota_can_read_them_but_not_write(cluster, connect):
+    api = await connect("full", max_snapshot_size=1)
+    job = {"command": "true", "volumes": [{"name": "v", "path": "v"}]}
+    await api.submit(**job)
+    with cluster.redis.client() as redis:
+        redis.hset("sf:tenant:full", "snapshot_bytes", 2**20)
+    assert "fill its quota" in await api.refusal(403, "POST", "/v1/jobs", json=job)
+    await api.submit(volumes=[{"name": "v", "path": "v", "mode": "read_only"}])

@@ -126,7 +126,9 @@ async def acme(api, connect, worker, fleet):
     await attempt.end(artifacts={"out": DATA})
     await worker.build(api, "acme-app")
     await api.json("PUT", "/v1/aliases", json={"image": "acme/app", "template": "base"})
-    sandbox = (await api.json("POST", "/v1/sandboxes", json={}))["id"]
+    sandbox = (await api.json("POST", "/v1/sandboxes", json={"volumes": [{"name": "acme", "path": "v"}]}))[
+        "id"
+    ]
     await api.json("DELETE", f"/v1/sandboxes/{sandbox}")
     names = {"job_id": job, "path": "out", "sha256": hashlib.sha256(DATA).hexdigest()}
     names["token_id"] = (await connect("acme")).token.id

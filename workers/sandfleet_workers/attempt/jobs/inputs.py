@@ -106,7 +106,7 @@ class InputCopier:
                 await stack.enter_async_context(self._guest.placing())
             for item in spec.inputs:
                 if not item.read_only:
-                    await self._copy(item, item.path, self._write)
+                    await self._copy(item, str, self._write)
             if fixed:
                 await self._mount(fixed)
             for path, text in spec.files.items():
@@ -116,19 +116,22 @@ class InputCopier:
         folder = self._spool / f"{self._claim.token}-inputs"
         async with read_only.open_drive(folder, self._claim.spec.disk) as (drive, image):
             for item in items:
-                await self._copy(item, drive.name_for(absolute_path(item.path, self._context.cwd)), drive.add)
+                await self._copy(
+                    item, lambda path: drive.name_for(absolute_path(path, self._context.cwd)), drive.add
+                )
             await drive.finish()
             await self._guest.unpack(self._context, ".", once(_EMPTY_TAR))  # `cwd` is the user's own
             await self._machine.mount_read_only(image, read_only.MOUNT)
 
-    async def _copy(self, item: Input, path: str, write: _Write) -> None:
+    async def _copy(self, item: Input, name_for: Callable[[str], str], write: _Write) -> None:
+        """`name_for` gives what `write` calls a path in the guest."""
         if item.source.startswith(UPLOAD):
-            await write(item, path, self._upload(item.source))
-        elif item.job:
-            if opened := await self._parents.open(item):
-                await write(opened[0], path, opened[1])
-        else:
-            await self._copy_from_s3(item, path, write)
+            await write(item, name_for(item.path), self._upload(item.source))
+        elif not item.job:
+            await self._copy_from_s3(item, name_for(item.path), write)
+        elif opened := await self._parents.open(item):
+            item, chunks = opened
+            await write(item, name_for(item.path), chunks)
 
     def _upload(self, source: str) -> AsyncGenerator[bytes, None]:
         return read_upload(self._store, self._claim, source)

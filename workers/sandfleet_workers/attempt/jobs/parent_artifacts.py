@@ -1,5 +1,6 @@
 """The artifacts of other jobs that a job takes as `job://` inputs."""
 
+import posixpath
 import tarfile
 import time
 from collections.abc import AsyncGenerator, Callable, Sequence
@@ -54,7 +55,11 @@ class ParentArtifacts:
             if not top.sha256:
                 raise GuestError(f"cannot read the input {item.source}: it is a link; take its folder")
             executable = item.executable or bool(top.mode & 0o100)
-            return item.model_copy(update={"executable": executable}), self._content(prefix, top)
+            is_in_folder = posixpath.basename(item.path) in ("", ".", "..") and not item.archive
+            place = posixpath.join(item.path, posixpath.basename(path)) if is_in_folder else item.path
+            return item.model_copy(update={"executable": executable, "path": place}), self._content(
+                prefix, top
+            )
         return item.model_copy(update={"archive": True}), self._archive(prefix, path, found)
 
     async def _parent(self, job: str) -> _Parent:

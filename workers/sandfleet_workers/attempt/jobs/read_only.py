@@ -54,10 +54,6 @@ class ReadOnlyDrive:
         await self._build(self._finish)
 
     def _finish(self) -> None:
-        # What a failed parent did not leave has no place.
-        self._places = {
-            place: name for place, name in self._places.items() if self._builder.names.find([name.encode()])
-        }
         places, markers = {name: place for place, name in self._places.items()}, []
         for parts, node in walk(
             self._builder.names.root
