@@ -58,7 +58,7 @@ def test_each_freeze_saves_the_files_exactly_as_the_sandbox_has_them(sdk, name):
             expected = sh(box, f"set -e; cd /data; {step}; set +e; {DESCRIBE}")
             box.freeze()
             assert read(sdk, name, DESCRIBE) == expected, step
-        waiting = sdk.submit("cat /data/last", **SMALL | {"memory": "192M"}, volumes=mount(name))
+        waiting = sdk.submit("cat /data/last", **SMALL | {"disk": "512M"}, volumes=mount(name))
         assert waiting.status().waiting == f"waiting for the volume {name}, which {box.id} has"
         sh(box, "echo at the end > /data/last")
     assert waiting.wait().stdout == b"at the end\n"
