@@ -2,6 +2,7 @@
 
 import pytest
 
+from sandfleet_scheduler.scheduling.removal import Pruner
 from sandfleet_store.ledger.leases.attempts import Outcome
 from tests.support.stand_in import retention
 
@@ -80,6 +81,8 @@ async def test_an_archived_parent_decides_and_outlasts_its_time_while_a_child_ne
     child = await api.submit(inputs=taking(parent), when="failure", delay="1h")
     await retention(fleet, keep_jobs=0.001).expire()
     assert "takes the artifacts" in await api.refusal(409, "DELETE", f"/v1/jobs/{parent}")
+    await Pruner(fleet, "acme", "somebody").prune(0)
+    assert await fleet.ledger.accounts.archives("acme", "-inf", "+inf"), "they still count"
     assert (await api.get(f"/v1/jobs/{parent}/artifacts/out")).content == b"kept"
     await api.json("POST", f"/v1/jobs/{child}/cancel")
     await retention(fleet, keep_jobs=0.001).expire()
@@ -97,3 +100,13 @@ async def test_a_rule_on_artifacts_holds_a_job_that_could_pass_files_on_through_
         "queued",
         "queued",
     ]
+
+
+async def test_a_tenant_whose_volumes_fill_its_quota_can_read_them_but_not_write(cluster, connect):
+    api = await connect("full", max_snapshot_size=1)
+    job = {"command": "true", "volumes": [{"name": "v", "path": "v"}]}
+    await api.submit(**job)
+    with cluster.redis.client() as redis:
+        redis.hset("sf:tenant:full", "snapshot_bytes", 2**20)
+    assert "fill its quota" in await api.refusal(403, "POST", "/v1/jobs", json=job)
+    await api.submit(volumes=[{"name": "v", "path": "v", "mode": "read_only"}])
