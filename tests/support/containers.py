@@ -1,15 +1,19 @@
 """Small container images that need no registry, for VMs of the `docker` template."""
 
 import io
+import re
+import shutil
 import subprocess
 import tarfile
+import tempfile
 from pathlib import Path
 
 from sandfleet.models.local.config import cache
 from sandfleet_templates import debian
 from sandfleet_templates.kit.layer import ensure_layer
 from sandfleet_templates.progress import silent
-from tests.support.oci import Layout
+from sandfleet_templates.stock.install import install
+from tests.support.oci import Layout, tool
 
 DOCKER = {"template": "docker", "memory": "1G"}
 _PATH = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -43,13 +47,33 @@ def busybox_image(folder, files=(), **settings):
 
 def debian_image(folder, packages=(), **settings):
     """Debian 12 with apt and `packages`. It takes a mirror, root and about a minute, so make it once."""
-    root = Path(f"{folder}.tar")
-    debian.mmdebstrap(debian.Selection(packages), ["--variant=apt"], root, silent)
-    without_host = ["tar", "--delete", "--wildcards", "--file", root, "./etc/apt/apt.conf.d/*mmdebstrap"]
-    subprocess.run(without_host, check=True)
-    image = Layout(folder).add_layer(root).configure(**{"env": _PATH, "cmd": "bash", **settings})
-    root.unlink()
-    return image
+    tree = install(
+        debian.Selection(packages), Path(tempfile.mkdtemp(dir=Path(folder).parent)), cache(), silent
+    )
+    tool(
+        "tar",
+        "--create",
+        "--numeric-owner",
+        "--file",
+        root := tree.path.with_suffix(".tar"),
+        "-C",
+        tree.path,
+        ".",
+    )
+    image = Layout(folder).add_layer(root)
+    shutil.rmtree(tree.path.parent)
+    return image.configure(**{"env": _PATH, "cmd": "bash", **settings})
+
+
+def with_host_programs(image, *paths):
+    """Add a layer with these files or folders of this host's, and the libraries that they need."""
+    files = [each for path in map(Path, paths) for each in (path.iterdir() if path.is_dir() else [path])]
+    needs = subprocess.run(["ldd", *files], capture_output=True, text=True).stdout
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w", dereference=True) as tar:
+        for path in {*map(str, files), *re.findall(r"(/\S+) \(0x", needs)}:
+            tar.add(path)
+    return image.add_layer(buffer)
 
 
 def docker_archive(image, name, path):
