@@ -10,6 +10,7 @@ import sandfleet
 from . import models
 from .errors import SandfleetError
 from .models.results import JobStatus
+from .transfer.untrusted import scoped
 from .transport.connections import iter_sync, run_sync
 from .transport.session import LONG_POLL, ApiSession, deadline_after, route_of, tracing
 
@@ -33,13 +34,15 @@ class AsyncBatchCalls:
         self, *, name: str | None = None, concurrency: int | None = None, max_errors: int | None = None
     ) -> sandfleet.BatchStatus:
         """Make an empty batch, or continue the one with this `name`."""
+        if name and self._session.untrusted:
+            name = scoped(self._session.untrusted, name)
         spec = models.batches.BatchSpec.parse(
             {"name": name, "concurrency": concurrency, "max_errors": max_errors}
         )
         return await self._session.fetch(sandfleet.BatchStatus, "POST", "/v1/batches", body=spec.model_dump())
 
     async def add_to_batch(self, id: str, entries: Sequence[sandfleet.BatchEntry]) -> sandfleet.Receipt:
-        """Queue the entries in one request, up to the first that is refused."""
+        """Queue the entries in one request, up to the first that is refused. Send parents first."""
         return sandfleet.Receipt.model_validate(await self._send_entries(_route(id, "/jobs"), entries))
 
     async def check_jobs(self, entries: Sequence[sandfleet.BatchEntry]) -> sandfleet.Refusal | None:
@@ -94,7 +97,7 @@ class BatchCalls:
         return run_sync(self._async.open_batch(name=name, concurrency=concurrency, max_errors=max_errors))
 
     def add_to_batch(self, id: str, entries: Sequence[sandfleet.BatchEntry]) -> sandfleet.Receipt:
-        """Queue the entries in one request, up to the first that is refused."""
+        """Queue the entries in one request, up to the first that is refused. Send parents first."""
         return run_sync(self._async.add_to_batch(id, entries))
 
     def check_jobs(self, entries: Sequence[sandfleet.BatchEntry]) -> sandfleet.Refusal | None:

@@ -13,6 +13,7 @@ Amount = float | str
 _Texts = Mapping[str, str | float]
 _Command = str | Sequence[str]
 _Input = Pathlike | Mapping[str, Any]
+_Volume = str | Mapping[str, Any]
 _Network = Mapping[str, str | Sequence[str] | None] | Network | Literal["none"]
 
 
@@ -35,6 +36,7 @@ class MachineOptions(TypedDict, total=False):
     secrets: str | Sequence[str] | None
     priority: int | str | None
     labels: _Texts | None
+    volumes: _Volume | Sequence[_Volume] | None
 
 
 class JobOptions(MachineOptions, total=False):
@@ -49,7 +51,13 @@ class JobOptions(MachineOptions, total=False):
     max_faults: int | None
     preemptible: bool | None
     after: Literal["destroy", "freeze", "freeze-on-failure"] | None
+    name: str | None
+    needs: str | Sequence[str] | None
     when: Literal["success", "failure", "always"] | None
+    group: str | None
+    supersede: bool | None
+    delay: Amount | None
+    queue_timeout: Amount | None
     idempotency_key: str | None
     webhook: str | None
 

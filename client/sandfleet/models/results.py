@@ -106,9 +106,15 @@ class _Job(ResponseModel):
     disk: int = Field(description="MiB")
     labels: dict[str, str] = {}
     batch: str | None = Field(None, description="The id of the batch that it belongs to")
+    name: str | None = Field(None, description="What the other jobs of that batch call it")
+    needs: list[str] = Field([], description="The ids of all its parents, also by `from` and `job://`")
+    group: str | None = None
     waiting: str | None = Field(None, description="Why a queued job has not started")
     exit_code: int | None = Field(None, description="128+N after signal N; null if the command never exited")
     reason: str | None = None
+    skipped: bool = Field(
+        False, description="It is `cancelled` only because its parents did not meet its `when`"
+    )
     stdout_size: int | None = Field(0, description="Bytes stored; null while that is unknown")
     stderr_size: int | None = Field(0, description="Bytes stored; null while that is unknown")
     truncated: bool = Field(False, description="Output went past the log limit, and the rest was dropped")
@@ -182,6 +188,11 @@ class Result(_Job):
 class JobPage(ResponseModel):
     jobs: list[JobStatus]
     next: str | None = Field(None, description="Pass as `cursor` for older jobs; null on the last page")
+
+
+class CancelledPage(ResponseModel):
+    ids: list[str] = Field(description="The jobs that were asked to stop, newest first")
+    next: str | None = Field(None, description="Pass as `cursor` to go on; null once all have been seen")
 
 
 @dataclass(frozen=True, slots=True)
