@@ -172,20 +172,20 @@ def test_a_container_that_fills_the_memory_is_killed_and_the_vm_lives(box):
 
 
 def test_images_volumes_and_containers_outlive_the_memory_and_secrets_do_not(fleet):
-    with fleet.sandbox(**DOCKER, **GRANTED) as box:
+    with fleet.sandbox(disk="256M", **DOCKER, **GRANTED) as box:
         box.write("Dockerfile", f'FROM {BUSYBOX}\nRUN test -n "$PLAIN"\n')
         output(
             box,
             "docker build -t app . && docker run -d --name db --restart always -v data:/data app sleep 3600",
         )
-        output(box, "docker exec db sh -c 'echo row > /data/rows; echo change > /changed'")
+        output(box, "docker exec db sh -c 'echo a-row > /data/rows; echo change > /changed'")
         snapshot = box.snapshot()
     script = """
         docker exec db sh -c 'cat /data/rows /changed; echo "[$PLAIN]"; wget -qO- a.test || echo offline'
-        grep -ac 'of two lines' /dev/vdc
+        grep -o -z -a -F -e 'of two lines' -e a-row /dev/vdc | sort -z -u | tr '\\0' '\\n'
     """
-    result = fleet.run(script, from_=snapshot.id, disk_only=True, disk="4G", timeout="20m")
-    assert result.stdout.split() == [b"row", b"change", b"[]", b"offline", b"0"], result.stderr.decode()
+    result = fleet.run(script, from_=snapshot.id, disk_only=True, timeout="20m")
+    assert result.stdout.split() == [b"a-row", b"change", b"[]", b"offline", b"a-row"], result.stderr.decode()
 
 
 def test_a_running_container_gets_the_trust_of_each_job_that_takes_its_vm(fleet, world, tmp_path):
