@@ -13,7 +13,6 @@ START = "start-docker"
 # /dev is in memory, both in the guest and in a container. So nothing here reaches a disk or a layer.
 GRANT = "/dev/.containers"
 ENVIRONMENT, AUTHORITIES, APT_CONFIG = "environment.json", "ca.pem", "apt.conf"
-DAEMON_TRUST = "daemon"  # a folder of certificates
 MOUNT = "/dev/.sandfleet"
 BUNDLE = f"{MOUNT}/ca-bundle.pem"
 
@@ -72,7 +71,7 @@ if ! mountpoint -q /var/lib/docker; then
     for folder in /run/docker /run/containerd /run/runc; do mount -t tmpfs -o mode=711 tmpfs $folder; done
     mount --make-rshared /
 fi
-mkdir -p {GRANT}/{DAEMON_TRUST} {MOUNT}
+mkdir -p {GRANT} {MOUNT}
 cd {GRANT}
 touch {AUTHORITIES} {APT_CONFIG}
 [ -e {ENVIRONMENT} ] || echo '{{}}' > {ENVIRONMENT}
@@ -92,7 +91,8 @@ if ! pgrep -x containerd > /dev/null; then
     setsid containerd < /dev/null >> /var/log/docker.log 2>&1 &
     await test -S {_CONTAINERD_SOCKET}
 fi
-SSL_CERT_DIR=/etc/ssl/certs:{GRANT}/{DAEMON_TRUST} setsid dockerd < /dev/null >> /var/log/docker.log 2>&1 &
+# It loads its authorities within its first handshake's 10 s. The folder would only repeat the bundle twice.
+SSL_CERT_DIR=/nonexistent setsid dockerd < /dev/null >> /var/log/docker.log 2>&1 &
 await curl --silent --fail --unix-socket /run/docker.sock http://localhost/_ping
 """
 

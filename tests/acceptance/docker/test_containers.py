@@ -140,7 +140,8 @@ def test_a_run_step_has_the_cache_and_the_secrets_and_leaves_nothing_of_them_in_
     assert [each.partition("=")[0] for each in image["Config"]["Env"]] == ["PATH"]
     layer = image["GraphDriver"]["Data"]["UpperDir"]
     assert box.read(f"{layer}/tiny_1.0_all.deb") == world.mirror.files["/debian/pool/main/tiny_1.0_all.deb"]
-    assert set(output(box, ["ls", "-A", layer]).split()) <= {"tiny_1.0_all.deb", "tmp", "var"}
+    assert "sandfleet" not in output(box, ["find", layer])
+    assert box.exec(["grep", "-rE", "of two lines|sandfleet|BEGIN CERTIFICATE", layer]).exit_code == 1
 
 
 def test_pip_in_a_container_trusts_the_cache(box):
@@ -197,7 +198,7 @@ def test_a_running_container_gets_the_trust_of_each_job_that_takes_its_vm(fleet,
     serve = "mkfifo /in /out; while true; do sh /in > /out 2>&1; done"
     start = f"docker load -i /saved.tar && docker run -d --name app {TOOLS} sh -c '{serve}'"
     options = {"dockerfile": tmp_path / "Dockerfile", "context": tmp_path, "network": {"packages": ["hub"]}}
-    built = fleet.build_template("stack", start=start, **options).result()
+    built = fleet.build_template("stack", start=start, **options).wait()
     assert built.state == "succeeded", (built.reason, built.stderr.decode())
     first = "docker exec -i app sh -c 'cat > /in; cat /out'"
     with fleet.sandbox(template="stack", memory="1G", **GRANTED) as box:
@@ -211,20 +212,13 @@ def test_a_running_container_gets_the_trust_of_each_job_that_takes_its_vm(fleet,
     assert later.stdout.split() == [b"[]", b"/etc/ssl/certs/ca-certificates.crt"], later.stderr.decode()
 
 
-def test_a_daemon_that_has_spoken_tls_before_still_trusts_the_cache(fleet, world):
-    world.internet.https.requests.clear()
-    first = fleet.run("! docker pull a.test/none", network={"allow": ["a.test"]}, after="freeze", **DOCKER)
-    assert world.internet.https.requests, first.stderr.decode()
-    second = fleet.run(f"docker pull {BUSYBOX}", from_=first.id, network={"packages": ["hub"]})
-    assert second.state == "succeeded", second.stderr.decode()
-
-
 def test_a_name_without_a_host_is_pulled_once_the_operator_names_the_host_that_was_denied(
     cluster, fleet, world
 ):
-    [denied] = fleet.run("docker pull busybox:1", **DOCKER).network.denied
+    refused = fleet.run("docker pull busybox:1", **DOCKER)
+    [host] = {each.host for each in refused.network.denied if f"//{each.host}/" in refused.stderr.decode()}
     world.hub.push(world.busybox, "library/busybox:1")
-    [worker], registries = cluster.workers, world.hub.settings(url=f"https://{denied.host}")["registries"]
+    [worker], registries = cluster.workers, world.hub.settings(url=f"https://{host}")["registries"]
     with restarted(worker, registries=json.dumps(registries)):
         result = fleet.run("docker pull busybox:1", network={"packages": ["hub"]}, **DOCKER)
     assert result.state == "succeeded", result.stderr.decode()

@@ -85,7 +85,7 @@ class Egress:
             suppress(GuestError) if again else nullcontext(),
             guest.deadline(_CONFIGURE_WITHIN * self._scale),
         ):
-            await self._gateway.configure_containers(guest, secrets, from_snapshot=self._from_snapshot)
+            await self._gateway.setup.apply_to_containers(guest, secrets, from_snapshot=self._from_snapshot)
 
     async def withdraw(self, guest: Guest) -> list[str]:
         """Take the gateway's trust out of a build's VM, and return the paths to leave out of its layer."""

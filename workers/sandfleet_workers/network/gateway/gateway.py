@@ -3,7 +3,7 @@
 import asyncio
 import socket
 import ssl
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager, closing
 from functools import cache, partial
 from ipaddress import IPv4Address
@@ -104,7 +104,7 @@ class Gateway:
         )
         rate = access.rate * 2**20 if access.rate else None
         self._sent, self._received = RateMeter(rate), RateMeter(rate)
-        self._authority = authority = cache(lambda: TenantAuthority(access.ca_seed, access.earlier_ca_seeds))
+        authority = cache(lambda: TenantAuthority(access.ca_seed, access.earlier_ca_seeds))
         self._context = ConnectionContext(access, authority, shared.trust, asyncio.Lock())
         direct = bool(access.network.allow)
         ends_tls = access.network.packages or (direct and access.brokered)
@@ -121,13 +121,6 @@ class Gateway:
         if self._applied != self.setup.digest:
             await self.setup.apply(guest, from_snapshot=from_snapshot)
             self._applied = self.setup.digest
-
-    async def configure_containers(
-        self, guest: Guest, secrets: Mapping[str, str], *, from_snapshot: bool
-    ) -> None:
-        # The daemon reads its authorities only once, and a later job in this memory may have `packages`.
-        for_daemon = self._authority().certificate() if self._access.network else b""
-        await self.setup.apply_to_containers(guest, secrets, for_daemon, from_snapshot=from_snapshot)
 
     def save(self, report: NetworkReport | None = None) -> bytes:
         """`report` is this gateway's own, with its secrets masked."""

@@ -17,18 +17,13 @@ _VARIABLES = tools.VARIABLES | {"pypi": {"PIP_TIMEOUT": "120", "PIP_DISABLE_PIP_
 
 
 async def grant(
-    guest: Guest,
-    authorities: bytes,
-    for_daemon: bytes,
-    registries: Collection[str],
-    secrets: Mapping[str, str],
+    guest: Guest, authorities: bytes, registries: Collection[str], secrets: Mapping[str, str]
 ) -> None:
     """In place of whatever an earlier job had. Running containers get the files, but keep their variables."""
     apt = tools.apt_config(docker.BUNDLE) if "apt" in registries else ""
     env = {name: value for each in registries for name, value in _VARIABLES.get(each, {}).items()}
     files = {
         docker.AUTHORITIES: (authorities, 0o644),
-        f"{docker.DAEMON_TRUST}/gateway.pem": (for_daemon, 0o644),
         docker.APT_CONFIG: (apt.encode(), 0o644),
         docker.ENVIRONMENT: (json.dumps({**env, **secrets}).encode(), 0o600),
     }

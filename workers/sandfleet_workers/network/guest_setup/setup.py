@@ -72,11 +72,11 @@ class GuestSetup:
         await _write_changed(guest, edited, found)
 
     async def apply_to_containers(
-        self, guest: Guest, secrets: Mapping[str, str], for_daemon: bytes, *, from_snapshot: bool
+        self, guest: Guest, secrets: Mapping[str, str], *, from_snapshot: bool
     ) -> None:
         """For a guest that has the `docker` template's programs."""
-        if self._added or for_daemon or secrets or from_snapshot:
-            await containers.grant(guest, self._added, for_daemon, self._network.packages, secrets)
+        if self._added or secrets or from_snapshot:
+            await containers.grant(guest, self._added, self._network.packages, secrets)
 
     async def withdraw(self, guest: Guest) -> list[str]:
         """Undo `apply` for a VM whose changes become a layer, and return the paths to leave out of that."""
