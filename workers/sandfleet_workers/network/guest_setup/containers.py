@@ -21,18 +21,13 @@ def variables(registries: Collection[str]) -> dict[str, str]:
 
 
 async def grant(
-    guest: Guest,
-    authorities: bytes,
-    for_daemon: bytes,
-    registries: Collection[str],
-    secrets: Mapping[str, str],
+    guest: Guest, authorities: bytes, registries: Collection[str], secrets: Mapping[str, str]
 ) -> None:
     """In place of whatever an earlier job had. Running containers get the files, but keep their variables."""
     apt = tools.apt_config(docker.BUNDLE) if "apt" in registries else ""
     env = variables(registries)
     files = {
         docker.AUTHORITIES: (authorities, 0o644),
-        f"{docker.DAEMON_TRUST}/gateway.pem": (for_daemon, 0o644),
         docker.APT_CONFIG: (apt.encode(), 0o644),
         docker.ENVIRONMENT: (json.dumps({**env, **secrets}).encode(), 0o600),
     }
