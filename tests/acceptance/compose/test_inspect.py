@@ -64,6 +64,14 @@ async def test_each_running_service_is_an_environment_with_the_default_first(env
     assert (await environments["victim"].connection()).command.endswith("--service victim")
 
 
+async def test_an_environment_gives_the_sandbox_and_the_service_for_the_sdks_calls(environments, tmp_path):
+    zealot, victim = environments.values()
+    await zealot.write_file("/tmp/folder/note", "text")
+    await zealot.box.download("/tmp/folder", tmp_path, service=zealot.service)
+    await victim.box.upload(tmp_path, "copy", service=victim.service)
+    assert await victim.read_file("/root/copy/note") == "text"
+
+
 @pytest.mark.parametrize("check", self_check.__all__)
 async def test_a_service_that_is_not_the_default_conforms(environments, check):
     await getattr(self_check, check)(environments["victim"])
