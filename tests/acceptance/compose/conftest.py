@@ -1,6 +1,7 @@
 import pytest
 
 from tests.support.cluster import Cluster
+from tests.support.containers import DOCKER
 from tests.support.stacks import import_busybox
 
 
@@ -16,5 +17,6 @@ def cluster(tmp_path_factory):
 def fleet(cluster, tmp_path_factory):
     """Has the template `busybox`, for which `tools.test/busybox:1` is an alias."""
     with cluster.client() as client:
+        client.submit("true", **DOCKER)  # so that Docker starts while the images are made
         import_busybox(client, tmp_path_factory.mktemp("images"))
         yield client
