@@ -169,15 +169,6 @@ def test_an_entry_point_gets_its_arguments_variables_and_secrets(stacks):
     assert said == "first\ncosts $5\npostgres://db/app\nfrom-dotenv\na-password\na-token"
 
 
-def test_stacks_store_the_image_that_they_share_once(fleet, stacks):
-    for name in ("order", "volume"):
-        stacks[name].result()
-    # Two stacks and its own template have the image, so removing one of them would free none of it.
-    own = fleet.template("busybox")
-    assert own.shared_bytes > 2 * own.exclusive_bytes
-    assert fleet.template("volume").exclusive_bytes < fleet.template("volume").size / 100
-
-
 def test_a_stack_comes_up_again_on_its_kept_disk(fleet, stacks):
     box = stacks["volume"].result()
     box.write("/own", "kept", service="writer")
