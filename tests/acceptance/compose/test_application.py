@@ -130,11 +130,10 @@ async def test_a_later_sample_builds_nothing_and_reports_a_service_that_has_died
 
 
 async def test_a_task_that_expects_the_internet_is_refused_until_the_user_decides(as_user, config):
-    with (
-        as_user(),
-        pytest.raises(InvalidRequest, match="Set SANDFLEET_EVAL_NETWORK to none, packages or any"),
-    ):
-        await SandfleetEnvironment.sample_init("task", config, METADATA)
+    with as_user():
+        await SandfleetEnvironment.task_init("task", config)
+        with pytest.raises(InvalidRequest, match="Set SANDFLEET_EVAL_NETWORK to none, packages or any"):
+            await SandfleetEnvironment.sample_init("task", config, METADATA)
 
 
 async def test_the_stack_shares_the_chunks_of_its_image(fleet, environments):

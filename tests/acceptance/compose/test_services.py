@@ -87,8 +87,8 @@ def test_files_are_the_containers_and_its_links_stay_inside(box, tmp_path):
         with pytest.raises(NotFound):
             box.stat("/tmp/deep/note", service=elsewhere)
     box.write("/etc/motd", "the VM's")
-    output(box, "ln -s /etc/motd link; head -c 3145728 /dev/zero > deep/large", service="app")
-    assert box.read("link", service="app") == b"from the image\n"
+    output(box, "mkdir own; ln -s /etc/motd own/link; head -c 3145728 /dev/zero > deep/large", service="app")
+    assert box.read("own/link", service="app") == b"from the image\n"
     box.download("deep", tmp_path / "out", service="app")
     box.upload(tmp_path / "out", "/copy", service="web")
     assert output(box, "cat /copy/note; wc -c < /copy/large", service="web") == f"text{3 << 20}\n"
@@ -174,7 +174,7 @@ def test_what_cannot_be_had_is_refused_by_name_before_anything_is_built(cluster,
     causes = [each["message"] for each in json.loads(checked.stdout)["refusals"]]
     expected = ["GPU", f"{tmp_path}/outside is outside", "link is outside", "/etc is outside", "/dev/sda"]
     assert checked.returncode == 125
-    assert all(part in cause for part, cause in zip(expected, causes, strict=True))
+    assert [sum(part in cause for cause in causes) for part in expected] == [1] * len(causes), causes
     with pytest.raises(InvalidRequest, match="has 5 problems"):
         fleet.build_template("refused", compose=file)
     assert not [job for job in fleet.jobs() if job.template == "refused"]

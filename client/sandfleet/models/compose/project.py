@@ -61,6 +61,10 @@ class MountSection(_Section):
     source: str = ""
 
 
+class _Device(_Section):
+    source: str
+
+
 class _Limits(_Section):
     cpus: _Amount = 0
     memory: _Amount = 0
@@ -81,7 +85,7 @@ class ServiceSection(_Section):
     build: BuildSection | None = None
     platform: str | None = None
     runtime: str | None = None
-    devices: list[str] = []
+    devices: list[str | _Device] = []
     volumes: list[MountSection] = []
     network_mode: str | None = None
     networks: dict[str, Any] = {}

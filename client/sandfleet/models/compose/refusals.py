@@ -40,10 +40,13 @@ def _of_service(service: ServiceSection) -> Iterator[tuple[str, str]]:
     for key in ("devices", "generic_resources"):
         if service.deploy.resources.reservations.get(key):
             yield f"deploy.resources.reservations.{key}", "a VM has no GPU or other device of its host"
+    if service.get("gpus"):
+        yield "gpus", "a VM has no GPU"
     if service.runtime not in (None, "runc"):
         yield "runtime", f"a VM has only runc and no GPU, so it cannot use {service.runtime!r:.70}"
     for device in service.devices:
-        if (path := device.partition(":")[0]) not in _VM_DEVICES:
+        path = device.partition(":")[0] if isinstance(device, str) else device.source
+        if path not in _VM_DEVICES:
             yield "devices", f"a VM has no device of its host, such as {path:.100}"
     if service.platform and not PLATFORM.fullmatch(service.platform):
         yield "platform", f"a VM runs linux/amd64, and not {service.platform:.70}"

@@ -15,7 +15,7 @@ from ...keywords import Pathlike
 from ...models.local.textfile import read_text
 from .folder import ProjectFolder, guest_path
 
-_NAMES_FILES = ("include", "extends", "env_file")
+_NAMES_FILES = ("include", "extends", "env_file", "label_file")
 _NAMES_NO_FILES = ("environment", "labels", "args", "service", "required", "format")
 _VARIABLE = re.compile(r"\$\{[^}]*\}+|\$\w+")
 # What follows a $, and a word that stands alone, as in `environment: [NAME]`.

@@ -51,6 +51,8 @@ def test_the_internet_is_expected_where_docker_would_give_it(service, expects):
     [
         ({"runtime": "nvidia"}, {}, "services.a.runtime"),
         ({"devices": ["/dev/kvm:/dev/kvm"]}, {}, "/dev/kvm"),
+        ({"devices": [{"source": "/dev/sda", "target": "/dev/fuse"}]}, {}, "/dev/sda"),
+        ({"gpus": [{"count": -1}]}, {}, "services.a.gpus"),
         ({"platform": "linux/arm64"}, {}, "linux/arm64"),
         (bind("/srv/stack/../../etc"), {}, "outside"),
         (bind("/srv/stacks"), {}, "outside"),
