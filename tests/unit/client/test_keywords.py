@@ -22,7 +22,7 @@ BUILD_FIELDS = (BuildRequest.model_fields.keys() | Recipe.model_fields.keys()) -
         (JobOptions, JobSpec.model_fields.keys() - {"command"}),
         (SandboxOptions, SandboxSpec.model_fields.keys()),
         (TenantOptions, TenantRules.model_fields.keys()),
-        (BuildOptions, BUILD_FIELDS | {"base", "run", "on_progress", "on_uploaded"}),
+        (BuildOptions, BUILD_FIELDS | {"base", "run", "env", "on_progress", "on_uploaded"}),
     ],
 )
 def test_the_typed_keywords_are_the_fields_of_their_model(keywords, fields):
