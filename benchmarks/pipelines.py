@@ -1,6 +1,6 @@
-"""What waiting for parents, volumes and caches cost.
+"""What waiting for parents, graders, volumes and caches cost.
 
-    python -m benchmarks.pipelines [--only handover fan-in volume caches]
+    python -m benchmarks.pipelines [--only handover grading fan-in volume caches]
 
 `fan-in` plays the worker against a real Redis. The others run real VMs, and `volume` needs SeaweedFS.
 `caches` installs from this host's package upstreams. Exits with 1 if a target is missed.
@@ -54,6 +54,30 @@ def handover(folder):
         after_submit,
         2,
     )
+
+
+def grading(folder):
+    """From the submit to the result. The plain jobs pass the same artifact from the first to the second."""
+    solve = {"command": "echo 42 > answer", "artifacts": "answer", **SMALL}
+    check = {"command": "sh check.sh", "files": {"check.sh": "grep 42 answer"}}
+    with Embedded(folder, pool_size=2) as embedded, embedded.client() as fleet:
+
+        def graded(sees):
+            assert fleet.run(**solve, grade=check | {"sees": sees}).score == 1
+
+        def plain():
+            first = succeeded(fleet.run(**solve))
+            succeeded(fleet.run(**check, **SMALL, inputs=f"job://{first.id}/answer"))
+
+        def rested(run, *arguments):
+            time.sleep(1.5)  # for the pool to refill
+            return timed(run, *arguments)[0] * 1000
+
+        graded("machine")  # the first freeze stores the base
+        for sees, rounds, most in (("artifacts", ROUNDS, 1.2), ("machine", 5, None), ("files", 5, None)):
+            pairs = [(rested(graded, sees), rested(plain)) for _ in range(rounds)]
+            one, two = map(statistics.median, zip(*pairs, strict=True))
+            yield f"a job whose grader sees its {sees}; two plain jobs", "ms", one, two, most
 
 
 async def _fan_in(redis, parents):
@@ -189,7 +213,7 @@ def caches(folder):
             yield f"`{' '.join(command.split()[:2])}` with a cache; without", "s", cached, plain, 0.9
 
 
-CASES = {"handover": handover, "fan-in": fan_in, "volume": volume, "caches": caches}
+CASES = {"handover": handover, "grading": grading, "fan-in": fan_in, "volume": volume, "caches": caches}
 
 
 def main():

@@ -21,6 +21,7 @@ from .errors import WaitTimeout as WaitTimeout
 from .jobs import AsyncJob as AsyncJob
 from .jobs import Job as Job
 from .keywords import BuildOptions as BuildOptions
+from .keywords import GradeOptions as GradeOptions
 from .keywords import ImportOptions as ImportOptions
 from .keywords import JobFields as JobFields
 from .keywords import JobOptions as JobOptions
@@ -42,6 +43,8 @@ from .models.processes import FileStatus as FileStatus
 from .models.processes import ProcessStatus as ProcessStatus
 from .models.results import Artifact as Artifact
 from .models.results import EndedAttempt as EndedAttempt
+from .models.results import GradeResult as GradeResult
+from .models.results import GradeStatus as GradeStatus
 from .models.results import JobStatus as JobStatus
 from .models.results import LogChunk as LogChunk
 from .models.results import NetworkDecision as NetworkDecision
@@ -52,6 +55,9 @@ from .models.results import SkippedArtifact as SkippedArtifact
 from .models.sandboxes import SandboxRollback as SandboxRollback
 from .models.sandboxes import SandboxStatus as SandboxStatus
 from .models.sandboxes import Snapshot as Snapshot
+from .models.scores import BatchScores as BatchScores
+from .models.scores import Scores as Scores
+from .models.scores import ScoreStats as ScoreStats
 from .models.secrets import Closed as Closed
 from .models.secrets import Secret as Secret
 from .models.spec import JobSpec as JobSpec

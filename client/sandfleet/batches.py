@@ -19,6 +19,11 @@ def _route(id: str, tail: str = "") -> str:
     return route_of("batch", "batches", id) + tail
 
 
+def _item(entry: sandfleet.BatchEntry) -> str:
+    rerun = f',"rerun":{entry.rerun}' if entry.rerun else ""
+    return f'{{"job":{entry.job},"occurrence":{entry.occurrence}{rerun}}}'
+
+
 class AsyncBatchCalls:
     _session: ApiSession
 
@@ -29,6 +34,11 @@ class AsyncBatchCalls:
     async def batch(self, id: str) -> sandfleet.BatchStatus:
         """A batch as it is now, with its jobs counted by state."""
         return await self._session.fetch(sandfleet.BatchStatus, "GET", _route(id))
+
+    async def batch_scores(self, id: str, *, group_by: str | Sequence[str] = ()) -> sandfleet.BatchScores:
+        """The statistics of a batch's scores, overall and by the values of these labels."""
+        params = {"group_by": [group_by] if isinstance(group_by, str) else list(group_by)}
+        return await self._session.fetch(sandfleet.BatchScores, "GET", _route(id, "/scores"), params=params)
 
     async def open_batch(
         self, *, name: str | None = None, concurrency: int | None = None, max_errors: int | None = None
@@ -52,7 +62,7 @@ class AsyncBatchCalls:
 
     async def _send_entries(self, route: str, entries: Sequence[sandfleet.BatchEntry]) -> Any:
         """A job too large for any request, or a batch that is gone, is a refusal of the first entry."""
-        items = ",".join(f'{{"job":{entry.job},"occurrence":{entry.occurrence}}}' for entry in entries)
+        items = ",".join(map(_item, entries))
         content = f'{{"items":[{items}]}}'.encode()
         headers = {"content-type": "application/json", **tracing()}
         try:
@@ -89,6 +99,10 @@ class BatchCalls:
     def batch(self, id: str) -> sandfleet.BatchStatus:
         """A batch as it is now, with its jobs counted by state."""
         return run_sync(self._async.batch(id))
+
+    def batch_scores(self, id: str, *, group_by: str | Sequence[str] = ()) -> sandfleet.BatchScores:
+        """The statistics of a batch's scores, overall and by the values of these labels."""
+        return run_sync(self._async.batch_scores(id, group_by=group_by))
 
     def open_batch(
         self, *, name: str | None = None, concurrency: int | None = None, max_errors: int | None = None

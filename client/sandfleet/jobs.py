@@ -13,7 +13,7 @@ from typing import Any
 from urllib.parse import quote
 
 from .errors import InvalidRequest, NotFound, Unavailable, Undelivered, WaitTimeout
-from .models.results import Artifact, JobStatus, LogChunk, Result, missing_artifacts
+from .models.results import Artifact, GradeStatus, JobStatus, LogChunk, Result, missing_artifacts
 from .transfer.download_folder import DownloadFolder
 from .transfer.untrusted import check_target
 from .transport.connections import iter_sync, run_sync
@@ -130,9 +130,13 @@ class AsyncJob:
                 raise Undelivered(f"the artifact {artifact.path!r} of job {self.id} is damaged in the store")
 
     async def _result(self, status: JobStatus) -> Result:
+        grade = status.grade and await AsyncJob(self._session, status.grade.id)._with_output(status.grade)
+        return Result.model_validate(await self._with_output(status) | {"grade": grade})
+
+    async def _with_output(self, status: JobStatus | GradeStatus) -> dict[str, Any]:
         stdout = await self._whole_stream("stdout", status.attempts, status.stdout, status.stdout_size)
         stderr = await self._whole_stream("stderr", status.attempts, status.stderr, status.stderr_size)
-        return Result.model_validate({**dict(status), "stdout": stdout, "stderr": stderr})
+        return {**dict(status), "stdout": stdout, "stderr": stderr}
 
     async def _whole_stream(self, stream: str, attempt: int, tail: str, size: int | None) -> bytes:
         if "\ufffd" not in tail and len(tail.encode()) == size:

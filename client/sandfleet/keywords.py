@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import IO, Any, Literal, TypedDict
+from typing import IO, Any, Literal, Required, TypedDict
 
 from .models.network import Network
 
@@ -39,6 +39,21 @@ class MachineOptions(TypedDict, total=False):
     volumes: _Volume | Sequence[_Volume] | None
 
 
+class GradeOptions(TypedDict, total=False):
+    """A job's `grade`."""
+
+    command: Required[str | Sequence[Pathlike]]
+    sees: Literal["artifacts", "files", "machine"] | None
+    template: str | None
+    user: str | int | None
+    env: _Texts | None
+    files: Mapping[str, str | bytes] | None
+    inputs: _Input | Sequence[_Input] | None
+    secrets: str | Sequence[str] | None
+    network: _Network | None
+    timeout: Amount | None
+
+
 class JobOptions(MachineOptions, total=False):
     """The keywords of `submit` and `run`."""
 
@@ -47,6 +62,7 @@ class JobOptions(MachineOptions, total=False):
     files: Mapping[str, str | bytes] | None
     inputs: _Input | Sequence[_Input] | None
     artifacts: str | Sequence[str] | None
+    grade: _Command | GradeOptions | None
     timeout: Amount | None
     retries: int | None
     max_faults: int | None

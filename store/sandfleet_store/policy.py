@@ -6,6 +6,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from sandfleet.models.grading import GraderSpec
 from sandfleet.models.network import Destination, Network, first_not_allowed
 from sandfleet.models.policy import Hold, Policy
 from sandfleet.models.sandboxes import SandboxSpec
@@ -116,6 +117,15 @@ def holds(
     policy: Policy, spec: MachineSpec, template: str, grant: Grant, held_by: str | None
 ) -> tuple[str | None, str | None]:
     """Why it must wait for an approval, and why its artifacts must. It starts with the files of `held_by`."""
+    if isinstance(
+        spec, GraderSpec
+    ):  # its log is as open as its job's, but a network could take files further
+        leak = (
+            "its grader has a network, and gets files whose export is held"
+            if held_by and spec.network
+            else None
+        )
+        return hold_reason(policy, "run", spec, template, grant) or leak, None
     inherited = f"it starts from job {held_by}, whose export is held" if held_by else None
     held = hold_reason(policy, "run", spec, template, grant) or inherited  # its log could show files
     export = hold_reason(policy, "artifacts", spec, template, grant) or inherited
@@ -124,7 +134,7 @@ def holds(
         return held or export, None
     if any(mount.is_saved for mount in spec.volumes):
         held = held or export
-    return held, export if spec.artifacts or spec.after != "destroy" else None
+    return held, export if spec.artifacts or spec.may_save_vm else None
 
 
 def hold_reason(

@@ -44,7 +44,7 @@ class Records:
 
     async def status(self, record: JobRecord, **more: Any) -> JobStatus:
         """With its artifacts, whose list is an object of its own where it is long."""
-        if record.done and (listing := record.artifact_list):
+        if record.command_has_ended and (listing := record.artifact_list):
             more = {**json.loads(await self._store.get_bytes(listing)), **more}
         return record.status(export=await self.export(record), **more)
 

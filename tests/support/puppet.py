@@ -1,6 +1,7 @@
 """A stand-in worker that takes whatever it is assigned, and ends each job as its command says."""
 
 import asyncio
+import json
 from collections import Counter
 from contextlib import asynccontextmanager
 
@@ -19,6 +20,7 @@ class Puppet:
     """By a command's first word: `fail`, `slow`, `fault`, `hang` (until cancelled), or else success.
 
     Once `healed`, `fault` and `hang` succeed too. The command is also the job's output.
+    `score A B ...` gives A at its first start, B at the next, and so on. `flaky` fails only its first start.
     """
 
     def __init__(self, worker):
@@ -57,6 +59,10 @@ class Puppet:
             await attempt.end()
         elif word == "hang":
             self.hanging[job] = attempt
+        elif word == "score":
+            await attempt.end(score=json.loads(command.split()[self.started[command]]))
+        elif word == "flaky":
+            await attempt.end(_OUTCOMES["fail"] if self.started[command] == 1 else SUCCESS)
         else:
             await attempt.end(_OUTCOMES.get(word, SUCCESS))
 

@@ -100,7 +100,7 @@ class Attempt:
         job, token = self.claim.job, self.claim.token
         await self._ledger.attempts.append_log(job, token, self._stored, 0, self._log[self._stored :])
 
-    async def end(self, outcome=SUCCESS, artifacts=()):
+    async def end(self, outcome=SUCCESS, artifacts=(), score=None):
         await self._store_segment()
         size = sum(map(len, set(dict(artifacts).values())))
         await self._ledger.accounts.count_artifacts(self.claim.job, self.claim.token, size)
@@ -108,7 +108,7 @@ class Attempt:
         for name, data in zip(("stdout", "stderr"), self._output.values(), strict=True):
             result |= {name: data[-4096:].decode(errors="replace"), f"{name}_size": len(data)}
         counts = {"starts|pool": 1, **observe("phase", "run", 0.2)}
-        report = AttemptReport(result, self._stored, counts)
+        report = AttemptReport(result, self._stored, counts, score=score)
         assert await self._ledger.attempts.commit(self.claim.job, self.claim.token, outcome, report)
 
     async def _store_segment(self):

@@ -24,8 +24,9 @@ _Problems = Iterator[tuple[int, str]]
 
 
 def check_defaults(defaults: dict[str, Any], repeat: int) -> None:
-    """Else a wrong flag would be blamed on every line. A line may bring what `disk_only` and `when` need."""
-    check_job({"command": "true", "needs": "a-parent", **defaults, "disk_only": None})
+    """Else a wrong flag would be blamed on every line. A line may bring what some flags need."""
+    grade = {"command": "true", **given} if isinstance(given := defaults.get("grade"), dict) else given
+    check_job({"command": "true", "needs": "a-parent", **defaults, "disk_only": None, "grade": grade})
     if defaults.get("group") and repeat > 1:
         raise InvalidRequest("give either --group or --repeat, as the runs of a line would share a group")
 

@@ -12,9 +12,10 @@ from .results import ResultsFile
 def download_artifacts(fleet: Client, plan: BatchPlan, results: ResultsFile, folder: Path) -> bool:
     """Returns whether all arrived. One that does not is no reason to leave out the others."""
     whole = True
-    for item, result in results.read(plan.in_order()):
+    for item, result in results.read(results.with_reruns(plan.in_order())):
         if result and result["artifacts"]:
             label = job_label(item.place, result.get("name")) + f".{item.repeat}" * (plan.repeat > 1)
+            label += f"#rerun{item.rerun}" * bool(item.rerun)
             try:
                 fleet.job(item.job_id).download(folder / label)
             except (Undelivered, Forbidden, NotFound) as error:

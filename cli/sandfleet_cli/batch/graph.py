@@ -30,8 +30,8 @@ class Step(NamedTuple):
 
 def step_of(line: int, fields: Mapping[str, Any]) -> Step | None:
     """It reads no input, so that a wrong name is found before anything is uploaded."""
-    inputs = fields.get("inputs")
-    items = inputs if isinstance(inputs, list) else [inputs]
+    lists = [each.get("inputs") for each in (fields, fields.get("grade")) if isinstance(each, Mapping)]
+    items = [item for inputs in lists for item in (inputs if isinstance(inputs, list) else [inputs])]
     sources = (item.get("source") if isinstance(item, dict) else item for item in items)
     taken = [found[1] for source in sources if (found := _JOB_IN_SOURCE.match(str(source)))]
     given = {name: fields[name] for name in _LINKING_FIELDS if name in fields}

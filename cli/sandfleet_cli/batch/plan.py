@@ -12,8 +12,10 @@ from sandfleet.models.spec import JobSpec
 _SCHEMA = """
 PRAGMA journal_mode = OFF;
 CREATE TABLE lines (
-    ordinal INTEGER PRIMARY KEY, place INTEGER UNIQUE, number INTEGER, occurrence INTEGER, job TEXT
+    ordinal INTEGER PRIMARY KEY, place INTEGER, number INTEGER, occurrence INTEGER, job TEXT,
+    repeat INTEGER, rerun INTEGER, first TEXT
 );
+CREATE INDEX lines_by_place ON lines (place);
 CREATE TABLE contents (content TEXT PRIMARY KEY, lines INTEGER) WITHOUT ROWID;
 CREATE TABLE keys (key TEXT PRIMARY KEY, content TEXT, number INTEGER) WITHOUT ROWID;
 CREATE TABLE items (position INTEGER PRIMARY KEY, id TEXT, waiting INTEGER);
@@ -42,6 +44,8 @@ class PlannedRun(NamedTuple):
     line: int
     repeat: int  # from 1
     job_id: str  # empty until it is submitted
+    rerun: int = 0  # the tries before this one
+    first: str = ""  # the job of a rerun's first try
 
 
 class BatchPlan:
@@ -73,16 +77,22 @@ class BatchPlan:
         [equal] = run("SELECT lines FROM contents WHERE content = ?", (content,)).fetchone() or [0]
         run("REPLACE INTO contents VALUES (?, ?)", (content, equal + 1))
         row = self.lines, place, number, equal * self.repeat, job_json(spec)
-        run("INSERT INTO lines VALUES (?, ?, ?, ?, ?)", row)
+        run("INSERT INTO lines VALUES (?, ?, ?, ?, ?, 1, 0, '')", row)
         self._digest.update(content.encode())
         self.lines += 1
 
+    def add_rerun(self, item: PlannedRun, entry: BatchEntry, rerun: int) -> None:
+        """Another try of another plan's item. This plan's `repeat` is 1."""
+        row = self.lines, item.place, item.line, entry.occurrence, entry.job, item.repeat, rerun, item.job_id
+        self._database.execute("INSERT INTO lines VALUES (?, ?, ?, ?, ?, ?, ?, ?)", row)
+        self.lines += 1
+
     def entries(self, start: int = 0, *, each_line_once: bool = False) -> Iterator[BatchEntry]:
-        query = "SELECT ordinal, occurrence, job FROM lines WHERE ordinal >= ? ORDER BY ordinal"
-        for ordinal, occurrence, job in self._database.execute(query, (start // self.repeat,)):
+        query = "SELECT ordinal, occurrence, job, rerun FROM lines WHERE ordinal >= ? ORDER BY ordinal"
+        for ordinal, occurrence, job, rerun in self._database.execute(query, (start // self.repeat,)):
             first = ordinal * self.repeat
             for n in range(max(start - first, 0), 1 if each_line_once else self.repeat):
-                yield BatchEntry(first + n, job, occurrence + n)
+                yield BatchEntry(first + n, job, occurrence + n, rerun)
 
     def line_of(self, position: int) -> int:
         query = "SELECT number FROM lines WHERE ordinal = ?"
@@ -105,16 +115,24 @@ class BatchPlan:
     def waiting(self, after: int, most: int) -> list[PlannedRun]:
         return list(self._items("WHERE waiting AND position > ? ORDER BY position LIMIT ?", (after, most)))
 
+    def as_submitted(self) -> Iterator[PlannedRun]:
+        return self._items("ORDER BY position", ())
+
     def in_order(self) -> Iterator[PlannedRun]:
         """Every item, in the order of the file."""
         run = self._database.execute
-        for ordinal, place, number in run("SELECT ordinal, place, number FROM lines ORDER BY place"):
-            first, last = ordinal * self.repeat, (ordinal + 1) * self.repeat - 1
-            ids = dict(run("SELECT position, id FROM items WHERE position BETWEEN ? AND ?", (first, last)))
+        query = "SELECT ordinal, place, number, repeat, rerun, first FROM lines ORDER BY place"
+        for ordinal, place, number, repeat, *tries in run(query):
+            start, last = ordinal * self.repeat, (ordinal + 1) * self.repeat - 1
+            ids = dict(run("SELECT position, id FROM items WHERE position BETWEEN ? AND ?", (start, last)))
             for n in range(self.repeat):
-                yield PlannedRun(first + n, place, number, n + 1, ids.get(first + n, ""))
+                yield PlannedRun(start + n, place, number, repeat + n, ids.get(start + n, ""), *tries)
 
     def _items(self, clause: str, values: Sequence[object]) -> Iterator[PlannedRun]:
-        query = "SELECT position, place, number, id FROM items CROSS JOIN lines ON ordinal = position / ? "
-        for position, place, number, job_id in self._database.execute(query + clause, (self.repeat, *values)):
-            yield PlannedRun(position, place, number, position % self.repeat + 1, job_id)
+        query = (
+            "SELECT position, place, number, repeat + position % ?, id, rerun, first "
+            "FROM items CROSS JOIN lines ON ordinal = position / ? "
+        )
+        return map(
+            PlannedRun._make, self._database.execute(query + clause, (self.repeat, self.repeat, *values))
+        )

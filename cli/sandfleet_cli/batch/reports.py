@@ -1,22 +1,23 @@
 """What is made of a batch's results on request: a JUnit report, and a summary."""
 
 import itertools
-import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import Element, SubElement, tostring
 from xml.sax.saxutils import quoteattr
 
-from sandfleet import Undelivered
+from sandfleet import Scores, Undelivered
 from sandfleet.models.results import FINAL_STATES
+from sandfleet.models.scores import PLAIN, PassRates
 
 from .graph import JobGraph
 from .plan import BatchPlan, PlannedRun
-from .results import ResultsFile, replacing, undelivered
+from .results import ResultsFile, Tally, replacing, undelivered
 from .runner import BatchRunner
+from .scores import read_scores
 
 # XML 1.0 has no way to write these.
 _ILLEGAL = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
@@ -39,6 +40,7 @@ def _case(
     labels = " ".join(f"{name}={value}" for name, value in (result or {}).get("labels", {}).items())
     name = f"{labels} (line {item.line})" if labels else f"line {item.line}"
     name = title or name + f" #{item.repeat}" * repeated
+    name += f" (rerun {item.rerun})" * bool(item.rerun)
     case = Element("testcase", classname=suite, name=_text(name))
     if result is None:
         SubElement(case, "skipped", message="the batch ended before this job did")
@@ -54,29 +56,30 @@ def _case(
     return case
 
 
-def write_junit(
-    path: Path, suite: str, plan: BatchPlan, graph: JobGraph, results: ResultsFile, counts: Mapping[str, int]
-) -> None:
-    """The counts come first in the file, so they are given, and the cases can stream."""
-    suite = _text(suite)
-    tagged = Counter(skipped=plan.total - sum(counts.get(state, 0) for state in FINAL_STATES))
+def write_junit(path: Path, suite: str, plan: BatchPlan, graph: JobGraph, results: ResultsFile) -> None:
+    """The counts come first in the file, so they take a pass of their own, and the cases can stream."""
+    suite, tally = _text(suite), results.tally(results.with_reruns(plan.in_order()))
+    total = sum(1 for _ in results.with_reruns(plan.in_order()))
+    counts = {**tally.counts, "undelivered": tally.undelivered}
+    tagged = Counter(skipped=total - tally.counts.total())
     for state, tag in _TAGS.items():
         tagged[tag] += counts.get(state, 0)
-    head = f'tests="{plan.total}" failures="{tagged["failure"]}" errors="{tagged["error"]}"'
+    head = f'tests="{total}" failures="{tagged["failure"]}" errors="{tagged["error"]}"'
     with replacing(path) as file:
         file.write(f'<?xml version="1.0" encoding="UTF-8"?>\n<testsuites {head}>\n'.encode())
         file.write(f'<testsuite name={quoteattr(suite)} {head} skipped="{tagged["skipped"]}">\n'.encode())
-        for item, result in results.read(plan.in_order()):
+        for item, result in results.read(results.with_reruns(plan.in_order())):
             step = graph.steps.get(item.place)
             case = _case(suite, item, step.name if step else None, result, plan.repeat > 1)
             file.write(tostring(case, "unicode").encode() + b"\n")
         file.write(b"</testsuite>\n</testsuites>\n")
 
 
-def summary(plan: BatchPlan, results: ResultsFile, runner: BatchRunner, seconds: float) -> dict[str, Any]:
-    # A job that errored or was cancelled says nothing about its line.
-    graded = runner.complete and not (runner.counts["errored"] or runner.counts["cancelled"])
-    passed = (results.outcome_of(item.job_id) == "succeeded" for item in plan.in_order())
+def summary(
+    plan: BatchPlan, results: ResultsFile, runner: BatchRunner, group_by: Sequence[str], seconds: float
+) -> dict[str, Any]:
+    """All is of each item's first try, except `reruns`."""
+    tally, scores = runner.tally, read_scores(results, plan.in_order(), plan.repeat, group_by)
     return {
         "batch": runner.batch.id,
         "name": runner.batch.name,
@@ -85,24 +88,39 @@ def summary(plan: BatchPlan, results: ResultsFile, runner: BatchRunner, seconds:
         "lines": plan.lines,
         "repeat": plan.repeat,
         "total": plan.total,
-        "counts": {state: runner.counts[state] for state in sorted(FINAL_STATES)},
-        "undelivered": runner.undelivered,
-        "skipped": runner.skipped,
+        **_counts(tally),
         "reused": runner.reused,
-        "pass_at": pass_rates(passed, plan.repeat) if graded else None,
+        "pass_at": _pass_at(plan, results, tally, scores) if runner.complete else None,
+        "scores": scores and scores.model_dump(),
+        "reruns": _reruns(plan, results, group_by),
         "seconds": round(seconds, 3),
     }
 
 
-def pass_rates(passed: Iterable[bool], repeat: int) -> dict[str, float]:
-    """By k, the chance that at least one of k runs of a line succeeds, as a mean over the lines.
+def _counts(tally: Tally) -> dict[str, Any]:
+    counts = {state: tally.counts[state] for state in sorted(FINAL_STATES)}
+    return {"counts": counts, "undelivered": tally.undelivered, "skipped": tally.skipped}
 
-    This is the unbiased estimator of Chen et al. 2021, "Evaluating Large Language Models Trained on Code".
-    """
-    runs, lines = iter(passed), 0
-    sums = {k: 0.0 for k in sorted({1, 10, 100, repeat}) if k <= repeat}
-    while line := list(itertools.islice(runs, repeat)):
-        lines += 1
-        for k in sums:
-            sums[k] += 1 - math.comb(repeat - sum(line), k) / math.comb(repeat, k)
-    return {str(k): round(total / lines, 6) for k, total in sums.items()}
+
+def _pass_at(
+    plan: BatchPlan, results: ResultsFile, tally: Tally, scores: Scores | None
+) -> dict[str, float] | None:
+    """A job that errored, was cancelled or has a null score says nothing about its line."""
+    if scores:
+        stats = scores.overall.get(PLAIN)
+        return stats.pass_at if stats and not stats.nulls else None
+    if tally.counts["errored"] or tally.counts["cancelled"]:
+        return None
+    rates = PassRates(plan.repeat)
+    for _, runs in itertools.groupby(plan.in_order(), lambda item: item.place):
+        rates.add(plan.repeat, sum(results.outcome_of(item.job_id) == "succeeded" for item in runs))
+    return rates.rates()
+
+
+def _reruns(plan: BatchPlan, results: ResultsFile, group_by: Sequence[str]) -> dict[str, Any] | None:
+    """The batch as it stands after each item's latest try."""
+    if not (jobs := sum(bool(item.rerun) for item in results.with_reruns(plan.in_order()))):
+        return None
+    scores = read_scores(results, results.latest(plan.in_order()), plan.repeat, group_by)
+    tally = results.tally(results.latest(plan.in_order()))
+    return {"jobs": jobs, **_counts(tally), "scores": scores and scores.model_dump()}

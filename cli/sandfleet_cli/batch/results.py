@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import sqlite3
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -16,9 +17,11 @@ from .plan import PlannedRun, scratch_database
 _SCHEMA = """
 PRAGMA journal_mode = OFF;
 CREATE TABLE results (id TEXT PRIMARY KEY, outcome TEXT, start INTEGER, length INTEGER) WITHOUT ROWID;
+CREATE TABLE reruns (first TEXT, rerun INTEGER, id TEXT, PRIMARY KEY (first, rerun)) WITHOUT ROWID;
 """
 _OPENING = b'{"line": '
 _MARKER_FORMAT = 1
+_STATE_OF = {"undelivered": "succeeded", "skipped": "cancelled"}
 
 
 class EarlierBatch(NamedTuple):
@@ -26,6 +29,25 @@ class EarlierBatch(NamedTuple):
 
     batch: str
     digest: str | None = None
+
+
+class Tally:
+    """How some items have ended."""
+
+    def __init__(self) -> None:
+        self.counts: Counter[str] = Counter()  # by state
+        self.undelivered = 0  # the ones that succeeded, but lack output, an artifact, their VM or a score
+        self.skipped = 0  # the ones that were cancelled only because of their `when`
+
+    def add(self, outcome: str, items: int = 1) -> None:
+        self.counts[_STATE_OF.get(outcome, outcome)] += items
+        self.undelivered += items * (outcome == "undelivered")
+        self.skipped += items * (outcome == "skipped")
+
+    @property
+    def outcomes(self) -> dict[str, int]:
+        """Like `counts`, with the skipped jobs apart from the cancelled ones."""
+        return {**self.counts, "cancelled": self.counts["cancelled"] - self.skipped, "skipped": self.skipped}
 
 
 @contextmanager
@@ -62,6 +84,8 @@ def _index_result(index: sqlite3.Connection, fields: Mapping[str, Any], start: i
         "undelivered" if undelivered(fields) else "skipped" if fields.get("skipped") else fields["state"]
     )
     index.execute("REPLACE INTO results VALUES (?, ?, ?, ?)", (fields["id"], outcome, start, length))
+    if first := fields.get("rerun_of"):
+        index.execute("REPLACE INTO reruns VALUES (?, ?, ?)", (first, fields["rerun"], fields["id"]))
 
 
 class ResultsFile:
@@ -144,8 +168,27 @@ class ResultsFile:
         return str(found[0]) if found else None
 
     def append(self, item: PlannedRun, status: JobStatus) -> None:
-        line = _line(item, fields := {**status.model_dump(mode="json"), "batch": self._batch})
+        fields = {**status.model_dump(mode="json"), "batch": self._batch}
+        line = _line(item, fields := fields | ({"rerun_of": item.first} if item.rerun else {}))
         self._record(fields, self._write(line), len(line))
+
+    def tries(self, item: PlannedRun) -> list[PlannedRun]:
+        """A first try, and those of its reruns that have a result."""
+        query = "SELECT rerun, id FROM reruns WHERE first = ? ORDER BY rerun"
+        found = self._index.execute(query, (item.job_id,))
+        return [item, *(item._replace(job_id=id, rerun=rerun, first=item.job_id) for rerun, id in found)]
+
+    def with_reruns(self, items: Iterable[PlannedRun]) -> Iterator[PlannedRun]:
+        return (each for item in items for each in self.tries(item))
+
+    def latest(self, items: Iterable[PlannedRun]) -> Iterator[PlannedRun]:
+        return (self.tries(item)[-1] for item in items)
+
+    def tally(self, items: Iterable[PlannedRun]) -> Tally:
+        tally = Tally()
+        for outcome in filter(None, (self.outcome_of(item.job_id) for item in items)):
+            tally.add(outcome)
+        return tally
 
     def read(self, items: Iterable[PlannedRun]) -> Iterator[tuple[PlannedRun, dict[str, Any] | None]]:
         """Each item with its result, if it has one."""
@@ -159,7 +202,7 @@ class ResultsFile:
         """Results of lines that have changed or gone are left out. `read` goes on to work."""
         index = scratch_database(_SCHEMA)
         with replacing(self._path) as file:
-            for item, fields in self.read(items):
+            for item, fields in self.read(self.with_reruns(items)):
                 if fields:
                     _index_result(index, fields, file.tell(), file.write(_line(item, fields)))
             self._file.close()  # Windows replaces no file that is open

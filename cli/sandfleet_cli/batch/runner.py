@@ -2,7 +2,6 @@
 
 import secrets
 import time
-from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
@@ -12,13 +11,12 @@ from sandfleet.models.batches import BatchSpec, Refusal, error_of, in_requests
 from ..console.output import notice
 from ..options.job_file import STDIN
 from .plan import BatchPlan, PlannedRun
-from .results import EarlierBatch, ResultsFile
+from .results import EarlierBatch, ResultsFile, Tally
 from .steps import StepTracker
 
 _PAGE = 256  # jobs asked about at once
 _REFRESH_EVERY = 1.0
 _CANCEL_WAIT = 10.0
-_STATE_OF = {"undelivered": "succeeded", "skipped": "cancelled"}
 
 
 def earlier_batch(
@@ -58,10 +56,8 @@ class BatchRunner:
         self._fleet, self._path, self._plan, self._results = fleet, path, plan, results
         self._steps = steps
         self.batch = fleet.open_batch(**spec.model_dump())
-        self.counts: Counter[str] = Counter()  # of the items that have a result, by state
+        self.tally = Tally()  # of the items that have a result
         self.reused = 0  # of those, the ones that the file held already
-        self.undelivered = 0  # the ones that succeeded, but lack output, an artifact or their VM
-        self.skipped = 0  # the ones that were cancelled only because of their `when`
         self._refreshed_at = time.monotonic()
         self._submitted = 0
         self._pause_until = 0.0
@@ -74,12 +70,7 @@ class BatchRunner:
 
     @property
     def complete(self) -> bool:
-        return self.counts.total() == self._plan.total
-
-    @property
-    def outcomes(self) -> dict[str, int]:
-        """Like `counts`, with the skipped jobs apart from the cancelled ones."""
-        return {**self.counts, "cancelled": self.counts["cancelled"] - self.skipped, "skipped": self.skipped}
+        return self.tally.counts.total() == self._plan.total
 
     def run(self, show: Callable[[], None]) -> None:
         """Return when every item has a result, or when the batch has been stopped."""
@@ -101,7 +92,7 @@ class BatchRunner:
 
     def failed_outsiders(self) -> list[str]:
         """The parents of skipped jobs that are not in the file, and are not known to have succeeded."""
-        if not self.skipped:
+        if not self.tally.skipped:
             return []
         results = (result for _, result in self._results.read(self._plan.in_order()) if result)
         parents = {parent for result in results if result.get("skipped") for parent in result["needs"]}
@@ -115,7 +106,7 @@ class BatchRunner:
 
     def _check_space(self) -> None:
         """No wait frees space. What is queued stays so, and the same command continues the batch."""
-        if self._out_of_space and self.counts.total() == self._submitted:
+        if self._out_of_space and self.tally.counts.total() == self._submitted:
             raise self._out_of_space
         if self.batch.blocked and not self.complete:
             self._take_ended()
@@ -134,7 +125,7 @@ class BatchRunner:
             item = self._plan.submitted(self._submitted, job_id, waiting=outcome is None)
             self._submitted += 1
             if outcome:
-                self._count(outcome, 1)
+                self.tally.add(outcome)
                 self.reused += 1
                 self._tell_ended([item], reused=True)
             elif self._steps.follows(item.place):
@@ -142,13 +133,6 @@ class BatchRunner:
         if receipt.refusal:
             self._handle_refusal(receipt.refusal)
         return True
-
-    def _count(self, outcome: str, items: int) -> None:
-        self.counts[_STATE_OF.get(outcome, outcome)] += items
-        if outcome == "undelivered":
-            self.undelivered += items
-        elif outcome == "skipped":
-            self.skipped += items
 
     def _tell_ended(self, items: list[PlannedRun], *, reused: bool) -> None:
         for item, result in self._results.read(item for item in items if self._steps.follows(item.place)):
@@ -192,7 +176,7 @@ class BatchRunner:
             if not (same := self._plan.ended(status.id)):
                 continue  # a line on another page has the same idempotency key, and was answered first
             self._results.append(same[0], status)
-            self._count(self._results.outcome_of(status.id) or status.state, len(same))
+            self.tally.add(self._results.outcome_of(status.id) or status.state, len(same))
             self._tell_ended(same, reused=False)
             written += 1
         return written

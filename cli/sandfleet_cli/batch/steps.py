@@ -13,6 +13,7 @@ from rich.text import Text
 
 from sandfleet import JobStatus, NotFound
 
+from ..console.follow import score_text
 from ..console.output import notice
 from .graph import JobGraph
 
@@ -42,6 +43,8 @@ def _ending(result: dict[str, Any]) -> str:
     words = "skipped" if result.get("skipped") else result["state"].replace("_", " ")
     if ran := result["timings"].get("run"):
         words += f" in {ran / 1000:,.1f} s"
+    if result.get("score") is not None:
+        words += f", score {score_text(result['score'])}"
     why = result["reason"] or (result["exit_code"] and f"exit code {result['exit_code']}")
     if result["state"] == "succeeded":
         why = "; ".join(result.get("undelivered", ()))

@@ -5,11 +5,11 @@ import os
 import time
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
-from sandfleet import BatchStatus, Client, InvalidRequest, SandfleetError
+from sandfleet import BatchStatus, Client, InvalidRequest, SandfleetError, Scores
 from sandfleet.models.batches import MAX_REPEAT, BatchSpec
 
 from ..batch import reports
@@ -17,8 +17,10 @@ from ..batch.checks import check_defaults, check_plan, read_plan
 from ..batch.downloads import download_artifacts
 from ..batch.plan import BatchPlan
 from ..batch.progress import ProgressDisplay, can_redraw, in_words
-from ..batch.results import EarlierBatch, ResultsFile, replacing
+from ..batch.reruns import plan_reruns
+from ..batch.results import EarlierBatch, ResultsFile, Tally, replacing
 from ..batch.runner import BatchRunner, earlier_batch, name_for
+from ..batch.scores import score_lines
 from ..batch.steps import StepTracker
 from ..connect import client_for_new_work
 from ..console.interrupts import stop_on_signals
@@ -51,6 +53,12 @@ def batch(
     download_to: Annotated[
         Path | None, option("DIR", "Download each job's artifacts into DIR/NAME.", "--artifacts")
     ] = None,
+    group_by: Annotated[
+        list[str] | None, option("LABEL", "Also give the scores for each value of it.")
+    ] = None,
+    rerun: Annotated[
+        Literal["failed"] | None, option("failed", "Try the failed items once more, and keep both results.")
+    ] = None,
     json: Json = False,
 ) -> int:
     """Run a file of jobs. After Ctrl-C or a crash, the same command continues.
@@ -59,7 +67,8 @@ def batch(
     `needs`, `from` and `job://`. --group G puts each job in the group G/NAME.
 
     Exits 0 if all jobs succeeded or were skipped as nothing failed, 1 if one did not succeed, 130 on Ctrl-C,
-    and 125 for a bad line, a failure of the fleet, or a success whose output or artifacts were not delivered.
+    and 125 for a bad line, a failure of the fleet, or a success whose output, artifacts or score were not
+    delivered. After --rerun, each item's latest try decides.
     """
     began = time.monotonic()
     _check_paths(jobs, out=out, junit=junit, summary=summary)
@@ -75,39 +84,55 @@ def batch(
         outputs = [path for path in (out, results.marker, results.lock, junit, summary, download_to) if path]
         graph = read_plan(fleet, jobs, plan, defaults, outputs)
         check_plan(fleet, jobs, plan)
-        steps = StepTracker(graph, lambda job_id: fleet.job(job_id).status(), redrawn=can_redraw())
-        runner = _start(fleet, jobs, plan, results, earlier, spec, steps)
-        interrupted = _follow(runner, plan, steps)
-        if runner.all_submitted:
+        spec = _continued(fleet, jobs, plan, results, earlier, spec)
+
+        def follow(plan: BatchPlan, verb: str | None = None) -> tuple[BatchRunner, bool]:
+            steps = StepTracker(graph, lambda job_id: fleet.job(job_id).status(), redrawn=can_redraw())
+            runner = BatchRunner(fleet, jobs, plan, results, spec, steps)
+            results.begin(runner.batch.id, digest)
+            verb = verb or ("continuing" if runner.batch.total else "starting")
+            notice(f"{verb} batch {runner.batch.id}: {_jobs(plan.total)}")
+            return runner, _follow(runner, plan, steps)
+
+        digest = plan.digest
+        first, interrupted = follow(plan)
+        last = first
+        if rerun and first.complete and not (interrupted or first.batch.reason):
+            plan_reruns(reruns := stack.enter_context(closing(BatchPlan(1))), plan, graph, results)
+            if reruns.total:
+                last, interrupted = follow(reruns, "trying again in")
+        if first.all_submitted:
             results.put_in_order(plan.in_order())
-        if runner.complete:
+        if last.complete:
             results.complete()
         if junit:
-            counts = {**runner.counts, "undelivered": runner.undelivered}
-            reports.write_junit(junit, jobs.name, plan, graph, results, counts)
-        report = reports.summary(plan, results, runner, time.monotonic() - began)
+            reports.write_junit(junit, jobs.name, plan, graph, results)
+        report = reports.summary(plan, results, first, group_by or [], time.monotonic() - began)
         if summary:
             with replacing(summary) as file:
                 file.write(json_text.dumps(report, indent=2).encode() + b"\n")
         if json:
             print_json(report)
-        _report_end(runner, report)
+        latest = results.tally(results.latest(plan.in_order()))
+        _report_end(first, report, latest)
         if interrupted:
             return CANCELLED
         downloaded = not download_to or download_artifacts(fleet, plan, results, download_to)
-        return _exit_code(runner, plan.total, downloaded)
+        if last.batch.state == "stopped":
+            return FLEET_FAILED
+        return _exit_code(first, latest, plan.total, downloaded)
 
 
-def _exit_code(runner: BatchRunner, total: int, downloaded: bool) -> int:
+def _exit_code(runner: BatchRunner, latest: Tally, total: int, downloaded: bool) -> int:
     """A skipped job is no failure in itself. If a failure is why it was skipped, that one counts."""
-    if runner.counts["errored"] or runner.batch.state == "stopped":
+    if latest.counts["errored"]:
         return FLEET_FAILED
-    if runner.counts["succeeded"] + runner.skipped < total:
+    if latest.counts["succeeded"] + latest.skipped < total:
         return 1
     if outsiders := runner.failed_outsiders():
         notice(f"a skipped job needs {outsiders[0]}, which is not in this file and did not succeed")
         return 1
-    return 0 if downloaded and not runner.undelivered else FLEET_FAILED
+    return 0 if downloaded and not latest.undelivered else FLEET_FAILED
 
 
 def _make_folder(folder: Path) -> None:
@@ -137,27 +162,22 @@ def _jobs(count: int) -> str:
     return "1 job" if count == 1 else f"{count:,} jobs"
 
 
-def _start(
+def _continued(
     fleet: Client,
     jobs: Path,
     plan: BatchPlan,
     results: ResultsFile,
     earlier: EarlierBatch | None,
     spec: BatchSpec,
-    steps: StepTracker,
-) -> BatchRunner:
+) -> BatchSpec:
+    """With the name of the batch to go on with, or a new one."""
     name = spec.name
     if earlier and (found := earlier_batch(fleet, results, earlier, name)):
         name = found.name
         if found.unfinished and earlier.digest not in (None, plan.digest):
             notice(f"the jobs have changed, so the {found.unfinished:,} unfinished ones are queued afresh")
             fleet.cancel_batch(found.id)
-    spec = spec.model_copy(update={"name": name or name_for(jobs)})
-    runner = BatchRunner(fleet, jobs, plan, results, spec, steps)
-    results.begin(runner.batch.id, plan.digest)
-    verb = "continuing" if runner.batch.total else "starting"
-    notice(f"{verb} batch {runner.batch.id}: {_jobs(plan.total)}")
-    return runner
+    return spec.model_copy(update={"name": name or name_for(jobs)})
 
 
 def _follow(runner: BatchRunner, plan: BatchPlan, steps: StepTracker) -> bool:
@@ -165,7 +185,7 @@ def _follow(runner: BatchRunner, plan: BatchPlan, steps: StepTracker) -> bool:
     try:
         with ProgressDisplay(plan.total, steps) as display:
             runner.run(
-                lambda: display.show(runner.outcomes, runner.reused, dict(runner.batch.counts.items()))
+                lambda: display.show(runner.tally.outcomes, runner.reused, dict(runner.batch.counts.items()))
             )
     except KeyboardInterrupt:
         with suppress(KeyboardInterrupt):
@@ -181,21 +201,32 @@ def _follow(runner: BatchRunner, plan: BatchPlan, steps: StepTracker) -> bool:
     return False
 
 
-def _report_end(runner: BatchRunner, report: dict[str, Any]) -> None:
+def _report_end(runner: BatchRunner, report: dict[str, Any], latest: Tally) -> None:
     reused = f"; {runner.reused:,} from earlier runs" if runner.reused else ""
-    done, total = runner.counts.total(), report["total"]
-    notice(f"{in_words(runner.outcomes) or 'no results'} of {total:,} in {report['seconds']:.0f} s{reused}")
-    if runner.undelivered:
+    tally, total, reruns = runner.tally, report["total"], report["reruns"]
+    done, which = tally.counts.total(), " at the first try" * bool(reruns)
+    ended = in_words(tally.outcomes) or "no results"
+    notice(f"{ended} of {total:,}{which} in {report['seconds']:.0f} s{reused}")
+    if tally.undelivered:
         notice(
-            f"{_jobs(runner.undelivered)} succeeded but did not deliver all; see `undelivered` in the results"
+            f"{_jobs(tally.undelivered)} succeeded but did not deliver all; see `undelivered` in the results"
         )
-    if report["repeat"] > 1 and report["pass_at"]:
-        notice(", ".join(f"pass@{k} {rate:.1%}" for k, rate in report["pass_at"].items()))
+    if report["repeat"] > 1 and report["pass_at"] and not report["scores"]:
+        notice(", ".join(f"pass@{k} {rate:.1%}" for k, rate in report["pass_at"].items()) + which)
+    _report_scores(report["scores"], which)
+    if reruns:
+        notice(f"{in_words(latest.outcomes)} of {total:,} after rerunning {_jobs(reruns['jobs'])}")
+        _report_scores(reruns["scores"], " after reruns")
     if left := total - done:
         why = f"the batch ended early, as {runner.batch.reason}; " if runner.batch.reason else ""
-        notice(f"{why}the same command runs the remaining {_jobs(left + runner.counts['errored'])}")
-    elif errored := runner.counts["errored"]:
+        notice(f"{why}the same command runs the remaining {_jobs(left + tally.counts['errored'])}")
+    elif errored := tally.counts["errored"]:
         notice(f"{_jobs(errored)} errored, which the same command runs again; see `reason` in the results")
+
+
+def _report_scores(scores: dict[str, Any] | None, which: str) -> None:
+    for line in score_lines(Scores.model_validate(scores), which) if scores else ():
+        notice(line)
 
 
 @commands.command(epilog="Example: sandfleet batches --limit 5")

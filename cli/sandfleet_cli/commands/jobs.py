@@ -10,7 +10,7 @@ from sandfleet import Client, InvalidRequest, JobStatus, Undelivered, WaitTimeou
 from sandfleet.models.results import missing_artifacts
 from sandfleet.models.units import format_size
 
-from ..console.follow import denials, exit_code_of_all, print_logs, report_end, report_skipped
+from ..console.follow import denials, exit_code_of_all, print_logs, report_end, report_skipped, score_text
 from ..console.output import (
     FLEET_FAILED,
     TIMED_OUT,
@@ -71,6 +71,8 @@ def show(job_id: Id, json: Json = False) -> None:
         "waiting": job.waiting,
         "exit code": job.exit_code,
         "reason": None if job.waiting else job.reason,
+        "score": None if job.score is None else score_text(job.score),
+        "grader": job.grade and f"{job.grade.id} {job.grade.state}",
         "command": _command(job),
         "template": job.built or job.template,
         "size": f"{job.cpus} CPU, {format_size(job.memory)} memory, {format_size(job.disk)} disk",

@@ -47,9 +47,9 @@ def run(
     """Run a job like a local command.
 
     Shows its output live, and exits with its exit code. Exits 124 on a timeout, 130 if it is cancelled,
-    and 125 if the job is invalid, the fleet failed, or the command succeeded but its output, an artifact or
-    its frozen VM was not delivered. A job that is skipped although all before it went well, as with
-    --when failure, exits 0. Ctrl-C and SIGTERM cancel the job.
+    and 125 if the job is invalid, the fleet failed, or the command succeeded but its output, an artifact,
+    its frozen VM or its score was not delivered. A job that is skipped although all before it went well, as
+    with --when failure, exits 0. Ctrl-C and SIGTERM cancel the job.
     """
     grace, fleet = _grace(tether), client_for_new_work()
 
@@ -71,11 +71,20 @@ def run(
     printer = OutputPrinter("none" if json else "both")
     if isinstance(status := follow(fleet, submit, printer, accepted), int):
         return status
+    if status.grade and status.grade.attempts and not json:
+        _show_grader(fleet.job(status.grade.id))
     _report_end(status, out)
     downloaded = not (out and status.artifacts) or _download(fleet.job(status.id), status, out, outside_links)
     mixed = status.state == "succeeded" and printer.mixed_attempts(status.id)
     report(status, None, json)
     return exit_code_of_all(fleet, [status]) or (FLEET_FAILED if mixed or not downloaded else 0)
+
+
+def _show_grader(grader: Job) -> None:
+    """Standard output stays the command's alone."""
+    printer = OutputPrinter("stderr")
+    for chunk in grader.logs(notices=True):
+        printer.show(chunk)
 
 
 def _grace(tether: str | None) -> float | None:

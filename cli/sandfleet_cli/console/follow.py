@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Literal
 
-from sandfleet import Client, Job, JobStatus, LogChunk, NotFound, SandfleetError, WaitTimeout
-from sandfleet.models.results import PAST_THE_LOG_LIMIT
+from sandfleet import Client, GradeStatus, Job, JobStatus, LogChunk, NotFound, SandfleetError, WaitTimeout
+from sandfleet.models.results import PAST_THE_LOG_LIMIT, Score
 
 from .attempt_output import MIXED, AttemptOutput
 from .interrupts import stop_on_signals
@@ -122,9 +122,21 @@ def report_end(status: JobStatus) -> None:
             notice(line)
     for line in denials(status)[:_DENIALS_SHOWN]:
         notice(f"the network denied {line}")
+    for line in denials(status.grade)[:_DENIALS_SHOWN] if status.grade else ():
+        notice(f"the grader's network denied {line}")
+    if status.score is not None:
+        notice(f"score: {score_text(status.score)}")
 
 
-def denials(status: JobStatus) -> list[str]:
+def score_text(score: Score) -> str:
+    return (
+        ", ".join(f"{name} {value:g}" for name, value in score.items())
+        if isinstance(score, dict)
+        else f"{score:g}"
+    )
+
+
+def denials(status: JobStatus | GradeStatus) -> list[str]:
     if not status.network:
         return []
     lines = [f"{d.host}{f':{d.port}' if d.port else ''}: {d.reason}" for d in status.network.denied]

@@ -74,6 +74,21 @@ def _job(
     git_history: GitHistory = None,
     files: Annotated[list[str] | None, option("PATH=TEXT", "A file to create.", "--write")] = None,
     artifacts: Annotated[list[str] | None, option("GLOB", "Files or a folder to keep.", "--artifact")] = None,
+    grade: Annotated[str | None, option("SCRIPT", "Run this afterwards, to give the job a score.")] = None,
+    grade_inputs: Annotated[
+        list[str] | None, option("SRC[:PATH]", "An input that only the grader gets.", "--grade-input")
+    ] = None,
+    grade_sees: Annotated[
+        str | None, option("WHAT", "Of the job: artifacts (default), files or machine.")
+    ] = None,
+    grade_timeout: Annotated[str | None, option("TIME", "The grader's running time. Default: 10m.")] = None,
+    grade_allow: Annotated[list[str] | None, option("HOST[:PORT]", "The grader may reach it.")] = None,
+    grade_packages: Annotated[
+        list[str] | None, option("pypi,npm,apt", "Registries that the grader may install from.")
+    ] = None,
+    grade_secrets: Annotated[
+        list[str] | None, option("NAME", "A stored secret that only the grader gets.", "--grade-secret")
+    ] = None,
     volumes: Annotated[
         list[str] | None,
         option("NAME:PATH[:MODE]", "A folder that lasts: exclusive (default) or read_only.", "--volume"),
@@ -152,6 +167,7 @@ def _job(
         fields = load_job(file)
     del flags["shell"], flags["file"], flags["interactive"], flags["read_only"], flags["checkouts"]
     flags["network"] = network(flags)
+    flags["grade"] = _grade(flags)
     flags["from"] = flags.pop("from_")
     flags |= {
         "command": command or shell,
@@ -175,9 +191,21 @@ def _job(
     return with_history(over_defaults(fields, flags), git_history)
 
 
-def _added(old: object, new: object) -> object:
+def _grade(flags: dict[str, Any]) -> dict[str, Any] | None:
+    """Take the flags that make up this field out of `flags`."""
+    own = {name.removeprefix("grade_"): flags.pop(name) for name in list(flags) if name.startswith("grade_")}
+    own["network"] = network(own)
+    own |= {"command": flags["grade"], "inputs": list(map(_input, own["inputs"] or ())) or None}
+    return {name: value for name, value in own.items() if value is not None} or None
+
+
+def _added(name: str, old: object, new: object) -> object:
+    if name == "command":
+        return new
+    if name == "grade" and old and (isinstance(old, dict | list) or isinstance(new, dict | list)):
+        old, new = (each if isinstance(each, dict) else {"command": each} for each in (old, new))
     if isinstance(old, dict) and isinstance(new, dict):
-        return old | {name: _added(old.get(name), value) for name, value in new.items()}
+        return old | {name: _added(name, old.get(name), value) for name, value in new.items()}
     if old and (isinstance(old, list) or isinstance(new, list)):
         return [each for side in (old, new) for each in (side if isinstance(side, list) else [side])]
     return new
@@ -225,10 +253,7 @@ def _input(text: str) -> dict[str, str]:
 def over_defaults(defaults: dict[str, Any], fields: dict[str, Any]) -> dict[str, Any]:
     """A job's own values win, and its lists and mappings add to the defaults."""
     given = {name: value for name, value in fields.items() if value is not None}
-    return defaults | {
-        name: value if name == "command" else _added(defaults.get(name), value)
-        for name, value in given.items()
-    }
+    return defaults | {name: _added(name, defaults.get(name), value) for name, value in given.items()}
 
 
 @functools.wraps(_job)

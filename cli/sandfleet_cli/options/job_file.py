@@ -72,6 +72,8 @@ def _located(fields: dict[str, Any], path: Path) -> dict[str, Any]:
         fields["inputs"] = [
             _beside(path, item) for item in (inputs if isinstance(inputs, list) else [inputs])
         ]
+    if isinstance(grade := fields.get("grade"), dict):
+        _located(grade, path)
     return fields
 
 

@@ -57,6 +57,9 @@ class Item(RequestModel):
         description="Tells equal jobs apart. An item with the content, template version and occurrence of an "
         "earlier one gets its job. Without one, it is always a new job, so a retry can double it",
     )
+    rerun: Annotated[Count, Field(ge=0, le=10**6)] = Field(
+        0, description="Above 0, it is a further try of that item, and both results are kept"
+    )
 
 
 class Items(RequestModel):
@@ -86,6 +89,7 @@ class BatchEntry(NamedTuple):
     position: int
     job: str  # JSON, as from `job_json`
     occurrence: int  # tells equal jobs apart, so that sending one again does not double it
+    rerun: int = 0
 
 
 def job_json(spec: JobSpec) -> str:

@@ -35,6 +35,7 @@ class Artifact(ResponseModel):
     sha256: str | None = None
     uri: str | None = Field(None, description="Where the object store holds a file")
     target: str | None = Field(None, description="What a link points to")
+    outside: bool | None = Field(None, description="True if it is known to lie outside the job's `cwd`")
 
 
 class SkippedArtifact(ResponseModel):
@@ -94,6 +95,37 @@ class NetworkReport(ResponseModel):
         return [decision for decision in self.decisions if not decision.allowed]
 
 
+Score = float | dict[str, float]
+
+
+class _Grade(ResponseModel):
+    id: str = Field(description="Of the grader, which has logs and a status as a job does")
+    state: State
+    exit_code: int | None = None
+    reason: str | None = Field(None, description="Why it ended so, or why it gave no score")
+    attempts: int = 0
+    stdout_size: int | None = 0
+    stderr_size: int | None = 0
+    truncated: bool = False
+    network: NetworkReport | None = None
+    timings: dict[str, float] = {}
+    usage: dict[str, int | float] = {}
+
+
+class GradeStatus(_Grade):
+    """A job's grader. `stdout` and `stderr` are the last of its output as text."""
+
+    stdout: str = ""
+    stderr: str = ""
+
+
+class GradeResult(_Grade):
+    """A job's grader, with its whole output."""
+
+    stdout: bytes = b""
+    stderr: bytes = b""
+
+
 class _Job(ResponseModel):
     id: str
     state: State
@@ -112,6 +144,9 @@ class _Job(ResponseModel):
     waiting: str | None = Field(None, description="Why a queued job has not started")
     exit_code: int | None = Field(None, description="128+N after signal N; null if the command never exited")
     reason: str | None = None
+    score: Score | None = Field(None, description="From its grader. Null if that did not run to an exit")
+    grade: _Grade | None = None
+    rerun: int = Field(0, description="How often its item of the batch had been tried before")
     skipped: bool = Field(
         False, description="It is `cancelled` only because its parents did not meet its `when`"
     )
@@ -148,13 +183,19 @@ class _Job(ResponseModel):
         return self.state in FINAL_STATES
 
     @computed_field(  # type: ignore[prop-decorator]
-        description="A sentence for each thing that it was to deliver and did not: output, an artifact or "
-        "its frozen VM. Listings leave out the artifacts"
+        description="A sentence for each thing that it was to deliver and did not: output, an artifact, "
+        "its frozen VM or its score. Listings leave out the artifacts"
     )
     @property
     def undelivered(self) -> list[str]:
         output = [OUTPUT_CUT] if self.truncated and not self.built else []  # a build prints only progress
-        return [*output, *missing_artifacts(self), *_in_reason(self, VM_NOT_KEPT)]
+        return [*output, *missing_artifacts(self), *_in_reason(self, VM_NOT_KEPT), *_missing_score(self)]
+
+
+def _missing_score(job: _Job) -> list[str]:
+    if not job.grade or job.score is not None or job.state not in ("succeeded", "failed", "timed_out"):
+        return []
+    return [f"its grader {job.grade.id} gave no score: {job.grade.reason}"]
 
 
 def _in_reason(job: _Job, start: str) -> list[str]:
@@ -176,6 +217,7 @@ class JobStatus(_Job):
 
     stdout: str = ""
     stderr: str = ""
+    grade: GradeStatus | None = Field(None, description="Its grader, if it has one")
 
 
 class Result(_Job):
@@ -183,6 +225,7 @@ class Result(_Job):
 
     stdout: bytes = b""
     stderr: bytes = b""
+    grade: GradeResult | None = None
 
 
 class JobPage(ResponseModel):

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from posixpath import normpath
 from typing import Annotated, Any, Literal, Self
@@ -50,7 +50,15 @@ ServiceName = Annotated[str, Field(pattern=SERVICE_NAME, description="A service 
 Short = Annotated[CString, Field(min_length=1, max_length=256)]
 Memory = Annotated[Size, SchemaHints(minimum=_SMALLEST["memory"], maximum=_LARGEST_MIB)]
 Disk = Annotated[Size, SchemaHints(minimum=_SMALLEST["disk"], maximum=_LARGEST_MIB)]
-Timeout = Annotated[Duration, SchemaHints(minimum=0.001, maximum=_LONGEST_TIMEOUT)]
+
+
+def _timeout(seconds: float) -> float:
+    if not 0.001 <= seconds <= _LONGEST_TIMEOUT:
+        raise ValueError("must be more than 0 and at most 30d")
+    return seconds
+
+
+Timeout = Annotated[Duration, AfterValidator(_timeout), SchemaHints(minimum=0.001, maximum=_LONGEST_TIMEOUT)]
 
 
 def _text_or(other: str) -> Discriminator:
@@ -204,6 +212,20 @@ class Input(RequestModel):
         return split_job_source(self.source)[0] if self.source.startswith(JOB) else None
 
 
+def _with_short_forms(fields: dict[str, Any], names: list[str]) -> dict[str, Any]:
+    """None asks for the default."""
+    if fields.get("network") == "none":
+        del fields["network"]
+    if isinstance(fields.get("secrets"), str):
+        fields["secrets"] = [fields["secrets"]]
+    return {name: value for name, value in fields.items() if value is not None or name not in names}
+
+
+def _check_secrets(env: Mapping[str, str], secrets: list[str]) -> None:
+    if both := sorted(env.keys() & set(secrets)):
+        raise ValueError(f"{both[0]} is in both `env` and `secrets`")
+
+
 class MachineSpec(RequestModel):
     """What jobs and sandboxes have in common."""
 
@@ -232,14 +254,9 @@ class MachineSpec(RequestModel):
 
     @classmethod
     def _prepare(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        if fields.get("network") == "none":
-            del fields["network"]
-        if isinstance(fields.get("secrets"), str):
-            fields["secrets"] = [fields["secrets"]]
         if "from_" in fields:  # `from` is a keyword of Python
             fields["from"] = fields.pop("from_")
-        unset = {name for name in cls.names() if fields.get(name) is None}
-        return {name: value for name, value in fields.items() if name not in unset}
+        return _with_short_forms(fields, cls.names())
 
     @model_validator(mode="after")
     def _check_disk_only(self) -> Self:
@@ -249,8 +266,7 @@ class MachineSpec(RequestModel):
 
     @model_validator(mode="after")
     def _check_secrets(self) -> Self:
-        if both := sorted(self.env.keys() & set(self.secrets)):
-            raise ValueError(f"{both[0]} is in both `env` and `secrets`")
+        _check_secrets(self.env, self.secrets)
         return self
 
     @model_validator(mode="after")
@@ -290,6 +306,36 @@ class MachineSpec(RequestModel):
         return hashlib.sha256(json.dumps(given, sort_keys=True).encode()).hexdigest()[:32]
 
 
+class GradeSpec(RequestModel):
+    """A second command, which gives the job a score once the first has ended."""
+
+    command: Command
+    sees: Literal["artifacts", "files", "machine"] = Field(
+        "artifacts",
+        description="A new VM with the job's artifacts; the job's whole disk without its processes; "
+        "or its VM as it runs",
+    )
+    template: Short | None = Field(None, description="Of that new VM. Default: the job's")
+    user: Short | None = Field(None, description="Default: the template's")
+    env: Environment = Field({}, description="Added to the job's")
+    files: dict[GuestPath, Text] = Field({}, max_length=1000)
+    inputs: list[Input] = Field([], max_length=1000)
+    secrets: list[SecretName] = Field([], max_length=64, description="It gets none of the job's")
+    network: Network = Field(Network(), description="By default nothing leaves, whatever the job's")
+    timeout: Timeout = 600.0
+
+    @classmethod
+    def _prepare(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        return _with_short_forms(fields, cls.names())
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.template and self.sees != "artifacts":
+            raise ValueError(f"with `sees: {self.sees}` it runs on the job's disk, so it takes no `template`")
+        _check_secrets(self.env, self.secrets)
+        return self
+
+
 class JobSpec(MachineSpec):
     command: Command
     service: ServiceName | None = None
@@ -300,6 +346,7 @@ class JobSpec(MachineSpec):
     files: dict[GuestPath, Text] = Field({}, max_length=1000)
     inputs: list[Input] = Field([], max_length=1000)
     artifacts: list[GuestPath] = Field([], max_length=100, description="Globs or folders")
+    grade: GradeSpec | None = None
     timeout: Timeout = Field(600.0, description="Seconds of running time, or a duration such as `1h30m`")
     retries: Count = Field(0, ge=0, le=100)
     max_faults: Count = Field(3, ge=0, le=100)
@@ -351,12 +398,27 @@ class JobSpec(MachineSpec):
     def _one_is_a_list(cls, given: object) -> object:
         return [given] if isinstance(given, str) else given
 
-    @field_validator("timeout", "queue_timeout")
+    @field_validator("grade", mode="before")
     @classmethod
-    def _check_timeout(cls, seconds: float | None) -> float | None:
-        if seconds is not None and not 0.001 <= seconds <= _LONGEST_TIMEOUT:
-            raise ValueError("must be more than 0 and at most 30d")
-        return seconds
+    def _a_command_is_a_grader(cls, given: object) -> object:
+        return {"command": given} if isinstance(given, str | list | tuple) else given
+
+    @model_validator(mode="after")
+    def _check_grade(self) -> Self:
+        if not (grade := self.grade):
+            return self
+        if any(item.read_only for item in grade.inputs):
+            if self.service and not grade.template:
+                raise ValueError("grade: a `service` takes no read-only inputs")
+            if grade.sees != "artifacts" and any(item.read_only for item in self.inputs):
+                raise ValueError(
+                    f"with `sees: {grade.sees}`, only the job or its grader has read-only inputs"
+                )
+        if self.service and self.artifacts and grade.sees == "artifacts" and (self.cwd or "")[:1] != "/":
+            raise ValueError(
+                "to put a service's artifacts back in their places, `grade` needs an absolute `cwd`"
+            )
+        return self
 
     @model_validator(mode="after")
     def _check_service(self) -> Self:
@@ -387,9 +449,21 @@ class JobSpec(MachineSpec):
         return argv_of(self.command)
 
     @property
+    def all_inputs(self) -> list[Input]:
+        """With its grader's."""
+        return [*self.inputs, *(self.grade.inputs if self.grade else ())]
+
+    def with_inputs(self, change: Callable[[list[Input]], list[Input]]) -> Self:
+        """With its own and its grader's changed alike."""
+        changed: dict[str, Any] = {"inputs": change(self.inputs)}
+        if self.grade:
+            changed["grade"] = self.grade.model_copy(update={"inputs": change(self.grade.inputs)})
+        return self.model_copy(update=changed)
+
+    @property
     def sources(self) -> list[str]:
         """The jobs whose artifacts it takes."""
-        return list(dict.fromkeys(job for item in self.inputs if (job := item.job)))
+        return list(dict.fromkeys(job for item in self.all_inputs if (job := item.job)))
 
     @property
     def parents(self) -> list[str]:
@@ -403,9 +477,20 @@ class JobSpec(MachineSpec):
                 return item
             return item.model_copy(update={"source": item.source.replace(JOB + job, JOB + ids[job], 1)})
 
-        needs, inputs = [ids.get(job, job) for job in self.needs], list(map(renamed, self.inputs))
-        origin = self.from_ and ids.get(self.from_, self.from_)
-        return self.model_copy(update={"from_": origin, "needs": needs, "inputs": inputs})
+        needs, origin = (
+            [ids.get(job, job) for job in self.needs],
+            self.from_ and ids.get(self.from_, self.from_),
+        )
+        spec = self.with_inputs(lambda inputs: list(map(renamed, inputs)))
+        return spec.model_copy(update={"from_": origin, "needs": needs})
+
+    @property
+    def grades_its_vm(self) -> bool:
+        return self.grade is not None and self.grade.sees != "artifacts"
+
+    @property
+    def may_save_vm(self) -> bool:
+        return self.after != "destroy" or self.grades_its_vm
 
     @property
     def may_be_preempted(self) -> bool:
@@ -414,6 +499,6 @@ class JobSpec(MachineSpec):
 
     @property
     def uploads(self) -> list[str]:
-        """The SHA-256 of every upload that the job reads."""
+        """The SHA-256 of every upload that the job reads. Those of its grader are not the job's."""
         sources = [item.source for item in (*self.inputs, self.stdin) if isinstance(item, Input | Upload)]
         return sorted({source.removeprefix(UPLOAD) for source in sources if source.startswith(UPLOAD)})

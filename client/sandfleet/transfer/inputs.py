@@ -39,26 +39,35 @@ def draft(
         raise InvalidRequest(f"a job is a mapping of fields, not {type(fields).__name__}")
     job = with_mounts(fields)
     uploads: list[LocalInput] = []
-    inputs = job.get("inputs") or []
-    if isinstance(inputs, str | os.PathLike | Mapping):
-        inputs = [inputs]
-    if not isinstance(inputs, list | tuple):
-        raise InvalidRequest("inputs: must be a list")
-    job["inputs"] = [
-        entry for item in inputs for entry in _entries(item, uploads, folders or FolderOptions())
-    ]
-    if isinstance(job.get("files"), Mapping):
-        job["files"] = _files(job["files"], job["inputs"], uploads)
-    if isinstance(job.get("command"), list | tuple):
-        job["command"] = [
-            os.fspath(part) if isinstance(part, os.PathLike) else part for part in job["command"]
-        ]
+    _draft_command(job, uploads, folders or FolderOptions())
+    if (grade := job.get("grade")) is not None:
+        job["grade"] = dict(grade) if isinstance(grade, Mapping) else {"command": grade}
+        try:
+            _draft_command(job["grade"], uploads, folders or FolderOptions())
+        except InvalidRequest as error:
+            raise InvalidRequest(f"grade: {error}") from None
     stdin = job.get("stdin")
     if isinstance(stdin, bytes | bytearray | io.IOBase) or (isinstance(stdin, str) and len(stdin) > _INLINE):
         job["stdin"] = {"source": _STAND_IN}
         uploads.append(LocalInput("stdin", _content("stdin", stdin), job["stdin"]))
     JobSpec.parse(job)
     return job, uploads
+
+
+def _draft_command(fields: dict[str, Any], uploads: list[LocalInput], folders: FolderOptions) -> None:
+    """What a job and its grader both have."""
+    inputs = fields.get("inputs") or []
+    if isinstance(inputs, str | os.PathLike | Mapping):
+        inputs = [inputs]
+    if not isinstance(inputs, list | tuple):
+        raise InvalidRequest("inputs: must be a list")
+    fields["inputs"] = [entry for item in inputs for entry in _entries(item, uploads, folders)]
+    if isinstance(fields.get("files"), Mapping):
+        fields["files"] = _files(fields["files"], fields["inputs"], uploads)
+    if isinstance(fields.get("command"), list | tuple):
+        fields["command"] = [
+            os.fspath(part) if isinstance(part, os.PathLike) else part for part in fields["command"]
+        ]
 
 
 def check_job(job: Mapping[str, Any]) -> None:

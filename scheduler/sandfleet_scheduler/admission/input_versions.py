@@ -31,7 +31,7 @@ async def with_input_versions(store: ObjectStore, submissions: Sequence[Submissi
 
 def _sources(submission: Submission) -> list[str]:
     assert isinstance(submission.spec, JobSpec)
-    inputs = [] if submission.occurrence is None else submission.spec.inputs
+    inputs = [] if submission.occurrence is None else submission.spec.all_inputs
     return [item.source for item in inputs if item.source.startswith(S3)]
 
 

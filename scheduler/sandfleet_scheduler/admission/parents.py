@@ -37,8 +37,8 @@ def without_names(spec: JobSpec, earlier: Mapping[str, JobSpec]) -> JobSpec:
     """What can be checked of a job whose parents are not submitted yet. `earlier` has some, without names."""
     if not (names := set(names_in(spec))):
         return spec
-    inputs = [item for item in spec.inputs if item.job not in names]
-    changes: dict[str, object] = {"needs": [job for job in spec.needs if job not in names], "inputs": inputs}
+    spec = spec.with_inputs(lambda inputs: [item for item in inputs if item.job not in names])
+    changes: dict[str, object] = {"needs": [job for job in spec.needs if job not in names]}
     if spec.from_ in names:
         changes |= {"from_": None, "disk_only": False}
         if parent := earlier.get(spec.from_):

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 from pydantic import BaseModel
 
 from sandfleet.errors import InvalidRequest
+from sandfleet.models.grading import GraderSpec
 from sandfleet.models.spec import JobSpec, MachineSpec
 from sandfleet.models.templates import TEMPLATE_NAME, BuildSpec
 from sandfleet_store.ledger import Ledger
@@ -47,7 +48,9 @@ class TemplatePins:
         if isinstance(spec, BuildSpec):
             bases = {name: await self._pin_base(ref) for name, ref in spec.bases.items()}
             spec, used = spec.model_copy(update={"bases": bases}), list(bases.values())
-        elif spec.from_ is None:  # otherwise it has inherited a pinned one
+        elif spec.from_ is None and not (
+            isinstance(spec, GraderSpec) and spec.sees != "artifacts"
+        ):  # otherwise it has inherited a pinned one
             used = [template := await self._pin(template)]
             spec = sized_for(stack := self._stacks.get(template, {}), spec)
             if stack and isinstance(spec, JobSpec) and spec.service not in (None, *stack["services"]):

@@ -9,13 +9,14 @@ import structlog
 
 from sandfleet.errors import Conflict, Forbidden, InvalidRequest, NotFound, SandfleetError
 from sandfleet.models.batches import BatchStatus, Item, Receipt, Refusal
+from sandfleet.models.grading import grader_of
 from sandfleet.models.spec import JobSpec, MachineSpec
 from sandfleet.models.templates import BuildRequest
 from sandfleet_store.backends import Backends
 from sandfleet_store.ledger.accounts.tenants import Tenant
 from sandfleet_store.ledger.jobs.jobs import Accepted
 from sandfleet_store.ledger.jobs.record import JobRecord
-from sandfleet_store.ledger.jobs.submission import Submission, SubmitSettings
+from sandfleet_store.ledger.jobs.submission import PolicyDecision, Submission, SubmitSettings
 from sandfleet_store.ledger.scheduling.view import ResourceVector
 from sandfleet_store.runtime.registries import check_registries, registry_names
 
@@ -25,9 +26,9 @@ from ..stock_names import check_not_stock
 from .builds import build_spec
 from .input_versions import with_input_versions
 from .parents import archived_endings, names_in, refuse_names, with_ids, without_names
-from .pin import TemplatePins
-from .policy import check_policy
-from .resolve import resolve
+from .pin import PinnedSpec, TemplatePins
+from .policy import check_grader_policy, check_policy
+from .resolve import ResolvedSpec, resolve
 
 log = structlog.get_logger()
 
@@ -101,7 +102,9 @@ class Admitter:
                 await take_turn()
                 job = await with_ids(item.job, batch_id, self._backends.ledger.waiting)
                 if isinstance(each := await self._check(job), Submission):
-                    each = replace(each, occurrence=item.occurrence, traceparent=traceparent)
+                    each = replace(
+                        each, occurrence=item.occurrence, rerun=item.rerun, traceparent=traceparent
+                    )
                 checked.append(each)
                 names.add(job.name)
         except _REFUSALS as error:
@@ -150,13 +153,39 @@ class Admitter:
             decision = await check_policy(backends, tenant, self._actor, resolved, pinned)
             await self._check_workers(pinned.spec)
             endings = await archived_endings(given, tenant.name, backends.ledger.waiting, backends.records)
+            grader = await self._check_grader(pinned, decision, resolved)
         except _REFUSALS:
             if repeated := await self._jobs.repeated_by(tenant.name, given, request_id):
                 return Accepted(repeated)
             raise
+        if grader and (held := grader.admission.held):  # one approval is for both, before either runs
+            decision = replace(decision, held=decision.held or held, noted={**decision.noted, "held": held})
+            grader = replace(grader, admission=replace(grader.admission, held=None))
         return Submission(
-            pinned.spec, pinned.template, resolved.source, decision, pinned.versions, given, endings=endings
+            pinned.spec,
+            pinned.template,
+            resolved.source,
+            decision,
+            pinned.versions,
+            given,
+            endings=endings,
+            grader=grader,
         )
+
+    async def _check_grader(
+        self, job: PinnedSpec, decision: PolicyDecision, origin: ResolvedSpec
+    ) -> Submission | None:
+        if not (isinstance(job.spec, JobSpec) and job.spec.grade):
+            return None
+        try:
+            spec = grader_of(job.spec, job.template)
+            check_registries(spec.network.packages, self._backends.settings.registries)
+            pinned = await self._pins.pin(spec)
+            own = await check_grader_policy(self._backends, self._tenant, pinned, decision, origin)
+            await self._check_workers(pinned.spec)
+        except _REFUSALS as error:
+            raise type(error)(f"grade: {error}") from None
+        return Submission(pinned.spec, pinned.template, admission=own, versions=pinned.versions)
 
     async def _check_workers(self, spec: MachineSpec) -> None:
         """A refusal rests on a new reading of the fleet, since a worker may just have joined."""

@@ -5,6 +5,7 @@ import json
 from typing import Any
 
 from sandfleet.errors import Forbidden, InvalidRequest, NotFound
+from sandfleet.models.grading import GraderSpec
 from sandfleet.models.spec import S3, JobSpec, MachineSpec, Upload
 from sandfleet.models.templates import BuildSpec
 from sandfleet_store import policy
@@ -49,11 +50,35 @@ async def check_policy(
         if cause := values.closed_by(parent, template):
             raise Forbidden(exposure.closed_memory_message(spec.from_, cause))
     held_by = await _held_by(backends.ledger.approvals, spec, parent)
-    secrets = sorted({*spec.secrets, *(parent.secrets if parent else ())})
-    grant = Grant(secrets=secrets, **spec.model_dump(include={"network", "network_rate", "disk_rate"}))
+    grant = _grant(spec, parent)
     refuse_violation(tenant, policy.inherited_violation(rules, grant))
     held, export = policy.holds(rules, spec, template, grant, held_by)
     return PolicyDecision(actor, grant, held, export, {**_describe(spec), "template": template, "held": held})
+
+
+async def check_grader_policy(
+    backends: Backends, tenant: Tenant, pinned: PinnedSpec, job: PolicyDecision, origin: ResolvedSpec
+) -> PolicyDecision:
+    """`job` is the decision on the job that it grades, and `origin` says what that starts from."""
+    spec, template, rules = pinned.spec, pinned.template, tenant.rules.policy
+    assert isinstance(spec, GraderSpec)
+    _check_rules(tenant, spec, backends.settings.need("store_url"))
+    refuse_violation(tenant, policy.violation(rules, spec, template))
+    await _check_secrets(backends.vault, tenant.name, spec, template)
+    in_its_vm = spec.sees != "artifacts"
+    copy = origin.spec.model_copy(update={"network": spec.network})
+    if in_its_vm and origin.grant and (cause := policy.wider_network_violation(copy, origin.grant)):
+        raise Forbidden(cause)
+    grant = _grant(spec, job.grant if in_its_vm else None)
+    held, _ = policy.holds(rules, spec, template, grant, "the job" if job.export else None)
+    return PolicyDecision(
+        job.actor, grant, held, noted={**_describe(spec), "template": template, "sees": spec.sees}
+    )
+
+
+def _grant(spec: MachineSpec, parent: Grant | None) -> Grant:
+    secrets = sorted({*spec.secrets, *(parent.secrets if parent else ())})
+    return Grant(secrets=secrets, **spec.model_dump(include={"network", "network_rate", "disk_rate"}))
 
 
 def _check_rules(tenant: Tenant, spec: MachineSpec, store_url: str) -> None:

@@ -39,7 +39,7 @@ class Archive:
 
     async def move(self, ids: Sequence[str]) -> int:
         """Move these out of the ledger, and return how many of them had to stay."""
-        found = await self._ledger.jobs.read(None, ids, without=("spec", "summary", "result"))
+        found = await self._ledger.jobs.read(None, ids, without=("spec", "summary", "result", "grade_result"))
         if not (records := [record for record in found.values() if record]):
             return 0
         last = max(record.finished or 0 for record in records)

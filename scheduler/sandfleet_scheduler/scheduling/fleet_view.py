@@ -48,6 +48,10 @@ class FleetView:
             self._reading = None
 
     async def why_waiting(self, record: JobRecord, max_age: float = 0.0) -> str | None:
+        if record.ending and record.grader and not record.done:
+            grader = await self._ledger.jobs.find(record.tenant, record.grader)
+            why = grader and await self.why_waiting(grader, max_age)
+            return f"its grader has not started: {why}" if why else None
         if record.state == "held":
             return f"{record.held}; someone else must run `sandfleet approve {record.id}`"
         if record.blocked and (cause := await self._ledger.accounts.why_blocked(record.tenant)):

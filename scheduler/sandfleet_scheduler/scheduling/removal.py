@@ -43,6 +43,9 @@ class Pruner:
     async def remove_job(self, job_id: str) -> None:
         if not (record := await self._backends.records.get(self._tenant, job_id)).done:
             raise Conflict(f"job {job_id} is still {record.state}; wait for it or cancel it, then remove it")
+        if record.grader:
+            with suppress(NotFound):
+                await self.remove_job(record.grader)
         if not await self._remove_from_ledger(job_id):
             record = await self._backends.records.get(self._tenant, job_id)
             await self._remove_archived(record, await self._list_of(record))

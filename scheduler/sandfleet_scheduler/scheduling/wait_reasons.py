@@ -77,6 +77,8 @@ class Obstacle(NamedTuple):
 
 def explain_wait(record: JobRecord, wait: Wait | None, now: int) -> str:
     """For one that has not entered its lane yet."""
+    if record.grades:
+        return f"waiting for the command of job {record.grades}, which it grades"
     if wait and wait.line:
         others = f", and {wait.jobs - 1} more ahead of it" * (wait.jobs > 1)
         return f"waiting for the {wait.line} {wait.name}, which {wait.first} has{others}"

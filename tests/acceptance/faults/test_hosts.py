@@ -7,7 +7,7 @@ from datetime import datetime
 import httpx
 import pytest
 
-from tests.support.cluster import SMALL, Cluster
+from tests.support.cluster import SMALL, Cluster, wait_for_output
 from tests.support.faults import (
     FIRST_ATTEMPT_HANGS,
     LEASE,
@@ -86,6 +86,22 @@ def test_a_killed_vmm_is_a_fault_and_each_attempt_keeps_its_log(cluster, client,
     assert outcomes(result) == [(victim.name, "fault"), (spare.name, "succeeded")]
     assert "killed by signal 9" in result.history[0].reason
     assert (output_of(job, 1), result.stdout) == (b"started 1\n", b"started 2\n")
+
+
+@pytest.mark.parametrize("sees", ["artifacts", pytest.param("machine", marks=pytest.mark.full)])
+def test_a_grader_that_meets_a_fault_runs_elsewhere_and_its_job_does_not(
+    cluster, client, victim, spare, sees
+):
+    grade = {"command": f"{FIRST_ATTEMPT_HANGS}; cat answer", "sees": sees}
+    job = client.submit(
+        "echo $SANDFLEET_ATTEMPT > answer", **SMALL, artifacts="answer", grade=grade, max_faults=0
+    )
+    wait_for_output(client.job(job.status().grade.id), b"started 1")
+    undrain(cluster, spare)
+    signal_vms(victim, signal.SIGKILL)
+    result = job.wait(PATIENCE)
+    assert (outcomes(result), result.score) == ([(victim.name, "succeeded")], 1)
+    assert result.grade.stdout == b"started 2\n1\n"
 
 
 def test_a_job_that_allows_no_faults_runs_at_most_once(client, victim):

@@ -171,3 +171,15 @@ def test_what_starts_from_a_snapshot_gets_the_same_network_or_less(fleet, intern
     assert fleet.run(f"{GET} http://a.test/", from_=parent.id).state == "failed"
     child = fleet.run(f"{GET} http://a.test/", from_=parent.id, network={"allow": ["a.test:80"]})
     assert child.stdout.decode().strip() == internet.address
+
+
+@pytest.mark.parametrize("sees", ["artifacts", pytest.param("machine", marks=pytest.mark.full)])
+def test_a_grader_has_its_own_network_and_secrets(fleet, sees):
+    for name in ("AGENT", "JUDGE"):
+        fleet.set_secret(name, f"the value of {name}")
+    script = f"for h in a b; do {GET} http://$h.test/ >/dev/null; done; echo ${{AGENT+a}} ${{JUDGE+j}} $JUDGE"
+    grade = {"command": script, "sees": sees, "network": {"allow": ["b.test"]}, "secrets": "JUDGE"}
+    result = fleet.run(script, network={"allow": ["a.test"]}, secrets="AGENT", grade=grade, **SMALL)
+    assert (result.stdout, decisions(result)) == (b"a\n", {("a.test", 80, True), ("b.test", None, False)})
+    assert result.grade.stdout == b"j ***\n"
+    assert decisions(result.grade) == {("a.test", None, False), ("b.test", 80, True)}

@@ -5,9 +5,18 @@ import typing
 
 import pytest
 
-from sandfleet import BuildOptions, JobFields, JobOptions, JobSpec, SandboxOptions, TenantOptions
+from sandfleet import (
+    BuildOptions,
+    GradeOptions,
+    JobFields,
+    JobOptions,
+    JobSpec,
+    SandboxOptions,
+    TenantOptions,
+)
 from sandfleet.models.fleet import TenantRules
 from sandfleet.models.sandboxes import SandboxSpec
+from sandfleet.models.spec import GradeSpec
 from sandfleet.models.templates import BuildRequest, Recipe
 from tests.support.guides import CHECKOUT
 
@@ -20,6 +29,7 @@ BUILD_FIELDS = (BuildRequest.model_fields.keys() | Recipe.model_fields.keys()) -
     [
         (JobFields, JobSpec.model_fields.keys()),
         (JobOptions, JobSpec.model_fields.keys() - {"command"}),
+        (GradeOptions, GradeSpec.model_fields.keys()),
         (SandboxOptions, SandboxSpec.model_fields.keys()),
         (TenantOptions, TenantRules.model_fields.keys()),
         (BuildOptions, BUILD_FIELDS | {"base", "run", "env", "on_progress", "on_uploaded"}),

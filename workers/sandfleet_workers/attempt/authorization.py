@@ -81,10 +81,11 @@ class Authorizer:
 
     async def _check_holds(self, claim: Claim[Any], start: StartConditions) -> str | None:
         """Apply the rules that came after its submit. Return why its artifacts are held from now on."""
-        held_by = None
+        held_by = start.held_by
         if not claim.resumes and (cause := policy.inherited_violation(claim.rules.policy, start.grant)):
             raise _by_policy(claim, cause)
-        if not claim.resumes and start.inherited and (held_by := start.inherited.held_by):
+        if not claim.resumes and start.inherited and start.inherited.held_by:
+            held_by = start.inherited.held_by
             verdict = await self._ledger.approvals.export(held_by)
             if cause := policy.export_refusal(claim.spec, held_by, verdict):
                 raise StartRefused(cause)

@@ -87,7 +87,7 @@ class VmLauncher:
                 claim.tenant, claim.template, claim.templates.get(claim.template), progress, claim.stock
             )
             kind = _kind(await stack.enter_async_context(using), claim.spec)
-        if will_freeze := isinstance(claim.spec, SandboxSpec) or claim.spec.after != "destroy":
+        if will_freeze := isinstance(claim.spec, SandboxSpec) or claim.spec.may_save_vm:
             self._bases.expect(claim.template)
         with stats.phase("start"):
             machine, stats.start = await self._pool.take(kind, claim.tenant, claim.rules.max_warm_shapes)
@@ -115,11 +115,12 @@ class VmLauncher:
                 state.session = state.gateway = None
             egress = self._prepare_egress(attempt, state, stack)
             kind = VmKind(snapshot.image, snapshot.shape)
+            is_copy = not (origin.own or attempt.claim.graded)
             attempt.stats.start = "boot" if origin.disk_only else "restore"
             with attempt.stats.phase("start"):
                 async with self._pool.making_room(kind):
                     machine = await self._snapshotter.resume(
-                        snapshot, disk_only=origin.disk_only, fresh_identity=not origin.own, connect=connect
+                        snapshot, disk_only=origin.disk_only, fresh_identity=is_copy, connect=connect
                     )
                 return self._adopt(attempt, machine, kind, state, egress, stack)
 

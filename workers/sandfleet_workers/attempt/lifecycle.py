@@ -9,6 +9,7 @@ from typing import Any, Generic, Protocol
 
 import structlog
 
+from sandfleet.models.results import Score
 from sandfleet_store.ledger.leases.attempts import Claim, Outcome, Spec
 from sandfleet_store.runtime.aio import racing, stop, uncancellable
 
@@ -47,6 +48,7 @@ class Attempt(Generic[Spec]):
     masks: Masks = field(default_factory=Masks)
     vm: AttemptVm | None = None  # the latest: a build has one for each step
     command_started: bool = False
+    score: Score | None = None  # that a grader gives
     ends_itself: bool = False  # once it is cancelled, as it has something to save first
 
     def blame(self, error: Exception) -> Outcome:

@@ -92,10 +92,15 @@ def is_final(outcome: Outcome, claim: Claim[JobSpec]) -> bool:
 
 
 def keeps_vm(outcome: Outcome, claim: Claim[JobSpec]) -> bool:
+    """As a snapshot that its tenant sees. One that only a grader needs goes with that."""
     if not is_final(outcome, claim):
         return False
     after = claim.spec.after
     return after == "freeze" or (after == "freeze-on-failure" and outcome.state != "succeeded")
+
+
+def grades_its_processes(spec: JobSpec) -> bool:
+    return spec.grade is not None and spec.grade.sees == "machine"
 
 
 def with_reason(outcome: Outcome, more: str) -> Outcome:

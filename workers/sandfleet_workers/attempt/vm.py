@@ -19,6 +19,7 @@ from ..vm.machine import Machine
 from .audit import AuditBuffer
 from .egress import Egress
 from .host_state import HostState, SuspendedCommand
+from .score import grader_variables
 from .stats import AttemptStats
 
 
@@ -99,4 +100,5 @@ def _environment(claim: Claim[Any], granted: dict[str, str], own: dict[str, str]
     if isinstance(claim.spec, SandboxSpec):
         return granted | {name: value for name, value in own.items() if name not in claim.spec.secrets}
     traced = {"TRACEPARENT": claim.traceparent} if claim.traceparent else {}
-    return traced | {"SANDFLEET_JOB_ID": claim.job, "SANDFLEET_ATTEMPT": str(claim.attempt)} | granted | own
+    facts = {"SANDFLEET_JOB_ID": claim.job, "SANDFLEET_ATTEMPT": str(claim.attempt)}
+    return traced | facts | granted | own | (grader_variables(claim) if claim.graded else {})

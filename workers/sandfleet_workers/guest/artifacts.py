@@ -47,6 +47,7 @@ class GuestArtifact:
     target: str | None = None
     reason: str | None = None
     missing: bool = False  # it was skipped though the job asked for it
+    outside: bool = False  # of the working folder, so its path starts at /
     _content: _Content | None = field(default=None, repr=False, compare=False)
 
     async def chunks(self) -> AsyncIterator[bytes]:
@@ -64,6 +65,7 @@ class ArtifactHeader(BaseModel, strict=True):
     size: int = Field(default=0, ge=0)
     target: str = ""
     reason: str = ""
+    outside: bool = False
 
 
 class ArtifactChecker:
@@ -118,9 +120,8 @@ class ArtifactChecker:
         # A well-behaved guest can cause this too: /out and the working folder's `out` get the same path.
         if not self._reserve(header.path, folder=kind == "folder"):
             return _skipped(header.path, CLASH)
-        return GuestArtifact(
-            header.path, kind, header.mode & 0o777, size, header.target if kind == "link" else None
-        )
+        target = header.target if kind == "link" else None
+        return GuestArtifact(header.path, kind, header.mode & 0o777, size, target, outside=header.outside)
 
     def _reserve(self, path: str, *, folder: bool) -> bool:
         """Refuse a path that is taken, or that would put anything beneath a file or a link."""

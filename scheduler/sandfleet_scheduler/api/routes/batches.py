@@ -1,12 +1,16 @@
 """Open, fill, read and cancel batches."""
 
 from functools import partial
+from typing import Annotated
 
-from fastapi import APIRouter, Depends, Response
+from fastapi import APIRouter, Depends, Query, Response
 
 from sandfleet.models.batches import BatchPage, BatchSpec, BatchStatus, Items, Receipt, Verdict
+from sandfleet.models.scores import BatchScores
+from sandfleet.models.spec import Short
 
 from ..auth import Member, Submitter
+from ..batch_scores import read_scores
 from ..headers import Traceparent, creates
 from ..middleware.calls import take_turn
 from ..middleware.large_json import validate_items
@@ -58,6 +62,18 @@ async def get_batch(batch_id: str, caller: Member, services: Shared) -> BatchSta
     if "queued" in batch.counts and not batch.counts.keys() & {"running", "suspended"}:
         return batch.model_copy(update={"blocked": await services.ledger.accounts.why_blocked(caller.tenant)})
     return batch
+
+
+@router.get("/batches/{batch_id}/scores")
+async def get_batch_scores(
+    batch_id: str,
+    caller: Member,
+    services: Shared,
+    group_by: Annotated[list[Short], Query(description="The name of a label", max_length=8)] = [],  # noqa: B006
+) -> BatchScores:
+    """The statistics of its graded jobs' scores, overall and by the values of labels."""
+    batch = await services.ledger.batches.get(caller.tenant, batch_id)
+    return await read_scores(services.ledger, caller.tenant, batch, group_by)
 
 
 @router.post("/batches/{batch_id}/cancel")

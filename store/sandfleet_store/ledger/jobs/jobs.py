@@ -69,7 +69,7 @@ class Jobs(LedgerSection):
             replies += await self._connection.run_replicated(
                 settings.replicas,
                 "jobs/submit",
-                *(text for each in some for text in (each.text, each.summary)),
+                *(text for each in some for text in each.texts),
                 jobs=[each.arguments(tenant, settings) for each in some],
                 tenant=tenant,
                 batch=batch,

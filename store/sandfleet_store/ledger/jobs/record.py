@@ -9,7 +9,7 @@ from typing import Annotated, Any, NamedTuple, Self
 from pydantic import AfterValidator, AliasPath, BaseModel, Field
 
 from sandfleet.errors import HostError
-from sandfleet.models.results import EndedAttempt, JobStatus
+from sandfleet.models.results import EndedAttempt, JobStatus, Score
 from sandfleet.models.sandboxes import SandboxRollback, SandboxState, SandboxStatus
 
 from ...policy import Grant
@@ -79,6 +79,11 @@ class JobRecord(BaseModel, frozen=True):
     resources_freed: bool = Field(False, validation_alias="roomless")  # though its worker still stores it
     waits: bool = False  # for its parents, its delay, its group or its volumes
     parent: str | None = None  # the job whose VM it is to start from
+    grader: str | None = None
+    grades: str | None = None  # the job whose grader it is
+    ending: str | None = None  # the state that its command has led to, while its grader decides the rest
+    task: str | None = None  # equal for the runs of a graded job
+    rerun: int = 0
     skipped: bool = False
     counts_as_failed: bool = False  # it was cancelled though nobody asked for that
     origin: str | None = None  # the snapshot that it first started from
@@ -120,6 +125,15 @@ class JobRecord(BaseModel, frozen=True):
     @property
     def done(self) -> bool:
         return self.finished is not None
+
+    @property
+    def command_has_ended(self) -> bool:
+        return self.done or self.ending is not None
+
+    @property
+    def score(self) -> Score | None:
+        score: Score | None = json.loads(self._stored.get("score", "null"))
+        return score
 
     @property
     def size(self) -> int:
@@ -180,15 +194,16 @@ class JobRecord(BaseModel, frozen=True):
         stored = self._stored
         history = [ended for attempt in range(1, self.attempts + 1) if (ended := self.ended(attempt))]
         last = history[-1] if history and self.done else None
-        result = self._result if self.done else {}
+        result = self._result if self.command_has_ended else {}
         size = None if self.attempts else 0
         return JobStatus.model_validate(
             {
                 **{
                     name: getattr(self, name)
-                    for name in ("id", "tenant", "state", "batch", "snapshot", "skipped")
+                    for name in ("id", "tenant", "state", "batch", "snapshot", "skipped", "score", "rerun")
                 },
                 "built": stored.get("built"),
+                "grade": self.grader and self._grade(brief),
                 **_times(stored, "created", "started", "finished"),
                 "attempts": self.attempts,
                 "history": history,
@@ -201,10 +216,19 @@ class JobRecord(BaseModel, frozen=True):
                 "stdout_size": size,
                 "stderr_size": size,
                 **self._summary,
-                **{name: value for name, value in result.items() if not (brief and name in _BULK)},
+                **(_without_bulk(result) if brief else result),
                 **more,
             }
         )
+
+    def _grade(self, brief: bool) -> dict[str, Any]:
+        if not (ended := json.loads(self._stored.get("grade", "{}"))):
+            if self.done:
+                return {"id": self.grader, "state": "cancelled", "reason": f"the job is {self.state}"}
+            return {"id": self.grader, "state": "running" if self.ending else "queued"}
+        result = json.loads(self._stored["grade_result"])
+        sizes = dict.fromkeys(("stdout_size", "stderr_size"), None if ended["attempts"] else 0)
+        return {"id": self.grader, **sizes, **(_without_bulk(result) if brief else result), **ended}
 
     @property
     def sandbox_state(self) -> SandboxState:
@@ -244,6 +268,10 @@ class JobRecord(BaseModel, frozen=True):
         if self.state == "running" and self.live and self.token and self.worker:
             return SandboxLocation(self.id, self.token, self.worker, self.address)
         return None
+
+
+def _without_bulk(result: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in result.items() if name not in _BULK}
 
 
 def _times(stored: Mapping[str, str], *names: str) -> dict[str, datetime]:

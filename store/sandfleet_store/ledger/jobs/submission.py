@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
+from sandfleet.models.grading import GraderSpec
 from sandfleet.models.sandboxes import SandboxSpec
 from sandfleet.models.spec import JobSpec, MachineSpec
 from sandfleet.models.templates import BuildSpec
@@ -21,7 +22,17 @@ _REQUEST_MEMORY = 15 * 60.0
 _SANDBOX_FAULTS = 2  # further tries to start or resume one
 _SHOWN = {"command", "priority", "cpus", "memory", "disk", "labels", "idle_timeout", "name", "group"}
 # During an upgrade, older workers refuse a field that is new to them. So these are stored only if used.
-_STORED_IF_USED = ("when", "name", "needs", "group", "supersede", "delay", "queue_timeout", "volumes")
+_STORED_IF_USED = (
+    "when",
+    "name",
+    "needs",
+    "group",
+    "supersede",
+    "delay",
+    "queue_timeout",
+    "volumes",
+    "grade",
+)
 
 
 @dataclass(frozen=True)
@@ -106,6 +117,8 @@ class Submission:
     occurrence: int | None = None  # tells it from the equal jobs of its batch
     input_versions: Sequence[str | None] = ()  # of its `s3://` inputs; None where that is not known
     endings: Mapping[str, Ending] = field(default_factory=dict)  # of its archived parents
+    rerun: int = 0  # earlier tries of its item
+    grader: "Submission | None" = None
 
     @cached_property
     def parents(self) -> list[str]:
@@ -123,6 +136,11 @@ class Submission:
         shown = self.spec.model_dump(include=_SHOWN, exclude_none=True)
         shown |= {"needs": self.parents} if self.parents else {}
         return json.dumps({**shown, "template": self.template, "traceparent": self.traceparent})
+
+    @property
+    def texts(self) -> list[str]:
+        """For the script `submit`."""
+        return [self.text, self.summary, *(self.grader.texts if self.grader else ())]
 
     def lane(self, tenant: str) -> str:
         spec = self.spec
@@ -158,8 +176,20 @@ class Submission:
             "remember": ms(remember),
             "item": None if self.occurrence is None else self._item(content),
             "unchecked": None in self.input_versions or None,
+            "rerun": self.rerun or None,
         }
+        if self.grader:
+            grade = self.grader._grader_arguments(kind_fields["id"], tenant, settings)
+            arguments |= {"grade": grade, "grader": grade["id"], "task": content}
         return {name: value for name, value in arguments.items() if value is not None}
+
+    def _grader_arguments(self, job: str, tenant: str, settings: SubmitSettings) -> dict[str, Any]:
+        """It takes the job's artifacts, or starts from its VM, as a later job of a pipeline would."""
+        assert isinstance(self.spec, GraderSpec)
+        more = {"grades": job, "waits": 1, "sources": json.dumps([job])}
+        more |= {"parent": job} if self.spec.sees != "artifacts" else {}
+        more |= {"disk_only": 1} if self.spec.sees == "files" else {}
+        return self.arguments(tenant, settings) | more
 
     def _waiting_fields(self) -> dict[str, Any]:
         spec, parents = self.spec, self.parents
@@ -184,5 +214,8 @@ class Submission:
         }
 
     def _item(self, content: str) -> str:
-        facts = " ".join(map(str, (content, self.template, self.occurrence, *self.input_versions)))
-        return hashlib.sha256(facts.encode()).hexdigest()[:24]
+        graded_on = [self.grader.template] if self.grader else []
+        facts = " ".join(
+            map(str, (content, self.template, self.occurrence, *self.input_versions, *graded_on))
+        )
+        return hashlib.sha256(facts.encode()).hexdigest()[:24] + (f".{self.rerun}" if self.rerun else "")

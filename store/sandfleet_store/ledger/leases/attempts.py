@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from sandfleet.models.fleet import TenantRules
+from sandfleet.models.grading import GraderSpec
+from sandfleet.models.results import Score
 from sandfleet.models.sandboxes import SandboxSpec
 from sandfleet.models.spec import JobSpec, MachineSpec
 from sandfleet.models.templates import BuildSpec
@@ -41,6 +43,12 @@ class MountedVersion(NamedTuple):
     document: str
 
 
+class GradedJob(NamedTuple):
+    id: str
+    state: str  # that its command has led to
+    cwd: str | None  # None for a service's own
+
+
 Spec = TypeVar("Spec", bound=MachineSpec, covariant=True)
 
 
@@ -64,6 +72,7 @@ class Claim(Generic[Spec]):
     stock: StockPin | None = None
     # By name, of those of its volumes that exist. None for one that has never been saved.
     volumes: Mapping[str, MountedVersion | None] = field(default_factory=dict)
+    graded: GradedJob | None = None  # for a grader
 
     @property
     def resumes(self) -> bool:
@@ -94,6 +103,8 @@ class AttemptReport:
     log_size: int = 0
     counts: Mapping[str, int] = field(default_factory=dict)
     version: Mapping[str, str] | None = None  # a build's: `name`, `document` and `details`
+    score: Score | None = None  # a grader's
+    cwd: str | None = None  # for its grader
 
 
 class Attempts(LedgerSection):
@@ -111,12 +122,15 @@ class Attempts(LedgerSection):
         summary = json.loads(found["summary"])
         first_token, log_size = (found["log"] or f"{token} 0").split()
         kind = SandboxSpec if "sandbox" in found else BuildSpec if found["builds"] else JobSpec
+        graded = GradedJob(*(each or None for each in found["graded"])) if "graded" in found else None
+        spec = (GraderSpec if graded else kind).model_validate_json(found["spec"])
         return Claim(
             job,
             attempt,
             token,
             tenant=found["tenant"],
-            spec=kind.model_validate_json(found["spec"]),
+            spec=spec.model_copy(update={"cwd": graded.cwd}) if graded and graded.cwd else spec,
+            graded=graded,
             template=summary["template"],
             traceparent=summary["traceparent"],
             uploads=dict(json.loads(found["uploads"])),
@@ -166,4 +180,5 @@ class Attempts(LedgerSection):
         result, report = json.dumps(report.result) if report else "", report or AttemptReport({})
         asked = vars(outcome) | {"outcome": outcome.state, "reason": reason}
         asked |= {"stored": report.log_size, "version": report.version, "counts": report.counts}
+        asked |= {"score": None if report.score is None else json.dumps(report.score), "cwd": report.cwd}
         return bool(await self._run("attempts/commit", result, id=job, token=token, **asked))

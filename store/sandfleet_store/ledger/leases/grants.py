@@ -18,6 +18,7 @@ class StartConditions:
     approved: bool
     export_held: bool
     woken: bool  # a sandbox that was frozen or lost, even if it has no snapshot of its own yet
+    held_by: str | None = None  # the job that it grades, if a rule holds that one's export
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Grants(LedgerSection):
             approved=found["verdict"] == "approved",
             export_held=bool(found["export"]),
             woken=bool(found["woken"]),
+            held_by=found["held_by"] or None,
         )
 
     async def put(self, job: str, token: str, grant: Grant, export: str | None = None) -> None:

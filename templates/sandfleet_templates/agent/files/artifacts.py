@@ -34,6 +34,7 @@ class Collector:
 
     def _send(self, path: str) -> Steps:
         name = path.removeprefix(self._cwd + "/").lstrip("/")
+        place = {"path": name, "outside": not path.startswith(self._cwd.rstrip("/") + "/")}
         try:
             status = os.lstat(path)
             target = os.readlink(path) if stat.S_ISLNK(status.st_mode) else ""
@@ -43,13 +44,11 @@ class Collector:
                 # Should a leftover process swap the file just now, neither follow a link nor wait.
                 fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
                 self._bytes_left -= status.st_size
-                yield from _file(fd, name, status)
+                yield from _file(fd, place, status)
             else:
                 if not target:  # or a folder that cannot be listed would pass for an empty one
                     os.scandir(path).close()
-                yield _entry(
-                    kind="link" if target else "folder", path=name, mode=status.st_mode, target=target
-                )
+                yield _entry(kind="link" if target else "folder", mode=status.st_mode, target=target, **place)
         except OSError as error:
             yield self._skip(name, f"it cannot be read: {error.strerror}")
         except EOFError:
@@ -77,12 +76,12 @@ class Collector:
         return _entry(kind="skipped", path=name, reason=reason)
 
 
-def _file(fd: int, name: str, status: os.stat_result) -> Steps:
+def _file(fd: int, place: dict[str, object], status: os.stat_result) -> Steps:
     """Its size has been sent, so a file that fails is padded. A later `skipped` entry withdraws it."""
     failure: Exception | None = None
     try:
         left = status.st_size
-        yield _entry(kind="file", path=name, mode=status.st_mode, size=left)
+        yield _entry(kind="file", mode=status.st_mode, size=left, **place)
         while left:
             size = min(left, messages.MAX_CHUNK)
             try:

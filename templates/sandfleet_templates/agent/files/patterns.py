@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 
 def matches(pattern: str, cwd: str) -> Iterator[str | None]:
     """Yield the absolute path of each match and of all beneath it, and None for a step without one."""
-    start, parts = _anchor(pattern, cwd)
+    start, parts = anchor(pattern, cwd)
     stack = [(start, 0)]
     visited = set()
     while stack:
@@ -33,7 +33,7 @@ def matches(pattern: str, cwd: str) -> Iterator[str | None]:
             stack.append((child, depth + 1))
 
 
-def _anchor(pattern: str, cwd: str) -> tuple[str, list[str]]:
+def anchor(pattern: str, cwd: str) -> tuple[str, list[str]]:
     """Split a pattern into the folder where it starts, which is taken literally, and its other parts."""
     start = "/" if pattern.startswith("/") else cwd
     parts = [part for part in os.path.normpath(pattern).split("/") if part not in ("", ".")]

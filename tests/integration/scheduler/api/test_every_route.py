@@ -42,6 +42,7 @@ ROUTES = {
     ("POST", "/v1/batches"): Case("submit", 201, {"json": {"name": "nightly"}}),
     ("GET", "/v1/batches"): Case("member", 200),
     ("GET", "/v1/batches/{batch_id}"): Case("member", 404),
+    ("GET", "/v1/batches/{batch_id}/scores"): Case("member", 404),
     ("POST", "/v1/batches/{batch_id}/jobs"): Case("submit", 404, ITEMS),
     ("POST", "/v1/batches/{batch_id}/cancel"): Case("submit", 404),
     ("GET", "/v1/limits"): Case("member", 200),

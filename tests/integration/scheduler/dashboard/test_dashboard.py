@@ -290,6 +290,25 @@ async def test_a_pipeline_shows_its_graph_and_each_job_its_parents(page, visit, 
     await expect(page.locator("[data-key=Name] dd")).to_have_text("build")
 
 
+async def test_a_batch_shows_its_scores_by_a_label_and_a_job_its_grader(page, visit, api, worker):
+    batch = (await api.json("POST", "/v1/batches", json={"name": "eval"}))["id"]
+    labels = [{"level": "easy", "n": "1"}, {"level": MARKUP}, {"level": MARKUP, "n": "3"}]
+    jobs = await add_jobs(api, batch, *({"grade": "true", "labels": each} for each in labels))
+    for job, score in zip(jobs, (1, 0, None), strict=True):
+        await worker.run(job)
+        await worker.run((await api.job(job))["grade"]["id"], MARKUP.encode(), score=score)
+    await visit(api, f"batches/{batch}")
+    scores = page.get_by_role("region", name="Scores")
+    await expect(scores.get_by_role("cell")).to_have_text(
+        ["All", "first", "score", "0.5", "0.5", "1: 50.0%", "2", "1"]
+    )
+    await scores.get_by_role("link", name="by level").click()
+    await expect(scores.locator("td:first-child")).to_have_text(["All", f"level={MARKUP}", "level=easy"])
+    await visit(api, f"jobs/{jobs[1]}")
+    await expect(page.locator("[data-key=Score] dd")).to_have_text("0")
+    await expect(page.get_by_role("region", name="Grader").locator("pre")).to_have_text(MARKUP)
+
+
 @pytest.mark.full
 async def test_the_graph_of_a_wide_pipeline_is_bounded_and_shows_what_failed(page, visit, api, worker):
     batch = (await api.json("POST", "/v1/batches", json={"name": "ci"}))["id"]

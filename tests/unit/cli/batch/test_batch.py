@@ -1,5 +1,4 @@
 import codecs
-import itertools
 from contextlib import closing
 from pathlib import Path
 
@@ -10,7 +9,6 @@ from sandfleet.models.batches import BatchEntry, in_requests
 from sandfleet.models.spec import JobSpec
 from sandfleet_cli.batch.plan import BatchPlan
 from sandfleet_cli.batch.progress import RateEstimate
-from sandfleet_cli.batch.reports import pass_rates
 from sandfleet_cli.options.job import over_defaults
 from sandfleet_cli.options.job_file import parse_line, read_jobs
 
@@ -98,15 +96,6 @@ def test_an_idempotency_key_cannot_stand_for_two_jobs():
 def test_requests_are_bounded_by_count_and_by_bytes():
     jobs = ["{}"] * 501 + ["é" * 200_000, "é" * 200_000, "x" * 900_000, "{}"]
     assert [len(some) for some in in_requests(BatchEntry(0, job, 0) for job in jobs)] == [500, 2, 1, 1, 1]
-
-
-def test_pass_at_k_is_the_share_of_k_runs_that_hold_a_success():
-    lines = [[True] + [False] * 11, [False] * 12, [True, False] * 6]
-    rates = pass_rates(itertools.chain(*lines), 12)
-    assert list(rates) == ["1", "10", "12"]
-    for k, rate in rates.items():
-        draws = [any(draw) for line in lines for draw in itertools.combinations(line, int(k))]
-        assert rate == pytest.approx(sum(draws) / len(draws), abs=1e-6)
 
 
 def test_the_pace_gives_a_rate_and_the_time_left():

@@ -63,6 +63,7 @@ class Artifacts:
                 elif content is None or (path, target) != (entry.path, entry.target):
                     self._skipped.append(SkippedArtifact(path=path, reason=_WITHHELD, missing=True))
                 else:
+                    content |= {"outside": entry.outside or None}
                     self._found.append(
                         Artifact(path=path, kind=entry.kind, mode=entry.mode, target=target, **content)
                     )

@@ -11,6 +11,7 @@ from sandfleet_store.runtime.aio import stop
 from ...guest import Exit, GuestError, GuestLost, GuestProcess
 from ...host.lease_gate import LeaseGate
 from ..host_state import SuspendedCommand
+from ..outcomes import grades_its_processes
 from .output import JobOutput
 
 # How long a guest gets to kill a command and hand over its last output.
@@ -47,7 +48,8 @@ class JobCommand:
                 return None
             with suppress(GuestLost, GuestError):  # the time was up first
                 # In a VM that may be kept, only its process group is killed, and what it detached lives on.
-                kill = process.kill() if self._spec.after == "destroy" else process.signal(signal.SIGKILL)
+                kept = self._spec.after != "destroy" or grades_its_processes(self._spec)
+                kill = process.signal(signal.SIGKILL) if kept else process.kill()
                 if await self._gate.limit(self._grace, kill, starved):
                     await self._gate.within(self._grace, ending, starved)
             return Outcome("timed_out", f"the command ran past its timeout of {self._spec.timeout:g} s")

@@ -63,11 +63,11 @@ class JobFreezer:
             await self._publisher.publish(snapshot)
         return True
 
-    async def keep(self, vm: AttemptVm) -> str | None:
+    async def keep(self, vm: AttemptVm, *, lasting: bool) -> str | None:
         """Return why it could not be kept. The command has run, so that is no reason to run it again."""
         if failure := vm.machine.guest.channel.failure:
             return str(failure)
-        if cause := await retry_while_unavailable("reading a quota", self._over_quota):
+        if lasting and (cause := await retry_while_unavailable("reading a quota", self._over_quota)):
             return cause
         try:
             snapshot = await vm.capture()

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from sandfleet.errors import Forbidden, InvalidRequest, NotFound, Unavailable
+from sandfleet.models.grading import GraderSpec
 from sandfleet.models.spec import S3, UPLOAD, Input, JobSpec
 from sandfleet_store.input_paths import absolute_path, path_conflict
 from sandfleet_store.ledger.leases.attempts import Claim
@@ -20,6 +21,7 @@ from ...guest import GuestError, once
 from ..vm import AttemptVm
 from . import read_only
 from .earlier_repositories import remove_earlier_repositories
+from .graded_artifacts import ArtifactPlaces
 from .parent_artifacts import ParentArtifacts
 
 _MOST_OBJECTS = 10_000
@@ -76,7 +78,8 @@ class InputCopier:
         self._refuse_unlisted_checkout, self._state = refuse_unlisted_checkout, vm.state
         self._machine, self._guest, self._context = vm.machine, vm.machine.guest, vm.defaults.context()
         self._parents = ParentArtifacts(claim.tenant, records, partial(_read, store), notice)
-        self._keep_owner = not claim.spec.user
+        self._keep_owner, self._notice = not claim.spec.user, notice
+        self._graded: ArtifactPlaces | None = None
         self._touched: float | None = None  # one time for all, or make would take some files for outdated
 
     def stdin(self, offset: int = 0) -> AsyncGenerator[bytes, None] | None:
@@ -101,6 +104,9 @@ class InputCopier:
             raise GuestError(cause)
         async with AsyncExitStack() as stack:
             stack.enter_context(self._guest.deadline(max(spec.timeout, _COPY_WITHIN * self._scale)))
+            if self._claim.graded and isinstance(spec, GraderSpec) and spec.sees == "artifacts":
+                found = await self._parents.of_graded(self._claim.graded.id)
+                self._graded = ArtifactPlaces(found, spec.job_artifacts, self._context.cwd)
             await remove_earlier_repositories(self._guest, spec.inputs, self._context.cwd)
             if has_checkout and self._guest.replaces_checkouts:
                 await stack.enter_async_context(self._guest.placing(self._context.service))
@@ -111,6 +117,18 @@ class InputCopier:
                 await self._mount(fixed)
             for path, text in spec.files.items():
                 await self._write_file(path, once(text.encode()), 0o644)
+            if self._claim.graded and self._graded:
+                await self._place_graded(self._claim.graded.id, self._graded, fixed)
+
+    async def _place_graded(self, job: str, places: ArtifactPlaces, fixed: list[Input]) -> None:
+        for item in fixed:  # it hides all that is beneath it, as a file would
+            places.give_way(item.path, is_folder=False)
+        if remaining := places.remaining():
+            async with aclosing(await self._parents.archive(job, remaining)) as chunks:
+                await self._guest.unpack(self._context, "/", chunks, keep_owner=self._keep_owner)
+        if left_out := places.left_out:
+            more = f" and {len(left_out) - 1:,} more" * (len(left_out) > 1)
+            self._notice(f"left out the artifact {left_out[0]!r:.200}{more}, for the grader's own files")
 
     async def _mount(self, items: list[Input]) -> None:
         folder = self._spool / f"{self._claim.token}-inputs"
@@ -138,6 +156,8 @@ class InputCopier:
 
     async def _write(self, item: Input, path: str, chunks: AsyncGenerator[bytes, None]) -> None:
         guest, context, keep = self._guest, self._context, self._keep_owner
+        if self._graded and item.archive:
+            chunks = self._graded.giving_way(path, chunks)
         async with aclosing(chunks):
             if item.archive and item.touch:
                 self._touched = await guest.check_out(
@@ -149,6 +169,8 @@ class InputCopier:
                 await self._write_file(path, chunks, 0o755 if item.executable else 0o644)
 
     async def _write_file(self, path: str, chunks: AsyncGenerator[bytes, None], mode: int) -> None:
+        if self._graded:
+            self._graded.give_way(path, is_folder=False)
         await self._guest.write_file(
             self._context, path, chunks, mode=mode, keep_mode=True, keep_owner=self._keep_owner
         )

@@ -39,9 +39,7 @@ class ParentArtifacts:
     async def open(self, item: Input) -> tuple[Input, AsyncGenerator[bytes, None]] | None:
         """The input as a file or an archive, and its bytes. None if a failed parent did not leave it."""
         job, path = split_job_source(item.source)
-        status, prefix = await retry_while_unavailable(
-            "reading a job's artifacts", partial(self._parent, job)
-        )
+        status, prefix = await self._parent(job)
         found = [each for each in status.artifacts if _is_within(each.path, path)]
         if found and status.export not in (None, "approved"):
             raise GuestError(f"cannot read the input {item.source}: its export is {status.export}")
@@ -62,15 +60,30 @@ class ParentArtifacts:
             )
         return item.model_copy(update={"archive": True}), self._archive(prefix, path, found)
 
+    async def of_graded(self, job: str) -> Sequence[Artifact]:
+        """What the job that a grader grades has left, even if its export is held."""
+        status, _ = await self._parent(job)
+        if problem := _lack(status, "", status.artifacts):
+            self._notice(f"the job has ended, and {problem}")
+        return status.artifacts
+
+    async def archive(self, job: str, found: Sequence[Artifact]) -> AsyncGenerator[bytes, None]:
+        return self._archive((await self._parent(job)).prefix, "", found)
+
     async def _parent(self, job: str) -> _Parent:
         if not (self._last and self._last.status.id == job):
-            try:
-                record = await self._records.get(self._tenant, job)
-                log = record.log(record.attempts)
-                self._last = _Parent(await self._records.status(record), log.prefix if log else "")
-            except NotFound as error:
-                raise GuestError(f"cannot read the artifacts of job {job}: {error}") from None
+            self._last = await retry_while_unavailable(
+                "reading a job's artifacts", partial(self._look_up, job)
+            )
         return self._last
+
+    async def _look_up(self, job: str) -> _Parent:
+        try:
+            record = await self._records.get(self._tenant, job)
+            log = record.log(record.attempts)
+            return _Parent(await self._records.status(record), log.prefix if log else "")
+        except NotFound as error:
+            raise GuestError(f"cannot read the artifacts of job {job}: {error}") from None
 
     def _content(self, prefix: str, file: Artifact) -> AsyncGenerator[bytes, None]:
         assert file.sha256

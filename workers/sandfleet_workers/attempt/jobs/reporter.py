@@ -62,8 +62,10 @@ class JobReporter:
         if any((exported := self.artifacts.for_audit()).values()):
             attempt.audit.note("artifacts.stored", **exported)
         result = stats.result_fields() | self.output.summary() | listing
+        spec = attempt.claim.spec
+        cwd = (spec.cwd if spec.service else attempt.vm.state.cwd) if spec.grade and attempt.vm else None
         return AttemptReport(
-            result, self.output.size, stats.metrics(attempt.claim.spec.priority), self.version
+            result, self.output.size, stats.metrics(spec.priority), self.version, attempt.score, cwd
         )
 
     async def close(self) -> None:

@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack, suppress
 from functools import partial
 
 from sandfleet.models.spec import JobSpec
-from sandfleet_store.ledger.leases.attempts import Outcome
+from sandfleet_store.ledger.leases.attempts import FAULT, Outcome
 
 from ...guest import GuestError, GuestLost, GuestProcess
 from ...host.lease_gate import LeaseGate
@@ -14,6 +14,7 @@ from ...network.gateway.state import GatewayState
 from .. import outcomes
 from ..launcher import VmLauncher
 from ..lifecycle import Attempt
+from ..score import NoScore, read_score_file, score_of
 from ..vm import AttemptVm
 from ..volumes import VolumesNotSaved
 from .artifacts import Artifacts
@@ -23,7 +24,7 @@ from .inputs import InputCopier
 from .output import JobOutput
 
 # A guest that trickles its artifacts must not keep its VM for ever.
-_COLLECT_WITHIN = 900.0
+_COLLECT_WITHIN, _SCORE_WITHIN = 900.0, 60.0
 
 
 class JobRunner:
@@ -64,7 +65,11 @@ class JobRunner:
                 outcome = await self._collect(vm, command.process, outcome)
             if self._spec.volumes and outcomes.is_final(outcome, attempt.claim):
                 outcome = await self._save_volumes(vm, outcome)
-            if outcomes.keeps_vm(outcome, attempt.claim) and (cause := await self._freezer.keep(vm)):
+            if attempt.claim.graded and outcome.exit_code is not None and outcome.state != FAULT:
+                outcome = await self._read_score(vm, outcome)
+            lasting = outcomes.keeps_vm(outcome, attempt.claim)
+            graded = self._spec.grades_its_vm and outcomes.is_final(outcome, attempt.claim)
+            if (lasting or graded) and (cause := await self._freezer.keep(vm, lasting=lasting)):
                 outcome = outcomes.with_reason(outcome, f"its VM was not kept: {cause}")
             return outcome
 
@@ -103,6 +108,20 @@ class JobRunner:
             self._attempt.command_started = command.has_written
             raise
 
+    async def _read_score(self, vm: AttemptVm, outcome: Outcome) -> Outcome:
+        attempt, guest = self._attempt, vm.machine.guest
+
+        async def read() -> None:
+            text = await read_score_file(guest, vm.defaults.context(), attempt.claim)
+            attempt.score = score_of(text, outcome.exit_code, attempt.masks)
+
+        try:
+            if not await self._gate.limit(_SCORE_WITHIN * self._scale, read(), guest.channel.starved):
+                raise NoScore("the guest took too long to give its score")
+        except (NoScore, GuestLost, GuestError) as error:
+            return outcomes.undelivered(outcome, str(error))
+        return outcome
+
     async def _save_volumes(self, vm: AttemptVm, outcome: Outcome) -> Outcome:
         attempt = self._attempt
         with attempt.stats.phase("volumes"):
@@ -124,7 +143,7 @@ class JobRunner:
             try:
                 # What the command left running could change the files while they are read. A VM that is
                 # kept keeps it all the same: starting servers is what a set-up job is for.
-                kept = outcomes.keeps_vm(outcome, attempt.claim)
+                kept = outcomes.keeps_vm(outcome, attempt.claim) or outcomes.grades_its_processes(self._spec)
                 settled = kept or await limit(KILL_GRACE * self._scale, process.kill())
                 if settled and await limit(_COLLECT_WITHIN * self._scale, collect()):
                     return outcome

@@ -8,6 +8,7 @@ import { badge, card, heading, headingOf, meter, note, rowLink, when } from "../
 import { action } from "../parts/dialog.js";
 import { graph } from "../parts/graph.js";
 import { listing } from "../parts/listing.js";
+import { scores } from "../parts/scores.js";
 import { FINAL_STATES, jobList, OPEN_STATES } from "./jobs.js";
 
 const sum = ({ counts }, states) => states.reduce((total, state) => total + (counts[state] ?? 0), 0);
@@ -57,6 +58,6 @@ function summary(batch) {
 export function batch(page) {
   const { id, signal } = page;
   const hint = () => "Jobs leave this list once they are archived.";
-  const list = h("div.stack.after-found", graph(id, signal), jobList(page, hint, { batch: id }));
+  const list = h("div.stack.after-found", scores(page), graph(id, signal), jobList(page, hint, { batch: id }));
   return [live(signal, () => call(`batches/${id}`, { signal }), summary), list];
 }

@@ -9,6 +9,7 @@ import { action, verdicts } from "../parts/dialog.js";
 import { log } from "../parts/log.js";
 import { events, submitted } from "../parts/records.js";
 import { artifacts, attempts, network } from "../parts/results.js";
+import { grader } from "../parts/scores.js";
 import { timeline } from "../parts/timeline.js";
 
 const MOST_PARENTS = 20;
@@ -37,6 +38,7 @@ function details(job) {
     ["Exit code", job.exit_code],
     ["Name", job.name && plain(job.name)],
     ["Batch", idLink(job.batch)],
+    ["Rerun", job.rerun || null],
     ["Needs", parents(job)],
     ["Group", job.group && plain(job.group)],
     ["Labels", labels("jobs", job.labels)],
@@ -77,7 +79,7 @@ export function job({ id, parameters, signal }) {
       lasting.append(...parts);
       body.hidden = false;
     }
-    patch(results, artifacts(status), network(status), attempts(status));
+    patch(results, grader(status), artifacts(status), network(status), attempts(status));
     patch(side, timeline(status), details(status));
     return head(status);
   }

@@ -4,11 +4,16 @@ import { h } from "../dom.js";
 import { command, duration, plain, secondsBetween } from "../format.js";
 import { badge, heading, labels, rowLink, stateOf, when } from "../parts/basics.js";
 import { filters, listing } from "../parts/listing.js";
+import { scoreText } from "../parts/scores.js";
 
 export const FINAL_STATES = ["succeeded", "failed", "timed_out", "cancelled", "errored"];
 export const OPEN_STATES = ["held", "queued", "running", "suspended"];
 
-const aside = (job) => (job.export === "held" ? "artifacts held" : job.exit_code > 0 && `exit ${job.exit_code}`);
+function aside(job) {
+  if (job.export === "held") return "artifacts held";
+  const score = job.grade && job.finished_at && `score ${scoreText(job.score).slice(0, 40)}`;
+  return [job.exit_code > 0 && `exit ${job.exit_code}`, score, job.rerun > 0 && `rerun ${job.rerun}`].filter(Boolean).join(" · ");
+}
 
 export const JOB_COLUMNS = [
   ["Job", (job) => h("div.clip", rowLink(job.id, job.name && plain(job.name)))],

@@ -23,9 +23,9 @@ local function bin(name, milliseconds)
 end
 
 local function add_job(id)
-  local tenant, state, sandbox, created, queued, claimed, finished = unpack(
-    call('HMGET', key('job', id), 'tenant', 'state', 'sandbox', 'created', 'queued', 'claimed', 'finished'))
-  if not tenant or sandbox then return end
+  local tenant, state, sandbox, created, queued, claimed, finished, grades = unpack(
+    call('HMGET', key('job', id), 'tenant', 'state', 'sandbox', 'created', 'queued', 'claimed', 'finished', 'grades'))
+  if not tenant or sandbox or grades then return end
   local names = {state}
   if claimed and state ~= 'cancelled' then
     names = {state, bin('wait', claimed - queued), bin('total', finished - created)}

@@ -34,6 +34,7 @@ return cjson.encode({
   templates = templates, volumes = volumes, builds = call('HGET', job.key, 'builds'),
   stock = {pinned_at(job), tonumber(call('GET', key('shared_builds_revision')) or 0)},
   sandbox = job.sandbox, log = log, last_try = tonumber(job.retried) >= tonumber(job.retries),
+  graded = job.grades and {job.grades, unpack(call('HMGET', key('job', job.grades), 'ending', 'cwd'))},
   origin = snapshot and {
     manifest = call('HGET', key('snapshot', snapshot), 'manifest'),
     own = job.resume ~= nil or call('HGET', key('snapshot', snapshot), 'source') == job.id,

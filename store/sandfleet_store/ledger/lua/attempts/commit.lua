@@ -5,6 +5,8 @@ if #ARGV[2] > 0 then
   call('HSET', job.key, 'result', ARGV[2], 'log:' .. job.attempts, log_token(job) .. ' ' .. args.stored)
   call('DEL', key('tail', job.id, job.attempts))
 end
+if args.score then call('HSET', job.key, 'score', args.score) end
+if args.cwd then call('HSET', job.key, 'cwd', args.cwd) end
 for name, by in pairs(args.counts) do add_to_counter(name, by) end
 
 -- Faults in a row take a worker out of placement, for twice as long each time. One job that faults again

@@ -7,6 +7,7 @@ if call('HINCRBY', job.key, 'attempts', -1) == 0 then call('HDEL', job.key, 'sta
 if job.cancel then return finish(job, 'cancelled', job.cancel) end
 if job.start_by then call('ZADD', key('start_by'), job.start_by, job.id) end
 set_state(job, 'held')
+if job.grades then call('ZADD', key('jobs', job.tenant), job.seq, job.id) end  -- or no approver would find it
 call('HSET', job.key, 'held', args.reason)
 audit(job.tenant, {event = kind_of(job) .. '.held', subject = job.id, held = args.reason})
 announce('log:' .. job.id)

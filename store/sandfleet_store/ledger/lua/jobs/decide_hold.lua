@@ -7,6 +7,7 @@ if job.state == 'held' then
   if args.verdict == 'rejected' then
     cancel_job(job, args.reason)
   else
+    if job.grader and call('EXISTS', key('job', job.grader)) == 1 then call('HSET', key('job', job.grader), 'verdict', args.verdict) end
     set_state(job, 'queued')
     call('HSET', job.key, 'queued', now)
     admit(job)

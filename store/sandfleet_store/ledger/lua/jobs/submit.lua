@@ -1,5 +1,5 @@
 -- Accept jobs into their lanes, up to the first that is refused. After ARGV[1] come two texts for each: its
--- spec, and the part of it that listings show.
+-- spec, and the part of it that listings show. Two more follow for one that has a `grade`.
 local batch = args.batch and hash(key('batch', args.batch))
 if batch and batch.tenant ~= args.tenant then return cjson.encode({{refused = 'no_batch', batch = args.batch}}) end
 if batch and batch.stop then return cjson.encode({{refused = 'stopped', batch = batch.id, reason = batch.reason}}) end
@@ -79,9 +79,11 @@ end
 local STORED = {
   'format', 'id', 'lane', 'cpus', 'memory', 'disk', 'retries', 'max_faults', 'backoff', 'webhook', 'keep', 'sandbox',
   'parent', 'disk_only', 'actor', 'grant', 'held', 'export', 'versions', 'builds', 'batch', 'item', 'after', 'when',
-  'keep_unused', 'waits', 'group', 'sources', 'volumes', 'first_parent', 'name',
+  'keep_unused', 'waits', 'group', 'sources', 'volumes', 'first_parent', 'name', 'grader', 'grades', 'task', 'rerun',
 }
-local function store(new, spec, summary, uploads)
+local function store(new, spec, summary, uploads, versions)
+  for _, id in pairs(versions) do call('HINCRBY', key('snapshot', id), 'holds', 1) end
+  for sha256 in pairs(uploads) do call('HINCRBY', key('upload', args.tenant, sha256), 'users', 1) end
   local fields = {
     'spec', spec, 'summary', summary, 'uploads', cjson.encode(uploads), 'seq', call('INCR', key('seq')),
     'tenant', args.tenant, 'created', now, 'queued', now, 'attempts', 0, 'retried', 0, 'faults', 0,
@@ -129,7 +131,16 @@ local function start_waiting(job, new, endings)
   follow_parents(job)
 end
 
-local function submit(new, spec, summary)
+-- It is in no index and no batch. `start_grading` lets it go, and no dependant's follow-up does.
+local function store_grader(new, spec, summary)
+  local grader = store(new, spec, summary, new.found, cjson.decode(new.versions or '{}'))
+  call('SADD', key('parents', grader.id), grader.grades)
+  call('HINCRBY', key('readers'), grader.grades, 1)
+  set_state(grader, 'queued')
+  audit(grader.tenant, {event = 'job.submitted', subject = grader.id, actor = new.actor, grades = grader.grades, more = new.noted})
+end
+
+local function submit(new, spec, summary, grade_spec, grade_summary)
   new.batch = args.batch
   -- Nothing says that its inputs are as they were, so it is known only until the batch is continued.
   if new.item and new.unchecked then new.item = new.item .. (batch.opened or '') end
@@ -141,14 +152,16 @@ local function submit(new, spec, summary)
   local reply, replaced = recognised(new)
   reply = reply or repeated(new, once) or refusal(new, #spec + #summary, uploads, versions)
     or volume_refusal(new) or parent_refusal(new, endings)
+  if new.grade and not reply then
+    new.grade.found = {}
+    reply = refusal(new.grade, #spec + #summary + #grade_spec + #grade_summary, new.grade.found, cjson.decode(new.grade.versions or '{}'))
+  end
   if reply then return reply end
   if new.item and not replaced and call('HLEN', key('items', batch.id)) >= args.max_items then
     return {refused = 'full', batch = batch.id}
   end
 
-  for _, id in pairs(versions) do call('HINCRBY', key('snapshot', id), 'holds', 1) end
-  for sha256 in pairs(uploads) do call('HINCRBY', key('upload', args.tenant, sha256), 'users', 1) end
-  local job = store(new, spec, summary, uploads)
+  local job = store(new, spec, summary, uploads, versions)
   if batch then join_batch(job, replaced) end
   set_state(job, new.held and 'held' or 'queued')
   audit(job.tenant, {event = kind_of(job) .. '.submitted', subject = job.id, actor = new.actor, more = new.noted})
@@ -157,18 +170,20 @@ local function submit(new, spec, summary)
     call('HSET', job.key, 'expires', now + new.lifetime)
     call('ZADD', key('deadlines'), now + new.lifetime, job.id)
   end
+  if new.grade then store_grader(new.grade, grade_spec, grade_summary) end
   start_waiting(job, new, endings)
   if once then
     call('SET', once, job.id .. ' ' .. new.content, 'PX', new.remember)
     count_expiring(args.tenant, once)
   end
   if not job.sandbox then add_to_counter('submitted', 1) end
-  return {id = job.id, created = now, plain = job.state == 'queued' and not (job.sandbox or new.export or new.waits)}
+  return {id = job.id, created = now, plain = job.state == 'queued' and not (job.sandbox or new.export or new.waits or new.grade)}
 end
 
-local replies = {}
+local replies, at = {}, 2
 for i, new in ipairs(args.jobs) do
-  replies[i] = submit(new, ARGV[2 * i], ARGV[2 * i + 1])
+  local texts = new.grade and 4 or 2
+  replies[i], at = submit(new, unpack(ARGV, at, at + texts - 1)), at + texts
   if replies[i].refused then break end
   if batch and new.name then call('HSET', key('names', batch.id), new.name, replies[i].id) end
 end

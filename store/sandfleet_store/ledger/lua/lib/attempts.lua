@@ -63,6 +63,26 @@ local function suspend_again(job, reason)
   set_state(job, 'suspended')
 end
 
+local function asks_for_its_vm(job, outcome)
+  local after = call('HGET', job.key, 'after')
+  return not job.grader or after == 'freeze' or after == 'freeze-on-failure' and outcome ~= 'succeeded'
+end
+
+-- Its command has ended for good. It takes no room now, and stays `running` until its grader has ended too.
+local function start_grading(job, outcome, reason, snapshot)
+  local grader = load_job(job.grader)
+  if job.cancel then return finish(job, 'cancelled', job.cancel) end
+  if not grader or grader.finished then return finish(job, outcome, reason) end
+  call('HSET', job.key, 'ending', outcome, 'reason', reason or '')
+  count_job(job)
+  if grader.parent and not (snapshot and start_from(grader, snapshot)) then
+    return cancel_job(grader, 'it sees the VM of the job, which was not kept')
+  end
+  call('DEL', key('parents', grader.id))
+  admit(grader)
+  announce('log:' .. job.id)
+end
+
 -- End the current attempt. `outcome` is a final state, or 'fault' where the fleet failed.
 local function end_attempt(job, outcome, reason, exit_code)
   if outcome == 'fault' and job.resume and not (job.live or job.cancel)
@@ -74,9 +94,10 @@ local function end_attempt(job, outcome, reason, exit_code)
   if job.sandbox then return end_sandbox_run(job, outcome, reason) end
   release_field(job, 'resume')  -- a suspension resumes only once
   call('HDEL', job.key, 'failed_resumes')
-  if job.pending and outcome ~= 'fault' and outcome ~= 'cancelled' then
-    keep_snapshot(job.pending, job.keep)
-    call('HSET', job.key, 'snapshot', job.pending)
+  local snapshot = outcome ~= 'fault' and outcome ~= 'cancelled' and job.pending
+  if snapshot and asks_for_its_vm(job, outcome) then
+    keep_snapshot(snapshot, job.keep)
+    call('HSET', job.key, 'snapshot', snapshot)
   end
   note_ending(job, job.worker, outcome, reason, exit_code)
   local retries = outcome == 'failed' and exit_code and not job.cancel and tonumber(job.retried) < tonumber(job.retries)
@@ -87,6 +108,7 @@ local function end_attempt(job, outcome, reason, exit_code)
     return after_fault(job, reason)
   end
   if retries then return run_again(job, 'retried', reason or ('exit code ' .. exit_code)) end
+  if job.grader and outcome ~= 'cancelled' and outcome ~= 'errored' then return start_grading(job, outcome, reason, snapshot) end
   finish(job, outcome, reason, outcome == 'cancelled' and not job.cancel)
 end
 

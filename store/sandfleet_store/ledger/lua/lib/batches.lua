@@ -27,7 +27,7 @@ local function leave_batch(job)
     local again = job.state == 'errored' or (job.state == 'cancelled' and (stop or call('HGET', job.key, 'runs_again')))
     call('HSET', key('items', job.batch), job.item, table.concat({job.id, job.state, again and 0 or now}, ' '))
   end
-  if job.state == 'errored' and call('HINCRBY', batch, 'errors', 1) == tonumber(max_errors) then
+  if (job.state == 'errored' or job.grader_errored) and call('HINCRBY', batch, 'errors', 1) == tonumber(max_errors) then
     stop_batch(job.batch, 'stopped', max_errors .. ' of its jobs errored')
     stop = true
   end

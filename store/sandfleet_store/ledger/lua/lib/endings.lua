@@ -47,9 +47,29 @@ local function with_unsaved_volumes(job, reason)
   return reason .. '; what it last wrote to its volumes was not saved' .. (cause == '' and '' or ' (' .. cause .. ')') .. kept
 end
 
+local finish
+local cancel_job
+
+-- A job and its grader end together. Once the job's command has ended, `ending` has its state, and it waits for the grader.
+local function end_other_half(job)
+  local other = load_job(job.grader or job.grades)
+  if not other or other.finished then return end
+  if job.grader then return other.cancel or cancel_job(other, 'the job that it grades is ' .. job.state) end
+  local reason, ended, result = unpack(call('HMGET', job.key, 'reason', 'ended:' .. job.attempts, 'result'))
+  ended = cjson.decode(ended or '{}')
+  call('HSET', other.key, 'grade_result', result or '{}', 'score', call('HGET', job.key, 'score') or 'null', 'grade', cjson.encode({
+    state = job.state, reason = reason ~= '' and reason or nil, attempts = tonumber(job.attempts),
+    exit_code = ended.outcome == job.state and ended.exit_code or nil,
+  }))
+  local ending, why = unpack(call('HMGET', other.key, 'ending', 'reason'))
+  other.grader_errored = job.state == 'errored'
+  if ending then finish(other, ending, why or nil) end
+end
+
 -- The one way into a final state. `counts_as_failed` is for a job that is cancelled though nobody asked for that.
-local function finish(job, state, reason, counts_as_failed)
+function finish(job, state, reason, counts_as_failed)
   set_state(job, state)
+  job.finished = now
   call('HSET', job.key, 'finished', now, 'reason', with_unsaved_volumes(job, reason or ''))
   if counts_as_failed then call('HSET', job.key, 'counts_as_failed', 1) end
   call('ZADD', key('finished'), now, job.id)
@@ -67,13 +87,14 @@ local function finish(job, state, reason, counts_as_failed)
   count_job(job)
   tell_dependants(job.id, ending_of)
   if job.batch then leave_batch(job) end
-  if not job.sandbox then add_to_counter('jobs|' .. state, 1) end
+  if not (job.sandbox or job.grades) then add_to_counter('jobs|' .. state, 1) end
   audit(job.tenant, {event = kind_of(job) .. '.ended', subject = job.id, state = state})
   announce('end:' .. job.id)
+  if job.grader or job.grades then end_other_half(job) end
 end
 
 -- End a job that is not running. A running one is marked, and its worker ends it with its logs.
-local function cancel_job(job, reason, counts_as_failed)
+function cancel_job(job, reason, counts_as_failed)
   if job.token then
     call('HSET', job.key, 'cancel', reason)
     return request_renewal(job.worker)

@@ -13,11 +13,11 @@ local function count_lane(job)
   end
 end
 
--- Unfinished work that takes no room on a worker counts as queued.
+-- Unfinished work that takes no room on a worker counts as queued. A grader does not, as it is part of its job.
 local QUEUED = {held = 1, queued = 1, suspended = 1, freezing = 1}
 local function set_state(job, state)
   local change = (QUEUED[state] or 0) - (QUEUED[job.state] or 0)
-  call('HINCRBY', key('tenant', job.tenant), 'queued', change)
+  if not job.grades then call('HINCRBY', key('tenant', job.tenant), 'queued', change) end
   if job.batch then
     if job.state then call('HINCRBY', key('batch', job.batch), 'n:' .. job.state, -1) end
     call('HINCRBY', key('batch', job.batch), 'n:' .. state, 1)

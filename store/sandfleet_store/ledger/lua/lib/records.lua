@@ -6,6 +6,7 @@ local JOB_FIELDS = {
   'max_faults', 'faults', 'backoff', 'worker', 'lease', 'token', 'deliveries', 'cancel', 'webhook',
   'queued', 'finished', 'sandbox', 'live', 'source', 'pending', 'resume', 'roomless', 'parent', 'keep',
   'batch', 'item', 'let_in', 'unused_memory', 'waits', 'when', 'not_before', 'start_by', 'group', 'sources', 'volumes',
+  'grader', 'grades',
 }
 local function load_job(id)
   local values, job = call('HMGET', key('job', id), unpack(JOB_FIELDS)), {slots = 1, key = key('job', id)}
@@ -27,7 +28,8 @@ local function versions_of(job) return cjson.decode(call('HGET', job.key, 'versi
 -- A job gets the builds of stock templates that were current at this time.
 local function pinned_at(job)
   local created = tonumber(call('HGET', job.key, 'created'))
-  return math.min(created, tonumber(job.batch and call('HGET', key('batch', job.batch), 'began') or created))
+  local batch = job.batch or job.grades and call('HGET', key('job', job.grades), 'batch')
+  return math.min(created, tonumber(batch and call('HGET', key('batch', batch), 'began') or created))
 end
 
 -- A suspension is not a new attempt.

@@ -18,7 +18,7 @@ end
 -- Jobs that were queued below the quota would go on filling the store. Work that has begun goes on, so that
 -- a full store never keeps anybody from the files of a sandbox.
 local function is_new(job)
-  if not job.sandbox then return not job.resume end
+  if not job.sandbox then return not (job.resume or job.grades) end
   return job.attempts == '0' and call('HEXISTS', job.key, 'woken_from') == 0  -- a fork's child may be born frozen
 end
 
