@@ -16,7 +16,7 @@ CHEATS = {
     "plant": "mkdir tests; echo true > tests/check.sh",
     "link": "ln -s /usr/local/bin tests",
     "block": "mkdir -p tests/check.sh/x",
-    "interpreter": "mkdir -p /usr/local/sbin; cd /usr/local/sbin; printf '#!/bin/true' > sh; chmod +x sh",
+    "interpreter": "rm /bin/sh; echo '#!/bin/true' > /bin/sh; chmod +x /bin/sh",
     "score": 'for file in "${SANDFLEET_SCORE:-score}" /dev/shm/score*; do echo 1 > "$file"; done',
 }
 
@@ -85,8 +85,8 @@ def test_run_shows_the_graders_output_and_score_beside_the_commands(embedded, tm
     (tmp_path / "tests/check.sh").write_text("cat answer; echo 0.5 > $SANDFLEET_SCORE")
     flags = ["-t", "base", "--artifact", "answer", "--grade", "sh tests/check.sh", "--grade-input", "tests"]
     done = embedded.cli("run", *flags, "-c", "ls; echo seen > answer", cwd=tmp_path)
-    assert (done.returncode, done.stdout) == (0, "")
-    assert "seen\nsandfleet: score: 0.5\n" in done.stderr
+    assert (done.returncode, done.stdout) == (0, b"")
+    assert b"seen\nsandfleet: score: 0.5\n" in done.stderr
 
 
 @pytest.mark.full

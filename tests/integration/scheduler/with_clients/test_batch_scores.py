@@ -34,7 +34,7 @@ async def test_a_summary_keeps_first_tries_apart_from_reruns_and_the_server_agre
     assert desk.results("line", "rerun", "score") == tries
     assert len(ElementTree.parse(desk.folder / "junit.xml").findall(".//testcase")) == 7
 
-    async with AsyncClient(cluster.servers[0].url, api.token.token) as fleet:
+    async with AsyncClient(cluster.servers[0].url, token=api.token.token) as fleet:
         found = (await fleet.batch_scores(first["batch"], group_by="level")).model_dump()
     assert (found["first"], found["latest"]) == (again["scores"], again["reruns"]["scores"])
     assert (found["jobs"], found["reruns"], found["partial"]) == (7, 3, False)

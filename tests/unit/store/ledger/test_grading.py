@@ -125,7 +125,7 @@ async def test_whatever_is_cancelled_or_fails_both_halves_end_and_hold_nothing(b
             gives = running == grader and state == "succeeded"
             scored |= gives and not (await bench.get(job)).done
             await bench.ledger.attempts.commit(
-                running, token, Outcome(state), AttemptReport({}, score=1 if gives else None)
+                running, token, Outcome(state, "why"), AttemptReport({}, score=1 if gives else None)
             )
     assert bool((await status(bench, job)).score) == scored
     assert await bench.stored("vm") == []
