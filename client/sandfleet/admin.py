@@ -72,10 +72,14 @@ class AsyncAdminCalls:
         roles: Sequence[models.fleet.Role] = ("submit",),
         expires: float | str = "90d",
         note: str = "",
+        sandbox: str | None = None,
     ) -> sandfleet.NewToken:
-        """Make a token, by default for the caller's tenant. Its value is in this result only."""
-        request = models.fleet.TokenRequest.parse(
-            {"tenant": tenant, "roles": roles, "expires": expires, "note": note}
+        """Make a token, by default for the caller's tenant. Its value is in this result only.
+
+        With `sandbox` it reaches only that one, and making it needs no admin.
+        """
+        request = models.fleet.TokenRequest.parse_given(
+            {"tenant": tenant, "roles": roles, "expires": expires, "note": note, "sandbox": sandbox}
         )
         # Not repeated after an outage: that could make a second token which nobody has seen.
         return await self._session.fetch(
@@ -138,9 +142,15 @@ class AdminCalls:
         roles: Sequence[models.fleet.Role] = ("submit",),
         expires: float | str = "90d",
         note: str = "",
+        sandbox: str | None = None,
     ) -> sandfleet.NewToken:
-        """Make a token, by default for the caller's tenant. Its value is in this result only."""
-        return run_sync(self._async.create_token(tenant=tenant, roles=roles, expires=expires, note=note))
+        """Make a token, by default for the caller's tenant. Its value is in this result only.
+
+        With `sandbox` it reaches only that one, and making it needs no admin.
+        """
+        return run_sync(
+            self._async.create_token(tenant=tenant, roles=roles, expires=expires, note=note, sandbox=sandbox)
+        )
 
     def tokens(self, *, tenant: str | None = None) -> list[sandfleet.TokenStatus]:
         """A tenant's valid tokens, without their values."""

@@ -163,8 +163,9 @@ def _shapes(schema):
 def _taken(name, schema):
     """What callers send may come to take more. What they read may not."""
     yield from ((name, shape) for shape in _shapes(schema))
-    if schema.get("default") is not None and "$ref" not in schema:  # an object's own fields have theirs
-        yield name, f"default {json.dumps(schema['default'], separators=(',', ':'))}"
+    default = schema.get("default", schema.get("x-default"))
+    if default is not None and "$ref" not in schema:  # an object's own fields have theirs
+        yield name, f"default {json.dumps(default, separators=(',', ':'))}"
     for branch in (schema, *schema.get("anyOf", ())):
         yield from (
             (name, f"needs {says} {branch[bound]:.15g}") for bound, says in _BOUNDS.items() if bound in branch

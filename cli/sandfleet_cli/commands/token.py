@@ -27,14 +27,19 @@ def print_new_token(new: NewToken, json: bool) -> None:
 @commands.command(epilog="Example: sandfleet token create --tenant evals --expires 30d --note nightly")
 def create(
     tenant: Tenant = None,
-    role: Annotated[list[str] | None, option("submit|approve|admin", "Default: submit.")] = None,
+    role: Annotated[
+        list[str] | None, option("ROLE", "read, submit (default), templates, approve or admin.")
+    ] = None,
+    sandbox: Annotated[str | None, option("ID", "The one sandbox that it reaches.")] = None,
     expires: Expires = "90d",
     note: Annotated[str, typer.Option(help="What it is for.")] = "",
     json: Json = False,
 ) -> None:
     """Make a token, and print it."""
     roles: list[Any] = role or ["submit"]
-    print_new_token(Client().create_token(tenant=tenant, roles=roles, expires=expires, note=note), json)
+    print_new_token(
+        Client().create_token(tenant=tenant, roles=roles, expires=expires, note=note, sandbox=sandbox), json
+    )
 
 
 @commands.command("list", epilog="Example: sandfleet token list --tenant evals")
@@ -43,7 +48,7 @@ def list_tokens(tenant: Tenant = None, json: Json = False) -> None:
     columns: Columns[TokenStatus] = {
         "ID": lambda t: t.id,
         "TENANT": lambda t: t.tenant,
-        "ROLES": lambda t: ",".join(t.roles),
+        "ROLES": lambda t: ",".join(t.roles) + (f" in {t.sandbox}" if t.sandbox else ""),
         "EXPIRES": lambda t: t.expires_at,
         "NOTE": lambda t: t.note,
     }

@@ -1,9 +1,9 @@
 """Workers, tenants, tokens and pruning, as the server accepts and reports them."""
 
 from datetime import datetime
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, model_validator
 
 from .network import MOST_REGISTRIES, Registry
 from .policy import Policy
@@ -11,7 +11,7 @@ from .results import ResponseModel
 from .validation import Count, CString, Duration, Priority, RequestModel, SchemaHints, Size
 
 NAME = r"^[a-zA-Z0-9][a-zA-Z0-9._-]{0,62}$"
-Role = Literal["submit", "approve", "admin"]
+Role = Literal["read", "submit", "templates", "approve", "admin"]
 
 
 class Resources(ResponseModel):
@@ -113,9 +113,18 @@ class TenantStatus(ResponseModel):
 
 class TokenRequest(RequestModel):
     tenant: Annotated[str, Field(pattern=NAME)] | None = Field(None, description="Default: the caller's own")
-    roles: list[Role] = Field(["submit"], min_length=1, max_length=3)
+    roles: list[Role] = Field(["submit"], min_length=1, max_length=5)
     expires: Annotated[Duration, Field(gt=0, le=3650 * 86400)] = 90 * 86400.0
     note: CString = Field("", max_length=256)
+    sandbox: Annotated[str, Field(pattern=r"^sbx_[0-9a-f]{25}$")] | None = Field(
+        None, description="The one sandbox that it reaches. Its role is then `read` or `submit`"
+    )
+
+    @model_validator(mode="after")
+    def _check_roles(self) -> Self:
+        if self.sandbox and not {"read", "submit"}.issuperset(self.roles):
+            raise ValueError("a token for one sandbox has the role `read` or `submit`")
+        return self
 
 
 class TokenStatus(ResponseModel):
@@ -123,6 +132,8 @@ class TokenStatus(ResponseModel):
     tenant: str
     roles: list[Role]
     note: str
+    sandbox: str | None = Field(None, description="The one sandbox that it reaches")
+    parent: str | None = Field(None, description="The id of the token that made it, and with which it ends")
     created_at: datetime
     expires_at: datetime
 

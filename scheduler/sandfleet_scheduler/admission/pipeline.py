@@ -56,12 +56,16 @@ class Admitter:
         )
 
     async def submit(
-        self, spec: MachineSpec, request_id: str | None, traceparent: str | None = None
+        self,
+        spec: MachineSpec,
+        request_id: str | None,
+        traceparent: str | None = None,
+        maker: str | None = None,
     ) -> tuple[JobRecord, bool]:
         """Queue a job or a sandbox. Return its record, and whether it is new and not a repeat."""
         tenant, checked = self._tenant.name, await self._check(spec, request_id)
         if isinstance(checked, Submission):
-            submission = replace(checked, request_id=request_id, traceparent=traceparent)
+            submission = replace(checked, request_id=request_id, traceparent=traceparent, maker=maker)
             entered = await self._jobs.enter(tenant, submission, self._settings)
             if isinstance(entered, JobRecord):
                 return entered, True
@@ -70,12 +74,14 @@ class Admitter:
         return await self._backends.records.get(tenant, checked.id, kind), False
 
     async def build(
-        self, template: str, request: BuildRequest, request_id: str | None
+        self, template: str, request: BuildRequest, request_id: str | None, maker: str | None
     ) -> tuple[JobRecord, bool]:
+        """With `maker`, it may replace only a template that this one made."""
+        await self._backends.ledger.templates.check_maker(self._tenant.name, template, maker)
         await check_not_stock(self._backends.ledger.templates, self._tenant.name, template)
         known = registry_names(self._backends.settings.registries)
         spec = await build_spec(template, request, self._tenant.rules.policy, self._view, known)
-        return await self.submit(spec, request_id)
+        return await self.submit(spec, request_id, maker=maker)
 
     async def submit_items(
         self, batch_id: str, items: Sequence[Item], traceparent: str | None, take_turn: TakeTurn

@@ -12,6 +12,8 @@ from sandfleet_store.ledger.accounts.tenants import DEFAULT
 from sandfleet_store.ledger.accounts.tokens import Tokens
 
 FIRST_TOKEN = "make the first one with `sandfleet token bootstrap`, where the server's settings are"
+_OF_ANY_TOKEN = {"get_identity", "get_limits"}
+_OF_A_SANDBOX = {"get_sandbox", "resume_sandbox", "freeze_sandbox"}
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,8 @@ class Caller:
     roles: frozenset[Role]
     token: str | None = field(default=None, repr=False)
     name: str = "owner"  # in the audit trail
+    id: str | None = None  # of its token
+    sandbox: str | None = None  # the only one that it reaches
 
     @property
     def is_operator(self) -> bool:
@@ -27,7 +31,12 @@ class Caller:
         return self.tenant == DEFAULT and "admin" in self.roles
 
     def has(self, role: str) -> bool:
-        return bool(self.roles & {role, "admin"})
+        return bool(self.roles & {role, "admin"}) or (role == "submit" and "templates" in self.roles)
+
+    @property
+    def maker(self) -> str | None:
+        """Whose templates it may change, or None for anybody's."""
+        return None if self.has("templates") else self.name
 
     def need(self, role: str) -> None:
         if role == "operator" and not self.is_operator:
@@ -53,7 +62,19 @@ async def identify(tokens: Tokens, token: str | None, *, trusted: bool) -> Calle
             f"this server needs a token: set SANDFLEET_TOKEN. If there is none yet, {FIRST_TOKEN}"
         )
     status = await tokens.check(token)
-    return Caller(status.tenant, frozenset(status.roles), token, f"token {status.id}")
+    return Caller(
+        status.tenant, frozenset(status.roles), token, f"token {status.id}", status.id, status.sandbox
+    )
+
+
+def _check_sandbox(request: Request, sandbox: str) -> None:
+    """A new route is closed to such a token until it is named here."""
+    route = request.scope["route"]
+    if route.name in _OF_ANY_TOKEN:
+        return
+    inside = "sandbox traffic" in route.tags or route.name in _OF_A_SANDBOX
+    if not inside or request.path_params.get("sandbox_id") != sandbox:
+        raise Forbidden(f"this needs another token: this one only works inside the sandbox {sandbox}")
 
 
 class _Token(HTTPBearer):
@@ -61,6 +82,8 @@ class _Token(HTTPBearer):
 
     async def __call__(self, request: Request, roles: SecurityScopes) -> Caller:  # type: ignore[override]
         caller: Caller = request.scope["caller"]  # the middleware has checked the token
+        if caller.sandbox:
+            _check_sandbox(request, caller.sandbox)
         for role in roles.scopes:
             caller.need(role)
         return caller
@@ -68,11 +91,12 @@ class _Token(HTTPBearer):
 
 _TOKEN = _Token(
     scheme_name="token",
-    description="An operation lists the role that it needs. `admin` includes `submit` and `approve`, "
-    "and `operator` stands for an `admin` of the tenant `default`.",
+    description="An operation lists the role that it needs. `templates` includes `submit`, "
+    "`admin` includes all, and `operator` stands for an `admin` of the tenant `default`.",
 )
 Member = Annotated[Caller, Security(_TOKEN)]
 Submitter = Annotated[Caller, Security(_TOKEN, scopes=["submit"])]
+TemplateKeeper = Annotated[Caller, Security(_TOKEN, scopes=["templates"])]
 Approver = Annotated[Caller, Security(_TOKEN, scopes=["approve"])]
 Admin = Annotated[Caller, Security(_TOKEN, scopes=["admin"])]
 Operator = Annotated[Caller, Security(_TOKEN, scopes=["operator"])]

@@ -1,5 +1,6 @@
 """Complete the OpenAPI description with what FastAPI cannot see: problems, streams and the webhook."""
 
+import json
 from collections.abc import Iterator
 from datetime import datetime
 from typing import Any, Literal
@@ -52,7 +53,6 @@ _REFUSALS = {
     **dict.fromkeys(("extend_sandbox", "resume_sandbox", "freeze_sandbox"), (409,)),
     **dict.fromkeys(("roll_back", "remove_template", "remove_job"), (409,)),
     **dict.fromkeys(("list_jobs", "wait_for_jobs", "create_token", "set_alias", "remove_alias"), (404,)),
-    **dict.fromkeys(("get_artifact", "export_audit"), (403,)),
     "snapshot_sandbox": (409, 507),
     "put_upload": (507,),
     "sandbox traffic": (409, 507),
@@ -124,6 +124,7 @@ def complete(description: Json) -> Json:
     for operations in description["paths"].values():
         for operation in operations.values():
             _describe(operation)
+    _leave_defaults_optional(description)
     description["webhooks"] = {"job_ended": {"post": _webhook()}}
     return description
 
@@ -157,6 +158,27 @@ def _show_null_defaults(schema: Json) -> None:
     for name, field in schema.get("properties", {}).items():
         if name not in schema.get("required", ()) and {"type": "null"} in field.get("anyOf", ()):
             field.setdefault("default", None)
+
+
+def _leave_defaults_optional(description: Json) -> None:
+    """Generators such as openapi-typescript take a field with a `default` for one that is always there.
+
+    That is right for a response. In a request's schemas the default is `x-default`, and is told in words.
+    """
+    schemas, seen = description["components"]["schemas"], set()
+    left = [each.get("requestBody") for path in description["paths"].values() for each in path.values()]
+    while left:
+        for node in _nodes(left.pop()):
+            if isinstance(ref := node.get("$ref"), str) and ref not in seen:
+                seen.add(ref)
+                left.append(schemas[ref.removeprefix(_SCHEMAS)])
+    for ref in seen:
+        for field in schemas[ref.removeprefix(_SCHEMAS)].get("properties", {}).values():
+            if "default" in field:
+                field["x-default"] = default = field.pop("default")
+                if default and not isinstance(default, dict):
+                    words = field.get("description"), f"Default: `{json.dumps(default)}`"
+                    field["description"] = ". ".join(filter(None, words))
 
 
 def _nodes(value: object) -> Iterator[Json]:
@@ -200,7 +222,7 @@ def _refusals(operation: Json) -> set[int]:
     follows = {
         400: body and "application/json" in body["content"],
         401: operation["security"],
-        403: any(way["token"] for way in operation["security"]),
+        403: operation["security"],
         404: any(each["in"] == "path" or each["name"] == "tenant" for each in parameters),
         413: body,
         422: body or parameters,

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Query
 from sandfleet.models.templates import LONGEST_IMAGE, AliasList, AliasRequest, ImageAlias
 
 from ...image_aliases import AliasCatalog
-from ..auth import Member, Submitter
+from ..auth import Member, TemplateKeeper
 from ..paging import page_of
 from ..services import Shared
 
@@ -34,13 +34,13 @@ async def list_aliases(
 
 
 @router.put("")
-async def set_alias(request: AliasRequest, caller: Submitter, services: Shared) -> ImageAlias:
+async def set_alias(request: AliasRequest, caller: TemplateKeeper, services: Shared) -> ImageAlias:
     """Have builds use a template wherever they name this image. This replaces the image's earlier alias."""
     catalog = AliasCatalog(services.ledger, caller.tenant)
     return await catalog.put(request.image, request.template, caller.name)
 
 
 @router.delete("")
-async def remove_alias(image: Image, caller: Submitter, services: Shared) -> ImageAlias:
+async def remove_alias(image: Image, caller: TemplateKeeper, services: Shared) -> ImageAlias:
     """The template stays, and the image is pulled again where it is named."""
     return await AliasCatalog(services.ledger, caller.tenant).remove(image, caller.name)

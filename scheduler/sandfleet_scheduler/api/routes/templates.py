@@ -67,22 +67,24 @@ async def list_versions(template: Name, catalog: Catalog, cursor: Cursor = None)
 async def build_template(
     template: Name,
     request: BuildRequest,
+    caller: Submitter,
     admission: Admission,
     services: Shared,
     response: Response,
     sandfleet_request_id: RequestId = None,
 ) -> JobStatus:
     """Queue a build or an import, as a job. When that succeeds, its `built` is the new current version."""
-    job, new = await admission.build(template, request, sandfleet_request_id)
+    job, new = await admission.build(template, request, sandfleet_request_id, caller.maker)
     response.status_code = 201 if new else 200
     return await services.records.status(job)
 
 
 @router.post("/{template}/rollback")
 async def roll_back(
-    template: Name, caller: Submitter, catalog: Catalog, request: Rollback | None = None
+    template: Name, caller: Submitter, catalog: Catalog, services: Shared, request: Rollback | None = None
 ) -> TemplateVersion:
     """Make another version the current one. Name the version if you may repeat the request."""
+    await services.ledger.templates.check_maker(caller.tenant, template, caller.maker)
     return await catalog.roll_back(template, request.version if request else None, caller.name)
 
 
@@ -104,6 +106,7 @@ async def remove_template(
     The answer lists what was removed, as far as it fits in a page.
     """
     await check_not_stock(services.ledger.templates, caller.tenant, template)
+    await services.ledger.templates.check_maker(caller.tenant, template, caller.maker)
     if version:
         removed = [await catalog.describe(await catalog.version(template, version))]
     else:

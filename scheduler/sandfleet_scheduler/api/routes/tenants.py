@@ -12,7 +12,7 @@ from sandfleet_store.ledger import Ledger
 from sandfleet_store.ledger.accounts.tenants import Tenant
 from sandfleet_store.runtime.registries import check_registries
 
-from ..auth import Admin, Member, Operator
+from ..auth import Admin, Member, Operator, Submitter
 from ..services import Shared
 
 router = APIRouter(tags=["access"])
@@ -37,6 +37,7 @@ class Identity(ResponseModel):
     roles: list[Role]
     operator: bool = Field(description="Whether the caller runs the fleet")
     name: str = Field(description="The `actor` of the caller's events in the audit trail")
+    sandbox: str | None = Field(None, description="The one sandbox that the token reaches")
 
 
 async def _report(ledger: Ledger, tenant: Tenant) -> TenantStatus:
@@ -62,7 +63,13 @@ ChosenTenant = Annotated[Tenant, Depends(_visible)]
 async def get_identity(caller: Member) -> Identity:
     """The tenant and roles of the caller's token."""
     roles = sorted(caller.roles)
-    return Identity(tenant=caller.tenant, roles=roles, operator=caller.is_operator, name=caller.name)
+    return Identity(
+        tenant=caller.tenant,
+        roles=roles,
+        operator=caller.is_operator,
+        name=caller.name,
+        sandbox=caller.sandbox,
+    )
 
 
 @router.get("/tenants")
@@ -106,14 +113,18 @@ async def get_webhook_secret(name: Name, caller: Admin, services: Shared) -> Web
 
 
 @router.post("/tokens", status_code=201)
-async def create_token(request: TokenRequest, caller: Admin, services: Shared) -> NewToken:
-    """Make a token. Its value is in this answer only."""
+async def create_token(request: TokenRequest, caller: Submitter, services: Shared) -> NewToken:
+    """Make a token. Its value is in this answer only. This needs `admin`, unless it is for one `sandbox`."""
+    if not request.sandbox:
+        caller.need("admin")
     tenant = (await _visible(caller, services, request.tenant)).name
+    if request.sandbox:
+        await services.records.get(tenant, request.sandbox, "sandbox")
     if not caller.is_operator:  # who may have to let somebody in to free space
         await services.ledger.accounts.check_ledger_quota(tenant)
-    new = await services.ledger.tokens.create(tenant, request)
+    new = await services.ledger.tokens.create(tenant, request, None if caller.has("admin") else caller.id)
     await services.ledger.audit.note(
-        new.tenant, "token.created", new.id, caller.name, roles=new.roles, note=new.note
+        new.tenant, "token.created", new.id, caller.name, roles=new.roles, note=new.note, sandbox=new.sandbox
     )
     return new
 
@@ -125,9 +136,11 @@ async def list_tokens(caller: Admin, tenant: ChosenTenant, services: Shared) -> 
 
 
 @router.delete("/tokens/{token_id}")
-async def revoke_token(token_id: str, caller: Admin, services: Shared) -> TokenStatus:
-    """End a token at once, on every server."""
+async def revoke_token(token_id: str, caller: Submitter, services: Shared) -> TokenStatus:
+    """End a token at once, on every server. This needs `admin`, unless the caller is its `parent`."""
     token = await services.ledger.tokens.get(token_id)
+    if not (token and token.parent == caller.id):
+        caller.need("admin")
     if token is None or not (token.tenant == caller.tenant or caller.is_operator):
         raise NotFound(f"no valid token has the id {token_id!r:.14}; `sandfleet token list` shows the ids")
     await services.ledger.tokens.revoke(token_id)

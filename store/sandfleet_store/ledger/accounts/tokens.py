@@ -17,13 +17,16 @@ _AT_ONCE = 200
 _TOKEN = re.compile(r"sf_([0-9a-f]{12})_[0-9a-f]{64}")
 
 
-def _hash(token: str) -> str:
-    # 256 random bits cannot be guessed, so a slow hash would add nothing.
-    return hashlib.sha256(token.encode()).hexdigest()
+def _hash(token: str, sandbox: str | None) -> str:
+    """256 random bits cannot be guessed, so a slow hash would add nothing.
+
+    With the sandbox in it, a server that knows no such limit refuses the token.
+    """
+    return hashlib.sha256(f"{token}{sandbox or ''}".encode()).hexdigest()
 
 
 class Tokens(LedgerSection):
-    async def create(self, tenant: str, request: TokenRequest) -> NewToken:
+    async def create(self, tenant: str, request: TokenRequest, parent: str | None = None) -> NewToken:
         now, token_id = datetime.now(UTC), secrets.token_hex(6)
         token = f"sf_{token_id}_{secrets.token_hex(32)}"
         status = TokenStatus(
@@ -31,13 +34,18 @@ class Tokens(LedgerSection):
             tenant=tenant,
             roles=sorted(set(request.roles)),
             note=request.note,
+            sandbox=request.sandbox,
+            parent=parent,
             created_at=now,
             expires_at=now + timedelta(seconds=request.expires),
         )
         with_expired = await self._call("SCARD", key("tokens", tenant))
-        if with_expired >= MAX_TOKENS and len(await self.of(tenant)) >= MAX_TOKENS:
-            raise InvalidRequest(f"tenant {tenant} has {MAX_TOKENS} tokens, which is the limit; revoke some")
-        stored = json.dumps({**status.model_dump(mode="json"), "hash": _hash(token)})
+        most = MAX_TOKENS - MAX_TOKENS // 10 * bool(
+            request.sandbox
+        )  # those never keep an admin from making one
+        if with_expired >= most and len(await self.of(tenant)) >= most:
+            raise InvalidRequest(f"tenant {tenant} has {most} tokens, which is the limit; revoke some")
+        stored = json.dumps({**status.model_dump(mode="json"), "hash": _hash(token, request.sandbox)})
         keep = max(int(request.expires * 1000), 1)
         await self._run("accounts/put_token", id=token_id, tenant=tenant, stored=stored, keep=str(keep))
         return NewToken(token=token, **dict(status))
@@ -45,8 +53,11 @@ class Tokens(LedgerSection):
     async def check(self, token: str) -> TokenStatus:
         if match := _TOKEN.fullmatch(token):
             stored = await self._call("GET", key("token", match[1]))
-            if stored and hmac.compare_digest(json.loads(stored)["hash"], _hash(token)):
-                return TokenStatus.model_validate_json(stored)
+            fields = json.loads(stored or "{}")
+            if stored and hmac.compare_digest(fields["hash"], _hash(token, fields.get("sandbox"))):
+                status = TokenStatus.model_validate(fields)
+                if not status.parent or await self.get(status.parent):
+                    return status
         raise Unauthorized("the token is unknown, expired or revoked; ask your tenant's admin for a new one")
 
     async def get(self, token_id: str) -> TokenStatus | None:

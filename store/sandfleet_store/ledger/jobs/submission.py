@@ -118,6 +118,7 @@ class Submission:
     input_versions: Sequence[str | None] = ()  # of its `s3://` inputs; None where that is not known
     endings: Mapping[str, Ending] = field(default_factory=dict)  # of its archived parents
     rerun: int = 0  # earlier tries of its item
+    maker: str | None = None  # a build may replace only a template that this one made
     grader: "Submission | None" = None
 
     @cached_property
@@ -177,6 +178,7 @@ class Submission:
             "item": None if self.occurrence is None else self._item(content),
             "unchecked": None in self.input_versions or None,
             "rerun": self.rerun or None,
+            "maker": self.maker,
         }
         if self.grader:
             grade = self.grader._grader_arguments(kind_fields["id"], tenant, settings)

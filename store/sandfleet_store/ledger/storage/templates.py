@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import compress
 from typing import Any, NamedTuple
 
+from sandfleet.errors import Forbidden
 from sandfleet.models.templates import TemplateDetails, TemplateVersion, Warmth
 
 from ..connection import LedgerSection, datetime_of, key, ms
@@ -56,6 +57,17 @@ class Templates(LedgerSection):
             "templates/read_version", tenant=tenant, name=name, version=version and str(version)
         )
         return VersionRecord(**found) if found else None
+
+    async def check_maker(self, tenant: str, name: str, maker: str | None) -> None:
+        """Refuse a template of which `maker` did not build all versions. None may change any."""
+        if (
+            maker
+            and await self._call("HEXISTS", key("templates", tenant), name)
+            and await self._call("HGET", key("template_makers", tenant), name) != maker
+        ):
+            raise Forbidden(
+                f"this needs a token with the role `templates`, as another token made the template {name}"
+            )
 
     async def numbers(self, tenant: str, name: str) -> list[int]:
         """Of a template's versions, newest first."""

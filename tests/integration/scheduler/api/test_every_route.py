@@ -2,10 +2,11 @@
 
 import hashlib
 from types import SimpleNamespace
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import pytest
 
+from sandfleet.models.fleet import Role
 from tests.support.stand_in import eventually
 
 
@@ -91,14 +92,14 @@ ROUTES = {
     ("GET", TEMPLATE): Case("member", 404),
     ("GET", f"{TEMPLATE}/versions"): Case("member", 404),
     ("POST", f"{TEMPLATE}/builds"): Case(
-        "submit", 422, {"json": {"recipe": {"dockerfile": "FROM acme-app"}}}
+        "templates", 422, {"json": {"recipe": {"dockerfile": "FROM acme-app"}}}
     ),
-    ("POST", f"{TEMPLATE}/rollback"): Case("submit", 404, {"json": {"version": 1}}),
+    ("POST", f"{TEMPLATE}/rollback"): Case("templates", 404, {"json": {"version": 1}}),
     ("PUT", f"{TEMPLATE}/warm"): Case("admin", 404, {"json": {"count": 1}}),
-    ("PUT", "/v1/aliases"): Case("submit", 404, {"json": {"image": "acme/app", "template": "acme-app"}}),
+    ("PUT", "/v1/aliases"): Case("templates", 404, {"json": {"image": "acme/app", "template": "acme-app"}}),
     ("GET", "/v1/aliases"): Case("member", 200),
-    ("DELETE", "/v1/aliases"): Case("submit", 404, {"params": {"image": "acme/app"}}),
-    ("DELETE", TEMPLATE): Case("submit", 404),
+    ("DELETE", "/v1/aliases"): Case("templates", 404, {"params": {"image": "acme/app"}}),
+    ("DELETE", TEMPLATE): Case("templates", 404),
     ("GET", "/v1/history"): Case("member", 200),
     ("GET", "/v1/whoami"): Case("member", 200),
     ("GET", "/v1/status"): Case("member", 200),
@@ -115,6 +116,19 @@ ROUTES = {
     ("DELETE", "/v1/jobs/{job_id}"): Case("submit", 404),
 }
 
+# Each of these needs less for some requests: those about the caller's own template, token or job.
+DESCRIBED_AS = {
+    ("GET", "/v1/audit"): "member",
+    ("POST", f"{TEMPLATE}/builds"): "submit",
+    ("POST", f"{TEMPLATE}/rollback"): "submit",
+    ("DELETE", TEMPLATE): "submit",
+    ("POST", "/v1/tokens"): "submit",
+    ("DELETE", "/v1/tokens/{token_id}"): "submit",
+}
+# What a token for one sandbox reaches: these, and all beneath these paths of that sandbox.
+OF_ITS_SANDBOX = {("GET", BOX), ("GET", "/v1/whoami"), ("GET", "/v1/limits")}
+INSIDE = ("resume", "freeze", "exec", "processes", "stat", "files", "connections")
+
 
 @pytest.fixture
 async def acme(api, connect, worker, fleet):
@@ -126,7 +140,9 @@ async def acme(api, connect, worker, fleet):
     await attempt.write(DATA)
     await attempt.end(artifacts={"out": DATA})
     await worker.build(api, "acme-app")
-    await api.json("PUT", "/v1/aliases", json={"image": "acme/app", "template": "base"})
+    await (await connect("acme", ["templates"])).json(
+        "PUT", "/v1/aliases", json={"image": "acme/app", "template": "base"}
+    )
     sandbox = (await api.json("POST", "/v1/sandboxes", json={"volumes": [{"name": "acme", "path": "v"}]}))[
         "id"
     ]
@@ -148,7 +164,9 @@ async def acme(api, connect, worker, fleet):
     for (method, route), case in ROUTES.items():
         path = route.format(**names, name=worker.name if "workers" in route else "acme")
         request = {"json": bodies[route]} if method == "POST" and route in bodies else case.request
-        calls.append(SimpleNamespace(case=case, to=(method, path), request=request))
+        calls.append(
+            SimpleNamespace(case=case, route=(method, route), to=(method, path), request=request, **names)
+        )
     return calls
 
 
@@ -158,8 +176,8 @@ async def test_every_route_has_a_case_and_is_described_as_needing_a_token(api):
     assert described.keys() == ROUTES.keys() | OPEN
     assert {route for route, operation in described.items() if not operation["security"]} == OPEN
     for route, case in ROUTES.items():
-        anybody = case.needs == "member" or route == ("GET", "/v1/audit")  # with a `subject`
-        assert described[route]["security"] == [{"token": [] if anybody else [case.needs]}], route
+        needs = DESCRIBED_AS.get(route, case.needs)
+        assert described[route]["security"] == [{"token": [] if needs == "member" else [needs]}], route
 
 
 async def test_the_open_routes_need_no_token_and_name_no_tenant(api, acme):
@@ -192,22 +210,40 @@ async def test_no_route_answers_without_a_valid_token(acme, connect, operator, f
     assert (await caller.get("/v1/status")).headers["www-authenticate"] == "Bearer"
 
 
-@pytest.mark.parametrize(
-    ("role", "reaches"),
-    [
-        ("approve", {"member", "approve"}),
-        ("submit", {"member", "submit"}),
-        ("admin", {"member", "submit", "approve", "admin"}),
-    ],
-)
-async def test_a_role_reaches_its_routes_and_no_others(acme, connect, role, reaches):
-    caller = await connect("acme", [role])
-    for call in acme:
-        if call.case.needs in reaches:
+async def try_all(caller, calls, reaches):
+    for call in calls:
+        if reaches(call):
             response = await caller.request(*call.to, **call.request)
             assert response.status_code == call.case.own if call.case.own else response.is_success, call.to
         else:
             assert "this needs" in await caller.refusal(403, *call.to, **call.request)
+
+
+REACHES = {
+    "read": {"member"},
+    "approve": {"member", "approve"},
+    "submit": {"member", "submit"},
+    "templates": {"member", "submit", "templates"},
+    "admin": {"member", "submit", "templates", "approve", "admin"},
+}
+
+
+@pytest.mark.parametrize("role", get_args(Role))
+async def test_a_role_reaches_its_routes_and_no_others(acme, connect, role):
+    await try_all(await connect("acme", [role]), acme, lambda call: call.case.needs in REACHES[role])
+
+
+@pytest.mark.parametrize(("role", "is_its_own"), [("read", True), ("submit", True), ("submit", False)])
+async def test_a_token_for_one_sandbox_works_only_inside_that(acme, api, role, is_its_own):
+    def reaches(call):
+        inside = call.route[1].removeprefix(f"{BOX}/").partition("/")[0] in INSIDE
+        of_its_own = is_its_own or not call.route[1].startswith(BOX)
+        return (inside or call.route in OF_ITS_SANDBOX) and of_its_own and call.case.needs in REACHES[role]
+
+    sandbox = acme[0].sandbox_id if is_its_own else (await api.json("POST", "/v1/sandboxes", json={}))["id"]
+    made = await api.json("POST", "/v1/tokens", json={"roles": [role], "sandbox": sandbox})
+    api.headers["authorization"] = f"Bearer {made['token']}"
+    await try_all(api, acme, reaches)
 
 
 async def test_only_an_admin_of_the_default_tenant_runs_the_fleet(acme, connect, operator):

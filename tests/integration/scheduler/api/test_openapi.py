@@ -53,6 +53,16 @@ async def stored(operator, connect, fleet):
     }
 
 
+async def test_a_generator_finds_only_the_command_of_a_job_required(operator):
+    schemas = (await operator.json("GET", "/openapi.json"))["components"]["schemas"]
+    job = schemas["JobSpec-Input"]
+    assert [name for name, field in job["properties"].items() if "default" in field] + job["required"] == [
+        "command"
+    ]
+    assert job["properties"]["cpus"]["x-default"] == 1
+    assert schemas["JobStatus"]["properties"]["attempts"]["default"] == 0
+
+
 async def test_the_description_is_valid_and_leaves_nothing_out(operator):
     description = await operator.json("GET", "/openapi.json")
     validate(description)

@@ -32,6 +32,20 @@ elseif args.outcome ~= 'cancelled' and args.outcome ~= 'errored' then
   call('HDEL', worker, 'streak', 'fault_job', 'fault_tenants')
 end
 
+-- A template is its maker's for as long as nobody else has built a version. Somebody may have made it during this build.
+if args.version and args.outcome == 'succeeded' then
+  local makers, name = key('template_makers', job.tenant), args.version.name
+  local actor, limited = unpack(call('HMGET', job.key, 'actor', 'maker'))
+  if call('HEXISTS', key('templates', job.tenant), name) == 0 then
+    call('HSET', makers, name, actor or '')
+  elseif call('HGET', makers, name) ~= actor and limited then
+    args.outcome, args.exit_code = 'cancelled', nil
+    args.reason = 'another token made the template ' .. name .. ' meanwhile, and replacing it needs the role `templates`'
+  elseif call('HGET', makers, name) ~= actor then
+    call('HDEL', makers, name)
+  end
+end
+
 -- A build's pending snapshot becomes its template's current version. No number is ever given twice.
 if args.version and args.outcome == 'succeeded' then
   local name, id = args.version.name, job.pending

@@ -10,6 +10,7 @@ for number, id in pairs(hash(versions)) do
 end
 if not args.version then
   call('HDEL', templates, args.name)
+  call('HDEL', key('template_makers', args.tenant), args.name)
   call('HDEL', key('warm'), args.tenant .. '/' .. args.name)
 end
 audit(args.tenant, {event = 'template.removed', subject = args.name, version = tonumber(args.version), actor = args.actor})
