@@ -113,7 +113,8 @@ Command = Annotated[
     Annotated[Argument, SchemaHints(pattern=_NOT_BLANK), Tag("[text]")]
     | Annotated[
         list[Argument],
-        SchemaHints(minItems=1, prefixItems=[{"type": "string", "pattern": _NOT_BLANK}]),
+        # Generators would take a plain `prefixItems` for a tuple of one.
+        SchemaHints(minItems=1, **{"not": {"prefixItems": [{"pattern": rf"^[{_BLANK}]*$"}]}}),
         Tag("[argv]"),
     ],
     _text_or("[argv]"),

@@ -46,7 +46,7 @@ class MountedVersion(NamedTuple):
 class GradedJob(NamedTuple):
     id: str
     state: str  # that its command has led to
-    cwd: str | None  # None for a service's own
+    cwd: str | None = None  # None for a service's own
 
 
 Spec = TypeVar("Spec", bound=MachineSpec, covariant=True)
@@ -122,7 +122,7 @@ class Attempts(LedgerSection):
         summary = json.loads(found["summary"])
         first_token, log_size = (found["log"] or f"{token} 0").split()
         kind = SandboxSpec if "sandbox" in found else BuildSpec if found["builds"] else JobSpec
-        graded = GradedJob(*(each or None for each in found["graded"])) if "graded" in found else None
+        graded = GradedJob(**found["graded"]) if "graded" in found else None
         spec = (GraderSpec if graded else kind).model_validate_json(found["spec"])
         return Claim(
             job,

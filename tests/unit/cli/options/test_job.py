@@ -22,12 +22,12 @@ def test_every_field_of_a_job_has_a_flag():
         *("--from", "job_" + "0" * 25, "--when", "always", "--disk-only"),
         *("--needs", "job_" + "1" * 25, "--group", "g", "--supersede", "--delay", "1m"),
         *("--queue-timeout", "1h", "--volume", "data:/data"),
-        *("--after", "freeze", "--no-preemptible"),
+        *("--after", "freeze", "--no-preemptible", "--service", "app", "--grade", "check"),
         *("--allow", "a.test", "--secret", "KEY", "--disk-rate", "1M", "--network-rate", "1M"),
         *("-l", "k=v", "--idempotency-key", "once", "--webhook", "https://a.test", "--", "ls", "-l"),
     )
     assert given.keys() == set(JobSpec.names()) - {"name"}  # which tells the lines of a batch apart
-    spec = JobSpec.parse({**given, "inputs": []})
+    spec = JobSpec.parse({**given, "inputs": [], "service": None})
     assert (spec.command, spec.env, spec.files) == (["ls", "-l"], {"A": "1=2"}, {"f": "x"})
     assert (spec.memory, spec.timeout, spec.priority, spec.max_faults) == (1024, 60, 10, 0)
 

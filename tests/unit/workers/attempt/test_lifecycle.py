@@ -27,7 +27,8 @@ class Scripted:
         self.steps, self.working, self.result = [], asyncio.Event(), asyncio.Future()
         claim = Claim("job", 1, "token", "tenant", JobSpec(command="true"), "base@1", None, {}, 0)
         audit = SimpleNamespace(ship=asyncio.Event().wait, flush=lambda: self.record("audit flushed"))
-        self.attempt = Attempt(claim, AttemptSignals(), audit, AttemptStats("qemu", "tcg", {}), spool)
+        stats, volumes = AttemptStats("qemu", "tcg", {}), SimpleNamespace(close=lambda: None)
+        self.attempt = Attempt(claim, AttemptSignals(), audit, stats, spool, volumes)
 
     async def record(self, step):
         await asyncio.sleep(0)

@@ -56,7 +56,7 @@ class FakeGuest:
     async def spawn(self, context, argv, **_):
         return self._open(ends=argv == ["true"])
 
-    async def connect(self, port):
+    async def connect(self, port, service):
         return self._open(ends=False)
 
 

@@ -34,7 +34,9 @@ return cjson.encode({
   templates = templates, volumes = volumes, builds = call('HGET', job.key, 'builds'),
   stock = {pinned_at(job), tonumber(call('GET', key('shared_builds_revision')) or 0)},
   sandbox = job.sandbox, log = log, last_try = tonumber(job.retried) >= tonumber(job.retries),
-  graded = job.grades and {job.grades, unpack(call('HMGET', key('job', job.grades), 'ending', 'cwd'))},
+  graded = job.grades and {
+    id = job.grades, state = call('HGET', key('job', job.grades), 'ending'), cwd = call('HGET', key('job', job.grades), 'cwd') or nil,
+  },
   origin = snapshot and {
     manifest = call('HGET', key('snapshot', snapshot), 'manifest'),
     own = job.resume ~= nil or call('HGET', key('snapshot', snapshot), 'source') == job.id,
