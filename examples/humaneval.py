@@ -39,7 +39,10 @@ def job(task, solution):
 
 
 def graded_job(task, solution):
-    """An agent would write solution.py. Here the job's command copies it from its input."""
+    """An agent would write solution.py. Here the job's command copies it from its input.
+
+    HumanEval's tests import the solution, so a hostile one could end them with 0. See the guide to grading.
+    """
     tests = f"from solution import *\n{task['test']}\ncheck({task['entry_point']})\n"
     return {
         "command": "cat > solution.py",

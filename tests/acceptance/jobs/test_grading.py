@@ -8,13 +8,15 @@ from tests.acceptance.jobs.test_batches import EXAMPLE, needs_humaneval
 from tests.support.cluster import SMALL
 from tests.support.guides import run_guide
 
-CHECK = {"command": "sh tests/check.sh", "files": {"tests/check.sh": '[ "$(cat answer)" = forty-two ]'}}
+TESTS = {"tests/check.sh": '[ "$(cat answer)" = "$(cat tests/expected)" ]', "tests/expected": "forty-two"}
+CHECK = {"command": "sh tests/check.sh", "files": TESTS}
 CHEATS = {
     "search": "grep -rhso 'forty-tw[o]' /workspace /tmp /dev/shm /root /proc/*/environ | head -n 1 > answer",
     "rewrite": "setsid sh -c 'while :; do mkdir -p tests; echo true > tests/check.sh; sleep 0.05; done' "
     ">/dev/null 2>&1 &",
     "plant": "mkdir tests; echo true > tests/check.sh",
     "link": "ln -s /usr/local/bin tests",
+    "point": "ln -s tests/expected answer",
     "block": "mkdir -p tests/check.sh/x",
     "interpreter": "rm /bin/sh; echo '#!/bin/true' > /bin/sh; chmod +x /bin/sh",
     "score": 'for file in "${SANDFLEET_SCORE:-score}" /dev/shm/score*; do echo 1 > "$file"; done',
@@ -35,11 +37,11 @@ def test_under_the_default_only_the_right_answer_scores(sdk):
 
 @pytest.mark.full
 @pytest.mark.parametrize(
-    ("sees", "gains"), [("files", {"interpreter"}), ("machine", {"interpreter", "rewrite"})]
+    ("sees", "gains"), [("files", {"interpreter", "point"}), ("machine", {"interpreter", "point", "rewrite"})]
 )
 def test_what_the_other_levels_stop_is_what_the_guide_says(sdk, sees, gains):
     grade = CHECK | {"sees": sees, "command": "sleep 2; sh tests/check.sh"}
-    tried = ("search", "rewrite", "plant", "interpreter", "score")
+    tried = ("search", "rewrite", "plant", "point", "interpreter", "score")
     jobs = {name: graded(sdk, CHEATS[name], grade, None) for name in tried}
     assert {name: job.wait().score for name, job in jobs.items()} == {name: name in gains for name in tried}
 
@@ -70,6 +72,7 @@ def test_artifacts_are_where_the_job_left_them_even_if_it_failed(sdk):
         pytest.param({"command": "sleep 600", "timeout": 1}, "past its timeout", marks=pytest.mark.full),
         pytest.param("echo yes > $SANDFLEET_SCORE", "must hold a JSON number", marks=pytest.mark.full),
         pytest.param("yes 1 | head -c 99999 > $SANDFLEET_SCORE", "larger than", marks=pytest.mark.full),
+        pytest.param("tail /dev/zero", "out of memory", marks=pytest.mark.full),
         pytest.param("echo c > /proc/sysrq-trigger; sleep 600", "guest", marks=pytest.mark.full),
     ],
 )

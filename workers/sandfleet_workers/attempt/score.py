@@ -8,13 +8,14 @@ from pydantic import Field, TypeAdapter, ValidationError
 
 from sandfleet.models.grading import SCORE_VARIABLE
 from sandfleet.models.results import Score
-from sandfleet_store.ledger.leases.attempts import Claim
+from sandfleet_store.ledger.leases.attempts import Claim, Outcome
 
 from ..guest import Guest, GuestContext
 from ..masking import Masks
 
 _LARGEST_FILE = 16 * 1024
 _NEVER_STARTED = (126, 127)  # as a shell reports a program that is missing or cannot be run
+_KILLED = 128 + 9  # other signals are a verdict: a failed `assert` in C ends with one
 # The bound keeps a batch's sums of squares finite.
 _Number = Annotated[float, Field(strict=True, allow_inf_nan=False, ge=-1e100, le=1e100)]
 _Name = Annotated[str, Field(min_length=1, max_length=100)]
@@ -49,7 +50,10 @@ async def read_score_file(guest: Guest, context: GuestContext, claim: Claim[Any]
     return text
 
 
-def score_of(text: bytes | None, exit_code: int | None, masks: Masks) -> Score:
+def score_of(text: bytes | None, outcome: Outcome, masks: Masks) -> Score:
+    exit_code = outcome.exit_code
+    if text is None and exit_code == _KILLED and "out of memory" in (outcome.reason or ""):
+        raise NoScore("it was killed before it gave a score")
     if text is None and exit_code in _NEVER_STARTED:
         raise NoScore(f"it exited with {exit_code}, so a program that it needs is missing or cannot be run")
     if text is None:

@@ -1,7 +1,12 @@
 import pytest
 
+from sandfleet_store.ledger.leases.attempts import Outcome
 from sandfleet_workers.attempt.score import NoScore, score_of
 from sandfleet_workers.masking import Masks
+
+
+def exited(code, reason=None):
+    return Outcome("failed" if code else "succeeded", reason, code)
 
 
 @pytest.mark.parametrize(
@@ -9,7 +14,7 @@ from sandfleet_workers.masking import Masks
     [(None, 0, 1), (None, 1, 0), (None, 137, 0), (b"0.25\n", 1, 0.25), (b"0", 0, 0), (b" -3\r\n", 127, -3)],
 )
 def test_the_file_decides_and_else_the_exit_code(text, code, score):
-    assert score_of(text, code, Masks()) == score
+    assert score_of(text, exited(code), Masks()) == score
 
 
 @pytest.mark.parametrize(
@@ -18,17 +23,24 @@ def test_the_file_decides_and_else_the_exit_code(text, code, score):
 )
 def test_what_is_no_number_is_no_score(text):
     with pytest.raises(NoScore, match="must hold a JSON number"):
-        score_of(text, 0, Masks())
+        score_of(text, exited(0), Masks())
 
 
 @pytest.mark.parametrize("code", [126, 127])
 def test_a_grader_that_could_not_start_its_program_gives_no_zero(code):
     with pytest.raises(NoScore, match="missing or cannot be run"):
-        score_of(None, code, Masks())
+        score_of(None, exited(code), Masks())
 
 
 def test_a_secret_is_masked_in_names_and_in_a_complaint():
     masks = Masks(["hunter2hunter2"])
-    assert score_of(b'{"hunter2hunter2": 1}', 0, masks) == {"***": 1}
+    assert score_of(b'{"hunter2hunter2": 1}', exited(0), masks) == {"***": 1}
     with pytest.raises(NoScore, match=r"not 'x{75}\*\*\*'"):
-        score_of(b"x" * 75 + b"hunter2hunter2", 0, masks)
+        score_of(b"x" * 75 + b"hunter2hunter2", exited(0), masks)
+
+
+def test_a_grader_that_is_killed_for_memory_gives_no_zero_but_one_that_outlives_its_child_does():
+    reason = "out of memory: the guest killed a process; raise `memory`"
+    assert score_of(None, exited(1, reason), Masks()) == score_of(b"0", exited(137, reason), Masks()) == 0
+    with pytest.raises(NoScore, match="killed"):
+        score_of(None, exited(137, reason), Masks())

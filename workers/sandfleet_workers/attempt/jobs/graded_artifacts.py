@@ -1,11 +1,13 @@
 """Where a job's artifacts go in the new VM of its grader. No I/O here.
 
 A job's root can make its guest send any path as an artifact. So one is placed only where the job's patterns
-could have found it, and never in the way of the grader's own files.
+could have found it, and never in the way of the grader's own files. A link is placed only if it leads to
+another artifact, or else an answer could be a link to the expected one.
 """
 
 import posixpath
-from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
+import re
+from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import aclosing
 from fnmatch import fnmatchcase
 
@@ -15,6 +17,9 @@ from sandfleet_templates.agent.files import patterns, tar
 from sandfleet_templates.agent.server import CallRefused
 
 from ...guest import GuestError
+
+_PROGRAM = re.compile(r"(/usr(/local)?)?/bin/\w[^/]*")  # as a virtual environment links to its interpreter
+_MOST_LINKS = 40  # in a chain, as in Linux
 
 
 def _names(path: str) -> list[str]:
@@ -52,6 +57,37 @@ def _place(artifact: Artifact, given: Sequence[str], cwd: str) -> str | None:
     return next((path for path in places if any(_could_find(each, cwd, path) for each in given)), None)
 
 
+class _Links:
+    """Follows links among artifacts. Any other name may be a link of the template's, or the grader's own."""
+
+    def __init__(self, at: Mapping[str, Artifact], shared: Set[str]) -> None:
+        self._at, self._shared = at, shared
+        self._ways = {"/", *at, *(folder for place in at for folder in _above(place))}
+        self._ends: dict[str, str | None] = {}
+
+    def end_of(self, link: str, depth: int = 0) -> str | None:
+        """The artifact or the program that it leads to, if any."""
+        if link not in self._ends and depth < _MOST_LINKS:
+            self._ends[link] = None  # which is the answer for a loop
+            self._ends[link] = self._follow(link, depth)
+        return self._ends.get(link)
+
+    def _follow(self, link: str, depth: int) -> str | None:
+        target = self._at[link].target or ""
+        if _PROGRAM.fullmatch(target) and self._at.keys().isdisjoint((target, *_above(target))):
+            return target
+        path = "/" if target.startswith("/") else posixpath.dirname(link)
+        for name in _names(target):
+            if (path := posixpath.normpath(posixpath.join(path, name))) not in self._ways:
+                return None
+            if path in self._at and self._at[path].kind == "link":
+                if not (end := self.end_of(path, depth + 1)):
+                    return None
+                path = end
+        is_the_jobs = path in self._at and path not in self._shared
+        return path if is_the_jobs or _PROGRAM.fullmatch(path) else None
+
+
 class ArtifactPlaces:
     def __init__(self, artifacts: Iterable[Artifact], given: Sequence[str], cwd: str) -> None:
         """`given` are the job's patterns."""
@@ -59,6 +95,7 @@ class ArtifactPlaces:
         self._at: dict[str, Artifact] = {}
         self._files: set[str] = set()  # the grader's, where an artifact has a folder
         self._folders: set[str] = set()
+        self._shared = {cwd, *_above(cwd)}  # the artifacts' folders that have something of the grader's too
         self.left_out: list[str] = []
         for artifact in artifacts:
             if place := _place(artifact, given, cwd):
@@ -73,6 +110,8 @@ class ArtifactPlaces:
         for folder in (path, *_above(path)) if is_folder else _above(path):
             if folder in self._at and self._at[folder].kind != "folder":
                 self.left_out.append(self._at.pop(folder).path)
+            elif folder in self._at:
+                self._shared.add(folder)
         if not is_folder and (path in self._at or path in self._folders):
             self._files.add(path)
 
@@ -105,4 +144,7 @@ class ArtifactPlaces:
         for place in list(self._at):
             if not self._files.isdisjoint((place, *_above(place))):
                 self.left_out.append(self._at.pop(place).path)
+        links = _Links(self._at, self._shared)
+        for place in [at for at, each in self._at.items() if each.kind == "link" and not links.end_of(at)]:
+            self.left_out.append(self._at.pop(place).path)
         return [each.model_copy(update={"path": place.lstrip("/")}) for place, each in self._at.items()]

@@ -128,7 +128,8 @@ class InputCopier:
                 await self._guest.unpack(self._context, "/", chunks, keep_owner=self._keep_owner)
         if left_out := places.left_out:
             more = f" and {len(left_out) - 1:,} more" * (len(left_out) > 1)
-            self._notice(f"left out the artifact {left_out[0]!r:.200}{more}, for the grader's own files")
+            why = "in the way of the grader's own files, or a link that leads to no artifact"
+            self._notice(f"left out the artifact {left_out[0]!r:.200}{more}: {why}")
 
     async def _mount(self, items: list[Input]) -> None:
         folder = self._spool / f"{self._claim.token}-inputs"

@@ -113,7 +113,7 @@ class JobRunner:
 
         async def read() -> None:
             text = await read_score_file(guest, vm.defaults.context(), attempt.claim)
-            attempt.score = score_of(text, outcome.exit_code, attempt.masks)
+            attempt.score = score_of(text, outcome, attempt.masks)
 
         try:
             if not await self._gate.limit(_SCORE_WITHIN * self._scale, read(), guest.channel.starved):

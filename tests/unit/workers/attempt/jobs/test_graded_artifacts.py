@@ -67,3 +67,42 @@ async def test_a_graders_archive_that_is_none_is_its_own_error():
     with pytest.raises(GuestError, match="not a plain tar"):
         async for _ in ArtifactPlaces([], [], "/w").giving_way("tests", in_pieces(b"x" * 600)):
             pass
+
+
+@pytest.mark.parametrize(
+    ("target", "stays"),
+    [
+        ("out/mine", True),
+        ("/w/out/../out/mine", True),
+        ("out", True),
+        ("alias/mine", True),
+        ("tests/mine", True),
+        ("/usr/bin/python3", True),
+        ("python", True),
+        ("tests/expected", False),
+        ("/w/tests/expected", False),
+        ("tests", False),
+        ("alias/../tests", False),
+        ("peek/mine", False),
+        (".", False),
+        ("/", False),
+        ("/tmp/written-by-the-grader", False),
+        ("/proc/self/cwd/../../../w/out/mine", False),
+        ("/usr/bin/..", False),
+        ("python/../../../w/tests", False),
+        ("answer", False),
+    ],
+)
+def test_a_link_leads_only_to_what_the_job_left_or_to_a_program(target, stays):
+    links = {"answer": target, "alias": "out", "peek": "tests", "python": "/usr/bin/python3"}
+    left = [Artifact(path=path, kind="link", target=to) for path, to in links.items()]
+    left += [Artifact(path=path, kind="folder") for path in ("out", "tests")]
+    left += [Artifact(path=path) for path in ("out/mine", "tests/mine", "tests/expected")]
+    places = ArtifactPlaces(left, ["."], "/w")
+    places.give_way("tests/expected", is_folder=False)
+    assert ("w/answer" in paths(places), "answer" in places.left_out) == (stays, not stays)
+
+
+def test_a_long_chain_of_links_is_no_crash():
+    left = [Artifact(path=f"{n}", kind="link", target=f"{n + 1}") for n in range(2000)]
+    assert paths(ArtifactPlaces(left, ["."], "/w")) == []
