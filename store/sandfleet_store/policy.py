@@ -117,15 +117,12 @@ def holds(
     policy: Policy, spec: MachineSpec, template: str, grant: Grant, held_by: str | None
 ) -> tuple[str | None, str | None]:
     """Why it must wait for an approval, and why its artifacts must. It starts with the files of `held_by`."""
-    if isinstance(
-        spec, GraderSpec
-    ):  # its log is as open as its job's, but a network could take files further
-        leak = (
-            "its grader has a network, and gets files whose export is held"
-            if held_by and spec.network
-            else None
-        )
-        return hold_reason(policy, "run", spec, template, grant) or leak, None
+    if isinstance(spec, GraderSpec):
+        # Its log is as open as its job's, but a network could take files further.
+        held = hold_reason(policy, "run", spec, template, grant)
+        if held_by and spec.network:
+            held = held or "its grader has a network, and gets files whose export is held"
+        return held, None
     inherited = f"it starts from job {held_by}, whose export is held" if held_by else None
     held = hold_reason(policy, "run", spec, template, grant) or inherited  # its log could show files
     export = hold_reason(policy, "artifacts", spec, template, grant) or inherited

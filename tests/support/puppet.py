@@ -20,7 +20,8 @@ class Puppet:
     """By a command's first word: `fail`, `slow`, `fault`, `hang` (until cancelled), or else success.
 
     Once `healed`, `fault` and `hang` succeed too. The command is also the job's output.
-    `score A B ...` gives A at its first start, B at the next, and so on. `flaky` fails only its first start.
+    `score A B ...` gives A at its first start, B at the next, and so on, and errors for `error`.
+    `flaky` fails only its first start.
     """
 
     def __init__(self, worker):
@@ -59,6 +60,8 @@ class Puppet:
             await attempt.end()
         elif word == "hang":
             self.hanging[job] = attempt
+        elif word == "score" and command.split()[self.started[command]] == "error":
+            await attempt.end(Outcome("errored", "it never ran"))
         elif word == "score":
             await attempt.end(score=json.loads(command.split()[self.started[command]]))
         elif word == "flaky":

@@ -115,6 +115,8 @@ def batch(
             print_json(report)
         latest = results.tally(results.latest(plan.in_order()))
         _report_end(first, report, latest)
+        if last is not first and last.batch.reason:
+            notice(f"the reruns ended early, as {last.batch.reason}; the same command continues them")
         if interrupted:
             return CANCELLED
         downloaded = not download_to or download_artifacts(fleet, plan, results, download_to)

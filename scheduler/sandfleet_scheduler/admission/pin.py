@@ -48,9 +48,8 @@ class TemplatePins:
         if isinstance(spec, BuildSpec):
             bases = {name: await self._pin_base(ref) for name, ref in spec.bases.items()}
             spec, used = spec.model_copy(update={"bases": bases}), list(bases.values())
-        elif spec.from_ is None and not (
-            isinstance(spec, GraderSpec) and spec.sees != "artifacts"
-        ):  # otherwise it has inherited a pinned one
+        elif spec.from_ is None and not (isinstance(spec, GraderSpec) and spec.sees != "artifacts"):
+            # The others have inherited a pinned one.
             used = [template := await self._pin(template)]
             spec = sized_for(stack := self._stacks.get(template, {}), spec)
             if stack and isinstance(spec, JobSpec) and spec.service not in (None, *stack["services"]):

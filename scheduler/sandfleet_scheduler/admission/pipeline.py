@@ -109,7 +109,11 @@ class Admitter:
                 job = await with_ids(item.job, batch_id, self._backends.ledger.waiting)
                 if isinstance(each := await self._check(job), Submission):
                     each = replace(
-                        each, occurrence=item.occurrence, rerun=item.rerun, traceparent=traceparent
+                        each,
+                        occurrence=item.occurrence,
+                        rerun=item.rerun,
+                        line=item.job.content if job.grade else None,
+                        traceparent=traceparent,
                     )
                 checked.append(each)
                 names.add(job.name)

@@ -19,8 +19,7 @@ _MOST_NUMBERS = 1_000_000
 
 
 class _Try(NamedTuple):
-    rerun: int
-    task: str
+    line: str
     labels: dict[str, str]
     score: Score | None
 
@@ -29,17 +28,18 @@ async def read_scores(
     ledger: Ledger, tenant: str, batch: BatchStatus, group_by: Sequence[str]
 ) -> BatchScores:
     items: dict[str, dict[int, _Try]] = defaultdict(dict)
-    seen, numbers = set(), 0
+    seen, begun, numbers = set(), set(), 0
     async for job in _newest_first(ledger, tenant, batch.id):
-        if (item := job.item or job.id) in seen:  # it errored, and a newer job stands for it
+        seen.add(job.item or job.id)
+        # A newer job stands for one that errored, and a newer first try for all that came before it.
+        if not job.task or not begun.isdisjoint(((job.task, 0), (job.task, job.rerun))):
             continue
-        seen.add(item)
-        if job.task and job.done:
-            labels = {label: job.labels.get(label, "") for label in group_by}
-            items[item.partition(".")[0]][job.rerun] = done = _Try(job.rerun, job.task, labels, job.score)
-            if (
-                numbers := numbers + (len(done.score) if isinstance(done.score, dict) else 1)
-            ) > _MOST_NUMBERS:
+        begun.add((job.task, job.rerun))
+        if job.done:
+            labels, score = {label: job.labels.get(label, "") for label in group_by}, job.score
+            items[job.task][job.rerun] = _Try(job.task.partition(" ")[0], labels, score)
+            numbers += len(score) if isinstance(score, dict) else 1
+            if numbers > _MOST_NUMBERS:
                 raise _too_many()
     reruns = sum(len(tries.keys() - {0}) for tries in items.values())
     return BatchScores(
@@ -66,11 +66,11 @@ async def _newest_first(ledger: Ledger, tenant: str, batch: str) -> AsyncIterato
 
 
 async def _scores(tries: Sequence[_Try], group_by: Sequence[str]) -> Scores | None:
-    tasks: dict[str, list[_Try]] = defaultdict(list)
+    lines: dict[str, list[_Try]] = defaultdict(list)
     for each in tries:
-        tasks[each.task].append(each)
-    board = Scoreboard(max(map(len, tasks.values()), default=1), group_by)
-    for runs in tasks.values():
+        lines[each.line].append(each)
+    board = Scoreboard(max(map(len, lines.values()), default=1), group_by)
+    for runs in lines.values():
         await take_turn()
         board.add_line(runs[0].labels, [run.score for run in runs])
         if board.rows > _MOST_ROWS:

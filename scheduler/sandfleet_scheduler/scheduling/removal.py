@@ -43,14 +43,14 @@ class Pruner:
     async def remove_job(self, job_id: str) -> None:
         if not (record := await self._backends.records.get(self._tenant, job_id)).done:
             raise Conflict(f"job {job_id} is still {record.state}; wait for it or cancel it, then remove it")
-        if record.grader:
-            with suppress(NotFound):
-                await self.remove_job(record.grader)
         if not await self._remove_from_ledger(job_id):
             record = await self._backends.records.get(self._tenant, job_id)
             await self._remove_archived(record, await self._list_of(record))
             if not await delete_garbage(self._backends, job_prefix(self._tenant, job_id)):
                 raise Unavailable(f"the object store did not delete job {job_id}; the fleet keeps trying")
+        if record.grader:  # last, since the job may be refused
+            with suppress(NotFound):
+                await self.remove_job(record.grader)
 
     async def prune(self, older_than: float) -> Pruned:
         before = await self._ledger.connection.now() - ms(older_than)

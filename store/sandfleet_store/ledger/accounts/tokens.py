@@ -40,9 +40,8 @@ class Tokens(LedgerSection):
             expires_at=now + timedelta(seconds=request.expires),
         )
         with_expired = await self._call("SCARD", key("tokens", tenant))
-        most = MAX_TOKENS - MAX_TOKENS // 10 * bool(
-            request.sandbox
-        )  # those never keep an admin from making one
+        # Tokens for one sandbox never keep an admin from making another.
+        most = MAX_TOKENS - MAX_TOKENS // 10 * bool(request.sandbox)
         if with_expired >= most and len(await self.of(tenant)) >= most:
             raise InvalidRequest(f"tenant {tenant} has {most} tokens, which is the limit; revoke some")
         stored = json.dumps({**status.model_dump(mode="json"), "hash": _hash(token, request.sandbox)})
@@ -65,7 +64,7 @@ class Tokens(LedgerSection):
         return TokenStatus.model_validate_json(stored) if stored else None
 
     async def of(self, tenant: str) -> list[TokenStatus]:
-        """The tenant's valid tokens, oldest first. Expired ones leave the index here."""
+        """Its valid tokens, oldest first. Those that have expired or lost their parent leave here."""
         found = []
         all_ids = await self._call("SMEMBERS", key("tokens", tenant))
         for start in range(0, len(all_ids), _AT_ONCE):
@@ -74,7 +73,13 @@ class Tokens(LedgerSection):
             if gone := [token_id for token_id, text in zip(ids, stored, strict=True) if not text]:
                 await self._call("SREM", key("tokens", tenant), *gone)
             found += [TokenStatus.model_validate_json(text) for text in stored if text]
-        return sorted(found, key=lambda status: status.created_at)
+        parents = {None, *(status.id for status in found)}
+        for status in found:
+            if status.parent not in parents:
+                await self.revoke(status.id)
+        return sorted(
+            (status for status in found if status.parent in parents), key=lambda status: status.created_at
+        )
 
     async def revoke(self, token_id: str) -> None:
         await self._run("accounts/put_token", id=token_id)

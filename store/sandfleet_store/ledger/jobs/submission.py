@@ -118,6 +118,7 @@ class Submission:
     input_versions: Sequence[str | None] = ()  # of its `s3://` inputs; None where that is not known
     endings: Mapping[str, Ending] = field(default_factory=dict)  # of its archived parents
     rerun: int = 0  # earlier tries of its item
+    line: str | None = None  # the content of a graded item, with its parents' names instead of their ids
     maker: str | None = None  # a build may replace only a template that this one made
     grader: "Submission | None" = None
 
@@ -182,7 +183,8 @@ class Submission:
         }
         if self.grader:
             grade = self.grader._grader_arguments(kind_fields["id"], tenant, settings)
-            arguments |= {"grade": grade, "grader": grade["id"], "task": content}
+            run = kind_fields["id"] if self.occurrence is None else self.occurrence
+            arguments |= {"grade": grade, "grader": grade["id"], "task": f"{self.line or content} {run}"}
         return {name: value for name, value in arguments.items() if value is not None}
 
     def _grader_arguments(self, job: str, tenant: str, settings: SubmitSettings) -> dict[str, Any]:

@@ -80,3 +80,19 @@ async def test_a_job_says_why_its_grader_waits_and_is_removed_with_it(api, worke
     await worker.run(job["grade"]["id"], score=1)
     assert (await api.delete(f"/v1/jobs/{job['id']}")).status_code == 204
     await api.refusal(404, "GET", f"/v1/jobs/{job['grade']['id']}")
+
+
+async def test_the_artifacts_that_a_job_lists_while_it_is_graded_can_be_had(api, worker):
+    job = await api.submit(artifacts="out", grade="true")
+    await (await worker.claim(job)).end(artifacts={"out": b"42"})
+    assert [each["path"] for each in (await api.job(job))["artifacts"]] == ["out"]
+    assert (await api.get(f"/v1/jobs/{job}/artifacts/out")).content == b"42"
+
+
+async def test_a_job_that_cannot_be_removed_keeps_its_grader(api, worker):
+    job = await api.job(await api.submit(artifacts="out", grade="true"))
+    await (await worker.claim(job["id"])).end(artifacts={"out": b"42"})
+    await worker.run(job["grade"]["id"], score=1)
+    await api.submit(inputs=[{"source": f"job://{job['id']}/out", "path": "in"}])
+    await api.refusal(409, "DELETE", f"/v1/jobs/{job['id']}")
+    assert (await api.job(job["grade"]["id"]))["state"] == "succeeded"

@@ -65,6 +65,21 @@ async def test_a_rerun_of_a_step_runs_what_depends_on_it(desk, puppet):
     assert puppet.started == {"build": 1, "flaky": 2, "deploy": 1, "fail": 1}
 
 
+async def test_the_server_takes_a_rerun_with_a_new_parent_for_the_same_item(desk, puppet, api):
+    desk.write({"name": "build", "command": "flaky"}, {**graded("1"), "needs": "build"})
+    await desk.run("--rerun", "failed", "--json")
+    summary = json.loads(desk.stdout)
+    found = await api.json("GET", f"/v1/batches/{summary['batch']}/scores")
+    assert (found["first"], found["latest"]) == (summary["scores"], summary["reruns"]["scores"])
+    assert [found[each]["overall"]["score"]["nulls"] for each in ("first", "latest")] == [1, 0]
+
+
+async def test_a_round_of_reruns_that_is_stopped_says_so(desk, puppet):
+    desk.write(graded("0 error"))
+    said = await desk.run("--rerun", "failed", "--max-errors", "1", code=125)
+    assert "the reruns ended early, as 1 of its jobs errored" in said
+
+
 @pytest.mark.full
 async def test_a_round_of_reruns_that_was_cut_short_is_completed_before_the_next(desk, puppet):
     desk.write("fail a", "fail b")

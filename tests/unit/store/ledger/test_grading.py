@@ -86,6 +86,14 @@ async def test_a_vm_that_only_the_grader_needs_goes_with_it(bench, sees, after):
     )
 
 
+async def test_the_score_of_an_attempt_that_ended_in_a_fault_does_not_count(bench):
+    job, grader = await graded(bench)
+    await end(bench, job)
+    await end(bench, grader, Outcome(FAULT, "its worker failed"), score=1)
+    await end(bench, grader, Outcome("timed_out", "late"))
+    assert (await status(bench, job)).score is None
+
+
 async def test_without_the_vm_that_it_sees_a_grader_gives_null(bench):
     job, _ = await graded(bench, "files")
     await end(bench, job)

@@ -77,7 +77,7 @@ async def get_artifact(
     if sha256 is None:
         artifacts = (await services.records.status(record)).artifacts
         sha256 = next((artifact.sha256 for artifact in artifacts if artifact.path == path), None)
-    log = record.log(record.attempts) if record.done and record.has_result else None
+    log = record.log(record.attempts) if record.command_has_ended and record.has_result else None
     key = artifact_key(log.prefix, sha256) if log and sha256 else None
     if key is None or (stored := await services.backends.store.stat(key)) is None:
         raise NotFound(

@@ -5,7 +5,8 @@ if #ARGV[2] > 0 then
   call('HSET', job.key, 'result', ARGV[2], 'log:' .. job.attempts, log_token(job) .. ' ' .. args.stored)
   call('DEL', key('tail', job.id, job.attempts))
 end
-if args.score then call('HSET', job.key, 'score', args.score) end
+-- A fault or a cancel can come after the score was read, and a later attempt must not inherit it.
+if args.score and (args.outcome == 'succeeded' or args.outcome == 'failed') then call('HSET', job.key, 'score', args.score) end
 if args.cwd then call('HSET', job.key, 'cwd', args.cwd) end
 for name, by in pairs(args.counts) do add_to_counter(name, by) end
 

@@ -39,6 +39,7 @@ async def test_a_token_for_one_sandbox_ends_with_the_token_that_made_it(api, con
     assert (await works(first), await works(second)) == (False, True)
     await fleet.ledger.tokens.revoke(api.token.id)
     assert not await works(second)
+    assert second["id"] not in [each.id for each in await fleet.ledger.tokens.of("acme")]
 
 
 async def test_it_is_no_way_to_a_wider_role_or_to_another_tenant(api, connect):
