@@ -28,7 +28,7 @@ async def read_scores(
     ledger: Ledger, tenant: str, batch: BatchStatus, group_by: Sequence[str]
 ) -> BatchScores:
     items: dict[str, dict[int, _Try]] = defaultdict(dict)
-    seen, begun, numbers = set(), set(), 0
+    seen, begun, numbers = set[str](), set[tuple[str, int]](), 0
     async for job in _newest_first(ledger, tenant, batch.id):
         seen.add(job.item or job.id)
         # A newer job stands for one that errored, and a newer first try for all that came before it.
