@@ -64,6 +64,12 @@ def test_artifacts_are_where_the_job_left_them_even_if_it_failed(sdk):
     assert result.grade.stdout.split() == [b"1", b"2", *(b"%d" % n for n in range(1, 3001))]
 
 
+def test_a_job_cannot_dodge_its_score_by_swapping_the_templates_files_and_folders(sdk):
+    swap = "rm -rf /home /bin/yes; echo 1 > /home; mkdir /bin/yes; echo 2 > /bin/yes/a"
+    result = graded(sdk, swap, "cat /home /bin/yes/a", ["/home", "/bin/yes"]).wait()
+    assert (result.score, result.grade.stdout) == (1, b"1\n2\n"), result.grade.reason
+
+
 @pytest.mark.parametrize(
     ("grade", "cause"),
     [

@@ -108,7 +108,7 @@ class InputCopier:
                 found = await self._parents.of_graded(self._claim.graded.id)
                 self._graded = ArtifactPlaces(found, spec.job_artifacts, self._context.cwd)
             await remove_earlier_repositories(self._guest, spec.inputs, self._context.cwd)
-            if has_checkout and self._guest.replaces_checkouts:
+            if (has_checkout or self._graded) and self._guest.replaces_checkouts:
                 await stack.enter_async_context(self._guest.placing(self._context.service))
             for item in spec.inputs:
                 if not item.read_only:
@@ -125,7 +125,10 @@ class InputCopier:
             places.give_way(item.path, is_folder=False)
         if remaining := places.remaining():
             async with aclosing(await self._parents.archive(job, remaining)) as chunks:
-                await self._guest.unpack(self._context, "/", chunks, keep_owner=self._keep_owner)
+                # As a checkout, since the job may have put a file where the template has a folder.
+                await self._guest.check_out(
+                    self._context, "/", chunks, self._touched, keep_owner=self._keep_owner, replaces=True
+                )
         if left_out := places.left_out:
             more = f" and {len(left_out) - 1:,} more" * (len(left_out) > 1)
             why = "in the way of the grader's own files, or a link that leads to no artifact"
