@@ -11,6 +11,7 @@ from typing import Any
 
 from ..errors import InvalidRequest
 from ..keywords import Pathlike
+from ..models.compose.refusals import missing_secrets
 from ..models.dockerfile.plan import BuildPlan, examine, refuse
 from ..models.results import Result
 from ..models.templates import BuildProblem, ComposeCheck
@@ -68,15 +69,16 @@ class BuildSubmission:
 
     async def from_compose(self, fleet: TemplateNames, run: _Run) -> str:
         """Return the id of the build's job."""
-        build_request(self._options, text := f"FROM {await as_template(fleet, 'docker')}\n")
+        request = build_request(self._options, text := f"FROM {await as_template(fleet, 'docker')}\n")
         blocking, source, seen = self._session.transport.blocking, self._compose_source(), set[str]()
         try:
             stack = await self._read_stack(source, run)
         except InvalidRequest as error:
             raise InvalidRequest(f"{source.name}: {error}") from None
+        lacking = missing_secrets(stack.project, request.secrets)
         while True:
             found = await blocking(partial(stack.check, self._onbuild))
-            refuse([*found.refusals, *found.missing_files], source.name)
+            refuse([*found.refusals, *found.missing_files, *lacking], source.name)
             if not (names := [name for name in found.images if name not in seen]):
                 break
             refuse(stack.never_pulled(pulled := await to_pull(fleet, names)), source.name)

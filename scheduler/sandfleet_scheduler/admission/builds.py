@@ -5,9 +5,10 @@ from functools import partial
 
 from sandfleet.models.compose.images import checked_images
 from sandfleet.models.compose.project import ComposeProject
-from sandfleet.models.dockerfile.plan import parse
+from sandfleet.models.compose.refusals import missing_secrets
+from sandfleet.models.dockerfile.plan import parse, refuse
+from sandfleet.models.fleet import TenantRules
 from sandfleet.models.network import Network
-from sandfleet.models.policy import Policy
 from sandfleet.models.templates import BuildRequest, BuildSpec, Recipe
 from sandfleet_store.runtime.thread_time import measured
 
@@ -18,13 +19,15 @@ _DEFAULTS = {"memory": 1024, "disk": 8192, "timeout": 3600.0}
 
 
 async def build_spec(
-    template: str, request: BuildRequest, policy: Policy, view: FleetView, known: list[str]
+    template: str, request: BuildRequest, rules: TenantRules, view: FleetView, known: list[str]
 ) -> BuildSpec:
-    recipe = request.recipe
+    recipe, policy = request.recipe, rules.policy
     outside, uses_network = await asyncio.to_thread(measured(partial(_needs, recipe)))
     fields = {name: min(usual, getattr(policy, name) or usual) for name, usual in _DEFAULTS.items()}
     if recipe.compose:
-        fields |= await _stack_size(ComposeProject.parse(recipe.compose.project), policy, view)
+        project = ComposeProject.parse(recipe.compose.project)
+        refuse(missing_secrets(project, request.secrets), "the Compose project")
+        fields |= await _stack_size(project, rules, view)
     fields |= {name: value for name, value in request if value is not None}
     fields |= {"secrets": sorted(set(request.secrets.values())), "secret_ids": request.secrets}
     if request.network is None and uses_network:
@@ -44,9 +47,12 @@ def _needs(recipe: Recipe) -> tuple[list[str], bool]:
     return outside, plan.uses_network or any(each.plan.uses_network for each in images)
 
 
-async def _stack_size(project: ComposeProject, policy: Policy, view: FleetView) -> dict[str, int]:
-    """What is only generous yields to the policy and the largest worker. The limits on memory do not."""
+async def _stack_size(project: ComposeProject, rules: TenantRules, view: FleetView) -> dict[str, int]:
+    """What is only generous yields to the tenant's limits and the largest worker. Limits on memory do not."""
     size, sizes = project.size, [host.capacity for host in online((await view.read()).hosts)]
-    cpus = min(max((each.cpus for each in sizes), default=size.cpus), policy.cpus or size.cpus, size.cpus)
-    most = min(max((each.memory for each in sizes), default=size.memory), policy.memory or size.memory)
-    return {"cpus": cpus, "memory": max(min(size.memory, most), size.least_memory)}
+    cpus = max((each.cpus for each in sizes), default=None), rules.policy.cpus, rules.max_cpus
+    memory = max((each.memory for each in sizes), default=None), rules.policy.memory, rules.max_memory
+    return {
+        "cpus": min([size.cpus, *filter(None, cpus)]),
+        "memory": max(min([size.memory, *filter(None, memory)]), size.least_memory),
+    }

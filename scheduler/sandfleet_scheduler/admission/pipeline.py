@@ -73,7 +73,7 @@ class Admitter:
     ) -> tuple[JobRecord, bool]:
         await check_not_stock(self._backends.ledger.templates, self._tenant.name, template)
         known = registry_names(self._backends.settings.registries)
-        spec = await build_spec(template, request, self._tenant.rules.policy, self._view, known)
+        spec = await build_spec(template, request, self._tenant.rules, self._view, known)
         return await self.submit(spec, request_id)
 
     async def submit_items(

@@ -50,12 +50,13 @@ def stack_images(
 ) -> dict[int, StackImage]:
     """By their numbers, and each after those that it is built on. A build with no Dockerfile is left out."""
     images: list[StackImage] = []
+    numbers: dict[str, int] = {}
     for name, service in project.services.items():
         if service.build and name in builds:
             recipe = _built(service.build, builds[name], onbuild)
             tag = service.image or f"{project.get('name')}-{name}".lower()
+            numbers |= dict.fromkeys(map(_tagged, (tag, *service.build.tags)), len(images))
             images.append(StackImage(tag, recipe, examine(recipe), [name], is_built=True))
-    numbers = {_tagged(each.name): number for number, each in enumerate(images)}
     for number, each in enumerate(images):
         bases = {name: numbers.get(_tagged(name), number) for name in each.plan.outside}
         each.siblings = {name: other for name, other in bases.items() if other != number}

@@ -47,6 +47,11 @@ class _Section(BaseModel):
         return (self.model_extra or {}).get(name)
 
 
+class _SecretUse(_Section):
+    source: str
+    target: str | None = None
+
+
 class BuildSection(_Section):
     context: str = ""
     dockerfile: str = "Dockerfile"
@@ -54,6 +59,8 @@ class BuildSection(_Section):
     args: dict[str, str | None] = {}
     target: str | None = None
     platforms: list[str] = []
+    tags: list[str] = []
+    secrets: list[_SecretUse] = []
 
 
 class MountSection(_Section):
@@ -87,6 +94,7 @@ class ServiceSection(_Section):
     runtime: str | None = None
     devices: list[str | _Device] = []
     volumes: list[MountSection] = []
+    secrets: list[_SecretUse] = []
     network_mode: str | None = None
     networks: dict[str, Any] = {}
     cpus: _Amount = 0

@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from ..dockerfile.plan import PLATFORM
 from ..templates import BuildProblem
@@ -26,6 +26,19 @@ def refusals(project: ComposeProject) -> list[BuildProblem]:
         for name, resource in getattr(project, kind).items():
             found += [(f"{kind}.{name}", cause) for cause in _of_resource(resource)]
     return [BuildProblem(message=f"{where:.200}: {cause}") for where, cause in found]
+
+
+def missing_secrets(project: ComposeProject, given: Container[str]) -> list[BuildProblem]:
+    """`given` are the ids of the build's secrets. A step that mounts another would silently get nothing."""
+    return [
+        BuildProblem(
+            message=f"services.{name}.build.secrets: a build gets only stored secrets; "
+            f"store this one with `sandfleet secret set NAME`, and pass --secret {id:.100}=NAME"
+        )
+        for name, service in project.services.items()
+        for each in (service.build.secrets if service.build else ())
+        if (id := each.target or each.source) not in given
+    ]
 
 
 def outside(path: str) -> str:

@@ -1,12 +1,9 @@
 """A project that Compose has read, with the files of this machine that its build needs."""
 
-import io
 import posixpath
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
-
-from dotenv import dotenv_values
 
 from ...errors import InvalidRequest
 from ...models.compose.images import StackImage, stack_images
@@ -25,6 +22,7 @@ class LocalStack:
         self.dockerfiles: dict[str, DockerfileSource] = {}
         self._refusals: list[BuildProblem] = []
         self._missing: list[BuildProblem] = []
+        printed = _without_build_secrets(printed)
         as_read, document = ComposeProject.parse(printed), unescaped(printed)
         for name, service in as_read.services.items():
             if service.build and (context := self._folder.local(service.build.context)):
@@ -58,8 +56,7 @@ class LocalStack:
     def _fill_in(self, where: str, section: dict[str, Any]) -> None:
         """Compose would look the variable up only when it starts the stack, which is in another place."""
         if name := section.get("environment"):
-            env_file = self.source.files.get(posixpath.join(posixpath.dirname(self.source.file), ".env"), "")
-            value = self.source.variable(name, dotenv_values(stream=io.StringIO(env_file)).get(name))
+            value = self.source.variable(name)
             if value is None:
                 self._missing.append(BuildProblem(message=f"{where}: the variable {name:.100} is not set"))
             section["content"] = value or ""
@@ -102,6 +99,14 @@ class LocalStack:
             cpus=self.project.size.cpus,
             memory=self.project.size.memory,
         )
+
+
+def _without_build_secrets(printed: dict[str, Any]) -> dict[str, Any]:
+    """A secret that no service mounts is not read, or every job could find it in the template."""
+    project = ComposeProject.parse(printed)
+    mounted = {each.source for service in project.services.values() for each in service.secrets}
+    secrets = {name: each for name, each in printed.get("secrets", {}).items() if name in mounted}
+    return printed | {"secrets": secrets} if project.secrets else printed
 
 
 def _mounted_paths(project: ComposeProject, document: dict[str, Any]) -> Iterator[tuple[dict[str, Any], str]]:

@@ -16,18 +16,19 @@ async def test_the_images_are_pinned_like_a_dockerfiles(api, worker):
 
 
 @pytest.mark.parametrize(
-    ("policy", "service", "fields", "size"),
+    ("rules", "service", "fields", "size"),
     [
         ({}, {}, {}, (2, 2560)),
         ({}, {}, {"memory": "1G"}, (2, 1024)),
         ({}, {"cpus": 64, "mem_limit": GIB}, {}, (8, 1536)),
-        ({"cpus": 1, "memory": 1024}, {}, {}, (1, 1024)),
+        ({"policy": {"cpus": 1, "memory": 1024}}, {}, {}, (1, 1024)),
+        ({"max_cpus": 1, "max_memory": 2048}, {}, {}, (1, 2048)),
     ],
 )
 async def test_the_size_follows_the_limits_and_yields_where_it_is_only_generous(
-    connect, worker, policy, service, fields, size
+    connect, worker, rules, service, fields, size
 ):
-    api = await connect("sized", policy=policy)
+    api = await connect("sized", **{"policy": {}, **rules})
     job = await api.json("POST", "/v1/templates/stack/builds", json=request(service, **fields))
     assert (job["cpus"], job["memory"]) == size
 

@@ -1,10 +1,10 @@
 import pytest
 
 from sandfleet import InvalidRequest, JobSpec
-from sandfleet.models.compose.images import checked_images
+from sandfleet.models.compose.images import checked_images, stack_images
 from sandfleet.models.compose.project import ComposeProject
-from sandfleet.models.compose.refusals import refusals
-from sandfleet.models.templates import Recipe
+from sandfleet.models.compose.refusals import missing_secrets, refusals
+from sandfleet.models.templates import Recipe, ServiceBuild
 
 GIB = str(2**30)
 
@@ -98,6 +98,20 @@ def test_each_image_is_made_once_and_after_those_that_it_is_built_on():
         ("p-app", ["app", "job"], []),
     ]
     assert images[0].recipe.args == {"A": "$1"}
+
+
+def test_a_further_tag_of_a_build_is_that_image_and_is_not_pulled():
+    build = {"context": "/srv/stack", "tags": ["team/app:1"]}
+    found = stack_images(
+        project({"build": build}, {"image": "team/app:1"}), {"a": ServiceBuild(dockerfile="FROM base")}, {}
+    )
+    assert [(each.services, each.outside) for each in found.values()] == [(["a", "b"], ["base"])]
+
+
+def test_a_build_needs_a_stored_secret_for_each_id_that_the_file_gives_it():
+    secrets = [{"source": "given"}, {"source": "file", "target": "npmrc"}]
+    [problem] = missing_secrets(project({"build": {"secrets": secrets}}), {"given", "file"})
+    assert problem.message.endswith("pass --secret npmrc=NAME")
 
 
 def test_images_that_are_built_on_each_other_are_refused():

@@ -23,16 +23,20 @@ def test_compose_gets_the_files_that_the_project_names_and_no_others(tmp_path):
         services:
           app: {<<: *shared, extends: {file: base.yaml, service: app}, ports: !reset []}
           second: {extends: app, environment: {include: /etc/passwd}}
+          service: {env_file: [{path: "${DIR:-${OTHER-optional}}/${STAGE:+b}.env", required: false}]}
+          include: {command: /bin/sh, env_file: "${FROM_ELSEWHERE}/c.env"}
         """
-    named = {"db/compose.yaml": "services: {db: {env_file: db.env}}", "db/db.env": "", "db/.env": ""}
-    named |= dict.fromkeys(["a.env", "test.stage", "base.yaml", ".env", "other/.env"], "")
-    file = write_files(tmp_path, {"compose.yaml": main, **named, "unrelated.env": "", "app": "\0"})
+    named = {"db/compose.yaml": "services: {db: {env_file: db.env}}", "db/db.env": ""}
+    named |= dict.fromkeys(["a.env", "test.stage", "base.yaml", "optional/b.env"], "")
+    named |= dict.fromkeys([".env", "db/.env", "other/.env"], "STAGE=test")
+    others = {"unrelated.env": "", "production.stage": "", "app": "\0"}
+    file = write_files(tmp_path, {"compose.yaml": main, **named, **others})
     assert set(gathered(file).files) == {str(tmp_path / name) for name in ("compose.yaml", *named)}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_files_as_windows_saves_them_reach_compose_as_plain_text(tmp_path, encoding):
-    texts = {"compose.yaml": "services:\n  a:\n    env_file: a.env\n", "a.env": "A=é\n", ".env": "B=1\n"}
+    texts = {"compose.yaml": "services:\n  a:\n    env_file: a.env\n", "a.env": "A=é$B\n", ".env": "B=1\n"}
     for name, text in texts.items():
         (tmp_path / name).write_bytes(text.replace("\n", "\r\n").encode(encoding))
     assert gathered(tmp_path / "compose.yaml").files == {str(tmp_path / n): text for n, text in texts.items()}
@@ -49,10 +53,46 @@ def test_compose_gets_only_the_variables_that_the_files_name(tmp_path):
             build:
               args:
                 - F  # bare
+                # - UNUSED=${UNUSED}
+            command: [printenv, UNUSED, $$UNUSED]
         """
-    file = write_files(tmp_path, {"compose.yaml": text, "a.env": "G\nexport H\nX=${I}\n"})
+    file = write_files(tmp_path, {"compose.yaml": text, "a.env": "G\nexport H\nX=${I}\n# Y=$UNUSED\n"})
     env = dict.fromkeys([*"ABCDEFGHI", "OWN", "UNUSED"], "value")
     assert list(gathered(file, env=env).variables) == [*"ABCDEFGHI"]
+
+
+def test_variables_are_found_in_a_file_that_only_compose_can_parse(tmp_path):
+    text = "x-a: &twice 1\nx-b: &twice $A\nservices:\n  a:\n    environment:\n      - B\n"
+    source = gathered(write_files(tmp_path, {"compose.yaml": text}), env=dict.fromkeys("ABC", "value"))
+    assert list(source.variables) == ["A", "B"]
+
+
+def test_the_other_entries_of_a_dotenv_stay_here_unless_a_service_takes_the_file(tmp_path):
+    lines = [
+        "# KEY=old",
+        "KEY=secret",
+        "export HOST=$ZONE.test",
+        "OTHER: secret",
+        'PEM="a\nb"',
+        "URL=//${HOST}",
+    ]
+    files = {"compose.yaml": "services: {a: {image: $URL, environment: }}", ".env": "\n".join(lines)}
+    source = gathered(write_files(tmp_path, files), env={"ZONE": "eu", "KEY": "mine"})
+    assert source.files[str(tmp_path / ".env")] == "\n\nexport HOST=$ZONE.test\n\n\n\nURL=//${HOST}"
+    assert source.variables == {"ZONE": "eu"}
+    files["compose.yaml"] = "services: {a: {env_file: .env}}"
+    assert gathered(write_files(tmp_path, files)).files[str(tmp_path / ".env")] == files[".env"]
+
+
+def test_a_secret_that_only_a_build_uses_is_not_put_into_the_template(tmp_path):
+    file = write_files(tmp_path, {"compose.yaml": "", "npmrc": "", ".env": "TOKEN=built\nPASSWORD=mounted"})
+    build = {"context": str(tmp_path), "secrets": [{"source": "npmrc"}, {"source": "token"}]}
+    secrets = {name: {"environment": name.upper()} for name in ("token", "password")}
+    services = {"a": {"build": build, "secrets": [{"source": "password"}]}}
+    printed = {"services": services, "secrets": {"npmrc": {"file": str(tmp_path / "npmrc")}, **secrets}}
+    stack = LocalStack(gathered(file), printed)
+    assert stack.document["secrets"] == {"password": {"environment": "PASSWORD", "content": "mounted"}}
+    assert stack.copied == []
 
 
 @pytest.mark.parametrize(
@@ -63,13 +103,14 @@ def test_compose_gets_only_the_variables_that_the_files_name(tmp_path):
         "services: {a: {env_file: [{path: ../outside, required: false}]}}",
         "services: {a: {env_file: /etc/hostname}}",
         "services: {a: {env_file: link}}",
+        "services: {a: {env_file: [{path: '${UP}/outside', required: false}]}}",
     ],
 )
 def test_a_file_outside_the_folder_is_refused(tmp_path, text):
     file = write_files(tmp_path, {"task/compose.yaml": text, "outside": "SECRET=1"})
     (tmp_path / "task/link").symlink_to("../outside")
     with pytest.raises(InvalidRequest, match="is outside the project's folder"):
-        gathered(file)
+        gathered(file, env={"UP": ".."})
 
 
 def test_the_folder_is_the_context_or_the_package_around_the_file_but_not_the_home(tmp_path, monkeypatch):
