@@ -7,6 +7,7 @@ import httpx
 import pytest
 
 from sandfleet import InvalidRequest, NotFound
+from tests.support.checkouts import repository
 from tests.support.containers import busybox_image
 from tests.support.oci import Registry
 from tests.support.processes import wait_until
@@ -129,6 +130,17 @@ def test_a_job_has_its_inputs_secrets_and_artifacts_in_the_service(cluster, flee
         fleet.submit("true", template=stack, service="db")
 
 
+def test_a_checkout_replaces_the_repository_in_the_service(cluster, box, tmp_path):
+    box.write(".git/hooks/left", "", service="app")
+    flags = "--from", box.snapshot().id, "--service", "app", "--checkout", ".", "--git-history", "1"
+    folder, script = (
+        repository(tmp_path / "project", {"a": "new"}),
+        "cat a; ls .git/HEAD; find .git -name left",
+    )
+    done = cluster.cli("run", *flags, "-c", script, cwd=folder, check=True, timeout=900)
+    assert done.stdout == b"new.git/HEAD\n"
+
+
 def test_the_sandbox_commands_take_a_service(cluster, box, tmp_path):
     (tmp_path / "note").write_text("copied")
     cluster.cli("sandbox", "cp", "--service", "app", tmp_path / "note", f"{box.id}:note", check=True)
@@ -185,6 +197,11 @@ def test_what_cannot_be_had_is_refused_by_name_before_anything_is_built(cluster,
     [
         ("services: {a: {image: busybox, volums: []}}", "Compose says: .*volums"),
         ("services: {a: {image: mine, x-local: true}}", "mine is not to be pulled; import it"),
+        (
+            "services: {a: {build: {dockerfile_inline: FROM busybox, secrets: [npmrc]}}}\n"
+            "secrets: {npmrc: {file: ../npmrc}}",
+            "build.secrets: .* --secret npmrc=NAME$",
+        ),
     ],
 )
 def test_a_file_that_cannot_be_built_gives_the_cause(fleet, tmp_path, text, says):

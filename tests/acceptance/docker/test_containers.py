@@ -11,6 +11,7 @@ from tests.acceptance.docker.conftest import KEY, PLAIN
 from tests.support.containers import DOCKER, busybox_image, docker_archive
 from tests.support.oci import needs_image_tools
 from tests.support.registries import sha256
+from tests.support.stacks import SMALL_BUILD, output, succeeded
 
 pytestmark = [
     pytest.mark.full,
@@ -34,12 +35,6 @@ services:
     build: .
     depends_on: {{web: {{condition: service_healthy}}}}
 """
-
-
-def output(box, command, **options):
-    result = box.exec(command, **options)
-    assert result.exit_code == 0, result.stderr.decode()
-    return result.stdout.decode()
 
 
 def last_key(world):
@@ -210,6 +205,21 @@ def test_a_running_container_gets_the_trust_of_each_job_that_takes_its_vm(fleet,
     look = 'echo "[$KEY]"; cat /dev/.sandfleet/ca.pem $APT_CONFIG; readlink $SSL_CERT_FILE'
     later = fleet.run(["docker", "exec", "app", "sh", "-c", look], from_=snapshot.id, timeout="10m")
     assert later.stdout.split() == [b"[]", b"/etc/ssl/certs/ca-certificates.crt"], later.stderr.decode()
+
+
+def test_a_saved_stacks_services_have_the_network_of_each_job_and_no_more(fleet, world, tmp_path):
+    succeeded(fleet.import_template("small", world.busybox.folder, **SMALL_BUILD))
+    idle = {"image": "small", "command": "sleep 1000000"}
+    services = {"open": idle, "inner": idle | {"networks": ["inner"]}}
+    project = {"services": services, "networks": {"inner": {"internal": True}}}
+    stack = succeeded(fleet.build_template("two", compose=project, context=tmp_path, cpus=1, memory="1G"))
+    tries = "for host in a.test b.test; do wget -qO- http://$host/ || echo refused; done"
+    world.internet.http.requests.clear()
+    with fleet.sandbox(template=stack, network={"allow": ["a.test"]}) as box:
+        assert output(box, tries, service="open").split() == [world.internet.address, "refused"]
+        assert output(box, tries, service="inner").split() == ["refused", "refused"]
+    assert fleet.run(tries, template=stack, service="open").stdout.split() == [b"refused", b"refused"]
+    assert [headers["host"] for _, headers, _ in world.internet.http.requests] == ["a.test"]
 
 
 def test_a_name_without_a_host_is_pulled_once_the_operator_names_the_host_that_was_denied(

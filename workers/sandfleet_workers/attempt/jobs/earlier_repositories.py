@@ -9,24 +9,23 @@ from collections.abc import Iterable
 from contextlib import closing
 
 from sandfleet.models.spec import Input
-from sandfleet_store.input_paths import absolute_path
 
 from ...guest import Guest, GuestContext, GuestError
 
-_ROOT = GuestContext("/", "0")
 
-
-async def remove_earlier_repositories(guest: Guest, inputs: Iterable[Input], cwd: str) -> None:
-    folders = {absolute_path(item.path, cwd) for item in inputs if item.repository and not item.read_only}
-    for path in sorted(posixpath.join(folder, ".git") for folder in folders):
-        found = await guest.stat(_ROOT, path)
+async def remove_earlier_repositories(guest: Guest, inputs: Iterable[Input], job: GuestContext) -> None:
+    # A service's paths may be relative to its container's folder. The job's own folder may not exist yet.
+    root = GuestContext("" if job.service else "/", "0", job.service)
+    folders = (item.path for item in inputs if item.repository and not item.read_only)
+    for path in sorted({posixpath.normpath(posixpath.join(job.cwd, each, ".git")) for each in folders}):
+        found = await guest.stat(root, path)
         if found and found.kind != "file":  # unpacking replaces a file
-            await _remove(guest, path)
+            await _remove(guest, root, path)
 
 
-async def _remove(guest: Guest, path: str) -> None:
-    with closing(await guest.spawn(_ROOT, ["rm", "-rf", path], env={}, pids=1)) as process:
+async def _remove(guest: Guest, root: GuestContext, path: str) -> None:
+    with closing(await guest.spawn(root, ["rm", "-rf", "--", path], env={}, pids=1)) as process:
         async for _ in process.output():
             pass
-    if await guest.stat(_ROOT, path):
+    if await guest.stat(root, path):
         raise GuestError(f"cannot replace {path}: it is read-only, or the image has no `rm`")

@@ -101,7 +101,7 @@ class InputCopier:
             raise GuestError(cause)
         async with AsyncExitStack() as stack:
             stack.enter_context(self._guest.deadline(max(spec.timeout, _COPY_WITHIN * self._scale)))
-            await remove_earlier_repositories(self._guest, spec.inputs, self._context.cwd)
+            await remove_earlier_repositories(self._guest, spec.inputs, self._context)
             if has_checkout and self._guest.replaces_checkouts:
                 await stack.enter_async_context(self._guest.placing(self._context.service))
             for item in spec.inputs:
