@@ -80,7 +80,7 @@ class Admitter:
         await self._backends.ledger.templates.check_maker(self._tenant.name, template, maker)
         await check_not_stock(self._backends.ledger.templates, self._tenant.name, template)
         known = registry_names(self._backends.settings.registries)
-        spec = await build_spec(template, request, self._tenant.rules.policy, self._view, known)
+        spec = await build_spec(template, request, self._tenant.rules, self._view, known)
         return await self.submit(spec, request_id, maker=maker)
 
     async def submit_items(

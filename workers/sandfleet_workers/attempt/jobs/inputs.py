@@ -107,7 +107,7 @@ class InputCopier:
             if self._claim.graded and isinstance(spec, GraderSpec) and spec.sees == "artifacts":
                 found = await self._parents.of_graded(self._claim.graded.id)
                 self._graded = ArtifactPlaces(found, spec.job_artifacts, self._context.cwd)
-            await remove_earlier_repositories(self._guest, spec.inputs, self._context.cwd)
+            await remove_earlier_repositories(self._guest, spec.inputs, self._context)
             if (has_checkout or self._graded) and self._guest.replaces_checkouts:
                 await stack.enter_async_context(self._guest.placing(self._context.service))
             for item in spec.inputs:
