@@ -49,6 +49,7 @@ from .models.results import NetworkReport as NetworkReport
 from .models.results import Package as Package
 from .models.results import Result as Result
 from .models.results import SkippedArtifact as SkippedArtifact
+from .models.sandboxes import HeldChange as HeldChange
 from .models.sandboxes import SandboxRollback as SandboxRollback
 from .models.sandboxes import SandboxStatus as SandboxStatus
 from .models.sandboxes import Snapshot as Snapshot

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from .errors import Conflict, InvalidRequest, Pending, SandfleetError, Unavailable, Undelivered
-from .keywords import Pathlike
+from .keywords import NetworkOption, Pathlike
 from .models.processes import ExecResult, FileStatus, ProcessStatus
 from .models.sandboxes import (
     Extend,
@@ -52,7 +52,10 @@ class AsyncSandbox:
         await self.destroy()
 
     async def _request(self, method: str, tail: str = "", **request: Any) -> SandboxStatus:
-        status = await self._session.fetch(SandboxStatus, method, self._route + tail, **request)
+        return self._seen(await self._session.call(method, self._route + tail, **request))
+
+    def _seen(self, answer: object) -> SandboxStatus:
+        status = SandboxStatus.model_validate(answer)
         self.state = status.state
         return status
 
@@ -217,6 +220,11 @@ class AsyncSandbox:
     async def extend(self, lifetime: float | str | None) -> SandboxStatus:
         """Set the end of its life, counted from now. With None it is kept for as long as it is in use."""
         return await self._request("POST", "/extend", body=Extend.parse({"lifetime": lifetime}).model_dump())
+
+    async def set_network(self, network: NetworkOption | None) -> SandboxStatus:
+        """Replace what it may reach. Connections that are no longer allowed are cut before this returns."""
+        wanted = SandboxSpec.parse({"network": network}).network
+        return self._seen(await self._session.create(f"{self._route}/network", wanted))
 
     async def snapshot(self, *, expires: float | str | None = None) -> Snapshot:
         """Store it as it is now, for jobs and sandboxes to start from."""

@@ -64,22 +64,23 @@ class AsyncGovernanceCalls:
         return dict(await self._session.call("GET", _work_route(id, "spec")))
 
     async def approve(
-        self, id: str, *, note: str = "", artifacts: bool = False
+        self, id: str, *, note: str = "", artifacts: bool = False, change: int | None = None
     ) -> JobStatus | sandfleet.SandboxStatus:
         """Let a held job or sandbox start, or release held artifacts. If both are held, say `artifacts`."""
-        return await self._decide(id, "approve", note, artifacts)
+        return await self._decide(id, "approve", note, artifacts, change)
 
     async def reject(
-        self, id: str, *, note: str = "", artifacts: bool = False
+        self, id: str, *, note: str = "", artifacts: bool = False, change: int | None = None
     ) -> JobStatus | sandfleet.SandboxStatus:
         """End a held job or sandbox, or keep the held artifacts of a job from everybody."""
-        return await self._decide(id, "reject", note, artifacts)
+        return await self._decide(id, "reject", note, artifacts, change)
 
     async def _decide(
-        self, id: str, verb: str, note: str, artifacts: bool
+        self, id: str, verb: str, note: str, artifacts: bool, change: int | None
     ) -> JobStatus | sandfleet.SandboxStatus:
-        decision = models.policy.Decision.parse({"what": "artifacts" if artifacts else None, "note": note})
-        answer = await self._session.call("POST", _work_route(id, verb), body=decision.model_dump())
+        asked = {"what": "artifacts" if artifacts else None, "change": change, "note": note}
+        body = models.policy.Decision.parse_given(asked).request_body()
+        answer = await self._session.call("POST", _work_route(id, verb), body=body)
         return (JobStatus if id.startswith("job") else sandfleet.SandboxStatus).model_validate(answer)
 
     async def audit(
@@ -163,16 +164,19 @@ class GovernanceCalls:
         return run_sync(self._async.spec(id))
 
     def approve(
-        self, id: str, *, note: str = "", artifacts: bool = False
+        self, id: str, *, note: str = "", artifacts: bool = False, change: int | None = None
     ) -> JobStatus | sandfleet.SandboxStatus:
-        """Let a held job or sandbox start, or release held artifacts. If both are held, say `artifacts`."""
-        return run_sync(self._async.approve(id, note=note, artifacts=artifacts))
+        """Let a held job or sandbox start, or release held artifacts. If both are held, say `artifacts`.
+
+        `change` is the number of a sandbox's `held_change`, which its owner may then make.
+        """
+        return run_sync(self._async.approve(id, note=note, artifacts=artifacts, change=change))
 
     def reject(
-        self, id: str, *, note: str = "", artifacts: bool = False
+        self, id: str, *, note: str = "", artifacts: bool = False, change: int | None = None
     ) -> JobStatus | sandfleet.SandboxStatus:
         """End a held job or sandbox, or keep the held artifacts of a job from everybody."""
-        return run_sync(self._async.reject(id, note=note, artifacts=artifacts))
+        return run_sync(self._async.reject(id, note=note, artifacts=artifacts, change=change))
 
     def audit(
         self, id: str | None = None, *, tenant: str | None = None

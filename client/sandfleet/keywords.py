@@ -14,7 +14,7 @@ _Texts = Mapping[str, str | float]
 _Command = str | Sequence[str]
 _Input = Pathlike | Mapping[str, Any]
 _Volume = str | Mapping[str, Any]
-_Network = Mapping[str, str | Sequence[str] | None] | Network | Literal["none"]
+NetworkOption = Mapping[str, str | Sequence[str] | None] | Network | Literal["none"]
 
 
 class MachineOptions(TypedDict, total=False):
@@ -31,7 +31,7 @@ class MachineOptions(TypedDict, total=False):
     disk: Amount | None
     pids: int | None
     disk_rate: Amount | None
-    network: _Network | None
+    network: NetworkOption | None
     network_rate: Amount | None
     secrets: str | Sequence[str] | None
     priority: int | str | None
@@ -106,7 +106,7 @@ class BuildOptions(ImportOptions, total=False):
     target: str | None
     cache: bool | None
     secrets: str | Sequence[str] | Mapping[str, str] | None
-    network: _Network | None
+    network: NetworkOption | None
     timeout: Amount | None
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from .async_sandboxes import AsyncSandbox
-from .keywords import Pathlike
+from .keywords import NetworkOption, Pathlike
 from .models.processes import ExecResult, FileStatus, ProcessStatus
 from .models.sandboxes import SandboxState, SandboxStatus, Snapshot
 from .processes import OnOutput, Process
@@ -179,6 +179,14 @@ class Sandbox:
     def extend(self, lifetime: float | str | None) -> SandboxStatus:
         """Set the end of its life, counted from now. With None it is kept for as long as it is in use."""
         return run_sync(self._async.extend(lifetime))
+
+    def set_network(self, network: NetworkOption | None) -> SandboxStatus:
+        """Replace what it may reach, written like the field `network`. None takes all access away.
+
+        Connections that are no longer allowed are cut before this returns. A frozen sandbox stays frozen.
+        Raises Forbidden for a network that it could not be created with, or that needs an approval first.
+        """
+        return run_sync(self._async.set_network(network))
 
     def snapshot(self, *, expires: float | str | None = None) -> Snapshot:
         """Store it as it is now, for jobs and sandboxes to start from."""

@@ -19,6 +19,9 @@ class Grant(BaseModel, frozen=True):
     """What a VM was given. Its snapshots carry this, and it limits all that starts from them."""
 
     network: Network = Network()
+    network_limit: Network | None = (
+        None  # of a sandbox that started from a snapshot: the most it may be set to
+    )
     network_rate: float | None = None
     disk_rate: float | None = None
     secrets: list[str] = []  # its ancestors' too, which may live on in it
@@ -26,6 +29,12 @@ class Grant(BaseModel, frozen=True):
     # A worker sets these before it starts the VM.
     in_memory: dict[str, str] | None = None  # the digest of each secret's value that its memory may hold
     key_generation: int = 0  # of its placeholders, and of the oldest authority that it may trust
+
+    def applied_to(self, spec: SandboxSpec) -> SandboxSpec:
+        """A sandbox's spec stays as it was submitted, and its grant has what has changed since."""
+        return spec.model_copy(
+            update={name: getattr(self, name) for name in ("network", "network_rate", "disk_rate")}
+        )
 
 
 def matches(patterns: Sequence[str] | None, *names: str) -> bool:
@@ -63,7 +72,11 @@ def violation(policy: Policy, spec: MachineSpec, template: str) -> str | None:
     for secret in spec.secrets:
         if not matches(policy.secrets, secret):
             return f"the secret {secret} is not allowed"
-    if wider := _excess(spec.network, policy.destinations, policy.registries):
+    return network_violation(policy, spec.network)
+
+
+def network_violation(policy: Policy, network: Network) -> str | None:
+    if wider := _excess(network, policy.destinations, policy.registries):
         return f"{wider} is not allowed"
     return None
 
@@ -87,6 +100,17 @@ def wider_network_violation(spec: MachineSpec, parent: Grant) -> str | None:
     """A VM may hold what its policy let in, so no copy of it may reach further than it could."""
     if wider := _excess(spec.network, parent.network.allow, parent.network.packages):
         return f"{spec.from_} could not reach {wider}, and what starts from it gets the same network or less"
+    return None
+
+
+def network_limit(spec: SandboxSpec, grant: Grant) -> Network | None:
+    """Release 0.1.0 noted none, but what its sandboxes have is within that of their snapshots."""
+    return grant.network if spec.from_ and grant.network_limit is None else grant.network_limit
+
+
+def limit_violation(network: Network, limit: Network | None) -> str | None:
+    if limit is not None and (wider := _excess(network, limit.allow, limit.packages)):
+        return f"it started from a snapshot that could not reach {wider}, so it gets that network or less"
     return None
 
 

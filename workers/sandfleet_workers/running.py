@@ -24,6 +24,7 @@ class _RunningAttempt:
     task: "asyncio.Task[None]" = field(init=False)
     signals: AttemptSignals = field(default_factory=AttemptSignals)
     claimed: bool = False
+    changes: int = 0
 
 
 class RunningAttempts:
@@ -72,7 +73,7 @@ class RunningAttempts:
         for token in claimed_before - owned.keys():
             if entry := self._entries.get(token):
                 entry.task.cancel()
-        for token, (job, cancel, preempt) in owned.items():
+        for token, (job, cancel, preempt, changes) in owned.items():
             if token not in self._entries:
                 # Fenced, so it does nothing to an attempt that has committed since the ledger answered.
                 lost = Outcome(FAULT, "its worker lost track of it")
@@ -81,6 +82,9 @@ class RunningAttempts:
                 self._entries[token].signals.cancel.set()
             elif preempt or draining:
                 self._entries[token].signals.vacate.set()
+            if (entry := self._entries.get(token)) and entry.changes != changes:
+                entry.changes = changes
+                entry.signals.changed.set()
 
     async def finish(self) -> None:
         while self._entries:

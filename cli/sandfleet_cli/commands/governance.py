@@ -17,6 +17,7 @@ commands = typer.Typer()
 Id = Annotated[str, typer.Argument(metavar="ID", help="A job's or a sandbox's id.")]
 Note = Annotated[str, typer.Option(metavar="TEXT", help="For the audit trail.")]
 Artifacts = Annotated[bool, typer.Option("--artifacts", help="Decide on these, where its run was held too.")]
+Change = Annotated[int | None, option("N", "Decide on a sandbox's held change of this number.")]
 
 
 @commands.command(epilog="Example: sandfleet spec $id")
@@ -26,15 +27,19 @@ def spec(id: Id, json: Json = False) -> None:
 
 
 @commands.command(epilog="Example: sandfleet approve $id --note 'ticket 4711'")
-def approve(id: Id, note: Note = "", artifacts: Artifacts = False, json: Json = False) -> None:
+def approve(
+    id: Id, note: Note = "", artifacts: Artifacts = False, change: Change = None, json: Json = False
+) -> None:
     """Let a held job or sandbox start, or release the held artifacts of a job that has ended."""
-    report(Client().approve(id, note=note, artifacts=artifacts), f"approved {id}", json)
+    report(Client().approve(id, note=note, artifacts=artifacts, change=change), f"approved {id}", json)
 
 
 @commands.command(epilog="Example: sandfleet reject $id --note 'not this dataset'")
-def reject(id: Id, note: Note = "", artifacts: Artifacts = False, json: Json = False) -> None:
+def reject(
+    id: Id, note: Note = "", artifacts: Artifacts = False, change: Change = None, json: Json = False
+) -> None:
     """End a held job or sandbox, or keep the held artifacts of a job from everybody."""
-    report(Client().reject(id, note=note, artifacts=artifacts), f"rejected {id}", json)
+    report(Client().reject(id, note=note, artifacts=artifacts, change=change), f"rejected {id}", json)
 
 
 @commands.command(epilog="Example: sandfleet audit > trail.jsonl; sandfleet audit --verify")

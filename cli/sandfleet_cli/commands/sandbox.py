@@ -4,13 +4,14 @@ from typing import Annotated, Any
 
 import typer
 
-from sandfleet import Client, Sandbox, SandboxStatus
+from sandfleet import Client, HeldChange, InvalidRequest, Sandbox, SandboxStatus
+from sandfleet.models.network import Network
 from sandfleet.models.units import format_size
 
 from ..connect import client_for_new_work
 from ..console.output import Columns, Json, local_time, newest, notice, print_fields, print_listing, report
 from ..options.common import Limit, group, option
-from ..options.job import Labels, pairs, takes_a_machine
+from ..options.job import Allow, Labels, Packages, network, pairs, takes_a_machine
 
 commands = group(
     "sandbox",
@@ -23,6 +24,17 @@ Id = Annotated[str, typer.Argument(metavar="ID", help="The sandbox's id.")]
 
 def handle(sandbox_id: str) -> Sandbox:
     return Client().get_sandbox(sandbox_id, check=False)
+
+
+def _reach(given: Network) -> str:
+    registries = [f"packages from {', '.join(given.packages)}"] if given.packages else []
+    return "; ".join(filter(None, [", ".join(given.allow), *registries])) or "none"
+
+
+def _change(held: HeldChange) -> str:
+    to = f"a reset to {held.snapshot or 'its template'} with " if held.what == "reset" else ""
+    state = held.verdict or f"held, as {held.reason}"
+    return f"{held.number}, by {held.actor}, for {to}the network {_reach(held.network)}: {state}"
 
 
 @commands.command(epilog="Example: box=$(sandfleet sandbox create --memory 1G --lifetime 8h)")
@@ -74,6 +86,8 @@ def show(sandbox_id: Id, json: Json = False) -> None:
         "reason": box.reason,
         "template": box.template,
         "size": f"{box.cpus} CPU, {format_size(box.memory)} memory, {format_size(box.disk)} disk",
+        "network": _reach(box.network),
+        "change": box.held_change and _change(box.held_change),
         "priority": box.priority,
         "labels": " ".join(f"{name}={value}" for name, value in box.labels.items()),
         "freezes": f"after {box.idle_timeout:g} s unused" if box.idle_timeout else "only when asked",
@@ -127,6 +141,22 @@ def extend(
     """Set when a sandbox is destroyed, and print that time."""
     status = handle(sandbox_id).extend(lifetime)
     report(status, f"{local_time(status.expires_at)}", json)
+
+
+@commands.command("set-network", epilog="Example: sandfleet sandbox set-network $box --packages pypi")
+def set_network(
+    sandbox_id: Id,
+    allow: Allow = None,
+    packages: Packages = None,
+    none: Annotated[bool, typer.Option("--none", help="Take all access away.")] = False,
+    json: Json = False,
+) -> None:
+    """Replace what a sandbox may reach, and cut the connections that are no longer allowed."""
+    wanted = network({"allow": allow, "packages": packages})
+    if none == bool(wanted):
+        raise InvalidRequest("give either --none, or all that it may reach with --allow and --packages")
+    status = handle(sandbox_id).set_network(wanted)
+    report(status, _reach(status.network), json)
 
 
 @commands.command(epilog="Example: sandfleet sandbox fork $box 3")

@@ -106,6 +106,10 @@ class Network(RequestModel):
     def __bool__(self) -> bool:
         return bool(self.allow or self.packages)
 
+    def covers(self, other: "Network") -> bool:
+        """Whether it reaches all that `other` does."""
+        return not first_not_allowed(other.allow, self.allow) and set(other.packages) <= set(self.packages)
+
 
 class PackagePattern(NamedTuple):
     registry: str

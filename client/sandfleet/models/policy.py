@@ -50,4 +50,7 @@ class Decision(RequestModel):
     what: Literal["run", "artifacts"] | None = Field(
         None, description="Default: its run, unless rules hold only its artifacts"
     )
+    change: Annotated[Count, Field(ge=1, le=2**31)] | None = Field(
+        None, description="Decide on a sandbox's `held_change` of this number"
+    )
     note: CString = Field("", max_length=1000, description="For the audit trail, and a rejection's reason")

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from .network import Network
 from .results import ResponseModel
 from .spec import MachineSpec
 from .validation import Count, Duration, RequestModel
@@ -46,6 +47,18 @@ class Fork(RequestModel):
     count: Count = Field(1, ge=1, le=100)
 
 
+class HeldChange(ResponseModel):
+    """A `set_network` or a `reset` that was refused until someone approves it."""
+
+    number: int = Field(description="By which an approver names it")
+    what: Literal["network", "reset"]
+    network: Network = Field(description="That the sandbox would have")
+    snapshot: str | None = Field(None, description="That a reset would start from")
+    reason: str = Field(description="That of the rule which holds it")
+    actor: str = Field(description="Who asked for it")
+    verdict: Literal["approved", "rejected"] | None = None
+
+
 class SandboxRollback(ResponseModel):
     """A sandbox went on without the files that it had when it was lost."""
 
@@ -75,6 +88,8 @@ class SandboxStatus(ResponseModel):
     disk: int = Field(description="MiB")
     labels: dict[str, str] = Field({})
     idle_timeout: float
+    network: Network = Field(Network(), description="What it may reach now")
+    held_change: HeldChange | None = Field(None, description="The last change that needed an approval")
     waiting: str | None = Field(None, description="Why a queued sandbox has not started, or a lost one waits")
     reason: str | None = Field(None, description="Why it ended, was lost, did not resume, or was rolled back")
     snapshot: str | None = Field(None, description="Its last snapshot, from which it would resume")

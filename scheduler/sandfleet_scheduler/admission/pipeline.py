@@ -40,7 +40,17 @@ _Checked = Submission | Accepted | SandfleetError
 class Admitter:
     """For one request. What its jobs have in common is looked up once."""
 
-    def __init__(self, backends: Backends, view: FleetView, tenant: Tenant, actor: str) -> None:
+    def __init__(
+        self,
+        backends: Backends,
+        view: FleetView,
+        tenant: Tenant,
+        actor: str,
+        *,
+        network_was_set: bool = False,
+    ) -> None:
+        """`network_was_set` is for a sandbox's copy, whose secrets' hosts may be out of reach by intent."""
+        self._network_was_set = network_was_set
         self._backends, self._view, self._tenant, self._actor = backends, view, tenant, actor
         self._jobs, self._pins = backends.ledger.jobs, TemplatePins(backends.ledger, tenant.name)
         self._fitting: set[ResourceVector] = set()
@@ -147,7 +157,9 @@ class Admitter:
             check_registries(given.network.packages, backends.settings.registries)
             resolved = await resolve(given, tenant.name, backends.records, snapshots, self._view)
             pinned = await self._pins.pin(resolved.spec)
-            decision = await check_policy(backends, tenant, self._actor, resolved, pinned)
+            decision = await check_policy(
+                backends, tenant, self._actor, resolved, pinned, self._network_was_set
+            )
             await self._check_workers(pinned.spec)
             endings = await archived_endings(given, tenant.name, backends.ledger.waiting, backends.records)
         except _REFUSALS:

@@ -32,7 +32,12 @@ def refuse_violation(tenant: Tenant, cause: str | None) -> None:
 
 
 async def check_policy(
-    backends: Backends, tenant: Tenant, actor: str, resolved: ResolvedSpec, pinned: PinnedSpec
+    backends: Backends,
+    tenant: Tenant,
+    actor: str,
+    resolved: ResolvedSpec,
+    pinned: PinnedSpec,
+    network_was_set: bool,
 ) -> PolicyDecision:
     spec, template, parent, rules = pinned.spec, pinned.template, resolved.grant, tenant.rules.policy
     _check_rules(tenant, spec, backends.settings.need("store_url"))
@@ -42,7 +47,7 @@ async def check_policy(
     refuse_violation(tenant, policy.violation(rules, spec, template))
     if parent and (cause := policy.wider_network_violation(spec, parent)):
         raise Forbidden(cause)
-    await _check_secrets(backends.vault, tenant.name, spec, template)
+    await _check_secrets(backends.vault, tenant.name, spec, template, network_was_set)
     # While the job that it starts from has yet to leave a snapshot, its worker makes this check.
     if resolved.source.snapshot and parent and parent.in_memory and not spec.disk_only:
         values = await backends.values(tenant.name, list(parent.in_memory))
@@ -51,6 +56,8 @@ async def check_policy(
     held_by = await _held_by(backends.ledger.approvals, spec, parent)
     secrets = sorted({*spec.secrets, *(parent.secrets if parent else ())})
     grant = Grant(secrets=secrets, **spec.model_dump(include={"network", "network_rate", "disk_rate"}))
+    if parent and not isinstance(spec, JobSpec):
+        grant = grant.model_copy(update={"network_limit": parent.network})
     refuse_violation(tenant, policy.inherited_violation(rules, grant))
     held, export = policy.holds(rules, spec, template, grant, held_by)
     return PolicyDecision(actor, grant, held, export, {**_describe(spec), "template": template, "held": held})
@@ -97,7 +104,9 @@ async def _held_by(approvals: Approvals, spec: MachineSpec, parent: Grant | None
     return parent.held_by if verdict == "held" else None
 
 
-async def _check_secrets(vault: Vault, tenant: str, spec: MachineSpec, template: str) -> None:
+async def _check_secrets(
+    vault: Vault, tenant: str, spec: MachineSpec, template: str, network_was_set: bool
+) -> None:
     try:
         found = await vault.get(tenant, spec.secrets)
     except NotFound as error:
@@ -105,7 +114,7 @@ async def _check_secrets(vault: Vault, tenant: str, spec: MachineSpec, template:
     for secret in (stored.secret for stored in found):
         if cause := policy.secret_violation(secret, template):
             raise Forbidden(cause)
-        if policy.hosts_unreachable(secret, spec.network):
+        if policy.hosts_unreachable(secret, spec.network) and not network_was_set:
             raise InvalidRequest(
                 f"the secret {secret.name} is brokered, and is sent only to {', '.join(secret.hosts)}; "
                 "add one of these to `network.allow`"

@@ -38,22 +38,22 @@ class SandboxControl:
     tenant: str
     id: str
 
-    async def record(self) -> JobRecord:
-        return await self.backends.records.get(self.tenant, self.id, "sandbox")
+    async def record(self, *, whole: bool = False) -> JobRecord:
+        return await self.backends.records.get(self.tenant, self.id, "sandbox", whole=whole)
 
     async def status(self) -> SandboxStatus:
         record = await self.record()
         return record.sandbox_status(await self.view.why_waiting(record))
 
-    def changes(self) -> "aclosing[AsyncGenerator[JobRecord, None]]":
+    def changes(self, *, whole: bool = False) -> "aclosing[AsyncGenerator[JobRecord, None]]":
         """Its record, now and whenever it may have changed. Raises `Pending` before a client gives up."""
-        return aclosing(self._changes())
+        return aclosing(self._changes(whole))
 
-    async def _changes(self) -> AsyncGenerator[JobRecord, None]:
+    async def _changes(self, whole: bool) -> AsyncGenerator[JobRecord, None]:
         topics = f"log:{self.id}", f"end:{self.id}"
         async with aclosing(self.poll(topics, _LONGEST_WAIT, _ASK_AGAIN)) as polls:
             async for _ in polls:
-                yield (record := await self.record())
+                yield (record := await self.record(whole=whole))
         why = record.awaited_disk or await self.view.why_waiting(record)
         why = why or "its worker is busy with it, or does not answer"
         raise Pending(f"sandbox {self.id} is not ready: {why}")
@@ -135,6 +135,9 @@ class SandboxControl:
             while True:
                 check_usable(record := await anext(records))
                 last = record.source if record.state == "frozen" else None
+                if last and await self._has_other_network(last, record):
+                    await self.locate()
+                    continue
                 if last and await ledger.snapshots.keep(last, keep):
                     await ledger.sandboxes.mark_used(self.id)
                     return last
@@ -145,6 +148,11 @@ class SandboxControl:
                 if location := record.location:
                     with suppress(SandboxNotOnWorker):
                         return str((await self.workers.control(location, "snapshot", asked))["snapshot"])
+
+    async def _has_other_network(self, snapshot: str, record: JobRecord) -> bool:
+        """Then it cannot stand for the frozen sandbox, since it decides what starts from it may reach."""
+        found = await self.backends.ledger.snapshots.find(snapshot) if record.changes else None
+        return bool(found and found.grant.network != record.grant.network)
 
     async def extend(self, lifetime: float | None) -> None:
         ledger, default = self.backends.ledger, self.backends.settings.keep_sandboxes

@@ -49,9 +49,10 @@ async def _admit_children(
     spec = SandboxSpec.model_validate_json(record.spec).model_copy(
         update={"from_": snapshot, "disk_only": False, "volumes": []}  # it has copies of its own
     )
+    spec = record.grant.applied_to(spec) if record.changes else spec
     # Read only now, since the snapshot counts against the tenant's quota.
     tenant = await parent.backends.ledger.tenants.known(parent.tenant)
-    admitter = Admitter(parent.backends, parent.view, tenant, actor)
+    admitter = Admitter(parent.backends, parent.view, tenant, actor, network_was_set=True)
     for number in range(len(made), count):
         created, _ = await admitter.submit(spec, f"{request_id}/{number}")
         yield created.id

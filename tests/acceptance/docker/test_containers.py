@@ -212,6 +212,18 @@ def test_a_running_container_gets_the_trust_of_each_job_that_takes_its_vm(fleet,
     assert later.stdout.split() == [b"[]", b"/etc/ssl/certs/ca-certificates.crt"], later.stderr.decode()
 
 
+def test_the_daemon_and_a_running_container_follow_a_change_of_network(fleet):
+    fetch = ["docker", "exec", "app", "curl", "-sS", "https://registry.test/pypi/simple/tiny/"]
+    with fleet.sandbox(**DOCKER, idle_timeout=0) as box:
+        assert box.exec(["docker", "pull", TOOLS]).exit_code
+        box.set_network({"packages": ["hub"]})
+        output(box, ["docker", "run", "-d", "--name", "app", TOOLS, "sleep", "3600"])
+        box.set_network(None)
+        assert output(box, "docker exec app cat /dev/.sandfleet/ca.pem") == ""
+        box.set_network({"packages": ["pypi"]})
+        assert "tiny-1.0" in output(box, fetch)
+
+
 def test_a_name_without_a_host_is_pulled_once_the_operator_names_the_host_that_was_denied(
     cluster, fleet, world
 ):

@@ -1,7 +1,9 @@
 import pytest
 
+from sandfleet_templates.agent.system.network import GATEWAY
 from tests.support.cluster import SMALL, Cluster
 from tests.support.internet import need_network
+from tests.support.processes import wait_until
 from tests.support.registries import SUITE, Registries, sha256
 
 INSTALL = {
@@ -85,3 +87,27 @@ def test_a_job_reads_through_the_workers_login_only_while_its_tenant_is_granted_
     assert b"ours-1.0-py3-none-any.whl" in granted.stdout, granted.stderr
     assert (refused.state, refused.stdout) == ("failed", b"")
     assert "private_packages has pypi" in refused.network.packages[0].denied
+
+
+@pytest.mark.full
+def test_a_sandboxs_tools_follow_its_network_and_its_connections_to_the_cache_are_cut(tmp_path):
+    need_network()
+    hold = f"import socket; s = socket.create_connection(('{GATEWAY}', 80)); print(flush=True); s.recv(1)"
+    settings = "cat /etc/xdg/pip/pip.conf /etc/apt/apt.conf.d/99sandfleet /etc/sandfleet/ca.pem /etc/npmrc"
+    with Registries() as registries, Cluster(tmp_path, **registries.settings) as cluster:
+        registries.add_wheel("tiny", "1.0.0")
+        registries.add_deb("tiny", "1.0.0")
+        cluster.add_server()
+        cluster.add_worker()
+        with cluster.client() as fleet, fleet.sandbox(idle_timeout=0) as box:
+            box.set_network({"packages": ["pypi", "apt", "npm"]})
+            for registry in ("pypi", "apt"):
+                result = box.exec(INSTALL[registry])
+                assert result.stdout == f"tiny 1.0.0 from {registry}\n".encode(), result.stderr.decode()
+            holding = box.spawn(["python3", "-c", hold])
+            wait_until(lambda: any(holding.logs()), "the connection", 120)
+            box.set_network(None)
+            assert b"ConnectionResetError" in holding.wait(120).stderr
+            assert box.exec(f"{settings}; env | grep -i cert").stdout == b""
+            assert b"Sandfleet" not in box.read("/etc/ssl/certs/ca-certificates.crt")
+            assert box.exec("pip download --retries 0 tiny").exit_code

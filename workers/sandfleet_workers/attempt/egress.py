@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping
 from contextlib import AsyncExitStack, nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
+from sandfleet.models.network import Network
 from sandfleet.models.results import NetworkDecision, NetworkReport, Package
 from sandfleet_store.ledger.leases.attempts import Claim
 from sandfleet_store.runtime.aio import background
@@ -37,6 +39,7 @@ class Egress:
     ) -> None:
         self._gateways, self._masks, self._audit, self._scale = gateways, masks, audit, scale
         self._from_snapshot = claim.origin is not None
+        self._changed = claim.changed and self._from_snapshot  # its guest may have another network's files
         self._access = NetworkAccess(
             network=claim.spec.network,
             rate=claim.spec.network_rate,
@@ -68,12 +71,24 @@ class Egress:
     async def close(self) -> None:
         await self._open.aclose()
 
+    @property
+    def network(self) -> Network:
+        return self._access.network
+
+    async def set_network(self, network: Network) -> None:
+        """The gateway follows at once, and the guest when it is configured again."""
+        assert self._gateway
+        await self._gateway.set_network(network)
+        self._access, self._changed = replace(self._access, network=network), True
+
     async def configure_guest(self, guest: Guest, *, again: bool) -> dict[str, str]:
         """Return its commands' variables. A VM that has had the files resumes even with a full disk."""
         assert self._gateway
         try:
             with guest.deadline(_CONFIGURE_WITHIN * self._scale):
-                await self._gateway.configure_guest(guest, from_snapshot=self._from_snapshot)
+                await self._gateway.configure_guest(
+                    guest, from_snapshot=self._from_snapshot, changed=self._changed
+                )
         except GuestError:
             if not again:
                 raise
@@ -85,7 +100,8 @@ class Egress:
             suppress(GuestError) if again else nullcontext(),
             guest.deadline(_CONFIGURE_WITHIN * self._scale),
         ):
-            await self._gateway.setup.apply_to_containers(guest, secrets, from_snapshot=self._from_snapshot)
+            has_earlier = self._from_snapshot or self._changed
+            await self._gateway.setup.apply_to_containers(guest, secrets, has_earlier=has_earlier)
 
     async def withdraw(self, guest: Guest) -> list[str]:
         """Take the gateway's trust out of a build's VM, and return the paths to leave out of its layer."""

@@ -15,12 +15,10 @@ from sandfleet_store.runtime.aio import stop
 from sandfleet_store.runtime.retries import retry_while_unavailable
 from sandfleet_templates.models import Image, Progress
 from sandfleet_templates.progress import silent
-from sandfleet_templates.stock import docker
 
 from ..host.cores import CoreAllocator, CpuClaim
 from ..host.lease_gate import LeaseGate
 from ..masking import Masks
-from ..network.guest_setup import containers
 from ..network.namespace import GuestNetwork
 from ..pool.base_uploader import BaseUploader
 from ..pool.template_versions import TemplateImages
@@ -155,12 +153,7 @@ class VmLauncher:
         stack.push_async_callback(stop, asyncio.create_task(self._gate.control(machine)))
         if spec.disk_rate:
             await machine.throttle_disk(spec.disk_rate)
-        env = await vm.egress.configure_guest(machine.guest, again=attempt.claim.resumes)
-        secrets = {each.secret.name: each.in_guest for each in attempt.secrets.opened}
-        vm.granted_env = env | secrets
-        if docker.MARKER in vm.image.env:
-            await vm.egress.configure_containers(machine.guest, secrets, again=attempt.claim.resumes)
-        vm.granted_to_containers = containers.variables(spec.network.packages) | secrets
+        await vm.configure(attempt.secrets, again=attempt.claim.resumes)
 
 
 def _kind(image: Image, spec: MachineSpec) -> VmKind:

@@ -31,6 +31,7 @@ class AttemptSignals:
 
     cancel: asyncio.Event = field(default_factory=asyncio.Event)
     vacate: asyncio.Event = field(default_factory=asyncio.Event)  # freeze, if it can, and free its resources
+    changed: asyncio.Event = field(default_factory=asyncio.Event)  # read the sandbox's record again
 
 
 @dataclass

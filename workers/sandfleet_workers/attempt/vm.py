@@ -9,9 +9,11 @@ from typing import Any
 from sandfleet.models.sandboxes import SandboxSpec
 from sandfleet_store.ledger.leases.attempts import Claim
 from sandfleet_templates.models import Image
+from sandfleet_templates.stock import docker
 
 from ..host.lease_gate import LeaseGate
 from ..masking import Masks
+from ..network.guest_setup import containers
 from ..sandbox.session import CommandDefaults, SandboxSession
 from ..snapshots.local import LocalSnapshot
 from ..snapshots.recorder import Recorder
@@ -19,6 +21,7 @@ from ..vm.machine import Machine
 from .audit import AuditBuffer
 from .egress import Egress
 from .host_state import HostState, SuspendedCommand
+from .secrets import AttemptSecrets
 from .stats import AttemptStats
 
 
@@ -42,6 +45,26 @@ class AttemptVm:
     def recorder(self) -> Recorder:
         return self._recorder(self.machine)
 
+    async def configure(self, secrets: AttemptSecrets, *, again: bool) -> None:
+        """Give the guest the files for its network. `again` lets a guest that refuses them go on."""
+        guest, given = self.machine.guest, {each.secret.name: each.in_guest for each in secrets.opened}
+        self.granted_env = await self.egress.configure_guest(guest, again=again) | given
+        self.granted_to_containers = containers.variables(self.egress.network.packages) | given
+        if docker.MARKER in self.image.env:
+            await self.egress.configure_containers(guest, given, again=again)
+
+    def renew_variables(self, claim: Claim[Any]) -> None:
+        """For a sandbox's later commands, after `configure`."""
+        assert self.session
+        self.defaults = self.session.defaults = self._command_defaults(claim)
+
+    def _command_defaults(self, claim: Claim[Any]) -> CommandDefaults:
+        state = self.state
+        assert state.cwd is not None and state.user is not None  # noqa: PT018
+        env = {**self.image.env, **_environment(claim, self.granted_env, state.env)}
+        in_services = _environment(claim, self.granted_to_containers, state.env)
+        return CommandDefaults(env, state.cwd, state.user, claim.spec.pids, in_services)
+
     def restore_processes(self, claim: Claim[Any], gate: LeaseGate, masks: Masks) -> None:
         """Set the defaults of new commands, and attach to those that were running in its snapshot."""
         spec, state, image, guest = claim.spec, self.state, self.image, self.machine.guest
@@ -51,9 +74,7 @@ class AttemptVm:
         cwd, user = (None, None) if service else (spec.cwd, spec.user)  # which are then the container's
         state.cwd = posixpath.join(image.cwd, cwd) if cwd else inherited.cwd or image.cwd
         state.env, state.user = {**inherited.env, **spec.env}, user or inherited.user or image.user
-        env = {**image.env, **_environment(claim, self.granted_env, state.env)}
-        in_services = _environment(claim, self.granted_to_containers, state.env)
-        defaults = CommandDefaults(env, state.cwd, state.user, spec.pids, in_services)
+        defaults = self._command_defaults(claim)
         self.defaults = defaults.in_service(service, spec.cwd, spec.user)
         if is_sandbox or state.session:  # also under a job: somebody has to read what these processes write
             self.session = SandboxSession(guest, defaults, state=state.session, gate=gate, masks=masks)

@@ -25,6 +25,7 @@ from ..parts.part import PartDamaged
 from ..snapshots.local import LocalSnapshot
 from ..vm.driver import VmFault
 from .activity import Activity
+from .network import NetworkFollower
 
 log = structlog.get_logger()
 
@@ -48,6 +49,7 @@ class SandboxFreezer:
         self,
         attempt: Attempt[SandboxSpec],
         vm: AttemptVm,
+        network: NetworkFollower,
         publisher: SnapshotPublisher,
         ledger: Sandboxes,
         scale: float,
@@ -56,6 +58,7 @@ class SandboxFreezer:
         self.session, self.activity = vm.session, Activity(vm.session, lambda: vm.egress.traffic)
         self.id, self.machine, self._attempt, self._vm = attempt.claim.job, vm.machine, attempt, vm
         self._publisher, self._ledger, self._scale = publisher, ledger, scale
+        self._network = network
         self._saving = asyncio.Lock()  # one snapshot at a time, so that the last stored is the newest
         self._snapshot_requests: dict[str, asyncio.Task[str]] = {}
         self._freeze_requests = 0
@@ -161,7 +164,8 @@ class SandboxFreezer:
 
     def _freeze_is_due(self, not_before: float) -> bool:
         saving = not all(task.done() for task in self._snapshot_requests.values())
-        idle = 0 < self._attempt.claim.spec.idle_timeout <= self.activity.idle_for() and not saving
+        is_busy = saving or self._network.is_busy
+        idle = 0 < self._attempt.claim.spec.idle_timeout <= self.activity.idle_for() and not is_busy
         unasked = (idle or self.is_vacating) and time.monotonic() >= not_before
         return self._freeze_requests > 0 or unasked
 
@@ -238,12 +242,16 @@ class SandboxFreezer:
         await asyncio.gather(*map(stop, self._snapshot_requests.values()))
 
     def note_call(self, action: str) -> None:
-        if action != "control/freeze" and (self.session.is_open or action != "control/snapshot"):
+        can_wait = action in ("control/snapshot", "control/network")  # for the end of a freeze
+        if action != "control/freeze" and (self.session.is_open or not can_wait):
             self.activity.note_call()
 
     async def control(self, action: str, body: dict[str, Any]) -> dict[str, Any]:
         """A server's request. Once begun it goes on without the server, and a repeat joins it."""
         if action == "resume":
+            return {}
+        if action == "network":
+            await self._network.catch_up(_ANSWER_WITHIN)
             return {}
         if action != "freeze":
             return {"snapshot": await self._answer(self._snapshot_once(body["request"], body["keep"]))}

@@ -54,6 +54,10 @@ class Rescuer:
         with as_fault("the VM's disk could not be kept", self._folder):
             await in_thread(kept.create, {_RUN: _RUNS.dump_json(run), _HOST_STATE: host_state})
 
+    async def update(self, kept: KeptDisk, run: SandboxRun) -> None:
+        with as_fault("the VM's disk could not be kept", self._folder):
+            await in_thread(kept.add, _RUN, _RUNS.dump_json(run))
+
     async def mark_live(self, kept: KeptDisk) -> None:
         """Tells a run that the ledger has forgotten from one that never took a call."""
         with as_fault("the VM's disk could not be kept", self._folder):

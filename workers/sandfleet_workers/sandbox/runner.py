@@ -2,12 +2,14 @@
 
 import asyncio
 from contextlib import AsyncExitStack, nullcontext
+from dataclasses import replace
 from functools import partial
 
 import structlog
 
 from sandfleet.models.sandboxes import SandboxSpec
 from sandfleet_store.ledger import Ledger
+from sandfleet_store.ledger.jobs.record import JobRecord
 from sandfleet_store.ledger.leases.attempts import Outcome
 from sandfleet_store.ledger.leases.rescues import SandboxRun
 from sandfleet_store.runtime.aio import background, uncancellable
@@ -19,6 +21,7 @@ from ..attempt.publisher import SnapshotPublisher
 from ..attempt.vm import AttemptVm
 from ..vm.driver import VmFault
 from .freezer import FROZEN, MOVING, SandboxFreezer
+from .network import NetworkFollower
 from .rescue import Rescuer
 
 log = structlog.get_logger()
@@ -48,8 +51,14 @@ class SandboxRunner:
     async def run(self) -> Outcome:
         attempt, sandboxes = self._attempt, self._ledger.sandboxes
         async with self._launcher.start(attempt) as vm, AsyncExitStack() as stack:
-            freezer = SandboxFreezer(attempt, vm, self._publisher, sandboxes, self._scale)
-            keep_unused = await self._keep_disk(vm)
+            if not (record := await self._read_record()):
+                raise VmFault("the sandbox has left this worker")
+            run = SandboxRun.of(record, self._token)
+            network = NetworkFollower(
+                attempt, vm, self._read_record, partial(self._keep_grant, run), self._scale
+            )
+            freezer = SandboxFreezer(attempt, vm, network, self._publisher, sandboxes, self._scale)
+            await self._keep_disk(vm, run)
             stack.push_async_callback(freezer.end_requests)
             self._hosted[self._id, self._token] = freezer
             stack.callback(self._hosted.pop, (self._id, self._token))
@@ -59,8 +68,9 @@ class SandboxRunner:
             if await retry_while_unavailable("starting a sandbox", go_live):
                 await self._rescuer.mark_live(self._kept)
             log.info("sandbox running", start=start)
-            reporting = freezer.activity.report(freezer.mark_used, keep_unused)
-            await stack.enter_async_context(background(reporting, freezer.activity.flush_when_quiet()))
+            reporting = freezer.activity.report(freezer.mark_used, record.keep_unused)
+            flushing = freezer.activity.flush_when_quiet()
+            await stack.enter_async_context(background(reporting, flushing, network.run()))
             try:
                 attempt.ends_itself = attempt.volumes.are_exclusive
                 return await (
@@ -71,17 +81,20 @@ class SandboxRunner:
                     await uncancellable(freezer.capture_for_rescue())
                 raise
 
-    async def _keep_disk(self, vm: AttemptVm) -> float | None:
-        """Before the first call. Returns how long the sandbox is kept unused, if it has no lifetime."""
+    async def _read_record(self) -> JobRecord | None:
         find = partial(self._ledger.jobs.find, self._attempt.claim.tenant, self._id)
-        record = await retry_while_unavailable("starting a sandbox", find)
-        if not record or record.token != self._token:
-            raise VmFault("the sandbox has left this worker")
+        record = await retry_while_unavailable("reading a sandbox", find)
+        return record if record and record.token == self._token else None
+
+    async def _keep_disk(self, vm: AttemptVm, run: SandboxRun) -> None:
+        """Before the first call."""
         state = vm.state.model_copy(update={"session": None, "gateway": None, "command": None})
-        run = SandboxRun.of(record, self._token)
         await self._rescuer.prepare(self._kept, run, state.model_dump_json().encode())
         await vm.recorder.keep_disk(self._kept)
-        return record.keep_unused
+
+    async def _keep_grant(self, run: SandboxRun, record: JobRecord) -> None:
+        """For the snapshot that a rescue would make."""
+        await self._rescuer.update(self._kept, replace(run, grant=record.grant_text))
 
     async def commit(self, outcome: Outcome) -> None:
         end = partial(self._ledger.attempts.commit, self._id, self._token, outcome)

@@ -62,7 +62,7 @@ async def reject_job(
 async def approve_sandbox(
     sandbox_id: str, caller: Approver, services: Shared, decision: Decision | None = None
 ) -> SandboxStatus:
-    """Let a held sandbox start."""
+    """Let a held sandbox start, or let its owner make its held change."""
     sandbox = await _decide(services.backends, caller, "sandbox", sandbox_id, "approved", decision)
     return sandbox.sandbox_status()
 
@@ -71,6 +71,6 @@ async def approve_sandbox(
 async def reject_sandbox(
     sandbox_id: str, caller: Approver, services: Shared, decision: Decision | None = None
 ) -> SandboxStatus:
-    """Destroy a held sandbox."""
+    """Destroy a held sandbox, or refuse its held change."""
     sandbox = await _decide(services.backends, caller, "sandbox", sandbox_id, "rejected", decision)
     return sandbox.sandbox_status()

@@ -14,6 +14,13 @@ class Approvals(LedgerSection):
         asked = {"id": id, "verdict": verdict, "actor": actor, "note": note or None, "reason": reason}
         return await self._run("jobs/decide_hold", **asked) or None
 
+    async def decide_change(
+        self, sandbox: str, number: int, verdict: Verdict, actor: str, note: str
+    ) -> str | None:
+        """Return the verdict that stands, or None if that is not its held change."""
+        asked = {"id": sandbox, "number": number, "verdict": verdict, "actor": actor, "note": note or None}
+        return await self._run("sandboxes/decide_change", **asked) or None
+
     async def decide_export(
         self, tenant: str, job: str, verdict: Verdict, actor: str, note: str, keep: float
     ) -> str:

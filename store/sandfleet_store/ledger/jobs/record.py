@@ -10,7 +10,7 @@ from pydantic import AfterValidator, AliasPath, BaseModel, Field
 
 from sandfleet.errors import HostError
 from sandfleet.models.results import EndedAttempt, JobStatus
-from sandfleet.models.sandboxes import SandboxRollback, SandboxState, SandboxStatus
+from sandfleet.models.sandboxes import HeldChange, SandboxRollback, SandboxState, SandboxStatus
 
 from ...policy import Grant
 from ..connection import FORMAT, datetime_of
@@ -87,6 +87,9 @@ class JobRecord(BaseModel, frozen=True):
     keep_snapshots: float = Field(0, validation_alias="keep")  # milliseconds
     sandbox: bool = False
     freezes: int = 0
+    changes: int = 0  # of a sandbox, by `set_network` and `reset`
+    verdict: str | None = None  # on its run
+    grant_text: str = Field("{}", validation_alias="grant", repr=False)
     keep_unused: Annotated[float, AfterValidator(lambda ms: ms / 1000)] | None = None  # seconds
     address: str = ""  # of its worker
     last_worker: str | None = None
@@ -127,7 +130,21 @@ class JobRecord(BaseModel, frozen=True):
 
     @property
     def grant(self) -> Grant:
-        return Grant.model_validate_json(self._stored.get("grant", "{}"))
+        return Grant.model_validate_json(self.grant_text)
+
+    @property
+    def held_change(self) -> HeldChange | None:
+        stored = self._stored
+        if "change" not in stored or self.done:
+            return None
+        decided = {"number": stored["change_number"], "verdict": stored.get("change_verdict")}
+        return HeldChange.model_validate(json.loads(stored["change"]) | decided)
+
+    @property
+    def approved_changes(self) -> list[HeldChange]:
+        """The latest few, without their numbers."""
+        texts = json.loads(self._stored.get("approved_changes", "[]"))
+        return [HeldChange.model_validate(json.loads(text) | {"number": 0}) for text in texts]
 
     @property
     def after(self) -> str | None:
@@ -224,6 +241,8 @@ class JobRecord(BaseModel, frozen=True):
                 "state": self.sandbox_state,
                 "waiting": waiting or self.awaited_disk,
                 "rollback": rollback,
+                "network": self.grant.network,
+                "held_change": self.held_change,
                 "keep_unused": self.keep_unused,
                 "reason": self.reason or (rollback and f"it {rollback}"),
                 "snapshot": self.source,

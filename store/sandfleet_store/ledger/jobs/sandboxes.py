@@ -1,7 +1,21 @@
 """Sandboxes. Each is a record like a job's, placed like one, whose attempts are its runs between freezes."""
 
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from sandfleet.models.sandboxes import HeldChange
+
+from ...policy import Grant
+from ..accounts.audit import details
 from ..connection import LedgerSection, ms
 from .record import JobRecord
+from .submission import REQUEST_MEMORY
+
+
+class ChangeRequest(NamedTuple):
+    actor: str
+    id: str | None = None  # by which a repeat is known
+    replicas: int | None = 0  # that must have the change
 
 
 class Sandboxes(LedgerSection):
@@ -23,6 +37,41 @@ class Sandboxes(LedgerSection):
         await self._run(
             "sandboxes/extend", id=sandbox, lifetime=ms(lifetime), keep_unused=keep_unused and ms(keep_unused)
         )
+
+    async def set_network(self, seen: JobRecord, grant: Grant, request: ChangeRequest) -> bool:
+        """False if it is no longer as it was `seen`, or a worker is starting it."""
+        return await self._change("sandboxes/set_network", seen, grant, request, {}) == "done"
+
+    async def _change(
+        self,
+        script: str,
+        seen: JobRecord,
+        grant: Grant,
+        request: ChangeRequest,
+        noted: Mapping[str, Any],
+        **more: Any,
+    ) -> str:
+        network = grant.network.model_dump(exclude_defaults=True) or "none"
+        reply = await self._connection.run_replicated(
+            request.replicas,
+            script,
+            id=seen.id,
+            seen_grant=seen.grant_text,
+            seen_changes=seen.changes,
+            grant=grant.model_dump_json(exclude_defaults=True),
+            has_network=bool(grant.network),
+            actor=request.actor,
+            request=request.id,
+            remember=ms(REQUEST_MEMORY),
+            noted=details({"network": network, **noted}),
+            **more,
+        )
+        return str(reply)
+
+    async def hold_change(self, sandbox: str, change: HeldChange) -> None:
+        """The ledger gives it its number."""
+        text = change.model_dump_json(exclude={"number", "verdict"}, exclude_none=True)
+        await self._run("sandboxes/hold_change", id=sandbox, change=text)
 
     async def mark_used(self, sandbox: str) -> None:
         await self._run("sandboxes/mark_used", id=sandbox)

@@ -17,7 +17,7 @@ from ..connection import FORMAT, ms, new_id
 from ..scheduling.view import LaneKey
 from .record import JobRecord
 
-_REQUEST_MEMORY = 15 * 60.0
+REQUEST_MEMORY = 15 * 60.0
 _SANDBOX_FAULTS = 2  # further tries to start or resume one
 _SHOWN = {"command", "priority", "cpus", "memory", "disk", "labels", "idle_timeout", "name", "group"}
 # During an upgrade, older workers refuse a field that is new to them. So these are stored only if used.
@@ -134,7 +134,7 @@ class Submission:
         spec, admission, content = self.spec, self.admission, (self.given or self.spec).content
         kind_fields, grant = _kind_fields(spec, settings), admission.grant
         once = once_key(spec, self.request_id)
-        remember = settings.idempotency_window if once and once.startswith("key:") else _REQUEST_MEMORY
+        remember = settings.idempotency_window if once and once.startswith("key:") else REQUEST_MEMORY
         if admission.export:
             grant = grant.model_copy(update={"held_by": kind_fields["id"]})
         arguments = {

@@ -10,6 +10,7 @@ from sandfleet.models.sandboxes import SandboxSpec
 from sandfleet.models.spec import JobSpec, MachineSpec
 from sandfleet.models.templates import BuildSpec
 
+from ...policy import Grant
 from ..accounts.tenants import read_rules
 from ..connection import LedgerSection
 from ..jobs.record import attempt_prefix
@@ -64,6 +65,7 @@ class Claim(Generic[Spec]):
     stock: StockPin | None = None
     # By name, of those of its volumes that exist. None for one that has never been saved.
     volumes: Mapping[str, MountedVersion | None] = field(default_factory=dict)
+    changed: bool = False  # a sandbox whose `spec` is no longer as it was submitted
 
     @property
     def resumes(self) -> bool:
@@ -111,17 +113,21 @@ class Attempts(LedgerSection):
         summary = json.loads(found["summary"])
         first_token, log_size = (found["log"] or f"{token} 0").split()
         kind = SandboxSpec if "sandbox" in found else BuildSpec if found["builds"] else JobSpec
+        spec = kind.model_validate_json(found["spec"])
+        if found["changed"] and isinstance(spec, SandboxSpec):
+            spec = Grant.model_validate_json(found["changed"]).applied_to(spec)
         return Claim(
             job,
             attempt,
             token,
             tenant=found["tenant"],
-            spec=kind.model_validate_json(found["spec"]),
+            spec=spec,
             template=summary["template"],
             traceparent=summary["traceparent"],
             uploads=dict(json.loads(found["uploads"])),
             waited=max(found["waited"], 0) / 1000,
             origin=Origin(**found["origin"]) if "origin" in found else None,
+            changed=bool(found["changed"]),
             last_try=found["last_try"],
             first_token=first_token,
             log_size=int(log_size),

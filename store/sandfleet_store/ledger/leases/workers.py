@@ -37,6 +37,7 @@ class OwnedAttempt(NamedTuple):
     job: str
     cancel: bool
     preempt: bool = False
+    changes: int = 0  # that its owner has made to a sandbox
 
 
 class Renewal(NamedTuple):

@@ -153,3 +153,14 @@ async def test_a_later_stage_that_goes_to_the_registries_itself_loses_the_caches
     guest.put(paths[0], own := b"[global]\nretries = 1\n")
     await GuestSetup(Network(allow=["*"]), b"", b"").apply(guest, from_snapshot=True)
     assert guest.get(paths[0]) == own
+
+
+@pytest.mark.parametrize("network", [Network(), Network(allow=["*"])])
+async def test_a_sandbox_that_loses_the_cache_trusts_only_what_its_image_does(guest, network):
+    guest.put(DEBIAN, THEIRS)
+    guest.put("etc/npmrc", b"fund=false\n")
+    await (earlier := setup()).apply(guest)
+    await GuestSetup(network, b"", b"").apply(guest, changed=True)
+    assert not [path for path, content in guest.files().items() if OURS in content]
+    assert (guest.get("etc/npmrc"), guest.get("etc/apt/apt.conf.d/99sandfleet")) == (b"fund=false\n", b"")
+    assert guest.get(earlier.variables()["SSL_CERT_FILE"]) == THEIRS, "a running process has that variable"

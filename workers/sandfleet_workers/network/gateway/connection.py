@@ -2,8 +2,9 @@
 
 import asyncio
 import ssl
+from collections import deque
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from sandfleet.models.network import WEB_PORTS
@@ -19,14 +20,16 @@ _HANDSHAKE = 30.0
 NOT_TRUSTED = "the program did not accept the gateway's certificate; see SSL_CERT_FILE"
 
 
-@dataclass(frozen=True)
+@dataclass
 class ConnectionContext:
-    """What the connections of one VM share."""
+    """What one connection has of its VM's gateway."""
 
-    access: NetworkAccess
+    access: NetworkAccess  # replaced when the VM's network changes
     authority: Callable[[], TenantAuthority]
     trust: Callable[[], Awaitable[ssl.SSLContext]]
     turn: asyncio.Lock  # held for costly steps, so that the loop does one of them per VM at a time
+    # The hosts that its TLS hello or its latest request named. A request names at most two.
+    asked: deque[str] = field(default_factory=partial(deque, maxlen=2))
 
     async def as_server(self, guest: SocketStream, host: str, hello: bytes = b"") -> TlsStream:
         """End the guest's TLS under the name `host`."""
@@ -51,6 +54,7 @@ class ConnectionContext:
         """Whether a guest may ask for another host on its connection to this one."""
         if self.access.refusal(asked, port):
             raise EgressDenied(f"not in network.allow, but asked for on a connection to {host}", asked)
+        self.asked.append(asked)
 
     def relay(self, guest: GuestPeer, server: Stream, host: str, port: int) -> HttpRelay:
         """It carries the host's secrets if the server has proved its name."""

@@ -4,7 +4,7 @@ import asyncio
 import ctypes
 import socket
 import struct
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from contextlib import suppress
 
 from ..namespace import GuestNetwork
@@ -110,6 +110,14 @@ class GuestSockets:
         sock.bind((address, port))
         sock.listen(256)
         self._listening.add((address, port))
+
+    def keep_listeners(self, wanted: Container[tuple[str, int]]) -> None:
+        """Close the others."""
+        for reader in [each for each in self._readers if each.socket.type == socket.SOCK_STREAM]:
+            if (place := reader.socket.getsockname()) not in wanted:
+                self._readers.remove(reader)
+                self._listening.discard(place)
+                reader.close()
 
     def reset(self, connections: Iterable[tuple[str, int, int]]) -> None:
         """End connections that a restored guest still has open, and on which it might wait for ever.

@@ -41,14 +41,14 @@ class AddressBook:
     ) -> None:
         self.addresses = dict(entries)  # by name, the most recently used last
         self.cursor = cursor
-        self._lasting = lasting
+        self.lasting = lasting
         self._names = {address: name for name, address in self.addresses.items()}
 
     def address(self, name: str) -> str:
         address = self.addresses.pop(name, None) or self._free()
         self.addresses[name], self._names[address] = address, name
         if len(self.addresses) > MOST_NAMES:
-            oldest = next(each for each in self.addresses if each not in self._lasting)
+            oldest = next(each for each in self.addresses if each not in self.lasting)
             del self._names[self.addresses.pop(oldest)]
         return address
 

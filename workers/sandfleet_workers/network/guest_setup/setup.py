@@ -52,9 +52,10 @@ class GuestSetup:
             env |= tools.VARIABLES.get(registry, {})
         return env
 
-    async def apply(self, guest: Guest, *, from_snapshot: bool = False) -> None:
-        if from_snapshot and self._network.allow:
-            await self._release_other_tools(guest)
+    async def apply(self, guest: Guest, *, from_snapshot: bool = False, changed: bool = False) -> None:
+        """`changed` is for a sandbox that had another network. A job with no `allow` is spared the time."""
+        if changed or (from_snapshot and self._network.allow):
+            await self._remove_earlier(guest)
         if not self._added:
             return
         found = await _read_all(guest, [*_BUNDLES, *_KEYSTORES, *self._npmrc])
@@ -72,10 +73,10 @@ class GuestSetup:
         await _write_changed(guest, edited, found)
 
     async def apply_to_containers(
-        self, guest: Guest, secrets: Mapping[str, str], *, from_snapshot: bool
+        self, guest: Guest, secrets: Mapping[str, str], *, has_earlier: bool
     ) -> None:
-        """For a guest that has the `docker` template's programs."""
-        if self._added or secrets or from_snapshot:
+        """For a guest that has the `docker` template's programs, and perhaps an earlier grant."""
+        if self._added or secrets or has_earlier:
             await containers.grant(guest, self._added, self._network.packages, secrets)
 
     async def withdraw(self, guest: Guest) -> list[str]:
@@ -94,12 +95,24 @@ class GuestSetup:
         await _write_changed(guest, {path: undo[path](text) for path, text in found.items() if text}, found)
         return [*self._own, *untouched, _ALPINE_LINK]
 
-    async def _release_other_tools(self, guest: Guest) -> None:
-        """The snapshot may have had more registries, and apt would go on asking a proxy that is gone."""
+    async def _remove_earlier(self, guest: Guest) -> None:
+        """What another network needed: apt would ask a proxy that is gone, and npm trust only the gateway."""
         others = [registry for registry in tools.FILES if registry not in self._network.packages]
-        found = await _read_all(guest, [path for registry in others for path in tools.FILES[registry]])
-        ours = [path for path, content in found.items() if content and b"sandfleet" in content]
-        await _write_changed(guest, dict.fromkeys(ours, b""), found)
+        settings = [path for registry in others for path in tools.FILES[registry]]
+        npmrc = () if self._npmrc else tools.NPMRC
+        anchors = () if self._authority else (_ANCHOR, _RED_HAT_ANCHOR)
+        found = await _read_all(guest, [*settings, *npmrc, *anchors, tools.ADDED])
+        files = {path: b"" for path in settings if b"sandfleet" in (found.get(path) or b"")}
+        files |= {path: tools.npmrc_without_trust(text) for path in npmrc if (text := found.get(path))}
+        files |= {path: b"" for path in anchors if found.get(path)}
+        if found.get(tools.ADDED) and not self._added:
+            found |= await _read_all(guest, [*_BUNDLES, *_KEYSTORES])
+            bundles = {path: bundle_with(b"", text) for path in _BUNDLES if (text := found.get(path))}
+            files |= {path: keystore_with(b"", jks) for path in _KEYSTORES if (jks := found.get(path))}
+            # Processes that are running still have the variables which name these two.
+            usual = next(filter(None, bundles.values()), b"") or Path(certifi.where()).read_bytes()
+            files |= bundles | {tools.BUNDLE: usual, tools.ADDED: b""}
+        await _write_changed(guest, files, found)
 
     def _own_files(self, image_bundle: bytes, *, red_hat: bool) -> dict[str, bytes | Path]:
         """A `Path` is the target of a link."""

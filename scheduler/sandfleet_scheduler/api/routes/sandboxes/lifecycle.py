@@ -2,8 +2,9 @@
 
 from typing import Annotated
 
-from fastapi import APIRouter, Query
+from fastapi import APIRouter, Depends, Query
 
+from sandfleet.models.network import Network
 from sandfleet.models.sandboxes import (
     Extend,
     Fork,
@@ -15,7 +16,10 @@ from sandfleet.models.sandboxes import (
     Snapshot,
     TakeSnapshot,
 )
+from sandfleet_store.ledger.jobs.record import JobRecord
+from sandfleet_store.ledger.jobs.sandboxes import ChangeRequest
 
+from ....relay.changes import set_network
 from ....relay.forks import fork
 from ...auth import Member, Submitter
 from ...costs import Costs
@@ -24,6 +28,15 @@ from ...paging import Cursor, Labels, Limit, labelled, page
 from ...services import Admission, Sandbox, Shared
 
 router = APIRouter(tags=["sandboxes"])
+
+
+async def _change(
+    caller: Submitter, services: Shared, sandfleet_request_id: RequestId = None
+) -> ChangeRequest:
+    return ChangeRequest(caller.name, sandfleet_request_id, services.settings.replicas)
+
+
+Change = Annotated[ChangeRequest, Depends(_change)]
 
 
 @router.post("/sandboxes", status_code=201)
@@ -44,15 +57,23 @@ async def list_sandboxes(
     limit: Limit = 100,
     cursor: Cursor = None,
 ) -> SandboxPage:
-    """Newest first, with those destroyed recently. Read on while `next` is set."""
+    """Newest first, with those destroyed recently. `held` also finds those with a held change.
+
+    Read on while `next` is set.
+    """
     matches = labelled(label)
 
     async def read(ids: list[str]) -> dict[str, SandboxStatus]:
         found = filter(matches, filter(None, (await services.ledger.jobs.read(caller.tenant, ids)).values()))
-        return {each.id: each.sandbox_status() for each in found if state in (None, each.sandbox_state)}
+        return {each.id: each.sandbox_status() for each in found if _is_in(state, each)}
 
     found, cursor = await page(services.ledger.indexes, caller.tenant, "sandboxes", read, limit, cursor)
     return SandboxPage(sandboxes=found, next=cursor)
+
+
+def _is_in(state: SandboxState | None, record: JobRecord) -> bool:
+    change = record.held_change if state == "held" else None
+    return state in (None, record.sandbox_state) or bool(change and not change.verdict)
 
 
 @router.get("/sandboxes/{sandbox_id}")
@@ -71,6 +92,13 @@ async def destroy_sandbox(sandbox: Sandbox, caller: Submitter) -> SandboxStatus:
 async def extend_sandbox(sandbox: Sandbox, request: Extend) -> SandboxStatus:
     """Set the end of its life, counted from now. With null it is kept for as long as it is in use."""
     await sandbox.extend(request.lifetime)
+    return await sandbox.status()
+
+
+@router.post("/sandboxes/{sandbox_id}/network")
+async def set_sandbox_network(sandbox: Sandbox, network: Network, change: Change) -> SandboxStatus:
+    """Replace what it may reach; `{}` is nothing. Answers when connections that are not allowed are cut."""
+    await set_network(sandbox, network, change)
     return await sandbox.status()
 
 

@@ -3,6 +3,7 @@ local grant, verdict, export, resume, source, woken = unpack(
   call('HMGET', key('job', args.id), 'grant', 'verdict', 'export', 'resume', 'source', 'woken_from'))
 local snapshot = resume or source
 return cjson.encode({
-  grant = grant, verdict = verdict, export = export, snapshot = snapshot, woken = woken,
+  grant = grant, verdict = call('HEXISTS', key('job', args.id), 'approved_changes') == 1 and 'approved' or verdict,
+  export = export, snapshot = snapshot, woken = woken,
   inherited = snapshot and call('HGET', key('snapshot', snapshot), 'grant'),
 })

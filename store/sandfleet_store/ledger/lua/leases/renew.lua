@@ -14,7 +14,8 @@ for _, id in ipairs(call('SMEMBERS', key('assigned', args.name))) do
   local job = load_job(id)
   if job.token then
     if not job.roomless then set_unused_memory(job, math.min(args.unused[job.token] or 0, tonumber(job.memory))) end
-    attempts[job.token] = {job = id, cancel = job.cancel ~= nil, preempt = call('HEXISTS', job.key, 'preempt') == 1}
+    local preempt, changes = unpack(call('HMGET', job.key, 'preempt', 'changes'))
+    attempts[job.token] = {job = id, cancel = job.cancel ~= nil, preempt = preempt ~= false, changes = tonumber(changes or 0)}
   elseif renewed.draining then
     take_back(job)
   end

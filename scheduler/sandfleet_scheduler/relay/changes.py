@@ -1,0 +1,54 @@
+"""Change a sandbox that exists. The ledger has each change first, and its worker follows."""
+
+from sandfleet.errors import Conflict
+from sandfleet.models.network import Network
+from sandfleet_store.ledger.jobs.record import JobRecord
+from sandfleet_store.ledger.jobs.sandboxes import ChangeRequest
+
+from ..admission.changes import admit_network
+from .control import SandboxControl, check_usable, unless_unreachable
+from .worker_client import SandboxNotOnWorker, WorkerConnectionBroken
+
+
+async def set_network(sandbox: SandboxControl, network: Network, request: ChangeRequest) -> None:
+    """Return when no VM of it has another network."""
+    backends = sandbox.backends
+    async with sandbox.changes(whole=True) as records:
+        while not await _is_repeat(sandbox, request):
+            _check_changeable(record := await anext(records))
+            grant = await admit_network(backends, sandbox.view, record, request.actor, network)
+            if await backends.ledger.sandboxes.set_network(record, grant, request):
+                break
+    await _await_worker(sandbox)
+
+
+async def _await_worker(sandbox: SandboxControl) -> None:
+    failure = None
+    async with sandbox.changes() as records:
+        while True:
+            with unless_unreachable(failure):
+                record = await anext(records)
+            if not (location := record.location):  # its next start reads the ledger
+                return
+            try:
+                await sandbox.workers.control(location, "network", {})
+                return
+            except (SandboxNotOnWorker, WorkerConnectionBroken) as error:
+                failure = error
+
+
+async def _is_repeat(sandbox: SandboxControl, request: ChangeRequest) -> bool:
+    """It is not checked again, and it undoes no later change."""
+    jobs = sandbox.backends.ledger.jobs
+    if not (earlier := request.id and await jobs.made_by(sandbox.tenant, request.id)):
+        return False
+    if earlier != sandbox.id:
+        raise Conflict(f"this request id was used for {earlier}; send a new one with each request")
+    return True
+
+
+def _check_changeable(record: JobRecord) -> None:
+    if record.state != "lost":
+        check_usable(record)
+    if record.state == "held":  # or an approver could agree to something that they have not seen
+        raise Conflict(f"sandbox {record.id} waits for an approval, and cannot be changed until then")
