@@ -55,6 +55,7 @@ ROWS = {
     "pause": forks.pause,
     "fork": forks.fork,
     "thaw": forks.thaw,
+    "reset": forks.reset,
     "quicksand": peers.quicksand,
     "placement": placement.placement,
     "control": control.control,

@@ -1,4 +1,4 @@
-"""The rows that fork a VM, or freeze and resume it."""
+"""The rows that fork a VM, reset it, or freeze and resume it."""
 
 import asyncio
 import socket
@@ -119,3 +119,23 @@ def thaw(bench):
         fleet.settle()
         woken, missed = take_turns(bench.size(15, 1), wake, lambda: fleet.cold("restore"))
     return Row([Figure("a frozen sandbox's next command", woken, "a pool miss", missed, "ms", at_most=1.2)])
+
+
+def reset(bench):
+    """`Sandbox.reset` to a snapshot and the next `true`, against a pool miss."""
+
+    def episode():
+        exec_in(box, "echo played > state")
+        milliseconds = timed(lambda: (box.reset(snapshot.id), exec_in(box, COMMAND)))
+        exec_in(box, "test ! -e state")
+        return settled(milliseconds)
+
+    def settled(milliseconds):
+        wait_until(lambda: len(fleet.vms()) == 1, "the other VM to go")
+        return milliseconds
+
+    with bench.fleet(pool_size=0) as fleet, fleet.client.sandbox(template=TEMPLATE) as box:
+        snapshot = box.snapshot()
+        fleet.settle()
+        again, missed = take_turns(bench.size(15, 1), episode, lambda: settled(fleet.time_job("restore")))
+    return Row([Figure("`reset` and the next command", again, "a pool miss", missed, "ms", at_most=1.2)])

@@ -13,6 +13,7 @@ from .models.processes import ExecResult, FileStatus, ProcessStatus
 from .models.sandboxes import (
     Extend,
     Fork,
+    Reset,
     SandboxPage,
     SandboxSpec,
     SandboxState,
@@ -225,6 +226,11 @@ class AsyncSandbox:
         """Replace what it may reach. Connections that are no longer allowed are cut before this returns."""
         wanted = SandboxSpec.parse({"network": network}).network
         return self._seen(await self._session.create(f"{self._route}/network", wanted))
+
+    async def reset(self, snapshot: str | None = None, *, disk_only: bool = False) -> SandboxStatus:
+        """Discard its files and processes, and run again from a snapshot or as it started."""
+        request = Reset.parse({"snapshot": snapshot, "disk_only": disk_only})
+        return self._seen(await self._session.create(f"{self._route}/reset", request))
 
     async def snapshot(self, *, expires: float | str | None = None) -> Snapshot:
         """Store it as it is now, for jobs and sandboxes to start from."""

@@ -188,6 +188,13 @@ class Sandbox:
         """
         return run_sync(self._async.set_network(network))
 
+    def reset(self, snapshot: str | None = None, *, disk_only: bool = False) -> SandboxStatus:
+        """Discard its files and processes, and run again from the snapshot with that id, or as it started.
+
+        It keeps its id, its lifetime and its volumes, and gains no network access. Returns when it runs.
+        """
+        return run_sync(self._async.reset(snapshot, disk_only=disk_only))
+
     def snapshot(self, *, expires: float | str | None = None) -> Snapshot:
         """Store it as it is now, for jobs and sandboxes to start from."""
         return run_sync(self._async.snapshot(expires=expires))

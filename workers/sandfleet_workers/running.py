@@ -10,7 +10,7 @@ from typing import Any
 import structlog
 
 from sandfleet_store.ledger.leases.attempts import FAULT, Attempts, Claim, Outcome
-from sandfleet_store.ledger.leases.workers import OwnedAttempt
+from sandfleet_store.ledger.leases.workers import OwnedAttempt, ResetSandbox
 from sandfleet_store.runtime.aio import stop
 from sandfleet_store.runtime.retries import retry_while_unavailable
 
@@ -64,6 +64,12 @@ class RunningAttempts:
             await self._run_claim(claim, entry.signals)
         except Exception:
             log.exception("attempt crashed")  # the next renewal finds it missing, and reports the fault
+
+    def reset(self, sandbox: ResetSandbox, lease: str) -> None:
+        """Before `reconcile`, which would save the old run's memory for a rescue."""
+        if entry := self._entries.get(sandbox.discarded):
+            entry.signals.cancel.set()
+        self.deliver(sandbox.job, sandbox.attempt, lease)
 
     async def reconcile(
         self, claimed_before: Set[str], owned: dict[str, OwnedAttempt], *, draining: bool

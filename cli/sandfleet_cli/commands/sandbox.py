@@ -159,6 +159,22 @@ def set_network(
     report(status, _reach(status.network), json)
 
 
+@commands.command(epilog="Example: sandfleet sandbox reset $box $snapshot")
+def reset(
+    sandbox_id: Id,
+    snapshot: Annotated[
+        str | None, typer.Argument(metavar="[SNAPSHOT]", help="Default: how the sandbox started.")
+    ] = None,
+    disk_only: Annotated[
+        bool, typer.Option("--disk-only", help="Boot the snapshot's files afresh, without its processes.")
+    ] = False,
+    json: Json = False,
+) -> None:
+    """Discard a sandbox's files and processes, and run it again from a snapshot, under the same id."""
+    status = client_for_new_work().get_sandbox(sandbox_id, check=False).reset(snapshot, disk_only=disk_only)
+    report(status, status.state, json)
+
+
 @commands.command(epilog="Example: sandfleet sandbox fork $box 3")
 def fork(
     sandbox_id: Id,

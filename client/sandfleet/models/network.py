@@ -2,6 +2,7 @@
 
 import ipaddress
 import re
+from itertools import product
 from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import AfterValidator, Field
@@ -109,6 +110,18 @@ class Network(RequestModel):
     def covers(self, other: "Network") -> bool:
         """Whether it reaches all that `other` does."""
         return not first_not_allowed(other.allow, self.allow) and set(other.packages) <= set(self.packages)
+
+    def within(self, other: "Network") -> "Network":
+        """What both of them reach."""
+        if other.covers(self):
+            return self
+        allow: list[str] = []
+        for ours, theirs in product(*(map(Destination.parse, each.allow) for each in (self, other))):
+            host = ours.host if theirs.names(ours.host) else theirs.host
+            if ours.names(host) and (ports := ours.ports & theirs.ports):
+                allow.append(host if ports == WEB_PORTS else f"{host}:{min(ports)}")
+        packages = [registry for registry in self.packages if registry in other.packages]
+        return Network.parse({"allow": list(dict.fromkeys(allow)), "packages": packages})
 
 
 class PackagePattern(NamedTuple):

@@ -37,6 +37,13 @@ class Resume(RequestModel):
     disk_only: bool = Field(False, description="Boot its files afresh, on any worker; its processes are gone")
 
 
+class Reset(RequestModel):
+    snapshot: Annotated[str, Field(pattern=r"^(snap|job)_[0-9a-f]{25}$")] | None = Field(
+        None, description="A snapshot, or a job that has ended frozen. Default: how the sandbox started"
+    )
+    disk_only: bool = Field(False, description="Boot the snapshot's files afresh, without its processes")
+
+
 class TakeSnapshot(RequestModel):
     expires: Annotated[Duration, Field(gt=0, le=3650 * 86400)] | None = Field(
         None, description="Default: the server's `keep_snapshots`"

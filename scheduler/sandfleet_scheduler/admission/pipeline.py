@@ -78,6 +78,12 @@ class Admitter:
         kind = "job" if isinstance(spec, JobSpec) else "sandbox"
         return await self._backends.records.get(tenant, checked.id, kind), False
 
+    async def check(self, spec: MachineSpec) -> Submission:
+        """What `submit` would queue, for a spec that has no idempotency key."""
+        checked = await self._check(spec)
+        assert isinstance(checked, Submission)
+        return checked
+
     async def build(
         self, template: str, request: BuildRequest, request_id: str | None
     ) -> tuple[JobRecord, bool]:

@@ -2,10 +2,11 @@
 
 from sandfleet.errors import Conflict
 from sandfleet.models.network import Network
+from sandfleet.models.sandboxes import Reset
 from sandfleet_store.ledger.jobs.record import JobRecord
 from sandfleet_store.ledger.jobs.sandboxes import ChangeRequest
 
-from ..admission.changes import admit_network
+from ..admission.changes import admit_network, admit_reset
 from .control import SandboxControl, check_usable, unless_unreachable
 from .worker_client import SandboxNotOnWorker, WorkerConnectionBroken
 
@@ -20,6 +21,31 @@ async def set_network(sandbox: SandboxControl, network: Network, request: Change
             if await backends.ledger.sandboxes.set_network(record, grant, request):
                 break
     await _await_worker(sandbox)
+
+
+async def reset(sandbox: SandboxControl, asked: Reset, request: ChangeRequest) -> None:
+    """Return when it runs again."""
+    backends, has_saved = sandbox.backends, False
+    async with sandbox.changes(whole=True) as records:
+        while not await _is_repeat(sandbox, request):
+            _check_changeable(record := await anext(records))
+            if record.waits or record.parent:  # what it starts from may not be known yet
+                continue
+            start = await admit_reset(backends, sandbox.view, record, request.actor, asked)
+            reply = await backends.ledger.sandboxes.reset(
+                record, start, request, backends.settings.claim_within
+            )
+            if reply == "done":
+                break
+            if reply == "unsaved":
+                if has_saved and record.unsaved:
+                    raise Conflict(
+                        f"sandbox {record.id} was not reset, which would lose files: {record.unsaved}"
+                    )
+                await sandbox.locate()
+                await sandbox.freeze()
+                has_saved = True
+    await sandbox.locate()
 
 
 async def _await_worker(sandbox: SandboxControl) -> None:

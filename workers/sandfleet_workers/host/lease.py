@@ -88,6 +88,8 @@ class Lease:
             await self._start_over()
             return
         self.draining = renewal.draining
+        for sandbox in renewal.resets:
+            self._running.reset(sandbox, self.id)
         await self._running.reconcile(claimed, renewal.attempts, draining=renewal.draining)
         # Counted from the question, since the ledger extended the lease no earlier than that.
         self._safe_until = asked + self._lease_time * _PAUSE_AFTER

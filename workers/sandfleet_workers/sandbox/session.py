@@ -156,7 +156,7 @@ class SandboxSession:
         if id in self._forgotten:
             raise NotFound(f"process {id} has ended, and its result has made room for later ones")
         if id not in self.commands:
-            raise NotFound(f"the sandbox has no process {id}")
+            raise NotFound(f"the sandbox has no process {id}; a reset discards those that its snapshot lacks")
         return self.commands[id]
 
     async def start(self, spec: ProcessSpec) -> SessionCommand:

@@ -88,6 +88,7 @@ class JobRecord(BaseModel, frozen=True):
     sandbox: bool = False
     freezes: int = 0
     changes: int = 0  # of a sandbox, by `set_network` and `reset`
+    unsaved: str | None = None  # set while its volumes lack something: why a save failed, if one did
     verdict: str | None = None  # on its run
     grant_text: str = Field("{}", validation_alias="grant", repr=False)
     keep_unused: Annotated[float, AfterValidator(lambda ms: ms / 1000)] | None = None  # seconds

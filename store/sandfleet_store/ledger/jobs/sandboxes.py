@@ -1,7 +1,7 @@
 """Sandboxes. Each is a record like a job's, placed like one, whose attempts are its runs between freezes."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from sandfleet.models.sandboxes import HeldChange
 
@@ -11,11 +11,19 @@ from ..connection import LedgerSection, ms
 from .record import JobRecord
 from .submission import REQUEST_MEMORY
 
+ChangeReply = Literal["done", "stale", "unsaved"]
+
 
 class ChangeRequest(NamedTuple):
     actor: str
     id: str | None = None  # by which a repeat is known
     replicas: int | None = 0  # that must have the change
+
+
+class ResetStart(NamedTuple):
+    snapshot: str | None  # None for its template
+    disk_only: bool
+    grant: Grant
 
 
 class Sandboxes(LedgerSection):
@@ -42,6 +50,14 @@ class Sandboxes(LedgerSection):
         """False if it is no longer as it was `seen`, or a worker is starting it."""
         return await self._change("sandboxes/set_network", seen, grant, request, {}) == "done"
 
+    async def reset(
+        self, seen: JobRecord, start: ResetStart, request: ChangeRequest, claim_within: float
+    ) -> ChangeReply:
+        """`stale` if it is no longer as it was `seen`, and `unsaved` until its volumes have been saved."""
+        noted = {"snapshot": start.snapshot, "disk_only": start.disk_only or None}
+        asked: dict[str, Any] = {**noted, "claim_within": ms(claim_within)}
+        return await self._change("sandboxes/reset", seen, start.grant, request, noted, **asked)
+
     async def _change(
         self,
         script: str,
@@ -50,9 +66,9 @@ class Sandboxes(LedgerSection):
         request: ChangeRequest,
         noted: Mapping[str, Any],
         **more: Any,
-    ) -> str:
+    ) -> ChangeReply:
         network = grant.network.model_dump(exclude_defaults=True) or "none"
-        reply = await self._connection.run_replicated(
+        reply: ChangeReply = await self._connection.run_replicated(
             request.replicas,
             script,
             id=seen.id,
@@ -66,7 +82,7 @@ class Sandboxes(LedgerSection):
             noted=details({"network": network, **noted}),
             **more,
         )
-        return str(reply)
+        return reply
 
     async def hold_change(self, sandbox: str, change: HeldChange) -> None:
         """The ledger gives it its number."""

@@ -23,13 +23,14 @@ class SandboxRun:
     grant: str
     keep: int  # milliseconds, if its disk becomes a snapshot of its own
     snapshot: str  # the id that its disk would get, so that a repeat stores no second
+    attempt: int | None = None  # its number, by which a later reset discards it
 
     @classmethod
     def of(cls, record: JobRecord, token: str) -> Self:
         """From the sandbox's record just before the run goes live."""
         grant = record.grant.model_dump_json(exclude_defaults=True)
         known = record.worker or "", record.last_run, record.lane_name, grant, int(record.keep_snapshots)
-        return cls(record.id, token, record.tenant, *known, new_id("snap"))
+        return cls(record.id, token, record.tenant, *known, new_id("snap"), record.attempts)
 
 
 class Rescues(LedgerSection):

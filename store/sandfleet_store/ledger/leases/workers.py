@@ -40,9 +40,18 @@ class OwnedAttempt(NamedTuple):
     changes: int = 0  # that its owner has made to a sandbox
 
 
+class ResetSandbox(NamedTuple):
+    """It keeps its room on the worker, which is to end one run of it and claim the next."""
+
+    job: str
+    attempt: int
+    discarded: str  # the token of the run
+
+
 class Renewal(NamedTuple):
     attempts: dict[str, OwnedAttempt]  # by token
     draining: bool
+    resets: Sequence[ResetSandbox] = ()
 
 
 class Workers(LedgerSection):
@@ -72,7 +81,7 @@ class Workers(LedgerSection):
         if found is None:
             return None
         owned = {token: OwnedAttempt(**job) for token, job in found["attempts"].items()}
-        return Renewal(owned, found["draining"])
+        return Renewal(owned, found["draining"], tuple(ResetSandbox(**each) for each in found["resets"]))
 
     async def report_cache(self, name: str, lease: str, sketch: str) -> bool:
         """Replace the sketch of what it has cached. False if the lease is lost."""

@@ -53,7 +53,9 @@ ROUTES = {
     ("DELETE", BOX): Case("submit", 404),
     ("POST", f"{BOX}/extend"): on_a_vm(json={"lifetime": 1}),
     ("POST", f"{BOX}/network"): on_a_vm(json={}),
-    **{("POST", f"{BOX}/{action}"): on_a_vm() for action in ("resume", "freeze", "snapshot", "fork")},
+    **{
+        ("POST", f"{BOX}/{action}"): on_a_vm() for action in ("resume", "reset", "freeze", "snapshot", "fork")
+    },
     ("POST", f"{BOX}/exec"): on_a_vm(json={"command": "true"}),
     ("POST", f"{BOX}/processes"): on_a_vm(json={"command": "true"}),
     ("GET", f"{BOX}/processes"): on_a_vm(),

@@ -5,6 +5,7 @@ import pytest
 from sandfleet.models.fleet import TenantRules
 from sandfleet.models.sandboxes import SandboxSpec
 from sandfleet_store.ledger.connection import key
+from sandfleet_store.ledger.jobs.sandboxes import ChangeRequest, ResetStart
 from sandfleet_store.ledger.jobs.submission import Submission, SubmitSettings
 from sandfleet_store.ledger.leases.attempts import FAULT, Outcome
 from sandfleet_store.ledger.leases.rescues import SandboxRun
@@ -231,3 +232,32 @@ async def test_freezes_and_losses_in_a_loop_leave_no_snapshots_past_the_quota(bo
         await box.freeze(await box.run())
     await box.ledger.snapshots.collect(0, 0)
     assert await box.ledger.snapshots.count("default") == kept + 1
+
+
+async def reset(box, snapshot=None):
+    start = ResetStart(snapshot, False, Grant())
+    return await box.ledger.sandboxes.reset(await box.bench.get(box.id), start, ChangeRequest("me"), HOUR)
+
+
+async def test_the_disk_of_a_lost_sandbox_is_not_rescued_over_any_later_reset(box):
+    start = (await box.status()).snapshot
+    await box.lose(lost := await box.run())
+    assert await reset(box, start) == "done"
+    await box.freeze(await box.run())
+    assert await box.report(lost) == "done"
+    await box.lose(later := await box.run())
+    assert (await box.report(later), (await box.status()).rollback) == ("store", None)
+
+
+async def test_a_reset_keeps_its_room_and_fences_the_old_run(box):
+    start, run = (await box.status()).snapshot, await box.run()
+    seen = await box.bench.get(box.id)
+    assert await reset(box, start) == "done"
+    assert not await box.ledger.sandboxes.set_network(seen, Grant(), ChangeRequest("me"))
+    assert not await box.ledger.sandboxes.mark_frozen(box.id, run.token, again=False)
+    lease = (await box.fields())[b"lease"].decode()
+    renewal = await box.ledger.workers.renew(run.worker, lease)
+    assert (renewal.attempts, renewal.resets) == ({}, ((box.id, run.attempt + 1, run.token),))
+    claim = await box.ledger.attempts.claim(box.id, run.attempt + 1, lease, "next")
+    assert (claim.origin.own, await box.report(run)) == (False, "done")
+    assert (await box.ledger.workers.renew(run.worker, lease)).resets == ()

@@ -8,6 +8,7 @@ from sandfleet.models.network import Network
 from sandfleet.models.sandboxes import (
     Extend,
     Fork,
+    Reset,
     Resume,
     SandboxPage,
     SandboxSpec,
@@ -19,7 +20,7 @@ from sandfleet.models.sandboxes import (
 from sandfleet_store.ledger.jobs.record import JobRecord
 from sandfleet_store.ledger.jobs.sandboxes import ChangeRequest
 
-from ....relay.changes import set_network
+from ....relay.changes import reset, set_network
 from ....relay.forks import fork
 from ...auth import Member, Submitter
 from ...costs import Costs
@@ -99,6 +100,13 @@ async def extend_sandbox(sandbox: Sandbox, request: Extend) -> SandboxStatus:
 async def set_sandbox_network(sandbox: Sandbox, network: Network, change: Change) -> SandboxStatus:
     """Replace what it may reach; `{}` is nothing. Answers when connections that are not allowed are cut."""
     await set_network(sandbox, network, change)
+    return await sandbox.status()
+
+
+@router.post("/sandboxes/{sandbox_id}/reset")
+async def reset_sandbox(sandbox: Sandbox, change: Change, request: Reset | None = None) -> SandboxStatus:
+    """Discard its files and processes, and start it again from a snapshot. Answers when it runs."""
+    await reset(sandbox, request or Reset(), change)
     return await sandbox.status()
 
 

@@ -6,7 +6,7 @@ if job.token ~= args.token then
   if job.token or next_attempt(job) ~= args.attempt then return end
   set_state(job, 'running')
   call('ZREM', key('unclaimed'), job.id)
-  call('HDEL', job.key, 'result', 'reason', 'avoid')
+  call('HDEL', job.key, 'result', 'reason', 'avoid', 'discarded')
   call('HSET', job.key, 'token', args.token, 'attempts', args.attempt, 'claimed', now)
   if not (job.resume or job.sandbox) then
     call('HSET', job.key, 'started', now, 'log:' .. args.attempt, args.token .. ' 0')
@@ -37,7 +37,8 @@ return cjson.encode({
   sandbox = job.sandbox, log = log, last_try = tonumber(job.retried) >= tonumber(job.retries),
   origin = snapshot and {
     manifest = call('HGET', key('snapshot', snapshot), 'manifest'),
-    own = job.resume ~= nil or call('HGET', key('snapshot', snapshot), 'source') == job.id,
+    own = job.resume ~= nil
+      or (call('HGET', key('snapshot', snapshot), 'source') == job.id and call('HGET', job.key, 'reset_to') ~= snapshot),
     disk_only = not job.resume and disk_only ~= false,
   },
 })

@@ -28,7 +28,7 @@ local function unassign(job)
   call('ZREM', key('preemptible'), job.id)
   call('SREM', key('assigned', job.worker), job.id)
   call('ZREM', key('unclaimed'), job.id)
-  call('HDEL', job.key, 'worker', 'lease', 'token', 'deliveries', 'roomless', 'preempt', 'live')
+  call('HDEL', job.key, 'worker', 'lease', 'token', 'deliveries', 'roomless', 'preempt', 'live', 'discarded')
   wake_scheduler()
 end
 

@@ -61,6 +61,7 @@ local function finish(job, state, reason, counts_as_failed)
   for _, id in pairs(versions_of(job)) do release_snapshot(id) end
   release_field(job, 'source')
   release_field(job, 'resume')
+  release_field(job, 'initial')
   release_versions(job, 'mounted')
   call('ZREM', key('deadlines'), job.id)
   stop_waiting(job)

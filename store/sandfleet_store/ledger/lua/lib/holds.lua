@@ -7,7 +7,7 @@ local function release_snapshot(id)
 end
 
 -- A job holds a snapshot through a field: `source` is what it starts from, `resume` its suspension, and
--- `pending` one that its worker has just stored. A held snapshot outlives its expiry.
+-- `pending` one that its worker has just stored. A sandbox holds `initial` for a reset. A held snapshot outlives its expiry.
 local function release_field(job, field)
   if not job[field] then return end
   release_snapshot(job[field])

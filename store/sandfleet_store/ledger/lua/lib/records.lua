@@ -4,7 +4,7 @@
 local JOB_FIELDS = {
   'id', 'tenant', 'state', 'seq', 'lane', 'cpus', 'memory', 'disk', 'attempts', 'retries', 'retried',
   'max_faults', 'faults', 'backoff', 'worker', 'lease', 'token', 'deliveries', 'cancel', 'webhook',
-  'queued', 'finished', 'sandbox', 'live', 'source', 'pending', 'resume', 'roomless', 'parent', 'keep',
+  'queued', 'finished', 'sandbox', 'live', 'source', 'pending', 'resume', 'roomless', 'parent', 'keep', 'initial',
   'batch', 'item', 'let_in', 'unused_memory', 'waits', 'when', 'not_before', 'start_by', 'group', 'sources', 'volumes',
 }
 local function load_job(id)

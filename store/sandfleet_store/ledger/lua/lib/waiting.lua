@@ -19,6 +19,7 @@ local function start_from(job, snapshot)
   if call('EXISTS', key('snapshot', snapshot)) == 0 then return false end
   hold_snapshot(job, 'source', snapshot)
   call('HSET', job.key, 'origin', snapshot)
+  if job.sandbox then hold_snapshot(job, 'initial', snapshot) end
   return true
 end
 

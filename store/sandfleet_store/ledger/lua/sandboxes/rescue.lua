@@ -12,6 +12,7 @@ if not job then
 end
 local last_run, saved_run, rollback = unpack(call('HMGET', job.key, 'last_run', 'saved_run', 'rollback'))
 if job.finished or job.cancel or saved_run == args.token then return '"done"' end
+if args.attempt and args.attempt <= tonumber(call('HGET', job.key, 'reset_after') or 0) then return '"done"' end
 if job.token == args.token then return '"wait"' end
 if last_run ~= args.token and not args.was_live then return '"done"' end
 
