@@ -38,14 +38,17 @@ class AsyncGovernanceCalls:
         value: str | None = None,
         *,
         hosts: Sequence[str] | None = None,
+        requests: Sequence[str] | None = None,
         templates: Sequence[str] | None = None,
         expires: float | str | None = None,
         minter: str | None = None,
         tenant: str | None = None,
     ) -> sandfleet.Secret:
         """Store or replace a secret. With `hosts` it is brokered: guests get only a placeholder."""
-        scope = {"hosts": hosts, "templates": templates, "expires": expires}
-        body = models.secrets.SecretSpec.parse_given({"value": value, "minter": minter, **scope}).model_dump()
+        scope = {"hosts": hosts, "requests": requests, "templates": templates, "expires": expires}
+        body = models.secrets.SecretSpec.parse_given(
+            {"value": value, "minter": minter, **scope}
+        ).request_body()
         route, params = _secret_route(name), {"tenant": tenant}
         return await self._session.fetch(sandfleet.Secret, "PUT", route, body=body, params=params)
 
@@ -138,6 +141,7 @@ class GovernanceCalls:
         value: str | None = None,
         *,
         hosts: Sequence[str] | None = None,
+        requests: Sequence[str] | None = None,
         templates: Sequence[str] | None = None,
         expires: float | str | None = None,
         minter: str | None = None,
@@ -145,10 +149,16 @@ class GovernanceCalls:
     ) -> sandfleet.Secret:
         """Store or replace a secret. With `hosts` it is brokered: guests get only a placeholder.
 
+        `requests`, such as "POST /v1/messages", are then the only ones that may carry it.
         In place of a `value`, `minter` names a command of the workers that makes one for each attempt.
         Only an operator may name another `tenant`, here and in the other calls.
         """
-        scope: dict[str, Any] = {"hosts": hosts, "templates": templates, "expires": expires}
+        scope: dict[str, Any] = {
+            "hosts": hosts,
+            "requests": requests,
+            "templates": templates,
+            "expires": expires,
+        }
         return run_sync(self._async.set_secret(name, value, minter=minter, tenant=tenant, **scope))
 
     def secrets(self, *, tenant: str | None = None) -> list[sandfleet.Secret]:

@@ -44,6 +44,12 @@ def set_secret(
     hosts: Annotated[
         list[str] | None, option("NAME[:PORT]", "Broker it: only these hosts ever get the value.", "--host")
     ] = None,
+    requests: Annotated[
+        list[str] | None,
+        option(
+            "'METHOD /PATH'", "With --host: only these requests may carry it; * is any text.", "--request"
+        ),
+    ] = None,
     templates: Annotated[
         list[str] | None, option("NAME", "Only for work on these.", "-t", "--template")
     ] = None,
@@ -56,7 +62,14 @@ def set_secret(
     check_secret_name(name)  # before the value is typed
     value = None if minter else _read_value()
     stored = Client().set_secret(
-        name, value, hosts=hosts, templates=templates, expires=expires, minter=minter, tenant=tenant
+        name,
+        value,
+        hosts=hosts,
+        requests=requests,
+        templates=templates,
+        expires=expires,
+        minter=minter,
+        tenant=tenant,
     )
     _report_change(stored, f"stored {name}", json)
 
@@ -67,6 +80,7 @@ def list_secrets(tenant: Tenant = None, json: Json = False) -> None:
     columns: Columns[Secret] = {
         "NAME": lambda each: each.name,
         "BROKERED FOR": lambda each: " ".join(each.hosts) or None,
+        "REQUESTS": lambda each: each.requests and ", ".join(each.requests),
         "TEMPLATES": lambda each: each.templates and " ".join(each.templates),
         "MINTER": lambda each: each.minter,
         "STORED": lambda each: each.created_at,

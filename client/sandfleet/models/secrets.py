@@ -4,16 +4,18 @@ import re
 from datetime import datetime
 from typing import Annotated, Self
 
-from pydantic import ConfigDict, Field, model_validator
+from pydantic import AfterValidator, ConfigDict, Field, model_validator
 
 from ..errors import InvalidRequest
 from .fleet import NAME
 from .network import DestinationText
+from .request_paths import normal_path
 from .results import ResponseModel
 from .spec import SECRET_NAME, Short
 from .validation import CString, Duration, RequestModel, SchemaHints
 
 SHORTEST, LONGEST = 6, 16 * 1024
+_REQUEST = r"^(\*|[A-Za-z]+) (/[!-~]*)$"
 
 
 def value_problem(value: str, *, brokered: bool) -> str | None:
@@ -27,6 +29,25 @@ def value_problem(value: str, *, brokered: bool) -> str | None:
     if brokered and not (value.isascii() and value.isprintable()):
         return "cannot stand in a header, so it cannot have `hosts`: it must be one line of ASCII"
     return None
+
+
+def _request(text: str) -> str:
+    if not (match := re.fullmatch(_REQUEST, text)):
+        raise ValueError(f"{text!r:.70} is not a method and a path, such as 'POST /v1/messages'")
+    if "?" in text:
+        raise ValueError(f"{text!r:.70} has a query, but only paths are compared")
+    try:
+        return f"{match[1].upper()} {normal_path(match[2])}"
+    except ValueError as error:
+        raise ValueError(f"the path of {text!r:.70} {error}, so no request could match it") from None
+
+
+RequestPattern = Annotated[
+    str,
+    Field(max_length=512),
+    AfterValidator(_request),
+    SchemaHints(pattern=_REQUEST, examples=["POST /v1/messages"]),
+]
 
 
 class SecretSpec(RequestModel):
@@ -43,6 +64,10 @@ class SecretSpec(RequestModel):
     hosts: list[DestinationText] = Field(
         [], max_length=32, description="Broker it: guests get a placeholder, and only these hosts the value"
     )
+    requests: Annotated[list[RequestPattern], Field(min_length=1, max_length=64)] | None = Field(
+        None,
+        description="With `hosts`: only these may carry it, each `METHOD /PATH`; `*` stands for any text",
+    )
     templates: Annotated[list[Short], Field(max_length=100)] | None = Field(
         None, description="Only work on these may use it; `*` stands for any text"
     )
@@ -54,6 +79,8 @@ class SecretSpec(RequestModel):
             raise ValueError("give either a `value` or a `minter`")
         if self.value is not None and (cause := value_problem(self.value, brokered=bool(self.hosts))):
             raise ValueError(f"the value {cause}")
+        if self.requests and not self.hosts:
+            raise ValueError("`requests` needs `hosts`: a guest that has the value can send it anywhere")
         if any(host.partition(":")[0] == "*" for host in self.hosts):
             raise ValueError("`hosts` cannot be `*`: a guest could send the value to a host of its own")
         return self
@@ -71,6 +98,7 @@ class Secret(ResponseModel):
     tenant: str
     minter: str | None = None
     hosts: list[str] = Field([])
+    requests: list[str] | None = None
     templates: list[str] | None = None
     created_at: datetime
     expires_at: datetime | None = None

@@ -53,6 +53,8 @@ _REFUSALS = {
     **dict.fromkeys(("roll_back", "remove_template", "remove_job"), (409,)),
     **dict.fromkeys(("list_jobs", "wait_for_jobs", "create_token", "set_alias", "remove_alias"), (404,)),
     **dict.fromkeys(("get_artifact", "export_audit"), (403,)),
+    "reset_sandbox": (409,),
+    "set_sandbox_network": (409, 507),
     "snapshot_sandbox": (409, 507),
     "put_upload": (507,),
     "sandbox traffic": (409, 507),

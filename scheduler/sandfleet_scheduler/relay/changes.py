@@ -1,4 +1,9 @@
-"""Change a sandbox that exists. The ledger has each change first, and its worker follows."""
+"""Change a sandbox that exists. The ledger has each change first, and its worker follows.
+
+A repeat of a request is not checked again, and undoes no later change.
+"""
+
+import hashlib
 
 from sandfleet.errors import Conflict
 from sandfleet.models.network import Network
@@ -13,9 +18,9 @@ from .worker_client import SandboxNotOnWorker, WorkerConnectionBroken
 
 async def set_network(sandbox: SandboxControl, network: Network, request: ChangeRequest) -> None:
     """Return when no VM of it has another network."""
-    backends = sandbox.backends
+    backends, request = sandbox.backends, _asking_for(network, request)
     async with sandbox.changes(whole=True) as records:
-        while not await _is_repeat(sandbox, request):
+        while not await backends.ledger.sandboxes.is_repeat(sandbox.tenant, sandbox.id, request):
             _check_changeable(record := await anext(records))
             grant = await admit_network(backends, sandbox.view, record, request.actor, network)
             if await backends.ledger.sandboxes.set_network(record, grant, request):
@@ -25,9 +30,9 @@ async def set_network(sandbox: SandboxControl, network: Network, request: Change
 
 async def reset(sandbox: SandboxControl, asked: Reset, request: ChangeRequest) -> None:
     """Return when it runs again."""
-    backends, has_saved = sandbox.backends, False
+    backends, request, has_saved = sandbox.backends, _asking_for(asked, request), False
     async with sandbox.changes(whole=True) as records:
-        while not await _is_repeat(sandbox, request):
+        while not await backends.ledger.sandboxes.is_repeat(sandbox.tenant, sandbox.id, request):
             _check_changeable(record := await anext(records))
             if record.waits or record.parent:  # what it starts from may not be known yet
                 continue
@@ -63,14 +68,8 @@ async def _await_worker(sandbox: SandboxControl) -> None:
                 failure = error
 
 
-async def _is_repeat(sandbox: SandboxControl, request: ChangeRequest) -> bool:
-    """It is not checked again, and it undoes no later change."""
-    jobs = sandbox.backends.ledger.jobs
-    if not (earlier := request.id and await jobs.made_by(sandbox.tenant, request.id)):
-        return False
-    if earlier != sandbox.id:
-        raise Conflict(f"this request id was used for {earlier}; send a new one with each request")
-    return True
+def _asking_for(what: Network | Reset, request: ChangeRequest) -> ChangeRequest:
+    return request._replace(content=hashlib.sha256(what.model_dump_json().encode()).hexdigest()[:32])
 
 
 def _check_changeable(record: JobRecord) -> None:

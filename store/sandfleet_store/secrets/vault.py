@@ -42,7 +42,8 @@ def no_such_secret(tenant: str, name: str) -> str:
 
 def _associated_data(secret: Secret) -> str:
     """The associated data of the encryption, so that write access to Redis cannot redirect a secret."""
-    bound = json.dumps([secret.hosts, secret.templates, secret.minter])
+    limit = [secret.requests] if secret.requests else []  # release 0.1.0 sealed without it
+    bound = json.dumps([secret.hosts, secret.templates, secret.minter, *limit])
     return f"secret {secret.name} of tenant {secret.tenant} {bound}"
 
 
@@ -58,7 +59,7 @@ class Vault:
         self._connection, self._keys = connection, keys
 
     async def put(self, tenant: str, name: str, spec: SecretSpec, actor: str) -> Secret:
-        now, scope = datetime.now(UTC), spec.model_dump(include={"minter", "hosts", "templates"})
+        now, scope = datetime.now(UTC), spec.model_dump(include={"minter", "hosts", "requests", "templates"})
         expires_at = now + timedelta(seconds=spec.expires) if spec.expires else None
         secret = Secret(name=name, tenant=tenant, created_at=now, expires_at=expires_at, **scope)
         noted = {"event": "secret.set", "actor": actor, "more": details(scope)}

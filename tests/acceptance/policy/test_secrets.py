@@ -161,6 +161,32 @@ def test_a_brokered_key_goes_only_to_its_own_hosts_in_headers_over_verified_tls(
     assert any("not trusted" in (each.reason or "") for each in result.network.decisions)
 
 
+def test_a_limited_key_reaches_only_its_requests_and_follows_a_new_limit(cluster, token, fleet, internet):
+    flags, key = ["--host", "api.test", "--request", "POST /v1/messages"], secrets.token_hex(12)
+    cluster.cli("secret", "set", "API_KEY", *flags, input=key.encode(), token=token, check=True)
+    assert [each.requests for each in fleet.secrets()] == [["POST /v1/messages"]]
+    internet.https.requests.clear()
+    with fleet.sandbox(secrets=["API_KEY"], **API) as box:
+
+        def post(*paths):
+            urls = " ".join(f"https://api.test/v1/{path}" for path in paths)
+            ask = """curl -sS --path-as-is -d a -w '%{stderr}%{http_code}/%{num_connects} '"""
+            return box.exec(f'{ask} -H "x-key: $API_KEY" {urls}')
+
+        answer = post("messages", "messages", "keys", "messages/../keys")
+        assert answer.stderr == b"200/1 200/0 403/0 403/1 "
+        assert b"the secret API_KEY is not for POST /v1/keys\n" in answer.stdout
+        seen = [(path, headers["x-key"]) for path, headers, _ in internet.https.requests]
+        assert seen == [("/v1/messages", key)] * 2
+
+        def denials():
+            return {each["reason"] for each in fleet.audit(box.id) if each["event"] == "network.denied"}
+
+        wait_until(lambda: "the secret API_KEY is not for POST /v1/keys" in denials(), "the audit trail")
+        fleet.set_secret("API_KEY", key, hosts=["api.test"], requests=["GET /v1/*"])
+        wait_until(lambda: post("messages").stderr.startswith(b"403"), "the new limit", 60)
+
+
 def test_a_minter_runs_for_each_attempt(cluster, tenant, fleet):
     for name in ("counter", "broken"):
         cluster.call("PUT", f"/v1/secrets/{name.upper()}", params={"tenant": tenant}, json={"minter": name})

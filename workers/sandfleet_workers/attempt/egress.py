@@ -46,7 +46,13 @@ class Egress:
             package_rules=claim.rules.policy.packages,
             private_packages=claim.rules.private_packages,
             brokered=[
-                BrokeredSecret(each.secret.name, each.in_guest, each.value, tuple(each.secret.hosts))
+                BrokeredSecret(
+                    each.secret.name,
+                    each.in_guest,
+                    each.value,
+                    tuple(each.secret.hosts),
+                    each.secret.requests,
+                )
                 for each in secrets.opened
                 if each.secret.hosts
             ],

@@ -58,8 +58,8 @@ async def open_secrets(
     keyring, opened = values.keyring, []
     for name in names:
         stored = values.stored[name]
-        secret = stored.secret
-        value = await _mint(settings, claim, secret) if secret.minter else stored.value(keyring)
+        secret, value = stored.secret, stored.value(keyring)  # which also shows that its limits are genuine
+        value = await _mint(settings, claim, secret) if secret.minter else value
         # The same at every resume, since running processes keep theirs.
         placeholder = keyring.derive(f"placeholder:{claim.tenant}:{name}", generations[0]).hex()[:32]
         opened.append(OpenedSecret(secret, value, f"sandfleet-{placeholder}" if secret.hosts else value))
@@ -88,7 +88,9 @@ async def follow_brokered(
             was, now = first[each.name], found.get(each.name)
             if not (now and _still_serves(now.secret, was.secret, claim.template)):
                 each.value = each.placeholder
-            elif (value := was.value if now.secret.minter else now.value(keyring)) != each.value:
+                continue
+            value, each.requests = now.value(keyring) or was.value, now.secret.requests  # a minter's is empty
+            if value != each.value:
                 masks.add(each.name, value)
                 each.value = value
 

@@ -81,7 +81,8 @@ class NetworkFollower:
                 await egress.set_network(network)
             elif not (retry and work and work.done() and (work.cancelled() or work.exception())):
                 return
-            self._configuring = asyncio.create_task(self._configure(record, work))
+            if not self._vm.teardown:
+                self._configuring = asyncio.create_task(self._configure(record, work))
 
     async def _configure(self, record: JobRecord, earlier: asyncio.Task[None] | None) -> None:
         attempt, name = self._attempt, f"sandbox {record.id}"

@@ -3,11 +3,12 @@
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
+from sandfleet.errors import Conflict
 from sandfleet.models.sandboxes import HeldChange
 
 from ...policy import Grant
 from ..accounts.audit import details
-from ..connection import LedgerSection, ms
+from ..connection import LedgerSection, key, ms
 from .record import JobRecord
 from .submission import REQUEST_MEMORY
 
@@ -18,6 +19,7 @@ class ChangeRequest(NamedTuple):
     actor: str
     id: str | None = None  # by which a repeat is known
     replicas: int | None = 0  # that must have the change
+    content: str = "-"  # a hash of what it asks for
 
 
 class ResetStart(NamedTuple):
@@ -45,6 +47,12 @@ class Sandboxes(LedgerSection):
         await self._run(
             "sandboxes/extend", id=sandbox, lifetime=ms(lifetime), keep_unused=keep_unused and ms(keep_unused)
         )
+
+    async def is_repeat(self, tenant: str, sandbox: str, request: ChangeRequest) -> bool:
+        earlier = request.id and await self._call("GET", key("once", tenant, f"request:{request.id}"))
+        if earlier and earlier != f"{sandbox} {request.content}":
+            raise Conflict("this request id was used for another request; send a new one with each")
+        return bool(earlier)
 
     async def set_network(self, seen: JobRecord, grant: Grant, request: ChangeRequest) -> bool:
         """False if it is no longer as it was `seen`, or a worker is starting it."""
@@ -78,6 +86,7 @@ class Sandboxes(LedgerSection):
             has_network=bool(grant.network),
             actor=request.actor,
             request=request.id,
+            content=request.content,
             remember=ms(REQUEST_MEMORY),
             noted=details({"network": network, **noted}),
             **more,

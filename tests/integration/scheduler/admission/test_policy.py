@@ -144,12 +144,12 @@ async def test_no_answer_repeats_a_secrets_value_and_only_an_operator_names_a_mi
     await admin.refusal(403, "PUT", "/v1/secrets/KEY", json={"minter": "cloud"})
 
 
-async def test_a_secret_cannot_be_sent_elsewhere_by_a_write_to_redis(cluster, fleet, api):
-    await fleet.vault.put("acme", "KEY", SecretSpec(value="hunter2", hosts=["a.test"]), "test")
+@pytest.mark.parametrize("edit", [(b"a.test", b"b.test"), (b"/a", b"/*"), (b'["GET /a"]', b"null")])
+async def test_a_secret_cannot_be_sent_elsewhere_by_a_write_to_redis(cluster, fleet, api, edit):
+    spec = SecretSpec(value="hunter2", hosts=["a.test"], requests=["GET /a"])
+    await fleet.vault.put("acme", "KEY", spec, "test")
     with cluster.redis.client() as redis:
-        redis.hset(
-            "sf:secrets:acme", "KEY", redis.hget("sf:secrets:acme", "KEY").replace(b"a.test", b"b.test")
-        )
+        redis.hset("sf:secrets:acme", "KEY", redis.hget("sf:secrets:acme", "KEY").replace(*edit, 1))
     [stored] = await fleet.vault.get("acme", ["KEY"])
     with pytest.raises(HostError, match="does not decrypt"):
         stored.value(await fleet.keys.load())

@@ -32,6 +32,7 @@ class BrokeredSecret:
     placeholder: str
     value: str = field(repr=False)  # read for each request, since it follows the stored secret
     hosts: tuple[str, ...]
+    requests: Sequence[str] | None = None  # the only ones that may carry it. It follows the secret too.
 
 
 @dataclass(frozen=True)

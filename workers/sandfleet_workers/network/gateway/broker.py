@@ -87,6 +87,12 @@ def insert_secrets(headers: Headers, secrets: Sequence[BrokeredSecret]) -> tuple
     return [*sent, (b"Accept-Encoding", b"identity")], Replacer(back)
 
 
+def carries(headers: Headers, secret: BrokeredSecret) -> bool:
+    """Whether its placeholder is anywhere that `insert_secrets` looks."""
+    placeholder = secret.placeholder.encode()
+    return any(placeholder in text or placeholder in (_basic(text) or b"") for _, text in headers)
+
+
 def _basic(text: bytes) -> bytes | None:
     scheme, _, encoded = text.partition(b" ")
     try:

@@ -209,6 +209,7 @@ class Gateway:
         if self._sockets:
             self._sockets.drain()
             self._sockets.close()
+            self._sockets = None
         await _end(list(self._connections))
 
     def _refusal(self, host: str, port: int | None) -> str | None:

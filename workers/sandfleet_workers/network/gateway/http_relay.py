@@ -15,6 +15,7 @@ from sandfleet_store.runtime.aio import racing
 
 from .access import BrokeredSecret, EgressDenied, EgressError, EgressFailed
 from .broker import Headers, insert_secrets
+from .request_limits import limited
 from .sniff import LONGEST_HEAD
 from .streams import Stream, splice
 
@@ -207,10 +208,11 @@ class HttpRelay:
         # In HTTP/2 the guest could ask for any host. A client that offers it does without.
         if any(name == b"upgrade" and b"h2" in value.lower() for name, value in request.headers):
             headers = _without(headers, b"upgrade")
+        target, headers = limited(request.method, request.target, headers, self._secrets)
         if self._secrets:
             headers, self._masker = insert_secrets(headers, self._secrets)
         self._bodiless = request.method == b"HEAD"
-        return h11.Request(method=request.method, target=request.target, headers=headers)
+        return h11.Request(method=request.method, target=target, headers=headers)
 
     async def _relay_response(self) -> None:
         guest, server = self._guest, self._server

@@ -18,7 +18,7 @@ local function record_change(job, event)
   job.lane = cjson.encode(lane)
   call('HSET', job.key, 'grant', args.grant, 'lane', job.lane, 'changes', args.seen_changes + 1)
   if request_key(job) then
-    call('SET', request_key(job), job.id .. ' ' .. event, 'PX', args.remember)
+    call('SET', request_key(job), job.id .. ' ' .. args.content, 'PX', args.remember)
     count_expiring(job.tenant, request_key(job))
   end
   count_job(job)
