@@ -55,6 +55,7 @@ def test_a_repeat_after_a_lost_reply_keeps_what_was_done_since(cluster, fleet, t
         assert http.post(f"/v1/sandboxes/{box.id}/network", json={}, headers=headers).status_code == 409
 
 
+@pytest.mark.full
 def test_it_never_adds_access_and_takes_away_what_the_snapshot_lacked(fleet):
     with fleet.sandbox(network=A, **AWAKE) as box:
         start = box.snapshot()

@@ -86,6 +86,7 @@ def test_a_brokered_key_works_only_while_its_host_is_allowed_and_its_connection_
         assert internet.https.requests[-1][1]["x-key"] == key
 
 
+@pytest.mark.full
 def test_a_frozen_sandbox_stays_frozen_and_its_copies_get_no_more_than_it_has_then(fleet):
     with fleet.sandbox(network=A, **AWAKE) as box:
         earlier = box.snapshot()
@@ -162,14 +163,14 @@ def test_a_late_repeat_undoes_no_later_change(cluster, fleet, token):
 
 
 @pytest.mark.full
-def test_a_guest_with_a_full_disk_still_loses_its_access_and_gets_its_settings_once_it_has_room(fleet):
+def test_a_guest_that_refuses_its_settings_still_loses_its_access_and_gets_them_at_a_repeat(fleet):
     with fleet.sandbox(network=BOTH, **AWAKE) as box:
-        box.exec("cat /dev/zero > full; sync; cat /dev/zero >> full")
+        box.exec("mount -t tmpfs -o ro none /etc/sandfleet")
         box.set_network(None)
         assert reached(box) == ""
         with pytest.raises(Conflict, match="not the settings"):
             box.set_network(A)
-        box.exec("rm full")
+        box.exec("umount /etc/sandfleet")
         box.set_network(A)
         assert (reached(box), box.exec('test -s "$SSL_CERT_FILE"').exit_code) == ("a", 0)
 

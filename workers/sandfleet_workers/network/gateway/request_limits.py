@@ -50,8 +50,8 @@ def _other_meaning(method: bytes, query: str, headers: Headers) -> str | None:
         if name.lower() == b"upgrade" and value.lower() != b"websocket":  # later requests would pass unseen
             return "an upgrade to anything but a WebSocket"
     for pair in re.split("[&;]", query):
-        if _is_override(name := unquote_plus(pair).partition("=")[0].partition("[")[0]):
-            return f"the parameter {name!r:.60}"
+        if _is_override(key := unquote_plus(pair).partition("=")[0].partition("[")[0]):
+            return f"the parameter {key!r:.60}"
     if method in (b"GET", b"HEAD") and _has_body(headers):
         return "a body, which a server may take for another request"
     return None
