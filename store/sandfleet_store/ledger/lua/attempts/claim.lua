@@ -35,6 +35,9 @@ return cjson.encode({
   stock = {pinned_at(job), tonumber(call('GET', key('shared_builds_revision')) or 0)},
   changed = call('HEXISTS', job.key, 'changes') == 1 and call('HGET', job.key, 'grant'),
   sandbox = job.sandbox, log = log, last_try = tonumber(job.retried) >= tonumber(job.retries),
+  graded = job.grades and {
+    id = job.grades, state = call('HGET', key('job', job.grades), 'ending'), cwd = call('HGET', key('job', job.grades), 'cwd') or nil,
+  },
   origin = snapshot and {
     manifest = call('HGET', key('snapshot', snapshot), 'manifest'),
     own = job.resume ~= nil

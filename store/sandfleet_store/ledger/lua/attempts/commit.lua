@@ -5,6 +5,8 @@ if #ARGV[2] > 0 then
   call('HSET', job.key, 'result', ARGV[2], 'log:' .. job.attempts, log_token(job) .. ' ' .. args.stored)
   call('DEL', key('tail', job.id, job.attempts))
 end
+if args.score then call('HSET', job.key, 'score', args.score) end
+if args.cwd then call('HSET', job.key, 'cwd', args.cwd) end
 for name, by in pairs(args.counts) do add_to_counter(name, by) end
 
 -- Faults in a row take a worker out of placement, for twice as long each time. One job that faults again
@@ -28,6 +30,20 @@ elseif args.outcome == 'fault' or args.by_tenant then
   end
 elseif args.outcome ~= 'cancelled' and args.outcome ~= 'errored' then
   call('HDEL', worker, 'streak', 'fault_job', 'fault_tenants')
+end
+
+-- A template is its maker's for as long as nobody else has built a version. Somebody may have made it during this build.
+if args.version and args.outcome == 'succeeded' then
+  local makers, name = key('template_makers', job.tenant), args.version.name
+  local actor, limited = unpack(call('HMGET', job.key, 'actor', 'maker'))
+  if call('HEXISTS', key('templates', job.tenant), name) == 0 then
+    call('HSET', makers, name, actor or '')
+  elseif call('HGET', makers, name) ~= actor and limited then
+    args.outcome, args.exit_code = 'cancelled', nil
+    args.reason = 'another token made the template ' .. name .. ' meanwhile, and replacing it needs the role `templates`'
+  elseif call('HGET', makers, name) ~= actor then
+    call('HDEL', makers, name)
+  end
 end
 
 -- A build's pending snapshot becomes its template's current version. No number is ever given twice.
