@@ -93,6 +93,7 @@ class JobRecord(BaseModel, frozen=True):
     sandbox: bool = False
     freezes: int = 0
     changes: int = 0  # of a sandbox, by `set_network` and `reset`
+    reset_after: int | None = None  # the last run that a reset has discarded
     unsaved: str | None = None  # set while its volumes lack something: why a save failed, if one did
     verdict: str | None = None  # on its run
     grant_text: str = Field("{}", validation_alias="grant", repr=False)

@@ -47,4 +47,6 @@ async def _spec_of(ledger: Ledger, records: Records, tenant: str, origin: str) -
     record = await ledger.jobs.find(tenant, origin, whole=True) or await records.archived(
         tenant, origin, kind
     )
+    if record.reset_after is not None:
+        raise NotFound(f"sandbox {origin} was reset, so its spec does not name its ancestors")
     return (SandboxSpec if kind == "sandbox" else JobSpec).model_validate_json(record.spec)
