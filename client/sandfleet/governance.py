@@ -38,14 +38,17 @@ class AsyncGovernanceCalls:
         value: str | None = None,
         *,
         hosts: Sequence[str] | None = None,
+        requests: Sequence[str] | None = None,
         templates: Sequence[str] | None = None,
         expires: float | str | None = None,
         minter: str | None = None,
         tenant: str | None = None,
     ) -> sandfleet.Secret:
         """Store or replace a secret. With `hosts` it is brokered: guests get only a placeholder."""
-        scope = {"hosts": hosts, "templates": templates, "expires": expires}
-        body = models.secrets.SecretSpec.parse_given({"value": value, "minter": minter, **scope}).model_dump()
+        scope = {"hosts": hosts, "requests": requests, "templates": templates, "expires": expires}
+        body = models.secrets.SecretSpec.parse_given(
+            {"value": value, "minter": minter, **scope}
+        ).request_body()
         route, params = _secret_route(name), {"tenant": tenant}
         return await self._session.fetch(sandfleet.Secret, "PUT", route, body=body, params=params)
 
@@ -64,22 +67,23 @@ class AsyncGovernanceCalls:
         return dict(await self._session.call("GET", _work_route(id, "spec")))
 
     async def approve(
-        self, id: str, *, note: str = "", artifacts: bool = False
+        self, id: str, *, note: str = "", artifacts: bool = False, change: int | None = None
     ) -> JobStatus | sandfleet.SandboxStatus:
         """Let a held job or sandbox start, or release held artifacts. If both are held, say `artifacts`."""
-        return await self._decide(id, "approve", note, artifacts)
+        return await self._decide(id, "approve", note, artifacts, change)
 
     async def reject(
-        self, id: str, *, note: str = "", artifacts: bool = False
+        self, id: str, *, note: str = "", artifacts: bool = False, change: int | None = None
     ) -> JobStatus | sandfleet.SandboxStatus:
         """End a held job or sandbox, or keep the held artifacts of a job from everybody."""
-        return await self._decide(id, "reject", note, artifacts)
+        return await self._decide(id, "reject", note, artifacts, change)
 
     async def _decide(
-        self, id: str, verb: str, note: str, artifacts: bool
+        self, id: str, verb: str, note: str, artifacts: bool, change: int | None
     ) -> JobStatus | sandfleet.SandboxStatus:
-        decision = models.policy.Decision.parse({"what": "artifacts" if artifacts else None, "note": note})
-        answer = await self._session.call("POST", _work_route(id, verb), body=decision.model_dump())
+        asked = {"what": "artifacts" if artifacts else None, "change": change, "note": note}
+        body = models.policy.Decision.parse_given(asked).request_body()
+        answer = await self._session.call("POST", _work_route(id, verb), body=body)
         return (JobStatus if id.startswith("job") else sandfleet.SandboxStatus).model_validate(answer)
 
     async def audit(
@@ -137,6 +141,7 @@ class GovernanceCalls:
         value: str | None = None,
         *,
         hosts: Sequence[str] | None = None,
+        requests: Sequence[str] | None = None,
         templates: Sequence[str] | None = None,
         expires: float | str | None = None,
         minter: str | None = None,
@@ -144,10 +149,16 @@ class GovernanceCalls:
     ) -> sandfleet.Secret:
         """Store or replace a secret. With `hosts` it is brokered: guests get only a placeholder.
 
+        `requests`, such as "POST /v1/messages", are then the only ones that may carry it.
         In place of a `value`, `minter` names a command of the workers that makes one for each attempt.
         Only an operator may name another `tenant`, here and in the other calls.
         """
-        scope: dict[str, Any] = {"hosts": hosts, "templates": templates, "expires": expires}
+        scope: dict[str, Any] = {
+            "hosts": hosts,
+            "requests": requests,
+            "templates": templates,
+            "expires": expires,
+        }
         return run_sync(self._async.set_secret(name, value, minter=minter, tenant=tenant, **scope))
 
     def secrets(self, *, tenant: str | None = None) -> list[sandfleet.Secret]:
@@ -163,16 +174,19 @@ class GovernanceCalls:
         return run_sync(self._async.spec(id))
 
     def approve(
-        self, id: str, *, note: str = "", artifacts: bool = False
+        self, id: str, *, note: str = "", artifacts: bool = False, change: int | None = None
     ) -> JobStatus | sandfleet.SandboxStatus:
-        """Let a held job or sandbox start, or release held artifacts. If both are held, say `artifacts`."""
-        return run_sync(self._async.approve(id, note=note, artifacts=artifacts))
+        """Let a held job or sandbox start, or release held artifacts. If both are held, say `artifacts`.
+
+        `change` is the number of a sandbox's `held_change`, which its owner may then make.
+        """
+        return run_sync(self._async.approve(id, note=note, artifacts=artifacts, change=change))
 
     def reject(
-        self, id: str, *, note: str = "", artifacts: bool = False
+        self, id: str, *, note: str = "", artifacts: bool = False, change: int | None = None
     ) -> JobStatus | sandfleet.SandboxStatus:
         """End a held job or sandbox, or keep the held artifacts of a job from everybody."""
-        return run_sync(self._async.reject(id, note=note, artifacts=artifacts))
+        return run_sync(self._async.reject(id, note=note, artifacts=artifacts, change=change))
 
     def audit(
         self, id: str | None = None, *, tenant: str | None = None

@@ -222,6 +222,18 @@ def test_a_saved_stacks_services_have_the_network_of_each_job_and_no_more(fleet,
     assert [headers["host"] for _, headers, _ in world.internet.http.requests] == ["a.test"]
 
 
+def test_the_daemon_and_a_running_container_follow_a_change_of_network(fleet):
+    fetch = ["docker", "exec", "app", "curl", "-sS", "https://registry.test/pypi/simple/tiny/"]
+    with fleet.sandbox(**DOCKER, idle_timeout=0) as box:
+        assert box.exec(["docker", "pull", TOOLS]).exit_code
+        box.set_network({"packages": ["hub"]})
+        output(box, ["docker", "run", "-d", "--name", "app", TOOLS, "sleep", "3600"])
+        box.set_network(None)
+        assert output(box, "docker exec app cat /dev/.sandfleet/ca.pem") == ""
+        box.set_network({"packages": ["pypi"]})
+        assert "tiny-1.0" in output(box, fetch)
+
+
 def test_a_name_without_a_host_is_pulled_once_the_operator_names_the_host_that_was_denied(
     cluster, fleet, world
 ):

@@ -12,6 +12,7 @@ from sandfleet.models.sandboxes import SandboxSpec
 from sandfleet.models.spec import JobSpec, MachineSpec
 from sandfleet.models.templates import BuildSpec
 
+from ...policy import Grant
 from ..accounts.tenants import read_rules
 from ..connection import LedgerSection
 from ..jobs.record import attempt_prefix
@@ -73,6 +74,7 @@ class Claim(Generic[Spec]):
     # By name, of those of its volumes that exist. None for one that has never been saved.
     volumes: Mapping[str, MountedVersion | None] = field(default_factory=dict)
     graded: GradedJob | None = None  # for a grader
+    changed: bool = False  # a sandbox whose `spec` is no longer as it was submitted
 
     @property
     def resumes(self) -> bool:
@@ -124,6 +126,8 @@ class Attempts(LedgerSection):
         kind = SandboxSpec if "sandbox" in found else BuildSpec if found["builds"] else JobSpec
         graded = GradedJob(**found["graded"]) if "graded" in found else None
         spec = (GraderSpec if graded else kind).model_validate_json(found["spec"])
+        if found["changed"] and isinstance(spec, SandboxSpec):
+            spec = Grant.model_validate_json(found["changed"]).applied_to(spec)
         return Claim(
             job,
             attempt,
@@ -136,6 +140,7 @@ class Attempts(LedgerSection):
             uploads=dict(json.loads(found["uploads"])),
             waited=max(found["waited"], 0) / 1000,
             origin=Origin(**found["origin"]) if "origin" in found else None,
+            changed=bool(found["changed"]),
             last_try=found["last_try"],
             first_token=first_token,
             log_size=int(log_size),
