@@ -24,6 +24,7 @@ from .options.repeats import refuse_repeats
 _MODULES = {
     "commands.run": ["run", "submit"],
     "commands.jobs": ["jobs", "show", "wait", "logs", "cancel", "artifacts", "remove", "prune"],
+    "commands.artifact_url": ["artifact-url"],
     "commands.batch": ["batch", "batches"],
     "commands.sandbox": ["sandbox"],
     "commands.snapshot": ["snapshot"],
@@ -43,6 +44,7 @@ _MODULES = {
 # The groups that a second module adds commands to.
 _CONTINUED = {
     "commands.sandbox": "commands.sandbox_traffic",
+    "commands.sandbox_traffic": "commands.sandbox_previews",
     "commands.template": "commands.template_build",
     "commands.token": "host.bootstrap",
 }

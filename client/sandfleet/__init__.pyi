@@ -38,6 +38,7 @@ from .models.fleet import Pruned as Pruned
 from .models.fleet import TenantStatus as TenantStatus
 from .models.fleet import TokenStatus as TokenStatus
 from .models.fleet import WorkerStatus as WorkerStatus
+from .models.links import Preview as Preview
 from .models.processes import ExecResult as ExecResult
 from .models.processes import FileStatus as FileStatus
 from .models.processes import ProcessStatus as ProcessStatus

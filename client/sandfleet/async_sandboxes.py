@@ -21,6 +21,7 @@ from .models.sandboxes import (
     TakeSnapshot,
 )
 from .models.volumes import with_mounts
+from .previews import AsyncPreviewCalls
 from .processes import AsyncProcess, OnOutput, draft_process
 from .transfer.sandbox_files import SandboxFiles
 from .transfer.untrusted import confine
@@ -33,7 +34,7 @@ _BUTTONS = {"left": 1, "middle": 2, "right": 3, "wheel-up": 4, "wheel-down": 5}
 _DESKTOP_TIMEOUT = 600
 
 
-class AsyncSandbox:
+class AsyncSandbox(AsyncPreviewCalls):
     """`Sandbox` for asyncio. Its `state` is the last that this handle saw; `status` asks the server."""
 
     def __init__(self, session: ApiSession, id: str, state: SandboxState | None = None) -> None:

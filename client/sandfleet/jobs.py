@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+from . import models
 from .errors import InvalidRequest, NotFound, Unavailable, Undelivered, WaitTimeout
 from .models.results import Artifact, GradeStatus, JobStatus, LogChunk, Result, missing_artifacts
 from .transfer.download_folder import DownloadFolder
@@ -118,6 +119,11 @@ class AsyncJob:
             missing = [f"job {self.id} ended as {status.state} before any artifacts were collected"]
         paths = [artifact.path for artifact in status.artifacts]
         return await self._session.transport.blocking(partial(target.finish, paths, missing))
+
+    async def artifact_url(self, path: str, *, expires: float | str = "1h") -> str:
+        """A signed address at which anyone who has it gets one artifact, once no rule holds that."""
+        body = models.links.ArtifactLinkRequest.parse({"path": path, "expires": expires}).request_body()
+        return str((await self._session.call("POST", self._route("/links"), body=body))["url"])
 
     async def _download_file(self, target: DownloadFolder, artifact: Artifact) -> None:
         digest, tail = hashlib.sha256(), f"/artifacts/{quote(artifact.path)}"
@@ -231,3 +237,7 @@ class Job:
         is logged and not made, unless you ask for `outside_links`.
         """
         return run_sync(self._async.download(folder, outside_links=outside_links))
+
+    def artifact_url(self, path: str, *, expires: float | str = "1h") -> str:
+        """A signed address at which anyone who has it gets one artifact, once no rule holds that."""
+        return run_sync(self._async.artifact_url(path, expires=expires))

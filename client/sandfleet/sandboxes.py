@@ -9,19 +9,20 @@ from .async_sandboxes import AsyncSandbox
 from .keywords import Pathlike
 from .models.processes import ExecResult, FileStatus, ProcessStatus
 from .models.sandboxes import SandboxState, SandboxStatus, Snapshot
+from .previews import PreviewCalls
 from .processes import OnOutput, Process
 from .transport.connections import run_sync
 from .transport.forward import Forward, OnError
 
 
-class Sandbox:
+class Sandbox(PreviewCalls):
     """A handle on a long-lived VM. Commands, files and ports resume it if it is frozen.
 
     With `service`, they act in that container of its Compose stack. Leaving a `with` block destroys it.
     """
 
     def __init__(self, sandbox: AsyncSandbox) -> None:
-        self._async = sandbox
+        self._async: AsyncSandbox = sandbox
         self.id = sandbox.id
 
     def __repr__(self) -> str:

@@ -18,8 +18,10 @@ from sandfleet_store.runtime.settings import Settings
 
 from .api.app import make_app
 from .api.auth import FIRST_TOKEN
-from .api.middleware.client_connections import ClientConnection, IdleConnections, RequestPacer
+from .api.middleware.client_connections import IdleConnections, RequestPacer
 from .api.services import Services
+from .api.visitors.connection import SwitchableConnection
+from .api.visitors.front import VisitorFront
 from .scheduling.retention import Retention
 from .scheduling.scheduler import Scheduler
 
@@ -31,15 +33,20 @@ async def serve(settings: Settings) -> None:
     async with open_backends(settings) as backends:
         notifications = backends.ledger.job_events()
         services = Services(backends, notifications)
-        app = make_app(services)
-        protocol = partial(ClientConnection, IdleConnections(), RequestPacer(), settings.client_timeout)
+        visitors = VisitorFront(services, notifications)
+        app = visitors.before(make_app(services))
+        protocol = partial(SwitchableConnection, IdleConnections(), RequestPacer(), settings.client_timeout)
         tasks = [notifications.listen(), Scheduler(backends).run(), Retention(backends).run()]
         if on_network := not settings.listen.startswith(UNIX):
             tasks.append(announce_server(backends.ledger))
         # A full collection stalls the loop. So it skips what was imported, and a wave of calls causes none.
         gc.freeze()
         gc.set_threshold(5000, 5, 50)
-        async with background(*tasks), serving(app, settings.listen, settings, protocol=protocol):
+        async with (
+            background(*tasks),
+            visitors.listening(protocol),
+            serving(app, settings.listen, settings, protocol=protocol),
+        ):
             log.info("server listening", address=settings.listen, tls=bool(settings.tls_cert))
             try:
                 if on_network:

@@ -1,4 +1,4 @@
-"""Headless Chromium, which can reach 127.0.0.1 and nothing else."""
+"""Headless Chromium, which can reach loopback and nothing else."""
 
 import shutil
 from contextlib import asynccontextmanager
@@ -8,7 +8,8 @@ from playwright.async_api import async_playwright, expect
 
 from tests.support.processes import scaled
 
-_FLAGS = ["--disable-gpu", "--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+_NAMES = "MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE *.localhost"
+_FLAGS = ["--disable-gpu", "--no-proxy-server", f"--host-resolver-rules={_NAMES}"]
 
 
 @asynccontextmanager

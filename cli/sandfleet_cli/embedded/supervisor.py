@@ -137,10 +137,10 @@ class Supervisor:
         return False
 
     async def _activity(self) -> tuple[bool, object]:
-        """Whether any job is unfinished, and a value that changes with every job."""
+        """Whether any job is unfinished or any link valid, and a value that changes with every job."""
         try:
             busy = any(tenant.queued or tenant.used.slots for tenant in await self._ledger.tenants.all())
-            return busy, await self._ledger.backlog.counts()
+            return busy or await self._ledger.links.any_valid(), await self._ledger.backlog.counts()
         except Unavailable:
             return True, None
 

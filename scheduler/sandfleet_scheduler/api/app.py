@@ -27,10 +27,10 @@ from .routes import (
     volumes,
     workers,
 )
-from .routes.jobs import history, output, tether
+from .routes.jobs import history, links, output, tether
 from .routes.jobs import lifecycle as jobs
 from .routes.sandboxes import lifecycle as sandboxes
-from .routes.sandboxes import traffic
+from .routes.sandboxes import previews, traffic
 from .services import Services
 
 
@@ -50,6 +50,7 @@ def make_app(services: Services) -> FastAPI:
     for resource in (
         *(jobs, tether, batches, output, uploads, sandboxes, traffic, snapshots, volumes),
         *(templates, aliases, secrets, approvals, audit, workers, tenants, history),
+        *(previews, links),
     ):
         app.include_router(resource.router, prefix="/v1")
     app.include_router(health.router)

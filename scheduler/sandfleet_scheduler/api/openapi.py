@@ -55,6 +55,8 @@ _REFUSALS = {
     **dict.fromkeys(("get_artifact", "export_audit"), (403,)),
     "snapshot_sandbox": (409, 507),
     "put_upload": (507,),
+    "create_preview": (409, 507),
+    "link_artifact": (507,),
     "sandbox traffic": (409, 507),
 }
 

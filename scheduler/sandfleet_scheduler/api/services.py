@@ -14,6 +14,7 @@ from ..scheduling.fleet_view import FleetView
 from .auth import Submitter
 from .long_polls import LongPolls
 from .middleware.tenant_limits import TenantLimits
+from .visitors.addresses import VisitorAddresses
 
 
 class Services:
@@ -23,6 +24,7 @@ class Services:
         self.view, self.polls = FleetView(backends.ledger), LongPolls(notifications)
         self.workers = WorkerClient(backends.keys, self.settings.deadline_scale)
         self.limits = TenantLimits(backends.ledger.tenants)
+        self.addresses = VisitorAddresses(self.settings)
 
     def sandbox(self, tenant: str, sandbox_id: str) -> SandboxControl:
         return SandboxControl(self.backends, self.view, self.workers, self.polls.poll, tenant, sandbox_id)

@@ -15,6 +15,7 @@ from .indexes import RecordIndexes
 from .jobs.approvals import Approvals
 from .jobs.batches import Batches
 from .jobs.jobs import Jobs
+from .jobs.links import Links
 from .jobs.removal import RecordRemoval
 from .jobs.sandboxes import Sandboxes
 from .jobs.waiting import Waiting
@@ -48,6 +49,7 @@ class Ledger:
         self.grants = Grants(connection)
         self.history = HistoryRings(connection)
         self.jobs = Jobs(connection)
+        self.links = Links(connection)
         self.parts = PartCatalog(connection)
         self.rescues = Rescues(connection)
         self.indexes = RecordIndexes(connection)

@@ -12,7 +12,7 @@ from pydantic_settings import BaseSettings, InitSettingsSource, NoDecode, Settin
 from sandfleet.errors import InvalidRequest
 from sandfleet.models.fleet import NAME
 from sandfleet.models.local import config
-from sandfleet.models.validation import Count, Duration, Size, describe, suggest
+from sandfleet.models.validation import Count, Duration, Rate, Size, describe, suggest
 
 from .registries import AddedRegistries, PackageHosts
 
@@ -31,6 +31,15 @@ def _address(listen: str) -> str:
     if not match or int(match[1] or 0) > 65535:
         raise ValueError(f"{listen!r} is not like HOST:PORT, [IPV6]:PORT or unix:/PATH")
     return listen
+
+
+def _wildcard(url: str) -> str:
+    match = re.fullmatch(
+        r"https?://\*(?:\.[a-z0-9-]{1,63})+(?::([0-9]{1,5}))?", url := url.lower().rstrip("/")
+    )
+    if not match or int(match[1] or 0) > 65535:
+        raise ValueError(f"{url!r} is not like https://*.previews.example.test, with a port or without")
+    return url
 
 
 Address = Annotated[str, AfterValidator(_address)]
@@ -64,6 +73,10 @@ class Settings(BaseSettings):
     max_body: Limit = 1
     max_upload: Limit = 4096
     client_timeout: Period = 75.0
+    preview_url: Annotated[str, AfterValidator(_wildcard)] | None = None
+    preview_listen: Address | None = None
+    preview_timeout: Period = 600.0
+    visitor_rate: Rate = 128.0
     replicas: Annotated[Count, Field(ge=0)] | None = None
     retry_backoff: Duration = 1.0
     claim_within: Period = 3.0
@@ -152,6 +165,8 @@ class Settings(BaseSettings):
     def _check_together(self) -> Self:
         if (self.tls_cert is None) != (self.tls_key is None):
             raise ValueError("tls_cert and tls_key go together")
+        if self.preview_listen and not self.preview_url:
+            raise ValueError("preview_listen needs preview_url")
         if self.fleet_key and len(self.fleet_key.get_secret_value()) < _SHORTEST_KEY:
             raise ValueError(
                 f"fleet_key needs {_SHORTEST_KEY} characters or more; try `openssl rand -hex 32`"

@@ -92,23 +92,26 @@ class TenantLoad:
 
 class TenantLimits:
     def __init__(self, tenants: Tenants) -> None:
-        self._tenants, self._turns = tenants, Turns()
+        self._tenants, self.turns = tenants, Turns()
         self._load: dict[str, TenantLoad] = {}
         # This decides only who waits or is refused before a token is checked, and never who is let in.
         self._by_token: dict[bytes, TenantLoad] = {}
-        self.unknown, self.public, self.probes = (TenantLoad(self._turns) for _ in range(3))
+        self.unknown, self.public, self.probes = (TenantLoad(self.turns) for _ in range(3))
 
     def expected(self, token: str | None) -> TenantLoad:
         """Of the tenant that the token belonged to when it was last checked."""
         return self._by_token.get(_digest(token), self.unknown)
 
-    def remember(self, token: str | None, tenant: str) -> TenantLoad:
+    def of(self, tenant: str) -> TenantLoad:
         if tenant not in self._load:
-            self._load[tenant] = TenantLoad(self._turns, tenant)
+            self._load[tenant] = TenantLoad(self.turns, tenant)
+        return self._load[tenant]
+
+    def remember(self, token: str | None, tenant: str) -> TenantLoad:
         if len(self._by_token) >= _KNOWN_TOKENS:
             del self._by_token[next(iter(self._by_token))]
-        self._by_token[_digest(token)] = self._load[tenant]
-        return self._load[tenant]
+        self._by_token[_digest(token)] = load = self.of(tenant)
+        return load
 
     def forget(self, token: str | None) -> None:
         self._by_token.pop(_digest(token), None)

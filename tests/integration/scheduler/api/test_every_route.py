@@ -37,6 +37,7 @@ ROUTES = {
     ("POST", "/v1/jobs/{job_id}/tether"): Case("submit", 404, {"params": {"grace": 1}}),
     ("GET", "/v1/jobs/{job_id}/logs"): Case("member", 404),
     ("GET", "/v1/jobs/{job_id}/artifacts/{path}"): Case("member", 404),
+    ("POST", "/v1/jobs/{job_id}/links"): Case("submit", 404, {"json": {"path": "out"}}),
     ("POST", "/v1/prune"): Case("admin", 200, {"json": {"older_than": "1d"}}),
     ("POST", "/v1/jobs/check"): Case("submit", 200, ITEMS),
     ("POST", "/v1/batches"): Case("submit", 201, {"json": {"name": "nightly"}}),
@@ -70,6 +71,10 @@ ROUTES = {
     ("GET", f"{BOX}/connections/{{connection_id}}/output"): on_a_vm(),
     ("POST", f"{BOX}/connections/{{connection_id}}/input"): on_a_vm(params={"offset": 0}),
     ("DELETE", f"{BOX}/connections/{{connection_id}}"): on_a_vm(),
+    ("POST", f"{BOX}/previews"): on_a_vm(json={"port": 80}),
+    ("GET", f"{BOX}/previews"): Case("submit", 404),
+    ("DELETE", f"{BOX}/previews"): Case("submit", 404),
+    ("DELETE", f"{BOX}/previews/{{preview_id}}"): Case("submit", 404),
     ("GET", "/v1/volumes"): Case("member", 200),
     ("GET", "/v1/volumes/{name}"): Case("member", 404),
     ("DELETE", "/v1/volumes/{name}"): Case("submit", 404),
@@ -141,6 +146,7 @@ async def acme(api, connect, worker, fleet):
         "template": "acme-app",
         "process_id": "a" * 16,
         "connection_id": "a" * 16,
+        "preview_id": "prv_" + "a" * 32,
     }
     bodies = {"/v1/jobs": {"command": "true", "inputs": inputs}, "/v1/jobs/wait": {"ids": [job]}}
     bodies["/v1/sandboxes"] = {"from": snapshot}
