@@ -64,6 +64,7 @@ class App(BaseHTTPRequestHandler):
             "sec-websocket-accept", base64.b64encode(hashlib.sha1(key.encode()).digest()).decode()
         )
         self.end_headers()
+        self.close_connection = True
         while (data := self.rfile.read1(1 << 16)) and data != b"bye":
             self.wfile.write(data)
 

@@ -11,6 +11,7 @@ from tests.support.containers import busybox_image
 from tests.support.oci import Registry
 from tests.support.processes import wait_until
 from tests.support.stacks import output, succeeded, write_files
+from tests.support.visitors import visitor
 
 pytestmark = pytest.mark.full
 
@@ -98,6 +99,12 @@ def test_files_are_the_containers_and_its_links_stay_inside(box, tmp_path):
 def test_a_port_needs_no_publishing(box, port):
     with box.forward(port, service="web") as local:
         assert httpx.get(f"{local.url}/motd", trust_env=False).text == "from the image\n"
+
+
+def test_a_preview_reaches_a_service(box):
+    with visitor() as http:
+        assert http.get(f"{box.url(81, service='web')}/motd").text == "from the image\n"
+        assert http.get(box.url(81, service="db")).text == "Nothing answers on port 81 of the service db.\n"
 
 
 def test_a_service_that_cannot_be_entered_is_named_and_a_restarted_one_is_found(box):

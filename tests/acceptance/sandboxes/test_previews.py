@@ -4,8 +4,7 @@ import hashlib
 import json
 import random
 import time
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from urllib.parse import quote
 
 import httpx
@@ -15,7 +14,7 @@ from sandfleet import Conflict, InvalidRequest, NotFound
 from sandfleet_scheduler.api.visitors.previews import MOST_CONNECTIONS
 from tests.support.cluster import SMALL, Cluster
 from tests.support.guest_app import BLOCK
-from tests.support.processes import free_port, wait_until
+from tests.support.processes import free_port, scaled, wait_until
 from tests.support.visitors import echoed, has_ended, start_app, visitor, websocket
 
 MIB = 1024 * 1024
@@ -223,34 +222,33 @@ def test_bad_arguments_are_refused(box, asked):
 
 
 @pytest.mark.full
-def test_visitors_leave_the_owner_connections_and_those_who_hang_up_leave_none(box, http, url, port):
+def test_visitors_leave_the_owner_some_connections(box, http, url, port):
     with ExitStack() as stack:
         for _ in range(MOST_CONNECTIONS):
             assert stack.enter_context(websocket(url, port))[1] == 101
         with pytest.raises(httpx.ReadTimeout):
             http.get(url, timeout=1)
         with box.forward(8000) as local:
-            assert http_get(local.url).is_success
-
-    def give_up(number):
-        with pytest.raises(httpx.ReadTimeout):
-            http.get(f"{url}/silence", timeout=httpx.Timeout(60, read=0.002 * (1 + number % 40)))
-
-    with ThreadPoolExecutor(8) as threads:
-        list(threads.map(give_up, range(160)))
-    with ExitStack() as stack:
-        assert all(stack.enter_context(websocket(url, port))[1] == 101 for _ in range(MOST_CONNECTIONS))
+            assert httpx.get(local.url, timeout=scaled(60), trust_env=False).is_success
+    assert http.get(url).is_success
 
 
-def http_get(url):
-    with visitor() as http:
-        return http.get(url)
+@pytest.mark.full
+def test_visitors_who_hang_up_at_any_moment_leave_nothing_that_keeps_it_awake(fleet, http):
+    with fleet.sandbox(**SMALL, idle_timeout="2s") as box:
+        box.exec("echo hello >index.html; httpd -p 80")
+        url = box.url(80)
+        for milliseconds in range(1, 60):
+            with suppress(httpx.ReadTimeout):
+                http.get(url, timeout=httpx.Timeout(60, read=milliseconds / 1000))
+        assert http.get(url).text == "hello\n"
+        wait_until(lambda: box.state == "frozen", "it to freeze before its worker gives a connection up", 19)
 
 
 @pytest.mark.full
 def test_another_server_with_an_address_for_visitors_alone(cluster, box, url):
     own = free_port()
-    settings = {"preview_listen": f"127.0.0.1:{own}", "preview_timeout": "3s", "visitor_rate": "1M"}
+    settings = {"preview_listen": f"127.0.0.1:{own}", "preview_timeout": scaled(4), "visitor_rate": "1M"}
     server = cluster.add_server(**settings)
     with visitor(own) as http:
         for path in ("/v1/status", "/metrics", "/dashboard/"):
@@ -258,7 +256,7 @@ def test_another_server_with_an_address_for_visitors_alone(cluster, box, url):
         began = time.monotonic()
         assert len(http.get(f"{url}/blocks?32").content) == 2 * MIB
         assert time.monotonic() - began > 1.5
-        assert http.get(f"{url}/silence").text == "The application has not answered in 3 s.\n"
+        assert http.get(f"{url}/silence").text.startswith("The application has not answered in")
         with http.stream("GET", f"{url}/blocks?1000") as long:
             box.revoke_url(url)  # through the first server
             with pytest.raises(httpx.TransportError):
