@@ -18,6 +18,9 @@ from .errors import Unauthorized as Unauthorized
 from .errors import Unavailable as Unavailable
 from .errors import Undelivered as Undelivered
 from .errors import WaitTimeout as WaitTimeout
+from .files import AsyncFileWatch as AsyncFileWatch
+from .files import FileMatches as FileMatches
+from .files import FileWatch as FileWatch
 from .jobs import AsyncJob as AsyncJob
 from .jobs import Job as Job
 from .keywords import BuildOptions as BuildOptions
@@ -32,6 +35,9 @@ from .models.batches import BatchEntry as BatchEntry
 from .models.batches import BatchStatus as BatchStatus
 from .models.batches import Receipt as Receipt
 from .models.batches import Refusal as Refusal
+from .models.files import FileEntry as FileEntry
+from .models.files import FileEvent as FileEvent
+from .models.files import FileMatch as FileMatch
 from .models.fleet import FleetStatus as FleetStatus
 from .models.fleet import NewToken as NewToken
 from .models.fleet import Pruned as Pruned

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from .errors import Conflict, InvalidRequest, Pending, SandfleetError, Unavailable, Undelivered
+from .files import AsyncFileCalls
 from .keywords import Pathlike
 from .models.processes import ExecResult, FileStatus, ProcessStatus
 from .models.sandboxes import (
@@ -20,10 +21,9 @@ from .models.sandboxes import (
     Snapshot,
     TakeSnapshot,
 )
-from .models.volumes import with_mounts
 from .processes import AsyncProcess, OnOutput, draft_process
 from .transfer.sandbox_files import SandboxFiles
-from .transfer.untrusted import confine
+from .transfer.uploads import with_uploads
 from .transport.forward import Forward, OnError, forwarding
 from .transport.session import ApiSession, route_of
 
@@ -33,7 +33,7 @@ _BUTTONS = {"left": 1, "middle": 2, "right": 3, "wheel-up": 4, "wheel-down": 5}
 _DESKTOP_TIMEOUT = 600
 
 
-class AsyncSandbox:
+class AsyncSandbox(AsyncFileCalls):
     """`Sandbox` for asyncio. Its `state` is the last that this handle saw; `status` asks the server."""
 
     def __init__(self, session: ApiSession, id: str, state: SandboxState | None = None) -> None:
@@ -130,9 +130,11 @@ class AsyncSandbox:
         """Replace a file in one step, making its folders."""
         await self._waking(self._files(service).write(path, data, mode, user))
 
-    async def read(self, path: Pathlike, *, service: str | None = None) -> bytes:
-        """A whole file. `download` streams a large one."""
-        return await self._waking(self._files(service).read(path))
+    async def read(
+        self, path: Pathlike, *, offset: int = 0, length: int | None = None, service: str | None = None
+    ) -> bytes:
+        """A file, or at most `length` bytes of it from `offset` on. `download` streams a large one."""
+        return await self._waking(self._files(service).read(path, offset, length))
 
     async def stat(self, path: Pathlike, *, service: str | None = None) -> FileStatus:
         """What is at a path. Raises NotFound where nothing is."""
@@ -237,9 +239,7 @@ class AsyncSandbox:
 
 
 async def queue_sandbox(session: ApiSession, fields: Mapping[str, Any]) -> AsyncSandbox:
-    spec = SandboxSpec.parse(with_mounts(fields))
-    if session.untrusted:
-        spec = confine(session.untrusted, spec)
+    spec = await with_uploads(session, SandboxSpec, fields)
     return AsyncSandbox(session, (await session.create("/v1/sandboxes", spec))["id"])
 
 
@@ -253,17 +253,23 @@ async def wait_until_running(box: AsyncSandbox, on_waiting: Callable[[str], obje
     await box.resume()
 
 
+async def _could_not_start(box: AsyncSandbox) -> bool:
+    status = await box._request("GET", deadline=0)
+    return status.state == "lost" and status.worker is None
+
+
 async def create_sandbox(
     session: ApiSession, fields: Mapping[str, Any], on_waiting: Callable[[str], object] | None
 ) -> AsyncSandbox:
-    """Return when it runs. If the wait fails or is interrupted, no sandbox is left."""
+    """Return when it runs. If the wait fails or is interrupted, no sandbox is left but one with a key."""
     box = await queue_sandbox(session, fields)
     try:
         await wait_until_running(box, on_waiting)
         return box
     except (Exception, KeyboardInterrupt, asyncio.CancelledError):
         with suppress(SandfleetError):
-            await box._request("DELETE", deadline=0)
+            if not fields.get("idempotency_key") or await _could_not_start(box):  # others may be using it
+                await box._request("DELETE", deadline=0)
         raise
 
 

@@ -37,6 +37,10 @@ class MachineOptions(TypedDict, total=False):
     priority: int | str | None
     labels: _Texts | None
     volumes: _Volume | Sequence[_Volume] | None
+    files: Mapping[str, str | bytes] | None
+    inputs: _Input | Sequence[_Input] | None
+    idempotency_key: str | None
+    webhook: str | None
 
 
 class GradeOptions(TypedDict, total=False):
@@ -59,8 +63,6 @@ class JobOptions(MachineOptions, total=False):
 
     service: str | None
     stdin: str | bytes | IO[bytes] | None
-    files: Mapping[str, str | bytes] | None
-    inputs: _Input | Sequence[_Input] | None
     artifacts: str | Sequence[str] | None
     grade: _Command | GradeOptions | None
     timeout: Amount | None
@@ -75,8 +77,6 @@ class JobOptions(MachineOptions, total=False):
     supersede: bool | None
     delay: Amount | None
     queue_timeout: Amount | None
-    idempotency_key: str | None
-    webhook: str | None
 
 
 class JobFields(JobOptions):

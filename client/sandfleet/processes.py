@@ -201,10 +201,17 @@ class AsyncProcess:
             raise Conflict(f"the input of process {self.id} is closed: it has ended, or is not `interactive`")
         self._last_input = input
 
-    async def logs(self, follow: bool = False, *, notices: bool = False) -> AsyncGenerator[LogChunk, None]:
-        """The output that is kept. `follow` goes on to its end, and `notices` marks what was dropped."""
+    async def logs(
+        self, follow: bool = False, *, notices: bool = False, cursor: int = 0
+    ) -> AsyncGenerator[LogChunk, None]:
+        """The output that is kept. `follow` goes on to its end, and `notices` marks what was dropped.
+
+        With the `cursor` of a chunk that any client got, it begins after that chunk.
+        """
+        output = self._output()
+        output.cursor = cursor
         with self._reader() as reader:
-            async with aclosing(self._output().read(follow=follow, **reader)) as chunks:
+            async with aclosing(output.read(follow=follow, **reader)) as chunks:
                 async for chunk in chunks:
                     if notices or chunk.stream != "notice":
                         yield chunk
@@ -257,9 +264,14 @@ class Process:
         """Send a signal to its process group."""
         run_sync(self._async.signal(number))
 
-    def logs(self, follow: bool = False, *, notices: bool = False) -> Generator[LogChunk, None, None]:
-        """The output that is kept. `follow` goes on to its end, and `notices` marks what was dropped."""
-        return iter_sync(self._async.logs(follow, notices=notices))
+    def logs(
+        self, follow: bool = False, *, notices: bool = False, cursor: int = 0
+    ) -> Generator[LogChunk, None, None]:
+        """The output that is kept. `follow` goes on to its end, and `notices` marks what was dropped.
+
+        With the `cursor` of a chunk that any client got, it begins after that chunk.
+        """
+        return iter_sync(self._async.logs(follow, notices=notices, cursor=cursor))
 
     def write(self, data: bytes | str) -> None:
         """Add to the input of a process that is `interactive` or has a terminal."""

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from .async_sandboxes import AsyncSandbox
+from .files import FileCalls
 from .keywords import Pathlike
 from .models.processes import ExecResult, FileStatus, ProcessStatus
 from .models.sandboxes import SandboxState, SandboxStatus, Snapshot
@@ -14,14 +15,14 @@ from .transport.connections import run_sync
 from .transport.forward import Forward, OnError
 
 
-class Sandbox:
+class Sandbox(FileCalls):
     """A handle on a long-lived VM. Commands, files and ports resume it if it is frozen.
 
     With `service`, they act in that container of its Compose stack. Leaving a `with` block destroys it.
     """
 
     def __init__(self, sandbox: AsyncSandbox) -> None:
-        self._async = sandbox
+        self._async: AsyncSandbox = sandbox
         self.id = sandbox.id
 
     def __repr__(self) -> str:
@@ -104,9 +105,11 @@ class Sandbox:
         """Replace a file in one step, making its folders."""
         run_sync(self._async.write(path, data, mode=mode, user=user, service=service))
 
-    def read(self, path: Pathlike, *, service: str | None = None) -> bytes:
-        """A whole file. `download` streams a large one."""
-        return run_sync(self._async.read(path, service=service))
+    def read(
+        self, path: Pathlike, *, offset: int = 0, length: int | None = None, service: str | None = None
+    ) -> bytes:
+        """A file, or at most `length` bytes of it from `offset` on. `download` streams a large one."""
+        return run_sync(self._async.read(path, offset=offset, length=length, service=service))
 
     def stat(self, path: Pathlike, *, service: str | None = None) -> FileStatus:
         """What is at a path. Raises NotFound where nothing is."""

@@ -4,7 +4,7 @@ import posixpath
 from bisect import bisect_left
 from collections.abc import Iterable
 
-from sandfleet.models.spec import JobSpec
+from sandfleet.models.spec import MachineSpec
 
 # Stands for the template's folder, which the server does not know. No absolute path leads into it.
 _UNKNOWN = "/\0" * 16
@@ -14,7 +14,7 @@ def absolute_path(path: str, cwd: str) -> str:
     return "/" + posixpath.normpath(posixpath.join(cwd, path)).lstrip("/")
 
 
-def path_conflict(spec: JobSpec, cwd: str | None = None) -> str | None:
+def path_conflict(spec: MachineSpec, cwd: str | None = None) -> str | None:
     """The cause if they cannot. `cwd` is the absolute working folder, where that is known."""
     cwd = cwd or posixpath.join(_UNKNOWN, spec.cwd or ".")
     known = [item for item in spec.inputs if not item.job]  # an artifact may be a file or a folder

@@ -17,8 +17,11 @@ import structlog
 from sandfleet import __version__
 from sandfleet.errors import NotFound, SandfleetError
 from sandfleet.models.results import JobStatus
-from sandfleet.models.webhooks import signature
+from sandfleet.models.sandboxes import SandboxStatus
+from sandfleet.models.webhooks import SandboxWebhookBody, signature
 from sandfleet_store.backends import Backends
+from sandfleet_store.ledger.connection import datetime_of
+from sandfleet_store.ledger.jobs.webhooks import StateChange
 from sandfleet_store.runtime.aio import stop
 
 from .network.addresses import Network, Resolver, may_dial, resolve
@@ -51,10 +54,25 @@ async def allowed_addresses(
 def signed_request(status: JobStatus, keys: Sequence[bytes], now: int) -> tuple[dict[str, str], bytes]:
     """The id is the same on every try, so that a receiver can drop repeats."""
     data = status.model_dump(mode="json", exclude={"webhook"})
-    body = json.dumps(
-        {"type": f"job.{status.state}", "timestamp": data["finished_at"], "data": data}
-    ).encode()
-    message = "msg_" + status.id.removeprefix("job_")
+    event = {"type": f"job.{status.state}", "timestamp": data["finished_at"], "data": data}
+    headers, body = _signed("msg_" + status.id.removeprefix("job_"), event, keys, now)
+    return headers | ({"traceparent": status.traceparent} if status.traceparent else {}), body
+
+
+def signed_change(
+    status: SandboxStatus, change: StateChange, keys: Sequence[bytes], now: int
+) -> tuple[dict[str, str], bytes]:
+    """`status` is the sandbox as it is by now."""
+    if status.state != change.state:
+        past = {"state": change.state, "reason": None, "waiting": None, "finished_at": None}
+        status = status.model_copy(update=past)
+    event = SandboxWebhookBody(type=f"sandbox.{change.state}", timestamp=datetime_of(change.at), data=status)
+    message = f"msg_{status.id.removeprefix('sbx_')}_{change.number}"
+    return _signed(message, event.model_dump(mode="json", exclude={"data": {"webhook"}}), keys, now)
+
+
+def _signed(message: str, event: object, keys: Sequence[bytes], now: int) -> tuple[dict[str, str], bytes]:
+    body = json.dumps(event).encode()
     headers = {
         "content-type": "application/json",
         "user-agent": f"sandfleet/{__version__}",
@@ -62,7 +80,7 @@ def signed_request(status: JobStatus, keys: Sequence[bytes], now: int) -> tuple[
         "webhook-timestamp": str(now),
         "webhook-signature": " ".join(signature(key, message, now, body) for key in keys),
     }
-    return headers | ({"traceparent": status.traceparent} if status.traceparent else {}), body
+    return headers, body
 
 
 class _SendSlots:
@@ -110,22 +128,29 @@ class WebhookSender:
             log.warning("webhook postponed", job=job, tenant=tenant, cause=str(error))
 
     async def _try(self, tenant: str, job: str) -> None:
-        pauses = self._settings.webhook_retries
+        pauses, change = self._settings.webhook_retries, None
+        if job.startswith("sbx_") and not (change := await self._ledger.webhooks.next_change(tenant, job)):
+            return
         try:
-            request = await self._prepare(tenant, job)  # the fleet's own time is not the receiver's
+            request = await self._prepare(tenant, job, change)  # the fleet's own time is not the receiver's
             failure = await self._send(tenant, *request)
         except (WebhookRefused, NotFound, httpx.InvalidURL, UnicodeError) as error:
             failure, pauses = str(error), []
-        outcome = await self._ledger.webhooks.settle(tenant, job, failure=failure, pauses=pauses)
+        outcome = await self._ledger.webhooks.settle(
+            tenant, job, failure=failure, pauses=pauses, change=change.number if change else None
+        )
         log.info("webhook", job=job, tenant=tenant, outcome=outcome, cause=failure)
 
-    async def _prepare(self, tenant_name: str, job: str) -> tuple[httpx.URL, dict[str, str], bytes]:
-        record = await self._records.get(tenant_name, job)
-        status = await self._records.status(record)
+    async def _prepare(
+        self, tenant_name: str, job: str, change: StateChange | None
+    ) -> tuple[httpx.URL, dict[str, str], bytes]:
+        record = await self._records.get(tenant_name, job, "sandbox" if change else "job")
         tenant = await self._ledger.tenants.get(tenant_name)
         assert tenant is not None
-        keys = await self._signing_keys(tenant)
-        return httpx.URL(record.webhook or ""), *signed_request(status, keys, int(time.time()))
+        url, keys = httpx.URL(record.webhook or ""), await self._signing_keys(tenant)
+        if change:
+            return url, *signed_change(record.sandbox_status(), change, keys, int(time.time()))
+        return url, *signed_request(await self._records.status(record), keys, int(time.time()))
 
     async def _send(self, tenant: str, url: httpx.URL, headers: dict[str, str], body: bytes) -> str | None:
         """Return what went wrong, if anything."""

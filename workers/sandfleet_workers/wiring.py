@@ -38,7 +38,7 @@ from .pool.template_versions import TemplateImages
 from .pool.warm_pool import WarmPool
 from .sandbox.freezer import SandboxFreezer
 from .sandbox.rescue import Rescuer
-from .sandbox.runner import SandboxRunner
+from .sandbox.runner import SandboxRunner, refuse_missing_input
 from .snapshots.snapshotter import Snapshotter
 from .snapshots.store import SnapshotStore
 
@@ -83,8 +83,16 @@ class AttemptFactory:
         publisher = SnapshotPublisher(claim, stats, self._snapshots, ledger.snapshots)
         run = partial(run_attempt, attempt, self._authorizer.authorize, return_on_drain=suspends_all)
 
+        records = self._backends.records
+        copier = partial(
+            InputCopier, claim, store, partial(refuse_unlisted_checkout, ledger, records), records
+        )
+
         if isinstance(claim.spec, SandboxSpec):
-            sandbox = SandboxRunner(attempt, launcher, publisher, self.rescuer, ledger, self.sandboxes, scale)
+            inputs_for = partial(copier, refuse_missing_input, spool, scale)
+            sandbox = SandboxRunner(
+                attempt, launcher, inputs_for, publisher, self.rescuer, ledger, self.sandboxes, scale
+            )
             return await run(sandbox.run, sandbox)
 
         output = JobOutput(claim, store, ledger.attempts, spool, settings.max_log * MIB)
@@ -99,9 +107,7 @@ class AttemptFactory:
             )
             return await run(build.run, reporter)
 
-        records = self._backends.records
-        refuse_checkout = partial(refuse_unlisted_checkout, ledger, records)
-        inputs_for = partial(InputCopier, claim, store, refuse_checkout, records, output.notice, spool, scale)
+        inputs_for = partial(copier, output.notice, spool, scale)
         may_suspend = claim.spec.may_be_preempted or suspends_all
         freezer = JobFreezer(claim, output, publisher, ledger, gate, may_suspend)
         job = JobRunner(attempt, launcher, inputs_for, output, artifacts, freezer, gate, scale)

@@ -86,6 +86,7 @@ def show(sandbox_id: Id, json: Json = False) -> None:
         "expires": None if box.finished_at else box.expires_at,
         "kept": box.keep_unused and f"{box.keep_unused / 86400:g} days after each use",
         "finished": box.finished_at,
+        "webhook": box.webhook,
     }
     print_fields(box, json, fields)
 

@@ -151,9 +151,11 @@ def _job(
         ),
     ] = None,
     idempotency_key: Annotated[
-        str | None, option("KEY", "Repeating the key and the job gives the same job.")
+        str | None, option("KEY", "A repeat with this key gives the same job or sandbox.")
     ] = None,
-    webhook: Annotated[str | None, option("URL", "Is told when the job ends.")] = None,
+    webhook: Annotated[
+        str | None, option("URL", "Is told when a job ends, or a sandbox's state changes.")
+    ] = None,
 ) -> dict[str, Any]:
     flags = dict(locals())
     if command and shell:
@@ -266,4 +268,5 @@ def _job_with_command(**flags: Any) -> dict[str, Any]:
 takes_a_job = with_flags(_job_with_command, first=True)
 takes_job_defaults = with_flags(_job, lambda flag: flag not in ("command", "interactive", "idempotency_key"))
 _OF_A_MACHINE = {*MachineSpec.model_fields, "env_files", "allow", "packages", "caches"}
+_OF_A_MACHINE |= {"read_only", "checkouts", "git_history"}
 takes_a_machine = with_flags(_job, _OF_A_MACHINE.__contains__, first=True)

@@ -7,6 +7,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from .files import FilePath, Offset
 from .results import ResponseModel
 from .spec import Command, Environment, GuestPath, ServiceName, Short, argv_of
 from .validation import Count, Duration, RequestModel, Text
@@ -108,7 +109,7 @@ class ConnectionSpec(RequestModel):
 
 
 class PathQuery(RequestModel):
-    path: GuestPath = Field(description="A relative path starts at the sandbox's `cwd`")
+    path: FilePath = Field(description="A relative path starts at the sandbox's `cwd`")
     user: Short | None = Field(
         None, description="Who owns what is written. Default: a file's owner, or the sandbox's user"
     )
@@ -117,6 +118,17 @@ class PathQuery(RequestModel):
 
 class DownloadQuery(PathQuery):
     archive: bool = Field(False, description="`path` is a folder, and its content travels as a plain tar")
+
+
+class ReadQuery(DownloadQuery):
+    offset: Offset = Field(0, description="The first byte of the file to send")
+    length: Offset | None = Field(None, description="The most bytes to send. Default: all")
+
+    @model_validator(mode="after")
+    def _check_range(self) -> Self:
+        if self.archive and (self.offset or self.length is not None):
+            raise ValueError("an `archive` takes neither `offset` nor `length`")
+        return self
 
 
 class UploadQuery(DownloadQuery):

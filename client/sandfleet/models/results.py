@@ -1,6 +1,6 @@
 """What the fleet reports about a job. Fields that a newer server adds are ignored."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal
 
@@ -245,3 +245,4 @@ class LogChunk:
     stream: Literal["stdout", "stderr", "notice"]
     data: bytes
     attempt: int
+    cursor: int | None = field(default=None, compare=False)  # of a process: where its `logs` go on after this

@@ -94,6 +94,7 @@ class SandboxStatus(ResponseModel):
         None, description="With no `lifetime`: each use moves `expires_at` to this many seconds later"
     )
     finished_at: datetime | None = None
+    webhook: str | None = Field(None, description="How the delivery of its latest change of state stands")
 
 
 class SandboxPage(ResponseModel):

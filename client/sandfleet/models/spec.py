@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from posixpath import normpath
 from typing import Annotated, Any, Literal, Self
@@ -212,6 +212,10 @@ class Input(RequestModel):
         return split_job_source(self.source)[0] if self.source.startswith(JOB) else None
 
 
+def _hashes(items: Iterable[Input | Upload]) -> list[str]:
+    return sorted({item.source.removeprefix(UPLOAD) for item in items if item.source.startswith(UPLOAD)})
+
+
 def _with_short_forms(fields: dict[str, Any], names: list[str]) -> dict[str, Any]:
     """None asks for the default."""
     if fields.get("network") == "none":
@@ -251,6 +255,17 @@ class MachineSpec(RequestModel):
     priority: Priority = Field(50, description="0 to 100, or `low`, `normal`, `high`")
     labels: dict[Short, Annotated[CString, Field(max_length=1024)]] = Field({}, max_length=64)
     volumes: list[VolumeMount] = Field([], max_length=MAX_VOLUMES)
+    files: dict[GuestPath, Text] = Field({}, max_length=1000)
+    inputs: list[Input] = Field([], max_length=1000)
+    idempotency_key: Short | None = None
+    webhook: (
+        Annotated[
+            CString,
+            Field(max_length=2048),
+            SchemaHints(pattern=_WEBHOOK, examples=["https://app.example.test/hook"]),
+        ]
+        | None
+    ) = None
 
     @classmethod
     def _prepare(cls, fields: dict[str, Any]) -> dict[str, Any]:
@@ -279,9 +294,42 @@ class MachineSpec(RequestModel):
             raise ValueError("a volume cannot be placed at /")
         return self
 
+    @field_validator("webhook")
+    @classmethod
+    def _check_webhook(cls, url: str | None) -> str | None:
+        if url is not None:
+            try:
+                parts = urlsplit(url)
+                reachable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+            except ValueError as error:
+                raise ValueError(f"must be an http:// or https:// URL ({error!s:.100})") from None
+            if not reachable or not url.isprintable() or " " in url:
+                raise ValueError("must be an http:// or https:// URL")
+            if parts.username is not None:
+                raise ValueError("must not hold a user name or password; verify the signature instead")
+        return url
+
+    @property
+    def all_inputs(self) -> list[Input]:
+        return self.inputs
+
+    @property
+    def sources(self) -> list[str]:
+        """The jobs whose artifacts it takes."""
+        return list(dict.fromkeys(job for item in self.all_inputs if (job := item.job)))
+
+    @property
+    def uploads(self) -> list[str]:
+        """The SHA-256 of every upload that it reads."""
+        return _hashes(self.inputs)
+
     @property
     def parents(self) -> list[str]:
         """The jobs that must end before it starts."""
+        return list(dict.fromkeys([*self._origin_job, *self.sources]))
+
+    @property
+    def _origin_job(self) -> list[str]:
         return (
             [self.from_] if self.from_ and not (is_id(self.from_) and self.from_.startswith("snap_")) else []
         )
@@ -343,8 +391,6 @@ class JobSpec(MachineSpec):
         Annotated[Annotated[Text, Tag("[text]")] | Annotated[Upload, Tag("[upload]")], _text_or("[upload]")]
         | None
     ) = None
-    files: dict[GuestPath, Text] = Field({}, max_length=1000)
-    inputs: list[Input] = Field([], max_length=1000)
     artifacts: list[GuestPath] = Field([], max_length=100, description="Globs or folders")
     grade: GradeSpec | None = None
     timeout: Timeout = Field(600.0, description="Seconds of running time, or a duration such as `1h30m`")
@@ -373,15 +419,6 @@ class JobSpec(MachineSpec):
     queue_timeout: Timeout | None = Field(
         None, description="It is cancelled unless it has started this long after its `delay`"
     )
-    idempotency_key: Short | None = None
-    webhook: (
-        Annotated[
-            CString,
-            Field(max_length=2048),
-            SchemaHints(pattern=_WEBHOOK, examples=["https://app.example.test/hook"]),
-        ]
-        | None
-    ) = None
 
     @model_validator(mode="after")
     def _check_waiting(self) -> Self:
@@ -429,21 +466,6 @@ class JobSpec(MachineSpec):
             )
         return self
 
-    @field_validator("webhook")
-    @classmethod
-    def _check_webhook(cls, url: str | None) -> str | None:
-        if url is not None:
-            try:
-                parts = urlsplit(url)
-                reachable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-            except ValueError as error:
-                raise ValueError(f"must be an http:// or https:// URL ({error!s:.100})") from None
-            if not reachable or not url.isprintable() or " " in url:
-                raise ValueError("must be an http:// or https:// URL")
-            if parts.username is not None:
-                raise ValueError("must not hold a user name or password; verify the signature instead")
-        return url
-
     @property
     def argv(self) -> list[str]:
         return argv_of(self.command)
@@ -461,13 +483,8 @@ class JobSpec(MachineSpec):
         return self.model_copy(update=changed)
 
     @property
-    def sources(self) -> list[str]:
-        """The jobs whose artifacts it takes."""
-        return list(dict.fromkeys(job for item in self.all_inputs if (job := item.job)))
-
-    @property
     def parents(self) -> list[str]:
-        return list(dict.fromkeys([*super().parents, *self.needs, *self.sources]))
+        return list(dict.fromkeys([*self._origin_job, *self.needs, *self.sources]))
 
     def with_parents(self, ids: Mapping[str, str]) -> Self:
         """With these names of jobs replaced."""
@@ -500,5 +517,4 @@ class JobSpec(MachineSpec):
     @property
     def uploads(self) -> list[str]:
         """The SHA-256 of every upload that the job reads. Those of its grader are not the job's."""
-        sources = [item.source for item in (*self.inputs, self.stdin) if isinstance(item, Input | Upload)]
-        return sorted({source.removeprefix(UPLOAD) for source in sources if source.startswith(UPLOAD)})
+        return _hashes([*self.inputs, self.stdin] if isinstance(self.stdin, Upload) else self.inputs)

@@ -1,4 +1,4 @@
-"""Sign and verify the POST that reports a job's end, as Standard Webhooks specifies."""
+"""Sign and verify the POST that reports a job's end or a sandbox's change of state (Standard Webhooks)."""
 
 import base64
 import hmac
@@ -11,6 +11,7 @@ from pydantic import Field, ValidationError
 
 from ..errors import InvalidRequest, InvalidWebhook
 from .results import JobStatus, ResponseModel
+from .sandboxes import SandboxStatus
 from .validation import describe
 
 SECRET_PREFIX = "whsec_"
@@ -23,10 +24,23 @@ class WebhookBody(ResponseModel):
     data: JobStatus
 
 
-class WebhookEvent(WebhookBody):
+class SandboxWebhookBody(ResponseModel):
+    type: str = Field(description="`sandbox.` and the new state, such as `sandbox.frozen`")
+    timestamp: datetime = Field(description="When it came into that state")
+    data: SandboxStatus
+
+
+class WebhookEvent(ResponseModel):
     """A webhook whose signature is sound. It may arrive again, with the same `id`."""
 
     id: str
+    type: str = Field(description="`job.` or `sandbox.` and the state, such as `job.succeeded`")
+    timestamp: datetime
+    data: JobStatus | SandboxStatus
+
+
+class _Kind(ResponseModel):
+    type: str
 
 
 def signature(key: bytes, id: str, sent: int, body: bytes) -> str:
@@ -62,9 +76,13 @@ def verify_webhook(
         when = f"{age:.0f} s ago" if age > 0 else f"{-age:.0f} s from now"
         raise InvalidWebhook(f"the request was signed {when}: it is a replay, or a clock is wrong")
     try:
-        return WebhookEvent(id=id, **dict(WebhookBody.model_validate_json(bytes(body))))
+        of_sandbox = _Kind.model_validate_json(bytes(body)).type.startswith("sandbox.")
+        kind = SandboxWebhookBody if of_sandbox else WebhookBody
+        return WebhookEvent(id=id, **dict(kind.model_validate_json(bytes(body))))
     except ValidationError as error:
-        raise InvalidWebhook(f"the body is signed, but reports no job: {describe(error.errors())}") from None
+        raise InvalidWebhook(
+            f"the body is signed, but reports no job or sandbox: {describe(error.errors())}"
+        ) from None
 
 
 def _key(secret: str) -> bytes:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from pydantic import TypeAdapter, ValidationError
 
 from ..errors import InvalidRequest
-from ..models.spec import JOB, S3, UPLOAD, JobSpec, default_path
+from ..models.spec import JOB, S3, UPLOAD, JobSpec, MachineSpec, default_path
 from ..models.volumes import with_mounts
 from . import checkout
 from .history import Pack, archives, parse_depth
@@ -32,7 +32,7 @@ class FolderOptions(NamedTuple):
 
 
 def draft(
-    fields: Mapping[str, Any], folders: FolderOptions | None = None
+    fields: Mapping[str, Any], folders: FolderOptions | None = None, kind: type[MachineSpec] = JobSpec
 ) -> tuple[dict[str, Any], list[LocalInput]]:
     """Check the job before anything is read or sent. Each `LocalInput` must then get its entry's `source`."""
     if not isinstance(fields, Mapping):
@@ -50,7 +50,7 @@ def draft(
     if isinstance(stdin, bytes | bytearray | io.IOBase) or (isinstance(stdin, str) and len(stdin) > _INLINE):
         job["stdin"] = {"source": _STAND_IN}
         uploads.append(LocalInput("stdin", _content("stdin", stdin), job["stdin"]))
-    JobSpec.parse(job)
+    kind.parse(job)
     return job, uploads
 
 

@@ -14,7 +14,7 @@ from typing import IO, Any
 
 from ..errors import HostError, InvalidRequest, NotFound, Pending, SandfleetError, TooLarge, Unavailable
 from ..keywords import Pathlike
-from ..models.processes import FileStatus, PathQuery, UploadQuery
+from ..models.processes import FileStatus, PathQuery, ReadQuery, UploadQuery
 from ..models.results import Artifact
 from ..models.spec import default_path
 from ..transport.session import ApiSession, Retries
@@ -62,9 +62,9 @@ class SandboxFiles:
         except NotFound:
             return False
 
-    async def read(self, path: Pathlike) -> bytes:
+    async def read(self, path: Pathlike, offset: int, length: int | None) -> bytes:
         buffer = io.BytesIO()
-        await self._get(os.fspath(path), buffer)
+        await self._get(os.fspath(path), buffer, offset=offset, length=length)
         return buffer.getvalue()
 
     async def download(self, path: Pathlike, target: Pathlike, outside_links: bool) -> Path:
@@ -91,8 +91,8 @@ class SandboxFiles:
         except OSError as error:
             raise HostError(f"cannot write in {root}: {error.strerror}") from None
 
-    async def _get(self, path: str, sink: IO[bytes], *, archive: bool = False) -> None:
-        params = {**PathQuery.parse({"path": path, **self._where}).model_dump(), "archive": archive}
+    async def _get(self, path: str, sink: IO[bytes], **what: object) -> None:
+        params = ReadQuery.parse({"path": path, **self._where, **what}).model_dump(exclude_defaults=True)
         retries, limit = Retries(self._session), await self._session.upload_limit()
         while True:
             sink.seek(0)

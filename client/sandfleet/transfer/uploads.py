@@ -1,4 +1,4 @@
-"""Upload what a job or a build reads, unless the server has it already."""
+"""Upload what a job, a sandbox or a build reads, unless the server has it already."""
 
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -12,20 +12,30 @@ from ..transport.session import ApiSession
 from . import inputs, packing, untrusted
 from .packing import LocalInput
 from .shared_inputs import SharedInputs
+from .untrusted import Spec
 
 
 async def upload_inputs(
     session: ApiSession, fields: Mapping[str, Any], shared: SharedInputs | None
 ) -> JobSpec:
+    return await with_uploads(session, JobSpec, fields, shared)
+
+
+async def with_uploads(
+    session: ApiSession, kind: type[Spec], fields: Mapping[str, Any], shared: SharedInputs | None = None
+) -> Spec:
+    """A job or a sandbox, once the server has all its local inputs."""
     origin, folders = session.untrusted, shared.folders if shared else inputs.FolderOptions()
-    job, uploads = inputs.draft(fields, untrusted.checking_checkouts(origin, folders) if origin else folders)
+    job, uploads = inputs.draft(
+        fields, untrusted.checking_checkouts(origin, folders) if origin else folders, kind
+    )
     for local in uploads:
         if origin and isinstance(local.content, Path):
             untrusted.check_source(origin, local.content)
         local.entry["source"] = await (
             _upload_once(session, local, shared) if shared else upload(session, local)
         )
-    spec = JobSpec.parse(job)
+    spec = kind.parse(job)
     return untrusted.confine(origin, spec) if origin else spec
 
 

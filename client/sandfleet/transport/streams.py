@@ -56,9 +56,10 @@ class OutputReader:
     def _take(self, event: Mapping[str, Any]) -> LogChunk | None:
         self._start, self.cursor = None, event["cursor"]
         if event["stream"] in ("stdout", "stderr"):
-            return LogChunk(event["stream"], base64.b64decode(event["data"]), 1)
+            return LogChunk(event["stream"], base64.b64decode(event["data"]), 1, self.cursor)
         if event["stream"] == "dropped":
-            return LogChunk("notice", f"{event['size']} bytes of output were dropped unread".encode(), 1)
+            text = f"{event['size']} bytes of output were dropped unread"
+            return LogChunk("notice", text.encode(), 1, self.cursor)
         if event["stream"] == "end":
             self.end = event
         return None

@@ -89,11 +89,10 @@ def _check_rules(tenant: Tenant, spec: MachineSpec, store_url: str) -> None:
         )
     if cause := over_quota(tenant.name, Share(max_cpus=rules.max_cpus, max_memory=rules.max_memory), need):
         raise Forbidden(f"the job could never start: {cause}")
-    if isinstance(spec, JobSpec) and (cause := path_conflict(spec)):
+    if cause := path_conflict(spec):
         raise InvalidRequest(cause)
     own = store_url.rstrip("/") + "/"
-    inputs = spec.inputs if isinstance(spec, JobSpec) else []
-    for source in (item.source for item in inputs if item.source.startswith(S3)):
+    for source in (item.source for item in spec.inputs if item.source.startswith(S3)):
         if not source.startswith(tuple(rules.s3_prefixes)):
             raise Forbidden(
                 f"tenant {tenant.name} may not read {source}; an operator can grant a prefix with "
@@ -152,14 +151,13 @@ def _describe(spec: MachineSpec) -> dict[str, Any]:
             spec.recipe.compose.model_dump_json() if spec.recipe.compose else spec.recipe.dockerfile
         )
         return noted | {"bases": spec.bases, "uploads": spec.uploads, "recipe_sha256": recipe}
-    if not isinstance(spec, JobSpec):
-        return noted
     files = [{"path": item.path, "source": item.source} for item in spec.inputs]
     files += [{"path": path, "sha256": _sha256(text)} for path, text in spec.files.items()]
+    noted |= {"files": files[:_FILES_NOTED], "more_files": max(len(files) - _FILES_NOTED, 0) or None}
+    if not isinstance(spec, JobSpec):
+        return noted
     stdin = spec.stdin.source if isinstance(spec.stdin, Upload) else spec.stdin and "text"
-    more = max(len(files) - _FILES_NOTED, 0) or None
-    noted |= describe_command(spec.argv) | {"service": spec.service}
-    return noted | {"files": files[:_FILES_NOTED], "more_files": more, "stdin": stdin}
+    return noted | describe_command(spec.argv) | {"service": spec.service, "stdin": stdin}
 
 
 def _sha256(text: str) -> str:

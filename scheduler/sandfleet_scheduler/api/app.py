@@ -29,6 +29,7 @@ from .routes import (
 )
 from .routes.jobs import history, output, tether
 from .routes.jobs import lifecycle as jobs
+from .routes.sandboxes import files as sandbox_files
 from .routes.sandboxes import lifecycle as sandboxes
 from .routes.sandboxes import traffic
 from .services import Services
@@ -52,6 +53,7 @@ def make_app(services: Services) -> FastAPI:
         *(templates, aliases, secrets, approvals, audit, workers, tenants, history),
     ):
         app.include_router(resource.router, prefix="/v1")
+    app.include_router(sandbox_files.router, prefix="/v1")
     app.include_router(health.router)
     app.include_router(files.router)
     app.add_middleware(LimitBody, settings=services.settings)

@@ -7,8 +7,9 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 from pydantic.json_schema import models_json_schema
 
+from sandfleet.models.files import FileEvent
 from sandfleet.models.processes import ProcessStatus
-from sandfleet.models.webhooks import WebhookBody
+from sandfleet.models.webhooks import SandboxWebhookBody, WebhookBody
 
 from .middleware.problems import MEDIA_TYPE, Problem
 from .streams import BYTES, NDJSON
@@ -56,6 +57,7 @@ _REFUSALS = {
     "snapshot_sandbox": (409, 507),
     "put_upload": (507,),
     "sandbox traffic": (409, 507),
+    "sandbox files": (409, 507),
 }
 
 _PATH_PARAMETERS = {
@@ -114,6 +116,7 @@ _LINES: dict[str, type[BaseModel]] = {
     "get_output": OutputLine,
     "read_connection": OutputLine,
     "export_audit": AuditLine,
+    "watch_files": FileEvent,
 }
 
 
@@ -124,7 +127,10 @@ def complete(description: Json) -> Json:
     for operations in description["paths"].values():
         for operation in operations.values():
             _describe(operation)
-    description["webhooks"] = {"job_ended": {"post": _webhook()}}
+    description["webhooks"] = {
+        "job_ended": {"post": _webhook()},
+        "sandbox_changed": {"post": _sandbox_webhook()},
+    }
     return description
 
 
@@ -138,7 +144,9 @@ def _ref(model: type) -> Json:
 
 
 def _schemas(generated: Json) -> Json:
-    models = [(model, "serialization") for model in (Problem, WebhookBody, *_LINES.values())]
+    models = [
+        (model, "serialization") for model in (Problem, WebhookBody, SandboxWebhookBody, *_LINES.values())
+    ]
     schemas: Json = models_json_schema(models, ref_template=_SCHEMAS + "{model}")[1]["$defs"] | generated  # type: ignore[arg-type]
     for replaced in ("HTTPValidationError", "ValidationError"):
         schemas.pop(replaced, None)
@@ -236,5 +244,18 @@ def _webhook() -> Json:
             "2XX": {"description": "It is delivered"},
             "410": {"description": "It is not tried again"},
             "default": {"description": "It is tried again later"},
+        },
+    }
+
+
+def _sandbox_webhook() -> Json:
+    return _webhook() | {
+        "operationId": "sandbox_changed",
+        "summary": "A sandbox's state has changed",
+        "description": "Sent to the sandbox's `webhook` in order, and signed like a job's.",
+        "tags": ["sandboxes"],
+        "requestBody": {
+            "required": True,
+            "content": {"application/json": {"schema": _ref(SandboxWebhookBody)}},
         },
     }

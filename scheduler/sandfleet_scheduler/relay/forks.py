@@ -46,8 +46,13 @@ async def _admit_children(
         snapshot = await parent.snapshot(_KEEP_SNAPSHOT, request_id)
     if (record := await jobs.find(parent.tenant, parent.id, whole=True)) is None:
         raise NotFound(f"sandbox {parent.id} is gone")
+    copied: dict[str, object] = {
+        "volumes": [],
+        "inputs": [],
+        "files": {},
+    }  # the snapshot has them as they are now
     spec = SandboxSpec.model_validate_json(record.spec).model_copy(
-        update={"from_": snapshot, "disk_only": False, "volumes": []}  # it has copies of its own
+        update={"from_": snapshot, "disk_only": False, "idempotency_key": None, **copied}
     )
     # Read only now, since the snapshot counts against the tenant's quota.
     tenant = await parent.backends.ledger.tenants.known(parent.tenant)

@@ -19,6 +19,7 @@ from .files.checkouts import PlaceInputs
 from .files.reading import Pack, ReadFile, StatFile
 from .files.unpacking import Unpack
 from .files.writing import WriteFile
+from .filesystem.call import FileOperation
 from .loop import Loop
 from .server import Server
 from .system import boot
@@ -61,6 +62,7 @@ def main() -> None:
             "stat": StatFile,
             "read": ReadFile,
             "pack": Pack,
+            "files": partial(FileOperation, cgroups, {}),
             "sync": partial(Sync, upper),
             "hold": partial(HoldCommands, cgroups.folder),
             "volumes": partial(MountVolumes, volumes),

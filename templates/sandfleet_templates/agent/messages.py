@@ -22,7 +22,7 @@ LOST = 11  # text, outside any call: the image has gone down
 OPENED = 12  # a connection has been accepted
 CLOSED = 13  # a connection's peer sends no more, though it may still read
 
-REVISION = 6  # of the agent: it rises with each request or field that earlier ones do not know
+REVISION = 7  # of the agent: it rises with each request or field that earlier ones do not know
 NOTICE = 0  # the number of a call that gets no answer
 
 MAX_CHUNK = 60 * 1024  # the longest body, except that of a request

@@ -6,7 +6,7 @@ import signal
 import httpx
 import pytest
 
-from sandfleet import InvalidRequest, NotFound
+from sandfleet import Forbidden, InvalidRequest, NotFound
 from tests.support.containers import busybox_image
 from tests.support.oci import Registry
 from tests.support.processes import wait_until
@@ -190,3 +190,20 @@ def test_what_cannot_be_had_is_refused_by_name_before_anything_is_built(cluster,
 def test_a_file_that_cannot_be_built_gives_the_cause(fleet, tmp_path, text, says):
     with pytest.raises(InvalidRequest, match=says):
         succeeded(fleet.build_template("refused", compose=write_files(tmp_path, {"compose.yaml": text})))
+
+
+def test_files_are_listed_changed_searched_and_watched_as_the_containers_user(box):
+    with box.watch(service="app", timeout=120) as watch:
+        made = box.mkdir("made", service="app")
+        assert (made.path, made.uid, next(watch).path) == ("/tmp/made", 65534, "/tmp/made")
+    box.write("made/a", "TODO", service="app")
+    box.move("made/a", "made/b", service="app")
+    assert [each.path for each in box.search("TODO", service="app")] == ["/tmp/made/b"]
+    assert [entry.name for entry in box.list("made", service="app")] == ["b"]
+    for elsewhere in (None, "web"):
+        with pytest.raises(NotFound):
+            box.entry("/tmp/made", service=elsewhere)
+    with pytest.raises(Forbidden):
+        box.mkdir("/etc/made", service="app")
+    box.remove("made", recursive=True, service="app")
+    assert output(box, "ls /tmp", service="app") == ""

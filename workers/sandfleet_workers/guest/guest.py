@@ -6,7 +6,7 @@ import socket
 import time
 import uuid
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterator, Mapping, Sequence, Set
-from contextlib import asynccontextmanager, closing, contextmanager
+from contextlib import aclosing, asynccontextmanager, closing, contextmanager
 
 from sandfleet_workers.guest import old_agent
 from sandfleet_workers.guest.artifacts import ArtifactChecker, GuestArtifact, receive_entries
@@ -22,12 +22,14 @@ from sandfleet_workers.guest.files import (
     receive_stat,
     receive_time,
 )
+from sandfleet_workers.guest.filesystem import FileRecord, receive_records
 from sandfleet_workers.guest.heartbeat import HeartbeatPolicy
 from sandfleet_workers.guest.process import GuestProcess
 from sandfleet_workers.guest.state import ChannelState
 
 _HAS_VOLUMES = 5  # the first revision of the agent that has
 _HAS_SERVICES = 6
+_HAS_FILE_OPERATIONS = 7
 
 
 class Guest:
@@ -112,8 +114,30 @@ class Guest:
         with closing(self._open("stat", context, path=path)) as call:
             return await receive_stat(call)
 
-    def read_file(self, context: GuestContext, path: str) -> AsyncGenerator[bytes, None]:
-        return self._read("read", **self._fields(context), path=path)
+    def read_file(
+        self, context: GuestContext, path: str, offset: int = 0, length: int | None = None
+    ) -> AsyncGenerator[bytes, None]:
+        part = {"offset": offset, "length": length} if offset or length is not None else {}
+        if part:
+            self._require_file_operations("a read with `offset` or `length`")
+        return self._read("read", **self._fields(context), path=path, **part)
+
+    async def file_operation(
+        self, context: GuestContext, do: str, path: str, *, margin: int = 0, **fields: object
+    ) -> AsyncGenerator[FileRecord, None]:
+        """List, change, search or watch, with the permissions of the context's user."""
+        self._require_file_operations(f"`{do}`")
+        with closing(self._open("files", context, do=do, path=path, margin=margin, **fields)) as call:
+            async with aclosing(receive_records(call, margin)) as records:
+                async for record in records:
+                    yield record
+
+    def _require_file_operations(self, what: str) -> None:
+        if self.channel.revision < _HAS_FILE_OPERATIONS:
+            raise GuestError(
+                f"this VM was saved by an earlier release, whose agent lacks {what}; "
+                "freeze it and resume it with `disk_only`, which boots its files afresh"
+            )
 
     def pack(self, context: GuestContext, path: str) -> AsyncGenerator[bytes, None]:
         """A folder's content as a plain tar stream. The guest makes it, so it is untrusted."""

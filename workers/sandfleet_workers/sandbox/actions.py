@@ -7,20 +7,20 @@ import math
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import aclosing
 from dataclasses import dataclass
-from functools import partial
 
 from pydantic import BaseModel
 
 from sandfleet.errors import Conflict, Forbidden, InvalidRequest, NotFound
+from sandfleet.models.files import FileQuery, ListQuery, MakeFolder, Move, Remove, SearchQuery, WatchQuery
 from sandfleet.models.processes import (
     ConnectionSpec,
-    DownloadQuery,
     FileStatus,
     InputQuery,
     OutputQuery,
     PathQuery,
     ProcessList,
     ProcessSpec,
+    ReadQuery,
     Signal,
     Terminal,
     UploadQuery,
@@ -185,18 +185,26 @@ async def stat(asked: ActionRequest) -> Answer:
 
 
 async def read(asked: ActionRequest) -> Answer:
-    session, what = asked.session, DownloadQuery.parse(asked.query)
+    session, what = asked.session, ReadQuery.parse(asked.query)
     wanted = "folder" if what.archive else "file"
     if (await _stat(session, what)).kind != wanted:
         raise InvalidRequest(f"{what.path!r:.200} in the sandbox is not a {wanted}")
-    fetch = session.guest.pack if what.archive else session.guest.read_file
-    chunks = partial(fetch, _context(session, what), what.path)
-    if not session.masks:
+    guest, context, masks = session.guest, _context(session, what), session.masks
+
+    def chunks(margin: int = 0) -> AsyncGenerator[bytes, None]:
+        if what.archive:
+            return guest.pack(context, what.path)
+        start = max(what.offset - margin, 0)
+        length = None if what.length is None else what.offset - start + what.length + margin
+        return guest.read_file(context, what.path, start, length)
+
+    if not masks:
         return chunks()
     # Read twice: once an answer has begun, a refusal could only cut it off, with no word of the cause.
-    async for _ in _without_secrets(chunks(), session.masks, what.path):
+    # A range may hold just a part of a secret, which line breaks can make three times as long.
+    async for _ in _without_secrets(chunks(3 * masks.longest), masks, what.path):
         pass
-    return _without_secrets(chunks(), session.masks, what.path)
+    return _without_secrets(chunks(), masks, what.path)
 
 
 async def _without_secrets(
@@ -226,6 +234,40 @@ async def write(asked: ActionRequest) -> Answer:
     return None
 
 
+async def entry(asked: ActionRequest) -> Answer:
+    return await asked.session.files.entry(FileQuery.parse(asked.query))
+
+
+async def entries(asked: ActionRequest) -> Answer:
+    return await asked.session.files.entries(ListQuery.parse(asked.query))
+
+
+async def mkdir(asked: ActionRequest) -> Answer:
+    return await asked.session.files.change("mkdir", MakeFolder.model_validate_json(asked.body))
+
+
+async def move(asked: ActionRequest) -> Answer:
+    change = Move.model_validate_json(asked.body)
+    return await asked.session.files.change("move", change, target=change.target)
+
+
+async def remove(asked: ActionRequest) -> Answer:
+    return await asked.session.files.change("remove", Remove.model_validate_json(asked.body))
+
+
+async def search(asked: ActionRequest) -> Answer:
+    return await asked.session.files.search(SearchQuery.parse(asked.query))
+
+
+async def watch(asked: ActionRequest) -> Answer:
+    async def lines() -> AsyncGenerator[bytes, None]:
+        async with aclosing(asked.session.files.watch(WatchQuery.parse(asked.query))) as events:
+            async for event in events:
+                yield event.model_dump_json(exclude_defaults=True).encode() + b"\n"
+
+    return EventStream(lines())
+
+
 async def stay(asked: ActionRequest) -> Answer:
     """Keep the sandbox from idling for as long as the server keeps this response open."""
 
@@ -241,6 +283,7 @@ ACTIONS: Mapping[str, Callable[[ActionRequest], Awaitable[Answer]]] = {
     for action in (
         *(start, execute, processes, process, output, write_input, kill, signal, resize),
         *(connect, send, receive, disconnect),
+        *(entry, entries, mkdir, move, remove, search, watch),
         *(stat, read, write, stay),
     )
 }

@@ -1,6 +1,7 @@
 """Runs a sandbox on this worker, from its start or resume to its next freeze."""
 
 import asyncio
+from collections.abc import Callable
 from contextlib import AsyncExitStack, nullcontext
 from functools import partial
 
@@ -13,15 +14,22 @@ from sandfleet_store.ledger.leases.rescues import SandboxRun
 from sandfleet_store.runtime.aio import background, uncancellable
 from sandfleet_store.runtime.retries import retry_while_unavailable
 
+from ..attempt.jobs.inputs import InputCopier
 from ..attempt.launcher import VmLauncher
 from ..attempt.lifecycle import Attempt
 from ..attempt.publisher import SnapshotPublisher
 from ..attempt.vm import AttemptVm
+from ..guest import GuestError
 from ..vm.driver import VmFault
 from .freezer import FROZEN, MOVING, SandboxFreezer
 from .rescue import Rescuer
 
 log = structlog.get_logger()
+
+
+def refuse_missing_input(notice: str) -> None:
+    """A job would start, and say this in its log. A sandbox has none, so nobody would know."""
+    raise GuestError(f"cannot read an input: {notice}")
 
 
 class SandboxRunner:
@@ -33,6 +41,7 @@ class SandboxRunner:
         self,
         attempt: Attempt[SandboxSpec],
         launcher: VmLauncher,
+        inputs_for: Callable[[AttemptVm], InputCopier],
         publisher: SnapshotPublisher,
         rescuer: Rescuer,
         ledger: Ledger,
@@ -43,11 +52,13 @@ class SandboxRunner:
         self._attempt, self._launcher, self._publisher, self._rescuer = attempt, launcher, publisher, rescuer
         self._ledger, self._hosted, self._scale = ledger, hosted, scale
         self._id, self._token = attempt.claim.job, attempt.claim.token
+        self._inputs_for = inputs_for
         self._kept = rescuer.disk_of(self._token)
 
     async def run(self) -> Outcome:
         attempt, sandboxes = self._attempt, self._ledger.sandboxes
         async with self._launcher.start(attempt) as vm, AsyncExitStack() as stack:
+            await self._place_inputs(vm)
             freezer = SandboxFreezer(attempt, vm, self._publisher, sandboxes, self._scale)
             keep_unused = await self._keep_disk(vm)
             stack.push_async_callback(freezer.end_requests)
@@ -70,6 +81,13 @@ class SandboxRunner:
                 if not attempt.signals.cancel.is_set():
                     await uncancellable(freezer.capture_for_rescue())
                 raise
+
+    async def _place_inputs(self, vm: AttemptVm) -> None:
+        """Once: a snapshot of its own has them, as its users have left them."""
+        claim = self._attempt.claim
+        if (claim.spec.inputs or claim.spec.files) and not claim.resumes:
+            await self._inputs_for(vm).copy_in()
+            await vm.machine.guest.sync()  # a disk that is rescued must have them too
 
     async def _keep_disk(self, vm: AttemptVm) -> float | None:
         """Before the first call. Returns how long the sandbox is kept unused, if it has no lifetime."""

@@ -23,6 +23,7 @@ from ..guest import Guest, GuestContext, GuestError
 from ..host.lease_gate import LeaseGate
 from ..masking import Masks
 from .command import SessionCommand
+from .files import SessionFiles
 from .state import CommandFacts, CommandState, InboxState, SessionState
 from .tunnel import Tunnel
 
@@ -75,6 +76,7 @@ class SandboxSession:
         saved = SessionState.model_validate_json(state) if state else SessionState()
         self.guest, self.gate, self.defaults = guest, gate, defaults
         self.masks = masks or Masks()
+        self.files = SessionFiles(guest, defaults, self.masks)
         self.commands = {
             each.facts.id: SessionCommand(each, guest, gate, self.masks) for each in saved.commands
         }

@@ -52,7 +52,7 @@ class Jobs(LedgerSection):
             return stored
         fields = {"id": reply.id, "tenant": tenant, "state": "queued", "summary": submission.summary}
         fields |= dict.fromkeys(("created", "queued"), str(reply.created)) | {"lane": submission.lane(tenant)}
-        if webhook := getattr(submission.spec, "webhook", None):
+        if webhook := submission.spec.webhook:
             fields["webhook"] = webhook
         return JobRecord.parse(fields)
 
@@ -157,7 +157,8 @@ def _in_scripts(submissions: Sequence[Submission]) -> Iterator[list[Submission]]
 
 
 def _conflict(job: str) -> Conflict:
-    return Conflict(f"this idempotency key belongs to job {job}, whose content is different")
+    kind = "sandbox" if job.startswith("sbx_") else "job"
+    return Conflict(f"this idempotency key belongs to {kind} {job}, whose content is different")
 
 
 def _refusal(reply: Mapping[str, Any], tenant: str) -> SandfleetError:

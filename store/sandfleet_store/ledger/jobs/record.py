@@ -252,6 +252,7 @@ class JobRecord(BaseModel, frozen=True):
                 "reason": self.reason or (rollback and f"it {rollback}"),
                 "snapshot": self.source,
                 "worker": self.last_worker,
+                "webhook": self.webhook and stored.get("webhook_state", "pending"),
             }
         )
 

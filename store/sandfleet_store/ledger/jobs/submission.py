@@ -33,6 +33,7 @@ _STORED_IF_USED = (
     "volumes",
     "grade",
 )
+_OF_SANDBOXES_IF_USED = ("inputs", "files", "idempotency_key", "webhook")
 
 
 @dataclass(frozen=True)
@@ -83,24 +84,24 @@ class PolicyDecision:
 
 
 def _kind_fields(spec: MachineSpec, settings: SubmitSettings) -> dict[str, Any]:
+    shared = {"uploads": spec.uploads, "webhook": spec.webhook}
+    shared |= {"sources": json.dumps(spec.sources) if spec.sources else None}
     if isinstance(spec, SandboxSpec):
         own: dict[str, Any] = {"sandbox": 1, "retries": 0, "max_faults": _SANDBOX_FAULTS}
         own["lifetime" if spec.lifetime else "keep_unused"] = ms(spec.lifetime or settings.keep_sandboxes)
-        return {"id": new_id("sbx"), "uploads": [], "lifetime": ms(settings.keep_sandboxes), **own}
+        own["keyed"] = once_key(spec, None)
+        return {"id": new_id("sbx"), **shared, "lifetime": ms(settings.keep_sandboxes), **own}
     assert isinstance(spec, JobSpec)
-    own = spec.model_dump(include={"retries", "max_faults", "webhook", "after", "when", "name", "group"})
+    own = spec.model_dump(include={"retries", "max_faults", "after", "when", "name", "group"})
     own |= {name: ms(seconds) for name in ("delay", "queue_timeout") if (seconds := getattr(spec, name))}
-    own |= {
-        "supersede": spec.supersede or None,
-        "sources": json.dumps(spec.sources) if spec.sources else None,
-    }
+    own["supersede"] = spec.supersede or None
     builds = 1 if isinstance(spec, BuildSpec) else None
-    return {"id": new_id("job"), "uploads": spec.uploads, "builds": builds, **own}
+    return {"id": new_id("job"), **shared, "builds": builds, **own}
 
 
 def once_key(spec: MachineSpec, request_id: str | None) -> str | None:
-    if isinstance(spec, JobSpec) and spec.idempotency_key:
-        return f"key:{spec.idempotency_key}"
+    if spec.idempotency_key:
+        return f"{'sandbox' if isinstance(spec, SandboxSpec) else 'key'}:{spec.idempotency_key}"
     return request_id and f"request:{request_id}"
 
 
@@ -127,7 +128,8 @@ class Submission:
     @property
     def text(self) -> str:
         """The spec as it is stored."""
-        unused = {name for name in _STORED_IF_USED if not getattr(self.spec, name, None)}
+        newer = _STORED_IF_USED + _OF_SANDBOXES_IF_USED * isinstance(self.spec, SandboxSpec)
+        unused = {name for name in newer if not getattr(self.spec, name, None)}
         return self.spec.model_dump_json(exclude=unused)
 
     @cached_property

@@ -38,16 +38,19 @@ class StatFile(AgentCall):
 class ReadFile(Producer):
     def start(self, request: Request) -> None:
         self.subject = f"read {request['path']}"
-        self.produce(_file(_path(request)))
+        self.produce(_file(_path(request), request.get("offset", 0), request.get("length")))
 
 
-def _file(path: str) -> Steps:
+def _file(path: str, offset: int, length: int | None) -> Steps:
     if not stat.S_ISREG(os.stat(path).st_mode):
         raise CallRefused("it is a folder" if os.path.isdir(path) else "it is not a regular file")
     fd = os.open(path, _READ)
     try:
         # A file that keeps growing ends where it does now. Those in /proc claim to be empty.
-        left = os.fstat(fd).st_size or 1 << 62
+        left = max((os.fstat(fd).st_size or 1 << 62) - offset, 0)
+        left = left if length is None else min(left, length)
+        if offset and left:
+            os.lseek(fd, offset, os.SEEK_SET)
         while left and (data := os.read(fd, min(left, messages.MAX_CHUNK))):
             left -= len(data)
             yield messages.DATA, data

@@ -10,6 +10,8 @@ from ..system import workspace
 from ..system.users import GuestUser, find_user
 from .checkouts import current_placement
 
+TEMPORARY = ".sandfleet-"  # starts the name of a file that is renamed once it is complete
+
 
 def make_folders(path: str, owner: GuestUser) -> list[str]:
     """Make a folder and its parents as needed, and return those that were missing."""
@@ -64,7 +66,7 @@ class WriteFile(AgentCall):
         self._target = _replaceable(os.path.join(os.getcwd(), path))  # other calls change the working folder
         folder = os.path.dirname(self._target)
         make_folders(folder, owner)
-        temporary = f"{folder}/.sandfleet-{os.urandom(6).hex()}"
+        temporary = f"{folder}/{TEMPORARY}{os.urandom(6).hex()}"
         self._fd = os.open(temporary, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
         self._temporary = temporary
         self._owner, self._request = owner, request

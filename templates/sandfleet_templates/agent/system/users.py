@@ -20,11 +20,20 @@ class GuestUser(NamedTuple):
 
 
 ROOT = GuestUser(0, 0, (0,), "/root", "root")
+USER_NAMES: dict[int, str] = {}
+GROUP_NAMES: dict[int, str] = {}
 
 
 def find_user(user: str) -> GuestUser:
     """Resolve `name`, `uid`, or either with `:group` or `:gid`."""
     return resolve(user, *_tables(_version_of("/etc/passwd"), _version_of("/etc/group")))
+
+
+def load_names() -> None:
+    """Fill the two tables of names by id. Only a child does, so the agent keeps none."""
+    tables = _tables(_version_of("/etc/passwd"), _version_of("/etc/group"))
+    for names, table in zip((USER_NAMES, GROUP_NAMES), tables, strict=True):
+        names.update({0: "root"} | {int(row[2]): row[0][:256] for row in reversed(table)})
 
 
 def resolve(user: str, passwd: Table, groups: Table) -> GuestUser:

@@ -150,3 +150,12 @@ async def test_a_request_for_a_service_is_never_served_in_the_vm_itself(machine,
     finally:
         machine.guest.channel.revision = messages.REVISION
     assert await machine.guest.stat(ROOT, "/meant-for-db") is None
+
+
+async def test_an_earlier_agent_is_asked_for_no_file_operation_and_no_range(machine):
+    machine.guest.channel.revision = 6
+    with pytest.raises(GuestError, match=r"earlier release, whose agent lacks `list`.*`disk_only`"):
+        await anext(machine.guest.file_operation(ROOT, "list", "."))
+    with pytest.raises(GuestError, match="lacks a read with `offset`"):
+        machine.guest.read_file(ROOT, "/etc/passwd", 1)
+    assert (await anext(machine.guest.read_file(ROOT, "/etc/passwd"))).startswith(b"root")

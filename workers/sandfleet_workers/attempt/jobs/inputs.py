@@ -1,4 +1,4 @@
-"""Bring a job's files, inputs and standard input into its guest."""
+"""Bring the files and inputs of a job or a sandbox into its guest, and a job's standard input."""
 
 import hashlib
 import posixpath
@@ -10,6 +10,7 @@ from typing import Any
 
 from sandfleet.errors import Forbidden, InvalidRequest, NotFound, Unavailable
 from sandfleet.models.grading import GraderSpec
+from sandfleet.models.sandboxes import SandboxSpec
 from sandfleet.models.spec import S3, UPLOAD, Input, JobSpec
 from sandfleet_store.input_paths import absolute_path, path_conflict
 from sandfleet_store.ledger.leases.attempts import Claim
@@ -65,7 +66,7 @@ class InputCopier:
 
     def __init__(
         self,
-        claim: Claim[JobSpec],
+        claim: Claim[JobSpec] | Claim[SandboxSpec],
         store: ObjectStore,
         refuse_unlisted_checkout: Callable[[str, str | None], Awaitable[None]],
         records: Records,
@@ -83,7 +84,7 @@ class InputCopier:
         self._touched: float | None = None  # one time for all, or make would take some files for outdated
 
     def stdin(self, offset: int = 0) -> AsyncGenerator[bytes, None] | None:
-        given = self._claim.spec.stdin
+        given = spec.stdin if isinstance(spec := self._claim.spec, JobSpec) else None
         if given is None:
             return None
         if isinstance(given, str):
@@ -100,10 +101,11 @@ class InputCopier:
         fixed = [item for item in spec.inputs if item.read_only]
         if fixed and self._machine.spare_path:
             raise GuestError("the VM that it starts from has read-only inputs, and can take no more")
-        if cause := path_conflict(spec, None if spec.service else self._context.cwd):
+        if cause := path_conflict(spec, None if self._context.service else self._context.cwd):
             raise GuestError(cause)
+        timeout = spec.timeout if isinstance(spec, JobSpec) else 0
         async with AsyncExitStack() as stack:
-            stack.enter_context(self._guest.deadline(max(spec.timeout, _COPY_WITHIN * self._scale)))
+            stack.enter_context(self._guest.deadline(max(timeout, _COPY_WITHIN * self._scale)))
             if self._claim.graded and isinstance(spec, GraderSpec) and spec.sees == "artifacts":
                 found = await self._parents.of_graded(self._claim.graded.id)
                 self._graded = ArtifactPlaces(found, spec.job_artifacts, self._context.cwd)

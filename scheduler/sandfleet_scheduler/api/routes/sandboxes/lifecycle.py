@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from fastapi import APIRouter, Query
+from fastapi import APIRouter, Query, Response
 
 from sandfleet.models.sandboxes import (
     Extend,
@@ -19,19 +19,24 @@ from sandfleet.models.sandboxes import (
 from ....relay.forks import fork
 from ...auth import Member, Submitter
 from ...costs import Costs
-from ...headers import RequestId
+from ...headers import RequestId, creates
 from ...paging import Cursor, Labels, Limit, labelled, page
 from ...services import Admission, Sandbox, Shared
 
 router = APIRouter(tags=["sandboxes"])
 
 
-@router.post("/sandboxes", status_code=201)
+@router.post("/sandboxes", **creates(SandboxStatus, "The sandbox that has this `idempotency_key`"))
 async def create_sandbox(
-    spec: SandboxSpec, admission: Admission, services: Shared, sandfleet_request_id: RequestId = None
+    spec: SandboxSpec,
+    admission: Admission,
+    services: Shared,
+    response: Response,
+    sandfleet_request_id: RequestId = None,
 ) -> SandboxStatus:
     """Queue a sandbox. `resume` waits until it runs."""
-    record, _ = await admission.submit(spec, sandfleet_request_id)
+    record, new = await admission.submit(spec, sandfleet_request_id)
+    response.status_code = 200 if spec.idempotency_key and not new else 201
     return await services.sandbox(record.tenant, record.id).status()
 
 

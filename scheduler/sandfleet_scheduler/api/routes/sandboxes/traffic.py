@@ -5,11 +5,11 @@ from typing import Annotated
 from fastapi import APIRouter, Path, Query, Request, Response
 from fastapi.responses import StreamingResponse
 
+from sandfleet.models.files import readable
 from sandfleet.models.processes import (
     ID,
     LONGEST_HOLD,
     ConnectionSpec,
-    DownloadQuery,
     FileStatus,
     InputQuery,
     InputStatus,
@@ -18,6 +18,7 @@ from sandfleet.models.processes import (
     ProcessList,
     ProcessSpec,
     ProcessStatus,
+    ReadQuery,
     Signal,
     Terminal,
     UploadQuery,
@@ -117,10 +118,10 @@ async def stat_file(where: Annotated[PathQuery, Query()], sandbox: Proxy) -> Res
 
 
 @router.get("/files", **streaming(BYTES))
-async def read_file(what: Annotated[DownloadQuery, Query()], sandbox: Proxy) -> StreamingResponse:
+async def read_file(what: Annotated[ReadQuery, Query()], sandbox: Proxy) -> StreamingResponse:
     """A file's bytes, or a folder as a tar. The guest writes that tar, so do not trust its names."""
     sandbox.hold_open()
-    await sandbox.audit("sandbox.read", path=what.path, service=what.service)
+    await sandbox.audit("sandbox.read", path=readable(what.path), service=what.service)
     return await sandbox.stream("read", BYTES, options=what)
 
 
@@ -128,7 +129,7 @@ async def read_file(what: Annotated[DownloadQuery, Query()], sandbox: Proxy) -> 
 async def write_file(what: Annotated[UploadQuery, Query()], request: Request, sandbox: Proxy) -> None:
     """Replace a file once the whole body has arrived, or unpack a tar. Missing folders are made."""
     sandbox.hold_open()
-    await sandbox.audit("sandbox.write", path=what.path, service=what.service)
+    await sandbox.audit("sandbox.write", path=readable(what.path), service=what.service)
     if int(request.headers.get("content-length", _SMALL_FILE)) < _SMALL_FILE:
         await sandbox.call("write", options=what, body=await request.body())
     else:

@@ -17,6 +17,7 @@ elseif args.list then
 end
 call('ZREM', key('webhooks'), args.tenant .. ':' .. args.id)
 call('HDEL', key('webhook_tries'), args.tenant .. ':' .. args.id)
+call('HDEL', key('webhook_changes'), args.tenant .. ':' .. args.id)
 call('SET', removed, args.prefix, 'PX', math.max(REMEMBER, args.remember or 0))
 call('ZADD', key('garbage'), now, args.prefix)
 set_charge(args.prefix, args.tenant, 0, size)

@@ -80,6 +80,7 @@ local STORED = {
   'format', 'id', 'lane', 'cpus', 'memory', 'disk', 'retries', 'max_faults', 'backoff', 'webhook', 'keep', 'sandbox',
   'parent', 'disk_only', 'actor', 'grant', 'held', 'export', 'versions', 'builds', 'batch', 'item', 'after', 'when',
   'keep_unused', 'waits', 'group', 'sources', 'volumes', 'first_parent', 'name', 'grader', 'grades', 'task', 'rerun',
+  'keyed',
 }
 local function store(new, spec, summary, uploads, versions)
   for _, id in pairs(versions) do call('HINCRBY', key('snapshot', id), 'holds', 1) end
@@ -172,7 +173,11 @@ local function submit(new, spec, summary, grade_spec, grade_summary)
   end
   if new.grade then store_grader(new.grade, grade_spec, grade_summary) end
   start_waiting(job, new, endings)
-  if once then
+  if new.keyed then  -- a sandbox has its key for as long as it lives, which may be past any window
+    call('SET', once, job.id .. ' ' .. new.content)
+    set_charge(once, args.tenant, INDEX_BYTES / 2 + memory_of(once), 0)
+    if job.finished then delete_expiring(once) end
+  elseif once then
     call('SET', once, job.id .. ' ' .. new.content, 'PX', new.remember)
     count_expiring(args.tenant, once)
   end

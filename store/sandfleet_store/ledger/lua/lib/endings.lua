@@ -29,9 +29,22 @@ local function stop_waiting(job)
   end
   if job.start_by then call('ZREM', key('start_by'), job.id) end
   if leave_lines(job) then pending.follow_ups = true end
+end
+
+-- Its uploads, and the jobs whose artifacts it takes.
+local function release_inputs(job)
+  for sha256 in pairs(cjson.decode(call('HGET', job.key, 'uploads'))) do
+    call('HINCRBY', key('upload', job.tenant, sha256), 'users', -1)
+    call('ZADD', key('uploads'), now, job.tenant .. ':' .. sha256)
+  end
   if job.sources then
     call('RPUSH', key('read_sources'), job.sources)
     pending.follow_ups = true
+  end
+  if job.sandbox then  -- which does this once it has a snapshot of its own, and again at its end
+    call('HSET', job.key, 'uploads', '{}')
+    call('HDEL', job.key, 'sources')
+    job.sources = nil
   end
 end
 
@@ -73,11 +86,10 @@ function finish(job, state, reason, counts_as_failed)
   call('HSET', job.key, 'finished', now, 'reason', with_unsaved_volumes(job, reason or ''))
   if counts_as_failed then call('HSET', job.key, 'counts_as_failed', 1) end
   call('ZADD', key('finished'), now, job.id)
-  for sha256 in pairs(cjson.decode(call('HGET', job.key, 'uploads'))) do
-    call('HINCRBY', key('upload', job.tenant, sha256), 'users', -1)
-    call('ZADD', key('uploads'), now, job.tenant .. ':' .. sha256)
-  end
-  if job.webhook then call('ZADD', key('webhooks'), now, job.tenant .. ':' .. job.id) end
+  release_inputs(job)
+  if job.webhook and not job.sandbox then call('ZADD', key('webhooks'), now, job.tenant .. ':' .. job.id) end
+  local keyed = job.sandbox and call('HGET', job.key, 'keyed')
+  if keyed then delete_expiring(key('once', job.tenant, keyed)) end
   for _, id in pairs(versions_of(job)) do release_snapshot(id) end
   release_field(job, 'source')
   release_field(job, 'resume')

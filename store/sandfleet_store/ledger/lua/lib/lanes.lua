@@ -13,6 +13,20 @@ local function count_lane(job)
   end
 end
 
+-- A sandbox has one place in the outbox of webhooks, and a list of changes behind it, so that they go out in order.
+local MOST_CHANGES = 32
+local function report_change(job, state)
+  if not job.webhook or call('HGET', job.key, 'reported') == state then return end
+  local webhook = job.tenant .. ':' .. job.id
+  local changes = cjson.decode(call('HGET', key('webhook_changes'), webhook) or '[]')
+  if #changes >= MOST_CHANGES then table.remove(changes, 2) end  -- the first may be under way
+  changes[#changes + 1] = {number = call('HINCRBY', job.key, 'changes', 1), state = state, at = now}
+  call('HSET', key('webhook_changes'), webhook, cjson.encode(changes))
+  call('HSET', job.key, 'reported', state)
+  if call('ZADD', key('webhooks'), 'NX', now, webhook) == 1 then call('HDEL', job.key, 'webhook_state') end
+end
+local REPORTED = {held = 'held', frozen = 'frozen', lost = 'lost', cancelled = 'destroyed'}  -- `running` once it is live
+
 -- Unfinished work that takes no room on a worker counts as queued. A grader does not, as it is part of its job.
 local QUEUED = {held = 1, queued = 1, suspended = 1, freezing = 1}
 local function set_state(job, state)
@@ -24,6 +38,7 @@ local function set_state(job, state)
   end
   call('HSET', job.key, 'state', state)
   job.state = state
+  if job.sandbox and REPORTED[state] then report_change(job, REPORTED[state]) end
   count_lane(job)
   count_job(job)
 end

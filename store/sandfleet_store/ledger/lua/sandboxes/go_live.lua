@@ -15,5 +15,6 @@ call('HSET', job.key, 'live', 1, 'last_run', job.token, 'faults', 0, 'address', 
 call('HDEL', job.key, 'disk_only')
 if #volume_lines(job) > 0 then call('HSET', job.key, 'unsaved', '') end  -- until a freeze or its end saves them
 call('HDEL', key('worker', job.worker), 'streak', 'fault_job', 'fault_tenants')
+report_change(job, 'running')
 announce('log:' .. job.id)
 return 'true'

@@ -6,6 +6,7 @@ if not job.pending then return 'true' end  -- a repeat
 hold_snapshot(job, 'source', job.pending)
 keep_snapshot(job.source, args.keep or 0)
 release_field(job, 'pending')
+release_inputs(job)
 local has_saved_volumes = save_volumes(job)
 if args.keep then return 'true' end
 

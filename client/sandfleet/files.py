@@ -1,0 +1,312 @@
+"""The calls of `Sandbox` and `AsyncSandbox` that list, change, search and watch files."""
+
+import builtins
+import math
+import os
+import time
+from collections.abc import AsyncGenerator, Awaitable, Mapping
+from contextlib import aclosing
+from typing import Any, Self, TypeVar
+
+from .errors import Conflict, InvalidRequest, Pending, TooLarge, Unavailable, WaitTimeout
+from .keywords import Pathlike
+from .models.files import (
+    MOST_ENTRIES,
+    FileChange,
+    FileEntry,
+    FileEvent,
+    FileMatch,
+    FilePage,
+    FileQuery,
+    ListQuery,
+    MakeFolder,
+    Move,
+    Remove,
+    SearchPage,
+    SearchQuery,
+    WatchQuery,
+)
+from .transport.connections import run_sync
+from .transport.session import ApiSession, Retries, deadline_after
+
+T = TypeVar("T")
+Query = TypeVar("Query", bound=FileQuery)
+
+_MOST_RESULTS, _MOST_BYTES = 1_000_000, 1 << 30  # a guest could go on for ever
+
+
+class FileMatches(list[FileMatch]):
+    """The lines that a search found. `unreadable` has the files and folders that it could not read."""
+
+    unreadable: list[str]
+
+
+class AsyncFileWatch:
+    """`FileWatch` for asyncio. Read it with `async for`."""
+
+    def __init__(self, session: ApiSession, route: str, query: WatchQuery) -> None:
+        self._session, self._route, self._query = session, route, query
+        self._events = self._follow()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> FileEvent:
+        return await anext(self._events)
+
+    async def close(self) -> None:
+        """Stop watching, which lets the sandbox freeze again."""
+        await self._events.aclose()
+
+    async def _follow(self) -> AsyncGenerator[FileEvent, None]:
+        """Its first event is `ready`. Each later connection begins with `missed` instead."""
+        retries, deadline = Retries(self._session), None
+        while True:
+            params = self._query.model_dump()
+            if deadline and deadline < math.inf:
+                params["wait"] = max(deadline - time.monotonic(), 0)
+            try:
+                async with aclosing(self._session.lines(self._route, params)) as lines:
+                    async for line in lines:
+                        retries.reset()
+                        event = FileEvent.model_validate_json(line)
+                        if event.error:
+                            raise Conflict(event.error)
+                        if event.kind == "end":
+                            return
+                        if event.kind == "ready" and deadline is None:
+                            deadline = deadline_after(self._query.wait)
+                            yield event
+                        elif event.kind == "ready":
+                            yield event.model_copy(update={"kind": "missed"})
+                        elif event.kind != "alive":
+                            yield event
+                raise Unavailable("the watch broke off")
+            except (Unavailable, Pending) as error:
+                await retries.after(error)
+
+
+class FileWatch:
+    """The changes in a folder since `watch` returned. Iterate over it, and close it or use `with`."""
+
+    def __init__(self, watch: AsyncFileWatch) -> None:
+        self._async = watch
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> FileEvent:
+        try:
+            return run_sync(self._async.__anext__())
+        except StopAsyncIteration:
+            raise StopIteration from None
+
+    def close(self) -> None:
+        """Stop watching, which lets the sandbox freeze again."""
+        run_sync(self._async.close())
+
+
+def _query(kind: type[Query], path: Pathlike, **fields: object) -> Query:
+    return kind.parse_given({"path": os.fspath(path), **fields})
+
+
+class AsyncFileCalls:
+    _session: ApiSession
+    _route: str
+
+    async def _waking(self, call: Awaitable[T]) -> T:
+        raise NotImplementedError
+
+    async def _change(self, action: str, change: FileChange) -> Any:
+        return await self._waking(
+            self._session.call("POST", f"{self._route}/{action}", body=change.model_dump())
+        )
+
+    async def _pages(
+        self, action: str, query: FileQuery, field: str, limit: int | None
+    ) -> AsyncGenerator[Mapping[str, Any], None]:
+        if limit is not None and not (isinstance(limit, int) and limit >= 1):
+            raise InvalidRequest("limit: must be 1 or more")
+        params, left, results, size = query.model_dump(), limit or math.inf, 0, 0
+        while left > 0:
+            params["limit"] = min(left, MOST_ENTRIES)
+            page = await self._waking(self._session.call("GET", f"{self._route}/{action}", params=params))
+            yield page
+            if (cursor := page["next"]) is None:
+                return
+            params["cursor"], left, results = cursor, left - len(page[field]), results + len(page[field])
+            if (size := size + len(str(page))) > _MOST_BYTES or (results >= _MOST_RESULTS and not limit):
+                raise TooLarge(f"{query.path!r:.200} has too many {field} to hold; give a `limit`")
+
+    async def list(
+        self,
+        path: Pathlike = ".",
+        *,
+        depth: int = 1,
+        limit: int | None = None,
+        user: str | None = None,
+        service: str | None = None,
+    ) -> builtins.list[FileEntry]:
+        """What is in a folder, in the order of the names. A greater `depth` goes into the folders in it."""
+        query = _query(ListQuery, path, depth=depth, user=user, service=service)
+        pages = self._pages("list", query, "entries", limit)
+        return [entry async for page in pages for entry in FilePage.model_validate(page).entries]
+
+    async def entry(
+        self, path: Pathlike, *, user: str | None = None, service: str | None = None
+    ) -> FileEntry:
+        """What is at a path, as `list` shows it. Unlike `stat` it does not follow a link."""
+        params = _query(FileQuery, path, user=user, service=service).model_dump()
+        return await self._waking(
+            self._session.fetch(FileEntry, "GET", f"{self._route}/entry", params=params)
+        )
+
+    async def mkdir(
+        self, path: Pathlike, *, exist_ok: bool = True, user: str | None = None, service: str | None = None
+    ) -> FileEntry:
+        """Make a folder, with any that are missing above it."""
+        change = _query(MakeFolder, path, exist_ok=exist_ok, user=user, service=service)
+        return FileEntry.model_validate(await self._change("mkdir", change))
+
+    async def move(
+        self, path: Pathlike, target: Pathlike, *, user: str | None = None, service: str | None = None
+    ) -> FileEntry:
+        """Give a file or folder the path `target`. It replaces a file there, and missing folders are made."""
+        change = _query(Move, path, target=os.fspath(target), user=user, service=service)
+        return FileEntry.model_validate(await self._change("move", change))
+
+    async def remove(
+        self, path: Pathlike, *, recursive: bool = False, user: str | None = None, service: str | None = None
+    ) -> None:
+        """Remove a file, a link or an empty folder; or with `recursive`, a folder and all that is in it."""
+        await self._change("remove", _query(Remove, path, recursive=recursive, user=user, service=service))
+
+    async def search(
+        self,
+        pattern: str,
+        path: Pathlike = ".",
+        *,
+        glob: str | None = None,
+        literal: bool = False,
+        ignore_case: bool = False,
+        limit: int | None = None,
+        timeout: float | None = 300.0,
+        user: str | None = None,
+        service: str | None = None,
+    ) -> FileMatches:
+        """The lines that match a regular expression, in a text file or in all beneath a folder."""
+        how = {"glob": glob, "literal": literal, "ignore_case": ignore_case}
+        query = _query(SearchQuery, path, pattern=pattern, user=user, service=service, **how)
+        found, deadline = FileMatches(), deadline_after(timeout)
+        found.unreadable = []
+        async with aclosing(self._pages("search", query, "matches", limit)) as pages:
+            async for each in pages:
+                page = SearchPage.model_validate(each)
+                found += page.matches
+                found.unreadable += page.unreadable
+                if page.next and len(found) != limit and time.monotonic() > deadline:
+                    raise WaitTimeout(
+                        f"the search has not ended after {timeout:g} s; narrow its path or glob"
+                    )
+        return found
+
+    async def watch(
+        self,
+        path: Pathlike = ".",
+        *,
+        recursive: bool = True,
+        timeout: float | None = None,
+        user: str | None = None,
+        service: str | None = None,
+    ) -> AsyncFileWatch:
+        """Start to watch a folder. The events end after `timeout` seconds, or when the folder is gone."""
+        query = _query(WatchQuery, path, recursive=recursive, wait=timeout, user=user, service=service)
+        watch = AsyncFileWatch(self._session, f"{self._route}/watch", query)
+        await self._waking(anext(watch, None))
+        return watch
+
+
+class FileCalls:
+    _async: AsyncFileCalls
+
+    def list(
+        self,
+        path: Pathlike = ".",
+        *,
+        depth: int = 1,
+        limit: int | None = None,
+        user: str | None = None,
+        service: str | None = None,
+    ) -> builtins.list[FileEntry]:
+        """What is in a folder, in the order of the names. A greater `depth` goes into the folders in it."""
+        return run_sync(self._async.list(path, depth=depth, limit=limit, user=user, service=service))
+
+    def entry(self, path: Pathlike, *, user: str | None = None, service: str | None = None) -> FileEntry:
+        """What is at a path, as `list` shows it. Unlike `stat` it does not follow a link."""
+        return run_sync(self._async.entry(path, user=user, service=service))
+
+    def mkdir(
+        self, path: Pathlike, *, exist_ok: bool = True, user: str | None = None, service: str | None = None
+    ) -> FileEntry:
+        """Make a folder, with any that are missing above it."""
+        return run_sync(self._async.mkdir(path, exist_ok=exist_ok, user=user, service=service))
+
+    def move(
+        self, path: Pathlike, target: Pathlike, *, user: str | None = None, service: str | None = None
+    ) -> FileEntry:
+        """Give a file or folder the path `target`. It replaces a file there, and missing folders are made."""
+        return run_sync(self._async.move(path, target, user=user, service=service))
+
+    def remove(
+        self, path: Pathlike, *, recursive: bool = False, user: str | None = None, service: str | None = None
+    ) -> None:
+        """Remove a file, a link or an empty folder; or with `recursive`, a folder and all that is in it."""
+        run_sync(self._async.remove(path, recursive=recursive, user=user, service=service))
+
+    def search(
+        self,
+        pattern: str,
+        path: Pathlike = ".",
+        *,
+        glob: str | None = None,
+        literal: bool = False,
+        ignore_case: bool = False,
+        limit: int | None = None,
+        timeout: float | None = 300.0,
+        user: str | None = None,
+        service: str | None = None,
+    ) -> FileMatches:
+        """The lines that match a regular expression, in a text file or in all beneath a folder.
+
+        `glob` is for files' names, such as `*.py`, or for their paths beneath `path`, such as `src/**/*.py`.
+        """
+        how: dict[str, Any] = {"glob": glob, "literal": literal, "ignore_case": ignore_case, "limit": limit}
+        return run_sync(self._async.search(pattern, path, timeout=timeout, user=user, service=service, **how))
+
+    def watch(
+        self,
+        path: Pathlike = ".",
+        *,
+        recursive: bool = True,
+        timeout: float | None = None,
+        user: str | None = None,
+        service: str | None = None,
+    ) -> FileWatch:
+        """Start to watch a folder. The events end after `timeout` seconds, or when the folder is gone.
+
+        After an event of the kind `missed`, as after a freeze, list the folder to learn what has changed.
+        """
+        watching = self._async.watch(path, recursive=recursive, timeout=timeout, user=user, service=service)
+        return FileWatch(run_sync(watching))

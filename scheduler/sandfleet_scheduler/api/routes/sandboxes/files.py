@@ -1,0 +1,82 @@
+"""Lists, changes, searches and watches the files of a sandbox. Each route resumes a frozen one."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Response
+from fastapi.responses import StreamingResponse
+
+from sandfleet.models.files import (
+    FileEntry,
+    FilePage,
+    FileQuery,
+    ListQuery,
+    MakeFolder,
+    Move,
+    Remove,
+    SearchPage,
+    SearchQuery,
+    WatchQuery,
+    readable,
+)
+
+from ...sandbox_proxy import Proxy, SandboxProxy
+from ...streams import NDJSON, streaming
+
+router = APIRouter(prefix="/sandboxes/{sandbox_id}", tags=["sandbox files"])
+
+
+async def _audit(sandbox: SandboxProxy, event: str, where: FileQuery, **more: str) -> None:
+    await sandbox.audit(f"sandbox.{event}", path=readable(where.path), service=where.service, **more)
+
+
+@router.get("/entry", response_model=FileEntry)
+async def get_entry(where: Annotated[FileQuery, Query()], sandbox: Proxy) -> Response:
+    """What is at a path, as a listing shows it."""
+    return await sandbox.call("entry", options=where)
+
+
+@router.get("/list", response_model=FilePage)
+async def list_files(what: Annotated[ListQuery, Query()], sandbox: Proxy) -> Response:
+    """What is in a folder, in the order of the names. Read on while `next` is set."""
+    await _audit(sandbox, "list", what)
+    return await sandbox.call("entries", options=what)
+
+
+@router.post("/mkdir", response_model=FileEntry)
+async def make_folder(change: MakeFolder, sandbox: Proxy) -> Response:
+    """Make a folder, with any that are missing above it."""
+    await _audit(sandbox, "mkdir", change)
+    return await sandbox.call("mkdir", body=change)
+
+
+@router.post("/move", response_model=FileEntry)
+async def move_file(change: Move, sandbox: Proxy) -> Response:
+    """Give a file or folder another path. It replaces a file there, and missing folders are made."""
+    await _audit(sandbox, "move", change, target=readable(change.target))
+    return await sandbox.call("move", body=change)
+
+
+@router.post("/remove", status_code=204)
+async def remove_file(change: Remove, sandbox: Proxy) -> None:
+    """Remove a file, a link or a folder. No link in it is followed."""
+    await _audit(sandbox, "remove", change)
+    await sandbox.call("remove", body=change)
+
+
+@router.get("/search", response_model=SearchPage)
+async def search_files(what: Annotated[SearchQuery, Query()], sandbox: Proxy) -> Response:
+    """The lines that match, in a text file or in all beneath a folder. Read on while `next` is set."""
+    sandbox.hold_open()
+    await _audit(sandbox, "search", what)
+    return await sandbox.call("search", options=what)
+
+
+@router.get("/watch", **streaming(NDJSON))
+async def watch_files(what: Annotated[WatchQuery, Query()], sandbox: Proxy) -> StreamingResponse:
+    """One JSON line for each change in a folder, from the line `ready` on.
+
+    If the last line is not `end`, as after a freeze, ask again and then list the folder.
+    """
+    sandbox.hold_open()
+    await _audit(sandbox, "watch", what)
+    return await sandbox.stream("watch", NDJSON, options=what)

@@ -1,0 +1,115 @@
+"""Reports the changes in a folder, as inotify tells them."""
+
+import errno
+import os
+import stat
+import struct
+import time
+from collections.abc import Iterator
+
+from ..files.writing import TEMPORARY
+from ..server import Request
+from ..system.kernel import check, libc
+from .walking import Record, absolute, walk
+
+_MODIFY, _ATTRIB, _MOVED_FROM, _MOVED_TO, _CREATE, _DELETE = 0x2, 0x4, 0x40, 0x80, 0x100, 0x200
+_DELETE_SELF, _MOVE_SELF, _UNMOUNT, _OVERFLOW, _IGNORED = 0x400, 0x800, 0x2000, 0x4000, 0x8000
+_ONLY_FOLDER, _DONT_FOLLOW, _NOT_UNLINKED, _IS_FOLDER = 0x1000000, 0x2000000, 0x4000000, 0x40000000
+_KINDS = {
+    _CREATE: "created",
+    _MOVED_TO: "created",
+    _MODIFY: "modified",
+    _ATTRIB: "attributes",
+    _MOVED_FROM: "moved",
+    _DELETE: "removed",
+}
+_WANTED = sum(_KINDS) | _DELETE_SELF | _MOVE_SELF | _ONLY_FOLDER | _NOT_UNLINKED
+_HEADER = struct.Struct("iIII")  # watch, mask, cookie, length of the name
+_GATHER = 0.05  # meanwhile the kernel joins equal events, such as those of a file's many writes
+
+
+def watch(request: Request) -> Iterator[Record | None]:
+    """Ends when the folder itself is moved or removed."""
+    watches = _Watches(absolute(request), request["recursive"])
+    watches.add_all()
+    yield _event("ready", watches.top, True)
+    while True:
+        yield None
+        time.sleep(_GATHER)
+        for number, mask, name in watches.read():
+            if mask & _OVERFLOW:
+                watches.add_all()
+                yield _event("missed", watches.top, True)
+            elif number == watches.root and mask & (_DELETE_SELF | _MOVE_SELF | _UNMOUNT):
+                yield _event("moved" if mask & _MOVE_SELF else "removed", watches.top, True)
+                return
+            elif mask & _IGNORED:
+                watches.paths.pop(number, None)
+            elif name and number in watches.paths and not name.startswith(TEMPORARY):
+                yield from watches.follow(os.path.join(watches.paths[number], name), mask)
+
+
+def _event(kind: str, path: str, is_folder: bool) -> Record:
+    return {"event": {"kind": kind, "path": path, "is_folder": is_folder}}
+
+
+class _Watches:
+    def __init__(self, top: str, recursive: bool) -> None:
+        self.top, self._recursive = top, recursive
+        self.paths: dict[int, str] = {}
+        self._fd: int = libc.inotify_init1(0)
+        check(self._fd, top)
+
+    def add_all(self) -> None:
+        self.root = self._add(self.top, _WANTED)
+        for _ in self._add_beneath(self.top) if self._recursive else ():
+            pass
+
+    def _add(self, path: str, mask: int) -> int:
+        number: int = libc.inotify_add_watch(self._fd, os.fsencode(path), mask)
+        check(number, path)
+        self.paths[number] = path
+        return number
+
+    def _try_to_add(self, path: str) -> bool:
+        """False for a folder that is gone again, or that the user cannot read."""
+        try:
+            self._add(path, _WANTED | _DONT_FOLLOW)
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.ENOMEM):
+                raise ValueError("it has more folders than the guest can watch") from None
+            return False
+        return True
+
+    def _add_beneath(self, top: str) -> Iterator[Record]:
+        """Each folder is watched before it is read, so that nothing falls between the two."""
+        folders = [top]
+        while folders:
+            try:
+                for visit in walk(folders.pop(), 1):
+                    is_folder = bool(visit.status and stat.S_ISDIR(visit.status.st_mode))
+                    if not visit.name.startswith(TEMPORARY):
+                        yield _event("created", visit.path, is_folder)
+                        if is_folder and self._try_to_add(visit.path):
+                            folders.append(visit.path)
+            except OSError:
+                continue
+
+    def read(self) -> Iterator[tuple[int, int, str]]:
+        data, at = os.read(self._fd, 64 * 1024), 0
+        while at < len(data):
+            number, mask, _, length = _HEADER.unpack_from(data, at)
+            at += _HEADER.size + length
+            yield number, mask, os.fsdecode(data[at - length : at].rstrip(b"\0"))
+
+    def follow(self, path: str, mask: int) -> Iterator[Record]:
+        is_folder = bool(mask & _IS_FOLDER)
+        yield from (_event(kind, path, is_folder) for bit, kind in _KINDS.items() if mask & bit)
+        if not (is_folder and self._recursive):
+            return
+        if mask & _MOVED_FROM:
+            for number in [each for each, known in self.paths.items() if f"{known}/".startswith(f"{path}/")]:
+                libc.inotify_rm_watch(self._fd, number)
+                del self.paths[number]
+        elif mask & (_CREATE | _MOVED_TO) and self._try_to_add(path):
+            yield from self._add_beneath(path)
