@@ -156,8 +156,9 @@ class Client(BatchCalls, TemplateCalls, VolumeCalls, GovernanceCalls, AdminCalls
     ) -> sandfleet.Sandbox:
         """Make a sandbox, and return when it runs. Leaving a `with` block destroys it.
 
-        The keywords are a job's for its machine, with `lifetime` and `idle_timeout`. If it cannot start at
-        once, `on_waiting` is called with the reason.
+        The keywords are a job's for its machine and its inputs, with `lifetime` and `idle_timeout`. While a
+        sandbox lives, its `idempotency_key` gives that one. If it cannot start at once, `on_waiting` is
+        called with the reason.
         """
         return sandfleet.Sandbox(run_sync(self._async.sandbox(on_waiting=on_waiting, **fields)))
 

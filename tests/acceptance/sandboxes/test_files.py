@@ -211,8 +211,18 @@ def test_a_watch_follows_new_folders_and_says_what_a_freeze_hid(box):
         assert until(watch, "removed", "w/a/b/g")[-4:] == last
         box.freeze()
         assert next(watch).kind == "missed"
+        holder = box.spawn("sleep 1000", cwd="w")
         box.remove("w", recursive=True)
         assert [(event.kind, event.path) for event in watch][-1] == ("removed", "/workspace/w")
+    holder.kill()
+    with box.watch(
+        "/usr", recursive=False, timeout=scaled(60)
+    ) as watch:  # of the image, and not yet copied up
+        box.mkdir("/usr/first")
+        assert next(watch).path == "/usr/first"
+        time.sleep(3)  # past a check that it is still the same folder
+        box.mkdir("/usr/second")
+        assert next(watch).path == "/usr/second"
     wait_until(lambda: "sandfleet_agent" not in sh(box, "ps"), "the watches' processes to end")
 
 

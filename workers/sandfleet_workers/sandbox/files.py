@@ -160,7 +160,7 @@ class SessionFiles:
 
     async def _ask(self, do: str, query: FileQuery, **fields: object) -> FileEntry | None:
         found = None
-        async with self._running(do, query, **fields) as records:
+        async with self._running(do, query, 0, **fields) as records:
             async for record in records:
                 found = record.entry
         return found and self._masked(found)

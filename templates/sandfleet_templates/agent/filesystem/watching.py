@@ -2,6 +2,7 @@
 
 import errno
 import os
+import select
 import stat
 import struct
 import time
@@ -25,6 +26,7 @@ _KINDS = {
 }
 _WANTED = sum(_KINDS) | _DELETE_SELF | _MOVE_SELF | _ONLY_FOLDER | _NOT_UNLINKED
 _HEADER = struct.Struct("iIII")  # watch, mask, cookie, length of the name
+_CHECK_EVERY = 2.0
 _GATHER = 0.05  # meanwhile the kernel joins equal events, such as those of a file's many writes
 
 
@@ -35,6 +37,10 @@ def watch(request: Request) -> Iterator[Record | None]:
     yield _event("ready", watches.top, True)
     while True:
         yield None
+        while not watches.wait(_CHECK_EVERY):
+            if watches.is_gone():
+                yield _event("removed", watches.top, True)
+                return
         time.sleep(_GATHER)
         for number, mask, name in watches.read():
             if mask & _OVERFLOW:
@@ -59,6 +65,18 @@ class _Watches:
         self.paths: dict[int, str] = {}
         self._fd: int = libc.inotify_init1(0)
         check(self._fd, top)
+        self._status, self._poll = os.stat(top), select.poll()
+        self._poll.register(self._fd, select.POLLIN)
+
+    def wait(self, seconds: float) -> bool:
+        return bool(self._poll.poll(seconds * 1000))
+
+    def is_gone(self) -> bool:
+        """The kernel tells nothing while a process still works in it, nor if a folder above it moves."""
+        try:
+            return not os.path.samestat(self._status, os.stat(self.top))
+        except OSError:
+            return True
 
     def add_all(self) -> None:
         self.root = self._add(self.top, _WANTED)
