@@ -45,6 +45,7 @@ _MODULES = {
 _CONTINUED = {
     "commands.sandbox": "commands.sandbox_traffic",
     "commands.sandbox_traffic": "commands.sandbox_previews",
+    "commands.sandbox_previews": "commands.sandbox_files",
     "commands.template": "commands.template_build",
     "commands.token": "host.bootstrap",
 }

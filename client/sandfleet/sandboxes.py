@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from .async_sandboxes import AsyncSandbox
+from .files import FileCalls
 from .keywords import Pathlike
 from .models.processes import ExecResult, FileStatus, ProcessStatus
 from .models.sandboxes import SandboxState, SandboxStatus, Snapshot
@@ -15,7 +16,7 @@ from .transport.connections import run_sync
 from .transport.forward import Forward, OnError
 
 
-class Sandbox(PreviewCalls):
+class Sandbox(FileCalls, PreviewCalls):
     """A handle on a long-lived VM. Commands, files and ports resume it if it is frozen.
 
     With `service`, they act in that container of its Compose stack. Leaving a `with` block destroys it.
@@ -105,9 +106,11 @@ class Sandbox(PreviewCalls):
         """Replace a file in one step, making its folders."""
         run_sync(self._async.write(path, data, mode=mode, user=user, service=service))
 
-    def read(self, path: Pathlike, *, service: str | None = None) -> bytes:
-        """A whole file. `download` streams a large one."""
-        return run_sync(self._async.read(path, service=service))
+    def read(
+        self, path: Pathlike, *, offset: int = 0, length: int | None = None, service: str | None = None
+    ) -> bytes:
+        """A file, or at most `length` bytes of it from `offset` on. `download` streams a large one."""
+        return run_sync(self._async.read(path, offset=offset, length=length, service=service))
 
     def stat(self, path: Pathlike, *, service: str | None = None) -> FileStatus:
         """What is at a path. Raises NotFound where nothing is."""

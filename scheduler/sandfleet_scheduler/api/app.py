@@ -29,6 +29,7 @@ from .routes import (
 )
 from .routes.jobs import history, links, output, tether
 from .routes.jobs import lifecycle as jobs
+from .routes.sandboxes import files as sandbox_files
 from .routes.sandboxes import lifecycle as sandboxes
 from .routes.sandboxes import previews, traffic
 from .services import Services
@@ -53,6 +54,7 @@ def make_app(services: Services) -> FastAPI:
         *(previews, links),
     ):
         app.include_router(resource.router, prefix="/v1")
+    app.include_router(sandbox_files.router, prefix="/v1")
     app.include_router(health.router)
     app.include_router(files.router)
     app.add_middleware(LimitBody, settings=services.settings)

@@ -72,7 +72,7 @@ def _check_sandbox(request: Request, sandbox: str) -> None:
     route = request.scope["route"]
     if route.name in _OF_ANY_TOKEN:
         return
-    inside = "sandbox traffic" in route.tags or route.name in _OF_A_SANDBOX
+    inside = {"sandbox traffic", "sandbox files"}.intersection(route.tags) or route.name in _OF_A_SANDBOX
     if not inside or request.path_params.get("sandbox_id") != sandbox:
         raise Forbidden(f"this needs another token: this one only works inside the sandbox {sandbox}")
 

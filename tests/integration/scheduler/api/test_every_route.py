@@ -68,6 +68,10 @@ ROUTES = {
     ("GET", f"{BOX}/stat"): on_a_vm(params={"path": "a"}),
     ("GET", f"{BOX}/files"): on_a_vm(params={"path": "a"}),
     ("PUT", f"{BOX}/files"): on_a_vm(params={"path": "a"}, content=DATA),
+    **{("GET", f"{BOX}/{action}"): on_a_vm(params={"path": "a"}) for action in ("entry", "list", "watch")},
+    ("GET", f"{BOX}/search"): on_a_vm(params={"path": "a", "pattern": "b"}),
+    **{("POST", f"{BOX}/{action}"): on_a_vm(json={"path": "a"}) for action in ("mkdir", "remove")},
+    ("POST", f"{BOX}/move"): on_a_vm(json={"path": "a", "target": "b"}),
     ("POST", f"{BOX}/connections"): on_a_vm(json={"port": 80}),
     ("GET", f"{BOX}/connections/{{connection_id}}/output"): on_a_vm(),
     ("POST", f"{BOX}/connections/{{connection_id}}/input"): on_a_vm(params={"offset": 0}),
@@ -133,6 +137,7 @@ DESCRIBED_AS = {
 # What a token for one sandbox reaches: these, and all beneath these paths of that sandbox.
 OF_ITS_SANDBOX = {("GET", BOX), ("GET", "/v1/whoami"), ("GET", "/v1/limits")}
 INSIDE = ("resume", "freeze", "exec", "processes", "stat", "files", "connections")
+INSIDE += ("entry", "list", "mkdir", "move", "remove", "search", "watch")
 
 
 @pytest.fixture
