@@ -64,12 +64,12 @@ async def serve_artifact(services: Services, visit: Visit) -> None:
     await visit.admit(path)
     link = SignedLink.verify(await services.backends.keys.load(), path)
     if not link or link.expires_at <= time.time():
-        raise visit.unknown()
-    await visit.accept(path, link.tenant)
+        raise visit.reject()
+    await visit.accept(link.tenant)
     try:
         response = await _response(services, visit, link)
     except NotFound:
-        raise visit.unknown() from None
+        raise visit.reject() from None
     await response(visit.scope, visit.call.receive, visit.send)
 
 
@@ -79,7 +79,7 @@ async def _response(services: Services, visit: Visit, link: SignedLink) -> Respo
         return Response(status_code=405, headers={"allow": "GET, HEAD"})
     key = await _released_key(services, link)
     if not (stored := await store.stat(key)):
-        raise visit.unknown()
+        raise visit.reject()
     own_origin, wildcard = addresses.label(visit.origin) == link.label, addresses.wildcard(visit.origin)
     if wildcard and not own_origin and visit.headers.get("sec-fetch-dest") in _PAGES:
         target = f"{wildcard.below(link.label)}{quote(visit.scope['path'])}"

@@ -93,7 +93,7 @@ class VisitorFront:
             await serve_artifact(self._services, visit)
         else:
             await visit.admit("")
-            raise visit.unknown()
+            raise visit.reject()
 
     async def _close(self, visit: Visit) -> None:
         """An answer that is cut short ends without its last chunk, so that it cannot pass for a whole one."""

@@ -38,12 +38,12 @@ class Previews:
         async with AsyncExitStack() as stack:
             revoked = stack.enter_context(self._notifications.watch([f"revoked:{id}"]))
             if not (preview := await self._links.preview(id)):
-                raise visit.unknown()
-            await visit.accept(label, preview.tenant)
-            await self._check_origin(visit, label, preview)
+                raise visit.reject()
             record = await services.ledger.jobs.find(preview.tenant, preview.sandbox)
             if not record or record.done or record.cancel:
-                raise visit.unknown()
+                raise visit.reject()
+            await visit.accept(preview.tenant)
+            await self._check_origin(visit, label, preview)
 
             spec = ConnectionSpec(port=preview.port, service=preview.service)
             guest = GuestPort(services.sandbox(preview.tenant, preview.sandbox), spec, turn)
@@ -99,7 +99,7 @@ class Previews:
             self._services.polls.check_open()
             if not await self._links.preview(preview.id):
                 break
-        raise visit.unknown()
+        raise visit.reject()
 
 
 async def _hang_up(visit: Visit) -> None:

@@ -70,22 +70,24 @@ class Visit:
         )
         self.begun = self.answered = False
         self.last_active = time.monotonic()
-        self._send, self._limits = send, limits
+        self._send, self._limits, self._secret = send, limits, ""
 
     async def admit(self, secret: str) -> None:
         """A link that was seen before is limited first and checked then, so a flood never reaches Redis."""
+        self._secret = secret
         await self._count_against(self._limits.expected(secret))
         await self.call.turn.take()
         if self.call.gone:
             raise ClientGone("the visitor has hung up")
 
-    async def accept(self, secret: str, tenant: str) -> None:
+    async def accept(self, tenant: str) -> None:
         if self.call.load.tenant != tenant:
-            await self._count_against(self._limits.remember(secret, tenant))
+            await self._count_against(self._limits.remember(self._secret, tenant))
         self.call.hold("stream")
 
-    def unknown(self) -> NotFound:
-        """One answer for all three, so that it tells a stranger nothing."""
+    def reject(self) -> NotFound:
+        """The link no longer counts against its tenant, so revoking a flooded one frees the others."""
+        self._limits.forget(self._secret)
         return NotFound("This link is wrong, has expired, or was revoked.")
 
     async def _count_against(self, load: TenantLoad) -> None:

@@ -9,7 +9,7 @@ import httpx
 import pytest
 
 from tests.support.browser import chromium, new_page
-from tests.support.stand_in import eventually
+from tests.support.processes import wait_until
 from tests.support.visitors import visitor
 
 DATA = random.Random(0).randbytes(3 << 20)
@@ -67,11 +67,7 @@ async def test_a_link_obeys_the_hold_at_the_time_of_each_request(connect, worker
 async def test_a_link_ends_at_its_time_or_with_its_job(api, worker, http):
     job = await ended_job(api, worker, out=b"data")
     brief, long = await link(api, job, "out", expires="100ms"), await link(api, job, "out")
-
-    async def expired():
-        return http.get(brief).status_code == 404
-
-    await eventually(expired, 5)
+    wait_until(lambda: http.get(brief).status_code == 404, "it to expire")
     assert [http.get(url).status_code for url in (long, f"{long}.html")] == [200, 404]
     assert (await api.delete(f"/v1/jobs/{job}")).is_success
     assert http.get(long).status_code == 404
@@ -112,6 +108,13 @@ async def test_a_flood_of_visits_is_refused_to_that_tenants_visitors_alone(conne
     assert any(http.get(flooded).status_code == 429 for _ in range(2000))
     assert http.get(calm).is_success
     assert (await apis[0].get("/v1/status")).is_success
+
+
+async def test_visits_to_a_link_that_has_ended_stop_counting_against_its_tenant(connect, worker, http):
+    api = await connect("popular", max_requests=20)
+    url = await link(api, await ended_job(api, worker, out=b"data"), "out", expires="1s")
+    wait_until(lambda: http.get(url).status_code == 404, "it to expire")
+    assert {http.get(url).status_code for _ in range(60)} == {404}
 
 
 @pytest.mark.full
