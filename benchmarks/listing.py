@@ -27,9 +27,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--files", type=int, default=100_000)
     most = parser.parse_args().files
-    with tempfile.TemporaryDirectory() as folder, Cluster(folder, share_bases=False) as cluster:
+    with tempfile.TemporaryDirectory() as folder, Cluster(folder) as cluster:
         parts = cluster.add_server(), cluster.add_worker()
-        with cluster.client() as fleet, fleet.sandbox(template="base", idle_timeout=0) as box:
+        with (
+            cluster.client() as fleet,
+            fleet.sandbox(template="base", memory="128M", disk="3G", idle_timeout=0) as box,
+        ):
             rows = []
             for count in (most // 10, most):
                 made = box.exec(f"seq {count} | xargs touch", cwd=str(count))
