@@ -43,6 +43,7 @@ _MODULES = {
 # The groups that a second module adds commands to.
 _CONTINUED = {
     "commands.sandbox": "commands.sandbox_traffic",
+    "commands.sandbox_traffic": "commands.sandbox_code",
     "commands.template": "commands.template_build",
     "commands.token": "host.bootstrap",
 }

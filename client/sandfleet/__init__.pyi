@@ -2,6 +2,9 @@
 from .async_client import AsyncClient as AsyncClient
 from .async_sandboxes import AsyncSandbox as AsyncSandbox
 from .async_sandboxes import Starting as Starting
+from .cells import Cell as Cell
+from .cells import CellResult as CellResult
+from .cells import CellResults as CellResults
 from .client import Client as Client
 from .errors import Conflict as Conflict
 from .errors import Forbidden as Forbidden
@@ -32,6 +35,8 @@ from .models.batches import BatchEntry as BatchEntry
 from .models.batches import BatchStatus as BatchStatus
 from .models.batches import Receipt as Receipt
 from .models.batches import Refusal as Refusal
+from .models.code import CellError as CellError
+from .models.code import CodeContext as CodeContext
 from .models.fleet import FleetStatus as FleetStatus
 from .models.fleet import NewToken as NewToken
 from .models.fleet import Pruned as Pruned

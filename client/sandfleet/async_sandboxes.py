@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+from .cells import AsyncCodeCalls
 from .errors import Conflict, InvalidRequest, Pending, SandfleetError, Unavailable, Undelivered
 from .keywords import Pathlike
 from .models.processes import ExecResult, FileStatus, ProcessStatus
@@ -33,7 +34,7 @@ _BUTTONS = {"left": 1, "middle": 2, "right": 3, "wheel-up": 4, "wheel-down": 5}
 _DESKTOP_TIMEOUT = 600
 
 
-class AsyncSandbox:
+class AsyncSandbox(AsyncCodeCalls):
     """`Sandbox` for asyncio. Its `state` is the last that this handle saw; `status` asks the server."""
 
     def __init__(self, session: ApiSession, id: str, state: SandboxState | None = None) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from .async_sandboxes import AsyncSandbox
+from .cells import CodeCalls
 from .keywords import Pathlike
 from .models.processes import ExecResult, FileStatus, ProcessStatus
 from .models.sandboxes import SandboxState, SandboxStatus, Snapshot
@@ -14,14 +15,14 @@ from .transport.connections import run_sync
 from .transport.forward import Forward, OnError
 
 
-class Sandbox:
+class Sandbox(CodeCalls):
     """A handle on a long-lived VM. Commands, files and ports resume it if it is frozen.
 
     With `service`, they act in that container of its Compose stack. Leaving a `with` block destroys it.
     """
 
     def __init__(self, sandbox: AsyncSandbox) -> None:
-        self._async = sandbox
+        self._async: AsyncSandbox = sandbox
         self.id = sandbox.id
 
     def __repr__(self) -> str:

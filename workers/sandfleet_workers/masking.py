@@ -1,6 +1,7 @@
 """Find secrets in a stream of bytes, however it is cut into chunks and wrapped into lines."""
 
 import base64
+import html
 import json
 import re
 from bisect import bisect_right
@@ -34,6 +35,7 @@ def _forms(value: str) -> Iterator[tuple[bytes, bool]]:
     """Each, and whether it is found across lines. A short value would turn up there by chance."""
     raw, long = value.encode(), _may_be_wrapped(value)
     texts = [value, value.lower(), quote(value), quote(value, safe=""), quote_plus(value)]
+    texts += (repr(value)[1:-1], html.escape(value, quote=False))  # as a cell shows a value, and a table
     texts += (json.dumps(value, ensure_ascii=escaped)[1:-1] for escaped in (True, False))
     yield from ((text.encode(), long) for text in texts)
     yield from ((text.encode(), long or not text.isdigit()) for text in (raw.hex(), raw.hex().upper()))

@@ -29,8 +29,8 @@ from .routes import (
 )
 from .routes.jobs import history, output, tether
 from .routes.jobs import lifecycle as jobs
+from .routes.sandboxes import code, traffic
 from .routes.sandboxes import lifecycle as sandboxes
-from .routes.sandboxes import traffic
 from .services import Services
 
 
@@ -49,6 +49,7 @@ def make_app(services: Services) -> FastAPI:
     app.state.services = services
     for resource in (
         *(jobs, tether, batches, output, uploads, sandboxes, traffic, snapshots, volumes),
+        code,
         *(templates, aliases, secrets, approvals, audit, workers, tenants, history),
     ):
         app.include_router(resource.router, prefix="/v1")

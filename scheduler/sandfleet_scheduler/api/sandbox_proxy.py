@@ -63,11 +63,12 @@ class SandboxProxy:
         await self.ledger.audit.note(record.tenant, event, record.id, self.caller.name, **fields)
 
     async def check_command(self, spec: ProcessSpec) -> None:
+        await self.check_program(spec.argv, "sandbox.command", process=spec.id, service=spec.service)
+
+    async def check_program(self, argv: list[str], event: str, /, **fields: Any) -> None:
         tenant = await self.ledger.tenants.known(self.caller.tenant)
-        refuse_violation(tenant, program_violation(tenant.rules.policy, spec.argv[0]))
-        await self.audit(
-            "sandbox.command", process=spec.id, service=spec.service, **describe_command(spec.argv)
-        )
+        refuse_violation(tenant, program_violation(tenant.rules.policy, argv[0]))
+        await self.audit(event, **fields, **describe_command(argv))
 
     async def call(self, action: str, **request: Unpack[_Request]) -> Response:
         _, first, rest = await self._open(action, request)

@@ -6,15 +6,17 @@ from functools import partial
 from pathlib import Path
 
 from sandfleet.errors import InvalidRequest
+from sandfleet_templates import interpreter
 from sandfleet_templates.cache import CacheEntry, CacheSlot, fingerprint, stamp
 from sandfleet_templates.models import PATH, Image, LazyDrive, Progress, Startup
 from sandfleet_templates.progress import silent
 from sandfleet_templates.stock import docker, priming
 
-STOCK: Mapping[str, int] = {"base": 1, "code": 2, "desktop": 1, "docker": 1}
+STOCK: Mapping[str, int] = {"base": 1, "code": 2, "data": 1, "desktop": 1, "docker": 1}
 """The current version of each. Every earlier one still runs, so a changed recipe is a new version."""
 
 STARTUPS: Mapping[str, Startup] = {
+    "data": Startup(start=interpreter.start_spare(), prime=interpreter.prime_spare(), ready_timeout=900),
     "desktop": Startup(
         start=("start-desktop",), ready=("test", "-e", "/tmp/.desktop-ready"), ready_timeout=900
     ),
@@ -23,7 +25,7 @@ STARTUPS: Mapping[str, Startup] = {
 """Of those that have services, and whose memory is therefore each tenant's own."""
 
 _ENV = {"PATH": PATH, "LANG": "C.UTF-8"}
-_OWN_ENV = {"desktop": {"DISPLAY": ":0"}, "docker": {docker.MARKER: "1"}}
+_OWN_ENV = {"data": interpreter.SPARE_ENV, "desktop": {"DISPLAY": ":0"}, "docker": {docker.MARKER: "1"}}
 _FILE = "image.ext4"
 _LAYOUT = 2  # raise it when cached images must be written again
 

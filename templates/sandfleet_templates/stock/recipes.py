@@ -1,7 +1,7 @@
 """What is in each version of each stock template. A recipe that has been released never changes."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -40,7 +40,7 @@ _CODE_1_PACKAGES = (
     "python3-venv",
 )
 _CODE_2_PACKAGES = (
-    *("python-is-python3", "python3", "python3-dev", "python3-pip", "python3-venv"),
+    *("python-is-python3", "python3", "python3-dev", "python3-ipython", "python3-pip", "python3-venv"),
     *("nodejs", "node-corepack", "npm", "build-essential", "libffi-dev", "libssl-dev", "pkg-config"),
     *("ca-certificates", "curl", "git", "iproute2", "netbase", "openssh-client", "rsync", "wget"),
     *("bzip2", "unzip", "xz-utils", "zip", "zstd"),
@@ -74,6 +74,12 @@ chmod 755 /usr/local/sbin/update-python-records
 /usr/local/sbin/update-python-records
 """
 _CODE_2_APT_HOOK = 'DPkg::Post-Invoke { "/usr/local/sbin/update-python-records || true"; };\n'
+# Without OpenBLAS, numpy would get the reference BLAS, which is many times slower.
+_DATA_1_PACKAGES = (
+    *_CODE_2_PACKAGES,
+    *("libopenblas0-pthread", "python3-jinja2", "python3-matplotlib", "python3-numpy"),
+    *("python3-pandas", "python3-scipy"),
+)
 _DESKTOP_PACKAGES = (
     *("ca-certificates", "curl", "procps", "python-is-python3", "python3", "python3-pip"),
     *("firefox-esr", "fonts-dejavu-core", "fonts-liberation", "fonts-noto-color-emoji"),
@@ -136,12 +142,20 @@ def code_1(work: Path, sources: Sources, progress: Progress) -> Tree:
 
 
 def code_2(work: Path, sources: Sources, progress: Progress) -> Tree:
-    """Debian 13 with Python, Node.js, compilers, uv and a plain user."""
-    wheel = uv.download(
-        work, sources.index, sources.mirror, progress
-    )  # first, so that a failure costs little
+    """Debian 13 with Python, IPython, Node.js, compilers, uv and a plain user."""
+    return _like_code_2(_CODE_2_PACKAGES, work, sources, progress)
+
+
+def data_1(work: Path, sources: Sources, progress: Progress) -> Tree:
+    """All of `code@2`, with numpy, pandas, matplotlib and SciPy."""
+    return _like_code_2(_DATA_1_PACKAGES, work, sources, progress)
+
+
+def _like_code_2(packages: Sequence[str], work: Path, sources: Sources, progress: Progress) -> Tree:
+    # First, so that a failure costs little.
+    wheel = uv.download(work, sources.index, sources.mirror, progress)
     selection = debian.Selection(
-        _CODE_2_PACKAGES, sources.mirror, debian.TRIXIE, _CODE_2_DPKG_OPTIONS, _CODE_2_SCRIPT
+        packages, sources.mirror, debian.TRIXIE, _CODE_2_DPKG_OPTIONS, _CODE_2_SCRIPT
     )
     tree = _adapted(install(selection, work, sources.cache, progress))
     tree.write("etc/apt/apt.conf.d/80python-records", _CODE_2_APT_HOOK)
@@ -180,6 +194,7 @@ RECIPES: Mapping[tuple[str, int], StockRecipe] = {
     ("base", 1): base,
     ("code", 1): code_1,
     ("code", 2): code_2,
+    ("data", 1): data_1,
     ("desktop", 1): desktop,
     ("docker", 1): docker_1,
 }

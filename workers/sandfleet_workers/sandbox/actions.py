@@ -31,6 +31,7 @@ from ..masking import Masker, Masks
 from .command import SessionCommand
 from .outbox import Outbox
 from .session import SandboxSession
+from .state import Piece
 from .tunnel import READER
 
 _STREAMS = {1: "stdout", 2: "stderr"}
@@ -59,8 +60,16 @@ def _line(stream: str, cursor: int, **fields: object) -> bytes:
     return json.dumps({"stream": stream, "cursor": cursor, **fields}).encode() + b"\n"
 
 
-async def _events(
-    id: str, outbox: Outbox, reading: OutputQuery, conclude: Callable[[], Mapping[str, object]]
+def output_line(piece: Piece) -> bytes:
+    return _line(_STREAMS[piece.stream], piece.end, data=base64.b64encode(piece.data).decode())
+
+
+async def output_events(
+    id: str,
+    outbox: Outbox,
+    reading: OutputQuery,
+    conclude: Callable[[], Mapping[str, object]],
+    render: Callable[[Piece], bytes] = output_line,
 ) -> AsyncGenerator[bytes, None]:
     cursor = reading.cursor
     async with aclosing(outbox.read(reading)) as batches:
@@ -70,10 +79,7 @@ async def _events(
                 continue
             dropped = batch[0].start - cursor
             lines = [_line("dropped", batch[0].start, size=dropped)] if dropped else []
-            for piece in batch:
-                lines.append(
-                    _line(_STREAMS[piece.stream], piece.end, data=base64.b64encode(piece.data).decode())
-                )
+            lines += map(render, batch)
             cursor = batch[-1].end
             yield b"".join(lines)
     yield (
@@ -86,7 +92,7 @@ def _output(command: SessionCommand, reading: OutputQuery) -> EventStream:
         command.facts.delivered = True
         return {"process": command.status.model_dump(mode="json")}
 
-    return EventStream(_events(command.facts.id, command.outbox, reading, conclude))
+    return EventStream(output_events(command.facts.id, command.outbox, reading, conclude))
 
 
 async def start(asked: ActionRequest) -> Answer:
@@ -155,7 +161,7 @@ async def receive(asked: ActionRequest) -> Answer:
         raise Conflict(f"connection {asked.id} has been read past the cursor {reading.cursor}")
 
     async def lines() -> AsyncGenerator[bytes, None]:
-        events = _events(asked.id, tunnel.outbox, reading, lambda: {"error": tunnel.failure})
+        events = output_events(asked.id, tunnel.outbox, reading, lambda: {"error": tunnel.failure})
         with tunnel.used():
             async with aclosing(events):
                 async for line in events:

@@ -18,11 +18,13 @@ from sandfleet_store.runtime.peer_auth import TOKEN_HEADER
 
 from ..guest import GuestError
 from .actions import ACTIONS, STREAMS_ITS_BODY, ActionRequest, Answer, EventStream
+from .code.actions import CODE_ACTIONS
 from .freezer import SandboxFreezer
 
 log = structlog.get_logger()
 _JSON = "application/json"
 _STALLED = 120.0
+_ACTIONS = {**ACTIONS, **CODE_ACTIONS}
 Find = Callable[[str, str], SandboxFreezer | None]
 
 
@@ -108,7 +110,7 @@ class _Endpoint:
         kind, _, name = action.partition("/")
         if kind == "control":
             await reply.document(200, json.dumps(await hosted.control(name, json.loads(body or b"{}"))))
-        elif action in ACTIONS:
+        elif action in _ACTIONS:
             query = dict(request.query_params)
             asked = ActionRequest(hosted.session, query.pop("id", ""), query, body or b"", _chunks(request))
             await _run_action(asked, action, reply, None if body is None else request.receive)
@@ -135,7 +137,7 @@ async def _run_action(asked: ActionRequest, action: str, reply: _Reply, disconne
 
     async def serve() -> None:
         await session.gate.wait_open()
-        await reply.answer(await ACTIONS[action](asked))
+        await reply.answer(await _ACTIONS[action](asked))
 
     work = asyncio.create_task(serve())
     tasks: list[asyncio.Future[Any]] = [work, asyncio.ensure_future(disconnect())] if disconnect else [work]

@@ -52,7 +52,7 @@ class Outbox:
         return self.end - self.start
 
     @property
-    def _full(self) -> bool:
+    def is_full(self) -> bool:
         return self.size > KEPT or len(self._pieces) > _MOST_PIECES
 
     def save(self) -> OutboxState:
@@ -76,7 +76,7 @@ class Outbox:
         self._change.announce()
 
     async def room(self) -> None:
-        while not await self._change.until(lambda: not self._full, 1.0):
+        while not await self._change.until(lambda: not self.is_full, 1.0):
             self._trim()  # a hold may have run out
 
     def hold(self, reader: str, cursor: int, seconds: float) -> None:
@@ -87,7 +87,7 @@ class Outbox:
         now = time.monotonic()
         self._holds = {reader: hold for reader, hold in self._holds.items() if hold.until > now}
         held = min((hold.cursor for hold in self._holds.values()), default=self.end)
-        while self._full and self._pieces[0].end <= held:
+        while self.is_full and self._pieces[0].end <= held:
             self._pieces.popleft()
         self._change.announce()
 
@@ -127,7 +127,7 @@ class Outbox:
         deadline = time.monotonic() + (math.inf if reading.wait is None else reading.wait)
 
         def must_return() -> bool:
-            return self._full and cursor > reading.cursor
+            return self.is_full and cursor > reading.cursor
 
         with self._holding(reading):
             while True:

@@ -22,6 +22,7 @@ from sandfleet.models.units import MIB
 from ..guest import Guest, GuestContext, GuestError
 from ..host.lease_gate import LeaseGate
 from ..masking import Masks
+from .code.interpreter import Interpreter
 from .command import SessionCommand
 from .state import CommandFacts, CommandState, InboxState, SessionState
 from .tunnel import Tunnel
@@ -92,6 +93,9 @@ class SandboxSession:
         self._output_sizes = {each.facts.id: each.outbox.size for each in finished}  # the oldest first
         for command in self._live:
             self._launch(command.run, partial(self._note_end, command))
+        self.code = Interpreter(
+            saved.code, guest, gate, self.masks, lambda: self.defaults, self._launch, self._touch
+        )
 
     @property
     def _live(self) -> list[SessionCommand]:
@@ -100,11 +104,11 @@ class SandboxSession:
     @property
     def numbers(self) -> set[int]:
         """The calls that it has taken up. After a restore, any other has lost its peer."""
-        return {command.facts.number for command in self._live}
+        return {command.facts.number for command in self._live} | self.code.numbers
 
     @property
     def busy(self) -> bool:
-        return any(command.running for command in self._unfinished.values())
+        return self.code.busy or any(command.running for command in self._unfinished.values())
 
     @property
     def is_open(self) -> bool:
@@ -120,7 +124,8 @@ class SandboxSession:
 
     def save(self) -> bytes:
         commands = [command.save() for command in self.commands.values()]
-        return SessionState(commands=commands, forgotten=list(self._forgotten)).model_dump_json().encode()
+        state = SessionState(commands=commands, forgotten=list(self._forgotten), code=self.code.save())
+        return state.model_dump_json().encode()
 
     def shut(self) -> None:
         """Break off every request and refuse new ones, so that no client learns what a snapshot may lack."""
@@ -230,7 +235,7 @@ class SandboxSession:
             self._launch(tunnel.run, partial(self._tunnels.pop, spec.id))
 
     def _launch(
-        self, work: Callable[[], Coroutine[Any, Any, None]], afterwards: Callable[[], object]
+        self, work: Callable[[], Coroutine[Any, Any, None]], afterwards: Callable[[], object] = lambda: None
     ) -> None:
         async def run() -> None:
             try:

@@ -5,7 +5,10 @@ from typing import Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict
 
+from sandfleet.models.code import CellError, CellSpec, ContextSpec
+
 from ..masking import MaskerState
+from .code.framing import SplitterState
 
 
 class _SessionModel(BaseModel):
@@ -59,7 +62,61 @@ class CommandState(_SessionModel):
     maskers: dict[int, MaskerState] = {}
 
 
+class CellFacts(_SessionModel):
+    id: str
+    context: str
+    fingerprint: str  # of what was asked, to tell a repeat from a clash of ids
+    spec: CellSpec | None  # until its turn
+    time_left: float | None
+    execution_count: int | None = None
+    stopping_for: float | None = None  # the seconds since it was to be interrupted
+    interrupts: int = 0  # that were sent
+    ended_streams: set[int] = set()
+    overflow: int = 0  # kept since it was to be interrupted, without waiting for a reader
+    error: CellError | None = None
+    timed_out: bool = False
+    truncated: bool = False
+    state_lost: bool = False
+    refused: bool = False
+    reason: str | None = None
+    delivered: bool = False  # a reader has been sent its end
+
+
+class CellState(_SessionModel):
+    facts: CellFacts
+    outbox: OutboxState = OutboxState()
+    maskers: dict[int, MaskerState] = {}
+
+
+class KernelState(_SessionModel):
+    number: int  # of its call
+    user: str
+    mark: str
+    ready: bool = False
+    starting_for: float = 0.0
+    execution_count: int = 0
+    input_size: int = 0  # of all requests
+    pending: bytes = b""  # the last of those, which the guest may not have been sent
+    splitters: dict[int, SplitterState] = {}
+
+
+class ContextState(_SessionModel):
+    spec: ContextSpec
+    created_at: datetime
+    kernel: KernelState | None = None
+    queue: list[str] = []  # of cells, the running one first
+    loss: str | None = None  # how its last kernel ended, if no cell has reported that
+
+
+class InterpreterState(_SessionModel):
+    contexts: list[ContextState] = []
+    cells: list[CellState] = []
+    forgotten: list[str] = []
+    spare_is_used: bool = False
+
+
 class SessionState(_SessionModel):
     version: Literal[1] = 1
     commands: list[CommandState] = []
     forgotten: list[str] = []
+    code: InterpreterState = InterpreterState()

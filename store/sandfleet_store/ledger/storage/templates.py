@@ -11,7 +11,7 @@ from sandfleet.models.templates import TemplateDetails, TemplateVersion, Warmth
 from ..connection import LedgerSection, datetime_of, key, ms
 from .costs import StorageCost
 
-ONCE_FREE = frozenset({"docker"})
+ONCE_FREE = frozenset({"data", "docker"})
 """The names of stock templates that an earlier release let tenants give to their own."""
 
 
