@@ -65,6 +65,11 @@ def _join_cgroup(pid: int) -> None:
         file.write("0")
 
 
+def _set_oom_score(score: int) -> None:
+    with open("/proc/self/oom_score_adj", "w") as file:
+        file.write(str(score))
+
+
 class _Spare:
     def __init__(self, kernel: python_kernel.Kernel, answers: int) -> None:
         self._kernel, self._answers = kernel, answers
@@ -84,6 +89,7 @@ class _Spare:
         is_same_start = _read_at_start(env) == _read_at_start(self._env) and _installed() == self._installed
         if is_same_user and is_same_start:
             _join_cgroup(pid)
+            _set_oom_score(0)
             self._move(pid, env)
             os.write(self._answers, b"taken\n")
             self._kernel.serve()
@@ -130,6 +136,7 @@ def main() -> None:
     (offers, _), (_, answers) = os.pipe(), os.pipe()
     _fork_kernel(answers, started)
     with open(os.open(address, os.O_WRONLY | os.O_CREAT, 0o600), "w") as file:
+        _set_oom_score(1000)  # a job that needs the memory gets it
         module = types.ModuleType("sandfleet_kernel")
         exec(source, vars(module))
         kernel = module.Kernel()

@@ -216,7 +216,8 @@ class SessionContext:
         elif facts.time_left is not None:
             facts.time_left -= spent
             if facts.time_left <= 0:
-                facts.timed_out, facts.stopping_for = True, 0.0
+                facts.timed_out = True
+                self.interrupt(cell)
 
     def _lose(self, kernel: KernelProcess, how: str, *, is_missing: bool = False) -> None:
         self._drop_kernel()
