@@ -46,6 +46,7 @@ _CONTINUED = {
     "commands.sandbox": "commands.sandbox_traffic",
     "commands.sandbox_traffic": "commands.sandbox_previews",
     "commands.sandbox_previews": "commands.sandbox_files",
+    "commands.sandbox_files": "commands.sandbox_code",
     "commands.template": "commands.template_build",
     "commands.token": "host.bootstrap",
 }

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+from .cells import AsyncCodeCalls
 from .errors import Conflict, InvalidRequest, Pending, SandfleetError, Unavailable, Undelivered
 from .files import AsyncFileCalls
 from .keywords import Pathlike
@@ -34,7 +35,7 @@ _BUTTONS = {"left": 1, "middle": 2, "right": 3, "wheel-up": 4, "wheel-down": 5}
 _DESKTOP_TIMEOUT = 600
 
 
-class AsyncSandbox(AsyncFileCalls, AsyncPreviewCalls):
+class AsyncSandbox(AsyncCodeCalls, AsyncFileCalls, AsyncPreviewCalls):
     """`Sandbox` for asyncio. Its `state` is the last that this handle saw; `status` asks the server."""
 
     def __init__(self, session: ApiSession, id: str, state: SandboxState | None = None) -> None:

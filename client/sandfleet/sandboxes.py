@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from .async_sandboxes import AsyncSandbox
+from .cells import CodeCalls
 from .files import FileCalls
 from .keywords import Pathlike
 from .models.processes import ExecResult, FileStatus, ProcessStatus
@@ -16,7 +17,7 @@ from .transport.connections import run_sync
 from .transport.forward import Forward, OnError
 
 
-class Sandbox(FileCalls, PreviewCalls):
+class Sandbox(CodeCalls, FileCalls, PreviewCalls):
     """A handle on a long-lived VM. Commands, files and ports resume it if it is frozen.
 
     With `service`, they act in that container of its Compose stack. Leaving a `with` block destroys it.

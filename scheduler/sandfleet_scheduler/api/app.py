@@ -29,9 +29,9 @@ from .routes import (
 )
 from .routes.jobs import history, links, output, tether
 from .routes.jobs import lifecycle as jobs
+from .routes.sandboxes import code, previews, traffic
 from .routes.sandboxes import files as sandbox_files
 from .routes.sandboxes import lifecycle as sandboxes
-from .routes.sandboxes import previews, traffic
 from .services import Services
 
 
@@ -50,6 +50,7 @@ def make_app(services: Services) -> FastAPI:
     app.state.services = services
     for resource in (
         *(jobs, tether, batches, output, uploads, sandboxes, traffic, snapshots, volumes),
+        code,
         *(templates, aliases, secrets, approvals, audit, workers, tenants, history),
         *(previews, links),
     ):
