@@ -55,6 +55,8 @@ async def test_a_script_reads_its_own_sandbox_and_neither_the_api_nor_another_pr
                 await page.evaluate(
                     ADD_FRAME, {"name": "hidden", "sandbox": "allow-scripts", "srcdoc": "<p>"}
                 )
-                assert await page.frame("hidden").evaluate(READ, other) is None
-                assert not await page.frame("hidden").evaluate(OPEN_SOCKET, other)
+                hidden = await (await page.query_selector("[name=hidden]")).content_frame()
+                assert await hidden.evaluate("origin") == "null"
+                assert await hidden.evaluate(READ, other) is None
+                assert not await hidden.evaluate(OPEN_SOCKET, other)
             neighbour.destroy()
