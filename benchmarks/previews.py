@@ -13,6 +13,7 @@ import time
 from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 
+from sandfleet_workers.vm.kvm import kvm_obstacle
 from tests.support.cluster import Cluster, clean_environment
 from tests.support.embedded import running
 from tests.support.guest_app import BLOCK
@@ -56,7 +57,8 @@ def main():
     parser.add_argument("--mib", type=int, default=32)
     given = parser.parse_args()
     rows = {"download, MiB/s": download, "upload, MiB/s": upload, "small requests a second": small_requests}
-    with TemporaryDirectory() as folder, Cluster(folder, accel="") as cluster:
+    accel = "tcg" if kvm_obstacle() else "kvm"
+    with TemporaryDirectory() as folder, Cluster(folder, accel=accel) as cluster:
         client = SimpleNamespace(env=clean_environment(url=cluster.add_server().url, token=cluster.token))
         cluster.add_worker()
         with (
@@ -68,7 +70,7 @@ def main():
             start_app(box, 8000)
             urls = [box.url(8000), f"http://{forward.stdout.readline().split()[0].decode()}"]
             rates(download, http, urls, 1, 1)  # to warm the guest
-            print(f"| with {box.status().accel} | preview | forward | ratio |\n|---|---|---|---|")
+            print(f"| with {accel} | preview | forward | ratio |\n|---|---|---|---|")
             ratios = {}
             for name, work in rows.items():
                 preview, forwarded = rates(work, http, urls, given.rounds, given.mib)
