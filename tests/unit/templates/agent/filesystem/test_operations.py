@@ -133,3 +133,11 @@ def test_a_watch_follows_folders_that_come_and_go(top):
     (top / "b/c.py").unlink()
     (top / "a/g/\udcff\n").unlink()
     assert events() == [("removed", "a/g/\udcff\n")]
+
+
+def test_a_watch_ends_when_its_folder_is_gone_without_a_word_from_the_kernel(top, monkeypatch):
+    monkeypatch.setattr(watching, "_CHECK_EVERY", 0.01)
+    records = watching.watch({"cwd": str(top), "path": "a/b", "recursive": True})
+    assert next(records)["event"]["kind"] == "ready"
+    (top / "a").rename(top / "z")
+    assert [each["event"]["kind"] for each in records if each] == ["removed"]
