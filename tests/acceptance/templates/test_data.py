@@ -2,10 +2,17 @@
 
 import pytest
 
-from tests.support.code import value
+from tests.support.code import SECRET, value
 
-pytestmark = [pytest.mark.full, pytest.mark.xdist_group("code"), pytest.mark.timeout(2400)]
+pytestmark = [pytest.mark.full, pytest.mark.timeout(2400)]
 IS_LOADED = "import sys; 'pandas' in sys.modules"
+
+
+@pytest.fixture(scope="module")
+def fleet(cluster):
+    with cluster.client() as fleet:
+        fleet.set_secret("KEY", SECRET)
+        yield fleet
 
 
 @pytest.fixture(scope="module")

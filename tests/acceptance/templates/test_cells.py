@@ -13,10 +13,16 @@ from tests.support.cluster import SMALL
 from tests.support.code import SECRET, value
 from tests.support.processes import scaled, wait_until
 
-pytestmark = pytest.mark.xdist_group("code")
 JS = {"language": "javascript"}
 MIB = 1024 * 1024
 WAIT_FOR_GO = "import os, time\nprint('waiting')\nwhile not os.path.exists('go'): time.sleep(0.05)\n"
+
+
+@pytest.fixture(scope="module")
+def fleet(cluster):
+    with cluster.client() as fleet:
+        fleet.set_secret("KEY", SECRET)
+        yield fleet
 
 
 @pytest.fixture(scope="module")
