@@ -89,7 +89,7 @@ def _class(name, kind):
     if typing.is_typeddict(kind):
         hints = typing.get_type_hints(kind)
         yield from ((f"{name}.{key}", each) for key, hint in hints.items() for each in _types(hint))
-    elif issubclass(kind, tuple):
+    elif hasattr(kind, "_fields"):
         yield from ((f"{name}.{field}", f"at {place}") for place, field in enumerate(kind._fields, 1))
     elif issubclass(kind, BaseModel):
         kind.model_rebuild()
