@@ -160,7 +160,7 @@ class AsyncCodeCalls:
     ) -> Cell:
         """Run a cell that shares state with earlier ones. An error is a result. A cancel interrupts it."""
         if isinstance(context, CodeContext):
-            context, language = context.id, language or context.language
+            language, context = language or context.language, context.id
         given = {"code": code, "language": language, "context": context, "env": env, "timeout": timeout}
         spec = CellSpec.parse_given(given)
         route = f"{self._route}/cells/{spec.id}"

@@ -14,13 +14,17 @@ from sandfleet.models.code import Language
 from ..console.follow import OutputPrinter
 from ..console.interrupts import stop_on_signals
 from ..console.output import FLEET_FAILED, TIMED_OUT, Columns, Json, notice, print_json, print_listing, report
-from ..options.common import option
+from ..options.common import group, option
 from ..options.job import Cwd, Env, EnvFiles, variables
 from .sandbox import Id, handle
 
 commands = typer.Typer()
-contexts = typer.Typer(help="Manage the contexts in which `run-code` keeps its state.", no_args_is_help=True)
-commands.add_typer(contexts, name="context")
+contexts = group(
+    "context",
+    "Manage the contexts in which `run-code` keeps its state.",
+    "sandfleet sandbox context list $box",
+)
+commands.add_typer(contexts)
 
 LanguageName = Annotated[str, typer.Option("--language", metavar="NAME", help="python or javascript.")]
 ContextName = Annotated[str, typer.Argument(metavar="NAME", help="As `context list` prints it.")]
@@ -80,7 +84,7 @@ def _read_code(code: str | None, file: str | None) -> str:
         raise InvalidRequest(f"{file} is not text in UTF-8") from None
 
 
-@commands.command("run-code", epilog="Example: sandfleet sandbox run-code $box 'x = 6; x * 7'")
+@commands.command("run-code", epilog="Example: sandfleet sandbox run-code $box '6 * 7'")
 def run_code(
     sandbox_id: Id,
     code: Annotated[str | None, typer.Argument(metavar="[CODE]", show_default=False)] = None,
