@@ -153,18 +153,28 @@ def _ignore(*_: object) -> None:
     """Unlike SIG_IGN, a handler is not inherited by programs that a thread starts."""
 
 
-def choose_inline_charts() -> None:
+def _choose_inline_charts() -> None:
     """Only in this process: a program that it starts may lack that backend."""
     if "MPLBACKEND" not in os.environ:
         os.environ["MPLBACKEND"] = "module://matplotlib_inline.backend_inline"
         os.unsetenv("MPLBACKEND")
 
 
+def _hide_terminal_size() -> None:
+    """Loading readline puts a size in the environment, to which programs would cut their lines."""
+    with suppress(ImportError):
+        import readline  # noqa: F401
+
+    for name in {"COLUMNS", "LINES"} - os.environ.keys():
+        os.unsetenv(name)
+
+
 class Kernel:
     def __init__(self) -> None:
         signal.signal(signal.SIGINT, _ignore)
         warnings.filterwarnings("ignore", "To exit: use|.* install the `pickleshare` library")
-        choose_inline_charts()
+        _hide_terminal_size()
+        _choose_inline_charts()
         classes = {"displayhook_class": _ValueHook, "display_pub_class": _Publisher}
         with tempfile.TemporaryDirectory() as folder:  # nothing of IPython's is left in the user's home
             self.shell = _Shell.instance(

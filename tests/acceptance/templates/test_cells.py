@@ -94,6 +94,7 @@ def test_a_timeout_interrupts_the_cell_and_keeps_the_state(box):
 def test_a_cell_has_the_user_folder_and_variables_of_a_command(box):
     look = "import os; print(os.getuid(), os.getcwd(), *map(os.getenv, ['OWN', 'HOME', 'USER', 'ONCE']))"
     assert box.run_code(look).stdout == box.exec(["python3", "-c", look]).stdout
+    assert box.run_code("!env | grep -c 'COLUMNS\\|LINES\\|MPL\\|KERNEL'").stdout == b"0\n"
     assert (
         box.run_code(look, env={"ONCE": "1", "OWN": "2"}).stdout
         == b"1000 /home/user/app 2 /home/user user 1\n"
