@@ -79,10 +79,12 @@
 
   // Only what has changed since the last cell is set, so that the cells' own changes stay.
   function enter(cell) {
-    if (cell.cwd !== cwd) {
+    // It may have been started in a folder that its user could not enter by its path.
+    if (cell.cwd !== cwd && fs.readlinkSync("/proc/self/cwd") !== require("path").resolve(cell.cwd)) {
       fs.mkdirSync(cell.cwd, { recursive: true });
-      process.chdir((cwd = cell.cwd));
+      process.chdir(cell.cwd);
     }
+    cwd = cell.cwd;
     const now = { HOSTNAME: require("os").hostname(), ...cell.env };
     const changed = Object.keys({ ...given, ...now }).filter((name) => given[name] !== now[name]);
     setVariables(changed.map((name) => [name, now[name]]));

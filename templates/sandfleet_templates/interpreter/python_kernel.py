@@ -234,8 +234,10 @@ class Kernel:
     def _surroundings(self, cell: dict[str, Any]) -> Iterator[None]:
         """Only what has changed since the last cell is set, so that the cells' own changes stay."""
         if cell["cwd"] != self._cwd:
-            os.makedirs(cell["cwd"], exist_ok=True)
-            os.chdir(cell["cwd"])
+            # It may have been started in a folder that its user could not enter by its path.
+            if os.readlink("/proc/self/cwd") != os.path.normpath(cell["cwd"]):
+                os.makedirs(cell["cwd"], exist_ok=True)
+                os.chdir(cell["cwd"])
             self._cwd = cell["cwd"]
         was, now = self._given, {"HOSTNAME": os.uname().nodename, **cell["env"]}
         _set_variables({name: now.get(name) for name, _ in was.items() ^ now.items()})
