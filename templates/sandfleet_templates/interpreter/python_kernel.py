@@ -153,18 +153,28 @@ def _ignore(*_: object) -> None:
     """Unlike SIG_IGN, a handler is not inherited by programs that a thread starts."""
 
 
-def choose_inline_charts() -> None:
+def _choose_inline_charts() -> None:
     """Only in this process: a program that it starts may lack that backend."""
     if "MPLBACKEND" not in os.environ:
         os.environ["MPLBACKEND"] = "module://matplotlib_inline.backend_inline"
         os.unsetenv("MPLBACKEND")
 
 
+def _hide_terminal_size() -> None:
+    """Loading readline puts a size in the environment, to which programs would cut their lines."""
+    with suppress(ImportError):
+        import readline  # noqa: F401
+
+    for name in {"COLUMNS", "LINES"} - os.environ.keys():
+        os.unsetenv(name)
+
+
 class Kernel:
     def __init__(self) -> None:
         signal.signal(signal.SIGINT, _ignore)
         warnings.filterwarnings("ignore", "To exit: use|.* install the `pickleshare` library")
-        choose_inline_charts()
+        _hide_terminal_size()
+        _choose_inline_charts()
         classes = {"displayhook_class": _ValueHook, "display_pub_class": _Publisher}
         with tempfile.TemporaryDirectory() as folder:  # nothing of IPython's is left in the user's home
             self.shell = _Shell.instance(
@@ -224,8 +234,10 @@ class Kernel:
     def _surroundings(self, cell: dict[str, Any]) -> Iterator[None]:
         """Only what has changed since the last cell is set, so that the cells' own changes stay."""
         if cell["cwd"] != self._cwd:
-            os.makedirs(cell["cwd"], exist_ok=True)
-            os.chdir(cell["cwd"])
+            # It may have been started in a folder that its user could not enter by its path.
+            if os.readlink("/proc/self/cwd") != os.path.normpath(cell["cwd"]):
+                os.makedirs(cell["cwd"], exist_ok=True)
+                os.chdir(cell["cwd"])
             self._cwd = cell["cwd"]
         was, now = self._given, {"HOSTNAME": os.uname().nodename, **cell["env"]}
         _set_variables({name: now.get(name) for name, _ in was.items() ^ now.items()})

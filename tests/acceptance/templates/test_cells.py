@@ -13,10 +13,16 @@ from tests.support.cluster import SMALL
 from tests.support.code import SECRET, value
 from tests.support.processes import scaled, wait_until
 
-pytestmark = pytest.mark.xdist_group("code")
 JS = {"language": "javascript"}
 MIB = 1024 * 1024
 WAIT_FOR_GO = "import os, time\nprint('waiting')\nwhile not os.path.exists('go'): time.sleep(0.05)\n"
+
+
+@pytest.fixture(scope="module")
+def fleet(cluster):
+    with cluster.client() as fleet:
+        fleet.set_secret("KEY", SECRET)
+        yield fleet
 
 
 @pytest.fixture(scope="module")
@@ -88,6 +94,7 @@ def test_a_timeout_interrupts_the_cell_and_keeps_the_state(box):
 def test_a_cell_has_the_user_folder_and_variables_of_a_command(box):
     look = "import os; print(os.getuid(), os.getcwd(), *map(os.getenv, ['OWN', 'HOME', 'USER', 'ONCE']))"
     assert box.run_code(look).stdout == box.exec(["python3", "-c", look]).stdout
+    assert box.run_code("!env | grep -c 'COLUMNS\\|LINES\\|MPL\\|KERNEL'").stdout == b"0\n"
     assert (
         box.run_code(look, env={"ONCE": "1", "OWN": "2"}).stdout
         == b"1000 /home/user/app 2 /home/user user 1\n"
