@@ -53,10 +53,13 @@ async def admit_reset(
         raise InvalidRequest(f"`disk_only` needs a snapshot, and sandbox {record.id} started from a template")
     disk_only = reset.disk_only or (spec.disk_only and not reset.snapshot)
     again = {"from_": snapshot and snapshot.id, "template": record.lane.template, "disk_only": disk_only}
+    again |= {"idempotency_key": None}
     tenant = await backends.ledger.tenants.known(record.tenant)
     admitter = Admitter(backends, view, tenant, actor, network_was_set=True)
     checked = await admitter.check(spec.model_copy(update={**again, "network": network}))
-    start = ResetStart(checked.source.snapshot, checked.spec.disk_only, checked.admission.grant)
+    start = ResetStart(
+        checked.source.snapshot, checked.spec.disk_only, checked.admission.grant, bool(reset.snapshot)
+    )
 
     is_own = bool(snapshot and snapshot.source == record.id)
     if snapshot and is_own:  # it could have had any network then that it can have now

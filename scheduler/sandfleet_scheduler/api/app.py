@@ -27,10 +27,11 @@ from .routes import (
     volumes,
     workers,
 )
-from .routes.jobs import history, output, tether
+from .routes.jobs import history, links, output, tether
 from .routes.jobs import lifecycle as jobs
+from .routes.sandboxes import code, previews, traffic
+from .routes.sandboxes import files as sandbox_files
 from .routes.sandboxes import lifecycle as sandboxes
-from .routes.sandboxes import traffic
 from .services import Services
 
 
@@ -49,9 +50,12 @@ def make_app(services: Services) -> FastAPI:
     app.state.services = services
     for resource in (
         *(jobs, tether, batches, output, uploads, sandboxes, traffic, snapshots, volumes),
+        code,
         *(templates, aliases, secrets, approvals, audit, workers, tenants, history),
+        *(previews, links),
     ):
         app.include_router(resource.router, prefix="/v1")
+    app.include_router(sandbox_files.router, prefix="/v1")
     app.include_router(health.router)
     app.include_router(files.router)
     app.add_middleware(LimitBody, settings=services.settings)

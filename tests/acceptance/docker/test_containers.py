@@ -195,7 +195,7 @@ def test_a_running_container_gets_the_trust_of_each_job_that_takes_its_vm(fleet,
     options = {"dockerfile": tmp_path / "Dockerfile", "context": tmp_path, "network": {"packages": ["hub"]}}
     built = fleet.build_template("stack", start=start, **options).wait()
     assert built.state == "succeeded", (built.reason, built.stderr.decode())
-    first = "docker exec -i app sh -c 'cat > /in; cat /out'"
+    first = "docker exec -i app sh -c 'cat /out & cat > /in; wait'"
     with fleet.sandbox(template="stack", memory="1G", **GRANTED) as box:
         served = output(box, first, stdin="curl -sS https://registry.test/pypi/simple/tiny/; echo [$KEY]")
         assert ("tiny-1.0" in served, served.endswith("[]\n")) == (True, True), served

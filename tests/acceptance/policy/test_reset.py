@@ -166,3 +166,13 @@ def test_a_sandbox_whose_guest_has_crashed_is_reset_and_its_disk_does_not_come_b
         wait_until(lambda: box.state == "lost", "the sandbox to be lost", 120)
         status = box.reset(start.id)
         assert (status.state, status.rollback, files(box)) == ("running", None, [])
+
+
+def test_only_a_reset_to_its_start_places_its_inputs_again(fleet):
+    with fleet.sandbox(files={"task": b"as given"}, idempotency_key="episodes", **AWAKE) as box:
+        box.write("task", "changed")
+        later = box.snapshot()
+        box.reset(later.id)
+        assert box.read("task") == b"changed"
+        box.reset()
+        assert box.read("task") == b"as given"

@@ -1,6 +1,7 @@
 """Runs a sandbox on this worker, from its start or resume to its next freeze."""
 
 import asyncio
+from collections.abc import Callable
 from contextlib import AsyncExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -15,16 +16,23 @@ from sandfleet_store.ledger.leases.rescues import SandboxRun
 from sandfleet_store.runtime.aio import background, uncancellable
 from sandfleet_store.runtime.retries import retry_while_unavailable
 
+from ..attempt.jobs.inputs import InputCopier
 from ..attempt.launcher import VmLauncher
 from ..attempt.lifecycle import Attempt
 from ..attempt.publisher import SnapshotPublisher
 from ..attempt.vm import AttemptVm
+from ..guest import GuestError
 from ..vm.driver import VmFault
 from .freezer import FROZEN, MOVING, SandboxFreezer
 from .network import NetworkFollower
 from .rescue import Rescuer
 
 log = structlog.get_logger()
+
+
+def refuse_missing_input(notice: str) -> None:
+    """A job would start, and say this in its log. A sandbox has none, so nobody would know."""
+    raise GuestError(f"cannot read an input: {notice}")
 
 
 class SandboxRunner:
@@ -36,6 +44,7 @@ class SandboxRunner:
         self,
         attempt: Attempt[SandboxSpec],
         launcher: VmLauncher,
+        inputs_for: Callable[[AttemptVm], InputCopier],
         publisher: SnapshotPublisher,
         rescuer: Rescuer,
         ledger: Ledger,
@@ -46,11 +55,13 @@ class SandboxRunner:
         self._attempt, self._launcher, self._publisher, self._rescuer = attempt, launcher, publisher, rescuer
         self._ledger, self._hosted, self._scale = ledger, hosted, scale
         self._id, self._token = attempt.claim.job, attempt.claim.token
+        self._inputs_for = inputs_for
         self._kept = rescuer.disk_of(self._token)
 
     async def run(self) -> Outcome:
         attempt, sandboxes = self._attempt, self._ledger.sandboxes
         async with self._launcher.start(attempt) as vm, AsyncExitStack() as stack:
+            await self._place_inputs(vm)
             if not (record := await self._read_record()):
                 raise VmFault("the sandbox has left this worker")
             run = SandboxRun.of(record, self._token)
@@ -80,6 +91,13 @@ class SandboxRunner:
                 if not attempt.signals.cancel.is_set():
                     await uncancellable(freezer.capture_for_rescue())
                 raise
+
+    async def _place_inputs(self, vm: AttemptVm) -> None:
+        """Once: a snapshot of its own has them, as its users have left them."""
+        claim = self._attempt.claim
+        if (claim.spec.inputs or claim.spec.files) and not (claim.resumes or claim.has_inputs):
+            await self._inputs_for(vm).copy_in()
+            await vm.machine.guest.sync()  # a disk that is rescued must have them too
 
     async def _read_record(self) -> JobRecord | None:
         find = partial(self._ledger.jobs.find, self._attempt.claim.tenant, self._id)

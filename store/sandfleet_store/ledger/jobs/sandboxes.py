@@ -26,6 +26,7 @@ class ResetStart(NamedTuple):
     snapshot: str | None  # None for its template
     disk_only: bool
     grant: Grant
+    has_inputs: bool = False  # unlike its first start, after which they are placed again
 
 
 class Sandboxes(LedgerSection):
@@ -63,7 +64,7 @@ class Sandboxes(LedgerSection):
     ) -> ChangeReply:
         """`stale` if it is no longer as it was `seen`, and `unsaved` until its volumes have been saved."""
         noted = {"snapshot": start.snapshot, "disk_only": start.disk_only or None}
-        asked: dict[str, Any] = {**noted, "claim_within": ms(claim_within)}
+        asked: dict[str, Any] = {**noted, "claim_within": ms(claim_within), "has_inputs": start.has_inputs}
         return await self._change("sandboxes/reset", seen, start.grant, request, noted, **asked)
 
     async def _change(

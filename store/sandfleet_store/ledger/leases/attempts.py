@@ -74,6 +74,7 @@ class Claim(Generic[Spec]):
     # By name, of those of its volumes that exist. None for one that has never been saved.
     volumes: Mapping[str, MountedVersion | None] = field(default_factory=dict)
     graded: GradedJob | None = None  # for a grader
+    has_inputs: bool = False  # a sandbox that was reset to a snapshot, which has them as they were then
     changed: bool = False  # a sandbox whose `spec` is no longer as it was submitted
 
     @property
@@ -140,6 +141,7 @@ class Attempts(LedgerSection):
             uploads=dict(json.loads(found["uploads"])),
             waited=max(found["waited"], 0) / 1000,
             origin=Origin(**found["origin"]) if "origin" in found else None,
+            has_inputs=found["has_inputs"],
             changed=bool(found["changed"]),
             last_try=found["last_try"],
             first_token=first_token,

@@ -91,7 +91,7 @@ async def test_a_template_from_before_a_stock_one_took_its_name_keeps_it(api, co
     with monkeypatch.context() as earlier:
         earlier.delitem(stock.STOCK, "docker")
         admitter = Admitter(fleet, FleetView(fleet.ledger), await fleet.ledger.tenants.known("acme"), "test")
-        job, _ = await admitter.build("docker", BuildRequest.parse(recipe), None)
+        job, _ = await admitter.build("docker", BuildRequest.parse(recipe), None, None)
     await worker.end_build(job.id, "docker")
     await worker.build(api, "docker")
     assert (await listed(api), await listed(await connect("other"))) == ([(2, False)], [(1, True)])

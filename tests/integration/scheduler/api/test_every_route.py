@@ -38,6 +38,7 @@ ROUTES = {
     ("POST", "/v1/jobs/{job_id}/tether"): Case("submit", 404, {"params": {"grace": 1}}),
     ("GET", "/v1/jobs/{job_id}/logs"): Case("member", 404),
     ("GET", "/v1/jobs/{job_id}/artifacts/{path}"): Case("member", 404),
+    ("POST", "/v1/jobs/{job_id}/links"): Case("submit", 404, {"json": {"path": "out"}}),
     ("POST", "/v1/prune"): Case("admin", 200, {"json": {"older_than": "1d"}}),
     ("POST", "/v1/jobs/check"): Case("submit", 200, ITEMS),
     ("POST", "/v1/batches"): Case("submit", 201, {"json": {"name": "nightly"}}),
@@ -67,13 +68,28 @@ ROUTES = {
     ("POST", f"{BOX}/processes/{{process_id}}/kill"): on_a_vm(),
     ("POST", f"{BOX}/processes/{{process_id}}/signal"): on_a_vm(json={"number": 2}),
     ("POST", f"{BOX}/processes/{{process_id}}/resize"): on_a_vm(json={}),
+    ("POST", f"{BOX}/cells"): on_a_vm(json={"code": "1"}),
+    ("GET", f"{BOX}/cells/{{cell_id}}/output"): on_a_vm(),
+    ("POST", f"{BOX}/cells/{{cell_id}}/interrupt"): on_a_vm(),
+    ("POST", f"{BOX}/contexts"): on_a_vm(json={}),
+    ("GET", f"{BOX}/contexts"): on_a_vm(),
+    ("POST", f"{BOX}/contexts/{{context_id}}/restart"): on_a_vm(),
+    ("DELETE", f"{BOX}/contexts/{{context_id}}"): on_a_vm(),
     ("GET", f"{BOX}/stat"): on_a_vm(params={"path": "a"}),
     ("GET", f"{BOX}/files"): on_a_vm(params={"path": "a"}),
     ("PUT", f"{BOX}/files"): on_a_vm(params={"path": "a"}, content=DATA),
+    **{("GET", f"{BOX}/{action}"): on_a_vm(params={"path": "a"}) for action in ("entry", "list", "watch")},
+    ("GET", f"{BOX}/search"): on_a_vm(params={"path": "a", "pattern": "b"}),
+    **{("POST", f"{BOX}/{action}"): on_a_vm(json={"path": "a"}) for action in ("mkdir", "remove")},
+    ("POST", f"{BOX}/move"): on_a_vm(json={"path": "a", "target": "b"}),
     ("POST", f"{BOX}/connections"): on_a_vm(json={"port": 80}),
     ("GET", f"{BOX}/connections/{{connection_id}}/output"): on_a_vm(),
     ("POST", f"{BOX}/connections/{{connection_id}}/input"): on_a_vm(params={"offset": 0}),
     ("DELETE", f"{BOX}/connections/{{connection_id}}"): on_a_vm(),
+    ("POST", f"{BOX}/previews"): on_a_vm(json={"port": 80}),
+    ("GET", f"{BOX}/previews"): Case("submit", 404),
+    ("DELETE", f"{BOX}/previews"): Case("submit", 404),
+    ("DELETE", f"{BOX}/previews/{{preview_id}}"): Case("submit", 404),
     ("GET", "/v1/volumes"): Case("member", 200),
     ("GET", "/v1/volumes/{name}"): Case("member", 404),
     ("DELETE", "/v1/volumes/{name}"): Case("submit", 404),
@@ -131,6 +147,7 @@ DESCRIBED_AS = {
 # What a token for one sandbox reaches: these, and all beneath these paths of that sandbox.
 OF_ITS_SANDBOX = {("GET", BOX), ("GET", "/v1/whoami"), ("GET", "/v1/limits")}
 INSIDE = ("resume", "freeze", "exec", "processes", "stat", "files", "connections")
+INSIDE += ("entry", "list", "mkdir", "move", "remove", "search", "watch")
 
 
 @pytest.fixture
@@ -158,8 +175,11 @@ async def acme(api, connect, worker, fleet):
         "snapshot_id": snapshot,
         "secret": "KEY",
         "template": "acme-app",
+        "cell_id": "a" * 16,
+        "context_id": "python",
         "process_id": "a" * 16,
         "connection_id": "a" * 16,
+        "preview_id": "prv_" + "a" * 32,
     }
     bodies = {"/v1/jobs": {"command": "true", "inputs": inputs}, "/v1/jobs/wait": {"ids": [job]}}
     bodies["/v1/sandboxes"] = {"from": snapshot}
