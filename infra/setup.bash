@@ -3,6 +3,8 @@
 
 cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
 VENV=$PWD/.venv
+# It needs Python 3.12, so it is not in the extra `dev` or in constraints.txt.
+HARBOR=harbor==0.26.0
 # Container images often set this. Each of the many processes that a run starts would then compile Sandfleet anew.
 unset PYTHONDONTWRITEBYTECODE
 

@@ -1,26 +1,20 @@
 """The sandbox that a sample gets, and the environments in it. What it needs is built on the way."""
 
-import os
+import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from .. import AsyncClient, InvalidRequest
+from ..adapters.builds import TaskBuilder
+from ..adapters.network import build_network, eval_network
 from ..models.compose.project import ComposeProject, unescaped
 from ..models.dockerfile.plan import refuse
 from ..models.local.textfile import read_text
-from ..models.network import ANY, BUILT_IN_REGISTRIES
-from ._build import stack_template, template_for
 from ._config import SOURCES, SandboxDescription, SandfleetConfig, config_in
 from ._guest import Place
 
 _EXTENSION = "x-sandfleet"
 _METADATA = "SAMPLE_METADATA_"
-_EVAL_NETWORK = "SANDFLEET_EVAL_NETWORK"
-_NETWORKS: dict[str, dict[str, Any]] = {
-    "none": {},
-    "packages": {"packages": BUILT_IN_REGISTRIES},
-    "any": {"packages": BUILT_IN_REGISTRIES, "allow": [ANY]},
-}
 
 
 class SamplePlan(NamedTuple):
@@ -57,13 +51,22 @@ async def plan_sample(fleet: AsyncClient, described: SandboxDescription, env: di
         raise InvalidRequest(f"{file}: {error}") from None
     if config.model_fields_set & SOURCES:
         return SamplePlan(await _plain_fields(fleet, SandboxDescription(config)), {name: Place()})
-    network = _NETWORKS["any"] if os.environ.get(_EVAL_NETWORK) == "any" else None
-    options = {"compose": compose, "context": context, "env": env, "network": network}
+    options = {"compose": compose, "context": context, "env": env, "network": build_network()}
     fields = SandboxDescription(config).sandbox_fields()
-    fields["template"] = await stack_template(fleet, found, str(file), options)
+    fields["template"] = await _builder(fleet).stack(found, str(file), **options)
     first = Place(name, fields.pop("cwd", ""), fields.pop("user", None))
     others = [each for each, service in project.services.items() if service.replicas and each != name]
     return SamplePlan(fields, {name: first} | {each: Place(each) for each in others})
+
+
+def _builder(fleet: AsyncClient) -> TaskBuilder:
+    return TaskBuilder(fleet, "inspect", lambda text: print(text, end="", file=sys.stderr))
+
+
+async def template_for(fleet: AsyncClient, config: SandfleetConfig) -> str:
+    if file := config.dockerfile:
+        return await _builder(fleet).dockerfile(file, config.context or file.parent)
+    return await _builder(fleet).image(str(config.image))
 
 
 async def _plain_fields(fleet: AsyncClient, described: SandboxDescription) -> dict[str, Any]:
@@ -91,20 +94,9 @@ def _sandbox_config(project: ComposeProject, given: dict[str, Any]) -> Sandfleet
     if any(service.get(_EXTENSION) for service in project.services.values()):
         raise InvalidRequest(f"`{_EXTENSION}` belongs at the top level, beside `services`")
     if project.expects_internet and "network" not in given:
-        given = given | {"network": _eval_network()}
+        given = given | {"network": eval_network(f"write a `network` under `{_EXTENSION}`")}
     config = SandfleetConfig.parse(given)
     return SandfleetConfig.parse(_as_fields(project) | given) if config.model_fields_set & SOURCES else config
-
-
-def _eval_network() -> dict[str, Any]:
-    if (choice := os.environ.get(_EVAL_NETWORK, "")) in _NETWORKS:
-        return _NETWORKS[choice]
-    if choice:
-        raise InvalidRequest(f"{_EVAL_NETWORK} must be none, packages or any, and not {choice!r:.70}")
-    raise InvalidRequest(
-        "Docker would give this task the whole internet, and without it its score may be lower. "
-        f"Set {_EVAL_NETWORK} to none, packages or any, or write a `network` under `{_EXTENSION}`"
-    )
 
 
 def _as_fields(project: ComposeProject) -> dict[str, Any]:

@@ -7,7 +7,8 @@ import subprocess
 import pytest
 
 from sandfleet import AsyncClient, Client, Forbidden, InvalidRequest, NotFound, TooLarge
-from sandfleet.inspect import _build
+from sandfleet.adapters.builds import TaskBuilder
+from sandfleet.inspect import _plan
 from sandfleet.inspect._config import describe
 from sandfleet.models.fleet import TenantRules
 from sandfleet.transfer import builds
@@ -180,16 +181,16 @@ async def test_a_long_listing_comes_in_pages(cluster, admin, sdk):
 async def test_inspect_runs_an_aliased_image_and_builds_again_when_its_version_changes(
     sdk, admin, worker, tmp_path, monkeypatch
 ):
-    async def build(name, *_):
+    async def build(self, name, *_):
         await worker.build(admin, name)
         return f"{name}@1"
 
-    monkeypatch.setattr(_build, "_build", build)
+    monkeypatch.setattr(TaskBuilder, "_build", build)
     (config := tmp_path / "sandfleet.yaml").write_text(f"image: '{IMAGE}'")
     (dockerfile := tmp_path / "Dockerfile").write_text("ARG TAG=1\nFROM registry.test/team/app:$TAG\n")
 
     async def templates():
-        return [await _build.template_for(sdk, describe(str(each)).config) for each in (config, dockerfile)]
+        return [await _plan.template_for(sdk, describe(str(each)).config) for each in (config, dockerfile)]
 
     unaliased = await templates()
     await sdk.alias_template(IMAGE, "app")

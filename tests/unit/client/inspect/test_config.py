@@ -2,8 +2,8 @@ import pytest
 from inspect_ai.util import ComposeConfig, SandboxEnvironmentSpec
 
 from sandfleet import InvalidRequest
+from sandfleet.adapters.builds import fingerprint
 from sandfleet.inspect import SandfleetConfig
-from sandfleet.inspect._build import fingerprint
 from sandfleet.inspect._config import describe
 
 SNAPSHOT = "snap_" + "0" * 25

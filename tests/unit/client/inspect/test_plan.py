@@ -13,10 +13,10 @@ REGISTRIES = ["pypi", "npm", "apt"]
 
 @pytest.fixture
 def plan(monkeypatch, tmp_path):
-    async def stack_template(*_):
+    async def stack(*_, **__):
         return "stack@1"
 
-    monkeypatch.setattr(_plan, "stack_template", stack_template)
+    monkeypatch.setattr(_plan.TaskBuilder, "stack", stack)
     monkeypatch.delenv("SANDFLEET_EVAL_NETWORK", raising=False)
 
     def plan(services, **extension):

@@ -4,7 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from sandfleet.inspect import _build
+from sandfleet.adapters.builds import TaskBuilder
+from sandfleet.inspect import _plan
 from sandfleet.inspect._config import SandfleetConfig
 
 
@@ -30,12 +31,12 @@ class FakeFleet:
 
 @pytest.fixture
 def fleet(monkeypatch):
-    async def build(name, source, start):
+    async def build(self, name, source, start):
         await start()
         fleet.versions[name] = 1
         return f"{name}@1"
 
-    monkeypatch.setattr(_build, "_build", build)
+    monkeypatch.setattr(TaskBuilder, "_build", build)
     return (fleet := FakeFleet())
 
 
@@ -51,15 +52,15 @@ def fleet(monkeypatch):
 async def test_the_name_follows_what_a_bases_onbuild_reads(fleet, tmp_path, trigger, follows):
     (dockerfile := tmp_path / "Dockerfile").write_text("FROM parent\n")
     fleet.onbuild, config = [trigger], SandfleetConfig(dockerfile=dockerfile)
-    first, builds = await _build.template_for(fleet, config), len(fleet.started)
-    assert (await _build.template_for(fleet, config), len(fleet.started)) == (first, builds)
+    first, builds = await _plan.template_for(fleet, config), len(fleet.started)
+    assert (await _plan.template_for(fleet, config), len(fleet.started)) == (first, builds)
     (tmp_path / "data").touch()
-    second = await _build.template_for(fleet, config)
+    second = await _plan.template_for(fleet, config)
     fleet.versions["tools"] = 2
-    assert (second != first, await _build.template_for(fleet, config) != second) == follows
+    assert (second != first, await _plan.template_for(fleet, config) != second) == follows
 
 
 async def test_an_image_is_imported_once_unless_it_is_a_template(fleet):
     images = ["registry.test/app:onbuild"] * 2 + ["tools", "tools@7"]
-    found = [await _build.template_for(fleet, SandfleetConfig(image=each)) for each in images]
+    found = [await _plan.template_for(fleet, SandfleetConfig(image=each)) for each in images]
     assert (fleet.started, found[1:]) == ([f"docker://{images[0]}"], [found[0], "tools@1", "tools@7"])
