@@ -10,7 +10,7 @@ from typing import Any
 import structlog
 
 from sandfleet_store.ledger.leases.attempts import FAULT, Attempts, Claim, Outcome
-from sandfleet_store.ledger.leases.workers import OwnedAttempt
+from sandfleet_store.ledger.leases.workers import OwnedAttempt, ResetSandbox
 from sandfleet_store.runtime.aio import stop
 from sandfleet_store.runtime.retries import retry_while_unavailable
 
@@ -24,6 +24,7 @@ class _RunningAttempt:
     task: "asyncio.Task[None]" = field(init=False)
     signals: AttemptSignals = field(default_factory=AttemptSignals)
     claimed: bool = False
+    changes: int = 0
 
 
 class RunningAttempts:
@@ -64,6 +65,12 @@ class RunningAttempts:
         except Exception:
             log.exception("attempt crashed")  # the next renewal finds it missing, and reports the fault
 
+    def reset(self, sandbox: ResetSandbox, lease: str) -> None:
+        """Before `reconcile`, which would save the old run's memory for a rescue."""
+        if entry := self._entries.get(sandbox.discarded):
+            entry.signals.cancel.set()
+        self.deliver(sandbox.job, sandbox.attempt, lease)
+
     async def reconcile(
         self, claimed_before: Set[str], owned: dict[str, OwnedAttempt], *, draining: bool
     ) -> None:
@@ -72,7 +79,7 @@ class RunningAttempts:
         for token in claimed_before - owned.keys():
             if entry := self._entries.get(token):
                 entry.task.cancel()
-        for token, (job, cancel, preempt) in owned.items():
+        for token, (job, cancel, preempt, changes) in owned.items():
             if token not in self._entries:
                 # Fenced, so it does nothing to an attempt that has committed since the ledger answered.
                 lost = Outcome(FAULT, "its worker lost track of it")
@@ -81,6 +88,9 @@ class RunningAttempts:
                 self._entries[token].signals.cancel.set()
             elif preempt or draining:
                 self._entries[token].signals.vacate.set()
+            if (entry := self._entries.get(token)) and entry.changes != changes:
+                entry.changes = changes
+                entry.signals.changed.set()
 
     async def finish(self) -> None:
         while self._entries:

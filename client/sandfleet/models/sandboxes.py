@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from .network import Network
 from .results import ResponseModel
 from .spec import MachineSpec
 from .validation import Count, Duration, RequestModel
@@ -36,6 +37,13 @@ class Resume(RequestModel):
     disk_only: bool = Field(False, description="Boot its files afresh, on any worker; its processes are gone")
 
 
+class Reset(RequestModel):
+    snapshot: Annotated[str, Field(pattern=r"^(snap|job)_[0-9a-f]{25}$")] | None = Field(
+        None, description="A snapshot, or a job that has ended frozen. Default: how the sandbox started"
+    )
+    disk_only: bool = Field(False, description="Boot the snapshot's files afresh, without its processes")
+
+
 class TakeSnapshot(RequestModel):
     expires: Annotated[Duration, Field(gt=0, le=3650 * 86400)] | None = Field(
         None, description="Default: the server's `keep_snapshots`"
@@ -44,6 +52,18 @@ class TakeSnapshot(RequestModel):
 
 class Fork(RequestModel):
     count: Count = Field(1, ge=1, le=100)
+
+
+class HeldChange(ResponseModel):
+    """A `set_network` or a `reset` that was refused until someone approves it."""
+
+    number: int = Field(description="By which an approver names it")
+    what: Literal["network", "reset"]
+    network: Network = Field(description="That the sandbox would have")
+    snapshot: str | None = Field(None, description="That a reset would start from")
+    reason: str = Field(description="That of the rule which holds it")
+    actor: str = Field(description="Who asked for it")
+    verdict: Literal["approved", "rejected"] | None = None
 
 
 class SandboxRollback(ResponseModel):
@@ -75,6 +95,8 @@ class SandboxStatus(ResponseModel):
     disk: int = Field(description="MiB")
     labels: dict[str, str] = Field({})
     idle_timeout: float
+    network: Network = Field(Network(), description="What it may reach now")
+    held_change: HeldChange | None = Field(None, description="The last change that needed an approval")
     waiting: str | None = Field(None, description="Why a queued sandbox has not started, or a lost one waits")
     reason: str | None = Field(None, description="Why it ended, was lost, did not resume, or was rolled back")
     snapshot: str | None = Field(None, description="Its last snapshot, from which it would resume")
