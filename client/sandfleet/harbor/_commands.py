@@ -10,7 +10,7 @@ from ._task import KEEP_ALIVE
 
 OutputCallback = Callable[[str, Literal["stdout", "stderr"]], Awaitable[None]]
 
-# Docker's own delays give an entrypoint's servers a head start on the agent, and tasks rely on it. Here
+# Under Docker a server with no health check is usually up before the agent, and tasks rely on that. Here
 # the agent waits until nothing else in the VM has run or read its disk for a moment, for at most 30 s.
 _UNTIL_QUIET = r"""
 quiet=0
@@ -58,9 +58,13 @@ async def run_command(
     return CommandResult(stdout, stderr + "".join(f"sandfleet: {note}\n" for note in notes), end.exit_code)
 
 
+async def wait_until_quiet(box: AsyncSandbox) -> None:
+    await box.exec(["bash", "-c", _UNTIL_QUIET])
+
+
 async def start_entrypoint(box: AsyncSandbox, entrypoint: Sequence[str], env: dict[str, str]) -> None:
     process = await box.spawn([*entrypoint, *KEEP_ALIVE], env=env)
-    await box.exec(["bash", "-c", _UNTIL_QUIET])
+    await wait_until_quiet(box)
     if not (await process.status()).running:
         end = await process.wait()
         said = end.reason or (end.stdout + end.stderr)[-2000:].decode(errors="replace")

@@ -30,12 +30,13 @@ class FakeBuilder:
         return f"task@{len(self.built)}"
 
     async def check_compose(self, compose, *, context, env):
+        self.texts = [(context / name).read_text() for name in compose["include"][0]["path"]]
         self.env, lists = env, {"missing_files": [], "images": [], "hosts": [], "refusals": self.refusals}
-        return ComposeCheck(accepted=True, project={"services": self.services}, cpus=3, memory=4000, **lists)
+        return ComposeCheck(accepted=True, project={"services": self.services}, **lists)
 
     async def stack(self, found, source, *, compose, context, **options):
-        self.found, self.copied = found, sorted(each.name for each in (context / "environment").iterdir())
-        self.texts = [(context / name).read_text() for name in compose["include"][0]["path"]]
+        self.found, self.compose, self.context = found, compose, context
+        self.copied = sorted(each.name for each in context.iterdir())
         return "stack@1"
 
 
@@ -79,19 +80,19 @@ async def test_a_small_task_is_built_in_a_vm_of_the_usual_size(builder):
 
 async def test_a_stack_lays_the_tasks_file_over_harbors_main_service(builder, stack):
     plan = await TaskPlans().get(builder, stack, "")
-    base, own, _ = builder.texts
+    base, own = builder.texts
     assert yaml.safe_load(base)["services"]["main"] == {
         "build": {"context": "."},
         "command": ["sh", "-c", "sleep infinity"],
         "cpus": 0.5,
         "mem_limit": "300M",
-        "volumes": ["../logs/agent:/logs/agent"],
+        "volumes": ["./.harbor/logs/agent:/logs/agent"],
     }
     assert (own, builder.copied) == (
         stack.compose_files[0].read_text(),
         ["Dockerfile", "docker-compose.yaml"],
     )
-    assert (plan.size, builder.env["MEMORY"]) == ({"cpus": 3, "memory": 4000, "disk": 10240}, "300M")
+    assert (plan.size, builder.env["MEMORY"]) == ({"cpus": 2, "memory": 2560, "disk": 10240}, "300M")
 
 
 async def test_the_variables_of_services_reach_the_trial_and_not_the_template(builder, stack):
@@ -101,7 +102,20 @@ async def test_the_variables_of_services_reach_the_trial_and_not_the_template(bu
         "main": {"scale": 1, "deploy": {"replicas": 1}, "environment": {"TOKEN": "of-$$main"}},
         "db": {"scale": 2, "deploy": {"replicas": 2}, "environment": {"KEY": "of-$$db"}},
     }
-    assert "of-$" not in repr((builder.found, builder.texts, plan))
+    assert "of-$" not in repr((builder.found, builder.compose, plan))
+
+
+async def test_the_template_is_built_from_the_merged_project_with_no_container_started(builder, stack):
+    mount = {"type": "bind", "source": "/srv/stack/data", "target": "/srv/stack/data"}
+    builder.services = {"main": {"build": {"context": "/srv/stack"}, "volumes": [mount]}}
+    await TaskPlans().get(builder, stack, "")
+    assert builder.compose["services"]["main"] == {
+        "build": {"context": str(builder.context)},
+        "volumes": [mount | {"source": f"{builder.context}/data"}],
+        "scale": 0,
+        "deploy": {"replicas": 0},
+        "environment": {},
+    }
 
 
 async def test_a_refusal_names_the_tasks_own_file(builder, stack):
