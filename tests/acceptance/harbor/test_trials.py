@@ -14,7 +14,7 @@ IMAGE = "tools.test/bash:1"
 SIZE = "[environment]\ncpus = 1\nmemory_mb = 256\nstorage_mb = 512\n"
 OFFLINE = f'{SIZE}network_mode = "no-network"\n'
 PREBUILT = f'{OFFLINE}docker_image = "{IMAGE}"\n'
-REACHED = "for host in a b; do wget -qO /dev/null -T 20 http://$host.test/ && echo -n $host; done"
+REACHED = "for host in a b; do wget -qO /dev/null http://$host.test/ && echo -n $host; done"
 
 
 def script(text):

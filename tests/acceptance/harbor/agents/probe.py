@@ -29,7 +29,7 @@ class Probe(NopAgent):
         await environment.exec("ln -s /etc/passwd /new/folder/out; mkfifo /new/folder/pipe", user="root")
         await environment.download_dir("/new/folder", back := Path("back"))
         await environment.download_file("/tmp/tool", "deep/er/copy")
-        await environment.download_dir_filtered(source_dir="/new", target_dir="some", include=["*/tool"])
+        await environment.download_dir("/new", "some")
         await environment.exec("(sleep 600 &)")
         seen = {
             "defaults": await out('echo "$(id -un) $PWD $OF_IMAGE $OF_TASK ${BASH_VERSION:+bash}"'),
