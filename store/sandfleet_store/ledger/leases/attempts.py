@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from sandfleet.models.fleet import TenantRules
+from sandfleet.models.grading import GraderSpec
+from sandfleet.models.results import Score
 from sandfleet.models.sandboxes import SandboxSpec
 from sandfleet.models.spec import JobSpec, MachineSpec
 from sandfleet.models.templates import BuildSpec
@@ -42,6 +44,12 @@ class MountedVersion(NamedTuple):
     document: str
 
 
+class GradedJob(NamedTuple):
+    id: str
+    state: str  # that its command has led to
+    cwd: str | None = None  # None for a service's own
+
+
 Spec = TypeVar("Spec", bound=MachineSpec, covariant=True)
 
 
@@ -65,6 +73,7 @@ class Claim(Generic[Spec]):
     stock: StockPin | None = None
     # By name, of those of its volumes that exist. None for one that has never been saved.
     volumes: Mapping[str, MountedVersion | None] = field(default_factory=dict)
+    graded: GradedJob | None = None  # for a grader
     changed: bool = False  # a sandbox whose `spec` is no longer as it was submitted
 
     @property
@@ -96,6 +105,8 @@ class AttemptReport:
     log_size: int = 0
     counts: Mapping[str, int] = field(default_factory=dict)
     version: Mapping[str, str] | None = None  # a build's: `name`, `document` and `details`
+    score: Score | None = None  # a grader's
+    cwd: str | None = None  # for its grader
 
 
 class Attempts(LedgerSection):
@@ -113,7 +124,8 @@ class Attempts(LedgerSection):
         summary = json.loads(found["summary"])
         first_token, log_size = (found["log"] or f"{token} 0").split()
         kind = SandboxSpec if "sandbox" in found else BuildSpec if found["builds"] else JobSpec
-        spec = kind.model_validate_json(found["spec"])
+        graded = GradedJob(**found["graded"]) if "graded" in found else None
+        spec = (GraderSpec if graded else kind).model_validate_json(found["spec"])
         if found["changed"] and isinstance(spec, SandboxSpec):
             spec = Grant.model_validate_json(found["changed"]).applied_to(spec)
         return Claim(
@@ -121,7 +133,8 @@ class Attempts(LedgerSection):
             attempt,
             token,
             tenant=found["tenant"],
-            spec=spec,
+            spec=spec.model_copy(update={"cwd": graded.cwd}) if graded and graded.cwd else spec,
+            graded=graded,
             template=summary["template"],
             traceparent=summary["traceparent"],
             uploads=dict(json.loads(found["uploads"])),
@@ -172,4 +185,5 @@ class Attempts(LedgerSection):
         result, report = json.dumps(report.result) if report else "", report or AttemptReport({})
         asked = vars(outcome) | {"outcome": outcome.state, "reason": reason}
         asked |= {"stored": report.log_size, "version": report.version, "counts": report.counts}
+        asked |= {"score": None if report.score is None else json.dumps(report.score), "cwd": report.cwd}
         return bool(await self._run("attempts/commit", result, id=job, token=token, **asked))
