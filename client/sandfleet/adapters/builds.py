@@ -72,7 +72,9 @@ class TaskBuilder:
             whole = json.dumps(found.project, sort_keys=True), aliases, bases, builds, copied
             return hashlib.sha256(repr(whole).encode()).hexdigest()[:16]
 
-        return await self._built_once(partial(asyncio.to_thread, digest), source, options, current)
+        return await self._built_once(
+            lambda onbuild: asyncio.to_thread(digest, onbuild), source, options, current
+        )
 
     async def _current_versions(self) -> dict[str, str]:
         return {each.name: f"{each.name}@{each.version}" for each in await self.fleet.templates()}
