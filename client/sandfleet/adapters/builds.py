@@ -13,7 +13,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from .. import AsyncClient, AsyncJob, ComposeCheck, HostError, InvalidRequest, SandfleetError
+from .. import (
+    AsyncClient,
+    AsyncJob,
+    ComposeCheck,
+    Forbidden,
+    HostError,
+    InvalidRequest,
+    NotFound,
+    SandfleetError,
+)
 from ..models.dockerfile.plan import parse
 from ..models.local.textfile import read_text
 from ..models.templates import Recipe
@@ -110,7 +119,12 @@ class TaskBuilder:
     async def _build(self, name: str, source: str, start: Callable[..., Awaitable[AsyncJob]]) -> str:
         log = deque[str](maxlen=_LINES_SHOWN)
         self.show(f"Building the template {name} from {source}\n")
-        job = await start(on_progress=lambda line: self.show(f"{line}\n"))
+        try:
+            job = await start(on_progress=lambda line: self.show(f"{line}\n"))
+        except Forbidden:
+            if theirs := await self._built_by_another(name):
+                return theirs
+            raise
         try:
             async for chunk in job.logs(follow=True, notices=True, all_attempts=True):
                 log.append(chunk.data.decode(errors="replace") + "\n" * (chunk.stream == "notice"))
@@ -120,11 +134,21 @@ class TaskBuilder:
             with suppress(SandfleetError):
                 await job.cancel()
             raise
+        if status.state == "cancelled" and (theirs := await self._built_by_another(name)):
+            return theirs
         if not status.built:
             end = [*"".join(log).splitlines()[-_LINES_SHOWN:], status.reason or status.state]
             kind = BuildFailed if status.state == "failed" else HostError
             raise kind("\n".join([f"could not build a template from {source}:", *end]))
         return status.built
+
+    async def _built_by_another(self, name: str) -> str | None:
+        """A token may not replace what another has made meanwhile, and by its name that is the same."""
+        if self.again:
+            return None
+        with suppress(NotFound):
+            return f"{name}@{(await self.fleet.template(name)).version}"
+        return None
 
 
 def fingerprint(

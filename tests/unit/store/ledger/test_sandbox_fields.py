@@ -51,7 +51,7 @@ async def test_a_key_names_a_sandbox_for_as_long_as_it_lives(ledger, redis):
     assert await enter(ledger, spec) != first
 
 
-async def test_inputs_are_held_until_it_has_a_snapshot_of_its_own(bench, redis):
+async def test_inputs_are_held_for_a_reset_until_it_is_destroyed(bench, redis):
     ledger, sha256 = bench.ledger, "a" * 64
     await ledger.uploads.complete("default", sha256, await ledger.uploads.begin("default", sha256, 1), 1)
     job = await enter(ledger, JobSpec(command="x"))
@@ -64,7 +64,7 @@ async def test_inputs_are_held_until_it_has_a_snapshot_of_its_own(bench, redis):
     box, token = await bench.sandbox(inputs=inputs)
     assert holds() == (1, 1)
     await freeze(bench, box, token)
-    assert holds() == (0, 0)
+    assert holds() == (1, 1)
     await ledger.jobs.cancel("default", box)
     assert holds() == (0, 0)
 
