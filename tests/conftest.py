@@ -16,6 +16,7 @@ FOLDER_GROUPS = [
     "acceptance/dockerfiles",
     "acceptance/inspect",
     "acceptance/packages",
+    "acceptance/e2b",
     "conformance",
 ]
 

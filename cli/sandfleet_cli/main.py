@@ -30,6 +30,7 @@ _MODULES = {
     "commands.snapshot": ["snapshot"],
     "commands.volume": ["volume"],
     "commands.template": ["template"],
+    "commands.e2b": ["e2b"],
     "commands.secret": ["secret"],
     "host.key": ["key"],
     "commands.governance": ["spec", "approve", "reject", "audit"],

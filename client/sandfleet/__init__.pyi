@@ -40,6 +40,7 @@ from .models.batches import Receipt as Receipt
 from .models.batches import Refusal as Refusal
 from .models.code import CellError as CellError
 from .models.code import CodeContext as CodeContext
+from .models.e2b import E2bStatus as E2bStatus
 from .models.files import FileEntry as FileEntry
 from .models.files import FileEvent as FileEvent
 from .models.files import FileMatch as FileMatch

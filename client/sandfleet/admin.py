@@ -96,6 +96,12 @@ class AsyncAdminCalls:
             raise InvalidRequest("give the token's id, as `sandfleet token list` shows it, and not the token")
         return await self._session.fetch(sandfleet.TokenStatus, "DELETE", f"/v1/tokens/{id}")
 
+    async def e2b(self, *, enabled: bool | None = None) -> sandfleet.E2bStatus:
+        """Whether the E2B front is on. With `enabled`, first turn the embedded fleet's on or off."""
+        if enabled is None:
+            return await self._session.fetch(sandfleet.E2bStatus, "GET", "/v1/e2b")
+        return await self._session.fetch(sandfleet.E2bStatus, "PUT", "/v1/e2b", body={"enabled": enabled})
+
 
 class AdminCalls:
     _async: AsyncAdminCalls
@@ -159,3 +165,7 @@ class AdminCalls:
     def revoke_token(self, id: str) -> sandfleet.TokenStatus:
         """End a token at once, on every server. Give its id, not its value."""
         return run_sync(self._async.revoke_token(id))
+
+    def e2b(self, *, enabled: bool | None = None) -> sandfleet.E2bStatus:
+        """Whether the E2B front is on. With `enabled`, first turn the embedded fleet's on or off."""
+        return run_sync(self._async.e2b(enabled=enabled))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Self, Unpack
 
@@ -37,7 +38,10 @@ def _filters(state: str | None, labels: Mapping[str, str] | None) -> dict[str, A
 class AsyncClient(
     AsyncBatchCalls, AsyncTemplateCalls, AsyncVolumeCalls, AsyncGovernanceCalls, AsyncAdminCalls
 ):
-    """`Client` for asyncio: await its calls, and read `map`, `jobs` and `logs` with `async for`."""
+    """`Client` for asyncio: await its calls, and read `map`, `jobs` and `logs` with `async for`.
+
+    With a `transport`, all its requests go through that and not over connections of its own.
+    """
 
     _transport: MakeTransport = AsyncTransport
 
@@ -49,8 +53,10 @@ class AsyncClient(
         ca_file: str | Path | None = None,
         patience: float = 120.0,
         untrusted: str | None = None,
+        transport: httpx.AsyncBaseTransport | None = None,
     ) -> None:
-        self._session = ApiSession(self._transport, url, token, ca_file, patience, untrusted)
+        make_transport = partial(AsyncTransport, over=transport) if transport else self._transport
+        self._session = ApiSession(make_transport, url, token, ca_file, patience, untrusted)
 
     async def __aenter__(self) -> Self:
         return self
@@ -162,6 +168,12 @@ class AsyncClient(
 
         return Starting(create_sandbox(self._session, fields, on_waiting))
 
+    async def queue_sandbox(self, **fields: Unpack[SandboxOptions]) -> sandfleet.AsyncSandbox:
+        """Make a sandbox, and return at once. Its `resume`, or its first use, waits until it runs."""
+        from .async_sandboxes import queue_sandbox
+
+        return await queue_sandbox(self._session, fields)
+
     async def get_sandbox(self, id: str, *, check: bool = True) -> sandfleet.AsyncSandbox:
         """A handle on an existing sandbox. This does not wake it, and without `check` makes no request."""
         sandbox = sandfleet.AsyncSandbox(self._session, id)
@@ -179,9 +191,15 @@ class AsyncClient(
         """The tenant's sandboxes, newest first, with those destroyed recently."""
         return self._session.pages("sandboxes", sandfleet.SandboxStatus, limit, **_filters(state, labels))
 
-    def snapshots(self, *, limit: int | None = None) -> AsyncGenerator[sandfleet.Snapshot, None]:
+    def snapshots(
+        self, *, labels: Mapping[str, str] | None = None, limit: int | None = None
+    ) -> AsyncGenerator[sandfleet.Snapshot, None]:
         """The tenant's snapshots, newest first."""
-        return self._session.pages("snapshots", sandfleet.Snapshot, limit)
+        return self._session.pages("snapshots", sandfleet.Snapshot, limit, **_filters(None, labels))
+
+    async def get_snapshot(self, id: str) -> sandfleet.Snapshot:
+        """One snapshot. Raises NotFound if it has expired or was removed."""
+        return await self._session.fetch(sandfleet.Snapshot, "GET", route_of("snapshot", "snapshots", id))
 
     async def remove_snapshot(self, id: str) -> sandfleet.Snapshot:
         """Remove a snapshot. Jobs and sandboxes that need it already are not harmed."""

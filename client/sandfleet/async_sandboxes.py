@@ -16,6 +16,7 @@ from .models.sandboxes import (
     Extend,
     Fork,
     Reset,
+    Resume,
     SandboxPage,
     SandboxSpec,
     SandboxState,
@@ -218,9 +219,14 @@ class AsyncSandbox(AsyncCodeCalls, AsyncFileCalls, AsyncPreviewCalls):
         """Save it with its processes and end its VM. Returns when the snapshot is durable."""
         return await self._request("POST", "/freeze")
 
-    async def resume(self, *, disk_only: bool = False) -> SandboxStatus:
-        """Wait until it runs. `disk_only` boots its files afresh, where its memory cannot resume."""
-        return await self._request("POST", "/resume", body={"disk_only": disk_only})
+    async def pause(self, *, disk_only: bool = False) -> SandboxStatus:
+        """Freeze it, and stop its lifetime. Nothing but `resume` wakes it."""
+        return await self._request("POST", "/pause", body={"disk_only": disk_only})
+
+    async def resume(self, *, disk_only: bool = False, lifetime: float | str | None = None) -> SandboxStatus:
+        """Wait until it runs. `disk_only` boots its files afresh. `lifetime` is for one that is paused."""
+        body = Resume.parse({"disk_only": disk_only, "lifetime": lifetime}).model_dump(exclude_none=True)
+        return await self._request("POST", "/resume", body=body)
 
     async def extend(self, lifetime: float | str | None) -> SandboxStatus:
         """Set the end of its life, counted from now. With None it is kept for as long as it is in use."""
@@ -236,9 +242,11 @@ class AsyncSandbox(AsyncCodeCalls, AsyncFileCalls, AsyncPreviewCalls):
         request = Reset.parse({"snapshot": snapshot, "disk_only": disk_only})
         return self._seen(await self._session.create(f"{self._route}/reset", request))
 
-    async def snapshot(self, *, expires: float | str | None = None) -> Snapshot:
+    async def snapshot(
+        self, *, expires: float | str | None = None, labels: Mapping[str, str] | None = None
+    ) -> Snapshot:
         """Store it as it is now, for jobs and sandboxes to start from."""
-        request = TakeSnapshot.parse({"expires": expires})
+        request = TakeSnapshot.parse_given({"expires": expires, "labels": labels})
         return Snapshot.model_validate(await self._session.create(f"{self._route}/snapshot", request))
 
     async def fork(self, count: int = 1) -> list["AsyncSandbox"]:

@@ -162,6 +162,10 @@ class Client(BatchCalls, TemplateCalls, VolumeCalls, GovernanceCalls, AdminCalls
         """
         return sandfleet.Sandbox(run_sync(self._async.sandbox(on_waiting=on_waiting, **fields)))
 
+    def queue_sandbox(self, **fields: Unpack[SandboxOptions]) -> sandfleet.Sandbox:
+        """Make a sandbox, and return at once. Its `resume`, or its first use, waits until it runs."""
+        return sandfleet.Sandbox(run_sync(self._async.queue_sandbox(**fields)))
+
     def get_sandbox(self, id: str, *, check: bool = True) -> sandfleet.Sandbox:
         """A handle on an existing sandbox. This does not wake it, and without `check` makes no request."""
         return sandfleet.Sandbox(run_sync(self._async.get_sandbox(id, check=check)))
@@ -176,9 +180,15 @@ class Client(BatchCalls, TemplateCalls, VolumeCalls, GovernanceCalls, AdminCalls
         """The tenant's sandboxes, newest first, with those destroyed recently."""
         return iter_sync(self._async.sandboxes(state=state, labels=labels, limit=limit))
 
-    def snapshots(self, *, limit: int | None = None) -> Generator[sandfleet.Snapshot, None, None]:
+    def snapshots(
+        self, *, labels: Mapping[str, str] | None = None, limit: int | None = None
+    ) -> Generator[sandfleet.Snapshot, None, None]:
         """The tenant's snapshots, newest first."""
-        return iter_sync(self._async.snapshots(limit=limit))
+        return iter_sync(self._async.snapshots(labels=labels, limit=limit))
+
+    def get_snapshot(self, id: str) -> sandfleet.Snapshot:
+        """One snapshot. Raises NotFound if it has expired or was removed."""
+        return run_sync(self._async.get_snapshot(id))
 
     def remove_snapshot(self, id: str) -> sandfleet.Snapshot:
         """Remove a snapshot. Jobs and sandboxes that need it already are not harmed."""

@@ -90,6 +90,7 @@ class SandboxOptions(MachineOptions, total=False):
 
     lifetime: Amount | None
     idle_timeout: Amount | None
+    on_expiry: Literal["destroy", "pause", "pause-disk-only"] | None
 
 
 class ImportOptions(TypedDict, total=False):

@@ -80,12 +80,16 @@ class _CollectedOutput:
 
 
 class AsyncProcess:
-    """`Process` for asyncio. With `followed`, the process waits for this handle to read its output."""
+    """`Process` for asyncio. With `followed`, the process waits for this handle to read its output.
+
+    `last_status` is the latest that this handle has seen, at the start or at the end of the output.
+    """
 
     def __init__(self, session: ApiSession, sandbox_route: str, id: str, *, followed: bool = False) -> None:
         if not re.fullmatch(ID, id):
             raise NotFound(f"no process has the id {id!r:.80}")
         self.id = id
+        self.last_status: ProcessStatus | None = None
         self._session, self._sandbox_route = session, sandbox_route
         self._route = f"{sandbox_route}/processes/{id}"
         self._hold = LONGEST_HOLD if followed else None
@@ -112,12 +116,13 @@ class AsyncProcess:
         return streams.InputWriter(self._session, f"{self._route}/input")
 
     async def _request(self, method: str, tail: str = "", **request: Any) -> ProcessStatus:
-        return await self._session.fetch(ProcessStatus, method, self._route + tail, **request)
+        self.last_status = await self._session.fetch(ProcessStatus, method, self._route + tail, **request)
+        return self.last_status
 
     async def _start(self, spec: ProcessSpec) -> None:
         with self._reader() as reader:
-            await self._session.call(
-                "POST", f"{self._sandbox_route}/processes", params=reader, body=_body(spec)
+            self.last_status = await self._session.fetch(
+                ProcessStatus, "POST", f"{self._sandbox_route}/processes", params=reader, body=_body(spec)
             )
 
     async def _run(self, spec: ProcessSpec, stdin: bytes, on_output: OnOutput | None) -> ExecResult:
@@ -215,6 +220,17 @@ class AsyncProcess:
                 async for chunk in chunks:
                     if notices or chunk.stream != "notice":
                         yield chunk
+        if output.end:
+            self.last_status = ProcessStatus.model_validate(output.end["process"])
+
+    async def detach(self) -> None:
+        """Let it write on without waiting for this handle to read."""
+        self._hold = None
+        for name in self._readers:
+            output = self._output()
+            output.cursor = (await self.status()).output_size
+            async for _ in output.read(follow=False, reader=name):
+                pass
 
     async def wait(self, timeout: float | None = None) -> ExecResult:
         """Wait for the end, collecting its output. `timeout` raises, and the process goes on."""
@@ -244,9 +260,18 @@ class Process:
     def __repr__(self) -> str:
         return f"Process({self.id!r})"
 
+    @property
+    def last_status(self) -> ProcessStatus | None:
+        """The latest that this handle has seen, as at the start or the end of `logs`. No request."""
+        return self._async.last_status
+
     def status(self) -> ProcessStatus:
         """Whether it runs, or how it ended."""
         return run_sync(self._async.status())
+
+    def detach(self) -> None:
+        """Let it write on without waiting for this handle to read."""
+        run_sync(self._async.detach())
 
     def wait(self, timeout: float | None = None) -> ExecResult:
         """Wait for the end, collecting its output. `timeout` raises, and the process goes on."""

@@ -177,9 +177,19 @@ class Sandbox(CodeCalls, FileCalls, PreviewCalls):
         """Save it with its processes and end its VM. Returns when the snapshot is durable."""
         return run_sync(self._async.freeze())
 
-    def resume(self, *, disk_only: bool = False) -> SandboxStatus:
-        """Wait until it runs. `disk_only` boots its files afresh, where its memory cannot resume."""
-        return run_sync(self._async.resume(disk_only=disk_only))
+    def pause(self, *, disk_only: bool = False) -> SandboxStatus:
+        """Freeze it, and stop its lifetime. Until `resume`, any use of it raises Conflict.
+
+        With `disk_only`, that `resume` boots its files afresh.
+        """
+        return run_sync(self._async.pause(disk_only=disk_only))
+
+    def resume(self, *, disk_only: bool = False, lifetime: float | str | None = None) -> SandboxStatus:
+        """Wait until it runs. `disk_only` boots its files afresh, where its memory cannot resume.
+
+        A paused sandbox begins a new `lifetime`, by default the one that it was made with.
+        """
+        return run_sync(self._async.resume(disk_only=disk_only, lifetime=lifetime))
 
     def extend(self, lifetime: float | str | None) -> SandboxStatus:
         """Set the end of its life, counted from now. With None it is kept for as long as it is in use."""
@@ -200,9 +210,11 @@ class Sandbox(CodeCalls, FileCalls, PreviewCalls):
         """
         return run_sync(self._async.reset(snapshot, disk_only=disk_only))
 
-    def snapshot(self, *, expires: float | str | None = None) -> Snapshot:
+    def snapshot(
+        self, *, expires: float | str | None = None, labels: Mapping[str, str] | None = None
+    ) -> Snapshot:
         """Store it as it is now, for jobs and sandboxes to start from."""
-        return run_sync(self._async.snapshot(expires=expires))
+        return run_sync(self._async.snapshot(expires=expires, labels=labels))
 
     def fork(self, count: int = 1) -> list["Sandbox"]:
         """Clone it with its processes. Children that find no room are frozen. Each is yours to destroy."""

@@ -22,6 +22,8 @@ from .api.middleware.client_connections import IdleConnections, RequestPacer
 from .api.services import Services
 from .api.visitors.connection import SwitchableConnection
 from .api.visitors.front import VisitorFront
+from .e2b.front import E2bFront
+from .e2b.ports import find_port
 from .scheduling.retention import Retention
 from .scheduling.scheduler import Scheduler
 
@@ -33,8 +35,9 @@ async def serve(settings: Settings) -> None:
     async with open_backends(settings) as backends:
         notifications = backends.ledger.job_events()
         services = Services(backends, notifications)
-        visitors = VisitorFront(services, notifications)
-        app = visitors.before(make_app(services))
+        e2b = E2bFront(services, api := make_app(services))
+        visitors = VisitorFront(services, notifications, partial(find_port, e2b.shared))
+        app = e2b.before(visitors.before(api))
         protocol = partial(SwitchableConnection, IdleConnections(), RequestPacer(), settings.client_timeout)
         tasks = [notifications.listen(), Scheduler(backends).run(), Retention(backends).run()]
         if on_network := not settings.listen.startswith(UNIX):
@@ -44,7 +47,7 @@ async def serve(settings: Settings) -> None:
         gc.set_threshold(5000, 5, 50)
         async with (
             background(*tasks),
-            visitors.listening(protocol),
+            visitors.listening(protocol, e2b.before(visitors)),
             serving(app, settings.listen, settings, protocol=protocol),
         ):
             log.info("server listening", address=settings.listen, tls=bool(settings.tls_cert))

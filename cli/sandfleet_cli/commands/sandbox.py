@@ -47,10 +47,13 @@ def create(
     idle_timeout: Annotated[
         str | None, option("TIME", "Until it freezes when unused; 0 is never. Default: 60s.")
     ] = None,
+    on_expiry: Annotated[
+        str | None, option("WHAT", "At its lifetime's end: destroy (default), pause or pause-disk-only.")
+    ] = None,
     json: Json = False,
 ) -> None:
     """Make a sandbox, wait until it runs, and print its id. --pids holds for each of its commands."""
-    fields |= {"lifetime": lifetime, "idle_timeout": idle_timeout}
+    fields |= {"lifetime": lifetime, "idle_timeout": idle_timeout, "on_expiry": on_expiry}
     box = client_for_new_work().sandbox(on_waiting=notice, **fields)
     report(json and box.status(), box.id, json)
 
@@ -82,6 +85,7 @@ def show(sandbox_id: Id, json: Json = False) -> None:
     fields = {
         "id": box.id,
         "state": box.state,
+        "paused": box.paused and f"until `resume`, which goes on from its {box.paused}",
         "waiting": box.waiting,
         "reason": box.reason,
         "template": box.template,
@@ -112,6 +116,17 @@ def freeze(sandbox_id: Id, json: Json = False) -> None:
     report(status, status.state, json)
 
 
+@commands.command(epilog="Example: sandfleet sandbox pause $box")
+def pause(
+    sandbox_id: Id,
+    disk_only: Annotated[bool, typer.Option("--disk-only", help="`resume` boots its files afresh.")] = False,
+    json: Json = False,
+) -> None:
+    """Freeze a sandbox and stop its lifetime. Only `resume` wakes it."""
+    status = handle(sandbox_id).pause(disk_only=disk_only)
+    report(status, status.state, json)
+
+
 @commands.command(epilog="Example: sandfleet sandbox resume $box --disk-only")
 def resume(
     sandbox_id: Id,
@@ -119,13 +134,16 @@ def resume(
         bool,
         typer.Option("--disk-only", help="Boot its files afresh, on any worker. Its processes are gone."),
     ] = False,
+    lifetime: Annotated[
+        str | None, option("TIME", "For a paused sandbox. Default: the one that it was made with.")
+    ] = None,
     json: Json = False,
 ) -> None:
-    """Resume a frozen sandbox, or a lost one from its rescued disk or its last snapshot."""
+    """Resume a frozen or paused sandbox, or a lost one from its rescued disk or its last snapshot."""
     box = handle(sandbox_id)
     if (before := box.status()).state == "lost" and before.waiting:
         notice(f"waiting, as {before.waiting}")
-    status = box.resume(disk_only=disk_only)
+    status = box.resume(disk_only=disk_only, lifetime=lifetime)
     if status.rollback and status.rollback != before.rollback:
         notice(f"sandbox {status.id} {status.rollback}")
     report(status, status.state, json)
@@ -191,10 +209,11 @@ def fork(
 def snapshot(
     sandbox_id: Id,
     expires: Annotated[str | None, option("TIME", "Default: the server's keep_snapshots.")] = None,
+    labels: Labels = None,
     json: Json = False,
 ) -> None:
     """Store a sandbox as it is now, and print the id to give to --from."""
-    taken = handle(sandbox_id).snapshot(expires=expires)
+    taken = handle(sandbox_id).snapshot(expires=expires, labels=pairs("--label", labels or []))
     report(taken, taken.id, json)
 
 

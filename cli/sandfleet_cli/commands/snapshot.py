@@ -10,12 +10,13 @@ from sandfleet.models.units import MIB, format_bytes, format_size
 
 from ..console.output import Columns, Json, newest, print_listing, report
 from ..options.common import Limit, group
+from ..options.job import Labels, pairs
 
 commands = group("snapshot", "Saved VMs, from which jobs and sandboxes start.", "sandfleet snapshot list")
 
 
 @commands.command("list", epilog="Example: sandfleet snapshot list --json")
-def list_snapshots(limit: Limit = 50, json: Json = False) -> None:
+def list_snapshots(labels: Labels = None, limit: Limit = 50, json: Json = False) -> None:
     """List snapshots, newest first.
 
     Of its stored bytes, removing a snapshot would free EXCLUSIVE. Something else needs SHARED too.
@@ -33,7 +34,7 @@ def list_snapshots(limit: Limit = 50, json: Json = False) -> None:
         "CREATED": lambda each: each.created_at,
         "EXPIRES": lambda each: each.expires_at,
     }
-    print_listing(newest(Client().snapshots, limit), json, columns)
+    print_listing(newest(Client().snapshots, limit, labels=pairs("--label", labels or [])), json, columns)
 
 
 @commands.command(epilog="Example: sandfleet snapshot remove $snapshot")

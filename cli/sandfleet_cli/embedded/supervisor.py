@@ -137,9 +137,10 @@ class Supervisor:
         return False
 
     async def _activity(self) -> tuple[bool, object]:
-        """Whether any job is unfinished or any link valid, and a value that changes with every job."""
+        """Whether it has work or may get visitors, and a value that changes with every job."""
         try:
             busy = any(tenant.queued or tenant.used.slots for tenant in await self._ledger.tenants.all())
+            busy = busy or self._settings.e2b_marker.exists()  # E2B's SDKs cannot start the fleet
             return busy or await self._ledger.links.any_valid(), await self._ledger.backlog.counts()
         except Unavailable:
             return True, None

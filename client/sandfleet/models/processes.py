@@ -86,10 +86,17 @@ class Signal(RequestModel):
 class ProcessStatus(ResponseModel):
     id: str
     command: str = Field(description="At most its first 1000 characters")
+    pid: int | None = Field(None, description="In the guest, for one that was started in the background")
+    cwd: str | None = Field(None, description="As it was given")
+    env: dict[str, str] | None = Field(None, description="As it was given, while it runs, up to about 4 KB")
     running: bool
     exit_code: int | None = Field(None, description="128 + N after signal N; 127 and 126 as in a shell")
+    signal: int | None = Field(None, description="That ended it")
     timed_out: bool = False
     reason: str | None = Field(None, description="A limit that it ran into, or why it did not start")
+    denied: list[str] = Field(
+        [], description="If it failed: the last destinations that the sandbox was refused while it ran"
+    )
     terminal: bool = False
     input_open: bool
     output_size: int = Field(description="Bytes so far, of both streams")

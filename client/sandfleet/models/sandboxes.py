@@ -7,11 +7,12 @@ from pydantic import Field
 
 from .network import Network
 from .results import ResponseModel
-from .spec import MachineSpec
+from .spec import Labels, MachineSpec
 from .validation import Count, Duration, RequestModel
 
 SandboxState = Literal["held", "queued", "running", "frozen", "destroyed", "lost"]
 Lifetime = Annotated[Duration, Field(gt=0, le=30 * 86400)]
+OnExpiry = Literal["destroy", "pause", "pause-disk-only"]
 
 
 class SandboxSpec(MachineSpec):
@@ -25,6 +26,7 @@ class SandboxSpec(MachineSpec):
     idle_timeout: Annotated[Duration, Field(le=30 * 86400)] = Field(
         60.0, description="It freezes after this long with no command, connection or call; 0 means never"
     )
+    on_expiry: OnExpiry = Field("destroy", description="What happens when its lifetime ends")
 
 
 class Extend(RequestModel):
@@ -35,6 +37,13 @@ class Extend(RequestModel):
 
 class Resume(RequestModel):
     disk_only: bool = Field(False, description="Boot its files afresh, on any worker; its processes are gone")
+    lifetime: Lifetime | None = Field(
+        None, description="For one that is paused, counted from now. Default: the one that it was made with"
+    )
+
+
+class Pause(RequestModel):
+    disk_only: bool = Field(False, description="Its next `resume` boots its files afresh")
 
 
 class Reset(RequestModel):
@@ -48,6 +57,7 @@ class TakeSnapshot(RequestModel):
     expires: Annotated[Duration, Field(gt=0, le=3650 * 86400)] | None = Field(
         None, description="Default: the server's `keep_snapshots`"
     )
+    labels: Labels = Field({})
 
 
 class Fork(RequestModel):
@@ -95,6 +105,10 @@ class SandboxStatus(ResponseModel):
     disk: int = Field(description="MiB")
     labels: dict[str, str] = Field({})
     idle_timeout: float
+    on_expiry: OnExpiry = "destroy"
+    paused: Literal["memory", "disk"] | None = Field(
+        None, description="Set while only `resume` wakes it, to what that goes on from"
+    )
     network: Network = Field(Network(), description="What it may reach now")
     held_change: HeldChange | None = Field(None, description="The last change that needed an approval")
     waiting: str | None = Field(None, description="Why a queued sandbox has not started, or a lost one waits")
@@ -131,6 +145,8 @@ class Snapshot(ResponseModel):
     tenant: str
     source: str = Field(description="The job or sandbox that it was taken of")
     template: str
+    labels: dict[str, str] = Field({})
+    network: Network = Field(Network(), description="The most that what starts from it may reach")
     cpus: int
     memory: int = Field(description="MiB")
     disk: int = Field(description="MiB")

@@ -48,6 +48,7 @@ GuestPath = Annotated[CString, Field(min_length=1, max_length=4096)]
 SecretName = Annotated[str, Field(pattern=SECRET_NAME)]
 ServiceName = Annotated[str, Field(pattern=SERVICE_NAME, description="A service of the Compose stack")]
 Short = Annotated[CString, Field(min_length=1, max_length=256)]
+Labels = Annotated[dict[Short, Annotated[CString, Field(max_length=1024)]], Field(max_length=64)]
 Memory = Annotated[Size, SchemaHints(minimum=_SMALLEST["memory"], maximum=_LARGEST_MIB)]
 Disk = Annotated[Size, SchemaHints(minimum=_SMALLEST["disk"], maximum=_LARGEST_MIB)]
 
@@ -254,7 +255,7 @@ class MachineSpec(RequestModel):
     network_rate: Rate | None = Field(None, description="In each direction, written like `disk_rate`")
     secrets: list[SecretName] = Field([], max_length=64, description="Each becomes a variable of that name")
     priority: Priority = Field(50, description="0 to 100, or `low`, `normal`, `high`")
-    labels: dict[Short, Annotated[CString, Field(max_length=1024)]] = Field({}, max_length=64)
+    labels: Labels = Field({})
     volumes: list[VolumeMount] = Field([], max_length=MAX_VOLUMES)
     files: dict[GuestPath, Text] = Field({}, max_length=1000)
     inputs: list[Input] = Field([], max_length=1000)

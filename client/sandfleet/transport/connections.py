@@ -62,9 +62,12 @@ class BlockingTransport:
 class _ConnectionPool:
     """httpx looks at all connections of a pool for each request, so thousands of waits need many pools."""
 
-    def __init__(self, socket: str | None, options: dict[str, Any]) -> None:
-        transport = httpx.AsyncHTTPTransport(uds=socket, **options) if socket else None
-        self.http = httpx.AsyncClient(transport=transport, trust_env=not socket, **options)
+    def __init__(
+        self, socket: str | None, options: dict[str, Any], transport: httpx.AsyncBaseTransport | None
+    ) -> None:
+        if socket and not transport:
+            transport = httpx.AsyncHTTPTransport(uds=socket, **options)
+        self.http = httpx.AsyncClient(transport=transport, trust_env=not transport, **options)
         self._sending = 0
         self._responses: list[httpx.Response] = []
 
@@ -82,12 +85,14 @@ class _ConnectionPool:
 
 
 class AsyncTransport:
-    def __init__(self, socket: str | None, options: dict[str, Any]) -> None:
+    def __init__(
+        self, socket: str | None, options: dict[str, Any], over: httpx.AsyncBaseTransport | None = None
+    ) -> None:
         import asyncio
 
         self._starting = asyncio.Semaphore(_STARTED_AT_ONCE)
-        self._arguments = socket, options
-        self._pools = [_ConnectionPool(socket, options)]
+        self._arguments = socket, options, over
+        self._pools = [_ConnectionPool(*self._arguments)]
 
     async def send(self, request: httpx.Request) -> httpx.Response:
         # Thousands that start in one round of the loop would keep each other waiting until all time out.

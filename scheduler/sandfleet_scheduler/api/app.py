@@ -18,6 +18,7 @@ from .routes import (
     approvals,
     audit,
     batches,
+    e2b,
     health,
     secrets,
     snapshots,
@@ -52,7 +53,7 @@ def make_app(services: Services) -> FastAPI:
         *(jobs, tether, batches, output, uploads, sandboxes, traffic, snapshots, volumes),
         code,
         *(templates, aliases, secrets, approvals, audit, workers, tenants, history),
-        *(previews, links),
+        *(previews, links, e2b),
     ):
         app.include_router(resource.router, prefix="/v1")
     app.include_router(sandbox_files.router, prefix="/v1")

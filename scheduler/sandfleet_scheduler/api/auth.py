@@ -1,26 +1,26 @@
 """Who is calling, and what they may do."""
 
-from dataclasses import dataclass, field
-from typing import Annotated
+from dataclasses import dataclass
+from typing import Annotated, Self
 
 from fastapi import Request, Security
 from fastapi.security import HTTPBearer, SecurityScopes
 
 from sandfleet.errors import Forbidden, Unauthorized
-from sandfleet.models.fleet import Role
+from sandfleet.models.fleet import Role, TokenStatus
 from sandfleet_store.ledger.accounts.tenants import DEFAULT
 from sandfleet_store.ledger.accounts.tokens import Tokens
 
 FIRST_TOKEN = "make the first one with `sandfleet token bootstrap`, where the server's settings are"
 _OF_ANY_TOKEN = {"get_identity", "get_limits"}
 _OF_A_SANDBOX = {"get_sandbox", "resume_sandbox", "freeze_sandbox"}
+_TAGS_INSIDE = {"sandbox traffic", "sandbox files", "sandbox code"}
 
 
 @dataclass(frozen=True)
 class Caller:
     tenant: str
     roles: frozenset[Role]
-    token: str | None = field(default=None, repr=False)
     name: str = "owner"  # in the audit trail
     id: str | None = None  # of its token
     sandbox: str | None = None  # the only one that it reaches
@@ -46,8 +46,12 @@ class Caller:
 
     async def recheck(self, tokens: Tokens) -> None:
         """For streams, which a revoked token ends too."""
-        if self.token:
-            await tokens.check(self.token)
+        if self.id:
+            await tokens.check_id(self.id)
+
+    @classmethod
+    def of(cls, token: TokenStatus) -> Self:
+        return cls(token.tenant, frozenset(token.roles), f"token {token.id}", token.id, token.sandbox)
 
 
 _OWNER = Caller(DEFAULT, frozenset({"admin"}))
@@ -61,10 +65,7 @@ async def identify(tokens: Tokens, token: str | None, *, trusted: bool) -> Calle
         raise Unauthorized(
             f"this server needs a token: set SANDFLEET_TOKEN. If there is none yet, {FIRST_TOKEN}"
         )
-    status = await tokens.check(token)
-    return Caller(
-        status.tenant, frozenset(status.roles), token, f"token {status.id}", status.id, status.sandbox
-    )
+    return Caller.of(await tokens.check(token))
 
 
 def _check_sandbox(request: Request, sandbox: str) -> None:
@@ -72,7 +73,7 @@ def _check_sandbox(request: Request, sandbox: str) -> None:
     route = request.scope["route"]
     if route.name in _OF_ANY_TOKEN:
         return
-    inside = {"sandbox traffic", "sandbox files"}.intersection(route.tags) or route.name in _OF_A_SANDBOX
+    inside = _TAGS_INSIDE.intersection(route.tags) or route.name in _OF_A_SANDBOX
     if not inside or request.path_params.get("sandbox_id") != sandbox:
         raise Forbidden(f"this needs another token: this one only works inside the sandbox {sandbox}")
 

@@ -11,6 +11,7 @@ from sandfleet.models.units import MIB
 from sandfleet.models.validation import SchemaHints
 from sandfleet_store.ledger.indexes import RecordIndexes
 from sandfleet_store.ledger.jobs.record import JobRecord
+from sandfleet_store.ledger.storage.snapshots import SnapshotRecord
 
 from .middleware.calls import take_turn
 
@@ -27,7 +28,7 @@ _SCAN, _SCAN_STEP = 2000, 200
 PAGE_BYTES, _STEP_BYTES = 2 * MIB, MIB // 2
 
 
-def labelled(labels: list[str]) -> Callable[[JobRecord], bool]:
+def labelled(labels: list[str]) -> Callable[[JobRecord | SnapshotRecord], bool]:
     if any("=" not in pair for pair in labels):
         raise InvalidRequest("label: write each as NAME=VALUE")
     wanted = {(name, value) for name, _, value in (pair.partition("=") for pair in labels)}

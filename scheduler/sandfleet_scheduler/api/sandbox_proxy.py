@@ -59,7 +59,7 @@ class SandboxProxy:
     async def audit(self, event: str, /, **fields: Any) -> None:
         """Before the request goes on, so that nothing happens which the audit trail lacks."""
         record = await self.sandbox.record()
-        self._last_seen = None if record.cancel else record.location
+        self._last_seen = None if record.cancel or record.paused else record.location
         await self.ledger.audit.note(record.tenant, event, record.id, self.caller.name, **fields)
 
     async def check_command(self, spec: ProcessSpec) -> None:

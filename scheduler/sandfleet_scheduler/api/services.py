@@ -12,6 +12,7 @@ from ..relay.control import SandboxControl
 from ..relay.worker_client import WorkerClient
 from ..scheduling.fleet_view import FleetView
 from .auth import Submitter
+from .e2b_switch import E2bSwitch
 from .long_polls import LongPolls
 from .middleware.tenant_limits import TenantLimits
 from .visitors.addresses import VisitorAddresses
@@ -25,6 +26,7 @@ class Services:
         self.workers = WorkerClient(backends.keys, self.settings.deadline_scale)
         self.limits = TenantLimits(backends.ledger.tenants)
         self.addresses = VisitorAddresses(self.settings)
+        self.e2b = E2bSwitch(self.settings, self.addresses.loopback)
 
     def sandbox(self, tenant: str, sandbox_id: str) -> SandboxControl:
         return SandboxControl(self.backends, self.view, self.workers, self.polls.poll, tenant, sandbox_id)

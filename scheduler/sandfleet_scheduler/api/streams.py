@@ -12,7 +12,7 @@ from .middleware.calls import current
 BYTES = "application/octet-stream"
 NDJSON = "application/x-ndjson"
 # A browser must never render what a guest wrote.
-_INERT = {
+INERT = {
     "x-content-type-options": "nosniff",
     "content-security-policy": "sandbox",
     "cache-control": "no-store",
@@ -45,4 +45,4 @@ async def streamed(
             async for chunk in chunks:
                 yield chunk
 
-    return _Measured(body(), media_type=media_type, headers={**_INERT, **(headers or {})})
+    return _Measured(body(), media_type=media_type, headers={**INERT, **(headers or {})})

@@ -12,7 +12,7 @@ from sandfleet_store.ledger.jobs.record import JobRecord
 from sandfleet_store.ledger.jobs.sandboxes import ChangeRequest
 
 from ..admission.changes import admit_network, admit_reset
-from .control import SandboxControl, check_usable, unless_unreachable
+from .control import SandboxControl, check_awake, check_usable, unless_unreachable
 from .worker_client import SandboxNotOnWorker, WorkerConnectionBroken
 
 
@@ -34,6 +34,8 @@ async def reset(sandbox: SandboxControl, asked: Reset, request: ChangeRequest) -
     async with sandbox.changes(whole=True) as records:
         while not await backends.ledger.sandboxes.is_repeat(sandbox.tenant, sandbox.id, request):
             _check_changeable(record := await anext(records))
+            if record.paused:
+                check_awake(record)
             if record.waits or record.parent:  # what it starts from may not be known yet
                 continue
             start = await admit_reset(backends, sandbox.view, record, request.actor, asked)

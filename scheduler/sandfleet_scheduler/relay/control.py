@@ -4,12 +4,12 @@ import asyncio
 import math
 import secrets
 import time
-from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping
 from contextlib import aclosing, contextmanager, suppress
 from dataclasses import dataclass
 
 from sandfleet.errors import Conflict, Pending, Unavailable
-from sandfleet.models.sandboxes import SandboxStatus
+from sandfleet.models.sandboxes import SandboxSpec, SandboxStatus
 from sandfleet_store.backends import Backends
 from sandfleet_store.ledger.jobs.record import JobRecord, SandboxLocation
 
@@ -63,7 +63,7 @@ class SandboxControl:
         queued = False
         async with self.changes() as records:
             while True:
-                check_usable(record := await anext(records))
+                check_awake(record := await anext(records))
                 if (location := record.location) and location != stale:
                     return location
                 stale = None  # only once, so the same location is tried again after a pause
@@ -81,7 +81,7 @@ class SandboxControl:
                 with unless_unreachable(failure):
                     record = await anext(records)
                 if record.state != "lost":
-                    check_usable(record)
+                    check_awake(record)
                 if location := record.location:
                     if started or not (failure := await self._probe(location)):
                         return
@@ -128,14 +128,30 @@ class SandboxControl:
                 record = await anext(records)
         return record
 
-    async def snapshot(self, keep: float, request_id: str | None) -> str:
+    async def pause(self, actor: str, *, disk_only: bool) -> JobRecord:
+        check_usable(record := await self.record())
+        if record.state == "held":
+            raise Conflict(f"sandbox {self.id} waits for an approval, and cannot be paused until then")
+        keep = self.backends.settings.keep_sandboxes
+        await self.backends.ledger.sandboxes.pause(self.id, keep, actor, disk_only=disk_only)
+        return await self.freeze()
+
+    async def unpause(self, actor: str, lifetime: float | None) -> None:
+        """Once it has frozen, so that no worker is still about to freeze it."""
+        record = await self.record(whole=True)
+        if record.state == "running":
+            await self.freeze()
+        lifetime = lifetime or SandboxSpec.model_validate_json(record.spec).lifetime
+        await self._set_lifetime(record, lifetime, unpause=actor)
+
+    async def snapshot(self, keep: float, request_id: str | None, labels: Mapping[str, str] = {}) -> str:
         """Return its id."""
         ledger, asked = self.backends.ledger, {"keep": keep, "request": request_id or secrets.token_hex()}
         async with self.changes() as records:
             while True:
                 check_usable(record := await anext(records))
                 last = record.source if record.state == "frozen" else None
-                if last and await self._has_other_network(last, record):
+                if last and await self._differs(last, record, labels):
                     await self.locate()
                     continue
                 if last and await ledger.snapshots.keep(last, keep):
@@ -149,22 +165,34 @@ class SandboxControl:
                     with suppress(SandboxNotOnWorker):
                         return str((await self.workers.control(location, "snapshot", asked))["snapshot"])
 
-    async def _has_other_network(self, snapshot: str, record: JobRecord) -> bool:
-        """Then it cannot stand for the frozen sandbox, since it decides what starts from it may reach."""
-        found = await self.backends.ledger.snapshots.find(snapshot) if record.changes else None
-        return bool(found and found.grant.network != record.grant.network)
+    async def _differs(self, snapshot: str, record: JobRecord, labels: Mapping[str, str]) -> bool:
+        """Then it cannot stand for the frozen sandbox. Its network decides what starts from it may reach."""
+        if not (found := (record.changes or labels) and await self.backends.ledger.snapshots.find(snapshot)):
+            return False
+        if labels and (found.source != record.id or found.labels not in ({}, labels)):
+            return True
+        return bool(record.changes) and found.grant.network != record.grant.network
 
     async def extend(self, lifetime: float | None) -> None:
+        if not await self._set_lifetime(await self.record(), lifetime):
+            check_awake(await self.record())
+
+    async def _set_lifetime(
+        self, record: JobRecord, lifetime: float | None, unpause: str | None = None
+    ) -> bool:
         ledger, default = self.backends.ledger, self.backends.settings.keep_sandboxes
-        if (record := await self.record()).state != "lost":
+        if record.state != "lost":
             check_usable(record)
         tenant = await ledger.tenants.known(self.tenant)
         most, age = tenant.rules.policy.lifetime or math.inf, time.time() - record.created / 1000
-        if (lifetime or 0) > most - age:
+        if unpause and lifetime:
+            lifetime = min(lifetime, most - age)
+        elif (lifetime or 0) > most - age:
             cause = f"a sandbox may live at most {most:g} s in all, and this one is {age:.0f} s old"
             refuse_violation(tenant, cause)
         keep_unused = None if lifetime else default
-        await ledger.sandboxes.extend(self.id, lifetime or min(default, most - age), keep_unused=keep_unused)
+        lifetime = lifetime or min(default, most - age)
+        return await ledger.sandboxes.extend(self.id, lifetime, keep_unused=keep_unused, unpause=unpause)
 
     async def destroy(self, actor: str) -> JobRecord:
         async with self.changes() as records:
@@ -181,6 +209,13 @@ def check_usable(record: JobRecord) -> None:
         raise Conflict(f"sandbox {record.id} is destroyed: {reason}")
     if record.state == "lost":
         raise Conflict(f"sandbox {record.id} is lost: {reason}{_advice(record)}")
+
+
+def check_awake(record: JobRecord) -> None:
+    """For what would wake a frozen sandbox."""
+    check_usable(record)
+    if record.paused:
+        raise Conflict(f"sandbox {record.id} is paused; `resume` it first")
 
 
 def _advice(record: JobRecord) -> str:

@@ -51,6 +51,7 @@ async def _admit_children(
         "inputs": [],
         "files": {},
     }  # the snapshot has them as they are now
+    copied["on_expiry"] = record.on_expiry
     spec = SandboxSpec.model_validate_json(record.spec).model_copy(
         update={"from_": snapshot, "disk_only": False, "idempotency_key": None, **copied}
     )

@@ -75,7 +75,7 @@ class Scheduler:
             log.warning("lease expired", worker=worker)
         await self._ledger.backlog.end_backoff()
         await self._ledger.waiting.advance()
-        await self._ledger.sandboxes.end_lifetimes()
+        await self._ledger.sandboxes.end_lifetimes(self._settings.keep_sandboxes)
         await asyncio.sleep(_TICK)
 
     async def _repeat(self) -> None:

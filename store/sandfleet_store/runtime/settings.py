@@ -12,6 +12,7 @@ from pydantic_settings import BaseSettings, InitSettingsSource, NoDecode, Settin
 from sandfleet.errors import InvalidRequest
 from sandfleet.models.fleet import NAME
 from sandfleet.models.local import config
+from sandfleet.models.network import BUILT_IN_REGISTRIES, DestinationText, Registry
 from sandfleet.models.validation import Count, Duration, Rate, Size, describe, suggest
 
 from .registries import AddedRegistries, PackageHosts
@@ -77,6 +78,11 @@ class Settings(BaseSettings):
     preview_listen: Address | None = None
     preview_timeout: Period = 600.0
     visitor_rate: Rate = 128.0
+    e2b: bool = False
+    e2b_packages: Annotated[list[Registry], NoDecode, BeforeValidator(_split)] = list(BUILT_IN_REGISTRIES)
+    e2b_allow: Annotated[list[DestinationText], NoDecode, BeforeValidator(_split)] = []
+    e2b_ports: Literal["closed", "token", "public"] | None = None
+    e2b_wait: Period = 50.0
     replicas: Annotated[Count, Field(ge=0)] | None = None
     retry_backoff: Duration = 1.0
     claim_within: Period = 3.0
@@ -185,6 +191,11 @@ class Settings(BaseSettings):
                 for each in error.errors()
             ]
             raise InvalidRequest(describe(problems)) from None
+
+    @property
+    def e2b_marker(self) -> Path:
+        """It exists while the embedded fleet's E2B front is on."""
+        return self.home / "e2b.on"
 
     def need(self, name: Literal["redis_url", "store_url", "fleet_key"]) -> str:
         """A setting that has no default."""

@@ -21,8 +21,9 @@ REFUSED = 10  # text; closes the call
 LOST = 11  # text, outside any call: the image has gone down
 OPENED = 12  # a connection has been accepted
 CLOSED = 13  # a connection's peer sends no more, though it may still read
+STARTED = 14  # a command's process id, as 4 bytes; only if its request has `tell_pid`
 
-REVISION = 7  # of the agent: it rises with each request or field that earlier ones do not know
+REVISION = 8  # of the agent: it rises with each request or field that earlier ones do not know
 NOTICE = 0  # the number of a call that gets no answer
 
 MAX_CHUNK = 60 * 1024  # the longest body, except that of a request

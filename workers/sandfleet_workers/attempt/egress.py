@@ -122,6 +122,11 @@ class Egress:
     def traffic(self) -> int:
         return self._gateway.traffic if self._gateway else 0
 
+    def denied_since(self, moment: float) -> list[str]:
+        return (
+            [self._masks.text(each) for each in self._gateway.denied_since(moment)] if self._gateway else []
+        )
+
     def report(self) -> dict[str, Any] | None:
         return report.model_dump(exclude_defaults=True) if (report := self._report()) else None
 

@@ -78,7 +78,14 @@ class AttemptVm:
         defaults = self._command_defaults(claim)
         self.defaults = defaults.in_service(service, spec.cwd, spec.user)
         if is_sandbox or state.session:  # also under a job: somebody has to read what these processes write
-            self.session = SandboxSession(guest, defaults, state=state.session, gate=gate, masks=masks)
+            self.session = SandboxSession(
+                guest,
+                defaults,
+                state=state.session,
+                gate=gate,
+                masks=masks,
+                denied_since=self.egress.denied_since,
+            )
         if claim.origin:
             kept = {state.command.number} if state.command else set()
             guest.drop_calls(kept.union(self.session.numbers if self.session else ()))

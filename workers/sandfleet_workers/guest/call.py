@@ -37,6 +37,8 @@ class GuestCall:
             state.inbox.append((kind, body))
         elif kind == messages.CREDIT and len(body) == 4:
             state.credit = min(state.credit + int.from_bytes(body, "little"), messages.WINDOW)
+        elif kind == messages.STARTED and len(body) == 4 and state.pid is None:
+            state.pid = int.from_bytes(body, "little")
         elif kind == messages.EXIT and state.exit is None:
             state.exit = body
         elif kind in (messages.DONE, messages.REFUSED):

@@ -27,6 +27,7 @@ from sandfleet_workers.guest.heartbeat import HeartbeatPolicy
 from sandfleet_workers.guest.process import GuestProcess
 from sandfleet_workers.guest.state import ChannelState
 
+_TELLS_PIDS = 8
 _HAS_VOLUMES = 5  # the first revision of the agent that has
 _HAS_SERVICES = 6
 _HAS_FILE_OPERATIONS = 7
@@ -169,6 +170,10 @@ class Guest:
         request = {"op": "connect", "port": port, **self._in(service)}
         return await GuestConnection.opened(self.channel.open(request))
 
+    @property
+    def tells_pids(self) -> bool:
+        return self.channel.revision >= _TELLS_PIDS
+
     async def spawn(
         self,
         context: GuestContext,
@@ -179,6 +184,7 @@ class Guest:
         stdin: AsyncIterable[bytes] | None = None,
         interactive: bool = False,
         terminal: tuple[int, int] | None = None,
+        tell_pid: bool = False,
     ) -> GuestProcess:
         """Start a command, without waiting for the guest: a refusal comes from `output` and `wait`.
 
@@ -190,6 +196,8 @@ class Guest:
             env = {"TERM": "xterm", **env}
         if self._login and not context.service:
             fields["login"] = True
+        if tell_pid:
+            fields["tell_pid"] = True
         call = self._open("spawn", context, argv=argv, env=dict(env), pids=pids, **fields)
         call.state.input_ended = not (interactive or terminal or stdin is not None)
         return GuestProcess(call, stdin)

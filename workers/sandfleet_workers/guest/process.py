@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterable, AsyncIterator
+from contextlib import suppress
 from dataclasses import dataclass
 
 from pydantic import BaseModel, Field, ValidationError
@@ -42,6 +43,13 @@ class GuestProcess:
     def input_offset(self) -> int:
         """How much of its standard input has been taken, even by a `write` that was then cancelled."""
         return self._call.state.input_offset
+
+    async def pid(self) -> int | None:
+        """For one that was asked to tell it. None if it could not start."""
+        state = self._call.state
+        with suppress(GuestError):
+            await self._call.until(lambda: state.pid or state.exit is not None)
+        return state.pid
 
     async def write(self, data: bytes) -> None:
         """Wait while the command is behind with its input. What it can no longer read is discarded."""

@@ -18,6 +18,7 @@ class CallState(_ChannelModel):
     input_offset: int = 0  # where a source of input has to go on
     input_ended: bool = False
     inbox: list[tuple[int, bytes]]  # kind and body
+    pid: int | None = None
     exit: bytes | None = None
     done: bool = False
     refusal: str | None = None

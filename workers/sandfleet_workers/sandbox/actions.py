@@ -97,9 +97,10 @@ def _output(command: SessionCommand, reading: OutputQuery) -> EventStream:
 
 async def start(asked: ActionRequest) -> Answer:
     reading = OutputQuery.parse(asked.query)
-    command = await asked.session.start(ProcessSpec.model_validate_json(asked.body))
+    command = await asked.session.start(ProcessSpec.model_validate_json(asked.body), background=True)
     if reading.hold:
         command.outbox.hold(reading.reader, 0, reading.hold)
+    await command.await_pid()
     return command.status
 
 

@@ -2,6 +2,8 @@
 
 import asyncio
 import signal
+import time
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime
 
@@ -16,7 +18,11 @@ from .notifier import ChangeNotifier
 from .outbox import Outbox
 from .state import CommandState
 
+# Takes a time on the monotonic clock, and says what the network has refused the sandbox since then.
+DeniedSince = Callable[[float], list[str]]
+
 _KILL_GRACE = 15.0
+_PID_WITHIN = 10.0
 _STEP = 0.25  # in which a timeout is used up, and so the most that one freeze adds to it
 _CANNOT_RUN = 126
 _STDERR = 2
@@ -29,11 +35,13 @@ class SessionCommand:
         guest: Guest,
         gate: LeaseGate,
         masks: Masks,
+        denied_since: DeniedSince,
         process: GuestProcess | None = None,
     ) -> None:
         self.facts = state.facts
         self.inbox, self.outbox = Inbox(state.inbox), Outbox(state.outbox)
-        self._gate, self._masks = gate, masks
+        self._gate, self._masks, self._tells_pid = gate, masks, guest.tells_pids
+        self._denied_since, self._began = denied_since, time.monotonic()
         self._maskers = Maskers(masks, state.maskers)
         self._process = process or (None if self.outbox.over else guest.process(self.facts.number))
         self._change = ChangeNotifier()
@@ -60,6 +68,17 @@ class SessionCommand:
             outbox=self.outbox.save(),
             maskers=self._maskers.save(),
         )
+
+    async def await_pid(self) -> None:
+        """For one that was started in the background."""
+
+        async def note(process: GuestProcess) -> None:
+            self.facts.pid = await process.pid()
+            if not self.facts.pid:
+                await self._change.until(lambda: not self.running)
+
+        if self._process and self._tells_pid and not self.facts.pid:
+            await self._gate.limit(_PID_WITHIN, note(self._process), self._process.starved)
 
     async def run(self) -> None:
         """Return when it has ended and the guest has handed over all its output."""
@@ -95,6 +114,8 @@ class SessionCommand:
         if self.running:
             facts = self.facts
             facts.finished_at, facts.exit_code = datetime.now(UTC), end.code
+            facts.signal, facts.env = end.signal, None
+            facts.denied = self._denied_since(self._began) if end.code else []
             facts.reason = facts.reason or (end.reason and self._masks.text(end.reason))
             self.inbox.abandon()
             self._change.announce()

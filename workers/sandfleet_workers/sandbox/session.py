@@ -23,7 +23,7 @@ from ..guest import Guest, GuestContext, GuestError
 from ..host.lease_gate import LeaseGate
 from ..masking import Masks
 from .code.interpreter import Interpreter
-from .command import SessionCommand
+from .command import DeniedSince, SessionCommand
 from .files import SessionFiles
 from .state import CommandFacts, CommandState, InboxState, SessionState
 from .tunnel import Tunnel
@@ -36,7 +36,7 @@ MOST_CONNECTIONS = 128
 _FINISHED_OUTPUT = 16 * MIB
 _MOST_FORGOTTEN = 4096
 _MOST_REQUESTS = 1024
-_COMMAND_SHOWN = 1000
+_COMMAND_SHOWN, _VARIABLES_SHOWN = 1000, 4000
 
 
 @dataclass(frozen=True)
@@ -73,13 +73,15 @@ class SandboxSession:
         state: bytes | None = None,
         gate: LeaseGate,
         masks: Masks | None = None,
+        denied_since: DeniedSince = lambda _: [],
     ) -> None:
         saved = SessionState.model_validate_json(state) if state else SessionState()
         self.guest, self.gate, self.defaults = guest, gate, defaults
-        self.masks = masks or Masks()
+        self.masks, self.denied_since = masks or Masks(), denied_since
         self.files = SessionFiles(guest, defaults, self.masks)
         self.commands = {
-            each.facts.id: SessionCommand(each, guest, gate, self.masks) for each in saved.commands
+            each.facts.id: SessionCommand(each, guest, gate, self.masks, denied_since)
+            for each in saved.commands
         }
         self._forgotten = deque(saved.forgotten, maxlen=_MOST_FORGOTTEN)
         self._tunnels: dict[str, Tunnel] = {}
@@ -166,12 +168,13 @@ class SandboxSession:
             raise NotFound(f"the sandbox has no process {id}; a reset discards those that its snapshot lacks")
         return self.commands[id]
 
-    async def start(self, spec: ProcessSpec) -> SessionCommand:
+    async def start(self, spec: ProcessSpec, *, background: bool = False) -> SessionCommand:
         """Start a process, unless an earlier request with this id has."""
+        with_pid = background and self.guest.tells_pids
         fingerprint = hashlib.sha256(spec.model_dump_json(exclude_defaults=True).encode()).hexdigest()[:32]
         async with self._starting:
             if spec.id not in self.commands and spec.id not in self._forgotten:
-                command = await self._spawn(spec, fingerprint)
+                command = await self._spawn(spec, fingerprint, with_pid)
                 self.commands[spec.id] = self._unfinished[spec.id] = command
                 self._launch(command.run, partial(self._note_end, command))
         command = self.command(spec.id)
@@ -179,7 +182,7 @@ class SandboxSession:
             raise Conflict(f"the id {spec.id} belongs to another process of this sandbox")
         return command
 
-    async def _spawn(self, spec: ProcessSpec, fingerprint: str) -> SessionCommand:
+    async def _spawn(self, spec: ProcessSpec, fingerprint: str, with_pid: bool) -> SessionCommand:
         if len(self._live) >= MOST_RUNNING:
             raise QuotaExceeded(f"the sandbox runs {MOST_RUNNING} commands already; wait for one, or kill it")
         stays_open = spec.interactive or spec.terminal is not None
@@ -192,6 +195,7 @@ class SandboxSession:
             pids=defaults.pids,
             interactive=has_input,
             terminal=(spec.terminal.rows, spec.terminal.cols) if spec.terminal else None,
+            tell_pid=with_pid,
         )
         shown = spec.command if isinstance(spec.command, str) else shlex.join(spec.command)
         facts = CommandFacts(
@@ -199,6 +203,8 @@ class SandboxSession:
             number=process.number,
             fingerprint=fingerprint,
             command=shown[:_COMMAND_SHOWN],
+            cwd=spec.cwd,
+            env=spec.env if len(repr(spec.env)) <= _VARIABLES_SHOWN else None,
             terminal=spec.terminal is not None,
             time_left=spec.timeout,
             started_at=datetime.now(UTC),
@@ -206,7 +212,12 @@ class SandboxSession:
         stdin = (spec.stdin or "").encode()
         inbox = InboxState(offset=len(stdin), pending=stdin, closing=not stays_open, closed=not has_input)
         return SessionCommand(
-            CommandState(facts=facts, inbox=inbox), self.guest, self.gate, self.masks, process
+            CommandState(facts=facts, inbox=inbox),
+            self.guest,
+            self.gate,
+            self.masks,
+            self.denied_since,
+            process,
         )
 
     def _note_end(self, command: SessionCommand) -> None:

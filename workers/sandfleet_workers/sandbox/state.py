@@ -45,13 +45,18 @@ class CommandFacts(_SessionModel):
     number: int  # of its call
     fingerprint: str  # of what was asked, to tell a repeat from a clash of ids
     command: str
+    pid: int | None = None
+    cwd: str | None = None
+    env: dict[str, str] | None = None
     terminal: bool
     time_left: float | None
     started_at: datetime
     finished_at: datetime | None = None
     exit_code: int | None = None
+    signal: int | None = None
     timed_out: bool = False
     reason: str | None = None
+    denied: list[str] = []
     delivered: bool = False  # a reader has been sent its end
 
 

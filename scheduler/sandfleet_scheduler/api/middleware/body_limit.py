@@ -18,6 +18,7 @@ from .calls import current
 from .large_json import check_values
 from .tenant_limits import TenantLoad
 
+_ON_DISK = re.compile(r"/v1/uploads/.*", re.DOTALL)
 _RELAYED = re.compile(r"/v1/sandboxes/[^/]+/files")
 _RAW = re.compile(r"/v1/sandboxes/[^/]+/(processes|connections)/[^/]+/input")
 _SMALL = 64 * 1024  # the number of requests in progress bounds these well enough
@@ -111,8 +112,16 @@ class _OnDisk(_Buffered):
 
 
 class LimitBody:
-    def __init__(self, app: ASGIApp, settings: Settings) -> None:
-        self._app, self._settings = app, settings
+    """The patterns match the paths whose bodies are not JSON."""
+
+    def __init__(
+        self,
+        app: ASGIApp,
+        settings: Settings,
+        relayed: re.Pattern[str] = _RELAYED,
+        on_disk: re.Pattern[str] = _ON_DISK,
+    ) -> None:
+        self._app, self._settings, self._relayed, self._on_disk = app, settings, relayed, on_disk
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         body = self._body(scope["path"], current.get().load)
@@ -130,8 +139,8 @@ class LimitBody:
 
     def _body(self, path: str, load: TenantLoad) -> _Body:
         settings = self._settings
-        if path.startswith("/v1/uploads/"):
+        if self._on_disk.fullmatch(path):
             return _OnDisk(load, settings.max_upload, settings.home)
-        if _RELAYED.fullmatch(path):
+        if self._relayed.fullmatch(path):
             return _Body(load, settings.max_upload)
         return (_Buffered if _RAW.fullmatch(path) else _Json)(load, settings.max_body)

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from http import HTTPStatus
 
@@ -93,8 +93,12 @@ def _serves(request: Request, method: str) -> bool:
 class AnswerErrors:
     """Turns an exception into a problem, or breaks off a response that has begun."""
 
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
+    def __init__(
+        self,
+        app: ASGIApp,
+        answer: Callable[[Scope, SandfleetError], Response] = lambda _, error: problem(error),
+    ) -> None:
+        self._app, self._answer = app, answer
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         begun = False
@@ -116,4 +120,4 @@ class AnswerErrors:
                 # Returning mid-body closes the connection, which tells the client that it is cut short.
                 log.warning("response broken off", path=scope["path"], cause=str(error))
             else:
-                await problem(error)(scope, receive, send)
+                await self._answer(scope, error)(scope, receive, send)

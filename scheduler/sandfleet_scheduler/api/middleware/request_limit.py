@@ -2,6 +2,9 @@
 
 import asyncio
 import re
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import NamedTuple
 
 from fastapi import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -24,6 +27,11 @@ _PROBES = ("/healthz", "/readyz")
 _MOST_PARAMETERS = 256  # FastAPI's work grows with the square of their number
 
 
+class Credential(NamedTuple):
+    secret: str | None  # as the request shows it
+    check: Callable[[], Awaitable[Caller]]
+
+
 class LimitRequests:
     """Guards all of /v1, before a byte of the body is read, so that no route can forget to."""
 
@@ -33,6 +41,8 @@ class LimitRequests:
         self._trusted, self._timeout = settings.listen.startswith(UNIX), settings.client_timeout
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if "caller" in scope:  # a front's call, on behalf of a request that has passed here
+            return await self._app(scope, receive, send)
         limits, connection, path = self._limits, scope["state"].pop("connection"), scope["path"]
         load, urgent = limits.probes if path in _PROBES else limits.public, bool(_URGENT.fullmatch(path))
         has_body = any(name in (b"content-length", b"transfer-encoding") for name, _ in scope["headers"])
@@ -50,22 +60,28 @@ class LimitRequests:
         finally:
             call.end()
             connection.end_call()
+        return None
+
+    def _credential(self, scope: Scope) -> Credential | None:
+        """None for a request that needs none."""
+        if not scope["path"].startswith("/v1"):
+            return None
+        bearer = _BEARER.fullmatch(Request(scope).headers.get("authorization", ""))
+        token = bearer[1] if bearer else None
+        return Credential(token, partial(identify, self._tokens, token, trusted=self._trusted))
 
     async def _serve(self, call: HttpCall, scope: Scope) -> None:
-        if scope["path"].startswith("/v1"):
-            bearer = _BEARER.fullmatch(Request(scope).headers.get("authorization", ""))
+        if credential := self._credential(scope):
             with hiding_redis_address():
-                scope["caller"] = await self._admit(
-                    call, bearer[1] if bearer else None, only_reads=scope["method"] == "GET"
-                )
+                scope["caller"] = await self._admit(call, credential, only_reads=scope["method"] == "GET")
         await call.turn.take()
         if scope["query_string"].count(b"&") >= _MOST_PARAMETERS:
             raise InvalidRequest(f"a request may have {_MOST_PARAMETERS} parameters")
         await self._app(scope, call.receive, call.send)
 
-    async def _admit(self, call: HttpCall, token: str | None, *, only_reads: bool) -> Caller:
+    async def _admit(self, call: HttpCall, credential: Credential, *, only_reads: bool) -> Caller:
         """A token that was seen before is limited first and checked then, so a flood never reaches Redis."""
-        limits = self._limits
+        limits, token = self._limits, credential.secret
         expected = limits.expected(token)
         await limits.refresh(expected)
         call.admit(expected)
@@ -73,7 +89,7 @@ class LimitRequests:
         if call.gone and only_reads:
             raise ClientGone("the client has hung up")
         try:
-            caller = await identify(self._tokens, token, trusted=self._trusted)
+            caller = await credential.check()
         except Unauthorized:
             limits.forget(token)
             raise

@@ -6,7 +6,7 @@ from sandfleet.models.sandboxes import Snapshot, SnapshotPage
 
 from ..auth import Member, Submitter
 from ..costs import Costs
-from ..paging import Cursor, Limit, page
+from ..paging import Cursor, Labels, Limit, labelled, page
 from ..services import Shared
 
 router = APIRouter(tags=["snapshots"])
@@ -14,13 +14,20 @@ router = APIRouter(tags=["snapshots"])
 
 @router.get("/snapshots")
 async def list_snapshots(
-    caller: Member, services: Shared, costs: Costs, limit: Limit = 100, cursor: Cursor = None
+    caller: Member,
+    services: Shared,
+    costs: Costs,
+    label: Labels = [],  # noqa: B006
+    limit: Limit = 100,
+    cursor: Cursor = None,
 ) -> SnapshotPage:
     """Newest first. Read on while `next` is set."""
+    matches = labelled(label)
 
     async def read(ids: list[str]) -> dict[str, Snapshot]:
         found = [await services.ledger.snapshots.find(snapshot_id) for snapshot_id in ids]
-        return {each.id: each.report(await costs.of(each.id)) for each in found if each and each.visible}
+        shown = [each for each in found if each and each.visible and matches(each)]
+        return {each.id: each.report(await costs.of(each.id)) for each in shown}
 
     snapshots, cursor = await page(services.ledger.indexes, caller.tenant, "snapshots", read, limit, cursor)
     return SnapshotPage(snapshots=snapshots, next=cursor)

@@ -15,7 +15,8 @@ from .loopback import LoopbackPort
 
 _AUTHORITY = re.compile(r"([\w.-]+?|\[[0-9a-f:.]+\])\.?(:[0-9]{1,5})?", re.ASCII)
 _LOOPBACK = re.compile(r"127\.0\.0\.1|\[::1\]|(.+\.)?localhost")
-_OUR_LABEL = re.compile(rf"{PREVIEW_LABEL.pattern}|file-[0-9a-f]{{32}}")
+E2B_LABEL = re.compile(r"([0-9]{1,5})-(sbx[0-9a-f]{25})")  # a port, and a sandbox's id
+_OUR_LABEL = re.compile(rf"{PREVIEW_LABEL.pattern}|{E2B_LABEL.pattern}|file-[0-9a-f]{{32}}")
 
 
 @dataclass(frozen=True)

@@ -18,10 +18,10 @@ from sandfleet_store.runtime.http_server import serving
 
 from ..middleware.calls import ClientGone, current
 from ..services import Services
-from .addresses import Origin
+from .addresses import E2B_LABEL, Origin
 from .artifacts import serve_artifact
 from .loopback import LoopbackPort
-from .previews import Previews
+from .previews import FindPort, Previews
 from .signed_links import PREFIX
 from .visit import BadGateway, Visit, VisitorLimits
 
@@ -31,7 +31,9 @@ log = structlog.get_logger()
 class VisitorFront:
     """As an application it serves visitors and nothing else."""
 
-    def __init__(self, services: Services, notifications: Notifications) -> None:
+    def __init__(self, services: Services, notifications: Notifications, find_port: FindPort) -> None:
+        """`find_port` is for the names that E2B's SDKs make of a port and a sandbox."""
+        self._find_port = find_port
         self._services, self._settings, self._addresses = services, services.settings, services.addresses
         self._limits = VisitorLimits(services.ledger.tenants, services.limits, self._settings.visitor_rate)
         self._previews = Previews(services, notifications)
@@ -46,23 +48,23 @@ class VisitorFront:
         return either
 
     @asynccontextmanager
-    async def listening(self, protocol: Any) -> AsyncIterator[None]:
-        """At the address that is for visitors alone, if there is one."""
+    async def listening(self, protocol: Any, app: ASGIApp) -> AsyncIterator[None]:
+        """At the address that the API does not share, if any. `app` passes its visitors on to this."""
         async with AsyncExitStack() as stack:
             if loopback := self._addresses.loopback:
                 with suppress(SandfleetError):  # the next link tries again
-                    if await self._services.ledger.links.any_valid():
+                    if self._services.e2b.is_on or await self._services.ledger.links.any_valid():
                         loopback.open()
-                await stack.enter_async_context(background(self._serve_loopback(loopback, protocol)))
+                await stack.enter_async_context(background(self._serve_loopback(loopback, protocol, app)))
             elif address := self._settings.preview_listen:
-                await stack.enter_async_context(serving(self, address, self._settings, protocol=protocol))
+                await stack.enter_async_context(serving(app, address, self._settings, protocol=protocol))
             yield
 
-    async def _serve_loopback(self, loopback: LoopbackPort, protocol: Any) -> None:
+    async def _serve_loopback(self, loopback: LoopbackPort, protocol: Any, app: ASGIApp) -> None:
         plain = self._settings.model_copy(update={"tls_cert": None, "tls_key": None})
         async with AsyncExitStack() as stack:
             for listener in await loopback.listeners():
-                await stack.enter_async_context(serving(self, "loopback", plain, listener, protocol))
+                await stack.enter_async_context(serving(app, "loopback", plain, listener, protocol))
             await asyncio.Future()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -88,7 +90,9 @@ class VisitorFront:
     async def _serve(self, visit: Visit) -> None:
         label = self._addresses.label(visit.origin)
         if label and PREVIEW_LABEL.fullmatch(label):
-            await self._previews.serve(visit, label)
+            await self._previews.serve(visit, label, self._previews.find)
+        elif label and E2B_LABEL.fullmatch(label):
+            await self._previews.serve(visit, label, self._find_port)
         elif visit.scope["path"].startswith(PREFIX):
             await serve_artifact(self._services, visit)
         else:

@@ -25,7 +25,7 @@ _NOT_TO_VISITOR = re.compile(
     + rb"|content-length|date|alt-svc|clear-site-data|strict-transport-security|x-accel-.*|x-sendfile|"
     + "|".join(ISOLATED).encode()
 )
-_TOKEN = re.compile(rb"sf_[0-9a-f]{12}_[0-9a-f]{64}")
+_TOKEN = re.compile(rb"sf_[0-9a-f]{12}_[0-9a-f]{64}|(e2b_|sfe)[0-9a-f]{76}")
 _CONTROL = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
 _COOKIE_DOMAIN = re.compile(rb";\s*domain\s*(=[^;]*)?(?=;|$)", re.IGNORECASE)
 
@@ -43,10 +43,11 @@ class HeaderRules:
     public: Origin
     port: int
     keep_host: bool
+    host_mask: str | None = None
 
     def to_guest(self, fields: Fields) -> Fields:
         seen = self.public if self.keep_host else Origin("http", "localhost", f":{self.port}")
-        passed = [(b"host", f"{seen.host}{seen.port}".encode())]
+        passed = [(b"host", (self.host_mask or f"{seen.host}{seen.port}").encode())]
         if self.keep_host:
             passed.append((b"x-forwarded-proto", seen.scheme.encode()))
         public = str(self.public).encode()

@@ -14,6 +14,7 @@ from ..connection import LedgerSection, key
 
 MAX_TOKENS = 10_000
 _AT_ONCE = 200
+_INVALID = "the token is unknown, expired or revoked; ask your tenant's admin for a new one"
 _TOKEN = re.compile(r"sf_([0-9a-f]{12})_[0-9a-f]{64}")
 
 
@@ -57,7 +58,13 @@ class Tokens(LedgerSection):
                 status = TokenStatus.model_validate(fields)
                 if not status.parent or await self.get(status.parent):
                     return status
-        raise Unauthorized("the token is unknown, expired or revoked; ask your tenant's admin for a new one")
+        raise Unauthorized(_INVALID)
+
+    async def check_id(self, token_id: str) -> TokenStatus:
+        """For one whose holder has proved that in another way."""
+        if (status := await self.get(token_id)) and (not status.parent or await self.get(status.parent)):
+            return status
+        raise Unauthorized(_INVALID)
 
     async def get(self, token_id: str) -> TokenStatus | None:
         stored = await self._call("GET", key("token", token_id))

@@ -4,13 +4,13 @@ import json
 from collections.abc import Mapping
 from datetime import datetime
 from functools import cached_property
-from typing import Annotated, Any, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import AfterValidator, AliasPath, BaseModel, Field
 
 from sandfleet.errors import HostError
 from sandfleet.models.results import EndedAttempt, JobStatus, Score
-from sandfleet.models.sandboxes import HeldChange, SandboxRollback, SandboxState, SandboxStatus
+from sandfleet.models.sandboxes import HeldChange, OnExpiry, SandboxRollback, SandboxState, SandboxStatus
 
 from ...policy import Grant
 from ..connection import FORMAT, datetime_of
@@ -91,6 +91,8 @@ class JobRecord(BaseModel, frozen=True):
     snapshot: str | None = None  # the one that it left
     keep_snapshots: float = Field(0, validation_alias="keep")  # milliseconds
     sandbox: bool = False
+    on_expiry: OnExpiry = "destroy"
+    paused: Literal["memory", "disk"] | None = None
     freezes: int = 0
     changes: int = 0  # of a sandbox, by `set_network` and `reset`
     reset_after: int | None = None  # the last run that a reset has discarded
@@ -266,6 +268,8 @@ class JobRecord(BaseModel, frozen=True):
                 **_times(stored, "created", "expires", "finished", "rescued"),
                 "state": self.sandbox_state,
                 "waiting": waiting or self.awaited_disk,
+                "on_expiry": self.on_expiry,
+                "paused": None if self.done else self.paused,
                 "rollback": rollback,
                 "network": self.grant.network,
                 "held_change": self.held_change,

@@ -44,10 +44,16 @@ class Sandboxes(LedgerSection):
         """Does nothing unless it starts from a snapshot, and no worker has been given it yet."""
         await self._run("sandboxes/freeze_queued", id=sandbox)
 
-    async def extend(self, sandbox: str, lifetime: float, *, keep_unused: float | None = None) -> None:
-        await self._run(
-            "sandboxes/extend", id=sandbox, lifetime=ms(lifetime), keep_unused=keep_unused and ms(keep_unused)
-        )
+    async def extend(
+        self, sandbox: str, lifetime: float, *, keep_unused: float | None = None, unpause: str | None = None
+    ) -> bool:
+        """False if it has ended, or is paused. With an actor as `unpause`, false unless it is paused."""
+        times = {"lifetime": ms(lifetime), "keep_unused": keep_unused and ms(keep_unused)}
+        return bool(await self._run("sandboxes/extend", id=sandbox, unpause=unpause, **times))
+
+    async def pause(self, sandbox: str, keep: float, actor: str, *, disk_only: bool = False) -> None:
+        what = "disk" if disk_only else "memory"
+        await self._run("sandboxes/pause", id=sandbox, what=what, keep=ms(keep), actor=actor)
 
     async def is_repeat(self, tenant: str, sandbox: str, request: ChangeRequest) -> bool:
         earlier = request.id and await self._call("GET", key("once", tenant, f"request:{request.id}"))
@@ -102,8 +108,8 @@ class Sandboxes(LedgerSection):
     async def mark_used(self, sandbox: str) -> None:
         await self._run("sandboxes/mark_used", id=sandbox)
 
-    async def end_lifetimes(self) -> None:
-        await self._run("jobs/end_lifetimes")
+    async def end_lifetimes(self, keep_paused: float = 30 * 86400.0) -> None:
+        await self._run("jobs/end_lifetimes", keep_paused=ms(keep_paused))
 
     async def go_live(self, sandbox: str, token: str, start: str) -> bool:
         return bool(await self._run("sandboxes/go_live", id=sandbox, token=token, start=start))

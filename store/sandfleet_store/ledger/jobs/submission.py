@@ -34,6 +34,7 @@ _STORED_IF_USED = (
     "grade",
 )
 _OF_SANDBOXES_IF_USED = ("inputs", "files", "idempotency_key", "webhook")
+_NOT_FOR_WORKERS = {"on_expiry"}  # the record has it
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,7 @@ def _kind_fields(spec: MachineSpec, settings: SubmitSettings) -> dict[str, Any]:
     if isinstance(spec, SandboxSpec):
         own: dict[str, Any] = {"sandbox": 1, "retries": 0, "max_faults": _SANDBOX_FAULTS}
         own["lifetime" if spec.lifetime else "keep_unused"] = ms(spec.lifetime or settings.keep_sandboxes)
+        own["on_expiry"] = None if spec.on_expiry == "destroy" else spec.on_expiry
         own["keyed"] = once_key(spec, None)
         return {"id": new_id("sbx"), **shared, "lifetime": ms(settings.keep_sandboxes), **own}
     assert isinstance(spec, JobSpec)
@@ -132,7 +134,7 @@ class Submission:
         """The spec as it is stored."""
         newer = _STORED_IF_USED + _OF_SANDBOXES_IF_USED * isinstance(self.spec, SandboxSpec)
         unused = {name for name in newer if not getattr(self.spec, name, None)}
-        return self.spec.model_dump_json(exclude=unused)
+        return self.spec.model_dump_json(exclude=unused | _NOT_FOR_WORKERS)
 
     @cached_property
     def summary(self) -> str:

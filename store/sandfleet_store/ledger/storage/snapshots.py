@@ -1,7 +1,8 @@
 """Snapshots. Each lists the parts that it needs."""
 
+import json
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from pydantic import BaseModel, Field, Json
@@ -28,6 +29,7 @@ class SnapshotRecord(BaseModel, frozen=True):
     compat: str  # of the workers that can resume its memory
     platform: str  # the same, for people
     grant: Json[Grant]
+    labels: Json[dict[str, str]] = {}
     created: int
     expires: float
     holds: int  # by jobs, sandboxes and templates, which keep it past its expiry
@@ -48,6 +50,7 @@ class SnapshotRecord(BaseModel, frozen=True):
                 **self.shape._asdict(),
                 **vars(self),
                 **cost._asdict(),
+                "network": self.grant.network,
                 "in_use": self.holds > 0,
                 "created_at": datetime_of(self.created),
                 "expires_at": None if self.expired else datetime_of(self.expires),
@@ -101,6 +104,9 @@ class Snapshots(LedgerSection):
 
     async def keep(self, snapshot: str, seconds: float) -> bool:
         return bool(await self._run("snapshots/keep", id=snapshot, keep=ms(seconds)))
+
+    async def label(self, snapshot: str, labels: Mapping[str, str]) -> None:
+        await self._run("snapshots/label", id=snapshot, labels=json.dumps(labels))
 
     async def remove(self, snapshot: str) -> None:
         await self._run("snapshots/remove", id=snapshot)

@@ -65,6 +65,8 @@ class Spawn(AgentCall):
             for fd in stdio:
                 os.close(fd)
         self._pid = pid
+        if request.get("tell_pid"):
+            self.server.send(messages.STARTED, self.number, pid.to_bytes(4, "little"))
         pidfd = os.pidfd_open(pid)
         self._loop.watch(pidfd, partial(self.run_step, self._reap, pid, pidfd))
         self.on_credit()

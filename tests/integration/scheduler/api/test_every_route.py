@@ -147,7 +147,7 @@ DESCRIBED_AS = {
 # What a token for one sandbox reaches: these, and all beneath these paths of that sandbox.
 OF_ITS_SANDBOX = {("GET", BOX), ("GET", "/v1/whoami"), ("GET", "/v1/limits")}
 INSIDE = ("resume", "freeze", "exec", "processes", "stat", "files", "connections")
-INSIDE += ("entry", "list", "mkdir", "move", "remove", "search", "watch")
+INSIDE += ("entry", "list", "mkdir", "move", "remove", "search", "watch", "cells", "contexts")
 
 
 @pytest.fixture

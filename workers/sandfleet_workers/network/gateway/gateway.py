@@ -178,6 +178,9 @@ class Gateway:
         """The bytes so far, both ways."""
         return self._sent.total + self._received.total
 
+    def denied_since(self, moment: float) -> list[str]:
+        return self._log.denied_since(moment)
+
     def report(self) -> NetworkReport | None:
         if self._sockets:
             self._sockets.drain()

@@ -1,5 +1,6 @@
 """A bounded record of a guest's connections, lookups and packages."""
 
+import time
 from collections import Counter
 from collections.abc import Callable
 
@@ -7,6 +8,7 @@ from sandfleet.models.results import NetworkDecision, NetworkReport, Package
 
 MOST_DECISIONS = 1000  # of denials, and as many of the rest, so that neither kind can crowd out the other
 MOST_PACKAGES = 5000
+_RECENT_DENIALS = 5
 _REPORT_SIZE = 30_000
 _LONGEST_TEXT = 300
 
@@ -23,10 +25,14 @@ class NetworkLog:
         self._decisions: dict[bool, Counter[_Key]] = {False: Counter(), True: Counter()}
         self._packages: dict[bool, dict[str, Package]] = {False: {}, True: {}}
         self._overflowed: set[str] = set()
+        self._recent: dict[str, float] = {}  # when each of the last denials was last made
 
     def decide(self, host: str, port: int | None, *, allowed: bool, reason: str | None = None) -> None:
         key = host[:_LONGEST_TEXT], port, reason and reason[:_LONGEST_TEXT]
         counts = self._decisions[allowed]
+        if not allowed:
+            self._recent.pop(text := f"{key[0]}{f':{port}' if port else ''} ({key[2]})", None)
+            self._recent = dict([*self._recent.items(), (text, time.monotonic())][-_RECENT_DENIALS:])
         if key not in counts and len(counts) >= MOST_DECISIONS:
             self._overflow("connections" if allowed else "denials", allowed)
             return
@@ -36,6 +42,10 @@ class NetworkLog:
 
     def deny(self, host: str, port: int | None, reason: str) -> None:
         self.decide(host, port, allowed=False, reason=reason)
+
+    def denied_since(self, moment: float) -> list[str]:
+        """The last few, each with its reason. `moment` is on the monotonic clock."""
+        return [text for text, at in self._recent.items() if at >= moment]
 
     def package(self, package: Package) -> None:
         known = self._packages[served := not package.denied]

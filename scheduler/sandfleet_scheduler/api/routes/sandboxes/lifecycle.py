@@ -8,6 +8,7 @@ from sandfleet.models.network import Network
 from sandfleet.models.sandboxes import (
     Extend,
     Fork,
+    Pause,
     Reset,
     Resume,
     SandboxPage,
@@ -116,10 +117,20 @@ async def reset_sandbox(sandbox: Sandbox, change: Change, request: Reset | None 
 
 
 @router.post("/sandboxes/{sandbox_id}/resume")
-async def resume_sandbox(sandbox: Sandbox, request: Resume | None = None) -> SandboxStatus:
+async def resume_sandbox(sandbox: Sandbox, caller: Submitter, request: Resume | None = None) -> SandboxStatus:
     """Wait until it runs. A lost one starts from its rescued disk, or failing that from its last snapshot."""
-    await sandbox.resume(disk_only=bool(request and request.disk_only))
+    request = request or Resume()
+    if not caller.sandbox and (await sandbox.record()).paused:  # a token for one sandbox cannot extend it
+        await sandbox.unpause(caller.name, request.lifetime)
+    await sandbox.resume(disk_only=request.disk_only)
     return await sandbox.status()
+
+
+@router.post("/sandboxes/{sandbox_id}/pause")
+async def pause_sandbox(sandbox: Sandbox, caller: Submitter, request: Pause | None = None) -> SandboxStatus:
+    """Freeze it and stop its lifetime. Only `resume` wakes it. Answers when the snapshot is stored."""
+    record = await sandbox.pause(caller.name, disk_only=bool(request and request.disk_only))
+    return record.sandbox_status()
 
 
 @router.post("/sandboxes/{sandbox_id}/freeze")
@@ -136,9 +147,12 @@ async def snapshot_sandbox(
     sandfleet_request_id: RequestId = None,
 ) -> Snapshot:
     """Store it as it is now, for jobs and sandboxes to start `from`. It runs on, or stays frozen."""
-    keep = (request and request.expires) or sandbox.backends.settings.keep_snapshots
-    taken = await sandbox.snapshot(keep, sandfleet_request_id)
-    return (await sandbox.backends.ledger.snapshots.get(sandbox.tenant, taken)).report(await costs.of(taken))
+    request, snapshots = request or TakeSnapshot(), sandbox.backends.ledger.snapshots
+    keep = request.expires or sandbox.backends.settings.keep_snapshots
+    taken = await sandbox.snapshot(keep, sandfleet_request_id, request.labels)
+    if request.labels:
+        await snapshots.label(taken, request.labels)
+    return (await snapshots.get(sandbox.tenant, taken)).report(await costs.of(taken))
 
 
 @router.post("/sandboxes/{sandbox_id}/fork", status_code=201)

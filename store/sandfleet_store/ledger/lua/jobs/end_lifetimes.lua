@@ -1,4 +1,15 @@
--- Destroy the sandboxes whose lifetime is over, and cancel the tethered jobs whose client has gone.
+-- Destroy or pause the sandboxes whose lifetime is over, and cancel the tethered jobs whose client has gone.
+local function end_lifetime(job)
+  local keep, expires, on_expiry = unpack(call('HMGET', job.key, 'keep_unused', 'expires', 'on_expiry'))
+  if tonumber(expires) >= latest_end(job) then return cancel_job(job, 'its lifetime ended') end
+  if job.paused then return cancel_job(job, 'it was paused for too long') end
+  if keep then return cancel_job(job, 'it was not used for too long') end
+  if not on_expiry or job.cancel or job.state == 'held' or call('HEXISTS', job.key, 'last_run') == 0 and not job.source then
+    return cancel_job(job, 'its lifetime ended')
+  end
+  pause_sandbox(job, on_expiry == 'pause' and 'memory' or 'disk', args.keep_paused)
+end
+
 for _, id in ipairs(due('deadlines', 1000)) do
   local job = load_job(id)
   local since, grace = unpack(call('HMGET', job.key, 'untethered', 'grace'))
@@ -7,10 +18,6 @@ for _, id in ipairs(due('deadlines', 1000)) do
     call('ZADD', key('deadlines'), ends, id)
   else
     call('ZREM', key('deadlines'), id)
-    local keep, expires = unpack(call('HMGET', job.key, 'keep_unused', 'expires'))
-    local most = keep and cjson.decode(call('HGET', key('tenant', job.tenant), 'policy') or '{}').lifetime
-    local capped = type(most) == 'number' and expires - call('HGET', job.key, 'created') >= math.floor(most * 1000)
-    local reason = keep and not capped and 'it was not used for too long' or 'its lifetime ended'
-    cancel_job(job, job.sandbox and reason or 'the client that ran it has gone')
+    if job.sandbox then end_lifetime(job) else cancel_job(job, 'the client that ran it has gone') end
   end
 end

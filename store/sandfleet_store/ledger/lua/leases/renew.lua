@@ -15,7 +15,8 @@ for _, id in ipairs(call('SMEMBERS', key('assigned', args.name))) do
   if job.token then
     if not job.roomless then set_unused_memory(job, math.min(args.unused[job.token] or 0, tonumber(job.memory))) end
     local preempt, changes = unpack(call('HMGET', job.key, 'preempt', 'changes'))
-    attempts[job.token] = {job = id, cancel = job.cancel ~= nil, preempt = preempt ~= false, changes = tonumber(changes or 0)}
+    attempts[job.token] = {job = id, cancel = job.cancel ~= nil, preempt = (preempt or job.paused or false) ~= false,
+                           changes = tonumber(changes or 0)}
   else
     local discarded = call('HGET', job.key, 'discarded')
     if discarded then resets[#resets + 1] = {job = id, attempt = next_attempt(job), discarded = discarded} end

@@ -12,7 +12,7 @@ if call('HDEL', job.key, 'awaited') == 1 then  -- it goes on without the disk th
 end
 call('HSET', job.key, 'live', 1, 'last_run', job.token, 'faults', 0, 'address', worker.address,
   'last_worker', job.worker, 'vmm', worker.vmm, 'accel', worker.accel, 'start', args.start)
-call('HDEL', job.key, 'disk_only')
+call('HDEL', job.key, 'disk_only', 'boots')
 if #volume_lines(job) > 0 then call('HSET', job.key, 'unsaved', '') end  -- until a freeze or its end saves them
 call('HDEL', key('worker', job.worker), 'streak', 'fault_job', 'fault_tenants')
 report_change(job, 'running')

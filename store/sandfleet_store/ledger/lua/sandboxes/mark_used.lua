@@ -2,11 +2,7 @@
 -- lets a sandbox live. No use brings its end nearer.
 local job = load_job(args.id)
 if not job or job.finished or job.cancel then return end
-local keep, created, expires = unpack(call('HMGET', job.key, 'keep_unused', 'created', 'expires'))
+local keep, expires = unpack(call('HMGET', job.key, 'keep_unused', 'expires'))
 if not keep then return end
-local most = cjson.decode(call('HGET', key('tenant', job.tenant), 'policy') or '{}').lifetime
-local ends = math.min(now + keep, type(most) == 'number' and created + math.floor(most * 1000) or math.huge)
-if ends > tonumber(expires) then
-  call('HSET', job.key, 'expires', ends)
-  call('ZADD', key('deadlines'), ends, job.id)
-end
+local ends = math.min(now + keep, latest_end(job))
+if ends > tonumber(expires) then set_expiry(job, ends) end

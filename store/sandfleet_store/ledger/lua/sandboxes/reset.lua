@@ -8,7 +8,7 @@ if call('HEXISTS', job.key, 'unsaved') == 1 then return '"unsaved"' end
 
 leave_lane(job)
 call('ZREM', key('backoff'), job.id)
-call('HDEL', job.key, 'reason', 'not_before', 'awaited', 'disk_only', 'woken_from', 'reset_to', 'has_inputs')
+call('HDEL', job.key, 'reason', 'not_before', 'awaited', 'disk_only', 'boots', 'woken_from', 'reset_to', 'has_inputs')
 if args.has_inputs then call('HSET', job.key, 'has_inputs', 1) end
 -- No disk of the runs so far is to be rescued.
 call('HSET', job.key, 'reset_after', job.attempts, 'saved_run', call('HGET', job.key, 'last_run') or '', 'queued', now, 'faults', 0)

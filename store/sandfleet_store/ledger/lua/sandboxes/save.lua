@@ -22,7 +22,7 @@ add_to_counter('freezes', 1)
 call('HINCRBY', job.key, 'freezes', 1)
 if job.cancel then
   finish(job, 'cancelled', job.cancel)
-elseif args.again then
+elseif args.again and not job.paused then
   set_state(job, 'queued')
   call('HSET', job.key, 'queued', now, 'woken_from', 'frozen')
   choose_lane(job)

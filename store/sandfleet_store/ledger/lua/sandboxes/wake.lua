@@ -1,7 +1,7 @@
 -- Queue a sandbox that is in the state `state`, to go on from its last snapshot. Returns false for a lost one
 -- whose disk may yet be rescued: its worker has `rescue_within` from its last word, or from the fleet's return.
 local job = load_job(args.id)
-if not job or job.state ~= args.state or job.worker or job.waits then return 'true' end
+if not job or job.state ~= args.state or job.worker or job.waits or job.paused then return 'true' end
 if job.state == 'lost' then
   local awaited, last_run, last_worker, reason = unpack(
     call('HMGET', job.key, 'awaited', 'last_run', 'last_worker', 'reason'))
@@ -21,7 +21,7 @@ else
   set_state(job, 'queued')
 end
 call('HDEL', job.key, 'reason', 'not_before', 'disk_only')
-if args.disk_only or call('HEXISTS', key('snapshot', job.source), 'disk_only') == 1 then
+if args.disk_only or call('HEXISTS', job.key, 'boots') == 1 or call('HEXISTS', key('snapshot', job.source), 'disk_only') == 1 then
   call('HSET', job.key, 'disk_only', 1)
 end
 choose_lane(job)

@@ -1,0 +1,1 @@
+"""E2B's protocol, translated into calls of the SDK that never leave this process."""

@@ -1,0 +1,87 @@
+"""Put the front's routes together, behind the same limits as the API's."""
+
+import re
+from functools import partial
+from typing import Any
+
+from fastapi import APIRouter, FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Scope
+
+from sandfleet.errors import Forbidden, NotFound
+
+from ..api.auth import Caller
+from ..api.middleware.body_limit import LimitBody
+from ..api.middleware.problems import AnswerErrors
+from ..api.middleware.request_limit import Credential, LimitRequests
+from . import errors
+from .context import Front
+from .control import listing, network, sandboxes, snapshots
+from .ids import native_id
+from .inside import health, processes
+
+_RELAYED = re.compile(r"/files")
+
+
+def make_control_app(front: Front) -> ASGIApp:
+    routers = sandboxes.router, listing.router, network.router, snapshots.router
+    return _make_app(front, _WithApiKey, *routers)
+
+
+def make_inside_app(front: Front) -> ASGIApp:
+    routers = health.router, processes.service.router
+    return _make_app(front, _WithAccessToken, *routers)
+
+
+def _make_app(front: Front, guard: "type[_Guard]", *routers: APIRouter) -> ASGIApp:
+    handlers: Any = {RequestValidationError: errors.invalid, HTTPException: errors.refused}
+    app = FastAPI(openapi_url=None, redirect_slashes=False, exception_handlers=handlers)
+    app.state.front = front
+    for router in routers:
+        app.include_router(router)
+    app.add_middleware(LimitBody, settings=front.services.settings, relayed=_RELAYED)
+    app.add_middleware(guard, front)
+    app.add_middleware(AnswerErrors, errors.answer)
+    return app
+
+
+class _Guard(LimitRequests):
+    """No request gets past it without a caller. Being on the embedded fleet's host is not enough here."""
+
+    def __init__(self, app: ASGIApp, front: Front) -> None:
+        super().__init__(app, front.services.limits, front.services.ledger.tokens, front.services.settings)
+        self._front = front
+
+    def _credential(self, scope: Scope) -> Credential:
+        if not self._front.services.e2b.is_on:
+            raise Forbidden(
+                "this fleet's E2B front is off. `sandfleet e2b env` turns on the embedded fleet's, "
+                "and the servers' setting `e2b` that of any other"
+            )
+        return self._shown(Request(scope))
+
+    def _shown(self, request: Request) -> Credential:
+        raise NotImplementedError
+
+
+class _WithApiKey(_Guard):
+    def _shown(self, request: Request) -> Credential:
+        key = request.headers.get("x-api-key", "").strip()
+        return Credential(key, partial(self._front.access.check_key, key))
+
+
+class _WithAccessToken(_Guard):
+    """It leaves the id of the request's sandbox in `scope["sandbox"]`."""
+
+    def _shown(self, request: Request) -> Credential:
+        token = request.headers.get("x-access-token", "")
+        return Credential(token, partial(self._check, request, token))
+
+    async def _check(self, request: Request, token: str) -> Caller:
+        named = request.scope.get("sandbox") or request.headers.get("e2b-sandbox-id", "")
+        try:
+            request.scope["sandbox"] = sandbox = native_id(named)
+        except NotFound:
+            raise errors.SandboxGone(f"no sandbox has the id {named!r:.80}") from None
+        return await self._front.access.check("access", sandbox, token)

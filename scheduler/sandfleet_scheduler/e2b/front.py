@@ -1,0 +1,44 @@
+"""Tell the requests of E2B's SDKs from all others, on the addresses that serve both."""
+
+import re
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from ..api.services import Services
+from ..api.visitors.addresses import Origin
+from .access import Access
+from .app import make_control_app, make_inside_app
+from .context import Front
+from .ids import PUBLIC_ID
+
+# The ports at which E2B's own programs listen in a sandbox: its daemon's, and its interpreter's.
+_OWN_PORTS = "49983|49999"
+_OWN_PORT_HOST = re.compile(rf"(?:{_OWN_PORTS})-({PUBLIC_ID})")
+_CONTROL_PATH = re.compile(r"(/v[23])?/(sandboxes|snapshots|templates)(/.*)?")
+
+
+class E2bFront:
+    def __init__(self, services: Services, api: ASGIApp) -> None:
+        self.shared = Front(services, api, Access(services.backends))
+        self._control, self._inside = make_control_app(self.shared), make_inside_app(self.shared)
+
+    def before(self, others: ASGIApp) -> ASGIApp:
+        async def either(scope: Scope, receive: Receive, send: Send) -> None:
+            await (self._app_for(scope) or others)(scope, receive, send)
+
+        return either
+
+    def _app_for(self, scope: Scope) -> ASGIApp | None:
+        path = scope["path"]
+        if (label := self.shared.services.addresses.label(Origin.of(scope))) is not None:
+            if not (match := _OWN_PORT_HOST.fullmatch(label)):
+                return None
+            scope["sandbox"] = match[1]
+            return self._inside
+        if path.startswith("/v1/"):
+            return None
+        headers = Headers(scope=scope)
+        if "e2b-sandbox-id" in headers or path == "/files":
+            return self._inside
+        return self._control if "x-api-key" in headers or _CONTROL_PATH.fullmatch(path) else None

@@ -1,0 +1,83 @@
+"""The sandbox that a request is for, and the user as whom it acts there."""
+
+import base64
+import posixpath
+import re
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from typing import Annotated
+
+from fastapi import Depends, Request
+
+from sandfleet import AsyncSandbox, SandboxStatus
+from sandfleet.errors import Conflict, InvalidRequest, NotFound, Unauthorized
+
+from .. import waking
+from ..context import Current, Session
+from ..errors import SandboxGone
+
+
+@dataclass(frozen=True)
+class Target:
+    session: Session
+    box: AsyncSandbox
+    status: SandboxStatus  # when the request came
+    user: str | None  # None for the sandbox's own
+
+    @asynccontextmanager
+    async def unless_gone(self) -> AsyncIterator[None]:
+        """Around calls to the sandbox, which may be paused or destroyed meanwhile."""
+        try:
+            yield
+        except Conflict:
+            _check_runs(await self.box.status())
+            raise
+
+    async def path(self, given: str) -> str:
+        """As the native API takes it. For E2B, `~` and a named user's relative paths start at their home."""
+        if given == "~" or given.startswith("~/"):
+            return posixpath.join(await self._home(), given[2:])
+        if given.startswith("/") or not self.user:
+            return given or "."
+        return posixpath.join(await self._home(), given)
+
+    async def _home(self) -> str:
+        found = await self.box.exec(["/bin/sh", "-c", 'printf %s "$HOME"'], user=self.user, cwd="/")
+        if found.exit_code:
+            raise Unauthorized(f"invalid username {self.user!r:.80}: {found.reason}")
+        return found.stdout.decode(errors="replace")
+
+
+def _check_runs(status: SandboxStatus) -> None:
+    if status.paused:
+        raise SandboxGone("it is paused, until you connect to it")
+    if status.state in ("destroyed", "lost"):
+        raise SandboxGone(status.reason or status.state)
+
+
+def _user(request: Request) -> str | None:
+    if match := re.fullmatch(r"(?i)basic +(\S+)", request.headers.get("authorization", "")):
+        with suppress(ValueError):
+            return base64.b64decode(match[1]).decode().partition(":")[0] or None
+        raise InvalidRequest("the header Authorization does not hold a user's name")
+    return request.query_params.get("username") or None
+
+
+async def find_target(request: Request, session: Session, *, wake: bool = True) -> Target:
+    box = await session.fleet.get_sandbox(request.scope["sandbox"], check=False)
+    try:
+        status = await box.status()
+    except NotFound:
+        raise SandboxGone("there is no record of it") from None
+    if wake and waking.resumes_on_use(status):
+        status = await waking.resume(session, box, waking.DEFAULT_TIMEOUT)
+    _check_runs(status)
+    return Target(session, box, status, _user(request))
+
+
+async def _target(request: Request, session: Current) -> Target:
+    return await find_target(request, session)
+
+
+Inside = Annotated[Target, Depends(_target)]

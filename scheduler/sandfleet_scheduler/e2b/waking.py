@@ -1,0 +1,60 @@
+"""Bring a sandbox to run, with a timeout that counts from then, as E2B's does."""
+
+import asyncio
+import time
+from contextlib import suppress
+from datetime import UTC, datetime
+
+from sandfleet import AsyncSandbox, SandboxStatus
+from sandfleet.errors import Forbidden
+
+from . import labels
+from .context import Session
+
+DEFAULT_TIMEOUT = 300
+_CLOSE_ENOUGH = 1.0
+_SHORTEST = 0.001
+_PAUSE_WITHIN = 3.0
+
+
+def lifetime_of(timeout: float) -> float:
+    return max(timeout, _SHORTEST)
+
+
+def first_lifetime(session: Session, timeout: float) -> float:
+    """Long enough for the start. It also ends a sandbox whose server dies before it has answered."""
+    return max(timeout, session.front.services.settings.e2b_wait + 10)
+
+
+async def start_timeout(box: AsyncSandbox, status: SandboxStatus, timeout: float, waited: float) -> None:
+    """For one that has just begun to run with its `first_lifetime`."""
+    left = (status.expires_at - datetime.now(UTC)).total_seconds()
+    if waited > _CLOSE_ENOUGH or left > timeout + _CLOSE_ENOUGH:
+        with suppress(Forbidden):  # its tenant's policy ends it sooner
+            await box.extend(lifetime_of(timeout))
+
+
+async def resume(
+    session: Session, box: AsyncSandbox, timeout: float, *, disk_only: bool = False
+) -> SandboxStatus:
+    """For one that is paused. If it finds no room, it stays paused."""
+    began = time.monotonic()
+    try:
+        async with session.waiting_for(box):
+            status = await box.resume(disk_only=disk_only, lifetime=first_lifetime(session, timeout))
+    except Exception:
+        await _pause_again(box)
+        raise
+    await start_timeout(box, status, timeout, time.monotonic() - began)
+    return status
+
+
+async def _pause_again(box: AsyncSandbox) -> None:
+    """Or the lifetime that it has just been given would destroy it."""
+    with suppress(Exception):
+        async with asyncio.timeout(_PAUSE_WITHIN):
+            await box.pause()
+
+
+def resumes_on_use(status: SandboxStatus) -> bool:
+    return status.paused == "memory" and labels.AUTO_RESUME in status.labels
