@@ -7,7 +7,7 @@ from abc import abstractmethod
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
-from typing import Any, SupportsIndex, TypeVar, overload
+from typing import Any, Literal, SupportsIndex, TypeVar, overload
 
 from .errors import InvalidRequest, SandfleetError, Undelivered
 from .keywords import Pathlike
@@ -40,6 +40,8 @@ class CellResult(dict[str, str | bytes]):
 class CellResults(tuple[CellResult, ...]):
     """In the order that they were shown. A media type as the index gives the last content of that type."""
 
+    @overload
+    def __getitem__(self, key: Literal["image/png", "image/jpeg", "application/pdf"], /) -> bytes: ...
     @overload
     def __getitem__(self, key: str, /) -> str | bytes: ...
     @overload

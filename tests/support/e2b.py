@@ -12,3 +12,7 @@ def point_sdks_at(patch: pytest.MonkeyPatch, url, key):
     for name, value in {"API_URL": url, "SANDBOX_URL": url, "API_KEY": key, "DOMAIN": "e2b.invalid"}.items():
         patch.setenv(f"E2B_{name}", value)
     patch.delenv("E2B_DEBUG", raising=False)
+
+
+def native_id(sandbox):
+    return sandbox.sandbox_id.replace("sbx", "sbx_")

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 from pydantic.json_schema import models_json_schema
 
+from sandfleet.models.code import CellStatus
 from sandfleet.models.files import FileEvent
 from sandfleet.models.processes import ProcessStatus
 from sandfleet.models.webhooks import SandboxWebhookBody, WebhookBody
@@ -51,7 +52,9 @@ _PROBLEM_HEADERS = {
 _REFUSALS = {
     **dict.fromkeys(("submit_job", "create_sandbox", "fork_sandbox", "build_template"), (404, 409)),
     **dict.fromkeys(("approve_job", "reject_job", "approve_sandbox", "reject_sandbox"), (409,)),
-    **dict.fromkeys(("extend_sandbox", "resume_sandbox", "freeze_sandbox"), (409,)),
+    **dict.fromkeys(
+        ("extend_sandbox", "resume_sandbox", "freeze_sandbox", "pause_sandbox", "set_e2b"), (409,)
+    ),
     **dict.fromkeys(("roll_back", "remove_template", "remove_job"), (409,)),
     **dict.fromkeys(("list_jobs", "wait_for_jobs", "create_token", "set_alias", "remove_alias"), (404,)),
     "reset_sandbox": (409,),
@@ -62,6 +65,7 @@ _REFUSALS = {
     "link_artifact": (507,),
     "sandbox traffic": (409, 507),
     "sandbox files": (409, 507),
+    "sandbox code": (409, 507),
 }
 
 _PATH_PARAMETERS = {
@@ -71,6 +75,8 @@ _PATH_PARAMETERS = {
     "snapshot_id": "The `id` of a snapshot",
     "process_id": "The `id` of a process in this sandbox",
     "connection_id": "The `id` of a connection to this sandbox",
+    "cell_id": "The `id` of a cell in this sandbox",
+    "context_id": "The `id` of a context in this sandbox",
     "token_id": "The `id` of a token, not its value",
     "template": "A template's name, without a version",
     "secret": "A secret's name, which is that of its variable",
@@ -97,6 +103,18 @@ class OutputLine(BaseModel):
     error: str | None = Field(None, description="With the `end` of a connection that was reset")
 
 
+class CellLine(BaseModel):
+    stream: Literal["stdout", "stderr", "result", "dropped", "alive", "pause", "end"]
+    cursor: int = Field(description="Pass it as `cursor` to go on after this line")
+    data: str = Field("", description="With `stdout` and `stderr`, in base64")
+    result: dict[str, Any] | None = Field(
+        None, description="With `result`: `is_value`, and `data` by media type"
+    )
+    size: int = Field(0, description="With `dropped`: the bytes that are no longer kept")
+    id: str | None = Field(None, description="With `alive`: that of the cell")
+    cell: CellStatus | None = Field(None, description="With `end`")
+
+
 class AuditLine(BaseModel):
     """Each kind of `event` adds fields of its own."""
 
@@ -119,6 +137,8 @@ _LINES: dict[str, type[BaseModel]] = {
     "exec_command": OutputLine,
     "get_output": OutputLine,
     "read_connection": OutputLine,
+    "run_code": CellLine,
+    "get_cell_output": CellLine,
     "export_audit": AuditLine,
     "watch_files": FileEvent,
 }

@@ -92,7 +92,7 @@ def test_a_killed_vmm_is_a_fault_and_each_attempt_keeps_its_log(cluster, client,
 def test_a_grader_that_meets_a_fault_runs_elsewhere_and_its_job_does_not(
     cluster, client, victim, spare, sees
 ):
-    grade = {"command": f"{FIRST_ATTEMPT_HANGS}; cat answer", "sees": sees}
+    grade = {"command": f"{FIRST_ATTEMPT_HANGS}cat answer", "sees": sees}
     job = client.submit(
         "echo $SANDFLEET_ATTEMPT > answer", **SMALL, artifacts="answer", grade=grade, max_faults=0
     )

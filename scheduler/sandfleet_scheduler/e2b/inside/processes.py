@@ -80,7 +80,7 @@ async def start(target: Target, asked: _Start, timeout: float | None) -> AsyncGe
     spawn = partial(
         target.box.spawn,
         env=config.envs,
-        cwd=await target.path(config.cwd),
+        cwd=await _folder(target, config.cwd),
         user=target.user,
         timeout=timeout and min(timeout, _LONGEST_TIMEOUT),
         interactive=asked.stdin,
@@ -153,6 +153,17 @@ async def send_signal(target: Target, asked: _Signal) -> Reply:
     process, _ = await _find(target, asked)
     await (process.kill() if asked.signal in ("SIGNAL_SIGKILL", 9) else process.signal(signal.SIGTERM))
     return {}
+
+
+async def _folder(target: Target, given: str) -> str:
+    """The native API would make one that is missing."""
+    path = await target.path(given)
+    if given:
+        try:
+            await target.box.stat(path)
+        except NotFound:
+            raise InvalidRequest(f"cwd {given!r:.200} does not exist") from None
+    return path
 
 
 def _status(process: AsyncProcess) -> ProcessStatus:

@@ -66,7 +66,7 @@ class Spawn(AgentCall):
                 os.close(fd)
         self._pid = pid
         if request.get("tell_pid"):
-            self.server.send(messages.STARTED, self.number, pid.to_bytes(4, "little"))
+            self.server.send(messages.STARTED, self.number, self._init.inner_pid(pid).to_bytes(4, "little"))
         pidfd = os.pidfd_open(pid)
         self._loop.watch(pidfd, partial(self.run_step, self._reap, pid, pidfd))
         self.on_credit()

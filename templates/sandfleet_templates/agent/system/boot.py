@@ -45,6 +45,7 @@ class Init:
         os.close(ready)
         os.close(idle)
         self.pidfd = os.pidfd_open(self.pid)
+        self._proc = os.open("/proc", os.O_RDONLY)
         self._stat = os.open(f"/proc/{self.pid}/stat", os.O_RDONLY)
         if not systemd:  # whose services would inherit this
             # An OOM kill that comes just after its victim has died would take this process, and the guest.
@@ -53,6 +54,11 @@ class Init:
     def release(self) -> None:
         """The image is the root by now."""
         os.write(self._release_fd, b"\n" * self._waits)
+
+    def inner_pid(self, pid: int) -> int:
+        """A child's id as the programs beside it see that: the one in its innermost PID namespace."""
+        status = kernel.read(f"{pid}/status", self._proc)
+        return int(status.partition(b"\nNSpid:")[2].partition(b"\n")[0].split()[-1])
 
     def is_dying(self) -> bool:
         """In a PID namespace, reboot(2) kills init, but its caller exits with 0 before init is gone."""

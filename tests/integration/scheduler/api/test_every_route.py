@@ -57,7 +57,8 @@ ROUTES = {
     ("POST", f"{BOX}/extend"): on_a_vm(json={"lifetime": 1}),
     ("POST", f"{BOX}/network"): on_a_vm(json={}),
     **{
-        ("POST", f"{BOX}/{action}"): on_a_vm() for action in ("resume", "reset", "freeze", "snapshot", "fork")
+        ("POST", f"{BOX}/{action}"): on_a_vm()
+        for action in ("resume", "reset", "freeze", "pause", "snapshot", "fork")
     },
     ("POST", f"{BOX}/exec"): on_a_vm(json={"command": "true"}),
     ("POST", f"{BOX}/processes"): on_a_vm(json={"command": "true"}),
@@ -125,6 +126,8 @@ ROUTES = {
     ("GET", "/v1/workers"): Case("operator", 403),
     ("POST", "/v1/workers/{name}/drain"): Case("operator", 403),
     ("DELETE", "/v1/workers/{name}/drain"): Case("operator", 403),
+    ("GET", "/v1/e2b"): Case("member", 200),
+    ("PUT", "/v1/e2b"): Case("operator", 403, {"json": {"enabled": True}}, own=409),
     ("GET", "/v1/tenants"): Case("member", 200),
     ("GET", "/v1/tenants/{name}"): Case("member", 404),
     ("PATCH", "/v1/tenants/{name}"): Case("operator", 403, {"json": {"weight": 2}}),

@@ -210,9 +210,10 @@ class LedgerMachine(RuleBasedStateMachine):
             return
         worker.consuming, worker.draining = True, worker.draining or draining
         owned = {
-            job.token: (job.id, job.cancel, False) for job in self.model.where(worker=name, place="running")
+            job.token: (job.id, job.cancel, False, 0)
+            for job in self.model.where(worker=name, place="running")
         }
-        assert renewal == (owned, worker.draining)
+        assert renewal == (owned, worker.draining, ())
         for job in self.model.where(worker=name, place="assigned") if worker.draining else ():
             job.take_back()
 
