@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from sandfleet_templates.models import PATH, Image, LazyDrive, Progress, Startup
 from sandfleet_templates.progress import silent
 from sandfleet_templates.stock import docker, priming
 
-STOCK: Mapping[str, int] = {"base": 1, "code": 2, "data": 1, "desktop": 1, "docker": 1}
+STOCK: Mapping[str, int] = {"base": 1, "code": 2, "data": 1, "desktop": 1, "docker": 1, "e2b": 1}
 """The current version of each. Every earlier one still runs, so a changed recipe is a new version."""
 
 STARTUPS: Mapping[str, Startup] = {
@@ -26,6 +27,7 @@ STARTUPS: Mapping[str, Startup] = {
 
 _ENV = {"PATH": PATH, "LANG": "C.UTF-8"}
 _OWN_ENV = {"data": interpreter.SPARE_ENV, "desktop": {"DISPLAY": ":0"}, "docker": {docker.MARKER: "1"}}
+_OF_PLAIN_USER = frozenset({"e2b", "e2b-code"})
 _FILE = "image.ext4"
 _LAYOUT = 2  # raise it when cached images must be written again
 
@@ -79,8 +81,9 @@ def image_of(ref: str, digest: str, source: Path | LazyDrive) -> Image:
     """Of a build that may have been made elsewhere."""
     name, version = resolve(ref)
     env = _ENV | _OWN_ENV.get(name, {})
-    startup = Startup(prime=priming.CODE) if name == "code" else STARTUPS.get(name, Startup())
-    return Image(name, version, digest, source, env=env, startup=startup)
+    startup = Startup(prime=priming.CODE) if name in ("code", "e2b") else STARTUPS.get(name, Startup())
+    image = Image(name, version, digest, source, env=env, startup=startup)
+    return replace(image, user="user", cwd="/home/user") if name in _OF_PLAIN_USER else image
 
 
 def _pin(name: str, version: int | None) -> tuple[str, int]:
@@ -107,8 +110,15 @@ def _build(
     progress: Progress,
 ) -> dict[str, str]:
     from sandfleet_templates import ext4
-    from sandfleet_templates.stock import recipes
+    from sandfleet_templates.stock import layers, recipes
 
+    if layer := layers.LAYERS.get((name, version)):
+        base = ensure_stock(
+            layer.base, cache, version=layer.version, mirror=mirror, index=index, progress=progress
+        )
+        progress("Writing the image")
+        layers.write(layer, base.path, out / _FILE)
+        return stamp(out / _FILE)
     tree = recipes.RECIPES[name, version](work, recipes.Sources(cache, mirror, index), progress)
     progress("Writing the image")
     ext4.write_template_image(tree, out / _FILE)

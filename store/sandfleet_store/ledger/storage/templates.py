@@ -12,7 +12,7 @@ from sandfleet.models.templates import TemplateDetails, TemplateVersion, Warmth
 from ..connection import LedgerSection, datetime_of, key, ms
 from .costs import StorageCost
 
-ONCE_FREE = frozenset({"data", "docker"})
+ONCE_FREE = frozenset({"data", "docker", "e2b", "e2b-code"})
 """The names of stock templates that an earlier release let tenants give to their own."""
 
 
