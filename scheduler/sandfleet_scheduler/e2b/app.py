@@ -21,17 +21,17 @@ from .control import listing, network, sandboxes, snapshots
 from .ids import native_id
 from .inside import health, processes
 
+CONTROL = sandboxes.router, listing.router, network.router, snapshots.router
+INSIDE = health.router, processes.service.router
 _RELAYED = re.compile(r"/files")
 
 
 def make_control_app(front: Front) -> ASGIApp:
-    routers = sandboxes.router, listing.router, network.router, snapshots.router
-    return _make_app(front, _WithApiKey, *routers)
+    return _make_app(front, _WithApiKey, *CONTROL)
 
 
 def make_inside_app(front: Front) -> ASGIApp:
-    routers = health.router, processes.service.router
-    return _make_app(front, _WithAccessToken, *routers)
+    return _make_app(front, _WithAccessToken, *INSIDE)
 
 
 def _make_app(front: Front, guard: "type[_Guard]", *routers: APIRouter) -> ASGIApp:
