@@ -44,6 +44,8 @@ from .models.e2b import E2bStatus as E2bStatus
 from .models.files import FileEntry as FileEntry
 from .models.files import FileEvent as FileEvent
 from .models.files import FileMatch as FileMatch
+from .models.files import SandboxUser as SandboxUser
+from .models.files import WatcherStatus as WatcherStatus
 from .models.fleet import FleetStatus as FleetStatus
 from .models.fleet import NewToken as NewToken
 from .models.fleet import Pruned as Pruned
@@ -66,6 +68,7 @@ from .models.results import Package as Package
 from .models.results import Result as Result
 from .models.results import SkippedArtifact as SkippedArtifact
 from .models.sandboxes import HeldChange as HeldChange
+from .models.sandboxes import MetricsSample as MetricsSample
 from .models.sandboxes import SandboxRollback as SandboxRollback
 from .models.sandboxes import SandboxStatus as SandboxStatus
 from .models.sandboxes import Snapshot as Snapshot

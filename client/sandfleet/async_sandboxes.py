@@ -1,7 +1,16 @@
 """Sandboxes in the asyncio client, which holds the logic of both. `Sandbox` has the longer docstrings."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine, Generator, Mapping, Sequence
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    Awaitable,
+    Callable,
+    Coroutine,
+    Generator,
+    Mapping,
+    Sequence,
+)
 from contextlib import AbstractAsyncContextManager, suppress
 from functools import partial
 from pathlib import Path
@@ -15,6 +24,7 @@ from .models.processes import ExecResult, FileStatus, ProcessStatus
 from .models.sandboxes import (
     Extend,
     Fork,
+    MetricsSample,
     Reset,
     Resume,
     SandboxPage,
@@ -26,7 +36,7 @@ from .models.sandboxes import (
 )
 from .previews import AsyncPreviewCalls
 from .processes import AsyncProcess, OnOutput, draft_process
-from .transfer.sandbox_files import SandboxFiles
+from .transfer.sandbox_files import Chunks, SandboxFiles, as_async
 from .transfer.uploads import with_uploads
 from .transport.forward import Forward, OnError, forwarding
 from .transport.session import ApiSession, route_of
@@ -71,6 +81,10 @@ class AsyncSandbox(AsyncCodeCalls, AsyncFileCalls, AsyncPreviewCalls):
     async def status(self) -> SandboxStatus:
         """The sandbox as it is now. Asking does not wake it."""
         return await self._request("GET")
+
+    async def metrics(self) -> list[MetricsSample]:
+        """Its use of CPU, memory and disk, every 5 s from the first call on. Asking does not wake it."""
+        return await self._session.listing(f"{self._route}/metrics", "samples", MetricsSample)
 
     async def exec(
         self,
@@ -132,10 +146,31 @@ class AsyncSandbox(AsyncCodeCalls, AsyncFileCalls, AsyncPreviewCalls):
         *,
         mode: int | None = None,
         user: str | None = None,
+        xattrs: Mapping[str, str] | None = None,
         service: str | None = None,
     ) -> None:
         """Replace a file in one step, making its folders."""
-        await self._waking(self._files(service).write(path, data, mode, user))
+        await self._waking(self._files(service).write(path, data, mode, user, xattrs))
+
+    async def write_chunks(
+        self,
+        path: Pathlike,
+        chunks: Chunks,
+        *,
+        mode: int | None = None,
+        user: str | None = None,
+        xattrs: Mapping[str, str] | None = None,
+        service: str | None = None,
+    ) -> None:
+        """As `write`, with content that is never whole in memory. An outage meanwhile is not retried."""
+        chunks = chunks if isinstance(chunks, AsyncIterable) else as_async(chunks)
+        await self._waking(self._files(service).write_chunks(path, chunks, mode, user, xattrs))
+
+    def read_chunks(
+        self, path: Pathlike, *, offset: int = 0, length: int | None = None, service: str | None = None
+    ) -> AsyncGenerator[bytes, None]:
+        """As `read`, in pieces as they arrive. An outage after the first is not retried."""
+        return self._files(service).read_chunks(path, offset, length)
 
     async def read(
         self, path: Pathlike, *, offset: int = 0, length: int | None = None, service: str | None = None

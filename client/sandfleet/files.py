@@ -4,7 +4,7 @@ import builtins
 import math
 import os
 import time
-from collections.abc import AsyncGenerator, Awaitable, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Iterator, Mapping
 from contextlib import aclosing
 from typing import Any, Self, TypeVar
 
@@ -21,13 +21,18 @@ from .models.files import (
     ListQuery,
     MakeFolder,
     Move,
+    NewWatcher,
     Remove,
+    SandboxUser,
     SearchPage,
     SearchQuery,
+    TakeEvents,
+    UserQuery,
+    WatcherStatus,
     WatchQuery,
 )
-from .transport.connections import run_sync
-from .transport.session import ApiSession, Retries, deadline_after
+from .transport.connections import iter_sync, run_sync
+from .transport.session import ApiSession, Retries, deadline_after, route_of
 
 T = TypeVar("T")
 Query = TypeVar("Query", bound=FileQuery)
@@ -47,6 +52,7 @@ class AsyncFileWatch:
     def __init__(self, session: ApiSession, route: str, query: WatchQuery) -> None:
         self._session, self._route, self._query = session, route, query
         self._events = self._follow()
+        self.path = query.path  # absolute once it has begun
 
     async def __aenter__(self) -> Self:
         return self
@@ -68,7 +74,7 @@ class AsyncFileWatch:
         """Its first event is `ready`. Each later connection begins with `missed` instead."""
         retries, deadline = Retries(self._session), None
         while True:
-            params = self._query.model_dump()
+            params = self._query.model_dump(exclude_defaults=True)
             if deadline and deadline < math.inf:
                 params["wait"] = max(deadline - time.monotonic(), 0)
             try:
@@ -81,7 +87,7 @@ class AsyncFileWatch:
                         if event.kind == "end":
                             return
                         if event.kind == "ready" and deadline is None:
-                            deadline = deadline_after(self._query.wait)
+                            deadline, self.path = deadline_after(self._query.wait), event.path
                             yield event
                         elif event.kind == "ready":
                             yield event.model_copy(update={"kind": "missed"})
@@ -96,7 +102,7 @@ class FileWatch:
     """The changes in a folder since `watch` returned. Iterate over it, and close it or use `with`."""
 
     def __init__(self, watch: AsyncFileWatch) -> None:
-        self._async = watch
+        self._async, self.path = watch, watch.path
 
     def __enter__(self) -> Self:
         return self
@@ -131,7 +137,9 @@ class AsyncFileCalls:
 
     async def _change(self, action: str, change: FileChange) -> Any:
         return await self._waking(
-            self._session.call("POST", f"{self._route}/{action}", body=change.model_dump())
+            self._session.call(
+                "POST", f"{self._route}/{action}", body=change.model_dump(exclude_defaults=True)
+            )
         )
 
     async def _pages(
@@ -164,6 +172,16 @@ class AsyncFileCalls:
         pages = self._pages("list", query, "entries", limit)
         return [entry async for page in pages for entry in FilePage.model_validate(page).entries]
 
+    async def walk(
+        self, path: Pathlike = ".", *, depth: int = 2048, user: str | None = None, service: str | None = None
+    ) -> AsyncGenerator[FileEntry, None]:
+        """As `list`, but it holds only a page of the entries at a time, and by default goes to any depth."""
+        query = _query(ListQuery, path, depth=depth, user=user, service=service)
+        async with aclosing(self._pages("list", query, "entries", None)) as pages:
+            async for page in pages:
+                for entry in page["entries"]:
+                    yield FileEntry.model_validate(entry)
+
     async def entry(
         self, path: Pathlike, *, user: str | None = None, service: str | None = None
     ) -> FileEntry:
@@ -174,17 +192,29 @@ class AsyncFileCalls:
         )
 
     async def mkdir(
-        self, path: Pathlike, *, exist_ok: bool = True, user: str | None = None, service: str | None = None
+        self,
+        path: Pathlike,
+        *,
+        exist_ok: bool = True,
+        as_root: bool = False,
+        user: str | None = None,
+        service: str | None = None,
     ) -> FileEntry:
         """Make a folder, with any that are missing above it."""
-        change = _query(MakeFolder, path, exist_ok=exist_ok, user=user, service=service)
+        change = _query(MakeFolder, path, exist_ok=exist_ok, as_root=as_root, user=user, service=service)
         return FileEntry.model_validate(await self._change("mkdir", change))
 
     async def move(
-        self, path: Pathlike, target: Pathlike, *, user: str | None = None, service: str | None = None
+        self,
+        path: Pathlike,
+        target: Pathlike,
+        *,
+        as_root: bool = False,
+        user: str | None = None,
+        service: str | None = None,
     ) -> FileEntry:
         """Give a file or folder the path `target`. It replaces a file there, and missing folders are made."""
-        change = _query(Move, path, target=os.fspath(target), user=user, service=service)
+        change = _query(Move, path, target=os.fspath(target), as_root=as_root, user=user, service=service)
         return FileEntry.model_validate(await self._change("move", change))
 
     async def remove(
@@ -227,15 +257,51 @@ class AsyncFileCalls:
         path: Pathlike = ".",
         *,
         recursive: bool = True,
+        entries: bool = False,
         timeout: float | None = None,
         user: str | None = None,
         service: str | None = None,
     ) -> AsyncFileWatch:
         """Start to watch a folder. The events end after `timeout` seconds, or when the folder is gone."""
-        query = _query(WatchQuery, path, recursive=recursive, wait=timeout, user=user, service=service)
+        query = _query(
+            WatchQuery, path, recursive=recursive, entries=entries, wait=timeout, user=user, service=service
+        )
         watch = AsyncFileWatch(self._session, f"{self._route}/watch", query)
         await self._waking(anext(watch, None))
         return watch
+
+    async def start_watcher(
+        self,
+        path: Pathlike = ".",
+        *,
+        recursive: bool = True,
+        entries: bool = False,
+        user: str | None = None,
+        service: str | None = None,
+    ) -> WatcherStatus:
+        """Watch a folder with no open request. Its events wait in the sandbox, also through a freeze."""
+        new = _query(NewWatcher, path, recursive=recursive, entries=entries, user=user, service=service)
+        route = f"{self._route}/watchers"
+        return await self._waking(self._session.fetch(WatcherStatus, "POST", route, body=new.model_dump()))
+
+    async def take_events(self, watcher: str) -> WatcherStatus:
+        """The watcher with this id, with its events since the last such call. This does not wait for any."""
+        route, body = f"{self._watcher(watcher)}/take", TakeEvents().model_dump()
+        return await self._waking(self._session.fetch(WatcherStatus, "POST", route, body=body))
+
+    async def stop_watcher(self, watcher: str) -> None:
+        """End the watcher with this id, and discard its events."""
+        await self._waking(self._session.call("DELETE", self._watcher(watcher)))
+
+    def _watcher(self, id: str) -> str:
+        return self._route + route_of("watcher", "watchers", id).removeprefix("/v1")
+
+    async def user(self, name: str | None = None, *, service: str | None = None) -> SandboxUser:
+        """A user's numbers and home folder, by default those of the sandbox's own user."""
+        params = UserQuery.parse({"user": name, "service": service}).model_dump()
+        return await self._waking(
+            self._session.fetch(SandboxUser, "GET", f"{self._route}/user", params=params)
+        )
 
 
 class FileCalls:
@@ -253,21 +319,41 @@ class FileCalls:
         """What is in a folder, in the order of the names. A greater `depth` goes into the folders in it."""
         return run_sync(self._async.list(path, depth=depth, limit=limit, user=user, service=service))
 
+    def walk(
+        self, path: Pathlike = ".", *, depth: int = 2048, user: str | None = None, service: str | None = None
+    ) -> Iterator[FileEntry]:
+        """As `list`, but it holds only a page of the entries at a time, and by default goes to any depth."""
+        return iter_sync(self._async.walk(path, depth=depth, user=user, service=service))
+
     def entry(self, path: Pathlike, *, user: str | None = None, service: str | None = None) -> FileEntry:
         """What is at a path, as `list` shows it. Unlike `stat` it does not follow a link."""
         return run_sync(self._async.entry(path, user=user, service=service))
 
     def mkdir(
-        self, path: Pathlike, *, exist_ok: bool = True, user: str | None = None, service: str | None = None
+        self,
+        path: Pathlike,
+        *,
+        exist_ok: bool = True,
+        as_root: bool = False,
+        user: str | None = None,
+        service: str | None = None,
     ) -> FileEntry:
         """Make a folder, with any that are missing above it."""
-        return run_sync(self._async.mkdir(path, exist_ok=exist_ok, user=user, service=service))
+        return run_sync(
+            self._async.mkdir(path, exist_ok=exist_ok, as_root=as_root, user=user, service=service)
+        )
 
     def move(
-        self, path: Pathlike, target: Pathlike, *, user: str | None = None, service: str | None = None
+        self,
+        path: Pathlike,
+        target: Pathlike,
+        *,
+        as_root: bool = False,
+        user: str | None = None,
+        service: str | None = None,
     ) -> FileEntry:
         """Give a file or folder the path `target`. It replaces a file there, and missing folders are made."""
-        return run_sync(self._async.move(path, target, user=user, service=service))
+        return run_sync(self._async.move(path, target, as_root=as_root, user=user, service=service))
 
     def remove(
         self, path: Pathlike, *, recursive: bool = False, user: str | None = None, service: str | None = None
@@ -300,6 +386,7 @@ class FileCalls:
         path: Pathlike = ".",
         *,
         recursive: bool = True,
+        entries: bool = False,
         timeout: float | None = None,
         user: str | None = None,
         service: str | None = None,
@@ -308,5 +395,32 @@ class FileCalls:
 
         After an event of the kind `missed`, as after a freeze, list the folder to learn what has changed.
         """
-        watching = self._async.watch(path, recursive=recursive, timeout=timeout, user=user, service=service)
+        watching = self._async.watch(
+            path, recursive=recursive, entries=entries, timeout=timeout, user=user, service=service
+        )
         return FileWatch(run_sync(watching))
+
+    def start_watcher(
+        self,
+        path: Pathlike = ".",
+        *,
+        recursive: bool = True,
+        entries: bool = False,
+        user: str | None = None,
+        service: str | None = None,
+    ) -> WatcherStatus:
+        """Watch a folder with no open request. Its events wait in the sandbox, also through a freeze."""
+        how = {"recursive": recursive, "entries": entries}
+        return run_sync(self._async.start_watcher(path, user=user, service=service, **how))
+
+    def take_events(self, watcher: str) -> WatcherStatus:
+        """The watcher with this id, with its events since the last such call. This does not wait for any."""
+        return run_sync(self._async.take_events(watcher))
+
+    def stop_watcher(self, watcher: str) -> None:
+        """End the watcher with this id, and discard its events."""
+        run_sync(self._async.stop_watcher(watcher))
+
+    def user(self, name: str | None = None, *, service: str | None = None) -> SandboxUser:
+        """A user's numbers and home folder, by default those of the sandbox's own user."""
+        return run_sync(self._async.user(name, service=service))

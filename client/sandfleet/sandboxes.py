@@ -1,19 +1,21 @@
 """Sandboxes in the blocking client."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
 from .async_sandboxes import AsyncSandbox
 from .cells import CodeCalls
+from .errors import InvalidRequest
 from .files import FileCalls
 from .keywords import NetworkOption, Pathlike
 from .models.processes import ExecResult, FileStatus, ProcessStatus
-from .models.sandboxes import SandboxState, SandboxStatus, Snapshot
+from .models.sandboxes import MetricsSample, SandboxState, SandboxStatus, Snapshot
 from .previews import PreviewCalls
 from .processes import OnOutput, Process
-from .transport.connections import run_sync
+from .transfer.sandbox_files import Chunks
+from .transport.connections import iter_sync, run_sync
 from .transport.forward import Forward, OnError
 
 
@@ -44,6 +46,10 @@ class Sandbox(CodeCalls, FileCalls, PreviewCalls):
     def status(self) -> SandboxStatus:
         """The sandbox as it is now. Asking does not wake it."""
         return run_sync(self._async.status())
+
+    def metrics(self) -> list[MetricsSample]:
+        """Its use of CPU, memory and disk, every 5 s from the first call on. Asking does not wake it."""
+        return run_sync(self._async.metrics())
 
     def exec(
         self,
@@ -102,10 +108,34 @@ class Sandbox(CodeCalls, FileCalls, PreviewCalls):
         *,
         mode: int | None = None,
         user: str | None = None,
+        xattrs: Mapping[str, str] | None = None,
         service: str | None = None,
     ) -> None:
         """Replace a file in one step, making its folders."""
-        run_sync(self._async.write(path, data, mode=mode, user=user, service=service))
+        run_sync(self._async.write(path, data, mode=mode, user=user, xattrs=xattrs, service=service))
+
+    def write_chunks(
+        self,
+        path: Pathlike,
+        chunks: Chunks,
+        *,
+        mode: int | None = None,
+        user: str | None = None,
+        xattrs: Mapping[str, str] | None = None,
+        service: str | None = None,
+    ) -> None:
+        """As `write`, with content that is never whole in memory. An outage meanwhile is not retried."""
+        if not isinstance(chunks, Iterable):
+            raise InvalidRequest(
+                "chunks: must be an iterable of bytes; only `AsyncClient` takes an async one"
+            )
+        run_sync(self._async._files(service).write_chunks(path, chunks, mode, user, xattrs))
+
+    def read_chunks(
+        self, path: Pathlike, *, offset: int = 0, length: int | None = None, service: str | None = None
+    ) -> Iterator[bytes]:
+        """As `read`, in pieces as they arrive. An outage after the first is not retried."""
+        return iter_sync(self._async.read_chunks(path, offset=offset, length=length, service=service))
 
     def read(
         self, path: Pathlike, *, offset: int = 0, length: int | None = None, service: str | None = None

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from sandfleet import Client, HeldChange, InvalidRequest, Sandbox, SandboxStatus
+from sandfleet import Client, HeldChange, InvalidRequest, MetricsSample, Sandbox, SandboxStatus
 from sandfleet.models.network import Network
 from sandfleet.models.units import format_size
 
@@ -107,6 +107,19 @@ def show(sandbox_id: Id, json: Json = False) -> None:
         "webhook": box.webhook,
     }
     print_fields(box, json, fields)
+
+
+@commands.command(epilog="Example: sandfleet sandbox metrics $box")
+def metrics(sandbox_id: Id, json: Json = False) -> None:
+    """Show what a running sandbox uses. It is sampled every 5 s from the first time that you ask."""
+    columns: Columns[MetricsSample] = {
+        "TIME": lambda each: each.at,
+        "CPU": lambda each: f"{each.cpu_percent:.0f}%",
+        "MEMORY": lambda each: f"{each.memory_used >> 20} of {each.memory_total >> 20} MiB",
+        "CACHED": lambda each: f"{each.memory_cached >> 20} MiB",
+        "DISK": lambda each: f"{each.disk_used >> 20} of {each.disk_total >> 20} MiB",
+    }
+    print_listing(handle(sandbox_id).metrics(), json, columns)
 
 
 @commands.command(epilog="Example: sandfleet sandbox freeze $box")

@@ -7,7 +7,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from .files import FilePath, Offset
+from .files import FilePath, Offset, XattrsText
 from .results import ResponseModel
 from .spec import Command, Environment, GuestPath, ServiceName, Short, argv_of
 from .validation import Count, Duration, RequestModel, Text
@@ -142,6 +142,15 @@ class UploadQuery(DownloadQuery):
     mode: str | None = Field(
         None, pattern=r"^[0-7]{1,4}$", description="Of a file, in octal. Default: the one that it has, or 644"
     )
+    xattrs: XattrsText | None = Field(
+        None, description='Extended attributes of a file, as a JSON object such as `{"user.origin": "ci"}`'
+    )
+
+    @model_validator(mode="after")
+    def _check_xattrs(self) -> Self:
+        if self.archive and self.xattrs:
+            raise ValueError("an `archive` takes no `xattrs`")
+        return self
 
 
 class FileStatus(ResponseModel):

@@ -133,6 +133,22 @@ class SandboxStatus(ResponseModel):
     webhook: str | None = Field(None, description="How the delivery of its latest change of state stands")
 
 
+class MetricsSample(ResponseModel):
+    """What a sandbox used at one moment, as its own kernel tells it. Sizes are in bytes."""
+
+    at: datetime
+    cpu_percent: float = Field(description="Since the sample before. 100 is all of its CPUs")
+    memory_total: int
+    memory_used: int = Field(description="Without what the kernel can free")
+    memory_cached: int
+    disk_total: int
+    disk_used: int = Field(description="Without the template's own files")
+
+
+class SandboxMetrics(ResponseModel):
+    samples: list[MetricsSample] = Field(description="Oldest first")
+
+
 class SandboxPage(ResponseModel):
     sandboxes: list[SandboxStatus]
     next: str | None = Field(None, description="Pass as `cursor` for older ones; null on the last page")

@@ -1,12 +1,14 @@
 """Files and folders into and out of a sandbox. A transfer that breaks off starts again."""
 
 import io
+import json
 import os
 import posixpath
 import shutil
 import stat
 import tarfile
 import tempfile
+from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Mapping
 from contextlib import ExitStack, aclosing
 from functools import partial
 from pathlib import Path
@@ -21,6 +23,9 @@ from ..transport.session import ApiSession, Retries
 from . import inputs, packing
 from .download_folder import DownloadFolder
 
+Chunks = Iterable[bytes] | AsyncIterable[bytes]
+Xattrs = Mapping[str, str] | None
+
 
 class SandboxFiles:
     def __init__(self, session: ApiSession, sandbox_route: str, service: str | None = None) -> None:
@@ -30,10 +35,25 @@ class SandboxFiles:
         params = PathQuery.parse({"path": os.fspath(path), **self._where}).model_dump()
         return await self._session.fetch(FileStatus, "GET", f"{self._route}/stat", params=params)
 
-    async def write(self, path: Pathlike, data: bytes | str, mode: int | None, user: str | None) -> None:
+    async def write(
+        self, path: Pathlike, data: bytes | str, mode: int | None, user: str | None, xattrs: Xattrs
+    ) -> None:
         content = inputs.as_bytes("data", data)
-        octal = None if mode is None else f"{mode:o}"
-        await self._put(io.BytesIO(content), len(content), path=os.fspath(path), mode=octal, user=user)
+        await self._put(io.BytesIO(content), len(content), **_written(path, mode, user, xattrs))
+
+    async def write_chunks(
+        self,
+        path: Pathlike,
+        chunks: Chunks,
+        mode: int | None,
+        user: str | None,
+        xattrs: Xattrs,
+    ) -> None:
+        """They can be sent only once, so a request that can be repeated first wakes the sandbox."""
+        params = UploadQuery.parse(_written(path, mode, user, xattrs) | self._where).model_dump()
+        await self.stat("/")
+        async for _ in self._session.stream("PUT", f"{self._route}/files", params=params, content=chunks):
+            pass
 
     async def _put(self, file: IO[bytes], size: int | None, **fields: Any) -> None:
         params = UploadQuery.parse(fields | self._where).model_dump()
@@ -66,6 +86,27 @@ class SandboxFiles:
         buffer = io.BytesIO()
         await self._get(os.fspath(path), buffer, offset=offset, length=length)
         return buffer.getvalue()
+
+    async def read_chunks(
+        self, path: Pathlike, offset: int, length: int | None
+    ) -> AsyncGenerator[bytes, None]:
+        """After the first chunk it cannot start again, and the rest might be that of a changed file."""
+        what = {"path": os.fspath(path), "offset": offset, "length": length, **self._where}
+        params = ReadQuery.parse(what).model_dump(exclude_defaults=True)
+        retries, has_begun = Retries(self._session), False
+        while True:
+            try:
+                async with aclosing(
+                    self._session.stream("GET", f"{self._route}/files", params=params)
+                ) as body:
+                    async for chunk in body:
+                        has_begun = True
+                        yield chunk
+                return
+            except (Unavailable, Pending) as error:
+                if has_begun:
+                    raise
+                await retries.after(error)
 
     async def download(self, path: Pathlike, target: Pathlike, outside_links: bool) -> Path:
         remote, local, found = os.fspath(path), Path(target).expanduser(), await self.stat(path)
@@ -108,6 +149,16 @@ class SandboxFiles:
                 return
             except (Unavailable, Pending) as error:
                 await retries.after(error)
+
+
+async def as_async(chunks: Iterable[bytes]) -> AsyncGenerator[bytes, None]:
+    for chunk in chunks:
+        yield chunk
+
+
+def _written(path: Pathlike, mode: int | None, user: str | None, xattrs: Xattrs) -> dict[str, Any]:
+    octal, text = None if mode is None else f"{mode:o}", json.dumps(dict(xattrs)) if xattrs else None
+    return {"path": os.fspath(path), "mode": octal, "user": user, "xattrs": text}
 
 
 def _open_regular(path: Path) -> IO[bytes]:

@@ -9,7 +9,7 @@ import re
 import secrets
 import ssl
 import time
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Mapping
 from contextlib import aclosing
 from pathlib import Path
 from typing import IO, Any, Self, TypeVar
@@ -207,7 +207,7 @@ class ApiSession:
         headers: Mapping[str, str] | None = None,
         body: object = None,
         file: IO[bytes] | None = None,
-        content: bytes | None = None,
+        content: bytes | Iterable[bytes] | AsyncIterable[bytes] | None = None,
     ) -> AsyncGenerator[bytes, None]:
         """Make one request and yield its body. A lost connection is `Unavailable`."""
         if file:

@@ -9,7 +9,7 @@ from contextlib import aclosing, contextmanager, suppress
 from dataclasses import dataclass
 
 from sandfleet.errors import Conflict, Pending, Unavailable
-from sandfleet.models.sandboxes import SandboxSpec, SandboxStatus
+from sandfleet.models.sandboxes import SandboxMetrics, SandboxSpec, SandboxStatus
 from sandfleet_store.backends import Backends
 from sandfleet_store.ledger.jobs.record import JobRecord, SandboxLocation
 
@@ -44,6 +44,20 @@ class SandboxControl:
     async def status(self) -> SandboxStatus:
         record = await self.record()
         return record.sandbox_status(await self.view.why_waiting(record))
+
+    async def metrics(self) -> SandboxMetrics:
+        """Only the worker that runs it has any."""
+        if location := (await self.record()).location:
+            try:
+                async with asyncio.timeout(_LONGEST_WAIT):
+                    return SandboxMetrics.model_validate(await self.workers.control(location, "metrics", {}))
+            except TimeoutError:
+                raise Unavailable(f"the worker of sandbox {self.id} does not answer") from None
+            except WorkerUnreachable as error:
+                raise Unavailable(str(error)) from None
+            except SandboxNotOnWorker:
+                pass
+        return SandboxMetrics(samples=[])
 
     def changes(self, *, whole: bool = False) -> "aclosing[AsyncGenerator[JobRecord, None]]":
         """Its record, now and whenever it may have changed. Raises `Pending` before a client gives up."""

@@ -20,11 +20,13 @@ from .files.reading import Pack, ReadFile, StatFile
 from .files.unpacking import Unpack
 from .files.writing import WriteFile
 from .filesystem.call import FileOperation
+from .filesystem.watchers import WatcherCall
 from .loop import Loop
 from .server import Server
 from .system import boot
 from .system.calls import MountSpare, PrepareBuildStep, SetClockAndIdentity, Unmount
 from .system.disk import GrowDisk, open_drive_size
+from .system.facts import DescribeUser, KernelCounters, ReadCounters
 from .system.sync import Sync
 from .volumes.changes import VolumeChanges
 from .volumes.mounts import MountVolumes, WritableVolume
@@ -39,7 +41,7 @@ def main() -> None:
     cgroups = CommandCgroups()
     ThrashGuard(cgroups.folder, loop)
     login, services = AuditLogin(), Services(cgroups.folder)
-    drive_size = open_drive_size()
+    drive_size, counters = open_drive_size(), KernelCounters()
     init, identity, layer, upper, scratch = boot.enter_image()
     cgroups.tidy()
     step_mounts = StepMounts()
@@ -63,6 +65,9 @@ def main() -> None:
             "read": ReadFile,
             "pack": Pack,
             "files": partial(FileOperation, cgroups, {}),
+            "watcher": partial(WatcherCall, cgroups, {}),
+            "user": DescribeUser,
+            "counters": partial(ReadCounters, counters, upper),
             "sync": partial(Sync, upper),
             "hold": partial(HoldCommands, cgroups.folder),
             "volumes": partial(MountVolumes, volumes),

@@ -23,7 +23,7 @@ OPENED = 12  # a connection has been accepted
 CLOSED = 13  # a connection's peer sends no more, though it may still read
 STARTED = 14  # a command's process id, as 4 bytes; only if its request has `tell_pid`
 
-REVISION = 8  # of the agent: it rises with each request or field that earlier ones do not know
+REVISION = 9  # of the agent: it rises with each request or field that earlier ones do not know
 NOTICE = 0  # the number of a call that gets no answer
 
 MAX_CHUNK = 60 * 1024  # the longest body, except that of a request

@@ -9,7 +9,15 @@ from itertools import takewhile
 
 import pytest
 
-from sandfleet import AsyncClient, Conflict, Forbidden, InvalidRequest, NotFound, verify_webhook
+from sandfleet import (
+    AsyncClient,
+    Conflict,
+    Forbidden,
+    InvalidRequest,
+    NotFound,
+    QuotaExceeded,
+    verify_webhook,
+)
 from tests.support.cluster import SMALL, SMALL_FLAGS, Cluster
 from tests.support.processes import scaled, wait_until
 from tests.support.receiver import Receiver
@@ -226,6 +234,65 @@ def test_a_watch_follows_new_folders_and_says_what_a_freeze_hid(box):
     wait_until(lambda: "sandfleet_agent" not in sh(box, "ps"), "the watches' processes to end")
 
 
+def test_a_watcher_gives_its_events_once_unless_a_request_is_repeated(box, http):
+    watcher = box.start_watcher(box.mkdir("polled").path, entries=True)
+    box.write_chunks("polled/a", iter([b"one", b"", b"two"]), xattrs={"user.from": "é"})
+    first, again = (http.post(f"/watchers/{watcher.id}/take", json={"key": "k"}).json() for _ in range(2))
+    [event] = first["events"]
+    assert (event["kind"], event["written"], event["entry"]["xattrs"]) == (
+        "created",
+        "new",
+        {"user.from": "é"},
+    )
+    assert (again, box.take_events(watcher.id).events) == (first, [])
+    assert b"".join(box.read_chunks("polled/a", offset=2)) == b"etwo"
+    assert names(box.walk("polled")) == ["a"]
+    box.remove("polled", recursive=True)
+    wait_until(lambda: box.take_events(watcher.id).ended, "the watcher to end")
+    box.stop_watcher(watcher.id)
+    with pytest.raises(NotFound):
+        box.take_events(watcher.id)
+
+
+def test_a_user_is_looked_up_and_owns_what_root_makes_for_them(box):
+    nobody = box.user("nobody")
+    assert (box.user().name, box.user().home, nobody.cwd) == ("root", "/root", "/workspace")
+    with pytest.raises(Forbidden):
+        box.mkdir("/etc/theirs", user="nobody")
+    assert box.mkdir("/etc/theirs", user="nobody", as_root=True).uid == nobody.uid > 0
+    with pytest.raises(InvalidRequest, match="has no user"):
+        box.user("none")
+
+
+@pytest.mark.full
+def test_watchers_are_limited_and_one_that_is_behind_catches_up(box):
+    made = [box.start_watcher(box.mkdir("busy").path).id for _ in range(32)]
+    with pytest.raises(QuotaExceeded):
+        box.start_watcher("busy")
+    for id in made[1:]:
+        box.stop_watcher(id)
+    sh(box, "cd busy; seq 5000 | xargs mkdir")
+    batches = list(iter(lambda: box.take_events(made[0]).events, []))
+    assert len(batches) > 1
+    assert {os.path.basename(event.path) for batch in batches for event in batch} == {
+        str(n + 1) for n in range(5000)
+    }
+    box.stop_watcher(made[0])
+    wait_until(lambda: "sandfleet_agent" not in sh(box, "ps"), "the watchers' processes to end")
+
+
+@pytest.mark.full
+def test_neither_metrics_nor_a_watcher_keep_a_sandbox_awake(cluster, fleet):
+    with fleet.sandbox(**SMALL, idle_timeout=scaled(3)) as box:
+        watcher = box.start_watcher()
+        assert box.metrics()[0].memory_used > 0
+        wait_until(lambda: not box.metrics() and box.state == "frozen", "a freeze", 60)
+        assert (box.metrics(), box.state) == ([], "frozen")
+        box.mkdir("later")
+        assert [event.path for event in box.take_events(watcher.id).events] == ["/workspace/later"]
+        assert b" MiB" in cluster.cli("sandbox", "metrics", box.id, check=True).stdout
+
+
 @pytest.mark.full
 def test_secrets_are_masked_in_names_and_lines_and_no_range_shows_a_part(cluster, fleet):
     cluster.call("PUT", "/v1/secrets/KEY", json={"value": SECRET})
@@ -234,6 +301,11 @@ def test_secrets_are_masked_in_names_and_lines_and_no_range_shows_a_part(cluster
         assert next(watch).path == "/workspace/***"
         assert [(each.name, each.target) for each in box.list()][:2] == [("***", None), ("link", "***")]
         assert [each.text for each in box.search("key=")] == ["key=***"]
+        watcher = box.start_watcher(entries=True)
+        box.write("noted", "", xattrs={f"user.{SECRET}": SECRET})
+        sh(box, "ln -s link second")
+        noted, second = (event.entry for event in box.take_events(watcher.id).events)
+        assert (noted.xattrs, second.real_path) == ({"user.***": "***"}, "/workspace/***")
         assert box.read("text", length=4) == b"1\n2\n"
         with pytest.raises(Forbidden, match="contains a secret"):
             box.read("text", offset=box.stat("text").size - 8, length=3)

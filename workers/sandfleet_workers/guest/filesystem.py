@@ -3,6 +3,7 @@
 import json
 import posixpath
 from collections.abc import AsyncGenerator
+from contextlib import aclosing
 from datetime import UTC, datetime
 from typing import Annotated, Any
 
@@ -13,7 +14,8 @@ from sandfleet_workers.guest.call import GuestCall
 from sandfleet_workers.guest.errors import GuestError, printable
 from sandfleet_workers.guest.files import receive_content
 
-_LONGEST_LINE = 128 * 1024  # three paths, with six bytes for each of theirs
+_LONGEST_LINE = 160 * 1024  # four paths and the extended attributes, with six bytes for each of theirs
+_LARGEST_BATCH = 1024 * 1024
 _ESCAPED = 12  # the most bytes of one character
 _EARLIEST, _LATEST = -(2**31), 2**37
 
@@ -67,6 +69,16 @@ async def receive_records(call: GuestCall, margin: int) -> AsyncGenerator[FileRe
             yield record
     if rest:
         raise GuestError("the guest's answer is cut short")
+
+
+async def receive_batch(call: GuestCall) -> list[FileRecord]:
+    found, size = [], 0
+    async with aclosing(receive_records(call, 0)) as records:
+        async for record in records:
+            if (size := size + record.size) > _LARGEST_BATCH:
+                raise GuestError("the guest's answer is too long")
+            found.append(record)
+    return found
 
 
 def _parse(line: bytes) -> FileRecord:

@@ -8,6 +8,7 @@ import uuid
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterator, Mapping, Sequence, Set
 from contextlib import aclosing, asynccontextmanager, closing, contextmanager
 
+from sandfleet.models.files import SandboxUser
 from sandfleet_workers.guest import old_agent
 from sandfleet_workers.guest.artifacts import ArtifactChecker, GuestArtifact, receive_entries
 from sandfleet_workers.guest.call import GuestCall
@@ -15,6 +16,7 @@ from sandfleet_workers.guest.channel import Channel
 from sandfleet_workers.guest.connection import GuestConnection
 from sandfleet_workers.guest.context import GuestContext
 from sandfleet_workers.guest.errors import GuestError
+from sandfleet_workers.guest.facts import GuestCounters, receive_facts
 from sandfleet_workers.guest.files import (
     GuestStat,
     receive_content,
@@ -22,7 +24,7 @@ from sandfleet_workers.guest.files import (
     receive_stat,
     receive_time,
 )
-from sandfleet_workers.guest.filesystem import FileRecord, receive_records
+from sandfleet_workers.guest.filesystem import FileRecord, receive_batch, receive_records
 from sandfleet_workers.guest.heartbeat import HeartbeatPolicy
 from sandfleet_workers.guest.process import GuestProcess
 from sandfleet_workers.guest.state import ChannelState
@@ -31,6 +33,7 @@ _TELLS_PIDS = 8
 _HAS_VOLUMES = 5  # the first revision of the agent that has
 _HAS_SERVICES = 6
 _HAS_FILE_OPERATIONS = 7
+_HAS_WATCHERS = 9  # and counters, users, `xattrs`, `entries` and `as_root`
 
 
 class Guest:
@@ -64,13 +67,16 @@ class Guest:
         mode: int = 0o644,
         keep_mode: bool = False,
         keep_owner: bool = False,
+        xattrs: Mapping[str, str] | None = None,
     ) -> None:
         """The file is replaced only once all of its content has arrived, and may `keep` what it had."""
         keep = {"keep_mode": keep_mode, "keep_owner": keep_owner}
         if not self.channel.revision and (keep_mode or keep_owner):
             context, path, mode = await old_agent.keep_attributes(self, context, path, mode, **keep)
             keep = dict.fromkeys(keep, False)
-        with closing(self._open("write", context, path=path, mode=mode, **keep)) as call:
+        if more := {"xattrs": dict(xattrs)} if xattrs else {}:
+            self._require(_HAS_WATCHERS, "`xattrs`")
+        with closing(self._open("write", context, path=path, mode=mode, **keep, **more)) as call:
             await call.feed(chunks)
             await call.answer()
 
@@ -120,21 +126,39 @@ class Guest:
     ) -> AsyncGenerator[bytes, None]:
         part = {"offset": offset, "length": length} if offset or length is not None else {}
         if part:
-            self._require_file_operations("a read with `offset` or `length`")
+            self._require(_HAS_FILE_OPERATIONS, "a read with `offset` or `length`")
         return self._read("read", **self._fields(context), path=path, **part)
 
     async def file_operation(
         self, context: GuestContext, do: str, path: str, *, margin: int = 0, **fields: object
     ) -> AsyncGenerator[FileRecord, None]:
         """List, change, search or watch, with the permissions of the context's user."""
-        self._require_file_operations(f"`{do}`")
+        self._require(_HAS_FILE_OPERATIONS, f"`{do}`")
+        for name in filter(fields.get, ("entries", "as_root")):
+            self._require(_HAS_WATCHERS, f"`{name}`")
         with closing(self._open("files", context, do=do, path=path, margin=margin, **fields)) as call:
             async with aclosing(receive_records(call, margin)) as records:
                 async for record in records:
                     yield record
 
-    def _require_file_operations(self, what: str) -> None:
-        if self.channel.revision < _HAS_FILE_OPERATIONS:
+    async def watcher(self, context: GuestContext, do: str, id: str, **fields: object) -> list[FileRecord]:
+        """`start`, `read` or `stop` one. The first record of the first two is the event `ready`."""
+        self._require(_HAS_WATCHERS, "watchers")
+        with closing(self._open("watcher", context, do=do, id=id, **fields)) as call:
+            return await receive_batch(call)
+
+    async def user(self, context: GuestContext) -> SandboxUser:
+        self._require(_HAS_WATCHERS, "`user`")
+        with closing(self._open("user", context)) as call:
+            return await receive_facts(call, SandboxUser)
+
+    async def counters(self) -> GuestCounters:
+        self._require(_HAS_WATCHERS, "`metrics`")
+        with closing(self.channel.open({"op": "counters"})) as call:
+            return await receive_facts(call, GuestCounters)
+
+    def _require(self, revision: int, what: str) -> None:
+        if self.channel.revision < revision:
             raise GuestError(
                 f"this VM was saved by an earlier release, whose agent lacks {what}; "
                 "freeze it and resume it with `disk_only`, which boots its files afresh"

@@ -11,7 +11,18 @@ from dataclasses import dataclass
 from pydantic import BaseModel
 
 from sandfleet.errors import Conflict, Forbidden, InvalidRequest, NotFound
-from sandfleet.models.files import FileQuery, ListQuery, MakeFolder, Move, Remove, SearchQuery, WatchQuery
+from sandfleet.models.files import (
+    FileQuery,
+    ListQuery,
+    MakeFolder,
+    Move,
+    NewWatcher,
+    Remove,
+    SearchQuery,
+    TakeEvents,
+    UserQuery,
+    WatchQuery,
+)
 from sandfleet.models.processes import (
     ConnectionSpec,
     FileStatus,
@@ -237,7 +248,8 @@ async def write(asked: ActionRequest) -> Answer:
         await guest.unpack(context, what.path, asked.chunks, keep_owner=not what.user)
     else:
         keep = {"keep_mode": not what.mode, "keep_owner": not what.user}
-        await guest.write_file(context, what.path, asked.chunks, mode=int(what.mode or "644", 8), **keep)
+        mode, xattrs = int(what.mode or "644", 8), json.loads(what.xattrs or "{}")
+        await guest.write_file(context, what.path, asked.chunks, mode=mode, xattrs=xattrs, **keep)
     return None
 
 
@@ -275,6 +287,23 @@ async def watch(asked: ActionRequest) -> Answer:
     return EventStream(lines())
 
 
+async def start_watcher(asked: ActionRequest) -> Answer:
+    return await asked.session.files.start_watcher(NewWatcher.model_validate_json(asked.body))
+
+
+async def take_events(asked: ActionRequest) -> Answer:
+    return await asked.session.files.take_events(asked.id, TakeEvents.model_validate_json(asked.body).key)
+
+
+async def stop_watcher(asked: ActionRequest) -> Answer:
+    await asked.session.files.stop_watcher(asked.id)
+    return None
+
+
+async def user(asked: ActionRequest) -> Answer:
+    return await asked.session.files.user(UserQuery.parse(asked.query))
+
+
 async def stay(asked: ActionRequest) -> Answer:
     """Keep the sandbox from idling for as long as the server keeps this response open."""
 
@@ -291,6 +320,7 @@ ACTIONS: Mapping[str, Callable[[ActionRequest], Awaitable[Answer]]] = {
         *(start, execute, processes, process, output, write_input, kill, signal, resize),
         *(connect, send, receive, disconnect),
         *(entry, entries, mkdir, move, remove, search, watch),
+        *(start_watcher, take_events, stop_watcher, user),
         *(stat, read, write, stay),
     )
 }

@@ -29,15 +29,19 @@ from sandfleet.models.files import (
     FilePage,
     FileQuery,
     ListQuery,
+    NewWatcher,
     PageQuery,
+    SandboxUser,
     SearchPage,
     SearchQuery,
+    UserQuery,
+    WatcherStatus,
     WatchQuery,
 )
 from sandfleet.models.units import MIB
 from sandfleet_store.runtime.aio import stop
 
-from ..guest import Guest, GuestError
+from ..guest import Guest, GuestContext, GuestError
 from ..guest.filesystem import FileRecord, FileRefusal, GuestMatch
 from ..masking import Masks
 
@@ -53,8 +57,10 @@ _PAGE_TIME = 10.0
 _ANSWER_WITHIN = 40.0  # a server gives up on its worker soon after
 _ALIVE_EVERY = 3.0
 _HOST_ONLY = {"path", "target", "user", "service", "id", "limit", "cursor", "wait"}
+_CHOICES = {"kind", "target_kind", "written"}  # fields whose words are ours
 _ERRORS: dict[str, type[SandfleetError]] = {
     "ENOENT": NotFound,
+    "EMFILE": QuotaExceeded,
     **dict.fromkeys(("EACCES", "EPERM", "EROFS"), Forbidden),
     **dict.fromkeys(("EEXIST", "ENOTEMPTY", "EISDIR", "EBUSY", "ENOSPC"), Conflict),
 }
@@ -154,9 +160,38 @@ class SessionFiles:
                     if event := record.event:
                         if event.kind == "ready" and query.wait is not None:
                             deadline = min(deadline, time.monotonic() + query.wait)
-                        yield self._masked(event)
+                        yield self._event(event, record.entry)
             finally:
                 await stop(coming)
+
+    async def start_watcher(self, new: NewWatcher) -> WatcherStatus:
+        with self._explained("watch", new):
+            return await self._watcher(
+                "start", new.id, new, **new.model_dump(exclude=_HOST_ONLY), path=new.path
+            )
+
+    async def take_events(self, id: str, key: str) -> WatcherStatus:
+        with self._explained("read the watcher", FileQuery(path=id)):
+            return await self._watcher("read", id, UserQuery(), key=key)
+
+    async def stop_watcher(self, id: str) -> None:
+        with self._explained("stop the watcher", FileQuery(path=id)):
+            await self._guest.watcher(self._defaults.context(), "stop", id)
+
+    async def _watcher(self, do: str, id: str, who: FileQuery | UserQuery, **fields: object) -> WatcherStatus:
+        try:
+            async with asyncio.timeout(_ANSWER_WITHIN), self._turns:
+                records = await self._guest.watcher(self._context(who), do, id, **fields)
+        except TimeoutError:
+            raise _silent(FileQuery(path=id)) from None
+        events = [self._event(each.event, each.entry) for each in records if each.event]
+        if not events:
+            raise GuestError("the guest's answer is empty")
+        changes = [each for each in events if each.kind not in ("ready", "alive", "end")]
+        return WatcherStatus(id=id, path=events[0].path, events=changes, ended=events[-1].kind == "end")
+
+    async def user(self, query: UserQuery) -> SandboxUser:
+        return self._masked(await self._guest.user(self._context(query)))
 
     async def _ask(self, do: str, query: FileQuery, **fields: object) -> FileEntry | None:
         found = None
@@ -217,9 +252,13 @@ class SessionFiles:
     def _records(
         self, do: str, query: FileQuery, margin: int = 0, **fields: object
     ) -> AsyncGenerator[FileRecord, None]:
-        context = self._defaults.in_service(query.service).context(user=query.user)
         own = query.model_dump(exclude=_HOST_ONLY)
-        return self._guest.file_operation(context, do, query.path, margin=margin, **own, **fields)
+        return self._guest.file_operation(
+            self._context(query), do, query.path, margin=margin, **own, **fields
+        )
+
+    def _context(self, query: FileQuery | UserQuery) -> GuestContext:
+        return self._defaults.in_service(query.service).context(user=query.user)
 
     @contextmanager
     def _explained(self, do: str, query: FileQuery) -> Iterator[None]:
@@ -238,8 +277,16 @@ class SessionFiles:
     def _masked(self, found: M) -> M:
         if not self._masks:
             return found
-        texts = {name: value for name, value in found if isinstance(value, str) and "kind" not in name}
-        return found.model_copy(update={name: self._masks.text(text) for name, text in texts.items()})
+        mask = self._masks.text
+        update: dict[str, object] = {
+            name: mask(value) for name, value in found if isinstance(value, str) and name not in _CHOICES
+        }
+        if isinstance(found, FileEntry):
+            update["xattrs"] = {mask(name): mask(value) for name, value in found.xattrs.items()}
+        return found.model_copy(update=update)
+
+    def _event(self, event: FileEvent, entry: FileEntry | None) -> FileEvent:
+        return self._masked(event).model_copy(update={"entry": entry and self._masked(entry)})
 
     def _match(self, found: GuestMatch, margin: int) -> FileMatch:
         """A margin may hold the part of a secret that a cut has left, so it goes once the rest is masked."""

@@ -25,6 +25,7 @@ from ..parts.part import PartDamaged
 from ..snapshots.local import LocalSnapshot
 from ..vm.driver import VmFault
 from .activity import Activity
+from .metrics import MetricsSampler
 from .network import NetworkFollower
 
 log = structlog.get_logger()
@@ -58,7 +59,7 @@ class SandboxFreezer:
         self.session, self.activity = vm.session, Activity(vm.session, lambda: vm.egress.traffic)
         self.id, self.machine, self._attempt, self._vm = attempt.claim.job, vm.machine, attempt, vm
         self._publisher, self._ledger, self._scale = publisher, ledger, scale
-        self._network = network
+        self._network, self.metrics = network, MetricsSampler(vm.session)
         self._saving = asyncio.Lock()  # one snapshot at a time, so that the last stored is the newest
         self._snapshot_requests: dict[str, asyncio.Task[str]] = {}
         self._freeze_requests = 0
@@ -243,13 +244,15 @@ class SandboxFreezer:
 
     def note_call(self, action: str) -> None:
         can_wait = action in ("control/snapshot", "control/network")  # for the end of a freeze
-        if action != "control/freeze" and (self.session.is_open or not can_wait):
+        if action not in ("control/freeze", "control/metrics") and (self.session.is_open or not can_wait):
             self.activity.note_call()
 
     async def control(self, action: str, body: dict[str, Any]) -> dict[str, Any]:
         """A server's request. Once begun it goes on without the server, and a repeat joins it."""
         if action == "resume":
             return {}
+        if action == "metrics":
+            return (await self.metrics.read()).model_dump(mode="json")
         if action == "network":
             await self._network.catch_up(_ANSWER_WITHIN)
             return {}

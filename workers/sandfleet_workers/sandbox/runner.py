@@ -81,7 +81,9 @@ class SandboxRunner:
             log.info("sandbox running", start=start)
             reporting = freezer.activity.report(freezer.mark_used, record.keep_unused)
             flushing = freezer.activity.flush_when_quiet()
-            await stack.enter_async_context(background(reporting, flushing, network.run()))
+            await stack.enter_async_context(
+                background(reporting, flushing, network.run(), freezer.metrics.run())
+            )
             try:
                 attempt.ends_itself = attempt.volumes.are_exclusive
                 return await (

@@ -11,6 +11,7 @@ from ..system.users import GuestUser, find_user
 from .checkouts import current_placement
 
 TEMPORARY = ".sandfleet-"  # starts the name of a file that is renamed once it is complete
+NEW, REPLACEMENT = "-new", "-replacement"  # end such a name, to tell a watch what the rename does
 
 
 def make_folders(path: str, owner: GuestUser) -> list[str]:
@@ -66,7 +67,8 @@ class WriteFile(AgentCall):
         self._target = _replaceable(os.path.join(os.getcwd(), path))  # other calls change the working folder
         folder = os.path.dirname(self._target)
         make_folders(folder, owner)
-        temporary = f"{folder}/{TEMPORARY}{os.urandom(6).hex()}"
+        ending = REPLACEMENT if os.path.lexists(self._target) else NEW
+        temporary = f"{folder}/{TEMPORARY}{os.urandom(6).hex()}{ending}"
         self._fd = os.open(temporary, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
         self._temporary = temporary
         self._owner, self._request = owner, request
@@ -90,6 +92,8 @@ class WriteFile(AgentCall):
                 mode = kept_mode(stat.S_IMODE(found.st_mode), mode)
         os.fchown(self._fd, uid, gid)
         os.fchmod(self._fd, mode)
+        for name, value in self._request.get("xattrs", {}).items():
+            os.setxattr(self._fd, name, value.encode())
         try:
             os.rename(self._temporary, self._target)
             self._temporary = None

@@ -68,16 +68,7 @@ class FileOperation(AgentCall):
         self._pipe, theirs = os.pipe()
         try:
             os.set_blocking(self._pipe, False)
-            self._cgroups.enter(self.number, 1)
-            try:
-                if not (pid := os.fork()):
-                    try:
-                        os._exit(_serve(request, account, theirs))
-                    finally:
-                        os._exit(2)
-                return pid
-            finally:
-                self._cgroups.leave(self.number, 1)
+            return start_child(self._cgroups, self.number, request, account, theirs)
         finally:
             os.close(theirs)
 
@@ -135,6 +126,20 @@ class FileOperation(AgentCall):
             self._pipe = None
 
 
+def start_child(cgroups: CommandCgroups, number: int, request: Request, account: GuestUser, pipe: int) -> int:
+    """Returns its process id."""
+    cgroups.enter(number, 1)
+    try:
+        if not (pid := os.fork()):
+            try:
+                os._exit(_serve(request | {"account": account}, account, pipe))
+            finally:
+                os._exit(2)
+        return pid
+    finally:
+        cgroups.leave(number, 1)
+
+
 def _serve(request: Request, account: GuestUser, pipe: int) -> int:
     """In the child. Returns its exit code, which is 1 where the last line is an error."""
     gc.freeze()  # the agent's garbage would close descriptors whose numbers are in use again
@@ -143,25 +148,26 @@ def _serve(request: Request, account: GuestUser, pipe: int) -> int:
     pending, code = bytearray(), 0
     try:
         load_names()
-        os.setgroups(account.groups)
-        os.setresgid(account.gid, account.gid, account.gid)
-        os.setresuid(account.uid, account.uid, account.uid)
+        if not request.get("as_root"):
+            os.setgroups(account.groups)
+            os.setresgid(account.gid, account.gid, account.gid)
+            os.setresuid(account.uid, account.uid, account.uid)
         os.chdir("/")  # or a watch would not hear that the working folder is removed
         for record in _OPERATIONS[request["do"]](request):
             if record:
-                pending += _line(record)
+                pending += json_line(record)
             if not record or len(pending) >= _SEND_FROM:
                 write_all(pipe, pending)
                 pending.clear()
     except Exception as error:
-        pending += _line({"error": _describe(error)})
+        pending += json_line({"error": _describe(error)})
         code = 1
     with suppress(BrokenPipeError):  # a change whose call was cancelled counts all the same
         write_all(pipe, pending)
     return code
 
 
-def _line(record: Record) -> bytes:
+def json_line(record: Record) -> bytes:
     return json.dumps(record).encode() + b"\n"
 
 

@@ -6,7 +6,7 @@ import stat
 from collections.abc import Iterator
 from contextlib import suppress
 
-from ..files.writing import TEMPORARY, write_all
+from ..files.writing import TEMPORARY, make_folders, write_all
 from ..server import Request
 from .listing import describe
 from .walking import FOLDER, Record, absolute, walk
@@ -15,7 +15,7 @@ from .walking import FOLDER, Record, absolute, walk
 def make_folder(request: Request) -> Iterator[Record]:
     path = absolute(request)
     if not request["repeat"]:
-        os.makedirs(path, exist_ok=request["exist_ok"])
+        _make_folders(request, path, exist_ok=request["exist_ok"])
     yield describe(path, os.stat(path))
 
 
@@ -37,7 +37,7 @@ def move(request: Request) -> Iterator[Record]:
         os.lstat(source := _named(request, "path"))
         if _real(target).startswith(_real(source) + "/"):
             raise ValueError("the target is inside it")
-        os.makedirs(os.path.dirname(target), exist_ok=True)
+        _make_folders(request, os.path.dirname(target), exist_ok=True)
         try:
             os.rename(source, target)
         except OSError as error:
@@ -45,6 +45,13 @@ def move(request: Request) -> Iterator[Record]:
                 raise
             _move_by_copying(source, target)
     yield describe(target, os.lstat(target))
+
+
+def _make_folders(request: Request, path: str, *, exist_ok: bool) -> None:
+    if request.get("as_root") and not os.path.lexists(path):
+        make_folders(path, request["account"])
+    else:
+        os.makedirs(path, exist_ok=exist_ok)
 
 
 def _named(request: Request, field: str) -> str:

@@ -1,16 +1,19 @@
 """Reports the changes in a folder, as inotify tells them."""
 
 import errno
+import fcntl
 import os
 import select
 import stat
 import struct
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 
-from ..files.writing import TEMPORARY
+from ..files.writing import NEW, REPLACEMENT, TEMPORARY
 from ..server import Request
 from ..system.kernel import check, libc
+from .listing import describe
 from .walking import Record, absolute, walk
 
 _MODIFY, _ATTRIB, _MOVED_FROM, _MOVED_TO, _CREATE, _DELETE = 0x2, 0x4, 0x40, 0x80, 0x100, 0x200
@@ -26,23 +29,31 @@ _KINDS = {
 }
 _WANTED = sum(_KINDS) | _DELETE_SELF | _MOVE_SELF | _ONLY_FOLDER | _NOT_UNLINKED
 _HEADER = struct.Struct("iIII")  # watch, mask, cookie, length of the name
+_WRITTEN = {NEW: "new", REPLACEMENT: "replaced"}
+_FIONREAD = 0x541B
 _CHECK_EVERY = 2.0
 _GATHER = 0.05  # meanwhile the kernel joins equal events, such as those of a file's many writes
 
 
 def watch(request: Request) -> Iterator[Record | None]:
-    """Ends when the folder itself is moved or removed."""
-    watches = _Watches(absolute(request), request["recursive"])
+    """Ends when the folder itself is moved or removed.
+
+    Each byte from the descriptor `control` is counted in a record `caught_up`, after all earlier changes.
+    """
+    control = request.get("control")
+    watches = _Watches(absolute(request), request["recursive"], request.get("entries", False), control)
     watches.add_all()
     yield _event("ready", watches.top, True)
     while True:
         yield None
-        while not watches.wait(_CHECK_EVERY):
+        while not (readable := watches.wait(_CHECK_EVERY)):
             if watches.is_gone():
                 yield _event("removed", watches.top, True)
                 return
-        time.sleep(_GATHER)
-        for number, mask, name in watches.read():
+        asked = len(os.read(control, 4096)) if control is not None and control in readable else 0
+        if not asked:
+            time.sleep(_GATHER)
+        for number, mask, cookie, name in watches.read():
             if mask & _OVERFLOW:
                 watches.add_all()
                 yield _event("missed", watches.top, True)
@@ -51,25 +62,33 @@ def watch(request: Request) -> Iterator[Record | None]:
                 return
             elif mask & _IGNORED:
                 watches.paths.pop(number, None)
-            elif name and number in watches.paths and not name.startswith(TEMPORARY):
-                yield from watches.follow(os.path.join(watches.paths[number], name), mask)
+            elif name.startswith(TEMPORARY):
+                watches.note_temporary(name, mask, cookie)
+            elif name and number in watches.paths:
+                yield from watches.follow(os.path.join(watches.paths[number], name), mask, cookie)
+        if asked:
+            yield {"caught_up": asked}
 
 
-def _event(kind: str, path: str, is_folder: bool) -> Record:
-    return {"event": {"kind": kind, "path": path, "is_folder": is_folder}}
+def _event(kind: str, path: str, is_folder: bool, written: str | None = None) -> Record:
+    more = {"written": written} if written else {}
+    return {"event": {"kind": kind, "path": path, "is_folder": is_folder, **more}}
 
 
 class _Watches:
-    def __init__(self, top: str, recursive: bool) -> None:
-        self.top, self._recursive = top, recursive
+    def __init__(self, top: str, recursive: bool, entries: bool, control: int | None) -> None:
+        self.top, self._recursive, self._entries = top, recursive, entries
+        self._writes: dict[int, str] = {}  # by cookie, the last rename with which a write ends
         self.paths: dict[int, str] = {}
         self._fd: int = libc.inotify_init1(0)
         check(self._fd, top)
         self._status, self._poll = os.stat(top), select.poll()
         self._poll.register(self._fd, select.POLLIN)
+        if control is not None:
+            self._poll.register(control, select.POLLIN)
 
-    def wait(self, seconds: float) -> bool:
-        return bool(self._poll.poll(seconds * 1000))
+    def wait(self, seconds: float) -> list[int]:
+        return [fd for fd, _ in self._poll.poll(seconds * 1000)]
 
     def is_gone(self) -> bool:
         """The kernel tells nothing while a process still works in it, nor if a folder above it moves."""
@@ -107,22 +126,40 @@ class _Watches:
                 for visit in walk(folders.pop(), 1):
                     is_folder = bool(visit.status and stat.S_ISDIR(visit.status.st_mode))
                     if not visit.name.startswith(TEMPORARY):
-                        yield _event("created", visit.path, is_folder)
+                        status = visit.status
+                        has_content = status and stat.S_ISREG(status.st_mode) and status.st_size
+                        yield self._change("created", visit.path, is_folder, "new" if has_content else None)
                         if is_folder and self._try_to_add(visit.path):
                             folders.append(visit.path)
             except OSError:
                 continue
 
-    def read(self) -> Iterator[tuple[int, int, str]]:
-        data, at = os.read(self._fd, 64 * 1024), 0
+    def read(self) -> Iterator[tuple[int, int, int, str]]:
+        """All that the kernel has queued."""
+        [size] = struct.unpack("i", fcntl.ioctl(self._fd, _FIONREAD, bytes(4)))
+        data, at = os.read(self._fd, size) if size else b"", 0
         while at < len(data):
-            number, mask, _, length = _HEADER.unpack_from(data, at)
+            number, mask, cookie, length = _HEADER.unpack_from(data, at)
             at += _HEADER.size + length
-            yield number, mask, os.fsdecode(data[at - length : at].rstrip(b"\0"))
+            yield number, mask, cookie, os.fsdecode(data[at - length : at].rstrip(b"\0"))
 
-    def follow(self, path: str, mask: int) -> Iterator[Record]:
-        is_folder = bool(mask & _IS_FOLDER)
-        yield from (_event(kind, path, is_folder) for bit, kind in _KINDS.items() if mask & bit)
+    def note_temporary(self, name: str, mask: int, cookie: int) -> None:
+        for ending, how in _WRITTEN.items():
+            if mask & _MOVED_FROM and name.endswith(ending):
+                self._writes = {cookie: how}
+
+    def _change(self, kind: str, path: str, is_folder: bool, written: str | None) -> Record:
+        record = _event(kind, path, is_folder, written)
+        if self._entries and kind not in ("moved", "removed"):
+            with suppress(OSError):
+                record |= describe(path, os.lstat(path))
+        return record
+
+    def follow(self, path: str, mask: int, cookie: int) -> Iterator[Record]:
+        is_folder, written = bool(mask & _IS_FOLDER), self._writes.get(cookie)
+        yield from (
+            self._change(kind, path, is_folder, written) for bit, kind in _KINDS.items() if mask & bit
+        )
         if not (is_folder and self._recursive):
             return
         if mask & _MOVED_FROM:

@@ -53,6 +53,7 @@ ROUTES = {
     ("POST", "/v1/sandboxes"): Case("submit", 404),
     ("GET", "/v1/sandboxes"): Case("member", 200),
     ("GET", BOX): Case("member", 404),
+    ("GET", f"{BOX}/metrics"): Case("member", 404),
     ("DELETE", BOX): Case("submit", 404),
     ("POST", f"{BOX}/extend"): on_a_vm(json={"lifetime": 1}),
     ("POST", f"{BOX}/network"): on_a_vm(json={}),
@@ -80,6 +81,10 @@ ROUTES = {
     ("GET", f"{BOX}/files"): on_a_vm(params={"path": "a"}),
     ("PUT", f"{BOX}/files"): on_a_vm(params={"path": "a"}, content=DATA),
     **{("GET", f"{BOX}/{action}"): on_a_vm(params={"path": "a"}) for action in ("entry", "list", "watch")},
+    ("POST", f"{BOX}/watchers"): on_a_vm(json={"path": "a"}),
+    ("POST", f"{BOX}/watchers/{{watcher_id}}/take"): on_a_vm(),
+    ("DELETE", f"{BOX}/watchers/{{watcher_id}}"): on_a_vm(),
+    ("GET", f"{BOX}/user"): on_a_vm(),
     ("GET", f"{BOX}/search"): on_a_vm(params={"path": "a", "pattern": "b"}),
     **{("POST", f"{BOX}/{action}"): on_a_vm(json={"path": "a"}) for action in ("mkdir", "remove")},
     ("POST", f"{BOX}/move"): on_a_vm(json={"path": "a", "target": "b"}),
@@ -150,7 +155,19 @@ DESCRIBED_AS = {
 # What a token for one sandbox reaches: these, and all beneath these paths of that sandbox.
 OF_ITS_SANDBOX = {("GET", BOX), ("GET", "/v1/whoami"), ("GET", "/v1/limits")}
 INSIDE = ("resume", "freeze", "exec", "processes", "stat", "files", "connections")
-INSIDE += ("entry", "list", "mkdir", "move", "remove", "search", "watch", "cells", "contexts")
+INSIDE += (
+    "entry",
+    "list",
+    "mkdir",
+    "move",
+    "remove",
+    "search",
+    "watch",
+    "watchers",
+    "user",
+    "cells",
+    "contexts",
+)
 
 
 @pytest.fixture
@@ -182,6 +199,7 @@ async def acme(api, connect, worker, fleet):
         "context_id": "python",
         "process_id": "a" * 16,
         "connection_id": "a" * 16,
+        "watcher_id": "a" * 16,
         "preview_id": "prv_" + "a" * 32,
     }
     bodies = {"/v1/jobs": {"command": "true", "inputs": inputs}, "/v1/jobs/wait": {"ids": [job]}}

@@ -2,19 +2,25 @@
 
 from typing import Annotated
 
-from fastapi import APIRouter, Query, Response
+from fastapi import APIRouter, Path, Query, Response
 from fastapi.responses import StreamingResponse
 
 from sandfleet.models.files import (
+    WATCHER_ID,
     FileEntry,
     FilePage,
     FileQuery,
     ListQuery,
     MakeFolder,
     Move,
+    NewWatcher,
     Remove,
+    SandboxUser,
     SearchPage,
     SearchQuery,
+    TakeEvents,
+    UserQuery,
+    WatcherStatus,
     WatchQuery,
     readable,
 )
@@ -23,6 +29,8 @@ from ...sandbox_proxy import Proxy, SandboxProxy
 from ...streams import NDJSON, streaming
 
 router = APIRouter(prefix="/sandboxes/{sandbox_id}", tags=["sandbox files"])
+
+WatcherId = Annotated[str, Path(pattern=WATCHER_ID)]
 
 
 async def _audit(sandbox: SandboxProxy, event: str, where: FileQuery, **more: str) -> None:
@@ -80,3 +88,30 @@ async def watch_files(what: Annotated[WatchQuery, Query()], sandbox: Proxy) -> S
     sandbox.hold_open()
     await _audit(sandbox, "watch", what)
     return await sandbox.stream("watch", NDJSON, options=what)
+
+
+@router.post("/watchers", response_model=WatcherStatus)
+async def start_watcher(new: NewWatcher, sandbox: Proxy) -> Response:
+    """Watch a folder with no open request. Its events wait in the sandbox, also through a freeze."""
+    await _audit(sandbox, "watch", new)
+    return await sandbox.call("start_watcher", body=new)
+
+
+@router.post("/watchers/{watcher_id}/take", response_model=WatcherStatus)
+async def take_watcher_events(
+    watcher_id: WatcherId, sandbox: Proxy, taking: TakeEvents | None = None
+) -> Response:
+    """The events since the last such request. This does not wait for any."""
+    return await sandbox.call("take_events", id=watcher_id, body=taking or TakeEvents())
+
+
+@router.delete("/watchers/{watcher_id}", status_code=204)
+async def stop_watcher(watcher_id: WatcherId, sandbox: Proxy) -> None:
+    """End it, and discard its events."""
+    await sandbox.call("stop_watcher", id=watcher_id)
+
+
+@router.get("/user", response_model=SandboxUser)
+async def get_sandbox_user(who: Annotated[UserQuery, Query()], sandbox: Proxy) -> Response:
+    """A user's numbers and home folder."""
+    return await sandbox.call("user", options=who)

@@ -11,6 +11,7 @@ from sandfleet.models.sandboxes import (
     Pause,
     Reset,
     Resume,
+    SandboxMetrics,
     SandboxPage,
     SandboxSpec,
     SandboxState,
@@ -87,6 +88,12 @@ def _is_in(state: SandboxState | None, record: JobRecord) -> bool:
 async def get_sandbox(sandbox_id: str, caller: Member, services: Shared) -> SandboxStatus:
     """This does not wake it."""
     return await services.sandbox(caller.tenant, sandbox_id).status()
+
+
+@router.get("/sandboxes/{sandbox_id}/metrics")
+async def get_sandbox_metrics(sandbox_id: str, caller: Member, services: Shared) -> SandboxMetrics:
+    """Its use of CPU, memory and disk, every 5 s from the first request on. This does not wake it."""
+    return await services.sandbox(caller.tenant, sandbox_id).metrics()
 
 
 @router.delete("/sandboxes/{sandbox_id}")
