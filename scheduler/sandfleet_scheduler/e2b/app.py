@@ -9,7 +9,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Scope
 
-from sandfleet.errors import Forbidden, NotFound
+from sandfleet.errors import Forbidden, NotFound, Unauthorized
 
 from ..api.auth import Caller
 from ..api.middleware.body_limit import LimitBody
@@ -17,12 +17,16 @@ from ..api.middleware.problems import AnswerErrors
 from ..api.middleware.request_limit import Credential, LimitRequests
 from . import errors
 from .context import Front
-from .control import listing, network, sandboxes, snapshots
+from .control import listing, metrics, network, sandboxes, snapshots
 from .ids import native_id
-from .inside import health, processes
+from .inside import filesystem, health, processes, transfers, watching
+from .inside.target import user_of
+from .signatures import FileSignature
 
-CONTROL = sandboxes.router, listing.router, network.router, snapshots.router
-INSIDE = health.router, processes.service.router
+# `/sandboxes/metrics` must come before `/sandboxes/{sandbox_id}`.
+CONTROL = metrics.router, sandboxes.router, listing.router, network.router, snapshots.router
+_FILES = filesystem.service.router, watching.service.router, transfers.router
+INSIDE = health.router, processes.service.router, *_FILES
 _RELAYED = re.compile(r"/files")
 
 
@@ -76,12 +80,26 @@ class _WithAccessToken(_Guard):
 
     def _shown(self, request: Request) -> Credential:
         token = request.headers.get("x-access-token", "")
+        if not token and request.scope["path"] == "/files" and "signature" in request.query_params:
+            return Credential(f"signed {request.query_params}", partial(self._check_signature, request))
         return Credential(token, partial(self._check, request, token))
 
     async def _check(self, request: Request, token: str) -> Caller:
-        named = request.scope.get("sandbox") or request.headers.get("e2b-sandbox-id", "")
-        try:
-            request.scope["sandbox"] = sandbox = native_id(named)
-        except NotFound:
-            raise errors.SandboxGone(f"no sandbox has the id {named!r:.80}") from None
+        if not (sandbox := _named_sandbox(request)):
+            raise Unauthorized("this needs a signature, or a sandbox's id and its access token")
+        request.scope["sandbox"] = sandbox
         return await self._front.access.check("access", sandbox, token)
+
+    async def _check_signature(self, request: Request) -> Caller:
+        signature = FileSignature.parse(request.method, request.query_params, user_of(request))
+        named = _named_sandbox(request)
+        request.scope["sandbox"], caller = await self._front.access.check_signature(signature, named)
+        return caller
+
+
+def _named_sandbox(request: Request) -> str | None:
+    named = request.scope.get("sandbox") or request.headers.get("e2b-sandbox-id")
+    try:
+        return native_id(named) if named else None
+    except NotFound:
+        raise errors.SandboxGone(f"no sandbox has the id {named!r:.80}") from None

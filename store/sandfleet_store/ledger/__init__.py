@@ -12,6 +12,7 @@ from .accounts.usage import Accounts
 from .connection import LedgerConnection
 from .events import Notifications
 from .indexes import RecordIndexes
+from .jobs.access import AccessIndex
 from .jobs.approvals import Approvals
 from .jobs.batches import Batches
 from .jobs.jobs import Jobs
@@ -39,6 +40,7 @@ from .storage.volumes import Volumes
 class Ledger:
     def __init__(self, url: str, *, timeout: float = 5.0) -> None:
         self.connection = connection = LedgerConnection(url, timeout)
+        self.access = AccessIndex(connection)
         self.accounts = Accounts(connection)
         self.aliases = Aliases(connection)
         self.approvals = Approvals(connection)

@@ -19,11 +19,13 @@ from .target import Target, find_target
 M = TypeVar("M", bound=Message)
 Reply = Mapping[str, Any]
 Unary = Callable[[Target, M], Awaitable[Reply]]
+Listing = Callable[[Target, M], AsyncGenerator[Reply, None]]
 # The last argument is the seconds that the client gives the call, if it sets a limit.
 Streaming = Callable[[Target, M, float | None], AsyncGenerator[Reply, None]]
 
 _ENVELOPE = struct.Struct(">BI")  # flags, length
 _END_OF_STREAM = 2
+_PIECE = 32 * 1024
 _STREAM_TYPE = "application/connect+json"
 
 
@@ -38,6 +40,31 @@ class RpcService:
                 asked, target = model.parse(await _body(request)), await find_target(request, session)
                 async with target.unless_gone():
                     return Response(json.dumps(await handler(target, asked)), media_type="application/json")
+
+            return handler
+
+        return register
+
+    def listing(self, method: str, model: type[M], field: str) -> Callable[[Listing[M]], Listing[M]]:
+        """A call whose one answer is a list, which is sent as it comes."""
+
+        def register(handler: Listing[M]) -> Listing[M]:
+            @self.router.post(f"/{method}")
+            async def call(request: Request, session: Current) -> Response:
+                asked, target = model.parse(await _body(request)), await find_target(request, session)
+
+                async def pieces() -> AsyncGenerator[bytes, None]:
+                    piece, comma = bytearray(f'{{"{field}": [', "ascii"), b""
+                    async with target.unless_gone(), aclosing(handler(target, asked)) as items:
+                        async for item in items:
+                            piece += comma + json.dumps(item).encode()
+                            comma = b","
+                            if len(piece) >= _PIECE:
+                                yield bytes(piece)
+                                piece.clear()
+                    yield bytes(piece) + b"]}"
+
+                return Streamed(pieces(), "application/json")
 
             return handler
 

@@ -5,12 +5,12 @@ import posixpath
 import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated
 
 from fastapi import Depends, Request
 
-from sandfleet import AsyncSandbox, SandboxStatus
+from sandfleet import AsyncSandbox, SandboxStatus, SandboxUser
 from sandfleet.errors import Conflict, InvalidRequest, NotFound, Unauthorized
 
 from .. import waking
@@ -24,6 +24,7 @@ class Target:
     box: AsyncSandbox
     status: SandboxStatus  # when the request came
     user: str | None  # None for the sandbox's own
+    _accounts: list[SandboxUser] = field(default_factory=list, init=False)  # the user's, once looked up
 
     @asynccontextmanager
     async def unless_gone(self) -> AsyncIterator[None]:
@@ -37,16 +38,26 @@ class Target:
     async def path(self, given: str) -> str:
         """As the native API takes it. For E2B, `~` and a named user's relative paths start at their home."""
         if given == "~" or given.startswith("~/"):
-            return posixpath.join(await self._home(), given[2:])
+            return posixpath.join((await self.account()).home, given[2:].lstrip("/"))
         if given.startswith("/") or not self.user:
             return given or "."
-        return posixpath.join(await self._home(), given)
+        return posixpath.join((await self.account()).home, given)
 
-    async def _home(self) -> str:
-        found = await self.box.exec(["/bin/sh", "-c", 'printf %s "$HOME"'], user=self.user, cwd="/")
-        if found.exit_code:
-            raise Unauthorized(f"invalid username {self.user!r:.80}: {found.reason}")
-        return found.stdout.decode(errors="replace")
+    async def file_path(self, given: str) -> str:
+        """As `path`, for a call that acts as root and so would not notice a user who does not exist."""
+        if self.user:
+            await self.account()
+        return await self.path(given)
+
+    async def account(self) -> SandboxUser:
+        if not self._accounts:
+            try:
+                self._accounts.append(await self.box.user(self.user))
+            except InvalidRequest as error:
+                if "the image has no" not in str(error):
+                    raise
+                raise Unauthorized(f"invalid username {self.user!r:.80}: {error}") from None
+        return self._accounts[0]
 
 
 def _check_runs(status: SandboxStatus) -> None:
@@ -56,7 +67,7 @@ def _check_runs(status: SandboxStatus) -> None:
         raise SandboxGone(status.reason or status.state)
 
 
-def _user(request: Request) -> str | None:
+def user_of(request: Request) -> str | None:
     if match := re.fullmatch(r"(?i)basic +(\S+)", request.headers.get("authorization", "")):
         with suppress(ValueError):
             return base64.b64decode(match[1]).decode().partition(":")[0] or None
@@ -73,7 +84,7 @@ async def find_target(request: Request, session: Session, *, wake: bool = True) 
     if wake and waking.resumes_on_use(status):
         status = await waking.resume(session, box, waking.DEFAULT_TIMEOUT)
     _check_runs(status)
-    return Target(session, box, status, _user(request))
+    return Target(session, box, status, user_of(request))
 
 
 async def _target(request: Request, session: Current) -> Target:

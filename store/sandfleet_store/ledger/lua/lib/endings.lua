@@ -85,6 +85,9 @@ function finish(job, state, reason, counts_as_failed)
   if job.webhook and not job.sandbox then call('ZADD', key('webhooks'), now, job.tenant .. ':' .. job.id) end
   local keyed = job.sandbox and call('HGET', job.key, 'keyed')
   if keyed then delete_expiring(key('once', job.tenant, keyed)) end
+  for id in string.gmatch(job.sandbox and call('HGET', job.key, 'access_keys') or '', '%S+') do
+    forget_access(job.tenant, job.id .. ' ' .. id)
+  end
   for _, id in pairs(versions_of(job)) do release_snapshot(id) end
   release_field(job, 'source')
   release_field(job, 'resume')

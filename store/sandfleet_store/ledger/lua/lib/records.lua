@@ -37,3 +37,9 @@ local function next_attempt(job) return job.attempts + (job.resume and 0 or 1) e
 
 -- The token in an attempt's object keys is that of its first claim, also after a suspension.
 local function log_token(job) return string.match(call('HGET', job.key, 'log:' .. job.attempts), '%S+') end
+
+-- `pair` is a sandbox and a key that got an access token of the E2B front for it.
+local function forget_access(tenant, pair)
+  call('ZREM', key('access'), pair)
+  call('ZREM', key('access', tenant), pair)
+end
