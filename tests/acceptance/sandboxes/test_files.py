@@ -266,7 +266,9 @@ def test_a_user_is_looked_up_and_owns_what_root_makes_for_them(box):
 
 @pytest.mark.full
 def test_watchers_are_limited_and_one_that_is_behind_catches_up(box):
-    made = [box.start_watcher(box.mkdir("busy").path).id for _ in range(32)]
+    with pytest.raises(NotFound):  # and it takes up no place
+        box.start_watcher("busy")
+    made = [box.start_watcher(box.mkdir("busy").path).id for _ in range(16)]
     with pytest.raises(QuotaExceeded):
         box.start_watcher("busy")
     for id in made[1:]:

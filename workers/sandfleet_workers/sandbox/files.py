@@ -183,7 +183,7 @@ class SessionFiles:
             async with asyncio.timeout(_ANSWER_WITHIN), self._turns:
                 records = await self._guest.watcher(self._context(who), do, id, **fields)
         except TimeoutError:
-            raise _silent(FileQuery(path=id)) from None
+            raise _silent(who if isinstance(who, FileQuery) else FileQuery(path=id)) from None
         events = [self._event(each.event, each.entry) for each in records if each.event]
         if not events:
             raise GuestError("the guest's answer is empty")

@@ -13,7 +13,7 @@ from ..loop import Loop
 from ..server import AgentCall, Request, Server
 from .call import json_line, start_child
 
-MOST_WATCHERS = 32
+MOST_WATCHERS = 16  # each takes about 2 MiB, and the smallest guests have room for few more
 # Then its child has to wait, and so the kernel's queue fills. An answer stays within a call's first credit.
 _FULL_AT = 256 * 1024
 _CAUGHT_UP = b'{"caught_up": '
@@ -117,6 +117,7 @@ class WatcherCall(AgentCall):
     """Starts, reads or stops the watcher `id`. It answers in JSON lines, as a file operation does."""
 
     _watcher: WatcherChild | None = None
+    _id = ""
 
     def __init__(
         self, cgroups: CommandCgroups, watchers: dict[str, WatcherChild], server: Server, number: int
@@ -127,6 +128,7 @@ class WatcherCall(AgentCall):
     def start(self, request: Request) -> None:
         self.subject = f"{request['do']} a watcher"
         id, watchers = request["id"], self._watchers
+        self._id = id
         if request["do"] == "start" and id not in watchers:
             if len(watchers) >= MOST_WATCHERS:
                 return self._answer(_error("EMFILE", f"the sandbox has {MOST_WATCHERS} watchers; stop one"))
@@ -138,17 +140,15 @@ class WatcherCall(AgentCall):
             watchers.pop(id).stop()
             return self.finish()
         if request["do"] == "start":
-            look = partial(self.run_step, self._await_start, watcher, id)
+            look = partial(self.run_step, self._await_start, watcher)
         else:
             look = partial(self.run_step, self._await_events, watcher, watcher.ask(), request["key"])
         self._watcher, watcher.waiting[self.number] = watcher, look
         return look()
 
-    def _await_start(self, watcher: WatcherChild, id: str) -> None:
+    def _await_start(self, watcher: WatcherChild) -> None:
         if watcher.first:
             self._answer(watcher.first)
-            if not watcher.has_begun and self._watchers.get(id) is watcher:
-                self._watchers.pop(id).stop()
 
     def _await_events(self, watcher: WatcherChild, asked: int, key: str) -> None:
         if watcher.has_caught_up(asked):
@@ -162,5 +162,8 @@ class WatcherCall(AgentCall):
             self.finish()
 
     def abandon(self) -> None:
-        if self._watcher:
-            self._watcher.waiting.pop(self.number, None)
+        """A watcher that has not begun goes with the last call that waits for it, or it would stay."""
+        if watcher := self._watcher:
+            watcher.waiting.pop(self.number, None)
+            if not (watcher.has_begun or watcher.waiting) and self._watchers.get(self._id) is watcher:
+                self._watchers.pop(self._id).stop()
