@@ -1,5 +1,7 @@
 """A sandbox's ports at the names that `get_host` makes. They are served as preview URLs are."""
 
+import json
+
 from sandfleet.errors import Forbidden, Unauthorized
 from sandfleet.models.processes import ConnectionSpec
 from sandfleet_store.ledger.jobs.record import JobRecord
@@ -14,6 +16,17 @@ from .context import Front, Session
 from .ids import native_id
 
 _TOKEN_HEADER = "e2b-traffic-access-token"
+
+
+class _NotRunning(BadGateway):
+    """As E2B's proxy says it."""
+
+    media_type = "application/json"
+
+    def __init__(self, sandbox: str) -> None:
+        super().__init__(
+            json.dumps({"sandboxId": sandbox, "message": "The sandbox was not found", "code": 502})
+        )
 
 
 def reach(services: Services) -> str:
@@ -31,12 +44,12 @@ async def find_port(front: Front, visit: Visit, label: str) -> OpenPort:
     record = await services.ledger.jobs.find(None, sandbox)
     if not record or record.done or record.cancel or not 0 < port < 65536:
         visit.reject()
-        raise BadGateway("The sandbox was not found.")
+        raise _NotRunning(match[2])
     caller = await _visitor(front, record, token)
     await visit.accept(record.tenant)
     if record.paused:
         if not waking.resumes_on_use(record.sandbox_status()):
-            raise BadGateway("The sandbox was not found: it is paused.")
+            raise _NotRunning(match[2])
         session = Session(front, caller)
         await waking.resume(session, (await session.find(sandbox))[0], waking.DEFAULT_TIMEOUT)
 

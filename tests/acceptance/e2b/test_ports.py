@@ -34,7 +34,8 @@ def test_on_a_real_fleet_a_port_needs_its_own_sandboxs_traffic_token(front, crea
     for wrong in (None, box.traffic_access_token, served._envd_access_token):
         assert visit(server, host, wrong).status_code == 403
     served.kill()
-    assert visit(server, host, served.traffic_access_token).status_code == 502
+    gone = visit(server, host, served.traffic_access_token)
+    assert (gone.status_code, gone.json()["sandboxId"]) == (502, served.sandbox_id)
 
 
 @pytest.mark.full

@@ -135,4 +135,6 @@ def _error_page(error: Exception, *, closes: bool) -> Response:
         headers |= {"retry-after": "2", "refresh": "5"}
     else:
         status, text = 500, "The server failed on this request."
-    return Response(text + "\n", status, headers, "text/plain")
+    return Response(
+        text + "\n", status, headers, error.media_type if isinstance(error, BadGateway) else "text/plain"
+    )

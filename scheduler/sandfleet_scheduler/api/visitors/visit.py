@@ -24,6 +24,7 @@ class BadGateway(SandfleetError):
 
     code = "bad_gateway"
     status = 502
+    media_type = "text/plain"
 
 
 class VisitorLimits(TenantLimits):
