@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mappin
 from contextlib import aclosing, contextmanager, suppress
 from dataclasses import dataclass
 
-from sandfleet.errors import Conflict, Pending, Unavailable
+from sandfleet.errors import Conflict, HostError, Pending, Unavailable
 from sandfleet.models.sandboxes import SandboxSpec, SandboxStatus
 from sandfleet_store.backends import Backends
 from sandfleet_store.ledger.jobs.record import JobRecord, SandboxLocation
@@ -84,7 +84,7 @@ class SandboxControl:
                     check_awake(record)
                 if location := record.location:
                     if started or not (failure := await self._probe(location)):
-                        return
+                        break
                     continue
                 started, failure = True, None
                 origin = record.source, record.awaited_since
@@ -96,6 +96,8 @@ class SandboxControl:
                     tried = origin
                     if not record.source:
                         check_usable(record)
+        if record.resuming:
+            await self.backends.ledger.sandboxes.mark_resumed(self.id)
 
     async def _wake(self, record: JobRecord, *, disk_only: bool = False) -> bool:
         """False while its disk may yet be rescued."""
@@ -139,8 +141,11 @@ class SandboxControl:
     async def unpause(self, actor: str, lifetime: float | None) -> None:
         """Once it has frozen, so that no worker is still about to freeze it."""
         record = await self.record(whole=True)
+        if not record.paused:  # another request has resumed it
+            return
         if record.state == "running":
-            await self.freeze()
+            with suppress(HostError):  # or one that cannot be frozen would be out of reach for good
+                await self.freeze()
         lifetime = lifetime or SandboxSpec.model_validate_json(record.spec).lifetime
         await self._set_lifetime(record, lifetime, unpause=actor)
 

@@ -93,6 +93,7 @@ class JobRecord(BaseModel, frozen=True):
     sandbox: bool = False
     on_expiry: OnExpiry = "destroy"
     paused: Literal["memory", "disk"] | None = None
+    resuming: bool = False  # its pause has ended, but no `resume` has answered yet
     freezes: int = 0
     changes: int = 0  # of a sandbox, by `set_network` and `reset`
     reset_after: int | None = None  # the last run that a reset has discarded

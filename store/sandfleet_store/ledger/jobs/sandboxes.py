@@ -55,6 +55,9 @@ class Sandboxes(LedgerSection):
         what = "disk" if disk_only else "memory"
         await self._run("sandboxes/pause", id=sandbox, what=what, keep=ms(keep), actor=actor)
 
+    async def mark_resumed(self, sandbox: str) -> None:
+        await self._run("sandboxes/mark_resumed", id=sandbox)
+
     async def is_repeat(self, tenant: str, sandbox: str, request: ChangeRequest) -> bool:
         earlier = request.id and await self._call("GET", key("once", tenant, f"request:{request.id}"))
         if earlier and earlier != f"{sandbox} {request.content}":

@@ -4,6 +4,7 @@ import pytest
 
 from sandfleet.models.fleet import TenantRules
 from sandfleet.models.sandboxes import SandboxSpec
+from sandfleet_store.ledger.jobs.sandboxes import ChangeRequest, ResetStart
 from sandfleet_store.ledger.jobs.submission import Submission, SubmitSettings
 
 HOUR = 3600
@@ -83,3 +84,51 @@ async def test_one_that_never_ran_has_nothing_to_keep(bench):
     spec = SandboxSpec(on_expiry="pause")
     made = await bench.ledger.jobs.enter("default", Submission(spec, "base@1"), SubmitSettings())
     assert (await expire(bench, made.id)).done
+
+
+async def resuming(bench, lifetime, *, disk_only=False):
+    """A sandbox that was paused, and now waits for room."""
+    box, token = await bench.sandbox()
+    await bench.ledger.sandboxes.pause(box, HOUR, "test", disk_only=disk_only)
+    await freeze(bench, box, token)
+    assert await bench.ledger.sandboxes.extend(box, lifetime, unpause="test")
+    await bench.ledger.sandboxes.wake(await bench.get(box))
+    return box
+
+
+@pytest.mark.parametrize("what", ["memory", "disk"])
+async def test_a_resume_that_finds_no_room_in_its_lifetime_leaves_it_paused(bench, what):
+    record = await expire(bench, await resuming(bench, 60, disk_only=what == "disk"))
+    assert (record.state, record.paused, (await bench.tenant()).queued) == ("frozen", what, 0)
+
+
+@pytest.mark.parametrize("answered", [False, True])
+async def test_only_the_lifetime_of_a_resume_that_was_answered_destroys_it(bench, answered):
+    await bench.live(box := await resuming(bench, 0))
+    if answered:
+        await bench.ledger.sandboxes.mark_resumed(box)
+    await bench.ledger.sandboxes.end_lifetimes()
+    record = await bench.get(box)
+    assert (bool(record.cancel), bool(record.paused)) == (answered, not answered)
+
+
+async def test_a_timeout_that_is_set_once_it_runs_again_destroys_it(bench):
+    await bench.live(box := await resuming(bench, 60))
+    assert (await expire(bench, box)).cancel
+
+
+async def test_a_pause_that_never_froze_it_does_not_cost_its_memory_later(bench, redis):
+    box, token = await bench.sandbox()
+    await bench.ledger.sandboxes.pause(box, HOUR, "test", disk_only=True)
+    assert await bench.ledger.sandboxes.extend(box, 60, unpause="test")
+    await freeze(bench, box, token)
+    await bench.ledger.sandboxes.wake(await bench.get(box))
+    assert not redis.hexists(f"sf:job:{box}", "disk_only")
+
+
+async def test_a_reset_that_a_pause_has_overtaken_is_stale(bench):
+    box, _ = await bench.sandbox()
+    seen = await bench.get(box)
+    await bench.ledger.sandboxes.pause(box, HOUR, "test")
+    start = ResetStart(None, False, seen.grant)
+    assert await bench.ledger.sandboxes.reset(seen, start, ChangeRequest("test"), HOUR) == "stale"

@@ -4,6 +4,7 @@ local function end_lifetime(job)
   if tonumber(expires) >= latest_end(job) then return cancel_job(job, 'its lifetime ended') end
   if job.paused then return cancel_job(job, 'it was paused for too long') end
   if keep then return cancel_job(job, 'it was not used for too long') end
+  if not job.cancel and call('HEXISTS', job.key, 'resuming') == 1 then return pause_sandbox(job, 'memory', args.keep_paused) end
   if not on_expiry or job.cancel or job.state == 'held' or call('HEXISTS', job.key, 'last_run') == 0 and not job.source then
     return cancel_job(job, 'its lifetime ended')
   end

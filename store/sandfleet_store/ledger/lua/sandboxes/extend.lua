@@ -10,7 +10,10 @@ else
 end
 if args.unpause then
   call('HDEL', job.key, 'paused')
-  if job.paused == 'disk' then call('HSET', job.key, 'boots', 1) end  -- whoever wakes it
+  call('HSET', job.key, 'resuming', 1)
+  if job.paused == 'disk' and not job.live then call('HSET', job.key, 'boots', 1) end  -- whoever wakes it
   audit(job.tenant, {event = 'sandbox.unpaused', subject = job.id, actor = args.unpause})
+elseif job.live then
+  call('HDEL', job.key, 'resuming')
 end
 return 'true'

@@ -3,7 +3,7 @@
 local job = load_job(args.id)
 local skip = reason_to_skip(job)
 if skip then return skip end
-if job.waits or job.parent or (args.snapshot and call('EXISTS', key('snapshot', args.snapshot)) == 0) then return '"stale"' end
+if job.paused or job.waits or job.parent or (args.snapshot and call('EXISTS', key('snapshot', args.snapshot)) == 0) then return '"stale"' end
 if call('HEXISTS', job.key, 'unsaved') == 1 then return '"unsaved"' end
 
 leave_lane(job)
