@@ -40,6 +40,7 @@ class _InProcess(httpx.AsyncBaseTransport):
             "query_string": query,
             "headers": [(name.lower(), value) for name, value in request.headers.raw],
             "caller": self._caller,
+            "from_front": True,
         }
         exchange = _Exchange(self._api, scope, request)
         try:

@@ -5,6 +5,8 @@ import time
 from contextlib import suppress
 from datetime import UTC, datetime
 
+from starlette.requests import ClientDisconnect
+
 from sandfleet import AsyncSandbox, SandboxStatus
 from sandfleet.errors import Forbidden
 
@@ -42,6 +44,8 @@ async def resume(
     try:
         async with session.waiting_for(box):
             status = await box.resume(disk_only=disk_only, lifetime=first_lifetime(session, timeout))
+    except ClientDisconnect:  # others may wait for it too; if not, the end of its lifetime pauses it
+        raise
     except Exception:
         await _pause_again(box)
         raise
@@ -50,7 +54,7 @@ async def resume(
 
 
 async def _pause_again(box: AsyncSandbox) -> None:
-    """Or the lifetime that it has just been given would destroy it."""
+    """So that it leaves the queue, and the next `connect` waits for it anew."""
     with suppress(Exception):
         async with asyncio.timeout(_PAUSE_WITHIN):
             await box.pause()

@@ -1,7 +1,7 @@
 """Fork a sandbox: take a snapshot, and admit sandboxes that start from it."""
 
 import secrets
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
 
 from sandfleet.errors import NotFound, Pending, SandfleetError, Unavailable
@@ -16,7 +16,10 @@ _KEEP_SNAPSHOT = 300.0  # until the children hold it
 _PLACED_WITHIN = 5.0
 
 
-async def fork(parent: SandboxControl, actor: str, count: int, request_id: str | None) -> list[SandboxStatus]:
+async def fork(
+    parent: SandboxControl, actor: str, count: int, request_id: str | None, is_abandoned: Callable[[], bool]
+) -> list[SandboxStatus]:
+    """`is_abandoned` says whether its client is known not to repeat the request."""
     children: list[SandboxControl] = []
     try:
         async for child_id in _admit_children(parent, actor, count, request_id or secrets.token_hex()):
@@ -24,7 +27,8 @@ async def fork(parent: SandboxControl, actor: str, count: int, request_id: str |
         for child in children:
             await _await_start(child)
     except SandfleetError as error:
-        if not (isinstance(error, Pending | Unavailable) and request_id):  # else the client repeats it
+        is_repeated = isinstance(error, Pending | Unavailable) and request_id and not is_abandoned()
+        if not is_repeated:
             for child in children:
                 await parent.backends.ledger.jobs.cancel(child.tenant, child.id, f"its fork failed: {error}")
         raise

@@ -29,6 +29,8 @@ router = APIRouter()
 
 Seconds = Annotated[int, Field(ge=0, le=30 * 86400)]
 Report = dict[str, Any]
+_DISCARD_WITHIN = 5.0
+_BEFORE_THE_LIMIT = 5.0  # seconds that a request to extend may take
 
 
 class _Network(Egress):
@@ -102,6 +104,10 @@ async def create_sandbox(
     if idempotency_key:
         fields["idempotency_key"] = f"e2b:{hashlib.sha256(idempotency_key.encode()).hexdigest()}"
     box = await _queue(session, asked, fields)
+    if idempotency_key and (status := await box.status()).worker:  # it may be in use, and must stay as it is
+        if round((status.expires_at - status.created_at).total_seconds() - fields["lifetime"], 2) == 0:
+            await waking.start_timeout(box, status, asked.timeout, 0)
+        return await detailed(session, status, domain)
     try:
         async with session.waiting_for(box):
             status = await box.resume()
@@ -156,8 +162,10 @@ async def _queue(session: Session, asked: _Create, fields: dict[str, Any]) -> As
 
 
 async def _discard(box: AsyncSandbox) -> None:
-    with suppress(SandfleetError, ClientDisconnect):  # its lifetime ends it otherwise
-        await box.destroy()
+    """The ledger notes it at once. A worker that is slow to follow must not hold up the error."""
+    with suppress(SandfleetError, ClientDisconnect, TimeoutError):  # its lifetime ends it otherwise
+        async with asyncio.timeout(_DISCARD_WITHIN):
+            await box.destroy()
 
 
 @router.get("/sandboxes/{sandbox_id}")
@@ -177,8 +185,12 @@ async def _find_running(session: Session, id: str) -> tuple[AsyncSandbox, Sandbo
     return box, status
 
 
-async def _live_at_least(box: AsyncSandbox, status: SandboxStatus, seconds: int) -> None:
-    if (status.expires_at - datetime.now(UTC)).total_seconds() < seconds:
+async def _live_at_least(session: Session, box: AsyncSandbox, status: SandboxStatus, seconds: float) -> None:
+    """As far as its tenant's policy lets it, or nobody could connect to it in its last minutes."""
+    now, tenant = datetime.now(UTC), await session.front.services.ledger.tenants.known(status.tenant)
+    if most := tenant.rules.policy.lifetime:
+        seconds = min(seconds, most - (now - status.created_at).total_seconds() - _BEFORE_THE_LIMIT)
+    if max((status.expires_at - now).total_seconds(), 0) < seconds:
         await box.extend(waking.lifetime_of(seconds))
 
 
@@ -189,7 +201,7 @@ async def set_timeout(sandbox_id: str, asked: _Timeout, session: Current) -> Non
 
 @router.post("/sandboxes/{sandbox_id}/refreshes", status_code=204)
 async def refresh_sandbox(sandbox_id: str, session: Current, asked: _Refresh | None = None) -> None:
-    await _live_at_least(*await _find_running(session, sandbox_id), (asked or _Refresh()).duration)
+    await _live_at_least(session, *await _find_running(session, sandbox_id), (asked or _Refresh()).duration)
 
 
 @router.post("/sandboxes/{sandbox_id}/pause", status_code=204)
@@ -213,15 +225,15 @@ async def connect_sandbox(
     (box, status), asked = await session.find(sandbox_id), asked or _Connect()
     if asked.cpu_count not in (None, status.cpus) or asked.memory_mb not in (None, status.memory):
         raise Unsupported("another cpuCount or memoryMB for a sandbox that exists")
-    if status.state == "lost" and not status.paused:
-        await _live_at_least(box, status, asked.timeout)
+    if status.state in ("lost", "queued") and not status.paused:
+        await _live_at_least(session, box, status, asked.timeout)
         async with session.waiting_for(box):
             status = await box.resume()
     elif status.paused:
         response.status_code = 201
         status = await waking.resume(session, box, asked.timeout, disk_only=not asked.memory)
     else:
-        await _live_at_least(box, status, asked.timeout)
+        await _live_at_least(session, box, status, asked.timeout)
     return await detailed(session, status, domain)
 
 

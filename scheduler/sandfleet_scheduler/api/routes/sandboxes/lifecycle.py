@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from fastapi import APIRouter, Depends, Query, Response
+from fastapi import APIRouter, Depends, Query, Request, Response
 
 from sandfleet.models.network import Network
 from sandfleet.models.sandboxes import (
@@ -26,6 +26,7 @@ from ....relay.forks import fork
 from ...auth import Member, Submitter
 from ...costs import Costs
 from ...headers import RequestId, creates
+from ...middleware.calls import current
 from ...paging import Cursor, Labels, Limit, labelled, page
 from ...services import Admission, Sandbox, Shared
 
@@ -157,8 +158,17 @@ async def snapshot_sandbox(
 
 @router.post("/sandboxes/{sandbox_id}/fork", status_code=201)
 async def fork_sandbox(
-    sandbox: Sandbox, caller: Submitter, request: Fork | None = None, sandfleet_request_id: RequestId = None
+    sandbox: Sandbox,
+    caller: Submitter,
+    http: Request,
+    request: Fork | None = None,
+    sandfleet_request_id: RequestId = None,
 ) -> SandboxPage:
     """Clone it with its processes. Children that find no room are born frozen. If one fails, none is left."""
-    children = await fork(sandbox, caller.name, request.count if request else 1, sandfleet_request_id)
+    count, call = request.count if request else 1, current.get()
+
+    def is_abandoned() -> bool:  # a front repeats nothing for a client that has hung up
+        return "from_front" in http.scope and call.gone
+
+    children = await fork(sandbox, caller.name, count, sandfleet_request_id, is_abandoned)
     return SandboxPage(sandboxes=children)
