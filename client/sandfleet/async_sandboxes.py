@@ -102,7 +102,7 @@ class AsyncSandbox(AsyncCodeCalls, AsyncFileCalls, AsyncPreviewCalls):
         timeout: float | str | None = None,
         interactive: bool = False,
         terminal: tuple[int, int] | None = None,
-        followed: bool = False,
+        followed: bool | float = False,
         service: str | None = None,
     ) -> AsyncProcess:
         """Start a command in the background. `interactive` or a `terminal` keeps its input open."""

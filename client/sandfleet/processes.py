@@ -85,14 +85,16 @@ class AsyncProcess:
     `last_status` is the latest that this handle has seen, at the start or at the end of the output.
     """
 
-    def __init__(self, session: ApiSession, sandbox_route: str, id: str, *, followed: bool = False) -> None:
+    def __init__(
+        self, session: ApiSession, sandbox_route: str, id: str, *, followed: bool | float = False
+    ) -> None:
         if not re.fullmatch(ID, id):
             raise NotFound(f"no process has the id {id!r:.80}")
         self.id = id
         self.last_status: ProcessStatus | None = None
         self._session, self._sandbox_route = session, sandbox_route
         self._route = f"{sandbox_route}/processes/{id}"
-        self._hold = LONGEST_HOLD if followed else None
+        self._hold = LONGEST_HOLD if followed is True else followed or None
         self._readers: list[str] = []
         self._last_input: streams.InputWriter | None = None
         self._collected: _CollectedOutput | None = None

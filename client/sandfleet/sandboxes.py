@@ -75,13 +75,14 @@ class Sandbox(CodeCalls, FileCalls, PreviewCalls):
         timeout: float | str | None = None,
         interactive: bool = False,
         terminal: tuple[int, int] | None = None,
-        followed: bool = False,
+        followed: bool | float = False,
         service: str | None = None,
     ) -> Process:
         """Start a command in the background.
 
         `interactive` keeps its input open, as does a `terminal` of (rows, columns). While nobody follows
-        its output, the latest 1 MiB is kept; with `followed` it waits up to ten minutes for you instead.
+        its output, the latest 1 MiB is kept; with `followed` it waits for you instead, for that many
+        seconds, or with True for ten minutes.
         """
         options: dict[str, Any] = {"stdin": stdin, "env": env, "cwd": cwd, "user": user, "timeout": timeout}
         options |= {"interactive": interactive, "terminal": terminal, "followed": followed}

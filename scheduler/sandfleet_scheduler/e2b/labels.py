@@ -9,7 +9,7 @@ TEMPLATE = "e2b.template"  # as the SDK named it
 AUTO_RESUME = "e2b.auto_resume"
 PUBLIC = "e2b.public"  # its ports need no token, if the operator allows that
 HOST_MASK = "e2b.host_mask"
-INTERNET = "e2b.internet"  # what `allow_internet_access` was
+INTERNET = "e2b.internet"  # `allow_internet_access` was given
 # Of snapshots.
 SANDBOX = "e2b.sandbox"
 NAME = "e2b.name"

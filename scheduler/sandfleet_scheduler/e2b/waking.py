@@ -1,6 +1,7 @@
 """Bring a sandbox to run, with a timeout that counts from then, as E2B's does."""
 
 import asyncio
+import math
 import time
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -23,9 +24,11 @@ def lifetime_of(timeout: float) -> float:
     return max(timeout, _SHORTEST)
 
 
-def first_lifetime(session: Session, timeout: float) -> float:
+async def first_lifetime(session: Session, timeout: float) -> float:
     """Long enough for the start. It also ends a sandbox whose server dies before it has answered."""
-    return max(timeout, session.front.services.settings.e2b_wait + 10)
+    services = session.front.services
+    most = (await services.ledger.tenants.known(session.caller.tenant)).rules.policy.lifetime
+    return max(timeout, min(services.settings.e2b_wait + 10, most or math.inf))
 
 
 async def start_timeout(box: AsyncSandbox, status: SandboxStatus, timeout: float, waited: float) -> None:
@@ -40,10 +43,10 @@ async def resume(
     session: Session, box: AsyncSandbox, timeout: float, *, disk_only: bool = False
 ) -> SandboxStatus:
     """For one that is paused. If it finds no room, it stays paused."""
-    began = time.monotonic()
+    began, lifetime = time.monotonic(), await first_lifetime(session, timeout)
     try:
         async with session.waiting_for(box):
-            status = await box.resume(disk_only=disk_only, lifetime=first_lifetime(session, timeout))
+            status = await box.resume(disk_only=disk_only, lifetime=lifetime)
     except ClientDisconnect:  # others may wait for it too; if not, the end of its lifetime pauses it
         raise
     except Exception:

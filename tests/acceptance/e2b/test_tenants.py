@@ -82,7 +82,9 @@ def test_an_access_token_has_the_roles_of_its_key_and_ends_with_it(front, acme, 
 
 
 def test_a_policy_narrows_the_default_network_and_refuses_an_explicit_rule(front):
-    key = front.add_tenant("strict", policy={"destinations": ["a.test"], "registries": ["npm"]})
+    key = front.add_tenant(
+        "strict", policy={"destinations": ["a.test"], "registries": ["npm"], "lifetime": 900}
+    )
     with pytest.raises(SandboxException, match=r"403.*b\.test"):
         Sandbox.create(**BUSYBOX, api_key=key, network={"allow_out": ["b.test"]})
     with Sandbox.create(**BUSYBOX, api_key=key), front.client(token=key) as fleet:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from sandfleet import SandboxStatus
+from sandfleet.models.network import ANY
 
 from .. import labels
 from ..context import Session
@@ -51,6 +52,7 @@ async def detailed(session: Session, status: SandboxStatus, domain: str) -> dict
     front, caller, own = session.front, session.caller, status.labels
     assert caller.id
     is_public = reach(front.services) == "public" and labels.PUBLIC in own
+    has_default = bool(status.network.packages) or ANY in status.network.allow
     network = {"allowPublicTraffic": is_public, "allowOut": status.network.allow, "denyOut": [_EVERYWHERE]}
     return {
         **listed(status),
@@ -60,7 +62,7 @@ async def detailed(session: Session, status: SandboxStatus, domain: str) -> dict
         "trafficAccessToken": None
         if is_public
         else await front.access.token("traffic", status.id, caller.id),
-        "allowInternetAccess": {"true": True, "false": False}.get(own.get(labels.INTERNET, "")),
+        "allowInternetAccess": has_default if labels.INTERNET in own else None,
         "network": network | ({"maskRequestHost": own[labels.HOST_MASK]} if labels.HOST_MASK in own else {}),
         "lifecycle": {
             "onTimeout": "kill" if status.on_expiry == "destroy" else "pause",

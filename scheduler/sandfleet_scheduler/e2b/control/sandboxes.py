@@ -100,7 +100,7 @@ async def create_sandbox(
 ) -> Report:
     """Answers when it runs. If it does not, or the client hangs up first, nothing is left."""
     began, fields = time.monotonic(), _fields(asked)
-    fields["lifetime"] = waking.first_lifetime(session, asked.timeout)
+    fields["lifetime"] = await waking.first_lifetime(session, asked.timeout)
     if idempotency_key:
         fields["idempotency_key"] = f"e2b:{hashlib.sha256(idempotency_key.encode()).hexdigest()}"
     box = await _queue(session, asked, fields)
@@ -123,13 +123,12 @@ def _fields(asked: _Create) -> dict[str, Any]:
         raise Unsupported("exposeLocalhostPorts: false", "a port is always reached on the guest's loopback")
     if asked.auto_resume.enabled and not asked.auto_pause_memory:
         raise InvalidRequest("autoResume needs a pause that keeps the memory")
-    internet = asked.allow_internet_access
     own: dict[str, str | bool] = {
         labels.TEMPLATE: asked.template_id,
         labels.AUTO_RESUME: asked.auto_resume.enabled,
         labels.PUBLIC: asked.network.allow_public_traffic,
         labels.HOST_MASK: asked.network.mask_request_host,
-        labels.INTERNET: internet is not None and str(internet).lower(),
+        labels.INTERNET: asked.allow_internet_access is not None,
     }
     pause = "pause" if asked.auto_pause_memory else "pause-disk-only"
     size = {"cpus": asked.cpu_count, "memory": asked.memory_mb}

@@ -58,8 +58,9 @@ async def create_snapshot(sandbox_id: str, session: Current, asked: _Take | None
         labels.NAME: asked.name and _tagged(asked.name),
         labels.DISK_ONLY: not asked.memory,
     }
-    async with session.waiting_for(box):
-        await box.resume()  # or two snapshots of a frozen sandbox would be one
+    if status.state != "running":  # or two snapshots of a frozen sandbox would be one
+        async with session.waiting_for(box):
+            await box.resume()
     return _report(await box.snapshot(expires=_FOR_GOOD, labels=labels.with_metadata({}, own)))
 
 

@@ -24,6 +24,7 @@ service = RpcService("process.Process")
 _KEEP_ALIVE: Reply = {"event": {"keepalive": {}}}
 _LONGEST_TIMEOUT = 30 * 86400
 _NOT_FOUND = 127
+_AWAIT_READER = 15.0  # short, since nobody can detach from it after a pause or this server's end
 
 
 class _Size(Message):
@@ -85,7 +86,7 @@ async def start(target: Target, asked: _Start, timeout: float | None) -> AsyncGe
         timeout=timeout and min(timeout, _LONGEST_TIMEOUT),
         interactive=asked.stdin,
         terminal=(asked.pty.size.rows, asked.pty.size.cols) if asked.pty else None,
-        followed=True,
+        followed=_AWAIT_READER,
     )
     process = await spawn([config.cmd, *config.args])
     if config.cmd == "/bin/bash" and _status(process).exit_code == _NOT_FOUND and not _status(process).pid:
