@@ -4,9 +4,9 @@ import asyncio
 import base64
 import os
 from abc import abstractmethod
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Mapping
 from contextlib import aclosing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, SupportsIndex, TypeVar, overload
 
 from .errors import InvalidRequest, SandfleetError, Undelivered
@@ -23,9 +23,9 @@ from .models.code import (
 from .models.processes import LONGEST_HOLD, new_id
 from .models.results import LogChunk
 from .processes import MOST_OUTPUT, OnOutput
-from .transport.connections import run_sync
+from .transport.connections import iter_sync, run_sync
 from .transport.session import ApiSession
-from .transport.streams import OutputReader
+from .transport.streams import OutputReader, chunk_of
 
 T = TypeVar("T")
 
@@ -74,6 +74,7 @@ class Cell:
     truncated: bool = False
     state_lost: bool = False
     reason: str | None = None
+    denied: tuple[str, ...] = ()
 
     @property
     def text(self) -> str | None:
@@ -82,58 +83,51 @@ class Cell:
         return text if isinstance(text, str) else None
 
 
-class _CellReader(OutputReader):
-    """Collects the first `MOST_OUTPUT` bytes of a cell's output and results."""
+CellEvent = LogChunk | CellResult | Cell
 
-    def __init__(self, session: ApiSession, route: str, on_result: OnResult | None) -> None:
-        super().__init__(session, route)
-        self._on_result, self._room, self._truncated = on_result, MOST_OUTPUT, False
+
+class _Collector:
+    """Keeps the first `MOST_OUTPUT` bytes of a cell's output and results."""
+
+    def __init__(self) -> None:
+        self._room, self._truncated = MOST_OUTPUT, False
         self._streams = {"stdout": bytearray(), "stderr": bytearray()}
         self._results: list[CellResult] = []
 
-    def _take(self, event: Mapping[str, Any]) -> LogChunk | None:
-        chunk = super()._take(event)
-        if event["stream"] == "result":
-            self._add_result(event["result"])
-        elif chunk and chunk.stream == "notice":
-            self._truncated = True
-        elif chunk:
-            self._streams[chunk.stream] += chunk.data[: self._room]
-            self._spend(len(chunk.data))
-        return chunk
+    def add(self, event: LogChunk | CellResult) -> None:
+        if isinstance(event, CellResult):
+            if self._spend(sum(len(name) + len(content) for name, content in event.items())):
+                self._results.append(event)
+        elif event.stream != "notice":
+            self._streams[event.stream] += event.data[: self._room]
+            self._spend(len(event.data))
 
     def _spend(self, size: int) -> bool:
         fits, self._room = size <= self._room, max(self._room - size, 0)
         self._truncated |= not fits
         return fits
 
-    def _add_result(self, sent: Mapping[str, Any]) -> None:
-        result = CellResult()
-        result.is_value = sent["is_value"]
-        for media_type, content in sent["data"].items():
-            try:
-                result[media_type] = base64.b64decode(content) if is_binary(media_type) else content
-            except ValueError:  # the cell chose it
-                self._truncated = True
-        if self._spend(sum(len(name) + len(content) for name, content in result.items())):
-            self._results.append(result)
-        if self._on_result:
-            self._on_result(result)
-
-    def cell(self) -> Cell:
-        assert self.end
-        end = CellStatus.model_validate(self.end["cell"])
-        if end.refused:
-            raise InvalidRequest(end.reason or "the sandbox cannot run this cell")
+    def complete(self, end: Cell) -> Cell:
         stdout, stderr = (bytes(data) for data in self._streams.values())
-        return Cell(
-            stdout,
-            stderr,
-            CellResults(self._results),
-            end.error,
-            truncated=self._truncated or end.truncated,
-            **end.model_dump(include={"context", "execution_count", "timed_out", "state_lost", "reason"}),
-        )
+        results, truncated = CellResults(self._results), self._truncated or end.truncated
+        return replace(end, stdout=stdout, stderr=stderr, results=results, truncated=truncated)
+
+
+def _result_of(sent: Mapping[str, Any]) -> CellResult:
+    result = CellResult()
+    result.is_value = sent["is_value"]
+    for media_type, content in sent["data"].items():
+        with suppress(ValueError):  # the cell chose it
+            result[media_type] = base64.b64decode(content) if is_binary(media_type) else content
+    return result
+
+
+def _ending(end: CellStatus, *, truncated: bool) -> Cell:
+    if end.refused:
+        raise InvalidRequest(end.reason or "the sandbox cannot run this cell")
+    facts = end.model_dump(include={"context", "execution_count", "timed_out", "state_lost", "reason"})
+    truncated |= end.truncated
+    return Cell(b"", b"", CellResults(), end.error, truncated=truncated, denied=tuple(end.denied), **facts)
 
 
 def _context_id(context: str | CodeContext) -> str:
@@ -161,21 +155,51 @@ class AsyncCodeCalls:
         on_result: OnResult | None = None,
     ) -> Cell:
         """Run a cell that shares state with earlier ones. An error is a result. A cancel interrupts it."""
+        collector = _Collector()
+        events = self.stream_code(code, language=language, context=context, env=env, timeout=timeout)
+        async with aclosing(events):
+            while not isinstance(event := await anext(events), Cell):
+                collector.add(event)
+                if isinstance(event, LogChunk) and on_output:
+                    on_output(event)
+                elif isinstance(event, CellResult) and on_result:
+                    on_result(event)
+        return collector.complete(event)
+
+    async def stream_code(
+        self,
+        code: str,
+        *,
+        language: Language | None = None,
+        context: str | CodeContext | None = None,
+        env: Mapping[str, str] | None = None,
+        timeout: float | str | None = None,
+    ) -> AsyncGenerator[CellEvent, None]:
+        """Yield a cell's output and results, and last a `Cell` without them. Closing it early interrupts."""
         if isinstance(context, CodeContext):
             language, context = language or context.language, context.id
         given = {"code": code, "language": language, "context": context, "env": env, "timeout": timeout}
         spec = CellSpec.parse_given(given)
-        route = f"{self._route}/cells/{spec.id}"
-        reader = _CellReader(self._session, f"{route}/output", on_result)
+        route, truncated = f"{self._route}/cells/{spec.id}", False
+        reader = OutputReader(self._session, f"{route}/output")
         reader.begin_with(f"{self._route}/cells", spec.model_dump(mode="json", exclude_defaults=True))
         try:
-            await self._waking(_follow(reader, on_output))
-        except (Exception, KeyboardInterrupt, asyncio.CancelledError) as error:
+            async with aclosing(reader.events(follow=True, reader=new_id(), hold=LONGEST_HOLD)) as events:
+                while event := await self._waking(anext(events, None)):
+                    if chunk := chunk_of(event):
+                        truncated |= chunk.stream == "notice"
+                        yield chunk
+                    elif event["stream"] == "result":
+                        result = _result_of(event["result"])
+                        truncated |= len(result) < len(event["result"]["data"])
+                        yield result
+        except (Exception, KeyboardInterrupt, GeneratorExit, asyncio.CancelledError) as error:
             if isinstance(error, Undelivered) or not isinstance(error, SandfleetError):
                 with suppress(SandfleetError):  # nobody else has its id
                     await self._session.call("POST", f"{route}/interrupt", deadline=0)
             raise
-        return reader.cell()
+        assert reader.end
+        yield _ending(CellStatus.model_validate(reader.end["cell"]), truncated=truncated)
 
     async def create_context(
         self,
@@ -184,10 +208,13 @@ class AsyncCodeCalls:
         language: Language = "python",
         cwd: Pathlike | None = None,
         env: Mapping[str, str] | None = None,
+        user: str | None = None,
     ) -> CodeContext:
-        """Make a context for `run_code` with its own folder and variables. `name` becomes its id."""
+        """Make a context for `run_code` with its own folder, variables and user. `name` becomes its id."""
         folder = os.fspath(cwd) if isinstance(cwd, os.PathLike) else cwd
-        spec = ContextSpec.parse_given({"id": name, "language": language, "cwd": folder, "env": env})
+        spec = ContextSpec.parse_given(
+            {"id": name, "language": language, "cwd": folder, "env": env, "user": user}
+        )
         body = spec.model_dump(mode="json", exclude_defaults=True)
         return await self._waking(
             self._session.fetch(CodeContext, "POST", f"{self._route}/contexts", body=body)
@@ -207,13 +234,6 @@ class AsyncCodeCalls:
         await self._waking(self._session.call("DELETE", f"{self._route}/contexts/{_context_id(context)}"))
 
 
-async def _follow(reader: OutputReader, on_output: OnOutput | None) -> None:
-    async with aclosing(reader.read(follow=True, reader=new_id(), hold=LONGEST_HOLD)) as chunks:
-        async for chunk in chunks:
-            if on_output:
-                on_output(chunk)
-
-
 class CodeCalls:
     """The calls of `Sandbox` that run code."""
 
@@ -230,7 +250,7 @@ class CodeCalls:
         on_output: OnOutput | None = None,
         on_result: OnResult | None = None,
     ) -> Cell:
-        """Run a cell of Python (the default) or JavaScript that shares state with earlier ones.
+        """Run a cell of Python (the default) or another `language` that shares state with earlier ones.
 
         Each language has a context of its own, and a name as `context` makes another. What the code raises is
         the result's `error`. A timeout or Ctrl-C interrupts the cell, and keeps the state. `env` is for this
@@ -239,6 +259,22 @@ class CodeCalls:
         options: dict[str, Any] = {"language": language, "context": context, "env": env, "timeout": timeout}
         return run_sync(self._async.run_code(code, on_output=on_output, on_result=on_result, **options))
 
+    def stream_code(
+        self,
+        code: str,
+        *,
+        language: Language | None = None,
+        context: str | CodeContext | None = None,
+        env: Mapping[str, str] | None = None,
+        timeout: float | str | None = None,
+    ) -> Generator[CellEvent, None, None]:
+        """Like `run_code`, but yield each `LogChunk` and `CellResult`, and last a `Cell` without them.
+
+        Nothing is collected, and the cell waits for a slow reader. Closing the generator early interrupts it.
+        """
+        options: dict[str, Any] = {"language": language, "context": context, "env": env, "timeout": timeout}
+        return iter_sync(self._async.stream_code(code, **options))
+
     def create_context(
         self,
         name: str | None = None,
@@ -246,9 +282,10 @@ class CodeCalls:
         language: Language = "python",
         cwd: Pathlike | None = None,
         env: Mapping[str, str] | None = None,
+        user: str | None = None,
     ) -> CodeContext:
-        """Make a context for `run_code` with its own folder and variables. `name` becomes its id."""
-        return run_sync(self._async.create_context(name, language=language, cwd=cwd, env=env))
+        """Make a context for `run_code` with its own folder, variables and user. `name` becomes its id."""
+        return run_sync(self._async.create_context(name, language=language, cwd=cwd, env=env, user=user))
 
     def contexts(self) -> list[CodeContext]:
         """The contexts of `run_code`, oldest first."""

@@ -15,7 +15,7 @@ from ..console.follow import OutputPrinter
 from ..console.interrupts import stop_on_signals
 from ..console.output import FLEET_FAILED, TIMED_OUT, Columns, Json, notice, print_json, print_listing, report
 from ..options.common import group, option
-from ..options.job import Cwd, Env, EnvFiles, variables
+from ..options.job import Cwd, Env, EnvFiles, User, variables
 from .sandbox import Id, handle
 
 commands = typer.Typer()
@@ -26,7 +26,9 @@ contexts = group(
 )
 commands.add_typer(contexts)
 
-LanguageName = Annotated[str, typer.Option("--language", metavar="NAME", help="python or javascript.")]
+LanguageName = Annotated[
+    str, typer.Option("--language", metavar="NAME", help="python, javascript, typescript, bash, r or java.")
+]
 ContextName = Annotated[str, typer.Argument(metavar="NAME", help="As `context list` prints it.")]
 
 
@@ -127,6 +129,8 @@ def run_code(
             output.show(LogChunk("stderr", cell.error.traceback.encode(), 1))
         if cell.reason and not (cell.error and cell.reason in cell.error.traceback):
             notice(cell.reason)
+        for line in cell.denied:
+            notice(f"the network denied {line}")
     if cell.truncated:
         notice("some of the cell's output or results may be missing")
     if cell.timed_out:
@@ -140,13 +144,14 @@ def create(
     name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="Default: a random one.")] = None,
     language: LanguageName = "python",
     cwd: Cwd = None,
+    user: User = None,
     env: Env = None,
     env_files: EnvFiles = None,
     json: Json = False,
 ) -> None:
-    """Make a context with a folder and variables of its own, and print its name."""
+    """Make a context with a folder, variables and user of its own, and print its name."""
     made = handle(sandbox_id).create_context(
-        name, language=cast(Language, language), cwd=cwd, env=variables(env, env_files)
+        name, language=cast(Language, language), cwd=cwd, env=variables(env, env_files), user=user
     )
     report(made, made.id, json)
 

@@ -8,12 +8,19 @@ from pydantic import Field
 
 from .processes import ID, new_id
 from .results import ResponseModel
-from .spec import Environment, GuestPath
+from .spec import Environment, GuestPath, Short
 from .validation import Duration, RequestModel, Text
 
-Language = Literal["python", "javascript"]
+Language = Literal["python", "javascript", "typescript", "bash", "r", "java"]
 
-PROGRAMS: Mapping[Language, str] = {"python": "python3", "javascript": "node"}
+PROGRAMS: Mapping[Language, str] = {
+    "python": "python3",
+    "javascript": "node",
+    "typescript": "node",
+    "bash": "bash",
+    "r": "Rscript",
+    "java": "java",
+}
 """What runs each language, as a policy's `programs` and the audit trail name it."""
 
 _REPEATABLE = "Choose one, and repeating the request is safe. Default: a random one"
@@ -57,6 +64,9 @@ class CellStatus(ResponseModel):
     state_lost: bool = Field(False, description="The context's kernel ended, during the cell or before it")
     refused: bool = Field(False, description="No kernel could start, so it did not run")
     reason: str | None = Field(None, description="Why it was refused, or the state was lost")
+    denied: list[str] = Field(
+        [], description="If it failed: the last destinations that the sandbox was refused while it ran"
+    )
 
 
 class ContextSpec(RequestModel):
@@ -64,6 +74,7 @@ class ContextSpec(RequestModel):
     language: Language = "python"
     cwd: GuestPath | None = Field(None, description="A relative path starts at the sandbox's `cwd`")
     env: Environment = Field({}, description="It adds to the sandbox's own")
+    user: Short | None = Field(None, description="As whom its cells run. Default: the sandbox's user")
 
 
 class CodeContext(ResponseModel):

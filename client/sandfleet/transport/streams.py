@@ -17,6 +17,15 @@ INPUT_CHUNK = 256 * 1024
 _LONGEST_WAIT = 3600.0
 
 
+def chunk_of(event: Mapping[str, Any]) -> LogChunk | None:
+    if event["stream"] in ("stdout", "stderr"):
+        return LogChunk(event["stream"], base64.b64decode(event["data"]), 1, event["cursor"])
+    if event["stream"] == "dropped":
+        text = f"{event['size']} bytes of output were dropped unread"
+        return LogChunk("notice", text.encode(), 1, event["cursor"])
+    return None
+
+
 class OutputReader:
     """A cursor in the output at `route`. `end` is the last event, once that has come."""
 
@@ -34,6 +43,15 @@ class OutputReader:
         self, *, follow: bool, deadline: float = math.inf, **options: object
     ) -> AsyncGenerator[LogChunk, None]:
         """A `notice` stands where output was dropped. Past `deadline` it stops, with `end` still None."""
+        async with aclosing(self.events(follow=follow, deadline=deadline, **options)) as events:
+            async for event in events:
+                if chunk := chunk_of(event):
+                    yield chunk
+
+    async def events(
+        self, *, follow: bool, deadline: float = math.inf, **options: object
+    ) -> AsyncGenerator[Mapping[str, Any], None]:
+        """All of them, as they were sent."""
         retries = Retries(self._session, deadline)
         while self.end is None:
             wait = min(max(deadline - time.monotonic(), 0), _LONGEST_WAIT) if follow else None
@@ -43,26 +61,16 @@ class OutputReader:
                     async for line in lines:
                         event = json.loads(line)
                         retries.reset()
-                        last = event["stream"]
-                        if chunk := self._take(event):
-                            yield chunk
+                        last, self._start, self.cursor = event["stream"], None, event["cursor"]
+                        if last == "end":
+                            self.end = event
+                        yield event
                 if last not in ("pause", "end"):
                     raise Unavailable("the sandbox's output broke off")
                 if not follow or time.monotonic() >= deadline:
                     return
             except (Unavailable, Pending) as error:
                 await retries.after(error)
-
-    def _take(self, event: Mapping[str, Any]) -> LogChunk | None:
-        self._start, self.cursor = None, event["cursor"]
-        if event["stream"] in ("stdout", "stderr"):
-            return LogChunk(event["stream"], base64.b64decode(event["data"]), 1, self.cursor)
-        if event["stream"] == "dropped":
-            text = f"{event['size']} bytes of output were dropped unread"
-            return LogChunk("notice", text.encode(), 1, self.cursor)
-        if event["stream"] == "end":
-            self.end = event
-        return None
 
     def _lines(self, how: Mapping[str, object], options: Mapping[str, object]) -> AsyncGenerator[bytes, None]:
         if self._start:

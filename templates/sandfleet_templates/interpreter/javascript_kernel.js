@@ -1,5 +1,5 @@
-// Runs JavaScript cells in the REPL mode of Node's inspector. Unlike `node:repl`, that mode lets a cell
-// declare a `const` again, and can end a loop that began after an `await`.
+// Runs JavaScript or TypeScript cells in the REPL mode of Node's inspector. Unlike `node:repl`, that mode lets
+// a cell declare a `const` again, and can end a loop that began after an `await`.
 (() => {
   "use strict";
   // A cell may declare any of these names for itself.
@@ -32,6 +32,14 @@
 
   delete process.env.SANDFLEET_KERNEL;
   process.execArgv = [];
+  const isTypeScript = process.argv.splice(1).includes("typescript");
+  const { PATH } = process.env;
+  const esbuild = (options, input) =>
+    require("child_process").spawnSync("esbuild", options, { input, env: { PATH }, encoding: "utf8", maxBuffer: Infinity });
+  if (isTypeScript && esbuild(["--version"]).error) {
+    console.error("esbuild was not found");
+    process.exit(127);
+  }
   // Its own copies of the standard three. A cell reads nothing, and may close the others.
   const [requests, stdout, stderr] = [0, 1, 2].map((fd) => fs.openSync(`/proc/self/fd/${fd}`, fd ? "w" : "r"));
   fs.closeSync(0);
@@ -124,21 +132,54 @@
   // Node serves no `import()` in what the inspector evaluates, so those calls go to a function of ours.
   // V8 tells which they are: only there is another reserved word a syntax error.
   Object.defineProperty(globalThis, "$mport", { value: (name, options) => import(name, options) });
+  function compiles(text) {
+    try {
+      return Boolean(new (require("vm").Script)(`async () => {${text}\n}`));
+    } catch {
+      return false;
+    }
+  }
   function withImports(code) {
-    const compiles = (text) => {
-      try {
-        return Boolean(new (require("vm").Script)(`async () => {${text}\n}`));
-      } catch {
-        return false;
-      }
-    };
     const isCall = (at) => compiles(code) && !compiles(`${code.slice(0, at)}enum${code.slice(at + 6)}`);
     return code.replace(/\bimport(?=\s*\()/g, (word, at) => (isCall(at) ? "$mport" : word));
   }
 
+  // A cell is no module, so `import` declarations become calls, and `export` is dropped. Lines keep their numbers.
+  const MODULE_SYNTAX = new RegExp([
+    /\bimport\b\s*(?:([\w$\s,*]*(?:\{[^{}]*\})?)\s*\bfrom\s*)?("[^"\n]*"|'[^'\n]*')(?:\s*(with)\s*(\{[^{}]*\}))?/,
+    /\bexport\s+(?=(?:const|let|var|function|class|async)\b)|\bexport\s*\{[^{}]*\}(?!\s*from\b)/,
+  ].map((each) => each.source).join("|"), "g");
+  function asScript(text, names, source, keyword, attributes) {
+    const breaks = text.replace(/[^\n]/g, "");
+    if (!source) return breaks;
+    const call = `await $mport(${source}${keyword ? `, { with: ${attributes} }` : ""})`;
+    const [, first, all, listed] = /^\s*([\w$]+)?[\s,]*(?:\*\s*as\s+([\w$]+)|(\{[^]*\}))?/.exec(names ?? "");
+    const members = listed?.replace(/\/\/.*/g, "").replace(/\s+as\s+/g, ": ");
+    const targets = [first && `{ default: ${first} }`, all, members].filter(Boolean);
+    const statement = targets.length ? `var ${targets.map((each) => `${each} = ${call}`).join(", ")}` : `void ${call}`;
+    return `${statement.replace(/\n/g, " ")};${breaks}`;
+  }
+  function withoutModuleSyntax(code) {
+    const marking = (marked) =>
+      code.replace(MODULE_SYNTAX, (...match) => (match[5] === marked ? "enum " : "") + asScript(...match));
+    if (code.search(MODULE_SYNTAX) < 0 || compiles(code)) return code;
+    return code.replace(MODULE_SYNTAX, (...match) => (compiles(marking(match[5])) ? match[0] : asScript(...match)));
+  }
+
+  function withoutTypes(code, count) {
+    // By default it drops the imports that only later cells use.
+    const settings = stringify({ compilerOptions: { verbatimModuleSyntax: true } });
+    const options = ["--loader=ts", `--sourcefile=<cell-${count}>`, `--tsconfig-raw=${settings}`, "--log-level=error"];
+    const { error, signal, status, stdout: script, stderr: problems } = esbuild(options, code);
+    if (signal) throw new Error("Execution was terminated");
+    if (error || status) throw error ?? Object.assign(new SyntaxError(problems.trim()), { stack: problems });
+    return script;
+  }
+
   async function run(cell) {
     enter(cell);
-    const expression = `${withImports(cell.code)}\n//# sourceURL=<cell-${cell.count}>`;
+    const code = isTypeScript ? withoutTypes(cell.code, cell.count) : cell.code;
+    const expression = `${withImports(withoutModuleSyntax(code))}\n//# sourceURL=<cell-${cell.count}>`;
     const options = { expression, replMode: true, awaitPromise: true, objectGroup: "cell" };
     const { result, exceptionDetails } = await new Promise((resolve, reject) => {
       session.post("Runtime.evaluate", options, (error, answer) => (error ? reject(error) : resolve(answer)));

@@ -191,6 +191,8 @@ class Kernel:
             with suppress(OSError):
                 os.makedirs(own, exist_ok=True)
                 sys.path.insert(0, own)
+        for name in os.environ.get("SANDFLEET_IPYTHON_EXTENSIONS", "").split():
+            self.shell.extension_manager.load_extension(name)
         sys.path.insert(0, "")
         sys.argv = [""]
         sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]

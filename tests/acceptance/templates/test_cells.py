@@ -3,6 +3,7 @@
 import asyncio
 import json
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from functools import partial
 from threading import Event
 
@@ -50,6 +51,20 @@ def test_cells_share_their_state_and_give_their_last_value(box):
     assert (first.text, first.results, first.timed_out, second.text) == (None, (), False, "42")
     assert (second.execution_count, second.context) == (first.execution_count + 1, "python")
     assert value(box, "import asyncio\nawait asyncio.sleep(0, 'é')") == "'é'"
+
+
+def test_a_stream_gives_output_and_results_and_closing_it_interrupts_the_cell(box):
+    output, result, end = box.stream_code("print('out')\n6 * 7")
+    assert (output.data, result, end.error, end.stdout) == (b"out\n", {"text/plain": "42"}, None, b"")
+    with closing(box.stream_code("import time\nprint('running')\ntime.sleep(3600)")) as events:
+        next(events)
+    assert value(box, "1") == "1"
+
+
+def test_a_context_may_have_its_own_user(box):
+    context = box.create_context(language="bash", user="root")
+    assert box.run_code("echo $UID", context=context).stdout == b"0\n"
+    box.remove_context(context)
 
 
 def test_output_arrives_while_the_cell_runs(box):

@@ -98,7 +98,14 @@ class SandboxSession:
         for command in self._live:
             self._launch(command.run, partial(self._note_end, command))
         self.code = Interpreter(
-            saved.code, guest, gate, self.masks, lambda: self.defaults, self._launch, self._touch
+            saved.code,
+            guest,
+            gate,
+            self.masks,
+            lambda: self.defaults,
+            self._launch,
+            self._touch,
+            denied_since,
         )
 
     @property

@@ -84,6 +84,7 @@ class CellFacts(_SessionModel):
     state_lost: bool = False
     refused: bool = False
     reason: str | None = None
+    denied: list[str] = []
     delivered: bool = False  # a reader has been sent its end
 
 

@@ -1,6 +1,7 @@
 """One cell, and its masked output on the way to clients."""
 
 import json
+import time
 from collections.abc import Sequence
 
 from sandfleet.models.code import CellError, CellStatus, is_binary
@@ -24,6 +25,7 @@ class SessionCell:
     def __init__(self, state: CellState, masks: Masks) -> None:
         self.facts, self.outbox = state.facts, Outbox(state.outbox)
         self._masks, self._maskers = masks, Maskers(masks, state.maskers)
+        self.began = time.monotonic()  # its turn, or its arrival on this worker
 
     @property
     def status(self) -> CellStatus:

@@ -4,6 +4,7 @@ A snapshot may be taken at any `await`, so each change of state is one synchrono
 """
 
 import signal
+import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
@@ -12,10 +13,12 @@ from typing import TYPE_CHECKING
 
 from sandfleet.models.code import PROGRAMS, CodeContext, ContextSpec
 from sandfleet_store.runtime.aio import background, racing
+from sandfleet_templates.interpreter.requests import CellRequest, cell_line, interrupt_line
 
 from ...guest import Exit, Guest, GuestError
 from ...host.lease_gate import LeaseGate
 from ...masking import Masks
+from ..command import DeniedSince
 from ..notifier import ChangeNotifier
 from ..state import ContextState
 from .cell import SessionCell
@@ -30,7 +33,14 @@ _STOP_WITHIN = 15.0
 _INTERRUPT_EVERY = 3.0  # one can come before the cell has begun, or be swallowed by a program that it ran
 _STEP = 0.25
 _NOT_FOUND = 127
-_NEEDS = {"python": "`python3` with IPython (`pip install ipython`)", "javascript": "`node` 18 or later"}
+_NEEDS = {
+    "python": "`python3` with IPython (`pip install ipython`), as in the templates `code` and `data`",
+    "javascript": "`node` 18 or later, as in the templates `code` and `data`",
+    "typescript": "`node` 18 or later and `esbuild`, as in the template `e2b-code`",
+    "bash": "`bash`, as in the template `code`",
+    "r": "`Rscript`, as in the template `e2b-code`",
+    "java": "a JDK of version 21 or later, as in the template `e2b-code`",
+}
 
 
 @dataclass(frozen=True)
@@ -43,6 +53,7 @@ class ContextHost:
     defaults: Callable[[], "CommandDefaults"]
     start_kernel: Callable[[ContextSpec], Awaitable[KernelProcess]]
     on_end: Callable[[SessionCell], None]
+    denied_since: DeniedSince
 
 
 class SessionContext:
@@ -128,19 +139,22 @@ class SessionContext:
         if not (self.kernel and self.queue) or self._current:
             return
         facts, kernel, defaults = self.queue[0].facts, self.kernel, self._host.defaults()
-        if kernel.state.user != defaults.user:
+        if kernel.state.user != (self.spec.user or defaults.user):
             self._drop_kernel()
             self._loss = "its kernel ran as another user than this sandbox's"
             return
         assert facts.spec
         kernel.state.execution_count += 1
-        kernel.send(
+        request = CellRequest(
+            mark=kernel.state.mark,
             count=kernel.state.execution_count,
             code=facts.spec.code,
             cwd=defaults.context(self.spec.cwd).cwd,
             env={**defaults.env, **self.spec.env},
             cell_env=facts.spec.env,
         )
+        kernel.send(cell_line(self.spec.language, request))
+        self.queue[0].began = time.monotonic()
         facts.execution_count, facts.spec = kernel.state.execution_count, None
         if self._loss:
             facts.state_lost, facts.reason = True, f"the cell ran in a new kernel, as {self._loss}"
@@ -197,7 +211,7 @@ class SessionContext:
         facts, state = cell.facts, kernel.state
         if facts.stopping_for is not None and facts.stopping_for >= facts.interrupts * _INTERRUPT_EVERY:
             facts.interrupts += 1
-            kernel.send(interrupt=True)
+            kernel.send(interrupt_line(self.spec.language, state.mark))
             with suppress(GuestError):
                 await kernel.process.signal(signal.SIGINT)
         was_ready, was_stopping, was_starved = state.ready, cell.is_stopping, kernel.process.starved()
@@ -228,7 +242,7 @@ class SessionContext:
             self._fail(cell, f"the kernel {how}")
         else:
             cause = cell.last_stderr if is_missing else f"{PROGRAMS[language]} {how}. {cell.last_stderr}"
-            hint = f". It needs {_NEEDS[language]}, as in the templates `code` and `data`" * is_missing
+            hint = f". It needs {_NEEDS[language]}" * is_missing
             cell.facts.refused = True
             cell.facts.reason = f"this sandbox cannot run {language} cells: {cause.strip('. ')}{hint}"
             self._finish(cell)
@@ -245,6 +259,8 @@ class SessionContext:
         self._finish(cell)
 
     def _finish(self, cell: SessionCell) -> None:
+        if cell is self._current and cell.facts.error:
+            cell.facts.denied = self._host.denied_since(cell.began)
         self.queue.remove(cell)
         cell.finish()
         self._host.on_end(cell)

@@ -14,6 +14,7 @@ from sandfleet_templates import interpreter
 from ...guest import Guest
 from ...host.lease_gate import LeaseGate
 from ...masking import Masks
+from ..command import DeniedSince
 from ..state import CellFacts, CellState, ContextState, InterpreterState
 from .cell import SessionCell
 from .context import ContextHost, SessionContext
@@ -41,9 +42,12 @@ class Interpreter:
         defaults: Callable[[], "CommandDefaults"],
         launch: Launch,
         on_use: Callable[[], None],
+        denied_since: DeniedSince,
     ) -> None:
         """`launch` runs a task for as long as the session lasts, and `on_use` hears of each cell's end."""
-        self._host = ContextHost(guest, gate, masks, defaults, self._start_kernel, self._note_end)
+        self._host = ContextHost(
+            guest, gate, masks, defaults, self._start_kernel, self._note_end, denied_since
+        )
         self._launch, self._on_use, self._spare_is_used = launch, on_use, state.spare_is_used
         self._cells = {each.facts.id: SessionCell(each, masks) for each in state.cells}
         self._sizes = {id: cell.size for id, cell in self._cells.items() if cell.outbox.over}
@@ -101,7 +105,7 @@ class Interpreter:
         use_spare = has_spare and spec.language == "python"
         self._spare_is_used |= use_spare
         command = interpreter.kernel_command(spec.language, use_spare=use_spare)
-        where, env = defaults.context(spec.cwd), {**defaults.env, **spec.env}
+        where, env = defaults.context(spec.cwd, spec.user), {**defaults.env, **spec.env}
         return await KernelProcess.start(self._host.guest, where, command, env, defaults.pids)
 
     def cell(self, id: str) -> SessionCell:

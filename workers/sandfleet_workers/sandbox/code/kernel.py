@@ -1,6 +1,5 @@
 """The process in the guest that runs one context's cells."""
 
-import json
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Self
@@ -39,8 +38,7 @@ class KernelProcess:
         splitters = {stream: splitter.save() for stream, splitter in self._splitters.items()}
         return self.state.model_copy(update={"pending": self._unsent, "splitters": splitters})
 
-    def send(self, **request: object) -> None:
-        line = json.dumps({"mark": self.state.mark, **request}).encode() + b"\n"
+    def send(self, line: bytes) -> None:
         self.state.pending = self._unsent + line
         self.state.input_size += len(line)
         self._change.announce()

@@ -49,7 +49,7 @@ async def interrupt_cell(cell_id: Id, sandbox: Proxy) -> Response:
 
 @router.post("/contexts", response_model=CodeContext)
 async def create_context(spec: ContextSpec, sandbox: Proxy) -> Response:
-    """Make a context with a folder and variables of its own. Its kernel starts with its first cell."""
+    """Make a context with its own folder, variables and user. Its kernel starts with its first cell."""
     return await sandbox.call("create_context", body=spec)
 
 
