@@ -13,7 +13,15 @@ from sandfleet_templates.models import PATH, Image, LazyDrive, Progress, Startup
 from sandfleet_templates.progress import silent
 from sandfleet_templates.stock import docker, priming
 
-STOCK: Mapping[str, int] = {"base": 1, "code": 2, "data": 1, "desktop": 1, "docker": 1, "e2b": 1}
+STOCK: Mapping[str, int] = {
+    "base": 1,
+    "code": 2,
+    "data": 1,
+    "desktop": 1,
+    "docker": 1,
+    "e2b": 1,
+    "e2b-code": 1,
+}
 """The current version of each. Every earlier one still runs, so a changed recipe is a new version."""
 
 STARTUPS: Mapping[str, Startup] = {
@@ -22,11 +30,26 @@ STARTUPS: Mapping[str, Startup] = {
         start=("start-desktop",), ready=("test", "-e", "/tmp/.desktop-ready"), ready_timeout=900
     ),
     "docker": Startup(start=(docker.START,), ready_timeout=900),
+    "e2b-code": Startup(
+        start=interpreter.as_root(interpreter.start_spare()),
+        prime=interpreter.as_root(interpreter.prime_spare()),
+        ready_timeout=900,
+    ),
 }
 """Of those that have services, and whose memory is therefore each tenant's own."""
 
+E2B_EXTENSION = "sandfleet_e2b_results"
+"""The module that `e2b_results.py` is in `e2b-code`."""
+
 _ENV = {"PATH": PATH, "LANG": "C.UTF-8"}
-_OWN_ENV = {"data": interpreter.SPARE_ENV, "desktop": {"DISPLAY": ":0"}, "docker": {docker.MARKER: "1"}}
+# NumPy's AVX2 code for `argsort` crashes when QEMU 7.2 emulates it.
+_DATA_ENV = {**interpreter.SPARE_ENV, "NPY_DISABLE_CPU_FEATURES": "AVX2"}
+_OWN_ENV = {
+    "data": _DATA_ENV,
+    "desktop": {"DISPLAY": ":0"},
+    "docker": {docker.MARKER: "1"},
+    "e2b-code": {**_DATA_ENV, interpreter.EXTENSIONS: E2B_EXTENSION},
+}
 _OF_PLAIN_USER = frozenset({"e2b", "e2b-code"})
 _FILE = "image.ext4"
 _LAYOUT = 2  # raise it when cached images must be written again

@@ -1,4 +1,4 @@
-"""Stock templates that are another one with a few changes. They take seconds to build, and share its blocks."""
+"""Stock templates that are another with a few changes. They take seconds to build, and share its blocks."""
 
 from collections.abc import Callable, Mapping
 from pathlib import Path

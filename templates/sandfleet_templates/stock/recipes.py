@@ -8,7 +8,7 @@ from pathlib import Path
 from sandfleet_templates import debian, process
 from sandfleet_templates.kit.layer import ensure_layer
 from sandfleet_templates.models import Progress
-from sandfleet_templates.stock import docker, uv
+from sandfleet_templates.stock import docker, e2b_code, uv, wheels
 from sandfleet_templates.stock.install import install
 from sandfleet_templates.tree import Tree
 
@@ -151,11 +151,21 @@ def data_1(work: Path, sources: Sources, progress: Progress) -> Tree:
     return _like_code_2(_DATA_1_PACKAGES, work, sources, progress)
 
 
-def _like_code_2(packages: Sequence[str], work: Path, sources: Sources, progress: Progress) -> Tree:
+def e2b_code_1(work: Path, sources: Sources, progress: Progress) -> Tree:
+    """All of `data@1`, with more libraries, TypeScript, R and Java."""
+    charts = wheels.download(e2b_code.CHARTS, work, sources.index, sources.mirror, progress)
+    tree = _like_code_2((*_DATA_1_PACKAGES, *e2b_code.PACKAGES), work, sources, progress, e2b_code.SCRIPT)
+    e2b_code.install(charts, tree)
+    return tree
+
+
+def _like_code_2(
+    packages: Sequence[str], work: Path, sources: Sources, progress: Progress, script: str = ""
+) -> Tree:
     # First, so that a failure costs little.
     wheel = uv.download(work, sources.index, sources.mirror, progress)
     selection = debian.Selection(
-        packages, sources.mirror, debian.TRIXIE, _CODE_2_DPKG_OPTIONS, _CODE_2_SCRIPT
+        packages, sources.mirror, debian.TRIXIE, _CODE_2_DPKG_OPTIONS, _CODE_2_SCRIPT + script
     )
     tree = _adapted(install(selection, work, sources.cache, progress))
     tree.write("etc/apt/apt.conf.d/80python-records", _CODE_2_APT_HOOK)
@@ -197,4 +207,5 @@ RECIPES: Mapping[tuple[str, int], StockRecipe] = {
     ("data", 1): data_1,
     ("desktop", 1): desktop,
     ("docker", 1): docker_1,
+    ("e2b-code", 1): e2b_code_1,
 }

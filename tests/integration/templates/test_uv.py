@@ -8,7 +8,7 @@ import pytest
 
 from sandfleet.errors import HostError
 from sandfleet_templates.progress import silent
-from sandfleet_templates.stock import uv
+from sandfleet_templates.stock import uv, wheels
 from sandfleet_templates.tree import Tree
 from tests.support.registries import Registries, sha256
 
@@ -50,7 +50,7 @@ def test_the_pinned_wheel_is_installed(tmp_path, monkeypatch, wheel, index, sour
         monkeypatch.setenv("PIP_NO_INDEX", "1")
         monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path))
     elif source == "no pip":
-        monkeypatch.setattr(uv.importlib.util, "find_spec", lambda name: None)
+        monkeypatch.setattr(wheels.importlib.util, "find_spec", lambda name: None)
         monkeypatch.setenv("PIP_INDEX_URL", index)
     tree = Tree(tmp_path / "tree")
     uv.install(uv.download(tmp_path, index if source == "setting" else None, None, silent), tree)

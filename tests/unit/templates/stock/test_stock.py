@@ -5,7 +5,7 @@ import pytest
 
 from sandfleet.errors import InvalidRequest
 from sandfleet_templates import stock
-from sandfleet_templates.stock import recipes
+from sandfleet_templates.stock import layers, recipes
 
 
 @pytest.mark.parametrize("name", stock.STOCK)
@@ -17,7 +17,7 @@ def test_a_name_resolves_to_its_current_version(name):
 def test_every_version_resolves_to_itself_and_has_a_recipe():
     every = [(name, version) for name in stock.STOCK for version in stock.versions(name)]
     assert [stock.resolve(f"{name}@{version}") for name, version in every] == every
-    assert recipes.RECIPES.keys() == set(every) >= {("code", 1), ("code", 2)}
+    assert recipes.RECIPES.keys() ^ layers.LAYERS.keys() == set(every) >= {("code", 1), ("code", 2)}
 
 
 @pytest.mark.parametrize("ref", ["code@3", "code@01", "code@ 1", "code@1.0", "code@\u0661"])
