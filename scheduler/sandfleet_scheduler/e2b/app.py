@@ -16,14 +16,17 @@ from ..api.middleware.body_limit import LimitBody
 from ..api.middleware.problems import AnswerErrors
 from ..api.middleware.request_limit import Credential, LimitRequests
 from . import errors
+from .access import Purpose
 from .context import Front
 from .control import listing, network, sandboxes, snapshots
 from .ids import native_id
-from .inside import health, processes
+from .inside import health, interpreter, processes
 
 CONTROL = sandboxes.router, listing.router, network.router, snapshots.router
-INSIDE = health.router, processes.service.router
+INSIDE = health.router, interpreter.router, processes.service.router
 _RELAYED = re.compile(r"/files")
+# For these calls the SDKs send only the traffic token. None of them runs code.
+_OF_CONTEXTS = re.compile(r"/contexts(/[^/]+(/restart)?)?")
 
 
 def make_control_app(front: Front) -> ASGIApp:
@@ -76,12 +79,15 @@ class _WithAccessToken(_Guard):
 
     def _shown(self, request: Request) -> Credential:
         token = request.headers.get("x-access-token", "")
+        if not token and _OF_CONTEXTS.fullmatch(request.scope["path"]):
+            token = request.headers.get("e2b-traffic-access-token", "")
+            return Credential(token, partial(self._check, request, token, "traffic"))
         return Credential(token, partial(self._check, request, token))
 
-    async def _check(self, request: Request, token: str) -> Caller:
+    async def _check(self, request: Request, token: str, purpose: Purpose = "access") -> Caller:
         named = request.scope.get("sandbox") or request.headers.get("e2b-sandbox-id", "")
         try:
             request.scope["sandbox"] = sandbox = native_id(named)
         except NotFound:
             raise errors.SandboxGone(f"no sandbox has the id {named!r:.80}") from None
-        return await self._front.access.check("access", sandbox, token)
+        return await self._front.access.check(purpose, sandbox, token)

@@ -57,9 +57,8 @@ async def detailed(session: Session, status: SandboxStatus, domain: str) -> dict
         **({"pauseMode": "full" if status.paused == "memory" else "filesystem"} if status.paused else {}),
         "domain": domain,
         "envdAccessToken": await front.access.issue(status.id, caller),
-        "trafficAccessToken": None
-        if is_public
-        else await front.access.token("traffic", status.id, caller.id),
+        # Also where the ports are public, since the calls for code contexts carry no other token.
+        "trafficAccessToken": await front.access.token("traffic", status.id, caller.id),
         "allowInternetAccess": {"true": True, "false": False}.get(own.get(labels.INTERNET, "")),
         "network": network | ({"maskRequestHost": own[labels.HOST_MASK]} if labels.HOST_MASK in own else {}),
         "lifecycle": {
