@@ -16,18 +16,21 @@ from ..api.middleware.body_limit import LimitBody
 from ..api.middleware.problems import AnswerErrors
 from ..api.middleware.request_limit import Credential, LimitRequests
 from . import errors
+from .access import Purpose
 from .context import Front
 from .control import listing, metrics, network, sandboxes, snapshots
 from .ids import native_id
-from .inside import filesystem, health, processes, transfers, watching
+from .inside import filesystem, health, interpreter, processes, transfers, watching
 from .inside.target import user_of
 from .signatures import FileSignature
 
 # `/sandboxes/metrics` must come before `/sandboxes/{sandbox_id}`.
 CONTROL = metrics.router, sandboxes.router, listing.router, network.router, snapshots.router
 _FILES = filesystem.service.router, watching.service.router, transfers.router
-INSIDE = health.router, processes.service.router, *_FILES
+INSIDE = health.router, interpreter.router, processes.service.router, *_FILES
 _RELAYED = re.compile(r"/files")
+# For these calls the SDKs send only the traffic token. None of them runs code.
+_OF_CONTEXTS = re.compile(r"/contexts(/[^/]+(/restart)?)?")
 
 
 def make_control_app(front: Front) -> ASGIApp:
@@ -82,13 +85,16 @@ class _WithAccessToken(_Guard):
         token = request.headers.get("x-access-token", "")
         if not token and request.scope["path"] == "/files" and "signature" in request.query_params:
             return Credential(f"signed {request.query_params}", partial(self._check_signature, request))
+        if not token and _OF_CONTEXTS.fullmatch(request.scope["path"]):
+            token = request.headers.get("e2b-traffic-access-token", "")
+            return Credential(token, partial(self._check, request, token, "traffic"))
         return Credential(token, partial(self._check, request, token))
 
-    async def _check(self, request: Request, token: str) -> Caller:
+    async def _check(self, request: Request, token: str, purpose: Purpose = "access") -> Caller:
         if not (sandbox := _named_sandbox(request)):
             raise Unauthorized("this needs a signature, or a sandbox's id and its access token")
         request.scope["sandbox"] = sandbox
-        return await self._front.access.check("access", sandbox, token)
+        return await self._front.access.check(purpose, sandbox, token)
 
     async def _check_signature(self, request: Request) -> Caller:
         signature = FileSignature.parse(request.method, request.query_params, user_of(request))
