@@ -80,6 +80,7 @@ from .models.templates import BuildProblem as BuildProblem
 from .models.templates import ComposeCheck as ComposeCheck
 from .models.templates import ImageAlias as ImageAlias
 from .models.templates import TemplateDetails as TemplateDetails
+from .models.templates import TemplateTag as TemplateTag
 from .models.templates import TemplateVersion as TemplateVersion
 from .models.templates import Warmth as Warmth
 from .models.volumes import Volume as Volume

@@ -21,6 +21,7 @@ from .jobs import AsyncJob, still_waiting
 from .keywords import JobOptions, SandboxOptions
 from .models.results import CancelledPage, JobStatus, Result, State
 from .models.spec import JobSpec
+from .staging import AsyncStagingCalls
 from .templates import AsyncTemplateCalls
 from .transfer.shared_inputs import SharedInputs
 from .transfer.uploads import upload_inputs
@@ -36,7 +37,12 @@ def _filters(state: str | None, labels: Mapping[str, str] | None) -> dict[str, A
 
 
 class AsyncClient(
-    AsyncBatchCalls, AsyncTemplateCalls, AsyncVolumeCalls, AsyncGovernanceCalls, AsyncAdminCalls
+    AsyncBatchCalls,
+    AsyncTemplateCalls,
+    AsyncStagingCalls,
+    AsyncVolumeCalls,
+    AsyncGovernanceCalls,
+    AsyncAdminCalls,
 ):
     """`Client` for asyncio: await its calls, and read `map`, `jobs` and `logs` with `async for`.
 

@@ -19,6 +19,7 @@ from .jobs import Job
 from .keywords import JobOptions, SandboxOptions
 from .models.results import JobStatus, Result, State
 from .models.spec import JobSpec
+from .staging import StagingCalls
 from .templates import TemplateCalls
 from .transfer.shared_inputs import SharedInputs
 from .transport.connections import BlockingTransport, iter_sync, run_sync
@@ -29,7 +30,7 @@ class _OverBlockingTransport(AsyncClient):
     _transport = BlockingTransport
 
 
-class Client(BatchCalls, TemplateCalls, VolumeCalls, GovernanceCalls, AdminCalls):
+class Client(BatchCalls, TemplateCalls, StagingCalls, VolumeCalls, GovernanceCalls, AdminCalls):
     """A connection to a fleet, safe to share between threads.
 
     With no `url` and no SANDFLEET_URL it uses the embedded fleet, which starts on demand. `ca_file` names

@@ -106,6 +106,9 @@ class ImportOptions(TypedDict, total=False):
     memory: Amount | None
     disk: Amount | None
     priority: int | str | None
+    labels: _Texts | None
+    tags: Sequence[str] | None
+    current: bool | None
     on_progress: Callable[[str], object] | None
     on_uploaded: Callable[[], object] | None
 

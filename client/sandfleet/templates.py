@@ -24,6 +24,19 @@ def _route(name: str, tail: str = "") -> str:
     return f"/v1/templates/{name}{tail}"
 
 
+def _tag_route(name: str, tag: str) -> str:
+    if not re.fullmatch(models.templates.TAG_NAME, tag):
+        raise InvalidRequest(f"{tag!r:.80} is not a tag: use up to 128 of a-z, 0-9, '.', '_' and '-'")
+    return _route(name, f"/tags/{tag}")
+
+
+def _split_version(ref: str) -> tuple[str, int | None]:
+    name, pinned, version = ref.partition("@")
+    if pinned and not version.isdecimal():
+        raise InvalidRequest(f"{ref!r:.80} does not end in the number of a version")
+    return name, int(version) if pinned else None
+
+
 class AsyncTemplateCalls:
     _session: ApiSession
     run: Callable[..., Awaitable[sandfleet.Result]]
@@ -104,6 +117,26 @@ class AsyncTemplateCalls:
         removed = await self._request_version("DELETE", ref)
         return models.templates.TemplateList.model_validate(removed).templates
 
+    async def enqueue_build(self, name: str, request: Mapping[str, Any]) -> AsyncJob:
+        """Queue a build as the HTTP API takes it, with `upload`'s sources. No local file is read."""
+        asked = models.templates.BuildRequest.parse(dict(request))
+        return AsyncJob(self._session, await self._session.submit(_route(name, "/builds"), asked))
+
+    async def template_tags(self, name: str) -> list[sandfleet.TemplateTag]:
+        """A template's tags, by name."""
+        return await self._session.listing(_route(name, "/tags"), "tags", sandfleet.TemplateTag)
+
+    async def tag_template(self, ref: str, tag: str) -> sandfleet.TemplateTag:
+        """Have `NAME:TAG` stand for `NAME@VERSION`, or for the version of `NAME` that is current now."""
+        name, version = _split_version(ref)
+        return await self._session.fetch(
+            sandfleet.TemplateTag, "PUT", _tag_route(name, tag), body={"version": version}
+        )
+
+    async def untag_template(self, name: str, tag: str) -> sandfleet.TemplateTag:
+        """Remove a tag. Its version stays."""
+        return await self._session.fetch(sandfleet.TemplateTag, "DELETE", _tag_route(name, tag))
+
     async def alias_template(self, image: str, template: str) -> sandfleet.ImageAlias:
         """Have Dockerfiles, Compose files and adapters use `NAME` or `NAME@VERSION` for an image's name."""
         body = models.templates.AliasRequest.parse({"image": image, "template": template}).model_dump()
@@ -120,10 +153,8 @@ class AsyncTemplateCalls:
         )
 
     async def _request_version(self, method: str, ref: str) -> Any:
-        name, pinned, version = ref.partition("@")
-        if pinned and not version.isdecimal():
-            raise InvalidRequest(f"{ref!r:.80} does not end in the number of a version")
-        return await self._session.call(method, _route(name), params={"version": version or None})
+        name, version = _split_version(ref)
+        return await self._session.call(method, _route(name), params={"version": version})
 
 
 class TemplateCalls:
@@ -193,6 +224,22 @@ class TemplateCalls:
     def remove_template(self, ref: str) -> list[sandfleet.TemplateVersion]:
         """Remove a template, or only `NAME@VERSION`. Jobs and sandboxes that have it already keep it."""
         return run_sync(self._async.remove_template(ref))
+
+    def enqueue_build(self, name: str, request: Mapping[str, Any]) -> Job:
+        """Queue a build as the HTTP API takes it, with `upload`'s sources. No local file is read."""
+        return Job(run_sync(self._async.enqueue_build(name, request)))
+
+    def template_tags(self, name: str) -> list[sandfleet.TemplateTag]:
+        """A template's tags, by name."""
+        return run_sync(self._async.template_tags(name))
+
+    def tag_template(self, ref: str, tag: str) -> sandfleet.TemplateTag:
+        """Have `NAME:TAG` stand for `NAME@VERSION`, or for the version of `NAME` that is current now."""
+        return run_sync(self._async.tag_template(ref, tag))
+
+    def untag_template(self, name: str, tag: str) -> sandfleet.TemplateTag:
+        """Remove a tag. Its version stays."""
+        return run_sync(self._async.untag_template(name, tag))
 
     def alias_template(self, image: str, template: str) -> sandfleet.ImageAlias:
         """Have Dockerfiles, Compose files and adapters use `NAME` or `NAME@VERSION` for an image's name.

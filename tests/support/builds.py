@@ -38,13 +38,19 @@ class Built:
         return self.files[path][1]
 
 
-def build_without_vm(folder, text, bases, context=None, changes=bytes(1024), layers=None, **recipe):
-    """`context` is a tar's path, and `changes` the tar of every RUN. `layers` stands for the cache."""
+def build_without_vm(
+    folder, text, bases, context=None, changes=bytes(1024), layers=None, tars=None, **recipe
+):
+    """`context` is a tar's path, and `changes` the tar of every RUN. `layers` stands for the cache.
+
+    `tars` are the paths of further contexts, by name.
+    """
+    recipe["contexts"] = {name: {"source": f"upload:{'0' * 64}"} for name in tars or ()}
     plan = parse(Recipe(dockerfile=text, **recipe), {name: base.config for name, base in bases.items()})
     layers, runs, log = {} if layers is None else layers, [], []
     with ExitStack() as stack:
         work = BuildFolder(folder, ImageLimits(), threading.Event(), stack)
-        steps = build(plan, work, bases, context, {}, lambda startup: startup, log.append)
+        steps = build(plan, work, bases, context, {}, lambda startup: startup, log.append, tars or {})
         try:
             while True:
                 runs.append(run := steps.send(layers[runs[-1].key] if runs else None))

@@ -81,9 +81,10 @@ class StandIn:
         )
 
     async def end_build(self, job, name):
-        ledger, token = self.fleet.ledger, (await self.claim(job)).claim.token
-        await ledger.snapshots.publish(job, token, ledger.snapshots.new_id(), "0" * 64, [])
+        ledger, claim = self.fleet.ledger, (await self.claim(job)).claim
+        await ledger.snapshots.publish(job, token := claim.token, ledger.snapshots.new_id(), "0" * 64, [])
         version = {"name": name, "document": "{}", "details": "{}"}
+        version |= {"tags": claim.spec.tags, "current": claim.spec.current}
         assert await ledger.attempts.commit(job, token, SUCCESS, AttemptReport({}, version=version))
 
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from sandfleet import Client, ImageAlias
+from sandfleet import Client, ImageAlias, TemplateTag
 from sandfleet.models.templates import TemplateVersion
 from sandfleet.models.units import MIB, format_bytes, format_size
 
@@ -17,6 +17,7 @@ commands = group("template", "The images that jobs run in.", "sandfleet template
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="The template.")]
 Ref = Annotated[str, typer.Argument(metavar="NAME[@VERSION]", help="The template, or one version of it.")]
+Tag = Annotated[str, typer.Argument(metavar="TAG", help="A name for one of its versions.")]
 Image = Annotated[str, typer.Argument(metavar="IMAGE", help="As a Dockerfile or a Compose file names it.")]
 
 
@@ -114,6 +115,26 @@ def warm(
 def remove(ref: Ref, json: Json = False) -> None:
     """Remove a template, or one version. Jobs and sandboxes that have it already keep it."""
     report(Client().remove_template(ref), f"removed {ref}", json)
+
+
+@commands.command(epilog="Example: sandfleet template tag app@3 stable")
+def tag(ref: Ref, tag: Tag, json: Json = False) -> None:
+    """Name a version, so that jobs can ask for NAME:TAG. A tag that another version has moves."""
+    made, name = Client().tag_template(ref, tag), ref.partition("@")[0]
+    report(made, f"{name}:{tag} is now {name}@{made.version}", json)
+
+
+@commands.command(epilog="Example: sandfleet template tags app")
+def tags(name: Name, json: Json = False) -> None:
+    """List a template's tags."""
+    columns: Columns[TemplateTag] = {"TAG": lambda each: each.tag, "VERSION": lambda each: each.version}
+    print_listing(Client().template_tags(name), json, columns)
+
+
+@commands.command(epilog="Example: sandfleet template untag app stable")
+def untag(name: Name, tag: Tag, json: Json = False) -> None:
+    """Remove a tag. Its version stays."""
+    report(Client().untag_template(name, tag), f"removed the tag {name}:{tag}", json)
 
 
 @commands.command(epilog="Example: sandfleet template alias python:3.12 python")

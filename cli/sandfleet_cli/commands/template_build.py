@@ -34,6 +34,10 @@ def _build_flags(
     memory: Annotated[str | None, option("SIZE", "Of the build's VMs. Default: 1G.")] = None,
     disk: Annotated[str | None, option("SIZE", "Of the build's VMs. Default: 8G.")] = None,
     priority: Annotated[str | None, option("LEVEL", "As for a job.")] = None,
+    tags: Annotated[list[str] | None, option("TAG", "Moves to the new version.", "--tag")] = None,
+    current: Annotated[
+        bool | None, typer.Option(help="Make it the current version, as is the default.")
+    ] = None,
     json: Json = False,
 ) -> dict[str, Any]:
     flags = locals()

@@ -47,6 +47,8 @@ Argument = Annotated[CString, AfterValidator(_argument)]
 GuestPath = Annotated[CString, Field(min_length=1, max_length=4096)]
 SecretName = Annotated[str, Field(pattern=SECRET_NAME)]
 ServiceName = Annotated[str, Field(pattern=SERVICE_NAME, description="A service of the Compose stack")]
+DRAFT_NAME = r"^[a-z0-9][a-z0-9._-]{0,199}$"
+
 Short = Annotated[CString, Field(min_length=1, max_length=256)]
 Labels = Annotated[dict[Short, Annotated[CString, Field(max_length=1024)]], Field(max_length=64)]
 Memory = Annotated[Size, SchemaHints(minimum=_SMALLEST["memory"], maximum=_LARGEST_MIB)]
@@ -238,7 +240,7 @@ class MachineSpec(RequestModel):
     # Pydantic before 2.11 ignores this, so the SDK's own dumps say `by_alias` too.
     model_config = ConfigDict(serialize_by_alias=True)
 
-    template: Short = Field("code", description="`NAME` or `NAME@VERSION`")
+    template: Short = Field("code", description="`NAME`, `NAME@VERSION` or `NAME:TAG`")
     env: Environment = Field({})
     cwd: GuestPath | None = None
     user: Short | None = None

@@ -8,12 +8,26 @@ from pydantic import Field
 from ..errors import InvalidRequest
 from .network import Network
 from .results import ResponseModel
-from .spec import UPLOAD, Argument, Disk, JobSpec, Memory, SecretName, ServiceName, Short, Timeout, Upload
+from .spec import (
+    UPLOAD,
+    Argument,
+    Disk,
+    JobSpec,
+    Labels,
+    Memory,
+    SecretName,
+    ServiceName,
+    Short,
+    Timeout,
+    Upload,
+)
 from .validation import Count, CString, Duration, Priority, RequestModel, SchemaHints, Size, Text
 
 TEMPLATE_NAME = r"^[a-z0-9][a-z0-9._-]{0,62}$"
+TAG_NAME = r"^[a-z0-9_][a-z0-9._-]{0,127}$"
 LONGEST_IMAGE = 600
 
+_Tags = Annotated[list[Annotated[str, Field(pattern=TAG_NAME)]], Field(max_length=64)]
 _Command = Annotated[
     Argument | Annotated[list[Argument], Field(max_length=1000)], Field(union_mode="left_to_right")
 ]
@@ -44,6 +58,9 @@ class Recipe(RequestModel):
 
     dockerfile: _Dockerfile
     context: Upload | None = Field(None, description="A plain tar")
+    contexts: dict[Short, Upload] = Field(
+        {}, max_length=256, description="Further tars, plain or compressed, by their names in `--from`"
+    )
     images: dict[Annotated[CString, Field(max_length=1024)], ImageUpload] = Field(
         {}, max_length=32, description="Archives for the names in FROM; all other names are templates"
     )
@@ -76,7 +93,7 @@ class Recipe(RequestModel):
 
     @property
     def uploads(self) -> list[str]:
-        found = [self.context, *self.images.values()]
+        found = [self.context, *self.contexts.values(), *self.images.values()]
         if self.compose:
             found += [self.compose.files, *(each.context for each in self.compose.builds.values())]
         return sorted({each.source.removeprefix(UPLOAD) for each in found if each})
@@ -97,6 +114,9 @@ class BuildRequest(RequestModel):
     disk: Disk | None = Field(None, description="For what one RUN writes; default: 8G")
     timeout: Timeout | None = Field(None, description="For all steps together; default: 1h")
     priority: Priority | None = None
+    labels: Labels = Field({}, description="Of its job")
+    tags: _Tags = Field([], description="They move to the new version")
+    current: bool = Field(True, description="False leaves the current version as it is, if there is one")
 
 
 class BuildSpec(JobSpec):
@@ -104,6 +124,8 @@ class BuildSpec(JobSpec):
 
     recipe: Recipe
     cache: bool = True
+    tags: _Tags = Field([])
+    current: bool = True
     secret_ids: _SecretIds = Field({}, description="For each id in a secret's mount, one of `secrets`")
     bases: dict[str, str] = Field({}, description="The pinned template for each such name in FROM")
 
@@ -186,6 +208,25 @@ class TemplateDetails(TemplateVersion):
 
 class TemplateList(ResponseModel):
     templates: list[TemplateVersion]
+    next: str | None = Field(None, description="Pass as `cursor` for more; null on the last page")
+
+
+class TagRequest(RequestModel):
+    version: Annotated[Count, Field(ge=1, lt=10**9)] | None = Field(
+        None, description="Default: the current one"
+    )
+
+
+class TemplateTag(ResponseModel):
+    """A name for one version of a template."""
+
+    tag: str
+    version: int
+    created_at: datetime = Field(description="When it was given to this version")
+
+
+class TagList(ResponseModel):
+    tags: list[TemplateTag]
     next: str | None = Field(None, description="Pass as `cursor` for more; null on the last page")
 
 

@@ -9,7 +9,7 @@ import re
 import secrets
 import ssl
 import time
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Mapping
 from contextlib import aclosing
 from pathlib import Path
 from typing import IO, Any, Self, TypeVar
@@ -207,7 +207,7 @@ class ApiSession:
         headers: Mapping[str, str] | None = None,
         body: object = None,
         file: IO[bytes] | None = None,
-        content: bytes | None = None,
+        content: bytes | Iterable[bytes] | AsyncIterable[bytes] | None = None,
     ) -> AsyncGenerator[bytes, None]:
         """Make one request and yield its body. A lost connection is `Unavailable`."""
         if file:
@@ -219,7 +219,9 @@ class ApiSession:
             headers={**self._headers, **(headers or {})},
             json=body,
             content=self.transport.content(file) if file else content,
-            extensions={"timeout": (_UPLOAD_TIMEOUT if file else _TIMEOUT).as_dict()},
+            extensions={
+                "timeout": (_UPLOAD_TIMEOUT if file or path == "/v1/uploads" else _TIMEOUT).as_dict()
+            },
         )
         try:
             response = await self._send(request)

@@ -37,7 +37,7 @@ class TemplatePins:
     """For one request, whose jobs all get the same version of a template."""
 
     def __init__(self, ledger: Ledger, tenant: str) -> None:
-        self._templates, self._tenant = ledger.templates, tenant
+        self._templates, self._tags, self._tenant = ledger.templates, ledger.tags, tenant
         self._aliases = AliasCatalog(ledger, tenant)
         self._pinned: dict[str, str] = {}
         self._ids: dict[str, str] = {}  # a stock template has none
@@ -50,7 +50,7 @@ class TemplatePins:
             spec, used = spec.model_copy(update={"bases": bases}), list(bases.values())
         elif spec.from_ is None and not (isinstance(spec, GraderSpec) and spec.sees != "artifacts"):
             # The others have inherited a pinned one.
-            used = [template := await self._pin(template)]
+            used = [template := await self._pin(await self._untagged(template))]
             spec = sized_for(stack := self._stacks.get(template, {}), spec)
             if stack and isinstance(spec, JobSpec) and spec.service not in (None, *stack["services"]):
                 names = ", ".join(stack["services"])
@@ -63,6 +63,17 @@ class TemplatePins:
         """A name in a Dockerfile is an image's, so its alias comes before a template of that name."""
         alias = await self._aliases.find(ref)
         return await self._pin(alias.require() if alias else ref)
+
+    async def _untagged(self, ref: str) -> str:
+        """Not for a name in a Dockerfile, where a tag is an image's."""
+        name, _, tag = ref.partition(":")
+        if ref in self._pinned or not (tag and re.fullmatch(TEMPLATE_NAME, name)):
+            return ref
+        if found := await self._tags.find(self._tenant, name, tag):
+            self._pinned[ref] = await self._pin(f"{name}@{found.version}")
+        elif await self._templates.numbers(self._tenant, name):
+            raise InvalidRequest(f"The template {name!r} has no tag {tag!r}. See `sandfleet template tags`.")
+        return ref
 
     async def _pin(self, ref: str) -> str:
         if ref not in self._pinned:

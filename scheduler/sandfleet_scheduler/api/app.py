@@ -18,6 +18,7 @@ from .routes import (
     approvals,
     audit,
     batches,
+    drafts,
     e2b,
     health,
     secrets,
@@ -50,7 +51,7 @@ def make_app(services: Services) -> FastAPI:
     )
     app.state.services = services
     for resource in (
-        *(jobs, tether, batches, output, uploads, sandboxes, traffic, snapshots, volumes),
+        *(jobs, tether, batches, output, uploads, drafts, sandboxes, traffic, snapshots, volumes),
         code,
         *(templates, aliases, secrets, approvals, audit, workers, tenants, history),
         *(previews, links, e2b),

@@ -28,9 +28,11 @@ from .requirements import check_server
 from .scheduling.backlog import Backlog
 from .servers import Servers
 from .storage.aliases import Aliases
+from .storage.drafts import Drafts
 from .storage.parts import PartCatalog
 from .storage.shared_builds import SharedBuilds
 from .storage.snapshots import Snapshots
+from .storage.tags import TemplateTags
 from .storage.templates import Templates
 from .storage.uploads import Uploads
 from .storage.volumes import Volumes
@@ -46,6 +48,7 @@ class Ledger:
         self.audit = Audit(connection)
         self.backlog = Backlog(connection)
         self.batches = Batches(connection)
+        self.drafts = Drafts(connection)
         self.grants = Grants(connection)
         self.history = HistoryRings(connection)
         self.jobs = Jobs(connection)
@@ -58,6 +61,7 @@ class Ledger:
         self.servers = Servers(connection)
         self.shared_builds = SharedBuilds(connection)
         self.snapshots = Snapshots(connection)
+        self.tags = TemplateTags(connection)
         self.templates = Templates(connection)
         self.tenants = Tenants(connection)
         self.tokens = Tokens(connection)

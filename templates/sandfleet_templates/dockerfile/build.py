@@ -7,7 +7,7 @@ from io import BytesIO
 from pathlib import Path
 from typing import Any
 
-from sandfleet.errors import InvalidRequest
+from sandfleet.errors import InvalidRequest, TooLarge
 from sandfleet.models.dockerfile.actions import CopyAction, FolderAction, InlineFile, RunAction
 from sandfleet.models.dockerfile.mounts import BindMount, CacheMount, SecretMount, StageSource
 from sandfleet.models.dockerfile.plan import SCRATCH, BuildPlan
@@ -21,7 +21,9 @@ from sandfleet_templates.dockerfile.selection import Selection, select, whole
 from sandfleet_templates.models import Progress, Startup
 from sandfleet_templates.oci import ImageConfig, InstalledPackage, list_packages
 from sandfleet_templates.rootfs import ImageBuilder
+from sandfleet_templates.rootfs.compression import Decompressed
 from sandfleet_templates.rootfs.nodes import encode, split
+from sandfleet_templates.rootfs.tar import chunks
 from sandfleet_templates.rootfs.trees import Listing, ReadableTree, head
 
 FETCHED = "fetched"
@@ -62,9 +64,10 @@ def build(
     secret_names: Mapping[str, str],
     startup: Callable[[Startup], Startup],
     progress: Progress,
+    contexts: Mapping[str, Path] = {},
 ) -> Generator[RunStep | FetchStep, Any, BuiltImage]:
     """`secret_names` are by the ids of mounts. `startup` gives the template's, from that of its base."""
-    steps = _StepRunner(work, context, secret_names, progress)
+    steps = _StepRunner(work, context, contexts, secret_names, progress)
     startups: dict[StageSource, Startup] = {SCRATCH: Startup()}
     for name, base in bases.items():
         steps.stages[name] = StageFiles(work, partial(Path, base.path), base.digest)
@@ -115,21 +118,42 @@ def _located(step: Instruction, change: Change) -> Change:
 
 class _StepRunner:
     def __init__(
-        self, work: BuildFolder, context: Path | None, secret_names: Mapping[str, str], progress: Progress
+        self,
+        work: BuildFolder,
+        context: Path | None,
+        contexts: Mapping[str, Path],
+        secret_names: Mapping[str, str],
+        progress: Progress,
     ) -> None:
         self.stages: dict[StageSource, StageFiles] = {SCRATCH: StageFiles(work, None, SCRATCH)}
         self._work, self._context, self._secret_names = work, context, secret_names
-        self._progress = progress
+        self._contexts, self._progress = contexts, progress
         self._trees: dict[StageSource | None, ReadableTree] = {}
 
     def _tree(self, origin: StageSource | None) -> ReadableTree:
         if origin in self._trees:
             return self._trees[origin]
+        if isinstance(origin, str) and (tar := self._contexts.get(origin)):
+            what = f"The context {origin:.70}"
+            return self._trees.setdefault(origin, self._listing(self._decompressed(tar, what), what))
         if origin is not None:
             return self._trees.setdefault(origin, self._work.read(self.stages[origin].image()))
         if self._context is None:
             raise InvalidRequest("the build has no context to copy from")
         return self._trees.setdefault(None, self._listing(self._context, "The context"))
+
+    def _decompressed(self, tar: Path, what: str) -> Path:
+        with tar.open("rb") as file:
+            if not (content := Decompressed(file, what)).compressed:
+                return tar
+            budget, most = self._work.budget(), self._work.limits.size
+            with (plain := self._work.new_file()).open("wb") as out:
+                for chunk in chunks(content):
+                    budget.check()
+                    if out.tell() + len(chunk) > most:
+                        raise TooLarge(f"{what} holds more than the limit of {most >> 20} MiB for an image")
+                    out.write(chunk)
+        return plain
 
     def _listing(self, tar: Path, what: str) -> Listing:
         return Listing(

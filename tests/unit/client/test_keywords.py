@@ -21,7 +21,8 @@ from sandfleet.models.templates import BuildRequest, Recipe
 from tests.support.guides import CHECKOUT
 
 FILLED_BY_THE_SDK = {"recipe", "images", "onbuild", "keep_onbuild"}
-BUILD_FIELDS = (BuildRequest.model_fields.keys() | Recipe.model_fields.keys()) - FILLED_BY_THE_SDK
+ONLY_FOR_ENQUEUE_BUILD = {"contexts"}
+BUILD_FIELDS = {*BuildRequest.model_fields, *Recipe.model_fields} - FILLED_BY_THE_SDK - ONLY_FOR_ENQUEUE_BUILD
 
 
 @pytest.mark.parametrize(

@@ -239,7 +239,10 @@ class _Planner:
             stage.written[:0] = self._triggers(stage)
             for step in stage.written:
                 with suppress(InvalidRequest):  # which is noted when the step is followed
-                    stage.origins += (each for each in self._origins(number, step) if each is not None)
+                    named = self._origins(number, step)
+                    stage.origins += (
+                        each for each in named if each is not None and each not in self._recipe.contexts
+                    )
             wanted |= {stage.base, *stage.origins}
         return {number: stage for number, stage in enumerate(self._stages) if number in wanted}
 
@@ -253,6 +256,8 @@ class _Planner:
             raise InvalidRequest(
                 f"the image's name must not be empty; give {written:.70} a value with --build-arg"
             )
+        if name in self._recipe.contexts:
+            raise InvalidRequest(f"{name!r:.70} is one of the `contexts`, which only `--from` can name")
         stage.base = name if (earlier := self._earlier(number, name)) is None else earlier
         platform = self._expand(step, step.value("platform") or "linux/amd64")
         if earlier is None and name != SCRATCH and not PLATFORM.fullmatch(platform):

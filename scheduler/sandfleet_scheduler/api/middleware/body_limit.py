@@ -18,7 +18,7 @@ from .calls import current
 from .large_json import check_values
 from .tenant_limits import TenantLoad
 
-_ON_DISK = re.compile(r"/v1/uploads/.*", re.DOTALL)
+_ON_DISK = re.compile(r"/v1/uploads(/.*)?", re.DOTALL)
 _RELAYED = re.compile(r"/v1/sandboxes/[^/]+/files")
 _RAW = re.compile(r"/v1/sandboxes/[^/]+/(processes|connections)/[^/]+/input")
 _SMALL = 64 * 1024  # the number of requests in progress bounds these well enough

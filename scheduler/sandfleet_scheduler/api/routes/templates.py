@@ -5,13 +5,18 @@ from typing import Annotated
 
 from fastapi import APIRouter, Depends, Path, Query, Response
 
+from sandfleet.errors import NotFound
 from sandfleet.models.results import JobStatus
 from sandfleet.models.templates import (
+    TAG_NAME,
     TEMPLATE_NAME,
     BuildRequest,
     Rollback,
+    TagList,
+    TagRequest,
     TemplateDetails,
     TemplateList,
+    TemplateTag,
     TemplateVersion,
     Warmth,
 )
@@ -28,6 +33,7 @@ from ..services import Admission, Shared
 router = APIRouter(tags=["templates"], prefix="/templates")
 
 Name = Annotated[str, Path(pattern=TEMPLATE_NAME)]
+Tag = Annotated[str, Path(pattern=TAG_NAME)]
 Number = Annotated[int | None, Query(ge=1, lt=10**9)]
 
 
@@ -36,6 +42,7 @@ async def _catalog(caller: Member, services: Shared, costs: Costs) -> TemplateCa
 
 
 Catalog = Annotated[TemplateCatalog, Depends(_catalog)]
+_TAGS_IN_A_PAGE = 500
 
 
 @router.get("")
@@ -86,6 +93,47 @@ async def roll_back(
     """Make another version the current one. Name the version if you may repeat the request."""
     await services.ledger.templates.check_maker(caller.tenant, template, caller.maker)
     return await catalog.roll_back(template, request.version if request else None, caller.name)
+
+
+@router.get("/{template}/tags")
+async def list_tags(
+    template: Name,
+    caller: Member,
+    catalog: Catalog,
+    services: Shared,
+    cursor: Annotated[str, Query(max_length=128, description="The `next` of the page before")] = "",
+) -> TagList:
+    """By name. Read on while `next` is set."""
+    await catalog.numbers(template)
+    rest = [each for each in await services.ledger.tags.of(caller.tenant, template) if each.tag > cursor]
+    page = rest[:_TAGS_IN_A_PAGE]
+    return TagList(tags=page, next=page[-1].tag if len(rest) > len(page) else None)
+
+
+@router.put("/{template}/tags/{tag}")
+async def set_tag(
+    template: Name,
+    tag: Tag,
+    caller: Submitter,
+    catalog: Catalog,
+    services: Shared,
+    request: TagRequest | None = None,
+) -> TemplateTag:
+    """Have `NAME:TAG` stand for a version. A tag that another version has moves."""
+    await check_not_stock(services.ledger.templates, caller.tenant, template)
+    await services.ledger.templates.check_maker(caller.tenant, template, caller.maker)
+    chosen = await catalog.version(template, request.version if request else None)
+    return await services.ledger.tags.put(caller.tenant, template, tag, chosen.version, caller.name)
+
+
+@router.delete("/{template}/tags/{tag}")
+async def remove_tag(template: Name, tag: Tag, caller: Submitter, services: Shared) -> TemplateTag:
+    """Its version stays."""
+    await services.ledger.templates.check_maker(caller.tenant, template, caller.maker)
+    if not (found := await services.ledger.tags.find(caller.tenant, template, tag)):
+        raise NotFound(f"there is no tag {template}:{tag}")
+    await services.ledger.tags.remove(caller.tenant, template, tag, caller.name)
+    return found
 
 
 @router.put("/{template}/warm")

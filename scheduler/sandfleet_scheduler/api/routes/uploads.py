@@ -54,5 +54,13 @@ async def get_upload(sha256: Hash, caller: Submitter, services: Shared) -> Uploa
 async def put_upload(sha256: Hash, request: Request, caller: Submitter, services: Shared) -> Uploaded:
     """Store the body, for jobs of this tenant to read."""
     declared = int(request.headers.get("content-length", 0))
-    size = await store_upload(services.backends, caller.tenant, sha256, request.stream(), declared)
+    _, size = await store_upload(services.backends, caller.tenant, sha256, request.stream(), declared)
+    return Uploaded(source=UPLOAD + sha256, size=size)
+
+
+@router.post("/uploads", openapi_extra=_BODY)
+async def stream_upload(request: Request, caller: Submitter, services: Shared) -> Uploaded:
+    """Store a body whose hash the caller does not know beforehand."""
+    declared = int(request.headers.get("content-length", 0))
+    sha256, size = await store_upload(services.backends, caller.tenant, None, request.stream(), declared)
     return Uploaded(source=UPLOAD + sha256, size=size)

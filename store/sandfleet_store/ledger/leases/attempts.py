@@ -105,7 +105,7 @@ class AttemptReport:
     result: Mapping[str, Any]  # fields of a JobStatus
     log_size: int = 0
     counts: Mapping[str, int] = field(default_factory=dict)
-    version: Mapping[str, str] | None = None  # a build's: `name`, `document` and `details`
+    version: Mapping[str, object] | None = None  # a build's `name`, `document`, `details`, `tags`, `current`
     score: Score | None = None  # a grader's
     cwd: str | None = None  # for its grader
 

@@ -154,11 +154,14 @@ class BuildRunner:
         notice = threadsafe_callback(self._notice)
         plan, bases = await self._plan(recipe, dict(siblings), folder, stack)
         context = await self._download(recipe.context, folder) if recipe.context else None
+        contexts = {name: await self._download(each, folder) for name, each in recipe.contexts.items()}
         vms = StepVms(self._attempt, folder, self._reporter.output, self._launcher, self._gate, self._scale)
         runs = RunSteps(vms, self._layers, self._pins, plan.proxies)
         downloads = Downloads(vms, self._images.stock, self._layers, self._pins)
         startup = partial(_startup_of, recipe)
-        steps = dockerfile.build(plan, folder, bases, context, self._spec.secret_ids, startup, notice)
+        steps = dockerfile.build(
+            plan, folder, bases, context, self._spec.secret_ids, startup, notice, contexts
+        )
         answer: RunLayer | Path | None = None
         while not isinstance(step := await self._in_thread(partial(_advance, steps, answer)), BuiltImage):
             answer = await (runs.layer(step) if isinstance(step, RunStep) else downloads.fetch(step))
@@ -229,6 +232,8 @@ class BuildRunner:
             "name": name,
             "document": version.model_dump_json(),
             "details": json.dumps(details),
+            "tags": self._spec.tags,
+            "current": self._spec.current,
         }
 
 

@@ -27,7 +27,7 @@ class JobReporter:
     output: JobOutput
     artifacts: Artifacts
     _ledger: Attempts
-    version: dict[str, str] | None = None  # that a build has made
+    version: dict[str, object] | None = None  # that a build has made
 
     @asynccontextmanager
     async def streaming(self) -> AsyncIterator[None]:

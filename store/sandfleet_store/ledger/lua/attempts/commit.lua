@@ -47,18 +47,21 @@ if args.version and args.outcome == 'succeeded' then
   end
 end
 
--- A build's pending snapshot becomes its template's current version. No number is ever given twice.
+-- A build's pending snapshot becomes a version of its template. No number is ever given twice.
 if args.version and args.outcome == 'succeeded' then
   local name, id = args.version.name, job.pending
   local number = call('HINCRBY', key('last_versions', job.tenant), name, 1)
   call('HSET', key('snapshot', id), 'document', args.version.document, 'details', args.version.details)
   count_snapshot(id)
   call('HSET', key('versions', job.tenant, name), number, id)
-  call('HSET', key('templates', job.tenant), name, number)
+  call(args.version.current == false and 'HSETNX' or 'HSET', key('templates', job.tenant), name, number)
   call('HSET', job.key, 'built', name .. '@' .. number)
   call('HDEL', job.key, 'pending')  -- its hold is the template's now
   job.pending = nil
   audit(job.tenant, {event = 'template.built', subject = name, version = number, job = job.id})
+  for _, tag in ipairs(args.version.tags or {}) do
+    set_tag(job.tenant, name, tag, number, call('HGET', job.key, 'actor') or nil)
+  end
 end
 
 if args.returned then job.max_faults = call('HINCRBY', job.key, 'max_faults', 1) end

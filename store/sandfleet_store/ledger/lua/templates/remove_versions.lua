@@ -8,6 +8,11 @@ for number, id in pairs(hash(versions)) do
     release_snapshot(id)
   end
 end
+local tags = key('tags', args.tenant, args.name)
+for tag, stored in pairs(hash(tags)) do
+  if not args.version or string.match(stored, '%d+') == args.version then call('HDEL', tags, tag) end
+end
+count_tags(args.tenant, args.name)
 if not args.version then
   call('HDEL', templates, args.name)
   call('HDEL', key('template_makers', args.tenant), args.name)

@@ -1,0 +1,37 @@
+"""Names for versions of a tenant's templates."""
+
+from sandfleet.errors import NotFound, QuotaExceeded
+from sandfleet.models.templates import TemplateTag
+
+from ..accounts.usage import quota_error
+from ..connection import LedgerSection, datetime_of, key
+
+MOST_TAGS = 1000
+
+
+def _parse(tag: str, stored: str) -> TemplateTag:
+    version, created = stored.split()
+    return TemplateTag.model_validate({"tag": tag, "version": version, "created_at": datetime_of(created)})
+
+
+class TemplateTags(LedgerSection):
+    async def of(self, tenant: str, name: str) -> list[TemplateTag]:
+        return [_parse(*each) for each in sorted((await self._connection.hash("tags", tenant, name)).items())]
+
+    async def find(self, tenant: str, name: str, tag: str) -> TemplateTag | None:
+        stored = await self._call("HGET", key("tags", tenant, name), tag)
+        return _parse(tag, stored) if stored else None
+
+    async def put(self, tenant: str, name: str, tag: str, version: int, actor: str) -> TemplateTag:
+        asked = {"name": name, "tag": tag, "version": str(version), "actor": actor, "most": MOST_TAGS}
+        reply = await self._run("templates/put_tag", tenant=tenant, **asked)
+        if isinstance(reply, dict):
+            raise quota_error(reply, tenant)
+        if reply is None:
+            raise NotFound(f"the template {name} has no version {version}")
+        if not reply:
+            raise QuotaExceeded(f"the template {name} has {MOST_TAGS} tags, which is the most; remove some")
+        return _parse(tag, reply)
+
+    async def remove(self, tenant: str, name: str, tag: str, actor: str) -> None:
+        await self._run("templates/remove_tag", tenant=tenant, name=name, tag=tag, actor=actor)
