@@ -14,7 +14,7 @@ from sandfleet_store.backends import Backends
 
 from ..api.auth import Caller
 
-Purpose = Literal["access", "traffic"]
+Purpose = Literal["access", "traffic", "upload"]
 
 
 class Access:

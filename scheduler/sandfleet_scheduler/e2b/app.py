@@ -20,10 +20,12 @@ from .context import Front
 from .control import listing, network, sandboxes, snapshots
 from .ids import native_id
 from .inside import health, processes
+from .templates import builds, catalog, tags, uploads
 
-CONTROL = sandboxes.router, listing.router, network.router, snapshots.router
+_TEMPLATES = builds.router, uploads.router, tags.router, catalog.router
+CONTROL = sandboxes.router, listing.router, network.router, snapshots.router, *_TEMPLATES
 INSIDE = health.router, processes.service.router
-_RELAYED = re.compile(r"/files")
+_RELAYED = re.compile(rf"/files|{uploads.UPLOAD_PATH.pattern}")
 
 
 def make_control_app(front: Front) -> ASGIApp:
@@ -67,6 +69,9 @@ class _Guard(LimitRequests):
 
 class _WithApiKey(_Guard):
     def _shown(self, request: Request) -> Credential:
+        if request.method == "PUT" and uploads.UPLOAD_PATH.fullmatch(request.scope["path"]):
+            signature = request.query_params.get("signature", "")
+            return Credential(signature, partial(uploads.check_signature, self._front.access, request))
         key = request.headers.get("x-api-key", "").strip()
         return Credential(key, partial(self._front.access.check_key, key))
 

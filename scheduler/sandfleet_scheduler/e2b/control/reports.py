@@ -10,7 +10,7 @@ from ..ids import public_id
 from ..ports import reach
 
 # E2B's SDKs decide by this what they may ask of a sandbox.
-_DAEMON_VERSION = "0.6.4"
+DAEMON_VERSION = "0.6.4"
 _EVERYWHERE = "0.0.0.0/0"
 
 
@@ -32,7 +32,7 @@ def listed(status: SandboxStatus) -> dict[str, Any]:
         "templateID": template_of(status),
         "alias": template_of(status),
         "clientID": "sandfleet",
-        "envdVersion": _DAEMON_VERSION,
+        "envdVersion": DAEMON_VERSION,
         "state": "paused" if is_paused else "running",
         "startedAt": status.created_at,
         "endAt": status.expires_at,

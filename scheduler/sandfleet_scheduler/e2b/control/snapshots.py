@@ -85,11 +85,3 @@ async def list_snapshots(
 
     found = (each async for each in session.fleet.snapshots(labels=wanted) if matches(each))
     return list(map(_report, await page(found, limit, token, response)))
-
-
-@router.delete("/templates/{reference:path}", status_code=204)
-async def remove_snapshot(reference: str, session: Current) -> None:
-    if not (found := await find_snapshots(session, reference)):
-        raise NotFound(f"there is no template or snapshot {reference!r:.80}")
-    for snapshot in found:
-        await session.fleet.remove_snapshot(snapshot.id)
