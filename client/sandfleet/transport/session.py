@@ -219,7 +219,9 @@ class ApiSession:
             headers={**self._headers, **(headers or {})},
             json=body,
             content=self.transport.content(file) if file else content,
-            extensions={"timeout": (_UPLOAD_TIMEOUT if file else _TIMEOUT).as_dict()},
+            extensions={
+                "timeout": (_UPLOAD_TIMEOUT if file or path == "/v1/uploads" else _TIMEOUT).as_dict()
+            },
         )
         try:
             response = await self._send(request)

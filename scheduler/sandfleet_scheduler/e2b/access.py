@@ -18,7 +18,7 @@ from sandfleet_store.ledger.jobs.access import AccessPair
 from ..api.auth import Caller
 from .signatures import FileSignature, IssuedTokens
 
-Purpose = Literal["access", "traffic"]
+Purpose = Literal["access", "traffic", "upload"]
 
 
 class Access:

@@ -23,12 +23,14 @@ from .ids import native_id
 from .inside import filesystem, health, interpreter, processes, transfers, watching
 from .inside.target import user_of
 from .signatures import FileSignature
+from .templates import builds, catalog, tags, uploads
 
+_TEMPLATES = builds.router, uploads.router, tags.router, catalog.router
 # `/sandboxes/metrics` must come before `/sandboxes/{sandbox_id}`.
-CONTROL = metrics.router, sandboxes.router, listing.router, network.router, snapshots.router
+CONTROL = metrics.router, sandboxes.router, listing.router, network.router, snapshots.router, *_TEMPLATES
 _FILES = filesystem.service.router, watching.service.router, transfers.router
 INSIDE = health.router, interpreter.router, processes.service.router, *_FILES
-_RELAYED = re.compile(r"/files")
+_RELAYED = re.compile(rf"/files|{uploads.UPLOAD_PATH.pattern}")
 # For these calls the SDKs send only the traffic token. None of them runs code.
 _OF_CONTEXTS = re.compile(r"/contexts(/[^/]+(/restart)?)?")
 
@@ -74,6 +76,9 @@ class _Guard(LimitRequests):
 
 class _WithApiKey(_Guard):
     def _shown(self, request: Request) -> Credential:
+        if request.method == "PUT" and uploads.UPLOAD_PATH.fullmatch(request.scope["path"]):
+            signature = request.query_params.get("signature", "")
+            return Credential(signature, partial(uploads.check_signature, self._front.access, request))
         key = request.headers.get("x-api-key", "").strip()
         return Credential(key, partial(self._front.access.check_key, key))
 
