@@ -33,7 +33,7 @@ def test_every_command_has_help_with_an_example_of_itself(path, capsys):
 def test_every_example_parses(path):
     command = COMMANDS[path]
     arguments = re.search(rf"sandfleet {' '.join(path)}([^<>;]*)", command.epilog)[1]
-    arguments = arguments.removesuffix(")") if "$(" in command.epilog else arguments
+    arguments = arguments.removesuffix('"').removesuffix(")") if "$(" in command.epilog else arguments
     assert command.make_context(path[-1], shlex.split(arguments)).args == []
 
 

@@ -36,7 +36,9 @@ def parameters(kind):
         for name, method in methods
         if name[0] != "_" or (name == "__init__" and constructed_by_users)
     ]
-    return {name: list(inspect.signature(method).parameters.values()) for name, method in public}
+    signatures = {name: inspect.signature(method).parameters.values() for name, method in public}
+    # Only the asyncio client takes a `transport`.
+    return {name: [each for each in found if each.name != "transport"] for name, found in signatures.items()}
 
 
 @pytest.mark.parametrize(("blocking", "twin"), TWINS)

@@ -304,7 +304,8 @@ async def test_only_an_admin_of_the_default_tenant_runs_the_fleet(acme, connect,
     member = await connect("default", ["submit", "approve"])
     for call in (call for call in acme if call.case.needs == "operator"):
         await member.refusal(403, *call.to, **call.request)
-        await operator.json(*call.to, **call.request)
+        response = await operator.request(*call.to, **call.request)
+        assert response.status_code == call.case.own if call.case.own else response.is_success, call.to
 
 
 async def test_another_tenants_admin_sees_and_reaches_nothing(acme, connect):
