@@ -28,7 +28,7 @@ _MODULES = (
     "ext4",
 )
 _COMMAND = "/usr/bin/python3 -I -S -m sandfleet_agent"
-_REVISION = 1  # raise it with any change to what `_build` makes
+_REVISION = 2  # raise it with any change to what `_build` makes
 
 
 def cached_kit(cache: Path) -> Kit | None:

@@ -10,9 +10,24 @@ from sandfleet_templates import process, system
 
 _LZ4_LEGACY = b"\x02\x21\x4c\x18"
 
+BAD_TIMER = "its timer was calibrated wrongly"
+"""The last words of a guest whose command line has `timer_mult`, and whose kernel measured something else.
+
+Linux measures the APIC timer against the TSC for 100 ms. If the host holds an emulated guest up meanwhile,
+its sleeps last too long from then on, or it turns the timer off and they never end.
+"""
+
 _INIT = """\
 #!/bin/busybox sh
 set -e
+if [ "$timer_mult" ]; then
+    /bin/busybox mount -t proc proc /root
+    /bin/busybox awk '/^Clock Event Device: lapic/ {{ found = 1 }}
+        found && $1 == "mult:" {{ mult = $2; exit }}
+        END {{ exit !(mult > right / 4 && mult < right * 1.5) }}' right="$timer_mult" /root/timer_list ||
+        {{ echo {bad_timer}; exit 1; }}
+    /bin/busybox umount /root
+fi
 for module in {modules}; do /bin/busybox insmod /$module; done
 /bin/busybox mount -t devtmpfs dev /dev
 /bin/busybox mount -t ext4 -o {mode} /dev/vda /root
@@ -56,9 +71,8 @@ def initramfs(busybox: Path, modules: Sequence[Path], command: str, writable: bo
 
     It is not compressed, as unpacking is slow under emulation.
     """
-    init = _INIT.format(
-        modules=" ".join(module.name for module in modules), mode="rw" if writable else "ro", command=command
-    )
+    names, mode = " ".join(module.name for module in modules), "rw" if writable else "ro"
+    init = _INIT.format(modules=names, mode=mode, command=command, bad_timer=BAD_TIMER)
     members = [
         *((folder, stat.S_IFDIR | 0o755, b"") for folder in ("bin", "dev", "root")),
         ("init", stat.S_IFREG | 0o755, init.encode()),

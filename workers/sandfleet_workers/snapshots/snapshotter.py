@@ -14,7 +14,7 @@ from sandfleet_workers.snapshots.errors import SnapshotIncompatible
 from sandfleet_workers.snapshots.local import LocalSnapshot
 from sandfleet_workers.snapshots.manifest import SnapshotHost
 from sandfleet_workers.snapshots.recorder import Recorder
-from sandfleet_workers.vm.factory import Connect, MachineFactory, blamed_on, destroyed_on_failure
+from sandfleet_workers.vm.factory import Connect, MachineFactory, blamed_on, booted, destroyed_on_failure
 from sandfleet_workers.vm.layout import BASE_MEMORY, BASE_STATE, INSERTED, TOOLS, VOLUMES
 from sandfleet_workers.vm.machine import Machine
 from sandfleet_workers.vm.spare import SpareDrive
@@ -58,14 +58,16 @@ class Snapshotter:
                 f"has {self.host} (platform {self.host.compat}); "
                 "resume it with --disk-only to keep its files"
             )
+
+        async def launch() -> Machine:
+            return await self._launch(snapshot.share(disk_only=disk_only), disk_only, connect)
+
         with self._machines.as_start_fault():
-            machine = await self._launch(snapshot.share(disk_only=disk_only), disk_only, connect)
+            machine = await (booted(launch) if disk_only else launch())
             async with destroyed_on_failure(machine), blamed_on(machine.image):
                 machine.guest.release_commands()
                 if not fresh_identity:
                     machine.name = manifest.hostname
-                if disk_only:
-                    await machine.guest.ping()
                 machine.guest.settle(machine.name if disk_only or fresh_identity else None)
                 machine.spare_path = manifest.spare_path
                 if disk_only:

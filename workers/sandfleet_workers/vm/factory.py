@@ -13,6 +13,7 @@ import structlog
 
 from sandfleet_store.runtime.aio import in_thread, racing, uncancellable
 from sandfleet_templates import system
+from sandfleet_templates.kit.kernel import BAD_TIMER
 from sandfleet_templates.models import Image, Kit, LazyDrive
 from sandfleet_workers.guest import ChannelState, GuestError, GuestLost
 from sandfleet_workers.jail import cgroups
@@ -40,6 +41,7 @@ log = structlog.get_logger()
 
 Connect = Callable[[GuestNetwork | None], Awaitable[None]]
 
+_BOOT_TRIES = 10
 _BOOT_WEIGHT = 0.25  # a boot takes seconds of CPU, so on a busy host it yields to the jobs that run
 _BORROWED = {layout.TOOLS, layout.IMAGE}
 _LEFTOVER_EXIT = 10.0
@@ -148,13 +150,16 @@ class MachineFactory:
         return Machine(vm, spec, image, channel, stack.pop_all())
 
     async def _boot(self, image: Image, shape: Shape, *, savable: bool, weight: float = 1.0) -> Machine:
-        async with contextlib.AsyncExitStack() as stack:
-            machine = await self.launch(image, shape, stack, {}, savable=savable)
-        async with destroyed_on_failure(machine), blamed_on(image):
+        async def launch() -> Machine:
+            async with contextlib.AsyncExitStack() as stack:
+                machine = await self.launch(image, shape, stack, {}, savable=savable)
             cgroups.scale_weight(machine.pid, weight)
-            restore_weight = cgroups.scale_weight(machine.pid, _BOOT_WEIGHT)
-            await machine.guest.ping()  # a time sent before the agent is up would be seconds late
-            restore_weight()
+            return machine
+
+        machine = await booted(
+            launch, _BOOT_WEIGHT
+        )  # a time sent before the agent is up would be seconds late
+        async with destroyed_on_failure(machine), blamed_on(image):
             machine.guest.settle(None if savable else machine.name)
             await machine.guest.ping()
             await start_up(machine.guest, image)
@@ -249,6 +254,24 @@ class MachineFactory:
                 raise DiskFull(self.folder) from error
             fault = AccelFault if isinstance(error, AccelFault) else VmFault
             raise fault(f"a VM did not start: {error}") from error
+
+
+async def booted(launch: Callable[[], Awaitable[Machine]], weight: float = 1.0) -> Machine:
+    """A machine whose agent answers. Only the first try has `weight`, as that makes a bad timer likelier."""
+    tries = 0
+    while True:
+        machine, tries = await launch(), tries + 1
+        async with destroyed_on_failure(machine), blamed_on(machine.image):
+            restore_weight = cgroups.scale_weight(machine.pid, weight if tries == 1 else 1.0)
+            try:
+                await machine.guest.ping()
+                restore_weight()
+                return machine
+            except GuestLost as error:
+                if BAD_TIMER not in str(error) or tries == _BOOT_TRIES:
+                    raise
+        log.info("booting again", template=machine.image.ref, cause=BAD_TIMER)
+        await machine.destroy()
 
 
 async def _prime_until(interrupted: asyncio.Event, machine: Machine) -> tuple[str, ...]:

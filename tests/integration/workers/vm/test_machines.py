@@ -19,6 +19,7 @@ from sandfleet_workers.vm.driver import Shape, VmFault
 from sandfleet_workers.vm.drivers import open_driver
 from sandfleet_workers.vm.factory import MachineFactory
 from sandfleet_workers.vm.kvm import probe_kvm
+from sandfleet_workers.vm.qemu import args
 from tests.support.vms import (
     DEADLINE_SCALE,
     ROOT,
@@ -268,3 +269,18 @@ async def test_the_probe_accepts_kvm_only_with_hardware_support(tmp_path):
     probe = await probe_kvm(ensure_kit(cache()), tmp_path, deadline_scale=6 * DEADLINE_SCALE)
     supported = {"vmx", "svm"} & set(Path("/proc/cpuinfo").read_text().split())
     assert probe.usable == bool(supported and os.access("/dev/kvm", os.R_OK | os.W_OK)), probe.reason
+
+
+@pytest.mark.parametrize("fault", ["noapictimer", pytest.param("timer_mult=1000", marks=pytest.mark.full)])
+async def test_an_emulated_guest_whose_timer_is_off_or_late_boots_again(tmp_path, monkeypatch, fault):
+    machines, lines = await open_machines(tmp_path, accel="tcg"), []
+    arguments = args.boot
+
+    def first_with_the_fault(shape, line, **options):
+        lines.append(line if lines else f"{line} {fault}")
+        return arguments(shape, lines[-1], **options)
+
+    monkeypatch.setattr(args, "boot", first_with_the_fault)
+    async with holding(machines.boot(stock("base"), SMALL)) as machine:
+        assert len(lines) > 1
+        assert await shell(machine, "sleep 0.1; echo awake") == "awake"

@@ -149,6 +149,7 @@ def kernel_command_line(accel: Accel, cpuinfo: str) -> str:
         words += ["mitigations=off", "init_on_alloc=0", "norandmaps", "no_timer_check", "tsc=reliable"]
         # Each clone holds its own translation of all that these would add to a system call.
         words += ["lsm=landlock,yama", "audit=0", "randomize_kstack_offset=off", "hardened_usercopy=off"]
+        words.append(f"timer_mult={2**32 // 16}")  # for the kit to check: QEMU's APIC timer has 1 GHz / 16
         # The guest reads the host's own TSC, and calibrating that fails on a busy host. On x86, BogoMIPS
         # are twice its rate, whatever the CPU's present frequency.
         if match := re.search(r"^bogomips\s*: ([\d.]+)", cpuinfo, re.MULTILINE):
