@@ -46,6 +46,8 @@ class Stubborn:
 
 
 class FakeGuest:
+    tells_pids = False
+
     def __init__(self):
         self.channel = SimpleNamespace(failure=None, calls={})
 
