@@ -16,6 +16,7 @@ DEFAULT_TAG = "default"
 
 # E2B's own templates. Sandfleet's `base` is still there as `base@1`.
 DEFAULTS = {"base": "e2b", "code-interpreter-v1": "e2b-code"}
+SNAPSHOT_ID = re.compile(r"snap_[0-9a-f]{25}")
 _SIZES = {"e2b-code": {"memory": 1024}}
 _REFERENCE = re.compile(rf"{TEMPLATE_NAME[1:-1]}(@[1-9][0-9]{{0,8}})?")
 
@@ -50,6 +51,8 @@ async def find_version(session: Session, text: str) -> TemplateVersion:
     """A build's id serves as a tag too."""
     reference, fleet = parse_reference(text, session.caller.tenant), session.fleet
     name, tag = native_name(reference), reference.tag
+    if SNAPSHOT_ID.fullmatch(name):  # or whoever may build could put a template in any snapshot's place
+        raise NotFound(f"{name} is the id of a snapshot, and names no template")
     if tag == DEFAULT_TAG:
         try:
             return await fleet.template(name)

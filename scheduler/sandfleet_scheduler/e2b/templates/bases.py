@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from contextlib import suppress
 
 from sandfleet import TemplateVersion
 from sandfleet.errors import InvalidRequest, NotFound
@@ -37,14 +38,14 @@ async def find_base(session: Session, definition: Definition) -> Base:
 
 
 async def _standing_for(session: Session, image: str) -> TemplateVersion:
-    """An alias comes before a template of that name, as in a Dockerfile."""
+    """An alias comes before a template of that name, and a tag is the image's, as in a Dockerfile."""
     if aliases := await session.fleet.template_aliases(image):
         return await session.fleet.template(aliases[0].require())
     if _BASE_IMAGE.fullmatch(image):
         return await find_version(session, "base")
-    try:
-        return await find_version(session, image)
-    except NotFound:
-        raise InvalidRequest(
-            f"this fleet does not have the image {image}, and its servers pull none; {_how_to_import(image)}"
-        ) from None
+    if ":" not in image:  # to stand for `python:3.12` takes an alias, and so the role `templates`
+        with suppress(NotFound):
+            return await find_version(session, image)
+    raise InvalidRequest(
+        f"this fleet does not have the image {image}, and its servers pull none; {_how_to_import(image)}"
+    )

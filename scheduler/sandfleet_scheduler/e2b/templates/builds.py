@@ -11,12 +11,12 @@ from fastapi import APIRouter, Query
 from pydantic import BaseModel, Field, ValidationError
 
 from sandfleet import JobStatus
-from sandfleet.errors import Conflict, InvalidRequest, NotFound, WaitTimeout
+from sandfleet.errors import Conflict, InvalidRequest, NotFound, SandfleetError, WaitTimeout
 from sandfleet.models.spec import MachineSpec
 from sandfleet_templates.stock import STOCK
 
 from ..context import Current, Session
-from ..control.names import DEFAULT_TAG, DEFAULTS, parse_reference
+from ..control.names import DEFAULT_TAG, DEFAULTS, SNAPSHOT_ID, parse_reference
 from ..control.network import default_network
 from ..messages import Message
 from . import marks
@@ -30,7 +30,7 @@ from .uploads import uploads_for
 router = APIRouter()
 
 # These would be taken for a route or for a snapshot.
-_AMBIGUOUS = re.compile(r"tags|aliases|uploads|scratch|snap_[0-9a-f]{25}")
+_AMBIGUOUS = re.compile(f"tags|aliases|uploads|scratch|{SNAPSHOT_ID.pattern}")
 _MOST_ENTRIES = 1000
 _LAST_LINES = 20
 _PAUSE = 1.0
@@ -119,17 +119,20 @@ async def start_build(template: str, build: str, definition: Definition, session
         "current": DEFAULT_TAG in draft.tags,
     }
     draft.job = (await session.fleet.enqueue_build(template, request)).id
-    await _save(session, build, draft)
+    with suppress(SandfleetError):  # the job may have filled the quota. It runs, and its labels find it.
+        await _save(session, build, draft)
 
 
 async def _find_job(session: Session, template: str, build: str) -> JobStatus | None:
     """None for one that has not started. Only its own token has the draft, which spares a search."""
-    if draft := await _load(session, template, build):
-        return await session.fleet.job(draft.job).status() if draft.job else None
+    if (draft := await _load(session, template, build)) and draft.job:
+        return await session.fleet.job(draft.job).status()
     jobs = session.fleet.jobs(labels={marks.BUILD: build, marks.TEMPLATE: template}, limit=1)
-    if not (marks.is_build_id(build) and (found := [each async for each in jobs])):
+    if marks.is_build_id(build) and (found := [each async for each in jobs]):
+        return await session.fleet.job(found[0].id).status()
+    if not draft:
         raise _no_build(template, build)
-    return await session.fleet.job(found[0].id).status()
+    return None
 
 
 async def _read_log(

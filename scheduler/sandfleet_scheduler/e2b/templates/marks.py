@@ -1,7 +1,9 @@
 """What the front remembers of a build, as labels of its job and of its image."""
 
 import uuid
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -25,6 +27,7 @@ class Marks:
     size: dict[str, int] = field(default_factory=dict)  # of its sandboxes: `cpus`, `memory` and `disk`
     workdir: str = ""  # empty while it is the user's home
     env: tuple[tuple[str, str], ...] = ()  # as written, for the builds on top of it
+    format: Literal[1] = 1
 
     @staticmethod
     def of(version: TemplateVersion) -> "Marks | None":
@@ -35,7 +38,8 @@ class Marks:
             found = _ADAPTER.validate_json(text)
         except ValidationError:
             raise InvalidRequest(
-                f"the label {MARKS} of {ref_of(version)} is damaged; build it again"
+                f"the label {MARKS} of {ref_of(version)} is damaged, or from a newer version of Sandfleet; "
+                "build it again"
             ) from None
         # A Dockerfile can set any label, and other fields of a sandbox would name files of this host.
         size = {name: value for name, value in found.size.items() if name in ("cpus", "memory", "disk")}
@@ -61,7 +65,8 @@ def is_build_id(text: str) -> bool:
 
 def build_id(version: TemplateVersion) -> str:
     """E2B's SDKs need a UUID, also for a version that was built in another way."""
-    marks = Marks.of(version)
-    if marks and marks.template == version.name and is_build_id(marks.build):
-        return marks.build
+    with suppress(InvalidRequest):  # one version's label must not hide the others
+        marks = Marks.of(version)
+        if marks and marks.template == version.name and is_build_id(marks.build):
+            return marks.build
     return str(uuid.uuid5(_NATIVE, ref_of(version)))

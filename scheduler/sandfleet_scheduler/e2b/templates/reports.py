@@ -1,10 +1,12 @@
 """Templates and builds as E2B's API describes them."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
 from sandfleet import JobStatus, TemplateVersion
+from sandfleet.errors import InvalidRequest
 from sandfleet.models.spec import MachineSpec
 
 from ..control.names import DEFAULTS, size_of
@@ -25,7 +27,9 @@ def public_name(version: TemplateVersion) -> str:
 
 
 def built(version: TemplateVersion) -> dict[str, Any]:
-    size = MachineSpec().model_copy(update=size_of(version))
+    size = MachineSpec()
+    with suppress(InvalidRequest):  # one template's label must not fail the list of them all
+        size = size.model_copy(update=size_of(version))
     return {
         "buildID": marks.build_id(version),
         "status": "ready",

@@ -12,6 +12,7 @@ from sandfleet.models.templates import Recipe
 from sandfleet_scheduler.e2b.templates.marks import MARKS, Marks, build_id
 from sandfleet_scheduler.e2b.templates.progress import step_at
 from sandfleet_scheduler.e2b.templates.recipe import Base, translate
+from sandfleet_scheduler.e2b.templates.reports import described
 from sandfleet_scheduler.e2b.templates.steps import Definition
 
 HASH, BUILD = "a" * 64, "11111111-2222-4333-8444-555555555555"
@@ -137,6 +138,14 @@ def test_a_label_gives_a_sandbox_nothing_but_its_size():
     assert Marks.of(version).size == {"cpus": 2}
     with pytest.raises(InvalidRequest, match="damaged"):
         Marks.of(TemplateVersion(name="a", version=1, config={"labels": {MARKS: "["}}))
+
+
+@pytest.mark.parametrize("label", ["[", '{"format": 2}'])
+def test_a_template_whose_label_cannot_be_read_is_listed_but_not_used(label):
+    version = TemplateVersion(name="a", version=1, config={"labels": {MARKS: label}})
+    assert described([version])["buildID"] == build_id(TemplateVersion(name="a", version=1))
+    with pytest.raises(InvalidRequest, match="newer version"):
+        Marks.of(version)
 
 
 def test_each_line_is_traced_to_its_step():
