@@ -29,6 +29,7 @@ _FORMATS = {
 }
 _LONGEST_HELD = 64 * 1024
 _LONGEST_COMPLAINT = 1024
+_DEEPEST = 200  # of JSON. Python can read a little more than it can write again
 
 
 class Execution:
@@ -40,11 +41,14 @@ class Execution:
             name: codecs.getincrementaldecoder("utf-8")("replace") for name in ("stdout", "stderr")
         }
         self._held = dict.fromkeys(self._decoders, "")
+        self._held_since: dict[str, float] = {}
 
     @property
     def patience(self) -> float:
-        """The quiet seconds after which to `flush`."""
-        return 5.0 if self._may_be_refused else 0.5
+        """The seconds until it is time to `flush`. They count from the start of the held line."""
+        now = time.monotonic()
+        waited = now - min((self._held_since[name] for name, text in self._held.items() if text), default=now)
+        return max((5.0 if self._may_be_refused else 0.5) - waited, 0.0)
 
     def take(self, event: LogChunk | CellResult | Cell) -> list[Output]:
         if isinstance(event, CellResult):
@@ -61,6 +65,8 @@ class Execution:
         self._may_be_refused &= event.stream == "stderr" and len(text) <= _LONGEST_COMPLAINT
         whole = len(text) if len(text) > _LONGEST_HELD else text.rfind("\n") + 1
         end = 0 if self._may_be_refused else whole
+        if end or not self._held[event.stream]:
+            self._held_since[event.stream] = time.monotonic()
         self._held[event.stream] = text[end:]
         return [_printed(event.stream, text[:end])] if end else []
 
@@ -82,7 +88,7 @@ def result_of(result: CellResult) -> Output:
         name = _FORMATS.get(media_type)
         if name in ("json", "data", "chart") or media_type.endswith("+json"):
             try:
-                value = json.loads(value, parse_constant=lambda _: None, parse_float=_finite)
+                value = _parsed(value)
             except (ValueError, RecursionError):
                 name = None
         if name:
@@ -90,6 +96,16 @@ def result_of(result: CellResult) -> Output:
         else:
             extra[media_type] = value
     return {"type": "result", "is_main_result": result.is_value, **known, "extra": extra}
+
+
+def _parsed(text: str) -> Any:
+    value = json.loads(text, parse_constant=lambda _: None, parse_float=_finite)
+    level = [value]
+    for _ in range(_DEEPEST):
+        nested = (each for each in level if isinstance(each, dict | list))
+        if not (level := [x for each in nested for x in (each.values() if isinstance(each, dict) else each)]):
+            return value
+    raise ValueError("it is nested too deeply")
 
 
 def _finite(text: str) -> float | None:

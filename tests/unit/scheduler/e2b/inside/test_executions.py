@@ -1,10 +1,12 @@
 import json
+from types import SimpleNamespace
 
 import pytest
 
 from sandfleet import Cell, CellResult, LogChunk
 from sandfleet.cells import CellResults
 from sandfleet.models.code import CellError
+from sandfleet_scheduler.e2b.inside import executions
 from sandfleet_scheduler.e2b.inside.executions import Execution, result_of
 
 
@@ -28,6 +30,17 @@ def test_a_line_without_an_end_is_not_held_without_limit():
     assert printed(Execution().take(LogChunk("stdout", b"x" * 100_000, 1))) == [("stdout", "x" * 100_000)]
 
 
+def test_a_line_that_keeps_growing_is_due_as_soon_as_one_that_rests(monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: now, time_ns=lambda: 0)
+    monkeypatch.setattr(executions, "time", clock)
+    execution, left = Execution(), []
+    for step, data in enumerate([b".", b".", b".", b"\n.", b"\n"]):
+        now = step / 4
+        execution.take(LogChunk("stdout", data, 1))
+        left.append(execution.patience)
+    assert left == [0.5, 0.25, 0, 0.5, 0.5]
+
+
 def test_a_new_kernels_first_complaint_is_held_until_it_is_known_to_run():
     execution = Execution(is_new_kernel=True)
     assert execution.take(LogChunk("stderr", b"one\n", 1)) == []
@@ -47,7 +60,11 @@ def test_numbers_that_json_lacks_become_null():
     assert json.dumps(result["data"]) == '{"a": [null, null, null, 1.5]}'
 
 
-@pytest.mark.parametrize("content", ["{", "[" * 100_000], ids=["cut short", "too deep"])
+@pytest.mark.parametrize(
+    "content",
+    ["{", "[" * 100_000, '[{"a":' * 200 + "1" + "}]" * 200],
+    ids=["cut short", "too deep", "too deep to be sure of writing"],
+)
 def test_what_only_claims_to_be_json_is_kept_as_text(content):
     result = result_of(CellResult({"application/json": content}))
     assert (result.get("json"), result["extra"]) == (None, {"application/json": content})
