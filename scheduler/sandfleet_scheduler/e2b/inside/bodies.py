@@ -47,8 +47,12 @@ def parameter(header: str, name: str) -> str:
     """Of a header such as Content-Type. Empty if it has none."""
     fields = HeaderFields()
     fields["field"] = header
-    value = fields.get_param(name, "", "field")
-    return value if isinstance(value, str) else collapse_rfc2231_value(value)
+    try:
+        header.encode()  # or other characters would silently stand in for bytes that are not UTF-8
+        value = fields.get_param(name, "", "field")
+        return value if isinstance(value, str) else collapse_rfc2231_value(value)
+    except (TypeError, ValueError):  # from the numbered pieces and the character sets of RFC 2231
+        raise InvalidRequest(f"the header {header!r:.200} is malformed, or is not UTF-8") from None
 
 
 class FormPart(NamedTuple):

@@ -69,3 +69,12 @@ async def test_gzip_is_inflated_in_small_pieces_and_no_further_than_the_limit():
 async def test_damaged_gzip_is_refused(body):
     with pytest.raises(InvalidRequest, match="not valid gzip"):
         await joined(inflated(pieces(body, 5), 1))
+
+
+@pytest.mark.parametrize(
+    "filename", [b'filename="caf\xe9"', b'filename*0="a"; filename*="b"', b"filename*=undefined''a"]
+)
+async def test_a_filename_that_cannot_be_read_is_refused(filename):
+    form = b'--edge\r\nContent-Disposition: form-data; name="file"; %s\r\n\r\n\r\n--edge--\r\n' % filename
+    with pytest.raises(InvalidRequest, match="malformed, or is not UTF-8"):
+        await FormReader(pieces(form, 100), "edge").next_part()
