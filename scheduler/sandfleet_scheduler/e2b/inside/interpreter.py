@@ -3,14 +3,14 @@
 import asyncio
 import json
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import Any
 
 from fastapi import APIRouter, Response
 from pydantic import Field
 
 from sandfleet import Cell, CellResult, CodeContext, LogChunk
-from sandfleet.errors import InvalidRequest, NotFound, SandfleetError
+from sandfleet.errors import InvalidRequest, NotFound, QuotaExceeded, SandfleetError
 from sandfleet.models.code import PROGRAMS, Language
 from sandfleet_store.runtime.aio import stop
 
@@ -69,8 +69,11 @@ async def create_context(target: Inside, asked: _NewContext | None = None) -> di
 
 @router.get("/contexts")
 async def list_contexts(target: Inside) -> list[dict[str, str]]:
+    defaults = []
     async with target.unless_gone():
-        defaults = [await _find(target, id) for id in _ALWAYS_LISTED]
+        for id in _ALWAYS_LISTED:
+            with suppress(QuotaExceeded):  # the list is how a program finds one to remove
+                defaults.append(await _find(target, id))
         others = [each for each in await target.box.contexts() if each.id not in _ALWAYS_LISTED]
     return [_report(each) for each in (*defaults, *others)]
 
