@@ -28,7 +28,7 @@ async def list_latest(session: Current, sandbox_ids: Annotated[list[str], Query(
         raise InvalidRequest(f"sandbox_ids: give at most {_MOST_SANDBOXES}")
 
     async def read(id: str) -> None:
-        with suppress(NotFound):
+        with suppress(NotFound, InvalidRequest):  # one guest that gives no figures must not hide the others
             box, status = await session.find(id)
             if samples := await box.metrics():
                 latest[public_id(status.id)] = _metric(samples[-1], status)
