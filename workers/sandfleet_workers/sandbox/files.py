@@ -5,7 +5,7 @@ import base64
 import hashlib
 import math
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Iterator
 from contextlib import aclosing, asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self, TypeVar
@@ -49,6 +49,7 @@ if TYPE_CHECKING:
     from .session import CommandDefaults
 
 M = TypeVar("M", bound=BaseModel)
+T = TypeVar("T")
 
 MOST_WATCHES = 16
 _AT_ONCE = 4  # each operation is a process in the guest
@@ -176,7 +177,7 @@ class SessionFiles:
 
     async def stop_watcher(self, id: str) -> None:
         with self._explained("stop the watcher", FileQuery(path=id)):
-            await self._guest.watcher(self._defaults.context(), "stop", id)
+            await _in_time(self._guest.watcher(self._defaults.context(), "stop", id), id)
 
     async def _watcher(self, do: str, id: str, who: FileQuery | UserQuery, **fields: object) -> WatcherStatus:
         try:
@@ -191,7 +192,7 @@ class SessionFiles:
         return WatcherStatus(id=id, path=events[0].path, events=changes, ended=events[-1].kind == "end")
 
     async def user(self, query: UserQuery) -> SandboxUser:
-        return self._masked(await self._guest.user(self._context(query)))
+        return self._masked(await _in_time(self._guest.user(self._context(query)), "/etc/passwd"))
 
     async def _ask(self, do: str, query: FileQuery, **fields: object) -> FileEntry | None:
         found = None
@@ -299,6 +300,14 @@ def _given(entry: FileEntry | None) -> FileEntry:
     if entry is None:
         raise GuestError("the guest's answer is empty")
     return entry
+
+
+async def _in_time(answer: Awaitable[T], subject: str) -> T:
+    try:
+        async with asyncio.timeout(_ANSWER_WITHIN):
+            return await answer
+    except TimeoutError:
+        raise _silent(FileQuery(path=subject)) from None
 
 
 def _silent(query: FileQuery) -> SandfleetError:

@@ -69,7 +69,10 @@ class MetricsSampler:
     async def _counters(self) -> GuestCounters | None:
         self._refusal = None
         try:
-            return await self._session.guest.counters() if self._session.is_open else None
+            async with asyncio.timeout(_ANSWER_WITHIN):
+                return await self._session.guest.counters() if self._session.is_open else None
+        except TimeoutError:
+            return None
         except GuestError as error:
             self._refusal = self._session.masks.text(str(error))
             return None

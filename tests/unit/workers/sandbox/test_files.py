@@ -2,11 +2,12 @@
 
 import asyncio
 import json
+from types import SimpleNamespace
 
 import pytest
 
 from sandfleet.errors import Conflict, InvalidRequest, Pending
-from sandfleet.models.files import FileQuery, ListQuery, Remove, SearchQuery
+from sandfleet.models.files import FileQuery, ListQuery, Remove, SearchQuery, UserQuery
 from sandfleet_templates.agent import messages
 from sandfleet_workers.guest.filesystem import receive_records
 from sandfleet_workers.masking import Masks
@@ -88,6 +89,15 @@ async def test_a_guest_that_gets_no_further_is_given_up(monkeypatch):
         SearchQuery(path="/", pattern="x")
     )
     assert (page.matches, files._Cursor.parse(page.next)) == ([], files._Cursor("/big", 7, 2))
+
+
+@pytest.mark.parametrize(("call", "given"), [("user", UserQuery()), ("stop_watcher", "one")])
+async def test_a_guest_that_is_silent_about_a_user_or_a_watcher_is_given_up(monkeypatch, call, given):
+    monkeypatch.setattr(files, "_ANSWER_WITHIN", 0.01)
+    guest = SimpleNamespace(user=lambda _: asyncio.Future(), watcher=lambda *_: asyncio.Future())
+    silent = files.SessionFiles(guest, CommandDefaults({}, "/", "0", 1), Masks())
+    with pytest.raises(Conflict, match="no further"):
+        await asyncio.wait_for(getattr(silent, call)(given), 5)
 
 
 async def test_a_name_that_holds_a_secret_is_neither_shown_nor_put_in_a_cursor():

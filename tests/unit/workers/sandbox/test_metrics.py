@@ -66,3 +66,16 @@ async def test_a_guest_that_cannot_measure_says_why(guest):
     async with background(sampler.run()):
         with pytest.raises(InvalidRequest, match="too old"):
             await sampler.read()
+
+
+async def test_a_reading_that_the_guest_never_answers_does_not_end_the_sampling(guest, monkeypatch):
+    async def never():
+        del guest.counters
+        await asyncio.Future()
+
+    for name, value in {"_EVERY": 0, "_ANSWER_WITHIN": 0.01}.items():
+        monkeypatch.setattr(metrics, name, value)
+    guest.counters, sampler = never, sampler_of(guest)
+    async with background(sampler.run()), asyncio.timeout(5):
+        while not (await sampler.read()).samples:
+            await turns()
