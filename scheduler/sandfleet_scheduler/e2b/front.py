@@ -38,7 +38,9 @@ class E2bFront:
             return self._inside
         if path.startswith("/v1/"):
             return None
+        if _CONTROL_PATH.fullmatch(path):  # first, as some SDKs name a sandbox in these requests too
+            return self._control
         headers = Headers(scope=scope)
         if "e2b-sandbox-id" in headers or path == "/files":
             return self._inside
-        return self._control if "x-api-key" in headers or _CONTROL_PATH.fullmatch(path) else None
+        return self._control if "x-api-key" in headers else None

@@ -1,6 +1,7 @@
 import pytest
 from e2b import Sandbox
 
+from sandfleet.models.e2b import key_of_token
 from tests.support.cluster import Cluster
 from tests.support.e2b import BUSYBOX, CODE, point_sdks_at
 from tests.support.processes import scaled
@@ -17,7 +18,7 @@ def e2b_fleet(tmp_path_factory):
 @pytest.fixture(scope="module", autouse=True)
 def front(e2b_fleet):
     with pytest.MonkeyPatch.context() as patch:
-        point_sdks_at(patch, e2b_fleet.servers[0].url, e2b_fleet.token)
+        point_sdks_at(patch, e2b_fleet.servers[0].url, key_of_token(e2b_fleet.token))
         yield e2b_fleet
 
 

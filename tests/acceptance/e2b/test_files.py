@@ -106,6 +106,8 @@ def test_mistakes_are_the_exceptions_that_the_sdk_documents(box):
     for call in (files.read, lambda path: files.write(path, "a")):
         with pytest.raises(InvalidArgumentException):
             call("bad")
+    with pytest.raises(InvalidArgumentException, match="empty"):
+        files.remove("", user="root")
     with pytest.raises(InvalidArgumentException, match="4,096 bytes"):
         files.write("bad/file", "a", metadata={"a": "b" * 5000})
 

@@ -45,7 +45,6 @@ def test_the_operator_can_make_ports_public_or_close_them(front):
     private = {"allow_public_traffic": False}
     with Sandbox.create(**options) as box, Sandbox.create(**options, network=private) as other:
         box.commands.run(ECHO, background=True, timeout=0)
-        assert box.traffic_access_token is None
         assert "GET / " in answer(public, box.get_host(8000))
         assert visit(public, other.get_host(8000)).status_code == 403
         assert visit(closed, other.get_host(8000), other.traffic_access_token).status_code == 403

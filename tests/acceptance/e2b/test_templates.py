@@ -65,6 +65,7 @@ def output(sandbox, command):
     return sandbox.commands.run(command).stdout
 
 
+@pytest.mark.full
 def test_a_sandbox_has_what_the_steps_made_and_the_size_of_the_build(app, create, front):
     sandbox = create(template="app:v1")
     assert (sandbox.get_info().cpu_count, sandbox.get_info().memory_mb) == (1, 128)
@@ -77,6 +78,7 @@ def test_a_sandbox_has_what_the_steps_made_and_the_size_of_the_build(app, create
     assert found == "\n".join([*expected, "755 user", "700 user", "running", TRICKY * 2])
 
 
+@pytest.mark.full
 def test_the_log_has_the_steps_and_their_output(app):
     assert "by user in /srv/app" in app.log
     assert any(line.startswith('[5] RUN printf %s "$TRICKY" >built') for line in app.log)
@@ -89,6 +91,7 @@ def test_the_log_has_the_steps_and_their_output(app):
     assert status.logs[0] == "[base] Setting up a user"
 
 
+@pytest.mark.full
 def test_a_failed_step_is_raised_at_the_line_that_defined_it(app):
     definition = Template().from_template("app").set_workdir("/srv")
     definition = definition.run_cmd('echo "${TRICKY%% *}"; exit 3')
@@ -105,6 +108,7 @@ def test_a_failed_step_is_raised_at_the_line_that_defined_it(app):
     ]
 
 
+@pytest.mark.full
 def test_tags_are_assigned_listed_and_removed(app):
     assert Template.assign_tags("app:v1", ["Stable", "old"]).build_id == app.info.build_id
     Template.remove_tags("app", ["old", "never"])
@@ -124,6 +128,7 @@ def test_tags_are_assigned_listed_and_removed(app):
         Sandbox.create("app:stable")
 
 
+@pytest.mark.full
 def test_templates_are_listed_and_described(app):
     listed = {each.template_id: each for each in Template.list().next_items()}
     assert (listed["app"].build_id, listed["app"].memory_mb) == (app.info.build_id, 128)
@@ -172,6 +177,7 @@ def test_an_upload_counts_against_its_tenant_and_ends_with_its_key(http, front):
     assert http.put(url, content=b"data").status_code == 401
 
 
+@pytest.mark.full
 def test_another_tenant_reaches_nothing(app, rival):
     assert not Template.exists("app", **rival)
     assert not Template.exists("default/app", **rival)

@@ -69,6 +69,8 @@ async def move(target: Target, asked: _Move) -> Reply:
 @service.unary("Remove", _Path)
 async def remove(target: Target, asked: _Path) -> Reply:
     """With all that is in it. That nothing is there is no error."""
+    if not asked.path:  # which would be the user's home
+        raise InvalidRequest("path: is empty")
     path = await target.file_path(asked.path)
     with suppress(NotFound):
         await target.box.remove(path, recursive=True, user=ROOT)
