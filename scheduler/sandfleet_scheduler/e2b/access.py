@@ -19,6 +19,12 @@ from ..api.auth import Caller
 from .signatures import FileSignature, IssuedTokens
 
 Purpose = Literal["access", "traffic", "upload"]
+_TOKEN = re.compile(r"sfe([0-9a-f]{12})[0-9a-f]{64}([0-9a-f]{25})?")
+
+
+def sandbox_in(token: str) -> str | None:
+    """An access token ends in its sandbox's id, since the Python SDK 2.20 names none after a `connect`."""
+    return f"sbx_{match[2]}" if (match := _TOKEN.fullmatch(token)) and match[2] else None
 
 
 class Access:
@@ -48,7 +54,7 @@ class Access:
         return await self.token("access", sandbox, caller.id)
 
     async def check(self, purpose: Purpose, sandbox: str, token: str | None) -> Caller:
-        match = re.fullmatch(r"sfe([0-9a-f]{12})[0-9a-f]{64}", token or "")
+        match = _TOKEN.fullmatch(token or "")
         if not (match and hmac.compare_digest(match[0], await self.token(purpose, sandbox, match[1]))):
             raise Unauthorized(f"this needs the sandbox's {purpose} token; connect to it again to get one")
         return Caller.of(await self._tokens.check_id(match[1]))
@@ -71,4 +77,5 @@ class Access:
 
 def _token(key: bytes, purpose: Purpose, pair: AccessPair) -> str:
     signed = f"{purpose}/{pair.sandbox}/{pair.key_id}".encode()
-    return f"sfe{pair.key_id}{hmac.digest(key, signed, 'sha256').hex()}"
+    tail = pair.sandbox.removeprefix("sbx_") if purpose == "access" else ""
+    return f"sfe{pair.key_id}{hmac.digest(key, signed, 'sha256').hex()}{tail}"

@@ -16,7 +16,7 @@ from ..api.middleware.body_limit import LimitBody
 from ..api.middleware.problems import AnswerErrors
 from ..api.middleware.request_limit import Credential, LimitRequests
 from . import errors
-from .access import Purpose
+from .access import Purpose, sandbox_in
 from .context import Front
 from .control import listing, metrics, network, sandboxes, snapshots
 from .ids import native_id
@@ -96,7 +96,7 @@ class _WithAccessToken(_Guard):
         return Credential(token, partial(self._check, request, token))
 
     async def _check(self, request: Request, token: str, purpose: Purpose = "access") -> Caller:
-        if not (sandbox := _named_sandbox(request)):
+        if not (sandbox := _named_sandbox(request) or sandbox_in(token)):
             raise Unauthorized("this needs a signature, or a sandbox's id and its access token")
         request.scope["sandbox"] = sandbox
         return await self._front.access.check(purpose, sandbox, token)

@@ -7,7 +7,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ..api.services import Services
 from ..api.visitors.addresses import Origin
-from .access import Access
+from .access import Access, sandbox_in
 from .app import make_control_app, make_inside_app
 from .context import Front
 from .ids import PUBLIC_ID
@@ -41,6 +41,6 @@ class E2bFront:
         if _CONTROL_PATH.fullmatch(path):  # first, as some SDKs name a sandbox in these requests too
             return self._control
         headers = Headers(scope=scope)
-        if "e2b-sandbox-id" in headers or path == "/files":
+        if "e2b-sandbox-id" in headers or sandbox_in(headers.get("x-access-token", "")) or path == "/files":
             return self._inside
         return self._control if "x-api-key" in headers else None
