@@ -23,6 +23,7 @@ def on_runner(folder):
     return "".join(git(folder, *command.split()[1:]) for command in LOOK.split(";"))
 
 
+@pytest.mark.full
 def test_any_user_has_the_repository_and_a_later_checkout_replaces_it(embedded, tmp_path):
     folder, id_file = repository(tmp_path / "project", {"a": "1"}), tmp_path / "id"
     git(folder, "tag", "-am", "First", "v1")

@@ -13,9 +13,8 @@ def buildah(tmp_path_factory, layout):
     return Buildah(tmp_path_factory.mktemp("buildah"), layout)
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.full] * (name != "mounts")) for name in WITH_VM]
-)
+@pytest.mark.parametrize("name", WITH_VM)
+@pytest.mark.full
 def test_both_builders_give_the_same_image(buildah, cluster, internet, site, tmp_path, name):
     context = (case := WITH_VM[name]).write(tmp_path / "context")
     (tmp_path / "token").write_text(SECRET)

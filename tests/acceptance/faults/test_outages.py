@@ -102,6 +102,7 @@ def test_a_wait_and_a_log_stream_ride_out_restarts_of_their_server(cluster, clie
     assert lines == [b"%d" % (n + 1) for n in range(len(lines))]
 
 
+@pytest.mark.full
 def test_a_long_outage_of_redis_ends_no_job_and_is_not_charged_to_its_timeout(cluster, client):
     timeout = LEASE + scaled(8)
     job = running(client, UNTIL_PAUSED, timeout=timeout, max_faults=0)

@@ -131,6 +131,7 @@ def test_a_fleet_stops_on_a_disk_that_stays_full_and_resumes_its_jobs_later(disk
     assert disk.cli("wait", job_id).stdout == b"succeeded\n"
 
 
+@pytest.mark.full
 def test_a_fleet_starts_on_a_disk_that_its_caches_have_filled(disk):
     worker = disk.seen_from_here / "home/worker"
     for name in (f"machines/parts/{'0' * 64}.default.0", "packages/v1/wheel", "machines/bases/old/memory"):

@@ -276,6 +276,7 @@ def get(url):
     return httpx.get(url, trust_env=False, timeout=scaled(30))
 
 
+@pytest.mark.full
 def test_the_compose_services_run_a_job(host, token, tmp_path):
     with Client(host.url("8700"), token=token) as fleet:
         job = fleet.submit("echo $((6 * 7)) | tee answer", artifacts=["answer"], **SMALL)

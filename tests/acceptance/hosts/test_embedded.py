@@ -123,6 +123,7 @@ def test_slots_limit_the_jobs_and_all_of_them_outlive_down_and_up(own):
     assert outputs == [b"kept\n", b"attempt 1\n", b"queued\n"]
 
 
+@pytest.mark.full
 def test_a_job_that_must_run_only_once_goes_on_after_down_and_up(own):
     # Its clock stands still while it is frozen, and is then set. So this loop ends only after a resume.
     ahead = "$(($(date +%s) - $(cut -d. -f1 /proc/uptime)))"

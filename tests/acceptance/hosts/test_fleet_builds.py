@@ -28,6 +28,7 @@ def stored(cluster):
     return sum(path.stat().st_size for path in cluster.folder.glob("objects/parts/*"))
 
 
+@pytest.mark.full
 def test_a_new_worker_needs_no_mirror_and_reuses_anothers_build_steps(tmp_path):
     with Cluster(tmp_path) as cluster:
         cluster.add_server()

@@ -11,6 +11,7 @@ import pytest
 CHECKOUT = Path(__file__).parents[3]
 
 
+@pytest.mark.full
 def test_a_failure_shows_its_last_lines_and_names_the_log(tmp_path):
     shutil.copytree(CHECKOUT / "infra", tmp_path / "infra")
     for name in ("pyproject.toml", "constraints.txt"):

@@ -87,6 +87,7 @@ def test_a_preempted_job_has_every_line_exactly_once_and_reads_all_its_input(fle
     assert result.stdout_size == len(result.stdout)
 
 
+@pytest.mark.full
 def test_the_wait_of_a_suspended_job_is_not_charged_to_its_timeout_and_the_rest_still_is(fleet):
     timeout = scaled(6)
     low = fleet.submit(

@@ -107,6 +107,7 @@ def test_a_drained_worker_finishes_its_job_and_takes_no_more(cluster, client):
     assert waiting.wait(PATIENCE).worker == second.name
 
 
+@pytest.mark.full
 def test_sigterm_lets_a_job_of_three_leases_run_once_to_its_end(cluster, client):
     first, second = cluster.workers
     drain(cluster, second)

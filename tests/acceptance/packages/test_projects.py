@@ -26,6 +26,7 @@ def served(result):
     return {(each.name, each.sha256) for each in result.network.packages}
 
 
+@pytest.mark.full
 def test_a_laptops_uv_lock_installs_on_a_cold_cache_and_a_job_writes_the_same(fleet, world):
     wheels = {"top": world.add_wheel("top", "1.0", ["below"]), "below": world.add_wheel("below", "2.0")}
     files = {"pyproject.toml": PYPROJECT}

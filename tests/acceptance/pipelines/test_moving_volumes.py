@@ -49,6 +49,7 @@ def test_a_suspended_job_keeps_its_volume_and_saves_it_only_at_its_end(cluster, 
     assert waiting.wait(PATIENCE).stdout.split() == [b"stored", b"before", b"stored"]
 
 
+@pytest.mark.full
 def test_a_sandbox_whose_worker_is_killed_has_its_changes_and_saves_them_later(cluster, fleet):
     with fleet.sandbox(**SMALL, idle_timeout=0, volumes=DATA) as box:
         assert box.exec("echo synced > /data/b; sync").exit_code == 0

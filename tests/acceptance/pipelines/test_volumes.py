@@ -89,6 +89,7 @@ def test_a_failed_job_saves_but_an_attempt_that_is_retried_and_a_cancelled_job_d
     assert read(sdk, name, "cat /data/log; ! touch /data/new 2>/dev/null") == "2\n"
 
 
+@pytest.mark.full
 def test_forks_and_stages_get_copies_that_are_never_saved(sdk, name):
     with sdk.sandbox(**AWAKE, volumes=mount(name)) as box:
         sh(box, "echo parent > /data/f")

@@ -54,6 +54,7 @@ def test_each_kind_of_change_is_kept_and_a_rebuild_runs_only_what_changed(cluste
     ]
 
 
+@pytest.mark.full
 def test_an_aliased_image_is_built_from_its_template(cluster, fleet, tmp_path):
     (tmp_path / "mark").write_text("from the template")
     built(cluster, "stand-in", tmp_path, "FROM base\nCOPY mark /mark\n")
@@ -106,6 +107,7 @@ def test_a_template_that_does_not_come_up_is_not_published(cluster, flags, cause
     assert (done.returncode, cause in done.stderr.decode()) == (1, True), done.stderr
 
 
+@pytest.mark.full
 def test_an_interrupt_cancels_a_build_whose_log_is_live(cluster):
     argv = [*SANDFLEET, "template", "build", "slow", "--base", "base", "--run", "echo alive; sleep 600"]
     env = clean_environment(url=cluster.servers[0].url, token=cluster.token)

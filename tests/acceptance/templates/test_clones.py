@@ -18,6 +18,7 @@ def files_of(worker, folder):
     return set(worker.home.glob(f"worker/machines/{folder}/*"))
 
 
+@pytest.mark.full
 def test_each_copy_of_a_vm_runs_the_on_restore_command_and_a_removed_template_leaves_no_base(cluster):
     token, [worker] = cluster.add_tenant("renewing"), cluster.workers
     before = files_of(worker, "bases")

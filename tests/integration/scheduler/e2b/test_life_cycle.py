@@ -117,6 +117,7 @@ async def test_a_fork_that_is_abandoned_leaves_no_child(e2b, worker):
     await child.until(lambda record: record.done)
 
 
+@pytest.mark.full
 async def test_a_create_fails_in_time_though_its_worker_is_silent(cluster, e2b, worker):
     hasty = cluster.add_server(e2b=True, e2b_wait=3)
     try:
