@@ -6,15 +6,13 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ..api.services import Services
-from ..api.visitors.addresses import Origin
+from ..api.visitors.addresses import E2B_LABEL, Origin
 from .access import Access, sandbox_in
 from .app import make_control_app, make_inside_app
 from .context import Front
-from .ids import PUBLIC_ID
 
 # The ports at which E2B's own programs listen in a sandbox: its daemon's, and its interpreter's.
-_OWN_PORTS = "49983|49999"
-_OWN_PORT_HOST = re.compile(rf"(?:{_OWN_PORTS})-({PUBLIC_ID})")
+_OWN_PORTS = ("49983", "49999")
 _CONTROL_PATH = re.compile(r"(/v[23])?/(sandboxes|snapshots|templates)(/.*)?")
 
 
@@ -32,9 +30,9 @@ class E2bFront:
     def _app_for(self, scope: Scope) -> ASGIApp | None:
         path = scope["path"]
         if (label := self.shared.services.addresses.label(Origin.of(scope))) is not None:
-            if not (match := _OWN_PORT_HOST.fullmatch(label)):
+            if not (match := E2B_LABEL.fullmatch(label)) or match[1] not in _OWN_PORTS:
                 return None
-            scope["sandbox"] = match[1]
+            scope["sandbox"] = match[2]
             return self._inside
         if path.startswith("/v1/"):
             return None

@@ -4,8 +4,6 @@ import re
 
 from .errors import no_sandbox
 
-PUBLIC_ID = r"sbx[0-9a-f]{25}"
-
 
 def public_id(native: str) -> str:
     return native.replace("_", "")

@@ -1,6 +1,7 @@
 """A sandbox's ports at the names that `get_host` makes. They are served as preview URLs are."""
 
 import json
+from collections.abc import Mapping
 
 from sandfleet.errors import Forbidden, Unauthorized
 from sandfleet.models.processes import ConnectionSpec
@@ -29,9 +30,14 @@ class _NotRunning(BadGateway):
         )
 
 
-def reach(services: Services) -> str:
+def _reach(services: Services) -> str:
     """The setting `e2b_ports`. The embedded fleet listens on loopback alone, so there they may be public."""
     return services.settings.e2b_ports or ("public" if services.addresses.loopback else "token")
+
+
+def is_public(services: Services, own: Mapping[str, str]) -> bool:
+    """Whether the ports of a sandbox with these labels need no token."""
+    return _reach(services) == "public" and labels.PUBLIC in own
 
 
 async def find_port(front: Front, visit: Visit, label: str) -> OpenPort:
@@ -39,7 +45,7 @@ async def find_port(front: Front, visit: Visit, label: str) -> OpenPort:
     assert match
     port, sandbox = int(match[1]), native_id(match[2])
     await visit.admit(f"{sandbox} {token}")
-    if not services.e2b.is_on or reach(services) == "closed":
+    if not services.e2b.is_on or _reach(services) == "closed":
         raise Forbidden("This fleet does not serve sandboxes' ports by these names; see its `e2b_ports`.")
     record = await services.ledger.jobs.find(None, sandbox)
     if not record or record.done or record.cancel or not 0 < port < 65536:
@@ -68,7 +74,7 @@ async def find_port(front: Front, visit: Visit, label: str) -> OpenPort:
 
 
 async def _visitor(front: Front, record: JobRecord, token: str | None) -> Caller:
-    if reach(front.services) == "public" and labels.PUBLIC in record.labels:
+    if is_public(front.services, record.labels):
         return Caller(record.tenant, frozenset({"submit"}), "a visitor")
     try:
         caller = await front.access.check("traffic", record.id, token)

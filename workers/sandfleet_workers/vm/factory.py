@@ -156,9 +156,8 @@ class MachineFactory:
             cgroups.scale_weight(machine.pid, weight)
             return machine
 
-        machine = await booted(
-            launch, _BOOT_WEIGHT
-        )  # a time sent before the agent is up would be seconds late
+        # A time sent before the agent is up would be seconds late.
+        machine = await booted(launch, _BOOT_WEIGHT)
         async with destroyed_on_failure(machine), blamed_on(image):
             machine.guest.settle(None if savable else machine.name)
             await machine.guest.ping()

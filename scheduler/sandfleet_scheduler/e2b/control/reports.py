@@ -8,7 +8,7 @@ from sandfleet.models.network import ANY
 from .. import labels
 from ..context import Session
 from ..ids import public_id
-from ..ports import reach
+from ..ports import is_public
 
 # E2B's SDKs decide by this what they may ask of a sandbox.
 DAEMON_VERSION = "0.6.4"
@@ -51,9 +51,9 @@ async def detailed(session: Session, status: SandboxStatus, domain: str) -> dict
     """With the tokens, so it also answers a create or a connect."""
     front, caller, own = session.front, session.caller, status.labels
     assert caller.id
-    is_public = reach(front.services) == "public" and labels.PUBLIC in own
+    public = is_public(front.services, own)
     has_default = bool(status.network.packages) or ANY in status.network.allow
-    network = {"allowPublicTraffic": is_public, "allowOut": status.network.allow, "denyOut": [_EVERYWHERE]}
+    network = {"allowPublicTraffic": public, "allowOut": status.network.allow, "denyOut": [_EVERYWHERE]}
     return {
         **listed(status),
         **({"pauseMode": "full" if status.paused == "memory" else "filesystem"} if status.paused else {}),

@@ -224,15 +224,14 @@ async def connect_sandbox(
     (box, status), asked = await session.find(sandbox_id), asked or _Connect()
     if asked.cpu_count not in (None, status.cpus) or asked.memory_mb not in (None, status.memory):
         raise Unsupported("another cpuCount or memoryMB for a sandbox that exists")
-    if status.state in ("lost", "queued") and not status.paused:
-        await _live_at_least(session, box, status, asked.timeout)
-        async with session.waiting_for(box):
-            status = await box.resume()
-    elif status.paused:
+    if status.paused:
         response.status_code = 201
         status = await waking.resume(session, box, asked.timeout, disk_only=not asked.memory)
     else:
         await _live_at_least(session, box, status, asked.timeout)
+        if status.state in ("lost", "queued"):
+            async with session.waiting_for(box):
+                status = await box.resume()
     return await detailed(session, status, domain)
 
 

@@ -11,19 +11,6 @@ from tests.support.stand_in import StandIn, eventually
 NEW = {"templateID": "base@1", "timeout": 300}
 
 
-@pytest.fixture(scope="module")
-def front(cluster):
-    server = cluster.add_server(e2b=True)
-    yield server
-    server.stop()
-
-
-@pytest.fixture
-async def e2b(api, front):
-    api.base_url, api.headers["x-api-key"] = front.url, api.token.token
-    return api
-
-
 @pytest.fixture
 async def worker(fleet, tmp_path):
     return await StandIn(fleet).join(address=f"unix:{tmp_path}/absent")
