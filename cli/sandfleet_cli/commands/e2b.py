@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from sandfleet import Client, Conflict, NotFound
-from sandfleet.models.e2b import key_of_token
+from sandfleet.models.e2b import TEMPLATE_SIZES, key_of_token
 from sandfleet.models.local import config
 
 from ..console.output import Json, notice, report
@@ -46,11 +46,12 @@ def _embedded_token(fleet: Client) -> str:
 def _prepare(fleet: Client) -> None:
     """Building one takes longer than E2B's SDKs wait for a sandbox."""
     for template, user in _TEMPLATES.items():
-        job = fleet.submit("true", template=template, labels={"purpose": "e2b env"})
-        with suppress(TimeoutError):
+        size = TEMPLATE_SIZES.get(template, {})  # each size has a base snapshot of its own
+        job = fleet.submit("true", template=template, labels={"purpose": "e2b env"}, **size)
+        try:
             job.wait_status(10)
-            continue
-        notice(f"building the template {template} for {user}, which takes a few minutes the first time")
+        except TimeoutError:
+            notice(f"building the template {template} for {user}, which takes a few minutes the first time")
         if (status := job.wait_status()).state != "succeeded":
             notice(f"the template {template} does not work: {status.reason or status.state}")
 

@@ -1,11 +1,15 @@
 """The switch of the E2B front, and how a token is spelled for E2B's SDKs."""
 
 import re
+from typing import Any
 
 from pydantic import Field
 
 from .results import ResponseModel
 from .validation import RequestModel
+
+TEMPLATE_SIZES: dict[str, dict[str, Any]] = {"e2b-code": {"memory": 1024}}
+"""Of the front's sandboxes, for each stock template where that is not the default."""
 
 
 def key_of_token(token: str) -> str:

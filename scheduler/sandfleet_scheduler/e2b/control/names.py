@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from sandfleet import TemplateVersion
 from sandfleet.errors import InvalidRequest, NotFound
+from sandfleet.models.e2b import TEMPLATE_SIZES
 from sandfleet.models.templates import TAG_NAME, TEMPLATE_NAME
 from sandfleet_templates.stock import STOCK
 
@@ -17,7 +18,6 @@ DEFAULT_TAG = "default"
 # E2B's own templates. Sandfleet's `base` is still there as `base@1`.
 DEFAULTS = {"base": "e2b", "code-interpreter-v1": "e2b-code"}
 SNAPSHOT_ID = re.compile(r"snap_[0-9a-f]{25}")
-_SIZES = {"e2b-code": {"memory": 1024}}
 _REFERENCE = re.compile(rf"{TEMPLATE_NAME[1:-1]}(@[1-9][0-9]{{0,8}})?")
 
 
@@ -70,12 +70,12 @@ async def find_version(session: Session, text: str) -> TemplateVersion:
 def size_of(version: TemplateVersion) -> dict[str, int]:
     """Of its sandboxes, where that is not the default."""
     marks = Marks.of(version)
-    return marks.size if marks else _SIZES.get(version.name, {})
+    return marks.size if marks else TEMPLATE_SIZES.get(version.name, {})
 
 
 async def template_fields(session: Session, name: str) -> dict[str, Any]:
     """The fields of a sandbox that starts from it."""
     if (native := DEFAULTS.get(name, name)).partition("@")[0] in STOCK:  # which spares a request
-        return {"template": native, **_SIZES.get(native.partition("@")[0], {})}
+        return {"template": native, **TEMPLATE_SIZES.get(native.partition("@")[0], {})}
     version = await find_version(session, name)
     return {"template": ref_of(version), **size_of(version)}
