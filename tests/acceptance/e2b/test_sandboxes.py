@@ -146,6 +146,11 @@ def test_what_is_not_supported_is_refused_by_name(options, named):
         Sandbox.create(**{**BUSYBOX, **options})
 
 
+def test_a_strict_pause_is_refused_by_name():
+    with pytest.raises(SandboxException, match="requireHealthyGuest"):
+        Sandbox.pause("sbx" + "0" * 25, strict=True)
+
+
 def test_a_wrong_key_is_the_exception_for_that():
     with pytest.raises(AuthenticationException):
         Sandbox.create(api_key="e2b_" + "0" * 76)

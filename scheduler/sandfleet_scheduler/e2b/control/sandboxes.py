@@ -67,7 +67,6 @@ class _Connect(_Sized):
 
 class _Pause(Message):
     memory: bool = True
-    require_healthy_guest: bool = False  # a guest that does not answer is never frozen
 
 
 class _Timeout(Message):
