@@ -65,7 +65,16 @@ async def test_gzip_is_inflated_in_small_pieces_and_no_further_than_the_limit():
     assert (max(sizes), sum(sizes)) == (65536, 1 << 20)
 
 
-@pytest.mark.parametrize("body", [b"", b"text", gzip.compress(b"a")[:-1], gzip.compress(b"a") + b"more"])
+@pytest.mark.parametrize(
+    "body",
+    [b"", b"text", gzip.compress(b"a")[:-1], gzip.compress(b"a") + b"more"],
+    ids=[
+        "empty",
+        "text",
+        "cut",
+        "trailing",
+    ],  # gzip holds the time, and all processes must find the same names
+)
 async def test_damaged_gzip_is_refused(body):
     with pytest.raises(InvalidRequest, match="not valid gzip"):
         await joined(inflated(pieces(body, 5), 1))
