@@ -28,8 +28,8 @@ from tests.support.redis import RedisServer
 from tests.support.s3 import S3Server
 
 from . import audit, chaos, network
+from .compound import draw_work
 from .sandboxes import IDLE_TIMEOUTS, Writer
-from .workload import Task
 
 _LEASE = 6.0
 _JOBS_PER_ROUND = 250
@@ -68,7 +68,7 @@ def _build_guest():
 
 def _run(folder, jobs, seed):
     dice, started = random.Random(seed), time.monotonic()
-    tasks = [Task.draw(dice) for _ in range(jobs)]
+    tasks = draw_work(dice, jobs)
     faults = chaos.plan(dice, math.ceil(jobs / _JOBS_PER_ROUND), scaled(_LEASE))
     network.open_loopback()
     mounted = network.mounted_namespaces()
@@ -91,10 +91,11 @@ def _run(folder, jobs, seed):
         "seed": seed,
         "seconds": round(time.monotonic() - started),
         "accel": cluster.env["SANDFLEET_ACCEL"],
+        "work": Counter(type(task).__name__ for task in tasks),
         "states": Counter(result.state for result in results),
-        "workers": dict(sorted(Counter(result.worker for result in results).items())),
+        "workers": dict(sorted(Counter(result.worker for result in results if result.attempts).items())),
         "faults": {kind: maker.made[kind] for kind in chaos.KINDS},
-        "repeated_attempts": sum(result.attempts - 1 for result in results),
+        "repeated_attempts": sum(result.attempts - 1 for result in results if result.attempts),
         "causes": dict(Counter(ended.reason[:90] for ended in faulted).most_common()),
         "sandboxes": len(writers),
         "acknowledged_files": sum(writer.acknowledged for writer in writers),
@@ -154,7 +155,7 @@ def _work_through(cluster, tasks, faults, maker):
             share = range(len(runs), len(tasks) * number // len(faults))
             runs += [users.submit(tasks[n].run, clients[n % 2]) for n in share]
             time.sleep(fault.delay)
-            print(f"{sum(run.done() for run in runs):5} jobs ended; {fault.kind}", file=sys.stderr)
+            print(f"{sum(run.done() for run in runs):5} of {len(tasks)} done; {fault.kind}", file=sys.stderr)
             made.append(makers.submit(maker.make, fault))
         _wait_for_all_but(0, made, "a fault to heal")
         _wait_for_all_but(0, runs, "a job to end")
@@ -162,7 +163,8 @@ def _work_through(cluster, tasks, faults, maker):
         fault.result()
     ended = [run.result() for run in runs if not run.exception()]
     raised = [f"the SDK raised {run.exception()!r}" for run in runs if run.exception()]
-    return [result for result, _ in ended], [*raised, *(each for _, wrong in ended for each in wrong)]
+    problems = [*raised, *(each for _, wrong in ended for each in wrong)]
+    return [result for results, _ in ended for result in results], problems
 
 
 def _wait_for_all_but(most, futures, what):
@@ -176,14 +178,15 @@ def _describe(report):
         return [f"  {count:5}  {name}" for name, count in counts.items()]
 
     verdict = [
-        "Every job is in exactly one final state, with the right output and artifact.",
+        "Every job is in exactly one final state, with the right output, artifact, volume and score.",
         "Every file that a sandbox acknowledged is there.",
         "No process, namespace or file is left over.",
     ]
     return "\n".join(
         [
             "{jobs} jobs, seed {seed}, {seconds} s, accelerator {accel}".format_map(report),
-            "Final states (one job in ten is meant to fail):",
+            *table(report["work"]),
+            "Final states (one single job in ten is meant to fail, and one stage in five to be skipped):",
             *table(report["states"]),
             "Ended on:",
             *table(report["workers"]),

@@ -1,4 +1,4 @@
-"""The jobs, and what a user must see of each whatever happened to the fleet meanwhile."""
+"""The single jobs, and what a user must see of each whatever happened to the fleet meanwhile."""
 
 import tempfile
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ from pathlib import Path
 from sandfleet import Undelivered
 from tests.support.cluster import SMALL
 
+PATIENT = {**SMALL, "max_faults": 100}
 # All that a job writes names its attempt, so that nothing of an earlier one can pass for the result.
 _SCRIPT = """
 read -r word < word
@@ -25,6 +26,7 @@ class Task:
     pause: float
     exit_code: int
     follow: bool  # its log is also read live
+    jobs = 1
 
     @classmethod
     def draw(cls, random):
@@ -36,15 +38,14 @@ class Task:
         )
 
     def run(self, client):
-        """Return the job's result, and what is wrong with it."""
+        """Return the results of its jobs, and what is wrong with them."""
         job = client.submit(
             _SCRIPT,
-            **SMALL,
+            **PATIENT,
             files={"word": self.word + "\n"},
             env={"PAUSE": str(self.pause), "CODE": str(self.exit_code)},
             artifacts=["artifact"],
             labels={"word": self.word},
-            max_faults=100,
         )
         live = list(job.logs(follow=True)) if self.follow else None
         result = job.wait()
@@ -60,11 +61,7 @@ class Task:
             last = (chunk for chunk in live if (chunk.attempt, chunk.stream) == (result.attempts, "stdout"))
             seen["live stdout"] = b"".join(chunk.data for chunk in last)
         right = self._expected(job.id, result.attempts)
-        return result, [
-            f"{job.id}: {name} is {value!r}, not {right[name]!r} (reason: {result.reason})"
-            for name, value in seen.items()
-            if value != right[name]
-        ]
+        return [result], [each for name in seen for each in wrong(result, name, seen[name], right[name])]
 
     def _expected(self, job_id, attempts):
         state = "failed" if self.exit_code else "succeeded"
@@ -78,6 +75,12 @@ class Task:
             "stderr": f"{self.word}\n".encode(),
             "artifacts": {"artifact": f"{job_id} {self.word} {attempts}\n".encode()},
         }
+
+
+def wrong(result, what, seen, right):
+    """A list with the problem, if there is one."""
+    problem = f"{result.id}: {what} is {seen!r}, not {right!r} (reason: {result.reason})"
+    return [] if seen == right else [problem]
 
 
 def _download(job):
