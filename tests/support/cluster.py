@@ -39,11 +39,11 @@ def clean_environment(**settings):
     return {**ours, "AWS_EC2_METADATA_DISABLED": "true", **own}
 
 
-def sandfleet(*arguments, env, check=False, timeout=300, python=sys.executable, **options):
+def sandfleet(*arguments, env, check=False, timeout=300, **options):
     """Run the command line to its end. Its output is bytes."""
     if "input" not in options:
         options.setdefault("stdin", subprocess.DEVNULL)
-    argv = [python, *SANDFLEET[1:], *map(str, arguments)]
+    argv = [*SANDFLEET, *map(str, arguments)]
     done = subprocess.run(argv, env=env, capture_output=True, timeout=scaled(timeout), **options)
     assert not check or done.returncode == 0, done.stderr.decode()
     return done
@@ -85,8 +85,8 @@ def _end_strays(folder):
 class Embedded:
     """An embedded fleet in a home of its own. It starts on demand."""
 
-    def __init__(self, home, *, share_bases=False, python=sys.executable, **settings):
-        self.home, self.share_bases, self._python = Path(home), share_bases, python
+    def __init__(self, home, *, share_bases=False, **settings):
+        self.home, self.share_bases = Path(home), share_bases
         self.env = clean_environment(home=self.home, **settings)
 
     def __enter__(self):
@@ -103,7 +103,7 @@ class Embedded:
             _end_strays(self.home)
 
     def cli(self, *arguments, **options):
-        return sandfleet(*arguments, env=self.env, python=self._python, **options)
+        return sandfleet(*arguments, env=self.env, **options)
 
     def json(self, *arguments, **options):
         return json.loads(self.cli(*arguments, "--json", check=True, **options).stdout)

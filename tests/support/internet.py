@@ -158,14 +158,14 @@ def _copy(source, target):
 
 
 class Internet(ExitStack):
-    """`a.test`, `b.test` and `api.test` share an address. `liar.test` is there too, with no certificate."""
+    """All the `names` share an address. `liar.test` is there too, with no certificate."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, names=("a.test", "b.test", "api.test")):
         super().__init__()
         self.address = loopback_address()
-        self.tls = make_certificates(folder, "a.test", "b.test", "api.test")
+        self.tls = make_certificates(folder, *names)
         self.names = self.enter_context(Names())
-        self.names.addresses = dict.fromkeys(("a.test", "b.test", "api.test", "liar.test"), self.address)
+        self.names.addresses = dict.fromkeys((*names, "liar.test"), self.address)
         self.http = self.enter_context(Web(self.address, 80))
         self.https = self.enter_context(Web(self.address, 443, self.tls))
         self.echo = self.enter_context(Echo(self.address))
