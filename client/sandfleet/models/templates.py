@@ -115,6 +115,7 @@ class BuildRequest(RequestModel):
     timeout: Timeout | None = Field(None, description="For all steps together; default: 1h")
     priority: Priority | None = None
     labels: Labels = Field({}, description="Of its job")
+    idempotency_key: Short | None = Field(None, description="Likewise")
     tags: _Tags = Field([], description="They move to the new version")
     current: bool = Field(True, description="False leaves the current version as it is, if there is one")
 

@@ -95,6 +95,7 @@ class Admitter:
         """With `maker`, it may replace only a template that this one made."""
         await self._backends.ledger.templates.check_maker(self._tenant.name, template, maker)
         await check_not_stock(self._backends.ledger.templates, self._tenant.name, template)
+        await self._backends.ledger.tags.check_room(self._tenant.name, template, request.tags)
         known = registry_names(self._backends.settings.registries)
         spec = await build_spec(template, request, self._tenant.rules, self._view, known)
         return await self.submit(spec, request_id, maker=maker)

@@ -43,6 +43,15 @@ def parse_reference(text: str, tenant: str) -> Reference:
     return Reference(name, tag or DEFAULT_TAG)
 
 
+async def names_a_template(session: Session, text: str) -> bool:
+    """Whatever its tag. Such a name never stands for a snapshot, which any token that submits can take."""
+    try:
+        await find_version(session, parse_reference(text, session.caller.tenant).name)
+    except NotFound:
+        return False
+    return True
+
+
 def native_name(reference: Reference) -> str:
     return DEFAULTS.get(reference.name, reference.name)
 

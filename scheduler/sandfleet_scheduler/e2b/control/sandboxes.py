@@ -20,7 +20,7 @@ from .. import labels, waking
 from ..context import Current, Session
 from ..errors import Unsupported, no_sandbox
 from ..messages import Message
-from .names import template_fields
+from .names import names_a_template, template_fields
 from .network import Egress, default_network, network_of
 from .reports import detailed
 from .snapshots import find_snapshots
@@ -153,7 +153,7 @@ async def _queue(session: Session, asked: _Create, fields: dict[str, Any]) -> As
     except (InvalidRequest, NotFound) as error:
         if isinstance(error, InvalidRequest) and not str(error).startswith("There is no template"):
             raise
-        if not (found := await find_snapshots(session, name)):
+        if await names_a_template(session, name) or not (found := await find_snapshots(session, name)):
             raise NotFound(f"template {name!r:.80} not found. {error}") from None
     origin = {"from_": found[0].id, "disk_only": labels.DISK_ONLY in found[0].labels}
     return await queue(origin, default.within(found[0].network))

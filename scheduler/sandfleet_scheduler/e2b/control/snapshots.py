@@ -13,6 +13,7 @@ from .. import labels
 from ..context import Current, Session
 from ..ids import native_id
 from ..messages import Message
+from .names import names_a_template
 from .paging import Limit, Token, page
 from .reports import template_of
 
@@ -52,6 +53,8 @@ async def create_snapshot(sandbox_id: str, session: Current, asked: _Take | None
     asked = asked or _Take()
     if status.paused:
         raise Conflict(f"sandbox {sandbox_id} is paused; connect to it first")
+    if asked.name and await names_a_template(session, asked.name):
+        raise Conflict(f"{asked.name!r:.80} names a template; give the snapshot another name")
     own: dict[str, str | bool] = {
         labels.SANDBOX: box.id,
         labels.TEMPLATE: template_of(status),

@@ -115,6 +115,7 @@ async def start_build(template: str, build: str, definition: Definition, session
         "cpus": size.get("cpus"),
         "memory": size.get("memory"),
         "labels": {marks.BUILD: build, marks.TEMPLATE: template, marks.LINES: lines},
+        "idempotency_key": f"e2b-build-{build}",  # for two starts at once
         "tags": [tag for tag in draft.tags if tag != DEFAULT_TAG],
         "current": DEFAULT_TAG in draft.tags,
     }

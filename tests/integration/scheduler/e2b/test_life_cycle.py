@@ -4,8 +4,10 @@ import asyncio
 
 import pytest
 
+from sandfleet_scheduler.e2b import labels
 from sandfleet_scheduler.e2b.ids import native_id, public_id
 from sandfleet_store.runtime.aio import stop
+from tests.support.processes import scaled
 from tests.support.stand_in import StandIn, eventually
 
 NEW = {"templateID": "base@1", "timeout": 300}
@@ -113,3 +115,15 @@ async def test_a_create_fails_in_time_though_its_worker_is_silent(cluster, e2b, 
         assert ((await creating).status_code, bool((await box.record()).cancel)) == (503, True)
     finally:
         hasty.stop()
+
+
+async def test_a_snapshot_cannot_take_the_name_of_a_template_with_another_tag(e2b, worker):
+    box = await create(e2b, worker)
+    job = await e2b.json("POST", "/v1/templates/app/builds", json={"recipe": {"dockerfile": "FROM scratch"}})
+    await worker.end_build(job["id"], "app")
+    refused = await e2b.post(f"{box.route}/snapshots", json={"name": "app:prod"})
+    assert (refused.status_code, "names a template" in refused.text) == (409, True)
+    await box.pause()
+    await e2b.json("POST", f"/v1/sandboxes/{box.id}/snapshot", json={"labels": {labels.NAME: "app:prod"}})
+    refused = await asyncio.wait_for(e2b.post("/sandboxes", json={"templateID": "app:prod"}), scaled(10))
+    assert (refused.status_code, "has no tag prod" in refused.text) == (404, True)

@@ -1,6 +1,10 @@
 """What names stand for in the E2B front's builds, and how a build is found."""
 
+import asyncio
+
 import pytest
+
+from sandfleet_store.ledger.storage.tags import MOST_TAGS
 
 
 @pytest.fixture
@@ -39,3 +43,20 @@ async def test_a_build_is_found_though_its_draft_could_not_take_its_job(e2b):
     (await e2b.post(f"/v2/templates/app/builds/{build}", json={"fromTemplate": "base@1"})).raise_for_status()
     (await e2b.put(draft, json=before)).raise_for_status()
     assert (await e2b.json("GET", status))["status"] == "building"
+
+
+async def test_two_starts_at_once_queue_one_build(e2b):
+    route = f"/v2/templates/app/builds/{await request_build(e2b)}"
+    answers = await asyncio.gather(*(e2b.post(route, json={"fromTemplate": "base@1"}) for _ in range(4)))
+    assert {202} <= {each.status_code for each in answers} <= {202, 409}
+    assert len((await e2b.json("GET", "/v1/jobs"))["jobs"]) == 1
+
+
+async def test_a_build_cannot_pass_the_limit_on_tags(e2b, build, fleet):
+    await build("app")
+    for number in range(MOST_TAGS):
+        await fleet.ledger.tags.put(e2b.token.tenant, "app", str(number), 1, "test")
+    request = {"recipe": {"dockerfile": "FROM scratch"}, "tags": ["7", "new"]}
+    refused = await e2b.post("/v1/templates/app/builds", json=request)
+    assert (refused.status_code, "at most 1000 tags" in refused.text) == (429, True)
+    await build("app", tags=["7"])
