@@ -110,9 +110,13 @@ class Masks:
     def __bool__(self) -> bool:
         return bool(self.needles)
 
-    def text(self, text: str) -> str:
+    def text(self, text: str, *, is_cut: bool = False) -> str:
+        """A text that `is_cut` also loses an end that may be the start of a secret."""
         masker = Masker(self)
-        masked = masker.feed(text.encode(errors="replace")) + masker.flush()
+        masked = masker.feed(text.encode(errors="replace"))
+        if is_cut and masker.state.held:
+            return (masked + MASK).decode(errors="replace")
+        masked += masker.flush()
         return masked.decode(errors="replace") if masker.found else text
 
 

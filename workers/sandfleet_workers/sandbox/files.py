@@ -4,6 +4,7 @@ import asyncio
 import base64
 import hashlib
 import math
+import posixpath
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Iterator
 from contextlib import aclosing, asynccontextmanager, contextmanager
@@ -40,6 +41,7 @@ from sandfleet.models.files import (
 )
 from sandfleet.models.units import MIB
 from sandfleet_store.runtime.aio import stop
+from sandfleet_templates.agent.messages import MAX_PATH
 
 from ..guest import Guest, GuestContext, GuestError
 from ..guest.filesystem import FileRecord, FileRefusal, GuestMatch
@@ -59,6 +61,7 @@ _ANSWER_WITHIN = 40.0  # a server gives up on its worker soon after
 _ALIVE_EVERY = 3.0
 _HOST_ONLY = {"path", "target", "user", "service", "id", "limit", "cursor", "wait"}
 _CHOICES = {"kind", "target_kind", "written"}  # fields whose words are ours
+_CUT_AT = (256, MAX_PATH)  # the lengths at which the agent cuts the name of a user, and a path
 _ERRORS: dict[str, type[SandfleetError]] = {
     "ENOENT": NotFound,
     "EMFILE": QuotaExceeded,
@@ -280,9 +283,12 @@ class SessionFiles:
             return found
         mask = self._masks.text
         update: dict[str, object] = {
-            name: mask(value) for name, value in found if isinstance(value, str) and name not in _CHOICES
+            name: mask(value, is_cut=len(value) in _CUT_AT)
+            for name, value in found
+            if isinstance(value, str) and name not in _CHOICES
         }
         if isinstance(found, FileEntry):
+            update["name"] = posixpath.basename(mask(found.path))  # a secret may have a slash
             update["xattrs"] = {mask(name): mask(value) for name, value in found.xattrs.items()}
         return found.model_copy(update=update)
 

@@ -116,3 +116,17 @@ async def test_a_secret_that_the_cut_of_a_line_splits_is_not_shown():
     match = line(match={"path": "/a", "line": 1, "text": text, "cut": [True, True]})
     [found] = (await session(lambda _: [match], SECRET).search(SearchQuery(path="/", pattern="x"))).matches
     assert found.text.strip(".") == "***"
+
+
+async def test_no_part_of_a_secret_with_a_slash_is_a_name():
+    secret = "wJalrXUtnFEMI/bPxRfiCYEXAMPLEKEY"
+    found = await session(lambda _: [entry(f"/keys/{secret}")], secret).entry(FileQuery(path="x"))
+    assert (found.path, found.name) == ("/keys/***", "***")
+
+
+@pytest.mark.parametrize(("field", "length"), [("real_path", messages.MAX_PATH), ("owner", 256)])
+async def test_a_secret_that_the_agent_has_cut_is_not_shown(field, length):
+    whole, cut = SECRET[:-2].rjust(length - 1, "/"), SECRET[:-2].rjust(length, "/")
+    for given, shown in ((whole, whole), (cut, cut.removesuffix(SECRET[:-2]) + "***")):
+        box = session(lambda _, given=given: [entry(**{field: given})], SECRET)
+        assert getattr(await box.entry(FileQuery(path="x")), field) == shown
