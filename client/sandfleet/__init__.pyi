@@ -21,9 +21,7 @@ from .errors import Unauthorized as Unauthorized
 from .errors import Unavailable as Unavailable
 from .errors import Undelivered as Undelivered
 from .errors import WaitTimeout as WaitTimeout
-from .files import AsyncFileWatch as AsyncFileWatch
 from .files import FileMatches as FileMatches
-from .files import FileWatch as FileWatch
 from .jobs import AsyncJob as AsyncJob
 from .jobs import Job as Job
 from .keywords import BuildOptions as BuildOptions
@@ -96,5 +94,7 @@ from .transfer.build_options import check_build as check_build
 from .transfer.inputs import check_job as check_job
 from .transfer.shared_inputs import SharedInputs as SharedInputs
 from .transport.forward import Forward as Forward
+from .watches import AsyncFileWatch as AsyncFileWatch
+from .watches import FileWatch as FileWatch
 
 __version__: str

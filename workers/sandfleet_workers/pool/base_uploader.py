@@ -81,6 +81,7 @@ class BaseUploader:
 
     async def _keep_stored(self, key: tuple[str, Path], files: dict[str, tuple[Path, bool]]) -> None:
         upload, loop, due = self._uploads[key], asyncio.get_running_loop(), 0.0
+        is_stored = False
         try:
             with Pins(self._parts.cache, key[0]) as pins:
                 while upload.users:
@@ -91,7 +92,9 @@ class BaseUploader:
                                 part = await pins.add(path, shared=is_shared, lasting=True)
                                 await self._parts.upload(pins, role, part)
                             due = loop.time() + self._parts.renew_every
-                            log.info("base snapshot stored", folder=key[1].name)
+                            if not is_stored:
+                                log.info("base snapshot stored", folder=key[1].name)
+                            is_stored = True
                     with suppress(TimeoutError):
                         async with asyncio.timeout_at(due):
                             await upload.is_unused.wait()
