@@ -10,7 +10,7 @@ import pkgutil as _pkgutil
 
 from . import errors  # noqa: F401
 
-__version__ = "0.1.0"
+__version__ = "0.2.0.dev0"
 
 # `__init__.pyi` lists the public names. Each loads on first use, so that the command line starts sooner.
 _MODULE_OF = {

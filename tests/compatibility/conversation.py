@@ -112,4 +112,4 @@ async def _record(guest, topic):
     await topic(guest)
     await guest.sync()
     del host.transmit, host.receive
-    return {"state": state.model_dump_json(), "wire": to_json(wire)}
+    return {"state": state.model_dump_json(), "login": guest._login, "wire": to_json(wire)}

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from sandfleet_scheduler.scheduling.retention import Retention
 from sandfleet_store.secrets.rotation import rotate
+from tests.compatibility import freeze_later_features as later
 from tests.compatibility.samples import FOR_EVER, SETTINGS, answer, dump_ledger, to_json, write_table
 from tests.support.cluster import SANDFLEET, SMALL, Cluster, clean_environment, wait_for_output
 from tests.support.processes import wait_until
@@ -35,31 +36,38 @@ async def freeze(folder, scratch):
                 await Retention(replace(fleet, settings=at_once)).archive()
                 await fleet.trail.seal(TENANT)
                 await rotate(fleet)
+                whole = await later.save_volume(fleet, client)
+                documents = later.documents(client, worker)
                 ids |= _later_work(cluster, client, receiver, scratch)
+                ids |= await later.finished_work(fleet, client, TENANT, ids)
                 await fleet.ledger.sandboxes.extend(ids["sandbox"], FOR_EVER)
                 await fleet.ledger.snapshots.keep(next(client.snapshots()).id, FOR_EVER)
                 with server.http(operator) as operating:
                     operating.post(f"/v1/workers/{worker.name}/drain").raise_for_status()
                 ids |= _waiting_work(cluster, client, ids, scratch)
+                ids |= later.waiting_work(client, ids)
                 worker.signal(signal.SIGKILL)
                 # Asking may add to the audit trail, so that is read last here, and first by the tests.
                 answers = {path: answer(http.get(path)) for path in _paths(ids)}
                 answers = {"/v1/audit": answer(http.get("/v1/audit")), **answers}
                 server.stop()
-                objects = await _objects(fleet.store)
+                objects = await _objects(fleet.store, whole)
         with cluster.redis.client() as redis:
             ledger = dump_ledger(redis)
         [(headers, body)] = receiver.received["/hook"]
     webhook = {"headers": {k: v for k, v in headers.items() if "webhook" in k}, "body": body.decode()}
+    elsewhere = "file:///srv/".ljust(
+        len(cluster.store_url), "s"
+    )  # as long, since the ledger has counted sizes
     facts = {"token": cluster.token, **ids}
     tables = {"ledger": ledger, "objects": objects, "answers": answers, "facts": facts, "webhook": webhook}
-    for name, table in tables.items():
-        text = json.dumps(table).replace(cluster.store_url, "file:///srv/sandfleet")
+    for name, table in (tables | {"documents": documents}).items():
+        text = json.dumps(table).replace(cluster.store_url, elsewhere)
         assert str(scratch) not in text
         write_table(folder / f"{name}.json", json.loads(text))
     (folder / "batch").mkdir()
     for file in (scratch / "batch").iterdir():
-        text = file.read_text().replace(cluster.store_url, "file:///srv/sandfleet")
+        text = file.read_text().replace(cluster.store_url, elsewhere)
         (folder / "batch" / file.name).write_text(text)
 
 
@@ -126,8 +134,12 @@ def _paths(ids):
     yield from (f"/v1/jobs/{ids[name]}/logs" for name in ("archived", "failed", "running", "suspended"))
     yield f"/v1/jobs/{ids['failed']}/logs?attempt=1"
     yield f"/v1/jobs/{ids['archived']}/artifacts/out/a"
+    yield from (*later.PATHS, f"/v1/jobs/{ids['graded']}", f"/v1/sandboxes/{ids['sandbox']}/previews")
 
 
-async def _objects(store):
-    kept = [each async for each in store.list() if each.size <= _LARGEST_PART or each.key[:6] != "parts/"]
+async def _objects(store, whole):
+    def is_kept(found):
+        return found.size <= _LARGEST_PART or found.key[:6] != "parts/" or found.key in whole
+
+    kept = [each async for each in store.list() if is_kept(each)]
     return {each.key: to_json(await store.get_bytes(each.key)) for each in kept}

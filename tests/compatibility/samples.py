@@ -6,19 +6,26 @@ import zlib
 from pathlib import Path
 
 from sandfleet_cli.batch import results
+from sandfleet_scheduler.api.visitors import signed_links
+from sandfleet_scheduler.e2b.templates.marks import Marks
 from sandfleet_store import log_format
 from sandfleet_store.audit import trail
+from sandfleet_store.chunks import chunk_list, pack
 from sandfleet_store.ledger import connection
+from sandfleet_store.objects import open_store
 from sandfleet_store.secrets import cipher
 from sandfleet_store.secrets.keys import Keyring
 from sandfleet_templates.agent import link
 from sandfleet_workers.attempt.host_state import HostState
+from sandfleet_workers.fleet_builds.transfer import SharedBuildDocument
 from sandfleet_workers.guest import ChannelState
 from sandfleet_workers.network.gateway.state import GatewayState
 from sandfleet_workers.pool import template_versions
 from sandfleet_workers.sandbox.state import SessionState
 from sandfleet_workers.snapshots import manifest
+from sandfleet_workers.snapshots.kept_disk import DiskRecord
 from sandfleet_workers.vm.formats import sparse
+from sandfleet_workers.volumes import version as volume_version
 
 STORED = Path(__file__).with_name("stored")
 RELEASES = sorted(folder.name for folder in STORED.glob("*/"))
@@ -36,6 +43,13 @@ def written_today():
     return {
         "audit trail": trail.FORMAT,
         "batch marker": results._MARKER_FORMAT,
+        "chunk list": chunk_list._MAGIC.decode(),
+        "chunk pack": pack.MAGIC.decode(),
+        "artifact link": signed_links._FORMAT,
+        "E2B marks": Marks().format,
+        "kept disk": DiskRecord.model_fields["format"].default,
+        "shared build": SharedBuildDocument(parts={}).format,
+        "volume version": volume_version.FORMAT,
         "channel state": ChannelState().version,
         "encrypted part": cipher._MAGIC.decode(),
         "gateway state": GatewayState().format,
@@ -134,3 +148,18 @@ def known_part(today, then):
     if isinstance(today, list) and isinstance(then, list) and len(today) == len(then):
         return list(map(known_part, today, then))
     return today
+
+
+async def filled_store(release, folder):
+    store = open_store(folder.as_uri())
+    for key, content in read(release, "objects.json").items():
+        await store.put_bytes(key, to_bytes(content))
+    return store
+
+
+def parse_whole(model, text):
+    """Nothing that was stored may be lost by reading it."""
+    state = model.model_validate_json(text)
+    stored = {name: value for name, value in json.loads(text).items() if name not in ("format", "version")}
+    assert known_part(json.loads(state.model_dump_json()), stored) == stored
+    return state

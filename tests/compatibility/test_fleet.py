@@ -5,7 +5,6 @@ import json
 import math
 import shutil
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 
@@ -13,7 +12,7 @@ from sandfleet import HostError, verify_webhook
 from sandfleet.models import audit
 from sandfleet_scheduler.scheduling.recount import recount
 from sandfleet_scheduler.scheduling.retention import Retention
-from sandfleet_store.objects import open_store
+from sandfleet_store.chunks.names import FLEET, Namespace
 from sandfleet_store.records import archive_key
 from sandfleet_workers.attempt.host_state import HostState
 from sandfleet_workers.attempt.jobs.inputs import read_upload
@@ -28,46 +27,23 @@ from sandfleet_workers.snapshots.manifest import SnapshotManifest
 from tests.compatibility.freeze_fleet import OWN, SECRET, TENANT
 from tests.compatibility.samples import (
     FOR_EVER,
-    RELEASES,
-    SETTINGS,
     STORED,
     answer,
+    filled_store,
     known_part,
-    load_ledger,
+    parse_whole,
     read,
-    to_bytes,
 )
-from tests.support.cluster import Cluster
 from tests.support.ledger import fall_silent
-from tests.support.redis import RedisServer
 from tests.support.snapshots import part_store
-from tests.support.stand_in import StandIn, eventually, fleet_of
+from tests.support.stand_in import eventually
 
 
-async def _filled_store(release, folder):
-    store = open_store(folder.as_uri())
-    for key, content in read(release, "objects.json").items():
-        await store.put_bytes(key, to_bytes(content))
-    return store
-
-
-@pytest.fixture(scope="module", params=RELEASES)
-async def old(request, tmp_path_factory):
-    """The stored answers are asked for again at once, before any test changes the fleet."""
-    release, folder = request.param, tmp_path_factory.mktemp("upgrade")
-    with RedisServer(folder / "redis") as redis, redis.client() as raw:
-        load_ledger(raw, read(release, "ledger.json"))
-        await (await _filled_store(release, folder / "objects")).close()
-        with Cluster(folder, redis=redis, **SETTINGS) as cluster:
-            facts = read(release, "facts.json")
-            cluster.token = facts["token"]
-            with cluster.add_server().http(cluster.token) as http, cluster.client() as client:
-                responses = {path: http.get(path) for path in read(release, "answers.json")}
-                async with fleet_of(cluster) as fleet:
-                    compat = raw.hget("sf:worker:worker-1", "compat").decode()
-                    worker = await StandIn(fleet).join(compat=compat)
-                    parts = {"cluster": cluster, "client": client, "fleet": fleet, "worker": worker}
-                    yield SimpleNamespace(release=release, responses=responses, redis=raw, **parts, **facts)
+async def _is_stored(fleet, sha256):
+    """Under its owner's name for it, or its hash as in 0.1.0."""
+    keyring = await fleet.keys.load()
+    names = [Namespace(keyring, owner).part(sha256) for owner in (TENANT, FLEET)]
+    return await fleet.ledger.parts.find(*names, sha256)
 
 
 def test_every_answer_is_as_it_was(old):
@@ -122,7 +98,7 @@ async def test_a_held_job_runs_on_its_template_once_approved(old):
     attempt = await old.worker.claim(old.held)
     document = VersionDocument.parse("tools@1", attempt.claim.templates["tools@1"].document)
     assert (document.config.env["TOOLS"], document.config.workdir) == ("1", "/workspace")
-    assert await old.fleet.ledger.parts.find(document.digest)
+    assert await _is_stored(old.fleet, document.digest)
     await attempt.end()
     assert old.client.job(old.held).wait().state == "succeeded"
 
@@ -164,17 +140,10 @@ async def _states(old, manifest, folder):
 
     content = SnapshotManifest.parse(await fetch(Part(sha256=manifest, size=1 << 20)), manifest)
     for part in content.parts().values():
-        assert await fleet.ledger.parts.find(part.sha256)
-    return _whole(HostState, await fetch(content.host_state)), _whole(
+        assert await _is_stored(fleet, part.sha256)
+    return parse_whole(HostState, await fetch(content.host_state)), parse_whole(
         ChannelState, await fetch(content.channel)
     )
-
-
-def _whole(model, text):
-    state = model.model_validate_json(text)
-    stored = {name: value for name, value in json.loads(text).items() if name not in ("format", "version")}
-    assert known_part(json.loads(state.model_dump_json()), stored) == stored
-    return state
 
 
 async def test_a_frozen_sandbox_wakes_with_the_state_of_its_host(old, tmp_path):
@@ -183,10 +152,10 @@ async def test_a_frozen_sandbox_wakes_with_the_state_of_its_host(old, tmp_path):
     origin = (await old.worker.claim(old.sandbox)).claim.origin
     host, channel = await _states(old, origin.manifest, tmp_path)
     assert (host.env, host.masked) == ({"A": "1"}, [SECRET])
-    process = _whole(SessionState, host.session).commands[0]
+    process = parse_whole(SessionState, host.session).commands[0]
     assert process.facts.number in channel.calls
     assert [piece.data for piece in process.outbox.pieces] == [b"ready\n"]
-    _whole(GatewayState, host.gateway)
+    parse_whole(GatewayState, host.gateway)
 
 
 async def test_a_suspended_job_goes_on_at_a_compatible_worker(old, tmp_path):
@@ -216,7 +185,7 @@ async def test_what_it_stored_counts_against_the_quotas_once(old):
 
 
 async def test_archived_jobs_expire_and_no_others(old, tmp_path):
-    store = await _filled_store(old.release, tmp_path)
+    store = await filled_store(old.release, tmp_path)
     overdue = old.fleet.settings.model_copy(update={"keep_jobs": -FOR_EVER})
     await Retention(replace(old.fleet, store=store, settings=overdue)).expire()
     left = {each.key.split("/")[2] async for each in store.list("jobs/")}

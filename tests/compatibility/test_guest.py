@@ -93,7 +93,8 @@ async def play_the_guest(sock, recording):
 async def test_a_restored_guest_is_understood(release, topic):
     recording = read(release, "guest.json")[topic]
     ours, theirs = socket.socketpair(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
-    guest = Guest(ours, ChannelState.model_validate_json(recording["state"]))
+    state = ChannelState.model_validate_json(recording["state"])
+    guest = Guest(ours, state, login=recording.get("login", False))
     try:
         async with asyncio.timeout(scaled(10)), asyncio.TaskGroup() as tasks:
             tasks.create_task(play_the_guest(theirs, recording))

@@ -27,6 +27,13 @@ def python(number):
     return file("example.py", number) + "echo | python example.py\n"
 
 
+# Some examples run a program of the reader's, which would be in the reader's template.
+_WITH_PROGRAMS = """
+sandfleet() {
+    case $1 in run | submit) set -- "$1" --input .:. "${@:2}" ;; esac
+    command sandfleet "$@"
+}
+"""
 _HOLD = """
 token() { sandfleet token create --tenant evals --role "$1"; }
 submitter=$(token submit) approver=$(token approve)
@@ -76,25 +83,26 @@ ON_A_SERVER = {
         file("examples/own.yaml", 2) + "<<1>>\nsandfleet run -f examples/own.yaml",
         "Hello from Linux",
     ),
-    ("docs/jobs.md", "variables"): (file(".env", 4) + "<<3>>", "main: two words $5 1"),
+    ("docs/jobs.md", "variables"): (_WITH_PROGRAMS + file(".env", 4) + "<<3>>", "main: two words $5 1"),
     ("docs/jobs.md", "stages"): ("<<5>>", "cat made\nmade"),
     ("docs/network.md", "allow"): (
-        file("job.yaml", 1) + "<<0>>\nsandfleet run -f job.yaml -- curl -sS https://api.example.test/headers",
+        _WITH_PROGRAMS
+        + file("job.yaml", 1)
+        + "<<0>>\nsandfleet run -f job.yaml -- curl -sS https://api.example.test/headers",
         "main:",
         "curl/",
     ),
     ("docs/packages.md", "install"): (
-        "<<0>>\n" + file("policy.yaml", 1) + "sandfleet tenant set picky --policy policy.yaml",
+        "<<0:0>>\n" + file("policy.yaml", 1) + "sandfleet tenant set picky --policy policy.yaml",
         "rich 1.0",
-        "jq",
     ),
     ("docs/python.md", "job"): (python(0), "succeeded 0 b'3\\n'", "out/count"),
     ("docs/python.md", "map"): (python(1), "{'n': '3'}"),
     ("docs/python.md", "asyncio"): (python(2), "[b'a\\n', b'b\\n']"),
     ("docs/sandboxes.md", "python"): (python(0), "b'hello'", "open http://", "index.html"),
-    ("docs/sandboxes.md", "shell"): ("<<1:0>>\necho 'cat clue; exit' | <<1:1>>", "evidence"),
+    ("docs/sandboxes.md", "shell"): (_WITH_PROGRAMS + "<<1:0>>\necho 'cat clue; exit' | <<1:1>>", "evidence"),
     ("docs/sandboxes.md", "files"): (_COPY, "a report\na source", '"count"'),
-    ("docs/secrets.md", "delivered"): ("<<0>>", "password of 10"),
+    ("docs/secrets.md", "delivered"): (_WITH_PROGRAMS + "<<0>>", "password of 10"),
     ("docs/secrets.md", "brokered"): ("<<1>>", "127."),
     ("docs/secrets.md", "minted"): (
         "sandfleet tenant set evals\n<<3>>\nsandfleet secret list --tenant evals",
@@ -117,7 +125,8 @@ ON_AN_EMBEDDED_FLEET = {
     ),
 }
 
-# Blocks that no script uses, and why.
+# Blocks that no script uses, and why. Single lines are left out where they need Debian's signed mirror, a
+# container registry or a person.
 LEFT_OUT = {
     "README.md": {0: "it installs a host, and runs these tests"},
     "docs/backends.md": dict.fromkeys((3, 4), "a part of the service, which runs"),

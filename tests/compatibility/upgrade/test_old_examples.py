@@ -50,7 +50,6 @@ def cluster(tmp_path_factory):
     folder = tmp_path_factory.mktemp("examples")
     with Internet(folder, ["api.example.test"]) as internet, Registries() as registries:
         registries.add_wheel("rich", "1.0")
-        registries.add_deb("jq", "1.0")
         settings = internet.settings | registries.settings | {"minters": json.dumps({"registry": ["date"]})}
         with Cluster(folder, disk="1T", **settings) as cluster:
             cluster.add_server()
