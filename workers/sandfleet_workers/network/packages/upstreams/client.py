@@ -198,14 +198,16 @@ class Upstream:
             headers = headers | {"authorization": self._source.authorization}
         return await self._request(url, headers)
 
-    async def _request(self, url: httpx.URL, headers: dict[str, str]) -> httpcore.Response:
+    async def _request(
+        self, url: httpx.URL, headers: dict[str, str], method: str = "GET"
+    ) -> httpcore.Response:
         host, port = url.raw_host.decode(), _port(url)
         headers = {"host": url.netloc.decode(), "user-agent": f"sandfleet/{__version__}", **headers}
         if proxy := self._proxy(host):
             with suppress(OSError, UnicodeError):  # behind a proxy, often only the proxy can resolve names
                 await self._guard.allowed_addresses(host, port, by_proxy=True)
         request = httpcore.Request(
-            "GET",
+            method,
             httpcore.URL(scheme=url.raw_scheme, host=url.raw_host, port=url.port, target=url.raw_path),
             headers=[(name.encode(), value.encode()) for name, value in headers.items()],
             extensions={"timeout": _TIMEOUTS},

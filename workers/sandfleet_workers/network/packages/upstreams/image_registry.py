@@ -31,12 +31,28 @@ class ImageUpstream(Upstream):
     async def _send(self, url: httpx.URL, headers: dict[str, str]) -> httpcore.Response:
         if not (repository := self._repository(url)):
             return await self._request(url, headers)
-        known = self._authorizations.get(repository)
-        response = await self._request(url, headers | ({"authorization": known} if known else {}))
+        # Registries ration each GET of a manifest, but not a HEAD.
+        if etag := headers.get("if-none-match"):
+            head = await self._authorized("HEAD", url, repository, headers)
+            await head.aclose()
+            if head.status == 304 or (head.status, httpx.Headers(head.headers).get("etag")) == (200, etag):
+                return httpcore.Response(304)
+        return await self._authorized("GET", url, repository, headers)
+
+    async def _authorized(
+        self, method: str, url: httpx.URL, repository: str, headers: dict[str, str]
+    ) -> httpcore.Response:
+        if known := self._authorizations.get(repository):
+            response = await self._request(url, headers | {"authorization": known}, method)
+            # Not every registry challenges an expired token: ECR answers 400 or 403. All challenge none.
+            if response.status not in (400, 401, 403):
+                return response
+            await response.aclose()
+            self._authorizations.pop(repository, None)
+        response = await self._request(url, headers, method)
         if response.status != 401:
             return response
         await response.aclose()
-        # An expired token gets the same answer as none, so their lifetimes need no tracking.
         challenges = httpx.Headers(response.headers).get_list("www-authenticate")
         if not (authorization := await self._authorize(url, repository, challenges)):
             return response
@@ -44,7 +60,7 @@ class ImageUpstream(Upstream):
         self._authorizations.move_to_end(repository)
         if len(self._authorizations) > _REMEMBERED:
             self._authorizations.popitem(last=False)
-        return await self._request(url, headers | {"authorization": authorization})
+        return await self._request(url, headers | {"authorization": authorization}, method)
 
     def _repository(self, url: httpx.URL) -> str | None:
         """None for an address that is not the registry's, such as the host to which it redirects a blob."""
@@ -84,6 +100,11 @@ class ImageUpstream(Upstream):
             raise PackageError(
                 f"{self.title} does not have it, or {advice} in {setting_of(self._source.registry)}"
             )
+        if status == 429:
+            advice = (
+                "" if self._source.has_login else f", or put a login in {setting_of(self._source.registry)}"
+            )
+            raise PackageUnavailable(f"the worker has reached the rate limit of {self.title}; wait{advice}")
         super()._check(status, conditional)
 
 
