@@ -14,6 +14,8 @@ from .confinement import Confinement
 _CONTAINERS = "/var/lib/docker/containers"
 _BUNDLES = "/run/containerd/io.containerd.runtime.v2.task/moby"
 _LABEL = "com.docker.compose."
+_FROM_DOCKER = ("PATH", "HOSTNAME")
+_TRUST_FILES = "/dev/.sandfleet/"  # which every container's variables name, whatever its job
 
 
 class Container:
@@ -27,7 +29,7 @@ class Container:
         process = spec["process"]
         self._user, self._cwd = record["Config"]["User"] or "0", process["cwd"]
         self._groups = process["user"].get("additionalGids", [])
-        self._env = dict(each.partition("=")[::2] for each in process["env"])
+        self._env = own_variables(process["env"], record["Config"].get("Env") or [])
         networks = (record["NetworkSettings"]["Networks"] or {}).values()
         self.addresses = [each["IPAddress"] for each in networks if each["IPAddress"]]
         # A container that runs systemd or Docker has moved its first process further down.
@@ -71,6 +73,13 @@ class Container:
                 kernel.setns(ours.fileno())
 
         return entered
+
+
+def own_variables(at_start: list[str], configured: list[str]) -> dict[str, str]:
+    """Without the secrets and settings of the job in which the container started, which may be another."""
+    names = {*_FROM_DOCKER, *(each.partition("=")[0] for each in configured if "=" in each)}
+    pairs = (each.partition("=")[::2] for each in at_start)
+    return {name: value for name, value in pairs if name in names or value.startswith(_TRUST_FILES)}
 
 
 def _namespace(path: str, folder: int) -> FileIO:
