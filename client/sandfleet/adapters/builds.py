@@ -6,7 +6,7 @@ import json
 import os
 import re
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -66,7 +66,10 @@ class TaskBuilder:
         options |= {"dockerfile": file, "context": context}
         return await self._built_once(digest, str(file), options, current)
 
-    async def stack(self, found: ComposeCheck, source: str, **options: Any) -> str:
+    async def stack(
+        self, found: ComposeCheck, source: str, *, variant: Mapping[str, Any] | None = None, **options: Any
+    ) -> str:
+        """Each `variant` is a template of its own. It has the options that must not reach another task."""
         fleet, current = self.fleet, await self._current_versions()
         aliases = [alias.require() for image in found.images for alias in await fleet.template_aliases(image)]
         bases = [current.get(name) for name in (*found.images, "docker")]
@@ -78,7 +81,7 @@ class TaskBuilder:
                 for each in found.builds.values()
             ]
             copied = [each for path in found.copied for each in _contents(Path(path))]
-            whole = json.dumps(found.project, sort_keys=True), aliases, bases, builds, copied
+            whole = json.dumps([found.project, variant], sort_keys=True), aliases, bases, builds, copied
             return hashlib.sha256(repr(whole).encode()).hexdigest()[:16]
 
         return await self._built_once(

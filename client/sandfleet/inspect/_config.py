@@ -18,6 +18,7 @@ _IDLE_TIMEOUT = 600
 _COMPOSE_KEY = re.compile(r"""^(\{\s*)?["']?(services|include)["']?\s*:""", re.MULTILINE)
 
 SOURCES = {"template", "from_", "image", "dockerfile", "compose"}
+_OF_BUILD = {"image", "dockerfile", "compose", "context", "build_secrets"}
 
 
 class SandfleetConfig(SandboxSpec):
@@ -27,6 +28,9 @@ class SandfleetConfig(SandboxSpec):
     dockerfile: Path | None = None
     compose: Path | None = None
     context: Path | None = Field(None, description="The folder that `dockerfile` or `compose` may read")
+    build_secrets: dict[str, str] = Field(
+        {}, description="For each id among the `secrets` of a Compose file's builds, a stored secret's name"
+    )
 
     @model_validator(mode="after")
     def _check_source(self) -> Self:
@@ -56,7 +60,7 @@ class SandboxDescription(NamedTuple):
         return self.document or self.config.compose
 
     def sandbox_fields(self) -> dict[str, Any]:
-        fields = self.config.model_dump(mode="json", exclude={"image", "dockerfile", "compose", "context"})
+        fields = self.config.model_dump(mode="json", exclude=_OF_BUILD)
         return {"idle_timeout": _IDLE_TIMEOUT, **fields}
 
 

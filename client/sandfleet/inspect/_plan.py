@@ -8,6 +8,7 @@ from .. import AsyncClient, InvalidRequest
 from ..adapters.builds import TaskBuilder
 from ..adapters.network import build_network, eval_network
 from ..models.compose.project import ComposeProject, unescaped
+from ..models.compose.refusals import missing_secrets
 from ..models.dockerfile.plan import refuse
 from ..models.local.textfile import read_text
 from ._config import SOURCES, SandboxDescription, SandfleetConfig, config_in
@@ -15,6 +16,7 @@ from ._guest import Place
 
 _EXTENSION = "x-sandfleet"
 _METADATA = "SAMPLE_METADATA_"
+_USUAL_DISK = 8192  # MiB, of a build
 
 
 class SamplePlan(NamedTuple):
@@ -51,12 +53,27 @@ async def plan_sample(fleet: AsyncClient, described: SandboxDescription, env: di
         raise InvalidRequest(f"{file}: {error}") from None
     if config.model_fields_set & SOURCES:
         return SamplePlan(await _plain_fields(fleet, SandboxDescription(config)), {name: Place()})
-    options = {"compose": compose, "context": context, "env": env, "network": build_network()}
+    refuse(missing_secrets(project, config.build_secrets, "write `build_secrets: {{{id}: NAME}}`"), str(file))
+    chosen = _build_size(project, config) | (
+        {"secrets": config.build_secrets} if config.build_secrets else {}
+    )
+    options = {"compose": compose, "context": context, "env": env, "network": build_network(), **chosen}
     fields = SandboxDescription(config).sandbox_fields()
-    fields["template"] = await _builder(fleet).stack(found, str(file), **options)
+    fields["template"] = await _builder(fleet).stack(found, str(file), variant=chosen, **options)
     first = Place(name, fields.pop("cwd", ""), fields.pop("user", None))
     others = [each for each, service in project.services.items() if service.replicas and each != name]
     return SamplePlan(fields, {name: first} | {each: Place(each) for each in others})
+
+
+def _build_size(project: ComposeProject, config: SandfleetConfig) -> dict[str, Any]:
+    """The build starts the stack, so it needs what its samples ask for. Its steps keep their usual room."""
+    needs, given = project.size, config.model_dump(include={"cpus", "memory", "disk"})
+    usual = {"cpus": needs.cpus, "memory": needs.memory, "disk": _USUAL_DISK}
+    size = {name: value for name, value in given.items() if value > usual[name]}
+    # A build would ask for the sum of the services' limits, even where no worker has that much.
+    if given.get("memory", needs.least_memory) < needs.least_memory:
+        size["memory"] = given["memory"]
+    return size
 
 
 def _builder(fleet: AsyncClient) -> TaskBuilder:
@@ -70,6 +87,8 @@ async def template_for(fleet: AsyncClient, config: SandfleetConfig) -> str:
 
 
 async def _plain_fields(fleet: AsyncClient, described: SandboxDescription) -> dict[str, Any]:
+    if described.config.build_secrets:
+        raise InvalidRequest("`build_secrets` is only for the builds of a Compose file's services")
     fields = described.sandbox_fields()
     if described.config.dockerfile or described.config.image:
         fields["template"] = await template_for(fleet, described.config)

@@ -28,12 +28,14 @@ def refusals(project: ComposeProject) -> list[BuildProblem]:
     return [BuildProblem(message=f"{where:.200}: {cause}") for where, cause in found]
 
 
-def missing_secrets(project: ComposeProject, given: Container[str]) -> list[BuildProblem]:
+def missing_secrets(
+    project: ComposeProject, given: Container[str], how: str = "pass --secret {id}=NAME"
+) -> list[BuildProblem]:
     """`given` are the ids of the build's secrets. A step that mounts another would silently get nothing."""
     return [
         BuildProblem(
             message=f"services.{name}.build.secrets: a build gets only stored secrets; "
-            f"store this one with `sandfleet secret set NAME`, and pass --secret {id:.100}=NAME"
+            f"store this one with `sandfleet secret set NAME`, and {how.format(id=id[:100])}"
         )
         for name, service in project.services.items()
         for each in (service.build.secrets if service.build else ())

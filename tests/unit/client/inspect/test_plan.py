@@ -12,8 +12,15 @@ REGISTRIES = ["pypi", "npm", "apt"]
 
 
 @pytest.fixture
-def plan(monkeypatch, tmp_path):
-    async def stack(*_, **__):
+def built():
+    """The options of the last build."""
+    return {}
+
+
+@pytest.fixture
+def plan(monkeypatch, tmp_path, built):
+    async def stack(*_, **options):
+        built.update(options)
         return "stack@1"
 
     monkeypatch.setattr(_plan.TaskBuilder, "stack", stack)
@@ -63,6 +70,32 @@ async def test_the_default_service_comes_first_and_gets_the_extensions_user(plan
     assert found.fields == {"template": "stack@1", "memory": 4096, "idle_timeout": 600}
     with pytest.raises(InvalidRequest, match="x-default"):
         await plan({"a": OFFLINE, "b": OFFLINE})
+
+
+@pytest.mark.parametrize(
+    ("limit", "given", "size"),
+    [
+        (0, {"cpus": 4, "memory": "16G", "disk": "50G"}, {"cpus": 4, "memory": 16384, "disk": 51200}),
+        (0, {"cpus": 1, "memory": "1G", "disk": "1G"}, {}),
+        (64 << 30, {"memory": "4G"}, {"memory": 4096}),
+        (64 << 30, {}, {}),
+    ],
+)
+async def test_the_build_gets_the_size_that_the_stack_needs_to_start(plan, built, limit, given, size):
+    await plan({"a": OFFLINE | {"mem_limit": limit}}, **given)
+    assert {name: built[name] for name in ("cpus", "memory", "disk") if name in built} == size
+    assert built["variant"] == size
+
+
+async def test_a_builds_secrets_go_to_the_build_and_not_to_the_samples(plan, built):
+    services = {"a": OFFLINE | {"build": {"secrets": [{"source": "npmrc"}]}}}
+    with pytest.raises(InvalidRequest, match=r"write `build_secrets: \{npmrc: NAME\}`"):
+        await plan(services)
+    found = await plan(services, build_secrets={"npmrc": "NPMRC"}, secrets=["KEY"])
+    assert built["secrets"] == {"npmrc": "NPMRC"}
+    assert found.fields == {"template": "stack@1", "secrets": ["KEY"], "idle_timeout": 600}
+    with pytest.raises(InvalidRequest, match="only for the builds"):
+        await plan({"a": OFFLINE}, template="code", build_secrets={"npmrc": "NPMRC"})
 
 
 async def test_a_template_in_the_extension_runs_without_docker(plan):

@@ -64,3 +64,12 @@ async def test_an_image_is_imported_once_unless_it_is_a_template(fleet):
     images = ["registry.test/app:onbuild"] * 2 + ["tools", "tools@7"]
     found = [await _plan.template_for(fleet, SandfleetConfig(image=each)) for each in images]
     assert (fleet.started, found[1:]) == ([f"docker://{images[0]}"], [found[0], "tools@1", "tools@7"])
+
+
+async def test_a_stack_of_another_size_is_another_template(fleet):
+    """Its size is the default of every sample that gives none."""
+    found = SimpleNamespace(images=[], builds={}, copied=[], project={"services": {}})
+    builder, options = TaskBuilder(fleet, "inspect", print), {"dockerfile": None, "context": None}
+    variants = [{}, {"memory": 16384}, {}]
+    first, large, again = [await builder.stack(found, "", variant=each, **options) for each in variants]
+    assert first == again != large
