@@ -1,6 +1,7 @@
 """Writes a stack's image. All of this blocks."""
 
 import json
+import posixpath
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -10,7 +11,7 @@ from typing import Any
 
 from sandfleet.errors import InvalidRequest
 from sandfleet.models.compose.images import StackImage
-from sandfleet.models.compose.project import STACK_FOLDER, ComposeProject, unescaped
+from sandfleet.models.compose.project import STACK_FOLDER, ComposeProject, readable_again, unescaped
 from sandfleet_templates.compose import programs
 from sandfleet_templates.compose.stubs import stub_archive
 from sandfleet_templates.dockerfile import BuildFolder, BuiltImage
@@ -76,7 +77,7 @@ def _tags(names: Sequence[str]) -> list[str]:
 
 def runnable(printed: Mapping[str, Any], tags: Mapping[str, str]) -> tuple[dict[str, Any], dict[str, bytes]]:
     """The project with nothing left to build, pull or look up, and the files that it needs for that."""
-    project, document = ComposeProject.parse(printed), json.loads(json.dumps(printed))
+    project, document = ComposeProject.parse(printed), json.loads(json.dumps(readable_again(printed)))
     for name, service in document["services"].items():
         for key in ("build", "develop", "platform", "profiles"):
             service.pop(key, None)
@@ -86,6 +87,7 @@ def runnable(printed: Mapping[str, Any], tags: Mapping[str, str]) -> tuple[dict[
             service.pop("cpus", None)
             service.get("deploy", {}).get("resources", {}).get("limits", {}).pop("cpus", None)
             service |= {"cpu_period": _CPU_PERIOD, "cpu_quota": max(round(cpus * _CPU_PERIOD), 1000)}
+        _copy_as_compose_does(service, document)
     files: dict[str, bytes] = {}
     for kind in ("secrets", "configs"):
         for section in document.get(kind, {}).values():
@@ -93,6 +95,23 @@ def runnable(printed: Mapping[str, Any], tags: Mapping[str, str]) -> tuple[dict[
                 section["file"] = f"{programs.FOLDER}/secrets/{len(files)}"
                 files[section["file"]] = str(unescaped(section.pop("content", ""))).encode()
     return document, files
+
+
+def _copy_as_compose_does(service: dict[str, Any], document: dict[str, Any]) -> None:
+    """Compose copies a variable's value into the container. Mend the cases in which ours would differ."""
+    configs, secrets = document.get("configs", {}), document.get("secrets", {})
+    for use in list(service.get("configs", ())):
+        if configs.get(use["source"], {}).get("content") == "":  # which it would take for a file with no name
+            service["configs"].remove(use)
+    for use in list(service.get("secrets", ())):
+        # A mount would ignore these, and a config does not.
+        if use.keys() & {"uid", "gid", "mode"} and (content := secrets.get(use["source"], {}).get("content")):
+            document.setdefault("configs", {})[name := f"sandfleet-secret.{use['source']}"] = {
+                "content": content
+            }
+            target = posixpath.join("/run/secrets", use.get("target") or use["source"])
+            service.setdefault("configs", []).append(use | {"source": name, "target": target})
+            service["secrets"].remove(use)
 
 
 def _yaml(document: Mapping[str, Any]) -> bytes:

@@ -1,6 +1,7 @@
 """The parts of a project that decide how it is built, and the size of its VM."""
 
 import math
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, NamedTuple, Self
 
@@ -18,6 +19,7 @@ MOST_SERVICES = 32
 # In MiB. Services without a limit share what they get, so a single one has at least `_UNLIMITED_TOGETHER`.
 _DOCKER_ITSELF, _UNLIMITED_EACH, _UNLIMITED_TOGETHER = 512, 1024, 2048
 _UNLIMITED_CPUS = 2
+_PRINTED_AS_TEXT = ("mem_limit", "mem_reservation", "memswap_limit", "mem_swappiness", "shm_size")
 
 _Amount = Annotated[float, Field(ge=-1, le=2**62)]
 _Replicas = Annotated[int, Field(ge=0, le=1000)]
@@ -30,6 +32,23 @@ def unescaped(value: Any) -> Any:
 
 def escaped(value: Any) -> Any:
     return _replaced(value, "$", "$$")
+
+
+def readable_again(printed: Mapping[str, Any]) -> dict[str, Any]:
+    """A project that parses, without what Compose 2.26 prints and then refuses to read."""
+    services = {name: dict(each) for name, each in printed["services"].items()}
+    for service in services.values():
+        for key in _PRINTED_AS_TEXT:
+            if re.fullmatch("-1" if key != "mem_swappiness" else "-1|[0-9]{1,3}", str(service.get(key))):
+                service[key] = int(service[key])
+        # It leaves out a service whose profile is not active, but not the optional dependencies on it.
+        if isinstance(needed := service.get("depends_on"), Mapping):
+            service["depends_on"] = {
+                name: each
+                for name, each in needed.items()
+                if name in services or not (isinstance(each, Mapping) and each.get("required") is False)
+            }
+    return {**printed, "services": services}
 
 
 def _replaced(value: Any, old: str, new: str) -> Any:
@@ -47,7 +66,9 @@ class _Section(BaseModel):
         return (self.model_extra or {}).get(name)
 
 
-class _SecretUse(_Section):
+class _FileUse(_Section):
+    """Of a secret or a config."""
+
     source: str
     target: str | None = None
 
@@ -60,7 +81,7 @@ class BuildSection(_Section):
     target: str | None = None
     platforms: list[str] = []
     tags: list[str] = []
-    secrets: list[_SecretUse] = []
+    secrets: list[_FileUse] = []
 
 
 class MountSection(_Section):
@@ -94,7 +115,8 @@ class ServiceSection(_Section):
     runtime: str | None = None
     devices: list[str | _Device] = []
     volumes: list[MountSection] = []
-    secrets: list[_SecretUse] = []
+    secrets: list[_FileUse] = []
+    configs: list[_FileUse] = []
     network_mode: str | None = None
     networks: dict[str, Any] = {}
     cpus: _Amount = 0

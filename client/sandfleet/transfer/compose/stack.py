@@ -7,7 +7,7 @@ from typing import Any
 
 from ...errors import InvalidRequest
 from ...models.compose.images import StackImage, stack_images
-from ...models.compose.project import BuildSection, ComposeProject, escaped, unescaped
+from ...models.compose.project import BuildSection, ComposeProject, escaped, readable_again, unescaped
 from ...models.compose.refusals import VM_PATHS, refusals
 from ...models.local.textfile import read_text
 from ...models.templates import BuildProblem, ComposeCheck, ServiceBuild, ServiceSource
@@ -23,7 +23,7 @@ class LocalStack:
         self._refusals: list[BuildProblem] = []
         self._missing: list[BuildProblem] = []
         printed = _without_build_secrets(printed)
-        as_read, document = ComposeProject.parse(printed), unescaped(printed)
+        as_read, document = ComposeProject.parse(printed), unescaped(readable_again(printed))
         for name, service in as_read.services.items():
             if service.build and (context := self._folder.local(service.build.context)):
                 self._read_dockerfile(name, service.build, context)

@@ -154,3 +154,10 @@ def test_a_check_reports_the_dockerfiles_of_all_services(tmp_path):
         "services.c.build: there is",
         "services.a.build: line 2, ",
     ]
+
+
+def test_a_checked_project_can_be_given_to_compose_again(tmp_path):
+    service = {"image": "a", "memswap_limit": "-1", "depends_on": {"debugger": {"required": False}}}
+    source = gathered(write_files(tmp_path, {"compose.yaml": "services: {}"}))
+    found = LocalStack(source, {"services": {"app": service}}).check({})
+    assert found.project["services"]["app"] == {"image": "a", "memswap_limit": -1, "depends_on": {}}
