@@ -6,7 +6,7 @@ import json
 import os
 import re
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -66,9 +66,7 @@ class TaskBuilder:
         options |= {"dockerfile": file, "context": context}
         return await self._built_once(digest, str(file), options, current)
 
-    async def stack(
-        self, found: ComposeCheck, source: str, *, variant: Mapping[str, Any] | None = None, **options: Any
-    ) -> str:
+    async def stack(self, found: ComposeCheck, source: str, *, variant: object = None, **options: Any) -> str:
         """Each `variant` is a template of its own. It has the options that must not reach another task."""
         fleet, current = self.fleet, await self._current_versions()
         aliases = [alias.require() for image in found.images for alias in await fleet.template_aliases(image)]
