@@ -169,7 +169,7 @@ async def test_what_it_stored_counts_against_the_quotas_once(old):
     async def counted():
         await recount(old.fleet)
         await old.fleet.trail.recount(TENANT)
-        return await old.fleet.ledger.accounts.usage(TENANT)
+        return await old.fleet.ledger.accounts.space(TENANT)
 
     tenant, store = await old.fleet.ledger.tenants.get(TENANT), old.fleet.store
     folders = (f"{kind}/{TENANT}/" for kind in ("jobs", "uploads", "audit"))

@@ -111,7 +111,7 @@ class Retention:
             return
 
         async def crowded() -> bool:
-            return (await self._ledger.accounts.usage(tenant.name)).ledger > quota * MIB / 2
+            return (await self._ledger.accounts.space(tenant.name)).ledger > quota * MIB / 2
 
         if not await crowded():
             return

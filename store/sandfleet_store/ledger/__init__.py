@@ -6,9 +6,9 @@ Each change of state is one script in `lua/`. Every call is safe to repeat after
 
 from .accounts.audit import Audit
 from .accounts.history import HistoryRings
+from .accounts.space import Accounts
 from .accounts.tenants import Tenants
 from .accounts.tokens import Tokens
-from .accounts.usage import Accounts
 from .connection import LedgerConnection
 from .events import Notifications
 from .indexes import RecordIndexes

@@ -41,7 +41,7 @@ class Identity(ResponseModel):
 
 
 async def _report(ledger: Ledger, tenant: Tenant) -> TenantStatus:
-    return tenant.report(await ledger.accounts.usage(tenant.name))
+    return tenant.report(await ledger.accounts.space(tenant.name))
 
 
 async def _visible(

@@ -12,7 +12,7 @@ from sandfleet.models.units import MIB
 
 from ..connection import LedgerSection, key
 from ..scheduling.view import ResourceVector
-from .usage import SpaceUsage
+from .space import UsedSpace
 
 DEFAULT = "default"
 # The embedded fleet's owner shares it with nobody, so these replace the defaults.
@@ -55,14 +55,14 @@ class Tenant:
         """Whether its stored audit trail alone is larger than `max_stored`."""
         return self.rules.max_stored is not None and self.audit_bytes > self.rules.max_stored * MIB
 
-    def report(self, usage: SpaceUsage) -> TenantStatus:
+    def report(self, space: UsedSpace) -> TenantStatus:
         return TenantStatus(
             name=self.name,
             queued=self.queued,
             used=self.used.report(),
             snapshot_bytes=self.snapshot_bytes,
-            stored_bytes=usage.stored,
-            ledger_bytes=usage.ledger,
+            stored_bytes=space.stored,
+            ledger_bytes=space.ledger,
             **dict(self.rules) | {"policy": self.rules.policy.model_dump(exclude_defaults=True)},
         )
 

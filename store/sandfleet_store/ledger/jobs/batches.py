@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from sandfleet.errors import NotFound, Pending
 from sandfleet.models.batches import BatchSpec, BatchStatus
 
-from ..accounts.usage import quota_error
+from ..accounts.space import quota_error
 from ..connection import FORMAT, LedgerSection, datetime_of, decoded, key, ms, new_id
 
 _ID = re.compile(r"bat_[0-9a-f]{25}")

@@ -15,7 +15,7 @@ from sandfleet.errors import (
 from sandfleet.models.batches import MAX_ITEMS
 from sandfleet.models.spec import MAX_NEEDS, JobSpec, MachineSpec
 
-from ..accounts.usage import quota_error
+from ..accounts.space import quota_error
 from ..connection import LedgerSection, key, ms
 from .record import JobRecord
 from .submission import Submission, SubmitSettings, once_key

@@ -8,7 +8,7 @@ from sandfleet.errors import InvalidRequest
 from sandfleet.models.links import Preview, PreviewRequest, preview_id
 
 from ..accounts.audit import details
-from ..accounts.usage import quota_error
+from ..accounts.space import quota_error
 from ..connection import FORMAT, LedgerSection, key, ms
 
 MOST_PREVIEWS = 1000  # of one sandbox

@@ -2,7 +2,7 @@
 
 import json
 
-from ..accounts.usage import quota_error
+from ..accounts.space import quota_error
 from ..connection import FORMAT, LedgerSection, key
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from sandfleet.errors import TooLarge
 
-from ..accounts.usage import quota_error
+from ..accounts.space import quota_error
 from ..connection import LedgerSection, key, ms
 
 _LARGEST = 16 * 1024

@@ -3,7 +3,7 @@
 from sandfleet.errors import NotFound, QuotaExceeded
 from sandfleet.models.templates import TemplateTag
 
-from ..accounts.usage import quota_error
+from ..accounts.space import quota_error
 from ..connection import LedgerSection, datetime_of, key
 
 MOST_TAGS = 1000

@@ -3,7 +3,7 @@
 import secrets
 
 from ...runtime.celery_tasks import WORKER_QUEUES
-from ..accounts.usage import quota_error
+from ..accounts.space import quota_error
 from ..connection import LedgerSection, key, ms
 
 COMPLETE_WITHIN = 86400.0

@@ -157,7 +157,7 @@ async def test_a_job_that_cannot_be_archived_or_deleted_holds_up_no_other(
 
     await overdue.clean()
     assert await stored(fleet) == []
-    assert (await fleet.ledger.accounts.usage("acme")).stored == 0
+    assert (await fleet.ledger.accounts.space("acme")).stored == 0
 
 
 async def test_garbage_that_cannot_be_deleted_holds_up_no_other_and_stays_counted(api, fleet, monkeypatch):
@@ -166,7 +166,7 @@ async def test_garbage_that_cannot_be_deleted_holds_up_no_other_and_stays_counte
         refuse(patch, fleet.store, "delete", stuck)
         await retention(fleet, keep_uploads=0).clean()
     assert [stuck in key for key in await stored(fleet)] == [True]
-    assert (await fleet.ledger.accounts.usage("acme")).stored == len(b"stuck")
+    assert (await fleet.ledger.accounts.space("acme")).stored == len(b"stuck")
     await retention(fleet).clean()
     assert await stored(fleet) == []
 

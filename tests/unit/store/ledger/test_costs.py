@@ -19,7 +19,7 @@ def in_store(fleet):
 
 
 async def counted(fleet):
-    return (await fleet.ledger.accounts.usage("a")).stored
+    return (await fleet.ledger.accounts.space("a")).stored
 
 
 async def nothing():
@@ -93,7 +93,7 @@ async def test_a_listing_reads_each_pack_once_in_short_steps_and_takes_turns(ben
 async def test_pruning_large_layers_takes_several_steps(ledger):
     for name in await store_large(ledger, 4, cached=True):
         await ledger.templates.keep_step("default", name, StepLayer(name), 3600)
-    assert (await ledger.accounts.usage("default")).stored == 12004
+    assert (await ledger.accounts.space("default")).stored == 12004
     now = await ledger.connection.now()
     assert [removed async for removed, _ in ledger.removal.prune("default", "layers", now)] == [3, 1]
-    assert (await ledger.accounts.usage("default")).stored == 0
+    assert (await ledger.accounts.space("default")).stored == 0

@@ -164,16 +164,16 @@ class Exploration:
         fleet = self.fleet
         await fleet.collect()
         for saved in self.live:
-            cost, before = await fleet.cost(saved), await fleet.ledger.accounts.usage(saved.tenant)
+            cost, before = await fleet.cost(saved), await fleet.ledger.accounts.space(saved.tenant)
             await fleet.remove(saved)
             await fleet.collect()
             assert (
-                before.stored - (await fleet.ledger.accounts.usage(saved.tenant)).stored
+                before.stored - (await fleet.ledger.accounts.space(saved.tenant)).stored
                 == cost.exclusive_bytes
             )
         for tenant in TENANTS:
             await fleet.prune(tenant)
-            assert (await fleet.ledger.accounts.usage(tenant)).stored == 0
+            assert (await fleet.ledger.accounts.space(tenant)).stored == 0
         for abandoned in self.redis.zrange("sf:garbage", 0, -1):  # a day passes
             self.redis.zadd("sf:garbage", {abandoned: 0})
         await fleet.collect_all()

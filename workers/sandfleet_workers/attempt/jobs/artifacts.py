@@ -11,7 +11,7 @@ from typing import Any
 from sandfleet.models.results import Artifact, SkippedArtifact
 from sandfleet.models.spec import JobSpec
 from sandfleet.models.units import MIB
-from sandfleet_store.ledger.accounts.usage import Accounts
+from sandfleet_store.ledger.accounts.space import Accounts
 from sandfleet_store.ledger.leases.attempts import Claim
 from sandfleet_store.objects import ObjectStore
 from sandfleet_store.records import artifact_key

@@ -117,11 +117,11 @@ async def test_a_tenant_past_its_quota_is_rotated_and_charged_no_more(fleet, hos
     run = SandboxRun("sbx_1", "token", "default", "worker", "", lane, "{}", 0, "snap_1")
     await fleet.ledger.rescues.publish(run, part.sha256, [(await hosts[0].record(part)).name], "", "any")
     await operator.json("PATCH", "/v1/tenants/default", json={"max_stored": 1})
-    before = await fleet.ledger.accounts.usage("default")
+    before = await fleet.ledger.accounts.space("default")
     assert await fleet.ledger.accounts.stored_quota_error("default")
     assert (count := (await rotate(fleet)).parts) > 1
     assert await opened_by(old, fleet.store) == [False] * count
-    assert (await fleet.ledger.accounts.usage("default")).stored == before.stored
+    assert (await fleet.ledger.accounts.space("default")).stored == before.stored
 
 
 @pytest.mark.parametrize(

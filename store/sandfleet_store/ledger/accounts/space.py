@@ -16,7 +16,7 @@ _WAYS_OUT = {
 }
 
 
-class SpaceUsage(NamedTuple):
+class UsedSpace(NamedTuple):
     stored: int
     ledger: int
 
@@ -39,18 +39,18 @@ def quota_error(reply: Mapping[str, Any], tenant: str) -> SandfleetError:
 
 
 class Accounts(LedgerSection):
-    async def usage(self, tenant: str) -> SpaceUsage:
-        found = await self._run("accounts/read_usage", tenant=tenant)
-        return SpaceUsage(int(found["stored"]), int(found["ledger"]))
+    async def space(self, tenant: str) -> UsedSpace:
+        found = await self._run("accounts/read_space", tenant=tenant)
+        return UsedSpace(int(found["stored"]), int(found["ledger"]))
 
     async def stored_quota_error(self, tenant: str, size: int = 0) -> SandfleetError | None:
         """Why the tenant may not store that many more bytes."""
-        refusal = (await self._run("accounts/read_usage", tenant=tenant, more=size)).get("refusal")
+        refusal = (await self._run("accounts/read_space", tenant=tenant, more=size)).get("refusal")
         return quota_error(refusal, tenant) if refusal else None
 
     async def check_ledger_quota(self, tenant: str) -> None:
         """For a small record, such as a token."""
-        if refusal := (await self._run("accounts/read_usage", tenant=tenant, record=True)).get("refusal"):
+        if refusal := (await self._run("accounts/read_space", tenant=tenant, record=True)).get("refusal"):
             raise quota_error(refusal, tenant)
 
     async def count_artifacts(self, job: str, token: str | None, size: int) -> None:
