@@ -34,6 +34,7 @@ _MODULES = {
     "commands.secret": ["secret"],
     "host.key": ["key"],
     "commands.governance": ["spec", "approve", "reject", "audit"],
+    "commands.usage": ["usage"],
     "host.dashboard": ["dashboard"],
     "host.up_down": ["up", "down", "status"],
     "host.setup": ["setup", "doctor"],

@@ -84,6 +84,9 @@ from .models.templates import TemplateDetails as TemplateDetails
 from .models.templates import TemplateTag as TemplateTag
 from .models.templates import TemplateVersion as TemplateVersion
 from .models.templates import Warmth as Warmth
+from .models.usage import UsageReport as UsageReport
+from .models.usage import UsageRow as UsageRow
+from .models.usage import UsageTotals as UsageTotals
 from .models.volumes import Volume as Volume
 from .models.webhooks import WebhookEvent as WebhookEvent
 from .models.webhooks import verify_webhook as verify_webhook

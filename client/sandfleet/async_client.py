@@ -27,6 +27,7 @@ from .transfer.shared_inputs import SharedInputs
 from .transfer.uploads import upload_inputs
 from .transport.connections import AsyncTransport, MakeTransport
 from .transport.session import ApiSession, deadline_after, route_of
+from .usage import AsyncUsageCalls
 from .volumes import AsyncVolumeCalls
 
 _IDS_AT_ONCE = 1000
@@ -43,6 +44,7 @@ class AsyncClient(
     AsyncVolumeCalls,
     AsyncGovernanceCalls,
     AsyncAdminCalls,
+    AsyncUsageCalls,
 ):
     """`Client` for asyncio: await its calls, and read `map`, `jobs` and `logs` with `async for`.
 

@@ -23,6 +23,7 @@ from .staging import StagingCalls
 from .templates import TemplateCalls
 from .transfer.shared_inputs import SharedInputs
 from .transport.connections import BlockingTransport, iter_sync, run_sync
+from .usage import UsageCalls
 from .volumes import VolumeCalls
 
 
@@ -30,7 +31,7 @@ class _OverBlockingTransport(AsyncClient):
     _transport = BlockingTransport
 
 
-class Client(BatchCalls, TemplateCalls, StagingCalls, VolumeCalls, GovernanceCalls, AdminCalls):
+class Client(BatchCalls, TemplateCalls, StagingCalls, VolumeCalls, GovernanceCalls, AdminCalls, UsageCalls):
     """A connection to a fleet, safe to share between threads.
 
     With no `url` and no SANDFLEET_URL it uses the embedded fleet, which starts on demand. `ca_file` names

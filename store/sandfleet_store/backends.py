@@ -25,6 +25,7 @@ from .runtime.settings import Settings
 from .secrets.exposure import SecretValues
 from .secrets.keys import KeyStore
 from .secrets.vault import Vault
+from .usage.store import UsageStore
 
 log = structlog.get_logger()
 
@@ -41,6 +42,10 @@ class Backends:
     keys: KeyStore
     vault: Vault
     trail: AuditTrail
+
+    @property
+    def usage(self) -> UsageStore:
+        return UsageStore(self.ledger.meters, self.store)
 
     async def values(self, tenant: str, names: Sequence[str]) -> SecretValues:
         stored, salt = await self.vault.find(tenant, names), (await self.ledger.tenants.known(tenant)).salt

@@ -24,6 +24,7 @@ from .attempt.jobs.runner import JobRunner
 from .attempt.jobs.unlisted_checkouts import refuse_unlisted_checkout
 from .attempt.launcher import VmLauncher
 from .attempt.lifecycle import Attempt, AttemptSignals, run_attempt
+from .attempt.meter import AttemptMeter
 from .attempt.publisher import SnapshotPublisher
 from .attempt.stats import AttemptStats
 from .attempt.volumes import AttemptVolumes
@@ -77,8 +78,10 @@ class AttemptFactory:
         scale, suspends_all = settings.deadline_scale, settings.drain_suspends_all
         stats = AttemptStats(self._host.vmm, self._host.accel, {"queued": claim.waited})
         volumes = AttemptVolumes(claim, ledger, self.parts, spool, gate, scale)
+        report = partial(ledger.meters.report, claim.job, claim.token)
+        meter = AttemptMeter(report, gate.clock, settings.usage_every)
         attempt = Attempt(
-            claim, signals, AuditBuffer(claim, ledger.audit, self._home.audit), stats, spool, volumes
+            claim, signals, AuditBuffer(claim, ledger.audit, self._home.audit), stats, spool, volumes, meter
         )
         publisher = SnapshotPublisher(claim, stats, self._snapshots, ledger.snapshots)
         run = partial(run_attempt, attempt, self._authorizer.authorize, return_on_drain=suspends_all)

@@ -6,10 +6,21 @@ Defining a model takes time, so the clients write `models.fleet.TenantRules`, wh
 import importlib
 from typing import TYPE_CHECKING
 
-__all__ = ["audit", "batches", "fleet", "links", "policy", "sandboxes", "secrets", "templates", "volumes"]
+__all__ = [
+    "audit",
+    "batches",
+    "fleet",
+    "links",
+    "policy",
+    "sandboxes",
+    "secrets",
+    "templates",
+    "usage",
+    "volumes",
+]
 
 if TYPE_CHECKING:
-    from . import audit, batches, fleet, links, policy, sandboxes, secrets, templates, volumes
+    from . import audit, batches, fleet, links, policy, sandboxes, secrets, templates, usage, volumes
 else:
 
     def __getattr__(name):

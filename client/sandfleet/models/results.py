@@ -176,7 +176,7 @@ class _Job(ResponseModel):
     started_at: datetime | None = None
     finished_at: datetime | None = None
     timings: dict[str, float] = Field({}, description="Milliseconds per phase")
-    usage: dict[str, int | float] = {}
+    usage: dict[str, int | float] = Field({}, description="Of all its attempts so far, without its grader")
 
     @property
     def done(self) -> bool:

@@ -124,6 +124,7 @@ class SandboxStatus(ResponseModel):
     vmm: str | None = None
     accel: str | None = None
     start: Literal["pool", "restore", "boot"] | None = None
+    usage: dict[str, int | float] = Field({}, description="Of all its runs so far")
     created_at: datetime
     expires_at: datetime
     keep_unused: float | None = Field(

@@ -26,6 +26,7 @@ from .routes import (
     templates,
     tenants,
     uploads,
+    usage,
     volumes,
     workers,
 )
@@ -54,7 +55,7 @@ def make_app(services: Services) -> FastAPI:
         *(jobs, tether, batches, output, uploads, drafts, sandboxes, traffic, snapshots, volumes),
         code,
         *(templates, aliases, secrets, approvals, audit, workers, tenants, history),
-        *(previews, links, e2b),
+        *(previews, links, e2b, usage),
     ):
         app.include_router(resource.router, prefix="/v1")
     app.include_router(sandbox_files.router, prefix="/v1")

@@ -66,6 +66,9 @@ class Retention:
         with log_and_continue("deleting garbage"):
             await self.collect_uploads()
         await _each(tenants, "storing audit events", lambda tenant: trail.seal_due(tenant.name))
+        sample = partial(ledger.meters.sample_storage, keep=settings.keep_usage)
+        await _each(tenants, "metering stored bytes", lambda tenant: sample(tenant.name))
+        await _each(tenants, "storing usage", lambda tenant: self._backends.usage.store_due(tenant.name))
         await _each(tenants, "making room in the ledger", self._make_room)
         if self._rounds % _DEEP_CLEAN_EVERY == 0 or settings.keep_jobs < _ABANDONED_UPLOAD:
             await self._deep_clean(tenants)
@@ -83,6 +86,8 @@ class Retention:
             await self.expire()
         await _each(tenants, "expiring audit events", lambda tenant: trail.expire(tenant.name, keep_audit))
         await _each(tenants, "counting audit events", lambda tenant: trail.recount(tenant.name))
+        usage, keep_usage = self._backends.usage, self._settings.keep_usage
+        await _each(tenants, "expiring usage", lambda tenant: usage.expire(tenant.name, keep_usage))
         await _each(tenants, "expiring secrets", lambda tenant: vault.purge_expired(tenant.name))
         with log_and_continue("aborting stale uploads"):
             await self._store.abort_stale_uploads(_ABANDONED_UPLOAD)

@@ -6,6 +6,7 @@ Each change of state is one script in `lua/`. Every call is safe to repeat after
 
 from .accounts.audit import Audit
 from .accounts.history import HistoryRings
+from .accounts.meters import Meters
 from .accounts.space import Accounts
 from .accounts.tenants import Tenants
 from .accounts.tokens import Tokens
@@ -55,6 +56,7 @@ class Ledger:
         self.history = HistoryRings(connection)
         self.jobs = Jobs(connection)
         self.links = Links(connection)
+        self.meters = Meters(connection)
         self.parts = PartCatalog(connection)
         self.rescues = Rescues(connection)
         self.indexes = RecordIndexes(connection)

@@ -101,6 +101,7 @@ class Settings(BaseSettings):
     keep_caches: Period = 7 * _DAY
     keep_parts: Period = 600.0
     keep_audit: Period = 400 * _DAY
+    keep_usage: Period = 400 * _DAY
     keep_workers: Period = _DAY
     retention_every: Period = 30.0
 
@@ -131,6 +132,7 @@ class Settings(BaseSettings):
     max_image: Annotated[Size, Field(ge=1, le=128 * 1024)] = 32 * 1024
     max_artifact_files: Annotated[Count, Field(ge=1, le=100_000)] = 10_000
     lease: Annotated[Duration, Field(ge=2)] = 20.0
+    usage_every: Annotated[Duration, Field(ge=0.1, le=3600)] = 10.0
     drain_suspends_all: bool = False
     quarantine_after: Annotated[Count, Field(ge=0)] = 3
     quarantine_time: Period = 30.0

@@ -119,8 +119,12 @@ class Egress:
         return self._gateway.save(self._report()) if self._gateway else None
 
     @property
+    def sent_and_received(self) -> tuple[int, int]:
+        return self._gateway.sent_and_received if self._gateway else (0, 0)
+
+    @property
     def traffic(self) -> int:
-        return self._gateway.traffic if self._gateway else 0
+        return sum(self.sent_and_received)
 
     def denied_since(self, moment: float) -> list[str]:
         return (

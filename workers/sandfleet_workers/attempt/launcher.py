@@ -70,8 +70,9 @@ class VmLauncher:
         state, kind = HostState(), _kind(image, attempt.claim.spec)
         async with AsyncExitStack() as stack:
             egress = self._prepare_egress(attempt, state, stack)
+            booted_at = self._gate.clock()
             machine, attempt.stats.start = await self._pool.boot(kind), "boot"
-            vm = self._adopt(attempt, machine, kind, state, egress, stack)
+            vm = self._adopt(attempt, machine, kind, state, egress, stack, booted_at)
             await egress.open(machine.network, None)
             await self._configure(attempt, vm, stack)
             yield vm
@@ -141,10 +142,14 @@ class VmLauncher:
         state: HostState,
         egress: Egress,
         stack: AsyncExitStack,
+        booted_at: float | None = None,
     ) -> AttemptVm:
         destroy, stats, audit = partial(self._pool.destroy, machine, kind), attempt.stats, attempt.audit
         recorder = partial(self._snapshotter.recorder, tenant=attempt.claim.tenant)
-        attempt.vm = vm = AttemptVm(machine, kind.image, state, egress, destroy, recorder, stats, audit)
+        (meter := attempt.meter).start(machine, egress, booted_at)
+        attempt.vm = vm = AttemptVm(
+            machine, kind.image, state, egress, destroy, recorder, stats, audit, meter
+        )
         stack.callback(vm.retire)
         return vm
 

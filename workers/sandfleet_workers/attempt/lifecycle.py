@@ -11,11 +11,12 @@ import structlog
 
 from sandfleet.models.results import Score
 from sandfleet_store.ledger.leases.attempts import Claim, Outcome, Spec
-from sandfleet_store.runtime.aio import racing, stop, uncancellable
+from sandfleet_store.runtime.aio import background, racing, stop, uncancellable
 
 from ..masking import Masks
 from . import outcomes
 from .audit import AuditBuffer
+from .meter import AttemptMeter
 from .secrets import AttemptSecrets
 from .stats import AttemptStats
 from .vm import AttemptVm
@@ -23,7 +24,7 @@ from .volumes import AttemptVolumes
 
 log = structlog.get_logger()
 
-_FLUSH_AUDIT_WITHIN = 10.0
+_FLUSH_WITHIN = 10.0
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class Attempt(Generic[Spec]):
     stats: AttemptStats
     spool: Path  # the worker's folder for files on their way in or out
     volumes: AttemptVolumes
+    meter: AttemptMeter
     secrets: AttemptSecrets = field(default_factory=AttemptSecrets)
     masks: Masks = field(default_factory=Masks)
     vm: AttemptVm | None = None  # the latest: a build has one for each step
@@ -90,12 +92,14 @@ async def run_attempt(
         stack.callback(attempt.volumes.close)
         shipping = asyncio.create_task(attempt.audit.ship())
         stack.push_async_callback(lambda: uncancellable(_clean_up(attempt, shipping)))
+        await stack.enter_async_context(background(attempt.meter.run()))
         try:
             outcome = await _unless_interrupted(work(), attempt, return_on_drain)
         except Exception as error:
             outcome = attempt.blame(error)
         if outcome.reason:  # it may quote the guest
             outcome = replace(outcome, reason=attempt.masks.text(outcome.reason))
+        await attempt.meter.close()  # first, so that a result has all its usage
         await reporter.commit(outcome)
 
 
@@ -119,4 +123,6 @@ async def _clean_up(attempt: Attempt[Any], shipping: "asyncio.Task[None]") -> No
             await attempt.vm.retire()
     finally:
         with suppress(TimeoutError):  # a worker that is cut off must still be able to stop
-            await asyncio.wait_for(attempt.audit.flush(), _FLUSH_AUDIT_WITHIN)
+            await asyncio.wait_for(
+                asyncio.gather(attempt.meter.close(), attempt.audit.flush()), _FLUSH_WITHIN
+            )

@@ -21,6 +21,7 @@ from ..vm.machine import Machine
 from .audit import AuditBuffer
 from .egress import Egress
 from .host_state import HostState, SuspendedCommand
+from .meter import AttemptMeter
 from .score import grader_variables
 from .secrets import AttemptSecrets
 from .stats import AttemptStats
@@ -36,6 +37,7 @@ class AttemptVm:
     _recorder: Callable[[Machine], Recorder]
     _stats: AttemptStats
     _audit: AuditBuffer
+    _meter: AttemptMeter
     granted_env: dict[str, str] = field(default_factory=dict)  # for its network and its secrets
     granted_to_containers: dict[str, str] = field(default_factory=dict)
     defaults: CommandDefaults = field(init=False)
@@ -110,6 +112,7 @@ class AttemptVm:
     def retire(self) -> "asyncio.Task[None]":
         """Start to destroy it, once. It goes while the result is stored, since neither needs the other."""
         if self.teardown is None:
+            self._meter.stop(self.machine)
             self._stats.usage = self.machine.usage()
             self._stats.network = self.egress.report() or self._stats.network  # of a build's earlier step
             self.teardown = asyncio.create_task(self._tear_down())

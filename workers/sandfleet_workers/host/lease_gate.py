@@ -19,17 +19,26 @@ class LeaseGate:
 
     def __init__(self) -> None:
         self._opened, self._closed = asyncio.Event(), asyncio.Event()
+        self._closed_at: float | None = None
+        self._closed_for = 0.0
         self.open()
 
     @property
     def is_open(self) -> bool:
         return self._opened.is_set()
 
+    def clock(self) -> float:
+        """Seconds on a clock that stands still while the gate is closed."""
+        return (time.monotonic() if self._closed_at is None else self._closed_at) - self._closed_for
+
     def open(self) -> None:
+        if self._closed_at is not None:
+            self._closed_for, self._closed_at = self._closed_for + time.monotonic() - self._closed_at, None
         self._closed.clear()
         self._opened.set()
 
     def close(self) -> None:
+        self._closed_at = self._closed_at or time.monotonic()
         self._opened.clear()
         self._closed.set()
 

@@ -44,7 +44,7 @@ async def _report(ledger: Ledger, tenant: Tenant) -> TenantStatus:
     return tenant.report(await ledger.accounts.space(tenant.name))
 
 
-async def _visible(
+async def visible_tenant(
     caller: Member,
     services: Shared,
     tenant: Annotated[str | None, Query(pattern=NAME, description="For operators; default: your own")] = None,
@@ -56,7 +56,7 @@ async def _visible(
     raise NotFound(f"there is no tenant {name}")
 
 
-ChosenTenant = Annotated[Tenant, Depends(_visible)]
+ChosenTenant = Annotated[Tenant, Depends(visible_tenant)]
 
 
 @router.get("/whoami")
@@ -76,14 +76,14 @@ async def get_identity(caller: Member) -> Identity:
 async def list_tenants(caller: Member, services: Shared) -> TenantList:
     """All tenants for an operator, and for anybody else their own."""
     ledger = services.ledger
-    tenants = await ledger.tenants.all() if caller.is_operator else [await _visible(caller, services)]
+    tenants = await ledger.tenants.all() if caller.is_operator else [await visible_tenant(caller, services)]
     return TenantList(tenants=[await _report(ledger, tenant) for tenant in tenants])
 
 
 @router.get("/tenants/{name}")
 async def get_tenant(name: Name, caller: Member, services: Shared) -> TenantStatus:
     """A tenant's rules, and what it uses."""
-    return await _report(services.ledger, await _visible(caller, services, name))
+    return await _report(services.ledger, await visible_tenant(caller, services, name))
 
 
 @router.patch("/tenants/{name}")
@@ -101,14 +101,14 @@ async def set_tenant(name: Name, change: TenantRules, caller: Operator, services
     services.limits.rules_changed(name)
     noted = change.model_dump(mode="json", exclude_unset=True)
     await services.ledger.audit.note(name, "tenant.changed", name, caller.name, rules=noted)
-    return await _report(services.ledger, await _visible(caller, services, name))
+    return await _report(services.ledger, await visible_tenant(caller, services, name))
 
 
 @router.get("/tenants/{name}/webhook-secret")
 async def get_webhook_secret(name: Name, caller: Admin, services: Shared) -> WebhookSecret:
     """The secret that signs the tenant's webhooks."""
     return WebhookSecret(
-        secret=await services.backends.webhook_secret(await _visible(caller, services, name))
+        secret=await services.backends.webhook_secret(await visible_tenant(caller, services, name))
     )
 
 
@@ -117,7 +117,7 @@ async def create_token(request: TokenRequest, caller: Submitter, services: Share
     """Make a token. Its value is in this answer only. This needs `admin`, unless it is for one `sandbox`."""
     if not request.sandbox:
         caller.need("admin")
-    tenant = (await _visible(caller, services, request.tenant)).name
+    tenant = (await visible_tenant(caller, services, request.tenant)).name
     if request.sandbox:
         await services.records.get(tenant, request.sandbox, "sandbox")
     if not caller.is_operator:  # who may have to let somebody in to free space

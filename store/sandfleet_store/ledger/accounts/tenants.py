@@ -109,6 +109,8 @@ class Tenants(LedgerSection):
         assert tenant is not None
         return tenant
 
+    async def names(self) -> list[str]:
+        return sorted(await self._call("SMEMBERS", key("tenants")))
+
     async def all(self) -> list[Tenant]:
-        names = sorted(await self._call("SMEMBERS", key("tenants")))
-        return [tenant for name in names if (tenant := await self.get(name))]
+        return [tenant for name in await self.names() if (tenant := await self.get(name))]

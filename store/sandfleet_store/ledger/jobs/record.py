@@ -13,6 +13,7 @@ from sandfleet.models.results import EndedAttempt, JobStatus, Score
 from sandfleet.models.sandboxes import HeldChange, OnExpiry, SandboxRollback, SandboxState, SandboxStatus
 
 from ...policy import Grant
+from ..accounts.amounts import JobUsage
 from ..connection import FORMAT, datetime_of
 from ..scheduling.view import StoredLane
 
@@ -225,7 +226,7 @@ class JobRecord(BaseModel, frozen=True):
                     for name in ("id", "tenant", "state", "batch", "snapshot", "skipped", "score", "rerun")
                 },
                 "built": stored.get("built"),
-                "grade": self.grader and self._grade(brief),
+                "grade": self.grader and self._graded(brief),
                 **_times(stored, "created", "started", "finished"),
                 "attempts": self.attempts,
                 "history": history,
@@ -239,9 +240,19 @@ class JobRecord(BaseModel, frozen=True):
                 "stderr_size": size,
                 **self._summary,
                 **(_without_bulk(result) if brief else result),
+                "usage": self._usage("used", result),
                 **more,
             }
         )
+
+    def _usage(self, field: str, result: Mapping[str, Any]) -> dict[str, int | float]:
+        """The last attempt's readings, under the totals of all. Release 0.1.0 kept no totals."""
+        totals = JobUsage.parse(self._stored[field]).public() if field in self._stored else {}
+        return {**result.get("usage", {}), **totals}
+
+    def _graded(self, brief: bool) -> dict[str, Any]:
+        grade = self._grade(brief)
+        return grade | {"usage": self._usage("grade_used", grade)}
 
     def _grade(self, brief: bool) -> dict[str, Any]:
         if not (ended := json.loads(self._stored.get("grade", "{}"))):
@@ -278,6 +289,7 @@ class JobRecord(BaseModel, frozen=True):
                 "reason": self.reason or (rollback and f"it {rollback}"),
                 "snapshot": self.source,
                 "worker": self.last_worker,
+                "usage": self._usage("used", {}),
                 "webhook": self.webhook and stored.get("webhook_state", "pending"),
             }
         )

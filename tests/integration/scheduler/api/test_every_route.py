@@ -47,6 +47,7 @@ ROUTES = {
     ("GET", "/v1/batches/{batch_id}/scores"): Case("member", 404),
     ("POST", "/v1/batches/{batch_id}/jobs"): Case("submit", 404, ITEMS),
     ("POST", "/v1/batches/{batch_id}/cancel"): Case("submit", 404),
+    ("GET", "/v1/usage"): Case("member", 404, OF_ACME),
     ("GET", "/v1/limits"): Case("member", 200),
     ("GET", "/v1/uploads/{sha256}"): Case("submit", 404),
     ("PUT", "/v1/uploads/{sha256}"): Case("submit", 200, {"content": DATA}),

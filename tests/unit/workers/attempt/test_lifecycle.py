@@ -1,6 +1,7 @@
 """The order in which an attempt commits and releases, however it ends."""
 
 import asyncio
+import time
 from contextlib import asynccontextmanager
 from types import SimpleNamespace
 
@@ -9,6 +10,7 @@ import pytest
 from sandfleet.models.spec import JobSpec
 from sandfleet_store.ledger.leases.attempts import Claim, Outcome
 from sandfleet_workers.attempt.lifecycle import Attempt, AttemptSignals, run_attempt
+from sandfleet_workers.attempt.meter import AttemptMeter
 from sandfleet_workers.attempt.outcomes import CANCELLED, RETURNED
 from sandfleet_workers.attempt.secrets import AttemptSecrets, StartRefused
 from sandfleet_workers.attempt.stats import AttemptStats
@@ -16,7 +18,7 @@ from sandfleet_workers.guest import GuestError
 from sandfleet_workers.masking import Masks
 
 SUCCEEDED = Outcome("succeeded", exit_code=0)
-WORKED = ["log started", "work ended", "log stopped"]
+WORKED = ["log started", "work ended", "log stopped", "usage reported"]
 RELEASED = ["VM gone", "audit flushed", "closed"]
 
 
@@ -28,7 +30,8 @@ class Scripted:
         claim = Claim("job", 1, "token", "tenant", JobSpec(command="true"), "base@1", None, {}, 0)
         audit = SimpleNamespace(ship=asyncio.Event().wait, flush=lambda: self.record("audit flushed"))
         stats, volumes = AttemptStats("qemu", "tcg", {}), SimpleNamespace(close=lambda: None)
-        self.attempt = Attempt(claim, AttemptSignals(), audit, stats, spool, volumes)
+        meter = AttemptMeter(lambda *_, last: self.record("usage reported"), time.monotonic, 3600)
+        self.attempt = Attempt(claim, AttemptSignals(), audit, stats, spool, volumes, meter)
 
     async def record(self, step):
         await asyncio.sleep(0)
@@ -89,7 +92,7 @@ async def test_an_abandoned_attempt_commits_nothing_and_releases_everything(job)
     life = await job.start()
     life.cancel()
     await asyncio.wait([life])
-    assert (life.cancelled(), job.steps) == (True, [*WORKED, *RELEASED])
+    assert (life.cancelled(), job.steps) == (True, [*WORKED[:-1], "VM gone", "usage reported", *RELEASED[1:]])
 
 
 @pytest.mark.parametrize(
@@ -122,4 +125,4 @@ async def test_a_refused_attempt_gets_no_vm(job):
 
     await run_attempt(job.attempt, refuse, job.run, job, return_on_drain=False)
     refused = Outcome("cancelled", "its secret was removed")
-    assert job.steps == ["log started", "log stopped", refused, "audit flushed", "closed"]
+    assert job.steps == ["log started", "log stopped", "usage reported", refused, "audit flushed", "closed"]

@@ -174,9 +174,9 @@ class Gateway:
         return state.model_dump_json().encode()
 
     @property
-    def traffic(self) -> int:
-        """The bytes so far, both ways."""
-        return self._sent.total + self._received.total
+    def sent_and_received(self) -> tuple[int, int]:
+        """The bytes so far, without those from before its snapshot."""
+        return self._sent.total, self._received.total
 
     def denied_since(self, moment: float) -> list[str]:
         return self._log.denied_since(moment)

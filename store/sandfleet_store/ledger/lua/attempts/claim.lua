@@ -4,6 +4,7 @@ local job = load_job(args.id)
 if not job or job.lease ~= args.lease then return end
 if job.token ~= args.token then
   if job.token or next_attempt(job) ~= args.attempt then return end
+  open_meter(job, args.token)
   set_state(job, 'running')
   call('ZREM', key('unclaimed'), job.id)
   call('HDEL', job.key, 'result', 'reason', 'avoid', 'discarded')

@@ -57,6 +57,7 @@ local function count_job(job)
     stored = stored + (log and string.match(log, ' (%d+)') or 0) + (artifacts or 0)
   end
   set_charge(job.key, job.tenant, ledger, stored)
+  if job.token and stored > 0 then meter_output(job, stored) end
 end
 
 -- Only its record and those of its parts, each about four times its name. The parts are in `snapshot_bytes`.

@@ -49,12 +49,13 @@ local function sample_of(parts)
   return table.concat(words, ' ')
 end
 
-local parts = {}
+local parts, meter_new_parts = {}, watch_new_parts(job)
 for i, each in ipairs(args.parts) do
   parts[i] = load_part(each)
   parts[i].packs = packs_of(parts[i])
   use_part(parts[i], job.tenant, 1)
 end
+meter_new_parts()
 local worker = args.rescue or hash(key('worker', job.worker))
 call('HSET', name, 'format', args.format, 'id', args.snapshot, 'tenant', job.tenant, 'source', job.id,
   'manifest', args.manifest, 'parts', cjson.encode(args.parts), 'size', size_of(parts), 'lane', job.lane,

@@ -12,7 +12,7 @@ for _, version in pairs(args.versions) do
   end
 end
 
-local staged = {}
+local staged, meter_new_parts = {}, watch_new_parts(job)
 for name, version in pairs(args.versions) do
   local record = key('snapshot', version.id)
   if call('EXISTS', record) == 0 then
@@ -24,6 +24,7 @@ for name, version in pairs(args.versions) do
   count_snapshot(version.id)
   staged[name] = version.id
 end
+meter_new_parts()
 release_versions(job, 'staged')
 call('HSET', job.key, 'staged', cjson.encode(staged))
 if call('HEXISTS', job.key, 'unsaved') == 1 then call('HSET', job.key, 'unsaved', '') end

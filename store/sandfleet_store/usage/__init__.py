@@ -1,0 +1,1 @@
+"""Usage for billing: its segments in the object store, and totals over those and the ledger."""
