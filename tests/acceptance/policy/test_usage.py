@@ -11,6 +11,7 @@ from sandfleet import NotFound
 from tests.support.cluster import SMALL, Cluster, wait_for_output
 from tests.support.internet import GREETING
 from tests.support.processes import scaled, wait_until
+from tests.support.s3 import S3Server
 
 pytestmark = pytest.mark.full
 
@@ -20,9 +21,12 @@ MEASURES = ("cpu_seconds", "memory_gib_seconds", "stored_bytes", "sent_bytes", "
 
 
 @pytest.fixture(scope="module")
-def cluster(tmp_path_factory, internet, s3):
+def cluster(tmp_path_factory, internet):
     settings = {"usage_every": 0.5, "retention_every": 1, "lease": scaled(6), "quarantine_after": 0}
-    with Cluster(tmp_path_factory.mktemp("usage"), s3=s3, **internet.settings, **settings) as cluster:
+    with (
+        S3Server(tmp_path_factory.mktemp("s3")) as s3,
+        Cluster(tmp_path_factory.mktemp("usage"), s3=s3, **internet.settings, **settings) as cluster,
+    ):
         cluster.add_server()
         cluster.add_worker(slots=8, memory="4G")
         yield cluster
