@@ -2,13 +2,12 @@
 
     python -m benchmarks.usage [--jobs 1000000]
 
-Against a real server, Redis and S3. No job runs: each gets a meter, as its claim would open, and then its last
-report goes through the ledger's script. Each has a `task` of its own, and one of 100 `customer`s.
+Against a real server, Redis and S3. No job runs: each gets a meter, as its claim would open, and then its
+last report goes through the ledger's script. Each has a `task` of its own, and one of 100 `customer`s.
 """
 
 import argparse
 import json
-import re
 import tempfile
 import time
 from pathlib import Path
@@ -19,6 +18,9 @@ from tests.support.processes import wait_until
 from tests.support.s3 import S3Server
 from tests.support.usage import reading
 
+from .listing import peak
+from .suite.meters import cpu_ms
+
 AT_ONCE = 1000
 
 
@@ -28,35 +30,36 @@ def usage_bytes(redis):
 
 def report_jobs(redis, jobs):
     """Return the most that usage took in Redis meanwhile."""
-    report, peak = redis.script_load(scripts.build("usage/report")[0]), 0
+    report, most = redis.script_load(scripts.build("usage/report")[0]), 0
     last = {"token": "t", "reading": reading(cpu_ms=1000).text, "last": True}
     for start in range(0, jobs, AT_ONCE):
         both, now = redis.pipeline(transaction=True), round(time.time() * 1000)
         for n in range(start, min(start + AT_ONCE, jobs)):
-            work = json.dumps(["base@1", {"task": f"{n * 2654435761 % 2**32:08x}", "customer": f"c{n % 100}"}])
+            work = json.dumps(
+                ["base@1", {"task": f"{n * 2654435761 % 2**32:08x}", "customer": f"c{n % 100}"}]
+            )
             both.hset(f"sf:meter:{n}:t", mapping={"tenant": "default", "work": work, "at": now})
             both.evalsha(report, 0, json.dumps({"id": str(n), **last}))
         both.execute()
-        peak = max(peak, usage_bytes(redis))
-    return peak
+        most = max(most, usage_bytes(redis))
+    return most
 
 
 def measure(folder, jobs):
     with S3Server(folder / "s3") as s3, Cluster(folder / "fleet", s3=s3, retention_every=1) as cluster:
         server = cluster.add_server()
         with cluster.redis.client() as redis:
-            peak = report_jobs(redis, jobs)
+            most = report_jobs(redis, jobs)
             wait_until(lambda: redis.llen("sf:usage_segments:default") <= 1, "the segments to be stored", 600)
-            print(f"Redis: {usage_bytes(redis) / 2**20:.1f} MiB at the end, {peak / 2**20:.1f} MiB at most")
+            print(f"Redis: {usage_bytes(redis) / 2**20:.1f} MiB at the end, {most / 2**20:.1f} MiB at most")
         with cluster.client() as fleet:
             for by in ("day", "template", "label:customer", "label:task"):
-                began, before = time.monotonic(), cpu_seconds(server.pid)
+                began, before = time.monotonic(), cpu_ms(server.pid)
                 found = fleet.usage(by=by)
-                took, cpu = time.monotonic() - began, cpu_seconds(server.pid) - before
+                took, cpu = time.monotonic() - began, (cpu_ms(server.pid) - before) / 1000
                 assert found.total.cpu_seconds == sum(row.cpu_seconds for row in found.rows) == jobs
                 print(f"by {by}: {len(found.rows):,} rows in {took:.2f} s, {cpu:.2f} s of the server's CPU")
-        kib = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{server.pid}/status").read_text())[1]
-        print(f"server: {int(kib) >> 10} MiB at most")
+        print(f"server: {peak(server):.0f} MiB at most")
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from celery.app.trace import setup_worker_optimizations
 
 from sandfleet_store.backends import open_backends
 from sandfleet_store.histograms import observe
+from sandfleet_store.ledger.accounts.amounts import Amounts, JobUsage
 from sandfleet_store.ledger.leases.attempts import AttemptReport, Outcome
 from sandfleet_store.ledger.scheduling.view import ResourceVector
 from sandfleet_store.runtime import celery_tasks
@@ -53,6 +54,7 @@ def room(slots):
 async def run_job(ledger, lease, job, attempt):
     token = secrets.token_hex(8)
     if claim := await ledger.attempts.claim(job, attempt, lease, token):
+        await ledger.meters.report(job, token, JobUsage(Amounts(cpu_ms=10)), last=True)
         await ledger.attempts.commit(
             job, token, Outcome("succeeded", exit_code=0), AttemptReport(_RESULT, 0, _COUNTS)
         )

@@ -9,6 +9,7 @@ from dataclasses import replace
 from sandfleet_scheduler.scheduling.retention import Retention
 from sandfleet_store.backends import open_backends
 from sandfleet_store.histograms import observe
+from sandfleet_store.ledger.accounts.amounts import JobUsage
 from sandfleet_store.ledger.leases.attempts import AttemptReport, Outcome
 from sandfleet_store.ledger.leases.workers import WorkerRegistration
 from sandfleet_store.ledger.scheduling.view import ResourceVector
@@ -102,6 +103,7 @@ class Attempt:
         await self._ledger.attempts.append_log(job, token, self._stored, 0, self._log[self._stored :])
 
     async def end(self, outcome=SUCCESS, artifacts=(), score=None):
+        await self._ledger.meters.report(self.claim.job, self.claim.token, JobUsage(), last=True)
         await self._store_segment()
         size = sum(map(len, set(dict(artifacts).values())))
         await self._ledger.accounts.count_artifacts(self.claim.job, self.claim.token, size)

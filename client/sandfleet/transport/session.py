@@ -30,8 +30,9 @@ _SUBMIT_WINDOW = 600.0
 _GATEWAY_ERRORS = {502, 503, 504}
 # A server speaks at least every 30 s, in a wait as in a log stream.
 _TIMEOUT = httpx.Timeout(60.0, connect=5.0, pool=None)
-# It answers an upload only once the object store has all of it.
-_UPLOAD_TIMEOUT = httpx.Timeout(60.0, connect=5.0, read=3600.0, pool=None)
+# It answers an upload only once the object store has all of it, and `usage` once it has read every row.
+_LONG_TIMEOUT = httpx.Timeout(60.0, connect=5.0, read=3600.0, pool=None)
+_SLOW_PATHS = ("/v1/uploads", "/v1/usage")
 # A server that never answered is more likely a wrong address than a restart.
 _FIRST_CONTACT = 10.0
 # A refused tether holds its job for 30 s, so the pauses between refused calls stay well below that.
@@ -219,9 +220,7 @@ class ApiSession:
             headers={**self._headers, **(headers or {})},
             json=body,
             content=self.transport.content(file) if file else content,
-            extensions={
-                "timeout": (_UPLOAD_TIMEOUT if file or path == "/v1/uploads" else _TIMEOUT).as_dict()
-            },
+            extensions={"timeout": (_LONG_TIMEOUT if file or path in _SLOW_PATHS else _TIMEOUT).as_dict()},
         )
         try:
             response = await self._send(request)

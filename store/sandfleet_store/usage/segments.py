@@ -1,15 +1,17 @@
 """A stored segment: rows of one tenant and day, behind a summary of that day up to and with them.
 
-It is two lines of JSON in gzip. With the summary, most reports read one object for each day.
+It is lines of JSON in gzip: the summary, the rows' numbers in columns, and a line of keys for each grouping.
+With the summary most reports read one object for each day, and the others parse only the keys that they need.
 """
 
 import gzip
 import json
 import zlib
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import date, timedelta
-from typing import Self
+from typing import NamedTuple, Self
 
 from sandfleet.errors import HostError
 from sandfleet.models.usage import LABEL
@@ -36,10 +38,26 @@ def keys_of(row: HourRow) -> Iterator[tuple[str, str]]:
         yield LABEL + name, value
 
 
-def key_of(row: HourRow, by: str) -> str | None:
-    if by == "template":
-        return row.template and row.template.partition("@")[0]
-    return row.labels.get(by.removeprefix(LABEL))
+class Table(NamedTuple):
+    """Some rows, with their keys in one grouping."""
+
+    hours: Sequence[int]
+    amounts: Sequence[Sequence[int]]
+    keyed: Sequence[int] = ()  # the places of the rows that have a key
+    keys: Sequence[str] = ()
+
+    @classmethod
+    def of(cls, rows: Sequence[HourRow], by: str) -> Self:
+        return cls([row.hour for row in rows], [row.amounts for row in rows], *_key_columns(rows).get(by, ()))
+
+
+def _key_columns(rows: Iterable[HourRow]) -> dict[str, tuple[list[int], list[str]]]:
+    columns: dict[str, tuple[list[int], list[str]]] = defaultdict(lambda: ([], []))
+    for place, row in enumerate(rows):
+        for by, key in keys_of(row):
+            columns[by][0].append(place)
+            columns[by][1].append(key)
+    return columns
 
 
 def add_to(groups: Groups, key: str, amounts: Sequence[int]) -> None:
@@ -72,31 +90,39 @@ class DaySummary:
                 self.groupings[by] = None
 
 
+def _line(value: object) -> bytes:
+    return json.dumps(value, separators=(",", ":")).encode()
+
+
 @dataclass(frozen=True)
 class Segment:
     summary: DaySummary
-    _rows: bytes
+    _numbers: bytes
+    _keys: Sequence[bytes]
 
     @staticmethod
     def encode(summary: DaySummary, rows: Sequence[HourRow]) -> bytes:
-        lines = (
-            json.dumps(each, separators=(",", ":")) for each in ({"format": FORMAT, **vars(summary)}, rows)
-        )
-        return gzip.compress("\n".join(lines).encode(), compresslevel=6, mtime=0)
+        numbers = list(zip(*((row.hour, *row.amounts) for row in rows), strict=True))
+        keys = ([by, *columns] for by, columns in _key_columns(rows).items())
+        lines = map(_line, ({"format": FORMAT, **vars(summary)}, numbers, *keys))
+        return gzip.compress(b"\n".join(lines), compresslevel=6, mtime=0)
 
     @classmethod
     def decode(cls, data: bytes, name: str) -> Self:
         try:
-            first, _, rows = gzip.decompress(data).partition(b"\n")
+            first, *rest = gzip.decompress(data).split(b"\n")
             head = json.loads(first)
         except (OSError, EOFError, ValueError, zlib.error):
             raise SegmentLost(name, "damaged") from None
         if head["format"] > FORMAT:
             raise HostError(f"{name} was stored by a newer version of Sandfleet; upgrade this server")
-        return cls(DaySummary(head["groupings"], head["names_all"]), rows)
+        return cls(DaySummary(head["groupings"], head["names_all"]), rest[0], rest[1:])
 
-    def rows(self) -> list[HourRow]:
-        return list(map(HourRow._make, json.loads(self._rows)))
+    def table(self, by: str) -> Table:
+        hours, *amounts = json.loads(self._numbers)
+        start = b"[" + _line(by)
+        keys = next((json.loads(line)[1:] for line in self._keys if line.startswith(start)), ())
+        return Table(hours, list(zip(*amounts, strict=True)), *keys)
 
 
 class SegmentLost(HostError):

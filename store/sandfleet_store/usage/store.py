@@ -15,6 +15,8 @@ from ..objects import ObjectStore
 from ..runtime.thread_time import measured
 from .segments import DaySummary, Segment, SegmentLost, date_of
 
+_AT_ONCE = 100  # segments, so that one tenant cannot hold up retention
+
 
 def _prefix(tenant: str, day: int) -> str:
     return f"usage/{tenant}/{date_of(day)}/"
@@ -30,11 +32,11 @@ class UsageStore:
 
     async def store_due(self, tenant: str) -> None:
         """Store the segments that are full, or whose day is over."""
-        while found := await self.meters.close_segment(tenant):
-            if rows := await self.meters.rows(tenant, found[0]):
-                await self._store_segment(tenant, *found, rows)
-            else:  # another server has stored it meanwhile
+        for _ in range(_AT_ONCE):
+            if not (found := await self.meters.close_segment(tenant)):
                 return
+            if rows := await self.meters.rows(tenant, found[0]):  # or another server has just stored it
+                await self._store_segment(tenant, *found, rows)
 
     async def _store_segment(self, tenant: str, segment: str, day: StoredDay, rows: list[HourRow]) -> None:
         summary = DaySummary(names_all=not day.segments)

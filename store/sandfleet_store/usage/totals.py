@@ -1,19 +1,21 @@
 """Totals of usage over some hours, in groups. A page takes bounded memory, however many groups there are."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
 from functools import partial
+from itertools import compress
 from operator import sub
 
 from ..ledger.accounts.amounts import Amounts
-from ..ledger.accounts.meters import HourRow, StoredDay, day_of
-from ..runtime.aio import for_each_concurrently
+from ..ledger.accounts.meters import StoredDay, day_of
 from ..runtime.thread_time import measured
-from .segments import Groups, add_to, date_of, key_of
+from .segments import Groups, Segment, Table, add_to, date_of
 from .store import UsageStore
 
 _PAGE_BYTES, _ROW_BYTES = 12 << 20, 200
-_READ_AT_ONCE = 4
+_READ_AT_ONCE = 8
+
+_Keyed = Collection[tuple[str, Sequence[int]]]  # amounts with their keys, which may repeat
 
 
 class GroupPage:
@@ -26,12 +28,12 @@ class GroupPage:
         self._last: str | None = None  # of this page, once there are more keys than it holds
         self.total = self._keyed = Amounts()
 
-    def add(self, total: Sequence[int], groups: Groups) -> None:
-        """What `total` has beyond `groups` has no key."""
+    def add(self, total: Sequence[int], keyed: _Keyed) -> None:
+        """What `total` has beyond `keyed` has no key."""
         self.total = Amounts.total((self.total, total))
-        self._keyed = Amounts.total((self._keyed, *groups.values()))
+        self._keyed = Amounts.total((self._keyed, *(amounts for _, amounts in keyed)))
         after, last = self._after, self._last
-        for key, amounts in groups.items():
+        for key, amounts in keyed:
             if (after is None or key > after) and (last is None or key <= last):
                 self._size += 0 if key in self._groups else _size_of(key)
                 add_to(self._groups, key, amounts)
@@ -78,16 +80,33 @@ class UsageQuery:
             if self._hours_of(day_of(segment)):
                 await self._pause()
                 if rows := await self._store.meters.rows(tenant, segment):
-                    self._page.add(*self._group(tenant, day_of(segment), rows))
+                    self._page.add(*self._group(tenant, day_of(segment), Table.of(rows, self._by)))
                 else:  # it has just been stored
                     to_read.append(segment)
+        summarised: dict[str, StoredDay] = {}  # by the segment that has its summary
+        for day, stored in days.items():
+            if self._hours_of(day) < 24:
+                to_read += stored.segments if self._hours_of(day) else ()
+            elif key := self._only_key(tenant, day):
+                self._page.add(stored.total, [(key, stored.total)])
+            else:
+                summarised[stored.segments[-1]] = stored
+        async for name, found in self._read(tenant, list(summarised)):
+            if (groups := found.summary.groups(self._by)) is None:
+                to_read += summarised[name].segments
+            else:
+                self._page.add(summarised[name].total, groups.items())
+        async for name, found in self._read(tenant, to_read):
+            table = await asyncio.to_thread(measured(partial(found.table, self._by)))
+            self._page.add(*self._group(tenant, day_of(name), table))
 
-        async def add_day(day: int) -> None:
-            if not (self._hours_of(day) == 24 and await self._add_summary(tenant, day, days[day])):
-                to_read.extend(days[day].segments)
-
-        await for_each_concurrently(_READ_AT_ONCE, add_day, filter(self._hours_of, days))
-        await for_each_concurrently(_READ_AT_ONCE, partial(self._add_rows, tenant), to_read)
+    async def _read(self, tenant: str, names: Sequence[str]) -> AsyncIterator[tuple[str, Segment]]:
+        for start in range(0, len(names), _READ_AT_ONCE):
+            some = names[start : start + _READ_AT_ONCE]
+            found = await asyncio.gather(*(self._store.read(tenant, name) for name in some))
+            for each in zip(some, found, strict=True):
+                await self._pause()
+                yield each
 
     def _hours_of(self, day: int) -> int:
         return len(range(max(day * 24, self._hours.start), min(day * 24 + 24, self._hours.stop)))
@@ -96,30 +115,10 @@ class UsageQuery:
         """In a grouping that gives all the rows of a day the same."""
         return {"tenant": tenant, "day": date_of(day)}.get(self._by)
 
-    async def _add_summary(self, tenant: str, day: int, stored: StoredDay) -> bool:
-        groups: Groups | None
-        if key := self._only_key(tenant, day):
-            groups = {key: stored.total}
-        else:
-            await self._pause()
-            groups = (await self._store.read(tenant, stored.segments[-1])).summary.groups(self._by)
-        if groups is not None:
-            self._page.add(stored.total, groups)
-        return groups is not None
-
-    async def _add_rows(self, tenant: str, name: str) -> None:
-        await self._pause()
-        segment = await self._store.read(tenant, name)
-        grouping = measured(lambda: self._group(tenant, day_of(name), segment.rows()))
-        self._page.add(*await asyncio.to_thread(grouping))
-
-    def _group(self, tenant: str, day: int, rows: Iterable[HourRow]) -> tuple[Amounts, Groups]:
-        rows = [row for row in rows if row.hour in self._hours]
-        total = Amounts.total(row.amounts for row in rows)
+    def _group(self, tenant: str, day: int, table: Table) -> tuple[Amounts, _Keyed]:
+        wanted = [hour in self._hours for hour in table.hours]
+        total = Amounts.total(compress(table.amounts, wanted))
         if only := self._only_key(tenant, day):
-            return total, {only: total} if rows else {}
-        groups: Groups = {}
-        for row in rows:
-            if (key := key_of(row, self._by)) is not None:
-                add_to(groups, key, row.amounts)
-        return total, groups
+            return total, [(only, total)] if any(wanted) else []
+        keys = zip(table.keyed, table.keys, strict=True)
+        return total, [(key, table.amounts[place]) for place, key in keys if wanted[place]]

@@ -25,7 +25,7 @@ from sandfleet_store.usage.store import first_kept_day
 from sandfleet_store.usage.totals import GroupPage, UsageQuery
 
 from ..auth import Member
-from ..middleware.calls import take_turn
+from ..middleware.calls import ClientGone, current, take_turn
 from ..services import Shared
 from .tenants import visible_tenant
 
@@ -64,6 +64,12 @@ def _key_in(cursor: str) -> str:
         raise InvalidRequest("cursor: it is not the `next` of a page") from None
 
 
+async def _pause() -> None:
+    await take_turn()
+    if current.get().gone:
+        raise ClientGone("the client has hung up")
+
+
 @router.get("/usage", response_model=UsageReport)
 async def get_usage(
     caller: Member,
@@ -88,7 +94,7 @@ async def get_usage(
     # Today's later hours are empty. With them it is a whole day, which is quicker to read.
     read = range(hours.start, hours.stop + 24) if hours and hours.stop * _HOUR > now.timestamp() else hours
     page = GroupPage(limit, None if cursor is None else _key_in(cursor))
-    query = UsageQuery(services.backends.usage, by, read, page, take_turn)
+    query = UsageQuery(services.backends.usage, by, read, page, _pause)
     for name in tenants:
         await query.add(name)
 

@@ -43,7 +43,8 @@ async def test_an_archived_job_reads_the_same_until_it_expires(cluster, api, con
     assert await retention(fleet).archive() == 0
     assert await retention(fleet, archive_after=0).archive() == 1
     await retention(fleet).expire()
-    assert mentions(cluster, job) == []
+    # The lost attempt's meter waits for a last report, and expires by itself.
+    assert [key.split(b":")[1] for key in mentions(cluster, job)] == [b"meter"]
     assert await readable(api, job) == before
     assert (await api.json("POST", f"/v1/jobs/{job}/cancel"))["state"] == "succeeded"
     assert {status for status, _ in await readable(await connect("rival"), job)} == {404}

@@ -173,6 +173,7 @@ async def test_groupings_agree_before_and_after_the_rows_are_stored(bench, usage
     assert len({Amounts.total(groups.values()) for groups in before.values()}) == 1
 
 
+@pytest.mark.full
 async def test_redis_keeps_at_most_a_segment_of_rows_however_many_labels_there_are(bench, usage, redis):
     for number in range(36):
         await run(bench, large_labels(number), cpu_ms=1)
@@ -180,6 +181,13 @@ async def test_redis_keeps_at_most_a_segment_of_rows_however_many_labels_there_a
     left = sum(len(row) for name in redis.keys("sf:usage_rows:*") for row in redis.hkeys(name))
     assert left < 1 << 20
     assert [each.cpu_ms for each in (await totals(usage, "label:note0")).values()] == [1] * 36
+
+
+async def test_rows_that_wait_for_the_store_count_against_the_ledgers_quota(bench, ledger, usage, redis):
+    await run_for_days(bench, redis, cpu_ms=10**6)
+    waiting = (await ledger.accounts.space("default")).ledger
+    await usage.store_due("default")
+    assert (await ledger.accounts.space("default")).ledger < 1 << 20 < waiting
 
 
 async def test_servers_that_race_or_die_while_storing_count_it_once(bench, usage, redis, monkeypatch):

@@ -34,6 +34,14 @@ def test_a_summary_of_very_many_label_names_does_not_deny_those_that_it_left_out
     assert (summary.groups("label:name0"), summary.groups("label:name999")) == ({"x": [*ONE]}, None)
 
 
+def test_a_segment_has_each_key_with_its_row():
+    labels = [{"a": "1", "ab": "2"}, {}, {"ab": "3", 'a",\n': "4"}]
+    rows = [HourRow(hour, "base@1", each, tuple(Amounts(hour))) for hour, each in enumerate(labels)]
+    segment = Segment.decode(Segment.encode(DaySummary(), rows), "a segment")
+    assert segment.table("label:ab") == ([0, 1, 2], [row.amounts for row in rows], [0, 2], ["2", "3"])
+    assert [segment.table(f"label:{name}").keys for name in ("a", 'a",\n', "b")] == [["1"], ["4"], ()]
+
+
 def test_pages_have_each_key_once_and_whole_in_whatever_order_it_comes():
     chance = random.Random(1)
     keys = [chance.choice(["", str(chance.randrange(60))]) for _ in range(400)]
@@ -41,7 +49,7 @@ def test_pages_have_each_key_once_and_whole_in_whatever_order_it_comes():
     for _ in range(9):
         page = GroupPage(7, after)
         for key in keys:
-            page.add(Amounts(runs=2), {key: ONE})
+            page.add(Amounts(runs=2), [(key, ONE)])
             assert len(page._groups) <= 14
         found, after = page.finish()
         rows += [(key, amounts.runs) for key, amounts in found]
@@ -50,7 +58,7 @@ def test_pages_have_each_key_once_and_whole_in_whatever_order_it_comes():
 
 def test_a_page_of_long_keys_ends_by_its_size():
     page = GroupPage(50_000)
-    page.add(Amounts(runs=4000), {f"{i:04}" + "😀" * 1020: ONE for i in range(4000)})
+    page.add(Amounts(runs=4000), [(f"{i:04}" + "😀" * 1020, ONE) for i in range(4000)])
     rows, after = page.finish()
     assert 0 < sum(len(key.encode()) for key, _ in rows) < 12 << 20
     assert after == rows[-1][0]

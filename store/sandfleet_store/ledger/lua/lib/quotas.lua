@@ -18,8 +18,8 @@ end
 -- All its bytes in Redis, and those of them that leave with time. What is in one key is measured, not counted.
 local function ledger_of(tenant)
   local counted, passing = unpack(call('HMGET', key('tenant', tenant), 'ledger_bytes', 'passing_bytes'))
-  local events = memory_of(key('audit', tenant))
-  return (counted or 0) + memory_of(key('secrets', tenant)) + events, (passing or 0) + events
+  local unstored = memory_of(key('audit', tenant)) + usage_backlog(tenant)
+  return (counted or 0) + memory_of(key('secrets', tenant)) + unstored, (passing or 0) + unstored
 end
 
 local function store_is_full(tenant) return stored_by(tenant) >= quota_of(tenant, 'max_stored') end

@@ -41,6 +41,9 @@ local function add_to_row(tenant, hour, work, amounts)
   if size < SEGMENT_BYTES then call('HSET', open, day, string.format('%s %d', id, size)) else call('HDEL', open, day) end
 end
 
+-- The bytes of the segments that wait for the store. Today's and yesterday's may be open, and do not count.
+local function usage_backlog(tenant) return math.max(call('LLEN', key('usage_segments', tenant)) - 2, 0) * SEGMENT_BYTES end
+
 -- Share the amounts among the hours between two times. The shares are whole, and add up exactly.
 local function add_to_hours(tenant, work, amounts, from, to)
   local first, last, given = math.floor(math.min(from, to) / HOUR), math.floor(to / HOUR), {}
