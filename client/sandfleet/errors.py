@@ -12,15 +12,22 @@ class SandfleetError(Exception):
 
     `retryable` says whether the same call is safe to repeat and may then succeed.
     `retry_after` is the server's advice in seconds, where it gave any.
+    `subcode` tells a few causes apart from the rest of their class: `no_template`, `no_user` and `disk_full`.
     """
 
     code: ClassVar[str] = "error"
     status: ClassVar[int] = 500
     retryable: bool = False
+    subcode: str | None = None
 
     def __init__(self, message: str, *, retry_after: float | None = None) -> None:
         super().__init__(message)
         self.retry_after = retry_after
+
+    def with_subcode(self, subcode: str | None) -> Self:
+        """Set its `subcode`, and return it."""
+        self.subcode = subcode
+        return self
 
 
 class InvalidRequest(SandfleetError):

@@ -264,10 +264,12 @@ class ApiSession:
         try:
             problem = json.loads(body)
             kind, detail = BY_CODE.get(problem["code"], fallback), problem["detail"]
+            subcode = problem.get("subcode")
         except (ValueError, KeyError, TypeError):
             kind, detail = fallback, f"{self._name} answered {response.status_code} {response.reason_phrase}"
+            subcode = None
         advice = response.headers.get("retry-after", "")
-        return kind(detail, retry_after=float(advice) if advice.isdecimal() else None)
+        return kind(detail, retry_after=float(advice) if advice.isdecimal() else None).with_subcode(subcode)
 
 
 def deadline_after(seconds: float | None) -> float:

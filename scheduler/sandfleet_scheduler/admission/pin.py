@@ -98,4 +98,5 @@ class TemplatePins:
         nearest = difflib.get_close_matches(name.lower(), names, n=1)
         hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
         shown = ", ".join(names[:_NAMES_SHOWN]) + " and more" * (len(names) > _NAMES_SHOWN)
-        raise InvalidRequest(f"There is no template {name!r}.{hint} The templates are: {shown}.")
+        text = f"There is no template {name!r}.{hint} The templates are: {shown}."
+        raise InvalidRequest(text).with_subcode("no_template")

@@ -86,7 +86,10 @@ class WorkerClient:
             async with self._connections.send(location, request) as response:
                 if not response.is_success:
                     problem = json.loads(await response.aread())
-                    raise _ERRORS.get(problem["code"], SandfleetError)(problem["detail"])
+                    error = _ERRORS.get(problem["code"], SandfleetError)(problem["detail"])
+                    if isinstance(error, SandfleetError):
+                        error.subcode = problem.get("subcode")
+                    raise error
                 async for chunk in response.aiter_raw():
                     yield chunk
 

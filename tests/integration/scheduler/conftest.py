@@ -37,7 +37,7 @@ class Api(httpx.AsyncClient):
         assert response.status_code == status, f"{method} {path}: {response.text}"
         assert response.headers["content-type"] == "application/problem+json"
         problem = response.json()
-        assert problem.keys() == {"type", "title", "status", "detail", "code", "retryable"}
+        assert problem.keys() - {"subcode"} == {"type", "title", "status", "detail", "code", "retryable"}
         assert (problem["status"], problem["retryable"]) == (status, "retry-after" in response.headers)
         return problem["detail"]
 

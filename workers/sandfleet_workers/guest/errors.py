@@ -8,6 +8,14 @@ class GuestLost(Exception):
 class GuestError(Exception):
     """The guest refused one request, and goes on serving others."""
 
+    @property
+    def subcode(self) -> str | None:
+        """As a `SandfleetError`'s. An agent gives only words, and those in snapshots can never give more."""
+        if str(self).endswith(": No space left on device"):
+            return "disk_full"
+        is_account = ": the image has no " in str(self) and str(self).endswith("that it has, or a number")
+        return "no_user" if is_account else None
+
 
 def violation(cause: object) -> GuestLost:
     return GuestLost(f"the guest broke the protocol: {cause}")

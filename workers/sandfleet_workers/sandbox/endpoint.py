@@ -76,7 +76,8 @@ class _Reply:
     async def fail(self, error: SandfleetError) -> None:
         """A file's response is left unfinished, which closes the connection and so shows that it is cut."""
         if not self._begun:
-            await self.document(error.status, json.dumps({"code": error.code, "detail": str(error)}))
+            problem = {"code": error.code, "subcode": error.subcode, "detail": str(error)}
+            await self.document(error.status, json.dumps(problem))
         elif self._may_end_early and not self.complete:
             await self.write(b"", last=True)
 
@@ -152,4 +153,4 @@ async def _run_action(asked: ActionRequest, action: str, reply: _Reply, disconne
     try:
         work.result()
     except GuestError as error:
-        raise InvalidRequest(session.masks.text(str(error))) from None
+        raise InvalidRequest(session.masks.text(str(error))).with_subcode(error.subcode) from None

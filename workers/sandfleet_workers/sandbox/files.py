@@ -276,7 +276,7 @@ class SessionFiles:
             text = f"cannot {verb} {query.path!r:.200}: {place}{error}{hint}"
             raise _ERRORS.get(error.code, InvalidRequest)(self._masks.text(text)) from None
         except GuestError as error:
-            raise InvalidRequest(self._masks.text(str(error))) from None
+            raise InvalidRequest(self._masks.text(str(error))).with_subcode(error.subcode) from None
 
     def _masked(self, found: M) -> M:
         if not self._masks:

@@ -31,6 +31,7 @@ class Problem(BaseModel):
     status: int
     detail: str
     code: str = Field(description="The kind of error, for programs")
+    subcode: str | None = Field(None, description="For a few causes, which of the kind it is")
     retryable: bool = Field(description="The same request is safe to repeat, and may then succeed")
 
 
@@ -41,6 +42,7 @@ def problem(error: SandfleetError, status: int | None = None) -> Response:
         status=status,
         detail=str(error),
         code=error.code,
+        subcode=error.subcode,
         retryable=error.retryable,
     )
     headers = {"retry-after": str(math.ceil(error.retry_after or 1))} if error.retryable else {}
@@ -49,7 +51,7 @@ def problem(error: SandfleetError, status: int | None = None) -> Response:
     if isinstance(error, BodyStalled):
         headers["connection"] = "close"
     # json.dumps escapes what UTF-8 cannot hold, and a detail may quote a request.
-    return Response(json.dumps(body.model_dump()), status, headers, MEDIA_TYPE)
+    return Response(json.dumps(body.model_dump(exclude_none=True)), status, headers, MEDIA_TYPE)
 
 
 @contextmanager

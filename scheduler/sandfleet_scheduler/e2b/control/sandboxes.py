@@ -151,7 +151,7 @@ async def _queue(session: Session, asked: _Create, fields: dict[str, Any]) -> As
     try:
         return await queue(await template_fields(session, name), default)
     except (InvalidRequest, NotFound) as error:
-        if isinstance(error, InvalidRequest) and not str(error).startswith("There is no template"):
+        if isinstance(error, InvalidRequest) and error.subcode != "no_template":
             raise
         if await names_a_template(session, name) or not (found := await find_snapshots(session, name)):
             raise NotFound(f"template {name!r:.80} not found. {error}") from None

@@ -54,7 +54,7 @@ class Target:
             try:
                 self._accounts.append(await self.box.user(self.user))
             except InvalidRequest as error:
-                if "the image has no" not in str(error):
+                if error.subcode != "no_user":
                     raise
                 raise Unauthorized(f"invalid username {self.user!r:.80}: {error}") from None
         return self._accounts[0]

@@ -153,6 +153,6 @@ async def _write(
                 return await target.box.write_chunks(path, whole(), user=user, xattrs=xattrs)
         return await target.box.write(path, bytes(start), user=user, xattrs=xattrs)
     except InvalidRequest as error:
-        if str(error).endswith(": No space left on device"):
+        if error.subcode == "disk_full":
             raise HostError(str(error)) from None
         raise

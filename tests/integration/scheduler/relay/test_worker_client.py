@@ -1,6 +1,8 @@
 """A server's relay against a worker's endpoint, over real sockets and with no VM."""
 
 import asyncio
+import errno
+import os
 import ssl
 from contextlib import asynccontextmanager
 from types import SimpleNamespace
@@ -9,7 +11,7 @@ import httpx
 import pytest
 from starlette.responses import JSONResponse
 
-from sandfleet import Conflict
+from sandfleet import Conflict, InvalidRequest
 from sandfleet_scheduler.relay import worker_client
 from sandfleet_scheduler.relay.worker_client import SandboxNotOnWorker, WorkerClient
 from sandfleet_store.ledger.jobs.record import SandboxLocation
@@ -17,6 +19,9 @@ from sandfleet_store.runtime import peer_auth
 from sandfleet_store.runtime.http_server import listen, serving
 from sandfleet_store.runtime.settings import Settings
 from sandfleet_store.secrets.keys import Keyring
+from sandfleet_templates.agent.server import CallRefused
+from sandfleet_templates.agent.system.users import find_user
+from sandfleet_workers.guest import GuestError
 from sandfleet_workers.host.health import health_app
 from sandfleet_workers.host.lease_gate import LeaseGate
 from sandfleet_workers.listener import serving_worker
@@ -100,6 +105,31 @@ async def test_answers_and_errors_come_through(place):
     assert await control(place) == {"freeze": {"a": 1}}
     with pytest.raises(Conflict, match="no room"):
         await control(place, "fail")
+
+
+def no_such_user():
+    with pytest.raises(CallRefused) as refused:
+        find_user("nobody-such")
+    return str(refused.value)
+
+
+@pytest.mark.parametrize(
+    ("cause", "subcode"),
+    [
+        (no_such_user, "no_user"),
+        (lambda: os.strerror(errno.ENOSPC), "disk_full"),
+        (lambda: "the image has no user: Is a directory", None),
+    ],
+)
+async def test_a_refusal_of_the_guest_comes_with_its_subcode(place, hosted, cause, subcode):
+    async def refuse(*_):
+        raise GuestError(f"cannot do it: {cause()}")
+
+    hosted.session.guest.stat, relay = refuse, WorkerClient(Keys())
+    with pytest.raises(InvalidRequest, match="cannot do it") as raised:
+        await anext(relay.stream(place, "stat", {"path": "/a"}))
+    await relay.close()
+    assert raised.value.subcode == subcode
 
 
 @pytest.mark.parametrize("scheme", ["http", "https"])
