@@ -6,9 +6,10 @@ import os
 import time
 from collections.abc import AsyncGenerator, Awaitable, Iterator, Mapping
 from contextlib import aclosing
+from functools import cached_property
 from typing import Any, TypeVar
 
-from .errors import InvalidRequest, TooLarge, WaitTimeout
+from .errors import InvalidRequest, NotFound, TooLarge, WaitTimeout
 from .keywords import Pathlike
 from .models.files import (
     MOST_ENTRIES,
@@ -206,10 +207,26 @@ class AsyncFileCalls:
         route = f"{self._route}/watchers"
         return await self._waking(self._session.fetch(WatcherStatus, "POST", route, body=new.model_dump()))
 
-    async def take_events(self, watcher: str) -> WatcherStatus:
-        """The watcher with this id, with its events since the last such call. This does not wait for any."""
-        route, body = f"{self._watcher(watcher)}/take", TakeEvents().model_dump()
-        return await self._waking(self._session.fetch(WatcherStatus, "POST", route, body=body))
+    async def take_events(self, watcher: str, *, key: str | None = None) -> WatcherStatus:
+        """The watcher with this id, with its events since the last such call. This does not wait for any.
+
+        After a call that failed, this handle's next one gets its events. So does any with the same `key`.
+        """
+        route, key = f"{self._watcher(watcher)}/take", key or self._failed_takes.pop(watcher, None)
+        taking = TakeEvents.parse({"key": key} if key else {})
+        try:
+            body = taking.model_dump()
+            return await self._waking(self._session.fetch(WatcherStatus, "POST", route, body=body))
+        except NotFound:
+            raise
+        except BaseException:
+            self._failed_takes[watcher] = taking.key
+            raise
+
+    @cached_property
+    def _failed_takes(self) -> dict[str, str]:
+        """Their keys, by watcher."""
+        return {}
 
     async def stop_watcher(self, watcher: str) -> None:
         """End the watcher with this id, and discard its events."""
@@ -335,9 +352,12 @@ class FileCalls:
         how = {"recursive": recursive, "entries": entries}
         return run_sync(self._async.start_watcher(path, user=user, service=service, **how))
 
-    def take_events(self, watcher: str) -> WatcherStatus:
-        """The watcher with this id, with its events since the last such call. This does not wait for any."""
-        return run_sync(self._async.take_events(watcher))
+    def take_events(self, watcher: str, *, key: str | None = None) -> WatcherStatus:
+        """The watcher with this id, with its events since the last such call. This does not wait for any.
+
+        After a call that failed, this handle's next one gets its events. So does any with the same `key`.
+        """
+        return run_sync(self._async.take_events(watcher, key=key))
 
     def stop_watcher(self, watcher: str) -> None:
         """End the watcher with this id, and discard its events."""

@@ -18,6 +18,7 @@ from .jobs.approvals import Approvals
 from .jobs.batches import Batches
 from .jobs.jobs import Jobs
 from .jobs.links import Links
+from .jobs.polls import WatcherPolls
 from .jobs.removal import RecordRemoval
 from .jobs.sandboxes import Sandboxes
 from .jobs.waiting import Waiting
@@ -58,6 +59,7 @@ class Ledger:
         self.links = Links(connection)
         self.meters = Meters(connection)
         self.parts = PartCatalog(connection)
+        self.polls = WatcherPolls(connection)
         self.rescues = Rescues(connection)
         self.indexes = RecordIndexes(connection)
         self.removal = RecordRemoval(connection)

@@ -4,10 +4,14 @@ import posixpath
 import time
 from collections.abc import AsyncGenerator, Iterator
 
+from pydantic import Field
+from starlette.requests import ClientDisconnect
+
 from sandfleet import FileEvent
-from sandfleet.errors import SandfleetError
+from sandfleet.errors import NotFound, SandfleetError
 from sandfleet.models.files import readable
 
+from ...api.middleware.calls import current
 from ..errors import DeadlineExceeded
 from ..messages import Message
 from .entries import entry_info
@@ -38,7 +42,7 @@ class _Watch(Message):
 
 
 class _OfWatcher(Message):
-    watcher_id: str = ""
+    watcher_id: str = Field("", max_length=256)
 
 
 @service.streaming("WatchDir", _Watch, {"keepalive": {}})
@@ -69,8 +73,22 @@ async def create_watcher(target: Target, asked: _Watch) -> Reply:
 
 @service.unary("GetWatcherEvents", _OfWatcher)
 async def get_watcher_events(target: Target, asked: _OfWatcher) -> Reply:
-    watcher = await target.box.take_events(asked.watcher_id)
-    return {"events": [event for change in watcher.events for event in _events(change, watcher.path)]}
+    """The events of a poll that fails come with the next, also those around changes that were missed."""
+    polls, which = target.session.front.services.ledger.polls, (target.box.id, asked.watcher_id)
+    poll = await polls.begin(*which)
+    try:
+        watcher = await target.box.take_events(asked.watcher_id, key=poll.key)
+    except NotFound:
+        await polls.end(*which)
+        raise
+    if current.get().gone:
+        raise ClientDisconnect
+    changes = [each for each in watcher.events if each.kind != "missed"]
+    if len(changes) < len(watcher.events) and not poll.gap_is_told:
+        await polls.note_gap_told(*which, poll)
+        raise _missed(watcher.path)
+    await polls.end(*which)
+    return {"events": [event for change in changes for event in _events(change, watcher.path)]}
 
 
 @service.unary("RemoveWatcher", _OfWatcher)
@@ -79,9 +97,14 @@ async def remove_watcher(target: Target, asked: _OfWatcher) -> Reply:
     return {}
 
 
+def _missed(folder: str) -> SandfleetError:
+    """E2B has no such event."""
+    return SandfleetError(f"some changes in {folder!r:.200} were missed; list it to learn what is there")
+
+
 def _events(change: FileEvent, folder: str) -> Iterator[Reply]:
-    if change.kind == "missed":  # E2B has no such event
-        raise SandfleetError(f"some changes in {folder!r:.200} were missed; list it to learn what is there")
+    if change.kind == "missed":
+        raise _missed(folder)
     name = readable(posixpath.relpath(posixpath.join("/", change.path), posixpath.join("/", folder)))
     entry = {"entry": entry_info(change.entry)} if change.entry else {}
     for kind in _TYPES[change.written or change.kind]:
