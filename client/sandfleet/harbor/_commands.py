@@ -2,10 +2,12 @@
 
 import asyncio
 import codecs
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
-from .. import AsyncSandbox, HostError, LogChunk, Undelivered
+from .. import AsyncSandbox, ExecResult, HostError, LogChunk, Undelivered
+from ..models.oci.config import Healthcheck
 from ._task import KEEP_ALIVE
 
 OutputCallback = Callable[[str, Literal["stdout", "stderr"]], Awaitable[None]]
@@ -67,5 +69,27 @@ async def start_entrypoint(box: AsyncSandbox, entrypoint: Sequence[str], env: di
     await wait_until_quiet(box)
     if not (await process.status()).running:
         end = await process.wait()
-        said = end.reason or (end.stdout + end.stderr)[-2000:].decode(errors="replace")
-        raise HostError(f"the image's ENTRYPOINT exited with {end.exit_code}: {said}")
+        raise HostError(f"the image's ENTRYPOINT exited with {end.exit_code}: {_last_words(end)}")
+
+
+async def wait_until_healthy(box: AsyncSandbox, check: Healthcheck, env: dict[str, str]) -> None:
+    """Harbor starts an agent only once the image's own check has passed. 0 stands for Docker's default.
+
+    Docker waits an interval before its first probe. Ours comes at once, so its failure does not count.
+    """
+    if len(check.test) < 2:
+        return
+    kind, *words = check.test
+    argv, timeout = words if kind == "CMD" else ["/bin/sh", "-c", *words], check.timeout or 30
+    counts_from, failures, counts = time.monotonic() + check.start_period, 0, False
+    while (end := await box.exec(argv, env=env, timeout=timeout)).exit_code or end.timed_out:
+        if (failures := failures + counts) >= (check.retries or 3):
+            how = f"took over {timeout:g} s" if end.timed_out else f"exited with {end.exit_code}"
+            raise HostError(f"the image's HEALTHCHECK never passed, and last {how}: {_last_words(end)}")
+        is_starting = time.monotonic() < counts_from
+        await asyncio.sleep((check.start_interval or 5) if is_starting else (check.interval or 30))
+        counts = time.monotonic() >= counts_from
+
+
+def _last_words(end: ExecResult) -> str:
+    return end.reason or (end.stdout + end.stderr)[-2000:].decode(errors="replace")

@@ -2,7 +2,6 @@
 
 import asyncio
 import errno
-import math
 import os
 import posixpath
 import shlex
@@ -23,7 +22,7 @@ from harbor.environments.definition import (
     should_use_prebuilt_docker_image,
 )
 from harbor.environments.options import EnvironmentOptions
-from harbor.models.task.config import HealthcheckConfig, NetworkMode, NetworkPolicy
+from harbor.models.task.config import NetworkMode, NetworkPolicy
 from harbor.models.trial.config import ResourceMode
 from pydantic import Field, model_validator
 
@@ -31,9 +30,9 @@ from .. import AsyncClient, AsyncSandbox, Client, HostError, InvalidRequest, Not
 from ..adapters.builds import BuildFailed, TaskBuilder
 from ..adapters.network import eval_network
 from ..models.network import Network
-from ..models.oci.config import Healthcheck, ImageConfig
+from ..models.oci.config import ImageConfig
 from ..models.sandboxes import SandboxSpec
-from ._commands import run_command, start_entrypoint
+from ._commands import run_command, start_entrypoint, wait_until_healthy
 from ._lease import LeasedSandbox
 from ._plans import TaskPlans
 from ._stack import start_stack
@@ -164,8 +163,8 @@ class SandfleetEnvironment(BaseEnvironment):
         else:
             if image.entrypoint:
                 await start_entrypoint(self.box, image.entrypoint, self._startup_env())
-            if check := _healthcheck(image.healthcheck):
-                await self.run_healthcheck(check)
+            if image.healthcheck:
+                await wait_until_healthy(self.box, image.healthcheck, self._startup_env())
         await self._upload_environment_dir_after_start()
         made = await self.ensure_dirs(self._mount_targets(writable_only=True))
         if made and made.return_code:
@@ -299,18 +298,3 @@ class SandfleetEnvironment(BaseEnvironment):
 def _absolute(path: str) -> str:
     """As `docker cp` reads it."""
     return posixpath.join("/", path)
-
-
-def _healthcheck(check: Healthcheck | None) -> HealthcheckConfig | None:
-    """Harbor starts an agent only once the image's own check has passed. 0 stands for Docker's default."""
-    if not check or len(check.test) < 2:
-        return None
-    kind, *words = check.test
-    return HealthcheckConfig(
-        command=shlex.join(words) if kind == "CMD" else words[0],
-        interval_sec=check.interval or 30,
-        timeout_sec=math.ceil(check.timeout or 30),
-        start_period_sec=check.start_period,
-        start_interval_sec=check.start_interval or 5,
-        retries=check.retries or 3,
-    )
