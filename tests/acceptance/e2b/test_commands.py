@@ -62,7 +62,7 @@ def test_a_killed_command_is_gone(box):
     assert (raised.value.exit_code, raised.value.error) == (-1, "signal: killed")
     assert not box.commands.kill(handle.pid)
     with pytest.raises(NotFoundException):
-        box.commands.connect(handle.pid)
+        box.commands.connect(999_999)
 
 
 def test_a_timeout_raises_and_kills(box):

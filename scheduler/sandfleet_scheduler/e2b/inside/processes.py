@@ -5,6 +5,7 @@ import shlex
 import signal
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
+from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import Any, Literal
 
@@ -24,6 +25,7 @@ service = RpcService("process.Process")
 _KEEP_ALIVE: Reply = {"event": {"keepalive": {}}}
 _LONGEST_TIMEOUT = 30 * 86400
 _NOT_FOUND = 127
+_END_KEPT = timedelta(seconds=30)  # as on E2B
 _AWAIT_READER = 15.0  # short, since nobody can detach from it after a pause or this server's end
 
 
@@ -105,8 +107,8 @@ async def start(target: Target, asked: _Start, timeout: float | None) -> AsyncGe
 
 @service.streaming("Connect", _OfProcess, _KEEP_ALIVE)
 async def connect(target: Target, asked: _OfProcess, timeout: float | None) -> AsyncGenerator[Reply, None]:
-    """Its output from now on."""
-    process, status = await _find(target, asked)
+    """Its output from now on. Of one that has just ended, how it did."""
+    process, status = await _find(target, asked, or_ended=True)
     async with aclosing(_events(process, status, status.output_size)) as events:
         async for event in events:
             yield event
@@ -177,9 +179,12 @@ async def _detach(process: AsyncProcess) -> None:
         await process.detach()
 
 
-async def _find(target: Target, asked: _OfProcess) -> tuple[AsyncProcess, ProcessStatus]:
-    for status in await target.box.processes():
-        if status.running and status.pid == asked.process.pid:
+async def _find(
+    target: Target, asked: _OfProcess, *, or_ended: bool = False
+) -> tuple[AsyncProcess, ProcessStatus]:
+    for status in reversed(await target.box.processes()):  # the latest with this pid
+        has_just_ended = status.finished_at and datetime.now(UTC) - status.finished_at < _END_KEPT
+        if status.pid == asked.process.pid and (status.running or (or_ended and has_just_ended)):
             return target.box.process(status.id), status
     raise NotFound(f"process with pid {asked.process.pid} not found")
 

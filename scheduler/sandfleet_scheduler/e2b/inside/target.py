@@ -12,10 +12,12 @@ from fastapi import Depends, Request
 
 from sandfleet import AsyncSandbox, SandboxStatus, SandboxUser
 from sandfleet.errors import Conflict, InvalidRequest, NotFound, Unauthorized
+from sandfleet_templates.stock import STOCK
 
 from .. import waking
 from ..context import Current, Session
 from ..errors import SandboxGone
+from ..templates.marks import Marks
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Target:
     status: SandboxStatus  # when the request came
     user: str | None  # None for the sandbox's own
     _accounts: list[SandboxUser] = field(default_factory=list, init=False)  # the user's, once looked up
+    _workdirs: list[str] = field(default_factory=list, init=False)  # the template's, likewise
 
     @asynccontextmanager
     async def unless_gone(self) -> AsyncIterator[None]:
@@ -36,12 +39,30 @@ class Target:
             raise
 
     async def path(self, given: str) -> str:
-        """As the native API takes it. For E2B, `~` and a named user's relative paths start at their home."""
+        """As the native API takes it.
+
+        On E2B a relative path starts at the user's home, and only an empty one is the template's folder.
+        In a template that was not built for E2B, the sandbox's own user starts at its folder for both.
+        """
         if given == "~" or given.startswith("~/"):
             return posixpath.join((await self.account()).home, given[2:].lstrip("/"))
-        if given.startswith("/") or not self.user:
+        if given.startswith("/") or not (given or self.user):
             return given or "."
-        return posixpath.join((await self.account()).home, given)
+        if given and self.user:
+            return posixpath.join((await self.account()).home, given)
+        if await self._has_workdir():
+            return posixpath.join((await self.account()).home, given) if given else "."
+        return given or (await self.account()).home
+
+    async def _has_workdir(self) -> bool:
+        """Whether its template was built for E2B, with a working folder."""
+        if not self._workdirs:
+            marks = None
+            if self.status.template.partition("@")[0] not in STOCK:  # which spares a request
+                with suppress(NotFound):  # it was removed since
+                    marks = Marks.of(await self.session.fleet.template(self.status.template))
+            self._workdirs.append(marks.workdir if marks else "")
+        return bool(self._workdirs[0])
 
     async def file_path(self, given: str) -> str:
         """As `path`, for a call that acts as root and so would not notice a user who does not exist."""
