@@ -133,9 +133,20 @@ public class JavaKernel implements InvocationHandler {
 
     static String[] thrown(JShellException error) {
         var frames = new StringBuilder();
-        for (StackTraceElement frame : error.getStackTrace()) frames.append("\tat ").append(frame).append('\n');
-        String name = error instanceof EvalException ours ? ours.getExceptionClassName() : "UnresolvedReference";
-        return failure(name, Objects.toString(error.getMessage(), ""), frames.toString());
+        for (Throwable each = error; each != null; each = each.getCause()) {
+            if (each != error) frames.append(String.join("", "Caused by: ", nameOf(each), ": ", textOf(each), "\n"));
+            for (StackTraceElement frame : each.getStackTrace()) frames.append("\tat ").append(frame).append('\n');
+        }
+        return failure(nameOf(error), textOf(error), frames.toString());
+    }
+
+    static String nameOf(Throwable error) {
+        return error instanceof EvalException ours ? ours.getExceptionClassName() : "UnresolvedReference";
+    }
+
+    static String textOf(Throwable error) {
+        String text = Objects.toString(error.getMessage(), "");
+        return text.substring(0, Math.min(text.length(), LONGEST_ERROR));
     }
 
     static String[] failure(String name, String value, String details) {

@@ -1,7 +1,8 @@
 # Runs bash cells. They share this shell, so its own names begin with __sf_, and it calls only builtins.
 unset SANDFLEET_KERNEL
 # Its own copies of the standard three. A cell reads nothing, and may redirect or close the others.
-exec 61<&0 62>&1 63>&2 < /dev/null
+# The outputs are opened anew, or a program that makes its own non-blocking, as Node does, would do so to these.
+exec 61<&0 62> /proc/self/fd/1 63> /proc/self/fd/2 < /dev/null
 declare -A __sf_given __sf_hidden
 __sf_cwd= __sf_mark= __sf_running= __sf_interrupted=
 

@@ -3,7 +3,7 @@
 (() => {
   "use strict";
   // A cell may declare any of these names for itself.
-  const { Atomics, Buffer, console, process, Promise, require } = globalThis;
+  const { Atomics, Boolean, Buffer, console, Error, Object, process, Promise, require, String } = globalThis;
   const fs = require("fs");
   const { Session } = require("inspector");
   const { inspect, types } = require("util");
@@ -12,7 +12,9 @@
 
   const ATOMIC = 4000; // a pipe never mixes a write of up to 4096 bytes with another's
   const LONGEST_ERROR = 512 * 1024;
+  const MOST_CAUSES = 8;
   const INTERRUPTED = ["Interrupted", "the cell was interrupted", "Interrupted: the cell was interrupted\n"];
+  const UNPRINTABLE = ["Error", "what was thrown cannot be shown", "Error: what was thrown cannot be shown\n"];
 
   // The thread that reads requests, and so still hears of an interrupt while the main one is in a loop.
   function relay() {
@@ -66,13 +68,23 @@
     send(stdout, "display", ...Object.entries(data).flatMap(([type, value]) => [type, asText(value)]));
   };
 
-  function describe(error) {
-    if (!types.isNativeError(error) && !(error instanceof Error)) {
-      return ["Error", inspect(error), `Uncaught ${inspect(error)}\n`];
-    }
+  const isError = (value) => types.isNativeError(value) || value instanceof Error;
+
+  // With its causes, which are all that tells one "fetch failed" from another.
+  function stackOf(error, causes) {
+    if (!isError(error)) return inspect(error);
     const lines = String(error.stack).split("\n");
     const ours = lines.findIndex((line) => /^ +at .*\(node:inspector:/.test(line));
-    const stack = (ours < 0 ? lines : lines.slice(0, ours)).join("\n");
+    const cause = error.cause ?? error.errors?.[0];
+    const more = causes && cause !== undefined ? [`Caused by: ${stackOf(cause, causes - 1)}`] : [];
+    return [...(ours < 0 ? lines : lines.slice(0, ours)), ...more].join("\n");
+  }
+
+  function describe(error) {
+    if (!isError(error)) {
+      return ["Error", inspect(error), `Uncaught ${inspect(error)}\n`];
+    }
+    const stack = stackOf(error, MOST_CAUSES);
     const half = LONGEST_ERROR / 2;
     return [String(error.name), String(error.message), `${stack}\n`].map((text) =>
       text.length > LONGEST_ERROR ? text.slice(0, half) + text.slice(-half) : text);
@@ -210,7 +222,8 @@
     current = request;
     run(request).then(
       () => finish(request),
-      (error) => finish(request, /Execution was terminated/.test(error?.message) ? INTERRUPTED : describe(error)));
+      (error) => finish(request, /Execution was terminated/.test(error?.message) ? INTERRUPTED : describe(error)),
+    ).catch(() => finish(request, UNPRINTABLE));
   });
   const { reallyExit } = process;
   process.reallyExit = (code) => {
