@@ -53,12 +53,15 @@ class _Pipes:
             os.dup2(null.fileno(), 0)
 
     def send(self, fd: int, *fields: str) -> None:
-        for stream in (sys.stdout, sys.stderr):
+        """A program that shares a pipe can make it non-blocking at any moment, as Node does."""
+        for stream, own in ((sys.stdout, self.stdout), (sys.stderr, self.stderr)):
             with suppress(Exception):
+                os.set_blocking(own, True)
                 stream.flush()
         message = ("\x02" + "\t".join(map(json.dumps, fields)) + "\x03").encode()
         with self._lock:
             for start in range(0, len(message), _ATOMIC):
+                os.set_blocking(fd, True)
                 os.write(fd, self.mark + message[start : start + _ATOMIC] + b"\n")
 
     def send_result(self, data: dict[str, Any], kind: str) -> None:
