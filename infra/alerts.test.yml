@@ -90,3 +90,112 @@ tests:
           - {labels: '{alertname="SandfleetFaults"}', value: 1}
           - {labels: '{alertname="SandfleetJobsErrored"}', value: 1}
           - {labels: '{alertname="SandfleetWebhooksAbandoned"}', value: 1}
+
+  - name: what callers and guests cause, and long waits, raise nothing
+    interval: 1m
+    input_series:
+      - {series: 'sandfleet_workers{instance="a", state="ready"}', values: 1x40}
+      - series: 'sandfleet_http_requests_total{instance="a", front="api", route="/v1/jobs", method="GET", status="200", code=""}'
+        values: 0+100x40
+      - series: 'sandfleet_http_requests_total{instance="a", front="api", route="/v1/jobs", method="GET", status="500", code="error"}'
+        values: 0+2x40
+      - series: 'sandfleet_http_requests_total{instance="a", front="api", route="/v1/jobs", method="GET", status="429", code="rate_limited"}'
+        values: 0+900x40
+      - series: 'sandfleet_http_requests_total{instance="a", front="api", route="/v1/sandboxes/{sandbox_id}/resume", method="POST", status="503", code="pending"}'
+        values: 0+50x40
+      - series: 'sandfleet_http_requests_total{instance="a", front="e2b", route="/health", method="GET", status="502", code="error"}'
+        values: 0+50x40
+      - series: 'sandfleet_http_requests_total{instance="a", front="preview", route="*", method="GET", status="5xx", code=""}'
+        values: 0+50x40
+      - series: 'sandfleet_http_seconds_bucket{instance="a", route="/v1/jobs", method="POST", le="1.0"}'
+        values: 0+95x40
+      - series: 'sandfleet_http_seconds_bucket{instance="a", route="/v1/jobs", method="POST", le="2.5"}'
+        values: 0+100x40
+      - series: 'sandfleet_http_seconds_bucket{instance="a", route="/v1/jobs", method="POST", le="+Inf"}'
+        values: 0+100x40
+      - series: 'sandfleet_http_seconds_bucket{instance="a", route="/v1/jobs/wait", method="POST", le="1.0"}'
+        values: 0x40
+      - series: 'sandfleet_http_seconds_bucket{instance="a", route="/v1/jobs/wait", method="POST", le="2.5"}'
+        values: 0x40
+      - series: 'sandfleet_http_seconds_bucket{instance="a", route="/v1/jobs/wait", method="POST", le="+Inf"}'
+        values: 0+900x40
+      - {series: 'sandfleet_sandbox_wake_seconds_bucket{instance="a", start="restore", le="10.0"}', values: 0+19x40}
+      - {series: 'sandfleet_sandbox_wake_seconds_bucket{instance="a", start="restore", le="30.0"}', values: 0+20x40}
+      - {series: 'sandfleet_sandbox_wake_seconds_bucket{instance="a", start="restore", le="+Inf"}', values: 0+20x40}
+      - {series: 'sandfleet_sandbox_losses_total{instance="a", cause="guest"}', values: 0+1x40}
+      - {series: 'sandfleet_sandbox_losses_total{instance="a", cause="fleet"}', values: 3x40}
+      - {series: 'sandfleet_sandbox_rollbacks_total{instance="a"}', values: 1x40}
+      - {series: 'sandfleet_volume_save_failures_total{instance="w", mode="cache", cause="guest"}', values: 0+1x40}
+      - {series: 'sandfleet_chunk_cache_oldest_stall_seconds{instance="w"}', values: 0.2x20 70 0x20}
+      - {series: 'sandfleet_chunk_cache_damaged_total{instance="w"}', values: 0x40}
+    promql_expr_test:
+      - {expr: 'count_over_time(ALERTS{alertstate="firing"}[40m])', eval_time: 40m, exp_samples: []}
+
+  - name: one of two servers fails and is slow, though its probes succeed
+    interval: 1m
+    input_series:
+      - {series: 'sandfleet_workers{instance="a", state="ready"}', values: 1x40}
+      - series: 'sandfleet_http_requests_total{instance="a", front="api", route="/v1/jobs", method="GET", status="200", code=""}'
+        values: 0+8x40
+      - series: 'sandfleet_http_requests_total{instance="a", front="api", route="/v1/jobs", method="GET", status="503", code="unavailable"}'
+        values: 0+2x40
+      - series: 'sandfleet_http_requests_total{instance="a", front="api", route="/healthz", method="GET", status="200", code=""}'
+        values: 0+600x40
+      - series: 'sandfleet_http_requests_total{instance="b", front="api", route="/v1/jobs", method="GET", status="200", code=""}'
+        values: 0+900x40
+      - series: 'sandfleet_http_seconds_bucket{instance="a", route="/v1/jobs", method="POST", le="1.0"}'
+        values: 0+5x40
+      - series: 'sandfleet_http_seconds_bucket{instance="a", route="/v1/jobs", method="POST", le="2.5"}'
+        values: 0+10x40
+      - series: 'sandfleet_http_seconds_bucket{instance="a", route="/v1/jobs", method="POST", le="+Inf"}'
+        values: 0+10x40
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 40m
+        exp_samples:
+          - {labels: '{alertname="SandfleetServerErrors"}', value: 1}
+          - {labels: '{alertname="SandfleetSlowSubmits"}', value: 1}
+    alert_rule_test:
+      - alertname: SandfleetServerErrors
+        eval_time: 40m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations: {summary: a fails 20% of its requests. Read its log.}
+
+  - name: a worker's host is gone, and two servers raise each alert once
+    interval: 1m
+    input_series:
+      - {series: 'sandfleet_workers{instance="a", state="ready"}', values: 1x40}
+      - {series: 'sandfleet_sandbox_losses_total{instance="a", cause="fleet"}', values: 0x30 4x10}
+      - {series: 'sandfleet_sandbox_rollbacks_total{instance="a"}', values: 0x35 4x5}
+      - {series: 'sandfleet_sandbox_wake_seconds_bucket{instance="a", start="restore", le="10.0"}', values: 0+1x40}
+      - {series: 'sandfleet_sandbox_wake_seconds_bucket{instance="a", start="restore", le="30.0"}', values: 0+2x40}
+      - {series: 'sandfleet_sandbox_wake_seconds_bucket{instance="a", start="restore", le="+Inf"}', values: 0+2x40}
+      - {series: 'sandfleet_sandbox_losses_total{instance="b", cause="fleet"}', values: 0x30 4x10}
+      - {series: 'sandfleet_sandbox_rollbacks_total{instance="b"}', values: 0x35 4x5}
+      - {series: 'sandfleet_sandbox_wake_seconds_bucket{instance="b", start="restore", le="10.0"}', values: 0+1x40}
+      - {series: 'sandfleet_sandbox_wake_seconds_bucket{instance="b", start="restore", le="30.0"}', values: 0+2x40}
+      - {series: 'sandfleet_sandbox_wake_seconds_bucket{instance="b", start="restore", le="+Inf"}', values: 0+2x40}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 40m
+        exp_samples:
+          - {labels: '{alertname="SandfleetSandboxesLost"}', value: 1}
+          - {labels: '{alertname="SandfleetSandboxesRolledBack"}', value: 1}
+          - {labels: '{alertname="SandfleetSlowWakes"}', value: 1}
+
+  - name: the object store is slow and has lost data, and a worker's disk is full
+    interval: 1m
+    input_series:
+      - {series: 'sandfleet_workers{instance="a", state="ready"}', values: 1x40}
+      - {series: 'sandfleet_chunk_cache_oldest_stall_seconds{instance="w"}', values: 0x35 30+60x5}
+      - {series: 'sandfleet_chunk_cache_damaged_total{instance="w"}', values: 0x30 1x10}
+      - {series: 'sandfleet_volume_save_failures_total{instance="w", mode="cache", cause="fleet"}', values: 0x30 1x10}
+      - {series: 'sandfleet_volume_save_failures_total{instance="w", mode="exclusive", cause="fleet"}', values: 0x30 1x10}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 40m
+        exp_samples:
+          - {labels: '{alertname="SandfleetReadsStalled"}', value: 1}
+          - {labels: '{alertname="SandfleetStoredDataDamaged"}', value: 1}
+          - {labels: '{alertname="SandfleetVolumesNotSaved"}', value: 1}

@@ -1,5 +1,6 @@
 # Prometheus alert rules. They expect scrape jobs whose names start with "sandfleet".
 # Every server reports the whole fleet's figures, so the rules take their maximum and never their sum.
+# Only sandfleet_http_* is one server's own, as the metrics of a worker are that worker's.
 groups:
   - name: sandfleet
     rules:
@@ -73,3 +74,60 @@ groups:
         labels: {severity: info}
         annotations:
           summary: Webhooks were given up. The workers' logs name the jobs.
+
+      - alert: SandfleetServerErrors
+        # `pending` only tells a client to ask again, and E2B's protocol uses 501, 502 and 504 for a caller's own trouble.
+        expr: |
+          sum by (job, instance) (rate(sandfleet_http_requests_total{route!~"/healthz|/readyz|/metrics", front=~"api|e2b", status=~"500|503|507", code!="pending"}[5m]))
+          / sum by (job, instance) (rate(sandfleet_http_requests_total{route!~"/healthz|/readyz|/metrics", front=~"api|e2b"}[5m])) > 0.05
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} fails {{ $value | humanizePercentage }} of its requests. Read its log."
+
+      - alert: SandfleetSlowSubmits
+        expr: |
+          histogram_quantile(0.9, sum by (job, instance, le) (rate(sandfleet_http_seconds_bucket{route="/v1/jobs", method="POST"}[5m]))) > 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} takes over a second to accept a job. Check its CPU, and Redis's disk."
+
+      - alert: SandfleetSandboxesLost
+        expr: max without (instance, cause) (increase(sandfleet_sandbox_losses_total{cause="fleet"}[15m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: Running sandboxes have lost their VMs. Keep the workers' homes, from which their disks are rescued.
+
+      - alert: SandfleetSandboxesRolledBack
+        expr: max without (instance) (increase(sandfleet_sandbox_rollbacks_total[1h])) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: Lost sandboxes went on without their newest files. The audit event `sandbox.rolled_back` names them.
+
+      - alert: SandfleetSlowWakes
+        expr: |
+          histogram_quantile(0.9, max without (instance) (sum without (start) (rate(sandfleet_sandbox_wake_seconds_bucket[10m])))) > 10
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Frozen sandboxes take over 10 s to wake. Add workers, or check the object store.
+
+      - alert: SandfleetVolumesNotSaved
+        expr: sum without (mode, cause) (increase(sandfleet_volume_save_failures_total{cause="fleet"}[15m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} could not save volumes. Check its disk, and read its log."
+
+      - alert: SandfleetReadsStalled
+        expr: sandfleet_chunk_cache_oldest_stall_seconds > 60
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "Guests on {{ $labels.instance }} wait for their disks. Check its way to the object store."
+
+      - alert: SandfleetStoredDataDamaged
+        expr: increase(sandfleet_chunk_cache_damaged_total[1h]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} found stored chunks missing or damaged. `sandfleet verify` lists what needs them."

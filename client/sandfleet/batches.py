@@ -12,7 +12,8 @@ from .errors import SandfleetError
 from .models.results import JobStatus
 from .transfer.untrusted import scoped
 from .transport.connections import iter_sync, run_sync
-from .transport.session import LONG_POLL, ApiSession, deadline_after, route_of, tracing
+from .transport.session import LONG_POLL, ApiSession, deadline_after, route_of
+from .transport.tracing import submit_headers
 
 
 def _route(id: str, tail: str = "") -> str:
@@ -64,7 +65,7 @@ class AsyncBatchCalls:
         """A job too large for any request, or a batch that is gone, is a refusal of the first entry."""
         items = ",".join(map(_item, entries))
         content = f'{{"items":[{items}]}}'.encode()
-        headers = {"content-type": "application/json", **tracing()}
+        headers = {"content-type": "application/json", **submit_headers()}
         try:
             return await self._session.call("POST", route, content=content, headers=headers)
         except SandfleetError as error:

@@ -1,7 +1,7 @@
 """The fleet's Prometheus metrics, from the ledger. They need no token, so they name no tenant and no job."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,7 @@ from sandfleet_store.ledger.scheduling.view import ResourceVector, View
 from .scheduling.wait_reasons import online
 
 _WORKER_STATES = ("ready", "draining", "quarantined", "stalled", "offline")
+_STARTS = ("pool", "restore", "boot")
 _UNITS = {
     "slots": ("slots", 1),
     "cpus": ("cpus", 1),
@@ -56,6 +57,7 @@ class FleetMetrics(Collector):
     counts: dict[str, int]
     oldest: dict[int, float]  # seconds, by priority
     webhooks: int
+    sandboxes: dict[str, int]  # by state
 
     def collect(self) -> Iterator[Metric]:
         yield from self._backlog()
@@ -63,6 +65,12 @@ class FleetMetrics(Collector):
         yield from self._counters()
         yield self._histogram("wait", "priority", "Time from the queue to a worker's claim")
         yield self._histogram("phase", "phase", "Time in each phase of an attempt")
+        yield _gauge("sandboxes", "Sandboxes that have not ended", "state", self.sandboxes)
+        about = "Time from the queue until a sandbox takes calls"
+        yield self._histogram("sandbox_create", "start", f"{about} for the first time", _STARTS)
+        yield self._histogram("sandbox_wake", "start", f"{about} again", ("restore", "boot"))
+        for name, about in (("volumes", "Volumes and caches"), ("volume_bytes", "The size of their files")):
+            yield GaugeMetricFamily(f"sandfleet_{name}", about, self.counts.get(name, 0))
 
     def _backlog(self) -> Iterator[Metric]:
         levels = dict.fromkeys(PRIORITIES.values(), 0)
@@ -99,21 +107,26 @@ class FleetMetrics(Collector):
             ("faults", "Attempts ended by a fault of the fleet"),
             ("suspensions", "Jobs frozen for a more urgent one or a drain"),
             ("freezes", "Sandboxes frozen"),
+            ("sandbox_rollbacks", "Lost sandboxes that went on without their newest files"),
             ("redeliveries", "Assignments sent again because nobody claimed them"),
         ):
             yield CounterMetricFamily(f"sandfleet_{name}", about, self.counts.get(name, 0))
         for name, about, label, values in (
             ("jobs", "Jobs that reached a final state", "state", sorted(FINAL_STATES)),
-            ("starts", "Attempts by where their VM came from", "start", ("pool", "restore", "boot")),
+            ("starts", "Attempts by where their VM came from", "start", _STARTS),
             ("webhooks", "Tries of webhooks", "outcome", ("delivered", "retrying", "abandoned")),
+            ("sandbox_losses", "Running sandboxes whose VM ended unasked", "cause", ("fleet", "guest")),
+            ("volume_saves", "New versions of volumes", "mode", ("exclusive", "cache")),
         ):
             family = CounterMetricFamily(f"sandfleet_{name}", about, labels=[label])
             for value in values:
                 family.add_metric([value], self.counts.get(f"{name}|{value}", 0))
             yield family
 
-    def _histogram(self, name: str, label: str, about: str) -> Metric:
+    def _histogram(self, name: str, label: str, about: str, always: Sequence[str] = ()) -> Metric:
+        """A series that begins at zero lets Prometheus see its first observation as an increase."""
+        counts = {f"{name}|{value}|sum": 0 for value in always} | self.counts
         family = HistogramMetricFamily(f"sandfleet_{name}_seconds", about, labels=[label])
-        for value, (buckets, total) in histograms(self.counts, name).items():
+        for value, (buckets, total) in histograms(counts, name).items():
             family.add_metric([value], buckets, total)
         return family

@@ -19,6 +19,7 @@ from sandfleet_store.runtime.settings import Settings
 from .api.app import make_app
 from .api.auth import FIRST_TOKEN
 from .api.middleware.client_connections import IdleConnections, RequestPacer
+from .api.middleware.observe import ObserveRequests
 from .api.services import Services
 from .api.visitors.connection import SwitchableConnection
 from .api.visitors.front import VisitorFront
@@ -37,7 +38,7 @@ async def serve(settings: Settings) -> None:
         services = Services(backends, notifications)
         e2b = E2bFront(services, api := make_app(services))
         visitors = VisitorFront(services, notifications, partial(find_port, e2b.shared))
-        app = e2b.before(visitors.before(api))
+        app = e2b.before(visitors.before(ObserveRequests(api, services.http_metrics, "api")))
         protocol = partial(SwitchableConnection, IdleConnections(), RequestPacer(), settings.client_timeout)
         tasks = [notifications.listen(), Scheduler(backends).run(), Retention(backends).run()]
         if on_network := not settings.listen.startswith(UNIX):

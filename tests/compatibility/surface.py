@@ -231,7 +231,7 @@ def operation():
     for name, field in Settings.model_fields.items():
         yield from ((f"setting {name}", kind) for kind in _types(field.annotation) if kind != "None")
     yield from ((f"setting {name}", "str") for name in _CLIENT_SETTINGS)
-    for family in FleetMetrics(View([], [], {}), {}, {}, 0).collect():
+    for family in FleetMetrics(View([], [], {}), {}, {}, 0, {}).collect():
         yield f"metric {family.name}", family.type
         yield from ((f"metric {family.name}", f"by {label}") for label in family._labelnames)
     for name, newest in stock.STOCK.items():

@@ -32,7 +32,7 @@ def variables(**settings):
 
 def clean_environment(**settings):
     """Ours, less what could point the product at a real fleet or a real cloud."""
-    foreign = ("SANDFLEET_", "AWS_", "TRACEPARENT", "CI", "GITHUB_")
+    foreign = ("SANDFLEET_", "AWS_", "OTEL_", "TRACEPARENT", "TRACESTATE", "CI", "GITHUB_")
     kept = ("SANDFLEET_DEADLINE_SCALE", "SANDFLEET_MIRROR", "SANDFLEET_FIRECRACKER", "SANDFLEET_JAILER")
     ours = {name: value for name, value in os.environ.items() if name in kept or not name.startswith(foreign)}
     own = variables(**{"cache": config.cache(), "config": os.devnull, "prewarm": ",", **settings})

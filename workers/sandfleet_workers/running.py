@@ -15,6 +15,7 @@ from sandfleet_store.runtime.aio import stop
 from sandfleet_store.runtime.retries import retry_while_unavailable
 
 from .attempt.lifecycle import AttemptSignals
+from .attempt.spans import attempt_span
 
 log = structlog.get_logger()
 
@@ -61,7 +62,8 @@ class RunningAttempts:
             entry.claimed = True
             structlog.contextvars.bind_contextvars(tenant=claim.tenant, traceparent=claim.traceparent)
             log.info("attempt started", template=claim.template)
-            await self._run_claim(claim, entry.signals)
+            with attempt_span(claim):
+                await self._run_claim(claim, entry.signals)
         except Exception:
             log.exception("attempt crashed")  # the next renewal finds it missing, and reports the fault
 

@@ -53,6 +53,7 @@ from .vm.disk_space import DiskSpace, OldestFirst
 from .vm.driver import Driver
 from .vm.drivers import driver_for
 from .vm.factory import MachineFactory, end_leftover_vms
+from .volumes import metrics as volume_metrics
 from .webhooks import WebhookSender
 from .wiring import AttemptFactory
 
@@ -216,4 +217,10 @@ class Worker:
                 lambda: self._pool.priming,
             ),
         }
-        return health_app(self._unhealthy, self._unready, gauges)
+        return health_app(
+            self._unhealthy,
+            self._unready,
+            gauges,
+            self.attempts.parts.cache.metrics.registry,
+            volume_metrics.REGISTRY,
+        )

@@ -170,12 +170,19 @@ def _prepare_guests() -> str:
 
 
 def _start(home: Path, alive: IO[str], flags: dict[str, Any]) -> None:
+    from sandfleet_store.runtime import otlp
+
     # The fleet runs in another folder, so paths that were relative to ours must be pinned.
     pinned = {"SANDFLEET_HOME": home, "SANDFLEET_CACHE": config.cache()}
     programs = ("SANDFLEET_FIRECRACKER", "SANDFLEET_JAILER")
     pinned |= {name: Path(path).expanduser().resolve() for name in programs if (path := os.environ.get(name))}
     if file := config.config_file():
         pinned["SANDFLEET_CONFIG"] = file.absolute()
+    pinned |= {name: Path(path) for name, path in otlp.files_named(os.environ).items()}
+    try:
+        otlp.chosen_protocol(os.environ)
+    except ValueError as error:
+        notice(f"the embedded fleet exports no traces: {error}")
     given = {f"SANDFLEET_{name.upper()}": str(value) for name, value in flags.items()}
     supervisor = subprocess.Popen(
         [sys.executable, "-P", "-m", f"{__package__}.supervisor", home, str(alive.fileno())],

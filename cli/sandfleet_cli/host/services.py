@@ -3,7 +3,7 @@
 import signal
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -19,12 +19,14 @@ if TYPE_CHECKING:
 commands = typer.Typer()
 
 
-def _serve(settings: "Settings", service: "Callable[[Event], Awaitable[None]]", *, drains: bool) -> None:
-    """SIGTERM or Ctrl-C asks a service that `drains` to leave. A second one, or SIGQUIT, stops it now."""
+def _serve(
+    role: Literal["server", "worker"], settings: "Settings", service: "Callable[[Event], Awaitable[None]]"
+) -> None:
+    """SIGTERM or Ctrl-C asks a worker to leave. A second one, or SIGQUIT, stops it now."""
     import asyncio
     import resource
 
-    from sandfleet_store.runtime import log_setup
+    from sandfleet_store.runtime import log_setup, tracing
 
     log_setup.configure(settings.log_level, settings.log_format)
     # Every waiting client and every VM takes descriptors, and the usual soft limit is 1,024.
@@ -36,7 +38,7 @@ def _serve(settings: "Settings", service: "Callable[[Event], Awaitable[None]]", 
         task = asyncio.ensure_future(service(leave))
 
         def signalled(number: int) -> None:
-            if drains and not leave.is_set() and number != signal.SIGQUIT:
+            if role == "worker" and not leave.is_set() and number != signal.SIGQUIT:
                 leave.set()
             elif not task.cancelling():
                 task.cancel()
@@ -46,7 +48,8 @@ def _serve(settings: "Settings", service: "Callable[[Event], Awaitable[None]]", 
         with suppress(asyncio.CancelledError):
             await task
 
-    asyncio.run(main())
+    with tracing.exporting(role):
+        asyncio.run(main())
 
 
 @commands.command(epilog="Example: sandfleet server --listen 0.0.0.0:8700")
@@ -62,7 +65,7 @@ def server(
     from sandfleet_store.runtime.settings import Settings
 
     settings = Settings.load(listen=listen)
-    _serve(settings, lambda _: serve(settings), drains=False)
+    _serve("server", settings, lambda _: serve(settings))
 
 
 @commands.command(epilog="Example: sandfleet worker --name host-1 --memory 48G")
@@ -105,4 +108,4 @@ def worker(
         vmm=vmm,
         require_jail=False if without_jail else None,
     )
-    _serve(settings, lambda leave: work(settings, leave), drains=True)
+    _serve("worker", settings, lambda leave: work(settings, leave))

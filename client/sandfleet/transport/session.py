@@ -3,7 +3,6 @@
 import copy
 import json
 import math
-import os
 import random
 import re
 import secrets
@@ -21,6 +20,7 @@ from ..errors import BY_CODE, InvalidRequest, NotFound, Pending, RateLimited, Sa
 from ..models.local import config, embedded
 from ..models.validation import RequestModel
 from .connections import MakeTransport
+from .tracing import submit_headers, trace_headers
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -153,8 +153,8 @@ class ApiSession:
 
     async def submit(self, path: str, request: RequestModel, traceparent: str | None = None) -> str:
         """Queue a job or a build, and return its id."""
-        accepted = await self.create(path, request, tracing(traceparent), deadline_after(_SUBMIT_WINDOW))
-        return str(accepted["id"])
+        headers = submit_headers(traceparent)
+        return str((await self.create(path, request, headers, deadline_after(_SUBMIT_WINDOW)))["id"])
 
     async def ping(self) -> None:
         """Return once the server answers and accepts the token."""
@@ -213,11 +213,13 @@ class ApiSession:
         """Make one request and yield its body. A lost connection is `Unavailable`."""
         if file:
             file.seek(0)
+        headers = headers or {}
+        trace = {} if "traceparent" in headers else trace_headers()
         request = httpx.Request(
             method,
             self._base + path,
             params={name: value for name, value in (params or {}).items() if value is not None},
-            headers={**self._headers, **(headers or {})},
+            headers={**self._headers, **trace, **headers},
             json=body,
             content=self.transport.content(file) if file else content,
             extensions={"timeout": (_LONG_TIMEOUT if file or path in _SLOW_PATHS else _TIMEOUT).as_dict()},
@@ -281,12 +283,6 @@ def route_of(kind: str, collection: str, id: str) -> str:
     if not isinstance(id, str) or not re.fullmatch(r"[\w-]{1,64}", id, re.ASCII):
         raise NotFound(f"no {kind} has the id {id!r:.80}")
     return f"/v1/{collection}/{id}"
-
-
-def tracing(traceparent: str | None = None) -> dict[str, str]:
-    """The header that ties new jobs to the caller's trace."""
-    traceparent = traceparent or os.environ.get("TRACEPARENT", "")
-    return {"traceparent": traceparent} if re.fullmatch(r"[0-9a-f-]{55}", traceparent) else {}
 
 
 def _base_url(url: str) -> str:

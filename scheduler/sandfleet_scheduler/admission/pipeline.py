@@ -18,6 +18,7 @@ from sandfleet_store.ledger.jobs.jobs import Accepted
 from sandfleet_store.ledger.jobs.record import JobRecord
 from sandfleet_store.ledger.jobs.submission import PolicyDecision, Submission, SubmitSettings
 from sandfleet_store.ledger.scheduling.view import ResourceVector
+from sandfleet_store.runtime import tracing
 from sandfleet_store.runtime.registries import check_registries, registry_names
 
 from ..scheduling.fleet_view import FleetView
@@ -78,6 +79,7 @@ class Admitter:
             submission = replace(checked, request_id=request_id, traceparent=traceparent, maker=maker)
             entered = await self._jobs.enter(tenant, submission, self._settings)
             if isinstance(entered, JobRecord):
+                tracing.annotate({"sandfleet.id": entered.id})
                 return entered, True
             checked = Accepted(entered)
         kind = "job" if isinstance(spec, JobSpec) else "sandbox"
@@ -199,6 +201,7 @@ class Admitter:
             given,
             endings=endings,
             grader=grader,
+            trace=tracing.current_text(),
         )
 
     async def _check_grader(
@@ -214,7 +217,13 @@ class Admitter:
             await self._check_workers(pinned.spec)
         except _REFUSALS as error:
             raise type(error)(f"grade: {error}") from None
-        return Submission(pinned.spec, pinned.template, admission=own, versions=pinned.versions)
+        return Submission(
+            pinned.spec,
+            pinned.template,
+            admission=own,
+            versions=pinned.versions,
+            trace=tracing.current_text(),
+        )
 
     async def _check_workers(self, spec: MachineSpec) -> None:
         """A refusal rests on a new reading of the fleet, since a worker may just have joined."""

@@ -11,6 +11,7 @@ from sandfleet import __version__
 from ..dashboard import files
 from .middleware import problems
 from .middleware.body_limit import LimitBody
+from .middleware.observe import NO_TELEMETRY
 from .middleware.request_limit import LimitRequests
 from .openapi import INTRODUCTION, complete
 from .routes import (
@@ -47,6 +48,7 @@ def make_app(services: Services) -> FastAPI:
         docs_url=None,  # these pages would load scripts from the internet
         redoc_url=None,
         redirect_slashes=False,
+        telemetry=NO_TELEMETRY,
         generate_unique_id_function=lambda route: route.name,
         exception_handlers={RequestValidationError: problems.invalid, HTTPException: problems.refused},
     )

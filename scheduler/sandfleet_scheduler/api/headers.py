@@ -1,18 +1,26 @@
 """The headers and statuses of the routes that queue work."""
 
-import re
 from typing import Annotated, Any
 
-from fastapi import Header
-from pydantic import AfterValidator
+from fastapi import Depends, Header
 
-_TRACEPARENT = re.compile(r"(?!ff)[0-9a-f]{2}-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
+from sandfleet.models.trace_context import TraceContext
+
 _RETRY = "A random value. Repeating it within 15 minutes has the effect of one request, so a retry is safe"
+_FOR_THE_JOB = "What the job's command and webhook get instead of `traceparent`, or `none`"
 
 RequestId = Annotated[str | None, Header(max_length=128, description=_RETRY)]
-# W3C Trace Context asks that a malformed header be ignored, not refused.
-_well_formed = AfterValidator(lambda text: text if text and _TRACEPARENT.fullmatch(text) else None)
-Traceparent = Annotated[str | None, Header(description="W3C Trace Context"), _well_formed]
+
+
+async def _job_traceparent(
+    traceparent: Annotated[str | None, Header(description="W3C Trace Context")] = None,
+    sandfleet_job_traceparent: Annotated[str | None, Header(description=_FOR_THE_JOB)] = None,
+) -> str | None:
+    context = TraceContext.parse(sandfleet_job_traceparent or traceparent)
+    return context.traceparent if context else None
+
+
+Traceparent = Annotated[str | None, Depends(_job_traceparent)]
 
 
 def creates(model: type, repeat: str) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from ..scheduling.fleet_view import FleetView
 from .auth import Submitter
 from .e2b_switch import E2bSwitch
 from .long_polls import LongPolls
+from .middleware.observe import HttpMetrics
 from .middleware.tenant_limits import TenantLimits
 from .visitors.addresses import VisitorAddresses
 
@@ -25,6 +26,7 @@ class Services:
         self.view, self.polls = FleetView(backends.ledger), LongPolls(notifications)
         self.workers = WorkerClient(backends.keys, self.settings.deadline_scale)
         self.limits = TenantLimits(backends.ledger.tenants)
+        self.http_metrics = HttpMetrics()
         self.addresses = VisitorAddresses(self.settings)
         self.e2b = E2bSwitch(self.settings, self.addresses.loopback)
 

@@ -13,6 +13,7 @@ from sandfleet.errors import Forbidden, NotFound, Unauthorized
 
 from ..api.auth import Caller
 from ..api.middleware.body_limit import LimitBody
+from ..api.middleware.observe import NO_TELEMETRY
 from ..api.middleware.problems import AnswerErrors
 from ..api.middleware.request_limit import Credential, LimitRequests
 from . import errors
@@ -45,7 +46,9 @@ def make_inside_app(front: Front) -> ASGIApp:
 
 def _make_app(front: Front, guard: "type[_Guard]", *routers: APIRouter) -> ASGIApp:
     handlers: Any = {RequestValidationError: errors.invalid, HTTPException: errors.refused}
-    app = FastAPI(openapi_url=None, redirect_slashes=False, exception_handlers=handlers)
+    app = FastAPI(
+        openapi_url=None, redirect_slashes=False, exception_handlers=handlers, telemetry=NO_TELEMETRY
+    )
     app.state.front = front
     for router in routers:
         app.include_router(router)

@@ -5,6 +5,7 @@ import re
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from ..api.middleware.observe import ObserveRequests
 from ..api.services import Services
 from ..api.visitors.addresses import E2B_LABEL, Origin
 from .access import Access, sandbox_in
@@ -19,7 +20,10 @@ _CONTROL_PATH = re.compile(r"(/v[23])?/(sandboxes|snapshots|templates)(/.*)?")
 class E2bFront:
     def __init__(self, services: Services, api: ASGIApp) -> None:
         self.shared = Front(services, api, Access(services.backends))
-        self._control, self._inside = make_control_app(self.shared), make_inside_app(self.shared)
+        self._control, self._inside = (
+            ObserveRequests(make(self.shared), services.http_metrics, "e2b")
+            for make in (make_control_app, make_inside_app)
+        )
 
     def before(self, others: ASGIApp) -> ASGIApp:
         async def either(scope: Scope, receive: Receive, send: Send) -> None:

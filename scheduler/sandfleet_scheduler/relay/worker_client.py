@@ -10,6 +10,7 @@ import httpx
 
 from sandfleet.errors import SandfleetError, Unavailable
 from sandfleet_store.ledger.jobs.record import SandboxLocation
+from sandfleet_store.runtime import tracing
 from sandfleet_store.runtime.http_server import UNIX
 from sandfleet_store.runtime.peer_auth import TOKEN_HEADER, worker_host
 from sandfleet_store.secrets.keys import KeyStore
@@ -70,12 +71,12 @@ class WorkerClient:
         """Make one request, and yield the body of its answer."""
         # An address's scheme is that of the worker's probes. This traffic is never in the clear.
         host = "worker" if location.address.startswith(UNIX) else location.address.partition("://")[2]
-        timeout = timeout or self._traffic
+        timeout, trace = timeout or self._traffic, tracing.current()
         request = httpx.Request(
             "POST",
             f"https://{host}/sandboxes/{location.sandbox}/{action}",
             params=query or None,
-            headers={TOKEN_HEADER: location.token},
+            headers={TOKEN_HEADER: location.token, **(trace.headers if trace else {})},
             content=body,
             extensions={
                 "timeout": timeout.as_dict(),

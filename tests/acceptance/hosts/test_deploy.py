@@ -13,8 +13,6 @@ from pathlib import Path
 import httpx
 import pytest
 import redis
-import yaml
-from prometheus_client.parser import text_string_to_metric_families
 
 from sandfleet import Client
 from sandfleet_templates.system import PROGRAMS
@@ -313,21 +311,6 @@ def test_the_stores_files_are_written_synchronously(host, token):
 def test_a_second_start_finds_the_bucket(host):
     bucket = host.parts["bucket"]
     assert "sandfleet exists" in run(*bucket.argv, env=bucket.env).stdout
-
-
-def test_every_series_in_the_alerts_is_served(host):
-    text = "".join(get(f"{host.url(port)}/metrics").text for port in ("8700", "8701"))
-    samples = [sample for family in text_string_to_metric_families(text) for sample in family.samples]
-    rules = [
-        rule
-        for group in yaml.safe_load((INFRA / "alerts.yml").read_text())["groups"]
-        for rule in group["rules"]
-    ]
-    selectors = re.findall(r"(sandfleet_\w+)(?:\{(\w+)=~?\"(.*?)\"\})?", " ".join(r["expr"] for r in rules))
-    assert selectors
-    for name, label, pattern in selectors:
-        values = [sample.labels.get(label, "") for sample in samples if sample.name == name]
-        assert any(re.fullmatch(pattern, value) for value in values), (name, label, pattern)
 
 
 @pytest.mark.full

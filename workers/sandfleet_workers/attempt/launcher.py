@@ -11,6 +11,7 @@ from typing import Any
 from sandfleet.models.sandboxes import SandboxSpec
 from sandfleet.models.spec import MachineSpec
 from sandfleet_store.ledger.leases.attempts import Claim, Origin
+from sandfleet_store.runtime import tracing
 from sandfleet_store.runtime.aio import stop
 from sandfleet_store.runtime.retries import retry_while_unavailable
 from sandfleet_templates.models import Image, Progress
@@ -58,10 +59,11 @@ class VmLauncher:
         async with AsyncExitStack() as stack:
             get = self._resume(attempt, origin, stack) if origin else self._take(attempt, progress, stack)
             vm = await get
-            await self._configure(attempt, vm, stack)
-            stack.push_async_callback(vm.close_session)
-            vm.restore_processes(attempt.claim, self._gate, attempt.masks)
-            await attempt.volumes.mount(vm)
+            with tracing.span("configure"):
+                await self._configure(attempt, vm, stack)
+                stack.push_async_callback(vm.close_session)
+                vm.restore_processes(attempt.claim, self._gate, attempt.masks)
+                await attempt.volumes.mount(vm)
             yield vm
 
     @asynccontextmanager

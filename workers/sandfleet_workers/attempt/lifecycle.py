@@ -11,6 +11,7 @@ import structlog
 
 from sandfleet.models.results import Score
 from sandfleet_store.ledger.leases.attempts import Claim, Outcome, Spec
+from sandfleet_store.runtime import tracing
 from sandfleet_store.runtime.aio import background, racing, stop, uncancellable
 
 from ..masking import Masks
@@ -84,7 +85,8 @@ async def run_attempt(
 
     async def work() -> Outcome:
         async with reporter.streaming():
-            attempt.secrets = await authorize(attempt.claim)
+            with tracing.span("authorize"):
+                attempt.secrets = await authorize(attempt.claim)
             return await run()
 
     async with AsyncExitStack() as stack:

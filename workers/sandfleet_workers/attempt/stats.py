@@ -10,6 +10,7 @@ from sandfleet_store.histograms import observe
 
 from ..pool.warm_pool import StartMethod
 from ..vm.process.usage import VmUsage
+from .spans import phase_span
 
 
 @dataclass
@@ -25,7 +26,8 @@ class AttemptStats:
     def phase(self, name: str) -> Iterator[None]:
         began = time.monotonic()
         try:
-            yield
+            with phase_span(name):
+                yield
         finally:
             self.seconds[name] = time.monotonic() - began
 

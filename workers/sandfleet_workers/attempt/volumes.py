@@ -28,6 +28,7 @@ from ..parts.pins import Pins
 from ..parts.store import PartStore
 from ..vm.driver import VmFault
 from ..volumes.images import next_image
+from ..volumes.metrics import count_failed_save
 from ..volumes.secrets import VolumeSecrets
 from ..volumes.version import VolumeVersion
 from .host_state import HostState, MountedVolume
@@ -170,10 +171,12 @@ class AttemptVolumes:
             self._give_up(mount, error)
         except (VmFault, OSError) as error:  # the fleet's fault, but no job runs again for a cache's sake
             if mount.mode != "cache":
+                count_failed_save(mount.mode, by_guest=False)
                 raise
             self._give_up(mount, error)
 
     def _give_up(self, mount: VolumeMount, cause: object) -> None:
+        count_failed_save(mount.mode, by_guest=not isinstance(cause, VmFault | OSError))
         if mount.mode != "cache":
             raise VolumesNotSaved(f"the volume {mount.name} was not saved: {cause}")
         self.notice(f"the cache {mount.name} was not saved: {cause}")

@@ -7,6 +7,7 @@ from prometheus_client import (
     CollectorRegistry,
     Gauge,
     ProcessCollector,
+    disable_created_metrics,
     generate_latest,
 )
 from starlette.applications import Starlette
@@ -18,8 +19,12 @@ Problem = Callable[[], str | None]
 
 
 def health_app(
-    unhealthy: Problem, unready: Problem, gauges: Mapping[str, tuple[str, Callable[[], float]]]
+    unhealthy: Problem,
+    unready: Problem,
+    gauges: Mapping[str, tuple[str, Callable[[], float]]],
+    *others: CollectorRegistry,
 ) -> Starlette:
+    disable_created_metrics()  # type: ignore[no-untyped-call]
     registry = CollectorRegistry()
     ProcessCollector(registry=registry)
     for name, (about, read) in gauges.items():
@@ -33,7 +38,9 @@ def health_app(
         return Route(path, answer)
 
     async def metrics(request: Request) -> Response:
-        return Response(generate_latest(registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        return Response(
+            b"".join(map(generate_latest, (registry, *others))), media_type=CONTENT_TYPE_PLAIN_0_0_4
+        )
 
     return Starlette(
         routes=[probe("/healthz", unhealthy), probe("/readyz", unready), Route("/metrics", metrics)]

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from sandfleet_store.runtime.aio import in_bulk_thread, in_thread, start_in_bulk_thread, uncancellable
+from sandfleet_workers.parts.metrics import CacheMetrics
 from sandfleet_workers.vm.disk_space import DiskSpace
 from sandfleet_workers.vm.formats import sparse
 
@@ -64,6 +65,9 @@ class PartCache:
         self._locks: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
         self._removals: set[asyncio.Future[None]] = set()
         self._leftovers: list[Path] = []
+        self.metrics = CacheMetrics(
+            lambda: sum(file.space for file in self._files.values()), lambda: self.capacity or 0
+        )
         found = [(path, path.lstat()) for path in folder.glob("*")]
         for path, status in sorted(found, key=lambda pair: pair[1].st_ctime_ns):
             if (match := _FILE.fullmatch(path.name)) and (

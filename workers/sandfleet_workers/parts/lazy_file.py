@@ -45,7 +45,7 @@ class LazyFile:
         """`name` is that of its record."""
         self.part, self.name, self.size, self.chunks = part, name, reader.chunks.size, reader.chunks
         self._role, self._tenant, self._reader, self._local, self._store = role, tenant, reader, local, store
-        self._loop = asyncio.get_running_loop()
+        self._loop, self._metrics = asyncio.get_running_loop(), local.cache.metrics
         self._verified = array("q", [UNVERIFIED]) * len(self.chunks)
         self._fetching: dict[int, _Fetch] = {}
         self._waiting = 0  # reads
@@ -62,8 +62,10 @@ class LazyFile:
         numbers, data = self.chunks.overlapping(offset, offset + size), bytearray(size)
         if len(self._read_order) < _LONGEST_ORDER:
             self._read_order.update(dict.fromkeys(numbers))
-        if missing := [number for number in numbers if not self._read_here(number, offset, data)]:
-            return asyncio.run_coroutine_threadsafe(self._complete(missing, offset, data), self._loop)
+        missing = [number for number in numbers if not self._read_here(number, offset, data)]
+        self._metrics.count_reads(len(numbers), len(missing))
+        if missing:
+            return asyncio.run_coroutine_threadsafe(self._stall(missing, offset, data), self._loop)
         (done := Future[bytearray]()).set_result(data)
         return done
 
@@ -110,6 +112,7 @@ class LazyFile:
                     write(found[0], chunk.offset)
                 else:
                     missing.append(number)
+            self._metrics.count_reads(len(numbers), len(missing))
             return missing
 
         def write_all(contents: dict[int, bytes]) -> None:
@@ -135,6 +138,10 @@ class LazyFile:
         chunk = self.chunks[number]
         wanted = range(max(offset - chunk.offset, 0), min(offset + size - chunk.offset, chunk.size))
         return wanted, chunk.offset + wanted.start - offset
+
+    async def _stall(self, missing: list[int], offset: int, data: bytearray) -> bytearray:
+        with self._metrics.stalled():
+            return await self._complete(missing, offset, data)
 
     async def _complete(self, missing: list[int], offset: int, data: bytearray) -> bytearray:
         self._waiting += 1
@@ -193,7 +200,9 @@ class LazyFile:
             contents = await self._reader.read(chunks)
         except ChunkDamaged as error:
             self.is_damaged = True
+            self._metrics.damaged.inc()
             raise PartDamaged(self._role, self.part.sha256, error) from error
+        self._metrics.fetched_bytes.inc(sum(map(len, contents)))
         if keep:
             await self._local.keep(self._tenant, chunks, contents)
         return dict(zip(numbers, contents, strict=True))

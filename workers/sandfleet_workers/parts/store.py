@@ -244,9 +244,11 @@ class PartStore:
             except NotFound as error:
                 key, record = record.object, await self._catalog.find(*names)
                 if record and record.object == key:  # or a key rotation has moved it
+                    self.cache.metrics.damaged.inc()
                     await self._catalog.report_damage(record.name, key)
                     raise PartDamaged(role, part.sha256, f"{self._uri(record)} is missing") from error
             except (ValueError, Corrupt) as error:
+                self.cache.metrics.damaged.inc()
                 await self._catalog.report_damage(record.name, record.object)
                 raise PartDamaged(role, part.sha256, f"{self._uri(record)}: {error}") from error
         raise PartDamaged(role, part.sha256, "the fleet has no record of it")

@@ -3,7 +3,7 @@
 import asyncio
 import json
 from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing
+from contextlib import AbstractContextManager, aclosing, nullcontext
 from typing import Any
 
 import structlog
@@ -12,7 +12,9 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.routing import Route, Router
 from starlette.types import Receive, Scope, Send
 
-from sandfleet.errors import InvalidRequest, NotFound, SandfleetError
+from sandfleet.errors import InvalidRequest, NotFound, Pending, SandfleetError
+from sandfleet.models.trace_context import TraceContext
+from sandfleet_store.runtime import tracing
 from sandfleet_store.runtime.aio import stop
 from sandfleet_store.runtime.peer_auth import TOKEN_HEADER
 
@@ -88,14 +90,21 @@ class _Endpoint:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, reply = Request(scope, receive), _Reply(send)
+        with _span_of(request):
+            await self._answer(request, reply)
+
+    async def _answer(self, request: Request, reply: _Reply) -> None:
         try:
             await self._serve(request, reply)
         except ClientDisconnect:
             pass
         except SandfleetError as error:
+            failed = error.status >= 500 and not isinstance(error, Pending)
+            tracing.annotate({"sandfleet.outcome": error.code}, error=error.code if failed else None)
             await reply.fail(error)
-        except Exception:
-            log.exception("request failed", path=scope["path"])
+        except Exception as error:
+            log.exception("request failed", path=request.scope["path"])
+            tracing.annotate({}, error=type(error).__name__)
             await reply.fail(
                 SandfleetError("the sandbox's worker failed on this request; its log has the cause")
             )
@@ -117,6 +126,15 @@ class _Endpoint:
             await _run_action(asked, action, reply, None if body is None else request.receive)
         else:
             raise NotFound(f"this worker does not know the action {action!r:.70}; upgrade it")
+
+
+def _span_of(request: Request) -> AbstractContextManager[None]:
+    """A request that its server does not trace, such as a visitor's, begins no trace here."""
+    if not (tracing.is_on() and (parent := TraceContext.from_headers(request.headers))):
+        return nullcontext()
+    sandbox, action = request.path_params["sandbox"], request.path_params["action"]
+    name = f"sandbox {action.removeprefix('control/')}"  # a server's word, and never a caller's
+    return tracing.span_under(parent, name, {"sandfleet.id": sandbox}, serves=True)
 
 
 async def _chunks(request: Request) -> AsyncGenerator[bytes, None]:

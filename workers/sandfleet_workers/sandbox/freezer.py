@@ -10,14 +10,17 @@ import structlog
 
 from sandfleet.errors import HostError, Pending, SandfleetError
 from sandfleet.models.sandboxes import SandboxSpec
+from sandfleet.models.trace_context import TraceContext
 from sandfleet_store.ledger.jobs.sandboxes import Sandboxes
 from sandfleet_store.ledger.leases.attempts import Outcome
+from sandfleet_store.runtime import tracing
 from sandfleet_store.runtime.aio import racing, stop
 from sandfleet_store.runtime.retries import retry_while_unavailable
 
 from ..attempt.lifecycle import Attempt
 from ..attempt.outcomes import CANCELLED
 from ..attempt.publisher import SnapshotPublisher
+from ..attempt.spans import subject_of
 from ..attempt.vm import AttemptVm
 from ..attempt.volumes import VolumesNotSaved
 from ..guest import GuestLost
@@ -63,6 +66,7 @@ class SandboxFreezer:
         self._saving = asyncio.Lock()  # one snapshot at a time, so that the last stored is the newest
         self._snapshot_requests: dict[str, asyncio.Task[str]] = {}
         self._freeze_requests = 0
+        self._freeze_trace: TraceContext | None = None  # of the latest of those
         self._wake = asyncio.Event()
         self._freeze_tried: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
         self._calls_wait = _CALLS_WAIT * scale
@@ -95,9 +99,11 @@ class SandboxFreezer:
                 await self._tick()
             async with self._saving:
                 if self._freeze_is_due(not_before):  # a call may have come while the lock was taken
+                    asker = self._freeze_trace if self._freeze_requests else None
                     try:
-                        if outcome := await self._freeze():
-                            return outcome
+                        with tracing.span_under(asker, "freeze sandbox", subject_of(self._attempt.claim)):
+                            if outcome := await self._freeze():
+                                return outcome
                     except _NotFrozen as error:
                         log.warning("cannot be frozen, and runs on", cause=str(error))
                         self._freeze_tried.set_result(str(error))
@@ -259,6 +265,7 @@ class SandboxFreezer:
         if action != "freeze":
             return {"snapshot": await self._answer(self._snapshot_once(body["request"], body["keep"]))}
         self._freeze_requests += 1
+        self._freeze_trace = tracing.current()
         self._wake.set()
         try:
             if failure := await self._answer(self._freeze_tried):

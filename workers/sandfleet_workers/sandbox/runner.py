@@ -13,6 +13,7 @@ from sandfleet_store.ledger import Ledger
 from sandfleet_store.ledger.jobs.record import JobRecord
 from sandfleet_store.ledger.leases.attempts import Outcome
 from sandfleet_store.ledger.leases.rescues import SandboxRun
+from sandfleet_store.runtime import tracing
 from sandfleet_store.runtime.aio import background, uncancellable
 from sandfleet_store.runtime.retries import retry_while_unavailable
 
@@ -20,6 +21,7 @@ from ..attempt.jobs.inputs import InputCopier
 from ..attempt.launcher import VmLauncher
 from ..attempt.lifecycle import Attempt
 from ..attempt.publisher import SnapshotPublisher
+from ..attempt.spans import note_outcome
 from ..attempt.vm import AttemptVm
 from ..guest import GuestError
 from ..vm.driver import VmFault
@@ -79,6 +81,8 @@ class SandboxRunner:
             if await retry_while_unavailable("starting a sandbox", go_live):
                 await self._rescuer.mark_live(self._kept)
             log.info("sandbox running", start=start)
+            tracing.annotate({"sandfleet.start": start})
+            tracing.end_span()  # it may now run for days, and each call has its own trace
             reporting = freezer.activity.report(freezer.mark_used, record.keep_unused)
             flushing = freezer.activity.flush_when_quiet()
             await stack.enter_async_context(
@@ -98,8 +102,9 @@ class SandboxRunner:
         """Once: a snapshot of its own has them, as its users have left them."""
         claim = self._attempt.claim
         if (claim.spec.inputs or claim.spec.files) and not (claim.resumes or claim.has_inputs):
-            await self._inputs_for(vm).copy_in()
-            await vm.machine.guest.sync()  # a disk that is rescued must have them too
+            with tracing.span("inputs"):
+                await self._inputs_for(vm).copy_in()
+                await vm.machine.guest.sync()  # a disk that is rescued must have them too
 
     async def _read_record(self) -> JobRecord | None:
         find = partial(self._ledger.jobs.find, self._attempt.claim.tenant, self._id)
@@ -120,6 +125,7 @@ class SandboxRunner:
         end = partial(self._ledger.attempts.commit, self._id, self._token, outcome)
         if outcome in (FROZEN, MOVING):
             end = partial(self._ledger.sandboxes.mark_frozen, self._id, self._token, again=outcome is MOVING)
+        note_outcome(outcome, self._attempt.stats.start)
         counted = await retry_while_unavailable("the commit", end)
         log.info("attempt ended", state=outcome.state, reason=outcome.reason, counted=counted)
 

@@ -118,6 +118,7 @@ class AnswerErrors:
             if not isinstance(error, SandfleetError):
                 log.exception("request failed", method=scope["method"], path=scope["path"])
                 error = SandfleetError("the server failed on this request; its log has the cause")
+            scope["error_code"] = error.code  # for its metrics and its span
             if begun:
                 # Returning mid-body closes the connection, which tells the client that it is cut short.
                 log.warning("response broken off", path=scope["path"], cause=str(error))

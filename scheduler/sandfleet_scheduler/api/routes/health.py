@@ -28,9 +28,12 @@ async def ready(services: Shared) -> str:
 
 @router.get("/metrics")
 async def metrics(services: Shared) -> Response:
-    """The whole fleet's metrics. Every server reports the same."""
+    """The whole fleet's metrics, which all servers report alike, and those of this server's requests."""
     backlog, webhooks = services.ledger.backlog, services.ledger.webhooks
     with hiding_redis_address():
-        view = await backlog.view()
-        found = FleetMetrics(view, await backlog.counts(), await backlog.oldest(), await webhooks.count())
-    return Response(generate_latest(found), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        view, sandboxes = await backlog.view(), await services.ledger.sandboxes.count_by_state()
+        counts, oldest, pending = await backlog.counts(), await backlog.oldest(), await webhooks.count()
+    fleet = generate_latest(FleetMetrics(view, counts, oldest, pending, sandboxes))
+    return Response(
+        fleet + generate_latest(services.http_metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4
+    )

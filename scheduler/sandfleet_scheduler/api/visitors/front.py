@@ -68,7 +68,13 @@ class VisitorFront:
             await asyncio.Future()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        visit = Visit(scope, receive, send, self._limits, self._settings)
+        is_link = scope["path"].startswith(PREFIX)
+        label = self._addresses.label(Origin.of(scope)) or ""
+        is_preview = PREVIEW_LABEL.fullmatch(label) or E2B_LABEL.fullmatch(label) or not is_link
+        with self._services.http_metrics.measure("preview" if is_preview else "link", scope) as request:
+            await self._answer(Visit(scope, receive, send, self._limits, self._settings, request.answered))
+
+    async def _answer(self, visit: Visit) -> None:
         call, connection = visit.call, visit.connection
         current.set(call)
         thread_time.report.set(call.turn.in_threads.append)

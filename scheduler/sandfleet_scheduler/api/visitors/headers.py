@@ -18,7 +18,11 @@ ISOLATED = {
 }
 _OF_ONE_HOP = rb"connection|keep-alive|te|trailer|transfer-encoding|upgrade|proxy-.*"
 # What a proxy in front of us adds describes that hop, and can hold the URL's secret.
-_NOT_TO_GUEST = re.compile(_OF_ONE_HOP + rb"|host|expect|content-length|forwarded|x-forwarded-.*|x-real-ip")
+# So does a trace's context, with which a guest could add to that trace.
+_NOT_TO_GUEST = re.compile(
+    _OF_ONE_HOP
+    + rb"|host|expect|content-length|forwarded|x-forwarded-.*|x-real-ip|traceparent|tracestate|baggage"
+)
 # These would act on sibling names, or give orders to a proxy in front of us.
 _NOT_TO_VISITOR = re.compile(
     _OF_ONE_HOP

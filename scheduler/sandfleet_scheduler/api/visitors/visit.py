@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 
 from starlette.datastructures import Headers
 from starlette.types import Message, Receive, Scope, Send
@@ -55,7 +56,13 @@ class VisitorLimits(TenantLimits):
 
 class Visit:
     def __init__(
-        self, scope: Scope, receive: Receive, send: Send, limits: VisitorLimits, settings: Settings
+        self,
+        scope: Scope,
+        receive: Receive,
+        send: Send,
+        limits: VisitorLimits,
+        settings: Settings,
+        on_status: Callable[[int], None],
     ) -> None:
         self.scope, self.headers, self.origin = scope, Headers(scope=scope), Origin.of(scope)
         self.connection: SwitchableConnection = scope["state"].pop("connection")
@@ -72,6 +79,7 @@ class Visit:
         self.begun = self.answered = False
         self.last_active = time.monotonic()
         self._send, self._limits, self._secret = send, limits, ""
+        self._on_status = on_status
 
     async def admit(self, secret: str) -> None:
         """A link that was seen before is limited first and checked then, so a flood never reaches Redis."""
@@ -110,6 +118,8 @@ class Visit:
     async def _write(self, message: Message) -> None:
         last = message["type"] == "http.response.body" and not message.get("more_body")
         self.begun = True
+        if status := message.get("status"):
+            self._on_status(status)
         if self.connection.switched.is_set():
             await self.connection.write(message["body"], last=last)
         elif message.get("status") == 101:

@@ -6,7 +6,9 @@ from typing import Any, Literal, NamedTuple
 from sandfleet.errors import Conflict
 from sandfleet.models.sandboxes import HeldChange
 
+from ...histograms import BOUNDS
 from ...policy import Grant
+from ...runtime import tracing
 from ..accounts.audit import details
 from ..connection import LedgerSection, key, ms
 from .record import JobRecord
@@ -33,7 +35,7 @@ class Sandboxes(LedgerSection):
     async def wake(self, record: JobRecord, *, disk_only: bool = False, rescue_within: float = 0.0) -> bool:
         """Does nothing unless it is still in the state of `record`. False while its disk is awaited."""
         asked = {"state": record.state, "disk_only": disk_only, "rescue_within": ms(rescue_within)}
-        return bool(await self._run("sandboxes/wake", id=record.id, **asked))
+        return bool(await self._run("sandboxes/wake", id=record.id, trace=tracing.current_text(), **asked))
 
     async def awaits_rescue(self, record: JobRecord, rescue_within: float) -> bool:
         """Whether `wake` would say so."""
@@ -74,7 +76,9 @@ class Sandboxes(LedgerSection):
         """`stale` if it is no longer as it was `seen`, and `unsaved` until its volumes have been saved."""
         noted = {"snapshot": start.snapshot, "disk_only": start.disk_only or None}
         asked: dict[str, Any] = {**noted, "claim_within": ms(claim_within), "has_inputs": start.has_inputs}
-        return await self._change("sandboxes/reset", seen, start.grant, request, noted, **asked)
+        return await self._change(
+            "sandboxes/reset", seen, start.grant, request, noted, trace=tracing.current_text(), **asked
+        )
 
     async def _change(
         self,
@@ -115,7 +119,11 @@ class Sandboxes(LedgerSection):
         await self._run("jobs/end_lifetimes", keep_paused=ms(keep_paused))
 
     async def go_live(self, sandbox: str, token: str, start: str) -> bool:
-        return bool(await self._run("sandboxes/go_live", id=sandbox, token=token, start=start))
+        return bool(await self._run("sandboxes/go_live", id=sandbox, token=token, start=start, bounds=BOUNDS))
+
+    async def count_by_state(self) -> dict[str, int]:
+        """Those that have not ended."""
+        return dict(await self._run("sandboxes/count"))
 
     async def mark_saved(self, sandbox: str, token: str, keep: float) -> bool:
         """The snapshot just published is its last, and is kept for `keep` seconds even once it is not."""

@@ -116,7 +116,8 @@ class Submission:
     versions: Mapping[str, str] | None = None  # of its tenant's templates: ids by NAME@VERSION
     given: MachineSpec | None = None  # before it inherited anything
     request_id: str | None = None
-    traceparent: str | None = None
+    traceparent: str | None = None  # for its command and its webhook
+    trace: str | None = None  # the span that its attempts go under
     occurrence: int | None = None  # tells it from the equal jobs of its batch
     input_versions: Sequence[str | None] = ()  # of its `s3://` inputs; None where that is not known
     endings: Mapping[str, Ending] = field(default_factory=dict)  # of its archived parents
@@ -184,6 +185,7 @@ class Submission:
             "unchecked": None in self.input_versions or None,
             "rerun": self.rerun or None,
             "maker": self.maker,
+            "trace": self.trace,
         }
         if self.grader:
             grade = self.grader._grader_arguments(kind_fields["id"], tenant, settings)

@@ -76,6 +76,7 @@ class Claim(Generic[Spec]):
     graded: GradedJob | None = None  # for a grader
     has_inputs: bool = False  # a sandbox that was reset to a snapshot, which has them as they were then
     changed: bool = False  # a sandbox whose `spec` is no longer as it was submitted
+    trace: str | None = None  # the span of the request that has queued it
 
     @property
     def resumes(self) -> bool:
@@ -138,6 +139,7 @@ class Attempts(LedgerSection):
             graded=graded,
             template=summary["template"],
             traceparent=summary["traceparent"],
+            trace=found.get("trace"),
             uploads=dict(json.loads(found["uploads"])),
             waited=max(found["waited"], 0) / 1000,
             origin=Origin(**found["origin"]) if "origin" in found else None,

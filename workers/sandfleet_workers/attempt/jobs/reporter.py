@@ -10,11 +10,13 @@ import structlog
 
 from sandfleet.models.spec import JobSpec
 from sandfleet_store.ledger.leases.attempts import AttemptReport, Attempts, Outcome
+from sandfleet_store.runtime import tracing
 from sandfleet_store.runtime.aio import stop
 from sandfleet_store.runtime.retries import retry_while_unavailable
 
 from ..lifecycle import Attempt
 from ..outcomes import SUSPENDED
+from ..spans import note_outcome
 from .artifacts import Artifacts
 from .output import JobOutput
 
@@ -51,7 +53,9 @@ class JobReporter:
             end = partial(self._ledger.commit, job, token, outcome, report)
             if outcome is SUSPENDED:
                 end = partial(self._ledger.suspend, job, token, report)
-        counted = await retry_while_unavailable("the commit", end)
+        note_outcome(outcome, self._attempt.stats.start)
+        with tracing.span("commit"):
+            counted = await retry_while_unavailable("the commit", end)
         log.info("attempt ended", **vars(outcome), start=self._attempt.stats.start, counted=counted)
 
     async def _store(self) -> AttemptReport:

@@ -20,6 +20,7 @@ for _, name in ipairs(names) do
   local what, rest = string.match(name, '^sf:(%a+):(.*)')
   local job = what == 'job' and load_job(rest)
   if job then count_lane(job) end
+  if job and job.sandbox then count_sandbox(job) end
   if COUNT[what] and job ~= nil and not charge_of(name) then COUNT[what](name, rest) end
 end
 return cjson.encode({cursor = cursor, ended = ended})

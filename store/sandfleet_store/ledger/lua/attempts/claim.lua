@@ -34,6 +34,7 @@ return cjson.encode({
   rules = {rules = rules, policy = policy, owner = owner},
   templates = templates, volumes = volumes, builds = call('HGET', job.key, 'builds'),
   stock = {pinned_at(job), tonumber(call('GET', key('shared_builds_revision')) or 0)},
+  trace = call('HGET', job.key, 'trace') or nil,
   has_inputs = call('HEXISTS', job.key, 'has_inputs') == 1,
   changed = call('HEXISTS', job.key, 'changes') == 1 and call('HGET', job.key, 'grant'),
   sandbox = job.sandbox, log = log, last_try = tonumber(job.retried) >= tonumber(job.retries),

@@ -80,7 +80,7 @@ local STORED = {
   'format', 'id', 'lane', 'cpus', 'memory', 'disk', 'retries', 'max_faults', 'backoff', 'webhook', 'keep', 'sandbox',
   'parent', 'disk_only', 'actor', 'grant', 'held', 'export', 'versions', 'builds', 'batch', 'item', 'after', 'when',
   'keep_unused', 'waits', 'group', 'sources', 'volumes', 'first_parent', 'name', 'grader', 'grades', 'task', 'rerun', 'maker',
-  'keyed', 'on_expiry',
+  'keyed', 'on_expiry', 'trace',
 }
 local function store(new, spec, summary, uploads, versions)
   for _, id in pairs(versions) do call('HINCRBY', key('snapshot', id), 'holds', 1) end

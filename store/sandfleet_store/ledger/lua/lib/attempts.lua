@@ -31,6 +31,7 @@ local function end_sandbox_run(job, outcome, reason)
     keep_snapshot(job.source, job.keep)
   end
   if job.live then call('HSET', job.key, 'awaited', now, 'lost_cause', reason or '') end  -- see sandboxes/rescue
+  if job.live then add_to_counter('sandbox_losses|' .. (outcome == 'fault' and 'fleet' or 'guest'), 1) end
   set_state(job, not job.live and call('HGET', job.key, 'woken_from') or 'lost')
   call('HSET', job.key, 'reason', reason or '')
   announce('log:' .. job.id)

@@ -38,6 +38,7 @@ local function set_state(job, state)
   end
   call('HSET', job.key, 'state', state)
   job.state = state
+  if job.sandbox then count_sandbox(job) end
   if job.sandbox and REPORTED[state] then report_change(job, REPORTED[state]) end
   count_lane(job)
   count_job(job)

@@ -32,6 +32,11 @@ local function pinned_at(job)
   return math.min(created, tonumber(batch and call('HGET', key('batch', batch), 'began') or created))
 end
 
+-- A sandbox's next start belongs to the trace of the request that asks for it, and to no earlier one.
+local function follow_trace(job)
+  if args.trace then call('HSET', job.key, 'trace', args.trace) else call('HDEL', job.key, 'trace') end
+end
+
 -- A suspension is not a new attempt.
 local function next_attempt(job) return job.attempts + (job.resume and 0 or 1) end
 

@@ -15,6 +15,7 @@ local function remove_volume(tenant, name)
   call('ZREM', key('volumes', tenant), tenant .. ':' .. name)  -- first, as a full Redis takes only writes that free
   local version = call('HGET', record, 'version')
   if version then release_snapshot(version) end
+  count_volume_size(record, nil)
   call('DEL', record)
   call('ZREM', key('caches', tenant), name)
   refund(record)
@@ -29,6 +30,7 @@ local function make_volume(tenant, name, is_cache)
   local record, caches = volume_key(tenant, name), key('caches', tenant)
   if call('EXISTS', record) == 1 then return end
   call('HSET', record, 'format', 1, 'name', name, 'created', now, 'used', now, 'number', 0)
+  count_volume_size(record, 0)
   call('ZADD', key('volumes', tenant), call('INCR', key('seq')), tenant .. ':' .. name)
   if is_cache then
     if call('ZCARD', caches) >= MOST_CACHES then evict_cache(tenant, call('ZRANGE', caches, 0, 0)[1]) end
@@ -90,6 +92,8 @@ local function save_volumes(job, with_caches)
         call('HINCRBY', key('snapshot', version), 'holds', 1)
         if old then release_snapshot(old) end
         call('HSET', record, 'version', version, 'saved', now, 'saved_by', job.id)
+        count_volume_size(record, cjson.decode(call('HGET', key('snapshot', version), 'document')).size or 0)
+        add_to_counter('volume_saves|' .. mount.mode, 1)
         touch_volume(job.tenant, name)
         count_volume(job.tenant, name)
         audit(job.tenant, {event = 'volume.saved', subject = name, job = job.id, version = call('HINCRBY', record, 'number', 1)})

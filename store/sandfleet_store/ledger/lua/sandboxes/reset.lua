@@ -19,6 +19,7 @@ if args.snapshot then
 else
   release_field(job, 'source')
 end
+follow_trace(job)
 choose_lane(job)
 record_change(job, 'sandbox.reset')
 set_state(job, 'queued')

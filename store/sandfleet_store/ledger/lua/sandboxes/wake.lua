@@ -24,6 +24,7 @@ call('HDEL', job.key, 'reason', 'not_before', 'disk_only')
 if args.disk_only or call('HEXISTS', job.key, 'boots') == 1 or call('HEXISTS', key('snapshot', job.source), 'disk_only') == 1 then
   call('HSET', job.key, 'disk_only', 1)
 end
+follow_trace(job)
 choose_lane(job)
 enter_lane(job)
 announce('log:' .. job.id)

@@ -125,3 +125,9 @@ async def test_the_loopback_port_is_the_same_after_a_restart_unless_it_is_taken(
     assert await port_of_a_run() == first
     with socket.create_server(("127.0.0.1", first)):
         assert await port_of_a_run() != first
+
+
+def test_a_guest_learns_nothing_of_a_visitors_trace():
+    rules = HeaderRules(Origin("https", "a.previews.test", ""), 8000, keep_host=False)
+    sent = [(name, b"1") for name in (b"traceparent", b"tracestate", b"baggage", b"accept")]
+    assert [name for name, _ in rules.to_guest(sent)] == [b"host", b"accept"]
