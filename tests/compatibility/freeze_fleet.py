@@ -36,6 +36,8 @@ async def freeze(folder, scratch):
                 await Retention(replace(fleet, settings=at_once)).archive()
                 await fleet.trail.seal(TENANT)
                 await rotate(fleet)
+                with cluster.redis.client() as redis:
+                    await later.store_usage(fleet, redis, TENANT)
                 whole = await later.save_volume(fleet, client)
                 documents = later.documents(client, worker)
                 ids |= _later_work(cluster, client, receiver, scratch)
@@ -51,6 +53,7 @@ async def freeze(folder, scratch):
                 answers = {path: answer(http.get(path)) for path in _paths(ids)}
                 answers = {"/v1/audit": answer(http.get("/v1/audit")), **answers}
                 server.stop()
+                cpu_time = await later.cpu_time(fleet, TENANT)
                 objects = await _objects(fleet.store, whole)
         with cluster.redis.client() as redis:
             ledger = dump_ledger(redis)
@@ -59,7 +62,7 @@ async def freeze(folder, scratch):
     elsewhere = "file:///srv/".ljust(
         len(cluster.store_url), "s"
     )  # as long, since the ledger has counted sizes
-    facts = {"token": cluster.token, **ids}
+    facts = {"token": cluster.token, "cpu_time": cpu_time, **ids}
     tables = {"ledger": ledger, "objects": objects, "answers": answers, "facts": facts, "webhook": webhook}
     for name, table in (tables | {"documents": documents}).items():
         text = json.dumps(table).replace(cluster.store_url, elsewhere)

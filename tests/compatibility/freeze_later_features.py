@@ -7,6 +7,7 @@ from sandfleet_scheduler.api.visitors.signed_links import SignedLink
 from sandfleet_scheduler.e2b.templates.marks import Marks
 from tests.compatibility.samples import FOR_EVER
 from tests.support.cluster import SMALL
+from tests.support.usage import totals
 
 NOTES = {"name": "notes", "path": "/notes"}
 NOTE = b"a note\n"
@@ -49,3 +50,14 @@ def documents(client, worker):
         [disk] = worker.home.glob("worker/disks/*")
         found = {name: (disk / name).read_text() for name in ("record.json", "run.json")}
     return found | {"marks": str(MARKS)}
+
+
+async def store_usage(fleet, redis, tenant):
+    """As at the end of a day. What comes later stays in the ledger."""
+    redis.delete(f"sf:usage_open:{tenant}")
+    await fleet.usage.store_due(tenant)
+
+
+async def cpu_time(fleet, tenant):
+    by_template = await totals(fleet.usage, "template", tenant=tenant)
+    return {name: amounts.cpu_ms for name, amounts in by_template.items() if name}

@@ -15,6 +15,7 @@ from sandfleet_store.ledger import connection
 from sandfleet_store.objects import open_store
 from sandfleet_store.secrets import cipher
 from sandfleet_store.secrets.keys import Keyring
+from sandfleet_store.usage import segments
 from sandfleet_templates.agent import link
 from sandfleet_workers.attempt.host_state import HostState
 from sandfleet_workers.fleet_builds.transfer import SharedBuildDocument
@@ -33,7 +34,8 @@ FLEET_KEY = "the key of the fleet that made the samples"
 # So that neither the fleet that makes the samples nor one that opens them lets anything expire.
 FOR_EVER = 200 * 365 * 86400
 _PERIODS = (
-    "archive_after keep_jobs keep_uploads keep_snapshots keep_parts keep_audit keep_workers resume_within"
+    "archive_after keep_jobs keep_uploads keep_snapshots keep_parts keep_audit keep_workers resume_within "
+    "keep_usage"
 )
 SETTINGS = {"fleet_key": FLEET_KEY, "claim_within": "1h", **dict.fromkeys(_PERIODS.split(), FOR_EVER)}
 
@@ -49,6 +51,7 @@ def written_today():
         "E2B marks": Marks().format,
         "kept disk": DiskRecord.model_fields["format"].default,
         "shared build": SharedBuildDocument(parts={}).format,
+        "usage segment": segments.FORMAT,
         "volume version": volume_version.FORMAT,
         "channel state": ChannelState().version,
         "encrypted part": cipher._MAGIC.decode(),

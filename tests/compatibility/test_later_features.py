@@ -17,12 +17,18 @@ from sandfleet_workers.parts.pins import Pins
 from sandfleet_workers.snapshots.kept_disk import DiskRecord
 from sandfleet_workers.volumes.version import VolumeVersion
 from tests.compatibility.freeze_fleet import TENANT
-from tests.compatibility.freeze_later_features import MARKS, NOTE, NOTES
+from tests.compatibility.freeze_later_features import MARKS, NOTE, NOTES, cpu_time
 from tests.compatibility.samples import RELEASES, known_part, parse_whole, read
 from tests.support.cluster import SMALL
 from tests.support.snapshots import part_store
 
 pytestmark = pytest.mark.parametrize("old", RELEASES[1:], indirect=True, scope="module")
+
+
+async def test_usage_is_as_it_was_counted(old):
+    assert await old.fleet.usage.objects(TENANT), "some of it is in the store"
+    assert await cpu_time(old.fleet, TENANT) == old.cpu_time
+    assert old.cpu_time["tools"] > 0
 
 
 async def test_a_volume_has_its_files(old, tmp_path):
