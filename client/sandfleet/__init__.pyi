@@ -63,6 +63,7 @@ from .models.results import LogChunk as LogChunk
 from .models.results import NetworkDecision as NetworkDecision
 from .models.results import NetworkReport as NetworkReport
 from .models.results import Package as Package
+from .models.results import PendingApproval as PendingApproval
 from .models.results import Result as Result
 from .models.results import SkippedArtifact as SkippedArtifact
 from .models.sandboxes import HeldChange as HeldChange

@@ -6,7 +6,7 @@ import time
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, Self, Unpack
+from typing import Any, Literal, Self, Unpack
 
 import httpx
 
@@ -19,7 +19,7 @@ from .errors import InvalidRequest, NotFound, WaitTimeout
 from .governance import AsyncGovernanceCalls
 from .jobs import AsyncJob, still_waiting
 from .keywords import JobOptions, SandboxOptions
-from .models.results import CancelledPage, JobStatus, Result, State
+from .models.results import CancelledPage, Export, JobStatus, Result, State
 from .models.spec import JobSpec
 from .staging import AsyncStagingCalls
 from .templates import AsyncTemplateCalls
@@ -128,13 +128,20 @@ class AsyncClient(
     def jobs(
         self,
         *,
-        state: State | None = None,
+        state: Literal[State, "waiting"] | None = None,
         labels: Mapping[str, str] | None = None,
         limit: int | None = None,
         batch: str | None = None,
+        search: str | None = None,
+        export: Export | None = None,
     ) -> AsyncGenerator[JobStatus, None]:
-        """The tenant's recent jobs, newest first, without their output and artifacts."""
-        return self._session.pages("jobs", JobStatus, limit, **_filters(state, labels), batch=batch)
+        """The tenant's recent jobs, newest first, without their output and artifacts.
+
+        `search` is a part of an id, a name or a label, or `NAME=VALUE`. `export="held"` finds held artifacts.
+        """
+        return self._session.pages(
+            "jobs", JobStatus, limit, **_filters(state, labels), batch=batch, search=search, export=export
+        )
 
     async def wait_all(self, ids: Iterable[str], timeout: float | None = None) -> dict[str, JobStatus]:
         """The final status of each job, by id and in the order given. After `timeout` it raises."""
@@ -192,12 +199,15 @@ class AsyncClient(
     def sandboxes(
         self,
         *,
-        state: models.sandboxes.SandboxState | None = None,
+        state: Literal[models.sandboxes.SandboxState, "waiting"] | None = None,
         labels: Mapping[str, str] | None = None,
         limit: int | None = None,
+        search: str | None = None,
     ) -> AsyncGenerator[sandfleet.SandboxStatus, None]:
         """The tenant's sandboxes, newest first, with those destroyed recently."""
-        return self._session.pages("sandboxes", sandfleet.SandboxStatus, limit, **_filters(state, labels))
+        return self._session.pages(
+            "sandboxes", sandfleet.SandboxStatus, limit, **_filters(state, labels), search=search
+        )
 
     def snapshots(
         self, *, labels: Mapping[str, str] | None = None, limit: int | None = None

@@ -125,7 +125,7 @@ class _MapWindow:
         ready = self._source.ready
         if not (entries := next(in_requests(ready), [])[:room]):
             return
-        self._batch = self._batch or (await self._client.open_batch(**dict(self._spec))).id
+        self._batch = self._batch or (await self._client.open_batch(**dict(self._spec), recount=True)).id
         receipt = await self._client.add_to_batch(self._batch, entries)
         for job_id in receipt.ids:
             self.running[ready.popleft().position] = job_id

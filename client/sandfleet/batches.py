@@ -28,9 +28,11 @@ def _item(entry: sandfleet.BatchEntry) -> str:
 class AsyncBatchCalls:
     _session: ApiSession
 
-    def batches(self, *, limit: int | None = None) -> AsyncGenerator[sandfleet.BatchStatus, None]:
-        """The tenant's batches, newest first."""
-        return self._session.pages("batches", sandfleet.BatchStatus, limit)
+    def batches(
+        self, *, limit: int | None = None, search: str | None = None
+    ) -> AsyncGenerator[sandfleet.BatchStatus, None]:
+        """The tenant's batches, newest first. `search` is a part of an id or a name."""
+        return self._session.pages("batches", sandfleet.BatchStatus, limit, search=search)
 
     async def batch(self, id: str) -> sandfleet.BatchStatus:
         """A batch as it is now, with its jobs counted by state."""
@@ -42,15 +44,29 @@ class AsyncBatchCalls:
         return await self._session.fetch(sandfleet.BatchScores, "GET", _route(id, "/scores"), params=params)
 
     async def open_batch(
-        self, *, name: str | None = None, concurrency: int | None = None, max_errors: int | None = None
+        self,
+        *,
+        name: str | None = None,
+        concurrency: int | None = None,
+        max_errors: int | None = None,
+        recount: bool = False,
     ) -> sandfleet.BatchStatus:
-        """Make an empty batch, or continue the one with this `name`."""
+        """Make an empty batch, or continue the one with this `name`.
+
+        With `recount`, an ended item leaves the counts until it is added again. Use it if you add them all.
+        """
         if name and self._session.untrusted:
             name = scoped(self._session.untrusted, name)
         spec = models.batches.BatchSpec.parse(
             {"name": name, "concurrency": concurrency, "max_errors": max_errors}
         )
-        return await self._session.fetch(sandfleet.BatchStatus, "POST", "/v1/batches", body=spec.model_dump())
+        return await self._session.fetch(
+            sandfleet.BatchStatus,
+            "POST",
+            "/v1/batches",
+            body=spec.model_dump(),
+            params={"recount": recount or None},
+        )
 
     async def add_to_batch(self, id: str, entries: Sequence[sandfleet.BatchEntry]) -> sandfleet.Receipt:
         """Queue the entries in one request, up to the first that is refused. Send parents first."""
@@ -93,9 +109,11 @@ class AsyncBatchCalls:
 class BatchCalls:
     _async: AsyncBatchCalls
 
-    def batches(self, *, limit: int | None = None) -> Generator[sandfleet.BatchStatus, None, None]:
-        """The tenant's batches, newest first."""
-        return iter_sync(self._async.batches(limit=limit))
+    def batches(
+        self, *, limit: int | None = None, search: str | None = None
+    ) -> Generator[sandfleet.BatchStatus, None, None]:
+        """The tenant's batches, newest first. `search` is a part of an id or a name."""
+        return iter_sync(self._async.batches(limit=limit, search=search))
 
     def batch(self, id: str) -> sandfleet.BatchStatus:
         """A batch as it is now, with its jobs counted by state."""
@@ -106,10 +124,20 @@ class BatchCalls:
         return run_sync(self._async.batch_scores(id, group_by=group_by))
 
     def open_batch(
-        self, *, name: str | None = None, concurrency: int | None = None, max_errors: int | None = None
+        self,
+        *,
+        name: str | None = None,
+        concurrency: int | None = None,
+        max_errors: int | None = None,
+        recount: bool = False,
     ) -> sandfleet.BatchStatus:
-        """Make an empty batch, or continue the one with this `name`."""
-        return run_sync(self._async.open_batch(name=name, concurrency=concurrency, max_errors=max_errors))
+        """Make an empty batch, or continue the one with this `name`.
+
+        With `recount`, an ended item leaves the counts until it is added again. Use it if you add them all.
+        """
+        return run_sync(
+            self._async.open_batch(name=name, concurrency=concurrency, max_errors=max_errors, recount=recount)
+        )
 
     def add_to_batch(self, id: str, entries: Sequence[sandfleet.BatchEntry]) -> sandfleet.Receipt:
         """Queue the entries in one request, up to the first that is refused. Send parents first."""

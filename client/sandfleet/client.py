@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self, Unpack
+from typing import Any, Literal, Self, Unpack
 
 import httpx
 
@@ -17,7 +17,7 @@ from .batches import BatchCalls
 from .governance import GovernanceCalls
 from .jobs import Job
 from .keywords import JobOptions, SandboxOptions
-from .models.results import JobStatus, Result, State
+from .models.results import Export, JobStatus, Result, State
 from .models.spec import JobSpec
 from .staging import StagingCalls
 from .templates import TemplateCalls
@@ -131,13 +131,22 @@ class Client(BatchCalls, TemplateCalls, StagingCalls, VolumeCalls, GovernanceCal
     def jobs(
         self,
         *,
-        state: State | None = None,
+        state: Literal[State, "waiting"] | None = None,
         labels: Mapping[str, str] | None = None,
         limit: int | None = None,
         batch: str | None = None,
+        search: str | None = None,
+        export: Export | None = None,
     ) -> Generator[JobStatus, None, None]:
-        """The tenant's recent jobs, newest first, without their output and artifacts."""
-        return iter_sync(self._async.jobs(state=state, labels=labels, limit=limit, batch=batch))
+        """The tenant's recent jobs, newest first, without their output and artifacts.
+
+        `search` is a part of an id, a name or a label, or `NAME=VALUE`. `export="held"` finds held artifacts.
+        """
+        return iter_sync(
+            self._async.jobs(
+                state=state, labels=labels, limit=limit, batch=batch, search=search, export=export
+            )
+        )
 
     def wait_all(self, ids: Iterable[str], timeout: float | None = None) -> dict[str, JobStatus]:
         """The final status of each job, by id and in the order given.
@@ -175,12 +184,13 @@ class Client(BatchCalls, TemplateCalls, StagingCalls, VolumeCalls, GovernanceCal
     def sandboxes(
         self,
         *,
-        state: models.sandboxes.SandboxState | None = None,
+        state: Literal[models.sandboxes.SandboxState, "waiting"] | None = None,
         labels: Mapping[str, str] | None = None,
         limit: int | None = None,
+        search: str | None = None,
     ) -> Generator[sandfleet.SandboxStatus, None, None]:
         """The tenant's sandboxes, newest first, with those destroyed recently."""
-        return iter_sync(self._async.sandboxes(state=state, labels=labels, limit=limit))
+        return iter_sync(self._async.sandboxes(state=state, labels=labels, limit=limit, search=search))
 
     def snapshots(
         self, *, labels: Mapping[str, str] | None = None, limit: int | None = None

@@ -12,8 +12,10 @@ from typing import Any
 import sandfleet
 
 from . import models
-from .errors import NotFound, RateLimited
+from .errors import InvalidRequest, NotFound, RateLimited
+from .jobs import resumable
 from .models.results import JobStatus
+from .models.spec import SHA256, UPLOAD
 from .transport.connections import iter_sync, run_sync
 from .transport.session import ApiSession, Retries
 
@@ -65,6 +67,12 @@ class AsyncGovernanceCalls:
     async def spec(self, id: str) -> dict[str, Any]:
         """All that a job or sandbox was submitted with, as an approver needs it."""
         return dict(await self._session.call("GET", _work_route(id, "spec")))
+
+    def read_upload(self, id: str, source: str) -> AsyncGenerator[bytes, None]:
+        """The bytes of an `upload:SHA256` that the `spec` of a job or sandbox names. It needs `approve`."""
+        if not re.fullmatch(UPLOAD + SHA256, source):
+            raise InvalidRequest(f"{source!r:.80} is not upload:SHA256, as in the `source` of an input")
+        return resumable(self._session, _work_route(id, f"uploads/{source.removeprefix(UPLOAD)}"), {})
 
     async def approve(
         self, id: str, *, note: str = "", artifacts: bool = False, change: int | None = None
@@ -172,6 +180,10 @@ class GovernanceCalls:
     def spec(self, id: str) -> dict[str, Any]:
         """All that a job or sandbox was submitted with, as an approver needs it."""
         return run_sync(self._async.spec(id))
+
+    def read_upload(self, id: str, source: str) -> Generator[bytes, None, None]:
+        """The bytes of an `upload:SHA256` that the `spec` of a job or sandbox names. It needs `approve`."""
+        return iter_sync(self._async.read_upload(id, source))
 
     def approve(
         self, id: str, *, note: str = "", artifacts: bool = False, change: int | None = None

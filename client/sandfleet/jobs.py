@@ -128,7 +128,9 @@ class AsyncJob:
     async def _download_file(self, target: DownloadFolder, artifact: Artifact) -> None:
         digest, tail = hashlib.sha256(), f"/artifacts/{quote(artifact.path)}"
         with target.new_file(artifact) as file:
-            async with aclosing(self._resumable(tail, {"sha256": artifact.sha256})) as body:
+            async with aclosing(
+                resumable(self._session, self._route(tail), {"sha256": artifact.sha256})
+            ) as body:
                 async for chunk in body:
                     digest.update(chunk)
                     await self._session.transport.blocking(partial(file.write, chunk))
@@ -148,22 +150,31 @@ class AsyncJob:
         if "\ufffd" not in tail and len(tail.encode()) == size:
             return tail.encode()
         return b"".join(
-            [part async for part in self._resumable("/logs", {"stream": stream, "attempt": attempt})]
+            [
+                part
+                async for part in resumable(
+                    self._session, self._route("/logs"), {"stream": stream, "attempt": attempt}
+                )
+            ]
         )
 
-    async def _resumable(self, tail: str, params: Mapping[str, Any]) -> AsyncGenerator[bytes, None]:
-        offset, retries = 0, Retries(self._session)
-        while True:
-            try:
-                body = self._session.stream("GET", self._route(tail), params={**params, "offset": offset})
-                async with aclosing(body):
-                    async for chunk in body:
-                        offset += len(chunk)
-                        retries.reset()
-                        yield chunk
-                return
-            except Unavailable as error:
-                await retries.after(error)
+
+async def resumable(
+    session: ApiSession, route: str, params: Mapping[str, Any]
+) -> AsyncGenerator[bytes, None]:
+    """A download that goes on from its `offset` after an outage."""
+    offset, retries = 0, Retries(session)
+    while True:
+        try:
+            body = session.stream("GET", route, params={**params, "offset": offset})
+            async with aclosing(body):
+                async for chunk in body:
+                    offset += len(chunk)
+                    retries.reset()
+                    yield chunk
+            return
+        except Unavailable as error:
+            await retries.after(error)
 
 
 def still_waiting(status: JobStatus, timeout: float) -> WaitTimeout:

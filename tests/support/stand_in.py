@@ -2,14 +2,17 @@
 
 import asyncio
 import hashlib
+import json
 import secrets
 from contextlib import asynccontextmanager
 from dataclasses import replace
 
+from sandfleet.models.spec import JobSpec
 from sandfleet_scheduler.scheduling.retention import Retention
 from sandfleet_store.backends import open_backends
 from sandfleet_store.histograms import observe
 from sandfleet_store.ledger.accounts.amounts import JobUsage
+from sandfleet_store.ledger.jobs.submission import Submission, SubmitSettings
 from sandfleet_store.ledger.leases.attempts import AttemptReport, Outcome
 from sandfleet_store.ledger.leases.workers import WorkerRegistration
 from sandfleet_store.ledger.scheduling.view import ResourceVector
@@ -42,6 +45,12 @@ def retention(fleet, **settings):
     return Retention(replace(fleet, settings=fleet.settings.model_copy(update=settings)))
 
 
+async def queue_many(fleet, tenant, count, **fields):
+    """Straight into the ledger, where they wait for an hour."""
+    submission = Submission(JobSpec(command="true", delay=3600, **fields), "base@1")
+    await fleet.ledger.jobs.submit_all(tenant, [submission] * count, SubmitSettings())
+
+
 class StandIn:
     """It reads no queue, so its servers need a long `claim_within`."""
 
@@ -56,6 +65,9 @@ class StandIn:
         assert await self.fleet.ledger.workers.register(offer, self._lease)
         await self.fleet.ledger.workers.renew(self.name, self._lease, warm=warm)
         return self
+
+    async def begin_to_stop(self):
+        await self.fleet.ledger.workers.renew(self.name, self._lease, draining=True)
 
     async def leave(self):
         await self.fleet.ledger.workers.resign(self.name, self._lease)
@@ -74,17 +86,17 @@ class StandIn:
         await attempt.write(stdout)
         await attempt.end(**ending)
 
-    async def build(self, api, name):
+    async def build(self, api, name, details=None):
         """A new version, with no image behind it."""
         recipe = {"recipe": {"dockerfile": "FROM scratch"}}
         await self.end_build(
-            (await api.json("POST", f"/v1/templates/{name}/builds", json=recipe))["id"], name
+            (await api.json("POST", f"/v1/templates/{name}/builds", json=recipe))["id"], name, details
         )
 
-    async def end_build(self, job, name):
+    async def end_build(self, job, name, details=None):
         ledger, claim = self.fleet.ledger, (await self.claim(job)).claim
         await ledger.snapshots.publish(job, token := claim.token, ledger.snapshots.new_id(), "0" * 64, [])
-        version = {"name": name, "document": "{}", "details": "{}"}
+        version = {"name": name, "document": "{}", "details": json.dumps(details or {})}
         version |= {"tags": claim.spec.tags, "current": claim.spec.current}
         assert await ledger.attempts.commit(job, token, SUCCESS, AttemptReport({}, version=version))
 

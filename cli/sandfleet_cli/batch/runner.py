@@ -52,10 +52,13 @@ class BatchRunner:
         results: ResultsFile,
         spec: BatchSpec,
         steps: StepTracker,
+        *,
+        whole: bool,
     ) -> None:
+        """A `whole` plan has every item, so the batch stops counting the lines that the file has lost."""
         self._fleet, self._path, self._plan, self._results = fleet, path, plan, results
         self._steps = steps
-        self.batch = fleet.open_batch(**spec.model_dump())
+        self.batch = fleet.open_batch(**spec.model_dump(), recount=whole)
         self.tally = Tally()  # of the items that have a result
         self.reused = 0  # of those, the ones that the file held already
         self._refreshed_at = time.monotonic()

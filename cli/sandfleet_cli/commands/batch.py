@@ -25,7 +25,7 @@ from ..batch.steps import StepTracker
 from ..connect import client_for_new_work
 from ..console.interrupts import stop_on_signals
 from ..console.output import CANCELLED, FLEET_FAILED, Columns, Json, newest, notice, print_json, print_listing
-from ..options.common import Limit, option
+from ..options.common import Limit, Search, option
 from ..options.job import takes_job_defaults
 from ..options.job_file import STDIN
 
@@ -88,9 +88,9 @@ def batch(
 
         def follow(plan: BatchPlan, verb: str | None = None) -> tuple[BatchRunner, bool]:
             steps = StepTracker(graph, lambda job_id: fleet.job(job_id).status(), redrawn=can_redraw())
-            runner = BatchRunner(fleet, jobs, plan, results, spec, steps)
+            runner = BatchRunner(fleet, jobs, plan, results, spec, steps, whole=verb is None)
             results.begin(runner.batch.id, digest)
-            verb = verb or ("continuing" if runner.batch.total else "starting")
+            verb = verb or ("continuing" if runner.batch.total or runner.batch.replaced else "starting")
             notice(f"{verb} batch {runner.batch.id}: {_jobs(plan.total)}")
             return runner, _follow(runner, plan, steps)
 
@@ -232,8 +232,8 @@ def _report_scores(scores: dict[str, Any] | None, which: str) -> None:
 
 
 @commands.command(epilog="Example: sandfleet batches --limit 5")
-def batches(limit: Limit = 50, json: Json = False) -> None:
-    """List recent batches, newest first."""
+def batches(search: Search = None, limit: Limit = 50, json: Json = False) -> None:
+    """List recent batches, newest first. Each item counts once, by its last run."""
     columns: Columns[BatchStatus] = {
         "ID": lambda b: b.id,
         "NAME": lambda b: b.name,
@@ -242,4 +242,4 @@ def batches(limit: Limit = 50, json: Json = False) -> None:
         "JOBS": lambda b: b.total,
         "SO FAR": lambda b: in_words(dict(b.counts.items())),
     }
-    print_listing(newest(Client().batches, limit), json, columns)
+    print_listing(newest(Client().batches, limit, search=search), json, columns)

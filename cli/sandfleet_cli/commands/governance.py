@@ -20,10 +20,21 @@ Artifacts = Annotated[bool, typer.Option("--artifacts", help="Decide on these, w
 Change = Annotated[int | None, option("N", "Decide on a sandbox's held change of this number.")]
 
 
-@commands.command(epilog="Example: sandfleet spec $id")
-def spec(id: Id, json: Json = False) -> None:
+@commands.command(epilog="Example: sandfleet spec $id; sandfleet spec $id --read upload:$sha256 | tar tv")
+def spec(
+    id: Id,
+    read: Annotated[str | None, option("SOURCE", "Write the bytes of this upload of its instead.")] = None,
+    json: Json = False,
+) -> None:
     """Print all that a job or sandbox was submitted with, as JSON, to decide on it."""
-    print_json(Client().spec(id))
+    if read is None:
+        return print_json(Client().spec(id))
+    if json:
+        raise InvalidRequest("--read writes the upload's own bytes, so it does not go with --json")
+    if sys.stdout.isatty():  # its escape sequences could hide a part of it from the approver
+        raise InvalidRequest("--read writes the submitter's bytes unchanged; send them to a file or a pager")
+    sys.stdout.buffer.writelines(Client().read_upload(id, read))
+    return None
 
 
 @commands.command(epilog="Example: sandfleet approve $id --note 'ticket 4711'")

@@ -25,7 +25,7 @@ from ..console.output import (
     print_table,
     report,
 )
-from ..options.common import Limit, duration, option
+from ..options.common import Limit, Search, duration, option
 from ..options.job import OutsideLinks, pairs
 
 commands = typer.Typer()
@@ -41,14 +41,23 @@ def _command(status: JobStatus) -> str:
 
 @commands.command(epilog="Example: sandfleet jobs --state failed --label suite=nightly")
 def jobs(
-    state: Annotated[str | None, typer.Option(help="Only jobs in this state.")] = None,
+    state: Annotated[
+        str | None, typer.Option(help="Only jobs in this state, or all that are `waiting`.")
+    ] = None,
     label: Annotated[list[str] | None, option("K=V", "Must match.", "-l", "--label")] = None,
     batch: Annotated[str | None, option("ID", "Only the jobs of this batch.")] = None,
+    search: Search = None,
+    export: Annotated[
+        str | None, option("VERDICT", "By their artifacts: held, approved or rejected.")
+    ] = None,
     limit: Limit = 50,
     json: Json = False,
 ) -> None:
     """List recent jobs, newest first."""
-    found = newest(Client().jobs, limit, state=state, labels=pairs("--label", label or []), batch=batch)
+    labels = pairs("--label", label or [])
+    found = newest(
+        Client().jobs, limit, state=state, labels=labels, batch=batch, search=search, export=export
+    )
     columns: Columns[JobStatus] = {
         "ID": lambda j: j.id,
         "STATE": lambda j: j.state,

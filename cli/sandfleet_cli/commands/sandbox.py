@@ -10,7 +10,7 @@ from sandfleet.models.units import format_size
 
 from ..connect import client_for_new_work
 from ..console.output import Columns, Json, local_time, newest, notice, print_fields, print_listing, report
-from ..options.common import Limit, group, option
+from ..options.common import Limit, Search, group, option
 from ..options.job import Allow, Labels, Packages, network, pairs, takes_a_machine
 
 commands = group(
@@ -62,11 +62,14 @@ def create(
 def list_sandboxes(
     state: Annotated[str | None, typer.Option(help="Only sandboxes in this state.")] = None,
     labels: Labels = None,
+    search: Search = None,
     limit: Limit = 50,
     json: Json = False,
 ) -> None:
     """List sandboxes, newest first."""
-    found = newest(Client().sandboxes, limit, state=state, labels=pairs("--label", labels or []))
+    found = newest(
+        Client().sandboxes, limit, state=state, labels=pairs("--label", labels or []), search=search
+    )
     columns: Columns[SandboxStatus] = {
         "ID": lambda b: b.id,
         "STATE": lambda b: b.state,

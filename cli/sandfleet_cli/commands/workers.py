@@ -17,7 +17,7 @@ def workers(json: Json = False) -> None:
     """List the workers, with what each offers and uses."""
     columns: Columns[WorkerStatus] = {
         "NAME": lambda worker: worker.name,
-        "STATE": lambda worker: worker.state,
+        "STATE": lambda worker: "stopping" if worker.stopping else worker.state,
         "JOBS": lambda worker: f"{worker.used.slots}/{worker.capacity.slots}",
         "CPUS": lambda worker: f"{worker.used.cpus}/{worker.capacity.cpus}",
         "MEMORY": lambda worker: f"{format_size(worker.used.memory)}/{format_size(worker.capacity.memory)}",

@@ -18,6 +18,7 @@ def option(metavar: str, help: str, *names: str) -> Any:
 
 Tenant = Annotated[str | None, option("NAME", "Default: your own.", "--tenant")]
 Limit = Annotated[int, typer.Option(min=1, help="The most to list.")]
+Search = Annotated[str | None, option("TEXT", "A part of an id, a name or a label; or K=V.", "--search")]
 _Command = Callable[..., int | None]
 
 

@@ -34,8 +34,11 @@ class BatchStatus(ResponseModel):
     blocked: str | None = Field(
         None, description="Why none of its jobs can start until space is freed. Not set in listings"
     )
-    total: int = Field(description="Jobs so far; one that ran again counts once")
-    counts: dict[State, int] = Field(description="Jobs by state")
+    total: int = Field(description="Items so far; one that ran again counts once")
+    counts: dict[State, int] = Field(description="Items by the state of their last run")
+    replaced: int = Field(
+        0, description="Ended jobs that are not counted: earlier runs, and items that a recount has dropped"
+    )
     concurrency: int | None = None
     max_errors: int | None = None
     created_at: datetime

@@ -26,6 +26,7 @@ class WorkerStatus(ResponseModel):
     state: Literal["ready", "draining", "quarantined", "stalled", "offline"] = Field(
         description="Only a `ready` worker gets jobs; a `stalled` one is not consuming its queue"
     )
+    stopping: bool = Field(False, description="It drains in order to exit, so it cannot be resumed")
     vmm: str
     vmm_version: str
     accel: str

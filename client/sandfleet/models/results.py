@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, computed_field, model_validat
 State = Literal[
     "held", "queued", "running", "suspended", "succeeded", "failed", "timed_out", "cancelled", "errored"
 ]
+Export = Literal["held", "approved", "rejected"]
 FINAL_STATES: frozenset[str] = frozenset({"succeeded", "failed", "timed_out", "cancelled", "errored"})
 
 # Workers write these into a result's `reason` and into its log. Stored jobs have them, so they cannot change.
@@ -95,6 +96,14 @@ class NetworkReport(ResponseModel):
         return [decision for decision in self.decisions if not decision.allowed]
 
 
+class PendingApproval(ResponseModel):
+    """What waits for an approver's verdict."""
+
+    what: Literal["run", "artifacts"]
+    reason: str = Field(description="That of the rule which holds it")
+    actor: str | None = Field(None, description="Who submitted it, and so cannot decide on it")
+
+
 Score = float | dict[str, float]
 
 
@@ -155,8 +164,11 @@ class _Job(ResponseModel):
     truncated: bool = Field(False, description="Output went past the log limit, and the rest was dropped")
     artifacts: list[Artifact] = []
     skipped_artifacts: list[SkippedArtifact] = []
-    export: Literal["held", "approved", "rejected"] | None = Field(
+    export: Export | None = Field(
         None, description="Where a rule holds its artifacts: only `approved` ones can be downloaded"
+    )
+    hold: PendingApproval | None = Field(
+        None, description="Set while its run or its artifacts wait for a verdict"
     )
     network: NetworkReport | None = Field(None, description="What it tried to reach, if anything")
     attempts: int = 0

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from .network import Network
-from .results import ResponseModel
+from .results import PendingApproval, ResponseModel
 from .spec import Labels, MachineSpec
 from .validation import Count, Duration, RequestModel
 
@@ -110,6 +110,7 @@ class SandboxStatus(ResponseModel):
         None, description="Set while only `resume` wakes it, to what that goes on from"
     )
     network: Network = Field(Network(), description="What it may reach now")
+    hold: PendingApproval | None = Field(None, description="Set while its start waits for a verdict")
     held_change: HeldChange | None = Field(None, description="The last change that needed an approval")
     waiting: str | None = Field(None, description="Why a queued sandbox has not started, or a lost one waits")
     reason: str | None = Field(None, description="Why it ended, was lost, did not resume, or was rolled back")

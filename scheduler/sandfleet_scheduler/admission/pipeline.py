@@ -131,7 +131,7 @@ class Admitter:
                         each,
                         occurrence=item.occurrence,
                         rerun=item.rerun,
-                        line=item.job.content if job.grade else None,
+                        line=item.job.content if job.grade or job.parents else None,
                         traceparent=traceparent,
                     )
                 checked.append(each)

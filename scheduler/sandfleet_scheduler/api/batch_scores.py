@@ -30,7 +30,7 @@ async def read_scores(
     items: dict[str, dict[int, _Try]] = defaultdict(dict)
     seen, begun, numbers = set[str](), set[tuple[str, int]](), 0
     async for job in _newest_first(ledger, tenant, batch.id):
-        seen.add(job.item or job.id)
+        seen.add(job.counts_as or job.item or job.id)
         # A newer job stands for one that errored, and a newer first try for all that came before it.
         if not job.task or not begun.isdisjoint(((job.task, 0), (job.task, job.rerun))):
             continue
@@ -54,7 +54,8 @@ async def read_scores(
 async def _newest_first(ledger: Ledger, tenant: str, batch: str) -> AsyncIterator[JobRecord]:
     async def read(ids: list[str]) -> dict[str, JobRecord]:
         found = await ledger.jobs.read(tenant, ids, without=("spec", "result", "grade_result"))
-        return {id: record for id, record in found.items() if record}
+        standings = await ledger.batches.standings(batch, ids)
+        return {id: record for id, record in found.items() if record and standings[id] != "dropped"}
 
     cursor = None
     while True:

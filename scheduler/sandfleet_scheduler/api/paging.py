@@ -6,33 +6,22 @@ from typing import Annotated, TypeVar
 from fastapi import Query
 from pydantic import BaseModel
 
-from sandfleet.errors import InvalidRequest
 from sandfleet.models.units import MIB
-from sandfleet.models.validation import SchemaHints
-from sandfleet_store.ledger.indexes import RecordIndexes
-from sandfleet_store.ledger.jobs.record import JobRecord
-from sandfleet_store.ledger.storage.snapshots import SnapshotRecord
+from sandfleet_store.ledger.indexes import RecordIndexes, Sieve
 
 from .middleware.calls import take_turn
 
 T = TypeVar("T")
 M = TypeVar("M", bound=BaseModel)
-_Label = Annotated[str, SchemaHints(pattern="=")]
-Labels = Annotated[list[_Label], Query(description="`NAME=VALUE`; all must match", max_length=64)]
 Limit = Annotated[int, Query(ge=1, le=1000)]
 Cursor = Annotated[str | None, Query(pattern=r"^[0-9]{1,15}$")]
 NameCursor = Annotated[str, Query(max_length=128, description="The `next` of the page before")]
 
-# One page looks at no more than this, however few match its filter.
+# One page reads no more records than this, however few match its filter. Redis sifts ten times as many.
 _SCAN, _SCAN_STEP = 2000, 200
+_SIFT, _MOST_STEPS = 20_000, 100
+_NO_SIEVE = Sieve()
 PAGE_BYTES, _STEP_BYTES = 2 * MIB, MIB // 2
-
-
-def labelled(labels: list[str]) -> Callable[[JobRecord | SnapshotRecord], bool]:
-    if any("=" not in pair for pair in labels):
-        raise InvalidRequest("label: write each as NAME=VALUE")
-    wanted = {(name, value) for name, _, value in (pair.partition("=") for pair in labels)}
-    return lambda record: wanted <= record.labels.items()
 
 
 async def page(
@@ -42,23 +31,24 @@ async def page(
     read: Callable[[list[str]], Awaitable[dict[str, T]]],
     limit: int,
     cursor: str | None,
+    sieve: Sieve = _NO_SIEVE,
 ) -> tuple[list[T], str | None]:
     """`read` gives those of some ids that belong on the page. Returns the page and the next cursor."""
     items: list[T] = []
-    scanned, size, step = 0, 0, min(limit, _SCAN_STEP)
-    while scanned < _SCAN and size < PAGE_BYTES:
+    sifted, scanned, size, most = 0, 0, 0, min(limit, _SCAN_STEP)
+    for _ in range(_MOST_STEPS):
         await take_turn()
-        entries, last = await indexes.newest(index, owner, cursor, most=step, size=_STEP_BYTES)
-        found = await read([entry.id for entry in entries])
-        for entry in entries:
-            cursor, size = entry.seq, size + entry.size
+        step = await indexes.newest(index, owner, cursor, sieve, most=most, size=_STEP_BYTES)
+        found = await read([entry.id for entry in step.found]) if step.found else {}
+        for entry in step.found:
+            size += entry.size
             if entry.id in found:
                 items.append(found[entry.id])
             if len(items) == limit:
-                return items, cursor
-        if last:
-            return items, None
-        scanned, step = scanned + len(entries), _SCAN_STEP
+                return items, entry.seq
+        sifted, scanned, most, cursor = sifted + step.seen, scanned + len(step.found), _SCAN_STEP, step.cursor
+        if cursor is None or sifted >= _SIFT or scanned >= _SCAN or size >= PAGE_BYTES:
+            break
     return items, cursor
 
 

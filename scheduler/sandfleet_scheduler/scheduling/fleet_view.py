@@ -53,7 +53,8 @@ class FleetView:
             why = grader and await self.why_waiting(grader, max_age)
             return f"its grader has not started: {why}" if why else None
         if record.state == "held":
-            return f"{record.held}; someone else must run `sandfleet approve {record.id}`"
+            approve = f"`sandfleet approve {record.id}`"
+            return f"{record.held}; an approver other than its submitter must run {approve}"
         if record.blocked and (cause := await self._ledger.accounts.why_blocked(record.tenant)):
             return f"waiting for space: {cause}"
         starting = record.sandbox and record.state == "running" and not record.live

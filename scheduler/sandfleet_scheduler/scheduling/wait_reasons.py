@@ -87,7 +87,7 @@ def explain_wait(record: JobRecord, wait: Wait | None, now: int) -> str:
     if wait and (held := [each.removeprefix("export:") for each in wait.parents if ":" in each]):
         return (
             f"waiting for the artifacts of job {held[0]}, which are held; "
-            f"someone else must run `sandfleet approve --artifacts {held[0]}`"
+            f"an approver other than its submitter must run `sandfleet approve --artifacts {held[0]}`"
         )
     if wait:
         more = [f"{wait.jobs - len(wait.parents):,} more"] * (wait.jobs > len(wait.parents))

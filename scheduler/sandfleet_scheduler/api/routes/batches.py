@@ -1,6 +1,5 @@
 """Open, fill, read and cancel batches."""
 
-from functools import partial
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, Query, Response
@@ -11,6 +10,7 @@ from sandfleet.models.spec import Short
 
 from ..auth import Member, Submitter
 from ..batch_scores import read_scores
+from ..filters import Search, is_found
 from ..headers import Traceparent, creates
 from ..middleware.calls import take_turn
 from ..middleware.large_json import validate_items
@@ -23,9 +23,15 @@ _CANCELLED_AT_ONCE = 25  # steps, of some hundred jobs each; the scheduler does 
 
 
 @router.post("/batches", **creates(BatchStatus, "It goes on"))
-async def open_batch(spec: BatchSpec, caller: Submitter, services: Shared, response: Response) -> BatchStatus:
+async def open_batch(
+    spec: BatchSpec,
+    caller: Submitter,
+    services: Shared,
+    response: Response,
+    recount: Annotated[bool, Query(description="Count an ended item only once it is sent again")] = False,
+) -> BatchStatus:
     """Make a batch, or continue the one of that name under these limits."""
-    batch, new = await services.ledger.batches.open(caller.tenant, spec)
+    batch, new = await services.ledger.batches.open(caller.tenant, spec, recount=recount)
     response.status_code = 201 if new else 200
     response.headers["location"] = f"/v1/batches/{batch.id}"
     return batch
@@ -47,10 +53,14 @@ async def add_to_batch(
 
 @router.get("/batches")
 async def list_batches(
-    caller: Member, services: Shared, limit: Limit = 100, cursor: Cursor = None
+    caller: Member, services: Shared, search: Search = "", limit: Limit = 100, cursor: Cursor = None
 ) -> BatchPage:
     """The tenant's batches, newest first."""
-    read = partial(services.ledger.batches.read, caller.tenant)
+
+    async def read(ids: list[str]) -> dict[str, BatchStatus]:
+        found = await services.ledger.batches.read(caller.tenant, ids)
+        return {id: batch for id, batch in found.items() if is_found(search, id, batch.name)}
+
     batches, cursor = await page(services.ledger.indexes, caller.tenant, "batches", read, limit, cursor)
     return BatchPage(batches=batches, next=cursor)
 

@@ -6,7 +6,8 @@ from sandfleet.models.sandboxes import Snapshot, SnapshotPage
 
 from ..auth import Member, Submitter
 from ..costs import Costs
-from ..paging import Cursor, Labels, Limit, labelled, page
+from ..filters import Labels, parse_labels
+from ..paging import Cursor, Limit, page
 from ..services import Shared
 
 router = APIRouter(tags=["snapshots"])
@@ -22,11 +23,11 @@ async def list_snapshots(
     cursor: Cursor = None,
 ) -> SnapshotPage:
     """Newest first. Read on while `next` is set."""
-    matches = labelled(label)
+    wanted = parse_labels(label)
 
     async def read(ids: list[str]) -> dict[str, Snapshot]:
         found = [await services.ledger.snapshots.find(snapshot_id) for snapshot_id in ids]
-        shown = [each for each in found if each and each.visible and matches(each)]
+        shown = [each for each in found if each and each.visible and wanted <= each.labels.items()]
         return {each.id: each.report(await costs.of(each.id)) for each in shown}
 
     snapshots, cursor = await page(services.ledger.indexes, caller.tenant, "snapshots", read, limit, cursor)

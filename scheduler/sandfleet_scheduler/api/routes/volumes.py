@@ -9,6 +9,7 @@ from sandfleet_store.ledger.storage.volumes import VolumeRecord
 
 from ..auth import Member, Submitter
 from ..costs import Costs
+from ..filters import Search, is_found
 from ..paging import Cursor, Limit, page
 from ..services import Services, Shared
 
@@ -32,12 +33,18 @@ async def _report(record: VolumeRecord, services: Services, costs: CostReader) -
 
 @router.get("/volumes")
 async def list_volumes(
-    caller: Member, services: Shared, costs: Costs, limit: Limit = 100, cursor: Cursor = None
+    caller: Member,
+    services: Shared,
+    costs: Costs,
+    search: Search = "",
+    limit: Limit = 100,
+    cursor: Cursor = None,
 ) -> VolumePage:
     """Newest first. Read on while `next` is set."""
 
     async def read(ids: list[str]) -> dict[str, Volume]:
-        found = await services.ledger.volumes.read(caller.tenant, [id.partition(":")[2] for id in ids])
+        names = [name for id in ids if is_found(search, name := id.partition(":")[2])]
+        found = await services.ledger.volumes.read(caller.tenant, names)
         return {
             f"{caller.tenant}:{name}": await _report(each, services, costs) for name, each in found.items()
         }

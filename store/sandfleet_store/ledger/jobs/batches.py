@@ -3,9 +3,11 @@
 import math
 import re
 from collections.abc import Sequence
+from typing import Literal
 
 from sandfleet.errors import NotFound, Pending
 from sandfleet.models.batches import BatchSpec, BatchStatus
+from sandfleet.models.results import FINAL_STATES
 
 from ..accounts.space import quota_error
 from ..connection import FORMAT, LedgerSection, datetime_of, decoded, key, ms, new_id
@@ -14,9 +16,11 @@ _ID = re.compile(r"bat_[0-9a-f]{25}")
 # One that has been idle for less may be between two requests of its client, so it is not removed for room.
 _GRACE = 3600.0
 
+Standing = Literal["last", "earlier", "dropped"]
+
 
 def _status(fields: dict[str, str]) -> BatchStatus:
-    counts = {name[2:]: int(n) for name, n in fields.items() if name.startswith("n:") and int(n)}
+    counts = {name[2:]: int(n) for name, n in fields.items() if name.startswith("n:") and int(n) > 0}
     return BatchStatus.model_validate(
         {
             **fields,
@@ -29,10 +33,11 @@ def _status(fields: dict[str, str]) -> BatchStatus:
 
 
 class Batches(LedgerSection):
-    async def open(self, tenant: str, spec: BatchSpec) -> tuple[BatchStatus, bool]:
+    async def open(self, tenant: str, spec: BatchSpec, *, recount: bool = False) -> tuple[BatchStatus, bool]:
         """Make a batch, or continue the one of that name. Also returns whether it is new."""
         new = new_id("bat")
-        reply = await self._run("batches/open", format=FORMAT, id=new, tenant=tenant, **dict(spec))
+        asked = {**dict(spec), "recount": sorted(FINAL_STATES) if recount else None}
+        reply = await self._run("batches/open", format=FORMAT, id=new, tenant=tenant, **asked)
         if "refused" in reply:
             raise quota_error(reply, tenant)
         if "stopping" in reply:
@@ -51,6 +56,10 @@ class Batches(LedgerSection):
                 pipeline.hgetall(key("batch", batch_id))
             found = await pipeline.execute()
         return {each["id"]: _status(each) for each in decoded(found) if each.get("tenant") == tenant}
+
+    async def standings(self, batch_id: str, jobs: Sequence[str]) -> dict[str, Standing]:
+        """Whether each job is an item's last run, an earlier one, or of an item that a recount dropped."""
+        return dict(await self._run("batches/read_standings", id=batch_id, ids=jobs))
 
     async def cancel(self, tenant: str, batch_id: str, *, actor: str | None = None) -> None:
         """`advance` then cancels its jobs."""

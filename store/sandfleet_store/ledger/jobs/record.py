@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 from pydantic import AfterValidator, AliasPath, BaseModel, Field
 
 from sandfleet.errors import HostError
-from sandfleet.models.results import EndedAttempt, JobStatus, Score
+from sandfleet.models.results import EndedAttempt, JobStatus, PendingApproval, Score
 from sandfleet.models.sandboxes import HeldChange, OnExpiry, SandboxRollback, SandboxState, SandboxStatus
 
 from ...policy import Grant
@@ -68,6 +68,7 @@ class JobRecord(BaseModel, frozen=True):
     webhook: str | None = None
     batch: str | None = None
     item: str | None = None  # what tells it from the other jobs of its batch
+    counts_as: str | None = None  # the item of which it is a further run
     let_in: bool = False  # past its batch's cap
     blocked: bool = False  # by its tenant's `max_stored`
     held: str | None = None  # why it needs an approval
@@ -172,8 +173,25 @@ class JobRecord(BaseModel, frozen=True):
         return json.loads(self.spec).get("after") if self.spec else self._stored.get("after")
 
     @property
+    def name(self) -> str | None:
+        return self._summary.get("name")
+
+    def hold(self, export: str | None = "held") -> PendingApproval | None:
+        """What waits for a verdict now. `export` is the one on its artifacts."""
+        if self.state == "held":
+            return PendingApproval(what="run", reason=self.held or "", actor=self.actor)
+        if self.export and export == "held" and self.done and self.has_result:
+            return PendingApproval(what="artifacts", reason=self.export, actor=self.actor)
+        return None
+
+    @property
     def labels(self) -> dict[str, str]:
         return dict(self._summary["labels"])
+
+    @property
+    def uploads(self) -> dict[str, str]:
+        """The object that has each, by its SHA-256."""
+        return dict(json.loads(self._stored.get("uploads", "{}")))
 
     @property
     def artifact_list(self) -> str | None:
@@ -235,6 +253,7 @@ class JobRecord(BaseModel, frozen=True):
                 "reason": self.reason or None,
                 "webhook": self.webhook and stored.get("webhook_state", "pending"),
                 "export": self.export and "held",
+                "hold": self.hold(more.get("export", "held")),
                 "suspensions": stored.get("suspensions", 0),
                 "stdout_size": size,
                 "stderr_size": size,
@@ -284,6 +303,7 @@ class JobRecord(BaseModel, frozen=True):
                 "paused": None if self.done else self.paused,
                 "rollback": rollback,
                 "network": self.grant.network,
+                "hold": self.hold(None),
                 "held_change": self.held_change,
                 "keep_unused": self.keep_unused,
                 "reason": self.reason or (rollback and f"it {rollback}"),

@@ -122,7 +122,7 @@ class Submission:
     input_versions: Sequence[str | None] = ()  # of its `s3://` inputs; None where that is not known
     endings: Mapping[str, Ending] = field(default_factory=dict)  # of its archived parents
     rerun: int = 0  # earlier tries of its item
-    line: str | None = None  # the content of a graded item, with its parents' names instead of their ids
+    line: str | None = None  # the content of an item, with its parents' names instead of their ids
     maker: str | None = None  # a build may replace only a template that this one made
     grader: "Submission | None" = None
 
@@ -181,7 +181,7 @@ class Submission:
             "once": once,
             "content": content,
             "remember": ms(remember),
-            "item": None if self.occurrence is None else self._item(content),
+            **self._item_fields(content),
             "unchecked": None in self.input_versions or None,
             "rerun": self.rerun or None,
             "maker": self.maker,
@@ -223,9 +223,16 @@ class Submission:
             "volumes": json.dumps(mounts) if mounts else None,
         }
 
+    def _item_fields(self, content: str) -> dict[str, str]:
+        """All runs of one line count as one item, whatever their parents' ids."""
+        if self.occurrence is None:
+            return {}
+        item = self._item(content) + (f".{self.rerun}" if self.rerun else "")
+        return {"item": item, "counts_as": self._item(self.line or content)}
+
     def _item(self, content: str) -> str:
         graded_on = [self.grader.template] if self.grader else []
         facts = " ".join(
             map(str, (content, self.template, self.occurrence, *self.input_versions, *graded_on))
         )
-        return hashlib.sha256(facts.encode()).hexdigest()[:24] + (f".{self.rerun}" if self.rerun else "")
+        return hashlib.sha256(facts.encode()).hexdigest()[:24]

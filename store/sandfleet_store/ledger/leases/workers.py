@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from sandfleet.errors import Conflict
+
 from ..connection import LedgerSection, key, ms
 from ..scheduling.view import ResourceVector
 
@@ -97,7 +99,13 @@ class Workers(LedgerSection):
 
     async def drain(self, name: str, *, draining: bool) -> bool:
         """False if no such worker is online."""
-        return bool(await self._run("leases/drain", name=name, draining=draining))
+        reply = await self._run("leases/drain", name=name, draining=draining)
+        if reply == "stopping":
+            raise Conflict(
+                f"worker {name} was told to stop on its host, and exits when its jobs have ended; "
+                "start it again there"
+            )
+        return bool(reply)
 
     async def expire(self, gap: float) -> list[str]:
         """Call this regularly: a pause longer than `gap` between calls counts as an outage of Redis."""

@@ -177,6 +177,7 @@ class WorkerRecord:
     sketch_id: str = ""  # changes with the sketch of its cache
     seen: int = 0  # when it last renewed its lease
     quarantined_until: int = 0
+    stopping: bool = False
     templates: dict[str, int] = field(default_factory=dict)  # the newest version of each stock one
 
     @classmethod
@@ -194,6 +195,7 @@ class WorkerRecord:
             jail=tuple(filter(None, fields.get("jail", "").split(","))),
             seen=int(fields["seen"]),
             templates=json.loads(fields.get("templates", _TEMPLATES_OF_0_1_0)),
+            stopping="stopping" in fields and "lease" in fields,
             quarantined_until=int(fields.get("quarantined", 0)),
             **{name: fields[name] for name in _WORKER_TEXTS if name in fields},
         )

@@ -112,6 +112,7 @@ ROUTES = {
         for verdict in ("approve", "reject")
     },
     **{("GET", f"{work}/spec"): Case("approve", 404) for work in ("/v1/jobs/{job_id}", BOX)},
+    **{("GET", f"{work}/uploads/{{sha256}}"): Case("approve", 404) for work in ("/v1/jobs/{job_id}", BOX)},
     ("PUT", "/v1/secrets/{secret}"): Case("admin", 404, {**OF_ACME, "json": {"value": "acme's secret"}}),
     ("GET", "/v1/secrets"): Case("member", 404, OF_ACME),
     ("DELETE", "/v1/secrets/{secret}"): Case("admin", 404, OF_ACME),
@@ -183,7 +184,7 @@ INSIDE += (
 async def acme(api, connect, worker, fleet):
     """A request for every route, about objects that the tenant `acme` has."""
     inputs = [{"source": await api.upload(DATA), "path": "in"}]
-    job = await api.submit()
+    job = await api.submit(inputs=inputs)
     attempt, snapshot = await worker.claim(job), fleet.ledger.snapshots.new_id()
     await fleet.ledger.snapshots.publish(job, attempt.claim.token, snapshot, "0" * 64, [])
     await attempt.write(DATA)
@@ -192,9 +193,8 @@ async def acme(api, connect, worker, fleet):
     await (await connect("acme", ["templates"])).json(
         "PUT", "/v1/aliases", json={"image": "acme/app", "template": "base"}
     )
-    sandbox = (await api.json("POST", "/v1/sandboxes", json={"volumes": [{"name": "acme", "path": "v"}]}))[
-        "id"
-    ]
+    box = {"volumes": [{"name": "acme", "path": "v"}], "inputs": inputs}
+    sandbox = (await api.json("POST", "/v1/sandboxes", json=box))["id"]
     await api.json("DELETE", f"/v1/sandboxes/{sandbox}")
     names = {"job_id": job, "path": "out", "sha256": hashlib.sha256(DATA).hexdigest()}
     names["token_id"] = (await connect("acme")).token.id

@@ -3,6 +3,7 @@
 import random
 from collections import Counter
 from contextlib import suppress
+from dataclasses import replace
 
 import pytest
 
@@ -101,3 +102,33 @@ async def test_a_batch_adds_up_after_every_change_and_always_drains(ledger, redi
         await walk.begin()
         await walk.end(SUCCESS)
     assert (await walk.check()).unfinished == 0
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.full) for n in range(1, 20))])
+async def test_the_counts_are_of_unfinished_jobs_and_the_last_run_of_each_item_that_was_sent(ledger, seed):
+    dice, spec = random.Random(seed), BatchSpec(name="tries")
+    lease = await join(ledger, "host", capacity=ResourceVector(99, 99, 10**6, 10**6))
+    batch = (await ledger.batches.open("default", spec))[0].id
+    states, last, sent = {}, {}, set()  # by job; the try and the job of each item; items since the recount
+    for step in dice.choices(["add", "end", "recount"], [6, 5, 1], k=80):
+        if step == "add":
+            number, rerun = dice.randrange(4), dice.choice([0, 0, 1, 2])
+            item = replace(ITEMS[number], rerun=rerun)
+            [reply] = await ledger.jobs.submit_all("default", [item], SubmitSettings(0), batch)
+            if reply.created or rerun >= last[number][0]:
+                last[number] = rerun, reply.id
+            states.setdefault(reply.id, "queued")
+            sent.add(number)
+        elif step == "recount":
+            await ledger.batches.open("default", spec, recount=True)
+            sent = {number for number, (_, job) in last.items() if states[job] == "queued"}
+        elif queued := [job for job, state in states.items() if state == "queued"]:
+            job = dice.choice(queued)
+            states[job] = dice.choice(["succeeded", "failed", "errored"])
+            await ledger.attempts.commit(job, await start(ledger, job, "host", lease), Outcome(states[job]))
+        counted = {last[number][1] for number in sent} | {job for job in states if states[job] == "queued"}
+        status = await ledger.batches.get("default", batch)
+        assert status.counts == Counter(states[job] for job in counted)
+        assert status.replaced == len(states) - len(counted)
+        standings = await ledger.batches.standings(batch, list(states))
+        assert {job for job, standing in standings.items() if standing == "last"} == counted

@@ -1,23 +1,25 @@
 """Submit, read, wait for, list, cancel and remove jobs."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import structlog
 from fastapi import APIRouter, Query, Response
-from pydantic import Field
+from pydantic import AwareDatetime, Field
 from starlette.convertors import StringConvertor, register_url_convertor
 
 from sandfleet.models.fleet import Prune, Pruned
-from sandfleet.models.results import CancelledPage, JobPage, JobStatus, ResponseModel, State
+from sandfleet.models.results import CancelledPage, Export, JobPage, JobStatus, ResponseModel, State
 from sandfleet.models.spec import JobSpec, Short
 from sandfleet.models.validation import CString, RequestModel
+from sandfleet_store.ledger.connection import ms
 
 from ....scheduling.removal import Pruner
 from ...auth import Admin, Member, Submitter
+from ...filters import WAITING, Labels, Search, WorkFilter, parse_labels
 from ...headers import RequestId, Traceparent, creates
 from ...long_polls import ended_jobs
 from ...middleware.calls import take_turn
-from ...paging import PAGE_BYTES, Cursor, Labels, Limit, labelled, page
+from ...paging import PAGE_BYTES, Cursor, Limit, page
 from ...services import Admission, Shared
 
 
@@ -87,14 +89,16 @@ async def cancel_jobs(request: CancelByLabel, caller: Submitter, services: Share
 
     The newest go first, so none starts because a job that it waits for has just been cancelled.
     """
-    jobs, wanted = services.ledger.jobs, request.labels.items()
+    jobs, wanted = services.ledger.jobs, WorkFilter(request.labels.items())
 
     async def read(ids: list[str]) -> dict[str, str]:
         found = filter(None, (await jobs.read(caller.tenant, ids)).values())
-        return {each.id: each.id for each in found if not each.done and wanted <= each.labels.items()}
+        return {each.id: each.id for each in found if not each.done and wanted.matches(each)}
 
     indexes = services.ledger.indexes
-    ids, cursor = await page(indexes, caller.tenant, "jobs", read, _CANCELLED_AT_ONCE, request.cursor)
+    ids, cursor = await page(
+        indexes, caller.tenant, "jobs", read, _CANCELLED_AT_ONCE, request.cursor, wanted.sieve
+    )
     for job_id in ids:
         await take_turn()
         await jobs.cancel(caller.tenant, job_id, actor=caller.name)
@@ -128,26 +132,46 @@ async def cancel_job(job_id: str, caller: Submitter, services: Shared) -> JobSta
 async def list_jobs(
     caller: Member,
     services: Shared,
-    state: State | None = None,
+    state: Annotated[
+        Literal[State, "waiting"] | None, Query(description="`waiting` is `held`, `queued` or `suspended`")
+    ] = None,
     label: Labels = [],  # noqa: B006
+    search: Search = "",
+    export: Annotated[
+        Export | None, Query(description="Only ended jobs with this verdict on their artifacts")
+    ] = None,
+    ended_since: Annotated[
+        AwareDatetime | None, Query(description="Only jobs that ended then or later")
+    ] = None,
     batch: Annotated[str | None, Query(description="Only the jobs of the batch with this id")] = None,
+    counted: Annotated[
+        bool, Query(description="With `batch`: only the jobs that its `counts` include")
+    ] = False,
     limit: Limit = 100,
     cursor: Cursor = None,
 ) -> JobPage:
     """The jobs in the ledger, newest first, without output and artifacts. Read on while `next` is set."""
-    matches = labelled(label)
+    states = WAITING if state == "waiting" else state and (state,)
+    since = max(ms(ended_since.timestamp()), 0) if ended_since else None
+    wanted = WorkFilter(parse_labels(label), search, states, export and "export", since)
 
     async def read(ids: list[str]) -> dict[str, JobStatus]:
-        found = await services.ledger.jobs.read(caller.tenant, ids)
-        wanted = (each for each in found.values() if each and state in (None, each.state) and matches(each))
-        return {
-            each.id: each.status(brief=True, export=await services.records.export(each)) for each in wanted
-        }
+        if batch and counted:
+            standings = await services.ledger.batches.standings(batch, ids)
+            ids = [id for id in ids if standings[id] == "last"]
+        found = {}
+        for job in filter(
+            wanted.matches, filter(None, (await services.ledger.jobs.read(caller.tenant, ids)).values())
+        ):
+            verdict = await services.records.export(job)
+            if not export or (verdict == export and job.done and job.has_result):
+                found[job.id] = job.status(brief=True, export=verdict)
+        return found
 
     owner, index = caller.tenant, "jobs"
     if batch is not None:
         owner, index = (await services.ledger.batches.get(caller.tenant, batch)).id, "members"
-    jobs, cursor = await page(services.ledger.indexes, owner, index, read, limit, cursor)
+    jobs, cursor = await page(services.ledger.indexes, owner, index, read, limit, cursor, wanted.sieve)
     return JobPage(jobs=jobs, next=cursor)
 
 

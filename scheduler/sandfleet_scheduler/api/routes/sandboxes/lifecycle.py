@@ -1,6 +1,6 @@
 """The life cycle of sandboxes."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from fastapi import APIRouter, Depends, Query, Request, Response
 
@@ -26,9 +26,10 @@ from ....relay.changes import reset, set_network
 from ....relay.forks import fork
 from ...auth import Member, Submitter
 from ...costs import Costs
+from ...filters import WAITING, Labels, Search, WorkFilter, parse_labels
 from ...headers import RequestId, creates
 from ...middleware.calls import current
-from ...paging import Cursor, Labels, Limit, labelled, page
+from ...paging import Cursor, Limit, page
 from ...services import Admission, Sandbox, Shared
 
 router = APIRouter(tags=["sandboxes"])
@@ -57,12 +58,24 @@ async def create_sandbox(
     return await services.sandbox(record.tenant, record.id).status()
 
 
+_WAITING = "`waiting` is all that the tenant's `queued` counts"
+_STORED_AS: dict[str | None, tuple[str, ...]] = {
+    "waiting": WAITING,
+    "queued": ("queued", "running", "suspended"),
+    "running": ("running", "suspended"),
+    "frozen": ("frozen",),
+    "lost": ("lost",),
+    "destroyed": ("cancelled",),
+}
+
+
 @router.get("/sandboxes")
 async def list_sandboxes(
     caller: Member,
     services: Shared,
-    state: Annotated[SandboxState | None, Query()] = None,
+    state: Annotated[Literal[SandboxState, "waiting"] | None, Query(description=_WAITING)] = None,
     label: Labels = [],  # noqa: B006
+    search: Search = "",
     limit: Limit = 100,
     cursor: Cursor = None,
 ) -> SandboxPage:
@@ -70,19 +83,23 @@ async def list_sandboxes(
 
     Read on while `next` is set.
     """
-    matches = labelled(label)
+    wanted = WorkFilter(parse_labels(label), search, _STORED_AS.get(state))
 
     async def read(ids: list[str]) -> dict[str, SandboxStatus]:
-        found = filter(matches, filter(None, (await services.ledger.jobs.read(caller.tenant, ids)).values()))
+        found = filter(
+            wanted.matches, filter(None, (await services.ledger.jobs.read(caller.tenant, ids)).values())
+        )
         return {each.id: each.sandbox_status() for each in found if _is_in(state, each)}
 
-    found, cursor = await page(services.ledger.indexes, caller.tenant, "sandboxes", read, limit, cursor)
+    found, cursor = await page(
+        services.ledger.indexes, caller.tenant, "sandboxes", read, limit, cursor, wanted.sieve
+    )
     return SandboxPage(sandboxes=found, next=cursor)
 
 
-def _is_in(state: SandboxState | None, record: JobRecord) -> bool:
+def _is_in(state: str | None, record: JobRecord) -> bool:
     change = record.held_change if state == "held" else None
-    return state in (None, record.sandbox_state) or bool(change and not change.verdict)
+    return state in (None, "waiting", record.sandbox_state) or bool(change and not change.verdict)
 
 
 @router.get("/sandboxes/{sandbox_id}")

@@ -1,4 +1,4 @@
--- Make a batch, or let the one of that name go on under new limits.
+-- Make a batch, or let the one of that name go on under new limits. `recount` has the final states.
 local id = args.name and call('HGET', key('batch_names', args.tenant), args.name) or args.id
 local batch = key('batch', id)
 local stop, unfinished = unpack(call('HMGET', batch, 'stop', 'unfinished'))
@@ -12,6 +12,13 @@ if not unfinished then
     'unfinished', 0, 'inside', 0)
   call('ZADD', key('batches', args.tenant), seq, id)
   if args.name then call('HSET', key('batch_names', args.tenant), args.name, id) end
+end
+if unfinished and args.recount then  -- `recognised` counts each item again that is sent again
+  for _, state in ipairs(args.recount) do
+    local count = tonumber(call('HGET', batch, 'n:' .. state) or 0)
+    if count ~= 0 then add_to_counts(id, state, 0 - count) end
+  end
+  call('HSET', batch, 'recounted', math.max(now, (tonumber(counted_mark(id)) or 0) + 1))
 end
 call('HDEL', batch, 'stop', 'reason', 'swept', 'errors', 'concurrency', 'max_errors')
 for _, field in ipairs({'name', 'concurrency', 'max_errors'}) do

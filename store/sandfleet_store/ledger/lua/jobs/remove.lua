@@ -23,11 +23,11 @@ call('ZADD', key('garbage'), now, args.prefix)
 set_charge(args.prefix, args.tenant, 0, size)
 
 -- Its idempotency key and its item of a batch would name a job that is gone, so each runs again.
-local function names_it(entry) return entry and string.match(entry, '%S+') == args.id end
 local once = args.once and key('once', args.tenant, args.once)
-if once and names_it(call('GET', once)) then delete_expiring(once) end
-if args.item and names_it(call('HGET', key('items', args.batch), args.item)) then
-  call('HSET', key('items', args.batch), args.item, args.id .. ' ' .. args.state .. ' 0')
+if once and string.match(call('GET', once) or '', '%S+') == args.id then delete_expiring(once) end
+local entry = args.item and read_entry(args.batch, args.item)
+if entry and entry.id == args.id then
+  write_entry(args.batch, args.item, {id = args.id, state = args.state, ended = 0, mark = entry.mark})
 end
 audit(args.tenant, {event = args.kind .. '.removed', subject = args.id, actor = args.actor})
 return 'true'

@@ -15,17 +15,18 @@ local function repeated(new, once)
   return {id = id}
 end
 
--- The job that stands for an item of the batch. Otherwise nil, and the state of the job to be replaced.
+-- The job that stands for an item of the batch. Otherwise nil, and whether there is a job to be replaced.
 local function recognised(new)
-  local item = new.item
-  local entry = item and call('HGET', key('items', batch.id), item)
+  local entry = new.item and read_entry(batch.id, new.item)
   if not entry then return nil end
-  local id, state, ended = string.match(entry, '(%S+) ?(%S*) ?(%S*)')
   -- A later item may start from its VM, which is not kept as long as its result.
   local keep = new.name and new.after ~= 'destroy' and math.min(args.keep_jobs, new.keep) or args.keep_jobs
-  if ended ~= '' and tonumber(ended) <= math.max(now - keep, 0) then return nil, state end
-  call('HSET', key('items', batch.id), item, entry)
-  return {id = id}
+  if entry.ended and entry.ended <= math.max(now - keep, 0) then return nil, true end
+  local item, rerun = new.counts_as or new.item, new.rerun or 0
+  if rerun >= select(2, last_run(batch.id, item)) then set_last_run(batch.id, item, new.item, rerun) end
+  set_counted(batch.id, (last_run(batch.id, item)), true)
+  call('HSET', key('batch', batch.id), 'id', batch.id)
+  return {id = entry.id}
 end
 
 -- Fills `endings` with those of its parents that have ended.
@@ -69,18 +70,20 @@ local function refusal(new, size, uploads, versions)
   end
 end
 
-local function join_batch(job, replaced)
+local function join_batch(job, rerun)
   call('ZADD', key('members', batch.id), job.seq, job.id)
   if call('HINCRBY', key('batch', batch.id), 'unfinished', 1) == 1 then call('ZREM', key('idle_batches'), batch.id) end
-  if replaced then call('HINCRBY', key('batch', batch.id), 'n:' .. replaced, -1) end
-  if job.item and call('HSET', key('items', batch.id), job.item, job.id) == 1 then call('INCR', key('batch_items')) end
+  if not job.item then return end
+  set_counted(batch.id, job.item, false)
+  set_last_run(batch.id, job.counts_as or job.item, job.item, rerun)
+  if call('HSET', key('items', batch.id), job.item, job.id) == 1 then call('INCR', key('batch_items')) end
 end
 
 local STORED = {
   'format', 'id', 'lane', 'cpus', 'memory', 'disk', 'retries', 'max_faults', 'backoff', 'webhook', 'keep', 'sandbox',
   'parent', 'disk_only', 'actor', 'grant', 'held', 'export', 'versions', 'builds', 'batch', 'item', 'after', 'when',
   'keep_unused', 'waits', 'group', 'sources', 'volumes', 'first_parent', 'name', 'grader', 'grades', 'task', 'rerun', 'maker',
-  'keyed', 'on_expiry', 'trace',
+  'keyed', 'on_expiry', 'trace', 'counts_as',
 }
 local function store(new, spec, summary, uploads, versions)
   for _, id in pairs(versions) do call('HINCRBY', key('snapshot', id), 'holds', 1) end
@@ -145,6 +148,7 @@ local function submit(new, spec, summary, grade_spec, grade_summary)
   new.batch = args.batch
   -- Nothing says that its inputs are as they were, so it is known only until the batch is continued.
   if new.item and new.unchecked then new.item = new.item .. (batch.opened or '') end
+  if new.item and (new.counts_as == new.item or not batch.name) then new.counts_as = nil end
   if new.item and not batch.name then  -- nobody can continue it, so an item is known only as long as a request
     new.once, new.item = new.once or 'request:' .. batch.id .. ':' .. new.item, nil
   end
@@ -163,7 +167,7 @@ local function submit(new, spec, summary, grade_spec, grade_summary)
   end
 
   local job = store(new, spec, summary, uploads, versions)
-  if batch then join_batch(job, replaced) end
+  if batch then join_batch(job, new.rerun or 0) end
   set_state(job, new.held and 'held' or 'queued')
   audit(job.tenant, {event = kind_of(job) .. '.submitted', subject = job.id, actor = new.actor, more = new.noted})
   call('ZADD', key(job.sandbox and 'sandboxes' or 'jobs', job.tenant), job.seq, job.id)

@@ -9,7 +9,7 @@ end
 if old.lease ~= args.lease then
   call('DEL', name)
   -- A drain and a quarantine outlive a lost lease, but not a restart of the worker.
-  for _, field in ipairs({'draining', 'quarantined', 'streak', 'fault_job', 'fault_tenants', 'last_fault'}) do
+  for _, field in ipairs({'draining', 'stopping', 'quarantined', 'streak', 'fault_job', 'fault_tenants', 'last_fault'}) do
     if old[field] and old.process == args.process then call('HSET', name, field, old[field]) end
   end
   for field, value in pairs(args) do call('HSET', name, field, value) end

@@ -5,7 +5,7 @@ if worker.lease ~= args.lease then return end
 call('HSET', name, 'seen', now, 'consuming', args.consuming and 1 or 0, 'stock', args.stock)
 call('ZADD', key('leases'), now + worker.lease_time, args.name)
 mark('worker', args.name)
-if args.draining then call('HSET', name, 'draining', 1) end
+if args.draining then call('HSET', name, 'draining', 1, 'stopping', 1) end
 local renewed = hash(name)
 if takes_jobs(renewed) and not takes_jobs(worker) then wake_scheduler() end
 

@@ -23,9 +23,8 @@ end
 local function leave_batch(job)
   local batch = key('batch', job.batch)
   local stop, max_errors = unpack(call('HMGET', batch, 'stop', 'max_errors'))
-  if job.item then  -- with the time 0 it runs again when it is next added
-    local again = job.state == 'errored' or (job.state == 'cancelled' and (stop or call('HGET', job.key, 'runs_again')))
-    call('HSET', key('items', job.batch), job.item, table.concat({job.id, job.state, again and 0 or now}, ' '))
+  if job.item then
+    end_entry(job, job.state == 'errored' or (job.state == 'cancelled' and (stop or call('HGET', job.key, 'runs_again'))))
   end
   if (job.state == 'errored' or job.grader_errored) and call('HINCRBY', batch, 'errors', 1) == tonumber(max_errors) then
     stop_batch(job.batch, 'stopped', max_errors .. ' of its jobs errored')
@@ -41,7 +40,7 @@ local function remove_batch(id)
   local tenant, name = unpack(call('HMGET', key('batch', id), 'tenant', 'name'))
   if name then call('HDEL', key('batch_names', tenant), name) end
   call('DECRBY', key('batch_items'), call('HLEN', key('items', id)))
-  call('UNLINK', key('batch', id), key('items', id), key('members', id), key('names', id))
+  call('UNLINK', key('batch', id), key('items', id), key('last_runs', id), key('members', id), key('names', id))
   refund(key('batch', id))
   call('ZREM', key('batches', tenant), id)
   call('ZREM', key('idle_batches'), id)

@@ -69,7 +69,8 @@ end
 
 local function count_batch(id)
   local name = key('batch', id)
-  local ledger = INDEX_BYTES + memory_of(name) + ITEM_BYTES * (call('HLEN', key('items', id)) + 2 * call('HLEN', key('names', id)))
+  local entries = call('HLEN', key('items', id)) + call('HLEN', key('last_runs', id)) + 2 * call('HLEN', key('names', id))
+  local ledger = INDEX_BYTES + memory_of(name) + ITEM_BYTES * entries
   set_charge(name, call('HGET', name, 'tenant'), ledger, 0)
 end
 

@@ -6,7 +6,7 @@ local JOB_FIELDS = {
   'max_faults', 'faults', 'backoff', 'worker', 'lease', 'token', 'deliveries', 'cancel', 'webhook',
   'queued', 'finished', 'sandbox', 'live', 'source', 'pending', 'resume', 'roomless', 'parent', 'keep', 'initial',
   'batch', 'item', 'let_in', 'unused_memory', 'waits', 'when', 'not_before', 'start_by', 'group', 'sources', 'volumes',
-  'grader', 'grades', 'paused',
+  'grader', 'grades', 'paused', 'counts_as',
 }
 local function load_job(id)
   local values, job = call('HMGET', key('job', id), unpack(JOB_FIELDS)), {slots = 1, key = key('job', id)}

@@ -1,0 +1,67 @@
+"""The filters of listings, and the uploads that an approver may read."""
+
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from sandfleet_store.ledger.indexes import Sieve
+from tests.support.stand_in import queue_many
+
+ODD = ['quo"te\\', "Ünï ✓ 😀", "a=b", "line\nbreak", "%d[^$", " padded ", "/"]
+
+
+async def ids(api, kind="jobs", **params):
+    page = await api.json("GET", f"/v1/{kind}", params=params)
+    assert page["next"] is None
+    return [each["id"] for each in page[kind]]
+
+
+async def test_a_label_is_found_whatever_its_characters(api):
+    jobs = {text: await api.submit(labels={"Key": text}) for text in ODD}
+    await api.submit(command=" ".join(f'"Key": "{text}" Key={text}' for text in ODD))
+    for text, job in jobs.items():
+        assert await ids(api, label=f"Key={text}") == [job]
+        assert await ids(api, search=f" key = {text} ") == [job]
+        assert await ids(api, search=text[1:] or text) == [job] or "=" in text
+    assert await ids(api, search="Key=padde") == []
+    assert len(await ids(api, search="  ")) == len(ODD) + 1
+
+
+async def test_jobs_are_filtered_by_when_they_ended(api, worker):
+    await worker.run(job := await api.submit())
+    await api.submit()
+    ended = datetime.fromisoformat((await api.job(job))["finished_at"])
+    assert await ids(api, ended_since=ended.isoformat()) == [job]
+    assert await ids(api, ended_since=datetime(1960, 1, 1, tzinfo=UTC).isoformat()) == [job]
+    assert await ids(api, ended_since=(ended + timedelta(milliseconds=1)).isoformat()) == []
+
+
+@pytest.mark.full
+async def test_one_request_finds_a_label_far_back_in_steps_that_are_bounded(api, fleet):
+    old = await api.submit(labels={"suite": "nightly"})
+    await queue_many(fleet, "acme", 5000, labels={"suite": "nightly-2"})
+    assert await ids(api, label="suite=nightly") == [old]
+    assert await ids(api, search=old[:-4]) == [old]
+    step = await fleet.ledger.indexes.newest("jobs", "acme", None, Sieve(words=["none"]), most=9, size=10**9)
+    assert (step.found, step.seen) == ([], 500)
+    step = await fleet.ledger.indexes.newest("jobs", "acme", None, Sieve(words=["none"]), most=9, size=1000)
+    assert step.seen < 10
+    assert (await api.json("POST", "/v1/jobs/cancel", json={"labels": {"suite": "nightly"}}))["ids"] == [old]
+
+
+async def test_an_approver_reads_only_the_uploads_that_the_work_names(api, connect):
+    approver = await connect("acme", ["approve"])
+    named, other = [(await api.upload(data)).removeprefix("upload:") for data in (b"0123456789", b"other")]
+    job = await api.submit(inputs=[{"source": f"upload:{named}", "path": "in"}])
+    route = f"/v1/jobs/{job}/uploads/{named}"
+    for params, data in (
+        ({}, b"0123456789"),
+        ({"offset": 7}, b"789"),
+        ({"offset": 2, "size": 3}, b"234"),
+        ({"offset": 8, "size": 100}, b"89"),
+        ({"offset": 99, "size": 1}, b""),
+    ):
+        response = await approver.get(route, params=params)
+        assert (response.content, response.headers["content-security-policy"]) == (data, "sandbox")
+    assert "reads no upload" in await approver.refusal(404, "GET", f"/v1/jobs/{job}/uploads/{other}")
+    assert (await approver.get("/v1/audit", params={"subject": job})).text.count('"input.read"') == 1

@@ -1,0 +1,67 @@
+"""A batch that runs again counts each item once, by its last run."""
+
+import json
+
+import pytest
+
+from tests.support.cluster import sandfleet
+
+
+async def counts(api):
+    [batch] = (await api.json("GET", "/v1/batches"))["batches"]
+    listed = (await api.json("GET", "/v1/jobs", params={"batch": batch["id"], "counted": True}))["jobs"]
+    assert sorted(job["state"] for job in listed) == sorted(
+        state for state, count in batch["counts"].items() for _ in range(count)
+    )
+    assert batch["total"] == len(listed)
+    return batch["counts"], batch["replaced"]
+
+
+async def test_the_lines_that_were_mended_replace_those_that_failed(desk, puppet, api):
+    passing = [f"pass {n}" for n in range(15)]
+    desk.write(*passing, *(f"fail {n}" for n in range(5)))
+    await desk.run(code=1)
+    assert await counts(api) == ({"succeeded": 15, "failed": 5}, 0)
+    desk.write(*(f"mended {n}" for n in range(5)), *passing)
+    assert "continuing batch" in await desk.run()
+    assert await counts(api) == ({"succeeded": 20}, 5)
+
+
+@pytest.mark.full
+async def test_a_rerun_stands_for_its_item_also_when_the_batch_is_continued(desk, puppet, api):
+    desk.write(
+        {"name": "build", "command": "flaky"},
+        {"name": "test", "command": "test", "needs": "build"},
+        "fail always",
+        "pass",
+    )
+    await desk.run("--rerun", "failed", code=1)
+    assert await counts(api) == ({"succeeded": 3, "failed": 1}, 3)
+    await desk.run(code=1)
+    assert await counts(api) == ({"succeeded": 3, "failed": 1}, 3)
+    await desk.run("--rerun", "failed", code=1)
+    assert await counts(api) == ({"succeeded": 3, "failed": 1}, 4)
+    assert sandfleet("batches", env=desk.env, check=True).stdout.split(b"\n")[1].split()[-5:] == [
+        *(b"4", b"3", b"succeeded,", b"1", b"failed")
+    ]
+
+
+@pytest.mark.full
+async def test_a_step_that_follows_an_errored_one_counts_once(desk, puppet, api):
+    desk.write({"name": "build", "command": "fault"}, {"command": "test", "needs": "build"})
+    await desk.run(code=125)
+    puppet.healed = True
+    await desk.run()
+    assert await counts(api) == ({"succeeded": 2}, 2)
+
+
+@pytest.mark.full
+async def test_the_servers_scores_leave_out_lines_that_the_file_has_lost(desk, puppet, api):
+    desk.write({"command": "a", "grade": "score 1"}, {"command": "b", "grade": "score 0"})
+    await desk.run()
+    desk.write({"command": "a", "grade": "score 1"}, {"command": "b", "grade": "score 0.5"})
+    await desk.run("--json")
+    summary = json.loads(desk.stdout)
+    found = await api.json("GET", f"/v1/batches/{summary['batch']}/scores")
+    assert (found["first"], found["jobs"], found["partial"]) == (summary["scores"], 2, False)
+    assert found["first"]["overall"]["score"]["mean"] == 0.75
