@@ -8,6 +8,7 @@ from playwright.async_api import async_playwright, expect
 
 from tests.support.processes import scaled
 
+MARKUP = "<img src=x onerror=alert(1)><script>alert(2)<script>\"'&amp;"
 _NAMES = "MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE *.localhost"
 _FLAGS = ["--disable-gpu", "--no-proxy-server", f"--host-resolver-rules={_NAMES}"]
 
@@ -51,3 +52,15 @@ async def confirm(page, button, note=None):
     if note:
         await page.get_by_label("Note for the audit trail").fill(note)
     await page.get_by_role("dialog").get_by_role("button", name=button).click()
+
+
+def rows(page):
+    return page.locator("tbody tr")
+
+
+def state(page):
+    return page.locator(".heading .badge")
+
+
+def log_lines(page):
+    return page.get_by_role("log").locator("div")

@@ -11,10 +11,11 @@ import httpx
 import pytest
 from playwright.async_api import expect
 
-from tests.support.browser import chromium, confirm, downloaded, new_page
-from tests.support.cluster import SMALL, Cluster, clean_environment
+from tests.support.browser import chromium, confirm, downloaded, new_page, rows
+from tests.support.cluster import SMALL, Cluster, clean_environment, wait_for_output
 from tests.support.embedded import assert_one_message, running
 from tests.support.processes import scaled, wait_until
+from tests.support.s3 import S3Server
 
 
 @contextmanager
@@ -105,3 +106,36 @@ def test_a_servers_token_stays_with_the_command(tmp_path):
             server.stop()
             away = opened.http.get("/v1/whoami", headers=opened.signed)
             assert (away.status_code, "cannot reach" in away.json()["detail"]) == (503, True)
+
+
+@pytest.mark.full
+async def test_what_an_approver_reads_is_what_runs_and_it_shows_in_volumes_and_usage(tmp_path):
+    script = "echo approved $((6 * 7)) | tee /data/answer"
+    (folder := tmp_path / "src" / ("deep" * 30)).mkdir(parents=True)
+    (folder / "déploy.sh").write_text(script)
+    with S3Server(tmp_path / "s3") as s3, Cluster(tmp_path, s3=s3) as cluster:
+        server, worker = cluster.add_server(), cluster.add_worker()
+        token = cluster.add_tenant("acme", policy={"hold": [{"what": "job"}]})
+        approver = cluster.call("POST", "/v1/tokens", json={"tenant": "acme", "roles": ["approve"]})["token"]
+        with cluster.client(token=token) as sdk:
+            job = sdk.submit("sh src/*/*.sh", inputs=[tmp_path / "src"], volumes=["data:/data"], **SMALL)
+            async with chromium() as browser, new_page(browser) as page:
+                await page.goto(f"{server.url}/dashboard/#/jobs/{job.id}?token={approver}")
+                await page.get_by_text(f"{folder.name}/déploy.sh").click()
+                await expect(page.locator(".spec pre")).to_have_text(script)
+                await confirm(page, "Approve job")
+                assert job.wait().stdout == b"approved 42\n"
+                await page.get_by_role("link", name="Volumes").click()
+                await expect(rows(page).get_by_role("cell")).to_contain_text(["data", "Volume", "12 B"])
+                await page.get_by_role("link", name="Usage").click()
+                await expect(rows(page).first).to_contain_text("base")
+                await expect(rows(page).first.locator(".meter span")).to_be_visible()
+
+                busy = sdk.submit("echo started; sleep 600", **SMALL)
+                with cluster.client(token=approver) as other:
+                    other.approve(busy.id)
+                wait_for_output(busy, b"started")
+                worker.signal(signal.SIGTERM)
+                await page.goto(f"{server.url}/dashboard/#/workers?token={cluster.token}")
+                await expect(page.get_by_role("region", name="Hosts")).to_contain_text("told to stop")
+                busy.cancel()

@@ -3,6 +3,9 @@
 import { session } from "./session.js";
 
 const TRIES = 5;
+// After this long, a connection may have died unnoticed. A quiet log gets a sign of life every 10 seconds.
+const LONGEST_CALL = 60_000;
+const LONGEST_SILENCE = 30_000;
 
 export class Problem extends Error {
   constructor(message, status) {
@@ -50,16 +53,49 @@ async function requestOnce(path, { method = "GET", body, signal, ...parameters }
   throw new Problem(detail, response.status);
 }
 
-export const call = async (path, options) => (await request(path, options)).json();
+/** A signal that also aborts `milliseconds` after the last `renew`. */
+function watchdog(milliseconds, signal) {
+  const expired = new AbortController();
+  let timer;
+  const stop = () => clearTimeout(timer);
+  function renew() {
+    stop();
+    timer = setTimeout(() => expired.abort(), milliseconds);
+  }
+  function explain(error) {
+    if (expired.signal.aborted) return Object.assign(new Problem("the server does not answer"), { timedOut: true });
+    return error instanceof Problem ? error : new Problem("the server broke off its answer");
+  }
+  renew();
+  return { signal: AbortSignal.any([expired.signal, signal].filter(Boolean)), renew, stop, explain };
+}
+
+export async function call(path, options = {}) {
+  const { signal, stop, explain } = watchdog(LONGEST_CALL, options.signal);
+  try {
+    return await (await request(path, { ...options, signal })).json();
+  } catch (error) {
+    throw explain(error);
+  } finally {
+    stop();
+  }
+}
 
 /** The JSON lines of an answer, as they arrive. */
 export async function* lines(path, options) {
-  const reader = (await request(path, options)).body.pipeThrough(new TextDecoderStream()).getReader();
-  let rest = "";
-  for (let chunk; !(chunk = await reader.read()).done; ) {
-    const whole = chunk.value.split("\n");
-    whole[0] = rest + whole[0];
-    rest = whole.pop();
-    yield* whole.map((line) => JSON.parse(line));
+  const { signal, renew, stop, explain } = watchdog(options.follow ? LONGEST_SILENCE : LONGEST_CALL, options.signal);
+  try {
+    const reader = (await request(path, { ...options, signal })).body.pipeThrough(new TextDecoderStream()).getReader();
+    let rest = "";
+    for (let chunk; !(chunk = await reader.read()).done; renew()) {
+      const whole = chunk.value.split("\n");
+      whole[0] = rest + whole[0];
+      rest = whole.pop();
+      yield* whole.map((line) => JSON.parse(line));
+    }
+  } catch (error) {
+    throw explain(error);
+  } finally {
+    stop();
   }
 }

@@ -4,10 +4,16 @@ const three = new Intl.NumberFormat("en", { maximumSignificantDigits: 3 });
 
 export const count = (number) => number.toLocaleString("en");
 export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
+export const lineCount = (text) => plural(text.replace(/\n$/, "").split("\n").length, "line");
 export const words = (name) => name[0].toUpperCase() + name.slice(1).replaceAll("_", " ");
 export const sentence = (text) => `${text[0].toUpperCase()}${text.slice(1)}.`;
 export const moment = (time) => new Date(time).toLocaleString([], { dateStyle: "medium", timeStyle: "medium" });
 export const secondsBetween = (start, end) => Math.max((end ? Date.parse(end) : Date.now()) - Date.parse(start), 0) / 1000;
+
+export function amount(number) {
+  if (number > 0 && number < 0.001) return "< 0.001";
+  return number < 1000 ? three.format(number) : count(Math.round(number));
+}
 
 export function duration(seconds) {
   if (seconds < 0.9995) return `${three.format(seconds * 1000)} ms`;
@@ -15,7 +21,7 @@ export function duration(seconds) {
   const minutes = Math.floor(Math.round(seconds) / 60);
   const pair = (whole, unit, part, partUnit) => `${whole} ${unit}${part ? ` ${part} ${partUnit}` : ""}`;
   if (minutes < 60) return pair(minutes, "min", Math.round(seconds) % 60, "s");
-  return pair(Math.floor(minutes / 60), "h", minutes % 60, "min");
+  return minutes < 6000 ? pair(Math.floor(minutes / 60), "h", minutes % 60, "min") : `${count(Math.round(minutes / 60))} h`;
 }
 
 export function relative(time) {
@@ -23,14 +29,13 @@ export function relative(time) {
   const units = [[86400, "d"], [3600, "h"], [60, "min"], [1, "s"]];
   if (Math.abs(seconds) < 5) return "just now";
   const [length, unit] = units.find(([length]) => Math.abs(seconds) >= length);
-  const amount = `${Math.floor(Math.abs(seconds) / length)} ${unit}`;
-  return seconds > 0 ? `${amount} ago` : `in ${amount}`;
+  const span = `${Math.floor(Math.abs(seconds) / length)} ${unit}`;
+  return seconds > 0 ? `${span} ago` : `in ${span}`;
 }
 
 export function bytes(size) {
-  const power = Math.min(Math.floor(Math.log2(size || 1) / 10), 4);
-  const amount = size / 1024 ** power;
-  return `${amount < 1000 ? three.format(amount) : count(Math.round(amount))} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
+  const power = Math.min(Math.floor(Math.log2(Math.max(size, 1)) / 10), 4);
+  return `${amount(size / 1024 ** power)} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
 }
 
 export const mebibytes = (size) => bytes(size * 2 ** 20);

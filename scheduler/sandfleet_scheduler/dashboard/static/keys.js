@@ -23,7 +23,7 @@ export function showShortcuts() {
 }
 
 const KEYS = {
-  "/": ["Find an id or a label", () => document.querySelector("#find").focus()],
+  "/": ["Search", () => document.querySelector("#find").focus()],
   j: ["Next row", () => moveBy(1)],
   k: ["Previous row", () => moveBy(-1)],
   t: ["Light or dark", switchTheme],

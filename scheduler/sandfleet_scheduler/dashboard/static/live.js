@@ -5,7 +5,7 @@ import { sentence } from "./format.js";
 import { empty } from "./parts/basics.js";
 
 const PAUSE = 2000;
-const LONGEST_PAUSE = 30_000;
+const LONGEST_PAUSE = 120_000;
 const wakeUps = new EventTarget();
 let refreshes = 0;
 

@@ -6,13 +6,16 @@ import { onKey } from "./keys.js";
 import { pause } from "./live.js";
 import { signIn, waiting } from "./pages/sign-in.js";
 import { empty } from "./parts/basics.js";
-import { here, linkHere, linkTo } from "./router.js";
-import { SECTIONS } from "./sections.js";
+import { rememberPlace, restorePlace } from "./place.js";
+import { silenceWarning, unlessLate } from "./pulse.js";
+import { here, linkHere } from "./router.js";
+import { PAGES } from "./sections.js";
 import { session } from "./session.js";
 import { markSection, shell } from "./shell.js";
 import { applyTheme } from "./theme.js";
 
 let current = new AbortController();
+let signedIn = new AbortController();
 
 /** End the requests of what is shown, and return the signal for what follows. */
 function leave() {
@@ -23,10 +26,11 @@ function leave() {
 }
 
 function showPage() {
+  rememberPlace();
   const signal = leave();
   const { section: path, id, parameters } = here();
-  const section = SECTIONS.find((each) => each.path === path);
-  const page = id ? linkTo(id)?.startsWith(`#/${path}/`) && section.one : section?.all;
+  const section = PAGES.find((each) => each.path === path);
+  const page = id ? section?.ids?.test(id) && section.one : section?.all;
   const main = document.querySelector("main");
   const missing = () => [h("div.card", empty("Not found", "No page has this address."))];
   document.title = `${page ? id || section.title : "Not found"} · Sandfleet`;
@@ -35,11 +39,13 @@ function showPage() {
   const control = main.contains(document.activeElement) && document.activeElement.id;
   main.replaceChildren(...(page || missing)({ id, parameters, signal }));
   ((control && document.getElementById(control)) || main).focus({ preventScroll: true });
-  if (!control) scrollTo(0, 0);
+  restorePlace(main, signal, Boolean(control));
 }
 
 async function start(reason) {
   const signal = leave();
+  signedIn.abort();
+  signedIn = new AbortController();
   document.title = "Sandfleet";
   if (!session.token) {
     document.body.replaceChildren(signIn(reason));
@@ -48,13 +54,13 @@ async function start(reason) {
   }
   while (!signal.aborted) {
     try {
-      session.caller = await call("whoami", { signal });
+      session.caller = await unlessLate(call("whoami", { signal }), () => document.body.replaceChildren(waiting("the server does not answer")));
     } catch (error) {
       if (!signal.aborted) document.body.replaceChildren(waiting(error.message));
       await pause(2000, signal);
       continue;
     }
-    document.body.replaceChildren(...shell());
+    document.body.replaceChildren(...shell(), silenceWarning(signedIn.signal));
     return showPage();
   }
 }

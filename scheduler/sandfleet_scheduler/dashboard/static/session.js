@@ -14,6 +14,7 @@ export const session = {
   },
 
   may(role) {
+    if (this.caller.sandbox) return false; // such a token works only inside its sandbox
     return [role, "admin", role === "submit" && "templates"].some((each) => this.caller.roles.includes(each));
   },
 

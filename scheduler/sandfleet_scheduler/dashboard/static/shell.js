@@ -11,15 +11,10 @@ function find(event) {
   event.preventDefault();
   const input = event.target.elements.find;
   const text = input.value.trim();
-  const target = linkTo(text) ?? (text.includes("=") && link("jobs", { label: text }));
-  if (!target) {
-    input.setCustomValidity("Give the whole id of a job, batch or sandbox, or a label as NAME=VALUE.");
-    input.reportValidity();
-    return;
-  }
+  if (!text) return;
   input.value = "";
   input.blur();
-  location.hash = target;
+  location.hash = linkTo(text) ?? link("search", { q: text });
 }
 
 const halfMoon = () =>
@@ -46,14 +41,14 @@ export function shell() {
         { role: "search", onsubmit: find },
         h("input", {
           id: "find",
-          placeholder: "Id, or label=value",
-          "aria-label": "Find an id or a label",
+          placeholder: "Id, name or label",
+          "aria-label": "Search",
           autocomplete: "off",
-          oninput: (event) => event.target.setCustomValidity(""),
+          maxlength: 1300,
         }),
         h("kbd", "/"),
       ),
-      h("span.caller", h("b", tenant), " ", operator ? "operator" : roles.join(", ")),
+      h("span.caller", { title: `${tenant}: ${roles.join(", ")}` }, h("b", tenant), " ", operator ? "operator" : roles.join(", ")),
       h(
         "div.tools",
         tool("Light or dark", switchTheme, halfMoon()),

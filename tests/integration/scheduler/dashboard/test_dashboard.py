@@ -7,45 +7,8 @@ from playwright.async_api import expect
 
 from sandfleet_store.ledger.leases.attempts import Outcome
 from sandfleet_store.log_format import STDERR
-from tests.support.browser import chromium, confirm, downloaded, new_page
+from tests.support.browser import MARKUP, confirm, downloaded, log_lines, rows, state
 from tests.support.stand_in import StandIn
-
-MARKUP = "<img src=x onerror=alert(1)><script>alert(2)<script>\"'&amp;"
-
-
-@pytest.fixture(scope="module")
-async def browser():
-    async with chromium() as browser:
-        yield browser
-
-
-@pytest.fixture
-async def page(browser, fleet):
-    async with new_page(browser) as page:
-        yield page
-
-
-@pytest.fixture
-def visit(cluster, page):
-    """Open a page as the owner of an HTTP client's token."""
-
-    async def visit(who, path=""):
-        await page.goto(f"{cluster.servers[0].url}/dashboard/#/{path}?token={who.token.token}")
-        await expect(page.locator(".caller")).to_contain_text(who.token.tenant)
-
-    return visit
-
-
-def rows(page):
-    return page.locator("tbody tr")
-
-
-def state(page):
-    return page.locator(".heading .badge")
-
-
-def log_lines(page):
-    return page.get_by_role("log").locator("div")
 
 
 async def test_its_files_need_no_token_and_allow_nothing_from_elsewhere(api):
@@ -126,6 +89,7 @@ async def test_jobs_are_filtered_paged_and_opened_by_keyboard(page, visit, api):
     await expect(rows(page)).to_have_count(2)
     await page.keyboard.type("/suite=a & b\n")
     await expect(rows(page)).to_have_text([re.compile(oldest[-8:])])
+    await page.get_by_role("link", name="suite=a & b").click()
     await page.get_by_role("link", name="Queued").click()
     await page.reload()
     await expect(page.get_by_text("No jobs match")).to_be_visible()
@@ -143,7 +107,7 @@ async def test_a_jobs_text_stays_text_and_its_artifacts_download(page, visit, co
     for title in ("As submitted", "Events"):
         await page.get_by_text(title).click()
     await expect(page.get_by_text("job.ended")).to_be_visible()
-    await expect(page.locator("details pre")).to_contain_text("<script>")
+    await expect(page.locator("[data-key=Environment]")).to_contain_text("<script>")
     for place in (
         "[aria-label=Command]",
         ".note.bad",
@@ -217,7 +181,7 @@ async def test_each_role_gets_its_own_buttons_and_they_work(page, visit, connect
 
     await visit(approver, f"jobs/{job}")
     await expect(page.locator(".heading button")).to_have_text(["Approve job", "Reject job"])
-    await expect(page.get_by_text('"TARGET": "production"')).to_be_visible()
+    await expect(page.get_by_text("TARGET=production")).to_be_visible()
     await confirm(page, "Approve job", note="ticket 4711")
     await worker.run(job, artifacts={"out": b"report"})
     await confirm(page, "Reject artifacts")
@@ -227,12 +191,15 @@ async def test_each_role_gets_its_own_buttons_and_they_work(page, visit, connect
 
 
 async def test_a_refused_verdict_is_explained(page, visit, connect):
-    admin = await connect("acme", ["admin"], policy={"hold": [{"what": "sandbox"}]})
-    await admin.json("POST", "/v1/sandboxes", json={"labels": {"for": "review"}})
+    submitter = await connect("acme", policy={"hold": [{"what": "sandbox"}]})
+    admin = await connect("acme", ["admin"])
+    box = (await submitter.json("POST", "/v1/sandboxes", json={"labels": {"for": "review"}}))["id"]
     await visit(admin, "sandboxes")
     await rows(page).get_by_text("Held").click()
-    await confirm(page, "Approve sandbox")
-    await expect(page.get_by_role("alert")).to_contain_text("someone else must decide")
+    await page.get_by_role("button", name="Reject sandbox").click()
+    await admin.json("POST", f"/v1/sandboxes/{box}/approve")
+    await page.get_by_role("dialog").get_by_role("button", name="Reject sandbox").click()
+    await expect(page.get_by_role("alert")).to_contain_text("was approved already")
     await page.keyboard.press("Escape")
     await confirm(page, "Destroy sandbox")
     await expect(state(page)).to_have_text("Destroyed")
@@ -300,7 +267,7 @@ async def test_a_batch_shows_its_scores_by_a_label_and_a_job_its_grader(page, vi
     await visit(api, f"batches/{batch}")
     scores = page.get_by_role("region", name="Scores")
     await expect(scores.get_by_role("cell")).to_have_text(
-        ["All", "first", "score", "0.5", "0.5", "1: 50.0%", "2", "1"]
+        ["All", "first", "score", "", "0.5", "0.5", "1: 50.0%", "2", "1"]
     )
     await scores.get_by_role("link", name="by level").click()
     await expect(scores.locator("td:first-child")).to_have_text(["All", f"level={MARKUP}", "level=easy"])

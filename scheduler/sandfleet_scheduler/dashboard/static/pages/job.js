@@ -4,20 +4,22 @@ import { call } from "../api.js";
 import { h, patch } from "../dom.js";
 import { bytes, command, count, duration, moment, plain, shape } from "../format.js";
 import { live } from "../live.js";
-import { card, facts, headingOf, idLink, labels, note, stateOf } from "../parts/basics.js";
-import { action, verdicts } from "../parts/dialog.js";
+import { card, facts, headingOf, idLink, labels, note, stateOf, templateLink } from "../parts/basics.js";
+import { action } from "../parts/dialog.js";
 import { log } from "../parts/log.js";
-import { events, submitted } from "../parts/records.js";
+import { events } from "../parts/records.js";
 import { artifacts, attempts, network } from "../parts/results.js";
 import { grader } from "../parts/scores.js";
 import { timeline } from "../parts/timeline.js";
+import { advice, verdicts } from "../review/holds.js";
+import { submitted } from "../review/spec.js";
 
 const MOST_PARENTS = 20;
 const STARTS = { pool: "from the warm pool", restore: "restored", boot: "booted" };
 
 /** What is told of a job and of a sandbox alike. */
 export const machineFacts = (work) => [
-  ["Template", work.template],
+  ["Template", work.template.includes("@") ? templateLink(work.template) : work.template],
   ["Size", shape(work)],
   ["Priority", work.priority],
   ["Worker", work.worker],
@@ -42,7 +44,7 @@ function details(job) {
     ["Needs", parents(job)],
     ["Group", job.group && plain(job.group)],
     ["Labels", labels("jobs", job.labels)],
-    ["Built", job.built],
+    ["Built", job.built && templateLink(job.built)],
     ...machineFacts(job),
     ["Suspensions", job.suspensions || null],
     ["CPU time", cpu_seconds > 0 && duration(cpu_seconds)],
@@ -56,12 +58,13 @@ function details(job) {
 function head(job) {
   const path = `jobs/${job.id}`;
   const cancel = { title: "Cancel job", effect: "It will stop, and not run again. Its log is kept.", path: `${path}/cancel` };
+  const held = job.hold?.what === "run" && job.hold;
   return [
     headingOf("jobs", h("span.mono", job.id), stateOf(job), [
-      job.state === "held" && verdicts(path, "job"),
+      held && verdicts(path, "job", held),
       !job.finished_at && action("submit", cancel),
     ]),
-    note("warn", job.waiting ?? (job.truncated && "its output went past the limit, and the rest was dropped")),
+    held ? advice(held) : note("warn", job.waiting ?? (job.truncated && "its output went past the limit, and the rest was dropped")),
     job.finished_at && note(job.state === "cancelled" ? "neutral" : "bad", job.reason),
     h("pre.card.code", { tabindex: 0, "aria-label": "Command" }, command(job.command)),
   ];
@@ -84,6 +87,6 @@ export function job({ id, parameters, signal }) {
     return head(status);
   }
 
-  const settled = (status) => status.finished_at && status.export !== "held" && !/^(pending|retrying)/.test(status.webhook);
+  const settled = (status) => status.finished_at && !status.hold && !/^(pending|retrying)/.test(status.webhook);
   return [live(signal, () => call(`jobs/${id}`, { signal }), draw, settled), body];
 }

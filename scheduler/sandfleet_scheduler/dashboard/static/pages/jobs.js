@@ -10,14 +10,16 @@ export const FINAL_STATES = ["succeeded", "failed", "timed_out", "cancelled", "e
 export const OPEN_STATES = ["held", "queued", "running", "suspended"];
 
 function aside(job) {
-  if (job.export === "held") return "artifacts held";
-  const score = job.grade && job.finished_at && `score ${scoreText(job.score).slice(0, 40)}`;
-  return [job.exit_code > 0 && `exit ${job.exit_code}`, score, job.rerun > 0 && `rerun ${job.rerun}`].filter(Boolean).join(" · ");
+  const held = job.hold?.what === "artifacts" && "artifacts held";
+  return [job.exit_code > 0 && `exit ${job.exit_code}`, held, job.rerun > 0 && `rerun ${job.rerun}`].filter(Boolean).join(" · ");
 }
 
-export const JOB_COLUMNS = [
+const SCORE = ["Score", (job) => job.grade && job.finished_at && h("div.clip", scoreText(job.score)), "number"];
+
+export const jobColumns = (jobs) => [
   ["Job", (job) => h("div.clip", rowLink(job.id, job.name && plain(job.name)))],
   ["State", (job) => [badge(stateOf(job)), aside(job) && h("span.faint", " ", aside(job))]],
+  ...(jobs.some((job) => job.grade) ? [SCORE] : []),
   ["Command", (job) => command(job.command).slice(0, 300), "mono fill"],
   ["Labels", (job) => labels("jobs", job.labels, 2)],
   ["Template", (job) => h("span", { title: job.template }, job.template.split("@")[0])],
@@ -28,7 +30,7 @@ export const JOB_COLUMNS = [
 export const firstJob = () => ["Start one with ", h("code", "sandfleet run -- echo hello")];
 
 export function jobList(page, hint, fixed) {
-  return [filters(page.parameters, [...OPEN_STATES, ...FINAL_STATES]), listing("jobs", JOB_COLUMNS, page, hint, fixed)];
+  return [filters(page.parameters, [...OPEN_STATES, ...FINAL_STATES], true), listing("jobs", jobColumns, page, hint, fixed)];
 }
 
 export const jobs = (page) => [heading("Jobs"), ...jobList(page, firstJob)];

@@ -8,7 +8,7 @@ import { card, empty, heading, note, table, tiles } from "../parts/basics.js";
 import { chart, roundCount, roundSeconds } from "../parts/chart.js";
 import { choice } from "../parts/listing.js";
 import { link } from "../router.js";
-import { FINAL_STATES, firstJob, JOB_COLUMNS } from "./jobs.js";
+import { FINAL_STATES, firstJob, jobColumns } from "./jobs.js";
 
 const SPANS = [["15m", "15 min"], ["1h", "1 hour"], ["24h", "24 hours"], ["7d", "7 days"]];
 
@@ -45,16 +45,17 @@ const CHARTS = [
   latency("Submit to result", "total"),
 ];
 
-function figures(status, { ended }, span) {
+function figures(status, { overall: { ended }, periods }, span) {
   const total = Object.values(ended).reduce((a, b) => a + b);
   const decided = total - ended.cancelled;
-  const to = (state, number) => h("a", { href: link("jobs", { state }) }, count(number));
+  const to = (number, ...address) => h("a", { href: link(...address) }, count(number));
+  const since = periods[0].start;
   return tiles(
-    ["Queued", to("queued", status.queued), "waiting or held"],
-    ["Running", to("running", status.running), `${plural(status.workers, "worker")} ready`],
-    ["Ended", count(total), `in the last ${span}`],
+    ["Queued", to(status.queued, "waiting"), "or held, or suspended"],
+    ["Running", to(status.running, "running"), `${plural(status.workers, "worker")} ready`],
+    ["Ended", to(total, "jobs", { ended_since: since }), `in the last ${span}`],
     ["Succeeded", decided ? `${Math.floor((1000 * ended.succeeded) / decided) / 10}%` : "–", "of those not cancelled"],
-    ["Errored", to("errored", ended.errored), "by the fleet's fault"],
+    ["Errored", to(ended.errored, "jobs", { state: "errored", ended_since: since }), "by the fleet's fault"],
   );
 }
 
@@ -65,11 +66,11 @@ export function overview({ parameters, signal }) {
     Promise.all([call("status", { signal }), call("history", { span, signal }), call("jobs", { limit: 6, signal })]);
   const draw = ([status, history, { jobs }]) => [
     !status.workers && note("warn", "no worker is ready, so jobs will wait"),
-    figures(status, history.overall, name.replace(/^1 /, "")),
+    figures(status, history, name.replace(/^1 /, "")),
     h("div.charts", charts.map((each) => each(history))),
     card(
       ["Newest jobs", h("div.actions", h("a", { href: link("jobs") }, "All jobs"))],
-      jobs.length ? table(JOB_COLUMNS, jobs) : empty("No jobs yet", firstJob()),
+      jobs.length ? table(jobColumns, jobs) : empty("No jobs yet", firstJob()),
     ),
     status.accel.includes("tcg") && note("faint", "jobs run under emulation, which is slower than KVM and not a security boundary"),
   ];

@@ -5,15 +5,17 @@ import { h } from "../dom.js";
 import { duration, moment, shape } from "../format.js";
 import { live } from "../live.js";
 import { badge, card, facts, heading, headingOf, labels, note, rowLink, when } from "../parts/basics.js";
-import { action, verdicts } from "../parts/dialog.js";
+import { action } from "../parts/dialog.js";
 import { filters, listing } from "../parts/listing.js";
-import { events, submitted } from "../parts/records.js";
+import { events } from "../parts/records.js";
+import { advice, heldChange, networkText, verdicts } from "../review/holds.js";
+import { submitted } from "../review/spec.js";
 import { machineFacts } from "./job.js";
 
 const STATES = ["held", "queued", "running", "frozen", "lost", "destroyed"];
-const COLUMNS = [
+export const SANDBOX_COLUMNS = [
   ["Sandbox", (box) => rowLink(box.id)],
-  ["State", (box) => badge(box.state)],
+  ["State", (box) => [badge(box.state), box.held_change && !box.held_change.verdict && h("span.faint", " change held")]],
   ["Labels", (box) => labels("sandboxes", box.labels, 3), "fill"],
   ["Template", (box) => box.template.split("@")[0]],
   ["Size", shape],
@@ -24,7 +26,7 @@ const COLUMNS = [
 
 export function sandboxes(page) {
   const hint = () => ["Make one with ", h("code", "sandfleet sandbox create")];
-  return [heading("Sandboxes"), filters(page.parameters, STATES), listing("sandboxes", COLUMNS, page, hint)];
+  return [heading("Sandboxes"), filters(page.parameters, STATES), listing("sandboxes", SANDBOX_COLUMNS, page, hint)];
 }
 
 export function sandbox({ id, signal }) {
@@ -37,16 +39,18 @@ export function sandbox({ id, signal }) {
     const pairs = [
       ["Labels", labels("sandboxes", box.labels)],
       ...machineFacts(box),
+      ["Network", networkText(box.network)],
       ["Expires", !box.finished_at && moment(box.expires_at)],
       ["Freezes", box.idle_timeout ? `after ${duration(box.idle_timeout)} idle` : "only on request"],
     ];
     return [
       headingOf("sandboxes", h("span.mono", id), box.state, [
-        box.state === "held" && verdicts(path, "sandbox"),
+        box.hold && verdicts(path, "sandbox", box.hold),
         !box.finished_at && action("submit", destroy),
       ]),
-      note("warn", box.waiting),
+      box.hold ? advice(box.hold) : note("warn", box.waiting),
       note(box.state === "lost" ? "bad" : "neutral", box.reason),
+      heldChange(path, box.held_change),
       card("Details", facts(pairs)),
     ];
   }

@@ -14,9 +14,10 @@ function usage(used, most, format) {
   return h("div.usage", text, meter([["running", used]], most, text));
 }
 
-function drainButton({ name, state }) {
+function drainButton({ name, state, stopping }) {
   const path = `workers/${name}/drain`;
   if (state === "offline") return null;
+  if (stopping) return h("span.faint.reason", "It was told to stop on its host, and exits when its jobs have ended. Start it again there.");
   if (state === "draining" || state === "quarantined") {
     return action("admin", { title: "Resume", effect: `${name} will get jobs again.`, path, method: "DELETE", tone: "plain" });
   }
@@ -32,7 +33,7 @@ function platform({ vmm, vmm_version, accel, jail, network }) {
 const resource = (title, name, format) => [title, ({ used, capacity }) => usage(used[name], capacity[name], format)];
 const WORKERS = [
   ["Worker", (worker) => [h("b", worker.name), h("div.faint", "seen ", when(worker.seen_at))]],
-  ["State", (worker) => badge(worker.state)],
+  ["State", (worker) => badge(worker.stopping ? "stopping" : worker.state)],
   resource("Slots", "slots", count),
   resource("CPUs", "cpus", count),
   resource("Memory", "memory", mebibytes),

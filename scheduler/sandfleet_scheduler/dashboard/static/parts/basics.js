@@ -1,8 +1,10 @@
 // The small pieces that all pages share.
 
 import { h } from "../dom.js";
-import { moment, plain, relative, sentence, words } from "../format.js";
+import { count, moment, plain, relative, sentence, words } from "../format.js";
 import { link, linkTo } from "../router.js";
+
+const MOST_ROWS = 500;
 
 export const badge = (state) => h("span.badge", { "data-state": state }, words(state));
 export const stateOf = (job) => (job.skipped ? "skipped" : job.state);
@@ -17,11 +19,20 @@ export const shortId = (id) => `${id.slice(0, 4)}…${id.slice(-8)}`;
 /** The link by which a row of a table opens. */
 export const rowLink = (id, text) => h(`a.row-link${text ? "" : ".mono"}`, { href: linkTo(id), title: id }, text || shortId(id));
 
+export const nameLink = (section, name) => h("a.row-link", { href: link(`${section}/${name}`), title: name }, name);
+export const code = (text) => h("pre.code", { tabindex: 0 }, plain(text));
+
+/** Of `NAME@VERSION`. */
+export function templateLink(pinned) {
+  const [name, version] = pinned.split("@");
+  return h("a", { href: link(`templates/${name}`, { version }) }, pinned);
+}
+
 export function heading(title, ...beside) {
   return h("div.heading", h("h1", title), beside);
 }
 
-/** The heading of one job, batch or sandbox. */
+/** The heading of one thing of a section. */
 export function headingOf(section, title, state, actions) {
   const name = [h("a.crumb", { href: link(section) }, words(section)), title];
   return heading(name, badge(state), h("div.actions", actions));
@@ -30,6 +41,24 @@ export function headingOf(section, title, state, actions) {
 export function card(title, ...content) {
   const [name, ...beside] = [title].flat();
   return h("section.card", { "data-key": name, "aria-label": name }, h("header", h("h2", name), beside), content);
+}
+
+/** `content(signal)` is made each time that it opens. The signal ends when it closes. */
+export function fold(summary, content, open = false) {
+  const body = h("div");
+  let shown;
+  function ontoggle({ target }) {
+    shown?.abort();
+    shown = new AbortController();
+    body.replaceChildren(target.open ? h("div", content(shown.signal)) : "");
+  }
+  return h("details.fold", { ontoggle, open }, h("summary", summary), body);
+}
+
+export function foldedCard(title, pageSignal, content, open) {
+  const details = fold(h("h2", title), (signal) => content(AbortSignal.any([pageSignal, signal])), open);
+  details.className = "card";
+  return details;
 }
 
 export function tiles(...all) {
@@ -58,14 +87,27 @@ export function meter(parts, total, label) {
   return h("div.meter", { role: "img", "aria-label": label, title: label }, parts.map(piece));
 }
 
-/** A column is its title, a function of a row, and perhaps a class. */
-export function table(columns, rows, key = (row) => row.id) {
+/** A column is its title, a function of a row, and perhaps a class. The columns may be a function of the rows. */
+export function table(given, rows, key = (row) => row.id ?? row.name) {
+  const columns = Array.isArray(given) ? given : given(rows);
   const head = columns.map(([title, , kind]) => h("th", { class: kind, scope: "col" }, title));
   const cells = (row) => columns.map(([, cell, kind]) => h("td", { class: kind }, cell(row)));
   const body = rows.map((row) => h("tr", { "data-key": key(row), onclick: openRow }, cells(row)));
   return h("div.scroll", h("table", h("thead", h("tr", head)), h("tbody", body)));
 }
 
+/** `advice` is the command that lists them all. */
+export function capped(columns, rows, advice, key = () => null) {
+  const rest = rows.length - MOST_ROWS;
+  return [
+    rows.length > 0 && table(columns, rows.slice(0, MOST_ROWS), key),
+    rest > 0 && h("p.note", `${count(rest)} more are not shown. `, h("code", advice), " lists them all."),
+  ];
+}
+
 function openRow({ target, currentTarget }) {
-  if (!target.closest("a, button") && getSelection().isCollapsed) currentTarget.querySelector("a.row-link")?.click();
+  if (target.closest("a, button") || !getSelection().isCollapsed) return;
+  const link = currentTarget.querySelector("a.row-link");
+  link?.focus({ preventScroll: true }); // so that Back returns to this row
+  link?.click();
 }

@@ -13,10 +13,10 @@ export function roundCount(most) {
   return 2 * power * [1, 2, 3, 4, 5, 6, 8, 10].find((factor) => 2 * power * factor >= most);
 }
 
-export function roundSeconds(most) {
-  const unit = [3600, 60].find((each) => most > each) ?? 0.001;
-  return most ? unit * roundCount(most / unit) : 1;
-}
+const roundIn = (unit, most) => (most ? unit * roundCount(most / unit) : 1);
+export const roundSeconds = (most) => roundIn([3600, 60].find((each) => most > each) ?? 0.001, most);
+export const roundAmount = (most) => roundIn(Math.max(10 ** Math.floor(Math.log10(most) - 1), 0.001), most);
+export const roundBytes = (most) => 2 ** Math.ceil(Math.log2(Math.max(most, 2)));
 
 function bars(series, periods, y) {
   const width = WIDTH / periods.length;
@@ -49,10 +49,19 @@ function lines(series, periods, y, filled) {
 const CLOCK = { hour: "2-digit", minute: "2-digit", hourCycle: "h23" };
 const DAY = { month: "short", day: "numeric" };
 
-const beginning = ({ start }, step) => new Date(start).toLocaleString([], { ...CLOCK, ...(step < 60 ? { second: "2-digit" } : DAY) });
+const WHOLE_DAY = 86400; // such periods are the days of UTC
+
+function beginning({ start }, step) {
+  const shape = step === WHOLE_DAY ? { ...DAY, timeZone: "UTC" } : { ...CLOCK, ...(step < 60 ? { second: "2-digit" } : DAY) };
+  return new Date(start).toLocaleString([], shape);
+}
 
 /** Round local times, each with its place among the periods. */
 function ticks(periods, step) {
+  if (step === WHOLE_DAY) {
+    const apart = Math.ceil(periods.length / 4);
+    return periods.map((period, place) => [place, beginning(period, step)]).filter(([place]) => place % apart === 0);
+  }
   const start = new Date(periods[0].start);
   const every = (TICKS[step] ?? step) * 60;
   const local = start / 1000 - start.getTimezoneOffset() * 60;

@@ -15,17 +15,18 @@ export function openDialog(title, content, { button, onsubmit } = {}) {
   return dialog;
 }
 
-function confirm({ title, effect, tone, path, method = "POST", what }) {
+function confirm({ title, effect, tone, path, method = "POST", body, decision, next }) {
   const failure = h("p.note.bad", { role: "alert", hidden: true });
   const button = h(`button.${tone}`, title);
-  const note = what && h("input", { maxlength: 1000, autocomplete: "off" });
+  const note = decision && h("input", { maxlength: 1000, autocomplete: "off" });
 
   async function onsubmit(event) {
     event.preventDefault();
     button.disabled = true;
     try {
-      await call(path, { method, body: what && { what, note: note.value } });
+      await call(path, { method, body: decision ? { ...decision, note: note.value } : body });
       dialog.close();
+      if (next) return location.replace(next);
     } catch (error) {
       Object.assign(failure, { textContent: sentence(error.message), hidden: false });
       button.disabled = false;
@@ -37,22 +38,9 @@ function confirm({ title, effect, tone, path, method = "POST", what }) {
   const dialog = openDialog(`${title}?`, content, { button, onsubmit });
 }
 
-/** A button for those who have `role`. With `what`, it sends a verdict on that, with a note. */
+/** A button for those who have `role`. A `decision` is sent with a note. `next` is the page to go on to. */
 export function action(role, details) {
   const { title, tone = "danger" } = details;
   const onclick = () => confirm({ ...details, tone });
   return session.may(role) && h(`button.${tone}`, { "data-key": title, onclick }, title);
-}
-
-const VERDICTS = {
-  run: ["It will be queued to run.", "It will end without having run."],
-  artifacts: ["Every member of the tenant can then download them.", "Nobody can then download them."],
-};
-
-export function verdicts(path, noun, what = "run") {
-  const [approved, rejected] = VERDICTS[what];
-  return [
-    action("approve", { title: `Approve ${noun}`, effect: approved, path: `${path}/approve`, what, tone: "primary" }),
-    action("approve", { title: `Reject ${noun}`, effect: rejected, path: `${path}/reject`, what }),
-  ];
 }

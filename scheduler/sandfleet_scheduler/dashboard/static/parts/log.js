@@ -4,6 +4,7 @@ import { lines } from "../api.js";
 import { h, patch } from "../dom.js";
 import { sentence } from "../format.js";
 import { pause, refresh } from "../live.js";
+import { pulse } from "../pulse.js";
 import { card } from "./basics.js";
 import { downloadButton } from "./download.js";
 import { Terminal } from "./terminal.js";
@@ -59,6 +60,13 @@ export function log(id, attempt, signal) {
     else if (stream === "end") for (const name in decoders) terminal.write(name, decoders[name].decode());
   }
 
+  let state = "Connecting…";
+  function showState() {
+    const text = state && pulse.silent ? "No answer from the server" : state;
+    patch(status, [text, terminal.cut && "Shortened; a download has all of it"].filter(Boolean).join(" · "));
+  }
+  pulse.addEventListener("change", showState, { signal });
+
   (async () => {
     let shown;
     for await (const event of follow(id, attempt, signal)) {
@@ -68,12 +76,15 @@ export function log(id, attempt, signal) {
         patch(tools, Object.keys(decoders).map((stream) => button(stream, shown)));
       }
       take(event);
-      const state = { end: "", break: "Reconnecting…" }[event.stream] ?? "Live";
-      patch(status, [state, terminal.cut && "Shortened; a download has all of it"].filter(Boolean).join(" · "));
+      state = { end: "", break: "Reconnecting…" }[event.stream] ?? "Live";
+      showState();
     }
     terminal.element.classList.add("ended");
     if (!signal.aborted) refresh();
-  })().catch((error) => patch(status, sentence(error.message)));
+  })().catch((error) => {
+    state = sentence(error.message);
+    showState();
+  });
 
   return card([attempt ? `Log of attempt ${attempt}` : "Log", status, tools], terminal.element);
 }

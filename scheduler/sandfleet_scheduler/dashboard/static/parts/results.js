@@ -2,26 +2,16 @@
 
 import { h } from "../dom.js";
 import { bytes, count, plain } from "../format.js";
+import { advice, mayDecide, verdicts } from "../review/holds.js";
 import { linkHere } from "../router.js";
-import { session } from "../session.js";
-import { badge, card, note, table } from "./basics.js";
-import { verdicts } from "./dialog.js";
+import { badge, capped, card, note, table } from "./basics.js";
 import { downloadButton, fileName } from "./download.js";
-
-const MOST_ROWS = 500;
-
-function capped(columns, rows, advice) {
-  const rest = rows.length - MOST_ROWS;
-  return [
-    rows.length > 0 && table(columns, rows.slice(0, MOST_ROWS), () => null),
-    rest > 0 && h("p.note", `${count(rest)} more are not shown. `, h("code", advice), " lists them all."),
-  ];
-}
 
 export function artifacts(job) {
   const all = [...job.artifacts.filter(({ kind }) => kind !== "folder"), ...job.skipped_artifacts];
-  if (!all.length) return null;
-  const open = job.export !== "rejected" && (job.export !== "held" || session.may("approve"));
+  const held = job.hold?.what === "artifacts" && job.hold;
+  if (!all.length && !held) return null; // later jobs wait for the verdict even on none
+  const open = held ? mayDecide(held) : !job.export || job.export === "approved";
   const download = ({ path, sha256 }) => {
     const name = fileName(path);
     return downloadButton("Download", name, `jobs/${job.id}/artifacts/${encodeURIComponent(name)}`, { sha256 });
@@ -32,10 +22,10 @@ export function artifacts(job) {
     ["Size", ({ kind, size }) => kind === "file" && bytes(size), "number"],
     ["", (each) => open && each.kind === "file" && download(each), "number"],
   ];
-  const held = job.export === "held";
   return card(
-    ["Artifacts", job.export && badge(job.export), h("div.actions", held && verdicts(`jobs/${job.id}`, "artifacts", "artifacts"))],
-    held && note("warn", "until a verdict, only approvers can download these"),
+    ["Artifacts", job.export && badge(job.export), h("div.actions", held && verdicts(`jobs/${job.id}`, "artifacts", held))],
+    held && advice(held),
+    !all.length && note("neutral", "it left none"),
     capped(columns, all, `sandfleet artifacts ${job.id}`),
   );
 }

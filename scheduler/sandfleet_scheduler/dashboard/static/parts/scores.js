@@ -2,12 +2,11 @@
 
 import { call } from "../api.js";
 import { h } from "../dom.js";
-import { count, plain } from "../format.js";
+import { count, plain, plural } from "../format.js";
 import { live } from "../live.js";
 import { linkHere } from "../router.js";
-import { badge, card, facts, idLink, note, table } from "./basics.js";
+import { badge, capped, card, facts, idLink, meter, note } from "./basics.js";
 
-const MOST_ROWS = 500;
 const LATEST_JOBS = 20;
 
 const number = (value) => String(Number(value.toPrecision(4)));
@@ -41,6 +40,7 @@ const COLUMNS = [
   ["Jobs", ({ group }) => plain(group), "wrap"],
   ["Try", ({ tries }) => tries],
   ["Name", ({ name }) => plain(name), "wrap"],
+  ["", ({ mean }) => mean !== null && mean >= 0 && mean <= 1 && meter([["running", mean]], 1, `${number(mean)} of 1`), "bar"],
   ["Mean", ({ mean }) => mean !== null && number(mean), "number"],
   ["Standard error", ({ stderr }) => stderr !== null && number(stderr), "number"],
   ["pass@k", ({ pass_at }) => Object.entries(pass_at).map(([k, rate]) => `${k}: ${percent(rate)}`).join(" · "), "number"],
@@ -53,10 +53,9 @@ function draw({ scores, labels, chosen }) {
   if (!all.length) return null;
   const choice = (label) => h("a.chip", { href: linkHere({ by: label === chosen ? null : label }) }, `${label === chosen ? "✓ " : ""}by ${plain(label)}`);
   return card(
-    ["Scores", scores.reruns > 0 && h("span.faint", `${count(scores.reruns)} reruns`), h("span.chips", labels.map(choice))],
+    ["Scores", scores.reruns > 0 && h("span.faint", plural(scores.reruns, "rerun")), h("span.chips", labels.map(choice))],
     scores.partial && note("warn", `these cover only the ${count(scores.jobs)} ended jobs that are not archived or removed`),
-    table(COLUMNS, all.slice(0, MOST_ROWS), ({ tries, group, name }) => JSON.stringify([tries, group, name])),
-    all.length > MOST_ROWS && h("p.note", `${count(all.length - MOST_ROWS)} more rows are not shown. `, h("code", "sandfleet batch --summary"), " has them all."),
+    capped(COLUMNS, all, "sandfleet batch --summary", ({ tries, group, name }) => JSON.stringify([tries, group, name])),
   );
 }
 
