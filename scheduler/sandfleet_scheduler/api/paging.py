@@ -19,7 +19,7 @@ NameCursor = Annotated[str, Query(max_length=128, description="The `next` of the
 
 # One page reads no more records than this, however few match its filter. Redis sifts ten times as many.
 _SCAN, _SCAN_STEP = 2000, 200
-_SIFT, _MOST_STEPS = 20_000, 100
+_SIFT, _SIFT_BYTES = 20_000, 8 * MIB
 _NO_SIEVE = Sieve()
 PAGE_BYTES, _STEP_BYTES = 2 * MIB, MIB // 2
 
@@ -35,8 +35,8 @@ async def page(
 ) -> tuple[list[T], str | None]:
     """`read` gives those of some ids that belong on the page. Returns the page and the next cursor."""
     items: list[T] = []
-    sifted, scanned, size, most = 0, 0, 0, min(limit, _SCAN_STEP)
-    for _ in range(_MOST_STEPS):
+    sifted, sifted_size, scanned, size, most = 0, 0, 0, 0, min(limit, _SCAN_STEP)
+    while sifted < _SIFT and sifted_size < _SIFT_BYTES and scanned < _SCAN and size < PAGE_BYTES:
         await take_turn()
         step = await indexes.newest(index, owner, cursor, sieve, most=most, size=_STEP_BYTES)
         found = await read([entry.id for entry in step.found]) if step.found else {}
@@ -46,9 +46,10 @@ async def page(
                 items.append(found[entry.id])
             if len(items) == limit:
                 return items, entry.seq
-        sifted, scanned, most, cursor = sifted + step.seen, scanned + len(step.found), _SCAN_STEP, step.cursor
-        if cursor is None or sifted >= _SIFT or scanned >= _SCAN or size >= PAGE_BYTES:
+        if (cursor := step.cursor) is None:
             break
+        sifted, sifted_size = sifted + step.seen, sifted_size + step.size
+        scanned, most = scanned + len(step.found), _SCAN_STEP
     return items, cursor
 
 

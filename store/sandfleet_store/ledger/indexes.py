@@ -35,6 +35,7 @@ class Sieve(NamedTuple):
 class IndexStep(NamedTuple):
     found: list[IndexEntry]
     seen: int
+    size: int  # of what was found, and of the fields that were searched
     cursor: str | None  # None at the end of the index
 
 
@@ -47,4 +48,5 @@ class RecordIndexes(LedgerSection):
         tests = {name: value for name, value in sieve._asdict().items() if value is not None}
         bounds = {"most": _SIFTED_AT_ONCE if tests else most, "most_found": most, "bytes": size}
         reply = await self._run("accounts/read_index", sieve=tests, **bounds, **asked)
-        return IndexStep([IndexEntry(*each) for each in reply["found"]], reply["seen"], reply.get("cursor"))
+        found = [IndexEntry(*each) for each in reply["found"]]
+        return IndexStep(found, reply["seen"], reply["size"], reply.get("cursor"))

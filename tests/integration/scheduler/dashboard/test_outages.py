@@ -1,24 +1,12 @@
 """A page says when the server, Redis or a worker cannot do what it shows."""
 
-import os
-import signal
-from contextlib import contextmanager
-
 import pytest
 from playwright.async_api import expect
 
 from tests.support.browser import log_lines
+from tests.support.faults import stalled
 
 pytestmark = pytest.mark.full
-
-
-@contextmanager
-def hanging(service):
-    os.kill(service.pid, signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        os.kill(service.pid, signal.SIGCONT)
 
 
 @pytest.mark.parametrize("part", ["server", "redis"])
@@ -28,7 +16,7 @@ async def test_a_log_is_not_called_live_while_nothing_answers(cluster, page, vis
     await visit(api, f"jobs/{job}")
     status = page.get_by_role("region", name="Log").locator("header .faint")
     await expect(status).to_have_text("Live")
-    with hanging(cluster.servers[0] if part == "server" else cluster.redis):
+    with stalled(cluster.servers[0] if part == "server" else cluster.redis):
         await expect(page.get_by_role("alert")).to_contain_text("The server does not answer")
         await expect(status).to_have_text("No answer from the server")
     await attempt.write(b"after\n")
@@ -40,7 +28,7 @@ async def test_a_log_is_not_called_live_while_nothing_answers(cluster, page, vis
 async def test_signing_in_to_a_server_that_hangs_says_so(cluster, page, api):
     await page.goto(f"{cluster.servers[0].url}/dashboard/")
     await page.get_by_label("Token").fill(api.token.token)
-    with hanging(cluster.servers[0]):
+    with stalled(cluster.servers[0]):
         await page.keyboard.press("Enter")
         await expect(page.get_by_role("alert")).to_contain_text("The server does not answer")
     await expect(page.get_by_text("No jobs yet")).to_be_visible()

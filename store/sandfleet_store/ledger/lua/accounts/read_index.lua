@@ -36,4 +36,4 @@ for i = 1, #entries, 2 do
   if total >= args.bytes or #found == args.most_found then break end
 end
 local last = #entries < 2 * args.most and 2 * seen == #entries
-return cjson.encode({found = found, seen = seen, cursor = not last and entries[2 * seen] or nil})
+return cjson.encode({found = found, seen = seen, size = total, cursor = not last and entries[2 * seen] or nil})

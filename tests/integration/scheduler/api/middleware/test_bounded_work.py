@@ -88,9 +88,12 @@ async def test_a_page_of_large_jobs_is_bounded_in_bytes_in_redis_too(cluster, ap
     assert [(job["id"], job["command"]) for page in found for job in page] == [
         (job, LARGE) for job in jobs[::-1]
     ]
-    assert await pages(api, "/v1/jobs", "jobs", state="failed") == [[], [], []]
+    assert await pages(api, "/v1/jobs", "jobs", state="failed") == [[]]  # a state is all that it reads
     async with cluster.client(token=api.token.token, kind=AsyncClient) as client:
         assert [job.id async for job in client.jobs()] == jobs[::-1]
+    for _ in range(8):
+        await api.submit(command=LARGE)
+    assert await pages(api, "/v1/jobs", "jobs", label="in=none") == [[], []]
 
 
 async def test_a_page_of_large_sandboxes_is_bounded(api, pages):
