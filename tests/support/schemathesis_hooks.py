@@ -114,7 +114,7 @@ _ABOUT_THE_WHOLE = [
     r"the Dockerfile |line \d+[,:] ",
     r".* is not the name of an image, ",
     r"the upload's SHA-256 is ",
-    r"(since|until): .* is not a time since 1970",
+    r"(since|until|ended_since): .* is not a time since 1970",
     r"cursor: it is not the `next` of a page",
     # Two fields do not go together.
     r"`wait` needs `follow`",

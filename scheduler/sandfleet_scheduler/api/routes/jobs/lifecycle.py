@@ -1,15 +1,17 @@
 """Submit, read, wait for, list, cancel and remove jobs."""
 
+from datetime import UTC, datetime
 from typing import Annotated, Literal
 
 import structlog
 from fastapi import APIRouter, Query, Response
-from pydantic import AwareDatetime, Field
+from pydantic import Field
 from starlette.convertors import StringConvertor, register_url_convertor
 
 from sandfleet.models.fleet import Prune, Pruned
 from sandfleet.models.results import CancelledPage, Export, JobPage, JobStatus, ResponseModel, State
 from sandfleet.models.spec import JobSpec, Short
+from sandfleet.models.usage import parse_time
 from sandfleet.models.validation import CString, RequestModel
 from sandfleet_store.ledger.connection import ms
 
@@ -33,6 +35,7 @@ log = structlog.get_logger()
 
 _LONGEST_WAIT = 300
 _CANCELLED_AT_ONCE = 200
+_ENDED_SINCE = "Only jobs that ended then or later: a time in ISO 8601, or a duration before now"
 
 
 class WaitFor(RequestModel):
@@ -140,9 +143,7 @@ async def list_jobs(
     export: Annotated[
         Export | None, Query(description="Only ended jobs with this verdict on their artifacts")
     ] = None,
-    ended_since: Annotated[
-        AwareDatetime | None, Query(description="Only jobs that ended then or later")
-    ] = None,
+    ended_since: Annotated[str | None, Query(description=_ENDED_SINCE, examples=["1h"])] = None,
     batch: Annotated[str | None, Query(description="Only the jobs of the batch with this id")] = None,
     counted: Annotated[
         bool, Query(description="With `batch`: only the jobs that its `counts` include")
@@ -152,7 +153,11 @@ async def list_jobs(
 ) -> JobPage:
     """The jobs in the ledger, newest first, without output and artifacts. Read on while `next` is set."""
     states = WAITING if state == "waiting" else state and (state,)
-    since = max(ms(ended_since.timestamp()), 0) if ended_since else None
+    since = (
+        None
+        if ended_since is None
+        else ms(parse_time("ended_since", ended_since, datetime.now(UTC)).timestamp())
+    )
     wanted = WorkFilter(parse_labels(label), search, states, export and "export", since)
 
     async def read(ids: list[str]) -> dict[str, JobStatus]:

@@ -1,6 +1,6 @@
 """The filters of listings, and the uploads that an approver may read."""
 
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 
 import pytest
 
@@ -32,7 +32,8 @@ async def test_jobs_are_filtered_by_when_they_ended(api, worker):
     await api.submit()
     ended = datetime.fromisoformat((await api.job(job))["finished_at"])
     assert await ids(api, ended_since=ended.isoformat()) == [job]
-    assert await ids(api, ended_since=datetime(1960, 1, 1, tzinfo=UTC).isoformat()) == [job]
+    assert await ids(api, ended_since="1h") == [job]
+    assert "is not a time" in await api.refusal(422, "GET", "/v1/jobs", params={"ended_since": "soon"})
     assert await ids(api, ended_since=(ended + timedelta(milliseconds=1)).isoformat()) == []
 
 
