@@ -114,6 +114,7 @@ _ABOUT_THE_WHOLE = [
     r"the Dockerfile |line \d+[,:] ",
     r".* is not the name of an image, ",
     r"the upload's SHA-256 is ",
+    r"must be a JSON object whose values are text",
     r"(since|until|ended_since): .* is not a time since 1970",
     r"cursor: it is not the `next` of a page",
     # Two fields do not go together.
@@ -122,6 +123,14 @@ _ABOUT_THE_WHOLE = [
     r"`(disk_only|when: \w+)` needs `from`",
     r"give either a `value` or a `minter`",
     r"the value cannot stand in a header",
+    r"`(supersede|requests)` needs `(group|hosts)`",
+    r"an `archive` takes ",
+    r"a `(repository|service)` (needs `checkout`|takes no read-only inputs)",
+    r"with `sees: \w+`",
+    r"`fallback` and `save` are for `mode: cache`",
+    r"`service` goes with neither ",
+    r"to put a service's artifacts back in their places",
+    r"two volumes have the |\w+ is in both `env` and `secrets`",
 ]
 _ABOUT_A_FIELD = re.compile(
     r".* (is not a host name|is neither a host name nor an IPv4 address|does not end in a port from 1 to)"

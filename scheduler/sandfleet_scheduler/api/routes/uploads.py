@@ -19,8 +19,8 @@ router = APIRouter(tags=["uploads"])
 
 Hash = Annotated[str, Path(pattern=f"^{SHA256}$", description="Of the upload's bytes, in lower-case hex")]
 _BODY = {
-    "requestBody": {"required": True, "content": {BYTES: {"schema": {"type": "string", "format": "binary"}}}}
-}
+    "requestBody": {"content": {BYTES: {"schema": {"type": "string", "format": "binary"}}}}
+}  # may be empty
 
 
 class Uploaded(ResponseModel):
