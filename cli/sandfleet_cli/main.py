@@ -38,6 +38,7 @@ _MODULES = {
     "host.dashboard": ["dashboard"],
     "host.up_down": ["up", "down", "status"],
     "host.setup": ["setup", "doctor"],
+    "host.backup": ["backup", "restore", "verify"],
     "host.services": ["server", "worker"],
     "commands.workers": ["workers", "drain"],
     "commands.tenant": ["tenant"],
@@ -54,7 +55,7 @@ _CONTINUED = {
 }
 _READER_GONE = 141  # as after SIGPIPE
 # These run a fleet, or a part of one, on this host.
-_ON_LINUX_ONLY = {"up", "down", "setup", "doctor", "server", "worker"}
+_ON_LINUX_ONLY = {"up", "down", "setup", "doctor", "server", "worker", "backup", "restore", "verify"}
 
 
 def _declared(module: str) -> typer.Typer:

@@ -39,7 +39,9 @@ class Records:
         """For one that was not in the ledger."""
         if _IDS[kind].fullmatch(job_id):
             with suppress(NotFound):
-                return JobRecord.from_archive(await self._store.get_bytes(archive_key(tenant, job_id)))
+                record = JobRecord.from_archive(await self._store.get_bytes(archive_key(tenant, job_id)))
+                if not await self._ledger.removal.is_gone(record):
+                    return record
         raise NotFound(f"no {kind} has the id {job_id!r:.80}")
 
     async def status(self, record: JobRecord, **more: Any) -> JobStatus:

@@ -9,10 +9,10 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 from sandfleet import Conflict, HostError
 from sandfleet.models.local import config
@@ -20,6 +20,9 @@ from sandfleet.models.local.embedded import make_private_folder, socket_folder
 
 from ..console.output import notice
 from . import layout
+
+if TYPE_CHECKING:
+    from sandfleet_store.runtime.settings import Settings
 
 _SETTLE_WITHIN = layout.FREEZE_WITHIN + 240.0  # a fleet that stops freezes its sandboxes first
 _POLL = 0.05
@@ -73,6 +76,23 @@ def stop_fleet(home: Path) -> None:
 
 
 @contextmanager
+def own_backends(home: Path) -> Iterator["Settings"]:
+    """The settings that open the fleet's ledger and store, whether it is up or down."""
+    from sandfleet_store.runtime.settings import Settings
+
+    from . import processes
+
+    with ledger_up(home):
+        yield Settings.load(**processes.backend_settings(home))
+
+
+def is_changing(home: Path) -> bool:
+    """Whether `ledger_up` would have to wait."""
+    with open(home / layout.CHANGING, "a") as changing, open(home / layout.ALIVE, "a") as alive:
+        return not layout.try_lock(changing) or not (layout.try_lock(alive) or layout.ask(home, "/v1/status"))
+
+
+@contextmanager
 def ledger_up(home: Path) -> Iterator[None]:
     """Have the fleet's Redis run: alone, if the fleet is down or stops by itself. `up` and `down` wait."""
     from . import processes
@@ -80,29 +100,51 @@ def ledger_up(home: Path) -> Iterator[None]:
     make_private_folder(socket_folder(home))
     command, is_over = processes.redis_command(home), threading.Event()
     with _locked_for_change(home) as alive, ThreadPoolExecutor(1) as thread:
-        _wait_until_settled(home, alive)
-        running = thread.submit(_run_while_down, command, alive, is_over)
+        is_up = _wait_until_settled(home, alive)
+        running = thread.submit(_run_while_down, command, home / layout.LOG, alive, is_over)
         try:
+            if not is_up:
+                _wait_for_redis(home, running)
             yield
         finally:
             is_over.set()
             running.result()
 
 
-def _run_while_down(command: list[str], alive: IO[str], is_over: threading.Event) -> None:
+def _wait_for_redis(home: Path, running: Future[None]) -> None:
+    import redis
+
+    from . import processes
+
+    with redis.Redis.from_url(processes.redis_url(home), socket_timeout=5) as client:
+        for _ in _polls(home, "has a Redis that does not answer"):
+            with suppress(redis.ConnectionError, redis.TimeoutError):  # also while it loads
+                client.ping()
+                return
+            if running.done():
+                raise HostError(f"the embedded fleet's Redis did not start; see {home / layout.LOG}")
+
+
+def _run_while_down(command: list[str], log: Path, alive: IO[str], is_over: threading.Event) -> None:
     import ctypes
 
     while not layout.try_lock(alive):
         if is_over.wait(_POLL):
             return
     prctl, signal_number = ctypes.CDLL(None).prctl, int(signal.SIGTERM)
-    with subprocess.Popen(
-        command,
-        stdout=subprocess.DEVNULL,
-        pass_fds=[alive.fileno()],
-        preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal_number),
-    ) as redis:
-        is_over.wait()
+    with (
+        open(log, "ab") as output,
+        subprocess.Popen(
+            command,
+            stdout=output,
+            pass_fds=[alive.fileno()],
+            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal_number),
+            start_new_session=True,  # Ctrl-C must leave it there for the command's clean-up
+            umask=0o077,
+        ) as redis,
+    ):
+        while redis.poll() is None and not is_over.wait(_POLL):
+            pass
         redis.terminate()
 
 

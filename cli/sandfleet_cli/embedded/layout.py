@@ -19,6 +19,10 @@ ALIVE = "fleet.lock"
 CHANGING = "change.lock"
 FLAGS = "flags.json"
 LOG = "fleet.log"
+KEY = "fleet.key"
+OBJECTS = "objects"
+REDIS = "redis"
+RESTORED_CONFIG = "restored-config.toml"
 FREEZE_WITHIN = 600.0
 # MiB. Below this, Redis and a VM's first writes no longer fit.
 _NEEDED_DISK = 64
@@ -29,6 +33,10 @@ def _free(folder: Path) -> float:
         with suppress(OSError):
             return shutil.disk_usage(path).free // MIB
     return math.inf
+
+
+def has_fleet(home: Path) -> bool:
+    return (home / KEY).exists()
 
 
 def is_full(folder: Path) -> bool:

@@ -10,6 +10,8 @@ from sandfleet_store.runtime.settings import Settings
 from sandfleet_templates import system
 from sandfleet_workers.host.capacity import free_disk, host_cpus
 
+from . import layout
+
 # So that a small machine can hold several jobs. Disks are sparse, and most jobs write little.
 _OVERCOMMIT = 4
 _LEAST_DISK = 16 * 1024
@@ -30,12 +32,12 @@ def staging_socket(home: Path) -> Path:
 
 
 def redis_command(home: Path) -> list[str]:
-    (home / "redis").mkdir(exist_ok=True)
+    (home / layout.REDIS).mkdir(exist_ok=True)
     options = {
         "port": "0",
         "unixsocket": str(redis_socket(home)),
         "unixsocketperm": "600",
-        "dir": str(home / "redis"),
+        "dir": str(home / layout.REDIS),
         "save": "",
         "appendonly": "yes",
         "appendfsync": "always",
@@ -49,7 +51,7 @@ def redis_command(home: Path) -> list[str]:
 
 
 def _fleet_key(home: Path) -> str:
-    path = home / "fleet.key"
+    path = home / layout.KEY
     if not path.exists():
         with open(draft := path.with_suffix(".new"), "w") as file:
             file.write(secrets.token_hex(32))
@@ -62,7 +64,7 @@ def _fleet_key(home: Path) -> str:
 def backend_settings(home: Path) -> dict[str, str]:
     return {
         "redis_url": redis_url(home),
-        "store_url": (home / "objects").as_uri(),
+        "store_url": (home / layout.OBJECTS).as_uri(),
         "fleet_key": _fleet_key(home),
     }
 

@@ -1,18 +1,20 @@
-"""Examine this host. Nothing here builds, installs or starts a fleet."""
+"""Examine this host. Nothing here builds, installs or starts a fleet, apart from the embedded one's Redis."""
 
 import asyncio
 import os
 import platform
 import shutil
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from sandfleet import Client, HostError, SandfleetError
+from sandfleet import Client, HostError, NotFound, SandfleetError
 from sandfleet.models.local import config
 from sandfleet.models.units import MIB, format_size
 from sandfleet_store.runtime.settings import Settings
+from sandfleet_store.verify.fleet import Verifier
 from sandfleet_templates import stock, system
 from sandfleet_templates.kit import cached_kit
 from sandfleet_workers.host.accel import NO_EMULATION, try_kvm
@@ -20,11 +22,14 @@ from sandfleet_workers.vm.driver import Driver
 from sandfleet_workers.vm.drivers import can_emulate, driver_for
 from sandfleet_workers.vm.kvm import kvm_obstacle
 
-from ..embedded import layout
+from ..console.output import local_time
+from ..embedded import control, layout
+from .stored import open_existing
 
 Status = Literal["ok", "note", "problem"]
 CheckResult = tuple[Status, str]
 _COMFORTABLE_DISK = 4096
+_LOOK_FOR = 3.0
 
 
 class Finding(NamedTuple):
@@ -111,6 +116,50 @@ def _fleet(home: Path) -> CheckResult:
     return "ok", "embedded, up" if layout.ask(home, "/v1/status") else "embedded, starts on demand"
 
 
+def _stored_data(settings: Settings) -> CheckResult:
+    if settings.redis_url:
+        try:
+            return asyncio.run(_look_at_records(settings))
+        except NotFound as error:  # as before the first server starts
+            return "note", str(error)
+    if config.setting("url"):
+        return "note", "not checked from here; run `sandfleet verify` with a server's settings"
+    if not layout.has_fleet(settings.home):
+        return "ok", "none yet"
+    if control.is_changing(settings.home):
+        return "note", "not checked, as the fleet is starting, stopping or being backed up"
+    with control.own_backends(settings.home) as own:
+        return asyncio.run(_look_at_records(own))
+
+
+async def _look_at_records(settings: Settings) -> CheckResult:
+    """As much of `verify --quick` as a few seconds allow, and what `verify` last found."""
+    async with open_existing(settings) as fleet:
+        verifier, is_whole = Verifier(fleet, quick=True), False
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_LOOK_FOR * settings.deadline_scale):
+                await verifier.run()
+                is_whole = True
+        verdicts = await fleet.ledger.backups.verdicts()
+    if problems := verifier.problems:
+        count, first = f"{'' if is_whole else 'at least '}{len(problems):,}", problems[0]
+        return "problem", (
+            f"{count} records have missing or damaged bytes, such as {first.kind} {first.name}; "
+            "`sandfleet verify` lists them"
+        )
+    if bad := max((each for each in verdicts if each.problems), default=None):
+        return "problem", (
+            f"`sandfleet verify` found {bad.problems:,} records with missing or damaged bytes at "
+            f"{local_time(bad.at)}; run it again once they are mended or removed"
+        )
+    if is_whole:
+        return "ok", f"the objects of all {verifier.records:,} records exist; `sandfleet verify` reads them"
+    return (
+        "note",
+        f"the objects of the first {verifier.records:,} records exist; `sandfleet verify` checks all",
+    )
+
+
 def _checks(settings: Settings) -> Iterator[tuple[str, Callable[[], CheckResult]]]:
     yield "platform", check_platform
     yield "packages", check_packages
@@ -132,6 +181,7 @@ def _checks(settings: Settings) -> Iterator[tuple[str, Callable[[], CheckResult]
     for name in stock.STOCK:
         yield f"template {name}", partial(lambda name: _built(stock.cached_stock(name, settings.cache)), name)
     yield "fleet", partial(_fleet, settings.home)
+    yield "stored data", partial(_stored_data, settings)
 
 
 def examine() -> list[Finding]:

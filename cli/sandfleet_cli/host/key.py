@@ -50,6 +50,10 @@ def rotate(
         "every tenant has a new webhook secret, which `sandfleet tenant webhook-secret NAME` prints; "
         f"the old ones sign too until {local_time(done.overlap_ends)}"
     )
+    if done.in_backups:
+        summary += (
+            f"\n{done.in_backups} objects under the old key stay for the backups in `sandfleet backup --list`"
+        )
     report(vars(done) | {"overlap_ends": done.overlap_ends.isoformat()}, summary, json)
     if done.damaged:
         raise HostError(

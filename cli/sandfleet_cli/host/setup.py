@@ -5,11 +5,9 @@ import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -17,9 +15,6 @@ from sandfleet import HostError
 
 from ..console.output import Json, notice, print_json, print_table, report
 from ..installation import require_whole_product
-
-if TYPE_CHECKING:
-    from sandfleet_store.runtime.settings import Settings
 
 commands = typer.Typer()
 
@@ -42,6 +37,7 @@ def setup(
     from sandfleet_templates import system
     from sandfleet_workers.fleet_builds import host_setup
 
+    from ..embedded.control import own_backends
     from .doctor import check_platform
 
     settings = Settings.load()
@@ -53,7 +49,7 @@ def setup(
         fleet = lambda: nullcontext(settings)  # noqa: E731
         log_setup.configure("warning", "text")
     elif refresh and (settings.home / "redis").is_dir():
-        fleet = partial(_embedded_fleet, settings.home)
+        fleet = partial(own_backends, settings.home)
         log_setup.configure("error", "text")  # its Redis may only be starting, which is no outage
     digests = asyncio.run((host_setup.refresh if refresh else host_setup.prepare)(settings, fleet, notice))
     kit, *templates = digests
@@ -68,16 +64,6 @@ def setup(
         notice(f"refreshed the guest kit and {', '.join(templates)} in this host's cache, and in no fleet")
     made = {"installed": missing, "kit": digests[kit], "template": host_setup.DEFAULT}
     report(made | {"cache": str(settings.cache), "refreshed": templates if refresh else []}, None, json)
-
-
-@contextmanager
-def _embedded_fleet(home: Path) -> Iterator["Settings"]:
-    from sandfleet_store.runtime.settings import Settings
-
-    from ..embedded import control, processes
-
-    with control.ledger_up(home):
-        yield Settings.load(**processes.backend_settings(home))
 
 
 def _install(packages: list[str], yes: bool) -> None:
@@ -102,7 +88,7 @@ def _install(packages: list[str], yes: bool) -> None:
 
 @commands.command(epilog="Example: sandfleet doctor")
 def doctor(json: Json = False) -> int:
-    """Show what works on this host, and how to mend the rest. Exits 1 if jobs cannot run."""
+    """Show what works on this host, and how to mend the rest. Exits 1 if jobs cannot run, or data is lost."""
     require_whole_product("`sandfleet doctor`")
     from .doctor import examine
 

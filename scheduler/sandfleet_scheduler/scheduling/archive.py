@@ -15,12 +15,12 @@ from sandfleet_store.runtime.retries import log_and_continue
 
 AT_ONCE = 4
 # Lists of archived jobs, named by when the last of them ended. Expiry reads these, not every job.
-_LISTS = "expiry/"
+LISTS = "expiry/"
 COUNTED = "-counted"  # ends the name of a list whose jobs were counted as they left the ledger
 
 
 def last_of(name: str) -> int:
-    return int(name.removeprefix(_LISTS).partition("-")[0])
+    return int(name.removeprefix(LISTS).partition("-")[0])
 
 
 class Archive:
@@ -28,7 +28,7 @@ class Archive:
         self._ledger, self._store = backends.ledger, backends.store
 
     async def lists(self) -> list[str]:
-        return sorted([found.key async for found in self._store.list(_LISTS)])
+        return sorted([found.key async for found in self._store.list(LISTS)])
 
     async def prefixes(self, name: str) -> list[str]:
         """Of the jobs in a list."""
@@ -43,7 +43,7 @@ class Archive:
         if not (records := [record for record in found.values() if record]):
             return 0
         last = max(record.finished or 0 for record in records)
-        name = f"{_LISTS}{last}-{secrets.token_hex(4)}{COUNTED}"
+        name = f"{LISTS}{last}-{secrets.token_hex(4)}{COUNTED}"
         listed = {"format": FORMAT, "jobs": [job_prefix(record.tenant, record.id) for record in records]}
         await self._store.put_bytes(name, json.dumps(listed).encode())
         sizes: dict[str, int] = {}

@@ -23,7 +23,9 @@ async def recount(backends: Backends) -> None:
             await _count_artifacts(backends, archive, job_id)
     recent: deque[str] = deque(maxlen=_REPEATS_WITHIN)
     for name in await archive.lists():
-        if not (name.endswith(COUNTED) or await accounts.is_counted(name)):
+        if name.endswith(COUNTED) or await backends.ledger.backups.is_deferred(name):
+            continue
+        if not await accounts.is_counted(name):
             with log_and_continue("counting archived jobs", list=name), suppress(NotFound):
                 prefixes = set(await archive.prefixes(name)).difference(recent)
                 await accounts.count_archive(name, last_of(name), await _sizes(archive, prefixes))

@@ -24,8 +24,9 @@ _LIKELY_LISTS = 64
 async def delete_garbage(backends: Backends, name: str) -> bool:
     """An object, or a prefix of objects. If this fails it stays garbage, which retention deletes."""
     with log_and_continue("deleting garbage", key=name):
-        await (backends.store.delete_prefix if name.endswith("/") else backends.store.delete)(name)
-        await backends.ledger.uploads.deleted(name)
+        if not await backends.ledger.backups.defer(name):
+            await (backends.store.delete_prefix if name.endswith("/") else backends.store.delete)(name)
+            await backends.ledger.uploads.deleted(name)
         return True
     return False
 

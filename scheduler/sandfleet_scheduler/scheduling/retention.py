@@ -7,17 +7,23 @@ A step or an object that fails is left for a later round, and the rest goes on.
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
 
 from sandfleet.errors import NotFound
 from sandfleet.models.units import MIB
 from sandfleet_store.backends import Backends
+from sandfleet_store.backup.notes import note_fleet
+from sandfleet_store.backup.sweep import sweep
 from sandfleet_store.ledger.accounts.tenants import Tenant
 from sandfleet_store.ledger.connection import ms
+from sandfleet_store.ledger.jobs.record import JobRecord
+from sandfleet_store.objects import Corrupt
+from sandfleet_store.records import archive_key
 from sandfleet_store.runtime.aio import background, for_each_concurrently
 from sandfleet_store.runtime.retries import log_and_continue, repeat_forever
 
-from .archive import AT_ONCE, Archive, last_of
+from .archive import AT_ONCE, LISTS, Archive, last_of
 from .recount import recount
 from .removal import delete_garbage
 
@@ -37,12 +43,25 @@ class Retention:
 
     async def run(self) -> None:
         pause = self._settings.retention_every
-        async with background(repeat_forever("counting stored bytes", self._recount, longest_pause=pause)):
+        async with background(
+            repeat_forever("counting stored bytes", self._recount, longest_pause=pause),
+            repeat_forever("sweeping after a restore", self._sweep, longest_pause=pause),
+            repeat_forever("noting that the fleet runs", self._note_fleet, longest_pause=pause),
+        ):
             await repeat_forever("retention", self._round, longest_pause=pause)
 
     async def _recount(self) -> None:
         await recount(self._backends)
         await asyncio.sleep(_RECOUNT_EVERY)
+
+    async def _sweep(self) -> None:
+        await sweep(self._backends)
+        await asyncio.sleep(self._settings.retention_every)
+
+    async def _note_fleet(self) -> None:
+        if await self._ledger.backups.any_taken():
+            await note_fleet(self._backends)
+        await asyncio.sleep(self._settings.retention_every)
 
     async def _round(self) -> None:
         if await self.clean():
@@ -63,6 +82,8 @@ class Retention:
             await ledger.batches.collect(settings.keep_jobs, settings.ledger_items)
         with log_and_continue("refunding expired keys"):
             await ledger.accounts.collect()
+        with log_and_continue("releasing backups"):
+            await ledger.backups.collect()
         with log_and_continue("deleting garbage"):
             await self.collect_uploads()
         await _each(tenants, "storing audit events", lambda tenant: trail.seal_due(tenant.name))
@@ -143,7 +164,10 @@ class Retention:
         await accounts.forget_counted(cutoff)
 
     async def _delete_list(self, name: str) -> bool:
-        """With its jobs. It stays for as long as any of them does."""
+        """With its jobs. It stays for as long as any of them does. What a backup keeps counts as deleted."""
+        backups = self._ledger.backups
+        if await backups.is_deferred(name):
+            return True
         try:
             left = set(await self._archive.prefixes(name))
         except NotFound:
@@ -151,15 +175,41 @@ class Retention:
 
         async def delete(prefix: str) -> None:
             with log_and_continue("deleting a job", prefix=prefix):
-                await self._store.delete_prefix(prefix)
+                is_listed_later = predates_restore and await self._ended_after(prefix, last_of(name))
+                if not (is_listed_later or (needed and await backups.defer(prefix))):
+                    await self._store.delete_prefix(prefix)
                 left.remove(prefix)
 
         jobs = {prefix.split("/")[2]: prefix for prefix in sorted(left)}
         needed = await self._ledger.waiting.with_readers(list(jobs))
+        # As a whole where it can be, so that Redis keeps nothing of each job.
+        if not needed and await backups.defer(name, expired=last_of(name)):
+            return True
+        predates_restore = any(last_of(name) < at for _, at in await self._ledger.restores.all())
         await for_each_concurrently(AT_ONCE, delete, [jobs[job] for job in jobs if job not in needed])
         if not left:
             await self._store.delete(name)
         return not left
+
+    async def _ended_after(self, prefix: str, last: int) -> bool:
+        """A list that was written after a backup may name jobs which its restore has brought back to life."""
+        _, tenant, job, _ = prefix.split("/")
+        if await self._ledger.jobs.find(tenant, job):
+            return True
+        with suppress(NotFound, Corrupt, ValueError):
+            record = JobRecord.from_archive(await self._store.get_bytes(archive_key(tenant, job)))
+            return (record.finished or 0) > last
+        return False
+
+    async def _delete_garbage(self, name: str) -> bool:
+        """A list of archived jobs is garbage once no backup keeps it, and its jobs go with it."""
+        if not name.startswith(LISTS):
+            return await delete_garbage(self._backends, name)
+        with log_and_continue("expiring jobs", list=name):
+            if await self._delete_list(name):
+                await self._ledger.uploads.deleted(name)
+                return True
+        return False
 
     async def collect_uploads(self) -> None:
         """And all other garbage: parts of snapshots, and what tenants have removed."""
@@ -169,7 +219,7 @@ class Retention:
         collect = partial(uploads.collect, settings.keep_uploads, settings.keep_workers)
         while garbage := [name for name in await collect() if name not in failed]:
             for name in garbage:
-                if await delete_garbage(self._backends, name):
+                if await self._delete_garbage(name):
                     in_a_row = 0
                     continue
                 failed.add(name)

@@ -9,6 +9,7 @@ import re
 import time
 from collections.abc import AsyncGenerator, Iterable, Mapping
 from contextlib import aclosing, suppress
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from sandfleet.errors import NotFound
@@ -16,17 +17,17 @@ from sandfleet.models.audit import AuditHead, canonical, digest
 
 from ..ledger import Ledger
 from ..ledger.connection import datetime_of, ms
-from ..objects import ObjectStore
+from ..objects import Corrupt, ObjectStore
 
 FORMAT = 1
 _PART = 1000  # events
 _LONGEST_PART = 4 << 20
 _SEAL_AFTER = 300.0
 _WORK = re.compile(r"(?:job|sbx)_([0-9a-f]{11})[0-9a-f]{14}")
-_CLOCK_SKEW_MS = 3_600_000
+CLOCK_SKEW_MS = 3_600_000
 
 
-class _TrailPart(NamedTuple):
+class TrailPart(NamedTuple):
     first: int
     last: int
     time: int  # of its last event
@@ -50,6 +51,11 @@ def creation_time(subject: str | None) -> int | None:
     return int(match[1], 16) if (match := _WORK.fullmatch(subject or "")) else None
 
 
+def _is_same_event(event: Mapping[str, Any], line: Mapping[str, Any]) -> bool:
+    before = AuditHead.model_construct(seq=line.get("seq", 1) - 1, hash=line.get("prev", ""))
+    return chain(line.get("tenant", ""), before, [event]) == [line]
+
+
 def _of_subject(subject: str | None, lines: list[bytes]) -> bytes:
     if subject:
         needle = canonical({"subject": subject})[1:-1]
@@ -60,6 +66,7 @@ def _of_subject(subject: str | None, lines: list[bytes]) -> bytes:
 class AuditTrail:
     def __init__(self, ledger: Ledger, store: ObjectStore) -> None:
         self._audit, self._accounts, self._store = ledger.audit, ledger.accounts, store
+        self._backups = ledger.backups
 
     async def seal_due(self, tenant: str) -> None:
         """Seal once there are many events or old ones, so that a quiet tenant makes no tiny parts."""
@@ -96,10 +103,8 @@ class AuditTrail:
         if len(events) < waiting:  # fewer are chained here, so that reading makes no tiny parts
             head, events = await self.seal(tenant), []
         seen, created = 0, creation_time(subject)
-        for part in await self._parts(tenant):
-            may_have_it = created is None or (
-                part.oldest <= created and part.time >= created - _CLOCK_SKEW_MS
-            )
+        for part in await self.parts(tenant, head):
+            may_have_it = created is None or (part.oldest <= created and part.time >= created - CLOCK_SKEW_MS)
             if seen < min(part.last, head.seq) and may_have_it:
                 with suppress(NotFound):  # it has just expired
                     lines = (await self._store.get_bytes(part.key)).splitlines(keepends=True)
@@ -110,22 +115,54 @@ class AuditTrail:
         yield _of_subject(subject, [canonical(event) + b"\n" for event in chain(tenant, head, events)])
 
     async def expire(self, tenant: str, keep: float) -> None:
-        for part in await self._parts(tenant):
+        head, _ = await self._audit.pending(tenant, 1)
+        for part in await self.parts(tenant):
             if part.time >= ms(time.time() - keep):
                 return
-            await self._audit.mark_expired(tenant, part.last + 1)
-            await self._store.delete(part.key)
+            if part.last >= head.first:
+                await self._audit.mark_expired(tenant, part.last + 1)
+            if not await self._backups.defer(part.key):
+                await self._store.delete(part.key)
+
+    async def catch_up(self, tenant: str) -> None:
+        """For a restored ledger: go on after the events that were stored since its backup, which stay."""
+        head, _ = await self._audit.pending(tenant, 1)
+        later = [part for part in await self.parts(tenant) if part.last > head.seq]
+        if not later:
+            return
+        seen, are_pending = head.seq, True
+        for part in later:  # the first of their events were waiting in the backup's ledger
+            lines = (await self._events(part))[max(seen + 1 - part.first, 0) :]
+            seen = max(seen, part.last)
+            while lines and are_pending:
+                _, events = await self._audit.pending(tenant, min(len(lines), _PART))
+                same = sum(1 for _ in takewhile(bool, map(_is_same_event, events, lines)))
+                await self._audit.drop(tenant, same)
+                lines, are_pending = lines[same:], 0 < same == len(events)
+            if not are_pending:
+                break
+        last = max(later, key=lambda part: part.last)
+        hashes = [str(line.get("hash")) for line in await self._events(last)]
+        await self._audit.move_head(tenant, last.last, hashes[-1] if hashes else head.hash)
+
+    async def _events(self, part: TrailPart) -> list[dict[str, Any]]:
+        """Empty for a damaged part, which `verify` reports."""
+        try:
+            return [dict(json.loads(line)) for line in (await self._store.get_bytes(part.key)).splitlines()]
+        except (NotFound, Corrupt, ValueError, TypeError):
+            return []
 
     async def recount(self, tenant: str) -> None:
         """Bring the size that counts against the tenant's quota in line with the store."""
         head, _ = await self._audit.pending(tenant, 1)
-        size = sum(part.size for part in await self._parts(tenant) if part.last <= head.seq)
+        size = sum(part.size for part in await self.parts(tenant, head) if part.last <= head.seq)
         await self._accounts.count_audit(tenant, head.seq, size)
 
-    async def _parts(self, tenant: str) -> list[_TrailPart]:
+    async def parts(self, tenant: str, head: AuditHead | None = None) -> list[TrailPart]:
+        """With `head`, not those that have expired, which a backup may keep."""
         parts = []
         async with aclosing(self._store.list(f"audit/{tenant}/")) as objects:
             async for found in objects:
                 first, last, when, oldest = found.key.rpartition("/")[2].removesuffix(".jsonl").split("-")
-                parts.append(_TrailPart(int(first), int(last), int(when), int(oldest), found.key, found.size))
-        return sorted(parts)
+                parts.append(TrailPart(int(first), int(last), int(when), int(oldest), found.key, found.size))
+        return sorted(part for part in parts if not head or part.last >= head.first)

@@ -4,13 +4,18 @@ Each change of state is one script in `lua/`. Every call is safe to repeat after
 `Unavailable` while Redis is away.
 """
 
+from typing import Self
+
 from .accounts.audit import Audit
 from .accounts.history import HistoryRings
 from .accounts.meters import Meters
 from .accounts.space import Accounts
 from .accounts.tenants import Tenants
 from .accounts.tokens import Tokens
-from .connection import LedgerConnection
+from .backups.holds import Backups
+from .backups.inventory import Inventory
+from .backups.restores import Restores
+from .connection import LedgerConnection, key
 from .events import Notifications
 from .indexes import RecordIndexes
 from .jobs.access import AccessIndex
@@ -51,16 +56,19 @@ class Ledger:
         self.attempts = Attempts(connection)
         self.audit = Audit(connection)
         self.backlog = Backlog(connection)
+        self.backups = Backups(connection)
         self.batches = Batches(connection)
         self.drafts = Drafts(connection)
         self.grants = Grants(connection)
         self.history = HistoryRings(connection)
+        self.inventory = Inventory(connection)
         self.jobs = Jobs(connection)
         self.links = Links(connection)
         self.meters = Meters(connection)
         self.parts = PartCatalog(connection)
         self.polls = WatcherPolls(connection)
         self.rescues = Rescues(connection)
+        self.restores = Restores(connection)
         self.indexes = RecordIndexes(connection)
         self.removal = RecordRemoval(connection)
         self.sandboxes = Sandboxes(connection)
@@ -76,6 +84,16 @@ class Ledger:
         self.waiting = Waiting(connection)
         self.webhooks = WebhookOutbox(connection)
         self.workers = Workers(connection)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def exists(self) -> bool:
+        """Unlike `open`, this starts none."""
+        return bool(await self.connection.call("EXISTS", key("format")))
 
     async def open(self) -> None:
         """Check that this Redis holds a ledger that we can read, or start one in it."""

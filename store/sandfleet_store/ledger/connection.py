@@ -5,7 +5,7 @@ import json
 import math
 import secrets
 import time
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from typing import Any
@@ -18,8 +18,13 @@ from ..runtime import redis_url
 from . import scripts
 
 FORMAT = 1
+RESTORING = "restoring"  # in the place of the format, until all of a restored ledger is there
 # Redis is there, but cannot take a write for now: no memory, no disk, a long script, too few replicas.
-_REFUSALS = ("OOM", "maxmemory", "MISCONF", "BUSY", "NOREPLICAS", "READONLY", "UNBLOCKED")
+_REFUSALS = ("OOM", "maxmemory", "MISCONF", "BUSY", "NOREPLICAS", "READONLY", "UNBLOCKED", "RESTORING")
+# These go through a script, as every write must for a backup to be of one instant.
+_WRITES = frozenset(
+    {"DEL", "HDEL", "HINCRBY", "HSET", "SADD", "SET", "SREM", "ZADD", "ZREM", "ZREMRANGEBYSCORE"}
+)
 _REPLICA_WAIT_MS = 1500
 _MOST_LAG = 2  # seconds since a replica's last report, which it sends every second
 _COUNT_REPLICAS_EVERY = 1.0
@@ -63,6 +68,7 @@ class LedgerConnection:
         self.name = redis_url.redact(url)
         self._redis: Any = redis_url.connect(url, timeout=timeout)
         self._in_step, self._count_again_at = 0, 0.0
+        self.restore: str | None = None  # the id of the restore that this is for. Only that one may write
 
     @contextmanager
     def redis(self) -> Iterator[Any]:
@@ -85,6 +91,7 @@ class LedgerConnection:
 
     async def run(self, script: str, /, *blobs: str | bytes, **arguments: Any) -> Any:
         text, sha1 = scripts.build(script)
+        arguments["restore"] = self.restore
         with self.redis() as redis:
             try:
                 reply = await redis.evalsha(sha1, 0, _arguments(arguments), *blobs)
@@ -122,8 +129,15 @@ class LedgerConnection:
 
     async def call(self, *command: str | float) -> Any:
         """Send one command, and return its reply with all bytes decoded."""
+        if command[0] in _WRITES:
+            return (await self.write(command))[0]
         with self.redis() as redis:
             return decoded(await redis.execute_command(*command))
+
+    async def write(self, *commands: Sequence[Any]) -> list[Any]:
+        """Run plain commands as one change, and return their replies."""
+        words = (word for command in commands for word in command)
+        return list(await self.run("backups/write", *words, sizes=list(map(len, commands))))
 
     async def hash(self, *parts: object) -> dict[str, str]:
         return dict(await self.call("HGETALL", key(*parts)))
@@ -138,6 +152,11 @@ class LedgerConnection:
         if not await self.call("EXISTS", key("format")):
             await self.call("SETNX", key("format"), FORMAT)
         found = await self.call("GET", key("format"))
+        if found == RESTORING:
+            raise HostError(
+                f"Redis at {self.name} holds only a part of a ledger; "
+                "wait for `sandfleet restore`, or run it again if it was interrupted"
+            )
         if found != str(FORMAT):
             raise HostError(
                 f"Redis at {self.name} holds a ledger of format {found}, and this version of Sandfleet "

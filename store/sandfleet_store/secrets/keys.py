@@ -64,7 +64,7 @@ class Rotation:
     unfinished: str | None  # the fingerprint of the fleet key that began it, while old objects may remain
 
 
-def _fingerprint(fleet_key: bytes) -> str:
+def fingerprint(fleet_key: bytes) -> str:
     return derive(fleet_key, "fingerprint").hex()[:16]
 
 
@@ -94,9 +94,9 @@ class KeyStore:
     async def _load(self) -> tuple[Keyring, str]:
         while True:
             found = await self._connection.hash("keyring")
-            if wrapped := found.get(_fingerprint(self._own)):
+            if wrapped := found.get(fingerprint(self._own)):
                 return _unwrap(wrapped, self._own), wrapped
-            known = self._old and found.get(_fingerprint(self._old))
+            known = self._old and found.get(fingerprint(self._old))
             if self._old and known:
                 keyring = _unwrap(known, self._old)
             elif found:
@@ -123,7 +123,7 @@ class KeyStore:
         """
         while True:
             keyring, wrapped = await self._load()
-            if (rotation := await self.rotation()).unfinished == _fingerprint(self._own):
+            if (rotation := await self.rotation()).unfinished == fingerprint(self._own):
                 return rotation
             keyring = Keyring((*keyring.generations, secrets.token_bytes(_KEY)))
             await self._put(keyring, wrapped, generation=keyring.newest, overlap=ms(overlap))
@@ -132,5 +132,5 @@ class KeyStore:
         await self._connection.run("secrets/finish_rotation", generation=rotation.generation)
 
     async def _put(self, keyring: Keyring, seen: str | None, **rotation: int) -> None:
-        own, wrapped = _fingerprint(self._own), _wrap(keyring, self._own)
+        own, wrapped = fingerprint(self._own), _wrap(keyring, self._own)
         await self._connection.run("secrets/put_keyring", own=own, wrapped=wrapped, seen=seen, **rotation)

@@ -32,6 +32,7 @@ class RotationReport:
     overlap_ends: datetime  # until when webhooks are signed with the old secrets too
     secrets: int = 0
     parts: int = 0
+    in_backups: int = 0  # old objects that stay for as long as a backup is kept
     damaged: list[str] = field(default_factory=list)  # the objects that could not be read, with the cause
 
 
@@ -118,5 +119,8 @@ class _PartReencrypter:
         return await self._ledger.parts.replace(part, old, new, self._replicas)
 
     async def _delete(self, name: str) -> None:
+        if await self._ledger.backups.defer(name):
+            self._done.in_backups += 1
+            return
         await self._store.delete(name)
         await self._ledger.uploads.deleted(name)

@@ -41,3 +41,10 @@ class Audit(LedgerSection):
 
     async def mark_expired(self, tenant: str, first: int) -> None:
         await self._call("HSET", key("audit_head", tenant), "first", first)
+
+    async def drop(self, tenant: str, count: int) -> None:
+        """The oldest pending events, which a restored ledger finds stored already."""
+        await self._connection.write(("LTRIM", key("audit", tenant), count, -1))
+
+    async def move_head(self, tenant: str, seq: int, hash: str) -> None:
+        await self._call("HSET", key("audit_head", tenant), "seq", seq, "hash", hash)

@@ -80,14 +80,14 @@ class Tenants(LedgerSection):
     async def put(self, name: str, rules: TenantRules, *, replace: bool = True) -> None:
         # These are stored only once they are set, since their defaults depend on the tenant.
         unset = _OWNER_DEFAULTS.keys() - rules.model_fields_set
-        with self._connection.redis() as redis:
-            change = redis.pipeline(transaction=True).sadd(key("tenants"), name)
-            change.hsetnx(key("tenant", name), "salt", secrets.token_hex(16))
-            put = change.hset if replace else change.hsetnx
+        put, record = "HSET" if replace else "HSETNX", key("tenant", name)
+        await self._connection.write(
+            ("SADD", key("tenants"), name),
+            ("HSETNX", record, "salt", secrets.token_hex(16)),
             # Scripts decode `rules` at every submit, and need nothing of the policy.
-            put(key("tenant", name), "rules", rules.model_dump_json(exclude={"policy", *unset}))
-            put(key("tenant", name), "policy", rules.policy.model_dump_json(exclude_defaults=True))
-            await change.execute()
+            (put, record, "rules", rules.model_dump_json(exclude={"policy", *unset})),
+            (put, record, "policy", rules.policy.model_dump_json(exclude_defaults=True)),
+        )
 
     async def get(self, name: str) -> Tenant | None:
         fields = await self._connection.hash("tenant", name)

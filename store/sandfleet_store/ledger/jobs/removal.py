@@ -20,6 +20,12 @@ class RecordRemoval(LedgerSection):
             ended.update(step["ended"])
         return dict(sorted(ended.items(), key=lambda each: each[1]))
 
+    async def is_gone(self, record: JobRecord) -> bool:
+        """Whether an archived job counts as deleted, though a backup may keep its objects."""
+        times = {"created": record.created, "finished": record.finished or 0}
+        prefix = job_prefix(record.tenant, record.id)
+        return bool(await self._run("jobs/is_gone", id=record.id, prefix=prefix, **times))
+
     async def remove(
         self,
         record: JobRecord,

@@ -1,12 +1,11 @@
 """The record of every object under `parts/`: the parts of snapshots, and the packs that hold their chunks."""
 
-import secrets
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from ..connection import LedgerSection, key, ms
-from .uploads import COMPLETE_WITHIN
+from .uploads import COMPLETE_WITHIN, ObjectStatus, new_object, object_status
 
 _AT_ONCE = 1000  # names in one script
 
@@ -57,7 +56,7 @@ class PartCatalog(LedgerSection):
 
     async def begin(self, name: str) -> str:
         """Return the key for a new object."""
-        new = f"parts/{name}-{secrets.token_hex(6)}"
+        new = await new_object(self._connection, f"parts/{name}")
         await self._run("uploads/begin", object=new, complete_within=ms(COMPLETE_WITHIN))
         return new
 
@@ -80,12 +79,9 @@ class PartCatalog(LedgerSection):
     async def set_read_order(self, name: str, numbers: Sequence[int]) -> None:
         await self._run("parts/set_read_order", name=name, order=" ".join(map(str, numbers)))
 
-    async def status_of(self, name: str, copy: str) -> Literal["current", "garbage", "unknown"]:
+    async def status_of(self, name: str, copy: str) -> ObjectStatus:
         """What the object `copy` of that part is to the ledger."""
-        with self._connection.redis() as redis:
-            both = redis.pipeline(transaction=True).hget(key("part", name), "object")
-            current, discarded = await both.zscore(key("garbage"), copy).execute()
-        return "current" if current == copy.encode() else "unknown" if discarded is None else "garbage"
+        return await object_status(self._connection, key("part", name), copy)
 
     async def replace(self, name: str, old: str, new: str, replicas: int | None) -> list[str]:
         """Point a part at another copy, and return those of the two objects that are now garbage."""

@@ -112,9 +112,8 @@ class Templates(LedgerSection):
     async def charge(self, tenant: str, size: int, period: float) -> int:
         """Add to the bytes of steps that it has had cached in this period, and return the sum."""
         name = key("step_bytes", tenant)
-        with self._connection.redis() as redis:
-            both = redis.pipeline(transaction=True).incrby(name, size)
-            return int((await both.pexpire(name, max(ms(period), 1), nx=True).execute())[0])
+        both = ("INCRBY", name, size), ("PEXPIRE", name, max(ms(period), 1), "NX")
+        return int((await self._connection.write(*both))[0])
 
     async def keep_step(self, tenant: str, step: str, layer: StepLayer, keep: float) -> None:
         fields = {name: value for name, value in layer._asdict().items() if value is not None}

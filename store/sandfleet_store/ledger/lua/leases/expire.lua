@@ -2,7 +2,9 @@
 -- Servers run this several times a second, so a gap between two runs may mean that Redis was away.
 local KEPT_GAPS = 1000
 local last = call('HGET', key('pulse'), 'last') or 0
-call('HSET', key('pulse'), 'last', now)
+-- A server of 0.1.0 sets only `last`. See `backups/find_old_release`.
+if last ~= (call('HGET', key('pulse'), 'own') or 0) then call('HSET', key('pulse'), 'old', last) end
+call('HSET', key('pulse'), 'last', now, 'own', now)
 if now - last > args.gap then
   call('HSET', key('pulse'), 'back', now)
   call('ZADD', key('gaps'), now, last)

@@ -1,0 +1,48 @@
+"""After a restore: collect the objects that were written since the backup, which the ledger does not know."""
+
+from contextlib import aclosing
+
+from sandfleet.errors import NotFound
+
+from ..audit.trail import CLOCK_SKEW_MS, creation_time
+from ..backends import Backends
+from ..ledger.jobs.record import job_prefix
+from ..objects import Corrupt
+
+GRACE = 86400.0
+"""They stay this long, in case the ledger that knows them turns up again."""
+
+
+async def sweep(backends: Backends) -> None:
+    """Safe while the fleet runs, since the ledger records every object before it is written."""
+    ledger, store = backends.ledger, backends.store
+    if not await ledger.restores.is_unswept():
+        return
+    async with aclosing(store.list("parts/")) as objects:
+        async for found in objects:
+            name = found.key.removeprefix("parts/").partition("-")[0]
+            if await ledger.parts.status_of(name, found.key) == "unknown":
+                await ledger.restores.discard(found.key, GRACE)
+    async with aclosing(store.list("uploads/")) as objects:
+        async for found in objects:
+            tenant, _, name = found.key.removeprefix("uploads/").partition("/")
+            if await ledger.uploads.status_of(tenant, name.partition("-")[0], found.key) == "unknown":
+                await ledger.restores.discard(found.key, GRACE)
+    await _sweep_jobs(backends)
+    await ledger.restores.mark_swept()
+
+
+async def _sweep_jobs(backends: Backends) -> None:
+    undone, last = await backends.ledger.restores.all(), ""
+    async with aclosing(backends.store.list("jobs/")) as objects:
+        async for found in objects:
+            _, tenant, job, *_ = *found.key.split("/"), ""
+            made = creation_time(job) if job != last else None
+            last = job
+            if made and any(start - CLOCK_SKEW_MS < made < end + CLOCK_SKEW_MS for start, end in undone):
+                try:
+                    await backends.records.get(tenant, job, "job" if job.startswith("job_") else "sandbox")
+                except NotFound:
+                    await backends.ledger.restores.discard(job_prefix(tenant, job), GRACE)
+                except (Corrupt, ValueError):
+                    continue  # `verify` reports it

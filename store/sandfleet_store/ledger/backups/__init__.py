@@ -1,0 +1,1 @@
+"""Copying the ledger, keeping what a copy refers to, and restoring one."""

@@ -1,0 +1,1 @@
+"""`verify`: find the records whose bytes are missing or damaged."""
