@@ -68,7 +68,8 @@ class UsageStore:
         days, _ = await self.meters.segments(tenant)
         for day in days:
             if day < first_kept_day(time.time(), keep):
-                await self._store.delete_prefix(_prefix(tenant, day))
+                if not await self.meters.is_kept_for_backup(_prefix(tenant, day)):
+                    await self._store.delete_prefix(_prefix(tenant, day))
                 await self.meters.forget_day(tenant, day)
 
 

@@ -17,7 +17,8 @@ from sandfleet.models.audit import ChainVerifier
 
 from ..backends import Backends
 from ..records import archive_key
-from ..runtime.aio import for_each_concurrently
+from ..runtime.aio import for_each_concurrently, in_bulk_thread
+from ..usage.segments import Segment
 from .jobs import JobChecker, kind_of
 from .objects import Fault, ObjectChecker, fault_of
 
@@ -79,6 +80,7 @@ class Verifier:
                 await self._check("job", tenant, [id for _, id in theirs], self._job)
         for tenant in tenants:
             await self._check("audit", tenant, [tenant], self._trail)
+            await self._check("usage", tenant, await self._backends.usage.objects(tenant), self._usage)
             await self._archive(tenant)
 
     async def _check(self, kind: str, tenant: str, names: Iterable[str], check: _Check) -> None:
@@ -152,6 +154,17 @@ class Verifier:
         layer = await self._ledger.templates.step(tenant, step)
         name = layer and (layer.name or layer.sha256)
         return await self.objects.parts([name]) if name and await self._inventory.part(name) else []
+
+    async def _usage(self, tenant: str, key: str) -> list[Fault]:
+        """The ledger has no size of a segment, so even a quick check reads it."""
+
+        async def read() -> None:
+            stored = await self._backends.store.get_bytes(key)
+            with _as_damage():
+                await in_bulk_thread(Segment.decode, stored, key)
+
+        faults = await fault_of(key, read())
+        return faults if faults and key in await self._backends.usage.objects(tenant) else []
 
     async def _trail(self, tenant: str, _: str) -> list[Fault]:
         head = (await self._ledger.audit.pending(tenant, 1))[0]

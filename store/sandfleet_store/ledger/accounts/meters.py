@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Self
 
+from ..backups.holds import Backups
 from ..connection import LedgerSection, decoded, key, ms
 from .amounts import Amounts, JobUsage
 
@@ -68,6 +69,10 @@ class Meters(LedgerSection):
         after = StoredDay(Amounts.total((before.total, total)), [*before.segments, segment])
         change = {"day": str(day_of(segment)), "before": before.text, "after": after.text}
         await self._run("usage/mark_stored", tenant=tenant, id=segment, **change)
+
+    async def is_kept_for_backup(self, prefix: str) -> bool:
+        """Call before deleting a day's segments. If a backup keeps them, they become garbage later."""
+        return await Backups(self._connection).defer(prefix)
 
     async def forget_day(self, tenant: str, day: int) -> None:
         await self._call("HDEL", key("usage_days", tenant), day)

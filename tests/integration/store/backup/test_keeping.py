@@ -7,9 +7,10 @@ from sandfleet.models.audit import verify
 from sandfleet_scheduler.scheduling.removal import Pruner
 from sandfleet_store.backup.create import back_up, release
 from sandfleet_store.secrets.rotation import rotate
-from tests.support.backups import database, problems, restored, settings_for
+from tests.support.backups import database, flip, problems, restored, settings_for
 from tests.support.ledger import HOUR, submit
 from tests.support.stand_in import retention
+from tests.support.usage import backdate, reading
 
 AT_ONCE = {"keep_parts": 0, "keep_uploads": 0}
 
@@ -40,7 +41,7 @@ async def test_all_that_is_removed_stays_until_the_backups_time_is_up(fleet, ser
     lines = b"".join([each async for each in fleet.backends.trail.read("a")]).splitlines()
     assert verify(lines, head).first == head.first > 1
     tenant = await fleet.ledger.tenants.known("a")
-    assert (await fleet.ledger.accounts.usage("a")).stored == tenant.audit_bytes
+    assert (await fleet.ledger.accounts.space("a")).stored == tenant.audit_bytes
     assert await problems(fleet.backends) == {}
 
     async with restored(tmp_path / "backup", settings_for(database(server, 1), tmp_path / "store")) as back:
@@ -116,3 +117,19 @@ async def test_a_backup_that_fails_keeps_nothing(fleet, redis, tmp_path):
         await back_up(fleet.backends, tmp_path / "backup", HOUR)
     assert (await fleet.ledger.backups.kept(), redis.exists("sf:copying", "sf:undo")) == ([], 0)
     assert not (tmp_path / "backup").exists()
+
+
+async def test_stored_usage_is_kept_and_verified(fleet, redis, server, tmp_path):
+    claim, usage = (await fleet.begin()).claim, fleet.backends.usage
+    backdate(redis, claim.job, claim.token, 72)
+    await fleet.ledger.meters.report(claim.job, claim.token, reading(cpu_ms=10**6), last=True)
+    await usage.store_due("a")
+    changed, deleted, *_ = keys = await usage.objects("a")
+    await back_up(fleet.backends, tmp_path / "backup", HOUR)
+    await usage.expire("a", -2 * 86400)
+    assert (await usage.objects("a"), fleet.files("usage")) == ([], set(keys))
+
+    flip(tmp_path / "store" / changed, -6)
+    await fleet.store.delete(deleted)
+    async with restored(tmp_path / "backup", settings_for(database(server, 1), tmp_path / "store")) as back:
+        assert await problems(back) == {("usage", changed): {"damaged"}, ("usage", deleted): {"missing"}}
