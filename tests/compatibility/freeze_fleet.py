@@ -6,6 +6,7 @@ import subprocess
 from dataclasses import replace
 
 from sandfleet_scheduler.scheduling.retention import Retention
+from sandfleet_store.backup.create import back_up
 from sandfleet_store.secrets.rotation import rotate
 from tests.compatibility import freeze_later_features as later
 from tests.compatibility.samples import FOR_EVER, SETTINGS, answer, dump_ledger, to_json, write_table
@@ -54,9 +55,10 @@ async def freeze(folder, scratch):
                 answers = {"/v1/audit": answer(http.get("/v1/audit")), **answers}
                 server.stop()
                 cpu_time = await later.cpu_time(fleet, TENANT)
+                with cluster.redis.client() as redis:
+                    ledger = dump_ledger(redis)
+                await back_up(fleet, folder / "backup.zip", FOR_EVER)
                 objects = await _objects(fleet.store, whole)
-        with cluster.redis.client() as redis:
-            ledger = dump_ledger(redis)
         [(headers, body)] = receiver.received["/hook"]
     webhook = {"headers": {k: v for k, v in headers.items() if "webhook" in k}, "body": body.decode()}
     elsewhere = "file:///srv/".ljust(

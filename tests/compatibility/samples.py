@@ -10,6 +10,7 @@ from sandfleet_scheduler.api.visitors import signed_links
 from sandfleet_scheduler.e2b.templates.marks import Marks
 from sandfleet_store import log_format
 from sandfleet_store.audit import trail
+from sandfleet_store.backup import file as backup_file
 from sandfleet_store.chunks import chunk_list, pack
 from sandfleet_store.ledger import connection
 from sandfleet_store.objects import open_store
@@ -44,6 +45,7 @@ def written_today():
     """The version of each format that this code writes."""
     return {
         "audit trail": trail.FORMAT,
+        "backup": backup_file._FORMAT,
         "batch marker": results._MARKER_FORMAT,
         "chunk list": chunk_list._MAGIC.decode(),
         "chunk pack": pack.MAGIC.decode(),

@@ -16,9 +16,18 @@ from sandfleet_workers.parts.cache import PartCache
 from sandfleet_workers.parts.pins import Pins
 from sandfleet_workers.snapshots.kept_disk import DiskRecord
 from sandfleet_workers.volumes.version import VolumeVersion
-from tests.compatibility.freeze_fleet import TENANT
+from tests.compatibility.freeze_fleet import SECRET, TENANT
 from tests.compatibility.freeze_later_features import MARKS, NOTE, NOTES, cpu_time
-from tests.compatibility.samples import RELEASES, known_part, parse_whole, read
+from tests.compatibility.samples import (
+    RELEASES,
+    SETTINGS,
+    STORED,
+    filled_store,
+    known_part,
+    parse_whole,
+    read,
+)
+from tests.support.backups import database, restored, settings_for
 from tests.support.cluster import SMALL
 from tests.support.snapshots import part_store
 
@@ -80,3 +89,14 @@ def test_a_disk_that_a_worker_kept_is_understood(old):
 def test_the_marks_of_an_e2b_build_are_whole(old):
     config = {"labels": {marks.MARKS: read(old.release, "documents.json")["marks"]}}
     assert marks.Marks.of(SimpleNamespace(config=config)) == MARKS
+
+
+async def test_its_backup_is_restored(old, tmp_path):
+    await (await filled_store(old.release, tmp_path)).close()
+    settings = settings_for(database(old.cluster.redis, 1), tmp_path, **SETTINGS)
+    async with restored(STORED / old.release / "backup.zip", settings) as fleet:
+        job = await fleet.records.status(await fleet.records.get(TENANT, old.graded))
+        assert job.score == {"tests": 0.5, "style": 1}
+        assert await cpu_time(fleet, TENANT) == old.cpu_time
+        [secret] = await fleet.vault.get(TENANT, ["PLAIN"])
+        assert secret.value(await fleet.keys.load()) == SECRET

@@ -123,6 +123,7 @@ _ABOUT_THE_WHOLE = [
     r"`(disk_only|when: \w+)` needs `from`",
     r"give either a `value` or a `minter`",
     r"the value cannot stand in a header",
+    r".* only the jobs of a batch can call each other by name",
     r"`(supersede|requests)` needs `(group|hosts)`",
     r"an `archive` takes ",
     r"a `(repository|service)` (needs `checkout`|takes no read-only inputs)",
