@@ -34,6 +34,7 @@ RELEASES = sorted(folder.name for folder in STORED.glob("*/"))
 FLEET_KEY = "the key of the fleet that made the samples"
 # So that neither the fleet that makes the samples nor one that opens them lets anything expire.
 FOR_EVER = 200 * 365 * 86400
+_PASSING = ("waiting", "ledger_bytes", "stored_bytes")
 _PERIODS = (
     "archive_after keep_jobs keep_uploads keep_snapshots keep_parts keep_audit keep_workers resume_within "
     "keep_usage"
@@ -132,12 +133,12 @@ def load_ledger(redis, dump):
 
 
 def answer(response):
-    """The body of a GET. Why a job waits depends on the moment, and is not stored."""
+    """The body of a GET, without what depends on the moment."""
     assert response.status_code == 200, f"{response.url}: {response.text}"
 
     def parse(text):
         return json.loads(
-            text, object_hook=lambda fields: {k: v for k, v in fields.items() if k != "waiting"}
+            text, object_hook=lambda fields: {k: v for k, v in fields.items() if k not in _PASSING}
         )
 
     kind = response.headers["content-type"]
