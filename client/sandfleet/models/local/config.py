@@ -13,7 +13,14 @@ PREFIX = "SANDFLEET_"
 
 def _xdg(variable: str, fallback: str) -> Path:
     value = os.environ.get(variable, "")
-    return (Path(value) if os.path.isabs(value) else Path.home() / fallback) / "sandfleet"
+    return (Path(value) if os.path.isabs(value) else _user_home() / fallback) / "sandfleet"
+
+
+def _user_home() -> Path:
+    try:
+        return Path.home()
+    except RuntimeError:  # no HOME and no entry in /etc/passwd, as under systemd's DynamicUser
+        return Path("/")
 
 
 def config_file() -> Path | None:

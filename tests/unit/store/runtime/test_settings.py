@@ -92,3 +92,12 @@ def test_printing_the_settings_shows_no_secret():
     settings = Settings.load(redis_url="redis://:hunter2@redis.test", fleet_key="hunter2" * 5)
     assert "hunter2" not in repr(settings)
     assert settings.need("fleet_key") == "hunter2" * 5
+
+
+def test_a_user_with_no_home_and_no_name_has_settings(monkeypatch, tmp_path):
+    for name in ("HOME", "SANDFLEET_CONFIG", "XDG_CONFIG_HOME", "XDG_STATE_HOME", "XDG_CACHE_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
+    monkeypatch.setenv("SANDFLEET_HOME", str(tmp_path))
+    assert Settings.load().home == config.home() == tmp_path
+    assert config.cache().is_absolute()
