@@ -34,11 +34,12 @@ def ensure_kernel(cache, layer, progress):
     return folder / "vmlinuz", next(folder.glob("lib/modules/*"))
 
 
-def ensure_debian(cache, modules, progress):
+def ensure_debian(cache, modules, progress, *, name="debian", packages=_PACKAGES, script=""):
     """A folder with `root.ext4` and the tree `python`. `modules` are those of the kernel that it boots."""
-    key = fingerprint(_SUITE, _PACKAGES, modules.name, _REVISION)
-    slot = CacheSlot(cache / "testhost/debian", key, "the test host", keep=0)
-    return slot.ensure(partial(_build_debian, cache, modules), progress).path
+    selection = debian.Selection(packages, suite=_SUITE, script=script)
+    key = fingerprint(selection, modules.name, _REVISION)
+    slot = CacheSlot(cache / "testhost" / name, key, "the test host", keep=0)
+    return slot.ensure(partial(_build_debian, selection, cache, modules), progress).path
 
 
 def ensure_venv(cache, python, progress):
@@ -69,14 +70,14 @@ def _build_kernel(layer, out, work, progress):
     return {}
 
 
-def _build_debian(cache, modules, out, work, progress):
-    tree = install(debian.Selection(_PACKAGES, suite=_SUITE), work, cache, progress)
+def _build_debian(selection, cache, modules, out, work, progress):
+    tree = install(selection, work, cache, progress)
     for file in modules.rglob("*"):
         if file.is_file():
             tree.write(f"usr/lib/modules/{file.relative_to(modules.parent)}", file.read_bytes())
     tree.write("etc/hosts", "127.0.0.1 localhost sandfleet\n::1 localhost\n")
     progress("Writing the image")
-    ext4.write_image(tree, out / "root.ext4", spare=8 * 2**30)
+    ext4.write_image(tree, out / "root.ext4", spare=16 * 2**30)
     for name in _PYTHON:
         (out / "python" / name).parent.mkdir(parents=True, exist_ok=True)
         (tree.path / name).rename(out / "python" / name)

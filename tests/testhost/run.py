@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import tempfile
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 from sandfleet.errors import HostError
@@ -45,10 +46,23 @@ def run_in_test_host(
     `templates` are the stock images that the test host finds built. `on_output` gets bytes as they come.
     `programs` are static programs of this machine, by the names that they get on the PATH there.
     """
+    files = {f"installed/bin/{name}": Path(path).read_bytes() for name, path in (programs or {}).items()}
+    files["command"] = _command(argv, {**_ENV, **(env or {})})
+    files["init"] = Path(__file__).with_name("init.sh").read_bytes()
+    with machine(build.ensure_debian, files, templates, progress) as (qemu, folder):
+        return _boot(qemu, folder, timeout, on_output)
+
+
+@contextmanager
+def machine(ensure_debian, files, templates, progress, *, cpus=3, more_disks=()):
+    """QEMU's command, without a console, and a temporary folder. The guest runs `init`, one of `files`.
+
+    Those are in /work, beside the checkout and the cache. `more_disks` come after /dev/vdc.
+    """
     cache = config.cache().absolute()
     layer = ensure_layer(cache, None, progress)
     image, modules = build.ensure_kernel(cache, layer, progress)
-    debian = build.ensure_debian(cache, modules, progress)
+    debian = ensure_debian(cache, modules, progress)
     python = Tree(debian / "python")
     venv = build.ensure_venv(cache, python, progress)
     built = [kit.ensure_kit(cache, progress=progress).tools]
@@ -57,9 +71,8 @@ def run_in_test_host(
         folder = Path(name)
         work = Tree(folder / "work")
         _add_checkout(work, python)
-        for program, path in (programs or {}).items():
-            work.write(f"installed/bin/{program}", Path(path).read_bytes(), 0o755)
-        _add_command(work, argv, {**_ENV, **(env or {})})
+        for file, content in files.items():
+            work.write(file, content, 0o755)
         for entry in (file.parent for file in built):
             shutil.copytree(
                 entry, work.path / "cache" / entry.relative_to(cache), copy_function=_link_or_copy
@@ -69,9 +82,9 @@ def run_in_test_host(
             layer.busybox, kernel.load_order(modules, _MODULES), _START, writable=True
         )
         (folder / "initramfs").write_bytes(initramfs)
-        qemu = build_vm.command(image, folder / "initramfs", cpu=_CPU, cpus=3, memory_mib=4096)
-        qemu += build_vm.disks(debian / "root.ext4", venv, folder / "work.ext4", discard_writes=True)
-        return _boot(qemu, folder, timeout, on_output)
+        qemu = build_vm.command(image, folder / "initramfs", cpu=_CPU, cpus=cpus, memory_mib=4096)
+        disks = [debian / "root.ext4", venv, folder / "work.ext4", *more_disks]
+        yield [*qemu, *build_vm.disks(*disks, discard_writes=True)], folder
 
 
 def _link_or_copy(source, target):
@@ -107,10 +120,9 @@ def _add_checkout(work, python):
     python.run("usr/bin/python3", *compile_all, *(work.path / "checkout" / name for name in packages))
 
 
-def _add_command(work, argv, env):
+def _command(argv, env):
     command = shlex.join(["env", "-i", *(f"{name}={value}" for name, value in env.items()), *map(str, argv)])
-    work.write("command", f"cd {CHECKOUT} && exec {command}\n")
-    work.write("init", Path(__file__).with_name("init.sh").read_bytes(), 0o755)
+    return f"cd {CHECKOUT} && exec {command}\n"
 
 
 def _boot(qemu, folder, timeout, on_output):
