@@ -1,9 +1,11 @@
-"""The deployment files. In place of Docker and systemd, their commands run directly, on loopback."""
+"""Quick checks of the deployment files. In place of Docker, the services run directly, on loopback.
+
+tests/testhost/deploy runs them under Docker and systemd.
+"""
 
 import json
 import os
 import re
-import shlex
 import signal
 import subprocess
 import sys
@@ -16,9 +18,9 @@ import redis
 
 from sandfleet import Client
 from sandfleet_templates.system import PROGRAMS
-from tests.support.cluster import SMALL, clean_environment, processes_in, wait_for_output
+from tests.support.cluster import SMALL, clean_environment, processes_in
 from tests.support.internet import need_network
-from tests.support.processes import Service, free_port, scaled, wait_until
+from tests.support.processes import Service, free_port, scaled
 from tests.support.s3 import TOOLS, find_tool
 
 ROOT = Path(__file__).resolve().parents[3]
@@ -149,7 +151,7 @@ class Process(Service):
 
 
 class Host:
-    """Stands in for Docker and systemd. Addresses move to free ports on loopback, and folders under ours."""
+    """Stands in for Docker. Addresses move to free ports on loopback, and folders under ours."""
 
     def __init__(self, folder, stack):
         self.folder, self.stack, self.parts = folder, stack, {}
@@ -175,42 +177,6 @@ class Host:
         image = image_environment() if "build" in service else {}
         probe = service.get("healthcheck", {}).get("test", [])[1:]
         return self._start(name, argv, image | service["environment"], self._moved(name, probe))
-
-    def start_unit(self, name, filled_in):
-        """As installed with the example environment file, whose empty values the operator has filled in.
-
-        The keys of the store are only in root's home.
-        """
-        text = unit_text(name)
-        example = assignments((INFRA / "systemd/sandfleet.env.example").read_text())
-        env = dict(re.findall(r"^Environment=(\w+)=(.*)$", text, re.MULTILINE))
-        env |= {key: value or filled_in[key] for key, value in example.items()}
-        aws = {key: value for key, value in filled_in.items() if key.startswith("AWS_")}
-        keys = "".join(f"{key.lower()} = {aws.pop(key)}\n" for key in list(aws) if "ACCESS_KEY" in key)
-        folder = self._provide_files(name, text, {".aws/credentials": f"[default]\n{keys}"})
-        env = {key: value.replace("%d", str(folder)) for key, value in env.items()} | aws
-        port = {"server": "8700", "worker": "8701"}[name]
-        self.ports[port] = str(free_port())
-        probe = ["curl", "-fsS", "--noproxy", "*", f"{self.url(port)}/readyz"]
-        argv = shlex.split(assignments(text)["ExecStart"])
-        if name == "worker":
-            argv = with_only(re.findall(r"\bCAP_(\w+)", text), argv)
-        return self._start(f"{name}-unit", argv, env, probe)
-
-    def _provide_files(self, name, text, of_root):
-        """Give the unit those of root's files that systemd would. Returns its folder of credentials."""
-        home, options = self.folder / f"{name}-unit", assignments(text)
-        visible = options["ProtectHome"] in ("no", "read-only") and "DynamicUser" not in options
-        files = dict(of_root) if visible else {}
-        defaults = dict(re.findall(r"^SetCredential=([\w-]+):(.*)$", text, re.MULTILINE))
-        for credential, path in re.findall(r"^LoadCredential=([\w-]+):/root/(.*)$", text, re.MULTILINE):
-            files[f"credentials/{credential}"] = of_root.get(path) or defaults[credential].replace(
-                "\\n", "\n"
-            )
-        for path, content in files.items():
-            (home / path).parent.mkdir(parents=True, exist_ok=True)
-            (home / path).write_text(content)
-        return home / "credentials"
 
     def _start(self, name, argv, variables, probe):
         ours = {
@@ -274,17 +240,6 @@ def get(url):
     return httpx.get(url, trust_env=False, timeout=scaled(30))
 
 
-@pytest.mark.full
-def test_the_compose_services_run_a_job(host, token, tmp_path):
-    with Client(host.url("8700"), token=token) as fleet:
-        job = fleet.submit("echo $((6 * 7)) | tee answer", artifacts=["answer"], **SMALL)
-        result = job.wait(timeout=scaled(300))
-        assert (result.state, result.stdout, result.worker) == ("succeeded", b"42\n", "worker")
-        job.download(tmp_path)
-    assert result.artifacts[0].uri.startswith("s3://sandfleet/")
-    assert (tmp_path / "answer").read_text() == "42\n"
-
-
 def test_the_workers_capabilities_are_enough_for_a_network_and_a_freeze(host, token):
     need_network()
     with Client(host.url("8700"), token=token) as fleet:
@@ -311,26 +266,3 @@ def test_the_stores_files_are_written_synchronously(host, token):
 def test_a_second_start_finds_the_bucket(host):
     bucket = host.parts["bucket"]
     assert "sandfleet exists" in run(*bucket.argv, env=bucket.env).stdout
-
-
-@pytest.mark.full
-def test_the_units_run_a_job_and_the_worker_drains_on_sigterm(host, token, services):
-    assert assignments(unit_text("worker"))["KillMode"] == "mixed"  # the signal goes to the main process only
-    with ExitStack() as stack:
-        other = Host(host.folder, stack)
-        other.ports = dict(host.ports)
-        other.start_unit("server", services["server"]["environment"])
-        worker = other.start_unit("worker", services["server"]["environment"])
-        fleet = stack.enter_context(Client(other.url("8700"), token=token))
-        env = clean_environment(url=other.url("8700"), token=token)
-        run(BIN / "sandfleet", "drain", "worker", env=env)
-        stack.callback(run, BIN / "sandfleet", "drain", "--undo", "worker", env=env)
-
-        job = fleet.submit("echo started; sleep 600", **SMALL)
-        wait_for_output(job, b"started", timeout=300)
-        os.kill(worker.pid, signal.SIGTERM)
-        wait_until(lambda: get(f"{other.url('8701')}/readyz").text == "draining\n", "the drain to begin")
-        job.cancel()
-        result = job.wait(timeout=scaled(60))
-        assert (result.state, result.attempts, result.worker) == ("cancelled", 1, "worker-unit")
-        assert worker.wait() == 0
