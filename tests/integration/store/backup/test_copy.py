@@ -136,6 +136,17 @@ async def test_it_moves_between_redis_and_valkey(tmp_path, programs):
         assert contents(new) == expected
 
 
+async def test_it_leaves_out_the_queues_of_a_worker_that_is_forgotten_meanwhile(redis, ledger):
+    """They are Celery's keys, and a restore refuses a file that names any but the ledger's."""
+    await ledger.workers.resign("gone", await join(ledger, "gone"))
+    async with copying(ledger.connection) as copy:
+        await ledger.uploads.collect(keep_uploads=0, keep_workers=-1)
+        assert not redis.exists("sf:worker:gone")
+        names = {command[1] async for some in copy.commands() for command in some}
+    assert b"sf:worker:gone" in names
+    assert [name for name in names if not name.startswith(b"sf:")] == []
+
+
 async def test_a_full_redis_ends_the_backup_and_not_the_write_that_frees_memory(redis, ledger):
     redis.rpush("sf:list", *range(9))
     async with copying(ledger.connection) as copy:

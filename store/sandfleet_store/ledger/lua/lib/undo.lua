@@ -38,7 +38,8 @@ local function with_undo()
   end
 
   local function preserve(command, name, rest)
-    if string.find(name, '^sf:undo') or name == key('copying') then return end
+    -- Scripts also delete Celery's keys, which no backup has.
+    if not string.find(name, '^sf:') or string.find(name, '^sf:undo') or name == key('copying') then return end
     local state, how = raw('HGET', index, name), BY_MEMBER[command]
     if state and string.find(state, ' whole') then return end
     if not how or (state or how[1]) ~= how[1] or raw('PTTL', name) >= 0 then
