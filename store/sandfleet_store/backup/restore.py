@@ -61,6 +61,7 @@ async def restore(
     taken = datetime_of(instant).isoformat(timespec="milliseconds")
     for tenant in tenants:
         await ledger.audit.note(tenant, "fleet.restored", tenant, "operator", backup=instant, taken_at=taken)
+        await ledger.restores.rename_open_segments(tenant)
     await ledger.restores.end_runs(tenants)
     kept = await notes.noted_backups(store)
     if not (is_kept := kept.get(instant, 0) > await ledger.connection.now()):

@@ -29,6 +29,7 @@ async def sweep(backends: Backends) -> None:
             if await ledger.uploads.status_of(tenant, name.partition("-")[0], found.key) == "unknown":
                 await ledger.restores.discard(found.key, GRACE)
     await _sweep_jobs(backends)
+    await _sweep_usage(backends)
     await ledger.restores.mark_swept()
 
 
@@ -46,3 +47,13 @@ async def _sweep_jobs(backends: Backends) -> None:
                     await backends.ledger.restores.discard(job_prefix(tenant, job), GRACE)
                 except (Corrupt, ValueError):
                     continue  # `verify` reports it
+
+
+async def _sweep_usage(backends: Backends) -> None:
+    known: set[str] = set()
+    async with aclosing(backends.store.list("usage/")) as objects:
+        async for found in objects:
+            if found.key not in known:  # it is another tenant's, or may be newer than the last look
+                known = set(await backends.usage.objects(found.key.split("/")[1], with_unstored=True))
+            if found.key not in known:
+                await backends.ledger.restores.discard(found.key, GRACE)

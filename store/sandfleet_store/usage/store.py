@@ -11,7 +11,7 @@ from sandfleet.errors import NotFound
 
 from ..ledger.accounts.amounts import Amounts
 from ..ledger.accounts.meters import HourRow, Meters, StoredDay, day_of
-from ..objects import ObjectStore
+from ..objects import Corrupt, ObjectStore
 from ..runtime.thread_time import measured
 from .segments import DaySummary, Segment, SegmentLost, date_of
 
@@ -57,12 +57,15 @@ class UsageStore:
             data = await self._store.get_bytes(name)
         except NotFound:
             raise SegmentLost(name, "missing") from None
+        except Corrupt:
+            raise SegmentLost(name, "damaged") from None
         return await asyncio.to_thread(measured(lambda: Segment.decode(data, name)))
 
-    async def objects(self, tenant: str) -> list[str]:
-        """The keys of all that the ledger lists."""
-        days, _ = await self.meters.segments(tenant)
-        return [_key(tenant, segment) for day in days.values() for segment in day.segments]
+    async def objects(self, tenant: str, *, with_unstored: bool = False) -> list[str]:
+        """The keys of all that the ledger lists. An unstored segment may have its object already."""
+        days, unstored = await self.meters.segments(tenant)
+        stored = [segment for day in days.values() for segment in day.segments]
+        return [_key(tenant, segment) for segment in stored + (unstored if with_unstored else [])]
 
     async def expire(self, tenant: str, keep: float) -> None:
         days, _ = await self.meters.segments(tenant)

@@ -48,6 +48,19 @@ class Restores(LedgerSection):
             async for _ in self._scan("restores/pin_sandboxes", tenant=tenant):
                 pass
 
+    async def rename_open_segments(self, tenant: str) -> None:
+        """Of usage. A newer backup may list them as they were stored since, with other rows."""
+        listed, opened = key("usage_segments", tenant), key("usage_open", tenant)
+        segments, now = await self._call("LRANGE", listed, 0, -1), await self._connection.now()
+        for day, entry in (await self._call("HGETALL", opened)).items():
+            old, size = entry.split()
+            new = f"{day}-{now}-{old.rpartition('-')[2]}"
+            await self._connection.write(
+                ("RENAME", key("usage_rows", tenant, old), key("usage_rows", tenant, new)),
+                ("LSET", listed, segments.index(old), new),
+                ("HSET", opened, day, f"{new} {size}"),
+            )
+
     async def finish(self, backup: int, kept: Mapping[int, int]) -> None:
         """`kept` has until when each backup is kept."""
         if (newest := max(kept, default=0)) > backup:

@@ -19,6 +19,7 @@ from tests.support.interruptions import Interrupted, allow_interruptions
 from tests.support.ledger import HOUR, join, submit
 from tests.support.ledger_bench import Bench
 from tests.support.stand_in import retention
+from tests.support.usage import backdate, reading, totals
 
 
 @pytest.fixture
@@ -189,6 +190,53 @@ async def test_a_backup_of_one_restored_fleet_stays_whole_when_another_is_restor
     await retention(fleet.backends).clean()
     await lose_redis("with.zip")
     assert (len(fleet.files("uploads")), await problems(fleet.backends)) == (1, {})
+
+
+async def use_for_days(fleet, redis, cpu_ms):
+    """Rows of today, and of days that are over, whose segments stay open until they are stored."""
+    claim = (attempt := await fleet.begin()).claim
+    backdate(redis, claim.job, claim.token, 72)
+    await fleet.ledger.meters.report(claim.job, claim.token, reading(cpu_ms=cpu_ms), last=True)
+    await attempt.end()
+
+
+async def test_a_restored_fleet_overwrites_no_usage_that_a_newer_backup_lists(
+    fleet, lose_redis, redis, tmp_path
+):
+    usage = fleet.backends.usage
+
+    async def cpu_ms():
+        return {key: each.cpu_ms for key, each in (await totals(usage, "template", tenant="a")).items()}
+
+    await use_for_days(fleet, redis, 1000)
+    await back_up(fleet.backends, tmp_path / "first.zip", HOUR)
+    await use_for_days(fleet, redis, 20_000)
+    await usage.store_due("a")
+    await back_up(fleet.backends, tmp_path / "second.zip", HOUR)
+
+    await lose_redis("first.zip")
+    await use_for_days(fleet, redis, 300_000)
+    await usage.store_due("a")
+    assert await cpu_ms() == {"base": 301_000}
+    await lose_redis("second.zip")
+    assert await cpu_ms() == {"base": 21_000}
+
+
+async def test_usage_that_was_stored_since_is_collected(fleet, lose_redis, redis, tmp_path, monkeypatch):
+    usage = fleet.backends.usage
+    await use_for_days(fleet, redis, 1000)
+    await usage.store_due("a")
+    made, before = await back_up(fleet.backends, tmp_path / "backup", HOUR), fleet.files("usage")
+    await use_for_days(fleet, redis, 1000)
+    await usage.store_due("a")
+    await fleet.store.put_bytes("usage/made-since/2027-01-01/20819-1-1.jsonl.gz", b"")
+
+    await lose_redis()
+    await fleet.ledger.backups.keep(made.id, None)
+    monkeypatch.setattr(sweep, "GRACE", 0)
+    await sweep.sweep(fleet.backends)
+    await retention(fleet.backends).collect_uploads()
+    assert fleet.files("usage") == before != set()
 
 
 async def test_a_frozen_sandbox_stays_as_it_was_and_a_later_disk_becomes_a_snapshot(

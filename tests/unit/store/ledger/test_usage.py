@@ -12,7 +12,7 @@ from sandfleet.errors import HostError, Unavailable
 from sandfleet.models.fleet import TenantRules
 from sandfleet_store.ledger.accounts.amounts import Amounts, JobUsage
 from sandfleet_store.ledger.leases.attempts import FAULT, AttemptReport, Outcome
-from sandfleet_store.objects import open_store
+from sandfleet_store.objects import Corrupt, open_store
 from sandfleet_store.usage.segments import date_of
 from sandfleet_store.usage.store import UsageStore
 from tests.support.ledger import NO_OUTAGE, fall_silent, submit
@@ -259,6 +259,21 @@ async def test_a_lost_segment_keeps_no_later_rows_in_redis(bench, usage, objects
     for name, content in lost.items():
         await objects.put_bytes(name, content)
     assert (await totals(usage, "template"))["base"].cpu_ms == 2 * 10**6
+
+
+async def test_nor_does_one_that_fails_the_stores_checksum(bench, usage, objects, redis, monkeypatch):
+    async def fail_checksum(key):
+        raise Corrupt(f"{key} has other bytes")
+
+    await run_for_days(bench, redis, cpu_ms=10**6)
+    await usage.store_due("default")
+    before = await usage.objects("default")
+    monkeypatch.setattr(objects, "get_bytes", fail_checksum)
+    await run_for_days(bench, redis, cpu_ms=10**6)
+    await usage.store_due("default")
+    assert len(await usage.objects("default")) > len(before)
+    with pytest.raises(HostError, match="is damaged"):
+        await totals(usage, "template")
 
 
 async def test_days_past_their_retention_are_deleted(bench, usage, objects, redis):
