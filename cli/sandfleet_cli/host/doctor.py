@@ -135,7 +135,8 @@ def _stored_data(settings: Settings) -> CheckResult:
 async def _look_at_records(settings: Settings) -> CheckResult:
     """As much of `verify --quick` as a few seconds allow, and what `verify` last found."""
     async with open_existing(settings) as fleet:
-        verifier, is_whole = Verifier(fleet, quick=True), False
+        # The fault may be in this host's `store_url`, and a mark takes a pack out of the index for good.
+        verifier, is_whole = Verifier(fleet, quick=True, marks=False), False
         with suppress(TimeoutError):
             async with asyncio.timeout(_LOOK_FOR * settings.deadline_scale):
                 await verifier.run()

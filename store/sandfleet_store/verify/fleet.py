@@ -37,10 +37,10 @@ class Problem:
 class Verifier:
     """What it has found so far stands if `run` is cancelled."""
 
-    def __init__(self, backends: Backends, *, quick: bool) -> None:
+    def __init__(self, backends: Backends, *, quick: bool, marks: bool = True) -> None:
         self._backends, self._ledger, self._inventory = backends, backends.ledger, backends.ledger.inventory
-        self._quick = quick
-        self.objects = ObjectChecker(backends, quick=quick)
+        self._quick, self._marks = quick, marks
+        self.objects = ObjectChecker(backends, quick=quick, marks=marks)
         self._jobs = JobChecker(backends, self.objects)
         self._problems: dict[tuple[str, str | None, str], Problem] = {}
         self.records = 0
@@ -145,7 +145,7 @@ class Verifier:
     async def _upload(self, tenant: str, sha256: str) -> list[Fault]:
         if not (found := await self._inventory.upload(tenant, sha256)):
             return []
-        if faults := await self.objects.plain(*found, sha256):
+        if (faults := await self.objects.plain(*found, sha256)) and self._marks:
             await self._ledger.uploads.report_damage(tenant, sha256, found[0])
         return faults
 

@@ -44,12 +44,12 @@ async def fault_of(key: str, read: Awaitable[object]) -> list[Fault]:
 class ObjectChecker:
     """With `quick`, it reads only the objects whose size is not the expected one.
 
-    Like a worker that cannot read a part, it tells the ledger, so that nothing new relies on that copy.
+    With `marks`, it tells the ledger of a part that it cannot read, so that nothing new relies on that copy.
     """
 
-    def __init__(self, backends: Backends, *, quick: bool) -> None:
+    def __init__(self, backends: Backends, *, quick: bool, marks: bool) -> None:
         self._store, self._inventory, self._keys = backends.store, backends.ledger.inventory, backends.keys
-        self._catalog, self._quick = backends.ledger.parts, quick
+        self._catalog, self._quick, self._marks = backends.ledger.parts, quick, marks
         self._keyring = Keyring(())
         self._known: dict[str, list[Fault]] = {}  # by the object of a part, which never changes
         self._sound: set[str] = set()  # parts, with their packs
@@ -108,7 +108,7 @@ class ObjectChecker:
             is_sound = await self._passes_quickly(key, part.size)
             faults = [] if is_sound else await fault_of(key, self._decrypt(name, key, slots))
             self._known[key] = [fault._replace(slots=frozenset(slots) or None) for fault in faults]
-            if faults:
+            if faults and self._marks:
                 await self._catalog.report_damage(name, key)
         return self._known[key]
 

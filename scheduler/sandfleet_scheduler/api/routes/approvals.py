@@ -62,6 +62,8 @@ async def _upload(
         name = (await backends.records.get(caller.tenant, record.grader)).uploads.get(sha256)
     if not name:
         raise NotFound(f"{record.id} reads no upload {sha256}")
+    if current := await backends.ledger.inventory.upload(caller.tenant, sha256):
+        name = current[0]  # another, if it was damaged and has been sent again
     if not (stored := await backends.store.stat(name)):
         raise NotFound(f"the upload {sha256} of {record.id} is no longer stored")
     if not offset:

@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from sandfleet.models.secrets import SecretSpec
+from sandfleet_cli.host import doctor
 from sandfleet_scheduler.scheduling.removal import Pruner
 from sandfleet_store.chunks.cutting import BLOCK
 from sandfleet_store.chunks.names import FLEET
@@ -14,7 +15,7 @@ from sandfleet_store.ledger.storage.shared_builds import NewSharedBuild
 from sandfleet_store.ledger.storage.volumes import NewVersion
 from sandfleet_store.objects import ObjectStore
 from sandfleet_store.secrets.rotation import rotate
-from tests.support.backups import flip, problems
+from tests.support.backups import contents, flip, problems, settings_for
 from tests.support.ledger import join, submit
 from tests.support.ledger_bench import Bench
 from tests.support.stand_in import retention
@@ -168,3 +169,22 @@ async def test_what_it_lists_is_mended_by_the_next_who_has_the_same_content(flee
     await fleet.upload(b"input")
     await retention(fleet.backends).collect_uploads()
     assert (await problems(fleet.backends), len(fleet.files("uploads"))) == ({}, 1)
+
+
+async def test_a_job_that_was_queued_before_its_upload_was_mended_gets_the_new_copy(fleet):
+    sha256 = await fleet.upload(b"input")
+    job = await submit(fleet.ledger, "a", inputs=[{"source": f"upload:{sha256}", "path": "in"}])
+    [key] = fleet.files("uploads")
+    flip(fleet.folder / "store" / key)
+    assert await problems(fleet.backends) == {("upload", sha256): {"damaged"}}
+    await fleet.upload(b"input")
+    await retention(fleet.backends).collect_uploads()
+    assert await fleet.store.get_bytes((await fleet.begin(job)).claim.uploads[sha256]) == b"input"
+
+
+async def test_doctor_with_a_wrong_store_marks_nothing_as_damaged(fleet, server, redis, tmp_path):
+    await fleet.version("a", fleet.content())
+    await fleet.upload(b"input")
+    before = contents(redis)
+    status, _ = await doctor._look_at_records(settings_for(server.url, tmp_path / "mistyped"))
+    assert (status, contents(redis)) == ("problem", before)

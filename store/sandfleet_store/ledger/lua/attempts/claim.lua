@@ -21,6 +21,10 @@ else
 end
 local spec, summary, uploads, claimed, log, disk_only = unpack(
   call('HMGET', job.key, 'spec', 'summary', 'uploads', 'claimed', 'log:' .. args.attempt, 'disk_only'))
+-- A damaged upload may have been sent again since the submit, and then its first object is garbage.
+local objects = cjson.decode(uploads)
+for sha256, object in pairs(objects) do objects[sha256] = call('HGET', key('upload', job.tenant, sha256), 'object') or object end
+if next(objects) then uploads = cjson.encode(objects) end
 local rules, policy, owner = unpack(call('HMGET', key('tenant', job.tenant), 'rules', 'policy', 'owner'))
 local templates = {}
 for ref, id in pairs(versions_of(job)) do templates[ref] = {id, call('HGET', key('snapshot', id), 'document')} end

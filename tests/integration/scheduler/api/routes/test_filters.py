@@ -66,3 +66,16 @@ async def test_an_approver_reads_only_the_uploads_that_the_work_names(api, conne
         assert (response.content, response.headers["content-security-policy"]) == (data, "sandbox")
     assert "reads no upload" in await approver.refusal(404, "GET", f"/v1/jobs/{job}/uploads/{other}")
     assert (await approver.get("/v1/audit", params={"subject": job})).text.count('"input.read"') == 1
+
+
+async def test_an_approver_reads_the_copy_that_has_mended_an_upload(api, connect, fleet):
+    approver, sha256 = (
+        await connect("acme", ["approve"]),
+        (await api.upload(b"input")).removeprefix("upload:"),
+    )
+    job = await api.submit(inputs=[{"source": f"upload:{sha256}", "path": "in"}])
+    lost, _ = await fleet.ledger.inventory.upload("acme", sha256)
+    await fleet.store.delete(lost)
+    await fleet.ledger.uploads.report_damage("acme", sha256, lost)
+    await api.upload(b"input")
+    assert (await approver.get(f"/v1/jobs/{job}/uploads/{sha256}")).content == b"input"
