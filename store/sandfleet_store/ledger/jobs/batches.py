@@ -58,7 +58,7 @@ class Batches(LedgerSection):
         return {each["id"]: _status(each) for each in decoded(found) if each.get("tenant") == tenant}
 
     async def standings(self, batch_id: str, jobs: Sequence[str]) -> dict[str, Standing]:
-        """Whether each job is an item's last run, an earlier one, or of an item that a recount dropped."""
+        """Whether each job is an item's last run, an earlier try of it, or no longer one of the batch's."""
         return dict(await self._run("batches/read_standings", id=batch_id, ids=jobs))
 
     async def cancel(self, tenant: str, batch_id: str, *, actor: str | None = None) -> None:

@@ -65,3 +65,24 @@ async def test_the_servers_scores_leave_out_lines_that_the_file_has_lost(desk, p
     found = await api.json("GET", f"/v1/batches/{summary['batch']}/scores")
     assert (found["first"], found["jobs"], found["partial"]) == (summary["scores"], 2, False)
     assert found["first"]["overall"]["score"]["mean"] == 0.75
+
+
+@pytest.mark.full
+async def test_a_line_counts_also_when_its_key_gives_it_a_job_that_errored(desk, puppet, api):
+    desk.write({"command": "fault", "idempotency_key": "once"}, "pass")
+    for _ in range(2):
+        await desk.run(code=125)
+        assert await counts(api) == ({"errored": 1, "succeeded": 1}, 0)
+
+
+@pytest.mark.full
+async def test_the_servers_scores_go_back_with_a_parent_that_was_changed_back(desk, puppet, api):
+    for build, mean in (("first", 1), ("second", 0), ("first", 1)):
+        desk.write(
+            {"name": "build", "command": build}, {"command": "a", "needs": "build", "grade": "score 1 0"}
+        )
+        await desk.run("--json")
+        summary = json.loads(desk.stdout)
+        found = await api.json("GET", f"/v1/batches/{summary['batch']}/scores")
+        assert summary["scores"]["overall"]["score"]["mean"] == mean
+        assert (found["first"], found["jobs"], found["partial"]) == (summary["scores"], 1, False)

@@ -1,9 +1,10 @@
--- For each of some jobs of a batch: 'last' if its counts include the job, 'earlier' if they include another run of
--- its item instead, and 'dropped' if that item was not sent again after a recount.
+-- For each of some jobs of a batch: 'last' if its counts include the job, 'earlier' if they include a further try of
+-- its item instead, and 'dropped' if another job stands for that try, or the item was not sent again after a recount.
 local mark, standings = counted_mark(args.id), {}
 for _, id in ipairs(args.ids) do
-  local name, item, finished = unpack(call('HMGET', key('job', id), 'item', 'counts_as', 'finished'))
-  local last = name and read_entry(args.id, (last_run(args.id, item or name)))
+  local name, item, finished, rerun = unpack(call('HMGET', key('job', id), 'item', 'counts_as', 'finished', 'rerun'))
+  local last_name, last_rerun = last_run(args.id, item or name or '')
+  local last = name and read_entry(args.id, last_name)
   if not finished then
     standings[id] = 'last'
   elseif not last then
@@ -11,7 +12,7 @@ for _, id in ipairs(args.ids) do
   elseif last.ended and last.mark ~= mark then
     standings[id] = 'dropped'
   else
-    standings[id] = last.id == id and 'last' or 'earlier'
+    standings[id] = last.id == id and 'last' or tonumber(rerun or 0) < last_rerun and 'earlier' or 'dropped'
   end
 end
 return cjson.encode(standings)

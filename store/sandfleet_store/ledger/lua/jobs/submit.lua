@@ -29,6 +29,14 @@ local function recognised(new)
   return {id = entry.id}
 end
 
+-- An item's idempotency key has given it a job that `recognised` would have replaced, or knows by another name.
+local function count_repeat(new, id)
+  local its_batch, name = unpack(call('HMGET', key('job', id), 'batch', 'item'))
+  name = its_batch == batch.id and name or last_run(batch.id, new.counts_as or new.item)
+  local entry = read_entry(batch.id, name)
+  if entry and entry.id == id then set_counted(batch.id, name, true) end
+end
+
 -- Fills `endings` with those of its parents that have ended.
 local function parent_refusal(new, endings)
   for _, id in ipairs(new.parents or {}) do
@@ -155,8 +163,11 @@ local function submit(new, spec, summary, grade_spec, grade_summary)
   local once = new.once and key('once', args.tenant, new.once)
   local uploads, endings, versions = {}, {}, cjson.decode(new.versions or '{}')
   local reply, replaced = recognised(new)
-  reply = reply or repeated(new, once) or refusal(new, #spec + #summary, uploads, versions)
-    or volume_refusal(new) or parent_refusal(new, endings)
+  if not reply then
+    reply = repeated(new, once)
+    if reply and new.item and not reply.refused then count_repeat(new, reply.id) end
+  end
+  reply = reply or refusal(new, #spec + #summary, uploads, versions) or volume_refusal(new) or parent_refusal(new, endings)
   if new.grade and not reply then
     new.grade.found = {}
     reply = refusal(new.grade, #spec + #summary + #grade_spec + #grade_summary, new.grade.found, cjson.decode(new.grade.versions or '{}'))
