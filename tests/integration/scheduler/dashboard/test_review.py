@@ -30,6 +30,15 @@ def tar_of(files, format=tarfile.PAX_FORMAT, **options):
     return buffer.getvalue()
 
 
+def with_header(archive, changes):
+    """With these bytes, by offset, in its first header."""
+    header = bytearray(archive[:512])
+    for offset, data in {**changes, 148: b" " * 8}.items():
+        header[offset : offset + len(data)] = data
+    header[148:156] = b"%06o\0 " % sum(header)
+    return bytes(header) + archive[512:]
+
+
 @pytest.fixture
 async def submitter(connect):
     return await connect("acme", policy=HOLD_ALL)
@@ -124,14 +133,21 @@ async def test_every_format_of_tar_lists_the_same_entries(open_archives):
 
 async def test_an_archive_that_could_be_read_in_two_ways_is_never_shown_as_complete(open_archives):
     plain = tar_of({"a": b"a" * 2000, "b": b"b"})
+    hidden, renaming = tar_of({"hidden": b"h"}), tar_of({"a": {"pax_headers": {"path": "notes"}}})[:1024]
+    gzip_head = b"\x1f\x8b\x08\x04" + bytes(6) + (len(plain) - 12).to_bytes(2, "little")  # it skips `plain`
     cases = {
+        with_header(plain, {0: gzip_head, 257: bytes(8)}) + gzip.compress(hidden)[10:]: "compressed",
+        renaming + with_header(tar_of({"dir/": hidden[:1024]}), {156: b"\0"}): "ambiguous",
         gzip.compress(plain): "compressed",
         plain[:1024]: "cut short",
         tar_of({"a": b"a"}, pax_headers={"path": "other"}): "ambiguous",
         tar_of({"dir": {"type": tarfile.DIRTYPE, "size": 512}, "hidden": b""}): "ambiguous",
         tar_of({"a": {"pax_headers": {"GNU.sparse.name": "other"}}}): "sparse",
     }
-    for part, why in zip(await open_archives(*cases), cases.values(), strict=True):
+    parts = await open_archives(*cases)
+    for part in parts[5:]:  # only the first are open
+        await part.locator("summary").press("Enter")
+    for part, why in zip(parts, cases.values(), strict=True):
         await expect(part.get_by_role("alert")).to_contain_text(why)
         await expect(part).not_to_contain_text("in all")
 

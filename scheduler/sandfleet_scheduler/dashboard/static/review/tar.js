@@ -43,6 +43,8 @@ function member(header, extended, offset) {
   const kind = KINDS[String.fromCharCode(header[156])];
   demand(kind, "it has an entry that is no file, folder or link");
   demand(Number.isSafeInteger(size) && (size === 0 || (kind === "file" && !path.endsWith("/"))));
+  // Python takes this for a folder whatever its extended path, and its content for further entries.
+  demand(header[156] || !text(header.subarray(0, 100)).endsWith("/"));
   const target = kind.endsWith("link") ? (extended.get("linkpath") ?? text(header.subarray(157, 257))) : null;
   return { path, kind, target, size, offset, executable: kind === "file" && (number(header.subarray(100, 108)) & 0o111) > 0 };
 }
@@ -53,10 +55,12 @@ export async function* members(read) {
   for (let offset = 0; ; ) {
     const header = await read(offset, BLOCK);
     const checksum = header.subarray(148, 156);
-    const foreign = offset ? undefined : "it is compressed, or no tar archive";
+    const foreign = offset ? undefined : "it is compressed, or no POSIX or GNU tar archive";
     demand(header.length === BLOCK, foreign ?? "it is cut short");
     if (!header.some(Boolean)) return;
     demand(number(checksum) === sum(header) - sum(checksum) + 8 * 32, foreign);
+    // Without this mark, a build takes it for compressed if its first name begins as such a file does.
+    demand(offset || text(header.subarray(257, 262)) === "ustar", foreign);
     offset += BLOCK;
     const type = String.fromCharCode(header[156]);
     if (!"xgLK".includes(type)) {
