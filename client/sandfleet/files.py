@@ -212,8 +212,9 @@ class AsyncFileCalls:
 
         After a call that failed, this handle's next one gets its events. So does any with the same `key`.
         """
-        route, key = f"{self._watcher(watcher)}/take", key or self._failed_takes.pop(watcher, None)
+        route, key = f"{self._watcher(watcher)}/take", key or self._failed_takes.get(watcher)
         taking = TakeEvents.parse({"key": key} if key else {})
+        self._failed_takes.pop(watcher, None)
         try:
             body = taking.model_dump()
             return await self._waking(self._session.fetch(WatcherStatus, "POST", route, body=body))

@@ -82,3 +82,12 @@ async def test_a_native_handle_loses_no_events_either(watcher):
     with pytest.raises(Conflict):
         await box.take_events("w")
     assert [[each.path for each in (await box.take_events("w")).events] for _ in range(2)] == [["/w/a"], []]
+
+
+async def test_events_that_a_key_has_fetched_do_not_come_again(watcher):
+    box, watcher.fails = await watcher.handle(), True
+    watcher.note("a")
+    with pytest.raises(Conflict):
+        await box.take_events("w", key="0123456789abcdef")
+    assert len((await box.take_events("w", key="0123456789abcdef")).events) == 1
+    assert (await box.take_events("w")).events == []
