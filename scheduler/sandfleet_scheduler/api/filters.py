@@ -23,7 +23,10 @@ Search = Annotated[
         "Spaces around it and the case of ASCII letters do not matter",
     ),
 ]
-WAITING = ("held", "queued", "suspended")  # what a tenant's `queued` counts
+# What a tenant's `queued` counts. Only a worker of 0.1.0 stores a sandbox as `freezing`.
+WAITING = ("held", "queued", "suspended", "freezing")
+# Redis's search for a text can take its length times the summary's, and serves nobody else meanwhile.
+_MOST_TEXTS, _LONGEST_TEXT = 4, 100
 
 
 def parse_labels(labels: Sequence[str]) -> set[tuple[str, str]]:
@@ -46,6 +49,11 @@ def is_found(search: str, *names: str | None, labels: Mapping[str, str] | None =
     return in_labels or any(wanted in _tidy(name) for name in names if name)
 
 
+def _bounded(texts: Sequence[str]) -> list[str] | None:
+    """What has all of `texts` has these too."""
+    return [text[-_LONGEST_TEXT:] for text in sorted(texts)[:_MOST_TEXTS]] or None
+
+
 @dataclass(frozen=True)
 class WorkFilter:
     """Of jobs or sandboxes."""
@@ -61,7 +69,7 @@ class WorkFilter:
         """A record's summary is JSON, so this looks for texts as they are spelled there."""
         texts = [json.dumps({name: value})[1:-1] for name, value in self.labels]
         words = [json.dumps(word)[1:-1] for word in _tidy(self.search).split("=")[:2] if word]
-        return Sieve(self.states, self.field, self.ended_since, texts or None, words or None)
+        return Sieve(self.states, self.field, self.ended_since, _bounded(texts), _bounded(words))
 
     def matches(self, record: JobRecord) -> bool:
         if self.states is not None and record.state not in self.states:  # it has changed since the sieve

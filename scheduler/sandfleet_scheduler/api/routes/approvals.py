@@ -66,8 +66,7 @@ async def _upload(
         name = current[0]  # another, if it was damaged and has been sent again
     if not (stored := await backends.store.stat(name)):
         raise NotFound(f"the upload {sha256} of {record.id} is no longer stored")
-    if not offset:
-        await backends.ledger.audit.note(caller.tenant, "input.read", record.id, caller.name, sha256=sha256)
+    await backends.ledger.audit.note(caller.tenant, "input.read", record.id, caller.name, sha256=sha256)
     left = max(stored.size - offset, 0)
     if size:
         data = await backends.store.read_range(name, offset, min(size, left))

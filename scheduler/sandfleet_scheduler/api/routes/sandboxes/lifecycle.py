@@ -61,8 +61,8 @@ async def create_sandbox(
 _WAITING = "`waiting` is all that the tenant's `queued` counts"
 _STORED_AS: dict[str | None, tuple[str, ...]] = {
     "waiting": WAITING,
-    "queued": ("queued", "running", "suspended"),
-    "running": ("running", "suspended"),
+    "queued": ("queued", "running", "suspended", "freezing"),
+    "running": ("running", "suspended", "freezing"),
     "frozen": ("frozen",),
     "lost": ("lost",),
     "destroyed": ("cancelled",),

@@ -4,6 +4,7 @@ from datetime import datetime, timedelta
 
 import pytest
 
+from sandfleet_scheduler.api.filters import WorkFilter
 from sandfleet_store.ledger.indexes import Sieve
 from tests.support.stand_in import queue_many
 
@@ -25,6 +26,16 @@ async def test_a_label_is_found_whatever_its_characters(api):
         assert await ids(api, search=text[1:] or text) == [job] or "=" in text
     assert await ids(api, search="Key=padde") == []
     assert len(await ids(api, search="  ")) == len(ODD) + 1
+
+
+async def test_redis_gets_a_bounded_part_of_long_filters_and_the_server_checks_the_rest(api):
+    labels = {f"k{n}": "a" + '"' * 500 for n in range(6)}
+    job = await api.submit(labels=labels)
+    await api.submit(labels=labels | {"k5": "b" + '"' * 500})
+    assert await ids(api, label=[f"{name}={value}" for name, value in labels.items()]) == [job]
+    assert await ids(api, search=f"k5={labels['k5']}") == [job]
+    sieve = WorkFilter(labels.items(), '"' * 1300).sieve
+    assert sum(map(len, [*sieve.texts, *sieve.words])) <= 600
 
 
 async def test_jobs_are_filtered_by_when_they_ended(api, worker):
@@ -61,11 +72,23 @@ async def test_an_approver_reads_only_the_uploads_that_the_work_names(api, conne
         ({"offset": 2, "size": 3}, b"234"),
         ({"offset": 8, "size": 100}, b"89"),
         ({"offset": 99, "size": 1}, b""),
+        ({"offset": 99}, b""),
     ):
         response = await approver.get(route, params=params)
         assert (response.content, response.headers["content-security-policy"]) == (data, "sandbox")
     assert "reads no upload" in await approver.refusal(404, "GET", f"/v1/jobs/{job}/uploads/{other}")
-    assert (await approver.get("/v1/audit", params={"subject": job})).text.count('"input.read"') == 1
+    assert (await approver.get("/v1/audit", params={"subject": job})).text.count('"input.read"') == 6
+
+
+async def test_a_sandbox_that_a_worker_of_0_1_0_is_freezing_is_listed_as_it_is_shown(api, fleet, worker):
+    box = (await api.json("POST", "/v1/sandboxes", json={}))["id"]
+    await worker.claim(box)
+    with fleet.ledger.connection.redis() as redis:
+        await redis.hset(f"sf:job:{box}", mapping={"state": "freezing", "live": 1})
+        shown = (await api.json("GET", f"/v1/sandboxes/{box}"))["state"]
+        found = [await ids(api, "sandboxes", state=state) for state in (shown, "waiting")]
+        await redis.hset(f"sf:job:{box}", "state", "running")
+    assert (shown, found) == ("running", [[box], [box]])
 
 
 async def test_an_approver_reads_the_copy_that_has_mended_an_upload(api, connect, fleet):
