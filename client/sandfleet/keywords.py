@@ -107,6 +107,7 @@ class ImportOptions(TypedDict, total=False):
     disk: Amount | None
     priority: int | str | None
     labels: _Texts | None
+    idempotency_key: str | None
     tags: Sequence[str] | None
     current: bool | None
     on_progress: Callable[[str], object] | None

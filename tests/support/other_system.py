@@ -15,7 +15,7 @@ import sysconfig
 import tempfile
 
 # These choose their own way by `sys.platform` as they load, and the other way needs the real system.
-_LIBRARIES = "asyncio anyio httpx mimetypes pydantic rich.progress typer uuid uvicorn webbrowser"
+_LIBRARIES = "asyncio anyio httpx mimetypes psutil pydantic rich.progress typer uuid uvicorn webbrowser"
 _NOT_ON_MACOS = {
     os: "waitid P_PID P_PIDFD WEXITED WNOWAIT pidfd_open O_PATH O_TMPFILE O_DIRECT sched_getaffinity "
     "copy_file_range posix_fadvise posix_fallocate memfd_create getxattr setxattr listxattr pipe2 fdatasync",

@@ -197,7 +197,8 @@ def test_a_cut_off_worker_pauses_before_its_job_moves_and_then_destroys_it(
     cluster.link.connect()
     wait_for_state(cluster, victim, "ready")
     assert (victim.vms(), files_of_attempts(victim)) == (set(), [])
-    assert job.wait(PATIENCE) == result
+    later = job.wait(PATIENCE)  # by now the worker has reported the rest of what its run used
+    assert later.model_copy(update={"usage": result.usage}) == result
     assert [path.read_text() for path in job.download(tmp_path)] == ["2\n"]
 
 
