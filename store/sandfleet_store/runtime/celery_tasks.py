@@ -17,12 +17,14 @@ WEBHOOK_QUEUE = "sandfleet.webhooks"
 
 def celery_app(url: str) -> Any:
     from celery import Celery
+    from kombu.transport.redis import Channel
 
     app = Celery("sandfleet", set_as_current=False)
     settings = redis_url.broker_settings(url)
     # The ledger sends again what is not claimed. Celery's own bookkeeping of deliveries, its retries and its
     # results would only add writes to Redis.
     settings["broker_transport_options"] |= {"ack_emulation": False, "max_retries": 0}
+    Channel.do_restore = False  # where it cannot put a message back, it leaves it in a temporary file
     app.conf.update(
         **settings,
         # Unlike `broker_url`, these are not overridden by a CELERY_BROKER_URL meant for another program.
