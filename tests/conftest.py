@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from sandfleet_store.runtime import log_setup
 from tests.support.bases import shared_bases
 
 # The files of each of these folders share a fleet or VMs, so one process runs them all. The longest come
@@ -37,6 +38,14 @@ def pytest_configure(config):
     for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_IGN:
             signal.signal(number, lambda *_: None)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _logging_stays_as_it_is():
+    """A command that runs in this process would set it up for good, and hide later tests' warnings."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(log_setup, "configure", lambda level, form: None)
+        yield
 
 
 def group_of(item):
