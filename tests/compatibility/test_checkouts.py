@@ -8,12 +8,11 @@ from sandfleet.models.sandboxes import SandboxSpec
 from sandfleet.models.spec import JobSpec
 from sandfleet_store.ledger import Ledger
 from sandfleet_store.ledger.jobs.submission import Submission, SubmitSettings
-from sandfleet_store.objects import open_store
 from sandfleet_store.records import Records
 from sandfleet_workers.attempt.jobs.unlisted_checkouts import refuse_unlisted_checkout
 from sandfleet_workers.guest import GuestError
 from tests.compatibility.freeze_fleet import TENANT
-from tests.compatibility.samples import load_ledger, read, to_bytes
+from tests.compatibility.samples import filled_store, load_ledger, read
 from tests.support.redis import RedisServer
 
 FACTS = read("0.1.0", "facts.json")
@@ -26,9 +25,7 @@ async def old(tmp_path_factory):
     folder = tmp_path_factory.mktemp("checkouts")
     with RedisServer(folder / "redis") as redis, redis.client() as raw:
         load_ledger(raw, read("0.1.0", "ledger.json"))
-        store, ledger = open_store((folder / "objects").as_uri()), Ledger(redis.url, timeout=60)
-        for key, content in read("0.1.0", "objects.json").items():
-            await store.put_bytes(key, to_bytes(content))
+        store, ledger = await filled_store("0.1.0", folder / "objects"), Ledger(redis.url, timeout=60)
         await ledger.open()
         yield SimpleNamespace(ledger=ledger, records=Records(ledger, store), redis=raw)
         await ledger.close()

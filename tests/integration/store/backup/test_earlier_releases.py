@@ -4,9 +4,8 @@ import pytest
 
 from sandfleet_store.backends import open_backends
 from sandfleet_store.backup.create import back_up
-from sandfleet_store.objects import open_store
 from sandfleet_store.verify.fleet import Verifier
-from tests.compatibility.samples import RELEASES, SETTINGS, load_ledger, read, to_bytes
+from tests.compatibility.samples import RELEASES, SETTINGS, filled_store, load_ledger, read
 from tests.support.backups import database, restored, settings_for
 from tests.support.ledger import HOUR
 
@@ -19,10 +18,8 @@ async def faults(backends):
 @pytest.mark.parametrize("release", RELEASES)
 async def test_only_the_large_parts_that_its_sample_leaves_out_are_missing(server, redis, tmp_path, release):
     load_ledger(redis, read(release, "ledger.json"))
-    store, objects = open_store((folder := tmp_path / "objects").as_uri()), read(release, "objects.json")
-    for key, content in objects.items():
-        await store.put_bytes(key, to_bytes(content))
-    await store.close()
+    folder, objects = tmp_path / "objects", read(release, "objects.json")
+    await (await filled_store(release, folder)).close()
     recorded = {redis.hget(name, "object").decode() for name in redis.keys("sf:part:*")}
     left_out = {("missing", key) for key in recorded - objects.keys()}
     async with open_backends(settings_for(server.url, folder, **SETTINGS)) as old:
