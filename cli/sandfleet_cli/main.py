@@ -17,6 +17,7 @@ from typer.core import TyperGroup
 from sandfleet import SandfleetError, __version__
 from sandfleet.models.local.embedded import needs_linux
 
+from .console.interrupts import unwrapped_interrupt
 from .console.output import CANCELLED, FLEET_FAILED, notice
 from .options.repeats import refuse_repeats
 
@@ -103,7 +104,8 @@ class _Root(TyperGroup):
     def invoke(self, ctx: Any) -> NoReturn:
         """Typer would turn a closed pipe into 1, an exit code that belongs to jobs."""
         try:
-            code = super().invoke(ctx)
+            with unwrapped_interrupt():
+                code = super().invoke(ctx)
             sys.stdout.flush()
         except (KeyboardInterrupt, typer.Abort):
             code = CANCELLED

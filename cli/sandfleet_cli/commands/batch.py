@@ -23,7 +23,7 @@ from ..batch.runner import BatchRunner, earlier_batch, name_for
 from ..batch.scores import score_lines
 from ..batch.steps import StepTracker
 from ..connect import client_for_new_work
-from ..console.interrupts import stop_on_signals
+from ..console.interrupts import stop_on_signals, unwrapped_interrupt
 from ..console.output import CANCELLED, FLEET_FAILED, Columns, Json, newest, notice, print_json, print_listing
 from ..options.common import Limit, Search, option
 from ..options.job import takes_job_defaults
@@ -185,7 +185,7 @@ def _continued(
 def _follow(runner: BatchRunner, plan: BatchPlan, steps: StepTracker) -> bool:
     """Returns whether it was interrupted."""
     try:
-        with ProgressDisplay(plan.total, steps) as display:
+        with unwrapped_interrupt(), ProgressDisplay(plan.total, steps) as display:
             runner.run(
                 lambda: display.show(runner.tally.outcomes, runner.reused, dict(runner.batch.counts.items()))
             )

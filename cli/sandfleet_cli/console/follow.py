@@ -10,7 +10,7 @@ from sandfleet import Client, GradeStatus, Job, JobStatus, LogChunk, NotFound, S
 from sandfleet.models.results import PAST_THE_LOG_LIMIT, Score
 
 from .attempt_output import MIXED, AttemptOutput
-from .interrupts import stop_on_signals
+from .interrupts import stop_on_signals, unwrapped_interrupt
 from .output import CANCELLED, FLEET_FAILED, TIMED_OUT, notice, print_json
 
 _CANCEL_WAIT = 10.0
@@ -160,13 +160,14 @@ def follow(
         interrupts.hold()  # a job whose id never arrived could not be cancelled
 
     try:
-        job = submit(before_queueing)
-        if on_accepted:
-            on_accepted(job)
-        interrupts.release()
-        for chunk in job.logs(follow=True, notices=True, all_attempts=True):
-            printer.show(chunk)
-        return job.wait_status()
+        with unwrapped_interrupt():
+            job = submit(before_queueing)
+            if on_accepted:
+                on_accepted(job)
+            interrupts.release()
+            for chunk in job.logs(follow=True, notices=True, all_attempts=True):
+                printer.show(chunk)
+            return job.wait_status()
     except (KeyboardInterrupt, OSError) as error:
         if job:
             _cancel(job)

@@ -28,6 +28,52 @@ def test_a_held_signal_arrives_on_release():
     assert list(map(interrupts_on, steps)) == [False, False, False, False, True]
 
 
+# Runs one statement, in which SIGTERM arrives by `stop`.
+STOPPED = """
+import signal, weakref
+from pydantic_core import SchemaValidator
+from sandfleet_cli.console.interrupts import stop_on_signals, unwrapped_interrupt
+
+def stop(*_):
+    signal.raise_signal(signal.SIGTERM)
+
+class Word(str):
+    __hash__, __repr__ = str.__hash__, stop
+
+class Attribute:
+    __set_name__ = stop
+
+class Garbage:
+    __del__ = stop
+
+stop_on_signals()
+try:
+    with unwrapped_interrupt():
+        {}
+        print("went on")
+except KeyboardInterrupt:
+    print("stopped")
+except Exception as error:
+    print(type(error).__name__)
+"""
+
+
+@pytest.mark.parametrize(
+    ("statement", "outcome"),
+    [
+        ("SchemaValidator({'type': 'literal', 'expected': [Word('a')]})", "stopped"),
+        ("class Model: field = Attribute()", "stopped"),
+        ("Garbage()", "stopped"),
+        ("watched = Attribute(); watcher = weakref.ref(watched, stop); del watched", "stopped"),
+        ("1 / 0", "ZeroDivisionError"),
+    ],
+    ids=["building a model", "making a class", "a finalizer", "a weak reference's callback", "no signal"],
+)
+def test_a_stop_signal_stops_the_command_wherever_it_lands(statement, outcome):
+    done = subprocess.run([sys.executable, "-c", STOPPED.format(statement)], capture_output=True, text=True)
+    assert (done.stdout.strip(), done.stderr) == (outcome, "")
+
+
 # Runs the command line, and sends it SIGINT on entering one function of one file.
 INTERRUPTED = """
 import runpy, signal, sys
