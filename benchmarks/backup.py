@@ -18,7 +18,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from sandfleet.models.fleet import TenantRules
-from sandfleet.models.spec import JobSpec
+from sandfleet.models.spec.job import JobSpec
 from sandfleet_store.ledger import Ledger
 from sandfleet_store.ledger.jobs.submission import Submission, SubmitSettings
 from tests.support.backups import database

@@ -20,7 +20,7 @@ from collections import defaultdict
 from contextlib import AsyncExitStack, aclosing, closing
 from pathlib import Path
 
-from sandfleet.models.network import Network, PackageRules
+from sandfleet.models.spec.network import Network, PackageRules
 from sandfleet_store.runtime.settings import Settings
 from sandfleet_workers.network.gateway import GatewayFactory, NetworkAccess
 from sandfleet_workers.network.namespace import GuestNetwork, network_obstacle

@@ -16,7 +16,7 @@ import time
 from datetime import timedelta
 from pathlib import Path
 
-from sandfleet.models.spec import JobSpec
+from sandfleet.models.spec.job import JobSpec
 from sandfleet_store.ledger import Ledger
 from sandfleet_store.ledger.jobs.submission import Submission, SubmitSettings
 from sandfleet_store.ledger.leases.attempts import Outcome

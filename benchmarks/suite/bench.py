@@ -17,7 +17,7 @@ import redis
 
 from sandfleet.models import batches
 from sandfleet.models.local.config import cache
-from sandfleet.models.spec import JobSpec
+from sandfleet.models.spec.job import JobSpec
 from sandfleet_cli.embedded.layout import ask
 from sandfleet_cli.embedded.processes import redis_url
 from sandfleet_templates.kit import ensure_kit

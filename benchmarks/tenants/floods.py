@@ -6,7 +6,7 @@ import json
 from collections import Counter
 from contextlib import ExitStack
 
-from sandfleet.models.units import MIB
+from sandfleet.models.spec.units import MIB
 from tests.support.raw_http import Connection, invalid_bodies, is_dropped, request, stalled_socket
 
 from .work import SHAPES, queued

@@ -15,7 +15,7 @@ import httpx
 from benchmarks.suite.meters import cpu_ms
 from sandfleet import Client, QuotaExceeded, TooLarge
 from sandfleet.models import batches
-from sandfleet.models.units import MIB
+from sandfleet.models.spec.units import MIB
 from tests.support.cluster import SMALL, vms_in
 
 # Room is never the quiet tenant's problem: who gets a full fleet is a matter of shares and priorities.

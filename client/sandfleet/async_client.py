@@ -20,7 +20,7 @@ from .governance import AsyncGovernanceCalls
 from .jobs import AsyncJob, still_waiting
 from .keywords import JobOptions, SandboxOptions
 from .models.results import CancelledPage, Export, JobStatus, Result, State
-from .models.spec import JobSpec
+from .models.spec.job import JobSpec
 from .staging import AsyncStagingCalls
 from .templates import AsyncTemplateCalls
 from .transfer.shared_inputs import SharedInputs
@@ -179,13 +179,13 @@ class AsyncClient(
         self, *, on_waiting: Callable[[str], object] | None = None, **fields: Unpack[SandboxOptions]
     ) -> sandfleet.Starting:
         """Make a sandbox. Await it until it runs, or enter it with `async with`, which also destroys it."""
-        from .async_sandboxes import Starting, create_sandbox
+        from .sandboxes.asynchronous import Starting, create_sandbox
 
         return Starting(create_sandbox(self._session, fields, on_waiting))
 
     async def queue_sandbox(self, **fields: Unpack[SandboxOptions]) -> sandfleet.AsyncSandbox:
         """Make a sandbox, and return at once. Its `resume`, or its first use, waits until it runs."""
-        from .async_sandboxes import queue_sandbox
+        from .sandboxes.asynchronous import queue_sandbox
 
         return await queue_sandbox(self._session, fields)
 

@@ -19,7 +19,8 @@ from .models.batches import (
     unknown_name,
 )
 from .models.results import JobStatus, Result
-from .models.spec import JobSpec, is_id
+from .models.spec.job import JobSpec
+from .models.spec.references import is_id
 from .transfer.shared_inputs import SharedInputs
 from .transport.session import LONG_POLL
 

@@ -18,7 +18,7 @@ from .governance import GovernanceCalls
 from .jobs import Job
 from .keywords import JobOptions, SandboxOptions
 from .models.results import Export, JobStatus, Result, State
-from .models.spec import JobSpec
+from .models.spec.job import JobSpec
 from .staging import StagingCalls
 from .templates import TemplateCalls
 from .transfer.shared_inputs import SharedInputs

@@ -15,7 +15,8 @@ from . import models
 from .errors import InvalidRequest, NotFound, RateLimited
 from .jobs import resumable
 from .models.results import JobStatus
-from .models.spec import SHA256, UPLOAD
+from .models.spec.fields import SHA256
+from .models.spec.inputs import UPLOAD
 from .transport.connections import iter_sync, run_sync
 from .transport.session import ApiSession, Retries
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import IO, Any, Literal, Required, TypedDict
 
-from .models.network import Network
+from .models.spec.network import Network
 
 Pathlike = str | os.PathLike[str]
 # MiB, MiB a second or seconds as a number; or text with a unit, such as "1.5G", "10M/s" or "1h30m".

@@ -9,7 +9,8 @@ from json import loads
 from typing import Any
 
 from .errors import InvalidRequest, NotFound
-from .models.spec import DRAFT_NAME, SHA256, UPLOAD
+from .models.spec.fields import DRAFT_NAME, SHA256
+from .models.spec.inputs import UPLOAD
 from .transport.connections import AsyncTransport, run_sync
 from .transport.session import ApiSession
 

@@ -10,13 +10,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from .async_sandboxes import AsyncSandbox, queue_sandbox, wait_until_running
 from .errors import InvalidRequest, NotFound, SandfleetError, Undelivered
 from .keywords import Pathlike
-from .models.processes import ExecResult
-from .models.spec import MachineSpec
-from .models.units import MIB
+from .models.guest.processes import ExecResult
+from .models.spec.machine import MachineSpec
+from .models.spec.units import MIB
 from .models.volumes import Volume
+from .sandboxes.asynchronous import AsyncSandbox, queue_sandbox, wait_until_running
 from .transport.connections import BlockingTransport, run_sync
 from .transport.session import ApiSession
 from .volumes import OnWaiting, volume_route

@@ -10,7 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from sandfleet.models.results import FINAL_STATES
-from sandfleet.models.units import MIB, PRIORITIES
+from sandfleet.models.spec.units import MIB, PRIORITIES
 from sandfleet_store.histograms import histograms
 from sandfleet_store.ledger.scheduling.view import ResourceVector, View
 

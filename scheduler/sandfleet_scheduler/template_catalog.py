@@ -3,7 +3,7 @@
 from typing import TypeVar
 
 from sandfleet.errors import Conflict, Forbidden, NotFound, QuotaExceeded
-from sandfleet.models.spec import MachineSpec
+from sandfleet.models.spec.machine import MachineSpec
 from sandfleet.models.templates import TemplateDetails, TemplateVersion, Warmth
 from sandfleet_store.ledger.accounts.tenants import DEFAULT, Tenant
 from sandfleet_store.ledger.storage.costs import CostReader

@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 import structlog
 
 from sandfleet.errors import HostError, Unavailable
-from sandfleet.models.webhooks import SECRET_PREFIX
+from sandfleet.models.http.webhooks import SECRET_PREFIX
 
 from .audit.trail import AuditTrail
 from .ledger import Ledger

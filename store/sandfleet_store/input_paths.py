@@ -4,7 +4,7 @@ import posixpath
 from bisect import bisect_left
 from collections.abc import Iterable
 
-from sandfleet.models.spec import MachineSpec
+from sandfleet.models.spec.machine import MachineSpec
 
 # Stands for the template's folder, which the server does not know. No absolute path leads into it.
 _UNKNOWN = "/\0" * 16

@@ -6,14 +6,15 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from sandfleet.models.grading import GraderSpec
-from sandfleet.models.network import Destination, Network, first_not_allowed
 from sandfleet.models.policy import Hold, Policy
 from sandfleet.models.sandboxes import SandboxSpec
 from sandfleet.models.secrets import Secret
-from sandfleet.models.spec import JobSpec, MachineSpec
+from sandfleet.models.spec.grading import GraderSpec
+from sandfleet.models.spec.job import JobSpec
+from sandfleet.models.spec.machine import MachineSpec
+from sandfleet.models.spec.network import Destination, Network, first_not_allowed
+from sandfleet.models.spec.units import format_size
 from sandfleet.models.templates import BuildSpec
-from sandfleet.models.units import format_size
 
 
 class Grant(BaseModel, frozen=True):

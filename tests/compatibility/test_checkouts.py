@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from sandfleet.models.sandboxes import SandboxSpec
-from sandfleet.models.spec import JobSpec
+from sandfleet.models.spec.job import JobSpec
 from sandfleet_store.ledger import Ledger
 from sandfleet_store.ledger.jobs.submission import Submission, SubmitSettings
 from sandfleet_store.records import Records

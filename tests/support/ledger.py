@@ -2,7 +2,7 @@
 
 import secrets
 
-from sandfleet.models.spec import JobSpec
+from sandfleet.models.spec.job import JobSpec
 from sandfleet_store.ledger.jobs.submission import Submission, SubmitSettings
 from sandfleet_store.ledger.leases.workers import WorkerRegistration
 from sandfleet_store.ledger.scheduling.backlog import Choice

@@ -5,7 +5,7 @@ import json
 import secrets
 
 from sandfleet.models.sandboxes import SandboxSpec
-from sandfleet.models.spec import JobSpec
+from sandfleet.models.spec.job import JobSpec
 from sandfleet_store.ledger.connection import new_id
 from sandfleet_store.ledger.jobs.submission import StartSource, Submission, SubmitSettings
 from sandfleet_store.ledger.leases.attempts import AttemptReport, Outcome

@@ -5,7 +5,7 @@ from contextlib import AsyncExitStack
 
 import httpx
 
-from sandfleet.models.network import BUILT_IN_REGISTRIES, PackageRules
+from sandfleet.models.spec.network import BUILT_IN_REGISTRIES, PackageRules
 from sandfleet_store.runtime.settings import Settings
 from sandfleet_workers.network.address_discovery import AddressDiscovery
 from sandfleet_workers.network.packages import PackageAccess, PackageCache

@@ -7,7 +7,7 @@ import secrets
 from contextlib import asynccontextmanager
 from dataclasses import replace
 
-from sandfleet.models.spec import JobSpec
+from sandfleet.models.spec.job import JobSpec
 from sandfleet_scheduler.scheduling.retention import Retention
 from sandfleet_store.backends import open_backends
 from sandfleet_store.histograms import observe

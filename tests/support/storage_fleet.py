@@ -8,7 +8,7 @@ from typing import NamedTuple
 import pytest
 
 from sandfleet.models.fleet import TenantRules
-from sandfleet.models.spec import JobSpec
+from sandfleet.models.spec.job import JobSpec
 from sandfleet_scheduler.scheduling.removal import Pruner
 from sandfleet_store.audit.trail import AuditTrail
 from sandfleet_store.backends import Backends

@@ -16,9 +16,9 @@ import structlog
 
 from sandfleet import __version__
 from sandfleet.errors import NotFound, SandfleetError
+from sandfleet.models.http.webhooks import SandboxWebhookBody, signature
 from sandfleet.models.results import JobStatus
 from sandfleet.models.sandboxes import SandboxStatus
-from sandfleet.models.webhooks import SandboxWebhookBody, signature
 from sandfleet_store.backends import Backends
 from sandfleet_store.ledger.connection import datetime_of
 from sandfleet_store.ledger.jobs.webhooks import StateChange

@@ -4,8 +4,8 @@ from functools import partial
 from typing import Any
 
 from sandfleet.models.sandboxes import SandboxSpec
+from sandfleet.models.spec.units import MIB
 from sandfleet.models.templates import BuildSpec
-from sandfleet.models.units import MIB
 from sandfleet_store.backends import Backends
 from sandfleet_store.ledger.leases.attempts import Claim
 

@@ -10,7 +10,7 @@ from typing import Any
 from sandfleet import Client, SharedInputs, check_job
 from sandfleet.errors import InvalidRequest, TooLarge
 from sandfleet.models.batches import MAX_ITEMS, in_requests
-from sandfleet.models.spec import JobSpec
+from sandfleet.models.spec.job import JobSpec
 
 from ..console.output import notice
 from ..options.job import over_defaults

@@ -7,7 +7,9 @@ from graphlib import CycleError, TopologicalSorter
 from typing import Any, NamedTuple
 
 from sandfleet.models.batches import unknown_name
-from sandfleet.models.spec import JOB, JobSpec, is_id
+from sandfleet.models.spec.inputs import JOB
+from sandfleet.models.spec.job import JobSpec
+from sandfleet.models.spec.references import is_id
 
 _JOB_IN_SOURCE = re.compile(rf"{JOB}([^/:]*)")
 _LINKING_FIELDS = ("name", "needs", "from", "from_")

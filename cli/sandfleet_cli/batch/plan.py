@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from sandfleet.errors import InvalidRequest
 from sandfleet.models.batches import BatchEntry, check_repeatable, job_json
-from sandfleet.models.spec import JobSpec
+from sandfleet.models.spec.job import JobSpec
 
 _SCHEMA = """
 PRAGMA journal_mode = OFF;

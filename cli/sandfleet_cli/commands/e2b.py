@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from sandfleet import Client, Conflict, NotFound
-from sandfleet.models.e2b import TEMPLATE_SIZES, key_of_token
+from sandfleet.models.http.e2b import TEMPLATE_SIZES, key_of_token
 from sandfleet.models.local import config
 
 from ..console.output import Json, notice, report

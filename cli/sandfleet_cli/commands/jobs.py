@@ -8,7 +8,7 @@ import typer
 
 from sandfleet import Client, InvalidRequest, JobStatus, Undelivered, WaitTimeout
 from sandfleet.models.results import missing_artifacts
-from sandfleet.models.units import format_size
+from sandfleet.models.spec.units import format_size
 
 from ..console.follow import denials, exit_code_of_all, print_logs, report_end, report_skipped, score_text
 from ..console.output import (

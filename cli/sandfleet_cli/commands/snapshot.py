@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from sandfleet import Client, Snapshot
-from sandfleet.models.units import MIB, format_bytes, format_size
+from sandfleet.models.spec.units import MIB, format_bytes, format_size
 
 from ..console.output import Columns, Json, newest, print_listing, report
 from ..options.common import Limit, group

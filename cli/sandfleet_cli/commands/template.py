@@ -6,8 +6,8 @@ from typing import Annotated, Any
 import typer
 
 from sandfleet import Client, ImageAlias, TemplateTag
+from sandfleet.models.spec.units import MIB, format_bytes, format_size
 from sandfleet.models.templates import TemplateVersion
-from sandfleet.models.units import MIB, format_bytes, format_size
 
 from ..console.output import Columns, Json, print_fields, print_listing, report
 from ..options.common import group

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from sandfleet import Client, InvalidRequest, Volume
-from sandfleet.models.units import format_bytes
+from sandfleet.models.spec.units import format_bytes
 from sandfleet.models.volumes import VOLUME_NAME
 
 from ..connect import client_for_new_work

@@ -11,7 +11,7 @@ import httpx
 
 from sandfleet import HostError
 from sandfleet.models.local.embedded import api_socket, make_private_folder, socket_folder
-from sandfleet.models.units import MIB
+from sandfleet.models.spec.units import MIB
 
 # Every process of the fleet inherits this lock, so it is free exactly when all of them are gone.
 ALIVE = "fleet.lock"

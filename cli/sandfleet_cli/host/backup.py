@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from sandfleet import InvalidRequest
-from sandfleet.models.units import format_bytes
+from sandfleet.models.spec.units import format_bytes
 
 from ..console.output import Json, local_time, notice, print_json, print_table, report
 from ..installation import require_whole_product

@@ -4,7 +4,7 @@ import typer
 
 from sandfleet.models.fleet import NewToken, TokenRequest
 
-from ..commands.token import Expires, print_new_token
+from ..commands.admin.token import Expires, print_new_token
 from ..console.output import Json
 from ..installation import require_whole_product
 

@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 
 from sandfleet import Client, HostError, NotFound, SandfleetError
 from sandfleet.models.local import config
-from sandfleet.models.units import MIB, format_size
+from sandfleet.models.spec.units import MIB, format_size
 from sandfleet_store.runtime.settings import Settings
 from sandfleet_store.verify.fleet import Verifier
 from sandfleet_templates import stock, system

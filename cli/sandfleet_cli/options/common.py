@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from sandfleet import InvalidRequest
-from sandfleet.models.units import parse_duration
+from sandfleet.models.spec.units import parse_duration
 
 
 def option(metavar: str, help: str, *names: str) -> Any:

@@ -9,7 +9,8 @@ from typing import Annotated, Any
 import typer
 
 from sandfleet.errors import InvalidRequest
-from sandfleet.models.spec import JOB, S3, UPLOAD, MachineSpec
+from sandfleet.models.spec.inputs import JOB, S3, UPLOAD
+from sandfleet.models.spec.machine import MachineSpec
 from sandfleet.models.volumes import parse_mount
 
 from .common import option, with_flags

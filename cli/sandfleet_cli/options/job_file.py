@@ -15,7 +15,7 @@ from typing import Any, cast
 from sandfleet.errors import InvalidRequest
 from sandfleet.models.local import textfile
 from sandfleet.models.local.yaml_file import parse_yaml, parse_yaml_list
-from sandfleet.models.spec import JOB, S3, UPLOAD, default_path
+from sandfleet.models.spec.inputs import JOB, S3, UPLOAD, default_path
 
 STDIN = Path("-")
 _JOBS = "a JSON object on each line, or a YAML list of jobs such as `- command: echo hi`"

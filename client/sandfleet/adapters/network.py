@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 from ..errors import InvalidRequest
-from ..models.network import ANY, BUILT_IN_REGISTRIES
+from ..models.spec.network import ANY, BUILT_IN_REGISTRIES
 
 _VARIABLE = "SANDFLEET_EVAL_NETWORK"
 _NETWORKS: dict[str, dict[str, Any]] = {

@@ -29,9 +29,9 @@ from pydantic import Field, model_validator
 from .. import AsyncClient, AsyncSandbox, Client, HostError, InvalidRequest, NotFound, SandfleetError
 from ..adapters.builds import BuildFailed, TaskBuilder
 from ..adapters.network import eval_network
-from ..models.network import Network
 from ..models.oci.config import ImageConfig
 from ..models.sandboxes import SandboxSpec
+from ..models.spec.network import Network
 from ._commands import run_command, start_entrypoint, wait_until_healthy
 from ._lease import LeasedSandbox
 from ._plans import TaskPlans

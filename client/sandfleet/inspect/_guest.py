@@ -29,7 +29,7 @@ from .. import (
     TooLarge,
     Undelivered,
 )
-from ..models import processes
+from ..models.guest import processes
 
 # Below the 128 commands that a sandbox runs at once.
 MOST_COMMANDS = 100

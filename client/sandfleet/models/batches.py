@@ -9,8 +9,9 @@ from pydantic import Field
 
 from ..errors import BY_CODE, InvalidRequest, SandfleetError
 from .results import FINAL_STATES, ResponseModel, State
-from .spec import JobSpec, Short
-from .validation import Count, RequestModel
+from .spec.fields import Short
+from .spec.job import JobSpec
+from .spec.validation import Count, RequestModel
 
 MAX_ITEMS = 1_000_000
 MAX_REPEAT = 100_000

@@ -5,10 +5,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from .network import MOST_REGISTRIES, Registry
 from .policy import Policy
 from .results import ResponseModel
-from .validation import Count, CString, Duration, Priority, RequestModel, SchemaHints, Size
+from .spec.network import MOST_REGISTRIES, Registry
+from .spec.validation import Count, CString, Duration, Priority, RequestModel, SchemaHints, Size
 
 NAME = r"^[a-zA-Z0-9][a-zA-Z0-9._-]{0,62}$"
 Role = Literal["read", "submit", "templates", "approve", "admin"]

@@ -8,8 +8,8 @@ from typing import Annotated
 from pydantic import Field
 
 from .results import ResponseModel
-from .spec import ServiceName
-from .validation import Count, Duration, RequestModel, Text
+from .spec.fields import ServiceName
+from .spec.validation import Count, Duration, RequestModel, Text
 
 PREVIEW_ID = r"prv_[0-9a-f]{32}"
 # The first label of a preview's host name: the guest's port, and 160 random bits.

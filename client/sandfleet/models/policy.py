@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
-from .network import MOST_REGISTRIES, DestinationText, PackageRules, Registry
-from .validation import Count, CString, Duration, RequestModel, Size
+from .spec.network import MOST_REGISTRIES, DestinationText, PackageRules, Registry
+from .spec.validation import Count, CString, Duration, RequestModel, Size
 
 _Patterns = Annotated[
     list[Annotated[CString, Field(min_length=1, max_length=256)]],

@@ -5,10 +5,11 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from .network import Network
 from .results import PendingApproval, ResponseModel
-from .spec import Labels, MachineSpec
-from .validation import Count, Duration, RequestModel
+from .spec.fields import Labels
+from .spec.machine import MachineSpec
+from .spec.network import Network
+from .spec.validation import Count, Duration, RequestModel
 
 SandboxState = Literal["held", "queued", "running", "frozen", "destroyed", "lost"]
 Lifetime = Annotated[Duration, Field(gt=0, le=30 * 86400)]

@@ -8,11 +8,11 @@ from pydantic import AfterValidator, ConfigDict, Field, model_validator
 
 from ..errors import InvalidRequest
 from .fleet import NAME
-from .network import DestinationText
-from .request_paths import normal_path
+from .http.request_paths import normal_path
 from .results import ResponseModel
-from .spec import SECRET_NAME, Short
-from .validation import CString, Duration, RequestModel, SchemaHints
+from .spec.fields import SECRET_NAME, Short
+from .spec.network import DestinationText
+from .spec.validation import CString, Duration, RequestModel, SchemaHints
 
 SHORTEST, LONGEST = 6, 16 * 1024
 _REQUEST = r"^(\*|[A-Za-z]+) (/[!-~]*)$"

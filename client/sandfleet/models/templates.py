@@ -6,22 +6,13 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from ..errors import InvalidRequest
-from .network import Network
 from .results import ResponseModel
-from .spec import (
-    UPLOAD,
-    Argument,
-    Disk,
-    JobSpec,
-    Labels,
-    Memory,
-    SecretName,
-    ServiceName,
-    Short,
-    Timeout,
-    Upload,
-)
-from .validation import Count, CString, Duration, Priority, RequestModel, SchemaHints, Size, Text
+from .spec.fields import Argument, Labels, SecretName, ServiceName, Short, Timeout
+from .spec.inputs import UPLOAD, Upload
+from .spec.job import JobSpec
+from .spec.machine import Disk, Memory
+from .spec.network import Network
+from .spec.validation import Count, CString, Duration, Priority, RequestModel, SchemaHints, Size, Text
 
 TEMPLATE_NAME = r"^[a-z0-9][a-z0-9._-]{0,62}$"
 TAG_NAME = r"^[a-z0-9_][a-z0-9._-]{0,127}$"

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from ..errors import InvalidRequest
 from .results import ResponseModel
-from .units import LONGEST_TEXT, parse_duration
+from .spec.units import LONGEST_TEXT, parse_duration
 
 LABEL = "label:"
 ALL_TENANTS = "*"

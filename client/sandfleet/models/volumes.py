@@ -9,7 +9,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from ..errors import InvalidRequest
 from .results import ResponseModel
-from .validation import CString, RequestModel, SchemaHints
+from .spec.validation import CString, RequestModel, SchemaHints
 
 VOLUME_NAME = r"^[A-Za-z0-9_][A-Za-z0-9._@+=-]{0,199}$"
 MAX_VOLUMES = 16

@@ -10,8 +10,8 @@ from ..errors import InvalidRequest
 from ..keywords import BuildOptions
 from ..models.dockerfile.plan import BuildPlan, examine
 from ..models.local.textfile import read_text
+from ..models.spec.validation import suggest
 from ..models.templates import BuildCheck, BuildProblem, BuildRequest, Recipe
-from ..models.validation import suggest
 from .build_context import BuildContext
 
 _LOCAL = ("dockerfile", "context", "base", "run", "compose", "env", "on_progress", "on_uploaded")

@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 from pydantic import TypeAdapter, ValidationError
 
 from ..errors import InvalidRequest
-from ..models.spec import JOB, S3, UPLOAD, JobSpec, MachineSpec, default_path
+from ..models.spec.inputs import JOB, S3, UPLOAD, default_path
+from ..models.spec.job import JobSpec
+from ..models.spec.machine import MachineSpec
 from ..models.volumes import with_mounts
 from . import checkout
 from .history import Pack, archives, parse_depth

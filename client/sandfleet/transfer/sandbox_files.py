@@ -16,9 +16,9 @@ from typing import IO, Any
 
 from ..errors import HostError, InvalidRequest, NotFound, Pending, SandfleetError, TooLarge, Unavailable
 from ..keywords import Pathlike
-from ..models.processes import FileStatus, PathQuery, ReadQuery, UploadQuery
+from ..models.guest.processes import FileStatus, PathQuery, ReadQuery, UploadQuery
 from ..models.results import Artifact
-from ..models.spec import default_path
+from ..models.spec.inputs import default_path
 from ..transport.session import ApiSession, Retries
 from . import inputs, packing
 from .download_folder import DownloadFolder

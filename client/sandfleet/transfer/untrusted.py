@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from urllib.parse import quote
 
 from ..errors import Forbidden, InvalidRequest
-from ..models.spec import MachineSpec
+from ..models.spec.machine import MachineSpec
 from ..models.volumes import VolumeMount
 from .inputs import FolderOptions
 from .notices import left_out_once

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import NotFound
-from ..models.spec import UPLOAD, JobSpec
+from ..models.spec.inputs import UPLOAD
+from ..models.spec.job import JobSpec
 from ..transport.session import ApiSession
 from . import inputs, packing, untrusted
 from .packing import LocalInput

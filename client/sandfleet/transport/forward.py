@@ -6,7 +6,7 @@ from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass
 
 from ..errors import HostError, InvalidRequest, SandfleetError, Undelivered
-from ..models.processes import ConnectionSpec
+from ..models.guest.processes import ConnectionSpec
 from . import streams
 from .connections import AsyncTransport
 from .session import ApiSession

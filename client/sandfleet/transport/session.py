@@ -18,7 +18,7 @@ from pydantic import BaseModel
 
 from ..errors import BY_CODE, InvalidRequest, NotFound, Pending, RateLimited, SandfleetError, Unavailable
 from ..models.local import config, embedded
-from ..models.validation import RequestModel
+from ..models.spec.validation import RequestModel
 from .connections import MakeTransport
 from .tracing import submit_headers, trace_headers
 

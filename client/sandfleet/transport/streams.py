@@ -9,7 +9,7 @@ from contextlib import aclosing
 from typing import Any
 
 from ..errors import Pending, Unavailable
-from ..models.processes import InputStatus, new_id
+from ..models.guest.processes import InputStatus, new_id
 from ..models.results import LogChunk
 from .session import ApiSession, Retries
 

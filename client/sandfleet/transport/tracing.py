@@ -3,7 +3,7 @@
 import os
 import sys
 
-from ..models.trace_context import TraceContext
+from ..models.http.trace_context import TraceContext
 
 
 def trace_headers() -> dict[str, str]:

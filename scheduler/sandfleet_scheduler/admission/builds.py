@@ -8,7 +8,7 @@ from sandfleet.models.compose.project import ComposeProject
 from sandfleet.models.compose.refusals import missing_secrets
 from sandfleet.models.dockerfile.plan import parse, refuse
 from sandfleet.models.fleet import TenantRules
-from sandfleet.models.network import Network
+from sandfleet.models.spec.network import Network
 from sandfleet.models.templates import BuildRequest, BuildSpec, Recipe
 from sandfleet_store.runtime.thread_time import measured
 

@@ -1,8 +1,8 @@
 """Admits a change of a sandbox that exists, by the rules for creating it as it would then be."""
 
 from sandfleet.errors import Conflict, Forbidden, InvalidRequest
-from sandfleet.models.network import Network
 from sandfleet.models.sandboxes import HeldChange, Reset, SandboxSpec
+from sandfleet.models.spec.network import Network
 from sandfleet_store import policy
 from sandfleet_store.backends import Backends
 from sandfleet_store.ledger.jobs.record import JobRecord

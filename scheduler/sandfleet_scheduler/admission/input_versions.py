@@ -7,7 +7,8 @@ from contextlib import aclosing
 from dataclasses import replace
 
 from sandfleet.errors import Forbidden, InvalidRequest, NotFound
-from sandfleet.models.spec import S3, JobSpec
+from sandfleet.models.spec.inputs import S3
+from sandfleet.models.spec.job import JobSpec
 from sandfleet_store.ledger.jobs.submission import Submission
 from sandfleet_store.objects import ObjectStore
 from sandfleet_store.runtime.aio import for_each_concurrently

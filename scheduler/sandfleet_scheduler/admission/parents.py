@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 
 from sandfleet.errors import InvalidRequest
-from sandfleet.models.spec import JobSpec, MachineSpec, is_id
+from sandfleet.models.spec.job import JobSpec
+from sandfleet.models.spec.machine import MachineSpec
+from sandfleet.models.spec.references import is_id
 from sandfleet_store.ledger.jobs.submission import Ending
 from sandfleet_store.ledger.jobs.waiting import Waiting
 from sandfleet_store.records import Records

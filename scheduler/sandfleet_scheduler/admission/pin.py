@@ -7,8 +7,9 @@ from typing import Any, NamedTuple, TypeVar
 from pydantic import BaseModel
 
 from sandfleet.errors import InvalidRequest
-from sandfleet.models.grading import GraderSpec
-from sandfleet.models.spec import JobSpec, MachineSpec
+from sandfleet.models.spec.grading import GraderSpec
+from sandfleet.models.spec.job import JobSpec
+from sandfleet.models.spec.machine import MachineSpec
 from sandfleet.models.templates import TEMPLATE_NAME, BuildSpec
 from sandfleet_store.ledger import Ledger
 from sandfleet_templates import stock

@@ -9,8 +9,9 @@ import structlog
 
 from sandfleet.errors import Conflict, Forbidden, InvalidRequest, NotFound, SandfleetError
 from sandfleet.models.batches import BatchStatus, Item, Receipt, Refusal
-from sandfleet.models.grading import grader_of
-from sandfleet.models.spec import JobSpec, MachineSpec
+from sandfleet.models.spec.grading import grader_of
+from sandfleet.models.spec.job import JobSpec
+from sandfleet.models.spec.machine import MachineSpec
 from sandfleet.models.templates import BuildRequest
 from sandfleet_store.backends import Backends
 from sandfleet_store.ledger.accounts.tenants import Tenant

@@ -5,8 +5,10 @@ import json
 from typing import Any
 
 from sandfleet.errors import Forbidden, InvalidRequest, NotFound
-from sandfleet.models.grading import GraderSpec
-from sandfleet.models.spec import S3, JobSpec, MachineSpec, Upload
+from sandfleet.models.spec.grading import GraderSpec
+from sandfleet.models.spec.inputs import S3, Upload
+from sandfleet.models.spec.job import JobSpec
+from sandfleet.models.spec.machine import MachineSpec
 from sandfleet.models.templates import BuildSpec
 from sandfleet_store import policy
 from sandfleet_store.backends import Backends

@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from sandfleet.errors import Conflict, InvalidRequest
-from sandfleet.models.spec import MachineSpec
-from sandfleet.models.units import format_size
+from sandfleet.models.spec.machine import MachineSpec
+from sandfleet.models.spec.units import format_size
 from sandfleet_store.ledger.jobs.submission import StartSource
 from sandfleet_store.ledger.scheduling.view import LaneKey
 from sandfleet_store.ledger.storage.snapshots import Snapshots

@@ -1,7 +1,7 @@
 """Whether this server speaks E2B's protocol: a setting, or on the embedded fleet a file in its home."""
 
 from sandfleet.errors import Conflict
-from sandfleet.models.e2b import E2bStatus
+from sandfleet.models.http.e2b import E2bStatus
 from sandfleet_store.runtime.settings import Settings
 
 from .visitors.loopback import LoopbackPort

@@ -9,7 +9,7 @@ from typing import Annotated
 from fastapi import Query
 
 from sandfleet.errors import InvalidRequest
-from sandfleet.models.validation import SchemaHints
+from sandfleet.models.spec.validation import SchemaHints
 from sandfleet_store.ledger.indexes import Sieve
 from sandfleet_store.ledger.jobs.record import JobRecord
 

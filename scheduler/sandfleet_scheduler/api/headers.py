@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from fastapi import Depends, Header
 
-from sandfleet.models.trace_context import TraceContext
+from sandfleet.models.http.trace_context import TraceContext
 
 _RETRY = "A random value. Repeating it within 15 minutes has the effect of one request, so a retry is safe"
 _FOR_THE_JOB = "What the job's command and webhook get instead of `traceparent`, or `none`"

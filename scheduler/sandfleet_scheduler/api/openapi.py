@@ -8,10 +8,10 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 from pydantic.json_schema import models_json_schema
 
-from sandfleet.models.code import CellStatus
-from sandfleet.models.files import FileEvent
-from sandfleet.models.processes import ProcessStatus
-from sandfleet.models.webhooks import SandboxWebhookBody, WebhookBody
+from sandfleet.models.guest.code import CellStatus
+from sandfleet.models.guest.files import FileEvent
+from sandfleet.models.guest.processes import ProcessStatus
+from sandfleet.models.http.webhooks import SandboxWebhookBody, WebhookBody
 
 from .middleware.problems import MEDIA_TYPE, Problem
 from .streams import BYTES, NDJSON

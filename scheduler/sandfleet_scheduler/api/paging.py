@@ -6,7 +6,7 @@ from typing import Annotated, TypeVar
 from fastapi import Query
 from pydantic import BaseModel
 
-from sandfleet.models.units import MIB
+from sandfleet.models.spec.units import MIB
 from sandfleet_store.ledger.indexes import RecordIndexes, Sieve
 
 from .middleware.calls import take_turn

@@ -12,7 +12,7 @@ from fastapi.responses import StreamingResponse
 from pydantic import BaseModel
 
 from sandfleet.errors import Pending, Unavailable
-from sandfleet.models.processes import ProcessSpec
+from sandfleet.models.guest.processes import ProcessSpec
 from sandfleet_store.ledger import Ledger
 from sandfleet_store.ledger.jobs.record import SandboxLocation
 from sandfleet_store.policy import program_violation

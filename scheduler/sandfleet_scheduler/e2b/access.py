@@ -11,7 +11,7 @@ from functools import partial
 from typing import Literal
 
 from sandfleet.errors import Unauthorized
-from sandfleet.models.e2b import token_of_key
+from sandfleet.models.http.e2b import token_of_key
 from sandfleet_store.backends import Backends
 from sandfleet_store.ledger.jobs.access import AccessPair
 

@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import Scope
 
 from sandfleet.errors import InvalidRequest, NotFound, SandfleetError
-from sandfleet.models.validation import describe
+from sandfleet.models.spec.validation import describe
 
 from ..api.middleware.calls import BodyStalled
 

@@ -6,7 +6,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from pydantic.alias_generators import to_camel
 
 from sandfleet.errors import InvalidRequest
-from sandfleet.models.validation import describe
+from sandfleet.models.spec.validation import describe
 
 
 class Message(BaseModel):

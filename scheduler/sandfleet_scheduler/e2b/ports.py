@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 
 from sandfleet.errors import Forbidden, Unauthorized
-from sandfleet.models.processes import ConnectionSpec
+from sandfleet.models.guest.processes import ConnectionSpec
 from sandfleet_store.ledger.jobs.record import JobRecord
 
 from ..api.auth import Caller

@@ -6,8 +6,8 @@ A repeat of a request is not checked again, and undoes no later change.
 import hashlib
 
 from sandfleet.errors import Conflict
-from sandfleet.models.network import Network
 from sandfleet.models.sandboxes import Reset
+from sandfleet.models.spec.network import Network
 from sandfleet_store.ledger.jobs.record import JobRecord
 from sandfleet_store.ledger.jobs.sandboxes import ChangeRequest
 

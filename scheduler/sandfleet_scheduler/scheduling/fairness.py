@@ -3,8 +3,8 @@
 import operator
 from collections.abc import Mapping, Sequence
 
-from sandfleet.models.spec import JobSpec
-from sandfleet.models.units import PRIORITIES
+from sandfleet.models.spec.job import JobSpec
+from sandfleet.models.spec.units import PRIORITIES
 from sandfleet_store.ledger.scheduling.view import Lane, ResourceVector, Share, View
 
 _DEFAULT_JOB = ResourceVector(1, *(JobSpec.model_fields[name].default for name in ResourceVector._fields[1:]))

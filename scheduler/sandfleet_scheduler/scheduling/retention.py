@@ -11,7 +11,7 @@ from contextlib import suppress
 from functools import partial
 
 from sandfleet.errors import NotFound
-from sandfleet.models.units import MIB
+from sandfleet.models.spec.units import MIB
 from sandfleet_store.backends import Backends
 from sandfleet_store.backup.notes import note_fleet
 from sandfleet_store.backup.sweep import sweep

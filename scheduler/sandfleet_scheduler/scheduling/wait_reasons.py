@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from sandfleet.models.units import format_size
+from sandfleet.models.spec.units import format_size
 from sandfleet_store.ledger.jobs.record import JobRecord
 from sandfleet_store.ledger.jobs.waiting import Wait
 from sandfleet_store.ledger.scheduling.view import LaneKey, ResourceVector, Share, View, WorkerRecord

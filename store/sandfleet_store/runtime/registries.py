@@ -7,8 +7,8 @@ from typing import Annotated, Self
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, SecretStr, model_validator
 
 from sandfleet.errors import InvalidRequest
-from sandfleet.models.network import BUILT_IN_REGISTRIES, Registry
-from sandfleet.models.validation import suggest
+from sandfleet.models.spec.network import BUILT_IN_REGISTRIES, Registry
+from sandfleet.models.spec.validation import suggest
 
 _WORD = r"[\w.+~@!-]"
 _PLACEHOLDERS = {

@@ -12,8 +12,8 @@ from pydantic_settings import BaseSettings, InitSettingsSource, NoDecode, Settin
 from sandfleet.errors import InvalidRequest
 from sandfleet.models.fleet import NAME
 from sandfleet.models.local import config
-from sandfleet.models.network import BUILT_IN_REGISTRIES, DestinationText, Registry
-from sandfleet.models.validation import Count, Duration, Rate, Size, describe, suggest
+from sandfleet.models.spec.network import BUILT_IN_REGISTRIES, DestinationText, Registry
+from sandfleet.models.spec.validation import Count, Duration, Rate, Size, describe, suggest
 
 from .registries import AddedRegistries, PackageHosts
 

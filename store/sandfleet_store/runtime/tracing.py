@@ -12,7 +12,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Literal
 
-from sandfleet.models.trace_context import TraceContext
+from sandfleet.models.http.trace_context import TraceContext
 
 from .otlp import open_provider
 

@@ -1,7 +1,7 @@
 import pytest
 from e2b import Sandbox
 
-from sandfleet.models.e2b import key_of_token
+from sandfleet.models.http.e2b import key_of_token
 from tests.support.cluster import Cluster
 from tests.support.e2b import BUSYBOX, CODE, point_sdks_at
 from tests.support.processes import scaled

@@ -20,7 +20,7 @@ from e2b import (
     SandboxException,
 )
 
-from sandfleet.models.e2b import key_of_token
+from sandfleet.models.http.e2b import key_of_token
 from tests.support.processes import scaled
 
 BYTES = {"content-type": "application/octet-stream"}

@@ -6,7 +6,7 @@ import httpx
 import pytest
 from e2b import Sandbox, SandboxException, SandboxNotFoundException
 
-from sandfleet.models.e2b import key_of_token
+from sandfleet.models.http.e2b import key_of_token
 from tests.support.processes import scaled, wait_until
 
 NONE = "sbx" + "0" * 25

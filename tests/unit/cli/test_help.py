@@ -49,7 +49,8 @@ def test_a_usage_error_exits_125_and_suggests_the_flag(capsys):
 
 
 def test_the_table_of_commands_lists_all_that_the_modules_declare():
-    modules = {f"commands.{module.name}" for module in pkgutil.iter_modules(commands.__path__)}
+    found = pkgutil.walk_packages(commands.__path__, f"{commands.__name__}.")
+    modules = {module.name.removeprefix("sandfleet_cli.") for module in found if not module.ispkg}
     modules |= {f"host.{name}" for name in ("setup", "up_down", "services", "dashboard", "key", "backup")}
     declared = {module: list(main._load(module)) for module in modules - set(main._CONTINUED.values())}
     assert declared == main._MODULES

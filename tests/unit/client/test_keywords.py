@@ -16,7 +16,7 @@ from sandfleet import (
 )
 from sandfleet.models.fleet import TenantRules
 from sandfleet.models.sandboxes import SandboxSpec
-from sandfleet.models.spec import GradeSpec
+from sandfleet.models.spec.job import GradeSpec
 from sandfleet.models.templates import BuildRequest, Recipe
 from tests.support.guides import CHECKOUT
 

@@ -63,7 +63,7 @@ def test_a_client_loads_only_what_a_job_needs():
     models = {
         f"sandfleet.models.{name}" for name in ("batches", "fleet", "sandboxes", "secrets", "templates")
     }
-    assert "sandfleet.models.spec" in loaded
+    assert "sandfleet.models.spec.job" in loaded
     assert not loaded & {*models, "asyncio", "yaml"}
 
 

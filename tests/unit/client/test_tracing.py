@@ -8,7 +8,7 @@ import pytest
 from opentelemetry import trace
 
 from sandfleet import AsyncClient
-from sandfleet.models.trace_context import TraceContext
+from sandfleet.models.http.trace_context import TraceContext
 
 NAMED, GIVEN, CURRENT = (f"00-{digit * 32}-{digit * 16}-01" for digit in "123")
 SPAN = trace.NonRecordingSpan(

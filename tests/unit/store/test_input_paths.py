@@ -1,6 +1,6 @@
 import pytest
 
-from sandfleet.models.spec import JobSpec
+from sandfleet.models.spec.job import JobSpec
 from sandfleet_store.input_paths import path_conflict
 
 

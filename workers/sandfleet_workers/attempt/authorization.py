@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from sandfleet.models.spec import JobSpec
+from sandfleet.models.spec.job import JobSpec
 from sandfleet_store import policy
 from sandfleet_store.ledger import Ledger
 from sandfleet_store.ledger.leases.attempts import Claim

@@ -6,8 +6,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
-from sandfleet.models.network import Network
 from sandfleet.models.results import NetworkDecision, NetworkReport, Package
+from sandfleet.models.spec.network import Network
 from sandfleet_store.ledger.leases.attempts import Claim
 from sandfleet_store.runtime.aio import background
 from sandfleet_store.secrets.keys import KeyStore

@@ -9,7 +9,7 @@ from secrets import token_hex
 from typing import Any
 
 from sandfleet.models.sandboxes import SandboxSpec
-from sandfleet.models.spec import MachineSpec
+from sandfleet.models.spec.machine import MachineSpec
 from sandfleet_store.ledger.leases.attempts import Claim, Origin
 from sandfleet_store.runtime import tracing
 from sandfleet_store.runtime.aio import stop

@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from sandfleet.errors import HostError, SandfleetError
-from sandfleet.models.spec import JobSpec, MachineSpec
+from sandfleet.models.spec.job import JobSpec
+from sandfleet.models.spec.machine import MachineSpec
+from sandfleet.models.spec.units import MIB
 from sandfleet.models.templates import BuildSpec
-from sandfleet.models.units import MIB
 from sandfleet_store.ledger.leases.attempts import FAULT, Claim, Outcome
 
 from ..guest import GuestError, GuestLost

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 from pydantic import Field, TypeAdapter, ValidationError
 
-from sandfleet.models.grading import SCORE_VARIABLE
 from sandfleet.models.results import Score
+from sandfleet.models.spec.grading import SCORE_VARIABLE
 from sandfleet_store.ledger.leases.attempts import Claim, Outcome
 
 from ..guest import Guest, GuestContext

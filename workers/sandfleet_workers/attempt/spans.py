@@ -6,9 +6,9 @@ from typing import Any
 
 import structlog
 
+from sandfleet.models.http.trace_context import TraceContext
 from sandfleet.models.sandboxes import SandboxSpec
 from sandfleet.models.templates import BuildSpec
-from sandfleet.models.trace_context import TraceContext
 from sandfleet_store.ledger.leases.attempts import FAULT, Claim, Outcome
 from sandfleet_store.runtime import tracing
 

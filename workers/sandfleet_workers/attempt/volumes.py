@@ -11,7 +11,7 @@ from typing import IO, Any
 
 from sandfleet.errors import InvalidRequest, TooLarge
 from sandfleet.models.sandboxes import SandboxSpec
-from sandfleet.models.units import MIB
+from sandfleet.models.spec.units import MIB
 from sandfleet.models.volumes import VolumeMount
 from sandfleet_store.ledger import Ledger
 from sandfleet_store.ledger.connection import new_id

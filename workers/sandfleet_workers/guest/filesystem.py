@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, field_validator
 
-from sandfleet.models.files import FileEntry, FileEvent, FileMatch, FileName, FilePath
+from sandfleet.models.guest.files import FileEntry, FileEvent, FileMatch, FileName, FilePath
 from sandfleet_workers.guest.call import GuestCall
 from sandfleet_workers.guest.errors import GuestError, printable
 from sandfleet_workers.guest.files import receive_content

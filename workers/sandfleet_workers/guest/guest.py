@@ -8,7 +8,7 @@ import uuid
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterator, Mapping, Sequence, Set
 from contextlib import aclosing, asynccontextmanager, closing, contextmanager
 
-from sandfleet.models.files import SandboxUser
+from sandfleet.models.guest.files import SandboxUser
 from sandfleet_workers.guest import old_agent
 from sandfleet_workers.guest.artifacts import ArtifactChecker, GuestArtifact, receive_entries
 from sandfleet_workers.guest.call import GuestCall

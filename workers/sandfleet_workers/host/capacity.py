@@ -5,7 +5,7 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from sandfleet.models.units import MIB
+from sandfleet.models.spec.units import MIB
 from sandfleet_store.ledger.scheduling.view import ResourceVector
 from sandfleet_store.runtime.settings import Settings
 

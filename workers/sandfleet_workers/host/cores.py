@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-from sandfleet.models.units import PRIORITIES
+from sandfleet.models.spec.units import PRIORITIES
 
 from ..jail import cgroups
 

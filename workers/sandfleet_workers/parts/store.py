@@ -10,7 +10,7 @@ from typing import TypeVar
 from weakref import WeakValueDictionary
 
 from sandfleet.errors import NotFound
-from sandfleet.models.units import MIB
+from sandfleet.models.spec.units import MIB
 from sandfleet_store.backends import Backends
 from sandfleet_store.chunks.chunk_list import Piece
 from sandfleet_store.chunks.cutting import LARGEST

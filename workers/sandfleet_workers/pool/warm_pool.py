@@ -10,7 +10,7 @@ from typing import Literal
 
 import structlog
 
-from sandfleet.models.units import MIB
+from sandfleet.models.spec.units import MIB
 from sandfleet_store.ledger.scheduling.view import ResourceVector, machine_kind
 from sandfleet_store.runtime.retries import RetryBackoff, repeat_forever
 from sandfleet_store.runtime.settings import Settings

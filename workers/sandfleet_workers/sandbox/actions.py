@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pydantic import BaseModel
 
 from sandfleet.errors import Conflict, Forbidden, InvalidRequest, NotFound
-from sandfleet.models.files import (
+from sandfleet.models.guest.files import (
     FileQuery,
     ListQuery,
     MakeFolder,
@@ -23,7 +23,7 @@ from sandfleet.models.files import (
     UserQuery,
     WatchQuery,
 )
-from sandfleet.models.processes import (
+from sandfleet.models.guest.processes import (
     ConnectionSpec,
     FileStatus,
     InputQuery,

@@ -8,7 +8,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 
 from sandfleet.errors import InvalidRequest
-from sandfleet.models.processes import ProcessStatus, Terminal
+from sandfleet.models.guest.processes import ProcessStatus, Terminal
 
 from ..guest import Exit, Guest, GuestError, GuestProcess
 from ..host.lease_gate import LeaseGate

@@ -13,7 +13,7 @@ from starlette.routing import Route, Router
 from starlette.types import Receive, Scope, Send
 
 from sandfleet.errors import InvalidRequest, NotFound, Pending, SandfleetError
-from sandfleet.models.trace_context import TraceContext
+from sandfleet.models.http.trace_context import TraceContext
 from sandfleet_store.runtime import tracing
 from sandfleet_store.runtime.aio import stop
 from sandfleet_store.runtime.peer_auth import TOKEN_HEADER

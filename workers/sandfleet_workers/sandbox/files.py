@@ -22,7 +22,7 @@ from sandfleet.errors import (
     QuotaExceeded,
     SandfleetError,
 )
-from sandfleet.models.files import (
+from sandfleet.models.guest.files import (
     FileChange,
     FileEntry,
     FileEvent,
@@ -39,7 +39,7 @@ from sandfleet.models.files import (
     WatcherStatus,
     WatchQuery,
 )
-from sandfleet.models.units import MIB
+from sandfleet.models.spec.units import MIB
 from sandfleet_store.runtime.aio import stop
 from sandfleet_templates.agent.messages import MAX_PATH
 

@@ -9,8 +9,8 @@ from typing import Any, cast
 import structlog
 
 from sandfleet.errors import HostError, Pending, SandfleetError
+from sandfleet.models.http.trace_context import TraceContext
 from sandfleet.models.sandboxes import SandboxSpec
-from sandfleet.models.trace_context import TraceContext
 from sandfleet_store.ledger.jobs.sandboxes import Sandboxes
 from sandfleet_store.ledger.leases.attempts import Outcome
 from sandfleet_store.runtime import tracing

@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from sandfleet.errors import Conflict
-from sandfleet.models.processes import InputQuery, InputStatus
+from sandfleet.models.guest.processes import InputQuery, InputStatus
 
 from ..guest import GuestConnection, GuestError, GuestProcess
 from .notifier import ChangeNotifier

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from sandfleet.errors import Conflict, QuotaExceeded
-from sandfleet.models.processes import OutputQuery
-from sandfleet.models.units import MIB
+from sandfleet.models.guest.processes import OutputQuery
+from sandfleet.models.spec.units import MIB
 
 from .notifier import ChangeNotifier
 from .state import OutboxState, Piece

@@ -16,8 +16,8 @@ from typing import Any
 import structlog
 
 from sandfleet.errors import Conflict, NotFound, QuotaExceeded
-from sandfleet.models.processes import ConnectionSpec, ProcessSpec
-from sandfleet.models.units import MIB
+from sandfleet.models.guest.processes import ConnectionSpec, ProcessSpec
+from sandfleet.models.spec.units import MIB
 
 from ..guest import Guest, GuestContext, GuestError
 from ..host.lease_gate import LeaseGate

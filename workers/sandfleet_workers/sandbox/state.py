@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict
 
-from sandfleet.models.code import CellError, CellSpec, ContextSpec
+from sandfleet.models.guest.code import CellError, CellSpec, ContextSpec
 
 from ..masking import MaskerState
 from .code.framing import SplitterState

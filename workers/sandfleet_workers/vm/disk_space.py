@@ -10,7 +10,7 @@ import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
-from sandfleet.models.units import MIB
+from sandfleet.models.spec.units import MIB
 from sandfleet_store.runtime.aio import in_bulk_thread
 from sandfleet_workers.vm.bases import remove_folders
 

@@ -8,9 +8,9 @@ from typing import Annotated, Any, NamedTuple, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from ...errors import InvalidRequest
-from ..spec import ServiceName
-from ..units import MIB
-from ..validation import describe
+from ..spec.fields import ServiceName
+from ..spec.units import MIB
+from ..spec.validation import describe
 
 STACK_FOLDER = "/srv/stack"
 """Where the VM has what was copied from the project's folder."""

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ...errors import InvalidRequest
-from ..validation import suggest
+from ..spec.validation import suggest
 from .remote import parse_bool
 from .words import MalformedText
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from ...errors import InvalidRequest, TooLarge
 from ..local.textfile import invisible_cause
-from ..validation import suggest
+from ..spec.validation import suggest
 from .words import MalformedText
 
 _FILE_FLAGS = ("chown", "chmod", "link", "exclude")

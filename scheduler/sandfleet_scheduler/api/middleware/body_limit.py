@@ -11,7 +11,7 @@ from fastapi import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from sandfleet.errors import HostError, RateLimited, TooLarge
-from sandfleet.models.units import MIB, format_size
+from sandfleet.models.spec.units import MIB, format_size
 from sandfleet_store.runtime.settings import Settings
 
 from .calls import current

@@ -7,7 +7,7 @@ from pydantic import ValidationError
 
 from sandfleet.errors import InvalidRequest
 from sandfleet.models.batches import ITEMS_A_REQUEST, Item
-from sandfleet.models.validation import describe
+from sandfleet.models.spec.validation import describe
 
 from .calls import take_turn
 

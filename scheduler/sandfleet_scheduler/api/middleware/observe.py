@@ -14,7 +14,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from sandfleet.errors import Pending
-from sandfleet.models.trace_context import TraceContext
+from sandfleet.models.http.trace_context import TraceContext
 from sandfleet_store.runtime import tracing
 
 FrontName = Literal["api", "e2b", "preview", "link"]

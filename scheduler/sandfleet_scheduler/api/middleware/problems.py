@@ -16,7 +16,7 @@ from starlette.routing import Match
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from sandfleet.errors import InvalidRequest, NotFound, RateLimited, SandfleetError, Unauthorized, Unavailable
-from sandfleet.models.validation import describe
+from sandfleet.models.spec.validation import describe
 
 from .calls import BodyStalled, ClientGone
 

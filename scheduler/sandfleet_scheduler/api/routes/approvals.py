@@ -8,9 +8,9 @@ from sandfleet.errors import NotFound
 from sandfleet.models.policy import Decision
 from sandfleet.models.results import JobStatus
 from sandfleet.models.sandboxes import SandboxSpec, SandboxStatus
-from sandfleet.models.spec import JobSpec
+from sandfleet.models.spec.job import JobSpec
+from sandfleet.models.spec.units import MIB
 from sandfleet.models.templates import BuildSpec
-from sandfleet.models.units import MIB
 from sandfleet_store.backends import Backends
 from sandfleet_store.ledger.jobs.approvals import Verdict
 from sandfleet_store.ledger.jobs.record import JobRecord

@@ -6,7 +6,7 @@ from fastapi import APIRouter, Depends, Query, Response
 
 from sandfleet.models.batches import BatchPage, BatchSpec, BatchStatus, Items, Receipt, Verdict
 from sandfleet.models.scores import BatchScores
-from sandfleet.models.spec import Short
+from sandfleet.models.spec.fields import Short
 
 from ..auth import Member, Submitter
 from ..batch_scores import read_scores

@@ -6,8 +6,8 @@ from fastapi import APIRouter, Path
 from pydantic import Field
 
 from sandfleet.errors import NotFound
-from sandfleet.models.spec import DRAFT_NAME
-from sandfleet.models.validation import RequestModel
+from sandfleet.models.spec.fields import DRAFT_NAME
+from sandfleet.models.spec.validation import RequestModel
 
 from ..auth import Submitter
 from ..services import Shared

@@ -2,7 +2,7 @@
 
 from fastapi import APIRouter
 
-from sandfleet.models.e2b import E2bStatus, SwitchE2b
+from sandfleet.models.http.e2b import E2bStatus, SwitchE2b
 
 from ..auth import Member, Operator
 from ..services import Shared

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Path
 
 from sandfleet.errors import Forbidden, NotFound
 from sandfleet.models.secrets import Secret, SecretList, SecretSpec
-from sandfleet.models.spec import SECRET_NAME
+from sandfleet.models.spec.fields import SECRET_NAME
 from sandfleet_store.backends import Backends
 from sandfleet_store.secrets.exposure import closed_between
 

@@ -7,8 +7,9 @@ from pydantic import Field
 
 from sandfleet.errors import NotFound
 from sandfleet.models.results import ResponseModel
-from sandfleet.models.spec import SHA256, UPLOAD
-from sandfleet.models.units import MIB
+from sandfleet.models.spec.fields import SHA256
+from sandfleet.models.spec.inputs import UPLOAD
+from sandfleet.models.spec.units import MIB
 
 from ...admission.uploads import store_upload
 from ..auth import Member, Submitter

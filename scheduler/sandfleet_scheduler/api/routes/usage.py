@@ -10,6 +10,7 @@ from fastapi import APIRouter, Query, Response
 
 from sandfleet.errors import InvalidRequest
 from sandfleet.models.fleet import NAME
+from sandfleet.models.spec.validation import SchemaHints
 from sandfleet.models.usage import (
     ALL_TENANTS,
     GROUPING,
@@ -18,7 +19,6 @@ from sandfleet.models.usage import (
     check_grouping,
     parse_time,
 )
-from sandfleet.models.validation import SchemaHints
 from sandfleet_store.ledger.connection import datetime_of
 from sandfleet_store.runtime.thread_time import measured
 from sandfleet_store.usage.store import first_kept_day

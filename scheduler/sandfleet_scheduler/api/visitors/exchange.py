@@ -6,7 +6,7 @@ from contextlib import suppress
 import h11
 
 from sandfleet.errors import Forbidden, InvalidRequest, TooLarge
-from sandfleet.models.units import MIB, format_size
+from sandfleet.models.spec.units import MIB, format_size
 
 from .guest_port import GuestPort
 from .headers import Fields, HeaderRules

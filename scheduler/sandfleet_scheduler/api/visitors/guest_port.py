@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 
 from sandfleet.errors import Conflict, NotFound, Pending, SandfleetError
-from sandfleet.models.processes import ConnectionSpec, InputStatus
+from sandfleet.models.guest.processes import ConnectionSpec, InputStatus
 from sandfleet_store.ledger.jobs.record import SandboxLocation
 
 from ...relay.control import SandboxControl

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from sandfleet.errors import Forbidden, Pending
+from sandfleet.models.guest.processes import ConnectionSpec
 from sandfleet.models.links import preview_id
-from sandfleet.models.processes import ConnectionSpec
 from sandfleet_store.ledger.events import Notifications, Watch
 from sandfleet_store.ledger.jobs.record import SandboxLocation
 from sandfleet_store.runtime.aio import racing, uncancellable

@@ -8,7 +8,7 @@ from starlette.datastructures import Headers
 from starlette.types import Message, Receive, Scope, Send
 
 from sandfleet.errors import NotFound, SandfleetError
-from sandfleet.models.units import MIB
+from sandfleet.models.spec.units import MIB
 from sandfleet_store.ledger.accounts.tenants import Tenants
 from sandfleet_store.runtime.settings import Settings
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from sandfleet import TemplateVersion
 from sandfleet.errors import InvalidRequest, NotFound
-from sandfleet.models.e2b import TEMPLATE_SIZES
+from sandfleet.models.http.e2b import TEMPLATE_SIZES
 from sandfleet.models.templates import TAG_NAME, TEMPLATE_NAME
 from sandfleet_templates.stock import STOCK
 

@@ -6,7 +6,7 @@ from typing import Annotated
 from fastapi import APIRouter
 from pydantic import Field
 
-from sandfleet.models.network import ANY, Network
+from sandfleet.models.spec.network import ANY, Network
 
 from ...scheduling.wait_reasons import networkless
 from ..context import Current, Session

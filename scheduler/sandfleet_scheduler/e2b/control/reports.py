@@ -3,7 +3,7 @@
 from typing import Any
 
 from sandfleet import SandboxStatus
-from sandfleet.models.network import ANY
+from sandfleet.models.spec.network import ANY
 
 from .. import labels
 from ..context import Session

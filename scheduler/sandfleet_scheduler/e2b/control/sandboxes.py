@@ -13,7 +13,7 @@ from starlette.requests import ClientDisconnect
 
 from sandfleet import AsyncSandbox, SandboxStatus
 from sandfleet.errors import Conflict, InvalidRequest, NotFound, SandfleetError
-from sandfleet.models.network import Network
+from sandfleet.models.spec.network import Network
 from sandfleet_store.runtime.aio import uncancellable
 
 from .. import labels, waking

@@ -11,7 +11,7 @@ from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser
 
 from sandfleet.errors import InvalidRequest, TooLarge
-from sandfleet.models.units import MIB, format_size
+from sandfleet.models.spec.units import MIB, format_size
 
 from ...api.middleware.calls import take_turn
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from sandfleet import FileEntry
-from sandfleet.models.files import readable
+from sandfleet.models.guest.files import readable
 
 _METADATA = "user.e2b."
 _TYPES = {"file": "FILE_TYPE_FILE", "folder": "FILE_TYPE_DIRECTORY", "link": "FILE_TYPE_SYMLINK"}

@@ -11,7 +11,7 @@ from pydantic import Field
 
 from sandfleet import Cell, CellResult, CodeContext, LogChunk
 from sandfleet.errors import InvalidRequest, NotFound, QuotaExceeded, SandfleetError
-from sandfleet.models.code import PROGRAMS, Language
+from sandfleet.models.guest.code import PROGRAMS, Language
 from sandfleet_store.runtime.aio import stop
 
 from ...api.middleware.calls import current

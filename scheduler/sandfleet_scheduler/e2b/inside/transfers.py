@@ -11,7 +11,7 @@ from urllib.parse import quote
 from fastapi import APIRouter, Request, Response
 
 from sandfleet.errors import HostError, InvalidRequest, SandfleetError, TooLarge
-from sandfleet.models.files import readable
+from sandfleet.models.guest.files import readable
 
 from ...api.streams import BYTES, INERT
 from ..errors import Unsupported

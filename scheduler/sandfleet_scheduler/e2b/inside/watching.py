@@ -9,7 +9,7 @@ from starlette.requests import ClientDisconnect
 
 from sandfleet import FileEvent
 from sandfleet.errors import NotFound, SandfleetError
-from sandfleet.models.files import readable
+from sandfleet.models.guest.files import readable
 
 from ...api.middleware.calls import current
 from ..errors import DeadlineExceeded

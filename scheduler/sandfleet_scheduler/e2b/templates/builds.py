@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from sandfleet import JobStatus
 from sandfleet.errors import Conflict, InvalidRequest, NotFound, SandfleetError, WaitTimeout
-from sandfleet.models.spec import MachineSpec
+from sandfleet.models.spec.machine import MachineSpec
 from sandfleet_templates.stock import STOCK
 
 from ..context import Current, Session

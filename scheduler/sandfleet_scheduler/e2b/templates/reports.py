@@ -7,7 +7,7 @@ from typing import Any
 
 from sandfleet import JobStatus, TemplateVersion
 from sandfleet.errors import InvalidRequest
-from sandfleet.models.spec import MachineSpec
+from sandfleet.models.spec.machine import MachineSpec
 
 from ..control.names import DEFAULTS, size_of
 from ..control.reports import DAEMON_VERSION

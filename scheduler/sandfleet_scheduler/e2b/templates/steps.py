@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from sandfleet.models.validation import CString
+from sandfleet.models.spec.validation import CString
 
 from ..messages import Message
 

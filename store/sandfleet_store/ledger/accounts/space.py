@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from sandfleet.errors import QuotaExceeded, SandfleetError, TooLarge
-from sandfleet.models.units import format_bytes
+from sandfleet.models.spec.units import format_bytes
 
 from ..connection import LedgerSection, key
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from sandfleet.models.fleet import TenantRules, TenantStatus
-from sandfleet.models.network import BUILT_IN_REGISTRIES
 from sandfleet.models.policy import Policy
-from sandfleet.models.units import MIB
+from sandfleet.models.spec.network import BUILT_IN_REGISTRIES
+from sandfleet.models.spec.units import MIB
 
 from ..connection import LedgerSection, key
 from ..scheduling.view import ResourceVector

@@ -13,7 +13,8 @@ from sandfleet.errors import (
     Unavailable,
 )
 from sandfleet.models.batches import MAX_ITEMS
-from sandfleet.models.spec import MAX_NEEDS, JobSpec, MachineSpec
+from sandfleet.models.spec.job import MAX_NEEDS, JobSpec
+from sandfleet.models.spec.machine import MachineSpec
 
 from ..accounts.space import quota_error
 from ..connection import LedgerSection, key, ms

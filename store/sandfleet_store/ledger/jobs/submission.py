@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
-from sandfleet.models.grading import GraderSpec
 from sandfleet.models.sandboxes import SandboxSpec
-from sandfleet.models.spec import JobSpec, MachineSpec
+from sandfleet.models.spec.grading import GraderSpec
+from sandfleet.models.spec.job import JobSpec
+from sandfleet.models.spec.machine import MachineSpec
 from sandfleet.models.templates import BuildSpec
 
 from ...policy import Grant

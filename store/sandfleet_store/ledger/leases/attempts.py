@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from sandfleet.models.fleet import TenantRules
-from sandfleet.models.grading import GraderSpec
 from sandfleet.models.results import Score
 from sandfleet.models.sandboxes import SandboxSpec
-from sandfleet.models.spec import JobSpec, MachineSpec
+from sandfleet.models.spec.grading import GraderSpec
+from sandfleet.models.spec.job import JobSpec
+from sandfleet.models.spec.machine import MachineSpec
 from sandfleet.models.templates import BuildSpec
 
 from ...policy import Grant

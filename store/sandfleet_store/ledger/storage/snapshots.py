@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field, Json
 
 from sandfleet.errors import NotFound
 from sandfleet.models.sandboxes import Snapshot
-from sandfleet.models.units import MIB, format_size
+from sandfleet.models.spec.units import MIB, format_size
 
 from ...policy import Grant
 from ..accounts.tenants import Tenant

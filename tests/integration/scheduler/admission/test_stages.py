@@ -5,7 +5,7 @@ import json
 import pytest
 
 from sandfleet.errors import QuotaExceeded
-from sandfleet.models.spec import JobSpec
+from sandfleet.models.spec.job import JobSpec
 from sandfleet_store.ledger.jobs import jobs as ledger_jobs
 from sandfleet_store.ledger.jobs.jobs import Accepted
 from sandfleet_store.ledger.jobs.submission import PolicyDecision, StartSource, Submission, SubmitSettings

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from sandfleet.models.spec import JobSpec
+from sandfleet.models.spec.job import JobSpec
 from sandfleet.models.templates import BuildRequest
 from sandfleet_scheduler.admission.pipeline import Admitter
 from sandfleet_scheduler.scheduling.fleet_view import FleetView

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from sandfleet import InvalidRequest
-from sandfleet.models.spec import JobSpec
+from sandfleet.models.spec.job import JobSpec
 from sandfleet_scheduler.admission.pipeline import Admitter
 from sandfleet_scheduler.api.auth import Caller
 from sandfleet_scheduler.api.routes.jobs.lifecycle import get_job

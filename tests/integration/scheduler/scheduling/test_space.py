@@ -9,7 +9,7 @@ import pytest
 
 from sandfleet import AsyncClient, Client, Conflict, NotFound, TooLarge
 from sandfleet.models.fleet import TenantRules
-from sandfleet.models.units import MIB
+from sandfleet.models.spec.units import MIB
 from sandfleet_scheduler.scheduling.recount import recount
 from sandfleet_store.ledger.leases.attempts import Outcome
 from sandfleet_store.ledger.storage.parts import NewPart

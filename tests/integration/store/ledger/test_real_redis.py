@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from sandfleet.errors import HostError, Unavailable
-from sandfleet.models.spec import JobSpec
+from sandfleet.models.spec.job import JobSpec
 from sandfleet_store.backends import open_backends
 from sandfleet_store.ledger import Ledger
 from sandfleet_store.ledger.jobs.submission import Submission, SubmitSettings

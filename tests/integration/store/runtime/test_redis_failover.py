@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 import pytest
 
 from sandfleet.errors import Unavailable
-from sandfleet.models.spec import JobSpec
+from sandfleet.models.spec.job import JobSpec
 from sandfleet_store.ledger import Ledger, connection
 from sandfleet_store.ledger.jobs.submission import Submission, SubmitSettings
 from sandfleet_store.runtime import celery_tasks

@@ -6,7 +6,7 @@ import tarfile
 
 import pytest
 
-from sandfleet.models.spec import Input
+from sandfleet.models.spec.inputs import Input
 from sandfleet_workers.attempt.jobs import read_only
 from sandfleet_workers.guest import GuestContext
 from sandfleet_workers.vm.driver import Shape

@@ -6,7 +6,7 @@ import pytest
 
 from sandfleet import InvalidRequest
 from sandfleet.models.batches import BatchEntry, in_requests
-from sandfleet.models.spec import JobSpec
+from sandfleet.models.spec.job import JobSpec
 from sandfleet_cli.batch.plan import BatchPlan
 from sandfleet_cli.batch.progress import RateEstimate
 from sandfleet_cli.options.job import over_defaults

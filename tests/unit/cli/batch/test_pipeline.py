@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from sandfleet import InvalidRequest
-from sandfleet.models.spec import JobSpec
+from sandfleet.models.spec.job import JobSpec
 from sandfleet.transfer.inputs import draft
 from sandfleet_cli.batch import steps
 from sandfleet_cli.batch.checks import check_defaults, read_plan

@@ -7,7 +7,7 @@ import httpx
 import pytest
 
 from sandfleet import Client
-from sandfleet_cli.commands import sandbox_traffic
+from sandfleet_cli.commands.sandbox import traffic as sandbox_traffic
 from sandfleet_cli.main import invoke
 
 OUTPUT = {"stream": "stdout", "cursor": 10, "data": base64.b64encode(b"the rest").decode()}
@@ -56,7 +56,7 @@ def test_dropped_output_turns_only_a_success_into_125(run, capfd, words):
 
 
 def test_output_past_what_a_result_holds_fails_only_with_json(run, capfd, monkeypatch):
-    monkeypatch.setattr("sandfleet.processes.MOST_OUTPUT", 3)
+    monkeypatch.setattr("sandfleet.sandboxes.processes.MOST_OUTPUT", 3)
     assert (run(["exec"], [OUTPUT]), capfd.readouterr().out) == (0, "the rest")
     assert run(["exec", "--json"], [OUTPUT]) == 125
     out, err = capfd.readouterr()

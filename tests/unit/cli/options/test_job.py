@@ -2,7 +2,7 @@ import pytest
 import typer
 
 from sandfleet import InvalidRequest
-from sandfleet.models.spec import JobSpec
+from sandfleet.models.spec.job import JobSpec
 from sandfleet.transfer.inputs import draft
 from sandfleet_cli.options.job import takes_a_job
 

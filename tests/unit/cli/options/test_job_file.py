@@ -1,7 +1,7 @@
 import pytest
 
 from sandfleet import InvalidRequest
-from sandfleet.models.spec import JobSpec
+from sandfleet.models.spec.job import JobSpec
 from sandfleet_cli.options.job_file import load_job
 
 

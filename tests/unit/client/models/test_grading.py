@@ -1,7 +1,7 @@
 import pytest
 
 from sandfleet import InvalidRequest, JobSpec, check_job
-from sandfleet.models.grading import grader_of
+from sandfleet.models.spec.grading import grader_of
 
 FIXED = [{"source": "s3://bucket/tests", "path": "tests", "read_only": True}]
 

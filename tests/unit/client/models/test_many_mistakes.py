@@ -2,7 +2,7 @@ import pytest
 from pydantic import ValidationError
 
 import sandfleet_scheduler.api.app  # noqa: F401  (it imports every model that a route takes)
-from sandfleet.models.validation import RequestModel
+from sandfleet.models.spec.validation import RequestModel
 
 
 def descendants(model):

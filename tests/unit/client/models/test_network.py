@@ -1,6 +1,6 @@
 import random
 
-from sandfleet.models.network import Network, permits
+from sandfleet.models.spec.network import Network, permits
 
 HOSTS = ("*", "*.test", "*.a.test", "a.test", "x.a.test", "b.test")
 PLACES = [(host, port) for host in (*HOSTS[3:], "y.a.test", "c.test", "other") for port in (22, 80, 443)]

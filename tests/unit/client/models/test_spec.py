@@ -1,7 +1,7 @@
 import pytest
 
 from sandfleet import InvalidRequest
-from sandfleet.models.spec import JobSpec
+from sandfleet.models.spec.job import JobSpec
 
 UPLOAD = "upload:" + "a" * 64
 LONGEST_ARGUMENT = 128 * 1024 - 1

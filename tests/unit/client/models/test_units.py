@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sandfleet.models.units import (
+from sandfleet.models.spec.units import (
     DURATION_TEXT,
     RATE_TEXT,
     SIZE_TEXT,

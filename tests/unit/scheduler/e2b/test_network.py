@@ -1,7 +1,7 @@
 import pytest
 
 from sandfleet.errors import InvalidRequest
-from sandfleet.models.network import Network
+from sandfleet.models.spec.network import Network
 from sandfleet_scheduler.e2b.control.network import Egress, network_of
 
 REGISTRIES = Network(packages=["pypi"])

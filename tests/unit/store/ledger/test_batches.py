@@ -9,7 +9,7 @@ import pytest
 
 from sandfleet.errors import Pending
 from sandfleet.models.batches import BatchSpec
-from sandfleet.models.spec import JobSpec
+from sandfleet.models.spec.job import JobSpec
 from sandfleet_store.ledger.jobs.jobs import Accepted
 from sandfleet_store.ledger.jobs.submission import Submission, SubmitSettings
 from sandfleet_store.ledger.leases.attempts import FAULT, Outcome

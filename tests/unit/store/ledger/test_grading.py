@@ -5,8 +5,8 @@ import random
 import pytest
 
 from sandfleet.models.batches import BatchSpec
-from sandfleet.models.grading import grader_of
-from sandfleet.models.spec import JobSpec
+from sandfleet.models.spec.grading import grader_of
+from sandfleet.models.spec.job import JobSpec
 from sandfleet_store.ledger.jobs.submission import Submission, SubmitSettings
 from sandfleet_store.ledger.leases.attempts import FAULT, AttemptReport, Outcome
 from tests.support.ledger import submit

@@ -4,7 +4,7 @@ import pytest
 
 from sandfleet.errors import Conflict
 from sandfleet.models.fleet import TenantRules
-from sandfleet.models.spec import JobSpec
+from sandfleet.models.spec.job import JobSpec
 from sandfleet_store.ledger.jobs.submission import Submission, SubmitSettings
 from sandfleet_store.ledger.leases.attempts import FAULT, Outcome
 from sandfleet_store.ledger.scheduling.backlog import DELIVERIES, Choice

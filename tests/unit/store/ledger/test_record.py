@@ -3,7 +3,7 @@ import json
 import pytest
 
 from sandfleet.errors import HostError
-from sandfleet.models.spec import JobSpec
+from sandfleet.models.spec.job import JobSpec
 from sandfleet_store.ledger.jobs.record import JobRecord
 from sandfleet_store.ledger.jobs.submission import Submission, SubmitSettings
 from tests.support.ledger import join, start, submit

@@ -3,7 +3,7 @@
 import pytest
 
 from sandfleet.models.batches import BatchSpec
-from sandfleet.models.spec import JobSpec
+from sandfleet.models.spec.job import JobSpec
 from sandfleet_store.ledger.jobs.submission import Submission, SubmitSettings
 from sandfleet_store.ledger.leases.attempts import Outcome
 from sandfleet_store.ledger.scheduling.backlog import Choice

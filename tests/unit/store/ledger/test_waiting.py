@@ -5,7 +5,7 @@ import pytest
 from sandfleet.errors import Conflict, NotFound, Unavailable
 from sandfleet.models.batches import BatchSpec
 from sandfleet.models.fleet import TenantRules
-from sandfleet.models.spec import JobSpec
+from sandfleet.models.spec.job import JobSpec
 from sandfleet_store.ledger.jobs.submission import Ending, PolicyDecision, Submission, SubmitSettings
 from sandfleet_store.ledger.leases.attempts import FAULT, Outcome
 from tests.support.ledger import HOUR, submit

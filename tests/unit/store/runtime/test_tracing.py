@@ -9,7 +9,7 @@ from unittest.mock import patch
 import pytest
 from structlog.testing import capture_logs
 
-from sandfleet.models.trace_context import TraceContext
+from sandfleet.models.http.trace_context import TraceContext
 from sandfleet_store.runtime import otlp, tracing
 from tests.support.otlp import Collector, new_traceparent
 from tests.support.processes import wait_until

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from sandfleet.models.spec import JobSpec
+from sandfleet.models.spec.job import JobSpec
 from sandfleet_store.ledger.leases.attempts import Claim, Outcome
 from sandfleet_workers.attempt.lifecycle import Attempt, AttemptSignals, run_attempt
 from sandfleet_workers.attempt.meter import AttemptMeter

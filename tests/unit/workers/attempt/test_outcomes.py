@@ -7,7 +7,7 @@ import pytest
 
 from sandfleet.errors import HostError
 from sandfleet.models.sandboxes import SandboxSpec
-from sandfleet.models.spec import JobSpec
+from sandfleet.models.spec.job import JobSpec
 from sandfleet_store.ledger.leases.attempts import FAULT, Claim, HeldVersion, Origin, Outcome
 from sandfleet_workers.attempt.outcomes import blame, without_artifacts, would_recur
 from sandfleet_workers.attempt.stats import AttemptStats

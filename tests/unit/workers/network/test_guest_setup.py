@@ -8,7 +8,7 @@ import tarfile
 import pytest
 import trustme
 
-from sandfleet.models.network import Network
+from sandfleet.models.spec.network import Network
 from sandfleet_workers.guest import GuestError
 from sandfleet_workers.network.gateway.authority import TenantAuthority
 from sandfleet_workers.network.guest_setup import GuestSetup

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sandfleet import Conflict
-from sandfleet.models.processes import InputQuery, OutputQuery
+from sandfleet.models.guest.processes import InputQuery, OutputQuery
 from sandfleet_workers.sandbox.inbox import Inbox
 from sandfleet_workers.sandbox.outbox import KEPT, Outbox
 from sandfleet_workers.sandbox.state import InboxState, OutboxState

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from sandfleet.errors import Conflict, InvalidRequest, Pending
-from sandfleet.models.files import FileQuery, ListQuery, Remove, SearchQuery, UserQuery
+from sandfleet.models.guest.files import FileQuery, ListQuery, Remove, SearchQuery, UserQuery
 from sandfleet_templates.agent import messages
 from sandfleet_workers.guest.filesystem import receive_records
 from sandfleet_workers.masking import Masks

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from sandfleet import Conflict, NotFound, QuotaExceeded
-from sandfleet.models.processes import ConnectionSpec, ProcessSpec
+from sandfleet.models.guest.processes import ConnectionSpec, ProcessSpec
 from sandfleet_workers.guest import Exit
 from sandfleet_workers.host.lease_gate import LeaseGate
 from sandfleet_workers.sandbox import command, tunnel

@@ -11,8 +11,8 @@ from urllib.parse import unquote, urlsplit
 
 from sandfleet.errors import InvalidRequest
 from sandfleet.models.dockerfile.remote import GitSource, UrlSource
-from sandfleet.models.network import WEB_PORTS
 from sandfleet.models.results import NetworkReport
+from sandfleet.models.spec.network import WEB_PORTS
 from sandfleet_templates import stock
 from sandfleet_templates.dockerfile import FetchStep
 from sandfleet_templates.dockerfile.build import FETCHED

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from sandfleet.models.units import MIB
+from sandfleet.models.spec.units import MIB
 from sandfleet_store.ledger.storage.templates import StepLayer, Templates
 from sandfleet_store.runtime.retries import retry_while_unavailable
 from sandfleet_store.runtime.settings import Settings

@@ -8,7 +8,7 @@ from typing import Any
 
 from sandfleet.errors import InvalidRequest
 from sandfleet.models.dockerfile.mounts import SecretMount, TmpfsMount
-from sandfleet.models.units import MIB, format_size
+from sandfleet.models.spec.units import MIB, format_size
 from sandfleet_store.ledger.leases.attempts import Outcome
 from sandfleet_store.runtime.aio import in_bulk_thread
 from sandfleet_templates.agent.messages import BUILD_AREA

@@ -15,9 +15,9 @@ from sandfleet.errors import InvalidRequest, TooLarge
 from sandfleet.models.compose.images import StackImage, checked_images
 from sandfleet.models.compose.project import ComposeProject
 from sandfleet.models.dockerfile.plan import PROXY_ARGUMENTS
-from sandfleet.models.spec import Upload
+from sandfleet.models.spec.inputs import Upload
+from sandfleet.models.spec.units import MIB, format_size
 from sandfleet.models.templates import BuildSpec, Recipe
-from sandfleet.models.units import MIB, format_size
 from sandfleet_store.ledger.leases.attempts import Outcome
 from sandfleet_store.objects import ObjectStore
 from sandfleet_store.runtime.aio import in_bulk_thread, in_cancellable_thread, stop, threadsafe_callback

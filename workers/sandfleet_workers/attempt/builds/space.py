@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from sandfleet.errors import TooLarge
+from sandfleet.models.spec.units import MIB, format_size
 from sandfleet.models.templates import BuildSpec
-from sandfleet.models.units import MIB, format_size
 from sandfleet_store.runtime.aio import in_thread, stop
 
 from ...parts.cache import PartCache

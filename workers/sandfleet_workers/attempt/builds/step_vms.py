@@ -8,8 +8,8 @@ from typing import TypeVar
 
 from sandfleet.errors import TooLarge
 from sandfleet.models.dockerfile.syntax import Instruction
+from sandfleet.models.spec.units import MIB, format_size
 from sandfleet.models.templates import BuildSpec
-from sandfleet.models.units import MIB, format_size
 from sandfleet_store.ledger.leases.attempts import Outcome
 from sandfleet_store.runtime.aio import in_bulk_thread, in_cancellable_thread
 from sandfleet_templates.dockerfile import BuildFolder

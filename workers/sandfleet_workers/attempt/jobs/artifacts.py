@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from sandfleet.models.results import Artifact, SkippedArtifact
-from sandfleet.models.spec import JobSpec
-from sandfleet.models.units import MIB
+from sandfleet.models.spec.job import JobSpec
+from sandfleet.models.spec.units import MIB
 from sandfleet_store.ledger.accounts.space import Accounts
 from sandfleet_store.ledger.leases.attempts import Claim
 from sandfleet_store.objects import ObjectStore

@@ -4,7 +4,7 @@ import asyncio
 import signal
 from contextlib import suppress
 
-from sandfleet.models.spec import JobSpec
+from sandfleet.models.spec.job import JobSpec
 from sandfleet_store.ledger.leases.attempts import Outcome
 from sandfleet_store.runtime.aio import stop
 

@@ -8,7 +8,7 @@ import posixpath
 from collections.abc import Iterable
 from contextlib import closing
 
-from sandfleet.models.spec import Input
+from sandfleet.models.spec.inputs import Input
 
 from ...guest import Guest, GuestContext, GuestError
 

@@ -6,7 +6,7 @@ from functools import partial
 
 import structlog
 
-from sandfleet.models.spec import JobSpec
+from sandfleet.models.spec.job import JobSpec
 from sandfleet_store.ledger import Ledger
 from sandfleet_store.ledger.leases.attempts import Claim
 from sandfleet_store.runtime.retries import retry_while_unavailable

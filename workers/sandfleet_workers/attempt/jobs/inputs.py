@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from sandfleet.errors import Forbidden, InvalidRequest, NotFound, Unavailable
-from sandfleet.models.grading import GraderSpec
 from sandfleet.models.sandboxes import SandboxSpec
-from sandfleet.models.spec import S3, UPLOAD, Input, JobSpec
+from sandfleet.models.spec.grading import GraderSpec
+from sandfleet.models.spec.inputs import S3, UPLOAD, Input
+from sandfleet.models.spec.job import JobSpec
 from sandfleet_store.input_paths import absolute_path, path_conflict
 from sandfleet_store.ledger.leases.attempts import Claim
 from sandfleet_store.objects import Corrupt, ObjectStore

@@ -6,8 +6,8 @@ from functools import partial
 from pathlib import Path
 from tempfile import SpooledTemporaryFile
 
-from sandfleet.models.spec import JobSpec
-from sandfleet.models.units import MIB
+from sandfleet.models.spec.job import JobSpec
+from sandfleet.models.spec.units import MIB
 from sandfleet_store.ledger.leases.attempts import Attempts, Claim
 from sandfleet_store.log_format import NOTICE, SEGMENT, STDERR, STDOUT, frames, segment_key
 from sandfleet_store.objects import ObjectStore

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from sandfleet.errors import NotFound
 from sandfleet.models.results import Artifact, JobStatus
-from sandfleet.models.spec import Input, split_job_source
+from sandfleet.models.spec.inputs import Input, split_job_source
 from sandfleet_store.records import Records, artifact_key
 from sandfleet_store.runtime.aio import for_each_concurrently
 from sandfleet_store.runtime.retries import retry_while_unavailable

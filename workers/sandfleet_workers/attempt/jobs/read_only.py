@@ -12,8 +12,8 @@ from io import BytesIO
 from pathlib import Path
 
 from sandfleet.errors import InvalidRequest, TooLarge
-from sandfleet.models.spec import Input
-from sandfleet.models.units import MIB, format_size
+from sandfleet.models.spec.inputs import Input
+from sandfleet.models.spec.units import MIB, format_size
 from sandfleet_store.runtime.aio import in_bulk_thread, in_cancellable_thread
 from sandfleet_templates.agent import messages
 from sandfleet_templates.agent.files import repositories

@@ -8,7 +8,7 @@ from functools import partial
 
 import structlog
 
-from sandfleet.models.spec import JobSpec
+from sandfleet.models.spec.job import JobSpec
 from sandfleet_store.ledger.leases.attempts import AttemptReport, Attempts, Outcome
 from sandfleet_store.runtime import tracing
 from sandfleet_store.runtime.aio import stop

@@ -2,7 +2,7 @@
 
 from sandfleet.errors import NotFound
 from sandfleet.models.sandboxes import SandboxSpec
-from sandfleet.models.spec import JobSpec
+from sandfleet.models.spec.job import JobSpec
 from sandfleet_store.ledger import Ledger
 from sandfleet_store.records import Records
 from sandfleet_store.runtime.retries import retry_while_unavailable

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from sandfleet.models.network import Destination, Network, PackageRules, permits
 from sandfleet.models.results import NetworkDecision, Package
+from sandfleet.models.spec.network import Destination, Network, PackageRules, permits
 
 
 class EgressError(Exception):

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from functools import partial
 
-from sandfleet.models.network import WEB_PORTS
+from sandfleet.models.spec.network import WEB_PORTS
 from sandfleet_store.runtime.aio import racing, stop
 
 from .access import EgressDenied, EgressError, EgressFailed, NetworkAccess

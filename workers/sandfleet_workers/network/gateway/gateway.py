@@ -13,8 +13,8 @@ from pathlib import Path
 import structlog
 
 from sandfleet.errors import HostError
-from sandfleet.models.network import ANY, Network
 from sandfleet.models.results import NetworkReport
+from sandfleet.models.spec.network import ANY, Network
 from sandfleet_store.runtime.aio import stop
 from sandfleet_store.runtime.settings import Settings
 

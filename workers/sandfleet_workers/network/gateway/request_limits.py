@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from urllib.parse import unquote_plus
 
-from sandfleet.models.request_paths import normal_path
+from sandfleet.models.http.request_paths import normal_path
 from sandfleet_store.policy import matches
 
 from .access import BrokeredSecret, EgressDenied

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import certifi
 
-from sandfleet.models.network import Network
+from sandfleet.models.spec.network import Network
 
 from ...guest import Guest, GuestContext, GuestError, once
 from . import containers, tools

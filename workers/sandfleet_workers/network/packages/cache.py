@@ -12,9 +12,9 @@ from typing import Any
 import h11
 import structlog
 
-from sandfleet.models.network import PackageRules
 from sandfleet.models.results import Package
-from sandfleet.models.units import MIB
+from sandfleet.models.spec.network import PackageRules
+from sandfleet.models.spec.units import MIB
 from sandfleet_store.runtime.registries import serves_images
 from sandfleet_store.runtime.settings import Settings
 

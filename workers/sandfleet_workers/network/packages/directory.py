@@ -12,7 +12,7 @@ import httpx
 import structlog
 
 from sandfleet.errors import HostError
-from sandfleet.models.network import BUILT_IN_REGISTRIES
+from sandfleet.models.spec.network import BUILT_IN_REGISTRIES
 from sandfleet_store.runtime.settings import Settings
 
 from .errors import PackageError

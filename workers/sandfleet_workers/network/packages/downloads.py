@@ -11,7 +11,7 @@ from typing import BinaryIO
 
 import structlog
 
-from sandfleet.models.units import MIB, format_size
+from sandfleet.models.spec.units import MIB, format_size
 from sandfleet_store.runtime.aio import stop
 
 from .errors import PackageDenied, PackageMissing, PackageUnavailable

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, BinaryIO
 
-from sandfleet.models.units import MIB
+from sandfleet.models.spec.units import MIB
 
 from .errors import PackageError, PackageMissing, PackageUnavailable
 from .file_cache import CachedFile, Draft, FileCache

@@ -7,7 +7,7 @@ from functools import lru_cache
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
-from sandfleet.models.network import PackagePattern, PackageRules
+from sandfleet.models.spec.network import PackagePattern, PackageRules
 
 from .errors import PackageDenied
 

@@ -7,7 +7,7 @@ from typing import Self
 
 import httpx
 
-from sandfleet.models.network import WEB_PORTS
+from sandfleet.models.spec.network import WEB_PORTS
 
 
 @dataclass(frozen=True)

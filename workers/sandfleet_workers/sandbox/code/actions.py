@@ -2,8 +2,8 @@
 
 from collections.abc import Awaitable, Callable, Mapping
 
-from sandfleet.models.code import CellSpec, ContextList, ContextSpec
-from sandfleet.models.processes import OutputQuery
+from sandfleet.models.guest.code import CellSpec, ContextList, ContextSpec
+from sandfleet.models.guest.processes import OutputQuery
 
 from ..actions import ActionRequest, Answer, EventStream, output_events, output_line
 from ..state import Piece

@@ -4,8 +4,8 @@ import json
 import time
 from collections.abc import Sequence
 
-from sandfleet.models.code import CellError, CellStatus, is_binary
-from sandfleet.models.units import MIB
+from sandfleet.models.guest.code import CellError, CellStatus, is_binary
+from sandfleet.models.spec.units import MIB
 
 from ...guest.errors import printable
 from ...masking import Maskers, Masks

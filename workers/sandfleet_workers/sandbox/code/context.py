@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from sandfleet.models.code import PROGRAMS, CodeContext, ContextSpec
+from sandfleet.models.guest.code import PROGRAMS, CodeContext, ContextSpec
 from sandfleet_store.runtime.aio import background, racing
 from sandfleet_templates.interpreter.requests import CellRequest, cell_line, interrupt_line
 

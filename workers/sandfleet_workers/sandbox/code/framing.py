@@ -8,7 +8,7 @@ import json
 import secrets
 from typing import NamedTuple
 
-from sandfleet.models.units import MIB
+from sandfleet.models.spec.units import MIB
 
 LARGEST_MESSAGE = 16 * MIB
 _LONGEST_LINE = 4096

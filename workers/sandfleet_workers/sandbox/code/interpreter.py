@@ -7,8 +7,8 @@ from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
 from sandfleet.errors import Conflict, NotFound, QuotaExceeded
-from sandfleet.models.code import PROGRAMS, CellSpec, ContextSpec
-from sandfleet.models.units import MIB
+from sandfleet.models.guest.code import PROGRAMS, CellSpec, ContextSpec
+from sandfleet.models.spec.units import MIB
 from sandfleet_templates import interpreter
 
 from ...guest import Guest

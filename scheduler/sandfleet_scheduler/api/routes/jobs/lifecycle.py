@@ -10,9 +10,10 @@ from starlette.convertors import StringConvertor, register_url_convertor
 
 from sandfleet.models.fleet import Prune, Pruned
 from sandfleet.models.results import CancelledPage, Export, JobPage, JobStatus, ResponseModel, State
-from sandfleet.models.spec import JobSpec, Short
+from sandfleet.models.spec.fields import Short
+from sandfleet.models.spec.job import JobSpec
+from sandfleet.models.spec.validation import CString, RequestModel
 from sandfleet.models.usage import parse_time
-from sandfleet.models.validation import CString, RequestModel
 from sandfleet_store.ledger.connection import ms
 
 from ....scheduling.removal import Pruner

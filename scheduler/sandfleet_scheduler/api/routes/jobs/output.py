@@ -8,7 +8,7 @@ from fastapi.responses import StreamingResponse
 from starlette.convertors import PathConvertor, register_url_convertor
 
 from sandfleet.errors import NotFound
-from sandfleet.models.spec import SHA256
+from sandfleet.models.spec.fields import SHA256
 from sandfleet_store.records import artifact_key
 
 from ....admission.approvals import check_download

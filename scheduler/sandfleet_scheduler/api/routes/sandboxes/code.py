@@ -5,8 +5,8 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Response
 from fastapi.responses import StreamingResponse
 
-from sandfleet.models.code import PROGRAMS, CellSpec, CellStatus, CodeContext, ContextList, ContextSpec
-from sandfleet.models.processes import OutputQuery
+from sandfleet.models.guest.code import PROGRAMS, CellSpec, CellStatus, CodeContext, ContextList, ContextSpec
+from sandfleet.models.guest.processes import OutputQuery
 
 from ...sandbox_proxy import Proxy
 from ...streams import NDJSON, streaming

@@ -5,7 +5,7 @@ from typing import Annotated
 from fastapi import APIRouter, Path, Query, Response
 from fastapi.responses import StreamingResponse
 
-from sandfleet.models.files import (
+from sandfleet.models.guest.files import (
     WATCHER_ID,
     FileEntry,
     FilePage,

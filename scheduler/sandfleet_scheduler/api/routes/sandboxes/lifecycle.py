@@ -4,7 +4,6 @@ from typing import Annotated, Literal
 
 from fastapi import APIRouter, Depends, Query, Request, Response
 
-from sandfleet.models.network import Network
 from sandfleet.models.sandboxes import (
     Extend,
     Fork,
@@ -19,6 +18,7 @@ from sandfleet.models.sandboxes import (
     Snapshot,
     TakeSnapshot,
 )
+from sandfleet.models.spec.network import Network
 from sandfleet_store.ledger.jobs.record import JobRecord
 from sandfleet_store.ledger.jobs.sandboxes import ChangeRequest
 

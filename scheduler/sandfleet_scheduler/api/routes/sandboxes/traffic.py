@@ -5,8 +5,8 @@ from typing import Annotated
 from fastapi import APIRouter, Path, Query, Request, Response
 from fastapi.responses import StreamingResponse
 
-from sandfleet.models.files import readable
-from sandfleet.models.processes import (
+from sandfleet.models.guest.files import readable
+from sandfleet.models.guest.processes import (
     ID,
     LONGEST_HOLD,
     ConnectionSpec,

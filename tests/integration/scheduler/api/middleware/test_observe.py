@@ -8,7 +8,7 @@ from opentelemetry.sdk.trace import TracerProvider
 
 from sandfleet import AsyncClient, Client
 from sandfleet.models.batches import Item
-from sandfleet.models.trace_context import TraceContext
+from sandfleet.models.http.trace_context import TraceContext
 from tests.support.otlp import Collector, new_traceparent, samples
 from tests.support.stand_in import eventually
 from tests.support.visitors import visitor

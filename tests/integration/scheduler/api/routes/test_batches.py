@@ -6,7 +6,7 @@ import pytest
 
 from sandfleet.errors import QuotaExceeded
 from sandfleet.models.batches import Items
-from sandfleet.models.spec import JobSpec
+from sandfleet.models.spec.job import JobSpec
 from sandfleet_scheduler.admission.pipeline import Admitter
 from sandfleet_scheduler.api.middleware.calls import take_turn
 from sandfleet_scheduler.scheduling.fleet_view import FleetView

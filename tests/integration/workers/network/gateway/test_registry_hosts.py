@@ -9,7 +9,7 @@ from contextlib import AsyncExitStack, aclosing, closing
 import httpx
 import pytest
 
-from sandfleet.models.network import Network, PackageRules
+from sandfleet.models.spec.network import Network, PackageRules
 from sandfleet_store.runtime.settings import Settings
 from sandfleet_workers.network.gateway import BrokeredSecret, GatewayFactory, NetworkAccess
 from sandfleet_workers.network.gateway.authority import TenantAuthority

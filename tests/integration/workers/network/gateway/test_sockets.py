@@ -1,7 +1,7 @@
 import os
 from contextlib import aclosing, closing
 
-from sandfleet.models.network import Network, PackageRules
+from sandfleet.models.spec.network import Network, PackageRules
 from sandfleet_store.runtime.settings import Settings
 from sandfleet_workers.network.gateway import GatewayFactory, NetworkAccess, name_service
 from sandfleet_workers.network.namespace import GuestNetwork

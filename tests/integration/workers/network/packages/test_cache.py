@@ -7,7 +7,7 @@ import httpx
 import pytest
 from structlog.testing import capture_logs
 
-from sandfleet.models.network import PackageRules
+from sandfleet.models.spec.network import PackageRules
 from sandfleet_store.runtime.settings import Settings
 from sandfleet_workers.network.address_discovery import AddressDiscovery
 from sandfleet_workers.network.packages.errors import PackageDenied

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 import pytest
 
 from sandfleet import Cell, CellResult, LogChunk
-from sandfleet.cells import CellResults
-from sandfleet.models.code import CellError
+from sandfleet.models.guest.code import CellError
+from sandfleet.sandboxes.cells import CellResults
 from sandfleet_scheduler.e2b.inside import executions
 from sandfleet_scheduler.e2b.inside.executions import Execution, result_of
 

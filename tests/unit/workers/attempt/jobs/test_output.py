@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from sandfleet.models.units import MIB
+from sandfleet.models.spec.units import MIB
 from sandfleet_store.log_format import STDOUT
 from sandfleet_workers.attempt.host_state import HostState
 from sandfleet_workers.attempt.jobs.output import JobOutput

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sandfleet.models.network import Network, PackageRules
+from sandfleet.models.spec.network import Network, PackageRules
 from sandfleet_workers.network.gateway import BrokeredSecret, NetworkAccess, name_service
 from sandfleet_workers.network.gateway.access import EgressDenied, EgressFailed
 from sandfleet_workers.network.gateway.broker import Replacer, insert_secrets

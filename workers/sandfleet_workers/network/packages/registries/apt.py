@@ -16,7 +16,7 @@ from functools import partial
 from io import BufferedIOBase
 from typing import BinaryIO
 
-from sandfleet.models.units import MIB
+from sandfleet.models.spec.units import MIB
 
 from ..downloads import RemoteFile
 from ..errors import PackageError, PackageMissing, PackageUnavailable

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
-from sandfleet.models.units import MIB
+from sandfleet.models.spec.units import MIB
 from sandfleet_store.runtime.registries import serves_images
 from sandfleet_store.runtime.settings import Settings
 

@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any, BinaryIO
 from urllib.parse import urljoin
 
-from sandfleet.models.units import MIB
+from sandfleet.models.spec.units import MIB
 
 from ..downloads import RemoteFile
 from ..errors import PackageDenied, PackageMissing

@@ -6,7 +6,7 @@ from functools import lru_cache, partial
 from typing import BinaryIO
 from urllib.parse import quote
 
-from sandfleet.models.units import MIB
+from sandfleet.models.spec.units import MIB
 from sandfleet_store.runtime.registries import RegistrySite, path_pattern
 
 from ..downloads import RemoteFile

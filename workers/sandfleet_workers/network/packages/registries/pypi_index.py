@@ -10,7 +10,7 @@ from html.parser import HTMLParser
 from typing import Any, BinaryIO, NamedTuple
 from urllib.parse import quote, unquote, urldefrag, urljoin
 
-from sandfleet.models.units import MIB
+from sandfleet.models.spec.units import MIB
 
 from ..downloads import RemoteFile
 from ..file_cache import CHUNK, CachedFile

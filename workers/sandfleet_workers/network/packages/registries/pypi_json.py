@@ -10,7 +10,7 @@ from typing import Any
 
 from packaging.version import InvalidVersion, Version
 
-from sandfleet.models.units import MIB
+from sandfleet.models.spec.units import MIB
 
 from ..downloads import Download
 from ..errors import PackageDenied, PackageMissing

@@ -8,8 +8,8 @@ from contextlib import closing
 from functools import partial
 from typing import Any
 
-from sandfleet.models.network import PackageRules
-from sandfleet.models.units import MIB
+from sandfleet.models.spec.network import PackageRules
+from sandfleet.models.spec.units import MIB
 
 from ..downloads import Download, RemoteFile
 from ..errors import PackageMissing

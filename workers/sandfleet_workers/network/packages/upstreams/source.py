@@ -5,7 +5,7 @@ from typing import Self
 
 import httpx
 
-from sandfleet.models.network import BUILT_IN_REGISTRIES
+from sandfleet.models.spec.network import BUILT_IN_REGISTRIES
 
 from ...outbound import basic_login
 from ..errors import PackageError

@@ -1,0 +1,1 @@
+"""The calls that reach into a running sandbox: its processes, files and cells of code."""

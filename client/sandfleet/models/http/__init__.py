@@ -1,0 +1,1 @@
+"""Paths, headers and signatures, which both ends of a request must read alike."""

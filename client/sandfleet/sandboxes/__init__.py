@@ -1,0 +1,1 @@
+"""Handles on sandboxes, and on the processes, files and cells of code in them."""
