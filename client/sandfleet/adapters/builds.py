@@ -5,11 +5,13 @@ import hashlib
 import json
 import os
 import re
+import stat
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +30,7 @@ from ..models.local.textfile import read_text
 from ..models.templates import Recipe
 
 _LINES_SHOWN = 20
+_INSPECT_LOG = re.compile(r"\d{4}-\d\d-\d\dT.*\.eval")
 
 
 class BuildFailed(HostError):
@@ -56,12 +59,14 @@ class TaskBuilder:
         return await self._build(name, image, partial(self.fleet.import_template, name, f"docker://{image}"))
 
     async def dockerfile(self, file: Path, context: Path, **options: Any) -> str:
-        text, current = read_text(file), await self._current_versions()
+        text, current = read_text(file, keep_line_endings=True), await self._current_versions()
+        own_rules = Path(f"{file}.dockerignore")  # which may lie outside the context
+        rules = [read_text(own_rules)] if own_rules.is_file() else []
 
         async def digest(onbuild: dict[str, list[str]]) -> str:
             aliased = await self._aliased_versions(text, onbuild)
             triggers = [each for base in onbuild.values() for each in base]
-            return await asyncio.to_thread(fingerprint, text, context, current, aliased, triggers)
+            return await asyncio.to_thread(fingerprint, text, context, current, aliased + rules, triggers)
 
         options |= {"dockerfile": file, "context": context}
         return await self._built_once(digest, str(file), options, current)
@@ -78,7 +83,7 @@ class TaskBuilder:
                 fingerprint(each.dockerfile, Path(each.context), current, (), triggers)
                 for each in found.builds.values()
             ]
-            copied = [each for path in found.copied for each in _contents(Path(path))]
+            copied = [list(_contents(Path(path))) for path in found.copied]
             whole = json.dumps([found.project, variant], sort_keys=True), aliases, bases, builds, copied
             return hashlib.sha256(repr(whole).encode()).hexdigest()[:16]
 
@@ -156,15 +161,16 @@ def fingerprint(
     dockerfile: str,
     context: Path | None,
     templates: dict[str, str],
-    aliased: Sequence[str] = (),
+    more: Sequence[str] = (),
     triggers: Sequence[str] = (),
 ) -> str:
-    """Covers the templates that it may start from, and the context if it may be read."""
-    text, flags = "\n".join([dockerfile, *triggers]), re.MULTILINE | re.IGNORECASE
+    """Covers the templates that it may start from, the context if it may be read, and `more`."""
+    text, flags = re.sub(r"\r\n?", "\n", "\n".join([dockerfile, *triggers])), re.MULTILINE | re.IGNORECASE
+    text += "\n" + re.sub(r"[\\`][ \t]*\n", "", re.sub(r"(?m)^[ \t]*(#.*)?\n", "", text))  # lines continued
     lines = re.findall(r"^\s*(?:ONBUILD\s+)?(?:FROM|ARG|COPY)\s.*|--mount=\S*", text, flags)
     words = set(re.findall(r"[\w.-]+", " ".join(lines)))
     digest = hashlib.sha256(
-        repr((dockerfile, sorted(templates[w] for w in words & templates.keys()), *aliased)).encode()
+        repr((dockerfile, sorted(templates[w] for w in words & templates.keys()), *more)).encode()
     )
     if context and re.search(r"^\s*(ONBUILD\s+)?(COPY|ADD)\s|--mount=", text, flags):
         for each in _contents(context):
@@ -177,17 +183,19 @@ def _contents(top: Path) -> Iterator[tuple[str, object]]:
         yield top.name, _content(top)
     for folder, folders, files in os.walk(top):
         # What each evaluation leaves beside its task must not make the next one build again.
+        # Inspect makes the folder of its logs before it asks for a sandbox, so that is there each time.
         folders[:] = sorted(set(folders) - {"__pycache__"})
-        links = [name for name in folders if Path(folder, name).is_symlink()]
-        for path in (Path(folder, name) for name in sorted(files + links) if not name.endswith(".eval")):
-            yield str(path.relative_to(top)), _content(path)
+        for name in sorted([*folders, *filterfalse(_INSPECT_LOG.fullmatch, files)]):
+            path = Path(folder, name)
+            yield path.relative_to(top).as_posix(), _content(path)
 
 
 def _content(path: Path) -> object:
     with suppress(OSError):  # the build reports it, unless .dockerignore leaves the file out
-        if path.is_symlink():
+        if stat.S_ISLNK(mode := path.lstat().st_mode):
             return os.readlink(path)
-        if path.is_file():
-            with path.open("rb") as file:
-                return os.access(path, os.X_OK), hashlib.file_digest(file, "sha256").digest()
+        if not stat.S_ISREG(mode):
+            return mode
+        with path.open("rb") as file:
+            return mode, hashlib.file_digest(file, "sha256").digest()
     return None

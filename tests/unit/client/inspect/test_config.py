@@ -67,10 +67,36 @@ def test_a_templates_name_follows_what_its_build_can_read(tmp_path):
     def name(dockerfile="FROM app\nCOPY . /", app="app@1", other="other@1"):
         return fingerprint(dockerfile, tmp_path, {"app": app, "other": other})
 
-    first, without_copy = name(), name("FROM app")
     (tmp_path / "logs").mkdir()
-    (tmp_path / "logs/run.eval").touch()
+    first, without_copy = name(), name("FROM app")
+    (tmp_path / "logs/2027-01-02T10-00-00-00-00_task_Xy3.eval").touch()
+    (tmp_path / "__pycache__").mkdir()
     assert name(other="other@2") == first != name(app="app@2")
     (tmp_path / "data").touch()
     assert name() != first
     assert name("FROM app") == without_copy
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        pytest.param(lambda top: (top / "spool").mkdir(), id="an empty folder"),
+        pytest.param(lambda top: (top / "keys").chmod(0o700), id="a folder's mode"),
+        pytest.param(lambda top: (top / "keys/id").chmod(0o600), id="a file's mode"),
+        pytest.param(lambda top: (top / "cases.eval").touch(), id="a file that is no log"),
+    ],
+)
+def test_contexts_that_give_different_images_have_different_names(tmp_path, change):
+    (tmp_path / "keys").mkdir()
+    (tmp_path / "keys/id").touch()
+    (tmp_path / "keys").chmod(0o755)
+    (tmp_path / "keys/id").chmod(0o644)
+    before = fingerprint("FROM app\nCOPY . /", tmp_path, {})
+    change(tmp_path)
+    assert fingerprint("FROM app\nCOPY . /", tmp_path, {}) != before
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_the_name_follows_a_template_on_a_continued_line(newline):
+    text = "FROM scratch\nCOPY --link \\\n  # why\n  --from=tools /a /a\n".replace("\n", newline)
+    assert fingerprint(text, None, {"tools": "tools@1"}) != fingerprint(text, None, {"tools": "tools@2"})

@@ -73,3 +73,23 @@ async def test_a_stack_of_another_size_is_another_template(fleet):
     variants = [{}, {"memory": 16384}, {}]
     first, large, again = [await builder.stack(found, "", variant=each, **options) for each in variants]
     assert first == again != large
+
+
+async def test_a_file_that_moves_to_another_mounted_folder_makes_another_template(fleet, tmp_path):
+    for folder in (folders := [tmp_path / "a", tmp_path / "b"]):
+        folder.mkdir()
+    found = SimpleNamespace(images=[], builds={}, copied=folders, project={"services": {}})
+    builder, options = TaskBuilder(fleet, "inspect", print), {"dockerfile": None, "context": None}
+    (tmp_path / "a/flag").touch()
+    first = await builder.stack(found, "", **options)
+    (tmp_path / "a/flag").rename(tmp_path / "b/flag")
+    assert await builder.stack(found, "", **options) != first
+
+
+async def test_the_name_follows_a_dockerfiles_own_ignore_file_outside_the_context(fleet, tmp_path):
+    (dockerfile := tmp_path / "Dockerfile").write_text("FROM parent\nCOPY . /\n")
+    (context := tmp_path / "context").mkdir()
+    config = SandfleetConfig(dockerfile=dockerfile, context=context)
+    first = await _plan.template_for(fleet, config)
+    (tmp_path / "Dockerfile.dockerignore").write_text("solution\n")
+    assert await _plan.template_for(fleet, config) != first
