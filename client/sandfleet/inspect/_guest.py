@@ -36,6 +36,7 @@ MOST_COMMANDS = 100
 # A longer command travels as a file, since the server limits the size of a request.
 _LONGEST_INLINE = 256 * 1024
 _FILE_TIMEOUT = 600
+_CANNOT_RUN = 126
 # The image's PATH may lead to folders that an untrusted user can write to.
 _SYSTEM = {"PATH": "/usr/sbin:/usr/bin:/sbin:/bin", "LC_ALL": "C"}
 _READ = 'exec cat -- "$1"'
@@ -73,13 +74,27 @@ def _os_error(number: int, path: str) -> OSError:
 
 
 def _failed(message: str) -> ExecResult[str]:
-    return ExecResult(success=False, returncode=126, stdout="", stderr=f"{message}\n")
+    return ExecResult(success=False, returncode=_CANNOT_RUN, stdout="", stderr=f"{message}\n")
 
 
 def _refuse_nul(*texts: str) -> None:
     """In the words of Python's own error, which Inspect passes to the model instead of ending the sample."""
     if any("\0" in text for text in texts):
         raise ValueError("embedded null byte")
+
+
+def _was_refused(end: processes.ExecResult) -> bool:
+    """The guest did not start it. Its `reason` is only words, so another call must find the cause."""
+    return end.exit_code == _CANNOT_RUN and bool(end.reason)
+
+
+async def service_error(box: AsyncSandbox, service: str) -> InvalidRequest | None:
+    """Why the service cannot be entered, if it cannot. Any container that runs has a root to look at."""
+    try:
+        await box.stat("/", service=service)
+    except InvalidRequest as error:
+        return error
+    return None
 
 
 class InspectCommands:
@@ -112,7 +127,7 @@ class InspectCommands:
         if end.timed_out:
             message = f"the command did not end within {timeout} s"
             raise SandboxTimeoutError(message, stdout + stderr or None, reason="command")
-        if (end.exit_code, stderr) == (126, f"{argv[0]}: {os.strerror(errno.EACCES)}\n"):
+        if (end.exit_code, stderr) == (_CANNOT_RUN, f"{argv[0]}: {os.strerror(errno.EACCES)}\n"):
             raise _os_error(errno.EACCES, argv[0])
         if end.reason and end.reason not in stderr:
             stderr += f"sandfleet: {end.reason}\n"
@@ -176,8 +191,8 @@ class InspectCommands:
         if not end.exit_code:
             return
         complaint = end.stderr[-1000:].decode(errors="replace").strip()
-        if end.reason and "the image has no" in end.reason:
-            raise SandboxUserUnsupportedError(end.reason)
+        if _was_refused(end):
+            await self._check_user(self._place.user if user is None else user)
         if number := _ERRNO_OF.get(complaint.rpartition(": ")[2]):
             raise _os_error(number, path)
         raise OSError(f"{path}: {end.reason or complaint or f'exit code {end.exit_code}'}")
@@ -204,6 +219,13 @@ class InspectCommands:
                 end = await self._box.exec(argv, on_output=output, service=place.service, **options)
         except Forbidden as error:
             raise PermissionError(errno.EACCES, str(error)) from None
-        if end.reason and end.reason.startswith("cannot enter the service"):
-            raise Conflict(end.reason)
+        if _was_refused(end) and place.service and (error := await service_error(self._box, place.service)):
+            raise Conflict(str(error))
         return end
+
+    async def _check_user(self, user: str | None) -> None:
+        try:
+            await self._box.user(user, service=self._place.service)
+        except InvalidRequest as error:
+            if error.subcode == "no_user":
+                raise SandboxUserUnsupportedError(str(error)) from None

@@ -26,7 +26,7 @@ from inspect_ai.util import (
 from .. import AsyncClient, AsyncSandbox, Conflict, InvalidRequest, NotFound, QuotaExceeded, SandfleetError
 from ..models.sandboxes import SandboxState
 from ._config import SandboxDescription, SandfleetConfig, describe
-from ._guest import MOST_COMMANDS, InspectCommands, Place
+from ._guest import MOST_COMMANDS, InspectCommands, Place, service_error
 from ._plan import SamplePlan, metadata_variables, plan_sample, reads_metadata
 
 T = TypeVar("T")
@@ -141,13 +141,10 @@ async def _running(box: AsyncSandbox, places: dict[str, Place]) -> dict[str, Pla
     """As under Docker, a service that has done its work is no environment. The first must be one."""
     running: dict[str, Place] = {}
     for name, place in places.items():
-        try:
-            if place.service:
-                await box.stat("/", service=place.service)
+        if not (place.service and (error := await service_error(box, place.service))):
             running[name] = place
-        except InvalidRequest as error:
-            if not running or "it is not running" not in str(error):
-                raise
+        elif not running:
+            raise error
     return running
 
 
