@@ -38,7 +38,8 @@ class ServiceBuild(RequestModel):
 
 class ComposeRecipe(RequestModel):
     project: dict[str, Any] = Field(
-        description="What `docker compose config` prints in the folder /srv/stack"
+        description="What `docker compose config` prints in the folder /srv/stack. "
+        "As in any Compose file, a `$` is doubled in a value and not in a key"
     )
     builds: dict[ServiceName, ServiceBuild] = Field({}, max_length=32, description="For each `build`")
     files: Upload | None = Field(None, description="A plain tar of what it mounts from that folder")

@@ -26,7 +26,7 @@ _Replicas = Annotated[int, Field(ge=0, le=1000)]
 
 
 def unescaped(value: Any) -> Any:
-    """`docker compose config` doubles each $, so that its output can be read again."""
+    """In a Compose file, a value has each $ doubled. A key does not."""
     return _replaced(value, "$$", "$")
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 
 from ...errors import HostError, InvalidRequest
+from ...models.compose.project import unescaped
 from ...models.results import Result
 from .source import ComposeSource
 
@@ -61,7 +62,7 @@ async def print_config(
         if not result.exit_code:
             for line in dict.fromkeys(warnings):
                 warn(line)
-            printed: dict[str, Any] = yaml.load(result.stdout, _Loader)
+            printed: dict[str, Any] = _with_plain_keys(yaml.load(result.stdout, _Loader))
             return printed
         error = " ".join(line.strip() for line in said if not _LOG_LINE.match(line))
         missing = _MISSING.search(error)
@@ -69,3 +70,10 @@ async def print_config(
             raise InvalidRequest(
                 " ".join([f"Compose says: {error:.1000}", *(f"({each})" for each in dict.fromkeys(warnings))])
             )
+
+
+def _with_plain_keys(printed: Any) -> Any:
+    """Compose doubles each $ that it prints, but when it reads a file it halves only those in values."""
+    if isinstance(printed, dict):
+        return {unescaped(key): _with_plain_keys(value) for key, value in printed.items()}
+    return list(map(_with_plain_keys, printed)) if isinstance(printed, list) else printed
