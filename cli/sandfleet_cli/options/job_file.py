@@ -1,4 +1,4 @@
-"""Read a job or a policy from a YAML or JSON file, and a batch's jobs from JSON Lines or a YAML list."""
+"""Read a job or a policy from a YAML or JSON file, and a batch's jobs from JSON Lines or a list in either."""
 
 import io
 import itertools
@@ -6,7 +6,7 @@ import json
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from decimal import Decimal
 from functools import partial
 from pathlib import Path
@@ -18,16 +18,14 @@ from sandfleet.models.local.yaml_file import parse_yaml, parse_yaml_list
 from sandfleet.models.spec.inputs import JOB, S3, UPLOAD, default_path
 
 STDIN = Path("-")
+_JSON_STRING = r'"(?:[^"\\]|\\.)*+"'
 _JOBS = "a JSON object on each line, or a YAML list of jobs such as `- command: echo hi`"
 
 
 def load_mapping(path: Path, what: str) -> dict[str, Any]:
     """`no`, `8080` and `1.10` stay text as typed. The model converts what it must."""
     text = textfile.read_text(path)
-    try:
-        fields = _from_json(text, path) if path.suffix.lower() == ".json" else parse_yaml(text, path)
-    except RecursionError:
-        raise InvalidRequest(f"{path} is nested too deeply") from None
+    fields = _from_json(text, path) if path.suffix.lower() == ".json" else parse_yaml(text, path)
     if not isinstance(fields, dict):
         raise InvalidRequest(f"{path} must hold {what}")
     return fields
@@ -46,7 +44,25 @@ def read_jobs(path: Path) -> Iterator[tuple[int, Callable[[], dict[str, Any]]]]:
     if first.lstrip().startswith("{") or path.suffix.lower() in (".jsonl", ".ndjson"):
         return ((number, partial(parse_line, line.strip(), path)) for number, line in lines if line.strip())
     text = "\n" * (start - 1) + textfile.join_lines((line for _, line in lines), path)
-    return ((number, partial(_entry, entry, path)) for number, entry in parse_yaml_list(text, path, _JOBS))
+    return ((number, partial(_entry, entry, path)) for number, entry in _list_entries(text, path))
+
+
+def _list_entries(text: str, path: Path) -> Iterable[tuple[int, object]]:
+    if isinstance(entries := _from_json(text, path), list):
+        return zip(_entry_lines(text), entries, strict=False)
+    return parse_yaml_list(text, path, _JOBS)
+
+
+def _entry_lines(json_list: str) -> Iterator[int]:
+    """The line on which each entry starts."""
+    depth, line, counted = 0, 1, 0
+    for token in re.finditer(rf'{_JSON_STRING}|[][{{}}]|[^][{{}}",\s]+', json_list):
+        if token[0] in ("]", "}"):
+            depth -= 1
+        elif depth == 1:
+            line, counted = line + json_list.count("\n", counted, token.start()), token.start()
+            yield line
+        depth += token[0] in ("[", "{")
 
 
 def _entry(entry: object, path: Path) -> dict[str, Any]:
@@ -90,11 +106,16 @@ def _loads(text: str) -> Any:
 
 
 def _from_json(text: str, path: Path) -> object:
+    """None if it may be YAML. PyYAML reads most JSON too, but not its nulls, exponents and escaped emoji."""
     try:
         return _loads(text)
+    except RecursionError:
+        raise InvalidRequest(f"{path} is nested too deeply") from None
     except InvalidRequest as error:
         raise InvalidRequest(f"{path}, line {_line_of_repeat(text)}: {error}") from None
     except json.JSONDecodeError as error:
+        if path.suffix.lower() != ".json":
+            return None
         cause = f"{error.msg} (column {error.colno}){textfile.invisible_cause(text)}"
         raise InvalidRequest(f"{path}, line {error.lineno}: not valid JSON: {cause}") from None
 
@@ -102,7 +123,7 @@ def _from_json(text: str, path: Path) -> object:
 def _line_of_repeat(text: str) -> int:
     """The parser tells no positions. It complains of the first object to end that has a name twice."""
     objects: list[tuple[set[str], list[int]]] = []
-    for token in re.finditer(r'[{}]|("(?:[^"\\]|\\.)*+")\s*(:)?', text):
+    for token in re.finditer(rf"[{{}}]|({_JSON_STRING})\s*(:)?", text):
         if token[0] == "{":
             objects.append((set(), []))
         elif token[0] == "}" and (repeats := objects.pop()[1]):

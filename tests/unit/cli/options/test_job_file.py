@@ -1,8 +1,10 @@
+import json
+
 import pytest
 
 from sandfleet import InvalidRequest
 from sandfleet.models.spec.job import JobSpec
-from sandfleet_cli.options.job_file import load_job
+from sandfleet_cli.options.job_file import load_job, read_jobs
 
 
 @pytest.fixture
@@ -64,3 +66,18 @@ ALIAS_BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n
 def test_a_broken_file_is_refused_with_its_name_and_cause(load, name, content, cause):
     with pytest.raises(InvalidRequest, match=f"{name}.*{cause}"):
         load(content, name)
+
+
+JSON_JOB = r'{"command": "echo \ud83d\ude00 ] {", "timeout": 9.05E+01, "env": {"A": null}}'
+ITS_FIELDS = {"command": "echo \N{GRINNING FACE} ] {", "timeout": "90.5", "env": {"A": None}}
+
+
+@pytest.mark.parametrize("name", ["jobs.json", "jobs.yaml", "63"])
+def test_a_json_list_of_jobs_is_read_as_json_with_the_line_of_each(tmp_path, name):
+    second = json.dumps({"command": ["a", "b"]}, indent=1)
+    (path := tmp_path / name).write_text(f"\n[\n{JSON_JOB},\n\n{second}, 7,\n{JSON_JOB}]")
+    lines, parsers = zip(*read_jobs(path), strict=True)
+    assert lines == (3, 5, 10, 11)
+    assert [parsers[n]() for n in (0, 1, 3)] == [ITS_FIELDS, {"command": ["a", "b"]}, ITS_FIELDS]
+    with pytest.raises(InvalidRequest, match="each entry must hold the fields of one job"):
+        parsers[2]()
