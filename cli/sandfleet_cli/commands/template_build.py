@@ -139,7 +139,8 @@ def build(
         "compose": compose,
         "env": variables(env),
     }
-    options |= {"args": variables(args), "target": target, "cache": cache, "timeout": timeout}
+    options |= {"target": target, "cache": cache, "timeout": timeout}
+    options["args"] = variables(args, flag="--build-arg")
     options["network"] = {} if offline else network({"allow": allow, "packages": packages})
     if check:
         return _check(options)

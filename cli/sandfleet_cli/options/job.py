@@ -225,22 +225,24 @@ def pairs(flag: str, given: list[str]) -> dict[str, str]:
     return found
 
 
-def variables(given: list[str] | None, files: list[Path] | None = None) -> dict[str, str]:
+def variables(
+    given: list[str] | None, files: list[Path] | None = None, flag: str = "--env"
+) -> dict[str, str]:
     found: dict[str, str] = {}
     for file in files or ():
         from sandfleet.models.local.env_file import read_env_file
 
         found |= read_env_file(file)
     for pair in given or ():  # as in a shell, a later value overrides an earlier one
-        found |= pairs("--env", [_from_environment(pair)])
+        found |= pairs(flag, [_from_environment(flag, pair)])
     return found
 
 
-def _from_environment(pair: str) -> str:
+def _from_environment(flag: str, pair: str) -> str:
     if "=" in pair:
         return pair
     if pair not in os.environ:
-        raise InvalidRequest(f"--env {pair!r:.70} has no '=', and you have no variable of that name")
+        raise InvalidRequest(f"{flag} {pair!r:.70} has no '=', and you have no variable of that name")
     return f"{pair}={os.environ[pair]}"
 
 

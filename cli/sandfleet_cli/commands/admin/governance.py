@@ -8,6 +8,7 @@ import typer
 
 from sandfleet import Client, InvalidRequest
 from sandfleet.models.audit import verify
+from sandfleet.models.local.textfile import read_lines
 
 from ...console.output import Json, print_json, report
 from ...options.common import Tenant, option
@@ -75,10 +76,6 @@ def audit(
         return None
     if subject:
         raise InvalidRequest("only a whole trail can be verified; leave the id out")
-    if file:
-        with file.open("rb") as export:
-            end = verify(export)
-    else:
-        end = Client().verify_audit(tenant=tenant)
+    end = verify(read_lines(file)) if file else Client().verify_audit(tenant=tenant)
     text = f"events {end.first} to {end.seq} are intact, and end in {end.hash}" if end.seq else "no events"
     return report(end, text, json)

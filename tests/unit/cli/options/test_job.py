@@ -4,6 +4,7 @@ import typer
 from sandfleet import InvalidRequest
 from sandfleet.models.spec.job import JobSpec
 from sandfleet.transfer.inputs import draft
+from sandfleet_cli.main import invoke
 from sandfleet_cli.options.job import takes_a_job
 
 app = typer.Typer()
@@ -114,3 +115,8 @@ def test_another_jobs_artifacts_are_named_and_not_uploaded(written, source, path
     (file := tmp_path / "job.yaml").write_text(f"command: a\ninputs:\n  - {written}")
     job, uploads = draft(fields("-f", file))
     assert (job["inputs"], uploads) == ([{"source": source, "path": path}], [])
+
+
+def test_a_build_argument_without_a_value_is_blamed_on_its_own_flag(capsys):
+    assert invoke(["template", "build", "--check", "--base", "base", "--build-arg", "NO_SUCH_NAME"]) == 125
+    assert "--build-arg 'NO_SUCH_NAME' has no '='" in capsys.readouterr().err
