@@ -24,7 +24,7 @@ from .models.spec.job import JobSpec
 from .staging import AsyncStagingCalls
 from .templates import AsyncTemplateCalls
 from .transfer.shared_inputs import SharedInputs
-from .transfer.uploads import upload_inputs
+from .transfer.uploads import with_uploads
 from .transport.connections import AsyncTransport, MakeTransport
 from .transport.session import ApiSession, deadline_after, route_of
 from .usage import AsyncUsageCalls
@@ -98,7 +98,7 @@ class AsyncClient(
 
     async def prepare(self, job: Mapping[str, Any], *, shared: SharedInputs | None = None) -> JobSpec:
         """The first half of `submit`: check a job's fields and upload its inputs. Nothing runs yet."""
-        return await upload_inputs(self._session, job, shared)
+        return await with_uploads(self._session, JobSpec, job, shared)
 
     async def enqueue(self, spec: JobSpec, *, traceparent: str | None = None) -> AsyncJob:
         """The second half of `submit`: queue a job that `prepare` returned."""

@@ -16,7 +16,7 @@ _LINKING_FIELDS = ("name", "needs", "from", "from_")
 _CYCLE_SHOWN = 20
 
 
-class Step(NamedTuple):
+class PipelineStep(NamedTuple):
     """A job that has a name, or refers to one."""
 
     line: int
@@ -30,7 +30,7 @@ class Step(NamedTuple):
         return self.name or f"line {self.line}"
 
 
-def step_of(line: int, fields: Mapping[str, Any]) -> Step | None:
+def step_of(line: int, fields: Mapping[str, Any]) -> PipelineStep | None:
     """It reads no input, so that a wrong name is found before anything is uploaded."""
     lists = [each.get("inputs") for each in (fields, fields.get("grade")) if isinstance(each, Mapping)]
     items = [item for inputs in lists for item in (inputs if isinstance(inputs, list) else [inputs])]
@@ -43,17 +43,17 @@ def step_of(line: int, fields: Mapping[str, Any]) -> Step | None:
     parents = [parent for parent in dict.fromkeys([*spec.parents, *taken]) if not is_id(parent)]
     if not (spec.name or parents):
         return None
-    return Step(line, spec.name, parents, spec.from_, spec.after != "destroy")
+    return PipelineStep(line, spec.name, parents, spec.from_, spec.after != "destroy")
 
 
 class JobGraph:
     """It holds only the steps, so a file without names takes no memory. A place counts a file's jobs."""
 
     def __init__(self) -> None:
-        self.steps: dict[int, Step] = {}
+        self.steps: dict[int, PipelineStep] = {}
         self._named: dict[str, int] = {}
 
-    def add(self, place: int, step: Step) -> None:
+    def add(self, place: int, step: PipelineStep) -> None:
         self.steps[place] = step
         if step.name:
             self._named.setdefault(step.name, place)

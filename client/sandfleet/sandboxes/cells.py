@@ -17,7 +17,7 @@ from ..models.results import LogChunk
 from ..transport.connections import iter_sync, run_sync
 from ..transport.session import ApiSession
 from ..transport.streams import OutputReader, chunk_of
-from .processes import MOST_OUTPUT, OnOutput
+from .processes import BoundedOutput, OnOutput
 
 T = TypeVar("T")
 
@@ -78,30 +78,22 @@ class Cell:
 CellEvent = LogChunk | CellResult | Cell
 
 
-class _Collector:
-    """Keeps the first `MOST_OUTPUT` bytes of a cell's output and results."""
+class _CellOutput(BoundedOutput):
+    """Its results count against the same limit."""
 
     def __init__(self) -> None:
-        self._room, self._truncated = MOST_OUTPUT, False
-        self._streams = {"stdout": bytearray(), "stderr": bytearray()}
+        super().__init__()
         self._results: list[CellResult] = []
 
     def add(self, event: LogChunk | CellResult) -> None:
-        if isinstance(event, CellResult):
-            if self._spend(sum(len(name) + len(content) for name, content in event.items())):
-                self._results.append(event)
-        elif event.stream != "notice":
-            self._streams[event.stream] += event.data[: self._room]
-            self._spend(len(event.data))
-
-    def _spend(self, size: int) -> bool:
-        fits, self._room = size <= self._room, max(self._room - size, 0)
-        self._truncated |= not fits
-        return fits
+        if isinstance(event, LogChunk):
+            super().add(event)
+        elif self.spend(sum(len(name) + len(content) for name, content in event.items())):
+            self._results.append(event)
 
     def complete(self, end: Cell) -> Cell:
-        stdout, stderr = (bytes(data) for data in self._streams.values())
-        results, truncated = CellResults(self._results), self._truncated or end.truncated
+        stdout, stderr = map(bytes, self.streams.values())
+        results, truncated = CellResults(self._results), self.truncated or end.truncated
         return replace(end, stdout=stdout, stderr=stderr, results=results, truncated=truncated)
 
 
@@ -147,7 +139,7 @@ class AsyncCodeCalls:
         on_result: OnResult | None = None,
     ) -> Cell:
         """Run a cell that shares state with earlier ones. An error is a result. A cancel interrupts it."""
-        collector = _Collector()
+        collector = _CellOutput()
         events = self.stream_code(code, language=language, context=context, env=env, timeout=timeout)
         async with aclosing(events):
             while not isinstance(event := await anext(events), Cell):

@@ -57,26 +57,38 @@ def _body(spec: ProcessSpec) -> object:
     return spec.model_dump(mode="json", exclude_defaults=True)
 
 
-class _CollectedOutput:
-    """The first `MOST_OUTPUT` bytes that a process wrote."""
+class BoundedOutput:
+    """The first `MOST_OUTPUT` bytes that a process or a cell wrote."""
 
-    def __init__(self, output: streams.OutputReader) -> None:
-        self.output = output
-        self._streams = {"stdout": bytearray(), "stderr": bytearray()}
-        self._room, self._truncated = MOST_OUTPUT, False
+    def __init__(self) -> None:
+        self.streams = {"stdout": bytearray(), "stderr": bytearray()}
+        self._room, self.truncated = MOST_OUTPUT, False
 
     def add(self, chunk: LogChunk) -> None:
-        self._truncated |= chunk.stream == "notice" or len(chunk.data) > self._room
-        if chunk.stream != "notice":
-            self._streams[chunk.stream] += chunk.data[: self._room]
-            self._room = max(self._room - len(chunk.data), 0)
+        if chunk.stream == "notice":
+            self.truncated = True
+        else:
+            self.streams[chunk.stream] += chunk.data[: self._room]
+            self.spend(len(chunk.data))
+
+    def spend(self, size: int) -> bool:
+        """Returns whether that much still fitted."""
+        fits, self._room = size <= self._room, max(self._room - size, 0)
+        self.truncated |= not fits
+        return fits
+
+
+class _ProcessOutput(BoundedOutput):
+    def __init__(self, output: streams.OutputReader) -> None:
+        super().__init__()
+        self.output = output
 
     def result(self) -> ExecResult:
         assert self.output.end
         end = ProcessStatus.model_validate(self.output.end["process"])
         assert end.exit_code is not None
-        stdout, stderr = (bytes(data) for data in self._streams.values())
-        return ExecResult(end.exit_code, stdout, stderr, end.timed_out, self._truncated, end.reason)
+        stdout, stderr = map(bytes, self.streams.values())
+        return ExecResult(end.exit_code, stdout, stderr, end.timed_out, self.truncated, end.reason)
 
 
 class AsyncProcess:
@@ -97,7 +109,7 @@ class AsyncProcess:
         self._hold = LONGEST_HOLD if followed is True else followed or None
         self._readers: list[str] = []
         self._last_input: streams.InputWriter | None = None
-        self._collected: _CollectedOutput | None = None
+        self._collected: _ProcessOutput | None = None
 
     def __repr__(self) -> str:
         return f"AsyncProcess({self.id!r})"
@@ -142,7 +154,7 @@ class AsyncProcess:
         self, output: streams.OutputReader, chunks: AsyncGenerator[LogChunk, None], on_output: OnOutput | None
     ) -> ExecResult:
         """A caller who gives up kills it, since nobody else has its id."""
-        collected = _CollectedOutput(output)
+        collected = _ProcessOutput(output)
         try:
             async with aclosing(chunks):
                 async for chunk in chunks:
@@ -237,7 +249,7 @@ class AsyncProcess:
     async def wait(self, timeout: float | None = None) -> ExecResult:
         """Wait for the end, collecting its output. `timeout` raises, and the process goes on."""
         # Taken out while in use, so that two waits at once do not share a cursor.
-        collected, self._collected = self._collected or _CollectedOutput(self._output()), None
+        collected, self._collected = self._collected or _ProcessOutput(self._output()), None
         try:
             with self._reader() as reader, suppress(Pending):
                 async with aclosing(

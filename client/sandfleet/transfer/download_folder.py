@@ -37,7 +37,7 @@ def _check_names(path: str, names: Sequence[str]) -> None:
             raise _refusal(path, f"Windows allows no file named {name!r}; rename it in the guest")
 
 
-class _Parent(NamedTuple):
+class _OpenFolder(NamedTuple):
     """A folder to write in. Windows cannot hold one open, so there it is named by its path."""
 
     descriptor: int | None
@@ -55,7 +55,7 @@ class _Parent(NamedTuple):
         if self.descriptor is not None:
             os.close(self.descriptor)
 
-    def enter(self, name: str, mode: int = 0o777) -> "_Parent":
+    def enter(self, name: str, mode: int = 0o777) -> "_OpenFolder":
         with suppress(FileExistsError):
             os.mkdir(self.name(name), mode, dir_fd=self.descriptor)
         if (found := self.look(name)) and links.is_link(found):
@@ -65,7 +65,7 @@ class _Parent(NamedTuple):
         descriptor = None
         if sys.platform != "win32" and self.descriptor is not None:
             descriptor = os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=self.descriptor)
-        return _Parent(descriptor, self.path / name)
+        return _OpenFolder(descriptor, self.path / name)
 
 
 class DownloadFolder:
@@ -86,7 +86,7 @@ class DownloadFolder:
             self._problems += error.undelivered
 
     @contextmanager
-    def _parent(self, path: str) -> Iterator[tuple[_Parent, str]]:
+    def _parent(self, path: str) -> Iterator[tuple[_OpenFolder, str]]:
         """Enter the folder that holds `path` one step at a time, following no link below the root."""
         *folders, name = names = path.split("/")
         if {"", ".", ".."} & set(names) or "\0" in path:
@@ -94,7 +94,7 @@ class DownloadFolder:
         _check_names(path, names)
         try:
             self._root.mkdir(parents=True, exist_ok=True)
-            parent = _Parent(os.open(self._root, os.O_RDONLY) if _HOLDS_FOLDERS else None, self._root)
+            parent = _OpenFolder(os.open(self._root, os.O_RDONLY) if _HOLDS_FOLDERS else None, self._root)
             try:
                 for folder in folders:
                     outer, parent = parent, parent.enter(folder)

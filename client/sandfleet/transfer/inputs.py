@@ -16,7 +16,7 @@ from ..models.spec.job import JobSpec
 from ..models.spec.machine import MachineSpec
 from ..models.volumes import with_mounts
 from . import checkout
-from .history import Pack, archives, parse_depth
+from .history import GitPack, archives, parse_depth
 from .packing import LocalInput
 
 # Text up to this many characters in all travels inside the job, and so through Redis. More is uploaded.
@@ -30,7 +30,7 @@ class FolderOptions(NamedTuple):
     touch: bool = False  # for the inputs that do not say
     without: frozenset[Path] = frozenset()
     split: Callable[[Path, frozenset[Path]], list[tuple[str, ...]]] = checkout.split
-    history: Callable[[Path, float], tuple[bytes | Pack, ...]] = archives
+    history: Callable[[Path, float], tuple[bytes | GitPack, ...]] = archives
 
 
 def draft(

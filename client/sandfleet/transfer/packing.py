@@ -15,7 +15,7 @@ from typing import IO, Any
 
 from ..errors import HostError, InvalidRequest, TooLarge
 from . import checkout, git_config
-from .history import Pack
+from .history import GitPack
 from .notices import left_out_once
 
 
@@ -24,7 +24,7 @@ class LocalInput:
     """Bytes, a file or a folder on the caller's side, and the entry of the job that will name its upload."""
 
     name: str
-    content: bytes | Path | IO[bytes] | Pack
+    content: bytes | Path | IO[bytes] | GitPack
     entry: dict[str, Any]
     names: tuple[str, ...] | None = None  # a part of a checkout has only these of the folder's files
     dated: bool = True  # a folder's files keep their times
@@ -46,7 +46,7 @@ def pack(local: LocalInput, limit: int, stack: ExitStack) -> Packed:
         return Packed(io.BytesIO(local.content), len(local.content), digest)
     try:
         spool = _Spool(local, limit, stack.enter_context(tempfile.TemporaryFile(buffering=0)))  # noqa: SIM115
-        if isinstance(local.content, Pack):
+        if isinstance(local.content, GitPack):
             local.content.write(spool)
         elif not isinstance(local.content, Path):
             spool.copy(local.content)

@@ -38,7 +38,7 @@ class SharedInputs:
         """None for what must be read every time."""
         if isinstance(local.content, bytes):
             return hashlib.sha256(local.content).digest()
-        if isinstance(local.content, history.Pack):
+        if isinstance(local.content, history.GitPack):
             return local.content.key
         if not isinstance(local.content, Path):
             return None

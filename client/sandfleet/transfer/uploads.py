@@ -8,18 +8,11 @@ from typing import Any
 
 from ..errors import NotFound
 from ..models.spec.inputs import UPLOAD
-from ..models.spec.job import JobSpec
 from ..transport.session import ApiSession
 from . import inputs, packing, untrusted
 from .packing import LocalInput
 from .shared_inputs import SharedInputs
 from .untrusted import Spec
-
-
-async def upload_inputs(
-    session: ApiSession, fields: Mapping[str, Any], shared: SharedInputs | None
-) -> JobSpec:
-    return await with_uploads(session, JobSpec, fields, shared)
 
 
 async def with_uploads(

@@ -17,7 +17,7 @@ _ALL_TEXT = ("env", "labels", "files", "command")
 _NOTHING_MORE = re.compile(r"[ \t]*[#\n]")
 
 
-class _Loader(yaml.BaseLoader):
+class _TextLoader(yaml.BaseLoader):
     """Not libyaml's, which refuses a tab after a list's dash and at the start of a block of text."""
 
     def scan_to_next_token(self) -> None:
@@ -75,7 +75,7 @@ def _parse(text: str, path: Path) -> tuple[yaml.Node | None, object]:
 
     try:
         # A last line without its newline must not change the value of a block of text.
-        root = yaml.compose(text.removesuffix("\n") + "\n", _Loader)
+        root = yaml.compose(text.removesuffix("\n") + "\n", _TextLoader)
         return root, root and value(root, False)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1

@@ -20,18 +20,18 @@ _MISSING = re.compile(r"(?:open|stat) (/.*?): no such file|env file (/.*?) not f
 _LOG_LINE = re.compile(r'time="[^"]*" level=\w+ msg="(.*)"')
 
 
-class _Loader(yaml.SafeLoader):
+class _ComposeLoader(yaml.SafeLoader):
     """Compose quotes the strings that its own YAML would misread, and PyYAML's would misread more."""
 
 
-_Loader.yaml_implicit_resolvers = {}
+_ComposeLoader.yaml_implicit_resolvers = {}
 for _tag, _pattern in {
     "null": "null",
     "bool": "true|false",
     "int": "-?(0|[1-9][0-9]*)",
     "float": r"-?[0-9]+(\.[0-9]+)?(e[-+][0-9]+)?",
 }.items():
-    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"^({_pattern})$"), None)
+    _ComposeLoader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"^({_pattern})$"), None)
 
 
 async def print_config(
@@ -62,7 +62,7 @@ async def print_config(
         if not result.exit_code:
             for line in dict.fromkeys(warnings):
                 warn(line)
-            printed: dict[str, Any] = _with_plain_keys(yaml.load(result.stdout, _Loader))
+            printed: dict[str, Any] = _with_plain_keys(yaml.load(result.stdout, _ComposeLoader))
             return printed
         error = " ".join(line.strip() for line in said if not _LOG_LINE.match(line))
         missing = _MISSING.search(error)

@@ -4,7 +4,7 @@ None of the runner's `.git` is copied. A new one is written from what git says o
 is asked for here, and its bytes do not depend on how the runner happens to store the same commits.
 """
 
-from .packs import Pack
+from .packs import GitPack
 from .repository import archives, parse_depth
 
-__all__ = ["Pack", "archives", "parse_depth"]
+__all__ = ["GitPack", "archives", "parse_depth"]

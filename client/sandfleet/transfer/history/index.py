@@ -14,7 +14,7 @@ _ASSUME_UNCHANGED, _EXTENDED, _LONGEST_NAME = 0x8000, 0x4000, 0xFFF
 _SKIP_WORKTREE, _INTENT_TO_ADD = 0x4000, 0x2000
 
 
-class IndexEntry(NamedTuple):
+class GitIndexEntry(NamedTuple):
     path: bytes
     mode: int
     object: bytes
@@ -22,7 +22,7 @@ class IndexEntry(NamedTuple):
     extended: int
 
 
-def read(folder: Path, algorithm: str) -> list[IndexEntry]:
+def read(folder: Path, algorithm: str) -> list[GitIndexEntry]:
     """The entries beneath `folder`, with paths that start there."""
     listed = [line.split(b"\t", 1) for line in _records(folder, "ls-files", "-z", "--stage", "-v")]
     empty_tree, empty_file = (object_id(algorithm, stored(kind)) for kind in (b"tree", b"blob"))
@@ -36,7 +36,7 @@ def read(folder: Path, algorithm: str) -> list[IndexEntry]:
         extended = _SKIP_WORKTREE if tag in b"Ss" else 0
         if name == empty_file and stage == b"0" and path not in added:
             extended |= _INTENT_TO_ADD
-        entries.append(IndexEntry(path, int(mode, 8), name, flags, extended))
+        entries.append(GitIndexEntry(path, int(mode, 8), name, flags, extended))
     return entries
 
 
@@ -53,7 +53,7 @@ def _unchanged_and_filtered(folder: Path, paths: list[bytes]) -> set[bytes]:
     return filtered - {line[start:] for line in status if line[1:2] != b" "}
 
 
-def render(entries: list[IndexEntry], algorithm: str) -> bytes:
+def render(entries: list[GitIndexEntry], algorithm: str) -> bytes:
     """Git compares the content of an entry that has no size, so the first `git status` is right."""
     version = 3 if any(entry.extended for entry in entries) else 2
     data = bytearray(struct.pack(">4sII", b"DIRC", version, len(entries)))

@@ -41,7 +41,7 @@ class Objects:
 
 
 @dataclass(frozen=True)
-class Pack:
+class GitPack:
     """One upload. Its fields decide its bytes, so a batch knows it again without packing it."""
 
     store: Path
@@ -147,7 +147,7 @@ def _contents(folder: Path, names: list[bytes]) -> Iterator[bytes]:
         yield data[start:end]
 
 
-def split(objects: Objects, store: Path, algorithm: str, git_folder: str) -> Iterator[Pack]:
+def split(objects: Objects, store: Path, algorithm: str, git_folder: str) -> Iterator[GitPack]:
     """The versions of a file stay together, so they compress well, and a new commit changes few packs."""
     found = git(objects.folder, "cat-file", "--batch-check=%(objectsize)", stdin=lines(objects.names))
     sizes = {
@@ -158,4 +158,4 @@ def split(objects: Objects, store: Path, algorithm: str, git_folder: str) -> Ite
         pairs = [os.fsencode(key).split(b"\0") for key in part]
         listing = lines(name + b" " + path for path, name in pairs)
         made = tuple(objects.made[name] for _, name in pairs if name in objects.made)
-        yield Pack(store, algorithm, git_folder, listing, made, objects.complete)
+        yield GitPack(store, algorithm, git_folder, listing, made, objects.complete)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from ...errors import InvalidRequest
 from ..checkout import NO_TIME, git
 from . import index, packs, settings
-from .packs import Pack, lines
+from .packs import GitPack, lines
 
 _FOLDERS = ("", "hooks", "info", "objects", "objects/info", "objects/pack", "refs", "refs/heads", "refs/tags")
 
@@ -35,7 +35,7 @@ def parse_depth(given: object) -> float:
     return int(text)
 
 
-def archives(folder: Path, depth: float) -> tuple[bytes | Pack, ...]:
+def archives(folder: Path, depth: float) -> tuple[bytes | GitPack, ...]:
     """The tar files that make `.git` when they are unpacked in the checkout's folder."""
     files: dict[str, bytes | None] = {}
     found = _lay_out(folder, depth, "", ".git", files)
@@ -51,7 +51,7 @@ def archives(folder: Path, depth: float) -> tuple[bytes | Pack, ...]:
 
 def _lay_out(
     folder: Path, depth: float, tree: str, git_folder: str, files: dict[str, bytes | None]
-) -> list[Pack]:
+) -> list[GitPack]:
     """Add one repository to `files`, where None is a folder. `tree` is the path of its working tree."""
     algorithm, prefix = _ask(folder, "--show-object-format"), _ask(folder, "--show-prefix")
     head = git(folder, "rev-parse", "--quiet", "--verify", "HEAD", may_lack=True).split()

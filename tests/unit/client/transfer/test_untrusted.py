@@ -4,7 +4,7 @@ import pytest
 
 from sandfleet import Forbidden, InvalidRequest, JobSpec
 from sandfleet.transfer.untrusted import check_target, confine, scoped
-from sandfleet.transfer.uploads import upload_inputs
+from sandfleet.transfer.uploads import with_uploads
 from tests.support.checkouts import git, repository
 
 
@@ -60,8 +60,8 @@ def project(tmp_path, monkeypatch):
 )
 async def test_the_callers_own_files_are_refused_before_any_request(project, source, says):
     with pytest.raises(InvalidRequest, match=says):
-        await upload_inputs(
-            SimpleNamespace(untrusted="app#12"), {"command": "true", "inputs": [source]}, None
+        await with_uploads(
+            SimpleNamespace(untrusted="app#12"), JobSpec, {"command": "true", "inputs": [source]}
         )
 
 
