@@ -96,7 +96,7 @@ from .sandboxes.processes import AsyncProcess as AsyncProcess
 from .sandboxes.processes import Process as Process
 from .sandboxes.watches import AsyncFileWatch as AsyncFileWatch
 from .sandboxes.watches import FileWatch as FileWatch
-from .transfer.build_options import check_build as check_build
+from .transfer.builds.options import check_build as check_build
 from .transfer.inputs import check_job as check_job
 from .transfer.shared_inputs import SharedInputs as SharedInputs
 from .transport.forward import Forward as Forward

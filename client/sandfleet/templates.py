@@ -43,7 +43,7 @@ class AsyncTemplateCalls:
 
     async def build_template(self, name: str, **options: Unpack[BuildOptions]) -> AsyncJob:
         """Queue the build of a new version, from a Dockerfile, a `compose` file, or a `base` and `run`."""
-        from .transfer.builds import BuildSubmission
+        from .transfer.builds.submission import BuildSubmission
 
         build = BuildSubmission(
             self._session, _route(name, "/builds"), options, BuildOptions.__optional_keys__
@@ -60,7 +60,7 @@ class AsyncTemplateCalls:
         env: Mapping[str, str] | None = None,
     ) -> sandfleet.ComposeCheck:
         """Have Compose read a file in a VM, and report what a build would need and refuse."""
-        from .transfer.builds import BuildSubmission
+        from .transfer.builds.submission import BuildSubmission
 
         options = {"compose": compose, "context": context, "env": env}
         return await BuildSubmission(self._session, "", options, frozenset(options)).check_compose(self.run)
@@ -69,7 +69,7 @@ class AsyncTemplateCalls:
         self, name: str, source: Pathlike, *, image: str | None = None, **options: Unpack[ImportOptions]
     ) -> AsyncJob:
         """Queue the import of a container image as a new version."""
-        from .transfer.builds import BuildSubmission
+        from .transfer.builds.submission import BuildSubmission
 
         build = BuildSubmission(
             self._session, _route(name, "/builds"), options, ImportOptions.__optional_keys__

@@ -79,7 +79,7 @@ def test_the_whole_product_declares_all_that_the_client_does():
 def test_the_sdk_and_the_client_commands_import_nothing_else(python):
     done = python("-c", IMPORT_ALL)
     assert done.returncode == 0, done.stderr.decode()
-    assert {b"sandfleet.transfer.images", b"sandfleet_cli.commands.run"} <= set(done.stdout.split())
+    assert {b"sandfleet.transfer.builds.images", b"sandfleet_cli.commands.run"} <= set(done.stdout.split())
 
 
 def test_the_help_lists_every_command(python):

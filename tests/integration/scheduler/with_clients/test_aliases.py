@@ -11,7 +11,7 @@ from sandfleet.adapters.builds import TaskBuilder
 from sandfleet.inspect import _plan
 from sandfleet.inspect._config import describe
 from sandfleet.models.fleet import TenantRules
-from sandfleet.transfer import builds
+from sandfleet.transfer.builds import submission as builds
 from sandfleet_scheduler import image_aliases
 from sandfleet_scheduler.scheduling.recount import recount
 from tests.integration.scheduler.with_clients.test_sdk import call

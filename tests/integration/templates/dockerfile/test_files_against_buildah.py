@@ -6,7 +6,7 @@ from sandfleet.models.dockerfile.mounts import MOUNT_TYPES, fields
 from sandfleet.models.dockerfile.plan import parse
 from sandfleet.models.dockerfile.syntax import FLAGS, instructions
 from sandfleet.models.templates import Recipe
-from sandfleet.transfer.build_context import BuildContext
+from sandfleet.transfer.builds.context import BuildContext
 from sandfleet_templates.dockerfile import BaseImage
 from sandfleet_templates.models import Startup
 from sandfleet_templates.oci import import_image

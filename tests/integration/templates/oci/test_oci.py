@@ -12,7 +12,7 @@ import pytest
 import zstandard
 
 from sandfleet.errors import InvalidRequest, TooLarge, Unavailable
-from sandfleet.transfer.images import packed
+from sandfleet.transfer.builds.images import packed
 from sandfleet_templates.oci import ImageConfig, ImportedImage, import_image
 from sandfleet_templates.rootfs import ImageLimits
 from tests.support.oci import Layout, Registry, needs_image_tools, tool

@@ -11,7 +11,7 @@ from sandfleet.models.local import config
 from sandfleet.models.local.env_file import read_env_file
 from sandfleet.models.local.textfile import read_text
 from sandfleet.models.spec.job import JobSpec
-from sandfleet.transfer.build_context import BuildContext
+from sandfleet.transfer.builds.context import BuildContext
 from sandfleet_cli.options.job import variables
 from sandfleet_cli.options.job_file import load_job, load_mapping
 

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 import pytest
 
 from sandfleet import InvalidRequest
-from sandfleet.transfer.build_context import BuildContext
+from sandfleet.transfer.builds.context import BuildContext
 from sandfleet.transfer.git_config import without_credentials
 from sandfleet.transfer.inputs import draft
 from sandfleet.transfer.packing import pack

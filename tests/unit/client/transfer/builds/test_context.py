@@ -9,7 +9,7 @@ import pytest
 
 from sandfleet import check_build
 from sandfleet.models.dockerfile.patterns import compile_glob
-from sandfleet.transfer.build_context import BuildContext
+from sandfleet.transfer.builds.context import BuildContext
 from sandfleet_cli.main import invoke
 
 

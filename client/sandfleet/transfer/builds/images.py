@@ -15,9 +15,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, cast
 
-from ..errors import HostError, InvalidRequest, SandfleetError, Unavailable
-from ..models.oci.files import ImageFile, blob_name, in_folder, require
-from ..models.oci.selection import select_image
+from ...errors import HostError, InvalidRequest, SandfleetError, Unavailable
+from ...models.oci.files import ImageFile, blob_name, in_folder, require
+from ...models.oci.selection import select_image
 
 _LONGEST_PULL = "2h"
 _REFERENCE = re.compile(

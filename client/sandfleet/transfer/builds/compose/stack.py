@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ...errors import InvalidRequest
-from ...models.compose.images import StackImage, stack_images
-from ...models.compose.project import BuildSection, ComposeProject, escaped, readable_again, unescaped
-from ...models.compose.refusals import VM_PATHS, refusals
-from ...models.local.textfile import read_text
-from ...models.templates import BuildProblem, ComposeCheck, ServiceBuild, ServiceSource
-from ..build_options import DockerfileSource
+from ....errors import InvalidRequest
+from ....models.compose.images import StackImage, stack_images
+from ....models.compose.project import BuildSection, ComposeProject, escaped, readable_again, unescaped
+from ....models.compose.refusals import VM_PATHS, refusals
+from ....models.local.textfile import read_text
+from ....models.templates import BuildProblem, ComposeCheck, ServiceBuild, ServiceSource
+from ..options import DockerfileSource
 from .source import ComposeSource
 
 

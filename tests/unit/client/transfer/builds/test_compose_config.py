@@ -2,9 +2,9 @@
 
 from types import SimpleNamespace
 
-from sandfleet.transfer.compose.config import print_config
-from sandfleet.transfer.compose.source import ComposeSource
-from sandfleet.transfer.compose.stack import LocalStack
+from sandfleet.transfer.builds.compose.config import print_config
+from sandfleet.transfer.builds.compose.source import ComposeSource
+from sandfleet.transfer.builds.compose.stack import LocalStack
 
 # As Compose prints a service with the label `a$b=c$d`, the label `two$$=1` and the variable `E$F=g`.
 PRINTED = b"""

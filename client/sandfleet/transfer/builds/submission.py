@@ -9,22 +9,22 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..errors import InvalidRequest
-from ..keywords import Pathlike
-from ..models.compose.refusals import missing_secrets
-from ..models.dockerfile.plan import BuildPlan, examine, refuse
-from ..models.results import Result
-from ..models.templates import BuildProblem, ComposeCheck
-from ..transport.session import ApiSession
-from .build_context import BuildContext
-from .build_options import DockerfileSource, build_request, given_options
+from ...errors import InvalidRequest
+from ...keywords import Pathlike
+from ...models.compose.refusals import missing_secrets
+from ...models.dockerfile.plan import BuildPlan, examine, refuse
+from ...models.results import Result
+from ...models.templates import BuildProblem, ComposeCheck
+from ...transport.session import ApiSession
+from ..packing import LocalInput
+from ..uploads import upload
 from .compose.config import print_config
 from .compose.source import ComposeSource
 from .compose.stack import LocalStack
+from .context import BuildContext
 from .image_names import TemplateNames, as_template, template_onbuild, to_pull
 from .images import onbuild_of, packed
-from .packing import LocalInput
-from .uploads import upload
+from .options import DockerfileSource, build_request, given_options
 
 _Run = Callable[..., Awaitable[Result]]
 

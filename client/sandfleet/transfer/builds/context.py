@@ -7,12 +7,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from ..errors import InvalidRequest
-from ..models.dockerfile.patterns import PathRule, PathRules, compile_glob, has_wildcards
-from ..models.dockerfile.plan import BuildPlan
-from ..models.local.textfile import read_text
-from ..models.templates import BuildProblem
-from .packing import add_entry
+from ...errors import InvalidRequest
+from ...models.dockerfile.patterns import PathRule, PathRules, compile_glob, has_wildcards
+from ...models.dockerfile.plan import BuildPlan
+from ...models.local.textfile import read_text
+from ...models.templates import BuildProblem
+from ..packing import add_entry
 
 
 class BuildContext:

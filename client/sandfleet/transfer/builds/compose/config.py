@@ -9,9 +9,9 @@ from typing import Any
 
 import yaml
 
-from ...errors import HostError, InvalidRequest
-from ...models.compose.project import unescaped
-from ...models.results import Result
+from ....errors import HostError, InvalidRequest
+from ....models.compose.project import unescaped
+from ....models.results import Result
 from .source import ComposeSource
 
 _COMPOSE = "/usr/libexec/docker/cli-plugins/docker-compose"

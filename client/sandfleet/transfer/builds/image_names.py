@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Protocol
 
-from ..errors import InvalidRequest, NotFound
-from ..models.templates import ImageAlias, TemplateVersion
+from ...errors import InvalidRequest, NotFound
+from ...models.templates import ImageAlias, TemplateVersion
 
 
 class TemplateNames(Protocol):

@@ -11,9 +11,9 @@ from typing import Any
 import yaml
 from dotenv import dotenv_values
 
-from ...errors import InvalidRequest
-from ...keywords import Pathlike
-from ...models.local.textfile import read_text
+from ....errors import InvalidRequest
+from ....keywords import Pathlike
+from ....models.local.textfile import read_text
 from .folder import ProjectFolder, guest_path
 from .references import expanded, interpolated, only_these, references
 

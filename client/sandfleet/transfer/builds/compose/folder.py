@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from ...errors import InvalidRequest
-from ...models.compose.project import STACK_FOLDER
-from ...models.compose.refusals import outside
-from ..packing import add_entry
+from ....errors import InvalidRequest
+from ....models.compose.project import STACK_FOLDER
+from ....models.compose.refusals import outside
+from ...packing import add_entry
 
 
 def guest_path(path: Path) -> str:

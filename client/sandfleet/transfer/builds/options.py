@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Unpack
 
-from ..errors import InvalidRequest
-from ..keywords import BuildOptions
-from ..models.dockerfile.plan import BuildPlan, examine
-from ..models.local.textfile import read_text
-from ..models.spec.validation import suggest
-from ..models.templates import BuildCheck, BuildProblem, BuildRequest, Recipe
-from .build_context import BuildContext
+from ...errors import InvalidRequest
+from ...keywords import BuildOptions
+from ...models.dockerfile.plan import BuildPlan, examine
+from ...models.local.textfile import read_text
+from ...models.spec.validation import suggest
+from ...models.templates import BuildCheck, BuildProblem, BuildRequest, Recipe
+from .context import BuildContext
 
 _LOCAL = ("dockerfile", "context", "base", "run", "compose", "env", "on_progress", "on_uploaded")
 

@@ -5,8 +5,8 @@ import tarfile
 import pytest
 
 from sandfleet import InvalidRequest
-from sandfleet.transfer.compose.source import ComposeSource
-from sandfleet.transfer.compose.stack import LocalStack
+from sandfleet.transfer.builds.compose.source import ComposeSource
+from sandfleet.transfer.builds.compose.stack import LocalStack
 from tests.support.stacks import write_files
 
 
