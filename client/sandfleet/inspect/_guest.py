@@ -219,8 +219,8 @@ class InspectCommands:
                 end = await self._box.exec(argv, on_output=output, service=place.service, **options)
         except Forbidden as error:
             raise PermissionError(errno.EACCES, str(error)) from None
-        if _was_refused(end) and place.service and (error := await service_error(self._box, place.service)):
-            raise Conflict(str(error))
+        if _was_refused(end) and place.service and (cause := await service_error(self._box, place.service)):
+            raise Conflict(str(cause))
         return end
 
     async def _check_user(self, user: str | None) -> None:
