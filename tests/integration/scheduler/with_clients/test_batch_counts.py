@@ -86,3 +86,15 @@ async def test_the_servers_scores_go_back_with_a_parent_that_was_changed_back(de
         found = await api.json("GET", f"/v1/batches/{summary['batch']}/scores")
         assert summary["scores"]["overall"]["score"]["mean"] == mean
         assert (found["first"], found["jobs"], found["partial"]) == (summary["scores"], 1, False)
+
+
+@pytest.mark.full
+async def test_a_parent_that_is_changed_back_leaves_the_reruns_under_the_other_behind(desk, puppet, api):
+    for build, first, latest in (("first", 1, None), ("second", 0, 0), ("first", 1, None)):
+        desk.write(
+            {"name": "build", "command": build}, {"command": "a", "needs": "build", "grade": "score 1 0 0"}
+        )
+        await desk.run("--json", "--rerun", "failed")
+        found = await api.json("GET", f"/v1/batches/{json.loads(desk.stdout)['batch']}/scores")
+        means = [found[tries] and found[tries]["overall"]["score"]["mean"] for tries in ("first", "latest")]
+        assert means == [first, latest]

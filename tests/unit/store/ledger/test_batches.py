@@ -132,3 +132,31 @@ async def test_the_counts_are_of_unfinished_jobs_and_the_last_run_of_each_item_t
         assert status.replaced == len(states) - len(counted)
         standings = await ledger.batches.standings(batch, list(states))
         assert {job for job, standing in standings.items() if standing == "last"} == counted
+
+
+@pytest.mark.parametrize(
+    ("sent", "last", "first"),
+    [
+        ("a0 b0 b1 a0", "a0", None),
+        ("a0 b0 a0 a1", "a1", "a0"),
+        ("a0 a1 b0 a0", "a1", "a0"),
+        ("a0 a1 b0 b1 b2 a0 a1", "a1", "a0"),
+        ("a0 a1 b0 b1 a0 b0", "b1", "b0"),
+    ],
+)
+async def test_an_item_counts_by_its_tries_with_the_parent_that_it_has_now(ledger, sent, last, first):
+    """A letter stands for the job that one line becomes with one parent, and a digit for its try."""
+    lease, spec, jobs = await join(ledger, "host"), BatchSpec(name="parents"), {}
+    for run in sent.split():
+        batch = (await ledger.batches.open("default", spec, recount=run[1] == "0"))[0].id
+        item = Submission(JobSpec(command=run[0]), "base@1", occurrence=0, rerun=int(run[1]), line="line")
+        [reply] = await ledger.jobs.submit_all("default", [item], SubmitSettings(0), batch)
+        if reply.created:
+            jobs[run] = reply.id
+            outcome = Outcome("succeeded" if run == last else "failed")
+            await ledger.attempts.commit(reply.id, await start(ledger, reply.id, "host", lease), outcome)
+    status = await ledger.batches.get("default", batch)
+    assert (status.counts, status.replaced) == ({"succeeded": 1}, len(jobs) - 1)
+    standings = await ledger.batches.standings(batch, list(jobs.values()))
+    kept = {run: standings[job] for run, job in jobs.items() if standings[job] != "dropped"}
+    assert kept == {last: "last"} | ({first: "earlier"} if first else {})

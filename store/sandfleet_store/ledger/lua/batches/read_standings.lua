@@ -3,7 +3,7 @@
 local mark, standings = counted_mark(args.id), {}
 for _, id in ipairs(args.ids) do
   local name, item, finished, rerun = unpack(call('HMGET', key('job', id), 'item', 'counts_as', 'finished', 'rerun'))
-  local last_name, last_rerun = last_run(args.id, item or name or '')
+  local last_name, last_rerun, first = last_run(args.id, item or name or '')
   local last = name and read_entry(args.id, last_name)
   if not finished then
     standings[id] = 'last'
@@ -12,7 +12,9 @@ for _, id in ipairs(args.ids) do
   elseif last.ended and last.mark ~= mark then
     standings[id] = 'dropped'
   else
-    standings[id] = last.id == id and 'last' or tonumber(rerun or 0) < last_rerun and 'earlier' or 'dropped'
+    rerun = tonumber(rerun or 0)
+    local is_earlier = rerun < last_rerun and (rerun > 0 or name == (first or name))
+    standings[id] = last.id == id and 'last' or is_earlier and 'earlier' or 'dropped'
   end
 end
 return cjson.encode(standings)

@@ -22,8 +22,8 @@ local function recognised(new)
   -- A later item may start from its VM, which is not kept as long as its result.
   local keep = new.name and new.after ~= 'destroy' and math.min(args.keep_jobs, new.keep) or args.keep_jobs
   if entry.ended and entry.ended <= math.max(now - keep, 0) then return nil, true end
-  local item, rerun = new.counts_as or new.item, new.rerun or 0
-  if rerun >= select(2, last_run(batch.id, item)) then set_last_run(batch.id, item, new.item, rerun) end
+  local item = new.counts_as or new.item
+  note_run_again(batch.id, item, new.item, new.rerun or 0)
   set_counted(batch.id, (last_run(batch.id, item)), true)
   call('HSET', key('batch', batch.id), 'id', batch.id)
   return {id = entry.id}
