@@ -136,7 +136,6 @@ def verify(
 
     async def run(fleet: Backends) -> Verifier:
         await (verifier := Verifier(fleet, quick=quick)).run()
-        await fleet.ledger.backups.note_verdict(len(verifier.problems), quick=quick)
         return verifier
 
     with chosen_fleet(embedded_home()) as settings:

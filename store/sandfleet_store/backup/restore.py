@@ -76,8 +76,8 @@ async def _report_missing(ledger: Ledger, store: ObjectStore) -> None:
     async for names in ledger.inventory.named("part"):
         for name in names:
             if (part := await ledger.inventory.part(name)) and part.object not in present:
-                await ledger.parts.report_damage(name, part.object)
+                await ledger.parts.report_damage(name, part.object, missing=True)
     async for names in ledger.inventory.named("upload"):
         for tenant, _, sha256 in (name.partition(":") for name in names):
-            if (upload := await ledger.inventory.upload(tenant, sha256)) and upload[0] not in present:
-                await ledger.uploads.report_damage(tenant, sha256, upload[0])
+            if (upload := await ledger.inventory.upload(tenant, sha256)) and upload.object not in present:
+                await ledger.uploads.report_damage(tenant, sha256, upload.object)

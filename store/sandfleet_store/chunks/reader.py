@@ -54,7 +54,7 @@ class ChunkReader:
                 moved = (await self._catalog.keep([pack.name])).get(pack.name, key)  # by a key rotation
                 self._objects[pack.name] = moved
                 if moved == key and (tries := tries + 1) == _TRIES:
-                    await self._catalog.report_damage(pack.name, key)
+                    await self._catalog.report_damage(pack.name, key, missing=isinstance(error, NotFound))
                     if isinstance(error, ChunkDamaged):
                         raise
                     cause = "it is missing" if isinstance(error, NotFound) else error

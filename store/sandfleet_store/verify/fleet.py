@@ -35,12 +35,15 @@ class Problem:
 
 
 class Verifier:
-    """What it has found so far stands if `run` is cancelled."""
+    """What it has found so far stands if `run` is cancelled.
+
+    With `marks`, the ledger learns what it has found, unless the store seems to be the wrong one.
+    """
 
     def __init__(self, backends: Backends, *, quick: bool, marks: bool = True) -> None:
         self._backends, self._ledger, self._inventory = backends, backends.ledger, backends.ledger.inventory
         self._quick, self._marks = quick, marks
-        self.objects = ObjectChecker(backends, quick=quick, marks=marks)
+        self.objects = ObjectChecker(backends, quick=quick)
         self._jobs = JobChecker(backends, self.objects)
         self._problems: dict[tuple[str, str | None, str], Problem] = {}
         self.records = 0
@@ -49,7 +52,18 @@ class Verifier:
     def problems(self) -> list[Problem]:
         return list(self._problems.values())
 
+    @property
+    def doubts_store(self) -> bool:
+        """It has none of the objects that were looked for, so `store_url` may be at fault."""
+        return self.objects.objects > 0 and not self.objects.has_found_any
+
     async def run(self) -> None:
+        await self._check_all()
+        if self._marks and not self.doubts_store:
+            await self.objects.mark()
+            await self._ledger.backups.note_verdict(len(self._problems), quick=self._quick)
+
+    async def _check_all(self) -> None:
         tenants, inventory = [tenant.name for tenant in await self._ledger.tenants.all()], self._inventory
         check: _Check
         for kind, index, check in (
@@ -67,7 +81,10 @@ class Verifier:
             await self._check("secret", tenant, await self._backends.vault.names(tenant), self._secret)
         builds = [f"{key} (build {id})" for id, (key, _) in (await inventory.shared_builds()).items()]
         await self._check("shared build", "", builds, self._shared_build)
-        for kind, record, check in (("upload", "upload", self._upload), ("build step", "step", self._step)):
+        for kind, record, check in (
+            ("upload", "upload", self.objects.upload),
+            ("build step", "step", self._step),
+        ):
             async for names in inventory.named(record):
                 for tenant, owned in groupby(sorted(names), lambda name: name.partition(":")[0]):
                     await self._check(kind, tenant, [each.partition(":")[2] for each in owned], check)
@@ -141,13 +158,6 @@ class Verifier:
     async def _shared_build(self, _: str, name: str) -> list[Fault]:
         found = (await self._inventory.shared_builds()).get(name.rpartition(" ")[2].rstrip(")"))
         return await self.objects.parts(found[1]) if found else []
-
-    async def _upload(self, tenant: str, sha256: str) -> list[Fault]:
-        if not (found := await self._inventory.upload(tenant, sha256)):
-            return []
-        if (faults := await self.objects.plain(*found, sha256)) and self._marks:
-            await self._ledger.uploads.report_damage(tenant, sha256, found[0])
-        return faults
 
     async def _step(self, tenant: str, step: str) -> list[Fault]:
         """A step may outlast its layer's record, and then it simply runs again."""

@@ -6,6 +6,7 @@ import tempfile
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import aclosing
+from functools import partial
 from typing import Literal, NamedTuple
 
 from sandfleet.errors import NotFound
@@ -42,18 +43,31 @@ async def fault_of(key: str, read: Awaitable[object]) -> list[Fault]:
 
 
 class ObjectChecker:
-    """With `quick`, it reads only the objects whose size is not the expected one.
+    """With `quick`, it reads only the objects whose size is not the expected one."""
 
-    With `marks`, it tells the ledger of a part that it cannot read, so that nothing new relies on that copy.
-    """
-
-    def __init__(self, backends: Backends, *, quick: bool, marks: bool) -> None:
+    def __init__(self, backends: Backends, *, quick: bool) -> None:
         self._store, self._inventory, self._keys = backends.store, backends.ledger.inventory, backends.keys
-        self._catalog, self._quick, self._marks = backends.ledger.parts, quick, marks
+        self._catalog, self._uploads, self._quick = backends.ledger.parts, backends.ledger.uploads, quick
         self._keyring = Keyring(())
         self._known: dict[str, list[Fault]] = {}  # by the object of a part, which never changes
         self._sound: set[str] = set()  # parts, with their packs
+        self._marks: dict[str, Callable[[], Awaitable[None]]] = {}  # by object
         self.objects = self.bytes = 0
+        self.has_found_any = False  # of the objects that the ledger names, whose keys no other store has
+
+    async def mark(self) -> None:
+        """Tell the ledger which copies nothing new may rely on, and which it may again."""
+        for mark in self._marks.values():
+            await mark()
+
+    async def upload(self, tenant: str, sha256: str) -> list[Fault]:
+        if not (found := await self._inventory.upload(tenant, sha256)):
+            return []
+        if faults := await self.plain(found.object, found.size, sha256):
+            self._marks[found.object] = partial(self._uploads.report_damage, tenant, sha256, found.object)
+        elif found.is_marked and not self._quick:
+            self._marks[found.object] = partial(self._uploads.report_found, tenant, sha256, found.object)
+        return faults
 
     async def plain(self, key: str, size: int, sha256: str | None = None) -> list[Fault]:
         """Without a hash it may be longer, as a log is whose attempt has gone on."""
@@ -108,8 +122,11 @@ class ObjectChecker:
             is_sound = await self._passes_quickly(key, part.size)
             faults = [] if is_sound else await fault_of(key, self._decrypt(name, key, slots))
             self._known[key] = [fault._replace(slots=frozenset(slots) or None) for fault in faults]
-            if faults and self._marks:
-                await self._catalog.report_damage(name, key)
+            if faults:
+                missing = faults[0].state == "missing"
+                self._marks[key] = partial(self._catalog.report_damage, name, key, missing=missing)
+            elif part.is_marked:
+                self._marks[key] = partial(self._catalog.report_found, name, key)
         return self._known[key]
 
     async def _decrypt(self, name: str, key: str, bad_slots: set[int]) -> None:
@@ -131,6 +148,7 @@ class ObjectChecker:
     async def _passes_quickly(self, key: str, size: int) -> bool:
         self.objects += 1
         found = await self._store.stat(key) if self._quick else None
+        self.has_found_any |= found is not None
         return found is not None and found.size == size
 
     async def _read(self, key: str, take: Callable[[bytes], object]) -> None:
@@ -138,6 +156,7 @@ class ObjectChecker:
             async for chunk in chunks:
                 take(chunk)
                 self.bytes += len(chunk)
+                self.has_found_any = True
 
 
 def _bad_slots(stored: bytes, keyring: Keyring, name: str) -> list[int]:

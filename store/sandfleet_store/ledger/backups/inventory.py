@@ -14,6 +14,13 @@ class StoredPart(NamedTuple):
     object: str
     size: int
     packs: Sequence[str]
+    is_marked: bool  # as missing or damaged
+
+
+class StoredUpload(NamedTuple):
+    object: str
+    size: int
+    is_marked: bool
 
 
 class Inventory(LedgerSection):
@@ -36,8 +43,9 @@ class Inventory(LedgerSection):
         return list(json.loads(found)) if found else None
 
     async def part(self, name: str) -> StoredPart | None:
-        stored, size, packs = await self._call("HMGET", key("part", name), "object", "size", "packs")
-        return StoredPart(stored, int(size), list(json.loads(packs or "[]"))) if stored else None
+        fields = "object", "size", "packs", "damaged"
+        stored, size, packs, mark = await self._call("HMGET", key("part", name), *fields)
+        return StoredPart(stored, int(size), list(json.loads(packs or "[]")), bool(mark)) if stored else None
 
     async def held_by(self, job: str) -> list[str]:
         """The snapshots and versions that an unfinished job or sandbox needs."""
@@ -46,9 +54,10 @@ class Inventory(LedgerSection):
         versions = [each for text in (templates, volumes) for each in dict(json.loads(text or "{}")).values()]
         return [] if finished else list(filter(None, dict.fromkeys((*snapshots, *versions))))
 
-    async def upload(self, tenant: str, sha256: str) -> tuple[str, int] | None:
-        stored, size = await self._call("HMGET", key("upload", tenant, sha256), "object", "size")
-        return (stored, int(size)) if stored else None
+    async def upload(self, tenant: str, sha256: str) -> StoredUpload | None:
+        fields = "object", "size", "damaged"
+        stored, size, mark = await self._call("HMGET", key("upload", tenant, sha256), *fields)
+        return StoredUpload(stored, int(size), bool(mark)) if stored else None
 
     async def shared_builds(self) -> dict[str, tuple[str, list[str]]]:
         """The key and parts of each by its id, except those known to be damaged, which are built again."""

@@ -68,9 +68,13 @@ class PartCatalog(LedgerSection):
         stored = {"object": key, "size": str(size), "generation": generation}
         return bool(await self._run("parts/complete", **vars(part), **stored))
 
-    async def report_damage(self, name: str, key: str) -> None:
+    async def report_damage(self, name: str, key: str, *, missing: bool = False) -> None:
         """A new copy of that part or pack may take its place, and no new file will rely on the pack."""
-        await self._run("parts/report_damage", name=name, object=key)
+        await self._run("parts/report_damage", name=name, object=key, missing=missing)
+
+    async def report_found(self, name: str, key: str) -> None:
+        """Takes back a report that it is `missing`."""
+        await self._run("parts/report_found", name=name, object=key)
 
     async def read_order(self, name: str) -> list[int]:
         """The numbers of the chunks that guests have read, in the order in which they first did."""

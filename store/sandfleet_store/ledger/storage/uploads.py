@@ -46,6 +46,10 @@ class Uploads(LedgerSection):
         """The next client that has these bytes sends them again."""
         await self._run("uploads/report_damage", tenant=tenant, sha256=sha256, object=copy)
 
+    async def report_found(self, tenant: str, sha256: str, copy: str) -> None:
+        """Takes back a report of damage. Only for a copy whose hash has been checked."""
+        await self._run("uploads/report_found", tenant=tenant, sha256=sha256, object=copy)
+
     async def status_of(self, tenant: str, sha256: str, copy: str) -> ObjectStatus:
         return await object_status(self._connection, key("upload", tenant, sha256), copy)
 

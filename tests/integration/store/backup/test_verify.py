@@ -8,6 +8,7 @@ import pytest
 from sandfleet.models.secrets import SecretSpec
 from sandfleet_cli.host import doctor
 from sandfleet_scheduler.scheduling.removal import Pruner
+from sandfleet_store.backends import open_backends
 from sandfleet_store.chunks.cutting import BLOCK
 from sandfleet_store.chunks.names import FLEET
 from sandfleet_store.ledger.connection import new_id
@@ -188,3 +189,40 @@ async def test_doctor_with_a_wrong_store_marks_nothing_as_damaged(fleet, server,
     before = contents(redis)
     status, _ = await doctor._look_at_records(settings_for(server.url, tmp_path / "mistyped"))
     assert (status, contents(redis)) == ("problem", before)
+
+
+@pytest.mark.parametrize("quick", [False, True])
+@pytest.mark.parametrize("others", [[], ["parts/theirs-0123456789ab"]], ids=["empty", "another fleet's"])
+async def test_a_wrong_store_changes_nothing_in_the_ledger(fleet, server, redis, tmp_path, others, quick):
+    version, sha256 = await fleet.version("a", fleet.content()), await fleet.upload(b"input")
+    async with open_backends(settings_for(server.url, tmp_path / "mistyped")) as wrong:
+        for key in others:
+            await wrong.store.put_bytes(key, b"theirs")
+        before = contents(redis)
+        found = await problems(wrong, quick)
+    assert found == {("template", version.ref): {"missing"}, ("upload", sha256): {"missing"}}
+    assert contents(redis) == before
+
+
+async def test_what_was_only_missing_is_relied_on_again_once_it_is_found(fleet, redis):
+    async def is_relied_on():
+        return redis.hgetall("sf:chunks") == index, await fleet.ledger.uploads.keep("a", sha256) is not None
+
+    await fleet.job()
+    await fleet.version("a", fleet.content())
+    sha256, index = await fleet.upload(b"input"), redis.hgetall("sf:chunks")
+    for folder in ("parts", "uploads"):
+        (fleet.folder / "store" / folder).rename(fleet.folder / f"away-{folder}")
+    assert (len(await problems(fleet.backends)), await is_relied_on()) == (2, (False, False))
+    for folder in ("parts", "uploads"):
+        (fleet.folder / f"away-{folder}").rename(fleet.folder / "store" / folder)
+    assert (await problems(fleet.backends), await is_relied_on()) == ({}, (True, True))
+
+
+async def test_a_quick_check_takes_back_no_mark_of_wrong_bytes(fleet, redis):
+    await fleet.version("a", fleet.content())
+    sha256 = await fleet.upload(b"input")
+    for key in fleet.files("parts", "uploads"):
+        flip(fleet.folder / "store" / key)
+    assert (len(await problems(fleet.backends)), await problems(fleet.backends, quick=True)) == (2, {})
+    assert (redis.hlen("sf:chunks"), await fleet.ledger.uploads.keep("a", sha256)) == (0, None)

@@ -72,6 +72,10 @@ local function each_chunk(pack, visit)
 end
 
 -- The index has one place for a chunk, though several packs may hold it.
+local function index_chunks(pack)
+  each_chunk(pack, function(chunk, place) call('HSETNX', key('chunks'), chunk, place) end)
+end
+
 local function unindex(pack)
   return each_chunk(pack, function(chunk, place)
     if call('HGET', key('chunks'), chunk) == place then call('HDEL', key('chunks'), chunk) end

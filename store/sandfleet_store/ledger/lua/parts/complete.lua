@@ -50,6 +50,6 @@ else
   end
 end
 local part = load_part(args.name)
-each_chunk(part, function(chunk, place) call('HSETNX', key('chunks'), chunk, place) end)
+index_chunks(part)
 touch_part(part)
 return 'true'
