@@ -2,6 +2,9 @@
 
 The same events always give the same lines. So two servers that seal at once write parts that overlap and
 agree, and a reader skips what it has seen.
+
+A restore can undo the making of a tenant. A later tenant of that name numbers its events in another *series*, so
+that neither ever reads the other's, whichever backup is restored next.
 """
 
 import json
@@ -24,6 +27,7 @@ _PART = 1000  # events
 _LONGEST_PART = 4 << 20
 _SEAL_AFTER = 300.0
 _WORK = re.compile(r"(?:job|sbx)_([0-9a-f]{11})[0-9a-f]{14}")
+_SERIES = 10**12  # events
 CLOCK_SKEW_MS = 3_600_000
 
 
@@ -34,6 +38,9 @@ class TrailPart(NamedTuple):
     oldest: int  # when its oldest job or sandbox was created; readers skip most parts by this
     key: str
     size: int
+
+    def is_in_series_of(self, head: AuditHead) -> bool:
+        return self.first // _SERIES == head.seq // _SERIES
 
 
 def chain(tenant: str, head: AuditHead, events: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
@@ -116,7 +123,9 @@ class AuditTrail:
 
     async def expire(self, tenant: str, keep: float) -> None:
         head, _ = await self._audit.pending(tenant, 1)
-        for part in await self.parts(tenant):
+        for part in await self._all_parts(tenant):
+            if not part.is_in_series_of(head):
+                continue
             if part.time >= ms(time.time() - keep):
                 return
             if part.last >= head.first:
@@ -127,7 +136,7 @@ class AuditTrail:
     async def catch_up(self, tenant: str) -> None:
         """For a restored ledger: go on after the events that were stored since its backup, which stay."""
         head, _ = await self._audit.pending(tenant, 1)
-        later = [part for part in await self.parts(tenant) if part.last > head.seq]
+        later = [part for part in await self.parts(tenant, head) if part.last > head.seq]
         if not later:
             return
         seen, are_pending = head.seq, True
@@ -145,6 +154,20 @@ class AuditTrail:
         hashes = [str(line.get("hash")) for line in await self._events(last)]
         await self._audit.move_head(tenant, last.last, hashes[-1] if hashes else head.hash)
 
+    async def begin_series(self, tenant: str) -> None:
+        """For a restored ledger that lacks a tenant whose events are stored."""
+        series = max((part.last // _SERIES for part in await self._all_parts(tenant)), default=0) + 1
+        await self._audit.begin_after(tenant, series * _SERIES)
+
+    async def orphans(self, tenant: str) -> list[TrailPart]:
+        """The parts of other tenants that had this name."""
+        head, _ = await self._audit.pending(tenant, 1)
+        return [part for part in await self._all_parts(tenant) if not part.is_in_series_of(head)]
+
+    async def stored_tenants(self) -> set[str]:
+        async with aclosing(self._store.list("audit/")) as parts:
+            return {part.key.split("/")[1] async for part in parts}
+
     async def _events(self, part: TrailPart) -> list[dict[str, Any]]:
         """Empty for a damaged part, which `verify` reports."""
         try:
@@ -158,11 +181,15 @@ class AuditTrail:
         size = sum(part.size for part in await self.parts(tenant, head) if part.last <= head.seq)
         await self._accounts.count_audit(tenant, head.seq, size)
 
-    async def parts(self, tenant: str, head: AuditHead | None = None) -> list[TrailPart]:
-        """With `head`, not those that have expired, which a backup may keep."""
+    async def parts(self, tenant: str, head: AuditHead) -> list[TrailPart]:
+        """Not those that have expired, which a backup may keep."""
+        parts = await self._all_parts(tenant)
+        return [part for part in parts if part.is_in_series_of(head) and part.last >= head.first]
+
+    async def _all_parts(self, tenant: str) -> list[TrailPart]:
         parts = []
         async with aclosing(self._store.list(f"audit/{tenant}/")) as objects:
             async for found in objects:
                 first, last, when, oldest = found.key.rpartition("/")[2].removesuffix(".jsonl").split("-")
                 parts.append(TrailPart(int(first), int(last), int(when), int(oldest), found.key, found.size))
-        return sorted(part for part in parts if not head or part.last >= head.first)
+        return sorted(parts)

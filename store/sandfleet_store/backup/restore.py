@@ -52,11 +52,9 @@ async def restore(
     if unpack:
         await unpack()
     await ledger.restores.write(backup.commands(fleet_key))
-    tenants, trail = [tenant.name for tenant in await ledger.tenants.all()], AuditTrail(ledger, store)
-    async with aclosing(store.list("audit/")) as parts:
-        # Also of tenants that were made since, in case they are made again.
-        for tenant in {part.key.split("/")[1] async for part in parts}:
-            await trail.catch_up(tenant)
+    tenants, trail = await ledger.tenants.names(), AuditTrail(ledger, store)
+    for tenant in await trail.stored_tenants():
+        await (trail.catch_up if tenant in tenants else trail.begin_series)(tenant)
     instant = backup.manifest.id
     taken = datetime_of(instant).isoformat(timespec="milliseconds")
     for tenant in tenants:

@@ -1,5 +1,6 @@
 """After a restore: collect the objects that were written since the backup, which the ledger does not know."""
 
+import time
 from contextlib import aclosing
 
 from sandfleet.errors import NotFound
@@ -30,6 +31,7 @@ async def sweep(backends: Backends) -> None:
                 await ledger.restores.discard(found.key, GRACE)
     await _sweep_jobs(backends)
     await _sweep_usage(backends)
+    await _sweep_audit(backends)
     await ledger.restores.mark_swept()
 
 
@@ -57,3 +59,11 @@ async def _sweep_usage(backends: Backends) -> None:
                 known = set(await backends.usage.objects(found.key.split("/")[1], with_unstored=True))
             if found.key not in known:
                 await backends.ledger.restores.discard(found.key, GRACE)
+
+
+async def _sweep_audit(backends: Backends) -> None:
+    """The events of a tenant that is gone stay for as long as any others, though no request reads them."""
+    for tenant in await backends.trail.stored_tenants():
+        for part in await backends.trail.orphans(tenant):
+            left = part.time / 1000 + backends.settings.keep_audit - time.time()
+            await backends.ledger.restores.discard(part.key, max(left, GRACE))

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from sandfleet.models.audit import AuditHead
+from sandfleet.models.audit import GENESIS, AuditHead
 
 from ..connection import LedgerSection, decoded, key
 
@@ -16,12 +16,18 @@ def details(fields: Mapping[str, Any]) -> str:
     return json.dumps({name: value for name, value in fields.items() if value not in (None, [], {}, "")})
 
 
+def _id_in(event: Mapping[str, Any]) -> str:
+    """Other subjects do not matter to the script, whose parser of JSON refuses some text."""
+    return subject if (subject := str(event.get("subject"))).isascii() else ""
+
+
 class Audit(LedgerSection):
     async def note(self, tenant: str, event: str, subject: str, actor: str, /, **fields: Any) -> None:
         await self.note_all(tenant, [{"event": event, "subject": subject, "actor": actor, **fields}])
 
     async def note_all(self, tenant: str, events: Sequence[Mapping[str, Any]]) -> None:
-        await self._run("audit/append", tenant=tenant, events=[{"more": details(each)} for each in events])
+        noted = [{"id": _id_in(each), "more": details(each)} for each in events]
+        await self._run("audit/append", tenant=tenant, events=noted)
 
     async def pending(self, tenant: str, most: int) -> tuple[AuditHead, list[dict[str, Any]]]:
         """The head of the chain, and the oldest events after it: fewer than `most` where they are large."""
@@ -48,3 +54,7 @@ class Audit(LedgerSection):
 
     async def move_head(self, tenant: str, seq: int, hash: str) -> None:
         await self._call("HSET", key("audit_head", tenant), "seq", seq, "hash", hash)
+
+    async def begin_after(self, tenant: str, seq: int) -> None:
+        """Start a new chain."""
+        await self._call("HSET", key("audit_head", tenant), "first", seq + 1, "seq", seq, "hash", GENESIS)

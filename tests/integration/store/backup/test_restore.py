@@ -1,5 +1,6 @@
 """A restored ledger, beside an object store and workers that have gone on since its backup."""
 
+import asyncio
 import json
 from contextlib import nullcontext
 from dataclasses import replace
@@ -8,9 +9,11 @@ import pytest
 
 from sandfleet import Conflict, HostError, NotFound, Unavailable
 from sandfleet.models.audit import verify
+from sandfleet.models.fleet import TenantRules
 from sandfleet_store.backup import file, notes, restore, sweep
 from sandfleet_store.backup.create import back_up, release
 from sandfleet_store.ledger import Ledger
+from sandfleet_store.ledger.connection import new_id
 from sandfleet_store.ledger.leases.rescues import SandboxRun
 from sandfleet_store.ledger.storage.parts import NewPart
 from sandfleet_store.runtime.aio import background
@@ -36,9 +39,9 @@ def lose_redis(fleet, redis, tmp_path):
     return lose
 
 
-async def events(fleet):
-    head = await fleet.backends.trail.seal("a")
-    lines = b"".join([each async for each in fleet.backends.trail.read("a")]).splitlines()
+async def events(fleet, tenant="a"):
+    head = await fleet.backends.trail.seal(tenant)
+    lines = b"".join([each async for each in fleet.backends.trail.read(tenant)]).splitlines()
     verify(lines, head)
     return [json.loads(line) for line in lines]
 
@@ -117,6 +120,81 @@ async def test_the_audit_trail_keeps_what_was_stored_since_and_has_each_event_on
     ]
     assert (await events(fleet))[-2]["event"] == "fleet.restored"
     assert await problems(fleet.backends) == {}
+
+
+async def make_tenant(fleet, secret):
+    await fleet.ledger.tenants.put("later", TenantRules())
+    await fleet.ledger.audit.note("later", "secret.set", secret, "test")
+    return [each["subject"] for each in await events(fleet, "later")]
+
+
+async def test_two_tenants_of_one_name_never_read_each_others_events(fleet, lose_redis, tmp_path):
+    await back_up(fleet.backends, tmp_path / "without", HOUR)
+    await make_tenant(fleet, "FIRST")
+    await back_up(fleet.backends, tmp_path / "with", HOUR)
+
+    await lose_redis("without")
+    assert (await make_tenant(fleet, "SECOND"), await problems(fleet.backends)) == (["SECOND"], {})
+    await fleet.backends.trail.recount("later")
+    own = await fleet.store.stat(max(fleet.files("audit/later")))
+    assert (await fleet.ledger.tenants.known("later")).audit_bytes == own.size
+
+    await lose_redis("with")
+    assert [each["subject"] for each in await events(fleet, "later")] == ["FIRST", "later"]
+    assert await problems(fleet.backends) == {}
+
+
+@pytest.mark.parametrize(("keep_audit", "left"), [(HOUR, 1), (0, 0)])
+async def test_the_events_of_a_tenant_that_is_gone_expire_like_others(
+    fleet, lose_redis, tmp_path, monkeypatch, keep_audit, left
+):
+    made = await back_up(fleet.backends, tmp_path / "backup", HOUR)
+    await make_tenant(fleet, "FIRST")
+
+    await lose_redis()
+    await fleet.ledger.backups.keep(made.id, None)
+    monkeypatch.setattr(sweep, "GRACE", 0)
+    settings = fleet.backends.settings.model_copy(update={"keep_audit": keep_audit})
+    await sweep.sweep(replace(fleet.backends, settings=settings))
+    await retention(fleet.backends).collect_uploads()
+    assert len(fleet.files("audit/later")) == left
+
+
+async def test_what_a_worker_has_kept_reaches_no_later_tenant_of_the_name(fleet, lose_redis, tmp_path):
+    await back_up(fleet.backends, tmp_path / "backup", HOUR)
+    await asyncio.sleep(0.002)  # so that the id's time differs from the backup's
+    box, found = new_id("sbx"), {}
+
+    await lose_redis()
+    await make_tenant(fleet, "SECOND")
+    for tenant in ("a", "later"):
+        await fleet.ledger.audit.note_all(tenant, [{"event": "network.denied", "subject": box, "late": True}])
+        run = SandboxRun(box, "token", tenant, "w", "", "[]", "{}", 1000, new_id("snap"))
+        is_noted = box in [each["subject"] for each in await events(fleet, tenant)]
+        found[tenant] = is_noted, await fleet.ledger.rescues.report(run, was_live=True)
+    assert found == {"a": (True, "unknown"), "later": (False, "done")}
+
+
+async def test_a_later_tenant_of_the_name_has_no_job_upload_chunk_or_usage_of_the_first(
+    fleet, lose_redis, redis, tmp_path
+):
+    redis.delete("sf:tenant:a")
+    redis.srem("sf:tenants", "a")
+    await back_up(fleet.backends, tmp_path / "backup", HOUR)
+    await fleet.ledger.tenants.put("a", TenantRules())
+    await fleet.version("a", fleet.content())
+    job, sha256, chunks = await fleet.job(), await fleet.upload(b"input"), redis.hkeys("sf:chunks")
+    await use_for_days(fleet, redis, 1000)
+    await retention(fleet.backends, archive_after=0).clean()
+    assert all(fleet.files(folder) for folder in ("jobs", "parts", "uploads", "usage"))
+
+    await lose_redis()
+    await fleet.ledger.tenants.put("a", TenantRules())
+    with pytest.raises(NotFound):
+        await fleet.backends.records.get("a", job)
+    assert await fleet.ledger.uploads.keep("a", sha256) is None
+    assert set(await fleet.ledger.parts.locate([each.decode() for each in chunks])) == {None}
+    assert await totals(fleet.backends.usage, "day", tenant="a") == {}
 
 
 async def test_what_was_written_since_is_hidden_and_collected_unless_a_newer_backup_keeps_it(

@@ -9,6 +9,7 @@ end
 call('SET', key('last_backup'), last)
 call('ZADD', key('restores'), now, args.backup)
 call('ZREMRANGEBYRANK', key('restores'), 0, -KEPT_RESTORES - 1)
+for _, tenant in ipairs(call('SMEMBERS', key('tenants'))) do call('HSETNX', key('tenant', tenant), 'first_restore', now) end
 call('SET', key('unswept'), now)
 -- Workers may remember the revisions, and the builds named after them, that came after the backup.
 call('SET', key('shared_builds_revision'), math.max(now, (call('GET', key('shared_builds_revision')) or 0) + 1))

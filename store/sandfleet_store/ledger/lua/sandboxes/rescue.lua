@@ -5,7 +5,7 @@ local snapshot = args.snapshot and hash(key('snapshot', args.snapshot))
 if snapshot and not snapshot.id then return '"store"' end  -- it was collected meanwhile
 local job = load_job(args.id)
 if not job then
-  if call('EXISTS', key('removed', args.id)) == 1 then return '"done"' end
+  if call('EXISTS', key('removed', args.id)) == 1 or is_of_undone_tenant(args.tenant, args.id) then return '"done"' end
   if not snapshot then return '"unknown"' end
   keep_snapshot(snapshot.id, args.keep)
   return '"done"'
