@@ -153,7 +153,7 @@ def describe_command(argv: list[str]) -> dict[str, str]:
 
 
 def _describe(spec: MachineSpec) -> dict[str, Any]:
-    noted = spec.model_dump(include={"from_", "cpus", "memory", "disk", "secrets"})
+    noted = spec.model_dump(include={"from_", "cpus", "memory", "disk", "secrets", "user"})
     if spec.volumes:
         noted["volumes"] = {mount.name: mount.mode for mount in spec.volumes}
     noted["network"] = spec.network.model_dump(exclude_defaults=True)

@@ -12,7 +12,8 @@ from fastapi.responses import StreamingResponse
 from pydantic import BaseModel
 
 from sandfleet.errors import Pending, Unavailable
-from sandfleet.models.guest.processes import ProcessSpec
+from sandfleet.models.guest.files import FileQuery, readable
+from sandfleet.models.guest.processes import PathQuery, ProcessSpec
 from sandfleet_store.ledger import Ledger
 from sandfleet_store.ledger.jobs.record import SandboxLocation
 from sandfleet_store.policy import program_violation
@@ -62,8 +63,12 @@ class SandboxProxy:
         self._last_seen = None if record.cancel or record.paused else record.location
         await self.ledger.audit.note(record.tenant, event, record.id, self.caller.name, **fields)
 
+    async def audit_file(self, event: str, where: FileQuery | PathQuery, /, **fields: Any) -> None:
+        await self.audit(event, path=readable(where.path), user=where.user, service=where.service, **fields)
+
     async def check_command(self, spec: ProcessSpec) -> None:
-        await self.check_program(spec.argv, "sandbox.command", process=spec.id, service=spec.service)
+        noted = {"process": spec.id, "user": spec.user, "service": spec.service}
+        await self.check_program(spec.argv, "sandbox.command", **noted)
 
     async def check_program(self, argv: list[str], event: str, /, **fields: Any) -> None:
         tenant = await self.ledger.tenants.known(self.caller.tenant)

@@ -50,6 +50,7 @@ async def interrupt_cell(cell_id: Id, sandbox: Proxy) -> Response:
 @router.post("/contexts", response_model=CodeContext)
 async def create_context(spec: ContextSpec, sandbox: Proxy) -> Response:
     """Make a context with its own folder, variables and user. Its kernel starts with its first cell."""
+    await sandbox.audit("sandbox.context", context=spec.id, user=spec.user)
     return await sandbox.call("create_context", body=spec)
 
 

@@ -25,16 +25,12 @@ from sandfleet.models.guest.files import (
     readable,
 )
 
-from ...sandbox_proxy import Proxy, SandboxProxy
+from ...sandbox_proxy import Proxy
 from ...streams import NDJSON, streaming
 
 router = APIRouter(prefix="/sandboxes/{sandbox_id}", tags=["sandbox files"])
 
 WatcherId = Annotated[str, Path(pattern=WATCHER_ID)]
-
-
-async def _audit(sandbox: SandboxProxy, event: str, where: FileQuery, **more: str) -> None:
-    await sandbox.audit(f"sandbox.{event}", path=readable(where.path), service=where.service, **more)
 
 
 @router.get("/entry", response_model=FileEntry)
@@ -46,28 +42,30 @@ async def get_entry(where: Annotated[FileQuery, Query()], sandbox: Proxy) -> Res
 @router.get("/list", response_model=FilePage)
 async def list_files(what: Annotated[ListQuery, Query()], sandbox: Proxy) -> Response:
     """What is in a folder, in the order of the names. Read on while `next` is set."""
-    await _audit(sandbox, "list", what)
+    await sandbox.audit_file("sandbox.list", what)
     return await sandbox.call("entries", options=what)
 
 
 @router.post("/mkdir", response_model=FileEntry)
 async def make_folder(change: MakeFolder, sandbox: Proxy) -> Response:
     """Make a folder, with any that are missing above it."""
-    await _audit(sandbox, "mkdir", change)
+    await sandbox.audit_file("sandbox.mkdir", change, as_root=change.as_root or None)
     return await sandbox.call("mkdir", body=change)
 
 
 @router.post("/move", response_model=FileEntry)
 async def move_file(change: Move, sandbox: Proxy) -> Response:
     """Give a file or folder another path. It replaces a file there, and missing folders are made."""
-    await _audit(sandbox, "move", change, target=readable(change.target))
+    await sandbox.audit_file(
+        "sandbox.move", change, target=readable(change.target), as_root=change.as_root or None
+    )
     return await sandbox.call("move", body=change)
 
 
 @router.post("/remove", status_code=204)
 async def remove_file(change: Remove, sandbox: Proxy) -> None:
     """Remove a file, a link or a folder. No link in it is followed."""
-    await _audit(sandbox, "remove", change)
+    await sandbox.audit_file("sandbox.remove", change)
     await sandbox.call("remove", body=change)
 
 
@@ -75,7 +73,7 @@ async def remove_file(change: Remove, sandbox: Proxy) -> None:
 async def search_files(what: Annotated[SearchQuery, Query()], sandbox: Proxy) -> Response:
     """The lines that match, in a text file or in all beneath a folder. Read on while `next` is set."""
     sandbox.hold_open()
-    await _audit(sandbox, "search", what)
+    await sandbox.audit_file("sandbox.search", what)
     return await sandbox.call("search", options=what)
 
 
@@ -86,14 +84,14 @@ async def watch_files(what: Annotated[WatchQuery, Query()], sandbox: Proxy) -> S
     If the last line is not `end`, as after a freeze, ask again and then list the folder.
     """
     sandbox.hold_open()
-    await _audit(sandbox, "watch", what)
+    await sandbox.audit_file("sandbox.watch", what)
     return await sandbox.stream("watch", NDJSON, options=what)
 
 
 @router.post("/watchers", response_model=WatcherStatus)
 async def start_watcher(new: NewWatcher, sandbox: Proxy) -> Response:
     """Watch a folder with no open request. Its events wait in the sandbox, also through a freeze."""
-    await _audit(sandbox, "watch", new)
+    await sandbox.audit_file("sandbox.watch", new)
     return await sandbox.call("start_watcher", body=new)
 
 

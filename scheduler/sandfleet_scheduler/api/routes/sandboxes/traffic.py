@@ -5,7 +5,6 @@ from typing import Annotated
 from fastapi import APIRouter, Path, Query, Request, Response
 from fastapi.responses import StreamingResponse
 
-from sandfleet.models.guest.files import readable
 from sandfleet.models.guest.processes import (
     ID,
     LONGEST_HOLD,
@@ -121,7 +120,7 @@ async def stat_file(where: Annotated[PathQuery, Query()], sandbox: Proxy) -> Res
 async def read_file(what: Annotated[ReadQuery, Query()], sandbox: Proxy) -> StreamingResponse:
     """A file's bytes, or a folder as a tar. The guest writes that tar, so do not trust its names."""
     sandbox.hold_open()
-    await sandbox.audit("sandbox.read", path=readable(what.path), service=what.service)
+    await sandbox.audit_file("sandbox.read", what)
     return await sandbox.stream("read", BYTES, options=what)
 
 
@@ -129,7 +128,7 @@ async def read_file(what: Annotated[ReadQuery, Query()], sandbox: Proxy) -> Stre
 async def write_file(what: Annotated[UploadQuery, Query()], request: Request, sandbox: Proxy) -> None:
     """Replace a file once the whole body has arrived, or unpack a tar. Missing folders are made."""
     sandbox.hold_open()
-    await sandbox.audit("sandbox.write", path=readable(what.path), service=what.service)
+    await sandbox.audit_file("sandbox.write", what)
     if int(request.headers.get("content-length", _SMALL_FILE)) < _SMALL_FILE:
         await sandbox.call("write", options=what, body=await request.body())
     else:

@@ -104,3 +104,32 @@ async def test_reading_one_job_opens_only_the_parts_that_can_have_it_and_makes_n
     lines = b"".join([chunk async for chunk in fleet.trail.read("acme", jobs[0])]).splitlines()
     assert [json.loads(line)["event"] for line in lines] == ["job.submitted", "job.cancelled", "job.ended"]
     assert (len(opened), await fleet.ledger.audit.waiting("acme")) == (1, 2)
+
+
+async def test_the_trail_says_as_which_of_the_guests_users_each_call_acts(api, fleet):
+    box = (await api.json("POST", "/v1/sandboxes", json={"user": "usual"}))["id"]
+    await fleet.ledger.jobs.cancel("acme", box)  # so that no call waits for a worker
+    as_ada = {"path": "a", "user": "ada"}
+    for method, route, fields in (
+        ("POST", "exec", {"command": "id"}),
+        ("POST", "processes", {"command": "id", "user": "ada"}),
+        ("POST", "contexts", {"user": "ada"}),
+        ("PUT", "files", as_ada),
+        *(("GET", route, as_ada) for route in ("files", "list", "watch")),
+        ("GET", "search", as_ada | {"pattern": "x"}),
+        *(("POST", route, as_ada) for route in ("watchers", "remove", "mkdir")),
+        ("POST", "move", as_ada | {"target": "b", "as_root": True}),
+    ):
+        request = {"json" if method == "POST" else "params": fields}
+        await api.refusal(409, method, f"/v1/sandboxes/{box}/{route}", **request)
+    events = map(json.loads, (await api.get("/v1/audit", params={"subject": box})).text.splitlines())
+    found = [
+        (each["event"].removeprefix("sandbox."), each.get("user"), each.get("as_root")) for each in events
+    ]
+    calls = "command", "context", "write", "read", "list", "watch", "search", "watch", "remove", "mkdir"
+    assert found[0] == ("submitted", "usual", None)
+    assert found[3:] == [
+        ("command", None, None),
+        *((each, "ada", None) for each in calls),
+        ("move", "ada", True),
+    ]
