@@ -1,4 +1,4 @@
-"""Totals of usage over some hours, in groups. A page takes bounded memory, however many groups there are."""
+"""Totals of usage over some hours, in groups."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
@@ -6,12 +6,15 @@ from functools import partial
 from itertools import compress
 from operator import sub
 
+from sandfleet.errors import InvalidRequest
+
 from ..ledger.accounts.amounts import Amounts
 from ..ledger.accounts.meters import StoredDay, day_of
 from ..runtime.thread_time import measured
 from .segments import Groups, Segment, Table, add_to, date_of
 from .store import UsageStore
 
+MOST_GROUPS, MOST_KEY_BYTES = 100_000, 32 << 20  # of a report, over all its pages
 _PAGE_BYTES, _ROW_BYTES = 12 << 20, 200
 _READ_AT_ONCE = 8
 
@@ -19,49 +22,41 @@ _Keyed = Collection[tuple[str, Sequence[int]]]  # amounts with their keys, which
 
 
 class GroupPage:
-    """The groups with the first `limit` keys after `after`, and the totals of all."""
+    """The groups with the first `limit` keys after `after`, and the totals of all.
+
+    Every page sums all groups, so without a limit on those a report's work would grow with their square.
+    """
 
     def __init__(self, limit: int, after: str | None = None) -> None:
         self._limit, self._after = limit, after
         self._groups: Groups = {}
-        self._size = 0
-        self._last: str | None = None  # of this page, once there are more keys than it holds
-        self.total = self._keyed = Amounts()
+        self._key_bytes = 0
+        self.total = Amounts()
 
     def add(self, total: Sequence[int], keyed: _Keyed) -> None:
         """What `total` has beyond `keyed` has no key."""
         self.total = Amounts.total((self.total, total))
-        self._keyed = Amounts.total((self._keyed, *(amounts for _, amounts in keyed)))
-        after, last = self._after, self._last
         for key, amounts in keyed:
-            if (after is None or key > after) and (last is None or key <= last):
-                self._size += 0 if key in self._groups else _size_of(key)
-                add_to(self._groups, key, amounts)
-        if len(self._groups) > 2 * self._limit or self._size > 2 * _PAGE_BYTES:
-            self._trim()
+            self._key_bytes += 0 if key in self._groups else len(key.encode())
+            add_to(self._groups, key, amounts)
+        if len(self._groups) > MOST_GROUPS or self._key_bytes > MOST_KEY_BYTES:
+            raise InvalidRequest(
+                f"by: a report may have {MOST_GROUPS:,} rows, with {MOST_KEY_BYTES >> 20} MiB of keys, and "
+                "this one has more; ask for a shorter time, or group by a label with fewer values"
+            )
 
     def finish(self) -> tuple[list[tuple[str | None, Amounts]], str | None]:
         """The rows, and the `after` of the next page. What has no key ends the last page."""
-        self._trim()
-        rows: list[tuple[str | None, Amounts]] = [(key, Amounts(*each)) for key, each in self._groups.items()]
-        if self._last is None and any(rest := Amounts(*map(sub, self.total, self._keyed))):
+        rows: list[tuple[str | None, Amounts]] = []
+        size = 0
+        for key in sorted(key for key in self._groups if self._after is None or key > self._after):
+            if len(rows) == self._limit or size >= _PAGE_BYTES:
+                return rows, rows[-1][0]
+            rows.append((key, Amounts(*self._groups[key])))
+            size += _ROW_BYTES + len(key.encode())
+        if any(rest := Amounts(*map(sub, self.total, Amounts.total(self._groups.values())))):
             rows.append((None, rest))
-        return rows, self._last
-
-    def _trim(self) -> None:
-        kept: Groups = {}
-        self._size = 0
-        for key in sorted(self._groups):
-            if len(kept) == self._limit or self._size >= _PAGE_BYTES:
-                self._last = next(reversed(kept))
-                break
-            kept[key] = self._groups[key]
-            self._size += _size_of(key)
-        self._groups = kept
-
-
-def _size_of(key: str) -> int:
-    return _ROW_BYTES + len(key.encode())
+        return rows, None
 
 
 class UsageQuery:

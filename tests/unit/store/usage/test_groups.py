@@ -3,6 +3,9 @@
 import random
 from collections import Counter
 
+import pytest
+
+from sandfleet import InvalidRequest
 from sandfleet_store.ledger.accounts.amounts import Amounts
 from sandfleet_store.ledger.accounts.meters import HourRow
 from sandfleet_store.usage.segments import DaySummary, Segment
@@ -50,7 +53,6 @@ def test_pages_have_each_key_once_and_whole_in_whatever_order_it_comes():
         page = GroupPage(7, after)
         for key in keys:
             page.add(Amounts(runs=2), [(key, ONE)])
-            assert len(page._groups) <= 14
         found, after = page.finish()
         rows += [(key, amounts.runs) for key, amounts in found]
     assert (rows, after) == ([*sorted(Counter(keys).items()), (None, 400)], None)
@@ -62,3 +64,13 @@ def test_a_page_of_long_keys_ends_by_its_size():
     rows, after = page.finish()
     assert 0 < sum(len(key.encode()) for key, _ in rows) < 12 << 20
     assert after == rows[-1][0]
+
+
+@pytest.mark.parametrize(("most", "length"), [(100_000, 6), (8192, 4096)], ids=["many", "long"])
+@pytest.mark.parametrize("after", [None, "z"])
+def test_a_report_is_refused_as_soon_as_it_meets_one_key_too_many(most, length, after):
+    page, keys = GroupPage(10, after), [(f"{i:0{length}}", ONE) for i in range(most + 1)]
+    page.add(Amounts(runs=most), keys[:-1])
+    page.add(ONE, keys[:1])
+    with pytest.raises(InvalidRequest, match="may have 100,000 rows, with 32 MiB of keys"):
+        page.add(ONE, keys[-1:])
