@@ -1,6 +1,7 @@
 """Put the front's routes together, behind the same limits as the API's."""
 
 import re
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -16,7 +17,7 @@ from ..api.middleware.body_limit import LimitBody
 from ..api.middleware.observe import NO_TELEMETRY
 from ..api.middleware.problems import AnswerErrors
 from ..api.middleware.request_limit import Credential, LimitRequests
-from . import errors
+from . import cors, errors
 from .access import Purpose, sandbox_in
 from .context import Front
 from .control import listing, metrics, network, sandboxes, snapshots
@@ -37,14 +38,16 @@ _OF_CONTEXTS = re.compile(r"/contexts(/[^/]+(/restart)?)?")
 
 
 def make_control_app(front: Front) -> ASGIApp:
-    return _make_app(front, _WithApiKey, *CONTROL)
+    return _make_app(front, _WithApiKey, CONTROL, for_pages=False)
 
 
 def make_inside_app(front: Front) -> ASGIApp:
-    return _make_app(front, _WithAccessToken, *INSIDE)
+    return _make_app(front, _WithAccessToken, INSIDE, for_pages=True)
 
 
-def _make_app(front: Front, guard: "type[_Guard]", *routers: APIRouter) -> ASGIApp:
+def _make_app(
+    front: Front, guard: "type[_Guard]", routers: Iterable[APIRouter], *, for_pages: bool
+) -> ASGIApp:
     handlers: Any = {RequestValidationError: errors.invalid, HTTPException: errors.refused}
     app = FastAPI(
         openapi_url=None, redirect_slashes=False, exception_handlers=handlers, telemetry=NO_TELEMETRY
@@ -53,19 +56,21 @@ def _make_app(front: Front, guard: "type[_Guard]", *routers: APIRouter) -> ASGIA
     for router in routers:
         app.include_router(router)
     app.add_middleware(LimitBody, settings=front.services.settings, relayed=_RELAYED)
+    if for_pages:  # behind the guard, which counts preflights like other requests without a token
+        app.add_middleware(cors.allow_any_origin)
     app.add_middleware(guard, front)
-    app.add_middleware(AnswerErrors, errors.answer)
+    app.add_middleware(AnswerErrors, cors.answer if for_pages else errors.answer)
     return app
 
 
 class _Guard(LimitRequests):
-    """No request gets past it without a caller. Being on the embedded fleet's host is not enough here."""
+    """No request reaches a route without a caller. Being on the embedded fleet's host is not enough here."""
 
     def __init__(self, app: ASGIApp, front: Front) -> None:
         super().__init__(app, front.services.limits, front.services.ledger.tokens, front.services.settings)
         self._front = front
 
-    def _credential(self, scope: Scope) -> Credential:
+    def _credential(self, scope: Scope) -> Credential | None:
         if not self._front.services.e2b.is_on:
             raise Forbidden(
                 "this fleet's E2B front is off. `sandfleet e2b env` turns on the embedded fleet's, "
@@ -73,7 +78,7 @@ class _Guard(LimitRequests):
             )
         return self._shown(Request(scope))
 
-    def _shown(self, request: Request) -> Credential:
+    def _shown(self, request: Request) -> Credential | None:
         raise NotImplementedError
 
 
@@ -89,7 +94,9 @@ class _WithApiKey(_Guard):
 class _WithAccessToken(_Guard):
     """It leaves the id of the request's sandbox in `scope["sandbox"]`."""
 
-    def _shown(self, request: Request) -> Credential:
+    def _shown(self, request: Request) -> Credential | None:
+        if cors.is_preflight(request.scope):
+            return None
         token = request.headers.get("x-access-token", "")
         if not token and request.scope["path"] == "/files" and "signature" in request.query_params:
             return Credential(f"signed {request.query_params}", partial(self._check_signature, request))

@@ -11,6 +11,7 @@ from ..api.visitors.addresses import E2B_LABEL, Origin
 from .access import Access, sandbox_in
 from .app import make_control_app, make_inside_app
 from .context import Front
+from .cors import announced_headers
 
 # The ports at which E2B's own programs listen in a sandbox: its daemon's, and its interpreter's.
 _OWN_PORTS = ("49983", "49999")
@@ -43,6 +44,7 @@ class E2bFront:
         if _CONTROL_PATH.fullmatch(path):  # first, as some SDKs name a sandbox in these requests too
             return self._control
         headers = Headers(scope=scope)
-        if "e2b-sandbox-id" in headers or sandbox_in(headers.get("x-access-token", "")) or path == "/files":
+        names_sandbox = "e2b-sandbox-id" in headers or "e2b-sandbox-id" in announced_headers(scope)
+        if names_sandbox or sandbox_in(headers.get("x-access-token", "")) or path == "/files":
             return self._inside
         return self._control if "x-api-key" in headers else None

@@ -22,8 +22,6 @@ from .target import Inside, Target
 
 router = APIRouter()
 
-# A signed URL is often for a page of another origin. No cookie grants anything here.
-_ANY_ORIGIN = {"access-control-allow-origin": "*"}
 _METADATA = "x-metadata-"
 _SMALL_FILE = 64 * 1024  # it can wait in memory, and so be sent again
 _ALL_PATHS = 1024 * 1024  # characters, of one form's files
@@ -51,7 +49,7 @@ async def download(request: Request, target: Inside, path: str = "") -> Response
             async for chunk in reading:
                 yield chunk
 
-    return Streamed(content(), BYTES, headers | _ANY_ORIGIN, status=200 if length is None else 206)
+    return Streamed(content(), BYTES, headers, status=200 if length is None else 206)
 
 
 def _asked_range(headers: Mapping[str, str]) -> tuple[int | None, int | None] | None:
@@ -90,7 +88,7 @@ async def upload(request: Request, target: Inside, path: str | None = None) -> R
         {"name": posixpath.basename(each), "path": each, "type": "file", **more}
         for each in map(readable, paths)
     ]
-    return Response(json.dumps(written), headers=INERT | _ANY_ORIGIN, media_type="application/json")
+    return Response(json.dumps(written), headers=INERT, media_type="application/json")
 
 
 def _metadata(request: Request) -> dict[str, str]:
