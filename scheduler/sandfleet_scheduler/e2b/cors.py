@@ -1,6 +1,6 @@
 """Lets a page of any origin call a sandbox, as E2B's daemon does.
 
-That grants nothing: each call needs a token or a signature that the page itself sends, and none takes a cookie.
+That grants nothing: each call needs a token or a signature that the page sends, and none takes a cookie.
 """
 
 from fastapi import Response

@@ -3,8 +3,8 @@
 The same events always give the same lines. So two servers that seal at once write parts that overlap and
 agree, and a reader skips what it has seen.
 
-A restore can undo the making of a tenant. A later tenant of that name numbers its events in another *series*, so
-that neither ever reads the other's, whichever backup is restored next.
+A restore can undo the making of a tenant. A later tenant of that name numbers its events in another
+*series*, so that neither ever reads the other's, whichever backup is restored next.
 """
 
 import json

@@ -86,7 +86,7 @@ class ObjectChecker:
             if sha256 and digest.hexdigest() != sha256:
                 raise ValueError("its bytes do not match its hash")
 
-        return [] if await self._passes_quickly(key, size) else await fault_of(key, read())
+        return await self._check(key, size, read)
 
     async def parts(self, names: Iterable[str]) -> list[Fault]:
         return [fault for name in names if name not in self._sound for fault in await self._part(name)]
@@ -119,8 +119,7 @@ class ObjectChecker:
     async def _object(self, name: str, part: StoredPart) -> list[Fault]:
         if (key := part.object) not in self._known:
             slots: set[int] = set()
-            is_sound = await self._passes_quickly(key, part.size)
-            faults = [] if is_sound else await fault_of(key, self._decrypt(name, key, slots))
+            faults = await self._check(key, part.size, partial(self._decrypt, name, key, slots))
             self._known[key] = [fault._replace(slots=frozenset(slots) or None) for fault in faults]
             if faults:
                 missing = faults[0].state == "missing"
@@ -145,18 +144,18 @@ class ObjectChecker:
         if bad_slots:
             raise ValueError(f"{len(bad_slots)} of its chunks cannot be decrypted")
 
-    async def _passes_quickly(self, key: str, size: int) -> bool:
+    async def _check(self, key: str, size: int, read: Callable[[], Awaitable[None]]) -> list[Fault]:
         self.objects += 1
         found = await self._store.stat(key) if self._quick else None
-        self.has_found_any |= found is not None
-        return found is not None and found.size == size
+        faults = [] if found and found.size == size else await fault_of(key, read())
+        self.has_found_any |= not any(fault.state == "missing" for fault in faults)
+        return faults
 
     async def _read(self, key: str, take: Callable[[bytes], object]) -> None:
         async with aclosing(self._store.read(key)) as chunks:
             async for chunk in chunks:
                 take(chunk)
                 self.bytes += len(chunk)
-                self.has_found_any = True
 
 
 def _bad_slots(stored: bytes, keyring: Keyring, name: str) -> list[int]:

@@ -63,7 +63,7 @@ async def _upload(
     if not name:
         raise NotFound(f"{record.id} reads no upload {sha256}")
     if current := await backends.ledger.inventory.upload(caller.tenant, sha256):
-        name = current[0]  # another, if it was damaged and has been sent again
+        name = current.object  # another, if it was damaged and has been sent again
     if not (stored := await backends.store.stat(name)):
         raise NotFound(f"the upload {sha256} of {record.id} is no longer stored")
     await backends.ledger.audit.note(caller.tenant, "input.read", record.id, caller.name, sha256=sha256)

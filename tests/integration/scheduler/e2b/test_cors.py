@@ -5,6 +5,8 @@ import pytest
 from sandfleet_scheduler.e2b.access import Access
 from sandfleet_scheduler.e2b.ids import public_id
 
+pytestmark = pytest.mark.full  # it starts a server of its own
+
 PAGE = {"origin": "https://app.test"}
 NAMES = "connect-protocol-version,content-type,e2b-sandbox-id,x-access-token"
 PREFLIGHT = PAGE | {"access-control-request-method": "POST", "access-control-request-headers": NAMES}

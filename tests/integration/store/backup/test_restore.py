@@ -175,6 +175,7 @@ async def test_what_a_worker_has_kept_reaches_no_later_tenant_of_the_name(fleet,
     assert found == {"a": (True, "unknown"), "later": (False, "done")}
 
 
+@pytest.mark.full
 async def test_a_later_tenant_of_the_name_has_no_job_upload_chunk_or_usage_of_the_first(
     fleet, lose_redis, redis, tmp_path
 ):

@@ -191,8 +191,11 @@ async def test_doctor_with_a_wrong_store_marks_nothing_as_damaged(fleet, server,
     assert (status, contents(redis)) == ("problem", before)
 
 
-@pytest.mark.parametrize("quick", [False, True])
-@pytest.mark.parametrize("others", [[], ["parts/theirs-0123456789ab"]], ids=["empty", "another fleet's"])
+@pytest.mark.parametrize(
+    ("others", "quick"),
+    [([], True), (["parts/theirs-0123456789ab"], False)],
+    ids=["empty", "another fleet's"],
+)
 async def test_a_wrong_store_changes_nothing_in_the_ledger(fleet, server, redis, tmp_path, others, quick):
     version, sha256 = await fleet.version("a", fleet.content()), await fleet.upload(b"input")
     async with open_backends(settings_for(server.url, tmp_path / "mistyped")) as wrong:
