@@ -12,6 +12,7 @@ from ..backends import Backends
 from ..ledger.backups.copy import LedgerCopy, copying
 from ..ledger.backups.holds import NOTES, KeptBackup
 from ..ledger.connection import ms
+from ..ledger.storage.parts import part_in
 from ..runtime.aio import in_thread, uncancellable
 from ..secrets.keys import fingerprint
 from . import file, notes
@@ -27,6 +28,7 @@ class BackupReport:
 
 async def back_up(backends: Backends, path: Path, keep: float) -> BackupReport:
     """The objects stay in the store, where none that the copy refers to is deleted for `keep` seconds."""
+    await _refuse_foreign_store(backends)
     async with _backup(backends, path) as (writer, copy):
         manifest = await _write_ledger(backends, writer, copy)
         size = await in_thread(writer.finish, manifest)
@@ -63,6 +65,24 @@ async def release(backends: Backends, backup: int) -> None:
             f"the fleet keeps no backup {backup}; `sandfleet backup --list` shows those that it does"
         )
     await notes.forget_backup(backends.store, backup)
+
+
+async def _refuse_foreign_store(backends: Backends) -> None:
+    """Our note would let a restore use that store, and its sweep would delete the other fleet's objects."""
+    note = await notes.noted_fleet(backends.store)
+    if note and note.fleet == notes.fleet_id(await backends.keys.load()):
+        return
+    is_used = note is not None
+    async with aclosing(backends.store.list("parts/")) as objects:
+        async for found in objects:
+            if await backends.ledger.parts.status_of(part_in(found.key), found.key) != "unknown":
+                return
+            is_used = True
+    if is_used:
+        raise Conflict(
+            f"the object store of {backends.store.uri('parts')} is another fleet's: "
+            "this ledger knows none of its parts; check SANDFLEET_STORE_URL"
+        )
 
 
 @asynccontextmanager

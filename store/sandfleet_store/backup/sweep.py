@@ -8,6 +8,7 @@ from sandfleet.errors import NotFound
 from ..audit.trail import CLOCK_SKEW_MS, creation_time
 from ..backends import Backends
 from ..ledger.jobs.record import job_prefix
+from ..ledger.storage.parts import part_in
 from ..objects import Corrupt
 
 GRACE = 86400.0
@@ -21,8 +22,7 @@ async def sweep(backends: Backends) -> None:
         return
     async with aclosing(store.list("parts/")) as objects:
         async for found in objects:
-            name = found.key.removeprefix("parts/").partition("-")[0]
-            if await ledger.parts.status_of(name, found.key) == "unknown":
+            if await ledger.parts.status_of(part_in(found.key), found.key) == "unknown":
                 await ledger.restores.discard(found.key, GRACE)
     async with aclosing(store.list("uploads/")) as objects:
         async for found in objects:

@@ -17,6 +17,7 @@ from sandfleet.errors import HostError, NotFound
 from ..backends import Backends
 from ..chunks import pack
 from ..ledger import Ledger
+from ..ledger.storage.parts import part_in
 from ..objects import Corrupt, ObjectStore
 from ..runtime.aio import for_each_concurrently
 from . import cipher
@@ -74,7 +75,7 @@ class _PartReencrypter:
         await for_each_concurrently(_AT_ONCE, self._reencrypt, page)
 
     async def _reencrypt(self, name: str) -> None:
-        part = name.removeprefix("parts/").partition("-")[0]
+        part = part_in(name)
         try:
             if (header := await self._header(name)).generation >= self._keyring.newest:
                 return

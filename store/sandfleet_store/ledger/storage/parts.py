@@ -35,6 +35,11 @@ class ChunkPlace(NamedTuple):
     slots: int  # of that pack
 
 
+def part_in(copy: str) -> str:
+    """The name of the part or pack that has the object with this key."""
+    return copy.removeprefix("parts/").partition("-")[0]
+
+
 class PartCatalog(LedgerSection):
     """Whatever a call returns is kept long enough to be used."""
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from sandfleet import HostError, NotFound
+from sandfleet import Conflict, HostError, NotFound
 from sandfleet.models.audit import verify
 from sandfleet_scheduler.scheduling.removal import Pruner
 from sandfleet_store.backup.create import back_up, release
@@ -133,3 +133,16 @@ async def test_stored_usage_is_kept_and_verified(fleet, redis, server, tmp_path)
     await fleet.store.delete(deleted)
     async with restored(tmp_path / "backup", settings_for(database(server, 1), tmp_path / "store")) as back:
         assert await problems(back) == {("usage", changed): {"damaged"}, ("usage", deleted): {"missing"}}
+
+
+@pytest.mark.parametrize(
+    "theirs", [{"parts/theirs-0123456789ab": b"x"}, {"backups/fleet.json": b'{"fleet":"b","at":0,"every":1}'}]
+)
+async def test_a_backup_leaves_no_note_in_another_fleets_store(fleet, tmp_path, theirs):
+    for key, content in theirs.items():
+        await fleet.store.put_bytes(key, content)
+    with pytest.raises(Conflict, match="another fleet's"):
+        await back_up(fleet.backends, tmp_path / "backup", HOUR)
+    assert (fleet.files(), await fleet.ledger.backups.any_taken()) == (set(theirs), False)
+    await fleet.version("a", fleet.content(1))
+    assert (await back_up(fleet.backends, tmp_path / "backup", HOUR)).kept_until
