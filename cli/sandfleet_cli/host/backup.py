@@ -15,7 +15,7 @@ from ..installation import require_whole_product
 from ..options.common import duration, option
 
 if TYPE_CHECKING:
-    from sandfleet_store.verify.fleet import Problem
+    from sandfleet_store.verify.fleet import DamagedRecord
 
 commands = typer.Typer()
 
@@ -163,14 +163,14 @@ def _local(moment: Any) -> str:
     return local_time(datetime.fromisoformat(moment))
 
 
-def _document(problem: "Problem") -> dict[str, Any]:
+def _document(problem: "DamagedRecord") -> dict[str, Any]:
     faults = [
         {"state": each.state, "object": each.object, "cause": each.cause or None} for each in problem.faults
     ]
     return vars(problem) | {"faults": faults}
 
 
-def _row(problem: "Problem") -> list[str | None]:
+def _row(problem: "DamagedRecord") -> list[str | None]:
     first, *others = problem.faults
     text = f"{first.state}: {first.object}" + (f" ({first.cause})" if first.cause else "")
     return [

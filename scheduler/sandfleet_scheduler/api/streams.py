@@ -1,5 +1,6 @@
 """Responses that stream a guest's bytes."""
 
+import re
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 from typing import Any
@@ -18,6 +19,17 @@ INERT = {
     "cache-control": "no-store",
     "x-accel-buffering": "no",
 }
+_RANGE = re.compile(r"bytes=([0-9]{0,20})-([0-9]{0,20})")
+
+
+def wanted_range(header: str, size: int) -> range | None:
+    """Empty if it is outside the file. None asks for all: HTTP lets a server ignore a header of any form."""
+    if not (match := _RANGE.fullmatch(header)) or not any(match.groups()):
+        return None
+    first, last = (int(number) if number else None for number in match.groups())
+    if first is None:
+        return range(max(size - (last or 0), 0), size)
+    return range(first, size if last is None else min(last + 1, size))
 
 
 def streaming(*media_types: str) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ..api.middleware.observe import ObserveRequests
 from ..api.services import Services
-from ..api.visitors.addresses import E2B_LABEL, Origin
+from ..api.visitors.addresses import E2B_LABEL, WebOrigin
 from .access import Access, sandbox_in
 from .app import make_control_app, make_inside_app
 from .context import Front
@@ -34,7 +34,7 @@ class E2bFront:
 
     def _app_for(self, scope: Scope) -> ASGIApp | None:
         path = scope["path"]
-        if (label := self.shared.services.addresses.label(Origin.of(scope))) is not None:
+        if (label := self.shared.services.addresses.label(WebOrigin.of(scope))) is not None:
             if not (match := E2B_LABEL.fullmatch(label)) or match[1] not in _OWN_PORTS:
                 return None
             scope["sandbox"] = match[2]

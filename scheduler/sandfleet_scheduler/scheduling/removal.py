@@ -9,7 +9,7 @@ from sandfleet.errors import Conflict, NotFound, Unavailable
 from sandfleet.models.fleet import Pruned
 from sandfleet_store.backends import Backends
 from sandfleet_store.ledger.connection import ms
-from sandfleet_store.ledger.jobs.record import JobRecord, job_prefix
+from sandfleet_store.ledger.jobs.record import JobRecord, job_prefix, kind_of
 from sandfleet_store.ledger.jobs.removal import PruneKind
 from sandfleet_store.runtime.aio import for_each_concurrently
 from sandfleet_store.runtime.retries import log_and_continue
@@ -103,8 +103,7 @@ class Pruner:
 
         async def remove(job_id: str) -> None:
             with suppress(NotFound, Conflict):
-                kind = "job" if job_id.startswith("job_") else "sandbox"
-                record = await self._backends.records.get(self._tenant, job_id, kind)
+                record = await self._backends.records.get(self._tenant, job_id, kind_of(job_id))
                 if record.archived and (record.finished or 0) <= before:
                     await self._remove_archived(record, name)
                     await delete_garbage(self._backends, job_prefix(self._tenant, job_id))

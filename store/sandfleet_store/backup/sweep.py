@@ -7,7 +7,7 @@ from sandfleet.errors import NotFound
 
 from ..audit.trail import CLOCK_SKEW_MS, creation_time
 from ..backends import Backends
-from ..ledger.jobs.record import job_prefix
+from ..ledger.jobs.record import job_prefix, kind_of
 from ..ledger.storage.parts import part_in
 from ..objects import Corrupt
 
@@ -44,7 +44,7 @@ async def _sweep_jobs(backends: Backends) -> None:
             last = job
             if made and any(start - CLOCK_SKEW_MS < made < end + CLOCK_SKEW_MS for start, end in undone):
                 try:
-                    await backends.records.get(tenant, job, "job" if job.startswith("job_") else "sandbox")
+                    await backends.records.get(tenant, job, kind_of(job))
                 except NotFound:
                     await backends.ledger.restores.discard(job_prefix(tenant, job), GRACE)
                 except (Corrupt, ValueError):

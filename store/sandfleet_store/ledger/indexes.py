@@ -16,7 +16,7 @@ _KINDS = {
 _SIFTED_AT_ONCE = 500
 
 
-class IndexEntry(NamedTuple):
+class IndexedRecord(NamedTuple):
     id: str
     seq: str
     size: int  # the bytes of its record, without its spec
@@ -33,7 +33,7 @@ class Sieve(NamedTuple):
 
 
 class IndexStep(NamedTuple):
-    found: list[IndexEntry]
+    found: list[IndexedRecord]
     seen: int
     size: int  # of what was found, and of the fields that were searched
     cursor: str | None  # None at the end of the index
@@ -48,5 +48,5 @@ class RecordIndexes(LedgerSection):
         tests = {name: value for name, value in sieve._asdict().items() if value is not None}
         bounds = {"most": _SIFTED_AT_ONCE if tests else most, "most_found": most, "bytes": size}
         reply = await self._run("accounts/read_index", sieve=tests, **bounds, **asked)
-        found = [IndexEntry(*each) for each in reply["found"]]
+        found = [IndexedRecord(*each) for each in reply["found"]]
         return IndexStep(found, reply["seen"], reply["size"], reply.get("cursor"))

@@ -16,10 +16,11 @@ from sandfleet.errors import HostError, SandfleetError
 from sandfleet.models.audit import ChainVerifier
 
 from ..backends import Backends
+from ..ledger.jobs.record import kind_of
 from ..records import archive_key
 from ..runtime.aio import for_each_concurrently, in_bulk_thread
 from ..usage.segments import Segment
-from .jobs import JobChecker, kind_of
+from .jobs import JobChecker
 from .objects import Fault, ObjectChecker, fault_of
 
 _AT_ONCE = 4
@@ -27,7 +28,7 @@ _Check = Callable[[str, str], Awaitable[list[Fault]]]
 
 
 @dataclass(frozen=True)
-class Problem:
+class DamagedRecord:
     kind: str
     tenant: str | None  # None for what the fleet shares
     name: str
@@ -45,11 +46,11 @@ class Verifier:
         self._quick, self._marks = quick, marks
         self.objects = ObjectChecker(backends, quick=quick)
         self._jobs = JobChecker(backends, self.objects)
-        self._problems: dict[tuple[str, str | None, str], Problem] = {}
+        self._problems: dict[tuple[str, str | None, str], DamagedRecord] = {}
         self.records = 0
 
     @property
-    def problems(self) -> list[Problem]:
+    def problems(self) -> list[DamagedRecord]:
         return list(self._problems.values())
 
     @property
@@ -111,7 +112,7 @@ class Verifier:
 
     def _report(self, kind: str, tenant: str, name: str, faults: list[Fault]) -> None:
         if faults:
-            self._problems[kind, tenant, name] = Problem(kind, tenant or None, name, faults)
+            self._problems[kind, tenant, name] = DamagedRecord(kind, tenant or None, name, faults)
 
     async def _stored(self, *snapshots: str) -> list[Fault]:
         faults = []

@@ -11,15 +11,11 @@ from sandfleet.models.results import Artifact
 from ..audit.trail import creation_time
 from ..backends import Backends
 from ..ledger.connection import ms
-from ..ledger.jobs.record import JobRecord
+from ..ledger.jobs.record import JobRecord, kind_of
 from ..log_format import SEGMENT, segment_key
 from ..objects import Corrupt
 from ..records import archive_key, artifact_key
 from .objects import Fault, ObjectChecker, fault_of
-
-
-def kind_of(job: str) -> str:
-    return "job" if job.startswith("job_") else "sandbox"
 
 
 class JobChecker:

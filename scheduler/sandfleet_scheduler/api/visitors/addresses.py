@@ -20,7 +20,7 @@ _OUR_LABEL = re.compile(rf"{PREVIEW_LABEL.pattern}|{E2B_LABEL.pattern}|file-[0-9
 
 
 @dataclass(frozen=True)
-class Origin:
+class WebOrigin:
     scheme: str
     host: str
     port: str = ""  # with its colon
@@ -29,43 +29,49 @@ class Origin:
         return f"{self.scheme}://{self.host}{self.port}"
 
     @classmethod
-    def parse(cls, text: str) -> "Origin":
+    def parse(cls, text: str) -> "WebOrigin":
         """One that is malformed has no host."""
         scheme, _, authority = text.lower().partition("://")
         match = _AUTHORITY.fullmatch(authority[:300])
         return cls(scheme, match[1], match[2] or "") if match else cls(scheme, "")
 
     @classmethod
-    def of(cls, scope: Scope) -> "Origin":
+    def of(cls, scope: Scope) -> "WebOrigin":
         """As the client named it. So use it only in the answer to that client."""
         headers = Headers(scope=scope)
         scheme = "https" if headers.get("x-forwarded-proto") == "https" else scope["scheme"]
         return cls.parse(f"{scheme}://{headers.get('host', '')}")
 
-    def below(self, label: str) -> "Origin":
-        return Origin(self.scheme, f"{label}.{self.host}", self.port)
+    def below(self, label: str) -> "WebOrigin":
+        return WebOrigin(self.scheme, f"{label}.{self.host}", self.port)
 
 
 class VisitorAddresses:
     def __init__(self, settings: Settings) -> None:
         # A browser cannot reach a Unix socket, and nobody but its owner may.
         self.loopback = LoopbackPort(settings.home) if settings.listen.startswith(UNIX) else None
-        self.configured: Origin | None = None
+        self.configured: WebOrigin | None = None
         if settings.preview_url and not self.loopback:
             url = urlsplit(settings.preview_url.replace("*.", ""))
             usual = url.port in (None, {"http": 80, "https": 443}[url.scheme])
-            self.configured = Origin(url.scheme, url.hostname or "", "" if usual else f":{url.port}")
+            self.configured = WebOrigin(url.scheme, url.hostname or "", "" if usual else f":{url.port}")
 
-    def server(self, scope: Scope) -> Origin:
+    def server(self, scope: Scope) -> WebOrigin:
         """Where a browser beside the client of this request reaches this server."""
-        return Origin("http", "127.0.0.1", f":{self.loopback.open()}") if self.loopback else Origin.of(scope)
+        return (
+            WebOrigin("http", "127.0.0.1", f":{self.loopback.open()}")
+            if self.loopback
+            else WebOrigin.of(scope)
+        )
 
-    def wildcard(self, server: Origin) -> Origin | None:
+    def wildcard(self, server: WebOrigin) -> WebOrigin | None:
         """What the names of previews and links end in. Browsers take any `*.localhost` for loopback."""
-        local = Origin(server.scheme, "localhost", server.port) if _LOOPBACK.fullmatch(server.host) else None
+        local = (
+            WebOrigin(server.scheme, "localhost", server.port) if _LOOPBACK.fullmatch(server.host) else None
+        )
         return self.configured or local
 
-    def label(self, origin: Origin) -> str | None:
+    def label(self, origin: WebOrigin) -> str | None:
         """The part of its name before the wildcard, if it has one. The API is never served at such a name."""
         suffix = f".{self.configured.host if self.configured else 'localhost'}"
         label = origin.host.removesuffix(suffix)

@@ -1,7 +1,6 @@
 """Serve a visit to an artifact link."""
 
 import mimetypes
-import re
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -15,26 +14,13 @@ from sandfleet_store.records import artifact_key
 
 from ...admission.approvals import check_download
 from ..services import Services
-from ..streams import BYTES, streamed
+from ..streams import BYTES, streamed, wanted_range
 from .headers import ISOLATED
 from .signed_links import SignedLink
 from .visit import Visit
 
-_RANGE = re.compile(r"bytes=([0-9]{0,20})-([0-9]{0,20})")
 _MEDIA = ("image/", "audio/", "video/")
 _PAGES = ("document", "iframe", "frame")
-
-
-def wanted_range(header: str, size: int) -> range | None:
-    """Empty if it is outside the file. None asks for all: HTTP lets a server ignore a header of any form."""
-    if not (match := _RANGE.fullmatch(header)) or not any(match.groups()):
-        return None
-    first, last = (int(number) if number else None for number in match.groups())
-    if first is None:
-        return range(max(size - (last or 0), 0), size)
-    if last is None:
-        return range(first, size)
-    return range(first, min(last + 1, size)) if first <= last else None
 
 
 @cache

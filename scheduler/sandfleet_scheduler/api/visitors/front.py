@@ -18,7 +18,7 @@ from sandfleet_store.runtime.http_server import serving
 
 from ..middleware.calls import ClientGone, current
 from ..services import Services
-from .addresses import E2B_LABEL, Origin
+from .addresses import E2B_LABEL, WebOrigin
 from .artifacts import serve_artifact
 from .loopback import LoopbackPort
 from .previews import FindPort, Previews
@@ -42,7 +42,9 @@ class VisitorFront:
         """For an address that serves both."""
 
         async def either(scope: Scope, receive: Receive, send: Send) -> None:
-            visits = scope["path"].startswith(PREFIX) or self._addresses.label(Origin.of(scope)) is not None
+            visits = (
+                scope["path"].startswith(PREFIX) or self._addresses.label(WebOrigin.of(scope)) is not None
+            )
             await (self if visits else api)(scope, receive, send)
 
         return either
@@ -69,7 +71,7 @@ class VisitorFront:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         is_link = scope["path"].startswith(PREFIX)
-        label = self._addresses.label(Origin.of(scope)) or ""
+        label = self._addresses.label(WebOrigin.of(scope)) or ""
         is_preview = PREVIEW_LABEL.fullmatch(label) or E2B_LABEL.fullmatch(label) or not is_link
         with self._services.http_metrics.measure("preview" if is_preview else "link", scope) as request:
             await self._answer(Visit(scope, receive, send, self._limits, self._settings, request.answered))

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from .addresses import Origin
+from .addresses import WebOrigin
 
 Fields = list[tuple[bytes, bytes]]
 
@@ -44,13 +44,13 @@ def _end_to_end(fields: Fields, dropped: re.Pattern[bytes]) -> Iterable[tuple[by
 class HeaderRules:
     """Of one request. They leave its framing to the caller: the length, and `Connection`."""
 
-    public: Origin
+    public: WebOrigin
     port: int
     keep_host: bool
     host_mask: str | None = None
 
     def to_guest(self, fields: Fields) -> Fields:
-        seen = self.public if self.keep_host else Origin("http", "localhost", f":{self.port}")
+        seen = self.public if self.keep_host else WebOrigin("http", "localhost", f":{self.port}")
         passed = [(b"host", (self.host_mask or f"{seen.host}{seen.port}").encode())]
         if self.keep_host:
             passed.append((b"x-forwarded-proto", seen.scheme.encode()))

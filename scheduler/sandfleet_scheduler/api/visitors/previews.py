@@ -16,7 +16,7 @@ from sandfleet_store.ledger.jobs.record import SandboxLocation
 from sandfleet_store.runtime.aio import racing, uncancellable
 
 from ..services import Services
-from .addresses import Origin
+from .addresses import WebOrigin
 from .exchange import Exchange
 from .guest_port import GuestPort
 from .headers import HeaderRules
@@ -93,7 +93,7 @@ class Previews:
 
     async def _check_origin(self, visit: Visit, label: str, sandbox: str) -> None:
         """A page of one sandbox never calls another, even one that allows every origin."""
-        other = self._services.addresses.label(Origin.parse(visit.headers.get("origin", "")))
+        other = self._services.addresses.label(WebOrigin.parse(visit.headers.get("origin", "")))
         if other is not None and other != label and not other.endswith(f"-{sandbox.replace('_', '')}"):
             caller = await self._links.preview(preview_id(other))
             if not caller or caller.sandbox != sandbox:

@@ -14,7 +14,7 @@ from sandfleet_store.runtime.settings import Settings
 
 from ..middleware.calls import ClientGone, HttpCall
 from ..middleware.tenant_limits import TenantLimits, TenantLoad
-from .addresses import Origin
+from .addresses import WebOrigin
 from .connection import SwitchableConnection
 
 _BURST = 0.25  # seconds of `visitor_rate` that a tenant can save up
@@ -64,7 +64,7 @@ class Visit:
         settings: Settings,
         on_status: Callable[[int], None],
     ) -> None:
-        self.scope, self.headers, self.origin = scope, Headers(scope=scope), Origin.of(scope)
+        self.scope, self.headers, self.origin = scope, Headers(scope=scope), WebOrigin.of(scope)
         self.connection: SwitchableConnection = scope["state"].pop("connection")
         self.has_body = "transfer-encoding" in self.headers or int(self.headers.get("content-length", 0)) > 0
         self.call = HttpCall(

@@ -18,12 +18,12 @@ router = APIRouter()
 _Rules = Annotated[list[str], Field(max_length=256)]
 
 
-class Egress(Message):
+class EgressRules(Message):
     allow_out: _Rules = Field([])
     deny_out: _Rules = Field([])
 
 
-class _Update(Egress):
+class _Update(EgressRules):
     allow_internet_access: bool = True
 
 
@@ -42,7 +42,7 @@ def _destination(rule: str) -> str:
     raise Unsupported(f"the range {rule} in allowOut", "name hosts or single IPv4 addresses")
 
 
-def network_of(rules: Egress, default: Network, *, internet: bool) -> Network:
+def network_of(rules: EgressRules, default: Network, *, internet: bool) -> Network:
     """What is allowed comes first, as on E2B. All else is denied anyway, unless the default has it."""
     ranges = [_range(rule) for rule in rules.deny_out]
     if None in ranges:

@@ -21,7 +21,7 @@ from ..context import Current, Session
 from ..errors import Unsupported, no_sandbox
 from ..messages import Message
 from .names import names_a_template, template_fields
-from .network import Egress, default_network, network_of
+from .network import EgressRules, default_network, network_of
 from .reports import detailed
 from .snapshots import find_snapshots
 
@@ -33,7 +33,7 @@ _DISCARD_WITHIN = 5.0
 _BEFORE_THE_LIMIT = 5.0  # seconds that a request to extend may take
 
 
-class _Network(Egress):
+class _Network(EgressRules):
     allow_public_traffic: bool = True
     expose_localhost_ports: bool = True
     mask_request_host: Annotated[str, Field(pattern=r"^([A-Za-z0-9._:-]|\$\{PORT\}){0,255}$")] = ""

@@ -2,7 +2,6 @@
 
 import json
 import posixpath
-import re
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextlib import aclosing
 from typing import Any
@@ -13,7 +12,7 @@ from fastapi import APIRouter, Request, Response
 from sandfleet.errors import HostError, InvalidRequest, SandfleetError, TooLarge
 from sandfleet.models.guest.files import readable
 
-from ...api.streams import BYTES, INERT
+from ...api.streams import BYTES, INERT, wanted_range
 from ..errors import Unsupported
 from ..streaming import Streamed
 from .bodies import FormReader, inflated, parameter
@@ -39,9 +38,13 @@ async def download(request: Request, target: Inside, path: str = "") -> Response
         name = quote(readable(posixpath.basename(place)), safe="")
         headers = {"content-disposition": f"attachment; filename*=utf-8''{name}", "accept-ranges": "bytes"}
         offset, length = 0, None
-        if (asked := _asked_range(request.headers)) and (size := (await target.box.stat(place)).size):
-            offset, length = range_within(*asked, size)
-            headers["content-range"] = f"bytes {offset}-{offset + length - 1}/{size}"
+        asked = None if "if-range" in request.headers else request.headers.get("range")
+        size = (await target.box.stat(place)).size if asked else 0
+        if asked and size and (part := wanted_range(asked, size)) is not None:
+            if not part:
+                raise RangeNotSatisfiable(f"the range is outside the file, which has {size:,} bytes")
+            offset, length = part.start, len(part)
+            headers["content-range"] = f"bytes {offset}-{part.stop - 1}/{size}"
 
     async def content() -> AsyncGenerator[bytes, None]:
         reading = target.box.read_chunks(place, offset=offset, length=length)
@@ -50,24 +53,6 @@ async def download(request: Request, target: Inside, path: str = "") -> Response
                 yield chunk
 
     return Streamed(content(), BYTES, headers, status=200 if length is None else 206)
-
-
-def _asked_range(headers: Mapping[str, str]) -> tuple[int | None, int | None] | None:
-    """HTTP lets a server send the whole file instead, as we do for several ranges or a condition."""
-    match = re.fullmatch(r"bytes=(?!-$)([0-9]{1,18})?-([0-9]{1,18})?", headers.get("range", ""))
-    if not match or "if-range" in headers:
-        return None
-    return int(match[1]) if match[1] else None, int(match[2]) if match[2] else None
-
-
-def range_within(first: int | None, last: int | None, size: int) -> tuple[int, int]:
-    """Its offset and length. Without `first`, `last` counts bytes from the end."""
-    if first is None:
-        first, last = max(size - (last or 0), 0), None
-    end = size if last is None else min(last + 1, size)
-    if first >= end:
-        raise RangeNotSatisfiable(f"the range is outside the file, which has {size:,} bytes")
-    return first, end - first
 
 
 @router.post("/files")

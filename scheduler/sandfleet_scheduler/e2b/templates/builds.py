@@ -21,7 +21,7 @@ from ..control.network import default_network
 from ..messages import Message
 from . import marks
 from .bases import find_base
-from .progress import LogLine, failure, log_lines, state_of
+from .progress import BuildLogLine, failure, log_lines, state_of
 from .recipe import translate
 from .steps import Definition
 from .tags import parse_tags
@@ -138,9 +138,9 @@ async def _find_job(session: Session, template: str, build: str) -> JobStatus | 
 
 async def _read_log(
     session: Session, job: JobStatus, offset: int, limit: int
-) -> tuple[list[LogLine], list[LogLine]]:
+) -> tuple[list[BuildLogLine], list[BuildLogLine]]:
     """The lines that were asked for, and the last ones of a build that has failed."""
-    wanted, last, count = list[LogLine](), deque[LogLine](maxlen=_LAST_LINES), 0
+    wanted, last, count = list[BuildLogLine](), deque[BuildLogLine](maxlen=_LAST_LINES), 0
     async with aclosing(session.fleet.job(job.id).logs(notices=True)) as chunks:
         lines = log_lines(chunks, job.labels.get(marks.LINES, ""), ended=job.done)
         async with aclosing(lines):
@@ -153,7 +153,7 @@ async def _read_log(
     return wanted, list(last)
 
 
-def _entries(lines: list[LogLine], job: JobStatus) -> list[dict[str, Any]]:
+def _entries(lines: list[BuildLogLine], job: JobStatus) -> list[dict[str, Any]]:
     """The fleet keeps no time for each line."""
     return [{"timestamp": job.finished_at or datetime.now(UTC), **line._asdict()} for line in lines]
 

@@ -19,7 +19,7 @@ _LOCATED = re.compile(r"line (\d+), (.*)", re.DOTALL)
 _OWN = ("ARG ", "LABEL ", "USER ", "WORKDIR /")  # a user's WORKDIR is in quotes
 
 
-class LogLine(NamedTuple):
+class BuildLogLine(NamedTuple):
     step: str
     level: str
     message: str
@@ -44,14 +44,14 @@ def _readable(instruction: str) -> str:
 
 async def log_lines(
     chunks: AsyncIterable[LogChunk], lines: str, *, ended: bool
-) -> AsyncGenerator[LogLine, None]:
+) -> AsyncGenerator[BuildLogLine, None]:
     """What a longer log gives begins with what a shorter one gave, so the SDK can count what it has."""
     step, unfinished = "base", {"stdout": b"", "stderr": b""}
 
-    def output(data: bytes) -> LogLine:
-        return LogLine(step, "info", data.decode(errors="replace").rstrip("\r"))
+    def output(data: bytes) -> BuildLogLine:
+        return BuildLogLine(step, "info", data.decode(errors="replace").rstrip("\r"))
 
-    def rests() -> list[LogLine]:
+    def rests() -> list[BuildLogLine]:
         found = [output(rest) for rest in unfinished.values() if rest]
         unfinished.update(stdout=b"", stderr=b"")
         return found
@@ -68,11 +68,11 @@ async def log_lines(
         for rest_of_line in rests():
             yield rest_of_line
         if not (counted := _COUNTED.fullmatch(text := chunk.data.decode(errors="replace"))):
-            yield LogLine(step, "info", text)
+            yield BuildLogLine(step, "info", text)
             continue
         step = step_at(int(counted[1]) + 1, lines)  # FROM is not counted
         if not counted[2].startswith(_OWN):
-            yield LogLine(step, "info", f"[{step}] {_readable(counted[2])}")
+            yield BuildLogLine(step, "info", f"[{step}] {_readable(counted[2])}")
     for rest_of_line in rests() if ended else ():
         yield rest_of_line
 

@@ -14,7 +14,7 @@ from sandfleet.errors import InvalidRequest
 from ..errors import Unsupported
 from . import quoting, scripts
 from .marks import MARKS, Marks
-from .steps import Definition, Step
+from .steps import Definition, TemplateStep
 
 RUN_IN_LOGIN_SHELL = 'eval "$_E2B_RUN"'
 
@@ -88,7 +88,7 @@ def _symbolic(octal: str) -> str:
     return ",".join(clauses)
 
 
-def _arguments(step: Step, least: int, most: int) -> list[str]:
+def _arguments(step: TemplateStep, least: int, most: int) -> list[str]:
     """Those that are left out are empty."""
     if not least <= len(step.args) <= most or not all(step.args[:least]):
         raise InvalidRequest(
@@ -119,7 +119,7 @@ class _Writer:
         if base.inherited.workdir:
             self._set_workdir(base.inherited.workdir)
 
-    def follow(self, step: Step) -> None:
+    def follow(self, step: TemplateStep) -> None:
         if step.force and not self._is_fresh:  # a variable is in the cache's key of every later RUN
             self._is_fresh = True
             self.lines.append(f"ARG _E2B_FRESH={self._build}")

@@ -11,7 +11,7 @@ from ..messages import Message
 FILES_HASH = r"^[0-9a-f]{64}$"
 
 
-class Step(Message):
+class TemplateStep(Message):
     type: str
     args: list[CString] = Field([])
     files_hash: Annotated[str, Field(pattern=FILES_HASH)] | None = None
@@ -27,6 +27,6 @@ class Definition(Message):
     from_template: Annotated[CString, Field(max_length=256)] = ""
     from_image_registry: Any = Field(None, repr=False)
     force: bool = False
-    steps: list[Step] = Field([], max_length=1000)
+    steps: list[TemplateStep] = Field([], max_length=1000)
     start_cmd: CString = ""
     ready_cmd: CString = ""

@@ -15,7 +15,7 @@ class KeptBackup(NamedTuple):
     until: int
 
 
-class Verdict(NamedTuple):
+class VerifyResult(NamedTuple):
     at: datetime
     problems: int
 
@@ -57,6 +57,6 @@ class Backups(LedgerSection):
         text = json.dumps({"format": 1, "at": await self._connection.now(), "problems": problems})
         await self._call("HSET", key("verified"), "quick", text, *(() if quick else ("full", text)))
 
-    async def verdicts(self) -> list[Verdict]:
+    async def verdicts(self) -> list[VerifyResult]:
         found = map(json.loads, (await self._connection.hash("verified")).values())
-        return [Verdict(datetime_of(each["at"]), each["problems"]) for each in found]
+        return [VerifyResult(datetime_of(each["at"]), each["problems"]) for each in found]

@@ -18,7 +18,7 @@ from sandfleet.models.spec.machine import MachineSpec
 
 from ..accounts.space import quota_error
 from ..connection import LedgerSection, key, ms
-from .record import JobRecord
+from .record import JobRecord, kind_of
 from .submission import Submission, SubmitSettings, once_key
 
 # Every pass of the scheduler reads every lane, so one tenant must not be able to make them without bound.
@@ -158,8 +158,7 @@ def _in_scripts(submissions: Sequence[Submission]) -> Iterator[list[Submission]]
 
 
 def _conflict(job: str) -> Conflict:
-    kind = "sandbox" if job.startswith("sbx_") else "job"
-    return Conflict(f"this idempotency key belongs to {kind} {job}, whose content is different")
+    return Conflict(f"this idempotency key belongs to {kind_of(job)} {job}, whose content is different")
 
 
 def _refusal(reply: Mapping[str, Any], tenant: str) -> SandfleetError:

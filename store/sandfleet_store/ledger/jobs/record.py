@@ -26,6 +26,10 @@ _SANDBOX_STATES: dict[str, SandboxState] = {
 }
 
 
+def kind_of(job_id: str) -> str:
+    return "job" if job_id.startswith("job_") else "sandbox"
+
+
 def job_prefix(tenant: str, job_id: str) -> str:
     return f"jobs/{tenant}/{job_id}/"
 

@@ -2,7 +2,7 @@ import pytest
 
 from sandfleet.errors import InvalidRequest
 from sandfleet.models.spec.network import Network
-from sandfleet_scheduler.e2b.control.network import Egress, network_of
+from sandfleet_scheduler.e2b.control.network import EgressRules, network_of
 
 REGISTRIES = Network(packages=["pypi"])
 WIDER = Network(allow=["*.corp.test"], packages=["pypi"])
@@ -29,7 +29,7 @@ ALL = "0.0.0.0/0"
     ],
 )
 def test_rules_become_a_network(rules, default, internet, allow, packages):
-    network = network_of(Egress.model_validate(rules), default, internet=internet)
+    network = network_of(EgressRules.model_validate(rules), default, internet=internet)
     assert (network.allow, network.packages) == (allow, packages)
 
 
@@ -44,4 +44,4 @@ def test_rules_become_a_network(rules, default, internet, allow, packages):
 )
 def test_a_rule_that_would_not_hold_is_refused(rules, named):
     with pytest.raises(InvalidRequest, match=named):
-        network_of(Egress.model_validate(rules), WIDER, internet=True)
+        network_of(EgressRules.model_validate(rules), WIDER, internet=True)

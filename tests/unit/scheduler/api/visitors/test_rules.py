@@ -5,8 +5,9 @@ import socket
 import pytest
 
 from sandfleet.errors import InvalidRequest
-from sandfleet_scheduler.api.visitors.addresses import Origin, VisitorAddresses
-from sandfleet_scheduler.api.visitors.artifacts import presentation, wanted_range
+from sandfleet_scheduler.api.streams import wanted_range
+from sandfleet_scheduler.api.visitors.addresses import VisitorAddresses, WebOrigin
+from sandfleet_scheduler.api.visitors.artifacts import presentation
 from sandfleet_scheduler.api.visitors.headers import HeaderRules
 from sandfleet_scheduler.api.visitors.loopback import LoopbackPort
 from sandfleet_scheduler.api.visitors.signed_links import SignedLink
@@ -14,7 +15,7 @@ from sandfleet_store.runtime.settings import Settings
 from sandfleet_store.secrets.keys import Keyring
 
 LABEL = "80-" + "a" * 40
-RULES = HeaderRules(Origin.parse("https://own.previews.test"), 80, keep_host=False)
+RULES = HeaderRules(WebOrigin.parse("https://own.previews.test"), 80, keep_host=False)
 
 
 @pytest.mark.parametrize(
@@ -33,7 +34,8 @@ RULES = HeaderRules(Origin.parse("https://own.previews.test"), 80, keep_host=Fal
 )
 def test_which_names_are_for_visitors(wildcard, host, label):
     assert (
-        VisitorAddresses(Settings.load(preview_url=wildcard)).label(Origin.parse(f"http://{host}")) == label
+        VisitorAddresses(Settings.load(preview_url=wildcard)).label(WebOrigin.parse(f"http://{host}"))
+        == label
     )
 
 
@@ -47,7 +49,7 @@ def test_which_names_are_for_visitors(wildcard, host, label):
     ],
 )
 def test_which_name_a_link_gets(wildcard, server, url):
-    found = VisitorAddresses(Settings.load(preview_url=wildcard)).wildcard(Origin.parse(server))
+    found = VisitorAddresses(Settings.load(preview_url=wildcard)).wildcard(WebOrigin.parse(server))
     assert (found and str(found.below("a"))) == url
 
 
@@ -93,7 +95,7 @@ def test_what_becomes_of_a_visitors_header(name, sent, passed):
 
 def test_a_range_is_what_http_says():
     parts = {"0-0": range(1), "4-": range(4, 10), "4-99": range(4, 10), "-3": range(7, 10), "-99": range(10)}
-    parts |= dict.fromkeys(("10-", "10-20", "-0"), range(0)) | dict.fromkeys(("5-4", "-", "0-1,3-4", "a-"))
+    parts |= dict.fromkeys(("10-", "10-20", "-0", "5-4"), range(0)) | dict.fromkeys(("-", "0-1,3-4", "a-"))
     assert {text: wanted_range(f"bytes={text}", 10) for text in parts} == parts
 
 
@@ -128,6 +130,6 @@ async def test_the_loopback_port_is_the_same_after_a_restart_unless_it_is_taken(
 
 
 def test_a_guest_learns_nothing_of_a_visitors_trace():
-    rules = HeaderRules(Origin("https", "a.previews.test", ""), 8000, keep_host=False)
+    rules = HeaderRules(WebOrigin("https", "a.previews.test", ""), 8000, keep_host=False)
     sent = [(name, b"1") for name in (b"traceparent", b"tracestate", b"baggage", b"accept")]
     assert [name for name, _ in rules.to_guest(sent)] == [b"host", b"accept"]
