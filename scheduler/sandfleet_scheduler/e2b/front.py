@@ -7,10 +7,11 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ..api.middleware.observe import ObserveRequests
 from ..api.services import Services
-from ..api.visitors.addresses import E2B_LABEL, Origin
+from ..api.visitors.addresses import E2B_LABEL, WebOrigin
 from .access import Access, sandbox_in
 from .app import make_control_app, make_inside_app
 from .context import Front
+from .cors import announced_headers
 
 # The ports at which E2B's own programs listen in a sandbox: its daemon's, and its interpreter's.
 _OWN_PORTS = ("49983", "49999")
@@ -33,7 +34,7 @@ class E2bFront:
 
     def _app_for(self, scope: Scope) -> ASGIApp | None:
         path = scope["path"]
-        if (label := self.shared.services.addresses.label(Origin.of(scope))) is not None:
+        if (label := self.shared.services.addresses.label(WebOrigin.of(scope))) is not None:
             if not (match := E2B_LABEL.fullmatch(label)) or match[1] not in _OWN_PORTS:
                 return None
             scope["sandbox"] = match[2]
@@ -43,6 +44,7 @@ class E2bFront:
         if _CONTROL_PATH.fullmatch(path):  # first, as some SDKs name a sandbox in these requests too
             return self._control
         headers = Headers(scope=scope)
-        if "e2b-sandbox-id" in headers or sandbox_in(headers.get("x-access-token", "")) or path == "/files":
+        names_sandbox = "e2b-sandbox-id" in headers or "e2b-sandbox-id" in announced_headers(scope)
+        if names_sandbox or sandbox_in(headers.get("x-access-token", "")) or path == "/files":
             return self._inside
         return self._control if "x-api-key" in headers else None

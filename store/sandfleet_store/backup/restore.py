@@ -52,11 +52,9 @@ async def restore(
     if unpack:
         await unpack()
     await ledger.restores.write(backup.commands(fleet_key))
-    tenants, trail = [tenant.name for tenant in await ledger.tenants.all()], AuditTrail(ledger, store)
-    async with aclosing(store.list("audit/")) as parts:
-        # Also of tenants that were made since, in case they are made again.
-        for tenant in {part.key.split("/")[1] async for part in parts}:
-            await trail.catch_up(tenant)
+    tenants, trail = await ledger.tenants.names(), AuditTrail(ledger, store)
+    for tenant in await trail.stored_tenants():
+        await (trail.catch_up if tenant in tenants else trail.begin_series)(tenant)
     instant = backup.manifest.id
     taken = datetime_of(instant).isoformat(timespec="milliseconds")
     for tenant in tenants:
@@ -76,8 +74,8 @@ async def _report_missing(ledger: Ledger, store: ObjectStore) -> None:
     async for names in ledger.inventory.named("part"):
         for name in names:
             if (part := await ledger.inventory.part(name)) and part.object not in present:
-                await ledger.parts.report_damage(name, part.object)
+                await ledger.parts.report_damage(name, part.object, missing=True)
     async for names in ledger.inventory.named("upload"):
         for tenant, _, sha256 in (name.partition(":") for name in names):
-            if (upload := await ledger.inventory.upload(tenant, sha256)) and upload[0] not in present:
-                await ledger.uploads.report_damage(tenant, sha256, upload[0])
+            if (upload := await ledger.inventory.upload(tenant, sha256)) and upload.object not in present:
+                await ledger.uploads.report_damage(tenant, sha256, upload.object)
