@@ -5,7 +5,6 @@
 BASE is a template, by default `code`, or an image in a registry, such as python:3.12-slim.
 """
 
-import subprocess
 import sys
 from pathlib import Path
 
@@ -13,17 +12,22 @@ import httpx
 
 from sandfleet import Client
 
-base = sys.argv[1] if sys.argv[1:] else "code"
-ready = """python3 -c 'import socket; socket.create_connection(("127.0.0.1", 5000))'"""
-build = ["template", "build", "flask", Path(__file__).parent, "--build-arg", f"BASE={base}"]
-subprocess.run(
-    [sys.executable, "-m", "sandfleet_cli", *build, "--start", "flask run", "--ready", ready], check=True
-)
+with Client() as fleet:
+    build = fleet.build_template(
+        "flask",
+        context=Path(__file__).parent,
+        args={"BASE": sys.argv[1] if sys.argv[1:] else "code"},
+        start="flask run",
+        ready="""python3 -c 'import socket; socket.create_connection(("127.0.0.1", 5000))'""",
+    )
+    for chunk in build.logs(follow=True, notices=True):
+        end = "\n" if chunk.stream == "notice" else ""
+        print(chunk.data.decode(errors="replace"), end=end, file=sys.stderr)
+    result = build.wait()
+    if not result.built:
+        sys.exit(f"the build ended as {result.state}: {result.reason}")
+    print(result.built)
 
-# Flask is up already in the snapshot that the sandbox starts from.
-with (
-    Client() as fleet,
-    fleet.sandbox(template="flask", cpus=2, memory="512M") as box,
-    box.forward(5000) as local,
-):
-    print(httpx.get(local.url, trust_env=False, timeout=60).text, end="")
+    # Flask is already up in the snapshot that the sandbox starts from.
+    with fleet.sandbox(template=result.built, cpus=2) as box, box.forward(5000) as local:
+        print(httpx.get(local.url, trust_env=False, timeout=60).text, end="")
