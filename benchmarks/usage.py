@@ -12,6 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from sandfleet import InvalidRequest
 from sandfleet_store.ledger import scripts
 from tests.support.cluster import Cluster
 from tests.support.processes import wait_until
@@ -55,7 +56,13 @@ def measure(folder, jobs):
         with cluster.client() as fleet:
             for by in ("day", "template", "label:customer", "label:task"):
                 began, before = time.monotonic(), cpu_ms(server.pid)
-                found = fleet.usage(by=by)
+                try:
+                    found = fleet.usage(by=by)
+                except InvalidRequest as error:
+                    print(
+                        f"by {by}: refused after {cpu_ms(server.pid) - before:.0f} ms of the server's CPU: {error}"
+                    )
+                    continue
                 took, cpu = time.monotonic() - began, (cpu_ms(server.pid) - before) / 1000
                 assert found.total.cpu_seconds == sum(row.cpu_seconds for row in found.rows) == jobs
                 print(f"by {by}: {len(found.rows):,} rows in {took:.2f} s, {cpu:.2f} s of the server's CPU")

@@ -141,6 +141,8 @@ def verify(
     with chosen_fleet(embedded_home()) as settings:
         done = on_fleet(settings, run)
     problems, objects = done.problems, done.objects
+    if done.doubts_store:
+        notice("the object store has none of this fleet's objects, so nothing was marked; check `store_url`")
     if json:
         counts = {"records": done.records, "objects": objects.objects, "bytes_read": objects.bytes}
         print_json({"ok": not problems, "quick": quick, **counts, "problems": list(map(_document, problems))})
