@@ -60,7 +60,7 @@ def test_a_command_has_the_containers_user_variables_and_folder(box):
     ask = "echo $(id -u) $(id -G) $PWD $HOSTNAME $(hostname) $ROLE $KEPT $SHARED ${COMPOSE_FILE:-}"
     assert output(box, ask, service="app") == "65534 65534 77 /tmp the-app the-app app own all\n"
     changed = output(box, ask, service="app", user="0", cwd="below", env={"ROLE": "other"})
-    assert changed == "0 0 /tmp/below the-app the-app other own all\n"
+    assert changed == "0 0 77 /tmp/below the-app the-app other own all\n"
     assert "httpd" not in output(box, "ps", service="app")
     assert output(box, "pwd; docker compose ps --services") == "/workspace\napp\nweb\n"
 

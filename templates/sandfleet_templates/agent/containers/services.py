@@ -28,7 +28,8 @@ class Container:
             spec = json.loads(file.read().decode())
         process = spec["process"]
         self._user, self._cwd = record["Config"]["User"] or "0", process["cwd"]
-        self._groups = process["user"].get("additionalGids", [])
+        with open(f"{_CONTAINERS}/{id}/hostconfig.json", "rb") as file:
+            self._added_groups = json.loads(file.read().decode()).get("GroupAdd") or []
         self._env = own_variables(process["env"], record["Config"].get("Env") or [])
         networks = (record["NetworkSettings"]["Networks"] or {}).values()
         self.addresses = [each["IPAddress"] for each in networks if each["IPAddress"]]
@@ -55,7 +56,7 @@ class Container:
         """An empty `user` and a relative `cwd` stand for the container's."""
         return request | {
             "user": request.get("user") or self._user,
-            "groups": [] if request.get("user") else self._groups,
+            "groups": self._added_groups,  # as with `docker exec`, whoever the user is
             "cwd": os.path.join(self._cwd, request["cwd"]) if request.get("cwd") else self._cwd,
             "env": self._env | request.get("env", {}),
         }

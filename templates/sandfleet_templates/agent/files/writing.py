@@ -31,10 +31,8 @@ def make_folders(path: str, owner: GuestUser) -> list[str]:
 
 def enter_context(request: Request) -> GuestUser:
     """Change to the request's working folder, and return its user."""
-    account = find_user(request["user"])
-    if "service" in request:
-        account = account._replace(groups=tuple({*account.groups, *request["groups"]}))
-    else:
+    account = find_user(request["user"], request.get("groups", ()))
+    if "service" not in request:
         workspace.grant_access(account, request["cwd"])
     try:
         os.chdir(request["cwd"])

@@ -1,6 +1,7 @@
 """Finds users in the image's own files. The C library's lookup would load code from the image."""
 
 import os
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -24,9 +25,9 @@ USER_NAMES: dict[int, str] = {}
 GROUP_NAMES: dict[int, str] = {}
 
 
-def find_user(user: str) -> GuestUser:
-    """Resolve `name`, `uid`, or either with `:group` or `:gid`."""
-    return resolve(user, *_tables(_version_of("/etc/passwd"), _version_of("/etc/group")))
+def find_user(user: str, added_groups: Iterable[str] = ()) -> GuestUser:
+    """Resolve `name`, `uid`, or either with `:group` or `:gid`. `added_groups` are names or numbers too."""
+    return resolve(user, *_tables(_version_of("/etc/passwd"), _version_of("/etc/group")), added_groups)
 
 
 def load_names() -> None:
@@ -36,7 +37,7 @@ def load_names() -> None:
         names.update({0: "root"} | {int(row[2]): row[0][:256] for row in reversed(table)})
 
 
-def resolve(user: str, passwd: Table, groups: Table) -> GuestUser:
+def resolve(user: str, passwd: Table, groups: Table, added_groups: Iterable[str] = ()) -> GuestUser:
     name, _, group = user.partition(":")
     if row := _find(name, passwd):
         login, uid, gid, home = row[0], int(row[2]), int(row[3]), row[5] or "/"
@@ -45,10 +46,10 @@ def resolve(user: str, passwd: Table, groups: Table) -> GuestUser:
     else:
         login, uid, gid, home = None, _number(name, "user"), 0, "/"
     if group:
-        row = _find(group, groups)
-        gid = int(row[2]) if row else 0 if group == "root" else _number(group, "group")
+        gid = _gid(group, groups)
     # As in a container, one who names a group has no other.
     others = {int(row[2]) for row in groups if not group and login in row[3].split(",")}
+    others.update(_gid(each, groups) for each in added_groups)
     return GuestUser(uid, gid, tuple(sorted({gid} | others)), home, login)
 
 
@@ -66,6 +67,11 @@ def _tables(*versions: object) -> tuple[Table, Table]:
 def _find(key: str, table: Table) -> list[str] | None:
     column = 2 if key.isdecimal() else 0
     return next((row for row in table if row[column] == key), None)
+
+
+def _gid(group: str, groups: Table) -> int:
+    row = _find(group, groups)
+    return int(row[2]) if row else 0 if group == "root" else _number(group, "group")
 
 
 def _number(text: str, kind: str) -> int:

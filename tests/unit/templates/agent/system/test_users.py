@@ -23,6 +23,13 @@ def test_a_user_is_a_name_or_a_number_with_an_optional_group(user, account):
     assert resolve(user, PASSWD, GROUPS) == account
 
 
+@pytest.mark.parametrize(
+    ("user", "groups"), [("ada", (8, 9, 77, 100)), ("ada:users", (8, 77, 100)), ("0", (0, 8, 77))]
+)
+def test_every_user_gets_the_groups_that_a_service_adds(user, groups):
+    assert resolve(user, PASSWD, GROUPS, ["77", "adams"]).groups == groups
+
+
 @pytest.mark.parametrize("user", ["eve", "broken", "ada:none", "", "-1", "4294967295"])
 def test_an_unknown_user_or_group_is_refused(user):
     with pytest.raises(CallRefused, match="the image has no"):
