@@ -72,8 +72,11 @@ while IFS=, builtin read -r -u 61 -a __sf_fields; do
     builtin printf -v __sf_code %b "${__sf_fields[2]}"
     __sf_enter "${__sf_fields[@]:3}"
     __sf_interrupted= __sf_running=1
-    # The loop takes a stray `break`.
-    for __sf_status in 0; do builtin source /proc/self/fd/60 60<<< "$__sf_code" 61<&- 62>&- 63>&-; done
+    # The loop takes a stray `break`. The `&&` keeps a cell's `set -e` from acting on the status of `source` itself,
+    # as after a last line `test -e x && ...`. With `builtin`, it does not turn `set -e` off inside the cell.
+    for __sf_status in 0; do
+        builtin source /proc/self/fd/60 60<<< "$__sf_code" 61<&- 62>&- 63>&- && { builtin :; } 2> /dev/null
+    done
     { __sf_status=$? __sf_running=; set +eux; } 2> /dev/null
     if [[ $__sf_interrupted ]]; then trap - DEBUG; shopt -u extdebug; fi
     trap "$__sf_interrupt" INT

@@ -13,6 +13,7 @@ import json
 import os
 import signal
 import site
+import subprocess
 import tempfile
 import threading
 import traceback
@@ -105,7 +106,41 @@ class _Compiler(CachingCompiler):  # type: ignore[misc]
 class _Shell(InteractiveShell):  # type: ignore[misc]
     """Errors are collected, where a terminal's shell would print them."""
 
-    system = InteractiveShell.system_raw  # the default uses a terminal, which joins the two streams
+    _interrupts = 0
+
+    def interrupt(self, *_: object) -> NoReturn:
+        self._interrupts += 1
+        raise KeyboardInterrupt
+
+    @contextmanager
+    def _interruptible(self) -> Iterator[None]:
+        """IPython catches the interrupt of a program or script that it runs, and goes on with the cell."""
+        before = self._interrupts
+        try:
+            yield
+        except Exception:
+            if self._interrupts == before:
+                raise
+        if self._interrupts != before:
+            raise KeyboardInterrupt
+
+    def system(self, cmd: str) -> None:
+        """IPython's own would catch an interrupt, or use a terminal, which joins the two streams."""
+        code = subprocess.call(self.var_expand(cmd, depth=1), shell=True, executable=os.environ.get("SHELL"))
+        self.user_ns["_exit_code"] = 128 - code if code > 128 else code
+
+    # Each depth counts the frames up to the one whose variables a `$name` stands for.
+    def getoutput(self, cmd: str, split: bool = True, depth: int = 0) -> Any:
+        with self._interruptible():
+            return super().getoutput(cmd, split, depth + 1)
+
+    def run_line_magic(self, magic_name: str, line: str, _stack_depth: int = 1) -> Any:
+        with self._interruptible():
+            return super().run_line_magic(magic_name, line, _stack_depth + 1)
+
+    def run_cell_magic(self, magic_name: str, line: str, cell: str) -> Any:
+        with self._interruptible():
+            return super().run_cell_magic(magic_name, line, cell)
 
     def showtraceback(self, *_: object, **__: object) -> None:
         if error := sys.exc_info()[1]:
@@ -224,7 +259,7 @@ class Kernel:
         try:
             with self._surroundings(cell):
                 try:
-                    signal.signal(signal.SIGINT, signal.default_int_handler)
+                    signal.signal(signal.SIGINT, shell.interrupt)
                     result = shell.run_cell(cell["code"], store_history=True)
                 finally:
                     signal.signal(signal.SIGINT, _ignore)

@@ -106,6 +106,36 @@ def test_a_timeout_interrupts_the_cell_and_keeps_the_state(box):
     assert value(box, "turns > 0") == "True"
 
 
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "code",
+    [
+        "!sleep 100",
+        "lines = !sleep 100",
+        "%sx sleep 100",
+        "%run -m timeit -n 1 -r 1 'import time; time.sleep(100)'",
+        "get_ipython().run_cell_magic('sh', '--no-raise-error', 'exec sleep 100')",
+    ],
+)
+def test_an_interrupt_of_what_ipython_runs_ends_the_cell(box, code):
+    cell = box.run_code(f"went_on = False\n{code}\nwent_on = True", timeout=scaled(3))
+    assert (cell.timed_out, cell.error.name, value(box, "went_on")) == (True, "KeyboardInterrupt", "False")
+
+
+@pytest.mark.full
+def test_commands_and_magics_see_a_functions_variables(box):
+    code = "def f(word):\n  !echo $word; exit 3\n  a = !echo {word}\n  b = %sx echo $word\n  return a + b\n"
+    cell = box.run_code(f"{code}f('own'), _exit_code")
+    assert (cell.stdout, cell.text) == (b"own\n", "(['own', 'own'], 3)")
+
+
+@pytest.mark.full
+def test_set_e_in_bash_stops_only_where_it_would_stop_a_script(box):
+    cell = box.run_code("set -e; test -e absent && echo there", language="bash")
+    assert (cell.error.name, cell.state_lost) == ("ExitStatus", False)
+    assert box.run_code("set -e; false; echo no", language="bash").stdout == b""
+
+
 def test_a_cell_has_the_user_folder_and_variables_of_a_command(box):
     look = "import os; print(os.getuid(), os.getcwd(), *map(os.getenv, ['OWN', 'HOME', 'USER', 'ONCE']))"
     assert box.run_code(look).stdout == box.exec(["python3", "-c", look]).stdout

@@ -31,7 +31,7 @@ def run(tmp_path):
                     output += part
                 elif part[0] == "end":
                     return output.decode(), *part[1:3]
-        pytest.fail(f"the kernel ended: {kernel.stderr.read()}")
+        return output.decode(), "the kernel ended", kernel.wait()
 
     with subprocess.Popen(command.argv, env=variables, bufsize=0, start_new_session=True, **pipes) as kernel:
         yield run_cell
@@ -55,11 +55,23 @@ def test_only_variables_that_changed_are_set_again(run):
 
 
 @pytest.mark.parametrize(
-    ("code", "status"), [("cat; false", "1"), ("if then", "2"), ("set -u; return 3", "3")]
+    ("code", "status"),
+    [
+        ("cat; false", "1"),
+        ("if then", "2"),
+        ("set -u; return 3", "3"),
+        ("set -e; test -e absent && echo there", "1"),
+        ("set -e; ! true", "1"),
+    ],
 )
 def test_a_status_is_an_error_and_the_shell_goes_on(run, code, status):
     assert run(code) == ("", "ExitStatus", status)
     assert run("echo next$unset; break") == ("next\n",)
+
+
+@pytest.mark.parametrize("failing", ["false", "f() { false; echo no; }; f"])
+def test_set_e_stops_a_cell_at_its_first_failure(run, failing):
+    assert run(f"set -e; echo yes\n{failing}\necho no") == ("yes\n", "the kernel ended", 1)
 
 
 def test_an_interrupt_leaves_every_function_and_keeps_the_state(run):
