@@ -1,5 +1,6 @@
 """Prepares Debian's kernel for a microVM: its ELF, and an initramfs that mounts the first disk."""
 
+import re
 import stat
 import struct
 from collections.abc import Iterator, Sequence
@@ -16,6 +17,8 @@ BAD_TIMER = "its timer was calibrated wrongly"
 Linux measures the APIC timer against the TSC for 100 ms. If the host holds an emulated guest up meanwhile,
 its sleeps last too long from then on, or it turns the timer off and they never end.
 """
+TIMER_CHECK = f"timer_mult={2**32 // 16}"  # QEMU's APIC timer has 1 GHz / 16
+BOOT_TRIES = 10
 
 _INIT = """\
 #!/bin/busybox sh
@@ -36,6 +39,17 @@ for module in {modules}; do /bin/busybox insmod /$module; done
 /bin/busybox mount -t sysfs sys /root/sys
 exec /bin/busybox switch_root /root {command}
 """
+
+
+def emulated_clock(cpuinfo: str) -> list[str]:
+    """Words for the command line of an emulated guest, given the host's /proc/cpuinfo.
+
+    The guest reads the host's own TSC, and calibrating that fails on a busy host. On x86, BogoMIPS are twice
+    its rate, whatever the CPU's present frequency.
+    """
+    match = re.search(r"^bogomips\s*: ([\d.]+)", cpuinfo, re.MULTILINE)
+    rate = [f"tsc_early_khz={round(float(match[1]) * 500)}"] if match else []
+    return ["no_timer_check", "tsc=reliable", *rate]
 
 
 def unpack(bzimage: Path, elf: Path) -> None:

@@ -2,12 +2,15 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from sandfleet_templates import system
+from sandfleet.errors import HostError
+from sandfleet_templates import process, system
+from sandfleet_templates.kit.kernel import BAD_TIMER, BOOT_TRIES, TIMER_CHECK, emulated_clock
 
 EMULATION = ("-accel", "tcg", "-cpu", "max")
+_ARGUMENTS = "console=ttyS0 quiet panic=-1 reboot=t pci=off mitigations=off init_on_alloc=0"
 
 
 def fastest_cpu() -> Sequence[str]:
@@ -19,18 +22,41 @@ def fastest_cpu() -> Sequence[str]:
     return EMULATION
 
 
-def command(kernel: Path, initramfs: Path, *, cpu: Sequence[str], cpus: int, memory_mib: int) -> list[str]:
+def run(kernel: Path, initramfs: Path, files: Sequence[Path], on_line: Callable[[str], None]) -> list[str]:
+    """Run a machine with those disks to its end, and return the last lines of its console."""
+    cpu = fastest_cpu()
+    # The initramfs checks before it mounts a disk, so a boot that fails the check has changed none.
+    check = [] if "kvm" in cpu else [TIMER_CHECK]
+    # By default a full host disk would pause the guest for ever.
+    devices = [*disks(*files), "-serial", "stdio", "-global", "virtio-blk-device.werror=report"]
+    for _ in range(BOOT_TRIES):
+        qemu = command(kernel, initramfs, cpu=cpu, cpus=1, memory_mib=768, arguments=check)
+        output = process.run([*qemu, *devices], on_line=on_line)
+        if not any(BAD_TIMER in line for line in output):
+            return output
+    raise HostError(
+        f"The build's VM booted {BOOT_TRIES} times, and each time {BAD_TIMER}. "
+        "Try again when this host is less busy."
+    )
+
+
+def command(
+    kernel: Path,
+    initramfs: Path,
+    *,
+    cpu: Sequence[str],
+    cpus: int,
+    memory_mib: int,
+    arguments: Sequence[str] = (),
+) -> list[str]:
     """The machine without its disks and console. QEMU exits when the guest reboots or panics."""
-    bogomips = re.search(r"bogomips\s*: ([\d.]+)", Path("/proc/cpuinfo").read_text())
-    arguments = "console=ttyS0 quiet panic=-1 reboot=t pci=off mitigations=off init_on_alloc=0"
-    if bogomips and "kvm" not in cpu:
-        # An emulated guest reads the host's clock (half the BogoMIPS), and miscalibrates on a busy host.
-        arguments += f" tsc_early_khz={round(float(bogomips[1]) * 500)} tsc=reliable no_timer_check"
+    clock = [] if "kvm" in cpu else emulated_clock(Path("/proc/cpuinfo").read_text())
+    line = " ".join([_ARGUMENTS, *clock, *arguments])
     return [
         system.program("qemu-system-x86_64"),
         *("-M", "microvm,rtc=on", "-bios", "qboot.rom", "-nodefaults", "-no-user-config", "-no-reboot"),
         *("-display", "none", *cpu, "-smp", str(cpus), "-m", str(memory_mib)),
-        *("-kernel", str(kernel), "-initrd", str(initramfs), "-append", arguments),
+        *("-kernel", str(kernel), "-initrd", str(initramfs), "-append", line),
     ]
 
 

@@ -84,16 +84,7 @@ def install_in_vm(selection: debian.Selection, work: Path, cache: Path, progress
     archive.touch()
     os.truncate(archive, disk.stat().st_size)
     initramfs.write_bytes(layer.initramfs(["virtio_mmio", "virtio_blk", "ext4"], "/install", writable=True))
-    qemu = build_vm.command(layer.kernel, initramfs, cpu=build_vm.fastest_cpu(), cpus=1, memory_mib=768)
-    # By default a full host disk would pause the guest for ever.
-    devices = [
-        *build_vm.disks(disk, archive),
-        "-serial",
-        "stdio",
-        "-global",
-        "virtio-blk-device.werror=report",
-    ]
-    output = process.run([*qemu, *devices], on_line=counter.feed)
+    output = build_vm.run(layer.kernel, initramfs, [disk, archive], counter.feed)
     if _VM_DONE not in output:
         if shutil.disk_usage(work).free < 2**20:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

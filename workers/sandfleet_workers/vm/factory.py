@@ -13,7 +13,7 @@ import structlog
 
 from sandfleet_store.runtime.aio import in_thread, racing, uncancellable
 from sandfleet_templates import system
-from sandfleet_templates.kit.kernel import BAD_TIMER
+from sandfleet_templates.kit.kernel import BAD_TIMER, BOOT_TRIES
 from sandfleet_templates.models import Image, Kit, LazyDrive
 from sandfleet_workers.guest import ChannelState, GuestError, GuestLost
 from sandfleet_workers.jail import cgroups
@@ -41,7 +41,6 @@ log = structlog.get_logger()
 
 Connect = Callable[[GuestNetwork | None], Awaitable[None]]
 
-_BOOT_TRIES = 10
 _BOOT_WEIGHT = 0.25  # a boot takes seconds of CPU, so on a busy host it yields to the jobs that run
 _BORROWED = {layout.TOOLS, layout.IMAGE}
 _LEFTOVER_EXIT = 10.0
@@ -267,7 +266,7 @@ async def booted(launch: Callable[[], Awaitable[Machine]], weight: float = 1.0) 
                 restore_weight()
                 return machine
             except GuestLost as error:
-                if BAD_TIMER not in str(error) or tries == _BOOT_TRIES:
+                if BAD_TIMER not in str(error) or tries == BOOT_TRIES:
                     raise
         log.info("booting again", template=machine.image.ref, cause=BAD_TIMER)
         await machine.destroy()

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from sandfleet_templates.agent.system.network import GUEST_MAC
+from sandfleet_templates.kit import kernel
 from sandfleet_workers.vm.driver import Accel, Shape
 from sandfleet_workers.vm.layout import DISK, IMAGE, INITRAMFS, INSERTED, KERNEL, MEMORY, TOOLS, VOLUMES
 from sandfleet_workers.vm.spare import SPARE_SIZE
@@ -146,14 +147,10 @@ def kernel_command_line(accel: Accel, cpuinfo: str) -> str:
     if accel == "tcg":
         # Emulation is no security boundary, so hardening only costs time. Translated code is found by
         # its virtual address: with random addresses each command would translate its libraries anew.
-        words += ["mitigations=off", "init_on_alloc=0", "norandmaps", "no_timer_check", "tsc=reliable"]
+        words += ["mitigations=off", "init_on_alloc=0", "norandmaps"]
         # Each clone holds its own translation of all that these would add to a system call.
         words += ["lsm=landlock,yama", "audit=0", "randomize_kstack_offset=off", "hardened_usercopy=off"]
-        words.append(f"timer_mult={2**32 // 16}")  # for the kit to check: QEMU's APIC timer has 1 GHz / 16
-        # The guest reads the host's own TSC, and calibrating that fails on a busy host. On x86, BogoMIPS
-        # are twice its rate, whatever the CPU's present frequency.
-        if match := re.search(r"^bogomips\s*: ([\d.]+)", cpuinfo, re.MULTILINE):
-            words.append(f"tsc_early_khz={round(float(match[1]) * 500)}")
+        words += [*kernel.emulated_clock(cpuinfo), kernel.TIMER_CHECK]
     return " ".join(words)
 
 
