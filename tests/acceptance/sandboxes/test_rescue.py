@@ -130,6 +130,47 @@ def test_a_freeze_and_a_drain_wait_for_the_store_with_the_sandbox_in_use(cluster
 
 
 @pytest.mark.full
+def test_one_that_cannot_be_frozen_when_its_lifetime_pauses_it_stops_and_keeps_its_files(fleet, worker):
+    with fleet.sandbox(on_expiry="pause", **AWAKE) as box:
+        # A busy sandbox is never quiet, so only the stop syncs this file.
+        box.exec("echo 0 > /proc/sys/vm/dirty_writeback_centisecs")
+        box.spawn("sleep 1000000")
+        box.write("a", b"a\n")
+        [folder] = (worker.home / "worker/machines/vms").iterdir()
+        (folder / "capture").touch()  # where each capture makes its folder
+        box.extend(1)
+        until_lost(box)
+        status = box.status()
+        assert (status.paused, worker.vms()) == ("memory", [])
+        assert "it was paused and could not be frozen" in status.reason
+        assert (box.resume().rollback, files(box)) == (None, ["a"])
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("under_way", [None, "freeze", "snapshot"])
+def test_a_paused_sandbox_stands_still_while_its_freeze_cannot_be_stored(cluster, fleet, worker, under_way):
+    def failed_uploads():
+        return sum("storing a snapshot" in str(each) for each in worker.events())
+
+    with fleet.sandbox(on_expiry="pause", **AWAKE) as box, ThreadPoolExecutor() as pool:
+        word = counts_on(counter := box.spawn(COUNT))
+        with store_refuses_parts(cluster):
+            if under_way:
+                before = failed_uploads()
+                request = pool.submit(getattr(box, under_way))
+                wait_until(lambda: failed_uploads() > before, "an upload to fail", 120)
+            box.extend(1)
+            wait_until(lambda: logged(worker, "is paused, so it stands still", job=box.id), "the pause", 120)
+            # The link is there only while the guest has not run since its capture.
+            assert list(worker.home.glob("worker/disks/*/captured"))
+        wait_until(lambda: box.state == "frozen", "the freeze", 120)
+        if under_way:
+            request.result(scaled(120))
+        box.resume()
+        assert counts_on(counter) == word
+
+
+@pytest.mark.full
 def test_a_file_that_nobody_synced_reaches_the_disk_once_the_sandbox_is_quiet(fleet, worker):
     with fleet.sandbox(**AWAKE) as box:
         # Left alone, this guest would never write it out.

@@ -12,7 +12,7 @@ from sandfleet.errors import HostError, Pending, SandfleetError
 from sandfleet.models.http.trace_context import TraceContext
 from sandfleet.models.sandboxes import SandboxSpec
 from sandfleet_store.ledger.jobs.sandboxes import Sandboxes
-from sandfleet_store.ledger.leases.attempts import Outcome
+from sandfleet_store.ledger.leases.attempts import FAULT, Outcome
 from sandfleet_store.runtime import tracing
 from sandfleet_store.runtime.aio import racing, stop
 from sandfleet_store.runtime.retries import retry_while_unavailable
@@ -30,6 +30,7 @@ from ..vm.driver import VmFault
 from .activity import Activity
 from .metrics import MetricsSampler
 from .network import NetworkFollower
+from .pause import PauseFollower
 
 log = structlog.get_logger()
 
@@ -54,6 +55,7 @@ class SandboxFreezer:
         attempt: Attempt[SandboxSpec],
         vm: AttemptVm,
         network: NetworkFollower,
+        pause: PauseFollower,
         publisher: SnapshotPublisher,
         ledger: Sandboxes,
         scale: float,
@@ -62,7 +64,7 @@ class SandboxFreezer:
         self.session, self.activity = vm.session, Activity(vm.session, lambda: vm.egress.traffic)
         self.id, self.machine, self._attempt, self._vm = attempt.claim.job, vm.machine, attempt, vm
         self._publisher, self._ledger, self._scale = publisher, ledger, scale
-        self._network, self.metrics = network, MetricsSampler(vm.session)
+        self._network, self._pause, self.metrics = network, pause, MetricsSampler(vm.session)
         self._saving = asyncio.Lock()  # one snapshot at a time, so that the last stored is the newest
         self._snapshot_requests: dict[str, asyncio.Task[str]] = {}
         self._freeze_requests = 0
@@ -105,11 +107,23 @@ class SandboxFreezer:
                             if outcome := await self._freeze():
                                 return outcome
                     except _NotFrozen as error:
-                        log.warning("cannot be frozen, and runs on", cause=str(error))
                         self._freeze_tried.set_result(str(error))
                         self._freeze_tried = asyncio.get_running_loop().create_future()
+                        if self._pause.is_overdue:
+                            return await self._stop_unfrozen(str(error))
+                        log.warning("cannot be frozen, and runs on", cause=str(error))
                         not_before = time.monotonic() + _AFTER_A_FAILED_FREEZE
                         await self._tick()  # so that waiting requests see the failure
+
+    async def _stop_unfrozen(self, cause: str) -> Outcome:
+        """No lifetime ends a paused sandbox, so it must not run on. Its disk is rescued, as after a crash."""
+        self.session.shut()
+        await self._vm.recorder.sync()
+        await self._vm.close_session()
+        await asyncio.shield(self._vm.retire())
+        return Outcome(
+            FAULT, f"it was stopped, as it was paused and could not be frozen: {cause}", anywhere=True
+        )
 
     async def run_until_saved(self) -> Outcome:
         """Like `run_until_frozen`. But if it is destroyed first, its volumes are saved before that."""
@@ -198,10 +212,15 @@ class SandboxFreezer:
             storing = asyncio.create_task(self._store(snapshot, with_volumes))
             storing.add_done_callback(lambda _: self._wake.set())
             stack.push_async_callback(stop, storing)
-            deadline = time.monotonic() + self._calls_wait
-            while not (storing.done() or self._publisher.failure):
-                if self.activity.calls > calls and time.monotonic() > deadline:
-                    break
+            deadline, has_warned = time.monotonic() + self._calls_wait, False
+            while not storing.done():
+                keeps_calls_waiting = self.activity.calls > calls and time.monotonic() > deadline
+                if self._publisher.failure or keeps_calls_waiting:
+                    if not self._pause.is_paused:
+                        break
+                    if not has_warned:
+                        log.warning("is paused, so it stands still until its snapshot is stored")
+                        has_warned = True
                 await self._tick()
             if not storing.done() or storing.exception():
                 await self._run_on_while(storing)
@@ -220,6 +239,8 @@ class SandboxFreezer:
         self.session.reopen()
         self._calls_wait *= 2
         while not storing.done():
+            if self._pause.is_paused:  # the next freeze stops the guest, and waits for the store
+                return
             await self._tick()
         try:
             storing.result()
@@ -301,7 +322,16 @@ class SandboxFreezer:
                 cause = self._attempt.masks.text(str(error))
                 raise HostError(f"no snapshot could be taken of sandbox {self.id}: {cause}") from None
             with snapshot:
-                name = await self._publisher.publish(snapshot)
+                publishing = self._publisher.publish(snapshot)
+                async with racing(publishing, self._upload_delays_pause()) as (published, _):
+                    if not published.done():
+                        raise Pending(f"sandbox {self.id} is being paused")
+                    name = published.result()
             if not await self._mark_saved(keep):
                 raise Pending(f"sandbox {self.id} has left this worker")
         return name
+
+    async def _upload_delays_pause(self) -> None:
+        """Return once it does: the guest runs during a snapshot's upload, for which a freeze has to wait."""
+        while not (self._pause.is_paused and self._publisher.failure):
+            await asyncio.sleep(_POLL_EVERY)

@@ -27,6 +27,7 @@ from ..guest import GuestError
 from ..vm.driver import VmFault
 from .freezer import FROZEN, MOVING, SandboxFreezer
 from .network import NetworkFollower
+from .pause import PauseFollower
 from .rescue import Rescuer
 
 log = structlog.get_logger()
@@ -70,7 +71,8 @@ class SandboxRunner:
             network = NetworkFollower(
                 attempt, vm, self._read_record, partial(self._keep_grant, run), self._scale
             )
-            freezer = SandboxFreezer(attempt, vm, network, self._publisher, sandboxes, self._scale)
+            pause = PauseFollower(attempt.signals.vacate, self._read_record)
+            freezer = SandboxFreezer(attempt, vm, network, pause, self._publisher, sandboxes, self._scale)
             await self._keep_disk(vm, run)
             stack.push_async_callback(freezer.end_requests)
             self._hosted[self._id, self._token] = freezer
@@ -86,7 +88,7 @@ class SandboxRunner:
             reporting = freezer.activity.report(freezer.mark_used, record.keep_unused)
             flushing = freezer.activity.flush_when_quiet()
             await stack.enter_async_context(
-                background(reporting, flushing, network.run(), freezer.metrics.run())
+                background(reporting, flushing, network.run(), pause.run(), freezer.metrics.run())
             )
             try:
                 attempt.ends_itself = attempt.volumes.are_exclusive

@@ -77,7 +77,7 @@ class Recorder:
     async def _capture(
         self, folder: Path, host_state: Callable[[], bytes], keep_running: bool
     ) -> LocalSnapshot:
-        synced = await self._sync()
+        synced = await self.sync()
         if keep_running and not (self._machine.paused or self._machine.frozen):
             await finish_step(self._machine.vm, self._machine.vm.copy_ahead())
         async with self._machine.held() as channel:
@@ -89,7 +89,7 @@ class Recorder:
                 return snapshot
         return await self._builder.build(folder, channel, state, started, synced=synced)
 
-    async def _sync(self) -> bool:
+    async def sync(self) -> bool:
         """Have the guest write out its page cache, so that the disk is whole without the memory."""
         machine = self._machine
         if machine.paused or machine.frozen:
