@@ -11,6 +11,8 @@ from ..server import Request
 from .listing import describe
 from .walking import FOLDER, Record, absolute, walk
 
+_CANNOT_HAVE = (errno.ENOTSUP, errno.EPERM, errno.EACCES)
+
 
 def make_folder(request: Request) -> Iterator[Record]:
     path = absolute(request)
@@ -117,17 +119,17 @@ def _copy_tree(source: str, copy: str) -> None:
     _copy(source, copy, top := os.lstat(source))
     if not stat.S_ISDIR(top.st_mode):
         return
-    folders, device = [(copy, top)], os.stat(os.path.dirname(source)).st_dev
+    folders, device = [(source, copy, top)], os.stat(os.path.dirname(source)).st_dev
     for visit in walk(source):
         if visit.problem or not visit.status:
             raise OSError(errno.EACCES, visit.problem, visit.path)
         _copy(visit.path, path := copy + visit.path[len(source) :], visit.status)
         if stat.S_ISDIR(visit.status.st_mode):
-            folders.append((path, visit.status))
-    if any(status.st_dev != device for _, status in folders):
+            folders.append((visit.path, path, visit.status))
+    if any(status.st_dev != device for *_, status in folders):
         raise OSError(errno.EBUSY, "a volume or another file system is mounted in it", source)
-    for path, status in reversed(folders):
-        _set_attributes(path, status)
+    for folder in reversed(folders):
+        _set_attributes(*folder)
 
 
 def _copy(source: str, copy: str, status: os.stat_result) -> None:
@@ -145,15 +147,32 @@ def _copy(source: str, copy: str, status: os.stat_result) -> None:
         os.close(new)
     else:
         os.mknod(copy, status.st_mode, status.st_rdev)
-    _set_attributes(copy, status)
+    _set_attributes(source, copy, status)
 
 
-def _set_attributes(path: str, status: os.stat_result) -> None:
+def _set_attributes(source: str, path: str, status: os.stat_result) -> None:
     mode = stat.S_IMODE(status.st_mode)
     try:
         os.lchown(path, status.st_uid, status.st_gid)
     except PermissionError:
         mode &= ~(stat.S_ISUID | stat.S_ISGID)
     if not stat.S_ISLNK(status.st_mode):
+        _copy_xattrs(source, path)  # a change of owner clears some, and a mode may forbid setting them
         os.chmod(path, mode)
     os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns), follow_symlinks=False)
+
+
+def _copy_xattrs(source: str, copy: str) -> None:
+    """As with `mv`, those that the user or the file system cannot have are left behind."""
+    try:
+        names = os.listxattr(source)
+    except OSError as error:
+        if error.errno not in _CANNOT_HAVE:
+            raise
+        return
+    for name in names:
+        try:
+            os.setxattr(copy, name, os.getxattr(source, name))
+        except OSError as error:
+            if error.errno not in _CANNOT_HAVE:
+                raise

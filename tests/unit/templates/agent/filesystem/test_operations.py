@@ -106,6 +106,19 @@ def test_removing_follows_no_link_and_takes_any_depth(top):
     assert listed(top) == [f"{top}/{name}" for name in ["a", "a/b", *FILES[:5]]]
 
 
+def test_a_move_to_another_file_system_keeps_extended_attributes(tmp_path):
+    (tmp_path / "old/inner").mkdir(parents=True)
+    (tmp_path / "old/inner/file").touch()
+    names = (".", "inner", "inner/file")
+    try:
+        for name in names:
+            os.setxattr(tmp_path / "old" / name, "user.note", name.encode())
+    except OSError as error:
+        pytest.skip(f"the temporary folder takes no extended attributes: {error}")
+    editing._move_by_copying(f"{tmp_path}/old", f"{tmp_path}/new")
+    assert tuple(os.getxattr(tmp_path / "new" / name, "user.note").decode() for name in names) == names
+
+
 def test_a_copy_that_fails_leaves_the_source_and_nothing_else(top, monkeypatch):
     def full(*_):
         raise OSError(errno.ENOSPC, "full")
