@@ -57,17 +57,22 @@ _LAYOUT = 2  # raise it when cached images must be written again
 
 def resolve(ref: str) -> tuple[str, int]:
     """The name and version that `NAME` or `NAME@VERSION` stands for."""
-    name, pinned, version = ref.partition("@")
+    name, at, version = ref.partition("@")
     if name not in STOCK:
         nearest = difflib.get_close_matches(name.lower(), STOCK, n=1)
         hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
         raise InvalidRequest(f"There is no template {name!r}.{hint} The templates are: {', '.join(STOCK)}.")
-    if not pinned:
+    if not at:
         return name, STOCK[name]
     if version not in map(str, versions(name)):
         known = " or ".join(f"{name}@{each}" for each in versions(name))
         raise InvalidRequest(f"The template {name!r} has no version {version!r}. Use {name} or {known}.")
     return name, int(version)
+
+
+def pinned(ref: str) -> str:
+    """`NAME@VERSION`, for that or for `NAME`."""
+    return "{}@{}".format(*resolve(ref))
 
 
 def versions(name: str) -> list[int]:

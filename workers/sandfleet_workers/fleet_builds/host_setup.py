@@ -25,7 +25,7 @@ from .transfer import upload
 
 T = TypeVar("T")
 
-DEFAULT = "{}@{}".format(*stock.resolve("code"))
+DEFAULT = stock.pinned("code")
 
 _CONNECT_WITHIN = 20.0
 

@@ -6,7 +6,6 @@ as long as its descriptors and sockets do, even if the worker is killed.
 """
 
 import contextlib
-import ctypes
 import errno
 import fcntl
 import io
@@ -19,7 +18,6 @@ from sandfleet_templates.agent.system import kernel, network
 
 TAP = "tap0"
 
-_CLONE_NEWNET = 0x40000000
 _OWN_NAMESPACE = "/proc/thread-self/ns/net"
 _TUN = "/dev/net/tun"
 _TUNSETIFF, _TUNSETPERSIST, _TUNSETOWNER = 0x400454CA, 0x400454CB, 0x400454CC
@@ -41,8 +39,6 @@ _LOCAL_TABLE, _STATIC = 255, 4
 _UNICAST_ON_LINK, _LOCAL_ON_HOST = (253, 1), (254, 2)  # a route's scope and type
 _RTA_DST, _RTA_OIF = 1, 4
 
-_libc = ctypes.CDLL(None, use_errno=True)
-
 
 class GuestNetwork:
     """Making one blocks for a few milliseconds, and closing it for some more."""
@@ -52,7 +48,7 @@ class GuestNetwork:
 
     def __init__(self) -> None:
         with contextlib.ExitStack() as stack, _returning_to_own_namespace():
-            kernel.unshare(_CLONE_NEWNET)
+            kernel.unshare(kernel.CLONE_NEWNET)
             self.namespace = os.open(_OWN_NAMESPACE, os.O_RDONLY)
             stack.callback(os.close, self.namespace)
             for name, value in _SETTINGS.items():
@@ -76,7 +72,7 @@ class GuestNetwork:
         if self._gone:
             raise OSError(errno.ENETDOWN, "the VM and its network are gone")
         with _returning_to_own_namespace():
-            _enter(self.namespace)
+            kernel.setns(self.namespace)
             return sockets.socket(family, type, proto)
 
     def disconnect(self) -> None:
@@ -116,18 +112,13 @@ def _returning_to_own_namespace() -> Iterator[None]:
     """Bring this thread back to its namespace afterwards. Other threads never leave theirs."""
     own = os.open(_OWN_NAMESPACE, os.O_RDONLY)
     try:
-        _enter(own)  # where there is no way back, fail before leaving
+        kernel.setns(own)  # where there is no way back, fail before leaving
         try:
             yield
         finally:
-            _enter(own)
+            kernel.setns(own)
     finally:
         os.close(own)
-
-
-def _enter(namespace: int) -> None:
-    if _libc.setns(namespace, _CLONE_NEWNET):
-        raise OSError(code := ctypes.get_errno(), os.strerror(code))
 
 
 def _configure_devices() -> None:

@@ -52,16 +52,16 @@ class StockImages:
 
     def is_built(self, ref: str) -> bool:
         """By this host, or for the fleet."""
-        return bool(self._builds.view.find(key := _key(ref)) or self._builds.known[key].find())
+        return bool(self._builds.view.find(key := stock.pinned(ref)) or self._builds.known[key].find())
 
     async def get(self, ref: str, progress: Progress, pin: StockPin | None = None) -> Image:
         """Every waiting job sees a build's progress. Without `pin`, it is the current one."""
-        return (await self._get(_key(ref), progress, pin)).image
+        return (await self._get(stock.pinned(ref), progress, pin)).image
 
     @asynccontextmanager
     async def use(self, ref: str, progress: Progress, pin: StockPin | None) -> AsyncIterator[Image]:
         """Like `get`, and the image stays during the block though it is replaced."""
-        opened = await self._get(_key(ref), progress, pin)
+        opened = await self._get(stock.pinned(ref), progress, pin)
         opened.users += 1
         try:
             yield opened.image
@@ -69,7 +69,7 @@ class StockImages:
             opened.users, opened.used = opened.users - 1, time.monotonic()
 
     async def wait_until_published(self, ref: str) -> None:
-        await self._builds.wait_until_published(_key(ref))
+        await self._builds.wait_until_published(stock.pinned(ref))
 
     def is_outdated(self, ref: str, digest: str) -> bool:
         """The fleet has another build now, and no job here has used this one lately."""
@@ -178,7 +178,3 @@ class StockImages:
         opened.pins.release()
         if opened.build:
             self._builds.release(opened.build)
-
-
-def _key(ref: str) -> str:
-    return "{}@{}".format(*stock.resolve(ref))

@@ -66,7 +66,7 @@ class PoolWarmer:
     async def _image(self, tenant: str, name: str, stack: AsyncExitStack) -> Image | None:
         version = await self._ledger.templates.find(tenant, name) if tenant else None
         if not version and (name in stock.STOCK or not tenant):
-            return await self._images.stock.get("{}@{}".format(*stock.resolve(name)), silent)
+            return await self._images.stock.get(stock.pinned(name), silent)
         if not version:
             return None
         using = self._images.use(tenant, version.ref, HeldVersion(version.id, version.document), silent)

@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 
 from sandfleet.errors import InvalidRequest
 from sandfleet.models.guest.processes import ProcessStatus, Terminal
+from sandfleet_store.log_format import STDERR
 
 from ..guest import Exit, Guest, GuestError, GuestProcess
 from ..host.lease_gate import LeaseGate
@@ -25,7 +26,6 @@ _KILL_GRACE = 15.0
 _PID_WITHIN = 10.0
 _STEP = 0.25  # in which a timeout is used up, and so the most that one freeze adds to it
 _CANNOT_RUN = 126
-_STDERR = 2
 
 
 class SessionCommand:
@@ -99,7 +99,7 @@ class SessionCommand:
             self._ended(await process.wait())
         except GuestError as error:
             if self.running:
-                self.outbox.append(_STDERR, self._masks.text(f"{error}\n").encode())
+                self.outbox.append(STDERR, self._masks.text(f"{error}\n").encode())
                 self._ended(Exit(_CANNOT_RUN, reason=str(error)))
         for stream, data in self._maskers.flush():
             self.outbox.append(stream, data)

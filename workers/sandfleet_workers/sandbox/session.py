@@ -5,7 +5,6 @@ import hashlib
 import posixpath
 import shlex
 import time
-from collections import deque
 from collections.abc import Callable, Coroutine, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -17,13 +16,13 @@ import structlog
 
 from sandfleet.errors import Conflict, NotFound, QuotaExceeded
 from sandfleet.models.guest.processes import ConnectionSpec, ProcessSpec
-from sandfleet.models.spec.units import MIB
 
 from ..guest import Guest, GuestContext, GuestError
 from ..host.lease_gate import LeaseGate
 from ..masking import Masks
 from .code.interpreter import Interpreter
 from .command import DeniedSince, SessionCommand
+from .ended import EndedResults
 from .files import SessionFiles
 from .state import CommandFacts, CommandState, InboxState, SessionState
 from .tunnel import Tunnel
@@ -31,10 +30,7 @@ from .tunnel import Tunnel
 log = structlog.get_logger()
 
 MOST_RUNNING = 128
-MOST_FINISHED = 256
 MOST_CONNECTIONS = 128
-_FINISHED_OUTPUT = 16 * MIB
-_MOST_FORGOTTEN = 4096
 _MOST_REQUESTS = 1024
 _COMMAND_SHOWN, _VARIABLES_SHOWN = 1000, 4000
 
@@ -83,7 +79,6 @@ class SandboxSession:
             each.facts.id: SessionCommand(each, guest, gate, self.masks, denied_since)
             for each in saved.commands
         }
-        self._forgotten = deque(saved.forgotten, maxlen=_MOST_FORGOTTEN)
         self._tunnels: dict[str, Tunnel] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._requests: set[asyncio.Task[Any]] = set()
@@ -94,7 +89,8 @@ class SandboxSession:
         self._unfinished = {id: each for id, each in self.commands.items() if not each.outbox.over}
         finished = [each for each in self.commands.values() if each.outbox.over]
         finished.sort(key=lambda each: each.facts.finished_at or each.facts.started_at)
-        self._output_sizes = {each.facts.id: each.outbox.size for each in finished}  # the oldest first
+        sizes = {each.facts.id: each.outbox.size for each in finished}
+        self._ended = EndedResults(sizes, saved.forgotten, lambda id: self.commands[id].facts.delivered)
         for command in self._live:
             self._launch(command.run, partial(self._note_end, command))
         self.code = Interpreter(
@@ -135,7 +131,7 @@ class SandboxSession:
 
     def save(self) -> bytes:
         commands = [command.save() for command in self.commands.values()]
-        state = SessionState(commands=commands, forgotten=list(self._forgotten), code=self.code.save())
+        state = SessionState(commands=commands, forgotten=list(self._ended.forgotten), code=self.code.save())
         return state.model_dump_json().encode()
 
     def shut(self) -> None:
@@ -169,7 +165,7 @@ class SandboxSession:
             self._touch()
 
     def command(self, id: str) -> SessionCommand:
-        if id in self._forgotten:
+        if id in self._ended.forgotten:
             raise NotFound(f"process {id} has ended, and its result has made room for later ones")
         if id not in self.commands:
             raise NotFound(f"the sandbox has no process {id}; a reset discards those that its snapshot lacks")
@@ -180,7 +176,7 @@ class SandboxSession:
         with_pid = background and self.guest.tells_pids
         fingerprint = hashlib.sha256(spec.model_dump_json(exclude_defaults=True).encode()).hexdigest()[:32]
         async with self._starting:
-            if spec.id not in self.commands and spec.id not in self._forgotten:
+            if spec.id not in self.commands and spec.id not in self._ended.forgotten:
                 command = await self._spawn(spec, fingerprint, with_pid)
                 self.commands[spec.id] = self._unfinished[spec.id] = command
                 self._launch(command.run, partial(self._note_end, command))
@@ -228,14 +224,10 @@ class SandboxSession:
         )
 
     def _note_end(self, command: SessionCommand) -> None:
-        """Results that a client has been sent go first. Their ids stay, so that a repeat starts nothing."""
-        sizes = self._output_sizes
         if command.outbox.over:
-            sizes[command.facts.id] = self._unfinished.pop(command.facts.id).outbox.size
-        while len(sizes) > MOST_FINISHED or sum(sizes.values()) > _FINISHED_OUTPUT:
-            oldest = next((id for id in sizes if self.commands[id].facts.delivered), next(iter(sizes)))
-            del self.commands[oldest], sizes[oldest]
-            self._forgotten.append(oldest)
+            del self._unfinished[command.facts.id]
+            for id in self._ended.add(command.facts.id, command.outbox.size):
+                del self.commands[id]
 
     def tunnel(self, id: str) -> Tunnel:
         if id not in self._tunnels:

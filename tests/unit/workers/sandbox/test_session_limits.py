@@ -8,13 +8,8 @@ from sandfleet.models.guest.processes import ConnectionSpec, ProcessSpec
 from sandfleet_workers.guest import Exit
 from sandfleet_workers.host.lease_gate import LeaseGate
 from sandfleet_workers.sandbox import command, tunnel
-from sandfleet_workers.sandbox.session import (
-    MOST_CONNECTIONS,
-    MOST_FINISHED,
-    MOST_RUNNING,
-    CommandDefaults,
-    SandboxSession,
-)
+from sandfleet_workers.sandbox.ended import MOST_FINISHED
+from sandfleet_workers.sandbox.session import MOST_CONNECTIONS, MOST_RUNNING, CommandDefaults, SandboxSession
 
 
 class Stubborn:

@@ -1,6 +1,5 @@
 """Fetches the URLs and Git repositories of ADD, in a stock VM that has the build's network."""
 
-import base64
 import hashlib
 import re
 from dataclasses import replace
@@ -22,6 +21,7 @@ from sandfleet_templates.rootfs.nodes import split
 from sandfleet_templates.rootfs.trees import Listing
 
 from ...guest import GuestContext
+from ...network.outbound import basic_login
 from ...parts.pins import Pins
 from ...pool.stock_images import StockImages
 from .layer_cache import LayerCache
@@ -99,7 +99,7 @@ class Downloads:
 
     async def _download(self, fetch: FetchStep, authorization: str) -> Path:
         vms, source = self._vms, fetch.source
-        image = await self._images.get("{}@{}".format(*stock.resolve(_TEMPLATE)), vms.output.notice)
+        image = await self._images.get(stock.pinned(_TEMPLATE), vms.output.notice)
         script, env = _URL, {**image.env, "URL": source.url, "AUTH": authorization}
         if isinstance(source, GitSource):
             script, env = _GIT, env | _git_variables(source)
@@ -129,14 +129,10 @@ class Downloads:
             if token and isinstance(source, UrlSource):
                 return f"Bearer {token.in_guest.strip()}"
             if token:
-                return _basic("x-access-token", token.in_guest.strip())
+                return basic_login("x-access-token", token.in_guest.strip())
         if isinstance(source, GitSource) and (url := urlsplit(source.url)).username:
-            return _basic(unquote(url.username), unquote(url.password or ""))
+            return basic_login(unquote(url.username), unquote(url.password or ""))
         return ""
-
-
-def _basic(user: str, password: str) -> str:
-    return "Basic " + base64.b64encode(f"{user}:{password}".encode()).decode()
 
 
 def _advice(source: UrlSource | GitSource, report: dict[str, Any] | None) -> str:

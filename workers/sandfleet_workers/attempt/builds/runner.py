@@ -19,6 +19,7 @@ from sandfleet.models.spec.inputs import Upload
 from sandfleet.models.spec.units import MIB, format_size
 from sandfleet.models.templates import BuildSpec, Recipe
 from sandfleet_store.ledger.leases.attempts import Outcome
+from sandfleet_store.log_format import STDERR
 from sandfleet_store.objects import ObjectStore
 from sandfleet_store.runtime.aio import in_bulk_thread, in_cancellable_thread, stop, threadsafe_callback
 from sandfleet_store.runtime.retries import retry_while_unavailable
@@ -59,7 +60,6 @@ from .step_vms import StepFailed, StepVms, spool
 T = TypeVar("T")
 
 _MAX_PACKAGES = 5000
-_STDERR = 2
 
 
 class BuildRunner:
@@ -105,7 +105,7 @@ class BuildRunner:
             except Unstartable as error:
                 if isinstance(cause := error.__cause__, StartupFailed):
                     (output := self._reporter.output).begin(self._attempt.masks, None)
-                    output.write(_STDERR, cause.log)
+                    output.write(STDERR, cause.log)
                     output.end()
                 raise
             finally:

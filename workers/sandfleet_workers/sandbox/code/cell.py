@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 from sandfleet.models.guest.code import CellError, CellStatus, is_binary
 from sandfleet.models.spec.units import MIB
+from sandfleet_store.log_format import STDERR
 
 from ...guest.errors import printable
 from ...masking import Maskers, Masks
 from ..outbox import Outbox
 from ..state import CellState
-from .kernel import STDERR
 
 RESULTS = 3
 """The stream in its outbox that has a line of JSON for each result."""

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from sandfleet.models.guest.code import PROGRAMS, CodeContext, ContextSpec
+from sandfleet_store.log_format import STDERR, STDOUT
 from sandfleet_store.runtime.aio import background, racing
 from sandfleet_templates.interpreter.requests import CellRequest, cell_line, interrupt_line
 
@@ -23,7 +24,7 @@ from ..notifier import ChangeNotifier
 from ..state import ContextState
 from .cell import SessionCell
 from .framing import LOST, Message
-from .kernel import STDERR, STDOUT, KernelProcess
+from .kernel import KernelProcess
 
 if TYPE_CHECKING:
     from ..session import CommandDefaults

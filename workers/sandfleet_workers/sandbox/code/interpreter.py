@@ -1,20 +1,19 @@
 """The contexts and cells of one VM, in a form that can be saved with it."""
 
 import hashlib
-from collections import deque
 from collections.abc import Callable, Coroutine
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
 from sandfleet.errors import Conflict, NotFound, QuotaExceeded
 from sandfleet.models.guest.code import PROGRAMS, CellSpec, ContextSpec
-from sandfleet.models.spec.units import MIB
 from sandfleet_templates import interpreter
 
 from ...guest import Guest
 from ...host.lease_gate import LeaseGate
 from ...masking import Masks
 from ..command import DeniedSince
+from ..ended import EndedResults
 from ..state import CellFacts, CellState, ContextState, InterpreterState
 from .cell import SessionCell
 from .context import ContextHost, SessionContext
@@ -25,9 +24,6 @@ if TYPE_CHECKING:
 
 MOST_CONTEXTS = 16
 MOST_UNFINISHED = 64
-_MOST_FINISHED = 256
-_FINISHED_OUTPUT = 16 * MIB
-_MOST_FORGOTTEN = 4096
 
 Launch = Callable[[Callable[[], Coroutine[Any, Any, None]]], None]
 
@@ -50,8 +46,8 @@ class Interpreter:
         )
         self._launch, self._on_use, self._spare_is_used = launch, on_use, state.spare_is_used
         self._cells = {each.facts.id: SessionCell(each, masks) for each in state.cells}
-        self._sizes = {id: cell.size for id, cell in self._cells.items() if cell.outbox.over}
-        self._forgotten = deque(state.forgotten, maxlen=_MOST_FORGOTTEN)
+        sizes = {id: cell.size for id, cell in self._cells.items() if cell.outbox.over}
+        self._ended = EndedResults(sizes, state.forgotten, lambda id: self._cells[id].facts.delivered)
         self.contexts: dict[str, SessionContext] = {}
         for each in state.contexts:
             self._add(each)
@@ -69,7 +65,7 @@ class Interpreter:
         return InterpreterState(
             contexts=[each.save() for each in self.contexts.values()],
             cells=[each.save() for each in self._cells.values()],
-            forgotten=list(self._forgotten),
+            forgotten=list(self._ended.forgotten),
             spare_is_used=self._spare_is_used,
         )
 
@@ -111,15 +107,15 @@ class Interpreter:
     def cell(self, id: str) -> SessionCell:
         if id in self._cells:
             return self._cells[id]
-        if id in self._forgotten:
+        if id in self._ended.forgotten:
             raise NotFound(f"cell {id} has ended, and its result has made room for later ones")
         raise NotFound(f"the sandbox has no cell {id}")
 
     def submit(self, spec: CellSpec) -> SessionCell:
         """Queue a cell, unless an earlier request with this id has."""
         fingerprint = hashlib.sha256(spec.model_dump_json(exclude_defaults=True).encode()).hexdigest()[:32]
-        if spec.id not in self._cells and spec.id not in self._forgotten:
-            if len(self._cells) - len(self._sizes) >= MOST_UNFINISHED:
+        if spec.id not in self._cells and spec.id not in self._ended.forgotten:
+            if len(self._cells) - len(self._ended) >= MOST_UNFINISHED:
                 raise QuotaExceeded(f"the sandbox has {MOST_UNFINISHED} unfinished cells already")
             context = self._context_for(spec)
             facts = CellFacts(
@@ -148,11 +144,6 @@ class Interpreter:
             self.contexts[cell.facts.context].interrupt(cell)
 
     def _note_end(self, cell: SessionCell) -> None:
-        """Results that a client has been sent go first. Their ids stay, so that a repeat runs nothing."""
-        sizes = self._sizes
-        while sizes and (len(sizes) >= _MOST_FINISHED or sum(sizes.values()) + cell.size > _FINISHED_OUTPUT):
-            oldest = next((id for id in sizes if self._cells[id].facts.delivered), next(iter(sizes)))
-            del self._cells[oldest], sizes[oldest]
-            self._forgotten.append(oldest)
-        sizes[cell.facts.id] = cell.size
+        for id in self._ended.add(cell.facts.id, cell.size):
+            del self._cells[id]
         self._on_use()

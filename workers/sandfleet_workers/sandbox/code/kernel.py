@@ -4,14 +4,13 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Self
 
+from sandfleet_store.log_format import STDERR, STDOUT
 from sandfleet_templates.interpreter import KernelCommand
 
 from ...guest import Guest, GuestContext, GuestError, GuestProcess
 from ..notifier import ChangeNotifier
 from ..state import KernelState
 from .framing import Message, Splitter, new_mark
-
-STDOUT, STDERR = 1, 2
 
 
 class KernelProcess:
