@@ -24,7 +24,7 @@ from sandfleet_store.ledger.connection import datetime_of
 from sandfleet_store.ledger.jobs.webhooks import StateChange
 from sandfleet_store.runtime.aio import stop
 
-from .network.addresses import Network, Resolver, may_dial, resolve
+from .network.addresses import AddressRange, Resolver, may_dial, resolve
 
 log = structlog.get_logger()
 
@@ -39,7 +39,7 @@ class WebhookRefused(Exception):
 
 
 async def allowed_addresses(
-    url: httpx.URL, granted: Sequence[Network], resolver: Resolver = resolve
+    url: httpx.URL, granted: Sequence[AddressRange], resolver: Resolver = resolve
 ) -> list[str]:
     """The addresses to dial. They are looked up once, so the name cannot change between check and use."""
     found = await resolver(url.raw_host.decode(), url.port or (443 if url.scheme == "https" else 80))

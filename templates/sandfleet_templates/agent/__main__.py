@@ -12,11 +12,11 @@ from .commands.holding import HoldCommands
 from .commands.launch import AuditLogin
 from .commands.thrashing import ThrashGuard
 from .connections import Connect
-from .containers.services import Services
+from .containers.services import ComposeServices
 from .files.artifacts import Collect
 from .files.changes import Changes
 from .files.checkouts import PlaceInputs
-from .files.reading import Pack, ReadFile, StatFile
+from .files.reading import PackFolder, ReadFile, StatFile
 from .files.unpacking import Unpack
 from .files.writing import WriteFile
 from .filesystem.call import FileOperation
@@ -40,7 +40,7 @@ def main() -> None:
     loop = Loop()
     cgroups = CommandCgroups()
     ThrashGuard(cgroups.folder, loop)
-    login, services = AuditLogin(), Services(cgroups.folder)
+    login, services = AuditLogin(), ComposeServices(cgroups.folder)
     drive_size, counters = open_drive_size(), KernelCounters()
     init, identity, layer, upper, scratch = boot.enter_image()
     cgroups.tidy()
@@ -63,7 +63,7 @@ def main() -> None:
             "connect": Connect,
             "stat": StatFile,
             "read": ReadFile,
-            "pack": Pack,
+            "pack": PackFolder,
             "files": partial(FileOperation, cgroups, {}),
             "watcher": partial(WatcherCall, cgroups, {}),
             "user": DescribeUser,

@@ -13,7 +13,7 @@ from .link import GuestLink
 from .loop import Loop
 
 if TYPE_CHECKING:
-    from .containers.services import Container, Services
+    from .containers.services import ComposeServices, Container
 
 Request = dict[str, Any]
 View = Callable[[], AbstractContextManager[None]]
@@ -101,7 +101,7 @@ class Server:
         loop: Loop,
         port: int | None,
         operations: Mapping[str, Callable[["Server", int], AgentCall]],
-        services: "Services | None" = None,
+        services: "ComposeServices | None" = None,
     ) -> None:
         """`port` is a serial port. With None, `attach` supplies one vsock connection after another."""
         self.loop, self.services = loop, services

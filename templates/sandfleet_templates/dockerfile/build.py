@@ -17,7 +17,7 @@ from sandfleet_templates.agent.messages import SYSTEMD
 from sandfleet_templates.dockerfile import copying, runs
 from sandfleet_templates.dockerfile.files import BuildFolder, Change, StageFiles, chain_key
 from sandfleet_templates.dockerfile.runs import FolderMount, RunLayer, RunStep
-from sandfleet_templates.dockerfile.selection import Selection, select, whole
+from sandfleet_templates.dockerfile.selection import SourceSelection, select, whole
 from sandfleet_templates.models import Progress, Startup
 from sandfleet_templates.oci import ImageConfig, InstalledPackage, list_packages
 from sandfleet_templates.rootfs import ImageBuilder
@@ -185,7 +185,7 @@ class _StepRunner:
     def copy(
         self, files: StageFiles, step: Instruction, action: CopyAction
     ) -> Generator[FetchStep, Path, None]:
-        selections: list[Selection] = []
+        selections: list[SourceSelection] = []
         budget = self._work.budget()
         for source in action.sources:
             if isinstance(source, InlineFile):

@@ -12,7 +12,7 @@ from itertools import zip_longest
 
 from sandfleet.errors import InvalidRequest
 from sandfleet.models.dockerfile.actions import CopyAction, FolderAction, InlineFile
-from sandfleet_templates.dockerfile.selection import Selection
+from sandfleet_templates.dockerfile.selection import SourceSelection
 from sandfleet_templates.models import Progress
 from sandfleet_templates.progress import silent
 from sandfleet_templates.rootfs import ImageBuilder
@@ -48,13 +48,15 @@ class _InlineTree:
         yield self.data
 
 
-def inline_selection(file: InlineFile, budget: Budget, now: int) -> Selection:
+def inline_selection(file: InlineFile, budget: Budget, now: int) -> SourceSelection:
     tree = _InlineTree(Names(budget), encode(file.text))
     name = b"".join(split(file.name)[-1:])
-    return Selection(tree, name, Node(stat.S_IFREG | 0o644, mtime=now, size=len(tree.data)))
+    return SourceSelection(tree, name, Node(stat.S_IFREG | 0o644, mtime=now, size=len(tree.data)))
 
 
-def copy(action: CopyAction, selections: Sequence[Selection], warn: Progress, builder: ImageBuilder) -> None:
+def copy(
+    action: CopyAction, selections: Sequence[SourceSelection], warn: Progress, builder: ImageBuilder
+) -> None:
     owner = find_owner(builder, action.owner, warn) if action.owner else None
     with builder.separate_layer() if action.link else nullcontext():
         for selection in selections:
@@ -65,7 +67,7 @@ class _Copier:
     """Copies one source."""
 
     def __init__(
-        self, builder: ImageBuilder, action: CopyAction, owner: FileOwner | None, selection: Selection
+        self, builder: ImageBuilder, action: CopyAction, owner: FileOwner | None, selection: SourceSelection
     ) -> None:
         self._builder, self._action, self._owner, self._selection = builder, action, owner, selection
         self._names, self._tree = builder.names, selection.tree

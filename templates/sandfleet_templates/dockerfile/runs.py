@@ -13,7 +13,7 @@ from sandfleet.models.dockerfile.mounts import BindMount, CacheMount
 from sandfleet.models.dockerfile.syntax import Instruction
 from sandfleet_templates.agent.messages import MOUNTED_ITEM
 from sandfleet_templates.dockerfile.files import BuildFolder, StageFiles, chain_key
-from sandfleet_templates.dockerfile.selection import Selection
+from sandfleet_templates.dockerfile.selection import SourceSelection
 from sandfleet_templates.rootfs import ImageBuilder
 from sandfleet_templates.rootfs.nodes import Node, Parts, split, walk
 from sandfleet_templates.rootfs.reader import Ext4Reader
@@ -34,7 +34,7 @@ class FolderMount:
     """A mount that has content."""
 
     mount: BindMount | CacheMount
-    content: Selection | None  # for a cache, what it starts with
+    content: SourceSelection | None  # for a cache, what it starts with
     identity: str
 
     @property

@@ -23,7 +23,7 @@ class SelectedEntry(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Selection:
+class SourceSelection:
     """A file, or a folder with those of its entries that are copied."""
 
     tree: ReadableTree
@@ -47,7 +47,7 @@ class Selection:
 
 def select(
     tree: ReadableTree, source: str, excludes: Iterable[str], budget: Budget, *, parents: bool = False
-) -> list[Selection]:
+) -> list[SourceSelection]:
     """With `parents`, paths keep their folders, or those that follow a `/./`."""
     found = _matches(tree, source) if not (parents and has_wildcards(source)) else []
     included = None
@@ -66,12 +66,13 @@ def select(
             or not excluded.selects(excluded.deciding(decode(name), PathRules.NONE))
         ]
     return [
-        Selection(tree, name, node, list(_entries(node, included, excluded, budget))) for name, node in found
+        SourceSelection(tree, name, node, list(_entries(node, included, excluded, budget)))
+        for name, node in found
     ]
 
 
-def whole(tree: ReadableTree, top: Node) -> Selection:
-    return Selection(tree, b"", top, [SelectedEntry(parts, node, True) for parts, node in walk(top)])
+def whole(tree: ReadableTree, top: Node) -> SourceSelection:
+    return SourceSelection(tree, b"", top, [SelectedEntry(parts, node, True) for parts, node in walk(top)])
 
 
 def _matches(tree: ReadableTree, pattern: str) -> list[tuple[bytes, Node]]:

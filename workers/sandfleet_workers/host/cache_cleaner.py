@@ -9,7 +9,7 @@ from sandfleet_store.ledger import Ledger
 from sandfleet_store.runtime.aio import background
 from sandfleet_store.runtime.retries import repeat_forever
 
-from ..parts.cache import CachedFile
+from ..parts.cache import CachedPart
 from ..parts.store import PartStore
 from ..pool.template_versions import TemplateImages
 from ..pool.warm_pool import WarmPool
@@ -29,7 +29,7 @@ class CacheCleaner:
     _pool: WarmPool
     _ledger: Ledger
     _period: float
-    _unchecked: deque[CachedFile] = field(default_factory=deque)
+    _unchecked: deque[CachedPart] = field(default_factory=deque)
     _next_pass: float = 0.0
 
     async def run(self) -> None:

@@ -24,7 +24,7 @@ class SandboxUse(NamedTuple):
         return max(self.reserved - self.used, 0)
 
 
-class Verdict(NamedTuple):
+class MemoryVerdict(NamedTuple):
     unused: dict[str, int]  # what each sandbox leaves to others
     freeze: list[str]
     stop: set[str]
@@ -36,7 +36,7 @@ class Overcommit:
         self.margin = _MARGIN_FOR_A_CPU * host_cpus
         self._limits: dict[str, int] = {}  # under pressure, up to where each may grow
 
-    def judge(self, reserved: int, sandboxes: Mapping[str, SandboxUse]) -> Verdict:
+    def judge(self, reserved: int, sandboxes: Mapping[str, SandboxUse]) -> MemoryVerdict:
         """`reserved` is by all VMs of jobs and sandboxes together."""
         unused = sum(each.unused for each in sandboxes.values())
         share = max(unused - 2 * self.margin, 0) / max(unused, 1)
@@ -44,12 +44,12 @@ class Overcommit:
         free = self._capacity - (reserved - unused)
         if reserved <= self._capacity or free >= self.margin:
             self._limits = {}
-            return Verdict(offered, [], set())
+            return MemoryVerdict(offered, [], set())
         room = free - self.margin // 2
         known, growth = self._limits, room // (2 * max(len(sandboxes), 1))
         self._limits = {name: known.get(name, each.used + max(growth, 0)) for name, each in sandboxes.items()}
         growing = {name for name, each in sandboxes.items() if room <= 0 or each.used > self._limits[name]}
-        return Verdict(offered, self._to_freeze(reserved, free, sandboxes), growing)
+        return MemoryVerdict(offered, self._to_freeze(reserved, free, sandboxes), growing)
 
     def _to_freeze(self, reserved: int, free: int, sandboxes: Mapping[str, SandboxUse]) -> list[str]:
         """The longest idle first, and of busy ones the largest."""

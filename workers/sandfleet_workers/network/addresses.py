@@ -7,7 +7,7 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_network
 
 Address = IPv4Address | IPv6Address
-Network = IPv4Network | IPv6Network
+AddressRange = IPv4Network | IPv6Network
 Resolver = Callable[[str, int], Awaitable[Sequence[str]]]
 
 # A tenant's slow name server must not take the threads that VMs are started with.
@@ -39,7 +39,7 @@ def unwrapped(address: Address) -> Address:
     return address.ipv4_mapped or address.sixtofour or address
 
 
-def may_dial(address: Address, granted: Iterable[Network]) -> bool:
+def may_dial(address: Address, granted: Iterable[AddressRange]) -> bool:
     """True for a public address, and for any other in a range that the operator granted."""
     address = unwrapped(address)
     if any(address in network for network in granted):
@@ -49,7 +49,7 @@ def may_dial(address: Address, granted: Iterable[Network]) -> bool:
     return address.is_global and not any(address in network for network in _NOT_PUBLIC)
 
 
-def open_to_guests(address: Address, granted: Iterable[Network], denied: Iterable[Network]) -> bool:
+def open_to_guests(address: Address, granted: Iterable[AddressRange], denied: Iterable[AddressRange]) -> bool:
     """Loopback, link-local and denied ranges need a grant within them: a broader one leaves them shut."""
     address = unwrapped(address)
     grants = [network for network in granted if address in network]

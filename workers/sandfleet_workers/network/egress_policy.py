@@ -6,7 +6,7 @@ from ipaddress import ip_address, ip_network
 
 from sandfleet_store.runtime.settings import Settings
 
-from .addresses import Address, Network, open_to_guests, unwrapped
+from .addresses import Address, AddressRange, open_to_guests, unwrapped
 
 
 @dataclass(frozen=True)
@@ -32,8 +32,8 @@ def refusal(
     address: Address,
     port: int,
     protected: ProtectedAddresses,
-    granted: Sequence[Network],
-    denied: Sequence[Network],
+    granted: Sequence[AddressRange],
+    denied: Sequence[AddressRange],
 ) -> str | None:
     """Why it may not be dialled. The address is left out, as a job must not learn the private ones."""
     address = unwrapped(address)

@@ -36,7 +36,7 @@ class CacheKey(NamedTuple):
 
 
 @dataclass(eq=False)
-class CachedFile:
+class CachedPart:
     key: CacheKey
     path: Path  # ends at random, so that removing it in the background never hits a newer file of that key
     space: int
@@ -59,8 +59,8 @@ class PartCache:
         self.capacity: int | None = None
         self.changes = 0  # files that have come or gone
         self.hashed: dict[Stamp, str] = {}  # the files outside from which shared parts were made
-        self._files: dict[CacheKey, CachedFile] = {}
-        self._idle: dict[str, dict[CachedFile, None]] = {}  # by owner, the least recently used first
+        self._files: dict[CacheKey, CachedPart] = {}
+        self._idle: dict[str, dict[CachedPart, None]] = {}  # by owner, the least recently used first
         self._idle_bytes = Counter[str]()
         self._locks: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
         self._removals: set[asyncio.Future[None]] = set()
@@ -73,7 +73,7 @@ class PartCache:
             if (match := _FILE.fullmatch(path.name)) and (
                 key := CacheKey(match[2], match[1])
             ) not in self._files:
-                self._enter(CachedFile(key, path, _space(status), None, (key,)))
+                self._enter(CachedPart(key, path, _space(status), None, (key,)))
             else:
                 self._leftovers.append(path)
 
@@ -86,19 +86,19 @@ class PartCache:
     def idle_space(self) -> int:
         return self._idle_bytes.total()
 
-    def idle(self) -> list[CachedFile]:
+    def idle(self) -> list[CachedPart]:
         """The files that nobody uses."""
         return [file for group in self._idle.values() for file in group]
 
-    def newest(self, most: int) -> list[CachedFile]:
+    def newest(self, most: int) -> list[CachedPart]:
         """The files that came last, in the order in which they did."""
         return list(islice(reversed(self._files.values()), most))[::-1]
 
-    def get(self, key: CacheKey) -> CachedFile | None:
+    def get(self, key: CacheKey) -> CachedPart | None:
         """Any thread may call this. Unless it is pinned, the file may go at any time."""
         return self._files.get(key)
 
-    def reconcile(self, files: Iterable[CachedFile], needed: Collection[CacheKey]) -> None:
+    def reconcile(self, files: Iterable[CachedPart], needed: Collection[CacheKey]) -> None:
         """Delete those of these files that hold anything which the fleet no longer needs."""
         for file in files:
             if not (file.pins or all(key in needed for key in file.made_of)):
@@ -128,18 +128,18 @@ class PartCache:
         finally:
             await in_thread(_unlink, path)
 
-    async def adopt(self, key: CacheKey, draft: Path, made_of: tuple[CacheKey, ...]) -> CachedFile:
+    async def adopt(self, key: CacheKey, draft: Path, made_of: tuple[CacheKey, ...]) -> CachedPart:
         """Keep a finished draft, unless a sound file has its key. Return that or the new one, pinned."""
         async with self.lock(("adopt", key)):
             if file := await self.find(key):
                 return file
             path = self._new_path(key)
             status = await in_thread(lambda: draft.rename(path).stat())
-            self._enter(file := CachedFile(key, path, _space(status), stamp_of(status), made_of))
+            self._enter(file := CachedPart(key, path, _space(status), stamp_of(status), made_of))
             self.pin(file)
             return file
 
-    async def find(self, key: CacheKey) -> CachedFile | None:
+    async def find(self, key: CacheKey) -> CachedPart | None:
         """Pin a part if it is here and sound."""
         if (file := self._files.get(key)) is None:
             return None
@@ -152,7 +152,7 @@ class PartCache:
                 self.unpin(file)
         return file if is_sound else None
 
-    async def verify(self, file: CachedFile) -> bool:
+    async def verify(self, file: CachedPart) -> bool:
         """Evict a part that is gone or has changed."""
         async with self.lock(file):
             stamp = await in_thread(_stamp_if_there, file.path)
@@ -167,7 +167,7 @@ class PartCache:
         """Around a write of up to `size` bytes to a file that has no hash as a whole, and may be new."""
         await self.space.make_room(size)
         if (file := self._files.get(key)) is None:
-            self._enter(file := CachedFile(key, self._new_path(key), _LEAST, None, (key,)))
+            self._enter(file := CachedPart(key, self._new_path(key), _LEAST, None, (key,)))
         self.pin(file)
         try:
             await in_thread(self.folder.mkdir, 0o700, True, True)
@@ -187,18 +187,18 @@ class PartCache:
             return True
         return False
 
-    def pin(self, file: CachedFile) -> None:
+    def pin(self, file: CachedPart) -> None:
         self._mark_used(file)
         file.pins += 1
 
-    def unpin(self, file: CachedFile) -> None:
+    def unpin(self, file: CachedPart) -> None:
         """It becomes the most recently used."""
         file.pins -= 1
         if not file.pins:
             self._mark_idle(file)
             self._trim()
 
-    def evict(self, file: CachedFile) -> None:
+    def evict(self, file: CachedPart) -> None:
         if self._files.get(file.key) is file:
             self._forget(file)
             removal = start_in_bulk_thread(_unlink, file.path)
@@ -208,22 +208,22 @@ class PartCache:
     def _new_path(self, key: CacheKey) -> Path:
         return self.folder / f"{key.name}.{key.owner}.{secrets.token_hex(8)}"
 
-    def _enter(self, file: CachedFile) -> None:
+    def _enter(self, file: CachedPart) -> None:
         self._files[file.key] = file
         self.changes += 1
         self._mark_idle(file)
 
-    def _mark_idle(self, file: CachedFile) -> None:
+    def _mark_idle(self, file: CachedPart) -> None:
         if self._files.get(file.key) is file:
             self._idle.setdefault(file.key.owner, {})[file] = None
             self._idle_bytes[file.key.owner] += file.space
 
-    def _mark_used(self, file: CachedFile) -> None:
+    def _mark_used(self, file: CachedPart) -> None:
         if file in (group := self._idle.get(file.key.owner, {})):
             del group[file]
             self._idle_bytes[file.key.owner] -= file.space
 
-    def _forget(self, file: CachedFile) -> None:
+    def _forget(self, file: CachedPart) -> None:
         del self._files[file.key]
         self.changes += 1
         self._mark_used(file)

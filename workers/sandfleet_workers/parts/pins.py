@@ -6,7 +6,7 @@ from typing import Self
 
 from sandfleet_store.chunks.names import FLEET
 from sandfleet_store.runtime.aio import in_bulk_thread, in_thread, uncancellable
-from sandfleet_workers.parts.cache import CachedFile, CacheKey, PartCache, stamp_of
+from sandfleet_workers.parts.cache import CachedPart, CacheKey, PartCache, stamp_of
 from sandfleet_workers.parts.lazy_file import LazyFile
 from sandfleet_workers.parts.part import Part
 from sandfleet_workers.vm.formats import sparse
@@ -17,7 +17,7 @@ class Pins:
 
     def __init__(self, parts: PartCache, tenant: str) -> None:
         self.parts, self.tenant = parts, tenant
-        self._held: dict[str, CachedFile | LazyFile] = {}
+        self._held: dict[str, CachedPart | LazyFile] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -46,7 +46,7 @@ class Pins:
         other = Pins(self.parts, self.tenant)
         other._held = {name: self._held[name] for name in names}
         for held in other._held.values():
-            if isinstance(held, CachedFile):
+            if isinstance(held, CachedPart):
                 self.parts.pin(held)
         return other
 
@@ -90,7 +90,7 @@ class Pins:
                 async with self.parts.draft() as draft:
                     await in_bulk_thread(sparse.link_or_copy, source, draft)
                     await self.put(name, draft, shared=shared)
-            if (shared or lasting) and isinstance(held := self._held[name], CachedFile):
+            if (shared or lasting) and isinstance(held := self._held[name], CachedPart):
                 self.parts.hashed[stamp] = name
                 held.sources.add(stamp)
         return Part(sha256=name, size=stamp[2], shared=shared)
@@ -107,10 +107,10 @@ class Pins:
         """Spare `add` the hashing of a file that is known to be that part."""
         self.parts.hashed[stamp_of(await in_thread(source.stat))] = part.sha256
 
-    def _hold(self, pinned: CachedFile) -> None:
+    def _hold(self, pinned: CachedPart) -> None:
         old, self._held[pinned.key.name] = self._held.get(pinned.key.name), pinned
         self._let_go(old)
 
-    def _let_go(self, held: CachedFile | LazyFile | None) -> None:
-        if isinstance(held, CachedFile):
+    def _let_go(self, held: CachedPart | LazyFile | None) -> None:
+        if isinstance(held, CachedPart):
             self.parts.unpin(held)

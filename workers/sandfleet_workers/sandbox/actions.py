@@ -42,7 +42,7 @@ from ..masking import Masker, Masks
 from .command import SessionCommand
 from .outbox import Outbox
 from .session import SandboxSession
-from .state import Piece
+from .state import OutputPiece
 from .tunnel import READER
 
 _STREAMS = {1: "stdout", 2: "stderr"}
@@ -71,7 +71,7 @@ def _line(stream: str, cursor: int, **fields: object) -> bytes:
     return json.dumps({"stream": stream, "cursor": cursor, **fields}).encode() + b"\n"
 
 
-def output_line(piece: Piece) -> bytes:
+def output_line(piece: OutputPiece) -> bytes:
     return _line(_STREAMS[piece.stream], piece.end, data=base64.b64encode(piece.data).decode())
 
 
@@ -80,7 +80,7 @@ async def output_events(
     outbox: Outbox,
     reading: OutputQuery,
     conclude: Callable[[], Mapping[str, object]],
-    render: Callable[[Piece], bytes] = output_line,
+    render: Callable[[OutputPiece], bytes] = output_line,
 ) -> AsyncGenerator[bytes, None]:
     cursor = reading.cursor
     async with aclosing(outbox.read(reading)) as batches:

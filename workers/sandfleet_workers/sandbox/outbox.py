@@ -12,7 +12,7 @@ from sandfleet.models.guest.processes import OutputQuery
 from sandfleet.models.spec.units import MIB
 
 from .notifier import ChangeNotifier
-from .state import OutboxState, Piece
+from .state import OutboxState, OutputPiece
 
 KEPT = MIB
 _MOST_PIECES = 4096
@@ -67,7 +67,7 @@ class Outbox:
         if last and last.stream == stream and len(last.data) < _JOIN_BELOW:
             self._pieces[-1] = last._replace(data=last.data + data)
         elif data:
-            self._pieces.append(Piece(self.end, stream, data))
+            self._pieces.append(OutputPiece(self.end, stream, data))
         self.end += len(data)
         self._trim()
 
@@ -107,16 +107,16 @@ class Outbox:
         finally:
             hold.until = time.monotonic() + hold.seconds
 
-    def _after(self, cursor: int) -> list[Piece]:
+    def _after(self, cursor: int) -> list[OutputPiece]:
         found = []
         for piece in reversed(self._pieces):
             if piece.end <= cursor:
                 break
             skip = max(cursor - piece.start, 0)
-            found.append(Piece(piece.start + skip, piece.stream, piece.data[skip:]))
+            found.append(OutputPiece(piece.start + skip, piece.stream, piece.data[skip:]))
         return found[::-1]
 
-    async def read(self, reading: OutputQuery) -> AsyncGenerator[list[Piece], None]:
+    async def read(self, reading: OutputQuery) -> AsyncGenerator[list[OutputPiece], None]:
         """Yield batches, the first at once. An empty one is a sign of life, and a gap is what was dropped.
 
         A follower's batches stop at the end, or where it has to come back with its cursor to make room.

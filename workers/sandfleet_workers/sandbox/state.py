@@ -15,7 +15,7 @@ class _SessionModel(BaseModel):
     model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
 
 
-class Piece(NamedTuple):
+class OutputPiece(NamedTuple):
     start: int  # in the output of both streams together
     stream: int
     data: bytes
@@ -26,7 +26,7 @@ class Piece(NamedTuple):
 
 
 class OutboxState(_SessionModel):
-    pieces: list[Piece] = []
+    pieces: list[OutputPiece] = []
     end: int = 0
     over: bool = False
     holds: dict[str, tuple[int, float]] = {}  # each reader's cursor, and the seconds that it has to return

@@ -97,7 +97,7 @@ def _outer_pid(inner: int, candidates: bytes, proc: int) -> int:
     raise CallRefused("it has just stopped")
 
 
-class Services:
+class ComposeServices:
     def __init__(self, cgroups: int) -> None:
         """While /proc is still the agent's."""
         self._proc, self._cgroups = os.open("/proc", os.O_RDONLY), cgroups

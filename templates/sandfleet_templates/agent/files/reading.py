@@ -58,7 +58,7 @@ def _file(path: str, offset: int, length: int | None) -> Steps:
         os.close(fd)
 
 
-class Pack(Producer):
+class PackFolder(Producer):
     def start(self, request: Request) -> None:
         self.subject = f"pack {request['path']}"
         self.produce(chunked(archive(_path(request))))

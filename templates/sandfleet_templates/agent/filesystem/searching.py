@@ -14,7 +14,7 @@ from fnmatch import fnmatchcase
 from itertools import compress, count
 
 from ..server import Request
-from .walking import Record, Visit, absolute, walk
+from .walking import Record, WalkEntry, absolute, walk
 
 _BLOCK = 64 * 1024
 _LONGEST_LINE = 1 << 20  # a longer one is searched in pieces
@@ -48,7 +48,7 @@ def search(request: Request) -> Iterator[Record | None]:
             yield {"unreadable": visit.path}
 
 
-def _has_text(visit: Visit) -> bool:
+def _has_text(visit: WalkEntry) -> bool:
     """This leaves out nearly all of /proc, where reading can block or have an effect."""
     return bool(visit.status and stat.S_ISREG(visit.status.st_mode) and visit.status.st_size)
 

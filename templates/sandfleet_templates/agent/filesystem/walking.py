@@ -17,7 +17,7 @@ FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NONBLOCK
 _NAMES_AT_ONCE = 20_000  # a larger folder is read several times, so that memory stays bounded
 
 
-class Visit(NamedTuple):
+class WalkEntry(NamedTuple):
     folder: int  # open until the walk goes on
     name: str
     path: str
@@ -64,7 +64,7 @@ class _Folder:
         return self._names.pop() if self._names else None
 
 
-def walk(top: str, depth: float = math.inf, start: str = "") -> Iterator[Visit]:
+def walk(top: str, depth: float = math.inf, start: str = "") -> Iterator[WalkEntry]:
     """What is beneath `top`, each folder before its content. It begins at the path `start`, or just after."""
     prefix = top.rstrip("/") + "/"
     if start and not start.startswith(prefix):
@@ -89,4 +89,4 @@ def walk(top: str, depth: float = math.inf, start: str = "") -> Iterator[Visit]:
         except OSError as error:
             problem = error.strerror
         if not further:
-            yield Visit(folder.fd, name, path, status, problem)
+            yield WalkEntry(folder.fd, name, path, status, problem)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from .. import messages
 from . import devices, kernel, limits, network, workspace
 from .devices import MODULES
-from .identity import Identity
+from .identity import GuestIdentity
 from .init_layer import KERNEL_FOLDERS, InitLayer, resolve
 from .scratch import Scratch
 
@@ -101,7 +101,7 @@ def prepare() -> None:
 
 class BootedImage(NamedTuple):
     init: Init
-    identity: Identity
+    identity: GuestIdentity
     layer: InitLayer
     upper: int  # a descriptor of the folder that has all changes to the image
     scratch: Scratch
@@ -113,7 +113,7 @@ def enter_image() -> BootedImage:
     _mount_drives()
     is_kept_disk, module_links = bool(os.listdir(_UPPER)), devices.module_links()
     layer, etc = InitLayer(_IMAGE, _LAYER), resolve(_IMAGE, "/etc") or "/etc"
-    identity = Identity(layer, _IMAGE, etc)
+    identity = GuestIdentity(layer, _IMAGE, etc)
     _fill(layer, etc, module_links)
     _mount_root()
     devices.mount_under(_ROOT)

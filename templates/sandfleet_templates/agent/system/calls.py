@@ -11,7 +11,7 @@ from ..files import repositories
 from ..files.writing import make_folders
 from ..server import AgentCall, Request, Server
 from . import kernel, spare, workspace
-from .identity import Identity
+from .identity import GuestIdentity
 from .init_layer import InitLayer
 from .users import ROOT
 
@@ -22,7 +22,7 @@ _RNDRESEEDCRNG = 0x5207
 class SetClockAndIdentity(AgentCall):
     """Sets the clock, and where given the entropy and identity that tell one clone from another."""
 
-    def __init__(self, random: int, identity: Identity, server: Server, number: int) -> None:
+    def __init__(self, random: int, identity: GuestIdentity, server: Server, number: int) -> None:
         super().__init__(server, number)
         self._random = random
         self._identity = identity

@@ -46,7 +46,7 @@ def renamed_hosts(hosts: bytes, name: bytes) -> bytes:
     return (b"%s\n%s%s\n%s" % (before, start, b" ".join(kept), after))[1:]
 
 
-class Identity:
+class GuestIdentity:
     def __init__(self, layer: InitLayer, image: str, etc: str) -> None:
         own = f"{image}{etc}/hosts"
         hosts = initial_hosts(_read(own) if os.path.isfile(own) and not os.path.islink(own) else b"")

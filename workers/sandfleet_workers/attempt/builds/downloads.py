@@ -79,7 +79,7 @@ mv "$PWD/$SUBFOLDER" {_FOLDER}/{FETCHED}
 """
 
 
-class Downloads:
+class SourceFetcher:
     def __init__(self, vms: StepVms, images: StockImages, layers: LayerCache, pins: Pins) -> None:
         self._vms, self._images, self._layers, self._pins = vms, images, layers, pins
 

@@ -51,7 +51,7 @@ from ..jobs.reporter import JobReporter
 from ..launcher import VmLauncher
 from ..lifecycle import Attempt
 from ..publisher import SnapshotPublisher
-from .downloads import Downloads
+from .downloads import SourceFetcher
 from .layer_cache import LayerCache
 from .run_steps import RunSteps
 from .space import BuildSpace
@@ -157,7 +157,7 @@ class BuildRunner:
         contexts = {name: await self._download(each, folder) for name, each in recipe.contexts.items()}
         vms = StepVms(self._attempt, folder, self._reporter.output, self._launcher, self._gate, self._scale)
         runs = RunSteps(vms, self._layers, self._pins, plan.proxies)
-        downloads = Downloads(vms, self._images.stock, self._layers, self._pins)
+        downloads = SourceFetcher(vms, self._images.stock, self._layers, self._pins)
         startup = partial(_startup_of, recipe)
         steps = dockerfile.build(
             plan, folder, bases, context, self._spec.secret_ids, startup, notice, contexts

@@ -23,7 +23,7 @@ _KINDS = {"file": tarfile.REGTYPE, "link": tarfile.SYMTYPE, "folder": tarfile.DI
 _AT_ONCE, _SMALL = 16, 256 << 10  # so many small files are fetched together, or each would cost a round trip
 
 
-class _Parent(NamedTuple):
+class _ParentJob(NamedTuple):
     status: JobStatus
     prefix: str
 
@@ -33,7 +33,7 @@ class ParentArtifacts:
         self, tenant: str, records: Records, read: ReadObject, notice: Callable[[str], None]
     ) -> None:
         self._tenant, self._records, self._read, self._notice = tenant, records, read, notice
-        self._last: _Parent | None = None
+        self._last: _ParentJob | None = None
         self._now = int(time.time())  # one time for all, or make would take some files for outdated
 
     async def open(self, item: Input) -> tuple[Input, AsyncGenerator[bytes, None]] | None:
@@ -70,18 +70,18 @@ class ParentArtifacts:
     async def archive(self, job: str, found: Sequence[Artifact]) -> AsyncGenerator[bytes, None]:
         return self._archive((await self._parent(job)).prefix, "", found)
 
-    async def _parent(self, job: str) -> _Parent:
+    async def _parent(self, job: str) -> _ParentJob:
         if not (self._last and self._last.status.id == job):
             self._last = await retry_while_unavailable(
                 "reading a job's artifacts", partial(self._look_up, job)
             )
         return self._last
 
-    async def _look_up(self, job: str) -> _Parent:
+    async def _look_up(self, job: str) -> _ParentJob:
         try:
             record = await self._records.get(self._tenant, job)
             log = record.log(record.attempts)
-            return _Parent(await self._records.status(record), log.prefix if log else "")
+            return _ParentJob(await self._records.status(record), log.prefix if log else "")
         except NotFound as error:
             raise GuestError(f"cannot read the artifacts of job {job}: {error}") from None
 

@@ -85,13 +85,13 @@ class PackageCache:
         connection = GuestHttp(reader, writer)
         with closing(writer), suppress(GuestDisconnected, ConnectionError):
             while request := await connection.next_request():
-                await self._answer(_Exchange(self._shared, connection, request, access, scheme))
+                await self._answer(_PackageExchange(self._shared, connection, request, access, scheme))
 
     async def close(self) -> None:
         await self._directory.close()
         await self._shared.close()
 
-    async def _answer(self, exchange: "_Exchange") -> None:
+    async def _answer(self, exchange: "_PackageExchange") -> None:
         try:
             await self._shared.load()
             await exchange.run()
@@ -103,7 +103,7 @@ class PackageCache:
             await exchange.refuse(PackageUnavailable(cause))
 
 
-class _Exchange:
+class _PackageExchange:
     """One request and its answer."""
 
     def __init__(

@@ -15,7 +15,7 @@ from sandfleet.models.spec.units import MIB, format_size
 from sandfleet_store.runtime.aio import stop
 
 from .errors import PackageDenied, PackageMissing, PackageUnavailable
-from .file_cache import CHUNK, Draft, FileCache
+from .file_cache import CHUNK, CacheDraft, FileCache
 from .tasks import off_loop
 from .upstreams.client import Upstream, UpstreamResponse
 
@@ -154,14 +154,14 @@ class Downloads:
         if self._running.get(key) is download:
             del self._running[key]
 
-    def _end(self, key: str, draft: Draft, download: Download, task: "asyncio.Task[None]") -> None:
+    def _end(self, key: str, draft: CacheDraft, download: Download, task: "asyncio.Task[None]") -> None:
         self._forget(key, download)
         error = PackageUnavailable("the worker is stopping") if task.cancelled() else task.exception()
         download.error = error if isinstance(error, Exception) else None
         download.announce()
         draft.close()
 
-    async def _fetch(self, file: RemoteFile, draft: Draft, download: Download) -> None:
+    async def _fetch(self, file: RemoteFile, draft: CacheDraft, download: Download) -> None:
         missing = PackageMissing("the index no longer lists it")
         headers = {"accept": file.accept, "accept-encoding": "identity"}
         for link in file.links:
@@ -173,7 +173,7 @@ class Downloads:
         raise missing
 
     async def _receive(
-        self, file: RemoteFile, answer: UpstreamResponse, draft: Draft, download: Download
+        self, file: RemoteFile, answer: UpstreamResponse, draft: CacheDraft, download: Download
     ) -> None:
         algorithm, expected = file.digest or ("sha256", None)
         hashes = {name: hashlib.new(name, usedforsecurity=False) for name in {"sha256", algorithm}}

@@ -124,8 +124,8 @@ class FileCache:
         with self._lock:
             self._remove(_name(key))
 
-    def draft(self) -> "Draft":
-        return Draft(self, self._folder)
+    def draft(self) -> "CacheDraft":
+        return CacheDraft(self, self._folder)
 
     def _reserve(self, size: int) -> None:
         with self._lock:
@@ -153,7 +153,7 @@ class FileCache:
         self._kept -= self._sizes.pop(name, 0)
 
 
-class Draft:
+class CacheDraft:
     """A file being written, which counts against the budget. Unless it is kept, `close` removes it."""
 
     def __init__(self, store: FileCache, folder: Path) -> None:

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 from sandfleet.models.spec.units import MIB
 
 from .errors import PackageError, PackageMissing, PackageUnavailable
-from .file_cache import CachedFile, Draft, FileCache
+from .file_cache import CachedFile, CacheDraft, FileCache
 from .tasks import SingleFlight, off_loop
 from .upstreams.client import Upstream, UpstreamResponse
 
@@ -103,7 +103,7 @@ class IndexCache:
         if len(self._checked) > _REMEMBERED:
             self._checked.popitem(last=False)
 
-    def _condense(self, raw: Draft, answer: UpstreamResponse, kind: IndexFormat, key: str) -> None:
+    def _condense(self, raw: CacheDraft, answer: UpstreamResponse, kind: IndexFormat, key: str) -> None:
         raw.file.seek(0)
         with closing(self._store.draft()) as draft:
             for piece in kind.condense(raw.file, answer):

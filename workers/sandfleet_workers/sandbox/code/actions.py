@@ -6,11 +6,11 @@ from sandfleet.models.guest.code import CellSpec, ContextList, ContextSpec
 from sandfleet.models.guest.processes import OutputQuery
 
 from ..actions import ActionRequest, Answer, EventStream, output_events, output_line
-from ..state import Piece
+from ..state import OutputPiece
 from .cell import RESULTS, SessionCell
 
 
-def _lines(piece: Piece) -> bytes:
+def _lines(piece: OutputPiece) -> bytes:
     """A result is one event, however large."""
     if piece.stream != RESULTS:
         return output_line(piece)

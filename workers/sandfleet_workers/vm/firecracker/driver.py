@@ -20,7 +20,7 @@ from sandfleet_workers.vm.firecracker.programs import Program
 from sandfleet_workers.vm.firecracker.requests import BLANK, CONSOLE, MAX_CPUS, ApiRequest
 from sandfleet_workers.vm.firecracker.vm import FirecrackerVm
 from sandfleet_workers.vm.layout import DISK, VOLUMES
-from sandfleet_workers.vm.process.child import Confinement
+from sandfleet_workers.vm.process.child import JailedStart
 from sandfleet_workers.vm.spare import SPARE_SIZE
 
 _DEVICES = 1  # raise it with any change to the devices that a guest gets
@@ -66,7 +66,7 @@ class FirecrackerDriver(Driver):
         await in_thread(make_hole, spec.folder / BLANK, SPARE_SIZE)
         if spec.spare:
             await spec.spare.write_to(spec.folder / VOLUMES)
-        process = await FirecrackerProcess.start(spec, self.program, Confinement.of(spec, DISK, CONSOLE))
+        process = await FirecrackerProcess.start(spec, self.program, JailedStart.of(spec, DISK, CONSOLE))
         try:
             vm = FirecrackerVm(spec, process, disk)
         except OSError:  # out of descriptors

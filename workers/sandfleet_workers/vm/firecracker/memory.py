@@ -10,7 +10,7 @@ from sandfleet_workers.vm.firecracker.api import ApiRefused
 from sandfleet_workers.vm.firecracker.requests import ApiRequest
 from sandfleet_workers.vm.formats import pages, sparse
 from sandfleet_workers.vm.layout import BASE, MEMORY, STATE
-from sandfleet_workers.vm.process.page_copier import Mapping, PageCopier, private_pages
+from sandfleet_workers.vm.process.page_copier import MemoryRange, PageCopier, private_pages
 from sandfleet_workers.vm.process.usage import need_room
 
 _NO_MEMORY_FILE = "open on the memory backing file"
@@ -38,7 +38,7 @@ class MemoryCapture:
         self._changed = bytearray(pages.count(spec.shape.memory))
         self._target = spec.folder
         self._copy: PageCopier | None = None
-        self._mappings: list[Mapping] = []
+        self._mappings: list[MemoryRange] = []
         self._maps_start = False
 
     def start_from_base(self) -> None:
@@ -104,7 +104,7 @@ class MemoryCapture:
         return False
 
 
-def mappings(pid: int, file: Path, size: int) -> list[Mapping]:
+def mappings(pid: int, file: Path, size: int) -> list[MemoryRange]:
     """The addresses and pages of a process's private mappings of a file, if they cover it exactly. Blocks.
 
     A guest of over 3 GiB has more than one.

@@ -14,7 +14,7 @@ from sandfleet_workers.vm.firecracker import faults
 from sandfleet_workers.vm.firecracker.api import ApiClient, ApiClosed, ApiRefused
 from sandfleet_workers.vm.firecracker.pinned_socket import PinnedSocket
 from sandfleet_workers.vm.firecracker.requests import API_SOCKET, CONSOLE, ApiRequest
-from sandfleet_workers.vm.process.child import ChildProcess, Confinement
+from sandfleet_workers.vm.process.child import ChildProcess, JailedStart
 from sandfleet_workers.vm.process.exit_reason import with_blame
 from sandfleet_workers.vm.process.tail import Tail
 from sandfleet_workers.vm.process.usage import is_full
@@ -36,7 +36,7 @@ class FirecrackerProcess:
         self._watcher = asyncio.create_task(self._watch())
 
     @classmethod
-    async def start(cls, spec: VmSpec, program: str, jailed: Confinement) -> Self:
+    async def start(cls, spec: VmSpec, program: str, jailed: JailedStart) -> Self:
         argv = [program, "--api-sock", API_SOCKET, "--level", "Error"]
         if not jailed.jail.usable:
             argv += ["--id", name_of(spec.folder)]

@@ -30,7 +30,7 @@ _Process = subprocess.Popen[bytes] | JailedProcess
 _redirecting = ThreadPoolExecutor(1, "redirecting", seccomp.redirect_this_thread)
 
 
-class Confinement(NamedTuple):
+class JailedStart(NamedTuple):
     jail: Jail
     spec: JailSpec
 
@@ -63,7 +63,7 @@ class ChildProcess:
         argv: Sequence[str],
         folder: Path,
         fds: Sequence[int] = (),
-        jailed: Confinement | None = None,
+        jailed: JailedStart | None = None,
         *,
         with_output: bool = False,
     ) -> Self:
@@ -123,7 +123,7 @@ class ChildProcess:
 
 
 def _start(
-    argv: Sequence[str], folder: Path, fds: Sequence[int], outputs: dict[int, int], jailed: Confinement | None
+    argv: Sequence[str], folder: Path, fds: Sequence[int], outputs: dict[int, int], jailed: JailedStart | None
 ) -> _Process:
     env = {_MARK: folder.name, "G_SLICE": "always-malloc"}  # the slabs of an older GLib waste memory in QEMU
     if jailed and jailed.jail.usable:
@@ -160,7 +160,7 @@ def _reap_killed(process: _Process) -> None:
         process.release()
 
 
-async def run_tool(argv: Sequence[str], folder: Path, jailed: Confinement | None = None) -> None:
+async def run_tool(argv: Sequence[str], folder: Path, jailed: JailedStart | None = None) -> None:
     child = await ChildProcess.start(argv, folder, jailed=jailed)
     try:
         await child.exited.wait()

@@ -11,7 +11,7 @@ from sandfleet_workers.vm.formats.pages import BATCH, RUN_OF_ONES
 from sandfleet_workers.vm.formats.sparse import PAGE
 from sandfleet_workers.vm.process.usage import need_room
 
-Mapping = tuple[int, int]
+MemoryRange = tuple[int, int]
 """An address, and a number of pages."""
 
 _HELD = 4096  # pages that a copy keeps until the guest runs again
@@ -24,7 +24,7 @@ _read_process.restype = ctypes.c_ssize_t
 _read_process.argtypes = (ctypes.c_int, *(ctypes.c_void_p, ctypes.c_ulong) * 2, ctypes.c_ulong)
 
 
-def private_pages(pid: int, mappings: Sequence[Mapping]) -> bytearray:
+def private_pages(pid: int, mappings: Sequence[MemoryRange]) -> bytearray:
     """A layer's map of all that the process has ever written there."""
     changed = bytearray()
     with open(f"/proc/{pid}/pagemap", "rb", buffering=0) as table:
@@ -40,7 +40,7 @@ def private_pages(pid: int, mappings: Sequence[Mapping]) -> bytearray:
 class PageCopier:
     """It keeps the last pages in memory that is ready beforehand, so a small layer costs a pause no write."""
 
-    def __init__(self, pid: int, mappings: Sequence[Mapping]) -> None:
+    def __init__(self, pid: int, mappings: Sequence[MemoryRange]) -> None:
         self._pid, self._mappings = pid, mappings
         self._buffer = array("B", b"\1") * (_HELD * PAGE)  # not zeros, which the kernel would map only later
         self._target: Path | None = None

@@ -15,7 +15,7 @@ from functools import cache
 from typing import Self
 
 from sandfleet_workers.vm.formats.sparse import PAGE
-from sandfleet_workers.vm.process.page_copier import Mapping
+from sandfleet_workers.vm.process.page_copier import MemoryRange
 from sandfleet_workers.vm.process.remote_calls import remote_calls
 
 _CLOSE, _USERFAULTFD, _PIDFD_GETFD = 3, 323, 438
@@ -43,13 +43,13 @@ def is_supported() -> bool:
 
 
 class WriteTracker:
-    def __init__(self, mapping: Mapping, table: int, descriptors: ExitStack) -> None:
+    def __init__(self, mapping: MemoryRange, table: int, descriptors: ExitStack) -> None:
         (self._address, self._pages), self._table = mapping, table
         self._regions = array("Q", bytes(24 * _REGIONS))
         self.close = descriptors.close
 
     @classmethod
-    def attach(cls, pid: int, mapping: Mapping) -> Self:
+    def attach(cls, pid: int, mapping: MemoryRange) -> Self:
         """To a private mapping of a child. A userfaultfd serves only the process that made it."""
         with ExitStack() as stack:
             stack.callback(os.close, process := os.pidfd_open(pid))

@@ -14,7 +14,7 @@ from sandfleet_store.runtime.aio import in_thread
 from sandfleet_templates import system
 from sandfleet_workers.vm.driver import VmFault, VmSpec
 from sandfleet_workers.vm.layout import DISK
-from sandfleet_workers.vm.process.child import Confinement, run_tool
+from sandfleet_workers.vm.process.child import JailedStart, run_tool
 from sandfleet_workers.vm.qemu import args
 from sandfleet_workers.vm.qemu.args import OVERLAY
 
@@ -121,7 +121,7 @@ async def make_blank(spec: VmSpec, name: str) -> int:
 async def merge(spec: VmSpec, layers: Sequence[str], target: str) -> None:
     """Make one layer that shows what these do, oldest first, and lets the same ranges show through."""
     await make_blank(spec, target)
-    jailed = Confinement.of(replace(spec, network=None), target)
+    jailed = JailedStart.of(replace(spec, network=None), target)
     for name in layers:
         # With -B, what a layer leaves to its backing is skipped. Without any backing, that would pass
         # for zeros and be written. With -n, the name after -B is neither opened nor recorded.

@@ -15,7 +15,7 @@ from sandfleet_workers.jail.jail import name_of, open_jail
 from sandfleet_workers.network.namespace import network_obstacle
 from sandfleet_workers.vm.driver import Accel, Driver, Shape, Vm, VmFault, VmSpec, killed_on_failure
 from sandfleet_workers.vm.layout import BASE_MEMORY, BASE_STATE, DISK, MEMORY
-from sandfleet_workers.vm.process.child import ChildProcess, Confinement
+from sandfleet_workers.vm.process.child import ChildProcess, JailedStart
 from sandfleet_workers.vm.qemu import args, disk
 from sandfleet_workers.vm.qemu.args import OVERLAY
 from sandfleet_workers.vm.qemu.qmp import Qmp
@@ -69,13 +69,13 @@ class QemuDriver(Driver):
             await disk.make_blank(spec, OVERLAY)
         argv = self._argv(spec) + args.boot(spec.shape, self.command_line, savable=savable)
         writable = [OVERLAY if spec.disk else DISK, *([MEMORY] if savable else [])]
-        vm = await QemuVm.start(spec, argv, Confinement.of(spec, *writable, kvm=self.accel == "kvm"))
+        vm = await QemuVm.start(spec, argv, JailedStart.of(spec, *writable, kvm=self.accel == "kvm"))
         return await killed_on_failure(vm, vm.started())
 
     async def restore(self, spec: VmSpec) -> Vm:
         await disk.make_blank(spec, OVERLAY)
         argv = self._argv(spec) + args.restore(spec.shape)
-        jailed = Confinement.of(spec, OVERLAY, kvm=self.accel == "kvm", opened_read_only=BASE_MEMORY)
+        jailed = JailedStart.of(spec, OVERLAY, kvm=self.accel == "kvm", opened_read_only=BASE_MEMORY)
         if self.release >= _FILE_ADDRESSES:
             vm, address = await QemuVm.start(spec, argv, jailed), f"file:{BASE_STATE}"
         else:

@@ -7,7 +7,7 @@ import structlog
 
 from sandfleet_workers.vm.layout import MEMORY
 from sandfleet_workers.vm.process import write_tracker
-from sandfleet_workers.vm.process.page_copier import Mapping, PageCopier, private_pages
+from sandfleet_workers.vm.process.page_copier import MemoryRange, PageCopier, private_pages
 from sandfleet_workers.vm.process.write_tracker import WriteTracker
 
 log = structlog.get_logger()
@@ -20,7 +20,7 @@ _LEAST_PROGRESS = 0.75
 class GuestMemory:
     """One capture at a time: `begin`, perhaps `copy_ahead`, `take` in the pause, and `finish`. All block."""
 
-    def __init__(self, pid: int, mapping: Mapping) -> None:
+    def __init__(self, pid: int, mapping: MemoryRange) -> None:
         self._pid, self._mapping = pid, mapping
         self._tracker: WriteTracker | None = None
         self.may_track = write_tracker.is_supported()

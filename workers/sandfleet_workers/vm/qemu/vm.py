@@ -15,7 +15,7 @@ from sandfleet_store.runtime.aio import in_bulk_thread, in_own_thread, in_thread
 from sandfleet_workers.vm.driver import AccelFault, DiskFailed, DiskFull, VmFault, VmSpec, wait_for_vmm
 from sandfleet_workers.vm.formats import pages
 from sandfleet_workers.vm.layout import DISK, INSERTED, MEMORY, STATE, VOLUMES
-from sandfleet_workers.vm.process.child import ChildProcess, Confinement
+from sandfleet_workers.vm.process.child import ChildProcess, JailedStart
 from sandfleet_workers.vm.process.exit_reason import guest_exit_reason, with_blame
 from sandfleet_workers.vm.process.usage import is_full, traffic
 from sandfleet_workers.vm.qemu import args
@@ -64,7 +64,7 @@ class QemuVm:
 
     @classmethod
     async def start(
-        cls, spec: VmSpec, argv: list[str], jailed: Confinement, fds: tuple[int, ...] = ()
+        cls, spec: VmSpec, argv: list[str], jailed: JailedStart, fds: tuple[int, ...] = ()
     ) -> Self:
         # Unlike a named socket, a pair has no limit on its path, and nobody else can connect to it.
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:

@@ -10,7 +10,7 @@ from sandfleet_workers.vm.firecracker import vm
 from sandfleet_workers.vm.firecracker.driver import FirecrackerDriver
 from sandfleet_workers.vm.firecracker.process import FirecrackerProcess
 from sandfleet_workers.vm.firecracker.requests import ApiRequest
-from sandfleet_workers.vm.process.child import Confinement, kill_leftovers
+from sandfleet_workers.vm.process.child import JailedStart, kill_leftovers
 
 NO_JAIL = Jail.absent("a test")
 FILLS_THE_DISK_WHEN_ASKED = """
@@ -40,7 +40,7 @@ def spec(tmp_path):
 
 
 async def test_a_request_that_is_under_way_ends_with_the_verdict(program, spec):
-    process = await FirecrackerProcess.start(spec, program, Confinement.of(spec))
+    process = await FirecrackerProcess.start(spec, program, JailedStart.of(spec))
     try:
         await process.connect()
         with pytest.raises(DiskFull):

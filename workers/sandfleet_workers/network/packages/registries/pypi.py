@@ -14,7 +14,7 @@ from ..rules import VersionRules, normalise
 from ..tasks import off_loop
 from . import pypi_json
 from .common import IndexPage, PackageRequest, SharedCache
-from .pypi_index import FILE, JSON, METADATA, Link, find_link, index_format, links_in, version_of
+from .pypi_index import FILE, JSON, METADATA, FileLink, find_link, index_format, links_in, version_of
 
 SIMPLE, _JSON_API = "simple", "json"
 _NAME = r"[A-Za-z0-9](?:[A-Za-z0-9._-]{0,200}[A-Za-z0-9])?"
@@ -62,7 +62,7 @@ async def answer(
     raise PackageMissing(f"the index of {rules.name} does not list this file")
 
 
-def _ruled(index: CachedFile, rules: VersionRules) -> Iterator[Link]:
+def _ruled(index: CachedFile, rules: VersionRules) -> Iterator[FileLink]:
     """Resolvers pass over a yanked file. Whoever insists on its version asks for it, and is told why not."""
     reason = None
     for link in links_in(index):

@@ -24,7 +24,7 @@ _ALGORITHMS = ("sha256", "sha512", "sha384", "sha224", "sha1", "md5")
 _BY_HASH = re.compile(r"/([0-9a-f]{2}/[0-9a-f]{2}/[0-9a-f]{60})/[^/]+\Z")
 
 
-class Link(NamedTuple):
+class FileLink(NamedTuple):
     file: str
     version: str
     url: str
@@ -71,29 +71,29 @@ def index_format(project: str) -> IndexFormat:
     return IndexFormat(accept, 128 * MIB, partial(_condense, project))
 
 
-def links_in(index: CachedFile) -> Iterator[Link]:
-    return (Link(*json.loads(line)) for line in index.lines())
+def links_in(index: CachedFile) -> Iterator[FileLink]:
+    return (FileLink(*json.loads(line)) for line in index.lines())
 
 
-def links_by_version(index: CachedFile) -> Iterator[Link]:
+def links_by_version(index: CachedFile) -> Iterator[FileLink]:
     """Those of a version together. Only their places stay in memory, however slowly they are taken."""
     for place in _places_by_version(index):
         index.file.seek(place)
-        yield Link(*json.loads(index.file.readline()))
+        yield FileLink(*json.loads(index.file.readline()))
 
 
 def _places_by_version(index: CachedFile) -> "array[int]":
     places: dict[str, list[int]] = {}
     place = 0
     for line in index.lines():
-        places.setdefault(Link(*json.loads(line)).version, []).append(place)
+        places.setdefault(FileLink(*json.loads(line)).version, []).append(place)
         place += len(line)
     return array("Q", (each for found in places.values() for each in found))
 
 
-def find_link(index: CachedFile, file: str) -> Link | None:
+def find_link(index: CachedFile, file: str) -> FileLink | None:
     start = b"[" + dump_json(file)
-    return next((Link(*json.loads(line)) for line in index.lines() if line.startswith(start)), None)
+    return next((FileLink(*json.loads(line)) for line in index.lines() if line.startswith(start)), None)
 
 
 def version_of(name: str, file: str) -> str | None:
@@ -118,7 +118,7 @@ def _condense(name: str, raw: BinaryIO, answer: UpstreamResponse) -> Iterator[by
         }
         if yanked := entry.get("yanked"):
             attributes["data-yanked"] = yanked if isinstance(yanked, str) else "no reason given"
-        link = Link(
+        link = FileLink(
             entry["filename"],
             version,
             urldefrag(urljoin(base, entry["url"])).url,

@@ -20,7 +20,7 @@ from ..rules import VersionRules
 from ..tasks import off_loop
 from ..upstreams.client import Upstream
 from .common import IndexPage, SharedCache
-from .pypi_index import Link, links_by_version, links_in
+from .pypi_index import FileLink, links_by_version, links_in
 
 _LARGEST_WHEEL = 64 * MIB  # that is fetched only for its metadata
 _LARGEST_METADATA = 8 * MIB
@@ -51,7 +51,7 @@ async def answer(
     return IndexPage("application/json", index, pieces)
 
 
-def _release(index: CachedFile, version: str | None, rules: VersionRules) -> list[Link]:
+def _release(index: CachedFile, version: str | None, rules: VersionRules) -> list[FileLink]:
     """The files of that version, or else of the latest that is allowed."""
     refusals = {each: rules.refusal(each) for each in dict.fromkeys(link.version for link in links_in(index))}
     allowed = {each: _order(each) for each, refusal in refusals.items() if not refusal}
@@ -80,7 +80,7 @@ def _order(version: str) -> tuple[bool, Version, str]:
         return False, Version("0"), version
 
 
-def _file(link: Link, name: str, base: str) -> dict[str, Any]:
+def _file(link: FileLink, name: str, base: str) -> dict[str, Any]:
     return {
         "filename": link.file,
         "url": link.address(name, base),
@@ -96,7 +96,7 @@ def _file(link: Link, name: str, base: str) -> dict[str, Any]:
     }
 
 
-async def _metadata(shared: SharedCache, upstream: Upstream, files: Sequence[Link]) -> dict[str, Any]:
+async def _metadata(shared: SharedCache, upstream: Upstream, files: Sequence[FileLink]) -> dict[str, Any]:
     """Where it is not at hand, Poetry reads it from the files itself."""
     wheels = [link for link in files if link.python != "source"]
     link = min(wheels, key=lambda each: (not each.metadata, each.size or 0), default=None)
