@@ -23,7 +23,7 @@ from sandfleet_workers.fleet_builds.transfer import SharedBuildDocument
 from sandfleet_workers.guest import ChannelState
 from sandfleet_workers.network.gateway.state import GatewayState
 from sandfleet_workers.pool import template_versions
-from sandfleet_workers.sandbox.state import SessionState
+from sandfleet_workers.sandbox.session.state import SessionState
 from sandfleet_workers.snapshots import manifest
 from sandfleet_workers.snapshots.kept_disk import DiskRecord
 from sandfleet_workers.vm.formats import sparse

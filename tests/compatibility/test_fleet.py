@@ -22,7 +22,7 @@ from sandfleet_workers.parts.cache import PartCache
 from sandfleet_workers.parts.part import Part
 from sandfleet_workers.parts.pins import Pins
 from sandfleet_workers.pool.template_versions import VersionDocument
-from sandfleet_workers.sandbox.state import SessionState
+from sandfleet_workers.sandbox.session.state import SessionState
 from sandfleet_workers.snapshots.manifest import SnapshotManifest
 from tests.compatibility.freeze_fleet import OWN, SECRET, TENANT
 from tests.compatibility.samples import (

@@ -9,7 +9,7 @@ from sandfleet_workers.attempt.host_state import HostState
 from sandfleet_workers.guest import ChannelState
 from sandfleet_workers.network.gateway.state import GatewayState
 from sandfleet_workers.pool.template_versions import VersionDocument
-from sandfleet_workers.sandbox.state import SessionState
+from sandfleet_workers.sandbox.session.state import SessionState
 from sandfleet_workers.snapshots.errors import SnapshotIncompatible
 from sandfleet_workers.snapshots.manifest import SnapshotManifest
 from tests.compatibility.samples import RELEASES, read, written_today

@@ -5,6 +5,7 @@ import os
 from functools import partial
 
 from . import messages, ports
+from .boot import image
 from .builds.mounts import BeginStep, EndStep, StepMounts
 from .commands.calls import Disown, Kill, Prime, Resize, SendSignal, Spawn
 from .commands.cgroups import CommandCgroups
@@ -23,7 +24,6 @@ from .filesystem.call import FileOperation
 from .filesystem.watchers import WatcherCall
 from .loop import Loop
 from .server import Server
-from .system import boot
 from .system.calls import MountSpare, PrepareBuildStep, SetClockAndIdentity, Unmount
 from .system.disk import GrowDisk, open_drive_size
 from .system.facts import DescribeUser, KernelCounters, ReadCounters
@@ -33,7 +33,7 @@ from .volumes.mounts import MountVolumes, WritableVolume
 
 
 def main() -> None:
-    boot.prepare()
+    image.prepare()
     listener = ports.listen() if ports.has_vsock() else None
     port = None if listener else ports.open_serial()
     random = os.open("/dev/urandom", os.O_WRONLY)
@@ -42,7 +42,7 @@ def main() -> None:
     ThrashGuard(cgroups.folder, loop)
     login, services = AuditLogin(), ComposeServices(cgroups.folder)
     drive_size, counters = open_drive_size(), KernelCounters()
-    init, identity, layer, upper, scratch = boot.enter_image()
+    init, identity, layer, upper, scratch = image.enter_image()
     cgroups.tidy()
     step_mounts = StepMounts()
     volumes: dict[str, WritableVolume] = {}

@@ -8,9 +8,9 @@ from contextlib import nullcontext, suppress
 from functools import partial
 
 from . import messages
+from .boot.identity import OWN_ADDRESS
 from .server import AgentCall, Request, View
 from .streams import InputForwarder
-from .system.identity import OWN_ADDRESS
 
 # The last is for a server that listens on $HOSTNAME, as that of Next.js does.
 _LOOPBACKS = ((socket.AF_INET, "127.0.0.1"), (socket.AF_INET6, "::1"), (socket.AF_INET, OWN_ADDRESS))

@@ -1,6 +1,6 @@
 import pytest
 
-from sandfleet_templates.agent.system.network import GATEWAY
+from sandfleet_templates.agent.boot.network import GATEWAY
 from tests.support.cluster import SMALL, Cluster
 from tests.support.internet import need_network
 from tests.support.processes import wait_until

@@ -14,7 +14,7 @@ from sandfleet_templates.stock import docker
 from ..host.lease_gate import LeaseGate
 from ..masking import Masks
 from ..network.guest_setup import containers
-from ..sandbox.session import CommandDefaults, SandboxSession
+from ..sandbox.session.session import CommandDefaults, SandboxSession
 from ..snapshots.local import LocalSnapshot
 from ..snapshots.recorder import Recorder
 from ..vm.machine import Machine

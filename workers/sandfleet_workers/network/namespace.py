@@ -14,7 +14,8 @@ import socket as sockets
 import struct
 from collections.abc import Iterator
 
-from sandfleet_templates.agent.system import kernel, network
+from sandfleet_templates.agent.boot import network
+from sandfleet_templates.agent.system import kernel
 
 TAP = "tap0"
 

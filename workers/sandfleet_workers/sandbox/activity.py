@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from ..guest import GuestError, GuestLost
 from ..vm.driver import VmFault
-from .session import SandboxSession
+from .session.session import SandboxSession
 
 _REPORT_EVERY = 30.0
 _QUIET = 1.0

@@ -19,9 +19,9 @@ from sandfleet_store.runtime.aio import stop
 from sandfleet_store.runtime.peer_auth import TOKEN_HEADER
 
 from ..guest import GuestError
-from .actions import ACTIONS, STREAMS_ITS_BODY, ActionRequest, Answer, EventStream
 from .code.actions import CODE_ACTIONS
 from .freezer import SandboxFreezer
+from .session.actions import ACTIONS, STREAMS_ITS_BODY, ActionRequest, Answer, EventStream
 
 log = structlog.get_logger()
 _JSON = "application/json"

@@ -13,7 +13,7 @@ from sandfleet.models.sandboxes import MetricsSample, SandboxMetrics
 from ..guest import GuestError, GuestLost
 from ..guest.facts import GuestCounters
 from ..vm.driver import VmFault
-from .session import SandboxSession
+from .session.session import SandboxSession
 
 _EVERY = 5.0
 _KEPT = 720

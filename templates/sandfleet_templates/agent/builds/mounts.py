@@ -4,10 +4,10 @@ import os
 from contextlib import suppress
 from typing import Any
 
+from ..boot.image import WRITABLE_DRIVE
 from ..messages import BUILD_AREA, MOUNTED_ITEM
 from ..server import AgentCall, Request, Server
 from ..system import kernel
-from ..system.boot import WRITABLE_DRIVE
 
 _DRIVE, _DISK, _MEMORY = (f"{BUILD_AREA}/{name}" for name in ("drive", "disk", "memory"))
 _MS_REMOUNT = 32

@@ -8,11 +8,11 @@ from contextlib import nullcontext, suppress
 from functools import partial
 
 from .. import messages
+from ..boot.image import Init
+from ..boot.scratch import Scratch
 from ..files.writing import enter_context
 from ..server import AgentCall, CallRefused, Request, Server
 from ..streams import InputForwarder
-from ..system.boot import Init
-from ..system.scratch import Scratch
 from ..system.users import GuestUser
 from .cgroups import CommandCgroups
 from .launch import AuditLogin, default_environment, launch, launch_error

@@ -1,1 +1,1 @@
-"""Sets up the guest: its mounts, network, users, clock and identity."""
+"""The running guest's kernel, users and drives, and the calls that read or change them."""

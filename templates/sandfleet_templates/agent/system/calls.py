@@ -7,12 +7,12 @@ import struct
 import time
 
 from .. import messages
+from ..boot.identity import GuestIdentity
+from ..boot.init_layer import InitLayer
 from ..files import repositories
 from ..files.writing import make_folders
 from ..server import AgentCall, Request, Server
 from . import kernel, spare, workspace
-from .identity import GuestIdentity
-from .init_layer import InitLayer
 from .users import ROOT
 
 _RNDADDENTROPY = 0x40085203

@@ -5,8 +5,8 @@ import os
 import struct
 import time
 
+from ..boot.image import WRITABLE_DRIVE
 from ..server import AgentCall, Request, Server
-from .boot import WRITABLE_DRIVE
 
 _EXT4_IOC_RESIZE_FS = 0x40086610
 _SECTOR = 512

@@ -6,8 +6,8 @@ import os
 import struct
 import time
 
+from ..boot.image import SPARE_DRIVE
 from ..server import CallRefused
-from .boot import SPARE_DRIVE
 
 _BLKPG, _ADD_PARTITION = 0x1269, 1
 _GROWS_WITHIN = 10_000  # checks, a millisecond apart

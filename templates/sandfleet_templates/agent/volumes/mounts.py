@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
+from ..boot.image import WRITABLE_DRIVE
 from ..files.writing import enter_context, make_folders
 from ..server import AgentCall, CallRefused, Request, Server
 from ..system import kernel, spare
-from ..system.boot import WRITABLE_DRIVE
 from ..system.users import ROOT, GuestUser
 
 _STAGE = "/dev/.volumes"  # there only while they are being mounted

@@ -25,9 +25,9 @@ from sandfleet_workers.guest import GuestError
 from sandfleet_workers.host.health import health_app
 from sandfleet_workers.host.lease_gate import LeaseGate
 from sandfleet_workers.listener import serving_worker
-from sandfleet_workers.sandbox.actions import ACTIONS
 from sandfleet_workers.sandbox.endpoint import sandbox_app
-from sandfleet_workers.sandbox.session import CommandDefaults, SandboxSession
+from sandfleet_workers.sandbox.session.actions import ACTIONS
+from sandfleet_workers.sandbox.session.session import CommandDefaults, SandboxSession
 from tests.support.processes import free_port
 from tests.support.stand_in import eventually
 from tests.support.tls import make_certificates

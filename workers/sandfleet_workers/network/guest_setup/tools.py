@@ -2,7 +2,7 @@
 
 import codecs
 
-from sandfleet_templates.agent.system.network import GATEWAY
+from sandfleet_templates.agent.boot.network import GATEWAY
 
 ADDED = "/etc/sandfleet/ca.pem"
 BUNDLE = "/etc/sandfleet/ca-bundle.pem"

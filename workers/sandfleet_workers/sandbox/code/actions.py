@@ -5,8 +5,8 @@ from collections.abc import Awaitable, Callable, Mapping
 from sandfleet.models.guest.code import CellSpec, ContextList, ContextSpec
 from sandfleet.models.guest.processes import OutputQuery
 
-from ..actions import ActionRequest, Answer, EventStream, output_events, output_line
-from ..state import OutputPiece
+from ..session.actions import ActionRequest, Answer, EventStream, output_events, output_line
+from ..session.state import OutputPiece
 from .cell import RESULTS, SessionCell
 
 

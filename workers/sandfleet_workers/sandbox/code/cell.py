@@ -10,8 +10,8 @@ from sandfleet_store.log_format import STDERR
 
 from ...guest.errors import printable
 from ...masking import Maskers, Masks
-from ..outbox import Outbox
-from ..state import CellState
+from ..session.outbox import Outbox
+from ..session.state import CellState
 
 RESULTS = 3
 """The stream in its outbox that has a line of JSON for each result."""

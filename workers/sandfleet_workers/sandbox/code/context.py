@@ -19,15 +19,15 @@ from sandfleet_templates.interpreter.requests import CellRequest, cell_line, int
 from ...guest import Exit, Guest, GuestError
 from ...host.lease_gate import LeaseGate
 from ...masking import Masks
-from ..command import DeniedSince
-from ..notifier import ChangeNotifier
-from ..state import ContextState
+from ..session.command import DeniedSince
+from ..session.notifier import ChangeNotifier
+from ..session.state import ContextState
 from .cell import SessionCell
 from .framing import LOST, Message
 from .kernel import KernelProcess
 
 if TYPE_CHECKING:
-    from ..session import CommandDefaults
+    from ..session.session import CommandDefaults
 
 _START_WITHIN = 300.0
 _STOP_WITHIN = 15.0

@@ -12,15 +12,15 @@ from sandfleet_templates import interpreter
 from ...guest import Guest
 from ...host.lease_gate import LeaseGate
 from ...masking import Masks
-from ..command import DeniedSince
-from ..ended import EndedResults
-from ..state import CellFacts, CellState, ContextState, InterpreterState
+from ..session.command import DeniedSince
+from ..session.ended import EndedResults
+from ..session.state import CellFacts, CellState, ContextState, InterpreterState
 from .cell import SessionCell
 from .context import ContextHost, SessionContext
 from .kernel import KernelProcess
 
 if TYPE_CHECKING:
-    from ..session import CommandDefaults
+    from ..session.session import CommandDefaults
 
 MOST_CONTEXTS = 16
 MOST_UNFINISHED = 64

@@ -8,8 +8,8 @@ from sandfleet_store.log_format import STDERR, STDOUT
 from sandfleet_templates.interpreter import KernelCommand
 
 from ...guest import Guest, GuestContext, GuestError, GuestProcess
-from ..notifier import ChangeNotifier
-from ..state import KernelState
+from ..session.notifier import ChangeNotifier
+from ..session.state import KernelState
 from .framing import Message, Splitter, new_mark
 
 

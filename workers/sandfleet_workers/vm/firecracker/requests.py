@@ -8,7 +8,7 @@ import json
 from dataclasses import dataclass
 from enum import Enum, unique
 
-from sandfleet_templates.agent.system.network import GUEST_MAC
+from sandfleet_templates.agent.boot.network import GUEST_MAC
 from sandfleet_workers.jail.spawner_main import OWN_FOLDER
 from sandfleet_workers.network.namespace import TAP
 from sandfleet_workers.vm.layout import (

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 
-from sandfleet_templates.agent.system.network import GUEST_MAC
+from sandfleet_templates.agent.boot.network import GUEST_MAC
 from sandfleet_templates.kit import kernel
 from sandfleet_workers.vm.driver import Accel, Shape
 from sandfleet_workers.vm.layout import DISK, IMAGE, INITRAMFS, INSERTED, KERNEL, MEMORY, TOOLS, VOLUMES

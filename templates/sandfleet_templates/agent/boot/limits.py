@@ -6,7 +6,7 @@ follow the memory size. A container gets those of a large host, so a small guest
 
 import resource
 
-from . import kernel
+from ..system import kernel
 
 _NAMESPACES = ("cgroup", "ipc", "mnt", "net", "pid", "time", "user", "uts")
 _SYSCTLS = {

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
-from ..guest import GuestConnection, GuestError
+from ...guest import GuestConnection, GuestError
 from .inbox import Inbox
 from .notifier import ChangeNotifier
 from .outbox import Outbox

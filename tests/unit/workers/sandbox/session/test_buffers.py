@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 
 from sandfleet import Conflict
 from sandfleet.models.guest.processes import InputQuery, OutputQuery
-from sandfleet_workers.sandbox.inbox import Inbox
-from sandfleet_workers.sandbox.outbox import KEPT, Outbox
-from sandfleet_workers.sandbox.state import InboxState, OutboxState
+from sandfleet_workers.sandbox.session.inbox import Inbox
+from sandfleet_workers.sandbox.session.outbox import KEPT, Outbox
+from sandfleet_workers.sandbox.session.state import InboxState, OutboxState
 
 BLOCK = 64 * 1024
 

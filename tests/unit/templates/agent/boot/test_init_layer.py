@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from sandfleet_templates.agent.system.init_layer import InitLayer, resolve
+from sandfleet_templates.agent.boot.init_layer import InitLayer, resolve
 
 
 @pytest.fixture

@@ -11,8 +11,8 @@ from sandfleet.models.guest.files import FileQuery, ListQuery, Remove, SearchQue
 from sandfleet_templates.agent import messages
 from sandfleet_workers.guest.filesystem import receive_records
 from sandfleet_workers.masking import Masks
-from sandfleet_workers.sandbox import files
-from sandfleet_workers.sandbox.session import CommandDefaults
+from sandfleet_workers.sandbox.session import files
+from sandfleet_workers.sandbox.session.session import CommandDefaults
 
 SECRET = "hunter2-hunter2"
 FACTS = {"kind": "file", "size": 1, "mode": 0, "uid": 0, "gid": 0, "owner": "o", "group": "g", "modified": 0}

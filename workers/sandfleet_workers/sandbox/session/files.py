@@ -43,9 +43,9 @@ from sandfleet.models.spec.units import MIB
 from sandfleet_store.runtime.aio import stop
 from sandfleet_templates.agent.messages import MAX_PATH
 
-from ..guest import Guest, GuestContext, GuestError
-from ..guest.filesystem import FileRecord, FileRefusal, GuestMatch
-from ..masking import Masks
+from ...guest import Guest, GuestContext, GuestError
+from ...guest.filesystem import FileRecord, FileRefusal, GuestMatch
+from ...masking import Masks
 
 if TYPE_CHECKING:
     from .session import CommandDefaults

@@ -7,9 +7,14 @@ from sandfleet import Conflict, NotFound, QuotaExceeded
 from sandfleet.models.guest.processes import ConnectionSpec, ProcessSpec
 from sandfleet_workers.guest import Exit
 from sandfleet_workers.host.lease_gate import LeaseGate
-from sandfleet_workers.sandbox import command, tunnel
-from sandfleet_workers.sandbox.ended import MOST_FINISHED
-from sandfleet_workers.sandbox.session import MOST_CONNECTIONS, MOST_RUNNING, CommandDefaults, SandboxSession
+from sandfleet_workers.sandbox.session import command, tunnel
+from sandfleet_workers.sandbox.session.ended import MOST_FINISHED
+from sandfleet_workers.sandbox.session.session import (
+    MOST_CONNECTIONS,
+    MOST_RUNNING,
+    CommandDefaults,
+    SandboxSession,
+)
 
 
 class Stubborn:

@@ -37,8 +37,8 @@ from sandfleet.models.guest.processes import (
     UploadQuery,
 )
 
-from ..guest import GuestContext
-from ..masking import Masker, Masks
+from ...guest import GuestContext
+from ...masking import Masker, Masks
 from .command import SessionCommand
 from .outbox import Outbox
 from .session import SandboxSession

@@ -5,7 +5,8 @@ import os
 import socket
 from collections.abc import Iterator
 
-from . import kernel, network
+from ..system import kernel
+from . import network
 from .init_layer import KERNEL_FOLDERS
 
 _AREA = "/dev/shm"

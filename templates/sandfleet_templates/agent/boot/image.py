@@ -11,7 +11,8 @@ import sys
 from typing import NamedTuple
 
 from .. import messages
-from . import devices, kernel, limits, network, workspace
+from ..system import kernel, workspace
+from . import devices, limits, network
 from .devices import MODULES
 from .identity import GuestIdentity
 from .init_layer import KERNEL_FOLDERS, InitLayer, resolve

@@ -7,8 +7,8 @@ from pydantic import BaseModel, ConfigDict
 
 from sandfleet.models.guest.code import CellError, CellSpec, ContextSpec
 
-from ..masking import MaskerState
-from .code.framing import SplitterState
+from ...masking import MaskerState
+from ..code.framing import SplitterState
 
 
 class _SessionModel(BaseModel):

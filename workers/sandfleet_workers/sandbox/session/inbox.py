@@ -5,7 +5,7 @@ from contextlib import suppress
 from sandfleet.errors import Conflict
 from sandfleet.models.guest.processes import InputQuery, InputStatus
 
-from ..guest import GuestConnection, GuestError, GuestProcess
+from ...guest import GuestConnection, GuestError, GuestProcess
 from .notifier import ChangeNotifier
 from .state import InboxState
 

@@ -1,4 +1,4 @@
-from sandfleet_templates.agent.system.identity import initial_hosts, renamed_hosts
+from sandfleet_templates.agent.boot.identity import initial_hosts, renamed_hosts
 
 
 def entries(hosts):

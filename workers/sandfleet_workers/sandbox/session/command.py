@@ -11,9 +11,9 @@ from sandfleet.errors import InvalidRequest
 from sandfleet.models.guest.processes import ProcessStatus, Terminal
 from sandfleet_store.log_format import STDERR
 
-from ..guest import Exit, Guest, GuestError, GuestProcess
-from ..host.lease_gate import LeaseGate
-from ..masking import Maskers, Masks
+from ...guest import Exit, Guest, GuestError, GuestProcess
+from ...host.lease_gate import LeaseGate
+from ...masking import Maskers, Masks
 from .inbox import Inbox
 from .notifier import ChangeNotifier
 from .outbox import Outbox

@@ -4,7 +4,7 @@ import contextlib
 import os
 import stat
 
-from . import kernel
+from ..system import kernel
 
 MODULES = f"/lib/modules/{os.uname().release}"
 MODULES_MOUNT = "/dev/.modules"  # MODULES has only links to it, so that a command can remove or add to that

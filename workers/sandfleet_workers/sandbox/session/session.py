@@ -17,10 +17,10 @@ import structlog
 from sandfleet.errors import Conflict, NotFound, QuotaExceeded
 from sandfleet.models.guest.processes import ConnectionSpec, ProcessSpec
 
-from ..guest import Guest, GuestContext, GuestError
-from ..host.lease_gate import LeaseGate
-from ..masking import Masks
-from .code.interpreter import Interpreter
+from ...guest import Guest, GuestContext, GuestError
+from ...host.lease_gate import LeaseGate
+from ...masking import Masks
+from ..code.interpreter import Interpreter
 from .command import DeniedSince, SessionCommand
 from .ended import EndedResults
 from .files import SessionFiles

@@ -6,7 +6,7 @@ import os
 import socket
 import struct
 
-from . import kernel
+from ..system import kernel
 
 # From the range that is set aside for benchmarks, which no real host and few private networks use.
 GATEWAY, GUEST = "198.18.0.1", "198.18.0.2"

@@ -1,0 +1,1 @@
+"""Brings the guest up: its mounts, devices, limits, network and identity."""
