@@ -326,7 +326,7 @@ class SandboxFreezer:
                 async with racing(publishing, self._upload_delays_pause()) as (published, _):
                     if not published.done():
                         raise Pending(f"sandbox {self.id} is being paused")
-                    name = published.result()
+                    name: str = published.result()
             if not await self._mark_saved(keep):
                 raise Pending(f"sandbox {self.id} has left this worker")
         return name
