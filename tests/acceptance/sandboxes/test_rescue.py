@@ -141,7 +141,7 @@ def test_one_that_cannot_be_frozen_when_its_lifetime_pauses_it_stops_and_keeps_i
         box.extend(1)
         until_lost(box)
         status = box.status()
-        assert (status.paused, worker.vms()) == ("memory", [])
+        assert (status.paused, worker.vms()) == ("memory", set())
         assert "it was paused and could not be frozen" in status.reason
         assert (box.resume().rollback, files(box)) == (None, ["a"])
 
