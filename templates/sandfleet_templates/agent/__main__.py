@@ -5,6 +5,7 @@ import os
 from functools import partial
 
 from . import messages, ports
+from .boot import image
 from .builds.mounts import BeginStep, EndStep, StepMounts
 from .commands.calls import Disown, Kill, Prime, Resize, SendSignal, Spawn
 from .commands.cgroups import CommandCgroups
@@ -12,18 +13,17 @@ from .commands.holding import HoldCommands
 from .commands.launch import AuditLogin
 from .commands.thrashing import ThrashGuard
 from .connections import Connect
-from .containers.services import Services
+from .containers.services import ComposeServices
 from .files.artifacts import Collect
 from .files.changes import Changes
 from .files.checkouts import PlaceInputs
-from .files.reading import Pack, ReadFile, StatFile
+from .files.reading import PackFolder, ReadFile, StatFile
 from .files.unpacking import Unpack
 from .files.writing import WriteFile
 from .filesystem.call import FileOperation
 from .filesystem.watchers import WatcherCall
 from .loop import Loop
 from .server import Server
-from .system import boot
 from .system.calls import MountSpare, PrepareBuildStep, SetClockAndIdentity, Unmount
 from .system.disk import GrowDisk, open_drive_size
 from .system.facts import DescribeUser, KernelCounters, ReadCounters
@@ -33,16 +33,16 @@ from .volumes.mounts import MountVolumes, WritableVolume
 
 
 def main() -> None:
-    boot.prepare()
+    image.prepare()
     listener = ports.listen() if ports.has_vsock() else None
     port = None if listener else ports.open_serial()
     random = os.open("/dev/urandom", os.O_WRONLY)
     loop = Loop()
     cgroups = CommandCgroups()
     ThrashGuard(cgroups.folder, loop)
-    login, services = AuditLogin(), Services(cgroups.folder)
+    login, services = AuditLogin(), ComposeServices(cgroups.folder)
     drive_size, counters = open_drive_size(), KernelCounters()
-    init, identity, layer, upper, scratch = boot.enter_image()
+    init, identity, layer, upper, scratch = image.enter_image()
     cgroups.tidy()
     step_mounts = StepMounts()
     volumes: dict[str, WritableVolume] = {}
@@ -63,7 +63,7 @@ def main() -> None:
             "connect": Connect,
             "stat": StatFile,
             "read": ReadFile,
-            "pack": Pack,
+            "pack": PackFolder,
             "files": partial(FileOperation, cgroups, {}),
             "watcher": partial(WatcherCall, cgroups, {}),
             "user": DescribeUser,

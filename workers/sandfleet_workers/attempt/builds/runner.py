@@ -19,6 +19,7 @@ from sandfleet.models.spec.inputs import Upload
 from sandfleet.models.spec.units import MIB, format_size
 from sandfleet.models.templates import BuildSpec, Recipe
 from sandfleet_store.ledger.leases.attempts import Outcome
+from sandfleet_store.log_format import STDERR
 from sandfleet_store.objects import ObjectStore
 from sandfleet_store.runtime.aio import in_bulk_thread, in_cancellable_thread, stop, threadsafe_callback
 from sandfleet_store.runtime.retries import retry_while_unavailable
@@ -50,7 +51,7 @@ from ..jobs.reporter import JobReporter
 from ..launcher import VmLauncher
 from ..lifecycle import Attempt
 from ..publisher import SnapshotPublisher
-from .downloads import Downloads
+from .downloads import SourceFetcher
 from .layer_cache import LayerCache
 from .run_steps import RunSteps
 from .space import BuildSpace
@@ -59,7 +60,6 @@ from .step_vms import StepFailed, StepVms, spool
 T = TypeVar("T")
 
 _MAX_PACKAGES = 5000
-_STDERR = 2
 
 
 class BuildRunner:
@@ -105,7 +105,7 @@ class BuildRunner:
             except Unstartable as error:
                 if isinstance(cause := error.__cause__, StartupFailed):
                     (output := self._reporter.output).begin(self._attempt.masks, None)
-                    output.write(_STDERR, cause.log)
+                    output.write(STDERR, cause.log)
                     output.end()
                 raise
             finally:
@@ -157,7 +157,7 @@ class BuildRunner:
         contexts = {name: await self._download(each, folder) for name, each in recipe.contexts.items()}
         vms = StepVms(self._attempt, folder, self._reporter.output, self._launcher, self._gate, self._scale)
         runs = RunSteps(vms, self._layers, self._pins, plan.proxies)
-        downloads = Downloads(vms, self._images.stock, self._layers, self._pins)
+        downloads = SourceFetcher(vms, self._images.stock, self._layers, self._pins)
         startup = partial(_startup_of, recipe)
         steps = dockerfile.build(
             plan, folder, bases, context, self._spec.secret_ids, startup, notice, contexts
