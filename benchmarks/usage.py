@@ -59,9 +59,8 @@ def measure(folder, jobs):
                 try:
                     found = fleet.usage(by=by)
                 except InvalidRequest as error:
-                    print(
-                        f"by {by}: refused after {cpu_ms(server.pid) - before:.0f} ms of the server's CPU: {error}"
-                    )
+                    cpu = (cpu_ms(server.pid) - before) / 1000
+                    print(f"by {by}: refused after {cpu:.2f} s of the server's CPU: {error}")
                     continue
                 took, cpu = time.monotonic() - began, (cpu_ms(server.pid) - before) / 1000
                 assert found.total.cpu_seconds == sum(row.cpu_seconds for row in found.rows) == jobs

@@ -10,6 +10,7 @@ from tests.support.bases import shared_bases
 # The files of each of these folders share a fleet or VMs, so one process runs them all. The longest come
 # first, so that no process is left to run one alone at the end.
 FOLDER_GROUPS = [
+    "testhost/deploy",
     "testhost",
     "acceptance/policy",
     "integration/workers",

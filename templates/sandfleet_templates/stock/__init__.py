@@ -52,7 +52,7 @@ _OWN_ENV = {
 }
 _OF_PLAIN_USER = frozenset({"e2b", "e2b-code"})
 _FILE = "image.ext4"
-_LAYOUT = 2  # raise it when cached images must be written again
+_LAYOUT = 3  # raise it when cached images must be written again
 
 
 def resolve(ref: str) -> tuple[str, int]:

@@ -57,6 +57,10 @@ sed -i 's/^# \(en_US.UTF-8 \)/\1/' /etc/locale.gen
 locale-gen
 rm -f /usr/lib/python3*/EXTERNALLY-MANAGED
 
+# IPython brings these stubs of other libraries. mypy would prefer them to a library's own types, and pip
+# would complain of what they require.
+dpkg-query --listfiles python3-typeshed | grep -x '/usr/lib/python3/dist-packages/[^/]*' | xargs rm -r
+
 # pip refuses to upgrade a package that has no list of files, and Debian's have none. Given an empty list, it
 # leaves Debian's files alone, and installs into /usr/local, which comes first on Python's path.
 cat > /usr/local/sbin/update-python-records <<'END'

@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 
+from tests.support import idle_host
 from tests.support.cluster import SMALL, Cluster
 from tests.support.processes import wait_until
 from tests.support.templates import SHAPE, template
@@ -78,7 +79,7 @@ def test_a_prime_command_is_tried_by_its_build_and_warms_its_heirs_without_a_tra
     look = "grep -w Cached /proc/meminfo; ls /tmp"
     with Cluster(tmp_path, priming=True) as cluster:
         cluster.add_server()
-        worker = cluster.add_worker()
+        worker = cluster.add_worker(prefix=idle_host.PREFIX)
         failed = template(cluster, "build", "parent", "--base", "base", "--prime", prime, check=False)
         assert b"its prime command exited with 1, and said: cat: can't open '/large'" in failed.stderr
         large = "head -c 20m /dev/urandom > /large"
@@ -91,7 +92,7 @@ def test_a_prime_command_is_tried_by_its_build_and_warms_its_heirs_without_a_tra
                 return int(kibibytes) >> 10
 
             cold = min(cached_mebibytes() for _ in range(2))
-            wait_until(lambda: '"primed": true' in worker.log.read_text(), "a primed base")
+            wait_until(lambda: '"primed": true' in worker.log.read_text(), "a primed base", 120)
             wait_until(lambda: cached_mebibytes() >= cold + 19, "a job to start from it")
 
 

@@ -79,6 +79,12 @@ def test_the_default_is_debian_13_with_its_python_and_node(box):
     assert shell(box, VERSIONS) == "13 Python 3.13 v20"
 
 
+def test_no_stubs_hide_the_types_of_a_library_that_a_job_installs(box):
+    names = shell(box, "ls /usr/lib/python3/dist-packages").split()
+    assert "IPython" in names
+    assert [name for name in names if name.endswith("-stubs") or name.startswith("types_")] == []
+
+
 def test_make_builds_a_c_file(box):
     assert shell(box, "make -s hello; ./hello", {"hello.c": HELLO_C}, user="user") == "42"
 

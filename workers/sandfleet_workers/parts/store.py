@@ -245,7 +245,7 @@ class PartStore:
                 key, record = record.object, await self._catalog.find(*names)
                 if record and record.object == key:  # or a key rotation has moved it
                     self.cache.metrics.damaged.inc()
-                    await self._catalog.report_damage(record.name, key)
+                    await self._catalog.report_damage(record.name, key, missing=True)
                     raise PartDamaged(role, part.sha256, f"{self._uri(record)} is missing") from error
             except (ValueError, Corrupt) as error:
                 self.cache.metrics.damaged.inc()

@@ -99,7 +99,9 @@ async def test_a_job_cuts_the_priming_of_a_base_short(machines, image, monkeypat
 
 @pytest.mark.full
 @pytest.mark.parametrize("version", [1, 2])
-async def test_a_primed_base_of_code_has_its_interpreters_in_memory(machines, version):
+async def test_a_primed_base_of_code_has_its_interpreters_in_memory(machines, version, monkeypatch):
+    monkeypatch.setattr(cgroups, "BACKGROUND", 1)  # or the other tests would starve it
+
     async def megabytes_read():
         async with holding(machines.restore(image, USUAL)) as machine:
             await shell(machine, "python3 -c 'import json, random, unittest' && node -e 'require(\"fs\")'")
