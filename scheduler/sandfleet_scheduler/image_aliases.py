@@ -78,7 +78,7 @@ class AliasCatalog:
         resolved = None
         if await is_stock(self._templates, self._tenant, name):
             with suppress(InvalidRequest):
-                resolved = "{}@{}".format(*stock.resolve(template))
+                resolved = stock.pinned(template)
         elif found := await self._templates.find(self._tenant, name, int(number) if number else None):
             resolved = found.ref
         return ImageAlias(image=image, template=template, resolved=resolved)

@@ -84,7 +84,7 @@ class TemplatePins:
     async def _look_up(self, ref: str) -> str:
         name, _, number = ref.partition("@")
         if await is_stock(self._templates, self._tenant, name):
-            return "{}@{}".format(*stock.resolve(ref))
+            return stock.pinned(ref)
         valid = re.fullmatch(TEMPLATE_NAME[:-1] + "(@[1-9][0-9]{0,8})?", ref)
         if valid and (
             found := await self._templates.find(self._tenant, name, int(number) if number else None)

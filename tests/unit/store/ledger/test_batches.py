@@ -83,7 +83,7 @@ class Walk:
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(4), *(pytest.param(n, marks=pytest.mark.full) for n in range(4, 40))]
+    "seed", [*range(2), *(pytest.param(n, marks=pytest.mark.full) for n in range(2, 40))]
 )
 async def test_a_batch_adds_up_after_every_change_and_always_drains(ledger, redis, seed):
     dice = random.Random(seed)
