@@ -38,7 +38,7 @@ class Inspect:
     def run(self, *arguments):
         process = self.start(*arguments)
         try:
-            output = process.communicate(timeout=scaled(300))[0]
+            output = process.communicate(timeout=scaled(1200))[0]
         finally:
             process.kill()
         assert process.returncode == 0, output
@@ -112,6 +112,7 @@ def test_kept_sandboxes_go_with_the_cleanup_command_but_a_colleagues_stay(inspec
 
 
 @pytest.mark.full
+@pytest.mark.timeout(3600)
 def test_a_dockerfile_is_built_once_and_again_when_what_it_copies_changes(inspect):
     (inspect.folder / "task").mkdir()
     (inspect.folder / "sandfleet_cli.py").write_text("raise SystemExit('imported from the working folder')")

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support.code import SECRET, value
+from tests.support.vms import stock
 
 pytestmark = [pytest.mark.full, pytest.mark.timeout(2400)]
 IS_LOADED = "import sys; 'pandas' in sys.modules"
@@ -10,6 +11,7 @@ IS_LOADED = "import sys; 'pandas' in sys.modules"
 
 @pytest.fixture(scope="module")
 def fleet(cluster):
+    stock("data")  # the worker could not build it, as its pip index is a stand-in
     with cluster.client() as fleet:
         fleet.set_secret("KEY", SECRET)
         yield fleet
