@@ -1,5 +1,7 @@
 import signal
+import subprocess
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from hypothesis import settings
@@ -47,6 +49,29 @@ def _logging_stays_as_it_is():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(log_setup, "configure", lambda level, form: None)
         yield
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_fixture_setup(fixturedef, request):
+    """A fleet leaves gigabytes, which pytest keeps for later runs. So a fixture's large files go with it."""
+    if "tmp_path_factory" not in fixturedef.argnames:
+        return (yield)
+    factory, folders = request.getfixturevalue("tmp_path_factory"), []
+    make = factory.mktemp
+
+    def make_and_note(*arguments, **options):
+        folders.append(make(*arguments, **options))
+        return folders[-1]
+
+    request.addfinalizer(lambda: remove_large_files(folders))  # the first to be added runs last
+    with mock.patch.object(factory, "mktemp", make_and_note):
+        return (yield)
+
+
+def remove_large_files(folders):
+    large = ["-xdev", "-type", "f", "-size", "+256k", "!", "-name", "*.log"]
+    if used := [folder for folder in folders if folder.is_dir() and any(folder.iterdir())]:
+        subprocess.run(["find", *used, *large, "-delete"], stderr=subprocess.DEVNULL)
 
 
 def group_of(item):
