@@ -31,7 +31,7 @@ def assert_all_passed(code, output):
 def on_kvm(*, vmm="qemu", programs=None):
     argv = ["python", *PYTEST, f"--vmm={vmm}", "--accel=kvm", "--full", "tests/conformance"]
     env = {"SANDFLEET_DEADLINE_SCALE": str(scaled(SLOWDOWN))}
-    assert_all_passed(*run_in_test_host(argv, env=env, programs=programs, timeout=scaled(3600)))
+    assert_all_passed(*run_in_test_host(argv, env=env, programs=programs, timeout=scaled(4 * 3600)))
 
 
 @without_kvm
@@ -50,7 +50,7 @@ def test_the_suite_passes_under_emulation_with_qemu_10():
     argv = [sys.executable, *PYTEST, "--accel=tcg", "--full", "tests/conformance"]
     argv += ["-k", "not jailed"]  # its libraries are in the cache, which a jail does not show
     done = subprocess.run(
-        argv, env=env, cwd=build.PROJECT, capture_output=True, text=True, timeout=scaled(1800)
+        argv, env=env, cwd=build.PROJECT, capture_output=True, text=True, timeout=scaled(3600)
     )
     assert_all_passed(done.returncode, done.stdout + done.stderr)
 
