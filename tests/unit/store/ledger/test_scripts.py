@@ -18,8 +18,12 @@ NAMES = sorted(f"{name}/{file.stem}" for name, folder in FOLDERS.items() for fil
 
 def first_undefined(text):
     """A shared name that the text uses without defining it. Lua itself finds out only when that line runs."""
-    outer = f"local {', '.join(SHARED)}\nreturn (debug.getupvalue(function()\n{text}\nend, 1))"
-    return LuaRuntime().execute(outer)
+    lua, names = LuaRuntime(), sorted(SHARED)
+    for start in range(0, len(names), 100):  # a function has at most 200 locals
+        declared = ", ".join(names[start : start + 100])
+        if found := lua.execute(f"local {declared}\nreturn (debug.getupvalue(function()\n{text}\nend, 1))"):
+            return found
+    return None
 
 
 @pytest.mark.parametrize("name", NAMES)

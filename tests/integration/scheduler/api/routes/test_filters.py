@@ -97,7 +97,7 @@ async def test_an_approver_reads_the_copy_that_has_mended_an_upload(api, connect
         (await api.upload(b"input")).removeprefix("upload:"),
     )
     job = await api.submit(inputs=[{"source": f"upload:{sha256}", "path": "in"}])
-    lost, _ = await fleet.ledger.inventory.upload("acme", sha256)
+    lost, *_ = await fleet.ledger.inventory.upload("acme", sha256)
     await fleet.store.delete(lost)
     await fleet.ledger.uploads.report_damage("acme", sha256, lost)
     await api.upload(b"input")
