@@ -19,7 +19,7 @@ LITTER = """
 set -e
 for folder in . /tmp /etc /dev/shm /dev/mqueue; do touch $folder/litter; done
 rm /bin/ls; hostname litter; setsid sleep 1000 &
-nc -l -p 8000 -e true & until nc 127.0.0.1 8000 < /dev/null; do sleep 0.1; done
+nc -l -p 8000 -e true & until nc 127.0.0.1 8000 < /dev/null 2> /dev/null; do sleep 0.1; done
 """
 STATE = """
 hostname; ls -A . /tmp /etc /dev/shm /dev/mqueue; ps -o args | grep -c '^sleep'
