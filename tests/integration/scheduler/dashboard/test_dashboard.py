@@ -49,7 +49,7 @@ async def test_a_revoked_token_ends_the_session(page, visit, api, fleet):
     await expect(page.get_by_text("No jobs yet")).to_be_visible()
     assert "token" not in page.url
     await fleet.ledger.tokens.revoke(api.token.id)
-    await page.get_by_role("link", name="Batches").dispatch_event("click")
+    await page.evaluate("location.hash = '#/batches'")  # no click: a poll may have ended the session already
     await expect(page.get_by_role("alert")).to_contain_text("revoked")
 
 
