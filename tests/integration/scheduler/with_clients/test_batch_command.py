@@ -71,8 +71,10 @@ async def test_a_crash_before_any_result_is_continued_too_and_changed_lines_leav
 
 @pytest.mark.parametrize("stop", [[signal.SIGINT], [signal.SIGHUP, signal.SIGTERM]], ids=["ctrl-c", "volley"])
 async def test_a_stop_signal_frees_the_fleet_and_the_next_run_does_the_rest(desk, api, puppet, stop):
-    desk.write("first", "hang", "last")
+    desk.write({"name": "first", "command": "first"}, "hang", "last")
     process = await desk.start("--concurrency", "1")
+    # A result that it is just taking in when the signal comes is left for the next run.
+    await process.stderr.readuntil(b"first: succeeded")
     await puppet.until_hanging(1)
     for number in stop:
         process.send_signal(number)
