@@ -46,6 +46,7 @@ async def test_each_kind_of_stalled_client_is_dropped_and_a_waiting_one_is_not(s
     with ExitStack() as stack:
         patient = stack.enter_context(await Connection.open(port))
         waiting = asyncio.create_task(patient.ask(request("GET", f"/v1/jobs/{queued}?wait=300", token)))
+        await asyncio.sleep(0)  # it is sent now, or its time could run out behind the others' requests
         await until_dropped([stack.enter_context(stalled_socket(port, sent)) for sent in stalled])
 
         trickling = stack.enter_context(
