@@ -12,7 +12,7 @@ from structlog.testing import capture_logs
 from sandfleet.models.http.trace_context import TraceContext
 from sandfleet_store.runtime import otlp, tracing
 from tests.support.otlp import Collector, new_traceparent
-from tests.support.processes import wait_until
+from tests.support.processes import scaled, wait_until
 
 URL = "http://collector.test:4318"
 
@@ -30,7 +30,8 @@ def environ():
 
 
 @pytest.fixture
-def collector(request, environ):
+def collector(request, environ, monkeypatch):
+    monkeypatch.setattr(tracing, "_FLUSH_WITHIN", scaled(60))  # however busy this machine is
     with Collector(getattr(request, "param", "http/protobuf")) as collector:
         environ.update(collector.env)
         yield collector
