@@ -48,10 +48,10 @@ def test_what_the_other_levels_stop_is_what_the_guide_says(sdk, sees, gains):
 
 def test_a_grader_of_the_machine_finds_its_services_also_after_a_timeout(sdk):
     serve = "hostname > name; setsid sh -c 'while :; do echo . >> beats; sleep 0.1; done' >/dev/null 2>&1 &"
-    check = (
-        'rm beats; sleep 1; [ -s beats ] && [ "$(cat name)" = "$(hostname)" ] && echo $SANDFLEET_JOB_STATE'
-    )
-    result = graded(sdk, f"{serve} sleep 600", {"command": check, "sees": "machine"}, timeout=3).wait()
+    check = """rm beats; until [ -s beats ]; do sleep 0.1; done
+        [ "$(cat name)" = "$(hostname)" ] && echo $SANDFLEET_JOB_STATE"""
+    grade = {"command": check, "sees": "machine", "timeout": 60}
+    result = graded(sdk, f"{serve} sleep 600", grade, timeout=3).wait()
     assert (result.state, result.score, result.grade.stdout) == ("timed_out", 1, b"timed_out\n")
     assert result.snapshot is None
 
