@@ -96,11 +96,14 @@ def test_a_worker_that_stalls_past_its_lease_saves_processes_and_unsynced_files_
 
 def test_a_sandbox_runs_on_while_its_freeze_cannot_be_stored(cluster, fleet, worker):
     with fleet.sandbox(idle_timeout=1, **SMALL) as box:
+        keeping_awake = box.spawn("sleep 600")
+        before = box.status().snapshot  # it may have frozen already
         with store_refuses_parts(cluster):
             write(box, "a")
+            keeping_awake.kill()
             wait_until(lambda: logged(worker, "runs on until", job=box.id), "a freeze to fail", 120)
             write(box, "b")
-            assert (box.state, box.status().snapshot, len(worker.vms())) == ("running", None, 1)
+            assert (box.state, box.status().snapshot, len(worker.vms())) == ("running", before, 1)
         wait_until(lambda: box.state == "frozen", "the freeze", 120)
         assert files(box) == ["a", "b"]
 
