@@ -27,9 +27,9 @@ def test_nothing_leaves_by_default_and_the_result_says_what_was_tried(fleet, int
 
 
 def test_traffic_keeps_a_sandbox_awake(fleet):
-    times = round(scaled(12))  # for twice its idle timeout
+    times = round(scaled(24))  # for twice its idle timeout
     fetching = f"(for n in $(seq {times}); do {GET} http://a.test/ >> got; sleep 0.5; done) >/dev/null 2>&1 &"
-    with fleet.sandbox(network={"allow": ["a.test"]}, idle_timeout=scaled(3), **SMALL) as box:
+    with fleet.sandbox(network={"allow": ["a.test"]}, idle_timeout=scaled(6), **SMALL) as box:
         box.exec(fetching)
         wait_until(lambda: box.state == "frozen", "the sandbox to freeze", 120)
         assert box.read("got").count(b"\n") == times

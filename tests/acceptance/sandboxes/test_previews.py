@@ -162,7 +162,7 @@ def test_revoking_ends_that_url_with_its_connections_and_no_other(box, http, url
 
 
 def test_a_url_ends_at_its_time_with_its_connections(box, http, port):
-    url = box.url(8000, expires="2s")
+    url = box.url(8000, expires=scaled(6))  # in which the guest must answer the handshake
     with websocket(url, port) as (connection, status):
         assert (status, has_ended(connection)) == (101, True)
     wait_until(lambda: box.urls() == [], "the ledger to drop it")
