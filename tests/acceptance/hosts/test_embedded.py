@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -55,8 +56,12 @@ def test_racing_clients_start_it_once_and_it_stays_up(own):
 
 
 def test_it_listens_on_no_port(own, client):
-    descriptors = [fd for pid in processes_in(own.home) for fd in Path(f"/proc/{pid}/fd").iterdir()]
-    ours = {os.path.basename(os.path.realpath(fd)) for fd in descriptors}
+    ours = set()
+    for pid in processes_in(own.home):
+        with suppress(FileNotFoundError):  # it has ended
+            for fd in Path(f"/proc/{pid}/fd").iterdir():
+                with suppress(FileNotFoundError):  # it has been closed
+                    ours.add(os.readlink(fd))
     assert any(name.startswith("socket:") for name in ours)
     for table in Path("/proc/net").glob("tcp*"):
         assert not ours & {f"socket:[{line.split()[9]}]" for line in table.read_text().splitlines()[1:]}
