@@ -13,6 +13,7 @@ from typing import Any
 from .errors import InvalidRequest, NotFound, SandfleetError, Undelivered
 from .keywords import Pathlike
 from .models.guest.processes import ExecResult
+from .models.results import NOT_SAVED
 from .models.spec.machine import MachineSpec
 from .models.spec.units import MIB
 from .models.volumes import Volume
@@ -25,7 +26,6 @@ from .volumes import OnWaiting, volume_route
 _LIFETIME = 60.0
 _SLOWEST_MIB_A_SECOND = 10  # of a copy within the guest, which must have the time to finish
 _STAGING = "/mnt/.incoming"  # no volume has such a name
-_NOT_SAVED = "was not saved"
 _ENTRY_BYTES = 20 * 1024  # a part-filled block, and the disk that ext4 needs to have one more inode
 _SPARE_MIB = 256
 
@@ -103,7 +103,7 @@ async def copy_in(
             await box.upload(local, target)  # a file is replaced in one step
             await _check_inside(box, name, target)
         reason = (await box.destroy()).reason or ""
-    if _NOT_SAVED in reason:
+    if NOT_SAVED in reason:
         raise Undelivered(f"nothing was copied to volume {name}: {reason}")
 
 

@@ -8,6 +8,7 @@ from typing import Literal
 
 from sandfleet import Client, GradeStatus, Job, JobStatus, LogChunk, NotFound, SandfleetError, WaitTimeout
 from sandfleet.models.results import PAST_THE_LOG_LIMIT, Score
+from sandfleet.transport.streams import DROPPED_UNREAD
 
 from .attempt_output import MIXED, AttemptOutput
 from .interrupts import stop_on_signals, unwrapped_interrupt
@@ -16,7 +17,7 @@ from .output import CANCELLED, FLEET_FAILED, TIMED_OUT, notice, print_json
 _CANCEL_WAIT = 10.0
 _DENIALS_SHOWN = 10
 # The notices of a job's log, and of a sandbox's, which say that output is missing.
-_CUT = re.compile(rf"{PAST_THE_LOG_LIMIT}|\d+ bytes of output were dropped")
+_CUT = re.compile(rf"{PAST_THE_LOG_LIMIT}|\d+ {DROPPED_UNREAD}")
 _Output = Literal["both", "stderr", "none"]  # where the job's two streams go
 
 

@@ -16,6 +16,7 @@ FINAL_STATES: frozenset[str] = frozenset({"succeeded", "failed", "timed_out", "c
 VM_NOT_KEPT = "its VM was not kept"
 NOT_ALL_COLLECTED = "its artifacts were not all collected"
 PAST_THE_LOG_LIMIT = "output is past the log limit"
+NOT_SAVED = "was not saved"  # of a volume; the ledger writes it too
 
 OUTPUT_CUT = (
     "its output was cut off at the log limit; write large output to a file and keep that as an artifact, "

@@ -14,6 +14,7 @@ from ..models.results import LogChunk
 from .session import ApiSession, Retries
 
 INPUT_CHUNK = 256 * 1024
+DROPPED_UNREAD = "bytes of output were dropped unread"
 _LONGEST_WAIT = 3600.0
 
 
@@ -21,7 +22,7 @@ def chunk_of(event: Mapping[str, Any]) -> LogChunk | None:
     if event["stream"] in ("stdout", "stderr"):
         return LogChunk(event["stream"], base64.b64decode(event["data"]), 1, event["cursor"])
     if event["stream"] == "dropped":
-        text = f"{event['size']} bytes of output were dropped unread"
+        text = f"{event['size']} {DROPPED_UNREAD}"
         return LogChunk("notice", text.encode(), 1, event["cursor"])
     return None
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from sandfleet.errors import InvalidRequest, TooLarge
+from sandfleet.models.results import NOT_SAVED
 from sandfleet.models.sandboxes import SandboxSpec
 from sandfleet.models.spec.units import MIB
 from sandfleet.models.volumes import VolumeMount
@@ -178,8 +179,8 @@ class AttemptVolumes:
     def _give_up(self, mount: VolumeMount, cause: object) -> None:
         count_failed_save(mount.mode, by_guest=not isinstance(cause, VmFault | OSError))
         if mount.mode != "cache":
-            raise VolumesNotSaved(f"the volume {mount.name} was not saved: {cause}")
-        self.notice(f"the cache {mount.name} was not saved: {cause}")
+            raise VolumesNotSaved(f"the volume {mount.name} {NOT_SAVED}: {cause}")
+        self.notice(f"the cache {mount.name} {NOT_SAVED}: {cause}")
 
     async def _read_one(self, guest: Guest, state: HostState, mount: VolumeMount, masks: Masks) -> None:
         own, latest, spec = state.volumes[mount.name], self._latest.get(mount.name), self._claim.spec

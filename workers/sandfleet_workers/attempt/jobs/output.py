@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from tempfile import SpooledTemporaryFile
 
+from sandfleet.models.results import PAST_THE_LOG_LIMIT
 from sandfleet.models.spec.job import JobSpec
 from sandfleet.models.spec.units import MIB
 from sandfleet_store.ledger.leases.attempts import Attempts, Claim
@@ -82,7 +83,7 @@ class JobOutput:
         self._tails[stream] = (self._tails[stream] + kept[-TAIL:])[-TAIL:]
         if len(kept) < len(data) and not self._truncated:
             self._truncated = True
-            self.notice(f"output is past the log limit of {self._limit // MIB} MiB; the rest is dropped")
+            self.notice(f"{PAST_THE_LOG_LIMIT} of {self._limit // MIB} MiB; the rest is dropped")
 
     def notice(self, line: str) -> None:
         with suppress(OSError):
