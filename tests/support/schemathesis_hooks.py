@@ -116,6 +116,8 @@ _ABOUT_THE_WHOLE = [
     r"the upload's SHA-256 is ",
     r"must be a JSON object whose values are text",
     r"(since|until|ended_since): .* is not a time since 1970",
+    r"the path of .*, so no request could match it",
+    r".* (has a query, but only paths are compared|would be taken for an id)",
     r"cursor: it is not the `next` of a page",
     # Two fields do not go together.
     r"`wait` needs `follow`",
@@ -123,6 +125,7 @@ _ABOUT_THE_WHOLE = [
     r"`(disk_only|when: \w+)` needs `from`",
     r"give either a `value` or a `minter`",
     r"the value cannot stand in a header",
+    r"a token for one sandbox has the role ",
     r".* only the jobs of a batch can call each other by name",
     r"`(supersede|requests)` needs `(group|hosts)`",
     r"an `archive` takes ",

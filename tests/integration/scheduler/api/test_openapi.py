@@ -5,6 +5,7 @@ fetch a generated input or run a generated command.
 """
 
 import hashlib
+from functools import partial
 
 import pytest
 from openapi_spec_validator import validate
@@ -98,8 +99,19 @@ def test_schemathesis_finds_no_fault_at_the_edges(cluster, operator, stored, tmp
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("phases", ["coverage", "fuzzing", "examples,stateful"])
+@pytest.mark.parametrize("phases", ["coverage", "fuzzing"])
 def test_schemathesis_finds_no_fault_in_a_long_run(cluster, operator, stored, tmp_path, phases):
     server = cluster.servers[0].url, operator.token.token
     flags = ("--phases", phases, "--max-examples", "100", "--continue-on-failure")
     assert "submit_job" in run_schemathesis(*server, stored, tmp_path, *flags)
+
+
+@pytest.mark.full
+def test_schemathesis_finds_no_fault_in_sequences_of_requests(cluster, operator, stored, tmp_path):
+    run = partial(run_schemathesis, cluster.servers[0].url, operator.token.token, stored, tmp_path)
+    flags = "--phases", "stateful", "--max-examples", "100", "--continue-on-failure"
+    # Jobs by themselves first, as few sequences among all routes reach one. Schemathesis begins none with
+    # `submit_job`, so it has the ids from a listing.
+    of_jobs = run(*flags, "--include-path-regex", "^/v1/jobs")
+    assert of_jobs & {"get_job", "get_job_spec", "get_logs"}
+    assert run(*flags) > of_jobs
