@@ -109,6 +109,7 @@ _ABOUT_THE_WHOLE = [
     r".* in the sandbox is not a (file|folder)$",
     r"cannot .*: (File name too long|Not a directory|Is a directory)$",
     r"process \w+ has no terminal$",
+    r"cannot enter the service ",
     # It is in a language of its own, or it is a hash.
     r"cannot unpack into .*: .*archive",
     r"the Dockerfile |line \d+[,:] ",

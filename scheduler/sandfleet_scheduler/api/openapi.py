@@ -29,7 +29,7 @@ not exist, say. Later versions add routes, parameters and fields, so ignore the 
 
 _SCHEMAS = "#/components/schemas/"
 _PROBLEMS = {
-    400: ("Unreadable", "The body cannot be decoded"),
+    400: ("Unreadable", "The body cannot be decoded. In plain text: the head is malformed or too long"),
     401: ("Unauthorized", "The token is missing, unknown, expired or revoked"),
     403: ("Forbidden", "The token's roles or its tenant's rules do not allow this"),
     404: ("NotFound", "This tenant has no such object"),
@@ -161,7 +161,8 @@ def complete(description: Json) -> Json:
 
 def _problem(status: int, why: str) -> Json:
     headers = {"headers": _PROBLEM_HEADERS[status]} if status in _PROBLEM_HEADERS else {}
-    return {"description": why, "content": {MEDIA_TYPE: {"schema": _ref(Problem)}}, **headers}
+    plain = {"text/plain": {"schema": {"type": "string"}}} if status == 400 else {}
+    return {"description": why, "content": {MEDIA_TYPE: {"schema": _ref(Problem)}, **plain}, **headers}
 
 
 def _ref(model: type) -> Json:
@@ -252,7 +253,7 @@ def _never_null(schema: Json) -> None:
 def _refusals(operation: Json) -> set[int]:
     parameters, body = operation.get("parameters", []), operation.get("requestBody")
     follows = {
-        400: body and "application/json" in body["content"],
+        400: True,
         401: operation["security"],
         403: operation["security"],
         404: any(each["in"] == "path" or each["name"] == "tenant" for each in parameters),

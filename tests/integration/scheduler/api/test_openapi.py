@@ -71,6 +71,7 @@ async def test_the_description_is_valid_and_leaves_nothing_out(operator):
     assert len({each["operationId"] for each in operations}) == len(operations)
     for operation in operations:
         assert operation["description"]
+        assert "400" in operation["responses"]  # any request's head can be too long
         for status, response in operation["responses"].items():
             if status.startswith("2") and status != "204":
                 assert all(each.get("schema") for each in response["content"].values()), operation[
