@@ -7,8 +7,7 @@ from contextlib import suppress
 from typing import Literal
 
 from sandfleet import Client, GradeStatus, Job, JobStatus, LogChunk, NotFound, SandfleetError, WaitTimeout
-from sandfleet.models.results import PAST_THE_LOG_LIMIT, Score
-from sandfleet.transport.streams import DROPPED_UNREAD
+from sandfleet.models.results import DROPPED_UNREAD, PAST_THE_LOG_LIMIT, Score
 
 from .attempt_output import MIXED, AttemptOutput
 from .interrupts import stop_on_signals, unwrapped_interrupt

@@ -18,6 +18,8 @@ NOT_ALL_COLLECTED = "its artifacts were not all collected"
 PAST_THE_LOG_LIMIT = "output is past the log limit"
 NOT_SAVED = "was not saved"  # of a volume; the ledger writes it too
 
+DROPPED_UNREAD = "bytes of output were dropped unread"  # in a notice, after their number
+
 OUTPUT_CUT = (
     "its output was cut off at the log limit; write large output to a file and keep that as an artifact, "
     "or raise the workers' max_log"

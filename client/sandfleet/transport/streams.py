@@ -10,11 +10,10 @@ from typing import Any
 
 from ..errors import Pending, Unavailable
 from ..models.guest.processes import InputStatus, new_id
-from ..models.results import LogChunk
+from ..models.results import DROPPED_UNREAD, LogChunk
 from .session import ApiSession, Retries
 
 INPUT_CHUNK = 256 * 1024
-DROPPED_UNREAD = "bytes of output were dropped unread"
 _LONGEST_WAIT = 3600.0
 
 
