@@ -8,7 +8,7 @@ from importlib.resources import files
 # The files of `lua/lib/`. Each may use only those before it.
 _LIBRARIES = (
     "base undo backups events metrics usage charges parts quotas records holds lanes items batches "
-    "assignments volumes lines endings waiting attempts leases changes pauses tags"
+    "assignments volumes lines endings waiting attempts leases changes pauses tags saved_runs"
 )
 # The end of a job releases those that wait for it, in the same script but after that has made its own change.
 _WITH_FOLLOW_UP = "local reply = (function()\n{}end)()\nfollow_up()\nreturn reply\n"

@@ -1,5 +1,7 @@
 """What the ledger makes of the disk of a sandbox that was lost, and how long it keeps a sandbox."""
 
+import json
+
 import pytest
 
 from sandfleet.models.fleet import TenantRules
@@ -14,7 +16,7 @@ from sandfleet_store.ledger.scheduling.view import ResourceVector
 from sandfleet_store.ledger.storage.costs import StorageCost
 from sandfleet_store.ledger.storage.parts import NewPart
 from sandfleet_store.policy import Grant
-from tests.support.ledger import HOUR
+from tests.support.ledger import HOUR, join, start
 
 
 class Box:
@@ -178,6 +180,25 @@ async def test_a_run_that_a_failover_has_forgotten_is_rescued(box, ran_since):
         assert (status.state, status.snapshot, status.rollback) == ("lost", run.snapshot, None)
 
 
+@pytest.mark.parametrize("saved_by", ["a freeze", "a rescue"])
+async def test_a_saved_run_whose_disk_a_dead_worker_offers_much_later_is_no_rollback(box, saved_by):
+    run = await box.run()
+    if saved_by == "a freeze":
+        await box.freeze(run)
+    else:
+        await box.lose(run)
+        await box.rescue(run)
+    lease = await join(box.ledger, "other", compat="x")
+    for _ in range(20):
+        await box.wake()
+        token = await start(box.ledger, box.id, "other", lease)
+        assert await box.ledger.sandboxes.go_live(box.id, token, "restore")
+        await box.freeze(SandboxRun.of(await box.bench.get(box.id), token))
+    assert await box.report(run) == "done"
+    assert (await box.status()).rollback is None
+    assert len(json.loads((await box.fields())[b"saved_runs"])) == 2
+
+
 async def test_a_forgotten_run_that_had_gone_back_leaves_the_earlier_rescued_disk_a_snapshot(box):
     await box.lose(first := await box.run())
     before = await box.fields()
@@ -201,7 +222,7 @@ async def test_the_disk_of_a_sandbox_that_redis_has_forgotten_becomes_a_snapshot
 
 async def test_a_sandbox_that_the_first_release_lost_goes_back_at_once_and_says_so(box):
     await box.lose(await box.run())
-    new = {b"awaited", b"lost_cause", b"last_run", b"saved_run"}
+    new = {b"awaited", b"lost_cause", b"last_run", b"saved_run", b"saved_runs"}
     await box.fields({name: value for name, value in (await box.fields()).items() if name not in new})
     assert await box.wake(HOUR)
     await box.run()

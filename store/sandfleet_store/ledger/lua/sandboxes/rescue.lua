@@ -10,8 +10,8 @@ if not job then
   keep_snapshot(snapshot.id, args.keep)
   return '"done"'
 end
-local last_run, saved_run, rollback = unpack(call('HMGET', job.key, 'last_run', 'saved_run', 'rollback'))
-if job.finished or job.cancel or saved_run == args.token then return '"done"' end
+local last_run, last_worker, rollback = unpack(call('HMGET', job.key, 'last_run', 'last_worker', 'rollback'))
+if job.finished or job.cancel or is_run_saved(job, args.token) then return '"done"' end
 if args.attempt and args.attempt <= tonumber(call('HGET', job.key, 'reset_after') or 0) then return '"done"' end
 if job.token == args.token then return '"wait"' end
 if last_run ~= args.token and not args.was_live then return '"done"' end
@@ -56,7 +56,8 @@ hold_snapshot(job, 'source', snapshot.id)
 call('HSET', key('snapshot', snapshot.id), 'expires', now)  -- like a freeze's, it lasts while it is needed
 keep_snapshot(snapshot.id, 0)
 call('HDEL', job.key, 'awaited')
-call('HSET', job.key, 'saved_run', args.token, 'rescued', now)
+call('HSET', job.key, 'rescued', now)
+mark_run_saved(job, last_worker or '', args.token)
 if not snapshot.disk_only then  -- its processes were saved too, so nothing is lost
   set_state(job, 'frozen')
   call('HDEL', job.key, 'reason')

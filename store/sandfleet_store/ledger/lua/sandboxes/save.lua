@@ -16,7 +16,7 @@ elseif unsaved then
   call('HSET', job.key, 'reason', 'what it last wrote to its volumes was not saved: ' .. unsaved)
 end
 release_versions(job, 'mounted')  -- its snapshot lists them
-call('HSET', job.key, 'saved_run', job.token)
+mark_run_saved(job, job.worker, job.token)
 unassign(job)
 add_to_counter('freezes', 1)
 call('HINCRBY', job.key, 'freezes', 1)
