@@ -100,6 +100,12 @@ def keeps_vm(outcome: Outcome, claim: Claim[JobSpec]) -> bool:
     return after == "freeze" or (after == "freeze-on-failure" and outcome.state != "succeeded")
 
 
+def runs_again_to_keep_vm(error: Exception, claim: Claim[JobSpec]) -> bool:
+    """After `error` has kept its VM from being saved. Only a host's mishap is unlikely to come again."""
+    is_mishap = isinstance(error, VmFault) and error.by_host and not isinstance(error, DiskFull)
+    return is_mishap and claim.has_faults_left
+
+
 def grades_its_processes(spec: JobSpec) -> bool:
     return spec.grade is not None and spec.grade.sees == "machine"
 

@@ -67,6 +67,7 @@ class Claim(Generic[Spec]):
     waited: float
     origin: Origin | None = None
     last_try: bool = True  # a non-zero exit will not be retried
+    has_faults_left: bool = False  # it runs again after a fault of the fleet
     first_token: str | None = None  # of the claim that began the attempt, which names its objects
     log_size: int = 0  # stored before a suspension
     templates: Mapping[str, HeldVersion] = field(default_factory=dict)  # by NAME@VERSION
@@ -147,6 +148,7 @@ class Attempts(LedgerSection):
             has_inputs=found["has_inputs"],
             changed=bool(found["changed"]),
             last_try=found["last_try"],
+            has_faults_left=found["has_faults_left"],
             first_token=first_token,
             log_size=int(log_size),
             stock=StockPin(*found["stock"]),

@@ -243,3 +243,13 @@ async def test_memory_that_an_attempt_leaves_unused_is_free_on_its_worker_until_
     else:
         await ledger.workers.renew("host", lease)
     assert (await host(ledger)).used.memory == (0 if end == "commit" else whole)
+
+
+async def test_a_claim_says_whether_a_fault_would_be_its_last(ledger):
+    lease, job, left = await join(ledger, "one"), await submit(ledger, max_faults=1), []
+    for token in ("first", "second"):
+        await ledger.backlog.end_backoff()
+        [assignment] = await ledger.backlog.assign([Choice(job, "one")], HOUR)
+        left.append((await ledger.attempts.claim(job, assignment.attempt, lease, token)).has_faults_left)
+        await ledger.attempts.commit(job, token, Outcome(FAULT, "its VMM died"))
+    assert (left, (await record(ledger, job)).state) == ([True, False], "errored")

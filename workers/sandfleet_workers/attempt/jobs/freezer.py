@@ -14,6 +14,7 @@ from sandfleet_store.runtime.retries import retry_while_unavailable
 from ...guest import GuestLost
 from ...host.lease_gate import LeaseGate
 from ...vm.driver import VmFault
+from ..outcomes import runs_again_to_keep_vm
 from ..publisher import SnapshotPublisher
 from ..vm import AttemptVm
 from .command import JobCommand
@@ -64,19 +65,24 @@ class JobFreezer:
         return True
 
     async def keep(self, vm: AttemptVm, *, lasting: bool) -> str | None:
-        """Return why it could not be kept. The command has run, so that is no reason to run it again."""
+        """Return why it could not be kept, or raise a fault after which the job is to run again."""
         if failure := vm.machine.guest.channel.failure:
-            return str(failure)
+            return self._give_up(failure)
         if lasting and (cause := await retry_while_unavailable("reading a quota", self._over_quota)):
             return cause
         try:
             snapshot = await vm.capture()
         except (VmFault, GuestLost) as error:
-            return str(error)
+            return self._give_up(error)
         with snapshot:
             vm.retire()
             await self._publisher.publish(snapshot)
         return None
+
+    def _give_up(self, error: Exception) -> str:
+        if runs_again_to_keep_vm(error, self._claim):
+            raise error
+        return str(error)
 
     async def _over_quota(self) -> str | None:
         tenant = await self._ledger.tenants.get(self._claim.tenant)

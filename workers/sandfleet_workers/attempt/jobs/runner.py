@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
 from functools import partial
 
+from sandfleet.models.results import VM_NOT_KEPT
 from sandfleet.models.spec.job import JobSpec
 from sandfleet_store.ledger.leases.attempts import FAULT, Outcome
 
@@ -70,7 +71,7 @@ class JobRunner:
             lasting = outcomes.keeps_vm(outcome, attempt.claim)
             graded = self._spec.grades_its_vm and outcomes.is_final(outcome, attempt.claim)
             if (lasting or graded) and (cause := await self._freezer.keep(vm, lasting=lasting)):
-                outcome = outcomes.with_reason(outcome, f"its VM was not kept: {cause}")
+                outcome = outcomes.with_reason(outcome, f"{VM_NOT_KEPT}: {cause}")
             return outcome
 
     async def _start_command(self, vm: AttemptVm) -> JobCommand:

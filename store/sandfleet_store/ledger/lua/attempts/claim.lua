@@ -42,6 +42,7 @@ return cjson.encode({
   has_inputs = call('HEXISTS', job.key, 'has_inputs') == 1,
   changed = call('HEXISTS', job.key, 'changes') == 1 and call('HGET', job.key, 'grant'),
   sandbox = job.sandbox, log = log, last_try = tonumber(job.retried) >= tonumber(job.retries),
+  has_faults_left = tonumber(job.faults) < tonumber(job.max_faults),
   graded = job.grades and {
     id = job.grades, state = call('HGET', key('job', job.grades), 'ending'), cwd = call('HGET', key('job', job.grades), 'cwd') or nil,
   },
