@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from sandfleet.errors import HostError, SandfleetError
+from sandfleet.models.results import NOT_ALL_COLLECTED
 from sandfleet.models.spec.job import JobSpec
 from sandfleet.models.spec.machine import MachineSpec
 from sandfleet.models.spec.units import MIB
@@ -131,4 +132,4 @@ def undelivered(outcome: Outcome, problem: str) -> Outcome:
 
 
 def without_artifacts(outcome: Outcome, problem: str) -> Outcome:
-    return undelivered(outcome, f"its artifacts were not all collected: {problem}")
+    return undelivered(outcome, f"{NOT_ALL_COLLECTED}: {problem}")

@@ -222,7 +222,7 @@ async def test_the_disk_of_a_sandbox_that_redis_has_forgotten_becomes_a_snapshot
 
 async def test_a_sandbox_that_the_first_release_lost_goes_back_at_once_and_says_so(box):
     await box.lose(await box.run())
-    new = {b"awaited", b"lost_cause", b"last_run", b"saved_run", b"saved_runs"}
+    new = {b"awaited", b"lost_cause", b"last_run", b"saved_runs"}
     await box.fields({name: value for name, value in (await box.fields()).items() if name not in new})
     assert await box.wake(HOUR)
     await box.run()

@@ -11,7 +11,9 @@ call('ZREM', key('backoff'), job.id)
 call('HDEL', job.key, 'reason', 'not_before', 'awaited', 'disk_only', 'boots', 'woken_from', 'reset_to', 'has_inputs')
 if args.has_inputs then call('HSET', job.key, 'has_inputs', 1) end
 -- No disk of the runs so far is to be rescued.
-call('HSET', job.key, 'reset_after', job.attempts, 'saved_run', call('HGET', job.key, 'last_run') or '', 'queued', now, 'faults', 0)
+local last_run, last_worker = unpack(call('HMGET', job.key, 'last_run', 'last_worker'))
+if last_run then mark_run_saved(job, last_worker or '', last_run) end
+call('HSET', job.key, 'reset_after', job.attempts, 'queued', now, 'faults', 0)
 if args.snapshot then
   hold_snapshot(job, 'source', args.snapshot)
   call('HSET', job.key, 'reset_to', args.snapshot, 'woken_from', 'frozen')
