@@ -27,6 +27,7 @@ _CAPABILITIES = {
     "MKNOD": 27,
 }
 _TRIAL = JailLimits(cpus=1, memory=256 << 20, tasks=16, file_size=4096)
+_NO_LOADER = "Failed to exec into Firecracker: No such file"  # says its jailer, which has just copied it in
 
 
 @dataclass(frozen=True)
@@ -150,11 +151,10 @@ def open_jail(trial: Sequence[str], first_user: int = FIRST_USER, jailer: str | 
     try:
         _test_run(jail, trial)
     except OSError as error:
-        reason = (
-            f"{os.path.basename(trial[0])} does not run in it ({_cause(error)}); "
-            "let the worker make namespaces and mounts, and switch to users from jail_first_user up"
-        )
-        return Jail.absent(reason)
+        remedy = "let the worker make namespaces and mounts, and switch to users from jail_first_user up"
+        if _NO_LOADER in str(error):
+            remedy = "install a statically linked build, such as a release's, since its jail has no libraries"
+        return Jail.absent(f"{os.path.basename(trial[0])} does not run in it ({_cause(error)}); {remedy}")
     return replace(jail, missing={"cgroup": reason})
 
 

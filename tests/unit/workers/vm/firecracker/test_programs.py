@@ -2,6 +2,7 @@ import pytest
 
 from sandfleet import HostError
 from sandfleet_cli.host import doctor
+from sandfleet_workers.jail import jail
 from sandfleet_workers.vm.drivers import open_driver
 from sandfleet_workers.vm.firecracker.programs import find_firecracker, find_jailer
 
@@ -78,3 +79,21 @@ def test_doctor_names_each_thing_that_is_missing(install, monkeypatch):
     assert found["vmm"] == "ok: firecracker 1.16.1"
     assert "the program jailer is missing" in found["jail"]
     assert found["network"].startswith("note: jobs with `network` are refused")
+
+
+@pytest.mark.parametrize(
+    ("complaint", "remedy"),
+    [
+        ("Failed to exec into Firecracker: No such file or directory (os error 2)", "install a statically"),
+        ("Failed to unshare into new mount namespace: Operation not permitted", "let the worker make"),
+    ],
+)
+def test_a_jailer_that_fails_gets_the_remedy_for_its_complaint(monkeypatch, complaint, remedy):
+    def fail(*_):
+        raise OSError(complaint)
+
+    monkeypatch.setattr(jail, "_lack_of_privilege", lambda: None)
+    monkeypatch.setattr(jail.ProcessCgroups, "of", fail)
+    monkeypatch.setattr(jail, "_test_run", fail)
+    reason = jail.open_jail(["firecracker", "--version"], jailer="jailer").missing["user"]
+    assert reason.startswith(f"firecracker does not run in it ({complaint}); {remedy}")
