@@ -11,6 +11,7 @@ from sandfleet_store.ledger.scheduling.backlog import Assignment, Choice
 from sandfleet_store.runtime import celery_tasks
 from sandfleet_store.runtime.aio import background
 from sandfleet_store.runtime.retries import repeat_forever
+from sandfleet_store.runtime.settings import Settings
 
 from .placement import place
 from .preemption import Preemption
@@ -19,8 +20,8 @@ log = structlog.get_logger()
 
 _DEPTH = 32
 _TICK = 0.25
-# A longer pause between two ticks counts as an outage of Redis.
-_OUTAGE = 1.25
+_TICKS_PER_LEASE = 80  # at least, wherever the tick is longer than usual
+_OUTAGE = 5  # ticks. A longer pause between two counts as an outage of Redis.
 # Placement is woken by changes. This catches what only time changes, such as the end of a quarantine.
 _LOOK_ANYWAY = 1.0
 _SETTLE_WEBHOOK_WITHIN = 60.0
@@ -28,10 +29,16 @@ _RECORD_EVERY = 1.0
 _STEPS_AT_ONCE = 25  # steps, of some hundred jobs each
 
 
+def tick_for(settings: Settings) -> float:
+    """Longer on a slow host, which rounds of upkeep at the usual pace would keep busy."""
+    return max(_TICK, min(_TICK * settings.deadline_scale, settings.lease / _TICKS_PER_LEASE))
+
+
 class Scheduler:
     def __init__(self, backends: Backends) -> None:
         self._settings, self._ledger, self._sender = backends.settings, backends.ledger, backends.sender
         self._mirror = backends.ledger.backlog.mirror(_DEPTH)
+        self._tick = tick_for(backends.settings)
         self._refused: tuple[str, str] | None = None
 
     async def run(self) -> None:
@@ -71,12 +78,12 @@ class Scheduler:
         return choices
 
     async def _recover(self) -> None:
-        for worker in await self._ledger.workers.expire(_OUTAGE):
+        for worker in await self._ledger.workers.expire(_OUTAGE * self._tick):
             log.warning("lease expired", worker=worker)
         await self._ledger.backlog.end_backoff()
         await self._ledger.waiting.advance()
         await self._ledger.sandboxes.end_lifetimes(self._settings.keep_sandboxes)
-        await asyncio.sleep(_TICK)
+        await asyncio.sleep(self._tick)
 
     async def _repeat(self) -> None:
         await self._deliver(await self._ledger.backlog.redeliver(self._settings.claim_within))
@@ -85,7 +92,7 @@ class Scheduler:
         await self._ledger.batches.advance(_STEPS_AT_ONCE)
         await self._ledger.accounts.unblock(_STEPS_AT_ONCE)
         await self._ledger.backlog.end_stranded(self._settings.resume_within)
-        await asyncio.sleep(2 * _TICK)
+        await asyncio.sleep(2 * self._tick)
 
     async def _record(self) -> None:
         if not await self._ledger.history.record():

@@ -6,7 +6,7 @@ from unittest.mock import AsyncMock
 import pytest
 
 from sandfleet.models.fleet import TenantRules
-from sandfleet_scheduler.scheduling.scheduler import Scheduler
+from sandfleet_scheduler.scheduling.scheduler import Scheduler, tick_for
 from sandfleet_store.ledger.scheduling import mirror
 from sandfleet_store.runtime.settings import Settings
 from tests.support.ledger import HOUR, fall_silent, join, submit
@@ -73,3 +73,11 @@ async def test_marks_are_bounded_and_a_scheduler_that_missed_some_reads_all(ledg
     await ledger.uploads.collect(HOUR, HOUR)
     assert redis.zcard("sf:marks") == 10_000
     assert await place() == [(job, "host")]
+
+
+@pytest.mark.parametrize(
+    ("scale", "lease", "tick"),
+    [(1, 20, 0.25), (0.1, 2, 0.25), (1, 600, 0.25), (15, 20, 0.25), (15, 300, 3.75), (60, 180, 2.25)],
+)
+def test_upkeep_slows_down_on_a_slow_host_as_far_as_its_lease_allows(scale, lease, tick):
+    assert tick_for(Settings(deadline_scale=scale, lease=lease)) == tick

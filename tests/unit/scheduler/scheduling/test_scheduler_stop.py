@@ -3,10 +3,11 @@ from contextlib import suppress
 from unittest.mock import AsyncMock
 
 from sandfleet_scheduler.scheduling.scheduler import Scheduler
+from sandfleet_store.runtime.settings import Settings
 
 
 async def test_the_scheduler_stops_even_if_a_call_to_redis_swallows_the_cancellation():
-    fleet, asking = AsyncMock(), asyncio.Event()
+    fleet, asking = AsyncMock(settings=Settings()), asyncio.Event()
 
     async def hang(*_):
         await asyncio.Future()
