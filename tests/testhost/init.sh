@@ -22,20 +22,6 @@ cp -R /work/installed/. /opt/venv
 # The command gets a cgroup of its own with every controller, like a systemd service with Delegate=yes.
 sed 's/[a-z_]\+/+&/g' /sys/fs/cgroup/cgroup.controllers > /sys/fs/cgroup/cgroup.subtree_control
 mkdir /sys/fs/cgroup/command
-# No guest may run on CPU 0. Whenever another emulated CPU loads its x87 state, QEMU rewrites a word of
-# CPU 0's flags without a lock (cpu_clear_ignne). That can undo a VM exit's change to it, and crash this kernel.
-echo 1-2 > /sys/fs/cgroup/command/cpuset.cpus
-# The kernel patches its code whenever the first VM, virtual APIC or CPU limit comes or the last one goes. Under QEMU,
-# another CPU can then still meet the patch's breakpoint, which is fatal. So one of each stays from now on.
-mkdir /sys/fs/cgroup/limited
-echo 100000 > /sys/fs/cgroup/limited/cpu.max
-python3 -I -S -c '
-import fcntl, os, signal
-CREATE_VM, CREATE_IRQCHIP, CREATE_VCPU = 0xAE01, 0xAE60, 0xAE41
-vm = fcntl.ioctl(os.open("/dev/kvm", os.O_RDWR), CREATE_VM)
-fcntl.ioctl(vm, CREATE_IRQCHIP)
-fcntl.ioctl(vm, CREATE_VCPU)
-os.fork() or signal.pause()'
 
 # The output goes through a pipe, as a port can be opened only once and /dev/stdout would open it again.
 mkfifo /run/output

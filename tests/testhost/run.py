@@ -24,7 +24,10 @@ from tests.testhost import build
 
 CHECKOUT = "/work/checkout"
 
-_CPU = ("-accel", "tcg", "-cpu", "EPYC,+svm,+npt")
+# While it works, its clock counts instructions, at 1 GHz. On the real clock, timer ticks and idle servers
+# would take most of the emulator's time, and deadlines would depend on this machine's load.
+_CPU = ("-accel", "tcg", "-cpu", "EPYC,+svm,+npt", "-icount", "shift=0")
+_CLOCK = ("tsc_early_khz=1000000",)
 _MODULES = ("virtio_mmio", "virtio_blk", "virtio_console", "ext4", "kvm_amd", "tun")
 _START = "/bin/sh -c 'mkdir /work && mount -t ext4 /dev/vdc /work && exec /work/init'"
 _ENV = {
@@ -54,7 +57,7 @@ def run_in_test_host(
 
 
 @contextmanager
-def machine(ensure_debian, files, templates, progress, *, cpus=3, more_disks=()):
+def machine(ensure_debian, files, templates, progress, *, more_disks=()):
     """QEMU's command, without a console, and a temporary folder. The guest runs `init`, one of `files`.
 
     Those are in /work, beside the checkout and the cache. `more_disks` come after /dev/vdc.
@@ -82,7 +85,9 @@ def machine(ensure_debian, files, templates, progress, *, cpus=3, more_disks=())
             layer.busybox, kernel.load_order(modules, _MODULES), _START, writable=True
         )
         (folder / "initramfs").write_bytes(initramfs)
-        qemu = build_vm.command(image, folder / "initramfs", cpu=_CPU, cpus=cpus, memory_mib=4096)
+        qemu = build_vm.command(
+            image, folder / "initramfs", cpu=_CPU, cpus=1, memory_mib=4096, arguments=_CLOCK
+        )
         disks = [debian / "root.ext4", venv, folder / "work.ext4", *more_disks]
         yield [*qemu, *build_vm.disks(*disks, discard_writes=True)], folder
 

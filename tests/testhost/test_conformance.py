@@ -13,8 +13,7 @@ from tests.support.processes import scaled
 from tests.testhost import build, qemu_10_folder, run_in_test_host
 
 PYTEST = ["-m", "pytest", "-v", "--timeout=0", "-p", "no:cacheprovider", "-p", "no:hypothesispytest"]
-# Everything in the test host is emulated, and its guests are emulated twice over.
-SLOWDOWN = 15
+SLOWDOWN = 5  # by the test host's own clock, which this machine's speed does not affect
 
 pytestmark = [pytest.mark.full, pytest.mark.timeout(0)]  # the runs below have deadlines of their own
 without_kvm = pytest.mark.skipif(
@@ -29,8 +28,9 @@ def assert_all_passed(code, output):
 
 
 def on_kvm(*, vmm="qemu", programs=None):
-    argv = ["python", *PYTEST, f"--vmm={vmm}", "--accel=kvm", "--full", "tests/conformance"]
-    env = {"SANDFLEET_DEADLINE_SCALE": str(scaled(SLOWDOWN))}
+    argv = ["python", *PYTEST, "-p", "tests.testhost.early_failures", f"--vmm={vmm}", "--accel=kvm"]
+    argv += ["--full", "tests/conformance"]
+    env = {"SANDFLEET_DEADLINE_SCALE": str(SLOWDOWN)}
     assert_all_passed(*run_in_test_host(argv, env=env, programs=programs, timeout=scaled(4 * 3600)))
 
 

@@ -13,8 +13,6 @@ cache = pathlib.Path(os.environ["SANDFLEET_CACHE"])
 KVM_CREATE_VM = 0xAE01
 print("vm", fcntl.ioctl(os.open("/dev/kvm", os.O_RDWR), KVM_CREATE_VM) > 0)
 print("memory" in pathlib.Path("/sys/fs/cgroup/command/cgroup.controllers").read_text().split())
-os.sched_setaffinity(0, range(3))
-print("cpus", *os.sched_getaffinity(0))
 print(socket.if_nameindex(), system.missing_packages())
 print(bool(kit.cached_kit(cache)), bool(stock.cached_stock("base", cache)))
 print(os.getcwd(), os.environ["GREETING"], file=sys.stderr)
@@ -24,7 +22,7 @@ sys.exit(7)
 
 def test_the_host_has_kvm_cgroup_v2_and_the_product_ready_to_boot():
     code, output = run_in_test_host(["python", "-c", FACTS], env={"GREETING": "it's me"})
-    facts = ["vm True", "True", "cpus 1 2", "[(1, 'lo')] []", "True True", f"{CHECKOUT} it's me"]
+    facts = ["vm True", "True", "[(1, 'lo')] []", "True True", f"{CHECKOUT} it's me"]
     assert output.splitlines() == facts
     assert code == 7
 
