@@ -1,4 +1,4 @@
-"""A pytest plugin that prints each failure at once, as a run in the test host is long and may be cut short."""
+"""A pytest plugin that prints each failure at once, as a run in the test host may be cut short."""
 
 
 def pytest_runtest_logreport(report):

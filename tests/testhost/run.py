@@ -21,6 +21,7 @@ from sandfleet_templates.progress import silent
 from sandfleet_templates.stock import build_vm
 from sandfleet_templates.tree import Tree
 from tests.testhost import build
+from tests.testhost.qemu import qemu_10_folder
 
 CHECKOUT = "/work/checkout"
 
@@ -88,6 +89,7 @@ def machine(ensure_debian, files, templates, progress, *, more_disks=()):
         qemu = build_vm.command(
             image, folder / "initramfs", cpu=_CPU, cpus=1, memory_mib=4096, arguments=_CLOCK
         )
+        qemu[0] = str(qemu_10_folder(progress) / "qemu-system-x86_64")
         disks = [debian / "root.ext4", venv, folder / "work.ext4", *more_disks]
         yield [*qemu, *build_vm.disks(*disks, discard_writes=True)], folder
 
