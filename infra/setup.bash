@@ -85,6 +85,7 @@ install_project() {
 install_test_packages() {
     local packages=()
     have curl || packages+=(curl)
+    have faketime || packages+=(faketime)
     have jq || packages+=(jq)
     have git || packages+=(git)
     have ip || packages+=(iproute2)

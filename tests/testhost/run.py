@@ -21,14 +21,13 @@ from sandfleet_templates.progress import silent
 from sandfleet_templates.stock import build_vm
 from sandfleet_templates.tree import Tree
 from tests.testhost import build
-from tests.testhost.qemu import qemu_10_folder
 
 CHECKOUT = "/work/checkout"
 
-# While it works, its clock counts instructions, at 1 GHz. On the real clock, timer ticks and idle servers
-# would take most of the emulator's time, and deadlines would depend on this machine's load.
-_CPU = ("-accel", "tcg", "-cpu", "EPYC,+svm,+npt", "-icount", "shift=0")
-_CLOCK = ("tsc_early_khz=1000000",)
+_CPU = ("-accel", "tcg", "-cpu", "EPYC,+svm,+npt")
+# Its clocks run this many times slower. At full speed, timer ticks and idle servers would take most of the
+# emulator's time. QEMU's own -icount cannot do this: it makes the emulated AMD-V repeat interrupts.
+_DILATION = 6
 _MODULES = ("virtio_mmio", "virtio_blk", "virtio_console", "ext4", "kvm_amd", "tun")
 _START = "/bin/sh -c 'mkdir /work && mount -t ext4 /dev/vdc /work && exec /work/init'"
 _ENV = {
@@ -86,12 +85,17 @@ def machine(ensure_debian, files, templates, progress, *, more_disks=()):
             layer.busybox, kernel.load_order(modules, _MODULES), _START, writable=True
         )
         (folder / "initramfs").write_bytes(initramfs)
-        qemu = build_vm.command(
-            image, folder / "initramfs", cpu=_CPU, cpus=1, memory_mib=4096, arguments=_CLOCK
-        )
-        qemu[0] = str(qemu_10_folder(progress) / "qemu-system-x86_64")
+        qemu = build_vm.command(image, folder / "initramfs", cpu=_CPU, cpus=1, memory_mib=4096)
         disks = [debian / "root.ext4", venv, folder / "work.ext4", *more_disks]
-        yield [*qemu, *build_vm.disks(*disks, discard_writes=True)], folder
+        yield [*_slowed(qemu), *build_vm.disks(*disks, discard_writes=True)], folder
+
+
+def _slowed(qemu):
+    """faketime slows the emulated timers. The TSC is this machine's, so the guest is told a higher rate."""
+    qemu = [
+        re.sub(r"(?<=tsc_early_khz=)\d+", lambda rate: str(int(rate[0]) * _DILATION), word) for word in qemu
+    ]
+    return ["faketime", "-m", "-f", f"+0 x{1 / _DILATION}", *qemu]
 
 
 def _link_or_copy(source, target):

@@ -13,7 +13,7 @@ from tests.support.processes import scaled
 from tests.testhost import build, qemu_10_folder, run_in_test_host
 
 PYTEST = ["-m", "pytest", "-v", "--timeout=0", "-p", "no:cacheprovider", "-p", "no:hypothesispytest"]
-SLOWDOWN = 5  # by the test host's own clock, which this machine's speed does not affect
+SLOWDOWN = 5  # by the test host's own clock
 
 pytestmark = [pytest.mark.full, pytest.mark.timeout(0)]  # the runs below have deadlines of their own
 without_kvm = pytest.mark.skipif(
@@ -30,7 +30,7 @@ def assert_all_passed(code, output):
 def on_kvm(*, vmm="qemu", programs=None):
     argv = ["python", *PYTEST, "-p", "tests.testhost.early_failures", f"--vmm={vmm}", "--accel=kvm"]
     argv += ["--full", "tests/conformance"]
-    env = {"SANDFLEET_DEADLINE_SCALE": str(SLOWDOWN)}
+    env = {"SANDFLEET_DEADLINE_SCALE": str(scaled(SLOWDOWN))}
     assert_all_passed(*run_in_test_host(argv, env=env, programs=programs, timeout=scaled(4 * 3600)))
 
 
