@@ -45,6 +45,9 @@ async def test_the_largest_disk_of_a_class_stays_sparse(machines):
         assert (drive, 0.96 * disk < size < disk, inodes >= disk * 128) == (disk, True, True)
         await shell(grown, "fallocate -l 120g filler && sync")
         assert grown.usage().disk_used_bytes < 128 * MIB
+        # QEMU stores zeros as holes, so only the guest's own count would show them.
+        assert int((await shell(grown, "cat /sys/block/vdc/stat")).split()[6]) * 512 < 128 * MIB
+        assert "noinit_itable" in (await shell(grown, "cat /proc/fs/ext4/vdc/options")).split()
 
 
 @pytest.mark.full

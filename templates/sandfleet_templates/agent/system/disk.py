@@ -7,9 +7,11 @@ import time
 
 from ..boot.image import WRITABLE_DRIVE
 from ..server import AgentCall, Request, Server
+from . import kernel
 
 _EXT4_IOC_RESIZE_FS = 0x40086610
 _SECTOR = 512
+_LAZIEST = "1000000"  # times as long as one table took, before the kernel would clear the next
 
 
 def open_drive_size() -> int:
@@ -31,5 +33,8 @@ class GrowDisk(AgentCall):
         while int(os.pread(self._drive_size, 32, 0)) * _SECTOR < size:
             time.sleep(0.001)
         blocks = size // os.fstatvfs(self._upper).f_bsize
+        # With noinit_itable, the kernel would fill the new inode tables with zeros: a 32nd of the disk.
+        kernel.set_mount_option(self._upper, "..", "init_itable", _LAZIEST)
         fcntl.ioctl(self._upper, _EXT4_IOC_RESIZE_FS, struct.pack("Q", blocks))
+        kernel.set_mount_option(self._upper, "..", "noinit_itable")
         self.finish()

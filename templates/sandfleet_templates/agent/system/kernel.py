@@ -18,6 +18,8 @@ MS_BIND = 1 << 12
 MS_REC = 1 << 14
 MS_PRIVATE = 1 << 18
 _MNT_DETACH = 2
+_SYS_FSCONFIG, _SYS_FSPICK = 431, 433
+_SET_FLAG, _SET_STRING, _RECONFIGURE = 0, 1, 7
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 libc = ctypes.CDLL(None, use_errno=True)
@@ -32,6 +34,17 @@ def check(result: int, subject: str) -> None:
 def mount(source: str, target: str, kind: str = "", flags: int = 0, options: str = "") -> None:
     names = map(os.fsencode, (source, target, kind))
     check(libc.mount(*names, ctypes.c_ulong(flags), options.encode()), target)
+
+
+def set_mount_option(folder: int, root: str, name: str, value: str = "") -> None:
+    """Of the file system whose root is at that path from `folder`. No mount namespace need show it."""
+    check(context := libc.syscall(_SYS_FSPICK, folder, root.encode(), 0), name)
+    try:
+        command = _SET_STRING if value else _SET_FLAG
+        check(libc.syscall(_SYS_FSCONFIG, context, command, name.encode(), value.encode() or None, 0), name)
+        check(libc.syscall(_SYS_FSCONFIG, context, _RECONFIGURE, None, None, 0), name)
+    finally:
+        os.close(context)
 
 
 def unmount(target: str) -> None:
