@@ -1,7 +1,7 @@
 """What a snapshot of a 256M guest costs under Firecracker, beside QEMU on the same KVM.
 
     python -m benchmarks.vmms [--rounds N]
-    python -m tests.testhost -e SANDFLEET_DEADLINE_SCALE=15 python -m benchmarks.vmms    # without KVM
+    python -m tests.testhost -e SANDFLEET_DEADLINE_SCALE=5 python -m benchmarks.vmms    # without KVM
 
 Each measurement has a fresh guest. The VMMs take turns, so that both meet the same load. Stored bytes are
 all that is uploaded for the snapshot, its disk included, but for what the snapshots of a template share.

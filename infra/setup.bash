@@ -85,7 +85,6 @@ install_project() {
 install_test_packages() {
     local packages=()
     have curl || packages+=(curl)
-    have faketime || packages+=(faketime)
     have jq || packages+=(jq)
     have git || packages+=(git)
     have ip || packages+=(iproute2)
@@ -93,6 +92,7 @@ install_test_packages() {
     have musl-gcc || packages+=(musl-tools)
     have umoci || packages+=(umoci)
     [[ -x /usr/lib/podman/netavark ]] || packages+=(netavark) # buildah does not start without it
+    [[ -d /usr/lib/x86_64-linux-gnu/faketime ]] || packages+=(libfaketime)
     have systemd-analyze || packages+=(systemd)
     # Ubuntu has it only as a snap. Without it, the dashboard's tests skip.
     have chromium || ! grep -qsx ID=debian /etc/os-release || packages+=(chromium)

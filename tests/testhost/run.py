@@ -24,10 +24,12 @@ from tests.testhost import build
 
 CHECKOUT = "/work/checkout"
 
+# It gets one CPU. With several, two races in QEMU's emulation crash a kernel that runs guests.
 _CPU = ("-accel", "tcg", "-cpu", "EPYC,+svm,+npt")
 # Its clocks run this many times slower. At full speed, timer ticks and idle servers would take most of the
 # emulator's time. QEMU's own -icount cannot do this: it makes the emulated AMD-V repeat interrupts.
 _DILATION = 6
+_FAKETIME = Path("/usr/lib/x86_64-linux-gnu/faketime/libfaketimeMT.so.1")
 _MODULES = ("virtio_mmio", "virtio_blk", "virtio_console", "ext4", "kvm_amd", "tun")
 _START = "/bin/sh -c 'mkdir /work && mount -t ext4 /dev/vdc /work && exec /work/init'"
 _ENV = {
@@ -91,11 +93,15 @@ def machine(ensure_debian, files, templates, progress, *, more_disks=()):
 
 
 def _slowed(qemu):
-    """faketime slows the emulated timers. The TSC is this machine's, so the guest is told a higher rate."""
-    qemu = [
-        re.sub(r"(?<=tsc_early_khz=)\d+", lambda rate: str(int(rate[0]) * _DILATION), word) for word in qemu
-    ]
-    return ["faketime", "-m", "-f", f"+0 x{1 / _DILATION}", *qemu]
+    """libfaketime slows the emulated timers. The TSC is this machine's, so the guest is told a higher rate.
+
+    Its own command would not start over the semaphore that a killed one has left.
+    """
+    if not _FAKETIME.exists():
+        raise HostError(f"The test host needs {_FAKETIME}. Install the package libfaketime.")
+    rate = re.compile(r"(?<=tsc_early_khz=)\d+")
+    qemu = [rate.sub(lambda found: str(int(found[0]) * _DILATION), word) for word in qemu]
+    return ["env", f"LD_PRELOAD={_FAKETIME}", f"FAKETIME=+0 x{1 / _DILATION}", *qemu]
 
 
 def _link_or_copy(source, target):
