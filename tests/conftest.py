@@ -23,6 +23,7 @@ FOLDER_GROUPS = [
     "acceptance/e2b",
     "conformance",
 ]
+SLOW_TIMEOUT = 3600  # The first test of a file may wait for many builds, beside the VMs of other files.
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -87,6 +88,9 @@ def pytest_collection_modifyitems(config, items):
         for item in items:
             item.add_marker(pytest.mark.xdist_group(group_of(item)))
     if config.getoption("--full"):
+        for item in items:
+            if item.get_closest_marker("full") and not item.get_closest_marker("timeout"):
+                item.add_marker(pytest.mark.timeout(SLOW_TIMEOUT))
         return
     config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("full")])
     items[:] = [item for item in items if not item.get_closest_marker("full")]

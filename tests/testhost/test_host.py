@@ -4,7 +4,7 @@ import pytest
 
 from tests.testhost import CHECKOUT, qemu_10_folder, run_in_test_host
 
-pytestmark = [pytest.mark.full, pytest.mark.timeout(1800)]
+pytestmark = pytest.mark.full
 
 FACTS = """
 import fcntl, os, pathlib, socket, sys

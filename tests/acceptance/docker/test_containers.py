@@ -17,7 +17,6 @@ pytestmark = [
     pytest.mark.full,
     needs_image_tools,
     pytest.mark.xdist_group("docker"),
-    pytest.mark.timeout(1800),
 ]
 
 BUSYBOX, TOOLS = "images.test/busybox:1", "images.test/tools:1"

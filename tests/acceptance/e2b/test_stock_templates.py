@@ -7,7 +7,7 @@ from e2b_code_interpreter import Sandbox
 
 from tests.support.processes import scaled
 
-pytestmark = [pytest.mark.full, pytest.mark.timeout(scaled(1200))]
+pytestmark = pytest.mark.full
 
 
 def test_the_default_template_has_the_user_and_the_tools_of_e2bs(create):

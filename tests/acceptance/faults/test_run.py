@@ -12,7 +12,6 @@ from tests.support.s3 import find_tool
 
 
 @pytest.mark.full
-@pytest.mark.timeout(1800)
 def test_every_kind_of_fault_leaves_each_job_one_right_result_and_nothing_else():
     if not find_tool("weed"):
         pytest.skip("needs SeaweedFS, since moto's server keeps nothing when it is killed")

@@ -8,7 +8,7 @@ import pytest
 from tests.support.processes import scaled, wait_until
 from tests.support.stacks import UNTIL_HEALTHY, write_files
 
-pytestmark = [pytest.mark.full, pytest.mark.timeout(scaled(1200))]
+pytestmark = pytest.mark.full
 
 IMAGE = "tools.test/bash:1"
 SIZE = "[environment]\ncpus = 1\nmemory_mb = 256\nstorage_mb = 512\n"

@@ -17,7 +17,7 @@ from tests.support.processes import wait_until
 from tests.support.s3 import S3Server
 from tests.support.templates import SHAPE
 
-pytestmark = [pytest.mark.full, pytest.mark.timeout(1800)]
+pytestmark = pytest.mark.full
 
 QUICK_RETENTION = {"retention_every": 0.5, "keep_parts": 2, "rescue_within": 2}
 SECRET = "a secret of some length"

@@ -30,7 +30,6 @@ def test_a_failure_shows_its_last_lines_and_names_the_log(tmp_path):
 
 
 @pytest.mark.full
-@pytest.mark.timeout(3600)
 @pytest.mark.skipif(os.geteuid() != 0, reason="making and entering a fresh system needs root")
 def test_it_runs_its_job_as_root_on_a_fresh_debian_13():
     argv = [sys.executable, "-m", "benchmarks.quickstart", "--system", "debian-13", "--user", "root"]

@@ -112,7 +112,6 @@ def test_kept_sandboxes_go_with_the_cleanup_command_but_a_colleagues_stay(inspec
 
 
 @pytest.mark.full
-@pytest.mark.timeout(3600)
 def test_a_dockerfile_is_built_once_and_again_when_what_it_copies_changes(inspect):
     (inspect.folder / "task").mkdir()
     (inspect.folder / "sandfleet_cli.py").write_text("raise SystemExit('imported from the working folder')")

@@ -172,7 +172,6 @@ def test_locales_and_time_zones_work(box):
 
 
 @pytest.mark.full
-@pytest.mark.timeout(3600)
 def test_the_first_version_runs_jobs_snapshots_and_builds(cluster, fleet):
     first = b"12 Python 3.11 v18\n"
     parent = fleet.submit(

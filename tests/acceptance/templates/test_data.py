@@ -5,7 +5,7 @@ import pytest
 from tests.support.code import SECRET, value
 from tests.support.vms import stock
 
-pytestmark = [pytest.mark.full, pytest.mark.timeout(2400)]
+pytestmark = pytest.mark.full
 IS_LOADED = "import sys; 'pandas' in sys.modules"
 
 

@@ -76,7 +76,6 @@ def test_a_systemd_service_answers_in_a_job_and_root_has_nftables(cluster, fleet
 
 
 @pytest.mark.full
-@pytest.mark.timeout(2400)
 def test_a_window_on_the_desktop_takes_clicks_and_keys(cluster, fleet, tmp_path):
     with fleet.sandbox(template="desktop", idle_timeout=0) as box:
         empty = box.screenshot()
@@ -104,7 +103,6 @@ def test_a_window_on_the_desktop_takes_clicks_and_keys(cluster, fleet, tmp_path)
 
 
 @pytest.mark.full
-@pytest.mark.timeout(2400)
 def test_tenants_share_no_running_desktop(cluster, fleet):
     with cluster.client(token=cluster.add_tenant("neighbour")) as neighbour:
         runs = [
@@ -115,7 +113,6 @@ def test_tenants_share_no_running_desktop(cluster, fleet):
 
 
 @pytest.mark.full
-@pytest.mark.timeout(2400)
 @pytest.mark.skipif(bool(kvm_obstacle()), reason="under emulation, each start of Firefox takes many minutes")
 def test_each_clone_of_the_desktop_has_a_browser_of_its_own(tmp_path):
     look = "xdotool search --onlyvisible --name 'Mozilla Firefox' >&2 && find ~ -name times.json"

@@ -15,7 +15,7 @@ from tests.support.internet import Internet, need_network
 from tests.support.processes import free_port
 from tests.support.registries import Registries
 
-pytestmark = [pytest.mark.full, pytest.mark.timeout(1800)]
+pytestmark = pytest.mark.full
 _BLOCK = re.compile(r"(?ms:^```\w*\n(.*?)^```$)|(?<=\n\n)((?:    .*\n|\n(?=    ))+)")
 _PLACE = re.compile(r"<<(\d+)(?::(\d+))?>>")
 _NOT_FOR_USERS = ("architecture", "guest", "performance", "snapshots", "testing")

@@ -16,7 +16,7 @@ from tests.support.cluster import Cluster, Embedded, clean_environment
 from tests.support.processes import scaled
 from tests.support.s3 import S3Server
 
-pytestmark = [pytest.mark.full, pytest.mark.timeout(3600)]
+pytestmark = pytest.mark.full
 LOOK = "cat a; cd /dev/shm; cat b; rm count; until test -s count; do sleep 0.1; done; ls /sys/module"
 
 

@@ -127,9 +127,7 @@ MORE_TOOLS = "corepack cc c++ make pkg-config sudo jq rg unzip zip xz zstd patch
 @pytest.mark.parametrize(
     ("version", "suite", "minor", "tools"),
     [
-        pytest.param(
-            1, "bookworm", 11, FIRST_TOOLS, marks=[pytest.mark.full, pytest.mark.timeout(1800)], id="1"
-        ),
+        pytest.param(1, "bookworm", 11, FIRST_TOOLS, marks=pytest.mark.full, id="1"),
         pytest.param(2, "trixie", 13, f"{FIRST_TOOLS} {MORE_TOOLS}", id="2"),
     ],
 )
@@ -201,7 +199,6 @@ except Exception as error:
 
 
 @pytest.mark.full
-@pytest.mark.timeout(1800)
 @pytest.mark.parametrize("suite", [debian.SUITE, debian.TRIXIE])
 def test_a_vm_installs_packages_where_no_chroot_is_allowed(tmp_path, suite):
     selection = debian.Selection(
