@@ -189,12 +189,12 @@ def test_a_running_container_gets_the_trust_of_each_job_that_takes_its_vm(fleet,
         "RUN chmod 644 /saved.tar\nUSER user\n"
     )
     # What the container's first process runs has the variables with which it started.
-    serve = "mkfifo /in /out; while true; do sh /in > /out 2>&1; done"
+    serve = "mkfifo /in /out; sh /in > /out 2>&1; exec sleep 1000000"
     start = f"docker load -i /saved.tar && docker run -d --name app {TOOLS} sh -c '{serve}'"
     options = {"dockerfile": tmp_path / "Dockerfile", "context": tmp_path, "network": {"packages": ["hub"]}}
     built = fleet.build_template("stack", start=start, **options).wait()
     assert built.state == "succeeded", (built.reason, built.stderr.decode())
-    first = "docker exec -i app sh -c 'cat /out & cat > /in; wait'"
+    first = "docker exec -i app sh -c 'until test -p /out; do sleep 1; done; cat /out & cat > /in; wait'"
     with fleet.sandbox(template="stack", memory="1G", **GRANTED) as box:
         served = output(box, first, stdin="curl -sS https://registry.test/pypi/simple/tiny/; echo [$KEY]")
         assert ("tiny-1.0" in served, served.endswith("[]\n")) == (True, True), served
