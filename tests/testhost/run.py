@@ -95,7 +95,7 @@ def machine(ensure_debian, files, templates, progress, *, more_disks=()):
 def _slowed(qemu):
     """libfaketime slows the emulated timers. The TSC is this machine's, so the guest is told a higher rate.
 
-    Its own command would not start over the semaphore that a killed one has left.
+    It is preloaded, since the `faketime` command can trip over a semaphore that a killed run has left.
     """
     if not _FAKETIME.exists():
         raise HostError(f"The test host needs {_FAKETIME}. Install the package libfaketime.")

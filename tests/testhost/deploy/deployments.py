@@ -5,12 +5,12 @@ import secrets
 import time
 
 from tests.support.guides import blocks
-from tests.support.processes import wait_until
+from tests.support.processes import scaled, wait_until
 
 _COMPOSE_UP, _INSTALL_UNITS, _START_UNITS = blocks("docs/guides/deploy.md", "sh")
 # All is emulated here, and guests twice over. A warm pool would only compete with the jobs.
-_FOR_A_SLOW_HOST = """
-SANDFLEET_DEADLINE_SCALE=10
+_FOR_A_SLOW_HOST = f"""
+SANDFLEET_DEADLINE_SCALE={scaled(10):g}
 SANDFLEET_LEASE=3m
 SANDFLEET_CLAIM_WITHIN=1m
 SANDFLEET_POOL_SIZE=0

@@ -49,10 +49,8 @@ class DeploymentHost:
 def deployment_host(weed, progress=silent):
     images = build.ensure_images(config.cache().absolute(), weed, progress)
     files = {path.name: path.read_bytes() for path in _GUEST.iterdir() if path.is_file()}
-    with machine(build.ensure_system, files, ["base", "code"], progress, more_disks=[images]) as (
-        qemu,
-        folder,
-    ):
+    templates = ["base", "code"]
+    with machine(build.ensure_system, files, templates, progress, more_disks=[images]) as (qemu, folder):
         qemu += ["-serial", f"file:{folder}/console", "-device", "virtio-serial-device"]
         for port in _PORTS:
             qemu += ["-chardev", f"socket,id=port{port},path={folder}/port{port},server=on,wait=off"]
